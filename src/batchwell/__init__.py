@@ -1,0 +1,11 @@
+"""Shuffled, augmented training batches from the files that you already have."""
+
+from batchwell._version import __version__
+from batchwell.dataset.combine import concat, zip
+from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.field import Field
+from batchwell.errors import DataError
+from batchwell.formats.arrays import from_arrays
+from batchwell.formats.opening import open
+
+__all__ = ["DataError", "Dataset", "Field", "__version__", "concat", "from_arrays", "open", "zip"]

@@ -1,0 +1,1 @@
+"""Dataset, Field, the Column protocol, split expressions and folds."""

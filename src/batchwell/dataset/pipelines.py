@@ -1,0 +1,38 @@
+"""All that this layer knows of transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from batchwell.dataset.field import Field
+from batchwell.storage.context import ReadContext
+from batchwell.storage.types import Rows, Values
+
+
+class Pipeline(Protocol):
+    """Transforms, checked against the fields that they will meet."""
+
+    def random_transforms(self) -> list[str]:
+        """The names of the transforms that draw random numbers."""
+
+    def cache_key(self) -> str:
+        """Text that differs whenever the results might."""
+
+    def apply(self, batch: dict[str, Values], rows: Rows, context: ReadContext) -> dict[str, Values]:
+        """Decode and transform a batch as read, drawing by row."""
+
+    def describe(self, name: str, values: Values) -> Field:
+        """The field of a result of `apply`."""
+
+
+_builders: list[Callable[[Any, Mapping[str, Field]], Pipeline]] = []
+
+
+def register(builder: Callable[[Any, Mapping[str, Field]], Pipeline]) -> None:
+    """Called by the transforms package, which importing `batchwell` always loads."""
+    _builders[:] = [builder]
+
+
+def build(transforms: Any, fields: Mapping[str, Field]) -> Pipeline:
+    return _builders[0](transforms, fields)

@@ -1,0 +1,122 @@
+"""Split expressions, such as `train[:10%]+test`, with the meaning and rounding that TFDS gives them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import re
+
+import numpy as np
+
+from batchwell.dataset.rows import as_array, join
+from batchwell.dataset.table import Source, Table, join_tables
+from batchwell.errors import DataError, listing, unknown
+
+_TERM = re.compile(r"(?P<name>[^\[\]]+)(?:\[(?P<slice>[^\[\]]*)\])?")
+_BOUND = re.compile(r"(?P<number>-?[0-9]{1,18}(?:_[0-9]{1,18}){0,8}(?:\.[0-9]{1,18})?)(?P<unit>%|shard|)")
+_FORMS = "Write a split as train, train[:100], train[10%:50%], train[1shard] or all, and join several with +."
+
+
+def _slice_rows(text: str, table: Table) -> range:
+    """The rows that the text between the brackets selects."""
+    parts = [part.strip() for part in text.split(":")]
+    bounds = [_BOUND.fullmatch(part) for part in parts]
+    units = {bound["unit"] for bound in bounds if bound}
+    if len(parts) > 2 or not units or any(part and not bound for part, bound in zip(parts, bounds, strict=True)):
+        raise ValueError(f"[{text}] is not a slice. {_FORMS}")
+    if len(units) > 1:
+        raise ValueError(f"[{text}] mixes units. Give both ends the same one.")
+    unit, length = units.pop(), len(table)
+    edges = [0, *itertools.accumulate(table.shards or (length,))]
+    limit, noun = {"%": (100, "percent"), "shard": (len(edges) - 1, "shards"), "": (length, "rows")}[unit]
+    if unit != "%" and "." in text:
+        raise ValueError(f"[{text}] has a fraction, which only a percentage may have.")
+    numbers = [(float if unit == "%" else int)(bound["number"]) if bound else None for bound in bounds]
+    if any(number is not None and abs(number) > limit for number in numbers):
+        raise ValueError(f"[{text}] is out of range: the split has {limit:,} {noun}.")
+    if len(numbers) == 1:
+        if unit != "shard":
+            raise ValueError(f"[{text}] needs a colon; only a shard can be chosen alone. {_FORMS}")
+        if numbers[0] == limit:
+            raise ValueError(f"[{text}] is out of range: the split has {limit:,} shards, counted from 0.")
+        shard = int(numbers[0] or 0) % limit
+        return range(edges[shard], edges[shard + 1])
+
+    def row(number: float | None, default: int) -> int:
+        if number is None:
+            return default
+        if unit == "shard":
+            return edges[int(number) + (limit if number < 0 else 0)]
+        # Halves round to even, as in TFDS.
+        count = round(number * length / 100) if unit == "%" else int(number)
+        return count + length if number < 0 else count
+
+    rows = range(row(numbers[0], 0), row(numbers[1], length))
+    if not rows:
+        raise ValueError(f"[{text}] selects none of the {length:,} rows.")
+    return rows
+
+
+def _named(source: Source, name: str) -> Table:
+    if source.table is not None:
+        if name != "all":
+            raise ValueError("this source has no splits. Leave split= out, or slice all its rows, as in all[:10%].")
+        return source.table.checked(source.name)
+    if name not in source.splits:
+        raise ValueError(unknown("split", name, [*source.splits, "all"]))
+    return source.splits[name].checked(f"{source.name}, split {name!r}")
+
+
+def _every_row_once(source: Source) -> list[tuple[str, Table]]:
+    """All the splits, less the rows that an earlier split has."""
+    parts = [(name, _named(source, name)) for name in source.splits]
+    seen = np.empty(0, np.int64)
+    for index, (name, table) in enumerate(parts):
+        if table.origin is not None:
+            rows = as_array(table.origin)
+            fresh = np.flatnonzero(~np.isin(rows, seen))
+            parts[index] = (name, table if len(fresh) == len(rows) else table.take(fresh))
+            seen = np.concatenate([seen, rows])
+    return parts
+
+
+def _term(source: Source, text: str) -> list[tuple[str, Table]]:
+    if text in source.splits:
+        return [(text, _named(source, text))]
+    term = _TERM.fullmatch(text)
+    if not term:
+        raise ValueError(f"{text!r} is not a split. {_FORMS}")
+    name = term["name"].strip()
+    if name == "all" and source.splits and name not in source.splits:
+        if term["slice"] is not None:
+            raise ValueError("all cannot be sliced. Slice each split, as in train[:10%]+test[:10%].")
+        return _every_row_once(source)
+    table = _named(source, name)
+    return [(name, table if term["slice"] is None else table.take(_slice_rows(term["slice"], table)))]
+
+
+def select_split(source: Source, expression: str) -> Table:
+    """The rows of `expression` in the order written, with the fields that all its splits have."""
+    if not isinstance(expression, str):
+        raise TypeError(f"A split is text, such as 'train' or 'train+test', not {expression!r}.")
+    terms = [expression] if expression in source.splits else [term.strip() for term in expression.split("+")]
+    try:
+        parts = [part for term in terms for part in _term(source, term)]
+    except DataError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{source.name}, split {expression!r}: {error}") from None
+    names, tables = zip(*parts, strict=True)
+    if len(tables) == 1:
+        return parts[0][1]
+    shared = [field for field in tables[0].columns if all(field in table.columns for table in tables)]
+    if not shared:
+        raise DataError(f"{source.name}: the splits {listing(names)} have no field in common. Open them one by one.")
+    joined = join_tables(
+        [table.with_columns({field: table.columns[field] for field in shared}) for table in tables],
+        [f"{source.name}, split {name!r}" for name in names],
+    )
+    if source.table is None and any(source.splits[name].origin is None for name in names):
+        return joined
+    origins = [range(len(table)) if table.origin is None else table.origin for table in tables]
+    return dataclasses.replace(joined, origin=join(origins))

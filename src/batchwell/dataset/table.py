@@ -1,0 +1,93 @@
+"""What a format says of a source: columns, and the splits that they form."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from batchwell.dataset.column import Column
+from batchwell.dataset.rows import Selection, compose
+from batchwell.dataset.views import Taken, concatenate, unwrap
+from batchwell.errors import DataError, listing
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named columns of equal length."""
+
+    columns: Mapping[str, Column]
+    # Which rows of the source these are, where a source numbers the rows of all its splits together.
+    origin: Selection | None = None
+    # The lengths of the files that hold the rows, for `[1shard]`.
+    shards: tuple[int, ...] | None = None
+    # Each row's file stem as text, by which `zip` pairs folders.
+    stems: Column | None = None
+    # Why this split cannot be used. It is raised when the split is chosen, so that the others still open.
+    problem: str | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def checked(self, where: str) -> Table:
+        if self.problem:
+            raise DataError(f"{where}: {self.problem}")
+        if not self.columns:
+            raise DataError(f"{where}: there are no fields to read.")
+        if len({len(column) for column in self.columns.values()}) > 1:
+            lengths = ", ".join(f"{name!r} has {len(column):,}" for name, column in self.columns.items())
+            raise DataError(f"{where}: the fields differ in length: {lengths}. Choose ones that match with fields=.")
+        return self
+
+    def take(self, selection: Selection) -> Table:
+        """The given rows, which must be in range for every column."""
+        composed: dict[int | range, Selection] = {}
+
+        def taken(column: Column) -> Column:
+            base, outer = unwrap(column)
+            # Columns that shared one array of rows go on sharing one.
+            key = outer if isinstance(outer, range) else id(outer)
+            if key not in composed:
+                composed[key] = selection if key == range(len(base)) else compose(outer, selection)
+            return Taken(base, composed[key], column.field)
+
+        return Table(
+            {name: taken(column) for name, column in self.columns.items()},
+            origin=selection if self.origin is None else compose(self.origin, selection),
+            stems=None if self.stems is None else taken(self.stems),
+        )
+
+    def with_columns(self, columns: Mapping[str, Column]) -> Table:
+        return dataclasses.replace(self, columns=columns)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Either `splits`, by name, or the one `table` of a source that has none."""
+
+    name: str  # the path, for messages
+    format: str
+    table: Table | None = None
+    splits: Mapping[str, Table] = dataclasses.field(default_factory=dict)
+
+    def tables(self) -> list[Table]:
+        return list(self.splits.values()) if self.table is None else [self.table]
+
+
+def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
+    """The rows of all the tables, which must have the same fields. `places` names each, for errors."""
+    if len(tables) == 1:
+        return tables[0]
+    names = list(tables[0].columns)
+    for table, where in zip(tables, places, strict=True):
+        if set(table.checked(where).columns) != set(names):
+            raise DataError(
+                f"{where}: the fields are {listing(table.columns)}, but {places[0]} has {listing(names)}. "
+                "Choose the shared ones with fields= or select()."
+            )
+    stems = [table.stems for table in tables if table.stems is not None]
+    return Table(
+        {name: concatenate(name, [table.columns[name] for table in tables], places) for name in names},
+        shards=tuple(length for table in tables for length in table.shards or (len(table),)),
+        stems=concatenate("stem", stems, places) if len(stems) == len(tables) else None,
+    )

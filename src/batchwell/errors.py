@@ -1,0 +1,36 @@
+"""The package's exception, and the wording that its messages share."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+
+class DataError(ValueError):
+    """Data that is bad or ambiguous. The message names the file, the row or line, the cause and the fix."""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Quote names for a message, cutting a long list short."""
+    names = list(names)
+    shown = ", ".join(map(repr, names[:most])) or "none"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def unknown(what: str, name: object, choices: Iterable[object]) -> str:
+    """Say that `name` is not one of `choices`, and which of them is nearest."""
+    choices = list(choices)
+    close = difflib.get_close_matches(str(name), list(map(str, choices[:10_000])), n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return f"Unknown {what} {name!r}.{guess} The choices are: {listing(choices, 30)}."
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    """Check an argument that must be an integer of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)

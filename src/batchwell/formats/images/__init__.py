@@ -1,0 +1,1 @@
+"""Image files, with the folders, tables and lists that label them."""

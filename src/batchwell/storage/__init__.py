@@ -1,0 +1,1 @@
+"""Bytes to arrays: positional reads, chunks, filters, image codecs and caches."""

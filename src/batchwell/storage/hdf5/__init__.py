@@ -1,0 +1,1 @@
+"""HDF5 bytes to arrays: handles, chunks, filters and the heap."""

@@ -1,0 +1,93 @@
+"""The base of transforms that need to know which axes are height, width and channels."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from abc import abstractmethod
+from typing import ClassVar
+
+import numpy as np
+
+from batchwell.dataset.field import Field, channel_axis, summary
+from batchwell.storage.types import Array, Values
+from batchwell.transforms.base import ArrayOp, Op, Run, Target, Transform
+
+USUAL_AXES = ("hw", "hwc", "chw")
+
+
+def image_axes(field: Field, name: str) -> str:
+    """A letter for each axis: the field's own, or those that its shape implies."""
+    if field.dtype.kind not in "biuf" or len(field.shape) < 2:
+        raise ValueError(f"it needs numbers with a height and a width, but the field is {summary(field)}.")
+    if field.axes is None:
+        return {None: "hw", 0: "chw", 2: "hwc"}[channel_axis(field, name)]
+    if "h" not in field.axes or "w" not in field.axes:
+        raise ValueError(f"the axes {field.axes!r} have no h and w. Name them with axes= when opening the data.")
+    return field.axes
+
+
+def image_size(field: Field) -> tuple[int | None, int | None]:
+    """The height and width of a field whose axes are named."""
+    assert field.axes is not None
+    return field.shape[field.axes.index("h")], field.shape[field.axes.index("w")]
+
+
+def resized(field: Field, height: int | None, width: int | None) -> Field:
+    """A field whose axes are named, with another height and width."""
+    assert field.axes is not None
+    sizes = {"h": height, "w": width}
+    shape = tuple(sizes.get(letter, size) for letter, size in zip(field.axes, field.shape, strict=True))
+    return dataclasses.replace(field, shape=shape)
+
+
+class _Rearranged(Op):
+    """Runs an operation on other axes, such as "whc" or "thwc", by presenting each sample as planes."""
+
+    def __init__(self, transform: ImageTransform, target: Target, axes: str) -> None:
+        field = target.field
+        others = [axis for axis, letter in enumerate(axes) if letter not in "hw"]
+        sizes = [size for size in (field.shape[axis] for axis in others) if size is not None]
+        if len(sizes) < len(others) or not (transform._per_plane or [axes[axis] for axis in others] in ([], ["c"])):
+            raise ValueError(f"it needs one image a sample, with a fixed number of channels, not {summary(field)}.")
+        order = [*others, axes.index("h"), axes.index("w")]
+        planar = dataclasses.replace(field, shape=(math.prod(sizes), *image_size(field)), axes="chw")
+        self._inner = transform._bind_image(dataclasses.replace(target, field=planar))
+        result = self._inner.output
+        assert result is not None
+        # One that mixes channels may change their number.
+        if sizes and not transform._per_plane:
+            sizes = [result.shape[0] or 1]
+        elif result.shape[0] != planar.shape[0]:
+            raise ValueError(f"the axes {axes!r} have no channel. Put ChannelsFirst or ChannelsLast before it.")
+        back = np.argsort(order).tolist()
+        shape = (*sizes, *result.shape[1:])
+        self.output = dataclasses.replace(result, shape=tuple(shape[axis] for axis in back), axes=axes)
+
+        def to_planes(batch: Array) -> Array:
+            moved = batch.transpose(0, *(axis + 1 for axis in order))
+            return moved.reshape(len(batch), -1, *moved.shape[-2:])
+
+        def from_planes(batch: Array) -> Array:
+            return batch.reshape(len(batch), *sizes, *batch.shape[-2:]).transpose(0, *(axis + 1 for axis in back))
+
+        self._before, self._after = ArrayOp(planar, to_planes), ArrayOp(self.output, from_planes)
+
+    def __call__(self, values: Values, run: Run) -> Values:
+        return self._after(self._inner(self._before(values, run), run), run)
+
+
+class ImageTransform(Transform):
+    """Works on any named axes, and keeps them."""
+
+    # Whether it treats all channels alike, so that any further axis, such as time, can count as channels.
+    _per_plane: ClassVar[bool] = False
+
+    def _bind(self, target: Target) -> Op:
+        axes = image_axes(target.field, target.name)
+        target = dataclasses.replace(target, field=dataclasses.replace(target.field, axes=axes))
+        return self._bind_image(target) if axes in USUAL_AXES else _Rearranged(self, target, axes)
+
+    @abstractmethod
+    def _bind_image(self, target: Target) -> Op:
+        """As `_bind`, for a numeric field whose axes are "hw", "hwc" or "chw"."""

@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before any framework is imported: the tests need no accelerator and no network.
+os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache_folder(tmp_path_factory):
+    os.environ["BATCHWELL_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """Public files from many writers, which the repository does not hold."""
+    if not os.environ.get("BATCHWELL_CORPUS"):
+        pytest.skip("BATCHWELL_CORPUS is not set")
+    return Path(os.environ["BATCHWELL_CORPUS"])

@@ -1,0 +1,46 @@
+"""Helpers that tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+
+
+def corpus_files(folder):
+    """The files under one folder of the corpus, for `parametrize`; none without BATCHWELL_CORPUS."""
+    root = os.environ.get("BATCHWELL_CORPUS")
+    return sorted(path for path in Path(root, folder).rglob("*") if path.is_file()) if root else []
+
+
+def run_python(code, *arguments, env=None, cwd=None, timeout=240):
+    """Run `code` in a new interpreter, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+def assert_same(found, expected):
+    """Equal structure, types and values, through any nesting of batches."""
+    if isinstance(expected, dict):
+        assert list(found) == list(expected)
+        found, expected = list(found.values()), list(expected.values())
+    if isinstance(expected, list | tuple):
+        assert len(found) == len(expected)
+        for one, other in zip(found, expected, strict=True):
+            assert_same(one, other)
+    else:
+        np.testing.assert_array_equal(np.asarray(found), np.asarray(expected), strict=True)
