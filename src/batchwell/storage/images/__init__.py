@@ -1,0 +1,1 @@
+"""Image decoders, chosen by content."""
