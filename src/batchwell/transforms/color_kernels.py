@@ -1,0 +1,211 @@
+"""Colour changes, in place on one or three planes.
+
+`white` is 255 for uint8 and 1 for floats, in the float type to compute in. Storing to uint8 rounds down, as torchvision.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchwell.storage.jit import brief_kernel, inline, kernel
+from batchwell.storage.types import Array
+from batchwell.transforms.affine_color_image_kernels import holds_integers, image_at, merge_planes, split_planes
+
+# Floats in 0..1 times this, rounded down, give each of the 256 levels an equal share.
+_LEVELS = 255.999
+
+
+@inline
+def _clamp(value: Any, top: Any) -> Any:
+    """To 0..top, keeping NaN."""
+    value = type(top)(0) if value < 0 else value
+    return top if value > top else value
+
+
+@inline
+def _grey(planes: Array, pixel: int, one: Any) -> Any:
+    real = type(one)
+    grey = real(planes[0, pixel]) * real(0.2989) + real(planes[1, pixel]) * real(0.587)
+    grey += real(planes[2, pixel]) * real(0.114)
+    return np.trunc(grey) if holds_integers(planes) else grey
+
+
+@inline
+def mean_grey(planes: Array, white: Any) -> Any:
+    pixels = planes.shape[1]
+    total, whole_total = 0.0, 0
+    for pixel in range(pixels):
+        grey = _grey(planes, pixel, white) if len(planes) == 3 else type(white)(planes[0, pixel])
+        if holds_integers(planes):  # Unlike a sum of floats, this vectorises.
+            whole_total += np.int32(grey)
+        else:
+            total += grey
+    return type(white)((total + whole_total) / pixels)
+
+
+@inline
+def blend_with_grey(planes: Array, factor: Any, grey: Any, white: Any) -> None:
+    real = type(white)
+    rest = grey * (real(1) - factor)
+    flat = planes.reshape(-1)
+    for at in range(len(flat)):
+        flat[at] = _clamp(real(flat[at]) * factor + rest, white)
+
+
+@inline
+def saturate(planes: Array, factor: Any, white: Any) -> None:
+    real = type(white)
+    for pixel in range(planes.shape[1] if len(planes) == 3 else 0):
+        rest = _grey(planes, pixel, white) * (real(1) - factor)
+        red, green, blue = real(planes[0, pixel]), real(planes[1, pixel]), real(planes[2, pixel])
+        planes[0, pixel] = _clamp(red * factor + rest, white)
+        planes[1, pixel] = _clamp(green * factor + rest, white)
+        planes[2, pixel] = _clamp(blue * factor + rest, white)
+
+
+@inline
+def _dip(hue: Any, own_hue: Any) -> Any:
+    """How far a channel lies from the largest towards the smallest. Hues are in sixths of a turn."""
+    real = type(hue)
+    apart = hue - real(own_hue)
+    apart = abs(apart - real(6) * np.rint(apart * real(1 / 6)))
+    return _clamp(apart - real(1), real(1))
+
+
+@inline
+def turn_hue(planes: Array, turns: Any, white: Any) -> None:
+    real = type(white)
+    gain = real(_LEVELS / 255 if holds_integers(planes) else 1)
+    for pixel in range(planes.shape[1] if len(planes) == 3 else 0):
+        red, green, blue = real(planes[0, pixel]), real(planes[1, pixel]), real(planes[2, pixel])
+        most = red if red > green else green
+        most = most if most > blue else blue
+        least = red if red < green else green
+        spread = most - (least if least < blue else blue)
+        lean = green - blue if most == red else blue - red if most == green else red - green
+        hue = real(0) if most == red else real(2) if most == green else real(4)
+        hue += lean / (spread if spread > 0 else real(1)) + real(6) * turns
+        planes[0, pixel] = (most - spread * _dip(hue, 0.0)) * gain
+        planes[1, pixel] = (most - spread * _dip(hue, 2.0)) * gain
+        planes[2, pixel] = (most - spread * _dip(hue, 4.0)) * gain
+
+
+@inline
+def sharpen(planes: Array, height: int, width: int, factor: Any, white: Any) -> None:
+    """Blend with a 3 x 3 blur. The outermost pixels stay."""
+    if height < 3 or width < 3:
+        return
+    real = type(white)
+    # One long loop over all inner rows vectorises better than one for each. The edge columns are put back after.
+    count = (height - 2) * width
+    columns, before = np.empty(count, real), np.empty(count, planes.dtype)
+    for channel in range(len(planes)):
+        above, middle, below = planes[channel], planes[channel, width:], planes[channel, 2 * width :]
+        for at in range(count):
+            before[at] = middle[at]
+            columns[at] = real(above[at]) + real(middle[at]) + real(below[at])
+        for at in range(count - 2):
+            here, beyond = np.uint64(at + 1), np.uint64(at + 2)
+            value = real(middle[here])
+            blurred = (columns[at] + columns[here] + columns[beyond] + real(4) * value) * real(1 / 13)
+            blurred = np.rint(blurred) if holds_integers(planes) else blurred
+            middle[here] = _clamp(value + (blurred - value) * (real(1) - factor), white)
+        for at in range(0, count, width):
+            middle[at], middle[at + width - 1] = before[at], before[at + width - 1]
+
+
+@inline
+def posterize(planes: Array, bits: Any, white: Any) -> None:
+    real = type(white)
+    levels = real(1 << np.int64(bits))
+    density = levels / real(256) if holds_integers(planes) else levels
+    gap = real(1) / density
+    flat = planes.reshape(-1)
+    for at in range(len(flat)):
+        flat[at] = _clamp(np.floor(real(flat[at]) * density), levels - real(1)) * gap
+
+
+@inline
+def solarize(planes: Array, share: Any, white: Any) -> None:
+    """Invert the values from `share` of white upwards."""
+    threshold = share * white
+    flat = planes.reshape(-1)
+    for at in range(len(flat)):
+        value = type(white)(flat[at])
+        flat[at] = white - value if value >= threshold else value
+
+
+@inline
+def stretch_contrast(planes: Array, white: Any) -> None:
+    real = type(white)
+    for channel in range(len(planes)):
+        plane = planes[channel]
+        least = most = plane[0]
+        for at in range(len(plane)):
+            least = plane[at] if plane[at] < least else least
+            most = plane[at] if plane[at] > most else most
+        share = (real(most) - real(least)) * (real(1) / white)
+        for at in range(len(plane) if most > least else 0):
+            plane[at] = _clamp((real(plane[at]) - real(least)) / share, white)
+
+
+@inline
+def _level(planes: Array, channel: int, at: int, white: Any) -> Any:
+    """One of 256 levels, whatever the value."""
+    if holds_integers(planes):
+        return np.uint8(planes[channel, at])
+    level = type(white)(planes[channel, at]) * type(white)(_LEVELS)
+    return np.uint8(min(level, 255) if level > 0 else 0)
+
+
+@inline
+def equalize(planes: Array, white: Any) -> None:
+    pixels = planes.shape[1]
+    counts, results = np.empty(256, np.int64), np.empty(256, planes.dtype)
+    unit = type(white)(1 if holds_integers(planes) else 1 / 255)
+    for channel in range(len(planes)):
+        counts[:] = 0
+        for at in range(pixels):
+            counts[_level(planes, channel, at, white)] += 1
+        brightest = 255
+        while counts[brightest] == 0:
+            brightest -= 1
+        per_level = (pixels - counts[brightest]) // 255
+        darker = per_level // 2
+        for level in range(256):
+            results[level] = type(white)(min(darker // per_level, 255) if per_level else level) * unit
+            darker += counts[level]
+        for at in range(pixels):
+            planes[channel, at] = results[_level(planes, channel, at, white)]
+
+
+@brief_kernel
+def plan_jitter(draws: Array, changes: Array, steps: Array) -> None:
+    """Each row of `changes` is a code and the bounds of its amount. Each takes two draws: its place, and its amount."""
+    for index in range(len(steps)):
+        for which in range(len(changes)):
+            # Fisher and Yates's shuffle, inside out.
+            place = np.int64(draws[index, 2 * which] * (which + 1))
+            steps[index, which, 0], steps[index, which, 1] = steps[index, place, 0], steps[index, place, 1]
+            low, high = changes[which, 1], changes[which, 2]
+            steps[index, place, 0] = changes[which, 0]
+            steps[index, place, 1] = low + draws[index, 2 * which + 1] * (high - low)
+
+
+@kernel
+def to_grey(table: Array, out_table: Array, like: Array, channels_last: bool, count: int, one: Any) -> None:
+    """Write each image's grey to every channel of its output, which may be the image itself."""
+    for index in range(count):
+        image, out = image_at(table, like, index)[0], image_at(out_table, like, index)[0]
+        planes = split_planes(image) if channels_last else image
+        interleaved = channels_last and len(out) > 1
+        greys = np.empty(out.shape, out.dtype) if interleaved else out
+        for pixel in range(planes.shape[1]):
+            greys[0, pixel] = _grey(planes, pixel, one) if len(planes) == 3 else planes[0, pixel]
+        for channel in range(1, len(out)):
+            for pixel in range(planes.shape[1]):
+                greys[channel, pixel] = greys[0, pixel]
+        if interleaved:
+            merge_planes(greys, out)

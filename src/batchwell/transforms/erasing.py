@@ -1,0 +1,70 @@
+"""Hides a random rectangle."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchwell.dataset.field import Field
+from batchwell.storage.types import Array, Values
+from batchwell.transforms.affine_color import ImageTable, fill_values, parse_range, stored_type
+from batchwell.transforms.arguments import parse_numbers, parse_probability
+from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.image import ImageTransform
+
+# An image stays whole if this many rectangles in a row do not fit in it.
+ATTEMPTS = 10
+
+
+class _EraseOp(Op):
+    def __init__(self, target: Target, p: float, ranges: Array, fill: Array) -> None:
+        self.output: Field = target.field
+        self._stream, self._p, self._ranges, self._fill = target.stream, p, ranges, fill
+
+    def __call__(self, values: Values, run: Run) -> Values:
+        from batchwell.transforms.erasing_kernels import erase
+
+        table = ImageTable(values, self.output)
+        draws = run.uniform(self._stream, 4 + 2 * ATTEMPTS)
+        erase(table.rows, table.like, table.channels_last, draws, self._p, self._ranges, self._fill)
+        return table.values()
+
+
+class RandomErasing(ImageTransform):
+    """With probability `p`, overwrite a rectangle: `scale` bounds its share of the area, `ratio` its height / width.
+
+    `value` is a number, one for each channel, or "random" for standard normal noise. `inplace` is accepted for code
+    written for torchvision, and has no effect: the dataset is never changed.
+    """
+
+    _random = _changes_values = _per_plane = True
+
+    def __init__(
+        self,
+        p: float = 0.5,
+        scale: Sequence[float] = (0.02, 0.33),
+        ratio: Sequence[float] = (0.3, 3.3),
+        value: float | Sequence[float] | str = 0.0,
+        inplace: bool = False,
+    ) -> None:
+        if isinstance(value, str) and value != "random":
+            raise ValueError(f"value must be a number, one for each channel, or 'random', not {value!r}.")
+        self.p = parse_probability(p)
+        self.scale = parse_range("scale", scale)
+        self.ratio = parse_range("ratio", ratio)
+        self.value = value if isinstance(value, str) else parse_numbers("value", value)
+        if self.scale[0] < 0 or self.scale[1] > 1:
+            raise ValueError(f"scale must be shares of the area, from 0 to 1, not {scale!r}.")
+        if self.ratio[0] <= 0:
+            raise ValueError(f"ratio must be above 0, not {ratio!r}.")
+
+    def _bind_image(self, target: Target) -> Op:
+        field = target.field
+        if not isinstance(self.value, str):
+            fill = fill_values("value", self.value, field)
+        elif field.dtype.kind == "b":
+            raise ValueError("value='random' needs numbers, not bool. Put Cast('float32') before it.")
+        else:
+            fill = np.empty(0, stored_type(field.dtype))
+        return _EraseOp(target, self.p, np.array([self.scale, np.log(self.ratio)]), fill)
