@@ -29,15 +29,6 @@ class _Header(NamedTuple):
     jpeg: jpeg.Frame | None
 
 
-class Shrunk(NamedTuple):
-    """The image's point (y, x) is at ((y + top) / factor, (x + left) / factor) in `pixels`."""
-
-    pixels: Array
-    factor: int
-    top: int
-    left: int
-
-
 class EncodedImage(Encoded):
     """`locate(row)` says where it came from, and is called only for an error or a pickle."""
 
@@ -117,7 +108,7 @@ class EncodedImage(Encoded):
         if pixels.ndim != len(decoding.shape) and pixels.shape[2:] in ((), (1,)):
             pixels = pixels[..., None] if pixels.ndim == 2 else pixels[..., 0]
         channels = pixels.shape[2] if pixels.ndim == 3 else 1
-        if pixels.dtype.name != decoding.dtype.name or decoding.channels not in (None, channels):
+        if pixels.dtype.type is not decoding.dtype.type or decoding.channels not in (None, channels):
             raise BadImageError(
                 f"the image has {channels} channel(s) of {pixels.dtype.name}, but the field has {decoding.channels} of "
                 f"{decoding.dtype}. Images and masks that are read unchanged must all be alike: save them so, or open "
@@ -127,8 +118,11 @@ class EncodedImage(Encoded):
             return pixels
         return np.array(pixels, decoding.dtype, order="C")
 
-    def shrunk(self, most: float) -> Shrunk:
-        """Decode, and if the field allows it and that saves work, up to `most` times smaller."""
+    def shrunk(self, most: float) -> tuple[Array, tuple[int, int, int]]:
+        """Decode, and if the field allows it and that saves work, up to `most` times smaller.
+
+        Also gives `(factor, top, left)`: the image's point (y, x) is at ((y + top) / factor, (x + left) / factor).
+        """
         header, data, factor = self._known_header(), self.data, 1
         if self.decoding.fast_jpeg and header.jpeg and max(header[:2]) >= _SMALLEST_SHRUNK_SIDE:
             factor = 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
@@ -142,15 +136,15 @@ class EncodedImage(Encoded):
         except BadImageError as cause:
             raise self._error(cause) from cause.__cause__
         if factor == 1:
-            return Shrunk(pixels, 1, 0, 0)
+            return pixels, (1, 0, 0)
         # The last stored row and column overhang the image, and turning it may bring them first.
         height, width = self.size()
         top = -height % factor if header.orientation in ROWS_REVERSED else 0
         left = -width % factor if header.orientation in COLUMNS_REVERSED else 0
-        return Shrunk(pixels, factor, top, left)
+        return pixels, (factor, top, left)
 
     def decode(self) -> Array:
-        return self.shrunk(1).pixels
+        return self.shrunk(1)[0]
 
     def stored_bytes(self) -> int:
         return len(self.data)

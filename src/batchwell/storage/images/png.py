@@ -30,4 +30,21 @@ def decode_into(files: Sequence[Bytes], outs: Array | Sequence[Array], indices: 
     Those are the files that are not sound, plain PNGs of their output's shape. With `indices`, a palette image counts
     as one of a single channel.
     """
-    return list(range(len(files)))
+    from batchwell.storage.images import png_kernels as k
+
+    if not k.CAN_DECODE:
+        return list(range(len(files)))
+    jobs = np.empty((k.FIGURES, len(files)), np.int64)
+    jobs[k.FILE] = [data.ctypes.data for data in files]
+    jobs[k.FILE_SIZE] = sizes = [len(data) for data in files]
+    if isinstance(outs, np.ndarray):
+        jobs[k.OUT] = np.arange(len(outs)) * outs[0].nbytes + outs.ctypes.data
+        shapes = [(*outs.shape[1:], 1)[:3]]
+    else:
+        jobs[k.OUT] = [out.ctypes.data for out in outs]
+        shapes = [(*out.shape, 1)[:3] for out in outs]
+    jobs[k.HEIGHT], jobs[k.WIDTH], jobs[k.CHANNELS] = zip(*shapes, strict=True)
+    room = max((height + 1) * (width * channels + 1) for height, width, channels in shapes) + 2 * k.MARGIN
+    done = np.zeros(len(files), np.bool_)
+    k.decode(jobs, indices, np.empty(max(sizes), np.uint8), np.empty(room, np.uint8), done)
+    return [place for place, finished in enumerate(done.tolist()) if not finished]

@@ -1,0 +1,114 @@
+"""Resize and RandomResizedCrop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.field import Field
+from batchwell.errors import whole_number
+from batchwell.storage.types import Rows
+from batchwell.transforms.arguments import parse_interpolation, parse_numbers, parse_size
+from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.image import ImageTransform, image_size, resized
+from batchwell.transforms.resize_op import ResizeOp
+
+
+def _parse_range(name: str, value: Any) -> tuple[float, float]:
+    numbers = parse_numbers(name, value)
+    if len(numbers) != 2 or not 0 <= numbers[0] <= numbers[1]:
+        raise ValueError(f"{name} must be (least, most), neither of them negative, not {value!r}.")
+    return numbers[0], numbers[1]
+
+
+class _Resizing(ImageTransform):
+    _per_plane = True
+    interpolation: str
+    antialias: bool
+
+    def _op(self, target: Target, output: Field, plan: Callable[[Rows, Run], None]) -> Op:
+        interpolation = self.interpolation
+        if target.field.kind == "mask" and interpolation != "nearest-exact":
+            interpolation = "nearest"
+        return ResizeOp(target.name, target.field, output, plan, interpolation, self.antialias)
+
+
+class Resize(_Resizing):
+    """Resize to `(height, width)`, or the shorter side to one number while the longer stays within `max_size`.
+
+    With `size=None` the longer side becomes `max_size`. `interpolation` is "bilinear", "bicubic", "nearest" or
+    "nearest-exact"; a mask gets "nearest" in place of the first two. Within 2 grey levels of torchvision.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None,
+        interpolation: Any = "bilinear",
+        max_size: int | None = None,
+        antialias: bool | None = True,
+    ) -> None:
+        self.size = None if size is None else parse_size(size)[: np.size(size)]
+        self.interpolation = parse_interpolation(interpolation)
+        self.max_size = None if max_size is None else whole_number("max_size", max_size, 1)
+        self.antialias = bool(antialias)
+        if self.size is None and self.max_size is None:
+            raise ValueError("With size=None, give max_size, the length of the longer side.")
+        if self.size and self.max_size and (len(self.size) == 2 or self.max_size <= self.size[0]):
+            raise ValueError(f"max_size={max_size} needs size to be None or one number below it, not {size!r}.")
+
+    def _new_size(self, height: int, width: int) -> tuple[int, ...]:
+        if self.size and len(self.size) == 2:
+            return self.size
+        short, long = sorted((height, width))
+        if self.size:
+            short, long = self.size[0], int(self.size[0] * long / short)
+        if self.max_size and (self.size is None or long > self.max_size):
+            short, long = max(1, int(self.max_size * short / long)), self.max_size
+        return (long, short) if width <= height else (short, long)
+
+    def _plan(self, jobs: Rows, run: Run) -> None:
+        from batchwell.transforms import resize_kernels as k
+
+        jobs[..., k.RESIZED] = [self._new_size(*size) for size in jobs[..., k.LENGTH].tolist()]
+
+    def _bind_image(self, target: Target) -> Op:
+        height, width = image_size(target.field)
+        known = (height and width) or len(self.size or ()) == 2
+        size = self._new_size(height or 0, width or 0) if known else (None, None)
+        return self._op(target, resized(target.field, *size), self._plan)
+
+
+class RandomResizedCrop(_Resizing):
+    """Crop a random share `scale` of the area, with a random `ratio` of width to height, and resize it to `size`.
+
+    After ten draws that do not fit, it takes the centre. `interpolation` and `antialias` are as for Resize.
+    """
+
+    _random = True
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        interpolation: Any = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        self.size = parse_size(size)
+        self.scale = _parse_range("scale", scale)
+        self.ratio = _parse_range("ratio", ratio)
+        self.interpolation = parse_interpolation(interpolation)
+        self.antialias = bool(antialias)
+        if self.ratio[0] == 0:
+            raise ValueError(f"ratio must be above 0, not {ratio!r}.")
+
+    def _bind_image(self, target: Target) -> Op:
+        def plan(jobs: Rows, run: Run) -> None:
+            from batchwell.transforms import resize_kernels as k
+
+            k.draw_windows(run.uniform(target.stream, 2 * k.ATTEMPTS + 2), self.scale, self.ratio, jobs)
+            jobs[..., k.RESIZED] = self.size
+
+        return self._op(target, resized(target.field, *self.size), plan)

@@ -1,0 +1,210 @@
+"""Resizing by separable filters, eight output rows at a time.
+
+The rows are blended from source rows and then transposed, so that blending columns works on whole vectors too, whatever
+the number of channels. Everything stays in the first-level cache.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from batchwell.storage.images.vectors import lanes, load, multiply_add, store, transpose, width
+from batchwell.storage.jit import brief_kernel, inline, kernel
+from batchwell.storage.types import Array, Bytes, Rows
+
+# A job is an array of (2, FIGURES), for the height and the width. Along each, the LENGTH pixels from START are resized
+# to RESIZED, and output place `i` of SIZE shows place `ORIGIN + i * STEP` of those.
+START, LENGTH, RESIZED, SIZE, ORIGIN, STEP, FIGURES = range(7)
+ATTEMPTS = 10
+
+_GROUP = 8
+_WIDE = 32
+
+
+@brief_kernel
+def draw_windows(draws: Array, scale: tuple[float, float], ratio: tuple[float, float], jobs: Rows) -> None:
+    """Narrow each job from the whole image to torchvision's random window, from `2 * ATTEMPTS + 2` draws."""
+    least, most = math.log(ratio[0]), math.log(ratio[1])
+    for index in range(len(jobs)):
+        full_height, full_width = jobs[index, 0, LENGTH], jobs[index, 1, LENGTH]
+        for attempt in range(ATTEMPTS):
+            area = full_height * full_width * (scale[0] + (scale[1] - scale[0]) * draws[index, 2 * attempt + 2])
+            aspect = math.exp(least + (most - least) * draws[index, 2 * attempt + 3])
+            down, across = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < down <= full_height and 0 < across <= full_width:
+                top = int(draws[index, 0] * (full_height - down + 1))
+                left = int(draws[index, 1] * (full_width - across + 1))
+                break
+        else:
+            down, across = full_height, full_width
+            if full_width / full_height < ratio[0]:
+                down = max(1, round(across / ratio[0]))
+            elif full_width / full_height > ratio[1]:
+                across = max(1, round(down * ratio[1]))
+            top, left = (full_height - down) // 2, (full_width - across) // 2
+        jobs[index, 0, START], jobs[index, 0, LENGTH] = top, down
+        jobs[index, 1, START], jobs[index, 1, LENGTH] = left, across
+
+
+@inline
+def _nearest(jobs: Rows, index: int, axis: int, place: int, centre: float) -> Any:
+    # In float32, as torch does it: the two round differently where a place falls on a pixel's edge.
+    scale = np.float32(jobs[index, axis, LENGTH]) / np.float32(jobs[index, axis, RESIZED])
+    at = np.float32(jobs[index, axis, ORIGIN] + place * jobs[index, axis, STEP] + centre)
+    return jobs[index, axis, START] + min(int(at * scale), jobs[index, axis, LENGTH] - 1)
+
+
+@kernel
+def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, out: Bytes) -> None:
+    """Nearest neighbours. Both arrays are (samples, planes, height, width * `pixel` bytes)."""
+    columns = np.empty(out.shape[3], np.uint64)
+    for index in range(len(out)):
+        for place in range(out.shape[3] // pixel):
+            first = _nearest(jobs, index, 1, place, centre) * pixel
+            for byte in range(pixel):
+                columns[place * pixel + byte] = first + byte
+        for plane in range(out.shape[1]):
+            for place in range(out.shape[2]):
+                row = _nearest(jobs, index, 0, place, centre)
+                for byte in range(len(columns)):
+                    out[index, plane, place, byte] = source[index, plane, row, columns[byte]]
+
+
+@inline
+def _filter(distance: float, cubic: bool, antialias: bool) -> float:
+    if not cubic:
+        return max(0.0, 1.0 - distance)
+    a = -0.5 if antialias else -0.75
+    if distance < 1.0:
+        return ((a + 2.0) * distance - (a + 3.0)) * distance * distance + 1.0
+    return (((distance - 5.0) * distance + 8.0) * distance - 4.0) * a if distance < 2.0 else 0.0
+
+
+@kernel
+def _weigh(job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps: Rows, weights: Array) -> Any:
+    """Fill in the first source pixel, the number of them and their weights for each output place along one axis.
+
+    The source is the image padded in front by `pad` and shrunk by `factor`. Returns the range of pixels in use.
+    """
+    start = (job[START] + pad) / factor
+    low, high = int(start), (job[START] + pad + job[LENGTH] + factor - 1) // factor
+    scale = job[LENGTH] / factor / job[RESIZED]
+    stretch = max(scale, 1.0) if antialias else 1.0
+    reach, squeeze = stretch * (2.0 if cubic else 1.0), 1.0 / stretch
+    lowest, highest = high, low
+    for place in range(len(taps)):
+        centre = start + (job[ORIGIN] + place * job[STEP] + 0.5) * scale - 0.5
+        # Only the pixels strictly within reach have weight.
+        before, after = math.floor(centre - reach) + 1, math.ceil(centre + reach)
+        first = min(max(before, low), high - 1)
+        stop = max(min(after, high), first + 1)
+        if antialias:
+            before, after = first, stop
+        total = 0.0
+        for tap in range(weights.shape[1]):
+            weights[place, tap] = 0
+        # Without antialiasing the edge pixel stands in for those beyond it. With it, they are left out.
+        for pixel in range(before, after):
+            weight = _filter(abs(pixel - centre) * squeeze, cubic, antialias)
+            weights[place, min(max(pixel, first), stop - 1) - first] += weight
+            total += weight
+        total = 1.0 / total
+        for tap in range(stop - first):
+            weights[place, tap] *= total
+        taps[place, 0], taps[place, 1] = first, stop - first
+        lowest, highest = min(lowest, first), max(highest, stop)
+    return lowest, highest
+
+
+@inline
+def _blend(source: Array, at: int, stride: int, count: int, weights: Array, place: int, zeros: Any) -> Any:
+    total = zeros
+    for tap in range(count):
+        total = multiply_add(load(source, at + tap * stride, zeros), weights[np.uint64(place), tap], total)
+    return total
+
+
+@inline
+def _room(jobs: Rows, axis: int, factor: int) -> int:
+    """More than the taps of any place."""
+    most = 0
+    for index in range(len(jobs)):
+        most = max(most, 4 * jobs[index, axis, LENGTH] // (jobs[index, axis, RESIZED] * factor))
+    return max(most, 4) + 3
+
+
+@kernel
+def resample(
+    source: Array,
+    channels: int,
+    shrunk: tuple[int, int, int],
+    jobs: Rows,
+    cubic: bool,
+    antialias: bool,
+    zero: Any,
+    out: Array,
+) -> None:
+    """Both arrays are (samples, planes, height, width * channels). Sums have the type of `zero`.
+
+    `shrunk` is the factor, top and left of a source that the decoder has scaled down.
+    """
+    factor, top, left = shrunk
+    planes, height, length = out.shape[1], out.shape[2], out.shape[3]
+    stride = source.shape[3]
+    down, across = np.empty((height, 2), np.int64), np.empty((length // channels, 2), np.int64)
+    down_weights = np.full((height, _room(jobs, 0, factor)), zero)
+    across_weights = np.full((len(across), _room(jobs, 1, factor)), zero)
+    # An odd multiple of the group, so that the rows do not compete for the same cache lines.
+    pitch = (max(stride, length) + _GROUP) // _GROUP * _GROUP | _GROUP
+    scratch = np.full((3, _GROUP * pitch + _GROUP), zero)
+    # Three parts of it, each on a vector's boundary.
+    rows = -np.int64(scratch.ctypes.data) // scratch.itemsize % _GROUP
+    columns, blended = rows + _GROUP * pitch, rows + 2 * _GROUP * pitch
+    one, narrow, colour, wide = lanes(zero, 1), lanes(zero, _GROUP), lanes(zero, 24), lanes(zero, _WIDE)
+
+    for index in range(len(out)):
+        _weigh(jobs[index, 0], factor, top, cubic, antialias, down, down_weights)
+        lowest, highest = _weigh(jobs[index, 1], factor, left, cubic, antialias, across, across_weights)
+        used = (highest - lowest) * channels
+        for plane in range(index * planes, (index + 1) * planes):
+            for group in range(0, height, _GROUP):
+                count = min(_GROUP, height - group)
+                for row in range(count):
+                    place, to = group + row, rows + row * pitch
+                    at, taps = (plane * source.shape[2] + down[place, 0]) * stride + lowest * channels, down[place, 1]
+                    if used < _WIDE:
+                        for x in range(used):
+                            store(scratch, to + x, _blend(source, at + x, stride, taps, down_weights, place, one))
+                    else:
+                        for x in range(0, used, _WIDE):
+                            # The last vector overlaps the one before.
+                            x = min(x, used - _WIDE)
+                            store(scratch, to + x, _blend(source, at + x, stride, taps, down_weights, place, wide))
+                for x in range(0, used, _GROUP):
+                    transpose(scratch, rows + x, pitch, scratch, columns + x * _GROUP, _GROUP)
+                step = channels * _GROUP
+                for place in range(len(across)):
+                    at, to, taps = (
+                        columns + (across[place, 0] - lowest) * step,
+                        blended + place * step,
+                        across[place, 1],
+                    )
+                    if step == width(colour):
+                        store(scratch, to, _blend(scratch, at, step, taps, across_weights, place, colour))
+                    else:
+                        for x in range(0, step, _GROUP):
+                            store(scratch, to + x, _blend(scratch, at + x, step, taps, across_weights, place, narrow))
+                for x in range(0, length, _GROUP):
+                    transpose(scratch, blended + x * _GROUP, _GROUP, scratch, rows + x, pitch)
+                for row in range(count):
+                    at, to = rows + row * pitch, (plane * height + group + row) * length
+                    if length < _WIDE:
+                        for x in range(length):
+                            store(out, to + x, load(scratch, at + x, one))
+                    else:
+                        for x in range(0, length, _WIDE):
+                            x = min(x, length - _WIDE)
+                            store(out, to + x, load(scratch, at + x, wide))

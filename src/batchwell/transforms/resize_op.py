@@ -1,0 +1,177 @@
+"""The operation behind Resize and RandomResizedCrop. It decodes each image just before it resizes it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.field import Field
+from batchwell.errors import DataError
+from batchwell.storage.images.image import EncodedImage, spread_images
+from batchwell.storage.types import Array, Rows, Values
+from batchwell.transforms.base import Op, Run
+from batchwell.transforms.pixels import Move, PixelOp, Span
+
+# Resizing by the shorter side can make a thin image huge.
+MAX_RESIZED_PIXELS = 1 << 30
+# Where in its pixel each nearest-neighbour mode looks.
+_CENTRES = {"nearest": 0.0, "nearest-exact": 0.5}
+_FULL_SIZE = (1, 0, 0)
+# The decoder's own scaling is coarse, and shows unless the resize shrinks by at least this much more.
+_DECODED_MARGIN = 2
+
+
+@dataclass(frozen=True)
+class ResizeOp(Op):
+    """`plan(jobs, run)` finds jobs that cover each whole image, and sets their windows and resized sizes."""
+
+    name: str
+    field: Field
+    output: Field
+    plan: Callable[[Rows, Run], None]
+    interpolation: str
+    antialias: bool
+    moves: tuple[Move, ...] = ()
+    takes_encoded = True
+
+    def fuse(self, following: Op) -> Op | None:
+        if not isinstance(following, PixelOp) or following.scaling or following.output.axes != self.output.axes:
+            return None
+        if following.output.dtype != self.output.dtype or any(move.padding for move in following.moves):
+            return None
+        return dataclasses.replace(self, output=following.output, moves=self.moves + following.moves)
+
+    def _size(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if len(shape) != len(self.field.shape):
+            raise ValueError(f"A sample of {self.name!r} has the shape {shape}, but its field is {self.field}.")
+        return shape[1:] if self.field.axes == "chw" else shape[:2]
+
+    def _jobs(self, values: Values, run: Run) -> Rows:
+        from batchwell.transforms import resize_kernels as k
+
+        jobs = np.zeros((len(values), 2, k.FIGURES), np.int64)
+        if isinstance(values, np.ndarray):
+            jobs[..., k.LENGTH] = self._size(values.shape[1:])
+        else:
+            jobs[..., k.LENGTH] = [s.size() if isinstance(s, EncodedImage) else self._size(s.shape) for s in values]
+        down, across = jobs[:, 0], jobs[:, 1]
+        self._refuse(down[:, k.LENGTH] * across[:, k.LENGTH] == 0, "has no pixels to resize", run)
+        self.plan(jobs, run)
+        for axis in (down, across):
+            axis[:, k.SIZE], axis[:, k.STEP] = axis[:, k.RESIZED], 1
+        for move in self.moves:
+            move.apply(*(Span(axis[:, k.SIZE], axis[:, k.ORIGIN], axis[:, k.STEP]) for axis in (down, across)), run)
+        self._refuse(
+            down[:, k.SIZE] > MAX_RESIZED_PIXELS // across[:, k.SIZE],
+            f"would be resized to over {MAX_RESIZED_PIXELS:,} pixels. Give a smaller size, or max_size=",
+            run,
+        )
+        return jobs
+
+    def _refuse(self, bad: Array, why: str, run: Run) -> None:
+        if bad.any():
+            raise DataError(f"Field {self.name!r}, row {run.rows[bad.argmax()]}: the image {why}.")
+
+    def _planes(self, batch: Array) -> Array:
+        """As (samples, planes, height, width * interleaved channels)."""
+        return batch if self.field.axes == "chw" else batch.reshape(len(batch), 1, batch.shape[1], -1)
+
+    def _resize(self, batch: Array, shrunk: tuple[int, int, int], jobs: Rows, out: Array) -> None:
+        from batchwell.transforms import resize_kernels as k
+
+        axis = 1 if self.field.axes == "chw" else 3
+        # The kernels trust both.
+        if batch.dtype != out.dtype or batch.shape[axis : axis + 1] != out.shape[axis : axis + 1]:
+            raise ValueError(f"A sample of {self.name!r} is {batch.dtype} {batch.shape[1:]}, not {self.field}.")
+        channels = batch.shape[3] if self.field.axes == "hwc" else 1
+        source, target = self._planes(np.ascontiguousarray(batch)), self._planes(out)
+        if not target.size:
+            return
+        if self.interpolation in _CENTRES:
+            pixel, centre = channels * out.itemsize, _CENTRES[self.interpolation]
+            k.pick(source.view(np.uint8), pixel, jobs, centre, target.view(np.uint8))
+        elif self.interpolation == "bicubic" and out.dtype == np.uint8:
+            self._resample_in_two(source, channels, shrunk, jobs, target)
+        elif out.dtype.kind == "b" or out.dtype.char in "eg":
+            exact = np.empty(target.shape)
+            self._resample(source.astype(np.float64), channels, shrunk, jobs, exact)
+            target[...] = exact >= 0.5 if out.dtype.kind == "b" else exact
+        else:
+            self._resample(source, channels, shrunk, jobs, target)
+
+    def _resample(self, source: Array, channels: int, shrunk: tuple[int, int, int], jobs: Rows, out: Array) -> None:
+        from batchwell.transforms import resize_kernels as k
+
+        zero = np.float32(0) if out.itemsize <= 2 or out.dtype == np.float32 else np.float64(0)
+        k.resample(source, channels, shrunk, jobs, self.interpolation == "bicubic", self.antialias, zero, out)
+
+    def _resample_in_two(
+        self, source: Array, channels: int, shrunk: tuple[int, int, int], jobs: Rows, out: Array
+    ) -> None:
+        """The width, then the height: torchvision and Pillow clip the overshoot in between, which shows at edges."""
+        from batchwell.transforms import resize_kernels as k
+
+        factor, top, left = shrunk
+        first, second = jobs.copy(), jobs.copy()
+        # Each pass leaves the other axis as it is. The first keeps only as many rows as the tallest window covers.
+        start = (jobs[:, 0, k.START] + top) // factor
+        rows = int((-(-(jobs[:, 0, k.START] + top + jobs[:, 0, k.LENGTH]) // factor) - start).max())
+        start = np.minimum(start, source.shape[2] - rows)
+        for job, size in ((first[:, 0], rows), (second[:, 1], out.shape[3] // channels)):
+            job[:] = 0
+            job[:, k.LENGTH], job[:, k.RESIZED], job[:, k.STEP] = size * factor, size, 1
+        first[:, 0, k.START] = start * factor
+        second[:, 0, k.START] -= start * factor
+        between = np.empty((*out.shape[:2], rows, out.shape[3]), np.uint8)
+        self._resample(source, channels, (factor, 0, left), first, between)
+        self._resample(between, channels, (factor, top, 0), second, out)
+
+    def _shape(self, sample: tuple[Any, ...], height: int, width: int) -> tuple[int, ...]:
+        return (sample[0], height, width) if self.field.axes == "chw" else (height, width, *sample[2:])
+
+    def _each(self, samples: list[Any], jobs: Rows, run: Run) -> Values:
+        from batchwell.transforms import resize_kernels as k
+
+        context, dtype, sizes = run.context, self.output.dtype, jobs[..., k.SIZE].tolist()
+        fixed = None not in self.output.shape
+        out: Any = context.empty((len(samples), *self.output.shape), dtype) if fixed else [None] * len(samples)  # type: ignore[arg-type]
+        # Without a filter, a smaller source would change which pixels show.
+        smooth = self.antialias and self.interpolation not in _CENTRES
+        down, across = (jobs[:, axis, k.LENGTH] / jobs[:, axis, k.RESIZED] for axis in (0, 1))
+        shrink = (np.minimum(down, across) * (smooth / _DECODED_MARGIN)).tolist()
+
+        def work(start: int, stop: int) -> int:
+            decoded = 0
+            for place in range(start, stop):
+                pixels, shrunk = samples[place], _FULL_SIZE
+                if isinstance(pixels, EncodedImage):
+                    pixels, shrunk = pixels.shrunk(shrink[place])
+                    decoded += pixels.nbytes
+                if not fixed:
+                    out[place] = np.empty(self._shape(pixels.shape, *sizes[place]), dtype)
+                self._resize(pixels[None], shrunk, jobs[place : place + 1], out[place][None])
+            return decoded
+
+        if all(isinstance(sample, EncodedImage) for sample in samples):
+            context.bytes_decoded += sum(spread_images(work, samples, context))
+        else:
+            context.bytes_decoded += work(0, len(samples))
+        return out  # type: ignore[no-any-return]
+
+    def __call__(self, values: Values, run: Run) -> Values:
+        from batchwell.transforms import resize_kernels as k
+
+        if isinstance(values, np.ndarray):
+            jobs = self._jobs(values, run)
+            shape = self._shape(values.shape[1:], *jobs[0, :, k.SIZE].tolist())
+            out = run.context.empty((len(values), *shape), self.output.dtype)
+            self._resize(values, _FULL_SIZE, jobs, out)
+            return out
+        if not any(isinstance(sample, EncodedImage) for sample in values):
+            return self._each(values, self._jobs(values, run), run)
+        with run.context.decoding():
+            return self._each(values, self._jobs(values, run), run)
