@@ -1,0 +1,164 @@
+"""Finds the files that a table or list names. It lists each folder once, which is far cheaper than a stat a row."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+from batchwell.dataset.text import TextColumn
+from batchwell.errors import DataError, listing
+from batchwell.formats.images.cells import Cells
+from batchwell.formats.images.names import is_image_name, list_folder, stem
+
+_EXAMPLES = 3
+_MOST_FOLDERS_TRIED = 50
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+class _Folder:
+    def __init__(self, root: str, prefix: str) -> None:
+        self.prefix = prefix
+        self.path = os.path.join(root, prefix)
+        self.files: set[str] = set()
+        try:
+            with os.scandir(self.path) as entries:
+                self.files = {e.name for e in entries if (os.path.isfile(e) if e.is_symlink() else e.is_file())}
+        except PermissionError:
+            raise
+        except (OSError, ValueError):  # no such folder, or not a name that a folder can have
+            pass
+
+    @functools.cached_property
+    def _by_stem(self) -> dict[str, str]:
+        """The image with each stem. A slash, which no name has, joins those that share one."""
+        found: dict[str, str] = {}
+        for name in filter(is_image_name, self.files):
+            key = stem(name)
+            found[key] = f"{found[key]}/{name}" if key in found else name
+        return found
+
+    @functools.cached_property
+    def _by_loose_name(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in (*self.files, *self._by_stem):
+            found.setdefault(_composed(name).casefold().lstrip("0"), []).append(name)
+        return found
+
+    def resembling(self, name: str) -> list[str]:
+        """The names and stems that differ from `name` only in case, leading zeros or the coding of accents."""
+        return sorted(self._by_loose_name.get(_composed(name).casefold().lstrip("0"), ()))
+
+    def matches(self, name: str) -> list[str]:
+        if name in self.files:
+            return [name]
+        if name in self._by_stem:
+            return self._by_stem[name].split("/")
+        for other in self.resembling(name):
+            file = self.matches(other)[0]
+            # Whether case matters is up to the file system.
+            if _composed(other) == _composed(name) or os.path.isfile(self.path + name + file[len(other) :]):
+                return self.matches(other)
+        return []
+
+
+class ImageFinder:
+    """Looks names up under `root`."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self._folders: dict[str, _Folder] = {}
+
+    @classmethod
+    def beside(cls, source: object, root: Any) -> ImageFinder:
+        """From the option `root`. A relative one starts at the working folder, or failing that beside the table."""
+        home = str(source.parent) if isinstance(source, Path) else os.getcwd()
+        if root is None:
+            return cls(home)
+        if not isinstance(root, str | os.PathLike):
+            raise TypeError(f"root must be the path of the folder that holds the images, not {root!r}.")
+        given = os.path.expanduser(os.fspath(root))
+        for start in (os.getcwd(), home):
+            if os.path.isdir(os.path.join(start, given)):
+                return cls(str(Path(start, given)))
+        raise DataError(f"{os.path.abspath(given)}: no such folder. Pass the folder that holds the images as root=.")
+
+    def _locate(self, name: str) -> tuple[_Folder, str]:
+        cut = name.rfind("/") + 1
+        prefix = name[:cut]
+        if prefix not in self._folders:
+            # Lists are often written to be appended to a root, and so start with a slash.
+            spellings = ("" if prefix == "/" else prefix, prefix.lstrip("/"))
+            accents = (unicodedata.normalize(form, prefix) for form in ("NFC", "NFD") if not prefix.isascii())
+            for spelling in dict.fromkeys((*spellings, *accents)):
+                self._folders[prefix] = _Folder(self.root, spelling)
+                if self._folders[prefix].files:
+                    break
+        return self._folders[prefix], name[cut:]
+
+    def has(self, name: str) -> bool:
+        """Whether `name` names an image. It may be any cell at all."""
+        with contextlib.suppress(PermissionError):
+            folder, base = self._locate(name.replace("\\", "/"))
+            return any(map(is_image_name, folder.matches(base)))
+        return False
+
+    def files(self, cells: Cells) -> TextColumn:
+        """The file that each cell names, from `root`."""
+        files, missing, doubtful = [], [], []
+        for row, name in enumerate(cells.values):
+            folder, base = self._locate(name)
+            found = folder.matches(base)
+            if len(found) == 1:
+                files.append(folder.prefix + found[0])
+            else:
+                (doubtful if found else missing).append(row)
+        if missing:
+            raise DataError(
+                f"{cells.source}: {len(missing):,} of {len(cells.values):,} images are missing under {self.root} "
+                f"(first: {_examples(cells, missing)}). {self._advice(cells.values[missing[0]])}"
+            )
+        if doubtful:
+            folder, base = self._locate(cells.values[doubtful[0]])
+            raise DataError(
+                f"{cells.source}: {len(doubtful):,} of {len(cells.values):,} names are ambiguous under {self.root} "
+                f"(first: {_examples(cells, doubtful)}). The first fits {listing(sorted(folder.matches(base)))}. "
+                "Write the extension in each name, or remove the extra files."
+            )
+        return TextColumn(files)
+
+    def _advice(self, name: str) -> str:
+        if not name:
+            return "Fill in the name, or remove the row."
+        folder, base = self._locate(name)
+        if alike := folder.resembling(base):
+            return (
+                f"There is {alike[0]!r}: correct the names, whose case and leading zeros matter. "
+                "Spreadsheets and pandas drop zeros unless the column is read as text."
+            )
+        for root in self._nearby_folders():
+            if ImageFinder(root).has(name):
+                return f"The first is in another folder: pass root={root!r}."
+        return "Pass root= if they are elsewhere, or remove their rows."
+
+    def _nearby_folders(self) -> list[str]:
+        parent = os.path.dirname(self.root)
+        found = [self.root, parent]
+        for path in itertools.islice(found, _MOST_FOLDERS_TRIED):
+            # Only what lies near: the root's own folders to any depth, and its siblings.
+            if path == parent or path.startswith(self.root):
+                with contextlib.suppress(OSError):
+                    inside = (os.path.join(path, name) for name in sorted(list_folder(path).folders))
+                    found += itertools.islice((p for p in inside if p != self.root), _MOST_FOLDERS_TRIED // 3)
+        return found[1:_MOST_FOLDERS_TRIED]
+
+
+def _examples(cells: Cells, rows: list[int]) -> str:
+    return "; ".join(f"{cells.shown(row)}, {cells.line(row)}" for row in rows[:_EXAMPLES])

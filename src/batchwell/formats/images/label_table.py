@@ -1,0 +1,96 @@
+"""Label tables: CSV, TSV, xlsx or a DataFrame, with a column that names images."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from batchwell.dataset.table import Source
+from batchwell.errors import DataError, listing, unknown
+from batchwell.formats.images import list_file
+from batchwell.formats.images.cells import Sheet
+from batchwell.formats.images.columns import IMAGE_OPTIONS
+from batchwell.formats.images.delimited import find_separator, read_rows
+from batchwell.formats.images.finder import ImageFinder
+from batchwell.formats.images.frames import is_frame, read_frame
+from batchwell.formats.images.header import HEAD_ROWS, Row, names_images, read_sheet
+from batchwell.formats.images.names import is_image_name
+from batchwell.formats.images.options import TABLE_OPTIONS
+from batchwell.formats.images.path_column import image_columns
+from batchwell.formats.images.sheet_source import describe_sheet, table_labels
+from batchwell.formats.images.text_file import first_lines
+from batchwell.formats.images.workbook import is_workbook, read_workbook
+from batchwell.formats.request import Request
+
+
+def recognises(source: Any) -> bool:
+    if is_frame(source) or is_workbook(source):
+        return True
+    lines = first_lines(source)[:HEAD_ROWS]
+    if not lines or lines[0].lstrip()[0] in "{[<":  # JSON, XML and HTML have commas too
+        return False
+    separator = find_separator(lines)
+    if separator == " " and len(lines) == 1:
+        return False
+    return separator is not None or any(is_image_name(word) for word in lines[-1].split())
+
+
+def _read_text(path: Path, finder: ImageFinder) -> Sheet | None:
+    separator = find_separator(first_lines(path)) or " "
+    with contextlib.closing(read_rows(path, separator)) as rows:
+        return read_sheet(rows, str(path), finder, separator)
+
+
+def _choose_worksheet(path: Path, sheets: dict[str, list[Row]], title: Any, finder: ImageFinder) -> str:
+    if title is not None:
+        if title not in sheets:
+            raise DataError(f"{path}: {unknown('sheet', title, sheets)}")
+        return str(title)
+    found = [title for title, rows in sheets.items() if names_images(rows[:HEAD_ROWS], finder)]
+    if len(found) > 1:
+        raise DataError(f"{path}: the sheets {listing(found)} all name images. Choose one, as in sheet={found[0]!r}.")
+    if not any(sheets.values()):
+        raise DataError(f"{path}: the workbook is empty. Check that this is the file that holds the table.")
+    return found[0] if found else max(sheets, key=lambda title: len(sheets[title]))
+
+
+def _read_worksheet(path: Path, title: Any, finder: ImageFinder) -> Sheet:
+    sheets = read_workbook(path)
+    title = _choose_worksheet(path, sheets, title, finder)
+    source = f"{path}, sheet {title!r}"
+    sheet = read_sheet(iter(sheets[title]), source, finder, None)
+    if sheet is None:
+        raise DataError(f"{source}: there is no header. Add a row of column names above the first image.")
+    return sheet
+
+
+def _name_first_column(sheet: Sheet, finder: ImageFinder) -> Sheet:
+    """A first column with no heading is an index that pandas or R wrote: of names, or else of no use."""
+    first = sheet.columns.get("")
+    if first is None:
+        return sheet
+    rest = {name: cells for name, cells in sheet.columns.items() if name}
+    names_elsewhere = any(image_columns(sheet, finder, excluded=[""]))
+    if names_elsewhere and all(map(str.isdigit, first.values)):
+        return dataclasses.replace(sheet, columns=rest)
+    name = "column_1" if names_elsewhere else "path"
+    return dataclasses.replace(sheet, columns={name: dataclasses.replace(first, name=name), **rest})
+
+
+def describe(source: Any, request: Request) -> Source:
+    workbook = is_workbook(source)
+    request.check_options("table", (*TABLE_OPTIONS, *["sheet"] * workbook, *IMAGE_OPTIONS))
+    finder = ImageFinder.beside(source, request.options.get("root"))
+    if is_frame(source):
+        sheet = read_frame(source)
+    elif workbook:
+        sheet = _read_worksheet(source, request.options.get("sheet"), finder)
+    elif found := first_lines(source) and _read_text(source, finder):
+        sheet = found
+    else:
+        # Where names have no extension, only the images show that the first line is not a header.
+        return list_file.describe(source, request)
+    described = describe_sheet(_name_first_column(sheet, finder), finder, request, "table", table_labels)
+    return dataclasses.replace(described, name=str(source)) if workbook else described
