@@ -23,6 +23,8 @@ class Target:
     field: Field
     # Keys the draws. Fields that share their draws have the same one.
     stream: str
+    # Whether this is a mask under the same key as other fields, whose arguments for values are not meant for it.
+    follows_image: bool = False
 
 
 class Run:

@@ -27,6 +27,16 @@ def image_axes(field: Field, name: str) -> str:
     return field.axes
 
 
+def with_usual_axes(field: Field) -> Field | None:
+    """The field with its axes named, if it is an image of a usual layout with a fixed number of channels."""
+    try:
+        axes = image_axes(field, "")
+    except ValueError:
+        return None
+    usual = axes in USUAL_AXES and ("c" not in axes or field.shape[axes.index("c")])
+    return dataclasses.replace(field, axes=axes) if usual else None
+
+
 def image_size(field: Field) -> tuple[int | None, int | None]:
     """The height and width of a field whose axes are named."""
     assert field.axes is not None

@@ -1,0 +1,62 @@
+"""Joins samples from users' code into batches, as torch's default collation does, but in NumPy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.values import owned, stack
+from batchwell.storage.context import ReadContext
+
+
+class Parts(list[Any]):
+    """The collated items of samples that are sequences, as opposed to a list of samples."""
+
+
+def to_numpy(value: Any) -> Any:
+    """An array for a tensor or a PIL image; anything else as it is."""
+    if isinstance(value, np.ndarray):
+        return value
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        tensor = value.as_subclass(torch.Tensor)
+        # NumPy has no bfloat16, and float32 holds each of its values.
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    return np.asarray(value) if hasattr(value, "__array_interface__") or hasattr(value, "__array__") else value
+
+
+def collate(samples: Sequence[Any], context: ReadContext) -> Any:
+    """Mappings give a dict, named tuples the same kind, and other sequences a list, each collated item by item.
+
+    Numbers and arrays of one shape give an array. Text, arrays whose shapes vary and other objects give a list.
+    """
+    first = samples[0]
+    if isinstance(first, str | bytes):
+        return list(samples)
+    if isinstance(first, Mapping):
+        for sample in samples:
+            if not isinstance(sample, Mapping) or sample.keys() != first.keys():
+                raise ValueError(
+                    f"Samples must have the same keys, but one has {list(first)} and another is {sample!r:.80}."
+                )
+        return {key: collate([sample[key] for sample in samples], context) for key in first}
+    if isinstance(first, list | tuple):
+        if len(set(map(len, samples))) > 1:
+            raise ValueError(
+                "Samples hold sequences of different lengths. Return arrays for values whose length varies."
+            )
+        items = [collate(item, context) for item in zip(*samples, strict=True)]
+        return type(first)(*items) if hasattr(first, "_fields") else Parts(items)
+    if all(isinstance(sample, int | float | np.number | np.bool_) for sample in samples):
+        return np.array(samples)
+    arrays = [to_numpy(sample) for sample in samples]
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        return list(samples)
+    if arrays[0].dtype.kind in "USO":
+        return [array.tolist() for array in arrays]
+    dtype = np.result_type(*{array.dtype for array in arrays}).newbyteorder("=")
+    arrays = [array.astype(dtype, copy=False) for array in arrays]
+    return stack(arrays, context) if len({array.shape for array in arrays}) == 1 else [owned(array) for array in arrays]

@@ -1,0 +1,41 @@
+"""Describes values that users' code made."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.field import TEXT, Field
+
+OBJECTS = Field(np.dtype(object), ())
+
+
+def _kept_axes(before: Field, shape: tuple[int | None, ...]) -> str | None:
+    """The old axes, unless the new shape suggests that the channels moved."""
+    if before.axes is None or len(shape) != len(before.shape):
+        return None
+    if "c" not in before.axes:
+        return before.axes
+    channel = before.axes.index("c")
+    return before.axes if shape[channel] == before.shape[channel] else None
+
+
+def infer_field(values: Any, before: Field | None) -> Field:
+    """The field of a batch's values. Its kind, and where they still fit its axes and classes, carry over."""
+    if isinstance(values, np.ndarray) and values.ndim:
+        dtype, shape = values.dtype, values.shape[1:]
+    elif not isinstance(values, list) or not values:
+        return OBJECTS
+    elif all(isinstance(sample, np.ndarray) for sample in values):
+        if len({(sample.dtype, sample.ndim) for sample in values}) > 1:
+            return OBJECTS
+        sizes = zip(*(sample.shape for sample in values), strict=True)
+        shape = tuple(found[0] if len(set(found)) == 1 else None for found in sizes)
+        dtype = values[0].dtype
+    else:
+        return Field(TEXT, ()) if all(isinstance(sample, str) for sample in values) else OBJECTS
+    if before is None:
+        return Field(dtype, shape)
+    same = dtype == before.dtype and shape == before.shape
+    return Field(dtype, shape, _kept_axes(before, shape), before.kind, before.classes if same else None)

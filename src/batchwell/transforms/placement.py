@@ -1,0 +1,167 @@
+"""Crops and flips."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from batchwell.dataset.field import Field
+from batchwell.errors import DataError, unknown
+from batchwell.storage.types import Array
+from batchwell.transforms.arguments import parse_fill, parse_padding, parse_probability, parse_size
+from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.image import ImageTransform, image_size, resized
+from batchwell.transforms.pixels import PADDING_MODES, Move, Padding, PixelOp, Span
+
+
+@dataclass(frozen=True)
+class Flip(Move):
+    horizontal: bool
+    p: float
+    stream: str
+
+    def chosen(self, run: Run) -> Array:
+        """Whether each sample is flipped."""
+        return run.uniform(self.stream, 1)[:, 0] < self.p
+
+    def apply(self, down: Span, across: Span, run: Run) -> None:
+        span = across if self.horizontal else down
+        turn = span.step * self.chosen(run)
+        span.origin += turn * (span.size - 1)
+        span.step -= 2 * turn
+
+
+@dataclass(frozen=True)
+class Crop(Move):
+    name: str
+    size: tuple[int, int]
+    # Draws the place; None takes the centre.
+    stream: str | None = None
+    margins: tuple[int, int, int, int] = (0, 0, 0, 0)
+    pad_if_needed: bool = False
+    padding: Padding | None = None
+    crops = True
+
+    def misfit(self, height: int | None, width: int | None) -> str | None:
+        """Why an image of this size cannot be cropped."""
+        left, top, right, bottom = self.margins
+        short = height is not None and height + top + bottom < self.size[0]
+        narrow = width is not None and width + left + right < self.size[1]
+        if self.pad_if_needed or not (short or narrow):
+            return None
+        return (
+            f"the crop of {self.size[0]} x {self.size[1]} is larger than the image of {height} x {width}"
+            f"{' with its padding' if any(self.margins) else ''}. "
+            "Use a smaller size, Resize first, or use RandomCrop with pad_if_needed=True."
+        )
+
+    def apply(self, down: Span, across: Span, run: Run) -> None:
+        left, top, right, bottom = self.margins
+        spare = [down.size + (top + bottom - self.size[0]), across.size + (left + right - self.size[1])]
+        if not self.pad_if_needed and min(spare[0].min(), spare[1].min()) < 0:
+            at = int(np.minimum(*spare).argmin())
+            raise DataError(f"Field {self.name!r}, row {run.rows[at]}: {self.misfit(down.size[at], across.size[at])}")
+        draws = None if self.stream is None else run.uniform(self.stream, 2)
+        for axis, (span, margin) in enumerate(((down, top), (across, left))):
+            if draws is None:
+                offset = np.rint(spare[axis] / 2).astype(np.int64)
+            elif self.pad_if_needed:
+                # As in torchvision, each side gains all that is missing.
+                offset = (draws[:, axis] * (abs(spare[axis]) + 1)).astype(np.int64) + np.minimum(spare[axis], 0)
+            else:
+                offset = (draws[:, axis] * (spare[axis] + 1)).astype(np.int64)
+            span.origin += span.step * (offset - margin)
+            span.size[:] = self.size[axis]
+
+
+def _moved(field: Field, output: Field, move: Move) -> Op:
+    if any(size is None for letter, size in zip(field.axes or "", field.shape, strict=True) if letter == "c"):
+        raise ValueError("the number of channels varies. Open the images with mode='RGB' or 'L'.")
+    return PixelOp(field, output, (move,))
+
+
+def _cropped(field: Field, crop: Crop) -> Op:
+    misfit = crop.misfit(*image_size(field))
+    if misfit:
+        raise ValueError(misfit)
+    return _moved(field, resized(field, *crop.size), crop)
+
+
+class RandomCrop(ImageTransform):
+    """Pad, then crop at a random place. `padding_mode` is "constant", "edge", "reflect" or "symmetric".
+
+    `fill` is the image's; a mask that shares the image's transforms is filled with 0.
+    """
+
+    _random = _per_plane = True
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: float | Sequence[float] = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        if padding_mode not in PADDING_MODES:
+            raise ValueError(unknown("padding_mode", padding_mode, PADDING_MODES))
+        self.size = parse_size(size)
+        self.padding = parse_padding(padding)
+        self.pad_if_needed = bool(pad_if_needed)
+        self.fill = parse_fill(fill)
+        self.padding_mode = padding_mode
+
+    def _fill(self, field: Field) -> tuple[float, ...]:
+        axes = field.axes or ""
+        channels = field.shape[axes.index("c")] if "c" in axes else 1
+        if len(self.fill) not in (1, channels):
+            raise ValueError(f"fill has {len(self.fill)} values, but there are {channels} channels.")
+        limits: Any = np.iinfo(field.dtype) if field.dtype.kind in "iu" else None
+        if limits and not all(limits.min <= value <= limits.max for value in self.fill):
+            raise ValueError(f"fill={self.fill} is outside the range of {field.dtype}.")
+        return self.fill
+
+    def _bind_image(self, target: Target) -> Op:
+        padding = None
+        if any(self.padding) or self.pad_if_needed:
+            padding = Padding(self.padding_mode, (0,) if target.follows_image else self._fill(target.field))
+        crop = Crop(target.name, self.size, target.stream, self.padding, self.pad_if_needed, padding)
+        return _cropped(target.field, crop)
+
+
+class CenterCrop(ImageTransform):
+    """Crop the centre. An image smaller than `size` is an error."""
+
+    _per_plane = True
+
+    def __init__(self, size: int | Sequence[int]) -> None:
+        self.size = parse_size(size)
+
+    def _bind_image(self, target: Target) -> Op:
+        return _cropped(target.field, Crop(target.name, self.size))
+
+
+class _RandomFlip(ImageTransform):
+    _random = _per_plane = True
+    _horizontal: ClassVar[bool]
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = parse_probability(p)
+
+    def _bind_image(self, target: Target) -> Op:
+        return _moved(target.field, target.field, Flip(self._horizontal, self.p, target.stream))
+
+
+class RandomHorizontalFlip(_RandomFlip):
+    """Mirror left to right, with probability `p`."""
+
+    _horizontal = True
+
+
+class RandomVerticalFlip(_RandomFlip):
+    """Mirror top to bottom, with probability `p`."""
+
+    _horizontal = False

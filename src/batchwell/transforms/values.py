@@ -1,0 +1,153 @@
+"""Transforms of values and their type."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from batchwell.dataset.field import Field, channel_axis, summary
+from batchwell.errors import DataError, whole_number
+from batchwell.storage.types import Array
+from batchwell.transforms.arguments import parse_numbers
+from batchwell.transforms.base import ArrayOp, Op, Target, Transform
+from batchwell.transforms.image import with_usual_axes
+from batchwell.transforms.pixels import PixelOp, Scaling, kernels_take
+
+
+def require_numbers(field: Field, kinds: str = "biuf") -> None:
+    if field.dtype.kind not in kinds:
+        raise ValueError(f"it cannot apply to {summary(field)}.")
+
+
+def _scaled(field: Field, dtype: np.dtype[Any], scaling: Scaling, channel: int | None = None) -> Op:
+    """Images take the kernel that fuses with their crops and flips."""
+    image = with_usual_axes(field)
+    if image and kernels_take(field.dtype) and field.dtype.kind != "b":
+        return PixelOp(image, dataclasses.replace(image, dtype=dtype, classes=None), scaling=scaling)
+    trailing = (1,) * (0 if channel is None else len(field.shape) - channel - 1)
+    real = np.promote_types(dtype, np.float32)
+    mean, std = (np.array(figure, real).reshape(-1, *trailing) for figure in (scaling.mean, scaling.std))
+
+    def scale(batch: Array) -> Array:
+        out: Array = np.multiply(batch, scaling.scale, dtype=real)
+        if scaling != Scaling(scaling.scale):
+            out -= mean
+            out /= std
+        return out.astype(dtype, copy=False)
+
+    return ArrayOp(dataclasses.replace(field, dtype=dtype, classes=None), scale)
+
+
+class ToFloat(Transform):
+    """To float32, divided by `max`: 255 for uint8, and 1 for floats and booleans. Other integers must give it."""
+
+    _changes_values = True
+
+    def __init__(self, max: float | None = None) -> None:
+        self.max = None if max is None else parse_numbers("max", max)[0]
+        if self.max is not None and (self.max <= 0 or np.ndim(max)):
+            raise ValueError(f"max must be one number above 0, not {max!r}.")
+
+    def _bind(self, target: Target) -> Op:
+        dtype = target.field.dtype
+        require_numbers(target.field)
+        if self.max is None and dtype.kind in "iu" and dtype != np.uint8:
+            raise ValueError(
+                f"{dtype} has no usual range. Give the value that becomes 1, such as "
+                f"ToFloat(max={np.iinfo(dtype).max}), or use Cast('float32') to keep the values."
+            )
+        return _scaled(target.field, np.dtype(np.float32), Scaling(1 / (self.max or (255 if dtype == np.uint8 else 1))))
+
+
+class Normalize(Transform):
+    """`(value - mean) / std`, with one figure or one for each channel. Floats only."""
+
+    _changes_values = True
+
+    def __init__(self, mean: float | Sequence[float] | Array, std: float | Sequence[float] | Array) -> None:
+        self.mean = parse_numbers("mean", mean)
+        self.std = parse_numbers("std", std)
+        if 0 in self.std:
+            raise ValueError(f"std has a zero, which would divide by zero: {self.std}.")
+
+    def _bind(self, target: Target) -> Op:
+        field = target.field
+        if field.dtype.kind != "f":
+            raise ValueError(f"it needs floats, but the field is {summary(field)}. Put ToFloat() before it.")
+        channel = None
+        counts = {len(self.mean), len(self.std)} - {1}
+        if counts:
+            channel = 0 if len(field.shape) == 1 else channel_axis(field, target.name)
+            channels = 1 if channel is None else field.shape[channel]
+            if counts != {channels}:
+                raise ValueError(
+                    f"mean has {len(self.mean)} values and std {len(self.std)}, but {summary(field)} has {channels} "
+                    "channels. Give one for each, or mark the channel axis with a c in axes=."
+                )
+        return _scaled(field, field.dtype, Scaling(1.0, self.mean, self.std), channel)
+
+
+class Cast(Transform):
+    """To another type, keeping the values. Fractions are cut; a value outside an integer type's range is an error."""
+
+    _changes_values = True
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        # torch's types are known by their names.
+        parsed = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+        if parsed.kind not in "biufc" or dtype is None:
+            raise ValueError(f"Cast needs a numeric type, such as 'int64' or 'float32', not {dtype!r}.")
+        self.dtype = parsed.name
+
+    def _bind(self, target: Target) -> Op:
+        dtype = np.dtype(self.dtype)
+        require_numbers(target.field, "biufc" if dtype.kind == "c" else "biuf")
+        narrows = dtype.kind in "iu" and not np.can_cast(target.field.dtype, dtype)
+
+        def cast(batch: Array) -> Array:
+            if narrows and batch.size:
+                limits = np.iinfo(dtype)
+                for value in (batch.min().item(), batch.max().item()):
+                    if not limits.min - 1 < value < limits.max + 1:
+                        raise DataError(
+                            f"Field {target.name!r}: {value} does not fit in {dtype}. Cast to a wider type."
+                        )
+            return batch.astype(dtype, copy=False)
+
+        return ArrayOp(dataclasses.replace(target.field, dtype=dtype), cast)
+
+
+class OneHot(Transform):
+    """Integer labels to float32 with a new last axis of `num_classes`, by default the field's. Label -1 gives zeros."""
+
+    _changes_values = True
+
+    def __init__(self, num_classes: int | None = None) -> None:
+        self.num_classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
+
+    def _bind(self, target: Target) -> Op:
+        field = target.field
+        if field.dtype.kind not in "biu":
+            raise ValueError(
+                f"it needs integer labels, but the field is {summary(field)}. Put Cast('int64') before it."
+            )
+        count = self.num_classes or len(field.classes or ())
+        if not count:
+            raise ValueError("the field has no class list. Give the number, as in OneHot(10).")
+
+        def encode(batch: Array) -> Array:
+            for label in (int(batch.min()), int(batch.max())) if batch.size else ():
+                if not -1 <= label < count:
+                    raise DataError(
+                        f"Field {target.name!r}: the label {label} is not among the {count} classes of OneHot."
+                    )
+            hot: Array = (batch[..., None] == np.arange(count)).astype(np.float32)
+            return hot
+
+        axes = field.axes + "c" if field.axes and "c" not in field.axes else None
+        names = field.classes if len(field.classes or ()) == count else None
+        return ArrayOp(Field(np.dtype(np.float32), (*field.shape, count), axes, classes=names), encode)
