@@ -131,12 +131,13 @@ class Dataset:
         """`k` pairs of `(train, val)`, in which every row is validated once. The options are those of `holdout`."""
         return [(self.subset(a), self.subset(b)) for a, b in folds.kfold(self._table, k, seed, stratify, group)]
 
-    def folds(self, source: Any) -> list[tuple[Dataset, Dataset]]:
+    def folds(self, source: Any, *, stratify: Any = None, group: Any = None) -> list[tuple[Dataset, Dataset]]:
         """Pairs of `(train, val)` from a fold column's name, a scikit-learn splitter, or a fold file.
 
         A file (JSON, npz or pickle) holds `train_0`, `val_0`, ... as rows of the source, which must lie in this view.
+        A splitter gets `stratify` as its `y`, and `group` as its `groups`.
         """
-        return [(self.subset(train), self.subset(val)) for train, val in folds.given(self._table, source)]
+        return [(self.subset(a), self.subset(b)) for a, b in folds.given(self._table, source, stratify, group)]
 
     def mean_std(self, field: str, *, transforms: Any = None) -> tuple[Array, Array]:
         """The mean and standard deviation of each channel after a list of `transforms`, streamed, in float64."""

@@ -1,1 +1,135 @@
-"""In progress."""
+"""Divides rows into training and validation sets, on scikit-learn's splitters."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from fractions import Fraction
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.fold_files import read_folds
+from batchwell.dataset.labels import class_numbers, is_multilabel, read_labels
+from batchwell.dataset.rows import as_array, parse_rows
+from batchwell.dataset.table import Table
+from batchwell.errors import DataError, listing, whole_number
+from batchwell.storage.types import Rows
+
+Fold = tuple[Rows, Rows]
+_MOST_HOLDOUT_FOLDS = 20
+
+
+def _strata(table: Table, stratify: Any) -> Rows | None:
+    if stratify is None:
+        return None
+    labels = read_labels(table, stratify, "stratify")
+    if is_multilabel(labels, "stratify"):
+        # A row stands for its rarest tag, which is the one most easily missing from a fold.
+        by_rarity = labels[:, np.argsort(labels.sum(axis=0, dtype=np.int64), kind="stable")]
+        labels = np.where(labels.any(axis=1), by_rarity.argmax(axis=1), -1)
+    numbers = class_numbers(labels, "stratify", whole=True)
+    counts = np.bincount(numbers)
+    # A class of one row cannot be shared out, so it goes wherever chance takes it.
+    return np.where(counts[numbers] == 1, counts.argmax(), numbers) if len(numbers) else numbers
+
+
+def _groups(table: Table, group: Any) -> Rows | None:
+    return None if group is None else class_numbers(read_labels(table, group, "group"), "group")
+
+
+def _split(splitter: Any, length: int, strata: Any, groups: Rows | None) -> list[Fold]:
+    try:
+        found: Iterable[Fold] = list(splitter.split(np.empty((length, 0)), strata, groups))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{type(splitter).__name__} cannot divide these {length:,} rows: {error} Check stratify= and group=."
+        ) from error
+    return [(np.sort(train), np.sort(val)) for train, val in found]
+
+
+def _k_folds(length: int, k: int, seed: int, strata: Rows | None, groups: Rows | None) -> list[Fold]:
+    from sklearn import model_selection
+
+    units, noun = (length, "rows") if groups is None else (len(np.unique(groups)), "groups")
+    if k > units:
+        raise ValueError(f"There are more folds ({k}) than {noun} ({units:,}). Ask for fewer folds.")
+    name = f"{'' if strata is None else 'Stratified'}{'' if groups is None else 'Group'}KFold"
+    return _split(getattr(model_selection, name)(k, shuffle=True, random_state=seed), length, strata, groups)
+
+
+def kfold(table: Table, k: int, seed: int, stratify: Any, group: Any) -> list[Fold]:
+    k, seed = whole_number("k", k, 2), whole_number("seed", seed)
+    return _k_folds(len(table), k, seed, _strata(table, stratify), _groups(table, group))
+
+
+def holdout(table: Table, fraction: float, seed: int, stratify: Any, group: Any) -> Fold:
+    from sklearn import model_selection
+
+    if not isinstance(fraction, Real) or not 0 < fraction < 1:
+        raise ValueError(f"fraction must be above 0 and below 1, not {fraction!r}.")
+    seed, strata, groups = whole_number("seed", seed), _strata(table, stratify), _groups(table, group)
+    units, noun = (len(table), "rows") if groups is None else (len(np.unique(groups)), "groups")
+    if units < 2:
+        raise ValueError(f"Holding some {noun} out takes at least 2, and there are {units}.")
+    if strata is not None and groups is not None:
+        # scikit-learn does both only in folds, so some folds of many are held out.
+        most = max(_MOST_HOLDOUT_FOLDS, round(1 / min(fraction, 1 - fraction)))
+        share = Fraction(float(fraction)).limit_denominator(min(units, most))
+        share = min(max(share, Fraction(1, units)), Fraction(units - 1, units))
+        folds = _k_folds(len(table), share.denominator, seed, strata, groups)
+        held = np.sort(np.concatenate([val for _, val in folds[: share.numerator]]))
+        return np.setdiff1d(np.arange(len(table)), held), held
+    name = "GroupShuffleSplit" if groups is not None else "ShuffleSplit" if strata is None else "StratifiedShuffleSplit"
+    count = min(max(1, round(fraction * units)), units - 1)
+    return _split(getattr(model_selection, name)(1, test_size=count, random_state=seed), len(table), strata, groups)[0]
+
+
+def _from_column(table: Table, name: str) -> list[Fold]:
+    labels = read_labels(table, name, "folds")
+    numbers = class_numbers(labels, f"The fold column {name!r}", whole=True)
+    # As in scikit-learn, fold -1 is always trained on.
+    validated = np.unique(numbers[labels != -1] if labels.ndim == 1 and labels.dtype.kind in "if" else numbers)
+    if labels.ndim > 1 or not len(validated) or not numbers.any():
+        raise ValueError(f"The fold column {name!r} must hold one fold a row, and at least two different ones.")
+    return [(np.flatnonzero(numbers != fold), np.flatnonzero(numbers == fold)) for fold in validated]
+
+
+def _from_file(table: Table, path: Path) -> list[Fold]:
+    origin = as_array(range(len(table)) if table.origin is None else table.origin)
+    order = np.argsort(origin, kind="stable")
+
+    def positions(key: str, rows: Rows) -> Rows:
+        outside = rows[~np.isin(rows, origin)]
+        if len(outside):
+            raise DataError(
+                f"{path}: {key} names {len(outside):,} rows of the source that are not in this dataset (first: "
+                f"{listing(outside.tolist(), 3)}). Open the split that the folds were made for."
+            )
+        return order[np.searchsorted(origin, rows, sorter=order)]
+
+    folds = read_folds(path)
+    return [(positions(f"train_{n}", train), positions(f"val_{n}", val)) for n, (train, val) in enumerate(folds)]
+
+
+def given(table: Table, source: Any, stratify: Any, group: Any) -> list[Fold]:
+    """The folds that a column, a file or a splitter gives."""
+    if isinstance(source, str | os.PathLike):
+        if stratify is not None or group is not None:
+            raise ValueError("stratify= and group= are for a splitter. A column or a file already fixes the folds.")
+        if isinstance(source, str) and source in table.columns:
+            return _from_column(table, source)
+        if not os.path.isfile(source):
+            raise DataError(f"{os.fspath(source)!r} is neither a file nor one of the fields {listing(table.columns)}.")
+        return _from_file(table, Path(source))
+    if not hasattr(source, "split"):
+        raise TypeError(f"folds() takes a field's name, a file or a scikit-learn splitter, not {source!r:.60}.")
+    labels = None if stratify is None else read_labels(table, stratify, "stratify")
+    folds = _split(source, len(table), labels, _groups(table, group))
+    for number, (train, val) in enumerate(folds):
+        both = np.intersect1d(*(as_array(parse_rows(rows, len(table))) for rows in (train, val)))
+        if len(both):
+            raise ValueError(f"In fold {number} of the splitter, train and val overlap: {listing(both.tolist(), 3)}.")
+    return folds

@@ -13,13 +13,13 @@ from batchwell.dataset.values import pick
 from batchwell.storage.context import ReadContext
 from batchwell.storage.types import Rows, Values
 
-_SAMPLED_ROWS = 64
+SAMPLED_ROWS = 64
 
 
-def _content_digest(values: Any) -> str:
+def content_digest(values: Any) -> str:
     if isinstance(values, np.ndarray):
         return digest(str(values.shape), values)
-    return digest(*map(_content_digest, values)) if isinstance(values, list) else digest(values)
+    return digest(*map(content_digest, values)) if isinstance(values, list) else digest(values)
 
 
 class MemoryColumn(Column):
@@ -39,10 +39,10 @@ class MemoryColumn(Column):
         return Storage("memory", in_memory=True)
 
     def fingerprint(self) -> str:
-        return digest(len(self), _content_digest(self.values[:: max(1, len(self) // _SAMPLED_ROWS)]))
+        return digest(len(self), content_digest(self.values[:: max(1, len(self) // SAMPLED_ROWS)]))
 
     def cache_key(self) -> str:
-        return digest(repr(self.field), _content_digest(self.values))
+        return digest(repr(self.field), content_digest(self.values))
 
 
 class IndexColumn(Column):

@@ -13,17 +13,19 @@ from batchwell.storage.types import Rows, Values
 class Pipeline(Protocol):
     """Transforms, checked against the fields that they will meet."""
 
+    @property
+    def runs_users_code(self) -> bool: ...
+
     def random_transforms(self) -> list[str]:
         """The names of the transforms that draw random numbers."""
 
     def cache_key(self) -> str:
         """Text that differs whenever the results might."""
 
-    def apply(self, batch: dict[str, Values], rows: Rows, context: ReadContext) -> dict[str, Values]:
-        """Decode and transform a batch as read, drawing by row."""
-
-    def describe(self, name: str, values: Values) -> Field:
-        """The field of a result of `apply`."""
+    def apply(
+        self, batch: dict[str, Values], rows: Rows, context: ReadContext
+    ) -> tuple[dict[str, Values], dict[str, Field]]:
+        """Decode and transform a batch as read, drawing by row. Also describes the result."""
 
 
 _builders: list[Callable[[Any, Mapping[str, Field]], Pipeline]] = []

@@ -1,1 +1,85 @@
-"""In progress."""
+"""Per-channel mean and standard deviation, in one streamed pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from batchwell.dataset import pipelines
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import channel_axis, summary
+from batchwell.dataset.scan import scan
+from batchwell.errors import DataError
+from batchwell.storage.context import ReadContext
+from batchwell.storage.types import Array, Rows
+
+# Values are widened to float64 this many at a time.
+_PIECE = 1 << 20
+
+
+class _Moments(NamedTuple):
+    size: int
+    mean: Array
+    squares: Array  # the sum of squared distances from the mean
+
+    def merged(self, other: _Moments) -> _Moments:
+        """Chan's formula, which stays exact when the mean is large beside the spread."""
+        if not self.size:
+            return other
+        size, gap = self.size + other.size, other.mean - self.mean
+        return _Moments(
+            size,
+            self.mean + gap * (other.size / size),
+            self.squares + other.squares + gap**2 * (self.size * other.size / size),
+        )
+
+
+_NOTHING = _Moments(0, np.empty(0), np.empty(0))
+
+
+def _moments(batch: Array, channel: int | None) -> _Moments:
+    planes = batch[None] if channel is None else np.moveaxis(batch, channel + 1, 0)
+    values = np.array(planes, np.float64, order="C").reshape(len(planes), -1)
+    with np.errstate(invalid="ignore"):
+        mean = values.mean(axis=1)
+        values -= mean[:, None]
+    return _Moments(values.shape[1], mean, np.einsum("ij,ij->i", values, values))
+
+
+def mean_std(name: str, column: Column, transforms: Any) -> tuple[Array, Array]:
+    is_stage = isinstance(transforms, Mapping) or (
+        isinstance(transforms, list) and any(isinstance(item, Mapping) for item in transforms)
+    )
+    stages = transforms if is_stage or transforms is None else {name: transforms}
+    pipeline = pipelines.build(stages, {name: column.field})
+
+    def measure(rows: Rows) -> _Moments:
+        context = ReadContext()
+        batch, fields = pipeline.apply({name: column.read(rows, context)}, rows, context)
+        values, field = batch[name], fields[name]
+        if field.dtype.kind not in "biuf":
+            raise ValueError(f"mean_std needs real numbers, but {name!r} is {summary(field)}.")
+        channel, total = channel_axis(field, name), _NOTHING
+        step = max(1, _PIECE // max(1, values[0].size)) if isinstance(values, np.ndarray) else 1
+        for start in range(0, len(values), step):
+            piece = np.asarray(values[start : start + step])
+            if not piece.size:
+                continue
+            moments = _moments(piece, channel)
+            if not np.isfinite(moments.mean).all():
+                bad = rows[start + np.isfinite(piece).reshape(len(piece), -1).all(axis=1).argmin()]
+                raise DataError(
+                    f"{column.locate(int(bad))}: {name!r} holds NaN or infinity, so it has no mean. "
+                    "Leave such rows out with subset(), or replace the values in a PerBatch."
+                )
+            total = total.merged(moments)
+        return total
+
+    total = _NOTHING
+    for _, moments in scan([column], measure, f"Measuring {name}"):
+        total = total.merged(moments) if moments.size else total
+    if not total.size:
+        raise ValueError(f"The field {name!r} has no values, so it has no mean.")
+    return total.mean, np.sqrt(total.squares / total.size)

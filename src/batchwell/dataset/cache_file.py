@@ -1,0 +1,164 @@
+"""The file behind `Dataset.cache(directory)`: raw samples, an index of them, and a footer."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from batchwell.dataset.column import Column, Storage
+from batchwell.dataset.digest import digest
+from batchwell.dataset.field import Field, fixed_shape, is_text
+from batchwell.dataset.memory import SAMPLED_ROWS, content_digest
+from batchwell.errors import DataError
+from batchwell.storage.atomic import atomic_file
+from batchwell.storage.buffers import as_bytes
+from batchwell.storage.context import ReadContext
+from batchwell.storage.files import SourceFile
+from batchwell.storage.types import Array, Rows, Values
+
+# The offset of the index, the length of the description, their CRC, the file's modification time, and the magic.
+_FOOTER = struct.Struct("<qqIq8s")
+_MAGIC = b"bwcache1"
+
+
+class _CachedColumn(Column):
+    """Each row of `index` holds a sample's offset and size, and then its shape if that varies."""
+
+    def __init__(self, file: SourceFile, name: str, field: Field, index: Array) -> None:
+        self._file, self._name, self.field, self._index = file, name, field, index
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def read(self, rows: Rows, context: ReadContext) -> Values:
+        offsets, sizes = self._index[:, 0][rows], self._index[:, 1][rows]
+        data = context.empty((int(sizes.sum()),), np.uint8)
+        self._file.read_ranges(offsets, sizes, data, context)
+        shape = fixed_shape(self.field)
+        if shape is not None:
+            return data.view(self.field.dtype).reshape(len(rows), *shape)
+        pieces = np.split(data, np.cumsum(sizes[:-1]))
+        if is_text(self.field):
+            return [json.loads(piece.tobytes()) for piece in pieces]
+        shapes = self._index[rows, 2:].tolist()
+        return [piece.view(self.field.dtype).reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+    def row_bytes(self) -> int:
+        return int(self._index[:, 1].mean())
+
+    def storage(self) -> Storage:
+        return Storage("cache file")
+
+    def fingerprint(self) -> str:
+        rows = np.arange(0, len(self), max(1, len(self) // SAMPLED_ROWS))
+        return digest(len(self), content_digest(self.read(rows, ReadContext())))
+
+    def cache_key(self) -> str:
+        return digest(self._file.cache_key(), self._name)
+
+    def paths(self) -> list[str]:
+        return [self._file.path]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _append(file: BinaryIO, values: Values, text: bool) -> Array:
+    """Write samples, and return their rows of the index."""
+    start = file.tell()
+    if isinstance(values, np.ndarray):
+        file.write(as_bytes(values).data)
+        described = np.tile([values.nbytes // len(values), *values.shape[1:]], (len(values), 1))
+    elif text:
+        described = np.array([[file.write(json.dumps(sample).encode())] for sample in values])
+    else:
+        described = np.array([[file.write(sample.tobytes()), *sample.shape] for sample in values])
+    return np.column_stack([start + np.cumsum(described[:, 0]) - described[:, 0], described]).astype("<i8")
+
+
+def _write(
+    file: BinaryIO,
+    batches: Iterable[tuple[Rows, Mapping[str, Values]]],
+    length: int,
+    fields: Callable[[], Mapping[str, Field]],
+) -> None:
+    indexes: dict[str, Array] = {}
+    for rows, batch in batches:
+        for name, values in batch.items():
+            entries = _append(file, values, is_text(fields()[name]))
+            if name not in indexes:
+                indexes[name] = np.empty((length, entries.shape[1]), "<i8")
+            indexes[name][rows] = entries
+    described, tail = [], bytearray()
+    for name, field in fields().items():
+        index = indexes[name] if fixed_shape(field) is None else indexes[name][:, :2]
+        tail += index.tobytes()
+        dtype = np.lib.format.dtype_to_descr(field.dtype)
+        described.append({**vars(field), "name": name, "dtype": dtype, "index": index.shape})
+    description = json.dumps(described).encode()
+    tail += description
+    # Any later write moves the time off this mark, which shows damage without reading the whole file. It is even,
+    # for file systems that keep no finer times.
+    mark = int(time.time()) // 2 * 2 - 2
+    file.write(tail + _FOOTER.pack(file.tell(), len(description), zlib.crc32(tail), mark, _MAGIC))
+    file.flush()
+    os.utime(file.fileno() if os.utime in os.supports_fd else file.name, (mark, mark))
+
+
+def write(
+    path: Path,
+    batches: Iterable[tuple[Rows, Mapping[str, Values]]],
+    length: int,
+    fields: Callable[[], Mapping[str, Field]],
+) -> None:
+    """`fields` describes the batches seen so far."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            if read(path) is None:
+                path.unlink()
+        # When two processes build one cache, the first to finish may already be reading it.
+        with contextlib.suppress(FileExistsError), atomic_file(path, overwrite=False) as file:
+            _write(file, batches, length, fields)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{path.parent}: cannot write the cache: {error.strerror or error}. Make room, or use another folder.",
+        ) from error
+
+
+def _field(entry: dict[str, Any]) -> Field:
+    dtype = np.lib.format.descr_to_dtype(entry["dtype"])
+    classes = None if entry["classes"] is None else tuple(entry["classes"])
+    return Field(dtype, tuple(entry["shape"]), entry["axes"], entry["kind"], classes)
+
+
+def read(path: Path) -> dict[str, Column] | None:
+    """The columns of a complete and untouched file, else None."""
+    try:
+        file = SourceFile(path)
+        end = file.size - _FOOTER.size
+        start, description_size, crc, mark, magic = _FOOTER.unpack(file.read(end, _FOOTER.size))
+        if magic != _MAGIC or file.stamp.modified != mark * 10**9:
+            return None
+        tail = file.read(start, end - start)
+    except DataError:
+        return None
+    if zlib.crc32(tail) != crc:
+        return None
+    columns: dict[str, Column] = {}
+    offset = 0
+    for entry in json.loads(tail[-description_size:]):
+        index = np.frombuffer(tail, "<i8", entry["index"][0] * entry["index"][1], offset).reshape(entry["index"])
+        columns[entry["name"]] = _CachedColumn(file, entry["name"], _field(entry), index)
+        offset += index.nbytes
+    return columns

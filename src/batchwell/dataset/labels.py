@@ -1,0 +1,54 @@
+"""A value for every row, as folds and samplers need them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.field import fixed_shape, summary
+from batchwell.dataset.scan import scan
+from batchwell.dataset.table import Table
+from batchwell.dataset.values import read_decoded
+from batchwell.errors import unknown
+from batchwell.storage.context import ReadContext
+from batchwell.storage.types import Array, Rows
+
+
+def _read_field(table: Table, name: str, argument: str) -> Array:
+    if name not in table.columns:
+        raise ValueError(unknown(f"field for {argument}:", name, table.columns))
+    column = table.columns[name]
+    if None in column.field.shape or sum(size != 1 for size in column.field.shape) > 1:
+        raise ValueError(f"{argument} needs a label for each row, but {name!r} is {summary(column.field)}.")
+    shape = fixed_shape(column.field)
+    labels = np.empty((len(column), *column.field.shape), object if shape is None else column.field.dtype)  # type: ignore[arg-type]
+    for rows, values in scan([column], lambda rows: read_decoded(column, rows, ReadContext()), f"Reading {name}"):
+        labels[rows] = values
+    return labels
+
+
+def read_labels(table: Table, given: Any, argument: str) -> Array:
+    """The values of a field, or of an array: one for each row, or a vector for each."""
+    labels = _read_field(table, given, argument) if isinstance(given, str) else np.asarray(given)
+    if labels.ndim == 0 or len(labels) != len(table):
+        raise ValueError(f"{argument} must be a field's name or hold a value for each of the {len(table):,} rows.")
+    width = labels.size // len(labels) if len(labels) else 1
+    return labels.reshape(len(labels)) if width == 1 else labels.reshape(len(labels), width)
+
+
+def is_multilabel(labels: Array, argument: str) -> bool:
+    if labels.ndim > 1 and (labels.dtype.kind not in "biuf" or not np.isin(labels, (0, 1)).all()):
+        raise ValueError(f"{argument} has {labels.shape[1]} values a row, so they must be tags: each 0 or 1.")
+    return labels.ndim > 1
+
+
+def class_numbers(labels: Array, argument: str, *, whole: bool = False) -> Rows:
+    """Number the distinct values in sorted order. With `whole`, fractions are refused as not being classes."""
+    if labels.dtype.kind == "f":
+        bad = np.flatnonzero(np.isnan(labels) | (whole & (labels != np.round(labels))))
+        if len(bad):
+            raise ValueError(
+                f"{argument} needs classes, but row {bad[0]} has {labels[bad[0]]}. Fill in blanks, and bin measurements."
+            )
+    return np.unique(labels, axis=0 if labels.ndim > 1 else None, return_inverse=True)[1].reshape(-1).astype(np.int64)
