@@ -1,0 +1,1 @@
+"""Runs a plan: workers, memory, state, figures, and the hand-over to torch and JAX."""

@@ -1,0 +1,130 @@
+"""Divides `memory` among the fields, and chooses the order that it allows."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.column import Column
+from batchwell.dataset.scan import dense_blocks
+from batchwell.errors import whole_number
+from batchwell.order.orders import BlockShuffled, Order, Shuffled, Stored, StoredInBlocks
+from batchwell.storage.types import Rows
+
+# Block shuffle's order depends on these, and saved states on the order.
+_LABEL_BYTES = 64  # reading a row this small costs more than keeping it
+_KEPT_SHARE = 4  # beside a window, other fields get a quarter of the memory
+_PLAIN_BLOCKS_IN_ROOM = 256  # for shuffle="blocks" over rows that can be read alone
+
+LOAD_BYTES = 8 << 20
+_BLOCKS_TO_MIX_WELL = 32
+_SIZE = re.compile(r"([0-9]+\.?[0-9]*)\s*(?:([kmgt])(i?))?b?")
+
+
+def parse_memory(memory: Any) -> int:
+    """Bytes, from a number or from text such as "512MiB" or "2GB"."""
+    if not isinstance(memory, str):
+        return whole_number("memory", int(memory) if isinstance(memory, float) and memory.is_integer() else memory, 1)
+    match = _SIZE.fullmatch(memory.strip().lower())
+    if not match:
+        raise ValueError(f"memory must be a number of bytes or a size such as '512MiB' or '2GB', not {memory!r}.")
+    return whole_number(
+        "memory", int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")), 1
+    )
+
+
+def _mebibytes(size: float) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+@dataclass
+class Budget:
+    """Which fields stay in memory, and which pass through a window."""
+
+    memory: int
+    # Fields whose decoded blocks are kept, grouped by each row's block.
+    kept: list[tuple[Rows, list[str]]] = field(default_factory=list)
+    # Fields of small rows, kept once read.
+    labels: list[str] = field(default_factory=list)
+    windowed: list[str] = field(default_factory=list)
+    # Of the costliest windowed field.
+    blocks: Rows | None = None
+    room: int = 0
+    row_bytes: int = 1
+
+    def keep(self, name: str, blocks: Rows) -> None:
+        for others, names in self.kept:
+            if np.array_equal(blocks, others):
+                names.append(name)
+                return
+        self.kept.append((blocks, [name]))
+
+
+def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: bool = False) -> Budget:
+    budget = Budget(memory)
+    length = len(next(iter(columns.values()), ()))
+    stored = {name: column for name, column in columns.items() if length and not column.storage().in_memory}
+    sizes = {name: max(1, column.row_bytes()) for name, column in stored.items()}
+    cheapest_first = sorted(stored, key=sizes.__getitem__)
+    blocks = {name: found for name in cheapest_first if (found := dense_blocks(stored[name])) is not None}
+    if blocks_wanted and not blocks and sum(sizes.values()) * length > memory:
+        run = max(1, memory // sum(sizes.values()) // _PLAIN_BLOCKS_IN_ROOM)
+        blocks = {cheapest_first[-1]: np.arange(length) // run}
+    needed = sum(sizes[name] for name in blocks) * length
+    spare = memory if needed <= memory else memory // _KEPT_SHARE
+    for name in blocks:
+        if sizes[name] * length <= spare:
+            spare -= sizes[name] * length
+            budget.keep(name, blocks[name])
+        elif blocks[name].max() + 1 < length or blocks_wanted:
+            budget.windowed.append(name)
+    for name in cheapest_first:
+        small = sizes[name] <= _LABEL_BYTES and None not in stored[name].field.shape
+        if small and name not in blocks and (sizes[name] + 1) * length <= spare:
+            spare -= (sizes[name] + 1) * length
+            budget.labels.append(name)
+    if budget.windowed:
+        budget.blocks = blocks[budget.windowed[-1]]
+        budget.row_bytes = sum(sizes[name] for name in budget.windowed)
+        budget.room = max(2, (memory - memory // _KEPT_SHARE + spare) // budget.row_bytes)
+    return budget
+
+
+def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:
+    """What does not fit, and the remedies."""
+    assert budget.blocks is not None
+    name = budget.windowed[-1]
+    where = "".join(f"{path}: " for path in columns[name].paths()[:1])
+    size = budget.row_bytes * len(budget.blocks)
+    return (
+        f"{where}{name!r} is stored in chunks of up to {np.bincount(budget.blocks).max():,} rows, and its "
+        f"{_mebibytes(size)} do not fit in memory={_mebibytes(budget.memory)}",
+        "Raise memory=, decode it once with dataset.cache(directory), or rewrite it with `batchwell pack`.",
+    )
+
+
+def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, columns: Mapping[str, Column]) -> Order:
+    if budget.blocks is None:
+        if shuffle == "blocks" and length:
+            # All rows fit in the window, so the blocks make no difference.
+            return BlockShuffled(np.arange(length), 2 * length, seed)
+        return Shuffled(length, seed) if shuffle else Stored(length, seed)
+    if not shuffle:
+        return StoredInBlocks(budget.blocks, budget.room, max(1, LOAD_BYTES // budget.row_bytes), seed)
+    problem, remedies = overflow(budget, columns)
+    if shuffle == "full":
+        warnings.warn(f"{problem}, so shuffle='full' decodes a chunk for each row. {remedies}", stacklevel=3)
+        return Shuffled(length, seed)
+    order = BlockShuffled(budget.blocks, budget.room, seed)
+    if order.blocks_in_window < _BLOCKS_TO_MIX_WELL and not order.mixes_everything:
+        warnings.warn(
+            f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of rows at a time, which is too "
+            f"few if the file is sorted. {remedies}",
+            stacklevel=3,
+        )
+    return order

@@ -1,0 +1,119 @@
+"""Worker processes, as the loader sees them. Each of its threads drives one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+
+import cloudpickle
+
+from batchwell.loader import channel
+from batchwell.loader.assembly import Assembler, Job, Result
+from batchwell.loader.shared_memory import map_shared
+
+# A new interpreter inherits no locks, threads or GPU state as a fork would, and unlike multiprocessing's spawn it does
+# not run the user's script again. Ctrl-C is the loader's to handle.
+_BOOT = (
+    "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = json.loads(sys.argv[1]); "
+    "from batchwell.loader.worker import serve; serve(*map(int, sys.argv[2:]))"
+)
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class WorkerProcess:
+    def __init__(self, buffers: int) -> None:
+        self._connection, theirs = socket.socketpair()
+        self._connection.setblocking(True)
+        with theirs:
+            arguments = [json.dumps(list(map(str, sys.path))), str(theirs.fileno()), str(os.getpid()), str(buffers)]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, **_ONE_THREAD},
+            )
+        self._given_back: deque[int] = deque()
+        self._lock = threading.Lock()
+
+    @property
+    def usable(self) -> bool:
+        return self._process.poll() is None
+
+    def prepare(self, recipe: bytes) -> None:
+        # If it is dead already, its first job says so.
+        with contextlib.suppress(ConnectionError):
+            channel.send(self._connection, recipe)
+
+    def _death(self) -> RuntimeError:
+        status = self._process.wait()
+        how = f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
+        return RuntimeError(
+            f"A worker process (pid {self._process.pid}) died with {how}. It may have run out of memory, or crashed in "
+            "a transform; num_workers=0 runs the same work inline."
+        )
+
+    def run(self, job: Job) -> Result:
+        with self._lock:
+            given_back = [self._given_back.popleft() for _ in range(len(self._given_back))]
+            try:
+                channel.send(self._connection, pickle.dumps((given_back, job), 5))
+                message, descriptors = channel.receive(self._connection)
+            except (EOFError, OSError):
+                self._process.kill()
+                raise self._death() from None
+        try:
+            sizes, parts, body = pickle.loads(message)
+            if len(descriptors) < len(sizes):
+                raise OSError("Too many open files to take a batch from a worker process. Raise `ulimit -n`.")
+            buffers = {
+                number: map_shared(descriptor, size, functools.partial(self._given_back.append, number))
+                for (number, size), descriptor in zip(sizes, descriptors, strict=True)
+            }
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        result: Result | BaseException = pickle.loads(
+            body, buffers=[buffers[n][at : at + size] for n, at, size in parts]
+        )
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def stop(self) -> None:
+        """It holds nothing that needs saving."""
+        self._process.kill()
+        self._process.wait()
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+
+
+def start_workers(count: int, assembler: Assembler, buffers: int) -> list[WorkerProcess]:
+    """`buffers` is how many each may keep for reuse."""
+    try:
+        recipe = cloudpickle.dumps(assembler)
+    except Exception as error:
+        raise TypeError(
+            f"processes=True sends the data and the transforms to other processes, but they cannot be pickled: {error}. "
+            "Open files and locks lazily, or use threads."
+        ) from error
+    workers: list[WorkerProcess] = []
+    try:
+        for _ in range(count):
+            workers.append(WorkerProcess(buffers))
+        for worker in workers:
+            worker.prepare(recipe)
+    except BaseException:
+        for worker in workers:
+            worker.stop()
+        raise
+    return workers

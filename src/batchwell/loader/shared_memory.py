@@ -1,0 +1,72 @@
+"""Memory that two processes share through a descriptor. It has no name, so a kill leaves nothing behind."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from batchwell.storage.buffers import BufferPool
+from batchwell.storage.native import disabled
+from batchwell.storage.types import Bytes
+
+# Python's own mmap keeps a descriptor open for each mapping, and the caller may keep any number of batches.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def _unmap(address: int, size: int, afterwards: Callable[[], object]) -> None:
+    _libc.munmap(address, size)
+    afterwards()
+
+
+class _Mapping:
+    def __init__(self, descriptor: int, size: int, afterwards: Callable[[], object]) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+        if address == -1:
+            raise MemoryError(f"Cannot map {size:,} bytes for a batch: {os.strerror(ctypes.get_errno())}.")
+        self.descriptor = descriptor
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
+        weakref.finalize(self, _unmap, address, size, afterwards).atexit = False
+
+
+def map_shared(descriptor: int, size: int, afterwards: Callable[[], object]) -> Bytes:
+    """The memory behind `descriptor`, which may then be closed. `afterwards` runs once nothing refers to it."""
+    return np.asarray(_Mapping(descriptor, size, afterwards))
+
+
+def _anonymous_file() -> int:
+    if hasattr(os, "memfd_create") and not disabled("memfd_create"):
+        return os.memfd_create("batchwell")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def descriptor_of(buffer: Bytes) -> int:
+    assert isinstance(buffer.base, _Mapping)
+    return buffer.base.descriptor
+
+
+class SharedPool(BufferPool):
+    """Buffers that another process can map, so that a batch is made where the caller will read it."""
+
+    def _allocate(self, size: int) -> Bytes:
+        descriptor = _anonymous_file()
+        os.ftruncate(descriptor, size)
+        return map_shared(descriptor, size, lambda: os.close(descriptor))
+
+    def holding(self, data: Bytes) -> tuple[Bytes, int] | None:
+        """The buffer that `data` lies in, and where."""
+        address = data.ctypes.data
+        for buffer, _ in self._buffers:
+            offset = address - buffer.ctypes.data
+            if 0 <= offset <= len(buffer) - len(data):
+                return buffer, offset
+        return None

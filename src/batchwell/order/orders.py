@@ -1,0 +1,144 @@
+"""An epoch is one global order: which row stands at each position."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchwell.dataset.rows import Selection, as_array, look_up, selection_digest
+from batchwell.order.schedule import Schedule, cut, merge, run_edges
+from batchwell.order.steps import Steps
+from batchwell.storage.random import derive_key
+from batchwell.storage.types import Rows
+
+
+def permutation(key: int, length: int) -> Rows:
+    from batchwell.storage.random_kernels import shuffle
+
+    rows = np.arange(length, dtype=np.int64)
+    shuffle(key, rows)
+    return rows
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one rank needs of an epoch's order."""
+
+    # The row at position `p` is `rows[p // spacing]`; with a spacing, only this rank's positions are known.
+    rows: Selection
+    spacing: int = 1
+    schedule: Schedule | None = None
+
+    def rows_at(self, positions: Rows) -> Rows:
+        return look_up(self.rows, positions if self.spacing == 1 else positions // self.spacing)
+
+
+class Order(ABC):
+    mode: str
+    # Whether each rank has an order of its own, so that ranks take turns and the world size is part of the order.
+    interleaved = False
+
+    def __init__(self, row_count: int, seed: int) -> None:
+        self.row_count = row_count
+        self.seed = seed
+
+    def length(self, epoch: int) -> int:
+        """How many positions the epoch has."""
+        return self.row_count
+
+    def begin(self, epoch: int) -> int:
+        """Settle the epoch's order, and return its length."""
+        return self.length(epoch)
+
+    @abstractmethod
+    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan: ...
+
+    def fingerprint(self) -> str:
+        """Differs between orders. Saved states hold it."""
+        return self.mode
+
+    def listing_digest(self, epoch: int) -> str | None:
+        """A digest of the epoch's rows, where they are not a function of the fingerprint, seed and epoch."""
+        return None
+
+
+class Shuffled(Order):
+    mode = "full"
+
+    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+        return Plan(permutation(derive_key(self.seed, epoch, "order"), self.row_count))
+
+
+class Stored(Order):
+    mode = "none"
+
+    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+        return Plan(range(self.row_count))
+
+
+class StoredInBlocks(Stored):
+    """The stored order, read a few blocks ahead with room for `room` rows, so that each block is decoded once."""
+
+    def __init__(self, blocks: Rows, room: int, load_rows: int, seed: int) -> None:
+        super().__init__(len(blocks), seed)
+        longest = max(1, room // 2)
+        runs = run_edges(blocks)
+        # A view that jumps between blocks decodes each once a load, so its loads are as long as can be.
+        scattered = len(runs) - 1 > 2 * (int(blocks.max()) + 1)
+        self._edges = merge(cut(runs, longest), longest if scattered else min(longest, load_rows))
+
+    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+        rows = np.concatenate([as_array(steps.positions(step)) for step in range(len(steps))])
+        edges = np.searchsorted(rows, self._edges)
+        schedule = Schedule(rows, np.arange(len(rows)), edges, int(np.diff(edges).max()))
+        return Plan(range(self.row_count), schedule=schedule)
+
+
+class BlockShuffled(Order):
+    """Shuffles the blocks, gives each rank an equal run of their rows, and mixes that run in a window.
+
+    `room` is how many rows fit in memory: those in the window, and the load that is being decoded.
+    """
+
+    mode = "blocks"
+    interleaved = True
+    # Small blocks enter the window together, as this share of the room.
+    _LOADS_IN_ROOM = 32
+
+    def __init__(self, blocks: Rows, room: int, seed: int) -> None:
+        super().__init__(len(blocks), seed)
+        in_order = bool((blocks[1:] >= blocks[:-1]).all())
+        self._by_block: Selection = range(len(blocks)) if in_order else np.argsort(blocks, kind="stable")
+        self._edges = cut(np.concatenate([[0], np.cumsum(np.bincount(blocks))]), max(1, room // 2))
+        self._load_rows = max(int(np.diff(self._edges).max()), room // self._LOADS_IN_ROOM)
+        self._window = max(self._load_rows, room - self._load_rows)
+
+    @property
+    def blocks_in_window(self) -> float:
+        return self._window * (len(self._edges) - 1) / self.row_count
+
+    @property
+    def mixes_everything(self) -> bool:
+        return self._window >= self.row_count
+
+    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+        from batchwell.order.window_kernels import drain
+
+        shuffled = permutation(derive_key(self.seed, epoch, "blocks"), len(self._edges) - 1)
+        edges = np.concatenate([[0], np.cumsum(np.diff(self._edges)[shuffled])])
+        each, extra = divmod(self.row_count, world_size)
+        first, count = rank * each + min(rank, extra), each + (rank < extra)
+        edges, unclipped = np.clip(edges - first, 0, count), edges[:-1] - first
+        items = np.repeat(self._edges[shuffled] - unclipped, np.diff(edges)) + np.arange(count)
+        loads = merge(np.unique(edges), self._load_rows)
+        window = min(self._window, count)
+        turns, rows = np.empty(count, np.int64), np.zeros(max(count, 1), np.int64)
+        drain(derive_key(self.seed, epoch, "window", rank), loads, window, turns)
+        rows[turns] = look_up(self._by_block, items)
+        return Plan(rows, world_size, Schedule(rows, turns, loads, window, start // world_size))
+
+    def fingerprint(self) -> str:
+        blocks = f"{selection_digest(self._by_block)}, {selection_digest(self._edges)}"
+        return f"blocks ({blocks}) in a window of {self._window} rows, {self._load_rows} at a time"
