@@ -21,7 +21,9 @@ def _slice_rows(text: str, table: Table) -> range:
     """The rows that the text between the brackets selects."""
     parts = [part.strip() for part in text.split(":")]
     bounds = [_BOUND.fullmatch(part) for part in parts]
-    units = {bound["unit"] for bound in bounds if bound}
+    given = [bound for bound in bounds if bound]
+    # A bare 0 is the start in any unit.
+    units = {bound["unit"] for bound in given if bound[0] != "0" or bound is given[-1]}
     if len(parts) > 2 or not units or any(part and not bound for part, bound in zip(parts, bounds, strict=True)):
         raise ValueError(f"[{text}] is not a slice. {_FORMS}")
     if len(units) > 1:
@@ -40,14 +42,14 @@ def _slice_rows(text: str, table: Table) -> range:
         if numbers[0] == limit:
             raise ValueError(f"[{text}] is out of range: the split has {limit:,} shards, counted from 0.")
         shard = int(numbers[0] or 0) % limit
-        return range(edges[shard], edges[shard + 1])
+        numbers = [shard, shard + 1]
 
     def row(number: float | None, default: int) -> int:
         if number is None:
             return default
         if unit == "shard":
             return edges[int(number) + (limit if number < 0 else 0)]
-        # Halves round to even, as in TFDS.
+        # Halves round to even, as in TFDS. A negative share too small for one row is the end, not TFDS's start.
         count = round(number * length / 100) if unit == "%" else int(number)
         return count + length if number < 0 else count
 

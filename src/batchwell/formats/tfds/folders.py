@@ -57,7 +57,9 @@ def holds_dataset(path: Path) -> bool:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         if not path.is_file():
-            raise DataError(f"{path}: the file is missing. Copy the whole version folder, or prepare the dataset again.")
+            raise DataError(
+                f"{path}: the file is missing. Copy the whole version folder, or prepare the dataset again."
+            )
         if path.stat().st_size > LARGEST_METADATA:
             raise ValueError(f"it is over the limit of {LARGEST_METADATA >> 20} MiB")
         content = json.loads(path.read_bytes())

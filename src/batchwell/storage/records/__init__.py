@@ -1,0 +1,1 @@
+"""Files of records (ArrayRecord and TFRecord), and the Example messages in them."""
