@@ -17,6 +17,12 @@ MOST_COLUMNS = 1 << 16
 _SHOWN_CHARACTERS = 200
 
 
+class StoredNumber(str):
+    """The text of a number that a workbook or DataFrame stored as one, so that its point is a decimal point."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Cells:
     """One column, with where each of its cells came from. A blank cell is ""."""

@@ -17,14 +17,14 @@ from batchwell.formats.images.text_file import MOST_CHARACTERS, read_lines, too_
 # Ties go to the first: cells often hold commas, and seldom tabs.
 _SEPARATORS = "\t;,|"
 _EXCEL_HINT = re.compile(r'"?sep=([^"\w])"?\s*', re.IGNORECASE)
-_QUOTED = re.compile(r'"[^"]*"')
+_QUOTED = re.compile(rf'(?<![^{_SEPARATORS}\s])"(?:[^"]|"")*+"?')
 
 
 def find_separator(lines: list[str]) -> str | None:
     """What stands between the cells of a file that starts with `lines`. None if they do not form columns."""
     if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
         return hint[1]
-    lines = _QUOTED.sub("_", "\n".join(lines[:HEAD_ROWS])).split("\n")
+    lines = _QUOTED.sub("_", "\n".join(lines)).split("\n")[:HEAD_ROWS]
 
     def evidence(separator: str) -> tuple[int, int]:
         counts = [line.count(separator) for line in lines if separator in line.strip(" ")]
@@ -83,6 +83,8 @@ def read_rows(path: Path, separator: str) -> Generator[Row, None, None]:
                 if len(record) > 1:
                     _check_quotes(record, separator, f"{path}, line {number}")
                 cells = list(map(str.strip, cells))
+                if separator == " " and cells[:1] == ["#"]:
+                    cells[:2] = [" ".join(cells[:2])]
                 if any(cells) and not (number == 1 and _EXCEL_HINT.fullmatch(record[0])):
                     yield number, cells
                 number += len(record)

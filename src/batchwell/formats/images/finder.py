@@ -149,15 +149,13 @@ class ImageFinder:
         return "Pass root= if they are elsewhere, or remove their rows."
 
     def _nearby_folders(self) -> list[str]:
-        parent = os.path.dirname(self.root)
-        found = [self.root, parent]
+        """The root's own folders, nearest first, then its parent and a folder of images beside it."""
+        found = [self.root]
         for path in itertools.islice(found, _MOST_FOLDERS_TRIED):
-            # Only what lies near: the root's own folders to any depth, and its siblings.
-            if path == parent or path.startswith(self.root):
-                with contextlib.suppress(OSError):
-                    inside = (os.path.join(path, name) for name in sorted(list_folder(path).folders))
-                    found += itertools.islice((p for p in inside if p != self.root), _MOST_FOLDERS_TRIED // 3)
-        return found[1:_MOST_FOLDERS_TRIED]
+            with contextlib.suppress(OSError):
+                found += [os.path.join(path, name) for name in sorted(list_folder(path).folders)]
+        parent = os.path.dirname(self.root)
+        return [*found[1:_MOST_FOLDERS_TRIED], parent, os.path.join(parent, "images")]
 
 
 def _examples(cells: Cells, rows: list[int]) -> str:

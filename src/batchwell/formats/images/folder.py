@@ -50,8 +50,10 @@ def _groups(folder: Folder, classes: Classes | None, request: Request) -> list[G
             "pass fields=['image', 'path'] to read every image without labels."
         )
     filled = [(inner.prefix, name, list(inner.files())) for name, inner in folder.folders.items()]
+    if classes is not None or all(map(str.isdigit, folder.folders)):
+        return filled
     # An empty folder holds its class's place in the list.
-    return filled + [(folder.prefix + name, name, []) for name in folder.empty_folders if classes is None]
+    return filled + [(folder.prefix + name, name, []) for name in folder.empty_folders]
 
 
 def _labels(groups: list[Group], classes: Classes | None, source: str) -> Column:

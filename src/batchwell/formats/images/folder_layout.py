@@ -89,14 +89,12 @@ def _is_split(name: str) -> bool:
 
 def holds_splits(folder: Folder, classes: Collection[str]) -> bool:
     names = list(folder.folders)
-    if not names or all(name in classes for name in names):
+    if all(name in classes for name in names) or (folder.images and len(names) == 1):
         return False
     splits = list(filter(_is_split, names))
-    affixes = [split_affix(name) for name in names]
     # Such as seg_train and seg_test, but not train_station and test_tube.
-    if len(splits) == len(names) or (
-        len(names) > 1 and len({affix and affix[0] for affix in affixes}) == 1 and affixes[0]
-    ):
+    remainders = {affix and affix[0] for affix in map(split_affix, names)}
+    if len(splits) == len(names) or (len(names) > 1 and len(remainders) == 1 and None not in remainders):
         return True
     # One folder called train, with no folders inside, is the vehicle.
     if len(splits) > 1 or any(folder.folders[name].folders for name in splits):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.errors import DataError
-from batchwell.formats.images.cells import Cells, Sheet, check_headings
+from batchwell.formats.images.cells import Cells, Sheet, StoredNumber, check_headings
 
 _SOURCE = "DataFrame"
 
@@ -24,6 +24,8 @@ def cell_text(value: Any) -> str:
     """A value as a CSV file would hold it, so that one set of rules serves every table. Numbers lose nothing."""
     if value is None:
         return ""
+    if isinstance(value, float):
+        return StoredNumber(value)
     if isinstance(value, np.ndarray):
         value = value.tolist()
     if isinstance(value, list | tuple | set | frozenset):

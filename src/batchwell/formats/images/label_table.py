@@ -28,7 +28,7 @@ from batchwell.formats.request import Request
 def recognises(source: Any) -> bool:
     if is_frame(source) or is_workbook(source):
         return True
-    lines = first_lines(source)[:HEAD_ROWS]
+    lines = first_lines(source)
     if not lines or lines[0].lstrip()[0] in "{[<":  # JSON, XML and HTML have commas too
         return False
     separator = find_separator(lines)

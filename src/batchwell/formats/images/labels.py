@@ -15,7 +15,7 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import listing
 from batchwell.formats.images.cells import Cells
-from batchwell.formats.images.numbers import whole_number
+from batchwell.formats.images.numbers import is_missing, whole_number
 from batchwell.storage.types import Array
 
 MOST_CLASSES = 1 << 22
@@ -66,11 +66,14 @@ def number_labels(
 
 def _add_numbers(places: dict[str, int], names: list[str], count: int) -> None:
     """Let 07 and 7.0 stand for the class "7" or, if all the labels are numbers and no class is, for the eighth."""
-    numbers = {name: whole_number(name) for name in names if name}
+    numbers = {name: BLANK if is_missing(name) else whole_number(name) for name in names if name}
+    if all(map(is_missing, numbers)):
+        return
     by_value = {value: place for name, place in places.items() if (value := whole_number(name)) is not None}
     if not by_value and None not in numbers.values():
         by_value = dict(zip(range(count), range(count), strict=True))
-    by_value.setdefault(BLANK, BLANK)
+    if by_value:
+        by_value.setdefault(BLANK, BLANK)
     for name, value in numbers.items():
         if value in by_value:
             places.setdefault(name, by_value[value])

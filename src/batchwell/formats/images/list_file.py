@@ -55,7 +55,7 @@ def _read(path: Path) -> Sheet:
         if separator:
             separators.add(separator)
             label = label.rstrip(separator + " ")
-        is_comment = line[0] == "#" and (line[1:2] == " " or not is_image_name(name))
+        is_comment = line.startswith("# " if is_image_name(name) else "#")
         if (name or label) and not is_comment:
             paths.append(name)
             labels.append(label)

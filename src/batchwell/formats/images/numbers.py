@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from batchwell.formats.images.cells import Cells, Sheet
+from batchwell.formats.images.cells import Cells, Sheet, StoredNumber
 from batchwell.storage.types import Array
 
 # These stand for a blank only among numbers. Among names, NA is a name.
@@ -19,6 +19,7 @@ _PLAIN = str.maketrans("\u2212０１２３４５６７８９", "-0123456789", _S
 _WHOLE = re.compile(r"[-+]?[0-9]+")
 _PADDED = re.compile(r"[-+]?0[0-9]+")
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
+_WITH_UNIT = re.compile(r"([$€£¥]?) ?-?[0-9]++([.,][0-9]++)? ?([%°$€£¥]?[a-zA-Zµ]{0,4})")
 _MOST_DIGITS = 19
 # A column with this many different whole numbers, and few words, is a measurement with mistakes in it.
 _MANY_NUMBERS = 20
@@ -41,8 +42,12 @@ def whole_number(text: str) -> int | None:
     return int(found[1] + found[2]) if found else None
 
 
+def is_missing(text: str) -> bool:
+    return text.lower() in _MISSING
+
+
 def _filled(cells: Cells) -> list[str]:
-    return [text for text in cells.distinct if text.lower() not in _MISSING]
+    return [text for text in cells.distinct if not is_missing(text)]
 
 
 def _fitting_marks(texts: Iterable[str]) -> list[str]:
@@ -64,23 +69,22 @@ class NumberReader:
 
     @functools.cached_property
     def _evident_marks(self) -> set[str]:
-        fits = (_fitting_marks(_filled(cells)) for cells in self._sheet.columns.values())
-        return {marks[0] for marks in fits if len(marks) == 1}
+        columns = self._sheet.columns.values()
+        written = ([text for text in _filled(cells) if not isinstance(text, StoredNumber)] for cells in columns)
+        return {marks[0] for marks in map(_fitting_marks, written) if len(marks) == 1}
 
     def _mark(self, cells: Cells, texts: list[str], marks: list[str]) -> str:
         """The column's decimal mark, of the `marks` that fit it."""
         marked = next((text for text in texts if "." in text or "," in text), None)
-        if len(marks) == 1 or marked is None:
+        if len(marks) == 1 or marked is None or any(isinstance(text, StoredNumber) for text in texts):
             return marks[0]
-        separator = self._sheet.separator
-        if "." in marked and separator is None:
-            return "."  # the numbers of a workbook or DataFrame were written out by this package
         if self._decimal:
             return self._decimal
-        if len(self._evident_marks) == 1 and (separator or "," in self._evident_marks):
+        if "," in marked and len(self._evident_marks) == 1:
             return next(iter(self._evident_marks))
         # Semicolons come from countries where a point may group thousands.
-        if "." in marked and separator != ";" and "," not in self._evident_marks:
+        doubtful = "," in self._evident_marks or (self._sheet.separator == ";" and not self._evident_marks)
+        if "." in marked and not doubtful:
             return "."
         raise cells.error(
             marked, "is ambiguous: its mark may start the decimals or group thousands. Pass decimal=',' or decimal='.'."
@@ -97,11 +101,12 @@ class NumberReader:
         marks = _fitting_marks(texts)
         if not marks:
             _refuse_mistakes(cells, texts)
+            _refuse_units(cells, texts)
             return None
         mark = self._mark(cells, texts, marks)
         table = {**_PLAIN, ord(_OTHER[mark]): None, ord(mark): "."}
         plain = [text.translate(table) for text in texts]
-        filled = [text.lower() not in _MISSING for text in cells.distinct]
+        filled = [not is_missing(text) for text in cells.distinct]
         whole = all(map(_WHOLE.fullmatch, plain))
         # A blank is -1, unless the column has negative numbers of its own.
         if whole and (all(filled) or not any(text[0] == "-" for text in plain)):
@@ -149,4 +154,12 @@ def _refuse_mistakes(cells: Cells, texts: list[str]) -> None:
             others[0],
             f"is not a number like the others, such as {numbers[0][:40]!r}. Correct it, or pass text=[{cells.name!r}]; "
             "if the column holds labels or tags, pass classes= or multilabel=.",
+        )
+
+
+def _refuse_units(cells: Cells, texts: list[str]) -> None:
+    parts = [found.groups() for found in map(_WITH_UNIT.fullmatch, texts) if found]
+    if len(parts) == len(texts) > 1 and len({(a, b) for a, _, b in parts}) == 1 and any(part[1] for part in parts):
+        raise cells.error(
+            texts[0], f"is a number with a unit. Remove the units, or pass text=[{cells.name!r}] or classes=."
         )

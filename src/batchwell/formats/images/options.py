@@ -16,13 +16,15 @@ _LABEL_HEADINGS = frozenset({"label", "labels", "class", "target", "category"})
 
 
 def check_name(name: Any, option: str, choices: Collection[str], source: str) -> str:
+    """The column that an option names, in any case."""
     # A DataFrame's columns may be numbered.
     name = str(name) if type(name) is int else name
     if not isinstance(name, str):
         raise TypeError(f"{option} takes the names of columns, not {name!r}.")
-    if name not in choices:
+    found = [name] if name in choices else [choice for choice in choices if choice.casefold() == name.casefold()]
+    if len(found) != 1:
         raise DataError(f"{source}: {unknown(f'column in {option}=:', name, choices)}")
-    return name
+    return found[0]
 
 
 class TableOptions:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import re
 import warnings
@@ -18,6 +19,7 @@ from batchwell.formats.images.text_file import MOST_CHARACTERS, too_long
 MOST_UNPACKED_BYTES = 1 << 29
 MOST_CELLS = 1 << 25
 _EXCEL_ROWS = 1 << 20
+_MERGED = re.compile(rb'[<:]mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
 
 
 def is_workbook(source: object) -> bool:
@@ -84,6 +86,23 @@ def _text(cell: Any) -> str:
     return cell_text(value)
 
 
+def _fill_merged(path: Path, sheet: Any, rows: list[Row]) -> None:
+    """A cell merged down several rows is stored only in the first, so the others would pass for blanks."""
+    from openpyxl.utils import range_boundaries
+
+    # openpyxl gives merged ranges only when it loads every cell, and then it makes a cell for each that they cover.
+    with zipfile.ZipFile(path) as archive:
+        ranges = _MERGED.findall(archive.read(sheet._worksheet_path))
+    numbers = [number for number, _ in rows]
+    bottoms: dict[int, int] = {}
+    for left, top, _, bottom in sorted(range_boundaries(text.decode()) for text in ranges):
+        first, stop = bisect.bisect_left(numbers, top), bisect.bisect_right(numbers, bottom)
+        if first < stop and numbers[first] == top > bottoms.get(left, 0) and left <= len(rows[first][1]):
+            bottoms[left] = bottom
+            for _, cells in rows[first + 1 : stop]:
+                cells[left - 1] = rows[first][1][left - 1]
+
+
 def _read(path: Path, sheet: Any, source: str) -> list[Row]:
     rows, valueless = [], set()
     for number, cells in _numbered_rows(sheet, source):
@@ -98,7 +117,9 @@ def _read(path: Path, sheet: Any, source: str) -> list[Row]:
     width = max((len(cells) for _, cells in rows), default=0)
     if width * len(rows) > MOST_CELLS:
         raise _too_large(source)
-    return [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
+    rows = [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
+    _fill_merged(path, sheet, rows)
+    return rows
 
 
 def _refuse_uncomputed(path: Path, title: str, valueless: set[str], source: str) -> None:
