@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.dataset.field import Field, summary
+from batchwell.errors import DataError
 from batchwell.storage.types import Array, Values
 from batchwell.transforms.arguments import parse_numbers
 from batchwell.transforms.base import Op, Run, Target
@@ -17,6 +18,11 @@ STEP_SIZE = 7
 IDENTITY, NEAREST, BILINEAR = range(3)
 BRIGHTNESS, CONTRAST, SATURATION, HUE, SHARPNESS, POSTERIZE, SOLARIZE, AUTOCONTRAST, EQUALIZE = range(3, 12)
 WARP_INTERPOLATIONS = ("nearest", "bilinear")
+# A warp's source gets a border this wide. Positions beyond it move onto it, where all four neighbours are outside.
+WARP_BORDER = 2
+# A warp finds pixels by float32 positions and 32-bit offsets.
+LONGEST_WARPED_SIDE = 1 << 20
+MOST_WARPED_PIXELS = 1 << 31
 
 
 def parse_range(name: str, value: Any) -> tuple[float, float]:
@@ -122,17 +128,27 @@ class StepsOp(Op):
         if recolors:
             _require_colors(field)
         self.output: Field = field
-        self._plan = plan
+        self._name, self._plan = target.name, plan
         values = (0.0,) if fill is None or target.follows_image else fill
         self._fill = fill_values("fill", values, field) if warps else None
         self._fades = fill is not None
         self._one = real_one(field.dtype)
         self._white = self._one * (255 if field.dtype == np.uint8 else 1) if recolors else None
 
+    def _check_sizes(self, table: ImageTable, run: Run) -> None:
+        for index, (_, _, height, width) in enumerate(table.rows.tolist()):
+            if max(height, width) > LONGEST_WARPED_SIDE or height * width > MOST_WARPED_PIXELS:
+                raise DataError(
+                    f"Field {self._name!r}, row {run.rows[index]}: {height:,} x {width:,} pixels are too many to warp "
+                    f"(at most {LONGEST_WARPED_SIDE:,} a side and {MOST_WARPED_PIXELS:,} in all). Crop or resize first."
+                )
+
     def __call__(self, values: Values, run: Run) -> Values:
         from batchwell.transforms.affine_color_kernels import run_steps
 
         table = ImageTable(values, self.output)
+        if self._fill is not None:
+            self._check_sizes(table, run)
         steps = self._plan(table.rows, run)
         run_steps(table.rows, table.like, table.channels_last, steps, self._one, self._fill, self._fades, self._white)
         return table.values()

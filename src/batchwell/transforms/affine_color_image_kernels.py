@@ -9,7 +9,7 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from batchwell.storage.jit import inline
+from batchwell.storage.jit import inline, kernel
 from batchwell.storage.types import Array
 
 
@@ -33,6 +33,17 @@ holds_integers: Any = intrinsic(_declare_holds_integers)
 
 
 @inline
+def address_of(array: Array) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@inline
+def flat_view(image: Array) -> Array:
+    """As `reshape(-1)`, which takes long to compile."""
+    return numba.carray(_pointer(address_of(image), image), image.size)
+
+
+@inline
 def size_at(table: Array, index: int) -> tuple[int, int]:
     """The height and width of an image."""
     row = index if len(table) > 1 else 0
@@ -48,12 +59,12 @@ def image_at(table: Array, like: Array, index: int) -> tuple[Array, int, int]:
     return numba.carray(_pointer(address, like), (channels, height * width)), height, width
 
 
-@inline
+@kernel
 def split_planes(image: Array) -> Array:
     """A copy in planes of an image whose memory has its channels last."""
     planes = np.empty(image.shape, image.dtype)
     channels, pixels = image.shape
-    flat = image.reshape(-1)
+    flat = flat_view(image)
     if channels == 3:  # A constant stride vectorises.
         for pixel in range(pixels):
             at = np.uint64(3 * pixel)
@@ -67,11 +78,11 @@ def split_planes(image: Array) -> Array:
     return planes
 
 
-@inline
+@kernel
 def merge_planes(planes: Array, image: Array) -> None:
     """The reverse of `split_planes`."""
     channels, pixels = image.shape
-    flat = image.reshape(-1)
+    flat = flat_view(image)
     if channels == 3:
         for pixel in range(pixels):
             at = np.uint64(3 * pixel)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.types import Array
 from batchwell.transforms import affine_color as codes
 from batchwell.transforms import color_kernels as color
 from batchwell.transforms.affine_color_image_kernels import image_at, merge_planes, split_planes
-from batchwell.transforms.affine_kernels import warp
+from batchwell.transforms.affine_warp_kernels import warp
 
 
 @inline
@@ -37,9 +35,8 @@ def run_steps(
         for number in range(steps.shape[1]):
             step = steps[index, number]
             code = step[0]
-            if fill is not None:  # noqa: SIM102  Numba drops a branch only if this test stands alone.
-                if code == codes.NEAREST or code == codes.BILINEAR:
-                    warp(planes, height, width, step, fill, fades, one)
+            if fill is not None and (code == codes.NEAREST or code == codes.BILINEAR):
+                warp(planes, height, width, step, fill, fades, one)
             if white is not None:
                 amount = type(one)(step[1])
                 if code == codes.BRIGHTNESS:

@@ -124,6 +124,8 @@ class Grayscale(ImageTransform):
 
     def _bind_image(self, target: Target) -> Op:
         require_grey_or_rgb(target.field)
+        if target.field.dtype.kind == "b":
+            raise ValueError("it needs numbers, not bool. Put Cast('float32') before it.")
         if target.field.axes == "hw" and self.num_output_channels == 3:
             raise ValueError("the field has no channel axis. Put ChannelsFirst or ChannelsLast before it.")
         return _GreyOp(target.field, self.num_output_channels)

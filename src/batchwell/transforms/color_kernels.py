@@ -1,6 +1,6 @@
 """Colour changes, in place on one or three planes.
 
-`white` is 255 for uint8 and 1 for floats, in the float type to compute in. Storing to uint8 rounds down, as torchvision.
+`white` is 255 for uint8 and 1 for floats, in the float type to compute in. As in torchvision, uint8 rounds down.
 """
 
 from __future__ import annotations
@@ -11,7 +11,13 @@ import numpy as np
 
 from batchwell.storage.jit import brief_kernel, inline, kernel
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color_image_kernels import holds_integers, image_at, merge_planes, split_planes
+from batchwell.transforms.affine_color_image_kernels import (
+    flat_view,
+    holds_integers,
+    image_at,
+    merge_planes,
+    split_planes,
+)
 
 # Floats in 0..1 times this, rounded down, give each of the 256 levels an equal share.
 _LEVELS = 255.999
@@ -32,7 +38,7 @@ def _grey(planes: Array, pixel: int, one: Any) -> Any:
     return np.trunc(grey) if holds_integers(planes) else grey
 
 
-@inline
+@kernel
 def mean_grey(planes: Array, white: Any) -> Any:
     pixels = planes.shape[1]
     total, whole_total = 0.0, 0
@@ -45,16 +51,16 @@ def mean_grey(planes: Array, white: Any) -> Any:
     return type(white)((total + whole_total) / pixels)
 
 
-@inline
+@kernel
 def blend_with_grey(planes: Array, factor: Any, grey: Any, white: Any) -> None:
     real = type(white)
     rest = grey * (real(1) - factor)
-    flat = planes.reshape(-1)
+    flat = flat_view(planes)
     for at in range(len(flat)):
         flat[at] = _clamp(real(flat[at]) * factor + rest, white)
 
 
-@inline
+@kernel
 def saturate(planes: Array, factor: Any, white: Any) -> None:
     real = type(white)
     for pixel in range(planes.shape[1] if len(planes) == 3 else 0):
@@ -74,7 +80,7 @@ def _dip(hue: Any, own_hue: Any) -> Any:
     return _clamp(apart - real(1), real(1))
 
 
-@inline
+@kernel
 def turn_hue(planes: Array, turns: Any, white: Any) -> None:
     real = type(white)
     gain = real(_LEVELS / 255 if holds_integers(planes) else 1)
@@ -92,7 +98,7 @@ def turn_hue(planes: Array, turns: Any, white: Any) -> None:
         planes[2, pixel] = (most - spread * _dip(hue, 4.0)) * gain
 
 
-@inline
+@kernel
 def sharpen(planes: Array, height: int, width: int, factor: Any, white: Any) -> None:
     """Blend with a 3 x 3 blur. The outermost pixels stay."""
     if height < 3 or width < 3:
@@ -116,28 +122,28 @@ def sharpen(planes: Array, height: int, width: int, factor: Any, white: Any) -> 
             middle[at], middle[at + width - 1] = before[at], before[at + width - 1]
 
 
-@inline
+@kernel
 def posterize(planes: Array, bits: Any, white: Any) -> None:
     real = type(white)
     levels = real(1 << np.int64(bits))
     density = levels / real(256) if holds_integers(planes) else levels
     gap = real(1) / density
-    flat = planes.reshape(-1)
+    flat = flat_view(planes)
     for at in range(len(flat)):
         flat[at] = _clamp(np.floor(real(flat[at]) * density), levels - real(1)) * gap
 
 
-@inline
+@kernel
 def solarize(planes: Array, share: Any, white: Any) -> None:
     """Invert the values from `share` of white upwards."""
     threshold = share * white
-    flat = planes.reshape(-1)
+    flat = flat_view(planes)
     for at in range(len(flat)):
         value = type(white)(flat[at])
         flat[at] = white - value if value >= threshold else value
 
 
-@inline
+@kernel
 def stretch_contrast(planes: Array, white: Any) -> None:
     real = type(white)
     for channel in range(len(planes)):
@@ -160,13 +166,14 @@ def _level(planes: Array, channel: int, at: int, white: Any) -> Any:
     return np.uint8(min(level, 255) if level > 0 else 0)
 
 
-@inline
+@kernel
 def equalize(planes: Array, white: Any) -> None:
     pixels = planes.shape[1]
     counts, results = np.empty(256, np.int64), np.empty(256, planes.dtype)
     unit = type(white)(1 if holds_integers(planes) else 1 / 255)
     for channel in range(len(planes)):
-        counts[:] = 0
+        for level in range(256):
+            counts[level] = 0
         for at in range(pixels):
             counts[_level(planes, channel, at, white)] += 1
         brightest = 255

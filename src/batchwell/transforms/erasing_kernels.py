@@ -9,7 +9,7 @@ import numpy as np
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.random_kernels import uniform_at
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color_image_kernels import holds_integers, image_at
+from batchwell.transforms.affine_color_image_kernels import flat_view, holds_integers, image_at
 from batchwell.transforms.erasing import ATTEMPTS
 
 
@@ -46,7 +46,7 @@ def erase(table: Array, like: Array, channels_last: bool, draws: Array, p: float
         rows, columns = _rectangle(draws[index, 4:], ranges, height, width)
         top, left = int(draws[index, 1] * (height - rows + 1)), int(draws[index, 2] * (width - columns + 1))
         key = int(draws[index, 3] * 2.0**53)
-        flat = image.reshape(-1)
+        flat = flat_view(image)
         pixel_stride, channel_stride = (len(image), 1) if channels_last else (1, height * width)
         spare = 0.0
         for row in range(rows):

@@ -1,0 +1,164 @@
+"""Resamples planes by an affine matrix, in place.
+
+Look-ups cost the most, and cannot vectorise. So each row takes separate passes to find, look up and blend its pixels,
+and the source is held in words: up to four uint8 channels each, or one channel of any other type.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from batchwell.storage.copy_kernels import copy_memory
+from batchwell.storage.jit import inline, kernel
+from batchwell.storage.types import Array
+from batchwell.transforms.affine_color import BILINEAR, WARP_BORDER
+from batchwell.transforms.affine_color_image_kernels import address_of, flat_view, holds_integers
+
+# Where an output row comes from: x at its start and the step in x, then the same for y.
+Line: TypeAlias = tuple[float, float, float, float]
+
+
+def _declare_to_word(_: Any, value: Any, lane: Any, word: Any) -> Any:
+    packs = value == types.uint8
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if not packs:
+            return arguments[0]
+        byte, lane, word = (
+            context.cast(builder, *each, types.uint32) for each in zip(arguments, signature.args, strict=True)
+        )
+        return builder.or_(word, builder.shl(byte, builder.mul(lane, lane.type(8))))
+
+    return (types.uint32 if packs else value)(value, lane, word), generate
+
+
+def _declare_from_word(_: Any, word: Any, lane: Any, planes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if planes.dtype != types.uint8:
+            return arguments[0]
+        shift = context.cast(builder, arguments[1], lane, word)
+        return context.cast(builder, builder.lshr(arguments[0], builder.mul(shift, shift.type(8))), word, types.uint8)
+
+    return planes.dtype(word, lane, planes), generate
+
+
+# _to_word(value, lane, word) is `word` with `value` in a lane that was 0. _from_word(word, lane, planes) reads it.
+_to_word: Any = intrinsic(_declare_to_word)
+_from_word: Any = intrinsic(_declare_from_word)
+
+
+@inline
+def _bordered_words(planes: Array, height: int, width: int, first: int, stop: int, border: Any, out: Array) -> None:
+    """Put the planes from `first` to `stop` in `out`, within a border."""
+    for at in range(len(out)):
+        out[at] = border
+    for lane in range(stop - first):
+        for row in range(height):
+            start = (row + WARP_BORDER) * (width + 2 * WARP_BORDER) + WARP_BORDER
+            for column in range(width):
+                at, value = np.uint64(start + column), planes[first + lane, np.uint64(row * width + column)]
+                out[at] = _to_word(value, lane, out[at] if lane else type(border)(0))
+
+
+@inline
+def _position(start: float, slope: float, column: int, size: int, one: Any) -> Any:
+    """Where a pixel comes from along one axis. NaN, from a degenerate matrix, lands on the border too."""
+    real = type(one)
+    position = real(start) + real(slope) * real(np.int32(column))
+    position = position if position > real(-WARP_BORDER) else real(-WARP_BORDER)
+    return position if position < real(size) else real(size)
+
+
+@inline
+def _offset(left: Any, top: Any, width: int) -> Any:
+    """Of a pixel in a plane with its border."""
+    return (np.int32(top) + WARP_BORDER) * (width + 2 * WARP_BORDER) + np.int32(left) + WARP_BORDER
+
+
+@inline
+def _share_inside(position: Any, size: int) -> Any:
+    """The weight that linear interpolation gives to pixels rather than to the border."""
+    real = type(position)
+    before, after = position + real(1), real(size) - position
+    share = before if before < after else after
+    return real(0) if share < 0 else share if share < 1 else real(1)
+
+
+@inline
+def _nearest_row(source: Array, height: int, width: int, line: Line, offsets: Array, words: Array) -> None:
+    # In float32 for every type of value, so that a mask takes the same pixels as its image.
+    one = np.float32(1)
+    for column in range(width):
+        x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
+        offsets[column] = _offset(np.rint(x), np.rint(y), width)
+    for column in range(width):
+        words[column] = source[offsets[column]]
+
+
+@inline
+def _neighbour_rows(
+    source: Array, height: int, width: int, line: Line, fades: bool, offsets: Array, weights: Array, words: Array
+) -> None:
+    """Give `words` each pixel's two upper neighbours and then each one's two lower, and `weights` their mix."""
+    one = type(weights[0, 0])(1)
+    for column in range(width):
+        x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
+        offsets[column] = _offset(np.floor(x), np.floor(y), width)
+        weights[0, column], weights[1, column] = x - np.floor(x), y - np.floor(y)
+        weights[2, column] = _share_inside(x, width) * _share_inside(y, height) if fades else one
+    size = source.itemsize
+    for column in range(width):
+        corner, pair = address_of(source) + np.int64(offsets[column]) * size, address_of(words) + 2 * column * size
+        copy_memory(pair, corner, 2 * size)
+        copy_memory(pair + 2 * width * size, corner + (width + 2 * WARP_BORDER) * size, 2 * size)
+
+
+@inline
+def _blend_row(words: Array, lane: int, weights: Array, outside: Any, out: Array) -> None:
+    real, width = type(outside), weights.shape[1]
+    for column in range(width):
+        across, down, inside = weights[0, column], weights[1, column], weights[2, column]
+        at, below, beside = np.uint64(2 * column), np.uint64(2 * width), np.uint64(1)
+        upper = real(_from_word(words[at], lane, out))
+        upper += (real(_from_word(words[at + beside], lane, out)) - upper) * across
+        lower = real(_from_word(words[at + below], lane, out))
+        lower += (real(_from_word(words[at + below + beside], lane, out)) - lower) * across
+        value = (upper + (lower - upper) * down) * inside + outside * (real(1) - inside)
+        out[column] = np.rint(value) if holds_integers(out) else value
+
+
+@kernel
+def warp(planes: Array, height: int, width: int, step: Array, fill: Array, fades: bool, one: Any) -> None:
+    """`fill` has one value, or one for each plane.
+
+    Bilinear samples count the outside as 0. With `fades` they are then mixed with the fill by the share that was
+    outside, as in torchvision.
+    """
+    bilinear = step[0] == BILINEAR
+    real, word = type(one), type(_to_word(fill[0], 0, 0))
+    source, words = np.empty((height + 2 * WARP_BORDER) * (width + 2 * WARP_BORDER), word), np.empty(4 * width, word)
+    offsets, weights = np.empty(width, np.uint32), np.empty((3, width), real)
+    lanes = source.itemsize // planes.itemsize
+    for first in range(0, len(planes), lanes):
+        stop = first + lanes if first + lanes < len(planes) else len(planes)
+        border = word(0)
+        for channel in range(first, first if bilinear else stop):
+            border = _to_word(fill[channel % len(fill)], channel - first, border)
+        _bordered_words(planes, height, width, first, stop, border, source)
+        for row in range(height):
+            line = step[2] * row + step[3], step[1], step[5] * row + step[6], step[4]
+            if bilinear:
+                _neighbour_rows(source, height, width, line, fades, offsets, weights, words)
+            else:
+                _nearest_row(source, height, width, line, offsets, words)
+            for channel in range(first, stop):
+                out = flat_view(planes)[(channel * height + row) * width :]
+                if bilinear:
+                    _blend_row(words, channel - first, weights, real(fill[channel % len(fill)]), out)
+                else:
+                    for column in range(width):
+                        out[column] = _from_word(words[column], channel - first, out)

@@ -1,0 +1,91 @@
+"""Runs one transform on planar images in any layout, and compares with torchvision."""
+
+import numpy as np
+from scipy import stats
+
+from batchwell.dataset.field import Field
+from batchwell.storage.context import ReadContext
+from batchwell.transforms.base import Run, Target
+
+LAYOUTS = ["chw", "hwc"]
+
+
+class GivenDraws(Run):
+    def __init__(self, draws):
+        rows = np.arange(len(draws))
+        super().__init__(0, rows, rows, ReadContext())
+        self._draws = np.array(draws, np.float64)
+
+    def uniform(self, stream, count):
+        assert count == self._draws.shape[1]
+        return self._draws.copy()
+
+
+def bind(transform, dtype, shape, axes, kind=None):
+    return transform._bind(Target("x", Field(np.dtype(dtype), shape, axes, kind), "stream", kind == "mask"))
+
+
+def apply(transform, images, axes="chw", *, kind=None, draws=None, positions=None):
+    """Takes and returns channels first, as an array or a list. The transform sees `axes`."""
+
+    def arranged(image):
+        return np.array(image[0] if axes == "hw" else image.transpose(["chw".index(a) for a in axes]), order="C")
+
+    def planar(image):
+        return image[None] if axes == "hw" else image.transpose([axes.index(a) for a in "chw"])
+
+    values = [arranged(image) for image in images]
+    shape = values[0].shape
+    if isinstance(images, list):
+        shape = tuple(size if letter == "c" else None for letter, size in zip(axes, shape, strict=True))
+    else:
+        values = np.stack(values)
+    op = bind(transform, values[0].dtype, shape, axes, kind)
+    rows = np.arange(len(images)) if positions is None else np.array(positions)
+    results = op(values, Run(0, rows, rows, ReadContext()) if draws is None else GivenDraws(draws))
+    assert type(results) is type(values)
+    for result in results:
+        assert result.dtype == op.output.dtype == images[0].dtype
+        assert result.flags.c_contiguous
+        assert all(size in (None, found) for size, found in zip(op.output.shape, result.shape, strict=True))
+    planes = [planar(result) for result in results]
+    return planes if isinstance(images, list) else np.stack(planes)
+
+
+def noise(shape, dtype=np.uint8, seed=0):
+    """Floats in 0..1, or integers over the whole range of up to 16 bits."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind in "fb":
+        return rng.random(shape).astype(dtype) if dtype.kind == "f" else rng.random(shape) < 0.5
+    limits = np.iinfo(dtype)
+    return rng.integers(max(limits.min, -(2**15)), min(limits.max, 2**16 - 1), shape, dtype, endpoint=True)
+
+
+def copies(image, count):
+    return np.repeat(image[None], count, 0)
+
+
+def difference(found, expected):
+    assert found.shape == expected.shape
+    return np.abs(found.astype(np.float64) - np.asarray(expected).astype(np.float64))
+
+
+def assert_same_distribution(found, expected):
+    """Each column of two samples. Rounding keeps float noise from splitting values that are drawn often."""
+    for ours, theirs in zip(np.transpose(found), np.transpose(expected), strict=True):
+        assert stats.ks_2samp(np.round(ours, 3), np.round(theirs, 3), method="asymp").pvalue > 1e-3
+
+
+def assert_independent_of_the_batch(transform, axes):
+    """A sample gives the same alone, in an array and in a list among other sizes."""
+    images = noise((24, 3, 13, 18))
+    positions = np.arange(100, 124)
+    together = apply(transform, images, axes, positions=positions)
+    assert (together != images).any()
+    others = [noise((3, 1 + index, 30 - index)) for index in range(24)]
+    mixed = [image for pair in zip(others, images, strict=True) for image in pair]
+    listed = apply(transform, mixed, axes, positions=np.repeat(positions, 2))
+    for index, position in enumerate(positions):
+        np.testing.assert_array_equal(listed[2 * index + 1], together[index])
+        alone = apply(transform, others[index][None], axes, positions=[position])
+        np.testing.assert_array_equal(listed[2 * index], alone[0])

@@ -1,0 +1,174 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from batchwell.transforms.auto_augment import RandAugment, TrivialAugmentWide
+from tests.transforms.affine_color_support import (
+    LAYOUTS,
+    apply,
+    assert_independent_of_the_batch,
+    assert_same_distribution,
+    bind,
+    copies,
+    difference,
+    noise,
+)
+
+torch = pytest.importorskip("torch")
+v2 = pytest.importorskip("torchvision.transforms.v2")
+
+OPERATIONS = list(v2.TrivialAugmentWide._AUGMENTATION_SPACE)
+GEOMETRIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
+EXACT_IN_UINT8 = ("Identity", "TranslateX", "TranslateY", "Posterize", "Solarize", "Equalize")
+
+
+def picture(channels=3, dtype="uint8", size=(36, 44)):
+    """Channels with different, uneven histograms that do not span the range."""
+    image = 0.1 + noise((channels, *size), np.float32) ** 2 * np.array([0.9, 0.5, 0.7])[:channels, None, None]
+    return (image * 255 if dtype == "uint8" else image).astype(dtype)
+
+
+def draws_for(name, strength, sign, bins=31):
+    return [(OPERATIONS.index(name) + 0.5) / 14, (strength + 0.5) / bins, 0.5 + sign / 4]
+
+
+def torchvisions(policy, image, name, strength, sign):
+    """What `policy` gives when it draws this operation."""
+    magnitudes, signed = policy._AUGMENTATION_SPACE[name]
+    table = magnitudes(policy.num_magnitude_bins, *image.shape[1:])
+    magnitude = 0.0 if table is None else float(table[strength]) * (sign if signed else 1)
+    tensor = torch.from_numpy(image)
+    return policy._apply_image_or_video_transform(tensor, name, magnitude, policy.interpolation, policy._fill).numpy()
+
+
+def assert_close(found, expected, name, interpolation):
+    errors = difference(found, expected)
+    if interpolation == "nearest" and name.startswith(("Shear", "Rotate")):
+        # A position half-way between two pixels may take either.
+        assert (errors > 0).mean() < 0.01, name
+    elif found.dtype == np.uint8:
+        assert errors.max() <= (0 if name in EXACT_IN_UINT8 else 1), name
+        assert errors.mean() < 0.05, name
+    else:
+        assert errors.max() < 2e-5, name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "axes", "options"),
+    [
+        ("uint8", 3, "hwc", {"interpolation": "bilinear"}),
+        ("uint8", 3, "chw", {"fill": (9, 99, 199)}),
+        ("uint8", 1, "hw", {"interpolation": "bilinear", "fill": 128, "num_magnitude_bins": 5}),
+        ("float32", 3, "chw", {"interpolation": "bilinear", "fill": 0.5}),
+        ("float32", 3, "hwc", {"num_magnitude_bins": 10}),
+        ("float32", 1, "hwc", {"interpolation": "bilinear", "num_magnitude_bins": 5}),
+    ],
+)
+def test_every_trivial_operation_matches_torchvision_at_every_strength(dtype, channels, axes, options):
+    image, reference = picture(channels, dtype), v2.TrivialAugmentWide(**options)
+    bins = reference.num_magnitude_bins
+    cases = list(itertools.product(range(bins), (-1, 1)))
+    for name in OPERATIONS:
+        draws = [draws_for(name, *case, bins) for case in cases]
+        found = apply(TrivialAugmentWide(**options), copies(image, len(cases)), axes, draws=draws)
+        expected = np.stack([torchvisions(reference, image, name, *case) for case in cases])
+        assert_close(found, expected, name, reference.interpolation)
+
+
+@pytest.mark.parametrize("magnitude", [0, 4, 9, 15, 22, 30])
+def test_every_rand_augment_operation_matches_torchvision(magnitude):
+    options = {"num_ops": 1, "magnitude": magnitude, "interpolation": "bilinear"}
+    image, reference = picture(), v2.RandAugment(**options)
+    for name, sign in itertools.product(OPERATIONS, (-1, 1)):
+        found = apply(RandAugment(**options), image[None], "hwc", draws=[draws_for(name, 0, sign)])[0]
+        assert_close(found, torchvisions(reference, image, name, magnitude, sign), name, "bilinear")
+
+
+def test_rand_augment_applies_its_operations_in_turn():
+    image = expected = picture()
+    names = ["Solarize", "TranslateX", "Equalize"]
+    for name in names:
+        expected = torchvisions(v2.RandAugment(), expected, name, 9, 1)
+    draws = [draw for name in names for draw in draws_for(name, 0, 1)]
+    np.testing.assert_array_equal(apply(RandAugment(3), image[None], "hwc", draws=[draws])[0], expected)
+    np.testing.assert_array_equal(apply(RandAugment(0), image[None])[0], image)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize("size", [(1, 1), (2, 7), (7, 2), (3, 3), (20, 20)])
+def test_tiny_and_flat_images_match_torchvision(size, dtype):
+    reference = v2.TrivialAugmentWide(interpolation="bilinear")
+    for image in (picture(3, dtype, size), np.tile(picture(3, dtype, (1, 1)), size)):
+        draws = [draws_for(name, 7, 1) for name in OPERATIONS]
+        found = apply(TrivialAugmentWide(interpolation="bilinear"), copies(image, 14), "hwc", draws=draws)
+        expected = np.stack([torchvisions(reference, image, name, 7, 1) for name in OPERATIONS])
+        assert difference(found, expected).max() <= (1 if dtype == "uint8" else 2e-5)
+
+
+def test_equalize_puts_floats_out_of_range_in_the_end_levels():
+    image = picture(1, "float32")
+    wild, tame = image.copy(), image.copy()
+    wild[0, 0, :5], tame[0, 0, :5] = (np.nan, -np.inf, -3, np.inf, 1e30), (0, 0, 0, 1, 1)
+    found = apply(TrivialAugmentWide(), np.stack([wild, tame]), draws=[draws_for("Equalize", 0, 1)] * 2)
+    np.testing.assert_array_equal(found[0], found[1])
+
+
+@pytest.mark.parametrize("name", ["TrivialAugmentWide", "RandAugment"])
+def test_draws_follow_torchvision(name):
+    image = picture(size=(24, 40))
+
+    def figures(images):
+        images = images.astype(np.float64)
+        halves = [images[:, :, :12], images[:, :, :, :20]]
+        parts = [images, np.abs(images - image), images == 0, np.abs(np.diff(images, axis=1)), *halves]
+        return np.round(np.stack([part.mean(axis=(1, 2, 3)) for part in parts], axis=1), 1)
+
+    torch.manual_seed(0)
+    reference = getattr(v2, name)()
+    expected = np.stack([reference(torch.from_numpy(image)) for _ in range(2000)])
+    transform = TrivialAugmentWide() if name == "TrivialAugmentWide" else RandAugment()
+    assert_same_distribution(figures(apply(transform, copies(image, 4000))), figures(expected))
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int64"])
+def test_a_mask_gets_the_geometry_only_unblended_and_filled_with_zero(dtype):
+    labels = copies(picture(1), 14 * 3)
+    names = OPERATIONS * 3
+    draws = [draws_for(name, index % 30 + 1, (-1) ** index) for index, name in enumerate(names)]
+    images = apply(TrivialAugmentWide(), labels, draws=draws)
+    transform = TrivialAugmentWide(interpolation="bilinear", fill=(1, 2, 3))
+    masks = apply(transform, labels.astype(dtype), "hw", kind="mask", draws=draws)
+    for name, image, mask in zip(names, images, masks, strict=True):
+        np.testing.assert_array_equal(mask, image if name in GEOMETRIC else labels[0])
+
+
+def test_a_mask_stays_aligned_through_several_operations():
+    # At this strength the other colour operations keep dark pixels below 100, and light ones above.
+    names = np.random.default_rng(0).choice([name for name in OPERATIONS if name != "Solarize"], (200, 3))
+    draws = [[draw for name in row for draw in draws_for(name, 0, 1)] for row in names]
+    pattern = noise((1, 30, 30), bool)
+    images = apply(RandAugment(3, 3), copies(pattern.astype(np.uint8) * 200, 200), draws=draws)
+    masks = apply(RandAugment(3, 3), copies(pattern, 200), kind="mask", draws=draws)
+    assert (masks != pattern).any()
+    np.testing.assert_array_equal(images > 100, masks)
+
+
+@pytest.mark.parametrize("axes", LAYOUTS)
+@pytest.mark.parametrize("transform", [TrivialAugmentWide(interpolation="bilinear"), RandAugment(4)], ids=repr)
+def test_a_sample_does_not_depend_on_its_batch(transform, axes):
+    assert_independent_of_the_batch(transform, axes)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("num_ops", -1), ("magnitude", 31), ("num_magnitude_bins", 1), ("interpolation", "bicubic")]
+)
+def test_bad_arguments_are_named(name, value):
+    with pytest.raises(ValueError, match=name):
+        RandAugment(**{name: value})
+
+
+@pytest.mark.parametrize(("dtype", "channels", "message"), [("int16", 3, "ToFloat"), ("uint8", 2, "1 or 3 channels")])
+def test_fields_without_such_colors_are_refused(dtype, channels, message):
+    with pytest.raises(ValueError, match=message):
+        bind(TrivialAugmentWide(), dtype, (channels, 8, 8), "chw")
