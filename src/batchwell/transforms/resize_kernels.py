@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.storage.images.vectors import lanes, load, multiply_add, store, transpose, width
+from batchwell.storage.images.vectors import lanes, load, multiply_add, store, transpose
 from batchwell.storage.jit import brief_kernel, inline, kernel
 from batchwell.storage.types import Array, Bytes, Rows
 
@@ -92,7 +92,9 @@ def _weigh(job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps:
     start = (job[START] + pad) / factor
     low, high = int(start), (job[START] + pad + job[LENGTH] + factor - 1) // factor
     scale = job[LENGTH] / factor / job[RESIZED]
-    stretch = max(scale, 1.0) if antialias else 1.0
+    # The decoder's scaling has blurred the image already, by as much as this takes off the filter's variance.
+    blurred = 0.5 if factor > 1 else 0.0
+    stretch = math.sqrt(max(scale * scale - blurred, 1.0)) if antialias else 1.0
     reach, squeeze = stretch * (2.0 if cubic else 1.0), 1.0 / stretch
     lowest, highest = high, low
     for place in range(len(taps)):
@@ -121,10 +123,29 @@ def _weigh(job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps:
 
 @inline
 def _blend(source: Array, at: int, stride: int, count: int, weights: Array, place: int, zeros: Any) -> Any:
-    total = zeros
-    for tap in range(count):
-        total = multiply_add(load(source, at + tap * stride, zeros), weights[np.uint64(place), tap], total)
-    return total
+    # Written so that LLVM cannot count the passes, as unrolling costs more than it saves with so few.
+    total, stop, tap = zeros, at + count * stride, np.uint64(0)
+    while True:
+        total = multiply_add(load(source, at, zeros), weights[np.uint64(place), tap], total)
+        at, tap = at + stride, tap + np.uint64(1)
+        if at == stop:
+            return total
+
+
+@inline
+def _blend_colours(scratch: Array, at: int, to: int, count: int, weights: Array, place: int, zeros: Any) -> None:
+    """`_blend` for three channels at once, which share their weights."""
+    red = green = blue = zeros
+    stop, tap = at + count * 3 * _GROUP, np.uint64(0)
+    while at != stop:
+        weight = weights[np.uint64(place), tap]
+        red = multiply_add(load(scratch, at, zeros), weight, red)
+        green = multiply_add(load(scratch, at + _GROUP, zeros), weight, green)
+        blue = multiply_add(load(scratch, at + 2 * _GROUP, zeros), weight, blue)
+        at, tap = at + 3 * _GROUP, tap + np.uint64(1)
+    store(scratch, to, red)
+    store(scratch, to + _GROUP, green)
+    store(scratch, to + 2 * _GROUP, blue)
 
 
 @inline
@@ -163,7 +184,7 @@ def resample(
     # Three parts of it, each on a vector's boundary.
     rows = -np.int64(scratch.ctypes.data) // scratch.itemsize % _GROUP
     columns, blended = rows + _GROUP * pitch, rows + 2 * _GROUP * pitch
-    one, narrow, colour, wide = lanes(zero, 1), lanes(zero, _GROUP), lanes(zero, 24), lanes(zero, _WIDE)
+    one, narrow, wide = lanes(zero, 1), lanes(zero, _GROUP), lanes(zero, _WIDE)
 
     for index in range(len(out)):
         _weigh(jobs[index, 0], factor, top, cubic, antialias, down, down_weights)
@@ -187,13 +208,10 @@ def resample(
                     transpose(scratch, rows + x, pitch, scratch, columns + x * _GROUP, _GROUP)
                 step = channels * _GROUP
                 for place in range(len(across)):
-                    at, to, taps = (
-                        columns + (across[place, 0] - lowest) * step,
-                        blended + place * step,
-                        across[place, 1],
-                    )
-                    if step == width(colour):
-                        store(scratch, to, _blend(scratch, at, step, taps, across_weights, place, colour))
+                    at, taps = columns + (across[place, 0] - lowest) * step, across[place, 1]
+                    to = blended + place * step
+                    if channels == 3:
+                        _blend_colours(scratch, at, to, taps, across_weights, place, narrow)
                     else:
                         for x in range(0, step, _GROUP):
                             store(scratch, to + x, _blend(scratch, at + x, step, taps, across_weights, place, narrow))

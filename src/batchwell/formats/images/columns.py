@@ -53,7 +53,7 @@ def _options(request: Request) -> Decoding:
 
 def _files_of(values: Values) -> list[Bytes]:
     if isinstance(values, np.ndarray):
-        return list(as_bytes(values).reshape(len(values), -1))
+        return list(as_bytes(values).reshape(len(values), values.nbytes // len(values)))
     return [sample if sample.dtype is UINT8 and sample.ndim == 1 else as_bytes(sample) for sample in values]
 
 

@@ -21,6 +21,7 @@ from PIL import (
     WebPImagePlugin,
 )
 
+from batchwell.storage.images import jpeg
 from batchwell.storage.images.decoding import BadImageError, Decoding, damaged
 from batchwell.storage.images.orientation import upright
 from batchwell.storage.images.signatures import FORMATS, format_of
@@ -91,7 +92,8 @@ def _opened(data: Bytes, decoding: Decoding) -> Iterator[ImageFile.ImageFile]:
             _check_png_chunks(data.data)
         with _READERS[kind](io.BytesIO(data.data)) as image:
             decoding.check_pixels(image.height, image.width)
-            if kind != "PNG":
+            # These two are known to be whole by now, and read in ways of their own.
+            if kind not in ("PNG", "WebP"):
                 _refuse_short_reads(image)
             yield image
     except BadImageError:
@@ -159,6 +161,8 @@ def decode(data: Bytes, decoding: Decoding) -> Array:
     with _opened(data, decoding) as image:
         if not decoding.convert and (deep := _deep_colour(image, data)) is not None:
             return deep
+        if image.format == "JPEG":
+            jpeg.check(data, image.mode == "CMYK")
         image.load()
         pixels = np.asarray(_converted(image, decoding.channels) if decoding.convert else image)
         return np.minimum(pixels.view(np.uint8), 1) if pixels.dtype == bool else pixels

@@ -108,7 +108,8 @@ class EncodedImage(Encoded):
         if pixels.ndim != len(decoding.shape) and pixels.shape[2:] in ((), (1,)):
             pixels = pixels[..., None] if pixels.ndim == 2 else pixels[..., 0]
         channels = pixels.shape[2] if pixels.ndim == 3 else 1
-        if pixels.dtype.type is not decoding.dtype.type or decoding.channels not in (None, channels):
+        same_type = pixels.dtype == decoding.dtype or pixels.dtype.newbyteorder() == decoding.dtype
+        if not same_type or decoding.channels not in (None, channels):
             raise BadImageError(
                 f"the image has {channels} channel(s) of {pixels.dtype.name}, but the field has {decoding.channels} of "
                 f"{decoding.dtype}. Images and masks that are read unchanged must all be alike: save them so, or open "

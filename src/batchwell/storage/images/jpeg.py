@@ -46,20 +46,27 @@ def plain_frame(data: Bytes) -> Frame | None:
     return None
 
 
-def decode(data: Bytes, frame: Frame, channels: int, shrink: int) -> Array | None:
-    """Decode to 1 or 3 channels, `shrink` (1, 2, 4 or 8) times smaller. None leaves the image to Pillow."""
+def _decode(data: Bytes, colours: str, least_height: int, least_width: int, buffer: Bytes | None) -> Array | None:
     import simplejpeg
 
-    height, width = -(-frame.height // shrink), -(-frame.width // shrink)
-    least = (height, width) if shrink > 1 else (0, 0)
-    # Given a buffer, the decoder cannot allocate more than the header that was checked asks for.
-    buffer = np.empty(height * width * channels, np.uint8)
     try:
-        pixels: Array = simplejpeg.decode_jpeg(
-            data, "RGB" if channels == 3 else "GRAY", False, False, *least, buffer=buffer
-        )
+        pixels: Array = simplejpeg.decode_jpeg(data, colours, False, False, least_height, least_width, 1, buffer)
     except ValueError as error:
         if any(words in str(error).lower() for words in _PIXELS_LOST):
             raise damaged("JPEG", error) from None
         return None
-    return pixels if pixels.shape == (height, width, channels) else None
+    return pixels
+
+
+def decode(data: Bytes, frame: Frame, channels: int, shrink: int) -> Array | None:
+    """Decode to 1 or 3 channels, `shrink` (1, 2, 4 or 8) times smaller. None leaves the image to Pillow."""
+    height, width = -(-frame.height // shrink), -(-frame.width // shrink)
+    least = (height, width) if shrink > 1 else (0, 0)
+    # Given a buffer, the decoder cannot allocate more than the header that was checked asks for.
+    pixels = _decode(data, "RGB" if channels == 3 else "GRAY", *least, np.empty(height * width * channels, np.uint8))
+    return pixels if pixels is not None and pixels.shape == (height, width, channels) else None
+
+
+def check(data: Bytes, cmyk: bool) -> None:
+    """Raise if pixels are lost, which Pillow passes over in silence. Decodes at the smallest scale."""
+    _decode(data, "CMYK" if cmyk else "GRAY", 1, 1, None)

@@ -83,7 +83,7 @@ def _convert(context: Any, builder: Any, vector: Any, source: Any, target: Any) 
 
 
 def _lanes(_: Any, scalar: Any, count: Any) -> Any:
-    """`lanes(scalar, count)`: a vector with `scalar` in each lane. `count` is a constant."""
+    """`lanes(scalar, count)`: a vector with `scalar` in each lane. `count` is a constant power of 2."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
@@ -91,15 +91,6 @@ def _lanes(_: Any, scalar: Any, count: Any) -> Any:
         return _splat(builder, arguments[0], count.literal_value)
 
     return Vector(scalar, count.literal_value)(scalar, count), emit
-
-
-def _width(_: Any, vector: Any) -> Any:
-    """`width(vector)`: its number of lanes."""
-
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return context.get_constant(types.intp, vector.count)
-
-    return types.intp(vector), emit
 
 
 def _load(_: Any, array: Any, index: Any, like: Any) -> Any:
@@ -154,7 +145,6 @@ def _transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, to: An
 
 
 lanes = intrinsic(prefer_literal=True)(_lanes)
-width = intrinsic(_width)
 load = intrinsic(_load)
 store = intrinsic(_store)
 multiply_add = intrinsic(_multiply_add)

@@ -1,0 +1,74 @@
+"""Makes image files, and columns of them."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+from PIL import Image
+
+from batchwell.dataset.field import Field
+from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.values import read_decoded
+from batchwell.formats.images.columns import image_column
+from batchwell.formats.request import Request
+from batchwell.storage.context import ReadContext
+
+
+def noise(*shape, seed=0, dtype=np.uint8):
+    return np.random.default_rng(seed).integers(np.iinfo(dtype).max, size=shape, dtype=dtype, endpoint=True)
+
+
+def picture(height, width, seed=0):
+    """Smooth, as photographs are."""
+    coarse = noise(height // 24 + 2, width // 24 + 2, 3, seed=seed)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encode(image, kind, **options):
+    buffer = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def pillow(data, mode=None):
+    image = Image.open(io.BytesIO(data))
+    image.load()
+    image.info.pop("transparency", None)
+    return np.asarray(image.convert(mode) if mode else image)
+
+
+def bytes_column(files):
+    return MemoryColumn([np.frombuffer(data, np.uint8) for data in files], Field(np.dtype(np.uint8), (None,)))
+
+
+def column_of(files, kind=None, field=None, **options):
+    request = Request(options=options, kinds={"x": kind} if kind else {})
+    return image_column(bytes_column(files), request, "x", field=field)
+
+
+def read_all(column, context=None):
+    return read_decoded(column, np.arange(len(column)), context or ReadContext())
+
+
+def decode(data, **arguments):
+    return read_all(column_of([data], **arguments))[0]
+
+
+def chunk(name, body=b""):
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def png_of(rows, height, width, channels, depth=8, piece=1 << 30, extra=b"", colour=None):
+    """A PNG of rows that are already filtered, each after its filter's number."""
+    colour = {1: 0, 2: 4, 3: 2, 4: 6}[channels] if colour is None else colour
+    stream = zlib.compress(bytes(rows))
+    body = b"".join(chunk(b"IDAT", stream[at : at + piece]) for at in range(0, len(stream), piece))
+    header = chunk(b"IHDR", struct.pack(">IIBBxxx", width, height, depth, colour))
+    return b"\x89PNG\r\n\x1a\n" + header + extra + body + chunk(b"IEND")
+
+
+def random_png(height, width, channels, seed=0, filters=range(5), **options):
+    rows = noise(height, width * channels + 1, seed=seed)
+    rows[:, 0] = np.random.default_rng(seed).choice(filters, height)
+    return png_of(rows, height, width, channels, **options)

@@ -1,0 +1,286 @@
+import io
+import pickle
+import struct
+
+import imagecodecs
+import numpy as np
+import pytest
+from PIL import Image, ImageFile, ImageOps
+
+from batchwell.dataset.field import Field
+from batchwell.dataset.memory import MemoryColumn
+from batchwell.errors import DataError
+from batchwell.formats.images.columns import image_column, images_if_encoded
+from batchwell.formats.request import Request
+from batchwell.storage.context import ReadContext
+from tests.storage.images.support import (
+    bytes_column,
+    column_of,
+    decode,
+    encode,
+    noise,
+    picture,
+    pillow,
+    png_of,
+    random_png,
+    read_all,
+)
+from tests.support import assert_same, corpus_files, run_python
+
+UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
+PHOTO = picture(37, 53)
+FILES = {
+    "jpeg": encode(PHOTO, "JPEG"),
+    "jpeg 4:4:4": encode(PHOTO, "JPEG", subsampling=0),
+    "jpeg 4:2:2": encode(PHOTO, "JPEG", subsampling=1),
+    "jpeg of rgb": encode(PHOTO, "JPEG", keep_rgb=True),
+    "jpeg grey": encode(PHOTO.convert("L"), "JPEG"),
+    "jpeg cmyk": encode(PHOTO.convert("CMYK"), "JPEG"),
+    "jpeg progressive": encode(PHOTO, "JPEG", progressive=True),
+    "jpeg of one pixel": encode(PHOTO.resize((1, 1)), "JPEG"),
+    "jpeg with stray bytes": encode(PHOTO, "JPEG").replace(b"\xff\xda", b"\0\0\xff\xda"),
+    "jpeg with two frames": encode(PHOTO, "MPO", save_all=True, append_images=[picture(37, 53, 1)]),
+    "png": encode(PHOTO, "PNG"),
+    "png grey": encode(PHOTO.convert("L"), "PNG"),
+    "png alpha": encode(noise(9, 7, 4), "PNG"),
+    "png grey alpha": encode(noise(9, 7, 2), "PNG"),
+    "png palette": encode(PHOTO.quantize(200), "PNG", transparency=bytes(range(200))),
+    "png small palette": encode(PHOTO.quantize(4), "PNG"),
+    "png one bit": encode(PHOTO.convert("1"), "PNG"),
+    "png animated": encode(PHOTO, "PNG", save_all=True, append_images=[picture(37, 53, 1)]),
+    "webp": encode(PHOTO, "WEBP"),
+    "webp lossless": encode(noise(9, 7, 4), "WEBP", lossless=True),
+    "bmp": encode(PHOTO, "BMP"),
+    "tiff": encode(PHOTO, "TIFF"),
+    "tiff lzw": encode(PHOTO, "TIFF", compression="tiff_lzw"),
+    "gif": encode(PHOTO, "GIF"),
+}
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_batch_of_every_format_matches_pillow(mode):
+    context = ReadContext()
+    images = read_all(column_of(FILES.values(), mode=mode), context)
+    assert_same(images, [pillow(data, mode) for data in FILES.values()])
+    assert all(image.flags.carray for image in images)
+    assert context.bytes_decoded == sum(image.nbytes for image in images)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_unchanged_gives_what_is_stored(name):
+    expected = pillow(FILES[name]).astype(np.uint8)
+    for arguments in ({"mode": "unchanged"}, {"kind": "mask", "mode": "RGB"}):
+        column = column_of([FILES[name]], **arguments)
+        assert (column.field.dtype, column.field.shape) == (UINT8, (None, None, *expected.shape[2:]))
+        assert_same(read_all(column), [expected])
+
+
+@pytest.mark.parametrize("path", corpus_files("images"), ids=lambda path: path.name)
+def test_the_corpus_matches_pillow(path):
+    data = path.read_bytes()
+    stored = pillow(data)
+    for mode in ("RGB", "L"):
+        expected = pillow(encode((stored >> 8).astype(np.uint8), "BMP") if stored.itemsize == 2 else data, mode)
+        assert_same(decode(data, mode=mode), expected)
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    assert decode(data, exif=True).shape == (upright.height, upright.width, 3)
+
+
+@pytest.mark.parametrize("channels", [(), (3,), (4,)])
+@pytest.mark.parametrize("write", [imagecodecs.png_encode, imagecodecs.tiff_encode])
+def test_16_bits_are_scaled_or_kept(write, channels):
+    values = np.resize(np.array([0, 255, 256, 40000, 65535], np.uint16), (6, 7, *channels))
+    data = bytes(write(values, **({"photometric": "rgb"} if channels and write is imagecodecs.tiff_encode else {})))
+    assert_same(decode(data, mode="unchanged"), values)
+    high = (values >> 8).astype(np.uint8)
+    assert_same(decode(data), high[..., :3] if channels else np.stack([high] * 3, -1))
+
+
+def test_big_endian_and_float_tiffs():
+    values = noise(4, 5, dtype=np.uint16)
+    big = encode(Image.frombytes("I;16B", (5, 4), values.astype(">u2").tobytes()), "TIFF")
+    assert_same(decode(big, mode="unchanged"), values)
+    floats = encode(values.astype(np.float32), "TIFF")
+    assert_same(decode(floats, mode="unchanged"), values.astype(np.float32))
+    with pytest.raises(DataError, match="mode='unchanged'"):
+        decode(floats)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_exif_decides_pixels_and_size_alike(kind, orientation):
+    tags = Image.Exif()
+    tags[274] = orientation
+    data = encode(PHOTO, kind, exif=tags)
+    for exif, expected in ((False, pillow(data)), (True, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))):
+        column = column_of([data], exif=exif)
+        assert_same(read_all(column), [np.asarray(expected)])
+        assert column.read(np.arange(1), ReadContext())[0].size() == np.shape(expected)[:2]
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+@pytest.mark.parametrize("name", sorted(set(FILES) - {"jpeg with two frames", "tiff lzw"}))
+def test_half_a_file_is_an_error_whatever_pillow_is_set_to(name, lenient, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
+    data = FILES[name]
+    with pytest.raises(DataError, match=r"row 1: .*truncated or damaged"):
+        read_all(column_of([data, data[: len(data) * 3 // 4]]))
+
+
+@pytest.mark.parametrize("ending", [b"\0" * 5000, b"\xff\xd9"], ids=["zeros", "end marker"])
+@pytest.mark.parametrize("name", ["jpeg", "jpeg cmyk"])
+def test_a_cut_jpeg_is_an_error_even_when_padded_or_closed(name, ending):
+    with pytest.raises(DataError, match="truncated or damaged"):
+        decode(FILES[name][:-200] + ending)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [(b"", "is empty"), (b"<html><body>404", "<html>"), (encode(PHOTO, "EPS"), "%!PS"), (encode(PHOTO, "PPM"), "P6")],
+    ids=["empty", "html", "eps", "ppm"],
+)
+def test_other_content_reaches_no_decoder(data, words):
+    with pytest.raises(DataError, match=f"row 0: not an image.*{words}"):
+        decode(data)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_pixel_limit_is_exact(name):
+    height, width = decode(FILES[name]).shape[:2]
+    assert decode(FILES[name], max_pixels=height * width).shape == (height, width, 3)
+    if height * width > 1:
+        with pytest.raises(DataError, match=f"max_pixels={height * width}"):
+            decode(FILES[name], max_pixels=height * width - 1)
+
+
+def test_huge_images_are_refused_within_a_memory_cap(tmp_path):
+    pytest.importorskip("resource")
+    jpeg, bmp, gif = FILES["jpeg"], FILES["bmp"], FILES["gif"]
+    frame = jpeg.index(b"\xff\xc0") + 5
+    webp = encode(noise(9, 7, 4), "WEBP")
+    tiff = FILES["tiff"]
+    for tag, size in ((256, 53), (257, 37)):
+        tiff = tiff.replace(struct.pack("<HHII", tag, 4, 1, size), struct.pack("<HHII", tag, 4, 1, 60000))
+    files = [
+        jpeg[:frame] + struct.pack(">HH", 60000, 60000) + jpeg[frame + 4 :],
+        png_of(b"", 60000, 60000, 3),
+        png_of(b"", 60000, 60000, 3, depth=16),
+        bmp[:18] + struct.pack("<II", 60000, 60000) + bmp[26:],
+        gif[:6] + struct.pack("<HH", 60000, 60000) + gif[10:],
+        webp[:24] + (59999).to_bytes(3, "little") * 2 + webp[30:],
+        tiff,
+    ]
+    (tmp_path / "files").write_bytes(pickle.dumps(files))
+    code = """
+        import pickle, resource, sys
+        from pathlib import Path
+        from PIL import Image
+        from batchwell import DataError
+        from tests.storage.images.support import decode
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        limit = Image.MAX_IMAGE_PIXELS
+        for data in pickle.loads(Path(sys.argv[1]).read_bytes()):
+            for mode in ("RGB", "unchanged"):
+                try:
+                    decode(data, mode=mode)
+                except DataError as error:
+                    print(error)
+        assert Image.MAX_IMAGE_PIXELS == limit
+    """
+    printed = run_python(code, tmp_path / "files")
+    assert printed.count("60,000 x 60,000 pixels, over the limit of 100,000,000") == 2 * len(files)
+
+
+def test_unchanged_images_must_be_alike():
+    column = column_of([b"", FILES["png grey"], FILES["png"]], kind="mask")
+    assert column.field == Field(UINT8, (None, None), "hw", "mask")
+    with pytest.raises(DataError, match=r"row 2: .*3 channel"):
+        column.read(np.array([2]), ReadContext())[0].decode()
+
+
+@pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (3, "RGB"), (4, "RGBA")])
+@pytest.mark.parametrize("size", [(37, 53), (None, 53), (None, None)])
+def test_a_declared_field_gets_its_shape(size, channels, mode):
+    files = [FILES[name] for name in ("png", "png grey", "jpeg", "jpeg grey", "webp")]
+    column = column_of(files, field=Field(UINT8, (*size, channels)))
+    images = read_all(column)
+    assert column.field == Field(UINT8, (*size, channels), "hwc", "image")
+    assert isinstance(images, list if None in size else np.ndarray)
+    assert_same(list(images), [pillow(data, mode).reshape(37, 53, channels) for data in files])
+
+
+def test_what_does_not_fit_a_declaration_is_an_error():
+    deep = noise(4, 5, 1, dtype=np.uint16)
+    assert_same(decode(encode(deep[..., 0], "PNG"), field=Field(UINT16, (4, 5, 1))), deep)
+    with pytest.raises(DataError, match=r"row 1: .*37 high and 53 wide.*\(4, 5, 3\)"):
+        read_all(column_of([random_png(4, 5, 3), FILES["png"]], field=Field(UINT8, (4, 5, 3))))
+    with pytest.raises(DataError, match="uint8, but the field has 3 of uint16"):
+        decode(FILES["png"], field=Field(UINT16, (None, None, 3)))
+
+
+def test_a_mode_overrides_the_declared_channels():
+    images = read_all(column_of([FILES["png grey"]], field=Field(UINT8, (37, 53, 1)), mode="RGB"))
+    assert_same(images, pillow(FILES["png grey"], "RGB")[None])
+
+
+def stored_forms(files):
+    longest = max(map(len, files)) + 3
+    padded = np.array([list(data.ljust(longest, b"\0")) for data in files], np.uint8)
+    opaque = padded.view(f"V{longest}")[:, 0]
+    return (
+        bytes_column(files),
+        MemoryColumn(padded, Field(UINT8, (longest,))),
+        MemoryColumn(opaque, Field(opaque.dtype, ())),
+    )
+
+
+def test_images_are_recognised_in_every_form_of_bytes():
+    files = [FILES[name] for name in ("jpeg", "jpeg cmyk", "png", "png palette", "webp", "bmp", "gif", "tiff")]
+    for stored in stored_forms(files):
+        assert_same(read_all(images_if_encoded(stored, Request(), "x")), [pillow(data, "RGB") for data in files])
+        assert images_if_encoded(stored, Request(options={"decode": False}), "x") is stored
+
+
+@pytest.mark.parametrize("start", [b"BM", b"\xff\xd8", b"\xff\xd8\xff\xe0", b"\xff\xd8\xff\xfe", b"II*\0", b""])
+def test_raw_rows_are_not_taken_for_images(start):
+    for stored in stored_forms([start + noise(784, seed=seed).tobytes() for seed in range(4)]):
+        assert images_if_encoded(stored, Request(), "x") is stored
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"mode": "rgb"}, ValueError),
+        ({"jpeg": True}, ValueError),
+        ({"exif": "no"}, TypeError),
+        ({"decode": 0}, TypeError),
+        ({"max_pixels": 0}, ValueError),
+        ({"max_pixels": "1e9"}, TypeError),
+    ],
+)
+def test_bad_options_are_named(options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        column_of([], **options)
+
+
+def test_options_are_part_of_the_cache_key_and_decode_false_gives_the_bytes():
+    options = [{}, {"mode": "L"}, {"exif": True}, {"jpeg": "fast"}, {"mode": "unchanged"}, {"decode": False}]
+    assert len({column_of([FILES["png"]], **some).cache_key() for some in options}) == len(options)
+    base = bytes_column([FILES["png"]])
+    assert image_column(base, Request(options={"decode": False}), "x") is base
+
+
+def test_a_sample_pickles_without_its_column():
+    column = column_of([FILES["bmp"]] * 50 + [FILES["png"], b"junk"])
+    good, bad = map(pickle.dumps, column.read(np.array([50, 51]), ReadContext()))
+    assert len(good) < len(FILES["png"]) + 1000
+    assert_same(pickle.loads(good).decode(), np.asarray(PHOTO))
+    with pytest.raises(DataError, match="row 51"):
+        pickle.loads(bad).decode()
+
+
+@pytest.mark.parametrize("size", [(128, 128), (None, None)])
+def test_threads_give_the_same_batch(size):
+    files = [encode(noise(128, 128, 3, seed=seed), ("PNG", "BMP")[seed % 2]) for seed in range(12)]
+    images = read_all(column_of(files, field=Field(UINT8, (*size, 3))), ReadContext(threads=3))
+    assert_same(list(images), [pillow(data) for data in files])
