@@ -51,5 +51,8 @@ class ContiguousColumn(Column):
     def paths(self) -> list[str]:
         return [self._file.path]
 
+    def locate(self, row: int) -> str:
+        return f"{self._file.path}, {self._name}, row {row}"
+
     def close(self) -> None:
         self._file.close()

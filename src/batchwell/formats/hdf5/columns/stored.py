@@ -1,0 +1,143 @@
+"""Chooses how an array's elements are read: directly where everything about it is understood, else through h5py."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import h5py
+import numpy as np
+
+from batchwell.dataset.column import Column, Storage
+from batchwell.formats.contiguous import ContiguousColumn
+from batchwell.formats.hdf5.columns.chunked import ChunkedColumn
+from batchwell.formats.hdf5.columns.fallback import FallbackColumn
+from batchwell.formats.hdf5.columns.place import Place
+from batchwell.storage.files import SourceFile
+from batchwell.storage.hdf5.checks import Check
+from batchwell.storage.hdf5.chunk_index import (
+    KEY,
+    OFFSET,
+    SIZE,
+    StepAside,
+    chunk_table,
+    corner_of,
+    first_unwritten,
+    grid_of,
+    steps_of,
+)
+from batchwell.storage.hdf5.elements import Element, Kind
+from batchwell.storage.hdf5.filters import filters_of
+from batchwell.storage.hdf5.library import library_dtype, read_box
+from batchwell.storage.hdf5.limits import check_chunk_size, check_row_size
+from batchwell.storage.types import Array
+
+_LAYOUTS = {
+    h5py.h5d.COMPACT: "compact",
+    h5py.h5d.CONTIGUOUS: "contiguous",
+    h5py.h5d.CHUNKED: "chunked",
+    h5py.h5d.VIRTUAL: "virtual",
+}
+_NOT_DIRECT = {
+    "compact": "it is compact: stored within the file's metadata",
+    "virtual": "it is virtual: made of other arrays",
+    "external": "it is external: stored in other files",
+}
+NOT_ON_DISK = "the h5py.File is in memory or open for writing"
+
+
+def storage_of(creation: h5py.h5p.PropDCID) -> Storage:
+    layout = "external" if creation.get_external_count() else _LAYOUTS[creation.get_layout()]
+    chunks = creation.get_chunk() if layout == "chunked" else None
+    return Storage(layout, chunks, tuple(one.name for one in filters_of(creation)), _NOT_DIRECT.get(layout))
+
+
+def stored_column(place: Place, array: h5py.h5d.DatasetID, element: Element, fallback: str | None = None) -> Column:
+    """A variable-length element comes as a heap reference or, through h5py, as an object. `fallback` forces h5py."""
+    creation = array.get_create_plist()
+    storage = storage_of(creation)
+    sample = [size for axis, size in enumerate(array.shape) if axis != place.row_axis]
+    check_row_size(place.where, math.prod(sample) * library_dtype(element).itemsize)
+    try:
+        if place.file.raw is None:
+            raise StepAside(NOT_ON_DISK)
+        if element.stored is None:
+            raise StepAside("HDF5 must convert its type")
+        if storage.fallback or fallback:
+            raise StepAside(storage.fallback or fallback)
+        direct = _Direct(place, place.file.raw, array, creation, element, element.stored, storage)
+        return direct.contiguous() if storage.chunks is None else direct.chunked(storage.chunks)
+    except StepAside as reason:
+        return FallbackColumn(place, array, element, dataclasses.replace(storage, fallback=str(reason)))
+
+
+def _is_empty(values: Array, element: Element) -> bool:
+    """Whether what h5py gave is what all-zero bytes stand for."""
+    if element.kind is Kind.COMPOUND:
+        return all(_is_empty(values[name], member) for name, member in element.members.items())
+    if element.on_heap:
+        return all(item is None or len(item) == 0 for item in values.flat)
+    return not any(values.tobytes())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Direct:
+    place: Place
+    raw: SourceFile
+    array: h5py.h5d.DatasetID
+    creation: h5py.h5p.PropDCID
+    element: Element
+    dtype: np.dtype[Any]
+    storage: Storage
+
+    def _check(self) -> Check:
+        return Check(self.raw, self.array, self.element, self.dtype)
+
+    def _fill(self, corner: tuple[int, ...]) -> bytes:
+        """Asks h5py for an unwritten element, since that is not always the declared fill value."""
+        value = read_box(self.array, self.element, corner, [1] * len(corner))
+        if not self.element.on_heap:
+            return value.tobytes()
+        if not _is_empty(value, self.element):
+            raise StepAside("its unwritten parts have a variable-length fill value")
+        return bytes(self.dtype.itemsize)
+
+    def contiguous(self) -> Column:
+        shape, axis, dtype = self.array.shape, self.place.row_axis, self.dtype
+        size, written = math.prod(shape) * dtype.itemsize, self.array.get_storage_size()
+        if size == 0:
+            empty = (shape[axis], *shape[:axis], *shape[axis + 1 :], *dtype.shape)
+            return ContiguousColumn(self.raw, self.place.name, 0, empty, dtype.base)
+        if written == 0:
+            # The offset means nothing then: behind a user block it is not even None.
+            chunks = tuple(1 if other == axis else length for other, length in enumerate(shape))
+            nothing, fill = np.empty((0, 4), np.int64), self._fill((0,) * len(shape))
+            return ChunkedColumn(self.place, shape, dtype, chunks, nothing, (), fill, self.storage)
+        offset = self.array.get_offset()
+        if offset is None or written != size:
+            raise StepAside("its stored size does not match its shape and type")
+        self._check().contiguous(offset)
+        # Made in either case, because it checks that the array lies within the file.
+        by_first_axis = ContiguousColumn(self.raw, self.place.name, offset, shape + dtype.shape, dtype.base)
+        if axis == 0:
+            return by_first_axis
+        # Each position on the earlier axes starts a stretch that has a piece of every row: in effect, a chunk.
+        table = np.zeros((math.prod(shape[:axis]), 4), np.int64)
+        table[:, KEY], table[:, SIZE] = np.arange(len(table)), size // len(table)
+        table[:, OFFSET] = offset + table[:, KEY] * table[:, SIZE]
+        return ChunkedColumn(self.place, shape, dtype, (1,) * axis + shape[axis:], table, (), None, self.storage)
+
+    def chunked(self, chunks: tuple[int, ...]) -> Column:
+        shape, axis, filters = self.array.shape, self.place.row_axis, filters_of(self.creation)
+        if len(chunks) != len(shape) or 0 in chunks:
+            raise StepAside("its chunks do not match its shape")
+        if filters:
+            check_chunk_size(self.place.where, math.prod(chunks) * self.dtype.itemsize)
+        steps = steps_of(filters)
+        table = chunk_table(self.array, self.creation, self.dtype.itemsize, axis)
+        if len(table):
+            self._check().chunked(table, chunks, filters, axis)
+        complete = len(table) == math.prod(grid_of(shape, chunks))
+        fill = None if complete else self._fill(corner_of(first_unwritten(table), shape, chunks, axis))
+        return ChunkedColumn(self.place, shape, self.dtype, chunks, table, steps, fill, self.storage)

@@ -1,0 +1,81 @@
+"""Columns of HDF5 arrays, and what h5py says they hold."""
+
+import h5py
+import numpy as np
+
+from batchwell.dataset.field import fixed_shape
+from batchwell.formats.hdf5.columns import array_column, member_columns
+from batchwell.storage.context import ReadContext
+from batchwell.storage.hdf5.handles import Hdf5File
+
+
+def write(path, data=None, name="x", file_options=None, **options):
+    with h5py.File(path, "w", **(file_options or {})) as file:
+        file.create_dataset(name, data=data, **options)
+    return path
+
+
+def column_of(source, name="x", row_axis=0):
+    file = Hdf5File(source)
+    with file.opened() as root:
+        return array_column(file, root[name], row_axis)
+
+
+def members_of(source, name="x", row_axis=0):
+    file = Hdf5File(source)
+    with file.opened() as root:
+        return member_columns(file, root[name], row_axis)
+
+
+def read(column, rows=None, context=None):
+    rows = np.array(range(len(column)) if rows is None else rows, np.int64)
+    return column.read(rows, context or ReadContext())
+
+
+def _plain(value):
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OS":
+        return _plain(value.tolist())
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+
+def assert_equal(found, expected):
+    """`found` is a batch that holds what h5py gave as `expected`."""
+    expected = _plain(expected)
+    if isinstance(expected, list):
+        assert isinstance(found, list)
+        assert len(found) == len(expected)
+        for one, other in zip(found, expected, strict=True):
+            assert_equal(one, other)
+    elif isinstance(expected, str):
+        assert found == expected
+    elif expected.dtype.names:
+        assert found.dtype.names == expected.dtype.names
+        for name in expected.dtype.names:
+            own = found[name]
+            assert_equal(_plain(own) if own.dtype.kind in "OS" else np.array(own, order="C"), expected[name])
+    else:
+        assert found.flags.c_contiguous
+        assert found.flags.writeable
+        assert found.dtype.isnative
+        np.testing.assert_array_equal(found, expected.astype(expected.dtype.newbyteorder("=")), strict=True)
+
+
+def assert_reads(column, expected, rows=None, context=None):
+    """Shuffled rows with repeats, unless `rows` are given, equal those of `expected` and fit the column's field."""
+    assert len(column) == len(expected)
+    if rows is None:
+        rng = np.random.default_rng(len(expected))
+        rows = rng.permutation(np.concatenate([np.arange(len(expected)), np.arange(len(expected))[:3]]))
+    if len(rows):
+        found = read(column, rows, context)
+        assert_equal(found, expected[rows] if isinstance(expected, np.ndarray) else [expected[row] for row in rows])
+        if fixed_shape(column.field) is not None:
+            assert (found.dtype, found.shape[1:]) == (column.field.dtype, column.field.shape)
+
+
+def overwrite(path, offset, data):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(data)
