@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection, Iterable
+from typing import TypeAlias
 
-_NAME = "training|train_?val|train|validation|valid|val|dev|evaluation|eval|testing|test|holdout|unlabell?ed"
+# A path inside a source, by its parts.
+Parts: TypeAlias = tuple[str, ...]
+
+# In the order that splits are listed.
+_STAGES = ("training|train_?val|train", "validation|valid|val|dev", "evaluation|eval|testing|test|holdout|unlabell?ed")
+_NAME = "|".join(_STAGES)
 _SEPARATOR = "[-_. ]"
 _SPLIT = re.compile(_NAME, re.IGNORECASE)
 _AFFIXES = (
@@ -28,3 +35,42 @@ def split_affix(name: str) -> tuple[str, str] | None:
             if match := pattern.fullmatch(name):
                 return match["field"], match["split"]
     return None
+
+
+def in_split_order(names: Iterable[str]) -> list[str]:
+    """Training splits, then validation, then test, then any others."""
+
+    def stage(name: str) -> int:
+        matches = (index for index, stage in enumerate(_STAGES) if re.fullmatch(stage, name, re.IGNORECASE))
+        return next(matches, len(_STAGES))
+
+    return sorted(names, key=lambda name: (stage(name), name))
+
+
+def find_splits(paths: Collection[Parts]) -> dict[Parts, tuple[str, Parts]]:
+    """For each path that lies in a split: the split, and the path without it."""
+    found: dict[Parts, tuple[str, Parts]] = {}
+    contents: dict[Parts, set[Parts]] = {}  # by the group that holds split groups: what they hold
+    for path in paths:
+        depth = next((depth for depth, part in enumerate(path) if is_split_name(part)), None)
+        if depth is not None:
+            found[path] = path[depth], path[:depth] + path[depth + 1 :]
+            if depth < len(path) - 1:
+                contents.setdefault(path[:depth], set()).add(path[depth + 1 :])
+
+    # A group beside the splits that holds only what they hold, such as "extra" or "test_unseen", is one too.
+    for parent, known in contents.items():
+        depth = len(parent)
+        siblings: dict[str, list[Parts]] = {}
+        for path in paths:
+            if path not in found and len(path) > depth + 1 and path[:depth] == parent:
+                siblings.setdefault(path[depth], []).append(path)
+        for name, members in siblings.items():
+            if all(path[depth + 1 :] in known for path in members):
+                found.update({path: (name, parent + path[depth + 1 :]) for path in members})
+
+    for path in paths:
+        for depth, part in enumerate(path):
+            if path not in found and (affix := split_affix(part)):
+                found[path] = affix[1].lower(), (*path[:depth], affix[0], *path[depth + 1 :])
+    return found

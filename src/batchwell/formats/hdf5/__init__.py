@@ -7,18 +7,16 @@ from typing import Any
 
 import h5py
 
-from batchwell.dataset.table import Source, Table
-from batchwell.formats.hdf5.columns import array_column
+from batchwell.dataset.table import Source
 from batchwell.formats.request import Request
-from batchwell.storage.hdf5.handles import Hdf5File
 
 
 def recognises(source: Any) -> bool:
-    return isinstance(source, h5py.File) or (isinstance(source, Path) and h5py.is_hdf5(source))
+    return isinstance(source, h5py.File) or (isinstance(source, Path) and source.is_file() and h5py.is_hdf5(source))
 
 
 def describe(source: Any, request: Request) -> Source:
-    file = Hdf5File(source)
-    with file.opened() as root:
-        names = request.fields or [name for name, node in root.items() if isinstance(node, h5py.Dataset)]
-        return Source(file.name, "hdf5", Table({name: array_column(file, root[name]) for name in names}))
+    # Every source is shown to this format first, so the rest of it loads only for HDF5 files.
+    from batchwell.formats.hdf5.layouts import describe_file
+
+    return describe_file(source, request)

@@ -1,0 +1,81 @@
+"""Splits that are stored as lists of row numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import h5py
+import numpy as np
+
+from batchwell.dataset.table import Table
+from batchwell.errors import DataError
+from batchwell.formats.array_layout import Tables
+from batchwell.formats.hdf5.nodes import Node, absolute, arrays_below, find
+from batchwell.formats.split_names import Parts, in_split_order, split_affix
+from batchwell.storage.types import Rows
+
+_GROUPS = ("indices", "splits")
+_LIST_WORDS = ("idx", "idxs", "id", "ids", "ind", "inds", "index", "indices", "rows", "mask")
+# A list is read whole, and a small file can claim any length.
+MOST_LISTED_ROWS = 1 << 30
+
+
+def _is_list(array: h5py.Dataset) -> bool:
+    # An empty Python list is stored as floats.
+    return bool(array.shape) and (array.size == 0 or (array.size == max(array.shape) and array.dtype.kind in "iub"))
+
+
+def find_row_lists(arrays: Sequence[Node]) -> dict[str, Node]:
+    """By split: the arrays of a group "indices" or "splits", if all are flat and hold integers or booleans."""
+    groups: dict[Parts, list[Node]] = {}
+    for node in arrays:
+        if len(node.path) > 1 and node.path[-2].lower() in _GROUPS:
+            groups.setdefault(node.path[:-1], []).append(node)
+    lists: dict[str, Node] = {}
+    for nodes in groups.values():
+        if all(_is_list(node.value) for node in nodes):
+            for node in nodes:
+                affix = split_affix(node.path[-1])
+                name = affix[1].lower() if affix and affix[0].lower() in _LIST_WORDS else node.path[-1]
+                lists["/".join(node.path) if name in lists else name] = node
+    return {name: lists[name] for name in in_split_order(lists)}
+
+
+def row_lists_beside(root: h5py.File, parent: Parts) -> dict[str, Node]:
+    """The row lists in `parent`, or at the top of the file."""
+    places = [(*top, name) for top in dict.fromkeys([parent, ()]) for name in _GROUPS]
+    groups = [place for place in places if isinstance(find(root, place), h5py.Group)]
+    return find_row_lists([node for place in groups for node in arrays_below(root, place)])
+
+
+def read_rows(array: h5py.Dataset, length: int, what: str) -> Rows:
+    """The rows that a list of numbers, or a mask, takes from `length`. Errors start with `what`."""
+    if not _is_list(array) or array.size > MOST_LISTED_ROWS:
+        raise DataError(
+            f"{what} must be a flat array of at most {MOST_LISTED_ROWS:,} integers, but is {array.dtype} of shape "
+            f"{array.shape}. Rewrite it."
+        )
+    values = np.ravel(array[()])
+    if values.dtype.kind == "b":
+        if len(values) != length:
+            raise DataError(f"{what} is a mask of {len(values):,} entries, but there are {length:,} rows. Rewrite it.")
+        return np.flatnonzero(values).astype(np.int64)
+    outside = np.flatnonzero((values < 0) | (values >= length))
+    if len(outside):
+        raise DataError(
+            f"{what} holds {values[outside[0]]} at position {outside[0]:,}, which is out of range: the rows are "
+            f"numbered from 0 to {length - 1:,}. Correct it, or name the arrays by absolute paths to read every row."
+        )
+    return values.astype(np.int64)
+
+
+def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Tables:
+    table.checked(where)
+    tables: Tables = {}
+    for name, node in lists.items():
+        try:
+            tables[name] = table.take(read_rows(node.value, len(table), f"the row list {absolute(node.path)!r}"))
+        except DataError as error:
+            tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
+    return tables
