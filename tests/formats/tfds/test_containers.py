@@ -1,0 +1,143 @@
+"""ArrayRecord and TFRecord files: against Google's library and plain twins of the checksums."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import batchwell as bw
+from batchwell.dataset.dataset import table_of
+from batchwell.storage.files import SourceFile
+from batchwell.storage.records import array_record, fetch_kernels, fetching, highway_kernels, tfrecord, tfrecord_kernels
+from batchwell.storage.records.array_record import ArrayRecordShards
+from batchwell.storage.records.tfrecord import TFRecordShards
+from tests.formats.tfds import writers
+from tests.formats.tfds.writers import BLOCK, FORMS, records_of, tensor
+from tests.support import assert_same, run_python
+
+ID = {"id": tensor("int64")}
+
+
+def noise(sizes):
+    rng = np.random.default_rng(0)
+    return [rng.bytes(size) for size in sizes]
+
+
+def test_the_hash_of_every_length_of_tail():
+    data, state = noise([140])[0], np.empty(highway_kernels.STATE_WORDS, np.uint32)
+    for size in range(130):
+        found = highway_kernels.highway_hash(np.frombuffer(data, np.uint8).copy(), 3, size, state)
+        assert np.int64(found).tobytes() == writers.highway_hash(data[3 : 3 + size])
+
+
+@pytest.mark.parametrize("instruction", [tfrecord_kernels.USE_INSTRUCTION, False])
+def test_tfrecords_of_every_length(tmp_path, monkeypatch, instruction):
+    monkeypatch.setattr(tfrecord_kernels, "USE_INSTRUCTION", instruction)
+    records = noise([*range(40), 5000, 70_000, *[700] * 100, 0])
+    (tmp_path / "file").write_bytes(writers.tfrecord(records))
+    shards = TFRecordShards([SourceFile(tmp_path / "file")], [len(records)])
+    assert records_of(shards, range(len(records))[::-1]) == records[::-1]
+    with pytest.raises(IndexError):
+        records_of(shards, [len(records)])
+
+
+@pytest.mark.parametrize("group", [1, 7, 1000])
+@pytest.mark.parametrize(
+    "options", ["zstd:3", "uncompressed", "brotli:1", "snappy", "transpose", "pad_to_block_boundary"]
+)
+def test_every_option_of_the_library(tmp_path, monkeypatch, group, options):
+    monkeypatch.setattr(array_record, "_WAVE_BYTES", 100_000)
+    records = [*noise([0, 1, 200_000, *range(0, 9000, 300)]), bytes(300_000), b""]
+    writers.write_with_library(tmp_path / "file", records, f"group_size:{group},{options}")
+    shards = ArrayRecordShards([SourceFile(tmp_path / "file")] * 2, [len(records)] * 2)
+    for rows in (np.random.default_rng(0).integers(2 * len(records), size=150), [0], range(len(records))):
+        assert records_of(shards, rows) == [records[row % len(records)] for row in rows]
+    assert (shards.fallback() is not None) == (options == "transpose")
+
+
+def test_chunks_and_footers_that_meet_a_block_header_anywhere(tmp_path):
+    for size in range(BLOCK - 220, BLOCK - 100):
+        records = noise([size, 30])
+        writers.write_with_library(tmp_path / "file", records, "group_size:1,uncompressed")
+        assert records_of(ArrayRecordShards([SourceFile(tmp_path / "file")], [2]), [1, 0]) == records[::-1]
+
+
+@pytest.mark.parametrize("group", [1, 4096])
+def test_sixty_thousand_tiny_records(tmp_path, group):
+    (path,) = writers.describe(tmp_path, "array_record", ID, [60_000])
+    records = [writers.raw_example({"id": writers.field(3, b"\x08" + writers.varint(row))}) for row in range(60_000)]
+    writers.write_with_library(path, records, f"group_size:{group}")
+    data, rows = bw.open(tmp_path), np.random.default_rng(0).permutation(60_000)
+    assert_same(data[rows]["id"], rows)
+    column = table_of(data).columns["id"]
+    blocks = column.blocks(rows)
+    assert blocks is None if group == 1 else (blocks // group == rows // group).all()
+    assert (column.storage().amplification, column.storage().filters) == (group, ("zstd",))
+    with bw.Loader(data, 512, shuffle=True, output="id") as loader:
+        assert_same(np.sort(np.concatenate(list(loader))), np.arange(60_000))
+
+
+@pytest.fixture
+def transposed(tmp_path):
+    (path,) = writers.describe(tmp_path, "array_record", ID, [20])
+    writers.write_with_library(path, [writers.example({"id": row}) for row in range(20)], "group_size:2,transpose")
+    return tmp_path
+
+
+def test_transposed_chunks_name_the_extra(transposed, monkeypatch):
+    monkeypatch.setitem(sys.modules, "array_record.python.array_record_module", None)
+    with pytest.raises(bw.DataError, match=r"batchwell\[tfds\]"):
+        bw.open(transposed)[0]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_the_library_reads_in_a_forked_child(transposed):
+    code = """
+        import os, signal, sys, batchwell as bw
+        data = bw.open(sys.argv[1])
+        expected = data[:]["id"].tolist()
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(data[:]["id"].tolist() != expected)
+        print(os.wait()[1], sum(expected))
+    """
+    assert run_python(code, transposed).split() == ["0", "190"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("can_open", [fetch_kernels.CAN_OPEN, False])
+def test_shards_that_do_not_stay_open(tmp_path, monkeypatch, form, can_open):
+    monkeypatch.setattr(fetching, "_MOST_LENT", 0)
+    monkeypatch.setattr(fetch_kernels, "CAN_OPEN", can_open)
+    data = bw.open(writers.write(tmp_path, form, ID, [{"id": 0}, {"id": 1}], [], [{"id": 2}]))
+    assert data[[2, 0, 1, 2]]["id"].tolist() == [2, 0, 1, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets a limit on descriptors")
+def test_more_shards_than_descriptors(tmp_path):
+    records = [writers.example({"id": row}) for row in range(3)]
+    for form, content in zip(FORMS, (writers.array_record(records), writers.tfrecord(records)), strict=True):
+        first, *others = writers.describe(tmp_path / form, form, ID, [3] * 1100)
+        first.write_bytes(content)
+        for path in others:
+            os.link(first, path)
+    code = """
+        import resource, sys, batchwell as bw
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        for path in sys.argv[1:]:
+            loader = bw.Loader(bw.open(path).with_index(), 512, shuffle=True, num_workers=4)
+            print(sum((batch["id"] == batch["index"] % 3).sum() for _ in range(2) for batch in loader))
+    """
+    assert run_python(code, *(tmp_path / form for form in FORMS)).split() == ["6600", "6600"]
+
+
+def test_a_tfrecord_index_is_cached_until_the_shard_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(tfrecord, "SMALLEST_CACHED", 0)
+    scans, scan = [], tfrecord._scan
+    monkeypatch.setattr(tfrecord, "_scan", lambda *arguments: scans.append(1) or scan(*arguments))
+    for records, total in (([b"a", b"bcd"], 1), ([b"abcd", b"e"], 2)):
+        (tmp_path / "file").write_bytes(writers.tfrecord(records))
+        for _ in range(2):
+            assert records_of(TFRecordShards([SourceFile(tmp_path / "file")], [2]), [0, 1]) == records
+        assert len(scans) == total
