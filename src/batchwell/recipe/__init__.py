@@ -1,0 +1,5 @@
+"""Recipes: data, splits, folds, loaders and transforms in one YAML file."""
+
+from batchwell.recipe.recipe import Recipe
+
+__all__ = ["Recipe"]

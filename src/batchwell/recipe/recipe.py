@@ -1,0 +1,144 @@
+"""The Recipe: from checked settings to datasets and loaders."""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+import inspect
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from batchwell.dataset.dataset import Dataset
+from batchwell.errors import DataError, unknown
+from batchwell.formats import opening
+from batchwell.loader.loader import Loader
+from batchwell.recipe import document
+from batchwell.recipe.nodes import blaming
+from batchwell.recipe.settings import Data, Division, Section, read_recipe
+
+_ONLY_FOR_TRAINING = ("shuffle", "sampler", "drop_last")
+
+
+def _locate(source: Any, folder: Path) -> Any:
+    """Make paths and globs start at the recipe's folder."""
+    if isinstance(source, tuple):
+        return [_locate(item, folder) for item in source]
+    if not isinstance(source, str | os.PathLike) or "://" in str(source):
+        return source
+    text = os.path.expanduser(source)
+    is_pattern = glob.has_magic(text) and not os.path.exists(folder / text)
+    return os.path.join(glob.escape(str(folder)) if is_pattern else folder, text)
+
+
+def _implied_val(train: Section) -> dict[str, Section]:
+    """Held-out rows load as the training rows do, in order. Random transforms have no such twin."""
+    for stage in train.arguments.get("transforms", ()):
+        if not isinstance(stage, dict) or any(step._random for chain in stage.values() for step in chain):
+            return {}
+    arguments = {name: value for name, value in train.arguments.items() if name not in _ONLY_FOR_TRAINING}
+    return {"val": dataclasses.replace(train, arguments=arguments)}
+
+
+class Recipe:
+    """Data, splits, folds, loaders and transforms, as one YAML file or mapping gives them. Made by `Recipe.load`."""
+
+    def __init__(self, name: str, folder: Path, sections: dict[str, Section], division: Division | None) -> None:
+        self._name, self._folder, self._division = name, folder, division
+        if division and "val" not in sections:
+            sections = sections | _implied_val(sections["train"])
+        self._sections = sections
+        # By the place of their settings, so that sections share one listing of the files.
+        self._opened: dict[str, Dataset] = {}
+        self._divided: tuple[Dataset, Dataset] | None = None
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
+        """Read and check a YAML file or a mapping, without opening the data. A recipe never runs code.
+
+        Paths start at the file's folder; in a mapping, at the working folder.
+
+        Raises:
+            DataError: A setting is misspelt or wrong. The message gives its place.
+        """
+        if isinstance(source, Mapping):
+            return cls("recipe", Path.cwd(), *read_recipe(document.from_mapping(source)))
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"A recipe is the path of a YAML file, or a mapping, not {source!r:.80}.")
+        path = Path(source).expanduser()
+        return cls(str(path), path.absolute().parent, *read_recipe(document.from_file(path)))
+
+    def _section(self, name: str) -> Section:
+        if name in self._sections:
+            return self._sections[name]
+        if name == "val" and self._division:
+            raise ValueError(f"{self._name}: train has random transforms, so add a val section with those for val.")
+        raise ValueError(f"{self._name}: {unknown('section', name, self._sections)}")
+
+    def _open(self, data: Data) -> Dataset:
+        key = f"{data.place} {list(data.arguments.items())!r}"
+        if key not in self._opened:
+            arguments = {name: value for name, value in data.arguments.items() if name != "split"}
+            arguments["source"] = _locate(arguments["source"], self._folder)
+            if "root" in arguments:
+                arguments["root"] = self._folder / os.path.expanduser(arguments["root"])
+            with blaming(data.place):
+                self._opened[key] = opening.open(**arguments)
+        return self._opened[key]
+
+    def _rows(self, section: Section) -> Dataset:
+        dataset = self._open(section.data)
+        with blaming(section.place):
+            dataset = dataset if section.split is None else dataset.split(section.split)
+            len(dataset)  # raises if a split has yet to be chosen
+        return dataset
+
+    def _divide(self, division: Division) -> tuple[Dataset, Dataset]:
+        train, arguments = self._rows(self._sections["train"]), division.arguments
+        if division.method == "folds" and arguments["source"] not in train.fields:
+            arguments = {"source": _locate(arguments["source"], self._folder)}
+        with blaming(division.place):
+            if division.method == "holdout":
+                return train.holdout(**arguments)
+            folds = train.kfold(**arguments) if division.method == "kfold" else train.folds(**arguments)
+            if division.fold >= len(folds):
+                raise ValueError(f"fold {division.fold} is out of range: the folds are 0 to {len(folds) - 1}.")
+        return folds[division.fold]
+
+    def dataset(self, section: str) -> Dataset:
+        """The rows of "train", "val", "test" or "predict", after any holdout or fold, and before transforms."""
+        if self._division is None or section not in ("train", "val"):
+            return self._rows(self._section(section))
+        if self._divided is None:
+            self._divided = self._divide(self._division)
+        return self._divided[section == "val"]
+
+    def loader(self, section: str, **overrides: Any) -> Loader:
+        """A new Loader for a section. `overrides` are Loader's arguments, and replace the recipe's."""
+        settings, known = self._section(section), list(inspect.signature(Loader).parameters)[1:]
+        for name in overrides:
+            if name not in known:
+                raise TypeError(unknown("argument of Loader:", name, known))
+        arguments = settings.arguments | overrides
+        if "batch_size" not in arguments:
+            raise DataError(f"{settings.place}: {section} needs a batch_size.")
+        dataset = self.dataset(section)
+        try:
+            return Loader(dataset, **arguments)
+        except ValueError as error:
+            misspelt = [name for name in settings.mentions if name not in dataset.fields and repr(name) in str(error)]
+            raise DataError(f"{settings.mentions[misspelt[0]] if misspelt else settings.place}: {error}") from error
+
+    def __repr__(self) -> str:
+        return f"Recipe({self._name!r}, sections: {', '.join(self._sections)})"
+
+
+def sections_of(recipe: Recipe) -> tuple[str, ...]:
+    """The sections that can give a loader, for the layers above."""
+    return tuple(recipe._sections)
+
+
+def arguments_of(recipe: Recipe, section: str) -> dict[str, Any]:
+    """The arguments of Loader that a section sets. "transforms" is a list of stages."""
+    return dict(recipe._section(section).arguments)
