@@ -1,0 +1,6 @@
+"""`python -m batchwell`."""
+
+from batchwell.cli import main
+
+if __name__ == "__main__":
+    main()

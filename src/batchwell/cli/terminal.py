@@ -1,0 +1,53 @@
+"""Printing. Names come from users' files, so nothing that is printed is read as markup or sent as a control code."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+
+def inert(text: str) -> str:
+    """Spell out line breaks, escapes, direction marks and whatever else is not a visible character."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def say(text: str = "", style: str = "", *, error: bool = False) -> None:
+    """Print one line. It is never broken, so that paths and commands can be pasted."""
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "ascii"
+    text = inert(text).encode(encoding, "backslashreplace").decode(encoding)
+    Console(file=stream, soft_wrap=True).print(Text(text, style))
+
+
+def heading(text: str) -> None:
+    say()
+    say(text, "bold")
+
+
+def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
+    """Print aligned columns. Unlike Rich's tables, it neither cuts nor wraps a name to fit the width."""
+    lines = [[inert(cell) for cell in row] for row in ([header, *rows] if header else rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        say("  ".join(["", *cells]).rstrip(), "dim" if header and number == 0 else "")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def say_json(report: dict[str, Any]) -> None:
+    """Print strict JSON, in ASCII."""
+    print(json.dumps(_finite(report), indent=2, allow_nan=False), flush=True)

@@ -1,0 +1,101 @@
+"""The whole job in small: real digits in an HDF5 file, shuffled and shifted batches, and a classifier."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from batchwell import transforms as T
+from batchwell.dataset.dataset import Dataset
+from batchwell.formats.opening import open as open_dataset
+from batchwell.loader.loader import Loader
+from batchwell.storage.progress import progress
+from batchwell.storage.types import Array
+
+_SIDE = 8
+_DARKEST = 16
+_BATCH_SIZE = 128
+_EPOCHS = 100
+_TIMED_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Demo:
+    train_rows: int
+    test_rows: int
+    epochs: int
+    accuracy: float
+    samples_per_second: float
+    h5py_samples_per_second: float
+
+
+def write_digits(path: Path) -> None:
+    """An ordinary HDF5 file, written with h5py alone."""
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    digits = load_digits()
+    train, test = train_test_split(np.arange(len(digits.target)), test_size=0.2, random_state=0, stratify=digits.target)
+    with h5py.File(path, "w") as file:
+        for split, rows in (("train", train), ("test", test)):
+            file[f"{split}/image"] = digits.images[rows].astype(np.uint8)
+            file[f"{split}/label"] = digits.target[rows]
+
+
+def augmented_loader(train: Dataset) -> Loader:
+    transforms = {"image": [T.RandomCrop(_SIDE, padding=1), T.ToFloat(max=_DARKEST)]}
+    return Loader(train, _BATCH_SIZE, shuffle=True, transforms=transforms, output=("image", "label"))
+
+
+def h5py_epoch(group: h5py.Group, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
+    """The loader's work as it is usually written: a sample at a time."""
+    images, labels = group["image"], group["label"]
+    order = rng.permutation(len(images))
+    for start in range(0, len(order), _BATCH_SIZE):
+        rows = order[start : start + _BATCH_SIZE]
+        crops = []
+        for row, (top, left) in zip(rows, rng.integers(0, 3, (len(rows), 2)), strict=True):
+            padded = np.zeros((_SIDE + 2, _SIDE + 2), np.float32)
+            padded[1:-1, 1:-1] = images[row]
+            crops.append(padded[top : top + _SIDE, left : left + _SIDE] / _DARKEST)
+        yield np.stack(crops), np.array([labels[row] for row in rows])
+
+
+def _rate(epoch: Callable[[], Iterable[tuple[Array, Array]]]) -> float:
+    samples, started = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - started) < _TIMED_SECONDS:
+        samples += sum(len(labels) for _, labels in epoch())
+    return samples / seconds
+
+
+def _accuracy_after_training(loader: Loader, test: Dataset) -> float:
+    from sklearn.neural_network import MLPClassifier
+
+    model = MLPClassifier((128,), learning_rate_init=0.005, random_state=0)
+    with progress("Training", _EPOCHS) as advance:
+        for _ in range(_EPOCHS):
+            for images, labels in loader:
+                model.partial_fit(images.reshape(len(images), -1), labels, classes=np.arange(10))
+            advance(1)
+    held = test[:]
+    return float(model.score(held["image"].reshape(len(test), -1) / _DARKEST, held["label"]))
+
+
+def run_demo() -> Demo:
+    with tempfile.TemporaryDirectory(prefix="batchwell-demo-") as folder:
+        path = Path(folder, "digits.h5")
+        write_digits(path)
+        with open_dataset(path) as digits, augmented_loader(train := digits.split("train")) as loader:
+            test = digits.split("test")
+            accuracy = _accuracy_after_training(loader, test)
+            rate = _rate(lambda: loader)
+        with h5py.File(path, "r") as file:
+            plain_rate = _rate(functools.partial(h5py_epoch, file["train"], np.random.default_rng(0)))
+    return Demo(len(train), len(test), _EPOCHS, accuracy, rate, plain_rate)
