@@ -1,0 +1,1 @@
+"""Drop-in classes with the signatures of the loaders that Batchwell replaces."""

@@ -1,0 +1,23 @@
+"""Fuel's HDF5 datasets, data stream and iteration schemes, read by Batchwell."""
+
+from batchwell.compat.fuel.h5py_dataset import H5PYDataset
+from batchwell.compat.fuel.pytables_dataset import PytablesDataset
+from batchwell.compat.fuel.schemes import (
+    SequentialExampleScheme,
+    SequentialScheme,
+    ShuffledExampleScheme,
+    ShuffledScheme,
+    cross_validation,
+)
+from batchwell.compat.fuel.streams import DataStream
+
+__all__ = [
+    "DataStream",
+    "H5PYDataset",
+    "PytablesDataset",
+    "SequentialExampleScheme",
+    "SequentialScheme",
+    "ShuffledExampleScheme",
+    "ShuffledScheme",
+    "cross_validation",
+]

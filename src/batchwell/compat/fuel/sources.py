@@ -1,0 +1,64 @@
+"""The core's columns, with their values in the forms that h5py and PyTables gave to Fuel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from batchwell.dataset.values import read_decoded
+from batchwell.formats.hdf5.columns import array_column
+from batchwell.formats.hdf5.conventions import is_boolean, with_booleans
+from batchwell.formats.hdf5.fuel_shapes import with_shapes
+from batchwell.formats.hdf5.nodes import bytes_of
+from batchwell.formats.split_names import Parts
+from batchwell.storage.context import ReadContext
+from batchwell.storage.hdf5.handles import Hdf5File
+from batchwell.storage.types import Array, Rows
+
+
+def object_array(samples: Sequence[Any] | Array) -> Array:
+    """One axis of objects, even if the samples' shapes agree."""
+    return np.fromiter(samples, object, len(samples))
+
+
+def _encoded(text: Any) -> Any:
+    return [_encoded(item) for item in text] if isinstance(text, list) else bytes_of(text)
+
+
+def _with_boolean_members(dtype: np.dtype[Any], array: h5py.Dataset, member: Parts = ()) -> np.dtype[Any]:
+    if dtype.base.names:
+        names = dtype.base.names
+        base = np.dtype([(name, _with_boolean_members(dtype.base[name], array, (*member, name))) for name in names])
+    else:
+        base = np.dtype(bool) if dtype.base == np.uint8 and is_boolean(array, member) else dtype.base
+    return np.dtype((base, dtype.shape)) if dtype.shape else base
+
+
+class Source:
+    """All the rows of one array. Make it inside `file.opened()`."""
+
+    def __init__(self, file: Hdf5File, array: h5py.Dataset) -> None:
+        self.shape: tuple[int, ...] = array.shape
+        self._column = with_shapes(file.name, with_booleans(array_column(file, array), array), array)
+        self.dtype = self._column.field.dtype
+        if array.dtype.base.kind in "SO":
+            self.dtype = np.dtype(array.dtype.base.str)
+        elif self.dtype.names:
+            self.dtype = _with_boolean_members(self.dtype, array)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def read(self, rows: Rows, context: ReadContext) -> Array:
+        values = read_decoded(self._column, rows, context)
+        if self.dtype.kind == "S":
+            return np.array(_encoded(values), self.dtype)
+        if self.dtype.kind == "O" and len(self.shape) == 1:
+            return object_array(values)
+        return np.asarray(values, self.dtype)
+
+    def close(self) -> None:
+        self._column.close()
