@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -69,7 +69,8 @@ def source_of_tables(where: str, format_name: str, tables: Tables) -> Source:
 
 def short_names(paths: Collection[Parts]) -> dict[str, Parts]:
     """Name each path by its part below the group that all share."""
-    shared = len(os.path.commonprefix([path[:-1] for path in paths]))
+    levels = zip(*(path[:-1] for path in paths), strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
     return {"/".join(path[shared:]) or UNNAMED: path for path in paths}
 
 
@@ -124,18 +125,12 @@ def require_row_axes(where: str, named: Mapping[str, Entry], request: Request) -
 class ArrayLayout:
     """Decides which of `entries` form which fields and splits.
 
-    An ambiguity spells paths with `whole_path`, and offers `other_choices` too.
+    An ambiguity spells paths with `whole_path`.
     """
 
     def __init__(
-        self,
-        where: str,
-        entries: Sequence[Entry],
-        request: Request,
-        whole_path: Callable[[Parts], str] = "/".join,
-        other_choices: Sequence[Choice] = (),
+        self, where: str, entries: Sequence[Entry], request: Request, whole_path: Callable[[Parts], str] = "/".join
     ) -> None:
-        self._other_choices = list(other_choices)
         self._where, self._request, self._whole_path = where, request, whole_path
         self._plain: _Layout = {None: {entry.path: entry for entry in entries}}
         found = find_splits(self._plain[None])
@@ -155,7 +150,7 @@ class ArrayLayout:
             self._refuse_unusable(named, split)
         uneven = [split for split, fields in named.items() if not self._even(fields)]
         if self._request.fields is None and len(uneven) == len(named):
-            choices = self._other_choices + self._choices(named, uneven[0])
+            choices = self._choices(named, uneven[0])
             raise ambiguous(self._where, self._lengths(named[uneven[0]]), choices)
         tables: Tables = {}
         for split, fields in named.items():
@@ -218,8 +213,8 @@ class ArrayLayout:
                 f"the arrays named for the splits {listing(named)} do not match the others "
                 f"({listing('/'.join(entry.path) for entry in self._outside)})."
             )
-            choices = self._choices(named, next(iter(named)))[:3] + self._other_choices + self.plain_choices()
-            raise ambiguous(self._where, cause, choices)
+            plain = self.plain_choices()
+            raise ambiguous(self._where, cause, plain[:1] + self._choices(named, next(iter(named)))[:3] + plain[1:])
         return _with_names(self._split if has_splits else self._plain)
 
     def _asked(self, wanted: Sequence[str]) -> _Named:

@@ -100,9 +100,11 @@ class _Layouts:
             lists, listed = {}, set()
         entries = [entry for node in nodes if node.path not in listed for entry in entries_of(node)]
         # Absolute paths are the surest to paste, but would lose the row lists.
-        layout = ArrayLayout(where, entries, self._request, "/".join if lists else absolute, findings.choices)
+        layout = ArrayLayout(where, entries, self._request, "/".join if lists else absolute)
         if findings.doubt and not (wanted and layout.has_fields(wanted)):
-            raise ambiguous(where, findings.doubt, [*findings.choices, *layout.plain_choices()])
+            plain = layout.plain_choices()
+            first = 1 if findings.arrays_first else 0
+            raise ambiguous(where, findings.doubt, [*plain[:first], *findings.choices, *plain[first:]])
         if wanted and not layout.has_fields(wanted) and all(map(self._is_array_at_top, wanted)):
             return {None: Table(self._arrays.at_paths(wanted))}  # among them is one that is skipped unasked
         if not entries:

@@ -45,7 +45,7 @@ def find(group: h5py.Group, path: Parts) -> Any:
 def attribute(node: h5py.HLObject, name: str) -> Any:
     """An attribute, or None if there is none that h5py can read."""
     try:
-        return node.attrs[name] if name in node.attrs else None
+        return node.attrs[name] if h5py.h5a.exists(node.id, bytes_of(name)) else None
     except (*H5PY_ERRORS, TypeError, ValueError):
         return None
 

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import h5py
 
@@ -26,6 +26,8 @@ from batchwell.formats.hdf5.nodes import (
 )
 from batchwell.formats.natural import natural_key
 from batchwell.formats.split_names import Parts, find_splits, in_split_order, is_split_name
+
+T = TypeVar("T")
 
 _NUMBER = re.compile("[0-9]+")
 _NUMBER_MARK = "\0"  # no HDF5 name holds one
@@ -81,7 +83,7 @@ def families_of(parent: Parts, names: Sequence[str]) -> list[Family]:
     return [Family(parent, sorted(members, key=natural_key)) for members in by_template.values()]
 
 
-def spread(items: Sequence[str]) -> list[str]:
+def spread(items: Sequence[T]) -> list[T]:
     """A few of the items, from the first to the last."""
     places = {(len(items) - 1) * step // (_PROBED_RECORDS - 1) for step in range(_PROBED_RECORDS)}
     return [items[place] for place in sorted(places)] if items else []
@@ -140,10 +142,9 @@ def _matches(root: h5py.File, parents: list[Parts], pattern: Parts) -> list[Fami
 
 def _without_strangers(root: h5py.File, families: list[Family]) -> list[Family]:
     """Leave out what a pattern caught beside the records, such as a group of metadata."""
-    places = {f"{index}": family for index, family in enumerate(families)}
     largest = max(families, key=lambda family: len(family.names))
     votes: Counter[frozenset[Parts]] = Counter()
-    for family in [largest, *(places[place] for place in spread(list(places)))]:
+    for family in [largest, *spread(families)]:
         probes = family.probes()
         for path in probes:
             votes[frozenset(contents_of(root, path))] += len(family.names) * _PROBED_RECORDS // len(probes)

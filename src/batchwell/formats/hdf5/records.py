@@ -15,6 +15,7 @@ from batchwell.dataset.text import TextColumn
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.ambiguity import ambiguous
 from batchwell.formats.array_layout import Tables, resolve, short_names
+from batchwell.formats.hdf5.columns.records import RecordIndexer, record_column
 from batchwell.formats.hdf5.conventions import warn_if_packed
 from batchwell.formats.hdf5.encoded_images import with_images
 from batchwell.formats.hdf5.nodes import H5PY_ERRORS, bytes_of, find, parts_of
@@ -101,8 +102,6 @@ class _Indexing:
     """One pass over the records, for all the parts that are not in the cache."""
 
     def __init__(self, root: h5py.File, records: Records, parts: set[_Part]) -> None:
-        from batchwell.formats.hdf5.columns.records import RecordIndexer
-
         self.problems: dict[_Part, str] = {}
         self.reaches_other_files = False
         self._root, self._own_name = root.id, h5py.h5f.get_name(root.id)
@@ -115,6 +114,8 @@ class _Indexing:
                         self._add(paths, part, indexer)
                 advance(len(paths))
         self.indexes = {part: indexer.finish() for part, indexer in indexers.items() if part not in self.problems}
+        # A virtual or external array names other files too.
+        self.reaches_other_files |= any(len(index.get("files", ())) > 1 for index in self.indexes.values())
 
     def _add(self, paths: list[str], part: _Part, indexer: Any) -> None:
         suffix = part.suffix
@@ -146,8 +147,6 @@ def _refusal(where: str, parts: Mapping[str, _Part], problems: Mapping[_Part, st
 
 
 def record_tables(file: Hdf5File, root: h5py.File, records: Records, cache: RecordCache, request: Request) -> Tables:
-    from batchwell.formats.hdf5.columns.records import record_column
-
     parts = _parts(file.name, root, records, request)
     kept = {part: cache.load(part.path, part.attribute) for part in parts.values()}
     indexes = {part: index for part, index in kept.items() if index is not None}

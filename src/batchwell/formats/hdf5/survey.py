@@ -40,6 +40,7 @@ class Findings:
     records: Records | None = None
     choices: Sequence[Choice] = ()
     doubt: str | None = None
+    arrays_first: bool = False  # whether they are the likelier reading
 
 
 def _choice(pattern: str, what: str) -> Choice:
@@ -90,8 +91,11 @@ class Survey:
         if count < 2 or 2 * count <= len(probes) or not usual:
             return False
         if () in usual:
-            return count > 2 and all(any(map(str.isdigit, name)) for name in probes) and min(map(len, shapes)) > 1
-        return () in shapes or (count > 2 and max(map(len, shapes)) > 1)
+            numbered = len(set(map(template_of, probes))) == 1 and len(names) > _FEW_RECORDS
+            pictures_or_ragged = min(map(len, shapes)) > 1 or len(set(shapes)) > 1
+            return count > 2 and (all(map(str.isdigit, probes)) or numbered) and pictures_or_ragged
+        ragged = len({shape[:1] for shape in shapes}) > len(usual)
+        return () in shapes or (count > 2 and (ragged or max(map(len, shapes)) > 1))
 
     def findings(self) -> Findings:
         if self._families:
@@ -100,8 +104,11 @@ class Survey:
         choices = [_choice(pattern, "a row for each match") for pattern in patterns]
         inside = sum(any(node.path[: len(p)] == p for p in self._lookalikes) for node in self._arrays)
         doubtful = 2 * inside > len(self._arrays) or max(self._lookalikes.values(), default=0) > _MOST_VISITED
-        doubt = "the file holds many nodes alike, which could be records or fields." if doubtful else None
-        return Findings(self._arrays, None, choices, doubt)
+        if doubtful:
+            return Findings(
+                self._arrays, None, choices, "the file holds nodes alike, which could be records or fields."
+            )
+        return Findings(self._arrays)
 
     def _main_families(self) -> list[Family]:
         """The largest family, with its counterparts in other splits and any rivals. Metadata is left out."""
@@ -151,7 +158,7 @@ class Survey:
         size = count * sum(map(math.prod, contents.values()))
         if count <= _FEW_RECORDS and contents and any((node.value.size or 0) > size for node in outside):
             doubt = "the file holds numbered groups, which could be records, and larger arrays beside them."
-            return Findings(outside, None, own, doubt)
+            return Findings(outside, None, own, doubt, arrays_first=True)
         return Findings(outside, gather(self._root, families))
 
     def _inner_families(self, family: Family) -> list[Family]:

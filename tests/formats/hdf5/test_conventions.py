@@ -1,0 +1,127 @@
+import io
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+from PIL import Image
+
+import batchwell as bw
+from batchwell.formats.ambiguity import Ambiguous
+from tests.formats.hdf5.layout_support import each_choice, pasted, ramp, write
+from tests.support import DATA, assert_same, corpus_files
+
+X = ramp(5, 2, 3)
+FLAGS = np.array([True, False, False, True, False])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "data.h5"
+
+
+def test_pytables_nodes_read_as_pytables_reads_them(path):
+    tables = pytest.importorskip("tables")
+    rows = np.array(list(zip(range(5), FLAGS, strict=True)), [("id", "i4"), ("ok", "?")])
+    texts = ["é", "", "ab", "\U0001f600", "z"]
+    with tables.open_file(path, "w") as file:
+        file.create_array("/", "flag", FLAGS)
+        file.create_earray("/", "grown", tables.Int32Atom(), (2, 0, 3)).append(X.transpose(1, 0, 2))
+        file.create_table("/", "table", rows).cols.id.create_index()
+        ragged = {
+            "bits": (tables.BoolAtom(), [FLAGS[:count] for count in range(5)]),
+            "bytes": (tables.VLStringAtom(), [text.encode() for text in texts]),
+            "objects": (tables.ObjectAtom(), [{"row": row} for row in range(5)]),
+            "unicode": (tables.VLUnicodeAtom(), texts),
+        }
+        for name, (atom, samples) in ragged.items():
+            array = file.create_vlarray("/", name, atom)
+            for sample in samples:
+                array.append(sample)
+    batch = pickle.loads(pickle.dumps(bw.open(path)))[:]
+    assert [pickle.loads(data.tobytes()) for data in batch.pop("objects")] == ragged["objects"][1]
+    expected = {"bits": ragged["bits"][1], "bytes": texts, "flag": FLAGS, "grown": X}
+    assert_same(batch, expected | {"table/id": rows["id"], "table/ok": FLAGS, "unicode": texts})
+
+
+def test_a_recorded_pytables_file_needs_no_pytables():
+    data = each_choice(DATA / "fuel" / "pytables_plain.h5")[0]
+    assert set(data.fields) == {"X", "flag", "flat", "ragged", "table/a", "table/b", "y"}
+    assert_same(data[:4]["flag"], FLAGS[:4])
+
+
+def test_matlab_files_require_the_axis_of_rows(path):
+    arrays = {"X": (X.T, "int32"), "ok": (FLAGS[None].astype("u1"), "logical"), "rate": ([[2.0]], "double")}
+    with h5py.File(path, "w", userblock_size=512) as file:
+        for name, (values, kind) in (arrays | {"title": ([[97], [98]], "char"), "#refs#/a": ([1], "double")}).items():
+            file.create_dataset(name, data=values).attrs["MATLAB_class"] = np.bytes_(kind)
+    expected = {"X": X.transpose(0, 2, 1), "ok": FLAGS[:, None]}
+    assert_same(each_choice(path, "MATLAB")[0][:], expected)
+    assert_same(each_choice(path, "MATLAB", fields=["/X"])[0][:]["/X"], expected["X"])
+    assert_same(each_choice(path, "MATLAB", fields={"x": "X"})[0][:]["x"], expected["X"])
+    assert bw.open(path, fields={"x": "X"}, axes={"x": "whn"}).fields["x"].axes == "wh"
+
+
+@pytest.mark.parametrize("attributes", [{"scale_factor": [0.5]}, {"add_offset": 3}, {"_Unsigned": np.bytes_("true")}])
+def test_packed_values_are_read_as_stored_with_a_warning(path, attributes):
+    with h5py.File(write(path, {"x": X, "y": X}), "r+") as file:
+        file["x"].attrs.update(attributes)
+        file["y"].attrs.update(scale_factor=1.0, add_offset=0.0, _Unsigned="false")
+    with pytest.warns(UserWarning, match=f"'/x' holds packed values .{next(iter(attributes))}"):
+        assert_same(bw.open(path)[:]["x"], X)
+    assert len(bw.open(path, fields=["y"])) == 5
+
+
+def image_files():
+    files = []
+    for size, kind in [(8, "JPEG"), (9, "PNG"), (12, "JPEG")]:
+        buffer = io.BytesIO()
+        Image.fromarray(ramp(size, 7, 3, dtype="u1")).save(buffer, kind)
+        files.append(buffer.getvalue() + bytes(size - 8))
+    return files
+
+
+@pytest.mark.parametrize("form", ["vlen", "padded", "strings", "opaque", "records", "opaque records"])
+def test_encoded_images_are_found_in_each_form(path, form):
+    files = image_files()
+    codes, longest = [np.frombuffer(file, "u1") for file in files], max(map(len, files))
+    padded = np.array(files, f"S{longest}")
+    arrays = {
+        "vlen": {"x": np.fromiter(codes, h5py.vlen_dtype("u1"))},
+        "padded": {"x": padded.view("u1").reshape(3, -1)},
+        "strings": {"x": padded},
+        "opaque": {"x": padded.view(f"V{longest}")},
+        "records": {f"{row}/x": file for row, file in enumerate(codes)},
+        "opaque records": {f"{row}/x": np.void(file) for row, file in enumerate(files)},
+    }
+    write(path, arrays[form])
+    for mode in ("RGB", "L"):
+        expected = [np.asarray(Image.open(io.BytesIO(file)).convert(mode)) for file in files]
+        assert_same(bw.open(path, mode=mode)[:]["x"], expected)
+    raw = bw.open(path, decode=False)[:]["x"]
+    assert [row.tobytes().rstrip(b"\0") for row in raw] == [file.rstrip(b"\0") for file in files]
+
+
+def test_bytes_and_text_that_are_no_images_stay_as_they_are(path):
+    write(path, {"codes": ramp(2, 40, dtype="u1"), "text": np.array(["BMW", "GIF89a is a format"], "S40")})
+    for options in ({}, {"decode": False}):
+        assert_same(
+            bw.open(path, **options)[:], {"codes": ramp(2, 40, dtype="u1"), "text": ["BMW", "GIF89a is a format"]}
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*holds packed values")
+@pytest.mark.parametrize("file", corpus_files("hdf5"), ids=lambda file: file.name)
+def test_public_files_open_or_offer_arguments_that_work(file):
+    pytest.importorskip("hdf5plugin")
+    try:
+        opened = [bw.open(file)]
+    except Ambiguous as error:
+        opened = [bw.open(file, **choice) for choice in pasted(error)]
+    except bw.DataError as error:
+        if not any(cause in str(error) for cause in ("no arrays of rows", "virtual")):
+            raise
+        return
+    for data in opened:
+        for split in data.splits or ["all"]:
+            assert set(data.split(split)[:2]) == set(data.split(split).fields)
