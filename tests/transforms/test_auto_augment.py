@@ -3,7 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
+import batchwell as bw
 from batchwell.transforms.auto_augment import RandAugment, TrivialAugmentWide
+from tests.support import assert_same
 from tests.transforms.affine_color_support import (
     LAYOUTS,
     apply,
@@ -152,6 +154,20 @@ def test_a_mask_stays_aligned_through_several_operations():
     masks = apply(RandAugment(3, 3), copies(pattern, 200), kind="mask", draws=draws)
     assert (masks != pattern).any()
     np.testing.assert_array_equal(images > 100, masks)
+
+
+@pytest.mark.parametrize("sizes", [[(9, 12), (9, 12)], [(9, 12), (14, 7)]])
+def test_a_loader_augments_repeats_of_a_row_apart_and_leaves_the_data(sizes):
+    images = [picture(size=size).transpose(1, 2, 0).copy() for size in sizes]
+    data = bw.from_arrays({"x": images if sizes[0] != sizes[1] else np.stack(images)}, axes={"x": "hwc"})
+    before = [image.copy() for image in images]
+
+    def epoch(batch_size):
+        options = {"transforms": {"x": [RandAugment()]}, "output": "x", "num_workers": 0}
+        return [image for batch in bw.Loader(data.subset([0, 0, 1] * 6), batch_size, **options) for image in batch]
+
+    assert_same(epoch(18), epoch(1))
+    assert_same(list(data[:]["x"]), before)
 
 
 @pytest.mark.parametrize("axes", LAYOUTS)

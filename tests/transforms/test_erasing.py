@@ -49,6 +49,11 @@ def test_draws_follow_torchvision(arguments):
     assert_same_distribution(rectangles(found[:, 0] == 0), rectangles(expected[:, 0] == 0))
 
 
+def test_fewer_images_than_rows_are_refused():
+    with pytest.raises(ValueError, match="2 images for 3 rows"):
+        apply(RandomErasing(1), noise((2, 3, 9, 9)), positions=[0, 1, 2])
+
+
 def test_probability_zero_changes_nothing():
     images = noise((50, 3, 9, 9))
     np.testing.assert_array_equal(apply(RandomErasing(0), images), images)

@@ -84,12 +84,17 @@ class ImageTable:
     `rows` has an image's address, channels, height and width. For an array it has only the first image's.
     """
 
-    def __init__(self, values: Values, field: Field) -> None:
+    def __init__(self, values: Values, field: Field, run: Run) -> None:
         assert field.axes is not None
+        # Kernels count the images by their draws.
+        if len(values) != len(run.positions):
+            raise ValueError(f"An earlier stage left {len(values)} images for {len(run.positions)} rows. Put it last.")
         self._dtype = field.dtype
         self._is_array = isinstance(values, np.ndarray)
         stored = stored_type(field.dtype)
-        self._arrays = [np.require(array, stored, "CAW") for array in ([values] if self._is_array else values)]
+        self._arrays = [
+            np.require(array, stored, ["C", "A", "W"]) for array in ([values] if self._is_array else values)
+        ]
         places = [field.axes.find(letter) + self._is_array if letter in field.axes else None for letter in "chw"]
         self.rows = np.array(
             [
@@ -146,7 +151,7 @@ class StepsOp(Op):
     def __call__(self, values: Values, run: Run) -> Values:
         from batchwell.transforms.affine_color_kernels import run_steps
 
-        table = ImageTable(values, self.output)
+        table = ImageTable(values, self.output, run)
         if self._fill is not None:
             self._check_sizes(table, run)
         steps = self._plan(table.rows, run)

@@ -38,7 +38,7 @@ def address_of(array: Array) -> Any:
 
 
 @inline
-def flat_view(image: Array) -> Array:
+def flat_view(image: Array) -> Any:
     """As `reshape(-1)`, which takes long to compile."""
     return numba.carray(_pointer(address_of(image), image), image.size)
 

@@ -54,8 +54,8 @@ _from_word: Any = intrinsic(_declare_from_word)
 @inline
 def _bordered_words(planes: Array, height: int, width: int, first: int, stop: int, border: Any, out: Array) -> None:
     """Put the planes from `first` to `stop` in `out`, within a border."""
-    for at in range(len(out)):
-        out[at] = border
+    for pixel in range(len(out)):
+        out[pixel] = border
     for lane in range(stop - first):
         for row in range(height):
             start = (row + WARP_BORDER) * (width + 2 * WARP_BORDER) + WARP_BORDER

@@ -107,7 +107,7 @@ class _GreyOp(Op):
             greys = run.context.empty((len(values), *self._shape(values.shape[1:])), dtype)
         else:
             greys = [np.empty(self._shape(sample.shape), dtype) for sample in values]
-        source, out = ImageTable(values, self._field), ImageTable(greys, self.output)
+        source, out = ImageTable(values, self._field, run), ImageTable(greys, self.output, run)
         to_grey(source.rows, out.rows, source.like, source.channels_last, len(values), real_one(dtype))
         return out.values()
 

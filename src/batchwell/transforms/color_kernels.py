@@ -41,7 +41,7 @@ def _grey(planes: Array, pixel: int, one: Any) -> Any:
 @kernel
 def mean_grey(planes: Array, white: Any) -> Any:
     pixels = planes.shape[1]
-    total, whole_total = 0.0, 0
+    total, whole_total = 0.0, np.int64(0)
     for pixel in range(pixels):
         grey = _grey(planes, pixel, white) if len(planes) == 3 else type(white)(planes[0, pixel])
         if holds_integers(planes):  # Unlike a sum of floats, this vectorises.

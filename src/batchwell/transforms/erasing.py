@@ -25,7 +25,7 @@ class _EraseOp(Op):
     def __call__(self, values: Values, run: Run) -> Values:
         from batchwell.transforms.erasing_kernels import erase
 
-        table = ImageTable(values, self.output)
+        table = ImageTable(values, self.output, run)
         draws = run.uniform(self._stream, 4 + 2 * ATTEMPTS)
         erase(table.rows, table.like, table.channels_last, draws, self._p, self._ranges, self._fill)
         return table.values()
