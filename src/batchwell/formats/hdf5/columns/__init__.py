@@ -9,23 +9,16 @@ from __future__ import annotations
 import h5py
 
 from batchwell.dataset.column import Column
-from batchwell.errors import DataError, listing
+from batchwell.errors import listing
 from batchwell.formats.hdf5.columns.place import Place
 from batchwell.formats.hdf5.columns.samples import Member, raw_bytes_column, sample_column
 from batchwell.formats.hdf5.columns.stored import stored_column
+from batchwell.formats.hdf5.columns.unsupported import UnsupportedArray, unsupported
 from batchwell.storage.hdf5.elements import Element, Kind, UnsupportedType, describe_array
 from batchwell.storage.hdf5.handles import Hdf5File, reporting
 from batchwell.storage.hdf5.heap import Heap
 
 __all__ = ["UnsupportedArray", "array_column", "member_columns", "raw_bytes_column"]
-
-
-class UnsupportedArray(DataError):
-    """An array that is sound, but cannot be part of a batch."""
-
-
-def unsupported(where: str, what: object) -> UnsupportedArray:
-    return UnsupportedArray(f"{where}: it holds {what}, which cannot be part of a batch. Leave it out with fields=.")
 
 
 def _describe(file: Hdf5File, array: h5py.Dataset, row_axis: int) -> tuple[Place, Element]:
