@@ -1,5 +1,6 @@
 import json
 
+import h5py
 import numpy as np
 import pytest
 
@@ -25,8 +26,6 @@ def labels():
 
 @pytest.fixture(scope="module")
 def hdf5(labels, tmp_path_factory):
-    import h5py
-
     path = tmp_path_factory.mktemp("splits") / "labels.h5"
     with h5py.File(path, "w") as file:
         for split, values in labels.items():

@@ -141,3 +141,21 @@ def test_a_tfrecord_index_is_cached_until_the_shard_changes(tmp_path, monkeypatc
         for _ in range(2):
             assert records_of(TFRecordShards([SourceFile(tmp_path / "file")], [2]), [0, 1]) == records
         assert len(scans) == total
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="empties the page cache and counts descriptors")
+def test_cold_shards_leave_no_descriptor_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "_MOST_LENT", 0)
+    records = noise([3000] * 10)
+    paths = writers.describe(tmp_path, "tfrecord", ID, [10] * 5)
+    for path in paths:
+        path.write_bytes(writers.tfrecord(records))
+    shards = TFRecordShards(list(map(SourceFile, paths)), [10] * 5)
+    shards.index(range(5))
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert records_of(shards, range(0, 50, 2)) == records[::2] * 5
+    held = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
+    assert not set(held) & set(map(os.path.realpath, paths))

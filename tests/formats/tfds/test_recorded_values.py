@@ -116,8 +116,9 @@ def test_one_read_serves_every_field(form):
 
 
 @both_forms
-def test_pickled_closed_and_shared_between_threads(form):
-    data = bw.open(TFDS / form / "kinds", split="all")
+@pytest.mark.parametrize("name", ["kinds", "hard"])
+def test_pickled_closed_and_shared_between_threads(form, name):
+    data = bw.open(TFDS / form / name, split="all")
     expected = data[:]
     data.close()
     assert_same(data[:], expected)

@@ -45,7 +45,9 @@ def holds_dataset(path: Path) -> bool:
         return path.name == INFO or bool(_SHARD.fullmatch(path.name))
     # Other tools write a dataset_info.json as well, beside images.
     if (path / INFO).is_file():
-        return (path / "features.json").is_file() or any(map(_SHARD.fullmatch, os.listdir(path)))
+        with os.scandir(path) as entries:
+            names = [entry.name for entry in itertools.islice(entries, _GLANCE[0])]
+        return (path / "features.json").is_file() or any(map(_SHARD.fullmatch, names))
     level = [path]
     for most in _GLANCE:
         level = [child for folder in level[:_GLANCED_FOLDERS] for child in _subfolders(folder, most)]

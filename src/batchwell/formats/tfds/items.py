@@ -6,7 +6,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -132,13 +132,11 @@ class Items:
 
     def nest(self, items: Lists) -> Values:
         """Restore the axes that the items, an array or a list, were flattened from."""
-        batch: Values
-        levels = [self._examples.numbers(key, _INT64, None, self._context) for key in self._level_keys]
         if self._count is not None:
-            batch = _shaped(items.values, [len(self._examples), *(size or 0 for size in self._axes)])
-            return batch
+            return cast(Values, _shaped(items.values, [len(self._examples), *(size or 0 for size in self._axes)]))
+        levels = [self._examples.numbers(key, _INT64, None, self._context) for key in self._level_keys]
         lengths = [_cut(level.values.tolist(), level.edges.tolist()) for level in levels]
-        batch = []
+        batch: list[Any] = []
         try:
             for values, *own in zip(_cut(items.values, items.edges.tolist()), *lengths, strict=True):
                 batch.append(self._ragged(values, own) if own else _filled(values, self._axes))

@@ -16,8 +16,8 @@ from batchwell.storage.types import Array, Bytes, Rows
 # The field numbers of the three kinds of list.
 STRINGS, FLOATS, INTEGERS = 1, 2, 3
 _KIND_NAMES = {STRINGS: "byte strings", FLOATS: "floats", INTEGERS: "integers"}
-# Fewer values than this take less time than getting the GIL back would.
-_MOST_BRIEF_VALUES = 1 << 14
+# Copying fewer values, or counting the integers in fewer bytes, takes less time than getting the GIL back would.
+_MOST_BRIEF_VALUES, _MOST_BRIEF_COUNTED = 1 << 14, 1 << 18
 _NO_BYTES = np.empty(0, np.uint8)
 _INT64 = np.dtype(np.int64)
 
@@ -91,9 +91,8 @@ class Examples:
         spans, edges = self._spans[self._keys.numbers[key]], np.empty(len(self) + 1, np.int64)
         arguments = self._data, spans, kind, -1 if count is None else count, dtype.itemsize, *_limits(dtype), edges
         # Counting first means that no memory is taken on the word of features.json.
-        read = kernels.read_short_lists
-        if kind == INTEGERS and (len(self._data) if count is None else count * len(self)) > 16 * _MOST_BRIEF_VALUES:
-            read = kernels.read_lists
+        counted = (len(self._data) if count is None else count * len(self)) if kind == INTEGERS else 0
+        read = kernels.read_lists if counted > _MOST_BRIEF_COUNTED else kernels.read_short_lists
         status, place = read(*arguments, _NO_BYTES)
         values: Array = np.empty(0, dtype)
         if status == kernels.DONE and edges[-1]:

@@ -1,4 +1,4 @@
-"""The index of an ArrayRecord file: a chunk near its end, with a record for each other chunk. The last block says where."""
+"""The index of an ArrayRecord file: a chunk near its end, with a record for each other chunk."""
 
 from __future__ import annotations
 

@@ -64,7 +64,7 @@ _absorb: Any = intrinsic(_declare_absorb)
 
 
 @kernel
-def highway_hash(data: Bytes, start: int, size: int, state: Array) -> Any:
+def highway_hash(data: Bytes, start: int, size: Any, state: Array) -> Any:
     """The hash of `data[start : start + size]`, as an int64. `state` is scratch of STATE_WORDS uint32."""
     address = np.int64(state.ctypes.data)
     for word in range(_SPARE):

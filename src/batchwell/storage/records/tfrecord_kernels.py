@@ -100,13 +100,14 @@ def check_records(stored: Bytes, pieces: Rows, slots: Rows, starts: Rows, stops:
 def find_edges(descriptor: int, file_size: int, edges: Rows) -> int:
     """Hop from length to length, filling `edges` after its first. Returns how many whole records it passed."""
     window = np.empty(_WINDOW, np.uint8)
+    address: Any = np.int64(window.ctypes.data)
     at = window_start = window_stop = size = 0
     for record in range(len(edges) - 1):
         if file_size - at < _FRAMING:
             return record
         if at + 8 > window_stop:
             window_start, window_stop = at, min(file_size, at + (8 if size >= _LONG_RECORD else _WINDOW))
-            if not read_exactly(descriptor, np.int64(window.ctypes.data), window_stop - at, at):
+            if not read_exactly(descriptor, address, window_stop - at, at):
                 return record
         size = little_endian(window, at - window_start, 8)
         if not 0 <= size <= file_size - at - _FRAMING:
