@@ -13,10 +13,10 @@ from batchwell.storage.types import Array, Values
 from batchwell.transforms.arguments import parse_numbers
 from batchwell.transforms.base import Op, Run, Target
 
-# A step is one of these codes and its numbers: six for a warp's matrix, at most one for the rest.
+# A step is one of these codes and its numbers: six for a warp's matrix, two for a shift, at most one for the rest.
 STEP_SIZE = 7
-IDENTITY, NEAREST, BILINEAR = range(3)
-BRIGHTNESS, CONTRAST, SATURATION, HUE, SHARPNESS, POSTERIZE, SOLARIZE, AUTOCONTRAST, EQUALIZE = range(3, 12)
+IDENTITY, SHIFT, NEAREST, BILINEAR = range(4)
+BRIGHTNESS, CONTRAST, SATURATION, HUE, SHARPNESS, POSTERIZE, SOLARIZE, AUTOCONTRAST, EQUALIZE = range(4, 13)
 WARP_INTERPOLATIONS = ("nearest", "bilinear")
 # A warp's source gets a border this wide. Positions beyond it move onto it, where all four neighbours are outside.
 WARP_BORDER = 2

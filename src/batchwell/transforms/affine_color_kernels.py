@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.types import Array
 from batchwell.transforms import affine_color as codes
 from batchwell.transforms import color_kernels as color
 from batchwell.transforms.affine_color_image_kernels import image_at, merge_planes, split_planes
-from batchwell.transforms.affine_warp_kernels import warp
+from batchwell.transforms.affine_warp_kernels import shift, warp
 
 
 @inline
@@ -35,6 +37,8 @@ def run_steps(
         for number in range(steps.shape[1]):
             step = steps[index, number]
             code = step[0]
+            if fill is not None and code == codes.SHIFT:
+                shift(planes, height, width, np.int64(step[1]), np.int64(step[2]), fill)
             if fill is not None and (code == codes.NEAREST or code == codes.BILINEAR):
                 warp(planes, height, width, step, fill, fades, one)
             if white is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchwell.storage.jit import brief_kernel, inline
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color import BILINEAR, NEAREST
+from batchwell.transforms.affine_color import BILINEAR, NEAREST, SHIFT
 from batchwell.transforms.affine_color_image_kernels import size_at
 
 
@@ -22,9 +22,9 @@ def set_warp(
     scale: float,
     shear: tuple[float, float],
 ) -> None:
-    """Make `step` shear (in radians), rotate clockwise and scale about `center`, and then shift. Pairs are (x, y).
+    """Make `step` shear (in radians), rotate clockwise and scale about `center`, then shift by whole pixels.
 
-    Its matrix is the inverse: it takes an output pixel's column and row to those of the source.
+    Pairs are (x, y). The matrix is the inverse: it takes an output pixel's column and row to those of the source.
     """
     angle = math.radians(degrees)
     slant = math.tan(shear[0])
@@ -36,9 +36,9 @@ def set_warp(
     x, y = center[0] - 0.5, center[1] - 0.5
     step[1], step[2], step[3] = xx, xy, x - xx * (x + shift[0]) - xy * (y + shift[1])
     step[4], step[5], step[6] = yx, yy, y - yx * (x + shift[0]) - yy * (y + shift[1])
-    # Shifts are by whole pixels, which need no interpolation.
-    only_shifts = xx == 1 and xy == 0 and yx == 0 and yy == 1
-    step[0] = BILINEAR if bilinear and not only_shifts else NEAREST
+    step[0] = BILINEAR if bilinear else NEAREST
+    if xx == 1 and xy == 0 and yx == 0 and yy == 1:
+        step[0], step[1], step[2] = SHIFT, shift[0], shift[1]
 
 
 @brief_kernel

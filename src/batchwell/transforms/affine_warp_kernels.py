@@ -162,3 +162,19 @@ def warp(planes: Array, height: int, width: int, step: Array, fill: Array, fades
                 else:
                     for column in range(width):
                         out[column] = _from_word(words[column], channel - first, out)
+
+
+@kernel
+def shift(planes: Array, height: int, width: int, right: Any, down: Any, fill: Array) -> None:
+    """What `warp` gives for a shift by whole pixels, several times faster."""
+    before, size = np.empty(height * width, planes.dtype), planes.itemsize
+    rows, columns = height - abs(down), width - abs(right)
+    landing = (down if down > 0 else 0) * width + (right if right > 0 else 0)
+    for channel in range(len(planes)):
+        plane, value = address_of(planes) + channel * height * width * size, fill[channel % len(fill)]
+        copy_memory(address_of(before), plane, height * width * size)
+        for pixel in range(height * width):
+            planes[channel, pixel] = value
+        for row in range(rows if columns > 0 else 0):
+            at = landing + row * width
+            copy_memory(plane + at * size, address_of(before) + (at - down * width - right) * size, columns * size)
