@@ -2,11 +2,14 @@
 
 import h5py
 import numpy as np
+import pytest
 
 from batchwell.dataset.field import fixed_shape
 from batchwell.formats.hdf5.columns import array_column, member_columns
 from batchwell.storage.context import ReadContext
+from batchwell.storage.hdf5.chunks import ChunkReader
 from batchwell.storage.hdf5.handles import Hdf5File
+from batchwell.storage.hdf5.heap import Heap
 
 
 def write(path, data=None, name="x", file_options=None, **options):
@@ -85,3 +88,69 @@ def compact():
     creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     creation.set_layout(h5py.h5d.COMPACT)
     return creation
+
+
+def filter_options(name):
+    """Arguments of `create_dataset` for filters that are decoded directly, such as "shuffle+gzip"."""
+    options = {}
+    for part in name.split("+"):
+        if part in ("shuffle", "fletcher32"):
+            options[part] = True
+        elif part in ("gzip", "lzf"):
+            options["compression"] = part
+        elif part != "plain":
+            plugins = pytest.importorskip("hdf5plugin")
+            options.update(
+                {
+                    "lz4": plugins.LZ4(),
+                    "lz4-blocks": plugins.LZ4(nbytes=100),
+                    "zstd": plugins.Zstd(),
+                    "blosc": plugins.Blosc(),
+                    "blosc-zstd": plugins.Blosc("zstd", shuffle=plugins.Blosc.BITSHUFFLE),
+                    "bitshuffle": plugins.Bitshuffle(cname="none"),
+                    "bitshuffle-lz4": plugins.Bitshuffle(cname="lz4"),
+                    "bitshuffle-zstd": plugins.Bitshuffle(nelems=16, cname="zstd"),
+                }[part]
+            )
+    return options
+
+
+FILTERS = [
+    *("plain", "gzip", "shuffle", "fletcher32", "lzf", "shuffle+gzip+fletcher32", "shuffle+lzf"),
+    *("lz4", "shuffle+lz4-blocks", "zstd+fletcher32", "blosc", "blosc-zstd"),
+    *("bitshuffle", "bitshuffle-lz4", "bitshuffle-zstd"),
+]
+
+
+def only_kernels(monkeypatch):
+    """Fail the test if a kernel gives up and leaves the work to the plain path."""
+    monkeypatch.delattr(ChunkReader, "_do_plainly")
+    monkeypatch.delattr(Heap, "_read_plainly")
+
+
+def no_kernels(monkeypatch):
+    """Act as a platform without pread does."""
+    monkeypatch.setattr("batchwell.storage.read_kernels.CAN_READ", False)
+    monkeypatch.setenv("BATCHWELL_NO_NATIVE", "pread")
+
+
+either_path = pytest.mark.parametrize("choose_path", [only_kernels, no_kernels])
+
+
+def mutated(data, rng, resize=False):
+    """`data` with a few bytes changed, most often near its start, where the headers are."""
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        at, how = rng.integers(min(len(data), rng.choice([24, len(data)]))), rng.integers(6 if resize else 4)
+        if how == 0:
+            data[at] ^= 1 << rng.integers(8)
+        elif how == 1:
+            data[at] = rng.integers(256)
+        elif how < 4:
+            span = len(data[at : at + rng.choice([1, 2, 4, 8])])
+            data[at : at + span] = (b"\xff" if how == 2 else b"\0") * span
+        elif how == 4:
+            del data[at + 1 : at + 1 + rng.choice([1, 4, len(data)])]
+        else:
+            data[at:at] = rng.bytes(rng.choice([1, 4, 3000]))
+    return bytes(data)

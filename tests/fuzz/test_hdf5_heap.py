@@ -1,0 +1,50 @@
+"""Mutated heap collections and references give a DataError or a sound result."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+
+from batchwell.errors import DataError
+from tests.storage.hdf5.helpers import column_of, mutated, no_kernels, read
+from tests.support import assert_same
+
+ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 150))
+SEED = int(os.environ.get("BATCHWELL_FUZZ_SEED", 0))
+
+
+def outcome(column, rows):
+    try:
+        return read(column, rows)
+    except DataError:
+        return None
+
+
+@pytest.mark.parametrize("kind", ["text", "arrays"])
+def test_mutated_heaps(tmp_path, monkeypatch, kind):
+    rng, path = np.random.default_rng([SEED, len(kind)]), tmp_path / "a.h5"
+    lengths = [3, 0, 17, 9000, 8, 1, 40, 5]
+    values = ["x" * length if kind == "text" else np.arange(length, dtype="i4") for length in lengths]
+    with h5py.File(path, "w", userblock_size=512) as file:
+        array = file.create_dataset("x", (len(values),), h5py.vlen_dtype(str if kind == "text" else np.dtype("i4")))
+        for row, value in enumerate(values):
+            array[row] = value
+        references = array.id.get_offset()
+    sound = path.read_bytes()
+    regions = [(references, 16 * len(values)), (sound.index(b"GCOL"), 400), (sound.rindex(b"GCOL"), 48)]
+    refused = 0
+    for _ in range(ROUNDS):
+        start, size = regions[rng.integers(len(regions))]
+        path.write_bytes(sound[:start] + mutated(sound[start : start + size], rng) + sound[start + size :])
+        column, rows = column_of(path), rng.integers(len(values), size=5)
+        assert column.storage().fallback is None
+        found = outcome(column, rows)
+        with monkeypatch.context() as patch:
+            no_kernels(patch)
+            plainly = outcome(column, rows)
+        refused += found is None
+        assert found is None or len(found) == len(rows)
+        if plainly is not None:
+            assert_same(found, plainly)
+    assert refused
