@@ -29,7 +29,8 @@ _PROBED_ROWS = 16
 def _widened(name: str, known: Field, found: Field) -> Field:
     if found.dtype.hasobject or known.dtype != found.dtype or len(known.shape) != len(found.shape):
         raise DataError(
-            f"A cache needs samples of one type and number of axes, but {name!r} gave {summary(known)} and {summary(found)}."
+            f"A cache needs samples of one type and number of axes, but {name!r} gave {summary(known)} "
+            f"and {summary(found)}."
         )
     return dataclasses.replace(
         known, shape=tuple(a if a == b else None for a, b in zip(known.shape, found.shape, strict=True))

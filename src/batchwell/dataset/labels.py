@@ -49,6 +49,6 @@ def class_numbers(labels: Array, argument: str, *, whole: bool = False) -> Rows:
         bad = np.flatnonzero(np.isnan(labels) | (whole & (labels != np.round(labels))))
         if len(bad):
             raise ValueError(
-                f"{argument} needs classes, but row {bad[0]} has {labels[bad[0]]}. Fill in blanks, and bin measurements."
+                f"{argument} needs classes, but row {bad[0]} has {labels[bad[0]]}. Fill in blanks; bin measurements."
             )
     return np.unique(labels, axis=0 if labels.ndim > 1 else None, return_inverse=True)[1].reshape(-1).astype(np.int64)

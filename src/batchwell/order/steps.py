@@ -35,8 +35,8 @@ class Steps:
                 self._last_start += -(-each // 2) * ranks - self._stride
             if length - self._last_start < ranks:
                 raise ValueError(
-                    f"{length - start:,} rows in batches of {sharding.batch_size} cannot give each of {ranks} ranks the "
-                    "same number of steps. Pass pad_last=True to fill the last step, or drop_last=True to leave it out."
+                    f"{length - start:,} rows in batches of {sharding.batch_size} cannot give each of {ranks} ranks "
+                    "equally many steps. Pass pad_last=True to fill the last step, or drop_last=True to leave it out."
                 )
 
     def __len__(self) -> int:

@@ -48,19 +48,41 @@ def _fold(index: int, size: int, mode: int) -> int:
 
 
 @inline
-def _place_pixels(job: Rows, planes: int, pixel: int, mode: int, target: int, columns: Rows) -> None:
-    height, width, out_height, out_width = job[HEIGHT], job[WIDTH], job[OUT_HEIGHT], job[OUT_WIDTH]
-    source, top, down, left, across = job[SOURCE], job[TOP], job[DOWN], job[LEFT], job[ACROSS]
+def _copy_pixels(out: int, line: int, columns: Rows, first: int, stop: int, pixel: int) -> None:
+    x = first
+    while x < stop:
+        to, at = out + x * pixel, line + columns[np.uint64(x)]
+        # With a constant size, a copy compiles to a move instead of a call.
+        if pixel == 3:
+            copy_memory(to, at, 3)
+        elif pixel == 1:
+            copy_memory(to, at, 1)
+        elif pixel == 4:
+            copy_memory(to, at, 4)
+        else:
+            copy_memory(to, at, pixel)
+        x += 1
+
+
+@inline
+def _place(
+    jobs: Rows, index: int, planes: int, pixel: int, mode: int, blank: Bytes, target: int, columns: Rows
+) -> None:
+    source, height, width = jobs[SOURCE, index], jobs[HEIGHT, index], jobs[WIDTH, index]
+    out_height, out_width = jobs[OUT_HEIGHT, index], jobs[OUT_WIDTH, index]
+    top, down, left, across = jobs[TOP, index], jobs[DOWN, index], jobs[LEFT, index], jobs[ACROSS, index]
     # Output columns `first` to `stop` show the image itself; the rest show padding.
     first = min(max(0, -left if across > 0 else left - width + 1), out_width)
     stop = max(first, min(out_width, width - left if across > 0 else left + 1))
     count = stop - first
-    if mode != CONSTANT:
-        for x in range(out_width):
-            columns[x] = _fold(left + across * x, width, mode) * pixel
-    for y in range(out_height):
-        row = _fold(top + down * y, height, mode)
-        for plane in range(planes if row >= 0 else 0):
+    copy_memory(target, np.int64(blank.ctypes.data), len(blank))
+    for x in range(out_width):
+        columns[x] = _fold(left + across * x, width, mode) * pixel
+    for plane in range(planes):
+        for y in range(out_height):
+            row = _fold(top + down * y, height, mode)
+            if row < 0:
+                continue
             line = source + (plane * height + row) * width * pixel
             out = target + (plane * out_height + y) * out_width * pixel
             to, at = out + first * pixel, line + (left + across * first) * pixel
@@ -73,27 +95,10 @@ def _place_pixels(job: Rows, planes: int, pixel: int, mode: int, target: int, co
                     x += 8
                 _reverse_eight_bytes(to + count - 8, at - count + 1)
             else:
-                for x in range(count):
-                    copy_memory(to + x * pixel, at - x * pixel, pixel)
+                _copy_pixels(out, line, columns, first, stop, pixel)
             if mode != CONSTANT:
-                for x in range(first):
-                    copy_memory(out + x * pixel, line + columns[x], pixel)
-                for x in range(stop, out_width):
-                    copy_memory(out + x * pixel, line + columns[x], pixel)
-
-
-@kernel
-def _place(job: Rows, planes: int, pixel: int, mode: int, blank: Bytes, target: int, columns: Rows) -> None:
-    copy_memory(target, np.int64(blank.ctypes.data), len(blank))
-    # With a constant size, the copy of a pixel compiles to a move instead of a call.
-    if pixel == 1:
-        _place_pixels(job, planes, 1, mode, target, columns)
-    elif pixel == 3:
-        _place_pixels(job, planes, 3, mode, target, columns)
-    elif pixel == 4:
-        _place_pixels(job, planes, 4, mode, target, columns)
-    else:
-        _place_pixels(job, planes, pixel, mode, target, columns)
+                _copy_pixels(out, line, columns, np.int64(0), first, pixel)
+                _copy_pixels(out, line, columns, stop, out_width, pixel)
 
 
 @kernel
@@ -104,7 +109,7 @@ def place(jobs: Rows, planes: int, pixel: int, mode: int, blank: Bytes, columns:
     """
     target: Any = np.int64(out.ctypes.data)
     for index in range(jobs.shape[1]):
-        _place(jobs[:, index], planes, pixel, mode, blank, target, columns)
+        _place(jobs, index, planes, pixel, mode, blank, target, columns)
         target += planes * pixel * jobs[OUT_HEIGHT, index] * jobs[OUT_WIDTH, index]
 
 
@@ -145,7 +150,7 @@ def place_and_convert(
     channels = planes * pixel // scratch.itemsize
     start = 0
     for index in range(jobs.shape[1]):
-        _place(jobs[:, index], planes, pixel, mode, blank, np.int64(scratch.ctypes.data), columns)
+        _place(jobs, index, planes, pixel, mode, blank, np.int64(scratch.ctypes.data), columns)
         area = jobs[OUT_HEIGHT, index] * jobs[OUT_WIDTH, index]
         if planes == 1 and channels > 1 and not out_planar:
             for offset in range(0, area * channels, len(means)):

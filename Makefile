@@ -1,0 +1,31 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/batchwell demo
+
+# The fuzzers run apart, with Numba's bounds checks on and so with compiled kernels of their own.
+test: .venv/installed
+	.venv/bin/pytest -q -n 2 --dist worksteal --ignore tests/fuzz
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/checked-kernels .venv/bin/pytest -q -n 2 tests/fuzz
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: .venv/installed
+	.venv/bin/pip install --quiet --editable ".[bench]"
+	.venv/bin/python -m benchmarks $(ROWS)
+
+.venv-demo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet --editable .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Batchwell beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,44 @@
+"""One contender's process: prepares once, then runs a trial for each line that it reads."""
+
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+
+import psutil
+
+from benchmarks.rows import ROWS
+from benchmarks.timing import settle, warm
+
+
+def peak_memory():
+    """Of this process, in bytes. The system's own figure would start from the parent's peak."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return psutil.Process().memory_info().rss
+    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def main(data, row, name):
+    # Peers print progress; only the answers may reach the parent.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    contender = ROWS[row].contenders[name]
+    workload = contender.workload or ROWS[row].workload
+    trial = contender.prepare(Path(data, workload), workload)
+    settle()
+    print("ready", file=answers)
+    for _ in sys.stdin:
+        warm(Path(data, workload))
+        measured = dataclasses.asdict(trial())
+        settle()
+        print(json.dumps({**measured, "peak_memory": peak_memory()}), file=answers)
+    # Some peers' threads never end.
+    for child in psutil.Process().children(recursive=True):
+        child.kill()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

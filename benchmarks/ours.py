@@ -1,0 +1,79 @@
+"""Batchwell on each workload. Each function returns an epoch: a function that yields the size of each batch."""
+
+import warnings
+
+import numpy as np
+
+import batchwell as bw
+from batchwell import transforms as T
+from benchmarks.peers import pil_pipeline
+from benchmarks.timing import BATCH, MEAN, STD, WORKERS
+
+
+def task(root, workload, **options):
+    """The dataset, its main field and label, and the main field's transforms."""
+    scaled = [T.ToFloat(), T.Normalize(MEAN, STD)]
+    if workload.startswith("fuel"):
+        steps = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), *scaled]
+        return bw.open(root / "data.h5", split="train"), ("features", "targets"), steps
+    if workload == "records":
+        return bw.open(root / "data.h5"), ("data", "target"), []
+    if workload.startswith("gzip"):
+        return bw.open(root / "data.h5"), ("x", "y"), []
+    if workload == "planet":
+        data = bw.open(root / "train.csv", root=root / "train-jpg", multilabel="tags", **options)
+        return data, ("image", "tags"), [T.Resize(32)]
+    if workload == "imagenet":
+        return bw.open(root, **options), ("image", "label"), [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
+    moves = [T.RandomCrop(64, padding=4, padding_mode="reflect"), T.RandomHorizontalFlip()]
+    steps = [*moves, T.TrivialAugmentWide(interpolation="bilinear"), *scaled, T.ChannelsFirst()]
+    return bw.open(root / "imagenet_resized", split="train"), ("image", "label"), steps
+
+
+def _epoch(data, output, steps, **options):
+    options = {"num_workers": WORKERS, **options}
+    with warnings.catch_warnings():
+        # 48 MiB holds few blocks, and the loader says so.
+        warnings.simplefilter("ignore", UserWarning)
+        loader = bw.Loader(data, BATCH, shuffle=True, transforms={output[0]: steps}, output=output, **options)
+    return lambda: (len(x) for x, _ in loader)
+
+
+def loader(root, workload, **options):
+    return _epoch(*task(root, workload), **options)
+
+
+def cached(root, workload):
+    data, output, steps = task(root, workload)
+    return _epoch(data.cache(), output, steps)
+
+
+def fast_jpeg(root, workload):
+    return _epoch(*task(root, workload, jpeg="fast"))
+
+
+def per_sample(root, workload):
+    """The torch peer's own PIL pipeline, in worker processes."""
+    data, output, _ = task(root, workload)
+    return _epoch(data, output, [T.PerSample(pil_pipeline(workload), input="pil")], processes=True, to="torch")
+
+
+def fuel_class(root, workload):
+    from batchwell.compat.fuel import H5PYDataset
+
+    data, rng = H5PYDataset(str(root / "data.h5"), which_sets=("train",)), np.random.default_rng(0)
+    state = data.open()
+
+    def epoch():
+        for rows in np.array_split(rng.permutation(data.num_examples), data.num_examples // BATCH):
+            yield len(data.get_data(state, rows.tolist())[0])
+
+    return epoch
+
+
+def deepcorr_class(root, workload):
+    from batchwell.compat.deepcorr import Dataset
+
+    config = {"data": {"h5_path": str(root / "data.h5")}, "train": {"batch_size": BATCH}, "test": {"batch_size": BATCH}}
+    generator = Dataset(config, test_only=True, in_mem=False).test_generator
+    return lambda: (len(x) for x, _ in generator.epoch())

@@ -1,0 +1,164 @@
+"""The benchmark's rows: who runs on which data, and the targets."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benchmarks import peers, startup
+from benchmarks.timing import BATCH, busy, cold, steady
+
+
+@dataclass(frozen=True)
+class Contender:
+    # Takes the workload's folder and name, and gives a trial.
+    prepare: Callable
+    needs: str | None = None  # a module, without which it is left out
+    workload: str | None = None  # if not the row's
+
+
+@dataclass(frozen=True)
+class Target:
+    """`ours` should reach `ratio` times the rate of the best of `against`."""
+
+    ours: str
+    against: tuple[str, ...]
+    ratio: float | None  # None only reports it
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    contenders: dict[str, Contender]
+    targets: tuple[Target, ...] = ()
+    # For whole processes: the most seconds that each contender may take.
+    seconds: dict[str, float | None] | None = None
+
+
+def _late(module, name):
+    """Each contender's process imports only what it runs."""
+    return getattr(importlib.import_module(f"benchmarks.{module}"), name)
+
+
+def ours(name="loader", wrap=steady, **options):
+    return Contender(lambda root, workload: wrap(_late("ours", name)(root, workload, **options)))
+
+
+def peer(make, needs=None):
+    return Contender(lambda root, workload: steady(make(root, workload)), needs)
+
+
+def floor(name):
+    return Contender(lambda root, workload: _late("floors", "floor")(_late("floors", name), root, workload))
+
+
+def _cold(make):
+    return Contender(lambda root, workload: cold(make(root, workload), root / "data.h5"))
+
+
+def target(ours, ratio, *against):
+    return Target(ours, against, ratio)
+
+
+TORCH, FFCV, H5PY = peer(peers.torch_peer, "torchvision"), peer(peers.ffcv_peer, "ffcv"), peer(peers.h5py_peer)
+IMAGE_PEERS = {
+    "torch": TORCH,
+    "FFCV": FFCV,
+    "DALI": peer(peers.dali_peer, "nvidia.dali"),
+    "mlx-data": peer(peers.mlx_peer, "mlx.data"),
+}
+ONE_AND_TWO = {"batchwell": ours(), "1 worker": ours(num_workers=1)}
+SCALING = target("batchwell", 1.7, "1 worker")
+FLOOR = target("batchwell", None, "floor")
+
+ROWS = {
+    "fuel": Row(
+        "fuel",
+        {"batchwell": ours(), "torch": TORCH, "FFCV": FFCV, "floor": floor("copy")},
+        (target("batchwell", 40, "torch"), target("batchwell", 4, "FFCV"), FLOOR),
+    ),
+    "records": Row(
+        "records",
+        {"batchwell": ours(), "cached": ours("cached"), "torch": TORCH, "FFCV": FFCV, "floor": floor("copy")},
+        (target("batchwell", 50, "torch"), target("cached", 1.5, "FFCV"), FLOOR, target("cached", None, "floor")),
+    ),
+    "gzip_rows": Row(
+        "gzip_rows",
+        {**ONE_AND_TWO, "torch": TORCH, "sorted h5py": H5PY, "floor": floor("inflate")},
+        (target("batchwell", 4, "torch"), SCALING, FLOOR),
+    ),
+    "gzip_auto": Row(
+        "gzip_auto",
+        {
+            "batchwell": ours(),
+            "in 48 MiB": ours(memory="48MiB"),
+            "torch": TORCH,
+            "sorted h5py": H5PY,
+            "h5py scan": peer(peers.scan_peer),
+            "floor": floor("copy"),
+            "codec floor": floor("inflate"),
+        },
+        (
+            target("batchwell", 1000, "sorted h5py"),
+            target("in 48 MiB", 2, "h5py scan"),
+            FLOOR,
+            target("in 48 MiB", None, "codec floor"),
+        ),
+    ),
+    "planet": Row(
+        "planet",
+        {**ONE_AND_TWO, "fast JPEG": ours("fast_jpeg"), **IMAGE_PEERS, "floor": floor("jpeg")},
+        (target("batchwell", 1.2, *IMAGE_PEERS), target("fast JPEG", 1.6, *IMAGE_PEERS), SCALING, FLOOR),
+    ),
+    "imagenet": Row(
+        "imagenet",
+        {**ONE_AND_TWO, **IMAGE_PEERS, "floor": floor("jpeg")},
+        (target("batchwell", 1.2, *IMAGE_PEERS), SCALING, FLOOR),
+    ),
+    "tfds": Row(
+        "tfds",
+        {**ONE_AND_TWO, "torch": TORCH, "Grain": peer(peers.grain_peer, "grain"), "floor": floor("png")},
+        (target("batchwell", 8, "torch"), SCALING, FLOOR),
+    ),
+    "per_sample": Row(
+        "imagenet",
+        {"batchwell": Contender(ours("per_sample").prepare, "torchvision"), "torch": TORCH},
+        (target("batchwell", 1, "torch"),),
+    ),
+    "busy_consumer": Row(
+        "gzip_rows",
+        {
+            "batchwell": ours(wrap=lambda epoch: steady(busy(epoch))),
+            "consumer alone": Contender(lambda *_: steady(busy(lambda: [BATCH] * 100))),
+        },
+        (target("batchwell", 0.9, "consumer alone"),),
+    ),
+    "cold": Row(
+        "records",
+        {"batchwell": _cold(lambda *where: _late("ours", "loader")(*where)), "pread loop": _cold(peers.pread_peer)},
+        (target("batchwell", 3, "pread loop"),),
+    ),
+    "ten_times": Row(
+        "fuel",
+        {"batchwell": ours(), "10 times the rows": Contender(ours().prepare, workload="fuel_large")},
+        (target("10 times the rows", 0.8, "batchwell"),),
+    ),
+    "compat_fuel": Row(
+        "fuel", {"batchwell": ours("fuel_class"), "sorted h5py": H5PY}, (target("batchwell", 10, "sorted h5py"),)
+    ),
+    "compat_deepcorr": Row(
+        "deepcorr",
+        {"batchwell": ours("deepcorr_class"), "reopening": peer(peers.reopening_peer)},
+        (target("batchwell", 20, "reopening"),),
+    ),
+    "startup": Row(
+        "fuel",
+        {
+            "import batchwell": Contender(lambda *_: startup.importing("batchwell")),
+            "import numpy, h5py": Contender(lambda *_: startup.importing("numpy, h5py")),
+            "first batch": Contender(lambda root, _: startup.first_batch(root)),
+            "first batch, compiling": Contender(lambda root, _: startup.first_batch_ever(root)),
+        },
+        (target("import batchwell", 1 / 1.5, "import numpy, h5py"),),
+        {"import batchwell": None, "import numpy, h5py": None, "first batch": 2, "first batch, compiling": 15},
+    ),
+}

@@ -1,0 +1,208 @@
+"""Writes the benchmark data.
+
+Pixels are random crops of the photographs that scikit-image ships, so they compress and decode as photographs do.
+"""
+
+import io
+import json
+import shutil
+from functools import cache
+from importlib.resources import files
+
+import h5py
+import numpy as np
+from PIL import Image
+
+PHOTOS = (
+    "astronaut.png",
+    "chelsea.png",
+    "coffee.png",
+    "ihc.png",
+    "rocket.jpg",
+    "motorcycle_left.png",
+    "motorcycle_right.png",
+    "hubble_deep_field.jpg",
+)
+TAGS = ("clear", "primary", "agriculture", "road", "water", "haze", "habitation", "cloudy")
+
+
+@cache
+def photos():
+    return [Image.open(files("skimage") / "data" / name).convert("RGB") for name in PHOTOS]
+
+
+def picture(rng, width, height):
+    photo = photos()[rng.integers(len(PHOTOS))]
+    zoom = min(photo.width / width, photo.height / height) * rng.uniform(0.6, 0.999)
+    left = rng.uniform(0, photo.width - width * zoom)
+    top = rng.uniform(0, photo.height - height * zoom)
+    box = (left, top, left + width * zoom, top + height * zoom)
+    return photo.resize((width, height), Image.BILINEAR, box=box, reducing_gap=2.0)
+
+
+def pictures(rng, count, side, distinct=4000):
+    pool = np.stack([np.asarray(picture(rng, side, side)) for _ in range(min(count, distinct))])
+    return pool[rng.integers(len(pool), size=count)]
+
+
+def encode(image, kind, **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def fuel(out, rng, count=50_000):
+    with h5py.File(out / "data.h5", "w") as file:
+        file["features"] = pictures(rng, count, 32).transpose(0, 3, 1, 2)
+        file["targets"] = rng.integers(10, size=(count, 1), dtype="u1")
+        for name, labels in (("features", "batch channel height width"), ("targets", "batch index")):
+            for dim, label in zip(file[name].dims, labels.split(), strict=True):
+                dim.label = label
+        row = np.dtype(
+            [
+                ("split", "S5"),
+                ("source", "S8"),
+                ("start", "i8"),
+                ("stop", "i8"),
+                ("indices", h5py.ref_dtype),
+                ("available", "?"),
+                ("comment", "S1"),
+            ]
+        )
+        file.attrs["split"] = np.array(
+            [("train", name, 0, count, h5py.Reference(), True, ".") for name in ("features", "targets")], row
+        )
+
+
+def records(out, rng):
+    with h5py.File(out / "data.h5", "w") as file:
+        for index, image in enumerate(pictures(rng, 20_000, 64)):
+            group = file.create_group(str(index))
+            group["data"] = image
+            group["target"] = rng.integers(1000)
+
+
+def flows(out, rng, chunks):
+    count = 20_000
+    delays = np.round(rng.exponential(8, (count, 4, 300)), 2)
+    sizes = rng.choice([0.052, 0.595, 1.138, 1.5], (count, 4, 300))
+    x = np.concatenate([delays, sizes], axis=1).astype("f4")
+    with h5py.File(out / "data.h5", "w") as file:
+        file.create_dataset("data/x", data=x, chunks=chunks, compression="gzip")
+        file["data/y"] = rng.integers(2, size=count).astype("f4")
+
+
+def gzip_rows(out, rng):
+    flows(out, rng, chunks=(1, 8, 300))
+
+
+def gzip_auto(out, rng):
+    flows(out, rng, chunks=True)
+
+
+def planet(out, rng):
+    (out / "train-jpg").mkdir()
+    lines = ["image_name,tags"]
+    for index in range(5_000):
+        (out / f"train-jpg/train_{index}.jpg").write_bytes(encode(picture(rng, 256, 256), "JPEG", quality=85))
+        lines.append(f"train_{index}," + " ".join(rng.choice(TAGS, rng.integers(1, 4), replace=False)))
+    (out / "train.csv").write_text("\n".join(lines) + "\n")
+
+
+def imagenet(out, rng):
+    for index in range(2_560):
+        folder = out / f"n{index % 10:02}"
+        folder.mkdir(exist_ok=True)
+        size = [(500, 375), (500, 333), (375, 500)][rng.integers(3)]
+        (folder / f"{index}.JPEG").write_bytes(encode(picture(rng, *size), "JPEG", quality=95))
+
+
+def varint(value):
+    low, high = value & 0x7F, value >> 7
+    return bytes([low | 0x80]) + varint(high) if high else bytes([low])
+
+
+def field(number, payload):
+    return varint(number << 3 | 2) + varint(len(payload)) + payload
+
+
+def example(image, label):
+    """Serialise a tf.train.Example with a bytes `image` and an int64 `label`."""
+    features = {b"image": field(1, field(1, image)), b"label": field(3, field(1, varint(label)))}
+    return field(1, b"".join(field(1, field(1, key) + field(2, value)) for key, value in features.items()))
+
+
+def tfds(out, rng):
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    folder = out / "imagenet_resized/64x64/0.1.0"
+    folder.mkdir(parents=True)
+    splits = []
+    for split, shards, length in (("train", 4, 5_000), ("validation", 1, 1_000)):
+        for shard in range(shards):
+            name = f"imagenet_resized-{split}.array_record-{shard:05}-of-{shards:05}"
+            writer = ArrayRecordWriter(str(folder / name), "group_size:1")
+            for image in pictures(rng, length, 64, distinct=1000):
+                writer.write(example(encode(Image.fromarray(image), "PNG"), int(rng.integers(1000))))
+            writer.close()
+        splits.append(
+            {
+                "name": split,
+                "shardLengths": [str(length)] * shards,
+                "numBytes": "1",
+                "filepathTemplate": "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}",
+            }
+        )
+    info = {
+        "name": "imagenet_resized",
+        "configName": "64x64",
+        "version": "0.1.0",
+        "fileFormat": "array_record",
+        "splits": splits,
+    }
+    core = "tensorflow_datasets.core.features."
+    features = {
+        "pythonClassName": core + "features_dict.FeaturesDict",
+        "featuresDict": {
+            "features": {
+                "image": {
+                    "pythonClassName": core + "image_feature.Image",
+                    "image": {"dtype": "uint8", "shape": {"dimensions": ["64", "64", "3"]}},
+                },
+                "label": {
+                    "pythonClassName": core + "class_label_feature.ClassLabel",
+                    "classLabel": {"numClasses": "1000"},
+                },
+            }
+        },
+    }
+    (folder / "dataset_info.json").write_text(json.dumps(info, indent=2))
+    (folder / "features.json").write_text(json.dumps(features, indent=2))
+
+
+def fuel_large(out, rng):
+    fuel(out, rng, 500_000)
+
+
+def deepcorr(out, rng):
+    with h5py.File(out / "data.h5", "w") as file:
+        file["data/x"] = rng.exponential(8, (5_000, 8, 300))
+        file["data/y"] = rng.integers(2, size=5_000).astype("f8")
+        file["indices/train"], file["indices/test"] = np.split(rng.permutation(5_000), [4_000])
+
+
+WRITERS = {
+    writer.__name__: writer
+    for writer in (fuel, fuel_large, records, gzip_rows, gzip_auto, planet, imagenet, tfds, deepcorr)
+}
+
+
+def build(data, name):
+    """The workload's folder under `data`, written unless it is there."""
+    done, partial = data / name, data / f"{name}.partial"
+    if not done.exists():
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        WRITERS[name](partial, np.random.default_rng(0))
+        partial.rename(done)
+    return done
