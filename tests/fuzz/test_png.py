@@ -11,12 +11,16 @@ import pytest
 
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
-from tests.storage.images.support import chunk, decode, encode, picture, pillow, random_png
+from batchwell.storage.context import ReadContext
+from batchwell.transforms.base import Run, Target
+from batchwell.transforms.resize import RandomResizedCrop
+from tests.storage.images.support import chunk, column_of, decode, encode, picture, pillow, random_png
 from tests.support import assert_same
 
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 1500))
 SEED = int(os.environ.get("BATCHWELL_FUZZ_SEED", 0))
 MAX_PIXELS = 1 << 16
+ROW = np.arange(1)
 
 
 def mutated(rng, data):
@@ -97,3 +101,21 @@ def test_other_damaged_images_decode_or_are_refused(kind):
             if found is not None:
                 assert found.shape == pillow(data, "RGB").shape
     assert refused
+
+
+def test_damaged_jpegs_resize_as_they_decode_or_are_refused():
+    rng, refused = random.Random(SEED), 0
+    files = [encode(picture(70, 90), "JPEG", subsampling=at % 3, progressive=at == 3) for at in range(4)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for key in range(ROUNDS):
+            data = mutated(rng, rng.choice(files))
+            column, run = column_of([data], max_pixels=MAX_PIXELS), Run(key, ROW, ROW, ReadContext())
+            resize = RandomResizedCrop(9)._bind(Target("x", column.field, ""))
+            if (whole := outcome(data)) is None:
+                refused += 1
+                with pytest.raises(DataError):
+                    resize(column.read(ROW, run.context), run)
+            else:
+                assert_same(resize(column.read(ROW, run.context), run), resize([whole], run))
+    assert 0 < refused < ROUNDS

@@ -4,11 +4,13 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image
 
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.storage.context import ReadContext
+from batchwell.storage.images import jpeg_kernels
 from batchwell.transforms.base import Run, Target
 from batchwell.transforms.pipeline import Pipeline
 from batchwell.transforms.placement import CenterCrop, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
@@ -212,6 +214,40 @@ def test_encoded_images_give_what_decoded_ones_do(transform, mode):
     expected = apply([transform], read_all(column), field=column.field)
     assert_same(from_files([transform], column), expected)
     assert_same(from_files([pickle.loads(pickle.dumps(transform))], column, threads=2), expected)
+
+
+def many_jpegs(count):
+    rng, files = np.random.default_rng(0), []
+    for seed in range(count):
+        pixels = noise(*rng.integers(1, 140, 2), 3, seed=seed)
+        if seed % 5 == 0:
+            files.append(simplejpeg.encode_jpeg(pixels, colorsubsampling=rng.choice(["440", "411"]).item()))
+        else:
+            options = {"subsampling": seed % 3, "progressive": seed % 7 == 0, "restart_marker_blocks": seed % 4}
+            files.append(encode(pixels[..., 0] if seed % 11 == 0 else pixels, "JPEG", **options))
+    return files
+
+
+@pytest.mark.parametrize("options", [{}, {"jpeg": "fast"}, {"mode": "L"}], ids=str)
+@pytest.mark.parametrize("size", [3, 48])
+def test_decoding_only_a_window_changes_no_pixel(size, options, monkeypatch):
+    column, transforms = column_of(many_jpegs(300), **options), [RandomResizedCrop(size, (0.001, 1), (0.2, 5))]
+    found = from_files(transforms, column)
+    monkeypatch.setattr(jpeg_kernels, "CAN_DECODE", False)
+    assert_same(found, from_files(transforms, column))
+
+
+@pytest.mark.skipif(not jpeg_kernels.CAN_DECODE, reason="libjpeg-turbo cannot be called directly")
+def test_plain_jpegs_need_no_call_for_each_image(monkeypatch):
+    monkeypatch.delattr(simplejpeg, "decode_jpeg")
+    assert from_files([RandomResizedCrop(8)], column_of(many_jpegs(60))).shape == (60, 8, 8, 3)
+
+
+@pytest.mark.parametrize("ending", [b"", b"\xff\xd9"])
+def test_damage_outside_the_window_is_found(ending):
+    data = encode(noise(200, 200, 3), "JPEG")
+    with pytest.raises(DataError, match=r"row 1: .*truncated"):
+        from_files([RandomResizedCrop(8, (0.01, 0.01))], column_of([data, data[:-300] + ending]))
 
 
 def test_full_size_images_are_never_batched():

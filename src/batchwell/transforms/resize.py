@@ -13,7 +13,6 @@ from batchwell.storage.types import Rows
 from batchwell.transforms.arguments import parse_interpolation, parse_numbers, parse_size
 from batchwell.transforms.base import Op, Run, Target
 from batchwell.transforms.image import ImageTransform, image_size, resized
-from batchwell.transforms.resize_op import ResizeOp
 
 
 def _parse_range(name: str, value: Any) -> tuple[float, float]:
@@ -29,6 +28,8 @@ class _Resizing(ImageTransform):
     antialias: bool
 
     def _op(self, target: Target, output: Field, plan: Callable[[Rows, Run], None]) -> Op:
+        from batchwell.transforms.resize_op import ResizeOp
+
         interpolation = self.interpolation
         if target.field.kind == "mask" and interpolation != "nearest-exact":
             interpolation = "nearest"

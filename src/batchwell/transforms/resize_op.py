@@ -1,18 +1,24 @@
-"""The operation behind Resize and RandomResizedCrop. It decodes each image just before it resizes it."""
+"""The operation behind Resize and RandomResizedCrop. It decodes each image just before it resizes it.
+
+Importing this imports Numba: an import within the code that runs for each image would take a measurable time.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from batchwell.dataset.field import Field
+from batchwell.dataset.field import Field, fixed_shape
+from batchwell.dataset.values import decoded
 from batchwell.errors import DataError
 from batchwell.storage.images.image import EncodedImage, spread_images
 from batchwell.storage.types import Array, Rows, Values
+from batchwell.transforms import resize_kernels as k
 from batchwell.transforms.base import Op, Run
 from batchwell.transforms.pixels import Move, PixelOp, Span
 
@@ -21,6 +27,7 @@ MAX_RESIZED_PIXELS = 1 << 30
 # Where in its pixel each nearest-neighbour mode looks.
 _CENTRES = {"nearest": 0.0, "nearest-exact": 0.5}
 _FULL_SIZE = (1, 0, 0)
+_SINGLE_ZERO = np.float32(0)
 # The decoder's own scaling is coarse, and shows unless the resize shrinks by at least this much more.
 _DECODED_MARGIN = 2
 
@@ -51,8 +58,6 @@ class ResizeOp(Op):
         return shape[1:] if self.field.axes == "chw" else shape[:2]
 
     def _jobs(self, values: Values, run: Run) -> Rows:
-        from batchwell.transforms import resize_kernels as k
-
         jobs = np.zeros((len(values), 2, k.FIGURES), np.int64)
         if isinstance(values, np.ndarray):
             jobs[..., k.LENGTH] = self._size(values.shape[1:])
@@ -81,40 +86,36 @@ class ResizeOp(Op):
         return batch if self.field.axes == "chw" else batch.reshape(len(batch), 1, batch.shape[1], -1)
 
     def _resize(self, batch: Array, shrunk: tuple[int, int, int], jobs: Rows, out: Array) -> None:
-        from batchwell.transforms import resize_kernels as k
-
-        axis = 1 if self.field.axes == "chw" else 3
+        axes, dtype = self.field.axes, out.dtype
+        axis = 1 if axes == "chw" else 3
         # The kernels trust both.
-        if batch.dtype != out.dtype or batch.shape[axis : axis + 1] != out.shape[axis : axis + 1]:
+        if batch.dtype != dtype or (axes != "hw" and batch.shape[axis] != out.shape[axis]):
             raise ValueError(f"A sample of {self.name!r} is {batch.dtype} {batch.shape[1:]}, not {self.field}.")
-        channels = batch.shape[3] if self.field.axes == "hwc" else 1
+        channels = batch.shape[3] if axes == "hwc" else 1
         source, target = self._planes(np.ascontiguousarray(batch)), self._planes(out)
         if not target.size:
             return
         if self.interpolation in _CENTRES:
             pixel, centre = channels * out.itemsize, _CENTRES[self.interpolation]
             k.pick(source.view(np.uint8), pixel, jobs, centre, target.view(np.uint8))
-        elif self.interpolation == "bicubic" and out.dtype == np.uint8:
+        elif self.interpolation == "bicubic" and dtype == np.uint8:
             self._resample_in_two(source, channels, shrunk, jobs, target)
-        elif out.dtype.kind == "b" or out.dtype.char in "eg":
+        elif dtype.char in "?eg":
+            # Bools, and the floats that kernels lack.
             exact = np.empty(target.shape)
             self._resample(source.astype(np.float64), channels, shrunk, jobs, exact)
-            target[...] = exact >= 0.5 if out.dtype.kind == "b" else exact
+            target[...] = exact >= 0.5 if dtype.kind == "b" else exact
         else:
             self._resample(source, channels, shrunk, jobs, target)
 
     def _resample(self, source: Array, channels: int, shrunk: tuple[int, int, int], jobs: Rows, out: Array) -> None:
-        from batchwell.transforms import resize_kernels as k
-
-        zero = np.float32(0) if out.itemsize <= 2 or out.dtype == np.float32 else np.float64(0)
+        zero = _SINGLE_ZERO if out.itemsize <= 2 or out.dtype == np.float32 else 0.0
         k.resample(source, channels, shrunk, jobs, self.interpolation == "bicubic", self.antialias, zero, out)
 
     def _resample_in_two(
         self, source: Array, channels: int, shrunk: tuple[int, int, int], jobs: Rows, out: Array
     ) -> None:
         """The width, then the height: torchvision and Pillow clip the overshoot in between, which shows at edges."""
-        from batchwell.transforms import resize_kernels as k
-
         factor, top, left = shrunk
         first, second = jobs.copy(), jobs.copy()
         # Each pass leaves the other axis as it is. The first keeps only as many rows as the tallest window covers.
@@ -133,44 +134,81 @@ class ResizeOp(Op):
     def _shape(self, sample: tuple[Any, ...], height: int, width: int) -> tuple[int, ...]:
         return (sample[0], height, width) if self.field.axes == "chw" else (height, width, *sample[2:])
 
-    def _each(self, samples: list[Any], jobs: Rows, run: Run) -> Values:
-        from batchwell.transforms import resize_kernels as k
+    def _from_jpegs(
+        self, samples: list[Any], shrink: list[float], jobs: Rows, outs: Any, places: range
+    ) -> tuple[set[int], int]:
+        """Do the plain JPEGs among `places` in one call. Returns the places done, and the bytes decoded."""
+        if self.interpolation != "bilinear":
+            return set(), 0
+        files = {
+            place: figures
+            for place in places
+            if isinstance(samples[place], EncodedImage) and (figures := samples[place].jpeg_figures(shrink[place]))
+        }
+        if not files:
+            return set(), 0
+        from batchwell.storage.images import jpeg_kernels
+        from batchwell.transforms.resize_jpeg_kernels import resample_jpegs
 
-        context, dtype, sizes = run.context, self.output.dtype, jobs[..., k.SIZE].tolist()
-        fixed = None not in self.output.shape
-        out: Any = context.empty((len(samples), *self.output.shape), dtype) if fixed else [None] * len(samples)  # type: ignore[arg-type]
+        channels = self.field.shape[2] if self.field.axes == "hwc" else 1
+        if not jpeg_kernels.CAN_DECODE or any(samples[place].decoding.channels != channels for place in files):
+            return set(), 0
+        sizes = [-(-height // by) * -(-width // by) * channels for *_, height, width, by in files.values()]
+        done = np.empty(len(files), np.bool_)
+        resample_jpegs(
+            jpeg_kernels.INTERFACE,
+            np.array(list(files.values()), np.int64),
+            np.empty(max(sizes), np.uint8),
+            channels,
+            jobs[list(files)],
+            self.antialias,
+            np.array([outs[place].ctypes.data for place in files], np.int64),
+            done,
+        )
+        return set(itertools.compress(files, done)), sum(itertools.compress(sizes, done))
+
+    def _each(self, samples: list[Any], jobs: Rows, run: Run) -> Values:
+        context, dtype = run.context, self.output.dtype
+        outs: Any
+        if (shape := fixed_shape(self.output)) is not None:
+            outs = context.empty((len(samples), *shape), dtype)
+        else:
+            shapes = (s.decoding.shape if isinstance(s, EncodedImage) else s.shape for s in samples)
+            outs = [
+                np.empty(self._shape(s, *size), dtype)
+                for s, size in zip(shapes, jobs[..., k.SIZE].tolist(), strict=True)
+            ]
         # Without a filter, a smaller source would change which pixels show.
         smooth = self.antialias and self.interpolation not in _CENTRES
         down, across = (jobs[:, axis, k.LENGTH] / jobs[:, axis, k.RESIZED] for axis in (0, 1))
         shrink = (np.minimum(down, across) * (smooth / _DECODED_MARGIN)).tolist()
 
         def work(start: int, stop: int) -> int:
-            decoded = 0
-            for place in range(start, stop):
+            done, size = self._from_jpegs(samples, shrink, jobs, outs, range(start, stop))
+            for place in itertools.filterfalse(done.__contains__, range(start, stop)):
                 pixels, shrunk = samples[place], _FULL_SIZE
                 if isinstance(pixels, EncodedImage):
                     pixels, shrunk = pixels.shrunk(shrink[place])
-                    decoded += pixels.nbytes
-                if not fixed:
-                    out[place] = np.empty(self._shape(pixels.shape, *sizes[place]), dtype)
-                self._resize(pixels[None], shrunk, jobs[place : place + 1], out[place][None])
-            return decoded
+                    size += pixels.nbytes
+                self._resize(pixels[None], shrunk, jobs[place : place + 1], outs[place][None])
+            return size
 
         if all(isinstance(sample, EncodedImage) for sample in samples):
             context.bytes_decoded += sum(spread_images(work, samples, context))
         else:
             context.bytes_decoded += work(0, len(samples))
-        return out  # type: ignore[no-any-return]
+        return outs  # type: ignore[no-any-return]
 
     def __call__(self, values: Values, run: Run) -> Values:
-        from batchwell.transforms import resize_kernels as k
-
         if isinstance(values, np.ndarray):
             jobs = self._jobs(values, run)
             shape = self._shape(values.shape[1:], *jobs[0, :, k.SIZE].tolist())
             out = run.context.empty((len(values), *shape), self.output.dtype)
             self._resize(values, _FULL_SIZE, jobs, out)
             return out
+        if self.field.axes == "chw" or None in self.field.shape[2:]:
+            # Only decoding tells the shape of these.
+            values = list(decoded(values, self.field, run.context))
         if not any(isinstance(sample, EncodedImage) for sample in values):
             return self._each(values, self._jobs(values, run), run)
         with run.context.decoding():

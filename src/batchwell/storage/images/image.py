@@ -119,14 +119,27 @@ class EncodedImage(Encoded):
             return pixels
         return np.array(pixels, decoding.dtype, order="C")
 
+    def _factor(self, header: _Header, most: float) -> int:
+        if self.decoding.fast_jpeg and header.jpeg and max(header[:2]) >= _SMALLEST_SHRUNK_SIDE:
+            return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+        return 1
+
+    def jpeg_figures(self, most: float) -> tuple[int, ...] | None:
+        """What `jpeg_kernels` needs to know of the file, if they give the same pixels as `shrunk(most)`."""
+        header, decoding = self._known_header(), self.decoding
+        if not header.jpeg or header.orientation != 1 or decoding.dtype != UINT8:
+            return None
+        if decoding.channels != header.jpeg.channels and not (decoding.convert and decoding.channels == 3):
+            return None
+        return self.data.ctypes.data, len(self.data), header.height, header.width, self._factor(header, most)
+
     def shrunk(self, most: float) -> tuple[Array, tuple[int, int, int]]:
         """Decode, and if the field allows it and that saves work, up to `most` times smaller.
 
         Also gives `(factor, top, left)`: the image's point (y, x) is at ((y + top) / factor, (x + left) / factor).
         """
-        header, data, factor = self._known_header(), self.data, 1
-        if self.decoding.fast_jpeg and header.jpeg and max(header[:2]) >= _SMALLEST_SHRUNK_SIDE:
-            factor = 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+        header, data = self._known_header(), self.data
+        factor = self._factor(header, most)
         try:
             pixels = self._direct(data, header, factor)
             if pixels is None:
@@ -227,3 +240,6 @@ class UnreadImage(EncodedImage):
 
     def stored_bytes(self) -> int:
         return _GUESSED_UNREAD_BYTES
+
+    def jpeg_figures(self, most: float) -> None:
+        """Its bytes have no lasting address."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba import carray, types
+from numba import carray
 from numba.extending import intrinsic
 
-from batchwell.storage.images.vectors import constant, lanes, load, store
+from batchwell.storage.images.vectors import constant, lanes, load, pointer, store
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.native import external
 from batchwell.storage.types import Array, Bytes, Rows
@@ -34,13 +34,6 @@ _PALETTE = 3
 # By the number of channels.
 _COLOUR_TYPES = (-1, 0, 4, 2, 6)
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
-
-
-def _as_pointer(_: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(types.uint8)(types.intp), emit
 
 
 def _add_bytes(_: Any, first: Any, second: Any) -> Any:
@@ -71,7 +64,7 @@ def _paeth_of(_: Any, left: Any, above: Any, corner: Any) -> Any:
     return left(left, left, left), emit
 
 
-_pointer, _add, _mean, _paeth = map(intrinsic, (_as_pointer, _add_bytes, _mean_of, _paeth_of))
+_add, _mean, _paeth = map(intrinsic, (_add_bytes, _mean_of, _paeth_of))
 
 
 @inline
@@ -164,7 +157,7 @@ def decode(jobs: Rows, indices: bool, stream: Bytes, scratch: Bytes, done: Array
     if not inflater:
         return
     for index in range(len(done)):
-        data = carray(_pointer(jobs[FILE, index]), jobs[FILE_SIZE, index])
+        data = carray(pointer(jobs[FILE, index], np.uint8), jobs[FILE_SIZE, index])
         height, channels = jobs[HEIGHT, index], jobs[CHANNELS, index]
         length = jobs[WIDTH, index] * channels
         if not _has_header(data, height, jobs[WIDTH, index], channels, indices):
@@ -175,6 +168,6 @@ def decode(jobs: Rows, indices: bool, stream: Bytes, scratch: Bytes, done: Array
         if size == 0 or _inflate(inflater, np.int64(stream.ctypes.data), size, rows, height * (length + 1), 0):
             continue
         if _unfilter(scratch, height, length, channels):
-            _copy(scratch[length : (height + 1) * length], carray(_pointer(jobs[OUT, index]), height * length))
+            _copy(scratch[length : (height + 1) * length], carray(pointer(jobs[OUT, index], np.uint8), height * length))
             done[index] = True
     _free_inflater(inflater)

@@ -51,7 +51,7 @@ def _call(builder: Any, name: str, *arguments: Any) -> Any:
     return builder.call(function, arguments)
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: int) -> Any:
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: int) -> Any:
     array = context.make_array(array_type)(context, builder, array)
     if config.BOUNDSCHECK:
         for reached in (index, builder.add(index, index.type(count - 1))):
@@ -97,7 +97,7 @@ def _load(_: Any, array: Any, index: Any, like: Any) -> Any:
     """`load(array, index, like)`: the elements from `index` on, as a vector of the type of `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored = builder.load(_pointer(context, builder, array, arguments[0], arguments[1], like.count), align=1)
+        stored = builder.load(_address(context, builder, array, arguments[0], arguments[1], like.count), align=1)
         return _convert(context, builder, stored, array.dtype, like.element)
 
     return like(array, types.intp, like), emit
@@ -108,7 +108,7 @@ def _store(_: Any, array: Any, index: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         converted = _convert(context, builder, arguments[2], vector.element, array.dtype)
-        builder.store(converted, _pointer(context, builder, array, arguments[0], arguments[1], vector.count), align=1)
+        builder.store(converted, _address(context, builder, array, arguments[0], arguments[1], vector.count), align=1)
 
     return types.void(array, types.intp, vector), emit
 
@@ -128,7 +128,7 @@ def _transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, to: An
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         def row(array_type: Any, array: Any, first: Any, step: Any, number: int) -> Any:
             index = builder.add(first, builder.mul(step, step.type(number)))
-            return _pointer(context, builder, array_type, array, index, 8)
+            return _address(context, builder, array_type, array, index, 8)
 
         rows = [builder.load(row(source, *arguments[:3], number), align=1) for number in range(8)]
         # Interleave elements, then pairs, then halves: each is one instruction on x86 and on Arm.
@@ -144,6 +144,16 @@ def _transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, to: An
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 
 
+def _declare_pointer(_: Any, address: Any, kind: Any) -> Any:
+    """`pointer(address, numpy_type)`, for `numba.carray`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(kind.dtype)(types.intp, kind), emit
+
+
+pointer = intrinsic(_declare_pointer)
 lanes = intrinsic(prefer_literal=True)(_lanes)
 load = intrinsic(_load)
 store = intrinsic(_store)

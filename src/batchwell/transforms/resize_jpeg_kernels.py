@@ -1,0 +1,39 @@
+"""Decodes and resizes a batch of JPEGs in one GIL-free call."""
+
+from __future__ import annotations
+
+import numpy as np
+from numba import carray
+
+from batchwell.storage.images.jpeg_kernels import FACTOR, HEIGHT, STATE_WORDS, WIDTH, decode_window
+from batchwell.storage.images.vectors import pointer
+from batchwell.storage.jit import kernel
+from batchwell.storage.types import Array, Bytes, Rows
+from batchwell.transforms.resize_kernels import LENGTH, SIZE, START, resample
+
+
+@kernel
+def resample_jpegs(
+    interface: tuple[int, int],
+    files: Rows,
+    scratch: Bytes,
+    channels: int,
+    jobs: Rows,
+    antialias: bool,
+    outs: Rows,
+    done: Array,
+) -> None:
+    """Resize bilinearly to the addresses `outs`, setting `done` where a file decodes. `scratch` holds any image."""
+    state = np.empty(STATE_WORDS, np.int64)
+    for index in range(len(files)):
+        factor, job = files[index, FACTOR], jobs[index]
+        top, bottom = job[0, START] // factor, -(-(job[0, START] + job[0, LENGTH]) // factor)
+        left, right = job[1, START] // factor, -(-(job[1, START] + job[1, LENGTH]) // factor)
+        done[index] = decode_window(state, interface, files[index], (top, bottom, left, right), channels, scratch)
+        if done[index]:
+            height, width = -(-files[index, HEIGHT] // factor), -(-files[index, WIDTH] // factor)
+            source = carray(pointer(scratch.ctypes.data, np.uint8), (1, 1, height, width * channels))
+            out = carray(pointer(outs[index], np.uint8), (1, 1, job[0, SIZE], job[1, SIZE] * channels))
+            # Typed as a call from Python is, so that both use one compilation.
+            shrunk, cubic = (factor, np.int64(0), np.int64(0)), np.bool_(False)
+            resample(source, channels, shrunk, jobs[index : index + 1], cubic, antialias, np.float32(0), out)
