@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import math
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
+
+_WIDEST_PROSE = 100
 
 
 def inert(text: str) -> str:
@@ -31,13 +34,24 @@ def heading(text: str) -> None:
     say(text, "bold")
 
 
-def table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
+def paragraph(text: str) -> None:
+    """Print indented prose, wrapped between words if it goes to a terminal."""
+    console = Console(file=sys.stdout)
+    width = min(console.width, _WIDEST_PROSE) - 2 if console.is_terminal else sys.maxsize
+    for line in textwrap.wrap(inert(text), max(20, width), break_long_words=False, break_on_hyphens=False):
+        say(f"  {line}")
+
+
+def table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), most: int | None = None) -> None:
     """Print aligned columns. Unlike Rich's tables, it neither cuts nor wraps a name to fit the width."""
-    lines = [[inert(cell) for cell in row] for row in ([header, *rows] if header else rows)]
+    rows = list(rows)
+    lines = [[inert(cell) for cell in row] for row in ([header, *rows[:most]] if header else rows[:most])]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
         cells = [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
         say("  ".join(["", *cells]).rstrip(), "dim" if header and number == 0 else "")
+    if most and len(rows) > most:
+        say(f"  and {len(rows) - most:,} more; --json lists them all")
 
 
 def _finite(value: Any) -> Any:

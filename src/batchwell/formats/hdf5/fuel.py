@@ -19,20 +19,27 @@ from batchwell.formats.hdf5.conventions import axes_of
 from batchwell.formats.hdf5.encoded_images import with_images
 from batchwell.formats.hdf5.fuel_shapes import axis_labels, with_shapes
 from batchwell.formats.hdf5.fuel_table import Line, read_lines, rows_of, source_array
+from batchwell.formats.hdf5.packed import Description, packed_column, read_descriptions
 from batchwell.formats.request import Request
 from batchwell.storage.hdf5.handles import Hdf5File
 
 
-def _field_names(root: h5py.File, lines: Sequence[Line]) -> dict[str, str]:
+def _field_names(packed: Mapping[str, Description], lines: Sequence[Line]) -> dict[str, str]:
     """Each source's field name, in the fields' order."""
-    return {source: source for source in sorted({line.source for line in lines if line.available})}
+    sources = {line.source for line in lines if line.available}
+    names = {source: described.name for source, described in packed.items() if source in sources}
+    return names | {source: source for source in sorted(sources - set(names))}
 
 
-def _source_column(file: Hdf5File, array: h5py.Dataset, name: str, request: Request) -> Column:
+def _source_column(
+    file: Hdf5File, array: h5py.Dataset, name: str, packed: Description | None, request: Request
+) -> Column:
     """Every row of one source, as the field `name`."""
     if request.axes.get(name, "").find("n") > 0:
         raise ValueError(f"{file.name}: a Fuel source has its rows on the first axis. Take the n out of its axes.")
     column = with_shapes(file.name, array_column(file, array), array)
+    if packed:
+        return packed_column(file, array, column, packed, request)
     labels = axis_labels(array)[1:]
     if len(labels) == len(column.field.shape):
         column = describe(column, dataclasses.replace(column.field, axes=axes_of(labels)))
@@ -67,7 +74,8 @@ def _split_table(root: h5py.File, lines: Mapping[str, Line], columns: Mapping[st
 
 def fuel_tables(file: Hdf5File, root: h5py.File, request: Request) -> Tables:
     lines = read_lines(root)
-    names = _field_names(root, lines)
+    packed = read_descriptions(file.name, root)
+    names = _field_names(packed, lines)
     for name in request.fields or ():
         if name not in names.values():
             raise ValueError(f"{file.name}: {unknown('field', name, names.values())}")
@@ -78,9 +86,10 @@ def fuel_tables(file: Hdf5File, root: h5py.File, request: Request) -> Tables:
                 array = source_array(root, source)
             except DataError as error:
                 raise DataError(f"{file.name}: {error}") from None
-            columns[name] = _source_column(file, array, name, request)
+            columns[source] = _source_column(file, array, name, packed.get(source), request)
     tables: Tables = {}
     for split in dict.fromkeys(line.split for line in lines):
         own = {line.source: line for line in lines if line.split == split and line.available}
-        tables[split] = _split_table(root, {names[s]: own[s] for s in names if s in own}, columns)
+        wanted = {names[s]: column for s, column in columns.items() if s in own}
+        tables[split] = _split_table(root, {names[s]: own[s] for s in names if s in own}, wanted)
     return tables

@@ -1,0 +1,220 @@
+"""What `write` adds to Fuel's layout, and how it is read. docs/packed-files.md describes the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from batchwell.dataset.column import Column, Wrapper
+from batchwell.dataset.digest import digest
+from batchwell.dataset.field import KINDS, Field, is_text
+from batchwell.dataset.views import describe
+from batchwell.errors import DataError
+from batchwell.formats.hdf5.columns import array_column
+from batchwell.formats.hdf5.encoded_images import with_images
+from batchwell.formats.hdf5.fuel_shapes import row_scale
+from batchwell.formats.hdf5.nodes import attribute, text_of
+from batchwell.formats.request import Request
+from batchwell.storage.context import ReadContext
+from batchwell.storage.hdf5.handles import Hdf5File
+from batchwell.storage.types import Array, Rows, Values
+
+VERSION = 1
+VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE = "batchwell_format", "batchwell_fields"
+# Starts a string that holds JSON in place of what HDF5's strings cannot hold.
+ESCAPE = "json:"
+# In a row of the scale "nesting", this stands before an array's shape. Any other number is the length of a list.
+ARRAY_FOLLOWS = -1
+
+_AGAIN = "The file is damaged; write it again."
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """How a source's image files decode to the values that were written."""
+
+    dtype: str
+    convert: bool
+    exif: bool
+    max_pixels: int
+
+
+@dataclass(frozen=True)
+class Description:
+    """One source's entry in the attribute `batchwell_fields`."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    axes: str | None
+    kind: str | None
+    classes: tuple[str, ...] | None
+    encoded: ImageOptions | None
+    escaped: bool
+
+
+def _is_list_of(value: Any, *types: type) -> bool:
+    return isinstance(value, list) and all(type(item) in types for item in value)
+
+
+def _parse_image_options(entry: dict[str, Any]) -> ImageOptions:
+    options = ImageOptions(*(entry[field.name] for field in dataclasses.fields(ImageOptions)))
+    types = [type(value) for value in dataclasses.astuple(options)]
+    if types != [str, bool, bool, int] or options.max_pixels < 1 or not options.dtype.isalnum():
+        raise ValueError(f"bad image options {entry!r:.200}")
+    if np.dtype(options.dtype).kind not in "biuf":
+        raise ValueError(f"no image has the type {options.dtype!r}")
+    return options
+
+
+def _parse_description(entry: dict[str, Any]) -> Description:
+    name, shape, axes, kind, classes, encoded, escaped = (entry[key.name] for key in dataclasses.fields(Description))
+    if not (
+        isinstance(name, str)
+        and _is_list_of(shape, int, type(None))
+        and all(size is None or size >= 0 for size in shape)
+        and (axes is None or (isinstance(axes, str) and len(axes) == len(shape)))
+        and kind in (None, *KINDS)
+        and (classes is None or _is_list_of(classes, str))
+        and isinstance(escaped, bool)
+    ):
+        raise ValueError(f"bad entry {entry!r:.200}")
+    images = None if encoded is None else _parse_image_options(encoded)
+    return Description(name, tuple(shape), axes, kind, None if classes is None else tuple(classes), images, escaped)
+
+
+def read_descriptions(where: str, root: h5py.File) -> dict[str, Description]:
+    """By source, in the fields' order. Empty for a file that another program wrote."""
+    version = attribute(root, VERSION_ATTRIBUTE)
+    if version is None:
+        return {}
+    if not isinstance(version, np.integer) or version < 1:
+        raise DataError(f"{where}: {VERSION_ATTRIBUTE} is {version!r:.40}, which is not a format version. {_AGAIN}")
+    if version > VERSION:
+        raise DataError(
+            f"{where}: the file has format version {version}, and this Batchwell reads up to {VERSION}. Upgrade it."
+        )
+    try:
+        entries = json.loads(text_of(attribute(root, FIELDS_ATTRIBUTE)))
+        return {source: _parse_description(entry) for source, entry in entries.items()}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise DataError(f"{where}: the attribute {FIELDS_ATTRIBUTE} cannot be read ({error}). {_AGAIN}") from error
+
+
+def _fits(found: tuple[int | None, ...], declared: tuple[int | None, ...]) -> bool:
+    return len(found) == len(declared) and all(size in (None, one) for one, size in zip(found, declared, strict=True))
+
+
+def _is_text_of_rank(value: Any, rank: int) -> bool:
+    if rank == 0:
+        return isinstance(value, str)
+    return isinstance(value, list) and all(_is_text_of_rank(item, rank - 1) for item in value)
+
+
+class _Unescaped(Wrapper):
+    def _restore(self, stored: Any) -> Any:
+        if isinstance(stored, list):
+            return list(map(self._restore, stored))
+        return json.loads(stored.removeprefix(ESCAPE)) if stored.startswith(ESCAPE) else stored
+
+    def read(self, rows: Rows, context: ReadContext) -> Values:
+        samples = []
+        for row, stored in zip(rows.tolist(), self.base.read(rows, context), strict=True):
+            try:
+                samples.append(self._restore(stored))
+            except (ValueError, RecursionError):
+                samples.append(None)
+            if not _is_text_of_rank(samples[-1], len(self.field.shape)):
+                raise DataError(f"{self.locate(row)}: the escaped text cannot be read. {_AGAIN}")
+        return samples
+
+
+def _unflatten(flat: Array, numbers: Iterator[int], rank: int) -> tuple[Any, Array]:
+    """The next list or array that `numbers` describes, and the values left over."""
+    count = next(numbers)
+    if count == ARRAY_FOLLOWS:
+        shape = [next(numbers) for _ in range(rank)]
+        if min(shape, default=0) < 0:
+            raise ValueError
+        return flat[: math.prod(shape)].reshape(shape), flat[math.prod(shape) :]
+    if count < 0 or rank == 0:
+        raise ValueError
+    items = []
+    for _ in range(count):
+        item, flat = _unflatten(flat, numbers, rank - 1)
+        items.append(item)
+    return items, flat
+
+
+class _Varying(Wrapper):
+    """Always a list, even if the shapes happen to agree. A row with a `nesting` is lists of arrays."""
+
+    def __init__(self, base: Column, field: Field, nesting: Column | None) -> None:
+        super().__init__(base, field)
+        self._nesting = nesting
+
+    def _sample(self, row: int, values: Array, nesting: list[int]) -> Any:
+        if not nesting and _fits(values.shape, self.field.shape):
+            return values
+        numbers = iter(nesting)
+        try:
+            sample, rest = _unflatten(values.reshape(-1), numbers, len(self.field.shape))
+            if not rest.size and next(numbers, None) is None:
+                return sample
+        except (ValueError, StopIteration):
+            pass
+        raise DataError(f"{self.locate(row)}: the sample does not have its recorded shape. {_AGAIN}")
+
+    def read(self, rows: Rows, context: ReadContext) -> Values:
+        nestings = [one.tolist() for one in self._nesting.read(rows, context)] if self._nesting else [[]] * len(rows)
+        return list(map(self._sample, rows.tolist(), self.base.read(rows, context), nestings))
+
+    def cache_key(self) -> str:
+        return digest(super().cache_key(), self._nesting.cache_key() if self._nesting else "")
+
+
+def _images(files: Column, described: Description, stored: ImageOptions, request: Request) -> Column:
+    """The options that the file was written with hold, unless `request` gives others."""
+    from batchwell.formats.images.columns import image_column
+    from batchwell.storage.images.decoding import MAX_PIXELS
+
+    name, kind = described.name, described.kind or "image"
+    # A file may not lift the limit that guards against it.
+    options = {"exif": stored.exif, "max_pixels": min(stored.max_pixels, MAX_PIXELS)}
+    options |= {} if stored.convert else {"mode": "unchanged"}
+    asked = dataclasses.replace(request, options={**options, **request.options}, kinds={name: kind, **request.kinds})
+    now_unchanged = stored.convert and (asked.options.get("mode") == "unchanged" or asked.kinds[name] == "mask")
+    declared = None if now_unchanged else Field(np.dtype(stored.dtype), described.shape)
+    column = image_column(files, asked, name, field=declared)
+    if column.field.shape != described.shape or not column.encoded:
+        return column
+    return describe(column, dataclasses.replace(column.field, axes=described.axes, classes=described.classes))
+
+
+def packed_column(
+    file: Hdf5File, array: h5py.Dataset, column: Column, described: Description, request: Request
+) -> Column:
+    """The field that was written, from `column`, which is the source as Fuel's layout gives it."""
+    stored, shape = column.field, described.shape
+    field = Field(stored.dtype, shape, described.axes, described.kind, described.classes)
+    varies = None in shape
+    if described.encoded:
+        if (stored.dtype, stored.shape) == (np.uint8, (None,)):
+            return _images(column, described, described.encoded, request)
+    elif is_text(stored):
+        if stored.shape == (() if varies else shape):
+            return _Unescaped(column, field) if described.escaped or varies else describe(column, field)
+    elif len(stored.shape) == len(shape) if varies else stored.shape == shape:
+        scale = row_scale(array, "nesting")
+        nesting = None if scale is None else array_column(file, scale)
+        if nesting is None or (nesting.field == Field(np.dtype(np.int64), (None,)) and len(nesting) == len(column)):
+            column = _Varying(column, field, nesting) if varies else describe(column, field)
+            # Bytes that were written as bytes stay so, even if they are image files.
+            return with_images(column, request, described.name) if request.options.get("decode") else column
+    raise DataError(f"{file.name}: {text_of(array.name)!r} is not what {FIELDS_ATTRIBUTE} says that it is. {_AGAIN}")

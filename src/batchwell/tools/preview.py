@@ -1,0 +1,117 @@
+"""`preview`: a picture of a few samples, as a model will get them."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.field import Field, channel_axis
+from batchwell.errors import listing, whole_number
+from batchwell.loader.loader import Loader
+from batchwell.loader.output import as_fields, output_names
+from batchwell.order.steps import Sharding, Steps
+from batchwell.storage.atomic import atomic_file
+from batchwell.storage.context import ReadContext
+from batchwell.storage.random import derive_key
+from batchwell.storage.types import Rows, Values
+from batchwell.transforms.base import Run
+from batchwell.transforms.chain import Chain
+from batchwell.transforms.pipeline import Pipeline
+from batchwell.transforms.values import Normalize
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MOST_SAMPLES = 1024
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_NO_ROWS = "There are no rows to show."
+
+
+def _without_normalisation(name: Any, values: Values, field: Field, pipeline: Pipeline) -> Values:
+    """Undo each Normalize that can still be matched with the channels."""
+    chains = [step for step in pipeline._steps if isinstance(step, Chain) and step.name == name]
+    done = [transform for chain in chains for transform in chain.transforms if isinstance(transform, Normalize)]
+    for normalize in reversed(done) if field.dtype.kind == "f" and field.kind != "mask" else ():
+        shape = [1] * len(field.shape)
+        if (channels := max(len(normalize.mean), len(normalize.std))) > 1:
+            try:
+                axis = 0 if len(shape) == 1 else channel_axis(field, str(name))
+            except ValueError:
+                break
+            if axis is None or field.shape[axis] != channels:
+                break
+            shape[axis] = -1
+        mean, std = np.reshape(normalize.mean, shape), np.reshape(normalize.std, shape)
+        values = [sample * std + mean for sample in values]
+    return values
+
+
+def _next_rows(loader: Loader, count: int) -> tuple[int, Rows]:
+    """The key and the first rows of the loader's next epoch, without moving the loader on."""
+    order, epoch = loader._order, loader._place.following(loader._asked_epoch).epoch
+    length = order.begin(epoch)
+    if not length:
+        raise ValueError(_NO_ROWS)
+    plan = order.plan(epoch, Steps(Sharding(loader.batch_size), length), 0, 0, 1)
+    return derive_key(order.seed, epoch), plan.rows_at(np.arange(min(count, length)))
+
+
+def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Any, Values], dict[Any, Field]]:
+    assembler = loader._setup.assembler
+    samples: dict[Any, list[Any]] = {}
+    fields: dict[Any, Field] = {}
+    # In the loader's own batches, since a transform may depend on the whole batch.
+    for start in range(0, len(rows), loader.batch_size):
+        part = rows[start : start + loader.batch_size]
+        run = Run(key, np.arange(start, start + len(part)), part, ReadContext())
+        batch, described = assembler.pipeline.run(as_fields(assembler.reader.read(run, {})), run)
+        shown = batch if assembler.output is None else output_names(assembler.output)
+        for name in shown:
+            if name in batch and isinstance(batch[name], np.ndarray | list) and len(batch[name]) == len(part):
+                field = fields[name] = described[name]
+                samples.setdefault(name, []).extend(
+                    _without_normalisation(name, batch[name], field, assembler.pipeline)
+                )
+    for name, field in (assembler.pipeline._fields or {}).items():
+        # A label that was cast or reshaped still has its name.
+        if name in fields and field.classes and not fields[name].classes:
+            fields[name] = dataclasses.replace(fields[name], classes=field.classes)
+    return dict(samples), fields
+
+
+def preview(data: Dataset | Loader, *, count: int = 16) -> Image:
+    """Draw `count` samples with their labels, as a PIL image, which a notebook shows.
+
+    Of a Dataset it shows rows from all over, the same each time. Of a Loader it shows the start of the next epoch,
+    after the transforms and with Normalize undone; the loader keeps its place. Masks are laid over their images, and
+    signals are drawn as plots or heat maps.
+    """
+    from batchwell.tools.drawing.sheet import draw_sheet
+
+    if whole_number("count", count, 1) > MOST_SAMPLES:
+        raise ValueError(f"count must be at most {MOST_SAMPLES:,}, not {count:,}.")
+    if isinstance(data, Loader):
+        key, rows = _next_rows(data, count)
+        return draw_sheet(rows.tolist(), *_samples(data, key, rows))
+    if not isinstance(data, Dataset):
+        raise TypeError(f"preview takes a Dataset or a Loader, not {type(data).__name__}. Open a path with bw.open.")
+    if not len(data):
+        raise ValueError(_NO_ROWS)
+    rows = np.sort(np.random.default_rng(0).choice(len(data), min(count, len(data)), replace=False))
+    return draw_sheet(rows.tolist(), dict(data[rows]), dict(data.fields))
+
+
+def save_picture(picture: Image, path: Path) -> None:
+    """In the format that the suffix names. The file appears only when it is complete."""
+    with atomic_file(path) as file:
+        picture.save(file, picture_format(path))
+
+
+def picture_format(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS:
+        raise ValueError(f"{path}: the picture's name must end in one of {listing(_FORMATS)}.")
+    return _FORMATS[path.suffix.lower()]

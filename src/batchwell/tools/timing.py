@@ -1,0 +1,125 @@
+"""How fast a loader is, and what holds it back."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.field import fixed_shape
+from batchwell.loader.loader import Loader
+from batchwell.storage.machine import core_share
+from batchwell.storage.progress import progress
+
+STAGES = ("read", "decode", "transform")
+# With the workers busy for less of the time than this, handing batches over is what takes it.
+_BUSY_SHARE = 0.4
+
+
+@dataclass(frozen=True)
+class Timing:
+    """All but the first batch's time and the peak memory are of the batches after the first."""
+
+    samples_per_second: float
+    first_batch_seconds: float
+    peak_memory_bytes: int | None
+    samples: int
+    seconds: float
+    batch_size: int
+    num_workers: int
+    shuffle: str
+    # Summed over the workers.
+    stage_seconds: dict[str, float]
+    bottleneck: str
+    advice: list[str]
+
+
+def usual_batch_size(dataset: Dataset) -> int:
+    """Photographs at their full size are large."""
+    return 32 if any(field.kind and fixed_shape(field) is None for field in dataset.fields.values()) else 256
+
+
+def _peak_memory() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    try:
+        # Linux's own figure starts anew with each program, where ru_maxrss starts from that of the parent.
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))
+    except (OSError, StopIteration):
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _advice(bottleneck: str, loader: Loader) -> list[str]:
+    columns, stats = loader._setup.assembler.reader.columns.values(), loader.stats()
+    storages = [column.storage() for column in columns]
+    found = []
+    if bottleneck == "overhead":
+        found.append("Batches are made faster than they can be handed over. Larger batches would raise the rate.")
+    elif bottleneck == "transform":
+        found.append("Crop or resize first, and run the transforms that are not random once, with dataset.cache().")
+    elif any(storage.fallback for storage in storages):
+        found.append("Some fields are read by one thread at a time. `batchwell pack` makes them direct.")
+    elif stats["shuffle"] == "blocks" or (loader._setup.budget.windowed and bottleneck == "decode"):
+        found.append("Chunks of many rows are decoded again in each epoch. Raise memory=, or run `batchwell pack`.")
+    elif bottleneck == "decode" and any(column.encoded for column in columns):
+        found.append("Decode and shrink the images once, with dataset.cache(directory, transforms=...).")
+        found.append("If they are JPEGs that are then resized, jpeg='fast' decodes less of each.")
+    elif bottleneck == "decode":
+        found.append("Decompress once, with dataset.cache(), or with `batchwell pack` and no compression.")
+    elif any(storage.layout == "image files" for storage in storages):
+        found.append("Each image is a file to open. `batchwell pack` puts them in one, still encoded.")
+    else:
+        found.append("Rows are read directly. Only fewer fields (output=) or a faster disk would make that quicker.")
+    if bottleneck != "overhead" and stats["workers"] < core_share():
+        found.append(f"There are {core_share()} cores to use: raise num_workers from {stats['workers']}.")
+    return found
+
+
+def _endless(loader: Loader) -> Iterator[Any]:
+    while True:
+        if not len(loader):
+            raise ValueError("The loader gives no batches, so there is nothing to time.")
+        yield from loader
+
+
+def _since(before: Mapping[str, Any], after: Mapping[str, Any], figure: str) -> Any:
+    return after[figure] - before[figure]
+
+
+def time_loader(loader: Loader, seconds: float) -> Timing:
+    """Take batches as fast as they come, over as many epochs as fit in `seconds`. Closes the loader."""
+    with loader, progress("Timing", 100) as advance:
+        batches, started = _endless(loader), time.perf_counter()
+        next(batches)
+        first, before, started = time.perf_counter() - started, loader.stats(), time.perf_counter()
+        elapsed, shown = 0.0, 0
+        while elapsed < seconds:
+            next(batches)
+            elapsed = time.perf_counter() - started
+            if (percent := min(100, int(100 * elapsed / seconds))) > shown:
+                advance(percent - shown)
+                shown = percent
+        after = loader.stats()
+        stages = {stage: max(0.0, _since(before, after, f"{stage}_seconds")) for stage in STAGES}
+        busy = sum(stages.values()) >= _BUSY_SHARE * elapsed
+        bottleneck = max(stages, key=stages.__getitem__) if busy else "overhead"
+        samples = _since(before, after, "samples")
+        return Timing(
+            samples_per_second=samples / elapsed,
+            first_batch_seconds=first,
+            peak_memory_bytes=_peak_memory(),
+            samples=samples,
+            seconds=elapsed,
+            batch_size=loader.batch_size,
+            num_workers=after["workers"],
+            shuffle=after["shuffle"],
+            stage_seconds=stages,
+            bottleneck=bottleneck,
+            advice=_advice(bottleneck, loader),
+        )
