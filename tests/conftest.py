@@ -1,4 +1,5 @@
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -20,3 +21,10 @@ def corpus():
     if not os.environ.get("BATCHWELL_CORPUS"):
         pytest.skip("BATCHWELL_CORPUS is not set")
     return Path(os.environ["BATCHWELL_CORPUS"])
+
+
+@pytest.fixture
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
@@ -44,3 +46,28 @@ def assert_same(found, expected):
             assert_same(one, other)
     else:
         np.testing.assert_array_equal(np.asarray(found), np.asarray(expected), strict=True)
+
+
+def write_hdf5(path, arrays, **options):
+    """A file of arrays. `options` go to the first, such as its chunks."""
+    with h5py.File(path, "w") as file:
+        for index, (name, values) in enumerate(arrays.items()):
+            file.create_dataset(name, data=values, **({} if index else options))
+    return path
+
+
+def numbered_images(count, shape=(8, 8, 3)):
+    """Noise whose first two values give the row."""
+    images = np.random.default_rng(0).integers(0, 256, (count, *shape), np.uint8)
+    images.reshape(count, -1)[:, :2] = np.stack(np.divmod(np.arange(count), 256), axis=1)
+    return images
+
+
+def resources():
+    """This process's threads and open descriptors."""
+    return threading.active_count(), len(os.listdir("/dev/fd"))
+
+
+def resident_bytes(which="VmRSS"):
+    """Memory in use, or with "VmHWM" its peak. Linux only."""
+    return int(Path("/proc/self/status").read_text().split(f"{which}:")[1].split()[0]) * 1024

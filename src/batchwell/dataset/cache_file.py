@@ -16,7 +16,7 @@ import numpy as np
 
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.digest import digest
-from batchwell.dataset.field import Field, fixed_shape, is_text
+from batchwell.dataset.field import Field, fixed_shape
 from batchwell.dataset.memory import SAMPLED_ROWS, content_digest
 from batchwell.errors import DataError
 from batchwell.storage.atomic import atomic_file
@@ -28,6 +28,8 @@ from batchwell.storage.types import Array, Rows, Values
 # The offset of the index, the length of the description, their CRC, the file's modification time, and the magic.
 _FOOTER = struct.Struct("<qqIq8s")
 _MAGIC = b"bwcache1"
+# Stands for the shape of a sample that is text, or a list of arrays.
+_AS_JSON = -1
 
 
 class _CachedColumn(Column):
@@ -47,10 +49,15 @@ class _CachedColumn(Column):
         if shape is not None:
             return data.view(self.field.dtype).reshape(len(rows), *shape)
         pieces = np.split(data, np.cumsum(sizes[:-1]))
-        if is_text(self.field):
-            return [json.loads(piece.tobytes()) for piece in pieces]
-        shapes = self._index[rows, 2:].tolist()
-        return [piece.view(self.field.dtype).reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        return list(map(self._sample, pieces, self._index[rows, 2:].tolist()))
+
+    def _sample(self, data: Array, shape: list[int]) -> Any:
+        dtype = self.field.dtype
+        if shape[0] != _AS_JSON:
+            return data.view(dtype).reshape(shape)
+        return json.loads(
+            data.tobytes(), object_hook=lambda a: np.frombuffer(bytearray.fromhex(a["hex"]), dtype).reshape(a["shape"])
+        )
 
     def row_bytes(self) -> int:
         return int(self._index[:, 1].mean())
@@ -72,16 +79,21 @@ class _CachedColumn(Column):
         self._file.close()
 
 
-def _append(file: BinaryIO, values: Values, text: bool) -> Array:
+def _append_sample(file: BinaryIO, sample: Any, rank: int) -> list[int]:
+    if isinstance(sample, np.ndarray):
+        return [file.write(sample.tobytes()), *sample.shape]
+    text = json.dumps(sample, default=lambda array: {"shape": array.shape, "hex": array.tobytes().hex()})
+    return [file.write(text.encode())] + [_AS_JSON] * max(1, rank)
+
+
+def _append(file: BinaryIO, values: Values, rank: int) -> Array:
     """Write samples, and return their rows of the index."""
     start = file.tell()
     if isinstance(values, np.ndarray):
         file.write(as_bytes(values).data)
         described = np.tile([values.nbytes // len(values), *values.shape[1:]], (len(values), 1))
-    elif text:
-        described = np.array([[file.write(json.dumps(sample).encode())] for sample in values])
     else:
-        described = np.array([[file.write(sample.tobytes()), *sample.shape] for sample in values])
+        described = np.array([_append_sample(file, sample, rank) for sample in values])
     return np.column_stack([start + np.cumsum(described[:, 0]) - described[:, 0], described]).astype("<i8")
 
 
@@ -94,7 +106,7 @@ def _write(
     indexes: dict[str, Array] = {}
     for rows, batch in batches:
         for name, values in batch.items():
-            entries = _append(file, values, is_text(fields()[name]))
+            entries = _append(file, values, len(fields()[name].shape))
             if name not in indexes:
                 indexes[name] = np.empty((length, entries.shape[1]), "<i8")
             indexes[name][rows] = entries

@@ -183,7 +183,7 @@ class Loader:
         length = place.length if place.finished and place.length else self._order.begin(place.epoch)
         steps = Steps(sharding, length, place.position)
         world_size = sharding.world_size if self._order.interleaved else None
-        self._place = dataclasses.replace(place, length=length, resumes=False, world_size=world_size)
+        self._place = dataclasses.replace(place, length=length, resumes=False, rows=None, world_size=world_size)
         self._asked_epoch = None
         self._skipped = []
         return self._place, steps

@@ -46,7 +46,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.clear)
 
 
-def _pool_limit() -> int:
+def pool_limit() -> int:
     """A quarter of the process's limit, which leaves the rest to the training program."""
     try:
         import resource
@@ -97,7 +97,7 @@ class SourceFile:
         descriptor = _pool.pop(self._token, None)
         if descriptor is None:
             with contextlib.suppress(KeyError):
-                while len(_pool) >= _pool_limit():
+                while len(_pool) >= pool_limit():
                     _pool.popitem(last=False)
             try:
                 descriptor = _Descriptor(self.path)

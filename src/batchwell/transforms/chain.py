@@ -81,6 +81,10 @@ class Chain:
                 field = dataclasses.replace(field, shape=values.shape[1:])
             ops, start = self._segment(start, field)
             for op in ops:
+                if op.output and isinstance(values, list) and isinstance(values[0], list):
+                    raise ValueError(
+                        f"Each sample of {self.name!r} is a list of arrays, not one array. Join them in a PerSample."
+                    )
                 values = op(values if op.takes_encoded else decoded(values, field, run.context), run)
                 field = op.output or infer_field(values, field)
         return values, field

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from batchwell.storage.context import ReadContext
-from batchwell.storage.files import SourceFile, _pool_limit
+from batchwell.storage.files import SourceFile, pool_limit
 from batchwell.storage.records.pieces import OFFSET, POSITION, SHARD, SIZE, stored_size
 from batchwell.storage.types import Bytes, Rows
 
@@ -46,7 +46,7 @@ class FileSet:
         from batchwell.storage import read_kernels
         from batchwell.storage.records import fetch_kernels
 
-        lend = len(self.files) <= min(_MOST_LENT, _pool_limit() // 2)
+        lend = len(self.files) <= min(_MOST_LENT, pool_limit() // 2)
         if not (read_kernels.CAN_READ if lend else fetch_kernels.CAN_OPEN):
             return 0
         lent = np.empty(len(self.files) if lend else 0, np.int64)

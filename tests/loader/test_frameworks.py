@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+import batchwell as bw
+from batchwell import transforms as T
+from tests.support import assert_same
+
+
+@pytest.fixture(scope="module")
+def digits():
+    x, y = load_digits(return_X_y=True)
+    return bw.from_arrays({"x": (x / 16).astype("f4"), "y": y})
+
+
+def test_torch_gets_tensors_that_it_can_compute_with():
+    torch = pytest.importorskip("torch")
+    wide = np.array([0, 255, 256, 40000, 65535], np.uint16)
+    data = bw.from_arrays(
+        {
+            "wide": wide,
+            "half": wide[:1].repeat(5).astype("f2"),
+            "text": list("abcde"),
+            "ragged": [np.ones(n) for n in range(5)],
+        }
+    )
+    (batch,) = bw.Loader(data, 5, to="torch", pin_memory=True, device="cpu")
+    assert (batch["wide"] + 1).max() == 65536
+    assert batch["half"].dtype == torch.float16
+    assert batch["text"] == list("abcde")
+    assert [tensor.sum().item() for tensor in batch["ragged"]] == [0, 1, 2, 3, 4]
+    assert batch["wide"].is_pinned() == torch.cuda.is_available()
+
+
+def test_torch_devices(digits):
+    torch = pytest.importorskip("torch")
+    assert next(iter(bw.Loader(digits, 4, to="torch", device="meta")))["x"].is_meta
+    if torch.cuda.is_available():
+        found = torch.cat(list(bw.Loader(digits, 64, to="torch", device="cuda", output="x")))
+        assert_same(found.cpu(), digits[:]["x"])
+    else:
+        with pytest.raises(ValueError, match="device='cuda' cannot be used"):
+            bw.Loader(digits, 4, to="torch", device="cuda")
+
+
+def test_jax_trains(digits):
+    jax = pytest.importorskip("jax")
+
+    @jax.jit
+    def step(weights, x, y, valid):
+        def loss(weights):
+            return -(jax.nn.log_softmax(x @ weights)[jax.numpy.arange(len(y)), y] * valid).mean()
+
+        return weights - jax.grad(loss)(weights)
+
+    weights = jax.numpy.zeros((64, 10))
+    loader = bw.Loader(digits, 64, shuffle=True, pad_last=True, output=("x", "y", "valid"), to="jax", device="cpu")
+    for batch in [*loader, *loader]:
+        assert all(isinstance(array, jax.Array) for array in batch)
+        weights = step(weights, *batch)
+    assert ((digits[:]["x"] @ np.asarray(weights)).argmax(1) == digits[:]["y"]).mean() > 0.88
+
+
+def test_jax_arrays_keep_their_values():
+    pytest.importorskip("jax")
+    x = np.arange(40 * 20_000, dtype=np.float32).reshape(40, -1)
+    assert_same(np.concatenate(list(bw.Loader(bw.from_arrays({"x": x}), 2, to="jax", output="x"))), x)
+    with pytest.raises(bw.DataError, match="jax_enable_x64"):
+        list(bw.Loader(bw.from_arrays({"id": [2**40]}), 1, to="jax"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_keras_fits_on_whole_epochs_in_the_loaders_order(digits):
+    keras = pytest.importorskip("keras")
+    from batchwell.keras import Dataset
+
+    class Recording(Dataset):
+        def __getitem__(self, index):
+            batch = super().__getitem__(index)
+            seen.append(batch[1])
+            return batch
+
+    def loader(**options):
+        return bw.Loader(digits, 64, output=("x", "y"), transforms={"y": [T.Cast("int32")]}, **options)
+
+    seen = []
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.layers.Dense(10, activation="softmax")])
+    model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    history = model.fit(Recording(loader(shuffle=True)), epochs=2, validation_data=Dataset(loader()), verbose=0)
+    reference = loader(shuffle=True)
+    expected = [y for _ in range(2) for _, y in reference]
+    assert_same(seen[-len(expected) :], expected)
+    predicted = model.predict(Dataset(loader()), verbose=0).argmax(1)
+    assert (predicted == digits[:]["y"]).mean() == pytest.approx(history.history["val_accuracy"][-1])
+    assert history.history["val_accuracy"][-1] > 0.88

@@ -1,0 +1,68 @@
+"""Any object with a length and items, as data."""
+
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import batchwell as bw
+from batchwell import transforms as T
+from tests.support import assert_same, numbered_images
+
+X = numbered_images(7)
+Pair = namedtuple("Pair", "x y")
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda n, torch: (torch.from_numpy(X[n]), n),
+        lambda n, torch: {"x": X[n], "meta": {"name": f"row {n}", "score": n / 2, "flag": n > 2}},
+        lambda n, torch: Pair(np.float32(n), [n, torch.tensor(-n)]),
+        lambda n, torch: X[n],
+        lambda n, torch: f"row {n}",
+    ],
+)
+def test_samples_are_collated_as_torch_would(sample):
+    torch = pytest.importorskip("torch")
+    data = [sample(n, torch) for n in range(7)]
+    for found, expected in zip(bw.Loader(data, 3, to="torch"), torch.utils.data.DataLoader(data, 3), strict=True):
+        assert type(found) is type(expected)
+        assert_same(found, expected)
+
+
+def test_transforms_and_output_name_parts_by_key_or_position():
+    flip = [T.RandomHorizontalFlip(1)]
+    assert_same(list(bw.Loader([(x, 1) for x in X], 7, transforms={0: flip})), [[X[:, :, ::-1], np.ones(7, int)]])
+    assert_same(list(bw.Loader([{"x": x, "y": 1} for x in X], 7, transforms={"x": flip}, output="x")), [X[:, :, ::-1]])
+    with pytest.raises(ValueError, match="Unknown field in transforms: 'z'"):
+        list(bw.Loader([{"x": x} for x in X], 7, transforms={"z": flip}))
+
+
+def test_padding_adds_valid_last():
+    n, text, valid = list(bw.Loader([(n, str(n)) for n in range(3)], 2, pad_last=True))[-1]
+    assert (n.tolist(), text, valid.tolist()) == ([2, 2], ["2", "2"], [True, False])
+
+
+def test_shapes_that_vary_give_a_list():
+    assert_same(list(bw.Loader([np.zeros(1), np.ones(2)], 2)), [[np.zeros(1), np.ones(2)]])
+
+
+def test_resuming_reads_no_skipped_item():
+    class Counting:
+        def __init__(self):
+            self.read = []
+
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, row):
+            self.read.append(row)
+            return row
+
+    first = bw.Loader(Counting(), 90, shuffle=True)
+    done, data = next(iter(first)), Counting()
+    second = bw.Loader(data, 4, shuffle=True)
+    second.load_state_dict(first.state_dict())
+    list(second)
+    assert sorted([*done, *data.read]) == list(range(100))
