@@ -20,8 +20,11 @@ def test_class_folders_give_image_label_and_path(tmp_path):
     assert values(data, "image") == [0, 1, 2, 3, 4]
 
 
-def test_a_flat_folder_is_in_natural_order(tmp_path):
-    data = bw.open(make_images(tmp_path, "1.png", "2.png", "10.png", "a1b10.png", "a10b1.png"))
+@pytest.mark.parametrize(
+    "stems", [["1", "2", "10", "a1b10", "a10b1"], ["x10_a", "x0100_a", "x100_a", "x110_a", "x1000_a"]]
+)
+def test_a_flat_folder_is_in_natural_order(tmp_path, stems):
+    data = bw.open(make_images(tmp_path, *[f"{stem}.png" for stem in stems]))
     assert list(data.fields) == ["image", "path"]
     assert values(data, "image") == [0, 1, 2, 3, 4]
 

@@ -1,4 +1,5 @@
 import csv
+import gc
 import pickle
 import re
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 import batchwell as bw
 from tests.formats.images.samples import contents, make_images, open_text, png, values
-from tests.support import DATA, assert_same, corpus_files, run_python
+from tests.support import DATA, assert_same, corpus_files
 
 
 @pytest.fixture
@@ -182,27 +183,16 @@ def test_accents_match_however_they_are_coded(tmp_path):
     assert values(open_text(tmp_path, "id\nété/café\nété/café.png\n"), "image") == [0, 0]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")
-def test_an_oversized_cell_is_refused_in_little_memory(folder):
-    with (folder / "line.csv").open("wb") as file:
-        file.write(b"id,x\na,1\nb," + b"x" * 5_000_000)
-        file.truncate(1 << 29)
-    (folder / "quote.csv").write_text('id,x\na,1\nb,"' + ("x" * 99 + "\n") * 50_000)
-    (folder / "list.txt").write_text("a.png 1\n\nb.png " + "x" * 5_000_000)
-    code = """
-        import resource, sys
-        import batchwell as bw
-        bw.open(sys.argv[1])
-        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (size + (200 << 20),) * 2)
-        for name in ("line.csv", "quote.csv", "list.txt"):
-            try:
-                bw.open(f"{sys.argv[1]}/{name}")
-            except bw.DataError as error:
-                print(error)
-        assert "pandas" not in sys.modules
-    """
-    assert run_python(code, folder).count("line 3: a cell or line is longer than the limit of 4,194,304") == 3
+def test_an_open_table_holds_no_object_for_each_row(folder):
+    def blocks(rows):
+        data = open_text(folder, "id,kind,tags,x\n" + "a.png,cat,p q,0.5\n" * rows, multilabel="tags")
+        gc.collect()
+        return len(data), sys.getallocatedblocks()
+
+    blocks(1)
+    (_, few), (count, many) = blocks(1), blocks(20_000)
+    assert count == 20_000
+    assert many - few < 2_000
 
 
 def test_a_long_cell_within_the_limit_leaves_the_csv_module_as_it_was(folder):

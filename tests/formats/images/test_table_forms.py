@@ -164,7 +164,10 @@ def test_a_missing_first_image_is_not_taken_for_a_header(folder, table):
         bytes(range(256)),
         b'{"a": 1,\n "b": 2,\n "c": 3}',
         b"Some words.\nAnd then some more words\nthat run on.\n",
-        b"hello there\n",
+        b"hello, there\n",
+        b"word",
+        b"Words, and more words,\nwith commas, in them.\n",
+        b"size: 3\nrate: 0.1\n",
         b"PK\3\4 is no archive",
     ],
 )
@@ -175,7 +178,7 @@ def test_other_files_are_not_recognised(tmp_path, content):
 
 def test_a_table_of_something_else_says_what_it_lacks(tmp_path):
     with pytest.raises(bw.DataError, match=r"none of the columns 'x', 'y' names images.*root=.*path_column="):
-        open_text(tmp_path, "x,y\n1,2\n3,4\n")
+        open_text(tmp_path, "x,y\n1,2\n3,4\n", root=tmp_path)
 
 
 def workbook(path, **sheets):

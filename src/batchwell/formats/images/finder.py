@@ -13,14 +13,15 @@ from typing import Any
 from batchwell.dataset.text import TextColumn
 from batchwell.errors import DataError, listing
 from batchwell.formats.images.cells import Cells
-from batchwell.formats.images.names import is_image_name, list_folder, stem
+from batchwell.formats.images.names import EXTENSIONS, is_image_name, list_folder
 
 _EXAMPLES = 3
 _MOST_FOLDERS_TRIED = 50
 
 
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
+def _spellings(name: str) -> tuple[str, ...]:
+    """macOS stores an accent apart from its letter, and most editors do not."""
+    return name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
 
 
 class _Folder:
@@ -40,33 +41,27 @@ class _Folder:
     def _by_stem(self) -> dict[str, str]:
         """The image with each stem. A slash, which no name has, joins those that share one."""
         found: dict[str, str] = {}
-        for name in filter(is_image_name, self.files):
-            key = stem(name)
-            found[key] = f"{found[key]}/{name}" if key in found else name
+        for name in self.files:
+            key, _, extension = name.rpartition(".")
+            if key and extension.lower() in EXTENSIONS:
+                found[key] = f"{found[key]}/{name}" if key in found else name
         return found
 
-    @functools.cached_property
-    def _by_loose_name(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name in (*self.files, *self._by_stem):
-            found.setdefault(_composed(name).casefold().lstrip("0"), []).append(name)
-        return found
-
-    def resembling(self, name: str) -> list[str]:
-        """The names and stems that differ from `name` only in case, leading zeros or the coding of accents."""
-        return sorted(self._by_loose_name.get(_composed(name).casefold().lstrip("0"), ()))
+    def resembling(self, name: str) -> str | None:
+        """A name or stem that differs from `name` only in case or leading zeros."""
+        loose = name.casefold().lstrip("0")
+        return min(
+            (other for other in (*self.files, *self._by_stem) if other.casefold().lstrip("0") == loose), default=None
+        )
 
     def matches(self, name: str) -> list[str]:
-        if name in self.files:
-            return [name]
-        if name in self._by_stem:
-            return self._by_stem[name].split("/")
-        for other in self.resembling(name):
-            file = self.matches(other)[0]
-            # Whether case matters is up to the file system.
-            if _composed(other) == _composed(name) or os.path.isfile(self.path + name + file[len(other) :]):
-                return self.matches(other)
-        return []
+        for spelling in (name,) if name.isascii() else _spellings(name):
+            if spelling in self.files:
+                return [spelling]
+            if spelling in self._by_stem:
+                return self._by_stem[spelling].split("/")
+        # Whether case matters is up to the file system.
+        return [name] if self.files and os.path.isfile(self.path + name) else []
 
 
 class ImageFinder:
@@ -95,9 +90,7 @@ class ImageFinder:
         prefix = name[:cut]
         if prefix not in self._folders:
             # Lists are often written to be appended to a root, and so start with a slash.
-            spellings = ("" if prefix == "/" else prefix, prefix.lstrip("/"))
-            accents = (unicodedata.normalize(form, prefix) for form in ("NFC", "NFD") if not prefix.isascii())
-            for spelling in dict.fromkeys((*spellings, *accents)):
+            for spelling in dict.fromkeys([""] if prefix == "/" else (*_spellings(prefix), prefix.lstrip("/"))):
                 self._folders[prefix] = _Folder(self.root, spelling)
                 if self._folders[prefix].files:
                     break
@@ -112,7 +105,9 @@ class ImageFinder:
 
     def files(self, cells: Cells) -> TextColumn:
         """The file that each cell names, from `root`."""
-        files, missing, doubtful = [], [], []
+        files: list[str] = []
+        missing: list[int] = []
+        doubtful: list[int] = []
         for row, name in enumerate(cells.values):
             folder, base = self._locate(name)
             found = folder.matches(base)
@@ -140,7 +135,7 @@ class ImageFinder:
         folder, base = self._locate(name)
         if alike := folder.resembling(base):
             return (
-                f"There is {alike[0]!r}: correct the names, whose case and leading zeros matter. "
+                f"There is {alike!r}: correct the names, whose case and leading zeros matter. "
                 "Spreadsheets and pandas drop zeros unless the column is read as text."
             )
         for root in self._nearby_folders():

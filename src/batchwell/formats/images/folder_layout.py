@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import string
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -38,6 +39,21 @@ class Folder:
             yield from folder.files()
 
 
+def _shared_start(names: list[str]) -> int:
+    """How many characters all the names start with, not counting a last run of digits."""
+    return len(os.path.commonprefix(names).rstrip(string.digits))  # noqa: RUF071 (characters are what is wanted)
+
+
+def _in_natural_order(names: list[str]) -> list[str]:
+    names = sorted(names)
+    # Most names differ only in one number, and then need no key of several parts, which is slow.
+    start, stop = _shared_start(names), -_shared_start([name[::-1] for name in names]) or None
+    numbers = [name[start:stop] for name in names]
+    if all(numbers) and (digits := "".join(numbers)).isascii() and digits.isdigit():
+        return [name for _, name in sorted(zip(map(int, numbers), names, strict=True))]
+    return sorted(names, key=natural_key)
+
+
 def scan(path: str, prefix: str = "", above: tuple[str, ...] = ()) -> Folder:
     real = os.path.realpath(path)
     if real in above or len(above) > _MOST_DEPTH:
@@ -45,12 +61,12 @@ def scan(path: str, prefix: str = "", above: tuple[str, ...] = ()) -> Folder:
             f"{path}: the folders form a loop, or are over {_MOST_DEPTH} deep. Remove the link that does it."
         )
     images, names, has_other_files = list_folder(path)
-    names.sort(key=natural_key)
+    names = _in_natural_order(names)
     inside = {name: scan(os.path.join(path, name), f"{prefix}{name}/", (*above, real)) for name in names}
     return Folder(
         path,
         prefix,
-        sorted(images, key=natural_key),
+        _in_natural_order(images),
         {name: folder for name, folder in inside.items() if folder.images or folder.folders},
         [name for name, folder in inside.items() if folder.is_empty],
         not (images or names or has_other_files),
@@ -100,8 +116,8 @@ def holds_splits(folder: Folder, classes: Collection[str]) -> bool:
     if len(splits) > 1 or any(folder.folders[name].folders for name in splits):
         others = [name for name in names if name not in splits]
         raise DataError(
-            f"{folder.path}: {listing(splits)} look like splits, but {listing(others, 5)} do not. Open one split, as in "
-            f"bw.open({folder.folders[splits[0]].path!r}), or move the others away. If all are classes, list them in "
-            "classes=."
+            f"{folder.path}: {listing(splits)} look like splits, but {listing(others, 5)} do not. Open one split, "
+            f"as in bw.open({folder.folders[splits[0]].path!r}), or move the others away. "
+            "If all are classes, list them in classes=."
         )
     return False

@@ -18,7 +18,8 @@ Row = tuple[int, list[str]]
 # The header lies within this many rows that are not blank.
 HEAD_ROWS = 50
 
-_ROWS_AT_ONCE = 256
+# Too few to wake the garbage collector, which would walk every cell read so far.
+_ROWS_AT_ONCE = 64
 _THING = "image|img|file|photo|picture|pic|frame"
 _PATH_HEADING = re.compile(
     rf"(?:# ?)?(?:(?:(?:{_THING})s?[-_. ]?){{1,2}}(?:name|id|path)?|(?:rel(?:ative)?|full)?[-_ ]?path|f?name|id)s?",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from batchwell.formats.images.columns import IMAGE_OPTIONS
 from batchwell.formats.images.delimited import find_separator, read_rows
 from batchwell.formats.images.finder import ImageFinder
 from batchwell.formats.images.frames import is_frame, read_frame
-from batchwell.formats.images.header import HEAD_ROWS, Row, names_images, read_sheet
+from batchwell.formats.images.header import HEAD_ROWS, Row, is_path_heading, names_images, read_sheet
 from batchwell.formats.images.names import is_image_name
 from batchwell.formats.images.options import TABLE_OPTIONS
 from batchwell.formats.images.path_column import image_columns
@@ -31,16 +33,23 @@ def recognises(source: Any) -> bool:
     lines = first_lines(source)
     if not lines or lines[0].lstrip()[0] in "{[<":  # JSON, XML and HTML have commas too
         return False
-    separator = find_separator(lines)
-    if separator == " " and len(lines) == 1:
-        return False
-    return separator is not None or any(is_image_name(word) for word in lines[-1].split())
+    if len(lines) == 1:  # a header alone gets an error of its own
+        return any(map(is_path_heading, re.split("[\t;,|]", lines[0])))
+    return find_separator(lines) is not None or any(map(is_image_name, lines[-1].split()))
 
 
-def _read_text(path: Path, finder: ImageFinder) -> Sheet | None:
+def _read_text(path: Path, finder: ImageFinder, request: Request) -> Sheet | None:
     separator = find_separator(first_lines(path)) or " "
     with contextlib.closing(read_rows(path, separator)) as rows:
-        return read_sheet(rows, str(path), finder, separator)
+        head = list(itertools.islice(rows, HEAD_ROWS))
+        meant = any(option in request.options for option in ("root", "path_column"))
+        headed = any(is_path_heading(cell) for _, cells in head for cell in cells[: 1 if separator == " " else None])
+        if not (meant or headed or names_images(head, finder)):
+            raise DataError(
+                f"{path}: the content is not recognised. If it is a label table or list file, its images are missing "
+                f"under {finder.root}: pass their folder as root=. To force another format, pass format=."
+            )
+        return read_sheet(itertools.chain(head, rows), str(path), finder, separator)
 
 
 def _choose_worksheet(path: Path, sheets: dict[str, list[Row]], title: Any, finder: ImageFinder) -> str:
@@ -87,7 +96,7 @@ def describe(source: Any, request: Request) -> Source:
         sheet = read_frame(source)
     elif workbook:
         sheet = _read_worksheet(source, request.options.get("sheet"), finder)
-    elif found := first_lines(source) and _read_text(source, finder):
+    elif found := first_lines(source) and _read_text(source, finder, request):
         sheet = found
     else:
         # Where names have no extension, only the images show that the first line is not a header.

@@ -27,20 +27,18 @@ from batchwell.formats.images.text_file import first_lines, read_lines
 from batchwell.formats.request import Request
 from batchwell.formats.split_names import is_split_name
 
-# A path may hold spaces, so it runs to its closing quote or its extension, and only failing those to a separator.
 _QUOTED = re.compile(r'"([^"]*)"')
-_WITH_EXTENSION = re.compile(rf"([^\t]+?\.(?:{'|'.join(sorted(EXTENSIONS))}))(?=[\s,;]|$)", re.IGNORECASE)
-_BARE = re.compile(r"([^\t]+(?=\t)|[^\s,;]*)")
-_AFTER_PATH = re.compile(r" *([\t,;]?)")
+_GAP = r"(?=[\s,;]|$) *(?P<separator>[\t,;]?)"
+_AFTER_EXTENSION = re.compile(rf"\.(?i:{'|'.join(sorted(EXTENSIONS))})(?P<gap>){_GAP}")
+_WITHOUT_EXTENSION = re.compile(rf'(?:"[^"]*"|[^\t]+(?=\t)|[^\s,;]*)(?P<gap>){_GAP}')
 
 
 def _parse(line: str) -> tuple[str, str, str]:
     """The path, the separator after it ("" for spaces), and the labels."""
-    path = _QUOTED.match(line) or _WITH_EXTENSION.match(line) or _BARE.match(line)
-    assert path is not None
-    gap = _AFTER_PATH.match(line, path.end())
-    assert gap is not None
-    return path[1].strip(), gap[1], line[gap.end() :].strip()
+    # A path may hold spaces, so it runs to its closing quote or its extension, and only failing those to a separator.
+    end = (line[:1] != '"' and _AFTER_EXTENSION.search(line)) or _WITHOUT_EXTENSION.match(line)
+    assert end is not None
+    return line[: end.start("gap")].strip('" '), end["separator"], line[end.end() :].strip()
 
 
 def recognises(source: Any) -> bool:
@@ -55,7 +53,7 @@ def _read(path: Path) -> Sheet:
         if separator:
             separators.add(separator)
             label = label.rstrip(separator + " ")
-        is_comment = line.startswith("# " if is_image_name(name) else "#")
+        is_comment = line[:1] == "#" and (line[1:2] == " " or not is_image_name(name))
         if (name or label) and not is_comment:
             paths.append(name)
             labels.append(label)
@@ -120,8 +118,8 @@ def _vectors(cells: Cells, width: int, classes: Classes | None, numbers: NumberR
             f"{cells.source}: each line has {width} numbers, but classes= has {len(classes):,}. Match them."
         )
     codes = cells.codes()
-    first_lines = np.asarray(cells.lines)[np.unique(codes, return_index=True)[1]]
-    flat = dataclasses.replace(cells, values=words, lines=np.repeat(first_lines, width))
+    lines = np.asarray(cells.lines)[np.unique(codes, return_index=True)[1]]
+    flat = dataclasses.replace(cells, values=words, lines=np.repeat(lines, width).data)
     values = numbers.read(flat, ids=False)
     if values is None:
         word = next(word for word in flat.distinct if not is_numeric(flat.with_values([word, "0"])))

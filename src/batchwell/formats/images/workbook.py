@@ -17,7 +17,7 @@ from batchwell.formats.images.header import Row
 from batchwell.formats.images.text_file import MOST_CHARACTERS, too_long
 
 MOST_UNPACKED_BYTES = 1 << 29
-MOST_CELLS = 1 << 25
+MOST_CELLS = 1 << 24
 _EXCEL_ROWS = 1 << 20
 _MERGED = re.compile(rb'[<:]mergeCell ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"')
 
@@ -104,8 +104,10 @@ def _fill_merged(path: Path, sheet: Any, rows: list[Row]) -> None:
 
 
 def _read(path: Path, sheet: Any, source: str) -> list[Row]:
-    rows, valueless = [], set()
-    for number, cells in _numbered_rows(sheet, source):
+    rows = []
+    valueless: set[str] = set()
+    # Listed first, so that a sheet over the limit is refused before its cells are worked on.
+    for number, cells in list(_numbered_rows(sheet, source)):
         texts = list(map(_text, cells))
         valueless.update(c.coordinate for c in cells if c.value is None and c.data_type == "n" and hasattr(c, "row"))
         if any(texts):

@@ -1,0 +1,60 @@
+"""Files past each limit are refused within a cap on memory."""
+
+import sys
+import zipfile
+
+import pytest
+
+from tests.formats.images.samples import make_images
+from tests.support import run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
+
+CAPPED = """
+    import resource, sys
+    import batchwell as bw
+    bw.open(sys.argv[1])
+    size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + (250 << 20),) * 2)
+    for path in sys.argv[2:]:
+        try:
+            bw.open(path)
+        except bw.DataError as error:
+            print(error)
+    assert "pandas" not in sys.modules
+"""
+
+
+def refusals(folder, sound, *names):
+    make_images(folder, "a.png", "b.png")
+    return run_python(CAPPED, *[folder / name for name in (sound, *names)]).splitlines()
+
+
+def test_long_cells_and_wide_tables(tmp_path):
+    (tmp_path / "sound.csv").write_text("id,x\na,1\n")
+    with (tmp_path / "line.csv").open("wb") as file:
+        file.write(b"id,x\na,1\nb," + b"x" * 5_000_000)
+        file.truncate(1 << 29)
+    (tmp_path / "quote.csv").write_text('id,x\na,1\nb,"' + ("x" * 99 + "\n") * 50_000)
+    (tmp_path / "list.txt").write_text("a.png 1\n\nb.png " + "x" * 5_000_000)
+    (tmp_path / "wide.csv").write_text("id" + "," * 70_000 + "\na.png" + "," * 70_000)
+    *long, wide = refusals(tmp_path, "sound.csv", "line.csv", "quote.csv", "list.txt", "wide.csv")
+    assert ["line 3: a cell or line is longer than the limit of 4,194,304" in line for line in long] == [True] * 3
+    assert "more columns than the limit of 65,536" in wide
+
+
+def test_large_workbooks(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["id"])
+    book.active.append(["a"])
+    book.save(tmp_path / "sound.xlsx")
+    book.save(tmp_path / "packed.xlsx")
+    with zipfile.ZipFile(tmp_path / "packed.xlsx", "a") as archive:
+        archive.writestr("xl/more.xml", "")
+        archive.getinfo("xl/more.xml").file_size = 1 << 30
+    for row in range(1, 3000):
+        book.active.cell(row, 16_384, 1)
+    book.save(tmp_path / "sparse.xlsx")
+    packed, sparse = refusals(tmp_path, "sound.xlsx", "packed.xlsx", "sparse.xlsx")
+    assert "unpacks to more than the limit" in packed
+    assert "over the limit of 16,777,216 cells" in sparse
