@@ -133,13 +133,15 @@ class ArrayLayout:
     ) -> None:
         self._where, self._request, self._whole_path = where, request, whole_path
         self._plain: _Layout = {None: {entry.path: entry for entry in entries}}
-        found = find_splits(self._plain[None])
+        found = find_splits(dict.fromkeys(entry.array_path for entry in entries))
         self._split: _Layout = {name: {} for name in in_split_order({split for split, _ in found.values()})}
-        for path, (split, rest) in found.items():
-            self._split[split][rest] = self._plain[None][path]
-        if sum(map(len, self._split.values())) < len(found):  # two arrays claim one field
-            self._split, found = {}, {}
-        self._outside = [entry for entry in entries if entry.path not in found]
+        self._outside = [entry for entry in entries if entry.array_path not in found]
+        for entry in entries:
+            if entry.array_path in found:
+                split, rest = found[entry.array_path]
+                self._split[split][rest + entry.member] = entry
+        if sum(map(len, self._split.values())) + len(self._outside) < len(entries):  # two arrays claim one field
+            self._split = {}
 
     def tables(self, column: Callable[[Entry, str, int], Column]) -> Tables:
         """`column(entry, name, row_axis)` makes each column."""
@@ -189,7 +191,8 @@ class ArrayLayout:
     def _has_splits(self) -> bool | None:
         """Names such as "is_valid" and "max_val" look like affixes, so the shapes must agree. None if in doubt."""
         paths = [path for fields in self._split.values() for path in fields]
-        if not paths or paths == [()]:
+        # One word is too little to go by: an array "val", or "TestArray".
+        if not paths or (len(paths) == len(self._plain[None]) == 1 and "/".join(*self._plain[None]).isalnum()):
             return False
         repeated = len(set(paths)) < len(paths)
         if not self._outside and (repeated or len(self._split) == 1):
@@ -227,7 +230,7 @@ class ArrayLayout:
                     split: {name: fields[path] for name, path in paths.items() if path is not None and path in fields}
                     for split, fields in layout.items()
                 }
-        names = _field_names(layouts[0])
+        names = max(map(_field_names, layouts), key=lambda own: sum(resolve(n, own) is not None for n in wanted))
         missing = next(name for name in wanted if resolve(name, names) is None)
         raise ValueError(f"{self._where}: {unknown('field', missing, names)}")
 

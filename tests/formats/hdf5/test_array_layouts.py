@@ -89,11 +89,27 @@ def test_a_group_that_holds_what_the_splits_hold_is_a_split(path):
 
 
 @pytest.mark.parametrize(
-    "names", [["val"], ["row", "col", "val"], ["y", "is_train", "is_test"], ["min_val", "std_dev"]]
+    "names",
+    [
+        ["val"],
+        ["TestArray"],
+        ["x", "test"],
+        ["row", "col", "val"],
+        ["y", "is_train", "is_test"],
+        ["min_val", "std_dev"],
+    ],
 )
 def test_names_that_only_look_like_splits_stay_fields(path, names):
     data = bw.open(write(path, dict.fromkeys(names, Y)))
     assert (data.splits, set(data.fields)) == ((), set(names))
+
+
+def test_compound_arrays_may_be_splits_but_their_members_are_not(path):
+    rows = np.zeros(3, [("test_a", "i4"), ("test_b", "i4")])
+    assert list(bw.open(write(path, {"table": rows})).fields) == ["test_a", "test_b"]
+    data = bw.open(write(path, {"train": rows, "test": rows[:1]}))
+    assert (data.splits, list(data.fields)) == (("train", "test"), ["test_a", "test_b"])
+    assert list(bw.open(write(path, {"train": X, "test": X[:1]})).fields) == ["data"]
 
 
 def test_rows_outside_the_splits_are_an_ambiguity(path):

@@ -125,3 +125,10 @@ def test_public_files_open_or_offer_arguments_that_work(file):
     for data in opened:
         for split in data.splits or ["all"]:
             assert set(data.split(split)[:2]) == set(data.split(split).fields)
+
+
+def test_axis_labels_that_are_not_text_are_ignored(path):
+    with h5py.File(write(path, {"x": X, "y": X}), "r+") as file:
+        file["x"].attrs["DIMENSION_LABELS"] = [1, 2, 3]
+        file["y"].attrs["DIMENSION_LABELS"] = ["batch", "time", "channel"]
+    assert [field.axes for field in bw.open(path).fields.values()] == [None, "xc"]

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import sample_bytes
+from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.values import read_decoded
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import is_boolean, with_booleans
@@ -17,6 +21,10 @@ from batchwell.formats.split_names import Parts
 from batchwell.storage.context import ReadContext
 from batchwell.storage.hdf5.handles import Hdf5File
 from batchwell.storage.types import Array, Rows
+
+# Labels and the like are kept in memory: reading a few bytes costs a system call, as does reading an image.
+_LONGEST_KEPT_ROW = 64
+_MOST_KEPT_BYTES = 1 << 24
 
 
 def object_array(samples: Sequence[Any] | Array) -> Array:
@@ -29,6 +37,7 @@ def _encoded(text: Any) -> Any:
 
 
 def _with_boolean_members(dtype: np.dtype[Any], array: h5py.Dataset, member: Parts = ()) -> np.dtype[Any]:
+    base: np.dtype[Any]
     if dtype.base.names:
         names = dtype.base.names
         base = np.dtype([(name, _with_boolean_members(dtype.base[name], array, (*member, name))) for name in names])
@@ -43,6 +52,7 @@ class Source:
     def __init__(self, file: Hdf5File, array: h5py.Dataset) -> None:
         self.shape: tuple[int, ...] = array.shape
         self._column = with_shapes(file.name, with_booleans(array_column(file, array), array), array)
+        self._may_change = file.raw is None
         self.dtype = self._column.field.dtype
         if array.dtype.base.kind in "SO":
             self.dtype = np.dtype(array.dtype.base.str)
@@ -52,8 +62,15 @@ class Source:
     def __len__(self) -> int:
         return self.shape[0]
 
+    @functools.cached_property
+    def _fastest(self) -> Column:
+        column, size = self._column, sample_bytes(self._column.field)
+        if self._may_change or size is None or size > _LONGEST_KEPT_ROW or size * len(self) > _MOST_KEPT_BYTES:
+            return column
+        return MemoryColumn(read_decoded(column, np.arange(len(self), dtype=np.int64), ReadContext()), column.field)
+
     def read(self, rows: Rows, context: ReadContext) -> Array:
-        values = read_decoded(self._column, rows, context)
+        values = read_decoded(self._fastest, rows, context)
         if self.dtype.kind == "S":
             return np.array(_encoded(values), self.dtype)
         if self.dtype.kind == "O" and len(self.shape) == 1:

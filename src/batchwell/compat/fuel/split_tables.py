@@ -22,7 +22,7 @@ def create_split_array(split_dict: Mapping[str, Mapping[str, Sequence[Any]]]) ->
     The last two are optional. `indices` is None, or a reference to an array of rows that overrides the first two.
     """
     sources = sorted({source for split in split_dict.values() for source in split})
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for split, given in split_dict.items():
         for source in sources:
             entry = tuple(given.get(source, (0, 0)))

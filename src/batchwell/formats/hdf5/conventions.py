@@ -99,8 +99,10 @@ def with_text(column: Column, array: h5py.Dataset) -> Column:
 
 
 def dimension_labels(array: h5py.Dataset) -> tuple[str, ...]:
-    """A label for each axis, or "". Read from the attribute, since HDF5's own function crashes on unusual ones."""
-    labels: Any = attribute(array, "DIMENSION_LABELS")
+    """A label for each axis, or "". HDF5 can crash on labels that are not text, so their type is checked first."""
+    name = "DIMENSION_LABELS"
+    is_text = name in array.attrs and array.attrs.get_id(name).get_type().get_class() == h5py.h5t.STRING
+    labels: Any = attribute(array, name) if is_text else None
     return tuple(map(text_of, labels)) if np.shape(labels) == (array.ndim,) else ("",) * array.ndim
 
 

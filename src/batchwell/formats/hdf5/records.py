@@ -114,21 +114,21 @@ class _Indexing:
                         self._add(paths, part, indexer)
                 advance(len(paths))
         self.indexes = {part: indexer.finish() for part, indexer in indexers.items() if part not in self.problems}
-        # A virtual or external array names other files too.
-        self.reaches_other_files |= any(len(index.get("files", ())) > 1 for index in self.indexes.values())
+        for part, index in self.indexes.items():
+            if part.attribute is None:
+                first = h5py.h5d.open(self._root, bytes_of(records.paths[0] + part.suffix))
+                self.reaches_other_files |= len(index["files"]) > 1 or h5py.h5f.get_name(first) != self._own_name
 
     def _add(self, paths: list[str], part: _Part, indexer: Any) -> None:
         suffix = part.suffix
         for path in paths:
             try:
-                node = h5py.h5o.open(self._root, bytes_of(path + suffix))
-                self.reaches_other_files |= h5py.h5f.get_name(node) != self._own_name
-                if part.attribute is not None:
-                    indexer.add(h5py.HLObject(node).attrs[bytes_of(part.attribute)])
-                elif isinstance(node, h5py.h5d.DatasetID):
-                    indexer.add(node)
+                if part.attribute is None:
+                    indexer.add(h5py.h5d.open(self._root, bytes_of(path + suffix)))
                 else:
-                    raise DataError("is not an array")
+                    node = h5py.h5o.open(self._root, bytes_of(path + suffix))
+                    self.reaches_other_files |= h5py.h5f.get_name(node) != self._own_name
+                    indexer.add(h5py.HLObject(node).attrs[bytes_of(part.attribute)])
             except (*H5PY_ERRORS, TypeError, ValueError) as error:
                 what = repr(path + suffix)
                 what = what if part.attribute is None else f"the attribute {part.attribute!r} of {what}"
