@@ -17,6 +17,14 @@ from batchwell.storage.files import SourceFile
 from batchwell.storage.types import Array, Rows
 
 
+def made_native(values: Array) -> Array:
+    """`values` in native byte order. Their memory is reused, unless they are structured."""
+    native = values.dtype.newbyteorder("=")
+    if values.dtype == native:
+        return values
+    return values.astype(native) if values.dtype.names else values.byteswap(inplace=True).view(native)
+
+
 class ContiguousColumn(Column):
     """The C-ordered array `name`, whose first byte is at `offset`."""
 
@@ -37,7 +45,7 @@ class ContiguousColumn(Column):
         out = context.empty((len(rows), *self._shape[1:]), self._stored)
         sizes = np.full(len(rows), self._row_size, np.int64)
         self._file.read_ranges(rows * self._row_size + self._offset, sizes, as_bytes(out), context)
-        return out if self._stored == self.field.dtype else out.astype(self.field.dtype)
+        return made_native(out)
 
     def storage(self) -> Storage:
         return Storage("contiguous")

@@ -116,7 +116,7 @@ def test_a_spoilt_source_is_never_zeros(tmp_path, spoil, message, opened_before)
 def test_a_source_with_fewer_rows_than_are_mapped(tmp_path):
     path = virtual(tmp_path)
     write(tmp_path / "1.h5", VALUES[:10])
-    with pytest.raises(DataError, match="all.h5"):
+    with pytest.raises(DataError, match=r"all\.h5"):
         read(column_of(path))
 
 
@@ -153,7 +153,7 @@ def test_external_storage(tmp_path):
     assert column.storage().layout == "external"
     assert_reads(column, VALUES)
     os.truncate(tmp_path / "second", 100)
-    with pytest.raises(DataError, match="second.* was changed"):
+    with pytest.raises(DataError, match=r"second.* was changed"):
         read(column)
     with pytest.raises(DataError, match="second' is truncated"):
         column_of(path)

@@ -115,6 +115,7 @@ def test_the_file_can_be_rewritten_afterwards(path, release):
 @pytest.mark.parametrize("change", ["truncate", "rewrite", "delete", "replace"])
 def test_a_file_that_changes_after_opening(path, change):
     column = column_of(path)
+    column.close()
     if change == "truncate":
         read(column)
         os.truncate(path, 2100)

@@ -7,7 +7,8 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.storage.hdf5.helpers import overwrite
+from batchwell.errors import DataError
+from tests.storage.hdf5.helpers import column_of, overwrite, read, write
 from tests.support import run_python
 
 
@@ -49,3 +50,14 @@ def test_refusals_under_a_cap_on_memory(tmp_path):
     assert "too long" in bomb
     assert len(refusals) == 4
     assert all("a.h5" in line and "the limit of" in line for line in refusals)
+
+
+def test_items_that_together_claim_more_than_the_file_holds(tmp_path):
+    path = write(tmp_path / "a.h5", ["x" * 3000] + ["y"] * 9)
+    assert read(column_of(path), [0] * 50) == ["x" * 3000] * 50
+    with h5py.File(path) as file:
+        offset = file["x"].id.get_offset()
+    for row in range(10):
+        overwrite(path, offset + 16 * row, struct.pack("<I", 3000))
+    with pytest.raises(DataError, match="more bytes than the file holds"):
+        read(column_of(path))

@@ -160,11 +160,19 @@ def test_many_strings_across_heap_collections(way):
     assert_reads(way.column_of(texts), texts)
 
 
-@pytest.mark.parametrize("fill", [None, "none"])
+@pytest.mark.parametrize("fill", [None, ""])
 def test_unwritten_strings(way, fill):
     with way.create() as file:
         file.create_dataset("x", (6,), h5py.string_dtype(), chunks=(2,), fillvalue=fill)[2] = "two"
-    assert_reads(column_of(way.source()), [fill or ""] * 2 + ["two"] + [fill or ""] * 3)
+    assert_reads(column_of(way.source()), ["", "", "two", "", "", ""])
+
+
+def test_unwritten_strings_with_a_fill_value_are_left_to_h5py(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (6,), h5py.string_dtype(), chunks=(2,), fillvalue="none")[2] = "two"
+    column = column_of(tmp_path / "a.h5")
+    assert "fill value" in column.storage().fallback
+    assert read(column, [2, 3]) == ["two", "none"]
 
 
 @pytest.mark.parametrize("sizes", [(4, 4), (8, 4), (4, 8)])
@@ -227,7 +235,7 @@ def test_variable_length_arrays_of_array_types(tmp_path):
     tables = pytest.importorskip("tables")
     values = [np.arange(6, dtype="i4").reshape(3, 2), np.empty((0, 2), "i4"), np.ones((1, 2), "i4")]
     with tables.open_file(tmp_path / "a.h5", "w") as file:
-        pairs = file.create_vlarray("/", "x", tables.Int32Atom(shape=(2,)), byteorder="big")
+        pairs = file.create_vlarray("/", "x", tables.Int32Atom(shape=(2,)))
         words = file.create_vlarray("/", "words", tables.StringAtom(3))
         for value in values:
             pairs.append(value)

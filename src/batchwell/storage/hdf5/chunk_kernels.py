@@ -86,7 +86,7 @@ def _lay_out(layout: Rows, row_axis: int, itemsize: int, axes: Rows) -> int:
 
 @inline
 def _scatter(
-    chunk: int, tile: int, layout: Rows, row_axis: int, itemsize: int, picks: Rows, out: int, axes: Rows
+    chunk: Any, tile: int, layout: Rows, row_axis: int, itemsize: int, picks: Rows, out: int, axes: Rows
 ) -> None:
     rank = _lay_out(layout, row_axis, itemsize, axes)
     lines = 1
@@ -147,10 +147,9 @@ def _find(table: Rows, key: int) -> int:
 @kernel
 def read_chunks(
     descriptor: int,
-    job: int,
-    stop: int,
     runs: Rows,
     picks: Rows,
+    share: tuple[int, int, int, int],
     table: Rows,
     layouts: Rows,
     steps: Rows,
@@ -161,7 +160,9 @@ def read_chunks(
     out: int,
     advise: bool,
 ) -> tuple[int, int, int]:
-    """Do the jobs from `job` to `stop`. Returns the first that is not done, and the bytes read and decoded.
+    """Do a share of the jobs. Returns the first that is not done, and the bytes read and decoded.
+
+    Stripes of jobs are dealt out to lanes. `share` is the jobs in a stripe, the number of lanes, and a range of them.
 
     `memory` is twice `room` for the filters, then space for stored bytes. Many chunks are fetched into that at once,
     so that neighbours merge into one read and a cold disk sees the requests together.
@@ -170,14 +171,16 @@ def read_chunks(
     staged = np.empty((5, _MOST_STAGED), np.int64)
     offsets, sizes, jobs, owners, entries = staged[0], staged[1], staged[2], staged[3], staged[4]
     run: Any = 0
-    read = decoded = 0
+    stripe, lanes, low, high = share
+    job = read = decoded = 0
+    stop = runs[len(runs) - 1, FIRST_JOB]
     while job < stop:
         count = filled = 0
         while job < stop and count < _MOST_STAGED:
             while runs[run + 1, FIRST_JOB] <= job:
                 run += 1
             entry = _find(table, runs[run, FIRST_KEY] + job - runs[run, FIRST_JOB])
-            if entry >= 0:
+            if entry >= 0 and low <= job // stripe % lanes < high:
                 size = runs[run, SPAN] if runs[run, SPAN] else table[entry, SIZE]
                 if not 0 < size <= len(staging) - filled or runs[run, SKIP] + size > table[entry, SIZE]:
                     if count == 0:

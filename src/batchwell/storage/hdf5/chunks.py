@@ -28,6 +28,8 @@ FIRST_JOB, FIRST_KEY, FIRST_PICK, SKIP, SPAN, LAYOUT = range(RUN_COLUMNS)
 FIRST_STEP, STOP_STEP, CHUNK_BYTES, SHAPE = range(4)
 
 STAGING_BYTES = 1 << 19
+# Threads take stripes of jobs in turn, because one half of an array often compresses far better than the other.
+_STRIPES_PER_LANE = 8
 
 
 def layout_of(steps: range, shape: Sequence[int], chunks: Sequence[int], itemsize: int) -> list[int]:
@@ -57,22 +59,29 @@ class ChunkReader:
         from batchwell.storage import read_kernels
         from batchwell.storage.hdf5 import chunk_kernels, filter_kernels
 
-        def work(job: int, stop: int) -> tuple[int, int]:
-            read = decoded = 0
+        jobs = int(runs[-1, FIRST_JOB])
+        lanes = max(1, min(context.threads, jobs))
+        stripe = max(1, jobs // (lanes * _STRIPES_PER_LANE))
+
+        def work(low: int, high: int) -> tuple[int, int]:
+            job = read = decoded = 0
             if read_kernels.CAN_READ and self._codecs.isdisjoint(filter_kernels.MISSING):
-                tables = (runs, picks, self._table, self._layouts, self._steps, self._row_axis, self._itemsize)
-                memory = np.empty(self._memory, np.uint8)
+                share = (stripe, lanes, low, high)
+                tables = (self._table, self._layouts, self._steps, self._row_axis, self._itemsize)
+                space = (self._room, np.empty(self._memory, np.uint8), out.ctypes.data)
                 with self._file.descriptor() as descriptor:
                     job, read, decoded = chunk_kernels.read_chunks(
-                        descriptor, job, stop, *tables, self._room, memory, out.ctypes.data, read_kernels.CAN_ADVISE
+                        descriptor, runs, picks, share, *tables, *space, read_kernels.CAN_ADVISE
                     )
             # The plain loop serves platforms that lack a C function, and finds out why the kernel stopped.
-            counts = [self._do_plainly(rest, out, runs, picks, locate) for rest in range(job, stop)]
+            rest = (one for one in range(job, jobs) if low <= one // stripe % lanes < high)
+            counts = [self._do_plainly(one, out, runs, picks, locate) for one in rest]
             return read + sum(count[0] for count in counts), decoded + sum(count[1] for count in counts)
 
-        jobs = int(runs[-1, FIRST_JOB])
         with context.decoding() if len(self._steps) else contextlib.nullcontext():
-            for read, decoded in context.spread(work, jobs, jobs * self._job_bytes if len(self._steps) else out.nbytes):
+            for read, decoded in context.spread(
+                work, lanes, jobs * self._job_bytes if len(self._steps) else out.nbytes
+            ):
                 context.bytes_read += read
                 context.bytes_decoded += decoded
 

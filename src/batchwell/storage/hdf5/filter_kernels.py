@@ -63,7 +63,7 @@ def _big_endian(memory: Bytes, at: int) -> Any:
 
 
 @inline
-def _decompress(codec: int, state: Rows, source: int, size: int, target: int, room: int) -> Any:
+def _decompress(codec: Any, state: Rows, source: Any, size: int, target: Any, room: int) -> Any:
     result = np.int64(state.ctypes.data) + 8 * _RESULT
     if size <= 0:
         return -1
@@ -162,7 +162,7 @@ def _block_bytes(elements: int, width: int) -> int:
 
 
 @inline
-def _unbitshuffle(source: int, size: int, target: int, width: int, block: int) -> int:
+def _unbitshuffle(source: Any, size: int, target: Any, width: int, block: int) -> int:
     if size % width or block % (8 * width):
         return -1
     whole = size - size % (8 * width)

@@ -49,6 +49,11 @@ class Heap:
                 f"{locate(large)}: a variable-length item claims {int(lengths[large]) * itemsize:,} bytes, more than "
                 f"the file holds or than the limit of {MAX_ITEM_BYTES:,}. If the file is damaged, restore it."
             )
+        if edges[-1] > self._file.size and int(np.unique(references)["length"].sum()) * itemsize > self._file.size:
+            raise DataError(
+                f"{locate(int(lengths.argmax()))}: this and other variable-length items claim more bytes than the file "
+                "holds. It is damaged; restore it from its source."
+            )
         out, done = context.empty((int(edges[-1]),), np.uint8), False
         if read_kernels.CAN_READ:
             with self._file.descriptor() as descriptor:

@@ -31,7 +31,7 @@ def add_up(lengths: Rows, itemsize: int, limit: int, edges: Rows) -> int:
 
 
 @inline
-def _little_endian(window: Bytes, at: int, width: int) -> Any:
+def _little_endian(window: Bytes, at: Any, width: Any) -> Any:
     value = np.int64(0)
     for index in range(at + width - 1, at - 1, -1):
         value = value << 8 | window[index]
@@ -44,11 +44,12 @@ def read_items(
 ) -> bool:
     """Put each item between its edges, walking each collection once. False if anything is amiss."""
     window = np.empty(WINDOW_BYTES, np.uint8)
-    address, target = np.int64(window.ctypes.data), np.int64(out.ctypes.data)
+    address: Any = np.int64(window.ctypes.data)
+    target = np.int64(out.ctypes.data)
     # For each index, the offset of the object if it lies in the part of the collection walked so far, and its size.
     # Entries are never cleared: `seen` lists the indices walked, and `slots` points into it.
     slots, seen = np.empty(_INDICES, np.uint16), np.empty((_INDICES, 3), np.int64)
-    current = at = end = count = window_start = window_end = np.int64(0)
+    current = at = end = count = window_start = window_end = 0
     for place in sorted_order(collections):
         wanted, size = indices[place], edges[place + 1] - edges[place]
         if size == 0:

@@ -28,7 +28,8 @@ def _describe(file: Hdf5File, array: h5py.Dataset, row_axis: int) -> tuple[Place
     if not 0 <= row_axis < len(array.shape):
         raise ValueError(f"{place.where}: its shape is {array.shape}, so the rows cannot lie along axis {row_axis}.")
     try:
-        return place, describe_array(array.id)
+        with reporting(place.where):
+            return place, describe_array(array.id)
     except UnsupportedType as error:
         raise unsupported(place.where, error) from error
 

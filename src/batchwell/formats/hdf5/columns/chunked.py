@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from batchwell.dataset.column import Storage
+from batchwell.formats.contiguous import made_native
 from batchwell.formats.hdf5.columns.place import Place, PlacedColumn
+from batchwell.storage.buffers import as_bytes
 from batchwell.storage.context import ReadContext
 from batchwell.storage.hdf5.chunk_index import grid_of
 from batchwell.storage.hdf5.chunks import STAGING_BYTES, ChunkReader, layout_of
@@ -69,13 +71,12 @@ class ChunkedColumn(PlacedColumn):
     def read(self, rows: Rows, context: ReadContext) -> Array:
         from batchwell.storage.hdf5.chunk_kernels import plan_rows
 
-        out = context.empty((len(rows), *self.field.shape), self._stored.base)  # type: ignore[arg-type]
+        out = self._empty(len(rows), self._stored.base, context)
         if self._fill is not None:
-            element = np.dtype(f"V{len(self._fill)}")
-            np.ndarray(out.nbytes // element.itemsize, element, out.reshape(-1).view(np.uint8))[:] = np.void(self._fill)
+            as_bytes(out).view(f"V{len(self._fill)}")[:] = np.void(self._fill)
         runs, picks = plan_rows(rows, self._chunk_rows, self._tiles, self._stride, self._row_size, self._window)
         self._reader.fill(out, runs, picks, context, lambda byte: self.locate(int(rows[byte // self._row_size])))
-        return self._native(out)
+        return made_native(out)
 
     def blocks(self, rows: Rows) -> Rows | None:
         return rows // self._block_rows if self._block_rows > 1 else None

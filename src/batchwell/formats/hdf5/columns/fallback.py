@@ -82,14 +82,21 @@ class FallbackColumn(PlacedColumn):
             raise DataError(f"{self._place.where}: the array was resized or replaced after opening. Open it again.")
 
     def read(self, rows: Rows, context: ReadContext) -> Array:
+        try:
+            return self._read(rows, context)
+        finally:
+            # Checked after the read: a change before or during it shows either way.
+            self._outside.check_unchanged(self._place.where)
+
+    def _read(self, rows: Rows, context: ReadContext) -> Array:
         place = self._place
         order = np.argsort(rows, kind="stable")
         wanted, firsts, which = np.unique(rows[order], return_index=True, return_inverse=True)
         firsts = np.append(firsts, len(rows))
-        out = context.empty((len(rows), *self.field.shape), self.field.dtype)  # type: ignore[arg-type]
+        out = self._empty(len(rows), self.field.dtype, context)
         for start, stop in itertools.pairwise(self._calls(wanted)):
             where = self.locate(int(wanted[start])) + (f" or another up to {wanted[stop - 1]}" * (stop - start > 1))
-            with context.decoding(), place.file.array(place.path, where, keep=self._source_edges is None) as array:
+            with context.decoding(), place.file.array(place.path, where, keep=not self._outside.files) as array:
                 require_in_library(place.where, list(self._outside.filters))
                 if place.file.raw is None:
                     self._check_alike(array)
@@ -97,7 +104,6 @@ class FallbackColumn(PlacedColumn):
                 del array
             asked = slice(firsts[start], firsts[stop])
             out[order[asked]] = values if len(wanted) == len(rows) else values[which[asked] - start]
-        self._outside.check_unchanged(place.where)
         context.bytes_read += len(wanted) * self._row_size
         if self._outside.filters:
             context.bytes_decoded += len(np.unique(wanted // self._block_rows)) * self._block_rows * self._row_size

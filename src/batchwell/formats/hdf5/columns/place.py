@@ -10,6 +10,7 @@ import numpy as np
 from batchwell.dataset.column import Column
 from batchwell.dataset.digest import digest
 from batchwell.dataset.field import Field
+from batchwell.storage.context import ReadContext
 from batchwell.storage.hdf5.handles import Hdf5File
 from batchwell.storage.types import Array
 
@@ -40,8 +41,8 @@ class PlacedColumn(Column):
     def __len__(self) -> int:
         return self._shape[self._place.row_axis]
 
-    def _native(self, values: Array) -> Array:
-        return values.astype(self.field.dtype, copy=False)
+    def _empty(self, count: int, dtype: np.dtype[Any], context: ReadContext) -> Array:
+        return context.empty((count, *self._sample, *self._stored.shape), dtype)
 
     def _identify(self, file_part: str) -> str:
         # Equal to a contiguous column's, so that a saved state does not depend on which path reads the array.

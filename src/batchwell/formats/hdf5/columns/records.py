@@ -15,6 +15,7 @@ from batchwell.dataset.digest import digest
 from batchwell.dataset.field import Field
 from batchwell.dataset.text import TextColumn
 from batchwell.errors import DataError
+from batchwell.formats.contiguous import made_native
 from batchwell.formats.hdf5.columns.record_index import CHUNKED, ODD, RecordIndexer, item_form, meaning
 from batchwell.formats.hdf5.columns.samples import sample_column
 from batchwell.formats.hdf5.columns.stored import NOT_ON_DISK, storage_of
@@ -54,7 +55,8 @@ class _RecordColumn(Column):
     ) -> None:
         self._file, self._raw, self._paths, self._element, self._storage = file, raw, paths, element, storage
         self._stamps, self._shapes = index["files"].tolist(), index["shapes"]
-        self._dtype = item_form(element, library_dtype(element) if raw is None else element.stored)[0]  # type: ignore[arg-type]
+        stored = library_dtype(element) if raw is None or element.stored is None else element.stored
+        self._dtype = item_form(element, stored)[0]
         first, alike = self._shapes[0].tolist(), (self._shapes == self._shapes[0]).all(axis=0)
         shape = tuple(size if same else None for size, same in zip(first, alike, strict=True))
         self.field = Field(self._dtype.newbyteorder("="), shape)
@@ -83,7 +85,7 @@ class _RecordColumn(Column):
             self._raw.read_ranges(self._offsets[rows], counts * self._dtype.itemsize, as_bytes(out), context)
         else:
             self._read_mixed(rows, counts, out, context)
-        out = out.astype(self.field.dtype, copy=False)
+        out = made_native(out)
         if self._shape is not None:
             return out.reshape(len(rows), *self._shape)
         spans = zip(counts.tolist(), counts.cumsum().tolist(), self._shapes[rows].tolist(), strict=True)

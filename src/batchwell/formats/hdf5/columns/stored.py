@@ -31,7 +31,6 @@ from batchwell.storage.hdf5.elements import Element, Kind
 from batchwell.storage.hdf5.filters import filters_of
 from batchwell.storage.hdf5.library import library_dtype, read_box
 from batchwell.storage.hdf5.limits import check_chunk_size, check_row_size
-from batchwell.storage.types import Array
 
 _LAYOUTS = {
     h5py.h5d.COMPACT: "compact",
@@ -72,13 +71,10 @@ def stored_column(place: Place, array: h5py.h5d.DatasetID, element: Element, fal
         return FallbackColumn(place, array, element, dataclasses.replace(storage, fallback=str(reason)))
 
 
-def _is_empty(values: Array, element: Element) -> bool:
-    """Whether what h5py gave is what all-zero bytes stand for."""
-    if element.kind is Kind.COMPOUND:
-        return all(_is_empty(values[name], member) for name, member in element.members.items())
-    if element.on_heap:
-        return all(item is None or len(item) == 0 for item in values.flat)
-    return not any(values.tobytes())
+def _fill_text(creation: h5py.h5p.PropDCID) -> Any:
+    value = np.zeros(1, h5py.string_dtype())
+    creation.get_fill_value(value)
+    return value[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,10 +92,11 @@ class _Direct:
 
     def _fill(self, corner: tuple[int, ...]) -> bytes:
         """Asks h5py for an unwritten element, since that is not always the declared fill value."""
-        value = read_box(self.array, self.element, corner, [1] * len(corner))
         if not self.element.on_heap:
-            return value.tobytes()
-        if not _is_empty(value, self.element):
+            return read_box(self.array, self.element, corner, [1] * len(corner)).tobytes()
+        # HDF5 fails to read a variable-length fill value from a read-only file, so there the declared one is used.
+        declared = self.creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+        if declared and (self.element.kind is not Kind.VARIABLE_TEXT or _fill_text(self.creation)):
             raise StepAside("its unwritten parts have a variable-length fill value")
         return bytes(self.dtype.itemsize)
 
