@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numba import carray
 
@@ -24,16 +26,17 @@ def resample_jpegs(
     done: Array,
 ) -> None:
     """Resize bilinearly to the addresses `outs`, setting `done` where a file decodes. `scratch` holds any image."""
-    state = np.empty(STATE_WORDS, np.int64)
+    state, address = np.empty(STATE_WORDS, np.int64), np.int64(scratch.ctypes.data)
     for index in range(len(files)):
         factor, job = files[index, FACTOR], jobs[index]
         top, bottom = job[0, START] // factor, -(-(job[0, START] + job[0, LENGTH]) // factor)
         left, right = job[1, START] // factor, -(-(job[1, START] + job[1, LENGTH]) // factor)
-        done[index] = decode_window(state, interface, files[index], (top, bottom, left, right), channels, scratch)
+        done[index] = decode_window(state, interface, files[index], (top, bottom, left, right), channels, address)
         if done[index]:
             height, width = -(-files[index, HEIGHT] // factor), -(-files[index, WIDTH] // factor)
-            source = carray(pointer(scratch.ctypes.data, np.uint8), (1, 1, height, width * channels))
+            source = carray(pointer(address, np.uint8), (1, 1, height, width * channels))
             out = carray(pointer(outs[index], np.uint8), (1, 1, job[0, SIZE], job[1, SIZE] * channels))
             # Typed as a call from Python is, so that both use one compilation.
-            shrunk, cubic = (factor, np.int64(0), np.int64(0)), np.bool_(False)
+            shrunk: Any = (factor, np.int64(0), np.int64(0))
+            cubic: Any = np.bool_(False)
             resample(source, channels, shrunk, jobs[index : index + 1], cubic, antialias, np.float32(0), out)

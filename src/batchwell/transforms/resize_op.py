@@ -68,8 +68,9 @@ class ResizeOp(Op):
         self.plan(jobs, run)
         for axis in (down, across):
             axis[:, k.SIZE], axis[:, k.STEP] = axis[:, k.RESIZED], 1
+        spans = [Span(axis[:, k.SIZE], axis[:, k.ORIGIN], axis[:, k.STEP]) for axis in (down, across)]
         for move in self.moves:
-            move.apply(*(Span(axis[:, k.SIZE], axis[:, k.ORIGIN], axis[:, k.STEP]) for axis in (down, across)), run)
+            move.apply(spans[0], spans[1], run)
         self._refuse(
             down[:, k.SIZE] > MAX_RESIZED_PIXELS // across[:, k.SIZE],
             f"would be resized to over {MAX_RESIZED_PIXELS:,} pixels. Give a smaller size, or max_size=",
@@ -150,7 +151,7 @@ class ResizeOp(Op):
         from batchwell.storage.images import jpeg_kernels
         from batchwell.transforms.resize_jpeg_kernels import resample_jpegs
 
-        channels = self.field.shape[2] if self.field.axes == "hwc" else 1
+        channels = (self.field.shape[2] or 0) if self.field.axes == "hwc" else 1
         if not jpeg_kernels.CAN_DECODE or any(samples[place].decoding.channels != channels for place in files):
             return set(), 0
         sizes = [-(-height // by) * -(-width // by) * channels for *_, height, width, by in files.values()]

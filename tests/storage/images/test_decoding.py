@@ -13,6 +13,7 @@ from batchwell.errors import DataError
 from batchwell.formats.images.columns import image_column, images_if_encoded
 from batchwell.formats.request import Request
 from batchwell.storage.context import ReadContext
+from batchwell.storage.images import jpeg_kernels, png_kernels
 from tests.storage.images.support import (
     bytes_column,
     column_of,
@@ -57,8 +58,11 @@ FILES = {
 }
 
 
+@pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_a_batch_of_every_format_matches_pillow(mode):
+def test_a_batch_of_every_format_matches_pillow(mode, native, monkeypatch):
+    for kernels in (jpeg_kernels, png_kernels):
+        monkeypatch.setattr(kernels, "CAN_DECODE", native and kernels.CAN_DECODE)
     context = ReadContext()
     images = read_all(column_of(FILES.values(), mode=mode), context)
     assert_same(images, [pillow(data, mode) for data in FILES.values()])

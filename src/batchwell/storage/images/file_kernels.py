@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 import numpy as np
 
@@ -29,11 +30,12 @@ def read_files(paths: Bytes, out: Bytes, edges: Rows) -> None:
     That range is left empty for a file that cannot be read or does not fit.
     """
     at = filled = edges[0] = 0
+    address: Any = np.int64(out.ctypes.data)
     for index in range(1, len(edges)):
         descriptor = _open(np.int64(paths.ctypes.data) + at, _FLAGS)
         if descriptor >= 0:
             size = _lseek(descriptor, 0, _SEEK_END)
-            if 0 < size <= len(out) - filled and read_exactly(descriptor, np.int64(out.ctypes.data) + filled, size, 0):
+            if 0 < size <= len(out) - filled and read_exactly(descriptor, address + filled, size, 0):
                 filled += size
             _close(descriptor)
         edges[index] = filled

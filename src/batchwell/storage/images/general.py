@@ -110,7 +110,7 @@ def _orientation(image: ImageFile.ImageFile, decoding: Decoding) -> int:
     if not decoding.exif or image.format == "TIFF":
         return 1
     try:
-        tag = image.getexif().get(_ORIENTATION)
+        tag = image.getexif().get(_ORIENTATION, 1)
     except (SyntaxError, ValueError, struct.error, UserWarning):
         return 1
     return int(tag) if tag in range(1, 9) else 1
@@ -128,12 +128,12 @@ def _deep_colour(image: ImageFile.ImageFile, data: Bytes) -> Array | None:
         import imagecodecs
 
         # A transparent colour would add a channel.
-        pixels: Array = imagecodecs.png_decode(data)[..., : _PNG_COLOUR_CHANNELS[int(data[_PNG_COLOUR])]]
+        pixels: Array = imagecodecs.png_decode(data.tobytes())[..., : _PNG_COLOUR_CHANNELS[int(data[_PNG_COLOUR])]]
         return pixels
     if isinstance(image, TiffImagePlugin.TiffImageFile) and image.tag_v2.get(_BITS_PER_SAMPLE, ())[:2] == (16, 16):
         import imagecodecs
 
-        pixels = imagecodecs.tiff_decode(data)
+        pixels = imagecodecs.tiff_decode(data.tobytes())
         if image.tag_v2.get(_PLANAR_CONFIGURATION) == 2:
             pixels = np.moveaxis(pixels, 0, -1)
         return upright(pixels, image.tag_v2.get(_ORIENTATION, 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -180,6 +181,7 @@ class EncodedImage(Encoded):
             places: Sequence[int] = range(start, stop)
             if together:
                 places = (_fill_from_pngs if fixed else _list_from_pngs)(images, batch, start, stop)
+                places = _fill_from_jpegs(images, batch, places)
             for place in places:
                 batch[place] = images[place].decode()
 
@@ -218,6 +220,27 @@ def _list_from_pngs(images: Sequence[EncodedImage], batch: list[Any], start: int
         files, outs = [images[place].data for place in plain], [batch[place] for place in plain]
         others += [plain[place] for place in png.decode_into(files, outs, not decoding.convert)]
     return sorted(others)
+
+
+def _fill_from_jpegs(images: Sequence[EncodedImage], batch: Any, places: Sequence[int]) -> Sequence[int]:
+    """Decode the plain JPEGs among `places` into `batch`, an array or a list, and return the other places."""
+    files = {place: figures for place in places if (figures := images[place].jpeg_figures(1))}
+    if not files:
+        return places
+    from batchwell.storage.images import jpeg_kernels
+
+    if not jpeg_kernels.CAN_DECODE:
+        return places
+    decoding = images[0].decoding
+    channels = decoding.channels or 0
+    if isinstance(batch, list):
+        for place in files:
+            batch[place] = np.empty((*images[place].size(), channels)[: len(decoding.shape)], np.uint8)
+    outs, done = np.array([batch[place].ctypes.data for place in files], np.int64), np.empty(len(files), np.bool_)
+    table = np.array(list(files.values()), np.int64)
+    jpeg_kernels.decode(jpeg_kernels.INTERFACE, table, channels, outs, done)
+    finished = set(itertools.compress(files, done))
+    return [place for place in places if place not in finished]
 
 
 class UnreadImage(EncodedImage):

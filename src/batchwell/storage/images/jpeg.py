@@ -29,7 +29,7 @@ class Frame(NamedTuple):
 def plain_frame(data: Bytes) -> Frame | None:
     """The frame header of an 8-bit grey or colour JPEG. None for anything else."""
     view = data.data
-    if view[:2] != b"\xff\xd8":
+    if view[:2].tobytes() != b"\xff\xd8":
         return None
     at = 2
     try:
@@ -47,7 +47,7 @@ def plain_frame(data: Bytes) -> Frame | None:
 
 
 def _decode(data: Bytes, colours: str, least_height: int, least_width: int, buffer: Bytes | None) -> Array | None:
-    import simplejpeg
+    import simplejpeg  # type: ignore[import-untyped]
 
     try:
         pixels: Array = simplejpeg.decode_jpeg(data, colours, False, False, least_height, least_width, 1, buffer)

@@ -19,7 +19,7 @@ from PIL import features
 from batchwell.storage.images.vectors import pointer
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.native import external
-from batchwell.storage.types import Bytes, Rows
+from batchwell.storage.types import Array, Rows
 
 _LIBRARY = "PIL._imaging"
 _standard_errors = external("jpeg_std_error", "intp(intp)", _LIBRARY)
@@ -118,7 +118,7 @@ def _decode_or_jump(
     file: tuple[int, int, int, int, int],
     window: tuple[int, int, int, int],
     channels: int,
-    out: int,
+    out: Any,
 ) -> bool:
     """Takes only numbers, as a jump would upset the reference counts of arrays."""
     if _mark(state + 8 * _JUMP):
@@ -154,15 +154,24 @@ def _decode_or_jump(
 
 @inline
 def decode_window(
-    state: Rows, interface: tuple[int, int], file: Rows, window: tuple[int, int, int, int], channels: int, out: Bytes
+    state: Rows, interface: tuple[int, int], file: Rows, window: tuple[int, int, int, int], channels: int, out: Any
 ) -> bool:
-    """Set at least the `(top, bottom, left, right)` window of the shrunk image, for all of which `out` has room."""
-    address = np.int64(state.ctypes.data)
+    """Set at least the `(top, bottom, left, right)` window of the shrunk image, all of which has its place at `out`."""
+    address: Any = np.int64(state.ctypes.data)
     for word in range(_ERRORS):
         state[word] = 0
     state[0] = _standard_errors(address + 8 * _ERRORS)
     state[_ERRORS], state[_ERRORS + 1] = _handler(False), _handler(True)
     figures = file[ADDRESS], file[BYTES], file[HEIGHT], file[WIDTH], file[FACTOR]
-    decoded = _decode_or_jump(address, interface, figures, window, channels, np.int64(out.ctypes.data))
+    decoded = _decode_or_jump(address, interface, figures, window, channels, out)
     _destroy(address)
     return decoded
+
+
+@kernel
+def decode(interface: tuple[int, int], files: Rows, channels: int, outs: Rows, done: Array) -> None:
+    """Decode whole images to the addresses `outs`, setting `done` for each that decodes."""
+    state = np.empty(STATE_WORDS, np.int64)
+    for index in range(len(files)):
+        whole: Any = np.int64(0), files[index, HEIGHT], np.int64(0), files[index, WIDTH]
+        done[index] = decode_window(state, interface, files[index], whole, channels, outs[index])

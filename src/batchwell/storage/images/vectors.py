@@ -1,4 +1,4 @@
-"""Short vectors for kernels whose loops LLVM does not vectorise by itself. The IR is portable to any processor.
+"""Pointers, and short vectors for loops that LLVM does not vectorise by itself. The IR suits any processor.
 
 Importing this imports Numba. Indices count elements from the start of a C-contiguous array, and are checked only
 under NUMBA_BOUNDSCHECK.
@@ -126,11 +126,12 @@ def _transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, to: An
     """`transpose(source, start, stride, target, to, target_stride)`: copy a block of 8 x 8, rows becoming columns."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def row(array_type: Any, array: Any, first: Any, step: Any, number: int) -> Any:
+        def row(array_type: Any, block: Any, number: int) -> Any:
+            array, first, step = block
             index = builder.add(first, builder.mul(step, step.type(number)))
             return _address(context, builder, array_type, array, index, 8)
 
-        rows = [builder.load(row(source, *arguments[:3], number), align=1) for number in range(8)]
+        rows = [builder.load(row(source, arguments[:3], number), align=1) for number in range(8)]
         # Interleave elements, then pairs, then halves: each is one instruction on x86 and on Arm.
         for firsts, apart, low, high in (
             ((0, 2, 4, 6), 1, [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
@@ -139,7 +140,7 @@ def _transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, to: An
         ):
             rows = [_shuffle(builder, rows[at], rows[at + apart], picks) for at in firsts for picks in (low, high)]
         for at, column in enumerate(rows):
-            builder.store(column, row(target, *arguments[3:], at // 2 + at % 2 * 4), align=1)
+            builder.store(column, row(target, arguments[3:], at // 2 + at % 2 * 4), align=1)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 
