@@ -162,6 +162,6 @@ def test_jax_processes_take_their_own_shards(free_port):
 def test_looking_up_the_rank_imports_no_framework():
     code = """
         import sys, batchwell as bw
-        print(len(bw.Loader(bw.from_arrays({"n": [1, 2]}), 1, shard=True)), {"torch", "jax", "numba"} & set(sys.modules))
+        print(len(bw.Loader([1, 2], 1, shard=True)), {"torch", "jax", "numba"} & set(sys.modules))
     """
     assert run_python(code) == "2 set()\n"

@@ -120,6 +120,7 @@ def test_mistakes_are_refused_when_the_loader_is_made(transforms, error, message
     [
         ({"y": [T.PerSample(lambda y: None)]}, "returned None"),
         ({"y": [T.PerBatch(lambda y: y[:2])]}, "each of the 12"),
+        ([T.PerBatch(lambda batch: {"image": batch["image"][:1]}), {"image": [T.CenterCrop(2)]}], "last stage"),
         ([T.PerSample(lambda sample: sample["y"])], "takes and returns a dict"),
     ],
 )

@@ -32,7 +32,8 @@ def test_random_crop_draws_evenly_from_the_windows_of_numpys_padding(mode, dtype
     padded = np.pad(image, ((2, 1), (3, 0), (0, 0)), mode, **({"constant_values": 7} if mode == "constant" else {}))
     known = windows(padded, 10, 13)
     x = np.broadcast_to(
-        image if axes == "hwc" else image.transpose(2, 0, 1), (1200, *(dict(h=9, w=13, c=channels)[a] for a in axes))
+        image if axes == "hwc" else image.transpose(2, 0, 1),
+        (1200, *({"h": 9, "w": 13, "c": channels}[a] for a in axes)),
     )
     out = transformed(x, [T.RandomCrop((10, 13), (3, 2, 0, 1), fill=7, padding_mode=mode)], axes)
     counts = Counter(known[crop.tobytes()] for crop in (out if axes == "hwc" else out.transpose(0, 2, 3, 1)))

@@ -129,7 +129,7 @@ def given(table: Table, source: Any, stratify: Any, group: Any) -> list[Fold]:
     labels = None if stratify is None else read_labels(table, stratify, "stratify")
     folds = _split(source, len(table), labels, _groups(table, group))
     for number, (train, val) in enumerate(folds):
-        both = np.intersect1d(*(as_array(parse_rows(rows, len(table))) for rows in (train, val)))
+        both = np.intersect1d(parse_rows(train, len(table)), parse_rows(val, len(table)))
         if len(both):
             raise ValueError(f"In fold {number} of the splitter, train and val overlap: {listing(both.tolist(), 3)}.")
     return folds

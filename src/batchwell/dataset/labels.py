@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.dataset.field import fixed_shape, summary
+from batchwell.dataset.field import is_text, summary
 from batchwell.dataset.scan import scan
 from batchwell.dataset.table import Table
 from batchwell.dataset.values import read_decoded
@@ -21,8 +21,8 @@ def _read_field(table: Table, name: str, argument: str) -> Array:
     column = table.columns[name]
     if None in column.field.shape or sum(size != 1 for size in column.field.shape) > 1:
         raise ValueError(f"{argument} needs a label for each row, but {name!r} is {summary(column.field)}.")
-    shape = fixed_shape(column.field)
-    labels = np.empty((len(column), *column.field.shape), object if shape is None else column.field.dtype)  # type: ignore[arg-type]
+    shape = [size for size in column.field.shape if size is not None]
+    labels = np.empty((len(column), *shape), object if is_text(column.field) else column.field.dtype)
     for rows, values in scan([column], lambda rows: read_decoded(column, rows, ReadContext()), f"Reading {name}"):
         labels[rows] = values
     return labels

@@ -57,8 +57,8 @@ class WorkerProcess:
         status = self._process.wait()
         how = f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
         return RuntimeError(
-            f"A worker process (pid {self._process.pid}) died with {how}. It may have run out of memory, or crashed "
-            "in a transform; num_workers=0 runs the same work inline."
+            f"A worker process (pid {self._process.pid}) died with {how}. It may have run out of memory, or "
+            "crashed in a transform; num_workers=0 runs the same work inline."
         )
 
     def run(self, job: Job) -> Result:

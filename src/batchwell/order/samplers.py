@@ -56,7 +56,8 @@ class Weighted:
     def _draw(self, key: int) -> Rows:
         if self._replacement:
             totals = np.cumsum(self._weights)
-            return np.searchsorted(totals, _uniform(key, self._count) * totals[-1], side="right")
+            drawn: Rows = np.searchsorted(totals, _uniform(key, self._count) * totals[-1], side="right")
+            return drawn
         # Each row arrives after an exponential wait whose rate is its weight.
         rows = np.flatnonzero(self._weights)
         with np.errstate(divide="ignore"):

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -14,8 +18,28 @@ from numba.core.compiler_lock import global_compiler_lock
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+_IMPORT = re.compile(rb"^from batchwell\.([\w.]+) import", re.MULTILINE)
+
+
+@functools.cache
+def _sources_digest(path: Path) -> bytes:
+    """Of a module, and of those from which a kernel in it may take helpers and constants."""
+    source = path.read_bytes()
+    digest = hashlib.sha256(source)
+    for module in _IMPORT.findall(source) if path.stem.endswith("_kernels") else ():
+        imported = Path(__file__).parent.parent.joinpath(*module.decode().split(".")).with_suffix(".py")
+        if imported.is_file():
+            digest.update(_sources_digest(imported))
+    return digest.digest()
+
+
 class _ForgivingCache(FunctionCache):  # type: ignore[misc]
     """A full disk or a damaged cache file costs a compilation, not the run."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # Numba looks only at the kernel's own file, and would run stale code after an upgrade that changed a helper.
+        self._cache_file._source_stamp = _sources_digest(Path(function.__code__.co_filename))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -31,9 +55,9 @@ class _ForgivingCache(FunctionCache):  # type: ignore[misc]
 
 
 def _compiled(function: F, *, nogil: bool) -> F:
-    dispatcher = numba.njit(nogil=nogil, error_model="numpy")(function)
+    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
     # Numba raises here when neither the package nor the home folder is writable.
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError, OSError):
         dispatcher._cache = _ForgivingCache(function)
     return cast(F, dispatcher)
 
@@ -50,7 +74,9 @@ def brief_kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """Compile a helper that only kernels call, into each caller."""
-    return cast(F, numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)(function))
+    return cast(
+        F, numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    )
 
 
 if hasattr(os, "register_at_fork"):

@@ -19,7 +19,6 @@ CAN_ADVISE: bool = _fadvise.found and _clock.found
 
 _WILLNEED = 3
 _MONOTONIC = 1
-# A read from the page cache takes about a nanosecond a byte at worst; one that takes this much longer met the disk.
 _COLD_NANOSECONDS = 30_000
 _LARGEST_READ = 1 << 30
 
@@ -38,9 +37,23 @@ def read_exactly(descriptor: int, address: int, size: int, offset: int) -> bool:
 
 
 @inline
-def _now(scratch: Rows) -> Any:
+def now(scratch: Rows) -> Any:
+    """In nanoseconds. Overwrites the first two words of `scratch`."""
     _clock(_MONOTONIC, scratch.ctypes.data)
     return scratch[0] * 1_000_000_000 + scratch[1]
+
+
+@inline
+def met_the_disk(nanoseconds: int, size: int) -> bool:
+    """A read from the page cache takes about a nanosecond a byte at worst."""
+    return nanoseconds > _COLD_NANOSECONDS + size
+
+
+@inline
+def fetch_ahead(descriptor: int, offset: int, size: int) -> None:
+    # A size of 0 would mean the rest of the file.
+    if size > 0:
+        _fadvise(descriptor, offset, size, _WILLNEED)
 
 
 @kernel
@@ -49,8 +62,8 @@ def read_ranges(descriptor: int, offsets: Rows, sizes: Rows, out: Bytes, advise:
 
     With `advise`, the first slow read has the system fetch all the remaining ranges at once.
     """
-    scratch = np.zeros(2, np.int64)
-    before = _now(scratch) if advise else 0
+    scratch = np.empty(2, np.int64)
+    before = now(scratch) if advise else 0
     first = filled = 0
     while first < len(offsets):
         size = sizes[first]
@@ -65,11 +78,10 @@ def read_ranges(descriptor: int, offsets: Rows, sizes: Rows, out: Bytes, advise:
         filled += size
         first = stop
         if advise:
-            after = _now(scratch)
-            if after - before > _COLD_NANOSECONDS + size:
+            after = now(scratch)
+            if met_the_disk(after - before, size):
                 advise = False
                 for coming in range(first, len(offsets)):
-                    if sizes[coming] > 0:
-                        _fadvise(descriptor, offsets[coming], sizes[coming], _WILLNEED)
+                    fetch_ahead(descriptor, offsets[coming], sizes[coming])
             before = after
     return -1

@@ -41,7 +41,7 @@ class _ByContent(pickle.Pickler):
             return name
         self._seen.add(id(value))
         if isinstance(value, type):
-            plain = types.FunctionType | int | float | str | tuple
+            plain = (types.FunctionType, int, float, str, tuple)
             return name, value.__bases__, [item for item in vars(value).items() if isinstance(item[1], plain)]
         used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
         cells = [cell.cell_contents for cell in value.__closure__ or ()]

@@ -104,6 +104,11 @@ class Pipeline:
                 batch = step.transform._on_dict(batch, fields, run, step.stream)
                 fields = {name: infer_field(values, fields.get(name)) for name, values in batch.items()}
             elif step.name in batch:
+                if isinstance(batch[step.name], np.generic) or len(batch[step.name]) != len(run.positions):
+                    raise ValueError(
+                        f"Transforms need a sample of {step.name!r} for each of the {len(run.positions)} rows, but "
+                        "an earlier PerBatch changed their number. Make that the last stage."
+                    )
                 self._check_aligned(step, batch, fields, run)
                 batch[step.name], fields[step.name] = step(batch[step.name], fields[step.name], run)
                 while run.added:

@@ -48,7 +48,7 @@ def _fold(index: int, size: int, mode: int) -> int:
 
 
 @inline
-def _copy_pixels(out: int, line: int, columns: Rows, first: int, stop: int, pixel: int) -> None:
+def _copy_pixels(out: int, line: int, columns: Rows, first: Any, stop: int, pixel: int) -> None:
     x = first
     while x < stop:
         to, at = out + x * pixel, line + columns[np.uint64(x)]
@@ -66,7 +66,7 @@ def _copy_pixels(out: int, line: int, columns: Rows, first: int, stop: int, pixe
 
 @inline
 def _place(
-    jobs: Rows, index: int, planes: int, pixel: int, mode: int, blank: Bytes, target: int, columns: Rows
+    jobs: Rows, index: int, planes: int, pixel: int, mode: int, blank: Bytes, target: Any, columns: Rows
 ) -> None:
     source, height, width = jobs[SOURCE, index], jobs[HEIGHT, index], jobs[WIDTH, index]
     out_height, out_width = jobs[OUT_HEIGHT, index], jobs[OUT_WIDTH, index]

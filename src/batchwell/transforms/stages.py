@@ -31,7 +31,7 @@ def _refusal(given: Any) -> TypeError:
 
 
 def _chains(stage: Mapping[Any, Any], number: int) -> list[Chain]:
-    chains = []
+    chains: list[Chain] = []
     for key, given in stage.items():
         names = key if isinstance(key, tuple) else (key,)
         if not names or len(set(names)) < len(names):

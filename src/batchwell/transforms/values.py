@@ -48,8 +48,9 @@ class ToFloat(Transform):
     _changes_values = True
 
     def __init__(self, max: float | None = None) -> None:
-        self.max = None if max is None else parse_numbers("max", max)[0]
-        if self.max is not None and (self.max <= 0 or np.ndim(max)):
+        numbers = () if max is None else parse_numbers("max", max)
+        self.max = numbers[0] if numbers else None
+        if len(numbers) > 1 or (self.max is not None and self.max <= 0):
             raise ValueError(f"max must be one number above 0, not {max!r}.")
 
     def _bind(self, target: Target) -> Op:

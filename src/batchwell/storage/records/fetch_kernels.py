@@ -10,31 +10,21 @@ import numpy as np
 from batchwell.storage import read_kernels
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.native import external
-from batchwell.storage.read_kernels import read_exactly
+from batchwell.storage.read_kernels import fetch_ahead, met_the_disk, now, read_exactly
 from batchwell.storage.records.pieces import OFFSET, POSITION, SHARD, SIZE
 from batchwell.storage.types import Bytes, Rows
 
 _open = external("open", "int32(intp, int32)")
 _close = external("close", "int32(int32)")
 _statx = external("statx", "int32(int32, intp, int32, uint32, intp)")
-_fadvise = external("posix_fadvise", "int32(int32, int64, int64, int32)")
-_clock = external("clock_gettime", "int32(int32, intp)")
 
 CAN_OPEN: bool = read_kernels.CAN_READ and _open.found and _close.found and _statx.found
 
 # Not blocking, in case a pipe has taken the file's place.
 _FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0) | getattr(os, "O_NONBLOCK", 0)
-_AT_EMPTY_PATH, _STATX_BASIC_STATS, _WILLNEED, _MONOTONIC = 0x1000, 0x7FF, 3, 1
+_AT_EMPTY_PATH, _STATX_BASIC_STATS = 0x1000, 0x7FF
 # Places in a struct statx, in 64-bit words.
 _INODE, _SIZE, _SECONDS, _NANOSECONDS, _STATX_WORDS = 4, 5, 14, 15, 32
-# A read from the page cache takes about a nanosecond a byte at worst; one that takes this much longer met the disk.
-_COLD_NANOSECONDS = 30_000
-
-
-@inline
-def _now(scratch: Rows) -> Any:
-    _clock(_MONOTONIC, scratch.ctypes.data)
-    return scratch[0] * 1_000_000_000 + scratch[1]
 
 
 @inline
@@ -68,7 +58,7 @@ def _advise(pieces: Rows, first: int, lent: Rows, paths: Bytes, path_starts: Row
         stop = _end_of_shard(pieces, first)
         descriptor = _take(pieces[first, SHARD], lent, paths, path_starts)
         for piece in range(first, stop):
-            _fadvise(descriptor, pieces[piece, OFFSET], pieces[piece, SIZE], _WILLNEED)
+            fetch_ahead(descriptor, pieces[piece, OFFSET], pieces[piece, SIZE])
         if descriptor >= 0 and not len(lent):
             _close(descriptor)
         first = stop
@@ -92,7 +82,7 @@ def fetch_pieces(
         if descriptor < 0:
             break
         piece, sound = first, True
-        before = _now(scratch) if advise else 0
+        before = now(scratch) if advise else 0
         while sound and piece < stop:
             address, offset, size = origin + pieces[piece, POSITION], pieces[piece, OFFSET], 0
             while piece < stop and pieces[piece, OFFSET] == offset + size:
@@ -100,8 +90,8 @@ def fetch_pieces(
                 piece += 1
             sound = read_exactly(descriptor, address, size, offset)
             if advise:
-                after = _now(scratch)
-                if after - before > _COLD_NANOSECONDS + size:
+                after = now(scratch)
+                if met_the_disk(after - before, size):
                     advise = False
                     _advise(pieces, piece, lent, paths, path_starts)
                 before = after
