@@ -103,7 +103,7 @@ def start_workers(count: int, assembler: Assembler, buffers: int) -> list[Worker
         recipe = cloudpickle.dumps(assembler)
     except Exception as error:
         raise TypeError(
-            f"processes=True sends the data and the transforms to other processes, but they cannot be pickled: {error}. "
+            f"processes=True sends the data and the transforms to the workers, but they cannot be pickled: {error}. "
             "Open files and locks lazily, or use threads."
         ) from error
     workers: list[WorkerProcess] = []

@@ -18,7 +18,7 @@ from numba.core.compiler_lock import global_compiler_lock
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-_IMPORT = re.compile(rb"^from batchwell\.([\w.]+) import", re.MULTILINE)
+_IMPORT = re.compile(r"^from batchwell\.([\w.]+) import (\w*)", re.MULTILINE)
 
 
 @functools.cache
@@ -26,8 +26,9 @@ def _sources_digest(path: Path) -> bytes:
     """Of a module, and of those from which a kernel in it may take helpers and constants."""
     source = path.read_bytes()
     digest = hashlib.sha256(source)
-    for module in _IMPORT.findall(source) if path.stem.endswith("_kernels") else ():
-        imported = Path(__file__).parent.parent.joinpath(*module.decode().split(".")).with_suffix(".py")
+    for module, name in _IMPORT.findall(source.decode()) if path.stem.endswith("_kernels") else ():
+        place = Path(__file__).parent.parent.joinpath(*module.split("."))
+        imported = (place / name if place.is_dir() else place).with_suffix(".py")
         if imported.is_file():
             digest.update(_sources_digest(imported))
     return digest.digest()
