@@ -13,6 +13,7 @@ from batchwell.errors import DataError, unknown
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("", "~", "null", "Null", "NULL")
+_EXACT_IN_FLOAT = 2**53
 _DIGITS = r"[0-9]{1,40}(?:_[0-9]{1,40}){0,40}"
 _WHOLE = re.compile(rf"[-+]?{_DIGITS}")
 _IN_OTHER_BASE = re.compile(r"0x[0-9a-fA-F]{1,40}|0o[0-7]{1,40}")
@@ -28,7 +29,11 @@ def spelt_number(text: str) -> int | float | None:
         return int(text, 0)
     if _NOT_FINITE.fullmatch(text):
         return float(text.replace(".", ""))
-    return float(text) if _DECIMAL.fullmatch(text) else None
+    if not _DECIMAL.fullmatch(text):
+        return None
+    value = float(text)
+    # So that 1e5 can be a count.
+    return int(value) if "." not in text and value.is_integer() and abs(value) <= _EXACT_IN_FLOAT else value
 
 
 @contextlib.contextmanager
@@ -36,7 +41,7 @@ def blaming(place: str) -> Iterator[None]:
     """Put a place in the recipe before the message of a bad setting."""
     try:
         yield
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, OverflowError) as error:
         raise DataError(f"{place}: {error}") from error
 
 
@@ -125,7 +130,7 @@ class Node:
 
     def whole(self, name: str, least: int = 0) -> int:
         value = self.number(name)
-        if value % 1 != 0 or value < least:
+        if value % 1 != 0 or value < least or (isinstance(value, float) and value > _EXACT_IN_FLOAT):
             raise self.mismatch(name, f"a whole number of at least {least}")
         return int(value)
 

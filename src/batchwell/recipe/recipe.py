@@ -6,7 +6,7 @@ import dataclasses
 import glob
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,8 @@ def _locate(source: Any, folder: Path) -> Any:
     if not isinstance(source, str | os.PathLike) or "://" in str(source):
         return source
     text = os.path.expanduser(source)
-    is_pattern = glob.has_magic(text) and not os.path.exists(folder / text)
-    return os.path.join(glob.escape(str(folder)) if is_pattern else folder, text)
+    # What does not exist is taken for a pattern, in which the folder's own name must be literal.
+    return os.path.join(folder if os.path.exists(folder / text) else glob.escape(str(folder)), text)
 
 
 def _implied_val(train: Section) -> dict[str, Section]:
@@ -116,22 +116,26 @@ class Recipe:
 
     def loader(self, section: str, **overrides: Any) -> Loader:
         """A new Loader for a section. `overrides` are Loader's arguments, and replace the recipe's."""
-        settings, known = self._section(section), list(inspect.signature(Loader).parameters)[1:]
-        for name in overrides:
-            if name not in known:
-                raise TypeError(unknown("argument of Loader:", name, known))
-        arguments = settings.arguments | overrides
-        if "batch_size" not in arguments:
-            raise DataError(f"{settings.place}: {section} needs a batch_size.")
-        dataset = self.dataset(section)
-        try:
-            return Loader(dataset, **arguments)
-        except ValueError as error:
-            misspelt = [name for name in settings.mentions if name not in dataset.fields and repr(name) in str(error)]
-            raise DataError(f"{settings.mentions[misspelt[0]] if misspelt else settings.place}: {error}") from error
+        return make_loader(self, section, Loader, overrides)
 
     def __repr__(self) -> str:
         return f"Recipe({self._name!r}, sections: {', '.join(self._sections)})"
+
+
+def make_loader(recipe: Recipe, section: str, kind: Callable[..., Loader], overrides: dict[str, Any]) -> Loader:
+    settings, known = recipe._section(section), list(inspect.signature(Loader).parameters)[1:]
+    for name in overrides:
+        if name not in known:
+            raise TypeError(unknown("argument of Loader:", name, known))
+    arguments = settings.arguments | overrides
+    if "batch_size" not in arguments:
+        raise DataError(f"{settings.place}: {section} needs a batch_size.")
+    dataset = recipe.dataset(section)
+    try:
+        return kind(dataset, **arguments)
+    except ValueError as error:
+        misspelt = [name for name in settings.mentions if name not in dataset.fields and repr(name) in str(error)]
+        raise DataError(f"{settings.mentions[misspelt[0]] if misspelt else settings.place}: {error}") from error
 
 
 def sections_of(recipe: Recipe) -> tuple[str, ...]:

@@ -83,9 +83,9 @@ DATA_KEYS: dict[str, Reader] = {
     "classes": _or_by_field(_classes),
     "decimal": Node.text,
     "sheet": Node.number_or_text,
-    "mode": Node.text,
+    "mode": _choice(("RGB", "L", "unchanged")),
     "exif": Node.flag,
-    "jpeg": Node.text,
+    "jpeg": _choice(("exact", "fast")),
     "decode": Node.flag,
     "max_pixels": _count,
 }
