@@ -1,0 +1,195 @@
+"""In place of `pipeline.py` of woodywff/deepcorr: NumPy batches by fold, set by its config.yml."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from batchwell.dataset import dataset as core
+from batchwell.dataset.fold_files import read_folds
+from batchwell.errors import DataError, whole_number
+from batchwell.formats import opening
+from batchwell.formats.arrays import from_arrays
+from batchwell.loader.loader import Loader
+from batchwell.storage.types import Array
+
+__all__ = ["Dataset", "Generator"]
+
+
+def _open_rows(h5_path: Any) -> core.Dataset:
+    return opening.open(h5_path, format="hdf5", fields={"x": "/data/x", "y": "/data/y"})
+
+
+@dataclass
+class _Shuffle:
+    """Shared by a Dataset's generators, so that asking for a new one does not repeat an order."""
+
+    seed: int = 0
+    epochs_begun: int = 0
+
+
+class Generator:
+    """Batches `(x, y)` of the rows `ids`, from the arrays `x` and `y` or else from the file.
+
+    Each `epoch()` has a new order, unless `is_test`, which keeps that of `ids`. `spe` is its number of batches.
+    """
+
+    def __init__(
+        self,
+        ids: Sequence[int],
+        h5_path: str | os.PathLike[str] | None,
+        batch_size: int,
+        is_test: bool = False,
+        channel_last: bool = True,
+        x: Any = None,
+        y: Any = None,
+    ) -> None:
+        if (x is None) != (y is None):
+            raise ValueError("Pass both x and y, or neither to read them from h5_path.")
+        self.ids = ids
+        self.h5_path = h5_path
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.is_test = is_test
+        self.channel_last = channel_last
+        self.x, self.y = x, y
+        self.spe = -(-len(ids) // self.batch_size)
+        self._shuffle = _Shuffle()
+
+    @functools.cached_property
+    def _stored(self) -> core.Dataset:
+        return _open_rows(self.h5_path)
+
+    def _with_channel(self, x: Array) -> Array:
+        """Of a batch. Arrays that were given with a channel axis keep it."""
+        if x.ndim > 3:
+            return x
+        return x[..., None] if self.channel_last else x[:, None]
+
+    def _replaced(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Generator, method)
+
+    def _batches(self, rows: core.Dataset) -> Iterator[dict[str, Any]]:
+        with Loader(rows, self.batch_size, shuffle=not self.is_test, seed=self._shuffle.seed, shard=False) as loader:
+            if not self.is_test:
+                loader.set_epoch(self._shuffle.epochs_begun)
+                self._shuffle.epochs_begun += 1
+            yield from loader
+
+    def epoch(self) -> Iterator[Any]:
+        """Every row once. The last batch may be short."""
+        if self._replaced("append"):
+            for batch in self._batches(from_arrays({"ids": np.asarray(self.ids)})):
+                lists: tuple[list[Any], list[Any]] = [], []
+                for row in batch["ids"]:
+                    self.append(*lists, row)
+                yield self.feed(*lists)
+            return
+        rows = self._stored if self.x is None else from_arrays({"x": self.x, "y": self.y})
+        for batch in self._batches(rows.subset(np.asarray(self.ids))):
+            x, y = self._with_channel(batch["x"]), batch["y"]
+            yield self.feed(list(x), list(y)) if self._replaced("feed") else (x, y)
+
+    def append(self, x: list[Any], y: list[Any], i: int) -> None:
+        """Add row `i` to two lists. Where a subclass replaces this, batches are built through it, row by row."""
+        row = self._stored[i] if self.x is None else {"x": self.x[i], "y": self.y[i]}
+        x.append(self._with_channel(np.asarray(row["x"])[None])[0])
+        y.append(row["y"])
+
+    def feed(self, x: list[Any], y: list[Any]) -> Any:
+        """Make a batch of two lists of samples. A subclass may replace this."""
+        return np.asarray(x), np.asarray(y)
+
+
+class Dataset:
+    """The three generators of one fold.
+
+    Args:
+        cf: The config.yml. Paths in it start at the working folder.
+        cv_i: The fold. From `n_fold` up, all training rows are trained on, and validation overlaps them.
+        test_only: Read neither the folds nor the training rows.
+        channel_last: Whether `x` is (batch, 8, length, 1), or else (batch, 1, 8, length).
+        h5_path: Replaces the config's file.
+        in_mem: Read the whole file once, into `x` and `y`.
+    """
+
+    def __init__(
+        self,
+        cf: str | os.PathLike[str] = "config.yml",
+        cv_i: int = 0,
+        test_only: bool = False,
+        channel_last: bool = True,
+        h5_path: str | os.PathLike[str] | None = None,
+        in_mem: bool = True,
+    ) -> None:
+        self._config_path, self._test_only = cf, test_only
+        try:
+            self.config = yaml.safe_load(Path(cf).read_bytes())
+        except yaml.YAMLError as error:
+            raise DataError(f"{cf}: cannot be read as plain YAML: {error}") from error
+        self.h5_path = h5_path or self._setting("data", "h5_path")
+        self.channel_last = channel_last
+        self.x = self.y = None
+        self._shuffle = _Shuffle(whole_number("data.seed", (self.config.get("data") or {}).get("seed") or 0))
+        with _open_rows(self.h5_path) as rows:
+            if in_mem and not test_only:
+                self.x, self.y = rows[:].values()
+        if not test_only:
+            self.cv_i = whole_number("cv_i", cv_i)
+            self.n_fold = whole_number("data.n_fold", self._setting("data", "n_fold"), 1)
+            self.crossval_dict = self._read_folds(Path(self._setting("data", "crossval_indices_path")))
+            if self.cv_i >= self.n_fold:
+                warnings.warn(
+                    f"cv_i={cv_i} is past the last fold, so all training rows are trained on and validation overlaps "
+                    f"them. Its scores say nothing about new data; for that, pass a cv_i below {self.n_fold}.",
+                    stacklevel=2,
+                )
+
+    def _setting(self, group: str, key: str) -> Any:
+        try:
+            return self.config[group][key]
+        except (KeyError, TypeError):
+            raise DataError(f"{self._config_path}: {group}.{key} is missing. Add {key} under {group}.") from None
+
+    def _read_folds(self, path: Path) -> dict[str, list[int]]:
+        folds = read_folds(path)
+        if len(folds) <= self.cv_i < self.n_fold:
+            raise DataError(f"{path} holds {len(folds)} folds, but n_fold is {self.n_fold}. Make the folds again.")
+        return {
+            f"{side}_{number}": rows.tolist()
+            for number, fold in enumerate(folds)
+            for side, rows in zip(("train", "val"), fold, strict=True)
+        }
+
+    def _fold_ids(self, side: str) -> list[int]:
+        if self._test_only:
+            raise ValueError(f"There is no {side}_generator, as the folds were not read. Pass test_only=False.")
+        if self.cv_i >= self.n_fold:
+            return self.crossval_dict["train_0"] + self.crossval_dict["val_0"]
+        return self.crossval_dict[f"{side}_{self.cv_i}"]
+
+    def _generator(self, ids: list[int], group: str, in_order: bool) -> Generator:
+        batch_size = self._setting(group, "batch_size")
+        generator = Generator(ids, self.h5_path, batch_size, in_order, self.channel_last, self.x, self.y)
+        generator._shuffle = self._shuffle
+        return generator
+
+    @property
+    def train_generator(self) -> Generator:
+        return self._generator(self._fold_ids("train"), "train", in_order=False)
+
+    @property
+    def val_generator(self) -> Generator:
+        return self._generator(self._fold_ids("val"), "train", in_order=True)
+
+    @property
+    def test_generator(self) -> Generator:
+        with opening.open(self.h5_path, format="hdf5", fields={"ids": "/indices/test"}) as listed:
+            return self._generator(listed[:]["ids"].tolist(), "test", in_order=True)

@@ -1,0 +1,150 @@
+"""In place of the ImageNet-64 data module of FOB's classification task (automl/FOB)."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from batchwell import transforms as T
+from batchwell.dataset.dataset import Dataset
+from batchwell.errors import DataError, unknown
+from batchwell.formats import opening
+from batchwell.formats.tfds.folders import holds_dataset
+from batchwell.lightning import BaseDataModule
+from batchwell.loader.loader import Loader
+from batchwell.storage.machine import core_share
+
+__all__ = ["ImagenetDataModule"]
+
+_NAME = "imagenet_resized/64x64"
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MOST_WORKERS = 16
+_SECTIONS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+
+
+def _augmentations(settings: Any) -> list[Any]:
+    crop, flip = settings.random_crop, settings.horizontal_flip
+    steps: list[Any] = []
+    if crop.use:
+        steps.append(T.RandomCrop(crop.size, padding=crop.padding, padding_mode=crop.padding_mode))
+    if flip.use:
+        steps.append(T.RandomHorizontalFlip(flip.p))
+    if settings.trivial_augment.use:
+        steps.append(T.TrivialAugmentWide(interpolation="bilinear"))
+    return steps
+
+
+class _Images(torch.utils.data.Dataset[dict[str, Any]]):
+    """One split, as items `{"image", "label"}`."""
+
+    def __init__(self, rows: Dataset, transforms: Any) -> None:
+        self.data = rows
+        self.transforms = transforms
+
+    def set_transform(self, transforms: Any) -> None:
+        """Take a list of Batchwell transforms, or a function of one uint8 array, height x width x 3."""
+        self.transforms = transforms
+
+    def _stage(self) -> dict[str, Any]:
+        return {"image": T.PerSample(self.transforms) if callable(self.transforms) else self.transforms or []}
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([range(len(self))[index]])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        # Items draw from torch's generator, as torchvision's transforms do.
+        seed = int(torch.randint(1 << 62, ()))
+        rows = self.data.subset(indices)
+        (batch,) = Loader(rows, len(rows), seed=seed, transforms=self._stage(), shard=False, num_workers=0, to="torch")
+        return [{"image": x, "label": int(y)} for x, y in zip(batch["image"], batch["label"], strict=True)]
+
+
+class ImagenetDataModule(BaseDataModule):
+    """Batches `{"image": float32 (B, 3, 64, 64), "label": int64 (B,)}` of TFDS's imagenet_resized/64x64.
+
+    `config` is FOB's task config, read by attribute. Test and predict use the validation split, as there is no other.
+    """
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+        self.workers = min(config.workers, _MOST_WORKERS)
+        self.data_dir = Path(config.data_dir) / config.name
+        self.batch_size = config.batch_size
+        self.collate_fn = None
+        self.val_transforms = [T.ToFloat(), T.Normalize(_MEAN, _STD), T.ChannelsFirst()]
+        self.train_transforms = [*_augmentations(config.train_transforms), *self.val_transforms]
+        self.data_train: Any = None
+        self.data_val: Any = None
+        self.data_test: Any = None
+        self.data_predict: Any = None
+
+    def _is_prepared(self) -> bool:
+        return holds_dataset(self.data_dir.expanduser() / _NAME)
+
+    def _not_prepared(self) -> DataError:
+        return DataError(
+            f"{self.data_dir} holds no prepared {_NAME}. Copy that folder there from another machine, or run "
+            "`pip install tensorflow-datasets tensorflow` and call prepare_data(). Reading needs neither package."
+        )
+
+    def prepare_data(self) -> None:
+        """Leave prepared data alone. Otherwise have tensorflow-datasets download and prepare it."""
+        if self._is_prepared():
+            return
+        # Unasked, TFDS looks for Google Cloud's metadata server and buckets. The images come from ImageNet's site.
+        os.environ["NO_GCE_CHECK"] = "true"
+        try:
+            import tensorflow_datasets as tfds
+        except ImportError as error:
+            raise self._not_prepared() from error
+        if hasattr(tfds, "core"):
+            tfds.core.utils.gcs_utils._is_gcs_disabled = True
+        layout = {"file_format": "array_record"}
+        tfds.data_source(_NAME, data_dir=self.data_dir, download=True, try_gcs=False, builder_kwargs=layout)
+
+    def _open(self, section: str) -> _Images:
+        if not self._is_prepared():
+            raise self._not_prepared()
+        split, steps = ("train", self.train_transforms) if section == "train" else ("validation", self.val_transforms)
+        return _Images(opening.open(self.data_dir / _NAME, split=split, fields=["image", "label"]), steps)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Set the `data_` attributes that a stage uses; with None, all four."""
+        if stage is not None and stage not in _SECTIONS:
+            raise ValueError(unknown("stage", stage, _SECTIONS))
+        for section in ("train", "val", "test", "predict") if stage is None else _SECTIONS[stage]:
+            setattr(self, f"data_{section}", self._open(section))
+
+    def check_dataset(self, data: Any) -> None:
+        """Raise NotImplementedError, as FOB does, for a missing dataset or batch size."""
+        if not data:
+            raise NotImplementedError("The dataset is empty, or not set up. Call setup() first.")
+        if not self.batch_size or self.batch_size < 1:
+            raise NotImplementedError(f"batch_size must be at least 1, not {self.batch_size!r}. Set it in the config.")
+
+    def _make_loader(self, section: str, kind: Callable[..., Loader], shard: bool | tuple[int, int]) -> Loader:
+        data = getattr(self, f"data_{section}")
+        self.check_dataset(data)
+        if self.collate_fn is not None:
+            raise ValueError("Batches are made whole, so collate_fn must stay None. Use on_before_batch_transfer.")
+        # Users may have put a dataset of their own in its place.
+        rows, stage = (data.data, data._stage()) if isinstance(data, _Images) else (data, None)
+        return kind(
+            rows,
+            self.batch_size,
+            shuffle=section == "train",
+            # FOB's engine passes its seed to Lightning's seed_everything, which leaves it here for every rank.
+            seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
+            transforms=stage,
+            shard=shard,
+            num_workers=min(self.workers, core_share()),
+            to="torch",
+        )
