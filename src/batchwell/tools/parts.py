@@ -33,10 +33,10 @@ def checked_table(split: str, dataset: Dataset) -> Table:
 
 def read_together(columns: Mapping[str, Column]) -> list[dict[str, Column]]:
     """Group the columns whose rows form the same blocks, so that a scan of each group decodes every block once."""
-    groups: dict[str | None, dict[str, Column]] = {}
+    groups: dict[int | str, dict[str, Column]] = {}
     for name, column in columns.items():
         blocks = dense_blocks(column)
-        groups.setdefault(None if blocks is None else digest(blocks), {})[name] = column
+        groups.setdefault(len(column) if blocks is None else digest(blocks), {})[name] = column
     return list(groups.values())
 
 

@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.dataset import Dataset, table_of
 from batchwell.dataset.field import Field, summary
 from batchwell.dataset.scan import scan
 from batchwell.dataset.table import Table
@@ -88,7 +88,7 @@ def _plan_sources(tables: Mapping[str, Table]) -> list[_Source]:
             if key not in sources:
                 sources[key] = _Source(_array_path(name, [source.path for source in sources.values()]), *key)
             start = sources[key].length
-            sources[key].rows[split] = range(start, start + len(table))
+            sources[key].rows[split] = range(start, start + len(column))
     # Fields keep their order, however many arrays each has.
     order = {name: place for place, name in enumerate(dict.fromkeys(name for name, _, _ in sources))}
     return sorted(sources.values(), key=lambda source: order[source.name])
@@ -136,6 +136,12 @@ def _copy_split(
                     check()
 
 
+def _table(split: str, dataset: Dataset) -> Table:
+    table = table_of(dataset)
+    # Fuel lets a split's sources differ in length. Some of them can still be opened together, so all are kept.
+    return table if table.columns and not table.problem else checked_table(split, dataset)
+
+
 def _checked_splits(splits: object) -> Mapping[str, Dataset]:
     if isinstance(splits, Dataset):
         return named_splits(splits)
@@ -177,7 +183,7 @@ def write(
     if "://" in os.fspath(path):
         raise ValueError(f"{path}: paths with :// are not supported. Write a local file, and copy it.")
     path, datasets = Path(path).expanduser(), _checked_splits(splits)
-    tables = {split: checked_table(split, dataset) for split, dataset in datasets.items()}
+    tables = {split: _table(split, dataset) for split, dataset in datasets.items()}
     check_destination(path)
     refuse_own_source(path, datasets.values())
     if os.path.lexists(path) and not overwrite:

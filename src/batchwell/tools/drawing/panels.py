@@ -90,7 +90,7 @@ def with_mask(picture: Image.Image, mask: Array, opacity: float = _MASK_OPACITY)
 
 
 def _plot(lines: Array, width: int) -> Image.Image:
-    """Several lines lie one above the other, on one scale."""
+    """Several lines lie one above the other, each on its own scale."""
     size = (width * _OVERSAMPLING, HEIGHT * _OVERSAMPLING)
     picture = Image.new("RGB", size, (247, 247, 247))
     draw, (low, high) = ImageDraw.Draw(picture), _extent([lines])
@@ -101,7 +101,7 @@ def _plot(lines: Array, width: int) -> Image.Image:
         for x in xs[np.logical_or.reduceat(~np.isfinite(line), starts)].tolist():
             draw.line([x, number * lane, x, (number + 1) * lane], _NOT_FINITE, _OVERSAMPLING)
         # Both extremes of each pixel's stretch are drawn, so that no spike is lost.
-        heights = (number + 1) * lane - margin - _shares(line, low, high) * (lane - 2 * margin)
+        heights = (number + 1) * lane - margin - _shares(line, *_extent([line])) * (lane - 2 * margin)
         ys = np.stack([np.minimum.reduceat(heights, starts), np.maximum.reduceat(heights, starts)], axis=1)
         points = np.stack([np.repeat(xs, 2), ys.ravel()], axis=1)
         draw.line(points.ravel().tolist(), tuple(_PALETTE[(number + 1) % len(_PALETTE)].tolist()), _OVERSAMPLING)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,8 +22,17 @@ _TEXT_ONLY_WIDTH = 320
 _FONT_SIZE, _LINE_HEIGHT, _GAP = 12, 15, 8
 _LONGEST_CAPTION = 200
 _SHEET_ASPECT = 1.6
+_SYSTEM_FONTS = ("Arial Unicode.ttf", "DejaVuSans.ttf", "arial.ttf")
 
 _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+
+def _font(texts: Sequence[str]) -> _Font:
+    """Pillow's own font looks the same everywhere, but has little more than ASCII."""
+    for name in () if all(map(str.isascii, texts)) else _SYSTEM_FONTS:
+        with contextlib.suppress(OSError, ImportError):
+            return ImageFont.truetype(name, _FONT_SIZE)
+    return ImageFont.load_default(_FONT_SIZE)
 
 
 def _wrapped(text: str, font: _Font, width: int, most: int) -> list[str]:
@@ -68,12 +78,14 @@ def _columns(count: int, width: int, height: int) -> int:
 
 def draw_sheet(rows: Sequence[int], batch: Mapping[Any, Values], fields: Mapping[Any, Field]) -> Image.Image:
     views = [view_of(str(name), fields[name], list(values)) for name, values in batch.items()]
-    panels, font = _panels(views), ImageFont.load_default(_FONT_SIZE)
+    panels = _panels(views)
     widths = [max(HEIGHT, *(picture.width for picture in pictures)) for pictures in panels.values()]
     width = sum(widths) + _GAP // 2 * (len(widths) - 1) if panels else _TEXT_ONLY_WIDTH
     # Labels come before paths and other text.
-    written = sorted((view for view in views if view.style is Style.CAPTION), key=lambda view: view.classes is None)
+    written = [view for view in views if view.style is Style.CAPTION]
+    written.sort(key=lambda view: (view.classes is None, isinstance(view.samples[0], str)))
     texts = [captions(view) for view in written[:_MOST_CAPTIONS]]
+    font = _font([*panels, *(caption for text in texts for caption in text)])
     lines = [
         [line for text in texts for line in _wrapped(text[place], font, width, _LINES_PER_CAPTION)]
         for place in range(len(rows))

@@ -1,0 +1,123 @@
+import shlex
+
+import h5py
+import numpy as np
+import pytest
+
+import batchwell as bw
+from batchwell.cli.flags import FLAGS, as_flags
+from batchwell.formats.hdf5.columns.chunked import ChunkedColumn
+from batchwell.recipe.settings import DATA_KEYS
+from tests.support import DATA, corpus_files
+from tests.tools.samples import hdf5_file, image_folder, noise
+
+
+def pasted(line):
+    return eval(line, {"bw": bw})
+
+
+def test_it_describes_splits_fields_and_storage(batchwell, tmp_path):
+    image_folder(tmp_path / "pets", ("train", "val"))
+    text = batchwell("info", "pets").out
+    for words in ("folder", "val", "uint8", "(None, None, 3)", "hwc", "'cat', 'dog'", "image files", "direct", "full"):
+        assert words in text
+    report = batchwell("info", "pets", "--json", "--mode", "L").json
+    assert {name: split["rows"] for name, split in report["splits"].items()} == {"train": 6, "val": 6}
+    assert report["fields"]["label"]["classes"] == ["cat", "dog"]
+    assert report["open"] == "bw.open('pets', split='train', mode='L')"
+    assert pasted(report["open"])[0]["image"].shape == (10, 12)
+
+
+def test_a_bad_chunk_shape_is_named_and_the_suggested_pack_cures_it(batchwell, tmp_path, monkeypatch):
+    x = np.random.default_rng(0).random((800, 8, 300), np.float32)
+    hdf5_file(tmp_path / "my data.h5", {"x": x, "y": np.arange(800)}, chunks=(200, 1, 19), compression=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(ChunkedColumn, "read", lambda *_: pytest.fail("info read rows"))
+        assert "chunk shape (200, 1, 19) of 'x' is the problem" in batchwell("info", "my data.h5").out
+        report = batchwell("info", "my data.h5", "--memory", "2MiB", "--json").json
+    assert report["splits"]["all"]["shuffle"] == "blocks"
+    assert report["fields"]["x"]["storage"]["amplification"] == pytest.approx(200 * 304 / 300)
+    _, *command = shlex.split(report["pack"])
+    batchwell(*command)
+    after = batchwell("info", command[-1], "--memory", "2MiB", "--json").json
+    assert (after["splits"]["all"]["shuffle"], after["amplification"], after["pack"]) == ("full", 1, None)
+    loader = bw.Loader(pasted(after["open"]), 800, shuffle=True, memory="2MiB")
+    (batch,) = loader
+    assert loader.stats()["shuffle"] == "full"
+    np.testing.assert_array_equal(batch["x"], x[batch["y"]])
+
+
+def test_it_says_why_h5py_reads_a_field(batchwell, tmp_path):
+    hdf5_file(tmp_path / "a.h5", {"x": np.arange(40).reshape(10, 4)}, scaleoffset=0)
+    storage = batchwell("info", "a.h5", "--json").json["fields"]["x"]["storage"]
+    text = batchwell("info", "a.h5").out
+    assert not storage["direct"]
+    assert "through h5py" in text
+    assert storage["fallback"] in text
+
+
+def test_an_ambiguous_file_shows_its_tree_and_choices_that_work(batchwell, tmp_path):
+    hdf5_file(tmp_path / "a.h5", {"data/x": noise(10, 4), "data/y": np.arange(10), "a,b=c": np.arange(3)})
+    text = batchwell("info", "a.h5").out
+    assert all(words in text for words in ("/data/x", "uint8 (10, 4)", "fields="))
+    choices = batchwell("info", "a.h5", "--json").json["choices"]
+    assert [len(pasted(choice["open"])) for choice in choices] == [10, 3]
+    for choice in choices:
+        assert batchwell(*shlex.split(choice["info"])[1:], "--json").json["open"] == choice["open"]
+    assert "One choice is --fields" in batchwell("check", "a.h5", status=1).err
+
+
+def test_a_file_with_no_rows_shows_its_tree(batchwell, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["settings/rate"], file["nothing"], file["loop"] = 0.5, h5py.Empty("f4"), h5py.SoftLink("/")
+    text = batchwell("info", "a.h5").out
+    assert all(words in text for words in ("/settings/rate", "float64 scalar", "no arrays of rows"))
+
+
+def test_a_small_file_that_claims_many_rows_is_described(batchwell, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (1 << 40, 4), "f4", chunks=(1024, 4), compression=1)
+    assert batchwell("info", "a.h5", "--json").json["splits"]["all"]["rows"] == 1 << 40
+
+
+def test_a_broken_split_is_shown_beside_the_others(batchwell):
+    report = batchwell("info", DATA / "fuel/overlap.hdf5", "--json").json
+    assert "differ in length" in report["splits"]["unequal"]["problem"]
+    assert len(pasted(report["open"]))
+
+
+@pytest.mark.filterwarnings("ignore:.*packed values")
+@pytest.mark.parametrize("path", corpus_files("hdf5"), ids=lambda path: path.name)
+def test_every_file_of_the_corpus_is_described(path, batchwell):
+    assert batchwell("info", path).out.count("\n") > 4
+    report = batchwell("info", path, "--json").json
+    if "open" in report:
+        assert len(pasted(report["open"])) in [split["rows"] for split in report["splits"].values()]
+    else:
+        assert report["problem"]
+        assert all(pasted(choice["open"]).fields for choice in report["choices"][:2])
+
+
+def test_every_argument_of_open_has_a_flag():
+    assert {"source", "split", *FLAGS} == set(DATA_KEYS)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("fields", ["a", "b c"]),
+        ("fields", ["[a", "b,c", "\x1b"]),
+        ("fields", {"x": "/x=1", "y": "y"}),
+        ("axes", {"x": "hwc"}),
+        ("classes", 10),
+        ("classes", ["10"]),
+        ("classes", {"label": 3}),
+        ("classes", {"label": ["a", "b"]}),
+        ("multilabel", "tags"),
+        ("multilabel", {"tags": ["a", "b"]}),
+    ],
+)
+def test_a_printed_flag_gives_the_same_argument(name, value):
+    _, text = shlex.split(" ".join(as_flags({name: value})))
+    assert text.isprintable()
+    assert FLAGS[name].parse([text]) == value

@@ -1,0 +1,66 @@
+"""tests/data/packed/version1.h5 was written once, and must open with these values in every later release."""
+
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import batchwell as bw
+from tests.support import DATA
+from tests.tools.samples import assert_identical
+
+VERSION_1 = DATA / "packed" / "version1.h5"
+ROWS = np.arange(5)
+EXPECTED = {
+    "signal": np.arange(5 * 2 * 20, dtype=np.float32).reshape(5, 2, 20) / 4,
+    "image": [np.arange((2 + row) * 4 * 3, dtype=np.uint8).reshape(-1, 4, 3) for row in ROWS],
+    "mask": [np.arange((2 + row) * 4, dtype=np.uint8).reshape(-1, 4) % 3 for row in ROWS],
+    "label": np.array([0, 1, 1, 0, 1]),
+    "objects/boxes": [np.arange(4 * row, dtype=np.int16).reshape(-1, 4) for row in ROWS],
+    "/notes": ["plain", "é", "", "nul\0inside", "json:"],
+    "pieces": [[np.arange(row, dtype=np.int32), np.arange(2, dtype=np.int32)] for row in ROWS],
+}
+
+
+def test_a_file_of_version_1_opens_with_the_right_values():
+    data = bw.open(VERSION_1)
+    assert data.splits == ("train", "test")
+    assert_identical(data.split("train")[:], {name: values[:3] for name, values in EXPECTED.items()})
+    assert_identical(data.split("test")[:], {name: values[3:] for name, values in EXPECTED.items() if name != "label"})
+    described = {name: (field.shape, field.axes, field.kind, field.classes) for name, field in data.fields.items()}
+    assert described["signal"] == ((2, 20), "ct", None, None)
+    assert described["image"] == ((None, None, 3), "hwc", "image", None)
+    assert described["mask"] == ((None, None), "hw", "mask", None)
+    assert described["label"] == ((), None, None, ("cat", "dog"))
+
+
+def test_its_fields_can_be_chosen_and_renamed():
+    data = bw.open(VERSION_1, split="train", fields={"y": "label", "x": "image"}, mode="L")
+    assert (data.fields["y"].classes, data[0]["x"].shape) == (("cat", "dog"), (2, 4))
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return shutil.copy(VERSION_1, tmp_path / "copy.h5")
+
+
+def test_a_later_version_is_refused(copy):
+    with h5py.File(copy, "r+") as file:
+        file.attrs["batchwell_format"] = 2
+    with pytest.raises(bw.DataError, match=r"format version 2.*Upgrade"):
+        bw.open(copy)
+
+
+@pytest.mark.parametrize(
+    ("source", "key", "value"),
+    [("signal", "shape", [3, 20]), ("signal", "axes", "c"), ("label", "classes", 3), ("image", "encoded", {})],
+)
+def test_a_description_that_does_not_fit_is_refused(source, key, value, copy):
+    with h5py.File(copy, "r+") as file:
+        fields = json.loads(file.attrs["batchwell_fields"])
+        fields[source][key] = value
+        file.attrs["batchwell_fields"] = json.dumps(fields)
+    with pytest.raises(bw.DataError, match="batchwell_fields"):
+        bw.open(copy)
