@@ -139,6 +139,20 @@ def test_a_closed_pipe_ends_it_quietly(form):
     assert (done.returncode, done.stderr) == (1, b"")
 
 
+@pytest.mark.skipif(os.name != "posix", reason="opens a terminal")
+def test_progress_shows_only_on_a_terminal(batchwell, monkeypatch):
+    source = DATA / "fuel/slices.hdf5"
+    assert batchwell("check", source, "--json").err == ""
+    screen, terminal = os.openpty()
+    os.set_blocking(screen, False)
+    with open(terminal, "w", encoding="utf-8") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stream)
+        patch.setenv("TERM", "xterm")
+        assert batchwell("check", source, "--split", "train", "--json").json["ok"]
+        assert b"Checking train" in os.read(screen, 1 << 16)
+    os.close(screen)
+
+
 def test_the_demo_learns_without_extras_and_leaves_nothing(tmp_path):
     code = """
         import sys

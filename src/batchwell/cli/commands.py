@@ -80,7 +80,7 @@ def preview(
     refuse_own_source(output, [dataset], target.files())
     data = target.loader(name, dataset, to="numpy", device=None, pin_memory=False) if target.recipe else dataset
     previews.save_picture(previews.preview(data, count=count), output)
-    say(f"Drew {min(count, len(dataset))} samples of {name} in {output}")
+    say(f"Wrote {output}, with samples of {name}")
 
 
 @app.command()

@@ -28,6 +28,7 @@ from batchwell.tools.tallies import MOST_UNNAMED_CLASSES, count_classes, count_n
 _PROBED_ROWS = 8
 _MOST_EXAMPLES = 10
 _MOST_LABEL_VALUES = 16
+_LEAST_IDENTIFIERS = 11
 
 
 @dataclass(frozen=True)
@@ -178,11 +179,19 @@ def _check_split(split: str, table: Table, compared: Collection[str], findings: 
                     prints[result.rows] += result.fingerprints
     findings.not_finite += [dataclasses.replace(odd, rows=sorted(odd.rows)) for odd in not_finite.values() if odd.rows]
     for name, counts in classes.items():
-        known = table.columns[name].field.classes or ()
-        are_identifiers = not known and len(counts) == len(table) > _MOST_LABEL_VALUES
-        if counts and not are_identifiers:
-            findings.class_counts.setdefault(name, {})[split] = _named_counts(counts, known)
+        if counts:
+            named = _named_counts(counts, table.columns[name].field.classes or ())
+            findings.class_counts.setdefault(name, {})[split] = named
     return np.flatnonzero(whole), prints[whole]
+
+
+def _holds_labels(name: str, counts: Mapping[str, Mapping[str, int]], tables: Mapping[str, Table]) -> bool:
+    """With no class list, it must look like labels in every split, and unlike identifiers, which never repeat."""
+    having = {split: table.columns[name] for split, table in tables.items() if name in table.columns and len(table)}
+    if any(column.field.classes for column in having.values()):
+        return True
+    each = [count for by_class in counts.values() for count in by_class.values()]
+    return len(counts) == len(having) and (max(each) > 1 or len(each) < _LEAST_IDENTIFIERS)
 
 
 def _compared_fields(tables: Collection[Table]) -> list[str]:
@@ -225,6 +234,9 @@ def check(datasets: Mapping[str, Dataset]) -> Findings:
             findings.unreadable.append(Unreadable(split, None, [], str(error)))
     compared = _compared_fields(tables.values())
     prints = {split: _check_split(split, table, compared, findings) for split, table in tables.items()}
+    findings.class_counts = {
+        name: counts for name, counts in findings.class_counts.items() if _holds_labels(name, counts, tables)
+    }
     pairs = (_shared((a, b), compared, prints[a], prints[b]) for a, b in itertools.combinations(tables, 2))
     findings.shared = [pair for pair in pairs if pair.count]
     return findings

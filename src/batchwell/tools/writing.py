@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import h5py
 import numpy as np
@@ -95,7 +95,7 @@ def _plan_sources(tables: Mapping[str, Table]) -> list[_Source]:
 
 
 def _split_table(splits: Collection[str], sources: list[_Source]) -> Array:
-    lines = []
+    lines: list[tuple[Any, ...]] = []
     for split, source in itertools.product(splits, sources):
         rows = source.rows.get(split, range(0))
         names = split.encode("utf-8", "surrogateescape"), source.path.encode()
@@ -164,7 +164,7 @@ def write(
     path: str | os.PathLike[str],
     splits: Mapping[str, Dataset] | Dataset,
     *,
-    compression: Literal["gzip", "lzf"] | None = None,
+    compression: str | None = None,
     overwrite: bool = False,
 ) -> None:
     """Stream datasets into one HDF5 file, in Fuel's layout, from which any row can be read alone.
@@ -175,7 +175,7 @@ def write(
     Args:
         path: The file to write. It may not be one that the datasets read.
         splits: A Dataset for each split's name. A lone Dataset keeps its splits; if it has none, it is named "all".
-        compression: Compresses each row of the fixed-shape fields by itself.
+        compression: "gzip" or "lzf" compresses each row of the fixed-shape fields by itself.
         overwrite: Replace an existing file, instead of raising FileExistsError.
     """
     if compression is not None and compression not in COMPRESSIONS:

@@ -186,7 +186,7 @@ def _images(files: Column, described: Description, stored: ImageOptions, request
 
     name, kind = described.name, described.kind or "image"
     # A file may not lift the limit that guards against it.
-    options = {"exif": stored.exif, "max_pixels": min(stored.max_pixels, MAX_PIXELS)}
+    options: dict[str, Any] = {"exif": stored.exif, "max_pixels": min(stored.max_pixels, MAX_PIXELS)}
     options |= {} if stored.convert else {"mode": "unchanged"}
     asked = dataclasses.replace(request, options={**options, **request.options}, kinds={name: kind, **request.kinds})
     now_unchanged = stored.convert and (asked.options.get("mode") == "unchanged" or asked.kinds[name] == "mask")
@@ -205,7 +205,7 @@ def packed_column(
     field = Field(stored.dtype, shape, described.axes, described.kind, described.classes)
     varies = None in shape
     if described.encoded:
-        if (stored.dtype, stored.shape) == (np.uint8, (None,)):
+        if stored.dtype == np.uint8 and stored.shape == (None,):
             return _images(column, described, described.encoded, request)
     elif is_text(stored):
         if stored.shape == (() if varies else shape):

@@ -84,8 +84,8 @@ def _fitted(shape: tuple[int, ...], width: int) -> tuple[int, int]:
 def with_mask(picture: Image.Image, mask: Array, opacity: float = _MASK_OPACITY) -> Image.Image:
     """Each label has its own colour. Label 0, or black, lets the picture through."""
     colours = mask if mask.ndim == 3 else _PALETTE[(mask - 1) % len(_PALETTE)]
-    covered = mask.any(axis=2) if mask.ndim == 3 else mask != 0
-    alpha = _scaled(covered * np.uint8(255 * opacity), picture.size, smooth=False)
+    covered = np.atleast_3d(mask).any(axis=2)
+    alpha = _scaled(np.where(covered, 255 * opacity, 0).astype(np.uint8), picture.size, smooth=False)
     return Image.composite(_scaled(colours, picture.size, smooth=False), picture, alpha)
 
 
