@@ -6,8 +6,8 @@ import batchwell as bw
 from batchwell import transforms as T
 
 AUGMENT = {"x": [T.RandomCrop(8, 2), T.RandomHorizontalFlip(), T.ToFloat()]}
-# Room for 104 of the chunked file's rows.
-SMALL = 20_000 + 203 * 9
+# Room for about half of the chunked file.
+SMALL = 23_000
 ORDERS = {
     "stored": {},
     "stored in blocks": {"memory": SMALL},

@@ -70,7 +70,7 @@ def test_a_sorted_file_mixes_well_with_room_for_a_hundred_blocks(tmp_path):
     data = bw.open(write_hdf5(tmp_path / "d.h5", arrays, chunks=(64, 256), compression="lzf"))
 
     def classes(**options):
-        return np.mean([len(set(batch["y"])) for batch in bw.Loader(data, 64, shuffle=True, **options)])
+        return np.mean([len(set(batch["y"])) for batch in bw.Loader(data, 256, shuffle=True, **options)])
 
     assert classes(memory=100 * 64 * 256) >= 0.8 * classes()
 

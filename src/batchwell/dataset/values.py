@@ -30,7 +30,9 @@ def owned(sample: Any) -> Any:
 def pick(values: Values, rows: Rows, context: ReadContext) -> Values:
     """Copy the samples at `rows`."""
     if isinstance(values, np.ndarray):
-        return gather(values, rows, context)
+        out = context.empty((len(rows), *values.shape[1:]), values.dtype.newbyteorder("="))
+        gather(values, rows, out)
+        return out
     return [owned(values[row]) for row in rows.tolist()]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from batchwell.storage.types import Rows
 # Block shuffle's order depends on these, and saved states on the order.
 _LABEL_BYTES = 64  # reading a row this small costs more than keeping it
 _KEPT_SHARE = 4  # beside a window, other fields get a quarter of the memory
+_SCRATCH_CHUNKS = 2  # what decoding takes beside its result
 _PLAIN_BLOCKS_IN_ROOM = 256  # for shuffle="blocks" over rows that can be read alone
 
 LOAD_BYTES = 8 << 20
@@ -38,8 +40,8 @@ def parse_memory(memory: Any) -> int:
     )
 
 
-def _mebibytes(size: float) -> str:
-    return f"{size / 2**20:,.1f} MiB"
+def _size(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
 
 
 @dataclass
@@ -63,6 +65,10 @@ class Budget:
                 names.append(name)
                 return
         self.kept.append((blocks, [name]))
+
+
+def _chunk_bytes(column: Column) -> int:
+    return math.prod(column.storage().chunks or (0,)) * column.field.dtype.itemsize
 
 
 def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: bool = False) -> Budget:
@@ -91,7 +97,9 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
     if budget.windowed:
         budget.blocks = blocks[budget.windowed[-1]]
         budget.row_bytes = sum(sizes[name] for name in budget.windowed)
-        budget.room = max(2, (memory - memory // _KEPT_SHARE + spare) // budget.row_bytes)
+        free = memory - memory // _KEPT_SHARE + spare
+        scratch = _SCRATCH_CHUNKS * max(_chunk_bytes(stored[name]) for name in budget.windowed)
+        budget.room = max(2, (free - min(scratch, free // 2)) // budget.row_bytes)
     return budget
 
 
@@ -103,7 +111,7 @@ def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:
     size = budget.row_bytes * len(budget.blocks)
     return (
         f"{where}{name!r} is stored in chunks of up to {np.bincount(budget.blocks).max():,} rows, and its "
-        f"{_mebibytes(size)} do not fit in memory={_mebibytes(budget.memory)}",
+        f"{_size(size)} do not fit in memory={_size(budget.memory)}",
         "Raise memory=, decode it once with dataset.cache(directory), or rewrite it with `batchwell pack`.",
     )
 

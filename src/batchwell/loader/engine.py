@@ -65,6 +65,9 @@ class Engine:
             self._kept.append(
                 KeptLabels({name: columns[name] for name in budget.labels}, setup.assembler.reader.length)
             )
+        self._windowed = {name: columns[name] for name in budget.windowed}
+        # Kept across passes: each pass has new threads, and the C allocator would hold a freed load for each.
+        self._loads = BufferPool(len(self._windowed))
         self._processes: list[WorkerProcess] = []
         weakref.finalize(self, _stop_all, self._processes, self.process)
 
@@ -81,12 +84,9 @@ class Engine:
         _stop_all(self._processes, self.process)
 
     def window(self, schedule: Schedule | None) -> Window | None:
-        names, columns = self.setup.budget.windowed, self.setup.assembler.reader.columns
-        return (
-            Window({name: columns[name] for name in names}, schedule, self.setup.workers)
-            if schedule and names
-            else None
-        )
+        if not (schedule and self._windowed):
+            return None
+        return Window(self._windowed, schedule, self.setup.workers, self._loads)
 
     def make(self, worker: int, step: int, job: Job, window: Window | None) -> Result:
         """Make a step's batch on the calling thread, or through its process."""

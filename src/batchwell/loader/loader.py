@@ -137,6 +137,8 @@ class Loader:
             )
         else:
             self._order = Sampled(sampler, self._table, length, seed)
+        # The order has what it needs of this array, which is as long as the data.
+        budget.blocks = None
         self._setup = Setup(assembler, budget, workers, processes, ahead, to, device, pin_memory)
         self._place = Place()
         self._asked_epoch: int | None = None

@@ -42,10 +42,21 @@ class Store:
             else:
                 scatter(array, slots, np.asarray(values))
 
-    def get(self, slots: Rows, context: ReadContext) -> dict[str, Values]:
+    def blank(self, count: int, context: ReadContext) -> dict[str, Values]:
+        """A batch for `copy_out` to fill."""
         return {
-            name: [owned(sample) for sample in array[slots]]
-            if array.dtype.kind == "O"
-            else gather(array, slots, context)
+            name: [None] * count if array.dtype.kind == "O" else context.empty((count, *array.shape[1:]), array.dtype)
             for name, array in self._arrays.items()
         }
+
+    def copy_out(self, slots: Rows, batch: Mapping[str, Values], start: int = 0) -> None:
+        for name, values in batch.items():
+            if isinstance(values, list):
+                values[start : start + len(slots)] = map(owned, self._arrays[name][slots])
+            else:
+                gather(self._arrays[name], slots, values[start : start + len(slots)])
+
+    def get(self, slots: Rows, context: ReadContext) -> dict[str, Values]:
+        batch = self.blank(len(slots), context)
+        self.copy_out(slots, batch)
+        return batch

@@ -15,39 +15,28 @@ from batchwell.loader.store import Store
 from batchwell.order.schedule import Schedule
 from batchwell.storage.buffers import BufferPool
 from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Rows, Values
+from batchwell.storage.types import Array, Values
 
 _Load = tuple[dict[str, Values], ReadContext]
-
-
-def _joined(pieces: list[dict[str, Values]]) -> dict[str, Values]:
-    if len(pieces) == 1:
-        return pieces[0]
-    return {
-        name: np.concatenate([piece[name] for piece in pieces])
-        if isinstance(first, np.ndarray)
-        else [sample for piece in pieces for sample in piece[name]]
-        for name, first in pieces[0].items()
-    }
 
 
 class Window:
     """Follows a schedule. With `threads`, the next load is decoded while the rows in the window are given out."""
 
-    def __init__(self, columns: Mapping[str, Column], schedule: Schedule, threads: int) -> None:
+    def __init__(self, columns: Mapping[str, Column], schedule: Schedule, threads: int, pool: BufferPool) -> None:
         self._schedule = schedule
         self._store = Store(columns, schedule.capacity)
         self._load_of = np.empty(len(schedule.turns), np.int32)
         self._load_of[schedule.turns] = np.repeat(
             np.arange(len(schedule.edges) - 1, dtype=np.int32), np.diff(schedule.edges)
         )
-        self._slot_of = np.full(len(schedule.turns), -1, np.int64)
+        self._slot_of = np.full(len(schedule.turns), -1, schedule.turns.dtype)
         self._free = np.arange(schedule.capacity)[::-1].copy()
         self._free_count = schedule.capacity
         self._admitted = 0
         self._turn, self._step = schedule.first_turn, 0
         self._threads = threads
-        self._pool = BufferPool(len(columns))
+        self._pool = pool
         self._reader = ThreadPoolExecutor(1, "batchwell-window") if threads else None
         self._ahead: Future[_Load] | None = None
         self._closed = False
@@ -73,31 +62,30 @@ class Window:
     def _take(self, count: int, context: ReadContext) -> dict[str, Values]:
         turns = slice(self._turn, self._turn + count)
         needed = np.maximum.accumulate(self._load_of[turns])
-        pieces, done, whole = [], 0, True
+        batch, done, whole = self._store.blank(count, context), 0, True
         while True:
             ready = int(np.searchsorted(needed, self._admitted))
-            slots = self._slot_of[turns][done:ready]
+            slots = self._slot_of[turns][done:ready].astype(np.int64)
             slots = slots[slots >= 0]
             whole &= len(slots) == ready - done
-            if len(slots):
-                pieces.append(self._store.get(slots, context))
-                self._free[self._free_count : self._free_count + len(slots)] = slots
-                self._free_count += len(slots)
+            self._store.copy_out(slots, batch, done)
+            self._free[self._free_count : self._free_count + len(slots)] = slots
+            self._free_count += len(slots)
             if ready == count:
-                return _joined(pieces) if whole else {}
+                return batch if whole else {}
             if self._closed:
                 raise Stopped
             done = ready
             self._admit(context)
 
-    def _turns_of(self, load: int) -> Rows:
+    def _turns_of(self, load: int) -> Array:
         schedule = self._schedule
         turns = schedule.turns[schedule.edges[load] : schedule.edges[load + 1]]
         return turns[turns >= schedule.first_turn]
 
     def _read(self, load: int) -> _Load:
         context = ReadContext(self._pool, max(1, self._threads))
-        rows = self._schedule.rows[self._turns_of(load)]
+        rows = self._schedule.rows[self._turns_of(load)].astype(np.int64)
         try:
             return self._store.read(rows, context) if len(rows) else {}, context
         except DataError:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchwell.dataset.rows import Selection, as_array, look_up, selection_digest
-from batchwell.order.schedule import Schedule, cut, merge, run_edges
+from batchwell.dataset.rows import Selection, look_up, selection_digest
+from batchwell.order.schedule import Schedule, cut, index_type, merge, run_edges
 from batchwell.order.steps import Steps
 from batchwell.storage.random import derive_key
 from batchwell.storage.types import Rows
@@ -22,6 +22,15 @@ def permutation(key: int, length: int) -> Rows:
     return rows
 
 
+def _spread_permutation(key: int, length: int, parts: int) -> Rows:
+    """A random order in which each run of about `parts` items has one from every part of `range(length)`."""
+    shuffled = permutation(derive_key(key, "within"), length)
+    by_part = shuffled[np.argsort(shuffled * parts // length, kind="stable")]
+    part = by_part * parts // length
+    round_number = np.arange(length) - np.searchsorted(part, part)
+    return by_part[np.lexsort((permutation(derive_key(key, "between"), length), round_number))]
+
+
 @dataclass(frozen=True)
 class Plan:
     """What one rank needs of an epoch's order."""
@@ -32,7 +41,8 @@ class Plan:
     schedule: Schedule | None = None
 
     def rows_at(self, positions: Rows) -> Rows:
-        return look_up(self.rows, positions if self.spacing == 1 else positions // self.spacing)
+        rows = look_up(self.rows, positions if self.spacing == 1 else positions // self.spacing)
+        return rows.astype(np.int64, copy=False)
 
 
 class Order(ABC):
@@ -90,9 +100,11 @@ class StoredInBlocks(Stored):
         self._edges = merge(cut(runs, longest), longest if scattered else min(longest, load_rows))
 
     def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
-        rows = np.concatenate([as_array(steps.positions(step)) for step in range(len(steps))])
+        kind = index_type(self.row_count)
+        runs = map(steps.positions, range(len(steps)))
+        rows = np.concatenate([np.arange(run.start, run.stop, dtype=kind) for run in runs])
         edges = np.searchsorted(rows, self._edges)
-        schedule = Schedule(rows, np.arange(len(rows)), edges, int(np.diff(edges).max()))
+        schedule = Schedule(rows, np.arange(len(rows), dtype=kind), edges, int(np.diff(edges).max()))
         return Plan(range(self.row_count), schedule=schedule)
 
 
@@ -105,7 +117,7 @@ class BlockShuffled(Order):
     mode = "blocks"
     interleaved = True
     # Small blocks enter the window together, as this share of the room.
-    _LOADS_IN_ROOM = 32
+    _LOADS_IN_ROOM = 48
 
     def __init__(self, blocks: Rows, room: int, seed: int) -> None:
         super().__init__(len(blocks), seed)
@@ -126,17 +138,20 @@ class BlockShuffled(Order):
     def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
         from batchwell.order.window_kernels import drain
 
-        shuffled = permutation(derive_key(self.seed, epoch, "blocks"), len(self._edges) - 1)
-        edges = np.concatenate([[0], np.cumsum(np.diff(self._edges)[shuffled])])
+        # Drawing from all parts of the file in turn keeps the window a fair sample of it, even if it is sorted.
+        blocks = len(self._edges) - 1
+        parts = max(1, min(int(self.blocks_in_window), blocks // 2))
+        shuffled = _spread_permutation(derive_key(self.seed, epoch, "blocks"), blocks, parts)
         each, extra = divmod(self.row_count, world_size)
         first, count = rank * each + min(rank, extra), each + (rank < extra)
-        edges, unclipped = np.clip(edges - first, 0, count), edges[:-1] - first
-        items = np.repeat(self._edges[shuffled] - unclipped, np.diff(edges)) + np.arange(count)
-        loads = merge(np.unique(edges), self._load_rows)
-        window = min(self._window, count)
-        turns, rows = np.empty(count, np.int64), np.zeros(max(count, 1), np.int64)
+        unclipped = np.concatenate([[0], np.cumsum(np.diff(self._edges)[shuffled])]) - first
+        edges, kind = np.clip(unclipped, 0, count), index_type(self.row_count)
+        loads, window = merge(np.unique(edges), self._load_rows), min(self._window, count)
+        turns, rows = np.empty(count, kind), np.zeros(max(count, 1), kind)
         drain(derive_key(self.seed, epoch, "window", rank), loads, window, turns)
-        rows[turns] = look_up(self._by_block, items)
+        items = np.repeat((self._edges[shuffled] - unclipped[:-1]).astype(kind), np.diff(edges))
+        items += np.arange(count, dtype=kind)
+        rows[turns] = items if isinstance(self._by_block, range) else self._by_block[items]
         return Plan(rows, world_size, Schedule(rows, turns, loads, window, start // world_size))
 
     def fingerprint(self) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from batchwell.storage.types import Rows
+from batchwell.storage.types import Array, Rows
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,16 @@ class Schedule:
     it or a later one, no more than `capacity` rows are ever waiting.
     """
 
-    rows: Rows  # by turn
-    turns: Rows
+    rows: Array  # by turn
+    turns: Array
     edges: Rows
     capacity: int
     first_turn: int = 0  # earlier ones were delivered before a resume
+
+
+def index_type(count: int) -> type[np.signedinteger[Any]]:
+    """A schedule has several numbers for every row, which for small rows would rival the window itself."""
+    return np.int32 if count < 2**31 else np.int64
 
 
 def cut(edges: Rows, longest: int) -> Rows:

@@ -6,11 +6,11 @@ import numpy as np
 
 from batchwell.storage.jit import kernel
 from batchwell.storage.random_kernels import uniform_at
-from batchwell.storage.types import Rows
+from batchwell.storage.types import Array, Rows
 
 
 @kernel
-def drain(key: int, edges: Rows, capacity: int, turns: Rows) -> None:
+def drain(key: int, edges: Rows, capacity: int, turns: Array) -> None:
     """Pass items through a window that gives up a random one each turn, and takes the next load whenever it fits.
 
     Load `j` is items `edges[j]` to `edges[j + 1]`, and none exceeds `capacity`. Sets each item's turn.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from batchwell.storage.buffers import SMALLEST_POOLED, as_bytes
-from batchwell.storage.context import ReadContext
 from batchwell.storage.types import Array, Rows
 
 
@@ -17,24 +16,24 @@ def _copy(table: Array, rows: Rows, packed: Array, gather: bool) -> None:
         raise IndexError(f"A row is outside the {len(table):,} rows of the array.")
 
 
-def _plain(array: Array) -> bool:
-    return bool(array.flags.c_contiguous and array.dtype.isnative and not array.dtype.hasobject)
+def _alike(table: Array, rows: Rows, packed: Array) -> bool:
+    """Whether copying bytes is the same as copying values."""
+    if packed.dtype != table.dtype or packed.shape != (len(rows), *table.shape[1:]):
+        return False
+    return bool(table.flags.c_contiguous and packed.flags.c_contiguous and not table.dtype.hasobject)
 
 
-def gather(table: Array, rows: Rows, context: ReadContext) -> Array:
-    """`table[rows]`, C-contiguous and native-endian."""
-    out = context.empty((len(rows), *table.shape[1:]), table.dtype.newbyteorder("="))
-    if _plain(table):
+def gather(table: Array, rows: Rows, out: Array) -> None:
+    """`out[...] = table[rows]`."""
+    if _alike(table, rows, out):
         _copy(table, rows, out, gather=True)
     else:
         out[...] = table[rows]
-    return out
 
 
 def scatter(table: Array, rows: Rows, values: Array) -> None:
     """`table[rows] = values`."""
-    alike = values.dtype == table.dtype and values.shape == (len(rows), *table.shape[1:])
-    if alike and _plain(table) and _plain(values):
+    if _alike(table, rows, values):
         _copy(table, rows, values, gather=False)
     else:
         table[rows] = values

@@ -14,6 +14,7 @@ from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.digest import digest
 from batchwell.dataset.field import Field
 from batchwell.dataset.text import TextColumn
+from batchwell.dataset.values import pick
 from batchwell.errors import DataError
 from batchwell.formats.contiguous import made_native
 from batchwell.formats.hdf5.columns.record_index import CHUNKED, ODD, RecordIndexer, item_form, meaning
@@ -21,7 +22,6 @@ from batchwell.formats.hdf5.columns.samples import sample_column
 from batchwell.formats.hdf5.columns.stored import NOT_ON_DISK, storage_of
 from batchwell.storage.buffers import as_bytes
 from batchwell.storage.context import ReadContext
-from batchwell.storage.copying import gather
 from batchwell.storage.files import SourceFile
 from batchwell.storage.hdf5.checks import Check
 from batchwell.storage.hdf5.chunk_index import KEY, StepAside
@@ -77,7 +77,7 @@ class _RecordColumn(Column):
 
     def read(self, rows: Rows, context: ReadContext) -> Values:
         if self._values is not None:
-            return gather(self._values, rows, context)
+            return pick(self._values, rows, context)
         counts = self._counts[rows] if self._shape is None else np.full(len(rows), self._counts[0])
         total = int(counts.sum()) if self._shape is None else len(rows) * math.prod(self._shape)
         out = context.empty((total,), self._dtype)
