@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from batchwell.errors import DataError
-from tests.storage.hdf5.helpers import column_of, mutated, no_kernels, read
+from tests.storage.hdf5.helpers import column_of, mutated, no_kernels, overwrite, read, write
 from tests.support import assert_same
 
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 150))
@@ -48,3 +48,11 @@ def test_mutated_heaps(tmp_path, monkeypatch, kind):
         if plainly is not None:
             assert_same(found, plainly)
     assert refused
+
+
+@pytest.mark.parametrize("text", ["", "12345678"])
+def test_free_space_of_the_wrong_size_does_not_hang_the_check_at_open(tmp_path, text):
+    path = write(tmp_path / "a.h5", [text])
+    free_space = path.read_bytes().index(b"GCOL") + 16 + 16 + len(text)
+    overwrite(path, free_space + 8, (32).to_bytes(8, "little"))
+    assert read(column_of(path)) == [text]

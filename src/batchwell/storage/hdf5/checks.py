@@ -85,15 +85,18 @@ class Check:
             return [self._ours(values[name], member) for name, member in element.members.items()]
         if not element.on_heap:
             return _plain(values, element)
-        length, collection, index = values.reshape(-1)[0].tolist()
+        # h5py will follow every reference of the element, so each must be sound.
+        data, *_ = [self._item(element, *reference) for reference in values.reshape(-1).tolist()]
+        if element.item is None:
+            return [data.partition(b"\0")[0]]
+        return _sequence(np.frombuffer(data, element.item.stored), element.item)
+
+    def _item(self, element: Element, length: int, collection: int, index: int) -> bytes:
         size = length * (element.item.converted.itemsize if element.item else 1)
         if size > _MOST_STORED_BYTES:
             raise DamagedHeap("it is too large to check quickly")
         heap = Heap(self.file, h5py.h5i.get_file_id(self.array))
-        data = heap.item(heap.objects(collection), index, size) if size else b""
-        if element.item is None:
-            return [data.partition(b"\0")[0]]
-        return _sequence(np.frombuffer(data, element.item.stored), element.item)
+        return heap.item(heap.objects(collection, for_hdf5=True), index, size) if size or collection else b""
 
 
 def _plain(values: Array, element: Element) -> list[Any]:

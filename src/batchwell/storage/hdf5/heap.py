@@ -82,8 +82,11 @@ class Heap:
                     f"{locate(place)}: a variable-length item is damaged: {damage}. Restore the file from its source."
                 ) from damage
 
-    def objects(self, collection: int) -> dict[int, tuple[int, int]]:
-        """The offset and size of each object in a collection, by index."""
+    def objects(self, collection: int, *, for_hdf5: bool = False) -> dict[int, tuple[int, int]]:
+        """The offset and size of each object in a collection, by index.
+
+        `for_hdf5` also checks the free space, on which HDF5 loops for ever if its size is wrong.
+        """
         start = self._base + collection
         if not 0 < collection <= self._file.size - self._base - HEADER_BYTES:
             raise DamagedHeap("its address is outside the file")
@@ -98,6 +101,8 @@ class Heap:
                 start, window = at, self._file.read(at, min(WINDOW_BYTES, end - at))
             index, size = int.from_bytes(window[at - start : at - start + 2], "little"), self._size(window, at - start)
             if index == 0:
+                if for_hdf5 and size != end - at:
+                    raise DamagedHeap("the free space in its heap collection has the wrong size")
                 break
             if size > end - at - HEADER_BYTES or index in objects:
                 raise DamagedHeap(f"the heap object at byte {at:,} has an impossible size or index")
