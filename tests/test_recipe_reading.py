@@ -120,6 +120,9 @@ def test_own_keys_win_over_merged_ones_wherever_they_stand(load):
         (in_train("seed: .nan"), "whole number"),
         (in_train("seed: 1e23"), "whole number"),
         (in_train("drop_last: maybe"), "Unknown value for drop_last"),
+        (in_train("split:"), "split has no value"),
+        ("train: {}\ndata:\N{NO-BREAK SPACE}a.h5\nval: {}", "Line 2 has a non-breaking space"),
+        ("\n\n```yaml\ndata: a.h5\n```", "Remove the ``` lines"),
         (in_train("memory: lots"), "512MiB"),
         (in_train("shard: [2, 2]"), "out of range"),
         (in_train("{shuffle: true, sampler: {Balanced: y}}"), "both shuffle and sampler"),
@@ -212,7 +215,7 @@ def test_limits_refuse_within_little_memory_and_time(tmp_path):
             shared = [shared, shared]
         texts = [
             "#" * 2_000_000,
-            "[" * 500_000,
+            "[\n" * 400_000,
             "- " * 200_000,
             "[" + "0," * 400_000 + "]",
             doubling("x", 29),

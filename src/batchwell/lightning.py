@@ -39,7 +39,7 @@ class _TrainingLoader(Loader):
 
 def _count_epoch_as_started(trainer: Trainer) -> None:
     """Lightning omits this after a resume from an epoch's last step, and its later checkpoints then replay an epoch."""
-    progress = trainer.fit_loop.epoch_progress
+    progress: Any = trainer.fit_loop.epoch_progress
     if progress.current.ready == progress.current.started == progress.current.processed:
         progress.increment_ready()
         progress.increment_started()

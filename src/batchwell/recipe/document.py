@@ -123,6 +123,13 @@ class _Composer:
         return Node(_merged(_mapping(list(zip(children[::2], children[1::2], strict=True)))), place), height
 
 
+def _advice(data: bytes) -> str:
+    """For text that does not parse. Pasting from a web page leaves faults that are hard to see."""
+    if (space := data.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+        return f"Line {len(data[: space + 1].splitlines())} has a non-breaking space: replace it with a plain one."
+    return "Remove the ``` lines around it." if b"```" in data else _QUOTING
+
+
 def from_file(path: Path) -> Node:
     try:
         with path.open("rb") as file:
@@ -136,7 +143,9 @@ def from_file(path: Path) -> Node:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         begun = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise DataError(f"{path}, line {line}: this is not valid YAML: {error.problem}{begun}. {_QUOTING}") from error
+        raise DataError(
+            f"{path}, line {line}: this is not valid YAML: {error.problem}{begun}. {_advice(data)}"
+        ) from error
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise DataError(f"{path}, line {line}: this is not YAML text: {error.reason}. Save it as UTF-8.") from error

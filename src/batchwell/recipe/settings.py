@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwell.dataset.field import KINDS
+from batchwell.errors import DataError
 from batchwell.formats.registry import FORMATS
 from batchwell.loader.budget import parse_memory
 from batchwell.loader.ranks import parse_shard
@@ -82,7 +83,7 @@ DATA_KEYS: dict[str, Reader] = {
     "multilabel": _or_by_field(_names),
     "classes": _or_by_field(_classes),
     "decimal": Node.text,
-    "sheet": Node.number_or_text,
+    "sheet": Node.text,
     "mode": _choice(("RGB", "L", "unchanged")),
     "exif": Node.flag,
     "jpeg": _choice(("exact", "fast")),
@@ -123,6 +124,9 @@ def _read(node: Node, name: str, readers: Mapping[str, Reader]) -> dict[str, Any
         first = next(iter(readers))
         return {first: read_value(node, name, readers[first])}
     given = node.entries(name, readers)
+    for key, value in given.items():
+        if value.bare and not value.content:
+            raise value.error(f"{key} has no value. Give it one, or write null for the default.")
     return {key: read_value(value, key, readers[key]) for key, value in given.items() if not value.is_null}
 
 
@@ -171,7 +175,7 @@ def _section(name: str, place: str, node: Node, shared: Data) -> Section:
     arguments = _read(node, name, readers)
     data = Data(given["data"].place, shared.arguments | arguments.pop("data")) if "data" in arguments else shared
     if "source" not in data.arguments:
-        raise Node(None, data.place).error("data needs a source, as in data: {source: images/}.")
+        raise DataError(f"{data.place}: data needs a source, as in data: {{source: images/}}.")
     for one, other in (("shuffle", "sampler"), ("drop_last", "pad_last")):
         if arguments.get(one) and arguments.get(other, False) is not False:
             raise given[other].error(f"{name} has both {one} and {other}. Keep one.")
