@@ -40,12 +40,15 @@ class Run:
         # Fields that operations add to the batch.
         self.added: dict[str, Values] = {}
 
+    def stream_key(self, stream: str) -> int:
+        return derive_key(self.key, stream)
+
     def uniform(self, stream: str, count: int) -> Array:
         """`count` float64 draws in [0, 1) for each sample: a function of seed, epoch, position and stream alone."""
         from batchwell.storage.random_kernels import fill_uniform
 
         out = np.empty((len(self.positions), count))
-        fill_uniform(derive_key(self.key, stream), self.positions, out)
+        fill_uniform(self.stream_key(stream), self.positions, out)
         return out
 
 

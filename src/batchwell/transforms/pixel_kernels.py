@@ -18,7 +18,7 @@ from batchwell.storage.jit import inline, kernel
 from batchwell.storage.types import Array, Bytes, Rows
 
 # The rows of `jobs`, which has a column for each sample. Output row y shows input row TOP + y * DOWN.
-SOURCE, HEIGHT, WIDTH, OUT_HEIGHT, OUT_WIDTH, TOP, DOWN, LEFT, ACROSS = range(9)
+SOURCE, HEIGHT, WIDTH, OUT_HEIGHT, TOP, DOWN, OUT_WIDTH, LEFT, ACROSS, FIGURES = range(10)
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
 

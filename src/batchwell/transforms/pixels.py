@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.dataset.field import Field
+from batchwell.errors import DataError
 from batchwell.storage.buffers import as_bytes
 from batchwell.storage.types import Array, Rows, Values
 from batchwell.transforms.base import Op, Run
@@ -18,15 +19,6 @@ from batchwell.transforms.base import Op, Run
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 # Channels-last samples are converted in runs of this many pixels.
 _RUN_PIXELS = 256
-
-
-@dataclass
-class Span:
-    """Along one axis of each sample, output place `i` of `size` shows input place `origin + i * step`."""
-
-    size: Rows
-    origin: Rows
-    step: Rows
 
 
 @dataclass(frozen=True)
@@ -42,8 +34,8 @@ class Move(ABC):
     crops = False
 
     @abstractmethod
-    def apply(self, down: Span, across: Span, run: Run) -> None:
-        """Change the arrays of the spans in place."""
+    def apply(self, down: Rows, across: Rows, run: Run) -> None:
+        """Change the spans of the two axes, which `move_kernels` describes, in place."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +62,7 @@ class PixelOp(Op):
         self.moves = moves
         self.scaling = scaling
         self._padding = next((move.padding for move in moves if move.padding), None)
+        self._mode = PADDING_MODES.index(self._padding.mode if self._padding else "constant")
 
     def fuse(self, following: Op) -> Op | None:
         if not isinstance(following, PixelOp):
@@ -109,69 +102,72 @@ class PixelOp(Op):
         means, inverses = (np.resize(figure, self._channels * _RUN_PIXELS).astype(real) for figure in figures)
         return real(scaling.scale) if self.scaling else None, means, inverses
 
+    def _checked(self, shape: tuple[int, ...], array: Array) -> tuple[int, ...]:
+        """A sample's height and width. The kernels work from addresses, so it must be exactly what the field says."""
+        wanted = self.field.shape
+        fits = shape == wanted or (
+            len(shape) == len(wanted) and all(size in (None, found) for size, found in zip(wanted, shape, strict=True))
+        )
+        if not (fits and array.dtype == self.field.dtype and array.flags.c_contiguous):
+            raise ValueError(f"A sample is {array.dtype} {shape}, but its field is {self.field}.")
+        size = shape[1:] if self.field.axes == "chw" else shape[:2]
+        if 0 in size and self._mode != PADDING_MODES.index("constant"):
+            raise DataError(f"An image with no pixels has no edge for padding_mode={PADDING_MODES[self._mode]!r}.")
+        return size
+
     def _jobs(self, values: Values, run: Run) -> Rows:
         """Where each sample is and which part of it the output shows, with a column for each sample."""
         from batchwell.transforms import pixel_kernels as k
 
-        first = 1 if self.field.axes == "chw" else 0
-        jobs = np.zeros((9, len(values)), np.int64)
+        def whole(address: int, height: int, width: int) -> tuple[int, ...]:
+            return address, height, width, height, 0, 1, width, 0, 1
+
+        jobs = np.empty((k.FIGURES, len(values)), np.int64)
         if isinstance(values, np.ndarray):
-            jobs[k.SOURCE] = np.arange(len(values)) * (values.nbytes // len(values)) + values.ctypes.data
-            jobs[k.HEIGHT], jobs[k.WIDTH] = values.shape[first + 1 : first + 3]
+            jobs.T[:] = whole(values.ctypes.data, *self._checked(values.shape[1:], values))
+            jobs[k.SOURCE] += np.arange(len(values)) * (values.nbytes // len(values))
         else:
-            jobs[k.SOURCE] = [sample.ctypes.data for sample in values]
-            jobs[k.HEIGHT] = [sample.shape[first] for sample in values]
-            jobs[k.WIDTH] = [sample.shape[first + 1] for sample in values]
-        jobs[k.OUT_HEIGHT] = jobs[k.HEIGHT]
-        jobs[k.OUT_WIDTH] = jobs[k.WIDTH]
-        jobs[k.DOWN] = jobs[k.ACROSS] = 1
-        down = Span(jobs[k.OUT_HEIGHT], jobs[k.TOP], jobs[k.DOWN])
-        across = Span(jobs[k.OUT_WIDTH], jobs[k.LEFT], jobs[k.ACROSS])
+            jobs.T[:] = [whole(sample.ctypes.data, *self._checked(sample.shape, sample)) for sample in values]
         for move in self.moves:
-            move.apply(down, across, run)
+            move.apply(jobs[k.OUT_HEIGHT : k.OUT_WIDTH], jobs[k.OUT_WIDTH :], run)
         return jobs
 
     def _shape(self, height: int, width: int) -> tuple[int, ...]:
-        return tuple({"h": height, "w": width, "c": self._channels}[letter] for letter in self.output.axes or "")
+        if self.output.axes == "hw":
+            return height, width
+        return (self._channels, height, width) if self.output.axes == "chw" else (height, width, self._channels)
+
+    def _fill(self, out: Array, jobs: Rows, height: int, width: int) -> None:
+        """No output sample is taller than `height` or wider than `width`."""
+        from batchwell.transforms import pixel_kernels as k
+
+        channels, dtype = self._channels, self.field.dtype
+        planes = channels if self.field.axes == "chw" else 1
+        placing = jobs, planes, channels // planes * dtype.itemsize, self._mode, self._blank, np.empty(width, np.int64)
+        if self.scaling is None and (channels == 1 or self.field.axes == self.output.axes):
+            k.place(*placing, as_bytes(out))
+            return
+        if self.scaling is None:
+            # Only the size of an element matters, so any type can be moved.
+            dtype = np.dtype(f"u{dtype.itemsize}")
+            out = out.view(dtype)
+        scratch = np.empty(height * width * channels, dtype)
+        k.place_and_convert(*placing, out.reshape(-1), scratch, self.output.axes != "hwc", *self._coefficients)
 
     def __call__(self, values: Values, run: Run) -> Values:
         from batchwell.transforms import pixel_kernels as k
 
-        channels, dtype = self._channels, self.field.dtype
-        whole = isinstance(values, np.ndarray)
-        # The kernels work from addresses, so every sample must be exactly what the field says.
-        for sample in [values[0]] if whole else values:
-            fits = sample.ndim == len(self.field.shape) and sample.dtype == dtype and sample.flags.c_contiguous
-            if not fits or any(
-                size not in (None, found) for size, found in zip(self.field.shape, sample.shape, strict=True)
-            ):
-                raise ValueError(f"A sample is {sample.dtype} {sample.shape}, but its field is {self.field}.")
         if isinstance(values, np.ndarray):
             values = np.ascontiguousarray(values)
         jobs = self._jobs(values, run)
-        if self._padding and self._padding.mode != "constant" and not (jobs[k.HEIGHT] * jobs[k.WIDTH]).all():
-            raise ValueError(f"An image with no pixels has no edge for padding_mode={self._padding.mode!r}.")
-        sizes = jobs[k.OUT_HEIGHT] * jobs[k.OUT_WIDTH] * channels
-        out = run.context.empty((int(sizes.sum()),), self.output.dtype)
-        planes = channels if self.field.axes == "chw" else 1
-        placing = (
-            jobs,
-            planes,
-            channels // planes * dtype.itemsize,
-            PADDING_MODES.index(self._padding.mode) if self._padding else 0,
-            self._blank,
-            np.empty(jobs[k.OUT_WIDTH].max(), np.int64),
-        )
-        if self.scaling is None and (channels == 1 or self.field.axes == self.output.axes):
-            k.place(*placing, as_bytes(out))
-        else:
-            # Without scaling only the size of an element matters, and any type can be moved.
-            kind = dtype if self.scaling else np.dtype(f"u{dtype.itemsize}")
-            target = out if self.scaling else out.view(kind)
-            k.place_and_convert(
-                *placing, target, np.empty(sizes.max(), kind), self.output.axes != "hwc", *self._coefficients
-            )
-        if whole or None not in self.output.shape:
-            return out.reshape(len(values), *self._shape(jobs[k.OUT_HEIGHT, 0], jobs[k.OUT_WIDTH, 0]))
-        shapes = map(self._shape, jobs[k.OUT_HEIGHT].tolist(), jobs[k.OUT_WIDTH].tolist())
-        return [flat.reshape(shape) for flat, shape in zip(np.split(out, np.cumsum(sizes[:-1])), shapes, strict=True)]
+        if isinstance(values, np.ndarray) or None not in self.output.shape:
+            height, width = int(jobs[k.OUT_HEIGHT, 0]), int(jobs[k.OUT_WIDTH, 0])
+            out = run.context.empty((len(values), *self._shape(height, width)), self.output.dtype)
+            self._fill(out, jobs, height, width)
+            return out
+        heights, widths = jobs[k.OUT_HEIGHT].tolist(), jobs[k.OUT_WIDTH].tolist()
+        ends = np.cumsum(jobs[k.OUT_HEIGHT] * jobs[k.OUT_WIDTH] * self._channels)
+        out = run.context.empty((int(ends[-1]),), self.output.dtype)
+        self._fill(out, jobs, max(heights), max(widths))
+        pieces = zip(np.split(out, ends[:-1]), heights, widths, strict=True)
+        return [flat.reshape(self._shape(height, width)) for flat, height, width in pieces]

@@ -10,11 +10,11 @@ import numpy as np
 
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError, unknown
-from batchwell.storage.types import Array
+from batchwell.storage.types import Rows
 from batchwell.transforms.arguments import parse_fill, parse_padding, parse_probability, parse_size
 from batchwell.transforms.base import Op, Run, Target
 from batchwell.transforms.image import ImageTransform, image_size, resized
-from batchwell.transforms.pixels import PADDING_MODES, Move, Padding, PixelOp, Span
+from batchwell.transforms.pixels import PADDING_MODES, Move, Padding, PixelOp
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,10 @@ class Flip(Move):
     p: float
     stream: str
 
-    def chosen(self, run: Run) -> Array:
-        """Whether each sample is flipped."""
-        return run.uniform(self.stream, 1)[:, 0] < self.p
+    def apply(self, down: Rows, across: Rows, run: Run) -> None:
+        from batchwell.transforms import move_kernels as k
 
-    def apply(self, down: Span, across: Span, run: Run) -> None:
-        span = across if self.horizontal else down
-        turn = span.step * self.chosen(run)
-        span.origin += turn * (span.size - 1)
-        span.step -= 2 * turn
+        k.flip(run.stream_key(self.stream), run.positions, self.p, across if self.horizontal else down)
 
 
 @dataclass(frozen=True)
@@ -58,23 +53,17 @@ class Crop(Move):
             "Use a smaller size, Resize first, or use RandomCrop with pad_if_needed=True."
         )
 
-    def apply(self, down: Span, across: Span, run: Run) -> None:
+    def apply(self, down: Rows, across: Rows, run: Run) -> None:
+        from batchwell.transforms import move_kernels as k
+
         left, top, right, bottom = self.margins
-        spare = [down.size + (top + bottom - self.size[0]), across.size + (left + right - self.size[1])]
-        if not self.pad_if_needed and min(spare[0].min(), spare[1].min()) < 0:
-            at = int(np.minimum(*spare).argmin())
-            raise DataError(f"Field {self.name!r}, row {run.rows[at]}: {self.misfit(down.size[at], across.size[at])}")
-        draws = None if self.stream is None else run.uniform(self.stream, 2)
-        for axis, (span, margin) in enumerate(((down, top), (across, left))):
-            if draws is None:
-                offset = np.rint(spare[axis] / 2).astype(np.int64)
-            elif self.pad_if_needed:
-                # As in torchvision, each side gains all that is missing.
-                offset = (draws[:, axis] * (abs(spare[axis]) + 1)).astype(np.int64) + np.minimum(spare[axis], 0)
-            else:
-                offset = (draws[:, axis] * (spare[axis] + 1)).astype(np.int64)
-            span.origin += span.step * (offset - margin)
-            span.size[:] = self.size[axis]
+        key = -1 if self.stream is None else run.stream_key(self.stream)
+        heights = down[k.SIZE].copy()
+        at = k.crop(key, run.positions, 0, self.size[0], top, bottom, self.pad_if_needed, down)
+        if at < 0:
+            at = k.crop(key, run.positions, 1, self.size[1], left, right, self.pad_if_needed, across)
+        if at >= 0:
+            raise DataError(f"Field {self.name!r}, row {run.rows[at]}: {self.misfit(heights[at], across[k.SIZE, at])}")
 
 
 def _moved(field: Field, output: Field, move: Move) -> Op:

@@ -20,7 +20,7 @@ from batchwell.storage.images.image import EncodedImage, spread_images
 from batchwell.storage.types import Array, Rows, Values
 from batchwell.transforms import resize_kernels as k
 from batchwell.transforms.base import Op, Run
-from batchwell.transforms.pixels import Move, PixelOp, Span
+from batchwell.transforms.pixels import Move, PixelOp
 
 # Resizing by the shorter side can make a thin image huge.
 MAX_RESIZED_PIXELS = 1 << 30
@@ -68,9 +68,11 @@ class ResizeOp(Op):
         self.plan(jobs, run)
         for axis in (down, across):
             axis[:, k.SIZE], axis[:, k.STEP] = axis[:, k.RESIZED], 1
-        spans = [Span(axis[:, k.SIZE], axis[:, k.ORIGIN], axis[:, k.STEP]) for axis in (down, across)]
+        figures = [k.SIZE, k.ORIGIN, k.STEP]
+        spans = np.ascontiguousarray(jobs[..., figures].transpose(1, 2, 0))
         for move in self.moves:
             move.apply(spans[0], spans[1], run)
+        jobs[..., figures] = spans.transpose(2, 0, 1)
         self._refuse(
             down[:, k.SIZE] > MAX_RESIZED_PIXELS // across[:, k.SIZE],
             f"would be resized to over {MAX_RESIZED_PIXELS:,} pixels. Give a smaller size, or max_size=",
