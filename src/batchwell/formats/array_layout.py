@@ -87,7 +87,8 @@ def row_axis(where: str, name: str, entry: Entry, request: Request) -> int:
     """The stored axis that holds the rows of the field `name`."""
     letters = request.axes.get(name, "")
     if "n" in letters:
-        if letters.index("n") >= len(entry.shape):
+        # MATLAB stores even a vector with two axes, so a lone n would pick the wrong one.
+        if letters.index("n") >= len(entry.shape) or (entry.row_axis is None and len(letters) < len(entry.shape)):
             raise ValueError(
                 f"{where}: axes {letters!r} does not fit {name!r}, which is stored with the shape {entry.shape}. "
                 "Give one letter for each axis."
@@ -201,12 +202,21 @@ class ArrayLayout:
         leaves = {path[-1:] for path in paths}
         # Class names and means lie beside the splits; anything larger, or named like a field, may be more rows.
         minor = all(entry.size < largest and entry.path[-1:] not in leaves for entry in self._outside)
+        minor = minor and not self._has_unnamed_split()
         if repeated and minor:
             return True
         if self._even(_with_names(self._plain)[None]):
             return False
         lengths = {entry.shape[0] for fields in self._split.values() for entry in fields.values()}
         return True if minor and len(paths) > 1 and not any(e.shape[0] in lengths for e in self._outside) else None
+
+    def _has_unnamed_split(self) -> bool:
+        """Whether arrays outside the splits, such as "x_extra" and "y_extra", are shaped like all of a split's."""
+        samples: dict[int, list[tuple[int, ...]]] = {}
+        for entry in self._outside:
+            samples.setdefault(entry.shape[0], []).append(entry.shape[1:])
+        usual = [sorted(entry.shape[1:] for entry in fields.values()) for fields in self._split.values()]
+        return any(length > 1 and len(shapes) > 1 and sorted(shapes) in usual for length, shapes in samples.items())
 
     def _unasked(self) -> _Named:
         has_splits = self._has_splits()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
@@ -13,13 +14,16 @@ Parts: TypeAlias = tuple[str, ...]
 _STAGES = ("training|train_?val|train", "validation|valid|val|dev", "evaluation|eval|testing|test|holdout|unlabell?ed")
 _NAME = "|".join(_STAGES)
 _SEPARATOR = "[-_. ]"
-_SPLIT = re.compile(_NAME, re.IGNORECASE)
+_YEAR = "(?:(?:19|20)[0-9]{2})?"
+_SPLIT = re.compile(f"(?:{_NAME}){_YEAR}", re.IGNORECASE)
+_FIELD_WORDS = "[xy]|[xy]?data|set|labels?|images?|imgs?|features|targets"
 _AFFIXES = (
     re.compile(rf"(?P<split>{_NAME})(?:{_SEPARATOR}?set)?{_SEPARATOR}(?P<field>.+)", re.IGNORECASE),
     re.compile(rf"(?P<field>.+?){_SEPARATOR}(?P<split>{_NAME})(?:{_SEPARATOR}?set)?", re.IGNORECASE),
-    # With no separator only a capital, or a lone x or y, shows where a word ends: "interval" has no affix.
-    re.compile(rf"(?P<split>(?i:{_NAME}))(?P<field>[A-Z][a-z].*|[XYxy])"),
+    # With no separator only a capital, or a usual word for a field, shows where a word ends: "interval" has no affix.
+    re.compile(rf"(?P<split>(?i:{_NAME}))(?P<field>[A-Z][a-z].*|(?i:{_FIELD_WORDS}))"),
     re.compile(rf"(?P<field>.*?[a-z0-9](?=[A-Z])|[XYxy])(?P<split>(?i:{_NAME}))"),
+    re.compile(rf"(?P<field>.+?){_SEPARATOR}(?P<split>{_NAME})(?P<end>{_SEPARATOR}.+)", re.IGNORECASE),
 )
 
 
@@ -29,11 +33,11 @@ def is_split_name(name: str) -> bool:
 
 
 def split_affix(name: str) -> tuple[str, str] | None:
-    """The field and the split in a name such as "X_train", "train_set_x" or "trainImages", each as it is spelt."""
+    """The field and the split in a name such as "X_train", "x_test_raw" or "trainImages", each as it is spelt."""
     if not is_split_name(name):
         for pattern in _AFFIXES:
             if match := pattern.fullmatch(name):
-                return match["field"], match["split"]
+                return match["field"] + match.groupdict().get("end", ""), match["split"]
     return None
 
 
@@ -41,10 +45,21 @@ def in_split_order(names: Iterable[str]) -> list[str]:
     """Training splits, then validation, then test, then any others."""
 
     def stage(name: str) -> int:
-        matches = (index for index, stage in enumerate(_STAGES) if re.fullmatch(stage, name, re.IGNORECASE))
+        matches = (index for index, stage in enumerate(_STAGES) if re.fullmatch(f"(?i:{stage}){_YEAR}", name))
         return next(matches, len(_STAGES))
 
     return sorted(names, key=lambda name: (stage(name), name))
+
+
+def _without_repeats(found: dict[Parts, tuple[str, Parts]]) -> dict[Parts, tuple[str, Parts]]:
+    """Makes one field of "train/x_train" and "test/x_test", but leaves "train/is_train" beside "test/is_train"."""
+    shorter = {
+        path: (split, (*rest[:-1], affix[0]))
+        for path, (split, rest) in found.items()
+        if rest and (affix := split_affix(rest[-1])) and affix[1].lower() == split.lower()
+    }
+    counts, taken = Counter(rest for _, rest in shorter.values()), set(found.values())
+    return found | {path: place for path, place in shorter.items() if counts[place[1]] > 1 and place not in taken}
 
 
 def find_splits(paths: Collection[Parts]) -> dict[Parts, tuple[str, Parts]]:
@@ -73,4 +88,4 @@ def find_splits(paths: Collection[Parts]) -> dict[Parts, tuple[str, Parts]]:
         for depth, part in enumerate(path):
             if path not in found and (affix := split_affix(part)):
                 found[path] = affix[1].lower(), (*path[:depth], affix[0], *path[depth + 1 :])
-    return found
+    return _without_repeats(found)

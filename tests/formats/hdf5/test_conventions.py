@@ -60,6 +60,8 @@ def test_matlab_files_require_the_axis_of_rows(path):
     assert_same(each_choice(path, "MATLAB", fields=["/X"])[0][:]["/X"], expected["X"])
     assert_same(each_choice(path, "MATLAB", fields={"x": "X"})[0][:]["x"], expected["X"])
     assert bw.open(path, fields={"x": "X"}, axes={"x": "whn"}).fields["x"].axes == "wh"
+    with pytest.raises(ValueError, match=r"'n' does not fit 'ok', which is stored with the shape \(1, 5\)"):
+        bw.open(path, axes={"X": "whn", "ok": "n"})
 
 
 @pytest.mark.parametrize("attributes", [{"scale_factor": [0.5]}, {"add_offset": 3}, {"_Unsigned": np.bytes_("true")}])

@@ -49,15 +49,19 @@ def row_lists_beside(root: h5py.File, parent: Parts) -> dict[str, Node]:
     return find_row_lists([node for place in groups for node in arrays_below(root, place)])
 
 
-def read_rows(array: h5py.Dataset, length: int, what: str) -> Rows:
-    """The rows that a list of numbers, or a mask, takes from `length`. Errors start with `what`."""
+def read_rows(array: h5py.Dataset, length: int, what: str, *, integer_masks: bool = False) -> Rows:
+    """The rows that a list of numbers, or a mask, takes from `length`. Errors start with `what`.
+
+    With `integer_masks`, a 0 or 1 for each row is a mask, and not the first two rows over and over.
+    """
     if not _is_list(array) or array.size > MOST_LISTED_ROWS:
         raise DataError(
             f"{what} must be a flat array of at most {MOST_LISTED_ROWS:,} integers, but is {array.dtype} of shape "
             f"{array.shape}. Rewrite it."
         )
     values = np.ravel(array[()])
-    if values.dtype.kind == "b":
+    is_flags = integer_masks and len(values) == length > 2 and values.min() >= 0 and values.max() <= 1
+    if is_flags or values.dtype.kind == "b":
         if len(values) != length:
             raise DataError(f"{what} is a mask of {len(values):,} entries, but there are {length:,} rows. Rewrite it.")
         return np.flatnonzero(values).astype(np.int64)
@@ -75,7 +79,8 @@ def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Table
     tables: Tables = {}
     for name, node in lists.items():
         try:
-            tables[name] = table.take(read_rows(node.value, len(table), f"the row list {absolute(node.path)!r}"))
+            what = f"the row list {absolute(node.path)!r}"
+            tables[name] = table.take(read_rows(node.value, len(table), what, integer_masks=True))
         except DataError as error:
             tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
     return tables

@@ -83,7 +83,9 @@ class Survey:
     def _look_like_records(self, group: Node, names: list[str]) -> bool:
         """Whether children that are not numbered groups are so alike that taking them for fields would be a guess."""
         probes = spread(sorted(names))
-        if len(names) < 2 or any(is_split_name(name) or split_affix(name) for name in probes):
+        bare = [affix[0] if (affix := split_affix(name)) else name for name in probes]
+        numbered = len(set(map(template_of, bare))) == 1 and len(names) > _FEW_RECORDS
+        if len(names) < 2 or (not numbered and (bare != probes or any(map(is_split_name, probes)))):
             return False
         contents = [contents_of(self._root, (*group.path, name)) for name in probes]
         usual, count = Counter(frozenset(arrays) for arrays in contents).most_common(1)[0]
@@ -91,7 +93,6 @@ class Survey:
         if count < 2 or 2 * count <= len(probes) or not usual:
             return False
         if () in usual:
-            numbered = len(set(map(template_of, probes))) == 1 and len(names) > _FEW_RECORDS
             pictures_or_ragged = min(map(len, shapes)) > 1 or len(set(shapes)) > 1
             return count > 2 and (all(map(str.isdigit, probes)) or numbered) and pictures_or_ragged
         ragged = len({shape[:1] for shape in shapes}) > len(usual)
