@@ -17,8 +17,8 @@ from batchwell.dataset.text import TextColumn
 from batchwell.errors import DataError
 from batchwell.formats.images.cells import Cells
 from batchwell.formats.images.columns import IMAGE_OPTIONS, image_files
-from batchwell.formats.images.folder_layout import Folder, holds_splits, refuse_masks, scan, unwrapped
-from batchwell.formats.images.labels import Classes, folder_labels, parse_classes
+from batchwell.formats.images.folder_layout import Folder, holds_splits, refuse_masks, scan, top_folder, unwrapped
+from batchwell.formats.images.labels import Classes, folder_labels, is_integer, parse_classes
 from batchwell.formats.images.names import EXTENSIONS, stem
 from batchwell.formats.images.options import check_name
 from batchwell.formats.request import Request
@@ -50,7 +50,7 @@ def _groups(folder: Folder, classes: Classes | None, request: Request) -> list[G
             "pass fields=['image', 'path'] to read every image without labels."
         )
     filled = [(inner.prefix, name, list(inner.files())) for name, inner in folder.folders.items()]
-    if classes is not None or all(map(str.isdigit, folder.folders)):
+    if classes is not None or all(map(is_integer, folder.folders)):
         return filled
     # An empty folder holds its class's place in the list.
     return filled + [(folder.prefix + name, name, []) for name in folder.empty_folders]
@@ -77,7 +77,7 @@ def describe(source: Any, request: Request) -> Source:
     if not recognises(source):
         raise DataError(f"{root}: this is not a folder. Leave format= out to have the format found.")
     classes = _given_classes(request, root)
-    top = unwrapped(scan(root), classes or ())
+    top = top_folder(scan(root), classes or ())
     if not top.images and not top.folders:
         raise DataError(
             f"{root}: the folder holds no images ({', '.join(sorted(EXTENSIONS))}) and no TFDS dataset. "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import string
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -14,7 +15,8 @@ from batchwell.formats.natural import natural_key
 from batchwell.formats.split_names import is_split_name, split_affix
 
 _MOST_DEPTH = 64
-_WRAPPER = re.compile(r"images?|imgs?|jpegimages|unknown|unlabell?ed", re.IGNORECASE)
+_WRAPPER = re.compile(r"images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted", re.IGNORECASE)
+_SPLIT_PART = re.compile(r"[-_ ]*[0-9]+$|(?<=[a-z])[-_ ]?[AB]$")
 _IMAGES = re.compile(r"(.*[-_ ])?(images?|imgs?|jpegimages|inputs?|frames?|photos|rgb|leftimg8bit)(_dir)?", re.I)
 _MASKS = re.compile(
     r"(.*[-_ ])?(masks?|labels?|ann|annotations?|segs?|segmentation.*|trimaps?|targets|gt|gtfine|ground_?truth)(_dir)?",
@@ -73,13 +75,31 @@ def scan(path: str, prefix: str = "", above: tuple[str, ...] = ()) -> Folder:
     )
 
 
+def _is_wrapper(name: str) -> bool:
+    """Also test_images."""
+    affix = split_affix(name)
+    return _WRAPPER.fullmatch(affix[0] if affix else name) is not None
+
+
 def unwrapped(folder: Folder, classes: Collection[str]) -> Folder:
     """Steps into a lone folder such as images/, which is no class."""
     while len(folder.folders) == 1 and not folder.images:
         ((name, inner),) = folder.folders.items()
-        if name in classes or not (_WRAPPER.fullmatch(name) or name == os.path.basename(folder.path)):
+        if name in classes or not (_is_wrapper(name) or name == os.path.basename(folder.path)):
             break
         folder = inner
+    return folder
+
+
+def top_folder(folder: Folder, classes: Collection[str]) -> Folder:
+    """Also steps into the one folder that an archive unpacks to, which would otherwise be the only class."""
+    inner = folder = unwrapped(folder, classes)
+    while len(inner.folders) == 1 and not inner.images:
+        ((name, inner),) = inner.folders.items()
+        if name in classes or _is_split(name):
+            break
+        if len(inner.folders) > 1 and not inner.images:
+            return inner
     return folder
 
 
@@ -99,8 +119,16 @@ def refuse_masks(folder: Folder, classes: Collection[str]) -> None:
 
 
 def _is_split(name: str) -> bool:
-    """Also train2017 and test1."""
-    return is_split_name(name.rstrip("0123456789").rstrip("-_ "))
+    """Also test1 and trainA."""
+    return is_split_name(_SPLIT_PART.sub("", name))
+
+
+def _affixed_splits(names: list[str]) -> list[str]:
+    """Such as seg_train and seg_test, with seg_pred beside them; but not train_station and test_tube."""
+    remainders = Counter(affix[0] for affix in map(split_affix, names) if affix)
+    shared = {remainder for remainder, count in remainders.items() if count > 1}
+    splits = [name for name in names if (affix := split_affix(name)) and affix[0] in shared]
+    return splits + [name for name in names if name not in splits and not shared.isdisjoint(re.split("[-_. ]", name))]
 
 
 def holds_splits(folder: Folder, classes: Collection[str]) -> bool:
@@ -108,13 +136,14 @@ def holds_splits(folder: Folder, classes: Collection[str]) -> bool:
     if all(name in classes for name in names) or (folder.images and len(names) == 1):
         return False
     splits = list(filter(_is_split, names))
-    # Such as seg_train and seg_test, but not train_station and test_tube.
-    remainders = {affix and affix[0] for affix in map(split_affix, names)}
-    if len(splits) == len(names) or (len(names) > 1 and len(remainders) == 1 and None not in remainders):
+    splits += _affixed_splits([name for name in names if name not in splits])
+    others = [name for name in names if name not in splits]
+    # A folder with the same class folders as the splits, such as extra/, is one too.
+    known = {inner for name in splits for inner in folder.folders[name].folders}
+    if all(len(inside := folder.folders[name].folders) > 1 and known.issuperset(inside) for name in others):
         return True
     # One folder called train, with no folders inside, is the vehicle.
     if len(splits) > 1 or any(folder.folders[name].folders for name in splits):
-        others = [name for name in names if name not in splits]
         raise DataError(
             f"{folder.path}: {listing(splits)} look like splits, but {listing(others, 5)} do not. Open one split, "
             f"as in bw.open({folder.folders[splits[0]].path!r}), or move the others away. "

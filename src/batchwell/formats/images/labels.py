@@ -95,10 +95,14 @@ def label_column(cells: Cells, numbers: Array | None, classes: Classes | None) -
     return MemoryColumn(values[cells.codes()], Field(values.dtype, (), classes=classes))
 
 
+def is_integer(text: str) -> bool:
+    return text.isascii() and text.removeprefix("-").isdigit()
+
+
 def whole_labels(texts: list[str], error: Callable[[str, str], Exception]) -> list[int] | None:
     """The values of folder names or tags, if all are whole numbers."""
     seen: dict[int, str] = {}
-    if not any(texts) or not all(text.isascii() and text.isdigit() for text in texts if text):
+    if not any(texts) or not all(map(is_integer, filter(None, texts))):
         return None
     values = []
     for text in texts:

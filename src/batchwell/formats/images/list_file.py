@@ -94,6 +94,12 @@ def _parent_labels(cells: Cells, classes: Classes | None, numbers: NumberReader)
 
 def _written_labels(cells: Cells, classes: Classes | None, numbers: NumberReader) -> Column:
     """A name, a number, or several numbers, which make a vector."""
+    if classes is None and all(map(is_image_name, cells.distinct)):
+        raise cells.error(
+            cells.distinct[0],
+            "names a second image, not a class. Read it with kinds={'label': 'mask'} or kinds={'label': 'image'}, or "
+            "keep the name with text='label'.",
+        )
     several = next((text for text in cells.distinct if len(text.split()) > 1), None)
     if several is not None and is_numeric(cells.with_values(several.split())):
         return _vectors(cells, len(several.split()), classes, numbers)

@@ -84,7 +84,7 @@ def tag_column(cells: Cells, classes: Classes | None) -> Column:
 
     if not tags and classes is None:
         raise cells.error(cells.distinct[0], "has no tags, nor has any other row. Pass classes=, or leave it out.")
-    places = whole_labels(tags, error) if classes is None else None
+    places = whole_labels(tags, error) if classes is None and not any(tag[0] == "-" for tag in tags) else None
     if places is None:
         places, classes = number_labels(tags, classes, error)
     for tag, place in zip(tags, places, strict=True):
@@ -96,16 +96,22 @@ def tag_column(cells: Cells, classes: Classes | None) -> Column:
     return MultiHotColumn(cells.codes(), edges, labels, len(classes) if classes else max(places) + 1, classes)
 
 
-def _flag(cells: Cells, text: str) -> bool:
-    value = TRUTHS.get(text.lower(), whole_number(text.replace(",", ".")))
-    if value not in (0, 1):
+def _flag_value(text: str) -> int | None:
+    return TRUTHS.get(text.lower(), whole_number(text.replace(",", ".")))
+
+
+def _flag(cells: Cells, text: str, absent: int) -> bool:
+    value = _flag_value(text)
+    if value not in (absent, 1):
         raise cells.error(text, "is neither 0 nor 1, as multilabel= needs. Correct it, or leave this column out.")
-    return bool(value)
+    return value == 1
 
 
 def flag_column(columns: Sequence[Cells]) -> Column:
     """From a column of 0 and 1 for each class."""
-    flags = [np.array([_flag(cells, text) for text in cells.distinct])[cells.codes()] for cells in columns]
+    # CelebA writes -1 for absent. Beside zeros it means something else, such as uncertain.
+    absent = -1 if all(_flag_value(text) in (-1, 1) for cells in columns for text in cells.distinct) else 0
+    flags = [np.array([_flag(cells, text, absent) for text in cells.distinct])[cells.codes()] for cells in columns]
     rows, labels = np.nonzero(np.stack(flags, axis=1))
     edges = np.searchsorted(rows, np.arange(len(flags[0]) + 1))
     classes = tuple(cells.name for cells in columns)

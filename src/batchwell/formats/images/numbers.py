@@ -17,6 +17,7 @@ _MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "<na>", "null", "none"})
 _SPACES = "\u00a0\u202f\u2009'\u2019"
 _PLAIN = str.maketrans("\u2212０１２３４５６７８９", "-0123456789", _SPACES)  # noqa: RUF001 (full-width digits)
 _WHOLE = re.compile(r"[-+]?[0-9]+")
+_WHOLE_WITH_POINT = re.compile(r"[0-9]{1,15}(?:\.0)?")
 _PADDED = re.compile(r"[-+]?0[0-9]+")
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
 _WITH_UNIT = re.compile(r"([$€£¥]?) ?-?[0-9]++([.,][0-9]++)? ?([%°$€£¥]?[a-zA-Zµ]{0,4})")
@@ -107,6 +108,9 @@ class NumberReader:
         table = {**_PLAIN, ord(_OTHER[mark]): None, ord(mark): "."}
         plain = [text.translate(table) for text in texts]
         filled = [not is_missing(text) for text in cells.distinct]
+        # pandas writes 3 as 3.0 once a column has a blank.
+        if not all(filled) and all(map(_WHOLE_WITH_POINT.fullmatch, plain)):
+            plain = [text.removesuffix(".0") for text in plain]
         whole = all(map(_WHOLE.fullmatch, plain))
         # A blank is -1, unless the column has negative numbers of its own.
         if whole and (all(filled) or not any(text[0] == "-" for text in plain)):
