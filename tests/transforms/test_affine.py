@@ -3,8 +3,8 @@ import pytest
 
 from batchwell.errors import DataError
 from batchwell.transforms.affine import RandomAffine
-from batchwell.transforms.affine_color import LONGEST_WARPED_SIDE
-from tests.transforms.affine_color_support import (
+from batchwell.transforms.steps import LONGEST_WARPED_SIDE
+from tests.transforms.references import (
     LAYOUTS,
     apply,
     assert_independent_of_the_batch,

@@ -6,7 +6,7 @@ import pytest
 import batchwell as bw
 from batchwell.transforms.auto_augment import RandAugment, TrivialAugmentWide
 from tests.support import assert_same
-from tests.transforms.affine_color_support import (
+from tests.transforms.references import (
     LAYOUTS,
     apply,
     assert_independent_of_the_batch,

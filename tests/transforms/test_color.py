@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from batchwell.transforms.color import ColorJitter, Grayscale
-from tests.transforms.affine_color_support import (
+from tests.transforms.references import (
     LAYOUTS,
     apply,
     assert_independent_of_the_batch,

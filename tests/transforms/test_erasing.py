@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from batchwell.transforms.erasing import RandomErasing
-from tests.transforms.affine_color_support import (
+from tests.transforms.references import (
     LAYOUTS,
     apply,
     assert_independent_of_the_batch,
@@ -47,11 +47,6 @@ def test_draws_follow_torchvision(arguments):
     expected = np.stack([reference(torch.from_numpy(image)) for _ in range(2000)])
     found = apply(RandomErasing(**arguments), copies(image, 8000), "hw")
     assert_same_distribution(rectangles(found[:, 0] == 0), rectangles(expected[:, 0] == 0))
-
-
-def test_fewer_images_than_rows_are_refused():
-    with pytest.raises(ValueError, match="2 images for 3 rows"):
-        apply(RandomErasing(1), noise((2, 3, 9, 9)), positions=[0, 1, 2])
 
 
 def test_probability_zero_changes_nothing():

@@ -31,8 +31,12 @@ def test_sharing_needs_a_kind_and_equal_sizes():
     with pytest.raises(ValueError, match=r"kinds=\{'mask': 'mask'\}"):
         bw.Loader(bw.from_arrays({"image": X, "mask": X}), 2, transforms={("image", "mask"): [T.RandomCrop(4)]})
     halved = bw.from_arrays({"image": X, "mask": X[:, ::2, ::2, 0]}, kinds={"mask": "mask"})
-    with pytest.raises(bw.DataError, match="aligned"):
-        batch_of({("image", "mask"): [T.RandomCrop(4)]}, halved)
+    for first in (T.RandomCrop(4), T.Resize(4)):
+        with pytest.raises(bw.DataError, match="aligned"):
+            bw.Loader(halved, 2, transforms={("image", "mask"): [first]})
+    ragged = bw.from_arrays({"image": X[:2], "mask": [X[0, ..., 0], X[1, 1:, :, 0]]}, kinds={"mask": "mask"})
+    with pytest.raises(bw.DataError, match=r"Row 1.*aligned"):
+        batch_of({("image", "mask"): [T.RandomCrop(4)]}, ragged)
     assert batch_of({("image", "mask"): [T.Resize((6, 6)), T.RandomCrop(4)]}, halved)["mask"].shape == (12, 4, 4)
 
 
@@ -127,3 +131,25 @@ def test_mistakes_are_refused_when_the_loader_is_made(transforms, error, message
 def test_wrong_results_are_errors(transforms, message):
     with pytest.raises((TypeError, ValueError), match=message):
         batch_of(transforms)
+
+
+def test_nested_results_belong_to_the_caller():
+    scratch = np.zeros(4, np.int64)
+
+    def nest(batch):
+        scratch[:] = batch["y"]
+        return {"nested": {"y": (scratch[::-1],)}}
+
+    found = [batch["nested"]["y"][0] for batch in bw.Loader(PAIRS, 4, transforms=T.PerBatch(nest), num_workers=0)]
+    assert_same(np.stack(found), np.arange(12).reshape(3, 4)[:, ::-1])
+    assert found[0].flags.c_contiguous
+
+
+def test_axes_survive_a_change_of_channels():
+    data = bw.from_arrays({"image": X}, axes={"image": "hwc"})
+    assert batch_of({"image": [T.PerSample(lambda x: x[..., :2]), T.CenterCrop(4)]}, data)["image"].shape == (
+        12,
+        4,
+        4,
+        2,
+    )

@@ -180,7 +180,7 @@ def test_a_transform_that_cannot_apply_fails_when_the_loader_is_made(shape, dtyp
         ([np.zeros((9, 9)), np.zeros((9, 3))], T.RandomCrop(4), "row 1.*9 x 3"),
         (np.array([1, 300]), T.Cast("uint8"), "300 does not fit"),
         (np.array([1, np.nan]), T.Cast("int64"), "nan does not fit"),
-        (np.array([1, 3]), T.OneHot(3), "label 3"),
+        (np.array([1, 3]), T.OneHot(3), "Row 1.*label 3"),
     ],
 )
 def test_values_that_do_not_fit_are_errors(x, transform, message):

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color import STEP_SIZE, WARP_INTERPOLATIONS, StepsOp, parse_range
-from batchwell.transforms.arguments import parse_fill, parse_interpolation, parse_numbers
+from batchwell.transforms.arguments import parse_fill, parse_interpolation, parse_numbers, parse_range
 from batchwell.transforms.base import Op, Run, Target
 from batchwell.transforms.image import ImageTransform
+from batchwell.transforms.steps import STEP_SIZE, WARP_INTERPOLATIONS, StepsOp
 
 
 def _angles(name: str, value: Any) -> tuple[float, float]:

@@ -8,8 +8,8 @@ import numpy as np
 
 from batchwell.storage.jit import brief_kernel, inline
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color import BILINEAR, NEAREST, SHIFT
-from batchwell.transforms.affine_color_image_kernels import size_at
+from batchwell.transforms.image_table_kernels import size_at
+from batchwell.transforms.steps import BILINEAR, NEAREST, SHIFT
 
 
 @inline

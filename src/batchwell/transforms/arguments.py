@@ -31,6 +31,13 @@ def parse_numbers(name: str, value: Any) -> tuple[float, ...]:
     return tuple(map(float, items))
 
 
+def parse_range(name: str, value: Any) -> tuple[float, float]:
+    numbers = parse_numbers(name, value)
+    if len(numbers) != 2 or numbers[0] > numbers[1]:
+        raise ValueError(f"{name} must be (least, most), not {value!r}.")
+    return numbers[0], numbers[1]
+
+
 def parse_size(size: Any) -> tuple[int, int]:
     """`(height, width)`; one number gives a square."""
     items = [whole_number("size", item, 1) for item in _items(size)]

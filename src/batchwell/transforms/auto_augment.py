@@ -10,11 +10,11 @@ import numpy as np
 
 from batchwell.errors import whole_number
 from batchwell.storage.types import Array
-from batchwell.transforms import affine_color as codes
-from batchwell.transforms.affine_color import STEP_SIZE, WARP_INTERPOLATIONS, StepsOp
+from batchwell.transforms import steps as codes
 from batchwell.transforms.arguments import parse_fill, parse_interpolation
 from batchwell.transforms.base import Op, Run, Target
 from batchwell.transforms.image import ImageTransform
+from batchwell.transforms.steps import STEP_SIZE, WARP_INTERPOLATIONS, StepsOp
 
 # Operations that become a warp once the image's size is known. The others are the codes of their steps.
 SHEAR_X, SHEAR_Y, TRANSLATE_X, TRANSLATE_Y, ROTATE = range(-5, 0)

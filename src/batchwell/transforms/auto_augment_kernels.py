@@ -8,9 +8,9 @@ import numpy as np
 
 from batchwell.storage.jit import brief_kernel
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color_image_kernels import size_at
 from batchwell.transforms.affine_kernels import set_warp
 from batchwell.transforms.auto_augment import ROTATE, SHEAR_X, SHEAR_Y, TRANSLATE_X, TRANSLATE_Y
+from batchwell.transforms.image_table_kernels import size_at
 
 
 @brief_kernel

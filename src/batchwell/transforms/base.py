@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from batchwell.dataset.field import Field
+from batchwell.errors import DataError
 from batchwell.storage.context import ReadContext
 from batchwell.storage.random import derive_key
 from batchwell.storage.types import Array, Rows, Values
@@ -80,8 +82,15 @@ class ArrayOp(Op):
 
     def __call__(self, values: Values, run: Run) -> Values:
         if isinstance(values, np.ndarray):
-            return np.ascontiguousarray(self._function(values))
-        samples = [np.ascontiguousarray(self._function(sample[None]))[0, ...] for sample in values]
+            # Bad data goes on to the loop, which finds its row.
+            with contextlib.suppress(DataError):
+                return np.ascontiguousarray(self._function(values))
+        samples = []
+        for index, row in enumerate(run.rows):
+            try:
+                samples.append(np.ascontiguousarray(self._function(np.asarray(values[index])[None]))[0, ...])
+            except DataError as error:
+                raise DataError(f"Row {row}: {error}") from None
         return samples if None in self.output.shape else np.stack(samples)
 
 

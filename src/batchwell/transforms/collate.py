@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,37 @@ from batchwell.storage.context import ReadContext
 
 class Parts(list[Any]):
     """The collated items of samples that are sequences, as opposed to a list of samples."""
+
+
+def is_nested(values: Any) -> bool:
+    """Whether a collated value holds several batches rather than samples."""
+    return isinstance(values, dict | tuple | Parts)
+
+
+def plain(values: Any) -> Any:
+    """With ordinary lists in place of `Parts`."""
+    if isinstance(values, dict):
+        return {key: plain(part) for key, part in values.items()}
+    if isinstance(values, tuple):
+        return type(values)(*map(plain, values)) if hasattr(values, "_fields") else tuple(map(plain, values))
+    return list(map(plain, values)) if isinstance(values, Parts) else values
+
+
+def sample_at(values: Any, index: int) -> Any:
+    """Undo `collate` for one sample."""
+    if isinstance(values, dict):
+        return {key: sample_at(part, index) for key, part in values.items()}
+    return [sample_at(part, index) for part in values] if is_nested(values) else values[index]
+
+
+def map_nested(batch: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert all that is not a dict, a list or a tuple, in any nesting of them."""
+    if isinstance(batch, dict):
+        return {name: map_nested(values, convert) for name, values in batch.items()}
+    if not isinstance(batch, list | tuple):
+        return convert(batch)
+    items = [map_nested(values, convert) for values in batch]
+    return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
 
 
 def to_numpy(value: Any) -> Any:

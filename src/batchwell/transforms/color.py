@@ -11,22 +11,11 @@ import numpy as np
 from batchwell.dataset.field import Field
 from batchwell.errors import whole_number
 from batchwell.storage.types import Array, Values
-from batchwell.transforms.affine_color import (
-    BRIGHTNESS,
-    CONTRAST,
-    HUE,
-    SATURATION,
-    STEP_SIZE,
-    ImageTable,
-    StepsOp,
-    parse_range,
-    real_one,
-    require_grey_or_rgb,
-    stored_type,
-)
-from batchwell.transforms.arguments import parse_numbers
+from batchwell.transforms.arguments import parse_numbers, parse_range
 from batchwell.transforms.base import Op, Run, Target
 from batchwell.transforms.image import ImageTransform
+from batchwell.transforms.image_table import ImageTable, real_one, stored_type
+from batchwell.transforms.steps import BRIGHTNESS, CONTRAST, HUE, SATURATION, STEP_SIZE, StepsOp, require_grey_or_rgb
 
 
 def _amounts(name: str, value: Any, neutral: float) -> tuple[float, float] | None:
@@ -107,7 +96,7 @@ class _GreyOp(Op):
             greys = run.context.empty((len(values), *self._shape(values.shape[1:])), dtype)
         else:
             greys = [np.empty(self._shape(sample.shape), dtype) for sample in values]
-        source, out = ImageTable(values, self._field, run), ImageTable(greys, self.output, run)
+        source, out = ImageTable(values, self._field), ImageTable(greys, self.output)
         to_grey(source.rows, out.rows, source.like, source.channels_last, len(values), real_one(dtype))
         return out.values()
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwell.storage.jit import brief_kernel, inline, kernel
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color_image_kernels import (
+from batchwell.transforms.image_table_kernels import (
     flat_view,
     holds_integers,
     image_at,

@@ -15,8 +15,8 @@ from batchwell.errors import unknown
 from batchwell.storage.encoded import Encoded
 from batchwell.storage.types import Values
 from batchwell.transforms.base import Op, Run, Target, Transform
-from batchwell.transforms.collate import collate, to_numpy
-from batchwell.transforms.image import with_usual_axes
+from batchwell.transforms.collate import collate, is_nested, map_nested, sample_at, to_numpy
+from batchwell.transforms.image import channel_count, with_usual_axes
 from batchwell.transforms.seeding import generator, seed_globals
 
 _INPUTS = ("numpy", "pil", "torch")
@@ -72,7 +72,7 @@ def _pillow_axes(field: Field) -> str | None:
     image = with_usual_axes(field)
     if image is None or image.axes is None:
         return None
-    channels = image.shape[image.axes.index("c")] or 0 if "c" in image.axes else 1
+    channels = channel_count(image) or 0
     modes = ("uint8", "bool", "uint16", "int32", "float32") if channels == 1 else ("uint8",)
     return image.axes if channels <= 4 and field.dtype.name in modes else None
 
@@ -148,9 +148,14 @@ class PerSample(Custom):
         }
 
         def convert(index: int) -> Any:
-            sample = {name: self._given(batch[name][index], fields[name], axes.get(name), run) for name in batch}
+            sample = {
+                name: self._given(sample_at(batch[name], index), fields[name], axes.get(name), run) for name in batch
+            }
             result = self._as_dict(self._call(sample, run, stream, index))
-            return {name: _as_sample(self._taken(value, axes.get(name))) for name, value in result.items()}
+            return {
+                name: value if is_nested(batch.get(name)) else _as_sample(self._taken(value, axes.get(name)))
+                for name, value in result.items()
+            }
 
         collated: dict[Any, Any] = self._each(convert, run)
         return collated
@@ -173,7 +178,7 @@ class PerBatch(Custom):
             raise TypeError("The function of PerBatch returned None. It must return the changed batch.")
         if result is given and isinstance(result, np.ndarray):
             return result
-        return owned([to_numpy(sample) for sample in result] if isinstance(result, list) else to_numpy(result))
+        return map_nested(result, lambda value: owned(to_numpy(value)))
 
     def _on_field(self, values: Values, target: Target, run: Run) -> Any:
         values = decoded(values, target.field, run.context)

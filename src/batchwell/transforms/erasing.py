@@ -8,10 +8,10 @@ import numpy as np
 
 from batchwell.dataset.field import Field
 from batchwell.storage.types import Array, Values
-from batchwell.transforms.affine_color import ImageTable, fill_values, parse_range, stored_type
-from batchwell.transforms.arguments import parse_numbers, parse_probability
+from batchwell.transforms.arguments import parse_numbers, parse_probability, parse_range
 from batchwell.transforms.base import Op, Run, Target
-from batchwell.transforms.image import ImageTransform
+from batchwell.transforms.image import ImageTransform, fill_values
+from batchwell.transforms.image_table import ImageTable, stored_type
 
 # An image stays whole if this many rectangles in a row do not fit in it.
 ATTEMPTS = 10
@@ -25,7 +25,7 @@ class _EraseOp(Op):
     def __call__(self, values: Values, run: Run) -> Values:
         from batchwell.transforms.erasing_kernels import erase
 
-        table = ImageTable(values, self.output, run)
+        table = ImageTable(values, self.output)
         draws = run.uniform(self._stream, 4 + 2 * ATTEMPTS)
         erase(table.rows, table.like, table.channels_last, draws, self._p, self._ranges, self._fill)
         return table.values()

@@ -9,8 +9,8 @@ import numpy as np
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.random_kernels import uniform_at
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color_image_kernels import flat_view, holds_integers, image_at
 from batchwell.transforms.erasing import ATTEMPTS
+from batchwell.transforms.image_table_kernels import flat_view, holds_integers, image_at
 
 
 @inline

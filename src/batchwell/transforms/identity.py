@@ -9,6 +9,9 @@ import pickle
 import types
 from typing import Any
 
+# Members that Python adds to a class.
+_MACHINERY = ("__", "_abc_")
+
 
 def _names(code: types.CodeType) -> list[str]:
     inner = [name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names(constant)]
@@ -28,6 +31,12 @@ class _ByContent(pickle.Pickler):
             return f"{value.__name__} {getattr(value, '__version__', '')}"
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_consts, value.co_names
+        if isinstance(value, staticmethod | classmethod):
+            return (value.__func__,)
+        if isinstance(value, property | functools.cached_property):
+            return (value.fget if isinstance(value, property) else value.func,)
+        if isinstance(value, types.MemberDescriptorType):
+            return value.__name__
         if isinstance(value, set | frozenset):
             return sorted(map(repr, value))
         # Torch's tensors pickle with their address.
@@ -41,8 +50,10 @@ class _ByContent(pickle.Pickler):
             return name
         self._seen.add(id(value))
         if isinstance(value, type):
-            plain = (types.FunctionType, int, float, str, tuple)
-            return name, value.__bases__, [item for item in vars(value).items() if isinstance(item[1], plain)]
+            own = {
+                key: item for key, item in vars(value).items() if key == "__call__" or not key.startswith(_MACHINERY)
+            }
+            return name, value.__bases__, own
         used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used

@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from batchwell.dataset.field import Field, channel_axis, summary
 from batchwell.storage.types import Array, Values
 from batchwell.transforms.base import ArrayOp, Op, Run, Target, Transform
+from batchwell.transforms.image_table import stored_type
 
 USUAL_AXES = ("hw", "hwc", "chw")
 
@@ -35,6 +36,26 @@ def with_usual_axes(field: Field) -> Field | None:
         return None
     usual = axes in USUAL_AXES and ("c" not in axes or field.shape[axes.index("c")])
     return dataclasses.replace(field, axes=axes) if usual else None
+
+
+def channel_count(field: Field) -> int | None:
+    """Of a field whose axes are named. None if it varies."""
+    assert field.axes is not None
+    return field.shape[field.axes.index("c")] if "c" in field.axes else 1
+
+
+def fill_values(name: str, values: tuple[float, ...], field: Field) -> Array:
+    """One value, or one for each channel, as kernels see them. Integer types drop fractions."""
+    if len(values) not in (1, channel_count(field)):
+        raise ValueError(
+            f"{name} has {len(values)} values, but the field is {summary(field)}. Give one, or one a channel."
+        )
+    dtype = field.dtype
+    limits: Any = None if dtype.kind == "b" else np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    least, most = (0, 1) if limits is None else (int(limits.min), int(limits.max))
+    if not all(least <= value <= most for value in values):
+        raise ValueError(f"{name}={values} is outside the range of {dtype}.")
+    return np.array(values).astype(stored_type(dtype))
 
 
 def image_size(field: Field) -> tuple[int | None, int | None]:

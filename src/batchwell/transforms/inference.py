@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.dataset.field import TEXT, Field
+from batchwell.transforms.collate import is_nested
 
 OBJECTS = Field(np.dtype(object), ())
 
@@ -18,14 +19,17 @@ def _kept_axes(before: Field, shape: tuple[int | None, ...]) -> str | None:
     if "c" not in before.axes:
         return before.axes
     channel = before.axes.index("c")
-    return before.axes if shape[channel] == before.shape[channel] else None
+    others_same = all(
+        size == old for axis, (size, old) in enumerate(zip(shape, before.shape, strict=True)) if axis != channel
+    )
+    return before.axes if shape[channel] == before.shape[channel] or (others_same and None not in shape) else None
 
 
 def infer_field(values: Any, before: Field | None) -> Field:
     """The field of a batch's values. Its kind, and where they still fit its axes and classes, carry over."""
     if isinstance(values, np.ndarray) and values.ndim:
         dtype, shape = values.dtype, values.shape[1:]
-    elif not isinstance(values, list) or not values:
+    elif not isinstance(values, list) or not values or is_nested(values):
         return OBJECTS
     elif all(isinstance(sample, np.ndarray) for sample in values):
         if len({(sample.dtype, sample.ndim) for sample in values}) > 1:

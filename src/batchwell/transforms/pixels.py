@@ -15,6 +15,7 @@ from batchwell.errors import DataError
 from batchwell.storage.buffers import as_bytes
 from batchwell.storage.types import Array, Rows, Values
 from batchwell.transforms.base import Op, Run
+from batchwell.transforms.image import channel_count, image_size
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 # Channels-last samples are converted in runs of this many pixels.
@@ -24,7 +25,7 @@ _RUN_PIXELS = 256
 @dataclass(frozen=True)
 class Padding:
     mode: str
-    fill: tuple[float, ...]
+    fill: Array
 
 
 class Move(ABC):
@@ -61,6 +62,7 @@ class PixelOp(Op):
         self.output: Field = output
         self.moves = moves
         self.scaling = scaling
+        self._channels = channel_count(field) or 0
         self._padding = next((move.padding for move in moves if move.padding), None)
         self._mode = PADDING_MODES.index(self._padding.mode if self._padding else "constant")
 
@@ -80,18 +82,13 @@ class PixelOp(Op):
         return PixelOp(self.field, following.output, self.moves + following.moves, scaling)
 
     @functools.cached_property
-    def _channels(self) -> int:
-        axes = self.field.axes or ""
-        return self.field.shape[axes.index("c")] or 0 if "c" in axes else 1
-
-    @functools.cached_property
     def _blank(self) -> Array:
         """An output sample of the fill, before scaling."""
         if self._padding is None or self._padding.mode != "constant":
             return np.empty(0, np.uint8)
-        axes = self.output.axes or ""
-        area = (self.output.shape[axes.index("h")] or 0) * (self.output.shape[axes.index("w")] or 0)
-        pixels = np.broadcast_to(np.array(self._padding.fill).astype(self.field.dtype), (area, self._channels))
+        height, width = image_size(self.output)
+        area = (height or 0) * (width or 0)
+        pixels = np.broadcast_to(self._padding.fill.astype(self.field.dtype), (area, self._channels))
         return as_bytes(np.array(pixels.T if self.field.axes == "chw" else pixels, order="C"))
 
     @functools.cached_property

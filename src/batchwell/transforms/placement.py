@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
-
-import numpy as np
+from typing import ClassVar
 
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError, unknown
 from batchwell.storage.types import Rows
 from batchwell.transforms.arguments import parse_fill, parse_padding, parse_probability, parse_size
 from batchwell.transforms.base import Op, Run, Target
-from batchwell.transforms.image import ImageTransform, image_size, resized
+from batchwell.transforms.image import ImageTransform, channel_count, fill_values, image_size, resized
 from batchwell.transforms.pixels import PADDING_MODES, Move, Padding, PixelOp
 
 
@@ -67,7 +65,7 @@ class Crop(Move):
 
 
 def _moved(field: Field, output: Field, move: Move) -> Op:
-    if any(size is None for letter, size in zip(field.axes or "", field.shape, strict=True) if letter == "c"):
+    if channel_count(field) is None:
         raise ValueError("the number of channels varies. Open the images with mode='RGB' or 'L'.")
     return PixelOp(field, output, (move,))
 
@@ -103,20 +101,11 @@ class RandomCrop(ImageTransform):
         self.fill = parse_fill(fill)
         self.padding_mode = padding_mode
 
-    def _fill(self, field: Field) -> tuple[float, ...]:
-        axes = field.axes or ""
-        channels = field.shape[axes.index("c")] if "c" in axes else 1
-        if len(self.fill) not in (1, channels):
-            raise ValueError(f"fill has {len(self.fill)} values, but there are {channels} channels.")
-        limits: Any = np.iinfo(field.dtype) if field.dtype.kind in "iu" else None
-        if limits and not all(limits.min <= value <= limits.max for value in self.fill):
-            raise ValueError(f"fill={self.fill} is outside the range of {field.dtype}.")
-        return self.fill
-
     def _bind_image(self, target: Target) -> Op:
         padding = None
         if any(self.padding) or self.pad_if_needed:
-            padding = Padding(self.padding_mode, (0,) if target.follows_image else self._fill(target.field))
+            fill = (0.0,) if target.follows_image else self.fill
+            padding = Padding(self.padding_mode, fill_values("fill", fill, target.field))
         crop = Crop(target.name, self.size, target.stream, self.padding, self.pad_if_needed, padding)
         return _cropped(target.field, crop)
 

@@ -10,16 +10,9 @@ import numpy as np
 from batchwell.dataset.field import Field
 from batchwell.errors import whole_number
 from batchwell.storage.types import Rows
-from batchwell.transforms.arguments import parse_interpolation, parse_numbers, parse_size
+from batchwell.transforms.arguments import parse_interpolation, parse_range, parse_size
 from batchwell.transforms.base import Op, Run, Target
 from batchwell.transforms.image import ImageTransform, image_size, resized
-
-
-def _parse_range(name: str, value: Any) -> tuple[float, float]:
-    numbers = parse_numbers(name, value)
-    if len(numbers) != 2 or not 0 <= numbers[0] <= numbers[1]:
-        raise ValueError(f"{name} must be (least, most), neither of them negative, not {value!r}.")
-    return numbers[0], numbers[1]
 
 
 class _Resizing(ImageTransform):
@@ -98,11 +91,13 @@ class RandomResizedCrop(_Resizing):
         antialias: bool | None = True,
     ) -> None:
         self.size = parse_size(size)
-        self.scale = _parse_range("scale", scale)
-        self.ratio = _parse_range("ratio", ratio)
+        self.scale = parse_range("scale", scale)
+        self.ratio = parse_range("ratio", ratio)
         self.interpolation = parse_interpolation(interpolation)
         self.antialias = bool(antialias)
-        if self.ratio[0] == 0:
+        if self.scale[0] < 0:
+            raise ValueError(f"scale must not be negative, but is {scale!r}.")
+        if self.ratio[0] <= 0:
             raise ValueError(f"ratio must be above 0, not {ratio!r}.")
 
     def _bind_image(self, target: Target) -> Op:

@@ -65,11 +65,13 @@ class ToFloat(Transform):
 
 
 class Normalize(Transform):
-    """`(value - mean) / std`, with one figure or one for each channel. Floats only."""
+    """`(value - mean) / std`, with one figure or one for each channel. Floats only. `inplace` changes nothing."""
 
     _changes_values = True
 
-    def __init__(self, mean: float | Sequence[float] | Array, std: float | Sequence[float] | Array) -> None:
+    def __init__(
+        self, mean: float | Sequence[float] | Array, std: float | Sequence[float] | Array, inplace: bool = False
+    ) -> None:
         self.mean = parse_numbers("mean", mean)
         self.std = parse_numbers("std", std)
         if 0 in self.std:

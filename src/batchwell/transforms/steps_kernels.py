@@ -8,10 +8,10 @@ import numpy as np
 
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.types import Array
-from batchwell.transforms import affine_color as codes
 from batchwell.transforms import color_kernels as color
-from batchwell.transforms.affine_color_image_kernels import image_at, merge_planes, split_planes
-from batchwell.transforms.affine_warp_kernels import shift, warp
+from batchwell.transforms import steps as codes
+from batchwell.transforms.image_table_kernels import image_at, merge_planes, split_planes
+from batchwell.transforms.warp_kernels import shift, warp
 
 
 @inline

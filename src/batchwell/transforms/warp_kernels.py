@@ -15,8 +15,8 @@ from numba.extending import intrinsic
 from batchwell.storage.copy_kernels import copy_memory
 from batchwell.storage.jit import inline, kernel
 from batchwell.storage.types import Array
-from batchwell.transforms.affine_color import BILINEAR, WARP_BORDER
-from batchwell.transforms.affine_color_image_kernels import address_of, flat_view, holds_integers
+from batchwell.transforms.image_table_kernels import address_of, flat_view, holds_integers
+from batchwell.transforms.steps import BILINEAR, WARP_BORDER
 
 # Where an output row comes from: x at its start and the step in x, then the same for y.
 Line: TypeAlias = tuple[float, float, float, float]
