@@ -31,6 +31,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._pass: Iterator[Any] = iter(loader)
         self._first: list[Any] = []
         self._taken = 0
+        self._may_peek = True
         # After a resume in mid-epoch, Keras's epochs straddle the loader's.
         self._straddling = False
 
@@ -40,11 +41,12 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
     @property
     def num_batches(self) -> int:
         # Keras reads this whenever it starts over. Its epoch hooks cannot tell a peek from `steps_per_epoch`.
-        if self._taken > _MOST_PEEKED or self._taken == len(self):
-            self._first = []
-            if not self._straddling:
-                self._pass = iter(self._loader)
-        self._taken = 0
+        if self._taken:
+            peeked = self._may_peek and self._taken <= _MOST_PEEKED and self._taken < len(self)
+            if not peeked:
+                self._first = []
+                self._pass = self._pass if self._straddling else iter(self._loader)
+            self._taken, self._may_peek = 0, False
         return len(self)
 
     def __getitem__(self, index: int) -> Any:
@@ -57,7 +59,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             if batch is _END:
                 self._pass, self._straddling = iter(self._loader), True
                 batch = next(self._pass)
-            if self._taken < _MOST_PEEKED:
+            if self._may_peek and self._taken < _MOST_PEEKED:
                 self._first.append(batch)
         self._taken += 1
         return batch

@@ -129,3 +129,21 @@ print(cached[:]["y"].sum())
     both = [subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdout=subprocess.PIPE) for _ in range(2)]
     assert [process.communicate(timeout=120)[0] for process in both] == [b"435\n"] * 2
     assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
+def test_a_change_to_a_callable_class_rebuilds_the_cache(tmp_path):
+    def cached(offsets, sign):
+        class Shift:
+            OFFSETS = offsets
+
+            @staticmethod
+            def turned(y):
+                return sign * y
+
+            def __call__(self, y):
+                return self.turned(y) + self.OFFSETS[0]
+
+        return bw.from_arrays({"y": [5]}).cache(tmp_path, transforms={"y": [T.PerSample(Shift())]})[0]["y"]
+
+    assert [cached([1], 1), cached([100], 1), cached([100], -1), cached([1], 1)] == [6, 105, 95, 6]
+    assert len(list(tmp_path.iterdir())) == 3

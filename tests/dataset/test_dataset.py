@@ -1,10 +1,11 @@
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 
 import batchwell as bw
-from tests.support import assert_same, numbered_images, resources, run_python, write_hdf5
+from tests.support import DATA, assert_same, numbered_images, resources, run_python, write_hdf5
 
 X, Y = numbered_images(20), np.arange(20) * 10
 
@@ -202,3 +203,17 @@ def test_torch_data_loader_reads_it_under_fork_and_spawn(tmp_path):
         print(data[torch.tensor(2)]["y"], data[torch.tensor([1, 2])]["y"])
     """
     assert run_python(code, cwd=tmp_path).split("\n")[:3] == ["True", "True", "20 [10 20]"]
+
+
+def test_folders_pair_by_stem_wherever_they_stand(tmp_path):
+    for name in ("images/a.png", "images/b.png", "masks/a.png", "masks/c.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(DATA / "csv/img/train_0.png", tmp_path / name)
+    folders = bw.open(tmp_path / "images"), bw.open(tmp_path / "masks", fields={"mask": "image"})
+    with pytest.raises(bw.DataError, match="no partner"):
+        bw.zip(bw.from_arrays({"y": [0, 1]}), *folders)
+
+
+def test_masked_values_are_refused():
+    with pytest.raises(ValueError, match="filled"):
+        bw.from_arrays({"x": np.ma.masked_equal([1, 2], 2)})

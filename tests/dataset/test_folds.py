@@ -132,3 +132,16 @@ def test_bad_fold_files_are_refused(tmp_path, monkeypatch, content, message):
     with pytest.raises(bw.DataError, match=rf"folds\.pkl.*{message}"):
         SLICES.folds("folds.pkl")
     assert os.listdir() == ["folds.pkl"]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_grouped_holdout_keeps_every_class(seed):
+    group = np.repeat(np.arange(100), 5)
+    held = bw.from_arrays({"y": group % 10, "g": group}).holdout(0.15, stratify="y", group="g", seed=seed)[1]
+    assert len(held) == 75
+    assert set(np.bincount(held[:]["y"], minlength=10)) == {5, 10}
+
+
+def test_a_holdout_too_small_for_the_classes_says_so():
+    with pytest.warns(UserWarning, match="not stratified"):
+        assert len(SLICES.holdout(0.05, stratify="patient")[1]) == 7

@@ -213,3 +213,23 @@ def test_two_hundred_epochs_leave_memory_descriptors_and_threads_flat(tmp_path):
     growth, different_counts = map(int, run_python(code, cwd=tmp_path).split())
     assert different_counts == 1
     assert growth < 8 << 20
+
+
+def test_the_garbage_collector_may_end_a_pass_from_a_worker(chunked_file):
+    code = """
+        import gc, sys, threading, time, batchwell as bw
+        gc.set_threshold(20, 1, 1_000_000)
+        data = bw.open(sys.argv[1])
+        for _ in range(150):
+            loader = bw.Loader(data, 4, shuffle=True, num_workers=4)
+            cycle = [iter(loader)]
+            cycle.append(cycle)
+            next(cycle[0])
+            del cycle
+            next(iter(loader))
+        gc.collect()
+        while threading.active_count() > 1:
+            time.sleep(0.01)
+        print("ended")
+    """
+    assert run_python(code, chunked_file, timeout=120) == "ended\n"

@@ -66,3 +66,10 @@ def test_resuming_reads_no_skipped_item():
     second.load_state_dict(first.state_dict())
     list(second)
     assert sorted([*done, *data.read]) == list(range(100))
+
+
+def test_nested_values_pass_through_a_stage_whole():
+    data = [{"items": [n, n + 1, 9], "meta": {"id": n}} for n in range(2)]
+    assert_same(list(bw.Loader(data, 2, transforms=[T.PerSample(dict)])), list(bw.Loader(data, 2)))
+    with pytest.raises(ValueError, match="one array"):
+        list(bw.Loader(data, 2, transforms={"items": [T.PerSample(abs)]}))

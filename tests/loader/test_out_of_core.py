@@ -76,29 +76,29 @@ def test_a_sorted_file_mixes_well_with_room_for_a_hundred_blocks(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("shuffle", ["", "shuffle"])
-def test_a_file_twenty_times_the_memory_stays_within_it(tmp_path_factory, shuffle):
-    memory, rows = 32 << 20, 20 * (32 << 20) // 4096
-    path = tmp_path_factory.getbasetemp() / "twenty.h5"
-    if not path.exists():
-        with h5py.File(path, "w") as file:
-            x = file.create_dataset("x", (rows, 1024), np.int32, chunks=(128, 256), compression="lzf", shuffle=True)
-            for start in range(0, rows, 4096):
-                x[start : start + 4096] = np.arange(start, start + 4096, dtype=np.int32)[:, None].repeat(1024, 1)
+@pytest.mark.parametrize(("row_bytes", "shuffle"), [(4096, ""), (4096, "shuffle"), (784, "shuffle")])
+def test_a_file_twenty_times_the_memory_stays_within_it(tmp_path, row_bytes, shuffle):
+    memory, width = 32 << 20, row_bytes // 4
+    rows = 20 * memory // row_bytes // 4096 * 4096 + 4096
+    with h5py.File(tmp_path / "d.h5", "w") as file:
+        x = file.create_dataset("x", (rows, width), np.int32, chunks=(128, width // 2), compression="lzf")
+        for start in range(0, rows, 4096):
+            x[start : start + 4096] = np.arange(start, start + 4096, dtype=np.int32)[:, None].repeat(width, 1)
+        file.create_dataset("y", data=np.arange(rows), compression="gzip", compression_opts=1)
     code = """
         import sys, warnings, numpy as np, batchwell as bw
         from tests.support import resident_bytes
-        data, options = bw.open(sys.argv[1]), {"shuffle": bool(sys.argv[2]), "output": "x", "num_workers": 2}
+        data, options = bw.open("d.h5"), {"shuffle": bool(sys.argv[1]), "output": ("x", "y"), "num_workers": 2}
         with warnings.catch_warnings(action="ignore"):
-            for _ in bw.Loader(data.subset(slice(2048)), 64, memory="2MiB", **options):
+            for _ in bw.Loader(data.subset(slice(4096)), 128, memory="1MiB", **options):
                 pass
         seen = np.ones(len(data), np.uint8)
         open("/proc/self/clear_refs", "w").write("5")
         idle = resident_bytes()
-        for x in bw.Loader(data, 64, memory="32MiB", **options):
-            np.add.at(seen, x[:, -1], 1)
+        for x, y in bw.Loader(data, 128, memory="32MiB", **options):
+            np.add.at(seen, y, x[:, -1] == y)
         print(resident_bytes("VmHWM") - idle, (seen == 2).all())
     """
-    growth, every_row_once = run_python(code, path, shuffle).split()
+    growth, every_row_once = run_python(code, shuffle, cwd=tmp_path).split()
     assert every_row_once == "True"
     assert int(growth) <= 1.3 * memory

@@ -194,3 +194,10 @@ def test_states_saved_by_earlier_releases_resume_the_same_stream(path):
     rest = joined({name: batch[name] for name in ("index", kept["field"])} for batch in loader)
     assert rest["index"].tolist() == kept["rest"]
     assert hashlib.sha256(rest[kept["field"]]).hexdigest() == kept["sha256"]
+
+
+def test_a_look_at_another_pass_does_not_move_the_state(chunked):
+    loader = bw.Loader(chunked, 2)
+    for step, _ in enumerate(itertools.islice(loader, 3)):
+        assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == (0, 2 * step + 2)
+        next(iter(loader))

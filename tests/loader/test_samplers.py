@@ -78,6 +78,8 @@ def test_a_torch_sampler_is_listed_once_an_epoch_after_its_set_epoch():
     for epoch in range(2):
         theirs.set_epoch(epoch)
         assert np.concatenate(list(loader)).tolist() == list(theirs)
+    with pytest.raises(ValueError, match="shard=False"):
+        list(bw.Loader(data, 4, sampler=ours, shard=(1, 2)))
     ours, theirs = (torch.utils.data.RandomSampler(data, generator=torch.Generator().manual_seed(1)) for _ in range(2))
     loader = bw.Loader(data, 4, sampler=ours, output="n")
     for _ in range(2):

@@ -13,7 +13,7 @@ from batchwell.formats.opening import open as open_dataset
 from batchwell.loader.budget import parse_memory
 from batchwell.loader.loader import Loader
 from batchwell.recipe import Recipe
-from batchwell.recipe.recipe import arguments_of, sections_of
+from batchwell.recipe.recipe import arguments_of, divides_train, sections_of
 from batchwell.tools.parts import ALL, named_splits
 from batchwell.tools.timing import usual_batch_size
 
@@ -45,7 +45,7 @@ class Target:
         ]
 
     def _sections(self, recipe: Recipe) -> list[str]:
-        divided = ["val"] if recipe._division else []
+        divided = ["val"] if divides_train(recipe) else []
         return [self.split] if self.split is not None else list(dict.fromkeys([*sections_of(recipe), *divided]))
 
     def datasets(self) -> dict[str, Dataset]:

@@ -10,6 +10,8 @@ from batchwell.storage.context import ReadContext
 from batchwell.storage.types import Rows, Values
 
 _GUESSED_ROW_BYTES = 1024
+# Planning a read takes about this much memory for each row, which matters where rows are small.
+PLANNING_BYTES = 128
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -61,9 +62,12 @@ def zip(*datasets: Dataset) -> Dataset:
     """The fields of all the datasets, side by side. Folders pair by file stem, and the rest by position."""
     tables, places, name = _parts(datasets, "zip")
     first, columns = tables[0], dict(tables[0].columns)
+    stems, stems_place = first.stems, places[0]
     for table, where in builtins.zip(tables[1:], places[1:], strict=True):
-        if first.stems is not None and table.stems is not None:
-            partners = _pair_by_stem(first.stems, table.stems, (places[0], where))
+        if stems is None:
+            stems, stems_place = table.stems, where
+        elif table.stems is not None:
+            partners = _pair_by_stem(stems, table.stems, (stems_place, where))
             table = table if partners is None else table.take(partners)
         if len(table) != len(first):
             raise DataError(
@@ -76,4 +80,4 @@ def zip(*datasets: Dataset) -> Dataset:
                 f"Rename or leave them out when opening, as in fields={{'other': {clashes[0]!r}}}."
             )
         columns.update(table.columns)
-    return Dataset(Source(name, "zip", first.with_columns(columns)))
+    return Dataset(Source(name, "zip", dataclasses.replace(first, columns=columns, stems=stems)))

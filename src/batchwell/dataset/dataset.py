@@ -180,3 +180,8 @@ def table_of(dataset: Dataset) -> Table:
 
 def source_of(dataset: Dataset) -> Source:
     return dataset._source
+
+
+def chosen_table(dataset: Dataset) -> Table | None:
+    """As `table_of`, but None before a split is chosen."""
+    return dataset._chosen

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
-from fractions import Fraction
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,6 @@ from batchwell.errors import DataError, listing, whole_number
 from batchwell.storage.types import Rows
 
 Fold = tuple[Rows, Rows]
-_MOST_HOLDOUT_FOLDS = 20
 
 
 def _strata(table: Table, stratify: Any) -> Rows | None:
@@ -30,10 +29,22 @@ def _strata(table: Table, stratify: Any) -> Rows | None:
         # A row stands for its rarest tag, which is the one most easily missing from a fold.
         by_rarity = labels[:, np.argsort(labels.sum(axis=0, dtype=np.int64), kind="stable")]
         labels = np.where(labels.any(axis=1), by_rarity.argmax(axis=1), -1)
-    numbers = class_numbers(labels, "stratify", whole=True)
-    counts = np.bincount(numbers)
-    # A class of one row cannot be shared out, so it goes wherever chance takes it.
-    return np.where(counts[numbers] == 1, counts.argmax(), numbers) if len(numbers) else numbers
+    return _without_singles(class_numbers(labels, "stratify", whole=True))
+
+
+def _without_singles(strata: Rows) -> Rows:
+    """A class of one cannot be shared out, so it goes wherever chance takes it."""
+    counts = np.bincount(strata, minlength=1)
+    return np.where(counts[strata] == 1, counts.argmax(), strata)
+
+
+def _group_strata(strata: Rows, groups: Rows) -> Rows:
+    """Each group stands for the class of whose rows it holds the greatest share."""
+    classes = int(strata.max()) + 1
+    pairs, sizes = np.unique(groups * classes + strata, return_counts=True)
+    owners, found = np.divmod(pairs, classes)
+    order = np.lexsort((-sizes / np.bincount(strata)[found], owners))
+    return _without_singles(found[order][np.unique(owners[order], return_index=True)[1]])
 
 
 def _groups(table: Table, group: Any) -> Rows | None:
@@ -71,20 +82,23 @@ def holdout(table: Table, fraction: float, seed: int, stratify: Any, group: Any)
     if not isinstance(fraction, Real) or not 0 < fraction < 1:
         raise ValueError(f"fraction must be above 0 and below 1, not {fraction!r}.")
     seed, strata, groups = whole_number("seed", seed), _strata(table, stratify), _groups(table, group)
-    units, noun = (len(table), "rows") if groups is None else (len(np.unique(groups)), "groups")
+    unit_of, noun = (np.arange(len(table)), "rows") if groups is None else (groups, "groups")
+    units = int(unit_of.max(initial=-1)) + 1
     if units < 2:
         raise ValueError(f"Holding some {noun} out takes at least 2, and there are {units}.")
-    if strata is not None and groups is not None:
-        # scikit-learn does both only in folds, so some folds of many are held out.
-        most = max(_MOST_HOLDOUT_FOLDS, round(1 / min(fraction, 1 - fraction)))
-        share = Fraction(float(fraction)).limit_denominator(min(units, most))
-        share = min(max(share, Fraction(1, units)), Fraction(units - 1, units))
-        folds = _k_folds(len(table), share.denominator, seed, strata, groups)
-        held = np.sort(np.concatenate([val for _, val in folds[: share.numerator]]))
-        return np.setdiff1d(np.arange(len(table)), held), held
-    name = "GroupShuffleSplit" if groups is not None else "ShuffleSplit" if strata is None else "StratifiedShuffleSplit"
     count = min(max(1, round(fraction * units)), units - 1)
-    return _split(getattr(model_selection, name)(1, test_size=count, random_state=seed), len(table), strata, groups)[0]
+    if strata is not None and groups is not None:
+        strata = _group_strata(strata, groups)
+    if strata is not None and len(np.unique(strata)) > min(count, units - count):
+        warnings.warn(
+            f"Holding out {count:,} of {units:,} {noun} cannot put all {len(np.unique(strata)):,} classes on both "
+            "sides, so the holdout is not stratified. Change the fraction.",
+            stacklevel=3,
+        )
+        strata = None
+    splitter = model_selection.ShuffleSplit if strata is None else model_selection.StratifiedShuffleSplit
+    held = np.isin(unit_of, _split(splitter(1, test_size=count, random_state=seed), units, strata, None)[0][1])
+    return np.flatnonzero(~held), np.flatnonzero(held)
 
 
 def _from_column(table: Table, name: str) -> list[Fold]:

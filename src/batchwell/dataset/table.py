@@ -83,7 +83,8 @@ def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
         if set(table.checked(where).columns) != set(names):
             raise DataError(
                 f"{where}: the fields are {listing(table.columns)}, but {places[0]} has {listing(names)}. "
-                "Choose the shared ones with fields= or select()."
+                "Choose the shared ones with fields= or select(). If each holds other fields of the same rows, open "
+                "them one by one and pair them with batchwell.zip."
             )
     stems = [table.stems for table in tables if table.stems is not None]
     return Table(

@@ -43,7 +43,7 @@ def stack(samples: Sequence[Array], context: ReadContext) -> Array:
 
 def decoded(values: Values, field: Field, context: ReadContext) -> Values:
     """Decode whichever samples are still `Encoded`."""
-    if isinstance(values, np.ndarray):
+    if not isinstance(values, list):
         return values
     places = [place for place, sample in enumerate(values) if isinstance(sample, Encoded)]
     if not places:

@@ -53,6 +53,8 @@ def memory_column(name: str, values: Any, axes: str = "") -> MemoryColumn:
     """A column of an array, which is not copied, or of a list of samples. An "n" in `axes` marks the axis of rows."""
     if isinstance(values, list | tuple):
         return _of_samples(name, list(values))
+    if np.ma.is_masked(values):
+        raise ValueError(f"The field {name!r} has masked values, which a batch cannot show. Pass its .filled(value).")
     array = np.asarray(values)
     if array.ndim == 0:
         raise TypeError(

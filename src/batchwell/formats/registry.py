@@ -50,5 +50,6 @@ def find_format(source: Any, name: str | None) -> Format:
     what = "the file is empty" if source.is_file() and not source.stat().st_size else "the content is not recognised"
     raise DataError(
         f"{source}: {what}. Batchwell reads HDF5, .npy and .npz, image folders, label tables, list files and TFDS "
-        f"folders. To force one, pass format= with one of {listing(FORMATS)}."
+        f"folders. For images, pass their folder rather than the files. To force a format, pass format= with one of "
+        f"{listing(FORMATS)}."
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from batchwell.dataset.values import size_of
+from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.values import no_values, size_of
 from batchwell.errors import DataError
 from batchwell.loader.output import arrange, as_fields, restore
 from batchwell.loader.readers import ColumnReader, ObjectReader
@@ -17,6 +19,7 @@ from batchwell.storage.context import ReadContext
 from batchwell.storage.random import derive_key
 from batchwell.storage.types import Array, Rows, Values
 from batchwell.transforms.base import Run
+from batchwell.transforms.collate import plain
 from batchwell.transforms.pipeline import Pipeline
 
 VALID = "valid"
@@ -54,6 +57,13 @@ class Assembler:
     def runs_users_code(self) -> bool:
         return isinstance(self.reader, ObjectReader) or self.pipeline.runs_users_code
 
+    def without(self, names: Collection[str]) -> Assembler:
+        """A copy that lacks the values of fields that every job will hold."""
+        columns = dict(self.reader.columns)
+        for name in names:
+            columns[name] = MemoryColumn(no_values(columns[name].field), columns[name].field)
+        return replace(self, reader=ColumnReader(columns, self.reader.length)) if names else self
+
     def __call__(self, job: Job, context: ReadContext, own_globals: bool) -> Result:
         costs = Costs()
         run = Run(job.key, job.positions, job.rows, context, own_globals)
@@ -74,6 +84,7 @@ class Assembler:
                 )
             batch[VALID] = np.arange(len(job.rows)) < job.real
             batch[VALID][list(failed)] = False
+        batch = {name: plain(values) for name, values in batch.items()}
         batch = restore(batch, form) if self.output is None else arrange(batch, self.output)
         costs.count(context, job.real, size_of(batch))
         return Result(batch, costs, [(int(job.rows[at]), str(error)) for at, error in failed.items() if at < job.real])

@@ -9,18 +9,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from batchwell.dataset.column import Column
-from batchwell.dataset.scan import dense_blocks
+from batchwell.dataset.blocks import Blocks, blocks_of
+from batchwell.dataset.column import PLANNING_BYTES, Column
 from batchwell.errors import whole_number
 from batchwell.order.orders import BlockShuffled, Order, Shuffled, Stored, StoredInBlocks
-from batchwell.storage.types import Rows
 
 # Block shuffle's order depends on these, and saved states on the order.
 _LABEL_BYTES = 64  # reading a row this small costs more than keeping it
 _KEPT_SHARE = 4  # beside a window, other fields get a quarter of the memory
 _SCRATCH_CHUNKS = 2  # what decoding takes beside its result
+_SCHEDULE_BYTES = 12  # for each row; past an eighth of the memory they come out of the window
 _PLAIN_BLOCKS_IN_ROOM = 256  # for shuffle="blocks" over rows that can be read alone
 
 LOAD_BYTES = 8 << 20
@@ -49,19 +47,19 @@ class Budget:
     """Which fields stay in memory, and which pass through a window."""
 
     memory: int
-    # Fields whose decoded blocks are kept, grouped by each row's block.
-    kept: list[tuple[Rows, list[str]]] = field(default_factory=list)
+    # Fields whose decoded blocks are kept, grouped by their blocks.
+    kept: list[tuple[Blocks, list[str]]] = field(default_factory=list)
     # Fields of small rows, kept once read.
     labels: list[str] = field(default_factory=list)
     windowed: list[str] = field(default_factory=list)
     # Of the costliest windowed field.
-    blocks: Rows | None = None
+    blocks: Blocks | None = None
     room: int = 0
     row_bytes: int = 1
 
-    def keep(self, name: str, blocks: Rows) -> None:
+    def keep(self, name: str, blocks: Blocks) -> None:
         for others, names in self.kept:
-            if np.array_equal(blocks, others):
+            if blocks.digest() == others.digest():
                 names.append(name)
                 return
         self.kept.append((blocks, [name]))
@@ -77,17 +75,17 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
     stored = {name: column for name, column in columns.items() if length and not column.storage().in_memory}
     sizes = {name: max(1, column.row_bytes()) for name, column in stored.items()}
     cheapest_first = sorted(stored, key=sizes.__getitem__)
-    blocks = {name: found for name in cheapest_first if (found := dense_blocks(stored[name])) is not None}
+    blocks = {name: found for name in cheapest_first if (found := blocks_of(stored[name])) is not None}
     if blocks_wanted and not blocks and sum(sizes.values()) * length > memory:
         run = max(1, memory // sum(sizes.values()) // _PLAIN_BLOCKS_IN_ROOM)
-        blocks = {cheapest_first[-1]: np.arange(length) // run}
+        blocks = {cheapest_first[-1]: Blocks.even(length, run)}
     needed = sum(sizes[name] for name in blocks) * length
     spare = memory if needed <= memory else memory // _KEPT_SHARE
     for name in blocks:
         if sizes[name] * length <= spare:
             spare -= sizes[name] * length
             budget.keep(name, blocks[name])
-        elif blocks[name].max() + 1 < length or blocks_wanted:
+        elif len(blocks[name]) < length or blocks_wanted:
             budget.windowed.append(name)
     for name in cheapest_first:
         small = sizes[name] <= _LABEL_BYTES and None not in stored[name].field.shape
@@ -99,7 +97,8 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
         budget.row_bytes = sum(sizes[name] for name in budget.windowed)
         free = memory - memory // _KEPT_SHARE + spare
         scratch = _SCRATCH_CHUNKS * max(_chunk_bytes(stored[name]) for name in budget.windowed)
-        budget.room = max(2, (free - min(scratch, free // 2)) // budget.row_bytes)
+        schedule = max(0, _SCHEDULE_BYTES * length - memory // 8)
+        budget.room = max(2, (free - min(scratch + schedule, free // 2)) // budget.row_bytes)
     return budget
 
 
@@ -108,9 +107,9 @@ def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:
     assert budget.blocks is not None
     name = budget.windowed[-1]
     where = "".join(f"{path}: " for path in columns[name].paths()[:1])
-    size = budget.row_bytes * len(budget.blocks)
+    size = budget.row_bytes * len(budget.blocks.rows)
     return (
-        f"{where}{name!r} is stored in chunks of up to {np.bincount(budget.blocks).max():,} rows, and its "
+        f"{where}{name!r} is stored in chunks of up to {budget.blocks.largest:,} rows, and its "
         f"{_size(size)} do not fit in memory={_size(budget.memory)}",
         "Raise memory=, decode it once with dataset.cache(directory), or rewrite it with `batchwell pack`.",
     )
@@ -120,10 +119,12 @@ def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, co
     if budget.blocks is None:
         if shuffle == "blocks" and length:
             # All rows fit in the window, so the blocks make no difference.
-            return BlockShuffled(np.arange(length), 2 * length, seed)
+            return BlockShuffled(Blocks.even(length, 1), 2 * length, seed)
         return Shuffled(length, seed) if shuffle else Stored(length, seed)
     if not shuffle:
-        return StoredInBlocks(budget.blocks, budget.room, max(1, LOAD_BYTES // budget.row_bytes), seed)
+        return StoredInBlocks(
+            budget.blocks, budget.room, max(1, LOAD_BYTES // (PLANNING_BYTES + budget.row_bytes)), seed
+        )
     problem, remedies = overflow(budget, columns)
     if shuffle == "full":
         warnings.warn(f"{problem}, so shuffle='full' decodes a chunk for each row. {remedies}", stacklevel=3)

@@ -65,6 +65,9 @@ class Engine:
             self._kept.append(
                 KeptLabels({name: columns[name] for name in budget.labels}, setup.assembler.reader.length)
             )
+        # Sent batch by batch, so that worker processes do not each hold a copy. Replacing a bad row needs them all.
+        sends = setup.processes and setup.workers and not setup.assembler.max_errors
+        self._sent = {name: column for name, column in columns.items() if sends and column.storage().in_memory}
         self._windowed = {name: columns[name] for name in budget.windowed}
         # Kept across passes: each pass has new threads, and the C allocator would hold a freed load for each.
         self._loads = BufferPool(len(self._windowed))
@@ -78,7 +81,9 @@ class Engine:
             from batchwell.loader.processes import start_workers
 
             self.stop_processes()
-            self._processes += start_workers(setup.workers, setup.assembler, self._buffers if self._pooled else 0)
+            self._processes += start_workers(
+                setup.workers, setup.assembler.without(self._sent), self._buffers if self._pooled else 0
+            )
 
     def stop_processes(self) -> None:
         _stop_all(self._processes, self.process)
@@ -98,6 +103,8 @@ class Engine:
                 job.held = {name: pick(values, repeats, context) for name, values in job.held.items()}
         for kept in self._kept:
             job.held.update(kept.take(job.rows, context))
+        for name, column in self._sent.items():
+            job.held[name] = column.read(job.rows, context)
         holding = max(0.0, time.perf_counter() - started - context.decode_seconds)
         assembler = self.setup.assembler
         if self.setup.processes and self.setup.workers:

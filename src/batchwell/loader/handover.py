@@ -10,23 +10,14 @@ import numpy as np
 
 from batchwell.errors import DataError, unknown
 from batchwell.storage.types import Array
+from batchwell.transforms.collate import map_nested
 
 # torch can hold these, but can hardly compute with them.
 _WIDER_FOR_TORCH = {np.dtype(np.uint16): np.int32, np.dtype(np.uint32): np.int64}
 
 
-def map_leaves(batch: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    """Convert each `kind` in any nesting of dicts, lists and tuples."""
-    if isinstance(batch, kind):
-        return convert(batch)
-    if isinstance(batch, dict):
-        return {name: map_leaves(values, kind, convert) for name, values in batch.items()}
-    if not isinstance(batch, list | tuple):
-        return batch
-    items = [map_leaves(values, kind, convert) for values in batch]
-    if isinstance(batch, list):
-        return items
-    return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items)
+def _map_leaves(batch: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
+    return map_nested(batch, lambda value: convert(value) if isinstance(value, kind) else value)
 
 
 def _framework(name: str) -> Any:
@@ -45,7 +36,7 @@ class Handover:
     pools = True
 
     def prepare(self, batch: Any) -> Any:
-        return map_leaves(batch, np.ndarray, lambda array: array)
+        return batch
 
     def deliver(self, prepared: Any) -> Any:
         return prepared
@@ -76,9 +67,9 @@ class _ToTorch(Handover):
 
     def prepare(self, batch: Any) -> Any:
         if self._pins_on is None:
-            return map_leaves(batch, np.ndarray, self._tensor), None
+            return _map_leaves(batch, np.ndarray, self._tensor), None
         with self._torch.cuda.device(self._pins_on), self._torch.cuda.stream(self._stream):
-            return map_leaves(batch, np.ndarray, self._tensor), self._stream and self._stream.record_event()
+            return _map_leaves(batch, np.ndarray, self._tensor), self._stream and self._stream.record_event()
 
     def deliver(self, prepared: Any) -> Any:
         batch, copied = prepared
@@ -86,7 +77,7 @@ class _ToTorch(Handover):
             current = self._torch.cuda.current_stream(self._device)
             current.wait_event(copied)
             # Otherwise the allocator would reuse the memory for the next copy while this stream still reads it.
-            map_leaves(batch, self._torch.Tensor, lambda tensor: tensor.record_stream(current))
+            _map_leaves(batch, self._torch.Tensor, lambda tensor: tensor.record_stream(current))
         return batch
 
 
@@ -113,7 +104,7 @@ class _ToJax(Handover):
         return self._jax.device_put(array, self._device)
 
     def prepare(self, batch: Any) -> Any:
-        return map_leaves(batch, np.ndarray, self._array)
+        return _map_leaves(batch, np.ndarray, self._array)
 
 
 def check_target(to: str, device: Any) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from batchwell.dataset.column import Column
+from batchwell.dataset.blocks import Blocks
+from batchwell.dataset.column import PLANNING_BYTES, Column
 from batchwell.errors import DataError
 from batchwell.loader.budget import LOAD_BYTES
 from batchwell.loader.store import Store
@@ -20,25 +21,23 @@ from batchwell.storage.types import Rows, Values
 class KeptBlocks:
     """The decoded-chunk cache: each block is decoded when one of its rows is first wanted."""
 
-    def __init__(self, columns: Mapping[str, Column], blocks: Rows, memory: int, threads: int) -> None:
-        self._store = Store(columns, len(blocks))
+    def __init__(self, columns: Mapping[str, Column], blocks: Blocks, memory: int, threads: int) -> None:
+        self._store = Store(columns, len(blocks.rows))
         self._blocks = blocks
-        self._by_block = np.argsort(blocks, kind="stable")
-        self._edges = np.concatenate([[0], np.cumsum(np.bincount(blocks))])
-        self._missing = np.ones(len(self._edges) - 1, bool)
+        self._missing = np.ones(len(blocks), bool)
         self._complete = False
-        row_bytes = max(1, sum(column.row_bytes() for column in columns.values()))
+        row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column in columns.values())
         # A load is held twice for a moment, so a block that is much of the memory is read in parts.
         self._most_rows = max(1, max(memory // 4, LOAD_BYTES) // row_bytes)
-        self._load_rows = max(1, min(LOAD_BYTES, memory // 8) // row_bytes)
+        self._load_rows = max(1, min(LOAD_BYTES, memory // 16) // row_bytes)
         self._threads = threads
         self._lock = threading.Lock()
 
     def take(self, rows: Rows, context: ReadContext) -> dict[str, Values]:
         """Gives nothing if a block is damaged, so that a plain read can tell which rows it affects."""
-        if not self._complete and self._missing[self._blocks[rows]].any():
+        if not self._complete and self._missing[self._blocks.holding(rows)].any():
             with self._lock:
-                wanted = np.unique(self._blocks[rows])
+                wanted = np.unique(self._blocks.holding(rows))
                 try:
                     self._load(wanted[self._missing[wanted]], context)
                 except DataError:
@@ -47,11 +46,12 @@ class KeptBlocks:
         return self._store.get(rows, context)
 
     def _load(self, blocks: Rows, context: ReadContext) -> None:
-        ends = np.concatenate([[0], np.cumsum(self._edges[blocks + 1] - self._edges[blocks])])
+        edges = self._blocks.edges
+        ends = np.concatenate([[0], np.cumsum(edges[blocks + 1] - edges[blocks])])
         groups = np.searchsorted(ends, merge(ends, self._load_rows))
         pool = BufferPool(len(self._store.columns))
         for group in np.split(blocks, groups[1:-1]) if len(blocks) else ():
-            rows = np.concatenate([self._by_block[self._edges[block] : self._edges[block + 1]] for block in group])
+            rows = np.concatenate([self._blocks.rows_in(edges[block], edges[block + 1]) for block in group])
             for part in np.split(rows, range(self._most_rows, len(rows), self._most_rows)):
                 own = ReadContext(pool, self._threads)
                 self._store.put(part, self._store.read(part, own))

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
+import numpy as np
+
 from batchwell.dataset.dataset import Dataset, table_of
 from batchwell.dataset.table import Table
 from batchwell.errors import unknown, whole_number
@@ -21,7 +23,7 @@ from batchwell.loader.budget import choose_order, divide_memory, overflow, parse
 from batchwell.loader.engine import Engine, Setup
 from batchwell.loader.handover import check_target
 from batchwell.loader.output import output_names
-from batchwell.loader.passes import PATIENCE_SECONDS, Pass
+from batchwell.loader.passes import HURRIED_SECONDS, Pass
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.ranks import find_rank, parse_shard
 from batchwell.loader.readers import ColumnReader, ObjectReader, data_fingerprint
@@ -32,6 +34,7 @@ from batchwell.order.sampled import Sampled
 from batchwell.order.steps import Sharding, Steps, Tail
 from batchwell.storage.machine import core_share
 from batchwell.storage.random import derive_key
+from batchwell.storage.types import Rows
 from batchwell.transforms.pipeline import Pipeline
 
 _log = logging.getLogger("batchwell")
@@ -137,8 +140,6 @@ class Loader:
             )
         else:
             self._order = Sampled(sampler, self._table, length, seed)
-        # The order has what it needs of this array, which is as long as the data.
-        budget.blocks = None
         self._setup = Setup(assembler, budget, workers, processes, ahead, to, device, pin_memory)
         self._place = Place()
         self._asked_epoch: int | None = None
@@ -212,16 +213,18 @@ class Loader:
         try:
             for step in range(len(steps)):
                 ready = [self._take(current.next, engine)]
-                place.position = steps.delivered(step)
+                # A look at another pass in the meantime does not move this one's place.
+                place.position, self._place = steps.delivered(step), place
                 # A caller that knows the length never asks again after the last batch.
                 if step == len(steps) - 1:
                     current.stop()
                 yield ready.pop()
         except Stopped:
             return
-        except KeyboardInterrupt:
-            engine.stop_processes()
-            current.stop(PATIENCE_SECONDS)
+        except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, KeyboardInterrupt):
+                engine.stop_processes()
+            current.stop(HURRIED_SECONDS)
             raise
         finally:
             current.stop()
@@ -298,3 +301,18 @@ def stop_pooling(loader: Loader) -> None:
     """For a consumer that hands NumPy batches to JAX, which may still copy from one that it no longer refers to."""
     loader.close()
     loader._setup = dataclasses.replace(loader._setup, pooled=False)
+
+
+def setup_of(loader: Loader) -> Setup:
+    """How a loader makes its batches, for the layers above."""
+    return loader._setup
+
+
+def coming_rows(loader: Loader, count: int) -> tuple[int, Rows]:
+    """The key and the first rows of the next epoch, as one rank would have it. The loader keeps its place."""
+    order, epoch = loader._order, loader._place.following(loader._asked_epoch).epoch
+    length, rows = order.begin(epoch), np.empty(0, np.int64)
+    if length:
+        plan = order.plan(epoch, Steps(Sharding(loader.batch_size), length), 0, 0, 1)
+        rows = plan.rows_at(np.arange(min(count, length)))
+    return derive_key(order.seed, epoch), rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 
 import numpy as np
@@ -15,8 +16,8 @@ from batchwell.loader.window import Window
 from batchwell.order.orders import Plan
 from batchwell.order.steps import Steps
 
-# How long Ctrl-C, or the end of the program, waits for a worker that may be stuck in a user's function.
-PATIENCE_SECONDS = 2.0
+# How long to wait for a worker that may be stuck in a user's function: after an error or Ctrl-C, and otherwise.
+HURRIED_SECONDS, _PATIENT_SECONDS = 2.0, 30.0
 
 
 class _Maker:
@@ -36,12 +37,16 @@ class _Maker:
         return self._engine.make(worker, step, Job(self._key, positions, rows, real), self.window)
 
 
-def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: int, patience: float | None) -> None:
-    if os.getpid() == owner:
-        if window:
-            window.close(wait=patience is None)
-        if prefetcher:
-            prefetcher.stop(patience)
+def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: int, patience: float) -> None:
+    if os.getpid() != owner:
+        return
+    # The garbage collector can end a pass from a worker, which may hold a lock that the others are waiting for.
+    if threading.current_thread().name.startswith("batchwell-"):
+        patience = 0
+    if window:
+        window.close(wait=patience > HURRIED_SECONDS)
+    if prefetcher:
+        prefetcher.stop(patience)
 
 
 class Pass:
@@ -54,7 +59,7 @@ class Pass:
         self._prefetcher = Prefetcher(self._make, len(steps), setup.workers, setup.prefetch) if setup.workers else None
         self._step = 0
         self._finalizer = weakref.finalize(
-            self, _stop, self._prefetcher, self._make.window, os.getpid(), PATIENCE_SECONDS
+            self, _stop, self._prefetcher, self._make.window, os.getpid(), HURRIED_SECONDS
         )
         if self._prefetcher:
             self._prefetcher.start()
@@ -70,7 +75,7 @@ class Pass:
         self._step += 1
         return prefetcher.next() if prefetcher else make(0, self._step - 1)
 
-    def stop(self, patience: float | None = None) -> None:
+    def stop(self, patience: float = _PATIENT_SECONDS) -> None:
         """Stop the workers, and free the window and the batches made ahead."""
         registered = self._finalizer.detach()
         self._make = self._prefetcher = None

@@ -83,12 +83,12 @@ class Prefetcher(Generic[T]):
         result: T = slot.result
         return result
 
-    def stop(self, patience: float | None = None) -> None:
+    def stop(self, patience: float) -> None:
         """Let the steps under way finish, for at most `patience` seconds, and start no more."""
         self._stop.set()
         for _ in self._threads:
             self._todo.put(None)
-        deadline = None if patience is None else time.monotonic() + patience
+        deadline = time.monotonic() + patience
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(None if deadline is None else max(0.0, deadline - time.monotonic()))
+                thread.join(max(0.0, deadline - time.monotonic()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,11 +27,10 @@ class Window:
     def __init__(self, columns: Mapping[str, Column], schedule: Schedule, threads: int, pool: BufferPool) -> None:
         self._schedule = schedule
         self._store = Store(columns, schedule.capacity)
-        self._load_of = np.empty(len(schedule.turns), np.int32)
-        self._load_of[schedule.turns] = np.repeat(
-            np.arange(len(schedule.edges) - 1, dtype=np.int32), np.diff(schedule.edges)
-        )
-        self._slot_of = np.full(len(schedule.turns), -1, schedule.turns.dtype)
+        # For each turn, the slot that holds its row; before that, `~load` of the load that will bring it.
+        self._places = np.empty_like(schedule.turns)
+        for load, (start, stop) in enumerate(itertools.pairwise(schedule.edges.tolist())):
+            self._places[schedule.turns[start:stop]] = ~load
         self._free = np.arange(schedule.capacity)[::-1].copy()
         self._free_count = schedule.capacity
         self._admitted = 0
@@ -61,11 +61,11 @@ class Window:
 
     def _take(self, count: int, context: ReadContext) -> dict[str, Values]:
         turns = slice(self._turn, self._turn + count)
-        needed = np.maximum.accumulate(self._load_of[turns])
+        needed = np.maximum.accumulate(~self._places[turns])
         batch, done, whole = self._store.blank(count, context), 0, True
         while True:
             ready = int(np.searchsorted(needed, self._admitted))
-            slots = self._slot_of[turns][done:ready].astype(np.int64)
+            slots = self._places[turns][done:ready].astype(np.int64)
             slots = slots[slots >= 0]
             whole &= len(slots) == ready - done
             self._store.copy_out(slots, batch, done)
@@ -97,7 +97,7 @@ class Window:
         if batch:
             turns = self._turns_of(self._admitted)
             self._free_count -= len(turns)
-            self._slot_of[turns] = slots = self._free[self._free_count : self._free_count + len(turns)].copy()
+            self._places[turns] = slots = self._free[self._free_count : self._free_count + len(turns)].copy()
             self._store.put(slots, batch)
         self._admitted += 1
         # Its buffer must be free before the next load asks for one.

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
+from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.rows import Selection, look_up, selection_digest
-from batchwell.order.schedule import Schedule, cut, index_type, merge, run_edges
+from batchwell.order.schedule import Schedule, cut, index_type, merge
 from batchwell.order.steps import Steps
 from batchwell.storage.random import derive_key
 from batchwell.storage.types import Rows
@@ -91,12 +93,12 @@ class Stored(Order):
 class StoredInBlocks(Stored):
     """The stored order, read a few blocks ahead with room for `room` rows, so that each block is decoded once."""
 
-    def __init__(self, blocks: Rows, room: int, load_rows: int, seed: int) -> None:
-        super().__init__(len(blocks), seed)
+    def __init__(self, blocks: Blocks, room: int, load_rows: int, seed: int) -> None:
+        super().__init__(len(blocks.rows), seed)
         longest = max(1, room // 2)
-        runs = run_edges(blocks)
+        runs = blocks.run_edges
         # A view that jumps between blocks decodes each once a load, so its loads are as long as can be.
-        scattered = len(runs) - 1 > 2 * (int(blocks.max()) + 1)
+        scattered = len(runs) - 1 > 2 * len(blocks)
         self._edges = merge(cut(runs, longest), longest if scattered else min(longest, load_rows))
 
     def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
@@ -119,11 +121,10 @@ class BlockShuffled(Order):
     # Small blocks enter the window together, as this share of the room.
     _LOADS_IN_ROOM = 48
 
-    def __init__(self, blocks: Rows, room: int, seed: int) -> None:
-        super().__init__(len(blocks), seed)
-        in_order = bool((blocks[1:] >= blocks[:-1]).all())
-        self._by_block: Selection = range(len(blocks)) if in_order else np.argsort(blocks, kind="stable")
-        self._edges = cut(np.concatenate([[0], np.cumsum(np.bincount(blocks))]), max(1, room // 2))
+    def __init__(self, blocks: Blocks, room: int, seed: int) -> None:
+        super().__init__(len(blocks.rows), seed)
+        self._by_block = blocks.rows
+        self._edges = cut(blocks.edges, max(1, room // 2))
         self._load_rows = max(int(np.diff(self._edges).max()), room // self._LOADS_IN_ROOM)
         self._window = max(self._load_rows, room - self._load_rows)
 
@@ -149,9 +150,12 @@ class BlockShuffled(Order):
         loads, window = merge(np.unique(edges), self._load_rows), min(self._window, count)
         turns, rows = np.empty(count, kind), np.zeros(max(count, 1), kind)
         drain(derive_key(self.seed, epoch, "window", rank), loads, window, turns)
-        items = np.repeat((self._edges[shuffled] - unclipped[:-1]).astype(kind), np.diff(edges))
-        items += np.arange(count, dtype=kind)
-        rows[turns] = items if isinstance(self._by_block, range) else self._by_block[items]
+        shifts = self._edges[shuffled] - unclipped[:-1]
+        # Load by load, so that no other array is as long as the epoch.
+        for begin, end in itertools.pairwise(loads.tolist()):
+            items = np.arange(begin, end)
+            items += shifts[np.searchsorted(edges, items, side="right") - 1]
+            rows[turns[begin:end]] = look_up(self._by_block, items)
         return Plan(rows, world_size, Schedule(rows, turns, loads, window, start // world_size))
 
     def fingerprint(self) -> str:

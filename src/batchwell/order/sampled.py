@@ -80,6 +80,11 @@ class Sampled(Order):
         return len(self._rows(epoch))
 
     def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+        if world_size > 1 and getattr(self._sampler, "num_replicas", 1) > 1:
+            raise ValueError(
+                f"The {type(self._sampler).__name__} already gives one rank's rows, and sharding them again would lose "
+                "some. Pass shard=False, or use shuffle=True in place of the sampler."
+            )
         return Plan(self._rows(epoch))
 
     def listing_digest(self, epoch: int) -> str:

@@ -45,8 +45,3 @@ def merge(edges: Rows, longest: int) -> Rows:
         reach = int(np.searchsorted(edges, edges[kept[-1]] + longest, side="right")) - 1
         kept.append(max(reach, kept[-1] + 1))
     return edges[kept]
-
-
-def run_edges(blocks: Rows) -> Rows:
-    """The edges of the runs of equal numbers."""
-    return np.concatenate([[0], np.flatnonzero(blocks[1:] != blocks[:-1]) + 1, [len(blocks)]])

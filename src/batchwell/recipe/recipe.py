@@ -146,3 +146,8 @@ def sections_of(recipe: Recipe) -> tuple[str, ...]:
 def arguments_of(recipe: Recipe, section: str) -> dict[str, Any]:
     """The arguments of Loader that a section sets. "transforms" is a list of stages."""
     return dict(recipe._section(section).arguments)
+
+
+def divides_train(recipe: Recipe) -> bool:
+    """Whether a holdout or a fold gives rows for "val", with or without a section of that name."""
+    return bool(recipe._division)

@@ -24,7 +24,7 @@ _LARGEST_READ = 1 << 30
 
 
 @inline
-def read_exactly(descriptor: int, address: int, size: int, offset: int) -> bool:
+def read_exactly(descriptor: int, address: Any, size: int, offset: int) -> bool:
     """Fill `size` bytes at `address`. False on an error or at the end of the file."""
     while size > 0:
         count = _pread(descriptor, address, min(size, _LARGEST_READ), offset)

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import h5py
 
+from batchwell.dataset.blocks import blocks_of
 from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.dataset import Dataset, source_of, table_of
-from batchwell.dataset.digest import digest
-from batchwell.dataset.scan import dense_blocks
+from batchwell.dataset.dataset import Dataset, chosen_table, source_of, table_of
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import Joined
 
@@ -21,10 +20,10 @@ ALL = "all"
 
 def named_splits(dataset: Dataset) -> dict[str, Dataset]:
     """Every split if none is chosen, and else the chosen rows. Whether each can be read is not yet checked."""
-    source = source_of(dataset)
-    if dataset._chosen is None:
+    source, chosen = source_of(dataset), chosen_table(dataset)
+    if chosen is None:
         return {name: Dataset(source, table) for name, table in source.splits.items()}
-    return {next((name for name, table in source.splits.items() if table is dataset._chosen), ALL): dataset}
+    return {next((name for name, table in source.splits.items() if table is chosen), ALL): dataset}
 
 
 def checked_table(split: str, dataset: Dataset) -> Table:
@@ -35,8 +34,8 @@ def read_together(columns: Mapping[str, Column]) -> list[dict[str, Column]]:
     """Group the columns whose rows form the same blocks, so that a scan of each group decodes every block once."""
     groups: dict[int | str, dict[str, Column]] = {}
     for name, column in columns.items():
-        blocks = dense_blocks(column)
-        groups.setdefault(len(column) if blocks is None else digest(blocks), {})[name] = column
+        blocks = blocks_of(column)
+        groups.setdefault(len(column) if blocks is None else blocks.digest(), {})[name] = column
     return list(groups.values())
 
 
@@ -61,7 +60,7 @@ def _source_files(dataset: Dataset, with_images: bool) -> Iterator[str]:
         for column in table.columns.values() if with_images else ():
             for files in columns_within(column):
                 if isinstance(files, FileBytes):
-                    yield from map(files._path, range(len(files)))
+                    yield from map(files.path_of, range(len(files)))
 
 
 def refuse_own_source(path: Path, datasets: Iterable[Dataset], others: Iterable[str] = ()) -> None:

@@ -11,15 +11,12 @@ import numpy as np
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field, channel_axis
 from batchwell.errors import listing, whole_number
-from batchwell.loader.loader import Loader
+from batchwell.loader.loader import Loader, coming_rows, setup_of
 from batchwell.loader.output import as_fields, output_names
-from batchwell.order.steps import Sharding, Steps
 from batchwell.storage.atomic import atomic_file
 from batchwell.storage.context import ReadContext
-from batchwell.storage.random import derive_key
 from batchwell.storage.types import Rows, Values
 from batchwell.transforms.base import Run
-from batchwell.transforms.chain import Chain
 from batchwell.transforms.pipeline import Pipeline
 from batchwell.transforms.values import Normalize
 
@@ -33,8 +30,7 @@ _NO_ROWS = "There are no rows to show."
 
 def _without_normalisation(name: Any, values: Values, field: Field, pipeline: Pipeline) -> Values:
     """Undo each Normalize that can still be matched with the channels."""
-    chains = [step for step in pipeline._steps if isinstance(step, Chain) and step.name == name]
-    done = [transform for chain in chains for transform in chain.transforms if isinstance(transform, Normalize)]
+    done = [transform for transform in pipeline.transforms_of(name) if isinstance(transform, Normalize)]
     for normalize in reversed(done) if field.dtype.kind == "f" and field.kind != "mask" else ():
         shape = [1] * len(field.shape)
         if (channels := max(len(normalize.mean), len(normalize.std))) > 1:
@@ -50,18 +46,8 @@ def _without_normalisation(name: Any, values: Values, field: Field, pipeline: Pi
     return values
 
 
-def _next_rows(loader: Loader, count: int) -> tuple[int, Rows]:
-    """The key and the first rows of the loader's next epoch, without moving the loader on."""
-    order, epoch = loader._order, loader._place.following(loader._asked_epoch).epoch
-    length = order.begin(epoch)
-    if not length:
-        raise ValueError(_NO_ROWS)
-    plan = order.plan(epoch, Steps(Sharding(loader.batch_size), length), 0, 0, 1)
-    return derive_key(order.seed, epoch), plan.rows_at(np.arange(min(count, length)))
-
-
 def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Any, Values], dict[Any, Field]]:
-    assembler = loader._setup.assembler
+    assembler = setup_of(loader).assembler
     samples: dict[Any, list[Any]] = {}
     fields: dict[Any, Field] = {}
     # In the loader's own batches, since a transform may depend on the whole batch.
@@ -76,7 +62,7 @@ def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Any, Values], d
                 samples.setdefault(name, []).extend(
                     _without_normalisation(name, batch[name], field, assembler.pipeline)
                 )
-    for name, field in (assembler.pipeline._fields or {}).items():
+    for name, field in (assembler.pipeline.input_fields or {}).items():
         # A label that was cast or reshaped still has its name.
         if name in fields and field.classes and not fields[name].classes:
             fields[name] = dataclasses.replace(fields[name], classes=field.classes)
@@ -95,7 +81,9 @@ def preview(data: Dataset | Loader, *, count: int = 16) -> Image:
     if whole_number("count", count, 1) > MOST_SAMPLES:
         raise ValueError(f"count must be at most {MOST_SAMPLES:,}, not {count:,}.")
     if isinstance(data, Loader):
-        key, rows = _next_rows(data, count)
+        key, rows = coming_rows(data, count)
+        if not len(rows):
+            raise ValueError(_NO_ROWS)
         return draw_sheet(rows.tolist(), *_samples(data, key, rows))
     if not isinstance(data, Dataset):
         raise TypeError(f"preview takes a Dataset or a Loader, not {type(data).__name__}. Open a path with bw.open.")

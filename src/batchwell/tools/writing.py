@@ -53,7 +53,7 @@ class _Source:
 def _image_options(column: Column) -> packed.ImageOptions | None:
     """None unless every row is an image file, and all decode in the same way."""
     if isinstance(column, ImageColumn):
-        decoding = column._decoding
+        decoding = column.decoding
         return packed.ImageOptions(decoding.dtype.name, decoding.convert, decoding.exif, decoding.max_pixels)
     if isinstance(column, Joined):
         # A part's own channels say what it is converted to, which the joined field cannot say if they differ.

@@ -63,10 +63,10 @@ class ImageColumn(Wrapper):
     def __init__(self, base: Column, decoding: Decoding, kind: str) -> None:
         super().__init__(base, Field(decoding.dtype, decoding.shape, "hwc"[: len(decoding.shape)], kind))
         self.encoded = True
-        self._decoding = decoding
+        self.decoding = decoding
 
     def read(self, rows: Rows, context: ReadContext) -> list[EncodedImage]:
-        base, decoding, locate = self.base, self._decoding, self.base.locate
+        base, decoding, locate = self.base, self.decoding, self.base.locate
         if isinstance(base, FileBytes):
             return [
                 UnreadImage(base.read_one, decoding, locate, row)
@@ -78,7 +78,7 @@ class ImageColumn(Wrapper):
         return [EncodedImage(data, decoding, locate, row) for row, data in zip(rows.tolist(), files, strict=True)]
 
     def cache_key(self) -> str:
-        return f"{super().cache_key()} {self._decoding!r}"
+        return f"{super().cache_key()} {self.decoding!r}"
 
 
 def _as_first_image(base: Column, decoding: Decoding) -> Decoding:

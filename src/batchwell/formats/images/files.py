@@ -42,15 +42,15 @@ class FileBytes(Column):
     def __len__(self) -> int:
         return len(self._names)
 
-    def _path(self, row: int) -> str:
+    def path_of(self, row: int) -> str:
         return os.path.join(self._root, self._names.at(row))
 
     def locate(self, row: int) -> str:
-        return f"{self._path(row)}, row {row}"
+        return f"{self.path_of(row)}, row {row}"
 
     def read_one(self, row: int) -> Bytes:
         try:
-            with open(self._path(row), "rb", opener=_without_waiting) as file:
+            with open(self.path_of(row), "rb", opener=_without_waiting) as file:
                 status = os.fstat(file.fileno())
                 if stat.S_ISREG(status.st_mode) and status.st_size <= self._largest:
                     data = np.empty(status.st_size, np.uint8)
@@ -93,13 +93,16 @@ class FileBytes(Column):
     def _status(self, row: int) -> tuple[int, ...]:
         """The size, then whatever else changes with the content."""
         try:
-            status = os.stat(self._path(row))
+            status = os.stat(self.path_of(row))
         except (OSError, ValueError):
             return (0,)
         return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
+    def _some_sizes(self) -> list[int]:
+        return [self._status(row)[0] for row in range(0, len(self), len(self) // _SAMPLED_SIZES + 1)]
+
     def row_bytes(self) -> int:
-        sizes = [self._status(row)[0] for row in range(0, len(self), len(self) // _SAMPLED_SIZES + 1)]
+        sizes = self._some_sizes()
         return max(1, sum(sizes) // max(1, len(sizes)))
 
     def storage(self) -> Storage:
@@ -109,7 +112,8 @@ class FileBytes(Column):
         return [self._root]
 
     def fingerprint(self) -> str:
-        return self._names.fingerprint()
+        # Numbered files have the same names in many datasets.
+        return f"{self._names.fingerprint()} {self._some_sizes()}"
 
     def cache_key(self) -> str:
         digest = hashlib.sha256()

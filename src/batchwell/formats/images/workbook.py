@@ -39,7 +39,7 @@ def _opened(path: Path, *, formulas: bool) -> Iterator[Any]:
     try:
         import openpyxl
     except ImportError:
-        raise ImportError(f"{path}: reading xlsx needs openpyxl. Run: pip install 'batchwell[xlsx]'") from None
+        raise ImportError(f"{path}: reading xlsx needs openpyxl. Run: pip install openpyxl") from None
     # Given a path, openpyxl would go by its extension.
     with path.open("rb") as file, warnings.catch_warnings():
         # Its warnings are about styles and extensions that it would lose on saving.

@@ -39,7 +39,7 @@ def _read_with_library(file: SourceFile, records: list[int]) -> list[bytes]:
     except ImportError as error:
         raise DataError(
             f"{file.path}: the shard was written with the option transpose, which only the array-record package "
-            "reads. Install it with: pip install 'batchwell[tfds]'"
+            "reads. Install it with: pip install array-record"
         ) from error
     # The block is there for its check that the file is unchanged.
     with file.descriptor():
