@@ -56,9 +56,12 @@ class Trains(pl.LightningModule):
         self.estimates, self.trained, self.evaluated = estimates, [], []
 
     def configure_optimizers(self):
-        if self.estimates:
-            assert self.trainer.estimated_stepping_batches == STEPS * EPOCHS
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        if not self.estimates:
+            return optimizer
+        assert self.trainer.estimated_stepping_batches == STEPS * EPOCHS
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def training_step(self, batch, index):
         assert isinstance(batch["image"], torch.Tensor)
