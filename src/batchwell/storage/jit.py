@@ -15,6 +15,8 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
+from batchwell.storage.hdf5.lock import LOCK
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -81,9 +83,7 @@ def inline(function: F) -> F:
 
 
 if hasattr(os, "register_at_fork"):
-    # A child forked in mid-compilation would inherit the lock, held by a thread that it does not have.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+    # A child forked in mid-compilation would inherit the lock, held by a thread that it does not have. Hooks run last
+    # first, so h5py's lock is taken before the compiler's, as it is everywhere else.
+    for _lock in (global_compiler_lock, LOCK):
+        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

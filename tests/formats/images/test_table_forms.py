@@ -254,7 +254,7 @@ def test_a_damaged_workbook_and_a_missing_extra(folder, monkeypatch):
         with pytest.raises(bw.DataError, match="damaged"):
             bw.open(folder / name)
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(ImportError, match=r"batchwell\[xlsx\]"):
+    with pytest.raises(ImportError, match="pip install openpyxl"):
         bw.open(folder / "t.xlsx")
 
 

@@ -87,7 +87,7 @@ def transposed(tmp_path):
 
 def test_transposed_chunks_name_the_extra(transposed, monkeypatch):
     monkeypatch.setitem(sys.modules, "array_record.python.array_record_module", None)
-    with pytest.raises(bw.DataError, match=r"batchwell\[tfds\]"):
+    with pytest.raises(bw.DataError, match="pip install array-record"):
         bw.open(transposed)[0]
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from batchwell.errors import DataError
-from batchwell.storage.hdf5.handles import LOCK
+from batchwell.storage.hdf5.lock import LOCK
 from tests.storage.hdf5.helpers import assert_reads, column_of, compact, read, write
 from tests.support import run_python
 

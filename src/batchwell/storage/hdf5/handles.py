@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import threading
 import uuid
 import weakref
 from collections import OrderedDict
@@ -16,10 +15,9 @@ import h5py
 
 from batchwell.errors import DataError
 from batchwell.storage.files import SourceFile
+from batchwell.storage.hdf5.lock import LOCK
 from batchwell.storage.hdf5.opening import LIBRARY_ERRORS, open_for_reading
 from batchwell.storage.stamps import Stamp
-
-LOCK = threading.RLock()
 
 _MOST_FILES = 8
 _MOST_ARRAYS = 16  # of one file
