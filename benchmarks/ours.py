@@ -1,5 +1,6 @@
 """Batchwell on each workload. Each function returns an epoch: a function that yields the size of each batch."""
 
+import json
 import warnings
 
 import numpy as np
@@ -74,6 +75,7 @@ def fuel_class(root, workload):
 def deepcorr_class(root, workload):
     from batchwell.compat.deepcorr import Dataset
 
-    config = {"data": {"h5_path": str(root / "data.h5")}, "train": {"batch_size": BATCH}, "test": {"batch_size": BATCH}}
+    config = root / "config.yml"
+    config.write_text(json.dumps({"data": {"h5_path": str(root / "data.h5")}, "test": {"batch_size": BATCH}}))
     generator = Dataset(config, test_only=True, in_mem=False).test_generator
     return lambda: (len(x) for x, _ in generator.epoch())

@@ -122,6 +122,22 @@ def h5py_peer(root, workload):
     return epoch
 
 
+def sources_peer(root, workload):
+    """What Fuel does: a sorted read of each source, the labels too."""
+    import h5py
+
+    file, rng = h5py.File(root / "data.h5"), np.random.default_rng(0)
+    sources = file["features"], file["targets"]
+
+    def epoch():
+        for rows in np.array_split(rng.permutation(len(sources[0])), len(sources[0]) // BATCH):
+            rows.sort()
+            x, _ = (source[rows] for source in sources)
+            yield len(x)
+
+    return epoch
+
+
 def scan_peer(root, workload):
     """Not shuffled: h5py reading the whole array in file order."""
     import h5py
@@ -251,14 +267,14 @@ def reopening_peer(root, workload):
     import h5py
 
     with h5py.File(root / "data.h5") as file:
-        rows, rng = file["indices/train"][:], np.random.default_rng(0)
+        rows = file["indices/test"][:]
 
     def sample(row):
         with h5py.File(root / "data.h5") as file:
             return file["data/x"][row], file["data/y"][row]
 
     def epoch():
-        for batch in np.array_split(rng.permutation(rows), len(rows) // BATCH):
+        for batch in np.array_split(rows, len(rows) // BATCH):
             yield len(np.array([sample(row)[0] for row in batch]))
 
     return epoch

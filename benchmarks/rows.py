@@ -143,7 +143,9 @@ ROWS = {
         (target("10 times the rows", 0.8, "batchwell"),),
     ),
     "compat_fuel": Row(
-        "fuel", {"batchwell": ours("fuel_class"), "sorted h5py": H5PY}, (target("batchwell", 10, "sorted h5py"),)
+        "fuel",
+        {"batchwell": ours("fuel_class"), "sorted h5py": H5PY, "h5py, labels too": peer(peers.sources_peer)},
+        (target("batchwell", 10, "sorted h5py"), target("batchwell", None, "h5py, labels too")),
     ),
     "compat_deepcorr": Row(
         "deepcorr",

@@ -188,7 +188,7 @@ def deepcorr(out, rng):
     with h5py.File(out / "data.h5", "w") as file:
         file["data/x"] = rng.exponential(8, (5_000, 8, 300))
         file["data/y"] = rng.integers(2, size=5_000).astype("f8")
-        file["indices/train"], file["indices/test"] = np.split(rng.permutation(5_000), [4_000])
+        file["indices/train"], file["indices/test"] = np.split(rng.permutation(5_000), [1_000])
 
 
 WRITERS = {
