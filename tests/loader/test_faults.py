@@ -71,10 +71,12 @@ def test_a_program_exits_with_a_pass_still_open():
 @pytest.mark.parametrize("processes", [False, True])
 def test_ctrl_c_ends_a_wait_on_a_stuck_worker(processes):
     code = (
-        "import time, batchwell as bw\n"
+        "import signal, time, batchwell as bw\n"
+        # A test run that was started in the background ignores Ctrl-C, and so do its children.
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "def stuck(n):\n"
         "    print('stuck', flush=True)\n"
-        "    time.sleep(600)\n"
+        "    time.sleep(90)\n"
         "stage = {'n': [bw.transforms.PerSample(stuck)]}\n"
         f"list(bw.Loader(bw.from_arrays({{'n': [1]}}), 1, transforms=stage, processes={processes}))"
     )
