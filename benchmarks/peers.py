@@ -122,22 +122,6 @@ def h5py_peer(root, workload):
     return epoch
 
 
-def sources_peer(root, workload):
-    """What Fuel does: a sorted read of each source, the labels too."""
-    import h5py
-
-    file, rng = h5py.File(root / "data.h5"), np.random.default_rng(0)
-    sources = file["features"], file["targets"]
-
-    def epoch():
-        for rows in np.array_split(rng.permutation(len(sources[0])), len(sources[0]) // BATCH):
-            rows.sort()
-            x, _ = (source[rows] for source in sources)
-            yield len(x)
-
-    return epoch
-
-
 def scan_peer(root, workload):
     """Not shuffled: h5py reading the whole array in file order."""
     import h5py

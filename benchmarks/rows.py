@@ -144,8 +144,8 @@ ROWS = {
     ),
     "compat_fuel": Row(
         "fuel",
-        {"batchwell": ours("fuel_class"), "sorted h5py": H5PY, "h5py, labels too": peer(peers.sources_peer)},
-        (target("batchwell", 10, "sorted h5py"), target("batchwell", None, "h5py, labels too")),
+        {"batchwell": ours("fuel_class"), "sorted h5py": H5PY},
+        (target("batchwell", 10, "sorted h5py"),),
     ),
     "compat_deepcorr": Row(
         "deepcorr",
@@ -155,12 +155,22 @@ ROWS = {
     "startup": Row(
         "fuel",
         {
-            "import batchwell": Contender(lambda *_: startup.importing("batchwell")),
-            "import numpy, h5py": Contender(lambda *_: startup.importing("numpy, h5py")),
+            "import batchwell": Contender(lambda *_: startup.importing("import batchwell")),
+            "with open and Loader": Contender(lambda *_: startup.importing("from batchwell import Loader, open")),
+            "import numpy, h5py": Contender(lambda *_: startup.importing("import numpy, h5py")),
             "first batch": Contender(lambda root, _: startup.first_batch(root)),
             "first batch, compiling": Contender(lambda root, _: startup.first_batch_ever(root)),
         },
-        (target("import batchwell", 1 / 1.5, "import numpy, h5py"),),
-        {"import batchwell": None, "import numpy, h5py": None, "first batch": 2, "first batch, compiling": 15},
+        (
+            target("import batchwell", 1 / 1.5, "import numpy, h5py"),
+            target("with open and Loader", None, "import numpy, h5py"),
+        ),
+        {
+            "import batchwell": None,
+            "with open and Loader": None,
+            "import numpy, h5py": None,
+            "first batch": 2,
+            "first batch, compiling": 15,
+        },
     ),
 }

@@ -24,9 +24,10 @@ def _run(code, *arguments, times=1, **variables):
     return times
 
 
-def importing(modules):
-    _run(f"import {modules}")
-    return lambda: timed(lambda: _run(f"import {modules}", times=5))
+def importing(statement):
+    # With bytecode, as after an install.
+    _run(statement, PYTHONDONTWRITEBYTECODE="")
+    return lambda: timed(lambda: _run(statement, times=5))
 
 
 def first_batch(root):

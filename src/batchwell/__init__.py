@@ -3,17 +3,17 @@
 import importlib as _importlib
 import typing as _typing
 
-from batchwell import samplers, transforms
 from batchwell._version import __version__
-from batchwell.dataset.combine import concat, zip
-from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.field import Field
 from batchwell.errors import DataError
-from batchwell.formats.arrays import from_arrays
-from batchwell.formats.opening import open
-from batchwell.loader.loader import Loader
 
 if _typing.TYPE_CHECKING:
+    from batchwell import samplers, transforms
+    from batchwell.dataset.combine import concat, zip
+    from batchwell.dataset.dataset import Dataset
+    from batchwell.dataset.field import Field
+    from batchwell.formats.arrays import from_arrays
+    from batchwell.formats.opening import open
+    from batchwell.loader.loader import Loader
     from batchwell.recipe import Recipe
     from batchwell.tools.preview import preview
     from batchwell.tools.writing import write
@@ -35,15 +35,28 @@ __all__ = [
     "zip",
 ]
 
-# These bring in YAML, Pillow or h5py, so they load on first use.
-_LATE = {"Recipe": "recipe", "preview": "tools.preview", "write": "tools.writing"}
+# Each name's module loads on first use, so that a program pays only for what it calls.
+_HOMES = {
+    "Dataset": "dataset.dataset",
+    "Field": "dataset.field",
+    "Loader": "loader.loader",
+    "Recipe": "recipe",
+    "concat": "dataset.combine",
+    "from_arrays": "formats.arrays",
+    "open": "formats.opening",
+    "preview": "tools.preview",
+    "write": "tools.writing",
+    "zip": "dataset.combine",
+}
 
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _LATE:
+        if name in ("samplers", "transforms"):
+            return _importlib.import_module(f"batchwell.{name}")
+        if name not in _HOMES:
             raise AttributeError(f"module 'batchwell' has no attribute {name!r}")
-        return getattr(_importlib.import_module(f"batchwell.{_LATE[name]}"), name)
+        return globals().setdefault(name, getattr(_importlib.import_module(f"batchwell.{_HOMES[name]}"), name))
 
     def __dir__() -> list[str]:
         return sorted(__all__)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from batchwell.dataset.field import Field
@@ -28,13 +29,7 @@ class Pipeline(Protocol):
         """Decode and transform a batch as read, drawing by row. Also describes the result."""
 
 
-_builders: list[Callable[[Any, Mapping[str, Field]], Pipeline]] = []
-
-
-def register(builder: Callable[[Any, Mapping[str, Field]], Pipeline]) -> None:
-    """Called by the transforms package, which importing `batchwell` always loads."""
-    _builders[:] = [builder]
-
-
 def build(transforms: Any, fields: Mapping[str, Field]) -> Pipeline:
-    return _builders[0](transforms, fields)
+    """The one call upwards. It is made by name, so that this layer loads without the transforms."""
+    pipeline: Pipeline = importlib.import_module("batchwell.transforms.pipeline").Pipeline(transforms, fields)
+    return pipeline

@@ -1,12 +1,10 @@
 """Transforms of whole batches. Names, arguments and meaning follow torchvision v2, with draws for each sample."""
 
-from batchwell.dataset import pipelines as _pipelines
 from batchwell.transforms.affine import RandomAffine
 from batchwell.transforms.auto_augment import RandAugment, TrivialAugmentWide
 from batchwell.transforms.color import ColorJitter, Grayscale
 from batchwell.transforms.custom import PerBatch, PerSample
 from batchwell.transforms.erasing import RandomErasing
-from batchwell.transforms.pipeline import Pipeline as _Pipeline
 from batchwell.transforms.placement import CenterCrop, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
 from batchwell.transforms.resize import RandomResizedCrop, Resize
 from batchwell.transforms.shapes import ChannelsFirst, ChannelsLast, PadToLongest, Reshape
@@ -36,5 +34,3 @@ __all__ = [
     "ToFloat",
     "TrivialAugmentWide",
 ]
-
-_pipelines.register(_Pipeline)
