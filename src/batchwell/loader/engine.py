@@ -93,9 +93,10 @@ class Engine:
             return None
         return Window(self._windowed, schedule, self.setup.workers, self._loads)
 
-    def make(self, worker: int, step: int, job: Job, window: Window | None) -> Result:
+    def make(self, worker: int, step: int, job: Job, window: Window | None, last: bool) -> Result:
         """Make a step's batch on the calling thread, or through its process."""
-        started, context = time.perf_counter(), ReadContext(self._pool)
+        # The other workers have nothing left to start, so the last batch may use their cores.
+        started, context = time.perf_counter(), ReadContext(self._pool, max(1, self.setup.workers * last))
         if window:
             job.held.update(window.take(step, job.real, context))
             if job.real < len(job.rows):

@@ -34,7 +34,8 @@ class _Maker:
         if self._padding and real < len(self._padding):
             rows = np.resize(rows if real else self._plan.rows_at(np.zeros(1, np.int64)), len(self._padding))
             positions = np.concatenate([positions, as_array(self._padding[real:])])
-        return self._engine.make(worker, step, Job(self._key, positions, rows, real), self.window)
+        job = Job(self._key, positions, rows, real)
+        return self._engine.make(worker, step, job, self.window, last=step == len(self._steps) - 1)
 
 
 def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: int, patience: float) -> None:
