@@ -70,6 +70,6 @@ def test_flags_are_as_recorded():
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys; from batchwell import Loader, open, transforms; print(*sorted({name.partition('.')[0] for name in sys.modules}))"
+    code = "import sys; from batchwell import Loader, open, transforms; print(*sys.modules)"
     heavy = {"numba", "PIL", "imagecodecs", "sklearn", "torch", "jax", "yaml", "rich", "typer", "h5py"}
     assert not heavy & set(run_python(code).split())
