@@ -14,7 +14,7 @@ from batchwell._version import __version__
 from batchwell.dataset import cache_file, pipelines
 from batchwell.dataset.column import Column
 from batchwell.dataset.digest import digest
-from batchwell.dataset.field import Field, fixed_shape, summary
+from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.memory import MemoryColumn, content_digest
 from batchwell.dataset.scan import scan
 from batchwell.dataset.values import no_values, owned
@@ -32,9 +32,7 @@ def _widened(name: str, known: Field, found: Field) -> Field:
             f"A cache needs samples of one type and number of axes, but {name!r} gave {summary(known)} "
             f"and {summary(found)}."
         )
-    return dataclasses.replace(
-        known, shape=tuple(a if a == b else None for a, b in zip(known.shape, found.shape, strict=True))
-    )
+    return dataclasses.replace(known, shape=shared_shape([known.shape, found.shape]))
 
 
 class _Results:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,11 @@ def fixed_shape(field: Field) -> tuple[int, ...] | None:
     if field.dtype.kind in "UO" or None in field.shape:
         return None
     return tuple(size for size in field.shape if size is not None)
+
+
+def shared_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
+    """The shape that covers several of one rank, with None on each axis where they differ."""
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
 
 
 def sample_bytes(field: Field) -> int | None:

@@ -44,14 +44,17 @@ def runs(columns: Collection[Column]) -> list[Rows]:
 
 def scan(columns: Collection[Column], work: Callable[[Rows], T], description: str) -> Iterator[tuple[Rows, T]]:
     """Call `work` on threads for each run of rows, and yield the runs with their results in a fixed order."""
-    todo = deque(runs(columns))
-    run_bytes = max(map(len, todo), default=0) * sum(column.row_bytes() for column in columns)
+    waiting = deque(runs(columns))
+    run_bytes = max(map(len, waiting), default=0) * sum(column.row_bytes() for column in columns)
     threads = max(1, min(core_share(), 2 * _MOST_RUN_BYTES // max(1, run_bytes)))
     pending: deque[tuple[Rows, Future[T]]] = deque()
-    with ThreadPoolExecutor(threads, "batchwell-scan") as pool, progress(description, sum(map(len, todo))) as advance:
-        while todo or pending:
-            while todo and len(pending) <= threads:
-                rows = todo.popleft()
+    with (
+        ThreadPoolExecutor(threads, "batchwell-scan") as pool,
+        progress(description, sum(map(len, waiting))) as advance,
+    ):
+        while waiting or pending:
+            while waiting and len(pending) <= threads:
+                rows = waiting.popleft()
                 pending.append((rows, pool.submit(work, rows)))
             rows, future = pending.popleft()
             yield rows, future.result()

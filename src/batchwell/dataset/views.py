@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell.dataset.column import Column, Storage, Wrapper
 from batchwell.dataset.digest import digest
-from batchwell.dataset.field import Field, fixed_shape, summary
+from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.rows import Selection, join, look_up, selection_digest
 from batchwell.errors import DataError, listing
 from batchwell.storage.context import ReadContext
@@ -143,7 +143,7 @@ def _merge(name: str, first: Field, second: Field, where: str) -> Field:
         problem = f"is {summary(second)}, but {summary(first)} before. Open each with the same axes= and kinds="
     if problem:
         raise DataError(f"{where}: the field {name!r} {problem}.")
-    shape = tuple(size if size == other else None for size, other in zip(first.shape, second.shape, strict=True))
+    shape = shared_shape([first.shape, second.shape])
     return dataclasses.replace(first, shape=shape, axes=first.axes or second.axes, kind=first.kind or second.kind)
 
 

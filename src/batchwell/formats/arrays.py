@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.field import TEXT, Field, shared_shape
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
@@ -34,7 +34,7 @@ def _of_samples(name: str, samples: list[Any]) -> MemoryColumn:
                 f"The field {name!r}, row {row}: samples must all be text, or all numbers with the same number of "
                 f"axes, but this one is {samples[row]!r:.60}."
             )
-    shape = tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(a.shape for a in arrays), strict=True))
+    shape = shared_shape(array.shape for array in arrays)
     if None not in shape:
         return _of_array(np.array(arrays))
     if arrays[0].dtype.kind in "US":

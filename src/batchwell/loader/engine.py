@@ -42,6 +42,10 @@ class Setup:
     pin_memory: bool
     pooled: bool = True
 
+    @property
+    def in_processes(self) -> bool:
+        return self.processes and self.workers > 0
+
 
 def _stop_all(processes: list[WorkerProcess], owner: int) -> None:
     while processes and os.getpid() == owner:
@@ -55,8 +59,7 @@ class Engine:
         self.handover = make_handover(setup.to, setup.device, setup.pin_memory)
         columns, budget = setup.assembler.reader.columns, setup.budget
         self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * (setup.prefetch + 2)
-        self._pooled = setup.pooled and self.handover.pools
-        self._pool = BufferPool(self._buffers) if self._pooled else None
+        self._pool = BufferPool(self._buffers) if setup.pooled and self.handover.pools else None
         self._kept: list[KeptBlocks | KeptLabels] = [
             KeptBlocks({name: columns[name] for name in names}, blocks, budget.memory, max(1, setup.workers))
             for blocks, names in budget.kept
@@ -66,7 +69,7 @@ class Engine:
                 KeptLabels({name: columns[name] for name in budget.labels}, setup.assembler.reader.length)
             )
         # Sent batch by batch, so that worker processes do not each hold a copy. Replacing a bad row needs them all.
-        sends = setup.processes and setup.workers and not setup.assembler.max_errors
+        sends = setup.in_processes and not setup.assembler.max_errors
         self._sent = {name: column for name, column in columns.items() if sends and column.storage().in_memory}
         self._windowed = {name: columns[name] for name in budget.windowed}
         # Kept across passes: each pass has new threads, and the C allocator would hold a freed load for each.
@@ -77,12 +80,12 @@ class Engine:
     def start_processes(self) -> None:
         """Start the workers, or replace them after one died or was interrupted."""
         setup = self.setup
-        if setup.processes and setup.workers and not (self._processes and all(p.usable for p in self._processes)):
+        if setup.in_processes and not (self._processes and all(p.usable for p in self._processes)):
             from batchwell.loader.processes import start_workers
 
             self.stop_processes()
             self._processes += start_workers(
-                setup.workers, setup.assembler.without(self._sent), self._buffers if self._pooled else 0
+                setup.workers, setup.assembler.without(self._sent), self._buffers if self._pool else 0
             )
 
     def stop_processes(self) -> None:
@@ -108,7 +111,7 @@ class Engine:
             job.held[name] = column.read(job.rows, context)
         holding = max(0.0, time.perf_counter() - started - context.decode_seconds)
         assembler = self.setup.assembler
-        if self.setup.processes and self.setup.workers:
+        if self.setup.in_processes:
             result = self._processes[worker].run(job)
             result.costs.count_reads(context)
         elif self.setup.workers == 0 and assembler.runs_users_code:

@@ -204,7 +204,7 @@ class Loader:
         if not len(steps):
             place.position = place.length or 0
             return
-        plan = self._order.plan(place.epoch, steps, place.position, sharding.rank, sharding.world_size)
+        plan = self._order.plan(place.epoch, steps)
         filler = (place.length or 0) + sharding.rank * self._batch_size
         padding = range(filler, filler + self._batch_size) if self._tail == "pad" else None
         engine = self._own_engine()
@@ -313,6 +313,6 @@ def coming_rows(loader: Loader, count: int) -> tuple[int, Rows]:
     order, epoch = loader._order, loader._place.following(loader._asked_epoch).epoch
     length, rows = order.begin(epoch), np.empty(0, np.int64)
     if length:
-        plan = order.plan(epoch, Steps(Sharding(loader.batch_size), length), 0, 0, 1)
+        plan = order.plan(epoch, Steps(Sharding(loader.batch_size), length))
         rows = plan.rows_at(np.arange(min(count, length)))
     return derive_key(order.seed, epoch), rows

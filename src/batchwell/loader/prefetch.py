@@ -26,8 +26,10 @@ class _Slot:
         self.done.acquire()
 
 
-def _work(make: Callable[[int, int], Any], worker: int, todo: SimpleQueue[_Slot | None], stop: threading.Event) -> None:
-    while slot := todo.get():
+def _work(
+    make: Callable[[int, int], Any], worker: int, queue: SimpleQueue[_Slot | None], stop: threading.Event
+) -> None:
+    while slot := queue.get():
         try:
             if stop.is_set():
                 raise Stopped
@@ -44,12 +46,14 @@ class Prefetcher(Generic[T]):
 
     def __init__(self, make: Callable[[int, int], T], count: int, workers: int, ahead: int) -> None:
         self._count, self._asked = count, 0
-        self._todo: SimpleQueue[_Slot | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Slot | None] = SimpleQueue()
         self._pending: deque[_Slot] = deque()
         self._stop = threading.Event()
         self._process = os.getpid()
         self._threads = [
-            threading.Thread(target=_work, args=(make, n, self._todo, self._stop), name="batchwell-worker", daemon=True)
+            threading.Thread(
+                target=_work, args=(make, n, self._queue, self._stop), name="batchwell-worker", daemon=True
+            )
             for n in range(min(workers, count, ahead))
         ]
         for _ in range(ahead):
@@ -62,7 +66,7 @@ class Prefetcher(Generic[T]):
     def _ask(self) -> None:
         if self._asked < self._count:
             self._pending.append(slot := _Slot(self._asked))
-            self._todo.put(slot)
+            self._queue.put(slot)
             self._asked += 1
 
     def next(self) -> T:
@@ -87,7 +91,7 @@ class Prefetcher(Generic[T]):
         """Let the steps under way finish, for at most `patience` seconds, and start no more."""
         self._stop.set()
         for _ in self._threads:
-            self._todo.put(None)
+            self._queue.put(None)
         deadline = time.monotonic() + patience
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():

@@ -65,7 +65,7 @@ class Order(ABC):
         return self.length(epoch)
 
     @abstractmethod
-    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan: ...
+    def plan(self, epoch: int, steps: Steps) -> Plan: ...
 
     def fingerprint(self) -> str:
         """Differs between orders. Saved states hold it."""
@@ -79,14 +79,14 @@ class Order(ABC):
 class Shuffled(Order):
     mode = "full"
 
-    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+    def plan(self, epoch: int, steps: Steps) -> Plan:
         return Plan(permutation(derive_key(self.seed, epoch, "order"), self.row_count))
 
 
 class Stored(Order):
     mode = "none"
 
-    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+    def plan(self, epoch: int, steps: Steps) -> Plan:
         return Plan(range(self.row_count))
 
 
@@ -101,7 +101,7 @@ class StoredInBlocks(Stored):
         scattered = len(runs) - 1 > 2 * len(blocks)
         self._edges = merge(cut(runs, longest), longest if scattered else min(longest, load_rows))
 
-    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+    def plan(self, epoch: int, steps: Steps) -> Plan:
         kind = index_type(self.row_count)
         runs = map(steps.positions, range(len(steps)))
         rows = np.concatenate([np.arange(run.start, run.stop, dtype=kind) for run in runs])
@@ -136,13 +136,14 @@ class BlockShuffled(Order):
     def mixes_everything(self) -> bool:
         return self._window >= self.row_count
 
-    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
+    def plan(self, epoch: int, steps: Steps) -> Plan:
         from batchwell.order.window_kernels import drain
 
         # Drawing from all parts of the file in turn keeps the window a fair sample of it, even if it is sorted.
         blocks = len(self._edges) - 1
         parts = max(1, min(int(self.blocks_in_window), blocks // 2))
         shuffled = _spread_permutation(derive_key(self.seed, epoch, "blocks"), blocks, parts)
+        rank, world_size = steps.sharding.rank, steps.sharding.world_size
         each, extra = divmod(self.row_count, world_size)
         first, count = rank * each + min(rank, extra), each + (rank < extra)
         unclipped = np.concatenate([[0], np.cumsum(np.diff(self._edges)[shuffled])]) - first
@@ -156,7 +157,7 @@ class BlockShuffled(Order):
             items = np.arange(begin, end)
             items += shifts[np.searchsorted(edges, items, side="right") - 1]
             rows[turns[begin:end]] = look_up(self._by_block, items)
-        return Plan(rows, world_size, Schedule(rows, turns, loads, window, start // world_size))
+        return Plan(rows, world_size, Schedule(rows, turns, loads, window, steps.start // world_size))
 
     def fingerprint(self) -> str:
         blocks = f"{selection_digest(self._by_block)}, {selection_digest(self._edges)}"

@@ -79,8 +79,8 @@ class Sampled(Order):
     def begin(self, epoch: int) -> int:
         return len(self._rows(epoch))
 
-    def plan(self, epoch: int, steps: Steps, start: int, rank: int, world_size: int) -> Plan:
-        if world_size > 1 and getattr(self._sampler, "num_replicas", 1) > 1:
+    def plan(self, epoch: int, steps: Steps) -> Plan:
+        if steps.sharding.world_size > 1 and getattr(self._sampler, "num_replicas", 1) > 1:
             raise ValueError(
                 f"The {type(self._sampler).__name__} already gives one rank's rows, and sharding them again would lose "
                 "some. Pass shard=False, or use shuffle=True in place of the sampler."

@@ -22,7 +22,7 @@ class Steps:
     """The steps from position `start` of an epoch of `length`. Every position appears once, and ranks step together."""
 
     def __init__(self, sharding: Sharding, length: int, start: int = 0) -> None:
-        self._sharding, self._length, self._start = sharding, length, start
+        self.sharding, self._length, self.start = sharding, length, start
         ranks = sharding.world_size
         self._stride = sharding.batch_size * ranks
         full, tail = divmod(length - start, self._stride)
@@ -43,7 +43,7 @@ class Steps:
         return self._count
 
     def _first(self, step: int) -> int:
-        return self._last_start if step == self._count - 1 else self._start + step * self._stride
+        return self._last_start if step == self._count - 1 else self.start + step * self._stride
 
     def delivered(self, step: int) -> int:
         """How many of the epoch's positions are behind all ranks after `step`."""
@@ -53,8 +53,8 @@ class Steps:
         """This rank's positions. Empty only in a last step that is to be padded."""
         first = self._first(step)
         stop = min(self.delivered(step), first + self._stride)
-        rank, ranks = self._sharding.rank, self._sharding.world_size
-        if self._sharding.interleaved:
+        rank, ranks = self.sharding.rank, self.sharding.world_size
+        if self.sharding.interleaved:
             return range(first + rank, stop, ranks)
         each, extra = divmod(stop - first, ranks)
         first += rank * each + min(rank, extra)

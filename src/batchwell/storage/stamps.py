@@ -30,8 +30,8 @@ def _find_statx() -> Any:
 _statx = _find_statx()
 _STATX_BUFFER = ctypes.c_char * 256
 _STATX_FIELDS = struct.Struct("=32xQQ64xqI")
-_AT_EMPTY_PATH = 0x1000
-_STATX_BASIC_STATS = 0x7FF
+AT_EMPTY_PATH = 0x1000
+STATX_BASIC_STATS = 0x7FF
 
 
 def unchanged(descriptor: int, stamp: Stamp) -> bool:
@@ -39,7 +39,7 @@ def unchanged(descriptor: int, stamp: Stamp) -> bool:
     # This runs on every batch, and os.fstat would give up the GIL for 5 ms under a busy training loop.
     if _statx is not None:
         buffer = _STATX_BUFFER()
-        if _statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_BASIC_STATS, buffer) == 0:
+        if _statx(descriptor, b"", AT_EMPTY_PATH, STATX_BASIC_STATS, buffer) == 0:
             inode, size, seconds, nanoseconds = _STATX_FIELDS.unpack_from(buffer)
             if (inode, size, seconds * 1_000_000_000 + nanoseconds) == stamp:
                 return True

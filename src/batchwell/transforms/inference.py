@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.field import TEXT, Field, shared_shape
 from batchwell.transforms.collate import is_nested
 
 OBJECTS = Field(np.dtype(object), ())
@@ -34,8 +34,7 @@ def infer_field(values: Any, before: Field | None) -> Field:
     elif all(isinstance(sample, np.ndarray) for sample in values):
         if len({(sample.dtype, sample.ndim) for sample in values}) > 1:
             return OBJECTS
-        sizes = zip(*(sample.shape for sample in values), strict=True)
-        shape = tuple(found[0] if len(set(found)) == 1 else None for found in sizes)
+        shape = shared_shape(sample.shape for sample in values)
         dtype = values[0].dtype
     else:
         return Field(TEXT, ()) if all(isinstance(sample, str) for sample in values) else OBJECTS

@@ -12,6 +12,7 @@ from batchwell.storage.jit import inline, kernel
 from batchwell.storage.native import external
 from batchwell.storage.read_kernels import fetch_ahead, met_the_disk, now, read_exactly
 from batchwell.storage.records.pieces import OFFSET, POSITION, SHARD, SIZE
+from batchwell.storage.stamps import AT_EMPTY_PATH, STATX_BASIC_STATS
 from batchwell.storage.types import Bytes, Rows
 
 _open = external("open", "int32(intp, int32)")
@@ -22,7 +23,6 @@ CAN_OPEN: bool = read_kernels.CAN_READ and _open.found and _close.found and _sta
 
 # Not blocking, in case a pipe has taken the file's place.
 _FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0) | getattr(os, "O_NONBLOCK", 0)
-_AT_EMPTY_PATH, _STATX_BASIC_STATS = 0x1000, 0x7FF
 # Places in a struct statx, in 64-bit words.
 _INODE, _SIZE, _SECONDS, _NANOSECONDS, _STATX_WORDS = 4, 5, 14, 15, 32
 
@@ -32,7 +32,7 @@ def _unchanged(descriptor: int, stamps: Rows, shard: int, scratch: Rows) -> Any:
     scratch[_STATX_WORDS] = 0  # the empty path
     address = np.int64(scratch.ctypes.data)
     return (
-        _statx(descriptor, address + 8 * _STATX_WORDS, _AT_EMPTY_PATH, _STATX_BASIC_STATS, address) == 0
+        _statx(descriptor, address + 8 * _STATX_WORDS, AT_EMPTY_PATH, STATX_BASIC_STATS, address) == 0
         and scratch[_INODE] == stamps[shard, 0]
         and scratch[_SIZE] == stamps[shard, 1]
         and scratch[_SECONDS] * 1_000_000_000 + (scratch[_NANOSECONDS] & 0xFFFFFFFF) == stamps[shard, 2]
