@@ -1,7 +1,4 @@
 import os
-import shutil
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,30 +57,3 @@ def test_platforms_without_these_calls_read_the_same(tmp_path, missing):
             print(read_kernels.CAN_READ, read_kernels.CAN_ADVISE)
     """
     assert run_python(code, cwd=tmp_path, env={"BATCHWELL_NO_NATIVE": missing}) == f"{missing != '1'} False\n"
-
-
-SHUFFLE = (
-    "import batchwell as bw; print(sorted(next(iter(bw.Loader([1, 2, 3], 3, shuffle=True))).tolist()), bw.__file__)"
-)
-
-
-def test_a_read_only_install_with_no_home_works(tmp_path):
-    # Permissions do not bind root, so files stand where the cache folders would go.
-    shutil.copytree(Path(bw.__file__).parent, tmp_path / "batchwell", ignore=shutil.ignore_patterns("__pycache__"))
-    for folder in {path.parent for path in tmp_path.rglob("*.py")}:
-        (folder / "__pycache__").touch()
-    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), os.devnull + "/none")
-    assert run_python(SHUFFLE, cwd=tmp_path, env=nowhere).startswith(f"[1, 2, 3] {tmp_path}")
-    assert not list(tmp_path.rglob("*.nbi"))
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files")
-def test_a_full_or_damaged_kernel_cache_only_costs_a_compilation(tmp_path):
-    env = {"NUMBA_CACHE_DIR": str(tmp_path)}
-    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)); "
-    assert run_python(full + SHUFFLE, env=env).startswith("[1, 2, 3]")
-    indexes = list(tmp_path.rglob("*.nbi"))
-    assert indexes
-    for index in indexes:
-        index.write_bytes(index.read_bytes()[:-40])
-    assert run_python(SHUFFLE, env=env).startswith("[1, 2, 3]")

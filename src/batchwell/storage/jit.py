@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
-import re
+import pickle
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import llvmlite
 import numba
+from numba.core import serialize
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
@@ -19,38 +21,62 @@ from batchwell.storage.hdf5.lock import LOCK
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-
-_IMPORT = re.compile(r"^from batchwell\.([\w.]+) import (\w*)", re.MULTILINE)
-
-
-@functools.cache
-def _sources_digest(path: Path) -> bytes:
-    """Of a module, and of those from which a kernel in it may take helpers and constants."""
-    source = path.read_bytes()
-    digest = hashlib.sha256(source)
-    for module, name in _IMPORT.findall(source.decode()) if path.stem.endswith("_kernels") else ():
-        place = Path(__file__).parent.parent.joinpath(*module.split("."))
-        imported = (place / name if place.is_dir() else place).with_suffix(".py")
-        if imported.is_file():
-            digest.update(_sources_digest(imported))
-    return digest.digest()
+_PACKAGE = Path(__file__).parent.parent
 
 
-class _ForgivingCache(FunctionCache):  # type: ignore[misc]
-    """A full disk or a damaged cache file costs a compilation, not the run."""
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def _build() -> str:
+    """Return a digest of Numba's version and of all our sources, since a kernel can take a constant from any."""
+    sources = sorted((path.relative_to(_PACKAGE), _hash(path.read_bytes())) for path in _PACKAGE.rglob("*.py"))
+    return _hash(repr((numba.__version__, llvmlite.__version__, sources)).encode())
+
+
+_BUILD = _build()
+
+
+class _CodeFiles:
+    """The machine code of one kernel, in a file for each set of argument types.
+
+    Numba numbers its files and lists them in an index, so an interrupted write can leave the index pointing at other
+    code. Here a file's name says what it holds, and there is no index.
+    """
+
+    def __init__(self, folder: str, function: Callable[..., Any]) -> None:
+        self._folder = Path(folder)
+        self._kernel = f"{function.__module__}.{function.__qualname__}.{sys.implementation.cache_tag}"
+
+    def _path(self, key: object) -> Path:
+        # Numba's key has the argument types and the processor.
+        variant = _hash(repr((key, numba.config.BOUNDSCHECK)).encode())
+        return self._folder / f"{self._kernel}.{_BUILD}.{variant}.nbc"
+
+    def load(self, key: object) -> object:
+        path = self._path(key)
+        checksum, _, code = path.read_bytes().partition(b"\n")
+        return pickle.loads(code) if checksum == _hash(path.name.encode() + code).encode() else None
+
+    def save(self, key: object, compiled: object) -> None:
+        path, code = self._path(key), serialize.dumps(compiled)
+        for other in self._folder.glob(f"{self._kernel}.*.nbc"):
+            if _BUILD not in other.name:
+                other.unlink(missing_ok=True)
+        # A write that is cut short, or that races with another, fails the checksum.
+        path.write_bytes(_hash(path.name.encode() + code).encode() + b"\n" + code)
+
+
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """A cache for which a full disk or a damaged file costs a compilation, and not the run."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        # Numba looks only at the kernel's own file, and would run stale code after an upgrade that changed a helper.
-        self._cache_file._source_stamp = _sources_digest(Path(function.__code__.co_filename))
+        self._cache_file = _CodeFiles(self.cache_path, function)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        try:
+        with contextlib.suppress(Exception):
             return super().load_overload(sig, target_context)
-        except Exception:
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(Exception):
@@ -61,7 +87,7 @@ def _compiled(function: F, *, nogil: bool) -> F:
     dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
     # Numba raises here when neither the package nor the home folder is writable.
     with contextlib.suppress(RuntimeError, OSError):
-        dispatcher._cache = _ForgivingCache(function)
+        dispatcher._cache = _KernelCache(function)
     return cast(F, dispatcher)
 
 

@@ -1,0 +1,72 @@
+"""Compiled kernels are kept between runs, and never outlive the sources that they were compiled from."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import batchwell as bw
+from tests.support import run_python
+
+PROBE = """
+from batchwell import probe_constant
+from batchwell.storage.jit import kernel
+
+@kernel
+def scaled(values):
+    return values[0] * probe_constant.FACTOR
+"""
+RUN = """
+import sys, numpy as np
+if sys.argv[2] == "full":
+    import resource
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+from batchwell.probe import scaled
+print(scaled(np.array([-3]).astype(sys.argv[1])), "loaded" if scaled.stats.cache_hits else "compiled")
+"""
+
+
+@pytest.fixture
+def package(tmp_path):
+    """A copy of the package, with one more kernel that takes a constant from another module."""
+    ignore = shutil.ignore_patterns("__pycache__")
+    copy = shutil.copytree(Path(bw.__file__).parent, tmp_path / "batchwell", ignore=ignore)
+    (copy / "probe.py").write_text(PROBE)
+    (copy / "probe_constant.py").write_text("FACTOR = 2")
+    return copy
+
+
+def run(package, dtype="int16", disk="ok", **env):
+    env = {"NUMBA_CACHE_DIR": str(package.parent / "kernels"), "PYTHONDONTWRITEBYTECODE": "1", **env}
+    return run_python(RUN, dtype, disk, cwd=package.parent, env=env).strip()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files")
+def test_an_upgrade_on_a_full_disk_runs_no_stale_code(package):
+    assert [run(package, "uint16"), run(package, "uint16")] == ["131066 compiled", "131066 loaded"]
+    (package / "probe_constant.py").write_text("FACTOR = 10")
+    assert [run(package, disk="full"), run(package), run(package)] == ["-30 compiled", "-30 compiled", "-30 loaded"]
+    assert len(list(package.parent.rglob("*.nbc"))) == 1
+
+
+def test_code_with_bounds_checks_is_kept_apart(package):
+    assert [run(package), run(package, NUMBA_BOUNDSCHECK="1"), run(package)] == ["-6 compiled"] * 2 + ["-6 loaded"]
+
+
+def test_a_damaged_file_only_costs_a_compilation(package):
+    run(package)
+    (file,) = package.parent.rglob("*.nbc")
+    content = bytearray(file.read_bytes())
+    content[len(content) // 4] ^= 1
+    file.write_bytes(content)
+    assert [run(package), run(package)] == ["-6 compiled", "-6 loaded"]
+
+
+def test_a_read_only_install_with_no_home_works(package):
+    # Permissions do not bind root, so files stand where the cache folders would go.
+    for folder in {path.parent for path in package.rglob("*.py")}:
+        (folder / "__pycache__").touch()
+    nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), os.devnull + "/none")
+    assert [run(package, **nowhere), run(package, **nowhere)] == ["-6 compiled"] * 2
