@@ -12,7 +12,7 @@ from tests.support import run_python
 
 PROBE = """
 from batchwell import probe_constant
-from batchwell.storage.jit import kernel
+from batchwell._native.jit import kernel
 
 @kernel
 def scaled(values):

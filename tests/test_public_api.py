@@ -12,6 +12,7 @@ from tests.support import DATA, run_python
 RECORD = DATA / "public_api.txt"
 MODULES = {
     "batchwell": None,
+    "batchwell.ext": None,
     "batchwell.samplers": None,
     "batchwell.transforms": None,
     "batchwell.compat.deepcorr": None,

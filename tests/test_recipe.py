@@ -8,8 +8,8 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from batchwell.formats.images.columns import IMAGE_OPTIONS
-from batchwell.formats.images.options import TABLE_OPTIONS
+from batchwell.formats.shared.images import IMAGE_OPTIONS
+from batchwell.formats.tables.options import TABLE_OPTIONS
 from batchwell.recipe import Recipe
 from batchwell.recipe.recipe import arguments_of, sections_of
 from batchwell.recipe.settings import DATA_KEYS, LOADER_KEYS

@@ -7,9 +7,8 @@ from batchwell._version import __version__
 from batchwell.errors import DataError
 
 if _typing.TYPE_CHECKING:
-    from batchwell import samplers, transforms
-    from batchwell.dataset.combine import concat, zip
-    from batchwell.dataset.dataset import Dataset
+    from batchwell import ext, samplers, transforms
+    from batchwell.dataset.dataset import Dataset, concat, zip
     from batchwell.dataset.field import Field
     from batchwell.formats.arrays import from_arrays
     from batchwell.formats.opening import open
@@ -26,6 +25,7 @@ __all__ = [
     "Recipe",
     "__version__",
     "concat",
+    "ext",
     "from_arrays",
     "open",
     "preview",
@@ -41,18 +41,18 @@ _HOMES = {
     "Field": "dataset.field",
     "Loader": "loader.loader",
     "Recipe": "recipe",
-    "concat": "dataset.combine",
+    "concat": "dataset.dataset",
     "from_arrays": "formats.arrays",
     "open": "formats.opening",
     "preview": "tools.preview",
     "write": "tools.writing",
-    "zip": "dataset.combine",
+    "zip": "dataset.dataset",
 }
 
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("samplers", "transforms"):
+        if name in ("ext", "samplers", "transforms"):
             return _importlib.import_module(f"batchwell.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'batchwell' has no attribute {name!r}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from batchwell.loader.loader import Loader, stop_pooling
+from batchwell.loader.loader import Loader
 
 __all__ = ["Dataset"]
 
@@ -26,7 +26,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         if not isinstance(loader, Loader):
             raise TypeError(f"batchwell.keras.Dataset takes a Loader, not {type(loader).__name__}.")
         super().__init__()
-        stop_pooling(loader)
+        loader._stop_pooling()
         self._loader = loader
         self._pass: Iterator[Any] = iter(loader)
         self._first: list[Any] = []

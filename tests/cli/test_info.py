@@ -6,7 +6,7 @@ import pytest
 
 import batchwell as bw
 from batchwell.cli.flags import FLAGS, as_flags
-from batchwell.formats.hdf5.columns.chunked import ChunkedColumn
+from batchwell.formats.shared.columns import ChunkedColumn
 from batchwell.recipe.settings import DATA_KEYS
 from tests.support import DATA, corpus_files
 from tests.tools.samples import hdf5_file, image_folder, noise

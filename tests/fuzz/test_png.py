@@ -9,10 +9,11 @@ import zlib
 import numpy as np
 import pytest
 
+from batchwell.cli.target import Target
 from batchwell.dataset.field import Field
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError
-from batchwell.storage.context import ReadContext
-from batchwell.transforms.base import Run, Target
+from batchwell.io.context import ReadContext
 from batchwell.transforms.resize import RandomResizedCrop
 from tests.storage.images.support import chunk, column_of, decode, encode, picture, pillow, random_png
 from tests.support import assert_same
@@ -110,7 +111,7 @@ def test_damaged_jpegs_resize_as_they_decode_or_are_refused():
         warnings.simplefilter("ignore")
         for key in range(ROUNDS):
             data = mutated(rng, rng.choice(files))
-            column, run = column_of([data], max_pixels=MAX_PIXELS), Run(key, ROW, ROW, ReadContext())
+            column, run = column_of([data], max_pixels=MAX_PIXELS), BatchContext(key, ROW, ROW, ReadContext())
             resize = RandomResizedCrop(9)._bind(Target("x", column.field, ""))
             if (whole := outcome(data)) is None:
                 refused += 1

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.storage.context import ReadContext
-from batchwell.storage.files import SourceFile
+from batchwell.io.context import ReadContext
+from batchwell.io.local import local_file
 from tests.support import numbered_images, run_python, write_hdf5
 
 CONTENT = np.random.default_rng(0).integers(0, 256, 100_000, np.uint8)
@@ -14,7 +14,7 @@ CONTENT = np.random.default_rng(0).integers(0, 256, 100_000, np.uint8)
 @pytest.fixture
 def file(tmp_path):
     CONTENT.tofile(tmp_path / "bytes")
-    return SourceFile(tmp_path / "bytes")
+    return local_file(tmp_path / "bytes")
 
 
 def read(file, offsets, sizes):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.formats.hdf5.columns.chunked import ChunkedColumn
+from batchwell.formats.shared.columns import ChunkedColumn
 from tests.support import DATA, corpus_files
 from tests.tools.samples import (
     FIXTURES,

@@ -3,14 +3,15 @@
 import numpy as np
 from scipy import stats
 
+from batchwell.cli.target import Target
 from batchwell.dataset.field import Field
-from batchwell.storage.context import ReadContext
-from batchwell.transforms.base import Run, Target
+from batchwell.dataset.transform import BatchContext
+from batchwell.io.context import ReadContext
 
 LAYOUTS = ["chw", "hwc"]
 
 
-class GivenDraws(Run):
+class GivenDraws(BatchContext):
     def __init__(self, draws):
         rows = np.arange(len(draws))
         super().__init__(0, rows, rows, ReadContext())
@@ -42,7 +43,7 @@ def apply(transform, images, axes="chw", *, kind=None, draws=None, positions=Non
         values = np.stack(values)
     op = bind(transform, values[0].dtype, shape, axes, kind)
     rows = np.arange(len(images)) if positions is None else np.array(positions)
-    results = op(values, Run(0, rows, rows, ReadContext()) if draws is None else GivenDraws(draws))
+    results = op(values, BatchContext(0, rows, rows, ReadContext()) if draws is None else GivenDraws(draws))
     assert type(results) is type(values)
     for result in results:
         assert result.dtype == op.output.dtype == images[0].dtype

@@ -7,12 +7,13 @@ import pytest
 import simplejpeg
 from PIL import Image
 
+from batchwell.cli.target import Target
+from batchwell.codecs import jpeg_kernels
 from batchwell.dataset.field import Field
+from batchwell.dataset.pipeline import Pipeline
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError
-from batchwell.storage.context import ReadContext
-from batchwell.storage.images import jpeg_kernels
-from batchwell.transforms.base import Run, Target
-from batchwell.transforms.pipeline import Pipeline
+from batchwell.io.context import ReadContext
 from batchwell.transforms.placement import CenterCrop, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
 from batchwell.transforms.resize import RandomResizedCrop, Resize
 from tests.storage.images.support import column_of, encode, noise, picture, read_all
@@ -33,7 +34,7 @@ FILTERS = list(itertools.product(["bilinear", "bicubic"], [True, False]))
 
 
 def new_run(count, threads=1):
-    return Run(7, np.arange(count), np.arange(count), ReadContext(threads=threads))
+    return BatchContext(7, np.arange(count), np.arange(count), ReadContext(threads=threads))
 
 
 def field_of(values, axes, kind=None):

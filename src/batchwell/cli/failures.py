@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from batchwell.cli.flags import FLAGS, as_flags, spelling
 from batchwell.cli.terminal import say
-from batchwell.formats.ambiguity import Ambiguous
+from batchwell.formats.shared.ambiguity import Ambiguous
 
 _EXPECTED = (ValueError, TypeError, IndexError, ImportError, OSError)
 

@@ -17,7 +17,7 @@ from batchwell.cli.target import Target, first_choice
 from batchwell.cli.terminal import heading, paragraph, say, table
 from batchwell.dataset.field import is_text
 from batchwell.errors import DataError, listing
-from batchwell.formats.ambiguity import Ambiguous
+from batchwell.formats.shared.ambiguity import Ambiguous
 from batchwell.tools.advice import advise
 from batchwell.tools.inspection import FieldFacts, hdf5_tree, inspect, size_text
 

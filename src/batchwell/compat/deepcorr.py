@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import yaml
 
+from batchwell._native.arrays import Array
 from batchwell.dataset import dataset as core
 from batchwell.dataset.fold_files import read_folds
 from batchwell.errors import DataError, whole_number
 from batchwell.formats import opening
 from batchwell.formats.arrays import from_arrays
 from batchwell.loader.loader import Loader
-from batchwell.storage.types import Array
 
 __all__ = ["Dataset", "Generator"]
 

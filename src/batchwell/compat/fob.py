@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from batchwell import transforms as T
+from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.errors import DataError, unknown
 from batchwell.formats import opening
 from batchwell.formats.tfds.folders import holds_dataset
 from batchwell.lightning import BaseDataModule
 from batchwell.loader.loader import Loader
-from batchwell.storage.machine import core_share
 
 __all__ = ["ImagenetDataModule"]
 

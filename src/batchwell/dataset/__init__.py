@@ -1,1 +1,1 @@
-"""Dataset, Field, the Column protocol, split expressions and folds."""
+"""Defines datasets, their fields and columns, their splits and folds, and how transforms apply to them."""

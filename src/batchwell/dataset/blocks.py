@@ -1,15 +1,22 @@
-"""Which rows of a column can only be decoded together."""
+"""Finds which rows of a column can only be decoded together, and passes over all rows in the order that this allows."""
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
-from batchwell.dataset.column import Column
-from batchwell.dataset.digest import digest
+from batchwell._native.arrays import Rows
+from batchwell._native.hashing import digest
+from batchwell._native.threads import core_share
+from batchwell.dataset.column import PLANNING_BYTES, Column
 from batchwell.dataset.rows import Selection, as_array, selection_digest
-from batchwell.storage.types import Rows
+from batchwell.errors import DataError
+from batchwell.io.progress import progress
 
 # Rows are asked about in parts, since a number for every row can take more memory than a loader is allowed.
 _PART_ROWS = 1 << 16
@@ -38,11 +45,11 @@ class Blocks:
         return int(np.diff(self.edges).max())
 
     def rows_in(self, start: int, stop: int) -> Rows:
-        """The rows at these places in block order."""
+        """Return the rows at these places in block order."""
         return as_array(self.rows[start:stop])
 
     def holding(self, rows: Rows) -> Rows:
-        """The block of each row."""
+        """Return the block of each row."""
         return self.run_blocks[np.searchsorted(self.run_edges, rows, side="right") - 1]
 
     def digest(self) -> str:
@@ -50,7 +57,7 @@ class Blocks:
 
 
 def blocks_of(column: Column) -> Blocks | None:
-    """None if every row can be read alone."""
+    """Return the column's blocks, or None if every row can be read alone."""
     length = len(column)
     starts: list[Selection] = []
     numbers: list[Rows | None] = []
@@ -77,3 +84,71 @@ def blocks_of(column: Column) -> Blocks | None:
     return Blocks(
         np.argsort(by_row, kind="stable"), np.append(0, np.cumsum(np.bincount(by_row))), run_edges, run_blocks
     )
+
+
+T = TypeVar("T")
+
+_RUN_BYTES = 8 << 20
+_MOST_RUN_BYTES = 512 << 20
+_MOST_ENCODED_ROWS = 64
+
+
+def _runs(columns: Collection[Column]) -> list[Rows]:
+    """Cut the rows into runs of a few megabytes that keep the costliest column's blocks whole."""
+    length = len(next(iter(columns)))
+    row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column in columns)
+    size = max(1, _RUN_BYTES // row_bytes)
+    if any(column.encoded for column in columns):
+        size = min(size, _MOST_ENCODED_ROWS)
+    by_cost = sorted(columns, key=lambda column: -column.row_bytes())
+    blocks = next((found for found in map(blocks_of, by_cost) if found is not None), None)
+    if blocks is None:
+        return [np.arange(start, min(start + size, length)) for start in range(0, length, size)]
+    found, start = [], 0
+    while start < length:
+        stop = int(blocks.edges[np.searchsorted(blocks.edges, min(start + size, length))])
+        stop = min(stop, start + max(1, _MOST_RUN_BYTES // row_bytes))
+        found.append(blocks.rows_in(start, stop))
+        start = stop
+    return found
+
+
+def scan(columns: Collection[Column], work: Callable[[Rows], T], description: str) -> Iterator[tuple[Rows, T]]:
+    """Call `work` on threads for each run of rows, and yield the runs with their results in a fixed order."""
+    waiting = deque(_runs(columns))
+    run_bytes = max(map(len, waiting), default=0) * sum(column.row_bytes() for column in columns)
+    threads = max(1, min(core_share(), 2 * _MOST_RUN_BYTES // max(1, run_bytes)))
+    pending: deque[tuple[Rows, Future[T]]] = deque()
+    with (
+        ThreadPoolExecutor(threads, "batchwell-scan") as pool,
+        progress(description, sum(map(len, waiting))) as advance,
+    ):
+        while waiting or pending:
+            while waiting and len(pending) <= threads:
+                rows = waiting.popleft()
+                pending.append((rows, pool.submit(work, rows)))
+            rows, future = pending.popleft()
+            yield rows, future.result()
+            advance(len(rows))
+
+
+def _halves(rows: Rows) -> Sequence[Rows]:
+    return np.array_split(rows, 2) if len(rows) > 1 else ()
+
+
+def bad_rows(
+    rows: Rows, work: Callable[[Rows], object], divide: Callable[[Rows], Sequence[Rows]] = _halves
+) -> Iterator[tuple[Rows, DataError]]:
+    """Call `work` on `rows`, and again on their parts wherever it raises DataError. Yield what cannot be divided."""
+    try:
+        work(rows)
+    except DataError as caught:
+        # Its traceback would keep the failed batch in memory while the parts are tried.
+        error = caught.with_traceback(None)
+    else:
+        return
+    parts = divide(rows)
+    if not parts:
+        yield rows, error
+    for part in parts:
+        yield from bad_rows(part, work, divide)

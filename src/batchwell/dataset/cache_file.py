@@ -1,4 +1,4 @@
-"""The file behind `Dataset.cache(directory)`: raw samples, an index of them, and a footer."""
+"""Writes and reads the file behind `Dataset.cache(directory)`: raw samples, an index of them, and a footer."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from batchwell.dataset.column import Column, Storage
-from batchwell.dataset.digest import digest
+from batchwell._native.arrays import Array, Rows, Values, as_bytes
+from batchwell._native.hashing import digest
+from batchwell.dataset.column import Column, FileColumn, Storage
 from batchwell.dataset.field import Field, fixed_shape
 from batchwell.dataset.memory import SAMPLED_ROWS, content_digest
 from batchwell.errors import DataError
-from batchwell.storage.atomic import atomic_file
-from batchwell.storage.buffers import as_bytes
-from batchwell.storage.context import ReadContext
-from batchwell.storage.files import SourceFile
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.io.atomic import atomic_file
+from batchwell.io.context import ReadContext
+from batchwell.io.local import local_file
+from batchwell.io.store import File, FileSet
 
 # The offset of the index, the length of the description, their CRC, the file's modification time, and the magic.
 _FOOTER = struct.Struct("<qqIq8s")
@@ -32,19 +32,17 @@ _MAGIC = b"bwcache1"
 _AS_JSON = -1
 
 
-class _CachedColumn(Column):
+class _CachedColumn(FileColumn):
     """Each row of `index` holds a sample's offset and size, and then its shape if that varies."""
 
-    def __init__(self, file: SourceFile, name: str, field: Field, index: Array) -> None:
-        self._file, self._name, self.field, self._index = file, name, field, index
+    def __init__(self, file: File, name: str, field: Field, index: Array) -> None:
+        super().__init__(file, field, len(index), name)
+        self._files, self._index = FileSet([file]), index
 
-    def __len__(self) -> int:
-        return len(self._index)
-
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         offsets, sizes = self._index[:, 0][rows], self._index[:, 1][rows]
         data = context.empty((int(sizes.sum()),), np.uint8)
-        self._file.read_ranges(offsets, sizes, data, context)
+        self._files.read_ranges(offsets, sizes, data, context)
         shape = fixed_shape(self.field)
         if shape is not None:
             return data.view(self.field.dtype).reshape(len(rows), *shape)
@@ -68,15 +66,6 @@ class _CachedColumn(Column):
     def fingerprint(self) -> str:
         rows = np.arange(0, len(self), max(1, len(self) // SAMPLED_ROWS))
         return digest(len(self), content_digest(self.read(rows, ReadContext())))
-
-    def cache_key(self) -> str:
-        return digest(self._file.cache_key(), self._name)
-
-    def paths(self) -> list[str]:
-        return [self._file.path]
-
-    def close(self) -> None:
-        self._file.close()
 
 
 def _append_sample(file: BinaryIO, sample: Any, rank: int) -> list[int]:
@@ -132,7 +121,7 @@ def write(
     length: int,
     fields: Callable[[], Mapping[str, Field]],
 ) -> None:
-    """`fields` describes the batches seen so far."""
+    """Write the cache of `length` rows. `fields` describes the batches seen so far."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
@@ -155,15 +144,15 @@ def _field(entry: dict[str, Any]) -> Field:
 
 
 def read(path: Path) -> dict[str, Column] | None:
-    """The columns of a complete and untouched file, else None."""
+    """Return the columns of a complete and untouched file, or else None."""
     try:
-        file = SourceFile(path)
+        file = local_file(path)
         end = file.size - _FOOTER.size
         start, description_size, crc, mark, magic = _FOOTER.unpack(file.read(end, _FOOTER.size))
-        if magic != _MAGIC or file.stamp.modified != mark * 10**9:
+        if magic != _MAGIC or path.stat().st_mtime_ns != mark * 10**9:
             return None
         tail = file.read(start, end - start)
-    except DataError:
+    except (DataError, OSError):
         return None
     if zlib.crc32(tail) != crc:
         return None

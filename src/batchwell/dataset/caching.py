@@ -1,4 +1,4 @@
-"""`Dataset.cache`: every row decoded and transformed once."""
+"""Does the work of `Dataset.cache`, which decodes and transforms every row once."""
 
 from __future__ import annotations
 
@@ -6,21 +6,20 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.hashing import digest
 from batchwell._version import __version__
-from batchwell.dataset import cache_file, pipelines
+from batchwell.dataset import cache_file
+from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column
-from batchwell.dataset.digest import digest
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.memory import MemoryColumn, content_digest
-from batchwell.dataset.scan import scan
+from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.dataset.values import no_values, owned
 from batchwell.errors import DataError, listing
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Rows, Values
 
 _Batch = tuple[dict[str, Values], dict[str, Field]]
 _PROBED_ROWS = 16
@@ -36,18 +35,15 @@ def _widened(name: str, known: Field, found: Field) -> Field:
 
 
 class _Results:
-    """Yields each run of rows with its transformed values, and learns their `fields` on the way."""
+    """This yields each run of rows with its transformed values, and learns their `fields` on the way."""
 
-    def __init__(self, columns: Mapping[str, Column], pipeline: pipelines.Pipeline) -> None:
+    def __init__(self, columns: Mapping[str, Column], pipeline: Pipeline) -> None:
         self._columns, self._pipeline = columns, pipeline
         self.length = len(next(iter(columns.values())))
         self.fields: dict[str, Field] = {}
 
     def _make(self, rows: Rows) -> _Batch:
-        context = ReadContext()
-        return self._pipeline.apply(
-            {name: column.read(rows, context) for name, column in self._columns.items()}, rows, context
-        )
+        return self._pipeline.read(self._columns, rows)
 
     def refuse_random(self) -> None:
         random = self._pipeline.random_transforms()
@@ -92,9 +88,9 @@ def _in_memory(results: _Results) -> dict[str, Column]:
 
 
 def cache(
-    columns: Mapping[str, Column], directory: str | os.PathLike[str] | None, transforms: Any
+    columns: Mapping[str, Column], directory: str | os.PathLike[str] | None, transforms: Stages
 ) -> dict[str, Column]:
-    pipeline = pipelines.build(transforms, {name: column.field for name, column in columns.items()})
+    pipeline = Pipeline(transforms, {name: column.field for name, column in columns.items()})
     results = _Results(columns, pipeline)
     results.refuse_random()
     if not results.length:

@@ -1,13 +1,20 @@
-"""The protocol between formats, which describe stored data, and everything that reads it."""
+"""Defines the column, which stands between the formats that describe stored data and everything that reads it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
+import numpy as np
+
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.hashing import digest
+from batchwell.codecs.decoding import Decoding
 from batchwell.dataset.field import Field, sample_bytes
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Rows, Values
+from batchwell.dataset.values import decoded, no_values
+from batchwell.io.context import ReadContext
 
 _GUESSED_ROW_BYTES = 1024
 # Planning a read takes about this much memory for each row, which matters where rows are small.
@@ -16,84 +23,182 @@ PLANNING_BYTES = 128
 
 @dataclass(frozen=True)
 class Storage:
-    """How a column is stored, for people to read."""
+    """This says how a column is stored.
 
-    layout: str  # such as "contiguous", "chunked", "image files"
+    Reports show all of it. The loader also budgets by `chunks` and `in_memory`, so the order of a block shuffle, and
+    with it every saved state, depends on those two.
+    """
+
+    layout: str  # such as "contiguous", "chunked" or "image files"
     chunks: tuple[int, ...] | None = None
     filters: tuple[str, ...] = ()
-    fallback: str | None = None  # why a general library reads it, when the direct path does not
-    amplification: float = 1.0  # bytes decoded for each byte of one row read alone
+    fallback: str | None = None  # why `library` reads the column, when the direct path does not
+    amplification: float = 1.0  # the bytes decoded for each byte of one row that is read alone
     in_memory: bool = False
+    library: str | None = None
+
+
+@dataclass(frozen=True)
+class Region:
+    """A region is a box of `shape` on the leading axes of each sample. That of row `i` starts at `corners[i]`."""
+
+    corners: Rows
+    shape: tuple[int, ...]
+
+    def check(self, shape: Sequence[int | None]) -> None:
+        """Raise IndexError unless the boxes lie within a sample of `shape`, as far as its sizes are known."""
+        ends = (self.corners.max(axis=0, initial=0) + self.shape).tolist()
+        beyond = any(size is not None and end > size for end, size in zip(ends, shape, strict=False))
+        if beyond or len(ends) > len(shape) or self.corners.min(initial=0) < 0 or min(self.shape, default=0) < 1:
+            raise IndexError(f"A region of shape {self.shape} lies outside a sample of shape {tuple(shape)}.")
+
+    def crop(self, samples: Values) -> Values:
+        """Cut the boxes from whole samples. They form one array if their shapes agree."""
+        boxes = []
+        for place, (sample, corner) in enumerate(zip(samples, self.corners, strict=True)):
+            array = np.asarray(sample)
+            self.at(np.array([place])).check(array.shape)
+            box = array[tuple(map(slice, corner, corner + self.shape))]
+            boxes.append(box.tolist() if box.dtype.kind == "U" else np.array(box, box.dtype.newbyteorder("=")))
+        alike = len({getattr(box, "shape", None) for box in boxes}) == 1 and isinstance(boxes[0], np.ndarray)
+        return np.stack(boxes) if alike else boxes
+
+    def at(self, places: Rows) -> Region:
+        """Return the region of some of the rows."""
+        return Region(self.corners[places], self.shape)
+
+
+# This is `Column.read`, or what reads several columns as if they were one.
+Read: TypeAlias = Callable[[Rows, ReadContext, Region | None], Values]
 
 
 class Column(ABC):
-    """One field of every row. Immutable, picklable, and safe across threads and fork."""
+    """A column is one field of every row. It is immutable, picklable, and safe across threads and fork."""
 
     field: Field
     # Whether `read` may give `Encoded` samples.
     encoded = False
+    # How the samples are decoded, if every one is an image file and all are decoded alike.
+    decoding: Decoding | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
 
-    @abstractmethod
-    def read(self, rows: Rows, context: ReadContext) -> Values:
-        """Read a batch. `rows` is C-contiguous, in range and not empty, in any order and with any repeats.
+    def read(self, rows: Rows, context: ReadContext, region: Region | None = None) -> Values:
+        """Read a batch of samples, or a region of each. Subclasses define `read_rows`, and may add `read_region`."""
+        if region is None:
+            return self.read_rows(rows, context)
+        region.check(self.field.shape)
+        return self.read_region(rows, context, region)
 
-        The result is the caller's to change: a C-contiguous, native-endian array if the field has a fixed shape, else
-        a list of such arrays, of text, or of `Encoded`. Each block is decoded once a call, in little more memory than
-        the result takes. Bad data raises DataError, naming the file and the row.
+    @abstractmethod
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        """Read whole samples. `rows` is C-contiguous, in range and not empty, in any order and with any repeats.
+
+        The result is the caller's to change: a C-contiguous, native-endian array if the field has a fixed shape, and
+        otherwise a list of such arrays, of text, or of `Encoded`. Each block is decoded once a call, in little more
+        memory than the result takes. Bad data raises DataError, which names the file and the row.
         """
 
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        """Read a part of each sample. A column overrides this if it can fetch less than whole samples."""
+        return region.crop(decoded(self.read_rows(rows, context), self.field, context))
+
     def blocks(self, rows: Rows) -> Rows | None:
-        """A number for each row, equal for rows that can only be decoded together. None if rows can be read alone."""
+        """Number the rows, alike where they can only be decoded together. Return None if each can be read alone."""
         return None
 
     def row_bytes(self) -> int:
-        """About how much memory one row of `read`'s result takes."""
+        """Return about how much memory one row of a batch takes. A block shuffle's order depends on it."""
         size = sample_bytes(self.field)
         return _GUESSED_ROW_BYTES if size is None else size
 
+    def merge_key(self) -> Hashable | None:
+        """Return what columns must share for `merge` to take them, or None if this one is read only by itself."""
+        return None
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        """Return one reader for `parts` end to end, so that a batch over many files costs little more than over one."""
+        raise NotImplementedError(f"{type(self).__name__} has a merge_key, so it must define merge.")
+
     @abstractmethod
     def storage(self) -> Storage:
-        """From metadata alone."""
+        """Say how the column is stored, from metadata alone."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Cheap text that tells this data from other data, and is the same for a copy in another place.
+        """Return cheap text that tells this data from other data, and is the same for a copy in another place.
 
-        Saved loader states hold a digest of it, so what a column returns may never change between releases.
+        Saved loader states hold a digest of it, so it may never change between releases.
         """
 
     @abstractmethod
     def cache_key(self) -> str:
-        """Text that differs whenever the values might: after a change of file, of content or of options."""
+        """Return text that differs whenever the values might: after a change of file, of content or of options."""
 
     def paths(self) -> list[str]:
-        """The files that this column reads."""
+        """Return the files or folders that this column reads."""
         return []
 
+    def files_read(self) -> Iterable[str]:
+        """Return every file that the column depends on, of which there may be one for each row."""
+        return self.paths()
+
     def locate(self, row: int) -> str:
-        """Where a row is stored, to start an error message with."""
+        """Say where a row is stored, to start an error message with."""
         return ", ".join([*self.paths()[:1], f"row {row}"])
 
     def close(self) -> None:  # noqa: B027 (most columns hold nothing)
         """Release descriptors and handles. A later read takes them again."""
 
 
+class Origin(Protocol):
+    """An origin is the file, or the group of files, that some columns lie in."""
+
+    def fingerprint(self) -> str: ...
+    def cache_key(self) -> str: ...
+    def paths(self) -> list[str]: ...
+    def close(self) -> None: ...
+
+
+class FileColumn(Column):
+    """This is a column of `length` rows in a file, where `names` tell it from the file's other columns."""
+
+    def __init__(self, origin: Origin, field: Field, length: int, *names: str | int) -> None:
+        self.field = field
+        self._origin, self._length, self._names = origin, length, names
+
+    def __len__(self) -> int:
+        return self._length
+
+    def storage(self) -> Storage:
+        return Storage("file")
+
+    def fingerprint(self) -> str:
+        return digest(self._origin.fingerprint(), *self._names)
+
+    def cache_key(self) -> str:
+        return digest(self._origin.cache_key(), repr(self.field), *self._names)
+
+    def paths(self) -> list[str]:
+        return self._origin.paths()
+
+    def close(self) -> None:
+        self._origin.close()
+
+
 class Wrapper(Column):
-    """A column made from another one, to which it leaves whatever it does not override."""
+    """A wrapper is made from another column, to which it leaves whatever it does not override."""
 
     def __init__(self, base: Column, field: Field) -> None:
-        self.base = base
-        self.field = field
-        self.encoded = base.encoded
+        self.base, self.field = base, field
+        self.encoded, self.decoding = base.encoded, base.decoding
 
     def __len__(self) -> int:
         return len(self.base)
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
-        return self.base.read(rows, context)
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return self.base.read_rows(rows, context)
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(rows)
@@ -113,8 +218,19 @@ class Wrapper(Column):
     def paths(self) -> list[str]:
         return self.base.paths()
 
+    def files_read(self) -> Iterable[str]:
+        return self.base.files_read()
+
     def locate(self, row: int) -> str:
         return self.base.locate(row)
 
     def close(self) -> None:
         self.base.close()
+
+
+def read_decoded(column: Column, rows: Rows, context: ReadContext) -> Values:
+    """Read any number of rows, with their images decoded."""
+    if len(rows) == 0:
+        return no_values(column.field)
+    values = column.read(rows, context)
+    return decoded(values, column.field, context) if column.encoded else values

@@ -1,35 +1,39 @@
-"""The Dataset: an immutable view of rows and fields."""
+"""Defines the Dataset, an immutable view of rows and fields, and the functions that combine several."""
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows
+from batchwell._native.threads import core_share
 from batchwell.dataset import caching, folds, statistics
-from batchwell.dataset.column import Column
+from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, summary
+from batchwell.dataset.folds import FoldSource
+from batchwell.dataset.labels import RowLabels
 from batchwell.dataset.memory import IndexColumn
+from batchwell.dataset.pipeline import Stages
 from batchwell.dataset.rows import as_array, out_of_range, parse_rows
 from batchwell.dataset.splits import select_split
-from batchwell.dataset.table import Source, Table
-from batchwell.dataset.values import read_decoded
+from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.errors import DataError, listing, unknown
-from batchwell.storage.context import ReadContext
-from batchwell.storage.machine import core_share
-from batchwell.storage.types import Array
+from batchwell.io.context import ReadContext
 
 _ITERATION_ROWS = 64
 
 
 class Dataset:
-    """Rows of named fields. Made by `open`, `from_arrays`, `concat` and `zip`.
+    """A dataset is rows of named fields. `open`, `from_arrays`, `concat` and `zip` make one.
 
-    Immutable and picklable, cheap to derive, and safe across threads, fork and spawn.
+    It is immutable and picklable, cheap to derive, and safe across threads, fork and spawn.
     """
 
     def __init__(self, source: Source, table: Table | None = None) -> None:
@@ -60,7 +64,7 @@ class Dataset:
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        """Each field's description, by name. Before a split is chosen, those of all the splits."""
+        """This describes each field, by name. Before a split is chosen, it has the fields of all the splits."""
         fields: dict[str, Field] = {}
         for table in self._source.tables() if self._chosen is None else [self._chosen]:
             for name, column in table.columns.items():
@@ -69,11 +73,11 @@ class Dataset:
 
     @property
     def splits(self) -> tuple[str, ...]:
-        """The names of the source's splits. A subset has none."""
+        """These are the names of the source's splits. A subset has none."""
         return tuple(self._source.splits)
 
     def __getitem__(self, rows: Any) -> dict[str, Any]:
-        """One sample for an integer; a batch, in the order asked, for a slice, list, array or mask."""
+        """Read one sample for an integer, or a batch, in the order asked, for a slice, list, array or mask."""
         table = self._table
         if isinstance(rows, str):
             raise TypeError(f"A dataset is indexed by row. For a field, write d.select({rows!r})[:][{rows!r}].")
@@ -86,9 +90,9 @@ class Dataset:
         return {name: read_decoded(column, wanted, context) for name, column in table.columns.items()}
 
     def __getitems__(self, rows: Sequence[int]) -> list[dict[str, Any]]:
-        """Several samples from one read. torch's DataLoader calls this."""
+        """Read several samples at once. torch's DataLoader calls this."""
         batch = self[rows]
-        return [dict(zip(batch, sample, strict=True)) for sample in zip(*batch.values(), strict=True)]
+        return [dict(builtins.zip(batch, sample, strict=True)) for sample in builtins.zip(*batch.values(), strict=True)]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for start in range(0, len(self), _ITERATION_ROWS):
@@ -99,11 +103,11 @@ class Dataset:
         return Dataset(self._source, select_split(self._source, expression))
 
     def subset(self, rows: Any) -> Dataset:
-        """A view of a slice, list, array or mask of rows, in that order."""
+        """Return a view of a slice, list, array or mask of rows, in that order."""
         return self._view(self._table.take(parse_rows(rows, len(self))))
 
     def select(self, *names: str) -> Dataset:
-        """A view of these fields, in this order."""
+        """Return a view of these fields, in this order."""
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError(f"select() takes one or more field names, such as select({next(iter(self.fields))!r}).")
         return self._view(self._table.with_columns({name: self._column(name) for name in names}))
@@ -117,7 +121,7 @@ class Dataset:
         return self._view(self._table.with_columns({**self._table.columns, "index": IndexColumn(len(self))}))
 
     def holdout(
-        self, fraction: float, *, seed: int = 0, stratify: Any = None, group: Any = None
+        self, fraction: float, *, seed: int = 0, stratify: RowLabels | None = None, group: RowLabels | None = None
     ) -> tuple[Dataset, Dataset]:
         """Divide the rows into `(rest, held)`.
 
@@ -127,23 +131,27 @@ class Dataset:
         rest, held = folds.holdout(self._table, fraction, seed, stratify, group)
         return self.subset(rest), self.subset(held)
 
-    def kfold(self, k: int, *, seed: int = 0, stratify: Any = None, group: Any = None) -> list[tuple[Dataset, Dataset]]:
-        """`k` pairs of `(train, val)`, in which every row is validated once. The options are those of `holdout`."""
+    def kfold(
+        self, k: int, *, seed: int = 0, stratify: RowLabels | None = None, group: RowLabels | None = None
+    ) -> list[tuple[Dataset, Dataset]]:
+        """Return `k` pairs of `(train, val)`, in which every row is validated once. The options are `holdout`'s."""
         return [(self.subset(a), self.subset(b)) for a, b in folds.kfold(self._table, k, seed, stratify, group)]
 
-    def folds(self, source: Any, *, stratify: Any = None, group: Any = None) -> list[tuple[Dataset, Dataset]]:
-        """Pairs of `(train, val)` from a fold column's name, a scikit-learn splitter, or a fold file.
+    def folds(
+        self, source: FoldSource, *, stratify: RowLabels | None = None, group: RowLabels | None = None
+    ) -> list[tuple[Dataset, Dataset]]:
+        """Return pairs of `(train, val)` from a fold column's name, a scikit-learn splitter, or a fold file.
 
         A file (JSON, npz or pickle) holds `train_0`, `val_0`, ... as rows of the source, which must lie in this view.
         A splitter gets `stratify` as its `y`, and `group` as its `groups`.
         """
-        return [(self.subset(a), self.subset(b)) for a, b in folds.given(self._table, source, stratify, group)]
+        return [(self.subset(a), self.subset(b)) for a, b in folds.given_folds(self._table, source, stratify, group)]
 
-    def mean_std(self, field: str, *, transforms: Any = None) -> tuple[Array, Array]:
-        """The mean and standard deviation of each channel after a list of `transforms`, streamed, in float64."""
+    def mean_std(self, field: str, *, transforms: Stages = None) -> tuple[Array, Array]:
+        """Measure each channel's mean and standard deviation after a list of `transforms`, streamed, in float64."""
         return statistics.mean_std(field, self._column(field), transforms)
 
-    def cache(self, directory: str | os.PathLike[str] | None = None, *, transforms: Any = None) -> Dataset:
+    def cache(self, directory: str | os.PathLike[str] | None = None, *, transforms: Stages = None) -> Dataset:
         """Decode and transform every row now, and keep the result in memory, or in `directory` across runs.
 
         Random transforms are refused. A file in `directory` is reused only for the same source, rows, options and
@@ -173,15 +181,66 @@ class Dataset:
         return "\n".join(lines)
 
 
-def table_of(dataset: Dataset) -> Table:
-    """The columns behind a dataset, for the layers above."""
-    return dataset._table
+def _parts(datasets: Sequence[Dataset], verb: str) -> tuple[list[Table], list[str], str]:
+    """Return the tables, where each comes from, and a name for the whole."""
+    if not datasets:
+        raise ValueError(f"{verb} needs at least one dataset.")
+    for dataset in datasets:
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"{verb} takes Datasets, not {type(dataset).__name__}. Open each with batchwell.open.")
+    places = [dataset._source.name for dataset in datasets]
+    name = places[0] if len(set(places)) == 1 else f"{places[0]} and {len(places) - 1} more"
+    return [dataset._table for dataset in datasets], places, name
 
 
-def source_of(dataset: Dataset) -> Source:
-    return dataset._source
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """Join the rows of all the datasets, in order. Their fields, types and class lists must agree."""
+    if isinstance(datasets, Dataset):
+        raise TypeError("concat takes a list of Datasets, as in concat([first, second]).")
+    tables, places, name = _parts(list(datasets), "concat")
+    return Dataset(Source(name, "concat", join_tables(tables, places)))
 
 
-def chosen_table(dataset: Dataset) -> Table | None:
-    """As `table_of`, but None before a split is chosen."""
-    return dataset._chosen
+def _pair_by_stem(first: Column, second: Column, places: tuple[str, str]) -> Rows | None:
+    """Return for each row of `first` the row of `second` with its stem, or None if they already line up."""
+    wanted, offered = (list(read_decoded(c, np.arange(len(c)), ReadContext())) for c in (first, second))
+    for stems, where in builtins.zip((wanted, offered), places, strict=True):
+        repeated = [stem for stem, count in Counter(stems).items() if count > 1]
+        if repeated and wanted != offered:
+            raise DataError(f"{where}: several files share the stems {listing(repeated, 3)}. Rename them to be paired.")
+    if wanted == offered:
+        return None
+    for stems, others, (where, elsewhere) in ((wanted, offered, places), (offered, wanted, places[::-1])):
+        alone = sorted(set(stems) - set(others))
+        if alone:
+            raise DataError(
+                f"{where}: {len(alone):,} of {len(stems):,} files have no partner with the same stem in {elsewhere} "
+                f"(first: {listing(alone, 3)}). Add the missing files or remove these."
+            )
+    row_of = {stem: row for row, stem in enumerate(offered)}
+    return np.array([row_of[stem] for stem in wanted], np.int64)
+
+
+def zip(*datasets: Dataset) -> Dataset:
+    """Put the fields of all the datasets side by side. Folders pair by file stem, and the rest by position."""
+    tables, places, name = _parts(datasets, "zip")
+    first, columns = tables[0], dict(tables[0].columns)
+    stems, stems_place = first.stems, places[0]
+    for table, where in builtins.zip(tables[1:], places[1:], strict=True):
+        if stems is None:
+            stems, stems_place = table.stems, where
+        elif table.stems is not None:
+            partners = _pair_by_stem(stems, table.stems, (stems_place, where))
+            table = table if partners is None else table.take(partners)
+        if len(table) != len(first):
+            raise DataError(
+                f"{where} has {len(table):,} rows, but {places[0]} has {len(first):,}. zip needs equal lengths."
+            )
+        clashes = [field for field in table.columns if field in columns]
+        if clashes:
+            raise ValueError(
+                f"{where}: an earlier dataset already has the fields {listing(clashes)}. "
+                f"Rename or leave them out when opening, as in fields={{'other': {clashes[0]!r}}}."
+            )
+        columns.update(table.columns)
+    return Dataset(Source(name, "zip", dataclasses.replace(first, columns=columns, stems=stems)))

@@ -1,27 +1,28 @@
-"""What one field's samples are."""
+"""Describes what the samples of one field are."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-TEXT: np.dtype[Any] = np.dtype(str)
+from batchwell._native.arrays import DType
+
+TEXT: DType = np.dtype(str)
 KINDS = ("image", "mask")
 
 
 @dataclass(frozen=True, repr=False)
 class Field:
-    """Describes one sample of a field.
+    """A field describes one sample of a column of a dataset.
 
     `shape` has None on an axis that varies. `axes` names the axes, a letter each. `kind` is "image", "mask" or None.
     Either `classes[label]` is a label's name, or `classes` is None. The dtype of text is `numpy.dtype(str)`.
     """
 
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: tuple[int | None, ...]
     axes: str | None = None
     kind: str | None = None
@@ -36,14 +37,14 @@ def is_text(field: Field) -> bool:
 
 
 def fixed_shape(field: Field) -> tuple[int, ...] | None:
-    """The sample shape if a batch of this field is one array, and None if it is a list."""
+    """Return the sample shape if a batch of this field is one array, and None if it is a list."""
     if field.dtype.kind in "UO" or None in field.shape:
         return None
     return tuple(size for size in field.shape if size is not None)
 
 
 def shared_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
-    """The shape that covers several of one rank, with None on each axis where they differ."""
+    """Return the shape that covers several of one rank, with None on each axis where they differ."""
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
 
 
@@ -53,7 +54,7 @@ def sample_bytes(field: Field) -> int | None:
 
 
 def summary(field: Field) -> str:
-    """Such as `uint8 (3, 32, 32) chw image`."""
+    """Describe a field in a few words, such as `uint8 (3, 32, 32) chw image`."""
     words = ["text" if is_text(field) else str(field.dtype), str(field.shape), field.axes, field.kind]
     if field.classes is not None:
         words.append(f"{len(field.classes):,} classes")
@@ -61,7 +62,7 @@ def summary(field: Field) -> str:
 
 
 def channel_axis(field: Field, name: str) -> int | None:
-    """The channel axis of a sample: from `axes`, else the one end axis of size 1, 3 or 4. None if it has none."""
+    """Return the axis named c, else the one end axis of size 1, 3 or 4, or None if samples have no channels."""
     if field.axes is not None:
         return field.axes.index("c") if "c" in field.axes else None
     if len(field.shape) < 3:

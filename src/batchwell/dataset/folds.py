@@ -7,21 +7,30 @@ import warnings
 from collections.abc import Iterable
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.fold_files import read_folds
-from batchwell.dataset.labels import class_numbers, is_multilabel, read_labels
+from batchwell.dataset.labels import RowLabels, class_numbers, is_multilabel, read_labels
 from batchwell.dataset.rows import as_array, parse_rows
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, listing, whole_number
-from batchwell.storage.types import Rows
 
-Fold = tuple[Rows, Rows]
+Fold: TypeAlias = tuple[Rows, Rows]
 
 
-def _strata(table: Table, stratify: Any) -> Rows | None:
+class Splitter(Protocol):
+    """A splitter is one of scikit-learn's, or anything that divides rows as they do."""
+
+    def split(self, rows: Array, labels: Array | None, groups: Rows | None, /) -> Iterable[Fold]: ...
+
+
+FoldSource: TypeAlias = str | os.PathLike[str] | Splitter
+
+
+def _strata(table: Table, stratify: RowLabels | None) -> Rows | None:
     if stratify is None:
         return None
     labels = read_labels(table, stratify, "stratify")
@@ -47,11 +56,11 @@ def _group_strata(strata: Rows, groups: Rows) -> Rows:
     return _without_singles(found[order][np.unique(owners[order], return_index=True)[1]])
 
 
-def _groups(table: Table, group: Any) -> Rows | None:
+def _groups(table: Table, group: RowLabels | None) -> Rows | None:
     return None if group is None else class_numbers(read_labels(table, group, "group"), "group")
 
 
-def _split(splitter: Any, length: int, strata: Any, groups: Rows | None) -> list[Fold]:
+def _split(splitter: Splitter, length: int, strata: Array | None, groups: Rows | None) -> list[Fold]:
     try:
         found: Iterable[Fold] = list(splitter.split(np.empty((length, 0)), strata, groups))
     except (TypeError, ValueError) as error:
@@ -71,12 +80,12 @@ def _k_folds(length: int, k: int, seed: int, strata: Rows | None, groups: Rows |
     return _split(getattr(model_selection, name)(k, shuffle=True, random_state=seed), length, strata, groups)
 
 
-def kfold(table: Table, k: int, seed: int, stratify: Any, group: Any) -> list[Fold]:
+def kfold(table: Table, k: int, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> list[Fold]:
     k, seed = whole_number("k", k, 2), whole_number("seed", seed)
     return _k_folds(len(table), k, seed, _strata(table, stratify), _groups(table, group))
 
 
-def holdout(table: Table, fraction: float, seed: int, stratify: Any, group: Any) -> Fold:
+def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> Fold:
     from sklearn import model_selection
 
     if not isinstance(fraction, Real) or not 0 < fraction < 1:
@@ -128,8 +137,8 @@ def _from_file(table: Table, path: Path) -> list[Fold]:
     return [(positions(f"train_{n}", train), positions(f"val_{n}", val)) for n, (train, val) in enumerate(folds)]
 
 
-def given(table: Table, source: Any, stratify: Any, group: Any) -> list[Fold]:
-    """The folds that a column, a file or a splitter gives."""
+def given_folds(table: Table, source: FoldSource, stratify: RowLabels | None, group: RowLabels | None) -> list[Fold]:
+    """Return the folds that a column, a file or a splitter gives."""
     if isinstance(source, str | os.PathLike):
         if stratify is not None or group is not None:
             raise ValueError("stratify= and group= are for a splitter. A column or a file already fixes the folds.")

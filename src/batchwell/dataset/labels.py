@@ -1,18 +1,22 @@
-"""A value for every row, as folds and samplers need them."""
+"""Reads a value for every row, as folds and samplers need them."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from batchwell._native.arrays import Array, Rows
+from batchwell.dataset.blocks import scan
+from batchwell.dataset.column import read_decoded
 from batchwell.dataset.field import is_text, summary
-from batchwell.dataset.scan import scan
 from batchwell.dataset.table import Table
-from batchwell.dataset.values import read_decoded
 from batchwell.errors import unknown
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Array, Rows
+from batchwell.io.context import ReadContext
+
+# This is a field's name, or a value for each row.
+RowLabels: TypeAlias = str | ArrayLike
 
 
 def _read_field(table: Table, name: str, argument: str) -> Array:
@@ -28,8 +32,8 @@ def _read_field(table: Table, name: str, argument: str) -> Array:
     return labels
 
 
-def read_labels(table: Table, given: Any, argument: str) -> Array:
-    """The values of a field, or of an array: one for each row, or a vector for each."""
+def read_labels(table: Table, given: RowLabels, argument: str) -> Array:
+    """Return the values of a field, or of an array: one for each row, or a vector for each."""
     labels = _read_field(table, given, argument) if isinstance(given, str) else np.asarray(given)
     if labels.ndim == 0 or len(labels) != len(table):
         raise ValueError(f"{argument} must be a field's name or hold a value for each of the {len(table):,} rows.")

@@ -1,14 +1,14 @@
-"""Selections of rows: checking what users pass, and composing one selection with another."""
+"""Checks the rows that users ask for, and composes one selection of rows with another."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from batchwell.dataset.digest import digest
-from batchwell.storage.types import Rows
+from batchwell._native.arrays import Rows
+from batchwell._native.hashing import digest
 
 # A range takes no memory, however many rows it selects.
 Selection: TypeAlias = range | Rows
@@ -21,14 +21,14 @@ def as_array(selection: Selection) -> Rows:
 
 
 def look_up(selection: Selection, rows: Rows) -> Rows:
-    """`selection[rows]`."""
+    """Return `selection[rows]`."""
     if not isinstance(selection, range):
         return selection[rows]
     return rows + selection.start if selection.step == 1 else rows * selection.step + selection.start
 
 
 def compose(outer: Selection, inner: Selection) -> Selection:
-    """`outer[inner]`."""
+    """Return `outer[inner]`."""
     if isinstance(outer, range) and isinstance(inner, range):
         return range(
             outer.start + inner.start * outer.step, outer.start + inner.stop * outer.step, outer.step * inner.step
@@ -41,7 +41,7 @@ def join(selections: Sequence[Selection]) -> Selection:
 
 
 def selection_digest(selection: Selection) -> str:
-    """Equal for equal rows, whether a range or an array holds them."""
+    """Return text that is equal for equal rows, whether a range or an array holds them."""
     if len(selection) == 0:
         return "none"
     first, step = int(selection[0]), int(selection[1] - selection[0]) if len(selection) > 1 else 1
@@ -50,7 +50,7 @@ def selection_digest(selection: Selection) -> str:
     return digest(selection)
 
 
-def parse_rows(rows: Any, length: int) -> Selection:
+def parse_rows(rows: object, length: int) -> Selection:
     """Check a slice, list, array or mask of rows, and count negative rows from the end."""
     if isinstance(rows, slice):
         return range(length)[rows]

@@ -1,4 +1,4 @@
-"""Split expressions, such as `train[:10%]+test`, with the meaning and rounding that TFDS gives them."""
+"""Reads split expressions, such as `train[:10%]+test`, with the meaning and rounding that TFDS gives them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _FORMS = "Write a split as train, train[:100], train[10%:50%], train[1shard] or 
 
 
 def _slice_rows(text: str, table: Table) -> range:
-    """The rows that the text between the brackets selects."""
+    """Return the rows that the text between the brackets selects."""
     parts = [part.strip() for part in text.split(":")]
     bounds = [_BOUND.fullmatch(part) for part in parts]
     given = [bound for bound in bounds if bound]
@@ -70,7 +70,7 @@ def _named(source: Source, name: str) -> Table:
 
 
 def _every_row_once(source: Source) -> list[tuple[str, Table]]:
-    """All the splits, less the rows that an earlier split has."""
+    """Return all the splits, less the rows that an earlier split has."""
     parts = [(name, _named(source, name)) for name in source.splits]
     seen = np.empty(0, np.int64)
     for index, (name, table) in enumerate(parts):
@@ -98,7 +98,7 @@ def _term(source: Source, text: str) -> list[tuple[str, Table]]:
 
 
 def select_split(source: Source, expression: str) -> Table:
-    """The rows of `expression` in the order written, with the fields that all its splits have."""
+    """Return the rows of `expression` in the order written, with the fields that all its splits have."""
     if not isinstance(expression, str):
         raise TypeError(f"A split is text, such as 'train' or 'train+test', not {expression!r}.")
     terms = [expression] if expression in source.splits else [term.strip() for term in expression.split("+")]

@@ -1,4 +1,4 @@
-"""Per-channel mean and standard deviation, in one streamed pass."""
+"""Measures the mean and the standard deviation of each channel, in one streamed pass."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell.dataset import pipelines
+from batchwell._native.arrays import Array, Rows
+from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import channel_axis, summary
-from batchwell.dataset.scan import scan
+from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.errors import DataError
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Array, Rows
 
 # Values are widened to float64 this many at a time.
 _PIECE = 1 << 20
@@ -25,7 +24,7 @@ class _Moments(NamedTuple):
     squares: Array  # the sum of squared distances from the mean
 
     def merged(self, other: _Moments) -> _Moments:
-        """Chan's formula, which stays exact when the mean is large beside the spread."""
+        """Merge by Chan's formula, which stays exact when the mean is large beside the spread."""
         if not self.size:
             return other
         size, gap = self.size + other.size, other.mean - self.mean
@@ -48,16 +47,15 @@ def _moments(batch: Array, channel: int | None) -> _Moments:
     return _Moments(values.shape[1], mean, np.einsum("ij,ij->i", values, values))
 
 
-def mean_std(name: str, column: Column, transforms: Any) -> tuple[Array, Array]:
+def mean_std(name: str, column: Column, transforms: Stages) -> tuple[Array, Array]:
     is_stage = isinstance(transforms, Mapping) or (
         isinstance(transforms, list) and any(isinstance(item, Mapping) for item in transforms)
     )
-    stages = transforms if is_stage or transforms is None else {name: transforms}
-    pipeline = pipelines.build(stages, {name: column.field})
+    stages: Any = transforms if is_stage or transforms is None else {name: transforms}
+    pipeline = Pipeline(stages, {name: column.field})
 
     def measure(rows: Rows) -> _Moments:
-        context = ReadContext()
-        batch, fields = pipeline.apply({name: column.read(rows, context)}, rows, context)
+        batch, fields = pipeline.read({name: column}, rows)
         values, field = batch[name], fields[name]
         if field.dtype.kind not in "biuf":
             raise ValueError(f"mean_std needs real numbers, but {name!r} is {summary(field)}.")

@@ -1,4 +1,4 @@
-"""What a format says of a source: columns, and the splits that they form."""
+"""Holds what a format says of a source: its columns, and the splits that they form."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import Selection, compose
-from batchwell.dataset.views import Taken, concatenate, unwrap
+from batchwell.dataset.views import RowView, concatenate, unwrap
 from batchwell.errors import DataError, listing
 
 
 @dataclass(frozen=True)
 class Table:
-    """Named columns of equal length."""
+    """A table is some named columns of equal length."""
 
     columns: Mapping[str, Column]
     # Which rows of the source these are, where a source numbers the rows of all its splits together.
@@ -30,6 +30,7 @@ class Table:
         return len(next(iter(self.columns.values()), ()))
 
     def checked(self, where: str) -> Table:
+        """Return the table, or raise DataError if it cannot be read."""
         if self.problem:
             raise DataError(f"{where}: {self.problem}")
         if not self.columns:
@@ -40,7 +41,7 @@ class Table:
         return self
 
     def take(self, selection: Selection) -> Table:
-        """The given rows, which must be in range for every column."""
+        """Return the given rows, which must be in range for every column."""
         composed: dict[int | range, Selection] = {}
 
         def taken(column: Column) -> Column:
@@ -49,7 +50,7 @@ class Table:
             key = outer if isinstance(outer, range) else id(outer)
             if key not in composed:
                 composed[key] = selection if key == range(len(base)) else compose(outer, selection)
-            return Taken(base, composed[key], column.field)
+            return RowView(base, composed[key], column.field)
 
         return Table(
             {name: taken(column) for name, column in self.columns.items()},
@@ -63,7 +64,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Source:
-    """Either `splits`, by name, or the one `table` of a source that has none."""
+    """A source has either `splits`, by name, or one `table`."""
 
     name: str  # the path, for messages
     format: str
@@ -75,7 +76,7 @@ class Source:
 
 
 def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
-    """The rows of all the tables, which must have the same fields. `places` names each, for errors."""
+    """Join the rows of tables that have the same fields. `places` names each, for errors."""
     if len(tables) == 1:
         return tables[0]
     names = list(tables[0].columns)

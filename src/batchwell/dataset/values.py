@@ -1,4 +1,4 @@
-"""Operations on one field of a batch, whether it is an array or a list."""
+"""Works on one field of a batch, whether it is an array or a list."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.dataset.column import Column
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.buffers import gather
 from batchwell.dataset.field import Field, fixed_shape
-from batchwell.storage.context import ReadContext
-from batchwell.storage.copying import gather
-from batchwell.storage.encoded import Encoded
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.io.context import Encoded, ReadContext
 
 
 def no_values(field: Field) -> Values:
@@ -21,7 +19,7 @@ def no_values(field: Field) -> Values:
 
 
 def owned(sample: Any) -> Any:
-    """A sample that can be changed without changing `sample`."""
+    """Return a sample that can be changed without changing `sample`."""
     if isinstance(sample, np.ndarray):
         return np.array(sample, sample.dtype.newbyteorder("="), order="C")
     return [owned(item) for item in sample] if isinstance(sample, list) else sample
@@ -58,16 +56,8 @@ def decoded(values: Values, field: Field, context: ReadContext) -> Values:
     return images if isinstance(images, np.ndarray) else stack(images, context)
 
 
-def read_decoded(column: Column, rows: Rows, context: ReadContext) -> Values:
-    """`column.read`, for any number of rows, with images decoded."""
-    if len(rows) == 0:
-        return no_values(column.field)
-    values = column.read(rows, context)
-    return decoded(values, column.field, context) if column.encoded else values
-
-
-def size_of(values: Any) -> int:
-    """The bytes of data in an array, a list of samples, or any nesting of them."""
+def size_of(values: object) -> int:
+    """Count the bytes of data in an array, a list of samples, or any nesting of them."""
     if isinstance(values, np.ndarray):
         return values.nbytes
     if isinstance(values, Encoded):

@@ -1,25 +1,34 @@
-"""Columns that select or join the rows of other columns."""
+"""Selects, converts and joins the rows of other columns."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+import functools
+import itertools
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell.dataset.column import Column, Storage, Wrapper
-from batchwell.dataset.digest import digest
+from batchwell._native.arrays import Rows, Values, split_rows
+from batchwell._native.buffers import scatter
+from batchwell._native.hashing import digest
+from batchwell.dataset.column import Column, Read, Region, Storage, Wrapper
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
-from batchwell.dataset.rows import Selection, join, look_up, selection_digest
+from batchwell.dataset.rows import Selection, as_array, join, look_up, selection_digest
 from batchwell.errors import DataError, listing
-from batchwell.storage.context import ReadContext
-from batchwell.storage.copying import scatter
-from batchwell.storage.types import Rows, Values
+from batchwell.io.context import ReadContext
 
 
-class Taken(Wrapper):
-    """Some rows of `base`, possibly under another description."""
+def starts_of(parts: Sequence[Column]) -> Rows:
+    """Return the row at which each part starts when they are laid end to end, and then their total."""
+    return np.cumsum([0, *map(len, parts)], dtype=np.int64)
+
+
+class RowView(Wrapper):
+    """A view has some rows of `base`, possibly under another description."""
 
     def __init__(self, base: Column, selection: Selection, field: Field) -> None:
         super().__init__(base, field)
@@ -28,11 +37,29 @@ class Taken(Wrapper):
     def __len__(self) -> int:
         return len(self.selection)
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
-        return self.base.read(look_up(self.selection, rows), context)
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return self.base.read_rows(look_up(self.selection, rows), context)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        return self.base.read_region(look_up(self.selection, rows), context, region)
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(look_up(self.selection, rows))
+
+    def merge_key(self) -> Hashable | None:
+        key = self.base.merge_key()
+        return None if key is None else (RowView, key)
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        bases, selections = zip(*map(unwrap, parts), strict=True)
+        whole, starts = _shared_concat(bases), starts_of(parts)
+        if not all(isinstance(one, range) and one.step == 1 for one in selections):
+            shifted = [as_array(one) + start for one, start in zip(selections, whole.starts, strict=False)]
+            return RowView(whole, np.concatenate(shifted), whole.field).read
+        shifts = whole.starts[:-1] + [one.start for one in selections] - starts[:-1]
+        if not shifts.any():
+            return whole.read
+        return lambda rows, context, region: whole.read(split_rows(starts, rows, shifts)[1], context, region)
 
     def locate(self, row: int) -> str:
         return self.base.locate(int(self.selection[row]))
@@ -48,66 +75,150 @@ class Taken(Wrapper):
 
 
 def unwrap(column: Column) -> tuple[Column, Selection]:
-    """The column that holds the values, and which of its rows these are."""
-    return (column.base, column.selection) if isinstance(column, Taken) else (column, range(len(column)))
+    """Return the column that holds the values, and which of its rows these are."""
+    return (column.base, column.selection) if isinstance(column, RowView) else (column, range(len(column)))
 
 
-def describe(column: Column, field: Field) -> Column:
-    """The same values, with other axes, kind or classes."""
-    return column if field == column.field else Taken(*unwrap(column), field)
+def with_field(column: Column, field: Field) -> Column:
+    """Return the same values with other axes, kind or classes."""
+    return column if field == column.field else RowView(*unwrap(column), field)
 
 
-class Joined(Column):
-    """The rows of several columns, end to end."""
+class Conversion(Wrapper):
+    """A conversion makes its samples from those of `base` and from its `settings`, and from nothing else.
+
+    One conversion can therefore serve the same field of many files.
+    """
+
+    def __init__(self, base: Column, field: Field, settings: Hashable = None) -> None:
+        super().__init__(base, field)
+        self._settings = settings
+
+    def merge_key(self) -> Hashable | None:
+        key = self.base.merge_key()
+        return None if key is None else (type(self), self.field.dtype, self.field.shape, self._settings, key)
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        merged = copy.copy(self)
+        merged.base = _shared_concat([part.base for part in parts if isinstance(part, Wrapper)])
+        return merged.read
+
+
+class Member(Conversion):
+    """This is one member of a column of structured elements. All the members of a column share one read."""
+
+    def __init__(self, base: Column, path: tuple[str, ...]) -> None:
+        dtype, shape = base.field.dtype, base.field.shape
+        for name in path:
+            dtype, shape = dtype[name].base, shape + dtype[name].shape
+        super().__init__(base, Field(dtype, shape), path)
+        self._path = path
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        values = np.asarray(context.once(self.base, rows, lambda: self.base.read_rows(rows, context)))
+        for name in self._path:
+            values = values[name]
+        out = context.empty(values.shape, values.dtype)
+        out[...] = values
+        return out
+
+    def row_bytes(self) -> int:
+        return Column.row_bytes(self)
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), *self._path)
+
+    def cache_key(self) -> str:
+        return digest(self.base.cache_key(), *self._path)
+
+
+class _Readers(NamedTuple):
+    """Part `i` is read by `reads[of_part[i]]`, for which its rows have numbers that are higher by `shifts[i]`."""
+
+    reads: list[Read]
+    of_part: Rows
+    shifts: Rows
+
+
+def _by_number(numbers: Rows) -> Iterator[tuple[int, Rows]]:
+    """Yield each distinct number with its places."""
+    order = np.argsort(numbers, kind="stable")
+    edges = [*np.flatnonzero(np.diff(numbers[order], prepend=-1)).tolist(), len(numbers)]
+    for start, stop in itertools.pairwise(edges):
+        yield int(numbers[order[start]]), order[start:stop]
+
+
+class ConcatColumn(Column):
+    """This has the rows of several columns, end to end. Parts that are stored alike are read in one call."""
 
     def __init__(self, parts: Sequence[Column], field: Field) -> None:
-        self.parts = tuple(parts)
-        self.field = field
+        self.parts, self.field, self.starts = tuple(parts), field, starts_of(parts)
         self.encoded = any(part.encoded for part in parts)
-        self._starts = np.cumsum([0, *map(len, parts)], dtype=np.int64)
+        decodings = {part.decoding and part.decoding.for_any_size() for part in parts}
+        self.decoding = decodings.pop() if len(decodings) == 1 else None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_readers"}
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self.starts[-1])
 
-    def _by_part(self, rows: Rows) -> Iterator[tuple[int, Rows, Rows]]:
-        """For each part that `rows` touches: its number, the places in `rows`, and its own rows."""
-        owners = np.searchsorted(self._starts, rows, side="right") - 1
-        order = np.argsort(owners, kind="stable")
-        owners = owners[order]
-        local = rows[order] - self._starts[owners]
-        starts = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
-        for start, stop in zip(starts, [*starts[1:], len(rows)], strict=False):
-            yield int(owners[start]), order[start:stop], local[start:stop]
+    @functools.cached_property
+    def _readers(self) -> _Readers:
+        groups: dict[Hashable, list[int]] = {}
+        for number, part in enumerate(self.parts):
+            key = part.merge_key()
+            groups.setdefault(number if key is None else (key,), []).append(number)
+        readers = _Readers([], *np.empty((2, len(self.parts)), np.int64))
+        for numbers in groups.values():
+            parts = [self.parts[number] for number in numbers]
+            readers.of_part[numbers] = len(readers.reads)
+            readers.shifts[numbers] = starts_of(parts)[:-1] - self.starts[numbers]
+            readers.reads.append(parts[0].read if len(parts) == 1 else parts[0].merge(parts))
+        return readers
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
-        shape = fixed_shape(self.field)
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return self.read_region(rows, context, None)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        reads, of_part, shifts = self._readers
+        field = self.field
+        if region is not None:
+            field = dataclasses.replace(field, shape=region.shape + field.shape[len(region.shape) :])
+        shape = fixed_shape(field)
+        if len(reads) == 1:
+            return reads[0](rows, context, region)
+        parts, own = split_rows(self.starts, rows, shifts)
+        groups = list(_by_number(of_part[parts]))
+        pieces = ((at, reads[number](own[at], context, region and region.at(at))) for number, at in groups)
         if shape is None or self.encoded:
             samples: list[Any] = [None] * len(rows)
-            for part, places, local in self._by_part(rows):
-                for place, sample in zip(places.tolist(), self.parts[part].read(local, context), strict=True):
+            for places, values in pieces:
+                for place, sample in zip(places.tolist(), values, strict=True):
                     samples[place] = sample
             return samples if shape is None or not all(type(s) is np.ndarray for s in samples) else np.stack(samples)
-        groups = list(self._by_part(rows))
         if len(groups) == 1:
-            return self.parts[groups[0][0]].read(groups[0][2], context)
-        out = context.empty((len(rows), *shape), self.field.dtype)
-        for part, places, local in groups:
-            scatter(out, places, np.asarray(self.parts[part].read(local, context)))
+            return next(pieces)[1]
+        out = context.empty((len(rows), *shape), field.dtype)
+        for places, values in pieces:
+            scatter(out, places, np.asarray(values))
         return out
 
     def blocks(self, rows: Rows) -> Rows | None:
-        numbers, grouped = np.empty(len(rows), np.int64), False
-        for part, places, local in self._by_part(rows):
-            own = self.parts[part].blocks(local)
-            grouped |= own is not None
-            numbers[places] = (local if own is None else own) * len(self.parts) + part
-        return numbers if grouped else None
+        # Loaders ask this as they are made, before any kernel need be loaded.
+        parts = np.searchsorted(self.starts, rows, side="right") - 1
+        numbers, grouped = rows - self.starts[parts], False
+        for part, places in _by_number(parts):
+            own = self.parts[part].blocks(numbers[places])
+            if own is not None:
+                numbers[places], grouped = own, True
+        return numbers * len(self.parts) + parts if grouped else None
 
     def row_bytes(self) -> int:
         return -(-sum(part.row_bytes() * len(part) for part in self.parts) // max(1, len(self)))
 
     def storage(self) -> Storage:
-        """That of the part that is slowest to read."""
+        """Describe the part that is slowest to read."""
         described = [part.storage() for part in self.parts]
         return max(described, key=lambda one: (one.amplification, one.fallback is not None, not one.in_memory))
 
@@ -120,17 +231,29 @@ class Joined(Column):
     def paths(self) -> list[str]:
         return list(dict.fromkeys(path for part in self.parts for path in part.paths()))
 
+    def files_read(self) -> Iterable[str]:
+        return (path for part in self.parts for path in part.files_read())
+
     def locate(self, row: int) -> str:
-        part, _, local = next(self._by_part(np.array([row])))
-        return self.parts[part].locate(int(local[0]))
+        part = int(np.searchsorted(self.starts, row, side="right")) - 1
+        return self.parts[part].locate(row - int(self.starts[part]))
 
     def close(self) -> None:
         for part in self.parts:
             part.close()
 
 
-def _merge(name: str, first: Field, second: Field, where: str) -> Field:
-    """The field that describes the samples of both."""
+# Each value holds its parts, so the numbers in its key cannot come to mean other columns.
+_concats: weakref.WeakValueDictionary[tuple[int, ...], ConcatColumn] = weakref.WeakValueDictionary()
+
+
+def _shared_concat(parts: Sequence[Column]) -> ConcatColumn:
+    """Join columns that have one merge key. Fields that are cut from the same ones go on sharing their reads."""
+    return _concats.setdefault(tuple(map(id, parts)), ConcatColumn(parts, parts[0].field))
+
+
+def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
+    """Return the field that describes the samples of both."""
     problem = None
     if first.dtype != second.dtype or len(first.shape) != len(second.shape):
         problem = f"is {summary(second)}, but {summary(first)} before. Leave it out with fields= or select()"
@@ -151,8 +274,8 @@ def concatenate(name: str, columns: Sequence[Column], places: Sequence[str]) -> 
     """Join the columns of the field `name`. `places` says where each comes from, for errors."""
     field = columns[0].field
     for column, where in zip(columns[1:], places[1:], strict=True):
-        field = _merge(name, field, column.field, where)
+        field = _shared_field(name, field, column.field, where)
     bases, selections = zip(*map(unwrap, columns), strict=True)
     if all(base is bases[0] for base in bases):
-        return Taken(bases[0], join(selections), field)
-    return Joined(columns, field)
+        return RowView(bases[0], join(selections), field)
+    return ConcatColumn(columns, field)

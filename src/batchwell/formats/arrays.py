@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import TEXT, Field, shared_shape
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
-from batchwell.formats.naming import Naming
-from batchwell.storage.types import Array
+from batchwell.formats.opening import Naming
 
 
 def _text(value: Any) -> Any:

@@ -1,20 +1,107 @@
-"""`batchwell.open`: from a path, a glob or a list of files to a Dataset."""
+"""Defines `open`, which chooses, renames and describes the fields that a format finds."""
 
 from __future__ import annotations
 
+import dataclasses
 import glob
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.field import KINDS
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, join_tables
-from batchwell.errors import DataError, listing
-from batchwell.formats.naming import Naming
-from batchwell.formats.natural import natural_key
+from batchwell.dataset.views import with_field
+from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.registry import find_format
+from batchwell.formats.shared.format import Location, Request, make_options
+from batchwell.formats.shared.natural import natural_key
+
+
+def _parse_fields(fields: Any) -> dict[str, str] | None:
+    if fields is None:
+        return None
+    if isinstance(fields, str) or not isinstance(fields, Mapping | Sequence):
+        raise TypeError(f"fields must be a list of names or a mapping of new name to name, not {fields!r}.")
+    pairs = list(fields.items()) if isinstance(fields, Mapping) else [(name, name) for name in fields]
+    if not pairs or not all(isinstance(name, str) for pair in pairs for name in pair):
+        raise ValueError(f"fields must hold one or more names, as text, not {fields!r}.")
+    return dict(pairs)
+
+
+def _parse_mapping(argument: str, given: Any, example: str) -> dict[str, str]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(value, str) for value in given.values()):
+        raise TypeError(f"{argument} must map field names to text, such as {example}, not {given!r}.")
+    return dict(given)
+
+
+class Naming:
+    """Checks the three arguments, tells a format what they ask for, and applies them to what it found."""
+
+    def __init__(self, fields: Any, axes: Any, kinds: Any) -> None:
+        self._names = _parse_fields(fields)
+        self._axes = _parse_mapping("axes", axes, "{'x': 'hwc'}")
+        self._kinds = _parse_mapping("kinds", kinds, "{'mask': 'mask'}")
+        for name, letters in self._axes.items():
+            if (letters and not letters.isalpha()) or any(letters.count(letter) > 1 for letter in "hwcn"):
+                raise ValueError(f"axes for {name!r} must be a letter for each axis, such as 'hwc', not {letters!r}.")
+        for kind in self._kinds.values():
+            if kind not in KINDS:
+                raise ValueError(unknown("kind", kind, KINDS))
+
+    def request(self, options: object) -> Request[object]:
+        names = self._names or {}
+        return Request(
+            options,
+            tuple(dict.fromkeys(names.values())) or None,
+            {names.get(name, name): letters for name, letters in self._axes.items()},
+            {names.get(name, name): kind for name, kind in self._kinds.items()},
+        )
+
+    def apply(self, source: Source) -> Source:
+        offered = list(dict.fromkeys(name for table in source.tables() for name in table.columns))
+        names = self._names or {name: name for name in offered}
+        for name in names.values():
+            if name not in offered:
+                raise ValueError(f"{source.name}: {unknown('field', name, offered)}")
+        for name in [*self._axes, *self._kinds]:
+            if name not in names and name not in names.values():
+                raise ValueError(f"{source.name}: {unknown('field in axes= or kinds=:', name, names)}")
+
+        def renamed(table: Table) -> Table:
+            columns = {
+                new: self._described(source.name, new, old, table.columns[old])
+                for new, old in names.items()
+                if old in table.columns
+            }
+            missing = [old for old in self._names.values() if old not in table.columns] if self._names else []
+            problem = f"this split has no {listing(missing)}. Leave that out of fields=." if missing else None
+            return dataclasses.replace(table, columns=columns, problem=table.problem or problem)
+
+        if source.table is not None:
+            return dataclasses.replace(source, table=renamed(source.table))
+        return dataclasses.replace(source, splits={name: renamed(table) for name, table in source.splits.items()})
+
+    def _described(self, where: str, new: str, old: str, column: Column) -> Column:
+        field = column.field
+        # The source's name stands in for the new one, unless it now names another field.
+        old = new if self._names and old in self._names else old
+        letters = self._axes.get(new, self._axes.get(old))
+        if letters is not None:
+            if len(letters.replace("n", "")) != len(field.shape):
+                raise ValueError(
+                    f"{where}: axes {letters!r} does not fit {new!r}, whose samples have the shape {field.shape}. "
+                    "Give one letter for each axis."
+                )
+            field = dataclasses.replace(field, axes=letters.replace("n", "") or None)
+        return with_field(
+            column, dataclasses.replace(field, kind=self._kinds.get(new, self._kinds.get(old, field.kind)))
+        )
 
 
 def _expand(source: Any) -> list[Any]:
@@ -90,11 +177,12 @@ def open(
         DataError: The data is bad, or ambiguous; the message then gives the argument that settles it.
     """
     naming = Naming(fields, axes, kinds)
-    request = naming.request(options)
     sources = []
     for item in _expand(source):
         try:
-            sources.append(naming.apply(find_format(item, format).describe(item, request)))
+            name, reader = find_format(Location(item), format)
+            request = naming.request(make_options(name, reader.Options, options))
+            sources.append(naming.apply(reader.describe(Location(item), request)))
         except PermissionError as error:
             raise DataError(f"{error.filename or item}: permission denied. Make it readable.") from error
     found = _join(sources)

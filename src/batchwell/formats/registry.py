@@ -1,55 +1,105 @@
-"""The table of formats, and how a source finds its own."""
+"""Finds the formats and transforms that are built in or installed, and the format of a source."""
 
 from __future__ import annotations
 
-import importlib
-from pathlib import Path
-from typing import Any, Protocol, cast
+import functools
+import warnings
+from collections.abc import Iterator
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, cast
 
-from batchwell.dataset.table import Source
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.request import Request
+from batchwell.formats.shared.format import Declared, Format, Location, declared_options
 
-# In the order that they are asked. Each is imported only when its turn comes.
-FORMATS = {
+FORMAT_GROUP, TRANSFORM_GROUP = "batchwell.formats", "batchwell.transforms"
+# These are in the order in which they are asked. Each is imported only when its turn comes.
+_BUILT_IN = {
     "hdf5": "batchwell.formats.hdf5",
     "numpy": "batchwell.formats.numpy_files",
     "tfds": "batchwell.formats.tfds",
     "folder": "batchwell.formats.images.folder",
-    "list": "batchwell.formats.images.list_file",
-    "table": "batchwell.formats.images.label_table",
+    "list": "batchwell.formats.tables.list_file",
+    "table": "batchwell.formats.tables.label_table",
 }
 
 
-class Format(Protocol):
-    """A module that reads one kind of source. `source` is a Path that exists, or an object such as an h5py.File."""
-
-    def recognises(self, source: Any) -> bool:
-        """Quickly, by content."""
-
-    def describe(self, source: Any, request: Request) -> Source: ...
+@functools.cache
+def installed(group: str) -> dict[str, EntryPoint]:
+    """Return what other packages offer under an entry point group, by name."""
+    return {entry.name: entry for entry in sorted(entry_points(group=group), key=lambda entry: entry.name)}
 
 
-def _load(name: str) -> Format:
-    return cast(Format, importlib.import_module(FORMATS[name]))
+def load(entry: EntryPoint) -> Any:
+    """Import what an entry point names. If that fails, the error says which package to mend."""
+    try:
+        return entry.load()
+    except Exception as error:
+        if entry.dist is None:
+            raise
+        raise ImportError(
+            f"The plug-in {entry.name!r} cannot be loaded from {entry.value}: {error!r}. "
+            f"Upgrade or uninstall the package {entry.dist.name}."
+        ) from error
 
 
-def find_format(source: Any, name: str | None) -> Format:
+@functools.cache
+def formats() -> dict[str, EntryPoint]:
+    """Return every format by name. Plug-ins come first, as one may know more about a file than a general format."""
+    built_in = {name: EntryPoint(name, module, FORMAT_GROUP) for name, module in _BUILT_IN.items()}
+    return {name: entry for name, entry in installed(FORMAT_GROUP).items() if name not in built_in} | built_in
+
+
+@functools.cache
+def _format(name: str) -> Format:
+    found = load(formats()[name])
+    return cast(Format, found() if isinstance(found, type) else found)
+
+
+@functools.cache
+def _usable(name: str) -> bool:
+    """Tell whether a format loads. A plug-in that does not is reported once, and keeps no other data from opening."""
+    try:
+        _format(name)
+    except ImportError as error:
+        if name in _BUILT_IN:
+            raise
+        warnings.warn(str(error), stacklevel=2)
+        return False
+    return True
+
+
+def _usable_formats() -> Iterator[tuple[str, Format]]:
+    return ((name, _format(name)) for name in formats() if _usable(name))
+
+
+def all_options() -> dict[str, list[Declared]]:
+    """Return the options of all formats by name. Each has its distinct declarations, the built-in one first."""
+    found: dict[str, list[Declared]] = {}
+    for _, one in sorted(_usable_formats(), key=lambda item: item[0] not in _BUILT_IN):
+        for name, declared in declared_options(one.Options).items():
+            if declared not in found.setdefault(name, []):
+                found[name].append(declared)
+    return found
+
+
+def find_format(location: Location, name: str | None) -> tuple[str, Format]:
+    """Return the format called `name` or, without one, the first that recognises `location`."""
     if name is not None:
-        if name not in FORMATS:
-            raise ValueError(unknown("format", name, FORMATS))
-        return _load(name)
-    for candidate in map(_load, FORMATS):
-        if candidate.recognises(source):
-            return candidate
-    if not isinstance(source, Path):
+        if name not in formats():
+            raise ValueError(unknown("format", name, formats()))
+        return name, _format(name)
+    for found, candidate in _usable_formats():
+        if candidate.recognises(location):
+            return found, candidate
+    path = location.path
+    if path is None:
         raise TypeError(
-            f"Cannot open a {type(source).__name__}. Pass a path, a glob, a list of files, an h5py.File or a "
+            f"Cannot open a {type(location.value).__name__}. Pass a path, a glob, a list of files, an h5py.File or a "
             "DataFrame; for arrays in memory use batchwell.from_arrays."
         )
-    what = "the file is empty" if source.is_file() and not source.stat().st_size else "the content is not recognised"
+    what = "the file is empty" if path.is_file() and not path.stat().st_size else "the content is not recognised"
     raise DataError(
-        f"{source}: {what}. Batchwell reads HDF5, .npy and .npz, image folders, label tables, list files and TFDS "
+        f"{path}: {what}. Batchwell reads HDF5, .npy and .npz, image folders, label tables, list files and TFDS "
         f"folders. For images, pass their folder rather than the files. To force a format, pass format= with one of "
-        f"{listing(FORMATS)}."
+        f"{listing(formats())}."
     )

@@ -1,1 +1,1 @@
-"""Runs a plan: workers, memory, state, figures, and the hand-over to torch and JAX."""
+"""Runs a plan: its workers, its memory, its state, and the hand-over to torch and JAX."""

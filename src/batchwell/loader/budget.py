@@ -7,7 +7,6 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from batchwell.dataset.blocks import Blocks, blocks_of
 from batchwell.dataset.column import PLANNING_BYTES, Column
@@ -26,8 +25,8 @@ _BLOCKS_TO_MIX_WELL = 32
 _SIZE = re.compile(r"([0-9]+\.?[0-9]*)\s*(?:([kmgt])(i?))?b?")
 
 
-def parse_memory(memory: Any) -> int:
-    """Bytes, from a number or from text such as "512MiB" or "2GB"."""
+def parse_memory(memory: float | str) -> int:
+    """Return the bytes that a number, or text such as "512MiB" or "2GB", stands for."""
     if not isinstance(memory, str):
         return whole_number("memory", int(memory) if isinstance(memory, float) and memory.is_integer() else memory, 1)
     match = _SIZE.fullmatch(memory.strip().lower())
@@ -44,25 +43,16 @@ def _size(size: int) -> str:
 
 @dataclass
 class Budget:
-    """Which fields stay in memory, and which pass through a window."""
+    """A budget gives each field its route to a batch: through the cache, through the window, or else direct."""
 
     memory: int
-    # Fields whose decoded blocks are kept, grouped by their blocks.
-    kept: list[tuple[Blocks, list[str]]] = field(default_factory=list)
-    # Fields of small rows, kept once read.
-    labels: list[str] = field(default_factory=list)
+    # These fields are kept once they are decoded. Each has its blocks, or None if its rows are just small.
+    cached: dict[str, Blocks | None] = field(default_factory=dict)
     windowed: list[str] = field(default_factory=list)
-    # Of the costliest windowed field.
+    # The rest describes the window: the blocks of its costliest field, the rows that fit, and the size of one.
     blocks: Blocks | None = None
     room: int = 0
     row_bytes: int = 1
-
-    def keep(self, name: str, blocks: Blocks) -> None:
-        for others, names in self.kept:
-            if blocks.digest() == others.digest():
-                names.append(name)
-                return
-        self.kept.append((blocks, [name]))
 
 
 def _chunk_bytes(column: Column) -> int:
@@ -84,14 +74,14 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
     for name in blocks:
         if sizes[name] * length <= spare:
             spare -= sizes[name] * length
-            budget.keep(name, blocks[name])
+            budget.cached[name] = blocks[name]
         elif len(blocks[name]) < length or blocks_wanted:
             budget.windowed.append(name)
     for name in cheapest_first:
         small = sizes[name] <= _LABEL_BYTES and None not in stored[name].field.shape
         if small and name not in blocks and (sizes[name] + 1) * length <= spare:
             spare -= (sizes[name] + 1) * length
-            budget.labels.append(name)
+            budget.cached[name] = None
     if budget.windowed:
         budget.blocks = blocks[budget.windowed[-1]]
         budget.row_bytes = sum(sizes[name] for name in budget.windowed)
@@ -103,7 +93,7 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
 
 
 def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:
-    """What does not fit, and the remedies."""
+    """Say what does not fit, and what the remedies are."""
     assert budget.blocks is not None
     name = budget.windowed[-1]
     where = "".join(f"{path}: " for path in columns[name].paths()[:1])

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array
+from batchwell.dataset.collate import map_nested
 from batchwell.errors import DataError, unknown
-from batchwell.storage.types import Array
-from batchwell.transforms.collate import map_nested
 
 # torch can hold these, but can hardly compute with them.
 _WIDER_FOR_TORCH = {np.dtype(np.uint16): np.int32, np.dtype(np.uint32): np.int64}
@@ -30,7 +30,7 @@ def _framework(name: str) -> Any:
 
 
 class Handover:
-    """To NumPy. `prepare` runs on a worker, and `deliver` on the thread that takes the batch."""
+    """This gives NumPy arrays. `prepare` runs on a worker, and `deliver` on the thread that takes the batch."""
 
     # Whether memory may be reused as soon as nothing refers to it.
     pools = True

@@ -1,4 +1,4 @@
-"""Threads that work a few steps ahead, and give their results in order."""
+"""Runs threads that work a few steps ahead, and gives their results in order."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _work(
 
 
 class Prefetcher(Generic[T]):
-    """Runs `make(worker, step)` for each of `count` steps. Steps start in order."""
+    """A prefetcher runs `make(worker, step)` for each of `count` steps. Steps start in order."""
 
     def __init__(self, make: Callable[[int, int], T], count: int, workers: int, ahead: int) -> None:
         self._count, self._asked = count, 0

@@ -1,4 +1,4 @@
-"""Worker processes, as the loader sees them. Each of its threads drives one."""
+"""Starts and drives worker processes. Each of a loader's threads drives one."""
 
 from __future__ import annotations
 
@@ -13,18 +13,20 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Mapping
 
 import cloudpickle
 
-from batchwell.loader import channel
-from batchwell.loader.assembly import Assembler, Job, Result
-from batchwell.loader.shared_memory import map_shared
+from batchwell._native.arrays import Values
+from batchwell.loader.batches import BatchBuilder, Result
+from batchwell.loader.shared_memory import map_shared, receive, send
+from batchwell.order.plan import PlannedBatch
 
 # A new interpreter inherits no locks, threads or GPU state as a fork would, and unlike multiprocessing's spawn it does
 # not run the user's script again. Ctrl-C is the loader's to handle.
 _BOOT = (
     "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = json.loads(sys.argv[1]); "
-    "from batchwell.loader.worker import serve; serve(*map(int, sys.argv[2:]))"
+    "from batchwell.loader.worker_process import serve; serve(*map(int, sys.argv[2:]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
@@ -48,10 +50,10 @@ class WorkerProcess:
     def usable(self) -> bool:
         return self._process.poll() is None
 
-    def prepare(self, recipe: bytes) -> None:
+    def prepare(self, pickled: bytes) -> None:
         # If it is dead already, its first job says so.
         with contextlib.suppress(ConnectionError):
-            channel.send(self._connection, recipe)
+            send(self._connection, pickled)
 
     def _death(self) -> RuntimeError:
         status = self._process.wait()
@@ -61,12 +63,12 @@ class WorkerProcess:
             "crashed in a transform; num_workers=0 runs the same work inline."
         )
 
-    def run(self, job: Job) -> Result:
+    def run(self, planned: PlannedBatch, ready: Mapping[str, Values]) -> Result:
         with self._lock:
             given_back = [self._given_back.popleft() for _ in range(len(self._given_back))]
             try:
-                channel.send(self._connection, pickle.dumps((given_back, job), 5))
-                message, descriptors = channel.receive(self._connection)
+                send(self._connection, pickle.dumps((given_back, planned, ready), 5))
+                message, descriptors = receive(self._connection)
             except (EOFError, OSError):
                 self._process.kill()
                 raise self._death() from None
@@ -89,7 +91,7 @@ class WorkerProcess:
         return result
 
     def stop(self) -> None:
-        """It holds nothing that needs saving."""
+        """Kill the process, which holds nothing that needs saving."""
         self._process.kill()
         self._process.wait()
         with contextlib.suppress(OSError):
@@ -97,10 +99,10 @@ class WorkerProcess:
         self._connection.close()
 
 
-def start_workers(count: int, assembler: Assembler, buffers: int) -> list[WorkerProcess]:
-    """`buffers` is how many each may keep for reuse."""
+def start_workers(count: int, builder: BatchBuilder, buffers: int) -> list[WorkerProcess]:
+    """Start `count` processes, each of which may keep that many `buffers` for reuse."""
     try:
-        recipe = cloudpickle.dumps(assembler)
+        pickled = cloudpickle.dumps(builder)
     except Exception as error:
         raise TypeError(
             f"processes=True sends the data and the transforms to the workers, but they cannot be pickled: {error}. "
@@ -111,7 +113,7 @@ def start_workers(count: int, assembler: Assembler, buffers: int) -> list[Worker
         for _ in range(count):
             workers.append(WorkerProcess(buffers))
         for worker in workers:
-            worker.prepare(recipe)
+            worker.prepare(pickled)
     except BaseException:
         for worker in workers:
             worker.stop()

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from batchwell.errors import whole_number
 
-Shard: TypeAlias = bool | tuple[int, int] | None
+ShardArgument: TypeAlias = bool | tuple[int, int] | None
 
 
-def parse_shard(shard: Any) -> Shard:
+def parse_shard(shard: object) -> ShardArgument:
     if shard is None or isinstance(shard, bool):
         return shard
     if not isinstance(shard, tuple | list) or len(shard) != 2:
@@ -37,8 +37,8 @@ def _launched() -> tuple[int, int]:
     return (int(rank), int(count)) if rank.isdecimal() and count.isdecimal() and int(rank) < int(count) else (0, 1)
 
 
-def find_rank(shard: Shard) -> tuple[int, int]:
-    """`(rank, world size)`."""
+def find_rank(shard: ShardArgument) -> tuple[int, int]:
+    """Return this process's rank and the world size."""
     if isinstance(shard, tuple):
         return shard
     rank, count = (0, 1) if shard is False else _launched()

@@ -1,19 +1,52 @@
-"""Memory that two processes share through a descriptor. It has no name, so a kill leaves nothing behind."""
+"""Passes messages and memory between a loader and its worker processes.
+
+The memory is shared through descriptors and has no name, so a kill leaves nothing behind.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
 import os
+import socket
+import struct
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from batchwell.storage.buffers import BufferPool
-from batchwell.storage.native import disabled
-from batchwell.storage.types import Bytes
+from batchwell._native.arrays import Bytes
+from batchwell._native.buffers import BufferPool
+from batchwell._native.symbols import disabled
+
+MOST_DESCRIPTORS = 32
+_LENGTH = struct.Struct("<q")
+
+
+def send(connection: socket.socket, message: bytes, descriptors: Sequence[int] = ()) -> None:
+    header = _LENGTH.pack(len(message))
+    sent = socket.send_fds(connection, [header], descriptors) if descriptors else 0
+    connection.sendall(header[sent:] + message)
+
+
+def _fill(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        count = connection.recv_into(rest)
+        if not count:
+            raise EOFError
+        rest = rest[count:]
+    return data
+
+
+def receive(connection: socket.socket) -> tuple[bytearray, list[int]]:
+    """Return a message and its descriptors, which the caller closes. Raise EOFError once the other end is gone."""
+    start, descriptors, _, _ = socket.recv_fds(connection, _LENGTH.size, MOST_DESCRIPTORS)
+    (size,) = _LENGTH.unpack(start + _fill(connection, _LENGTH.size - len(start)))
+    return _fill(connection, size), descriptors
+
 
 # Python's own mmap keeps a descriptor open for each mapping, and the caller may keep any number of batches.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -38,7 +71,7 @@ class _Mapping:
 
 
 def map_shared(descriptor: int, size: int, afterwards: Callable[[], object]) -> Bytes:
-    """The memory behind `descriptor`, which may then be closed. `afterwards` runs once nothing refers to it."""
+    """Map the memory behind `descriptor`, which may then be closed. `afterwards` runs once nothing refers to it."""
     return np.asarray(_Mapping(descriptor, size, afterwards))
 
 
@@ -55,7 +88,7 @@ def descriptor_of(buffer: Bytes) -> int:
 
 
 class SharedPool(BufferPool):
-    """Buffers that another process can map, so that a batch is made where the caller will read it."""
+    """This pool has buffers that another process can map, so that a batch is made where the caller will read it."""
 
     def _allocate(self, size: int) -> Bytes:
         descriptor = _anonymous_file()
@@ -63,7 +96,7 @@ class SharedPool(BufferPool):
         return map_shared(descriptor, size, lambda: os.close(descriptor))
 
     def holding(self, data: Bytes) -> tuple[Bytes, int] | None:
-        """The buffer that `data` lies in, and where."""
+        """Return the buffer that `data` lies in, and its offset there."""
         address = data.ctypes.data
         for buffer, _ in self._buffers:
             offset = address - buffer.ctypes.data

@@ -1,4 +1,4 @@
-"""A loader's place in its stream, and the saved form of it."""
+"""Keeps a loader's place in its stream, and saves and loads it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ _DIFFERENCES = {
 
 
 @dataclass
-class Place:
+class Cursor:
+    """A cursor is the place of the next batch."""
+
     epoch: int = 0
     # How many of the epoch's positions all ranks have delivered.
     position: int = 0
@@ -38,16 +40,16 @@ class Place:
     def under_way(self) -> bool:
         return self.position > 0 and not self.finished
 
-    def following(self, asked: int | None) -> Place:
-        """Where the next pass starts, given the epoch that `set_epoch` asked for."""
+    def following(self, asked: int | None) -> Cursor:
+        """Return where the next pass starts, given the epoch that `set_epoch` asked for."""
         if asked is not None:
-            return self if self.resumes and asked == self.epoch else Place(asked)
-        return self if self.resumes and not self.finished else Place(self.epoch + 1)
+            return self if self.resumes and asked == self.epoch else Cursor(asked)
+        return self if self.resumes and not self.finished else Cursor(self.epoch + 1)
 
 
-def save(place: Place, identity: Mapping[str, Any]) -> dict[str, Any]:
-    fingerprint = {**identity, "length": place.length, "rows": place.rows, "world_size": place.world_size}
-    return {"version": STATE_VERSION, "epoch": place.epoch, "position": place.position, "fingerprint": fingerprint}
+def save_state(cursor: Cursor, identity: Mapping[str, Any]) -> dict[str, Any]:
+    fingerprint = {**identity, "length": cursor.length, "rows": cursor.rows, "world_size": cursor.world_size}
+    return {"version": STATE_VERSION, "epoch": cursor.epoch, "position": cursor.position, "fingerprint": fingerprint}
 
 
 def require_same(what: str, saved: Any, own: Any) -> None:
@@ -55,11 +57,11 @@ def require_same(what: str, saved: Any, own: Any) -> None:
         raise ValueError(f"The loader state is from {_DIFFERENCES[what].format(saved=saved, own=own)}.")
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 0
 
 
-def load(state: Any, identity: Mapping[str, Any]) -> Place:
+def load_state(state: Any, identity: Mapping[str, Any]) -> Cursor:
     damaged = ValueError(f"This is not a loader state, as state_dict() gives: {state!r:.200}")
     if not isinstance(state, Mapping) or not _is_count(state.get("version")):
         raise damaged
@@ -73,6 +75,6 @@ def load(state: Any, identity: Mapping[str, Any]) -> Place:
     length = fingerprint.get("length")
     if not _is_count(length or 0) or state["position"] > (length or 0):
         raise damaged
-    return Place(
+    return Cursor(
         state["epoch"], state["position"], length, True, fingerprint.get("rows"), fingerprint.get("world_size")
     )

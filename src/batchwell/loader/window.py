@@ -9,24 +9,25 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Values
+from batchwell._native.buffers import BufferPool
 from batchwell.dataset.column import Column
 from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
+from batchwell.loader.cache import Slots
 from batchwell.loader.prefetch import Stopped
-from batchwell.loader.store import Store
-from batchwell.order.schedule import Schedule
-from batchwell.storage.buffers import BufferPool
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Array, Values
+from batchwell.order.plan import Schedule
 
 _Load = tuple[dict[str, Values], ReadContext]
 
 
 class Window:
-    """Follows a schedule. With `threads`, the next load is decoded while the rows in the window are given out."""
+    """A window follows a schedule. With `threads`, it decodes the next load while its rows are given out."""
 
     def __init__(self, columns: Mapping[str, Column], schedule: Schedule, threads: int, pool: BufferPool) -> None:
         self._schedule = schedule
-        self._store = Store(columns, schedule.capacity)
+        self._columns = columns
+        self._slots = {name: Slots(column, schedule.capacity) for name, column in columns.items()}
         # For each turn, the slot that holds its row; before that, `~load` of the load that will bring it.
         self._places = np.empty_like(schedule.turns)
         for load, (start, stop) in enumerate(itertools.pairwise(schedule.edges.tolist())):
@@ -43,9 +44,9 @@ class Window:
         self._changed = threading.Condition()
 
     def take(self, step: int, count: int, context: ReadContext) -> dict[str, Values]:
-        """The next `count` rows, once every earlier step has taken its own.
+        """Return the next `count` rows, once every earlier step has taken its own.
 
-        Gives nothing if one of their blocks is damaged, so that a plain read can tell which rows it affects.
+        If one of their blocks is damaged, this raises DataError, and later steps go on.
         """
         with self._changed:
             while not (self._closed or self._step == step):
@@ -62,17 +63,20 @@ class Window:
     def _take(self, count: int, context: ReadContext) -> dict[str, Values]:
         turns = slice(self._turn, self._turn + count)
         needed = np.maximum.accumulate(~self._places[turns])
-        batch, done, whole = self._store.blank(count, context), 0, True
+        batch, done, whole = {name: held.blank(count, context) for name, held in self._slots.items()}, 0, True
         while True:
             ready = int(np.searchsorted(needed, self._admitted))
             slots = self._places[turns][done:ready].astype(np.int64)
             slots = slots[slots >= 0]
             whole &= len(slots) == ready - done
-            self._store.copy_out(slots, batch, done)
+            for name, held in self._slots.items():
+                held.copy_out(slots, batch[name], done)
             self._free[self._free_count : self._free_count + len(slots)] = slots
             self._free_count += len(slots)
+            if ready == count and whole:
+                return batch
             if ready == count:
-                return batch if whole else {}
+                raise DataError("A block that holds a row of this batch is damaged.")
             if self._closed:
                 raise Stopped
             done = ready
@@ -87,7 +91,7 @@ class Window:
         context = ReadContext(self._pool, max(1, self._threads))
         rows = self._schedule.rows[self._turns_of(load)].astype(np.int64)
         try:
-            return self._store.read(rows, context) if len(rows) else {}, context
+            return {name: column.read(rows, context) for name, column in self._columns.items() if len(rows)}, context
         except DataError:
             return {}, context
 
@@ -98,7 +102,8 @@ class Window:
             turns = self._turns_of(self._admitted)
             self._free_count -= len(turns)
             self._places[turns] = slots = self._free[self._free_count : self._free_count + len(turns)].copy()
-            self._store.put(slots, batch)
+            for name, held in self._slots.items():
+                held.put(slots, batch[name])
         self._admitted += 1
         # Its buffer must be free before the next load asks for one.
         self._ahead = None

@@ -1,1 +1,1 @@
-"""Pure functions of the seed and the epoch: orders, samplers, block shuffle and sharding."""
+"""Works out the batches of an epoch, as pure functions of the seed and the epoch."""

@@ -1,23 +1,22 @@
-"""An epoch is one global order: which row stands at each position."""
+"""Defines the orders. An epoch is one global order: which row stands at each position."""
 
 from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
+from batchwell._native.arrays import Rows
+from batchwell._native.hashing import derive_key
 from batchwell.dataset.blocks import Blocks
-from batchwell.dataset.rows import Selection, look_up, selection_digest
-from batchwell.order.schedule import Schedule, cut, index_type, merge
-from batchwell.order.steps import Steps
-from batchwell.storage.random import derive_key
-from batchwell.storage.types import Rows
+from batchwell.dataset.rows import look_up, selection_digest
+from batchwell.order.plan import EpochPlan, Schedule, Shard, Steps, cut_pieces, index_type, merge_pieces
 
 
 def permutation(key: int, length: int) -> Rows:
-    from batchwell.storage.random_kernels import shuffle
+    from batchwell._native.random_kernels import shuffle
 
     rows = np.arange(length, dtype=np.int64)
     shuffle(key, rows)
@@ -25,7 +24,7 @@ def permutation(key: int, length: int) -> Rows:
 
 
 def _spread_permutation(key: int, length: int, parts: int) -> Rows:
-    """A random order in which each run of about `parts` items has one from every part of `range(length)`."""
+    """Return a random order in which each run of about `parts` items has one from every part of `range(length)`."""
     shuffled = permutation(derive_key(key, "within"), length)
     by_part = shuffled[np.argsort(shuffled * parts // length, kind="stable")]
     part = by_part * parts // length
@@ -33,65 +32,67 @@ def _spread_permutation(key: int, length: int, parts: int) -> Rows:
     return by_part[np.lexsort((permutation(derive_key(key, "between"), length), round_number))]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What one rank needs of an epoch's order."""
-
-    # The row at position `p` is `rows[p // spacing]`; with a spacing, only this rank's positions are known.
-    rows: Selection
-    spacing: int = 1
-    schedule: Schedule | None = None
-
-    def rows_at(self, positions: Rows) -> Rows:
-        rows = look_up(self.rows, positions if self.spacing == 1 else positions // self.spacing)
-        return rows.astype(np.int64, copy=False)
-
-
 class Order(ABC):
+    """An order says which row stands at each position of each epoch."""
+
     mode: str
     # Whether each rank has an order of its own, so that ranks take turns and the world size is part of the order.
     interleaved = False
 
     def __init__(self, row_count: int, seed: int) -> None:
-        self.row_count = row_count
-        self.seed = seed
+        self.row_count, self.seed = row_count, seed
 
     def length(self, epoch: int) -> int:
-        """How many positions the epoch has."""
+        """Return how many positions the epoch has, without settling its order."""
         return self.row_count
 
     def begin(self, epoch: int) -> int:
         """Settle the epoch's order, and return its length."""
         return self.length(epoch)
 
+    def step_count(self, epoch: int, shard: Shard) -> int:
+        """Return how many batches a rank gets in the whole epoch."""
+        return len(Steps(shard, self.length(epoch)))
+
+    def plan(self, epoch: int, shard: Shard, start: int = 0) -> EpochPlan:
+        """Return a rank's batches from the position `start` on."""
+        steps = Steps(shard, self.begin(epoch), start, self.interleaved)
+        empty = EpochPlan(derive_key(self.seed, epoch), steps, range(0))
+        return self._fill(empty, epoch) if len(steps) else empty
+
     @abstractmethod
-    def plan(self, epoch: int, steps: Steps) -> Plan: ...
+    def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
+        """Return `plan` with its rows."""
 
     def fingerprint(self) -> str:
-        """Differs between orders. Saved states hold it."""
+        """Return text that differs between orders. Saved states hold it."""
         return self.mode
 
     def listing_digest(self, epoch: int) -> str | None:
-        """A digest of the epoch's rows, where they are not a function of the fingerprint, seed and epoch."""
+        """Return a digest of the epoch's rows, if they do not follow from the fingerprint, the seed and the epoch."""
         return None
 
 
 class Shuffled(Order):
+    """This is a uniform shuffle of all the rows."""
+
     mode = "full"
 
-    def plan(self, epoch: int, steps: Steps) -> Plan:
-        return Plan(permutation(derive_key(self.seed, epoch, "order"), self.row_count))
+    def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
+        return replace(plan, rows=permutation(derive_key(self.seed, epoch, "order"), self.row_count))
 
 
 class Stored(Order):
+    """This is the order in which the rows are stored."""
+
     mode = "none"
 
-    def plan(self, epoch: int, steps: Steps) -> Plan:
-        return Plan(range(self.row_count))
+    def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
+        return replace(plan, rows=range(self.row_count))
 
 
 class StoredInBlocks(Stored):
-    """The stored order, read a few blocks ahead with room for `room` rows, so that each block is decoded once."""
+    """This is the stored order, read ahead with room for `room` rows, so that each block is decoded once."""
 
     def __init__(self, blocks: Blocks, room: int, load_rows: int, seed: int) -> None:
         super().__init__(len(blocks.rows), seed)
@@ -99,19 +100,19 @@ class StoredInBlocks(Stored):
         runs = blocks.run_edges
         # A view that jumps between blocks decodes each once a load, so its loads are as long as can be.
         scattered = len(runs) - 1 > 2 * len(blocks)
-        self._edges = merge(cut(runs, longest), longest if scattered else min(longest, load_rows))
+        self._edges = merge_pieces(cut_pieces(runs, longest), longest if scattered else min(longest, load_rows))
 
-    def plan(self, epoch: int, steps: Steps) -> Plan:
+    def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
         kind = index_type(self.row_count)
-        runs = map(steps.positions, range(len(steps)))
+        runs = map(plan.steps.positions, range(len(plan)))
         rows = np.concatenate([np.arange(run.start, run.stop, dtype=kind) for run in runs])
         edges = np.searchsorted(rows, self._edges)
         schedule = Schedule(rows, np.arange(len(rows), dtype=kind), edges, int(np.diff(edges).max()))
-        return Plan(range(self.row_count), schedule=schedule)
+        return replace(plan, rows=range(self.row_count), schedule=schedule)
 
 
 class BlockShuffled(Order):
-    """Shuffles the blocks, gives each rank an equal run of their rows, and mixes that run in a window.
+    """This shuffles the blocks, gives each rank an equal run of their rows, and mixes that run in a window.
 
     `room` is how many rows fit in memory: those in the window, and the load that is being decoded.
     """
@@ -124,7 +125,7 @@ class BlockShuffled(Order):
     def __init__(self, blocks: Blocks, room: int, seed: int) -> None:
         super().__init__(len(blocks.rows), seed)
         self._by_block = blocks.rows
-        self._edges = cut(blocks.edges, max(1, room // 2))
+        self._edges = cut_pieces(blocks.edges, max(1, room // 2))
         self._load_rows = max(int(np.diff(self._edges).max()), room // self._LOADS_IN_ROOM)
         self._window = max(self._load_rows, room - self._load_rows)
 
@@ -136,19 +137,20 @@ class BlockShuffled(Order):
     def mixes_everything(self) -> bool:
         return self._window >= self.row_count
 
-    def plan(self, epoch: int, steps: Steps) -> Plan:
-        from batchwell.order.window_kernels import drain
+    def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
+        from batchwell._native.random_kernels import drain
 
         # Drawing from all parts of the file in turn keeps the window a fair sample of it, even if it is sorted.
         blocks = len(self._edges) - 1
         parts = max(1, min(int(self.blocks_in_window), blocks // 2))
         shuffled = _spread_permutation(derive_key(self.seed, epoch, "blocks"), blocks, parts)
-        rank, world_size = steps.sharding.rank, steps.sharding.world_size
+        rank, world_size = plan.steps.shard.rank, plan.steps.shard.world_size
+        first_turn = plan.steps.start // world_size
         each, extra = divmod(self.row_count, world_size)
         first, count = rank * each + min(rank, extra), each + (rank < extra)
         unclipped = np.concatenate([[0], np.cumsum(np.diff(self._edges)[shuffled])]) - first
         edges, kind = np.clip(unclipped, 0, count), index_type(self.row_count)
-        loads, window = merge(np.unique(edges), self._load_rows), min(self._window, count)
+        loads, window = merge_pieces(np.unique(edges), self._load_rows), min(self._window, count)
         turns, rows = np.empty(count, kind), np.zeros(max(count, 1), kind)
         drain(derive_key(self.seed, epoch, "window", rank), loads, window, turns)
         shifts = self._edges[shuffled] - unclipped[:-1]
@@ -157,7 +159,7 @@ class BlockShuffled(Order):
             items = np.arange(begin, end)
             items += shifts[np.searchsorted(edges, items, side="right") - 1]
             rows[turns[begin:end]] = look_up(self._by_block, items)
-        return Plan(rows, world_size, Schedule(rows, turns, loads, window, steps.start // world_size))
+        return replace(plan, rows=rows, spacing=world_size, schedule=Schedule(rows, turns, loads, window, first_turn))
 
     def fingerprint(self) -> str:
         blocks = f"{selection_digest(self._by_block)}, {selection_digest(self._edges)}"

@@ -1,19 +1,25 @@
-"""Samplers that draw rows by weight."""
+"""Draws rows by weight, and makes an order of these or any other samplers."""
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from batchwell._native.arrays import Array, Rows
+from batchwell._native.hashing import derive_key, digest
 from batchwell.dataset.labels import class_numbers, is_multilabel, read_labels
 from batchwell.dataset.table import Table
 from batchwell.errors import whole_number
-from batchwell.storage.types import Array, Rows
+from batchwell.order.orders import Order
+from batchwell.order.plan import EpochPlan
 
 
 def _uniform(key: int, count: int) -> Array:
-    from batchwell.storage.random_kernels import fill_uniform
+    from batchwell._native.random_kernels import fill_uniform
 
     draws = np.empty((count, 1))
     fill_uniform(key, np.arange(count), draws)
@@ -21,12 +27,12 @@ def _uniform(key: int, count: int) -> Array:
 
 
 class Weighted:
-    """Draws `num_samples` rows an epoch, each with a chance in proportion to its weight.
+    """This sampler draws `num_samples` rows an epoch, each with a chance in proportion to its weight.
 
     By default an epoch is as long as the data; without replacement, as long as the number of weights above zero.
     """
 
-    def __init__(self, weights: Any, num_samples: int | None = None, replacement: bool = True) -> None:
+    def __init__(self, weights: ArrayLike, num_samples: int | None = None, replacement: bool = True) -> None:
         self._weights = np.asarray(weights).astype(np.float64)
         if self._weights.ndim != 1:
             raise ValueError(f"weights must hold one number for each row, not have the shape {self._weights.shape}.")
@@ -66,7 +72,7 @@ class Weighted:
 
 
 class Balanced:
-    """Draws with replacement so that every class of `field` is as likely. Rows labelled -1 are never drawn.
+    """This sampler draws with replacement so that every class of `field` is as likely. It skips rows labelled -1.
 
     For a multi-hot field, a draw picks a tag and then a row that has it; having no tag counts as one more.
     """
@@ -91,3 +97,80 @@ class Balanced:
         if labels.dtype.kind == "i" and set(np.unique(labels).tolist()) != {-1, 1}:
             weights[labels == -1] = 0
         return Weighted(weights, self._count)
+
+
+class Sampled(Order):
+    """This order lists a sampler once for each epoch. `table` is None for data that is not a Dataset."""
+
+    mode = "sampler"
+
+    def __init__(self, sampler: Any, table: Table | None, row_count: int, seed: int) -> None:
+        super().__init__(row_count, seed)
+        if isinstance(sampler, Balanced):
+            if table is None:
+                raise TypeError("Balanced reads the labels of a Batchwell Dataset. For other data, use Weighted.")
+            sampler = sampler._weighted(table)
+        if isinstance(sampler, Weighted):
+            if len(sampler._weights) != row_count:
+                raise ValueError(f"There are {len(sampler._weights):,} weights, but the data has {row_count:,} rows.")
+        elif isinstance(sampler, str | type) or not (isinstance(sampler, Iterable) or callable(sampler)):
+            raise TypeError(
+                "sampler must be a Balanced, a Weighted, a function (rng, epoch) -> rows, or an iterable of rows "
+                f"such as a torch Sampler, not {sampler!r:.60}."
+            )
+        self._sampler = sampler
+        self._listed: tuple[int, Rows] | None = None
+        self._digest: str | None = None
+
+    def _list(self, epoch: int) -> Any:
+        sampler, key = self._sampler, derive_key(self.seed, epoch, "order")
+        if isinstance(sampler, Weighted):
+            return sampler._draw(key)
+        if not isinstance(sampler, Iterable):
+            return sampler(np.random.Generator(np.random.PCG64(key)), epoch)
+        if isinstance(sampler, Iterator) and self._listed is not None:
+            raise ValueError("The sampler is an iterator, and one epoch used it up. Pass a list or a function instead.")
+        if hasattr(sampler, "set_epoch"):
+            sampler.set_epoch(epoch)
+        return sampler
+
+    def _rows(self, epoch: int) -> Rows:
+        if self._listed is None or self._listed[0] != epoch:
+            listed = self._list(epoch)
+            problem = "The sampler must give one integer for each row; a batch sampler will not do."
+            try:
+                rows = np.asarray(listed if hasattr(listed, "__array__") else list(listed))
+            except (TypeError, ValueError) as error:
+                raise TypeError(problem) from error
+            if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+                raise TypeError(f"{problem} It gave {rows.dtype} of shape {rows.shape}.")
+            outside = np.flatnonzero((rows < 0) | (rows >= self.row_count))
+            if len(outside):
+                raise IndexError(
+                    f"The sampler gave row {rows[outside[0]]} at position {outside[0]} of epoch {epoch}, which is out "
+                    f"of range: the data has {self.row_count:,} rows."
+                )
+            self._listed, self._digest = (epoch, rows.astype(np.int64)), None
+        return self._listed[1]
+
+    def length(self, epoch: int) -> int:
+        # Listing early would use up random numbers, and miss a `set_epoch` still to come.
+        if isinstance(self._sampler, Sized) and (self._listed is None or self._listed[0] != epoch):
+            return len(self._sampler)
+        return len(self._rows(epoch))
+
+    def begin(self, epoch: int) -> int:
+        return len(self._rows(epoch))
+
+    def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
+        if plan.steps.shard.world_size > 1 and getattr(self._sampler, "num_replicas", 1) > 1:
+            raise ValueError(
+                f"The {type(self._sampler).__name__} already gives one rank's rows, and shard them again would lose "
+                "some. Pass shard=False, or use shuffle=True in place of the sampler."
+            )
+        return dataclasses.replace(plan, rows=self._rows(epoch))
+
+    def listing_digest(self, epoch: int) -> str:
+        rows = self._rows(epoch)
+        self._digest = self._digest or digest(rows)
+        return self._digest

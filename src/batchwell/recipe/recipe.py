@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.pipeline import parse_stages
 from batchwell.errors import DataError, unknown
 from batchwell.formats import opening
 from batchwell.loader.loader import Loader
@@ -34,9 +35,9 @@ def _locate(source: Any, folder: Path) -> Any:
 
 def _implied_val(train: Section) -> dict[str, Section]:
     """Held-out rows load as the training rows do, in order. Random transforms have no such twin."""
-    for stage in train.arguments.get("transforms", ()):
-        if not isinstance(stage, dict) or any(step._random for chain in stage.values() for step in chain):
-            return {}
+    chains = parse_stages(train.arguments.get("transforms"))
+    if any(chain.names is None or chain.random_transforms for chain in chains):
+        return {}
     arguments = {name: value for name, value in train.arguments.items() if name not in _ONLY_FOR_TRAINING}
     return {"val": dataclasses.replace(train, arguments=arguments)}
 

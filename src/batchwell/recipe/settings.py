@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwell.dataset.field import KINDS
+from batchwell.dataset.pipeline import parse_stages
 from batchwell.errors import DataError
-from batchwell.formats.registry import FORMATS
+from batchwell.formats.registry import formats
 from batchwell.loader.budget import parse_memory
 from batchwell.loader.ranks import parse_shard
 from batchwell.recipe.named import field_names, read_sampler, read_transforms
 from batchwell.recipe.nodes import Node, Reader, blaming, one_or_list, read_value
-from batchwell.transforms.stages import parse_stages
 
 VERSION = 1
 SECTIONS = ("train", "val", "test", "predict")
@@ -72,7 +72,7 @@ DATA_KEYS: dict[str, Reader] = {
     "source": _names,
     "split": Node.text,
     "fields": _fields,
-    "format": _choice(FORMATS),
+    "format": _choice(formats()),
     "axes": _by_field(Node.text),
     "kinds": _by_field(_choice(KINDS)),
     "records": Node.text,

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field, is_text
-from batchwell.dataset.scan import scan
 from batchwell.dataset.table import Table
 from batchwell.dataset.values import decoded
 from batchwell.errors import DataError
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.io.context import ReadContext
 from batchwell.tools.parts import checked_table, read_together
 from batchwell.tools.tallies import MOST_UNNAMED_CLASSES, count_classes, count_not_finite, fingerprints
 

@@ -13,11 +13,11 @@ import h5py
 import numpy as np
 
 from batchwell import transforms as T
+from batchwell._native.arrays import Array
 from batchwell.dataset.dataset import Dataset
 from batchwell.formats.opening import open as open_dataset
+from batchwell.io.progress import progress
 from batchwell.loader.loader import Loader
-from batchwell.storage.progress import progress
-from batchwell.storage.types import Array
 
 _SIDE = 8
 _DARKEST = 16

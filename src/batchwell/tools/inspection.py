@@ -13,15 +13,15 @@ import h5py
 import numpy as np
 
 from batchwell.dataset.column import Column, Storage
-from batchwell.dataset.dataset import Dataset, source_of, table_of
+from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.columns.stored import storage_of
 from batchwell.formats.hdf5.nodes import Node, absolute, child_names, walk
+from batchwell.formats.hdf5.storage.opening import LIBRARY_ERRORS, open_for_reading
 from batchwell.loader.budget import choose_order, divide_memory
 from batchwell.order.orders import BlockShuffled
-from batchwell.storage.hdf5.opening import LIBRARY_ERRORS, open_for_reading
 from batchwell.tools.parts import checked_table
 
 # Planning a shuffle takes memory for every row, and a small file can claim any number.
@@ -95,13 +95,13 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Facts
     splits = {}
     fields: dict[str, dict[str, Column]] = {}
     for split, dataset in datasets.items():
-        for name, column in table_of(dataset).columns.items():
+        for name, column in dataset._table.columns.items():
             fields.setdefault(name, {})[split] = column
         try:
             splits[split] = _shuffled(checked_table(split, dataset), memory[split])
         except DataError as error:
             splits[split] = SplitFacts(len(dataset), str(error))
-    source = source_of(next(iter(datasets.values())))
+    source = next(iter(datasets.values()))._source
     if not fields:
         raise DataError(f"{source.name}: there are no fields to read.")
     return Facts(source.name, source.format, splits, {name: _field_facts(found) for name, found in fields.items()})

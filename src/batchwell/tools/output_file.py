@@ -10,7 +10,7 @@ from pathlib import Path
 
 import h5py
 
-from batchwell.storage.atomic import atomic_file
+from batchwell.io.atomic import atomic_file
 
 # The first version whose attributes may pass 64 KiB, as the split table of many fields does.
 _HDF5_VERSION = "v108"

@@ -9,10 +9,9 @@ from pathlib import Path
 import h5py
 
 from batchwell.dataset.blocks import blocks_of
-from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.dataset import Dataset, chosen_table, source_of, table_of
+from batchwell.dataset.column import Column
+from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.table import Table
-from batchwell.dataset.views import Joined
 
 # The name of rows that are not one of a source's splits.
 ALL = "all"
@@ -20,14 +19,14 @@ ALL = "all"
 
 def named_splits(dataset: Dataset) -> dict[str, Dataset]:
     """Every split if none is chosen, and else the chosen rows. Whether each can be read is not yet checked."""
-    source, chosen = source_of(dataset), chosen_table(dataset)
+    source, chosen = dataset._source, dataset._chosen
     if chosen is None:
         return {name: Dataset(source, table) for name, table in source.splits.items()}
     return {next((name for name, table in source.splits.items() if table is chosen), ALL): dataset}
 
 
 def checked_table(split: str, dataset: Dataset) -> Table:
-    return table_of(dataset).checked(f"{source_of(dataset).name}, split {split!r}")
+    return dataset._table.checked(f"{dataset._source.name}, split {split!r}")
 
 
 def read_together(columns: Mapping[str, Column]) -> list[dict[str, Column]]:
@@ -39,28 +38,11 @@ def read_together(columns: Mapping[str, Column]) -> list[dict[str, Column]]:
     return list(groups.values())
 
 
-def columns_within(column: Column) -> Iterator[Column]:
-    """The column, and all those that it is made from."""
-    yield column
-    for part in column.parts if isinstance(column, Joined) else [column.base] if isinstance(column, Wrapper) else []:
-        yield from columns_within(part)
-
-
-def _source_files(dataset: Dataset, with_images: bool) -> Iterator[str]:
-    from batchwell.formats.images.files import FileBytes
-
-    source = source_of(dataset)
-    yield source.name
-    for table in [*source.tables(), table_of(dataset)]:
-        paths = dict.fromkeys(path for column in table.columns.values() for path in column.paths())
-        yield from paths
-        if source.format == "tfds":
-            for folder in {Path(path).parent for path in paths}:
-                yield from map(str, [*folder.glob("*.json"), *folder.glob("*.labels.txt")])
-        for column in table.columns.values() if with_images else ():
-            for files in columns_within(column):
-                if isinstance(files, FileBytes):
-                    yield from map(files.path_of, range(len(files)))
+def _source_files(dataset: Dataset, every_file: bool) -> Iterator[str]:
+    yield dataset._source.name
+    for table in [*dataset._source.tables(), dataset._table]:
+        for column in table.columns.values():
+            yield from column.files_read() if every_file else column.paths()
 
 
 def refuse_own_source(path: Path, datasets: Iterable[Dataset], others: Iterable[str] = ()) -> None:

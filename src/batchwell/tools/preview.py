@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchwell._native.arrays import Rows, Values
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field, channel_axis
+from batchwell.dataset.pipeline import Pipeline
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import listing, whole_number
-from batchwell.loader.loader import Loader, coming_rows, setup_of
-from batchwell.loader.output import as_fields, output_names
-from batchwell.storage.atomic import atomic_file
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Rows, Values
-from batchwell.transforms.base import Run
-from batchwell.transforms.pipeline import Pipeline
+from batchwell.io.atomic import atomic_file
+from batchwell.loader.batches import Costs, output_names
+from batchwell.loader.loader import Loader
 from batchwell.transforms.values import Normalize
 
 if TYPE_CHECKING:
@@ -47,22 +46,20 @@ def _without_normalisation(name: Any, values: Values, field: Field, pipeline: Pi
 
 
 def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Any, Values], dict[Any, Field]]:
-    assembler = setup_of(loader).assembler
+    builder = loader._config.builder
     samples: dict[Any, list[Any]] = {}
     fields: dict[Any, Field] = {}
     # In the loader's own batches, since a transform may depend on the whole batch.
     for start in range(0, len(rows), loader.batch_size):
         part = rows[start : start + loader.batch_size]
-        run = Run(key, np.arange(start, start + len(part)), part, ReadContext())
-        batch, described = assembler.pipeline.run(as_fields(assembler.reader.read(run, {})), run)
-        shown = batch if assembler.output is None else output_names(assembler.output)
+        context = BatchContext(key, np.arange(start, start + len(part)), part)
+        batch, described, _ = builder.transformed(context, {}, Costs())
+        shown = batch if builder.output is None else output_names(builder.output)
         for name in shown:
             if name in batch and isinstance(batch[name], np.ndarray | list) and len(batch[name]) == len(part):
                 field = fields[name] = described[name]
-                samples.setdefault(name, []).extend(
-                    _without_normalisation(name, batch[name], field, assembler.pipeline)
-                )
-    for name, field in (assembler.pipeline.input_fields or {}).items():
+                samples.setdefault(name, []).extend(_without_normalisation(name, batch[name], field, builder.pipeline))
+    for name, field in (builder.pipeline.input_fields or {}).items():
         # A label that was cast or reshaped still has its name.
         if name in fields and field.classes and not fields[name].classes:
             fields[name] = dataclasses.replace(fields[name], classes=field.classes)
@@ -81,7 +78,8 @@ def preview(data: Dataset | Loader, *, count: int = 16) -> Image:
     if whole_number("count", count, 1) > MOST_SAMPLES:
         raise ValueError(f"count must be at most {MOST_SAMPLES:,}, not {count:,}.")
     if isinstance(data, Loader):
-        key, rows = coming_rows(data, count)
+        plan = data._coming_plan()
+        key, rows = plan.key, plan.rows_at(np.arange(min(count, plan.steps.length)))
         if not len(rows):
             raise ValueError(_NO_ROWS)
         return draw_sheet(rows.tolist(), *_samples(data, key, rows))

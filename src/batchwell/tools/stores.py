@@ -12,10 +12,11 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell.codecs.chunks import MAX_CHUNK_BYTES
 from batchwell.dataset.field import Field, fixed_shape, is_text
 from batchwell.formats.hdf5.packed import ARRAY_FOLLOWS, ESCAPE
-from batchwell.storage.hdf5.limits import MAX_CHUNK_BYTES, MAX_ITEM_BYTES
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.formats.hdf5.storage.limits import MAX_ITEM_BYTES
 
 # Holds the arrays that are not sources.
 SCALES_GROUP = "_batchwell"

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field, fixed_shape
-from batchwell.storage.types import Array, Values
 
 # With more values than this, a field with no class list holds measurements or identifiers.
 MOST_UNNAMED_CLASSES = 1000

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import fixed_shape
-from batchwell.loader.loader import Loader, setup_of
-from batchwell.storage.machine import core_share
-from batchwell.storage.progress import progress
+from batchwell.io.progress import progress
+from batchwell.loader.loader import Loader
 
 STAGES = ("read", "decode", "transform")
 # With the workers busy for less of the time than this, handing batches over is what takes it.
@@ -56,7 +56,7 @@ def _peak_memory() -> int | None:
 
 
 def _advice(bottleneck: str, loader: Loader) -> list[str]:
-    columns, stats = setup_of(loader).assembler.reader.columns.values(), loader.stats()
+    columns, stats = loader._config.builder.reader.columns.values(), loader.stats()
     storages = [column.storage() for column in columns]
     found = []
     if bottleneck == "overhead":
@@ -65,7 +65,7 @@ def _advice(bottleneck: str, loader: Loader) -> list[str]:
         found.append("Crop or resize first, and run the transforms that are not random once, with dataset.cache().")
     elif any(storage.fallback for storage in storages):
         found.append("Some fields are read by one thread at a time. `batchwell pack` makes them direct.")
-    elif stats["shuffle"] == "blocks" or (setup_of(loader).budget.windowed and bottleneck == "decode"):
+    elif stats["shuffle"] == "blocks" or (loader._config.budget.windowed and bottleneck == "decode"):
         found.append("Chunks of many rows are decoded again in each epoch. Raise memory=, or run `batchwell pack`.")
     elif bottleneck == "decode" and any(column.encoded for column in columns):
         found.append("Decode and shrink the images once, with dataset.cache(directory, transforms=...).")

@@ -16,18 +16,15 @@ from typing import Any
 import h5py
 import numpy as np
 
-from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.dataset import Dataset, table_of
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell.dataset.blocks import scan
+from batchwell.dataset.column import Column, read_decoded
+from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field, summary
-from batchwell.dataset.scan import scan
 from batchwell.dataset.table import Table
-from batchwell.dataset.values import read_decoded
-from batchwell.dataset.views import Joined
 from batchwell.errors import unknown
 from batchwell.formats.hdf5 import packed
-from batchwell.formats.images.columns import ImageColumn
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.io.context import ReadContext
 from batchwell.tools.output_file import output_file
 from batchwell.tools.parts import check_destination, checked_table, named_splits, read_together, refuse_own_source
 from batchwell.tools.stores import SCALES_GROUP, Store, can_store, make_store
@@ -42,7 +39,7 @@ class _Source:
     path: str
     name: str
     field: Field
-    encoded: packed.ImageOptions | None
+    encoded: packed.PackedImages | None
     rows: dict[str, range] = dataclasses.field(default_factory=dict)
 
     @property
@@ -50,17 +47,12 @@ class _Source:
         return sum(map(len, self.rows.values()))
 
 
-def _image_options(column: Column) -> packed.ImageOptions | None:
-    """None unless every row is an image file, and all decode in the same way."""
-    if isinstance(column, ImageColumn):
-        decoding = column.decoding
-        return packed.ImageOptions(decoding.dtype.name, decoding.convert, decoding.exif, decoding.max_pixels)
-    if isinstance(column, Joined):
-        # A part's own channels say what it is converted to, which the joined field cannot say if they differ.
-        alike = len({part.field.shape[2:] for part in column.parts}) == 1
-        found = set(map(_image_options, column.parts))
-        return found.pop() if alike and len(found) == 1 else None
-    return _image_options(column.base) if column.encoded and isinstance(column, Wrapper) else None
+def _image_options(column: Column) -> packed.PackedImages | None:
+    """Return how the column's images are decoded, if every row is an image file and all are decoded alike."""
+    decoding = column.decoding
+    if decoding is None:
+        return None
+    return packed.PackedImages(decoding.dtype.name, decoding.convert, decoding.exif, decoding.max_pixels)
 
 
 def _array_path(name: str, taken: Collection[str]) -> str:
@@ -77,7 +69,7 @@ def _array_path(name: str, taken: Collection[str]) -> str:
 
 
 def _plan_sources(tables: Mapping[str, Table]) -> list[_Source]:
-    sources: dict[tuple[str, Field, packed.ImageOptions | None], _Source] = {}
+    sources: dict[tuple[str, Field, packed.PackedImages | None], _Source] = {}
     for split, table in tables.items():
         for name, column in table.columns.items():
             if not can_store(column.field):
@@ -137,7 +129,7 @@ def _copy_split(
 
 
 def _table(split: str, dataset: Dataset) -> Table:
-    table = table_of(dataset)
+    table = dataset._table
     # Fuel lets a split's sources differ in length. Some of them can still be opened together, so all are kept.
     return table if table.columns and not table.problem else checked_table(split, dataset)
 

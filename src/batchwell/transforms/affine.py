@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
+from batchwell.dataset.transform import BatchContext
 from batchwell.transforms.arguments import parse_fill, parse_interpolation, parse_numbers, parse_range
-from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform
 from batchwell.transforms.steps import STEP_SIZE, WARP_INTERPOLATIONS, StepsOp
 
@@ -47,7 +48,7 @@ class RandomAffine(ImageTransform):
     middle. `interpolation` is "nearest" or "bilinear". A mask that shares the image's transforms is filled with 0.
     """
 
-    _random = _per_plane = True
+    random = _per_plane = True
 
     def __init__(
         self,
@@ -71,20 +72,20 @@ class RandomAffine(ImageTransform):
         if self.scale is not None and self.scale[0] <= 0:
             raise ValueError(f"scale must be above 0, not {scale!r}.")
 
-    def _bind_image(self, target: Target) -> Op:
+    def _bind_image(self, site: BindSite) -> FieldOp:
         across, down = self.translate or (0, 0)
         shear = (*(self.shear or ()), 0, 0, 0, 0)
         ranges = np.array(
             [self.degrees, (-across, across), (-down, down), self.scale or (1, 1), shear[:2], shear[2:4]], np.float64
         )
         center = np.array(self.center or (), np.float64)
-        bilinear = self.interpolation == "bilinear" and target.field.kind != "mask"
+        bilinear = self.interpolation == "bilinear" and site.field.kind != "mask"
 
-        def plan(table: Array, run: Run) -> Array:
+        def plan(table: Array, context: BatchContext) -> Array:
             from batchwell.transforms.affine_kernels import plan_affine
 
-            steps = np.empty((len(run.positions), 1, STEP_SIZE))
-            plan_affine(table, run.uniform(target.stream, len(ranges)), ranges, center, bilinear, steps)
+            steps = np.empty((len(context.positions), 1, STEP_SIZE))
+            plan_affine(table, context.uniform(site.stream, len(ranges)), ranges, center, bilinear, steps)
             return steps
 
-        return StepsOp(target, plan, warps=True, recolors=False, fill=self.fill)
+        return StepsOp(site, plan, warps=True, recolors=False, fill=self.fill)

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from batchwell.storage.jit import brief_kernel, inline
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
+from batchwell._native.jit import brief_kernel, inline
 from batchwell.transforms.image_table_kernels import size_at
 from batchwell.transforms.steps import BILINEAR, NEAREST, SHIFT
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import whole_number
-from batchwell.storage.types import Array
 from batchwell.transforms import steps as codes
 from batchwell.transforms.arguments import parse_fill, parse_interpolation
-from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform
 from batchwell.transforms.steps import STEP_SIZE, WARP_INTERPOLATIONS, StepsOp
 
@@ -71,30 +72,30 @@ def _operations(limits: _Limits, bins: int) -> dict[int, Array]:
 
 
 class _Policy(ImageTransform):
-    _random = True
+    random = True
 
     def __init__(self, num_magnitude_bins: int, interpolation: Any, fill: float | Sequence[float] | None) -> None:
         self.num_magnitude_bins = whole_number("num_magnitude_bins", num_magnitude_bins, 2)
         self.interpolation = parse_interpolation(interpolation, WARP_INTERPOLATIONS)
         self.fill = None if fill is None else parse_fill(fill)
 
-    def _choosing(self, target: Target, limits: _Limits, count: int, strengths: slice) -> Op:
+    def _choosing(self, site: BindSite, limits: _Limits, count: int, strengths: slice) -> FieldOp:
         """Applies `count` operations, each at one of the `strengths`."""
         choices = _operations(limits, self.num_magnitude_bins)
         operations = np.array(list(choices), np.int64)
         amounts = np.stack([amount[strengths] for amount in choices.values()])
-        is_mask = target.field.kind == "mask"
+        is_mask = site.field.kind == "mask"
         bilinear = self.interpolation == "bilinear" and not is_mask
 
-        def plan(table: Array, run: Run) -> Array:
+        def plan(table: Array, context: BatchContext) -> Array:
             from batchwell.transforms.auto_augment_kernels import plan_augment
 
-            steps = np.empty((len(run.positions), count, STEP_SIZE))
-            draws = run.uniform(target.stream, 3 * count)
+            steps = np.empty((len(context.positions), count, STEP_SIZE))
+            draws = context.uniform(site.stream, 3 * count)
             plan_augment(table, draws, operations, amounts, limits.shifts_by_size, bilinear, steps)
             return steps
 
-        return StepsOp(target, plan, warps=True, recolors=not is_mask, fill=self.fill)
+        return StepsOp(site, plan, warps=True, recolors=not is_mask, fill=self.fill)
 
 
 class TrivialAugmentWide(_Policy):
@@ -108,9 +109,9 @@ class TrivialAugmentWide(_Policy):
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
 
-    def _bind_image(self, target: Target) -> Op:
+    def _bind_image(self, site: BindSite) -> FieldOp:
         limits = _Limits(shear=0.99, shift=32, shifts_by_size=False, degrees=135, factor=0.99, bits_dropped=6)
-        return self._choosing(target, limits, 1, slice(None))
+        return self._choosing(site, limits, 1, slice(None))
 
 
 class RandAugment(_Policy):
@@ -133,6 +134,6 @@ class RandAugment(_Policy):
         if self.magnitude >= self.num_magnitude_bins:
             raise ValueError(f"magnitude must be below num_magnitude_bins ({num_magnitude_bins}), not {magnitude}.")
 
-    def _bind_image(self, target: Target) -> Op:
+    def _bind_image(self, site: BindSite) -> FieldOp:
         limits = _Limits(shear=0.3, shift=150 / 331, shifts_by_size=True, degrees=30, factor=0.9, bits_dropped=4)
-        return self._choosing(target, limits, self.num_ops, slice(self.magnitude, self.magnitude + 1))
+        return self._choosing(site, limits, self.num_ops, slice(self.magnitude, self.magnitude + 1))

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from batchwell.storage.jit import brief_kernel
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
+from batchwell._native.jit import brief_kernel
 from batchwell.transforms.affine_kernels import set_warp
 from batchwell.transforms.auto_augment import ROTATE, SHEAR_X, SHEAR_Y, TRANSLATE_X, TRANSLATE_Y
 from batchwell.transforms.image_table_kernels import size_at

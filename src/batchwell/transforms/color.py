@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import whole_number
-from batchwell.storage.types import Array, Values
 from batchwell.transforms.arguments import parse_numbers, parse_range
-from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform
 from batchwell.transforms.image_table import ImageTable, real_one, stored_type
 from batchwell.transforms.steps import BRIGHTNESS, CONTRAST, HUE, SATURATION, STEP_SIZE, StepsOp, require_grey_or_rgb
@@ -48,7 +49,7 @@ class ColorJitter(ImageTransform):
     -0.5..0.5, or `x` for `(-x, x)`. It needs uint8 or floats in 0..1, with 1 or 3 channels.
     """
 
-    _random = _changes_values = True
+    random = _changes_values = True
 
     def __init__(
         self,
@@ -64,21 +65,21 @@ class ColorJitter(ImageTransform):
         if any(abs(turns) > 0.5 for turns in self.hue or ()):
             raise ValueError(f"hue must lie within -0.5..0.5 of a turn, not {hue!r}.")
 
-    def _bind_image(self, target: Target) -> Op:
+    def _bind_image(self, site: BindSite) -> FieldOp:
         ranges = {BRIGHTNESS: self.brightness, CONTRAST: self.contrast, SATURATION: self.saturation, HUE: self.hue}
         changes = np.array([(code, *bounds) for code, bounds in ranges.items() if bounds], np.float64).reshape(-1, 3)
 
-        def plan(table: Array, run: Run) -> Array:
+        def plan(table: Array, context: BatchContext) -> Array:
             from batchwell.transforms.color_kernels import plan_jitter
 
-            steps = np.empty((len(run.positions), len(changes), STEP_SIZE))
-            plan_jitter(run.uniform(target.stream, 2 * len(changes)), changes, steps)
+            steps = np.empty((len(context.positions), len(changes), STEP_SIZE))
+            plan_jitter(context.uniform(site.stream, 2 * len(changes)), changes, steps)
             return steps
 
-        return StepsOp(target, plan, warps=False, recolors=True)
+        return StepsOp(site, plan, warps=False, recolors=True)
 
 
-class _GreyOp(Op):
+class _GreyOp(FieldOp):
     def __init__(self, field: Field, channels: int) -> None:
         assert field.axes is not None
         self._field, self._axes, self._channels = field, field.axes, channels
@@ -87,13 +88,13 @@ class _GreyOp(Op):
     def _shape(self, shape: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(self._channels if letter == "c" else size for letter, size in zip(self._axes, shape, strict=True))
 
-    def __call__(self, values: Values, run: Run) -> Values:
+    def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms.color_kernels import to_grey
 
         dtype = stored_type(self._field.dtype)
         greys: Values
         if isinstance(values, np.ndarray):
-            greys = run.context.empty((len(values), *self._shape(values.shape[1:])), dtype)
+            greys = context.empty((len(values), *self._shape(values.shape[1:])), dtype)
         else:
             greys = [np.empty(self._shape(sample.shape), dtype) for sample in values]
         source, out = ImageTable(values, self._field), ImageTable(greys, self.output)
@@ -111,10 +112,10 @@ class Grayscale(ImageTransform):
         if self.num_output_channels not in (1, 3):
             raise ValueError(f"num_output_channels must be 1 or 3, not {num_output_channels}.")
 
-    def _bind_image(self, target: Target) -> Op:
-        require_grey_or_rgb(target.field)
-        if target.field.dtype.kind == "b":
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        require_grey_or_rgb(site.field)
+        if site.field.dtype.kind == "b":
             raise ValueError("it needs numbers, not bool. Put Cast('float32') before it.")
-        if target.field.axes == "hw" and self.num_output_channels == 3:
+        if site.field.axes == "hw" and self.num_output_channels == 3:
             raise ValueError("the field has no channel axis. Put ChannelsFirst or ChannelsLast before it.")
-        return _GreyOp(target.field, self.num_output_channels)
+        return _GreyOp(site.field, self.num_output_channels)

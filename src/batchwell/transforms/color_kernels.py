@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.storage.jit import brief_kernel, inline, kernel
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
+from batchwell._native.jit import brief_kernel, inline, kernel
 from batchwell.transforms.image_table_kernels import (
     flat_view,
     holds_integers,

@@ -9,37 +9,46 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Values
+from batchwell.dataset.collate import collate, is_nested, map_nested, sample_at, to_numpy
 from batchwell.dataset.field import Field, summary
+from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
 from batchwell.dataset.values import decoded, owned
 from batchwell.errors import unknown
-from batchwell.storage.encoded import Encoded
-from batchwell.storage.types import Values
-from batchwell.transforms.base import Op, Run, Target, Transform
-from batchwell.transforms.collate import collate, is_nested, map_nested, sample_at, to_numpy
+from batchwell.io.context import Encoded
+from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
+from batchwell.transforms.identity import function_key
 from batchwell.transforms.image import channel_count, with_usual_axes
-from batchwell.transforms.seeding import generator, seed_globals
 
 _INPUTS = ("numpy", "pil", "torch")
 
 
-class Custom(Transform):
+class Custom(FieldTransform):
     """What PerSample and PerBatch share."""
+
+    _runs_users_code = True
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         if not callable(fn):
             raise TypeError(f"{type(self).__name__} takes a function, not {fn!r}.")
         self.fn = fn
         try:
-            self._takes_rng = "rng" in inspect.signature(getattr(fn, "forward", fn)).parameters
+            self.random = "rng" in inspect.signature(getattr(fn, "forward", fn)).parameters
         except (TypeError, ValueError):
-            self._takes_rng = False
+            self.random = False
 
-    def _call(self, argument: Any, run: Run, stream: str, index: int) -> Any:
-        seed_globals(run, stream, index)
-        return self.fn(argument, rng=generator(run, stream, index)) if self._takes_rng else self.fn(argument)
+    def _call(self, argument: Any, context: BatchContext, stream: str, index: int) -> Any:
+        context.seed_globals(stream, index)
+        return self.fn(argument, rng=context.generator(stream, index)) if self.random else self.fn(argument)
 
-    def _bind(self, target: Target) -> Op:
-        return _CustomOp(self, target)
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        return _CustomOp(self, site)
+
+    def _as_stage(self) -> Transform:
+        return _CustomStage(self)
+
+    def _cache_key(self) -> str:
+        return f"{type(self).__name__} {getattr(self, 'input', '')} {function_key(self.fn)}"
 
     def _as_dict(self, result: Any) -> Mapping[Any, Any]:
         if not isinstance(result, Mapping):
@@ -50,21 +59,48 @@ class Custom(Transform):
         return result
 
     @abstractmethod
-    def _on_field(self, values: Values, target: Target, run: Run) -> Any: ...
+    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Any: ...
 
     @abstractmethod
-    def _on_dict(self, batch: dict[Any, Any], fields: Mapping[Any, Field], run: Run, stream: str) -> dict[Any, Any]: ...
+    def _on_dict(
+        self, batch: dict[Any, Any], fields: Mapping[Any, Field], context: BatchContext, stream: str
+    ) -> dict[Any, Any]: ...
 
 
-class _CustomOp(Op):
+class _CustomOp(FieldOp):
     output = None
     takes_encoded = True
 
-    def __init__(self, transform: Custom, target: Target) -> None:
-        self._transform, self._target = transform, target
+    def __init__(self, transform: Custom, site: BindSite) -> None:
+        self._transform, self._target = transform, site
 
-    def __call__(self, values: Values, run: Run) -> Any:
-        return self._transform._on_field(values, self._target, run)
+    def __call__(self, values: Values, context: BatchContext) -> Any:
+        return self._transform._on_field(values, self._target, context)
+
+
+class _CustomStage(Transform):
+    """This is a PerSample or a PerBatch of the whole dict."""
+
+    _runs_users_code = True
+
+    def __init__(self, transform: Custom) -> None:
+        self.transform = transform
+
+    def bind(self, fields: Fields, stream: str) -> Op:
+        return _StageOp(self.transform, fields, stream)
+
+    def _cache_key(self) -> str:
+        return self.transform._cache_key()
+
+
+class _StageOp(Op):
+    _takes_encoded = True
+
+    def __init__(self, transform: Custom, fields: Fields, stream: str) -> None:
+        self._transform, self._fields, self._stream = transform, fields, stream
+
+    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        return self._transform._on_dict(batch, self._fields, context, self._stream)
 
 
 def _pillow_axes(field: Field) -> str | None:
@@ -90,18 +126,18 @@ class PerSample(Custom):
             raise ValueError(unknown("input", input, _INPUTS))
         self.input = input
 
-    def _bind(self, target: Target) -> Op:
-        if self.input == "pil" and not _pillow_axes(target.field):
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        if self.input == "pil" and not _pillow_axes(site.field):
             raise ValueError(
-                f"Pillow cannot hold {summary(target.field)}. It takes uint8 images of up to 4 channels: put this "
+                f"Pillow cannot hold {summary(site.field)}. It takes uint8 images of up to 4 channels: put this "
                 "before ToFloat, name the axes with axes=, or use input='numpy'."
             )
-        return super()._bind(target)
+        return super()._bind_field(site)
 
-    def _given(self, sample: Any, field: Field, pillow_axes: str | None, run: Run) -> Any:
+    def _given(self, sample: Any, field: Field, pillow_axes: str | None, context: BatchContext) -> Any:
         if isinstance(sample, Encoded):
             # One at a time, so that full-size images are never batched.
-            sample = decoded([sample], field, run.context)[0]
+            sample = decoded([sample], field, context)[0]
         if self.input == "torch" and isinstance(sample, np.ndarray | np.number | np.bool_):
             import torch
 
@@ -121,26 +157,28 @@ class PerSample(Custom):
             return np.moveaxis(pixels, -1, 0) if pillow_axes == "chw" else pixels
         return result
 
-    def _each(self, convert: Callable[[int], Any], run: Run) -> Any:
+    def _each(self, convert: Callable[[int], Any], context: BatchContext) -> Any:
         results = []
-        for index in range(len(run.positions)):
+        for index in range(len(context.positions)):
             try:
                 results.append(convert(index))
             except Exception as error:
-                error.add_note(f"Raised in PerSample, at row {run.rows[index]} of the dataset.")
+                error.add_note(f"Raised in PerSample, at row {context.rows[index]} of the dataset.")
                 raise
-        return collate(results, run.context)
+        return collate(results, context)
 
-    def _on_field(self, values: Values, target: Target, run: Run) -> Any:
-        axes = _pillow_axes(target.field) if self.input == "pil" else None
+    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Any:
+        axes = _pillow_axes(site.field) if self.input == "pil" else None
 
         def convert(index: int) -> Any:
-            result = self._call(self._given(values[index], target.field, axes, run), run, target.stream, index)
+            result = self._call(self._given(values[index], site.field, axes, context), context, site.stream, index)
             return _as_sample(self._taken(result, axes))
 
-        return self._each(convert, run)
+        return self._each(convert, context)
 
-    def _on_dict(self, batch: dict[Any, Any], fields: Mapping[Any, Field], run: Run, stream: str) -> dict[Any, Any]:
+    def _on_dict(
+        self, batch: dict[Any, Any], fields: Mapping[Any, Field], context: BatchContext, stream: str
+    ) -> dict[Any, Any]:
         axes = {
             name: _pillow_axes(field)
             for name, field in fields.items()
@@ -149,15 +187,16 @@ class PerSample(Custom):
 
         def convert(index: int) -> Any:
             sample = {
-                name: self._given(sample_at(batch[name], index), fields[name], axes.get(name), run) for name in batch
+                name: self._given(sample_at(batch[name], index), fields[name], axes.get(name), context)
+                for name in batch
             }
-            result = self._as_dict(self._call(sample, run, stream, index))
+            result = self._as_dict(self._call(sample, context, stream, index))
             return {
                 name: value if is_nested(batch.get(name)) else _as_sample(self._taken(value, axes.get(name)))
                 for name, value in result.items()
             }
 
-        collated: dict[Any, Any] = self._each(convert, run)
+        collated: dict[Any, Any] = self._each(convert, context)
         return collated
 
 
@@ -180,14 +219,16 @@ class PerBatch(Custom):
             return result
         return map_nested(result, lambda value: owned(to_numpy(value)))
 
-    def _on_field(self, values: Values, target: Target, run: Run) -> Any:
-        values = decoded(values, target.field, run.context)
-        result = self._kept(self._call(values, run, target.stream, 0), values)
+    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Any:
+        values = decoded(values, site.field, context)
+        result = self._kept(self._call(values, context, site.stream, 0), values)
         if not hasattr(result, "__len__") or getattr(result, "ndim", 1) == 0 or len(result) != len(values):
-            raise ValueError(f"PerBatch on {target.name!r} must return a sample for each of the {len(values)} it gets.")
+            raise ValueError(f"PerBatch on {site.name!r} must return a sample for each of the {len(values)} it gets.")
         return result
 
-    def _on_dict(self, batch: dict[Any, Any], fields: Mapping[Any, Field], run: Run, stream: str) -> dict[Any, Any]:
-        given = {name: decoded(values, fields[name], run.context) for name, values in batch.items()}
-        result = self._as_dict(self._call(dict(given), run, stream, 0))
+    def _on_dict(
+        self, batch: dict[Any, Any], fields: Mapping[Any, Field], context: BatchContext, stream: str
+    ) -> dict[Any, Any]:
+        given = {name: decoded(values, fields[name], context) for name, values in batch.items()}
+        result = self._as_dict(self._call(dict(given), context, stream, 0))
         return {name: self._kept(values, given.get(name)) for name, values in result.items()}

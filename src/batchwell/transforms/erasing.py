@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
-from batchwell.storage.types import Array, Values
+from batchwell.dataset.transform import BatchContext
 from batchwell.transforms.arguments import parse_numbers, parse_probability, parse_range
-from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform, fill_values
 from batchwell.transforms.image_table import ImageTable, stored_type
 
@@ -17,16 +18,16 @@ from batchwell.transforms.image_table import ImageTable, stored_type
 ATTEMPTS = 10
 
 
-class _EraseOp(Op):
-    def __init__(self, target: Target, p: float, ranges: Array, fill: Array) -> None:
-        self.output: Field = target.field
-        self._stream, self._p, self._ranges, self._fill = target.stream, p, ranges, fill
+class _EraseOp(FieldOp):
+    def __init__(self, site: BindSite, p: float, ranges: Array, fill: Array) -> None:
+        self.output: Field = site.field
+        self._stream, self._p, self._ranges, self._fill = site.stream, p, ranges, fill
 
-    def __call__(self, values: Values, run: Run) -> Values:
+    def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms.erasing_kernels import erase
 
         table = ImageTable(values, self.output)
-        draws = run.uniform(self._stream, 4 + 2 * ATTEMPTS)
+        draws = context.uniform(self._stream, 4 + 2 * ATTEMPTS)
         erase(table.rows, table.like, table.channels_last, draws, self._p, self._ranges, self._fill)
         return table.values()
 
@@ -38,7 +39,7 @@ class RandomErasing(ImageTransform):
     written for torchvision, and has no effect: the dataset is never changed.
     """
 
-    _random = _changes_values = _per_plane = True
+    random = _changes_values = _per_plane = True
 
     def __init__(
         self,
@@ -59,12 +60,12 @@ class RandomErasing(ImageTransform):
         if self.ratio[0] <= 0:
             raise ValueError(f"ratio must be above 0, not {ratio!r}.")
 
-    def _bind_image(self, target: Target) -> Op:
-        field = target.field
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        field = site.field
         if not isinstance(self.value, str):
             fill = fill_values("value", self.value, field)
         elif field.dtype.kind == "b":
             raise ValueError("value='random' needs numbers, not bool. Put Cast('float32') before it.")
         else:
             fill = np.empty(0, stored_type(field.dtype))
-        return _EraseOp(target, self.p, np.array([self.scale, np.log(self.ratio)]), fill)
+        return _EraseOp(site, self.p, np.array([self.scale, np.log(self.ratio)]), fill)

@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from batchwell.storage.jit import inline, kernel
-from batchwell.storage.random_kernels import uniform_at
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
+from batchwell._native.jit import inline, kernel
+from batchwell._native.random_kernels import uniform_at
 from batchwell.transforms.erasing import ATTEMPTS
 from batchwell.transforms.image_table_kernels import flat_view, holds_integers, image_at
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 import dataclasses
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.field import Field, channel_axis, summary
-from batchwell.storage.types import Array, Values
-from batchwell.transforms.base import ArrayOp, Op, Run, Target, Transform
+from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields
+from batchwell.errors import DataError
+from batchwell.io.context import Encoded
+from batchwell.transforms.base import ArrayOp, BindSite, EachField, FieldOp, FieldTransform
 from batchwell.transforms.image_table import stored_type
 
 USUAL_AXES = ("hw", "hwc", "chw")
@@ -72,18 +76,24 @@ def resized(field: Field, height: int | None, width: int | None) -> Field:
     return dataclasses.replace(field, shape=shape)
 
 
-class _Rearranged(Op):
+def _sizes(name: str, values: Values, field: Field) -> list[tuple[int, ...]]:
+    axes = image_axes(field, name)
+    height, width = axes.index("h"), axes.index("w")
+    return [one.size() if isinstance(one, Encoded) else (one.shape[height], one.shape[width]) for one in values]
+
+
+class _Rearranged(FieldOp):
     """Runs an operation on other axes, such as "whc" or "thwc", by presenting each sample as planes."""
 
-    def __init__(self, transform: ImageTransform, target: Target, axes: str) -> None:
-        field = target.field
+    def __init__(self, transform: ImageTransform, site: BindSite, axes: str) -> None:
+        field = site.field
         others = [axis for axis, letter in enumerate(axes) if letter not in "hw"]
         sizes = [size for size in (field.shape[axis] for axis in others) if size is not None]
         if len(sizes) < len(others) or not (transform._per_plane or [axes[axis] for axis in others] in ([], ["c"])):
             raise ValueError(f"it needs one image a sample, with a fixed number of channels, not {summary(field)}.")
         order = [*others, axes.index("h"), axes.index("w")]
         planar = dataclasses.replace(field, shape=(math.prod(sizes), *image_size(field)), axes="chw")
-        self._inner = transform._bind_image(dataclasses.replace(target, field=planar))
+        self._inner = transform._bind_image(dataclasses.replace(site, field=planar))
         result = self._inner.output
         assert result is not None
         # One that mixes channels may change their number.
@@ -104,21 +114,45 @@ class _Rearranged(Op):
 
         self._before, self._after = ArrayOp(planar, to_planes), ArrayOp(self.output, from_planes)
 
-    def __call__(self, values: Values, run: Run) -> Values:
-        return self._after(self._inner(self._before(values, run), run), run)
+    def __call__(self, values: Values, context: BatchContext) -> Values:
+        return self._after(self._inner(self._before(values, context), context), context)
 
 
-class ImageTransform(Transform):
+class ImageTransform(FieldTransform):
     """Works on any named axes, and keeps them."""
 
     # Whether it treats all channels alike, so that any further axis, such as time, can count as channels.
     _per_plane: ClassVar[bool] = False
 
-    def _bind(self, target: Target) -> Op:
-        axes = image_axes(target.field, target.name)
-        target = dataclasses.replace(target, field=dataclasses.replace(target.field, axes=axes))
-        return self._bind_image(target) if axes in USUAL_AXES else _Rearranged(self, target, axes)
+    def bind(self, fields: Fields, stream: str) -> EachField:
+        moves_several = not self._changes_values and sum(field is not ABSENT for field in fields.values()) > 1
+        if moves_several:
+            images = {name: with_usual_axes(field) for name, field in fields.items()}
+            sizes = {name: image_size(image) for name, image in images.items() if image}
+            self._require_aligned({name: size for name, size in sizes.items() if None not in size})
+        op = super().bind(fields, stream)
+        op.check = self._check_batch if moves_several else None
+        return op
+
+    def _require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
+        """Refuse fields of different sizes, in which shared draws would pick different pixels."""
+        if len(set(sizes.values())) > 1:
+            found = " and ".join(f"{name!r} has the size {size}" for name, size in sizes.items())
+            raise DataError(
+                f"{where}{found}, so {type(self).__name__} cannot keep them aligned. "
+                "Resize both to one (height, width)."
+            )
+
+    def _check_batch(self, batch: Batch, fields: Fields, rows: Rows) -> None:
+        for row, *sizes in zip(rows, *(_sizes(name, batch[name], fields[name]) for name in batch), strict=False):
+            if len(set(sizes)) > 1:
+                self._require_aligned(dict(zip(batch, sizes, strict=True)), f"Row {row}: ")
+
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        axes = image_axes(site.field, site.name)
+        site = dataclasses.replace(site, field=dataclasses.replace(site.field, axes=axes))
+        return self._bind_image(site) if axes in USUAL_AXES else _Rearranged(self, site, axes)
 
     @abstractmethod
-    def _bind_image(self, target: Target) -> Op:
-        """As `_bind`, for a numeric field whose axes are "hw", "hwc" or "chw"."""
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        """As `_bind_field`, for a numeric field whose axes are "hw", "hwc" or "chw"."""

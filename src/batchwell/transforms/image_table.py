@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Values
 from batchwell.dataset.field import Field
-from batchwell.storage.types import Values
 
 
 def stored_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

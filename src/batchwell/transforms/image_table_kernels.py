@@ -9,8 +9,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from batchwell.storage.jit import inline, kernel
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
+from batchwell._native.jit import inline, kernel
 
 
 def _declare_pointer(_: Any, address: Any, like: Any) -> Any:

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from batchwell.storage.jit import brief_kernel
-from batchwell.storage.random_kernels import bits_at, uniform_at
-from batchwell.storage.types import Rows
+from batchwell._native.arrays import Rows
+from batchwell._native.jit import brief_kernel
+from batchwell._native.random_kernels import bits_at, uniform_at
 
 SIZE, ORIGIN, STEP = range(3)
 

@@ -13,9 +13,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from batchwell.storage.copy_kernels import copy_memory
-from batchwell.storage.jit import inline, kernel
-from batchwell.storage.types import Array, Bytes, Rows
+from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.jit import inline, kernel
+from batchwell._native.memory_kernels import copy_memory
 
 # The rows of `jobs`, which has a column for each sample. Output row y shows input row TOP + y * DOWN.
 SOURCE, HEIGHT, WIDTH, OUT_HEIGHT, TOP, DOWN, OUT_WIDTH, LEFT, ACROSS, FIGURES = range(10)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values, as_bytes
 from batchwell.dataset.field import Field
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError
-from batchwell.storage.buffers import as_bytes
-from batchwell.storage.types import Array, Rows, Values
-from batchwell.transforms.base import Op, Run
+from batchwell.transforms.base import FieldOp
 from batchwell.transforms.image import channel_count, image_size
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
@@ -35,7 +35,7 @@ class Move(ABC):
     crops = False
 
     @abstractmethod
-    def apply(self, down: Rows, across: Rows, run: Run) -> None:
+    def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
         """Change the spans of the two axes, which `move_kernels` describes, in place."""
 
 
@@ -52,7 +52,7 @@ def kernels_take(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biu" or dtype in (np.float32, np.float64)
 
 
-class PixelOp(Op):
+class PixelOp(FieldOp):
     """Moves, then scaling, then the channel order of `output`. The axes of `field` are "hw", "hwc" or "chw"."""
 
     def __init__(
@@ -66,7 +66,7 @@ class PixelOp(Op):
         self._padding = next((move.padding for move in moves if move.padding), None)
         self._mode = PADDING_MODES.index(self._padding.mode if self._padding else "constant")
 
-    def fuse(self, following: Op) -> Op | None:
+    def fuse(self, following: FieldOp) -> FieldOp | None:
         if not isinstance(following, PixelOp):
             return None
         # Padding shows the edges of the whole input, and its fill is scaled with the image.
@@ -112,7 +112,7 @@ class PixelOp(Op):
             raise DataError(f"An image with no pixels has no edge for padding_mode={PADDING_MODES[self._mode]!r}.")
         return size
 
-    def _jobs(self, values: Values, run: Run) -> Rows:
+    def _jobs(self, values: Values, context: BatchContext) -> Rows:
         """Where each sample is and which part of it the output shows, with a column for each sample."""
         from batchwell.transforms import pixel_kernels as k
 
@@ -126,7 +126,7 @@ class PixelOp(Op):
         else:
             jobs.T[:] = [whole(sample.ctypes.data, *self._checked(sample.shape, sample)) for sample in values]
         for move in self.moves:
-            move.apply(jobs[k.OUT_HEIGHT : k.OUT_WIDTH], jobs[k.OUT_WIDTH :], run)
+            move.apply(jobs[k.OUT_HEIGHT : k.OUT_WIDTH], jobs[k.OUT_WIDTH :], context)
         return jobs
 
     def _shape(self, height: int, width: int) -> tuple[int, ...]:
@@ -151,20 +151,20 @@ class PixelOp(Op):
         scratch = np.empty(height * width * channels, dtype)
         k.place_and_convert(*placing, out.reshape(-1), scratch, self.output.axes != "hwc", *self._coefficients)
 
-    def __call__(self, values: Values, run: Run) -> Values:
+    def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms import pixel_kernels as k
 
         if isinstance(values, np.ndarray):
             values = np.ascontiguousarray(values)
-        jobs = self._jobs(values, run)
+        jobs = self._jobs(values, context)
         if isinstance(values, np.ndarray) or None not in self.output.shape:
             height, width = int(jobs[k.OUT_HEIGHT, 0]), int(jobs[k.OUT_WIDTH, 0])
-            out = run.context.empty((len(values), *self._shape(height, width)), self.output.dtype)
+            out = context.empty((len(values), *self._shape(height, width)), self.output.dtype)
             self._fill(out, jobs, height, width)
             return out
         heights, widths = jobs[k.OUT_HEIGHT].tolist(), jobs[k.OUT_WIDTH].tolist()
         ends = np.cumsum(jobs[k.OUT_HEIGHT] * jobs[k.OUT_WIDTH] * self._channels)
-        out = run.context.empty((int(ends[-1]),), self.output.dtype)
+        out = context.empty((int(ends[-1]),), self.output.dtype)
         self._fill(out, jobs, max(heights), max(widths))
         pieces = zip(np.split(out, ends[:-1]), heights, widths, strict=True)
         return [flat.reshape(self._shape(height, width)) for flat, height, width in pieces]

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from batchwell._native.arrays import Rows
 from batchwell.dataset.field import Field
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, unknown
-from batchwell.storage.types import Rows
 from batchwell.transforms.arguments import parse_fill, parse_padding, parse_probability, parse_size
-from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform, channel_count, fill_values, image_size, resized
 from batchwell.transforms.pixels import PADDING_MODES, Move, Padding, PixelOp
 
@@ -21,10 +22,10 @@ class Flip(Move):
     p: float
     stream: str
 
-    def apply(self, down: Rows, across: Rows, run: Run) -> None:
+    def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
         from batchwell.transforms import move_kernels as k
 
-        k.flip(run.stream_key(self.stream), run.positions, self.p, across if self.horizontal else down)
+        k.flip(context.stream_key(self.stream), context.positions, self.p, across if self.horizontal else down)
 
 
 @dataclass(frozen=True)
@@ -51,26 +52,28 @@ class Crop(Move):
             "Use a smaller size, Resize first, or use RandomCrop with pad_if_needed=True."
         )
 
-    def apply(self, down: Rows, across: Rows, run: Run) -> None:
+    def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
         from batchwell.transforms import move_kernels as k
 
         left, top, right, bottom = self.margins
-        key = -1 if self.stream is None else run.stream_key(self.stream)
+        key = -1 if self.stream is None else context.stream_key(self.stream)
         heights = down[k.SIZE].copy()
-        at = k.crop(key, run.positions, 0, self.size[0], top, bottom, self.pad_if_needed, down)
+        at = k.crop(key, context.positions, 0, self.size[0], top, bottom, self.pad_if_needed, down)
         if at < 0:
-            at = k.crop(key, run.positions, 1, self.size[1], left, right, self.pad_if_needed, across)
+            at = k.crop(key, context.positions, 1, self.size[1], left, right, self.pad_if_needed, across)
         if at >= 0:
-            raise DataError(f"Field {self.name!r}, row {run.rows[at]}: {self.misfit(heights[at], across[k.SIZE, at])}")
+            raise DataError(
+                f"Field {self.name!r}, row {context.rows[at]}: {self.misfit(heights[at], across[k.SIZE, at])}"
+            )
 
 
-def _moved(field: Field, output: Field, move: Move) -> Op:
+def _moved(field: Field, output: Field, move: Move) -> FieldOp:
     if channel_count(field) is None:
         raise ValueError("the number of channels varies. Open the images with mode='RGB' or 'L'.")
     return PixelOp(field, output, (move,))
 
 
-def _cropped(field: Field, crop: Crop) -> Op:
+def _cropped(field: Field, crop: Crop) -> FieldOp:
     misfit = crop.misfit(*image_size(field))
     if misfit:
         raise ValueError(misfit)
@@ -83,7 +86,7 @@ class RandomCrop(ImageTransform):
     `fill` is the image's; a mask that shares the image's transforms is filled with 0.
     """
 
-    _random = _per_plane = True
+    random = _per_plane = True
 
     def __init__(
         self,
@@ -101,13 +104,13 @@ class RandomCrop(ImageTransform):
         self.fill = parse_fill(fill)
         self.padding_mode = padding_mode
 
-    def _bind_image(self, target: Target) -> Op:
+    def _bind_image(self, site: BindSite) -> FieldOp:
         padding = None
         if any(self.padding) or self.pad_if_needed:
-            fill = (0.0,) if target.follows_image else self.fill
-            padding = Padding(self.padding_mode, fill_values("fill", fill, target.field))
-        crop = Crop(target.name, self.size, target.stream, self.padding, self.pad_if_needed, padding)
-        return _cropped(target.field, crop)
+            fill = (0.0,) if site.follows_image else self.fill
+            padding = Padding(self.padding_mode, fill_values("fill", fill, site.field))
+        crop = Crop(site.name, self.size, site.stream, self.padding, self.pad_if_needed, padding)
+        return _cropped(site.field, crop)
 
 
 class CenterCrop(ImageTransform):
@@ -118,19 +121,19 @@ class CenterCrop(ImageTransform):
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = parse_size(size)
 
-    def _bind_image(self, target: Target) -> Op:
-        return _cropped(target.field, Crop(target.name, self.size))
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        return _cropped(site.field, Crop(site.name, self.size))
 
 
 class _RandomFlip(ImageTransform):
-    _random = _per_plane = True
+    random = _per_plane = True
     _horizontal: ClassVar[bool]
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = parse_probability(p)
 
-    def _bind_image(self, target: Target) -> Op:
-        return _moved(target.field, target.field, Flip(self._horizontal, self.p, target.stream))
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        return _moved(site.field, site.field, Flip(self._horizontal, self.p, site.stream))
 
 
 class RandomHorizontalFlip(_RandomFlip):

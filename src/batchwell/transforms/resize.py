@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Rows
 from batchwell.dataset.field import Field
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import whole_number
-from batchwell.storage.types import Rows
 from batchwell.transforms.arguments import parse_interpolation, parse_range, parse_size
-from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform, image_size, resized
 
 
@@ -20,13 +21,13 @@ class _Resizing(ImageTransform):
     interpolation: str
     antialias: bool
 
-    def _op(self, target: Target, output: Field, plan: Callable[[Rows, Run], None]) -> Op:
+    def _op(self, site: BindSite, output: Field, plan: Callable[[Rows, BatchContext], None]) -> FieldOp:
         from batchwell.transforms.resize_op import ResizeOp
 
         interpolation = self.interpolation
-        if target.field.kind == "mask" and interpolation != "nearest-exact":
+        if site.field.kind == "mask" and interpolation != "nearest-exact":
             interpolation = "nearest"
-        return ResizeOp(target.name, target.field, output, plan, interpolation, self.antialias)
+        return ResizeOp(site.name, site.field, output, plan, interpolation, self.antialias)
 
 
 class Resize(_Resizing):
@@ -52,6 +53,11 @@ class Resize(_Resizing):
         if self.size and self.max_size and (len(self.size) == 2 or self.max_size <= self.size[0]):
             raise ValueError(f"max_size={max_size} needs size to be None or one number below it, not {size!r}.")
 
+    def _require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
+        # A height and a width make any sizes equal.
+        if len(self.size or ()) < 2:
+            super()._require_aligned(sizes, where)
+
     def _new_size(self, height: int, width: int) -> tuple[int, ...]:
         if self.size and len(self.size) == 2:
             return self.size
@@ -62,16 +68,16 @@ class Resize(_Resizing):
             short, long = max(1, int(self.max_size * short / long)), self.max_size
         return (long, short) if width <= height else (short, long)
 
-    def _plan(self, jobs: Rows, run: Run) -> None:
+    def _plan(self, jobs: Rows, context: BatchContext) -> None:
         from batchwell.transforms import resize_kernels as k
 
         jobs[..., k.RESIZED] = [self._new_size(*size) for size in jobs[..., k.LENGTH].tolist()]
 
-    def _bind_image(self, target: Target) -> Op:
-        height, width = image_size(target.field)
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        height, width = image_size(site.field)
         known = (height and width) or len(self.size or ()) == 2
         size = self._new_size(height or 0, width or 0) if known else (None, None)
-        return self._op(target, resized(target.field, *size), self._plan)
+        return self._op(site, resized(site.field, *size), self._plan)
 
 
 class RandomResizedCrop(_Resizing):
@@ -80,7 +86,7 @@ class RandomResizedCrop(_Resizing):
     After ten draws that do not fit, it takes the centre. `interpolation` and `antialias` are as for Resize.
     """
 
-    _random = True
+    random = True
 
     def __init__(
         self,
@@ -100,11 +106,11 @@ class RandomResizedCrop(_Resizing):
         if self.ratio[0] <= 0:
             raise ValueError(f"ratio must be above 0, not {ratio!r}.")
 
-    def _bind_image(self, target: Target) -> Op:
-        def plan(jobs: Rows, run: Run) -> None:
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        def plan(jobs: Rows, context: BatchContext) -> None:
             from batchwell.transforms import resize_kernels as k
 
-            k.draw_windows(run.uniform(target.stream, 2 * k.ATTEMPTS + 2), self.scale, self.ratio, jobs)
+            k.draw_windows(context.uniform(site.stream, 2 * k.ATTEMPTS + 2), self.scale, self.ratio, jobs)
             jobs[..., k.RESIZED] = self.size
 
-        return self._op(target, resized(target.field, *self.size), plan)
+        return self._op(site, resized(site.field, *self.size), plan)

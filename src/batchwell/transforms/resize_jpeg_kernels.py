@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from batchwell.storage.images.jpeg_kernels import FACTOR, HEIGHT, STATE_WORDS, WIDTH, decode_window
-from batchwell.storage.images.vectors import pointer
-from batchwell.storage.jit import kernel
-from batchwell.storage.types import Array, Bytes, Rows
+from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.jit import kernel
+from batchwell._native.vector_kernels import pointer
+from batchwell.codecs.jpeg_kernels import FACTOR, HEIGHT, STATE_WORDS, WIDTH, decode_window
 from batchwell.transforms.resize_kernels import LENGTH, SIZE, START, resample
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.storage.images.vectors import lanes, load, multiply_add, store, transpose
-from batchwell.storage.jit import brief_kernel, inline, kernel
-from batchwell.storage.types import Array, Bytes, Rows
+from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.jit import brief_kernel, inline, kernel
+from batchwell._native.vector_kernels import lanes, load, multiply_add, store, transpose
 
 # A job is an array of (2, FIGURES), for the height and the width. Along each, the LENGTH pixels from START are resized
 # to RESIZED, and output place `i` of SIZE shows place `ORIGIN + i * STEP` of those.

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell.codecs.image import EncodedImage, spread_images
 from batchwell.dataset.field import Field, fixed_shape
+from batchwell.dataset.transform import BatchContext
 from batchwell.dataset.values import decoded
 from batchwell.errors import DataError
-from batchwell.storage.images.image import EncodedImage, spread_images
-from batchwell.storage.types import Array, Rows, Values
 from batchwell.transforms import resize_kernels as k
-from batchwell.transforms.base import Op, Run
+from batchwell.transforms.base import FieldOp
 from batchwell.transforms.pixels import Move, PixelOp
 
 # Resizing by the shorter side can make a thin image huge.
@@ -33,19 +34,19 @@ _DECODED_MARGIN = 2
 
 
 @dataclass(frozen=True)
-class ResizeOp(Op):
-    """`plan(jobs, run)` finds jobs that cover each whole image, and sets their windows and resized sizes."""
+class ResizeOp(FieldOp):
+    """`plan(jobs, context)` finds jobs that cover each whole image, and sets their windows and resized sizes."""
 
     name: str
     field: Field
     output: Field
-    plan: Callable[[Rows, Run], None]
+    plan: Callable[[Rows, BatchContext], None]
     interpolation: str
     antialias: bool
     moves: tuple[Move, ...] = ()
     takes_encoded = True
 
-    def fuse(self, following: Op) -> Op | None:
+    def fuse(self, following: FieldOp) -> FieldOp | None:
         if not isinstance(following, PixelOp) or following.scaling or following.output.axes != self.output.axes:
             return None
         if following.output.dtype != self.output.dtype or any(move.padding for move in following.moves):
@@ -57,32 +58,32 @@ class ResizeOp(Op):
             raise ValueError(f"A sample of {self.name!r} has the shape {shape}, but its field is {self.field}.")
         return shape[1:] if self.field.axes == "chw" else shape[:2]
 
-    def _jobs(self, values: Values, run: Run) -> Rows:
+    def _jobs(self, values: Values, context: BatchContext) -> Rows:
         jobs = np.zeros((len(values), 2, k.FIGURES), np.int64)
         if isinstance(values, np.ndarray):
             jobs[..., k.LENGTH] = self._size(values.shape[1:])
         else:
             jobs[..., k.LENGTH] = [s.size() if isinstance(s, EncodedImage) else self._size(s.shape) for s in values]
         down, across = jobs[:, 0], jobs[:, 1]
-        self._refuse(down[:, k.LENGTH] * across[:, k.LENGTH] == 0, "has no pixels to resize", run)
-        self.plan(jobs, run)
+        self._refuse(down[:, k.LENGTH] * across[:, k.LENGTH] == 0, "has no pixels to resize", context)
+        self.plan(jobs, context)
         for axis in (down, across):
             axis[:, k.SIZE], axis[:, k.STEP] = axis[:, k.RESIZED], 1
         figures = [k.SIZE, k.ORIGIN, k.STEP]
         spans = np.ascontiguousarray(jobs[..., figures].transpose(1, 2, 0))
         for move in self.moves:
-            move.apply(spans[0], spans[1], run)
+            move.apply(spans[0], spans[1], context)
         jobs[..., figures] = spans.transpose(2, 0, 1)
         self._refuse(
             down[:, k.SIZE] > MAX_RESIZED_PIXELS // across[:, k.SIZE],
             f"would be resized to over {MAX_RESIZED_PIXELS:,} pixels. Give a smaller size, or max_size=",
-            run,
+            context,
         )
         return jobs
 
-    def _refuse(self, bad: Array, why: str, run: Run) -> None:
+    def _refuse(self, bad: Array, why: str, context: BatchContext) -> None:
         if bad.any():
-            raise DataError(f"Field {self.name!r}, row {run.rows[bad.argmax()]}: the image {why}.")
+            raise DataError(f"Field {self.name!r}, row {context.rows[bad.argmax()]}: the image {why}.")
 
     def _planes(self, batch: Array) -> Array:
         """As (samples, planes, height, width * interleaved channels)."""
@@ -95,21 +96,21 @@ class ResizeOp(Op):
         if batch.dtype != dtype or (axes != "hw" and batch.shape[axis] != out.shape[axis]):
             raise ValueError(f"A sample of {self.name!r} is {batch.dtype} {batch.shape[1:]}, not {self.field}.")
         channels = batch.shape[3] if axes == "hwc" else 1
-        source, target = self._planes(np.ascontiguousarray(batch)), self._planes(out)
-        if not target.size:
+        source, site = self._planes(np.ascontiguousarray(batch)), self._planes(out)
+        if not site.size:
             return
         if self.interpolation in _CENTRES:
             pixel, centre = channels * out.itemsize, _CENTRES[self.interpolation]
-            k.pick(source.view(np.uint8), pixel, jobs, centre, target.view(np.uint8))
+            k.pick(source.view(np.uint8), pixel, jobs, centre, site.view(np.uint8))
         elif self.interpolation == "bicubic" and dtype == np.uint8:
-            self._resample_in_two(source, channels, shrunk, jobs, target)
+            self._resample_in_two(source, channels, shrunk, jobs, site)
         elif dtype.char in "?eg":
             # Bools, and the floats that kernels lack.
-            exact = np.empty(target.shape)
+            exact = np.empty(site.shape)
             self._resample(source.astype(np.float64), channels, shrunk, jobs, exact)
-            target[...] = exact >= 0.5 if dtype.kind == "b" else exact
+            site[...] = exact >= 0.5 if dtype.kind == "b" else exact
         else:
-            self._resample(source, channels, shrunk, jobs, target)
+            self._resample(source, channels, shrunk, jobs, site)
 
     def _resample(self, source: Array, channels: int, shrunk: tuple[int, int, int], jobs: Rows, out: Array) -> None:
         zero = _SINGLE_ZERO if out.itemsize <= 2 or out.dtype == np.float32 else 0.0
@@ -150,7 +151,7 @@ class ResizeOp(Op):
         }
         if not files:
             return set(), 0
-        from batchwell.storage.images import jpeg_kernels
+        from batchwell.codecs import jpeg_kernels
         from batchwell.transforms.resize_jpeg_kernels import resample_jpegs
 
         channels = (self.field.shape[2] or 0) if self.field.axes == "hwc" else 1
@@ -170,8 +171,8 @@ class ResizeOp(Op):
         )
         return set(itertools.compress(files, done)), sum(itertools.compress(sizes, done))
 
-    def _each(self, samples: list[Any], jobs: Rows, run: Run) -> Values:
-        context, dtype = run.context, self.output.dtype
+    def _each(self, samples: list[Any], jobs: Rows, context: BatchContext) -> Values:
+        context, dtype = context, self.output.dtype
         outs: Any
         if (shape := fixed_shape(self.output)) is not None:
             outs = context.empty((len(samples), *shape), dtype)
@@ -202,17 +203,17 @@ class ResizeOp(Op):
             context.bytes_decoded += work(0, len(samples))
         return outs  # type: ignore[no-any-return]
 
-    def __call__(self, values: Values, run: Run) -> Values:
+    def __call__(self, values: Values, context: BatchContext) -> Values:
         if isinstance(values, np.ndarray):
-            jobs = self._jobs(values, run)
+            jobs = self._jobs(values, context)
             shape = self._shape(values.shape[1:], *jobs[0, :, k.SIZE].tolist())
-            out = run.context.empty((len(values), *shape), self.output.dtype)
+            out = context.empty((len(values), *shape), self.output.dtype)
             self._resize(values, _FULL_SIZE, jobs, out)
             return out
         if self.field.axes == "chw" or None in self.field.shape[2:]:
             # Only decoding tells the shape of these.
-            values = list(decoded(values, self.field, run.context))
+            values = list(decoded(values, self.field, context))
         if not any(isinstance(sample, EncodedImage) for sample in values):
-            return self._each(values, self._jobs(values, run), run)
-        with run.context.decoding():
-            return self._each(values, self._jobs(values, run), run)
+            return self._each(values, self._jobs(values, context), context)
+        with context.decoding():
+            return self._each(values, self._jobs(values, context), context)

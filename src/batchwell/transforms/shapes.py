@@ -9,17 +9,18 @@ from typing import ClassVar
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, whole_number
-from batchwell.storage.types import Array, Values
 from batchwell.transforms.arguments import parse_numbers
-from batchwell.transforms.base import ArrayOp, Op, Run, Target, Transform
+from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform
 from batchwell.transforms.image import with_usual_axes
 from batchwell.transforms.pixels import PixelOp
 from batchwell.transforms.values import require_numbers
 
 
-class Reshape(Transform):
+class Reshape(FieldTransform):
     """Give each sample another shape, in which one size may be -1. `Reshape(())` turns `(1,)` into a scalar."""
 
     def __init__(self, shape: int | Sequence[int]) -> None:
@@ -34,9 +35,9 @@ class Reshape(Transform):
         settled = tuple(size // known if one == -1 else one for one in self.shape)
         return settled if math.prod(settled) == size else None
 
-    def _bind(self, target: Target) -> Op:
-        require_numbers(target.field, "biufc")
-        fixed = fixed_shape(target.field)
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        require_numbers(site.field, "biufc")
+        fixed = fixed_shape(site.field)
         shape = tuple(None if size == -1 else size for size in self.shape) if fixed is None else self._settled(fixed)
         if shape is None:
             raise ValueError(f"samples of shape {fixed} cannot take the shape {self.shape}.")
@@ -44,23 +45,21 @@ class Reshape(Transform):
         def reshape(batch: Array) -> Array:
             settled = self._settled(batch.shape[1:])
             if settled is None:
-                raise DataError(
-                    f"Field {target.name!r}: a sample of shape {batch.shape[1:]} cannot become {self.shape}."
-                )
+                raise DataError(f"Field {site.name!r}: a sample of shape {batch.shape[1:]} cannot become {self.shape}.")
             return batch.reshape(len(batch), *settled)
 
-        return ArrayOp(dataclasses.replace(target.field, shape=shape, axes=None), reshape)
+        return ArrayOp(dataclasses.replace(site.field, shape=shape, axes=None), reshape)
 
 
-class _ChannelOrder(Transform):
+class _ChannelOrder(FieldTransform):
     _first: ClassVar[bool]
 
-    def _bind(self, target: Target) -> Op:
-        field = target.field
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        field = site.field
         require_numbers(field, "biufc")
         image = with_usual_axes(field)
         field = image or field
-        channel = channel_axis(field, target.name)
+        channel = channel_axis(field, site.name)
         if channel is None and len(field.shape) < 2:
             raise ValueError(f"it needs samples of at least two axes, not {summary(field)}.")
         others = [axis for axis in range(len(field.shape)) if axis != channel]
@@ -91,35 +90,41 @@ class ChannelsLast(_ChannelOrder):
     _first = False
 
 
-class _Pad(Op):
-    def __init__(self, target: Target, value: float) -> None:
-        self.output: Field = target.field
-        self._name, self._value = f"{target.name}_shape", value
-        self.adds = ((self._name, Field(np.dtype(np.int64), (len(target.field.shape),))),)
+class _Pad(FieldOp):
+    def __init__(self, site: BindSite, value: float) -> None:
+        self.output: Field = site.field
+        self._name, self._value = f"{site.name}_shape", value
+        self.adds = {self._name: Field(np.dtype(np.int64), (len(site.field.shape),))}
 
-    def __call__(self, values: Values, run: Run) -> Values:
-        shapes = np.array([sample.shape for sample in values], np.int64)
-        run.added[self._name] = shapes
+    def added(self, values: Values) -> dict[str, Values]:
+        return {self._name: np.array([sample.shape for sample in values], np.int64)}
+
+    def __call__(self, values: Values, context: BatchContext) -> Values:
         if isinstance(values, np.ndarray):
             return values
-        out = run.context.empty((len(values), *shapes.max(axis=0).tolist()), self.output.dtype)
+        out = context.empty(
+            (len(values), *map(max, zip(*(sample.shape for sample in values), strict=True))), self.output.dtype
+        )
         out.fill(self._value)
         for padded, sample in zip(out, values, strict=True):
             padded[tuple(map(slice, sample.shape))] = sample
         return out
 
 
-class PadToLongest(Transform):
+class PadToLongest(FieldTransform):
     """Pad the end of each axis with `value` to the batch's longest, and add `NAME_shape`: each sample's own shape."""
 
     def __init__(self, value: float = 0) -> None:
         self.value = math.nan if value != value else parse_numbers("value", value)[0]
 
-    def _bind(self, target: Target) -> Op:
-        dtype = target.field.dtype
-        require_numbers(target.field, "biufc")
-        value = 0 if target.follows_image else self.value
+    def output_names(self, names: Sequence[str]) -> Sequence[str]:
+        return [*names, *(f"{name}_shape" for name in names)]
+
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        dtype = site.field.dtype
+        require_numbers(site.field, "biufc")
+        value = 0 if site.follows_image else self.value
         with np.errstate(invalid="ignore"):
             if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
                 raise ValueError(f"{dtype} cannot hold value={value}.")
-        return _Pad(target, value)
+        return _Pad(site, value)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field, summary
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError
-from batchwell.storage.types import Array, Values
-from batchwell.transforms.base import Op, Run, Target
+from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import channel_count, fill_values
 from batchwell.transforms.image_table import ImageTable, real_one
 
@@ -39,8 +40,8 @@ def _require_colors(field: Field) -> None:
     require_grey_or_rgb(field)
 
 
-class StepsOp(Op):
-    """Runs the steps that `plan(table, run)` gives, an array of (samples, steps, STEP_SIZE).
+class StepsOp(FieldOp):
+    """Runs the steps that `plan(table, context)` gives, an array of (samples, steps, STEP_SIZE).
 
     Warps run only if `warps`, and colour steps only if `recolors`; what does not run is not compiled. A `fill` of None
     is 0, with edges that do not fade into it.
@@ -48,38 +49,39 @@ class StepsOp(Op):
 
     def __init__(
         self,
-        target: Target,
-        plan: Callable[[Array, Run], Array],
+        site: BindSite,
+        plan: Callable[[Array, BatchContext], Array],
         *,
         warps: bool,
         recolors: bool,
         fill: tuple[float, ...] | None = None,
     ) -> None:
-        field = target.field
+        field = site.field
         if recolors:
             _require_colors(field)
         self.output: Field = field
-        self._name, self._plan = target.name, plan
-        values = (0.0,) if fill is None or target.follows_image else fill
+        self._name, self._plan = site.name, plan
+        values = (0.0,) if fill is None or site.follows_image else fill
         self._fill = fill_values("fill", values, field) if warps else None
         self._fades = fill is not None
         self._one = real_one(field.dtype)
         self._white = self._one * (255 if field.dtype == np.uint8 else 1) if recolors else None
 
-    def _check_sizes(self, table: ImageTable, run: Run) -> None:
+    def _check_sizes(self, table: ImageTable, context: BatchContext) -> None:
         for index, (_, _, height, width) in enumerate(table.rows.tolist()):
             if max(height, width) > LONGEST_WARPED_SIDE or height * width > MOST_WARPED_PIXELS:
                 raise DataError(
-                    f"Field {self._name!r}, row {run.rows[index]}: {height:,} x {width:,} pixels are too many to warp "
+                    f"Field {self._name!r}, row {context.rows[index]}: {height:,} x {width:,} pixels are too many "
+                    "to warp "
                     f"(at most {LONGEST_WARPED_SIDE:,} a side and {MOST_WARPED_PIXELS:,} in all). Crop or resize first."
                 )
 
-    def __call__(self, values: Values, run: Run) -> Values:
+    def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms.steps_kernels import run_steps
 
         table = ImageTable(values, self.output)
         if self._fill is not None:
-            self._check_sizes(table, run)
-        steps = self._plan(table.rows, run)
+            self._check_sizes(table, context)
+        steps = self._plan(table.rows, context)
         run_steps(table.rows, table.like, table.channels_last, steps, self._one, self._fill, self._fades, self._white)
         return table.values()

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.storage.jit import inline, kernel
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
+from batchwell._native.jit import inline, kernel
 from batchwell.transforms import color_kernels as color
 from batchwell.transforms import steps as codes
 from batchwell.transforms.image_table_kernels import image_at, merge_planes, split_planes

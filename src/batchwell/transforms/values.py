@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from batchwell._native.arrays import Array
 from batchwell.dataset.field import Field, channel_axis, summary
 from batchwell.errors import DataError, whole_number
-from batchwell.storage.types import Array
 from batchwell.transforms.arguments import parse_numbers
-from batchwell.transforms.base import ArrayOp, Op, Target, Transform
+from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform
 from batchwell.transforms.image import with_usual_axes
 from batchwell.transforms.pixels import PixelOp, Scaling, kernels_take
 
@@ -23,7 +23,7 @@ def require_numbers(field: Field, kinds: str = "biuf") -> None:
         raise ValueError(f"it cannot apply to {summary(field)}.")
 
 
-def _scaled(field: Field, dtype: np.dtype[Any], scaling: Scaling, channel: int | None = None) -> Op:
+def _scaled(field: Field, dtype: np.dtype[Any], scaling: Scaling, channel: int | None = None) -> FieldOp:
     """Images take the kernel that fuses with their crops and flips."""
     image = with_usual_axes(field)
     if image and kernels_take(field.dtype) and field.dtype.kind != "b":
@@ -42,7 +42,7 @@ def _scaled(field: Field, dtype: np.dtype[Any], scaling: Scaling, channel: int |
     return ArrayOp(dataclasses.replace(field, dtype=dtype, classes=None), scale)
 
 
-class ToFloat(Transform):
+class ToFloat(FieldTransform):
     """To float32, divided by `max`: 255 for uint8, and 1 for floats and booleans. Other integers must give it."""
 
     _changes_values = True
@@ -53,18 +53,18 @@ class ToFloat(Transform):
         if len(numbers) > 1 or (self.max is not None and self.max <= 0):
             raise ValueError(f"max must be one number above 0, not {max!r}.")
 
-    def _bind(self, target: Target) -> Op:
-        dtype = target.field.dtype
-        require_numbers(target.field)
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        dtype = site.field.dtype
+        require_numbers(site.field)
         if self.max is None and dtype.kind in "iu" and dtype != np.uint8:
             raise ValueError(
                 f"{dtype} has no usual range. Give the value that becomes 1, such as "
                 f"ToFloat(max={np.iinfo(dtype).max}), or use Cast('float32') to keep the values."
             )
-        return _scaled(target.field, np.dtype(np.float32), Scaling(1 / (self.max or (255 if dtype == np.uint8 else 1))))
+        return _scaled(site.field, np.dtype(np.float32), Scaling(1 / (self.max or (255 if dtype == np.uint8 else 1))))
 
 
-class Normalize(Transform):
+class Normalize(FieldTransform):
     """`(value - mean) / std`, with one figure or one for each channel. Floats only. `inplace` changes nothing."""
 
     _changes_values = True
@@ -77,14 +77,14 @@ class Normalize(Transform):
         if 0 in self.std:
             raise ValueError(f"std has a zero, which would divide by zero: {self.std}.")
 
-    def _bind(self, target: Target) -> Op:
-        field = target.field
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        field = site.field
         if field.dtype.kind != "f":
             raise ValueError(f"it needs floats, but the field is {summary(field)}. Put ToFloat() before it.")
         channel = None
         counts = {len(self.mean), len(self.std)} - {1}
         if counts:
-            channel = 0 if len(field.shape) == 1 else channel_axis(field, target.name)
+            channel = 0 if len(field.shape) == 1 else channel_axis(field, site.name)
             channels = 1 if channel is None else field.shape[channel]
             if counts != {channels}:
                 raise ValueError(
@@ -94,7 +94,7 @@ class Normalize(Transform):
         return _scaled(field, field.dtype, Scaling(1.0, self.mean, self.std), channel)
 
 
-class Cast(Transform):
+class Cast(FieldTransform):
     """To another type, keeping the values. Fractions are cut; a value outside an integer type's range is an error."""
 
     _changes_values = True
@@ -106,25 +106,23 @@ class Cast(Transform):
             raise ValueError(f"Cast needs a numeric type, such as 'int64' or 'float32', not {dtype!r}.")
         self.dtype = parsed.name
 
-    def _bind(self, target: Target) -> Op:
+    def _bind_field(self, site: BindSite) -> FieldOp:
         dtype = np.dtype(self.dtype)
-        require_numbers(target.field, "biufc" if dtype.kind == "c" else "biuf")
-        narrows = dtype.kind in "iu" and not np.can_cast(target.field.dtype, dtype)
+        require_numbers(site.field, "biufc" if dtype.kind == "c" else "biuf")
+        narrows = dtype.kind in "iu" and not np.can_cast(site.field.dtype, dtype)
 
         def cast(batch: Array) -> Array:
             if narrows and batch.size:
                 limits = np.iinfo(dtype)
                 for value in (batch.min().item(), batch.max().item()):
                     if not limits.min - 1 < value < limits.max + 1:
-                        raise DataError(
-                            f"Field {target.name!r}: {value} does not fit in {dtype}. Cast to a wider type."
-                        )
+                        raise DataError(f"Field {site.name!r}: {value} does not fit in {dtype}. Cast to a wider type.")
             return batch.astype(dtype, copy=False)
 
-        return ArrayOp(dataclasses.replace(target.field, dtype=dtype), cast)
+        return ArrayOp(dataclasses.replace(site.field, dtype=dtype), cast)
 
 
-class OneHot(Transform):
+class OneHot(FieldTransform):
     """Integer labels to float32 with a new last axis of `num_classes`, by default the field's. Label -1 gives zeros."""
 
     _changes_values = True
@@ -132,8 +130,8 @@ class OneHot(Transform):
     def __init__(self, num_classes: int | None = None) -> None:
         self.num_classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
 
-    def _bind(self, target: Target) -> Op:
-        field = target.field
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        field = site.field
         if field.dtype.kind not in "biu":
             raise ValueError(
                 f"it needs integer labels, but the field is {summary(field)}. Put Cast('int64') before it."
@@ -146,7 +144,7 @@ class OneHot(Transform):
             for label in (int(batch.min()), int(batch.max())) if batch.size else ():
                 if not -1 <= label < count:
                     raise DataError(
-                        f"Field {target.name!r}: the label {label} is not among the {count} classes of OneHot."
+                        f"Field {site.name!r}: the label {label} is not among the {count} classes of OneHot."
                     )
             hot: Array = (batch[..., None] == np.arange(count)).astype(np.float32)
             return hot

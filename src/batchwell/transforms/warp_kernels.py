@@ -12,9 +12,9 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from batchwell.storage.copy_kernels import copy_memory
-from batchwell.storage.jit import inline, kernel
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
+from batchwell._native.jit import inline, kernel
+from batchwell._native.memory_kernels import copy_memory
 from batchwell.transforms.image_table_kernels import address_of, flat_view, holds_integers
 from batchwell.transforms.steps import BILINEAR, WARP_BORDER
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.ambiguity import Ambiguous
+from batchwell.formats.shared.ambiguity import Ambiguous
 
 
 def write(path, arrays):

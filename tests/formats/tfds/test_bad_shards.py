@@ -7,10 +7,10 @@ import sys
 import zlib
 
 import pytest
+from batchwell.storage.records import fetching
 
 import batchwell as bw
 from batchwell.formats.tfds import info
-from batchwell.storage.records import fetching
 from tests.formats.tfds import writers
 from tests.formats.tfds.writers import FORMS, edit_json, tensor, varint
 from tests.support import DATA, run_python

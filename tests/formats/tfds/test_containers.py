@@ -5,13 +5,14 @@ import sys
 
 import numpy as np
 import pytest
+from batchwell.storage.records import fetch_kernels, fetching
 
 import batchwell as bw
-from batchwell.dataset.dataset import table_of
-from batchwell.storage.files import SourceFile
-from batchwell.storage.records import array_record, fetch_kernels, fetching, highway_kernels, tfrecord, tfrecord_kernels
-from batchwell.storage.records.array_record import ArrayRecordShards
-from batchwell.storage.records.tfrecord import TFRecordShards
+from batchwell.formats.tfds.records import array_record, highway_kernels, tfrecord, tfrecord_kernels
+from batchwell.formats.tfds.records.array_record import ArrayRecordShards
+from batchwell.formats.tfds.records.tfrecord import TFRecordShards
+from batchwell.io.local import local_file
+from batchwell.io.store import File
 from tests.formats.tfds import writers
 from tests.formats.tfds.writers import BLOCK, FORMS, records_of, tensor
 from tests.support import assert_same, run_python
@@ -36,7 +37,7 @@ def test_tfrecords_of_every_length(tmp_path, monkeypatch, instruction):
     monkeypatch.setattr(tfrecord_kernels, "USE_INSTRUCTION", instruction)
     records = noise([*range(40), 5000, 70_000, *[700] * 100, 0])
     (tmp_path / "file").write_bytes(writers.tfrecord(records))
-    shards = TFRecordShards([SourceFile(tmp_path / "file")], [len(records)])
+    shards = TFRecordShards([local_file(tmp_path / "file")], [len(records)])
     assert records_of(shards, range(len(records))[::-1]) == records[::-1]
     with pytest.raises(IndexError):
         records_of(shards, [len(records)])
@@ -50,7 +51,7 @@ def test_every_option_of_the_library(tmp_path, monkeypatch, group, options):
     monkeypatch.setattr(array_record, "_WAVE_BYTES", 100_000)
     records = [*noise([0, 1, 200_000, *range(0, 9000, 300)]), bytes(300_000), b""]
     writers.write_with_library(tmp_path / "file", records, f"group_size:{group},{options}")
-    shards = ArrayRecordShards([SourceFile(tmp_path / "file")] * 2, [len(records)] * 2)
+    shards = ArrayRecordShards([local_file(tmp_path / "file")] * 2, [len(records)] * 2)
     for rows in (np.random.default_rng(0).integers(2 * len(records), size=150), [0], range(len(records))):
         assert records_of(shards, rows) == [records[row % len(records)] for row in rows]
     assert (shards.fallback() is not None) == (options == "transpose")
@@ -60,7 +61,7 @@ def test_chunks_and_footers_that_meet_a_block_header_anywhere(tmp_path):
     for size in range(BLOCK - 220, BLOCK - 100):
         records = noise([size, 30])
         writers.write_with_library(tmp_path / "file", records, "group_size:1,uncompressed")
-        assert records_of(ArrayRecordShards([SourceFile(tmp_path / "file")], [2]), [1, 0]) == records[::-1]
+        assert records_of(ArrayRecordShards([local_file(tmp_path / "file")], [2]), [1, 0]) == records[::-1]
 
 
 @pytest.mark.parametrize("group", [1, 4096])
@@ -70,7 +71,7 @@ def test_sixty_thousand_tiny_records(tmp_path, group):
     writers.write_with_library(path, records, f"group_size:{group}")
     data, rows = bw.open(tmp_path), np.random.default_rng(0).permutation(60_000)
     assert_same(data[rows]["id"], rows)
-    column = table_of(data).columns["id"]
+    column = data._table.columns["id"]
     blocks = column.blocks(rows)
     assert blocks is None if group == 1 else (blocks // group == rows // group).all()
     assert (column.storage().amplification, column.storage().filters) == (group, ("zstd",))
@@ -139,7 +140,7 @@ def test_a_tfrecord_index_is_cached_until_the_shard_changes(tmp_path, monkeypatc
     for records, total in (([b"a", b"bcd"], 1), ([b"abcd", b"e"], 2)):
         (tmp_path / "file").write_bytes(writers.tfrecord(records))
         for _ in range(2):
-            assert records_of(TFRecordShards([SourceFile(tmp_path / "file")], [2]), [0, 1]) == records
+            assert records_of(TFRecordShards([local_file(tmp_path / "file")], [2]), [0, 1]) == records
         assert len(scans) == total
 
 
@@ -150,7 +151,7 @@ def test_cold_shards_leave_no_descriptor_open(tmp_path, monkeypatch):
     paths = writers.describe(tmp_path, "tfrecord", ID, [10] * 5)
     for path in paths:
         path.write_bytes(writers.tfrecord(records))
-    shards = TFRecordShards(list(map(SourceFile, paths)), [10] * 5)
+    shards = TFRecordShards(list(map(File, paths)), [10] * 5)
     shards.index(range(5))
     for path in paths:
         with path.open("rb") as file:

@@ -11,8 +11,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.dataset.dataset import table_of
-from batchwell.storage.context import ReadContext
+from batchwell.io.context import ReadContext
 from tests.formats.tfds.writers import FORMS
 from tests.support import DATA, assert_same, run_python
 
@@ -107,7 +106,7 @@ def test_image_options_apply():
 
 @both_forms
 def test_one_read_serves_every_field(form):
-    columns = table_of(bw.open(TFDS / form / "kinds", split="train[1:]")).columns
+    columns = bw.open(TFDS / form / "kinds", split="train[1:]")._table.columns
     rows, one, every = np.array([4, 0]), ReadContext(), ReadContext()
     columns["id"].read(rows, one)
     for column in columns.values():

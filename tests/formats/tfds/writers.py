@@ -205,7 +205,7 @@ def edit_json(path, change):
 
 
 def records_of(shards, rows):
-    from batchwell.storage.context import ReadContext
+    from batchwell.io.context import ReadContext
 
     data, starts, stops = shards.read(np.array(rows, np.int64), ReadContext())
     return [data[start:stop].tobytes() for start, stop in zip(starts, stops, strict=True)]

@@ -4,12 +4,12 @@ import h5py
 import numpy as np
 import pytest
 
+from batchwell.codecs.chunks import ChunkReader
 from batchwell.dataset.field import fixed_shape
 from batchwell.formats.hdf5.columns import array_column, member_columns
-from batchwell.storage.context import ReadContext
-from batchwell.storage.hdf5.chunks import ChunkReader
-from batchwell.storage.hdf5.handles import Hdf5File
-from batchwell.storage.hdf5.heap import Heap
+from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.formats.hdf5.storage.heap import Heap
+from batchwell.io.context import ReadContext
 
 
 def write(path, data=None, name="x", file_options=None, **options):

@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 import pytest
 
+from batchwell._native.symbols import address_of
 from batchwell.errors import DataError
-from batchwell.storage.context import ReadContext
-from batchwell.storage.hdf5 import chunk_index
-from batchwell.storage.native import address_of
+from batchwell.formats.hdf5.storage import chunk_index
+from batchwell.io.context import ReadContext
 from tests.storage.hdf5.helpers import (
     FILTERS,
     assert_reads,
@@ -138,7 +138,7 @@ def test_offsets_that_leave_out_the_user_block_are_noticed(tmp_path, monkeypatch
 
 def test_a_decoder_that_disagrees_with_h5py_is_not_used(tmp_path, monkeypatch):
     write(tmp_path / "a.h5", VALUES, chunks=(10, 8), compression="gzip")
-    monkeypatch.setattr("batchwell.storage.hdf5.checks.decode_chunk", lambda *arguments: bytes(10 * 8 * 4))
+    monkeypatch.setattr("batchwell.formats.hdf5.storage.checks.decode_chunk", lambda *arguments: bytes(10 * 8 * 4))
     column = column_of(tmp_path / "a.h5")
     assert "differs from h5py" in column.storage().fallback
     assert_reads(column, VALUES)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from batchwell.formats.hdf5.columns import array_column, member_columns
-from batchwell.storage.hdf5.handles import Hdf5File
+from batchwell.formats.hdf5.storage.handles import Hdf5File
 from tests.storage.hdf5.helpers import assert_equal, assert_reads, read
 from tests.support import corpus_files
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from batchwell.errors import DataError
-from batchwell.storage.context import ReadContext
+from batchwell.io.context import ReadContext
 from tests.storage.hdf5.helpers import assert_reads, column_of, compact, filter_options, read, write
 from tests.support import run_python
 

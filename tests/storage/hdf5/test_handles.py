@@ -16,8 +16,8 @@ import h5py
 import numpy as np
 import pytest
 
+from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.errors import DataError
-from batchwell.storage.hdf5.lock import LOCK
 from tests.storage.hdf5.helpers import assert_reads, column_of, compact, read, write
 from tests.support import run_python
 
@@ -202,8 +202,8 @@ def test_a_pickled_column_works_in_another_folder(tmp_path, monkeypatch):
 
 
 def test_a_missing_codec_function_leaves_the_work_to_its_library(tmp_path, monkeypatch):
-    monkeypatch.setattr("batchwell.storage.hdf5.filter_kernels.MISSING", frozenset([h5py.h5z.FILTER_DEFLATE]))
-    monkeypatch.delattr("batchwell.storage.hdf5.chunk_kernels.read_chunks")
+    monkeypatch.setattr("batchwell.codecs.filter_kernels.MISSING", frozenset([h5py.h5z.FILTER_DEFLATE]))
+    monkeypatch.delattr("batchwell.codecs.chunk_kernels.read_chunks")
     assert_reads(column_of(write(tmp_path / "a.h5", VALUES, compression="gzip")), VALUES)
 
 
@@ -228,7 +228,7 @@ def test_forked_readers_while_a_thread_keeps_reading(path):
 
     def keep_reading():
         while not stop.wait(0.001):
-            with LOCK:
+            with LIBRARY_LOCK:
                 assert_reads(column, VALUES)
 
     children = [multiprocessing.get_context("fork").Process(target=read_often, args=(column, VALUES)) for _ in "ab"]

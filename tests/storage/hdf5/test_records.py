@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from batchwell.dataset.field import TEXT
-from batchwell.dataset.text import TextColumn
+from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.columns import UnsupportedArray, raw_bytes_column
 from batchwell.formats.hdf5.columns.records import RecordIndexer, record_column
-from batchwell.storage.hdf5.handles import Hdf5File
+from batchwell.formats.hdf5.storage.handles import Hdf5File
 from tests.storage.hdf5.helpers import assert_reads, compact, overwrite, read
 
 RNG = np.random.default_rng(0)

@@ -9,7 +9,7 @@ from h5py import h5t
 
 from batchwell.dataset.field import TEXT
 from batchwell.formats.hdf5.columns import UnsupportedArray, raw_bytes_column
-from batchwell.storage.context import ReadContext
+from batchwell.io.context import ReadContext
 from tests.storage.hdf5.helpers import (
     assert_reads,
     column_of,

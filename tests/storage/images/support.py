@@ -7,12 +7,12 @@ import zlib
 import numpy as np
 from PIL import Image
 
+from batchwell.dataset.column import read_decoded
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.dataset.values import read_decoded
-from batchwell.formats.images.columns import image_column
-from batchwell.formats.request import Request
-from batchwell.storage.context import ReadContext
+from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.images import image_column
+from batchwell.io.context import ReadContext
 
 
 def noise(*shape, seed=0, dtype=np.uint8):

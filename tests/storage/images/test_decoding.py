@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
+from batchwell.codecs import jpeg_kernels, png_kernels
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import DataError
-from batchwell.formats.images.columns import image_column, images_if_encoded
-from batchwell.formats.request import Request
-from batchwell.storage.context import ReadContext
-from batchwell.storage.images import jpeg_kernels, png_kernels
+from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.images import image_column, images_if_encoded
+from batchwell.io.context import ReadContext
 from tests.storage.images.support import (
     bytes_column,
     column_of,

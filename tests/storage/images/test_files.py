@@ -4,14 +4,14 @@ import shutil
 
 import numpy as np
 import pytest
-
-from batchwell.dataset.text import TextColumn
-from batchwell.dataset.values import read_decoded
-from batchwell.errors import DataError
-from batchwell.formats.images.columns import image_files
-from batchwell.formats.request import Request
-from batchwell.storage.context import ReadContext
 from batchwell.storage.images import file_kernels
+
+from batchwell.dataset.column import read_decoded
+from batchwell.dataset.memory import TextColumn
+from batchwell.errors import DataError
+from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.images import image_files
+from batchwell.io.context import ReadContext
 from tests.storage.images.support import encode, noise, read_all
 from tests.support import assert_same, run_python
 

@@ -4,8 +4,8 @@ import zlib
 import numpy as np
 import pytest
 
+from batchwell.codecs import png, png_kernels
 from batchwell.errors import DataError
-from batchwell.storage.images import png, png_kernels
 from tests.storage.images.support import chunk, decode, noise, pillow, png_of, random_png
 from tests.support import assert_same
 

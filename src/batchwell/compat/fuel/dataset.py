@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from batchwell._native.buffers import BufferPool
+from batchwell._native.threads import core_share
 from batchwell.compat.fuel.schemes import SequentialExampleScheme
 from batchwell.compat.fuel.sources import Source
 from batchwell.compat.fuel.streams import DataStream
 from batchwell.compat.fuel.subsets import is_single, positions_of
-from batchwell.storage.buffers import BufferPool
-from batchwell.storage.context import ReadContext
-from batchwell.storage.machine import core_share
+from batchwell.io.context import ReadContext
 
 _POOLED_BUFFERS = 8
 

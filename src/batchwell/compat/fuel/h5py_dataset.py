@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows
 from batchwell.compat.fuel import split_tables
 from batchwell.compat.fuel.dataset import Dataset, names_in
 from batchwell.compat.fuel.sources import Source, object_array
@@ -17,9 +18,8 @@ from batchwell.compat.fuel.subsets import Subset, is_single, positions_of, subse
 from batchwell.dataset.rows import as_array, compose, look_up
 from batchwell.dataset.values import owned
 from batchwell.errors import DataError, listing
-from batchwell.storage.context import ReadContext
-from batchwell.storage.hdf5.handles import Hdf5File
-from batchwell.storage.types import Array, Rows
+from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.io.context import ReadContext
 
 # These read one ordinary file, which the core does faster by itself.
 _PLAIN_DRIVERS = (None, "sec2", "stdio", "core")

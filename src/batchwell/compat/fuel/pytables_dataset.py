@@ -10,16 +10,16 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Rows
 from batchwell.compat.fuel.dataset import Dataset, names_in
 from batchwell.compat.fuel.sources import Source
 from batchwell.compat.fuel.subsets import is_single, positions_of
 from batchwell.dataset.rows import as_array, parse_rows
 from batchwell.errors import DataError, unknown, whole_number
 from batchwell.formats.hdf5.nodes import absolute, attribute, child_names, find, parts_of, text_of
-from batchwell.storage.context import ReadContext
-from batchwell.storage.hdf5.handles import Hdf5File
-from batchwell.storage.hdf5.opening import open_for_reading
-from batchwell.storage.types import Rows
+from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.formats.hdf5.storage.opening import open_for_reading
+from batchwell.io.context import ReadContext
 
 
 class NoSuchNodeError(DataError, AttributeError, LookupError):

@@ -9,18 +9,17 @@ from typing import Any
 import h5py
 import numpy as np
 
-from batchwell.dataset.column import Column
+from batchwell._native.arrays import Array, Rows
+from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import sample_bytes
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.dataset.values import read_decoded
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import is_boolean, with_booleans
 from batchwell.formats.hdf5.fuel_shapes import with_shapes
 from batchwell.formats.hdf5.nodes import bytes_of
-from batchwell.formats.split_names import Parts
-from batchwell.storage.context import ReadContext
-from batchwell.storage.hdf5.handles import Hdf5File
-from batchwell.storage.types import Array, Rows
+from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.formats.shared.split_names import Parts
+from batchwell.io.context import ReadContext
 
 # Labels and the like are kept in memory: reading a few bytes costs a system call, as does reading an image.
 _LONGEST_KEPT_ROW = 64

@@ -8,12 +8,12 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array
 from batchwell.compat.fuel.subsets import Subset, sorted_union
 from batchwell.dataset.rows import Selection
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.hdf5.fuel_shapes import axis_labels, row_scale
 from batchwell.formats.hdf5.fuel_table import Line, is_fuel, read_lines, rows_of, source_array
-from batchwell.storage.types import Array
 
 
 def create_split_array(split_dict: Mapping[str, Mapping[str, Sequence[Any]]]) -> Array:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Rows
 from batchwell.dataset.rows import Selection, as_array, compose
-from batchwell.storage.types import Rows
 
 
 def is_single(request: Any) -> bool:

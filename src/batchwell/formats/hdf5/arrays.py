@@ -9,31 +9,31 @@ from collections.abc import Sequence
 import h5py
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.views import describe
+from batchwell.dataset.views import with_field
 from batchwell.errors import DataError, unknown
-from batchwell.formats.array_layout import Entry, entries_for, require_row_axes, row_axis
 from batchwell.formats.hdf5 import conventions
 from batchwell.formats.hdf5.columns import array_column, member_columns
 from batchwell.formats.hdf5.encoded_images import with_images
 from batchwell.formats.hdf5.nodes import Node, absolute, child_names, find, holds_values, parts_of, walk
-from batchwell.formats.request import Request
-from batchwell.formats.split_names import Parts
-from batchwell.storage.hdf5.elements import Kind, UnsupportedType, describe_array
-from batchwell.storage.hdf5.handles import Hdf5File
+from batchwell.formats.hdf5.storage.elements import Kind, UnsupportedType, describe_array
+from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.formats.shared.array_layout import ArrayInfo, entries_for, require_row_axes, row_axis
+from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.split_names import Parts
 
 _MOST_LISTED = 1000
 
 
-def entries_of(node: Node) -> list[Entry]:
+def entries_of(node: Node) -> list[ArrayInfo]:
     """Members that hold references or times are left out."""
     array = node.value
     axis = conventions.default_row_axis(array)
     try:
         element = describe_array(array.id)
     except UnsupportedType as error:
-        return [Entry(node.path, array.shape, axis, unusable=str(error))]
+        return [ArrayInfo(node.path, array.shape, axis, unusable=str(error))]
     if element.kind is not Kind.COMPOUND:
-        return [Entry(node.path, array.shape, axis)]
+        return [ArrayInfo(node.path, array.shape, axis)]
     return entries_for(node.path, array.shape, element.converted, axis)
 
 
@@ -58,7 +58,7 @@ class Arrays:
             for name, entry in entries.items()
         }
 
-    def _entry_at(self, name: str) -> Entry:
+    def _entry_at(self, name: str) -> ArrayInfo:
         where, path = self._file.name, parts_of(name)
         depth = next(depth for depth in range(len(path), -1, -1) if find(self._root, path[:depth]) is not None)
         node = Node(path[:depth], find(self._root, path[:depth]))
@@ -81,10 +81,10 @@ class Arrays:
             if "/".join(entry.path) == "/".join(path):
                 return entry
         if depth == len(path):
-            return Entry(path, node.value.shape, conventions.default_row_axis(node.value))
+            return ArrayInfo(path, node.value.shape, conventions.default_row_axis(node.value))
         raise ValueError(f"{where}: {unknown('member', name, (absolute(entry.path) for entry in entries))}")
 
-    def column(self, entry: Entry, name: str, axis: int) -> Column:
+    def column(self, entry: ArrayInfo, name: str, axis: int) -> Column:
         path, member = entry.array_path, entry.member
         array = find(self._root, path)
         if member:
@@ -98,5 +98,5 @@ class Arrays:
         labels = conventions.dimension_labels(array)
         labels = labels[:axis] + labels[axis + 1 :]
         if len(labels) == len(column.field.shape):
-            column = describe(column, dataclasses.replace(column.field, axes=conventions.axes_of(labels)))
+            column = with_field(column, dataclasses.replace(column.field, axes=conventions.axes_of(labels)))
         return with_images(column, self._request, name, conventions.with_text(column, array))

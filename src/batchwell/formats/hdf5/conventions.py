@@ -10,13 +10,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.field import TEXT, Field
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.nodes import attribute, bytes_of, text_of
-from batchwell.formats.split_names import Parts
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.formats.shared.split_names import Parts
+from batchwell.io.context import ReadContext
 
 _AXIS_LETTERS = {"channel": "c", "channels": "c", "height": "h", "width": "w"}
 
@@ -44,7 +44,7 @@ class _Booleans(Wrapper):
     def __init__(self, base: Column) -> None:
         super().__init__(base, dataclasses.replace(base.field, dtype=np.dtype(bool)))
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         values = self.base.read(rows, context)
         return values != 0 if isinstance(values, np.ndarray) else [sample != 0 for sample in values]
 
@@ -56,7 +56,7 @@ class _Text(Wrapper):
         super().__init__(base, Field(TEXT, ()))
         self._decode = decode
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         texts = []
         for row, codes in zip(rows.tolist(), self.base.read(rows, context), strict=True):
             try:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import is_text
 from batchwell.formats.hdf5.columns import raw_bytes_column
-from batchwell.formats.request import Request
+from batchwell.formats.shared.format import Request
 
 # No image file is shorter.
 _SMALLEST_IMAGE_BYTES = 24
@@ -27,14 +25,14 @@ def with_images(column: Column, request: Request, name: str, otherwise: Column |
     stored = raw_bytes_column(column) if is_text(column.field) else column
     if stored is None or not _could_hold_files(stored):
         return otherwise
-    from batchwell.formats.images.columns import images_if_encoded
+    from batchwell.formats.shared.images import images_if_encoded
 
     images = images_if_encoded(stored, request, name)
     if images is not stored or stored is otherwise:
         return images
-    if request.options.get("decode") is False:
+    if not request.options.decodes:
         # Images left as they are must not pass for text.
-        decoding = dataclasses.replace(request, options={**request.options, "decode": True})
+        decoding = request.with_options(decode=True)
         if images_if_encoded(stored, decoding, name) is not stored:
             return stored
     return otherwise

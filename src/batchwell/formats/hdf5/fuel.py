@@ -11,17 +11,17 @@ import numpy as np
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import Selection, as_array
 from batchwell.dataset.table import Table
-from batchwell.dataset.views import Taken, describe, unwrap
+from batchwell.dataset.views import RowView, unwrap, with_field
 from batchwell.errors import DataError, unknown
-from batchwell.formats.array_layout import Tables
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import axes_of
 from batchwell.formats.hdf5.encoded_images import with_images
 from batchwell.formats.hdf5.fuel_shapes import axis_labels, with_shapes
 from batchwell.formats.hdf5.fuel_table import Line, read_lines, rows_of, source_array
 from batchwell.formats.hdf5.packed import Description, packed_column, read_descriptions
-from batchwell.formats.request import Request
-from batchwell.storage.hdf5.handles import Hdf5File
+from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.formats.shared.array_layout import Tables
+from batchwell.formats.shared.format import Request
 
 
 def _field_names(packed: Mapping[str, Description], lines: Sequence[Line]) -> dict[str, str]:
@@ -42,7 +42,7 @@ def _source_column(
         return packed_column(file, array, column, packed, request)
     labels = axis_labels(array)[1:]
     if len(labels) == len(column.field.shape):
-        column = describe(column, dataclasses.replace(column.field, axes=axes_of(labels)))
+        column = with_field(column, dataclasses.replace(column.field, axes=axes_of(labels)))
     return with_images(column, request, name)
 
 
@@ -68,7 +68,7 @@ def _split_table(root: h5py.File, lines: Mapping[str, Line], columns: Mapping[st
         distinct += [] if any(_same(rows, known) for known in distinct) else [rows]
         if name in columns:
             shared = next(known for known in distinct if _same(rows, known))
-            taken[name] = Taken(unwrap(columns[name])[0], shared, columns[name].field)
+            taken[name] = RowView(unwrap(columns[name])[0], shared, columns[name].field)
     return Table(taken, origin=distinct[0] if len(distinct) == 1 else None, problem=problem)
 
 

@@ -8,6 +8,7 @@ import math
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.field import fixed_shape
 from batchwell.dataset.values import stack
@@ -15,8 +16,7 @@ from batchwell.errors import DataError
 from batchwell.formats.hdf5.conventions import dimension_labels
 from batchwell.formats.hdf5.nodes import H5PY_ERRORS, attribute, text_of
 from batchwell.formats.hdf5.row_lists import MOST_LISTED_ROWS
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.io.context import ReadContext
 
 _MOST_AXES = 32
 
@@ -50,7 +50,7 @@ class _Reshaped(Wrapper):
         super().__init__(base, dataclasses.replace(base.field, shape=shape))
         self._shapes = shapes
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         samples = []
         for row, flat, shape in zip(rows, self.base.read(rows, context), self._shapes[rows].tolist(), strict=True):
             if math.prod(shape) != flat.size or min(shape, default=0) < 0:

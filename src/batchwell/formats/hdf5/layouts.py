@@ -13,8 +13,6 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
-from batchwell.formats.ambiguity import ambiguous
-from batchwell.formats.array_layout import ArrayLayout, Tables, source_of_tables
 from batchwell.formats.hdf5.arrays import Arrays, entries_of, has_rows
 from batchwell.formats.hdf5.fuel import fuel_tables
 from batchwell.formats.hdf5.fuel_table import is_fuel
@@ -22,19 +20,17 @@ from batchwell.formats.hdf5.nodes import H5PY_ERRORS, absolute, find, parts_of
 from batchwell.formats.hdf5.record_groups import Records, matching_records
 from batchwell.formats.hdf5.records import RecordCache, record_tables
 from batchwell.formats.hdf5.row_lists import find_row_lists, row_lists_beside, split_by_lists
+from batchwell.formats.hdf5.storage.handles import Hdf5File
 from batchwell.formats.hdf5.survey import Findings, Survey
-from batchwell.formats.request import Request
-from batchwell.storage.hdf5.handles import Hdf5File
+from batchwell.formats.shared.ambiguity import ambiguous
+from batchwell.formats.shared.array_layout import ArrayLayout, Tables, source_of_tables
+from batchwell.formats.shared.format import Request
 
 
 def _check_arguments(source: Any, request: Request) -> None:
     if not isinstance(source, Path | h5py.File):
         raise TypeError(f"format='hdf5' takes a path or an open h5py.File, not a {type(source).__name__}.")
-    if set(request.options) - {"records"}:
-        from batchwell.formats.images.columns import IMAGE_OPTIONS
-
-        request.check_options("hdf5", ("records", *IMAGE_OPTIONS))
-    pattern = request.options.get("records")
+    pattern = request.options.records
     if pattern is not None and not isinstance(pattern, str):
         raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {pattern!r}.")
 
@@ -66,7 +62,7 @@ class _Layouts:
         return {split: _with_columns(table, plain) for split, table in self._by_layout().items()}
 
     def _by_layout(self) -> Tables:
-        pattern, wanted = self._request.options.get("records"), self._request.fields or ()
+        pattern, wanted = self._request.options.records, self._request.fields or ()
         if pattern is None and is_fuel(self._root):
             return fuel_tables(self._file, self._root, self._request)
         by_attributes = pattern is None and any(name.startswith("@") for name in wanted)

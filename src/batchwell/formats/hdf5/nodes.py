@@ -9,8 +9,8 @@ from typing import Any
 
 import h5py
 
-from batchwell.formats.natural import natural_key
-from batchwell.formats.split_names import Parts, is_split_name
+from batchwell.formats.shared.natural import natural_key
+from batchwell.formats.shared.split_names import Parts, is_split_name
 
 # What h5py raises for a node that is missing or damaged.
 H5PY_ERRORS = (KeyError, OSError, RuntimeError)

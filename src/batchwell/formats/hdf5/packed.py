@@ -12,19 +12,19 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.digest import digest
 from batchwell.dataset.field import KINDS, Field, is_text
-from batchwell.dataset.views import describe
+from batchwell.dataset.views import with_field
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.encoded_images import with_images
 from batchwell.formats.hdf5.fuel_shapes import row_scale
 from batchwell.formats.hdf5.nodes import attribute, text_of
-from batchwell.formats.request import Request
-from batchwell.storage.context import ReadContext
-from batchwell.storage.hdf5.handles import Hdf5File
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.formats.shared.format import Request
+from batchwell.io.context import ReadContext
 
 VERSION = 1
 VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE = "batchwell_format", "batchwell_fields"
@@ -37,7 +37,7 @@ _AGAIN = "The file is damaged; write it again."
 
 
 @dataclass(frozen=True)
-class ImageOptions:
+class PackedImages:
     """How a source's image files decode to the values that were written."""
 
     dtype: str
@@ -55,7 +55,7 @@ class Description:
     axes: str | None
     kind: str | None
     classes: tuple[str, ...] | None
-    encoded: ImageOptions | None
+    encoded: PackedImages | None
     escaped: bool
 
 
@@ -63,8 +63,8 @@ def _is_list_of(value: Any, *types: type) -> bool:
     return isinstance(value, list) and all(type(item) in types for item in value)
 
 
-def _parse_image_options(entry: dict[str, Any]) -> ImageOptions:
-    options = ImageOptions(*(entry[field.name] for field in dataclasses.fields(ImageOptions)))
+def _parse_image_options(entry: dict[str, Any]) -> PackedImages:
+    options = PackedImages(*(entry[field.name] for field in dataclasses.fields(PackedImages)))
     types = [type(value) for value in dataclasses.astuple(options)]
     if types != [str, bool, bool, int] or options.max_pixels < 1 or not options.dtype.isalnum():
         raise ValueError(f"bad image options {entry!r:.200}")
@@ -123,7 +123,7 @@ class _Unescaped(Wrapper):
             return list(map(self._restore, stored))
         return json.loads(stored.removeprefix(ESCAPE)) if stored.startswith(ESCAPE) else stored
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         samples = []
         for row, stored in zip(rows.tolist(), self.base.read(rows, context), strict=True):
             try:
@@ -171,7 +171,7 @@ class _Varying(Wrapper):
             pass
         raise DataError(f"{self.locate(row)}: the sample does not have its recorded shape. {_AGAIN}")
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         nestings = [one.tolist() for one in self._nesting.read(rows, context)] if self._nesting else [[]] * len(rows)
         return list(map(self._sample, rows.tolist(), self.base.read(rows, context), nestings))
 
@@ -179,22 +179,23 @@ class _Varying(Wrapper):
         return digest(super().cache_key(), self._nesting.cache_key() if self._nesting else "")
 
 
-def _images(files: Column, described: Description, stored: ImageOptions, request: Request) -> Column:
+def _images(files: Column, described: Description, stored: PackedImages, request: Request) -> Column:
     """The options that the file was written with hold, unless `request` gives others."""
-    from batchwell.formats.images.columns import image_column
-    from batchwell.storage.images.decoding import MAX_PIXELS
+    from batchwell.codecs.decoding import MAX_PIXELS
+    from batchwell.formats.shared.images import image_column
 
     name, kind = described.name, described.kind or "image"
     # A file may not lift the limit that guards against it.
     options: dict[str, Any] = {"exif": stored.exif, "max_pixels": min(stored.max_pixels, MAX_PIXELS)}
     options |= {} if stored.convert else {"mode": "unchanged"}
-    asked = dataclasses.replace(request, options={**options, **request.options}, kinds={name: kind, **request.kinds})
-    now_unchanged = stored.convert and (asked.options.get("mode") == "unchanged" or asked.kinds[name] == "mask")
+    unasked = {option: value for option, value in options.items() if getattr(request.options, option) is None}
+    asked = dataclasses.replace(request.with_options(**unasked), kinds={name: kind, **request.kinds})
+    now_unchanged = stored.convert and (asked.options.mode == "unchanged" or asked.kinds[name] == "mask")
     declared = None if now_unchanged else Field(np.dtype(stored.dtype), described.shape)
     column = image_column(files, asked, name, field=declared)
     if column.field.shape != described.shape or not column.encoded:
         return column
-    return describe(column, dataclasses.replace(column.field, axes=described.axes, classes=described.classes))
+    return with_field(column, dataclasses.replace(column.field, axes=described.axes, classes=described.classes))
 
 
 def packed_column(
@@ -209,12 +210,12 @@ def packed_column(
             return _images(column, described, described.encoded, request)
     elif is_text(stored):
         if stored.shape == (() if varies else shape):
-            return _Unescaped(column, field) if described.escaped or varies else describe(column, field)
+            return _Unescaped(column, field) if described.escaped or varies else with_field(column, field)
     elif len(stored.shape) == len(shape) if varies else stored.shape == shape:
         scale = row_scale(array, "nesting")
         nesting = None if scale is None else array_column(file, scale)
         if nesting is None or (nesting.field == Field(np.dtype(np.int64), (None,)) and len(nesting) == len(column)):
-            column = _Varying(column, field, nesting) if varies else describe(column, field)
+            column = _Varying(column, field, nesting) if varies else with_field(column, field)
             # Bytes that were written as bytes stay so, even if they are image files.
-            return with_images(column, request, described.name) if request.options.get("decode") else column
+            return with_images(column, request, described.name) if request.options.decode else column
     raise DataError(f"{file.name}: {text_of(array.name)!r} is not what {FIELDS_ATTRIBUTE} says that it is. {_AGAIN}")

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array
 from batchwell.dataset.column import Column
-from batchwell.dataset.text import TextColumn
+from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError
 from batchwell.formats.arrays import memory_column
 from batchwell.formats.hdf5.nodes import text_of
-from batchwell.storage.types import Array
 
 
 def pack_json(value: Any) -> Array:

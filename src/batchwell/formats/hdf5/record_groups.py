@@ -24,8 +24,8 @@ from batchwell.formats.hdf5.nodes import (
     parts_of,
     walk,
 )
-from batchwell.formats.natural import natural_key
-from batchwell.formats.split_names import Parts, find_splits, in_split_order, is_split_name
+from batchwell.formats.shared.natural import natural_key
+from batchwell.formats.shared.split_names import Parts, find_splits, in_split_order, is_split_name
 
 T = TypeVar("T")
 

@@ -9,24 +9,24 @@ from typing import Any
 
 import h5py
 
+from batchwell._native.arrays import Array
 from batchwell.dataset.column import Column
+from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Table
-from batchwell.dataset.text import TextColumn
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.ambiguity import ambiguous
-from batchwell.formats.array_layout import Tables, resolve, short_names
 from batchwell.formats.hdf5.columns.records import RecordIndexer, record_column
 from batchwell.formats.hdf5.conventions import warn_if_packed
 from batchwell.formats.hdf5.encoded_images import with_images
 from batchwell.formats.hdf5.nodes import H5PY_ERRORS, bytes_of, find, parts_of
 from batchwell.formats.hdf5.record_attributes import AttributeIndexer, attribute_column, pack_json, unpack_json
 from batchwell.formats.hdf5.record_groups import Records
-from batchwell.formats.request import Request
-from batchwell.formats.split_names import Parts
-from batchwell.storage import index_cache
-from batchwell.storage.hdf5.handles import Hdf5File
-from batchwell.storage.progress import progress
-from batchwell.storage.types import Array
+from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.formats.shared.ambiguity import ambiguous
+from batchwell.formats.shared.array_layout import Tables, resolve, short_names
+from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.split_names import Parts
+from batchwell.io import index_cache
+from batchwell.io.progress import progress
 
 # Fewer records are indexed in hundredths of a second.
 FEWEST_CACHED_RECORDS = 256

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Rows
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError
-from batchwell.formats.array_layout import Tables
 from batchwell.formats.hdf5.nodes import Node, absolute, arrays_below, find
-from batchwell.formats.split_names import Parts, in_split_order, split_affix
-from batchwell.storage.types import Rows
+from batchwell.formats.shared.array_layout import Tables
+from batchwell.formats.shared.split_names import Parts, in_split_order, split_affix
 
 _GROUPS = ("indices", "splits")
 _LIST_WORDS = ("idx", "idxs", "id", "ids", "ind", "inds", "index", "indices", "rows", "mask")

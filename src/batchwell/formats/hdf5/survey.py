@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import h5py
 
-from batchwell.formats.ambiguity import Choice
 from batchwell.formats.hdf5.nodes import Node, child_names, find, is_hard_link, walk
 from batchwell.formats.hdf5.record_groups import (
     Contents,
@@ -24,7 +23,8 @@ from batchwell.formats.hdf5.record_groups import (
     spread,
     template_of,
 )
-from batchwell.formats.split_names import Parts, is_split_name, split_affix
+from batchwell.formats.shared.ambiguity import Choice
+from batchwell.formats.shared.split_names import Parts, is_split_name, split_affix
 
 # Up to this many numbered groups may as well be folds, cameras or layers as records.
 _FEW_RECORDS = 10

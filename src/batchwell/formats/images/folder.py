@@ -11,28 +11,30 @@ import numpy as np
 
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field
-from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.memory import MemoryColumn, TextColumn
 from batchwell.dataset.table import Source, Table
-from batchwell.dataset.text import TextColumn
 from batchwell.errors import DataError
-from batchwell.formats.images.cells import Cells
-from batchwell.formats.images.columns import IMAGE_OPTIONS, image_files
 from batchwell.formats.images.folder_layout import Folder, holds_splits, refuse_masks, scan, top_folder, unwrapped
-from batchwell.formats.images.labels import Classes, folder_labels, is_integer, parse_classes
-from batchwell.formats.images.names import EXTENSIONS, stem
-from batchwell.formats.images.options import check_name
-from batchwell.formats.request import Request
+from batchwell.formats.shared.cells import Cells
+from batchwell.formats.shared.file_names import EXTENSIONS, stem
+from batchwell.formats.shared.format import LabelOptions, Location, Request
+from batchwell.formats.shared.images import image_files
+from batchwell.formats.shared.labels import Classes, check_name, folder_labels, is_integer, parse_classes
 
 # A folder, the class of its images ("" for none), and their paths.
 Group = tuple[str, str, list[str]]
 
 
-def recognises(source: Any) -> bool:
+Options = LabelOptions
+
+
+def recognises(location: Location) -> bool:
+    source: Any = location.value
     return isinstance(source, Path) and source.is_dir()
 
 
 def _given_classes(request: Request, source: str) -> Classes | None:
-    given = request.options.get("classes")
+    given = request.options.classes
     if isinstance(given, Mapping):
         given = {check_name(name, "classes", ["label"], source): one for name, one in given.items()}.get("label")
     return None if given is None else parse_classes(given)
@@ -71,10 +73,10 @@ def _stems(groups: list[Group], prefix: str) -> list[str]:
     return bare if len(set(bare)) == len(bare) else [path[len(prefix) :] for path in paths]
 
 
-def describe(source: Any, request: Request) -> Source:
-    request.check_options("folder", ("classes", *IMAGE_OPTIONS))
+def describe(location: Location, request: Request) -> Source:
+    source: Any = location.value
     root = str(source)
-    if not recognises(source):
+    if not recognises(location):
         raise DataError(f"{root}: this is not a folder. Leave format= out to have the format found.")
     classes = _given_classes(request, root)
     top = top_folder(scan(root), classes or ())

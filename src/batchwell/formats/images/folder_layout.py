@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from batchwell.errors import DataError, listing
-from batchwell.formats.images.names import list_folder
-from batchwell.formats.natural import natural_key
-from batchwell.formats.split_names import is_split_name, split_affix
+from batchwell.formats.shared.file_names import list_folder
+from batchwell.formats.shared.natural import natural_key
+from batchwell.formats.shared.split_names import is_split_name, split_affix
 
 _MOST_DEPTH = 64
 _WRAPPER = re.compile(r"images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted", re.IGNORECASE)

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.dataset.column import Column, Storage, Wrapper
-from batchwell.dataset.digest import digest
+from batchwell._native.arrays import Array, Bytes, Rows, Values, as_bytes
+from batchwell.dataset.column import Column, FileColumn, Storage
 from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.views import Member
 from batchwell.errors import DataError
-from batchwell.formats.contiguous import ContiguousColumn
 from batchwell.formats.numpy_files.header import MOST_ROW_BYTES
 from batchwell.formats.numpy_files.streams import StoredArray
-from batchwell.formats.split_names import Parts
-from batchwell.storage.buffers import as_bytes
-from batchwell.storage.context import ReadContext
-from batchwell.storage.types import Array, Bytes, Rows, Values
+from batchwell.formats.shared.columns import ContiguousColumn
+from batchwell.formats.shared.split_names import Parts
+from batchwell.io.context import ReadContext
+from batchwell.io.store import FileSet
 
 # How much of an array is in memory at once while rows are picked from it.
 _PIECE_BYTES = 1 << 20
@@ -26,7 +26,7 @@ _PIECE_BYTES = 1 << 20
 _CALL_BYTES = 4096
 
 
-class _Strided(Column):
+class _Strided(FileColumn):
     """An array that is compressed, or whose rows are not end to end.
 
     On disk it is a number of planes, each with one run of bytes from every row.
@@ -39,12 +39,11 @@ class _Strided(Column):
         self._stored_axis = len(self._shape) - 1 - axis if header.fortran_order else axis
         self._planes = math.prod(self._shape[: self._stored_axis])
         self._run = math.prod(self._shape[self._stored_axis + 1 :]) * header.dtype.itemsize
-        self.field = Field(header.dtype.newbyteorder("="), header.shape[:axis] + header.shape[axis + 1 :])
+        field = Field(header.dtype.newbyteorder("="), header.shape[:axis] + header.shape[axis + 1 :])
+        super().__init__(array.file, field, header.shape[axis], array.name, axis)
+        self._files = FileSet([array.file])
 
-    def __len__(self) -> int:
-        return self._shape[self._stored_axis]
-
-    def read(self, rows: Rows, context: ReadContext) -> Array:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Array:
         header, axis = self._array.header, self._stored_axis
         stored = np.empty((*self._shape[:axis], len(rows), *self._shape[axis + 1 :]), header.dtype)
         if stored.nbytes:
@@ -62,7 +61,7 @@ class _Strided(Column):
             planes = np.arange(first, min(first + step, self._planes))
             offsets = offset + (planes[:, None] * len(self) + rows).ravel() * self._run
             out = as_bytes(runs[first : first + step])
-            self._array.file.read_ranges(offsets, np.full(len(offsets), self._run), out, context)
+            self._files.read_ranges(offsets, np.full(len(offsets), self._run), out, context)
 
     def _scan(self, rows: Rows, runs: Bytes, context: ReadContext) -> None:
         order = np.argsort(rows, kind="stable")
@@ -106,18 +105,6 @@ class _Strided(Column):
             return Storage("compressed", self._array.header.shape, ("zip",), amplification=max(1, len(self)))
         return Storage("contiguous" if self._planes == 1 else "strided")
 
-    def fingerprint(self) -> str:
-        return digest(self._array.file.fingerprint(), self._array.name, self._axis)
-
-    def cache_key(self) -> str:
-        return digest(self._array.file.cache_key(), self._array.name, self._axis)
-
-    def paths(self) -> list[str]:
-        return [self._array.file.path]
-
-    def close(self) -> None:
-        self._array.file.close()
-
 
 def _text(value: Any) -> Any:
     if isinstance(value, list):
@@ -125,30 +112,22 @@ def _text(value: Any) -> Any:
     return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
 
 
-class _Part(Wrapper):
-    """One member of a structured array, or all of a plain one, with strings as text."""
+class _Part(Member):
+    """This is one member of a structured array, or all of a plain one, with strings as text."""
 
     def __init__(self, base: Column, member: Parts) -> None:
-        dtype, shape = base.field.dtype, base.field.shape
-        for name in member:
-            dtype, shape = dtype[name].base, shape + dtype[name].shape
-        super().__init__(base, Field(TEXT if dtype.kind in "US" else dtype, shape))
-        self._member = member
+        super().__init__(base, member)
+        if self.field.dtype.kind in "US":
+            self.field = Field(TEXT, self.field.shape)
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
-        values = np.asarray(context.once(self.base, rows, lambda: self.base.read(rows, context)))
-        for name in self._member:
-            values = values[name]
-        values = values.copy()
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        values = np.asarray(super().read_rows(rows, context))
         if values.dtype.kind == "U" and values.nbytes and as_bytes(values).view(np.uint32).max() > 0x10FFFF:
             raise DataError(f"{self.locate(int(rows[0]))} or near it: the text is not Unicode. Restore the file.")
         return list(_text(values.tolist())) if values.dtype.kind in "US" else values
 
-    def fingerprint(self) -> str:
-        return digest(self.base.fingerprint(), *self._member)
-
-    def cache_key(self) -> str:
-        return digest(self.base.cache_key(), *self._member)
+    def row_bytes(self) -> int:
+        return self.base.row_bytes()
 
 
 def whole_column(array: StoredArray, axis: int) -> Column:

@@ -13,7 +13,7 @@ from typing import IO
 
 from batchwell.errors import DataError
 from batchwell.formats.numpy_files.header import Header, read_header
-from batchwell.storage.files import SourceFile
+from batchwell.io.store import File
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP_ERRORS = (
@@ -30,9 +30,9 @@ _ZIP_ERRORS = (
 
 
 class _Cursor:
-    """A SourceFile as the file object that zipfile wants."""
+    """A File as the file object that zipfile wants."""
 
-    def __init__(self, file: SourceFile, position: int = 0) -> None:
+    def __init__(self, file: File, position: int = 0) -> None:
         self._file, self._position = file, position
 
     def seekable(self) -> bool:
@@ -56,7 +56,7 @@ class _Cursor:
 
 
 @contextlib.contextmanager
-def _archive(file: SourceFile) -> Iterator[zipfile.ZipFile]:
+def _archive(file: File) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(_Cursor(file)) as archive:
             yield archive
@@ -68,7 +68,7 @@ def _archive(file: SourceFile) -> Iterator[zipfile.ZipFile]:
 
 @dataclass(frozen=True)
 class StoredArray:
-    file: SourceFile
+    file: File
     name: str
     header: Header
     offset: int | None  # of the first value in the file; None if the array is compressed
@@ -83,17 +83,17 @@ class StoredArray:
             yield stream
 
 
-def array_in_file(file: SourceFile, name: str) -> StoredArray:
+def array_in_file(file: File, name: str) -> StoredArray:
     header = read_header(file.path, _Cursor(file).read, file.size)
     return StoredArray(file, name, header, header.size)
 
 
-def _data_offset(file: SourceFile, member: zipfile.ZipInfo) -> int:
+def _data_offset(file: File, member: zipfile.ZipInfo) -> int:
     _, name_size, extra_size = _LOCAL_HEADER.unpack(file.read(member.header_offset, _LOCAL_HEADER.size))
     return int(member.header_offset + _LOCAL_HEADER.size + name_size + extra_size)
 
 
-def member_names(file: SourceFile) -> list[str]:
+def member_names(file: File) -> list[str]:
     with _archive(file) as archive:
         return archive.namelist()
 
@@ -102,7 +102,7 @@ def is_array_member(name: str) -> bool:
     return name.endswith(".npy") and not name.startswith("__MACOSX/")
 
 
-def arrays_in_archive(file: SourceFile) -> list[StoredArray]:
+def arrays_in_archive(file: File) -> list[StoredArray]:
     arrays = []
     with _archive(file) as archive:
         for name in dict.fromkeys(filter(is_array_member, archive.namelist())):

@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from batchwell.dataset.table import Source
-from batchwell.formats.request import Request
+from batchwell.formats.shared.format import ImageOptions, Location, Request
 from batchwell.formats.tfds.folders import holds_dataset
 
+Options = ImageOptions
 
-def recognises(source: Any) -> bool:
+
+def recognises(location: Location) -> bool:
+    source: Any = location.value
     return isinstance(source, Path) and holds_dataset(source)
 
 
-def describe(source: Any, request: Request) -> Source:
+def describe(location: Location, request: Request) -> Source:
+    source: Any = location.value
     if not isinstance(source, Path):
         raise TypeError(f"The format 'tfds' takes the path of a folder, not a {type(source).__name__}.")
     from batchwell.formats.tfds.source import describe_folder

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Storage
-from batchwell.dataset.digest import digest
 from batchwell.dataset.field import TEXT, Field, fixed_shape, sample_bytes
 from batchwell.formats.tfds.features import STRING, Leaf
 from batchwell.formats.tfds.items import Items
-from batchwell.storage.context import ReadContext
-from batchwell.storage.records.examples import Examples, Keys
-from batchwell.storage.records.shards import Shards
-from batchwell.storage.types import Rows, Values
+from batchwell.formats.tfds.records.examples import Examples, Keys
+from batchwell.formats.tfds.records.shards import Shards
+from batchwell.io.context import ReadContext
 
 # A small field of more records than this, such as every label of a dataset, is read a part at a time.
 _MOST_AT_ONCE = 256 << 20
@@ -75,7 +77,7 @@ class FeatureColumn(Column):
     def _read(self, rows: Rows, context: ReadContext) -> Values:
         return self._items(rows, context).read()
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         record_bytes = self._records.record_bytes
         if len(rows) * record_bytes <= _MOST_AT_ONCE or 4 * self.row_bytes() > record_bytes:
             return self._read(rows, context)
@@ -104,7 +106,12 @@ class FeatureColumn(Column):
         shards = self._shards
         group = shards.largest_group
         return Storage(
-            shards.layout, (group,) if group > 1 else None, shards.filters(), shards.fallback(), float(group)
+            shards.layout,
+            (group,) if group > 1 else None,
+            shards.filters(),
+            shards.fallback(),
+            float(group),
+            library="array-record",
         )
 
     def fingerprint(self) -> str:
@@ -115,6 +122,11 @@ class FeatureColumn(Column):
 
     def paths(self) -> list[str]:
         return [file.path for file in self._shards.files]
+
+    def files_read(self) -> Iterable[str]:
+        yield from self.paths()
+        for folder in {Path(path).parent for path in self.paths()}:
+            yield from map(str, [*folder.glob("*.json"), *folder.glob("*.labels.txt")])
 
     def locate(self, row: int) -> str:
         return f"{self._shards.locate(row)}, feature {self._leaf.name!r}"

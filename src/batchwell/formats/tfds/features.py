@@ -14,7 +14,7 @@ import numpy as np
 from batchwell.dataset.field import TEXT
 from batchwell.errors import DataError
 from batchwell.formats.tfds.folders import LARGEST_METADATA, read_json
-from batchwell.storage.records.pieces import LARGEST_RECORD
+from batchwell.formats.tfds.records.pieces import LARGEST_RECORD
 
 DEEPEST_NESTING = 16
 _MOST_AXES = 16

@@ -7,18 +7,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from batchwell.dataset.column import Column
+from batchwell._native.arrays import Array, Bytes, Rows, Values
+from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, sample_bytes
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.dataset.values import read_decoded
-from batchwell.formats.images.columns import image_column
-from batchwell.formats.request import Request
+from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.images import image_column
 from batchwell.formats.tfds.columns import FeatureColumn, SplitRecords
 from batchwell.formats.tfds.features import Leaf
 from batchwell.formats.tfds.items import place_of
-from batchwell.storage.context import ReadContext
-from batchwell.storage.records.examples import Lists
-from batchwell.storage.types import Array, Bytes, Rows, Values
+from batchwell.formats.tfds.records.examples import Lists
+from batchwell.io.context import ReadContext
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -38,7 +37,7 @@ class _Files(MemoryColumn):
         super().__init__(files, Field(_UINT8, (None,)))
         self._locate = locate
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         return [self.values[row] for row in rows.tolist()]
 
     def locate(self, row: int) -> str:
@@ -55,9 +54,7 @@ class _DecodedImages(FeatureColumn):
         self._floats = leaf.dtype.kind == "f"
         if self._floats:
             self._stored = Field(_UINT8, (*leaf.shape[:2], 4))
-            self._request = dataclasses.replace(
-                request, options={**request.options, "mode": "unchanged", "exif": False}
-            )
+            self._request = request.with_options(mode="unchanged", exif=False)
         image = self._decoder(_Files([], self.locate)).field
         if self._floats:
             image = Field(leaf.dtype, leaf.shape, "hwc"[: len(leaf.shape)], image.kind)
@@ -85,13 +82,11 @@ class _DecodedImages(FeatureColumn):
         return sample_bytes(self.field) or 10 * self._records.record_bytes
 
     def cache_key(self) -> str:
-        return (
-            f"{super().cache_key()} {sorted(self._request.options.items())} {self._request.kinds.get(self._leaf.name)}"
-        )
+        return f"{super().cache_key()} {self._request.options} {self._request.kinds.get(self._leaf.name)}"
 
 
 def image_feature(records: SplitRecords, leaf: Leaf, request: Request) -> Column:
-    if not request.options.get("decode", True):
+    if not request.options.decodes:
         return image_column(FeatureColumn(records, leaf), request, leaf.name)
     request = dataclasses.replace(request, kinds={leaf.name: request.kinds.get(leaf.name, leaf.kind or "image")})
     if leaf.encoding != "image":

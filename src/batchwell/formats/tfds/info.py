@@ -9,10 +9,10 @@ from typing import Any
 
 from batchwell.errors import DataError, listing
 from batchwell.formats.tfds.folders import INFO
-from batchwell.storage.files import SourceFile
-from batchwell.storage.records.array_record import ArrayRecordShards
-from batchwell.storage.records.shards import RESTORE, Shards
-from batchwell.storage.records.tfrecord import FRAMING, TFRecordShards
+from batchwell.formats.tfds.records.array_record import ArrayRecordShards
+from batchwell.formats.tfds.records.shards import RESTORE, Shards
+from batchwell.formats.tfds.records.tfrecord import FRAMING, TFRecordShards
+from batchwell.io.local import local_file
 
 _FILE_FORMATS = ("tfrecord", "array_record")
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -91,7 +91,7 @@ def open_shards(folder: Path, split: SplitInfo, file_format: str) -> Shards:
         raise DataError(f"the shard {missing[0]} is missing{others}. {RESTORE}")
     if len(set(paths)) < len(paths):
         raise DataError(f"{INFO} gives all its shards the name {paths[0]}. Restore the file from its source.")
-    files = list(map(SourceFile, paths))
+    files = list(map(local_file, paths))
     if file_format == "array_record":
         return ArrayRecordShards(files, split.lengths)
     shards = TFRecordShards(files, split.lengths)

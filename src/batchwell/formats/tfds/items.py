@@ -10,14 +10,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from batchwell._native.arrays import Rows, Values, as_bytes
 from batchwell.dataset.field import TEXT
 from batchwell.errors import DataError
 from batchwell.formats.tfds.features import STRING, Leaf, Shape
+from batchwell.formats.tfds.records.examples import Examples, Lists
 from batchwell.formats.tfds.tensors import decode_tensor
-from batchwell.storage.buffers import as_bytes
-from batchwell.storage.context import ReadContext
-from batchwell.storage.records.examples import Examples, Lists
-from batchwell.storage.types import Rows, Values
+from batchwell.io.context import ReadContext
 
 _INT64 = np.dtype(np.int64)
 

@@ -9,23 +9,23 @@ from pathlib import Path
 
 import numpy as np
 
+from batchwell._native.arrays import Bytes
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import TEXT
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, unknown
-from batchwell.formats.images.columns import IMAGE_OPTIONS, images_if_encoded
-from batchwell.formats.request import Request
+from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.images import images_if_encoded
 from batchwell.formats.tfds.columns import FeatureColumn, SplitRecords
 from batchwell.formats.tfds.features import STRING, Leaf, read_features
 from batchwell.formats.tfds.folders import INFO, read_json, version_folder
 from batchwell.formats.tfds.images import image_feature
 from batchwell.formats.tfds.info import find_file_format, open_shards, read_splits
 from batchwell.formats.tfds.items import Items, keys_of
-from batchwell.storage.context import ReadContext
-from batchwell.storage.records.examples import Keys
-from batchwell.storage.records.shards import Shards
-from batchwell.storage.records.tfrecord import TFRecordShards
-from batchwell.storage.types import Bytes
+from batchwell.formats.tfds.records.examples import Keys
+from batchwell.formats.tfds.records.shards import Shards
+from batchwell.formats.tfds.records.tfrecord import TFRecordShards
+from batchwell.io.context import ReadContext
 
 # How many records show whether a string tensor holds text.
 _PROBED_RECORDS = 16
@@ -81,7 +81,6 @@ def _columns(leaf: Leaf, splits: Mapping[str, SplitRecords], request: Request) -
 
 
 def describe_folder(path: Path, request: Request) -> Source:
-    request.check_options("tfds", IMAGE_OPTIONS)
     folder = version_folder(path)
     info = read_json(folder / INFO)
     splits = read_splits(folder, info)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from batchwell._native.arrays import Array, Bytes
 from batchwell.formats.tfds.features import Leaf
-from batchwell.storage.records.pieces import LARGEST_RECORD, TOO_LARGE
-from batchwell.storage.types import Array, Bytes
+from batchwell.formats.tfds.records.pieces import LARGEST_RECORD, TOO_LARGE
 
 _INFLATE_STEP = 16 << 20
 

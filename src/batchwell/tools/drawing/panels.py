@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from batchwell.storage.types import Array
+from batchwell._native.arrays import Array
 from batchwell.tools.drawing.views import Style, View
 
 HEIGHT = 160

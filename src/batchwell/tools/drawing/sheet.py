@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from batchwell._native.arrays import Values
 from batchwell.dataset.field import Field
-from batchwell.storage.types import Values
 from batchwell.tools.drawing.captions import captions
 from batchwell.tools.drawing.panels import GREY, HEIGHT, draw_panels, with_mask
 from batchwell.tools.drawing.views import Style, View, view_of

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Array
 from batchwell.dataset.field import Field
-from batchwell.storage.types import Array
 
 _MOST_WRITTEN_VALUES = 8
 _MOST_LINES = 8

@@ -9,20 +9,21 @@ from __future__ import annotations
 import h5py
 
 from batchwell.dataset.column import Column
+from batchwell.dataset.views import Member
 from batchwell.errors import listing
-from batchwell.formats.hdf5.columns.place import Place
-from batchwell.formats.hdf5.columns.samples import Member, raw_bytes_column, sample_column
+from batchwell.formats.hdf5.columns.place import ArrayLocation
+from batchwell.formats.hdf5.columns.samples import raw_bytes_column, sample_column
 from batchwell.formats.hdf5.columns.stored import stored_column
 from batchwell.formats.hdf5.columns.unsupported import UnsupportedArray, unsupported
-from batchwell.storage.hdf5.elements import Element, Kind, UnsupportedType, describe_array
-from batchwell.storage.hdf5.handles import Hdf5File, reporting
-from batchwell.storage.hdf5.heap import Heap
+from batchwell.formats.hdf5.storage.elements import Element, Kind, UnsupportedType, describe_array
+from batchwell.formats.hdf5.storage.handles import Hdf5File, reporting
+from batchwell.formats.hdf5.storage.heap import Heap
 
 __all__ = ["UnsupportedArray", "array_column", "member_columns", "raw_bytes_column"]
 
 
-def _describe(file: Hdf5File, array: h5py.Dataset, row_axis: int) -> tuple[Place, Element]:
-    place = Place(file.holder(array), h5py.h5i.get_name(array.id) or b"", row_axis)
+def _describe(file: Hdf5File, array: h5py.Dataset, row_axis: int) -> tuple[ArrayLocation, Element]:
+    place = ArrayLocation(file.holder(array), h5py.h5i.get_name(array.id) or b"", row_axis)
     if not array.shape:
         raise unsupported(place.where, "a single value or none instead of rows")
     if not 0 <= row_axis < len(array.shape):
@@ -34,7 +35,7 @@ def _describe(file: Hdf5File, array: h5py.Dataset, row_axis: int) -> tuple[Place
         raise unsupported(place.where, error) from error
 
 
-def _heap(place: Place, array: h5py.Dataset, element: Element) -> Heap | None:
+def _heap(place: ArrayLocation, array: h5py.Dataset, element: Element) -> Heap | None:
     return Heap(place.file.raw, h5py.h5i.get_file_id(array.id)) if place.file.raw and element.on_heap else None
 
 

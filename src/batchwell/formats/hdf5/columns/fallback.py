@@ -9,18 +9,19 @@ import math
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows
+from batchwell._native.hashing import digest
+from batchwell.codecs.chunks import amplification, check_chunk_size
 from batchwell.dataset.column import Storage
-from batchwell.dataset.digest import digest
+from batchwell.dataset.field import Field
 from batchwell.errors import DataError
-from batchwell.formats.hdf5.columns.chunked import amplification
-from batchwell.formats.hdf5.columns.place import Place, PlacedColumn
-from batchwell.storage.context import ReadContext
-from batchwell.storage.hdf5.elements import Element, describe_array
-from batchwell.storage.hdf5.filters import require_in_library
-from batchwell.storage.hdf5.library import library_dtype, read_rows
-from batchwell.storage.hdf5.limits import check_chunk_size
-from batchwell.storage.hdf5.outside import Outside
-from batchwell.storage.types import Array, Rows
+from batchwell.formats.hdf5.columns.place import ArrayLocation
+from batchwell.formats.hdf5.storage.elements import Element, describe_array
+from batchwell.formats.hdf5.storage.external_files import ExternalFiles
+from batchwell.formats.hdf5.storage.filters import require_in_library
+from batchwell.formats.hdf5.storage.h5py_reader import library_dtype, read_rows
+from batchwell.formats.shared.columns import ArrayColumn
+from batchwell.io.context import ReadContext
 
 # What one call of HDF5 reads, unless a block is larger. The lock is given up between calls.
 _ROWS_PER_CALL = 256
@@ -31,14 +32,17 @@ _SPARE_BYTES = 1 << 18
 _MOST_SOURCES = 16
 
 
-class FallbackColumn(PlacedColumn):
+class FallbackColumn(ArrayColumn):
     """Variable-length elements come as Python objects."""
 
-    def __init__(self, place: Place, array: h5py.h5d.DatasetID, element: Element, storage: Storage) -> None:
-        super().__init__(place, array.shape, library_dtype(element))
+    def __init__(self, place: ArrayLocation, array: h5py.h5d.DatasetID, element: Element, storage: Storage) -> None:
+        self._place, self._shape, self._stored = place, array.shape, library_dtype(element)
+        self._sample = self._shape[: place.row_axis] + self._shape[place.row_axis + 1 :]
+        field = Field(self._stored.base.newbyteorder("="), self._sample + self._stored.shape)
+        super().__init__(place.file, place.file.name, place.name, field, self._shape[place.row_axis], place.row_axis)
         if not place.path:
             raise DataError(f"{place.file.name}: an array without a name cannot be read when {storage.fallback}.")
-        self._element, self._outside = element, Outside()
+        self._element, self._outside = element, ExternalFiles()
         self._outside.survey(place.where, array)
         require_in_library(place.where, list(self._outside.filters))
         self._row_size = max(1, math.prod(self._sample) * self._stored.itemsize)
@@ -50,9 +54,7 @@ class FallbackColumn(PlacedColumn):
             self._block_rows = chunks[place.row_axis]
             # Rows of another block would cost a decode, and a damaged one would fail rows that are sound.
             self._spare_rows = 0 if element.on_heap else min(self._block_rows - 1, chunk_bytes // self._row_size)
-            storage = dataclasses.replace(
-                storage, amplification=max(1.0, amplification(self._shape, chunks, place.row_axis))
-            )
+            storage = dataclasses.replace(storage, amplification=amplification(self._shape, chunks, place.row_axis))
         self._storage = storage
         self._source_edges = self._edges_between_sources(array)
 
@@ -81,7 +83,7 @@ class FallbackColumn(PlacedColumn):
         if not fits or shape[:axis] + shape[axis + 1 :] != self._sample or describe_array(array) != self._element:
             raise DataError(f"{self._place.where}: the array was resized or replaced after opening. Open it again.")
 
-    def read(self, rows: Rows, context: ReadContext) -> Array:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Array:
         try:
             return self._read(rows, context)
         finally:
@@ -93,7 +95,7 @@ class FallbackColumn(PlacedColumn):
         order = np.argsort(rows, kind="stable")
         wanted, firsts, which = np.unique(rows[order], return_index=True, return_inverse=True)
         firsts = np.append(firsts, len(rows))
-        out = self._empty(len(rows), self.field.dtype, context)
+        out = context.empty((len(rows), *self._sample, *self._stored.shape), self.field.dtype)
         for start, stop in itertools.pairwise(self._calls(wanted)):
             where = self.locate(int(wanted[start])) + (f" or another up to {wanted[stop - 1]}" * (stop - start > 1))
             with context.decoding(), place.file.array(place.path, where, keep=not self._outside.files) as array:

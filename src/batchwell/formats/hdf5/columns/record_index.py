@@ -19,18 +19,21 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array
+from batchwell.codecs.chunk_tables import KEY
+from batchwell.codecs.chunks import check_chunk_size, grid_of, layout_of
+from batchwell.codecs.filters import Codec
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.columns.stored import storage_of
 from batchwell.formats.hdf5.columns.unsupported import unsupported
-from batchwell.storage.hdf5.chunk_index import KEY, StepAside, chunk_table, grid_of, steps_of
-from batchwell.storage.hdf5.chunks import layout_of
-from batchwell.storage.hdf5.elements import Element, Kind, UnsupportedType, describe_array
-from batchwell.storage.hdf5.filters import Step, filters_of, require_in_library
-from batchwell.storage.hdf5.library import library_dtype
-from batchwell.storage.hdf5.limits import check_chunk_size, check_row_size
-from batchwell.storage.hdf5.outside import Outside
-from batchwell.storage.stamps import Stamp
-from batchwell.storage.types import Array
+from batchwell.formats.hdf5.storage.chunk_index import NeedsH5py, chunk_table, codecs_of
+from batchwell.formats.hdf5.storage.elements import Element, Kind, UnsupportedType, describe_array
+from batchwell.formats.hdf5.storage.external_files import ExternalFiles
+from batchwell.formats.hdf5.storage.filters import filters_of, require_in_library
+from batchwell.formats.hdf5.storage.h5py_reader import library_dtype
+from batchwell.formats.hdf5.storage.limits import check_row_size
+from batchwell.io.local import LOCAL
+from batchwell.io.store import Stamp
 
 ODD, CHUNKED = -1, -2
 # Labels and the like. Keeping them saves a system call for each row of each batch.
@@ -76,7 +79,7 @@ class RecordIndexer:
         self._shapes, self._offsets, self._chunked, self._table = (flat.array("q") for _ in range(4))
         self._values: bytearray | None = bytearray()
         self._layouts: dict[tuple[int, ...], int] = {}
-        self._pipelines: dict[tuple[Step, ...], range] = {}
+        self._pipelines: dict[tuple[Codec, ...], range] = {}
         self._files: dict[bytes, Stamp] = {}
         self._reason = ""
 
@@ -132,7 +135,7 @@ class RecordIndexer:
     ) -> int:
         file, size = h5py.h5f.get_name(array), math.prod(shape) * itemsize
         if file not in self._files:
-            self._files[file] = Stamp.of(os.stat(file)) if os.path.isfile(file) else Stamp(0, 0, 0)
+            self._files[file] = LOCAL.stat(os.fsdecode(file)) if os.path.isfile(file) else Stamp(0, ())
         if size == 0:
             return 0
         offset: int | None = array.get_offset()
@@ -143,16 +146,16 @@ class RecordIndexer:
         creation = array.get_create_plist()
         try:
             if not alike:
-                raise StepAside("HDF5 must convert its type")
+                raise NeedsH5py("HDF5 must convert its type")
             if file != self._home:
-                raise StepAside("it is in another file")
+                raise NeedsH5py("it is in another file")
             if creation.get_layout() == h5py.h5d.CHUNKED:
                 self._add_chunks(array, creation, inner, itemsize)
                 return CHUNKED
             if (fallback := storage_of(creation).fallback) or not offset or array.get_storage_size() != size:
-                raise StepAside(fallback or "it was never written")
-        except StepAside as reason:
-            outside = Outside()
+                raise NeedsH5py(fallback or "it was never written")
+        except NeedsH5py as reason:
+            outside = ExternalFiles()
             outside.survey(_name(array), array)
             require_in_library(_name(array), list(outside.filters))
             self._files.update((os.fsencode(path), stamp) for path, stamp in outside.files.values())
@@ -165,10 +168,10 @@ class RecordIndexer:
     ) -> None:
         shape, chunks = array.shape, creation.get_chunk()
         check_chunk_size(_name(array), math.prod(chunks) * itemsize)
-        steps = steps_of(filters_of(creation))
+        steps = codecs_of(filters_of(creation))
         table = chunk_table(array, creation, itemsize, 0)
         if len(table) != math.prod(grid_of(shape, chunks)):
-            raise StepAside("parts of it were never written")
+            raise NeedsH5py("parts of it were never written")
         if steps not in self._pipelines:
             start = sum(map(len, self._pipelines))
             self._pipelines[steps] = range(start, start + len(steps))
@@ -185,7 +188,7 @@ class RecordIndexer:
             "shapes": shapes[:1].copy() if (shapes == shapes[:1]).all() else shapes,
             "offsets": offsets,
             "reason": np.array(self._reason),
-            "files": np.array([repr(tuple(stamp)) for stamp in self._files.values()]),
+            "files": np.array([repr(stamp) for stamp in self._files.values()]),
         }
         if self._values:
             index["values"] = np.frombuffer(self._values, np.uint8)
@@ -195,5 +198,5 @@ class RecordIndexer:
             index["table"] = np.array(self._table, np.int64).reshape(-1, 4)
             index["layouts"] = np.array(list(self._layouts), np.int64)
             steps = [step for pipeline in self._pipelines for step in pipeline]
-            index["steps"] = np.array(steps, np.int64).reshape(-1, len(Step._fields))
+            index["steps"] = np.array(steps, np.int64).reshape(-1, len(Codec._fields))
         return index

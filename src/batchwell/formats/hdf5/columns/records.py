@@ -10,29 +10,28 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array, Rows, Values, as_bytes, made_native
+from batchwell._native.hashing import digest
+from batchwell.codecs.chunk_tables import KEY
+from batchwell.codecs.chunks import ChunkReader
 from batchwell.dataset.column import Column, Storage
-from batchwell.dataset.digest import digest
 from batchwell.dataset.field import Field
-from batchwell.dataset.text import TextColumn
+from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.values import pick
 from batchwell.errors import DataError
-from batchwell.formats.contiguous import made_native
 from batchwell.formats.hdf5.columns.record_index import CHUNKED, ODD, RecordIndexer, item_form, meaning
 from batchwell.formats.hdf5.columns.samples import sample_column
 from batchwell.formats.hdf5.columns.stored import NOT_ON_DISK, storage_of
-from batchwell.storage.buffers import as_bytes
-from batchwell.storage.context import ReadContext
-from batchwell.storage.files import SourceFile
-from batchwell.storage.hdf5.checks import Check
-from batchwell.storage.hdf5.chunk_index import KEY, StepAside
-from batchwell.storage.hdf5.chunks import FIRST_JOB, FIRST_KEY, FIRST_PICK, LAYOUT, RUN_COLUMNS, ChunkReader
-from batchwell.storage.hdf5.elements import Element, Kind, describe_array
-from batchwell.storage.hdf5.filters import filters_of, require_in_library
-from batchwell.storage.hdf5.handles import Hdf5File, reporting
-from batchwell.storage.hdf5.heap import Heap
-from batchwell.storage.hdf5.library import library_dtype, read_whole
-from batchwell.storage.hdf5.outside import Outside
-from batchwell.storage.types import Array, Rows, Values
+from batchwell.formats.hdf5.storage.checks import Check
+from batchwell.formats.hdf5.storage.chunk_index import NeedsH5py
+from batchwell.formats.hdf5.storage.elements import Element, Kind, describe_array
+from batchwell.formats.hdf5.storage.external_files import ExternalFiles
+from batchwell.formats.hdf5.storage.filters import filters_of, require_in_library
+from batchwell.formats.hdf5.storage.h5py_reader import library_dtype, read_whole
+from batchwell.formats.hdf5.storage.handles import Hdf5File, reporting
+from batchwell.formats.hdf5.storage.heap import Heap
+from batchwell.io.context import ReadContext
+from batchwell.io.store import File, FileSet
 
 __all__ = ["RecordIndexer", "record_column"]
 
@@ -47,13 +46,14 @@ class _RecordColumn(Column):
     def __init__(
         self,
         file: Hdf5File,
-        raw: SourceFile | None,
+        raw: File | None,
         index: Mapping[str, Array],
         paths: TextColumn,
         element: Element,
         storage: Storage,
     ) -> None:
-        self._file, self._raw, self._paths, self._element, self._storage = file, raw, paths, element, storage
+        self._file, self._paths, self._element, self._storage = file, paths, element, storage
+        self._raw = None if raw is None else FileSet([raw])
         self._stamps, self._shapes = index["files"].tolist(), index["shapes"]
         stored = library_dtype(element) if raw is None or element.stored is None else element.stored
         self._dtype = item_form(element, stored)[0]
@@ -68,14 +68,16 @@ class _RecordColumn(Column):
             return
         self._offsets = np.full(len(paths), ODD) if raw is None else index["offsets"]
         self._all_contiguous = bool((self._offsets >= 0).all())
-        if raw is not None and "chunked" in index:
+        if self._raw is not None and "chunked" in index:
             self._chunked = index["chunked"]
-            self._chunks = ChunkReader(raw, index["table"], index["layouts"], index["steps"], -1, self._dtype.itemsize)
+            self._chunks = ChunkReader(
+                self._raw, index["table"], index["layouts"], index["steps"], -1, self._dtype.itemsize
+            )
 
     def __len__(self) -> int:
         return len(self._paths)
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         if self._values is not None:
             return pick(self._values, rows, context)
         counts = self._counts[rows] if self._shape is None else np.full(len(rows), self._counts[0])
@@ -106,18 +108,14 @@ class _RecordColumn(Column):
     def _read_chunked(self, rows: Rows, starts: Rows, out: Array, context: ReadContext) -> None:
         assert self._chunks is not None
         assert self._chunked is not None
-        first_keys, jobs, layouts = self._chunked[rows].T
-        runs, picks = np.empty((len(rows) + 1, RUN_COLUMNS), np.int64), np.empty((len(rows), 2), np.int64)
-        # Column by column, because NumPy gives up the GIL for an operation on the whole table.
-        for column in runs.T:
-            column[:] = 0
-        runs[1:, FIRST_JOB], runs[1:, FIRST_PICK] = jobs.cumsum(), range(1, len(runs))
-        runs[:-1, FIRST_KEY], runs[:-1, LAYOUT] = first_keys, layouts
-        picks[:, 0], picks[:, 1] = 0, starts
+        from batchwell.codecs.chunk_kernels import plan_wholes
+
+        first_keys, counts, layouts = self._chunked[rows].T.copy()
+        runs, picks = plan_wholes(first_keys, counts, layouts, starts)
         self._chunks.fill(out, runs, picks, context, lambda byte: self.locate(int(rows[starts == byte][0])))
 
     def _read_odd(self, row: int, context: ReadContext) -> Array:
-        where, outside = self.locate(row), Outside()
+        where, outside = self.locate(row), ExternalFiles()
         with context.decoding(), self._file.array(_path(self._paths, row), where, keep=False) as array:
             outside.survey(where, array)
             require_in_library(where, list(outside.filters))
@@ -153,7 +151,7 @@ class _RecordColumn(Column):
         self._file.close()
 
 
-def _check(raw: SourceFile, root: h5py.File, index: Mapping[str, Array], paths: TextColumn) -> None:
+def _check(raw: File, root: h5py.File, index: Mapping[str, Array], paths: TextColumn) -> None:
     """Compare a contiguous record and a chunked one with h5py."""
     offsets = index["offsets"]
     for row in [*np.flatnonzero(offsets > 0)[:1], *np.flatnonzero(offsets == CHUNKED)[:1]]:
@@ -171,16 +169,16 @@ def _check(raw: SourceFile, root: h5py.File, index: Mapping[str, Array], paths: 
 
 def _direct(
     file: Hdf5File, root: h5py.File, index: Mapping[str, Array], paths: TextColumn, first: Any, element: Element
-) -> SourceFile:
+) -> File:
     if file.raw is None:
-        raise StepAside(NOT_ON_DISK)
+        raise NeedsH5py(NOT_ON_DISK)
     if first.fileno != root.id.fileno:
-        raise StepAside("the records are in other files")
+        raise NeedsH5py("the records are in other files")
     # h5py gives objects where the direct path gives heap references, so the two do not mix.
     if element.stored is None or (element.on_heap and (index["offsets"] == ODD).any()):
-        raise StepAside(str(index["reason"]) or "HDF5 must convert its type")
+        raise NeedsH5py(str(index["reason"]) or "HDF5 must convert its type")
     if element.on_heap and element.kind is Kind.COMPOUND:
-        raise StepAside("its rows hold Python objects")
+        raise NeedsH5py("its rows hold Python objects")
     _check(file.raw, root, index, paths)
     return file.raw
 
@@ -193,7 +191,7 @@ def record_column(file: Hdf5File, index: Mapping[str, Array], paths: TextColumn)
         raw, reason = None, str(index["reason"]) or None
         try:
             raw = _direct(file, root, index, paths, first, element)
-        except StepAside as aside:
+        except NeedsH5py as aside:
             reason = str(aside)
         kept = "values" in index
         storage = dataclasses.replace(storage, layout="records", fallback=None if kept else reason, in_memory=kept)

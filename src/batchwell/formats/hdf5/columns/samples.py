@@ -14,17 +14,16 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Array, Bytes, Rows, Values
 from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.digest import digest
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.values import size_of
-from batchwell.dataset.views import describe
+from batchwell.dataset.views import Conversion, with_field
 from batchwell.errors import DataError
-from batchwell.storage.context import ReadContext
-from batchwell.storage.hdf5.elements import Element, Kind
-from batchwell.storage.hdf5.heap import Heap
-from batchwell.storage.hdf5.library import sequence_items
-from batchwell.storage.types import Array, Bytes, Rows, Values
+from batchwell.formats.hdf5.storage.elements import Element, Kind
+from batchwell.formats.hdf5.storage.h5py_reader import sequence_items
+from batchwell.formats.hdf5.storage.heap import Heap
+from batchwell.io.context import ReadContext
 
 _BYTE = np.dtype(np.uint8)
 _SAMPLED_ROWS = 16
@@ -87,50 +86,22 @@ def _item_field(item: Element) -> Field:
     return Field(TEXT if item.kind is Kind.FIXED_TEXT else dtype.base.newbyteorder("="), dtype.shape)
 
 
-class Member(Wrapper):
-    """One member of a column of structured elements."""
-
-    def __init__(self, base: Column, path: tuple[str, ...]) -> None:
-        dtype, shape = base.field.dtype, base.field.shape
-        for name in path:
-            dtype, shape = dtype[name].base, shape + dtype[name].shape
-        super().__init__(base, Field(dtype, shape))
-        self._path = path
-
-    def read(self, rows: Rows, context: ReadContext) -> Array:
-        values: Any = context.once(self.base, rows, lambda: self.base.read(rows, context))
-        for name in self._path:
-            values = values[name]
-        out = context.empty(values.shape, values.dtype)
-        out[...] = values
-        return out
-
-    def row_bytes(self) -> int:
-        return Column.row_bytes(self)
-
-    def fingerprint(self) -> str:
-        return digest(self.base.fingerprint(), *self._path)
-
-    def cache_key(self) -> str:
-        return digest(self.base.cache_key(), *self._path)
-
-
-class _ElementBytes(Wrapper):
+class _ElementBytes(Conversion):
     """Opaque or text elements, as bytes along a last axis."""
 
     def __init__(self, base: Column) -> None:
         super().__init__(base, Field(_BYTE, (*base.field.shape, base.field.dtype.itemsize)))
 
-    def read(self, rows: Rows, context: ReadContext) -> Array:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Array:
         return _bytes_of(np.asarray(self.base.read(rows, context)))
 
 
-class _FixedText(Wrapper):
+class _FixedText(Conversion):
     def __init__(self, base: Column, padding: int) -> None:
-        super().__init__(base, Field(TEXT, base.field.shape[:-1]))
+        super().__init__(base, Field(TEXT, base.field.shape[:-1]), padding)
         self._padding = padding
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         values = self.base.read(rows, context)
         if isinstance(values, list):
             return [_texts(sample, self._padding) for sample in values]
@@ -145,7 +116,7 @@ class _Structured(Wrapper):
         super().__init__(base, base.field)
         self._element = element
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         values = self.base.read(rows, context)
         for part in values if isinstance(values, list) else [values]:
             _tidy(part, self._element)
@@ -167,7 +138,7 @@ class _Variable(Wrapper):
     def _resolve(self, elements: Array, owners: Rows, context: ReadContext) -> list[Any]:
         """What each of the flat `elements` stands for. `owners` has the row of each."""
 
-    def read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         values = self.base.read(rows, context)
         if isinstance(values, np.ndarray) and values.ndim == 1:
             return self._resolve(values, rows, context)
@@ -221,7 +192,7 @@ def sample_column(base: Column, element: Element, heap: Heap | None) -> Column:
     if element.kind is Kind.COMPOUND:
         return _Structured(base, element)
     if element.kind is Kind.NUMBER:
-        return describe(base, dataclasses.replace(base.field, classes=element.names))
+        return with_field(base, dataclasses.replace(base.field, classes=element.names))
     if element.on_heap:
         if base.field.dtype.hasobject or heap is None:
             return _FromObjects(base, element.item)

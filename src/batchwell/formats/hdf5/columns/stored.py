@@ -4,33 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 
+from batchwell._native.arrays import Rows
+from batchwell.codecs.chunk_tables import KEY, OFFSET, SIZE
+from batchwell.codecs.chunks import ChunkGrid, check_chunk_size, corner_of, grid_of
+from batchwell.codecs.filters import Codec
 from batchwell.dataset.column import Column, Storage
-from batchwell.formats.contiguous import ContiguousColumn
-from batchwell.formats.hdf5.columns.chunked import ChunkedColumn
 from batchwell.formats.hdf5.columns.fallback import FallbackColumn
-from batchwell.formats.hdf5.columns.place import Place
-from batchwell.storage.files import SourceFile
-from batchwell.storage.hdf5.checks import Check
-from batchwell.storage.hdf5.chunk_index import (
-    KEY,
-    OFFSET,
-    SIZE,
-    StepAside,
-    chunk_table,
-    corner_of,
-    first_unwritten,
-    grid_of,
-    steps_of,
-)
-from batchwell.storage.hdf5.elements import Element, Kind
-from batchwell.storage.hdf5.filters import filters_of
-from batchwell.storage.hdf5.library import library_dtype, read_box
-from batchwell.storage.hdf5.limits import check_chunk_size, check_row_size
+from batchwell.formats.hdf5.columns.place import ArrayLocation
+from batchwell.formats.hdf5.storage.checks import Check
+from batchwell.formats.hdf5.storage.chunk_index import NeedsH5py, chunk_table, codecs_of, first_unwritten
+from batchwell.formats.hdf5.storage.elements import Element, Kind
+from batchwell.formats.hdf5.storage.filters import filters_of
+from batchwell.formats.hdf5.storage.h5py_reader import library_dtype, read_box
+from batchwell.formats.hdf5.storage.limits import check_row_size
+from batchwell.formats.shared.columns import ChunkedColumn, ContiguousColumn
+from batchwell.io.store import File, FileSet
 
 _LAYOUTS = {
     h5py.h5d.COMPACT: "compact",
@@ -49,10 +43,14 @@ NOT_ON_DISK = "the h5py.File is in memory or open for writing"
 def storage_of(creation: h5py.h5p.PropDCID) -> Storage:
     layout = "external" if creation.get_external_count() else _LAYOUTS[creation.get_layout()]
     chunks = creation.get_chunk() if layout == "chunked" else None
-    return Storage(layout, chunks, tuple(one.name for one in filters_of(creation)), _NOT_DIRECT.get(layout))
+    return Storage(
+        layout, chunks, tuple(one.name for one in filters_of(creation)), _NOT_DIRECT.get(layout), library="h5py"
+    )
 
 
-def stored_column(place: Place, array: h5py.h5d.DatasetID, element: Element, fallback: str | None = None) -> Column:
+def stored_column(
+    place: ArrayLocation, array: h5py.h5d.DatasetID, element: Element, fallback: str | None = None
+) -> Column:
     """A variable-length element comes as a heap reference or, through h5py, as an object. `fallback` forces h5py."""
     creation = array.get_create_plist()
     storage = storage_of(creation)
@@ -60,14 +58,14 @@ def stored_column(place: Place, array: h5py.h5d.DatasetID, element: Element, fal
     check_row_size(place.where, math.prod(sample) * library_dtype(element).itemsize)
     try:
         if place.file.raw is None:
-            raise StepAside(NOT_ON_DISK)
+            raise NeedsH5py(NOT_ON_DISK)
         if element.stored is None:
-            raise StepAside("HDF5 must convert its type")
+            raise NeedsH5py("HDF5 must convert its type")
         if storage.fallback or fallback:
-            raise StepAside(storage.fallback or fallback)
+            raise NeedsH5py(storage.fallback or fallback)
         direct = _Direct(place, place.file.raw, array, creation, element, element.stored, storage)
         return direct.contiguous() if storage.chunks is None else direct.chunked(storage.chunks)
-    except StepAside as reason:
+    except NeedsH5py as reason:
         return FallbackColumn(place, array, element, dataclasses.replace(storage, fallback=str(reason)))
 
 
@@ -79,8 +77,8 @@ def _fill_text(creation: h5py.h5p.PropDCID) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Direct:
-    place: Place
-    raw: SourceFile
+    place: ArrayLocation
+    raw: File
     array: h5py.h5d.DatasetID
     creation: h5py.h5p.PropDCID
     element: Element
@@ -90,6 +88,11 @@ class _Direct:
     def _check(self) -> Check:
         return Check(self.raw, self.array, self.element, self.dtype)
 
+    def _column(self, table: Rows, chunks: tuple[int, ...], codecs: Sequence[Codec], fill: bytes | None) -> Column:
+        place, stored = self.place, (FileSet([self.raw]), table, self.array.shape, chunks, self.dtype, codecs)
+        grid = ChunkGrid(place.where, *stored, row_axis=place.row_axis, fill=fill)
+        return ChunkedColumn(place.file, place.file.name, place.name, grid, self.storage)
+
     def _fill(self, corner: tuple[int, ...]) -> bytes:
         """Asks h5py for an unwritten element, since that is not always the declared fill value."""
         if not self.element.on_heap:
@@ -97,7 +100,7 @@ class _Direct:
         # HDF5 fails to read a variable-length fill value from a read-only file, so there the declared one is used.
         declared = self.creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
         if declared and (self.element.kind is not Kind.VARIABLE_TEXT or _fill_text(self.creation)):
-            raise StepAside("its unwritten parts have a variable-length fill value")
+            raise NeedsH5py("its unwritten parts have a variable-length fill value")
         return bytes(self.dtype.itemsize)
 
     def contiguous(self) -> Column:
@@ -110,10 +113,10 @@ class _Direct:
             # The offset means nothing then: behind a user block it is not even None.
             chunks = tuple(1 if other == axis else length for other, length in enumerate(shape))
             nothing, fill = np.empty((0, 4), np.int64), self._fill((0,) * len(shape))
-            return ChunkedColumn(self.place, shape, dtype, chunks, nothing, (), fill, self.storage)
+            return self._column(nothing, chunks, (), fill)
         offset = self.array.get_offset()
         if offset is None or written != size:
-            raise StepAside("its stored size does not match its shape and type")
+            raise NeedsH5py("its stored size does not match its shape and type")
         self._check().contiguous(offset)
         # Made in either case, because it checks that the array lies within the file.
         by_first_axis = ContiguousColumn(self.raw, self.place.name, offset, shape + dtype.shape, dtype.base)
@@ -123,18 +126,18 @@ class _Direct:
         table = np.zeros((math.prod(shape[:axis]), 4), np.int64)
         table[:, KEY], table[:, SIZE] = np.arange(len(table)), size // len(table)
         table[:, OFFSET] = offset + table[:, KEY] * table[:, SIZE]
-        return ChunkedColumn(self.place, shape, dtype, (1,) * axis + shape[axis:], table, (), None, self.storage)
+        return self._column(table, (1,) * axis + shape[axis:], (), None)
 
     def chunked(self, chunks: tuple[int, ...]) -> Column:
         shape, axis, filters = self.array.shape, self.place.row_axis, filters_of(self.creation)
         if len(chunks) != len(shape) or 0 in chunks:
-            raise StepAside("its chunks do not match its shape")
+            raise NeedsH5py("its chunks do not match its shape")
         if filters:
             check_chunk_size(self.place.where, math.prod(chunks) * self.dtype.itemsize)
-        steps = steps_of(filters)
+        steps = codecs_of(filters)
         table = chunk_table(self.array, self.creation, self.dtype.itemsize, axis)
         if len(table):
             self._check().chunked(table, chunks, filters, axis)
         complete = len(table) == math.prod(grid_of(shape, chunks))
         fill = None if complete else self._fill(corner_of(first_unwritten(table), shape, chunks, axis))
-        return ChunkedColumn(self.place, shape, self.dtype, chunks, table, steps, fill, self.storage)
+        return self._column(table, chunks, steps, fill)

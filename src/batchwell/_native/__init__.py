@@ -1,0 +1,1 @@
+"""The ground that kernels stand on: the compiler, C functions, memory and the random generator."""

@@ -1,0 +1,28 @@
+"""Names the types of arrays that every layer uses, and views their bytes."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Bytes: TypeAlias = NDArray[np.uint8]
+Rows: TypeAlias = NDArray[np.int64]
+# One field of a batch: an array, or a list of arrays (shapes vary), of text, or of images still to be decoded.
+Values: TypeAlias = Array | list[Any]
+
+
+def as_bytes(array: Array) -> Bytes:
+    """View the memory of a C-contiguous array as flat bytes."""
+    return array.reshape(-1).view(np.uint8)
+
+
+def made_native(values: Array) -> Array:
+    """Return `values` in native byte order. Their memory is reused, unless they are structured."""
+    native = values.dtype.newbyteorder("=")
+    if values.dtype == native:
+        return values
+    return values.astype(native) if values.dtype.names else values.byteswap(inplace=True).view(native)

@@ -1,0 +1,113 @@
+"""Lends memory for batches, and copies rows into it.
+
+Fresh large buffers cost page faults, so those that nothing refers to are reused.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from batchwell._native.arrays import Array, Bytes, Rows, as_bytes
+
+# Below this the C allocator reuses memory by itself.
+SMALLEST_POOLED = 1 << 16
+_ALIGNMENT = 64
+# Searching further would make a batch of many fields cost their square.
+_MOST_TRIED = 64
+
+
+def _references(buffers: list[tuple[Bytes, int]], index: int) -> int:
+    return sys.getrefcount(buffers[index][0])
+
+
+# Measured, because the count of an object that only the pool holds differs between Python versions.
+_UNUSED = _references([(np.empty(0, np.uint8), 0)], 0)
+
+
+class BufferPool:
+    """A pool keeps up to `limit` buffers. One is free when its reference count shows that no view or tensor has it."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._buffers: list[tuple[Bytes, int]] = []  # each with the offset of its first aligned byte
+        self._latest = 0
+        self._lock = threading.Lock()
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
+        dtype = np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALLEST_POOLED or dtype.hasobject:
+            return np.empty(shape, dtype)
+        with self._lock:
+            buffer, start = self._claim(size + _ALIGNMENT)
+        return np.ndarray(shape, dtype, buffer, start)
+
+    def _claim(self, size: int) -> tuple[Bytes, int]:
+        # The buffers form a ring in the order of their use, so those after the latest are the likeliest to be free.
+        buffers = self._buffers
+        for ahead in range(min(len(buffers), _MOST_TRIED)):
+            index = (self._latest + ahead) % len(buffers)
+            if size <= len(buffers[index][0]) <= size + size // 2 and _references(buffers, index) == _UNUSED:
+                self._latest = index
+                return buffers[index][0], buffers[index][1]
+        self._latest = (self._latest + 1) % max(1, len(buffers))
+        if len(buffers) >= self._limit:
+            del buffers[self._latest]
+        # Rounding up lets requests of slightly different sizes share a buffer.
+        grain = 1 << (size.bit_length() - 5)
+        buffer = self._allocate(-(-size // grain) * grain)
+        start = -buffer.ctypes.data % _ALIGNMENT
+        buffers.insert(self._latest, (buffer, start))
+        return buffer, start
+
+    def _allocate(self, size: int) -> Bytes:
+        return np.empty(size, np.uint8)
+
+    def forget(self, buffer: Bytes) -> None:
+        """Never hand `buffer` out again."""
+        with self._lock:
+            self._buffers[:] = [entry for entry in self._buffers if entry[0] is not buffer]
+
+
+def _copy(table: Array, rows: Rows, packed: Array, gather: bool) -> None:
+    from batchwell._native import memory_kernels
+
+    copy = memory_kernels.copy_few_rows if packed.nbytes < SMALLEST_POOLED else memory_kernels.copy_rows
+    if packed.size and not copy(table.ctypes.data, len(table), np.ascontiguousarray(rows), as_bytes(packed), gather):
+        raise IndexError(f"A row is outside the {len(table):,} rows of the array.")
+
+
+def _alike(table: Array, rows: Rows, packed: Array) -> bool:
+    """Tell whether copying bytes is the same as copying values."""
+    if packed.dtype != table.dtype or packed.shape != (len(rows), *table.shape[1:]):
+        return False
+    return bool(table.flags.c_contiguous and packed.flags.c_contiguous and not table.dtype.hasobject)
+
+
+def gather(table: Array, rows: Rows, out: Array) -> None:
+    """Do `out[...] = table[rows]`."""
+    if _alike(table, rows, out):
+        _copy(table, rows, out, gather=True)
+    else:
+        out[...] = table[rows]
+
+
+def scatter(table: Array, rows: Rows, values: Array) -> None:
+    """Do `table[rows] = values`."""
+    if _alike(table, rows, values):
+        _copy(table, rows, values, gather=False)
+    else:
+        table[rows] = values
+
+
+def split_rows(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:
+    """For parts that begin at `starts`, return each row's part, and the row plus that part's entry of `shifts`."""
+    from batchwell._native import memory_kernels
+
+    return memory_kernels.split_rows(starts, np.ascontiguousarray(rows), shifts)

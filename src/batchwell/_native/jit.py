@@ -1,0 +1,115 @@
+"""Compiles kernels. Importing this imports Numba, so only `*_kernels` modules do, and they load on first use."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite
+import numba
+from numba.core import serialize
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
+
+from batchwell._native.threads import LIBRARY_LOCK
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def _build() -> str:
+    """Return a digest of Numba's version and of all our sources, since a kernel can take a constant from any."""
+    sources = sorted((path.relative_to(_PACKAGE), _hash(path.read_bytes())) for path in _PACKAGE.rglob("*.py"))
+    return _hash(repr((numba.__version__, llvmlite.__version__, sources)).encode())
+
+
+_BUILD = _build()
+
+
+class _CodeFiles:
+    """The machine code of one kernel, in a file for each set of argument types.
+
+    Numba numbers its files and lists them in an index, so an interrupted write can leave the index pointing at other
+    code. Here a file's name says what it holds, and there is no index.
+    """
+
+    def __init__(self, folder: str, function: Callable[..., Any]) -> None:
+        self._folder = Path(folder)
+        self._kernel = f"{function.__module__}.{function.__qualname__}.{sys.implementation.cache_tag}"
+
+    def _path(self, key: object) -> Path:
+        # Numba's key has the argument types and the processor.
+        variant = _hash(repr((key, numba.config.BOUNDSCHECK)).encode())
+        return self._folder / f"{self._kernel}.{_BUILD}.{variant}.nbc"
+
+    def load(self, key: object) -> object:
+        path = self._path(key)
+        checksum, _, code = path.read_bytes().partition(b"\n")
+        return pickle.loads(code) if checksum == _hash(path.name.encode() + code).encode() else None
+
+    def save(self, key: object, compiled: object) -> None:
+        path, code = self._path(key), serialize.dumps(compiled)
+        for other in self._folder.glob(f"{self._kernel}.*.nbc"):
+            if _BUILD not in other.name:
+                other.unlink(missing_ok=True)
+        # A write that is cut short, or that races with another, fails the checksum.
+        path.write_bytes(_hash(path.name.encode() + code).encode() + b"\n" + code)
+
+
+class _KernelCache(FunctionCache):  # type: ignore[misc]
+    """A cache for which a full disk or a damaged file costs a compilation, and not the run."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _CodeFiles(self.cache_path, function)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with contextlib.suppress(Exception):
+            return super().load_overload(sig, target_context)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(sig, data)
+
+
+def _compiled(function: F, *, nogil: bool) -> F:
+    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
+    # Numba raises here when neither the package nor the home folder is writable.
+    with contextlib.suppress(RuntimeError, OSError):
+        dispatcher._cache = _KernelCache(function)
+    return cast(F, dispatcher)
+
+
+def kernel(function: F) -> F:
+    """Compile a serial function that runs without the GIL. It has no bounds checks."""
+    return _compiled(function, nogil=True)
+
+
+def brief_kernel(function: F) -> F:
+    """Compile a function that keeps the GIL: taking it back from a busy thread costs more than microseconds of work."""
+    return _compiled(function, nogil=False)
+
+
+def inline(function: F) -> F:
+    """Compile a helper that only kernels call, into each caller."""
+    return cast(
+        F, numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    )
+
+
+if hasattr(os, "register_at_fork"):
+    # A child forked in mid-compilation would inherit the lock, held by a thread that it does not have. Hooks run last
+    # first, so the library lock is taken before the compiler's, as it is everywhere else.
+    for _lock in (global_compiler_lock, LIBRARY_LOCK):
+        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,0 +1,61 @@
+"""Draws by SplitMix64, from a key and a counter. Saved states depend on these, so their output may never change."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Rows
+from batchwell._native.jit import brief_kernel, inline, kernel
+
+
+@inline
+def bits_at(key: Any, counter: Any) -> Any:
+    value = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@inline
+def uniform_at(key: Any, counter: Any) -> Any:
+    """Return a float64 in [0, 1)."""
+    return np.float64(np.int64(bits_at(key, counter) >> np.uint64(11))) * 2.0**-53
+
+
+@brief_kernel
+def fill_uniform(key: int, positions: Rows, out: Array) -> None:
+    """Set `out[i, j]` to draw `j` of the sample at `positions[i]`."""
+    for index in range(len(positions)):
+        sample_key = bits_at(key, positions[index])
+        for draw in range(out.shape[1]):
+            out[index, draw] = uniform_at(sample_key, draw)
+
+
+@kernel
+def shuffle(key: int, items: Rows) -> None:
+    """Shuffle in place, as Fisher and Yates do."""
+    for last in range(len(items) - 1, 0, -1):
+        other = np.int64(uniform_at(key, last) * (last + 1))
+        items[last], items[other] = items[other], items[last]
+
+
+@kernel
+def drain(key: int, edges: Rows, capacity: int, turns: Array) -> None:
+    """Pass items through a window that gives up a random one each turn, and takes the next load whenever it fits.
+
+    Load `j` is items `edges[j]` to `edges[j + 1]`, and none exceeds `capacity`. Sets each item's turn.
+    """
+    window = np.empty(capacity, np.int64)
+    held = load = 0
+    for turn in range(len(turns)):
+        while load < len(edges) - 1 and held + edges[load + 1] - edges[load] <= capacity:
+            for item in range(edges[load], edges[load + 1]):
+                window[held] = item
+                held += 1
+            load += 1
+        slot = np.int64(uniform_at(key, turn) * held)
+        turns[window[slot]] = turn
+        held -= 1
+        window[slot] = window[held]

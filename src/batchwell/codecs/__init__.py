@@ -1,0 +1,1 @@
+"""Turns stored bytes into arrays, for any format: compression, the chunk grid, and images."""

@@ -1,0 +1,271 @@
+"""Reads arrays that are stored as a grid of chunks, in any format and across any number of files."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes, made_native
+from batchwell.codecs import chunk_tables as t
+from batchwell.codecs.filters import Codec, DamagedChunk, decode_chunk, room_for
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext, on_threads
+from batchwell.io.store import FileSet
+
+MAX_CHUNK_BYTES = 1 << 30
+# A read fetches this many stored bytes before it decodes them, so that most batches take one fetch.
+_ROUND_BYTES = 4 << 20
+# Threads take rounds as they come free, because one half of an array often compresses far better than the other.
+_ROUNDS_PER_THREAD = 2
+# Near rows of an unfiltered chunk are fetched together, up to this many bytes.
+_SPAN_BYTES = 1 << 18
+# A row of an unfiltered array is worth reading alone if it lies in this few pieces, or in pieces this large.
+_FEW_PIECES, _LARGE_PIECE_BYTES = 8, 2048
+
+
+def check_chunk_size(where: str, size: int) -> None:
+    if size > MAX_CHUNK_BYTES:
+        raise DataError(
+            f"{where}: a chunk decodes to {size:,} bytes, over the limit of {MAX_CHUNK_BYTES:,}. "
+            "Rewrite the array with smaller chunks, such as with h5repack."
+        )
+
+
+def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> list[int]:
+    """Return how many chunks lie along each axis."""
+    return [-(-size // step) for size, step in zip(shape, chunks, strict=True)]
+
+
+def key_order(rank: int, row_axis: int) -> list[int]:
+    """Return the axes over which keys count chunks in C order, so that the chunks of a row have consecutive keys."""
+    return sorted(range(rank), key=lambda axis: axis != row_axis)
+
+
+def corner_of(key: int, shape: Sequence[int], chunks: Sequence[int], row_axis: int) -> tuple[int, ...]:
+    """Return the position of a chunk's first element."""
+    grid, corner = grid_of(shape, chunks), [0] * len(shape)
+    for axis in reversed(key_order(len(shape), row_axis)):
+        key, place = divmod(key, grid[axis])
+        corner[axis] = place * chunks[axis]
+    return tuple(corner)
+
+
+def amplification(shape: Sequence[int], chunks: Sequence[int], row_axis: int) -> float:
+    """Return how many elements the chunks of one row hold for each element of the row, or 1 if that is more."""
+    covered = [count * step for count, step in zip(grid_of(shape, chunks), chunks, strict=True)]
+    across = math.prod(covered[axis] / max(1, size) for axis, size in enumerate(shape) if axis != row_axis)
+    return max(1.0, chunks[row_axis] * across)
+
+
+def layout_of(codecs: range, shape: Sequence[int], chunks: Sequence[int], itemsize: int) -> list[int]:
+    """Return a row for a table of layouts."""
+    return [codecs.start, codecs.stop, math.prod(chunks) * itemsize, *shape, *chunks]
+
+
+class ChunkReader:
+    """A reader fetches and decodes the chunks in `table`, which are of one array or of many.
+
+    `owners` has each chunk's place in `files`, and is empty if there is one file. A `row_axis` of -1 means that a
+    whole array is one row. `chunk_tables` describes the tables.
+    """
+
+    def __init__(
+        self,
+        files: FileSet,
+        table: Rows,
+        layouts: Rows,
+        codecs: Rows,
+        row_axis: int,
+        itemsize: int,
+        owners: Rows | None = None,
+    ) -> None:
+        self.files, self.table, self.owners = files, table, np.empty(0, np.int64) if owners is None else owners
+        self.layouts, self.codecs, self.row_axis, self.itemsize = layouts, codecs, row_axis, itemsize
+        self._largest = int(layouts[:, t.CHUNK_BYTES].max(initial=0))
+        self._numbers = frozenset(codecs[:, [0, 3]].ravel().tolist())
+
+    def with_layout(self, layout: list[int]) -> ChunkReader:
+        """Return a reader of the same chunks as whole arrays of `layout`."""
+        return ChunkReader(self.files, self.table, np.array([layout]), self.codecs, -1, self.itemsize, self.owners)
+
+    def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
+        """Copy the picks into `out`, but for those of unwritten chunks. `locate` names the row at a byte of `out`."""
+        from batchwell.codecs import chunk_kernels, filter_kernels
+
+        def damaged(job: int, cause: object) -> DataError:
+            where = locate(int(picks[runs[jobs[t.JOB_RUN, job], t.FIRST_PICK], 1]))
+            offset = self.table[jobs[t.JOB_ENTRY, job], t.OFFSET]
+            return DataError(
+                f"{where}: the chunk at byte {offset:,} is damaged: {cause}. Restore the file from its source."
+            )
+
+        jobs, misfit = chunk_kernels.list_jobs(runs, self.table, self.owners, self.files.sizes)
+        if misfit >= 0:
+            size = self.table[jobs[t.JOB_ENTRY, misfit], t.SIZE]
+            raise damaged(misfit, f"its recorded size of {size:,} bytes does not fit the array or the file")
+        count, filtered = jobs.shape[1], bool(len(self.codecs))
+        threads = context.threads_for(count, count * self._largest if filtered else out.nbytes)
+        most_jobs = count if threads == 1 else -(-count // (threads * _ROUNDS_PER_THREAD))
+        rounds = iter(chunk_kernels.cut_rounds(jobs[t.JOB_SIZE], most_jobs, _ROUND_BYTES // threads**2).tolist())
+        room = room_for(self._largest) if filtered else 0
+        tables = (runs, picks, self.table, self.layouts, self.codecs, self.row_axis, self.itemsize)
+
+        def work() -> ReadContext:
+            own = ReadContext()
+            for start, stop, size in rounds:
+                memory, done = np.empty(2 * room + size, np.uint8), start
+                files, offsets, sizes = jobs[: t.JOB_RUN, start:stop]
+                self.files.read_ranges(offsets, sizes, memory[2 * room :], own, files)
+                if self._numbers.isdisjoint(filter_kernels.MISSING):
+                    done, decoded = chunk_kernels.decode_jobs(jobs, start, stop, *tables, room, memory, out.ctypes.data)
+                    own.bytes_decoded += decoded
+                # This loop serves platforms that lack a C function, and finds out why the kernel stopped.
+                for job in range(done, stop):
+                    stored = memory[2 * room + int(sizes[: job - start].sum()) :][: sizes[job - start]]
+                    try:
+                        own.bytes_decoded += self._decode_plainly(stored, jobs[:, job], runs, picks, out)
+                    except DamagedChunk as damage:
+                        raise damaged(job, damage) from damage
+                del memory
+            return own
+
+        with context.decoding() if filtered else contextlib.nullcontext():
+            for own in on_threads(threads, lambda _: work()):
+                context.absorb(own)
+
+    def _decode_plainly(self, stored: Bytes, job: Rows, runs: Rows, picks: Rows, out: Array) -> int:
+        from batchwell.codecs.chunk_kernels import scatter_chunk
+
+        (run, following), entry = runs[job[t.JOB_RUN] :][:2], self.table[job[t.JOB_ENTRY]]
+        layout, chunk = self.layouts[run[t.LAYOUT]], stored
+        codecs = [Codec(*codec) for codec in self.codecs[layout[t.FIRST_CODEC] : layout[t.STOP_CODEC]].tolist()]
+        if not run[t.SPAN]:
+            decoded = decode_chunk(stored.tobytes(), codecs, int(entry[t.SKIPPED]), int(layout[t.CHUNK_BYTES]))
+            chunk = np.frombuffer(decoded, np.uint8)
+        own_picks, tile = picks[run[t.FIRST_PICK] : following[t.FIRST_PICK]], int(entry[t.KEY] - run[t.FIRST_KEY])
+        scatter_chunk(chunk.ctypes.data, tile, layout, self.row_axis, self.itemsize, own_picks, out.ctypes.data)
+        return len(chunk) if codecs else 0
+
+
+class ChunkGrid:
+    """A grid is one array of `shape` in equal `chunks`, read by its rows along `row_axis`.
+
+    `table` lists the chunks that were written, and `fill` is the element that any others hold.
+    """
+
+    def __init__(
+        self,
+        where: str,
+        files: FileSet,
+        table: Rows,
+        shape: tuple[int, ...],
+        chunks: tuple[int, ...],
+        dtype: DType,
+        codecs: Sequence[Codec] = (),
+        *,
+        row_axis: int = 0,
+        fill: bytes | None = None,
+        owners: Rows | None = None,
+    ) -> None:
+        self.shape, self.chunks, self.row_axis = shape, chunks, row_axis
+        self._dtype, self._codecs, self._fill = dtype, tuple(codecs), fill
+        self._sample = shape[:row_axis] + shape[row_axis + 1 :]
+        self.sample_shape = self._sample + dtype.shape
+        self.dtype = dtype.base.newbyteorder("=")
+        self._tiles = math.prod(grid_of(self._sample, chunks[:row_axis] + chunks[row_axis + 1 :]))
+        self._stride = math.prod(chunks[row_axis + 1 :]) * dtype.itemsize
+        self._row_size = math.prod(self._sample) * dtype.itemsize
+        # A row of unfiltered chunks can be fetched without the rest of them, if it is one stretch of each.
+        if codecs or math.prod(chunks[:row_axis]) > 1:
+            check_chunk_size(where, math.prod(chunks) * dtype.itemsize)
+            self._span, self.block_rows = 0, chunks[row_axis]
+            self.amplification = amplification(shape, chunks, row_axis)
+        else:
+            check_chunk_size(where, self._stride if len(table) else 0)
+            self._span, self.amplification = max(self._stride, _SPAN_BYTES), 1.0
+            scattered = self._tiles > _FEW_PIECES
+            self.block_rows = min(chunks[row_axis], -(-_LARGE_PIECE_BYTES // self._stride)) if scattered else 1
+        self._reader = ChunkReader(
+            files,
+            table,
+            np.array([layout_of(range(len(codecs)), shape, chunks, dtype.itemsize)], np.int64),
+            np.array(codecs, np.int64).reshape(-1, len(Codec._fields)),
+            row_axis,
+            dtype.itemsize,
+            owners,
+        )
+
+    def _blank(self, shape: tuple[int, ...], context: ReadContext) -> Array:
+        out = context.empty((*shape, *self._dtype.shape), self._dtype.base)
+        if self._fill is not None:
+            as_bytes(out).view(f"V{len(self._fill)}")[:] = np.void(self._fill)
+        return out
+
+    def read(self, rows: Rows, context: ReadContext, locate: Callable[[int], str]) -> Array:
+        """Read whole rows. `locate` names the row at a place in `rows`."""
+        from batchwell.codecs.chunk_kernels import plan_rows
+
+        out = self._blank((len(rows), *self._sample), context)
+        runs, picks = plan_rows(rows, self.chunks[self.row_axis], self._tiles, self._stride, self._row_size, self._span)
+        self._reader.fill(out, runs, picks, context, lambda byte: locate(byte // self._row_size))
+        return made_native(out)
+
+    def reads_boxes(self, rank: int) -> bool:
+        """Tell whether `read_boxes` can cut that many axes. It holds whole chunks, which may be huge if unfiltered."""
+        small = math.prod(self.chunks) * self._dtype.itemsize <= _ROUND_BYTES
+        return rank <= len(self._sample) and (small or not self._span)
+
+    def read_boxes(
+        self, rows: Rows, corners: Rows, shape: tuple[int, ...], context: ReadContext, locate: Callable[[int], str]
+    ) -> Array:
+        """Read from each row the box of `shape` at its corner, on the leading axes. Only its chunks are fetched."""
+        from batchwell.codecs.chunk_kernels import plan_wholes
+
+        order, box = key_order(len(self.shape), self.row_axis), (1, *shape, *self._sample[len(shape) :])
+        steps, grid = np.take(self.chunks, order), np.take(grid_of(self.shape, self.chunks), order)
+        starts = np.column_stack([rows, corners, np.zeros((len(rows), len(box) - 1 - len(shape)), np.int64)])
+        wanted: dict[tuple[int, ...], list[int]] = {}
+        for place, (low, high) in enumerate(zip(starts // steps, (starts + box - 1) // steps + 1, strict=True)):
+            for cell in itertools.product(*map(range, low, high)):
+                wanted.setdefault(cell, []).append(place)
+        out, cells = context.empty((len(rows), *box, *self._dtype.shape), self.dtype), sorted(wanted)
+        layout = layout_of(range(len(self._codecs)), self.chunks, self.chunks, self._dtype.itemsize)
+        reader, size = self._reader.with_layout(layout), layout[t.CHUNK_BYTES]
+        for first in range(0, len(cells), count := max(1, _ROUND_BYTES // size)):
+            some = cells[first : first + count]
+            keys = np.ravel_multi_index(tuple(np.transpose(some)), grid.tolist())
+            decoded = self._blank((len(some), *self.chunks), context)
+            runs, picks = plan_wholes(keys, np.ones_like(keys), np.zeros_like(keys), np.arange(len(keys)) * size)
+            reader.fill(decoded, runs, picks, context, lambda byte: locate(wanted[some[byte // size]][0]))  # noqa: B023
+            for cell, chunk in zip(some, np.moveaxis(decoded, self.row_axis + 1, 1), strict=True):
+                for place in wanted[cell]:
+                    shift = starts[place] - steps * cell
+                    low, high = np.maximum(shift, 0), np.minimum(shift + box, steps)
+                    out[place][tuple(map(slice, low - shift, high - shift))] = chunk[tuple(map(slice, low, high))]
+        return out[:, 0]
+
+    def form(self) -> Hashable:
+        """Return what grids must share to be joined. The length of their rows' axis is not part of it."""
+        store = self._reader.files[0].store
+        return store, self._sample, self.chunks, self.row_axis, self._dtype, self._codecs, self._fill
+
+    @staticmethod
+    def joined(grids: Sequence[ChunkGrid]) -> tuple[ChunkGrid, Rows]:
+        """Join grids of one form. Each starts on a new chunk, so also return the row at which each starts."""
+        first, readers = grids[0], [grid._reader for grid in grids]
+        axis, step = first.row_axis, first.chunks[first.row_axis]
+        starts = np.cumsum([0, *(-(-grid.shape[axis] // step) for grid in grids)])
+        table, counts = np.concatenate([one.table for one in readers]), [len(one.table) for one in readers]
+        table[:, t.KEY] += np.repeat(starts[:-1] * first._tiles, counts)
+        owners = np.repeat(np.cumsum([0, *(len(one.files) for one in readers[:-1])]), counts)
+        owners += np.concatenate([one.owners if len(one.owners) else np.zeros(len(one.table), int) for one in readers])
+        files = FileSet(file for one in readers for file in one.files)
+        shape = (*first.shape[:axis], int(starts[-1]) * step, *first.shape[axis + 1 :])
+        options = (first.chunks, first._dtype, first._codecs)
+        return ChunkGrid("", files, table, shape, *options, row_axis=axis, fill=first._fill, owners=owners), starts[
+            :-1
+        ] * step

@@ -1,0 +1,177 @@
+"""Decodes a window of a JPEG from within a kernel, with the libjpeg-turbo that Pillow has loaded.
+
+Outside the window the data is only entropy-decoded, which still finds damage. Any warning or error gives up on the
+image, and the ordinary decoders then judge it.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from PIL import features
+
+from batchwell._native.arrays import Array, Rows
+from batchwell._native.jit import inline, kernel
+from batchwell._native.symbols import external
+from batchwell._native.vector_kernels import pointer
+
+_LIBRARY = "PIL._imaging"
+_standard_errors = external("jpeg_std_error", "intp(intp)", _LIBRARY)
+_create = external("jpeg_CreateDecompress", "void(intp, int32, intp)", _LIBRARY)
+_set_source = external("jpeg_mem_src", "void(intp, intp, intp)", _LIBRARY)
+_read_header = external("jpeg_read_header", "int32(intp, int32)", _LIBRARY)
+_has_several_scans = external("jpeg_has_multiple_scans", "int32(intp)", _LIBRARY)
+_start = external("jpeg_start_decompress", "int32(intp)", _LIBRARY)
+_crop = external("jpeg_crop_scanline", "void(intp, intp, intp)", _LIBRARY)
+_skip = external("jpeg_skip_scanlines", "uint32(intp, uint32)", _LIBRARY)
+_read = external("jpeg_read_scanlines", "uint32(intp, intp, uint32)", _LIBRARY)
+_finish = external("jpeg_finish_decompress", "int32(intp)", _LIBRARY)
+_destroy = external("jpeg_destroy_decompress", "void(intp)", _LIBRARY)
+_setjmp = external("_setjmp", "int32(intp)")
+_longjmp = external("_longjmp", "void(intp, int32)")
+_FUNCTIONS = (_standard_errors, _create, _set_source, _read_header, _has_several_scans, _start, _crop, _skip, _read)
+
+# The interface's version and the size of its `jpeg_decompress_struct`. The library refuses any but its own.
+INTERFACE = {"6.2": (62, 632), "8.0": (80, 656)}.get(features.version_codec("jpg") or "", (0, 0))
+CAN_DECODE: bool = (
+    INTERFACE[0] > 0
+    and struct.calcsize("l") == 8
+    # Earlier releases have faults in skipping rows.
+    and int((features.version_feature("libjpeg_turbo") or "0").split(".")[0]) >= 3
+    and all(function.found for function in (*_FUNCTIONS, _finish, _destroy, _setjmp, _longjmp))
+)
+
+# The figures of one file. ADDRESS is that of its bytes, and FACTOR is by how much to shrink it.
+ADDRESS, BYTES, HEIGHT, WIDTH, FACTOR, FIGURES = range(6)
+
+# The state is one block of 64-bit words: the decompressor, its error manager, a `jmp_buf`, a crop and row addresses.
+_ERRORS, _JUMP, _CROP, _ROWS, _MOST_ROWS = 128, 192, 320, 321, 16
+STATE_WORDS = _ROWS + _MOST_ROWS
+# Members of the decompressor, in 32-bit words. Both versions agree on these.
+_IMAGE_WIDTH, _IMAGE_HEIGHT, _OUT_COLOUR_SPACE, _SCALE_NUMERATOR, _SCALE_DENOMINATOR = 12, 13, 16, 17, 18
+_OUT_WIDTH, _OUT_HEIGHT, _OUT_CHANNELS = 34, 35, 37
+_GREY, _RGB = 1, 2
+# Colours are interpolated from their neighbours, so those at the edges of a crop are not the whole image's.
+_CROP_MARGIN = 8
+
+
+def _declare_handler(_: Any, of_messages: Any) -> Any:
+    """The address of an `error_exit`, or of an `emit_message`, that jumps back to `_mark` unless given a trace."""
+    if not isinstance(of_messages, types.BooleanLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word, level = cgutils.intp_t, cgutils.int32_t
+        jump_type = ir.FunctionType(ir.VoidType(), [word, level])
+        own_type = jump_type if of_messages.literal_value else ir.FunctionType(ir.VoidType(), [word])
+        handler = ir.Function(builder.module, own_type, builder.module.get_unique_name("jpeg_handler"))
+        handler.linkage = "internal"
+        body = ir.IRBuilder(handler.append_basic_block())
+        failed = body.icmp_signed("<", handler.args[1], level(0)) if of_messages.literal_value else cgutils.true_bit
+        with body.if_then(failed):
+            jump = cgutils.get_or_insert_function(builder.module, jump_type, _longjmp.symbol)
+            body.call(jump, [body.add(handler.args[0], word(8 * _JUMP)), level(1)])
+        body.ret_void()
+        return builder.ptrtoint(handler, word)
+
+    return types.intp(of_messages), emit
+
+
+def _declare_mark(_: Any, address: Any) -> Any:
+    """`_setjmp`, declared to LLVM as returning twice."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(cgutils.int32_t, [cgutils.intp_t])
+        function = cgutils.get_or_insert_function(builder.module, kind, _setjmp.symbol)
+        function.attributes.add("returns_twice")
+        return builder.call(function, arguments)
+
+    return types.int32(types.intp), emit
+
+
+_handler, _mark = intrinsic(prefer_literal=True)(_declare_handler), intrinsic(_declare_mark)
+
+
+@inline
+def _read_rows(state: int, to: int, stride: int, count: int) -> bool:
+    words = carray(pointer(state, np.int64), STATE_WORDS)
+    while count > 0:
+        for row in range(_MOST_ROWS):
+            words[_ROWS + row] = to + row * stride
+        found = _read(state, state + 8 * _ROWS, min(count, _MOST_ROWS))
+        if found == 0:
+            return False
+        to, count = to + found * stride, count - found
+    return True
+
+
+@kernel
+def _decode_or_jump(
+    state: int,
+    interface: tuple[int, int],
+    file: tuple[int, int, int, int, int],
+    window: tuple[int, int, int, int],
+    channels: int,
+    out: Any,
+) -> bool:
+    """Takes only numbers, as a jump would upset the reference counts of arrays."""
+    if _mark(state + 8 * _JUMP):
+        return False
+    members = carray(pointer(state, np.uint32), 2 * STATE_WORDS)
+    top, bottom, left, right = window
+    height, width = -(-file[HEIGHT] // file[FACTOR]), -(-file[WIDTH] // file[FACTOR])
+    _create(state, interface[0], interface[1])
+    _set_source(state, file[ADDRESS], file[BYTES])
+    if _read_header(state, 1) != 1 or members[_IMAGE_HEIGHT] != file[HEIGHT] or members[_IMAGE_WIDTH] != file[WIDTH]:
+        return False
+    if _has_several_scans(state):
+        top, bottom, left, right = 0, height, 0, width
+    members[_OUT_COLOUR_SPACE] = _RGB if channels == 3 else _GREY
+    members[_SCALE_NUMERATOR], members[_SCALE_DENOMINATOR] = 1, file[FACTOR]
+    _start(state)
+    if members[_OUT_HEIGHT] != height or members[_OUT_WIDTH] != width or members[_OUT_CHANNELS] != channels:
+        return False
+    # The library moves the crop's start back to a block's edge.
+    members[2 * _CROP] = max(left - _CROP_MARGIN, 0)
+    members[2 * _CROP + 1] = min(right + _CROP_MARGIN, width) - members[2 * _CROP]
+    _crop(state, state + 8 * _CROP, state + 8 * _CROP + 4)
+    stride, out = width * channels, out + np.int64(members[2 * _CROP]) * channels
+    if _skip(state, top) != top or not _read_rows(state, out + top * stride, stride, bottom - top):
+        return False
+    if bottom < height:
+        # Skipping the last row too would leave the rest of the data unread, and its damage unseen.
+        spare = height - 1 - bottom
+        if _skip(state, spare) != spare or not _read_rows(state, out + (height - 1) * stride, stride, 1):
+            return False
+    return bool(_finish(state))
+
+
+@inline
+def decode_window(
+    state: Rows, interface: tuple[int, int], file: Rows, window: tuple[int, int, int, int], channels: int, out: Any
+) -> bool:
+    """Set at least the `(top, bottom, left, right)` window of the shrunk image, all of which has its place at `out`."""
+    address: Any = np.int64(state.ctypes.data)
+    for word in range(_ERRORS):
+        state[word] = 0
+    state[0] = _standard_errors(address + 8 * _ERRORS)
+    state[_ERRORS], state[_ERRORS + 1] = _handler(False), _handler(True)
+    figures = file[ADDRESS], file[BYTES], file[HEIGHT], file[WIDTH], file[FACTOR]
+    decoded = _decode_or_jump(address, interface, figures, window, channels, out)
+    _destroy(address)
+    return decoded
+
+
+@kernel
+def decode(interface: tuple[int, int], files: Rows, channels: int, outs: Rows, done: Array) -> None:
+    """Decode whole images to the addresses `outs`, setting `done` for each that decodes."""
+    state = np.empty(STATE_WORDS, np.int64)
+    for index in range(len(files)):
+        whole: Any = np.int64(0), files[index, HEIGHT], np.int64(0), files[index, WIDTH]
+        done[index] = decode_window(state, interface, files[index], whole, channels, outs[index])

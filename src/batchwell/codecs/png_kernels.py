@@ -1,0 +1,173 @@
+"""Decodes plain PNGs: checks the chunks, inflates with libdeflate, and undoes the row filters."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import carray
+from numba.extending import intrinsic
+
+from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.jit import inline, kernel
+from batchwell._native.symbols import external
+from batchwell._native.vector_kernels import constant, lanes, load, pointer, store
+
+_LIBRARY = "imagecodecs._deflate"
+_new_inflater = external("libdeflate_alloc_decompressor", "intp()", _LIBRARY)
+_free_inflater = external("libdeflate_free_decompressor", "void(intp)", _LIBRARY)
+_inflate = external("libdeflate_zlib_decompress", "int32(intp, intp, intp, intp, intp, intp)", _LIBRARY)
+_crc32 = external("libdeflate_crc32", "uint32(uint32, intp, intp)", _LIBRARY)
+
+CAN_DECODE: bool = all(function.found for function in (_new_inflater, _free_inflater, _inflate, _crc32))
+
+# The rows of `jobs`, which has a column for each image. FILE and OUT are addresses.
+FILE, FILE_SIZE, OUT, HEIGHT, WIDTH, CHANNELS, FIGURES = range(7)
+# The widest vector, by which reads and writes may pass the end of a row.
+MARGIN = 32
+
+_IHDR, _PLTE, _IDAT, _IEND, _ACTL = (int.from_bytes(name) for name in (b"IHDR", b"PLTE", b"IDAT", b"IEND", b"acTL"))
+_SIGNATURE = 0x89504E47, 0x0D0A1A0A
+_ANCILLARY = 0x20000000
+_FIRST_CHUNK, _HEADER_END = 8, 33
+_PALETTE = 3
+# By the number of channels.
+_COLOUR_TYPES = (-1, 0, 4, 2, 6)
+_NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
+
+
+def _add_bytes(_: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.and_(builder.add(*arguments), constant(arguments[0], 255))
+
+    return first(first, first), emit
+
+
+def _mean_of(_: Any, left: Any, above: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.lshr(builder.add(*arguments), constant(arguments[0], 1))
+
+    return left(left, left), emit
+
+
+def _paeth_of(_: Any, left: Any, above: Any, corner: Any) -> Any:
+    """The neighbour nearest to `left + above - corner`, in few steps after `left`, which each pixel waits for."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, b, c = arguments
+        threshold = builder.sub(builder.sub(builder.mul(c, constant(c, 3)), b), a)
+        ordered = builder.icmp_signed("<", a, b)
+        low, high = builder.select(ordered, a, b), builder.select(ordered, b, a)
+        unless_high = builder.select(builder.icmp_signed(">", high, threshold), c, low)
+        return builder.select(builder.icmp_signed(">", threshold, low), unless_high, high)
+
+    return left(left, left, left), emit
+
+
+_add, _mean, _paeth = map(intrinsic, (_add_bytes, _mean_of, _paeth_of))
+
+
+@inline
+def _word(data: Bytes, at: int) -> Any:
+    return np.int64(data[at]) << 24 | np.int64(data[at + 1]) << 16 | np.int64(data[at + 2]) << 8 | data[at + 3]
+
+
+@inline
+def _copy(source: Bytes, target: Bytes) -> None:
+    for at in range(len(source)):
+        target[at] = source[at]
+
+
+@inline
+def _has_header(data: Bytes, height: int, width: int, channels: int, indices: bool) -> Any:
+    if len(data) < _HEADER_END or channels >= len(_COLOUR_TYPES):
+        return False
+    return (
+        (_word(data, 0) == _SIGNATURE[0])
+        & (_word(data, 4) == _SIGNATURE[1])
+        & (_word(data, 8) == 13)
+        & (_word(data, 12) == _IHDR)
+        & (_word(data, 16) == width)
+        & (_word(data, 20) == height)
+        & (data[24] == 8)
+        & ((data[25] == _COLOUR_TYPES[channels]) | (indices & (channels == 1) & (data[25] == _PALETTE)))
+        & ((data[26] | data[27] | data[28]) == 0)
+    )
+
+
+@inline
+def _gather_stream(data: Bytes, stream: Bytes) -> int:
+    """Join the IDAT chunks in `stream`, and return their size. 0 unless every chunk is sound and understood."""
+    at, filled, previous = _FIRST_CHUNK, 0, 0
+    while at + 12 <= len(data):
+        size, name = _word(data, at), _word(data, at + 4)
+        end = at + 8 + size
+        if end + 4 > len(data) or _crc32(0, np.int64(data.ctypes.data) + at + 4, size + 4) != _word(data, end):
+            return 0
+        if name == _IEND:
+            return filled
+        if name == _IDAT and (filled == 0 or previous == _IDAT):
+            _copy(data[at + 8 : end], stream[filled:])
+            filled += size
+        elif name == _ACTL or not (name & _ANCILLARY or name == _PLTE or at == _FIRST_CHUNK):
+            return 0
+        at, previous = end + 4, name
+    return 0
+
+
+@inline
+def _unfilter(scratch: Bytes, height: int, length: int, channels: int) -> bool:
+    """Undo the filters of the rows at `length + MARGIN`, moving them to `length`, end to end, after a row of zeros."""
+    zeros, wide = lanes(np.int16(0), 4), lanes(np.uint8(0), MARGIN)
+    for x in range(length):
+        scratch[x] = 0
+    for row in range(height):
+        over, to, at = row * length, (row + 1) * length, length + MARGIN + row * (length + 1) + 1
+        kind = scratch[at - 1]
+        left = corner = zeros
+        if kind == _PAETH:
+            for x in range(0, length, channels):
+                above = load(scratch, over + x, zeros)
+                left, corner = _add(load(scratch, at + x, zeros), _paeth(left, above, corner)), above
+                store(scratch, to + x, left)
+        elif kind == _AVERAGE:
+            for x in range(0, length, channels):
+                left = _add(load(scratch, at + x, zeros), _mean(left, load(scratch, over + x, zeros)))
+                store(scratch, to + x, left)
+        elif kind == _SUB:
+            for x in range(0, length, channels):
+                left = _add(load(scratch, at + x, zeros), left)
+                store(scratch, to + x, left)
+        elif kind == _UP:
+            for x in range(0, length, MARGIN):
+                store(scratch, to + x, _add(load(scratch, at + x, wide), load(scratch, over + x, wide)))
+        elif kind == _NONE:
+            for x in range(0, length, MARGIN):
+                store(scratch, to + x, load(scratch, at + x, wide))
+        else:
+            return False
+    return True
+
+
+@kernel
+def decode(jobs: Rows, indices: bool, stream: Bytes, scratch: Bytes, done: Array) -> None:
+    """Set `done` for each image decoded. `stream` has room for any file, and `scratch` for any image's filtered rows,
+    one more row and two margins."""
+    inflater = _new_inflater()
+    if not inflater:
+        return
+    for index in range(len(done)):
+        data = carray(pointer(jobs[FILE, index], np.uint8), jobs[FILE_SIZE, index])
+        height, channels = jobs[HEIGHT, index], jobs[CHANNELS, index]
+        length = jobs[WIDTH, index] * channels
+        if not _has_header(data, height, jobs[WIDTH, index], channels, indices):
+            continue
+        size = _gather_stream(data, stream)
+        rows = np.int64(scratch.ctypes.data) + length + MARGIN
+        # Given no place to report a size, libdeflate accepts only a stream that exactly fills the rows.
+        if size == 0 or _inflate(inflater, np.int64(stream.ctypes.data), size, rows, height * (length + 1), 0):
+            continue
+        if _unfilter(scratch, height, length, channels):
+            _copy(scratch[length : (height + 1) * length], carray(pointer(jobs[OUT, index], np.uint8), height * length))
+            done[index] = True
+    _free_inflater(inflater)

@@ -1,0 +1,129 @@
+"""Joins and describes what users' code returns, as torch's default collation does, but in NumPy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.field import TEXT, Field, shared_shape
+from batchwell.dataset.values import owned, stack
+from batchwell.io.context import ReadContext
+
+
+class Parts(list[Any]):
+    """This holds the collated items of samples that are sequences, as opposed to a list of samples."""
+
+
+def is_nested(values: object) -> bool:
+    """Tell whether a collated value holds several batches rather than samples."""
+    return isinstance(values, dict | tuple | Parts)
+
+
+def plain(values: Any) -> Any:
+    """Put ordinary lists in place of `Parts`."""
+    if isinstance(values, dict):
+        return {key: plain(part) for key, part in values.items()}
+    if isinstance(values, tuple):
+        return type(values)(*map(plain, values)) if hasattr(values, "_fields") else tuple(map(plain, values))
+    return list(map(plain, values)) if isinstance(values, Parts) else values
+
+
+def sample_at(values: Any, index: int) -> Any:
+    """Undo `collate` for one sample."""
+    if isinstance(values, dict):
+        return {key: sample_at(part, index) for key, part in values.items()}
+    return [sample_at(part, index) for part in values] if is_nested(values) else values[index]
+
+
+def map_nested(batch: Any, convert: Callable[[Any], Any]) -> Any:
+    """Convert all that is not a dict, a list or a tuple, in any nesting of them."""
+    if isinstance(batch, dict):
+        return {name: map_nested(values, convert) for name, values in batch.items()}
+    if not isinstance(batch, list | tuple):
+        return convert(batch)
+    items = [map_nested(values, convert) for values in batch]
+    return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+
+
+def to_numpy(value: Any) -> Any:
+    """Return an array for a tensor or a PIL image, and anything else as it is."""
+    if isinstance(value, np.ndarray):
+        return value
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        tensor = value.as_subclass(torch.Tensor)
+        # NumPy has no bfloat16, and float32 holds each of its values.
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+    return np.asarray(value) if hasattr(value, "__array_interface__") or hasattr(value, "__array__") else value
+
+
+def collate(samples: Sequence[Any], context: ReadContext) -> Any:
+    """Mappings give a dict, named tuples the same kind, and other sequences a list, each collated item by item.
+
+    Numbers and arrays of one shape give an array. Text, arrays whose shapes vary and other objects give a list.
+    """
+    first = samples[0]
+    if isinstance(first, str | bytes):
+        return list(samples)
+    if isinstance(first, Mapping):
+        for sample in samples:
+            if not isinstance(sample, Mapping) or sample.keys() != first.keys():
+                raise ValueError(
+                    f"Samples must have the same keys, but one has {list(first)} and another is {sample!r:.80}."
+                )
+        return {key: collate([sample[key] for sample in samples], context) for key in first}
+    if isinstance(first, list | tuple):
+        if len(set(map(len, samples))) > 1:
+            raise ValueError(
+                "Samples hold sequences of different lengths. Return arrays for values whose length varies."
+            )
+        items = [collate(item, context) for item in zip(*samples, strict=True)]
+        return type(first)(*items) if hasattr(first, "_fields") else Parts(items)
+    if all(isinstance(sample, int | float | np.number | np.bool_) for sample in samples):
+        return np.array(samples)
+    arrays = [to_numpy(sample) for sample in samples]
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        return list(samples)
+    if arrays[0].dtype.kind in "USO":
+        return [array.tolist() for array in arrays]
+    dtype = np.result_type(*{array.dtype for array in arrays}).newbyteorder("=")
+    arrays = [array.astype(dtype, copy=False) for array in arrays]
+    return stack(arrays, context) if len({array.shape for array in arrays}) == 1 else [owned(array) for array in arrays]
+
+
+OBJECTS = Field(np.dtype(object), ())
+
+
+def _kept_axes(before: Field, shape: tuple[int | None, ...]) -> str | None:
+    """Return the old axes, unless the new shape suggests that the channels moved."""
+    if before.axes is None or len(shape) != len(before.shape):
+        return None
+    if "c" not in before.axes:
+        return before.axes
+    channel = before.axes.index("c")
+    others_same = all(
+        size == old for axis, (size, old) in enumerate(zip(shape, before.shape, strict=True)) if axis != channel
+    )
+    return before.axes if shape[channel] == before.shape[channel] or (others_same and None not in shape) else None
+
+
+def infer_field(values: object, before: Field | None) -> Field:
+    """Describe a batch's values. The kind carries over from `before`, and so do axes and classes that still fit."""
+    if isinstance(values, np.ndarray) and values.ndim:
+        dtype, shape = values.dtype, values.shape[1:]
+    elif not isinstance(values, list) or not values or is_nested(values):
+        return OBJECTS
+    elif all(isinstance(sample, np.ndarray) for sample in values):
+        if len({(sample.dtype, sample.ndim) for sample in values}) > 1:
+            return OBJECTS
+        shape = shared_shape(sample.shape for sample in values)
+        dtype = values[0].dtype
+    else:
+        return Field(TEXT, ()) if all(isinstance(sample, str) for sample in values) else OBJECTS
+    if before is None:
+        return Field(dtype, shape)
+    same = dtype == before.dtype and shape == before.shape
+    return Field(dtype, shape, _kept_axes(before, shape), before.kind, before.classes if same else None)

@@ -1,0 +1,137 @@
+"""Defines the transform: a description that binds to some fields, and gives an operation on their batches."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Rows
+from batchwell._native.buffers import BufferPool
+from batchwell._native.hashing import derive_key
+from batchwell.dataset.field import Field
+from batchwell.io.context import ReadContext
+
+# The samples of a foreign Dataset may be tuples, whose items are then fields under their numbers.
+Batch: TypeAlias = dict[Any, Any]
+Fields: TypeAlias = Mapping[Any, Field]
+
+# This stands for a field that shares a key with others, but is not read or not yet known.
+ABSENT = Field(np.dtype(object), (), kind="absent")
+
+
+class BatchContext(ReadContext):
+    """This is the context of a batch that is read and then transformed. It adds the batch's rows and its draws."""
+
+    def __init__(
+        self,
+        key: int,
+        positions: Rows,
+        rows: Rows,
+        pool: BufferPool | None = None,
+        threads: int = 1,
+        own_globals: bool = False,
+    ) -> None:
+        super().__init__(pool, threads)
+        self.key = key  # of the seed and the epoch
+        self.positions = positions  # in the epoch, by which each sample draws
+        self.rows = rows  # in the dataset, for messages
+        # Whether no other thread uses the global random generators, so that they can be seeded for users' code.
+        self.own_globals = own_globals
+
+    def stream_key(self, stream: str) -> int:
+        """Return the key from which a kernel draws for `stream`."""
+        return derive_key(self.key, stream)
+
+    def uniform(self, stream: str, count: int) -> Array:
+        """Return `count` float64 draws in [0, 1) for each sample. They depend on seed, epoch, position and stream."""
+        from batchwell._native.random_kernels import fill_uniform
+
+        out = np.empty((len(self.positions), count))
+        fill_uniform(self.stream_key(stream), self.positions, out)
+        return out
+
+    def generator(self, stream: str, index: int) -> np.random.Generator:
+        """Return a generator for the batch's sample at `index`."""
+        return np.random.Generator(np.random.PCG64(derive_key(self.key, stream, int(self.positions[index]))))
+
+    def seed_globals(self, stream: str, index: int) -> None:
+        """Key the global generators of Python, NumPy and torch by a sample's position, if nothing else uses them."""
+        if self.own_globals:
+            key = derive_key(self.key, stream, int(self.positions[index]), "globals")
+            random.seed(key)
+            np.random.seed(key >> 31)
+            if "torch" in sys.modules:
+                sys.modules["torch"].default_generator.manual_seed(key)
+
+
+@contextlib.contextmanager
+def globals_restored() -> Iterator[None]:
+    """Let the block seed the global generators without disturbing the training program's draws."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.default_generator.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.default_generator.set_state(states[2])
+
+
+class Op(ABC):
+    """An operation is a transform that is bound to its fields. It has no changing state, as threads share it."""
+
+    # The fields that it returns, or None if they are known only after a batch has run.
+    outputs: Fields | None = None
+    # Whether it decodes `Encoded` samples itself. Otherwise it never meets one.
+    _takes_encoded: ClassVar[bool] = False
+
+    @abstractmethod
+    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        """Transform the bound fields of a batch that is not empty. The result takes their place.
+
+        It may change the arrays that it gets, and returns memory that nothing else holds.
+        """
+
+    def fuse(self, following: Op) -> Op | None:
+        """Return one operation with the result of this one and then `following`, if that saves a pass over memory."""
+        return None
+
+
+class Transform(ABC):
+    """A transform is an immutable description of a change to one field, or to several together.
+
+    Its public attributes hold all its arguments as plain numbers, text and tuples, since disk caches are keyed by them.
+    """
+
+    # Whether it draws random numbers.
+    random: bool = False
+    # Whether it changes each field by itself, so that those that are not in use can be `ABSENT`.
+    _fieldwise: ClassVar[bool] = False
+    # Whether it calls a user's function, which may draw from the global generators.
+    _runs_users_code: ClassVar[bool] = False
+
+    @abstractmethod
+    def bind(self, fields: Fields, stream: str) -> Op:
+        """Return the operation for `fields`, which draws from `stream`. Raise ValueError if it cannot apply to them."""
+
+    def output_names(self, names: Sequence[str]) -> Sequence[str] | None:
+        """Return the fields that the operation gives for these, or None if only running it tells."""
+        return names
+
+    def _as_stage(self) -> Transform:
+        """Return the transform that this one is when it stands by itself, and so takes the whole batch."""
+        raise TypeError(f"Say which field {type(self).__name__} applies to: transforms={{'name': [{self!r}]}}.")
+
+    def _cache_key(self) -> str:
+        return f"{type(self).__module__}.{self!r}"
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and name != "random"]
+        return f"{type(self).__name__}({', '.join(shown)})"

@@ -1,0 +1,40 @@
+"""Offers what another package needs to add a format or a transform. docs/extending.md is the guide.
+
+A package names each in an entry point of the group `batchwell.formats` or `batchwell.transforms`. `open`, recipes and
+the command line then know it.
+"""
+
+from batchwell.dataset.column import Column, FileColumn, Region, Storage
+from batchwell.dataset.field import Field
+from batchwell.dataset.table import Source, Table
+from batchwell.dataset.transform import BatchContext, Op, Transform
+from batchwell.errors import DataError
+from batchwell.formats.shared.columns import ContiguousColumn
+from batchwell.formats.shared.format import Format, Location, Request, option
+from batchwell.io.context import ReadContext
+from batchwell.io.store import Entry, File, FileSet, Stamp, Store
+
+__all__ = [
+    "BatchContext",
+    "Column",
+    "ContiguousColumn",
+    "DataError",
+    "Entry",
+    "Field",
+    "File",
+    "FileColumn",
+    "FileSet",
+    "Format",
+    "Location",
+    "Op",
+    "ReadContext",
+    "Region",
+    "Request",
+    "Source",
+    "Stamp",
+    "Storage",
+    "Store",
+    "Table",
+    "Transform",
+    "option",
+]

@@ -1,0 +1,1 @@
+"""What several formats need, so that none imports another."""

@@ -1,0 +1,291 @@
+"""From the paths and shapes of a file's arrays to its fields and splits."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from batchwell.dataset.column import Column
+from batchwell.dataset.table import Source, Table
+from batchwell.errors import DataError, listing, unknown
+from batchwell.formats.shared.ambiguity import Choice, ambiguous, offer
+from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.split_names import Parts, find_splits, in_split_order
+
+# The field of arrays that have no name but their split's.
+UNNAMED = "data"
+_MOST_OFFERED_FIELDS = 40
+_MEANINGLESS_AXES = "abdefgijklmopqrstuvxyz"
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    """An array that could be a field."""
+
+    array_path: Parts
+    shape: tuple[int, ...]  # of the array
+    row_axis: int | None = 0  # None where only the user can say
+    member: Parts = ()  # in a compound array
+    member_shape: tuple[int, ...] = ()
+    unusable: str | None = None  # what it holds, if that cannot be part of a batch
+
+    @property
+    def path(self) -> Parts:
+        return self.array_path + self.member
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape + self.member_shape)
+
+
+def _members(dtype: np.dtype[Any]) -> Iterator[tuple[Parts, tuple[int, ...]]]:
+    if not dtype.base.names:
+        yield (), dtype.shape
+    for name in dtype.base.names or ():
+        for path, shape in _members(dtype.base[name]):
+            yield (name, *path), dtype.shape + shape
+
+
+def entries_for(path: Parts, shape: tuple[int, ...], dtype: np.dtype[Any], row_axis: int | None = 0) -> list[ArrayInfo]:
+    """One for a plain array, and one for each innermost member of a compound array."""
+    return [ArrayInfo(path, shape, row_axis, *member) for member in _members(dtype)]
+
+
+# A file's tables by split; the one key is None in a file without splits.
+Tables: TypeAlias = dict[str | None, Table]
+_Layout: TypeAlias = dict[str | None, dict[Parts, ArrayInfo]]
+_Named: TypeAlias = dict[str | None, dict[str, ArrayInfo]]
+
+
+def source_of_tables(where: str, format_name: str, tables: Tables) -> Source:
+    splits = {name: table for name, table in tables.items() if name is not None}
+    return Source(where, format_name, tables.get(None), splits)
+
+
+def short_names(paths: Collection[Parts]) -> dict[str, Parts]:
+    """Name each path by its part below the group that all share."""
+    levels = zip(*(path[:-1] for path in paths), strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+    return {"/".join(path[shared:]) or UNNAMED: path for path in paths}
+
+
+def resolve(name: str, names: Mapping[str, Parts]) -> Parts | None:
+    """The path that `name` means: a field's own name, its whole path, or an end that only one path has."""
+    parts = tuple(name.split("/"))
+    if name in names or parts in names.values():
+        return names.get(name, parts)
+    matches = [path for path in names.values() if path[-len(parts) :] == parts]
+    return matches[0] if len(matches) == 1 else None
+
+
+def row_axis(where: str, name: str, entry: ArrayInfo, request: Request) -> int:
+    """The stored axis that holds the rows of the field `name`."""
+    letters = request.axes.get(name, "")
+    if "n" in letters:
+        # MATLAB stores even a vector with two axes, so a lone n would pick the wrong one.
+        if letters.index("n") >= len(entry.shape) or (entry.row_axis is None and len(letters) < len(entry.shape)):
+            raise ValueError(
+                f"{where}: axes {letters!r} does not fit {name!r}, which is stored with the shape {entry.shape}. "
+                "Give one letter for each axis."
+            )
+        return letters.index("n")
+    return entry.row_axis or 0
+
+
+def require_row_axes(where: str, named: Mapping[str, ArrayInfo], request: Request) -> None:
+    """Refuse arrays whose writer does not say which axis holds the rows, unless the user does."""
+    unsaid = [name for name, e in named.items() if e.row_axis is None and "n" not in request.axes.get(name, "")]
+    if not unsaid:
+        return
+    choices: list[Choice] = []
+    # The length of the rows is most likely one that many arrays have.
+    lengths = dict.fromkeys(length for entry in named.values() for length in reversed(entry.shape))
+    for length in sorted(lengths, key=lambda n: (n == 1, -sum(n in entry.shape for entry in named.values()))):
+        axes = {}
+        for name, entry in named.items():
+            if length in entry.shape:
+                letters = list((_MEANINGLESS_AXES * 2)[: len(entry.shape)])
+                letters[len(letters) - 1 - entry.shape[::-1].index(length)] = "n"
+                axes[name] = "".join(letters)
+        if len(axes) == len(named) or request.fields is None:
+            fields = {} if len(axes) == len(named) else {"fields": list(axes)}
+            choices.append(({**fields, "axes": axes}, f"{length:,} rows"))
+    shapes = ", ".join(f"{name!r} {named[name].shape}" for name in unsaid[:_MOST_OFFERED_FIELDS])
+    cause = (
+        "MATLAB stores an array with its axes reversed and does not say which holds the rows, so axes must give a "
+        f"letter for each stored axis, with n for the rows. The stored shapes are {shapes}."
+    )
+    raise ambiguous(where, cause, choices) if choices else DataError(f"{where}: {cause}")
+
+
+class ArrayLayout:
+    """Decides which of `entries` form which fields and splits.
+
+    An ambiguity spells paths with `whole_path`.
+    """
+
+    def __init__(
+        self, where: str, entries: Sequence[ArrayInfo], request: Request, whole_path: Callable[[Parts], str] = "/".join
+    ) -> None:
+        self._where, self._request, self._whole_path = where, request, whole_path
+        self._plain: _Layout = {None: {entry.path: entry for entry in entries}}
+        found = find_splits(dict.fromkeys(entry.array_path for entry in entries))
+        self._split: _Layout = {name: {} for name in in_split_order({split for split, _ in found.values()})}
+        self._outside = [entry for entry in entries if entry.array_path not in found]
+        for entry in entries:
+            if entry.array_path in found:
+                split, rest = found[entry.array_path]
+                self._split[split][rest + entry.member] = entry
+        if sum(map(len, self._split.values())) + len(self._outside) < len(entries):  # two arrays claim one field
+            self._split = {}
+
+    def tables(self, column: Callable[[ArrayInfo, str, int], Column]) -> Tables:
+        """`column(entry, name, row_axis)` makes each column."""
+        named = self._unasked() if self._request.fields is None else self._asked(self._request.fields)
+        for fields in named.values():
+            require_row_axes(self._where, fields, self._request)
+        for split in named:
+            self._refuse_unusable(named, split)
+        uneven = [split for split, fields in named.items() if not self._even(fields)]
+        if self._request.fields is None and len(uneven) == len(named):
+            choices = self._choices(named, uneven[0])
+            raise ambiguous(self._where, self._lengths(named[uneven[0]]), choices)
+        tables: Tables = {}
+        for split, fields in named.items():
+            problem = None
+            if self._request.fields is None and split in uneven:
+                problem = offer(self._lengths(fields), self._choices(named, split))
+            columns = {name: column(entry, name, self._axis(name, entry)) for name, entry in fields.items()}
+            tables[split] = Table(columns, problem=problem)
+        return tables
+
+    def has_fields(self, wanted: Sequence[str]) -> bool:
+        spellings = map(_field_names, (self._plain, self._split))
+        return any(all(resolve(name, names) is not None for name in wanted) for names in spellings)
+
+    def plain_choices(self) -> list[Choice]:
+        """The ways to read the arrays with no splits."""
+        return self._choices(_with_names(self._plain), None)
+
+    def _refuse_unusable(self, named: _Named, split: str | None) -> None:
+        for name, entry in named[split].items():
+            if entry.unusable:
+                cause = f"the array {name!r} holds {entry.unusable}, which cannot be part of a batch."
+                if self._request.fields is None and (choices := self._choices(named, split)):
+                    raise ambiguous(self._where, cause, choices)
+                raise DataError(f"{self._where}: {cause} Leave it out of the fields, or save it as numbers or text.")
+
+    def _axis(self, name: str, entry: ArrayInfo) -> int:
+        return row_axis(self._where, name, entry, self._request)
+
+    def _length(self, name: str, entry: ArrayInfo) -> int:
+        return entry.shape[self._axis(name, entry)]
+
+    def _even(self, fields: Mapping[str, ArrayInfo]) -> bool:
+        return len({self._length(name, entry) for name, entry in fields.items()}) <= 1
+
+    def _has_splits(self) -> bool | None:
+        """Names such as "is_valid" and "max_val" look like affixes, so the shapes must agree. None if in doubt."""
+        paths = [path for fields in self._split.values() for path in fields]
+        # One word is too little to go by: an array "val", or "TestArray".
+        if not paths or (len(paths) == len(self._plain[None]) == 1 and "/".join(*self._plain[None]).isalnum()):
+            return False
+        repeated = len(set(paths)) < len(paths)
+        if not self._outside and (repeated or len(self._split) == 1):
+            return True
+        largest = max(entry.size for fields in self._split.values() for entry in fields.values())
+        leaves = {path[-1:] for path in paths}
+        # Class names and means lie beside the splits; anything larger, or named like a field, may be more rows.
+        minor = all(entry.size < largest and entry.path[-1:] not in leaves for entry in self._outside)
+        minor = minor and not self._has_unnamed_split()
+        if repeated and minor:
+            return True
+        if self._even(_with_names(self._plain)[None]):
+            return False
+        lengths = {entry.shape[0] for fields in self._split.values() for entry in fields.values()}
+        return True if minor and len(paths) > 1 and not any(e.shape[0] in lengths for e in self._outside) else None
+
+    def _has_unnamed_split(self) -> bool:
+        """Whether arrays outside the splits, such as "x_extra" and "y_extra", are shaped like all of a split's."""
+        samples: dict[int, list[tuple[int, ...]]] = {}
+        for entry in self._outside:
+            samples.setdefault(entry.shape[0], []).append(entry.shape[1:])
+        usual = [sorted(entry.shape[1:] for entry in fields.values()) for fields in self._split.values()]
+        return any(length > 1 and len(shapes) > 1 and sorted(shapes) in usual for length, shapes in samples.items())
+
+    def _unasked(self) -> _Named:
+        has_splits = self._has_splits()
+        if has_splits is None:
+            named = _with_names(self._split)
+            cause = (
+                f"the arrays named for the splits {listing(named)} do not match the others "
+                f"({listing('/'.join(entry.path) for entry in self._outside)})."
+            )
+            plain = self.plain_choices()
+            raise ambiguous(self._where, cause, plain[:1] + self._choices(named, next(iter(named)))[:3] + plain[1:])
+        return _with_names(self._split if has_splits else self._plain)
+
+    def _asked(self, wanted: Sequence[str]) -> _Named:
+        layouts = [self._plain, self._split] if self._has_splits() is False else [self._split, self._plain]
+        for layout in layouts:
+            names = _field_names(layout)
+            paths = {name: resolve(name, names) for name in wanted}
+            if None not in paths.values():
+                return {
+                    split: {name: fields[path] for name, path in paths.items() if path is not None and path in fields}
+                    for split, fields in layout.items()
+                }
+        names = max(map(_field_names, layouts), key=lambda own: sum(resolve(n, own) is not None for n in wanted))
+        missing = next(name for name in wanted if resolve(name, names) is None)
+        raise ValueError(f"{self._where}: {unknown('field', missing, names)}")
+
+    def _lengths(self, fields: Mapping[str, ArrayInfo]) -> str:
+        shown = [f"{name!r} has {self._length(name, entry):,}" for name, entry in fields.items()][:12]
+        rest = f" and {len(fields) - len(shown):,} more" if len(fields) > len(shown) else ""
+        return f"the arrays differ in length, so it is unclear which are the fields: {', '.join(shown)}{rest}."
+
+    def _choices(self, named: _Named, split: str | None) -> list[Choice]:
+        """One for each set of fields that match in length in `split`, the most data first."""
+        sets: dict[int, dict[str, ArrayInfo]] = {}
+        for name, entry in named[split].items():
+            if not entry.unusable:
+                sets.setdefault(self._length(name, entry), {})[name] = entry
+        choices: list[Choice] = []
+        for length, fields in sorted(sets.items(), key=lambda item: -sum(entry.size for entry in item[1].values())):
+            largest = max(fields, key=lambda name: fields[name].size)
+            kept = [
+                name
+                for name in fields
+                if all(self._even({n: other[n] for n in (name, largest) if n in other}) for other in named.values())
+            ]
+            result = f"{length:,} rows" + ("" if split is None else f" in {split!r}")
+            if len(kept) > _MOST_OFFERED_FIELDS:
+                result += f", as have {len(kept) - _MOST_OFFERED_FIELDS:,} more arrays"
+            kept = kept[:_MOST_OFFERED_FIELDS]
+            argument: list[str] | dict[str, str] = kept
+            if split is None and not self._request.axes and not self._at_top(kept, fields):
+                paths = short_names([fields[name].path for name in kept])
+                argument = {name: self._whole_path(path) for name, path in paths.items()}
+            choices.append(({"fields": argument}, result))
+        return choices
+
+    def _at_top(self, names: Sequence[str], fields: Mapping[str, ArrayInfo]) -> bool:
+        """Whether these names are already as short as can be, and cannot be taken for the fields of a split."""
+        return not self._split and all(len(fields[name].path) == 1 for name in names)
+
+
+def _field_names(layout: _Layout) -> dict[str, Parts]:
+    return short_names(dict.fromkeys(path for fields in layout.values() for path in fields))
+
+
+def _with_names(layout: _Layout) -> _Named:
+    names = _field_names(layout)
+    return {
+        split: {name: fields[path] for name, path in names.items() if path in fields}
+        for split, fields in layout.items()
+    }

@@ -1,0 +1,131 @@
+"""Reads plain arrays in a file: with their rows end to end, or in a grid of chunks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import cast
+
+import numpy as np
+
+from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native, split_rows
+from batchwell.codecs.chunks import ChunkGrid
+from batchwell.dataset.column import Column, FileColumn, Origin, Read, Region, Storage
+from batchwell.dataset.field import Field
+from batchwell.dataset.views import starts_of
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
+from batchwell.io.store import File, FileSet
+
+
+class ArrayColumn(FileColumn):
+    """This is the array `name` of a file, by its rows along the stored axis `row_axis`."""
+
+    def __init__(self, origin: Origin, where: str, name: str, field: Field, length: int, row_axis: int = 0) -> None:
+        # These are the same whichever column reads the array, so that a saved state does not depend on that.
+        super().__init__(origin, field, length, name, *([row_axis] if row_axis else []))
+        self.where = f"{where}, {name}"
+
+    def locate(self, row: int) -> str:
+        return f"{self.where}, row {row}"
+
+
+class ContiguousColumn(ArrayColumn):
+    """This is a C-ordered array of `shape`, rows included, whose first byte is at `offset` of a file."""
+
+    def __init__(self, file: File, name: str, offset: int, shape: tuple[int, ...], dtype: DType) -> None:
+        super().__init__(file, file.path, name, Field(dtype.newbyteorder("="), shape[1:]), shape[0])
+        self._files, self._offset, self._sample, self._stored = FileSet([file]), offset, shape[1:], dtype
+        self._row_size = math.prod(shape[1:]) * dtype.itemsize
+        if offset + shape[0] * self._row_size > file.size:
+            raise DataError(
+                f"{file.path}: the array {name!r} ends at byte {offset + shape[0] * self._row_size:,}, but the file "
+                f"has {file.size:,}. It is truncated; restore it from its source."
+            )
+
+    def _fetch(self, files: FileSet, owners: Rows, offsets: Rows, context: ReadContext, region: Region | None) -> Array:
+        """Read the rows that start at `offsets` of the files `owners`."""
+        count, shape, size = len(offsets), self._sample, self._row_size
+        if region is not None:
+            # A box is one range for each place on its axes but the last.
+            strides = [math.prod(shape[axis + 1 :]) * self._stored.itemsize for axis in range(len(region.shape))]
+            offsets = offsets + region.corners @ np.array(strides, np.int64)
+            for length, stride in zip(region.shape[:-1], strides, strict=False):
+                offsets, owners = np.add.outer(offsets, np.arange(length) * stride).ravel(), owners.repeat(length)
+            shape, size = region.shape + shape[len(strides) :], region.shape[-1] * strides[-1]
+        out = context.empty((count, *shape), self._stored)
+        files.read_ranges(offsets, np.full(len(offsets), size, np.int64), as_bytes(out), context, owners)
+        return made_native(out)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Array:
+        return self.read_region(rows, context, None)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Array:
+        owners = np.zeros(len(rows), np.int64)
+        return self._fetch(self._files, owners, rows * self._row_size + self._offset, context, region)
+
+    def merge_key(self) -> Hashable:
+        return ContiguousColumn, self._files[0].store, self._stored, self._sample
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        arrays, starts = cast("Sequence[ContiguousColumn]", parts), starts_of(parts)
+        files, shifts = FileSet(one._files[0] for one in arrays), -starts[:-1]
+        firsts = np.array([one._offset for one in arrays], np.int64)
+
+        def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
+            owners, own = split_rows(starts, rows, shifts)
+            return self._fetch(files, owners, own * self._row_size + firsts[owners], context, region)
+
+        return read
+
+    def storage(self) -> Storage:
+        return Storage("contiguous")
+
+
+def _read_grid(
+    grid: ChunkGrid, rows: Rows, context: ReadContext, region: Region | None, locate: Callable[[int], str]
+) -> Values:
+    if region is not None and grid.reads_boxes(len(region.shape)):
+        return grid.read_boxes(rows, region.corners, region.shape, context, locate)
+    values = grid.read(rows, context, locate)
+    return values if region is None else region.crop(values)
+
+
+class ChunkedColumn(ArrayColumn):
+    """This is an array in a grid of chunks."""
+
+    def __init__(self, origin: Origin, where: str, name: str, grid: ChunkGrid, storage: Storage) -> None:
+        field = Field(grid.dtype, grid.sample_shape)
+        super().__init__(origin, where, name, field, grid.shape[grid.row_axis], grid.row_axis)
+        self._grid, self._storage = grid, dataclasses.replace(storage, amplification=grid.amplification)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return self.read_region(rows, context, None)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        return _read_grid(self._grid, rows, context, region, lambda place: self.locate(int(rows[place])))
+
+    def blocks(self, rows: Rows) -> Rows | None:
+        return rows // self._grid.block_rows if self._grid.block_rows > 1 else None
+
+    def merge_key(self) -> Hashable:
+        return ChunkedColumn, self._grid.form()
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        grid, firsts = ChunkGrid.joined([one._grid for one in cast("Sequence[ChunkedColumn]", parts)])
+        starts = starts_of(parts)
+        shifts = firsts - starts[:-1]
+
+        def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
+            owners, padded = split_rows(starts, rows, shifts)
+
+            def locate(place: int) -> str:
+                return parts[int(owners[place])].locate(int(rows[place] - starts[owners[place]]))
+
+            return _read_grid(grid, padded, context, region, locate)
+
+        return read
+
+    def storage(self) -> Storage:
+        return self._storage

@@ -1,0 +1,172 @@
+"""Defines the format: how one recognises a source, declares its options, and learns what the user asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from batchwell.dataset.table import Source
+from batchwell.errors import DataError, unknown, whole_number
+from batchwell.io.local import LOCAL, local_file
+from batchwell.io.store import File
+
+OptionsT = TypeVar("OptionsT", covariant=True)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A location is one thing that was passed to `open`: a path that exists, or an object such as an h5py.File."""
+
+    value: object
+
+    @property
+    def path(self) -> Path | None:
+        """This is the absolute path, or None for an object."""
+        return self.value if isinstance(self.value, Path) else None
+
+    def is_file(self) -> bool:
+        """Tell whether this is an ordinary file."""
+        return self.path is not None and self.path.is_file()
+
+    def starts_with(self, signature: bytes) -> bool:
+        """Tell whether this is a file that begins with `signature`."""
+        if self.path is None or not self.is_file():
+            return False
+        with self.path.open("rb") as file:
+            return file.read(len(signature)) == signature
+
+    def file(self) -> File:
+        """Return the file as it is now, for columns to read."""
+        if self.path is None:
+            raise TypeError(f"This format takes the path of a file, not a {type(self.value).__name__}.")
+        if not self.is_file():
+            raise DataError(f"{self.path}: not a file. Pass a file, or a glob of files.")
+        return local_file(self.path)
+
+    def children(self) -> list[Location]:
+        """Return what lies directly in this folder, by name. Anything but a folder has no children."""
+        with contextlib.suppress(NotADirectoryError):
+            return [Location(Path(entry.key)) for entry in sorted(LOCAL.list(str(self.path)))] if self.path else []
+        return []
+
+
+@dataclass(frozen=True)
+class Request(Generic[OptionsT]):
+    """A request is what the user asked `open` for. Its names are the source's own, as the user spelt them.
+
+    `open` renames and orders the fields afterwards.
+    """
+
+    # An instance of the format's `Options`.
+    options: OptionsT
+    # A format gives a column under each of these names that it has, and may leave out the rest. None asks for all.
+    fields: tuple[str, ...] | None = None
+    # Letters for each stored axis. A format acts on an "n"; `open` puts the other letters on the Field.
+    axes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    kinds: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def with_options(self, **changes: object) -> Request[OptionsT]:
+        """Return the same request with some options changed."""
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))  # type: ignore[type-var]
+
+    def wants(self, name: str) -> bool:
+        """Tell whether the field `name` is asked for."""
+        return self.fields is None or name in self.fields
+
+
+class Format(Protocol):
+    """A format reads one kind of source. It is a module, or a class that takes no arguments."""
+
+    @property
+    def Options(self) -> Any:
+        """This dataclass, whose fields are made by `option`, gives `open`'s arguments, recipes' keys and the flags."""
+
+    def recognises(self, location: Location) -> bool:
+        """Tell quickly, by content, whether the format can read `location`."""
+
+    def describe(self, location: Location, request: Request[Any]) -> Source:
+        """Return the source's columns and splits, having read as little as possible."""
+
+
+def option(help: str, *, default: Any = None, metavar: str | None = None) -> Any:
+    """Declare a field of a format's `Options`. Its annotation says how recipes and flags spell its value."""
+    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar})
+
+
+class Declared(NamedTuple):
+    """This is one option. `kinds` has the alternatives of its annotation, without None."""
+
+    kinds: tuple[Any, ...]
+    help: str
+    metavar: str | None
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """Return the members of a union other than None, or else the annotation alone."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return tuple(kind for kind in (typing.get_args(annotation) if is_union else [annotation]) if kind is not type(None))
+
+
+@functools.cache
+def declared_options(options: Any) -> dict[str, Declared]:
+    """Return the fields of a format's `Options`, by name."""
+    hints = typing.get_type_hints(options)
+    return {
+        one.name: Declared(alternatives(hints[one.name]), one.metadata.get("help", ""), one.metadata.get("metavar"))
+        for one in dataclasses.fields(options)
+    }
+
+
+def make_options(format_name: str, options: type[OptionsT], given: Mapping[str, object]) -> OptionsT:
+    """Check the names of options, and the values of those that are flags or choices. None stands for the default."""
+    declared = declared_options(options)
+    for name, value in given.items():
+        if name not in declared:
+            raise TypeError(unknown(f"option for the format {format_name!r}:", name, sorted(declared)))
+        kind, *others = declared[name].kinds
+        if value is None or others:
+            continue
+        if kind is bool and not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, not {value!r}.")
+        if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
+            raise ValueError(unknown(f"{name}:", value, typing.get_args(kind)))
+    return options(**{name: value for name, value in given.items() if value is not None})
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """These are the options of every format that can hold image files."""
+
+    mode: Literal["RGB", "L", "unchanged"] | None = option("Images: RGB, L or unchanged.", metavar="MODE")
+    exif: bool | None = option("Images: apply the EXIF orientation.")
+    jpeg: Literal["exact", "fast"] | None = option(
+        "Images: exact, or fast to decode less before a resize.", metavar="QUALITY"
+    )
+    decode: bool | None = option("Images: decode them, or give their bytes.")
+    max_pixels: int | None = option("Images: the most pixels that one may have.", metavar="N")
+
+    def __post_init__(self) -> None:
+        if self.max_pixels is not None:
+            whole_number("max_pixels", self.max_pixels, 1)
+
+    @property
+    def decodes(self) -> bool:
+        return self.decode is None or bool(self.decode)
+
+
+@dataclass(frozen=True)
+class LabelOptions(ImageOptions):
+    """These are the options of every format that gives labels for image files."""
+
+    classes: int | Sequence[str] | Mapping[str, int | Sequence[str]] | None = option(
+        "Tables and folders: the classes in order, or their number.", metavar="NAMES"
+    )

@@ -1,0 +1,1 @@
+"""Label tables and list files, which name images and give their labels."""

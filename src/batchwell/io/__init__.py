@@ -1,0 +1,1 @@
+"""Fetches bytes from stores, and keeps what is costly to work out again."""

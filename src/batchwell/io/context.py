@@ -1,0 +1,100 @@
+"""Holds what the reads of one batch share, and the form of samples that are read but not yet decoded."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.buffers import BufferPool
+
+T = TypeVar("T")
+
+# Starting a thread costs about as much as decoding a tenth of this.
+_BYTES_PER_THREAD = 1 << 19
+
+
+def on_threads(count: int, work: Callable[[int], T]) -> list[T]:
+    """Call `work` with each number below `count` at once, the first on this thread."""
+    if count == 1:
+        return [work(0)]
+    with ThreadPoolExecutor(count - 1, "batchwell-decode") as others:
+        rest = [others.submit(work, number) for number in range(1, count)]
+        return [work(0), *(future.result() for future in rest)]
+
+
+class ReadContext:
+    """A context gives the reads of one batch their memory, and counts their bytes.
+
+    `threads` is how many the batch may use by itself.
+    """
+
+    def __init__(self, pool: BufferPool | None = None, threads: int = 1) -> None:
+        self.pool = pool
+        self.threads = threads
+        self.bytes_read = 0
+        self.bytes_decoded = 0
+        self.decode_seconds = 0.0
+        self._shared: dict[Hashable, object] = {}
+
+    def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
+        """Return an uninitialised C-contiguous array that the caller owns."""
+        return np.empty(shape, dtype) if self.pool is None else self.pool.empty(shape, dtype)
+
+    def once(self, owner: object, rows: Rows, read: Callable[[], T]) -> T:
+        """Call `read` once for these rows of `owner`, however many fields are cut from the result."""
+        key = (id(owner), rows.tobytes())
+        if key not in self._shared:
+            self._shared[key] = read()
+        return cast(T, self._shared[key])
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Count the block's time as decoding rather than reading."""
+        before, start = self.decode_seconds, time.perf_counter()
+        try:
+            yield
+        finally:
+            self.decode_seconds = before + time.perf_counter() - start
+
+    def threads_for(self, count: int, size: int) -> int:
+        """Return how many threads are worth starting for `count` items of `size` bytes in all."""
+        return max(1, min(self.threads, count, size // _BYTES_PER_THREAD))
+
+    def spread(self, work: Callable[[int, int], T], count: int, size: int) -> list[T]:
+        """Call `work(start, stop)` over parts of `range(count)`, on threads if its `size` in bytes is worth it."""
+        parts = self.threads_for(count, size)
+        return on_threads(parts, lambda part: work(count * part // parts, count * (part + 1) // parts))
+
+    def absorb(self, other: ReadContext) -> None:
+        """Add the counters of reads made on this batch's behalf."""
+        self.bytes_read += other.bytes_read
+        self.bytes_decoded += other.bytes_decoded
+        self.decode_seconds += other.decode_seconds
+
+
+class Encoded(ABC):
+    """An encoded sample stays as it was stored, so that a resize can decode a batch one image at a time.
+
+    It is immutable and picklable.
+    """
+
+    __slots__ = ()
+
+    data: Bytes
+
+    @abstractmethod
+    def size(self) -> tuple[int, int]:
+        """Return the height and width that decoding gives, from the header alone."""
+
+    @classmethod
+    @abstractmethod
+    def decode_all(cls, images: Sequence[Self], context: ReadContext) -> Array | list[Array]:
+        """Decode a batch to one array, or to a list of them."""

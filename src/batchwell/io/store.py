@@ -1,0 +1,164 @@
+"""Defines the store, from which every format fetches its bytes, and the files in one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwell._native.arrays import Bytes, Rows
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
+
+_DIGEST_SPOTS, _DIGEST_SPOT_BYTES = 16, 4096
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """A stamp has a file's size, and a `version` that differs once the file has been written to or replaced."""
+
+    size: int
+    version: tuple[int | str, ...]
+    # This also moves when the content has not, so it makes a cache stale but does not fail a read.
+    touched: int = dataclasses.field(default=0, compare=False)
+
+
+class Entry(NamedTuple):
+    """An entry is a file or a folder in a listing."""
+
+    key: str
+    is_folder: bool
+
+
+class Store(ABC):
+    """A store holds files by key: on local disks, in an archive or in a bucket. It is picklable and thread-safe."""
+
+    @abstractmethod
+    def stat(self, key: str) -> Stamp:
+        """Return the file's stamp, or raise OSError."""
+
+    @abstractmethod
+    def list(self, prefix: str) -> Iterable[Entry]:
+        """Return what lies directly in the folder `prefix`, in any order."""
+
+    @abstractmethod
+    def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
+        """Fill `out` with ranges, end to end. Range `i` is `sizes[i]` bytes at `offsets[i]` of `keys[owners[i]]`.
+
+        The numbers come from files, so a range that is not within its file raises DataError. So does a file that no
+        longer has its stamp.
+        """
+
+    def read(self, file: File, offset: int, size: int) -> bytes:
+        """Return one range, with the errors of `read_many`."""
+        file.check_range(offset, size)
+        out = np.empty(size, np.uint8)
+        self.read_many(FileSet([file]), np.zeros(1, np.int64), np.array([offset]), np.array([size]), out)
+        return out.tobytes()
+
+    def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:
+        """Fill `out` with whole files as they are now, and return the edges between them.
+
+        A file that cannot be read, or that does not fit in the rest of `out`, is left empty.
+        """
+        edges = np.zeros(len(keys) + 1, np.int64)
+        for index, key in enumerate(keys):
+            start = edges[index + 1] = edges[index]
+            with contextlib.suppress(DataError):
+                file = File(self, key)
+                if file.size <= len(out) - start:
+                    out[start : start + file.size] = np.frombuffer(file.read(0, file.size), np.uint8)
+                    edges[index + 1] += file.size
+        return edges
+
+    def canonical(self, key: str) -> str:
+        """Return the one name that all the keys of a file share."""
+        return key
+
+    def release(self, file: File) -> None:  # noqa: B027 (a store need hold nothing)
+        """Give up whatever is held for reading `file`. A later read takes it again."""
+
+
+class File:
+    """A file as it was when this object was made. Once the file differs, reads raise DataError.
+
+    It is safe across threads, fork and pickling.
+    """
+
+    def __init__(self, store: Store, path: str) -> None:
+        self.store, self.path = store, path
+        try:
+            self.stamp = store.stat(path)
+        except OSError as error:
+            raise DataError(f"{path}: cannot open the file: {error.strerror or error}. Check the path.") from error
+        self.size = self.stamp.size
+        self._digest: str | None = None
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Return exactly `size` bytes at `offset`."""
+        return self.store.read(self, int(offset), int(size))
+
+    def check_range(self, offset: int, size: int) -> None:
+        """Raise DataError unless the range lies within the file."""
+        if size and (offset < 0 or size < 0 or offset + size > self.size):
+            raise DataError(
+                f"{self.path}: data is recorded at bytes {offset:,} to {offset + size:,}, but the file has "
+                f"{self.size:,}. It is truncated or damaged; restore it from its source."
+            )
+
+    def changed_error(self) -> DataError:
+        """Return the error for a file that no longer has its stamp."""
+        return DataError(
+            f"{self.path}: the file was changed, truncated or replaced after it was opened. Open it again."
+        )
+
+    def fingerprint(self) -> str:
+        """Return a digest of the size and of a few spots in the file. It is equal for a copy elsewhere."""
+        if self._digest is None:
+            spot = min(_DIGEST_SPOT_BYTES, self.size)
+            digest = hashlib.sha256(str(self.size).encode())
+            for index in range(_DIGEST_SPOTS):
+                digest.update(self.read((self.size - spot) * index // (_DIGEST_SPOTS - 1), spot))
+            self._digest = digest.hexdigest()
+        return self._digest
+
+    def cache_key(self) -> str:
+        """Return text that differs after any write to the file, even one that restores its modification time."""
+        return repr((self.store.canonical(self.path), self.stamp))
+
+    def paths(self) -> list[str]:
+        """Return the file's own path."""
+        return [self.path]
+
+    def close(self) -> None:
+        """Release what the store holds for this file. A later read takes it again."""
+        self.store.release(self)
+
+
+class FileSet(tuple[File, ...]):
+    """A set numbers some files of one store, so that a batch over all of them is a single read."""
+
+    # A store may keep here what it has worked out about the set. It is of no use in another process.
+    prepared: object = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FileSet, (tuple(self),)
+
+    @functools.cached_property
+    def sizes(self) -> Rows:
+        """This is the size of each file."""
+        return np.array([file.size for file in self], np.int64)
+
+    def read_ranges(
+        self, offsets: Rows, sizes: Rows, out: Bytes, context: ReadContext, owners: Rows | None = None
+    ) -> None:
+        """Do `Store.read_many`, and count the bytes. Without `owners`, all the ranges are of the first file."""
+        self[0].store.read_many(self, np.zeros(len(sizes), np.int64) if owners is None else owners, offsets, sizes, out)
+        context.bytes_read += len(out)

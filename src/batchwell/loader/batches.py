@@ -1,0 +1,253 @@
+"""Makes one batch, as a pure function of the seed, the epoch and the positions, wherever it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.hashing import derive_key
+from batchwell.dataset.blocks import bad_rows
+from batchwell.dataset.collate import Parts, collate, plain
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import Field
+from batchwell.dataset.pipeline import Pipeline, Stages
+from batchwell.dataset.table import Table
+from batchwell.dataset.transform import Batch, BatchContext
+from batchwell.dataset.values import size_of
+from batchwell.errors import DataError, unknown
+from batchwell.io.context import ReadContext
+from batchwell.order.plan import PlannedBatch
+
+VALID = "valid"
+_SUBSTITUTE_TRIES = 64
+
+# This is a field's name, or nested tuples of names, to yield in place of the dict.
+Output: TypeAlias = str | int | Sequence["Output"]
+
+
+@dataclass
+class Costs:
+    """These are the time and bytes of one batch, or the sums of many. Seconds of work add up over the workers."""
+
+    batches: int = 0
+    samples: int = 0
+    read_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    bytes_read: int = 0
+    bytes_decoded: int = 0
+    bytes_delivered: int = 0
+
+    def count(self, context: ReadContext, samples: int, bytes_delivered: int) -> None:
+        """Count a finished batch."""
+        self.batches += 1
+        self.samples += samples
+        self.bytes_delivered += bytes_delivered
+        self.count_reads(context)
+
+    def count_reads(self, context: ReadContext) -> None:
+        self.decode_seconds += context.decode_seconds
+        self.bytes_read += int(context.bytes_read)
+        self.bytes_decoded += int(context.bytes_decoded)
+
+    def add(self, other: Costs) -> None:
+        totals = vars(self)
+        for name, value in vars(other).items():
+            totals[name] += value
+
+
+class ColumnReader:
+    """This reads the columns of a Dataset."""
+
+    def __init__(self, columns: Mapping[str, Column], length: int) -> None:
+        self.columns, self.length = columns, length
+
+    def read(self, context: BatchContext, ready: Mapping[str, Values]) -> dict[str, Values]:
+        """Return the batch at `context.rows`, of which some fields are `ready`."""
+        return {
+            name: ready[name] if name in ready else column.read(context.rows, context)
+            for name, column in self.columns.items()
+        }
+
+
+class ObjectReader:
+    """This reads an existing torch Dataset, or anything like one."""
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, str | bytes | Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+            raise TypeError(
+                f"data must be a Dataset or an object with __len__ and __getitem__, not {type(data).__name__}. "
+                "Open a path with batchwell.open, and a mapping of arrays with batchwell.from_arrays."
+            )
+        self.columns: Mapping[str, Column] = {}
+        self.length = len(data)
+        self._data = data
+
+    def read(self, context: BatchContext, ready: Mapping[str, Values]) -> Any:
+        samples = []
+        for index, row in enumerate(context.rows.tolist()):
+            context.seed_globals("item", index)
+            try:
+                samples.append(self._data[row])
+            except Exception as error:
+                error.add_note(f"Raised while reading row {row} of the {type(self._data).__name__}.")
+                raise
+        return collate(samples, context)
+
+
+def output_names(output: Output) -> list[Any]:
+    if isinstance(output, tuple | list) and output:
+        return [name for part in output for name in output_names(part)]
+    if not isinstance(output, str | int):
+        raise TypeError(f"output must be a field's name or a tuple of names, not {output!r}.")
+    return [output]
+
+
+def _arrange(batch: Mapping[Any, Any], output: Output) -> Any:
+    if isinstance(output, tuple | list):
+        return tuple(_arrange(batch, part) for part in output)
+    if output not in batch:
+        raise ValueError(unknown("field in output:", output, batch))
+    return batch[output]
+
+
+def _as_fields(collated: Any) -> dict[Any, Any]:
+    """Name the parts of a batch: by key, or by position."""
+    if isinstance(collated, dict):
+        return collated
+    return dict(enumerate(collated)) if isinstance(collated, Parts | tuple) else {0: collated}
+
+
+def _restore(batch: dict[Any, Any], collated: Any) -> Any:
+    """Give the fields the form of `collated` again."""
+    if isinstance(collated, dict):
+        return batch
+    if not isinstance(collated, Parts | tuple) and len(batch) == 1:
+        return next(iter(batch.values()))
+    named = hasattr(collated, "_fields") and len(collated) == len(batch)
+    return type(collated)(*batch.values()) if named else list(batch.values())
+
+
+@dataclass
+class Result:
+    """A result is a finished batch, what it cost, and each row that was replaced, with its error's message."""
+
+    batch: Any
+    costs: Costs
+    skipped: list[tuple[int, str]]
+
+
+@dataclass(frozen=True)
+class BatchBuilder:
+    """A builder reads a planned batch, transforms it, replaces its bad rows, and gives it the form asked for."""
+
+    reader: ColumnReader | ObjectReader
+    pipeline: Pipeline
+    output: Output | None
+    pad_last: bool
+    max_errors: int
+
+    @classmethod
+    def of(
+        cls, data: object, transforms: Stages, output: Output | None, pad_last: bool, max_errors: int
+    ) -> BatchBuilder:
+        """Check a loader's arguments against its data, a Table or a foreign Dataset, and choose the fields to read."""
+        names = None if output is None else output_names(output)
+        if not isinstance(data, Table):
+            return cls(ObjectReader(data), Pipeline(transforms, None), output, pad_last, max_errors)
+        pipeline = Pipeline(transforms, {name: column.field for name, column in data.columns.items()})
+        if pipeline.output_fields is not None:
+            offered = list(pipeline.output_fields)
+            if pad_last or max_errors:
+                if VALID in offered:
+                    raise ValueError(
+                        f"pad_last and max_errors add the field {VALID!r}, but the data has one. "
+                        "Rename it with fields=."
+                    )
+                offered.append(VALID)
+            for name in names or ():
+                if name not in offered:
+                    raise ValueError(unknown("field in output:", name, offered))
+        used = list(data.columns) if names is None else pipeline.inputs_for(names)
+        reader = ColumnReader({name: data.columns[name] for name in used}, len(data))
+        return cls(reader, pipeline, output, pad_last, max_errors)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return isinstance(self.reader, ObjectReader) or self.pipeline.runs_users_code
+
+    def with_columns(self, columns: Mapping[str, Column]) -> BatchBuilder:
+        """Return a builder that reads some fields from these columns instead."""
+        reader = ColumnReader({**self.reader.columns, **columns}, self.reader.length)
+        return replace(self, reader=reader) if columns else self
+
+    def build(self, planned: PlannedBatch, ready: Mapping[str, Values], context: BatchContext) -> Result:
+        """Make a batch, of which some fields are `ready`."""
+        costs, failed = Costs(), dict[int, DataError]()
+        try:
+            batch, _, form = self.transformed(context, ready, costs)
+        except DataError:
+            if not self.max_errors or not (failed := self._failures(context, planned.real)):
+                raise
+            context.rows = planned.rows.copy()
+            for place, error in failed.items():
+                context.rows[place] = self._substitute(context, place, error)
+            batch, _, form = self.transformed(context, {}, costs)
+        if self.pad_last or (self.max_errors and (isinstance(form, dict) or self.output is not None)):
+            if VALID in batch:
+                raise ValueError(
+                    f"pad_last and max_errors add the field {VALID!r}, but there already is one. Rename it."
+                )
+            batch[VALID] = np.arange(len(planned.rows)) < planned.real
+            batch[VALID][list(failed)] = False
+        batch = {name: plain(values) for name, values in batch.items()}
+        result = _restore(batch, form) if self.output is None else _arrange(batch, self.output)
+        costs.count(context, planned.real, size_of(result))
+        skipped = [(int(planned.rows[place]), str(error)) for place, error in failed.items() if place < planned.real]
+        return Result(result, costs, skipped)
+
+    def transformed(
+        self, context: BatchContext, ready: Mapping[str, Values], costs: Costs
+    ) -> tuple[Batch, dict[Any, Field], object]:
+        """Return the transformed fields, their descriptions, and the batch as read, which has its samples' form."""
+        started, decoded = time.perf_counter(), context.decode_seconds
+        form = self.reader.read(context, ready)
+        read, decoded_while_reading = time.perf_counter(), context.decode_seconds
+        batch, fields = self.pipeline.run(_as_fields(form), context)
+        costs.read_seconds += read - started - (decoded_while_reading - decoded)
+        costs.transform_seconds += time.perf_counter() - read - (context.decode_seconds - decoded_while_reading)
+        return batch, fields, form
+
+    def _try(self, context: BatchContext, positions: Rows, rows: Rows) -> None:
+        self.transformed(BatchContext(context.key, positions, rows, own_globals=context.own_globals), {}, Costs())
+
+    def _failures(self, context: BatchContext, real: int) -> dict[int, DataError]:
+        """Return the error of each place in the batch whose row is bad by itself."""
+        failed, everything = {}, np.arange(len(context.rows))
+        for places, error in bad_rows(
+            everything, lambda at: self._try(context, context.positions[at], context.rows[at])
+        ):
+            failed[int(places[0])] = error
+            if len(failed) > self.max_errors and places[0] < real:
+                raise too_many_errors(str(error), self.max_errors) from error
+        return failed
+
+    def _substitute(self, context: BatchContext, place: int, error: DataError) -> int:
+        position = context.positions[place : place + 1]
+        for attempt in range(_SUBSTITUTE_TRIES):
+            row = derive_key(context.key, "substitute", int(position[0]), attempt) % self.reader.length
+            with contextlib.suppress(DataError):
+                self._try(context, position, np.array([row]))
+                return row
+        raise DataError(f"{error} No other row could be read in its place, in {_SUBSTITUTE_TRIES} tries.") from error
+
+
+def too_many_errors(message: str, max_errors: int) -> DataError:
+    return DataError(f"{message} That is more bad rows in this epoch than max_errors={max_errors} allows.")

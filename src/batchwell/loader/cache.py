@@ -1,0 +1,156 @@
+"""Keeps decoded rows in memory, below the views, so that each block of a source is decoded once."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.buffers import BufferPool, gather, scatter
+from batchwell.dataset.blocks import Blocks, blocks_of
+from batchwell.dataset.column import PLANNING_BYTES, Column, Region, Storage, Wrapper
+from batchwell.dataset.field import fixed_shape
+from batchwell.dataset.rows import Selection, as_array
+from batchwell.dataset.values import decoded, owned
+from batchwell.dataset.views import RowView, unwrap
+from batchwell.errors import DataError
+from batchwell.io.context import Encoded, ReadContext
+from batchwell.loader.budget import LOAD_BYTES, Budget
+from batchwell.order.plan import merge_pieces
+
+
+class Slots:
+    """This holds rows of one column in numbered slots, and takes memory only as they fill. Images stay encoded."""
+
+    def __init__(self, column: Column, capacity: int) -> None:
+        shape = None if column.encoded else fixed_shape(column.field)
+        self._is_list = shape is None
+        self.rows = np.empty(capacity, object) if shape is None else np.empty((capacity, *shape), column.field.dtype)
+
+    def put(self, slots: Rows, values: Values) -> None:
+        if not self._is_list:
+            scatter(self.rows, slots, np.asarray(values))
+            return
+        # Copied, since a view would keep the whole of its batch alive.
+        for slot, sample in zip(slots.tolist(), values, strict=True):
+            self.rows[slot] = copy.deepcopy(sample) if isinstance(sample, Encoded) else owned(sample)
+
+    def blank(self, count: int, context: ReadContext) -> Values:
+        """Return a batch for `copy_out` to fill."""
+        return [None] * count if self._is_list else context.empty((count, *self.rows.shape[1:]), self.rows.dtype)
+
+    def copy_out(self, slots: Rows, out: Values, start: int = 0) -> Values:
+        if isinstance(out, list):
+            out[start : start + len(slots)] = map(owned, self.rows[slots])
+        else:
+            gather(self.rows, slots, out[start : start + len(slots)])
+        return out
+
+
+class _BlockLoader:
+    """This decodes a block into the slots of all the columns that have it, when one of its rows is first wanted."""
+
+    def __init__(self, blocks: Blocks, memory: int, threads: int) -> None:
+        self.columns: list[tuple[Column, Slots]] = []
+        self._blocks, self._memory, self._threads = blocks, memory, threads
+        self._missing, self._complete = np.ones(len(blocks), bool), False
+        self._lock = threading.Lock()
+
+    def load(self, rows: Rows, context: ReadContext) -> None:
+        if not self._complete and self._missing[self._blocks.holding(rows)].any():
+            with self._lock:
+                wanted = np.unique(self._blocks.holding(rows))
+                self._load(wanted[self._missing[wanted]], context)
+                self._complete = not self._missing.any()
+
+    def _load(self, blocks: Rows, context: ReadContext) -> None:
+        row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column, _ in self.columns)
+        # A load is held twice for a moment, so a block that is much of the memory is read in parts.
+        most_rows = max(1, max(self._memory // 4, LOAD_BYTES) // row_bytes)
+        edges, pool = self._blocks.edges, BufferPool(len(self.columns))
+        ends = np.concatenate([[0], np.cumsum(edges[blocks + 1] - edges[blocks])])
+        groups = np.searchsorted(ends, merge_pieces(ends, max(1, min(LOAD_BYTES, self._memory // 16) // row_bytes)))
+        for group in np.split(blocks, groups[1:-1]) if len(blocks) else ():
+            rows = np.concatenate([self._blocks.rows_in(edges[block], edges[block + 1]) for block in group])
+            for part in np.split(rows, range(most_rows, len(rows), most_rows)):
+                own = ReadContext(pool, self._threads)
+                for column, slots in self.columns:
+                    slots.put(part, column.read(part, own))
+                context.absorb(own)
+            self._missing[group] = False
+
+
+class CachedColumn(Wrapper):
+    """This has the rows of `base`, and keeps each once it is read. It serves one loader in one process."""
+
+    def __init__(self, base: Column, loader: _BlockLoader | None) -> None:
+        super().__init__(base, base.field)
+        self._slots, self._loader = Slots(base, len(base)), loader
+        self._seen = np.zeros(0 if loader else len(base), bool)
+        if loader:
+            loader.columns.append((base, self._slots))
+
+    def _holds(self, rows: Rows, context: ReadContext) -> bool:
+        if self._loader is None:
+            return bool(self._seen[rows].all())
+        try:
+            self._loader.load(rows, context)
+        except DataError:
+            # The damage may lie in other rows of a block. Reading just these tells.
+            return False
+        return True
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        if self._holds(rows, context):
+            return self._slots.copy_out(rows, self._slots.blank(len(rows), context))
+        values = self.base.read_rows(rows, context)
+        if self._loader is None:
+            self._slots.put(rows, values)
+            self._seen[rows] = True
+        return values
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        if not self._holds(rows, context):
+            return self.base.read_region(rows, context, region)
+        return region.crop(decoded([self._slots.rows[row] for row in rows.tolist()], self.field, context))
+
+    def storage(self) -> Storage:
+        return dataclasses.replace(self.base.storage(), in_memory=True)
+
+
+def _each_row_once(selections: Sequence[Selection]) -> tuple[Selection, list[Selection]]:
+    """Return the distinct rows of some selections, and each selection as places among those."""
+    first = selections[0]
+    if all(isinstance(one, range) for one in selections) and len(set(selections)) == 1:
+        return first, [range(len(first))] * len(selections)
+    rows = np.unique(np.concatenate([as_array(one) for one in selections]))
+    return rows, [np.searchsorted(rows, as_array(one)) for one in selections]
+
+
+def with_cache(columns: Mapping[str, Column], budget: Budget, threads: int, small_rows: bool) -> dict[str, Column]:
+    """Put the cache below the columns that the budget keeps: those in blocks, and those of `small_rows`."""
+    routed, views = dict(columns), dict[int, list[str]]()
+    for name, blocks in budget.cached.items():
+        if blocks is not None:
+            views.setdefault(id(unwrap(columns[name])[0]), []).append(name)
+        elif small_rows:
+            routed[name] = CachedColumn(columns[name], None)
+    loaders: dict[str, _BlockLoader] = {}
+    distinct: dict[tuple[int | range, ...], tuple[Selection, list[Selection]]] = {}
+    for names in views.values():
+        bases, selections = zip(*(unwrap(columns[name]) for name in names), strict=True)
+        # Columns that shared one array of rows go on sharing one.
+        key = tuple(one if isinstance(one, range) else id(one) for one in selections)
+        rows, places = distinct[key] = distinct.get(key) or _each_row_once(selections)
+        used = columns[names[0]] if rows is selections[0] else RowView(bases[0], rows, bases[0].field)
+        blocks = budget.cached[names[0]] if used is columns[names[0]] else blocks_of(used)
+        # Columns with the same blocks load together, since they may be cut from the same records.
+        loader = loaders.setdefault(blocks.digest(), _BlockLoader(blocks, budget.memory, threads)) if blocks else None
+        cached = CachedColumn(used, loader)
+        for name, own in zip(names, places, strict=True):
+            routed[name] = cached if isinstance(own, range) else RowView(cached, own, columns[name].field)
+    return routed

@@ -1,0 +1,146 @@
+"""Cuts an epoch into steps and each step among the ranks, and says which rows each batch has."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Rows
+from batchwell.dataset.rows import Selection, as_array, look_up
+
+Tail = Literal["keep", "drop", "pad"]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A shard is one rank's part of every step. `tail` says what becomes of a short last step."""
+
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    tail: Tail = "keep"
+
+
+class Steps:
+    """These are the steps from position `start` of an epoch of `length`. Ranks step together.
+
+    A rank takes a run of each step's positions or, if they are `interleaved`, takes turns with the others.
+    """
+
+    def __init__(self, shard: Shard, length: int, start: int = 0, interleaved: bool = False) -> None:
+        self.shard, self.length, self.start, self._interleaved = shard, length, start, interleaved
+        ranks = shard.world_size
+        self._stride = shard.batch_size * ranks
+        full, tail = divmod(length - start, self._stride)
+        self._count = full + bool(tail and shard.tail != "drop")
+        self._last_start = start + (self._count - 1) * self._stride
+        if shard.tail == "keep" and ranks > 1 and 0 < tail < 2 * ranks:
+            if full:
+                # Batch statistics need two rows, so the last two steps share their rows evenly.
+                each = (self._stride + tail) // ranks
+                self._last_start += -(-each // 2) * ranks - self._stride
+            if length - self._last_start < ranks:
+                raise ValueError(
+                    f"{length - start:,} rows in batches of {shard.batch_size} cannot give each of {ranks} ranks "
+                    "equally many steps. Pass pad_last=True to fill the last step, or drop_last=True to leave it out."
+                )
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _first(self, step: int) -> int:
+        return self._last_start if step == self._count - 1 else self.start + step * self._stride
+
+    def delivered(self, step: int) -> int:
+        """Return how many of the epoch's positions are behind all ranks after `step`."""
+        return self.length if step == self._count - 1 else self._first(step + 1)
+
+    def positions(self, step: int) -> range:
+        """Return this rank's positions, of which it has none only in a last step that is to be padded."""
+        first = self._first(step)
+        stop = min(self.delivered(step), first + self._stride)
+        rank, ranks = self.shard.rank, self.shard.world_size
+        if self._interleaved:
+            return range(first + rank, stop, ranks)
+        each, extra = divmod(stop - first, ranks)
+        first += rank * each + min(rank, extra)
+        return range(first, first + each + (rank < extra))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A schedule says when one rank reads its rows, for blocks that do not all fit in memory.
+
+    A turn is a place in the sequence of rows that the rank delivers. Load `j` reads the rows of the turns
+    `turns[edges[j]:edges[j + 1]]`. If each load is made only when a turn needs it or a later one, no more than
+    `capacity` rows are ever waiting.
+    """
+
+    rows: Array  # by turn
+    turns: Array
+    edges: Rows
+    capacity: int
+    first_turn: int = 0  # earlier ones were delivered before a resume
+
+
+def index_type(count: int) -> type[np.signedinteger[Any]]:
+    """Return the narrowest type for a schedule, which for small rows would otherwise rival the window itself."""
+    return np.int32 if count < 2**31 else np.int64
+
+
+def cut_pieces(edges: Rows, longest: int) -> Rows:
+    """Add edges so that no piece is longer than `longest`."""
+    long = np.flatnonzero(np.diff(edges) > longest)
+    if not len(long):
+        return edges
+    return np.sort(np.concatenate([edges, *(np.arange(edges[at] + longest, edges[at + 1], longest) for at in long)]))
+
+
+def merge_pieces(edges: Rows, longest: int) -> Rows:
+    """Drop edges, to join neighbouring pieces while they stay within `longest`."""
+    kept = [0]
+    while kept[-1] < len(edges) - 1:
+        reach = int(np.searchsorted(edges, edges[kept[-1]] + longest, side="right")) - 1
+        kept.append(max(reach, kept[-1] + 1))
+    return edges[kept]
+
+
+class PlannedBatch(NamedTuple):
+    """This is all that a batch depends on. The first `real` rows count, and any others only fill the batch."""
+
+    key: int
+    positions: Rows
+    rows: Rows
+    real: int
+
+
+@dataclass(frozen=True)
+class EpochPlan:
+    """A plan gives one rank's batches for the rest of an epoch. `key` stands for the seed and the epoch."""
+
+    key: int
+    steps: Steps
+    # The row at position `p` is `rows[p // spacing]`. With a spacing, only this rank's positions are known.
+    rows: Selection
+    spacing: int = 1
+    schedule: Schedule | None = None
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def rows_at(self, positions: Rows) -> Rows:
+        """Return the row at each of this rank's positions."""
+        rows = look_up(self.rows, positions if self.spacing == 1 else positions // self.spacing)
+        return rows.astype(np.int64, copy=False)
+
+    def batch(self, step: int) -> PlannedBatch:
+        """Return the batch of a step. Padding repeats its rows, at positions past the epoch's end."""
+        shard, positions = self.steps.shard, as_array(self.steps.positions(step))
+        rows, real = self.rows_at(positions), len(positions)
+        if shard.tail == "pad" and real < shard.batch_size:
+            rows = np.resize(rows if real else self.rows_at(np.zeros(1, np.int64)), shard.batch_size)
+            filler = self.steps.length + shard.rank * shard.batch_size
+            positions = np.concatenate([positions, np.arange(filler + real, filler + shard.batch_size)])
+        return PlannedBatch(self.key, positions, rows, real)

@@ -1,1 +1,0 @@
-"""Bytes to arrays: positional reads, chunks, filters, image codecs and caches."""

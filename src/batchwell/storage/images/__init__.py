@@ -1,1 +1,0 @@
-"""Image decoders, chosen by content."""
