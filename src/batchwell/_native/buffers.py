@@ -110,4 +110,4 @@ def split_rows(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:
     """For parts that begin at `starts`, return each row's part, and the row plus that part's entry of `shifts`."""
     from batchwell._native import memory_kernels
 
-    return memory_kernels.split_rows(starts, np.ascontiguousarray(rows), shifts)
+    return memory_kernels.find_parts(starts, np.ascontiguousarray(rows), shifts)

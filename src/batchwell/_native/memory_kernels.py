@@ -90,7 +90,7 @@ def last_not_above(ordered: Rows, value: int) -> int:
 
 
 @brief_kernel
-def split_rows(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:
+def find_parts(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:
     parts, shifted = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
     for index in range(len(rows)):
         parts[index] = part = min(max(last_not_above(starts, rows[index]), 0), len(shifts) - 1)

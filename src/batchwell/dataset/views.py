@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values, split_rows
-from batchwell._native.buffers import scatter
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Read, Region, Storage, Wrapper
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary

@@ -9,7 +9,8 @@ from typing import cast
 
 import numpy as np
 
-from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native, split_rows
+from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native
+from batchwell._native.buffers import split_rows
 from batchwell.codecs.chunks import ChunkGrid
 from batchwell.dataset.column import Column, FileColumn, Origin, Read, Region, Storage
 from batchwell.dataset.field import Field
