@@ -15,6 +15,7 @@ from benchmarks.rows import ROWS
 from benchmarks.workloads import build
 
 HERE = Path(__file__).parent
+BASELINE = "baseline: "
 
 
 def installed(module):
@@ -24,10 +25,13 @@ def installed(module):
 
 
 @contextlib.contextmanager
-def started(data, row, name):
+def started(data, row, name, source=None):
     """Yield a function that runs one of the contender's trials."""
     command = [sys.executable, "-m", "benchmarks.contender", str(data), row, name]
-    options = {"cwd": HERE.parent, "env": {**os.environ, "OMP_NUM_THREADS": "1"}, "text": True, "bufsize": 1}
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    if source:
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source.absolute()), env.get("PYTHONPATH")]))
+    options = {"cwd": HERE.parent, "env": env, "text": True, "bufsize": 1}
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, **options) as process,
@@ -48,7 +52,7 @@ def started(data, row, name):
         yield trial
 
 
-def measure(data, row, rounds, only):
+def measure(data, row, rounds, only, baseline):
     """Each contender's medians over the rounds."""
     contenders = ROWS[row].contenders
     names = [name for name, one in contenders.items() if installed(one.needs) and (not only or name in only)]
@@ -56,6 +60,9 @@ def measure(data, row, rounds, only):
         build(data, contenders[name].workload or ROWS[row].workload)
     with contextlib.ExitStack() as stack:
         trials = {name: stack.enter_context(started(data, row, name)) for name in names}
+        for name in names if baseline else ():
+            if contenders[name].is_ours:
+                trials[BASELINE + name] = stack.enter_context(started(data, row, name, baseline))
         runs = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
     return {
         name: {
@@ -63,7 +70,7 @@ def measure(data, row, rounds, only):
             "cpu": statistics.median(run[name]["cpu_seconds"] / run[name]["samples"] for run in runs),
             "peak_memory": runs[-1][name]["peak_memory"],
         }
-        for name in names
+        for name in trials
     }
 
 
@@ -94,8 +101,11 @@ def report(row, found):
             ratio = found[target.ours]["rate"] / found[best]["rate"]
             goal = f"   target {target.ratio:.4g}x: {verdict(ratio >= target.ratio)}" if target.ratio else ""
             print(f"  {target.ours} / {best}: {ratio:,.2f}x{goal}", flush=True)
-    if row == "ten_times" and len(found) == 2:
-        small, large = (figures["peak_memory"] for figures in found.values())
+    for name in found:
+        if BASELINE + name in found:
+            print(f"  {name} / its baseline: {found[name]['rate'] / found[BASELINE + name]['rate']:,.2f}x", flush=True)
+    if row == "ten_times" and found.keys() >= ROWS[row].contenders.keys():
+        small, large = (found[name]["peak_memory"] for name in ROWS[row].contenders)
         growth = (large - small) / 450_000
         print(f"  peak memory grows by {growth:.0f} bytes a row   target 64: {verdict(growth <= 64)}")
 
@@ -106,6 +116,7 @@ def main():
     parser.add_argument("--data", type=Path, default=HERE / "data", help="where the workloads are kept (3 GB)")
     parser.add_argument("--rounds", type=int, default=3, help="trials of each contender; the median is shown")
     parser.add_argument("--only", action="append", metavar="CONTENDER", help="run only this one; may be repeated")
+    parser.add_argument("--baseline", type=Path, metavar="SRC", help="also run the Batchwell in this src folder")
     parser.add_argument("--chart", type=Path, help="also draw the rates to this image file")
     arguments = parser.parse_args()
     for row in set(arguments.rows) - set(ROWS):
@@ -114,7 +125,7 @@ def main():
     print("DALI runs on the CPU. Peak memory is that of the main process alone.")
     results = {}
     for row in arguments.rows or ROWS:
-        results[row] = measure(arguments.data.absolute(), row, arguments.rounds, arguments.only)
+        results[row] = measure(arguments.data.absolute(), row, arguments.rounds, arguments.only, arguments.baseline)
         report(row, results[row])
     if arguments.chart:
         from benchmarks.chart import draw

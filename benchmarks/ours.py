@@ -44,6 +44,12 @@ def loader(root, workload, **options):
     return _epoch(*task(root, workload), **options)
 
 
+def files(root, workload, pattern):
+    """Inline, so that the rate is the inverse of the CPU time; and with too little memory to keep any rows."""
+    loader = bw.Loader(bw.open(str(root / pattern)), BATCH, shuffle=True, output="data", num_workers=0, memory="1MiB")
+    return lambda: map(len, loader)
+
+
 def cached(root, workload):
     data, output, steps = task(root, workload)
     return _epoch(data.cache(), output, steps)

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks import peers, startup
 from benchmarks.timing import BATCH, busy, cold, steady
@@ -14,6 +14,7 @@ class Contender:
     prepare: Callable
     needs: str | None = None  # a module, without which it is left out
     workload: str | None = None  # if not the row's
+    is_ours: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def _late(module, name):
 
 
 def ours(name="loader", wrap=steady, **options):
-    return Contender(lambda root, workload: wrap(_late("ours", name)(root, workload, **options)))
+    return Contender(lambda root, workload: wrap(_late("ours", name)(root, workload, **options)), is_ours=True)
 
 
 def peer(make, needs=None):
@@ -69,6 +70,7 @@ IMAGE_PEERS = {
 ONE_AND_TWO = {"batchwell": ours(), "1 worker": ours(num_workers=1)}
 SCALING = target("batchwell", 1.7, "1 worker")
 FLOOR = target("batchwell", None, "floor")
+SUFFIXES = ("npy", "h5", "gzip.hdf5")
 
 ROWS = {
     "fuel": Row(
@@ -121,7 +123,7 @@ ROWS = {
     ),
     "per_sample": Row(
         "imagenet",
-        {"batchwell": Contender(ours("per_sample").prepare, "torchvision"), "torch": TORCH},
+        {"batchwell": replace(ours("per_sample"), needs="torchvision"), "torch": TORCH},
         (target("batchwell", 1, "torch"),),
     ),
     "busy_consumer": Row(
@@ -134,13 +136,25 @@ ROWS = {
     ),
     "cold": Row(
         "records",
-        {"batchwell": _cold(lambda *where: _late("ours", "loader")(*where)), "pread loop": _cold(peers.pread_peer)},
+        {
+            "batchwell": replace(_cold(lambda *where: _late("ours", "loader")(*where)), is_ours=True),
+            "pread loop": _cold(peers.pread_peer),
+        },
         (target("batchwell", 3, "pread loop"),),
     ),
     "ten_times": Row(
         "fuel",
-        {"batchwell": ours(), "10 times the rows": Contender(ours().prepare, workload="fuel_large")},
+        {"batchwell": ours(), "10 times the rows": replace(ours(), workload="fuel_large")},
         (target("10 times the rows", 0.8, "batchwell"),),
+    ),
+    "many_files": Row(
+        "small_rows",
+        {
+            f"{count} {suffix}": ours("files", pattern=f"{stem}.{suffix}")
+            for suffix in SUFFIXES
+            for count, stem in ((1, "all"), (300, "part*"))
+        },
+        tuple(target(f"300 {suffix}", 0.5, f"1 {suffix}") for suffix in SUFFIXES),
     ),
     "compat_fuel": Row(
         "fuel",
@@ -158,8 +172,8 @@ ROWS = {
             "import batchwell": Contender(lambda *_: startup.importing("import batchwell")),
             "with open and Loader": Contender(lambda *_: startup.importing("from batchwell import Loader, open")),
             "import numpy, h5py": Contender(lambda *_: startup.importing("import numpy, h5py")),
-            "first batch": Contender(lambda root, _: startup.first_batch(root)),
-            "first batch, compiling": Contender(lambda root, _: startup.first_batch_ever(root)),
+            "first batch": Contender(lambda root, _: startup.first_batch(root), is_ours=True),
+            "first batch, compiling": Contender(lambda root, _: startup.first_batch_ever(root), is_ours=True),
         },
         (
             target("import batchwell", 1 / 1.5, "import numpy, h5py"),

@@ -191,9 +191,19 @@ def deepcorr(out, rng):
         file["indices/train"], file["indices/test"] = np.split(rng.permutation(5_000), [1_000])
 
 
+def small_rows(out, rng):
+    """The same rows of 256 bytes in one file and in 300, in each of three kinds of storage."""
+    rows = rng.random((30_000, 64), np.float32)
+    for name, part in {"all": rows, **{f"part{n}": part for n, part in enumerate(np.split(rows, 300))}}.items():
+        np.save(out / f"{name}.npy", part)
+        for suffix, options in (("h5", {}), ("gzip.hdf5", {"chunks": (1, 64), "compression": "gzip"})):
+            with h5py.File(out / f"{name}.{suffix}", "w") as file:
+                file.create_dataset("data", data=part, **options)
+
+
 WRITERS = {
     writer.__name__: writer
-    for writer in (fuel, fuel_large, records, gzip_rows, gzip_auto, planet, imagenet, tfds, deepcorr)
+    for writer in (fuel, fuel_large, records, gzip_rows, gzip_auto, planet, imagenet, tfds, deepcorr, small_rows)
 }
 
 

@@ -39,6 +39,9 @@ def surface(module_name):
         yield path + (signature(value) if made else "")
         own = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("batchwell")]
         for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):
+            # What every transform has from the protocol is recorded once, under batchwell.ext.
+            if module_name == "batchwell.transforms" and hasattr(bw.ext.Transform, member):
+                continue
             found = getattr(value, member)
             yield f"{path}.{member}" + (signature(found) if callable(found) else "")
 

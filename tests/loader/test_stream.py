@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -81,7 +83,22 @@ def test_what_the_caller_keeps_never_changes(tmp_path, keep):
 
 def test_buffers_that_nothing_refers_to_are_reused():
     loader = bw.Loader(bw.from_arrays({"x": numbered_images(600, (64, 64, 3))}), 10, output="x", num_workers=0)
-    assert len({id(batch.base) for batch in loader}) <= 3
+    # Weak references, since a freed buffer's id and address would be used again without any pool.
+    buffers = [weakref.ref(batch.base) for batch in loader]
+    assert all(buffer() is not None for buffer in buffers)
+    assert len({id(buffer()) for buffer in buffers}) <= 3
+
+
+def test_a_batch_of_many_fields_does_not_search_the_pool_for_each(monkeypatch):
+    x, tried = np.zeros((256 * 4, 64), np.float32), []
+    loader = bw.Loader(bw.from_arrays({f"f{number}": x for number in range(1000)}), 256, num_workers=0)
+    for _ in loader:
+        pass
+    count = sys.getrefcount
+    monkeypatch.setattr(sys, "getrefcount", lambda buffer: tried.append(1) or count(buffer) - 1)
+    for _ in loader:
+        pass
+    assert 4 * 1000 <= len(tried) <= 3 * 4 * 1000
 
 
 def test_changing_a_batch_does_not_change_what_the_loader_keeps(chunked):
