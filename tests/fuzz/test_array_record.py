@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 import batchwell as bw
-from batchwell.formats.tfds.records.array_record import ArrayRecordShards
+from batchwell.formats.tfds.array_record import ArrayRecordShards
 from batchwell.io.local import local_file
 from tests.formats.tfds import writers
 from tests.formats.tfds.mutation import generator, mutated, rounds

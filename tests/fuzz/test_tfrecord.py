@@ -1,7 +1,7 @@
 import contextlib
 
 import batchwell as bw
-from batchwell.formats.tfds.records.tfrecord import TFRecordShards
+from batchwell.formats.tfds.shards import TFRecordShards
 from batchwell.io.local import local_file
 from tests.formats.tfds import writers
 from tests.formats.tfds.mutation import generator, mutated, rounds

@@ -14,7 +14,7 @@ from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.errors import DataError, unknown
 from batchwell.formats import opening
-from batchwell.formats.tfds.folders import holds_dataset
+from batchwell.formats.tfds.metadata import holds_dataset
 from batchwell.lightning import BaseDataModule
 from batchwell.loader.loader import Loader
 

@@ -7,13 +7,15 @@ import sys
 import zlib
 
 import pytest
-from batchwell.storage.records import fetching
 
 import batchwell as bw
-from batchwell.formats.tfds import info
+from batchwell.formats.tfds import columns
 from tests.formats.tfds import writers
 from tests.formats.tfds.writers import FORMS, edit_json, tensor, varint
 from tests.support import DATA, run_python
+
+ID = {"id": tensor("int64")}
+CHANGES = ["truncate", "rewrite", "replace", "delete"]
 
 
 @pytest.fixture(params=FORMS)
@@ -40,7 +42,7 @@ def test_a_missing_shard(shard):
 @pytest.mark.parametrize("share", [0, 0.3, 0.5, 0.9999])
 def test_a_truncated_shard(shard, monkeypatch, share):
     # As for a split too large to index when it is opened.
-    monkeypatch.setattr(info, "_MOST_INDEXED_AT_OPEN", 0)
+    monkeypatch.setattr(columns, "_MOST_INDEXED_AT_OPEN", 0)
     os.truncate(shard, int(shard.stat().st_size * share))
     assert_only_train_is_refused(shard, "truncated")
 
@@ -53,8 +55,8 @@ def test_lengths_that_disagree(shard, lengths):
 
 
 def test_a_large_tfrecord_split_is_indexed_shard_by_shard(tmp_path, monkeypatch):
-    monkeypatch.setattr(info, "_MOST_INDEXED_AT_OPEN", 0)
-    writers.write(tmp_path, "tfrecord", {"id": tensor("int64")}, [{"id": 0}], [{"id": 1}])
+    monkeypatch.setattr(columns, "_MOST_INDEXED_AT_OPEN", 0)
+    writers.write(tmp_path, "tfrecord", ID, [{"id": 0}], [{"id": 1}])
     os.truncate(next(tmp_path.glob("*00001-of*")), 20)
     data = bw.open(tmp_path)
     assert data[0] == {"id": 0}
@@ -74,24 +76,63 @@ def test_a_damaged_record_spoils_only_itself(shard):
         assert len(list(loader)) == 5
 
 
-@pytest.mark.parametrize("most_lent", [0, 128])
-@pytest.mark.parametrize("change", ["truncate", "rewrite", "replace", "delete"])
-def test_a_shard_that_changes_after_opening(shard, monkeypatch, most_lent, change):
-    monkeypatch.setattr(fetching, "_MOST_LENT", most_lent)
-    data = bw.open(shard.parent, split="train")
-    data[:]
-    other = shard.with_name(shard.name.replace("00001", "00000"))
+def change_shard(shard, other, change):
     if change == "truncate":
-        os.truncate(shard, 1000)
+        os.truncate(shard, shard.stat().st_size // 2)
     elif change == "rewrite":
         shard.write_bytes(other.read_bytes())
     elif change == "replace":
         os.replace(shutil.copy(other, shard.with_name("new")), shard)
     else:
         shard.unlink()
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_shard_that_changes_after_opening(shard, change):
+    data = bw.open(shard.parent, split="train")
+    data[:]
+    change_shard(shard, shard.with_name(shard.name.replace("00001", "00000")), change)
     data.close()
     with pytest.raises(bw.DataError, match=shard.name):
         data[:]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_to_a_shard_that_the_library_reads(tmp_path, change):
+    paths = writers.describe(tmp_path, "array_record", ID, [4, 4])
+    for path in paths:
+        writers.write_with_library(path, [writers.example({"id": row}) for row in range(4)], "group_size:2,transpose")
+    os.utime(paths[1], ns=(0, 0))
+    data = bw.open(tmp_path)
+    data[:]
+    # The shard is still open, so its chunks can be fetched even after it has lost its name.
+    change_shard(paths[1], paths[0], change)
+    with pytest.raises(bw.DataError, match=f"{paths[1].name}.*changed"):
+        data[:]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets a limit on descriptors")
+def test_changes_among_more_shards_than_descriptors(tmp_path):
+    for form in FORMS:
+        for change in CHANGES:
+            writers.write(tmp_path / f"{form}-{change}", form, ID, *([{"id": row}] for row in range(70)))
+    code = """
+        import resource, sys, batchwell as bw
+        from pathlib import Path
+        from tests.formats.tfds.test_bad_shards import change_shard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        for folder in Path(sys.argv[1]).iterdir():
+            data, shards = bw.open(folder), sorted(folder.glob("set-*"))
+            data[:]
+            change_shard(shards[-1], shards[0], folder.name.partition("-")[2])
+            data.close()
+            data[:-1]
+            try:
+                data[:]
+            except bw.DataError as error:
+                print(shards[-1].name in str(error))
+    """
+    assert run_python(code, tmp_path).split() == ["True"] * len(FORMS) * len(CHANGES)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")

@@ -1,18 +1,19 @@
 """ArrayRecord and TFRecord files: against Google's library and plain twins of the checksums."""
 
 import os
+import platform
 import sys
 
 import numpy as np
 import pytest
-from batchwell.storage.records import fetch_kernels, fetching
 
 import batchwell as bw
-from batchwell.formats.tfds.records import array_record, highway_kernels, tfrecord, tfrecord_kernels
-from batchwell.formats.tfds.records.array_record import ArrayRecordShards
-from batchwell.formats.tfds.records.tfrecord import TFRecordShards
+from batchwell import ext
+from batchwell.formats.tfds import array_record, array_record_kernels, record_kernels
+from batchwell.formats.tfds import shards as tfrecord
+from batchwell.formats.tfds.array_record import ArrayRecordShards
+from batchwell.formats.tfds.shards import TFRecordShards
 from batchwell.io.local import local_file
-from batchwell.io.store import File
 from tests.formats.tfds import writers
 from tests.formats.tfds.writers import BLOCK, FORMS, records_of, tensor
 from tests.support import assert_same, run_python
@@ -26,15 +27,15 @@ def noise(sizes):
 
 
 def test_the_hash_of_every_length_of_tail():
-    data, state = noise([140])[0], np.empty(highway_kernels.STATE_WORDS, np.uint32)
+    data, state = noise([140])[0], np.empty(array_record_kernels.STATE_WORDS, np.uint32)
     for size in range(130):
-        found = highway_kernels.highway_hash(np.frombuffer(data, np.uint8).copy(), 3, size, state)
+        found = array_record_kernels.highway_hash(np.frombuffer(data, np.uint8).copy(), 3, size, state)
         assert np.int64(found).tobytes() == writers.highway_hash(data[3 : 3 + size])
 
 
-@pytest.mark.parametrize("instruction", [tfrecord_kernels.USE_INSTRUCTION, False])
+@pytest.mark.parametrize("instruction", [record_kernels.USE_INSTRUCTION, False])
 def test_tfrecords_of_every_length(tmp_path, monkeypatch, instruction):
-    monkeypatch.setattr(tfrecord_kernels, "USE_INSTRUCTION", instruction)
+    monkeypatch.setattr(record_kernels, "USE_INSTRUCTION", instruction)
     records = noise([*range(40), 5000, 70_000, *[700] * 100, 0])
     (tmp_path / "file").write_bytes(writers.tfrecord(records))
     shards = TFRecordShards([local_file(tmp_path / "file")], [len(records)])
@@ -107,16 +108,63 @@ def test_the_library_reads_in_a_forked_child(transposed):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("can_open", [fetch_kernels.CAN_OPEN, False])
-def test_shards_that_do_not_stay_open(tmp_path, monkeypatch, form, can_open):
-    monkeypatch.setattr(fetching, "_MOST_LENT", 0)
-    monkeypatch.setattr(fetch_kernels, "CAN_OPEN", can_open)
+def test_an_empty_shard_between_others(tmp_path, form):
     data = bw.open(writers.write(tmp_path, form, ID, [{"id": 0}, {"id": 1}], [], [{"id": 2}]))
     assert data[[2, 0, 1, 2]]["id"].tolist() == [2, 0, 1, 2]
 
 
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or "BATCHWELL_NO_NATIVE" in os.environ,
+    reason="the fast paths are promised only here",
+)
+def test_the_fast_paths_are_on():
+    assert record_kernels.USE_INSTRUCTION
+    assert array_record_kernels.CAN_DECOMPRESS
+
+
+class BytesStore(ext.Store):
+    """This store has one file, in memory, and notes the size of each range that is read."""
+
+    def __init__(self, content):
+        self.content, self.sizes = content, []
+
+    def stat(self, key):
+        return ext.Stamp(len(self.content), ())
+
+    def list(self, prefix):
+        return []
+
+    def read_many(self, keys, owners, offsets, sizes, out):
+        self.sizes += sizes.tolist()
+        out[:] = np.frombuffer(b"".join(self.content[at : at + n] for at, n in zip(offsets, sizes, strict=True)), "u1")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "most_reads", "most_bytes"),
+    [([300] * 2000, 3, 650_000), ([40_000] * 5, 5, 40), ([*[9] * 20, 300_000, 0, 9], 2, 270_000)],
+    ids=["short", "long", "mixed"],
+)
+def test_a_tfrecord_is_indexed_from_any_store(sizes, most_reads, most_bytes):
+    records = noise(sizes)
+    store = BytesStore(writers.tfrecord(records))
+    shards = TFRecordShards([ext.File(store, "shard")], [len(records)])
+    shards.index([0])
+    assert len(store.sizes) <= most_reads
+    assert sum(store.sizes) <= most_bytes
+    assert records_of(shards, range(len(records))) == records
+
+
+def test_a_length_that_meets_the_end_of_a_scanned_window_anywhere(monkeypatch):
+    records = noise([5, 0, 30, 1, 12])
+    file = ext.File(BytesStore(writers.tfrecord(records)), "shard")
+    for size in range(8, file.size + 2):
+        monkeypatch.setattr(tfrecord, "_SCANNED_BYTES", size)
+        assert records_of(TFRecordShards([file], [5]), range(5)) == records
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="sets a limit on descriptors")
-def test_more_shards_than_descriptors(tmp_path):
+@pytest.mark.parametrize("env", [{}, {"BATCHWELL_NO_NATIVE": "1"}], ids=["native", "plain"])
+def test_more_shards_than_descriptors(tmp_path, env):
     records = [writers.example({"id": row}) for row in range(3)]
     for form, content in zip(FORMS, (writers.array_record(records), writers.tfrecord(records)), strict=True):
         first, *others = writers.describe(tmp_path / form, form, ID, [3] * 1100)
@@ -130,11 +178,11 @@ def test_more_shards_than_descriptors(tmp_path):
             loader = bw.Loader(bw.open(path).with_index(), 512, shuffle=True, num_workers=4)
             print(sum((batch["id"] == batch["index"] % 3).sum() for _ in range(2) for batch in loader))
     """
-    assert run_python(code, *(tmp_path / form for form in FORMS)).split() == ["6600", "6600"]
+    assert run_python(code, *(tmp_path / form for form in FORMS), env=env).split() == ["6600", "6600"]
 
 
 def test_a_tfrecord_index_is_cached_until_the_shard_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(tfrecord, "SMALLEST_CACHED", 0)
+    monkeypatch.setattr(tfrecord, "_SMALLEST_CACHED", 0)
     scans, scan = [], tfrecord._scan
     monkeypatch.setattr(tfrecord, "_scan", lambda *arguments: scans.append(1) or scan(*arguments))
     for records, total in (([b"a", b"bcd"], 1), ([b"abcd", b"e"], 2)):
@@ -145,18 +193,20 @@ def test_a_tfrecord_index_is_cached_until_the_shard_changes(tmp_path, monkeypatc
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="empties the page cache and counts descriptors")
-def test_cold_shards_leave_no_descriptor_open(tmp_path, monkeypatch):
-    monkeypatch.setattr(fetching, "_MOST_LENT", 0)
-    records = noise([3000] * 10)
-    paths = writers.describe(tmp_path, "tfrecord", ID, [10] * 5)
-    for path in paths:
-        path.write_bytes(writers.tfrecord(records))
-    shards = TFRecordShards(list(map(File, paths)), [10] * 5)
-    shards.index(range(5))
-    for path in paths:
-        with path.open("rb") as file:
-            os.fsync(file)
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    assert records_of(shards, range(0, 50, 2)) == records[::2] * 5
-    held = [os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")]
-    assert not set(held) & set(map(os.path.realpath, paths))
+def test_cold_shards_leave_no_descriptor_open(tmp_path):
+    writers.write(tmp_path, "tfrecord", ID, *[[{"id": row, "rest": bytes(3000)} for row in range(4)]] * 70)
+    code = """
+        import os, resource, sys, batchwell as bw
+        from pathlib import Path
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        data, paths = bw.open(sys.argv[1]), set(Path(sys.argv[1]).resolve().glob("set-*"))
+        for path in paths:
+            with path.open("rb") as file:
+                os.fsync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        held = lambda: sum(link.resolve() in paths for link in list(Path("/proc/self/fd").iterdir()))
+        print(data[::2]["id"].tolist() == [0, 2] * 70, held() <= 16)
+        data.close()
+        print(held())
+    """
+    assert run_python(code, tmp_path).split() == ["True", "True", "0"]

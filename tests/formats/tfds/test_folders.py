@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 import batchwell as bw
+from batchwell import ext
 from batchwell.formats import tfds
 from tests.formats.tfds.writers import FORMS, edit_json, tensor, write
 from tests.support import DATA, assert_same
@@ -56,8 +57,8 @@ def test_a_lone_shard_points_to_its_folder():
 def test_other_folders_are_not_taken_for_tfds(tmp_path):
     (tmp_path / "1.0.0").mkdir()
     (tmp_path / "dataset_info.json").write_text("{}")
-    assert not tfds.recognises(tmp_path)
-    assert not tfds.recognises(object())
+    assert not tfds.recognises(ext.Location(tmp_path))
+    assert not tfds.recognises(ext.Location(object()))
     with pytest.raises(bw.DataError, match=r"no dataset_info\.json"):
         bw.open(tmp_path / "1.0.0", format="tfds")
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.io.context import ReadContext
+from batchwell.ext import ReadContext
 from tests.formats.tfds.writers import FORMS
 from tests.support import DATA, assert_same, run_python
 

@@ -7,6 +7,8 @@ import imagecodecs
 import numpy as np
 import pytest
 
+from batchwell.ext import ReadContext
+
 FORMS = ["array_record", "tfrecord"]
 BLOCK = 1 << 16
 _MASK = (1 << 64) - 1
@@ -205,7 +207,5 @@ def edit_json(path, change):
 
 
 def records_of(shards, rows):
-    from batchwell.io.context import ReadContext
-
     data, starts, stops = shards.read(np.array(rows, np.int64), ReadContext())
     return [data[start:stop].tobytes() for start, stop in zip(starts, stops, strict=True)]

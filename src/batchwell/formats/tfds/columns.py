@@ -1,96 +1,102 @@
-"""The features of a split's records as columns. One read of the records serves them all."""
+"""Describes a version folder as splits, with a column for each feature. One read of the records serves them all."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Array, Bytes, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Storage
+from batchwell.dataset.column import Column, FileColumn, Storage, read_decoded
 from batchwell.dataset.field import TEXT, Field, fixed_shape, sample_bytes
-from batchwell.formats.tfds.features import STRING, Leaf
-from batchwell.formats.tfds.items import Items
-from batchwell.formats.tfds.records.examples import Examples, Keys
-from batchwell.formats.tfds.records.shards import Shards
+from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.table import Source, Table
+from batchwell.errors import DataError, unknown
+from batchwell.formats.shared.format import ImageOptions, Request
+from batchwell.formats.shared.images import image_column, images_if_encoded
+from batchwell.formats.tfds.array_record import ArrayRecordShards
+from batchwell.formats.tfds.examples import Examples, FeatureKeys, FeatureReader, FlatLists, place_of
+from batchwell.formats.tfds.metadata import (
+    INFO,
+    STRING,
+    Leaf,
+    SplitInfo,
+    find_file_format,
+    read_features,
+    read_json,
+    read_splits,
+    version_folder,
+)
+from batchwell.formats.tfds.shards import FRAMING, RESTORE, Shards, TFRecordShards
 from batchwell.io.context import ReadContext
+from batchwell.io.local import local_file
 
 # A small field of more records than this, such as every label of a dataset, is read a part at a time.
 _MOST_AT_ONCE = 256 << 20
 _PART_BYTES = 32 << 20
 _GUESSED_LIST_BYTES = 1024
+# This many records show whether a string tensor holds text.
+_PROBED_RECORDS = 16
+# A TFRecord split up to this size is indexed when it is opened, which finds any wrong length at once.
+_MOST_INDEXED_AT_OPEN = 32 << 20
+_UINT8 = np.dtype(np.uint8)
 
 
-class SplitRecords:
-    """The records of a split. `record_bytes` is about how large one is."""
+@dataclasses.dataclass(frozen=True)
+class _SplitRecords:
+    """These are the records of a split, which all its columns share. `record_bytes` is about how large one is."""
 
-    def __init__(self, shards: Shards, keys: Keys, record_bytes: int) -> None:
-        self.shards = shards
-        self.record_bytes = record_bytes
-        self._keys = keys
-        self._cache_key: str | None = None
+    shards: Shards
+    keys: FeatureKeys
+    record_bytes: int
 
     def read(self, rows: Rows, context: ReadContext) -> Examples:
-        shards, keys = self.shards, self._keys
+        """Return the records at `rows`, which are read once for a batch."""
+        shards, keys = self.shards, self.keys
         return context.once(
             self, rows, lambda: Examples(shards.read(rows, context), keys, lambda place: shards.locate(rows[place]))
         )
 
-    def fingerprint(self) -> str:
-        """Looks inside the first and the last shard only, as there may be thousands."""
-        files = self.shards.files
-        sizes = np.array([self.shards.lengths, [file.size for file in files]], np.int64)
-        return digest(sizes, *(file.fingerprint() for file in files[:1] + files[-1:]))
-
-    def cache_key(self) -> str:
-        if self._cache_key is None:
-            self._cache_key = digest(repr(self.shards.lengths), *(file.cache_key() for file in self.shards.files))
-        return self._cache_key
-
 
 def _field(leaf: Leaf) -> Field:
     if leaf.encoding == "image":
-        return Field(np.dtype(np.uint8), (*leaf.lengths, None))
+        return Field(_UINT8, (*leaf.lengths, None))
     if leaf.dtype == STRING:
-        return Field(np.dtype(np.uint8), (*leaf.lengths, *leaf.shape, None))
+        return Field(_UINT8, (*leaf.lengths, *leaf.shape, None))
     return Field(leaf.dtype, leaf.lengths + leaf.shape, classes=leaf.classes)
 
 
-class FeatureColumn(Column):
-    """A leaf as it is stored: images are the bytes of their files."""
+class _FeatureColumn(FileColumn):
+    """This is a leaf as it is stored, so images are the bytes of their files."""
 
-    def __init__(self, records: SplitRecords, leaf: Leaf) -> None:
-        self.field = _field(leaf)
-        self._records = records
-        self._shards = records.shards
-        self._leaf = leaf
+    def __init__(self, records: _SplitRecords, leaf: Leaf) -> None:
+        super().__init__(records.shards, _field(leaf), len(records.shards), leaf.name)
+        self._records, self._shards, self._leaf = records, records.shards, leaf
 
-    def __len__(self) -> int:
-        return len(self._shards)
-
-    def _items(self, rows: Rows, context: ReadContext) -> Items:
-        return Items(self._leaf, self._records.read(rows, context), context)
+    def _reader(self, rows: Rows, context: ReadContext) -> FeatureReader:
+        return FeatureReader(self._leaf, self._records.read(rows, context), context)
 
     def _read(self, rows: Rows, context: ReadContext) -> Values:
-        return self._items(rows, context).read()
+        return self._reader(rows, context).read()
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         record_bytes = self._records.record_bytes
         if len(rows) * record_bytes <= _MOST_AT_ONCE or 4 * self.row_bytes() > record_bytes:
             return self._read(rows, context)
-        shape, step = fixed_shape(self.field), max(1, _PART_BYTES // record_bytes)
-        values: Any = np.empty(len(rows), object) if shape is None else np.empty((len(rows), *shape), self.field.dtype)
-        for places in np.split(np.argsort(rows, kind="stable"), range(step, len(rows), step)):
-            # Its own context, so that nothing keeps the part's records.
+        shape, count = fixed_shape(self.field), max(1, _PART_BYTES // record_bytes)
+        values = np.empty(len(rows), object) if shape is None else np.empty((len(rows), *shape), self.field.dtype)
+        for places in np.split(np.argsort(rows, kind="stable"), range(count, len(rows), count)):
+            # The part has its own context, so that nothing keeps its records.
             own = ReadContext()
             part = self._read(rows[places], own)
             values[places] = np.fromiter(part, object, len(part)) if shape is None else part
             context.absorb(own)
-        batch: Values = values.tolist() if shape is None else values
-        return batch
+        return list(values) if shape is None else values
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self._shards.blocks(rows)
@@ -114,14 +120,8 @@ class FeatureColumn(Column):
             library="array-record",
         )
 
-    def fingerprint(self) -> str:
-        return digest(self._records.fingerprint(), self._leaf.name)
-
     def cache_key(self) -> str:
-        return digest(type(self).__name__, self._records.cache_key(), repr(self._leaf))
-
-    def paths(self) -> list[str]:
-        return [file.path for file in self._shards.files]
+        return f"{super().cache_key()} {digest(repr(self._leaf))}"
 
     def files_read(self) -> Iterable[str]:
         yield from self.paths()
@@ -131,5 +131,174 @@ class FeatureColumn(Column):
     def locate(self, row: int) -> str:
         return f"{self._shards.locate(row)}, feature {self._leaf.name!r}"
 
-    def close(self) -> None:
-        self._shards.close()
+
+class _FileViews(_FeatureColumn):
+    """This has an image file in each row, as a view of the batch's records, since a decoder only reads it."""
+
+    def _read(self, rows: Rows, context: ReadContext) -> Values:
+        return self._reader(rows, context).strings().values
+
+
+class _BatchFiles(MemoryColumn):
+    """This has the image files of one batch, a row for each."""
+
+    def __init__(self, files: Values, locate: Callable[[int], str]) -> None:
+        super().__init__(files, Field(_UINT8, (None,)))
+        self._locate = locate
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return [self.values[row] for row in rows.tolist()]
+
+    def locate(self, row: int) -> str:
+        return self._locate(row)
+
+
+class _DecodedImages(_FeatureColumn):
+    """This has sequences of images, or float32 images, each of which is stored as the RGBA image of its bytes."""
+
+    def __init__(self, records: _SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> None:
+        super().__init__(records, leaf)
+        self._stored = Field(leaf.dtype, leaf.shape)
+        self._request = request
+        self._floats = leaf.dtype.kind == "f"
+        if self._floats:
+            self._stored = Field(_UINT8, (*leaf.shape[:2], 4))
+            self._request = request.with_options(mode="unchanged", exif=False)
+        image = self._decoder(_BatchFiles([], self.locate)).field
+        if self._floats:
+            image = Field(leaf.dtype, leaf.shape, "hwc"[: len(leaf.shape)], image.kind)
+        axes = "t" * len(leaf.lengths) + (image.axes or "")
+        self.field = Field(image.dtype, leaf.lengths + image.shape, axes, None if leaf.lengths else image.kind)
+
+    def _decoder(self, files: Column) -> Column:
+        return image_column(files, self._request, self._leaf.name, field=self._stored)
+
+    def _as_floats(self, pixels: Array) -> Array:
+        floats = pixels.view(np.float32)
+        return floats if len(self._leaf.shape) == 3 else floats[..., 0]
+
+    def _read(self, rows: Rows, context: ReadContext) -> Values:
+        reader = self._reader(rows, context)
+        files, edges = reader.strings()
+        decoder = self._decoder(_BatchFiles(files, lambda item: self.locate(rows[place_of(item, edges)])))
+        images = read_decoded(decoder, np.arange(len(files), dtype=np.int64), context)
+        if self._floats:
+            images = self._as_floats(images) if isinstance(images, np.ndarray) else list(map(self._as_floats, images))
+        return reader.nest(FlatLists(images, edges))
+
+    def row_bytes(self) -> int:
+        # An image file is commonly a tenth of the size of its pixels.
+        return sample_bytes(self.field) or 10 * self._records.record_bytes
+
+    def cache_key(self) -> str:
+        return f"{super().cache_key()} {self._request.options} {self._request.kinds.get(self._leaf.name)}"
+
+
+def _image_feature(records: _SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> Column:
+    if not request.options.decodes:
+        return image_column(_FeatureColumn(records, leaf), request, leaf.name)
+    request = dataclasses.replace(request, kinds={leaf.name: request.kinds.get(leaf.name, leaf.kind or "image")})
+    if leaf.encoding != "image":
+        return image_column(_FileViews(records, leaf), request, leaf.name)
+    if leaf.lengths or leaf.dtype.kind == "f":
+        return _DecodedImages(records, leaf, request)
+    return image_column(_FileViews(records, leaf), request, leaf.name, field=Field(leaf.dtype, leaf.shape))
+
+
+def _wanted(folder: Path, leaves: list[Leaf], request: Request[ImageOptions]) -> list[Leaf]:
+    names = [leaf.name for leaf in leaves]
+    for name in request.fields or ():
+        if name not in names:
+            raise ValueError(f"{folder}: {unknown('field', name, names)}")
+    wanted = [leaf for leaf in leaves if request.wants(leaf.name)]
+    refused = [f"the feature {leaf.name!r} is {leaf.unsupported}" for leaf in wanted if leaf.unsupported]
+    if refused:
+        rest = [leaf.name for leaf in wanted if not leaf.unsupported]
+        rest = rest or [leaf.name for leaf in leaves if not leaf.unsupported]
+        remedy = f"Open the others with fields={rest!r}." if rest else "That leaves nothing to choose with fields=."
+        raise DataError(f"{folder}: {', and '.join(refused)}, which is not supported. {remedy}")
+    return wanted
+
+
+def _first_strings(records: _SplitRecords, leaf: Leaf) -> Iterator[Bytes]:
+    for row in range(min(len(records.shards), _PROBED_RECORDS)):
+        # Opening does not depend on the records being sound. Reading them raises again.
+        with contextlib.suppress(DataError):
+            context = ReadContext()
+            yield from FeatureReader(leaf, records.read(np.array([row], np.int64), context), context).strings().values
+
+
+def _is_text(data: Bytes) -> bool:
+    try:
+        return "\0" not in str(data.data, "utf-8")
+    except UnicodeDecodeError:
+        return False
+
+
+def _columns(leaf: Leaf, splits: Mapping[str, _SplitRecords], request: Request[ImageOptions]) -> dict[str, Column]:
+    """Return the leaf's column in each split."""
+    is_image = leaf.encoding == "image"
+    if leaf.dtype == STRING:
+        # The metadata does not say what a string tensor holds. One split's records decide for all.
+        probed = max(splits.values(), key=lambda records: len(records.shards))
+        single = not leaf.lengths and not leaf.shape
+        stored = _FeatureColumn(probed, leaf)
+        is_image = single and (
+            leaf.name in request.kinds or images_if_encoded(stored, request, leaf.name) is not stored
+        )
+        if not is_image and all(map(_is_text, _first_strings(probed, leaf))):
+            leaf = dataclasses.replace(leaf, dtype=TEXT)
+    return {
+        name: _image_feature(records, leaf, request) if is_image else _FeatureColumn(records, leaf)
+        for name, records in splits.items()
+    }
+
+
+def _open_shards(folder: Path, split: SplitInfo, file_format: str) -> Shards:
+    """Return a split's shards, or raise DataError for any fault that shows without reading all of a large split."""
+    if split.lengths is None:
+        raise DataError(f"{INFO} gives no shardLengths for it. Prepare the dataset again with a newer TFDS.")
+    paths = [split.path(folder, file_format, shard) for shard in range(len(split.lengths))]
+    missing = [path for path in paths if not os.path.isfile(path)]
+    if missing:
+        others = f", and so are {len(missing) - 1:,} more of the {len(paths):,}" if len(missing) > 1 else ""
+        raise DataError(f"the shard {missing[0]} is missing{others}. {RESTORE}")
+    if len(set(paths)) < len(paths):
+        raise DataError(f"{INFO} gives all its shards the name {paths[0]}. Restore the file from its source.")
+    files = list(map(local_file, paths))
+    if file_format == "array_record":
+        return ArrayRecordShards(files, split.lengths)
+    shards = TFRecordShards(files, split.lengths)
+    # Sizes that add up show that no shard is truncated. If they do not, indexing finds out which one is.
+    adds_up = split.size in (0, shards.stored_bytes - FRAMING * len(shards), shards.stored_bytes)
+    if shards.stored_bytes <= _MOST_INDEXED_AT_OPEN or not adds_up:
+        shards.index(range(len(files)))
+    return shards
+
+
+def describe_folder(path: Path, request: Request[ImageOptions]) -> Source:
+    """Return the dataset at or under `path`. A split whose shards are faulty raises only when it is chosen."""
+    folder = version_folder(path)
+    info = read_json(folder / INFO)
+    splits = read_splits(folder, info)
+    leaves = _wanted(folder, read_features(folder, info), request)
+    file_format = find_file_format(folder, info, splits)
+    keys = FeatureKeys(leaves)
+    records, problems = {}, {}
+    for split in splits:
+        try:
+            shards = _open_shards(folder, split, file_format)
+        except DataError as error:
+            shards, problems[split.name] = TFRecordShards([], []), str(error)
+        record_bytes = max(split.size, shards.stored_bytes) // max(1, len(shards))
+        records[split.name] = _SplitRecords(shards, keys, max(1, record_bytes))
+    columns = {leaf.name: _columns(leaf, records, request) for leaf in leaves}
+    tables = {
+        name: Table(
+            {field: by_split[name] for field, by_split in columns.items()},
+            shards=split.shards.lengths,
+            problem=problems.get(name),
+        )
+        for name, split in records.items()
+    }
+    return Source(str(folder), "tfds", splits=tables)

@@ -1,0 +1,310 @@
+"""Finds records in shards, checks TFRecord's framing, and parses tf.train.Example.
+
+A TFRecord is an 8-byte length and its checksum, then the record and its checksum. The checksum is CRC-32C.
+An Example is a protocol buffer that maps names to lists of byte strings, of floats or of integers.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.jit import brief_kernel, inline, kernel
+from batchwell._native.memory_kernels import copy_memory, last_not_above, sorted_order
+from batchwell._native.symbols import disabled
+
+_HEADER, _FRAMING = 12, 16
+# These are the low three bits of a field's tag.
+VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_FIRST_FIELD, _SECOND_FIELD = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
+
+# These are the field numbers of the three kinds of list.
+STRINGS, FLOATS, INTEGERS = 1, 2, 3
+# These say what became of a record's list.
+DONE, MALFORMED, OTHER_KIND, OTHER_COUNT, OUT_OF_RANGE = range(5)
+
+# Numba keys its cache by the processor's features, so a kernel with the instruction loads only where that exists.
+_HAS_INSTRUCTION = "+crc32" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+USE_INSTRUCTION: bool = _HAS_INSTRUCTION and not disabled("crc32c")
+
+
+@inline
+def little_endian(data: Bytes, at: int, size: int) -> int:
+    value = 0
+    for index in range(size):
+        value |= int(np.int64(data[np.uint64(at + index)])) << (8 * index)
+    return value
+
+
+@inline
+def read_varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
+    """Return the value and where the next thing starts, which is -1 if the varint does not end before `stop`."""
+    value = 0
+    shift = 0
+    while at < stop and shift < 64:
+        byte = int(np.int64(data[np.uint64(at)]))
+        at += 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+        shift += 7
+    return value, -1
+
+
+@inline
+def read_field(data: Bytes, at: int, stop: int) -> tuple[int, int, int]:
+    """Return a field's tag, and the start and stop of its content. The stop is -1 if the field is malformed."""
+    tag, start = read_varint(data, at, stop)
+    wire, size = tag & 7, -1
+    if start < 0 or tag < 8:
+        return tag, start, -1
+    if wire == VARINT:
+        return tag, start, read_varint(data, start, stop)[1]
+    if wire == _DELIMITED:
+        size, start = read_varint(data, start, stop)
+    elif wire == _FIXED32:
+        size = 4
+    elif wire == _FIXED64:
+        size = 8
+    return tag, start, (start + size if start >= 0 and 0 <= size <= stop - start else -1)
+
+
+@brief_kernel
+def plan_pieces(
+    rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, edges: Rows
+) -> tuple[tuple[Rows, Rows, Rows, Rows, Rows, Rows, Rows, Rows], int]:
+    """Return the arrays of a `Pieces`, and the size of the largest. NumPy would give up the GIL several times for this.
+
+    The size is -1 if a row is out of range, or in a shard that has no edges yet (its `first_edges` is -1).
+    """
+    table = np.empty((7, len(rows) + 1), np.int64)
+    shards, offsets, sizes, records = table[0], table[1], table[2], table[3]
+    positions, entries, places, slots = table[4], table[5], table[6, :-1], sorted_order(rows)
+    shard = count = largest = positions[0] = entries[0] = 0
+    current = -1
+    for entry in range(len(rows)):
+        row = rows[slots[entry]]
+        if entry == 0 or row >= first_rows[shard + 1]:
+            shard = last_not_above(first_rows, row)
+        if not 0 <= shard < len(groups) or first_edges[shard] < 0:
+            largest = -1
+            break
+        record = row - first_rows[shard]
+        edge = first_edges[shard] + record // groups[shard]
+        places[entry] = record % groups[shard]
+        if edge != current:
+            current, size = edge, edges[edge + 1] - edges[edge]
+            shards[count], offsets[count], sizes[count] = shard, edges[edge], size
+            records[count], positions[count + 1] = record - places[entry], positions[count] + size
+            count, largest = count + 1, max(largest, size)
+        entries[count] = entry + 1
+    ranges = shards[:count], offsets[:count], sizes[:count], records[:count]
+    return (*ranges, positions[: count + 1], entries[: count + 1], slots, places), largest
+
+
+def _crc_tables() -> Array:
+    """Return tables in which `[k, byte]` is the remainder of `byte` followed by `k` zero bytes."""
+    tables = np.empty((8, 256), np.uint32)
+    remainders = np.arange(256, dtype=np.uint32)
+    for table in tables:
+        for _ in range(8):
+            remainders = remainders >> 1 ^ (remainders & 1) * np.uint32(0x82F63B78)
+        table[:] = remainders
+    return tables
+
+
+_TABLES = _crc_tables()
+
+
+def _declare_crc_word(_: object, crc: types.Type, address: types.Type) -> tuple[object, object]:
+    def generate(context: object, builder: ir.IRBuilder, signature: object, arguments: list[ir.Value]) -> ir.Value:
+        if not _HAS_INSTRUCTION:
+            return arguments[0]
+        word = ir.IntType(64)
+        function_type = ir.FunctionType(word, [word, word])
+        crc32 = cgutils.get_or_insert_function(builder.module, function_type, "llvm.x86.sse42.crc32.64.64")
+        return builder.call(
+            crc32, [arguments[0], builder.load(builder.inttoptr(arguments[1], word.as_pointer()), align=1)]
+        )
+
+    return types.int64(types.int64, types.intp), generate
+
+
+# _crc_word(crc, address) adds the eight bytes at an address, in one instruction.
+_crc_word = intrinsic(_declare_crc_word)
+
+
+@inline
+def _checksum_matches(data: Bytes, start: int, stop: int, instruction: bool) -> bool:
+    """Tell whether the four bytes at `stop` are the masked CRC of those from `start`."""
+    crc = 0xFFFFFFFF
+    tail = stop - (stop - start) % 8
+    if instruction:
+        for at in range(start, tail, 8):
+            crc = _crc_word(crc, np.int64(data.ctypes.data) + at)
+    else:
+        for at in range(start, tail, 8):
+            word, crc = little_endian(data, at, 8) ^ crc, 0
+            for byte in range(8):
+                crc ^= _TABLES[7 - byte, word >> (8 * byte) & 255]
+    for at in range(tail, stop):
+        crc = crc >> 8 ^ _TABLES[0, (crc ^ data[at]) & 255]
+    crc ^= 0xFFFFFFFF
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == little_endian(data, stop, 4)
+
+
+@kernel
+def check_records(stored: Bytes, positions: Rows, entries: Rows, slots: Rows, spans: Rows, instruction: bool) -> int:
+    """Put each record's start and stop in `spans[:, slots]`. Return -1, or the first piece whose framing is wrong."""
+    for piece in range(len(positions) - 1):
+        at, size = positions[piece], positions[piece + 1] - positions[piece] - _FRAMING
+        if size < 0 or little_endian(stored, at, 8) != size:
+            return piece
+        start = at + _HEADER
+        for first, stop in ((at, at + 8), (start, start + size)):
+            if not _checksum_matches(stored, first, stop, instruction):
+                return piece
+        for entry in range(entries[piece], entries[piece + 1]):
+            spans[0, slots[entry]], spans[1, slots[entry]] = start, start + size
+    return -1
+
+
+@brief_kernel
+def find_edges(window: Bytes, file_size: int, edges: Rows, record: int) -> int:
+    """Hop from length to length in a `window` that starts at `edges[record]`, and fill in the edges after that one.
+
+    Return the first record whose length is beyond the window, or does not fit the file.
+    """
+    start = at = edges[record]
+    while record < len(edges) - 1 and at + 8 <= start + len(window):
+        size = little_endian(window, at - start, 8)
+        if not 0 <= size <= file_size - at - _FRAMING:
+            break
+        record, at = record + 1, at + size + _FRAMING
+        edges[record] = at
+    return record
+
+
+@inline
+def _which_key(data: Bytes, start: int, size: int, keys: Bytes, key_edges: Rows) -> int:
+    for key in range(len(key_edges) - 1):
+        if key_edges[key + 1] - key_edges[key] == size:
+            left = size
+            # From the end, since nested names share their beginnings.
+            while left and keys[key_edges[key] + left - 1] == data[start + left - 1]:
+                left -= 1
+            if not left:
+                return key
+    return -1
+
+
+@brief_kernel
+def find_features(data: Bytes, starts: Rows, stops: Rows, keys: Bytes, key_edges: Rows, spans: Rows) -> int:
+    """Put the start and stop of each key's feature in `spans[key, record]`, or zeros where a record lacks it.
+
+    The values are not read. Return -1, or the first record that is malformed.
+    """
+    for record in range(len(starts)):
+        for key in range(len(spans)):
+            spans[key, record, 0] = spans[key, record, 1] = 0
+        map_stop = starts[record]
+        while map_stop < stops[record]:
+            tag, entry_stop, map_stop = read_field(data, map_stop, stops[record])
+            if map_stop < 0:
+                return record
+            while tag == _FIRST_FIELD and entry_stop < map_stop:
+                entry_tag, at, entry_stop = read_field(data, entry_stop, map_stop)
+                if entry_stop < 0:
+                    return record
+                key, first, last = -1, 0, 0
+                while entry_tag == _FIRST_FIELD and at < entry_stop:
+                    part, start, at = read_field(data, at, entry_stop)
+                    if at < 0 or (part == _SECOND_FIELD and last):
+                        return record
+                    if part == _FIRST_FIELD:
+                        key = _which_key(data, start, at - start, keys, key_edges)
+                    elif part == _SECOND_FIELD:
+                        first, last = start, at
+                if key >= 0:
+                    spans[key, record, 0], spans[key, record, 1] = first, last
+    return -1
+
+
+@inline
+def _store(out: Bytes, index: int, width: int, value: int) -> None:
+    for byte in range(width):
+        out[np.uint64(index * width + byte)] = value >> (8 * byte)
+
+
+@inline
+def _read_lists(
+    data: Bytes, spans: Rows, kind: int, expected: int, width: int, low: int, high: int, edges: Rows, out: Bytes
+) -> tuple[int, int]:
+    """Count each record's values into `edges`; or, if `out` is not empty, copy them too. Return a status and a record.
+
+    Integers are stored in `width` bytes and must be from `low` to `high`. A string is stored as its start and stop.
+    """
+    fill, count = len(out) > 0, 0
+    single = 1 << 3 | (_FIXED32 if kind == FLOATS else VARINT if kind == INTEGERS else _DELIMITED)
+    edges[0] = 0
+    for record in range(len(spans)):
+        list_stop = spans[record, 0]
+        while list_stop < spans[record, 1]:
+            tag, stop, list_stop = read_field(data, list_stop, spans[record, 1])
+            if list_stop < 0:
+                return MALFORMED, record
+            if tag != kind << 3 | _DELIMITED:
+                return OTHER_KIND, record
+            while stop < list_stop:
+                # Numbers come packed in runs, or one to a field; the content reads the same either way.
+                tag, at, stop = read_field(data, stop, list_stop)
+                if stop < 0 or (tag != _FIRST_FIELD and tag != single):
+                    return MALFORMED, record
+                if kind == STRINGS:
+                    if fill:
+                        _store(out, 2 * count, 8, at)
+                        _store(out, 2 * count + 1, 8, stop)
+                    count += 1
+                elif kind == FLOATS:
+                    if (stop - at) % 4:
+                        return MALFORMED, record
+                    if fill:
+                        copy_memory(np.int64(out.ctypes.data) + 4 * count, np.int64(data.ctypes.data) + at, stop - at)
+                    count += (stop - at) // 4
+                elif fill:
+                    while at < stop:
+                        value, at = read_varint(data, at, stop)
+                        if at < 0:
+                            return MALFORMED, record
+                        if not low <= value <= high:
+                            return OUT_OF_RANGE, record
+                        _store(out, count, width, value)
+                        count += 1
+                elif at < stop:
+                    if data[stop - 1] >= 0x80:
+                        return MALFORMED, record
+                    for byte in range(at, stop):
+                        count += data[np.uint64(byte)] < 0x80
+        edges[record + 1] = count
+        if expected >= 0 and count - edges[record] != expected:
+            return OTHER_COUNT, record
+    return DONE, 0
+
+
+@kernel
+def read_lists(
+    data: Bytes, spans: Rows, kind: int, expected: int, width: int, low: int, high: int, edges: Rows, out: Bytes
+) -> tuple[int, int]:
+    return _read_lists(data, spans, kind, expected, width, low, high, edges, out)
+
+
+@brief_kernel
+def read_short_lists(
+    data: Bytes, spans: Rows, kind: int, expected: int, width: int, low: int, high: int, edges: Rows, out: Bytes
+) -> tuple[int, int]:
+    return _read_lists(data, spans, kind, expected, width, low, high, edges, out)

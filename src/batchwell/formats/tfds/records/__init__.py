@@ -1,1 +1,0 @@
-"""Files of records (ArrayRecord and TFRecord), and the Example messages in them."""
