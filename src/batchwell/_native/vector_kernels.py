@@ -1,67 +1,80 @@
-"""Pointers, and short vectors for loops that LLVM does not vectorise by itself. The IR suits any processor.
+"""Gives kernels pointers, and short vectors for loops that LLVM does not vectorise. The IR suits any processor.
 
-Importing this imports Numba. Indices count elements from the start of a C-contiguous array, and are checked only
-under NUMBA_BOUNDSCHECK.
+Indices count elements from the start of a C-contiguous array, and are checked only under NUMBA_BOUNDSCHECK.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, register_model
+
+# An intrinsic is declared by a function of its arguments' types, which returns its signature and what emits its IR.
+Declared: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
+Arguments: TypeAlias = Sequence[ir.Value]
 
 _INDEX = ir.IntType(32)
 
 
-class Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, element: Any, count: int) -> None:
+class _Vector(types.Type):  # type: ignore[misc]
+    """This is Numba's type for `count` numbers that are worked on at once."""
+
+    def __init__(self, element: types.Number, count: int) -> None:
         self.element = element
         self.count = count
         super().__init__(f"Vector({element}, {count})")
 
 
-@register_model(Vector)
+@register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: _Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), vector.count))
 
 
-def constant(like: Any, value: float) -> Any:
-    """The IR for `value` in every lane."""
+def constant(like: ir.Value, value: float) -> ir.Value:
+    """Return the IR for `value` in every lane."""
     return ir.Constant(like.type, [value] * like.type.count)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
+def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, picks: list[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INDEX, len(picks)), picks))
 
 
-def _splat(builder: Any, scalar: Any, count: int) -> Any:
+def _splat(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> ir.Value:
     blank = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
     return _shuffle(builder, builder.insert_element(blank, scalar, _INDEX(0)), blank, [0] * count)
 
 
-def _call(builder: Any, name: str, *arguments: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
     kind = arguments[0].type
     name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * len(arguments)), name)
     return builder.call(function, arguments)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: int) -> Any:
-    array = context.make_array(array_type)(context, builder, array)
+def _address(
+    context: BaseContext, builder: ir.IRBuilder, kind: types.Array, array: ir.Value, index: ir.Value, count: int
+) -> ir.Value:
+    array = context.make_array(kind)(context, builder, array)
     if config.BOUNDSCHECK:
         for reached in (index, builder.add(index, index.type(count - 1))):
             cgutils.do_boundscheck(context, builder, reached, array.nitems)
-    kind = ir.VectorType(context.get_data_type(array_type.dtype), count)
-    return builder.bitcast(builder.gep(array.data, [index]), kind.as_pointer())
+    vector = ir.VectorType(context.get_data_type(kind.dtype), count)
+    return builder.bitcast(builder.gep(array.data, [index]), vector.as_pointer())
 
 
-def _convert(context: Any, builder: Any, vector: Any, source: Any, target: Any) -> Any:
-    """Floats become the nearest integer in range, halves going up. Between integers, bytes widen and the rest wrap."""
+def _convert(
+    context: BaseContext, builder: ir.IRBuilder, vector: ir.Value, source: types.Number, target: types.Number
+) -> ir.Value:
+    """Convert each lane. A float becomes the nearest integer in range, halves going up; integers widen or wrap."""
     kind = ir.VectorType(context.get_value_type(target), vector.type.count)
     if kind == vector.type:
         return vector
@@ -73,7 +86,7 @@ def _convert(context: Any, builder: Any, vector: Any, source: Any, target: Any) 
     if target.signed:
         vector = _call(builder, "floor", vector)
     if target.bitwidth < 32:
-        # Clamped as integers, which narrowing instructions do at no cost.
+        # They are clamped as integers, which narrowing instructions do at no cost.
         vector = builder.fptosi(vector, ir.VectorType(_INDEX, kind.count))
         vector = _call(builder, "smax", vector, constant(vector, target.minval))
         return builder.trunc(_call(builder, "smin", vector, constant(vector, target.maxval)), kind)
@@ -82,53 +95,61 @@ def _convert(context: Any, builder: Any, vector: Any, source: Any, target: Any) 
     return builder.fptosi(vector, kind) if target.signed else builder.fptoui(vector, kind)
 
 
-def _lanes(_: Any, scalar: Any, count: Any) -> Any:
-    """`lanes(scalar, count)`: a vector with `scalar` in each lane. `count` is a constant power of 2."""
+def _lanes(_: object, scalar: types.Number, count: types.Integer) -> Declared | None:
+    """Declare `lanes(scalar, count)`, a vector with `scalar` in each lane. `count` is a constant power of 2."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         return _splat(builder, arguments[0], count.literal_value)
 
-    return Vector(scalar, count.literal_value)(scalar, count), emit
+    return _Vector(scalar, count.literal_value)(scalar, count), emit
 
 
-def _load(_: Any, array: Any, index: Any, like: Any) -> Any:
-    """`load(array, index, like)`: the elements from `index` on, as a vector of the type of `like`."""
+def _load(_: object, array: types.Array, index: types.Integer, like: _Vector) -> Declared:
+    """Declare `load(array, index, like)`, the elements from `index` on as a vector of the type of `like`."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         stored = builder.load(_address(context, builder, array, arguments[0], arguments[1], like.count), align=1)
         return _convert(context, builder, stored, array.dtype, like.element)
 
     return like(array, types.intp, like), emit
 
 
-def _store(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    """`store(array, index, vector)`: set the elements from `index` on."""
+def _store(_: object, array: types.Array, index: types.Integer, vector: _Vector) -> Declared:
+    """Declare `store(array, index, vector)`, which sets the elements from `index` on."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> None:
         converted = _convert(context, builder, arguments[2], vector.element, array.dtype)
         builder.store(converted, _address(context, builder, array, arguments[0], arguments[1], vector.count), align=1)
 
     return types.void(array, types.intp, vector), emit
 
 
-def _multiply_add(_: Any, vector: Any, scalar: Any, total: Any) -> Any:
-    """`multiply_add(vector, scalar, total)`: `vector * scalar + total`, in floats."""
+def _multiply_add(_: object, vector: _Vector, scalar: types.Float, total: _Vector) -> Declared:
+    """Declare `multiply_add(vector, scalar, total)`, which is `vector * scalar + total` in floats."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         return _call(builder, "fmuladd", arguments[0], _splat(builder, arguments[1], vector.count), arguments[2])
 
     return vector(vector, vector.element, vector), emit
 
 
-def _transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, to: Any, target_stride: Any) -> Any:
-    """`transpose(source, start, stride, target, to, target_stride)`: copy a block of 8 x 8, rows becoming columns."""
+def _transpose(
+    _: object,
+    source: types.Array,
+    start: types.Integer,
+    stride: types.Integer,
+    target: types.Array,
+    to: types.Integer,
+    target_stride: types.Integer,
+) -> Declared:
+    """Declare `transpose`, which copies a block of 8 x 8 elements so that its rows become columns."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def row(array_type: Any, block: Any, number: int) -> Any:
-            array, first, step = block
-            index = builder.add(first, builder.mul(step, step.type(number)))
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> None:
+        def row(array_type: types.Array, block: Arguments, number: int) -> ir.Value:
+            array, first, pitch = block
+            index = builder.add(first, builder.mul(pitch, pitch.type(number)))
             return _address(context, builder, array_type, array, index, 8)
 
         rows = [builder.load(row(source, arguments[:3], number), align=1) for number in range(8)]
@@ -145,16 +166,16 @@ def _transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, to: An
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 
 
-def _declare_pointer(_: Any, address: Any, kind: Any) -> Any:
-    """`pointer(address, numpy_type)`, for `numba.carray`."""
+def _pointer(_: object, address: types.Integer, kind: types.NumberClass | types.Array) -> Declared:
+    """Declare `pointer(address, kind)`, for `numba.carray`. `kind` is a NumPy type, or an array of that type."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(kind.dtype)(types.intp, kind), emit
 
 
-pointer = intrinsic(_declare_pointer)
+pointer = intrinsic(_pointer)
 lanes = intrinsic(prefer_literal=True)(_lanes)
 load = intrinsic(_load)
 store = intrinsic(_store)

@@ -1,20 +1,23 @@
-"""Defines the transforms that change each of their fields by itself, with draws that the fields share."""
+"""Holds what the built-in transforms share: a base that changes each field by itself, and the checks of arguments."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from enum import Enum
+from numbers import Real
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
-from batchwell.dataset.field import Field
+from batchwell.dataset.field import Field, summary
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.dataset.values import decoded
-from batchwell.errors import DataError
+from batchwell.errors import DataError, unknown, whole_number
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class BindSite:
 
 
 class FieldOp(ABC):
-    """This is a transform that is bound to one field. It has no changing state, as threads share it."""
+    """A field's operation is a transform that is bound to it. It has no changing state, as threads share it."""
 
     # The output field, or None if it is known only after a batch has run.
     output: Field | None
@@ -53,7 +56,7 @@ class FieldOp(ABC):
 
 
 class ArrayOp(FieldOp):
-    """This applies a function of a batch array. Where shapes vary, each sample is a batch of its own."""
+    """This operation applies a function of a batch array. Where shapes vary, each sample is a batch of its own."""
 
     def __init__(self, output: Field, function: Callable[[Array], Array]) -> None:
         self.output: Field = output
@@ -74,11 +77,11 @@ class ArrayOp(FieldOp):
 
 
 class EachField(Op):
-    """This runs a list of operations on each field. `check` first sees the batch as it arrives, and may refuse it."""
+    """This operation runs a list of `FieldOp`s on each field. `check` first sees the batch, and may refuse it."""
 
     _takes_encoded = True
 
-    def __init__(self, inputs: Fields, ops: Mapping[Any, list[FieldOp]], outputs: Fields | None) -> None:
+    def __init__(self, inputs: Fields, ops: Mapping[str, list[FieldOp]], outputs: Fields | None) -> None:
         self.inputs, self.ops, self.outputs = inputs, ops, outputs
         self.check: Callable[[Batch, Fields, Rows], None] | None = None
 
@@ -100,6 +103,7 @@ class EachField(Op):
         return batch | added
 
     def fuse(self, following: Op) -> Op | None:
+        """Join the lists of each field, and fuse the operations where they meet."""
         if not isinstance(following, EachField):
             return None
         ops = {name: list(own) for name, own in self.ops.items()}
@@ -113,7 +117,7 @@ class EachField(Op):
 
 
 class FieldTransform(Transform):
-    """This changes each field under its key by itself. Their draws are the same, so they stay in step."""
+    """This transform changes each field under its key by itself. The fields draw alike, so they stay aligned."""
 
     _fieldwise = True
     # Whether it changes values rather than places, and so passes over a mask that shares an image's transforms.
@@ -124,8 +128,8 @@ class FieldTransform(Transform):
         """Return the operation for one field. Raise ValueError, with the cause and the fix, if it cannot apply."""
 
     def bind(self, fields: Fields, stream: str) -> EachField:
-        ops: dict[Any, list[FieldOp]] = {}
-        outputs: dict[Any, Field | None] = dict(fields)
+        ops: dict[str, list[FieldOp]] = {}
+        outputs: dict[str, Field | None] = dict(fields)
         for place, (name, field) in enumerate(fields.items()):
             if field is ABSENT:
                 continue
@@ -143,3 +147,82 @@ class FieldTransform(Transform):
                 ops[name], outputs = [op], {**outputs, name: op.output, **op.adds}
         known = {name: field for name, field in outputs.items() if field}
         return EachField(fields, ops, known if len(known) == len(outputs) else None)
+
+
+# An interpolation is given by its name, by Pillow's constant, or as torchvision's InterpolationMode.
+Interpolation: TypeAlias = str | int | Enum
+
+_INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
+_PILLOW_INTERPOLATIONS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
+
+
+def _items(value: object) -> list[object]:
+    """Return the items of a sequence, an array or a tensor. Anything else is one item."""
+    if hasattr(value, "tolist"):
+        value = np.ravel(value.tolist()).tolist()
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+
+
+def parse_numbers(name: str, value: object) -> tuple[float, ...]:
+    """Return an argument that is a finite number, or a sequence of them, as a tuple."""
+    items = _items(value)
+    numbers = tuple(float(item) for item in items if isinstance(item, Real) and not isinstance(item, bool))
+    if not items or len(numbers) < len(items):
+        raise TypeError(f"{name} must be a number or a sequence of numbers, not {value!r}.")
+    if not all(map(math.isfinite, numbers)):
+        raise ValueError(f"{name} must be finite, not {value!r}.")
+    return numbers
+
+
+def parse_range(name: str, value: object) -> tuple[float, float]:
+    """Return an argument that is `(least, most)`."""
+    numbers = parse_numbers(name, value)
+    if len(numbers) != 2 or numbers[0] > numbers[1]:
+        raise ValueError(f"{name} must be (least, most), not {value!r}.")
+    return numbers[0], numbers[1]
+
+
+def parse_size(size: object) -> tuple[int, int]:
+    """Return `(height, width)`. One number gives a square."""
+    items = [whole_number("size", item, 1) for item in _items(size)]
+    if len(items) not in (1, 2):
+        raise ValueError(f"size must be one number or (height, width), not {size!r}.")
+    return items[0], items[-1]
+
+
+def parse_padding(padding: object) -> tuple[int, int, int, int]:
+    """Return `(left, top, right, bottom)`, from one, two or four numbers."""
+    items = [whole_number("padding", item) for item in _items(0 if padding is None else padding)]
+    if len(items) not in (1, 2, 4):
+        raise ValueError(
+            f"padding must be one number, (sides, top and bottom) or (left, top, right, bottom), not {padding!r}."
+        )
+    left, top, right, bottom = items * (4 // len(items))
+    return left, top, right, bottom
+
+
+def parse_probability(p: object) -> float:
+    numbers = parse_numbers("p", p)
+    if len(numbers) != 1 or not 0 <= numbers[0] <= 1:
+        raise ValueError(f"p must be a number from 0 to 1, not {p!r}.")
+    return numbers[0]
+
+
+def parse_fill(fill: object) -> tuple[float, ...]:
+    """Return one value, or one for each channel. None stands for 0."""
+    return parse_numbers("fill", 0 if fill is None else fill)
+
+
+def parse_interpolation(interpolation: Interpolation, allowed: Collection[str] = _INTERPOLATIONS) -> str:
+    """Return the name of an interpolation, which must be among those `allowed`."""
+    value = getattr(interpolation, "value", interpolation)
+    name = _PILLOW_INTERPOLATIONS.get(value, value) if isinstance(value, int) else str(value).lower().replace("_", "-")
+    if name not in allowed:
+        raise ValueError(unknown("interpolation", value, allowed))
+    return str(name)
+
+
+def require_numbers(field: Field, kinds: str = "biuf") -> None:
+    """Refuse a field whose type is not of one of NumPy's `kinds`."""
+    if field.dtype.kind not in kinds:
+        raise ValueError(f"it cannot apply to {summary(field)}.")

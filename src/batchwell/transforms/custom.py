@@ -1,8 +1,13 @@
-"""Users' own functions as transforms: of one field, or as a stage, of the whole dict."""
+"""Runs users' own functions as transforms, and tells them apart so that a disk cache is rebuilt when one changes."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import inspect
+import io
+import pickle
+import types
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,18 +22,17 @@ from batchwell.dataset.values import decoded, owned
 from batchwell.errors import unknown
 from batchwell.io.context import Encoded
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
-from batchwell.transforms.identity import function_key
 from batchwell.transforms.image import channel_count, with_usual_axes
 
 _INPUTS = ("numpy", "pil", "torch")
 
 
-class Custom(FieldTransform):
-    """What PerSample and PerBatch share."""
+class _Custom(FieldTransform):
+    """This is the base of PerSample and PerBatch, which apply to one field or, as a stage, to the whole dict."""
 
     _runs_users_code = True
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., object]) -> None:
         if not callable(fn):
             raise TypeError(f"{type(self).__name__} takes a function, not {fn!r}.")
         self.fn = fn
@@ -37,7 +41,7 @@ class Custom(FieldTransform):
         except (TypeError, ValueError):
             self.random = False
 
-    def _call(self, argument: Any, context: BatchContext, stream: str, index: int) -> Any:
+    def _call(self, argument: object, context: BatchContext, stream: str, index: int) -> object:
         context.seed_globals(stream, index)
         return self.fn(argument, rng=context.generator(stream, index)) if self.random else self.fn(argument)
 
@@ -48,9 +52,9 @@ class Custom(FieldTransform):
         return _CustomStage(self)
 
     def _cache_key(self) -> str:
-        return f"{type(self).__name__} {getattr(self, 'input', '')} {function_key(self.fn)}"
+        return f"{type(self).__name__} {getattr(self, 'input', '')} {_function_key(self.fn)}"
 
-    def _as_dict(self, result: Any) -> Mapping[Any, Any]:
+    def _as_dict(self, result: object) -> Mapping[Any, Any]:
         if not isinstance(result, Mapping):
             raise TypeError(
                 f"As a stage, the function of {type(self).__name__} takes and returns a dict, but it returned "
@@ -59,31 +63,31 @@ class Custom(FieldTransform):
         return result
 
     @abstractmethod
-    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Any: ...
+    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values: ...
 
     @abstractmethod
-    def _on_dict(
-        self, batch: dict[Any, Any], fields: Mapping[Any, Field], context: BatchContext, stream: str
-    ) -> dict[Any, Any]: ...
+    def _on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch: ...
 
 
 class _CustomOp(FieldOp):
+    """This operation calls a user's function on one field."""
+
     output = None
     takes_encoded = True
 
-    def __init__(self, transform: Custom, site: BindSite) -> None:
-        self._transform, self._target = transform, site
+    def __init__(self, transform: _Custom, site: BindSite) -> None:
+        self._transform, self._site = transform, site
 
-    def __call__(self, values: Values, context: BatchContext) -> Any:
-        return self._transform._on_field(values, self._target, context)
+    def __call__(self, values: Values, context: BatchContext) -> Values:
+        return self._transform._on_field(values, self._site, context)
 
 
 class _CustomStage(Transform):
-    """This is a PerSample or a PerBatch of the whole dict."""
+    """This transform is a PerSample or a PerBatch of the whole dict."""
 
     _runs_users_code = True
 
-    def __init__(self, transform: Custom) -> None:
+    def __init__(self, transform: _Custom) -> None:
         self.transform = transform
 
     def bind(self, fields: Fields, stream: str) -> Op:
@@ -94,9 +98,11 @@ class _CustomStage(Transform):
 
 
 class _StageOp(Op):
+    """This operation calls a user's function on the whole dict."""
+
     _takes_encoded = True
 
-    def __init__(self, transform: Custom, fields: Fields, stream: str) -> None:
+    def __init__(self, transform: _Custom, fields: Fields, stream: str) -> None:
         self._transform, self._fields, self._stream = transform, fields, stream
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
@@ -104,7 +110,7 @@ class _StageOp(Op):
 
 
 def _pillow_axes(field: Field) -> str | None:
-    """The field's axes, if Pillow can hold its samples."""
+    """Return the field's axes, if Pillow can hold its samples."""
     image = with_usual_axes(field)
     if image is None or image.axes is None:
         return None
@@ -113,14 +119,14 @@ def _pillow_axes(field: Field) -> str | None:
     return image.axes if channels <= 4 and field.dtype.name in modes else None
 
 
-class PerSample(Custom):
+class PerSample(_Custom):
     """Call `fn` on each sample, given as an array, a PIL image or a tensor. Results of one shape are stacked.
 
     A `fn` with an `rng` parameter gets a NumPy generator keyed by the sample's position. As a stage, `fn` takes and
     returns a dict, in which `input="pil"` applies to images and masks.
     """
 
-    def __init__(self, fn: Callable[..., Any], input: str = "numpy") -> None:
+    def __init__(self, fn: Callable[..., object], input: str = "numpy") -> None:
         super().__init__(fn)
         if input not in _INPUTS:
             raise ValueError(unknown("input", input, _INPUTS))
@@ -134,9 +140,10 @@ class PerSample(Custom):
             )
         return super()._bind_field(site)
 
-    def _given(self, sample: Any, field: Field, pillow_axes: str | None, context: BatchContext) -> Any:
+    def _to_input(self, sample: Any, field: Field, pillow_axes: str | None, context: BatchContext) -> object:
+        """Return a sample in the form that the function asks for."""
         if isinstance(sample, Encoded):
-            # One at a time, so that full-size images are never batched.
+            # Each is decoded alone, so that full-size images are never batched.
             sample = decoded([sample], field, context)[0]
         if self.input == "torch" and isinstance(sample, np.ndarray | np.number | np.bool_):
             import torch
@@ -150,14 +157,15 @@ class PerSample(Custom):
         return Image.fromarray(pixels[..., 0] if pixels.ndim == 3 and pixels.shape[2] == 1 else pixels)
 
     @staticmethod
-    def _taken(result: Any, pillow_axes: str | None) -> Any:
-        """A PIL image goes back to the layout that it came from."""
+    def _from_output(result: object, pillow_axes: str | None) -> object:
+        """Return a PIL image to the layout that it came from, and leave any other result as it is."""
         if pillow_axes in ("chw", "hwc") and hasattr(result, "getbands"):
             pixels = np.atleast_3d(np.asarray(result))
             return np.moveaxis(pixels, -1, 0) if pillow_axes == "chw" else pixels
         return result
 
-    def _each(self, convert: Callable[[int], Any], context: BatchContext) -> Any:
+    def _each(self, convert: Callable[[int], object], context: BatchContext) -> Any:
+        """Call `convert` with each sample's index, and collate the results."""
         results = []
         for index in range(len(context.positions)):
             try:
@@ -167,68 +175,130 @@ class PerSample(Custom):
                 raise
         return collate(results, context)
 
-    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Any:
+    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
         axes = _pillow_axes(site.field) if self.input == "pil" else None
 
-        def convert(index: int) -> Any:
-            result = self._call(self._given(values[index], site.field, axes, context), context, site.stream, index)
-            return _as_sample(self._taken(result, axes))
+        def convert(index: int) -> object:
+            result = self._call(self._to_input(values[index], site.field, axes, context), context, site.stream, index)
+            return _as_sample(self._from_output(result, axes))
 
-        return self._each(convert, context)
+        collated: Values = self._each(convert, context)
+        return collated
 
-    def _on_dict(
-        self, batch: dict[Any, Any], fields: Mapping[Any, Field], context: BatchContext, stream: str
-    ) -> dict[Any, Any]:
+    def _on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
         axes = {
             name: _pillow_axes(field)
             for name, field in fields.items()
             if self.input == "pil" and (field.kind or (field.dtype == np.uint8 and len(field.shape) > 1))
         }
 
-        def convert(index: int) -> Any:
+        def convert(index: int) -> object:
             sample = {
-                name: self._given(sample_at(batch[name], index), fields[name], axes.get(name), context)
+                name: self._to_input(sample_at(batch[name], index), fields[name], axes.get(name), context)
                 for name in batch
             }
             result = self._as_dict(self._call(sample, context, stream, index))
             return {
-                name: value if is_nested(batch.get(name)) else _as_sample(self._taken(value, axes.get(name)))
+                name: value if is_nested(batch.get(name)) else _as_sample(self._from_output(value, axes.get(name)))
                 for name, value in result.items()
             }
 
-        collated: dict[Any, Any] = self._each(convert, context)
+        collated: Batch = self._each(convert, context)
         return collated
 
 
-def _as_sample(result: Any) -> Any:
-    """One value of a field. Collation would take a list for several fields."""
+def _as_sample(result: object) -> object:
+    """Return a result as one value of a field. Collation would take a list for several fields."""
     if result is None:
         raise TypeError("The function of PerSample returned None. It must return the changed sample.")
     return np.asarray(result) if isinstance(result, list | tuple) else result
 
 
-class PerBatch(Custom):
+class PerBatch(_Custom):
     """Call `fn` on each batch. A `fn` with an `rng` parameter gets a NumPy generator keyed by the batch's position."""
 
     @staticmethod
-    def _kept(result: Any, given: Any) -> Any:
-        """The function may hold on to what it returns, and the caller must own each batch."""
+    def _owned_result(result: object, given: object) -> Any:
+        """Return a result that the caller owns, since the function may hold on to what it returns."""
         if result is None:
             raise TypeError("The function of PerBatch returned None. It must return the changed batch.")
         if result is given and isinstance(result, np.ndarray):
             return result
         return map_nested(result, lambda value: owned(to_numpy(value)))
 
-    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Any:
+    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
         values = decoded(values, site.field, context)
-        result = self._kept(self._call(values, context, site.stream, 0), values)
+        result: Values = self._owned_result(self._call(values, context, site.stream, 0), values)
         if not hasattr(result, "__len__") or getattr(result, "ndim", 1) == 0 or len(result) != len(values):
             raise ValueError(f"PerBatch on {site.name!r} must return a sample for each of the {len(values)} it gets.")
         return result
 
-    def _on_dict(
-        self, batch: dict[Any, Any], fields: Mapping[Any, Field], context: BatchContext, stream: str
-    ) -> dict[Any, Any]:
+    def _on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
         given = {name: decoded(values, fields[name], context) for name, values in batch.items()}
         result = self._as_dict(self._call(dict(given), context, stream, 0))
-        return {name: self._kept(values, given.get(name)) for name, values in result.items()}
+        return {name: self._owned_result(values, given.get(name)) for name, values in result.items()}
+
+
+# The members that Python adds to a class begin with these.
+_MACHINERY = ("__", "_abc_")
+
+
+def _names(code: types.CodeType) -> list[str]:
+    """Return the global names and attributes that `code` and the functions within it use."""
+    inner = [name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names(constant)]
+    return [*code.co_names, *inner]
+
+
+class _ByContent(pickle.Pickler):
+    """This pickler describes functions and classes by what they do, not by name. Its pickles are never loaded."""
+
+    def __init__(self, file: io.BytesIO, module: str | None) -> None:
+        super().__init__(file, 4)
+        self._modules = {module, "__main__"}
+        self._seen: set[int] = set()
+
+    def persistent_id(self, value: Any) -> object:
+        if isinstance(value, types.ModuleType):
+            return f"{value.__name__} {getattr(value, '__version__', '')}"
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_consts, value.co_names
+        if isinstance(value, staticmethod | classmethod):
+            return (value.__func__,)
+        if isinstance(value, property | functools.cached_property):
+            return (value.fget if isinstance(value, property) else value.func,)
+        if isinstance(value, types.MemberDescriptorType):
+            return value.__name__
+        if isinstance(value, set | frozenset):
+            return sorted(map(repr, value))
+        # Torch's tensors pickle with their address.
+        if hasattr(type(value), "detach") and hasattr(type(value), "numpy"):
+            return (value.numpy(force=True),)
+        if not isinstance(value, types.FunctionType | type):
+            return None
+        name = f"{value.__module__}.{value.__qualname__}"
+        # Libraries' code is known by name; the user's own module is followed.
+        if id(value) in self._seen or (value.__module__ not in self._modules and "<" not in name):
+            return name
+        self._seen.add(id(value))
+        if isinstance(value, type):
+            own = {
+                key: item for key, item in vars(value).items() if key == "__call__" or not key.startswith(_MACHINERY)
+            }
+            return name, value.__bases__, own
+        used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
+
+
+def _function_key(fn: object) -> str:
+    """Return a digest of a callable's code and of the values that it refers to."""
+    inner = fn.func if isinstance(fn, functools.partial) else fn
+    file = io.BytesIO()
+    try:
+        _ByContent(file, getattr(inner, "__module__", None)).dump(fn)
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"A disk cache cannot tell when {fn!r:.80} changes, as it refers to something that cannot be pickled "
+            f"({error}). Cache in memory, or apply it in the Loader instead."
+        ) from error
+    return hashlib.sha256(file.getvalue()).hexdigest()

@@ -1,4 +1,4 @@
-"""The base of transforms that need to know which axes are height, width and channels."""
+"""Finds the axes of images, defines the base of transforms that need them, and presents images to kernels."""
 
 from __future__ import annotations
 
@@ -6,23 +6,23 @@ import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.dataset.field import Field, channel_axis, summary
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields
 from batchwell.errors import DataError
 from batchwell.io.context import Encoded
 from batchwell.transforms.base import ArrayOp, BindSite, EachField, FieldOp, FieldTransform
-from batchwell.transforms.image_table import stored_type
+from batchwell.transforms.kernels import Real
 
-USUAL_AXES = ("hw", "hwc", "chw")
+_USUAL_AXES = ("hw", "hwc", "chw")
 
 
 def image_axes(field: Field, name: str) -> str:
-    """A letter for each axis: the field's own, or those that its shape implies."""
+    """Return a letter for each axis of an image field: its own, or those that its shape implies."""
     if field.dtype.kind not in "biuf" or len(field.shape) < 2:
         raise ValueError(f"it needs numbers with a height and a width, but the field is {summary(field)}.")
     if field.axes is None:
@@ -33,29 +33,37 @@ def image_axes(field: Field, name: str) -> str:
 
 
 def with_usual_axes(field: Field) -> Field | None:
-    """The field with its axes named, if it is an image of a usual layout with a fixed number of channels."""
+    """Return the field with its axes named, if it is an image of a usual layout with a fixed number of channels."""
     try:
         axes = image_axes(field, "")
     except ValueError:
         return None
-    usual = axes in USUAL_AXES and ("c" not in axes or field.shape[axes.index("c")])
+    usual = axes in _USUAL_AXES and ("c" not in axes or field.shape[axes.index("c")])
     return dataclasses.replace(field, axes=axes) if usual else None
 
 
 def channel_count(field: Field) -> int | None:
-    """Of a field whose axes are named. None if it varies."""
+    """Return the number of channels of a field whose axes are named, or None if it varies."""
     assert field.axes is not None
     return field.shape[field.axes.index("c")] if "c" in field.axes else 1
 
 
+def require_grey_or_rgb(field: Field) -> None:
+    if channel_count(field) not in (1, 3):
+        raise ValueError(
+            f"it needs 1 or 3 channels, but the field is {summary(field)}. "
+            "Open images with mode='RGB' or 'L', or check the field's axes."
+        )
+
+
 def fill_values(name: str, values: tuple[float, ...], field: Field) -> Array:
-    """One value, or one for each channel, as kernels see them. Integer types drop fractions."""
+    """Return one value, or one for each channel, as kernels see them. Integer types drop fractions."""
     if len(values) not in (1, channel_count(field)):
         raise ValueError(
             f"{name} has {len(values)} values, but the field is {summary(field)}. Give one, or one a channel."
         )
     dtype = field.dtype
-    limits: Any = None if dtype.kind == "b" else np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    limits = None if dtype.kind == "b" else np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     least, most = (0, 1) if limits is None else (int(limits.min), int(limits.max))
     if not all(least <= value <= most for value in values):
         raise ValueError(f"{name}={values} is outside the range of {dtype}.")
@@ -63,13 +71,13 @@ def fill_values(name: str, values: tuple[float, ...], field: Field) -> Array:
 
 
 def image_size(field: Field) -> tuple[int | None, int | None]:
-    """The height and width of a field whose axes are named."""
+    """Return the height and width of a field whose axes are named."""
     assert field.axes is not None
     return field.shape[field.axes.index("h")], field.shape[field.axes.index("w")]
 
 
 def resized(field: Field, height: int | None, width: int | None) -> Field:
-    """A field whose axes are named, with another height and width."""
+    """Return a field whose axes are named, with another height and width."""
     assert field.axes is not None
     sizes = {"h": height, "w": width}
     shape = tuple(sizes.get(letter, size) for letter, size in zip(field.axes, field.shape, strict=True))
@@ -77,13 +85,14 @@ def resized(field: Field, height: int | None, width: int | None) -> Field:
 
 
 def _sizes(name: str, values: Values, field: Field) -> list[tuple[int, ...]]:
+    """Return the height and width of each sample, without decoding any."""
     axes = image_axes(field, name)
     height, width = axes.index("h"), axes.index("w")
     return [one.size() if isinstance(one, Encoded) else (one.shape[height], one.shape[width]) for one in values]
 
 
 class _Rearranged(FieldOp):
-    """Runs an operation on other axes, such as "whc" or "thwc", by presenting each sample as planes."""
+    """This operation runs another on unusual axes, such as "whc" or "thwc", by presenting each sample as planes."""
 
     def __init__(self, transform: ImageTransform, site: BindSite, axes: str) -> None:
         field = site.field
@@ -96,7 +105,7 @@ class _Rearranged(FieldOp):
         self._inner = transform._bind_image(dataclasses.replace(site, field=planar))
         result = self._inner.output
         assert result is not None
-        # One that mixes channels may change their number.
+        # A transform that mixes channels may change their number.
         if sizes and not transform._per_plane:
             sizes = [result.shape[0] or 1]
         elif result.shape[0] != planar.shape[0]:
@@ -119,7 +128,7 @@ class _Rearranged(FieldOp):
 
 
 class ImageTransform(FieldTransform):
-    """Works on any named axes, and keeps them."""
+    """An image transform works on axes in any order, and keeps that order."""
 
     # Whether it treats all channels alike, so that any further axis, such as time, can count as channels.
     _per_plane: ClassVar[bool] = False
@@ -151,8 +160,53 @@ class ImageTransform(FieldTransform):
     def _bind_field(self, site: BindSite) -> FieldOp:
         axes = image_axes(site.field, site.name)
         site = dataclasses.replace(site, field=dataclasses.replace(site.field, axes=axes))
-        return self._bind_image(site) if axes in USUAL_AXES else _Rearranged(self, site, axes)
+        return self._bind_image(site) if axes in _USUAL_AXES else _Rearranged(self, site, axes)
 
     @abstractmethod
     def _bind_image(self, site: BindSite) -> FieldOp:
-        """As `_bind_field`, for a numeric field whose axes are "hw", "hwc" or "chw"."""
+        """Return the operation for a numeric field whose axes are "hw", "hwc" or "chw"."""
+
+
+def stored_type(dtype: DType) -> DType:
+    """Return the type in which kernels see values of `dtype`."""
+    if dtype.kind == "f":
+        return np.dtype(np.float32 if dtype.itemsize <= 4 else np.float64)
+    return np.dtype(np.uint8) if dtype.kind == "b" else dtype
+
+
+def real_one(dtype: DType) -> Real:
+    """Return 1 in the narrowest float type that holds every value of `dtype`. It tells kernels what to compute in."""
+    one: Real = np.promote_types(stored_type(dtype), np.float32).type(1)
+    return one
+
+
+class ImageTable:
+    """This table presents an array or a list of images to kernels that change them in place, in one call for either.
+
+    Each of its `rows` has an image's address, channels, height and width. An array needs only its first image's.
+    """
+
+    def __init__(self, values: Values, field: Field) -> None:
+        assert field.axes is not None
+        self._dtype = field.dtype
+        self._is_array = isinstance(values, np.ndarray)
+        stored = stored_type(field.dtype)
+        self._arrays = [
+            np.require(array, stored, ["C", "A", "W"]) for array in ([values] if self._is_array else values)
+        ]
+        places = [field.axes.find(letter) + self._is_array if letter in field.axes else None for letter in "chw"]
+        self.rows = np.array(
+            [
+                (array.ctypes.data, *(1 if place is None else array.shape[place] for place in places))
+                for array in self._arrays
+            ],
+            np.int64,
+        )
+        # This tells kernels the type of the values.
+        self.like = np.empty(0, stored)
+        self.channels_last = field.axes == "hwc"
+
+    def values(self) -> Values:
+        """Return the images as they are now, in the form and type that they came in."""
+        arrays = [array.astype(self._dtype, copy=False) for array in self._arrays]
+        return arrays[0] if self._is_array else arrays

@@ -1,59 +1,67 @@
-"""The one operation behind crops, flips, scaling and channel order, so that any run of them fuses."""
+"""Defines the crops and flips, and the one operation that runs them together with scaling and channel order."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, cast
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values, as_bytes
+from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes
 from batchwell.dataset.field import Field
 from batchwell.dataset.transform import BatchContext
-from batchwell.errors import DataError
-from batchwell.transforms.base import FieldOp
-from batchwell.transforms.image import channel_count, image_size
+from batchwell.errors import DataError, unknown
+from batchwell.transforms.base import BindSite, FieldOp, parse_fill, parse_padding, parse_probability, parse_size
+from batchwell.transforms.image import ImageTransform, channel_count, fill_values, image_size, resized
+from batchwell.transforms.kernels import Real
 
-PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
-# Channels-last samples are converted in runs of this many pixels.
-_RUN_PIXELS = 256
+_PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+# Samples with their channels last are converted this many pixels at a time.
+_PIXELS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Padding:
+class _Padding:
+    """Padding shows the `fill` beyond an image's edges, or the image's own pixels in the other modes."""
+
     mode: str
     fill: Array
 
 
 class Move(ABC):
-    """A crop or a flip."""
+    """A move is a crop or a flip. It changes which pixels the output shows, and touches none of them."""
 
-    padding: Padding | None = None
+    padding: _Padding | None = None
     crops = False
 
     @abstractmethod
     def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
-        """Change the spans of the two axes, which `move_kernels` describes, in place."""
+        """Change the spans of the two axes, which `pixel_kernels` describes, in place."""
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """`(value * scale - mean) / std`, with one mean and std or one for each channel."""
+    """A scaling computes `(value * scale - mean) / std`, with one mean and std or one for each channel."""
 
     scale: float = 1.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
 
-def kernels_take(dtype: np.dtype[Any]) -> bool:
+def kernels_take(dtype: DType) -> bool:
+    """Tell whether the kernels can compute with values of `dtype`."""
     return dtype.kind in "biu" or dtype in (np.float32, np.float64)
 
 
 class PixelOp(FieldOp):
-    """Moves, then scaling, then the channel order of `output`. The axes of `field` are "hw", "hwc" or "chw"."""
+    """This operation applies moves, then a scaling, then the channel order of `output`, in one pass.
+
+    The axes of `field` are "hw", "hwc" or "chw".
+    """
 
     def __init__(
         self, field: Field, output: Field, moves: tuple[Move, ...] = (), scaling: Scaling | None = None
@@ -64,7 +72,7 @@ class PixelOp(FieldOp):
         self.scaling = scaling
         self._channels = channel_count(field) or 0
         self._padding = next((move.padding for move in moves if move.padding), None)
-        self._mode = PADDING_MODES.index(self._padding.mode if self._padding else "constant")
+        self._mode = _PADDING_MODES.index(self._padding.mode if self._padding else "constant")
 
     def fuse(self, following: FieldOp) -> FieldOp | None:
         if not isinstance(following, PixelOp):
@@ -83,7 +91,7 @@ class PixelOp(FieldOp):
 
     @functools.cached_property
     def _blank(self) -> Array:
-        """An output sample of the fill, before scaling."""
+        """Return the bytes of an output sample that is all fill, before scaling."""
         if self._padding is None or self._padding.mode != "constant":
             return np.empty(0, np.uint8)
         height, width = image_size(self.output)
@@ -92,15 +100,16 @@ class PixelOp(FieldOp):
         return as_bytes(np.array(pixels.T if self.field.axes == "chw" else pixels, order="C"))
 
     @functools.cached_property
-    def _coefficients(self) -> tuple[Any, Array, Array]:
+    def _coefficients(self) -> tuple[Real | None, Array, Array]:
+        """Return the scale, the means and the inverses of the deviations, as the kernel takes them."""
         scaling = self.scaling or Scaling()
         real = self.output.dtype.type if self.scaling else np.float32
         figures = (np.array(scaling.mean), 1 / np.array(scaling.std))
-        means, inverses = (np.resize(figure, self._channels * _RUN_PIXELS).astype(real) for figure in figures)
-        return real(scaling.scale) if self.scaling else None, means, inverses
+        means, inverses = (np.resize(figure, self._channels * _PIXELS_AT_ONCE).astype(real) for figure in figures)
+        return cast(Real, real(scaling.scale)) if self.scaling else None, means, inverses
 
     def _checked(self, shape: tuple[int, ...], array: Array) -> tuple[int, ...]:
-        """A sample's height and width. The kernels work from addresses, so it must be exactly what the field says."""
+        """Return a sample's height and width. It must be just what the field says, as kernels work from addresses."""
         wanted = self.field.shape
         fits = shape == wanted or (
             len(shape) == len(wanted) and all(size in (None, found) for size, found in zip(wanted, shape, strict=True))
@@ -108,18 +117,18 @@ class PixelOp(FieldOp):
         if not (fits and array.dtype == self.field.dtype and array.flags.c_contiguous):
             raise ValueError(f"A sample is {array.dtype} {shape}, but its field is {self.field}.")
         size = shape[1:] if self.field.axes == "chw" else shape[:2]
-        if 0 in size and self._mode != PADDING_MODES.index("constant"):
-            raise DataError(f"An image with no pixels has no edge for padding_mode={PADDING_MODES[self._mode]!r}.")
+        if 0 in size and self._mode != _PADDING_MODES.index("constant"):
+            raise DataError(f"An image with no pixels has no edge for padding_mode={_PADDING_MODES[self._mode]!r}.")
         return size
 
     def _jobs(self, values: Values, context: BatchContext) -> Rows:
-        """Where each sample is and which part of it the output shows, with a column for each sample."""
-        from batchwell.transforms import pixel_kernels as k
+        """Return a column for each sample, which says where it is and which part of it the output shows."""
+        from batchwell.transforms.kernels import pixel_kernels as k
 
         def whole(address: int, height: int, width: int) -> tuple[int, ...]:
             return address, height, width, height, 0, 1, width, 0, 1
 
-        jobs = np.empty((k.FIGURES, len(values)), np.int64)
+        jobs = np.empty((k.JOB_SIZE, len(values)), np.int64)
         if isinstance(values, np.ndarray):
             jobs.T[:] = whole(values.ctypes.data, *self._checked(values.shape[1:], values))
             jobs[k.SOURCE] += np.arange(len(values)) * (values.nbytes // len(values))
@@ -135,8 +144,8 @@ class PixelOp(FieldOp):
         return (self._channels, height, width) if self.output.axes == "chw" else (height, width, self._channels)
 
     def _fill(self, out: Array, jobs: Rows, height: int, width: int) -> None:
-        """No output sample is taller than `height` or wider than `width`."""
-        from batchwell.transforms import pixel_kernels as k
+        """Write the samples end to end into `out`. None of them is taller than `height` or wider than `width`."""
+        from batchwell.transforms.kernels import pixel_kernels as k
 
         channels, dtype = self._channels, self.field.dtype
         planes = channels if self.field.axes == "chw" else 1
@@ -152,7 +161,7 @@ class PixelOp(FieldOp):
         k.place_and_convert(*placing, out.reshape(-1), scratch, self.output.axes != "hwc", *self._coefficients)
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
-        from batchwell.transforms import pixel_kernels as k
+        from batchwell.transforms.kernels import pixel_kernels as k
 
         if isinstance(values, np.ndarray):
             values = np.ascontiguousarray(values)
@@ -168,3 +177,135 @@ class PixelOp(FieldOp):
         self._fill(out, jobs, max(heights), max(widths))
         pieces = zip(np.split(out, ends[:-1]), heights, widths, strict=True)
         return [flat.reshape(self._shape(height, width)) for flat, height, width in pieces]
+
+
+@dataclass(frozen=True)
+class _Flip(Move):
+    horizontal: bool
+    p: float
+    stream: str
+
+    def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
+        from batchwell.transforms.kernels import pixel_kernels as k
+
+        k.flip(context.stream_key(self.stream), context.positions, self.p, across if self.horizontal else down)
+
+
+@dataclass(frozen=True)
+class _Crop(Move):
+    name: str
+    size: tuple[int, int]
+    # The stream that draws the place, or None for the centre.
+    stream: str | None = None
+    margins: tuple[int, int, int, int] = (0, 0, 0, 0)
+    pad_if_needed: bool = False
+    padding: _Padding | None = None
+    crops = True
+
+    def misfit(self, height: int | None, width: int | None) -> str | None:
+        """Return why an image of this size cannot be cropped, or None if it can."""
+        left, top, right, bottom = self.margins
+        short = height is not None and height + top + bottom < self.size[0]
+        narrow = width is not None and width + left + right < self.size[1]
+        if self.pad_if_needed or not (short or narrow):
+            return None
+        return (
+            f"the crop of {self.size[0]} x {self.size[1]} is larger than the image of {height} x {width}"
+            f"{' with its padding' if any(self.margins) else ''}. "
+            "Use a smaller size, Resize first, or use RandomCrop with pad_if_needed=True."
+        )
+
+    def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
+        from batchwell.transforms.kernels import pixel_kernels as k
+
+        left, top, right, bottom = self.margins
+        key = -1 if self.stream is None else context.stream_key(self.stream)
+        heights = down[k.SIZE].copy()
+        at = k.crop(key, context.positions, 0, self.size[0], top, bottom, self.pad_if_needed, down)
+        if at < 0:
+            at = k.crop(key, context.positions, 1, self.size[1], left, right, self.pad_if_needed, across)
+        if at >= 0:
+            raise DataError(
+                f"Field {self.name!r}, row {context.rows[at]}: {self.misfit(heights[at], across[k.SIZE, at])}"
+            )
+
+
+def _moved(field: Field, output: Field, move: Move) -> FieldOp:
+    if channel_count(field) is None:
+        raise ValueError("the number of channels varies. Open the images with mode='RGB' or 'L'.")
+    return PixelOp(field, output, (move,))
+
+
+def _cropped(field: Field, crop: _Crop) -> FieldOp:
+    misfit = crop.misfit(*image_size(field))
+    if misfit:
+        raise ValueError(misfit)
+    return _moved(field, resized(field, *crop.size), crop)
+
+
+class RandomCrop(ImageTransform):
+    """Pad, then crop at a random place. `padding_mode` is "constant", "edge", "reflect" or "symmetric".
+
+    `fill` is the image's; a mask that shares the image's transforms is filled with 0.
+    """
+
+    random = _per_plane = True
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        padding: int | Sequence[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: float | Sequence[float] = 0,
+        padding_mode: str = "constant",
+    ) -> None:
+        if padding_mode not in _PADDING_MODES:
+            raise ValueError(unknown("padding_mode", padding_mode, _PADDING_MODES))
+        self.size = parse_size(size)
+        self.padding = parse_padding(padding)
+        self.pad_if_needed = bool(pad_if_needed)
+        self.fill = parse_fill(fill)
+        self.padding_mode = padding_mode
+
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        padding = None
+        if any(self.padding) or self.pad_if_needed:
+            fill = (0.0,) if site.follows_image else self.fill
+            padding = _Padding(self.padding_mode, fill_values("fill", fill, site.field))
+        crop = _Crop(site.name, self.size, site.stream, self.padding, self.pad_if_needed, padding)
+        return _cropped(site.field, crop)
+
+
+class CenterCrop(ImageTransform):
+    """Crop the centre. An image smaller than `size` is an error."""
+
+    _per_plane = True
+
+    def __init__(self, size: int | Sequence[int]) -> None:
+        self.size = parse_size(size)
+
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        return _cropped(site.field, _Crop(site.name, self.size))
+
+
+class _RandomFlip(ImageTransform):
+    random = _per_plane = True
+    _horizontal: ClassVar[bool]
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = parse_probability(p)
+
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        return _moved(site.field, site.field, _Flip(self._horizontal, self.p, site.stream))
+
+
+class RandomHorizontalFlip(_RandomFlip):
+    """Mirror left to right, with probability `p`."""
+
+    _horizontal = True
+
+
+class RandomVerticalFlip(_RandomFlip):
+    """Mirror top to bottom, with probability `p`."""
+
+    _horizontal = False

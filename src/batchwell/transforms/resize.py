@@ -1,46 +1,264 @@
-"""Resize and RandomResizedCrop."""
+"""Defines Resize and RandomResizedCrop, whose operation decodes each image just before it resizes it."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
-from batchwell.dataset.field import Field
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell.codecs.image import EncodedImage, spread_images
+from batchwell.dataset.field import Field, fixed_shape
 from batchwell.dataset.transform import BatchContext
-from batchwell.errors import whole_number
-from batchwell.transforms.arguments import parse_interpolation, parse_range, parse_size
-from batchwell.transforms.base import BindSite, FieldOp
+from batchwell.dataset.values import decoded
+from batchwell.errors import DataError, whole_number
+from batchwell.transforms.base import BindSite, FieldOp, Interpolation, parse_interpolation, parse_range, parse_size
 from batchwell.transforms.image import ImageTransform, image_size, resized
+from batchwell.transforms.kernels import ATTEMPTS, JOB_SIZE, LENGTH, ORIGIN, RESIZED, SIZE, START, STEP
+from batchwell.transforms.pixels import Move, PixelOp
+
+# Resizing by the shorter side can make a thin image huge.
+_MOST_RESIZED_PIXELS = 1 << 30
+# Each nearest-neighbour mode looks this far into its pixel.
+_CENTRES = {"nearest": 0.0, "nearest-exact": 0.5}
+# These are the factor, top and left by which the decoder has scaled an image down.
+_Shrunk: TypeAlias = tuple[int, int, int]
+_FULL_SIZE: _Shrunk = (1, 0, 0)
+_SINGLE_ZERO = np.float32(0)
+# The decoder's own scaling is coarse, and shows unless the resize shrinks by at least this much more.
+_DECODED_MARGIN = 2
+
+
+class _Resampler:
+    """A resampler carries out jobs on arrays of (samples, planes, height, width * interleaved channels)."""
+
+    def __init__(self, interpolation: str, antialias: bool) -> None:
+        # An import within the code that runs for each image would take a measurable time.
+        from batchwell.transforms.kernels.resize_kernels import pick, resample
+
+        self.interpolation, self.antialias = interpolation, antialias
+        self._pick_kernel, self._resample_kernel = pick, resample
+
+    def __call__(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
+        if self.interpolation in _CENTRES:
+            pixel, centre = channels * out.itemsize, _CENTRES[self.interpolation]
+            self._pick_kernel(source.view(np.uint8), pixel, jobs, centre, out.view(np.uint8))
+        elif self.interpolation == "bicubic" and out.dtype == np.uint8:
+            self._resample_in_two(source, channels, shrunk, jobs, out)
+        elif out.dtype.char in "?eg":
+            # The kernels have no bool, float16 or long double.
+            exact = np.empty(out.shape)
+            self._resample(source.astype(np.float64), channels, shrunk, jobs, exact)
+            out[...] = exact >= 0.5 if out.dtype.kind == "b" else exact
+        else:
+            self._resample(source, channels, shrunk, jobs, out)
+
+    def _resample(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
+        zero = _SINGLE_ZERO if out.itemsize <= 2 or out.dtype == np.float32 else 0.0
+        cubic = self.interpolation == "bicubic"
+        self._resample_kernel(source, channels, shrunk, jobs, cubic, self.antialias, zero, out)
+
+    def _resample_in_two(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
+        """Resize the width and then the height. Torchvision and Pillow clip in between, which shows at edges."""
+        factor, top, left = shrunk
+        first, second = jobs.copy(), jobs.copy()
+        # Each pass leaves the other axis as it is. The first keeps only as many rows as the tallest window covers.
+        start = (jobs[:, 0, START] + top) // factor
+        rows = int((-(-(jobs[:, 0, START] + top + jobs[:, 0, LENGTH]) // factor) - start).max())
+        start = np.minimum(start, source.shape[2] - rows)
+        for job, size in ((first[:, 0], rows), (second[:, 1], out.shape[3] // channels)):
+            job[:] = 0
+            job[:, LENGTH], job[:, RESIZED], job[:, STEP] = size * factor, size, 1
+        first[:, 0, START] = start * factor
+        second[:, 0, START] -= start * factor
+        between = np.empty((*out.shape[:2], rows, out.shape[3]), np.uint8)
+        self._resample(source, channels, (factor, 0, left), first, between)
+        self._resample(between, channels, (factor, top, 0), second, out)
+
+
+@dataclass(frozen=True)
+class _ResizeOp(FieldOp):
+    """This operation resizes a window of each image, and applies the crops and flips that follow in the same pass.
+
+    `plan(jobs, context)` gets jobs that cover each whole image, and sets their windows and resized sizes.
+    """
+
+    name: str
+    field: Field
+    output: Field
+    plan: Callable[[Rows, BatchContext], None]
+    resampler: _Resampler
+    moves: tuple[Move, ...] = ()
+    takes_encoded = True
+
+    def fuse(self, following: FieldOp) -> FieldOp | None:
+        if not isinstance(following, PixelOp) or following.scaling or following.output.axes != self.output.axes:
+            return None
+        if following.output.dtype != self.output.dtype or any(move.padding for move in following.moves):
+            return None
+        return dataclasses.replace(self, output=following.output, moves=self.moves + following.moves)
+
+    def _size(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        if len(shape) != len(self.field.shape):
+            raise ValueError(f"A sample of {self.name!r} has the shape {shape}, but its field is {self.field}.")
+        return shape[1:] if self.field.axes == "chw" else shape[:2]
+
+    def _jobs(self, values: Values, context: BatchContext) -> Rows:
+        jobs = np.zeros((len(values), 2, JOB_SIZE), np.int64)
+        if isinstance(values, np.ndarray):
+            jobs[..., LENGTH] = self._size(values.shape[1:])
+        else:
+            jobs[..., LENGTH] = [s.size() if isinstance(s, EncodedImage) else self._size(s.shape) for s in values]
+        down, across = jobs[:, 0], jobs[:, 1]
+        self._refuse(down[:, LENGTH] * across[:, LENGTH] == 0, "has no pixels to resize", context)
+        self.plan(jobs, context)
+        for axis in (down, across):
+            axis[:, SIZE], axis[:, STEP] = axis[:, RESIZED], 1
+        figures = [SIZE, ORIGIN, STEP]
+        spans = np.ascontiguousarray(jobs[..., figures].transpose(1, 2, 0))
+        for move in self.moves:
+            move.apply(spans[0], spans[1], context)
+        jobs[..., figures] = spans.transpose(2, 0, 1)
+        self._refuse(
+            down[:, SIZE] > _MOST_RESIZED_PIXELS // across[:, SIZE],
+            f"would be resized to over {_MOST_RESIZED_PIXELS:,} pixels. Give a smaller size, or max_size=",
+            context,
+        )
+        return jobs
+
+    def _refuse(self, bad: Array, why: str, context: BatchContext) -> None:
+        if bad.any():
+            raise DataError(f"Field {self.name!r}, row {context.rows[bad.argmax()]}: the image {why}.")
+
+    def _planes(self, batch: Array) -> Array:
+        """View a batch as (samples, planes, height, width * interleaved channels)."""
+        return batch if self.field.axes == "chw" else batch.reshape(len(batch), 1, batch.shape[1], -1)
+
+    def _resize(self, batch: Array, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
+        axes = self.field.axes
+        axis = 1 if axes == "chw" else 3
+        # The kernels trust the type and the number of channels.
+        if batch.dtype != out.dtype or (axes != "hw" and batch.shape[axis] != out.shape[axis]):
+            raise ValueError(f"A sample of {self.name!r} is {batch.dtype} {batch.shape[1:]}, not {self.field}.")
+        if out.size:
+            channels = batch.shape[3] if axes == "hwc" else 1
+            self.resampler(self._planes(np.ascontiguousarray(batch)), channels, shrunk, jobs, self._planes(out))
+
+    def _shape(self, sample: tuple[Any, ...], height: int, width: int) -> tuple[int, ...]:
+        return (sample[0], height, width) if self.field.axes == "chw" else (height, width, *sample[2:])
+
+    def _from_jpegs(
+        self, samples: list[Any], shrink: list[float], jobs: Rows, outs: Values, places: range
+    ) -> tuple[set[int], int]:
+        """Resize the plain JPEGs among `places` in one call. Return the places done and the bytes decoded."""
+        if self.resampler.interpolation != "bilinear":
+            return set(), 0
+        files = {
+            place: figures
+            for place in places
+            if isinstance(samples[place], EncodedImage) and (figures := samples[place].jpeg_figures(shrink[place]))
+        }
+        if not files:
+            return set(), 0
+        from batchwell.codecs import jpeg_kernels
+        from batchwell.transforms.kernels.resize_jpeg_kernels import resample_jpegs
+
+        channels = (self.field.shape[2] or 0) if self.field.axes == "hwc" else 1
+        if not jpeg_kernels.CAN_DECODE or any(samples[place].decoding.channels != channels for place in files):
+            return set(), 0
+        sizes = [-(-height // by) * -(-width // by) * channels for *_, height, width, by in files.values()]
+        done = np.empty(len(files), np.bool_)
+        resample_jpegs(
+            jpeg_kernels.INTERFACE,
+            np.array(list(files.values()), np.int64),
+            np.empty(max(sizes), np.uint8),
+            channels,
+            jobs[list(files)],
+            self.resampler.antialias,
+            np.array([outs[place].ctypes.data for place in files], np.int64),
+            done,
+        )
+        return set(itertools.compress(files, done)), sum(itertools.compress(sizes, done))
+
+    def _each(self, samples: list[Any], jobs: Rows, context: BatchContext) -> Values:
+        """Resize the samples of a list one at a time, decoding each that is still encoded."""
+        dtype = self.output.dtype
+        outs: Values
+        if (shape := fixed_shape(self.output)) is not None:
+            outs = context.empty((len(samples), *shape), dtype)
+        else:
+            shapes = (s.decoding.shape if isinstance(s, EncodedImage) else s.shape for s in samples)
+            outs = [
+                np.empty(self._shape(s, *size), dtype) for s, size in zip(shapes, jobs[..., SIZE].tolist(), strict=True)
+            ]
+        # Without a filter, a smaller source would change which pixels show.
+        smooth = self.resampler.antialias and self.resampler.interpolation not in _CENTRES
+        down, across = (jobs[:, axis, LENGTH] / jobs[:, axis, RESIZED] for axis in (0, 1))
+        shrink = (np.minimum(down, across) * (smooth / _DECODED_MARGIN)).tolist()
+
+        def work(start: int, stop: int) -> int:
+            done, size = self._from_jpegs(samples, shrink, jobs, outs, range(start, stop))
+            for place in itertools.filterfalse(done.__contains__, range(start, stop)):
+                pixels, shrunk = samples[place], _FULL_SIZE
+                if isinstance(pixels, EncodedImage):
+                    pixels, shrunk = pixels.shrunk(shrink[place])
+                    size += pixels.nbytes
+                self._resize(pixels[None], shrunk, jobs[place : place + 1], outs[place][None])
+            return size
+
+        if all(isinstance(sample, EncodedImage) for sample in samples):
+            context.bytes_decoded += sum(spread_images(work, samples, context))
+        else:
+            context.bytes_decoded += work(0, len(samples))
+        return outs
+
+    def __call__(self, values: Values, context: BatchContext) -> Values:
+        if isinstance(values, np.ndarray):
+            jobs = self._jobs(values, context)
+            shape = self._shape(values.shape[1:], *jobs[0, :, SIZE].tolist())
+            out = context.empty((len(values), *shape), self.output.dtype)
+            self._resize(values, _FULL_SIZE, jobs, out)
+            return out
+        if self.field.axes == "chw" or None in self.field.shape[2:]:
+            # Only decoding tells the shape of these.
+            values = list(decoded(values, self.field, context))
+        if not any(isinstance(sample, EncodedImage) for sample in values):
+            return self._each(values, self._jobs(values, context), context)
+        with context.decoding():
+            return self._each(values, self._jobs(values, context), context)
 
 
 class _Resizing(ImageTransform):
+    """This is the base of the transforms that resize. It sees to it that a mask's values are never blended."""
+
     _per_plane = True
     interpolation: str
     antialias: bool
 
     def _op(self, site: BindSite, output: Field, plan: Callable[[Rows, BatchContext], None]) -> FieldOp:
-        from batchwell.transforms.resize_op import ResizeOp
 
         interpolation = self.interpolation
         if site.field.kind == "mask" and interpolation != "nearest-exact":
             interpolation = "nearest"
-        return ResizeOp(site.name, site.field, output, plan, interpolation, self.antialias)
+        return _ResizeOp(site.name, site.field, output, plan, _Resampler(interpolation, self.antialias))
 
 
 class Resize(_Resizing):
     """Resize to `(height, width)`, or the shorter side to one number while the longer stays within `max_size`.
 
     With `size=None` the longer side becomes `max_size`. `interpolation` is "bilinear", "bicubic", "nearest" or
-    "nearest-exact"; a mask gets "nearest" in place of the first two. Within 2 grey levels of torchvision.
+    "nearest-exact"; a mask gets "nearest" in place of the first two. Results are within 2 grey levels of
+    torchvision's.
     """
 
     def __init__(
         self,
         size: int | Sequence[int] | None,
-        interpolation: Any = "bilinear",
+        interpolation: Interpolation = "bilinear",
         max_size: int | None = None,
         antialias: bool | None = True,
     ) -> None:
@@ -69,9 +287,7 @@ class Resize(_Resizing):
         return (long, short) if width <= height else (short, long)
 
     def _plan(self, jobs: Rows, context: BatchContext) -> None:
-        from batchwell.transforms import resize_kernels as k
-
-        jobs[..., k.RESIZED] = [self._new_size(*size) for size in jobs[..., k.LENGTH].tolist()]
+        jobs[..., RESIZED] = [self._new_size(*size) for size in jobs[..., LENGTH].tolist()]
 
     def _bind_image(self, site: BindSite) -> FieldOp:
         height, width = image_size(site.field)
@@ -93,7 +309,7 @@ class RandomResizedCrop(_Resizing):
         size: int | Sequence[int],
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
-        interpolation: Any = "bilinear",
+        interpolation: Interpolation = "bilinear",
         antialias: bool | None = True,
     ) -> None:
         self.size = parse_size(size)
@@ -108,9 +324,9 @@ class RandomResizedCrop(_Resizing):
 
     def _bind_image(self, site: BindSite) -> FieldOp:
         def plan(jobs: Rows, context: BatchContext) -> None:
-            from batchwell.transforms import resize_kernels as k
+            from batchwell.transforms.kernels.resize_kernels import draw_windows
 
-            k.draw_windows(context.uniform(site.stream, 2 * k.ATTEMPTS + 2), self.scale, self.ratio, jobs)
-            jobs[..., k.RESIZED] = self.size
+            draw_windows(context.uniform(site.stream, 2 * ATTEMPTS + 2), self.scale, self.ratio, jobs)
+            jobs[..., RESIZED] = self.size
 
         return self._op(site, resized(site.field, *self.size), plan)

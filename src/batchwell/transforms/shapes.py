@@ -1,4 +1,4 @@
-"""Transforms of shape and of channel order."""
+"""Defines the transforms of shape and of channel order."""
 
 from __future__ import annotations
 
@@ -13,11 +13,9 @@ from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
 from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, whole_number
-from batchwell.transforms.arguments import parse_numbers
-from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform
+from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, parse_numbers, require_numbers
 from batchwell.transforms.image import with_usual_axes
 from batchwell.transforms.pixels import PixelOp
-from batchwell.transforms.values import require_numbers
 
 
 class Reshape(FieldTransform):
@@ -31,6 +29,7 @@ class Reshape(FieldTransform):
             raise ValueError(f"shape may have one -1 and no 0, not {shape!r}.")
 
     def _settled(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Return what a sample of `shape` becomes, with the -1 worked out, or None if it cannot."""
         size, known = math.prod(shape), abs(math.prod(self.shape))
         settled = tuple(size // known if one == -1 else one for one in self.shape)
         return settled if math.prod(settled) == size else None
@@ -90,7 +89,9 @@ class ChannelsLast(_ChannelOrder):
     _first = False
 
 
-class _Pad(FieldOp):
+class _PadOp(FieldOp):
+    """This operation pads the samples of a list into one array, and adds a field of their shapes."""
+
     def __init__(self, site: BindSite, value: float) -> None:
         self.output: Field = site.field
         self._name, self._value = f"{site.name}_shape", value
@@ -127,4 +128,4 @@ class PadToLongest(FieldTransform):
         with np.errstate(invalid="ignore"):
             if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
                 raise ValueError(f"{dtype} cannot hold value={value}.")
-        return _Pad(site, value)
+        return _PadOp(site, value)

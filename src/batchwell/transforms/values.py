@@ -1,30 +1,34 @@
-"""Transforms of values and their type."""
+"""Defines the transforms that change values or their type, and draw nothing."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from batchwell._native.arrays import Array
+from batchwell._native.arrays import Array, DType, Values
 from batchwell.dataset.field import Field, channel_axis, summary
+from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, whole_number
-from batchwell.transforms.arguments import parse_numbers
-from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform
-from batchwell.transforms.image import with_usual_axes
+from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, parse_numbers, require_numbers
+from batchwell.transforms.image import (
+    ImageTable,
+    ImageTransform,
+    real_one,
+    require_grey_or_rgb,
+    stored_type,
+    with_usual_axes,
+)
 from batchwell.transforms.pixels import PixelOp, Scaling, kernels_take
 
-
-def require_numbers(field: Field, kinds: str = "biuf") -> None:
-    if field.dtype.kind not in kinds:
-        raise ValueError(f"it cannot apply to {summary(field)}.")
+_Size = TypeVar("_Size", bound=int | None)
 
 
-def _scaled(field: Field, dtype: np.dtype[Any], scaling: Scaling, channel: int | None = None) -> FieldOp:
-    """Images take the kernel that fuses with their crops and flips."""
+def _scaled(field: Field, dtype: DType, scaling: Scaling, channel: int | None = None) -> FieldOp:
+    """Return the operation that scales a field. That of an image fuses with its crops and flips."""
     image = with_usual_axes(field)
     if image and kernels_take(field.dtype) and field.dtype.kind != "b":
         return PixelOp(image, dataclasses.replace(image, dtype=dtype, classes=None), scaling=scaling)
@@ -43,7 +47,10 @@ def _scaled(field: Field, dtype: np.dtype[Any], scaling: Scaling, channel: int |
 
 
 class ToFloat(FieldTransform):
-    """To float32, divided by `max`: 255 for uint8, and 1 for floats and booleans. Other integers must give it."""
+    """Convert to float32 and divide by `max`.
+
+    By default `max` is 255 for uint8, and 1 for floats and booleans. Other integers must give it.
+    """
 
     _changes_values = True
 
@@ -65,7 +72,7 @@ class ToFloat(FieldTransform):
 
 
 class Normalize(FieldTransform):
-    """`(value - mean) / std`, with one figure or one for each channel. Floats only. `inplace` changes nothing."""
+    """Compute `(value - mean) / std` of floats, with one figure or one for each channel. `inplace` has no effect."""
 
     _changes_values = True
 
@@ -95,7 +102,10 @@ class Normalize(FieldTransform):
 
 
 class Cast(FieldTransform):
-    """To another type, keeping the values. Fractions are cut; a value outside an integer type's range is an error."""
+    """Convert to another type, keeping the values.
+
+    Fractions are cut off, and a value outside an integer type's range is an error.
+    """
 
     _changes_values = True
 
@@ -123,7 +133,10 @@ class Cast(FieldTransform):
 
 
 class OneHot(FieldTransform):
-    """Integer labels to float32 with a new last axis of `num_classes`, by default the field's. Label -1 gives zeros."""
+    """Turn integer labels into float32, on a new last axis of `num_classes`.
+
+    By default that is the number of the field's classes. The label -1 gives zeros.
+    """
 
     _changes_values = True
 
@@ -152,3 +165,47 @@ class OneHot(FieldTransform):
         axes = field.axes + "c" if field.axes and "c" not in field.axes else None
         names = field.classes if len(field.classes or ()) == count else None
         return ArrayOp(Field(np.dtype(np.float32), (*field.shape, count), axes, classes=names), encode)
+
+
+class _GreyOp(FieldOp):
+    """This operation writes the grey of each image to all of its output's `channels`."""
+
+    def __init__(self, field: Field, channels: int) -> None:
+        assert field.axes is not None
+        self._field, self._axes, self._channels = field, field.axes, channels
+        self.output: Field = dataclasses.replace(field, shape=self._shape(field.shape))
+
+    def _shape(self, shape: tuple[_Size, ...]) -> tuple[_Size | int, ...]:
+        return tuple(self._channels if letter == "c" else size for letter, size in zip(self._axes, shape, strict=True))
+
+    def __call__(self, values: Values, context: BatchContext) -> Values:
+        from batchwell.transforms.kernels.color_kernels import to_grey
+
+        dtype = stored_type(self._field.dtype)
+        greys: Values
+        if isinstance(values, np.ndarray):
+            greys = context.empty((len(values), *self._shape(values.shape[1:])), dtype)
+        else:
+            greys = [np.empty(self._shape(sample.shape), dtype) for sample in values]
+        source, out = ImageTable(values, self._field), ImageTable(greys, self.output)
+        to_grey(source.rows, out.rows, source.like, source.channels_last, len(values), real_one(dtype))
+        return out.values()
+
+
+class Grayscale(ImageTransform):
+    """Compute 0.2989 red + 0.587 green + 0.114 blue, in one channel or repeated in three."""
+
+    _changes_values = True
+
+    def __init__(self, num_output_channels: int = 1) -> None:
+        self.num_output_channels = whole_number("num_output_channels", num_output_channels)
+        if self.num_output_channels not in (1, 3):
+            raise ValueError(f"num_output_channels must be 1 or 3, not {num_output_channels}.")
+
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        require_grey_or_rgb(site.field)
+        if site.field.dtype.kind == "b":
+            raise ValueError("it needs numbers, not bool. Put Cast('float32') before it.")
+        if site.field.axes == "hw" and self.num_output_channels == 3:
+            raise ValueError("the field has no channel axis. Put ChannelsFirst or ChannelsLast before it.")
+        return _GreyOp(site.field, self.num_output_channels)

@@ -1,4 +1,4 @@
-"""Resizing by separable filters, eight output rows at a time.
+"""Resizes by separable filters, eight output rows at a time.
 
 The rows are blended from source rows and then transposed, so that blending columns works on whole vectors too, whatever
 the number of channels. Everything stays in the first-level cache.
@@ -14,11 +14,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
 from batchwell._native.vector_kernels import lanes, load, multiply_add, store, transpose
-
-# A job is an array of (2, FIGURES), for the height and the width. Along each, the LENGTH pixels from START are resized
-# to RESIZED, and output place `i` of SIZE shows place `ORIGIN + i * STEP` of those.
-START, LENGTH, RESIZED, SIZE, ORIGIN, STEP, FIGURES = range(7)
-ATTEMPTS = 10
+from batchwell.transforms.kernels import ATTEMPTS, LENGTH, ORIGIN, RESIZED, START, STEP, Real
 
 _GROUP = 8
 _WIDE = 32
@@ -50,16 +46,16 @@ def draw_windows(draws: Array, scale: tuple[float, float], ratio: tuple[float, f
 
 
 @inline
-def _nearest(jobs: Rows, index: int, axis: int, place: int, centre: float) -> Any:
-    # In float32, as torch does it: the two round differently where a place falls on a pixel's edge.
+def _nearest(jobs: Rows, index: int, axis: int, place: int, centre: float) -> int:
+    # This is float32, as in torch: float64 would round differently where a place falls on a pixel's edge.
     scale = np.float32(jobs[index, axis, LENGTH]) / np.float32(jobs[index, axis, RESIZED])
     at = np.float32(jobs[index, axis, ORIGIN] + place * jobs[index, axis, STEP] + centre)
-    return jobs[index, axis, START] + min(int(at * scale), jobs[index, axis, LENGTH] - 1)
+    return jobs[index, axis, START] + min(int(at * scale), jobs[index, axis, LENGTH] - 1)  # type: ignore[no-any-return]
 
 
 @kernel
 def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, out: Bytes) -> None:
-    """Nearest neighbours. Both arrays are (samples, planes, height, width * `pixel` bytes)."""
+    """Resize by nearest neighbours. Both arrays are (samples, planes, height, width * `pixel` bytes)."""
     columns = np.empty(out.shape[3], np.uint64)
     for index in range(len(out)):
         for place in range(out.shape[3] // pixel):
@@ -84,10 +80,12 @@ def _filter(distance: float, cubic: bool, antialias: bool) -> float:
 
 
 @kernel
-def _weigh(job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps: Rows, weights: Array) -> Any:
+def _weigh(
+    job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps: Rows, weights: Array
+) -> tuple[int, int]:
     """Fill in the first source pixel, the number of them and their weights for each output place along one axis.
 
-    The source is the image padded in front by `pad` and shrunk by `factor`. Returns the range of pixels in use.
+    The source is the image padded in front by `pad` and shrunk by `factor`. Return the range of pixels in use.
     """
     start = (job[START] + pad) / factor
     low, high = int(start), (job[START] + pad + job[LENGTH] + factor - 1) // factor
@@ -123,7 +121,8 @@ def _weigh(job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps:
 
 @inline
 def _blend(source: Array, at: int, stride: int, count: int, weights: Array, place: int, zeros: Any) -> Any:
-    # Written so that LLVM cannot count the passes, as unrolling costs more than it saves with so few.
+    # The loop is written so that LLVM cannot count the passes, as unrolling so few costs more than it saves.
+    """Return the weighted sum of `count` vectors that lie `stride` apart. `zeros` gives their type."""
     total, stop, tap = zeros, at + count * stride, np.uint64(0)
     while True:
         total = multiply_add(load(source, at, zeros), weights[np.uint64(place), tap], total)
@@ -134,7 +133,7 @@ def _blend(source: Array, at: int, stride: int, count: int, weights: Array, plac
 
 @inline
 def _blend_colours(scratch: Array, at: int, to: int, count: int, weights: Array, place: int, zeros: Any) -> None:
-    """`_blend` for three channels at once, which share their weights."""
+    """Do as `_blend` does for three channels at once, which share their weights."""
     red = green = blue = zeros
     stop, tap = at + count * 3 * _GROUP, np.uint64(0)
     while at != stop:
@@ -150,7 +149,7 @@ def _blend_colours(scratch: Array, at: int, to: int, count: int, weights: Array,
 
 @inline
 def _room(jobs: Rows, axis: int, factor: int) -> int:
-    """More than the taps of any place."""
+    """Return more than the number of taps of any place."""
     most = 0
     for index in range(len(jobs)):
         most = max(most, 4 * jobs[index, axis, LENGTH] // (jobs[index, axis, RESIZED] * factor))
@@ -165,12 +164,12 @@ def resample(
     jobs: Rows,
     cubic: bool,
     antialias: bool,
-    zero: Any,
+    zero: Real | np.float32,
     out: Array,
 ) -> None:
-    """Both arrays are (samples, planes, height, width * channels). Sums have the type of `zero`.
+    """Resize by a linear or a cubic filter. Both arrays are (samples, planes, height, width * channels).
 
-    `shrunk` is the factor, top and left of a source that the decoder has scaled down.
+    Sums have the type of `zero`. `shrunk` is the factor, top and left of a source that the decoder has scaled down.
     """
     factor, top, left = shrunk
     planes, height, length = out.shape[1], out.shape[2], out.shape[3]
@@ -178,10 +177,10 @@ def resample(
     down, across = np.empty((height, 2), np.int64), np.empty((length // channels, 2), np.int64)
     down_weights = np.full((height, _room(jobs, 0, factor)), zero)
     across_weights = np.full((len(across), _room(jobs, 1, factor)), zero)
-    # An odd multiple of the group, so that the rows do not compete for the same cache lines.
+    # The pitch is an odd multiple of the group, so that the rows do not compete for the same cache lines.
     pitch = (max(stride, length) + _GROUP) // _GROUP * _GROUP | _GROUP
     scratch = np.full((3, _GROUP * pitch + _GROUP), zero)
-    # Three parts of it, each on a vector's boundary.
+    # It has three parts, each on a vector's boundary.
     rows = -np.int64(scratch.ctypes.data) // scratch.itemsize % _GROUP
     columns, blended = rows + _GROUP * pitch, rows + 2 * _GROUP * pitch
     one, narrow, wide = lanes(zero, 1), lanes(zero, _GROUP), lanes(zero, _WIDE)
@@ -206,15 +205,15 @@ def resample(
                             store(scratch, to + x, _blend(source, at + x, stride, taps, down_weights, place, wide))
                 for x in range(0, used, _GROUP):
                     transpose(scratch, rows + x, pitch, scratch, columns + x * _GROUP, _GROUP)
-                step = channels * _GROUP
+                gap = channels * _GROUP
                 for place in range(len(across)):
-                    at, taps = columns + (across[place, 0] - lowest) * step, across[place, 1]
-                    to = blended + place * step
+                    at, taps = columns + (across[place, 0] - lowest) * gap, across[place, 1]
+                    to = blended + place * gap
                     if channels == 3:
                         _blend_colours(scratch, at, to, taps, across_weights, place, narrow)
                     else:
-                        for x in range(0, step, _GROUP):
-                            store(scratch, to + x, _blend(scratch, at + x, step, taps, across_weights, place, narrow))
+                        for x in range(0, gap, _GROUP):
+                            store(scratch, to + x, _blend(scratch, at + x, gap, taps, across_weights, place, narrow))
                 for x in range(0, length, _GROUP):
                     transpose(scratch, blended + x * _GROUP, _GROUP, scratch, rows + x, pitch)
                 for row in range(count):

@@ -9,23 +9,29 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array
 from batchwell._native.jit import inline, kernel
 from batchwell._native.memory_kernels import copy_memory
-from batchwell.transforms.image_table_kernels import address_of, flat_view, holds_integers
-from batchwell.transforms.steps import BILINEAR, WARP_BORDER
+from batchwell._native.vector_kernels import Arguments, Declared
+from batchwell.transforms.kernels import BILINEAR, Real
+from batchwell.transforms.kernels.image_kernels import address_of, flat_view, holds_integers
 
-# Where an output row comes from: x at its start and the step in x, then the same for y.
-Line: TypeAlias = tuple[float, float, float, float]
+# The source gets a border this wide. Positions beyond it move onto it, where all four neighbours are outside.
+_BORDER = 2
+# A line says where an output row comes from: x at its start and the slope of x, then the same for y.
+_Line: TypeAlias = tuple[float, float, float, float]
 
 
-def _declare_to_word(_: Any, value: Any, lane: Any, word: Any) -> Any:
+def _declare_to_word(_: object, value: types.Number, lane: types.Integer, word: types.Number) -> Declared:
     packs = value == types.uint8
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         if not packs:
             return arguments[0]
         byte, lane, word = (
@@ -36,8 +42,8 @@ def _declare_to_word(_: Any, value: Any, lane: Any, word: Any) -> Any:
     return (types.uint32 if packs else value)(value, lane, word), generate
 
 
-def _declare_from_word(_: Any, word: Any, lane: Any, planes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _declare_from_word(_: object, word: types.Number, lane: types.Integer, planes: types.Array) -> Declared:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         if planes.dtype != types.uint8:
             return arguments[0]
         shift = context.cast(builder, arguments[1], lane, word)
@@ -47,41 +53,41 @@ def _declare_from_word(_: Any, word: Any, lane: Any, planes: Any) -> Any:
 
 
 # _to_word(value, lane, word) is `word` with `value` in a lane that was 0. _from_word(word, lane, planes) reads it.
-_to_word: Any = intrinsic(_declare_to_word)
-_from_word: Any = intrinsic(_declare_from_word)
+_to_word = intrinsic(_declare_to_word)
+_from_word = intrinsic(_declare_from_word)
 
 
 @inline
-def _bordered_words(planes: Array, height: int, width: int, first: int, stop: int, border: Any, out: Array) -> None:
+def _bordered_words(planes: Array, height: int, width: int, first: int, stop: int, border: float, out: Array) -> None:
     """Put the planes from `first` to `stop` in `out`, within a border."""
     for pixel in range(len(out)):
         out[pixel] = border
     for lane in range(stop - first):
         for row in range(height):
-            start = (row + WARP_BORDER) * (width + 2 * WARP_BORDER) + WARP_BORDER
+            start = (row + _BORDER) * (width + 2 * _BORDER) + _BORDER
             for column in range(width):
                 at, value = np.uint64(start + column), planes[first + lane, np.uint64(row * width + column)]
                 out[at] = _to_word(value, lane, out[at] if lane else type(border)(0))
 
 
 @inline
-def _position(start: float, slope: float, column: int, size: int, one: Any) -> Any:
-    """Where a pixel comes from along one axis. NaN, from a degenerate matrix, lands on the border too."""
+def _position(start: float, slope: float, column: int, size: int, one: Real) -> Real:
+    """Return where a pixel comes from along one axis. NaN, from a degenerate matrix, lands on the border too."""
     real = type(one)
     position = real(start) + real(slope) * real(np.int32(column))
-    position = position if position > real(-WARP_BORDER) else real(-WARP_BORDER)
+    position = position if position > real(-_BORDER) else real(-_BORDER)
     return position if position < real(size) else real(size)
 
 
 @inline
-def _offset(left: Any, top: Any, width: int) -> Any:
-    """Of a pixel in a plane with its border."""
-    return (np.int32(top) + WARP_BORDER) * (width + 2 * WARP_BORDER) + np.int32(left) + WARP_BORDER
+def _offset(left: Real, top: Real, width: int) -> np.integer[Any]:
+    """Return the offset of a pixel in a plane that has a border."""
+    return (np.int32(top) + _BORDER) * (width + 2 * _BORDER) + np.int32(left) + _BORDER
 
 
 @inline
-def _share_inside(position: Any, size: int) -> Any:
-    """The weight that linear interpolation gives to pixels rather than to the border."""
+def _share_inside(position: Real, size: int) -> Real:
+    """Return the weight that linear interpolation gives to pixels rather than to the border."""
     real = type(position)
     before, after = position + real(1), real(size) - position
     share = before if before < after else after
@@ -89,9 +95,9 @@ def _share_inside(position: Any, size: int) -> Any:
 
 
 @inline
-def _nearest_row(source: Array, height: int, width: int, line: Line, offsets: Array, words: Array) -> None:
-    # In float32 for every type of value, so that a mask takes the same pixels as its image.
-    one = np.float32(1)
+def _nearest_row(source: Array, height: int, width: int, line: _Line, offsets: Array, words: Array) -> None:
+    # Positions are float32 for every type of value, so that a mask takes the same pixels as its image.
+    one: Any = np.float32(1)
     for column in range(width):
         x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
         offsets[column] = _offset(np.rint(x), np.rint(y), width)
@@ -101,7 +107,7 @@ def _nearest_row(source: Array, height: int, width: int, line: Line, offsets: Ar
 
 @inline
 def _neighbour_rows(
-    source: Array, height: int, width: int, line: Line, fades: bool, offsets: Array, weights: Array, words: Array
+    source: Array, height: int, width: int, line: _Line, fades: bool, offsets: Array, weights: Array, words: Array
 ) -> None:
     """Give `words` each pixel's two upper neighbours and then each one's two lower, and `weights` their mix."""
     one = type(weights[0, 0])(1)
@@ -114,11 +120,11 @@ def _neighbour_rows(
     for column in range(width):
         corner, pair = address_of(source) + np.int64(offsets[column]) * size, address_of(words) + 2 * column * size
         copy_memory(pair, corner, 2 * size)
-        copy_memory(pair + 2 * width * size, corner + (width + 2 * WARP_BORDER) * size, 2 * size)
+        copy_memory(pair + 2 * width * size, corner + (width + 2 * _BORDER) * size, 2 * size)
 
 
 @inline
-def _blend_row(words: Array, lane: int, weights: Array, outside: Any, out: Array) -> None:
+def _blend_row(words: Array, lane: int, weights: Array, outside: Real, out: Array) -> None:
     real, width = type(outside), weights.shape[1]
     for column in range(width):
         across, down, inside = weights[0, column], weights[1, column], weights[2, column]
@@ -132,15 +138,15 @@ def _blend_row(words: Array, lane: int, weights: Array, outside: Any, out: Array
 
 
 @kernel
-def warp(planes: Array, height: int, width: int, step: Array, fill: Array, fades: bool, one: Any) -> None:
-    """`fill` has one value, or one for each plane.
+def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades: bool, one: Real) -> None:
+    """Resample the planes by the matrix of `edit`. `fill` has one value, or one for each plane.
 
     Bilinear samples count the outside as 0. With `fades` they are then mixed with the fill by the share that was
     outside, as in torchvision.
     """
-    bilinear = step[0] == BILINEAR
+    bilinear = edit[0] == BILINEAR
     real, word = type(one), type(_to_word(fill[0], 0, 0))
-    source, words = np.empty((height + 2 * WARP_BORDER) * (width + 2 * WARP_BORDER), word), np.empty(4 * width, word)
+    source, words = np.empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), np.empty(4 * width, word)
     offsets, weights = np.empty(width, np.uint32), np.empty((3, width), real)
     lanes = source.itemsize // planes.itemsize
     for first in range(0, len(planes), lanes):
@@ -150,7 +156,7 @@ def warp(planes: Array, height: int, width: int, step: Array, fill: Array, fades
             border = _to_word(fill[channel % len(fill)], channel - first, border)
         _bordered_words(planes, height, width, first, stop, border, source)
         for row in range(height):
-            line = step[2] * row + step[3], step[1], step[5] * row + step[6], step[4]
+            line = edit[2] * row + edit[3], edit[1], edit[5] * row + edit[6], edit[4]
             if bilinear:
                 _neighbour_rows(source, height, width, line, fades, offsets, weights, words)
             else:
@@ -165,8 +171,8 @@ def warp(planes: Array, height: int, width: int, step: Array, fill: Array, fades
 
 
 @kernel
-def shift(planes: Array, height: int, width: int, right: Any, down: Any, fill: Array) -> None:
-    """What `warp` gives for a shift by whole pixels, several times faster."""
+def shift(planes: Array, height: int, width: int, right: np.int64, down: np.int64, fill: Array) -> None:
+    """Shift the planes by whole pixels, as `warp` would, but several times faster."""
     before, size = np.empty(height * width, planes.dtype), planes.itemsize
     rows, columns = height - abs(down), width - abs(right)
     landing = (down if down > 0 else 0) * width + (right if right > 0 else 0)

@@ -11,7 +11,8 @@ from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import kernel
 from batchwell._native.vector_kernels import pointer
 from batchwell.codecs.jpeg_kernels import FACTOR, HEIGHT, STATE_WORDS, WIDTH, decode_window
-from batchwell.transforms.resize_kernels import LENGTH, SIZE, START, resample
+from batchwell.transforms.kernels import LENGTH, SIZE, START
+from batchwell.transforms.kernels.resize_kernels import resample
 
 
 @kernel
@@ -26,7 +27,8 @@ def resample_jpegs(
     done: Array,
 ) -> None:
     """Resize bilinearly to the addresses `outs`, setting `done` where a file decodes. `scratch` holds any image."""
-    state, address = np.empty(STATE_WORDS, np.int64), np.int64(scratch.ctypes.data)
+    state = np.empty(STATE_WORDS, np.int64)
+    address: Any = np.int64(scratch.ctypes.data)
     for index in range(len(files)):
         factor, job = files[index, FACTOR], jobs[index]
         top, bottom = job[0, START] // factor, -(-(job[0, START] + job[0, LENGTH]) // factor)
@@ -36,7 +38,7 @@ def resample_jpegs(
             height, width = -(-files[index, HEIGHT] // factor), -(-files[index, WIDTH] // factor)
             source = carray(pointer(address, np.uint8), (1, 1, height, width * channels))
             out = carray(pointer(outs[index], np.uint8), (1, 1, job[0, SIZE], job[1, SIZE] * channels))
-            # Typed as a call from Python is, so that both use one compilation.
+            # These have the types of a call from Python, so that both use one compilation.
             shrunk: Any = (factor, np.int64(0), np.int64(0))
             cubic: Any = np.bool_(False)
             resample(source, channels, shrunk, jobs[index : index + 1], cubic, antialias, np.float32(0), out)

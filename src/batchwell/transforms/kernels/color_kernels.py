@@ -1,17 +1,16 @@
-"""Colour changes, in place on one or three planes.
+"""Changes the colours of one or three planes, in place.
 
 `white` is 255 for uint8 and 1 for floats, in the float type to compute in. As in torchvision, uint8 rounds down.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell._native.jit import brief_kernel, inline, kernel
-from batchwell.transforms.image_table_kernels import (
+from batchwell._native.jit import inline, kernel
+from batchwell.transforms.kernels import Real
+from batchwell.transforms.kernels.image_kernels import (
     flat_view,
     holds_integers,
     image_at,
@@ -24,14 +23,14 @@ _LEVELS = 255.999
 
 
 @inline
-def _clamp(value: Any, top: Any) -> Any:
-    """To 0..top, keeping NaN."""
+def _clamp(value: Real, top: Real) -> Real:
+    """Limit a value to 0..top, keeping NaN."""
     value = type(top)(0) if value < 0 else value
     return top if value > top else value
 
 
 @inline
-def _grey(planes: Array, pixel: int, one: Any) -> Any:
+def _grey(planes: Array, pixel: int, one: Real) -> Real:
     real = type(one)
     grey = real(planes[0, pixel]) * real(0.2989) + real(planes[1, pixel]) * real(0.587)
     grey += real(planes[2, pixel]) * real(0.114)
@@ -39,7 +38,7 @@ def _grey(planes: Array, pixel: int, one: Any) -> Any:
 
 
 @kernel
-def mean_grey(planes: Array, white: Any) -> Any:
+def mean_grey(planes: Array, white: Real) -> Real:
     pixels = planes.shape[1]
     total, whole_total = 0.0, np.int64(0)
     for pixel in range(pixels):
@@ -52,7 +51,7 @@ def mean_grey(planes: Array, white: Any) -> Any:
 
 
 @kernel
-def blend_with_grey(planes: Array, factor: Any, grey: Any, white: Any) -> None:
+def blend_with_grey(planes: Array, factor: Real, grey: Real, white: Real) -> None:
     real = type(white)
     rest = grey * (real(1) - factor)
     flat = flat_view(planes)
@@ -61,7 +60,7 @@ def blend_with_grey(planes: Array, factor: Any, grey: Any, white: Any) -> None:
 
 
 @kernel
-def saturate(planes: Array, factor: Any, white: Any) -> None:
+def saturate(planes: Array, factor: Real, white: Real) -> None:
     real = type(white)
     for pixel in range(planes.shape[1] if len(planes) == 3 else 0):
         rest = _grey(planes, pixel, white) * (real(1) - factor)
@@ -72,8 +71,8 @@ def saturate(planes: Array, factor: Any, white: Any) -> None:
 
 
 @inline
-def _dip(hue: Any, own_hue: Any) -> Any:
-    """How far a channel lies from the largest towards the smallest. Hues are in sixths of a turn."""
+def _dip(hue: Real, own_hue: Real) -> Real:
+    """Return how far a channel lies from the largest towards the smallest. Hues are in sixths of a turn."""
     real = type(hue)
     apart = hue - real(own_hue)
     apart = abs(apart - real(6) * np.rint(apart * real(1 / 6)))
@@ -81,7 +80,7 @@ def _dip(hue: Any, own_hue: Any) -> Any:
 
 
 @kernel
-def turn_hue(planes: Array, turns: Any, white: Any) -> None:
+def turn_hue(planes: Array, turns: Real, white: Real) -> None:
     real = type(white)
     gain = real(_LEVELS / 255 if holds_integers(planes) else 1)
     for pixel in range(planes.shape[1] if len(planes) == 3 else 0):
@@ -99,7 +98,7 @@ def turn_hue(planes: Array, turns: Any, white: Any) -> None:
 
 
 @kernel
-def sharpen(planes: Array, height: int, width: int, factor: Any, white: Any) -> None:
+def sharpen(planes: Array, height: int, width: int, factor: Real, white: Real) -> None:
     """Blend with a 3 x 3 blur. The outermost pixels stay."""
     if height < 3 or width < 3:
         return
@@ -123,7 +122,7 @@ def sharpen(planes: Array, height: int, width: int, factor: Any, white: Any) -> 
 
 
 @kernel
-def posterize(planes: Array, bits: Any, white: Any) -> None:
+def posterize(planes: Array, bits: Real, white: Real) -> None:
     real = type(white)
     levels = real(1 << np.int64(bits))
     density = levels / real(256) if holds_integers(planes) else levels
@@ -134,7 +133,7 @@ def posterize(planes: Array, bits: Any, white: Any) -> None:
 
 
 @kernel
-def solarize(planes: Array, share: Any, white: Any) -> None:
+def solarize(planes: Array, share: Real, white: Real) -> None:
     """Invert the values from `share` of white upwards."""
     threshold = share * white
     flat = flat_view(planes)
@@ -144,7 +143,7 @@ def solarize(planes: Array, share: Any, white: Any) -> None:
 
 
 @kernel
-def stretch_contrast(planes: Array, white: Any) -> None:
+def stretch_contrast(planes: Array, white: Real) -> None:
     real = type(white)
     for channel in range(len(planes)):
         plane = planes[channel]
@@ -158,8 +157,8 @@ def stretch_contrast(planes: Array, white: Any) -> None:
 
 
 @inline
-def _level(planes: Array, channel: int, at: int, white: Any) -> Any:
-    """One of 256 levels, whatever the value."""
+def _level(planes: Array, channel: int, at: int, white: Real) -> np.uint8:
+    """Return one of 256 levels, whatever the value is."""
     if holds_integers(planes):
         return np.uint8(planes[channel, at])
     level = type(white)(planes[channel, at]) * type(white)(_LEVELS)
@@ -167,7 +166,7 @@ def _level(planes: Array, channel: int, at: int, white: Any) -> Any:
 
 
 @kernel
-def equalize(planes: Array, white: Any) -> None:
+def equalize(planes: Array, white: Real) -> None:
     pixels = planes.shape[1]
     counts, results = np.empty(256, np.int64), np.empty(256, planes.dtype)
     unit = type(white)(1 if holds_integers(planes) else 1 / 255)
@@ -188,21 +187,8 @@ def equalize(planes: Array, white: Any) -> None:
             planes[channel, at] = results[_level(planes, channel, at, white)]
 
 
-@brief_kernel
-def plan_jitter(draws: Array, changes: Array, steps: Array) -> None:
-    """Each row of `changes` is a code and the bounds of its amount. Each takes two draws: its place, and its amount."""
-    for index in range(len(steps)):
-        for which in range(len(changes)):
-            # Fisher and Yates's shuffle, inside out.
-            place = np.int64(draws[index, 2 * which] * (which + 1))
-            steps[index, which, 0], steps[index, which, 1] = steps[index, place, 0], steps[index, place, 1]
-            low, high = changes[which, 1], changes[which, 2]
-            steps[index, place, 0] = changes[which, 0]
-            steps[index, place, 1] = low + draws[index, 2 * which + 1] * (high - low)
-
-
 @kernel
-def to_grey(table: Array, out_table: Array, like: Array, channels_last: bool, count: int, one: Any) -> None:
+def to_grey(table: Array, out_table: Array, like: Array, channels_last: bool, count: int, one: Real) -> None:
     """Write each image's grey to every channel of its output, which may be the image itself."""
     for index in range(count):
         image, out = image_at(table, like, index)[0], image_at(out_table, like, index)[0]

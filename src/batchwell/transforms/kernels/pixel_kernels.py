@@ -1,4 +1,4 @@
-"""Crops, pads, flips, scales and transposes a batch in one pass over memory.
+"""Draws crops and flips, and then crops, pads, flips, scales and transposes a batch in one pass over memory.
 
 Each sample is first placed, as bytes, in a scratch array that stays in the processor's cache. Converting that takes
 long flat loops, which vectorise whatever the image's width.
@@ -6,49 +6,84 @@ long flat loops, which vectorise whatever the image's width.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array, Bytes, Rows
-from batchwell._native.jit import inline, kernel
+from batchwell._native.jit import brief_kernel, inline, kernel
 from batchwell._native.memory_kernels import copy_memory
+from batchwell._native.random_kernels import bits_at, uniform_at
+from batchwell._native.vector_kernels import Arguments, Declared
+from batchwell.transforms.kernels import Real
 
-# The rows of `jobs`, which has a column for each sample. Output row y shows input row TOP + y * DOWN.
-SOURCE, HEIGHT, WIDTH, OUT_HEIGHT, TOP, DOWN, OUT_WIDTH, LEFT, ACROSS, FIGURES = range(10)
-CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
+# These are the rows of `jobs`, which has a column for each sample. Output row y shows input row TOP + y * DOWN.
+SOURCE, HEIGHT, WIDTH, OUT_HEIGHT, TOP, DOWN, OUT_WIDTH, LEFT, ACROSS, JOB_SIZE = range(10)
+# A span is the three rows of one axis, along which output place `i` of SIZE shows input place `ORIGIN + i * STEP`.
+SIZE, ORIGIN, STEP = range(3)
+# These are the modes of padding.
+_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
 
 
-def _declare_reverse(_: Any, target: Any, source: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+@brief_kernel
+def flip(key: int, positions: Rows, p: float, span: Rows) -> None:
+    """Reverse each sample's span with probability `p`. NumPy's calls would cost as much as moving small images does."""
+    for index in range(len(positions)):
+        if uniform_at(bits_at(key, positions[index]), 0) < p:
+            span[ORIGIN, index] += span[STEP, index] * (span[SIZE, index] - 1)
+            span[STEP, index] = -span[STEP, index]
+
+
+@brief_kernel
+def crop(key: int, positions: Rows, draw: int, size: int, before: int, after: int, grow: bool, span: Rows) -> int:
+    """Crop to `size` within the padding, by each sample's draw number `draw`, or in the centre if `key` is negative.
+
+    Return the first sample that is too small and may not `grow`, or -1 if there is none.
+    """
+    for index in range(len(positions)):
+        spare = span[SIZE, index] + before + after - size
+        if spare < 0 and not grow:
+            return index
+        if key < 0:
+            offset = np.int64(np.rint(spare / 2))
+        else:
+            # As in torchvision, each side of a small image gains all that is missing.
+            offset = np.int64(uniform_at(bits_at(key, positions[index]), draw) * (abs(spare) + 1)) + min(spare, 0)
+        span[ORIGIN, index] += span[STEP, index] * (offset - before)
+        span[SIZE, index] = size
+    return -1
+
+
+def _declare_reverse(_: object, target: types.Integer, source: types.Integer) -> Declared:
+    def generate(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> None:
         target, source = (builder.inttoptr(address, ir.IntType(64).as_pointer()) for address in arguments)
         builder.store(builder.bswap(builder.load(source, align=1)), target, align=1)
 
     return types.void(types.intp, types.intp), generate
 
 
-_reverse_eight_bytes: Any = intrinsic(_declare_reverse)
+_reverse_eight_bytes = intrinsic(_declare_reverse)
 
 
 @inline
 def _fold(index: int, size: int, mode: int) -> int:
-    """The place inside `range(size)` whose value padding shows at `index`, or -1 for the fill."""
+    """Return the place inside `range(size)` whose value padding shows at `index`, or -1 for the fill."""
     if 0 <= index < size:
         return index
-    if mode == CONSTANT:
+    if mode == _CONSTANT:
         return -1
-    if mode == EDGE or size == 1:
+    if mode == _EDGE or size == 1:
         return 0 if index < 0 else size - 1
-    period = 2 * size - 2 if mode == REFLECT else 2 * size
+    period = 2 * size - 2 if mode == _REFLECT else 2 * size
     index %= period
-    return index if index < size else period - index - (mode == SYMMETRIC)
+    return index if index < size else period - index - (mode == _SYMMETRIC)
 
 
 @inline
-def _copy_pixels(out: int, line: int, columns: Rows, first: Any, stop: int, pixel: int) -> None:
+def _copy_pixels(out: int, line: int, columns: Rows, first: int | np.int64, stop: int, pixel: int) -> None:
     x = first
     while x < stop:
         to, at = out + x * pixel, line + columns[np.uint64(x)]
@@ -66,7 +101,7 @@ def _copy_pixels(out: int, line: int, columns: Rows, first: Any, stop: int, pixe
 
 @inline
 def _place(
-    jobs: Rows, index: int, planes: int, pixel: int, mode: int, blank: Bytes, target: Any, columns: Rows
+    jobs: Rows, index: int, planes: int, pixel: int, mode: int, blank: Bytes, target: int | np.int64, columns: Rows
 ) -> None:
     source, height, width = jobs[SOURCE, index], jobs[HEIGHT, index], jobs[WIDTH, index]
     out_height, out_width = jobs[OUT_HEIGHT, index], jobs[OUT_WIDTH, index]
@@ -96,7 +131,7 @@ def _place(
                 _reverse_eight_bytes(to + count - 8, at - count + 1)
             else:
                 _copy_pixels(out, line, columns, first, stop, pixel)
-            if mode != CONSTANT:
+            if mode != _CONSTANT:
                 _copy_pixels(out, line, columns, np.int64(0), first, pixel)
                 _copy_pixels(out, line, columns, stop, out_width, pixel)
 
@@ -107,14 +142,14 @@ def place(jobs: Rows, planes: int, pixel: int, mode: int, blank: Bytes, columns:
 
     `blank` is an output sample of the fill, or empty. `columns` is scratch for the widest output.
     """
-    target: Any = np.int64(out.ctypes.data)
+    target = np.int64(out.ctypes.data)
     for index in range(jobs.shape[1]):
         _place(jobs, index, planes, pixel, mode, blank, target, columns)
         target += planes * pixel * jobs[OUT_HEIGHT, index] * jobs[OUT_WIDTH, index]
 
 
 @inline
-def _value(value: Any, scale: Any, mean: Any, inverse: Any) -> Any:
+def _value(value: float, scale: Real | None, mean: Real, inverse: Real) -> float:
     if scale is None:
         return value
     return (value * scale - mean) * inverse
@@ -122,10 +157,10 @@ def _value(value: Any, scale: Any, mean: Any, inverse: Any) -> Any:
 
 @inline
 def _convert_plane(
-    source: Array, step: int, out: Array, out_step: int, count: int, scale: Any, mean: Any, inverse: Any
+    source: Array, stride: int, out: Array, out_stride: int, count: int, scale: Real | None, mean: Real, inverse: Real
 ) -> None:
     for index in range(np.uint64(count)):
-        out[index * np.uint64(out_step)] = _value(source[index * np.uint64(step)], scale, mean, inverse)
+        out[index * np.uint64(out_stride)] = _value(source[index * np.uint64(stride)], scale, mean, inverse)
 
 
 @kernel
@@ -139,11 +174,11 @@ def place_and_convert(
     out: Array,
     scratch: Array,
     out_planar: bool,
-    scale: Any,
+    scale: Real | None,
     means: Array,
     inverses: Array,
 ) -> None:
-    """As `place`, then `(value * scale - mean) * inverse` unless `scale` is None, with channels first or last.
+    """Do as `place` does, order the channels, and compute `(value * scale - mean) * inverse` unless `scale` is None.
 
     `means` and `inverses` repeat the channels' figures any whole number of times. `scratch` holds one output sample.
     """
@@ -158,16 +193,16 @@ def place_and_convert(
                 for at in range(np.uint64(min(len(means), area * channels - offset))):
                     target[at] = _value(source[at], scale, means[at], inverses[at])
         else:
-            step = channels // planes
-            out_step = 1 if out_planar else channels
+            stride = channels // planes
+            out_stride = 1 if out_planar else channels
             for channel in range(channels):
-                source = scratch[channel * area if step == 1 else channel :]
-                target = out[start + (channel * area if out_step == 1 else channel) :]
+                source = scratch[channel * area if stride == 1 else channel :]
+                target = out[start + (channel * area if out_stride == 1 else channel) :]
                 mean, inverse = means[channel], inverses[channel]
-                if step == 1 and out_step == 1:
+                if stride == 1 and out_stride == 1:
                     _convert_plane(source, 1, target, 1, area, scale, mean, inverse)
-                elif step == 3 and out_step == 1:
+                elif stride == 3 and out_stride == 1:
                     _convert_plane(source, 3, target, 1, area, scale, mean, inverse)
                 else:
-                    _convert_plane(source, step, target, out_step, area, scale, mean, inverse)
+                    _convert_plane(source, stride, target, out_stride, area, scale, mean, inverse)
         start += area * channels

@@ -1,0 +1,23 @@
+"""Holds the compiled loops of the transforms, in modules that import Numba and so are loaded on first use.
+
+This module imports nothing. It names the numbers that the kernels share with transforms that have not yet run.
+"""
+
+from typing import TypeAlias
+
+# This is a float32 or a float64 scalar. A kernel computes in the type of the one that it gets.
+Real: TypeAlias = float
+
+# A random window or rectangle is drawn at most this many times, as in torchvision.
+ATTEMPTS = 10
+
+# The job of a resize is an array of (2, JOB_SIZE), for the height and the width. Along each, the LENGTH pixels from
+# START are resized to RESIZED, and output place `i` of SIZE shows place `ORIGIN + i * STEP` of those.
+START, LENGTH, RESIZED, SIZE, ORIGIN, STEP, JOB_SIZE = range(7)
+
+# An edit is one of these codes and its numbers: six for a warp's matrix, two for a shift, at most one for the rest.
+EDIT_SIZE = 7
+IDENTITY, SHIFT, NEAREST, BILINEAR = range(4)
+BRIGHTNESS, CONTRAST, SATURATION, HUE, SHARPNESS, POSTERIZE, SOLARIZE, AUTOCONTRAST, EQUALIZE = range(4, 13)
+# These operations of a policy become warps once the image's size is known.
+SHEAR_X, SHEAR_Y, TRANSLATE_X, TRANSLATE_Y, ROTATE = range(-5, 0)

@@ -1,0 +1,173 @@
+"""Turns draws into edits, and runs the edits on a batch in place.
+
+Edits work on planes, with a flat row for each channel, so that their loops vectorise.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from batchwell._native.arrays import Array
+from batchwell._native.jit import brief_kernel, inline, kernel
+from batchwell.transforms import kernels as codes
+from batchwell.transforms.kernels import Real
+from batchwell.transforms.kernels import color_kernels as color
+from batchwell.transforms.kernels.image_kernels import image_at, merge_planes, size_at, split_planes
+from batchwell.transforms.kernels.warp_kernels import shift, warp
+
+
+@inline
+def _set_warp(
+    edit: Array,
+    bilinear: bool,
+    center: tuple[float, float],
+    degrees: float,
+    shift: tuple[float, float],
+    scale: float,
+    shear: tuple[float, float],
+) -> None:
+    """Make `edit` shear (in radians), rotate clockwise and scale about `center`, then shift by whole pixels.
+
+    Pairs are (x, y). The matrix is the inverse: it takes an output pixel's column and row to those of the source.
+    """
+    angle = math.radians(degrees)
+    slant = math.tan(shear[0])
+    across = math.cos(angle - shear[1]) / math.cos(shear[1])
+    down = math.sin(angle - shear[1]) / math.cos(shear[1])
+    xx, xy = (math.cos(angle) - down * slant) / scale, (math.sin(angle) + across * slant) / scale
+    yx, yy = -down / scale, across / scale
+    # A pixel's middle is half a pixel past its index.
+    x, y = center[0] - 0.5, center[1] - 0.5
+    edit[1], edit[2], edit[3] = xx, xy, x - xx * (x + shift[0]) - xy * (y + shift[1])
+    edit[4], edit[5], edit[6] = yx, yy, y - yx * (x + shift[0]) - yy * (y + shift[1])
+    edit[0] = codes.BILINEAR if bilinear else codes.NEAREST
+    if xx == 1 and xy == 0 and yx == 0 and yy == 1:
+        edit[0], edit[1], edit[2] = codes.SHIFT, shift[0], shift[1]
+
+
+@brief_kernel
+def plan_affine(table: Array, draws: Array, ranges: Array, center: Array, bilinear: bool, edits: Array) -> None:
+    """Give each sample one warp, within `ranges` of the angle, the shifts, the scale and the shears.
+
+    The shifts are shares of the size. An empty `center` stands for the middle.
+    """
+    for index in range(len(edits)):
+        height, width = size_at(table, index)
+        drawn = draws[index]
+        for which in range(len(ranges)):
+            drawn[which] = ranges[which, 0] + drawn[which] * (ranges[which, 1] - ranges[which, 0])
+        _set_warp(
+            edits[index, 0],
+            bilinear,
+            (center[0], center[1]) if len(center) else (width / 2, height / 2),
+            drawn[0],
+            (np.rint(drawn[1] * width), np.rint(drawn[2] * height)),
+            drawn[3],
+            (math.radians(drawn[4]), math.radians(drawn[5])),
+        )
+
+
+@brief_kernel
+def plan_jitter(draws: Array, changes: Array, edits: Array) -> None:
+    """Give each sample the `changes` in a random order.
+
+    A change is a code and the bounds of its amount. It takes two draws, for its place and for its amount.
+    """
+    for index in range(len(edits)):
+        for which in range(len(changes)):
+            # Fisher and Yates's shuffle, inside out.
+            place = np.int64(draws[index, 2 * which] * (which + 1))
+            edits[index, which, 0], edits[index, which, 1] = edits[index, place, 0], edits[index, place, 1]
+            low, high = changes[which, 1], changes[which, 2]
+            edits[index, place, 0] = changes[which, 0]
+            edits[index, place, 1] = low + draws[index, 2 * which + 1] * (high - low)
+
+
+@brief_kernel
+def plan_augment(
+    table: Array, draws: Array, operations: Array, amounts: Array, shifts_by_size: bool, bilinear: bool, edits: Array
+) -> None:
+    """Choose each edit from `amounts[operation, strength, sign]`, by three draws."""
+    for index in range(len(edits)):
+        height, width = size_at(table, index)
+        for number in range(edits.shape[1]):
+            which = np.int64(draws[index, 3 * number] * len(operations))
+            strength = np.int64(draws[index, 3 * number + 1] * amounts.shape[1])
+            operation, amount = operations[which], amounts[which, strength, np.int64(draws[index, 3 * number + 2] * 2)]
+            edit = edits[index, number]
+            if operation >= 0:
+                edit[0], edit[1] = operation, amount
+                continue
+            shift_x = amount * (width if shifts_by_size else 1) if operation == codes.TRANSLATE_X else 0.0
+            shift_y = amount * (height if shifts_by_size else 1) if operation == codes.TRANSLATE_Y else 0.0
+            slant = math.atan(amount)
+            _set_warp(
+                edit,
+                bilinear,
+                (width / 2, height / 2) if operation == codes.ROTATE else (0.0, 0.0),
+                -amount if operation == codes.ROTATE else 0.0,
+                (np.trunc(shift_x), np.trunc(shift_y)),
+                1.0,
+                (slant if operation == codes.SHEAR_X else 0.0, slant if operation == codes.SHEAR_Y else 0.0),
+            )
+
+
+@inline
+def _changes(edits: Array, warps: bool, recolors: bool) -> bool:
+    """Tell whether any of a sample's edits would run."""
+    found = False
+    for index in range(len(edits)):
+        code = edits[index, 0]
+        found |= recolors if code > codes.BILINEAR else warps and code != codes.IDENTITY
+    return found
+
+
+@kernel
+def run_edits(
+    table: Array,
+    like: Array,
+    channels_last: bool,
+    edits: Array,
+    one: Real,
+    fill: Array | None,
+    fades: bool,
+    white: Real | None,
+) -> None:
+    """Take image `i` through `edits[i]`. Without `fill` warps are skipped, and without `white` colour changes."""
+    for index in range(len(edits)):
+        image, height, width = image_at(table, like, index)
+        if image.size == 0 or not _changes(edits[index], fill is not None, white is not None):
+            continue
+        interleaved = channels_last and len(image) > 1
+        planes = split_planes(image) if interleaved else image
+        for number in range(edits.shape[1]):
+            edit = edits[index, number]
+            code = edit[0]
+            if fill is not None and code == codes.SHIFT:
+                shift(planes, height, width, np.int64(edit[1]), np.int64(edit[2]), fill)
+            if fill is not None and (code == codes.NEAREST or code == codes.BILINEAR):
+                warp(planes, height, width, edit, fill, fades, one)
+            if white is not None:
+                amount = type(one)(edit[1])
+                if code == codes.BRIGHTNESS:
+                    color.blend_with_grey(planes, amount, one - one, white)
+                elif code == codes.CONTRAST:
+                    color.blend_with_grey(planes, amount, color.mean_grey(planes, white), white)
+                elif code == codes.SATURATION:
+                    color.saturate(planes, amount, white)
+                elif code == codes.HUE:
+                    color.turn_hue(planes, amount, white)
+                elif code == codes.SHARPNESS:
+                    color.sharpen(planes, height, width, amount, white)
+                elif code == codes.POSTERIZE:
+                    color.posterize(planes, amount, white)
+                elif code == codes.SOLARIZE:
+                    color.solarize(planes, amount, white)
+                elif code == codes.AUTOCONTRAST:
+                    color.stretch_contrast(planes, white)
+                elif code == codes.EQUALIZE:
+                    color.equalize(planes, white)
+        if interleaved:
+            merge_planes(planes, image)
