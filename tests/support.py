@@ -24,7 +24,7 @@ def run_python(code, *arguments, env=None, cwd=None, timeout=240):
     """BatchContext `code` in a new interpreter, and return what it printed."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}", **(env or {})},
         cwd=cwd,
         capture_output=True,
         text=True,

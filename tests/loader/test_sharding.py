@@ -19,7 +19,7 @@ def test_steps_cover_every_position_once_with_no_rank_left_short(interleaved):
             with pytest.raises(ValueError, match=r"pad_last.*drop_last"):
                 Steps(Shard(size, 0, ranks), length)
             continue
-        plans = [Steps(Shard(size, rank, ranks, "keep", interleaved), length) for rank in range(ranks)]
+        plans = [Steps(Shard(size, rank, ranks, "keep"), length, 0, interleaved) for rank in range(ranks)]
         (count,) = {len(plan) for plan in plans}
         delivered = []
         for step in range(count):
