@@ -17,7 +17,7 @@ _END = object()
 
 
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
-    """A loader's batches, epoch after epoch. Give the loader `output=("x", "y")`, as Keras takes tuples.
+    """This gives a loader's batches, epoch after epoch. Give the loader `output=("x", "y")`, as Keras takes tuples.
 
     The loader sets the order: whichever index Keras asks for, it gets the next batch.
     """
@@ -28,8 +28,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         super().__init__()
         loader._stop_pooling()
         self._loader = loader
-        self._pass: Iterator[Any] = iter(loader)
-        self._first: list[Any] = []
+        self._pass: Iterator[object] = iter(loader)
+        self._first: list[object] = []
         self._taken = 0
         self._may_peek = True
         # After a resume in mid-epoch, Keras's epochs straddle the loader's.

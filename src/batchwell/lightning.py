@@ -1,4 +1,4 @@
-"""A Lightning data module over a recipe."""
+"""Provides a Lightning data module over a recipe."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from batchwell.loader.loader import Loader
-from batchwell.recipe.recipe import Recipe, arguments_of, make_loader, sections_of
+from batchwell.recipe.recipe import Recipe
 
 try:
     from lightning.pytorch import LightningDataModule, Trainer
@@ -23,9 +23,9 @@ _SECTION_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict
 
 
 class _TrainingLoader(Loader):
-    """Lets its data module say where each pass starts, when the pass's first batch is asked for."""
+    """This loader lets its data module say where each pass starts, when the pass's first batch is asked for."""
 
-    # Keeps Lightning from setting the epoch: after a resume under max_steps, its count is one ahead.
+    # This keeps Lightning from setting the epoch: after a resume under max_steps, its count is one ahead.
     sampler = None
 
     def __init__(self, before_pass: Callable[[Loader], None], *arguments: Any, **options: Any) -> None:
@@ -38,7 +38,10 @@ class _TrainingLoader(Loader):
 
 
 def _count_epoch_as_started(trainer: Trainer) -> None:
-    """Lightning omits this after a resume from an epoch's last step, and its later checkpoints then replay an epoch."""
+    """Count the epoch, as Lightning fails to after a resume from an epoch's last step.
+
+    Its later checkpoints would otherwise replay an epoch.
+    """
     progress: Any = trainer.fit_loop.epoch_progress
     if progress.current.ready == progress.current.started == progress.current.processed:
         progress.increment_ready()
@@ -46,28 +49,29 @@ def _count_epoch_as_started(trainer: Trainer) -> None:
 
 
 class BaseDataModule(LightningDataModule):
-    """Shards, resumes and closes the loaders that a subclass makes."""
+    """This base shards, resumes and closes the loaders that a subclass makes."""
 
     def __init__(self) -> None:
         super().__init__()
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
-        # The loader that is being trained on, and a checkpoint's state that no pass has taken up yet.
+        # These are the loader that is being trained on, and a checkpoint's state that no pass has taken up yet.
         self._training: Loader | None = None
         self._restored: dict[str, Any] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_loaders": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _loaders=weakref.WeakSet())
 
     def _make_loader(self, section: str, kind: Callable[..., Loader], shard: bool | tuple[int, int]) -> Loader:
+        """Make the loader of a section by calling `kind`, which is Loader or takes the same arguments."""
         raise NotImplementedError
 
     def _loader(self, section: str, kind: Callable[..., Loader] = Loader) -> Loader:
         shard: bool | tuple[int, int] = True
         if self.trainer is not None:
-            # Not the global rank: ranks that share one model's tensors need the same batches.
+            # This is not the global rank, since ranks that share one model's tensors need the same batches.
             ranks = self.trainer.distributed_sampler_kwargs
             shard = (ranks["rank"], ranks["num_replicas"]) if ranks else False
         loader = self._make_loader(section, kind, shard)
@@ -109,7 +113,7 @@ class BaseDataModule(LightningDataModule):
         self._training, self._restored = loader, None
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the training stream. Lightning itself drops it if `estimated_stepping_batches` is used."""
+        """Return the place in the training stream. Lightning drops it if `estimated_stepping_batches` is used."""
         state = self._restored or (None if self._training is None else self._training.state_dict())
         return {"train": state} if state else {}
 
@@ -128,7 +132,7 @@ class BaseDataModule(LightningDataModule):
 
 
 class DataModule(BaseDataModule):
-    """A recipe's sections as torch tensors, for fit, validate, test and predict.
+    """This gives a recipe's sections as torch tensors, for fit, validate, test and predict.
 
     Rows are divided among the trainer's ranks, and a checkpoint resumes the training stream exactly.
 
@@ -139,7 +143,7 @@ class DataModule(BaseDataModule):
     def __init__(self, recipe: Recipe | str | os.PathLike[str] | Mapping[str, Any]) -> None:
         super().__init__()
         self.recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
-        if "val" not in sections_of(self.recipe) and type(self).val_dataloader is BaseDataModule.val_dataloader:
+        if "val" not in self.recipe._sections and type(self).val_dataloader is BaseDataModule.val_dataloader:
             # Lightning skips validation only where this hook is its own.
             vars(self)["val_dataloader"] = functools.partial(LightningDataModule.val_dataloader, self)
 
@@ -149,5 +153,5 @@ class DataModule(BaseDataModule):
             self.recipe.dataset(_SECTION_OF_STAGE[stage])
 
     def _make_loader(self, section: str, kind: Callable[..., Loader], shard: bool | tuple[int, int]) -> Loader:
-        asked = arguments_of(self.recipe, section).get("shard", True)
-        return make_loader(self.recipe, section, kind, {"to": "torch", "shard": shard if asked is True else asked})
+        asked = self.recipe._section(section).arguments.get("shard", True)
+        return self.recipe._make_loader(section, kind, {"to": "torch", "shard": shard if asked is True else asked})

@@ -1,1 +1,1 @@
-"""Drop-in classes with the signatures of the loaders that Batchwell replaces."""
+"""Provides drop-in classes with the signatures of the loaders that Batchwell replaces."""

@@ -1,4 +1,4 @@
-"""In place of `pipeline.py` of woodywff/deepcorr: NumPy batches by fold, set by its config.yml."""
+"""Replaces `pipeline.py` of woodywff/deepcorr, which gives NumPy batches by fold as its config.yml says."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ from batchwell.loader.loader import Loader
 __all__ = ["Dataset", "Generator"]
 
 
-def _open_rows(h5_path: Any) -> core.Dataset:
+def _open_rows(h5_path: str | os.PathLike[str] | None) -> core.Dataset:
     return opening.open(h5_path, format="hdf5", fields={"x": "/data/x", "y": "/data/y"})
 
 
 @dataclass
 class _Shuffle:
-    """Shared by a Dataset's generators, so that asking for a new one does not repeat an order."""
+    """A Dataset's generators share this, so that asking for a new one does not repeat an order."""
 
     seed: int = 0
     epochs_begun: int = 0
 
 
 class Generator:
-    """Batches `(x, y)` of the rows `ids`, from the arrays `x` and `y` or else from the file.
+    """A generator gives batches `(x, y)` of the rows `ids`, from the arrays `x` and `y` or else from the file.
 
     Each `epoch()` has a new order, unless `is_test`, which keeps that of `ids`. `spe` is its number of batches.
     """
@@ -49,8 +49,8 @@ class Generator:
         batch_size: int,
         is_test: bool = False,
         channel_last: bool = True,
-        x: Any = None,
-        y: Any = None,
+        x: Array | None = None,
+        y: Array | None = None,
     ) -> None:
         if (x is None) != (y is None):
             raise ValueError("Pass both x and y, or neither to read them from h5_path.")
@@ -68,7 +68,7 @@ class Generator:
         return _open_rows(self.h5_path)
 
     def _with_channel(self, x: Array) -> Array:
-        """Of a batch. Arrays that were given with a channel axis keep it."""
+        """Add the channel axis to a batch, unless the arrays were given with one."""
         if x.ndim > 3:
             return x
         return x[..., None] if self.channel_last else x[:, None]
@@ -76,7 +76,7 @@ class Generator:
     def _replaced(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Generator, method)
 
-    def _batches(self, rows: core.Dataset) -> Iterator[dict[str, Any]]:
+    def _batches(self, rows: core.Dataset) -> Iterator[dict[str, Array]]:
         with Loader(rows, self.batch_size, shuffle=not self.is_test, seed=self._shuffle.seed, shard=False) as loader:
             if not self.is_test:
                 loader.set_epoch(self._shuffle.epochs_begun)
@@ -84,7 +84,7 @@ class Generator:
             yield from loader
 
     def epoch(self) -> Iterator[Any]:
-        """Every row once. The last batch may be short."""
+        """Yield every row once. The last batch may be short."""
         if self._replaced("append"):
             for batch in self._batches(from_arrays({"ids": np.asarray(self.ids)})):
                 lists: tuple[list[Any], list[Any]] = [], []
@@ -99,7 +99,7 @@ class Generator:
 
     def append(self, x: list[Any], y: list[Any], i: int) -> None:
         """Add row `i` to two lists. Where a subclass replaces this, batches are built through it, row by row."""
-        row = self._stored[i] if self.x is None else {"x": self.x[i], "y": self.y[i]}
+        row = self._stored[i] if self.x is None or self.y is None else {"x": self.x[i], "y": self.y[i]}
         x.append(self._with_channel(np.asarray(row["x"])[None])[0])
         y.append(row["y"])
 
@@ -109,7 +109,7 @@ class Generator:
 
 
 class Dataset:
-    """The three generators of one fold.
+    """This has the three generators of one fold.
 
     Args:
         cf: The config.yml. Paths in it start at the working folder.

@@ -1,17 +1,19 @@
-"""In place of the ImageNet-64 data module of FOB's classification task (automl/FOB)."""
+"""Replaces the ImageNet-64 data module of FOB's classification task (automl/FOB)."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from batchwell import transforms as T
+from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.transform import Transform
 from batchwell.errors import DataError, unknown
 from batchwell.formats import opening
 from batchwell.formats.tfds.metadata import holds_dataset
@@ -24,28 +26,29 @@ _NAME = "imagenet_resized/64x64"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _MOST_WORKERS = 16
 _SECTIONS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_Transforms: TypeAlias = Sequence[Transform] | Callable[[Array], Any] | None
 
 
-def _augmentations(settings: Any) -> list[Any]:
+def _augmentations(settings: Any) -> list[Transform]:
     crop, flip = settings.random_crop, settings.horizontal_flip
-    steps: list[Any] = []
+    chosen: list[Transform] = []
     if crop.use:
-        steps.append(T.RandomCrop(crop.size, padding=crop.padding, padding_mode=crop.padding_mode))
+        chosen.append(T.RandomCrop(crop.size, padding=crop.padding, padding_mode=crop.padding_mode))
     if flip.use:
-        steps.append(T.RandomHorizontalFlip(flip.p))
+        chosen.append(T.RandomHorizontalFlip(flip.p))
     if settings.trivial_augment.use:
-        steps.append(T.TrivialAugmentWide(interpolation="bilinear"))
-    return steps
+        chosen.append(T.TrivialAugmentWide(interpolation="bilinear"))
+    return chosen
 
 
 class _Images(torch.utils.data.Dataset[dict[str, Any]]):
-    """One split, as items `{"image", "label"}`."""
+    """This is one split, whose items are `{"image", "label"}`."""
 
-    def __init__(self, rows: Dataset, transforms: Any) -> None:
+    def __init__(self, rows: Dataset, transforms: _Transforms) -> None:
         self.data = rows
         self.transforms = transforms
 
-    def set_transform(self, transforms: Any) -> None:
+    def set_transform(self, transforms: _Transforms) -> None:
         """Take a list of Batchwell transforms, or a function of one uint8 array, height x width x 3."""
         self.transforms = transforms
 
@@ -67,7 +70,7 @@ class _Images(torch.utils.data.Dataset[dict[str, Any]]):
 
 
 class ImagenetDataModule(BaseDataModule):
-    """Batches `{"image": float32 (B, 3, 64, 64), "label": int64 (B,)}` of TFDS's imagenet_resized/64x64.
+    """This gives batches `{"image": float32 (B, 3, 64, 64), "label": int64 (B,)}` of TFDS's imagenet_resized/64x64.
 
     `config` is FOB's task config, read by attribute. Test and predict use the validation split, as there is no other.
     """
@@ -113,8 +116,9 @@ class ImagenetDataModule(BaseDataModule):
     def _open(self, section: str) -> _Images:
         if not self._is_prepared():
             raise self._not_prepared()
-        split, steps = ("train", self.train_transforms) if section == "train" else ("validation", self.val_transforms)
-        return _Images(opening.open(self.data_dir / _NAME, split=split, fields=["image", "label"]), steps)
+        split = "train" if section == "train" else "validation"
+        rows = opening.open(self.data_dir / _NAME, split=split, fields=["image", "label"])
+        return _Images(rows, self.train_transforms if section == "train" else self.val_transforms)
 
     def setup(self, stage: str | None = None) -> None:
         """Set the `data_` attributes that a stage uses; with None, all four."""
@@ -123,7 +127,7 @@ class ImagenetDataModule(BaseDataModule):
         for section in ("train", "val", "test", "predict") if stage is None else _SECTIONS[stage]:
             setattr(self, f"data_{section}", self._open(section))
 
-    def check_dataset(self, data: Any) -> None:
+    def check_dataset(self, data: object) -> None:
         """Raise NotImplementedError, as FOB does, for a missing dataset or batch size."""
         if not data:
             raise NotImplementedError("The dataset is empty, or not set up. Call setup() first.")

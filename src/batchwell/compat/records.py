@@ -1,10 +1,10 @@
-"""In place of the `H5Dataset` that projects copy for files with a group for each record."""
+"""Replaces the `H5Dataset` that projects copy for files with a group for each record."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -16,12 +16,14 @@ __all__ = ["H5Dataset"]
 
 
 class H5Dataset(torch.utils.data.Dataset[Any]):
-    """`(x, y)` tensors from the groups "0", "1", ... of an HDF5 file, each with `data` and `target`.
+    """This gives `(x, y)` tensors from the groups "0", "1", ... of an HDF5 file, each with `data` and `target`.
 
     `transform` gets `x` as a PIL image. The dataset can be pickled at any time, and shared with forked workers.
     """
 
-    def __init__(self, h5_path: str | os.PathLike[str], transform: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, h5_path: str | os.PathLike[str], transform: Callable[[Image.Image], object] | None = None
+    ) -> None:
         self.h5_path = h5_path
         self.transform = transform
         self._records = opening.open(h5_path, format="hdf5", records="[0-9]*", fields=["data", "target"], decode=False)
@@ -30,18 +32,18 @@ class H5Dataset(torch.utils.data.Dataset[Any]):
     def __len__(self) -> int:
         return self.length
 
-    def _pair(self, record: Mapping[str, Any]) -> tuple[Any, torch.Tensor]:
+    def _pair(self, record: Mapping[str, object]) -> tuple[object, torch.Tensor]:
         x, y = np.asarray(record["data"]), torch.from_numpy(np.asarray(record["target"]))
         return torch.from_numpy(x) if self.transform is None else self.transform(Image.fromarray(x)), y
 
-    def __getitem__(self, index: Any) -> Any:
-        """One pair, or a list of them for a slice."""
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        """Return one pair, or a list of them for a slice."""
         if isinstance(index, slice):
             return self.__getitems__(range(len(self))[index])
         return self._pair(self._records[range(len(self))[index]])
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """Several pairs from one read. torch's DataLoader calls this."""
+        """Return several pairs from one read. torch's DataLoader calls this."""
         if type(self).__getitem__ is not H5Dataset.__getitem__:
             return [self[index] for index in indices]  # a subclass has its own idea of an item
         return list(map(self._pair, self._records.__getitems__(indices)))

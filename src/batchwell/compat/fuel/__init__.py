@@ -1,4 +1,7 @@
-"""Fuel's HDF5 datasets, data stream and iteration schemes, read by Batchwell."""
+"""Provides Fuel's HDF5 datasets, data stream and iteration schemes.
+
+Pickles name these classes' modules and attributes, so none of those may be renamed.
+"""
 
 from batchwell.compat.fuel.h5py_dataset import H5PYDataset
 from batchwell.compat.fuel.pytables_dataset import PytablesDataset

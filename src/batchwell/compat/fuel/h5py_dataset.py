@@ -1,8 +1,9 @@
-"""Fuel's H5PYDataset."""
+"""Provides Fuel's H5PYDataset, with its static helpers that write and query a split table."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,18 +12,67 @@ import h5py
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
-from batchwell.compat.fuel import split_tables
-from batchwell.compat.fuel.dataset import Dataset, names_in
-from batchwell.compat.fuel.sources import Source, object_array
-from batchwell.compat.fuel.subsets import Subset, is_single, positions_of, subset_positions
-from batchwell.dataset.rows import as_array, compose, look_up
+from batchwell.compat.fuel.streams import FuelDataset, FuelSource, names_in, object_array
+from batchwell.compat.fuel.subsets import FuelRequest, Subset, is_single, positions_of, sorted_union, subset_positions
+from batchwell.dataset.rows import Selection, as_array, compose, look_up
 from batchwell.dataset.values import owned
-from batchwell.errors import DataError, listing
-from batchwell.formats.hdf5.storage.handles import Hdf5File
+from batchwell.errors import DataError, listing, unknown
+from batchwell.formats.hdf5.conventions import row_scale
+from batchwell.formats.hdf5.files import Hdf5File
+from batchwell.formats.hdf5.fuel import SplitLine, axis_labels, is_fuel, read_lines, rows_of, source_array, split_array
 from batchwell.io.context import ReadContext
 
 # These read one ordinary file, which the core does faster by itself.
 _PLAIN_DRIVERS = (None, "sec2", "stdio", "core")
+
+
+def _lines(h5file: h5py.File) -> list[SplitLine]:
+    if not is_fuel(h5file):
+        raise DataError(
+            f"{h5file.filename}: the file has no split table. Set its attribute 'split' to the result of "
+            "H5PYDataset.create_split_array, or read it with batchwell.open."
+        )
+    return read_lines(h5file)
+
+
+def _array_of(h5file: h5py.File, source: str) -> h5py.Dataset:
+    try:
+        return source_array(h5file, source)
+    except DataError as error:
+        raise DataError(f"{h5file.filename}: {error}") from None
+
+
+def _arrays(h5file: h5py.File) -> dict[str, h5py.Dataset]:
+    return {source: _array_of(h5file, source) for source in H5PYDataset.get_all_sources(h5file) if source in h5file}
+
+
+def _check_splits(h5file: h5py.File, splits: Iterable[str]) -> None:
+    known = H5PYDataset.get_all_splits(h5file)
+    for split in splits:
+        if split not in known:
+            raise ValueError(f"{h5file.filename}: {unknown('split', split, known)}")
+
+
+def _rows_by_split(h5file: h5py.File, splits: Sequence[str], source: str) -> list[Selection]:
+    lines = {line.split: line for line in _lines(h5file) if line.source == source and line.available}
+    missing = [split for split in splits if split not in lines]
+    if missing:
+        raise ValueError(f"{h5file.filename}: the source {source!r} is not available in {listing(missing)}.")
+    try:
+        return [rows_of(h5file, lines[split]) for split in splits]
+    except DataError as error:
+        raise DataError(f"{h5file.filename}: {error}") from None
+
+
+def _check_lengths(h5file: h5py.File, splits: Sequence[str], sources: Sequence[str]) -> None:
+    by_source = [_rows_by_split(h5file, splits, source) for source in sources]
+    for split, parts in zip(splits, zip(*by_source, strict=True), strict=True):
+        if len(set(map(len, parts))) > 1:
+            lengths = ", ".join(f"{source!r} has {len(part):,}" for source, part in zip(sources, parts, strict=True))
+            raise ValueError(
+                f"{h5file.filename}: the sources have different lengths in the split {split!r}: {lengths}. "
+                "Choose ones that match with sources=."
+            )
 
 
 def _copied(values: Array, positions: Rows) -> Array:
@@ -30,8 +80,8 @@ def _copied(values: Array, positions: Rows) -> Array:
     return object_array([owned(sample) for sample in batch]) if batch.dtype == object and batch.ndim == 1 else batch
 
 
-class H5PYDataset(Dataset):
-    """The examples of one or more splits of a file in Fuel's layout.
+class H5PYDataset(FuelDataset):
+    """This dataset has the examples of one or more splits of a file in Fuel's layout.
 
     Args:
         file_or_path: A path, or an open h5py.File.
@@ -45,22 +95,14 @@ class H5PYDataset(Dataset):
     """
 
     interface_version = "0.3"
-    _unpickled = (*Dataset._unpickled, "external_file_handle", "data_sources", "source_shapes")
+    _unpickled = (*FuelDataset._unpickled, "external_file_handle", "data_sources", "source_shapes")
     external_file_handle: h5py.File | None = None
-
-    create_split_array = staticmethod(split_tables.create_split_array)
-    get_all_splits = staticmethod(split_tables.get_all_splits)
-    get_all_sources = staticmethod(split_tables.get_all_sources)
-    get_provided_sources = staticmethod(split_tables.get_provided_sources)
-    get_vlen_sources = staticmethod(split_tables.get_vlen_sources)
-    get_axis_labels = staticmethod(split_tables.get_axis_labels)
-    get_subsets = staticmethod(split_tables.get_subsets)
 
     def __init__(
         self,
         file_or_path: str | os.PathLike[str] | h5py.File,
         which_sets: Iterable[str],
-        subset: Any = None,
+        subset: FuelRequest | None = None,
         load_in_memory: bool = False,
         driver: str | None = None,
         sort_indices: bool = True,
@@ -82,7 +124,7 @@ class H5PYDataset(Dataset):
             self._choose_sources(root, sources)
             self.vlen_sources = self.get_vlen_sources(root)
             self.default_axis_labels = self.get_axis_labels(root)
-            split_tables.check_lengths(root, self.which_sets, self.sources)
+            _check_lengths(root, self.which_sets, self.sources)
             whole = self.get_subsets(root, self.which_sets, self.sources)
             positions = subset_positions(self.user_given_subset, whole[0].num_examples)
             self.subsets = [Subset(compose(one.rows, positions), one.original_num_examples) for one in whole]
@@ -92,7 +134,7 @@ class H5PYDataset(Dataset):
         self.load()
 
     def _choose_sources(self, root: h5py.File, wanted: Iterable[str] | None) -> None:
-        split_tables.check_splits(root, self.which_sets)
+        _check_splits(root, self.which_sets)
         shared = set.intersection(*(set(self.get_provided_sources(root, split)) for split in self.which_sets))
         if not shared:
             raise ValueError(f"{self.path}: the splits {listing(self.which_sets)} have no source in common.")
@@ -110,19 +152,19 @@ class H5PYDataset(Dataset):
         path = self._absolute_path
         return Hdf5File(path if self.driver in _PLAIN_DRIVERS else h5py.File(path, "r", driver=self.driver))
 
-    def _sources_in(self, file: Hdf5File) -> list[Source]:
+    def _sources_in(self, file: Hdf5File) -> list[FuelSource]:
         with file.opened() as root:
-            stored = [Source(file, split_tables.array_of(root, name)) for name in self.sources]
+            stored = [FuelSource(file, _array_of(root, name)) for name in self.sources]
         if [len(source) for source in stored] != [subset.original_num_examples for subset in self.subsets]:
             raise DataError(f"{self.path}: the file has changed since this dataset was pickled. Make a new one.")
         return stored
 
-    def _open_sources(self) -> list[Source]:
+    def _open_sources(self) -> list[FuelSource]:
         return self._sources_in(self._file())
 
     @functools.cached_property
     def data_sources(self) -> tuple[Array, ...] | None:
-        """With `load_in_memory`, every example of each source."""
+        """This is every example of each source, or None without `load_in_memory`."""
         if not self.load_in_memory:
             return None
         loaded = self._read(np.arange(self.num_examples, dtype=np.int64), ReadContext(threads=self._threads))
@@ -131,7 +173,7 @@ class H5PYDataset(Dataset):
 
     @functools.cached_property
     def source_shapes(self) -> tuple[Array | None, ...] | None:
-        """With `load_in_memory`, the shape of every example of each source whose shapes vary."""
+        """This is the shape of every example of each source whose shapes vary, or None without `load_in_memory`."""
         if self.data_sources is None:
             return None
         return tuple(
@@ -149,8 +191,8 @@ class H5PYDataset(Dataset):
         pairs = zip(self._stored, self.subsets, strict=True)
         return [source.read(look_up(subset.rows, positions), context) for source, subset in pairs]
 
-    def get_data(self, state: Any = None, request: Any = None) -> tuple[Any, ...]:
-        """One example for an integer; for a slice or a list a batch, in the order asked. A value for each source."""
+    def get_data(self, state: object = None, request: FuelRequest | None = None) -> tuple[Any, ...]:
+        """Return a value for each source: one example for an integer, or a batch in the order of a slice or a list."""
         positions = as_array(positions_of(request, self.num_examples))
         if self.data_sources is not None:
             batch = [_copied(values, positions) for values in self.data_sources]
@@ -159,3 +201,71 @@ class H5PYDataset(Dataset):
         else:
             raise TypeError("With sort_indices=False a request must be in increasing order. Leave it True.")
         return tuple(values[0] for values in batch) if is_single(request) else tuple(batch)
+
+    @staticmethod
+    def create_split_array(split_dict: Mapping[str, Mapping[str, Sequence[Any]]]) -> Array:
+        """Return the value for a file's attribute "split", from `{split: {source: (start, stop, indices, comment)}}`.
+
+        The last two are optional. `indices` is None, or a reference to an array of rows that overrides the first two.
+        """
+        sources = sorted({source for split in split_dict.values() for source in split})
+        lines = []
+        for (split, given), source in itertools.product(split_dict.items(), sources):
+            entry = tuple(given.get(source, (0, 0)))
+            if not 2 <= len(entry) <= 4:
+                raise ValueError(f"Give {source!r} in {split!r} as (start, stop[, indices[, comment]]), not {entry}.")
+            start, stop, *rest = entry
+            indices, comment = (*rest, None, None)[:2]
+            lines.append(SplitLine(split, source, start, stop, indices, source in given, comment or "."))
+        return split_array(lines)
+
+    @staticmethod
+    def get_all_splits(h5file: h5py.File) -> tuple[str, ...]:
+        """Return the names of the splits, in the order of the split table."""
+        return tuple(dict.fromkeys(line.split for line in _lines(h5file)))
+
+    @staticmethod
+    def get_all_sources(h5file: h5py.File) -> tuple[str, ...]:
+        """Return the names of the sources, in alphabetical order."""
+        return tuple(sorted({line.source for line in _lines(h5file)}))
+
+    @staticmethod
+    def get_provided_sources(h5file: h5py.File, split: str) -> tuple[str, ...]:
+        """Return the names of the sources that are available in `split`."""
+        return tuple(line.source for line in _lines(h5file) if line.split == split and line.available)
+
+    @staticmethod
+    def get_vlen_sources(h5file: h5py.File) -> list[str]:
+        """Return the sources that are stored flat, with their shapes in a dimension scale."""
+        found = {source: array for source, array in _arrays(h5file).items() if row_scale(array, "shapes") is not None}
+        for source, array in found.items():
+            if array.ndim > 1:
+                raise ValueError(
+                    f"{h5file.filename}: {source!r} has shapes, so it must have one axis, not {array.ndim}."
+                )
+        return list(found)
+
+    @staticmethod
+    def get_axis_labels(h5file: h5py.File) -> dict[str, tuple[str, ...]]:
+        """Return the labels of each source's axes."""
+        return {source: axis_labels(array) for source, array in _arrays(h5file).items()}
+
+    @staticmethod
+    def get_subsets(h5file: h5py.File, splits: Sequence[str], sources: Sequence[str]) -> list[Subset]:
+        """Return each source's rows in the union of `splits`."""
+        _check_splits(h5file, splits)
+        rows = {}
+        # The order of examples must not depend on which sources were chosen, so all that are sound have a say in it.
+        for source in sorted({*H5PYDataset.get_all_sources(h5file), *sources}):
+            try:
+                rows[source] = _rows_by_split(h5file, splits, source)
+            except ValueError:
+                if source in sources:
+                    raise
+        paired: dict[tuple[int, ...], list[str]] = {}
+        for source, parts in rows.items():
+            paired.setdefault(tuple(map(len, parts)), []).append(source)
+        unions: dict[str, Selection] = {}
+        for names in paired.values():
+            unions.update(zip(names, sorted_union([rows[name] for name in names]), strict=True))
+        return [Subset(unions[source], len(_array_of(h5file, source))) for source in sources]

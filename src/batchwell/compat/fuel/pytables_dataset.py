@@ -1,4 +1,4 @@
-"""Fuel's PytablesDataset, without the PyTables package."""
+"""Provides Fuel's PytablesDataset, without the PyTables package."""
 
 from __future__ import annotations
 
@@ -11,23 +11,29 @@ import h5py
 import numpy as np
 
 from batchwell._native.arrays import Rows
-from batchwell.compat.fuel.dataset import Dataset, names_in
-from batchwell.compat.fuel.sources import Source
-from batchwell.compat.fuel.subsets import is_single, positions_of
+from batchwell.compat.fuel.streams import FuelDataset, FuelSource, names_in
+from batchwell.compat.fuel.subsets import FuelRequest, is_single, positions_of
 from batchwell.dataset.rows import as_array, parse_rows
 from batchwell.errors import DataError, unknown, whole_number
-from batchwell.formats.hdf5.nodes import absolute, attribute, child_names, find, parts_of, text_of
-from batchwell.formats.hdf5.storage.handles import Hdf5File
-from batchwell.formats.hdf5.storage.opening import open_for_reading
+from batchwell.formats.hdf5.files import (
+    Hdf5File,
+    absolute,
+    attribute,
+    child_names,
+    find,
+    open_for_reading,
+    parts_of,
+    text_of,
+)
 from batchwell.io.context import ReadContext
 
 
 class NoSuchNodeError(DataError, AttributeError, LookupError):
-    """Named after PyTables' error, and caught by the same built-in types."""
+    """This error is named after PyTables' own, and is caught by the same built-in types."""
 
 
-class _Node(Source):
-    """Stands in for a PyTables node: `len`, `nrows`, `shape`, `dtype`, and indexing by row."""
+class _PytablesNode(FuelSource):
+    """This stands in for a PyTables node. It has `len`, `nrows`, `shape` and `dtype`, and is indexed by row."""
 
     def __init__(self, file: Hdf5File, array: h5py.Dataset) -> None:
         super().__init__(file, array)
@@ -42,14 +48,14 @@ class _Node(Source):
             return [codes.tobytes() for codes in values]
         return list(values) if values.dtype == object else values
 
-    def __getitem__(self, rows: Any) -> Any:
+    def __getitem__(self, rows: FuelRequest) -> Any:
         if is_single(rows):
             return self[np.array([rows])][0]
         return self.read(as_array(parse_rows(rows, len(self))), ReadContext())
 
 
-class PytablesDataset(Dataset):
-    """The rows `start` to `stop` of nodes in a PyTables file.
+class PytablesDataset(FuelDataset):
+    """This dataset has the rows `start` to `stop` of nodes in a PyTables file.
 
     Args:
         path: The file.
@@ -60,7 +66,7 @@ class PytablesDataset(Dataset):
         sources_in_file: The nodes' names, if they are not those of `sources`.
     """
 
-    _unpickled = (*Dataset._unpickled, "h5file")
+    _unpickled = (*FuelDataset._unpickled, "h5file")
 
     def __init__(
         self,
@@ -84,7 +90,7 @@ class PytablesDataset(Dataset):
         self._check_lengths(self.nodes)
         self.num_examples = self.stop - self.start
 
-    def _check_lengths(self, nodes: list[Source]) -> None:
+    def _check_lengths(self, nodes: list[FuelSource]) -> None:
         for name, node in zip(self.sources_in_file, nodes, strict=True):
             if len(node) < self.stop:
                 raise DataError(
@@ -100,20 +106,20 @@ class PytablesDataset(Dataset):
         others = [absolute((*path[:depth], child)) for child in sorted(child_names(find(root, path[:depth])))]
         raise NoSuchNodeError(f"{self.path}: {unknown('array', absolute(path), others)}")
 
-    def _open_sources(self) -> list[Source]:
+    def _open_sources(self) -> list[FuelSource]:
         file = Hdf5File(self._absolute_path)
         with file.opened() as root:
-            nodes: list[Source] = [_Node(file, self._array(root, name)) for name in self.sources_in_file]
+            nodes: list[FuelSource] = [_PytablesNode(file, self._array(root, name)) for name in self.sources_in_file]
         self._check_lengths(nodes)
         return nodes
 
     @property
-    def nodes(self) -> list[Source]:
+    def nodes(self) -> list[FuelSource]:
         return self._stored
 
     @functools.cached_property
     def h5file(self) -> h5py.File:
-        """The file as an h5py.File, opened on first use. Reading examples does not need it."""
+        """This is the file as an h5py.File, opened on first use. Reading examples does not need it."""
         return open_for_reading(self._absolute_path)
 
     def open_file(self, path: str | os.PathLike[str]) -> None:
@@ -132,8 +138,8 @@ class PytablesDataset(Dataset):
         if "h5file" in vars(self):
             vars(self).pop("h5file").close()
 
-    def get_data(self, state: Any = None, request: Any = None) -> list[Any]:
-        """One example for an integer; for a slice or a list a batch, in the order asked. Counted from `start`."""
+    def get_data(self, state: object = None, request: FuelRequest | None = None) -> list[Any]:
+        """Return one example for an integer, or a batch in the order of a slice or a list. They count from `start`."""
         rows = as_array(positions_of(request, self.num_examples, IndexError)) + self.start
         context = self._context()
         batch = [node.read(rows, context) for node in self.nodes]

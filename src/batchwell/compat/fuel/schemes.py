@@ -1,15 +1,24 @@
-"""Iteration schemes: the requests that make up an epoch. Their iterators can be pickled at any point."""
+"""Provides the iteration schemes, which give the requests of an epoch. Their iterators can be pickled at any point."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from batchwell.errors import whole_number
 
 _DEFAULT_SEED = 1
+_Generator: TypeAlias = np.random.RandomState | np.random.Generator
+
+
+class IterationScheme(Protocol):
+    """A scheme gives the requests of an epoch, each for one example or for a batch."""
+
+    requests_examples: bool
+
+    def get_request_iterator(self) -> Iterator[int | list[int]]: ...
 
 
 class _Batches(Iterator[list[int]]):
@@ -31,18 +40,18 @@ def _indices(examples: int | Iterable[int]) -> Sequence[int]:
     return range(whole_number("examples", examples))
 
 
-def _generator(rng: Any) -> Any:
+def _generator(rng: _Generator | None) -> _Generator:
     return np.random.RandomState(_DEFAULT_SEED) if rng is None else rng
 
 
-def _shuffled(indices: Sequence[int], rng: Any) -> list[int]:
+def _shuffled(indices: Sequence[int], rng: _Generator) -> list[int]:
     order = list(indices)
     rng.shuffle(order)
     return order
 
 
 class SequentialScheme:
-    """Batches of `examples`, a count or the indices themselves, in order. The last batch may be short."""
+    """This asks for batches of `examples`, a count or the indices themselves, in order. The last may be short."""
 
     requests_examples = False
 
@@ -55,10 +64,15 @@ class SequentialScheme:
 
 
 class ShuffledScheme(SequentialScheme):
-    """Batches in a new order each epoch, drawn from `rng`. `sorted_indices` sorts within each batch."""
+    """This asks for batches in a new order each epoch, drawn from `rng`. `sorted_indices` sorts within each batch."""
 
     def __init__(
-        self, examples: int | Iterable[int], batch_size: int, *, rng: Any = None, sorted_indices: bool = False
+        self,
+        examples: int | Iterable[int],
+        batch_size: int,
+        *,
+        rng: _Generator | None = None,
+        sorted_indices: bool = False,
     ) -> None:
         super().__init__(examples, batch_size)
         self.rng = _generator(rng)
@@ -69,7 +83,7 @@ class ShuffledScheme(SequentialScheme):
 
 
 class SequentialExampleScheme:
-    """One example at a time, in order."""
+    """This asks for one example at a time, in order."""
 
     requests_examples = True
 
@@ -81,9 +95,9 @@ class SequentialExampleScheme:
 
 
 class ShuffledExampleScheme(SequentialExampleScheme):
-    """One example at a time, in a new order each epoch, drawn from `rng`."""
+    """This asks for one example at a time, in a new order each epoch, drawn from `rng`."""
 
-    def __init__(self, examples: int | Iterable[int], *, rng: Any = None) -> None:
+    def __init__(self, examples: int | Iterable[int], *, rng: _Generator | None = None) -> None:
         super().__init__(examples)
         self.rng = _generator(rng)
 
@@ -92,9 +106,13 @@ class ShuffledExampleScheme(SequentialExampleScheme):
 
 
 def cross_validation(
-    scheme_class: Callable[..., Any], num_examples: int, num_folds: int, strict: bool = True, **kwargs: Any
+    scheme_class: Callable[..., IterationScheme],
+    num_examples: int,
+    num_folds: int,
+    strict: bool = True,
+    **kwargs: object,
 ) -> Iterator[tuple[Any, ...]]:
-    """Yield a training and a validation scheme for each fold, a run of consecutive examples.
+    """Yield a training and a validation scheme for each fold, which is a run of consecutive examples.
 
     With `strict=False` the folds may differ in size, and each pair is followed by the size of its validation fold.
     """

@@ -1,18 +1,22 @@
-"""Fuel's rules for requests, for subsets and for joining splits."""
+"""Applies Fuel's rules for requests, for subsets and for joining splits."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex, TypeAlias, TypeGuard
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.rows import Selection, as_array, compose
 
+# This is what Fuel calls a request.
+FuelRequest: TypeAlias = SupportsIndex | slice | Sequence[int] | Array
 
-def is_single(request: Any) -> bool:
+
+def is_single(request: Any) -> TypeGuard[SupportsIndex]:
+    """Tell whether a request is for one example, and not for a batch."""
     return not isinstance(request, bool) and hasattr(request, "__index__") and np.ndim(request) == 0
 
 
@@ -24,8 +28,8 @@ def _sliced(request: slice, length: int, out_of_range: type[Exception]) -> range
     return range(start, stop, step)
 
 
-def positions_of(request: Any, length: int, out_of_range: type[Exception] = ValueError) -> Selection:
-    """The examples that an integer, a slice or a list asks for."""
+def positions_of(request: object, length: int, out_of_range: type[Exception] = ValueError) -> Selection:
+    """Return the examples that an integer, a slice or a list asks for."""
     if isinstance(request, slice):
         return _sliced(request, length, out_of_range)
     positions = np.asarray([request] if is_single(request) else request)
@@ -46,7 +50,7 @@ def _compact(rows: Rows) -> Selection:
 
 
 def _union_of_ranges(parts: Sequence[Selection]) -> range | None:
-    """The union, if the parts are ranges that leave no gap."""
+    """Return the union, or None unless the parts are ranges that leave no gap."""
     union = range(0)
     for part in sorted(filter(len, parts), key=lambda part: part[0]):
         if not isinstance(part, range) or (union and part.start > union.stop):
@@ -70,9 +74,9 @@ def sorted_union(by_source: Sequence[Sequence[Selection]]) -> list[Selection]:
     return [_compact(own[fresh]) for own in rows]
 
 
-def subset_positions(subset: Any, length: int) -> Selection:
-    """Sorted, and each once."""
-    if not isinstance(subset, slice) and np.shape(subset) == (0,):
+def subset_positions(subset: FuelRequest, length: int) -> Selection:
+    """Return the examples that a subset asks for, sorted and each once."""
+    if not isinstance(subset, slice) and np.asarray(subset).shape == (0,):
         return range(0)
     positions = positions_of(subset, length)
     return positions if isinstance(positions, range) else _compact(np.unique(positions))
@@ -80,7 +84,7 @@ def subset_positions(subset: Any, length: int) -> Selection:
 
 @dataclass(frozen=True, eq=False)
 class Subset:
-    """The rows that a dataset takes from one source."""
+    """A subset has the rows that a dataset takes from one source."""
 
     rows: Selection
     original_num_examples: int
@@ -106,7 +110,7 @@ class Subset:
     def get_list_representation(self) -> list[int]:
         return list(as_array(self.rows).tolist())
 
-    def __getitem__(self, request: Any) -> list[int] | slice:
-        """The source's rows for a request."""
+    def __getitem__(self, request: FuelRequest) -> list[int] | slice:
+        """Return the source's rows for a request."""
         rows = compose(self.rows, positions_of(request, len(self.rows)))
         return Subset(rows, self.original_num_examples).list_or_slice

@@ -173,7 +173,7 @@ def _open_chunk(stored: Bytes, start: int, stop: int, state: Array, facts: Rows)
 
 
 @inline
-def _decode(stored: Bytes, facts: Rows, buffer: int, decoder: int, target: int) -> bool:
+def _decode(stored: Bytes, facts: Rows, buffer: int, decoder: int, target: int | np.int64) -> bool:
     source = np.int64(stored.ctypes.data) + facts[buffer]
     size, decoded = facts[buffer + 1] - facts[buffer], facts[buffer + 2]
     if facts[CODEC] == _ZSTD:
