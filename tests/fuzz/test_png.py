@@ -9,19 +9,15 @@ import zlib
 import numpy as np
 import pytest
 
-from batchwell.cli.target import Target
-from batchwell.dataset.field import Field
-from batchwell.dataset.transform import BatchContext
-from batchwell.errors import DataError
-from batchwell.io.context import ReadContext
-from batchwell.transforms.resize import RandomResizedCrop
-from tests.storage.images.support import chunk, column_of, decode, encode, picture, pillow, random_png
+import batchwell as bw
+from batchwell import DataError, Field
+from batchwell import transforms as T
+from tests.codecs.support import chunk, dataset_of, decode, encode, picture, pillow, random_png
 from tests.support import assert_same
 
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 1500))
 SEED = int(os.environ.get("BATCHWELL_FUZZ_SEED", 0))
 MAX_PIXELS = 1 << 16
-ROW = np.arange(1)
 
 
 def mutated(rng, data):
@@ -104,19 +100,23 @@ def test_other_damaged_images_decode_or_are_refused(kind):
     assert refused
 
 
-def test_damaged_jpegs_resize_as_they_decode_or_are_refused():
+def test_damaged_jpegs_resize_as_they_decode_or_are_refused(tmp_path):
+    def resized(data, seed):
+        return next(iter(bw.Loader(data, 1, seed=seed, num_workers=0, transforms={"image": [T.RandomResizedCrop(9)]})))
+
     rng, refused = random.Random(SEED), 0
     files = [encode(picture(70, 90), "JPEG", subsampling=at % 3, progressive=at == 3) for at in range(4)]
+    folder = dataset_of(tmp_path, files[:1], max_pixels=MAX_PIXELS)
+    (path,) = tmp_path.glob("*/*")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for key in range(ROUNDS):
-            data = mutated(rng, rng.choice(files))
-            column, run = column_of([data], max_pixels=MAX_PIXELS), BatchContext(key, ROW, ROW, ReadContext())
-            resize = RandomResizedCrop(9)._bind(Target("x", column.field, ""))
+        for seed in range(ROUNDS):
+            path.write_bytes(data := mutated(rng, rng.choice(files)))
             if (whole := outcome(data)) is None:
                 refused += 1
                 with pytest.raises(DataError):
-                    resize(column.read(ROW, run.context), run)
+                    resized(folder, seed)
             else:
-                assert_same(resize(column.read(ROW, run.context), run), resize([whole], run))
+                decoded = bw.from_arrays({"image": whole[None]}, axes={"image": "hwc"})
+                assert_same(resized(folder, seed), resized(decoded, seed))
     assert 0 < refused < ROUNDS

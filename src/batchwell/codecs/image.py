@@ -1,36 +1,123 @@
-"""An encoded image, and the choice of its decoder."""
+"""Defines the encoded image, which reads its own header and chooses the fastest decoder that applies."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes
-from batchwell.codecs import jpeg, png
-from batchwell.codecs.decoding import UINT8, BadImageError, Decoding
-from batchwell.codecs.orientation import COLUMNS_REVERSED, ROWS_REVERSED, TRANSPOSED, upright
+from batchwell.codecs.decoding import (
+    COLUMNS_REVERSED,
+    ROWS_REVERSED,
+    TRANSPOSED,
+    UINT8,
+    BadImageError,
+    Decoding,
+    decode_jpeg,
+    upright,
+)
 from batchwell.errors import DataError
 from batchwell.io.context import Encoded, ReadContext
+
+_T = TypeVar("_T")
+# This is the height, the width and the stored channels.
+_Shape: TypeAlias = tuple[int, int, int]
 
 # An encoded byte takes about as long to decode as this many bytes of a compressed chunk, which `spread` counts in.
 _WORK_PER_BYTE = 4
 # Below this, different scales round to the same size, and the size no longer tells which one the decoder chose.
 _SMALLEST_SHRUNK_SIDE = 16
 _GUESSED_UNREAD_BYTES = 1 << 20
+# This much of an unread file usually holds its size.
+_HEAD_BYTES = 1 << 16
+_NOT_AS_HEADER = "the image does not have the size that its header gives. Restore it from its source."
+
+_JPEG_SEGMENT, _JPEG_FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
+# These mark baseline, extended and progressive frames.
+_USUAL_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
+_PASSED_OVER = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)))
+_MOST_SEGMENTS = 1000
+_PNG_START, _PNG_HEADER = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", struct.Struct(">16sIIBBxxB")
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 
 
-class _Header(NamedTuple):
+def _plain_jpeg(data: Bytes) -> _Shape | None:
+    """Return the shape of an 8-bit grey or colour JPEG, or None for anything else."""
+    view = data.data
+    if view[:2].tobytes() != b"\xff\xd8":
+        return None
+    at = 2
+    try:
+        for _ in range(_MOST_SEGMENTS):
+            marker, length = _JPEG_SEGMENT.unpack_from(view, at)
+            if marker in _USUAL_FRAMES:
+                bits, height, width, channels = _JPEG_FRAME.unpack_from(view, at + 4)
+                return (height, width, channels) if bits == 8 and channels in (1, 3) and height * width else None
+            if marker not in _PASSED_OVER:
+                break
+            at += 2 + length
+    except struct.error:
+        pass
+    return None
+
+
+def _plain_png(data: Bytes) -> _Shape | None:
+    """Return the shape of an 8-bit PNG that is not interlaced, or None for anything else."""
+    if len(data) < _PNG_HEADER.size:
+        return None
+    start, width, height, depth, colour, interlaced = _PNG_HEADER.unpack_from(data.data)
+    if start != _PNG_START or depth != 8 or interlaced or colour not in _PNG_CHANNELS or not height * width:
+        return None
+    return height, width, _PNG_CHANNELS[colour]
+
+
+class _ImageHeader(NamedTuple):
     height: int  # as stored
     width: int
     orientation: int
-    jpeg: jpeg.Frame | None
+    jpeg_channels: int  # 0 unless it is a plain JPEG
+
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation in TRANSPOSED else (self.height, self.width)
+
+
+def _read_header(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> _ImageHeader:
+    """Read the header and check the size. With `file`, `data` is only its start."""
+    jpeg = _plain_jpeg(data)
+    shape = jpeg or _plain_png(data)
+    if shape is None or decoding.exif:
+        from batchwell.codecs import pillow
+
+        height, width, orientation = pillow.probe(data, decoding, file)
+    else:
+        height, width, orientation = shape[0], shape[1], 1
+        decoding.check_pixels(height, width)
+    header = _ImageHeader(height, width, orientation, jpeg[2] if jpeg and jpeg[:2] == (height, width) else 0)
+    height, width = header.upright_size()
+    if decoding.shape[0] not in (None, height) or decoding.shape[1] not in (None, width):
+        raise BadImageError(
+            f"the image is {height} high and {width} wide, but the field is declared with the shape "
+            f"{decoding.shape}. Correct the declaration or the image."
+        )
+    return header
+
+
+def _jpeg_pixels(data: Bytes, header: _ImageHeader, channels: int, factor: int) -> Array | None:
+    """Decode a plain JPEG to 1 or 3 channels, `factor` times smaller. Return None to leave it to Pillow."""
+    size = -(-header.height // factor), -(-header.width // factor)
+    # Given a buffer, the decoder cannot allocate more than the header that was checked asks for.
+    buffer = np.empty(size[0] * size[1] * channels, np.uint8)
+    pixels = decode_jpeg(data, "RGB" if channels == 3 else "GRAY", size if factor > 1 else (0, 0), buffer)
+    return pixels if pixels is not None and pixels.shape == (*size, channels) else None
 
 
 class EncodedImage(Encoded):
-    """`locate(row)` says where it came from, and is called only for an error or a pickle."""
+    """This holds the bytes of an image file. `locate(row)` says where they came from, for an error or a pickle."""
 
     __slots__ = ("_header", "_locate", "data", "decoding", "row")
 
@@ -39,70 +126,50 @@ class EncodedImage(Encoded):
         self.decoding = decoding
         self._locate = locate
         self.row = row
-        self._header: _Header | None = None
+        self._header: _ImageHeader | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return EncodedImage, (self.data, self.decoding, {self.row: self._locate(self.row)}.get, self.row)
 
     def _error(self, cause: BadImageError) -> DataError:
         return DataError(f"{self._locate(self.row)}: {cause}")
 
-    def _read_header(self, data: Bytes) -> _Header:
-        decoding = self.decoding
-        frame = jpeg.plain_frame(data)
-        shape = frame or png.plain_shape(data)
-        if shape is None or decoding.exif:
-            from batchwell.codecs import pillow as general
-
-            header = _Header(*general.probe(data, decoding), frame)
-            if frame and frame[:2] != header[:2]:
-                header = header._replace(jpeg=None)
-        else:
-            decoding.check_pixels(shape[0], shape[1])
-            header = _Header(shape[0], shape[1], 1, frame)
-        height, width = header[1::-1] if header.orientation in TRANSPOSED else header[:2]
-        if decoding.shape[0] not in (None, height) or decoding.shape[1] not in (None, width):
-            raise BadImageError(
-                f"the image is {height} high and {width} wide, but the field is declared with the shape "
-                f"{decoding.shape}. Correct the declaration or the image."
-            )
-        return header
-
-    def _known_header(self) -> _Header:
+    def _known_header(self) -> _ImageHeader:
         if self._header is None:
             try:
-                self._header = self._read_header(self.data)
+                self._header = _read_header(self.data, self.decoding)
             except BadImageError as cause:
                 raise self._error(cause) from cause.__cause__
         return self._header
 
     def size(self) -> tuple[int, int]:
-        height, width, orientation, _ = self._known_header()
-        return (width, height) if orientation in TRANSPOSED else (height, width)
+        return self._known_header().upright_size()
 
-    def _direct(self, data: Bytes, header: _Header, factor: int) -> Array | None:
-        """The stored pixels from a decoder faster than Pillow's, if one applies."""
-        decoding, channels = self.decoding, self.decoding.channels
+    def _without_pillow(self, header: _ImageHeader, factor: int) -> Array | None:
+        """Return the stored pixels from a decoder that is faster than Pillow's, or None if none applies."""
+        data, decoding, channels = self.data, self.decoding, self.decoding.channels
         if decoding.dtype != UINT8 or channels is None:
             return None
-        if frame := header.jpeg:
-            if channels == frame.channels or (decoding.convert and channels == 3):
-                return jpeg.decode(data, frame, channels, factor)
-            if decoding.convert and channels == 1 and (rgb := jpeg.decode(data, frame, 3, factor)) is not None:
-                from batchwell.codecs import pillow as general
+        if header.jpeg_channels:
+            if channels == header.jpeg_channels or (decoding.convert and channels == 3):
+                return _jpeg_pixels(data, header, channels, factor)
+            if decoding.convert and channels == 1 and (rgb := _jpeg_pixels(data, header, 3, factor)) is not None:
+                from batchwell.codecs import pillow
 
                 # The stored luma is not quite Pillow's grey.
-                return general.to_grey(rgb)
-        elif png.plain_shape(data) == (shape := (header.height, header.width, channels)):
+                return pillow.to_grey(rgb)
+        elif _plain_png(data) == (shape := (header.height, header.width, channels)):
+            from batchwell.codecs import png_kernels
+
             pixels = np.empty(shape, np.uint8)
-            return None if png.decode_into([data], [pixels], not decoding.convert) else pixels
+            return None if png_kernels.decode_into([data], [pixels], not decoding.convert) else pixels
         return None
 
-    def _conformed(self, pixels: Array, header: _Header, factor: int) -> Array:
-        """The pixels upright and in the field's form."""
+    def _conformed(self, pixels: Array, header: _ImageHeader, factor: int) -> Array:
+        """Return the pixels upright and in the field's form."""
         decoding = self.decoding
         if pixels.shape[:2] != (-(-header.height // factor), -(-header.width // factor)):
-            raise BadImageError("the image does not have the size that its header gives. Restore it from its source.")
+            raise BadImageError(_NOT_AS_HEADER)
         if header.orientation != 1:
             pixels = upright(pixels, header.orientation)
         if pixels.ndim != len(decoding.shape) and pixels.shape[2:] in ((), (1,)):
@@ -119,33 +186,34 @@ class EncodedImage(Encoded):
             return pixels
         return np.array(pixels, decoding.dtype, order="C")
 
-    def _factor(self, header: _Header, most: float) -> int:
-        if self.decoding.fast_jpeg and header.jpeg and max(header[:2]) >= _SMALLEST_SHRUNK_SIDE:
+    def _factor(self, header: _ImageHeader, most: float) -> int:
+        """Return by how much the decoder is to shrink the image, which is at most `most`."""
+        if self.decoding.fast_jpeg and header.jpeg_channels and max(header[:2]) >= _SMALLEST_SHRUNK_SIDE:
             return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
         return 1
 
     def jpeg_figures(self, most: float) -> tuple[int, ...] | None:
-        """What `jpeg_kernels` needs to know of the file, if they give the same pixels as `shrunk(most)`."""
+        """Return what `jpeg_kernels` needs to know of the file, or None unless it gives what `shrunk(most)` does."""
         header, decoding = self._known_header(), self.decoding
-        if not header.jpeg or header.orientation != 1 or decoding.dtype != UINT8:
+        if not header.jpeg_channels or header.orientation != 1 or decoding.dtype != UINT8:
             return None
-        if decoding.channels != header.jpeg.channels and not (decoding.convert and decoding.channels == 3):
+        if decoding.channels != header.jpeg_channels and not (decoding.convert and decoding.channels == 3):
             return None
         return self.data.ctypes.data, len(self.data), header.height, header.width, self._factor(header, most)
 
     def shrunk(self, most: float) -> tuple[Array, tuple[int, int, int]]:
-        """Decode, and if the field allows it and that saves work, up to `most` times smaller.
+        """Decode the image, up to `most` times smaller if the field allows it and that saves work.
 
-        Also gives `(factor, top, left)`: the image's point (y, x) is at ((y + top) / factor, (x + left) / factor).
+        Also return `(factor, top, left)`: the image's point (y, x) is at ((y + top) / factor, (x + left) / factor).
         """
-        header, data = self._known_header(), self.data
+        header = self._known_header()
         factor = self._factor(header, most)
         try:
-            pixels = self._direct(data, header, factor)
+            pixels = self._without_pillow(header, factor)
             if pixels is None:
-                from batchwell.codecs import pillow as general
+                from batchwell.codecs import pillow
 
-                pixels, factor = general.decode(data, self.decoding), 1
+                pixels, factor = pillow.decode(self.data, self.decoding), 1
             pixels = self._conformed(pixels, header, factor)
         except BadImageError as cause:
             raise self._error(cause) from cause.__cause__
@@ -158,9 +226,11 @@ class EncodedImage(Encoded):
         return pixels, (factor, top, left)
 
     def decode(self) -> Array:
+        """Decode the image at its full size."""
         return self.shrunk(1)[0]
 
     def stored_bytes(self) -> int:
+        """Return about how large the file is."""
         return len(self.data)
 
     @classmethod
@@ -171,58 +241,101 @@ class EncodedImage(Encoded):
         shape = [size for size in decoding.shape if size is not None]
         fixed = alike and len(shape) == len(decoding.shape) and shape[0] * shape[1] <= decoding.max_pixels
         if fixed:
-            # Before memory is allocated on the word of a declaration.
+            # This checks the declared shape before memory is allocated for it.
             images[0].size()
-        batch: Any = context.empty((len(images), *shape), decoding.dtype) if fixed else [None] * len(images)
+        batch = context.empty((len(images), *shape), decoding.dtype) if fixed else [np.empty(0)] * len(images)
         together = alike and decoding.dtype == UINT8 and not decoding.exif
 
         def work(start: int, stop: int) -> None:
-            places: Sequence[int] = range(start, stop)
-            if together:
-                places = (_fill_from_pngs if fixed else _list_from_pngs)(images, batch, start, stop)
-                places = _fill_from_jpegs(images, batch, places)
-            for place in places:
+            places = range(start, stop)
+            left = _fill_from_jpegs(images, batch, _fill_from_pngs(images, batch, places)) if together else places
+            for place in left:
                 batch[place] = images[place].decode()
 
         spread_images(work, images, context)
-        context.bytes_decoded += batch.nbytes if fixed else sum(pixels.nbytes for pixels in batch)
-        return batch  # type: ignore[no-any-return]
+        context.bytes_decoded += sum(pixels.nbytes for pixels in batch) if isinstance(batch, list) else batch.nbytes
+        return batch
 
 
-def spread_images(work: Callable[[int, int], Any], images: Sequence[EncodedImage], context: ReadContext) -> list[Any]:
-    """`context.spread`, for work that decodes `images`."""
+class ImageFiles(Protocol):
+    """These are files by row. Each method that reads raises DataError if it cannot."""
+
+    def open(self, row: int) -> contextlib.AbstractContextManager[BinaryIO]: ...
+    def read_one(self, row: int) -> Bytes: ...
+    def locate(self, row: int) -> str: ...
+
+
+class UnreadImage(EncodedImage):
+    """This image's file is read only as it is decoded, so that a batch of very large files takes little memory."""
+
+    __slots__ = ("_files",)
+
+    def __init__(self, files: ImageFiles, decoding: Decoding, row: int) -> None:
+        self._files, self.decoding, self._locate, self.row, self._header = files, decoding, files.locate, row, None
+
+    @property
+    def data(self) -> Bytes:  # type: ignore[override]
+        return self._files.read_one(self.row)
+
+    def size(self) -> tuple[int, int]:
+        if self._header is None:
+            # If this fails, the whole file says what is wrong with it.
+            with contextlib.suppress(BadImageError), self._files.open(self.row) as file:
+                head = np.frombuffer(file.read(_HEAD_BYTES), np.uint8)
+                file.seek(0)
+                self._header = _read_header(head, self.decoding, file)
+        return super().size()
+
+    def jpeg_figures(self, most: float) -> None:
+        """Return None, since the bytes have no lasting address."""
+
+    def shrunk(self, most: float) -> tuple[Array, tuple[int, int, int]]:
+        image = EncodedImage(self.data, self.decoding, self._locate, self.row)
+        # A kernel trusts the size that was given, and the file may have been replaced since.
+        if self._header is not None and image.size() != self.size():
+            raise self._error(BadImageError(_NOT_AS_HEADER))
+        return image.shrunk(most)
+
+    def stored_bytes(self) -> int:
+        return _GUESSED_UNREAD_BYTES
+
+
+def spread_images(work: Callable[[int, int], _T], images: Sequence[EncodedImage], context: ReadContext) -> list[_T]:
+    """Do `context.spread` for work that decodes `images`."""
     size = sum(image.stored_bytes() for image in images) if context.threads > 1 else 0
     return context.spread(work, len(images), size * _WORK_PER_BYTE)
 
 
-def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array, start: int, stop: int) -> Sequence[int]:
-    """Decode the plain PNGs among `images[start:stop]` into `batch`, and return the other places."""
-    files = [image.data for image in images[start:stop]]
-    if not any(map(png.plain_shape, files)):
-        return range(start, stop)
-    return [start + place for place in png.decode_into(files, batch[start:stop], not images[0].decoding.convert)]
+def _allocate(images: Sequence[EncodedImage], batch: list[Array], place: int) -> Array:
+    """Put an array for the pixels of the image at `place` into `batch`, and return it."""
+    decoding = images[place].decoding
+    batch[place] = np.empty((*images[place].size(), decoding.channels or 0)[: len(decoding.shape)], np.uint8)
+    return batch[place]
 
 
-def _list_from_pngs(images: Sequence[EncodedImage], batch: list[Any], start: int, stop: int) -> Sequence[int]:
-    """As `_fill_from_pngs`, with an array for each image."""
+def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array | list[Array], places: range) -> Sequence[int]:
+    """Decode the plain PNGs among `places` into `batch`, and return the other places."""
     decoding = images[0].decoding
-    plain, others = [], []
-    for place in range(start, stop):
-        image = images[place]
-        shape = None if isinstance(image, UnreadImage) else png.plain_shape(image.data)
-        if shape and shape[2] == decoding.channels:
-            batch[place] = np.empty((*image.size(), *shape[2 : len(decoding.shape)]), np.uint8)
-            plain.append(place)
-        else:
-            others.append(place)
-    if plain:
-        files, outs = [images[place].data for place in plain], [batch[place] for place in plain]
-        others += [plain[place] for place in png.decode_into(files, outs, not decoding.convert)]
-    return sorted(others)
+    shapes = [None if isinstance(images[place], UnreadImage) else _plain_png(images[place].data) for place in places]
+    if not any(shapes):
+        return places
+    from batchwell.codecs import png_kernels
+
+    outs: Array | list[Array]
+    if isinstance(batch, list):
+        tried = [place for place, shape in zip(places, shapes, strict=True) if shape and shape[2] == decoding.channels]
+        outs = [_allocate(images, batch, place) for place in tried]
+    else:
+        tried, outs = list(places), batch[places.start : places.stop]
+    files = [images[place].data for place in tried]
+    left = png_kernels.decode_into(files, outs, not decoding.convert) if files else []
+    return sorted(set(places).difference(tried).union(tried[at] for at in left))
 
 
-def _fill_from_jpegs(images: Sequence[EncodedImage], batch: Any, places: Sequence[int]) -> Sequence[int]:
-    """Decode the plain JPEGs among `places` into `batch`, an array or a list, and return the other places."""
+def _fill_from_jpegs(
+    images: Sequence[EncodedImage], batch: Array | list[Array], places: Sequence[int]
+) -> Sequence[int]:
+    """Decode the plain JPEGs among `places` into `batch`, and return the other places."""
     files = {place: figures for place in places if (figures := images[place].jpeg_figures(1))}
     if not files:
         return places
@@ -230,38 +343,9 @@ def _fill_from_jpegs(images: Sequence[EncodedImage], batch: Any, places: Sequenc
 
     if not jpeg_kernels.CAN_DECODE:
         return places
-    decoding = images[0].decoding
-    channels = decoding.channels or 0
-    if isinstance(batch, list):
-        for place in files:
-            batch[place] = np.empty((*images[place].size(), channels)[: len(decoding.shape)], np.uint8)
-    outs, done = np.array([batch[place].ctypes.data for place in files], np.int64), np.empty(len(files), np.bool_)
+    outs = [_allocate(images, batch, place) if isinstance(batch, list) else batch[place] for place in files]
+    addresses, done = np.array([out.ctypes.data for out in outs], np.int64), np.empty(len(files), np.bool_)
     table = np.array(list(files.values()), np.int64)
-    jpeg_kernels.decode(jpeg_kernels.INTERFACE, table, channels, outs, done)
+    jpeg_kernels.decode(jpeg_kernels.INTERFACE, table, images[0].decoding.channels or 0, addresses, done)
     finished = set(itertools.compress(files, done))
     return [place for place in places if place not in finished]
-
-
-class UnreadImage(EncodedImage):
-    """A file that is read each time its bytes are needed, so that a batch of large files takes little memory."""
-
-    __slots__ = ("_read",)
-
-    def __init__(
-        self, read: Callable[[int], Bytes], decoding: Decoding, locate: Callable[[int], str], row: int
-    ) -> None:
-        self._read = read
-        self.decoding = decoding
-        self._locate = locate
-        self.row = row
-        self._header = None
-
-    @property
-    def data(self) -> Bytes:  # type: ignore[override]
-        return self._read(self.row)
-
-    def stored_bytes(self) -> int:
-        return _GUESSED_UNREAD_BYTES
-
-    def jpeg_figures(self, most: float) -> None:
-        """Its bytes have no lasting address."""

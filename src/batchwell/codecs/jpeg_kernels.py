@@ -7,12 +7,13 @@ image, and the ordinary decoders then judge it.
 from __future__ import annotations
 
 import struct
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import carray, types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 from PIL import features
 
@@ -37,7 +38,7 @@ _setjmp = external("_setjmp", "int32(intp)")
 _longjmp = external("_longjmp", "void(intp, int32)")
 _FUNCTIONS = (_standard_errors, _create, _set_source, _read_header, _has_several_scans, _start, _crop, _skip, _read)
 
-# The interface's version and the size of its `jpeg_decompress_struct`. The library refuses any but its own.
+# This is the interface's version and the size of its `jpeg_decompress_struct`. The library refuses any but its own.
 INTERFACE = {"6.2": (62, 632), "8.0": (80, 656)}.get(features.version_codec("jpg") or "", (0, 0))
 CAN_DECODE: bool = (
     INTERFACE[0] > 0
@@ -47,13 +48,13 @@ CAN_DECODE: bool = (
     and all(function.found for function in (*_FUNCTIONS, _finish, _destroy, _setjmp, _longjmp))
 )
 
-# The figures of one file. ADDRESS is that of its bytes, and FACTOR is by how much to shrink it.
+# These are the figures of one file. ADDRESS is that of its bytes, and FACTOR is by how much to shrink it.
 ADDRESS, BYTES, HEIGHT, WIDTH, FACTOR, FIGURES = range(6)
 
 # The state is one block of 64-bit words: the decompressor, its error manager, a `jmp_buf`, a crop and row addresses.
 _ERRORS, _JUMP, _CROP, _ROWS, _MOST_ROWS = 128, 192, 320, 321, 16
 STATE_WORDS = _ROWS + _MOST_ROWS
-# Members of the decompressor, in 32-bit words. Both versions agree on these.
+# These are members of the decompressor, in 32-bit words. Both versions agree on them.
 _IMAGE_WIDTH, _IMAGE_HEIGHT, _OUT_COLOUR_SPACE, _SCALE_NUMERATOR, _SCALE_DENOMINATOR = 12, 13, 16, 17, 18
 _OUT_WIDTH, _OUT_HEIGHT, _OUT_CHANNELS = 34, 35, 37
 _GREY, _RGB = 1, 2
@@ -61,12 +62,12 @@ _GREY, _RGB = 1, 2
 _CROP_MARGIN = 8
 
 
-def _declare_handler(_: Any, of_messages: Any) -> Any:
-    """The address of an `error_exit`, or of an `emit_message`, that jumps back to `_mark` unless given a trace."""
+def _declare_handler(_: object, of_messages: types.Type) -> object:
+    """Give the address of an `error_exit` or an `emit_message`, which jumps back to `_mark` unless given a trace."""
     if not isinstance(of_messages, types.BooleanLiteral):
         return None
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         word, level = cgutils.intp_t, cgutils.int32_t
         jump_type = ir.FunctionType(ir.VoidType(), [word, level])
         own_type = jump_type if of_messages.literal_value else ir.FunctionType(ir.VoidType(), [word])
@@ -83,10 +84,10 @@ def _declare_handler(_: Any, of_messages: Any) -> Any:
     return types.intp(of_messages), emit
 
 
-def _declare_mark(_: Any, address: Any) -> Any:
-    """`_setjmp`, declared to LLVM as returning twice."""
+def _declare_mark(_: object, address: types.Type) -> object:
+    """Call `_setjmp`, and tell LLVM that it returns twice."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         kind = ir.FunctionType(cgutils.int32_t, [cgutils.intp_t])
         function = cgutils.get_or_insert_function(builder.module, kind, _setjmp.symbol)
         function.attributes.add("returns_twice")
@@ -118,9 +119,9 @@ def _decode_or_jump(
     file: tuple[int, int, int, int, int],
     window: tuple[int, int, int, int],
     channels: int,
-    out: Any,
+    out: int,
 ) -> bool:
-    """Takes only numbers, as a jump would upset the reference counts of arrays."""
+    """Decode the window, and tell whether that worked. It takes no arrays, as a jump would upset their counts."""
     if _mark(state + 8 * _JUMP):
         return False
     members = carray(pointer(state, np.uint32), 2 * STATE_WORDS)
@@ -141,7 +142,7 @@ def _decode_or_jump(
     members[2 * _CROP] = max(left - _CROP_MARGIN, 0)
     members[2 * _CROP + 1] = min(right + _CROP_MARGIN, width) - members[2 * _CROP]
     _crop(state, state + 8 * _CROP, state + 8 * _CROP + 4)
-    stride, out = width * channels, out + np.int64(members[2 * _CROP]) * channels
+    stride, out = width * channels, out + int(np.int64(members[2 * _CROP])) * channels
     if _skip(state, top) != top or not _read_rows(state, out + top * stride, stride, bottom - top):
         return False
     if bottom < height:
@@ -154,10 +155,10 @@ def _decode_or_jump(
 
 @inline
 def decode_window(
-    state: Rows, interface: tuple[int, int], file: Rows, window: tuple[int, int, int, int], channels: int, out: Any
+    state: Rows, interface: tuple[int, int], file: Rows, window: tuple[int, int, int, int], channels: int, out: int
 ) -> bool:
-    """Set at least the `(top, bottom, left, right)` window of the shrunk image, all of which has its place at `out`."""
-    address: Any = np.int64(state.ctypes.data)
+    """Decode at least the `(top, bottom, left, right)` window of the shrunk image, which has room in full at `out`."""
+    address = int(np.int64(state.ctypes.data))
     for word in range(_ERRORS):
         state[word] = 0
     state[0] = _standard_errors(address + 8 * _ERRORS)
@@ -173,5 +174,5 @@ def decode(interface: tuple[int, int], files: Rows, channels: int, outs: Rows, d
     """Decode whole images to the addresses `outs`, setting `done` for each that decodes."""
     state = np.empty(STATE_WORDS, np.int64)
     for index in range(len(files)):
-        whole: Any = np.int64(0), files[index, HEIGHT], np.int64(0), files[index, WIDTH]
+        whole = int(np.int64(0)), files[index, HEIGHT], int(np.int64(0)), files[index, WIDTH]
         done[index] = decode_window(state, interface, files[index], whole, channels, outs[index])

@@ -1,11 +1,17 @@
-"""Decodes plain PNGs: checks the chunks, inflates with libdeflate, and undoes the row filters."""
+"""Decodes a batch of plain PNGs (8 bits, not interlaced) in one GIL-free call.
+
+It checks the chunks, inflates with libdeflate, and undoes the row filters.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-from numba import carray
+from llvmlite import ir
+from numba import carray, types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array, Bytes, Rows
@@ -21,39 +27,39 @@ _crc32 = external("libdeflate_crc32", "uint32(uint32, intp, intp)", _LIBRARY)
 
 CAN_DECODE: bool = all(function.found for function in (_new_inflater, _free_inflater, _inflate, _crc32))
 
-# The rows of `jobs`, which has a column for each image. FILE and OUT are addresses.
-FILE, FILE_SIZE, OUT, HEIGHT, WIDTH, CHANNELS, FIGURES = range(7)
-# The widest vector, by which reads and writes may pass the end of a row.
-MARGIN = 32
+# These are the rows of `jobs`, which has a column for each image. _FILE and _OUT are addresses.
+_FILE, _FILE_SIZE, _OUT, _HEIGHT, _WIDTH, _CHANNELS, _FIGURES = range(7)
+# This is the widest vector, by which reads and writes may pass the end of a row.
+_MARGIN = 32
 
 _IHDR, _PLTE, _IDAT, _IEND, _ACTL = (int.from_bytes(name) for name in (b"IHDR", b"PLTE", b"IDAT", b"IEND", b"acTL"))
 _SIGNATURE = 0x89504E47, 0x0D0A1A0A
 _ANCILLARY = 0x20000000
 _FIRST_CHUNK, _HEADER_END = 8, 33
 _PALETTE = 3
-# By the number of channels.
+# These are by the number of channels.
 _COLOUR_TYPES = (-1, 0, 4, 2, 6)
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 
 
-def _add_bytes(_: Any, first: Any, second: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _add_bytes(_: object, first: types.Type, second: types.Type) -> object:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         return builder.and_(builder.add(*arguments), constant(arguments[0], 255))
 
     return first(first, first), emit
 
 
-def _mean_of(_: Any, left: Any, above: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _mean_of(_: object, left: types.Type, above: types.Type) -> object:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         return builder.lshr(builder.add(*arguments), constant(arguments[0], 1))
 
     return left(left, left), emit
 
 
-def _paeth_of(_: Any, left: Any, above: Any, corner: Any) -> Any:
-    """The neighbour nearest to `left + above - corner`, in few steps after `left`, which each pixel waits for."""
+def _paeth_of(_: object, left: types.Type, above: types.Type, corner: types.Type) -> object:
+    """Choose the neighbour nearest to `left + above - corner`. Each pixel waits for `left`, so little follows it."""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         a, b, c = arguments
         threshold = builder.sub(builder.sub(builder.mul(c, constant(c, 3)), b), a)
         ordered = builder.icmp_signed("<", a, b)
@@ -68,8 +74,8 @@ _add, _mean, _paeth = map(intrinsic, (_add_bytes, _mean_of, _paeth_of))
 
 
 @inline
-def _word(data: Bytes, at: int) -> Any:
-    return np.int64(data[at]) << 24 | np.int64(data[at + 1]) << 16 | np.int64(data[at + 2]) << 8 | data[at + 3]
+def _word(data: Bytes, at: int) -> int:
+    return int(np.int64(data[at]) << 24 | np.int64(data[at + 1]) << 16 | np.int64(data[at + 2]) << 8 | data[at + 3])
 
 
 @inline
@@ -79,10 +85,10 @@ def _copy(source: Bytes, target: Bytes) -> None:
 
 
 @inline
-def _has_header(data: Bytes, height: int, width: int, channels: int, indices: bool) -> Any:
+def _has_header(data: Bytes, height: int, width: int, channels: int, indices: bool) -> bool:
     if len(data) < _HEADER_END or channels >= len(_COLOUR_TYPES):
         return False
-    return (
+    return bool(
         (_word(data, 0) == _SIGNATURE[0])
         & (_word(data, 4) == _SIGNATURE[1])
         & (_word(data, 8) == 13)
@@ -97,7 +103,7 @@ def _has_header(data: Bytes, height: int, width: int, channels: int, indices: bo
 
 @inline
 def _gather_stream(data: Bytes, stream: Bytes) -> int:
-    """Join the IDAT chunks in `stream`, and return their size. 0 unless every chunk is sound and understood."""
+    """Join the IDAT chunks in `stream` and return their size, or 0 unless every chunk is sound and understood."""
     at, filled, previous = _FIRST_CHUNK, 0, 0
     while at + 12 <= len(data):
         size, name = _word(data, at), _word(data, at + 4)
@@ -117,12 +123,12 @@ def _gather_stream(data: Bytes, stream: Bytes) -> int:
 
 @inline
 def _unfilter(scratch: Bytes, height: int, length: int, channels: int) -> bool:
-    """Undo the filters of the rows at `length + MARGIN`, moving them to `length`, end to end, after a row of zeros."""
-    zeros, wide = lanes(np.int16(0), 4), lanes(np.uint8(0), MARGIN)
+    """Undo the filters of the rows at `length + _MARGIN`, and move them end to end, to follow a row of zeros."""
+    zeros, wide = lanes(np.int16(0), 4), lanes(np.uint8(0), _MARGIN)
     for x in range(length):
         scratch[x] = 0
     for row in range(height):
-        over, to, at = row * length, (row + 1) * length, length + MARGIN + row * (length + 1) + 1
+        over, to, at = row * length, (row + 1) * length, length + _MARGIN + row * (length + 1) + 1
         kind = scratch[at - 1]
         left = corner = zeros
         if kind == _PAETH:
@@ -139,10 +145,10 @@ def _unfilter(scratch: Bytes, height: int, length: int, channels: int) -> bool:
                 left = _add(load(scratch, at + x, zeros), left)
                 store(scratch, to + x, left)
         elif kind == _UP:
-            for x in range(0, length, MARGIN):
+            for x in range(0, length, _MARGIN):
                 store(scratch, to + x, _add(load(scratch, at + x, wide), load(scratch, over + x, wide)))
         elif kind == _NONE:
-            for x in range(0, length, MARGIN):
+            for x in range(0, length, _MARGIN):
                 store(scratch, to + x, load(scratch, at + x, wide))
         else:
             return False
@@ -150,24 +156,52 @@ def _unfilter(scratch: Bytes, height: int, length: int, channels: int) -> bool:
 
 
 @kernel
-def decode(jobs: Rows, indices: bool, stream: Bytes, scratch: Bytes, done: Array) -> None:
-    """Set `done` for each image decoded. `stream` has room for any file, and `scratch` for any image's filtered rows,
-    one more row and two margins."""
+def _decode(jobs: Rows, indices: bool, stream: Bytes, scratch: Bytes, done: Array) -> None:
+    """Decode the images of `jobs`, and set `done` for each that decodes.
+
+    `stream` has room for any file, and `scratch` for any image's filtered rows, one more row and two margins.
+    """
     inflater = _new_inflater()
     if not inflater:
         return
     for index in range(len(done)):
-        data = carray(pointer(jobs[FILE, index], np.uint8), jobs[FILE_SIZE, index])
-        height, channels = jobs[HEIGHT, index], jobs[CHANNELS, index]
-        length = jobs[WIDTH, index] * channels
-        if not _has_header(data, height, jobs[WIDTH, index], channels, indices):
+        data = carray(pointer(jobs[_FILE, index], np.uint8), jobs[_FILE_SIZE, index])
+        height, channels = jobs[_HEIGHT, index], jobs[_CHANNELS, index]
+        length = jobs[_WIDTH, index] * channels
+        if not _has_header(data, height, jobs[_WIDTH, index], channels, indices):
             continue
         size = _gather_stream(data, stream)
-        rows = np.int64(scratch.ctypes.data) + length + MARGIN
+        rows = np.int64(scratch.ctypes.data) + length + _MARGIN
         # Given no place to report a size, libdeflate accepts only a stream that exactly fills the rows.
         if size == 0 or _inflate(inflater, np.int64(stream.ctypes.data), size, rows, height * (length + 1), 0):
             continue
         if _unfilter(scratch, height, length, channels):
-            _copy(scratch[length : (height + 1) * length], carray(pointer(jobs[OUT, index], np.uint8), height * length))
+            _copy(
+                scratch[length : (height + 1) * length], carray(pointer(jobs[_OUT, index], np.uint8), height * length)
+            )
             done[index] = True
     _free_inflater(inflater)
+
+
+def decode_into(files: Sequence[Bytes], outs: Array | Sequence[Array], indices: bool) -> list[int]:
+    """Fill each of `outs`, C-contiguous uint8, from its file, and return the places left for Pillow to judge.
+
+    Those are the files that are not sound, plain PNGs of their output's shape. With `indices`, a palette image counts
+    as one of a single channel.
+    """
+    if not CAN_DECODE:
+        return list(range(len(files)))
+    jobs = np.empty((_FIGURES, len(files)), np.int64)
+    jobs[_FILE] = [data.ctypes.data for data in files]
+    jobs[_FILE_SIZE] = sizes = [len(data) for data in files]
+    if isinstance(outs, np.ndarray):
+        jobs[_OUT] = np.arange(len(outs)) * outs[0].nbytes + outs.ctypes.data
+        shapes = [(*outs.shape[1:], 1)[:3]]
+    else:
+        jobs[_OUT] = [out.ctypes.data for out in outs]
+        shapes = [(*out.shape, 1)[:3] for out in outs]
+    jobs[_HEIGHT], jobs[_WIDTH], jobs[_CHANNELS] = zip(*shapes, strict=True)
+    room = max((height + 1) * (width * channels + 1) for height, width, channels in shapes) + 2 * _MARGIN
+    done = np.zeros(len(files), np.bool_)
+    _decode(jobs, indices, np.empty(max(sizes), np.uint8), np.empty(room, np.uint8), done)
+    return [place for place, finished in enumerate(done.tolist()) if not finished]

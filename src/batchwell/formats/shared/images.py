@@ -1,33 +1,158 @@
-"""Columns of encoded images, for every format that holds them."""
+"""Makes columns of images, from a column of bytes in any format or from a file for each row."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import hashlib
+import io
+import itertools
+import os
+import stat
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows, Values, as_bytes
-from batchwell.codecs.decoding import MAX_PIXELS, UINT8, BadImageError, Decoding
+from batchwell.codecs.decoding import MAX_PIXELS, UINT8, BadImageError, Decoding, image_format
 from batchwell.codecs.image import EncodedImage, UnreadImage
-from batchwell.codecs.signatures import format_of
-from batchwell.dataset.column import Column
+from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.field import Field, summary
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.image_files import FileBytes
 from batchwell.io.context import ReadContext
+from batchwell.io.local import LOCAL
 
-# How many of the first rows are looked at, so that a bad first image does not stop the data from opening.
+# A file may take this much for each pixel allowed (four 16-bit channels, uncompressed), and this much more.
+_BYTES_PER_PIXEL, _METADATA_BYTES = 8, 1 << 26
+# However small the sampled files are, a batch's buffer has this much for each row, up to this much in all.
+_SPARE_ROW_BYTES, _SPARE_BATCH_BYTES = 1 << 19, 1 << 26
+# Files that do not fit in this much are read one at a time.
+_MOST_BATCH_BYTES = 1 << 28
+_SAMPLED_SIZES = 16
+# This many of the first rows are looked at, so that a bad first image does not stop the data from opening.
 _PROBED_ROWS = 8
 # A longer row of fixed size is taken for raw data without being read.
 _LONGEST_PADDED_ROW = 1 << 26
 
 
-def _options(request: Request[ImageOptions]) -> Decoding:
+def _without_waiting(path: str, flags: int) -> int:
+    """Open a file without waiting for a writer, as opening a named pipe would."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+
+
+class _FileBytes(Column):
+    """This column's row `i` is the bytes of the file `names.at(i)` under `root`. No descriptor outlives a read."""
+
+    field = Field(UINT8, (None,))
+
+    def __init__(self, root: str, names: TextColumn, max_pixels: int) -> None:
+        self._root = root
+        self._names = names
+        self._largest = max_pixels * _BYTES_PER_PIXEL + _METADATA_BYTES
+        self._mean_and_largest: tuple[int, int] | None = None
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _path_of(self, row: int) -> str:
+        return os.path.join(self._root, self._names.at(row))
+
+    def locate(self, row: int) -> str:
+        return f"{self._path_of(row)}, row {row}"
+
+    @contextlib.contextmanager
+    def open(self, row: int) -> Iterator[io.BufferedReader]:
+        """Open a row's file, if it is a regular one within the limit. A failed read becomes a DataError."""
+        try:
+            with open(self._path_of(row), "rb", opener=_without_waiting) as file:
+                status = os.fstat(file.fileno())
+                if stat.S_ISREG(status.st_mode) and status.st_size <= self._largest:
+                    yield file
+                    return
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise DataError(
+                f"{self.locate(row)}: cannot read the file: {cause}. Check that it is in place and readable."
+            ) from error
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(f"{self.locate(row)}: not a regular file. Replace it or leave it out.")
+        raise DataError(
+            f"{self.locate(row)}: the file has {status.st_size:,} bytes, over the limit of {self._largest:,} that "
+            "follows from the limit on pixels. If it is sound, raise max_pixels= when opening the data."
+        )
+
+    def read_one(self, row: int) -> Bytes:
+        """Return the bytes of a row's file."""
+        with self.open(row) as file:
+            data = np.empty(min(os.fstat(file.fileno()).st_size, self._largest), np.uint8)
+            return data[: file.readinto(data.data)]
+
+    def _buffer_bytes(self, count: int) -> int:
+        """Return the size of the buffer for `count` files, of which only what they fill is touched."""
+        if self._mean_and_largest is None:
+            sizes = self._some_sizes()
+            self._mean_and_largest = sum(sizes) // len(sizes), max(sizes)
+        mean, largest = self._mean_and_largest
+        wanted = max(2 * count * mean + largest, min(count * _SPARE_ROW_BYTES, _SPARE_BATCH_BYTES))
+        # A file over the limit must not fit, so that `read_one` refuses it.
+        return min(wanted, _MOST_BATCH_BYTES, self._largest)
+
+    def read_some(self, rows: Rows, context: ReadContext) -> list[Bytes | None]:
+        """Read the files that fit a bounded buffer, in one call. None leaves a row to `read_one`."""
+        paths = [os.path.join(self._root, name) for name in self._names.read_rows(rows, context)]
+        buffer = context.empty((self._buffer_bytes(len(rows)),), np.uint8)
+        edges = LOCAL.read_whole(paths, buffer).tolist()
+        context.bytes_read += edges[-1]
+        return [buffer[start:stop] if stop > start else None for start, stop in itertools.pairwise(edges)]
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> list[Bytes]:
+        files = []
+        for row, data in zip(rows.tolist(), self.read_some(rows, context), strict=True):
+            # It is copied, because the caller may keep one file and would hold the whole buffer.
+            files.append(self.read_one(row) if data is None else np.frombuffer(bytearray(data.data), np.uint8))
+            context.bytes_read += len(files[-1]) if data is None else 0
+        return files
+
+    def _status(self, row: int) -> tuple[int, ...]:
+        """Return the file's size, and then whatever else changes with its content."""
+        try:
+            status = os.stat(self._path_of(row))
+        except (OSError, ValueError):
+            return (0,)
+        return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+    def _some_sizes(self) -> list[int]:
+        return [self._status(row)[0] for row in range(0, len(self), len(self) // _SAMPLED_SIZES + 1)]
+
+    def row_bytes(self) -> int:
+        sizes = self._some_sizes()
+        return max(1, sum(sizes) // max(1, len(sizes)))
+
+    def storage(self) -> Storage:
+        return Storage("image files")
+
+    def paths(self) -> list[str]:
+        return [self._root]
+
+    def files_read(self) -> Iterable[str]:
+        return map(self._path_of, range(len(self)))
+
+    def fingerprint(self) -> str:
+        # Numbered files have the same names in many datasets.
+        return f"{self._names.fingerprint()} {self._some_sizes()}"
+
+    def cache_key(self) -> str:
+        digest = hashlib.sha256()
+        for row in range(len(self)):
+            digest.update(repr(self._status(row)).encode())
+        return repr((os.path.realpath(self._root), self._names.cache_key(), digest.hexdigest()))
+
+
+def _decoding(options: ImageOptions) -> Decoding:
     """Return the decoding that the options ask for."""
-    options = request.options
     return Decoding(
         shape=(None, None, 3) if options.mode in (None, "RGB") else (None, None),
         convert=options.mode != "unchanged",
@@ -38,13 +163,14 @@ def _options(request: Request[ImageOptions]) -> Decoding:
 
 
 def _files_of(values: Values) -> list[Bytes]:
+    """Return each row of a batch as flat bytes."""
     if isinstance(values, np.ndarray):
         return list(as_bytes(values).reshape(len(values), values.nbytes // len(values)))
     return [sample if sample.dtype is UINT8 and sample.ndim == 1 else as_bytes(sample) for sample in values]
 
 
-class ImageColumn(Conversion):
-    """The images in a column of bytes."""
+class _ImageColumn(Conversion):
+    """This column gives the rows of a column of bytes as encoded images."""
 
     decoding: Decoding
 
@@ -55,11 +181,9 @@ class ImageColumn(Conversion):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[EncodedImage]:
         base, decoding, locate = self.base, self.decoding, self.base.locate
-        if isinstance(base, FileBytes):
+        if isinstance(base, _FileBytes):
             return [
-                UnreadImage(base.read_one, decoding, locate, row)
-                if data is None
-                else EncodedImage(data, decoding, locate, row)
+                UnreadImage(base, decoding, row) if data is None else EncodedImage(data, decoding, locate, row)
                 for row, data in zip(rows.tolist(), base.read_some(rows, context), strict=True)
             ]
         files = _files_of(base.read(rows, context))
@@ -71,12 +195,12 @@ class ImageColumn(Conversion):
 
 def _as_first_image(base: Column, decoding: Decoding) -> Decoding:
     """Take the type and the channels from the first image that decodes."""
-    from batchwell.codecs import pillow as general
+    from batchwell.codecs import pillow
 
     errors = []
     for row in range(min(len(base), _PROBED_ROWS)):
         try:
-            pixels = general.decode(_files_of(base.read(np.array([row], np.int64), ReadContext()))[0], decoding)
+            pixels = pillow.decode(_files_of(base.read(np.array([row], np.int64), ReadContext()))[0], decoding)
         except DataError as error:
             errors.append(error)
         except BadImageError as cause:
@@ -91,6 +215,7 @@ def _as_first_image(base: Column, decoding: Decoding) -> Decoding:
 
 
 def _as_declared(field: Field, decoding: Decoding, mode_given: bool, name: str) -> Decoding:
+    """Take the type and the shape from the source's declaration, unless the options override it."""
     if len(field.shape) not in (2, 3) or field.shape[2:] not in ((), (None,), (1,), (2,), (3,), (4,)):
         raise DataError(f"The image {name!r} is declared as {summary(field)}, which no image has. Pass decode=False.")
     height, width = field.shape[:2]
@@ -102,9 +227,9 @@ def _as_declared(field: Field, decoding: Decoding, mode_given: bool, name: str) 
     return dataclasses.replace(decoding, shape=(height, width, *field.shape[2:]), dtype=field.dtype, convert=convert)
 
 
-def image_column(base: Column, request: Request, name: str, *, field: Field | None = None) -> Column:
+def image_column(base: Column, request: Request[ImageOptions], name: str, *, field: Field | None = None) -> Column:
     """Decode a column of bytes as the request's options say. `field` is the type and shape that the source declares."""
-    decoding = _options(request)
+    decoding = _decoding(request.options)
     if not request.options.decodes:
         return base
     kind = request.kinds.get(name, "image")
@@ -114,7 +239,7 @@ def image_column(base: Column, request: Request, name: str, *, field: Field | No
         decoding = _as_declared(field, decoding, request.options.mode is not None, name)
     elif not decoding.convert:
         decoding = _as_first_image(base, decoding)
-    return ImageColumn(base, decoding, kind)
+    return _ImageColumn(base, decoding, kind)
 
 
 def _holds_bytes(column: Column) -> bool:
@@ -125,17 +250,17 @@ def _holds_bytes(column: Column) -> bool:
 
 
 def _parses(data: Bytes) -> bool:
-    from batchwell.codecs import pillow as general
+    from batchwell.codecs import pillow
 
     try:
-        general.probe(data, Decoding(max_pixels=1 << 64))
+        pillow.probe(data, Decoding(max_pixels=1 << 64))
     except BadImageError:
         return False
     return True
 
 
-def images_if_encoded(column: Column, request: Request, name: str) -> Column:
-    """The images in `column` if its rows are image files, and otherwise `column`."""
+def images_if_encoded(column: Column, request: Request[ImageOptions], name: str) -> Column:
+    """Return the images in `column` if its rows are image files, and otherwise `column` itself."""
     if not (request.options.decodes and len(column) and _holds_bytes(column)):
         return column
     try:
@@ -144,10 +269,10 @@ def images_if_encoded(column: Column, request: Request, name: str) -> Column:
         # Opening does not depend on the rows being sound. Reading them raises again.
         return column
     # Raw data may start like an image by chance, but its header does not go on to make sense.
-    signed = [data for data in files if format_of(data)]
+    signed = [data for data in files if image_format(data)]
     return image_column(column, request, name) if any(map(_parses, signed)) else column
 
 
-def image_files(root: str, names: TextColumn, request: Request, name: str) -> Column:
-    """The images at `names`, which are absolute or relative to the absolute path `root`."""
-    return image_column(FileBytes(root, names, _options(request).max_pixels), request, name)
+def image_files(root: str, names: TextColumn, request: Request[ImageOptions], name: str) -> Column:
+    """Return a column of the images at `names`, which are absolute or relative to the absolute path `root`."""
+    return image_column(_FileBytes(root, names, _decoding(request.options).max_pixels), request, name)

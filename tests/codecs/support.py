@@ -1,18 +1,30 @@
-"""Makes image files, and columns of them."""
+"""Makes image files, and datasets and columns of them."""
 
 import io
+import os
+import platform
 import struct
+import sys
+import tempfile
 import zlib
+from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
+import batchwell as bw
 from batchwell.dataset.column import read_decoded
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.format import ImageOptions, Request
 from batchwell.formats.shared.images import image_column
 from batchwell.io.context import ReadContext
+
+with_fast_paths = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or bool(os.environ.get("BATCHWELL_NO_NATIVE")),
+    reason="the fast paths are promised only on Linux x86-64",
+)
 
 
 def noise(*shape, seed=0, dtype=np.uint8):
@@ -38,12 +50,20 @@ def pillow(data, mode=None):
     return np.asarray(image.convert(mode) if mode else image)
 
 
+def dataset_of(parent, files, **options):
+    """Open a new folder under `parent` that holds `files`, whatever their formats."""
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    for row, data in enumerate(files):
+        (folder / f"{row}.png").write_bytes(data)
+    return bw.open(folder, fields=["image"], **options)
+
+
 def bytes_column(files):
     return MemoryColumn([np.frombuffer(data, np.uint8) for data in files], Field(np.dtype(np.uint8), (None,)))
 
 
 def column_of(files, kind=None, field=None, **options):
-    request = Request(options=options, kinds={"x": kind} if kind else {})
+    request = Request(ImageOptions(**options), kinds={"x": kind} if kind else {})
     return image_column(bytes_column(files), request, "x", field=field)
 
 

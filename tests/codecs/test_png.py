@@ -4,17 +4,17 @@ import zlib
 import numpy as np
 import pytest
 
-from batchwell.codecs import png, png_kernels
-from batchwell.errors import DataError
-from tests.storage.images.support import chunk, decode, noise, pillow, png_of, random_png
+from batchwell import DataError
+from batchwell.codecs import png_kernels
+from tests.codecs.support import chunk, dataset_of, noise, pillow, png_of, random_png, with_fast_paths
 from tests.support import assert_same
 
-pytestmark = pytest.mark.skipif(not png_kernels.CAN_DECODE, reason="libdeflate cannot be called directly")
+pytestmark = with_fast_paths
 
 
 def by_kernel(files, shapes, indices=False):
     outs = [np.zeros(shape, np.uint8) for shape in shapes]
-    return png.decode_into([np.frombuffer(data, np.uint8) for data in files], outs, indices), outs
+    return png_kernels.decode_into([np.frombuffer(data, np.uint8) for data in files], outs, indices), outs
 
 
 @pytest.mark.parametrize("filters", [[0], [1], [2], [3], [4], range(5)])
@@ -53,11 +53,11 @@ def test_other_shapes_and_broken_streams_are_left_undone():
 
 
 @pytest.mark.parametrize("native", [True, False])
-def test_crcs_are_checked_with_and_without_the_kernel(native, monkeypatch):
+def test_crcs_are_checked_with_and_without_the_kernel(native, monkeypatch, tmp_path):
     monkeypatch.setattr(png_kernels, "CAN_DECODE", native)
     good = random_png(4, 4, 3)
-    assert_same(decode(good), pillow(good))
+    assert_same(dataset_of(tmp_path, [good])[0]["image"], pillow(good))
     # The stream itself is still sound.
     assert zlib.decompress(good[41:-16])
     with pytest.raises(DataError, match="CRC"):
-        decode(good[:-13] + bytes([good[-13] ^ 1]) + good[-12:])
+        dataset_of(tmp_path, [good[:-13] + bytes([good[-13] ^ 1]) + good[-12:]])[0]

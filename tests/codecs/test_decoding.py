@@ -2,22 +2,23 @@ import io
 import pickle
 import struct
 
+import h5py
 import imagecodecs
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image, ImageFile, ImageOps
 
+import batchwell as bw
+from batchwell import DataError, Field
 from batchwell.codecs import jpeg_kernels, png_kernels
-from batchwell.dataset.field import Field
-from batchwell.dataset.memory import MemoryColumn
-from batchwell.errors import DataError
-from batchwell.formats.shared.format import Request
-from batchwell.formats.shared.images import image_column, images_if_encoded
+from batchwell.formats.shared.format import ImageOptions, Request
+from batchwell.formats.shared.images import image_column
 from batchwell.io.context import ReadContext
-from tests.storage.images.support import (
+from tests.codecs.support import (
     bytes_column,
     column_of,
-    decode,
+    dataset_of,
     encode,
     noise,
     picture,
@@ -25,6 +26,7 @@ from tests.storage.images.support import (
     png_of,
     random_png,
     read_all,
+    with_fast_paths,
 )
 from tests.support import assert_same, corpus_files, run_python
 
@@ -58,6 +60,27 @@ FILES = {
 }
 
 
+@pytest.fixture
+def opened(tmp_path):
+    return lambda files, **options: dataset_of(tmp_path, files, **options)
+
+
+@pytest.fixture
+def decode(opened):
+    return lambda data, **options: opened([data], **options)[0]["image"]
+
+
+@with_fast_paths
+def test_plain_pngs_and_jpegs_take_the_fast_paths(opened, monkeypatch):
+    assert png_kernels.CAN_DECODE
+    assert jpeg_kernels.CAN_DECODE
+    files = [FILES["png"], FILES["jpeg"], FILES["jpeg grey"]]
+    expected = [pillow(data, "RGB") for data in files]
+    monkeypatch.delattr(simplejpeg, "decode_jpeg")
+    monkeypatch.delattr(ImageFile.ImageFile, "load")
+    assert_same(opened(files)[:]["image"], expected)
+
+
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_a_batch_of_every_format_matches_pillow(mode, native, monkeypatch):
@@ -71,16 +94,17 @@ def test_a_batch_of_every_format_matches_pillow(mode, native, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_unchanged_gives_what_is_stored(name):
+def test_unchanged_gives_what_is_stored(name, opened):
     expected = pillow(FILES[name]).astype(np.uint8)
-    for arguments in ({"mode": "unchanged"}, {"kind": "mask", "mode": "RGB"}):
-        column = column_of([FILES[name]], **arguments)
-        assert (column.field.dtype, column.field.shape) == (UINT8, (None, None, *expected.shape[2:]))
-        assert_same(read_all(column), [expected])
+    for arguments in ({"mode": "unchanged"}, {"kinds": {"image": "mask"}, "mode": "RGB"}):
+        data = opened([FILES[name]], **arguments)
+        field = data.fields["image"]
+        assert (field.dtype, field.shape) == (UINT8, (None, None, *expected.shape[2:]))
+        assert_same(data[:]["image"], [expected])
 
 
 @pytest.mark.parametrize("path", corpus_files("images"), ids=lambda path: path.name)
-def test_the_corpus_matches_pillow(path):
+def test_the_corpus_matches_pillow(path, decode):
     data = path.read_bytes()
     stored = pillow(data)
     for mode in ("RGB", "L"):
@@ -92,7 +116,7 @@ def test_the_corpus_matches_pillow(path):
 
 @pytest.mark.parametrize("channels", [(), (3,), (4,)])
 @pytest.mark.parametrize("write", [imagecodecs.png_encode, imagecodecs.tiff_encode])
-def test_16_bits_are_scaled_or_kept(write, channels):
+def test_16_bits_are_scaled_or_kept(write, channels, decode):
     values = np.resize(np.array([0, 255, 256, 40000, 65535], np.uint16), (6, 7, *channels))
     data = bytes(write(values, **({"photometric": "rgb"} if channels and write is imagecodecs.tiff_encode else {})))
     assert_same(decode(data, mode="unchanged"), values)
@@ -100,7 +124,7 @@ def test_16_bits_are_scaled_or_kept(write, channels):
     assert_same(decode(data), high[..., :3] if channels else np.stack([high] * 3, -1))
 
 
-def test_big_endian_and_float_tiffs():
+def test_big_endian_and_float_tiffs(decode):
     values = noise(4, 5, dtype=np.uint16)
     big = encode(Image.frombytes("I;16B", (5, 4), values.astype(">u2").tobytes()), "TIFF")
     assert_same(decode(big, mode="unchanged"), values)
@@ -124,16 +148,16 @@ def test_exif_decides_pixels_and_size_alike(kind, orientation):
 
 @pytest.mark.parametrize("lenient", [False, True])
 @pytest.mark.parametrize("name", sorted(set(FILES) - {"jpeg with two frames", "tiff lzw"}))
-def test_half_a_file_is_an_error_whatever_pillow_is_set_to(name, lenient, monkeypatch):
+def test_half_a_file_is_an_error_whatever_pillow_is_set_to(name, lenient, monkeypatch, opened):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
     data = FILES[name]
     with pytest.raises(DataError, match=r"row 1: .*truncated or damaged"):
-        read_all(column_of([data, data[: len(data) * 3 // 4]]))
+        opened([data, data[: len(data) * 3 // 4]])[:]
 
 
 @pytest.mark.parametrize("ending", [b"\0" * 5000, b"\xff\xd9"], ids=["zeros", "end marker"])
 @pytest.mark.parametrize("name", ["jpeg", "jpeg cmyk"])
-def test_a_cut_jpeg_is_an_error_even_when_padded_or_closed(name, ending):
+def test_a_cut_jpeg_is_an_error_even_when_padded_or_closed(name, ending, decode):
     with pytest.raises(DataError, match="truncated or damaged"):
         decode(FILES[name][:-200] + ending)
 
@@ -143,13 +167,13 @@ def test_a_cut_jpeg_is_an_error_even_when_padded_or_closed(name, ending):
     [(b"", "is empty"), (b"<html><body>404", "<html>"), (encode(PHOTO, "EPS"), "%!PS"), (encode(PHOTO, "PPM"), "P6")],
     ids=["empty", "html", "eps", "ppm"],
 )
-def test_other_content_reaches_no_decoder(data, words):
+def test_other_content_reaches_no_decoder(data, words, decode):
     with pytest.raises(DataError, match=f"row 0: not an image.*{words}"):
         decode(data)
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_the_pixel_limit_is_exact(name):
+def test_the_pixel_limit_is_exact(name, decode):
     height, width = decode(FILES[name]).shape[:2]
     assert decode(FILES[name], max_pixels=height * width).shape == (height, width, 3)
     if height * width > 1:
@@ -180,13 +204,13 @@ def test_huge_images_are_refused_within_a_memory_cap(tmp_path):
         from pathlib import Path
         from PIL import Image
         from batchwell import DataError
-        from tests.storage.images.support import decode
+        from tests.codecs.support import dataset_of
         resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
         limit = Image.MAX_IMAGE_PIXELS
         for data in pickle.loads(Path(sys.argv[1]).read_bytes()):
             for mode in ("RGB", "unchanged"):
                 try:
-                    decode(data, mode=mode)
+                    dataset_of(Path(sys.argv[1]).parent, [data], mode=mode)[0]
                 except DataError as error:
                     print(error)
         assert Image.MAX_IMAGE_PIXELS == limit
@@ -195,11 +219,11 @@ def test_huge_images_are_refused_within_a_memory_cap(tmp_path):
     assert printed.count("60,000 x 60,000 pixels, over the limit of 100,000,000") == 2 * len(files)
 
 
-def test_unchanged_images_must_be_alike():
-    column = column_of([b"", FILES["png grey"], FILES["png"]], kind="mask")
-    assert column.field == Field(UINT8, (None, None), "hw", "mask")
+def test_unchanged_images_must_be_alike(opened):
+    data = opened([b"", FILES["png grey"], FILES["png"]], kinds={"image": "mask"})
+    assert data.fields["image"] == Field(UINT8, (None, None), "hw", "mask")
     with pytest.raises(DataError, match=r"row 2: .*3 channel"):
-        column.read(np.array([2]), ReadContext())[0].decode()
+        data[2]
 
 
 @pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (3, "RGB"), (4, "RGBA")])
@@ -215,11 +239,11 @@ def test_a_declared_field_gets_its_shape(size, channels, mode):
 
 def test_what_does_not_fit_a_declaration_is_an_error():
     deep = noise(4, 5, 1, dtype=np.uint16)
-    assert_same(decode(encode(deep[..., 0], "PNG"), field=Field(UINT16, (4, 5, 1))), deep)
+    assert_same(read_all(column_of([encode(deep[..., 0], "PNG")], field=Field(UINT16, (4, 5, 1)))), deep[None])
     with pytest.raises(DataError, match=r"row 1: .*37 high and 53 wide.*\(4, 5, 3\)"):
         read_all(column_of([random_png(4, 5, 3), FILES["png"]], field=Field(UINT8, (4, 5, 3))))
     with pytest.raises(DataError, match="uint8, but the field has 3 of uint16"):
-        decode(FILES["png"], field=Field(UINT16, (None, None, 3)))
+        read_all(column_of([FILES["png"]], field=Field(UINT16, (None, None, 3))))
 
 
 def test_a_mode_overrides_the_declared_channels():
@@ -227,28 +251,37 @@ def test_a_mode_overrides_the_declared_channels():
     assert_same(images, pillow(FILES["png grey"], "RGB")[None])
 
 
-def stored_forms(files):
+def stored_forms(folder, files):
+    """Yield an HDF5 file for each way to store bytes, with its rows."""
     longest = max(map(len, files)) + 3
     padded = np.array([list(data.ljust(longest, b"\0")) for data in files], np.uint8)
-    opaque = padded.view(f"V{longest}")[:, 0]
-    return (
-        bytes_column(files),
-        MemoryColumn(padded, Field(UINT8, (longest,))),
-        MemoryColumn(opaque, Field(opaque.dtype, ())),
-    )
+    ragged = np.empty(len(files), h5py.vlen_dtype(np.uint8))
+    for row, data in enumerate(files):
+        ragged[row] = np.frombuffer(data, np.uint8)
+    for index, stored in enumerate([ragged, padded, padded.view(f"V{longest}")[:, 0]]):
+        with h5py.File(folder / f"{index}.h5", "w") as file:
+            dataset = file.create_dataset("x", stored.shape, stored.dtype)
+            for row, value in enumerate(stored):
+                dataset[row] = value
+        yield folder / f"{index}.h5", stored
 
 
-def test_images_are_recognised_in_every_form_of_bytes():
+def assert_as_stored(data, stored):
+    assert data.fields["x"].kind is None
+    assert [row.tobytes() for row in data[:]["x"]] == [row.tobytes() for row in stored]
+
+
+def test_images_are_recognised_in_every_form_of_bytes(tmp_path):
     files = [FILES[name] for name in ("jpeg", "jpeg cmyk", "png", "png palette", "webp", "bmp", "gif", "tiff")]
-    for stored in stored_forms(files):
-        assert_same(read_all(images_if_encoded(stored, Request(), "x")), [pillow(data, "RGB") for data in files])
-        assert images_if_encoded(stored, Request(options={"decode": False}), "x") is stored
+    for path, stored in stored_forms(tmp_path, files):
+        assert_same(bw.open(path)[:]["x"], [pillow(data, "RGB") for data in files])
+        assert_as_stored(bw.open(path, decode=False), stored)
 
 
 @pytest.mark.parametrize("start", [b"BM", b"\xff\xd8", b"\xff\xd8\xff\xe0", b"\xff\xd8\xff\xfe", b"II*\0", b""])
-def test_raw_rows_are_not_taken_for_images(start):
-    for stored in stored_forms([start + noise(784, seed=seed).tobytes() for seed in range(4)]):
-        assert images_if_encoded(stored, Request(), "x") is stored
+def test_raw_rows_are_not_taken_for_images(start, tmp_path):
+    for path, stored in stored_forms(tmp_path, [start + noise(784, seed=seed).tobytes() for seed in range(4)]):
+        assert_as_stored(bw.open(path), stored)
 
 
 @pytest.mark.parametrize(
@@ -262,16 +295,16 @@ def test_raw_rows_are_not_taken_for_images(start):
         ({"max_pixels": "1e9"}, TypeError),
     ],
 )
-def test_bad_options_are_named(options, error):
+def test_bad_options_are_named(options, error, opened):
     with pytest.raises(error, match=next(iter(options))):
-        column_of([], **options)
+        opened([FILES["png"]], **options)
 
 
 def test_options_are_part_of_the_cache_key_and_decode_false_gives_the_bytes():
     options = [{}, {"mode": "L"}, {"exif": True}, {"jpeg": "fast"}, {"mode": "unchanged"}, {"decode": False}]
     assert len({column_of([FILES["png"]], **some).cache_key() for some in options}) == len(options)
     base = bytes_column([FILES["png"]])
-    assert image_column(base, Request(options={"decode": False}), "x") is base
+    assert image_column(base, Request(ImageOptions(decode=False)), "x") is base
 
 
 def test_a_sample_pickles_without_its_column():
