@@ -18,7 +18,7 @@ from batchwell.dataset.views import with_field
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.registry import find_format
 from batchwell.formats.shared.format import Location, Request, make_options
-from batchwell.formats.shared.natural import natural_key
+from batchwell.formats.shared.file_names import natural_key
 
 
 def _parse_fields(fields: Any) -> dict[str, str] | None:

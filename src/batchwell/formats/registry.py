@@ -17,7 +17,7 @@ _BUILT_IN = {
     "hdf5": "batchwell.formats.hdf5",
     "numpy": "batchwell.formats.numpy_files",
     "tfds": "batchwell.formats.tfds",
-    "folder": "batchwell.formats.images.folder",
+    "folder": "batchwell.formats.images",
     "list": "batchwell.formats.tables.list_file",
     "table": "batchwell.formats.tables.label_table",
 }

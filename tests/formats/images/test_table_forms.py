@@ -1,6 +1,8 @@
 """The same table, saved in the ways that people save it."""
 
 import datetime
+import re
+import subprocess
 import sys
 import unicodedata
 import zipfile
@@ -237,6 +239,31 @@ def test_several_sheets_of_images_need_a_choice(folder):
     with pytest.raises(bw.DataError, match="sheet='train'"):
         bw.open(folder / "t.xlsx")
     assert len(bw.open(folder / "t.xlsx", sheet="test")) == 1
+
+
+@pytest.mark.parametrize(
+    ("sheet", "title"),
+    [(1, "2024"), (2, "3"), (3, "last"), (2024, "2024"), ("2024", "2024"), ("3", "3"), ("1", "2024"), ("last", "last")],
+)
+def test_a_sheet_is_chosen_by_number_or_title(folder, sheet, title):
+    titles = ["2024", "3", "last"]
+    workbook(folder / "t.xlsx", **{one: TYPED[: place + 2] for place, one in enumerate(titles)})
+    assert len(bw.open(folder / "t.xlsx", sheet=sheet)) == titles.index(title) + 1
+
+
+@pytest.mark.parametrize("sheet", [0, -1, 3, "3", True])
+def test_a_sheet_that_is_not_there_is_an_error(folder, sheet):
+    workbook(folder / "t.xlsx", a=TYPED, b=TYPED)
+    with pytest.raises(bw.DataError, match=f"Unknown sheet {sheet!r}.*'a', 'b'"):
+        bw.open(folder / "t.xlsx", sheet=sheet)
+
+
+def test_the_command_line_chooses_a_sheet_that_is_named_by_digits(folder):
+    workbook(folder / "t.xlsx", **{"2023": TYPED, "2024": TYPED[:2]})
+    command = [sys.executable, "-m", "batchwell", "info", folder / "t.xlsx", "--sheet", "2024"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"all +1 ", done.stdout), done.stdout
 
 
 def test_a_formula_without_a_result_is_no_blank(folder):

@@ -1,37 +1,40 @@
-"""The label rules: numbers keep their values, names become indices into `classes`, and a blank is -1."""
+"""Holds the label rules: numbers keep their values, names become indices into `classes`, and a blank is -1."""
 
 from __future__ import annotations
 
 import operator
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Array
+from batchwell._native.arrays import Rows
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.cells import Cells
-from batchwell.formats.shared.numbers import is_missing, whole_number
 
 MOST_CLASSES = 1 << 22
 BLANK = -1
 
-Classes = tuple[str, ...]
-TRUTHS = {"false": 0, "true": 1}
+# These stand for a blank only among numbers. Among names, NA is a name.
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "<na>", "null", "none"})
+
+Classes: TypeAlias = tuple[str, ...]
+# This makes the error about a label, from its text and the rest of a sentence of which it is the subject.
+LabelError: TypeAlias = Callable[[str, str], Exception]
 
 
 def class_name(text: str) -> str:
-    """One spelling for names that look the same, whatever their spaces and the coding of their accents."""
+    """Return one spelling for names that look the same, whatever their spaces and the coding of their accents."""
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def parse_classes(given: Any) -> Classes:
-    """A list of names, or a count, which stands for the names "0", "1" and so on."""
+def parse_classes(given: object) -> Classes:
+    """Check a list of names, or a count, which stands for the names "0", "1" and so on."""
     if isinstance(given, int | np.integer) and not isinstance(given, bool):
         if not 0 < given <= MOST_CLASSES:
             raise ValueError(f"The number of classes must be from 1 to {MOST_CLASSES:,}, not {given}.")
@@ -45,10 +48,8 @@ def parse_classes(given: Any) -> Classes:
     return classes
 
 
-def number_labels(
-    texts: list[str], classes: Classes | None, error: Callable[[str, str], Exception]
-) -> tuple[list[int], Classes]:
-    """The index of each name in `classes`, which by default are the sorted names."""
+def class_indices(texts: list[str], classes: Classes | None, error: LabelError) -> tuple[list[int], Classes]:
+    """Return the index of each name in `classes`, and those classes, which by default are the sorted names."""
     names = list(map(class_name, texts))
     if classes is None:
         classes = tuple(sorted(set(names) - {""}))
@@ -66,10 +67,10 @@ def number_labels(
 
 def _add_numbers(places: dict[str, int], names: list[str], count: int) -> None:
     """Let 07 and 7.0 stand for the class "7" or, if all the labels are numbers and no class is, for the eighth."""
-    numbers = {name: BLANK if is_missing(name) else whole_number(name) for name in names if name}
+    numbers = {name: BLANK if is_missing(name) else parse_integer(name) for name in names if name}
     if all(map(is_missing, numbers)):
         return
-    by_value = {value: place for name, place in places.items() if (value := whole_number(name)) is not None}
+    by_value = {value: place for name, place in places.items() if (value := parse_integer(name)) is not None}
     if not by_value and None not in numbers.values():
         by_value = dict(zip(range(count), range(count), strict=True))
     if by_value:
@@ -79,34 +80,19 @@ def _add_numbers(places: dict[str, int], names: list[str], count: int) -> None:
             places.setdefault(name, by_value[value])
 
 
-def label_column(cells: Cells, numbers: Array | None, classes: Classes | None) -> Column:
-    """`numbers` are the values of `cells.distinct`, if they are numbers."""
-    if numbers is not None:
-        values = numbers
-    elif not any(cells.distinct) and classes is None:
-        values = np.array([BLANK], np.int64)
-    elif classes is None and all(not text or text.lower() in TRUTHS for text in cells.distinct):
-        # Both classes, so that True is 1 even in a table that has no False.
-        classes = ("False", "True")
-        values = np.array([TRUTHS.get(text.lower(), BLANK) for text in cells.distinct], np.int64)
-    else:
-        labels, classes = number_labels(cells.distinct, classes, cells.error)
-        values = np.array(labels, np.int64)
-    return MemoryColumn(values[cells.codes()], Field(values.dtype, (), classes=classes))
-
-
 def is_integer(text: str) -> bool:
+    """Tell whether `text` is only digits, after an optional minus sign."""
     return text.isascii() and text.removeprefix("-").isdigit()
 
 
-def whole_labels(texts: list[str], error: Callable[[str, str], Exception]) -> list[int] | None:
-    """The values of folder names or tags, if all are whole numbers."""
+def whole_labels(texts: list[str], error: LabelError) -> list[int] | None:
+    """Return the values of folder names or tags if all are whole numbers, and otherwise None."""
     seen: dict[int, str] = {}
     if not any(texts) or not all(map(is_integer, filter(None, texts))):
         return None
     values = []
     for text in texts:
-        value = whole_number(text) if text else BLANK
+        value = parse_integer(text) if text else BLANK
         if value is None:
             raise error(text, "is too large to keep its value. Name the classes with classes=[...].")
         if seen.setdefault(value, text) != text:
@@ -115,16 +101,16 @@ def whole_labels(texts: list[str], error: Callable[[str, str], Exception]) -> li
     return values
 
 
-def folder_labels(cells: Cells, classes: Classes | None) -> tuple[Array, Classes | None]:
-    """The label of each cell, where each is the name of a folder."""
-    labels = whole_labels(cells.distinct, cells.error) if classes is None else None
+def folder_labels(names: list[str], codes: Rows, classes: Classes | None, error: LabelError) -> Column:
+    """Return a column of labels whose row `i` lies in the folder called `names[codes[i]]`."""
+    labels = whole_labels(names, error) if classes is None else None
     if labels is None:
-        labels, classes = number_labels(cells.distinct, classes, cells.error)
-    return np.array(labels, np.int64)[cells.codes()], classes
+        labels, classes = class_indices(names, classes, error)
+    return MemoryColumn(np.array(labels, np.int64)[codes], Field(np.dtype(np.int64), (), classes=classes))
 
 
-def check_name(name: Any, option: str, choices: Collection[str], source: str) -> str:
-    """The column that an option names, in any case."""
+def column_named(name: object, option: str, choices: Collection[str], source: str) -> str:
+    """Return the one of `choices` that an option names, in any case."""
     # A DataFrame's columns may be numbered.
     name = str(name) if type(name) is int else name
     if not isinstance(name, str):
@@ -133,3 +119,14 @@ def check_name(name: Any, option: str, choices: Collection[str], source: str) ->
     if len(found) != 1:
         raise DataError(f"{source}: {unknown(f'column in {option}=:', name, choices)}")
     return found[0]
+
+
+def parse_integer(text: str) -> int | None:
+    """Return the value of "7", "007" or "7.0". Return None for other text, or if it does not fit in 64 bits."""
+    found = re.fullmatch(r"([-+]?)0*([0-9]{1,18})(?:\.0*)?", text) if len(text) < 64 else None
+    return int(found[1] + found[2]) if found else None
+
+
+def is_missing(text: str) -> bool:
+    """Tell whether `text` stands for a blank in a column of numbers."""
+    return text.lower() in _MISSING

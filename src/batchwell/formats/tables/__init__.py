@@ -1,1 +1,1 @@
-"""Label tables and list files, which name images and give their labels."""
+"""Reads label tables and list files, which name images and give their labels."""

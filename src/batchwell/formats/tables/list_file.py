@@ -1,4 +1,4 @@
-"""List files: a line for each image, with its path and then any labels."""
+"""Reads list files, which have a line for each image, with its path and then any labels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import dataclasses
 import re
 from array import array
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,20 +14,17 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.shared.cells import Cells, Sheet
-from batchwell.formats.shared.file_names import EXTENSIONS, is_image_name
+from batchwell.formats.shared.file_names import IMAGE_EXTENSIONS, is_image_name
 from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.labels import Classes, folder_labels, label_column
-from batchwell.formats.shared.numbers import NumberReader, is_numeric
+from batchwell.formats.shared.labels import Classes, folder_labels
 from batchwell.formats.shared.split_names import is_split_name
-from batchwell.formats.tables.finder import ImageFinder
-from batchwell.formats.tables.options import ListOptions
-from batchwell.formats.tables.sheet_source import describe_sheet
+from batchwell.formats.tables.cells import Cells, CellTable, NumberReader, is_numeric, label_column
+from batchwell.formats.tables.source import ImageFinder, ListOptions, describe_cells
 from batchwell.formats.tables.text_file import first_lines, read_lines
 
 _QUOTED = re.compile(r'"([^"]*)"')
 _GAP = r"(?=[\s,;]|$) *(?P<separator>[\t,;]?)"
-_AFTER_EXTENSION = re.compile(rf"\.(?i:{'|'.join(sorted(EXTENSIONS))})(?P<gap>){_GAP}")
+_AFTER_EXTENSION = re.compile(rf"\.(?i:{'|'.join(sorted(IMAGE_EXTENSIONS))})(?P<gap>){_GAP}")
 _WITHOUT_EXTENSION = re.compile(rf'(?:"[^"]*"|[^\t]+(?=\t)|[^\s,;]*)(?P<gap>){_GAP}')
 
 
@@ -36,7 +32,7 @@ Options = ListOptions
 
 
 def _parse(line: str) -> tuple[str, str, str]:
-    """The path, the separator after it ("" for spaces), and the labels."""
+    """Return a line's path, the separator after it ("" for spaces), and its labels."""
     # A path may hold spaces, so it runs to its closing quote or its extension, and only failing those to a separator.
     end = (line[:1] != '"' and _AFTER_EXTENSION.search(line)) or _WITHOUT_EXTENSION.match(line)
     assert end is not None
@@ -44,12 +40,12 @@ def _parse(line: str) -> tuple[str, str, str]:
 
 
 def recognises(location: Location) -> bool:
-    source: Any = location.value
-    lines = first_lines(source)
+    """Tell whether `location` is text whose first line starts with an image's name."""
+    lines = first_lines(location)
     return bool(lines) and lines[0].lstrip()[0] not in "#{[<" and is_image_name(_parse(lines[0].strip())[0])
 
 
-def _read(path: Path) -> Sheet:
+def _read(path: Path) -> CellTable:
     paths, labels, lines, separators = [], [], array("q"), set()
     for number, line in enumerate(read_lines(path), 1):
         name, separator, label = _parse(line.strip())
@@ -68,11 +64,11 @@ def _read(path: Path) -> Sheet:
     separator = min(separators, default=" ")
     columns = {"path": Cells(str(path), "path", paths, lines), "label": Cells(str(path), "label", labels, lines)}
     columns["label"] = _tidied(columns["label"], separator)
-    return Sheet(str(path), columns, separator)
+    return CellTable(str(path), columns, separator)
 
 
 def _tidied(labels: Cells, separator: str) -> Cells:
-    """Without quotes, and with a tab between cells."""
+    """Return the labels without quotes, and with a tab between cells."""
     cell = re.compile(rf' *"((?:[^"]|"")*+)" *(?:{separator}|$)|([^{separator}]*+)(?:{separator}|$)')
 
     def tidy(text: str) -> str:
@@ -91,12 +87,11 @@ def _parent_name(path: str) -> str:
 
 
 def _parent_labels(cells: Cells, classes: Classes | None, numbers: NumberReader) -> Column:
-    labels, classes = folder_labels(cells, classes)
-    return MemoryColumn(labels, Field(labels.dtype, (), classes=classes))
+    return folder_labels(cells.distinct, cells.codes(), classes, cells.error)
 
 
 def _written_labels(cells: Cells, classes: Classes | None, numbers: NumberReader) -> Column:
-    """A name, a number, or several numbers, which make a vector."""
+    """Return the column of labels, where each is a name, a number, or several numbers that make a vector."""
     if classes is None and all(map(is_image_name, cells.distinct)):
         raise cells.error(
             cells.distinct[0],
@@ -136,13 +131,15 @@ def _vectors(cells: Cells, width: int, classes: Classes | None, numbers: NumberR
     return MemoryColumn(values[flat.codes()].reshape(-1, width)[codes], Field(values.dtype, (width,), classes=classes))
 
 
-def describe(location: Location, request: Request) -> Source:
-    source: Any = location.value
-    if not first_lines(source):
-        raise DataError(f"{source}: this is empty or not a text file. Leave format= out to have the format found.")
-    finder = ImageFinder.beside(source, request.options.root)
-    sheet = _read(source)
-    paths, labels = sheet.columns.values()
+def describe(location: Location, request: Request[ListOptions]) -> Source:
+    """Return the images in a list, with their paths, and labels from the lines or else from the images' folders."""
+    if location.path is None or not first_lines(location):
+        raise DataError(
+            f"{location.value}: this is empty or not a text file. Leave format= out to have the format found."
+        )
+    finder = ImageFinder.beside(location, request.options.root)
+    table = _read(location.path)
+    paths, labels = table.columns.values()
     read_labels = _written_labels
     if not any(labels.distinct):
         read_labels = _parent_labels
@@ -150,4 +147,4 @@ def describe(location: Location, request: Request) -> Source:
     columns = {"path": paths, "label": labels} if any(labels.distinct) else {"path": paths}
     if request.options.path_column is None:
         request = request.with_options(path_column="path")
-    return describe_sheet(dataclasses.replace(sheet, columns=columns), finder, request, "list", read_labels)
+    return describe_cells(dataclasses.replace(table, columns=columns), finder, request, "list", read_labels)

@@ -1,1 +1,0 @@
-"""Image files, with the folders, tables and lists that label them."""
