@@ -1,12 +1,9 @@
-"""Runs one transform on planar images in any layout, and compares with torchvision."""
+"""Runs one transform on planar images in any layout, through `batchwell.ext`, and compares the results."""
 
 import numpy as np
 from scipy import stats
 
-from batchwell.cli.target import Target
-from batchwell.dataset.field import Field
-from batchwell.dataset.transform import BatchContext
-from batchwell.io.context import ReadContext
+from batchwell.ext import BatchContext, Field
 
 LAYOUTS = ["chw", "hwc"]
 
@@ -14,7 +11,7 @@ LAYOUTS = ["chw", "hwc"]
 class GivenDraws(BatchContext):
     def __init__(self, draws):
         rows = np.arange(len(draws))
-        super().__init__(0, rows, rows, ReadContext())
+        super().__init__(0, rows, rows)
         self._draws = np.array(draws, np.float64)
 
     def uniform(self, stream, count):
@@ -23,11 +20,34 @@ class GivenDraws(BatchContext):
 
 
 def bind(transform, dtype, shape, axes, kind=None):
-    return transform._bind(Target("x", Field(np.dtype(dtype), shape, axes, kind), "stream", kind == "mask"))
+    """Bind a transform to the field "x". A mask shares it with an RGB image of its size."""
+    fields = {"x": Field(np.dtype(dtype), shape, axes, kind)}
+    if kind == "mask":
+        fields = {"image": Field(np.dtype(np.uint8), (3, *shape[-2:]), "chw"), **fields}
+    return transform.bind(fields, "stream")
+
+
+def run_fused(transforms, values, field):
+    """Return the result of the transforms fused, and the number of batch arrays that it took to get it."""
+
+    class Counting(BatchContext):
+        count = 0
+
+        def empty(self, shape, dtype):
+            self.count += 1
+            return super().empty(shape, dtype)
+
+    fused, fields = None, {"x": field}
+    for index, transform in enumerate(transforms):
+        op = transform.bind(fields, str(index))
+        fused, fields = fused.fuse(op) if fused else op, op.outputs
+    rows = np.arange(len(values))
+    context = Counting(0, rows, rows)
+    return fused({"x": values}, context)["x"], context.count
 
 
 def apply(transform, images, axes="chw", *, kind=None, draws=None, positions=None):
-    """Takes and returns channels first, as an array or a list. The transform sees `axes`."""
+    """Transform an array or a list of images whose channels are first, showing them to the transform in `axes`."""
 
     def arranged(image):
         return np.array(image[0] if axes == "hw" else image.transpose(["chw".index(a) for a in axes]), order="C")
@@ -43,18 +63,21 @@ def apply(transform, images, axes="chw", *, kind=None, draws=None, positions=Non
         values = np.stack(values)
     op = bind(transform, values[0].dtype, shape, axes, kind)
     rows = np.arange(len(images)) if positions is None else np.array(positions)
-    results = op(values, BatchContext(0, rows, rows, ReadContext()) if draws is None else GivenDraws(draws))
+    batch = {"x": values}
+    if kind == "mask":
+        batch = {"image": np.zeros((len(images), 3, *shape[-2:]), np.uint8), **batch}
+    results = op(batch, BatchContext(0, rows, rows) if draws is None else GivenDraws(draws))["x"]
     assert type(results) is type(values)
     for result in results:
-        assert result.dtype == op.output.dtype == images[0].dtype
+        assert result.dtype == op.outputs["x"].dtype == images[0].dtype
         assert result.flags.c_contiguous
-        assert all(size in (None, found) for size, found in zip(op.output.shape, result.shape, strict=True))
+        assert all(size in (None, found) for size, found in zip(op.outputs["x"].shape, result.shape, strict=True))
     planes = [planar(result) for result in results]
     return planes if isinstance(images, list) else np.stack(planes)
 
 
 def noise(shape, dtype=np.uint8, seed=0):
-    """Floats in 0..1, or integers over the whole range of up to 16 bits."""
+    """Return floats in 0..1, or integers over the whole range of up to 16 bits."""
     rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
     if dtype.kind in "fb":
         return rng.random(shape).astype(dtype) if dtype.kind == "f" else rng.random(shape) < 0.5
@@ -72,13 +95,13 @@ def difference(found, expected):
 
 
 def assert_same_distribution(found, expected):
-    """Each column of two samples. Rounding keeps float noise from splitting values that are drawn often."""
+    """Compare each column of two samples. Rounding keeps float noise from splitting values that are drawn often."""
     for ours, theirs in zip(np.transpose(found), np.transpose(expected), strict=True):
         assert stats.ks_2samp(np.round(ours, 3), np.round(theirs, 3), method="asymp").pvalue > 1e-3
 
 
 def assert_independent_of_the_batch(transform, axes):
-    """A sample gives the same alone, in an array and in a list among other sizes."""
+    """Check that a sample gives the same alone, in an array and in a list among other sizes."""
     images = noise((24, 3, 13, 18))
     positions = np.arange(100, 124)
     together = apply(transform, images, axes, positions=positions)

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from batchwell.errors import DataError
-from batchwell.transforms.affine import RandomAffine
-from batchwell.transforms.steps import LONGEST_WARPED_SIDE
+from batchwell import DataError
+from batchwell.transforms import RandomAffine
 from tests.transforms.references import (
     LAYOUTS,
     apply,
@@ -29,7 +28,7 @@ WARPS = [
 
 
 def both(image, warp, axes, **options):
-    """Our result and torchvision's for fixed parameters."""
+    """Return our result and torchvision's for fixed parameters."""
     angle, shift, scale, shear, center = warp
     transform = RandomAffine((angle, angle), (1, 1), (scale, scale), np.repeat(shear, 2), center=center, **options)
     draws = [0, 0.5 + shift[0] / (2 * image.shape[2]), 0.5 + shift[1] / (2 * image.shape[1]), 0, 0, 0]
@@ -126,7 +125,7 @@ def test_a_sample_does_not_depend_on_its_batch(axes):
 
 def test_an_image_too_long_to_warp_is_refused():
     with pytest.raises(DataError, match=r"row 1: 1 x 1,048,577 pixels are too many"):
-        apply(RandomAffine(5), [noise((1, 4, 4)), np.zeros((1, 1, LONGEST_WARPED_SIDE + 1), np.uint8)])
+        apply(RandomAffine(5), [noise((1, 4, 4)), np.zeros((1, 1, 2**20 + 1), np.uint8)])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.transforms.auto_augment import RandAugment, TrivialAugmentWide
+from batchwell.transforms import RandAugment, TrivialAugmentWide
 from tests.support import assert_same
 from tests.transforms.references import (
     LAYOUTS,
@@ -26,7 +26,7 @@ EXACT_IN_UINT8 = ("Identity", "TranslateX", "TranslateY", "Posterize", "Solarize
 
 
 def picture(channels=3, dtype="uint8", size=(36, 44)):
-    """Channels with different, uneven histograms that do not span the range."""
+    """Return channels with different, uneven histograms that do not span the range."""
     image = 0.1 + noise((channels, *size), np.float32) ** 2 * np.array([0.9, 0.5, 0.7])[:channels, None, None]
     return (image * 255 if dtype == "uint8" else image).astype(dtype)
 
@@ -36,7 +36,7 @@ def draws_for(name, strength, sign, bins=31):
 
 
 def torchvisions(policy, image, name, strength, sign):
-    """What `policy` gives when it draws this operation."""
+    """Return what `policy` gives when it draws this operation."""
     magnitudes, signed = policy._AUGMENTATION_SPACE[name]
     table = magnitudes(policy.num_magnitude_bins, *image.shape[1:])
     magnitude = 0.0 if table is None else float(table[strength]) * (sign if signed else 1)

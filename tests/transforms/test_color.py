@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from batchwell.transforms.color import ColorJitter, Grayscale
+from batchwell.transforms import ColorJitter, Grayscale
 from tests.transforms.references import (
     LAYOUTS,
     apply,
@@ -26,7 +26,7 @@ AMOUNTS = {"brightness": FACTORS, "contrast": FACTORS, "saturation": FACTORS, "h
 
 
 def colors(channels, dtype):
-    """Noise, with black, white, greys and pure colours in the first row."""
+    """Return noise, with black, white, greys and pure colours in the first row."""
     image = noise((3, 33, 47), dtype)
     image[:, 0, :27] = np.transpose(list(itertools.product((0, 0.5, 1), repeat=3))) * (255 if dtype == "uint8" else 1)
     return image[:channels]

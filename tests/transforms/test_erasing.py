@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from batchwell.transforms.erasing import RandomErasing
+from batchwell.transforms import RandomErasing
 from tests.transforms.references import (
     LAYOUTS,
     apply,
@@ -18,7 +18,7 @@ v2 = pytest.importorskip("torchvision.transforms.v2")
 
 
 def rectangles(erased):
-    """Top, left, height and width of the true pixels, which must form a rectangle."""
+    """Return the top, left, height and width of the true pixels, which must form a rectangle."""
     rows, columns = erased.any(axis=2), erased.any(axis=1)
     assert (erased == rows[:, :, None] & columns[:, None]).all()
     return np.stack([rows.argmax(1), columns.argmax(1), rows.sum(1), columns.sum(1)], axis=1)

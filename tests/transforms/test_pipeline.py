@@ -1,4 +1,4 @@
-"""Stages, shared draws, and users' own functions."""
+"""Tests stages, shared draws, and users' own functions."""
 
 import random
 
@@ -53,14 +53,14 @@ def test_stages_run_in_order_and_may_change_the_fields():
 
 def test_the_layout_that_a_function_leaves_is_found_again():
     data = bw.from_arrays({"image": X}, axes={"image": "hwc"})
-    steps = [T.PerSample(lambda x: x.transpose(2, 0, 1)), T.RandomHorizontalFlip(1)]
-    assert_same(batch_of({"image": steps}, data)["image"], X.transpose(0, 3, 1, 2)[..., ::-1])
+    chain = [T.PerSample(lambda x: x.transpose(2, 0, 1)), T.RandomHorizontalFlip(1)]
+    assert_same(batch_of({"image": chain}, data)["image"], X.transpose(0, 3, 1, 2)[..., ::-1])
 
 
 @pytest.mark.parametrize("first", [False, True])
 def test_pil_functions_keep_the_layout(first):
-    steps = [T.ChannelsFirst()] * first + [T.PerSample(lambda image: image.transpose(Image.FLIP_TOP_BOTTOM), "pil")]
-    assert_same(batch_of({"image": steps})["image"], X[:, ::-1].transpose(0, 3, 1, 2) if first else X[:, ::-1])
+    chain = [T.ChannelsFirst()] * first + [T.PerSample(lambda image: image.transpose(Image.FLIP_TOP_BOTTOM), "pil")]
+    assert_same(batch_of({"image": chain})["image"], X[:, ::-1].transpose(0, 3, 1, 2) if first else X[:, ::-1])
 
 
 def test_torchvision_code_runs_unchanged():

@@ -1,4 +1,4 @@
-"""Crops, flips, scaling and channel order, alone and fused."""
+"""Tests crops, flips, scaling and channel order, alone and fused."""
 
 import itertools
 from collections import Counter
@@ -8,7 +8,9 @@ import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
+from batchwell.ext import Field
 from tests.support import assert_same, numbered_images
+from tests.transforms.references import run_fused
 
 MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)
 
@@ -19,7 +21,7 @@ def transformed(x, transforms, axes=None, **options):
 
 
 def windows(padded, height, width):
-    """Every crop of a (height, width, channels) image, by its bytes."""
+    """Return the place of every crop of a (height, width, channels) image, by its bytes."""
     places = itertools.product(range(padded.shape[0] - height + 1), range(padded.shape[1] - width + 1))
     return {padded[top : top + height, left : left + width].tobytes(): (top, left) for top, left in places}
 
@@ -65,14 +67,14 @@ def test_a_fixed_pipeline_matches_torchvision(size, axes):
     x = numbered_images(4, (3, 9, 13))
     moves = [v2.RandomVerticalFlip(1), v2.CenterCrop(size), v2.RandomHorizontalFlip(1)]
     expected = v2.Compose([*moves, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)])(torch.from_numpy(x))
-    steps = [
+    chain = [
         T.RandomVerticalFlip(1),
         T.CenterCrop(size),
         T.RandomHorizontalFlip(1),
         T.ToFloat(),
         T.Normalize(MEAN, STD),
     ]
-    found = transformed(x if axes == "chw" else x.transpose(0, 2, 3, 1), [*steps, T.ChannelsFirst()], axes)
+    found = transformed(x if axes == "chw" else x.transpose(0, 2, 3, 1), [*chain, T.ChannelsFirst()], axes)
     np.testing.assert_allclose(found, expected.numpy(), atol=1e-6, strict=True)
 
 
@@ -80,7 +82,7 @@ def test_a_fixed_pipeline_matches_torchvision(size, axes):
 def test_fusing_changes_nothing(seed):
     rng = np.random.default_rng(seed)
     modes = ["constant", "edge", "reflect", "symmetric"]
-    steps = [
+    chain = [
         T.RandomHorizontalFlip(),
         T.RandomVerticalFlip(),
         T.RandomCrop((11, 12), 4, fill=(9, 8, 7), padding_mode=modes[seed % 4]),
@@ -90,15 +92,24 @@ def test_fusing_changes_nothing(seed):
         T.ChannelsLast(),
         T.ToFloat(),
     ]
-    steps = [steps[index] for index in rng.permutation(len(steps))[: rng.integers(2, 9)]]
-    steps += [T.ToFloat(), T.Normalize(MEAN, STD)] * (seed % 2)
+    chain = [chain[index] for index in rng.permutation(len(chain))[: rng.integers(2, 9)]]
+    chain += [T.ToFloat(), T.Normalize(MEAN, STD)] * (seed % 2)
     x = numbered_images(16, (12, 19, 3))
     x = [image[: 11 + n % 2, n % 5 :] for n, image in enumerate(x)] if seed % 3 == 0 else x
     # A transform that does nothing stands in each gap, so that both lists draw alike.
-    fused = transformed(x, [t for step in steps for t in (step, T.RandomVerticalFlip(0))], "hwc")
-    apart = transformed(x, [t for step in steps for t in (step, T.PerBatch(lambda x: x))], "hwc")
+    fused = transformed(x, [t for transform in chain for t in (transform, T.RandomVerticalFlip(0))], "hwc")
+    apart = transformed(x, [t for transform in chain for t in (transform, T.PerBatch(lambda x: x))], "hwc")
     for one, other in zip(fused, apart, strict=True):
         np.testing.assert_allclose(one, other, atol=1e-6, strict=True)
+
+
+def test_the_usual_chain_is_one_pass():
+    x = numbered_images(4, (9, 13, 3))
+    chain = [T.RandomCrop(8, 2), T.RandomHorizontalFlip(), T.ToFloat(), T.Normalize(MEAN, STD), T.ChannelsFirst()]
+    field = Field(x.dtype, x.shape[1:], "hwc")
+    assert run_fused(chain, x, field)[1] == 1
+    # The fill of a padding that follows the scaling is not scaled.
+    assert run_fused([*chain, T.RandomCrop(8, 2)], x, field)[1] == 2
 
 
 @pytest.mark.parametrize("width", [1, 7, 8, 9, 16, 33])

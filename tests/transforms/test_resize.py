@@ -1,23 +1,31 @@
+import io
 import itertools
+import os
 import pickle
+import platform
+import sys
 import tracemalloc
 
+import h5py
 import numpy as np
 import pytest
 import simplejpeg
 from PIL import Image
 
-from batchwell.cli.target import Target
+import batchwell as bw
+from batchwell import DataError
 from batchwell.codecs import jpeg_kernels
-from batchwell.dataset.field import Field
-from batchwell.dataset.pipeline import Pipeline
-from batchwell.dataset.transform import BatchContext
-from batchwell.errors import DataError
-from batchwell.io.context import ReadContext
-from batchwell.transforms.placement import CenterCrop, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
-from batchwell.transforms.resize import RandomResizedCrop, Resize
-from tests.storage.images.support import column_of, encode, noise, picture, read_all
+from batchwell.ext import BatchContext, Field
+from batchwell.transforms import (
+    CenterCrop,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomResizedCrop,
+    RandomVerticalFlip,
+    Resize,
+)
 from tests.support import assert_same
+from tests.transforms.references import run_fused
 
 SIZES = [
     ((64, 48), (32, 24)),
@@ -33,29 +41,58 @@ SIZES = [
 FILTERS = list(itertools.product(["bilinear", "bicubic"], [True, False]))
 
 
-def new_run(count, threads=1):
-    return BatchContext(7, np.arange(count), np.arange(count), ReadContext(threads=threads))
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).integers(255, size=shape, dtype=np.uint8, endpoint=True)
 
 
-def field_of(values, axes, kind=None):
-    shapes = zip(*(sample.shape for sample in values), strict=True)
-    return Field(values[0].dtype, tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in shapes), axes, kind)
+def picture(height, width, seed=0):
+    """Return an image that is smooth, as photographs are."""
+    coarse = noise(height // 24 + 2, width // 24 + 2, 3, seed=seed)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def apply(transforms, values, axes="hwc", field=None, threads=1):
-    pipeline = Pipeline({"x": transforms}, {"x": field or field_of(values, axes)})
-    return pipeline.run({"x": values}, new_run(len(values), threads))[0]["x"]
+def encode(image, kind, **options):
+    buffer = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(buffer, kind, **options)
+    return buffer.getvalue()
 
 
-def from_files(transforms, column, threads=1):
-    return apply(transforms, column.read(np.arange(len(column)), ReadContext()), field=column.field, threads=threads)
+@pytest.fixture
+def stored(tmp_path):
+    """Return a function that opens encoded images as the field "x" of a dataset."""
+    paths = (tmp_path / f"{number}.h5" for number in itertools.count())
+
+    def store(files, **options):
+        with h5py.File(path := next(paths), "w") as file:
+            column = file.create_dataset("x", (len(files),), h5py.vlen_dtype(np.uint8))
+            for row, data in enumerate(files):
+                column[row] = np.frombuffer(data, np.uint8)
+        return bw.open(path, **options)
+
+    return store
 
 
-def windows(transform, height, width, count):
-    """The top, left, height and width that each sample gets."""
-    op = transform._bind(Target("x", Field(np.dtype(np.uint8), (height, width), "hw"), "stream"))
-    jobs = op._jobs(np.broadcast_to(np.uint8(0), (count, height, width)), new_run(count))
-    return op, jobs[:, :, :2].transpose(0, 2, 1).reshape(count, 4)
+def loader_of(transforms, data, workers=0):
+    return bw.Loader(data, len(data), transforms={"x": transforms}, output="x", num_workers=workers)
+
+
+def apply(transforms, values, axes="hwc"):
+    return transformed(transforms, bw.from_arrays({"x": values}, axes={"x": axes}))
+
+
+def transformed(transforms, data, workers=0):
+    (batch,) = loader_of(transforms, data, workers)
+    return batch
+
+
+def windows(height, width, count, **options):
+    """Return the top, left, height and width that RandomResizedCrop gives each sample, from the pixels it shows."""
+    field, rows, ends = Field(np.dtype(np.int16), (height, width), "hw"), np.arange(count), []
+    for places, size in zip(np.indices((height, width), np.int16), [(2 * height, 1), (1, 2 * width)], strict=True):
+        op = RandomResizedCrop(size, interpolation="nearest", **options).bind({"x": field}, "stream")
+        ends.append(op({"x": [places] * count}, BatchContext(7, rows, rows))["x"].reshape(count, -1)[:, [0, -1]].T)
+    (top, bottom), (left, right) = ends
+    return np.stack([top, left, bottom + 1 - top, right + 1 - left], axis=1)
 
 
 @pytest.fixture(scope="module")
@@ -152,8 +189,10 @@ def test_nan_reaches_only_the_pixels_near_it():
 @pytest.mark.parametrize(("interpolation", "antialias"), [*FILTERS, ("nearest-exact", True)])
 def test_a_random_window_is_cropped_and_then_resized(reference, interpolation, antialias):
     batch = noise(12, 40, 60, 3)
-    op, boxes = windows(RandomResizedCrop((24, 30), interpolation=interpolation, antialias=antialias), 40, 60, 12)
-    for image, found, (top, left, height, width) in zip(batch, op(batch[..., 0], new_run(12)), boxes, strict=True):
+    transform, rows = RandomResizedCrop((24, 30), interpolation=interpolation, antialias=antialias), np.arange(12)
+    op = transform.bind({"x": Field(batch.dtype, (40, 60), "hw")}, "stream")
+    results = op({"x": batch[..., 0]}, BatchContext(7, rows, rows))["x"]
+    for image, found, (top, left, height, width) in zip(batch, results, windows(40, 60, 12), strict=True):
         window = image[None, top : top + height, left : left + width]
         assert_close(found, reference(window, (24, 30), interpolation, antialias=antialias)[0, ..., 0])
 
@@ -169,7 +208,7 @@ def test_windows_have_torchvisions_distribution(v2, size, options):
     torch.manual_seed(0)
     theirs, image = v2.RandomResizedCrop(8, **options), torch.empty(1, *size)
     expected = np.array([list(theirs.make_params([image]).values()) for _ in range(1500)])
-    found = windows(RandomResizedCrop(8, **options), *size, 5000)[1]
+    found = windows(*size, 5000, **options)
     for figure in (*(lambda box, at=at: box[:, at] for at in range(4)), lambda box: box[:, 2] / box[:, 3]):
         assert stats.ks_2samp(figure(found), figure(expected), method="asymp").pvalue > 1e-3
     assert (found[:, :2] + found[:, 2:] <= size).all()
@@ -185,11 +224,14 @@ def test_following_flips_and_crops_fuse_and_change_nothing(interpolation):
         RandomVerticalFlip(),
         CenterCrop(12),
     ]
-    field, fused, apart = field_of(images, "hwc"), None, images
+    field, rows = Field(np.dtype(np.uint8), (None, None, 3), "hwc"), np.arange(16)
+    fields, apart = {"x": field}, {"x": images}
     for index, transform in enumerate(transforms):
-        op = transform._bind(Target("x", field, str(index)))
-        fused, apart, field = fused.fuse(op) if fused else op, op(apart, new_run(16)), op.output
-    assert_same(fused(images, new_run(16)), apart)
+        op = transform.bind(fields, str(index))
+        fields, apart = op.outputs, op(apart, BatchContext(0, rows, rows))
+    fused, passes = run_fused(transforms, images, field)
+    assert passes == 1
+    assert_same(fused, apart["x"])
 
 
 def test_padding_after_a_resize_still_pads():
@@ -199,22 +241,22 @@ def test_padding_after_a_resize_still_pads():
 
 def test_a_mask_keeps_its_values_and_follows_its_image():
     labels = (noise(8, 6, 8) % 2).repeat(10, 1).repeat(10, 2)
-    batch = {"x": labels * np.uint8(255), "y": labels * np.int64(2**60 + 1)}
-    fields = {"x": field_of(batch["x"], "hw"), "y": field_of(batch["y"], "hw", "mask")}
-    pipeline = Pipeline({("x", "y"): [RandomResizedCrop(48), RandomHorizontalFlip()]}, fields)
-    image, mask = pipeline.run(batch, new_run(8))[0].values()
+    data = bw.from_arrays({"x": labels * np.uint8(255), "y": labels * np.int64(2**60 + 1)}, kinds={"y": "mask"})
+    transforms = {("x", "y"): [RandomResizedCrop(48), RandomHorizontalFlip()]}
+    ((image, mask),) = bw.Loader(data, 8, transforms=transforms, output=("x", "y"))
     assert set(np.unique(mask).tolist()) == {0, 2**60 + 1}
     assert ((image > 127) == (mask > 0)).mean() > 0.95
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("transform", [Resize(16), Resize((9, 40)), RandomResizedCrop(20)], ids=repr)
-def test_encoded_images_give_what_decoded_ones_do(transform, mode):
+def test_encoded_images_give_what_decoded_ones_do(stored, transform, mode):
     files = [encode(noise(200 + at, 240 - at, 3), kind) for at, kind in enumerate(["JPEG", "PNG", "BMP"] * 2)]
-    column = column_of(files, mode=mode)
-    expected = apply([transform], read_all(column), field=column.field)
-    assert_same(from_files([transform], column), expected)
-    assert_same(from_files([pickle.loads(pickle.dumps(transform))], column, threads=2), expected)
+    data = stored(files, mode=mode)
+    expected = apply([transform], data[:]["x"], data.fields["x"].axes)
+    assert_same(transformed([transform], data), expected)
+    # An epoch's last batch is spread over the workers.
+    assert_same(transformed([pickle.loads(pickle.dumps(transform))], data, workers=2), expected)
 
 
 def many_jpegs(count):
@@ -231,32 +273,37 @@ def many_jpegs(count):
 
 @pytest.mark.parametrize("options", [{}, {"jpeg": "fast"}, {"mode": "L"}], ids=str)
 @pytest.mark.parametrize("size", [3, 48])
-def test_decoding_only_a_window_changes_no_pixel(size, options, monkeypatch):
-    column, transforms = column_of(many_jpegs(300), **options), [RandomResizedCrop(size, (0.001, 1), (0.2, 5))]
-    found = from_files(transforms, column)
+def test_decoding_only_a_window_changes_no_pixel(stored, size, options, monkeypatch):
+    data, transforms = stored(many_jpegs(300), **options), [RandomResizedCrop(size, (0.001, 1), (0.2, 5))]
+    found = transformed(transforms, data)
     monkeypatch.setattr(jpeg_kernels, "CAN_DECODE", False)
-    assert_same(found, from_files(transforms, column))
+    assert_same(found, transformed(transforms, data))
 
 
-@pytest.mark.skipif(not jpeg_kernels.CAN_DECODE, reason="libjpeg-turbo cannot be called directly")
-def test_plain_jpegs_need_no_call_for_each_image(monkeypatch):
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or "BATCHWELL_NO_NATIVE" in os.environ,
+    reason="libjpeg-turbo is sure to be called directly only on Linux x86-64",
+)
+def test_plain_jpegs_need_no_call_for_each_image(stored, monkeypatch):
+    assert jpeg_kernels.CAN_DECODE
+    data = stored(many_jpegs(60))
     monkeypatch.delattr(simplejpeg, "decode_jpeg")
-    assert from_files([RandomResizedCrop(8)], column_of(many_jpegs(60))).shape == (60, 8, 8, 3)
+    assert transformed([RandomResizedCrop(8)], data).shape == (60, 8, 8, 3)
 
 
 @pytest.mark.parametrize("ending", [b"", b"\xff\xd9"])
-def test_damage_outside_the_window_is_found(ending):
-    data = encode(noise(200, 200, 3), "JPEG")
+def test_damage_outside_the_window_is_found(stored, ending):
+    whole = encode(noise(200, 200, 3), "JPEG")
     with pytest.raises(DataError, match=r"row 1: .*truncated"):
-        from_files([RandomResizedCrop(8, (0.01, 0.01))], column_of([data, data[:-300] + ending]))
+        transformed([RandomResizedCrop(8, (0.01, 0.01))], stored([whole, whole[:-300] + ending]))
 
 
-def test_full_size_images_are_never_batched():
-    column = column_of([encode(picture(600, 600), "JPEG")] * 20)
-    from_files([Resize((8, 8))], column)
+def test_full_size_images_are_never_batched(stored):
+    data = stored([encode(picture(600, 600), "JPEG")] * 20)
+    transformed([Resize((8, 8))], data)
     tracemalloc.start()
     try:
-        from_files([Resize((8, 8))], column)
+        transformed([Resize((8, 8))], data)
         assert tracemalloc.get_traced_memory()[1] < 4 * 600 * 600 * 3
     finally:
         tracemalloc.stop()
@@ -264,34 +311,34 @@ def test_full_size_images_are_never_batched():
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_fast_jpeg_is_near_the_exact_result(interpolation, orientation):
+def test_fast_jpeg_is_near_the_exact_result(stored, interpolation, orientation):
     tags = Image.Exif()
     tags[274] = orientation
     files = [encode(picture(401, 523, seed), "JPEG", quality=95, subsampling=0, exif=tags) for seed in range(3)]
-    exact, fast = (column_of(files, exif=True, jpeg=jpeg) for jpeg in ("exact", "fast"))
+    exact, fast = (stored(files, exif=True, jpeg=jpeg) for jpeg in ("exact", "fast"))
     for transform in (Resize(24, interpolation), RandomResizedCrop(40, interpolation=interpolation)):
-        found, expected = (np.concatenate(from_files([transform], column), None) for column in (fast, exact))
+        found, expected = (np.concatenate(transformed([transform], data), None) for data in (fast, exact))
         assert_close(found, expected, 16, 1)
         assert (found != expected).any()
 
 
 @pytest.mark.parametrize(("size", "factor"), [(65, 1), (64, 2), (33, 2), (32, 4), (16, 8), (2, 8)])
-def test_fast_jpeg_keeps_twice_the_target(size, factor):
-    column, run = column_of([encode(picture(256, 256), "JPEG")], jpeg="fast"), new_run(1)
-    Resize((8, size))._bind(Target("x", column.field, ""))(column.read(run.rows, run.context), run)
-    assert run.context.bytes_decoded == (256 // factor) ** 2 * 3
-    assert run.context.decode_seconds > 0
+def test_fast_jpeg_keeps_twice_the_target(stored, size, factor):
+    loader = loader_of([Resize((8, size))], stored([encode(picture(256, 256), "JPEG")], jpeg="fast"))
+    list(loader)
+    assert loader.stats()["bytes_decoded"] == (256 // factor) ** 2 * 3
+    assert loader.stats()["decode_seconds"] > 0
 
 
 @pytest.mark.parametrize("transforms", [[], [Resize(8, "nearest")], [Resize(8, antialias=False)]], ids=repr)
-def test_fast_jpeg_is_exact_without_a_smoothing_resize(transforms):
+def test_fast_jpeg_is_exact_without_a_smoothing_resize(stored, transforms):
     files = [encode(picture(100, 100), "JPEG")]
-    assert_same(from_files(transforms, column_of(files, jpeg="fast")), from_files(transforms, column_of(files)))
+    assert_same(transformed(transforms, stored(files, jpeg="fast")), transformed(transforms, stored(files)))
 
 
-def test_images_that_cannot_be_resized_name_their_row():
+def test_images_that_cannot_be_resized_name_their_row(stored):
     with pytest.raises(DataError, match="row 1: not an image"):
-        from_files([Resize(4)], column_of([encode(noise(4, 4), "PNG"), b"junk"]))
+        transformed([Resize(4)], stored([encode(noise(4, 4), "PNG"), b"junk"]))
     with pytest.raises(DataError, match=r"row 1: .*no pixels"):
         apply([Resize(4)], [noise(4, 4), noise(0, 4)], "hw")
     with pytest.raises(DataError, match=r"row 1: .*max_size"):

@@ -24,7 +24,7 @@ Arguments: TypeAlias = Sequence[ir.Value]
 _INDEX = ir.IntType(32)
 
 
-class _Vector(types.Type):  # type: ignore[misc]
+class Vector(types.Type):  # type: ignore[misc]
     """This is Numba's type for `count` numbers that are worked on at once."""
 
     def __init__(self, element: types.Number, count: int) -> None:
@@ -33,9 +33,9 @@ class _Vector(types.Type):  # type: ignore[misc]
         super().__init__(f"Vector({element}, {count})")
 
 
-@register_model(_Vector)
+@register_model(Vector)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: DataModelManager, vector: _Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
         super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), vector.count))
 
 
@@ -103,10 +103,10 @@ def _lanes(_: object, scalar: types.Number, count: types.Integer) -> Declared | 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
         return _splat(builder, arguments[0], count.literal_value)
 
-    return _Vector(scalar, count.literal_value)(scalar, count), emit
+    return Vector(scalar, count.literal_value)(scalar, count), emit
 
 
-def _load(_: object, array: types.Array, index: types.Integer, like: _Vector) -> Declared:
+def _load(_: object, array: types.Array, index: types.Integer, like: Vector) -> Declared:
     """Declare `load(array, index, like)`, the elements from `index` on as a vector of the type of `like`."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
@@ -116,7 +116,7 @@ def _load(_: object, array: types.Array, index: types.Integer, like: _Vector) ->
     return like(array, types.intp, like), emit
 
 
-def _store(_: object, array: types.Array, index: types.Integer, vector: _Vector) -> Declared:
+def _store(_: object, array: types.Array, index: types.Integer, vector: Vector) -> Declared:
     """Declare `store(array, index, vector)`, which sets the elements from `index` on."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> None:
@@ -126,7 +126,7 @@ def _store(_: object, array: types.Array, index: types.Integer, vector: _Vector)
     return types.void(array, types.intp, vector), emit
 
 
-def _multiply_add(_: object, vector: _Vector, scalar: types.Float, total: _Vector) -> Declared:
+def _multiply_add(_: object, vector: Vector, scalar: types.Float, total: Vector) -> Declared:
     """Declare `multiply_add(vector, scalar, total)`, which is `vector * scalar + total` in floats."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:

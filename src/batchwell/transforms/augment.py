@@ -228,7 +228,7 @@ class ColorJitter(ImageTransform):
 
 
 @dataclass(frozen=True)
-class _Limits:
+class _FullStrength:
     """These are a policy's operations at their strongest."""
 
     shear: float
@@ -248,7 +248,7 @@ def _ramp(first: float, last: float, bins: int) -> Array:
     return ramp.astype(np.float32).astype(np.float64)
 
 
-def _operations(limits: _Limits, bins: int) -> dict[int, Array]:
+def _operations(full: _FullStrength, bins: int) -> dict[int, Array]:
     """Return each operation's amounts by strength and sign, in torchvision's order."""
 
     def signed(most: float) -> Array:
@@ -257,15 +257,15 @@ def _operations(limits: _Limits, bins: int) -> dict[int, Array]:
     def unsigned(amounts: Array) -> Array:
         return amounts[:, None] * [1.0, 1.0]
 
-    nothing, factors = signed(0), 1 + signed(limits.factor)
-    bits = np.rint(8 - np.arange(bins, dtype=np.float32) / np.float32((bins - 1) / limits.bits_dropped))
+    nothing, factors = signed(0), 1 + signed(full.factor)
+    bits = np.rint(8 - np.arange(bins, dtype=np.float32) / np.float32((bins - 1) / full.bits_dropped))
     return {
         codes.IDENTITY: nothing,
-        codes.SHEAR_X: signed(limits.shear),
-        codes.SHEAR_Y: signed(limits.shear),
-        codes.TRANSLATE_X: signed(limits.shift),
-        codes.TRANSLATE_Y: signed(limits.shift),
-        codes.ROTATE: signed(limits.degrees),
+        codes.SHEAR_X: signed(full.shear),
+        codes.SHEAR_Y: signed(full.shear),
+        codes.TRANSLATE_X: signed(full.shift),
+        codes.TRANSLATE_Y: signed(full.shift),
+        codes.ROTATE: signed(full.degrees),
         codes.BRIGHTNESS: factors,
         codes.SATURATION: factors,
         codes.CONTRAST: factors,
@@ -289,9 +289,9 @@ class _Policy(ImageTransform):
         self.interpolation = parse_interpolation(interpolation, _WARP_INTERPOLATIONS)
         self.fill = None if fill is None else parse_fill(fill)
 
-    def _choosing(self, site: BindSite, limits: _Limits, count: int, strengths: slice) -> FieldOp:
+    def _choosing(self, site: BindSite, full: _FullStrength, count: int, strengths: slice) -> FieldOp:
         """Return the operation that makes `count` choices, each at one of the `strengths`."""
-        choices = _operations(limits, self.num_magnitude_bins)
+        choices = _operations(full, self.num_magnitude_bins)
         operations = np.array(list(choices), np.int64)
         amounts = np.stack([amount[strengths] for amount in choices.values()])
         is_mask = site.field.kind == "mask"
@@ -302,7 +302,7 @@ class _Policy(ImageTransform):
 
             edits = np.empty((len(context.positions), count, codes.EDIT_SIZE))
             draws = context.uniform(site.stream, 3 * count)
-            plan_augment(table, draws, operations, amounts, limits.shifts_by_size, bilinear, edits)
+            plan_augment(table, draws, operations, amounts, full.shifts_by_size, bilinear, edits)
             return edits
 
         return _EditOp(site, plan, warps=True, recolors=not is_mask, fill=self.fill)
@@ -323,8 +323,8 @@ class TrivialAugmentWide(_Policy):
         super().__init__(num_magnitude_bins, interpolation, fill)
 
     def _bind_image(self, site: BindSite) -> FieldOp:
-        limits = _Limits(shear=0.99, shift=32, shifts_by_size=False, degrees=135, factor=0.99, bits_dropped=6)
-        return self._choosing(site, limits, 1, slice(None))
+        full = _FullStrength(shear=0.99, shift=32, shifts_by_size=False, degrees=135, factor=0.99, bits_dropped=6)
+        return self._choosing(site, full, 1, slice(None))
 
 
 class RandAugment(_Policy):
@@ -348,8 +348,8 @@ class RandAugment(_Policy):
             raise ValueError(f"magnitude must be below num_magnitude_bins ({num_magnitude_bins}), not {magnitude}.")
 
     def _bind_image(self, site: BindSite) -> FieldOp:
-        limits = _Limits(shear=0.3, shift=150 / 331, shifts_by_size=True, degrees=30, factor=0.9, bits_dropped=4)
-        return self._choosing(site, limits, self.num_ops, slice(self.magnitude, self.magnitude + 1))
+        full = _FullStrength(shear=0.3, shift=150 / 331, shifts_by_size=True, degrees=30, factor=0.9, bits_dropped=4)
+        return self._choosing(site, full, self.num_ops, slice(self.magnitude, self.magnitude + 1))
 
 
 class _EraseOp(FieldOp):

@@ -7,13 +7,12 @@ the number of channels. Everything stays in the first-level cache.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
-from batchwell._native.vector_kernels import lanes, load, multiply_add, store, transpose
+from batchwell._native.vector_kernels import Vector, lanes, load, multiply_add, store, transpose
 from batchwell.transforms.kernels import ATTEMPTS, LENGTH, ORIGIN, RESIZED, START, STEP, Real
 
 _GROUP = 8
@@ -120,7 +119,7 @@ def _weigh(
 
 
 @inline
-def _blend(source: Array, at: int, stride: int, count: int, weights: Array, place: int, zeros: Any) -> Any:
+def _blend(source: Array, at: int, stride: int, count: int, weights: Array, place: int, zeros: Vector) -> Vector:
     # The loop is written so that LLVM cannot count the passes, as unrolling so few costs more than it saves.
     """Return the weighted sum of `count` vectors that lie `stride` apart. `zeros` gives their type."""
     total, stop, tap = zeros, at + count * stride, np.uint64(0)
@@ -132,7 +131,7 @@ def _blend(source: Array, at: int, stride: int, count: int, weights: Array, plac
 
 
 @inline
-def _blend_colours(scratch: Array, at: int, to: int, count: int, weights: Array, place: int, zeros: Any) -> None:
+def _blend_colours(scratch: Array, at: int, to: int, count: int, weights: Array, place: int, zeros: Vector) -> None:
     """Do as `_blend` does for three channels at once, which share their weights."""
     red = green = blue = zeros
     stop, tap = at + count * 3 * _GROUP, np.uint64(0)
