@@ -127,7 +127,7 @@ def _blend(source: Array, at: int, stride: int, count: int, weights: Array, plac
         total = multiply_add(load(source, at, zeros), weights[np.uint64(place), tap], total)
         at, tap = at + stride, tap + np.uint64(1)
         if at == stop:
-            return total
+            return total  # type: ignore[no-any-return]
 
 
 @inline
