@@ -1,10 +1,9 @@
-"""HDF5 files in any layout."""
+"""Reads HDF5 files in any layout. `layouts` is the way in, and `columns` says how one array is read."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import h5py
 
@@ -14,17 +13,24 @@ from batchwell.formats.shared.format import ImageOptions, Location, Request, opt
 
 @dataclass(frozen=True)
 class Options(ImageOptions):
+    """These are the options of HDF5 files."""
+
     records: str | None = option("HDF5: the groups that each hold a record, as 'data/*'.", metavar="PATTERN")
 
 
 def recognises(location: Location) -> bool:
-    source: Any = location.value
-    return isinstance(source, h5py.File) or (isinstance(source, Path) and source.is_file() and h5py.is_hdf5(source))
+    """Tell whether this is an HDF5 file, by path or open."""
+    return isinstance(location.value, h5py.File) or (location.is_file() and h5py.is_hdf5(location.path))
 
 
-def describe(location: Location, request: Request) -> Source:
-    source: Any = location.value
+def describe(location: Location, request: Request[Options]) -> Source:
+    """Return the file's columns and splits."""
     # Every source is shown to this format first, so the rest of it loads only for HDF5 files.
     from batchwell.formats.hdf5.layouts import describe_file
 
-    return describe_file(source, request)
+    source, pattern = location.value, request.options.records
+    if not isinstance(source, Path | h5py.File):
+        raise TypeError(f"format='hdf5' takes a path or an open h5py.File, not a {type(source).__name__}.")
+    if not isinstance(pattern, str | None):
+        raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {pattern!r}.")
+    return describe_file(source, request, pattern)

@@ -1,4 +1,4 @@
-"""What `write` adds to Fuel's layout, and how it is read. docs/packed-files.md describes the format."""
+"""Reads what `write` adds to Fuel's layout. docs/packed-files.md describes the format."""
 
 from __future__ import annotations
 
@@ -16,19 +16,17 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.field import KINDS, Field, is_text
-from batchwell.dataset.views import with_field
+from batchwell.dataset.views import Conversion, with_field
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.columns import array_column
-from batchwell.formats.hdf5.encoded_images import with_images
-from batchwell.formats.hdf5.fuel_shapes import row_scale
-from batchwell.formats.hdf5.nodes import attribute, text_of
-from batchwell.formats.hdf5.storage.handles import Hdf5File
-from batchwell.formats.shared.format import Request
+from batchwell.formats.hdf5.conventions import row_scale, with_images
+from batchwell.formats.hdf5.files import Hdf5File, attribute, text_of
+from batchwell.formats.shared.format import ImageOptions, Request
 from batchwell.io.context import ReadContext
 
 VERSION = 1
 VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE = "batchwell_format", "batchwell_fields"
-# Starts a string that holds JSON in place of what HDF5's strings cannot hold.
+# This starts a string that holds JSON in place of what HDF5's strings cannot hold.
 ESCAPE = "json:"
 # In a row of the scale "nesting", this stands before an array's shape. Any other number is the length of a list.
 ARRAY_FOLLOWS = -1
@@ -38,7 +36,7 @@ _AGAIN = "The file is damaged; write it again."
 
 @dataclass(frozen=True)
 class PackedImages:
-    """How a source's image files decode to the values that were written."""
+    """This says how a source's image files decode to the values that were written."""
 
     dtype: str
     convert: bool
@@ -47,8 +45,8 @@ class PackedImages:
 
 
 @dataclass(frozen=True)
-class Description:
-    """One source's entry in the attribute `batchwell_fields`."""
+class PackedField:
+    """This is one source's entry in the attribute `batchwell_fields`."""
 
     name: str
     shape: tuple[int | None, ...]
@@ -59,7 +57,7 @@ class Description:
     escaped: bool
 
 
-def _is_list_of(value: Any, *types: type) -> bool:
+def _is_list_of(value: object, *types: type) -> bool:
     return isinstance(value, list) and all(type(item) in types for item in value)
 
 
@@ -73,8 +71,8 @@ def _parse_image_options(entry: dict[str, Any]) -> PackedImages:
     return options
 
 
-def _parse_description(entry: dict[str, Any]) -> Description:
-    name, shape, axes, kind, classes, encoded, escaped = (entry[key.name] for key in dataclasses.fields(Description))
+def _parse_description(entry: dict[str, Any]) -> PackedField:
+    name, shape, axes, kind, classes, encoded, escaped = (entry[key.name] for key in dataclasses.fields(PackedField))
     if not (
         isinstance(name, str)
         and _is_list_of(shape, int, type(None))
@@ -86,11 +84,11 @@ def _parse_description(entry: dict[str, Any]) -> Description:
     ):
         raise ValueError(f"bad entry {entry!r:.200}")
     images = None if encoded is None else _parse_image_options(encoded)
-    return Description(name, tuple(shape), axes, kind, None if classes is None else tuple(classes), images, escaped)
+    return PackedField(name, tuple(shape), axes, kind, None if classes is None else tuple(classes), images, escaped)
 
 
-def read_descriptions(where: str, root: h5py.File) -> dict[str, Description]:
-    """By source, in the fields' order. Empty for a file that another program wrote."""
+def read_descriptions(where: str, root: h5py.File) -> dict[str, PackedField]:
+    """Return each source's entry, in the fields' order. There are none in a file that another program wrote."""
     version = attribute(root, VERSION_ATTRIBUTE)
     if version is None:
         return {}
@@ -111,14 +109,16 @@ def _fits(found: tuple[int | None, ...], declared: tuple[int | None, ...]) -> bo
     return len(found) == len(declared) and all(size in (None, one) for one, size in zip(found, declared, strict=True))
 
 
-def _is_text_of_rank(value: Any, rank: int) -> bool:
+def _is_text_of_rank(value: object, rank: int) -> bool:
     if rank == 0:
         return isinstance(value, str)
     return isinstance(value, list) and all(_is_text_of_rank(item, rank - 1) for item in value)
 
 
-class _Unescaped(Wrapper):
-    def _restore(self, stored: Any) -> Any:
+class _Unescaped(Conversion):
+    """This restores text that was stored as JSON."""
+
+    def _restore(self, stored: str | list[Any]) -> object:
         if isinstance(stored, list):
             return list(map(self._restore, stored))
         return json.loads(stored.removeprefix(ESCAPE)) if stored.startswith(ESCAPE) else stored
@@ -135,8 +135,8 @@ class _Unescaped(Wrapper):
         return samples
 
 
-def _unflatten(flat: Array, numbers: Iterator[int], rank: int) -> tuple[Any, Array]:
-    """The next list or array that `numbers` describes, and the values left over."""
+def _unflatten(flat: Array, numbers: Iterator[int], rank: int) -> tuple[object, Array]:
+    """Return the next list or array that `numbers` describes, and the values left over."""
     count = next(numbers)
     if count == ARRAY_FOLLOWS:
         shape = [next(numbers) for _ in range(rank)]
@@ -153,13 +153,13 @@ def _unflatten(flat: Array, numbers: Iterator[int], rank: int) -> tuple[Any, Arr
 
 
 class _Varying(Wrapper):
-    """Always a list, even if the shapes happen to agree. A row with a `nesting` is lists of arrays."""
+    """This gives a batch as a list even if the shapes happen to agree. A row with a `nesting` is lists of arrays."""
 
     def __init__(self, base: Column, field: Field, nesting: Column | None) -> None:
         super().__init__(base, field)
         self._nesting = nesting
 
-    def _sample(self, row: int, values: Array, nesting: list[int]) -> Any:
+    def _sample(self, row: int, values: Array, nesting: list[int]) -> object:
         if not nesting and _fits(values.shape, self.field.shape):
             return values
         numbers = iter(nesting)
@@ -179,14 +179,14 @@ class _Varying(Wrapper):
         return digest(super().cache_key(), self._nesting.cache_key() if self._nesting else "")
 
 
-def _images(files: Column, described: Description, stored: PackedImages, request: Request) -> Column:
-    """The options that the file was written with hold, unless `request` gives others."""
+def _images(files: Column, described: PackedField, stored: PackedImages, request: Request[ImageOptions]) -> Column:
+    """Decode `files` with the options that they were written with, unless `request` gives others."""
     from batchwell.codecs.decoding import MAX_PIXELS
     from batchwell.formats.shared.images import image_column
 
     name, kind = described.name, described.kind or "image"
     # A file may not lift the limit that guards against it.
-    options: dict[str, Any] = {"exif": stored.exif, "max_pixels": min(stored.max_pixels, MAX_PIXELS)}
+    options: dict[str, object] = {"exif": stored.exif, "max_pixels": min(stored.max_pixels, MAX_PIXELS)}
     options |= {} if stored.convert else {"mode": "unchanged"}
     unasked = {option: value for option, value in options.items() if getattr(request.options, option) is None}
     asked = dataclasses.replace(request.with_options(**unasked), kinds={name: kind, **request.kinds})
@@ -199,9 +199,9 @@ def _images(files: Column, described: Description, stored: PackedImages, request
 
 
 def packed_column(
-    file: Hdf5File, array: h5py.Dataset, column: Column, described: Description, request: Request
+    file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[ImageOptions]
 ) -> Column:
-    """The field that was written, from `column`, which is the source as Fuel's layout gives it."""
+    """Return the field that was written, from `column`, which is the source as Fuel's layout gives it."""
     stored, shape = column.field, described.shape
     field = Field(stored.dtype, shape, described.axes, described.kind, described.classes)
     varies = None in shape

@@ -1,4 +1,4 @@
-"""From the paths and shapes of a file's arrays to its fields and splits."""
+"""Works out a file's fields and splits from the paths and shapes of its arrays, or offers the readings that fit."""
 
 from __future__ import annotations
 
@@ -6,18 +6,48 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
-
+from batchwell._native.arrays import DType
 from batchwell.dataset.column import Column
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.ambiguity import Choice, ambiguous, offer
 from batchwell.formats.shared.format import Request
-from batchwell.formats.shared.split_names import Parts, find_splits, in_split_order
+from batchwell.formats.shared.split_names import NodePath, find_splits, in_split_order
 
-# The field of arrays that have no name but their split's.
+# A choice has keyword arguments of `open`, and says what they would give.
+Choice: TypeAlias = tuple[dict[str, object], str]
+
+_MOST_CHOICES = 10
+
+
+class Ambiguous(DataError):
+    """This error is for a source that can be read in several ways.
+
+    Each of `choices` holds keyword arguments of `open` that settle it. The message spells them out.
+    """
+
+    def __init__(self, message: str, choices: Sequence[dict[str, object]] = ()) -> None:
+        super().__init__(message)
+        self.choices = list(choices)
+
+
+def _offer(cause: str, choices: Sequence[Choice]) -> str:
+    """Return a message with a line to paste for each choice."""
+    lines = [f"{cause} Pass one of these, or your own:"]
+    for arguments, result in choices[:_MOST_CHOICES]:
+        lines.append("    " + ", ".join(f"{name}={value!r}" for name, value in arguments.items()) + f"  # {result}")
+    if len(choices) > _MOST_CHOICES:
+        lines.append(f"    and {len(choices) - _MOST_CHOICES:,} more")
+    return "\n".join(lines)
+
+
+def ambiguous(where: str, cause: str, choices: Sequence[Choice]) -> Ambiguous:
+    """Return the error that offers `choices`."""
+    return Ambiguous(f"{where}: {_offer(cause, choices)}", [arguments for arguments, _ in choices[:_MOST_CHOICES]])
+
+
+# This is the field of arrays that have no name but their split's.
 UNNAMED = "data"
 _MOST_OFFERED_FIELDS = 40
 _MEANINGLESS_AXES = "abdefgijklmopqrstuvxyz"
@@ -25,17 +55,17 @@ _MEANINGLESS_AXES = "abdefgijklmopqrstuvxyz"
 
 @dataclass(frozen=True)
 class ArrayInfo:
-    """An array that could be a field."""
+    """This describes an array, or a member of one, that could be a field."""
 
-    array_path: Parts
+    array_path: NodePath
     shape: tuple[int, ...]  # of the array
     row_axis: int | None = 0  # None where only the user can say
-    member: Parts = ()  # in a compound array
+    member: NodePath = ()  # in a compound array
     member_shape: tuple[int, ...] = ()
     unusable: str | None = None  # what it holds, if that cannot be part of a batch
 
     @property
-    def path(self) -> Parts:
+    def path(self) -> NodePath:
         return self.array_path + self.member
 
     @property
@@ -43,7 +73,7 @@ class ArrayInfo:
         return math.prod(self.shape + self.member_shape)
 
 
-def _members(dtype: np.dtype[Any]) -> Iterator[tuple[Parts, tuple[int, ...]]]:
+def _members(dtype: DType) -> Iterator[tuple[NodePath, tuple[int, ...]]]:
     if not dtype.base.names:
         yield (), dtype.shape
     for name in dtype.base.names or ():
@@ -51,31 +81,32 @@ def _members(dtype: np.dtype[Any]) -> Iterator[tuple[Parts, tuple[int, ...]]]:
             yield (name, *path), dtype.shape + shape
 
 
-def entries_for(path: Parts, shape: tuple[int, ...], dtype: np.dtype[Any], row_axis: int | None = 0) -> list[ArrayInfo]:
-    """One for a plain array, and one for each innermost member of a compound array."""
+def array_infos(path: NodePath, shape: tuple[int, ...], dtype: DType, row_axis: int | None = 0) -> list[ArrayInfo]:
+    """Describe a plain array, or each innermost member of a compound one."""
     return [ArrayInfo(path, shape, row_axis, *member) for member in _members(dtype)]
 
 
-# A file's tables by split; the one key is None in a file without splits.
+# These are a file's tables by split. The one key is None in a file without splits.
 Tables: TypeAlias = dict[str | None, Table]
-_Layout: TypeAlias = dict[str | None, dict[Parts, ArrayInfo]]
+_Layout: TypeAlias = dict[str | None, dict[NodePath, ArrayInfo]]
 _Named: TypeAlias = dict[str | None, dict[str, ArrayInfo]]
 
 
 def source_of_tables(where: str, format_name: str, tables: Tables) -> Source:
+    """Return the source that has these tables."""
     splits = {name: table for name, table in tables.items() if name is not None}
     return Source(where, format_name, tables.get(None), splits)
 
 
-def short_names(paths: Collection[Parts]) -> dict[str, Parts]:
+def short_names(paths: Collection[NodePath]) -> dict[str, NodePath]:
     """Name each path by its part below the group that all share."""
     levels = zip(*(path[:-1] for path in paths), strict=False)
     shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
     return {"/".join(path[shared:]) or UNNAMED: path for path in paths}
 
 
-def resolve(name: str, names: Mapping[str, Parts]) -> Parts | None:
-    """The path that `name` means: a field's own name, its whole path, or an end that only one path has."""
+def resolve(name: str, names: Mapping[str, NodePath]) -> NodePath | None:
+    """Return the path that `name` means: a field's own name, its whole path, or an end that only one path has."""
     parts = tuple(name.split("/"))
     if name in names or parts in names.values():
         return names.get(name, parts)
@@ -83,34 +114,34 @@ def resolve(name: str, names: Mapping[str, Parts]) -> Parts | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def row_axis(where: str, name: str, entry: ArrayInfo, request: Request) -> int:
-    """The stored axis that holds the rows of the field `name`."""
+def row_axis(where: str, name: str, info: ArrayInfo, request: Request[object]) -> int:
+    """Return the stored axis that holds the rows of the field `name`."""
     letters = request.axes.get(name, "")
     if "n" in letters:
         # MATLAB stores even a vector with two axes, so a lone n would pick the wrong one.
-        if letters.index("n") >= len(entry.shape) or (entry.row_axis is None and len(letters) < len(entry.shape)):
+        if letters.index("n") >= len(info.shape) or (info.row_axis is None and len(letters) < len(info.shape)):
             raise ValueError(
-                f"{where}: axes {letters!r} does not fit {name!r}, which is stored with the shape {entry.shape}. "
+                f"{where}: axes {letters!r} does not fit {name!r}, which is stored with the shape {info.shape}. "
                 "Give one letter for each axis."
             )
         return letters.index("n")
-    return entry.row_axis or 0
+    return info.row_axis or 0
 
 
-def require_row_axes(where: str, named: Mapping[str, ArrayInfo], request: Request) -> None:
+def require_row_axes(where: str, named: Mapping[str, ArrayInfo], request: Request[object]) -> None:
     """Refuse arrays whose writer does not say which axis holds the rows, unless the user does."""
     unsaid = [name for name, e in named.items() if e.row_axis is None and "n" not in request.axes.get(name, "")]
     if not unsaid:
         return
     choices: list[Choice] = []
     # The length of the rows is most likely one that many arrays have.
-    lengths = dict.fromkeys(length for entry in named.values() for length in reversed(entry.shape))
-    for length in sorted(lengths, key=lambda n: (n == 1, -sum(n in entry.shape for entry in named.values()))):
+    lengths = dict.fromkeys(length for info in named.values() for length in reversed(info.shape))
+    for length in sorted(lengths, key=lambda n: (n == 1, -sum(n in info.shape for info in named.values()))):
         axes = {}
-        for name, entry in named.items():
-            if length in entry.shape:
-                letters = list((_MEANINGLESS_AXES * 2)[: len(entry.shape)])
-                letters[len(letters) - 1 - entry.shape[::-1].index(length)] = "n"
+        for name, info in named.items():
+            if length in info.shape:
+                letters = list((_MEANINGLESS_AXES * 2)[: len(info.shape)])
+                letters[len(letters) - 1 - info.shape[::-1].index(length)] = "n"
                 axes[name] = "".join(letters)
         if len(axes) == len(named) or request.fields is None:
             fields = {} if len(axes) == len(named) else {"fields": list(axes)}
@@ -124,28 +155,29 @@ def require_row_axes(where: str, named: Mapping[str, ArrayInfo], request: Reques
 
 
 class ArrayLayout:
-    """Decides which of `entries` form which fields and splits.
-
-    An ambiguity spells paths with `whole_path`.
-    """
+    """A layout decides which of `infos` form which fields and splits. Its errors spell paths with `whole_path`."""
 
     def __init__(
-        self, where: str, entries: Sequence[ArrayInfo], request: Request, whole_path: Callable[[Parts], str] = "/".join
+        self,
+        where: str,
+        infos: Sequence[ArrayInfo],
+        request: Request[object],
+        whole_path: Callable[[NodePath], str] = "/".join,
     ) -> None:
         self._where, self._request, self._whole_path = where, request, whole_path
-        self._plain: _Layout = {None: {entry.path: entry for entry in entries}}
-        found = find_splits(dict.fromkeys(entry.array_path for entry in entries))
+        self._plain: _Layout = {None: {info.path: info for info in infos}}
+        found = find_splits(dict.fromkeys(info.array_path for info in infos))
         self._split: _Layout = {name: {} for name in in_split_order({split for split, _ in found.values()})}
-        self._outside = [entry for entry in entries if entry.array_path not in found]
-        for entry in entries:
-            if entry.array_path in found:
-                split, rest = found[entry.array_path]
-                self._split[split][rest + entry.member] = entry
-        if sum(map(len, self._split.values())) + len(self._outside) < len(entries):  # two arrays claim one field
+        self._outside = [info for info in infos if info.array_path not in found]
+        for info in infos:
+            if info.array_path in found:
+                split, rest = found[info.array_path]
+                self._split[split][rest + info.member] = info
+        if sum(map(len, self._split.values())) + len(self._outside) < len(infos):  # two arrays claim one field
             self._split = {}
 
     def tables(self, column: Callable[[ArrayInfo, str, int], Column]) -> Tables:
-        """`column(entry, name, row_axis)` makes each column."""
+        """Return the tables, of which `column(info, name, row_axis)` makes each column."""
         named = self._unasked() if self._request.fields is None else self._asked(self._request.fields)
         for fields in named.values():
             require_row_axes(self._where, fields, self._request)
@@ -159,38 +191,42 @@ class ArrayLayout:
         for split, fields in named.items():
             problem = None
             if self._request.fields is None and split in uneven:
-                problem = offer(self._lengths(fields), self._choices(named, split))
-            columns = {name: column(entry, name, self._axis(name, entry)) for name, entry in fields.items()}
+                problem = _offer(self._lengths(fields), self._choices(named, split))
+            columns = {name: column(info, name, self._axis(name, info)) for name, info in fields.items()}
             tables[split] = Table(columns, problem=problem)
         return tables
 
     def has_fields(self, wanted: Sequence[str]) -> bool:
+        """Tell whether all the names are fields, either with splits or without."""
         spellings = map(_field_names, (self._plain, self._split))
         return any(all(resolve(name, names) is not None for name in wanted) for names in spellings)
 
     def plain_choices(self) -> list[Choice]:
-        """The ways to read the arrays with no splits."""
+        """Return the ways to read the arrays with no splits."""
         return self._choices(_with_names(self._plain), None)
 
     def _refuse_unusable(self, named: _Named, split: str | None) -> None:
-        for name, entry in named[split].items():
-            if entry.unusable:
-                cause = f"the array {name!r} holds {entry.unusable}, which cannot be part of a batch."
+        for name, info in named[split].items():
+            if info.unusable:
+                cause = f"the array {name!r} holds {info.unusable}, which cannot be part of a batch."
                 if self._request.fields is None and (choices := self._choices(named, split)):
                     raise ambiguous(self._where, cause, choices)
                 raise DataError(f"{self._where}: {cause} Leave it out of the fields, or save it as numbers or text.")
 
-    def _axis(self, name: str, entry: ArrayInfo) -> int:
-        return row_axis(self._where, name, entry, self._request)
+    def _axis(self, name: str, info: ArrayInfo) -> int:
+        return row_axis(self._where, name, info, self._request)
 
-    def _length(self, name: str, entry: ArrayInfo) -> int:
-        return entry.shape[self._axis(name, entry)]
+    def _length(self, name: str, info: ArrayInfo) -> int:
+        return info.shape[self._axis(name, info)]
 
     def _even(self, fields: Mapping[str, ArrayInfo]) -> bool:
-        return len({self._length(name, entry) for name, entry in fields.items()}) <= 1
+        return len({self._length(name, info) for name, info in fields.items()}) <= 1
 
     def _has_splits(self) -> bool | None:
-        """Names such as "is_valid" and "max_val" look like affixes, so the shapes must agree. None if in doubt."""
+        """Tell whether the arrays form splits, or return None if in doubt.
+
+        Names such as "is_valid" and "max_val" look like affixes, so the shapes must agree.
+        """
         paths = [path for fields in self._split.values() for path in fields]
         # One word is too little to go by: an array "val", or "TestArray".
         if not paths or (len(paths) == len(self._plain[None]) == 1 and "/".join(*self._plain[None]).isalnum()):
@@ -198,24 +234,24 @@ class ArrayLayout:
         repeated = len(set(paths)) < len(paths)
         if not self._outside and (repeated or len(self._split) == 1):
             return True
-        largest = max(entry.size for fields in self._split.values() for entry in fields.values())
+        largest = max(info.size for fields in self._split.values() for info in fields.values())
         leaves = {path[-1:] for path in paths}
         # Class names and means lie beside the splits; anything larger, or named like a field, may be more rows.
-        minor = all(entry.size < largest and entry.path[-1:] not in leaves for entry in self._outside)
+        minor = all(info.size < largest and info.path[-1:] not in leaves for info in self._outside)
         minor = minor and not self._has_unnamed_split()
         if repeated and minor:
             return True
         if self._even(_with_names(self._plain)[None]):
             return False
-        lengths = {entry.shape[0] for fields in self._split.values() for entry in fields.values()}
+        lengths = {info.shape[0] for fields in self._split.values() for info in fields.values()}
         return True if minor and len(paths) > 1 and not any(e.shape[0] in lengths for e in self._outside) else None
 
     def _has_unnamed_split(self) -> bool:
-        """Whether arrays outside the splits, such as "x_extra" and "y_extra", are shaped like all of a split's."""
+        """Tell whether arrays outside the splits, such as "x_extra" and "y_extra", are shaped like a whole split."""
         samples: dict[int, list[tuple[int, ...]]] = {}
-        for entry in self._outside:
-            samples.setdefault(entry.shape[0], []).append(entry.shape[1:])
-        usual = [sorted(entry.shape[1:] for entry in fields.values()) for fields in self._split.values()]
+        for info in self._outside:
+            samples.setdefault(info.shape[0], []).append(info.shape[1:])
+        usual = [sorted(info.shape[1:] for info in fields.values()) for fields in self._split.values()]
         return any(length > 1 and len(shapes) > 1 and sorted(shapes) in usual for length, shapes in samples.items())
 
     def _unasked(self) -> _Named:
@@ -224,7 +260,7 @@ class ArrayLayout:
             named = _with_names(self._split)
             cause = (
                 f"the arrays named for the splits {listing(named)} do not match the others "
-                f"({listing('/'.join(entry.path) for entry in self._outside)})."
+                f"({listing('/'.join(info.path) for info in self._outside)})."
             )
             plain = self.plain_choices()
             raise ambiguous(self._where, cause, plain[:1] + self._choices(named, next(iter(named)))[:3] + plain[1:])
@@ -245,18 +281,18 @@ class ArrayLayout:
         raise ValueError(f"{self._where}: {unknown('field', missing, names)}")
 
     def _lengths(self, fields: Mapping[str, ArrayInfo]) -> str:
-        shown = [f"{name!r} has {self._length(name, entry):,}" for name, entry in fields.items()][:12]
+        shown = [f"{name!r} has {self._length(name, info):,}" for name, info in fields.items()][:12]
         rest = f" and {len(fields) - len(shown):,} more" if len(fields) > len(shown) else ""
         return f"the arrays differ in length, so it is unclear which are the fields: {', '.join(shown)}{rest}."
 
     def _choices(self, named: _Named, split: str | None) -> list[Choice]:
-        """One for each set of fields that match in length in `split`, the most data first."""
+        """Return a choice for each set of fields that match in length in `split`, the most data first."""
         sets: dict[int, dict[str, ArrayInfo]] = {}
-        for name, entry in named[split].items():
-            if not entry.unusable:
-                sets.setdefault(self._length(name, entry), {})[name] = entry
+        for name, info in named[split].items():
+            if not info.unusable:
+                sets.setdefault(self._length(name, info), {})[name] = info
         choices: list[Choice] = []
-        for length, fields in sorted(sets.items(), key=lambda item: -sum(entry.size for entry in item[1].values())):
+        for length, fields in sorted(sets.items(), key=lambda item: -sum(info.size for info in item[1].values())):
             largest = max(fields, key=lambda name: fields[name].size)
             kept = [
                 name
@@ -275,11 +311,11 @@ class ArrayLayout:
         return choices
 
     def _at_top(self, names: Sequence[str], fields: Mapping[str, ArrayInfo]) -> bool:
-        """Whether these names are already as short as can be, and cannot be taken for the fields of a split."""
+        """Tell whether these names are as short as can be, and cannot be taken for the fields of a split."""
         return not self._split and all(len(fields[name].path) == 1 for name in names)
 
 
-def _field_names(layout: _Layout) -> dict[str, Parts]:
+def _field_names(layout: _Layout) -> dict[str, NodePath]:
     return short_names(dict.fromkeys(path for fields in layout.values() for path in fields))
 
 

@@ -1,4 +1,4 @@
-"""The names that mark a folder, a group or an array as a split."""
+"""Recognises the names that mark a folder, a group or an array as a split."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
-# A path inside a source, by its parts.
-Parts: TypeAlias = tuple[str, ...]
+# This is a path inside a source, as the names along it.
+NodePath: TypeAlias = tuple[str, ...]
 
-# In the order that splits are listed.
+# Splits are listed in this order.
 _STAGES = ("training|train_?val|train", "validation|valid|val|dev", "evaluation|eval|testing|test|holdout|unlabell?ed")
 _NAME = "|".join(_STAGES)
 _SEPARATOR = "[-_. ]"
@@ -28,12 +28,12 @@ _AFFIXES = (
 
 
 def is_split_name(name: str) -> bool:
-    """Whether `name` is a recognised split, in any case."""
+    """Tell whether `name` is a recognised split, in upper or lower case."""
     return _SPLIT.fullmatch(name) is not None
 
 
 def split_affix(name: str) -> tuple[str, str] | None:
-    """The field and the split in a name such as "X_train", "x_test_raw" or "trainImages", each as it is spelt."""
+    """Return the field and the split in a name such as "X_train", "x_test_raw" or "trainImages", as spelt there."""
     if not is_split_name(name):
         for pattern in _AFFIXES:
             if match := pattern.fullmatch(name):
@@ -42,7 +42,7 @@ def split_affix(name: str) -> tuple[str, str] | None:
 
 
 def in_split_order(names: Iterable[str]) -> list[str]:
-    """Training splits, then validation, then test, then any others."""
+    """Sort names: training splits, then validation, then test, then any others."""
 
     def stage(name: str) -> int:
         matches = (index for index, stage in enumerate(_STAGES) if re.fullmatch(f"(?i:{stage}){_YEAR}", name))
@@ -51,8 +51,8 @@ def in_split_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (stage(name), name))
 
 
-def _without_repeats(found: dict[Parts, tuple[str, Parts]]) -> dict[Parts, tuple[str, Parts]]:
-    """Makes one field of "train/x_train" and "test/x_test", but leaves "train/is_train" beside "test/is_train"."""
+def _without_repeats(found: dict[NodePath, tuple[str, NodePath]]) -> dict[NodePath, tuple[str, NodePath]]:
+    """Make one field of "train/x_train" and "test/x_test", but leave "train/is_train" beside "test/is_train"."""
     shorter = {
         path: (split, (*rest[:-1], affix[0]))
         for path, (split, rest) in found.items()
@@ -62,10 +62,10 @@ def _without_repeats(found: dict[Parts, tuple[str, Parts]]) -> dict[Parts, tuple
     return found | {path: place for path, place in shorter.items() if counts[place[1]] > 1 and place not in taken}
 
 
-def find_splits(paths: Collection[Parts]) -> dict[Parts, tuple[str, Parts]]:
-    """For each path that lies in a split: the split, and the path without it."""
-    found: dict[Parts, tuple[str, Parts]] = {}
-    contents: dict[Parts, set[Parts]] = {}  # by the group that holds split groups: what they hold
+def find_splits(paths: Collection[NodePath]) -> dict[NodePath, tuple[str, NodePath]]:
+    """Map each path that lies in a split to that split and to the path without it."""
+    found: dict[NodePath, tuple[str, NodePath]] = {}
+    contents: dict[NodePath, set[NodePath]] = {}  # by the group that holds split groups: what they hold
     for path in paths:
         depth = next((depth for depth, part in enumerate(path) if is_split_name(part)), None)
         if depth is not None:
@@ -76,7 +76,7 @@ def find_splits(paths: Collection[Parts]) -> dict[Parts, tuple[str, Parts]]:
     # A group beside the splits that holds only what they hold, such as "extra" or "test_unseen", is one too.
     for parent, known in contents.items():
         depth = len(parent)
-        siblings: dict[str, list[Parts]] = {}
+        siblings: dict[str, list[NodePath]] = {}
         for path in paths:
             if path not in found and len(path) > depth + 1 and path[:depth] == parent:
                 siblings.setdefault(path[depth], []).append(path)

@@ -1,0 +1,392 @@
+"""Opens HDF5 files with h5py, under one lock and with few handles left open, and finds their groups and arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import uuid
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+
+from batchwell._native.threads import LIBRARY_LOCK
+from batchwell.errors import DataError
+from batchwell.formats.shared.file_names import natural_key
+from batchwell.formats.shared.split_names import NodePath, is_split_name
+from batchwell.io.local import local_file
+
+# h5py reports damage to a file's structure as any of these.
+LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+# All opens of a file in one process must agree on these, and some file systems cannot lock at all.
+_WAYS: tuple[dict[str, bool | str], ...] = (
+    {},
+    {"locking": False},
+    {"locking": True},
+    {"locking": "best-effort"},
+    {"swmr": True},
+    {"swmr": True, "locking": False},
+)
+
+
+def _held(error: OSError) -> bool:
+    return error.errno == errno.EAGAIN or "already open for write" in str(error)
+
+
+def opening_error(path: str, error: OSError) -> DataError:
+    """Return the error that says why HDF5 would not open `path`."""
+    if _held(error):
+        return DataError(
+            f"{path}: a writer holds the file, so its content may be incomplete. Close it in the program that writes "
+            "it. If that program crashed, run `h5clear -s` on the file."
+        )
+    if "truncated file" in str(error):
+        return DataError(f"{path}: the file is truncated. Copy or download it again. HDF5 says: {error}")
+    if "signature not found" in str(error):
+        return DataError(f"{path}: this is not an HDF5 file. Check the path, or name its format with format=.")
+    return DataError(f"{path}: cannot open the file. Check that it is whole and readable. HDF5 says: {error}")
+
+
+def _open_somehow(path: str, despite_writer: bool) -> h5py.File:
+    errors = []
+    for way in _WAYS:
+        try:
+            return h5py.File(path, "r", **way)
+        except OSError as error:
+            errors.append(error)
+            about_locks = "lock" in str(error).replace(path, "").replace("block", "") or "SWMR read" in str(error)
+            if not about_locks or (_held(error) and not despite_writer):
+                break
+    raise opening_error(path, errors[-1]) from errors[-1]
+
+
+def open_for_reading(path: str, *, despite_writer: bool = False) -> h5py.File:
+    """Open a file whatever locks it. Pass `despite_writer` if its writer is the user, who handed it over."""
+    file = _open_somehow(path, despite_writer)
+    # Within one process HDF5 shares the writer's state instead of refusing, and the bytes on disk may lag behind it.
+    if file.mode != "r" and not despite_writer:
+        file.close()
+        raise DataError(
+            f"{path}: a writer in this process holds the file, so its content may be incomplete. Close it first, or "
+            "pass the open h5py.File instead of the path."
+        )
+    return file
+
+
+_MOST_FILES = 8
+_MOST_ARRAYS = 16  # of one file
+_METADATA_CACHE_BYTES = 1 << 21
+_DISK_DRIVERS = ("sec2", "stdio", "windows", "direct")
+
+
+class _PooledFile:
+    """This file is open for reads through h5py. It closes with its last reference."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self.file = file
+        self.arrays: OrderedDict[bytes, h5py.h5d.DatasetID] = OrderedDict()
+        # By itself this cache grows to 32 MiB of file bytes, which take many times that in memory.
+        config = file.id.get_mdc_config()
+        config.set_initial_size, config.initial_size = True, _METADATA_CACHE_BYTES
+        config.min_size = config.max_size = _METADATA_CACHE_BYTES
+        file.id.set_mdc_config(config)
+
+
+_pool: OrderedDict[int, _PooledFile] = OrderedDict()
+_tokens = itertools.count()
+
+
+def _before_fork() -> None:
+    """Leave the child no held lock and no handle, which would keep the file locked for as long as it lives."""
+    LIBRARY_LOCK.acquire()
+    _pool.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=LIBRARY_LOCK.release, after_in_child=LIBRARY_LOCK.release)
+
+
+def _path_of(file: h5py.File) -> str | None:
+    """Return the path at which the same content can be opened again, if there is one."""
+    if not (file.driver in _DISK_DRIVERS or (file.driver == "core" and file.mode == "r")):
+        return None
+    path: str = os.path.abspath(file.filename)
+    try:
+        status = os.stat(path)
+        moved = file.driver == "sec2" and os.name == "posix"
+        moved = moved and not os.path.samestat(status, os.fstat(file.id.get_vfd_handle()))
+    except OSError:
+        return None
+    return None if moved else path
+
+
+class Hdf5File:
+    """This is an HDF5 source: a path, or a file that the user opened and keeps owning.
+
+    `raw` has the file's bytes. It is None where they may differ from what h5py gives: in memory, or open for writing.
+    """
+
+    def __init__(self, source: str | os.PathLike[str] | h5py.File) -> None:
+        self._users: h5py.File | None = None
+        self._path: str | None
+        if isinstance(source, h5py.File):
+            with LIBRARY_LOCK:
+                if not source:
+                    raise ValueError("The h5py.File is closed. Pass an open one, or the file's path.")
+                self.name: str = source.filename
+                self._path = _path_of(source)
+                if self._path is None or source.mode != "r" or source.driver == "core" or source.swmr_mode:
+                    self._users = source
+        else:
+            self.name = os.fspath(source)
+            self._path = os.path.abspath(source)
+        self.raw = local_file(self._path) if self._path and self._users is None else None
+        self._identity = uuid.uuid4().hex
+        self._linked: dict[str, Hdf5File] = {}
+        self._join_pool()
+
+    def _join_pool(self) -> None:
+        self._open: h5py.File | None = None
+        self._token = next(_tokens)
+        # Not under the lock: collection can happen in a thread that holds h5py's own, which must be taken second.
+        weakref.finalize(self, _pool.pop, self._token, None).atexit = False
+
+    def __getstate__(self) -> dict[str, object]:
+        if self._path is None:
+            raise TypeError(
+                f"{self.name}: an h5py.File without a path on disk cannot be pickled or sent to another process. "
+                "Write it to disk, or copy the data into memory with cache()."
+            )
+        with LIBRARY_LOCK:
+            if self._users and self._users.mode != "r":
+                self._users.flush()
+        return {**self.__dict__, "_users": None, "_open": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state)
+        self._join_pool()
+
+    def _check_unchanged(self) -> None:
+        if self.raw is None:
+            return
+        try:
+            stamp = self.raw.store.stat(self.raw.path)
+        except OSError as error:
+            raise DataError(
+                f"{self.raw.path}: cannot open the file: {error.strerror}. Check that it is in place and readable."
+            ) from error
+        if stamp != self.raw.stamp:
+            _pool.pop(self._token, None)
+            raise self.raw.changed_error()
+
+    def _open_path(self) -> h5py.File:
+        if self._path is None:
+            raise DataError(f"{self.name}: the h5py.File was closed. Keep it open for as long as its data is read.")
+        self._check_unchanged()
+        return open_for_reading(self._path, despite_writer=self.raw is None)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[h5py.File]:
+        """Hold the lock and yield the open file. What is taken from it is valid only inside the block."""
+        with LIBRARY_LOCK:
+            if self._users or self._open:
+                yield self._users or self._open
+                return
+            with self._open_path() as self._open:
+                try:
+                    yield self._open
+                finally:
+                    self._open = None
+            self._check_unchanged()
+
+    def _pooled(self) -> _PooledFile:
+        pooled = _pool.pop(self._token, None) or _PooledFile(self._open_path())
+        with contextlib.suppress(KeyError):
+            while len(_pool) >= _MOST_FILES:
+                _pool.popitem(last=False)
+        _pool[self._token] = pooled
+        return pooled
+
+    def _array(self, name: bytes, keep: bool) -> h5py.h5d.DatasetID:
+        if self._users:
+            return h5py.h5d.open(self._users.id, name)
+        if self.raw is None:
+            # The user may write to this file again, so it is not held.
+            return h5py.h5d.open(self._open_path().id, name)
+        pooled = self._pooled()
+        array = pooled.arrays.pop(name, None) or h5py.h5d.open(pooled.file.id, name)
+        if keep:
+            pooled.arrays[name] = array
+            if len(pooled.arrays) > _MOST_ARRAYS:
+                pooled.arrays.popitem(last=False)
+        return array
+
+    @contextlib.contextmanager
+    def array(self, name: bytes, where: str, *, keep: bool = True) -> Iterator[h5py.h5d.DatasetID]:
+        """Hold the lock and lend an array for one read. h5py's errors become a DataError that starts with `where`."""
+        with LIBRARY_LOCK:
+            try:
+                with reporting(where):
+                    yield self._array(name, keep)
+            finally:
+                self._check_unchanged()
+
+    def holder(self, array: h5py.Dataset) -> Hdf5File:
+        """Return the file that `array` is in, which is another one behind an external link."""
+        with self.opened() as root:
+            if array.id.fileno == root.id.fileno:
+                return self
+            path = os.path.abspath(array.file.filename)
+            if path not in self._linked:
+                self._linked[path] = Hdf5File(array.file)
+            return self._linked[path]
+
+    def paths(self) -> list[str]:
+        return [self._path] if self._path else []
+
+    def fingerprint(self) -> str:
+        return self.raw.fingerprint() if self.raw else "open h5py.File"
+
+    def cache_key(self) -> str:
+        """Return a key that no other object has if the user holds the file, since nothing then shows a change."""
+        return self.raw.cache_key() if self.raw else self._identity
+
+    def close(self) -> None:
+        with LIBRARY_LOCK:
+            _pool.pop(self._token, None)
+        if self.raw:
+            self.raw.close()
+
+
+@contextlib.contextmanager
+def reporting(where: str) -> Iterator[None]:
+    """Turn h5py's errors into DataError."""
+    try:
+        yield
+    except DataError:
+        raise
+    except LIBRARY_ERRORS as error:
+        raise DataError(
+            f"{where}: h5py cannot read it. The file is probably damaged; restore it from its source. "
+            f"HDF5 says: {error}"
+        ) from error
+
+
+@dataclass(frozen=True)
+class ArrayLocation:
+    """This says which array of which file a column reads, and which of its axes holds the rows."""
+
+    file: Hdf5File
+    path: bytes
+    row_axis: int
+
+    @property
+    def name(self) -> str:
+        return text_of(self.path)
+
+    @property
+    def where(self) -> str:
+        return f"{self.file.name}, {self.name}"
+
+
+# h5py raises these for a node that is missing or damaged.
+NODE_ERRORS = (KeyError, OSError, RuntimeError)
+# Tools keep these nodes for themselves: PyTables' indexes and undo logs, MATLAB's heaps, AnnData's categories.
+_HIDDEN = ("_i_", "_p_", "#refs#", "#subsystem#", "__categories")
+
+
+def text_of(value: object) -> str:
+    """Return a name or an attribute as text, keeping any bytes that are not UTF-8."""
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def bytes_of(text: str) -> bytes:
+    """Undo `text_of`."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def parts_of(path: str) -> NodePath:
+    """Split a path into its names."""
+    return tuple(part for part in path.split("/") if part not in ("", "."))
+
+
+def absolute(path: NodePath) -> str:
+    """Spell a path from the top of the file."""
+    return "/" + "/".join(path)
+
+
+def find(group: h5py.Group, path: NodePath) -> h5py.HLObject:
+    """Return the node at `path`, or None if there is none or its link leads nowhere."""
+    try:
+        return group[bytes_of("/".join(path))] if path else group
+    except (*NODE_ERRORS, UnicodeDecodeError):
+        return None
+
+
+def attribute(node: h5py.HLObject, name: str) -> Any:
+    """Return an attribute, or None if there is none that h5py can read."""
+    try:
+        return node.attrs[name] if h5py.h5a.exists(node.id, bytes_of(name)) else None
+    except LIBRARY_ERRORS:
+        return None
+
+
+def child_names(group: h5py.Group) -> list[str]:
+    """List a group's children in no set order, without opening them."""
+    names: list[bytes] = []
+    group.id.links.iterate(names.append, order=h5py.h5.ITER_NATIVE)
+    return [name for name in map(text_of, names) if not name.startswith(_HIDDEN)]
+
+
+@dataclass(frozen=True)
+class Hdf5Node:
+    """A node is an open group or array, with the path by which it was reached."""
+
+    path: NodePath  # from the top of the file
+    value: h5py.Group | h5py.Dataset
+
+
+def is_hard_link(group: h5py.Group, name: str) -> bool:
+    """Tell whether the child `name` is the group's own, and not a soft or external link."""
+    return bool(group.id.links.get_info(bytes_of(name)).type == h5py.h5l.TYPE_HARD)
+
+
+def walk(
+    root: h5py.Group,
+    top: NodePath = (),
+    choose: Callable[[Hdf5Node, list[str]], list[str]] = lambda group, names: names,
+) -> Iterator[Hdf5Node]:
+    """Yield the groups and arrays below the group `top`, nearest first. `choose` narrows the children of each group.
+
+    A group is visited once however many links lead to it, except that a split may be another's alias.
+    """
+    seen: set[tuple[int, str]] = set()
+    above = [find(root, top[:depth]) for depth in range(len(top) + 1)]
+    pending = deque([(Hdf5Node(top, above[-1]), {hash(group.id) for group in above})])
+    while pending:
+        group, ancestors = pending.popleft()
+        names = sorted(choose(group, child_names(group.value)), key=natural_key)
+        children = [Hdf5Node((*group.path, name), find(group.value, (name,))) for name in names]
+        yield from (child for child in children if isinstance(child.value, h5py.Dataset))
+        groups = [child for child in children if isinstance(child.value, h5py.Group)]
+        # Other links come after hard ones, so that a group is known by its own name.
+        for child in sorted(groups, key=lambda child: not is_hard_link(group.value, child.path[-1])):
+            identity, name = hash(child.value.id), child.path[-1]
+            visit = identity, name if is_split_name(name) else ""
+            if identity not in ancestors and visit not in seen:
+                seen.update([visit, (identity, "")])
+                pending.append((child, ancestors | {identity}))
+                yield child
+
+
+def holds_values(array: h5py.Dataset) -> bool:
+    """Tell whether an array is data: not a dimension scale, references to other nodes, or without a dataspace."""
+    if array.shape is None or array.id.get_type().get_class() == h5py.h5t.REFERENCE:
+        return False
+    return text_of(attribute(array, "CLASS")) != "DIMENSION_SCALE"

@@ -1,1 +1,0 @@
-"""HDF5 bytes to arrays: handles, chunks, filters and the heap."""
