@@ -6,8 +6,8 @@ import h5py
 import numpy as np
 import pytest
 
-from batchwell.errors import DataError
-from tests.storage.hdf5.helpers import FILTERS, column_of, filter_options, mutated, no_kernels, read
+from batchwell import DataError
+from tests.formats.hdf5.column_support import FILTERS, column_of, filter_options, mutated, no_kernels, read
 
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 150))
 SEED = int(os.environ.get("BATCHWELL_FUZZ_SEED", 0))

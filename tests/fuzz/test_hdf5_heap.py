@@ -1,13 +1,16 @@
 """Mutated heap collections and references give a DataError or a sound result."""
 
 import os
+import struct
 
 import h5py
 import numpy as np
 import pytest
 
-from batchwell.errors import DataError
-from tests.storage.hdf5.helpers import column_of, mutated, no_kernels, overwrite, read, write
+from batchwell import DataError
+from batchwell.formats.hdf5.heap import DamagedHeap, Heap
+from batchwell.io.local import local_file
+from tests.formats.hdf5.column_support import column_of, mutated, no_kernels, overwrite, read, write
 from tests.support import assert_same
 
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 150))
@@ -17,8 +20,25 @@ SEED = int(os.environ.get("BATCHWELL_FUZZ_SEED", 0))
 def outcome(column, rows):
     try:
         return read(column, rows)
-    except DataError:
+    except DataError as error:
+        assert "changed while it was read" not in str(error), "the kernels refused what the plain walker accepts"  # noqa: PT017
         return None
+
+
+def walked_plainly(path, offset, rows, dtype):
+    """Return what the walker without kernels finds for the references at `offset`, or None if it finds damage."""
+    heap, samples = Heap(local_file(path), 512, 8), []
+    for row in rows:
+        length, collection, index = struct.unpack("<IqI", heap.file.read(offset + 16 * row, 16))
+        try:
+            data = (
+                heap.item(collection, index, length * (dtype.itemsize if dtype is not None else 1)) if length else b""
+            )
+        except DamagedHeap:
+            return None
+        text = data.partition(b"\0")[0].decode("utf-8", "surrogateescape")
+        samples.append(np.frombuffer(data, dtype) if dtype is not None else text)
+    return samples
 
 
 @pytest.mark.parametrize("kind", ["text", "arrays"])
@@ -42,7 +62,11 @@ def test_mutated_heaps(tmp_path, monkeypatch, kind):
         found = outcome(column, rows)
         with monkeypatch.context() as patch:
             no_kernels(patch)
-            plainly = outcome(column, rows)
+            without_pread = outcome(column, rows)
+        assert (without_pread is None) == (found is None)
+        if found is not None:
+            assert_same(found, without_pread)
+        plainly = walked_plainly(path, references, rows, None if kind == "text" else np.dtype("i4"))
         refused += found is None
         assert found is None or len(found) == len(rows)
         if plainly is not None:

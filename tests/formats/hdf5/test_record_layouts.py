@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.hdf5 import layouts, records
+from batchwell.formats.hdf5 import layouts
 from tests.formats.hdf5.layout_support import each_choice, ramp, write
 from tests.support import DATA, assert_same, run_python
 
@@ -137,7 +137,7 @@ def test_attributes_and_plain_arrays_join_the_records(path):
         bw.open(path, fields=["age"])
 
 
-COUNT = records.FEWEST_CACHED_RECORDS
+COUNT = layouts._FEWEST_CACHED_RECORDS
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +158,7 @@ def cache(tmp_path, monkeypatch):
 
 def test_the_index_is_built_once(large, cache, monkeypatch):
     first = bw.open(large)[:]
-    monkeypatch.delattr(records, "_Indexing")
+    monkeypatch.delattr(layouts, "_Indexing")
     monkeypatch.delattr(layouts, "Survey")
     assert_same(bw.open(large)[:], first)
     assert targets(bw.open(large, fields=["target"])) == list(range(COUNT))

@@ -7,9 +7,9 @@ import h5py
 import numpy as np
 import pytest
 
-from batchwell.errors import DataError
-from batchwell.io.context import ReadContext
-from tests.storage.hdf5.helpers import assert_reads, column_of, compact, filter_options, read, write
+from batchwell import DataError
+from batchwell.ext import ReadContext
+from tests.formats.hdf5.column_support import assert_reads, column_of, compact, filter_options, read, write
 from tests.support import run_python
 
 VALUES = (np.arange(600 * 16, dtype=">i4") % 1000).reshape(600, 16)
@@ -61,7 +61,7 @@ def test_plugins_are_needed_only_for_filters_that_h5py_undoes(tmp_path):
         file.create_dataset("blosc2", data=VALUES, **plugin("Blosc2"))
     code = """
         import sys, pytest
-        from tests.storage.hdf5.helpers import column_of, read
+        from tests.formats.hdf5.column_support import column_of, read
         sys.modules["hdf5plugin"] = None
         columns = [column_of(sys.argv[1], name) for name in ("lz4", "zstd", "blosc", "bitshuffle-lz4")]
         assert "numba" not in sys.modules

@@ -4,8 +4,8 @@ import h5py
 import numpy as np
 import pytest
 
-from batchwell.io.context import ReadContext
-from tests.storage.hdf5.helpers import FILTERS, assert_reads, column_of, either_path, filter_options
+from batchwell.ext import ReadContext
+from tests.formats.hdf5.column_support import FILTERS, assert_reads, column_of, either_path, filter_options
 
 DTYPES = ["u1", "i1", "<i2", ">u2", "<f2", ">f2", "<f4", ">f4", ">i8", "<f8", "?", ">c8", "S5", "<i4,u1,>f8", "(3,)>i2"]
 

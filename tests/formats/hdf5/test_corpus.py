@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from batchwell.formats.hdf5.columns import array_column, member_columns
-from batchwell.formats.hdf5.storage.handles import Hdf5File
-from tests.storage.hdf5.helpers import assert_equal, assert_reads, read
+from batchwell.formats.hdf5.files import Hdf5File
+from tests.formats.hdf5.column_support import assert_equal, assert_reads, read
 from tests.support import corpus_files
 
 _NOT_DIRECT = {"szip", "nbit", "scaleoffset", "blosc2", "bzip2"}

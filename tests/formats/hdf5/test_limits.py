@@ -7,8 +7,8 @@ import h5py
 import numpy as np
 import pytest
 
-from batchwell.errors import DataError
-from tests.storage.hdf5.helpers import column_of, overwrite, read, write
+from batchwell import DataError
+from tests.formats.hdf5.column_support import column_of, overwrite, read, write
 from tests.support import run_python
 
 
@@ -30,7 +30,7 @@ def test_refusals_under_a_cap_on_memory(tmp_path):
     code = """
         import resource, sys
         from batchwell import DataError
-        from tests.storage.hdf5.helpers import column_of, read
+        from tests.formats.hdf5.column_support import column_of, read
 
         def attempt(name):
             try:

@@ -7,13 +7,13 @@ import h5py
 import numpy as np
 import pytest
 
+from batchwell import DataError
 from batchwell.dataset.field import TEXT
 from batchwell.dataset.memory import TextColumn
-from batchwell.errors import DataError
-from batchwell.formats.hdf5.columns import UnsupportedArray, raw_bytes_column
-from batchwell.formats.hdf5.columns.records import RecordIndexer, record_column
-from batchwell.formats.hdf5.storage.handles import Hdf5File
-from tests.storage.hdf5.helpers import assert_reads, compact, overwrite, read
+from batchwell.formats.hdf5.elements import UnsupportedArray, raw_bytes_column
+from batchwell.formats.hdf5.files import Hdf5File
+from batchwell.formats.hdf5.record_columns import RecordIndexer, record_column
+from tests.formats.hdf5.column_support import assert_reads, compact, overwrite, read
 
 RNG = np.random.default_rng(0)
 
@@ -23,7 +23,7 @@ def records_of(source, count):
     paths = [f"/{row}/x" for row in range(count)]
     with file.opened() as root:
         for path in paths:
-            indexer.add(root[path])
+            indexer.add(root[path].id)
         saved = io.BytesIO()
         np.savez(saved, allow_pickle=False, **indexer.finish())
     saved.seek(0)

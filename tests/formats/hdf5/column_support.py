@@ -1,15 +1,16 @@
 """Columns of HDF5 arrays, and what h5py says they hold."""
 
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
 
-from batchwell.codecs.chunks import ChunkReader
 from batchwell.dataset.field import fixed_shape
-from batchwell.formats.hdf5.columns import array_column, member_columns
-from batchwell.formats.hdf5.storage.handles import Hdf5File
-from batchwell.formats.hdf5.storage.heap import Heap
-from batchwell.io.context import ReadContext
+from batchwell.ext import Location, ReadContext, Request
+from batchwell.formats import hdf5
+from batchwell.formats.hdf5.columns import member_columns
+from batchwell.formats.hdf5.files import Hdf5File
 
 
 def write(path, data=None, name="x", file_options=None, **options):
@@ -19,9 +20,10 @@ def write(path, data=None, name="x", file_options=None, **options):
 
 
 def column_of(source, name="x", row_axis=0):
-    file = Hdf5File(source)
-    with file.opened() as root:
-        return array_column(file, root[name], row_axis)
+    """Ask the format for one array, as `open` does."""
+    field, location = f"/{name}", Location(source if isinstance(source, h5py.File) else Path(source))
+    request = Request(hdf5.Options(), (field,), {field: "x" * row_axis + "n"})
+    return hdf5.describe(location, request).table.columns[field]
 
 
 def members_of(source, name="x", row_axis=0):
@@ -124,13 +126,13 @@ FILTERS = [
 
 def only_kernels(monkeypatch):
     """Fail the test if a kernel gives up and leaves the work to the plain path."""
-    monkeypatch.delattr(ChunkReader, "_do_plainly")
-    monkeypatch.delattr(Heap, "_read_plainly")
+    monkeypatch.delattr("batchwell.codecs.chunks.ChunkReader._decode_plainly")
 
 
 def no_kernels(monkeypatch):
-    """Act as a platform without pread does."""
-    monkeypatch.setattr("batchwell.storage.read_kernels.CAN_READ", False)
+    """Act as a platform without pread or the codecs' C functions does."""
+    monkeypatch.setattr("batchwell.io.local_kernels.CAN_READ", False)
+    monkeypatch.setattr("batchwell.codecs.chunk_kernels.decode_jobs", lambda jobs, start, *rest: (start, 0))
     monkeypatch.setenv("BATCHWELL_NO_NATIVE", "pread")
 
 

@@ -1,17 +1,20 @@
 """Chunked arrays: what is decoded, the ways HDF5's own answers mislead, and damage."""
 
 import ctypes
+import os
+import platform
+import sys
 import zlib
 
 import h5py
 import numpy as np
 import pytest
 
+from batchwell import DataError
 from batchwell._native.symbols import address_of
-from batchwell.errors import DataError
-from batchwell.formats.hdf5.storage import chunk_index
-from batchwell.io.context import ReadContext
-from tests.storage.hdf5.helpers import (
+from batchwell.ext import ReadContext
+from batchwell.formats.hdf5 import columns
+from tests.formats.hdf5.column_support import (
     FILTERS,
     assert_reads,
     column_of,
@@ -111,6 +114,7 @@ def test_checksums_of_old_releases(tmp_path, monkeypatch, choose_path):
 def test_partial_chunks_left_unfiltered(tmp_path, monkeypatch, filters, can_ask):
     address = address_of("H5Pset_chunk_opts", "h5py.h5p")
     if address is None:
+        assert (sys.platform, platform.machine()) != ("linux", "x86_64") or "BATCHWELL_NO_NATIVE" in os.environ
         pytest.skip("HDF5's own functions cannot be reached")
     creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     creation.set_chunk((16, 16))
@@ -121,7 +125,7 @@ def test_partial_chunks_left_unfiltered(tmp_path, monkeypatch, filters, can_ask)
     values[32:, 16:] = 0  # so that the last chunk cannot show it
     write(tmp_path / "a.h5", values, dcpl=creation, file_options={"libver": "latest"})
     if not can_ask:
-        monkeypatch.setattr(chunk_index, "_library_function", lambda name: None)
+        monkeypatch.setattr(columns, "_library_function", lambda name: None)
     column = column_of(tmp_path / "a.h5")
     assert (column.storage().fallback is None) == can_ask
     assert_reads(column, values)
@@ -129,8 +133,8 @@ def test_partial_chunks_left_unfiltered(tmp_path, monkeypatch, filters, can_ask)
 
 def test_offsets_that_leave_out_the_user_block_are_noticed(tmp_path, monkeypatch):
     write(tmp_path / "a.h5", VALUES, chunks=(10, 8), file_options={"userblock_size": 512})
-    listed = chunk_index._list_chunks
-    monkeypatch.setattr(chunk_index, "_list_chunks", lambda array, rank: listed(array, rank) - [512, 0, 0, 0, 0])
+    listed = columns._list_chunks
+    monkeypatch.setattr(columns, "_list_chunks", lambda array, rank: listed(array, rank) - [512, 0, 0, 0, 0])
     column = column_of(tmp_path / "a.h5")
     assert "not where HDF5 says" in column.storage().fallback
     assert_reads(column, VALUES)
@@ -138,7 +142,7 @@ def test_offsets_that_leave_out_the_user_block_are_noticed(tmp_path, monkeypatch
 
 def test_a_decoder_that_disagrees_with_h5py_is_not_used(tmp_path, monkeypatch):
     write(tmp_path / "a.h5", VALUES, chunks=(10, 8), compression="gzip")
-    monkeypatch.setattr("batchwell.formats.hdf5.storage.checks.decode_chunk", lambda *arguments: bytes(10 * 8 * 4))
+    monkeypatch.setattr("batchwell.formats.hdf5.columns.decode_chunk", lambda *arguments: bytes(10 * 8 * 4))
     column = column_of(tmp_path / "a.h5")
     assert "differs from h5py" in column.storage().fallback
     assert_reads(column, VALUES)

@@ -16,9 +16,9 @@ import h5py
 import numpy as np
 import pytest
 
+from batchwell import DataError
 from batchwell._native.threads import LIBRARY_LOCK
-from batchwell.errors import DataError
-from tests.storage.hdf5.helpers import assert_reads, column_of, compact, read, write
+from tests.formats.hdf5.column_support import assert_reads, column_of, compact, read, write
 from tests.support import run_python
 
 VALUES = np.arange(200 * 3).reshape(200, 3)
@@ -194,7 +194,7 @@ def test_a_pickled_column_works_in_another_folder(tmp_path, monkeypatch):
     (tmp_path / "pickled").write_bytes(pickle.dumps(columns))
     code = """
         import pickle, sys, numpy
-        from tests.storage.hdf5.helpers import read
+        from tests.formats.hdf5.column_support import read
         print([numpy.asarray(read(column, [1, 0])).tolist() for column in pickle.load(open(sys.argv[1], "rb"))])
     """
     # Without any C function, which also shows that each has a fallback.
@@ -203,7 +203,7 @@ def test_a_pickled_column_works_in_another_folder(tmp_path, monkeypatch):
 
 def test_a_missing_codec_function_leaves_the_work_to_its_library(tmp_path, monkeypatch):
     monkeypatch.setattr("batchwell.codecs.filter_kernels.MISSING", frozenset([h5py.h5z.FILTER_DEFLATE]))
-    monkeypatch.delattr("batchwell.codecs.chunk_kernels.read_chunks")
+    monkeypatch.delattr("batchwell.codecs.chunk_kernels.decode_jobs")
     assert_reads(column_of(write(tmp_path / "a.h5", VALUES, compression="gzip")), VALUES)
 
 

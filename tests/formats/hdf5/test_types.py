@@ -8,9 +8,9 @@ import pytest
 from h5py import h5t
 
 from batchwell.dataset.field import TEXT
-from batchwell.formats.hdf5.columns import UnsupportedArray, raw_bytes_column
-from batchwell.io.context import ReadContext
-from tests.storage.hdf5.helpers import (
+from batchwell.ext import ReadContext
+from batchwell.formats.hdf5.elements import UnsupportedArray, raw_bytes_column
+from tests.formats.hdf5.column_support import (
     assert_reads,
     column_of,
     members_of,
@@ -226,7 +226,7 @@ def test_references_are_refused_and_the_members_beside_them_are_read(tmp_path):
         file["scalar"] = 1
     for name in ("refs", "x", "scalar"):
         with pytest.raises(UnsupportedArray, match=rf"a\.h5, /{name}: .*fields="):
-            column_of(tmp_path / "a.h5", name)
+            (members_of if name == "scalar" else column_of)(tmp_path / "a.h5", name)
     members = members_of(tmp_path / "a.h5")
     assert {name: list(read(column)) for name, column in members.items()} == {"n": [7], "s": ["a"]}
 
