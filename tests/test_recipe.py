@@ -1,22 +1,23 @@
 import inspect
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import batchwell as bw
+from batchwell import Recipe
 from batchwell import transforms as T
-from batchwell.formats.shared.images import IMAGE_OPTIONS
-from batchwell.formats.tables.options import TABLE_OPTIONS
-from batchwell.recipe import Recipe
-from batchwell.recipe.recipe import arguments_of, sections_of
-from batchwell.recipe.settings import DATA_KEYS, LOADER_KEYS
 from tests.support import DATA, assert_same
 
 SAMPLE = DATA / "recipes" / "imagenet64.yaml"
 ROWS = 20
+FORMAT_OPTIONS = [
+    *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "sheet"],
+    *["mode", "exif", "jpeg", "decode", "max_pixels", "records"],
+]
 
 
 @pytest.fixture
@@ -36,6 +37,10 @@ def load(folder):
         return Recipe.load(folder / "recipe.yaml")
 
     return load
+
+
+def arguments_of(recipe, section):
+    return recipe._section(section).arguments
 
 
 def ids(dataset):
@@ -65,13 +70,20 @@ def test_the_kept_sample_equals_the_same_in_python():
     assert_same(list(recipe.loader("train")), list(expected))
     assert_same(recipe.dataset("val")[:], val[:])
     assert [batch["valid"].sum() for batch in recipe.loader("predict")] == [4, 1]
-    assert sections_of(recipe) == ("train", "val", "test", "predict")
+    assert repr(recipe).endswith("sections: train, val, test, predict)")
+
+
+def keys_offered(mapping):
+    with pytest.raises(bw.DataError, match="Unknown key") as refusal:
+        Recipe.load(mapping)
+    return re.findall(r"'(\w+)'", str(refusal.value).partition("The choices are")[2])
 
 
 def test_every_argument_of_open_and_loader_has_a_key():
-    assert list(LOADER_KEYS) == list(inspect.signature(bw.Loader).parameters)[1:]
+    loader_arguments = list(inspect.signature(bw.Loader).parameters)[1:]
+    assert keys_offered({"data": "a.h5", "train": {"?": 1}}) == ["split", "data", *loader_arguments]
     named = set(inspect.signature(bw.open).parameters) - {"options"}
-    assert set(DATA_KEYS) == {*named, *TABLE_OPTIONS, *IMAGE_OPTIONS, "records", "sheet"}
+    assert set(keys_offered({"data": {"?": 1}})) == {*named, *FORMAT_OPTIONS}
 
 
 NEEDED = {"dtype": "int32", "size": 4, "mean": [0.5], "std": [2.0], "degrees": 10, "shape": [-1]}

@@ -4,10 +4,8 @@ import sys
 
 import pytest
 
-from batchwell import DataError
+from batchwell import DataError, Recipe
 from batchwell import transforms as T
-from batchwell.recipe import Recipe
-from batchwell.recipe.recipe import arguments_of
 from tests.support import DATA, run_python
 
 SAMPLE = DATA / "recipes" / "imagenet64.yaml"
@@ -20,6 +18,10 @@ def load(tmp_path):
         return Recipe.load(tmp_path / "r.yaml")
 
     return load
+
+
+def arguments_of(recipe, section):
+    return recipe._section(section).arguments
 
 
 def in_train(text):
@@ -204,7 +206,7 @@ def test_limits_refuse_within_little_memory_and_time(tmp_path):
         import resource, sys
         from pathlib import Path
         from batchwell import DataError
-        from batchwell.recipe import Recipe
+        from batchwell import Recipe
 
         def doubling(first, count, twice="[*a{0}, *a{0}]"):
             return f"a0: &a0 {first}\n" + "".join(f"a{n + 1}: &a{n + 1} {twice.format(n)}\n" for n in range(count))

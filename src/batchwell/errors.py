@@ -12,6 +12,14 @@ class DataError(ValueError):
     """Data that is bad or ambiguous. The message names the file, the row or line, the cause and the fix."""
 
 
+class UnknownField(ValueError):
+    """This says that a loader's transforms or output name a field, `name`, that the data lacks."""
+
+    def __init__(self, message: str, name: object = None) -> None:
+        super().__init__(message)
+        self.name = name
+
+
 def listing(names: Iterable[object], most: int = 12) -> str:
     """Quote names for a message, cutting a long list short."""
     names = list(names)

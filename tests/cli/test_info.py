@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.cli.flags import FLAGS, as_flags
 from batchwell.formats.shared.columns import ChunkedColumn
-from batchwell.recipe.settings import DATA_KEYS
 from tests.support import DATA, corpus_files
 from tests.tools.samples import hdf5_file, image_folder, noise
 
@@ -32,7 +30,7 @@ def test_a_bad_chunk_shape_is_named_and_the_suggested_pack_cures_it(batchwell, t
     x = np.random.default_rng(0).random((800, 8, 300), np.float32)
     hdf5_file(tmp_path / "my data.h5", {"x": x, "y": np.arange(800)}, chunks=(200, 1, 19), compression=1)
     with monkeypatch.context() as patch:
-        patch.setattr(ChunkedColumn, "read", lambda *_: pytest.fail("info read rows"))
+        patch.setattr(ChunkedColumn, "read_region", lambda *_: pytest.fail("info read rows"))
         assert "chunk shape (200, 1, 19) of 'x' is the problem" in batchwell("info", "my data.h5").out
         report = batchwell("info", "my data.h5", "--memory", "2MiB", "--json").json
     assert report["splits"]["all"]["shuffle"] == "blocks"
@@ -96,28 +94,3 @@ def test_every_file_of_the_corpus_is_described(path, batchwell):
     else:
         assert report["problem"]
         assert all(pasted(choice["open"]).fields for choice in report["choices"][:2])
-
-
-def test_every_argument_of_open_has_a_flag():
-    assert {"source", "split", *FLAGS} == set(DATA_KEYS)
-
-
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("fields", ["a", "b c"]),
-        ("fields", ["[a", "b,c", "\x1b"]),
-        ("fields", {"x": "/x=1", "y": "y"}),
-        ("axes", {"x": "hwc"}),
-        ("classes", 10),
-        ("classes", ["10"]),
-        ("classes", {"label": 3}),
-        ("classes", {"label": ["a", "b"]}),
-        ("multilabel", "tags"),
-        ("multilabel", {"tags": ["a", "b"]}),
-    ],
-)
-def test_a_printed_flag_gives_the_same_argument(name, value):
-    _, text = shlex.split(" ".join(as_flags({name: value})))
-    assert text.isprintable()
-    assert FLAGS[name].parse([text]) == value

@@ -4,8 +4,7 @@ import os
 import random
 import re
 
-from batchwell import DataError
-from batchwell.recipe import Recipe
+from batchwell import DataError, Recipe
 from tests.support import DATA
 
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 400))

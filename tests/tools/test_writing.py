@@ -189,8 +189,8 @@ def test_a_packed_file_packs_again(tmp_path, out):
 
 
 def test_each_chunk_is_decoded_once_in_bounded_memory(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("batchwell.dataset.scan._RUN_BYTES", 1 << 16)
-    monkeypatch.setattr("batchwell.dataset.scan.core_share", lambda: 2)
+    monkeypatch.setattr("batchwell.dataset.blocks._RUN_BYTES", 1 << 16)
+    monkeypatch.setattr("batchwell.dataset.blocks.core_share", lambda: 2)
     x = np.arange(4000 * 1024, dtype=np.float32).reshape(4000, -1)
     with h5py.File(tmp_path / "in.h5", "w") as file:
         file.create_dataset("x", data=x, chunks=(50, 256), compression=1)
@@ -198,13 +198,13 @@ def test_each_chunk_is_decoded_once_in_bounded_memory(tmp_path, out, monkeypatch
     order = np.random.default_rng(0).permutation(4000)
     data = bw.open(tmp_path / "in.h5").subset(order)
     data[:2]
-    decoded, read = [], ChunkedColumn.read
+    decoded, read = [], ChunkedColumn.read_region
 
-    def counting(self, rows, context):
+    def counting(self, rows, context, region):
         decoded.extend((self.field.shape, block) for block in set(self.blocks(rows).tolist()))
-        return read(self, rows, context)
+        return read(self, rows, context, region)
 
-    monkeypatch.setattr(ChunkedColumn, "read", counting)
+    monkeypatch.setattr(ChunkedColumn, "read_region", counting)
     tracemalloc.start()
     bw.write(out, data)
     peak = tracemalloc.get_traced_memory()[1]

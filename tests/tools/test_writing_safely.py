@@ -101,10 +101,10 @@ def test_a_signal_in_mid_write_leaves_nothing(stop, status, tmp_path):
     code = f"""if True:
         import os, signal
         from batchwell.cli import main
-        from batchwell.tools import output_file
+        from batchwell.formats.hdf5.packed_writer import _ShieldedFile
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        write, sent = output_file._Shielded.write, []
+        write, sent = _ShieldedFile.write, []
 
         def write_then_signal(self, data):
             written = write(self, data)
@@ -112,7 +112,7 @@ def test_a_signal_in_mid_write_leaves_nothing(stop, status, tmp_path):
                 sent.append(os.kill(os.getpid(), {int(getattr(signal, stop))}))
             return written
 
-        output_file._Shielded.write = write_then_signal
+        _ShieldedFile.write = write_then_signal
         main()
     """
     command = [sys.executable, "-c", code, "pack", "in.h5", "out.h5", "--overwrite"]

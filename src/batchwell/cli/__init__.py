@@ -1,9 +1,62 @@
-"""The `batchwell` command: arguments and printing. The work is done in `batchwell.tools`."""
+"""Runs the `batchwell` command, and prints each error or warning as one line. `batchwell.tools` does the work."""
 
+from __future__ import annotations
+
+import logging
+import os
+import re
+import warnings
+
+from batchwell.cli.arguments import as_flags, spelling
 from batchwell.cli.commands import app
-from batchwell.cli.failures import reported
+from batchwell.cli.reports import cause_of, say
+from batchwell.formats.shared.array_layout import Ambiguous
+from batchwell.recipe.settings import open_arguments
+
+_EXPECTED = (ValueError, TypeError, IndexError, ImportError, OSError)
+
+
+def _with_flags(text: str) -> str:
+    """Add the flags that stand for the arguments of Python that a message suggests."""
+    named = [name for name in ("split", "overwrite", *open_arguments()) if re.search(rf" {name}=", text)]
+    return f"{text} (On the command line: {', '.join(map(spelling, named))}.)" if named else text
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, Ambiguous) and error.choices:
+        first = " ".join(as_flags(error.choices[0]))
+        return f"{cause_of(error)} One choice is {first}; `batchwell info` shows them all."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    text = re.sub(r"\n\s*", " ", str(error))
+    if isinstance(error, _EXPECTED):
+        return _with_flags(text)
+    return f"{type(error).__name__}: {text} (set BATCHWELL_TRACEBACK=1 to see where)"
+
+
+def _warn(message: object, *where: object) -> None:
+    say(f"Warning: {message}", "yellow", error=True)
+
+
+class _LogLines(logging.Handler):
+    """This prints what the package logs as warnings."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _warn(record.getMessage())
 
 
 def main() -> None:
-    with reported():
-        app(prog_name="batchwell")
+    """Run the command in `sys.argv`."""
+    log, handler = logging.getLogger("batchwell"), _LogLines(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _warn  # type: ignore[assignment]
+            app(prog_name="batchwell")
+    except Exception as error:
+        if os.environ.get("BATCHWELL_TRACEBACK"):
+            raise
+        say(f"Error: {_explain(error)}", "red", error=True)
+        raise SystemExit(1) from None
+    finally:
+        log.removeHandler(handler)

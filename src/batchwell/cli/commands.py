@@ -1,4 +1,4 @@
-"""The commands and their own flags."""
+"""Defines the commands and their own flags."""
 
 import dataclasses
 import enum
@@ -10,18 +10,16 @@ from typing import Annotated
 import typer
 
 from batchwell._version import __version__
-from batchwell.cli.flags import takes_source
-from batchwell.cli.info import info_report, show_info
-from batchwell.cli.reports import show_demo, show_findings, show_timing
-from batchwell.cli.target import Target
-from batchwell.cli.terminal import say, say_json
+from batchwell.cli.arguments import CommandInput, SourceCommand
+from batchwell.cli.reports import say, say_json, show_check, show_demo, show_info, show_timing
+from batchwell.errors import listing
+from batchwell.io.atomic import atomic_file
 from batchwell.tools import checking
 from batchwell.tools import preview as previews
 from batchwell.tools.demo import run_demo
 from batchwell.tools.inspection import size_text
-from batchwell.tools.parts import check_destination, refuse_own_source
 from batchwell.tools.timing import time_loader
-from batchwell.tools.writing import write
+from batchwell.tools.writing import check_destination, refuse_own_source, write
 
 app = typer.Typer(
     add_completion=False,
@@ -31,13 +29,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-Memory = Annotated[
+_PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+_Memory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The loader's memory, such as 512MiB.", show_default="2GiB")
 ]
 
 
-class Compression(enum.StrEnum):
+class _Compression(enum.StrEnum):
     gzip = enum.auto()
     lzf = enum.auto()
 
@@ -58,35 +57,38 @@ def batchwell(
 
 
 @app.command()
-@takes_source
-def info(target: Target, memory: Memory = None, as_json: Json = False) -> None:
+@SourceCommand
+def info(given: CommandInput, memory: _Memory = None, as_json: _Json = False) -> None:
     """Show the splits, fields and storage, and what makes reading slow. Reads only metadata."""
-    (say_json if as_json else show_info)(info_report(target, memory))
+    show_info(given, memory, as_json)
 
 
 @app.command()
-@takes_source
+@SourceCommand
 def preview(
-    target: Target,
+    given: CommandInput,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The picture to write.")] = Path(
         "preview.png"
     ),
     count: Annotated[int, typer.Option(metavar="N", help="How many samples to draw.")] = 16,
 ) -> None:
     """Draw a few samples with their labels, after a recipe's augmentation."""
-    previews.picture_format(output)
+    if output.suffix.lower() not in _PICTURE_FORMATS:
+        raise ValueError(f"{output}: the picture's name must end in one of {listing(_PICTURE_FORMATS)}.")
     check_destination(output)
-    name, dataset = target.dataset()
-    refuse_own_source(output, [dataset], target.files())
-    data = target.loader(name, dataset, to="numpy", device=None, pin_memory=False) if target.recipe else dataset
-    previews.save_picture(previews.preview(data, count=count), output)
+    name, dataset = given.dataset()
+    refuse_own_source(output, [dataset], given.files())
+    data = given.loader(name, dataset, to="numpy", device=None, pin_memory=False) if given.recipe else dataset
+    picture = previews.preview(data, count=count)
+    with atomic_file(output) as file:
+        picture.save(file, _PICTURE_FORMATS[output.suffix.lower()])
     say(f"Wrote {output}, with samples of {name}")
 
 
 @app.command()
-@takes_source
+@SourceCommand
 def bench(
-    target: Target,
+    given: CommandInput,
     seconds: Annotated[float, typer.Option(metavar="N", help="How long to take batches for.")] = 3.0,
     batch_size: Annotated[
         int | None, typer.Option(metavar="N", help="Rows in a batch.", show_default="256; 32 for image files")
@@ -94,15 +96,15 @@ def bench(
     num_workers: Annotated[
         int | None, typer.Option(metavar="N", help="Worker threads.", show_default="one for each core")
     ] = None,
-    memory: Memory = None,
-    as_json: Json = False,
+    memory: _Memory = None,
+    as_json: _Json = False,
 ) -> None:
     """Time a shuffled loader, or a recipe's, and name its bottleneck."""
     if not 0 < seconds < math.inf:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
-    name, dataset = target.dataset()
-    given = {"batch_size": batch_size, "num_workers": num_workers, "memory": memory}
-    loader = target.loader(name, dataset, **{key: value for key, value in given.items() if value is not None})
+    name, dataset = given.dataset()
+    flags = {"batch_size": batch_size, "num_workers": num_workers, "memory": memory}
+    loader = given.loader(name, dataset, **{key: value for key, value in flags.items() if value is not None})
     timing = time_loader(loader, seconds)
     if as_json:
         say_json({"split": name, **dataclasses.asdict(timing)})
@@ -111,33 +113,33 @@ def bench(
 
 
 @app.command()
-@takes_source
-def check(target: Target, as_json: Json = False) -> None:
+@SourceCommand
+def check(given: CommandInput, as_json: _Json = False) -> None:
     """Read every sample: report unreadable ones, NaNs, class counts, and samples shared between splits.
 
     The exit status is 1 if any data is unreadable.
     """
-    findings = checking.check(target.datasets())
+    report = checking.check(given.datasets())
     if as_json:
-        say_json({"ok": not findings.unreadable, **dataclasses.asdict(findings)})
+        say_json({"ok": not report.unreadable, **dataclasses.asdict(report)})
     else:
-        show_findings(findings)
-    if findings.unreadable:
+        show_check(report)
+    if report.unreadable:
         raise typer.Exit(1)
 
 
 @app.command()
-@takes_source
+@SourceCommand
 def pack(
-    target: Target,
+    given: CommandInput,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The HDF5 file to write.")],
-    compression: Annotated[Compression | None, typer.Option(help="Compress each row by itself.")] = None,
+    compression: Annotated[_Compression | None, typer.Option(help="Compress each row by itself.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
-    as_json: Json = False,
+    as_json: _Json = False,
 ) -> None:
     """Rewrite the data as one HDF5 file, laid out for fast shuffled reads. Images stay encoded."""
-    datasets, out = target.datasets(), out.expanduser()
-    refuse_own_source(out, [], target.files())
+    datasets, out = given.datasets(), out.expanduser()
+    refuse_own_source(out, [], given.files())
     write(out, datasets, compression=compression.value if compression else None, overwrite=overwrite)
     rows, size = {name: len(dataset) for name, dataset in datasets.items()}, os.path.getsize(out)
     if as_json:
@@ -147,7 +149,7 @@ def pack(
 
 
 @app.command()
-def demo(as_json: Json = False) -> None:
+def demo(as_json: _Json = False) -> None:
     """Train a small classifier on handwritten digits from an HDF5 file. Needs no network."""
     if as_json:
         say_json(dataclasses.asdict(run_demo()))

@@ -1,23 +1,102 @@
-"""The results of `bench`, `check` and `demo`, as text."""
+"""Prints the commands' reports, as text or as JSON.
+
+Names come from users' files, so nothing that is printed is read as markup or sent as a control code.
+"""
 
 from __future__ import annotations
 
-from batchwell.cli.terminal import heading, paragraph, say, table
-from batchwell.errors import listing
-from batchwell.tools.checking import Findings, Unreadable
+import dataclasses
+import json
+import math
+import os
+import re
+import shlex
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from batchwell.cli.arguments import CommandInput, as_flags, first_choice
+from batchwell.dataset.column import Storage
+from batchwell.dataset.field import is_text
+from batchwell.errors import DataError, listing
+from batchwell.formats.shared.array_layout import Ambiguous
+from batchwell.tools.checking import CheckReport
 from batchwell.tools.demo import Demo
-from batchwell.tools.inspection import size_text
+from batchwell.tools.inspection import FieldFacts, SourceFacts, advise, inspect, outline, size_text
 from batchwell.tools.timing import Timing
 
+# A report is plain data, which --json prints and from which the text is made.
+_Report = dict[str, Any]
+
+_WIDEST_PROSE = 100
 _MOST_ERRORS = 100
 _MOST_CLASSES = 30
 _MORE = "--json lists them all"
+_MOST_LINES = 40
+_STORAGE_KEYS = ("layout", "chunks", "filters", "fallback", "amplification", "in_memory")
+
+
+def _inert(text: str) -> str:
+    """Spell out line breaks, escapes, direction marks and whatever else is not a visible character."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def say(text: str = "", style: str = "", *, error: bool = False) -> None:
+    """Print one line. It is never broken, so that paths and commands can be pasted."""
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "ascii"
+    text = _inert(text).encode(encoding, "backslashreplace").decode(encoding)
+    Console(file=stream, soft_wrap=True).print(Text(text, style))
+
+
+def _heading(text: str) -> None:
+    say()
+    say(text, "bold")
+
+
+def _paragraph(text: str) -> None:
+    """Print indented prose, wrapped between words if it goes to a terminal."""
+    console = Console(file=sys.stdout)
+    width = min(console.width, _WIDEST_PROSE) - 2 if console.is_terminal else sys.maxsize
+    for line in textwrap.wrap(_inert(text), max(20, width), break_long_words=False, break_on_hyphens=False):
+        say(f"  {line}")
+
+
+def _table(rows: Iterable[Sequence[str]], header: Sequence[str] = (), most: int | None = None) -> None:
+    """Print aligned columns. Unlike Rich's tables, it neither cuts nor wraps a name to fit the width."""
+    rows = list(rows)
+    lines = [[_inert(cell) for cell in row] for row in ([header, *rows[:most]] if header else rows[:most])]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        say("  ".join(["", *cells]).rstrip(), "dim" if header and number == 0 else "")
+    if most and len(rows) > most:
+        say(f"  and {len(rows) - most:,} more; {_MORE}")
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def say_json(report: _Report) -> None:
+    """Print strict JSON, in ASCII."""
+    print(json.dumps(_finite(report), indent=2, allow_nan=False), flush=True)
 
 
 def show_demo(demo: Demo) -> None:
     rate, plain = demo.samples_per_second, demo.h5py_samples_per_second
     say()
-    table(
+    _table(
         [
             ("Trained on", f"{demo.train_rows:,} digits, for {demo.epochs} epochs"),
             ("Held-out accuracy", f"{demo.accuracy:.1%} of {demo.test_rows} digits"),
@@ -32,20 +111,20 @@ def show_demo(demo: Demo) -> None:
 def show_timing(split: str, timing: Timing) -> None:
     say(f"{split}: batches of {timing.batch_size}, {timing.num_workers} workers, shuffle: {timing.shuffle}", "bold")
     peak = timing.peak_memory_bytes
-    table(
+    _table(
         [
             ("Rate", f"{timing.samples_per_second:,.0f} samples/s, over {timing.seconds:.1f} s"),
             ("First batch", f"{timing.first_batch_seconds:.2f} s, with loading or compiling the kernels"),
             ("Peak memory", "not known" if peak is None else size_text(peak)),
         ]
     )
-    heading("Time per stage")
+    _heading("Time per stage")
     total = sum(timing.stage_seconds.values()) or 1.0
     stages = timing.stage_seconds.items()
-    table((name, f"{1e6 * time / timing.samples:,.2f} us a sample", f"{time / total:.0%}") for name, time in stages)
-    heading(f"Bottleneck: {timing.bottleneck}")
+    _table((name, f"{1e6 * time / timing.samples:,.2f} us a sample", f"{time / total:.0%}") for name, time in stages)
+    _heading(f"Bottleneck: {timing.bottleneck}")
     for text in timing.advice:
-        paragraph(text)
+        _paragraph(text)
 
 
 def _rows(rows: list[int]) -> str:
@@ -54,40 +133,207 @@ def _rows(rows: list[int]) -> str:
     return f"row{'s' * (len(rows) > 1)} {listing(rows, 10)}"
 
 
-def _error_line(bad: Unreadable) -> str:
-    return f"  {bad.split}, {bad.field!r}, {_rows(bad.rows)}: {bad.error}" if bad.rows else f"  {bad.error}"
-
-
 def _show_classes(name: str, by_split: dict[str, dict[str, int]]) -> None:
-    heading(f"Class counts of {name!r}")
+    _heading(f"Class counts of {name!r}")
     labels = list(dict.fromkeys(label for counts in by_split.values() for label in counts))
     if len(labels) > _MOST_CLASSES:
         say(f"  The most and the least common of {len(labels):,}; {_MORE}.")
         labels.sort(key=lambda label: -sum(counts.get(label, 0) for counts in by_split.values()))
         labels = labels[:5] + labels[-5:]
     lines = [(label, *(f"{counts.get(label, 0):,}" for counts in by_split.values())) for label in labels]
-    table(lines, ("class", *by_split))
+    _table(lines, ("class", *by_split))
 
 
-def show_findings(findings: Findings) -> None:
-    sizes = ", ".join(f"{split} {rows:,}" for split, rows in findings.rows.items())
-    say(f"Checked {sum(findings.rows.values()):,} rows ({sizes or 'no split can be read'})", "bold")
-    for name, by_split in findings.class_counts.items():
+def show_check(found: CheckReport) -> None:
+    sizes = ", ".join(f"{split} {rows:,}" for split, rows in found.rows.items())
+    say(f"Checked {sum(found.rows.values()):,} rows ({sizes or 'no split can be read'})", "bold")
+    for name, by_split in found.class_counts.items():
         _show_classes(name, by_split)
-    heading("NaN and infinity" if findings.not_finite else "No NaN or infinity")
-    for odd in findings.not_finite:
+    _heading("NaN and infinity" if found.not_finite else "No NaN or infinity")
+    for odd in found.not_finite:
         say(f"  {odd.split}, {odd.field!r}: {odd.nan:,} NaN and {odd.infinite:,} infinite values, in {_rows(odd.rows)}")
-    if len(findings.rows) > 1:
-        heading("Identical samples shared between splits" if findings.shared else "No samples shared between splits")
-    for shared in findings.shared:
+    if len(found.rows) > 1:
+        _heading("Identical samples shared between splits" if found.shared else "No samples shared between splits")
+    for shared in found.shared:
         first, second = shared.splits
         pairs = ", ".join(f"{first}[{one}] = {second}[{other}]" for one, other in shared.examples[:5])
         say(f"  {shared.count:,} in {second} with the same {listing(shared.fields, 4)} as one in {first}: {pairs}")
-    count = len({(bad.split, row) for bad in findings.unreadable for row in bad.rows})
-    heading(
-        f"Unreadable: {count:,} rows" if count else "Unreadable" if findings.unreadable else "Every row is readable"
-    )
-    for bad in findings.unreadable[:_MOST_ERRORS]:
-        say(_error_line(bad), "red")
-    if len(findings.unreadable) > _MOST_ERRORS:
-        say(f"  and {len(findings.unreadable) - _MOST_ERRORS:,} more errors; {_MORE}.")
+    count = len({(bad.split, row) for bad in found.unreadable for row in bad.rows})
+    _heading(f"Unreadable: {count:,} rows" if count else "Unreadable" if found.unreadable else "Every row is readable")
+    for bad in found.unreadable[:_MOST_ERRORS]:
+        where = f"{bad.split}, {bad.field!r}, {_rows(bad.rows)}: " if bad.rows else ""
+        say(f"  {where}{bad.error}", "red")
+    if len(found.unreadable) > _MOST_ERRORS:
+        say(f"  and {len(found.unreadable) - _MOST_ERRORS:,} more errors; {_MORE}.")
+
+
+def _open_line(given: CommandInput, arguments: dict[str, Any]) -> str:
+    words = [repr(given.source), *(f"{name}={value!r}" for name, value in arguments.items() if value is not None)]
+    return f"bw.open({', '.join(words)})"
+
+
+def _command(name: str, given: CommandInput, arguments: dict[str, Any], *more: str) -> str:
+    split = [] if given.split is None else ["--split", shlex.quote(given.split)]
+    paths = [f"./{path}" if path.startswith("-") else path for path in (*given.sources, *more)]
+    return " ".join(["batchwell", name, *map(shlex.quote, paths), *split, *as_flags(arguments)])
+
+
+def _packed_name(given: CommandInput) -> str:
+    """Return a free name in the working folder, since the source's own may be read-only or match its glob."""
+    stem = re.sub(r"[^\w-]+", "", Path(os.path.abspath(given.sources[0])).stem) or "data"
+    names = (f"{stem}-packed{number if number > 1 else ''}.h5" for number in range(1, 10_000))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _storage_report(storage: Storage) -> _Report:
+    return {key: getattr(storage, key) for key in _STORAGE_KEYS}
+
+
+def _field_report(facts: FieldFacts) -> _Report:
+    field = facts.field
+    return {
+        "dtype": "text" if is_text(field) else str(field.dtype),
+        "shape": field.shape,
+        "axes": field.axes,
+        "kind": field.kind,
+        "classes": field.classes,
+        "splits": facts.splits,
+        "row_bytes": facts.row_bytes,
+        "storage": _storage_report(facts.storage) | {"direct": facts.storage.fallback is None},
+    }
+
+
+def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int]) -> _Report:
+    advice = advise(facts)
+    usable = [name for name, split in facts.splits.items() if not split.problem]
+    name = first_choice(usable or list(facts.splits))
+    if given.recipe:
+        line = f"bw.Recipe.load({given.source!r}).loader({name!r})"
+    else:
+        line = _open_line(given, {"split": given.split or (name if len(facts.splits) > 1 else None), **given.arguments})
+    repack = any(one.repack for one in advice)
+    return {
+        "source": facts.source,
+        "format": facts.format,
+        "splits": {name: dataclasses.asdict(split) | {"memory": budgets[name]} for name, split in facts.splits.items()},
+        "fields": {name: _field_report(one) for name, one in facts.fields.items()},
+        "amplification": facts.amplification,
+        "advice": [one.text for one in advice],
+        "pack": _command("pack", given, given.arguments, _packed_name(given)) if repack else None,
+        "open": line,
+    }
+
+
+def cause_of(error: Exception) -> str:
+    """Return an error's message, less the lines that offer choices in Python."""
+    return str(error).partition(" Pass one of these")[0] if isinstance(error, Ambiguous) else str(error)
+
+
+def _unopened(given: CommandInput, error: DataError) -> _Report:
+    """Report the choices that would settle `error`, and the file's tree. Raise `error` if there is neither."""
+    files = given.files()
+    choices = [given.arguments | choice for choice in error.choices] if isinstance(error, Ambiguous) else []
+    is_plain_file = len(files) == 1 and not (given.arguments or given.split)
+    tree = outline(files[0]) if choices or is_plain_file else None
+    if not (choices or tree):
+        raise error
+    nodes = tree.nodes if tree else []
+    return {
+        "source": os.path.abspath(files[0]),
+        "format": tree.format if tree else None,
+        "problem": cause_of(error),
+        "tree": [vars(node) | {"storage": node.storage and _storage_report(node.storage)} for node in nodes],
+        "tree_is_complete": tree is None or tree.is_complete,
+        "choices": [
+            {"arguments": choice, "open": _open_line(given, choice), "info": _command("info", given, choice)}
+            for choice in choices
+        ],
+    }
+
+
+def _layout(storage: _Report) -> str:
+    return " ".join(filter(None, [storage["layout"], str(storage["chunks"] or ""), "+".join(storage["filters"])]))
+
+
+def _reader(storage: Storage) -> str:
+    if storage.fallback:
+        return f"through {storage.library or 'another library'}"
+    return "in memory" if storage.in_memory else "direct"
+
+
+def _shuffle(split: _Report) -> str:
+    if split["problem"]:
+        return "(cannot be read)"
+    if split["blocks_in_window"]:
+        return f"blocks, mixing {split['blocks_in_window']:,.1f} at a time in {size_text(split['memory'])}"
+    kept = f", keeping {size_text(split['chunk_bytes'])} of decoded chunks" if split["chunk_bytes"] else ""
+    return f"full{kept}" if split["shuffle"] else "not known"
+
+
+def _show_opened(report: _Report, facts: SourceFacts) -> None:
+    fields, splits = report["fields"], report["splits"]
+    _heading("Splits")
+    _table([(name, f"{one['rows']:,}", _shuffle(one)) for name, one in splits.items()], ("name", "rows", "shuffle"))
+    _heading("Fields")
+    lines = []
+    for name, field in fields.items():
+        notes = [field["axes"], field["kind"]]
+        if field["classes"]:
+            notes.append(f"{len(field['classes']):,} classes: {listing(field['classes'], 4)}")
+        if len(field["splits"]) < len(splits):
+            notes.append(f"(only in {', '.join(field['splits'])})")
+        lines.append((name, field["dtype"], str(field["shape"]), " ".join(filter(None, notes))))
+    _table(lines, ("name", "type", "shape", ""), _MOST_LINES)
+    _heading("Storage")
+    lines = [
+        (name, _layout(fields[name]["storage"]), _reader(one.storage), f"{one.storage.amplification:,.1f}")
+        for name, one in facts.fields.items()
+    ]
+    _table(lines, ("name", "layout", "read", "bytes decoded per byte of a shuffled read"), _MOST_LINES)
+    _heading("Advice")
+    for text in report["advice"]:
+        _paragraph(text)
+    if report["pack"]:
+        _paragraph("Rewritten with this command, any row can be read directly and alone:")
+        say(f"    {report['pack']}", "cyan")
+    _heading("In Python")
+    say(f"  {report['open']}", "cyan")
+
+
+def _node_line(node: _Report) -> tuple[str, str, str]:
+    if node["children"] is not None:
+        return node["path"], f"group of {node['children']:,}", ""
+    shape = "" if node["shape"] is None else str(node["shape"] or "scalar")
+    return node["path"], f"{node['dtype']} {shape}", _layout(node["storage"]) if node["storage"] else ""
+
+
+def _show_unopened(report: _Report) -> None:
+    if report["format"]:
+        _heading("Tree" if report["tree_is_complete"] else "Tree (the top of it)")
+        _table(map(_node_line, report["tree"]) if report["tree"] else [["(no groups or arrays)"]])
+    _heading("Ambiguous" if report["choices"] else "Not a dataset as it stands")
+    _paragraph(report["problem"])
+    if report["choices"]:
+        _heading("Choices, in Python and here")
+    for choice in report["choices"]:
+        say(f"  {choice['open']}", "cyan")
+        say(f"    {choice['info']}", "dim")
+
+
+def show_info(given: CommandInput, memory: str | None, as_json: bool) -> None:
+    """Print what the source is or, if it does not open, what can still be said of it."""
+    try:
+        datasets = given.datasets()
+        budgets = {name: given.memory(name, memory) for name in datasets}
+        facts = inspect(datasets, budgets)
+        report = _opened(given, facts, budgets)
+    except DataError as error:
+        facts, report = None, _unopened(given, error)
+    if as_json:
+        say_json(report)
+        return
+    say(f"{report['source']}: {report['format']}" if report["format"] else report["source"], "bold")
+    if facts is None:
+        _show_unopened(report)
+    else:
+        _show_opened(report, facts)

@@ -14,7 +14,7 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.dataset.values import decoded
-from batchwell.errors import listing, unknown
+from batchwell.errors import UnknownField, listing, unknown
 
 # A stage maps a field's name, or a tuple of names, to its transforms; or it is one transform of the whole batch.
 Stage: TypeAlias = Mapping[Any, Transform | Sequence[Transform]] | Transform
@@ -81,7 +81,7 @@ class Chain:
             return False
         for name in self.names:
             if name not in known:
-                raise ValueError(unknown("field in transforms:", name, known))
+                raise UnknownField(unknown("field in transforms:", name, known), name)
         for index, transform in enumerate(self.transforms):
             given = {name: known[name] or ABSENT for name in self.names if name in known}
             ready = (any if transform._fieldwise else all)(field is not ABSENT for field in given.values())

@@ -20,7 +20,7 @@ from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.dataset.table import Table
 from batchwell.dataset.transform import Batch, BatchContext
 from batchwell.dataset.values import size_of
-from batchwell.errors import DataError, unknown
+from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
 from batchwell.order.plan import PlannedBatch
 
@@ -174,7 +174,7 @@ class BatchBuilder:
                 offered.append(VALID)
             for name in names or ():
                 if name not in offered:
-                    raise ValueError(unknown("field in output:", name, offered))
+                    raise UnknownField(unknown("field in output:", name, offered), name)
         used = list(data.columns) if names is None else pipeline.inputs_for(names)
         reader = ColumnReader({name: data.columns[name] for name in used}, len(data))
         return cls(reader, pipeline, output, pad_last, max_errors)

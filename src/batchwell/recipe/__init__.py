@@ -1,4 +1,4 @@
-"""Recipes: data, splits, folds, loaders and transforms in one YAML file."""
+"""Reads recipes, which give data, splits, folds, loaders and transforms in one YAML file."""
 
 from batchwell.recipe.recipe import Recipe
 

@@ -1,4 +1,4 @@
-"""The Recipe: from checked settings to datasets and loaders."""
+"""Defines the Recipe, which makes datasets and loaders from checked settings."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from typing import Any
 
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.pipeline import parse_stages
-from batchwell.errors import DataError, unknown
+from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.formats import opening
 from batchwell.loader.loader import Loader
 from batchwell.recipe import document
-from batchwell.recipe.nodes import blaming
-from batchwell.recipe.settings import Data, Division, Section, read_recipe
+from batchwell.recipe.document import blaming
+from batchwell.recipe.settings import DataSettings, Division, Section, read_recipe
 
 _ONLY_FOR_TRAINING = ("shuffle", "sampler", "drop_last")
 
 
-def _locate(source: Any, folder: Path) -> Any:
+def _locate(source: object, folder: Path) -> object:
     """Make paths and globs start at the recipe's folder."""
     if isinstance(source, tuple):
         return [_locate(item, folder) for item in source]
@@ -34,7 +34,7 @@ def _locate(source: Any, folder: Path) -> Any:
 
 
 def _implied_val(train: Section) -> dict[str, Section]:
-    """Held-out rows load as the training rows do, in order. Random transforms have no such twin."""
+    """Return a val section that loads as `train` does, but in order, or none if `train` has random transforms."""
     chains = parse_stages(train.arguments.get("transforms"))
     if any(chain.names is None or chain.random_transforms for chain in chains):
         return {}
@@ -43,14 +43,15 @@ def _implied_val(train: Section) -> dict[str, Section]:
 
 
 class Recipe:
-    """Data, splits, folds, loaders and transforms, as one YAML file or mapping gives them. Made by `Recipe.load`."""
+    """A recipe holds the data, splits, folds, loaders and transforms of one YAML file. `Recipe.load` makes one."""
 
-    def __init__(self, name: str, folder: Path, sections: dict[str, Section], division: Division | None) -> None:
-        self._name, self._folder, self._division = name, folder, division
-        if division and "val" not in sections:
+    def __init__(self, name: str, folder: Path, root: document.RecipeNode) -> None:
+        self._name, self._folder = name, folder
+        sections, self._division = read_recipe(root, folder)
+        if self._division and "val" not in sections:
             sections = sections | _implied_val(sections["train"])
         self._sections = sections
-        # By the place of their settings, so that sections share one listing of the files.
+        # These are keyed by their settings and place, so that sections share one listing of the files.
         self._opened: dict[str, Dataset] = {}
         self._divided: tuple[Dataset, Dataset] | None = None
 
@@ -64,11 +65,11 @@ class Recipe:
             DataError: A setting is misspelt or wrong. The message gives its place.
         """
         if isinstance(source, Mapping):
-            return cls("recipe", Path.cwd(), *read_recipe(document.from_mapping(source)))
+            return cls("recipe", Path.cwd(), document.from_mapping(source))
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"A recipe is the path of a YAML file, or a mapping, not {source!r:.80}.")
         path = Path(source).expanduser()
-        return cls(str(path), path.absolute().parent, *read_recipe(document.from_file(path)))
+        return cls(str(path), path.absolute().parent, document.from_file(path))
 
     def _section(self, name: str) -> Section:
         if name in self._sections:
@@ -77,13 +78,11 @@ class Recipe:
             raise ValueError(f"{self._name}: train has random transforms, so add a val section with those for val.")
         raise ValueError(f"{self._name}: {unknown('section', name, self._sections)}")
 
-    def _open(self, data: Data) -> Dataset:
+    def _open(self, data: DataSettings) -> Dataset:
         key = f"{data.place} {list(data.arguments.items())!r}"
         if key not in self._opened:
             arguments = {name: value for name, value in data.arguments.items() if name != "split"}
             arguments["source"] = _locate(arguments["source"], self._folder)
-            if "root" in arguments:
-                arguments["root"] = self._folder / os.path.expanduser(arguments["root"])
             with blaming(data.place):
                 self._opened[key] = opening.open(**arguments)
         return self._opened[key]
@@ -108,7 +107,7 @@ class Recipe:
         return folds[division.fold]
 
     def dataset(self, section: str) -> Dataset:
-        """The rows of "train", "val", "test" or "predict", after any holdout or fold, and before transforms."""
+        """Return the rows of "train", "val", "test" or "predict", after any holdout or fold, and before transforms."""
         if self._division is None or section not in ("train", "val"):
             return self._rows(self._section(section))
         if self._divided is None:
@@ -116,39 +115,23 @@ class Recipe:
         return self._divided[section == "val"]
 
     def loader(self, section: str, **overrides: Any) -> Loader:
-        """A new Loader for a section. `overrides` are Loader's arguments, and replace the recipe's."""
-        return make_loader(self, section, Loader, overrides)
+        """Return a new Loader for a section. `overrides` are Loader's arguments, and replace the recipe's."""
+        return self._make_loader(section, Loader, overrides)
+
+    def _make_loader(self, section: str, kind: Callable[..., Loader], overrides: Mapping[str, object]) -> Loader:
+        settings, known = self._section(section), list(inspect.signature(Loader).parameters)[1:]
+        for name in overrides:
+            if name not in known:
+                raise TypeError(unknown("argument of Loader:", name, known))
+        arguments = {**settings.arguments, **overrides}
+        if "batch_size" not in arguments:
+            raise DataError(f"{settings.place}: {section} needs a batch_size.")
+        dataset = self.dataset(section)
+        try:
+            return kind(dataset, **arguments)
+        except ValueError as error:
+            mention = settings.mentions.get(str(error.name)) if isinstance(error, UnknownField) else None
+            raise DataError(f"{mention or settings.place}: {error}") from error
 
     def __repr__(self) -> str:
         return f"Recipe({self._name!r}, sections: {', '.join(self._sections)})"
-
-
-def make_loader(recipe: Recipe, section: str, kind: Callable[..., Loader], overrides: dict[str, Any]) -> Loader:
-    settings, known = recipe._section(section), list(inspect.signature(Loader).parameters)[1:]
-    for name in overrides:
-        if name not in known:
-            raise TypeError(unknown("argument of Loader:", name, known))
-    arguments = settings.arguments | overrides
-    if "batch_size" not in arguments:
-        raise DataError(f"{settings.place}: {section} needs a batch_size.")
-    dataset = recipe.dataset(section)
-    try:
-        return kind(dataset, **arguments)
-    except ValueError as error:
-        misspelt = [name for name in settings.mentions if name not in dataset.fields and repr(name) in str(error)]
-        raise DataError(f"{settings.mentions[misspelt[0]] if misspelt else settings.place}: {error}") from error
-
-
-def sections_of(recipe: Recipe) -> tuple[str, ...]:
-    """The sections that can give a loader, for the layers above."""
-    return tuple(recipe._sections)
-
-
-def arguments_of(recipe: Recipe, section: str) -> dict[str, Any]:
-    """The arguments of Loader that a section sets. "transforms" is a list of stages."""
-    return dict(recipe._section(section).arguments)
-
-
-def divides_train(recipe: Recipe) -> bool:
-    """Whether a holdout or a fold gives rows for "val", with or without a section of that name."""
-    return bool(recipe._division)

@@ -1,125 +1,323 @@
-"""The keys of a recipe, and what each holds."""
+"""Defines the keys of a recipe, and reads what each holds."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+import inspect
+import os
+import re
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, cast
 
+from batchwell import transforms
 from batchwell.dataset.field import KINDS
-from batchwell.dataset.pipeline import parse_stages
+from batchwell.dataset.pipeline import Stage, parse_stages
+from batchwell.dataset.transform import Transform
 from batchwell.errors import DataError
-from batchwell.formats.registry import formats
+from batchwell.formats.registry import TRANSFORM_GROUP, all_options, formats, installed, load
+from batchwell.formats.shared.format import alternatives
 from batchwell.loader.budget import parse_memory
 from batchwell.loader.ranks import parse_shard
-from batchwell.recipe.named import field_names, read_sampler, read_transforms
-from batchwell.recipe.nodes import Node, Reader, blaming, one_or_list, read_value
+from batchwell.order.samplers import Balanced, Weighted
+from batchwell.recipe.document import Reader, RecipeNode, blaming, one_or_list, read_value
 
-VERSION = 1
-SECTIONS = ("train", "val", "test", "predict")
-
-_count = functools.partial(Node.whole, least=1)
-_names = one_or_list(Node.text)
-
-
-def _choice(known: Collection[str]) -> Reader:
-    return lambda node, name: node.choice(f"value for {name}:", known)
-
-
-def _by_field(reader: Reader) -> Reader:
-    return lambda node, name: {key.text(name): read_value(value, name, reader) for key, value in node.pairs(name)}
+_VERSION = 1
+_SECTIONS = ("train", "val", "test", "predict")
+_TAKING_CODE = ("PerSample", "PerBatch")
+_TRANSFORMS: dict[str, type] = {
+    name: getattr(transforms, name) for name in transforms.__all__ if name not in _TAKING_CODE
+}
+_SAMPLERS = {"Balanced": Balanced, "Weighted": Weighted}
+# These words of an annotation say nothing about its scalars.
+_NO_TYPE = {"None", "Optional", "Union"}
+_LIST_TYPES = {"Sequence", "list", "tuple"}
+_NUMBER_TYPES = {"int", "float", "Array", "ArrayLike", "ndarray"}
 
 
-def _or_by_field(reader: Reader) -> Reader:
-    return lambda node, name: (_by_field(reader) if node.is_mapping else reader)(node, name)
+@dataclass(frozen=True)
+class OptionType:
+    """This says which values an annotation allows, as far as a recipe or a flag can spell them."""
+
+    # These are some of bool, int, float and str. A path counts as str.
+    scalars: frozenset[type]
+    # These are the members of its Literals, by their spelling.
+    choices: Mapping[str, object]
+    is_path: bool
+    # These are the types of a list's items and of a mapping's values, if it may be either.
+    items: OptionType | None
+    values: OptionType | None
+
+    @classmethod
+    def of(cls, kinds: Iterable[object]) -> OptionType:
+        """Unite the alternatives of annotations, leaving out those that cannot be spelt."""
+        scalars: set[type] = set()
+        choices: dict[str, object] = {}
+        items: list[object] = []
+        values: list[object] = []
+        is_path = False
+        for kind in kinds:
+            origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
+            if origin is Literal:
+                choices |= {str(member): member for member in inner}
+            elif not isinstance(origin, type):
+                continue
+            elif origin in (bool, int, float, str):
+                scalars.add(origin)
+            elif issubclass(origin, os.PathLike):
+                scalars.add(str)
+                is_path = True
+            elif origin in (Sequence, list, tuple):
+                items += [one for item in inner for one in alternatives(item)]
+            elif origin in (Mapping, dict) and inner[:1] == (str,):
+                values += alternatives(inner[-1])
+        return cls(
+            frozenset(scalars), choices, is_path, *(cls.of(one) or None if one else None for one in (items, values))
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.scalars or self.choices or self.items or self.values)
+
+    def read(self, node: RecipeNode, name: str) -> object:
+        """Return the value that a node gives for an option of this type."""
+        has_scalars = self.scalars or self.choices
+        if self.values and (node.is_mapping or not (has_scalars or self.items)):
+            return {key.text(name): read_value(value, name, self.values.read) for key, value in node.pairs(name)}
+        if self.items and (node.is_list or not has_scalars):
+            return [read_value(item, name, self.items.read) for item in node.items()]
+        if str(node.content) in self.choices:
+            return self.choices[str(node.content)]
+        if str in self.scalars:
+            return node.text(name)
+        if self.scalars & {int, float} and (bool not in self.scalars or not node.is_flag):
+            return node.number(name) if float in self.scalars else node.whole(name, None)
+        if bool in self.scalars:
+            return node.flag(name, self.choices)
+        if self.choices:
+            return node.choice(f"value for {name}:", self.choices)
+        raise node.error(f"{name} cannot be written in a recipe's file. Give Recipe.load a mapping that holds it.")
+
+    def located(self, value: object, folder: Path) -> object:
+        """Make the paths in `value` start at `folder`."""
+        if self.values and isinstance(value, dict):
+            return {key: self.values.located(item, folder) for key, item in value.items()}
+        if self.items and isinstance(value, list):
+            return [self.items.located(item, folder) for item in value]
+        is_path = self.is_path and isinstance(value, str | os.PathLike) and value not in self.choices
+        return folder / os.path.expanduser(cast(str, value)) if is_path else value
 
 
-def _fields(node: Node, name: str) -> Any:
-    return _by_field(Node.text)(node, name) if node.is_mapping else [item.text(name) for item in node.items()]
+class OpenArgument(NamedTuple):
+    """This is an argument of `open`, from which a recipe's key and a flag are both made."""
+
+    type: OptionType
+    help: str
+    metavar: str | None
+    # Whether its flag stands alone, as `--exif` does.
+    is_switch: bool = False
 
 
-def _classes(node: Node, name: str) -> Any:
-    return [item.text(name) for item in node.content] if node.is_list else node.whole(name, 1)
+def _common_arguments() -> dict[str, OpenArgument]:
+    """Return the arguments of `open` that hold for every format, other than `source` and `split`."""
+    *others, last = formats()
+    names, by_field = OptionType.of([Sequence[str], Mapping[str, str]]), OptionType.of([Mapping[str, str]])
+    known = OptionType.of([Literal[(*others, last)]])
+    kinds = dataclasses.replace(by_field, values=OptionType.of([Literal[KINDS]]))
+    return {
+        "fields": OpenArgument(names, "The fields to keep, as a,b; or to rename, as x=/data/x,y=/data/y.", "NAMES"),
+        "format": OpenArgument(known, f"Override the format that is found: {', '.join(others)} or {last}.", "NAME"),
+        "axes": OpenArgument(by_field, "Name a field's axes, as x=hwc. An n marks the axis of rows.", "FIELD=AXES"),
+        "kinds": OpenArgument(kinds, "Say that a field is an image or a mask, as y=mask.", "FIELD=KIND"),
+    }
 
 
-def _fraction(node: Node, name: str) -> Any:
-    if not 0 < node.number(name) < 1:
-        raise node.mismatch(name, "above 0 and below 1")
-    return node.number(name)
+def open_arguments() -> dict[str, OpenArgument]:
+    """Return the arguments of `open` other than `source` and `split`. This imports every format."""
+    found = _common_arguments()
+    for name, declarations in all_options().items():
+        if name not in ("source", "split", *found):
+            first = declarations[0]
+            united = OptionType.of(kind for declared in declarations for kind in declared.kinds)
+            # A plug-in that shares an option's name cannot turn it into a path, or give its switch a value.
+            united = dataclasses.replace(united, is_path=OptionType.of(first.kinds).is_path)
+            found[name] = OpenArgument(united, first.help, first.metavar, first.kinds == (bool,))
+    return found
 
 
-def _memory(node: Node, name: str) -> int:
-    size = node.number_or_text(name)
-    with blaming(node.place):
-        return parse_memory(size)
+def _untyped(node: RecipeNode, name: str) -> object:
+    """Read a value by its looks, where no annotation says what it is."""
+    if node.is_mapping:
+        return {key.text(name): read_value(value, name, one_or_list(_untyped)) for key, value in node.pairs(name)}
+    is_flag = isinstance(node.content, bool) or (node.bare and node.content.lower() in ("true", "false"))
+    return node.flag(name) if is_flag else node.number_or_text(name)
 
 
-def _shard(node: Node, name: str) -> Any:
-    shard = [item.whole(name) for item in node.content] if node.is_list else node.flag(name)
-    with blaming(node.place):
-        return parse_shard(shard)
+def _argument(node: RecipeNode, name: str, parameter: inspect.Parameter) -> object:
+    """Read an argument by the words of its annotation, since a string may name what cannot be imported."""
+    annotation = "None | Any" if parameter.annotation is parameter.empty else parameter.annotation
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    words = set(re.findall(r"(\w+)\b(?!\.)", text))
+    if node.is_null and (parameter.default is None or words & {"None", "Optional"}):
+        return None
+    scalars = words - _NO_TYPE - _LIST_TYPES
+    reader: Reader = _untyped
+    if scalars == {"bool"}:
+        reader = RecipeNode.flag
+    elif scalars in ({"str"}, {"DTypeLike"}):
+        reader = RecipeNode.text
+    elif scalars and scalars <= _NUMBER_TYPES:
+        reader = RecipeNode.number
+    is_single = reader in (RecipeNode.flag, RecipeNode.text) and not words & _LIST_TYPES
+    return read_value(node, name, reader if is_single else one_or_list(reader))
 
 
-def _transforms(node: Node, name: str) -> list[Any]:
-    stages = read_transforms(node, name)
+def _arguments(node: RecipeNode, name: str, made: type) -> dict[str, object]:
+    """Read the arguments of a class. Its signature says what each is, so a new transform needs nothing here."""
+    parameters = {
+        argument: parameter
+        for argument, parameter in inspect.signature(made).parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+    if node.is_mapping or node.is_null:
+        given = node.entries(name, parameters, "argument")
+    elif parameters:
+        given = {next(iter(parameters)): node}
+    else:
+        raise node.error(f"{name} takes no arguments. Write its name alone.")
+    arguments = {}
+    for argument, parameter in parameters.items():
+        if argument in given:
+            arguments[argument] = _argument(given[argument], f"{argument} of {name}", parameter)
+        elif parameter.default is parameter.empty:
+            raise node.error(f"{name} needs {argument}, as in {{{name}: {{{argument}: ...}}}}.")
+    return arguments
+
+
+def _transform_class(key: RecipeNode) -> type:
+    """Return the transform that `key` names. That of another package is imported only now."""
+    if key.content in _TRANSFORMS:
+        return _TRANSFORMS[key.content]
+    plug_ins = installed(TRANSFORM_GROUP)
+    entry = plug_ins[key.choice("transform", _TRANSFORMS | plug_ins)]
+    found = load(entry)
+    if not (isinstance(found, type) and issubclass(found, Transform)):
+        raise key.error(
+            f"the plug-in {entry.name!r} names {entry.value}, which is not a subclass of batchwell.ext.Transform."
+        )
+    return found
+
+
+def _make(node: RecipeNode, what: str, find_class: Callable[[RecipeNode], type]) -> object:
+    """Make an object from `Name`, `{Name: first argument}` or `{Name: {argument: value, ...}}`."""
+    if node.is_object:
+        return node.content
+    pairs = node.pairs(what) if node.is_mapping else [(node, RecipeNode(None, node.place))]
+    if len(pairs) != 1 or pairs[0][0].is_list:
+        raise node.error(
+            f"expected one {what}: a name, or {{Name: {{argument: value}}}}. Indent arguments further than their "
+            "name, and write several transforms as a list."
+        )
+    key, given = pairs[0]
+    name = key.text(f"A {what}")
+    if name in _TAKING_CODE:
+        raise key.error(
+            f"{name} runs a function, and a recipe cannot name code. Pass it from Python: "
+            "recipe.loader(section, transforms=...)."
+        )
+    made = find_class(key)
+    arguments = _arguments(given, name, made)
+    with blaming(f"{key.place}: {name}"):
+        return made(**arguments)
+
+
+def _sampler(node: RecipeNode, name: str) -> object:
+    return _make(node, name, lambda key: _SAMPLERS[key.choice(name, _SAMPLERS)])
+
+
+def _field_names(key: RecipeNode) -> tuple[str, ...]:
+    """Return the fields of a key, which is written `[image, mask]`, `(image, mask)` or `image, mask` for several."""
+    if key.is_text and "," in key.content:
+        return tuple(name.strip() for name in key.content.removeprefix("(").removesuffix(")").split(","))
+    return tuple(item.text("A field's name") for item in key.items())
+
+
+def _stage(node: RecipeNode) -> Any:
+    if node.is_object:
+        return node.content
+    if not node.is_mapping:
+        raise node.mismatch("A stage of transforms", "a mapping of field to transforms, such as image: [ToFloat]")
+    stage: dict[str | tuple[str, ...], list[object]] = {}
+    for key, value in node.pairs("transforms"):
+        names = _field_names(key)
+        fields = names[0] if len(names) == 1 else names
+        if fields in stage:
+            raise key.error(f"duplicate key {fields!r}. Keep one, or write a list of stages.")
+        if fields in _TRANSFORMS:
+            raise key.error(f"say which field {fields} applies to, as in image: [{fields}].")
+        stage[fields] = [] if value.is_null else [_make(item, "transform", _transform_class) for item in value.items()]
+    return stage
+
+
+def _transforms(node: RecipeNode, name: str) -> list[Stage]:
+    stages = [_stage(item) for item in node.items()]
     with blaming(node.place):
         parse_stages(stages)
     return stages
 
 
-DATA_KEYS: dict[str, Reader] = {
-    "source": _names,
-    "split": Node.text,
-    "fields": _fields,
-    "format": _choice(formats()),
-    "axes": _by_field(Node.text),
-    "kinds": _by_field(_choice(KINDS)),
-    "records": Node.text,
-    "root": Node.text,
-    "path_column": Node.text,
-    "split_column": Node.text,
-    "text": _names,
-    "multilabel": _or_by_field(_names),
-    "classes": _or_by_field(_classes),
-    "decimal": Node.text,
-    "sheet": Node.text,
-    "mode": _choice(("RGB", "L", "unchanged")),
-    "exif": Node.flag,
-    "jpeg": _choice(("exact", "fast")),
-    "decode": Node.flag,
-    "max_pixels": _count,
-}
-LOADER_KEYS: dict[str, Reader] = {
+def _fraction(node: RecipeNode, name: str) -> float:
+    if not 0 < node.number(name) < 1:
+        raise node.mismatch(name, "above 0 and below 1")
+    return node.number(name)
+
+
+def _memory(node: RecipeNode, name: str) -> int:
+    size = node.number_or_text(name)
+    with blaming(node.place):
+        return parse_memory(size)
+
+
+def _shard(node: RecipeNode, name: str) -> object:
+    shard = [item.whole(name) for item in node.content] if node.is_list else node.flag(name)
+    with blaming(node.place):
+        return parse_shard(shard)
+
+
+_count = functools.partial(RecipeNode.whole, least=1)
+_names = one_or_list(RecipeNode.text)
+_LOADER_KEYS: dict[str, Reader] = {
     "batch_size": _count,
-    "shuffle": functools.partial(Node.flag, words=("full", "blocks")),
-    "seed": Node.whole,
-    "sampler": read_sampler,
+    "shuffle": functools.partial(RecipeNode.flag, words=("full", "blocks")),
+    "seed": RecipeNode.whole,
+    "sampler": _sampler,
     "transforms": _transforms,
     "output": _names,
-    "drop_last": Node.flag,
-    "pad_last": Node.flag,
+    "drop_last": RecipeNode.flag,
+    "pad_last": RecipeNode.flag,
     "shard": _shard,
-    "num_workers": Node.whole,
-    "processes": Node.flag,
+    "num_workers": RecipeNode.whole,
+    "processes": RecipeNode.flag,
     "prefetch": _count,
     "memory": _memory,
-    "to": _choice(("numpy", "torch", "jax")),
-    "device": Node.number_or_text,
-    "pin_memory": Node.flag,
-    "max_errors": Node.whole,
+    "to": OptionType.of([Literal["numpy", "torch", "jax"]]).read,
+    "device": RecipeNode.number_or_text,
+    "pin_memory": RecipeNode.flag,
+    "max_errors": RecipeNode.whole,
 }
-_SPLITTER_KEYS: dict[str, Reader] = {"seed": Node.whole, "stratify": Node.text, "group": Node.text}
+_SPLITTER_KEYS: dict[str, Reader] = {"seed": RecipeNode.whole, "stratify": RecipeNode.text, "group": RecipeNode.text}
 # Each is a method of Dataset, with its arguments.
 _DIVISIONS: dict[str, dict[str, Reader]] = {
     "holdout": {"fraction": _fraction, **_SPLITTER_KEYS},
-    "kfold": {"k": functools.partial(Node.whole, least=2), **_SPLITTER_KEYS, "fold": Node.whole},
-    "folds": {"source": Node.text, "fold": Node.whole},
+    "kfold": {"k": functools.partial(RecipeNode.whole, least=2), **_SPLITTER_KEYS, "fold": RecipeNode.whole},
+    "folds": {"source": RecipeNode.text, "fold": RecipeNode.whole},
 }
 
 
-def _read(node: Node, name: str, readers: Mapping[str, Reader]) -> dict[str, Any]:
-    """The settings of a mapping. A null is the default, and a lone value stands for the first key."""
+def _read(node: RecipeNode, name: str, readers: Mapping[str, Reader]) -> dict[str, Any]:
+    """Read the settings of a mapping. A null is the default, and a lone value stands for the first key."""
     if not (node.is_mapping or node.is_null):
         first = next(iter(readers))
         return {first: read_value(node, name, readers[first])}
@@ -130,9 +328,19 @@ def _read(node: Node, name: str, readers: Mapping[str, Reader]) -> dict[str, Any
     return {key: read_value(value, key, readers[key]) for key, value in given.items() if not value.is_null}
 
 
+def _data(node: RecipeNode, name: str, folder: Path) -> dict[str, Any]:
+    """Read the arguments of `open`. The formats are imported only for a key that may be one of their options."""
+    readers: dict[str, Reader] = {"source": _names, "split": RecipeNode.text}
+    known = _common_arguments()
+    if node.is_mapping and not node.content.keys() <= {*readers, *known}:
+        known = open_arguments()
+    given = _read(node, name, readers | {key: argument.type.read for key, argument in known.items()})
+    return {key: known[key].type.located(value, folder) if key in known else value for key, value in given.items()}
+
+
 @dataclass(frozen=True)
-class Data:
-    """The arguments of `open`."""
+class DataSettings:
+    """These are the arguments of `open`, and their place in the recipe."""
 
     place: str
     arguments: dict[str, Any]
@@ -140,17 +348,19 @@ class Data:
 
 @dataclass(frozen=True)
 class Section:
+    """A section holds the data and the arguments of Loader for train, val, test or predict."""
+
     place: str
-    data: Data
+    data: DataSettings
     split: str | None
     arguments: dict[str, Any]
-    # Where it names each field. Only the data tells whether that is misspelt.
+    # This is where it names each field. Only the data tells whether a name is misspelt.
     mentions: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Division:
-    """How `train` becomes train and val."""
+    """A division says how `train` becomes train and val."""
 
     place: str
     method: str
@@ -158,22 +368,25 @@ class Division:
     fold: int
 
 
-def _mentions(given: Mapping[str, Node]) -> dict[str, str]:
+def _mentions(given: Mapping[str, RecipeNode]) -> dict[str, str]:
+    """Return the place at which a section's transforms or output first name each field."""
     stages = given["transforms"].items() if "transforms" in given else []
     keys = [key for stage in stages if stage.is_mapping for key, _ in stage.pairs("transforms")]
     keys += [item for item in given["output"].items() if item.is_text] if "output" in given else []
-    return {name: key.place for key in reversed(keys) for name in field_names(key)}
+    return {name: key.place for key in reversed(keys) for name in _field_names(key)}
 
 
-def _section(name: str, place: str, node: Node, shared: Data) -> Section:
+def _section(name: str, place: str, node: RecipeNode, shared: DataSettings, folder: Path) -> Section:
     readers: dict[str, Reader] = {
-        "split": Node.text,
-        "data": functools.partial(_read, readers=DATA_KEYS),
-        **LOADER_KEYS,
+        "split": RecipeNode.text,
+        "data": functools.partial(_data, folder=folder),
+        **_LOADER_KEYS,
     }
     given = node.entries(name, readers)
     arguments = _read(node, name, readers)
-    data = Data(given["data"].place, shared.arguments | arguments.pop("data")) if "data" in arguments else shared
+    data = (
+        DataSettings(given["data"].place, shared.arguments | arguments.pop("data")) if "data" in arguments else shared
+    )
     if "source" not in data.arguments:
         raise DataError(f"{data.place}: data needs a source, as in data: {{source: images/}}.")
     for one, other in (("shuffle", "sampler"), ("drop_last", "pad_last")):
@@ -182,7 +395,7 @@ def _section(name: str, place: str, node: Node, shared: Data) -> Section:
     return Section(place, data, arguments.pop("split", data.arguments.get("split")), arguments, _mentions(given))
 
 
-def _division(given: Mapping[str, Node]) -> Division | None:
+def _division(given: Mapping[str, RecipeNode]) -> Division | None:
     methods = [method for method in _DIVISIONS if method in given and not given[method].is_null]
     beside = given["fold"] if "fold" in given and not given["fold"].is_null else None
     if len(methods) > 1:
@@ -207,21 +420,23 @@ def _division(given: Mapping[str, Node]) -> Division | None:
     return Division(node.place, method, arguments, fold)
 
 
-def _check_version(root: Node) -> None:
-    # Before the keys are checked, since a later version may have others.
+def _check_version(root: RecipeNode) -> None:
+    """Refuse a later version before the keys are checked, since it may have others."""
     for key, value in root.pairs("A recipe"):
-        if key.content == "version" and (version := value.whole("version", 1)) > VERSION:
-            raise value.error(f"the recipe has version {version}, and this Batchwell reads {VERSION}. Upgrade it.")
+        if key.content == "version" and (version := value.whole("version", 1)) > _VERSION:
+            raise value.error(f"the recipe has version {version}, and this Batchwell reads {_VERSION}. Upgrade it.")
 
 
-def read_recipe(root: Node) -> tuple[dict[str, Section], Division | None]:
+def read_recipe(root: RecipeNode, folder: Path) -> tuple[dict[str, Section], Division | None]:
+    """Check a whole recipe, whose paths start at `folder`, and return its sections and its division of train."""
     _check_version(root)
-    given = root.entries("the recipe", ("version", "data", *SECTIONS, *_DIVISIONS, "fold"))
+    given = root.entries("the recipe", ("version", "data", *_SECTIONS, *_DIVISIONS, "fold"))
     places = {key.content: key.place for key, _ in root.pairs("A recipe")}
-    data = Data(places.get("data", root.place), _read(given.get("data", Node(None, root.place)), "data", DATA_KEYS))
-    sections = {name: _section(name, places[name], given[name], data) for name in SECTIONS if name in given}
+    shared = given.get("data", RecipeNode(None, root.place))
+    data = DataSettings(places.get("data", root.place), _data(shared, "data", folder))
+    sections = {name: _section(name, places[name], given[name], data, folder) for name in _SECTIONS if name in given}
     if not sections:
-        raise root.error(f"the recipe is empty of sections. It needs data, and at least one of {', '.join(SECTIONS)}.")
+        raise root.error(f"the recipe is empty of sections. It needs data, and at least one of {', '.join(_SECTIONS)}.")
     division = _division(given)
     for key, value in given["val"].pairs("val") if division and "val" in given else ():
         if division and key.content in ("split", "data") and not value.is_null:

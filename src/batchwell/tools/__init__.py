@@ -1,1 +1,1 @@
-"""Looking at, checking, timing and rewriting data: the work behind the command line."""
+"""Holds the work of the commands: inspecting, checking, timing, previewing and writing datasets."""

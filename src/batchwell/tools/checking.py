@@ -4,36 +4,38 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import hashlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
-from batchwell.dataset.blocks import scan
+from batchwell.dataset.blocks import bad_rows, scan
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.field import Field, is_text
+from batchwell.dataset.field import Field, fixed_shape, is_text
 from batchwell.dataset.table import Table
 from batchwell.dataset.values import decoded
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.tools.parts import checked_table, read_together
-from batchwell.tools.tallies import MOST_UNNAMED_CLASSES, count_classes, count_not_finite, fingerprints
+from batchwell.tools.inspection import checked_table, read_together
 
 # If this many rows spread over one block all fail, the block is bad. Trying each row would decode it for each.
 _PROBED_ROWS = 8
 _MOST_EXAMPLES = 10
 _MOST_LABEL_VALUES = 16
 _LEAST_IDENTIFIERS = 11
+# With more values than this, a field with no class list holds measurements or identifiers.
+_MOST_UNNAMED_CLASSES = 1000
 
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Rows that one error spoils. A split that cannot be opened has no field and no rows."""
+    """These are the rows that one error spoils. A split that cannot be opened has no field and no rows."""
 
     split: str
     field: str | None
@@ -43,6 +45,8 @@ class Unreadable:
 
 @dataclass
 class NotFinite:
+    """This counts the NaNs and infinities of one field in one split, and lists the rows that have them."""
+
     split: str
     field: str
     nan: int = 0
@@ -61,86 +65,155 @@ class Shared:
 
 
 @dataclass
-class Findings:
+class CheckReport:
+    """This is all that a check found."""
+
     rows: dict[str, int] = dataclasses.field(default_factory=dict)
     unreadable: list[Unreadable] = dataclasses.field(default_factory=list)
     not_finite: list[NotFinite] = dataclasses.field(default_factory=list)
-    # By field, split and class.
+    # These are keyed by field, split and class.
     class_counts: dict[str, dict[str, dict[str, int]]] = dataclasses.field(default_factory=dict)
     shared: list[Shared] = dataclasses.field(default_factory=list)
 
 
-def _fails(column: Column, rows: Rows) -> bool:
-    try:
-        column.read(rows, ReadContext())
-    except DataError:
-        return True
-    return False
+def _not_finite_in(sample: Values) -> Array:
+    if isinstance(sample, list):
+        return sum(map(_not_finite_in, sample), np.zeros(2, np.int64))
+    if sample.dtype.names:
+        return _not_finite_in([sample[name] for name in sample.dtype.names])
+    if sample.dtype.kind not in "fc":
+        return np.zeros(2, np.int64)
+    return np.array([np.isnan(sample).sum(), np.isinf(sample).sum()], np.int64)
 
 
-def _halves(column: Column, rows: Rows) -> list[Rows] | None:
-    """The parts in which to look for the bad rows, or None if all of `rows` are bad."""
-    if len(rows) == 1:
+def _count_not_finite(field: Field, values: Values) -> Array:
+    """Return, for each sample, how many NaNs and how many infinities it has."""
+    counts = np.zeros((len(values), 2), np.int64)
+    if field.dtype.kind not in "fc" and not field.dtype.names:
+        return counts
+    suspects: range | Rows = range(len(values))
+    if isinstance(values, np.ndarray) and not field.dtype.names:
+        suspects = np.flatnonzero(~np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
+    for place in suspects:
+        counts[place] = _not_finite_in(values[place])
+    return counts
+
+
+def _numbers(values: Values) -> Array:
+    if isinstance(values, list):
+        return np.concatenate([np.empty(0, np.int8), *map(_numbers, values)])
+    return np.ravel(values)
+
+
+def _count_classes(field: Field, values: Values) -> Counter[int] | None:
+    """Return how often each label or tag occurs, or None if these values are not labels."""
+    shape = fixed_shape(field)
+    if field.dtype.kind not in "biuf" or field.kind or sum(size != 1 for size in field.shape) > 1:
         return None
+    numbers, width = _numbers(values), None if shape is None else math.prod(shape)
+    if width is not None and width > 1:
+        could_be_tags = width == len(field.classes) if field.classes else width <= _MOST_UNNAMED_CLASSES
+        if could_be_tags and ((numbers == 0) | (numbers == 1)).all():
+            return Counter(dict(enumerate(np.count_nonzero(numbers.reshape(-1, width), axis=0).tolist())))
+    if not field.classes and width != 1:
+        return None
+    if numbers.dtype.kind == "f":
+        numbers = numbers[np.isfinite(numbers)]
+        if (numbers != np.floor(numbers)).any():
+            return None
+    labels, counts = np.unique(numbers, return_counts=True)
+    return Counter(dict(zip(map(int, labels.tolist()), counts.tolist(), strict=True)))
+
+
+def _feed(state: hashlib._Hash, sample: object) -> None:
+    if isinstance(sample, str):
+        state.update(f"{len(sample)}:{sample}".encode("utf-8", "surrogatepass"))
+    elif isinstance(sample, list):
+        state.update(b"[%d" % len(sample))
+        for item in sample:
+            _feed(state, item)
+    elif (sample := np.asarray(sample)).dtype.names:
+        # The padding between members holds anything.
+        _feed(state, [sample[name] for name in sample.dtype.names])
+    elif sample.dtype.hasobject:
+        _feed(state, sample.ravel().tolist())
+    else:
+        state.update(repr(sample.shape).encode())
+        state.update(sample.tobytes())
+
+
+def _sample_hashes(name: str, values: Values) -> Array:
+    """Return a uint64 for each sample. Those of a row's fields can be added in any order."""
+    start, found = hashlib.sha256(), []
+    _feed(start, name)
+    for sample in values:
+        state = start.copy()
+        _feed(state, sample)
+        found.append(state.digest()[:8])
+    return np.frombuffer(b"".join(found), np.uint64)
+
+
+def _halves(column: Column, rows: Rows) -> list[Rows]:
+    """Return the parts in which to look for the bad rows, or none if all of `rows` are bad."""
+    if len(rows) == 1:
+        return []
     blocks = column.blocks(rows)
     if blocks is not None and len(numbers := np.unique(blocks)) > 1:
         return [rows[blocks < numbers[len(numbers) // 2]], rows[blocks >= numbers[len(numbers) // 2]]]
     if blocks is not None and len(rows) > _PROBED_ROWS:
         probes = np.linspace(0, len(rows) - 1, _PROBED_ROWS, dtype=np.int64)
-        if all(_fails(column, rows[at : at + 1]) for at in probes):
-            return None
+        if all(any(bad_rows(rows[at : at + 1], lambda row: column.read(row, ReadContext()))) for at in probes):
+            return []
     return np.array_split(rows, 2)
-
-
-def _pieces(column: Column, rows: Rows, context: ReadContext) -> Iterator[tuple[Rows, Values | str]]:
-    """Divide `rows` into those that give values and those that give an error's message."""
-    try:
-        values = column.read(rows, context)
-    except DataError as error:
-        message = str(error)
-    else:
-        if not column.encoded:
-            yield rows, values
-            return
-        # One at a time: each has its own errors, and a run of photographs would take gigabytes.
-        for place in range(len(rows)):
-            try:
-                yield rows[place : place + 1], decoded(values[place : place + 1], column.field, ReadContext())
-            except DataError as error:
-                yield rows[place : place + 1], str(error)
-        return
-    halves = _halves(column, rows)
-    if halves is None:
-        yield rows, message
-    for half in halves or ():
-        yield from _pieces(column, half, ReadContext())
 
 
 @dataclass(frozen=True)
 class _Tally:
-    """Of some rows of one field."""
+    """A tally is what was counted in some rows of one field."""
 
     name: str
     rows: Rows
     not_finite: Array
     classes: Counter[int] | None
-    fingerprints: Array | None
+    hashes: Array | None
+
+
+def _examine_column(
+    split: str, name: str, column: Column, is_compared: bool, run: Rows, context: ReadContext
+) -> list[_Tally | Unreadable]:
+    """Return the tallies of the rows that can be read, and the errors of the others."""
+    found: list[_Tally | Unreadable] = []
+
+    def tally(rows: Rows, values: Values) -> None:
+        counts = _count_not_finite(column.field, values), _count_classes(column.field, values)
+        found.append(_Tally(name, rows, *counts, _sample_hashes(name, values) if is_compared else None))
+
+    def read(rows: Rows) -> None:
+        values = column.read(rows, context if rows is run else ReadContext())
+        if not column.encoded:
+            tally(rows, values)
+            return
+        # Images are decoded one at a time: each has its own errors, and a run of photographs would take gigabytes.
+        for place in range(len(rows)):
+            try:
+                tally(rows[place : place + 1], decoded(values[place : place + 1], column.field, ReadContext()))
+            except DataError as error:
+                found.append(Unreadable(split, name, [int(rows[place])], str(error)))
+
+    for rows, error in bad_rows(run, read, functools.partial(_halves, column)):
+        found.append(Unreadable(split, name, rows.tolist(), str(error)))
+    return found
 
 
 def _examine(
     split: str, columns: Mapping[str, Column], compared: Collection[str], run: Rows
 ) -> list[_Tally | Unreadable]:
     context = ReadContext()
-    found: list[_Tally | Unreadable] = []
-    for name, column in columns.items():
-        for rows, values in _pieces(column, run, context):
-            if isinstance(values, str):
-                found.append(Unreadable(split, name, rows.tolist(), values))
-            else:
-                prints = fingerprints(name, values) if name in compared else None
-                counts = count_not_finite(column.field, values), count_classes(column.field, values)
-                found.append(_Tally(name, rows, *counts, prints))
-    return found
+    return [
+        result
+        for name, column in columns.items()
+        for result in _examine_column(split, name, column, name in compared, run, context)
+    ]
 
 
 def _named_counts(counts: Counter[int], classes: tuple[str, ...]) -> dict[str, int]:
@@ -151,18 +224,18 @@ def _named_counts(counts: Counter[int], classes: tuple[str, ...]) -> dict[str, i
     return named
 
 
-def _check_split(split: str, table: Table, compared: Collection[str], findings: Findings) -> tuple[Rows, Array]:
-    """Add to `findings`. Returns the rows that could be compared, and their fingerprints."""
+def _check_split(split: str, table: Table, compared: Collection[str], report: CheckReport) -> tuple[Rows, Array]:
+    """Add a split to `report`. Return the rows that could be compared, and their hashes."""
     not_finite = {name: NotFinite(split, name) for name in table.columns}
     classes = {name: Counter[int]() for name in table.columns}
-    prints = np.zeros(len(table) if compared else 0, np.uint64)
-    whole = np.ones(len(prints), bool)
+    hashes = np.zeros(len(table) if compared else 0, np.uint64)
+    whole = np.ones(len(hashes), bool)
     for columns in read_together(table.columns):
         work = functools.partial(_examine, split, columns, compared)
         for _, results in scan(columns.values(), work, f"Checking {split}"):
             for result in results:
                 if isinstance(result, Unreadable):
-                    findings.unreadable.append(result)
+                    report.unreadable.append(result)
                     if result.field in compared:
                         whole[result.rows] = False
                     continue
@@ -172,21 +245,21 @@ def _check_split(split: str, table: Table, compared: Collection[str], findings: 
                 odd.rows += result.rows[result.not_finite.any(axis=1)].tolist()
                 if name in classes:
                     classes[name].update(result.classes)
-                    too_many = len(classes[name]) > len(columns[name].field.classes or ()) + MOST_UNNAMED_CLASSES
+                    too_many = len(classes[name]) > len(columns[name].field.classes or ()) + _MOST_UNNAMED_CLASSES
                     if result.classes is None or too_many:
                         del classes[name]
-                if result.fingerprints is not None:
-                    prints[result.rows] += result.fingerprints
-    findings.not_finite += [dataclasses.replace(odd, rows=sorted(odd.rows)) for odd in not_finite.values() if odd.rows]
+                if result.hashes is not None:
+                    hashes[result.rows] += result.hashes
+    report.not_finite += [dataclasses.replace(odd, rows=sorted(odd.rows)) for odd in not_finite.values() if odd.rows]
     for name, counts in classes.items():
         if counts:
             named = _named_counts(counts, table.columns[name].field.classes or ())
-            findings.class_counts.setdefault(name, {})[split] = named
-    return np.flatnonzero(whole), prints[whole]
+            report.class_counts.setdefault(name, {})[split] = named
+    return np.flatnonzero(whole), hashes[whole]
 
 
 def _holds_labels(name: str, counts: Mapping[str, Mapping[str, int]], tables: Mapping[str, Table]) -> bool:
-    """With no class list, it must look like labels in every split, and unlike identifiers, which never repeat."""
+    """Tell whether a field has classes, or looks like labels in every split. Identifiers never repeat."""
     having = {split: table.columns[name] for split, table in tables.items() if name in table.columns and len(table)}
     if any(column.field.classes for column in having.values()):
         return True
@@ -195,7 +268,7 @@ def _holds_labels(name: str, counts: Mapping[str, Mapping[str, int]], tables: Ma
 
 
 def _compared_fields(tables: Collection[Table]) -> list[str]:
-    """What makes a sample the same one, whatever its path, identifier or label: its images, or else its arrays."""
+    """Return the fields that identify a sample, whatever its path or label: its images, or else its arrays."""
     if len(tables) < 2:
         return []
     first, *others = tables
@@ -216,27 +289,28 @@ def _compared_fields(tables: Collection[Table]) -> list[str]:
 def _shared(
     splits: tuple[str, str], fields: list[str], first: tuple[Rows, Array], second: tuple[Rows, Array]
 ) -> Shared:
-    places = np.flatnonzero(np.isin(second[1], first[1]))
+    # The default method overflows on uint64 in older versions of NumPy.
+    places = np.flatnonzero(np.isin(second[1], first[1], kind="sort"))
     examples = [
         (int(first[0][np.argmax(first[1] == second[1][at])]), int(second[0][at])) for at in places[:_MOST_EXAMPLES]
     ]
     return Shared(splits, fields, len(places), examples)
 
 
-def check(datasets: Mapping[str, Dataset]) -> Findings:
-    """Every read verifies whatever checksums its format has, so a failed one shows as unreadable rows."""
-    findings, tables = Findings(), {}
+def check(datasets: Mapping[str, Dataset]) -> CheckReport:
+    """Read every row of every split. Reads verify the format's checksums, so a failed one shows as unreadable."""
+    report, tables = CheckReport(), {}
     for split, dataset in datasets.items():
         try:
             tables[split] = checked_table(split, dataset)
-            findings.rows[split] = len(dataset)
+            report.rows[split] = len(dataset)
         except DataError as error:
-            findings.unreadable.append(Unreadable(split, None, [], str(error)))
+            report.unreadable.append(Unreadable(split, None, [], str(error)))
     compared = _compared_fields(tables.values())
-    prints = {split: _check_split(split, table, compared, findings) for split, table in tables.items()}
-    findings.class_counts = {
-        name: counts for name, counts in findings.class_counts.items() if _holds_labels(name, counts, tables)
+    hashes = {split: _check_split(split, table, compared, report) for split, table in tables.items()}
+    report.class_counts = {
+        name: counts for name, counts in report.class_counts.items() if _holds_labels(name, counts, tables)
     }
-    pairs = (_shared((a, b), compared, prints[a], prints[b]) for a, b in itertools.combinations(tables, 2))
-    findings.shared = [pair for pair in pairs if pair.count]
-    return findings
+    pairs = (_shared((a, b), compared, hashes[a], hashes[b]) for a, b in itertools.combinations(tables, 2))
+    report.shared = [pair for pair in pairs if pair.count]
+    return report

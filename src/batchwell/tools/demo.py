@@ -1,4 +1,4 @@
-"""The whole job in small: real digits in an HDF5 file, shuffled and shifted batches, and a classifier."""
+"""Runs the whole job in small: real digits in an HDF5 file, shuffled and shifted batches, and a classifier."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _TIMED_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Demo:
+    """These are the figures of one run of the demo."""
+
     train_rows: int
     test_rows: int
     epochs: int
@@ -36,8 +38,8 @@ class Demo:
     h5py_samples_per_second: float
 
 
-def write_digits(path: Path) -> None:
-    """An ordinary HDF5 file, written with h5py alone."""
+def _write_digits(path: Path) -> None:
+    """Write the digits as an ordinary HDF5 file, with h5py alone."""
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
@@ -49,13 +51,13 @@ def write_digits(path: Path) -> None:
             file[f"{split}/label"] = digits.target[rows]
 
 
-def augmented_loader(train: Dataset) -> Loader:
+def _augmented_loader(train: Dataset) -> Loader:
     transforms = {"image": [T.RandomCrop(_SIDE, padding=1), T.ToFloat(max=_DARKEST)]}
     return Loader(train, _BATCH_SIZE, shuffle=True, transforms=transforms, output=("image", "label"))
 
 
-def h5py_epoch(group: h5py.Group, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
-    """The loader's work as it is usually written: a sample at a time."""
+def _h5py_epoch(group: h5py.Group, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
+    """Do the loader's work as it is usually written, a sample at a time."""
     images, labels = group["image"], group["label"]
     order = rng.permutation(len(images))
     for start in range(0, len(order), _BATCH_SIZE):
@@ -89,13 +91,14 @@ def _accuracy_after_training(loader: Loader, test: Dataset) -> float:
 
 
 def run_demo() -> Demo:
+    """Train on the digits, and time the loader against a plain h5py loop."""
     with tempfile.TemporaryDirectory(prefix="batchwell-demo-") as folder:
         path = Path(folder, "digits.h5")
-        write_digits(path)
-        with open_dataset(path) as digits, augmented_loader(train := digits.split("train")) as loader:
+        _write_digits(path)
+        with open_dataset(path) as digits, _augmented_loader(train := digits.split("train")) as loader:
             test = digits.split("test")
             accuracy = _accuracy_after_training(loader, test)
             rate = _rate(lambda: loader)
         with h5py.File(path, "r") as file:
-            plain_rate = _rate(functools.partial(h5py_epoch, file["train"], np.random.default_rng(0)))
+            plain_rate = _rate(functools.partial(_h5py_epoch, file["train"], np.random.default_rng(0)))
     return Demo(len(train), len(test), _EPOCHS, accuracy, rate, plain_rate)

@@ -1,38 +1,64 @@
-"""What a dataset is, how it is stored and what that costs, from its metadata."""
+"""Says what a dataset is, how it is stored, what that costs and what would help, all from its metadata."""
 
 from __future__ import annotations
 
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import h5py
 import numpy as np
 
+from batchwell.dataset.blocks import blocks_of
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.field import Field
+from batchwell.dataset.field import Field, channel_axis, is_text
 from batchwell.dataset.table import Table
-from batchwell.errors import DataError
-from batchwell.formats.hdf5.columns.stored import storage_of
-from batchwell.formats.hdf5.nodes import Node, absolute, child_names, walk
-from batchwell.formats.hdf5.storage.opening import LIBRARY_ERRORS, open_for_reading
+from batchwell.errors import DataError, listing
+from batchwell.formats.hdf5.columns import storage_of
+from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5Node, absolute, child_names, open_for_reading, walk
 from batchwell.loader.budget import choose_order, divide_memory
 from batchwell.order.orders import BlockShuffled
-from batchwell.tools.parts import checked_table
 
+# This is the name of rows that are not one of a source's splits.
+ALL = "all"
 # Planning a shuffle takes memory for every row, and a small file can claim any number.
 _MOST_PLANNED_ROWS = 50_000_000
 _MOST_NODES = 200
 _MOST_CHILDREN = 50
+# A field that takes less than this share of a row, such as a label, is cheap to keep however it is stored.
+_MINOR_SHARE = 0.05
+_TOLERABLE_AMPLIFICATION = 2
+
+
+def named_splits(dataset: Dataset) -> dict[str, Dataset]:
+    """Return every split if none is chosen, and otherwise the chosen rows, without checking that they can be read."""
+    source, chosen = dataset._source, dataset._chosen
+    if chosen is None:
+        return {name: Dataset(source, table) for name, table in source.splits.items()}
+    return {next((name for name, table in source.splits.items() if table is chosen), ALL): dataset}
+
+
+def checked_table(split: str, dataset: Dataset) -> Table:
+    """Return the table of a split, or raise DataError if it cannot be read."""
+    return dataset._table.checked(f"{dataset._source.name}, split {split!r}")
+
+
+def read_together(columns: Mapping[str, Column]) -> list[dict[str, Column]]:
+    """Group the columns whose rows form the same blocks, so that a scan of each group decodes every block once."""
+    groups: dict[int | str, dict[str, Column]] = {}
+    for name, column in columns.items():
+        blocks = blocks_of(column)
+        groups.setdefault(len(column) if blocks is None else blocks.digest(), {})[name] = column
+    return list(groups.values())
 
 
 @dataclass(frozen=True)
 class FieldFacts:
-    """Its storage is that of the split where it is slowest to read."""
+    """These are the facts of one field. Its storage is that of the split where it is slowest to read."""
 
     field: Field
     storage: Storage
@@ -44,17 +70,21 @@ class FieldFacts:
 
 @dataclass(frozen=True)
 class SplitFacts:
+    """These say how a split would be shuffled, or what problem keeps it from being read."""
+
     rows: int
     problem: str | None = None
-    # What shuffle=True would pick: "full" or "blocks". None if that is not known.
+    # This is what shuffle=True would pick, "full" or "blocks", or None if that is not known.
     shuffle: str | None = None
-    # The bytes of decoded chunks that a full shuffle has to keep.
+    # A full shuffle has to keep this many bytes of decoded chunks.
     chunk_bytes: int = 0
     blocks_in_window: float | None = None
 
 
 @dataclass(frozen=True)
-class Facts:
+class SourceFacts:
+    """These are the facts of all the splits and fields of a source."""
+
     source: str
     format: str
     splits: dict[str, SplitFacts]
@@ -62,7 +92,7 @@ class Facts:
 
     @property
     def amplification(self) -> float:
-        """Bytes decoded for each byte of a row that is read alone."""
+        """This is how many bytes are decoded for each byte of a row that is read alone."""
         sizes = [max(1, facts.row_bytes) for facts in self.fields.values()]
         return float(np.average([facts.storage.amplification for facts in self.fields.values()], weights=sizes))
 
@@ -83,15 +113,15 @@ def _shuffled(table: Table, memory: int) -> SplitFacts:
 
 
 def _field_facts(columns: Mapping[str, Column]) -> FieldFacts:
-    """`columns` has the field in each split."""
+    """Describe a field, given its column in each split."""
     slowest = max(
         columns.values(), key=lambda one: (one.storage().amplification, bool(one.storage().fallback), len(one))
     )
     return FieldFacts(slowest.field, slowest.storage(), slowest.row_bytes(), _in_blocks(slowest), tuple(columns))
 
 
-def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Facts:
-    """`memory` has each split's loader's."""
+def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> SourceFacts:
+    """Describe the splits of one source. `memory` maps each split to the memory limit of its loader."""
     splits = {}
     fields: dict[str, dict[str, Column]] = {}
     for split, dataset in datasets.items():
@@ -104,17 +134,107 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Facts
     source = next(iter(datasets.values()))._source
     if not fields:
         raise DataError(f"{source.name}: there are no fields to read.")
-    return Facts(source.name, source.format, splits, {name: _field_facts(found) for name, found in fields.items()})
+    return SourceFacts(
+        source.name, source.format, splits, {name: _field_facts(found) for name, found in fields.items()}
+    )
+
+
+def size_text(size: float) -> str:
+    """Spell a number of bytes, as in `57.2 MiB`."""
+    power = min(4, int(math.log2(max(1, size)) // 10))
+    return f"{size / 1024**power:,.1f} {' KMGT'[power]}iB" if power else f"{size:,.0f} B"
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Advice says in plain words why a dataset is slow or awkward."""
+
+    text: str
+    # Whether writing the data anew is the remedy.
+    repack: bool = False
+
+
+def _grouping(name: str, facts: FieldFacts) -> str:
+    storage = facts.storage
+    if storage.layout == "chunked":
+        cause = f"The chunk shape {storage.chunks} of {name!r} is the problem"
+    else:
+        cause = f"The rows of {name!r} are stored together ({' '.join([storage.layout, *storage.filters])})"
+    if storage.amplification < _TOLERABLE_AMPLIFICATION:
+        return f"{cause}: each row lies in many small pieces."
+    return f"{cause}: reading one row decodes {storage.amplification:,.0f} times its size."
+
+
+def _about_blocks(facts: SourceFacts) -> list[Advice]:
+    total = sum(one.row_bytes for one in facts.fields.values())
+    major = {name: one for name, one in facts.fields.items() if one.in_blocks and one.row_bytes >= _MINOR_SHARE * total}
+    windowed = any(split.shuffle != "full" and not split.problem for split in facts.splits.values())
+    if windowed and not major:
+        major = {name: one for name, one in facts.fields.items() if one.in_blocks}
+    if not major:
+        return []
+    worst = max(major, key=lambda name: major[name].row_bytes * major[name].storage.amplification)
+    others = [name for name in major if name != worst]
+    size = size_text(max(split.chunk_bytes for split in facts.splits.values()))
+    if windowed:
+        effect = f"The {size} of decoded rows do not fit in memory, so a loader can shuffle only blocks of them."
+    else:
+        effect = f"To shuffle fully, a loader decodes it all once and keeps {size} in memory."
+    also = f" The same goes for {listing(others, 5)}." if others else ""
+    return [Advice(f"{_grouping(worst, major[worst])}{also} {effect}", repack=True)]
+
+
+def _about_fallbacks(facts: SourceFacts) -> list[Advice]:
+    by_reason: dict[str, list[str]] = {}
+    for name, one in facts.fields.items():
+        if one.storage.fallback:
+            by_reason.setdefault(one.storage.fallback, []).append(name)
+    return [
+        Advice(f"Only one thread at a time can read {listing(names, 5)}: {reason}.", repack=True)
+        for reason, names in by_reason.items()
+    ]
+
+
+def _about_field(name: str, facts: FieldFacts) -> list[Advice]:
+    field, found = facts.field, []
+    if None in field.shape and not is_text(field):
+        remedy = "Resize or RandomResizedCrop" if field.kind else "PadToLongest"
+        found.append(Advice(f"The shape of {name!r} may vary, so a batch of it is a list. {remedy} makes it an array."))
+    try:
+        if len(field.shape) == 3 and not is_text(field):
+            channel_axis(field, name)
+    except ValueError:
+        found.append(Advice(f"If {name!r} holds images, name its axes for the transforms: axes={{{name!r}: 'hwc'}}."))
+    return found
+
+
+def advise(facts: SourceFacts) -> list[Advice]:
+    """Return the problems of the splits, then remarks on the fields, and then what makes reading slow."""
+    slow = [*_about_blocks(facts), *_about_fallbacks(facts)]
+    broken = [Advice(split.problem) for split in facts.splits.values() if split.problem]
+    remarks = [advice for name, one in facts.fields.items() for advice in _about_field(name, one)]
+    return [*broken, *remarks[:5], *(slow or [Advice("The storage suits shuffled reads: there is no need to repack.")])]
 
 
 @dataclass(frozen=True)
 class TreeNode:
+    """A tree node is a group or an array in a file."""
+
     path: str
     # A group has its number of children, and an array the rest.
     children: int | None = None
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     storage: Storage | None = None
+
+
+@dataclass(frozen=True)
+class Outline:
+    """An outline is the top of the tree of a file that could not be opened as a dataset."""
+
+    format: str
+    nodes: list[TreeNode]
+    is_complete: bool
 
 
 def _type_name(array: h5py.Dataset) -> str:
@@ -131,7 +251,7 @@ def _type_name(array: h5py.Dataset) -> str:
     return "references" if h5py.check_ref_dtype(dtype) else str(dtype)
 
 
-def _tree_node(node: Node) -> TreeNode:
+def _tree_node(node: Hdf5Node) -> TreeNode:
     path, value = absolute(node.path), node.value
     try:
         if isinstance(value, h5py.Group):
@@ -141,21 +261,17 @@ def _tree_node(node: Node) -> TreeNode:
         return TreeNode(path, dtype="unreadable")
 
 
-def hdf5_tree(path: Path) -> tuple[list[TreeNode], bool]:
-    """The top of a file's tree, and whether that is all of it."""
+def outline(path: str) -> Outline | None:
+    """Return the outline of an HDF5 file, and None for anything else."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK) and h5py.is_hdf5(path)):
+        return None
     child_counts = []
 
-    def first_few(group: Node, names: list[str]) -> list[str]:
+    def first_few(group: Hdf5Node, names: list[str]) -> list[str]:
         child_counts.append(len(names))
         return sorted(names, key=lambda name: (len(name), name))[:_MOST_CHILDREN]
 
-    with open_for_reading(str(path)) as file:
+    with open_for_reading(path) as file:
         nodes = list(itertools.islice(walk(file, (), first_few), _MOST_NODES + 1))
         listed = [_tree_node(node) for node in sorted(nodes[:_MOST_NODES], key=lambda node: node.path)]
-    return listed, len(nodes) <= _MOST_NODES and max(child_counts) <= _MOST_CHILDREN
-
-
-def size_text(size: float) -> str:
-    """Such as `57.2 MiB`."""
-    power = min(4, int(math.log2(max(1, size)) // 10))
-    return f"{size / 1024**power:,.1f} {' KMGT'[power]}iB" if power else f"{size:,.0f} B"
+    return Outline("hdf5", listed, len(nodes) <= _MOST_NODES and max(child_counts) <= _MOST_CHILDREN)

@@ -1,9 +1,9 @@
-"""`preview`: a picture of a few samples, as a model will get them."""
+"""Defines `preview`, which draws a few samples as a model will get them."""
 
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,8 +13,7 @@ from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field, channel_axis
 from batchwell.dataset.pipeline import Pipeline
 from batchwell.dataset.transform import BatchContext
-from batchwell.errors import listing, whole_number
-from batchwell.io.atomic import atomic_file
+from batchwell.errors import whole_number
 from batchwell.loader.batches import Costs, output_names
 from batchwell.loader.loader import Loader
 from batchwell.transforms.values import Normalize
@@ -22,12 +21,11 @@ from batchwell.transforms.values import Normalize
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MOST_SAMPLES = 1024
-_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_MOST_SAMPLES = 1024
 _NO_ROWS = "There are no rows to show."
 
 
-def _without_normalisation(name: Any, values: Values, field: Field, pipeline: Pipeline) -> Values:
+def _without_normalisation(name: Hashable, values: Values, field: Field, pipeline: Pipeline) -> Values:
     """Undo each Normalize that can still be matched with the channels."""
     done = [transform for transform in pipeline.transforms_of(name) if isinstance(transform, Normalize)]
     for normalize in reversed(done) if field.dtype.kind == "f" and field.kind != "mask" else ():
@@ -45,11 +43,12 @@ def _without_normalisation(name: Any, values: Values, field: Field, pipeline: Pi
     return values
 
 
-def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Any, Values], dict[Any, Field]]:
+def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Hashable, Values], dict[Hashable, Field]]:
+    """Return the values and descriptions of the fields that the loader would give for `rows`."""
     builder = loader._config.builder
-    samples: dict[Any, list[Any]] = {}
-    fields: dict[Any, Field] = {}
-    # In the loader's own batches, since a transform may depend on the whole batch.
+    samples: dict[Hashable, list[Any]] = {}
+    fields: dict[Hashable, Field] = {}
+    # The loader's own batches are kept, since a transform may depend on the whole batch.
     for start in range(0, len(rows), loader.batch_size):
         part = rows[start : start + loader.batch_size]
         context = BatchContext(key, np.arange(start, start + len(part)), part)
@@ -73,31 +72,19 @@ def preview(data: Dataset | Loader, *, count: int = 16) -> Image:
     after the transforms and with Normalize undone; the loader keeps its place. Masks are laid over their images, and
     signals are drawn as plots or heat maps.
     """
-    from batchwell.tools.drawing.sheet import draw_sheet
+    from batchwell.tools.drawing import draw_grid
 
-    if whole_number("count", count, 1) > MOST_SAMPLES:
-        raise ValueError(f"count must be at most {MOST_SAMPLES:,}, not {count:,}.")
+    if whole_number("count", count, 1) > _MOST_SAMPLES:
+        raise ValueError(f"count must be at most {_MOST_SAMPLES:,}, not {count:,}.")
     if isinstance(data, Loader):
         plan = data._coming_plan()
         key, rows = plan.key, plan.rows_at(np.arange(min(count, plan.steps.length)))
         if not len(rows):
             raise ValueError(_NO_ROWS)
-        return draw_sheet(rows.tolist(), *_samples(data, key, rows))
+        return draw_grid(rows.tolist(), *_samples(data, key, rows))
     if not isinstance(data, Dataset):
         raise TypeError(f"preview takes a Dataset or a Loader, not {type(data).__name__}. Open a path with bw.open.")
     if not len(data):
         raise ValueError(_NO_ROWS)
     rows = np.sort(np.random.default_rng(0).choice(len(data), min(count, len(data)), replace=False))
-    return draw_sheet(rows.tolist(), dict(data[rows]), dict(data.fields))
-
-
-def save_picture(picture: Image, path: Path) -> None:
-    """In the format that the suffix names. The file appears only when it is complete."""
-    with atomic_file(path) as file:
-        picture.save(file, picture_format(path))
-
-
-def picture_format(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"{path}: the picture's name must end in one of {listing(_FORMATS)}.")
-    return _FORMATS[path.suffix.lower()]
+    return draw_grid(rows.tolist(), dict(data[rows].items()), dict(data.fields.items()))

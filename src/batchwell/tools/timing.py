@@ -1,12 +1,11 @@
-"""How fast a loader is, and what holds it back."""
+"""Measures how fast a loader is, and says what holds it back."""
 
 from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
@@ -14,14 +13,14 @@ from batchwell.dataset.field import fixed_shape
 from batchwell.io.progress import progress
 from batchwell.loader.loader import Loader
 
-STAGES = ("read", "decode", "transform")
+_STAGES = ("read", "decode", "transform")
 # With the workers busy for less of the time than this, handing batches over is what takes it.
 _BUSY_SHARE = 0.4
 
 
 @dataclass(frozen=True)
 class Timing:
-    """All but the first batch's time and the peak memory are of the batches after the first."""
+    """A timing covers the batches after the first, except for the first batch's time and the peak memory."""
 
     samples_per_second: float
     first_batch_seconds: float
@@ -31,14 +30,14 @@ class Timing:
     batch_size: int
     num_workers: int
     shuffle: str
-    # Summed over the workers.
+    # These are summed over the workers.
     stage_seconds: dict[str, float]
     bottleneck: str
     advice: list[str]
 
 
 def usual_batch_size(dataset: Dataset) -> int:
-    """Photographs at their full size are large."""
+    """Return a batch size that suits the data. Photographs at their full size are large."""
     return 32 if any(field.kind and fixed_shape(field) is None for field in dataset.fields.values()) else 256
 
 
@@ -81,19 +80,15 @@ def _advice(bottleneck: str, loader: Loader) -> list[str]:
     return found
 
 
-def _endless(loader: Loader) -> Iterator[Any]:
+def _endless(loader: Loader) -> Iterator[object]:
     while True:
         if not len(loader):
             raise ValueError("The loader gives no batches, so there is nothing to time.")
         yield from loader
 
 
-def _since(before: Mapping[str, Any], after: Mapping[str, Any], figure: str) -> Any:
-    return after[figure] - before[figure]
-
-
 def time_loader(loader: Loader, seconds: float) -> Timing:
-    """Take batches as fast as they come, over as many epochs as fit in `seconds`. Closes the loader."""
+    """Take batches as fast as they come, over as many epochs as fit in `seconds`. Then close the loader."""
     with loader, progress("Timing", 100) as advance:
         batches, started = _endless(loader), time.perf_counter()
         next(batches)
@@ -106,10 +101,10 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
                 advance(percent - shown)
                 shown = percent
         after = loader.stats()
-        stages = {stage: max(0.0, _since(before, after, f"{stage}_seconds")) for stage in STAGES}
+        stages = {stage: max(0.0, after[f"{stage}_seconds"] - before[f"{stage}_seconds"]) for stage in _STAGES}
         busy = sum(stages.values()) >= _BUSY_SHARE * elapsed
         bottleneck = max(stages, key=stages.__getitem__) if busy else "overhead"
-        samples = _since(before, after, "samples")
+        samples = after["samples"] - before["samples"]
         return Timing(
             samples_per_second=samples / elapsed,
             first_batch_seconds=first,

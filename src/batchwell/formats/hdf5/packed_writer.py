@@ -1,0 +1,356 @@
+"""Writes packed files: Fuel's HDF5 layout, laid out for random reads. docs/packed-files.md describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import itertools
+import json
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from batchwell._native.arrays import Array, DType, Rows, Values
+from batchwell.codecs.chunks import MAX_CHUNK_BYTES
+from batchwell.dataset.field import Field, fixed_shape, is_text, summary
+from batchwell.dataset.table import Table
+from batchwell.formats.hdf5 import packed
+from batchwell.formats.hdf5.fuel import SplitLine, split_array
+from batchwell.formats.hdf5.heap import MAX_ITEM_BYTES
+from batchwell.io.atomic import atomic_file
+
+# This group holds the arrays that are not sources.
+_SCALES_GROUP = "_batchwell"
+# The index entry of a chunk takes as much room as compressing a smaller row could save.
+_LEAST_COMPRESSED_ROW = 65
+_LABELS = {"h": "height", "w": "width", "c": "channel"}
+# This is the first version whose attributes may pass 64 KiB, as the split table of many fields does.
+_HDF5_VERSION = "v108"
+
+
+def _axis_labels(field: Field) -> list[str]:
+    return [_LABELS.get(letter, letter) for letter in field.axes] if field.axes else [""] * len(field.shape)
+
+
+def _storable(dtype: DType) -> DType:
+    return h5py.opaque_dtype(dtype) if dtype.kind in "Mm" else dtype
+
+
+def _objects(items: Sequence[object], dtype: DType) -> Array:
+    objects = np.empty(len(items), dtype)
+    for place, item in enumerate(items):
+        objects[place] = item
+    return objects
+
+
+def _put(array: h5py.Dataset, rows: Rows, values: Array) -> None:
+    """Write each stretch of consecutive rows in one call. h5py's indexing is slower, and mishandles ragged values."""
+    if not values.size:
+        return
+    space, rest = array.id.get_space(), array.shape[1:]
+    edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
+    for start, stop in itertools.pairwise(edges):
+        shape = (stop - start, *rest)
+        space.select_hyperslab((int(rows[start]), *[0] * len(rest)), shape)
+        array.id.write(h5py.h5s.create_simple(shape), space, values[start:stop])
+
+
+class _ArrayWriter(ABC):
+    """An array writer fills one source of the file, in any order."""
+
+    # Whether some text had to be escaped.
+    escaped = False
+
+    def __init__(self, array: h5py.Dataset, labels: list[str]) -> None:
+        self._array = array
+        array.attrs["DIMENSION_LABELS"] = np.array(["batch", *labels], h5py.string_dtype())
+
+    @abstractmethod
+    def put(self, rows: Rows, values: Values) -> None: ...
+
+
+class _FixedWriter(_ArrayWriter):
+    """This writes samples of one shape, each as a chunk of its own if they are compressed."""
+
+    def __init__(self, file: h5py.File, name: str, field: Field, length: int, compression: str | None) -> None:
+        shape, layout = fixed_shape(field) or (), {}
+        row_bytes = math.prod(shape) * field.dtype.itemsize
+        if compression and length and _LEAST_COMPRESSED_ROW <= row_bytes <= MAX_CHUNK_BYTES:
+            layout = {"chunks": (1, *shape), "compression": compression, "shuffle": field.dtype.itemsize > 1}
+        self._dtype = _storable(field.dtype)
+        super().__init__(file.create_dataset(name, (length, *shape), self._dtype, **layout), _axis_labels(field))
+
+    def put(self, rows: Rows, values: Values) -> None:
+        values = np.ascontiguousarray(values)
+        _put(self._array, rows, values.view(self._dtype) if values.dtype.kind in "Mm" else values)
+
+
+class _TextWriter(_ArrayWriter):
+    """This writes text, and escapes as JSON what HDF5's strings cannot hold."""
+
+    def __init__(self, file: h5py.File, name: str, field: Field, length: int) -> None:
+        varies = None in field.shape
+        shape = (length,) if varies else (length, *field.shape)
+        super().__init__(file.create_dataset(name, shape, h5py.string_dtype()), [] if varies else _axis_labels(field))
+
+    def _stored(self, item: object) -> bytes:
+        if isinstance(item, str) and "\0" not in item and not item.startswith(packed.ESCAPE):
+            with contextlib.suppress(UnicodeEncodeError):
+                return item.encode()
+        self.escaped = True
+        return (packed.ESCAPE + json.dumps(item)).encode()
+
+    def put(self, rows: Rows, values: Values) -> None:
+        items, rest = list(values), self._array.shape[1:]
+        for _ in rest:
+            items = list(itertools.chain.from_iterable(items))
+        stored = _objects(list(map(self._stored, items)), self._array.dtype)
+        _put(self._array, rows, stored.reshape(len(rows), *rest))
+
+
+class _FlatWriter(_ArrayWriter):
+    """This writes a flat array of any length in each row."""
+
+    def __init__(self, file: h5py.File, name: str, dtype: DType, length: int) -> None:
+        super().__init__(file.create_dataset(name, (length,), h5py.vlen_dtype(dtype)), [])
+
+    def put(self, rows: Rows, values: Values) -> None:
+        largest = max(sample.nbytes for sample in values)
+        if largest > MAX_ITEM_BYTES:
+            raise ValueError(
+                f"A sample of {self._array.name!r} takes {largest:,} bytes, over the limit of {MAX_ITEM_BYTES:,} for "
+                "samples whose sizes vary. Leave it out with subset()."
+            )
+        _put(self._array, rows, _objects(list(map(np.ascontiguousarray, values)), self._array.dtype))
+
+
+def _flatten(sample: Array | list[Array], nesting: list[int], pieces: list[Array]) -> None:
+    """Append a sample's arrays to `pieces`, and the lengths and shapes that restore it to `nesting`."""
+    if isinstance(sample, list):
+        nesting.append(len(sample))
+        for item in sample:
+            _flatten(item, nesting, pieces)
+    else:
+        nesting += [packed.ARRAY_FOLLOWS, *np.shape(sample)]
+        pieces.append(np.ravel(sample))
+
+
+class _VaryingWriter(_FlatWriter):
+    """This writes samples whose shapes vary as flat arrays, with their shapes in a dimension scale."""
+
+    def __init__(self, file: h5py.File, name: str, field: Field, length: int) -> None:
+        self._dtype, self._rank = _storable(field.dtype), len(field.shape)
+        super().__init__(file, name, self._dtype, length)
+        self._scales = file.create_group(f"{_SCALES_GROUP}/{name}")
+        self._shapes = self._scale("shapes", shape=(length, self._rank), dtype=np.int64)
+        self._scale("shape_labels", data=np.array([label.encode() for label in _axis_labels(field)], "S"))
+        self._nesting: h5py.Dataset | None = None
+
+    def _scale(self, name: str, **content: object) -> h5py.Dataset:
+        scale = self._scales.create_dataset(name, **content)
+        scale.make_scale(name)
+        self._array.dims[0].attach_scale(scale)
+        return scale
+
+    def put(self, rows: Rows, values: Values) -> None:
+        samples, nestings = list(values), {}
+        for place, sample in enumerate(samples):
+            if isinstance(sample, list):
+                nesting, pieces = list[int](), [np.empty(0, self._dtype)]
+                _flatten(sample, nesting, pieces)
+                samples[place] = np.concatenate(pieces).reshape(*[1] * (self._rank - 1), -1)
+                nestings[place] = np.array(nesting, np.int64)
+        super().put(rows, [sample.reshape(-1).view(self._dtype) for sample in samples])
+        _put(self._shapes, rows, np.array([sample.shape for sample in samples], np.int64))
+        if nestings:
+            if self._nesting is None:
+                self._nesting = self._scale("nesting", shape=self._array.shape, dtype=h5py.vlen_dtype(np.int64))
+            _put(self._nesting, rows[list(nestings)], _objects(list(nestings.values()), self._nesting.dtype))
+
+
+class _ShieldedFile(io.RawIOBase):
+    """This file's writes never fail, since HDF5 cannot close a file after that, and may crash.
+
+    From the first failure on they are kept in memory, where HDF5 can read them back, until `check` is called.
+    """
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+        self._position = 0
+        self._unwritten: list[tuple[int, bytes]] = []
+        # An exception's frames would hold HDF5's objects, which hold this one, in a cycle that is never freed.
+        self._errno: int | None = None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = self._file.seek(offset, whence) if whence == os.SEEK_END else offset
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        start, stop = self._position, self._position + len(buffer)
+        self._file.seek(start)
+        data = bytearray(self._file.read(stop - start).ljust(stop - start, b"\0"))
+        for offset, kept in self._unwritten:
+            if (first := max(start, offset)) < (last := min(stop, offset + len(kept))):
+                data[first - start : last - start] = kept[first - offset : last - offset]
+        memoryview(buffer).cast("B")[:] = data
+        self._position = stop
+        return stop - start
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._errno = self._errno or error.errno
+
+    def write(self, data: memoryview) -> int:  # type: ignore[override]
+        rest = memoryview(data).cast("B")
+        with self._noting_failure():
+            self._file.seek(self._position)
+            while rest and self._errno is None:
+                rest = rest[self._file.write(rest) :]
+        if rest:
+            self._unwritten.append((self._position, bytes(data)))
+        self._position += len(data)
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._noting_failure():
+            self._file.truncate(size)
+        return size or 0
+
+    def check(self) -> None:
+        if self._errno is not None:
+            raise OSError(self._errno, os.strerror(self._errno))
+
+
+@contextlib.contextmanager
+def _output_file(path: Path, overwrite: bool) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
+    """Yield the file, and a function that raises once a write has failed."""
+    try:
+        with atomic_file(path, overwrite=overwrite) as buffered, io.FileIO(buffered.fileno(), "r+", False) as raw:
+            shielded = _ShieldedFile(raw)
+            with h5py.File(shielded, "w", libver=(_HDF5_VERSION, _HDF5_VERSION)) as file:
+                yield file, shielded.check
+            shielded.check()
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, f"{error.strerror}; nothing was written", str(path)) from error
+
+
+def _can_store(field: Field) -> bool:
+    try:
+        return is_text(field) or bool(h5py.h5t.py_create(_storable(field.dtype), logical=True))
+    except (TypeError, ValueError):
+        return False
+
+
+@dataclass
+class _PlannedSource:
+    """This is one array of the file: a field, over all the splits in which it has the same description."""
+
+    path: str
+    name: str
+    field: Field
+    encoded: packed.PackedImages | None
+    rows: dict[str, range] = dataclasses.field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+
+def _array_path(name: str, taken: Collection[str]) -> str:
+    """Return the field's own name where HDF5 allows it, and otherwise the nearest that is free."""
+
+    def is_free(path: str) -> bool:
+        others = (*taken, _SCALES_GROUP)
+        return not any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in others)
+
+    if name.isprintable() and not {"", "."} & set(name.split("/")) and is_free(name):
+        return name
+    plain = "".join(letter if letter.isprintable() and letter != "/" else "_" for letter in name).strip("_.") or "field"
+    return next(filter(is_free, itertools.chain([plain], (f"{plain}_{number}" for number in itertools.count(2)))))
+
+
+def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
+    sources: dict[tuple[str, Field, packed.PackedImages | None], _PlannedSource] = {}
+    for split, table in tables.items():
+        for name, column in table.columns.items():
+            if not _can_store(column.field):
+                raise TypeError(
+                    f"The field {name!r} is {summary(column.field)}, which HDF5 cannot hold. Drop it with select()."
+                )
+            how = column.decoding
+            images = None if how is None else packed.PackedImages(how.dtype.name, how.convert, how.exif, how.max_pixels)
+            key = (name, column.field, images)
+            if key not in sources:
+                sources[key] = _PlannedSource(_array_path(name, [source.path for source in sources.values()]), *key)
+            start = sources[key].length
+            sources[key].rows[split] = range(start, start + len(column))
+    # Fields keep their order, however many arrays each has.
+    order = {name: place for place, name in enumerate(dict.fromkeys(name for name, _, _ in sources))}
+    return sorted(sources.values(), key=lambda source: order[source.name])
+
+
+def _split_table(splits: Collection[str], sources: list[_PlannedSource]) -> Array:
+    """Return Fuel's `split` attribute, which gives the rows of each source in each split."""
+    lines = []
+    for split, source in itertools.product(splits, sources):
+        rows = source.rows.get(split, range(0))
+        lines.append(SplitLine(split, source.path, rows.start, rows.stop, None, split in source.rows))
+    return split_array(lines)
+
+
+def _create_array(file: h5py.File, source: _PlannedSource, compression: str | None) -> _ArrayWriter:
+    name, field, length = source.path, source.field, source.length
+    if source.encoded:
+        return _FlatWriter(file, name, np.dtype(np.uint8), length)
+    if is_text(field):
+        return _TextWriter(file, name, field, length)
+    if None in field.shape:
+        return _VaryingWriter(file, name, field, length)
+    return _FixedWriter(file, name, field, length, compression)
+
+
+@contextlib.contextmanager
+def packed_file(
+    path: Path, tables: Mapping[str, Table], compression: str | None, overwrite: bool
+) -> Iterator[Callable[[str, str, Rows, Values], None]]:
+    """Lay out a file for the splits in `tables`, and yield `put(split, field, rows, values)`, which fills it.
+
+    Rows may come in any order. The values of a column that has a `decoding` are the bytes of its image files. The file
+    appears only if the block ends without an error.
+    """
+    sources = _plan_sources(tables)
+    by_field = {(split, source.name): source for source in sources for split in source.rows}
+    # HDF5 calls back into Python to write. On its own thread, Ctrl-C cannot land inside such a call.
+    with _output_file(path, overwrite) as (file, check), ThreadPoolExecutor(1, "batchwell-write") as thread:
+        arrays = {source.path: _create_array(file, source, compression) for source in sources}
+
+        def put(split: str, name: str, rows: Rows, values: Values) -> None:
+            source = by_field[split, name]
+            thread.submit(arrays[source.path].put, rows + source.rows[split].start, values).result()
+            check()
+
+        yield put
+        descriptions = {}
+        for one in sources:
+            field, escaped = one.field, arrays[one.path].escaped
+            entry = (one.name, field.shape, field.axes, field.kind, field.classes, one.encoded, escaped)
+            descriptions[one.path] = dataclasses.asdict(packed.PackedField(*entry))
+        file.attrs["split"] = _split_table(tables, sources)
+        file.attrs[packed.FIELDS_ATTRIBUTE] = json.dumps(descriptions)
+        file.attrs[packed.VERSION_ATTRIBUTE] = packed.VERSION

@@ -1,0 +1,372 @@
+"""Draws samples in a grid, each with its images, masks and plots side by side and its captions below."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from batchwell._native.arrays import Array, Values
+from batchwell.dataset.field import Field
+
+_MOST_WRITTEN_VALUES = 8
+_MOST_LINES = 8
+# An array this many times longer than wide is a signal, not a picture.
+_SIGNAL_ASPECT = 4
+_MOST_ITEMS = 16
+_HEIGHT = 160
+_GREY = (110, 110, 110)
+_PALETTE = np.array(
+    [
+        (230, 25, 75), (0, 130, 200), (60, 180, 75), (245, 130, 48), (145, 30, 180), (0, 190, 190),
+        (240, 50, 230), (170, 110, 40), (210, 200, 0), (0, 0, 160), (128, 0, 0), (250, 150, 180),
+    ],
+    np.uint8,
+)  # fmt: skip
+# These colours run from low to high, and rise in lightness.
+_HEAT = np.array([(30, 10, 70), (60, 80, 140), (30, 145, 140), (95, 200, 100), (250, 230, 40)])
+_NOT_FINITE = (255, 0, 255)
+_MASK_OPACITY = 0.5
+# Grey bytes that all stay below this would show as black.
+_DARK = 32
+_ROUNDING = 0.02
+_RANGE_VALUES = 1 << 16
+# Lines are drawn this many times too large, and smoothed by shrinking.
+_OVERSAMPLING = 2
+_MOST_PANELS = 4
+_MOST_CAPTIONS = 5
+_LINES_PER_CAPTION = 2
+_TEXT_ONLY_WIDTH = 320
+_FONT_SIZE, _LINE_HEIGHT, _GAP = 12, 15, 8
+_LONGEST_CAPTION = 200
+_GRID_ASPECT = 1.6
+_SYSTEM_FONTS = ("Arial Unicode.ttf", "DejaVuSans.ttf", "arial.ttf")
+
+
+class _Style(enum.Enum):
+    """A style is a way to show a field, and fixes the shape of its samples."""
+
+    CAPTION = enum.auto()
+    IMAGE = enum.auto()  # samples are (height, width, 1 or 3)
+    MASK = enum.auto()  # (height, width) of labels, or (height, width, 3) of colours
+    HEAT_MAP = enum.auto()  # (height, width)
+    PLOT = enum.auto()  # (lines, time)
+
+
+@dataclass(frozen=True)
+class _Depiction:
+    """A depiction is one field's samples, arranged for the style in which they are shown."""
+
+    name: str
+    style: _Style
+    samples: Sequence[Any]
+    classes: tuple[str, ...] | None = None
+
+
+def _is_tags(samples: Sequence[Array], classes: Sequence[str] | None) -> bool:
+    """Tell whether each sample says of every class if it applies."""
+    if not all(isinstance(sample, np.ndarray) and sample.dtype.kind in "biuf" for sample in samples):
+        return False
+    shapes = {np.squeeze(sample).shape for sample in samples}
+    if len(shapes) > 1 or len(shape := shapes.pop()) != 1:
+        return False
+    values = np.array([sample.ravel() for sample in samples])
+    if classes:
+        return shape == (len(classes),) and bool(((values >= 0) & (values <= 1)).all())
+    # A binary signal has about as many ones as zeros.
+    return bool(np.isin(values, (0, 1)).all() and values.sum(axis=1).mean() <= min(_MOST_WRITTEN_VALUES, shape[0] / 2))
+
+
+def _implied_axes(field: Field, sample: Array) -> str | None:
+    """Return the axes of a field that is, or looks like, an image. Other letters than h, w and c are frames.
+
+    Unlike the transforms, which refuse a doubtful shape, a preview guesses, and tells images from signals.
+    """
+    if field.axes and len(field.axes) == sample.ndim:
+        return field.axes if {"h", "w"} <= set(field.axes) else None
+    shape = sample.shape
+    # Where both ends could be the channels, the shorter is.
+    for axes, size in sorted([("hwc", shape[-1]), ("chw", shape[-3])] if len(shape) >= 3 else [], key=lambda e: e[1]):
+        sides = [side for letter, side in zip(axes, shape[-3:], strict=True) if letter != "c"]
+        if field.kind or (size in (1, 3, 4) and min(sides) > _MOST_LINES / 2) or min(sides) > size > 1:
+            return axes.rjust(len(shape), "x")
+    if len(shape) >= 2 and field.kind:
+        return "hw"
+    is_picture = len(shape) == 2 and sample.dtype.kind in "biu" and min(shape) * _SIGNAL_ASPECT > max(shape)
+    return "hw" if is_picture else None
+
+
+def _as_hwc(sample: Array, axes: str) -> Array:
+    """Return the middle frame or slice, with the axes height, width and channels."""
+    index = tuple(
+        slice(None) if letter in "hwc" else size // 2 for letter, size in zip(axes, sample.shape, strict=True)
+    )
+    kept = [letter for letter in axes if letter in "hwc"]
+    image = sample[index].transpose([kept.index(letter) for letter in "hwc" if letter in kept])
+    return image if image.ndim == 3 else image[..., None]
+
+
+def _as_mask(image: Array) -> Array:
+    channels = image.shape[2]
+    if channels == 1:
+        labels: Array = np.rint(np.nan_to_num(image[..., 0].astype(np.float64)).clip(-1, 2**31)).astype(np.int64)
+        # A binary mask may have been scaled with its image.
+        return labels if labels.any() else (image[..., 0] > 0).astype(np.int64)
+    if channels in (3, 4) and image.dtype == np.uint8 and image.max() > 1:
+        return image[..., :3]
+    return np.where(image.max(axis=2) > 0, image.argmax(axis=2) + 1, 0)
+
+
+def _as_matrix(sample: Array, turned: bool) -> Array:
+    while sample.ndim > 2:
+        sample = sample[len(sample) // 2]
+    return np.atleast_2d(sample.T if turned else sample)
+
+
+def _depict_signal(name: str, samples: list[Array]) -> _Depiction:
+    largest = np.max([sample.shape for sample in samples], axis=0)
+    kept = [axis for axis, size in enumerate(largest) if size > 1]
+    samples = [sample.reshape([sample.shape[axis] for axis in kept]) for sample in samples]
+    height, width = [1, *largest[kept]][-2:]
+    # Time runs along the longer axis.
+    is_signal = max(height, width) >= _SIGNAL_ASPECT * min(height, width)
+    matrices = [_as_matrix(sample, is_signal and height > width) for sample in samples]
+    return _Depiction(
+        name, _Style.PLOT if is_signal and min(height, width) <= _MOST_LINES else _Style.HEAT_MAP, matrices
+    )
+
+
+def _depict(name: str, field: Field, samples: Sequence[Any]) -> _Depiction:
+    """Decide how a field is shown, from its description and from the samples at hand."""
+    caption = _Depiction(name, _Style.CAPTION, samples, field.classes)
+    numeric = all(isinstance(sample, np.ndarray) and sample.dtype.kind in "biufc" for sample in samples)
+    if not numeric or len({sample.ndim for sample in samples}) > 1:
+        return caption
+    largest = max(samples, key=np.size)
+    is_image = field.kind is not None and largest.ndim >= 2 and largest.size > 0
+    are_labels = _is_tags(samples, field.classes) or (field.classes and np.squeeze(largest).ndim <= 1)
+    if not is_image and (largest.size <= _MOST_WRITTEN_VALUES or are_labels):
+        return caption
+    # An empty sample is drawn as one blank value.
+    blank = np.zeros((1,) * largest.ndim, largest.dtype)
+    arrays = [blank if not one.size else np.abs(one) if one.dtype.kind == "c" else one for one in samples]
+    axes = _implied_axes(field, largest)
+    if axes is None:
+        return _depict_signal(name, arrays)
+    images = [_as_hwc(sample, axes) for sample in arrays]
+    if field.kind == "mask":
+        return _Depiction(name, _Style.MASK, list(map(_as_mask, images)))
+    return _Depiction(name, _Style.IMAGE, [image[..., : 3 if image.shape[2] >= 3 else 1] for image in images])
+
+
+def _word(value: object, classes: Sequence[str] | None) -> str:
+    if classes and isinstance(value, int | float) and float(value).is_integer():
+        return classes[int(value)] if 0 <= value < len(classes) else "(blank)" if value == -1 else str(value)
+    return f"{value:.4g}" if isinstance(value, float | complex) else str(value)
+
+
+def _words(sample: object, classes: Sequence[str] | None) -> str:
+    if isinstance(sample, list):
+        return "[" + ", ".join(_words(item, classes) for item in sample[:_MOST_ITEMS]) + "]"
+    if not isinstance(sample, np.ndarray | np.generic):
+        return _word(sample, classes)
+    return ", ".join(_word(value, classes) for value in np.ravel(sample)[:_MOST_ITEMS].tolist()) or "(none)"
+
+
+def _captions(shown: _Depiction) -> list[str]:
+    """Return a line of words for each sample."""
+    if not _is_tags(shown.samples, shown.classes):
+        return [f"{shown.name}: {_words(sample, shown.classes)}" for sample in shown.samples]
+    if shown.classes is None and shown.samples[0].size <= _MOST_ITEMS:
+        return [f"{shown.name}: {' '.join(map(str, sample.ravel().astype(int)))}" for sample in shown.samples]
+    # Smoothed or mixed labels are fractions: show those above the sample's floor.
+    tags = [np.flatnonzero((sample.ravel() > sample.min()) | (sample.ravel() == 1)) for sample in shown.samples]
+    return [f"{shown.name}: {_words(numbers, shown.classes)}" for numbers in tags]
+
+
+def _extent(samples: Sequence[Array], tail: float = 0.0) -> tuple[float, float]:
+    """Return the range of the finite values, less `tail` percent at each end."""
+    thinned = [sample.flat[:: sample.size // _RANGE_VALUES | 1 if tail else 1] for sample in samples]
+    values = np.concatenate(thinned).astype(np.float64)
+    values = values[np.isfinite(values)].clip(-1e300, 1e300)
+    if not values.size:
+        return 0.0, 1.0
+    low, high = np.percentile(values, (tail, 100 - tail)).tolist()
+    return (low, high) if low < high else (float(values.min()), float(values.max()))
+
+
+def _image_range(samples: Sequence[Array]) -> tuple[float, float]:
+    """Return the values that show as black and white. All samples share them, so brightness can be compared."""
+    low, high = _extent(samples, 0.1)
+    if samples[0].dtype == np.uint8:
+        return 0, high if samples[0].shape[2] == 1 and 0 < high < _DARK else 255
+    return (0, 1) if low >= -_ROUNDING and high <= 1 + _ROUNDING and high > 1 / _DARK else (low, high)
+
+
+def _shares(values: Array, low: float, high: float) -> Array:
+    """Scale values to run from 0 at `low` to 1 at `high`."""
+    finite = np.nan_to_num(values.astype(np.float64), nan=low).clip(low, high)
+    return (finite - low) / (high - low) if high > low else np.full(values.shape, 0.5)
+
+
+def _pixels(image: Array, low: float, high: float) -> Array:
+    if image.dtype != np.uint8 or high != 255:
+        bad = ~np.isfinite(image).all(axis=2, keepdims=True)
+        image = np.where(bad, _NOT_FINITE, np.rint(255 * _shares(image, low, high))).astype(np.uint8)
+    return np.broadcast_to(image, (*image.shape[:2], 3))
+
+
+def _heat(matrix: Array, low: float, high: float) -> Array:
+    shares, stops = _shares(matrix, low, high), np.linspace(0, 1, len(_HEAT))
+    colours = np.stack([np.interp(shares, stops, channel) for channel in _HEAT.T], axis=2)
+    return np.where(np.isfinite(matrix)[..., None], colours, _NOT_FINITE).astype(np.uint8)
+
+
+def _scaled(pixels: Array, size: tuple[int, int], smooth: bool = True) -> Image.Image:
+    """Resize pixels. Enlarged ones stay square, so that the picture shows no detail that the data lacks."""
+    image = Image.fromarray(np.ascontiguousarray(pixels))
+    smaller = (min(size[0], image.width), min(size[1], image.height))
+    return (image.resize(smaller, Image.Resampling.BOX) if smooth else image).resize(size, Image.Resampling.NEAREST)
+
+
+def _fitted(shape: tuple[int, ...], width: int) -> tuple[int, int]:
+    scale = min(width / shape[1], _HEIGHT / shape[0])
+    return max(1, round(shape[1] * scale)), max(1, round(shape[0] * scale))
+
+
+def _with_mask(picture: Image.Image, mask: Array, opacity: float = _MASK_OPACITY) -> Image.Image:
+    """Lay a mask over a picture, in a colour for each label. Label 0, or black, lets the picture through."""
+    colours = mask if mask.ndim == 3 else _PALETTE[(mask - 1) % len(_PALETTE)]
+    covered = np.atleast_3d(mask).any(axis=2)
+    alpha = _scaled(np.where(covered, 255 * opacity, 0).astype(np.uint8), picture.size, smooth=False)
+    return Image.composite(_scaled(colours, picture.size, smooth=False), picture, alpha)
+
+
+def _plot(lines: Array, width: int) -> Image.Image:
+    """Plot lines one above the other, each on its own scale."""
+    size = (width * _OVERSAMPLING, _HEIGHT * _OVERSAMPLING)
+    picture = Image.new("RGB", size, (247, 247, 247))
+    draw, (low, high) = ImageDraw.Draw(picture), _extent([lines])
+    lane, margin = 0.9 * size[1] / len(lines), 3 * _OVERSAMPLING
+    starts = np.unique(np.linspace(0, lines.shape[1], size[0], endpoint=False).astype(np.int64))
+    xs = np.linspace(0, size[0] - 1, len(starts))
+    for number, line in enumerate(lines):
+        for x in xs[np.logical_or.reduceat(~np.isfinite(line), starts)].tolist():
+            draw.line([x, number * lane, x, (number + 1) * lane], _NOT_FINITE, _OVERSAMPLING)
+        # Both extremes of each pixel's stretch are drawn, so that no spike is lost.
+        heights = (number + 1) * lane - margin - _shares(line, *_extent([line])) * (lane - 2 * margin)
+        ys = np.stack([np.minimum.reduceat(heights, starts), np.maximum.reduceat(heights, starts)], axis=1)
+        points = np.stack([np.repeat(xs, 2), ys.ravel()], axis=1)
+        draw.line(points.ravel().tolist(), tuple(_PALETTE[(number + 1) % len(_PALETTE)].tolist()), _OVERSAMPLING)
+    picture = picture.reduce(_OVERSAMPLING)
+    scale = f"{low:.3g} to {high:.3g}, {lines.shape[1]:,} steps"
+    ImageDraw.Draw(picture).text((3, _HEIGHT - 14), scale, _GREY, ImageFont.load_default(10))
+    return picture
+
+
+def _draw_panels(shown: _Depiction) -> list[Image.Image]:
+    """Return a picture of each sample, at most `_HEIGHT` high."""
+    samples = shown.samples
+    if shown.style is _Style.PLOT:
+        return [_plot(lines, 3 * _HEIGHT // 2) for lines in samples]
+    aspect = float(np.median([sample.shape[1] / sample.shape[0] for sample in samples]))
+    width = round(_HEIGHT * min(max(aspect, 1), 1.5))
+    if shown.style is _Style.HEAT_MAP:
+        extent = _extent(samples, 0.1)
+        return [_scaled(_heat(matrix, *extent), (width, _HEIGHT)) for matrix in samples]
+    if shown.style is _Style.MASK:
+        return [_with_mask(Image.new("RGB", _fitted(mask.shape, width)), mask, 1.0) for mask in samples]
+    extent = _image_range(samples)
+    return [_scaled(_pixels(image, *extent), _fitted(image.shape, width)) for image in samples]
+
+
+_Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+
+def _font(texts: Sequence[str]) -> _Font:
+    """Choose a font for `texts`. Pillow's own looks the same everywhere, but has little more than ASCII."""
+    for name in () if all(map(str.isascii, texts)) else _SYSTEM_FONTS:
+        with contextlib.suppress(OSError, ImportError):
+            return ImageFont.truetype(name, _FONT_SIZE)
+    return ImageFont.load_default(_FONT_SIZE)
+
+
+def _wrapped(text: str, font: _Font, width: int, most: int) -> list[str]:
+    """Break text into at most `most` lines, with dots if that is not all of it."""
+    rest = "".join(letter if letter.isprintable() else " " for letter in text[:_LONGEST_CAPTION])
+    lines: list[str] = []
+    while rest and len(lines) < most:
+        dots = "..." if len(lines) == most - 1 and font.getlength(rest) > width else ""
+        end = next((end for end in range(1, len(rest)) if font.getlength(rest[: end + 1] + dots) > width), len(rest))
+        if end < len(rest) and not dots and " " in rest[end // 2 : end + 1]:
+            end = rest.rindex(" ", 0, end + 1)
+        lines.append(rest[:end] + dots)
+        rest = rest[end:].lstrip()
+    return lines
+
+
+def _same_size(mask: _Depiction, image: _Depiction) -> bool:
+    return all(one.shape[:2] == other.shape[:2] for one, other in zip(mask.samples, image.samples, strict=True))
+
+
+def _panels(depictions: Sequence[_Depiction]) -> dict[str, list[Image.Image]]:
+    """Return the pictures by title. A mask lies over the first image of its size, or else stands alone."""
+    panels = {}
+    unmasked = [shown for shown in depictions if shown.style is _Style.IMAGE]
+    for mask in (shown for shown in depictions if shown.style is _Style.MASK):
+        image = next((shown for shown in depictions if shown.style is _Style.IMAGE and _same_size(mask, shown)), None)
+        if image is None:
+            panels[mask.name] = _draw_panels(mask)
+        else:
+            panels[f"{image.name} + {mask.name}"] = list(map(_with_mask, _draw_panels(image), mask.samples))
+            unmasked = [shown for shown in unmasked if shown is not image]
+    signals = [shown for shown in depictions if shown.style in (_Style.PLOT, _Style.HEAT_MAP)]
+    return panels | {
+        shown.name: _draw_panels(shown) for shown in [*unmasked, *signals][: max(0, _MOST_PANELS - len(panels))]
+    }
+
+
+def _columns(count: int, width: int, height: int) -> int:
+    """Return a number of columns that is near the grid's aspect, and fills the last line if possible."""
+    ideal = math.sqrt(_GRID_ASPECT * count * height / width)
+    return min(range(1, count + 1), key=lambda columns: abs(math.log(columns / ideal)) + -count % columns / columns)
+
+
+def draw_grid(rows: Sequence[int], batch: Mapping[Hashable, Values], fields: Mapping[Hashable, Field]) -> Image.Image:
+    """Return one picture of the samples in `batch`, which are titled by their `rows`."""
+    depictions = [_depict(str(name), fields[name], list(values)) for name, values in batch.items()]
+    panels = _panels(depictions)
+    widths = [max(_HEIGHT, *(picture.width for picture in pictures)) for pictures in panels.values()]
+    width = sum(widths) + _GAP // 2 * (len(widths) - 1) if panels else _TEXT_ONLY_WIDTH
+    # Labels come before paths and other text.
+    written = [shown for shown in depictions if shown.style is _Style.CAPTION]
+    written.sort(key=lambda shown: (shown.classes is None, isinstance(shown.samples[0], str)))
+    texts = [_captions(shown) for shown in written[:_MOST_CAPTIONS]]
+    font = _font([*panels, *(caption for text in texts for caption in text)])
+    lines = [
+        [line for text in texts for line in _wrapped(text[place], font, width, _LINES_PER_CAPTION)]
+        for place in range(len(rows))
+    ]
+    tallest = max((picture.height for pictures in panels.values() for picture in pictures), default=0)
+    height = tallest + _LINE_HEIGHT * (1 + max(map(len, lines))) + _GAP // 2
+    columns = _columns(len(rows), width, height)
+    size = (columns * (width + _GAP) + _GAP, math.ceil(len(rows) / columns) * (height + _GAP) + _GAP)
+    grid = Image.new("RGB", size, "white")
+    draw = ImageDraw.Draw(grid)
+    for place, row in enumerate(rows):
+        left, top = _GAP + place % columns * (width + _GAP), _GAP + place // columns * (height + _GAP)
+        title = f"row {row}" + (f": {' | '.join(panels)}" if len(panels) > 1 else "")
+        draw.text((left, top), _wrapped(title, font, width, 1)[0], _GREY, font)
+        top, x = top + _LINE_HEIGHT + 1, left
+        for pictures, room in zip(panels.values(), widths, strict=True):
+            grid.paste(pictures[place], (x, top + (tallest - pictures[place].height) // 2))
+            x += room + _GAP // 2
+        for number, line in enumerate(lines[place]):
+            draw.text((left, top + tallest + 2 + number * _LINE_HEIGHT), line, "black", font)
+    return grid
