@@ -21,7 +21,7 @@ def corpus_files(folder):
 
 
 def run_python(code, *arguments, env=None, cwd=None, timeout=240):
-    """BatchContext `code` in a new interpreter, and return what it printed."""
+    """Run `code` in a new interpreter, and return what it printed."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         env={**os.environ, "PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT}", **(env or {})},

@@ -1,4 +1,4 @@
-"""The package's exception, and the wording that its messages share."""
+"""Defines the package's exceptions, and the wording that their messages share."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class DataError(ValueError):
-    """Data that is bad or ambiguous. The message names the file, the row or line, the cause and the fix."""
+    """This says that data is bad or ambiguous. It names the file, the row or line, the cause and the fix."""
 
 
 class UnknownField(ValueError):

@@ -35,8 +35,9 @@ def test_sharing_needs_a_kind_and_equal_sizes():
         with pytest.raises(bw.DataError, match="aligned"):
             bw.Loader(halved, 2, transforms={("image", "mask"): [first]})
     ragged = bw.from_arrays({"image": X[:2], "mask": [X[0, ..., 0], X[1, 1:, :, 0]]}, kinds={"mask": "mask"})
-    with pytest.raises(bw.DataError, match=r"Row 1.*aligned"):
-        batch_of({("image", "mask"): [T.RandomCrop(4)]}, ragged)
+    for before in ([], [T.ToFloat()], [T.PadToLongest()]):
+        with pytest.raises(bw.DataError, match=r"Row 1.*aligned"):
+            batch_of({("image", "mask"): [*before, T.RandomCrop(4)]}, ragged)
     assert batch_of({("image", "mask"): [T.Resize((6, 6)), T.RandomCrop(4)]}, halved)["mask"].shape == (12, 4, 4)
 
 

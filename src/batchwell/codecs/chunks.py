@@ -108,7 +108,7 @@ class ChunkReader:
             size = self.table[jobs[t.JOB_ENTRY, misfit], t.SIZE]
             raise damaged(misfit, f"its recorded size of {size:,} bytes does not fit the array or the file")
         count, filtered = jobs.shape[1], bool(len(self.codecs))
-        threads = context.threads_for(count, count * self._largest if filtered else out.nbytes)
+        threads = context._threads_for(count, count * self._largest if filtered else out.nbytes)
         most_jobs = count if threads == 1 else -(-count // (threads * _ROUNDS_PER_THREAD))
         rounds = iter(chunk_kernels.cut_rounds(jobs[t.JOB_SIZE], most_jobs, _ROUND_BYTES // threads**2).tolist())
         room = room_for(self._largest) if filtered else 0
@@ -135,7 +135,7 @@ class ChunkReader:
 
         with context.decoding() if filtered else contextlib.nullcontext():
             for own in on_threads(threads, lambda _: work()):
-                context.absorb(own)
+                context._absorb(own)
 
     def _decode_plainly(self, stored: Bytes, job: Rows, runs: Rows, picks: Rows, out: Array) -> int:
         from batchwell.codecs.chunk_kernels import scatter_chunk

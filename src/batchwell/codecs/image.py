@@ -301,9 +301,9 @@ class UnreadImage(EncodedImage):
 
 
 def spread_images(work: Callable[[int, int], _T], images: Sequence[EncodedImage], context: ReadContext) -> list[_T]:
-    """Do `context.spread` for work that decodes `images`."""
+    """Do `context._spread` for work that decodes `images`."""
     size = sum(image.stored_bytes() for image in images) if context.threads > 1 else 0
-    return context.spread(work, len(images), size * _WORK_PER_BYTE)
+    return context._spread(work, len(images), size * _WORK_PER_BYTE)
 
 
 def _allocate(images: Sequence[EncodedImage], batch: list[Array], place: int) -> Array:

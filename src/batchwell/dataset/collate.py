@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.dataset.field import TEXT, Field, shared_shape
-from batchwell.dataset.values import owned, stack
+from batchwell.dataset.field import TEXT, Field, owned, shared_shape, stack
 from batchwell.io.context import ReadContext
 
 

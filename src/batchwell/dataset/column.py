@@ -12,8 +12,7 @@ import numpy as np
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import Decoding
-from batchwell.dataset.field import Field, sample_bytes
-from batchwell.dataset.values import decoded, no_values
+from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
 from batchwell.io.context import ReadContext
 
 _GUESSED_ROW_BYTES = 1024
@@ -140,7 +139,7 @@ class Column(ABC):
         """Return the files or folders that this column reads."""
         return []
 
-    def files_read(self) -> Iterable[str]:
+    def _files_read(self) -> Iterable[str]:
         """Return every file that the column depends on, of which there may be one for each row."""
         return self.paths()
 
@@ -218,8 +217,8 @@ class Wrapper(Column):
     def paths(self) -> list[str]:
         return self.base.paths()
 
-    def files_read(self) -> Iterable[str]:
-        return self.base.files_read()
+    def _files_read(self) -> Iterable[str]:
+        return self.base._files_read()
 
     def locate(self, row: int) -> str:
         return self.base.locate(row)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Region, Storage
-from batchwell.dataset.field import TEXT, Field
-from batchwell.dataset.values import pick
+from batchwell.dataset.field import TEXT, Field, pick, shared_shape
+from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 
 SAMPLED_ROWS = 64
@@ -104,3 +105,52 @@ class TextColumn(Column):
 
     def cache_key(self) -> str:
         return self.fingerprint()
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_text(item) for item in value]
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else str(value)
+
+
+def _of_samples(name: str, samples: list[Any]) -> MemoryColumn:
+    """Make a column from samples one by one, whose shapes may vary."""
+    if samples and all(isinstance(sample, str | bytes) for sample in samples):
+        return MemoryColumn(_text(samples), Field(TEXT, ()))
+    arrays = [np.asarray(sample) for sample in samples]
+    for row, array in enumerate(arrays):
+        texts = {array.dtype.kind in "US", arrays[0].dtype.kind in "US"}
+        if array.dtype.hasobject or array.ndim != arrays[0].ndim or len(texts) > 1:
+            raise DataError(
+                f"The field {name!r}, row {row}: samples must all be text, or all numbers with the same number of "
+                f"axes, but this one is {samples[row]!r:.60}."
+            )
+    shape = shared_shape(array.shape for array in arrays)
+    if None not in shape:
+        return _of_array(np.array(arrays))
+    if arrays[0].dtype.kind in "US":
+        return MemoryColumn([_text(array.tolist()) for array in arrays], Field(TEXT, shape))
+    dtype = np.result_type(*{array.dtype for array in arrays if array.size})
+    return MemoryColumn([array.astype(dtype, copy=False) for array in arrays], Field(dtype, shape))
+
+
+def _of_array(array: Array) -> MemoryColumn:
+    if array.dtype.kind in "UST":
+        return MemoryColumn(_text(array.tolist()), Field(TEXT, array.shape[1:]))
+    return MemoryColumn(array, Field(array.dtype.newbyteorder("="), array.shape[1:]))
+
+
+def memory_column(name: str, values: Any, axes: str = "") -> MemoryColumn:
+    """Make a column of a list of samples, or of an array, which is not copied. An "n" in `axes` marks the rows."""
+    if isinstance(values, list | tuple):
+        return _of_samples(name, list(values))
+    if np.ma.is_masked(values):
+        raise ValueError(f"The field {name!r} has masked values, which a batch cannot show. Pass its .filled(value).")
+    array = np.asarray(values)
+    if array.ndim == 0:
+        raise TypeError(
+            f"The field {name!r} must be an array or a list with a sample for each row, not {values!r:.60}."
+        )
+    if "n" in axes and len(axes) == array.ndim:
+        array = np.moveaxis(array, axes.index("n"), 0)
+    return _of_samples(name, array.tolist()) if array.dtype.kind == "O" else _of_array(array)

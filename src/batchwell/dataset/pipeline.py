@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,9 +12,8 @@ import numpy as np
 from batchwell._native.arrays import Rows
 from batchwell.dataset.collate import infer_field, is_nested
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import Field
+from batchwell.dataset.field import Field, decoded
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
-from batchwell.dataset.values import decoded
 from batchwell.errors import UnknownField, listing, unknown
 
 # A stage maps a field's name, or a tuple of names, to its transforms; or it is one transform of the whole batch.
@@ -134,9 +134,13 @@ class Chain:
         self._check_samples(batch, len(context.positions))
         start = 0
         while start < len(self.transforms) and (inputs := self._inputs(start, batch, fields)):
-            ops, start = self._bound_from(start, inputs)
+            first, (ops, start) = start, self._bound_from(start, inputs)
             given = {name: batch[name] for name in inputs if name in batch}
             names = list(given)
+            if len(names) > 1:
+                # The first transform that moves pixels decides, before any padding can hide a difference.
+                coming = itertools.takewhile(lambda transform: transform._fieldwise, self.transforms[first:])
+                any(transform._check_aligned(given, inputs, context.rows) for transform in coming)
             before: Fields = inputs
             after = before
             for op in ops:

@@ -44,7 +44,7 @@ class BatchContext(ReadContext):
         # Whether no other thread uses the global random generators, so that they can be seeded for users' code.
         self.own_globals = own_globals
 
-    def stream_key(self, stream: str) -> int:
+    def _stream_key(self, stream: str) -> int:
         """Return the key from which a kernel draws for `stream`."""
         return derive_key(self.key, stream)
 
@@ -53,14 +53,14 @@ class BatchContext(ReadContext):
         from batchwell._native.random_kernels import fill_uniform
 
         out = np.empty((len(self.positions), count))
-        fill_uniform(self.stream_key(stream), self.positions, out)
+        fill_uniform(self._stream_key(stream), self.positions, out)
         return out
 
     def generator(self, stream: str, index: int) -> np.random.Generator:
         """Return a generator for the batch's sample at `index`."""
         return np.random.Generator(np.random.PCG64(derive_key(self.key, stream, int(self.positions[index]))))
 
-    def seed_globals(self, stream: str, index: int) -> None:
+    def _seed_globals(self, stream: str, index: int) -> None:
         """Key the global generators of Python, NumPy and torch by a sample's position, if nothing else uses them."""
         if self.own_globals:
             key = derive_key(self.key, stream, int(self.positions[index]), "globals")
@@ -124,6 +124,10 @@ class Transform(ABC):
     def output_names(self, names: Sequence[str]) -> Sequence[str] | None:
         """Return the fields that the operation gives for these, or None if only running it tells."""
         return names
+
+    def _check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
+        """Refuse fields whose sizes this transform cannot keep in step. Return False if it moves no pixels."""
+        return False
 
     def _as_stage(self) -> Transform:
         """Return the transform that this one is when it stands by itself, and so takes the whole batch."""

@@ -231,8 +231,8 @@ class ConcatColumn(Column):
     def paths(self) -> list[str]:
         return list(dict.fromkeys(path for part in self.parts for path in part.paths()))
 
-    def files_read(self) -> Iterable[str]:
-        return (path for part in self.parts for path in part.files_read())
+    def _files_read(self) -> Iterable[str]:
+        return (path for part in self.parts for path in part._files_read())
 
     def locate(self, row: int) -> str:
         part = int(np.searchsorted(self.starts, row, side="right")) - 1

@@ -16,11 +16,10 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.file_names import IMAGE_EXTENSIONS, in_natural_order, list_folder
 from batchwell.formats.shared.format import LabelOptions, Location, Request
 from batchwell.formats.shared.images import image_files
 from batchwell.formats.shared.labels import Classes, column_named, folder_labels, is_integer, parse_classes
-from batchwell.formats.shared.split_names import is_split_name, split_affix
+from batchwell.formats.shared.names import IMAGE_EXTENSIONS, in_natural_order, is_split_name, list_folder, split_affix
 
 Options = LabelOptions
 

@@ -27,7 +27,7 @@ from batchwell.errors import DataError
 from batchwell.formats.shared.array_layout import UNNAMED, ArrayInfo, ArrayLayout, array_infos, source_of_tables
 from batchwell.formats.shared.columns import ContiguousColumn
 from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.split_names import NodePath
+from batchwell.formats.shared.names import NodePath
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet
 

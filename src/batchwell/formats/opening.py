@@ -1,4 +1,4 @@
-"""Defines `open`, which chooses, renames and describes the fields that a format finds."""
+"""Defines `open` and `from_arrays`, which choose, rename and describe the fields of a source."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from typing import Any
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import KINDS
+from batchwell.dataset.memory import memory_column
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.dataset.views import with_field
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.registry import find_format
 from batchwell.formats.shared.format import Location, Request, make_options
-from batchwell.formats.shared.file_names import natural_key
+from batchwell.formats.shared.names import natural_key
 
 
 def _parse_fields(fields: Any) -> dict[str, str] | None:
@@ -40,8 +41,8 @@ def _parse_mapping(argument: str, given: Any, example: str) -> dict[str, str]:
     return dict(given)
 
 
-class Naming:
-    """Checks the three arguments, tells a format what they ask for, and applies them to what it found."""
+class _Naming:
+    """This checks `fields`, `axes` and `kinds`, tells a format what they ask for, and applies them to its source."""
 
     def __init__(self, fields: Any, axes: Any, kinds: Any) -> None:
         self._names = _parse_fields(fields)
@@ -105,7 +106,7 @@ class Naming:
 
 
 def _expand(source: Any) -> list[Any]:
-    """The paths or open objects that `source` stands for."""
+    """Return the paths or open objects that `source` stands for."""
     if isinstance(source, list | tuple):
         if not source:
             raise ValueError("The list of sources is empty.")
@@ -128,7 +129,7 @@ def _expand(source: Any) -> list[Any]:
 
 
 def _join(sources: Sequence[Source]) -> Source:
-    """Several files as one source, split by split."""
+    """Join several files into one source, split by split."""
     first = sources[0]
     if len(sources) == 1:
         return first
@@ -176,7 +177,7 @@ def open(
     Raises:
         DataError: The data is bad, or ambiguous; the message then gives the argument that settles it.
     """
-    naming = Naming(fields, axes, kinds)
+    naming = _Naming(fields, axes, kinds)
     sources = []
     for item in _expand(source):
         try:
@@ -187,3 +188,14 @@ def open(
             raise DataError(f"{error.filename or item}: permission denied. Make it readable.") from error
     found = _join(sources)
     return Dataset(found, None if split is None else select_split(found, split))
+
+
+def from_arrays(
+    mapping: Mapping[str, Any], *, axes: Mapping[str, str] | None = None, kinds: Mapping[str, str] | None = None
+) -> Dataset:
+    """Return a Dataset over arrays, lists of arrays whose shapes vary, or lists of text. Arrays are not copied."""
+    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping):
+        raise TypeError("from_arrays takes a mapping of field name to array, such as {'x': x, 'y': y}.")
+    naming = _Naming(None, axes, kinds)
+    columns = {name: memory_column(name, values, (axes or {}).get(name, "")) for name, values in mapping.items()}
+    return Dataset(naming.apply(Source("<arrays>", "arrays", Table(columns))))

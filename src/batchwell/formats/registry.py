@@ -58,12 +58,12 @@ def _format(name: str) -> Format:
 @functools.cache
 def _usable(name: str) -> bool:
     """Tell whether a format loads. A plug-in that does not is reported once, and keeps no other data from opening."""
+    if name in _BUILT_IN:
+        return True
     try:
-        _format(name)
-    except ImportError as error:
-        if name in _BUILT_IN:
-            raise
-        warnings.warn(str(error), stacklevel=2)
+        declared_options(_format(name).Options)
+    except (ImportError, NameError, AttributeError, TypeError) as error:
+        warnings.warn(f"The format {name!r} is left out. {error}", stacklevel=2)
         return False
     return True
 

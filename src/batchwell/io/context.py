@@ -64,16 +64,16 @@ class ReadContext:
         finally:
             self.decode_seconds = before + time.perf_counter() - start
 
-    def threads_for(self, count: int, size: int) -> int:
+    def _threads_for(self, count: int, size: int) -> int:
         """Return how many threads are worth starting for `count` items of `size` bytes in all."""
         return max(1, min(self.threads, count, size // _BYTES_PER_THREAD))
 
-    def spread(self, work: Callable[[int, int], T], count: int, size: int) -> list[T]:
+    def _spread(self, work: Callable[[int, int], T], count: int, size: int) -> list[T]:
         """Call `work(start, stop)` over parts of `range(count)`, on threads if its `size` in bytes is worth it."""
-        parts = self.threads_for(count, size)
+        parts = self._threads_for(count, size)
         return on_threads(parts, lambda part: work(count * part // parts, count * (part + 1) // parts))
 
-    def absorb(self, other: ReadContext) -> None:
+    def _absorb(self, other: ReadContext) -> None:
         """Add the counters of reads made on this batch's behalf."""
         self.bytes_read += other.bytes_read
         self.bytes_decoded += other.bytes_decoded

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -30,8 +31,14 @@ def pool_limit() -> int:
     return _MOST_DESCRIPTORS if soft < 0 else max(1, min(soft // 4, _MOST_DESCRIPTORS))
 
 
+@dataclass(frozen=True)
+class _LocalStamp(Stamp):
+    # This also moves when the content has not, so it makes a cache stale but does not fail a read.
+    touched: int = field(compare=False)
+
+
 def _stamp(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_size, (status.st_ino, status.st_mtime_ns), status.st_ctime_ns)
+    return _LocalStamp(status.st_size, (status.st_ino, status.st_mtime_ns), status.st_ctime_ns)
 
 
 class _Descriptor:
@@ -149,7 +156,7 @@ class LocalStore(Store):
         _pool.drop(id(file))
 
     @contextlib.contextmanager
-    def reading(self, file: File) -> Iterator[_Descriptor]:
+    def _reading(self, file: File) -> Iterator[_Descriptor]:
         """Lend the file's descriptor. Leaving the block checks that the file is unchanged."""
         descriptor = _pool.take(file)
         try:
@@ -157,14 +164,14 @@ class LocalStore(Store):
         finally:
             # Checked after the read: a change before or during it shows either way.
             if _stamp(os.fstat(descriptor.number)) != file.stamp:
-                raise file.changed_error()
+                raise file._changed_error()
 
     def read(self, file: File, offset: int, size: int) -> bytes:
-        with self.reading(file) as descriptor:
+        with self._reading(file) as descriptor:
             return self._read(file, descriptor, offset, size)
 
     def _read(self, file: File, descriptor: _Descriptor, offset: int, size: int) -> bytes:
-        file.check_range(offset, size)
+        file._check_range(offset, size)
         pieces = []
         while size > 0:
             try:
@@ -174,7 +181,7 @@ class LocalStore(Store):
                     f"{file.path}: reading at byte {offset:,} failed: {error.strerror}. Check the disk or the mount."
                 ) from error
             if not piece:
-                raise file.changed_error()
+                raise file._changed_error()
             pieces.append(piece)
             offset, size = offset + len(piece), size - len(piece)
         return b"".join(pieces)
@@ -197,7 +204,7 @@ class LocalStore(Store):
         # This loop serves platforms that lack the kernel's calls, and finds out why the kernel stopped.
         starts = np.cumsum(sizes) - sizes
         for owner in np.unique(owners).tolist():
-            with self.reading(keys[owner]) as descriptor:
+            with self._reading(keys[owner]) as descriptor:
                 for index in () if done else np.flatnonzero(owners == owner):
                     data = self._read(keys[owner], descriptor, int(offsets[index]), int(sizes[index]))
                     out[starts[index] : starts[index] + len(data)] = np.frombuffer(data, np.uint8)

@@ -41,7 +41,7 @@ def _address(array: Bytes | Rows) -> int:
 
 
 @inline
-def read_exactly(descriptor: int, address: int, size: int, offset: int) -> bool:
+def _read_exactly(descriptor: int, address: int, size: int, offset: int) -> bool:
     """Fill `size` bytes at `address`. Return False on an error or at the end of the file."""
     while size > 0:
         count = _pread(descriptor, address, min(size, _LARGEST_READ), offset)
@@ -137,7 +137,7 @@ def read_ranges(
                 last += 1
                 size += sizes[last]
             at += last - first + 1
-            done = read_exactly(descriptor, _address(out) + starts[first], size, offsets[first])
+            done = _read_exactly(descriptor, _address(out) + starts[first], size, offsets[first])
             if advise:
                 after = _nanoseconds(scratch)
                 if after - before > _WARM_NANOSECONDS + size:
@@ -159,7 +159,7 @@ def read_whole(paths: Bytes, out: Bytes, edges: Rows) -> None:
         descriptor = _open(_address(paths) + at, _FLAGS)
         if descriptor >= 0:
             size = _lseek(descriptor, 0, _SEEK_END)
-            if 0 < size <= len(out) - filled and read_exactly(descriptor, _address(out) + filled, size, 0):
+            if 0 < size <= len(out) - filled and _read_exactly(descriptor, _address(out) + filled, size, 0):
                 filled += size
             _close(descriptor)
         edges[index] = filled

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 from abc import ABC, abstractmethod
@@ -26,8 +25,6 @@ class Stamp:
 
     size: int
     version: tuple[int | str, ...]
-    # This also moves when the content has not, so it makes a cache stale but does not fail a read.
-    touched: int = dataclasses.field(default=0, compare=False)
 
 
 class Entry(NamedTuple):
@@ -58,7 +55,7 @@ class Store(ABC):
 
     def read(self, file: File, offset: int, size: int) -> bytes:
         """Return one range, with the errors of `read_many`."""
-        file.check_range(offset, size)
+        file._check_range(offset, size)
         out = np.empty(size, np.uint8)
         self.read_many(FileSet([file]), np.zeros(1, np.int64), np.array([offset]), np.array([size]), out)
         return out.tobytes()
@@ -105,7 +102,7 @@ class File:
         """Return exactly `size` bytes at `offset`."""
         return self.store.read(self, int(offset), int(size))
 
-    def check_range(self, offset: int, size: int) -> None:
+    def _check_range(self, offset: int, size: int) -> None:
         """Raise DataError unless the range lies within the file."""
         if size and (offset < 0 or size < 0 or offset + size > self.size):
             raise DataError(
@@ -113,7 +110,7 @@ class File:
                 f"{self.size:,}. It is truncated or damaged; restore it from its source."
             )
 
-    def changed_error(self) -> DataError:
+    def _changed_error(self) -> DataError:
         """Return the error for a file that no longer has its stamp."""
         return DataError(
             f"{self.path}: the file was changed, truncated or replaced after it was opened. Open it again."

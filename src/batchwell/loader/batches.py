@@ -15,11 +15,10 @@ from batchwell._native.hashing import derive_key
 from batchwell.dataset.blocks import bad_rows
 from batchwell.dataset.collate import Parts, collate, plain
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import Field
+from batchwell.dataset.field import Field, size_of
 from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.dataset.table import Table
 from batchwell.dataset.transform import Batch, BatchContext
-from batchwell.dataset.values import size_of
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
 from batchwell.order.plan import PlannedBatch
@@ -93,7 +92,7 @@ class ObjectReader:
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> Any:
         samples = []
         for index, row in enumerate(context.rows.tolist()):
-            context.seed_globals("item", index)
+            context._seed_globals("item", index)
             try:
                 samples.append(self._data[row])
             except Exception as error:

@@ -13,9 +13,8 @@ from batchwell._native.arrays import Rows, Values
 from batchwell._native.buffers import BufferPool, gather, scatter
 from batchwell.dataset.blocks import Blocks, blocks_of
 from batchwell.dataset.column import PLANNING_BYTES, Column, Region, Storage, Wrapper
-from batchwell.dataset.field import fixed_shape
+from batchwell.dataset.field import decoded, fixed_shape, owned
 from batchwell.dataset.rows import Selection, as_array
-from batchwell.dataset.values import decoded, owned
 from batchwell.dataset.views import RowView, unwrap
 from batchwell.errors import DataError
 from batchwell.io.context import Encoded, ReadContext
@@ -80,7 +79,7 @@ class _BlockLoader:
                 own = ReadContext(pool, self._threads)
                 for column, slots in self.columns:
                     slots.put(part, column.read(part, own))
-                context.absorb(own)
+                context._absorb(own)
             self._missing[group] = False
 
 

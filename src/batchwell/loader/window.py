@@ -97,7 +97,7 @@ class Window:
 
     def _admit(self, context: ReadContext) -> None:
         batch, own = self._ahead.result() if self._ahead else self._read(self._admitted)
-        context.absorb(own)
+        context._absorb(own)
         if batch:
             turns = self._turns_of(self._admitted)
             self._free_count -= len(turns)

@@ -15,9 +15,9 @@ import numpy as np
 
 from batchwell._native.arrays import Values
 from batchwell._native.buffers import BufferPool
+from batchwell.dataset.field import no_values, pick
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.transform import BatchContext, globals_restored
-from batchwell.dataset.values import no_values, pick
 from batchwell.errors import DataError
 from batchwell.loader.batches import BatchBuilder, Result
 from batchwell.loader.budget import Budget

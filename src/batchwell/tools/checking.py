@@ -17,9 +17,8 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.blocks import bad_rows, scan
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.field import Field, fixed_shape, is_text
+from batchwell.dataset.field import Field, decoded, fixed_shape, is_text
 from batchwell.dataset.table import Table
-from batchwell.dataset.values import decoded
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.tools.inspection import checked_table, read_together

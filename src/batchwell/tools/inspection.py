@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-import h5py
 import numpy as np
 
 from batchwell.dataset.blocks import blocks_of
@@ -18,8 +17,8 @@ from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field, channel_axis, is_text
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.hdf5.columns import storage_of
-from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5Node, absolute, child_names, open_for_reading, walk
+from batchwell.formats.registry import find_format
+from batchwell.formats.shared.format import Location, TreeNode
 from batchwell.loader.budget import choose_order, divide_memory
 from batchwell.order.orders import BlockShuffled
 
@@ -27,8 +26,6 @@ from batchwell.order.orders import BlockShuffled
 ALL = "all"
 # Planning a shuffle takes memory for every row, and a small file can claim any number.
 _MOST_PLANNED_ROWS = 50_000_000
-_MOST_NODES = 200
-_MOST_CHILDREN = 50
 # A field that takes less than this share of a row, such as a label, is cheap to keep however it is stored.
 _MINOR_SHARE = 0.05
 _TOLERABLE_AMPLIFICATION = 2
@@ -216,20 +213,7 @@ def advise(facts: SourceFacts) -> list[Advice]:
     return [*broken, *remarks[:5], *(slow or [Advice("The storage suits shuffled reads: there is no need to repack.")])]
 
 
-@dataclass(frozen=True)
-class TreeNode:
-    """A tree node is a group or an array in a file."""
-
-    path: str
-    # A group has its number of children, and an array the rest.
-    children: int | None = None
-    shape: tuple[int, ...] | None = None
-    dtype: str | None = None
-    storage: Storage | None = None
-
-
-@dataclass(frozen=True)
-class Outline:
+class Outline(NamedTuple):
     """An outline is the top of the tree of a file that could not be opened as a dataset."""
 
     format: str
@@ -237,41 +221,11 @@ class Outline:
     is_complete: bool
 
 
-def _type_name(array: h5py.Dataset) -> str:
-    try:
-        dtype = array.dtype
-    except LIBRARY_ERRORS:
-        return "a type that NumPy lacks"
-    if h5py.check_string_dtype(dtype):
-        return "text"
-    if dtype.names:
-        return f"compound of {len(dtype.names)}"
-    if (item := h5py.check_vlen_dtype(dtype)) is not None:
-        return f"variable-length {item}"
-    return "references" if h5py.check_ref_dtype(dtype) else str(dtype)
-
-
-def _tree_node(node: Hdf5Node) -> TreeNode:
-    path, value = absolute(node.path), node.value
-    try:
-        if isinstance(value, h5py.Group):
-            return TreeNode(path, len(child_names(value)))
-        return TreeNode(path, None, value.shape, _type_name(value), storage_of(value.id.get_create_plist()))
-    except LIBRARY_ERRORS:
-        return TreeNode(path, dtype="unreadable")
-
-
 def outline(path: str) -> Outline | None:
-    """Return the outline of an HDF5 file, and None for anything else."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK) and h5py.is_hdf5(path)):
+    """Return a file's outline, if its format has a function `outline` to give one."""
+    location = Location(Path(path).absolute())
+    try:
+        name, found = find_format(location, None)
+    except (DataError, OSError):
         return None
-    child_counts = []
-
-    def first_few(group: Hdf5Node, names: list[str]) -> list[str]:
-        child_counts.append(len(names))
-        return sorted(names, key=lambda name: (len(name), name))[:_MOST_CHILDREN]
-
-    with open_for_reading(path) as file:
-        nodes = list(itertools.islice(walk(file, (), first_few), _MOST_NODES + 1))
-        listed = [_tree_node(node) for node in sorted(nodes[:_MOST_NODES], key=lambda node: node.path)]
-    return Outline("hdf5", listed, len(nodes) <= _MOST_NODES and max(child_counts) <= _MOST_CHILDREN)
+    return Outline(name, *found.outline(location)) if hasattr(found, "outline") else None

@@ -26,7 +26,7 @@ def _source_files(dataset: Dataset, every_file: bool) -> Iterator[str]:
     yield dataset._source.name
     for table in [*dataset._source.tables(), dataset._table]:
         for column in table.columns.values():
-            yield from column.files_read() if every_file else column.paths()
+            yield from column._files_read() if every_file else column.paths()
 
 
 def refuse_own_source(path: Path, datasets: Iterable[Dataset], others: Iterable[str] = ()) -> None:

@@ -13,10 +13,9 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
-from batchwell.dataset.field import Field, summary
+from batchwell._native.arrays import Array, Values
+from batchwell.dataset.field import Field, decoded, summary
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
-from batchwell.dataset.values import decoded
 from batchwell.errors import DataError, unknown, whole_number
 
 
@@ -77,17 +76,14 @@ class ArrayOp(FieldOp):
 
 
 class EachField(Op):
-    """This operation runs a list of `FieldOp`s on each field. `check` first sees the batch, and may refuse it."""
+    """This operation runs a list of `FieldOp`s on each field."""
 
     _takes_encoded = True
 
     def __init__(self, inputs: Fields, ops: Mapping[str, list[FieldOp]], outputs: Fields | None) -> None:
         self.inputs, self.ops, self.outputs = inputs, ops, outputs
-        self.check: Callable[[Batch, Fields, Rows], None] | None = None
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        if self.check:
-            self.check(batch, self.inputs, context.rows)
         added: Batch = {}
         for name, ops in self.ops.items():
             values, field = batch.pop(name), self.inputs[name]
@@ -111,9 +107,7 @@ class EachField(Op):
             for op in following.ops[name]:
                 fused = own[-1].fuse(op) if own else None
                 own[len(own) - bool(fused) :] = [fused or op]
-        both = EachField(self.inputs, ops, following.outputs)
-        both.check = self.check or following.check
-        return both
+        return EachField(self.inputs, ops, following.outputs)
 
 
 class FieldTransform(Transform):

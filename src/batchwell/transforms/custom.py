@@ -16,9 +16,8 @@ import numpy as np
 
 from batchwell._native.arrays import Values
 from batchwell.dataset.collate import collate, is_nested, map_nested, sample_at, to_numpy
-from batchwell.dataset.field import Field, summary
+from batchwell.dataset.field import Field, decoded, owned, summary
 from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
-from batchwell.dataset.values import decoded, owned
 from batchwell.errors import unknown
 from batchwell.io.context import Encoded
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
@@ -42,7 +41,7 @@ class _Custom(FieldTransform):
             self.random = False
 
     def _call(self, argument: object, context: BatchContext, stream: str, index: int) -> object:
-        context.seed_globals(stream, index)
+        context._seed_globals(stream, index)
         return self.fn(argument, rng=context.generator(stream, index)) if self.random else self.fn(argument)
 
     def _bind_field(self, site: BindSite) -> FieldOp:

@@ -134,14 +134,11 @@ class ImageTransform(FieldTransform):
     _per_plane: ClassVar[bool] = False
 
     def bind(self, fields: Fields, stream: str) -> EachField:
-        moves_several = not self._changes_values and sum(field is not ABSENT for field in fields.values()) > 1
-        if moves_several:
+        if not self._changes_values and sum(field is not ABSENT for field in fields.values()) > 1:
             images = {name: with_usual_axes(field) for name, field in fields.items()}
             sizes = {name: image_size(image) for name, image in images.items() if image}
             self._require_aligned({name: size for name, size in sizes.items() if None not in size})
-        op = super().bind(fields, stream)
-        op.check = self._check_batch if moves_several else None
-        return op
+        return super().bind(fields, stream)
 
     def _require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
         """Refuse fields of different sizes, in which shared draws would pick different pixels."""
@@ -152,10 +149,13 @@ class ImageTransform(FieldTransform):
                 "Resize both to one (height, width)."
             )
 
-    def _check_batch(self, batch: Batch, fields: Fields, rows: Rows) -> None:
+    def _check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
+        if self._changes_values:
+            return False
         for row, *sizes in zip(rows, *(_sizes(name, batch[name], fields[name]) for name in batch), strict=False):
             if len(set(sizes)) > 1:
                 self._require_aligned(dict(zip(batch, sizes, strict=True)), f"Row {row}: ")
+        return True
 
     def _bind_field(self, site: BindSite) -> FieldOp:
         axes = image_axes(site.field, site.name)

@@ -188,7 +188,7 @@ class _Flip(Move):
     def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
         from batchwell.transforms.kernels import pixel_kernels as k
 
-        k.flip(context.stream_key(self.stream), context.positions, self.p, across if self.horizontal else down)
+        k.flip(context._stream_key(self.stream), context.positions, self.p, across if self.horizontal else down)
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ class _Crop(Move):
         from batchwell.transforms.kernels import pixel_kernels as k
 
         left, top, right, bottom = self.margins
-        key = -1 if self.stream is None else context.stream_key(self.stream)
+        key = -1 if self.stream is None else context._stream_key(self.stream)
         heights = down[k.SIZE].copy()
         at = k.crop(key, context.positions, 0, self.size[0], top, bottom, self.pad_if_needed, down)
         if at < 0:

@@ -12,9 +12,8 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.image import EncodedImage, spread_images
-from batchwell.dataset.field import Field, fixed_shape
+from batchwell.dataset.field import Field, decoded, fixed_shape
 from batchwell.dataset.transform import BatchContext
-from batchwell.dataset.values import decoded
 from batchwell.errors import DataError, whole_number
 from batchwell.transforms.base import BindSite, FieldOp, Interpolation, parse_interpolation, parse_range, parse_size
 from batchwell.transforms.image import ImageTransform, image_size, resized

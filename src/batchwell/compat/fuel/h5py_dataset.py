@@ -14,8 +14,8 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell.compat.fuel.streams import FuelDataset, FuelSource, names_in, object_array
 from batchwell.compat.fuel.subsets import FuelRequest, Subset, is_single, positions_of, sorted_union, subset_positions
+from batchwell.dataset.field import owned
 from batchwell.dataset.rows import Selection, as_array, compose, look_up
-from batchwell.dataset.values import owned
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.hdf5.conventions import row_scale
 from batchwell.formats.hdf5.files import Hdf5File

@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 
 from batchwell.dataset.table import Source
-from batchwell.formats.shared.format import ImageOptions, Location, Request, option
+from batchwell.formats.shared.format import ImageOptions, Location, Request, TreeNode, option
 
 
 @dataclass(frozen=True)
@@ -34,3 +34,10 @@ def describe(location: Location, request: Request[Options]) -> Source:
     if not isinstance(pattern, str | None):
         raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {pattern!r}.")
     return describe_file(source, request, pattern)
+
+
+def outline(location: Location) -> tuple[list[TreeNode], bool]:
+    """Return the top of the file's tree, and whether that is all of it."""
+    from batchwell.formats.hdf5.tree import list_tree
+
+    return list_tree(str(location.path))

@@ -28,7 +28,7 @@ from batchwell.formats.hdf5.files import (
 )
 from batchwell.formats.shared.array_layout import Tables
 from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.split_names import NodePath, in_split_order, split_affix
+from batchwell.formats.shared.names import NodePath, in_split_order, split_affix
 from batchwell.io.context import ReadContext
 
 _AXIS_LETTERS = {"channel": "c", "channels": "c", "height": "h", "width": "w"}

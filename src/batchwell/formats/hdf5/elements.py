@@ -22,8 +22,7 @@ from h5py import h5t
 from batchwell._native.arrays import Array, Bytes, DType, Rows, Values
 from batchwell._native.buffers import split_rows
 from batchwell.dataset.column import Column, Read
-from batchwell.dataset.field import TEXT, Field
-from batchwell.dataset.values import size_of
+from batchwell.dataset.field import TEXT, Field, size_of
 from batchwell.dataset.views import Conversion, starts_of, with_field
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.files import text_of

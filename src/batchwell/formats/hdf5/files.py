@@ -17,8 +17,7 @@ import h5py
 
 from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.errors import DataError
-from batchwell.formats.shared.file_names import natural_key
-from batchwell.formats.shared.split_names import NodePath, is_split_name
+from batchwell.formats.shared.names import NodePath, is_split_name, natural_key
 from batchwell.io.local import local_file
 
 # h5py reports damage to a file's structure as any of these.
@@ -183,7 +182,7 @@ class Hdf5File:
             ) from error
         if stamp != self.raw.stamp:
             _pool.pop(self._token, None)
-            raise self.raw.changed_error()
+            raise self.raw._changed_error()
 
     def _open_path(self) -> h5py.File:
         if self._path is None:

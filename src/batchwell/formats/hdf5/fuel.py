@@ -13,10 +13,9 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.field import fixed_shape
+from batchwell.dataset.field import fixed_shape, stack
 from batchwell.dataset.rows import Selection, as_array
 from batchwell.dataset.table import Table
-from batchwell.dataset.values import stack
 from batchwell.dataset.views import RowView, unwrap, with_field
 from batchwell.errors import DataError, unknown
 from batchwell.formats.hdf5.columns import array_column

@@ -70,7 +70,7 @@ from batchwell.formats.shared.array_layout import (
     source_of_tables,
 )
 from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.split_names import NodePath
+from batchwell.formats.shared.names import NodePath
 from batchwell.io import index_cache
 from batchwell.io.progress import progress
 

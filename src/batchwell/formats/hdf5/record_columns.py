@@ -30,12 +30,10 @@ from batchwell.codecs.chunk_tables import KEY
 from batchwell.codecs.chunks import ChunkReader, check_chunk_size, grid_of, layout_of
 from batchwell.codecs.filters import Codec
 from batchwell.dataset.column import Column, FileColumn, Read, Storage
-from batchwell.dataset.field import Field
-from batchwell.dataset.memory import TextColumn
-from batchwell.dataset.values import pick
+from batchwell.dataset.field import Field, pick
+from batchwell.dataset.memory import TextColumn, memory_column
 from batchwell.dataset.views import starts_of
 from batchwell.errors import DataError
-from batchwell.formats.arrays import memory_column
 from batchwell.formats.hdf5.columns import (
     NOT_ON_DISK,
     NeedsH5py,

@@ -26,8 +26,14 @@ from batchwell.formats.hdf5.files import (
     walk,
 )
 from batchwell.formats.shared.array_layout import Choice
-from batchwell.formats.shared.file_names import natural_key
-from batchwell.formats.shared.split_names import NodePath, find_splits, in_split_order, is_split_name, split_affix
+from batchwell.formats.shared.names import (
+    NodePath,
+    find_splits,
+    in_split_order,
+    is_split_name,
+    natural_key,
+    split_affix,
+)
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.shared.format import Request
-from batchwell.formats.shared.split_names import NodePath, find_splits, in_split_order
+from batchwell.formats.shared.names import NodePath, find_splits, in_split_order
 
 # A choice has keyword arguments of `open`, and says what they would give.
 Choice: TypeAlias = tuple[dict[str, object], str]

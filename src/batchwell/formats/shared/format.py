@@ -14,6 +14,7 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from batchwell.dataset.column import Storage
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown, whole_number
 from batchwell.io.local import LOCAL, local_file
@@ -170,3 +171,15 @@ class LabelOptions(ImageOptions):
     classes: int | Sequence[str] | Mapping[str, int | Sequence[str]] | None = option(
         "Tables and folders: the classes in order, or their number.", metavar="NAMES"
     )
+
+
+@dataclass(frozen=True)
+class TreeNode:
+    """A tree node is a group or an array in a file."""
+
+    path: str
+    # A group has its number of children, and an array the rest.
+    children: int | None = None
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    storage: Storage | None = None

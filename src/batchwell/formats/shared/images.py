@@ -137,7 +137,7 @@ class _FileBytes(Column):
     def paths(self) -> list[str]:
         return [self._root]
 
-    def files_read(self) -> Iterable[str]:
+    def _files_read(self) -> Iterable[str]:
         return map(self._path_of, range(len(self)))
 
     def fingerprint(self) -> str:

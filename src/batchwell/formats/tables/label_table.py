@@ -22,9 +22,9 @@ import numpy as np
 from batchwell.dataset.column import Column
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.file_names import is_image_name
 from batchwell.formats.shared.format import Location, Request, option
 from batchwell.formats.shared.labels import Classes
+from batchwell.formats.shared.names import is_image_name
 from batchwell.formats.tables import list_file
 from batchwell.formats.tables.cells import (
     HEAD_ROWS,

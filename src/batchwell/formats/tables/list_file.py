@@ -14,10 +14,9 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.shared.file_names import IMAGE_EXTENSIONS, is_image_name
 from batchwell.formats.shared.format import Location, Request
 from batchwell.formats.shared.labels import Classes, folder_labels
-from batchwell.formats.shared.split_names import is_split_name
+from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, is_split_name
 from batchwell.formats.tables.cells import Cells, CellTable, NumberReader, is_numeric, label_column
 from batchwell.formats.tables.source import ImageFinder, ListOptions, describe_cells
 from batchwell.formats.tables.text_file import first_lines, read_lines

@@ -18,10 +18,10 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.file_names import IMAGE_EXTENSIONS, is_image_name, list_folder
 from batchwell.formats.shared.format import LabelOptions, Location, Request, option
 from batchwell.formats.shared.images import image_files
 from batchwell.formats.shared.labels import Classes, column_named, parse_classes
+from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, list_folder
 from batchwell.formats.tables.cells import (
     Cells,
     CellTable,

@@ -170,7 +170,7 @@ def _check_unchanged(file: File) -> None:
     with contextlib.suppress(OSError):
         if file.store.stat(file.path) == file.stamp:
             return
-    raise file.changed_error()
+    raise file._changed_error()
 
 
 def _read_with_library(file: File, records: list[int]) -> list[bytes]:
@@ -211,7 +211,7 @@ class ArrayRecordShards(Shards):
     def _read_edges(self, shard: int) -> Rows:
         edges, group = _read_footer(self.files[shard], self.lengths[shard])
         if group != self._groups[shard]:
-            raise self.files[shard].changed_error()
+            raise self.files[shard]._changed_error()
         return edges
 
     def _read_pieces(self, pieces: Pieces, context: ReadContext) -> RecordBytes:

@@ -95,7 +95,7 @@ class _FeatureColumn(FileColumn):
             own = ReadContext()
             part = self._read(rows[places], own)
             values[places] = np.fromiter(part, object, len(part)) if shape is None else part
-            context.absorb(own)
+            context._absorb(own)
         return list(values) if shape is None else values
 
     def blocks(self, rows: Rows) -> Rows | None:
@@ -123,7 +123,7 @@ class _FeatureColumn(FileColumn):
     def cache_key(self) -> str:
         return f"{super().cache_key()} {digest(repr(self._leaf))}"
 
-    def files_read(self) -> Iterable[str]:
+    def _files_read(self) -> Iterable[str]:
         yield from self.paths()
         for folder in {Path(path).parent for path in self.paths()}:
             yield from map(str, [*folder.glob("*.json"), *folder.glob("*.labels.txt")])
