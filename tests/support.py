@@ -5,10 +5,14 @@ import subprocess
 import sys
 import textwrap
 import threading
+import types
 from pathlib import Path
 
 import h5py
 import numpy as np
+import pytest
+
+import batchwell as bw
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -71,3 +75,32 @@ def resources():
 def resident_bytes(which="VmRSS"):
     """Memory in use, or with "VmHWM" its peak. Linux only."""
     return int(Path("/proc/self/status").read_text().split(f"{which}:")[1].split()[0]) * 1024
+
+
+def advice_in(message):
+    """The arguments of `open` on each line that a message offers, read as if pasted. A whole call has a "source"."""
+    lines = [line.strip() for line in str(message).splitlines()[1:] if "  # " in line]
+    names = {"bw": types.SimpleNamespace(open=lambda source, **arguments: {"source": source, **arguments})}
+    return [eval(line if line.startswith("bw.open(") else f"dict({line}\n)", names) for line in lines]
+
+
+def following(message, source, **arguments):
+    """Open each reading that a message offers for `open(source, **arguments)`. Any warning then fails the test."""
+    choices = advice_in(message)
+    assert choices, f"Nothing is offered: {message}"
+    return [bw.open(**(one if "source" in one else {"source": source, **arguments, **one})) for one in choices]
+
+
+def warned(source, match, **arguments):
+    """Open a source that gives one LayoutWarning. Return it, and then each reading that the warning offers."""
+    with pytest.warns(bw.LayoutWarning, match=match) as caught:
+        data = bw.open(source, **arguments)
+    assert len(caught) == 1, [str(one.message) for one in caught]
+    return data, following(caught[0].message, source, **arguments)
+
+
+def refused(source, match, **arguments):
+    """Open a source that is refused, and return each reading that the error offers."""
+    with pytest.raises(bw.DataError, match=match) as caught:
+        bw.open(source, **arguments)
+    return following(caught.value, source, **arguments)

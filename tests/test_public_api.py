@@ -35,7 +35,7 @@ def surface(module_name):
     for name in sorted(module.__all__):
         value, path = getattr(module, name), f"{module_name}:{name}"
         # Users get a Dataset or a Recipe from functions; they do not make one.
-        made = callable(value) and value not in (bw.Dataset, bw.Recipe, bw.DataError)
+        made = callable(value) and value not in (bw.Dataset, bw.Recipe, bw.DataError, bw.LayoutWarning)
         yield path + (signature(value) if made else "")
         own = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("batchwell")]
         for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):

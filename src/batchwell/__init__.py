@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from batchwell._version import __version__
-from batchwell.errors import DataError
+from batchwell.errors import DataError, LayoutWarning
 
 if _typing.TYPE_CHECKING:
     from batchwell import ext, samplers, transforms
@@ -20,6 +20,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "Field",
+    "LayoutWarning",
     "Loader",
     "Recipe",
     "__version__",

@@ -12,6 +12,10 @@ class DataError(ValueError):
     """This says that data is bad or ambiguous. It names the file, the row or line, the cause and the fix."""
 
 
+class LayoutWarning(UserWarning):
+    """This says that `open` left data out, or that a second reading fits. The arguments that it gives silence it."""
+
+
 class UnknownField(ValueError):
     """This says that a loader's transforms or output name a field, `name`, that the data lacks."""
 

@@ -10,7 +10,7 @@ import warnings
 from batchwell.cli.arguments import as_flags, spelling
 from batchwell.cli.commands import app
 from batchwell.cli.reports import cause_of, say
-from batchwell.formats.shared.array_layout import Ambiguous
+from batchwell.dataset.doubts import Ambiguous
 from batchwell.recipe.settings import open_arguments
 
 _EXPECTED = (ValueError, TypeError, IndexError, ImportError, OSError)

@@ -23,9 +23,9 @@ from rich.text import Text
 
 from batchwell.cli.arguments import CommandInput, as_flags, first_choice
 from batchwell.dataset.column import Storage
+from batchwell.dataset.doubts import Ambiguous
 from batchwell.dataset.field import is_text
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.array_layout import Ambiguous
 from batchwell.tools.checking import CheckReport
 from batchwell.tools.demo import Demo
 from batchwell.tools.inspection import FieldFacts, SourceFacts, advise, inspect, outline, size_text
@@ -226,7 +226,7 @@ def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int]) ->
 
 def cause_of(error: Exception) -> str:
     """Return an error's message, less the lines that offer choices in Python."""
-    return str(error).partition(" Pass one of these")[0] if isinstance(error, Ambiguous) else str(error)
+    return error.cause if isinstance(error, Ambiguous) else str(error)
 
 
 def _unopened(given: CommandInput, error: DataError) -> _Report:

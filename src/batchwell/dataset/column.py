@@ -9,7 +9,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import Decoding
 from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
@@ -107,6 +107,10 @@ class Column(ABC):
         """Number the rows, alike where they can only be decoded together. Return None if each can be read alone."""
         return None
 
+    def _unwritten(self, rows: Rows) -> Array | None:
+        """Mark the rows that the file's writer never wrote, from metadata alone. Return None if there are none."""
+        return None
+
     def row_bytes(self) -> int:
         """Return about how much memory one row of a batch takes. A block shuffle's order depends on it."""
         size = sample_bytes(self.field)
@@ -201,6 +205,9 @@ class Wrapper(Column):
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(rows)
+
+    def _unwritten(self, rows: Rows) -> Array | None:
+        return self.base._unwritten(rows)
 
     def row_bytes(self) -> int:
         return self.base.row_bytes()

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from batchwell.dataset.column import Column
+from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.rows import Selection, compose
 from batchwell.dataset.views import RowView, concatenate, unwrap
 from batchwell.errors import DataError, listing
@@ -70,6 +71,7 @@ class Source:
     format: str
     table: Table | None = None
     splits: Mapping[str, Table] = dataclasses.field(default_factory=dict)
+    doubts: Sequence[Doubt] = ()
 
     def tables(self) -> list[Table]:
         return list(self.splits.values()) if self.table is None else [self.table]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Read, Region, Storage, Wrapper
@@ -45,6 +45,9 @@ class RowView(Wrapper):
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(look_up(self.selection, rows))
+
+    def _unwritten(self, rows: Rows) -> Array | None:
+        return self.base._unwritten(look_up(self.selection, rows))
 
     def merge_key(self) -> Hashable | None:
         key = self.base.merge_key()
@@ -213,6 +216,13 @@ class ConcatColumn(Column):
             if own is not None:
                 numbers[places], grouped = own, True
         return numbers * len(self.parts) + parts if grouped else None
+
+    def _unwritten(self, rows: Rows) -> Array | None:
+        parts, marks = np.searchsorted(self.starts, rows, side="right") - 1, np.zeros(len(rows), bool)
+        for part, places in _by_number(parts):
+            if (own := self.parts[part]._unwritten(rows[places] - self.starts[part])) is not None:
+                marks[places] = own
+        return marks if marks.any() else None
 
     def row_bytes(self) -> int:
         return -(-sum(part.row_bytes() * len(part) for part in self.parts) // max(1, len(self)))

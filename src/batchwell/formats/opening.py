@@ -5,18 +5,20 @@ from __future__ import annotations
 import dataclasses
 import glob
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.doubts import Doubt, offer
 from batchwell.dataset.field import KINDS
 from batchwell.dataset.memory import memory_column
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.dataset.views import with_field
-from batchwell.errors import DataError, listing, unknown
+from batchwell.errors import DataError, LayoutWarning, listing, unknown
 from batchwell.formats.registry import find_format
 from batchwell.formats.shared.format import Location, Request, make_options
 from batchwell.formats.shared.names import natural_key
@@ -153,6 +155,15 @@ def _join(sources: Sequence[Source]) -> Source:
     return Source(name, first.format, splits=splits)
 
 
+def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
+    """Return the doubts of all the files, with one for all those that the same arguments settle."""
+    found: dict[str, Doubt] = {}
+    for source in sources:
+        for doubt in source.doubts:
+            found.setdefault(repr([arguments for arguments, _ in doubt.choices] or doubt.cause), doubt)
+    return list(found.values())
+
+
 def open(
     source: Any,
     *,
@@ -186,7 +197,9 @@ def open(
             sources.append(naming.apply(reader.describe(Location(item), request)))
         except PermissionError as error:
             raise DataError(f"{error.filename or item}: permission denied. Make it readable.") from error
-    found = _join(sources)
+    found = dataclasses.replace(_join(sources), doubts=_distinct_doubts(sources))
+    for doubt in found.doubts:
+        warnings.warn(offer(f"{found.name}: {doubt.cause}", doubt.choices), LayoutWarning, stacklevel=2)
     return Dataset(found, None if split is None else select_split(found, split))
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.shared.array_layout import Ambiguous
+from batchwell.dataset.doubts import Ambiguous
 
 
 def write(path, arrays):

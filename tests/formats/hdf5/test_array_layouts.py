@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.shared.array_layout import Ambiguous
+from batchwell.dataset.doubts import Ambiguous
 from batchwell.formats.shared.names import is_split_name, split_affix
 from tests.formats.hdf5.layout_support import each_choice, ramp, write
 from tests.support import DATA, assert_same, run_python

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.formats.shared.array_layout import Ambiguous
+from batchwell.dataset.doubts import Ambiguous
 from tests.formats.hdf5.layout_support import each_choice, pasted, ramp, write
 from tests.support import DATA, assert_same, corpus_files
 

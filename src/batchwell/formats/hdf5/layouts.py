@@ -13,6 +13,7 @@ import h5py
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.column import Column
+from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Source, Table
@@ -59,9 +60,7 @@ from batchwell.formats.hdf5.record_groups import RecordGroups, Survey, SurveyRes
 from batchwell.formats.shared.array_layout import (
     ArrayInfo,
     ArrayLayout,
-    Choice,
     Tables,
-    ambiguous,
     array_infos,
     require_row_axes,
     resolve,

@@ -13,6 +13,7 @@ from typing import TypeAlias, TypeVar
 
 import h5py
 
+from batchwell.dataset.doubts import Choice
 from batchwell.errors import DataError, listing
 from batchwell.formats.hdf5.files import (
     Hdf5Node,
@@ -25,7 +26,6 @@ from batchwell.formats.hdf5.files import (
     parts_of,
     walk,
 )
-from batchwell.formats.shared.array_layout import Choice
 from batchwell.formats.shared.names import (
     NodePath,
     find_splits,

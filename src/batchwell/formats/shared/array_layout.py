@@ -10,42 +10,11 @@ from typing import TypeAlias
 
 from batchwell._native.arrays import DType
 from batchwell.dataset.column import Column
+from batchwell.dataset.doubts import Choice, ambiguous, offer
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.shared.format import Request
 from batchwell.formats.shared.names import NodePath, find_splits, in_split_order
-
-# A choice has keyword arguments of `open`, and says what they would give.
-Choice: TypeAlias = tuple[dict[str, object], str]
-
-_MOST_CHOICES = 10
-
-
-class Ambiguous(DataError):
-    """This error is for a source that can be read in several ways.
-
-    Each of `choices` holds keyword arguments of `open` that settle it. The message spells them out.
-    """
-
-    def __init__(self, message: str, choices: Sequence[dict[str, object]] = ()) -> None:
-        super().__init__(message)
-        self.choices = list(choices)
-
-
-def _offer(cause: str, choices: Sequence[Choice]) -> str:
-    """Return a message with a line to paste for each choice."""
-    lines = [f"{cause} Pass one of these, or your own:"]
-    for arguments, result in choices[:_MOST_CHOICES]:
-        lines.append("    " + ", ".join(f"{name}={value!r}" for name, value in arguments.items()) + f"  # {result}")
-    if len(choices) > _MOST_CHOICES:
-        lines.append(f"    and {len(choices) - _MOST_CHOICES:,} more")
-    return "\n".join(lines)
-
-
-def ambiguous(where: str, cause: str, choices: Sequence[Choice]) -> Ambiguous:
-    """Return the error that offers `choices`."""
-    return Ambiguous(f"{where}: {_offer(cause, choices)}", [arguments for arguments, _ in choices[:_MOST_CHOICES]])
-
 
 # This is the field of arrays that have no name but their split's.
 UNNAMED = "data"
@@ -191,7 +160,7 @@ class ArrayLayout:
         for split, fields in named.items():
             problem = None
             if self._request.fields is None and split in uneven:
-                problem = _offer(self._lengths(fields), self._choices(named, split))
+                problem = offer(self._lengths(fields), self._choices(named, split))
             columns = {name: column(info, name, self._axis(name, info)) for name, info in fields.items()}
             tables[split] = Table(columns, problem=problem)
         return tables
