@@ -75,7 +75,7 @@ def highway_hash(data):
     v0, v1 = mul0 ^ key, mul1 ^ (key >> 32 | key << 32)
     zipper = np.add.outer([0, 16], [3, 12, 2, 5, 14, 1, 15, 0, 11, 4, 10, 13, 9, 6, 8, 7]).ravel()
 
-    def _absorb(packet):
+    def absorb(packet):
         v1[:] += mul0 + np.frombuffer(packet, "<u8")
         mul0[:] ^= (v1 & 0xFFFFFFFF) * (v0 >> 32)
         v0[:] += mul1
