@@ -26,6 +26,8 @@ class Table:
     stems: Column | None = None
     # Why this split cannot be used. It is raised when the split is chosen, so that the others still open.
     problem: str | None = None
+    # Whether `zip` goes by position, with a warning, if the stems do not pair. Otherwise it refuses.
+    stems_optional: bool = False
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -57,6 +59,7 @@ class Table:
             {name: taken(column) for name, column in self.columns.items()},
             origin=selection if self.origin is None else compose(self.origin, selection),
             stems=None if self.stems is None else taken(self.stems),
+            stems_optional=self.stems_optional,
         )
 
     def with_columns(self, columns: Mapping[str, Column]) -> Table:
@@ -94,4 +97,5 @@ def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
         {name: concatenate(name, [table.columns[name] for table in tables], places) for name in names},
         shards=tuple(length for table in tables for length in table.shards or (len(table),)),
         stems=concatenate("stem", stems, places) if len(stems) == len(tables) else None,
+        stems_optional=any(table.stems_optional for table in tables),
     )

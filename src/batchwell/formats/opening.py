@@ -149,7 +149,7 @@ def _join(sources: Sequence[Source]) -> Source:
         having = [source for source in sources if split in source.splits]
         try:
             joined = join_tables([source.splits[split] for source in having], [source.name for source in having])
-            splits[split] = Table(joined.columns, None, joined.shards, joined.stems, joined.problem)
+            splits[split] = dataclasses.replace(joined, origin=None)
         except DataError as error:
             splits[split] = Table(having[0].splits[split].columns, problem=str(error))
     return Source(name, first.format, splits=splits)

@@ -43,7 +43,7 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
 
-class _FileBytes(Column):
+class FileBytes(Column):
     """This column's row `i` is the bytes of the file `names.at(i)` under `root`. No descriptor outlives a read."""
 
     field = Field(UINT8, (None,))
@@ -181,7 +181,7 @@ class _ImageColumn(Conversion):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[EncodedImage]:
         base, decoding, locate = self.base, self.decoding, self.base.locate
-        if isinstance(base, _FileBytes):
+        if isinstance(base, FileBytes):
             return [
                 UnreadImage(base, decoding, row) if data is None else EncodedImage(data, decoding, locate, row)
                 for row, data in zip(rows.tolist(), base.read_some(rows, context), strict=True)
@@ -275,4 +275,4 @@ def images_if_encoded(column: Column, request: Request[ImageOptions], name: str)
 
 def image_files(root: str, names: TextColumn, request: Request[ImageOptions], name: str) -> Column:
     """Return a column of the images at `names`, which are absolute or relative to the absolute path `root`."""
-    return image_column(_FileBytes(root, names, _decoding(request.options).max_pixels), request, name)
+    return image_column(FileBytes(root, names, _decoding(request.options).max_pixels), request, name)
