@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import io
 import lzma
@@ -20,13 +21,23 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, DType, Rows, Values, as_bytes
 from batchwell.dataset.column import Column, FileColumn, Storage
+from batchwell.dataset.doubts import ambiguous
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.table import Source
 from batchwell.dataset.views import Member
-from batchwell.errors import DataError
-from batchwell.formats.shared.array_layout import UNNAMED, ArrayInfo, ArrayLayout, array_infos, source_of_tables
+from batchwell.errors import DataError, unknown
+from batchwell.formats.shared.array_layout import (
+    UNNAMED,
+    ArrayInfo,
+    ArrayLayout,
+    array_infos,
+    resolve,
+    short_names,
+    source_of_tables,
+)
 from batchwell.formats.shared.columns import ContiguousColumn
-from batchwell.formats.shared.format import Location, Request
+from batchwell.formats.shared.file_records import RECORD_NAME, WHOLE_FILE, file_record
+from batchwell.formats.shared.format import Location, Request, option
 from batchwell.formats.shared.names import NodePath
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet
@@ -162,6 +173,12 @@ class _StoredArray:
     offset: int | None  # of the first value in the file; None if the array is compressed
     member: str = ""  # its name in the archive
     stored_size: int = 0  # of that member, compressed
+    is_record: bool = False
+
+    def as_record(self) -> _StoredArray:
+        """Return the whole array as one row. An axis of length 1 moves no value, in either order."""
+        header = dataclasses.replace(self.header, shape=(1, *self.header.shape))
+        return dataclasses.replace(self, header=header, is_record=True)
 
     @contextlib.contextmanager
     def inflated(self) -> Iterator[IO[bytes]]:
@@ -272,7 +289,7 @@ class _Strided(FileColumn):
         context.bytes_read += array.stored_size
 
     def blocks(self, rows: Rows) -> Rows | None:
-        return np.zeros(len(rows), np.int64) if self._array.offset is None else None
+        return np.zeros(len(rows), np.int64) if self._array.offset is None and not self._array.is_record else None
 
     def storage(self) -> Storage:
         if self._array.offset is None:
@@ -316,7 +333,13 @@ def _whole_column(array: _StoredArray, axis: int) -> Column:
 
 @dataclass(frozen=True)
 class Options:
-    """NumPy files have no options."""
+    """These are the options of NumPy files."""
+
+    records: str | None = option("NumPy: '/' if each file is one record.", metavar="PATTERN")
+
+    def __post_init__(self) -> None:
+        if self.records not in (None, WHOLE_FILE):
+            raise ValueError(f"For NumPy files records can only be '/', a row for each file, not {self.records!r}.")
 
 
 def recognises(location: Location) -> bool:
@@ -336,6 +359,22 @@ def _infos(path: NodePath, header: _NpyHeader) -> list[ArrayInfo]:
     return array_infos(path, header.shape, header.dtype)
 
 
+def _as_record(
+    where: str, infos: list[ArrayInfo], request: Request[Options], column: Callable[[ArrayInfo, str, int], Column]
+) -> Source:
+    by_path = {info.path: info for info in infos}
+    names = short_names(by_path)
+
+    def named(name: str) -> Column:
+        if (path := resolve(name, names)) is None:
+            raise DataError(f"{where}: this file lacks a field. {unknown('field', name, [*names, RECORD_NAME])}")
+        if unusable := by_path[path].unusable:
+            raise DataError(f"{where}: the array {name!r} holds {unusable}. Save it as numbers or text.")
+        return column(by_path[path], name, 0)
+
+    return file_record(where, "numpy", list(names), request, named)
+
+
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the file's columns and splits."""
     if location.path is None:
@@ -350,9 +389,12 @@ def describe(location: Location, request: Request[Options]) -> Source:
     else:
         header = _read_header(file.path, _FileObject(file).read, file.size)
         found = [_StoredArray(file, UNNAMED, header, header.size)]
+    if request.options.records:
+        found = [array.as_record() for array in found]
     arrays = {tuple(array.name.split("/")): array for array in found if array.header.shape}
     if not arrays:
-        raise DataError(f"{file.path}: the file holds no arrays of rows. Scalars are skipped; save arrays instead.")
+        cause = "the file holds no arrays of rows. Scalars are skipped, unless each file is one record."
+        raise ambiguous(file.path, cause, [({"records": WHOLE_FILE}, "a row for each file")] if found else [])
     infos = [info for path, array in arrays.items() for info in _infos(path, array.header)]
 
     # The members of a structured array share what is read for them.
@@ -364,4 +406,6 @@ def describe(location: Location, request: Request[Options]) -> Source:
         stored = whole(info.array_path, axis)
         return _TextOrMember(stored, info.member) if info.member or stored.field.dtype.kind in "US" else stored
 
+    if request.options.records:
+        return _as_record(file.path, infos, request, column)
     return source_of_tables(file.path, "numpy", ArrayLayout(file.path, infos, request).tables(column))

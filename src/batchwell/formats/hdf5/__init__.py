@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 
 from batchwell.dataset.table import Source
+from batchwell.formats.shared.file_records import WHOLE_FILE
 from batchwell.formats.shared.format import ImageOptions, Location, Request, TreeNode, option
 
 
@@ -15,7 +16,10 @@ from batchwell.formats.shared.format import ImageOptions, Location, Request, Tre
 class Options(ImageOptions):
     """These are the options of HDF5 files."""
 
-    records: str | None = option("HDF5: the groups that each hold a record, as 'data/*'.", metavar="PATTERN")
+    records: str | None = option(
+        "The HDF5 groups that each hold a record, as 'data/*'; or '/' if each HDF5 or NumPy file is one.",
+        metavar="PATTERN",
+    )
 
 
 def recognises(location: Location) -> bool:
@@ -26,6 +30,7 @@ def recognises(location: Location) -> bool:
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the file's columns and splits."""
     # Every source is shown to this format first, so the rest of it loads only for HDF5 files.
+    from batchwell.formats.hdf5.file_records import describe_record
     from batchwell.formats.hdf5.layouts import describe_file
 
     source, pattern = location.value, request.options.records
@@ -33,7 +38,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
         raise TypeError(f"format='hdf5' takes a path or an open h5py.File, not a {type(source).__name__}.")
     if not isinstance(pattern, str | None):
         raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {pattern!r}.")
-    return describe_file(source, request, pattern)
+    return describe_record(source, request) if pattern == WHOLE_FILE else describe_file(source, request, pattern)
 
 
 def outline(location: Location) -> tuple[list[TreeNode], bool]:

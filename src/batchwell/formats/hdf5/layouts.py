@@ -250,7 +250,7 @@ class _ArrayColumns:
 # Fewer records are indexed in hundredths of a second.
 _FEWEST_CACHED_RECORDS = 256
 _RECORDS_PER_UPDATE = 256
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -263,6 +263,15 @@ class _FieldOrigin:
     @property
     def suffix(self) -> str:
         return "".join(f"/{part}" for part in self.path)
+
+
+_NAME = _FieldOrigin((), "")
+
+
+def _record_names(records: RecordGroups) -> Column:
+    """Return the field "@", which is each record's path below the group that all of its split share."""
+    paths = map(parts_of, records.paths)
+    return TextColumn(name for _, count in records.splits for name in short_names(list(itertools.islice(paths, count))))
 
 
 class _RecordCache:
@@ -378,7 +387,7 @@ def _record_tables(
 ) -> Tables:
     """Return the records' tables. Every array in the groups is a field, and so is any attribute that is asked for."""
     origins = _field_origins(file.name, root, records, request)
-    kept = {origin: cache.load(origin.path, origin.attribute) for origin in origins.values()}
+    kept = {origin: cache.load(origin.path, origin.attribute) for origin in origins.values() if origin != _NAME}
     indexes = {origin: index for origin, index in kept.items() if index is not None}
     if len(indexes) < len(kept):
         indexing = _Indexing(root, records, set(kept) - set(indexes))
@@ -393,7 +402,7 @@ def _record_tables(
     columns: dict[str, Column] = {}
     for name, origin in origins.items():
         if origin.attribute is not None:
-            columns[name] = attribute_column(name, indexes[origin])
+            columns[name] = _record_names(records) if origin == _NAME else attribute_column(name, indexes[origin])
             continue
         suffix = origin.suffix
         paths = TextColumn(f"/{path}{suffix}" for path in records.paths)

@@ -411,6 +411,16 @@ def unpack_json(packed: Array) -> Any:
     return json.loads(packed.tobytes())
 
 
+def attribute_value(value: object) -> Array:
+    """Return an attribute as numbers, or as text in an array of objects. The error is the end of a sentence."""
+    array = np.asarray(value)
+    if array.dtype.kind in "OSU" and all(isinstance(item, str | bytes) for item in array.flat):
+        return np.array([text_of(item) for item in array.flat], object).reshape(array.shape)
+    if array.dtype.kind not in "biufc":
+        raise DataError(f"is neither text nor numbers, but {value!r:.60}")
+    return array
+
+
 class AttributeIndexer:
     """An indexer collects one attribute of every record."""
 
@@ -419,11 +429,7 @@ class AttributeIndexer:
 
     def add(self, value: object) -> None:
         """Note the next record's value. Errors name neither the file nor the record."""
-        array = np.asarray(value)
-        if array.dtype.kind in "OSU" and all(isinstance(item, str | bytes) for item in array.flat):
-            array = np.array([text_of(item) for item in array.flat], object).reshape(array.shape)
-        elif array.dtype.kind not in "biufc":
-            raise DataError(f"is neither text nor numbers, but {value!r:.60}")
+        array = attribute_value(value)
         first = self._values[0] if self._values else array
         if (array.dtype.hasobject, array.ndim) != (first.dtype.hasobject, first.ndim):
             raise DataError(f"is {array.tolist()!r:.60}, but the first record's is {first.tolist()!r:.60}")

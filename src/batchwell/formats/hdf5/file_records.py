@@ -1,0 +1,66 @@
+"""Reads an HDF5 file as one record, in which every array is a field, and so is any attribute that is asked for."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import h5py
+
+from batchwell.dataset.column import Column
+from batchwell.dataset.memory import TextColumn
+from batchwell.dataset.table import Source
+from batchwell.errors import DataError, unknown
+from batchwell.formats.hdf5.conventions import warn_if_packed, with_booleans, with_images
+from batchwell.formats.hdf5.files import Hdf5File, absolute, bytes_of, find, holds_values, parts_of, text_of, walk
+from batchwell.formats.hdf5.record_columns import RecordIndexer, attribute_value, record_column
+from batchwell.formats.shared.array_layout import resolve, short_names
+from batchwell.formats.shared.file_records import RECORD_NAME, OneValue, file_record
+from batchwell.formats.shared.format import ImageOptions, Request
+from batchwell.formats.shared.names import NodePath, natural_key
+
+
+class _FileRecord:
+    """This makes the columns, each of one row, of an open file."""
+
+    def __init__(self, file: Hdf5File, root: h5py.File, request: Request[ImageOptions]) -> None:
+        self._file, self._root, self._request = file, root, request
+        arrays = [node.path for node in walk(root) if isinstance(node.value, h5py.Dataset) and holds_values(node.value)]
+        self.names = short_names(sorted(arrays, key=lambda path: natural_key("/".join(path))))
+
+    def _path(self, name: str) -> NodePath:
+        return (None if name.startswith("/") else resolve(name, self.names)) or parts_of(name)
+
+    def column(self, name: str) -> Column:
+        """Return the array or the attribute that `name` means."""
+        if isinstance(array := find(self._root, self._path(name)), h5py.Dataset):
+            return self._of_array(name, array)
+        owner, marked, attribute = name.partition("@")
+        node = find(self._root, self._path(owner))
+        if marked and attribute and node is not None and bytes_of(attribute) in node.attrs:
+            value = node.attrs[bytes_of(attribute)]
+            try:
+                plain = attribute_value(value)
+            except DataError as error:
+                raise DataError(f"{self._file.name}: {name!r} {error}. Leave it out of fields=.") from error
+            return OneValue(name, plain.tolist() if plain.dtype.hasobject else plain)
+        owner, node = ("", self._root) if node is None or not marked else (owner, node)
+        offered = [*self.names, RECORD_NAME, *(f"{owner}@{text_of(key)}" for key in node.attrs)]
+        raise DataError(f"{self._file.name}: this file lacks a field. {unknown('field', name, offered)}")
+
+    def _of_array(self, name: str, array: h5py.Dataset) -> Column:
+        path, indexer = absolute(self._path(name)), RecordIndexer()
+        try:
+            indexer.add(array.id)
+        except DataError as error:
+            raise DataError(f"{self._file.name}: {error}") from error
+        warn_if_packed(self._file.name, path, array)
+        column = with_booleans(record_column(self._file, indexer.finish(), TextColumn([path])), array, ())
+        return with_images(column, self._request, name)
+
+
+def describe_record(source: Path | h5py.File, request: Request[ImageOptions]) -> Source:
+    """Return the file as a source of one row."""
+    file = Hdf5File(source)
+    with file.opened() as root:
+        record = _FileRecord(file, root, request)
+        return file_record(file.name, "hdf5", list(record.names), request, record.column)
