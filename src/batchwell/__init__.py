@@ -10,7 +10,8 @@ if _typing.TYPE_CHECKING:
     from batchwell import ext, samplers, transforms
     from batchwell.dataset.dataset import Dataset, concat, zip
     from batchwell.dataset.field import Field
-    from batchwell.formats.opening import from_arrays, open
+    from batchwell.formats.arrays import from_arrays
+    from batchwell.formats.opening import open
     from batchwell.loader.loader import Loader
     from batchwell.recipe import Recipe
     from batchwell.tools.preview import preview
@@ -42,7 +43,7 @@ _HOMES = {
     "Loader": "loader.loader",
     "Recipe": "recipe",
     "concat": "dataset.dataset",
-    "from_arrays": "formats.opening",
+    "from_arrays": "formats.arrays",
     "open": "formats.opening",
     "preview": "tools.preview",
     "write": "tools.writing",

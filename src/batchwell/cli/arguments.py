@@ -28,9 +28,11 @@ _DEFAULT_MEMORY = inspect.signature(Loader).parameters["memory"].default
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false"}
 # This keeps the parameters for `open`'s arguments apart from a command's own.
 _OPEN_PREFIX = "open_"
+_FIELD_PATTERN = re.compile(r"[\w-]+=.")
 
 _Sources = Annotated[
-    list[str], typer.Argument(metavar="SOURCE", help="A file, a folder or a glob; several files; or a YAML recipe.")
+    list[str],
+    typer.Argument(metavar="SOURCE", help="A file, a folder or a glob; several files; FIELD=PATTERN; a YAML recipe."),
 ]
 _Split = Annotated[
     str | None, typer.Option(metavar="SPLIT", help="A split, such as train or 'train\\[:10%]'; or a recipe's section.")
@@ -54,7 +56,10 @@ class CommandInput:
             self.recipe = Recipe.load(sources[0])
 
     @property
-    def source(self) -> str | list[str]:
+    def source(self) -> str | list[str] | dict[str, str]:
+        """This is what `open` is given. Words such as `image=PATTERN` that are not paths make a mapping."""
+        if all(_FIELD_PATTERN.match(word) and not (os.path.exists(word) or glob.glob(word)) for word in self.sources):
+            return dict(word.split("=", 1) for word in self.sources)
         return self.sources[0] if len(self.sources) == 1 else self.sources
 
     def files(self) -> list[str]:

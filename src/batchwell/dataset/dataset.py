@@ -5,16 +5,15 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
-from batchwell.dataset import caching, folds, statistics
+from batchwell.dataset import caching, folds, provenance, statistics
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, summary
 from batchwell.dataset.folds import FoldSource
@@ -112,13 +111,20 @@ class Dataset:
             raise TypeError(f"select() takes one or more field names, such as select({next(iter(self.fields))!r}).")
         return self._view(self._table.with_columns({name: self._column(name) for name in names}))
 
+    def _with_more(self, columns: Mapping[str, Column]) -> Dataset:
+        for name in columns.keys() & self._table.columns.keys():
+            raise ValueError(
+                f"{self._source.name} already has a field {name!r}. Rename it with fields=, or leave it out."
+            )
+        return self._view(self._table.with_columns({**self._table.columns, **columns}))
+
     def with_index(self) -> Dataset:
         """Add the field `index`: each row's position in this dataset."""
-        if "index" in self._table.columns:
-            raise ValueError(
-                f"{self._source.name} already has a field 'index'. Rename it with fields=, or leave it out."
-            )
-        return self._view(self._table.with_columns({**self._table.columns, "index": IndexColumn(len(self))}))
+        return self._with_more({"index": IndexColumn(len(self))})
+
+    def with_source(self) -> Dataset:
+        """Add the fields `file`, whose classes are the files' paths, and `file_row`: each row's place in its file."""
+        return self._with_more(provenance.source_columns(self._table, self._source.name))
 
     def holdout(
         self, fraction: float, *, seed: int = 0, stratify: RowLabels | None = None, group: RowLabels | None = None
@@ -201,37 +207,21 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     return Dataset(Source(name, "concat", join_tables(tables, places)))
 
 
-def _pair_by_stem(first: Column, second: Column, places: tuple[str, str]) -> Rows | None:
-    """Return for each row of `first` the row of `second` with its stem, or None if they already line up."""
-    wanted, offered = (list(read_decoded(c, np.arange(len(c)), ReadContext())) for c in (first, second))
-    for stems, where in builtins.zip((wanted, offered), places, strict=True):
-        repeated = [stem for stem, count in Counter(stems).items() if count > 1]
-        if repeated and wanted != offered:
-            raise DataError(f"{where}: several files share the stems {listing(repeated, 3)}. Rename them to be paired.")
-    if wanted == offered:
-        return None
-    for stems, others, (where, elsewhere) in ((wanted, offered, places), (offered, wanted, places[::-1])):
-        alone = sorted(set(stems) - set(others))
-        if alone:
-            raise DataError(
-                f"{where}: {len(alone):,} of {len(stems):,} files have no partner with the same stem in {elsewhere} "
-                f"(first: {listing(alone, 3)}). Add the missing files or remove these."
-            )
-    row_of = {stem: row for row, stem in enumerate(offered)}
-    return np.array([row_of[stem] for stem in wanted], np.int64)
+def zip(*datasets: Dataset, by: Literal["name", "position"] | None = None) -> Dataset:
+    """Put the fields of all the datasets side by side.
 
-
-def zip(*datasets: Dataset) -> Dataset:
-    """Put the fields of all the datasets side by side. Folders pair by file stem, and the rest by position."""
+    Those that name their files pair by file stem, and the rest by position. `by` asks for one way for all.
+    """
+    if by not in (None, "name", "position"):
+        raise ValueError(unknown("by:", by, ["name", "position"]))
     tables, places, name = _parts(datasets, "zip")
     first, columns = tables[0], dict(tables[0].columns)
-    stems, stems_place = first.stems, places[0]
+    named, named_place = first, places[0]
     for table, where in builtins.zip(tables[1:], places[1:], strict=True):
-        if stems is None:
-            stems, stems_place = table.stems, where
-        elif table.stems is not None:
-            partners = _pair_by_stem(stems, table.stems, (stems_place, where))
-            table = table if partners is None else table.take(partners)
+        if by == "name" or (by is None and named.stems is not None and table.stems is not None):
+            table = provenance.paired(named, table, (named_place, where), is_required=by == "name")
+        elif named.stems is None:
+            named, named_place = table, where
         if len(table) != len(first):
             raise DataError(
                 f"{where} has {len(table):,} rows, but {places[0]} has {len(first):,}. zip needs equal lengths."
@@ -243,4 +233,5 @@ def zip(*datasets: Dataset) -> Dataset:
                 f"Rename or leave them out when opening, as in fields={{'other': {clashes[0]!r}}}."
             )
         columns.update(table.columns)
-    return Dataset(Source(name, "zip", dataclasses.replace(first, columns=columns, stems=stems)))
+    whole = dataclasses.replace(first, columns=columns, stems=named.stems, stems_optional=named.stems_optional)
+    return Dataset(Source(name, "zip", whole))

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from batchwell.dataset.codes import with_shared_codes
 from batchwell.dataset.column import Column
 from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.rows import Selection, compose
@@ -28,6 +29,8 @@ class Table:
     problem: str | None = None
     # Whether `zip` goes by position, with a warning, if the stems do not pair. Otherwise it refuses.
     stems_optional: bool = False
+    # The path of each row's file, for `with_source`. `open` fills it in, unless the format has a file for each row.
+    files: Column | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -60,6 +63,7 @@ class Table:
             origin=selection if self.origin is None else compose(self.origin, selection),
             stems=None if self.stems is None else taken(self.stems),
             stems_optional=self.stems_optional,
+            files=None if self.files is None else taken(self.files),
         )
 
     def with_columns(self, columns: Mapping[str, Column]) -> Table:
@@ -92,10 +96,13 @@ def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
                 "Choose the shared ones with fields= or select(). If each holds other fields of the same rows, open "
                 "them one by one and pair them with batchwell.zip."
             )
+    parts = with_shared_codes({name: [table.columns[name] for table in tables] for name in names}, places)
     stems = [table.stems for table in tables if table.stems is not None]
+    files = [table.files for table in tables if table.files is not None]
     return Table(
-        {name: concatenate(name, [table.columns[name] for table in tables], places) for name in names},
+        {name: concatenate(name, own, places) for name, own in parts.items()},
         shards=tuple(length for table in tables for length in table.shards or (len(table),)),
         stems=concatenate("stem", stems, places) if len(stems) == len(tables) else None,
         stems_optional=any(table.stems_optional for table in tables),
+        files=concatenate("file", files, places) if len(files) == len(tables) else None,
     )

@@ -16,6 +16,7 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Read, Region, Storage, Wrapper
+from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.rows import Selection, as_array, join, look_up, selection_digest
 from batchwell.errors import DataError, listing
@@ -143,7 +144,7 @@ class _Readers(NamedTuple):
     shifts: Rows
 
 
-def _by_number(numbers: Rows) -> Iterator[tuple[int, Rows]]:
+def by_number(numbers: Rows) -> Iterator[tuple[int, Rows]]:
     """Yield each distinct number with its places."""
     order = np.argsort(numbers, kind="stable")
     edges = [*np.flatnonzero(np.diff(numbers[order], prepend=-1)).tolist(), len(numbers)]
@@ -192,7 +193,7 @@ class ConcatColumn(Column):
         if len(reads) == 1:
             return reads[0](rows, context, region)
         parts, own = split_rows(self.starts, rows, shifts)
-        groups = list(_by_number(of_part[parts]))
+        groups = list(by_number(of_part[parts]))
         pieces = ((at, reads[number](own[at], context, region and region.at(at))) for number, at in groups)
         if shape is None or self.encoded:
             samples: list[Any] = [None] * len(rows)
@@ -211,7 +212,7 @@ class ConcatColumn(Column):
         # Loaders ask this as they are made, before any kernel need be loaded.
         parts = np.searchsorted(self.starts, rows, side="right") - 1
         numbers, grouped = rows - self.starts[parts], False
-        for part, places in _by_number(parts):
+        for part, places in by_number(parts):
             own = self.parts[part].blocks(numbers[places])
             if own is not None:
                 numbers[places], grouped = own, True
@@ -219,10 +220,13 @@ class ConcatColumn(Column):
 
     def _unwritten(self, rows: Rows) -> Array | None:
         parts, marks = np.searchsorted(self.starts, rows, side="right") - 1, np.zeros(len(rows), bool)
-        for part, places in _by_number(parts):
+        for part, places in by_number(parts):
             if (own := self.parts[part]._unwritten(rows[places] - self.starts[part])) is not None:
                 marks[places] = own
         return marks if marks.any() else None
+
+    def _doubts(self) -> Sequence[Doubt]:
+        return [doubt for part in self.parts for doubt in part._doubts()]
 
     def row_bytes(self) -> int:
         return -(-sum(part.row_bytes() * len(part) for part in self.parts) // max(1, len(self)))

@@ -1,9 +1,9 @@
-"""Defines `open` and `from_arrays`, which choose, rename and describe the fields of a source."""
+"""Defines `open`, which chooses, renames and describes the fields that a format finds."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import glob
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,16 +12,16 @@ from typing import Any
 
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.doubts import Doubt, offer
+from batchwell.dataset.doubts import Doubt, ambiguous, offer
 from batchwell.dataset.field import KINDS
-from batchwell.dataset.memory import memory_column
+from batchwell.dataset.provenance import file_rows
 from batchwell.dataset.splits import select_split
-from batchwell.dataset.table import Source, Table, join_tables
+from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import with_field
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
+from batchwell.formats.file_sets import expand, files_in_folder, join_sources, one_sample_doubt
 from batchwell.formats.registry import find_format
 from batchwell.formats.shared.format import Location, Request, make_options
-from batchwell.formats.shared.names import natural_key
 
 
 def _parse_fields(fields: Any) -> dict[str, str] | None:
@@ -43,7 +43,7 @@ def _parse_mapping(argument: str, given: Any, example: str) -> dict[str, str]:
     return dict(given)
 
 
-class _Naming:
+class Naming:
     """This checks `fields`, `axes` and `kinds`, tells a format what they ask for, and applies them to its source."""
 
     def __init__(self, fields: Any, axes: Any, kinds: Any) -> None:
@@ -59,6 +59,8 @@ class _Naming:
 
     def request(self, options: object) -> Request[object]:
         names = self._names or {}
+        if in_source_names := getattr(options, "_in_source_names", None):
+            options = in_source_names(names)
         return Request(
             options,
             tuple(dict.fromkeys(names.values())) or None,
@@ -84,7 +86,8 @@ class _Naming:
             }
             missing = [old for old in self._names.values() if old not in table.columns] if self._names else []
             problem = f"this split has no {listing(missing)}. Leave that out of fields=." if missing else None
-            return dataclasses.replace(table, columns=columns, problem=table.problem or problem)
+            files = file_rows(source.name, table) if table.files is None else table.files
+            return dataclasses.replace(table, columns=columns, problem=table.problem or problem, files=files)
 
         if source.table is not None:
             return dataclasses.replace(source, table=renamed(source.table))
@@ -107,54 +110,6 @@ class _Naming:
         )
 
 
-def _expand(source: Any) -> list[Any]:
-    """Return the paths or open objects that `source` stands for."""
-    if isinstance(source, list | tuple):
-        if not source:
-            raise ValueError("The list of sources is empty.")
-        found = [item for entry in source for item in _expand(entry)]
-        return (
-            sorted(found, key=lambda path: natural_key(str(path))) if all(isinstance(p, Path) for p in found) else found
-        )
-    if not isinstance(source, str | os.PathLike):
-        return [source]
-    text = os.path.expanduser(os.fspath(source))
-    if "://" in text:
-        raise ValueError(f"{text}: sources with :// are not supported. Copy or mount the data, and pass its path.")
-    if os.path.exists(text):
-        return [Path(text).absolute()]
-    matches = sorted(glob.glob(text, recursive=True), key=natural_key)
-    if not matches:
-        cause = "no file matches this pattern" if glob.has_magic(text) else "no such file or folder"
-        raise DataError(f"{text}: {cause}. Check the path; a relative one starts at {os.getcwd()}.")
-    return [Path(match).absolute() for match in matches]
-
-
-def _join(sources: Sequence[Source]) -> Source:
-    """Join several files into one source, split by split."""
-    first = sources[0]
-    if len(sources) == 1:
-        return first
-    for source in sources:
-        if bool(source.splits) != bool(first.splits):
-            raise DataError(
-                f"{source.name} has the splits {listing(source.splits)}, but {first.name} has {listing(first.splits)}. "
-                "Open them one by one, and join them with batchwell.concat."
-            )
-    name = f"{first.name} and {len(sources) - 1:,} more"
-    if not first.splits:
-        return Source(name, first.format, join_tables([s.tables()[0] for s in sources], [s.name for s in sources]))
-    splits = {}
-    for split in dict.fromkeys(split for source in sources for split in source.splits):
-        having = [source for source in sources if split in source.splits]
-        try:
-            joined = join_tables([source.splits[split] for source in having], [source.name for source in having])
-            splits[split] = dataclasses.replace(joined, origin=None)
-        except DataError as error:
-            splits[split] = Table(having[0].splits[split].columns, problem=str(error))
-    return Source(name, first.format, splits=splits)
-
-
 def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
     """Return the doubts of all the files, with one for all those that the same arguments settle."""
     found: dict[str, Doubt] = {}
@@ -162,6 +117,33 @@ def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
         for doubt in source.doubts:
             found.setdefault(repr([arguments for arguments, _ in doubt.choices] or doubt.cause), doubt)
     return list(found.values())
+
+
+def _describe(items: list[object], format: str | None, naming: Naming, options: Mapping[str, object]) -> list[Source]:
+    """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
+    sources = []
+    for item in items:
+        try:
+            name, reader = find_format(Location(item), format)
+            request = naming.request(make_options(name, reader.Options, options))
+            together = getattr(reader, "describe_together", None)
+            if together and len(items) > 1 and not sources and all(isinstance(one, Path) for one in items):
+                return [naming.apply(together(list(map(Location, items)), request))]
+            sources.append(naming.apply(reader.describe(Location(item), request)))
+        except PermissionError as error:
+            raise DataError(f"{error.filename or item}: permission denied. Make it readable.") from error
+    return sources
+
+
+def _inside(item: object, format: str | None, each_is_a_record: bool) -> list[object]:
+    """Return the files that a folder of HDF5 or NumPy files stands for. Anything else stands for itself."""
+    if not (isinstance(item, Path) and os.path.isdir(item)):
+        return [item]
+    # If the folder cannot be read, its format says so.
+    with contextlib.suppress(PermissionError):
+        if format in ("hdf5", "numpy") or (format is None and find_format(Location(item), None)[0] == "folder"):
+            return files_in_folder(item, each_is_a_record) or [item]
+    return [item]
 
 
 def open(
@@ -172,43 +154,38 @@ def open(
     format: str | None = None,
     axes: Mapping[str, str] | None = None,
     kinds: Mapping[str, str] | None = None,
+    sort: bool | None = None,
     **options: Any,
 ) -> Dataset:
     """Open data where it lies. Files are only read, never changed or executed.
 
     Args:
-        source: A path, an open h5py.File, a DataFrame, or a glob or list of files, which join in natural order.
+        source: A path, an open h5py.File, a DataFrame, a glob or list of files, or a mapping of field to path pattern.
         split: A split expression, such as "train[:10%]+test". A source with several splits needs one before it is read.
         fields: The names to keep, or a mapping of new name to name or path in the source. Sets the fields' order.
         format: Overrides the format found from the content.
         axes: Letters for the axes of a field's samples, such as {"x": "hwc"}. An "n" marks the stored axis of rows.
         kinds: What a field is, "image" or "mask".
+        sort: Whether a list of files joins in natural order. Left out, it does, with a warning if that changes it.
         options: Those of the format, such as `records`, `root`, `classes` or `mode`.
 
     Raises:
         DataError: The data is bad, or ambiguous; the message then gives the argument that settles it.
+
+    Warns:
+        LayoutWarning: Data was left out, or a second reading fits. The arguments that it gives silence it.
     """
-    naming = _Naming(fields, axes, kinds)
-    sources = []
-    for item in _expand(source):
-        try:
-            name, reader = find_format(Location(item), format)
-            request = naming.request(make_options(name, reader.Options, options))
-            sources.append(naming.apply(reader.describe(Location(item), request)))
-        except PermissionError as error:
-            raise DataError(f"{error.filename or item}: permission denied. Make it readable.") from error
-    found = dataclasses.replace(_join(sources), doubts=_distinct_doubts(sources))
+    naming = Naming(fields, axes, kinds)
+    given, doubts = expand(source, sort)
+    items = [file for item in given for file in _inside(item, format, options.get("records") == "/")]
+    sources = _describe(items, format, naming, options)
+    says_rows = options.get("records") or any("n" in letters for letters in (axes or {}).values())
+    if not says_rows and (doubt := one_sample_doubt(sources, axes)):
+        # Globs have always joined their files' rows, so only a folder is refused.
+        if items != given:
+            raise ambiguous(str(given[0]), doubt.cause, doubt.choices)
+        doubts.append(doubt)
+    found = dataclasses.replace(join_sources(sources), doubts=[*doubts, *_distinct_doubts(sources)])
     for doubt in found.doubts:
         warnings.warn(offer(f"{found.name}: {doubt.cause}", doubt.choices), LayoutWarning, stacklevel=2)
     return Dataset(found, None if split is None else select_split(found, split))
-
-
-def from_arrays(
-    mapping: Mapping[str, Any], *, axes: Mapping[str, str] | None = None, kinds: Mapping[str, str] | None = None
-) -> Dataset:
-    """Return a Dataset over arrays, lists of arrays whose shapes vary, or lists of text. Arrays are not copied."""
-    if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping):
-        raise TypeError("from_arrays takes a mapping of field name to array, such as {'x': x, 'y': y}.")
-    naming = _Naming(None, axes, kinds)
-    columns = {name: memory_column(name, values, (axes or {}).get(name, "")) for name, values in mapping.items()}
-    return Dataset(naming.apply(Source("<arrays>", "arrays", Table(columns))))

@@ -9,6 +9,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, cast
 
 from batchwell.errors import DataError, listing, unknown
+from batchwell.formats.shared.foreign_files import foreign, is_zarr
 from batchwell.formats.shared.format import Declared, Format, Location, declared_options
 
 FORMAT_GROUP, TRANSFORM_GROUP = "batchwell.formats", "batchwell.transforms"
@@ -20,6 +21,7 @@ _BUILT_IN = {
     "folder": "batchwell.formats.images",
     "list": "batchwell.formats.tables.list_file",
     "table": "batchwell.formats.tables.label_table",
+    "patterns": "batchwell.formats.patterns",
 }
 
 
@@ -89,7 +91,8 @@ def find_format(location: Location, name: str | None) -> tuple[str, Format]:
             raise ValueError(unknown("format", name, formats()))
         return name, _format(name)
     for found, candidate in _usable_formats():
-        if candidate.recognises(location):
+        # Any folder passes for one of images.
+        if candidate.recognises(location) and not (found == "folder" and is_zarr(location.path)):
             return found, candidate
     path = location.path
     if path is None:
@@ -97,9 +100,11 @@ def find_format(location: Location, name: str | None) -> tuple[str, Format]:
             f"Cannot open a {type(location.value).__name__}. Pass a path, a glob, a list of files, an h5py.File or a "
             "DataFrame; for arrays in memory use batchwell.from_arrays."
         )
+    if known := foreign(path):
+        raise DataError(f"{path}: {known}")
     what = "the file is empty" if path.is_file() and not path.stat().st_size else "the content is not recognised"
     raise DataError(
-        f"{path}: {what}. Batchwell reads HDF5, .npy and .npz, image folders, label tables, list files and TFDS "
-        f"folders. For images, pass their folder rather than the files. To force a format, pass format= with one of "
-        f"{listing(formats())}."
+        f"{path}: {what}. Batchwell reads HDF5, .npy and .npz files, images, and folders or globs of any of these; "
+        "label tables, list files and TFDS folders; and path patterns, such as {'image': '{label}/{id}.png'} with "
+        f"root=. To force a format, pass format= with one of {listing(formats())}."
     )

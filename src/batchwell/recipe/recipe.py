@@ -83,6 +83,8 @@ class Recipe:
         if key not in self._opened:
             arguments = {name: value for name, value in data.arguments.items() if name != "split"}
             arguments["source"] = _locate(arguments["source"], self._folder)
+            if isinstance(arguments["source"], dict):
+                arguments.setdefault("root", self._folder)
             with blaming(data.place):
                 self._opened[key] = opening.open(**arguments)
         return self._opened[key]

@@ -131,6 +131,7 @@ def _common_arguments() -> dict[str, OpenArgument]:
         "format": OpenArgument(known, f"Override the format that is found: {', '.join(others)} or {last}.", "NAME"),
         "axes": OpenArgument(by_field, "Name a field's axes, as x=hwc. An n marks the axis of rows.", "FIELD=AXES"),
         "kinds": OpenArgument(kinds, "Say that a field is an image or a mask, as y=mask.", "FIELD=KIND"),
+        "sort": OpenArgument(OptionType.of([bool]), "Join several files in natural order, or as given.", None, True),
     }
 
 
@@ -328,9 +329,14 @@ def _read(node: RecipeNode, name: str, readers: Mapping[str, Reader]) -> dict[st
     return {key: read_value(value, key, readers[key]) for key, value in given.items() if not value.is_null}
 
 
+def _source(node: RecipeNode, name: str) -> object:
+    """Read a path, a list of them, or a mapping of field to path pattern."""
+    return OptionType.of([Mapping[str, str]]).read(node, name) if node.is_mapping else _names(node, name)
+
+
 def _data(node: RecipeNode, name: str, folder: Path) -> dict[str, Any]:
     """Read the arguments of `open`. The formats are imported only for a key that may be one of their options."""
-    readers: dict[str, Reader] = {"source": _names, "split": RecipeNode.text}
+    readers: dict[str, Reader] = {"source": _source, "split": RecipeNode.text}
     known = _common_arguments()
     if node.is_mapping and not node.content.keys() <= {*readers, *known}:
         known = open_arguments()

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm"}
+    | {"avif", "jp2", "j2k"}
 )
 _LEFT_BY_TOOLS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 
@@ -155,3 +156,8 @@ def find_splits(paths: Collection[NodePath]) -> dict[NodePath, tuple[str, NodePa
             if path not in found and (affix := split_affix(part)):
                 found[path] = affix[1].lower(), (*path[:depth], affix[0], *path[depth + 1 :])
     return _without_repeats(found)
+
+
+def is_left_by_tools(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or is one that tools leave behind."""
+    return name[0] == "." or name in _LEFT_BY_TOOLS

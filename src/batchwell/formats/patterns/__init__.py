@@ -1,0 +1,274 @@
+"""Reads a mapping of field to path pattern: files pair by the names in their paths, and each name is a field too."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from batchwell._native.arrays import Rows
+from batchwell.codecs.decoding import MAX_PIXELS, image_format
+from batchwell.dataset.column import Column
+from batchwell.dataset.doubts import Choice, Doubt
+from batchwell.dataset.field import Field
+from batchwell.dataset.memory import MemoryColumn, TextColumn
+from batchwell.dataset.provenance import FilePaths
+from batchwell.dataset.table import Source, Table
+from batchwell.errors import DataError, listing
+from batchwell.formats.patterns.array_files import array_files
+from batchwell.formats.patterns.matching import Matches, Pattern, find_files
+from batchwell.formats.shared.format import LabelOptions, Location, Request, option
+from batchwell.formats.shared.images import FileBytes, image_files
+from batchwell.formats.shared.labels import Classes, column_named, folder_labels, is_integer, parse_classes
+from batchwell.formats.shared.names import in_split_order, is_image_name
+
+_SPLIT, _ID = "split", "id"
+_DECIMAL = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
+_SIGNATURE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Options(LabelOptions):
+    """These are the options of path patterns."""
+
+    root: str | os.PathLike[str] | None = option("Patterns: the folder at which they start.", metavar="FOLDER")
+    missing: Literal["error", "drop"] | None = option(
+        "Patterns: error, or drop to leave out files that have no partner.", metavar="WHAT"
+    )
+    text: str | Sequence[str] | None = option("Patterns: names to leave as text.", metavar="NAMES")
+
+
+def recognises(location: Location) -> bool:
+    """Tell whether this is a mapping."""
+    return isinstance(location.value, Mapping)
+
+
+def _patterns(source: object) -> list[Pattern]:
+    given = dict(source) if isinstance(source, Mapping) else {}
+    if not given or not all(isinstance(k, str) and isinstance(v, str | os.PathLike) for k, v in given.items()):
+        raise TypeError(
+            "A mapping gives a path pattern for each field, as in {'image': '{label}/{id}.jpg'}. For arrays in memory, "
+            "use batchwell.from_arrays."
+        )
+    patterns = [Pattern(field, os.fspath(text)) for field, text in given.items()]
+    known: set[str] = set()
+    for pattern in patterns:
+        if clashes := [name for name in pattern.names if name in given]:
+            raise ValueError(f"{clashes[0]!r} is both a field and a name in {pattern.text!r}. Rename one of them.")
+        if pattern is not patterns[0] and known.isdisjoint(pattern.names):
+            raise ValueError(
+                f"{pattern.text!r} shares no name with the patterns before it, so its files cannot be paired. Write "
+                "{id} in each for the part that partners share, as in 'images/{id}.jpg' and 'masks/{id}.png'."
+            )
+        known.update(pattern.names)
+    return patterns
+
+
+def _root(given: object) -> str:
+    if not isinstance(given, str | os.PathLike | None):
+        raise TypeError(f"root must be the path of the folder at which the patterns start, not {given!r}.")
+    root = os.path.abspath(os.path.expanduser(given or "."))
+    if not os.path.isdir(root):
+        raise DataError(f"{root}: no such folder. Pass the folder at which the patterns start as root=.")
+    return root
+
+
+def _numbered_names(found: Matches) -> int:
+    return sum(all(map(is_integer, values)) for values in found.values.values())
+
+
+def _read_names(root: str, patterns: list[Pattern]) -> tuple[list[Matches], list[tuple[Pattern, str, str]]]:
+    """Match the patterns. Also return those that can divide a path in two ways, each with a name and the cause.
+
+    Where one way makes more of the names numbers throughout, as with "{label}_{id}.jpg", that way is meant.
+    """
+    found = find_files(root, patterns, [True] * len(patterns))
+    if not any(one.has_second_reading for one in found):
+        return found, []
+    undecided = []
+    for place, other in enumerate(find_files(root, patterns, [False] * len(patterns))):
+        own = found[place]
+        if not own.has_second_reading or _numbered_names(own) != _numbered_names(other):
+            found[place] = max(own, other, key=_numbered_names)
+            continue
+        for name, values in own.values.items():
+            second = dict(zip(other.paths, other.values[name], strict=True))
+            differing = (pair for pair in zip(own.paths, values, strict=True) if second.get(*pair) != pair[1])
+            if first := min(differing, default=None):
+                marks = ["longest", "shortest"][:: 1 if len(first[1]) > len(second[first[0]]) else -1]
+                cause = f"in {first[0]!r}, {{{name}}} is taken to be {first[1]!r}, but could be {second[first[0]]!r}."
+                undecided.append((patterns[place], f"{name}:{marks[0]}", cause))
+                break
+    return found, undecided
+
+
+def _doubt(patterns: list[Pattern], undecided: list[tuple[Pattern, str, str]], request: Request[Options]) -> Doubt:
+    """Return the one doubt about all the patterns whose names can be divided in two ways."""
+    given = {name: value for name, value in vars(request.options).items() if value is not None}
+    given |= {name: dict(value) for name, value in (("axes", request.axes), ("kinds", request.kinds)) if value}
+    present = {pattern.field: pattern.text for pattern in patterns}
+    other = dict(present)
+    for pattern, marked, _ in undecided:
+        name, mark = marked.split(":")
+        present[pattern.field] = pattern.marked(name, mark)
+        other[pattern.field] = pattern.marked(name, "shortest" if mark == "longest" else "longest")
+    choices: list[Choice] = [({"source": present, **given}, "as now"), ({"source": other, **given}, "the other way")]
+    return Doubt(undecided[0][2], choices)
+
+
+class _Alone(NamedTuple):
+    """These are the files of one pattern that have no partner in another."""
+
+    paths: list[str]
+    splits: list[str]
+    wanted: Pattern
+
+
+def _keys(values: Mapping[str, list[str]], names: Sequence[str]) -> list[str]:
+    return values[names[0]] if len(names) == 1 else list(map("/".join, zip(*map(values.get, names), strict=True)))
+
+
+def _partners(root: str, rows: Matches, pattern: Pattern, found: Matches) -> Rows:
+    """Return which of the files `found` is each row's partner, or -1."""
+    shared = [name for name in pattern.names if name in rows.values]
+    keys = _keys(found.values, shared)
+    place_of = dict(zip(keys, range(len(keys)), strict=True))
+    if len(place_of) < len(keys):
+        repeated = min(key for place, key in enumerate(keys) if place_of[key] != place)
+        files = sorted(path for path, key in zip(found.paths, keys, strict=True) if key == repeated)
+        raise DataError(
+            f"{root}: {listing(files, 3)} all match {pattern.text!r} with the same {listing(shared)}, so it is unclear "
+            f"which is a row's {pattern.field!r}. Narrow that pattern or, for a row with each, put it first."
+        )
+    return np.fromiter(map(place_of.get, _keys(rows.values, shared), itertools.repeat(-1)), np.int64, len(rows.paths))
+
+
+def _at(values: list[str], places: Rows) -> list[str]:
+    return list(map(values.__getitem__, places.tolist()))
+
+
+def _pair(root: str, patterns: list[Pattern], found: list[Matches]) -> tuple[list[list[str]], Matches, list[_Alone]]:
+    """Return each pattern's file in each whole row, what the names stand for in those rows, and the other files."""
+    rows, files, alone = found[0], [found[0].paths], []
+
+    def leave(matches: Matches, places: Rows, wanted: Pattern) -> None:
+        splits = _at(matches.values[_SPLIT], places) if _SPLIT in matches.values else [""] * len(places)
+        alone.append(_Alone(_at(matches.paths, places), splits, wanted))
+
+    for pattern, later in zip(patterns[1:], found[1:], strict=True):
+        partners = _partners(root, rows, pattern, later)
+        leave(rows, np.flatnonzero(partners < 0), pattern)
+        leave(later, np.flatnonzero(np.bincount(partners + 1, minlength=len(later.paths) + 1)[1:] == 0), patterns[0])
+        values = dict(rows.values)
+        if len(kept := np.flatnonzero(partners >= 0)) < len(partners):
+            files, partners = [_at(paths, kept) for paths in files], partners[kept]
+            values = {name: _at(own, kept) for name, own in values.items()}
+        files.append(_at(later.paths, partners))
+        values |= {name: _at(own, partners) for name, own in later.values.items() if name not in values}
+        rows = Matches(files[0], values, False)
+    return files, rows, alone
+
+
+def _without_partner(alone: Sequence[_Alone], split: str | None, is_all: bool) -> str | None:
+    """Name the first files of a split, or of the whole, that have no partner."""
+    for some in alone:
+        paths = [path for path, own in zip(some.paths, some.splits, strict=True) if split is None or own in (split, "")]
+        if paths:
+            fix = "Add the partners, or leave such files out with missing='drop'"
+            return (
+                f"{len(paths):,} of the files have no partner that matches {some.wanted.text!r} (first: "
+                f"{listing(sorted(paths)[:3])}). {'Mend the patterns, or add the partners' if is_all else fix}."
+            )
+    return None
+
+
+def _file_column(root: str, pattern: Pattern, paths: TextColumn, request: Request[Options]) -> Column:
+    """Return the value in each file, which its content shows to be an image or an array."""
+    files = FileBytes(root, paths, request.options.max_pixels or MAX_PIXELS)
+    if arrays := array_files(files):
+        return arrays
+    is_image = is_image_name(paths.at(0)) or not request.options.decodes
+    with contextlib.suppress(DataError), files.open(0) as file:
+        is_image = is_image or bool(image_format(np.frombuffer(file.read(_SIGNATURE_BYTES), np.uint8)))
+    if not is_image:
+        raise DataError(
+            f"{files.locate(0)}: this file of {pattern.field!r} is not an image, a .npy file or a NIfTI file. Narrow "
+            "the pattern, or pass decode=False for the files' bytes."
+        )
+    return image_files(root, paths, request, pattern.field)
+
+
+def _numbered(values: list[str]) -> tuple[list[str], Rows]:
+    """Return the distinct values, and each row's place among them."""
+    places = dict(zip(dict.fromkeys(values), itertools.count()))
+    return list(places), np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+
+
+def _label_column(root: str, name: str, rows: Matches, classes: Classes | None) -> Column:
+    distinct, codes = _numbered(rows.values[name])
+    if classes is None and all(map(_DECIMAL.fullmatch, distinct)) and not all(map(is_integer, distinct)):
+        return MemoryColumn(np.array(distinct, np.float64)[codes], Field(np.dtype(np.float64), ()))
+
+    def error(text: str, problem: str) -> DataError:
+        path = rows.paths[rows.values[name].index(text)]
+        return DataError(f"{root}, {path}: {text!r} in {name!r} {problem} Or keep it as text, with text={name!r}.")
+
+    return folder_labels(distinct, codes, classes, error)
+
+
+def _name_columns(root: str, rows: Matches, request: Request[Options]) -> dict[str, Column]:
+    """Return a column for each name, by the label rules. `id` is text unless it is given classes."""
+    names, given, text = [name for name in rows.values if name != _SPLIT], request.options.classes, request.options.text
+    texts = {column_named(one, "text", names, root) for one in ([text] if isinstance(text, str) else text or ())}
+    if not isinstance(given, Mapping | None):
+        labels = ["label"] if "label" in names else [name for name in names if name not in {*texts, _ID}]
+        if len(labels) != 1:
+            raise ValueError(f"{root}: say which of {listing(names)} has the classes, as in classes={{name: [...]}}.")
+        given = {labels[0]: given}
+    classes = {column_named(name, "classes", names, root): parse_classes(one) for name, one in (given or {}).items()}
+    return {
+        name: TextColumn(rows.values[name])
+        if name in texts or (name == _ID and name not in classes)
+        else _label_column(root, name, rows, classes.get(name))
+        for name in names
+    }
+
+
+def describe(location: Location, request: Request[Options]) -> Source:
+    """Return a row for each file of the first pattern, with its partners and with the names in their paths."""
+    patterns, root = _patterns(location.value), _root(request.options.root)
+    found, undecided = _read_names(root, patterns)
+    doubts = [_doubt(patterns, undecided, request)] if undecided else []
+    files, rows, alone = _pair(root, patterns, found)
+    del found
+    if not rows.paths:
+        raise DataError(f"{root}: {_without_partner(alone, None, True)}")
+    alone = [] if request.options.missing == "drop" else alone
+    paths = list(map(TextColumn, files))
+    # Only the fields asked for have their headers read, unless all are needed to suggest the nearest name.
+    is_misspelt = not {*rows.values, *(pattern.field for pattern in patterns)}.issuperset(request.fields or ())
+    columns = {
+        pattern.field: _file_column(root, pattern, own, request)
+        for pattern, own in zip(patterns, paths, strict=True)
+        if request.wants(pattern.field) or is_misspelt
+    }
+    columns |= _name_columns(root, rows, request)
+    stems = columns[_ID] if isinstance(columns.get(_ID), TextColumn) else None
+    stems = stems or TextColumn(os.path.splitext(path[path.rfind("/") + 1 :])[0] for path in rows.paths)
+    whole = Table(columns, stems=stems, files=FilePaths(root, paths[0]))
+    if _SPLIT not in rows.values:
+        whole = dataclasses.replace(whole, problem=_without_partner(alone, None, False))
+        return Source(root, "patterns", whole, doubts=doubts)
+    names, codes = _numbered(rows.values[_SPLIT])
+    splits = {}
+    for split in in_split_order({*names, *(own for some in alone for own in some.splits if own)}):
+        places = np.flatnonzero(codes == (names.index(split) if split in names else -1))
+        splits[split] = dataclasses.replace(whole.take(places), problem=_without_partner(alone, split, not len(places)))
+    return Source(root, "patterns", splits=splits, doubts=doubts)

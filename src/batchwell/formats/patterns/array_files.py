@@ -1,0 +1,201 @@
+"""Reads a column that has a .npy or NIfTI file for each row."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gzip
+import io
+import math
+import tokenize
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from batchwell._native.arrays import Array, DType, Rows, Values
+from batchwell.dataset.column import Column, Storage, Wrapper
+from batchwell.dataset.field import Field, fixed_shape, shared_shape
+from batchwell.errors import DataError
+from batchwell.formats.shared.images import FileBytes
+from batchwell.io.context import ReadContext
+from batchwell.io.progress import progress
+
+_NPY_MAGIC, _GZIP_MAGIC = b"\x93NUMPY", b"\x1f\x8b"
+# A NIfTI file starts with the size of its header, which tells its version.
+_NIFTI_VERSIONS = {
+    size.to_bytes(4, order): version  # type: ignore[arg-type]
+    for version, size in ((1, 348), (2, 540))
+    for order in ("little", "big")
+}
+_MOST_HEADER_BYTES = 10_000
+# A compressed file can claim any shape.
+_MOST_SAMPLE_BYTES = 1 << 32
+_PROBED_ROWS = 8
+_FORMAT_ERRORS = (ValueError, TypeError, SyntaxError, OverflowError, EOFError, OSError, zlib.error, tokenize.TokenError)
+
+
+class _Stored(NamedTuple):
+    """This is what a file's header says of its array."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    order: str
+    offset: int
+    # NIfTI may store a slope and an intercept, by which the stored numbers become the values.
+    scale: tuple[float, float] | None = None
+
+    @property
+    def result_type(self) -> DType:
+        return np.result_type(self.dtype, np.float64) if self.scale else self.dtype.newbyteorder("=")
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_npy(header: bytes) -> _Stored:
+    stream = io.BytesIO(header)
+    is_first = np.lib.format.read_magic(stream) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    shape, is_fortran, dtype = read(stream)
+    return _Stored(shape, dtype, "F" if is_fortran else "C", len(header))
+
+
+def _npy_header(stream: IO[bytes]) -> _Stored:
+    start = stream.read(12)
+    if not start.startswith(_NPY_MAGIC):
+        raise ValueError("it is not a .npy file, as the others of its pattern are")
+    end = 10 if start[6:7] == b"\1" else 12
+    size = end + int.from_bytes(start[8:end], "little")
+    return _parse_npy(start + stream.read(max(0, min(size, _MOST_HEADER_BYTES) - len(start))))
+
+
+def _nifti_header(stream: IO[bytes]) -> _Stored:
+    try:
+        import nibabel
+    except ImportError as error:
+        raise ImportError("NIfTI files need nibabel. Install it with: pip install 'batchwell[nifti]'") from error
+    start = stream.read(4)
+    if start not in _NIFTI_VERSIONS:
+        raise ValueError("it is not a NIfTI file, as the others of its pattern are")
+    kind = nibabel.Nifti1Header if _NIFTI_VERSIONS[start] == 1 else nibabel.Nifti2Header
+    try:
+        header = kind(start + stream.read(kind.sizeof_hdr - 4), check=False)
+        slope, intercept = header.get_slope_inter()
+        shape, dtype, offset = header.get_data_shape(), header.get_data_dtype(), header.get_data_offset()
+    except (nibabel.spatialimages.HeaderDataError, nibabel.wrapstruct.WrapStructError, KeyError) as error:
+        raise ValueError(f"its header is damaged ({error})") from error
+    if header["magic"] != kind.single_magic:
+        raise ValueError("it is only a header, whose values lie in another file")
+    scale = None if slope is None or (slope, intercept) == (1, 0) else (slope, intercept)
+    return _Stored(shape, dtype, "F", max(offset, kind.single_vox_offset), scale)
+
+
+@contextlib.contextmanager
+def _unpacked(file: IO[bytes], where: Callable[[], str]) -> Iterator[IO[bytes]]:
+    """Yield a file's content, decompressed if need be. An error in its format becomes a DataError."""
+    is_packed = file.read(2) == _GZIP_MAGIC
+    file.seek(0)
+    try:
+        yield gzip.GzipFile(fileobj=file) if is_packed else file  # type: ignore[misc]
+    except _FORMAT_ERRORS as error:
+        raise DataError(
+            f"{where()}: cannot read the array: {error!s:.200}. Replace the file, or move it away."
+        ) from None
+
+
+def _checked(stored: _Stored) -> _Stored:
+    if stored.dtype.kind not in "biufc":
+        raise ValueError(f"it holds {stored.dtype}, and only numbers can be read")
+    if min(stored.shape, default=0) < 0 or math.prod(stored.shape) * stored.dtype.itemsize > _MOST_SAMPLE_BYTES:
+        raise ValueError(f"its shape is {stored.shape}, and the limit is {_MOST_SAMPLE_BYTES:,} bytes")
+    return stored
+
+
+class _ArrayFiles(Wrapper):
+    """This column gives the array in each row's file."""
+
+    base: FileBytes
+
+    def __init__(self, base: FileBytes, field: Field, read_header: Callable[[IO[bytes]], _Stored]) -> None:
+        super().__init__(base, field)
+        self._read_header = read_header
+
+    def _decode(self, data: Array, row: int) -> Array:
+        with _unpacked(io.BytesIO(data.data), functools.partial(self.locate, row)) as stream:
+            stored = _checked(self._read_header(stream))
+            size = math.prod(stored.shape) * stored.dtype.itemsize
+            stream.seek(stored.offset)
+            # Asking for a byte more reaches the checksum of a compressed file.
+            content = stream.read(size + 1)
+            if len(content) < size:
+                raise ValueError(f"it is truncated, with {len(content):,} of {size:,} bytes of values")
+        values = np.frombuffer(content, stored.dtype, math.prod(stored.shape))
+        values = values.reshape(stored.shape, order="F" if stored.order == "F" else "C")
+        sizes = zip(self.field.shape, stored.shape, strict=False)
+        fits = len(stored.shape) == len(self.field.shape) and all(wanted in (None, size) for wanted, size in sizes)
+        if not fits or not np.can_cast(stored.result_type, self.field.dtype):
+            raise DataError(f"{self.locate(row)}: the file was changed after the data was opened. Open it again.")
+        return values.astype(stored.result_type) * stored.scale[0] + stored.scale[1] if stored.scale else values
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        files, shape = self.base.read_some(rows, context), fixed_shape(self.field)
+        out: Values = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
+        with context.decoding():
+            for place, (row, data) in enumerate(zip(rows.tolist(), files, strict=True)):
+                values = self._decode(self.base.read_one(row) if data is None else data, row)
+                out[place] = np.array(values, self.field.dtype, order="C") if shape is None else values
+        return out
+
+    def row_bytes(self) -> int:
+        return self.base.row_bytes() if fixed_shape(self.field) is None else Column.row_bytes(self)
+
+    def storage(self) -> Storage:
+        return Storage("array files")
+
+
+def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:
+    for row in range(min(len(files), _PROBED_ROWS)):
+        with contextlib.suppress(DataError), files.open(row) as file, _unpacked(file, str) as stream:
+            start = stream.read(len(_NPY_MAGIC))
+            if start == _NPY_MAGIC or start[:4] in _NIFTI_VERSIONS:
+                return _npy_header if start == _NPY_MAGIC else _nifti_header
+    return None
+
+
+def _shared_field(files: FileBytes, kinds: dict[tuple[tuple[int, ...], DType], int]) -> Field:
+    """Return the field that covers all the shapes and types, each of which is given with a row that has it."""
+    (first_shape, first_type), first_row = next(iter(kinds.items()))
+    dtype = np.result_type(*(dtype for _, dtype in kinds))
+    for (shape, own), row in kinds.items():
+        # No float holds every integer of 64 bits.
+        if len(shape) != len(first_shape) or (own.kind in "iu" and own.itemsize == 8 and dtype.kind in "fc"):
+            other = (first_row, first_type, first_shape)
+            if row == first_row:
+                other = next((at, one, sizes) for (sizes, one), at in kinds.items() if one != own)
+            raise DataError(
+                f"{files.locate(row)}: the array is {own} {shape}, but that of {files.locate(other[0])} is {other[1]} "
+                f"{other[2]}, so they cannot share a field. Save them alike, or narrow the pattern."
+            )
+    return Field(dtype, shared_shape(shape for shape, _ in kinds))
+
+
+def array_files(files: FileBytes) -> Column | None:
+    """Return the arrays in `files`, or None if they are not .npy or NIfTI files. This reads every header."""
+    read_header = _header_reader(files)
+    if read_header is None:
+        return None
+    kinds: dict[tuple[tuple[int, ...], DType], int] = {}
+    first_error = None
+    with progress("Reading headers", len(files)) as advance:
+        for row in range(len(files)):
+            # A bad file does not stop the data from opening. Reading its row raises again.
+            try:
+                with files.open(row) as file, _unpacked(file, functools.partial(files.locate, row)) as stream:
+                    stored = _checked(read_header(stream))
+                kinds.setdefault((stored.shape, stored.result_type), row)
+            except DataError as error:
+                first_error = first_error or error
+            advance(1)
+    if first_error and not kinds:
+        raise first_error
+    return _ArrayFiles(files, _shared_field(files, kinds), read_header)

@@ -1,0 +1,235 @@
+"""Path patterns: which files become rows, how they pair, and what their names and contents give."""
+
+import gzip
+import pickle
+import random
+import shlex
+
+import nibabel
+import numpy as np
+import pytest
+from PIL import Image
+
+import batchwell as bw
+from batchwell import transforms as T
+from tests.support import assert_same, run_python, warned
+
+MASK = {"mask": "mask"}
+
+
+def pictures(root, values, mode="L"):
+    """Write a picture at each path, filled with its value. Paths in a list are numbered from 1."""
+    for path, value in values.items() if isinstance(values, dict) else zip(values, range(1, 256), strict=False):
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        Image.new(mode, (6, 4), value).save(root / path)
+    return root
+
+
+def corners(data, field):
+    return [int(np.ravel(sample)[0]) for sample in data[:][field]]
+
+
+@pytest.fixture
+def cityscapes(tmp_path):
+    rows = [("train", "ulm", 10), ("train", "ulm", 9), ("train", "aachen", 11), ("val", "lindau", 12)]
+    for split, city, number in rows:
+        name = f"{split}/{city}/{city}_0_{number}"
+        pictures(tmp_path, {f"left/{name}_left.png": number, f"gt/{name}_ids.png": number + 100, f"gt/{name}_c.png": 0})
+    return {"image": "left/{split}/{city}/{id}_left.png", "mask": "gt/{split}/{city}/{id}_ids.png"}
+
+
+def test_files_pair_by_their_names_which_are_fields_and_splits(tmp_path, cityscapes):
+    data = bw.open(cityscapes, root=tmp_path, kinds=MASK)
+    assert (data.splits, list(data.fields)) == (("train", "val"), ["image", "mask", "city", "id"])
+    assert data.fields["city"].classes == ("aachen", "lindau", "ulm")
+    train = pickle.loads(pickle.dumps(data.split("train")))
+    assert (corners(train, "image"), corners(train, "mask")) == ([11, 9, 10], [111, 109, 110])
+    assert_same(train.select("city", "id")[:], {"city": [0, 2, 2], "id": ["aachen_0_11", "ulm_0_9", "ulm_0_10"]})
+    (batch,) = bw.Loader(train, 3, transforms={("image", "mask"): [T.RandomCrop(3)]})
+    assert (batch["image"].shape, batch["mask"].shape) == ((3, 3, 3, 3), (3, 3, 3))
+
+
+def test_a_split_without_partners_spoils_only_itself(tmp_path, cityscapes):
+    pictures(tmp_path, ["left/test/bonn/bonn_0_1_left.png"])
+    assert len(bw.open(cityscapes, root=tmp_path, split="train+val")) == 4
+    with pytest.raises(bw.DataError, match=r"no partner.*left/test/bonn/bonn_0_1_left\.png"):
+        bw.open(cityscapes, root=tmp_path, split="test")
+    assert bw.open(cityscapes, root=tmp_path, missing="drop").splits == ("train", "val")
+
+
+def test_a_file_belongs_to_the_last_pattern_that_matches_it(tmp_path):
+    pictures(tmp_path, {"b/2.png": 2, "b/2_mask.png": 12, "b/10.png": 3, "b/10_mask.png": 13, "b/.2.png": 0})
+    patterns = {"image": "{label}/{id}.png", "mask": "./{label}/{id}_mask.png"}
+    data = bw.open(patterns, root=tmp_path, kinds=MASK)
+    assert (corners(data, "image"), corners(data, "mask"), data[:]["id"]) == ([2, 3], [12, 13], ["2", "10"])
+    with pytest.raises(bw.DataError, match="matches more files first"):
+        bw.open(dict(reversed(patterns.items())), root=tmp_path)
+
+
+@pytest.mark.parametrize("alone", ["x/c.png", "y/c.png"])
+def test_a_file_with_no_partner_is_named_or_dropped(tmp_path, alone):
+    pictures(tmp_path, {"x/a.png": 1, "y/a.png": 11, alone: 0, "x/d.png": 2, "y/d.png": 12})
+    patterns = {"x": "x/{id}.png", "y": "y/{id}.*"}
+    with pytest.raises(bw.DataError, match=f"no partner.*'{alone}'.*missing='drop'"):
+        bw.open(patterns, root=tmp_path)
+    data = bw.open(patterns, root=tmp_path, missing="drop")
+    assert (corners(data, "x"), corners(data, "y")) == ([1, 2], [11, 12])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_three_patterns_keep_exactly_the_rows_that_all_have(tmp_path, seed):
+    keys = [(group, number) for group in "ab" for number in range(12)]
+    kept = [set(random.Random(seed * 3 + place).sample(keys, 18)) for place in range(3)]
+    for form, some in zip(["x/{}/{}.png", "y/{1}-{0}.png", "{}/z{}.png"], kept, strict=True):
+        pictures(tmp_path, {form.format(*key): keys.index(key) for key in some})
+    data = bw.open({"x": "x/{g}/{n}.png", "y": "y/{n}-{g}.png", "z": "{g}/z{n}.png"}, root=tmp_path, missing="drop")
+    expected = [keys.index(key) for key in sorted(set.intersection(*kept))]
+    assert [corners(data, name) for name in "xyz"] == [expected] * 3
+    assert (data[:]["g"] * 12 + data[:]["n"]).tolist() == expected
+
+
+def test_rows_may_share_a_partner_but_a_row_has_only_one(tmp_path):
+    pictures(tmp_path, {"p1/s1.png": 1, "p1/s2.png": 2, "p2/s1.png": 3, "p1/map.png": 10, "p2/map.png": 20})
+    patterns = {"slice": "{patient}/s{number}.png", "map": "{patient}/map.png"}
+    assert corners(bw.open(patterns, root=tmp_path), "map") == [10, 10, 20]
+    with pytest.raises(bw.DataError, match=r"'p1/s1\.png', 'p1/s2\.png' all match.*put it first"):
+        bw.open(dict(reversed(patterns.items())), root=tmp_path)
+
+
+def test_names_follow_the_label_rules(tmp_path):
+    pictures(tmp_path, ["07/cat/1.5/003.png", "12/dog/2/004.png"])
+    patterns = {"image": "{patient}/{label}/{dose}/{id}.png"}
+    found = bw.open(patterns, root=tmp_path, fields=["patient", "label", "dose", "id"])[:]
+    assert_same(found, {"patient": [7, 12], "label": [0, 1], "dose": [1.5, 2.0], "id": ["003", "004"]})
+    found = bw.open(patterns, root=tmp_path, text="patient", classes=["dog", "cat"])[:]
+    assert (found["patient"], found["label"].tolist()) == (["07", "12"], [1, 0])
+    with pytest.raises(bw.DataError, match=r"07/cat/1\.5/003\.png: 'cat' in 'label' is not one of"):
+        bw.open(patterns, root=tmp_path, classes={"label": ["dog"]})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "paths", "labels"),
+    [
+        ("{label}_{id}.png", ["great_dane_1.png", "pug_2.png"], ("great_dane", "pug")),
+        ("{id}_{label}.png", ["1_great_dane.png", "2_pug.png"], ("great_dane", "pug")),
+        ("{id}_{label}/x.png", ["1_great_dane/x.png", "2_pug/x.png"], ("great_dane", "pug")),
+        ("{label}/{label}_{id}.png", ["a_b/a_b_x_y.png", "c/c_z.png", "d/c_z.png"], ("a_b", "c")),
+        ("**/{label}/{id}.png", ["a/1.png", "x/y/b/2.png"], ("a", "b")),
+        ("{{v2}} [a]+/{label}/*.png", ["{v2} [a]+/a/1.png", "{v2} [a]+/b/1.png"], ("a", "b")),
+    ],
+)
+def test_forms_of_pattern(tmp_path, pattern, paths, labels):
+    data = bw.open({"image": pattern}, root=pictures(tmp_path, paths))
+    assert (data.fields["label"].classes, data[:]["label"].tolist(), corners(data, "image")) == (labels, [0, 1], [1, 2])
+
+
+def test_a_name_that_divides_in_two_ways_is_said(tmp_path):
+    pictures(tmp_path, ["ann_left_eye.png", "bob_nose.png"])
+    data, (same, other) = warned({"image": "{who}_{what}.png"}, "'ann_left'.*'ann'", root=tmp_path)
+    assert data.fields["who"].classes == same.fields["who"].classes == ("ann_left", "bob")
+    assert other.fields["what"].classes == ("left_eye", "nose")
+
+
+def test_patterns_start_at_the_working_folder_or_are_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(pictures(tmp_path, ["a/1.png"]))
+    opened = [bw.open({"image": "a/{id}.png"}), bw.open({"image": tmp_path / "a/{id}.png"}, root="a")]
+    monkeypatch.chdir("a")
+    assert [data.with_source().fields["file"].classes for data in opened] == [(str(tmp_path / "a/1.png"),)] * 2
+    assert [corners(data, "image") for data in opened] == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("patterns", "error", "words"),
+    [
+        ({"x": "images/{id}.jpg"}, bw.DataError, r"no file matches.*nearest paths are 'images/a\.png'"),
+        ({"x": "imgs/{id}.png"}, bw.DataError, "at its part 'imgs'.*nearest paths are 'images/'"),
+        ({"x": "images/{id}.png", "y": "masks/{id}.png"}, bw.DataError, r"no partner.*'images/a\.png'.*Mend"),
+        ({"x": "images/*.png", "y": "masks/*.png"}, ValueError, "shares no name"),
+        ({"x": "images/{id.png"}, ValueError, "has '{'"),
+        ({"id": "images/{id}.png"}, ValueError, "both a field and a name"),
+        ({"x": "images/"}, ValueError, "must end in a file's name"),
+        ({"x": "{id}.txt"}, bw.DataError, r"notes\.txt.*not an image.*decode=False"),
+        ({"x": np.zeros(3)}, TypeError, "from_arrays"),
+    ],
+)
+def test_bad_patterns_say_what_is_wrong(tmp_path, patterns, error, words):
+    (pictures(tmp_path, ["images/a.png", "masks/a_mask.png"]) / "notes.txt").write_text("hello")
+    with pytest.raises(error, match=words):
+        bw.open(patterns, root=tmp_path)
+
+
+def test_a_loop_of_links_is_refused(tmp_path):
+    (pictures(tmp_path, ["a/1.png"]) / "a/up").symlink_to(tmp_path)
+    with pytest.raises(bw.DataError, match="loop"):
+        bw.open({"image": "**/{id}.png"}, root=tmp_path)
+
+
+def test_a_npy_file_for_each_sample(tmp_path):
+    rng = np.random.default_rng(0)
+    arrays = [rng.random((3, 4), "f4"), np.asfortranarray(rng.random((3, 4), "f4")), rng.random((3, 4)).astype(">f4")]
+    for number, array in enumerate(arrays):
+        np.save(tmp_path / f"x{number}.npy", array)
+        np.save(tmp_path / f"y{number}.npy", np.arange(number, dtype="u1" if number else "i2"))
+    data = bw.open({"x": "x{id}.npy", "y": "y{id}.npy"}, root=tmp_path)
+    (batch,) = bw.Loader(data, 3)
+    np.testing.assert_array_equal(batch["x"], np.stack(arrays).astype("f4"), strict=True)
+    assert_same(batch["y"], [np.arange(count, dtype="i2") for count in range(3)])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),
+        (lambda path: path.write_bytes(b""), "not a .npy file"),
+        (lambda path: np.save(path, np.array([{}])), "only numbers"),
+    ],
+)
+def test_a_bad_array_file_spoils_only_its_row(tmp_path, spoil, words):
+    for number in range(3):
+        np.save(tmp_path / f"{number}.npy", np.full(4, number))
+    spoil(tmp_path / "0.npy")
+    data = bw.open({"x": "{id}.npy"}, root=tmp_path)
+    assert data[1:]["x"][:, 0].tolist() == [1, 2]
+    with pytest.raises(bw.DataError, match=rf"0\.npy, row 0.*{words}"):
+        data[0]
+
+
+@pytest.mark.parametrize("other", [np.zeros((2, 2), "f4"), np.full(2, 2**60 + 1)])
+def test_arrays_that_cannot_share_a_field_are_both_named(tmp_path, other):
+    np.save(tmp_path / "a.npy", np.zeros(2, "f4"))
+    np.save(tmp_path / "b.npy", other)
+    with pytest.raises(bw.DataError, match=r"b\.npy.*a\.npy.*cannot share"):
+        bw.open({"x": "{id}.npy"}, root=tmp_path)
+
+
+@pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
+@pytest.mark.parametrize("suffix", ["nii", "nii.gz"])
+def test_nifti_gives_what_nibabel_gives(tmp_path, kind, suffix):
+    rng = np.random.default_rng(0)
+    for number in range(3):
+        scan = kind(rng.normal(0, 300, (4, 5, 3 + number)), np.eye(4), kind.header_class(endianness="<>"[number % 2]))
+        scan.set_data_dtype("i2")  # so that it is stored scaled
+        scan.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"scan"))
+        scan.to_filename(tmp_path / f"ct_{number}.{suffix}")
+        kind(rng.integers(0, 4, (4, 5, 3), "u1"), np.eye(4)).to_filename(tmp_path / f"seg_{number}.{suffix}")
+    found = bw.open({name: f"{name}_{{id}}.{suffix}" for name in ("ct", "seg")}, root=tmp_path)[:]
+    for name in ("ct", "seg"):
+        assert_same(found[name], [nibabel.load(tmp_path / f"{name}_{n}.{suffix}").dataobj[...] for n in range(3)])
+
+
+def test_a_damaged_nifti_file_is_never_wrong_data(tmp_path):
+    content = bytearray(gzip.compress(nibabel.Nifti1Image(np.ones((4, 4, 4), "u1"), np.eye(4)).to_bytes(), 0))
+    content[-20] ^= 1
+    (tmp_path / "a.nii.gz").write_bytes(content)
+    with pytest.raises(bw.DataError, match=r"a\.nii\.gz.*CRC"):
+        bw.open({"x": "{id}.nii.gz"}, root=tmp_path)[0]
+
+
+def test_patterns_in_a_recipe_and_on_the_command_line(tmp_path, cityscapes):
+    lines = "".join(f"\n    {name}: '{pattern}'" for name, pattern in cityscapes.items())
+    (tmp_path / "r.yaml").write_text(f"data:\n  source:{lines}\n  kinds: {{mask: mask}}\nval: {{split: val}}\n")
+    assert corners(bw.Recipe.load(tmp_path / "r.yaml").dataset("val"), "mask") == [112]
+    words = [f"{name}={pattern}" for name, pattern in cityscapes.items()]
+    said = run_python("from batchwell.cli import main; main()", "info", *words, *shlex.split(f"--root {tmp_path}"))
+    data = eval(next(line for line in said.splitlines() if "bw.open(" in line))
+    assert corners(data, "image") == [11, 9, 10]
