@@ -10,6 +10,9 @@ import pytest
 import batchwell as bw
 from tests.formats.images.samples import make_images, png, values
 
+# Damage often makes a header look like a row.
+pytestmark = pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
+
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", "150"))
 SEED = int(os.environ.get("BATCHWELL_FUZZ_SEED", "0"))
 

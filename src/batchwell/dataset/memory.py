@@ -49,6 +49,10 @@ class MemoryColumn(Column):
         return digest(repr(self.field), content_digest(self.values))
 
 
+class LabelsWithBlanks(MemoryColumn):
+    """This holds labels among which -1 stands for a blank, and is no value to do sums with."""
+
+
 class IndexColumn(Column):
     """This gives each row's own number."""
 

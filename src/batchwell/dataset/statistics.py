@@ -10,8 +10,11 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import channel_axis, summary
+from batchwell.dataset.field import Field, channel_axis, summary
+from batchwell.dataset.memory import LabelsWithBlanks
 from batchwell.dataset.pipeline import Pipeline, Stages
+from batchwell.dataset.rows import as_array
+from batchwell.dataset.views import ConcatColumn, unwrap
 from batchwell.errors import DataError
 
 # Values are widened to float64 this many at a time.
@@ -47,7 +50,37 @@ def _moments(batch: Array, channel: int | None) -> _Moments:
     return _Moments(values.shape[1], mean, np.einsum("ij,ij->i", values, values))
 
 
+def _blanks(column: Column) -> Array | None:
+    """Mark the rows in which -1 stands for a blank. Return None if the column cannot have any."""
+    base, selection = unwrap(column)
+    if isinstance(base, LabelsWithBlanks):
+        marks = (np.asarray(base.values) == -1).reshape(len(base), -1).any(axis=1)
+    elif isinstance(base, ConcatColumn):
+        found = [(part, _blanks(part)) for part in base.parts]
+        if all(some is None for _, some in found):
+            return None
+        marks = np.concatenate([np.zeros(len(part), bool) if some is None else some for part, some in found])
+    else:
+        return None
+    return np.take(marks, as_array(selection))
+
+
+def _leaving_out(name: str, field: Field, test: str) -> str:
+    """Spell the call that keeps the rows whose every value passes `test`, in which {} stands for the values."""
+    values = f"data.select({name!r})[:][{name!r}]"
+    if field.shape:
+        return f"data.subset([({test.format('x')}).all() for x in {values}])"
+    return f"data.subset({test.format(values)})"
+
+
 def mean_std(name: str, column: Column, transforms: Stages) -> tuple[Array, Array]:
+    """Return each channel's mean and standard deviation. A blank, NaN or infinity raises DataError."""
+    blanks = _blanks(column)
+    if blanks is not None and blanks.any():
+        raise DataError(
+            f"{column.locate(int(blanks.argmax()))}: {name!r} is blank, which is read as -1 and is no measurement. "
+            f"Leave the {int(blanks.sum()):,} such rows out with {_leaving_out(name, column.field, '{} != -1')}"
+        )
     is_stage = isinstance(transforms, Mapping) or (
         isinstance(transforms, list) and any(isinstance(item, Mapping) for item in transforms)
     )
@@ -70,7 +103,8 @@ def mean_std(name: str, column: Column, transforms: Stages) -> tuple[Array, Arra
                 bad = rows[start + np.isfinite(piece).reshape(len(piece), -1).all(axis=1).argmin()]
                 raise DataError(
                     f"{column.locate(int(bad))}: {name!r} holds NaN or infinity, so it has no mean. "
-                    "Leave such rows out with subset(), or replace the values in a PerBatch."
+                    "Replace the values in a PerBatch, or leave such rows out with "
+                    f"{_leaving_out(name, column.field, 'np.isfinite({})')}"
                 )
             total = total.merged(moments)
         return total

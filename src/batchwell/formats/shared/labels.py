@@ -14,7 +14,7 @@ import numpy as np
 from batchwell._native.arrays import Rows
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field
-from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.errors import DataError, listing, unknown
 
 MOST_CLASSES = 1 << 22
@@ -106,7 +106,8 @@ def folder_labels(names: list[str], codes: Rows, classes: Classes | None, error:
     labels = whole_labels(names, error) if classes is None else None
     if labels is None:
         labels, classes = class_indices(names, classes, error)
-    return MemoryColumn(np.array(labels, np.int64)[codes], Field(np.dtype(np.int64), (), classes=classes))
+    kind = LabelsWithBlanks if "" in names else MemoryColumn
+    return kind(np.array(labels, np.int64)[codes], Field(np.dtype(np.int64), (), classes=classes))
 
 
 def column_named(name: object, option: str, choices: Collection[str], source: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import json
 import math
 import re
 from collections import Counter
@@ -17,8 +18,9 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Storage
+from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field
-from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.errors import DataError, listing
 from batchwell.formats.shared.labels import (
     BLANK,
@@ -37,6 +39,7 @@ NumberedRow: TypeAlias = tuple[int, list[str]]
 
 # The header lies within this many rows that are not blank.
 HEAD_ROWS = 50
+LABEL_HEADINGS = frozenset({"label", "labels", "class", "target", "category"})
 _MOST_COLUMNS = 1 << 16
 _TRUTHS = {"false": 0, "true": 1}
 _SHOWN_CHARACTERS = 200
@@ -69,6 +72,20 @@ class StoredNumber(str):
     __slots__ = ()
 
 
+def cell_text(value: object) -> str:
+    """Return a value as a CSV file would hold it, so that one set of rules serves every table. No digit is lost."""
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return StoredNumber(value)
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, list | tuple | set | frozenset):
+        items = list(map(cell_text, value))
+        return json.dumps(sorted(items) if isinstance(value, set | frozenset) else items, ensure_ascii=False)
+    return (value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else str(value)).strip()
+
+
 @dataclass(frozen=True)
 class Cells:
     """This is one column as text, with the line or row that each cell came from. A blank cell is ""."""
@@ -78,6 +95,8 @@ class Cells:
     values: list[str]
     lines: Sequence[int | str]
     unit: str = "line"
+    # This is the field that a DataFrame's own type gives, where the label rules would lose that type.
+    typed: Column | None = None
 
     @functools.cached_property
     def distinct(self) -> list[str]:
@@ -90,7 +109,7 @@ class Cells:
         return np.fromiter(map(places.__getitem__, self.values), np.int64, len(self.values))
 
     def with_values(self, values: list[str]) -> Cells:
-        return dataclasses.replace(self, values=values)
+        return dataclasses.replace(self, values=values, typed=None)
 
     def line(self, row: int) -> str:
         """Say where a row came from."""
@@ -114,6 +133,7 @@ class CellTable:
     source: str
     columns: dict[str, Cells]
     separator: str | None = None  # None unless it was read from text
+    doubts: tuple[Doubt, ...] = ()
 
 
 def check_headings(headings: Iterable[str], where: str) -> None:
@@ -277,7 +297,20 @@ def label_column(cells: Cells, numbers: Array | None, classes: Classes | None) -
     else:
         labels, classes = class_indices(cells.distinct, classes, cells.error)
         values = np.array(labels, np.int64)
-    return MemoryColumn(values[cells.codes()], Field(values.dtype, (), classes=classes))
+    kind = LabelsWithBlanks if classes or has_blank_as_minus_one(cells, values) else MemoryColumn
+    return kind(values[cells.codes()], Field(values.dtype, (), classes=classes))
+
+
+def has_blank_as_minus_one(cells: Cells, values: Array) -> bool:
+    """Tell whether any -1 among `values`, which are those of `cells.distinct`, stands for a blank."""
+    return any(is_missing(cells.distinct[place]) for place in np.flatnonzero(values == BLANK).tolist())
+
+
+def table_labels(cells: Cells, classes: Classes | None, numbers: NumberReader) -> Column:
+    """Return the field for a table's column that is not text, tags or files."""
+    if cells.typed is not None and classes is None:
+        return cells.typed
+    return label_column(cells, None if classes else numbers.read(cells, ids=True), classes)
 
 
 class _MultiHotColumn(Column):

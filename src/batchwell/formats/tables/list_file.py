@@ -1,25 +1,40 @@
-"""Reads list files, which have a line for each image, with its path and then any labels."""
+"""Reads list files, which have a line for each image, with its path and any labels, and no header."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import re
 from array import array
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from batchwell.dataset.column import Column
+from batchwell.dataset.doubts import Doubt, ambiguous
 from batchwell.dataset.field import Field
-from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
 from batchwell.formats.shared.format import Location, Request
 from batchwell.formats.shared.labels import Classes, folder_labels
 from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, is_split_name
-from batchwell.formats.tables.cells import Cells, CellTable, NumberReader, is_numeric, label_column
-from batchwell.formats.tables.source import ImageFinder, ListOptions, describe_cells
-from batchwell.formats.tables.text_file import first_lines, read_lines
+from batchwell.formats.tables.cells import (
+    HEAD_ROWS,
+    Cells,
+    CellTable,
+    NumberedRow,
+    NumberReader,
+    has_blank_as_minus_one,
+    is_numeric,
+    label_column,
+    table_labels,
+)
+from batchwell.formats.tables.finder import ImageFinder
+from batchwell.formats.tables.header import first_image_row, table_with_header, table_without_header
+from batchwell.formats.tables.source import ListOptions, describe_cells, describe_table, with_choices
+from batchwell.formats.tables.text_file import TextFile, possible_starts, read_rows
 
 _QUOTED = re.compile(r'"([^"]*)"')
 _GAP = r"(?=[\s,;]|$) *(?P<separator>[\t,;]?)"
@@ -39,31 +54,111 @@ def _parse(line: str) -> tuple[str, str, str]:
 
 
 def recognises(location: Location) -> bool:
-    """Tell whether `location` is text whose first line starts with an image's name."""
-    lines = first_lines(location)
-    return bool(lines) and lines[0].lstrip()[0] not in "#{[<" and is_image_name(_parse(lines[0].strip())[0])
+    """Tell whether `location` is text whose first line has an image's name."""
+    starts = (lines[0].strip() for lines in possible_starts(location))
+    return any(line[0] not in "#{[<" and is_image_name(_parse(line)[0]) for line in starts)
 
 
-def _read(path: Path) -> CellTable:
-    paths, labels, lines, separators = [], [], array("q"), set()
-    for number, line in enumerate(read_lines(path), 1):
+def text_file(location: Location, options: ListOptions) -> TextFile:
+    """Return the text that lies at `location`, to be read as the options say."""
+    if location.path is None or not (location.is_file() if options.encoding else any(possible_starts(location))):
+        raise DataError(
+            f"{location.value}: this is empty or not a text file. Leave format= out to have the format found."
+        )
+    file = TextFile(location.path, options.encoding, options.separator)
+    # Any text of an even length passes for UTF-16, in which it then has no line ends.
+    if (
+        len(file.first_lines()) < 2
+        and len(next(possible_starts(location), ())) > 1
+        and (others := file.other_encodings())
+    ):
+        raise ambiguous(str(file.path), f"the text was read as {file.encoding}, in which it has no rows.", others)
+    return file
+
+
+def _is_comment(line: str, name: str, finder: ImageFinder) -> bool:
+    return line[:1] == "#" and (line[1:2] == " " or not (is_image_name(name) or finder.has(name)))
+
+
+def _parsed_lines(file: TextFile, finder: ImageFinder) -> Iterator[tuple[int, str, str, str]]:
+    """Yield the number, path, separator and labels of each line that is neither blank nor a comment."""
+    for number, line in enumerate(file.lines(), 1):
         name, separator, label = _parse(line.strip())
         if separator:
-            separators.add(separator)
             label = label.rstrip(separator + " ")
-        is_comment = line[:1] == "#" and (line[1:2] == " " or not is_image_name(name))
-        if (name or label) and not is_comment:
-            paths.append(name)
-            labels.append(label)
-            lines.append(number)
-    if len(paths) > 1 and paths[0].isdigit() and not labels[0] and not paths[1].isdigit():
-        del paths[0], labels[0], lines[0]  # the count of the lines
+        if (name or label) and not (line[0] == "#" and _is_comment(line, name, finder)):
+            yield number, name, separator, label
+
+
+def _path_first(
+    rows: Iterator[tuple[int, str, str, str]], source: str, finder: ImageFinder, *, settled: bool
+) -> CellTable:
+    """Return the columns `path` and `label` of a list. With `settled`, the user has said that it has no header."""
+    paths, labels, lines, separators = [], [], array("q"), set()
+    for number, name, separator, label in rows:
+        paths.append(name)
+        labels.append(label)
+        lines.append(number)
+        separators.add(separator)
     if not paths:
-        raise DataError(f"{path}: the file names no images. Check that this is the list.")
-    separator = min(separators, default=" ")
-    columns = {"path": Cells(str(path), "path", paths, lines), "label": Cells(str(path), "label", labels, lines)}
+        raise DataError(f"{source}: the file names no images. Check that this is the list.")
+    doubts = []
+    if len(paths) > 1 and paths[0].isdigit() and not labels[0] and not paths[1].isdigit():
+        is_count = paths[0].lstrip("0") == str(len(paths) - 1)
+        if is_count or not finder.has(paths[0]):
+            if not is_count and not settled:
+                cause = f"line {lines[0]} was left out as a count of {paths[0]}, but {len(paths) - 1:,} rows follow."
+                doubts.append(Doubt(cause, [({"header": False}, "reads the rows that follow")], left_out=True))
+            del paths[0], labels[0], lines[0]
+    separator = min(separators - {""}, default=" ")
+    columns = {"path": Cells(source, "path", paths, lines), "label": Cells(source, "label", labels, lines)}
     columns["label"] = _tidied(columns["label"], separator)
-    return CellTable(str(path), columns, separator)
+    return CellTable(source, columns, separator, tuple(doubts))
+
+
+def _data_rows(file: TextFile, separator: str, finder: ImageFinder) -> Iterator[NumberedRow]:
+    """Yield the rows of a file without a header, less comments. Among spaces, a path may be several words."""
+    with contextlib.closing(read_rows(file, separator)) as every:
+        rows = (row for row in every if not _is_comment(row[1][0], row[1][0], finder))
+        head = list(itertools.islice(rows, HEAD_ROWS))
+        if len(head) > 1 and head[0][1][0].isdigit() and len(head[0][1]) == 1 < len(head[1][1]):
+            del head[0]  # the count of the lines
+        start = _path_start(head, finder) if separator == " " else None
+        for number, cells in itertools.chain(head, rows):
+            if start is not None and (stop := _path_stop(cells)) > start + 1:
+                cells[start:stop] = [" ".join(cells[start:stop])]
+            yield number, cells
+
+
+def _path_stop(words: list[str]) -> int:
+    return next((place + 1 for place, word in enumerate(words) if is_image_name(word)), 0)
+
+
+def _path_start(head: list[NumberedRow], finder: ImageFinder) -> int | None:
+    """Return the word at which the paths start, as the first file that is found shows."""
+    for _, words in head:
+        stop = _path_stop(words)
+        for start in range(min(stop, HEAD_ROWS)):
+            if finder.has(" ".join(words[start:stop])):
+                return start
+    return None
+
+
+def _starts_with_paths(file: TextFile, finder: ImageFinder) -> bool:
+    """Tell whether the lines read as a path and then labels. If no file is found either way, their looks decide."""
+    names = [name for _, name, _, _ in itertools.islice(_parsed_lines(file, finder), HEAD_ROWS)]
+    found = [name for name in names if finder.has(name)]
+    if any(not name.isdigit() for name in found) or not names:
+        return True
+    head = list(itertools.islice(_data_rows(file, file.separator(), finder), HEAD_ROWS))
+    evidence = first_image_row(head, finder)
+    if evidence is None:
+        return True
+    cells, place = head[evidence[0]][1], evidence[1]
+    if place == 0:
+        return file.separator() != "|"
+    # Otherwise the words before it may be the start of a missing file's name.
+    return not (finder.has(cells[place]) or cells[0].isdigit() or file.separator() != " ")
 
 
 def _tidied(labels: Cells, separator: str) -> Cells:
@@ -101,7 +196,10 @@ def _written_labels(cells: Cells, classes: Classes | None, numbers: NumberReader
     if several is not None and is_numeric(cells.with_values(several.split())):
         return _vectors(cells, len(several.split()), classes, numbers)
     if several is not None and "\t" in several:
-        raise cells.error(several, "is several cells, not all numbers. Add a first line that names the columns.")
+        error = cells.error(several, "is several cells, not all numbers. Add a first line that names the columns.")
+        width = max(text.count("\t") for text in cells.distinct) + 2
+        names = ["path", *(f"column_{place + 1}" for place in range(1, width))]
+        raise with_choices(error, [({"header": names}, "gives a field for each column")])
     return label_column(cells, None if classes else numbers.read(cells, ids=False), classes)
 
 
@@ -127,17 +225,12 @@ def _vectors(cells: Cells, width: int, classes: Classes | None, numbers: NumberR
     if values is None:
         word = next(word for word in flat.distinct if not is_numeric(flat.with_values([word, "0"])))
         raise flat.error(word, "is not a number like the others. Correct it, or pass multilabel='label' for tags.")
-    return MemoryColumn(values[flat.codes()].reshape(-1, width)[codes], Field(values.dtype, (width,), classes=classes))
+    kind = LabelsWithBlanks if has_blank_as_minus_one(flat, values) else MemoryColumn
+    return kind(values[flat.codes()].reshape(-1, width)[codes], Field(values.dtype, (width,), classes=classes))
 
 
-def describe(location: Location, request: Request[ListOptions]) -> Source:
+def _describe_paths(table: CellTable, finder: ImageFinder, request: Request[ListOptions]) -> Source:
     """Return the images in a list, with their paths, and labels from the lines or else from the images' folders."""
-    if location.path is None or not first_lines(location):
-        raise DataError(
-            f"{location.value}: this is empty or not a text file. Leave format= out to have the format found."
-        )
-    finder = ImageFinder.beside(location, request.options.root)
-    table = _read(location.path)
     paths, labels = table.columns.values()
     read_labels = _written_labels
     if not any(labels.distinct):
@@ -147,3 +240,36 @@ def describe(location: Location, request: Request[ListOptions]) -> Source:
     if request.options.path_column is None:
         request = request.with_options(path_column="path")
     return describe_cells(dataclasses.replace(table, columns=columns), finder, request, "list", read_labels)
+
+
+def describe_file(file: TextFile, finder: ImageFinder, request: Request[ListOptions]) -> Source:
+    """Return the images in a text file that has no header, or whose header the options give."""
+    header, source = request.options.header, str(file.path)
+    if isinstance(header, int) and header:
+        separator = file.separator(header)
+        with contextlib.closing(read_rows(file, separator, header)) as below:
+            table = table_with_header(below, source, finder, separator, header)
+        assert table is not None
+        return describe_table(table, finder, request)
+    names, settled = header if isinstance(header, Sequence) else None, header is not None
+    if not names and request.options.separator is None and _starts_with_paths(file, finder):
+        return _describe_paths(
+            _path_first(_parsed_lines(file, finder), source, finder, settled=settled), finder, request
+        )
+    separator = file.separator()
+    rows = _data_rows(file, separator, finder)
+    head = list(itertools.islice(rows, HEAD_ROWS))
+    rows = itertools.chain(head, rows)
+    if names or (first_image_row(head, finder) or (0, 0))[1]:
+        table = table_without_header(rows, source, finder, separator, names)
+        return describe_cells(table, finder, request, "list", table_labels)
+    gap = " " if separator == " " else "\t"
+    parsed = ((number, cells[0], gap, gap.join(cells[1:]).rstrip()) for number, cells in rows)
+    table = _path_first(parsed, source, finder, settled=settled)
+    return _describe_paths(dataclasses.replace(table, separator=separator), finder, request)
+
+
+def describe(location: Location, request: Request[ListOptions]) -> Source:
+    """Return the images that a list names, with its other columns."""
+    file = text_file(location, request.options)
+    return describe_file(file, ImageFinder.beside(location, request.options.root), request)

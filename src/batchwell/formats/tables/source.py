@@ -1,41 +1,52 @@
-"""Makes the fields and splits of a table or list: it applies the options, and finds the files that the cells name."""
+"""Makes the fields and splits of a table or list, by its options."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import itertools
+import dataclasses
 import os
-import unicodedata
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.memory import TextColumn
+from batchwell.dataset.doubts import Ambiguous, Choice, Doubt, ambiguous, offer
+from batchwell.dataset.field import Field
+from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn, TextColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.format import LabelOptions, Location, Request, option
+from batchwell.formats.shared.format import LabelOptions, Request, option
 from batchwell.formats.shared.images import image_files
-from batchwell.formats.shared.labels import Classes, column_named, parse_classes
-from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, list_folder
+from batchwell.formats.shared.labels import (
+    BLANK,
+    MOST_CLASSES,
+    Classes,
+    class_name,
+    column_named,
+    is_missing,
+    parse_classes,
+    parse_integer,
+)
+from batchwell.formats.shared.names import is_image_name
 from batchwell.formats.tables.cells import (
+    LABEL_HEADINGS,
     Cells,
     CellTable,
     NumberReader,
     flag_column,
     is_numeric,
-    is_path_heading,
+    label_column,
+    table_labels,
     tag_column,
 )
+from batchwell.formats.tables.finder import ImageFinder, StemColumn, find_path_column
+from batchwell.formats.tables.header import name_first_column
 
-_EXAMPLES = 3
-_MOST_FOLDERS_TRIED = 50
-_SAMPLED_ROWS = 32
-_LABEL_HEADINGS = frozenset({"label", "labels", "class", "target", "category"})
+_MOST_CLASSES_OFFERED = 20
+# A finding is present, absent, uncertain or blank.
+_FINDINGS = {1, 0, -1, None}
 
 # This makes a field of a column that is not text, tags or files.
 _LabelReader: TypeAlias = Callable[[Cells, Classes | None, NumberReader], Column]
@@ -53,179 +64,60 @@ class ListOptions(LabelOptions):
         "Tables: columns of tags.", metavar="NAMES"
     )
     decimal: str | None = option("Tables: the decimal mark.", metavar="MARK")
+    encoding: str | None = option("Tables and lists: the text's encoding, such as cp1251.", metavar="NAME")
+    separator: str | None = option("Tables and lists: the character between cells.", metavar="MARK")
+    header: int | bool | Sequence[str] | None = option(
+        "Tables and lists: the header's line from 1, false if there is none, or names for the columns.", metavar="LINE"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.encoding is not None:
+            try:
+                "a".encode(self.encoding)
+            except (LookupError, TypeError):
+                raise ValueError(
+                    f"encoding must name one, such as 'utf-8' or 'cp1251', not {self.encoding!r}."
+                ) from None
+        if self.separator == "\\t":  # as a shell passes it
+            object.__setattr__(self, "separator", "\t")
+        if self.separator is not None and not (
+            isinstance(self.separator, str) and re.fullmatch(r'[^"\r\n\0]', self.separator)
+        ):
+            raise ValueError(f"separator must be one character, such as ';' or ' ' for spaces, not {self.separator!r}.")
+        object.__setattr__(self, "header", _parse_header(self.header))
 
 
-def _spellings(name: str) -> tuple[str, ...]:
-    """Return the ways to code a name. macOS stores an accent apart from its letter, and most editors do not."""
-    return name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
-
-
-class _FolderIndex:
-    """This has the names of the files in one folder. Listing it once is far cheaper than a stat for each row."""
-
-    def __init__(self, root: str, prefix: str) -> None:
-        self.prefix = prefix
-        self.path = os.path.join(root, prefix)
-        self.files: set[str] = set()
-        try:
-            # The store's listing takes longer, and does not tell a regular file from a pipe or a broken link.
-            with os.scandir(self.path) as entries:
-                self.files = {e.name for e in entries if (os.path.isfile(e) if e.is_symlink() else e.is_file())}
-        except PermissionError:
-            raise
-        except (OSError, ValueError):  # no such folder, or not a name that a folder can have
-            pass
-
-    @functools.cached_property
-    def _by_stem(self) -> dict[str, str]:
-        """This maps each stem to its image. A slash, which no name has, joins the images that share one."""
-        found: dict[str, str] = {}
-        for name in self.files:
-            key, _, extension = name.rpartition(".")
-            if key and extension.lower() in IMAGE_EXTENSIONS:
-                found[key] = f"{found[key]}/{name}" if key in found else name
-        return found
-
-    def resembling(self, name: str) -> str | None:
-        """Return a name or stem that differs from `name` only in case or leading zeros, if there is one."""
-        loose = name.casefold().lstrip("0")
-        return min(
-            (other for other in (*self.files, *self._by_stem) if other.casefold().lstrip("0") == loose), default=None
+def _parse_header(header: object) -> int | list[str] | None:
+    if header is None or header is False:
+        return header
+    if isinstance(header, int | np.integer) and header is not True and header > 0:
+        return int(header)
+    names = list(header) if isinstance(header, Iterable) and not isinstance(header, str | Mapping | Set) else []
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ValueError(
+            "header must be a line's number (header=1 is the first), False if there is no header, or a list of names "
+            f"for the columns of a file that has none, not {header!r}."
         )
-
-    def matches(self, name: str) -> list[str]:
-        """Return the files that `name` may stand for, with or without its extension."""
-        for spelling in (name,) if name.isascii() else _spellings(name):
-            if spelling in self.files:
-                return [spelling]
-            if spelling in self._by_stem:
-                return self._by_stem[spelling].split("/")
-        # Whether case matters is up to the file system.
-        return [name] if self.files and os.path.isfile(self.path + name) else []
+    return names
 
 
-class ImageFinder:
-    """A finder looks up the files that cells name, under `root`."""
+def with_choices(error: DataError, choices: Sequence[Choice]) -> Ambiguous:
+    """Return the same error, with a line to paste for each choice."""
+    return Ambiguous(offer(str(error), choices), [arguments for arguments, _ in choices], str(error))
 
-    def __init__(self, root: str) -> None:
-        self.root = root
-        self._folders: dict[str, _FolderIndex] = {}
 
-    @classmethod
-    def beside(cls, location: Location, root: object) -> ImageFinder:
-        """Return the finder for the option `root`, which starts at the working folder or else beside the table."""
-        home = str(location.path.parent) if location.path else os.getcwd()
-        if root is None:
-            return cls(home)
-        if not isinstance(root, str | os.PathLike):
-            raise TypeError(f"root must be the path of the folder that holds the images, not {root!r}.")
-        given = os.path.expanduser(os.fspath(root))
-        for start in (os.getcwd(), home):
-            if os.path.isdir(os.path.join(start, given)):
-                return cls(str(Path(start, given)))
-        raise DataError(f"{os.path.abspath(given)}: no such folder. Pass the folder that holds the images as root=.")
-
-    def _locate(self, name: str) -> tuple[_FolderIndex, str]:
-        cut = name.rfind("/") + 1
-        prefix = name[:cut]
-        if prefix not in self._folders:
-            # Lists are often written to be appended to a root, and so start with a slash.
-            for spelling in dict.fromkeys([""] if prefix == "/" else (*_spellings(prefix), prefix.lstrip("/"))):
-                self._folders[prefix] = _FolderIndex(self.root, spelling)
-                if self._folders[prefix].files:
-                    break
-        return self._folders[prefix], name[cut:]
-
-    def has(self, name: str) -> bool:
-        """Tell whether `name`, which may be any cell at all, names an image."""
-        with contextlib.suppress(PermissionError):
-            folder, base = self._locate(name.replace("\\", "/"))
-            return any(map(is_image_name, folder.matches(base)))
+def _works(function: Callable[..., object], *arguments: object) -> bool:
+    try:
+        function(*arguments)
+    except DataError:
         return False
-
-    def files(self, cells: Cells) -> TextColumn:
-        """Return the path from `root` of the file that each cell names."""
-        files: list[str] = []
-        missing: list[int] = []
-        doubtful: list[int] = []
-        for row, name in enumerate(cells.values):
-            folder, base = self._locate(name)
-            found = folder.matches(base)
-            if len(found) == 1:
-                files.append(folder.prefix + found[0])
-            else:
-                (doubtful if found else missing).append(row)
-        if missing:
-            raise DataError(
-                f"{cells.source}: {len(missing):,} of {len(cells.values):,} images are missing under {self.root} "
-                f"(first: {_examples(cells, missing)}). {self._advice(cells.values[missing[0]])}"
-            )
-        if doubtful:
-            folder, base = self._locate(cells.values[doubtful[0]])
-            raise DataError(
-                f"{cells.source}: {len(doubtful):,} of {len(cells.values):,} names are ambiguous under {self.root} "
-                f"(first: {_examples(cells, doubtful)}). The first fits {listing(sorted(folder.matches(base)))}. "
-                "Write the extension in each name, or remove the extra files."
-            )
-        return TextColumn(files)
-
-    def _advice(self, name: str) -> str:
-        if not name:
-            return "Fill in the name, or remove the row."
-        folder, base = self._locate(name)
-        if alike := folder.resembling(base):
-            return (
-                f"There is {alike!r}: correct the names, whose case and leading zeros matter. "
-                "Spreadsheets and pandas drop zeros unless the column is read as text."
-            )
-        for root in self._nearby_folders():
-            if ImageFinder(root).has(name):
-                return f"The first is in another folder: pass root={root!r}."
-        return "Pass root= if they are elsewhere, or remove their rows."
-
-    def _nearby_folders(self) -> list[str]:
-        """Return the root's own folders, nearest first, and then its parent and a folder of images beside it."""
-        found = [self.root]
-        for path in itertools.islice(found, _MOST_FOLDERS_TRIED):
-            with contextlib.suppress(OSError):
-                found += [os.path.join(path, name) for name in sorted(list_folder(path).folders)]
-        parent = os.path.dirname(self.root)
-        return [*found[1:_MOST_FOLDERS_TRIED], parent, os.path.join(parent, "images")]
+    return True
 
 
-def _examples(cells: Cells, rows: list[int]) -> str:
-    return "; ".join(f"{cells.shown(row)}, {cells.line(row)}" for row in rows[:_EXAMPLES])
-
-
-def _sample(cells: Cells) -> list[str]:
-    return [text for text in cells.values[:: max(1, len(cells.values) // _SAMPLED_ROWS)] if text]
-
-
-def image_columns(table: CellTable, finder: ImageFinder, excluded: Collection[str] = ()) -> tuple[list[str], list[str]]:
-    """Return the likeliest of the columns in which images are found, and the columns that only seem to name some."""
-    samples = {name: _sample(cells) for name, cells in table.columns.items() if name not in excluded}
-    with_extension = [name for name, texts in samples.items() if any(map(is_image_name, texts))]
-    usual = [name for name in samples if is_path_heading(name)]
-    found = [name for name, texts in samples.items() if any(map(finder.has, texts))]
-    # The labels 0 and 1 are not the images 0.png and 1.png, however many of the real ones are missing.
-    named = [name for name in found if not (with_extension or usual) or not all(map(str.isdigit, samples[name]))]
-    likeliest = [name for name in found if name in with_extension] or [name for name in found if name in usual] or named
-    return likeliest, with_extension + usual
-
-
-def _find_path_column(table: CellTable, finder: ImageFinder, excluded: Collection[str]) -> str:
-    found, seeming = image_columns(table, finder, excluded)
-    if len(found) > 1:
-        choices = " or ".join(f"path_column={name!r}" for name in found[:4])
-        raise DataError(f"{table.source}: the columns {listing(found)} all name images. Choose with {choices}.")
-    if not found and not seeming:
-        first = next(iter(table.columns.values()))
-        raise DataError(
-            f"{table.source}: none of the columns {listing(table.columns)} names images under {finder.root}: "
-            f"{first.shown(0)} on {first.line(0)}, for one, is missing there. If this is a label table, pass the "
-            "images' folder as root=, and their column as path_column=."
-        )
-    return (found or seeming)[0]
+def _spelt(classes: Classes) -> int | list[str]:
+    """Return the shortest value of `classes=` that gives these classes."""
+    return len(classes) if classes == tuple(map(str, range(len(classes)))) else list(classes)
 
 
 class _ColumnRoles:
@@ -244,6 +136,7 @@ class _ColumnRoles:
             self.flags = {name: self._several(columns, "multilabel") for name, columns in multilabel.items()}
         else:
             self.tags = self._several(multilabel, "multilabel")
+        self.kinds = request.kinds
         # These are further columns of files, such as masks.
         self.files = [name for name in request.kinds if name in table.columns and name != "image"]
         for name, columns in self.flags.items():
@@ -280,21 +173,120 @@ class _ColumnRoles:
             return {}  # an unlabelled test table, opened like the training one
         for candidates in (
             self.tags or wanted,
-            [name for name in wanted if name.lower() in _LABEL_HEADINGS and self._fits(name, classes)],
+            [name for name in wanted if name.lower() in LABEL_HEADINGS and self._fits(name, classes)],
             [name for name in wanted if self._fits(name, classes)],
-            [name for name in wanted if name.lower() in _LABEL_HEADINGS],
+            [name for name in wanted if name.lower() in LABEL_HEADINGS],
         ):
             if len(candidates) == 1:
                 return {candidates[0]: classes}
-        raise DataError(
-            f"{self._table.source}: classes= could be meant for any of {listing(self.tags or wanted)}. "
-            f"Say which, as in classes={{{(self.tags or wanted)[0]!r}: ...}}."
+        raise ambiguous(
+            self._table.source,
+            f"classes= could be meant for any of {listing(self.tags or wanted)}. "
+            f"Say which, as in classes={{{(self.tags or wanted)[0]!r}: ...}}.",
+            [
+                ({"classes": {name: _spelt(classes)}}, f"for {name!r}")
+                for name in self.tags or wanted
+                if _works(tag_column, self._table.columns[name], classes)
+                or _works(label_column, self._table.columns[name], None, classes)
+            ],
         )
 
     def _fits(self, name: str, classes: Classes) -> bool:
         """Tell whether the column holds the same sort of thing as `classes`: numbers or names."""
         cells = self._table.columns[name]
         return is_numeric(cells) == all(map(str.isdigit, classes)) and any(cells.distinct)
+
+
+def _classes_choice(classes: Mapping[str, Classes]) -> dict[str, object]:
+    return {"classes": {name: _spelt(some) for name, some in classes.items()} or None}
+
+
+def _ways_round(
+    table: CellTable, name: str, roles: _ColumnRoles, classes: Mapping[str, Classes], read_labels: _LabelReader
+) -> list[Choice]:
+    """Return the arguments with which a column that was refused does open. They keep what the user gave for others."""
+    cells, choices = table.columns[name], []
+    if name in classes:
+        try:
+            own = tag_column(cells, None) if name in roles.tags else label_column(cells, None, None)
+        except DataError:
+            return []
+        given = set(map(class_name, classes[name]))
+        places = map(str, range(own.field.shape[0] or 0)) if own.field.shape else ()
+        more = [one for one in own.field.classes or places if one not in given]
+        if 0 < len(more) <= _MOST_CLASSES_OFFERED:
+            choices.append((_classes_choice({**classes, name: (*classes[name], *more)}), "adds what is missing"))
+        others = {other: some for other, some in classes.items() if other != name}
+        return [*choices, (_classes_choice(others), f"finds the classes of {name!r} from its cells")]
+    if name in roles.tags:
+        tags = [other for other in roles.tags if other != name]
+        return [({"multilabel": tags or None, "text": [*roles.text, name]}, "keeps it as written")]
+    for mark, word in ((",", "comma"), (".", "point")):
+        if _works(read_labels, cells, None, NumberReader(table, mark)):
+            choices.append(({"decimal": mark}, f"the {word} starts the decimals"))
+    if all(map(is_image_name, cells.distinct)):
+        choices += [
+            ({"kinds": {**roles.kinds, name: kind}}, f"reads each as {kind} pixels") for kind in ("mask", "image")
+        ]
+    elif not roles.flags and any(len(text.split()) > 1 for text in cells.distinct) and _works(tag_column, cells, None):
+        choices.append(({"multilabel": [*roles.tags, name]}, "reads each word as a tag"))
+    return [*choices, ({"text": [*roles.text, name]}, "keeps it as written")]
+
+
+def _codes(cells: Cells) -> set[int | None]:
+    """Return the values of a column of whole numbers, with None for a blank. Any other column has none."""
+    found: set[int | None] = set()
+    for text in cells.distinct:
+        value = parse_integer(text.replace("\u2212", "-").replace(",", "."))
+        if value is None and not is_missing(text):
+            return set()
+        found.add(value)
+    return found
+
+
+def _keep_blanks_apart(
+    table: CellTable, columns: dict[str, Column], roles: _ColumnRoles, classes: Mapping[str, Classes]
+) -> list[Doubt]:
+    """Find the blanks that became -1 in a table that also writes -1. Make them NaN in `columns`, or return a doubt."""
+    labels = {name: one for name, one in columns.items() if isinstance(one, LabelsWithBlanks) and not one.field.shape}
+    doubts = []
+    for name in labels.keys() & classes.keys():
+        texts = table.columns[name].distinct
+        merged = np.asarray(labels[name].values) == BLANK
+        written = {table.columns[name].values[row] for row in np.flatnonzero(merged).tolist()}
+        if len(set(map(is_missing, written))) > 1:
+            others = {other: some for other, some in classes.items() if other != name}
+            cause = f"{name!r} has both blanks and -1, and with classes= both are read as -1."
+            choices: list[Choice] = [(_classes_choice(others), "reads the numbers, with NaN for a blank")]
+            if all(map(str.isdigit, classes[name])) and "-1" in texts:
+                choices.append((_classes_choice({**classes, name: (*classes[name], "-1")}), "makes -1 the last class"))
+            doubts.append(Doubt(cause, choices))
+    blanked = [name for name, column in labels.items() if column.field.classes is None and name in table.columns]
+    if not blanked:
+        return doubts
+    codes = {name: _codes(cells) for name, cells in table.columns.items() if name not in roles.text}
+    # Where -1 is a column's only negative number it is a code, and no measurement.
+    coded = [name for name, found in codes.items() if min(found - {None}, key=lambda n: n or 0, default=0) == BLANK]
+    if any(None in codes[name] and codes[name] <= _FINDINGS for name in coded):
+        # Such a column has NaN for its blanks, so its like must too.
+        for name in [name for name in blanked if codes[name] and codes[name] <= _FINDINGS]:
+            values = np.asarray(labels[name].values)
+            columns[name] = MemoryColumn(np.where(values == BLANK, np.nan, values), Field(np.dtype(np.float64), ()))
+            blanked.remove(name)
+    if coded and blanked:
+        cells = table.columns[blanked[0]]
+        row = int(np.argmax(np.asarray(labels[blanked[0]].values) == BLANK))
+        cause = (
+            f"the blanks in {listing(blanked)} (first: {cells.line(row)}) are read as -1, which is a value of its own "
+            f"in {listing(coded)}."
+        )
+        counts = {name: max(1, int(np.max(labels[name].values)) + 1) for name in blanked}
+        choices = [({"text": [*roles.text, *blanked]}, "keeps the cells as written")]
+        if max(counts.values()) <= MOST_CLASSES:
+            kept = {**{name: _spelt(some) for name, some in classes.items()}, **counts}
+            choices.insert(0, ({"classes": kept}, "keeps the values, where -1 is a row with no label"))
+        doubts.append(Doubt(cause, choices))
+    return doubts
 
 
 def _with_slashes(cells: Cells) -> Cells:
@@ -309,6 +301,12 @@ def _splits(whole: Table, cells: Cells) -> dict[str, Table]:
     return {name: whole.take(some) for name, some in zip(cells.distinct, rows, strict=True)}
 
 
+def _with_stems(table: Table) -> Table:
+    """Turn the paths that `table` has for its stems into stems. Whether they repeat is judged within each split."""
+    assert table.stems is not None
+    return dataclasses.replace(table, stems=StemColumn(table.stems))
+
+
 def describe_cells(
     table: CellTable, finder: ImageFinder, request: Request[ListOptions], format_name: str, read_labels: _LabelReader
 ) -> Source:
@@ -318,32 +316,41 @@ def describe_cells(
     path_column = roles.path_column
     if path_column is None:
         others = {*roles.files, *roles.tags, roles.split_column or ""}
-        path_column = _find_path_column(table, finder, others)
+        path_column = find_path_column(table, finder, others)
     classes = roles.classes(path_column)
     paths = _with_slashes(table.columns[path_column])
+    path_text = TextColumn(paths.values)
 
     def field(name: str, cells: Cells) -> Column:
         if name == path_column:
-            return TextColumn(paths.values)
+            return path_text
         if name in roles.files:
             return image_files(finder.root, finder.files(_with_slashes(cells)), request, name)
         if name in roles.text:
             return TextColumn(cells.values)
-        if name in roles.tags:
-            return tag_column(cells, classes.get(name))
-        return read_labels(cells, classes.get(name), numbers)
+        try:
+            if name in roles.tags:
+                return tag_column(cells, classes.get(name))
+            return read_labels(cells, classes.get(name), numbers)
+        except Ambiguous:
+            raise
+        except DataError as error:
+            raise with_choices(error, _ways_round(table, name, roles, classes, read_labels)) from None
 
     names = {name: "path" if name == path_column == "image" else name for name in table.columns}
     offered = ["image", *names.values(), *roles.flags]
     clashes = [name for name in ("image", "path") if offered.count(name) > 1]
     if clashes:
-        raise DataError(
-            f"{table.source}: the column {clashes[0]!r} has the name of a field that is made from the images' column, "
-            f"{path_column!r}. Rename it, or pass path_column={clashes[0]!r} if it names the images."
+        usable = "path" not in table.columns and finder.has(table.columns["image"].values[0])
+        raise ambiguous(
+            table.source,
+            f"the column {clashes[0]!r} has the name of a field that is made from the images' column, "
+            f"{path_column!r}. Rename it.",
+            [({"path_column": "image"}, "reads the images that it names")] if usable else [],
         )
     # A name in fields= that is not here is reported with all the choices, so they must all be made.
     everything = request.fields is None or not set(request.fields) <= set(offered)
-    columns = {}
+    columns: dict[str, Column] = {}
     if everything or request.wants("image"):
         columns["image"] = image_files(finder.root, finder.files(paths), request, "image")
     for name, cells in table.columns.items():
@@ -351,6 +358,14 @@ def describe_cells(
             columns[names[name]] = field(name, cells)
     for name, members in roles.flags.items():
         columns[name] = flag_column([table.columns[member] for member in members])
+    doubts = (*table.doubts, *_keep_blanks_apart(table, columns, roles, classes))
+    whole = Table(columns, stems=path_text, stems_optional=True)
     if roles.split_column is None:
-        return Source(table.source, format_name, Table(columns))
-    return Source(table.source, format_name, splits=_splits(Table(columns), table.columns[roles.split_column]))
+        return Source(table.source, format_name, _with_stems(whole), doubts=doubts)
+    splits = {name: _with_stems(some) for name, some in _splits(whole, table.columns[roles.split_column]).items()}
+    return Source(table.source, format_name, splits=splits, doubts=doubts)
+
+
+def describe_table(table: CellTable, finder: ImageFinder, request: Request[ListOptions]) -> Source:
+    """Return the images that a table with a header names, with its columns."""
+    return describe_cells(name_first_column(table, finder, request.fields), finder, request, "table", table_labels)

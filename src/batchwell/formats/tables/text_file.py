@@ -1,24 +1,31 @@
-"""Reads the lines of a text file in whichever encoding it was saved, and divides them into rows of cells."""
+"""Reads the lines of a text file, gzipped or not, in the encoding it was saved in, and divides them into cells."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import csv
+import functools
+import gzip
+import io
 import itertools
 import re
+import zlib
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO, cast
 
+from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.errors import DataError
 from batchwell.formats.shared.format import Location
 from batchwell.formats.tables.cells import HEAD_ROWS, NumberedRow, is_path_heading
 
 # This limits one cell, and one line.
 MOST_CHARACTERS = 1 << 22
+# This limits a gzipped file, and a workbook.
+MOST_UNPACKED_BYTES = 1 << 29
 
-_HEAD_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 18
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 # Ties go to the first: cells often hold commas, and seldom tabs.
@@ -26,89 +33,137 @@ _SEPARATORS = "\t;,|"
 _EXCEL_HINT = re.compile(r'"?sep=([^"\w])"?\s*', re.IGNORECASE)
 _QUOTED = re.compile(rf'(?<![^{_SEPARATORS}\s])"(?:[^"]|"")*+"?')
 
-
-# The encoding is found and checked by these constants and the three functions after them.
-_BLOCK_BYTES = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_VALID_MULTIBYTE = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western words have few accents in a row. Words of other scripts, read as Windows-1252, have nothing else.
-_NOT_WESTERN = re.compile("[^\x00-\x7f]{4}|\ufffd")
-_SAVE_AS_UTF8 = "Save the file as UTF-8."
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# An error shows the file's text in each of these, for the user to choose from.
+_OFFERED_ENCODINGS = ("utf-8", "cp1252", "cp1250", "cp1251", "cp1253", "cp1256", "cp932", "gbk", "big5", "cp949")
+# Any bytes pass for Windows-1252. Other scripts then give runs of accents, and UTF-8 gives pairs such as Ã©.
+_FOLLOWING = bytes(range(0x80, 0xC0)).decode("cp1252", "ignore")
+_GARBLED = re.compile(f"[^\x00-\x7f]{{4}}|[Â-ß][{_FOLLOWING}]|[à-ï][{_FOLLOWING}]{{2}}")
 
 
-def _evident_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 and min(even, odd) <= len(head) // 64:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with gzip.open(path) if Location(path).starts_with(b"\x1f\x8b") else path.open("rb") as file:
+            yield cast(BinaryIO, file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise DataError(f"{path}: the gzip file is damaged or cut short ({error}). Fetch it again.") from error
 
 
-def _encoding(path: Path) -> str:
-    evident = _evident_encoding(_head(path))
-    if evident:
-        return evident
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            text = decoder.decode(block)
-            if not text.isascii() and _VALID_MULTIBYTE.search(text):
-                return "utf-8"
-    return "cp1252"
+def _block(file: BinaryIO) -> bytes:
+    """Read a block, and on to the next four ASCII bytes, so that no character is cut in two."""
+    block = bytearray(file.read(_BLOCK_BYTES))
+    while not block[-4:].isascii() and len(block) < 2 * _BLOCK_BYTES and (more := file.read(4)):
+        block += more
+    return bytes(block)
 
 
-def _check_characters(line: str, encoding: str, where: str) -> None:
-    if "\0" in line:
-        raise DataError(f"{where}: there is a NUL character, so the file is damaged or not text. Remove it.")
-    if encoding == "cp1252" and _NOT_WESTERN.search(line):
-        raise DataError(f"{where}: the text is neither UTF-8, UTF-16 nor Windows-1252. {_SAVE_AS_UTF8}")
-    if "\ufffd" in line:
-        raise DataError(
-            f"{where}: some characters are not valid {encoding.removesuffix('-sig').upper()}, so the file is damaged "
-            f"or in another encoding. Correct them. {_SAVE_AS_UTF8}"
-        )
+def _guess_encoding(sample: bytes) -> str | None:
+    """Return the likeliest of the documented encodings, or None if `sample` is valid in none."""
+    from charset_normalizer import from_bytes
+
+    # Tables are not prose, and the default threshold refuses many for their punctuation.
+    best = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False).best()
+    return best.encoding if best else None
 
 
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
-
-
-def first_lines(location: Location) -> list[str]:
-    """Return roughly how a file starts, without blank lines. Anything but a text file has no lines."""
-    if location.path is None or not location.is_file():
-        return []
-    head = _head(location.path)
-    text = head.decode(_evident_encoding(head) or "utf-8", "replace")
+def _rough_lines(head: bytes, encoding: str, start: int = 1) -> list[str]:
+    """Return the lines of a file's first block that are not blank, from line `start`. Binary data has none."""
+    text = head.decode(encoding, "replace").lstrip("\ufeff")
     if len(_CONTROL.findall(text)) > len(text) // 20:
         return []
-    lines = [line for line in re.split("[\r\n]+", text) if line.strip()]
-    return lines[:-1] if len(head) == _HEAD_BYTES and len(lines) > 1 else lines
+    lines = [line for line in re.split("\r\n?|\n", text)[start - 1 :] if line.strip()]
+    return lines[:-1] if len(head) >= _BLOCK_BYTES and len(lines) > 1 else lines
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Yield each line, with "\\n" for any line end."""
-    encoding = _encoding(path)
-    with path.open(encoding=encoding, errors="replace") as file:
-        number = 0
-        while line := file.readline(MOST_CHARACTERS + 1):
-            number += 1
-            if len(line) > MOST_CHARACTERS:
-                raise too_long_error(f"{path}, line {number}")
-            if "\0" in line or not line.isascii():
-                _check_characters(line, encoding, f"{path}, line {number}")
-                # Files that were joined end to end have a mark at each start.
-                line = line.lstrip("\ufeff")
-            yield line
+def possible_starts(location: Location) -> Iterator[list[str]]:
+    """Yield a text file's first lines as UTF-8, and then as guessed. A format is found before `encoding=` is known."""
+    if location.path is not None and location.is_file():
+        with _opened(location.path) as file:
+            head = _block(file)
+        if lines := _rough_lines(head, "utf-8"):
+            yield lines
+        if (encoding := _guess_encoding(head)) and (lines := _rough_lines(head, encoding)):
+            yield lines
+
+
+class TextFile:
+    """This is a table or list on disk. Its encoding and separator are those given, or else are found from it."""
+
+    def __init__(self, path: Path, encoding: str | None, separator: str | None) -> None:
+        self.path, self._given_encoding, self._given_separator = path, encoding, separator
+        with _opened(path) as file:
+            if isinstance(file, gzip.GzipFile) and file.seek(MOST_UNPACKED_BYTES + 1) > MOST_UNPACKED_BYTES:
+                raise DataError(
+                    f"{path}: the file unpacks to more than the limit of {MOST_UNPACKED_BYTES:,} bytes. "
+                    "Unpack it with gunzip, and open the result."
+                )
+            file.seek(0)
+            self._head = _block(file)
+
+    @functools.cached_property
+    def _sample(self) -> bytes:
+        """This is the first block that is more than ASCII, since the first accent may come late in a long file."""
+        with _opened(self.path) as file:
+            return next((block for block in iter(lambda: _block(file), b"") if not block.isascii()), self._head)
+
+    @functools.cached_property
+    def encoding(self) -> str:
+        found = self._given_encoding or _guess_encoding(self._sample)
+        if found is None:
+            raise self._encoding_error(str(self.path), "the text is neither UTF-8, UTF-16 nor Windows-1252")
+        return found
+
+    def other_encodings(self) -> list[Choice]:
+        """Return a choice for each usual encoding that the file is valid in, with some of the text that it gives."""
+        choices: list[Choice] = []
+        for encoding in _OFFERED_ENCODINGS:
+            with contextlib.suppress(UnicodeError), _opened(self.path) as file:
+                lines = io.TextIOWrapper(file, encoding)
+                pieces = iter(functools.partial(lines.read, _BLOCK_BYTES), "")
+                shown = [found[0] for piece in pieces if (found := re.search(r"\w{0,9}[^\x00-\x7f].{0,20}", piece))]
+                if shown and b"\0" not in self._head:
+                    choices.append(({"encoding": encoding}, f"gives {shown[0]!r}"))
+        # Text of another encoding is hardly ever valid UTF-8.
+        return choices[:1] if choices and choices[0][0]["encoding"] == "utf-8" else choices
+
+    def _encoding_error(self, where: str, cause: str) -> DataError:
+        fix = "Save the file as UTF-8, or name its encoding with encoding=."
+        return ambiguous(where, f"{cause}. {fix}", self.other_encodings())
+
+    def first_lines(self, start: int = 1) -> list[str]:
+        """Return roughly how the file goes on from line `start`, without blank lines."""
+        return _rough_lines(self._head, self.encoding, start)
+
+    def separator(self, start: int = 1) -> str:
+        """Return what stands between the cells, from line `start` on."""
+        lines = self.first_lines()
+        if lines and not _EXCEL_HINT.fullmatch(lines[0]):
+            lines = self.first_lines(start)
+        return self._given_separator or (find_separator(lines) if lines else None) or " "
+
+    def _check_characters(self, line: str, where: str) -> None:
+        if "\0" in line:
+            raise DataError(f"{where}: there is a NUL character, so the file is damaged or not text. Remove it.")
+        if self._given_encoding is None and self.encoding == "cp1252" and _GARBLED.search(line):
+            raise self._encoding_error(where, "the text is neither UTF-8 throughout, nor UTF-16, nor Windows-1252")
+        if "\ufffd" in line:
+            name = self.encoding.upper().replace("_", "-")
+            raise self._encoding_error(where, f"some characters are not valid {name}, or are damaged")
+
+    def lines(self) -> Iterator[str]:
+        """Yield each line, with "\\n" for any line end."""
+        with _opened(self.path) as packed, io.TextIOWrapper(packed, self.encoding, "replace") as file:
+            number = 0
+            while line := file.readline(MOST_CHARACTERS + 1):
+                number += 1
+                if len(line) > MOST_CHARACTERS:
+                    raise too_long_error(f"{self.path}, line {number}")
+                if "\0" in line or not line.isascii():
+                    self._check_characters(line, f"{self.path}, line {number}")
+                    # Files that were joined end to end have a mark at each start.
+                    line = line.lstrip("\ufeff")
+                yield line
 
 
 def too_long_error(where: str) -> DataError:
@@ -161,8 +216,8 @@ def _check_quotes(lines: list[str], separator: str, where: str) -> None:
         raise DataError(f'{where}: a quote (") is not closed. Close it, or remove it.') from None
 
 
-def read_rows(path: Path, separator: str) -> Generator[NumberedRow, None, None]:
-    """Yield the rows that are not blank, each with the line on which it starts."""
+def read_rows(file: TextFile, separator: str, start: int = 1) -> Generator[NumberedRow, None, None]:
+    """Yield the rows from line `start` that are not blank, each with the line on which it starts."""
     record: list[str] = []
 
     def recorded(lines: Iterable[str]) -> Iterator[str]:
@@ -170,17 +225,17 @@ def read_rows(path: Path, separator: str) -> Generator[NumberedRow, None, None]:
             record.append(line)
             yield line
 
-    lines: Iterable[str] = read_lines(path)
+    lines: Iterable[str] = itertools.islice(file.lines(), start - 1, None)
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     # With one line more, a quote left open on the last line runs over a line end like any other.
     reader = csv.reader(recorded(itertools.chain(lines, ["\n"])), delimiter=separator, skipinitialspace=True)
-    number = 1
+    number = start
     with _cell_limit():
         try:
             for cells in reader:
                 if len(record) > 1:
-                    _check_quotes(record, separator, f"{path}, line {number}")
+                    _check_quotes(record, separator, f"{file.path}, line {number}")
                 cells = list(map(str.strip, cells))
                 if separator == " " and cells[:1] == ["#"]:
                     cells[:2] = [" ".join(cells[:2])]
@@ -189,4 +244,4 @@ def read_rows(path: Path, separator: str) -> Generator[NumberedRow, None, None]:
                 number += len(record)
                 record.clear()
         except csv.Error:
-            raise too_long_error(f"{path}, line {number}") from None
+            raise too_long_error(f"{file.path}, line {number}") from None
