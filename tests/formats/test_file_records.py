@@ -105,7 +105,14 @@ def test_what_cannot_be_read_comes_with_a_way_round(tmp_path):
     np.save(tmp_path / "b.npy", 7)
     (data,) = refused(tmp_path / "b.npy", "no arrays of rows")
     assert data[:]["data"].tolist() == [7]
-    with pytest.raises(ValueError, match="can only be '/'"):
-        bw.open(tmp_path / "b.npy", records="*")
+    with pytest.raises(ValueError, match="records"):
+        bw.open(tmp_path / "b.npy", records="data/x*")
     with pytest.raises(ValueError, match="can have no n"):
         bw.open(tmp_path / "a.npz", records="/", axes={"x": "nw"})
+
+
+def test_an_array_that_does_not_open_is_not_dropped(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"], file["y"] = image(1), h5py.ExternalLink("gone.h5", "y")
+    (data,) = refused(tmp_path / "a.h5", "'y' is damaged, or a link", records="/")
+    np.testing.assert_array_equal(data[0]["x"], image(1))

@@ -10,8 +10,19 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown
+from batchwell.formats.hdf5.categories import with_code_names
 from batchwell.formats.hdf5.conventions import warn_if_packed, with_booleans, with_images
-from batchwell.formats.hdf5.files import Hdf5File, absolute, bytes_of, find, holds_values, parts_of, text_of, walk
+from batchwell.formats.hdf5.files import (
+    Hdf5File,
+    Hdf5Node,
+    absolute,
+    bytes_of,
+    find,
+    holds_values,
+    parts_of,
+    text_of,
+    walk,
+)
 from batchwell.formats.hdf5.record_columns import RecordIndexer, attribute_value, record_column
 from batchwell.formats.shared.array_layout import resolve, short_names
 from batchwell.formats.shared.file_records import RECORD_NAME, OneValue, file_record
@@ -24,7 +35,17 @@ class _FileRecord:
 
     def __init__(self, file: Hdf5File, root: h5py.File, request: Request[ImageOptions]) -> None:
         self._file, self._root, self._request = file, root, request
-        arrays = [node.path for node in walk(root) if isinstance(node.value, h5py.Dataset) and holds_values(node.value)]
+        listed: set[NodePath] = set()
+
+        def note(group: Hdf5Node, names: list[str]) -> list[str]:
+            listed.update((*group.path, name) for name in names)
+            return names
+
+        nodes = {node.path: node.value for node in walk(root, (), note)}
+        # What is listed but does not open stays a field, so that it is reported and not dropped.
+        self._broken = {path for path in listed - set(nodes) if find(root, path) is None}
+        arrays = [path for path, node in nodes.items() if isinstance(node, h5py.Dataset) and holds_values(node)]
+        arrays += self._broken
         self.names = short_names(sorted(arrays, key=lambda path: natural_key("/".join(path))))
 
     def _path(self, name: str) -> NodePath:
@@ -34,6 +55,8 @@ class _FileRecord:
         """Return the array or the attribute that `name` means."""
         if isinstance(array := find(self._root, self._path(name)), h5py.Dataset):
             return self._of_array(name, array)
+        if self._path(name) in self._broken:
+            raise DataError(f"{self._file.name}: {name!r} is damaged, or a link that leads nowhere. Restore it.")
         owner, marked, attribute = name.partition("@")
         node = find(self._root, self._path(owner))
         if marked and attribute and node is not None and bytes_of(attribute) in node.attrs:
@@ -55,7 +78,7 @@ class _FileRecord:
             raise DataError(f"{self._file.name}: {error}") from error
         warn_if_packed(self._file.name, path, array)
         column = with_booleans(record_column(self._file, indexer.finish(), TextColumn([path])), array, ())
-        return with_images(column, self._request, name)
+        return with_images(with_code_names(column, array), self._request, name)
 
 
 def describe_record(source: Path | h5py.File, request: Request[ImageOptions]) -> Source:

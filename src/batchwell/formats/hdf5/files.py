@@ -6,17 +6,20 @@ import contextlib
 import errno
 import itertools
 import os
+import traceback
 import uuid
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import h5py
 
 from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.errors import DataError
+from batchwell.formats.shared.foreign_files import family_member, foreign
 from batchwell.formats.shared.names import NodePath, is_split_name, natural_key
 from batchwell.io.local import local_file
 
@@ -45,6 +48,8 @@ def opening_error(path: str, error: OSError) -> DataError:
             f"{path}: a writer holds the file, so its content may be incomplete. Close it in the program that writes "
             "it. If that program crashed, run `h5clear -s` on the file."
         )
+    if known := (foreign if "signature not found" in str(error) else family_member)(Path(path)):
+        return DataError(f"{path}: {known}")
     if "truncated file" in str(error):
         return DataError(f"{path}: the file is truncated. Copy or download it again. HDF5 says: {error}")
     if "signature not found" in str(error):
@@ -67,7 +72,8 @@ def _open_somehow(path: str, despite_writer: bool) -> h5py.File:
 
 def open_for_reading(path: str, *, despite_writer: bool = False) -> h5py.File:
     """Open a file whatever locks it. Pass `despite_writer` if its writer is the user, who handed it over."""
-    file = _open_somehow(path, despite_writer)
+    with reporting_damage(path):
+        file = _open_somehow(path, despite_writer)
     # Within one process HDF5 shares the writer's state instead of refusing, and the bytes on disk may lag behind it.
     if file.mode != "r" and not despite_writer:
         file.close()
@@ -193,7 +199,7 @@ class Hdf5File:
     @contextlib.contextmanager
     def opened(self) -> Iterator[h5py.File]:
         """Hold the lock and yield the open file. What is taken from it is valid only inside the block."""
-        with LIBRARY_LOCK:
+        with LIBRARY_LOCK, reporting_damage(self.name):
             if self._users or self._open:
                 yield self._users or self._open
                 return
@@ -263,6 +269,24 @@ class Hdf5File:
             self.raw.close()
 
 
+def _damaged(where: str, error: Exception) -> DataError:
+    return DataError(
+        f"{where}: h5py cannot read it. The file is probably damaged; restore it from its source. HDF5 says: {error}"
+    )
+
+
+@contextlib.contextmanager
+def reporting_damage(where: str) -> Iterator[None]:
+    """Turn what h5py itself raises into DataError. Errors of the same types about a user's arguments pass."""
+    try:
+        yield
+    except LIBRARY_ERRORS as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if not any(frame.f_globals.get("__name__", "").startswith("h5py.") for frame, _ in frames):
+            raise
+        raise _damaged(where, error) from error
+
+
 @contextlib.contextmanager
 def reporting(where: str) -> Iterator[None]:
     """Turn h5py's errors into DataError."""
@@ -271,10 +295,7 @@ def reporting(where: str) -> Iterator[None]:
     except DataError:
         raise
     except LIBRARY_ERRORS as error:
-        raise DataError(
-            f"{where}: h5py cannot read it. The file is probably damaged; restore it from its source. "
-            f"HDF5 says: {error}"
-        ) from error
+        raise _damaged(where, error) from error
 
 
 @dataclass(frozen=True)

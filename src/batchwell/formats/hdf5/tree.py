@@ -7,7 +7,15 @@ import itertools
 import h5py
 
 from batchwell.formats.hdf5.columns import storage_of
-from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5Node, absolute, child_names, open_for_reading, walk
+from batchwell.formats.hdf5.files import (
+    LIBRARY_ERRORS,
+    Hdf5Node,
+    absolute,
+    child_names,
+    open_for_reading,
+    reporting,
+    walk,
+)
 from batchwell.formats.shared.format import TreeNode
 
 _MOST_NODES = 200
@@ -46,7 +54,7 @@ def list_tree(path: str) -> tuple[list[TreeNode], bool]:
         child_counts.append(len(names))
         return sorted(names, key=lambda name: (len(name), name))[:_MOST_CHILDREN]
 
-    with open_for_reading(path) as file:
+    with reporting(path), open_for_reading(path) as file:
         nodes = list(itertools.islice(walk(file, (), first_few), _MOST_NODES + 1))
         listed = [_tree_node(node) for node in sorted(nodes[:_MOST_NODES], key=lambda node: node.path)]
     return listed, len(nodes) <= _MOST_NODES and max(child_counts) <= _MOST_CHILDREN

@@ -1,0 +1,140 @@
+"""Names files that no format reads, by their first bytes, and says how to get at their data."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import re
+import shlex
+from pathlib import Path
+
+_HEAD_BYTES = 1024
+
+# Each entry has a pattern for the first bytes, what such a file is, and the way round. In that, {path} is the path
+# for Python and {word} for the shell. The first match counts.
+_SIGNATURES = (
+    (
+        rb"CDF[\x01\x02\x05]",
+        "a netCDF-3 file, and only netCDF-4 is HDF5",
+        "Convert it with `nccopy -k nc4 {word} {word}4`, or with "
+        "`xarray.open_dataset({path}).to_netcdf({path} + '4', format='NETCDF4')`",
+    ),
+    (
+        rb"MATLAB 5\.0 MAT-file",
+        "a MATLAB file older than version 7.3, the first that is HDF5",
+        "Save it again with -v7.3, or load it: "
+        "`bw.from_arrays({{k: v for k, v in scipy.io.loadmat({path}).items() if k[0] != '_'}})`",
+    ),
+    (rb"\x0e\x03\x13\x01", "an HDF4 file, which is not HDF5", "Convert it with `h4toh5 {word}`"),
+    (
+        rb"PK\x03\x04.{26}[^\0]*/data\.pkl|\x80\x02\x8a\x0al\xfc\x9cF",
+        "a PyTorch file, which is never loaded since that can run code",
+        "Load it with `torch.load({path}, weights_only=True)`, and pass its tensors by name to bw.from_arrays",
+    ),
+    (
+        rb"\x80[\x02-\x05]|\((dp|lp)[01]\n",
+        "a pickle, which is never loaded since that can run code",
+        "If you trust it, load it with pickle.load, and pass its arrays by name to bw.from_arrays",
+    ),
+    (rb"PAR1", "a Parquet file", "Load it: `bw.from_arrays(pyarrow.parquet.read_table({path}).to_pydict())`"),
+    (rb"ARROW1", "an Arrow file", "Load it: `bw.from_arrays(pyarrow.ipc.open_file({path}).read_all().to_pydict())`"),
+    (
+        rb"\xff\xff\xff\xff..[\0-\x0f]\0[\x04-\x20]\0\0\0",
+        "an Arrow stream",
+        "Load it: `bw.from_arrays(pyarrow.ipc.open_stream({path}).read_all().to_pydict())`",
+    ),
+    (rb".{257}ustar", "a tar archive", "Unpack it with `tar -xf {word}`, and open what it held"),
+    (rb"PK\x03\x04", "a zip archive", "Unpack it with `python -m zipfile -e {word} .`, and open what it held"),
+    (
+        rb".{344}n\+1\0|.{4}n\+2\0",
+        "a NIfTI volume, which is one sample",
+        "Open it with those beside it: `bw.open({{'image': {pattern}}}, root={folder})`",
+    ),
+    (
+        rb".{128}DICM",
+        "a DICOM file",
+        "Convert each series to NIfTI, as with dcm2niix, or save each `pydicom.dcmread({path}).pixel_array` with "
+        "numpy.save and open those files with records='/'",
+    ),
+)
+_ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
+# Each signature has the module that unpacks it, if Python has one, and the program.
+_COMPRESSIONS = {
+    b"\x1f\x8b": ("gzip", "gzip"),
+    b"BZh": ("bz2", "bzip2"),
+    b"\xfd7zXZ": ("lzma", "xz"),
+    b"\x28\xb5\x2f\xfd": (None, "zstd"),
+}
+_COMPRESSED_CONTENTS = {b"\x89HDF": "an HDF5 file", b"\x93NUMPY": "a NumPy file"}
+
+
+def _head(path: Path, module: str | None = "io") -> bytes:
+    """Return a file's first bytes as `module` opens it, or none if it cannot."""
+    # Each decompressor has errors of its own, and any of them only means that the file stays unnamed.
+    with contextlib.suppress(Exception), importlib.import_module(module or "").open(path, "rb") as file:
+        return bytes(file.read(_HEAD_BYTES))
+    return b""
+
+
+def _by_signature(path: Path, head: bytes) -> str | None:
+    suffix = "".join(path.suffixes[-2:] if path.suffix == ".gz" else path.suffixes[-1:])
+    spellings = {"path": repr(str(path)), "word": shlex.quote(str(path)), "folder": repr(str(path.parent))}
+    for signature, what, way in _SIGNATURES:
+        if re.match(signature, head, re.DOTALL):
+            return f"this is {what}. {way.format(**spellings, pattern=repr('{id}' + suffix))}."
+    return None
+
+
+def _compressed(path: Path, head: bytes) -> str | None:
+    for signature, (module, program) in _COMPRESSIONS.items():
+        if head.startswith(signature):
+            inner = _head(path, module)
+            # The tools for these two unpack them by themselves.
+            if re.match(rb".{257}ustar|.{344}n\+1\0|.{4}n\+2\0", inner, re.DOTALL):
+                return _by_signature(path, inner)
+            what = next((name for start, name in _COMPRESSED_CONTENTS.items() if inner.startswith(start)), "a file")
+            return (
+                f"this is {what} compressed with {program}, so its rows cannot be read in any order. Unpack it with "
+                f"`{program} -dk {shlex.quote(str(path))}`, and open the result."
+            )
+    return None
+
+
+def family_member(path: Path) -> str | None:
+    """Say how to open the HDF5 family that `path` is a part of. Return None if it is not."""
+    folder, name = os.path.join(path.parent, "").replace("%", "%%"), path.name.replace("%", "%%")
+    patterns = [
+        folder + name[: number.start()] + counter + name[number.end() :]
+        for number in re.finditer("[0-9]+", name)
+        for counter in ("%d", f"%0{len(number[0])}d")
+    ]
+    # The first part names the driver that wrote it. Of a name's numbers, the one that goes on counts the parts.
+    fitting = [
+        pattern for pattern in patterns if os.path.isfile(pattern % 0) and b"NCSAfami" in _head(Path(pattern % 0))
+    ]
+    if not fitting:
+        return None
+    pattern = max(fitting, key=lambda pattern: os.path.exists(pattern % 1))
+    return (
+        "this is one part of an HDF5 family, which is one file cut into pieces. Open them together: "
+        f"`bw.open(h5py.File({pattern!r}, driver='family', memb_size=0))`. For faster reads, join them with h5repart."
+    )
+
+
+def is_zarr(path: Path | None) -> bool:
+    """Tell whether `path` is the folder of a Zarr array or group."""
+    return path is not None and any((path / mark).is_file() for mark in _ZARR_MARKS)
+
+
+def foreign(path: Path) -> str | None:
+    """Say what `path` is and how to get at its data, to follow the path in an error. Return None if it is unknown."""
+    if not path.is_file():
+        if not is_zarr(path):
+            return None
+        store = f"zarr.open({str(path)!r}, mode='r')"
+        is_array = (path / ".zarray").exists() or re.search(rb'"shape"', _head(path / "zarr.json"))
+        arrays = f"{{'data': {store}[:]}}" if is_array else f"{{k: v[:] for k, v in {store}.arrays()}}"
+        return f"this is a Zarr store. Load it: `bw.from_arrays({arrays})`, or copy it to HDF5 if it is large."
+    head = _head(path)
+    return family_member(path) or _by_signature(path, head) or _compressed(path, head)
