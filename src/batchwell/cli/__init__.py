@@ -1,4 +1,4 @@
-"""Runs the `batchwell` command, and prints each error or warning as one line. `batchwell.tools` does the work."""
+"""Runs the `batchwell` command, and prints errors and warnings without a traceback. `batchwell.tools` does the work."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import os
 import re
 import warnings
 
-from batchwell.cli.arguments import as_flags, spelling
+from batchwell.cli.arguments import spelling
+from batchwell.cli.choices import in_brief
 from batchwell.cli.commands import app
 from batchwell.cli.reports import cause_of, say
 from batchwell.dataset.doubts import Ambiguous
+from batchwell.errors import LayoutWarning
 from batchwell.recipe.settings import open_arguments
 
 _EXPECTED = (ValueError, TypeError, IndexError, ImportError, OSError)
@@ -24,8 +26,7 @@ def _with_flags(text: str) -> str:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, Ambiguous) and error.choices:
-        first = " ".join(as_flags(error.choices[0]))
-        return f"{cause_of(error)} One choice is {first}; `batchwell info` shows them all."
+        return f"{cause_of(error)} One choice is {in_brief(error.choices[0])}; `batchwell info` shows them all."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     text = re.sub(r"\n\s*", " ", str(error))
@@ -35,7 +36,11 @@ def _explain(error: Exception) -> str:
 
 
 def _warn(message: object, *where: object) -> None:
-    say(f"Warning: {message}", "yellow", error=True)
+    # A LayoutWarning has a line for each choice.
+    first, *choices = str(message).split("\n    ") if isinstance(message, LayoutWarning) else [message]
+    say(f"Warning: {first}", "yellow", error=True)
+    for line in choices:
+        say(f"    {line}", error=True)
 
 
 class _LogLines(logging.Handler):

@@ -16,6 +16,7 @@ import typer
 from rich.markup import escape
 
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.doubts import Doubt
 from batchwell.formats.opening import open as open_dataset
 from batchwell.loader.budget import parse_memory
 from batchwell.loader.loader import Loader
@@ -50,6 +51,7 @@ class CommandInput:
     def __init__(self, sources: list[str], split: str | None, arguments: dict[str, Any]) -> None:
         self.sources, self.split, self.arguments = sources, split, arguments
         self.recipe = None
+        self._opened: list[Dataset] = []
         if len(sources) == 1 and sources[0].lower().endswith((".yaml", ".yml")):
             if arguments:
                 raise ValueError(f"{sources[0]}: a recipe opens its own data. Set {', '.join(arguments)} under data.")
@@ -78,11 +80,17 @@ class CommandInput:
         if self.recipe:
             return {section: self.recipe.dataset(section) for section in self._sections(self.recipe)}
         dataset = open_dataset(self.source, split=self.split, **self.arguments)
+        self._opened = [dataset]
         if self.split is None or self.split in dataset.splits:
             return named_splits(dataset)
         # Slices of one split keep its name.
         names = {term.strip() for term in re.sub(r"\[.*?\]", "", self.split).split("+")}
         return {names.pop() if len(names) == 1 else ALL: dataset}
+
+    def doubts(self) -> list[tuple[str, Doubt]]:
+        """Return the doubts about all that was opened, each once and with its source's name."""
+        sources = [one._source for one in (self.recipe._opened.values() if self.recipe else self._opened)]
+        return list({(one.name, doubt.cause): (one.name, doubt) for one in sources for doubt in one.doubts}.values())
 
     def dataset(self) -> tuple[str, Dataset]:
         """Return the split or section that was asked for, or else train, or else the first, with its name."""

@@ -11,7 +11,8 @@ import typer
 
 from batchwell._version import __version__
 from batchwell.cli.arguments import CommandInput, SourceCommand
-from batchwell.cli.reports import say, say_json, show_check, show_demo, show_info, show_timing
+from batchwell.cli.choices import without_layout_warnings
+from batchwell.cli.reports import say, say_json, show_check, show_demo, show_info, show_timing, warn_of_doubts
 from batchwell.errors import listing
 from batchwell.io.atomic import atomic_file
 from batchwell.tools import checking
@@ -59,7 +60,7 @@ def batchwell(
 @app.command()
 @SourceCommand
 def info(given: CommandInput, memory: _Memory = None, as_json: _Json = False) -> None:
-    """Show the splits, fields and storage, and what makes reading slow. Reads only metadata."""
+    """Show what a sample is, what was left out, the splits, fields and storage. Reads only metadata."""
     show_info(given, memory, as_json)
 
 
@@ -76,7 +77,9 @@ def preview(
     if output.suffix.lower() not in _PICTURE_FORMATS:
         raise ValueError(f"{output}: the picture's name must end in one of {listing(_PICTURE_FORMATS)}.")
     check_destination(output)
-    name, dataset = given.dataset()
+    with without_layout_warnings():
+        name, dataset = given.dataset()
+    warn_of_doubts("preview", given, output=output, count=count)
     refuse_own_source(output, [dataset], given.files())
     data = given.loader(name, dataset, to="numpy", device=None, pin_memory=False) if given.recipe else dataset
     picture = previews.preview(data, count=count)
@@ -102,8 +105,10 @@ def bench(
     """Time a shuffled loader, or a recipe's, and name its bottleneck."""
     if not 0 < seconds < math.inf:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
-    name, dataset = given.dataset()
+    with without_layout_warnings():
+        name, dataset = given.dataset()
     flags = {"batch_size": batch_size, "num_workers": num_workers, "memory": memory}
+    warn_of_doubts("bench", given, seconds=seconds, **flags, json=as_json)
     loader = given.loader(name, dataset, **{key: value for key, value in flags.items() if value is not None})
     timing = time_loader(loader, seconds)
     if as_json:
@@ -115,11 +120,14 @@ def bench(
 @app.command()
 @SourceCommand
 def check(given: CommandInput, as_json: _Json = False) -> None:
-    """Read every sample: report unreadable ones, NaNs, class counts, and samples shared between splits.
+    """Read every sample: report unreadable and unwritten ones, NaNs, class counts, and samples shared between splits.
 
     The exit status is 1 if any data is unreadable.
     """
-    report = checking.check(given.datasets())
+    with without_layout_warnings():
+        datasets = given.datasets()
+    warn_of_doubts("check", given, json=as_json)
+    report = checking.check(datasets)
     if as_json:
         say_json({"ok": not report.unreadable, **dataclasses.asdict(report)})
     else:
@@ -138,7 +146,11 @@ def pack(
     as_json: _Json = False,
 ) -> None:
     """Rewrite the data as one HDF5 file, laid out for fast shuffled reads. Images stay encoded."""
-    datasets, out = given.datasets(), out.expanduser()
+    with without_layout_warnings():
+        datasets, out = given.datasets(), out.expanduser()
+    # A second run has to replace what this one writes.
+    again = {"compression": compression, "overwrite": overwrite or not os.path.lexists(out), "json": as_json}
+    warn_of_doubts("pack", given, str(out), **again)
     refuse_own_source(out, [], given.files())
     write(out, datasets, compression=compression.value if compression else None, overwrite=overwrite)
     rows, size = {name: len(dataset) for name, dataset in datasets.items()}, os.path.getsize(out)

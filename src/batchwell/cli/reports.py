@@ -10,10 +10,9 @@ import json
 import math
 import os
 import re
-import shlex
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +20,10 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from batchwell.cli.arguments import CommandInput, as_flags, first_choice
+from batchwell.cli.arguments import CommandInput, first_choice
+from batchwell.cli.choices import arguments_of, command_for, own_flags, plain, without_layout_warnings
 from batchwell.dataset.column import Storage
-from batchwell.dataset.doubts import Ambiguous
+from batchwell.dataset.doubts import MOST_CHOICES, Ambiguous, Doubt, spell
 from batchwell.dataset.field import is_text
 from batchwell.errors import DataError, listing
 from batchwell.tools.checking import CheckReport
@@ -158,6 +158,12 @@ def show_check(found: CheckReport) -> None:
         first, second = shared.splits
         pairs = ", ".join(f"{first}[{one}] = {second}[{other}]" for one, other in shared.examples[:5])
         say(f"  {shared.count:,} in {second} with the same {listing(shared.fields, 4)} as one in {first}: {pairs}")
+    if found.unwritten:
+        _heading("Never written, so read as the fill value")
+    for blank in found.unwritten:
+        say(
+            f"  {blank.split}, {blank.field!r}: {len(blank.rows):,} of {found.rows[blank.split]:,}, {_rows(blank.rows)}"
+        )
     count = len({(bad.split, row) for bad in found.unreadable for row in bad.rows})
     _heading(f"Unreadable: {count:,} rows" if count else "Unreadable" if found.unreadable else "Every row is readable")
     for bad in found.unreadable[:_MOST_ERRORS]:
@@ -167,15 +173,26 @@ def show_check(found: CheckReport) -> None:
         say(f"  and {len(found.unreadable) - _MOST_ERRORS:,} more errors; {_MORE}.")
 
 
-def _open_line(given: CommandInput, arguments: dict[str, Any]) -> str:
-    words = [repr(given.source), *(f"{name}={value!r}" for name, value in arguments.items() if value is not None)]
-    return f"bw.open({', '.join(words)})"
+def _choice_report(given: CommandInput, choice: Mapping[str, object]) -> _Report:
+    arguments = arguments_of(given, choice)
+    own = {name: value for name, value in arguments.items() if name in choice or name not in ("source", "split")}
+    return {"arguments": plain(own), "open": spell(arguments), "info": command_for("info", given, choice)}
 
 
-def _command(name: str, given: CommandInput, arguments: dict[str, Any], *more: str) -> str:
-    split = [] if given.split is None else ["--split", shlex.quote(given.split)]
-    paths = [f"./{path}" if path.startswith("-") else path for path in (*given.sources, *more)]
-    return " ".join(["batchwell", name, *map(shlex.quote, paths), *split, *as_flags(arguments)])
+def _doubt_report(given: CommandInput, source: str, doubt: Doubt) -> _Report:
+    choices = [_choice_report(given, choice) | {"result": result} for choice, result in doubt.choices]
+    return {"source": source, "cause": doubt.cause, "left_out": doubt.left_out, "choices": choices}
+
+
+def warn_of_doubts(command: str, given: CommandInput, *paths: str, **own: object) -> None:
+    """Print each doubt with the commands that settle it. `paths` and `own` are the command's other arguments."""
+    for name, doubt in given.doubts():
+        offer = " Settle it with one of these:" if doubt.choices else ""
+        say(f"Warning: {name}: {doubt.cause}{offer}", "yellow", error=True)
+        for choice, result in doubt.choices[:MOST_CHOICES]:
+            line = command_for(command, given, choice, *paths)
+            line = " ".join([line, *own_flags(own)]) if line else spell(arguments_of(given, choice))
+            say(f"    {line}  # {result}", error=True)
 
 
 def _packed_name(given: CommandInput) -> str:
@@ -199,6 +216,7 @@ def _field_report(facts: FieldFacts) -> _Report:
         "classes": field.classes,
         "splits": facts.splits,
         "row_bytes": facts.row_bytes,
+        "unwritten_rows": facts.unwritten,
         "storage": _storage_report(facts.storage) | {"direct": facts.storage.fallback is None},
     }
 
@@ -210,16 +228,18 @@ def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int]) ->
     if given.recipe:
         line = f"bw.Recipe.load({given.source!r}).loader({name!r})"
     else:
-        line = _open_line(given, {"split": given.split or (name if len(facts.splits) > 1 else None), **given.arguments})
+        line = spell(arguments_of(given, {"split": given.split or (name if len(facts.splits) > 1 else None)}))
     repack = any(one.repack for one in advice)
     return {
         "source": facts.source,
         "format": facts.format,
+        "sample": facts.sample,
+        "doubts": [_doubt_report(given, *one) for one in given.doubts()],
         "splits": {name: dataclasses.asdict(split) | {"memory": budgets[name]} for name, split in facts.splits.items()},
         "fields": {name: _field_report(one) for name, one in facts.fields.items()},
         "amplification": facts.amplification,
         "advice": [one.text for one in advice],
-        "pack": _command("pack", given, given.arguments, _packed_name(given)) if repack else None,
+        "pack": command_for("pack", given, {}, _packed_name(given)) if repack else None,
         "open": line,
     }
 
@@ -232,22 +252,19 @@ def cause_of(error: Exception) -> str:
 def _unopened(given: CommandInput, error: DataError) -> _Report:
     """Report the choices that would settle `error`, and the file's tree. Raise `error` if there is neither."""
     files = given.files()
-    choices = [given.arguments | choice for choice in error.choices] if isinstance(error, Ambiguous) else []
+    choices = error.choices if isinstance(error, Ambiguous) else []
     is_plain_file = len(files) == 1 and not (given.arguments or given.split)
-    tree = outline(files[0]) if choices or is_plain_file else None
+    tree = outline(files[0]) if files and (choices or is_plain_file) else None
     if not (choices or tree):
         raise error
     nodes = tree.nodes if tree else []
     return {
-        "source": os.path.abspath(files[0]),
+        "source": os.path.abspath(files[0]) if files else " ".join(given.sources),
         "format": tree.format if tree else None,
         "problem": cause_of(error),
         "tree": [vars(node) | {"storage": node.storage and _storage_report(node.storage)} for node in nodes],
         "tree_is_complete": tree is None or tree.is_complete,
-        "choices": [
-            {"arguments": choice, "open": _open_line(given, choice), "info": _command("info", given, choice)}
-            for choice in choices
-        ],
+        "choices": [_choice_report(given, choice) for choice in choices],
     }
 
 
@@ -270,8 +287,23 @@ def _shuffle(split: _Report) -> str:
     return f"full{kept}" if split["shuffle"] else "not known"
 
 
+def _show_choices(choices: Sequence[_Report]) -> None:
+    for choice in choices[:MOST_CHOICES]:
+        say(f"  {choice['open']}" + (f"  # {choice['result']}" if "result" in choice else ""), "cyan")
+        if choice["info"]:
+            say(f"    {choice['info']}", "dim")
+    if len(choices) > MOST_CHOICES:
+        say(f"  and {len(choices) - MOST_CHOICES:,} more; {_MORE}")
+
+
 def _show_opened(report: _Report, facts: SourceFacts) -> None:
     fields, splits = report["fields"], report["splits"]
+    _paragraph(report["sample"])
+    for doubt in report["doubts"]:
+        _heading("Left out" if doubt["left_out"] else "Could be read otherwise")
+        cause = doubt["cause"]
+        _paragraph(cause[:1].upper() + cause[1:] if doubt["source"] == facts.source else f"{doubt['source']}: {cause}")
+        _show_choices(doubt["choices"])
     _heading("Splits")
     _table([(name, f"{one['rows']:,}", _shuffle(one)) for name, one in splits.items()], ("name", "rows", "shuffle"))
     _heading("Fields")
@@ -315,15 +347,14 @@ def _show_unopened(report: _Report) -> None:
     _paragraph(report["problem"])
     if report["choices"]:
         _heading("Choices, in Python and here")
-    for choice in report["choices"]:
-        say(f"  {choice['open']}", "cyan")
-        say(f"    {choice['info']}", "dim")
+    _show_choices(report["choices"])
 
 
 def show_info(given: CommandInput, memory: str | None, as_json: bool) -> None:
     """Print what the source is or, if it does not open, what can still be said of it."""
     try:
-        datasets = given.datasets()
+        with without_layout_warnings():
+            datasets = given.datasets()
         budgets = {name: given.memory(name, memory) for name in datasets}
         facts = inspect(datasets, budgets)
         report = _opened(given, facts, budgets)

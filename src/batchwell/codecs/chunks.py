@@ -214,6 +214,13 @@ class ChunkGrid:
         self._reader.fill(out, runs, picks, context, lambda byte: locate(byte // self._row_size))
         return made_native(out)
 
+    def unwritten(self, rows: Rows) -> Array | None:
+        """Mark the rows of which no chunk was written. Return None if the array has all its chunks."""
+        if self._fill is None:
+            return None
+        keys, first = self._reader.table[:, t.KEY], rows // self.chunks[self.row_axis] * self._tiles
+        return np.equal(np.searchsorted(keys, first), np.searchsorted(keys, first + self._tiles))
+
     def reads_boxes(self, rank: int) -> bool:
         """Tell whether `read_boxes` can cut that many axes. It holds whole chunks, which may be huge if unfiltered."""
         small = math.prod(self.chunks) * self._dtype.itemsize <= _ROUND_BYTES

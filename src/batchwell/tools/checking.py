@@ -1,4 +1,4 @@
-"""Reads every sample, and reports those that are unreadable, not finite, or in more than one split."""
+"""Reads every sample, and reports those that are unreadable, never written, not finite, or in more than one split."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from batchwell.dataset.field import Field, decoded, fixed_shape, is_text
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.tools.inspection import checked_table, read_together
+from batchwell.tools.inspection import checked_table, read_together, unwritten_rows
 
 # If this many rows spread over one block all fail, the block is bad. Trying each row would decode it for each.
 _PROBED_ROWS = 8
@@ -40,6 +40,15 @@ class Unreadable:
     field: str | None
     rows: list[int]
     error: str
+
+
+@dataclass(frozen=True)
+class Unwritten:
+    """These rows of one field in one split were never written, so they read as the fill value."""
+
+    split: str
+    field: str
+    rows: list[int]
 
 
 @dataclass
@@ -73,6 +82,7 @@ class CheckReport:
     # These are keyed by field, split and class.
     class_counts: dict[str, dict[str, dict[str, int]]] = dataclasses.field(default_factory=dict)
     shared: list[Shared] = dataclasses.field(default_factory=list)
+    unwritten: list[Unwritten] = dataclasses.field(default_factory=list)
 
 
 def _not_finite_in(sample: Values) -> Array:
@@ -257,6 +267,15 @@ def _check_split(split: str, table: Table, compared: Collection[str], report: Ch
     return np.flatnonzero(whole), hashes[whole]
 
 
+def _find_unwritten(split: str, table: Table, report: CheckReport) -> None:
+    for name, column in table.columns.items():
+        try:
+            if rows := [row for some in unwritten_rows(column) for row in some.tolist()]:
+                report.unwritten.append(Unwritten(split, name, rows))
+        except DataError as error:
+            report.unreadable.append(Unreadable(split, name, [], str(error)))
+
+
 def _holds_labels(name: str, counts: Mapping[str, Mapping[str, int]], tables: Mapping[str, Table]) -> bool:
     """Tell whether a field has classes, or looks like labels in every split. Identifiers never repeat."""
     having = {split: table.columns[name] for split, table in tables.items() if name in table.columns and len(table)}
@@ -307,6 +326,8 @@ def check(datasets: Mapping[str, Dataset]) -> CheckReport:
             report.unreadable.append(Unreadable(split, None, [], str(error)))
     compared = _compared_fields(tables.values())
     hashes = {split: _check_split(split, table, compared, report) for split, table in tables.items()}
+    for split, table in tables.items():
+        _find_unwritten(split, table, report)
     report.class_counts = {
         name: counts for name, counts in report.class_counts.items() if _holds_labels(name, counts, tables)
     }

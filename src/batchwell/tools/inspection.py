@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from batchwell._native.arrays import Rows
 from batchwell.dataset.blocks import blocks_of
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.field import Field, channel_axis, is_text
+from batchwell.dataset.field import Field, channel_axis, is_text, summary
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, listing
 from batchwell.formats.registry import find_format
@@ -26,6 +27,8 @@ from batchwell.order.orders import BlockShuffled
 ALL = "all"
 # Planning a shuffle takes memory for every row, and a small file can claim any number.
 _MOST_PLANNED_ROWS = 50_000_000
+_MARKED_ROWS = 1 << 22
+_MOST_NAMED_FIELDS = 6
 # A field that takes less than this share of a row, such as a label, is cheap to keep however it is stored.
 _MINOR_SHARE = 0.05
 _TOLERABLE_AMPLIFICATION = 2
@@ -53,6 +56,14 @@ def read_together(columns: Mapping[str, Column]) -> list[dict[str, Column]]:
     return list(groups.values())
 
 
+def unwritten_rows(column: Column) -> Iterator[Rows]:
+    """Yield, in order, the rows that the file's writer never wrote. Only metadata is read."""
+    for start in range(0, len(column), _MARKED_ROWS):
+        rows = np.arange(start, min(start + _MARKED_ROWS, len(column)))
+        if (marks := column._unwritten(rows)) is not None:
+            yield rows[marks]
+
+
 @dataclass(frozen=True)
 class FieldFacts:
     """These are the facts of one field. Its storage is that of the split where it is slowest to read."""
@@ -63,6 +74,8 @@ class FieldFacts:
     # Whether its rows can only be decoded together with others.
     in_blocks: bool
     splits: tuple[str, ...]
+    # How many rows were never written, in all its splits, or None if there are too many rows to look.
+    unwritten: int | None
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,8 @@ class SourceFacts:
     format: str
     splits: dict[str, SplitFacts]
     fields: dict[str, FieldFacts]
+    # This says in plain words what one sample is.
+    sample: str
 
     @property
     def amplification(self) -> float:
@@ -114,7 +129,35 @@ def _field_facts(columns: Mapping[str, Column]) -> FieldFacts:
     slowest = max(
         columns.values(), key=lambda one: (one.storage().amplification, bool(one.storage().fallback), len(one))
     )
-    return FieldFacts(slowest.field, slowest.storage(), slowest.row_bytes(), _in_blocks(slowest), tuple(columns))
+    unwritten = None
+    if sum(map(len, columns.values())) <= _MOST_PLANNED_ROWS:
+        unwritten = sum(len(rows) for column in columns.values() for rows in unwritten_rows(column))
+    return FieldFacts(
+        slowest.field, slowest.storage(), slowest.row_bytes(), _in_blocks(slowest), tuple(columns), unwritten
+    )
+
+
+_SAMPLES = {
+    "folder": "one image file",
+    "list": "one line of the list, with the image that it names",
+    "table": "one row of the table, with the images that it names",
+    "tfds": "one example",
+    "patterns": "one file for each pattern, paired by name",
+    "hdf5": "one row of each array",
+    "numpy": "one row of each array",
+}
+
+
+def _sample(format_name: str, table: Table, fields: Mapping[str, FieldFacts]) -> str:
+    """Say what one sample is, and what its first few fields hold."""
+    what = _SAMPLES.get(format_name, "one row")
+    if format_name in ("hdf5", "numpy") and table.stems is not None:
+        what = "one whole file"
+    elif any(one.storage.layout == "records" for one in fields.values()):
+        what = "one of the file's records, which each have a name of their own"
+    held = [f"{name!r} is {summary(one.field)}" for name, one in list(fields.items())[:_MOST_NAMED_FIELDS]]
+    more = f"; and there are {len(fields) - len(held):,} more fields" if len(fields) > len(held) else ""
+    return f"A sample is {what}: {'; '.join(held)}{more}."
 
 
 def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> SourceFacts:
@@ -128,12 +171,12 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Sourc
             splits[split] = _shuffled(checked_table(split, dataset), memory[split])
         except DataError as error:
             splits[split] = SplitFacts(len(dataset), str(error))
-    source = next(iter(datasets.values()))._source
+    first = next(iter(datasets.values()))
+    source = first._source
     if not fields:
         raise DataError(f"{source.name}: there are no fields to read.")
-    return SourceFacts(
-        source.name, source.format, splits, {name: _field_facts(found) for name, found in fields.items()}
-    )
+    facts = {name: _field_facts(found) for name, found in fields.items()}
+    return SourceFacts(source.name, source.format, splits, facts, _sample(source.format, first._table, facts))
 
 
 def size_text(size: float) -> str:
@@ -192,6 +235,16 @@ def _about_fallbacks(facts: SourceFacts) -> list[Advice]:
     ]
 
 
+def _about_unwritten(facts: SourceFacts) -> list[Advice]:
+    names = [name for name, one in facts.fields.items() if one.unwritten]
+    if not names:
+        return []
+    counts = [f"{facts.fields[name].unwritten:,} of {name!r}" for name in names[:5]] + ["more"] * (len(names) > 5)
+    return [
+        Advice(f"Some rows were never written, and read as the fill value: {', '.join(counts)}. `check` lists them.")
+    ]
+
+
 def _about_field(name: str, facts: FieldFacts) -> list[Advice]:
     field, found = facts.field, []
     if None in field.shape and not is_text(field):
@@ -209,6 +262,7 @@ def advise(facts: SourceFacts) -> list[Advice]:
     """Return the problems of the splits, then remarks on the fields, and then what makes reading slow."""
     slow = [*_about_blocks(facts), *_about_fallbacks(facts)]
     broken = [Advice(split.problem) for split in facts.splits.values() if split.problem]
+    broken += _about_unwritten(facts)
     remarks = [advice for name, one in facts.fields.items() for advice in _about_field(name, one)]
     return [*broken, *remarks[:5], *(slow or [Advice("The storage suits shuffled reads: there is no need to repack.")])]
 

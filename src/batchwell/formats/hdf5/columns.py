@@ -96,11 +96,10 @@ def codecs_of(filters: Sequence[Filter]) -> tuple[Codec, ...]:
     return tuple(map(_codec_of, filters))
 
 
-def _check_positions_can_be_trusted(array: h5py.h5d.DatasetID) -> None:
+def _misreports_chunks(array: h5py.h5d.DatasetID) -> bool:
     unlimited = [axis for axis, size in enumerate(array.get_space().get_simple_extent_dims(True)) if size >= 1 << 63]
     suspect = len(unlimited) == 1 and unlimited != [0]
-    if suspect and _ask("H5Dget_chunk_index_type", array.id) in (None, _EXTENSIBLE_ARRAY):
-        raise NeedsH5py("HDF5 misreports where chunks lie when the one unlimited axis is not the first")
+    return suspect and _ask("H5Dget_chunk_index_type", array.id) in (None, _EXTENSIBLE_ARRAY)
 
 
 def _list_chunks(array: h5py.h5d.DatasetID, rank: int) -> Rows:
@@ -121,7 +120,8 @@ def chunk_table(array: h5py.h5d.DatasetID, creation: h5py.h5p.PropDCID, itemsize
     grid = grid_of(shape, chunks)
     if math.prod(grid) >= 1 << 62:
         raise NeedsH5py("it has too many chunks to number")
-    _check_positions_can_be_trusted(array)
+    if _misreports_chunks(array):
+        raise NeedsH5py("HDF5 misreports where chunks lie when the one unlimited axis is not the first")
     listed = _list_chunks(array, len(shape))
     table = np.zeros((len(listed), 4), np.int64)
     table[:, OFFSET:] = listed[:, :3]
@@ -301,7 +301,8 @@ def _stored_column(
         direct = _DirectArray(location, location.file.raw, array, creation, element, element.stored, storage)
         return direct.contiguous() if storage.chunks is None else direct.chunked(storage.chunks)
     except NeedsH5py as reason:
-        return H5pyColumn(location, array, element, dataclasses.replace(storage, fallback=str(reason)))
+        storage = dataclasses.replace(storage, fallback=str(reason))
+        return H5pyColumn(location, array, element, storage, bool(storage.chunks) and not _misreports_chunks(array))
 
 
 def _has_fill_text(creation: h5py.h5p.PropDCID) -> bool:

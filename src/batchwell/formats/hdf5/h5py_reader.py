@@ -250,6 +250,28 @@ def _read_rows(array: h5py.h5d.DatasetID, element: Element, rows: Rows, row_axis
     return np.moveaxis(_read(array, element, selection, shape), row_axis, 0)
 
 
+def never_written(array: h5py.h5d.DatasetID, creation: h5py.h5p.PropDCID) -> bool:
+    """Tell whether an array has values, and no space in the file was ever given to them."""
+    own = creation.get_layout() in (h5py.h5d.CONTIGUOUS, h5py.h5d.CHUNKED) and not creation.get_external_count()
+    return own and 0 not in array.shape and not array.get_storage_size()
+
+
+def _written_spans(array: h5py.h5d.DatasetID, axis: int, lists_chunks: bool) -> list[tuple[int, int]] | None:
+    """Return the first and last row of each chunk or virtual source, or None if all rows may have been written."""
+    creation = array.get_create_plist()
+    if never_written(array, creation):
+        return []
+    if creation.get_layout() == h5py.h5d.CHUNKED and lists_chunks and hasattr(array, "chunk_iter"):
+        starts: set[int] = set()
+        array.chunk_iter(lambda chunk: starts.add(chunk.chunk_offset[axis]))
+        step = creation.get_chunk()[axis]
+        return [(start, start + step - 1) for start in starts]
+    if creation.get_layout() == h5py.h5d.VIRTUAL and array.shape == array.get_space().get_simple_extent_dims(True):
+        spaces = map(creation.get_virtual_vspace, range(creation.get_virtual_count()))
+        return [(bounds[0][axis], bounds[1][axis]) for space in spaces if (bounds := space.get_select_bounds())]
+    return None
+
+
 # One call of HDF5 reads this much, unless a block is larger. The lock is given up between calls.
 _ROWS_PER_CALL = 256
 _BYTES_PER_CALL = 1 << 23
@@ -262,7 +284,10 @@ _MOST_SOURCES = 16
 class H5pyColumn(ArrayColumn):
     """This is an array that h5py reads. Variable-length elements come as Python objects."""
 
-    def __init__(self, location: ArrayLocation, array: h5py.h5d.DatasetID, element: Element, storage: Storage) -> None:
+    def __init__(
+        self, location: ArrayLocation, array: h5py.h5d.DatasetID, element: Element, storage: Storage, lists_chunks: bool
+    ) -> None:
+        self._lists_chunks = lists_chunks  # whether HDF5 says truly where its chunks lie
         self._location, self._shape, self._stored = location, array.shape, library_dtype(element)
         self._sample = self._shape[: location.row_axis] + self._shape[location.row_axis + 1 :]
         field = Field(self._stored.base.newbyteorder("="), self._sample + self._stored.shape)
@@ -342,6 +367,17 @@ class H5pyColumn(ArrayColumn):
 
     def blocks(self, rows: Rows) -> Rows | None:
         return rows // self._block_rows if self._block_rows > 1 else None
+
+    def _unwritten(self, rows: Rows) -> Array | None:
+        location = self._location
+        with location.file.array(location.path, location.where, keep=False) as array:
+            spans = _written_spans(array, location.row_axis, self._lists_chunks)
+            del array
+        if spans is None:
+            return None
+        firsts, lasts = np.sort(np.array(spans, np.uint64).astype(np.int64).reshape(-1, 2), axis=0).T
+        # No span holds a row if as many have ended before it as have begun.
+        return np.equal(np.searchsorted(firsts, rows, side="right"), np.searchsorted(lasts, rows))
 
     def storage(self) -> Storage:
         return self._storage

@@ -6,6 +6,7 @@ The index of an array holds these arrays:
 - `offsets` has where a contiguous record starts, or `_CHUNKED`, or `_BY_H5PY`.
 - `values` has the bytes of every record, if all are tiny.
 - `table`, `layouts` and `codecs` are those of a `ChunkReader`. `chunked` has each record's first key, count and layout.
+- `unwritten` has the records that were created but never written.
 - `reason` says why the first record that needs h5py does. `files` has the stamp of each file met, in order.
 """
 
@@ -52,7 +53,14 @@ from batchwell.formats.hdf5.elements import (
     unsupported,
 )
 from batchwell.formats.hdf5.files import Hdf5File, bytes_of, reporting, text_of
-from batchwell.formats.hdf5.h5py_reader import ExternalFiles, filters_of, library_dtype, read_whole, require_in_library
+from batchwell.formats.hdf5.h5py_reader import (
+    ExternalFiles,
+    filters_of,
+    library_dtype,
+    never_written,
+    read_whole,
+    require_in_library,
+)
 from batchwell.formats.hdf5.heap import Heap
 from batchwell.io.context import ReadContext
 from batchwell.io.local import LOCAL
@@ -104,6 +112,7 @@ class RecordIndexer:
         self._layouts: dict[tuple[int, ...], int] = {}
         self._codec_lists: dict[tuple[Codec, ...], range] = {}
         self._files: dict[bytes, Stamp] = {}
+        self._unwritten: list[int] = []
         self._reason = ""
 
     def _start(self, array: h5py.h5d.DatasetID) -> None:
@@ -166,6 +175,8 @@ class RecordIndexer:
             return offset
         check_row_size(_record_name(array), size)
         creation = array.get_create_plist()
+        if never_written(array, creation):
+            self._unwritten.append(len(self._offsets))
         try:
             if not alike:
                 raise NeedsH5py("HDF5 must convert its type")
@@ -210,6 +221,7 @@ class RecordIndexer:
         index: dict[str, Array] = {
             "shapes": shapes[:1].copy() if (shapes == shapes[:1]).all() else shapes,
             "offsets": offsets,
+            "unwritten": np.array(self._unwritten, np.int64),
             "reason": np.array(self._reason),
             "files": np.array([repr(stamp) for stamp in self._files.values()]),
         }
@@ -240,7 +252,7 @@ class _RecordColumn(FileColumn):
         self._file, self._paths, self._element, self._storage = file, paths, element, storage
         self._raw = None if raw is None else FileSet([raw])
         self._starts: Rows | None = None  # After a merge, this has the first row of each file in `_raw`.
-        self._stamps, self._shapes = index["files"].tolist(), index["shapes"]
+        self._stamps, self._shapes, self._blank = index["files"].tolist(), index["shapes"], index["unwritten"]
         stored = library_dtype(element) if raw is None or element.stored is None else element.stored
         self._dtype = _item_form(element, stored)[0]
         first, alike = self._shapes[0].tolist(), (self._shapes == self._shapes[0]).all(axis=0)
@@ -333,6 +345,9 @@ class _RecordColumn(FileColumn):
             del array
         context.bytes_read += values.nbytes
         return values.view(dtype) if element.kind in (ElementKind.FIXED_TEXT, ElementKind.OPAQUE) else values
+
+    def _unwritten(self, rows: Rows) -> Array | None:
+        return np.isin(rows, self._blank) if len(self._blank) else None
 
     def row_bytes(self) -> int:
         return int(self._counts.mean() * self._dtype.itemsize)

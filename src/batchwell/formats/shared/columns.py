@@ -110,6 +110,9 @@ class ChunkedColumn(ArrayColumn):
     def blocks(self, rows: Rows) -> Rows | None:
         return rows // self._grid.block_rows if self._grid.block_rows > 1 else None
 
+    def _unwritten(self, rows: Rows) -> Array | None:
+        return self._grid.unwritten(rows)
+
     def merge_key(self) -> Hashable:
         return ChunkedColumn, self._grid.form()
 

@@ -1,0 +1,79 @@
+"""Spells the choices that settle a doubt or an ambiguity, in Python and as commands to paste."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from batchwell.cli.arguments import CommandInput, as_flags, spelling
+from batchwell.dataset.doubts import settled, spell
+from batchwell.errors import LayoutWarning
+from batchwell.recipe.settings import open_arguments
+
+
+def plain(value: Any) -> Any:
+    """Return arguments of `open` with text for paths and lists for tuples, as flags and JSON want them."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def words_for(arguments: Mapping[str, object], *paths: str) -> str | None:
+    """Spell arguments of `open` for the shell, with `paths` after the source. Return None if flags cannot."""
+    flags = {name: plain(value) for name, value in arguments.items() if value is not None}
+    source, split, known = flags.pop("source", []), flags.pop("split", None), open_arguments()
+    if isinstance(source, dict):
+        source = [f"{name}={pattern}" for name, pattern in source.items()]
+    sources = source if isinstance(source, list) else [source]
+    if not all(isinstance(one, str) for one in sources) or not all(n in known and known[n].type for n in flags):
+        return None
+    words = [shlex.quote(f"./{path}" if path.startswith("-") else path) for path in (*sources, *paths)]
+    text = " ".join([*words, *([] if split is None else ["--split", shlex.quote(split)]), *as_flags(flags)])
+    # Anything else is escaped when it is printed, and would then mean something else.
+    return text if text.isprintable() else None
+
+
+def in_brief(choice: Mapping[str, object]) -> str:
+    """Say what a choice changes in a command, or else in Python."""
+    words = words_for(choice)
+    dropped = [f"without {spelling(name)}" for name, value in choice.items() if value is None]
+    return spell(choice) if words is None else " ".join(filter(None, [words, *dropped]))
+
+
+def arguments_of(given: CommandInput, choice: Mapping[str, object]) -> dict[str, object]:
+    """Return all the arguments of `open` once `choice` is made. A recipe has its own, so then only the choice's."""
+    if given.recipe:
+        return dict(choice)
+    return settled({"source": given.source, "split": given.split, **given.arguments}, choice)
+
+
+def command_for(name: str, given: CommandInput, choice: Mapping[str, object], *paths: str) -> str | None:
+    """Return the command `name` with `choice` made, or None if flags cannot spell it. A recipe takes no flags."""
+    if given.recipe and choice and "source" not in choice:
+        return None
+    arguments = arguments_of(given, choice) or {"source": given.source, "split": given.split}
+    words = words_for(arguments, *paths)
+    return words and f"batchwell {name} {words}"
+
+
+def own_flags(flags: Mapping[str, object]) -> list[str]:
+    """Return the words for a command's own flags, of which those that are None or False were not given."""
+    return [
+        word
+        for name, value in flags.items()
+        if value is not None and value is not False
+        for word in ([spelling(name)] if value is True else [spelling(name), shlex.quote(str(value))])
+    ]
+
+
+@contextlib.contextmanager
+def without_layout_warnings() -> Iterator[None]:
+    """Keep `open` from warning, for a caller that reports the doubts itself."""
+    with warnings.catch_warnings(action="ignore", category=LayoutWarning):
+        yield
