@@ -58,6 +58,7 @@ FILES = {
     "tiff lzw": encode(PHOTO, "TIFF", compression="tiff_lzw"),
     "gif": encode(PHOTO, "GIF"),
 }
+first_frame_only = pytest.mark.filterwarnings("ignore:.*is animated:batchwell.LayoutWarning")
 
 
 @pytest.fixture
@@ -94,6 +95,7 @@ def test_a_batch_of_every_format_matches_pillow(mode, native, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FILES)
+@first_frame_only
 def test_unchanged_gives_what_is_stored(name, opened):
     expected = pillow(FILES[name]).astype(np.uint8)
     for arguments in ({"mode": "unchanged"}, {"kinds": {"image": "mask"}, "mode": "RGB"}):
@@ -148,6 +150,7 @@ def test_exif_decides_pixels_and_size_alike(kind, orientation):
 
 @pytest.mark.parametrize("lenient", [False, True])
 @pytest.mark.parametrize("name", sorted(set(FILES) - {"jpeg with two frames", "tiff lzw"}))
+@first_frame_only
 def test_half_a_file_is_an_error_whatever_pillow_is_set_to(name, lenient, monkeypatch, opened):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
     data = FILES[name]
@@ -164,8 +167,8 @@ def test_a_cut_jpeg_is_an_error_even_when_padded_or_closed(name, ending, decode)
 
 @pytest.mark.parametrize(
     ("data", "words"),
-    [(b"", "is empty"), (b"<html><body>404", "<html>"), (encode(PHOTO, "EPS"), "%!PS"), (encode(PHOTO, "PPM"), "P6")],
-    ids=["empty", "html", "eps", "ppm"],
+    [(b"", "is empty"), (b"<html><body>404", "<html>"), (encode(PHOTO, "EPS"), "%!PS"), (b"P7\nWIDTH", "P7")],
+    ids=["empty", "html", "eps", "pam"],
 )
 def test_other_content_reaches_no_decoder(data, words, decode):
     with pytest.raises(DataError, match=f"row 0: not an image.*{words}"):
@@ -173,6 +176,7 @@ def test_other_content_reaches_no_decoder(data, words, decode):
 
 
 @pytest.mark.parametrize("name", FILES)
+@first_frame_only
 def test_the_pixel_limit_is_exact(name, decode):
     height, width = decode(FILES[name]).shape[:2]
     assert decode(FILES[name], max_pixels=height * width).shape == (height, width, 3)

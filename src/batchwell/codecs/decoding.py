@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from batchwell._native.arrays import Array, Bytes, DType
 MAX_PIXELS = 100_000_000
 UINT8: DType = np.dtype(np.uint8)
 
+# A mask may have 1 or 255 for white, and may hold a palette's indices or several channels.
+MaskTrait: TypeAlias = Literal["bits", "white", "palette", "channels"]
+# An image with more bands than this counts towards the limit on pixels once for each.
+MOST_COLOUR_BANDS = 4
+
+# This parts the words of a PNM's header.
+PNM_GAP = rb"(?:\s|#[^\r\n]*+[\r\n])++"
 # These are strict enough that raw pixels are not taken for a file.
 _SIGNATURES = re.compile(
     # The first segment is a table, a frame, application data or a comment.
@@ -22,7 +30,10 @@ _SIGNATURES = re.compile(
     # The second header starts with its own size.
     rb"|(?P<BMP>BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0)"
     rb"|(?P<TIFF>II[*+]\0|MM\0[*+])"
-    rb"|(?P<GIF>GIF8[79]a)",
+    rb"|(?P<GIF>GIF8[79]a)"
+    rb"|(?P<AVIF>\0\0\0.ftyp(?:avi[fs]|m[is]f1(?:....){1,16}?avi[fs]))"
+    rb"|(?P<JPEG2000>\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51)"
+    rb"|(?P<PNM>P[1-6]%b[0-9]+%b[0-9]+[\s#])" % (PNM_GAP, PNM_GAP),
     re.DOTALL,
 )
 IMAGE_FORMATS = tuple(_SIGNATURES.groupindex)
@@ -36,16 +47,36 @@ class BadImageError(Exception):
     """This error has a cause and a fix. Whoever knows the file and the row turns it into a DataError."""
 
 
+def needs_unchanged(cause: str) -> BadImageError:
+    """Return the error for a sound file that cannot be converted to 8-bit colour or grey."""
+    return BadImageError(f"{cause}. Open the data with mode='unchanged'.")
+
+
 def damaged_image(kind: str, cause: object) -> BadImageError:
     """Return the error for a file of the format `kind` that does not decode."""
     return BadImageError(f"the {kind} image is truncated or damaged ({cause}). Restore it from its source.")
+
+
+class Picture(NamedTuple):
+    """A picture is a decoded file. Its pixels may be read-only, strided or of either byte order."""
+
+    # Several pages lie on a leading axis, and several channels on the last.
+    pixels: Array
+    pages: int = 1
+    one_bit: bool = False
+    # If the pixels are indices, this has the red, green and blue of each in turn.
+    palette: list[int] | None = None
+
+    @property
+    def channels(self) -> int:
+        return int(self.pixels.shape[-1]) if self.pixels.ndim == 3 + (self.pages > 1) else 1
 
 
 @dataclass(frozen=True)
 class Decoding:
     """A decoding says what every image of a field must become.
 
-    `shape` is (height, width) or (height, width, channels), where None stands for any size.
+    `shape` is (height, width) or (height, width, channels) for one page, where None stands for any size.
     """
 
     shape: tuple[int | None, ...] = (None, None, 3)
@@ -55,21 +86,38 @@ class Decoding:
     exif: bool = False
     fast_jpeg: bool = False
     max_pixels: int = MAX_PIXELS
+    # Every file must have this many pages. With None, the first page of each is read.
+    pages: int | None = None
+    # For masks, these are the traits that the first ones showed. Other images have None.
+    mask: tuple[MaskTrait, ...] | None = None
 
     @property
     def channels(self) -> int | None:
         return self.shape[2] if len(self.shape) == 3 else 1
 
+    @property
+    def allows_fast_decoders(self) -> bool:
+        """This is whether a plain JPEG or PNG with the field's channels is sure to need no further check."""
+        return self.dtype == UINT8 and self.pages in (None, 1) and "bits" not in (self.mask or ())
+
+    @property
+    def takes_any_palette(self) -> bool:
+        """This is whether a palette image's indices are wanted, whatever its colours."""
+        return not self.convert and not {"white", "channels"}.intersection(self.mask or ())
+
     def for_any_size(self) -> Decoding:
         """Return the same conversion of colours, whatever an image's height and width and however fast it is."""
-        return dataclasses.replace(self, shape=(None, None, *self.shape[2:]), fast_jpeg=False)
+        shape, mask = (None, None, *self.shape[2:]), None if self.mask is None else ()
+        return dataclasses.replace(self, shape=shape, fast_jpeg=False, mask=mask)
 
-    def check_pixels(self, height: int, width: int) -> None:
+    def check_pixels(self, height: int, width: int, pages: int = 1, bands: int = 1) -> None:
         """Raise BadImageError if an image of this size is over the limit."""
-        if height * width > self.max_pixels:
+        planes = pages * (bands if bands > MOST_COLOUR_BANDS else 1)
+        if height * width * planes > self.max_pixels:
+            each = f" in each of {planes:,} pages or bands" if planes > 1 else ""
             raise BadImageError(
-                f"the image has {width:,} x {height:,} pixels, over the limit of {self.max_pixels:,}. "
-                f"If it is sound, pass max_pixels={height * width} when opening the data."
+                f"the image has {width:,} x {height:,} pixels{each}, over the limit of {self.max_pixels:,}. "
+                f"If it is sound, pass max_pixels={height * width * planes} when opening the data."
             )
 
 
@@ -77,6 +125,16 @@ def image_format(data: Bytes) -> str | None:
     """Return the one of `IMAGE_FORMATS` whose signature `data` starts with, or None."""
     match = _SIGNATURES.match(data.data)
     return match.lastgroup if match else None
+
+
+def may_be_animated(head: Bytes) -> bool:
+    """Tell from the start of a file whether it can have several frames. A camera's second picture is not one."""
+    kind, start = image_format(head), head.tobytes()
+    if kind == "PNG":
+        return b"acTL" in start.partition(b"IDAT")[0]
+    if kind == "WebP":
+        return start[12:16] == b"VP8X" and any(flags & 2 for flags in start[20:21])
+    return kind == "GIF" or (kind == "AVIF" and b"avis" in start[: start[3]])
 
 
 def upright(pixels: Array, orientation: int) -> Array:

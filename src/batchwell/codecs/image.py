@@ -11,13 +11,14 @@ from typing import BinaryIO, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes
+from batchwell.codecs import masks
 from batchwell.codecs.decoding import (
     COLUMNS_REVERSED,
     ROWS_REVERSED,
     TRANSPOSED,
-    UINT8,
     BadImageError,
     Decoding,
+    Picture,
     decode_jpeg,
     upright,
 )
@@ -34,7 +35,7 @@ _WORK_PER_BYTE = 4
 _SMALLEST_SHRUNK_SIDE = 16
 _GUESSED_UNREAD_BYTES = 1 << 20
 # This much of an unread file usually holds its size.
-_HEAD_BYTES = 1 << 16
+HEAD_BYTES = 1 << 16
 _NOT_AS_HEADER = "the image does not have the size that its header gives. Restore it from its source."
 
 _JPEG_SEGMENT, _JPEG_FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
@@ -116,6 +117,17 @@ def _jpeg_pixels(data: Bytes, header: _ImageHeader, channels: int, factor: int) 
     return pixels if pixels is not None and pixels.shape == (*size, channels) else None
 
 
+def _fitted(picture: Picture, decoding: Decoding) -> Array:
+    """Return the pixels of a picture that has the field's pages. A mask is brought to the form of the others."""
+    if picture.pages != (decoding.pages or 1):
+        raise BadImageError(
+            f"the image has {picture.pages:,} page(s), but the first has {decoding.pages:,}. Images that are read "
+            "unchanged must all be alike: open those of each length on their own, or pass mode='RGB' or mode='L' for "
+            "the first page of each."
+        )
+    return picture.pixels if decoding.mask is None else masks.conformed(picture, decoding)
+
+
 class EncodedImage(Encoded):
     """This holds the bytes of an image file. `locate(row)` says where they came from, for an error or a pickle."""
 
@@ -148,7 +160,7 @@ class EncodedImage(Encoded):
     def _without_pillow(self, header: _ImageHeader, factor: int) -> Array | None:
         """Return the stored pixels from a decoder that is faster than Pillow's, or None if none applies."""
         data, decoding, channels = self.data, self.decoding, self.decoding.channels
-        if decoding.dtype != UINT8 or channels is None:
+        if not decoding.allows_fast_decoders or channels is None:
             return None
         if header.jpeg_channels:
             if channels == header.jpeg_channels or (decoding.convert and channels == 3):
@@ -162,25 +174,28 @@ class EncodedImage(Encoded):
             from batchwell.codecs import png_kernels
 
             pixels = np.empty(shape, np.uint8)
-            return None if png_kernels.decode_into([data], [pixels], not decoding.convert) else pixels
+            return None if png_kernels.decode_into([data], [pixels], decoding.takes_any_palette) else pixels
         return None
 
     def _conformed(self, pixels: Array, header: _ImageHeader, factor: int) -> Array:
         """Return the pixels upright and in the field's form."""
         decoding = self.decoding
-        if pixels.shape[:2] != (-(-header.height // factor), -(-header.width // factor)):
+        # Only a TIFF has pages, and it is upright already.
+        leading = int((decoding.pages or 1) > 1)
+        if pixels.shape[leading : leading + 2] != (-(-header.height // factor), -(-header.width // factor)):
             raise BadImageError(_NOT_AS_HEADER)
         if header.orientation != 1:
             pixels = upright(pixels, header.orientation)
-        if pixels.ndim != len(decoding.shape) and pixels.shape[2:] in ((), (1,)):
-            pixels = pixels[..., None] if pixels.ndim == 2 else pixels[..., 0]
-        channels = pixels.shape[2] if pixels.ndim == 3 else 1
+        bands = pixels.shape[leading + 2 :]
+        if len(bands) != len(decoding.shape) - 2 and bands in ((), (1,)):
+            pixels = pixels[..., 0] if bands else pixels[..., None]
+        channels = bands[0] if bands else 1
         same_type = pixels.dtype == decoding.dtype or pixels.dtype.newbyteorder() == decoding.dtype
         if not same_type or decoding.channels not in (None, channels):
+            fix = "Images that are read unchanged must all be alike: save them so, or pass mode='RGB' or mode='L'."
             raise BadImageError(
                 f"the image has {channels} channel(s) of {pixels.dtype.name}, but the field has {decoding.channels} of "
-                f"{decoding.dtype}. Images and masks that are read unchanged must all be alike: save them so, or open "
-                "images with mode='RGB' or mode='L'."
+                f"{decoding.dtype}. {fix if decoding.mask is None else 'Save this mask as the first one is saved.'}"
             )
         if pixels.flags.carray and pixels.dtype.isnative:
             return pixels
@@ -195,7 +210,7 @@ class EncodedImage(Encoded):
     def jpeg_figures(self, most: float) -> tuple[int, ...] | None:
         """Return what `jpeg_kernels` needs to know of the file, or None unless it gives what `shrunk(most)` does."""
         header, decoding = self._known_header(), self.decoding
-        if not header.jpeg_channels or header.orientation != 1 or decoding.dtype != UINT8:
+        if not header.jpeg_channels or header.orientation != 1 or not decoding.allows_fast_decoders:
             return None
         if decoding.channels != header.jpeg_channels and not (decoding.convert and decoding.channels == 3):
             return None
@@ -213,7 +228,7 @@ class EncodedImage(Encoded):
             if pixels is None:
                 from batchwell.codecs import pillow
 
-                pixels, factor = pillow.decode(self.data, self.decoding), 1
+                pixels, factor = _fitted(pillow.decode(self.data, self.decoding), self.decoding), 1
             pixels = self._conformed(pixels, header, factor)
         except BadImageError as cause:
             raise self._error(cause) from cause.__cause__
@@ -244,7 +259,7 @@ class EncodedImage(Encoded):
             # This checks the declared shape before memory is allocated for it.
             images[0].size()
         batch = context.empty((len(images), *shape), decoding.dtype) if fixed else [np.empty(0)] * len(images)
-        together = alike and decoding.dtype == UINT8 and not decoding.exif
+        together = alike and decoding.allows_fast_decoders and not decoding.exif
 
         def work(start: int, stop: int) -> None:
             places = range(start, stop)
@@ -281,7 +296,7 @@ class UnreadImage(EncodedImage):
         if self._header is None:
             # If this fails, the whole file says what is wrong with it.
             with contextlib.suppress(BadImageError), self._files.open(self.row) as file:
-                head = np.frombuffer(file.read(_HEAD_BYTES), np.uint8)
+                head = np.frombuffer(file.read(HEAD_BYTES), np.uint8)
                 file.seek(0)
                 self._header = _read_header(head, self.decoding, file)
         return super().size()
@@ -328,7 +343,7 @@ def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array | list[Array], 
     else:
         tried, outs = list(places), batch[places.start : places.stop]
     files = [images[place].data for place in tried]
-    left = png_kernels.decode_into(files, outs, not decoding.convert) if files else []
+    left = png_kernels.decode_into(files, outs, decoding.takes_any_palette) if files else []
     return sorted(set(places).difference(tried).union(tried[at] for at in left))
 
 

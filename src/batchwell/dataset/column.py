@@ -12,6 +12,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import Decoding
+from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
 from batchwell.io.context import ReadContext
 
@@ -111,6 +112,10 @@ class Column(ABC):
         """Mark the rows that the file's writer never wrote, from metadata alone. Return None if there are none."""
         return None
 
+    def _doubts(self) -> Sequence[Doubt]:
+        """Return what the column was found to leave out of its samples, for `open` to say."""
+        return ()
+
     def row_bytes(self) -> int:
         """Return about how much memory one row of a batch takes. A block shuffle's order depends on it."""
         size = sample_bytes(self.field)
@@ -208,6 +213,9 @@ class Wrapper(Column):
 
     def _unwritten(self, rows: Rows) -> Array | None:
         return self.base._unwritten(rows)
+
+    def _doubts(self) -> Sequence[Doubt]:
+        return self.base._doubts()
 
     def row_bytes(self) -> int:
         return self.base.row_bytes()

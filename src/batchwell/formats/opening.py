@@ -114,7 +114,8 @@ def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
     """Return the doubts of all the files, with one for all those that the same arguments settle."""
     found: dict[str, Doubt] = {}
     for source in sources:
-        for doubt in source.doubts:
+        columns = (column for table in source.tables() for column in table.columns.values())
+        for doubt in [*source.doubts, *(doubt for column in columns for doubt in column._doubts())]:
             found.setdefault(repr([arguments for arguments, _ in doubt.choices] or doubt.cause), doubt)
     return list(found.values())
 

@@ -57,12 +57,18 @@ def check_destination(path: Path) -> None:
 def _read(columns: Mapping[str, Column], rows: Rows) -> dict[str, Values]:
     """Read rows as they are to be written. Image files stay encoded."""
     context = ReadContext()
-    return {
-        name: read_decoded(column, rows, context)
-        if column.decoding is None
-        else [image.data for image in column.read(rows, context)]
-        for name, column in columns.items()
-    }
+    batch: dict[str, Values] = {}
+    for name, column in columns.items():
+        if column.decoding is None:
+            batch[name] = read_decoded(column, rows, context)
+            continue
+        images = column.read(rows, context)
+        if not column.decoding.convert:
+            # The new file does not record what the first images showed, so one that differs is refused now.
+            for image in images:
+                image.decode()
+        batch[name] = [image.data for image in images]
+    return batch
 
 
 def _table(split: str, dataset: Dataset) -> Table:
