@@ -35,10 +35,12 @@ from batchwell.formats.shared.array_layout import (
     short_names,
     source_of_tables,
 )
+from batchwell.formats.shared.array_samples import matched_tables
 from batchwell.formats.shared.columns import ContiguousColumn
 from batchwell.formats.shared.file_records import RECORD_NAME, WHOLE_FILE, file_record
 from batchwell.formats.shared.format import Location, Request, option
 from batchwell.formats.shared.names import NodePath
+from batchwell.formats.shared.sparse import sparse_in_npz
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet
 
@@ -335,11 +337,11 @@ def _whole_column(array: _StoredArray, axis: int) -> Column:
 class Options:
     """These are the options of NumPy files."""
 
-    records: str | None = option("NumPy: '/' if each file is one record.", metavar="PATTERN")
+    records: str | None = option("NumPy: '/' if each file is one record, or '*' if each array is.", metavar="PATTERN")
 
     def __post_init__(self) -> None:
-        if self.records not in (None, WHOLE_FILE):
-            raise ValueError(f"For NumPy files records can only be '/', a row for each file, not {self.records!r}.")
+        if not isinstance(self.records, str | None):
+            raise TypeError(f"records must be '/' or a pattern of array names, such as '*', not {self.records!r}.")
 
 
 def recognises(location: Location) -> bool:
@@ -406,6 +408,16 @@ def describe(location: Location, request: Request[Options]) -> Source:
         stored = whole(info.array_path, axis)
         return _TextOrMember(stored, info.member) if info.member or stored.field.dtype.kind in "US" else stored
 
-    if request.options.records:
+    def one_row(info: ArrayInfo) -> Column:
+        if info.unusable:
+            raise DataError(f"{file.path}: {'/'.join(info.path)!r} holds {info.unusable}. Save it as numbers or text.")
+        return column(info, UNNAMED, 0)
+
+    if request.options.records == WHOLE_FILE:
         return _as_record(file.path, infos, request, column)
-    return source_of_tables(file.path, "numpy", ArrayLayout(file.path, infos, request).tables(column))
+    if pattern := request.options.records:
+        by_path = {info.path: info for info in infos}
+        tables = matched_tables(file.path, by_path, pattern, request.fields, lambda path: one_row(by_path[path]))
+        return source_of_tables(file.path, "numpy", tables)
+    sparse = sparse_in_npz(file.path, {tuple(array.name.split("/")): array for array in found})
+    return ArrayLayout(file.path, infos, request, unreadable=sparse).source("numpy", column)

@@ -8,7 +8,7 @@ import batchwell as bw
 from batchwell.dataset.doubts import Ambiguous
 from batchwell.formats.shared.names import is_split_name, split_affix
 from tests.formats.hdf5.layout_support import each_choice, ramp, write
-from tests.support import DATA, assert_same, run_python
+from tests.support import DATA, assert_same, run_python, warned
 
 X, Y = ramp(6, 2, 3), ramp(6, start=50)
 TABLE = np.array([(n, (n / 2, -n), (n + 1,)) for n in range(6)], [("a", "i4"), ("b", "f8", 2), ("c", [("d", "u1")])])
@@ -164,7 +164,7 @@ def test_odd_links_and_names_do_no_harm(path):
         file["data/up"], file["data/itself"] = file["/"], h5py.SoftLink("/data/itself")
         file["alias"], file["gone"] = h5py.SoftLink("/data"), h5py.SoftLink("/nowhere")
         file["away"] = h5py.ExternalLink("missing.h5", "/x")
-    assert_same(bw.open(path)[:], {"caf\udce9": Y, "x": X})
+    assert_same(warned(path, "'/gone .*'/away .*'/data/itself ")[0][:], {"caf\udce9": Y, "x": X})
     assert_same(bw.open(path, fields={"y": "/data/caf\udce9"})[:], {"y": Y})
     with pytest.raises(bw.DataError, match="leads nowhere"):
         bw.open(path, fields=["/away"])

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.hdf5 import layouts
+from batchwell.formats.hdf5 import layouts, record_tables
 from tests.formats.hdf5.layout_support import each_choice, ramp, write
-from tests.support import DATA, assert_same, run_python
+from tests.support import DATA, assert_same, run_python, warned
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_recorded_files_read_as_their_own_class_read_them(name):
 def test_numbered_groups_are_found_despite_gaps_and_metadata(path, spelling):
     names = [spelling.format(number) for number in (0, 1, 2, 9, 10, 11, 100)]
     extras = {"metadata/classes": ramp(5), "metadata/cam1/k": ramp(3), "count": 7, "latest": h5py.SoftLink(names[-1])}
-    data = bw.open(write(path, groups(names) | extras))
+    data, _ = warned(write(path, groups(names) | extras), ": '/metadata/cam1/k' is left out")
     assert (list(data.fields), targets(data)) == (["data", "target"], list(range(7)))
     assert_same(bw.open(path, fields=["metadata/classes"])[:], {"metadata/classes": ramp(5)})
 
@@ -137,7 +137,7 @@ def test_attributes_and_plain_arrays_join_the_records(path):
         bw.open(path, fields=["age"])
 
 
-COUNT = layouts._FEWEST_CACHED_RECORDS
+COUNT = record_tables._FEWEST_CACHED_RECORDS
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +158,7 @@ def cache(tmp_path, monkeypatch):
 
 def test_the_index_is_built_once(large, cache, monkeypatch):
     first = bw.open(large)[:]
-    monkeypatch.delattr(layouts, "_Indexing")
+    monkeypatch.delattr(record_tables, "_Indexing")
     monkeypatch.delattr(layouts, "Survey")
     assert_same(bw.open(large)[:], first)
     assert targets(bw.open(large, fields=["target"])) == list(range(COUNT))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,17 +11,23 @@ import h5py
 
 from batchwell.dataset.table import Source
 from batchwell.formats.shared.file_records import WHOLE_FILE
-from batchwell.formats.shared.format import ImageOptions, Location, Request, TreeNode, option
+from batchwell.formats.shared.format import LabelOptions, Location, Request, TreeNode, option
 
 
 @dataclass(frozen=True)
-class Options(ImageOptions):
+class Options(LabelOptions):
     """These are the options of HDF5 files."""
 
     records: str | None = option(
         "The HDF5 groups that each hold a record, as 'data/*'; or '/' if each HDF5 or NumPy file is one.",
         metavar="PATTERN",
     )
+
+    def _in_source_names(self, names: Mapping[str, str]) -> Options:
+        """Return the options with each renamed field in `classes` under its name in the file."""
+        if not isinstance(self.classes, Mapping):
+            return self
+        return dataclasses.replace(self, classes={names.get(name, name): own for name, own in self.classes.items()})
 
 
 def recognises(location: Location) -> bool:
@@ -30,6 +38,7 @@ def recognises(location: Location) -> bool:
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the file's columns and splits."""
     # Every source is shown to this format first, so the rest of it loads only for HDF5 files.
+    from batchwell.formats.hdf5.categories import with_classes
     from batchwell.formats.hdf5.file_records import describe_record
     from batchwell.formats.hdf5.layouts import describe_file
 
@@ -38,7 +47,8 @@ def describe(location: Location, request: Request[Options]) -> Source:
         raise TypeError(f"format='hdf5' takes a path or an open h5py.File, not a {type(source).__name__}.")
     if not isinstance(pattern, str | None):
         raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {pattern!r}.")
-    return describe_record(source, request) if pattern == WHOLE_FILE else describe_file(source, request, pattern)
+    found = describe_record(source, request) if pattern == WHOLE_FILE else describe_file(source, request, pattern)
+    return found if request.options.classes is None else with_classes(found, request.options.classes)
 
 
 def outline(location: Location) -> tuple[list[TreeNode], bool]:

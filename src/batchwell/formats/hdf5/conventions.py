@@ -23,6 +23,7 @@ from batchwell.formats.hdf5.files import (
     attribute,
     bytes_of,
     find,
+    holds_values,
     text_of,
     walk,
 )
@@ -51,6 +52,11 @@ def is_matlab_scalar(array: h5py.Dataset) -> bool:
     """Tell whether this is a MATLAB number, stored as 1 x 1, or a string or empty array, stored as codes."""
     kind = _word(array, "MATLAB_class")
     return bool(kind) and (array.size == 1 or kind == "char" or "MATLAB_empty" in array.attrs)
+
+
+def has_rows(array: h5py.Dataset) -> bool:
+    """Tell whether an array could be a field: it is data, and no scalar."""
+    return holds_values(array) and array.ndim > 0 and not is_matlab_scalar(array)
 
 
 class _Booleans(Conversion):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,7 @@ from batchwell.dataset.rows import Selection, as_array
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import RowView, unwrap, with_field
 from batchwell.errors import DataError, unknown
+from batchwell.formats.hdf5.categories import with_code_names
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import (
     MOST_LISTED_ROWS,
@@ -27,10 +29,22 @@ from batchwell.formats.hdf5.conventions import (
     row_scale,
     with_images,
 )
-from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, attribute, bytes_of, find, parts_of, text_of
+from batchwell.formats.hdf5.files import (
+    LIBRARY_ERRORS,
+    Hdf5File,
+    Hdf5Node,
+    attribute,
+    bytes_of,
+    find,
+    parts_of,
+    text_of,
+    walk,
+)
 from batchwell.formats.hdf5.packed import PackedField, packed_column, read_descriptions
+from batchwell.formats.hdf5.record_groups import dead_links
 from batchwell.formats.shared.array_layout import Tables
 from batchwell.formats.shared.format import ImageOptions, Request
+from batchwell.formats.shared.names import NodePath
 from batchwell.io.context import ReadContext
 
 _COLUMNS = {"split": "SO", "source": "SO", "start": "iu", "stop": "iu"}
@@ -176,6 +190,7 @@ def _source_column(
     column = with_shapes(file.name, array_column(file, array), array)
     if packed:
         return packed_column(file, array, column, packed, request)
+    column = with_code_names(column, array)
     labels = axis_labels(array)[1:]
     if len(labels) == len(column.field.shape):
         column = with_field(column, dataclasses.replace(column.field, axes=axes_of(labels)))
@@ -206,6 +221,26 @@ def _split_table(root: h5py.File, lines: Mapping[str, SplitLine], columns: Mappi
             shared = next(known for known in distinct if _same(rows, known))
             taken[name] = RowView(unwrap(columns[name])[0], shared, columns[name].field)
     return Table(taken, origin=distinct[0] if len(distinct) == 1 else None, problem=problem)
+
+
+def beside_sources(root: h5py.File) -> tuple[list[Hdf5Node], list[str]]:
+    """Return the arrays that the split table does not use, and the links that lead nowhere."""
+    lines = read_lines(root)
+    sources = {parts_of(line.source) for line in lines if line.available}
+    met: list[NodePath] = []
+
+    def others(group: Hdf5Node, names: list[str]) -> list[str]:
+        names = [name for name in names if (*group.path, name) not in sources]
+        met.extend((*group.path, name) for name in names)
+        return names
+
+    nodes = list(walk(root, choose=others))
+    lists = set()
+    for line in lines if nodes else ():
+        with contextlib.suppress(*LIBRARY_ERRORS):
+            lists |= {root[line.indices].id} if line.indices else set()
+    arrays = [node for node in nodes if isinstance(node.value, h5py.Dataset) and node.value.id not in lists]
+    return arrays, dead_links(root, met, nodes)
 
 
 def fuel_tables(file: Hdf5File, root: h5py.File, request: Request[ImageOptions]) -> Tables:

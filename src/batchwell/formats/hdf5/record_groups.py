@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import glob
 import math
@@ -16,6 +17,7 @@ import h5py
 from batchwell.dataset.doubts import Choice
 from batchwell.errors import DataError, listing
 from batchwell.formats.hdf5.files import (
+    LIBRARY_ERRORS,
     Hdf5Node,
     absolute,
     bytes_of,
@@ -26,6 +28,8 @@ from batchwell.formats.hdf5.files import (
     parts_of,
     walk,
 )
+from batchwell.formats.shared.array_samples import FEW_SAMPLES
+from batchwell.formats.shared.left_out import is_metadata
 from batchwell.formats.shared.names import (
     NodePath,
     find_splits,
@@ -34,12 +38,14 @@ from batchwell.formats.shared.names import (
     natural_key,
     split_affix,
 )
+from batchwell.formats.shared.sparse import COMPRESSED, MATLAB, sparse_matrices
 
 T = TypeVar("T")
 
 _NUMBER = re.compile("[0-9]+")
 _NUMBER_MARK = "\0"  # no HDF5 name holds one
 _PROBED_RECORDS = 8
+_ABOUT_RECORDS = re.compile("_*(meta|metadata|info|config|stats|indices|splits|mask)_*", re.IGNORECASE)
 
 # This has the shape of each array of a record, by its path in the record. That is () if the record is itself an array.
 _Contents: TypeAlias = dict[NodePath, tuple[int, ...]]
@@ -71,6 +77,7 @@ class RecordGroups:
     paths: list[str]  # split by split, and in natural order within each
     splits: list[tuple[str | None, int]]  # each with its number of records
     arrays: list[NodePath]  # the paths in a record
+    strangers: Sequence[str] = ()  # what a pattern also matched, which holds other data than the records do
 
 
 def _template_of(name: str) -> str:
@@ -169,24 +176,36 @@ def _without_strangers(root: h5py.File, families: list[_Family]) -> list[_Family
     return [family for family in families if any(map(belongs, family.probes()))]
 
 
+def _holds_data(root: h5py.File, path: NodePath) -> bool:
+    if _ABOUT_RECORDS.fullmatch(path[-1]):
+        return False
+    return not all(is_metadata(path + array, shape) for array, shape in _contents_of(root, path).items())
+
+
 def matching_records(where: str, root: h5py.File, pattern: str) -> RecordGroups:
     """Return the records that a glob names from the top of the file, or else from each split's group."""
     top = child_names(root)
     families = _matches(root, [()], parts_of(pattern))
     families = families or _matches(root, [(name,) for name in top if is_split_name(name)], parts_of(pattern))
-    families = _without_strangers(root, families) if families else []
+    matched, families = families, _without_strangers(root, families) if families else []
     if not families:
         raise DataError(
             f"{where}: records={pattern!r} matches nothing. A * stands for part of one name, as in 'data/*'; the top "
             f"of the file holds {listing(absolute((name,)) for name in sorted(top, key=natural_key))}."
         )
-    return _gather_records(root, families)
+    kept = set(map(id, families))
+    strangers = [
+        absolute((*family.parent, name))
+        for family in matched
+        if id(family) not in kept and _holds_data(root, family.probes()[0])
+        for name in family.names
+    ]
+    return dataclasses.replace(_gather_records(root, families), strangers=strangers)
 
 
-# Up to this many numbered groups may as well be folds, cameras or layers as records.
-_FEW_RECORDS = 10
 # More lookalikes than this are not visited, since no one has so many fields.
 _MOST_VISITED = 1000
+_MOST_LOOKED_INTO = 64
 
 
 @dataclass(frozen=True)
@@ -198,6 +217,39 @@ class SurveyResult:
     choices: Sequence[Choice] = ()
     doubt: str | None = None
     arrays_first: bool = False  # whether they are the likelier reading
+    unvisited: Sequence[str] = ()  # links that lead nowhere, and patterns for groups that are not the records
+
+
+def dead_links(root: h5py.File, paths: Sequence[NodePath], reached: Sequence[Hdf5Node]) -> list[str]:
+    """Return those of `paths` that a walk has not `reached` because they lead nowhere."""
+    known = {node.path for node in reached}
+    return [f"{absolute(path)} (a broken link)" for path in paths if path not in known and find(root, path) is None]
+
+
+def rare_arrays(root: h5py.File, records: RecordGroups) -> list[str]:
+    """Return a path for each array that only some records hold, which is therefore no field.
+
+    Only a record with more children than the fields account for is looked into.
+    """
+    if () in records.arrays:
+        return []
+    known = set(records.arrays)
+    usual = len({path[0] for path in known})
+    found: list[str] = []
+    visits = 0
+    for path in records.paths if len(records.paths) > _PROBED_RECORDS else ():
+        try:
+            if h5py.h5g.open(root.id, bytes_of(path)).get_num_objs() <= usual:
+                continue
+        except LIBRARY_ERRORS:
+            continue  # Indexing reports it.
+        new = sorted(_contents_of(root, parts_of(path)).keys() - known)
+        known.update(new)
+        found += [absolute(parts_of(path) + array) for array in new]
+        visits += 1
+        if visits == _MOST_LOOKED_INTO:
+            break
+    return found
 
 
 def _choice(pattern: str, what: str) -> Choice:
@@ -219,7 +271,9 @@ class Survey:
         self._root, self._by_attributes = root, by_attributes
         self._families: list[_Family] = []
         self._lookalikes: dict[NodePath, int] = {}  # groups whose children resemble records, with how many there are
+        self._chosen: list[NodePath] = []
         nodes = list(walk(root, choose=self._set_aside_records))
+        self._dead_links = dead_links(root, self._chosen, nodes)
         self._groups = [node for node in nodes if isinstance(node.value, h5py.Group)]
         self._arrays = [node for node in nodes if isinstance(node.value, h5py.Dataset)]
 
@@ -232,7 +286,8 @@ class Survey:
                 others += family.names
         if self._look_like_records(group, others):
             self._lookalikes[group.path] = len(others)
-            return others if len(others) <= _MOST_VISITED else []
+            others = others if len(others) <= _MOST_VISITED else []
+        self._chosen += [(*group.path, name) for name in others]
         return others
 
     def _are_records(self, family: _Family) -> bool:
@@ -244,13 +299,15 @@ class Survey:
         """Tell whether children other than numbered groups are so alike that taking them for fields is a guess."""
         probes = _spread(sorted(names))
         bare = [affix[0] if (affix := split_affix(name)) else name for name in probes]
-        numbered = len(set(map(_template_of, bare))) == 1 and len(names) > _FEW_RECORDS
+        numbered = len(set(map(_template_of, bare))) == 1 and len(names) > FEW_SAMPLES
         if len(names) < 2 or (not numbered and (bare != probes or any(map(is_split_name, probes)))):
             return False
         contents = [_contents_of(self._root, (*group.path, name)) for name in probes]
         usual, count = Counter(frozenset(arrays) for arrays in contents).most_common(1)[0]
         shapes = [shape for arrays in contents if frozenset(arrays) == usual for shape in arrays.values()]
         if count < 2 or 2 * count <= len(probes) or not usual:
+            return False
+        if () not in usual and len(names) <= FEW_SAMPLES and any(sparse_matrices(usual, COMPRESSED, MATLAB)):
             return False
         if () in usual:
             pictures_or_ragged = min(map(len, shapes)) > 1 or len(set(shapes)) > 1
@@ -270,7 +327,7 @@ class Survey:
             return SurveyResult(
                 self._arrays, None, choices, "the file holds nodes alike, which could be records or fields."
             )
-        return SurveyResult(self._arrays)
+        return SurveyResult(self._arrays, unvisited=self._dead_links)
 
     def _main_families(self) -> list[_Family]:
         """Return the largest family, with its counterparts in other splits and any rivals, but no metadata."""
@@ -318,10 +375,12 @@ class Survey:
 
         count = sum(len(family.names) for family in families)
         size = count * sum(map(math.prod, contents.values()))
-        if count <= _FEW_RECORDS and contents and any((node.value.size or 0) > size for node in outside):
+        if count <= FEW_SAMPLES and contents and any((node.value.size or 0) > size for node in outside):
             doubt = "the file holds numbered groups, which could be records, and larger arrays beside them."
             return SurveyResult(outside, None, own, doubt, arrays_first=True)
-        return SurveyResult(outside, _gather_records(self._root, families))
+        unvisited = [f"/{_pattern_of(family.template)}" for family in self._families if family not in families]
+        unvisited += [absolute((*path, "*")) for path, count in self._lookalikes.items() if count > _MOST_VISITED]
+        return SurveyResult(outside, _gather_records(self._root, families), unvisited=self._dead_links + unvisited)
 
     def _inner_families(self, family: _Family) -> list[_Family]:
         """Return the families of numbered groups in a record, if they are all that it holds."""

@@ -10,11 +10,14 @@ from typing import TypeAlias
 
 from batchwell._native.arrays import DType
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Choice, ambiguous, offer
+from batchwell.dataset.doubts import Choice, Doubt, ambiguous, offer
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing, unknown
+from batchwell.formats.shared.array_samples import sample_patterns
 from batchwell.formats.shared.format import Request
+from batchwell.formats.shared.left_out import is_metadata, left_out_cause, present_reading, reading_instead
 from batchwell.formats.shared.names import NodePath, find_splits, in_split_order
+from batchwell.formats.shared.sparse import Unreadable, unreadable_note
 
 # This is the field of arrays that have no name but their split's.
 UNNAMED = "data"
@@ -32,6 +35,7 @@ class ArrayInfo:
     member: NodePath = ()  # in a compound array
     member_shape: tuple[int, ...] = ()
     unusable: str | None = None  # what it holds, if that cannot be part of a batch
+    dtype: DType | None = None  # of a plain array
 
     @property
     def path(self) -> NodePath:
@@ -52,7 +56,9 @@ def _members(dtype: DType) -> Iterator[tuple[NodePath, tuple[int, ...]]]:
 
 def array_infos(path: NodePath, shape: tuple[int, ...], dtype: DType, row_axis: int | None = 0) -> list[ArrayInfo]:
     """Describe a plain array, or each innermost member of a compound one."""
-    return [ArrayInfo(path, shape, row_axis, *member) for member in _members(dtype)]
+    return [
+        ArrayInfo(path, shape, row_axis, *member, dtype=None if dtype.names else dtype) for member in _members(dtype)
+    ]
 
 
 # These are a file's tables by split. The one key is None in a file without splits.
@@ -61,10 +67,10 @@ _Layout: TypeAlias = dict[str | None, dict[NodePath, ArrayInfo]]
 _Named: TypeAlias = dict[str | None, dict[str, ArrayInfo]]
 
 
-def source_of_tables(where: str, format_name: str, tables: Tables) -> Source:
+def source_of_tables(where: str, format_name: str, tables: Tables, doubts: Sequence[Doubt] = ()) -> Source:
     """Return the source that has these tables."""
     splits = {name: table for name, table in tables.items() if name is not None}
-    return Source(where, format_name, tables.get(None), splits)
+    return Source(where, format_name, tables.get(None), splits, doubts)
 
 
 def short_names(paths: Collection[NodePath]) -> dict[str, NodePath]:
@@ -132,7 +138,10 @@ class ArrayLayout:
         infos: Sequence[ArrayInfo],
         request: Request[object],
         whole_path: Callable[[NodePath], str] = "/".join,
+        unreadable: Sequence[Unreadable] = (),
     ) -> None:
+        self._unreadable = {path for one in unreadable for path in one.arrays}
+        self._note = unreadable_note(unreadable)
         self._where, self._request, self._whole_path = where, request, whole_path
         self._plain: _Layout = {None: {info.path: info for info in infos}}
         found = find_splits(dict.fromkeys(info.array_path for info in infos))
@@ -154,7 +163,7 @@ class ArrayLayout:
             self._refuse_unusable(named, split)
         uneven = [split for split, fields in named.items() if not self._even(fields)]
         if self._request.fields is None and len(uneven) == len(named):
-            choices = self._choices(named, uneven[0])
+            choices = self._as_samples()[1] + self._choices(named, uneven[0])
             raise ambiguous(self._where, self._lengths(named[uneven[0]]), choices)
         tables: Tables = {}
         for split, fields in named.items():
@@ -164,6 +173,51 @@ class ArrayLayout:
             columns = {name: column(info, name, self._axis(name, info)) for name, info in fields.items()}
             tables[split] = Table(columns, problem=problem)
         return tables
+
+    def source(self, format_name: str, column: Callable[[ArrayInfo, str, int], Column]) -> Source:
+        """Return the source that has the tables, with the doubts about them."""
+        tables = self.tables(column)
+        return source_of_tables(self._where, format_name, tables, self.doubts(tables))
+
+    def doubts(self, tables: Tables, skipped: Sequence[str] = ()) -> list[Doubt]:
+        """Return the one doubt about `tables`, if any. `skipped` names what the format could not make into arrays."""
+        if self._request.fields is not None:
+            return []
+        has_splits = self._has_splits()
+        beside = [info for info in self._outside if has_splits and not is_metadata(info.path, info.shape)]
+        names = [*(self._whole_path(info.path) for info in beside), *skipped]
+        second, choices = ("", []) if any("n" in one for one in self._request.axes.values()) else self._as_samples()
+        if not (names or second or self._note):
+            return []
+        present = present_reading(tables)
+        first_name, first = next(iter(next(iter(self._unasked().values())).items()))
+        if not (names or self._note or self._request.axes) and len(present) == 1:
+            # Naming one array's axis of rows says as much as listing thousands of fields.
+            letters = _MEANINGLESS_AXES[: len(first.shape) - 1]
+            axis = first.row_axis or 0
+            present = [({"axes": {first_name: f"{letters[:axis]}n{letters[axis:]}"}}, "as it is read now")]
+        read = (info.path for info in self._plain[None].values() if not (has_splits and info in self._outside))
+        if any(path in self._unreadable and path[-1].endswith("data") for path in read):
+            # The stored values of a sparse matrix are never offered as rows.
+            present = self.plain_choices()
+        usable = (
+            i for i in beside if i.row_axis is not None and not i.unusable and i.array_path not in self._unreadable
+        )
+        others = reading_instead(((i.path, i.shape[i.row_axis or 0]) for i in usable), self._whole_path, True)
+        cause = (
+            " ".join(filter(None, [second, left_out_cause(names) if names else ""]))
+            or "the arrays are read as they are stored."
+        )
+        return [Doubt(cause + self._note, choices + present + others, left_out=bool(names))]
+
+    def _as_samples(self) -> tuple[str, list[Choice]]:
+        """Return the cause and the choices if arrays that would be fields look like samples."""
+        infos = (info for info in self._plain[None].values() if not info.member and not info.unusable)
+        found = list(sample_patterns({i.path: (i.shape, i.dtype) for i in infos if i.path not in self._unreadable}))
+        if not found:
+            return "", []
+        cause = f"the arrays of {listing(found[0][1], 3)} are read as fields, but each name could be one sample."
+        return cause, [({"records": pattern}, f"a row for each of {len(names):,} names") for pattern, names in found]
 
     def has_fields(self, wanted: Sequence[str]) -> bool:
         """Tell whether all the names are fields, either with splits or without."""
@@ -179,7 +233,7 @@ class ArrayLayout:
             if info.unusable:
                 cause = f"the array {name!r} holds {info.unusable}, which cannot be part of a batch."
                 if self._request.fields is None and (choices := self._choices(named, split)):
-                    raise ambiguous(self._where, cause, choices)
+                    raise ambiguous(self._where, cause + self._note, choices)
                 raise DataError(f"{self._where}: {cause} Leave it out of the fields, or save it as numbers or text.")
 
     def _axis(self, name: str, info: ArrayInfo) -> int:
@@ -229,7 +283,7 @@ class ArrayLayout:
             named = _with_names(self._split)
             cause = (
                 f"the arrays named for the splits {listing(named)} do not match the others "
-                f"({listing('/'.join(info.path) for info in self._outside)})."
+                f"({listing('/'.join(info.path) for info in self._outside)}).{self._note}"
             )
             plain = self.plain_choices()
             raise ambiguous(self._where, cause, plain[:1] + self._choices(named, next(iter(named)))[:3] + plain[1:])
@@ -252,13 +306,15 @@ class ArrayLayout:
     def _lengths(self, fields: Mapping[str, ArrayInfo]) -> str:
         shown = [f"{name!r} has {self._length(name, info):,}" for name, info in fields.items()][:12]
         rest = f" and {len(fields) - len(shown):,} more" if len(fields) > len(shown) else ""
-        return f"the arrays differ in length, so it is unclear which are the fields: {', '.join(shown)}{rest}."
+        return (
+            f"the arrays differ in length, so it is unclear which are the fields: {', '.join(shown)}{rest}.{self._note}"
+        )
 
     def _choices(self, named: _Named, split: str | None) -> list[Choice]:
         """Return a choice for each set of fields that match in length in `split`, the most data first."""
         sets: dict[int, dict[str, ArrayInfo]] = {}
         for name, info in named[split].items():
-            if not info.unusable:
+            if not info.unusable and info.array_path not in self._unreadable:
                 sets.setdefault(self._length(name, info), {})[name] = info
         choices: list[Choice] = []
         for length, fields in sorted(sets.items(), key=lambda item: -sum(info.size for info in item[1].values())):

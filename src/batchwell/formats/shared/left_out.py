@@ -1,0 +1,47 @@
+"""Words the doubt about what a file of arrays holds beyond its fields."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from batchwell.dataset.doubts import Choice
+from batchwell.dataset.table import Table
+from batchwell.errors import listing
+from batchwell.formats.shared.names import NodePath
+
+_CLASS_LIST = re.compile(r"(.*_)?(classes|categories|(class|label|category|target)_?(names|list))", re.IGNORECASE)
+_MOST_OFFERED = 40
+
+
+def is_metadata(path: NodePath, shape: tuple[int, ...]) -> bool:
+    """Tell whether an array is one value, no value or the names of classes, of which no one need be told."""
+    return math.prod(shape) <= 1 or (math.prod(shape) == max(shape) and _CLASS_LIST.fullmatch(path[-1]) is not None)
+
+
+def left_out_cause(names: Sequence[str]) -> str:
+    """Return the sentence that names what is left out."""
+    return f"{listing(names)} {'is' if len(names) == 1 else 'are'} left out."
+
+
+def present_reading(tables: Mapping[str | None, Table]) -> list[Choice]:
+    """Return the `fields` that give these tables again. Splits whose fields differ each need their own."""
+    sound = {split: list(table.columns) for split, table in tables.items() if not table.problem}
+    if len(sound) == len(tables) and len(set(map(frozenset, sound.values()))) == 1:
+        return [({"fields": next(iter(sound.values()))}, "as it is read now")]
+    return [({"split": split, "fields": names}, "as it is read now") for split, names in sound.items()]
+
+
+def reading_instead(
+    arrays: Iterable[tuple[NodePath, int]], spell: Callable[[NodePath], str], has_splits: bool
+) -> list[Choice]:
+    """Return a choice for each set of `arrays`, which are paths with their lengths, that match in length."""
+    by_length: dict[int, list[NodePath]] = {}
+    for path, length in arrays:
+        by_length.setdefault(length, []).append(path)
+    no_split: dict[str, object] = {"split": None} if has_splits else {}
+    return [
+        ({"fields": {"/".join(path): spell(path) for path in paths[:_MOST_OFFERED]}, **no_split}, f"{length:,} rows")
+        for length, paths in by_length.items()
+    ]

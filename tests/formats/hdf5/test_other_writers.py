@@ -1,0 +1,144 @@
+"""Sparse matrices and pandas stores are named with a way round, and category codes keep their meaning."""
+
+import re
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+import batchwell as bw
+from tests.formats.hdf5.layout_support import ramp, write
+from tests.support import advice_in, following, refused, warned
+
+DENSE = np.array([[0, 1, 0, 2, 0, 0], [3, 0, 0, 0, 0, 4], [0, 0, 5, 6, 7, 0], [0, 8, 0, 0, 0, 0]], "f4")
+
+
+def way_round(message):
+    code = re.search("use `(.*?)`", str(message))[1]
+    return eval(code, {"bw": bw, "h5py": h5py, "np": np, "pd": pd, "scipy": scipy})
+
+
+def assert_named_sparse(path):
+    with pytest.raises(bw.DataError, match="sparse matrix") as caught:
+        bw.open(path)
+    np.testing.assert_array_equal(way_round(caught.value)[:]["x"], DENSE)
+    offered = advice_in(caught.value)
+    assert not re.search("data|indices|indptr|/ir|/jc", str(offered))
+    return following(caught.value, path) if offered else []
+
+
+def parts(matrix, prefix, names=("data", "indices", "indptr")):
+    return dict(zip((prefix + name for name in names), (matrix.data, matrix.indices, matrix.indptr), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "attributes"),
+    [
+        (parts(scipy.sparse.csr_matrix(DENSE), "X/"), {"encoding-type": "csr_matrix", "shape": (4, 6)}),
+        (parts(scipy.sparse.csc_matrix(DENSE), "X/"), {"encoding-type": "csc_matrix", "shape": (4, 6)}),
+        (parts(scipy.sparse.csc_matrix(DENSE), "X/"), {"h5sparse_format": "csc", "h5sparse_shape": (4, 6)}),
+        (parts(scipy.sparse.csc_matrix(DENSE.T), "X/") | {"X/shape": [6, 4], "X/barcodes": list("abcd")}, {}),
+        (parts(scipy.sparse.csc_matrix(DENSE), "X/", ("data", "ir", "jc")), {"MATLAB_sparse": 4}),
+    ],
+    ids=["csr", "csc", "h5sparse", "10x", "matlab"],
+)
+def test_a_sparse_matrix_in_hdf5(tmp_path, arrays, attributes):
+    path = write(tmp_path / "a.h5", arrays | {"obs/label": ramp(4)})
+    with h5py.File(path, "a") as file:
+        file["X"].attrs.update(attributes)
+    assert [len(data) for data in assert_named_sparse(path)] == [4]
+
+
+@pytest.mark.parametrize("kind", ["csr", "csc", "coo", "bsr", "dia", "by hand"])
+def test_a_sparse_matrix_in_npz(tmp_path, kind):
+    if kind == "by hand":
+        np.savez(tmp_path / "a.npz", **parts(scipy.sparse.csr_matrix(DENSE), "adj_"), adj_shape=(4, 6), y=ramp(4))
+    else:
+        scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.csr_matrix(DENSE).asformat(kind))
+    assert_named_sparse(tmp_path / "a.npz")
+
+
+FRAME = pd.DataFrame({"height": [1.5, 1.6, 1.7], "label": [0, 1, 0], "name": list("abc"), "kg": [5.0, 6.0, 7.0]})
+
+
+def test_a_pandas_table(tmp_path):
+    FRAME.to_hdf(tmp_path / "a.h5", key="df", format="table")
+    with pytest.warns(bw.LayoutWarning, match="pandas store '/df'") as caught:
+        data = bw.open(tmp_path / "a.h5")
+    assert {name: list(one) for name, one in way_round(caught[0].message)[:].items()} == FRAME.to_dict("list")
+    assert following(caught[0].message, tmp_path / "a.h5")[0].fields == data.fields
+
+
+@pytest.mark.parametrize("keys", [["df"], ["train", "test"], ["a", "b", "c"]])
+def test_a_pandas_store_in_fixed_format(tmp_path, keys):
+    for key in keys:
+        FRAME.to_hdf(tmp_path / "a.h5", key=key)
+    with pytest.raises(bw.DataError, match="pandas store") as caught:
+        bw.open(tmp_path / "a.h5")
+    assert way_round(caught.value)[:]["kg"].tolist() == [5, 6, 7]
+
+
+def test_pandas_stores_with_numbered_keys(tmp_path):
+    for key in ("day1", "day2"):
+        FRAME.to_hdf(tmp_path / "a.h5", key=key, format="table")
+    warned(tmp_path / "a.h5", "pandas store '/day1'")
+
+
+def test_a_pandas_table_with_its_own_columns_is_quiet(tmp_path):
+    FRAME.to_hdf(tmp_path / "a.h5", key="df", format="table", data_columns=True)
+    assert list(bw.open(tmp_path / "a.h5").fields) == ["index", *FRAME]
+
+
+def categorical(path, encoding, names, codes=(0, 1, 1)):
+    """Write codes as `encoding` does, and return their path in the file."""
+    codes = np.array(codes, "i1")
+    with h5py.File(path, "w") as file:
+        if encoding == "anndata":
+            file["obs/kind/codes"], file["obs/kind/categories"] = codes, names
+            file["obs/kind"].attrs["encoding-type"] = "categorical"
+            return "/obs/kind/codes"
+        if encoding == "anndata 0.7":
+            file["obs/kind"], file["obs/__categories/kind"] = codes, names
+            file["obs/kind"].attrs["categories"] = file["obs/__categories/kind"].ref
+        elif encoding == "anndata 0.6":
+            file["obs"], file["uns/kind_categories"] = codes.view([("kind", "i1")]), names
+        else:
+            start = int(encoding[-1])
+            dtype = h5py.enum_dtype({name: start + code for code, name in enumerate(names)}, "i1")
+            file.create_dataset("obs/kind", data=codes + start, dtype=dtype)
+    return "/obs/kind"
+
+
+ENCODINGS = ["anndata", "anndata 0.7", "anndata 0.6", "enum from 0", "enum from 1"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_codes_that_disagree_are_joined_by_name(tmp_path, encoding):
+    for name, classes in (("a", ["B", "T"]), ("b", ["NK", "T"]), ("c", ["T", "DC"])):
+        fields = {"y": categorical(tmp_path / f"{name}.h5", encoding, classes)}
+    (data,) = refused(tmp_path / "*.h5", "codes disagree", fields=fields)
+    classes = data.fields["y"].classes
+    assert [classes[label] for label in data[:]["y"]] == ["B", "T", "T", "NK", "T", "T", "T", "DC", "DC"]
+    with pytest.raises(bw.DataError, match="codes disagree"):
+        bw.concat([bw.open(tmp_path / name, fields=fields) for name in ("a.h5", "b.h5")])
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_codes_that_agree_are_joined_as_they_are(tmp_path, encoding):
+    for name, classes in (("a", ["B", "T"]), ("b", ["B", "T", "NK"])):
+        fields = {"y": categorical(tmp_path / f"{name}.h5", encoding, classes)}
+    data = bw.open(tmp_path / "*.h5", fields=fields)
+    assert (data[:]["y"] - (encoding == "enum from 1")).tolist() == [0, 1, 1] * 2
+
+
+def test_classes_keep_a_blank_and_refuse_what_they_lack(tmp_path):
+    path = tmp_path / "a.h5"
+    fields = {"y": categorical(path, "anndata", ["B", "T"], (1, -1, 0, 7))}
+    data = bw.open(path, fields=fields, classes=["T", "B"])
+    assert data[:3]["y"].tolist() == [0, -1, 1]
+    with pytest.raises(bw.DataError, match=r"row 3.*code 7 has no name"):
+        data[:]
+    with pytest.raises(bw.DataError, match=r"'B' .* is not one of"):
+        bw.open(path, fields=fields, classes=["T"])
