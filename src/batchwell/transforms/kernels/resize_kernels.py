@@ -120,8 +120,8 @@ def _weigh(
 
 @inline
 def _blend(source: Array, at: int, stride: int, count: int, weights: Array, place: int, zeros: Vector) -> Vector:
-    # The loop is written so that LLVM cannot count the passes, as unrolling so few costs more than it saves.
     """Return the weighted sum of `count` vectors that lie `stride` apart. `zeros` gives their type."""
+    # The loop is written so that LLVM cannot count the passes, as unrolling so few costs more than it saves.
     total, stop, tap = zeros, at + count * stride, np.uint64(0)
     while True:
         total = multiply_add(load(source, at, zeros), weights[np.uint64(place), tap], total)
