@@ -64,3 +64,8 @@ def test_a_description_that_does_not_fit_is_refused(source, key, value, copy):
         file.attrs["batchwell_fields"] = json.dumps(fields)
     with pytest.raises(bw.DataError, match="batchwell_fields"):
         bw.open(copy)
+
+
+def test_tiffs_keep_the_values_that_they_were_packed_with():
+    """The first release read these through Pillow, which changes some types and leaves out bands and pages."""
+    assert_same(bw.open(DATA / "packed/version1_tiffs.h5")[0], dict(np.load(DATA / "packed/version1_tiffs.npz")))

@@ -90,6 +90,8 @@ class Decoding:
     pages: int | None = None
     # For masks, these are the traits that the first ones showed. Other images have None.
     mask: tuple[MaskTrait, ...] | None = None
+    # Whether the source states the type and channels, which a packed file may have taken from Pillow's reading.
+    is_declared: bool = False
 
     @property
     def channels(self) -> int | None:
@@ -108,7 +110,7 @@ class Decoding:
     def for_any_size(self) -> Decoding:
         """Return the same conversion of colours, whatever an image's height and width and however fast it is."""
         shape, mask = (None, None, *self.shape[2:]), None if self.mask is None else ()
-        return dataclasses.replace(self, shape=shape, fast_jpeg=False, mask=mask)
+        return dataclasses.replace(self, shape=shape, fast_jpeg=False, mask=mask, is_declared=False)
 
     def check_pixels(self, height: int, width: int, pages: int = 1, bands: int = 1) -> None:
         """Raise BadImageError if an image of this size is over the limit."""

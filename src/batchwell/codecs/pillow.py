@@ -279,7 +279,9 @@ def decode(data: Bytes, decoding: Decoding) -> Picture:
     if kind == "TIFF" and not decoding.convert:
         from batchwell.codecs import tiff
 
-        if (picture := tiff.decode(data, decoding)) is not None:
+        picture = tiff.decode(data, decoding)
+        fits = picture and picture.pixels.dtype.name == decoding.dtype.name and picture.channels == decoding.channels
+        if picture and (fits or not decoding.is_declared):
             return picture
     if kind == "JPEG2000" and (picture := _jpeg2000(data, decoding)) is not None:
         return picture

@@ -46,6 +46,9 @@ def with_shared_codes(columns: Mapping[str, list[Column]], places: Sequence[str]
     for name, own in columns.items():
         parts = [part for part in map(coded, own) if part is not None]
         if len(parts) < len(own):
+            if parts and not any(column.field.classes for column in own if coded(column) is None):
+                # Beside plain numbers the codes are numbers too.
+                shared[name] = [with_field(one, dataclasses.replace(one.field, classes=None)) for one in own]
             continue
         place = _first_conflict(parts)
         if place is not None or parts[0].chosen:

@@ -142,3 +142,10 @@ def test_classes_keep_a_blank_and_refuse_what_they_lack(tmp_path):
         data[:]
     with pytest.raises(bw.DataError, match=r"'B' .* is not one of"):
         bw.open(path, fields=fields, classes=["T"])
+
+
+def test_codes_still_join_plain_numbers(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("y", data=[1, 0], dtype=h5py.enum_dtype({"cat": 0, "dog": 1}, "i8"))
+    joined = bw.concat([bw.open(tmp_path / "a.h5"), bw.from_arrays({"y": np.array([5])})])
+    assert (joined[:]["y"].tolist(), joined.fields["y"].classes) == ([1, 0, 5], None)

@@ -169,7 +169,7 @@ class LabelOptions(ImageOptions):
     """These are the options of every format that gives labels for image files."""
 
     classes: int | Sequence[str] | Mapping[str, int | Sequence[str]] | None = option(
-        "Tables and folders: the classes in order, or their number.", metavar="NAMES"
+        "The classes of a label in order, or their number.", metavar="NAMES"
     )
 
 

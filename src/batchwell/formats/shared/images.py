@@ -326,7 +326,7 @@ def _as_declared(field: Field, decoding: Decoding, mode_given: bool, name: str) 
         return dataclasses.replace(decoding, shape=(height, width, *decoding.shape[2:]))
     convert = decoding.convert and field.dtype == UINT8 and field.shape[2:] != (None,)
     shape = (height, width, *field.shape[2:])
-    return dataclasses.replace(decoding, shape=shape, dtype=field.dtype, convert=convert, pages=None)
+    return dataclasses.replace(decoding, shape=shape, dtype=field.dtype, convert=convert, pages=None, is_declared=True)
 
 
 def _images(
