@@ -402,7 +402,7 @@ def _flag(cells: Cells, text: str, absent: int) -> bool:
 def flag_column(columns: Sequence[Cells]) -> Column:
     """Return multi-hot vectors from a column of 0 and 1 for each class."""
     # CelebA writes -1 for absent. Beside zeros it means something else, such as uncertain.
-    absent = -1 if all(_flag_value(text) in (-1, 1) for cells in columns for text in cells.distinct) else 0
+    absent = -1 if all(_flag_value(text) in (-1, 1, None) for cells in columns for text in cells.distinct) else 0
     flags = [np.array([_flag(cells, text, absent) for text in cells.distinct])[cells.codes()] for cells in columns]
     rows, labels = np.nonzero(np.stack(flags, axis=1))
     edges = np.searchsorted(rows, np.arange(len(flags[0]) + 1))

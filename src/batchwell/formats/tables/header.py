@@ -8,7 +8,7 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 
-from batchwell.dataset.doubts import Doubt, ambiguous
+from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.errors import DataError, listing
 from batchwell.formats.shared.labels import is_missing
 from batchwell.formats.shared.names import is_image_name
@@ -112,7 +112,7 @@ def _is_surely_header(headings: list[str], body: list[NumberedRow], column: int)
 def _header_doubts(head: list[NumberedRow], index: int, finder: ImageFinder, unit: str) -> tuple[Doubt, ...]:
     """Return the doubt about a header that was found at `index`, if it or the rows above it could be data."""
     (line, headings), body = head[index], head[index + 1 :]
-    keep = [({"header": line}, f"takes {unit} {line} for the header")]
+    keep: list[Choice] = [({"header": line}, f"takes {unit} {line} for the header")]
     evidence = first_image_row(body, finder)
     if evidence and not _is_surely_header(headings, body, evidence[1]):
         cause = (
@@ -255,7 +255,7 @@ def name_first_column(table: CellTable, finder: ImageFinder, fields: Sequence[st
             cause = (
                 "the first column has no heading and was left out as an index, but its numbers repeat, as labels do."
             )
-            choices = [({"fields": [*kept, "column_1"]}, "reads it"), ({"fields": kept}, "leaves it out")]
+            choices: list[Choice] = [({"fields": [*kept, "column_1"]}, "reads it"), ({"fields": kept}, "leaves it out")]
             doubts = (*doubts, Doubt(cause, choices, left_out=True))
         return dataclasses.replace(table, columns=rest, doubts=doubts)
     name = "column_1" if names_elsewhere else "path"

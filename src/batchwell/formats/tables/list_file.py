@@ -34,7 +34,7 @@ from batchwell.formats.tables.cells import (
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import first_image_row, table_with_header, table_without_header
 from batchwell.formats.tables.source import ListOptions, describe_cells, describe_table, with_choices
-from batchwell.formats.tables.text_file import TextFile, possible_starts, read_rows
+from batchwell.formats.tables.text_file import TextFile, is_excel_hint, possible_starts, read_rows
 
 _QUOTED = re.compile(r'"([^"]*)"')
 _GAP = r"(?=[\s,;]|$) *(?P<separator>[\t,;]?)"
@@ -80,9 +80,16 @@ def _is_comment(line: str, name: str, finder: ImageFinder) -> bool:
     return line[:1] == "#" and (line[1:2] == " " or not (is_image_name(name) or finder.has(name)))
 
 
+def _is_comment_row(cells: list[str], finder: ImageFinder) -> bool:
+    """Tell a comment from a row that only starts with its mark, as one with a colour or #N/A does."""
+    return cells[0][:1] == "#" and all(_is_comment(cells[0], cell, finder) for cell in cells)
+
+
 def _parsed_lines(file: TextFile, finder: ImageFinder) -> Iterator[tuple[int, str, str, str]]:
     """Yield the number, path, separator and labels of each line that is neither blank nor a comment."""
     for number, line in enumerate(file.lines(), 1):
+        if number == 1 and is_excel_hint(line):
+            continue
         name, separator, label = _parse(line.strip())
         if separator:
             label = label.rstrip(separator + " ")
@@ -119,7 +126,7 @@ def _path_first(
 def _data_rows(file: TextFile, separator: str, finder: ImageFinder) -> Iterator[NumberedRow]:
     """Yield the rows of a file without a header, less comments. Among spaces, a path may be several words."""
     with contextlib.closing(read_rows(file, separator)) as every:
-        rows = (row for row in every if not _is_comment(row[1][0], row[1][0], finder))
+        rows = (row for row in every if not _is_comment_row(row[1], finder))
         head = list(itertools.islice(rows, HEAD_ROWS))
         if len(head) > 1 and head[0][1][0].isdigit() and len(head[0][1]) == 1 < len(head[1][1]):
             del head[0]  # the count of the lines

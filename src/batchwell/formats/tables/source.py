@@ -12,22 +12,17 @@ from typing import TypeAlias
 import numpy as np
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Ambiguous, Choice, Doubt, ambiguous, offer
-from batchwell.dataset.field import Field
-from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn, TextColumn
+from batchwell.dataset.doubts import Ambiguous, Choice, ambiguous, offer
+from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
 from batchwell.formats.shared.format import LabelOptions, Request, option
 from batchwell.formats.shared.images import image_files
 from batchwell.formats.shared.labels import (
-    BLANK,
-    MOST_CLASSES,
     Classes,
     class_name,
     column_named,
-    is_missing,
     parse_classes,
-    parse_integer,
 )
 from batchwell.formats.shared.names import is_image_name
 from batchwell.formats.tables.cells import (
@@ -43,10 +38,10 @@ from batchwell.formats.tables.cells import (
 )
 from batchwell.formats.tables.finder import ImageFinder, StemColumn, find_path_column
 from batchwell.formats.tables.header import name_first_column
+from batchwell.formats.tables.label_review import LabelReview, classes_choice
 
 _MOST_CLASSES_OFFERED = 20
-# A finding is present, absent, uncertain or blank.
-_FINDINGS = {1, 0, -1, None}
+
 
 # This makes a field of a column that is not text, tags or files.
 _LabelReader: TypeAlias = Callable[[Cells, Classes | None, NumberReader], Column]
@@ -115,11 +110,6 @@ def _works(function: Callable[..., object], *arguments: object) -> bool:
     return True
 
 
-def _spelt(classes: Classes) -> int | list[str]:
-    """Return the shortest value of `classes=` that gives these classes."""
-    return len(classes) if classes == tuple(map(str, range(len(classes)))) else list(classes)
-
-
 class _ColumnRoles:
     """This says what each column is to become, by the options, which it checks against the table."""
 
@@ -184,7 +174,7 @@ class _ColumnRoles:
             f"classes= could be meant for any of {listing(self.tags or wanted)}. "
             f"Say which, as in classes={{{(self.tags or wanted)[0]!r}: ...}}.",
             [
-                ({"classes": {name: _spelt(classes)}}, f"for {name!r}")
+                (classes_choice({name: classes}), f"for {name!r}")
                 for name in self.tags or wanted
                 if _works(tag_column, self._table.columns[name], classes)
                 or _works(label_column, self._table.columns[name], None, classes)
@@ -195,10 +185,6 @@ class _ColumnRoles:
         """Tell whether the column holds the same sort of thing as `classes`: numbers or names."""
         cells = self._table.columns[name]
         return is_numeric(cells) == all(map(str.isdigit, classes)) and any(cells.distinct)
-
-
-def _classes_choice(classes: Mapping[str, Classes]) -> dict[str, object]:
-    return {"classes": {name: _spelt(some) for name, some in classes.items()} or None}
 
 
 def _ways_round(
@@ -215,9 +201,9 @@ def _ways_round(
         places = map(str, range(own.field.shape[0] or 0)) if own.field.shape else ()
         more = [one for one in own.field.classes or places if one not in given]
         if 0 < len(more) <= _MOST_CLASSES_OFFERED:
-            choices.append((_classes_choice({**classes, name: (*classes[name], *more)}), "adds what is missing"))
+            choices.append((classes_choice({**classes, name: (*classes[name], *more)}), "adds what is missing"))
         others = {other: some for other, some in classes.items() if other != name}
-        return [*choices, (_classes_choice(others), f"finds the classes of {name!r} from its cells")]
+        return [*choices, (classes_choice(others), f"finds the classes of {name!r} from its cells")]
     if name in roles.tags:
         tags = [other for other in roles.tags if other != name]
         return [({"multilabel": tags or None, "text": [*roles.text, name]}, "keeps it as written")]
@@ -231,62 +217,6 @@ def _ways_round(
     elif not roles.flags and any(len(text.split()) > 1 for text in cells.distinct) and _works(tag_column, cells, None):
         choices.append(({"multilabel": [*roles.tags, name]}, "reads each word as a tag"))
     return [*choices, ({"text": [*roles.text, name]}, "keeps it as written")]
-
-
-def _codes(cells: Cells) -> set[int | None]:
-    """Return the values of a column of whole numbers, with None for a blank. Any other column has none."""
-    found: set[int | None] = set()
-    for text in cells.distinct:
-        value = parse_integer(text.replace("\u2212", "-").replace(",", "."))
-        if value is None and not is_missing(text):
-            return set()
-        found.add(value)
-    return found
-
-
-def _keep_blanks_apart(
-    table: CellTable, columns: dict[str, Column], roles: _ColumnRoles, classes: Mapping[str, Classes]
-) -> list[Doubt]:
-    """Find the blanks that became -1 in a table that also writes -1. Make them NaN in `columns`, or return a doubt."""
-    labels = {name: one for name, one in columns.items() if isinstance(one, LabelsWithBlanks) and not one.field.shape}
-    doubts = []
-    for name in labels.keys() & classes.keys():
-        texts = table.columns[name].distinct
-        merged = np.asarray(labels[name].values) == BLANK
-        written = {table.columns[name].values[row] for row in np.flatnonzero(merged).tolist()}
-        if len(set(map(is_missing, written))) > 1:
-            others = {other: some for other, some in classes.items() if other != name}
-            cause = f"{name!r} has both blanks and -1, and with classes= both are read as -1."
-            choices: list[Choice] = [(_classes_choice(others), "reads the numbers, with NaN for a blank")]
-            if all(map(str.isdigit, classes[name])) and "-1" in texts:
-                choices.append((_classes_choice({**classes, name: (*classes[name], "-1")}), "makes -1 the last class"))
-            doubts.append(Doubt(cause, choices))
-    blanked = [name for name, column in labels.items() if column.field.classes is None and name in table.columns]
-    if not blanked:
-        return doubts
-    codes = {name: _codes(cells) for name, cells in table.columns.items() if name not in roles.text}
-    # Where -1 is a column's only negative number it is a code, and no measurement.
-    coded = [name for name, found in codes.items() if min(found - {None}, key=lambda n: n or 0, default=0) == BLANK]
-    if any(None in codes[name] and codes[name] <= _FINDINGS for name in coded):
-        # Such a column has NaN for its blanks, so its like must too.
-        for name in [name for name in blanked if codes[name] and codes[name] <= _FINDINGS]:
-            values = np.asarray(labels[name].values)
-            columns[name] = MemoryColumn(np.where(values == BLANK, np.nan, values), Field(np.dtype(np.float64), ()))
-            blanked.remove(name)
-    if coded and blanked:
-        cells = table.columns[blanked[0]]
-        row = int(np.argmax(np.asarray(labels[blanked[0]].values) == BLANK))
-        cause = (
-            f"the blanks in {listing(blanked)} (first: {cells.line(row)}) are read as -1, which is a value of its own "
-            f"in {listing(coded)}."
-        )
-        counts = {name: max(1, int(np.max(labels[name].values)) + 1) for name in blanked}
-        choices = [({"text": [*roles.text, *blanked]}, "keeps the cells as written")]
-        if max(counts.values()) <= MOST_CLASSES:
-            kept = {**{name: _spelt(some) for name, some in classes.items()}, **counts}
-            choices.insert(0, ({"classes": kept}, "keeps the values, where -1 is a row with no label"))
-        doubts.append(Doubt(cause, choices))
-    return doubts
 
 
 def _with_slashes(cells: Cells) -> Cells:
@@ -358,7 +288,9 @@ def describe_cells(
             columns[names[name]] = field(name, cells)
     for name, members in roles.flags.items():
         columns[name] = flag_column([table.columns[member] for member in members])
-    doubts = (*table.doubts, *_keep_blanks_apart(table, columns, roles, classes))
+    review = LabelReview(table, roles.text, classes)
+    columns |= review.findings_with_nan(columns)
+    doubts = (*table.doubts, *review.doubts(columns))
     whole = Table(columns, stems=path_text, stems_optional=True)
     if roles.split_column is None:
         return Source(table.source, format_name, _with_stems(whole), doubts=doubts)

@@ -138,7 +138,7 @@ class TextFile:
     def separator(self, start: int = 1) -> str:
         """Return what stands between the cells, from line `start` on."""
         lines = self.first_lines()
-        if lines and not _EXCEL_HINT.fullmatch(lines[0]):
+        if lines and not is_excel_hint(lines[0]):
             lines = self.first_lines(start)
         return self._given_separator or (find_separator(lines) if lines else None) or " "
 
@@ -172,6 +172,11 @@ def too_long_error(where: str) -> DataError:
         f"{where}: a cell or line is longer than the limit of {MOST_CHARACTERS:,} characters. "
         "Shorten it, or close the quote that is left open."
     )
+
+
+def is_excel_hint(line: str) -> bool:
+    """Tell whether `line` only names the separator, as `sep=;` does."""
+    return _EXCEL_HINT.fullmatch(line) is not None
 
 
 def find_separator(lines: list[str]) -> str | None:
@@ -239,7 +244,7 @@ def read_rows(file: TextFile, separator: str, start: int = 1) -> Generator[Numbe
                 cells = list(map(str.strip, cells))
                 if separator == " " and cells[:1] == ["#"]:
                     cells[:2] = [" ".join(cells[:2])]
-                if any(cells) and not (number == 1 and _EXCEL_HINT.fullmatch(record[0])):
+                if any(cells) and not (number == 1 and is_excel_hint(record[0])):
                     yield number, cells
                 number += len(record)
                 record.clear()
