@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from tests.support import DATA
+from tests.support import DATA, assert_same
 from tests.tools.samples import assert_identical
 
 VERSION_1 = DATA / "packed" / "version1.h5"
