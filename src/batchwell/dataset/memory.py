@@ -26,9 +26,9 @@ def content_digest(values: Values | str) -> str:
 class MemoryColumn(Column):
     """This holds an array of rows, or a list of samples: arrays whose shapes vary, or text."""
 
-    def __init__(self, values: Values, field: Field) -> None:
-        self.values = values
-        self.field = field
+    def __init__(self, values: Values, field: Field, fingerprint: str | None = None) -> None:
+        """Hold `values`. A `fingerprint` stands for theirs where saved states know the same data in another form."""
+        self.values, self.field, self._fingerprint = values, field, fingerprint
 
     def __len__(self) -> int:
         return len(self.values)
@@ -43,7 +43,8 @@ class MemoryColumn(Column):
         return Storage("memory", in_memory=True)
 
     def fingerprint(self) -> str:
-        return digest(len(self), content_digest(self.values[:: max(1, len(self) // SAMPLED_ROWS)]))
+        sampled = self.values[:: max(1, len(self) // SAMPLED_ROWS)]
+        return self._fingerprint or digest(len(self), content_digest(sampled))
 
     def cache_key(self) -> str:
         return digest(repr(self.field), content_digest(self.values))

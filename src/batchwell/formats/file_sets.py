@@ -10,9 +10,13 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.dataset.field import is_text
+from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.dataset.table import Source, Table, join_tables
+from batchwell.dataset.views import unwrap
 from batchwell.errors import DataError, listing
 from batchwell.formats.shared.names import find_splits, is_image_name, is_left_by_tools, natural_key
 
@@ -190,6 +194,23 @@ def one_sample_doubt(sources: Sequence[Source], axes: object) -> Doubt | None:
             ({"axes": marked}, f"the first axis holds the rows: {sum(map(len, tables)):,} rows"),
         ],
     )
+
+
+def blank_doubt(sources: Sequence[Source]) -> Doubt | None:
+    """Return a doubt if -1 is a blank in one of the files, and a value of the same field in another."""
+    blank: dict[str, str] = {}
+    valued: dict[str, str] = {}
+    for source in sources if len(sources) > 1 else ():
+        for name, column in (item for table in source.tables() for item in table.columns.items()):
+            base = unwrap(column)[0]
+            is_numbers = isinstance(base, MemoryColumn) and base.field.dtype.kind == "i" and not base.field.classes
+            if isinstance(base, MemoryColumn) and is_numbers and (np.asarray(base.values) == -1).any():
+                (blank if isinstance(base, LabelsWithBlanks) else valued).setdefault(name, source.name)
+    names = [name for name in blank if name in valued]
+    if not names:
+        return None
+    cause = f"the blanks of {names[0]!r} in {blank[names[0]]} are read as -1, which is a value in {valued[names[0]]}."
+    return Doubt(cause, [({"text": names}, "keeps the cells as written")])
 
 
 def join_sources(sources: Sequence[Source]) -> Source:

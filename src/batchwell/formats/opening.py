@@ -19,7 +19,7 @@ from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import with_field
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
-from batchwell.formats.file_sets import expand, files_in_folder, join_sources, one_sample_doubt
+from batchwell.formats.file_sets import blank_doubt, expand, files_in_folder, join_sources, one_sample_doubt
 from batchwell.formats.registry import find_format
 from batchwell.formats.shared.format import Location, Request, make_options
 
@@ -186,6 +186,7 @@ def open(
         if items != given:
             raise ambiguous(str(given[0]), doubt.cause, doubt.choices)
         doubts.append(doubt)
+    doubts += filter(None, [blank_doubt(sources)])
     found = dataclasses.replace(join_sources(sources), doubts=[*doubts, *_distinct_doubts(sources)])
     for doubt in found.doubts:
         warnings.warn(offer(f"{found.name}: {doubt.cause}", doubt.choices), LayoutWarning, stacklevel=2)

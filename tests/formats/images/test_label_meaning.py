@@ -1,7 +1,9 @@
 """Labels keep their types, their order and their blanks."""
 
 import numpy as np
+import pandas as pd
 import pytest
+from PIL import Image
 
 import batchwell as bw
 from tests.formats.images.samples import make_images, open_text, values
@@ -112,3 +114,23 @@ def test_a_blank_never_enters_a_mean(folder, make, name):
 
 def test_a_real_minus_one_enters_a_mean(folder):
     assert bw.open(saved(folder, x=[-1, 1, 3])).mean_std("x")[0].tolist() == [1]
+
+
+def test_a_blank_in_one_file_beside_minus_one_in_another_is_said(tmp_path):
+    Image.new("L", (2, 2)).save(tmp_path / "a.png")
+    (tmp_path / "1.csv").write_text("file,edema\na.png,1\na.png,\n")
+    (tmp_path / "2.csv").write_text("file,edema\na.png,-1\n")
+    _, (as_text,) = warned(tmp_path / "*.csv", r"1\.csv are read as -1.*2\.csv")
+    assert as_text[:]["edema"] == ["1", "", "-1"]
+
+
+def test_a_frame_is_known_to_saved_states_as_its_text_is(tmp_path):
+    """The first release read a DataFrame by way of text, and its states must go on resuming."""
+    Image.new("L", (2, 2)).save(tmp_path / "a.png")
+    grades = pd.Categorical(["none", "mild", "none"], ["none", "mild"])
+    frame = pd.DataFrame({"file": "a.png", "grade": grades, "age": np.int8([3, 4, 5]), "seen": [True, False, True]})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    saved, resumed = (bw.Loader(bw.open(one, root=tmp_path), 1) for one in (tmp_path / "t.csv", frame))
+    next(iter(saved))
+    resumed.load_state_dict(saved.state_dict())
+    assert [batch["grade"].item() for batch in resumed] == [1, 0]

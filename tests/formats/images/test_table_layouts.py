@@ -1,9 +1,11 @@
 """Encodings, headers, paths and what is left out, with each piece of advice followed."""
 
 import gzip
+import itertools
 import re
 
 import pytest
+from PIL import Image
 
 import batchwell as bw
 from batchwell.formats.tables import text_file
@@ -268,3 +270,13 @@ def test_the_advice_of_each_error_works(folder, monkeypatch, text, options, matc
     path = saved(folder, text)
     readings = refused(path, match, **options) if match else [bw.open(path, **options)]
     assert [fields(data)[name] for data in readings] == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_short_files_in_every_documented_encoding(tmp_path, encoding):
+    Image.new("L", (2, 2)).save(tmp_path / "0.png")
+    words = ["cat", "café", "été", "größe", "niño", "€5", "“a”"]
+    words += [] if encoding == "cp1252" else ["猫", "кот", "γάτα", "قطة", "🐱", "고양이"]
+    for word, count, end in itertools.product(words, (1, 2, 200), ("\n", "\r\n")):
+        (tmp_path / "t.csv").write_bytes((f"id,label{end}" + f"0,{word}{end}" * count).encode(encoding))
+        assert bw.open(tmp_path / "t.csv").fields["label"].classes == (word,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -96,7 +97,7 @@ class Cells:
     lines: Sequence[int | str]
     unit: str = "line"
     # This is the field that a DataFrame's own type gives, where the label rules would lose that type.
-    typed: Column | None = None
+    typed: MemoryColumn | None = None
 
     @functools.cached_property
     def distinct(self) -> list[str]:
@@ -284,7 +285,7 @@ def _refuse_units(cells: Cells, texts: list[str]) -> None:
         )
 
 
-def label_column(cells: Cells, numbers: Array | None, classes: Classes | None) -> Column:
+def label_column(cells: Cells, numbers: Array | None, classes: Classes | None) -> MemoryColumn:
     """Return a column by the label rules. `numbers` has the values of `cells.distinct`, if they are numbers."""
     if numbers is not None:
         values = numbers
@@ -309,6 +310,10 @@ def has_blank_as_minus_one(cells: Cells, values: Array) -> bool:
 def table_labels(cells: Cells, classes: Classes | None, numbers: NumberReader) -> Column:
     """Return the field for a table's column that is not text, tags or files."""
     if cells.typed is not None and classes is None:
+        # Saved states know the column by what the label rules make of it, unless they refuse it.
+        with contextlib.suppress(DataError):
+            by_rules = label_column(cells, numbers.read(cells, ids=True), None)
+            return type(cells.typed)(cells.typed.values, cells.typed.field, by_rules.fingerprint())
         return cells.typed
     return label_column(cells, None if classes else numbers.read(cells, ids=True), classes)
 
@@ -362,7 +367,7 @@ def _splitter(cells: Cells, classes: Classes | None) -> Callable[[str], list[str
     return lambda text: [text] if class_name(text) in whole else text.split(separator)
 
 
-def tag_column(cells: Cells, classes: Classes | None) -> Column:
+def tag_column(cells: Cells, classes: Classes | None) -> MemoryColumn:
     """Return multi-hot vectors from a column of tags, such as "haze primary". Whole numbers are their own places."""
     split = _splitter(cells, classes)
     sets = [[tag for tag in map(str.strip, split(text)) if tag] for text in cells.distinct]

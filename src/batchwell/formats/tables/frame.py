@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeGuard
 import numpy as np
 
 from batchwell._native.arrays import Array, DType
-from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.errors import DataError
@@ -28,7 +27,7 @@ def is_frame(source: object) -> TypeGuard[DataFrame]:
     return pandas is not None and isinstance(source, pandas.DataFrame)
 
 
-def _categories(series: Series, there: Array) -> Column | None:
+def _categories(series: Series, there: Array) -> MemoryColumn | None:
     """Return a Categorical's codes and classes. Numbers in rising order keep their values, which say as much."""
     categories = series.cat.categories
     if categories.dtype.kind in "iuf" and categories.is_monotonic_increasing:
@@ -39,7 +38,7 @@ def _categories(series: Series, there: Array) -> Column | None:
     return LabelsWithBlanks(np.array(series.cat.codes, np.int64), Field(np.dtype(np.int64), (), classes=classes))
 
 
-def _numbers(series: Series, there: Array, dtype: DType) -> Column | None:
+def _numbers(series: Series, there: Array, dtype: DType) -> MemoryColumn | None:
     """Return numbers or truths in their own type, or None if it has no value to spare for their blanks."""
     present = np.array(series[there], dtype)
     if there.all():
@@ -53,7 +52,7 @@ def _numbers(series: Series, there: Array, dtype: DType) -> Column | None:
     return (MemoryColumn if dtype.kind == "f" else LabelsWithBlanks)(values, Field(dtype, ()))
 
 
-def _digits(series: Series, there: Array, cells: Cells) -> Column | None:
+def _digits(series: Series, there: Array, cells: Cells) -> MemoryColumn | None:
     """Return text of digits as names. They are in order of value, so that "0" to "11" are the labels 0 to 11."""
     names = [text for text in cells.distinct if text]
     # With a leading zero they are names by the label rules already.
@@ -64,7 +63,7 @@ def _digits(series: Series, there: Array, cells: Cells) -> Column | None:
     return label_column(cells, None, tuple(sorted(names, key=lambda text: (len(text), text))))
 
 
-def _typed(series: Series, there: Array, cells: Cells) -> Column | None:
+def _typed(series: Series, there: Array, cells: Cells) -> MemoryColumn | None:
     """Return the field that a column's type gives, or None for the label rules. `there` marks what is not blank."""
     if series.dtype.name == "category":
         return _categories(series, there)

@@ -82,7 +82,10 @@ class LabelReview:
             return {}
         values = {name: np.asarray(one.values) for name, one in blanked.items() if self._codes[name] <= _FINDINGS}
         field = Field(np.dtype(np.float64), ())
-        return {name: MemoryColumn(np.where(some == BLANK, np.nan, some), field) for name, some in values.items()}
+        return {
+            name: MemoryColumn(np.where(some == BLANK, np.nan, some), field, blanked[name].fingerprint())
+            for name, some in values.items()
+        }
 
     def doubts(self, columns: Mapping[str, Column]) -> list[Doubt]:
         """Return the doubts about the labels among `columns`."""

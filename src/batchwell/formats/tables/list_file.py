@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Doubt, ambiguous
+from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.dataset.table import Source
@@ -65,15 +65,7 @@ def text_file(location: Location, options: ListOptions) -> TextFile:
         raise DataError(
             f"{location.value}: this is empty or not a text file. Leave format= out to have the format found."
         )
-    file = TextFile(location.path, options.encoding, options.separator)
-    # Any text of an even length passes for UTF-16, in which it then has no line ends.
-    if (
-        len(file.first_lines()) < 2
-        and len(next(possible_starts(location), ())) > 1
-        and (others := file.other_encodings())
-    ):
-        raise ambiguous(str(file.path), f"the text was read as {file.encoding}, in which it has no rows.", others)
-    return file
+    return TextFile(location.path, options.encoding, options.separator)
 
 
 def _is_comment(line: str, name: str, finder: ImageFinder) -> bool:

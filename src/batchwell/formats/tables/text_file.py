@@ -33,6 +33,7 @@ _SEPARATORS = "\t;,|"
 _EXCEL_HINT = re.compile(r'"?sep=([^"\w])"?\s*', re.IGNORECASE)
 _QUOTED = re.compile(rf'(?<![^{_SEPARATORS}\s])"(?:[^"]|"")*+"?')
 
+_TABLE_TEXT = re.compile(r"[^\0\r\n\t ,;.]*+[^\0]++$")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # An error shows the file's text in each of these, for the user to choose from.
 _OFFERED_ENCODINGS = ("utf-8", "cp1252", "cp1250", "cp1251", "cp1253", "cp1256", "cp932", "gbk", "big5", "cp949")
@@ -63,7 +64,9 @@ def _guess_encoding(sample: bytes) -> str | None:
     from charset_normalizer import from_bytes
 
     # Tables are not prose, and the default threshold refuses many for their punctuation.
-    best = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False).best()
+    matches = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
+    # They are ranked as prose too. A table has separators and no NULs, and is hardly ever valid UTF-8 by chance.
+    best = max(matches, key=lambda one: (bool(_TABLE_TEXT.match(str(one))), one.encoding == "utf_8"), default=None)
     return best.encoding if best else None
 
 
