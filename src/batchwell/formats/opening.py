@@ -22,6 +22,7 @@ from batchwell.errors import DataError, LayoutWarning, listing, unknown
 from batchwell.formats.file_sets import blank_doubt, expand, files_in_folder, join_sources, one_sample_doubt
 from batchwell.formats.registry import find_format
 from batchwell.formats.shared.format import Location, Request, make_options
+from batchwell.formats.shared.names import is_image_name
 
 
 def _parse_fields(fields: Any) -> dict[str, str] | None:
@@ -122,13 +123,18 @@ def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
 
 def _describe(items: list[object], format: str | None, naming: Naming, options: Mapping[str, object]) -> list[Source]:
     """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
-    sources = []
+    sources: list[Source] = []
+    # A glob of images may start with a sidecar or a folder.
+    paths = [one for one in items if isinstance(one, Path)]
+    image = next((one for one in paths if is_image_name(one.name) and one.is_file()), None)
     for item in items:
+        probe = image if image and len(paths) == len(items) and format in (None, "folder") else item
         try:
-            name, reader = find_format(Location(item), format)
+            name, reader = find_format(Location(probe), format)
             request = naming.request(make_options(name, reader.Options, options))
             together = getattr(reader, "describe_together", None)
-            if together and len(items) > 1 and not sources and all(isinstance(one, Path) for one in items):
+            is_first_file = not sources and Location(probe).is_file()
+            if together and len(items) > 1 and is_first_file and len(paths) == len(items):
                 return [naming.apply(together(list(map(Location, items)), request))]
             sources.append(naming.apply(reader.describe(Location(item), request)))
         except PermissionError as error:
@@ -180,6 +186,9 @@ def open(
     given, doubts = expand(source, sort)
     items = [file for item in given for file in _inside(item, format, options.get("records") == "/")]
     sources = _describe(items, format, naming, options)
+    if format == "folder":
+        # Naming this format says that the images are to be read as they lie.
+        sources = [dataclasses.replace(one, doubts=()) for one in sources]
     says_rows = options.get("records") or any("n" in letters for letters in (axes or {}).values())
     if not says_rows and (doubt := one_sample_doubt(sources, axes)):
         # Globs have always joined their files' rows, so only a folder is refused.

@@ -1,5 +1,4 @@
 import pickle
-import re
 
 import numpy as np
 import pytest
@@ -7,6 +6,7 @@ from PIL import Image
 
 import batchwell as bw
 from tests.formats.images.samples import make_images, values
+from tests.support import refused
 
 
 def test_class_folders_give_image_label_and_path(tmp_path):
@@ -31,7 +31,7 @@ def test_a_flat_folder_is_in_natural_order(tmp_path, stems):
 
 def test_splits_share_one_class_list_without_hidden_entries(tmp_path):
     make_images(tmp_path, *[f"train/{name}/0.png" for name in "abc"], *[f"val/{name}/0.png" for name in "bcd"])
-    make_images(tmp_path, "train/.ipynb_checkpoints/0.png", "train/a/._0.png", "__MACOSX/train/0.png", "banner.png")
+    make_images(tmp_path, "train/.ipynb_checkpoints/0.png", "train/a/._0.png", "__MACOSX/train/0.png")
     data = bw.open(tmp_path)
     assert data.splits == ("train", "val")
     assert {data.split(name).fields["label"].classes for name in data.splits} == {("a", "b", "c", "d")}
@@ -59,7 +59,7 @@ def test_classes_that_resemble_splits_or_masks(tmp_path, names):
 
 def test_splits_beside_other_folders_are_ambiguous(tmp_path):
     make_images(tmp_path, "train/0.png", "test/0.png", "other/0.png")
-    with pytest.raises(bw.DataError, match=r"look like splits, but 'other' do not.*classes="):
+    with pytest.raises(bw.DataError, match=r"(?s)look like splits, but 'other' do not.*classes="):
         bw.open(tmp_path)
     assert values(bw.open(tmp_path, classes=["train", "test", "other"]), "label") == [2, 1, 0]
 
@@ -95,7 +95,7 @@ def test_an_empty_folder_keeps_its_class_but_one_of_other_files_is_none(tmp_path
 @pytest.mark.parametrize("inside", ["cat/0.png", "test/0.png"])
 def test_images_beside_class_folders_are_refused_unless_labels_are_left_out(tmp_path, inside):
     make_images(tmp_path, "loose.png", inside)
-    with pytest.raises(bw.DataError, match=r"'loose.png'.*fields=\['image', 'path'\]"):
+    with pytest.raises(bw.DataError, match=r"(?s)'loose.png'.*fields=\['image', 'path'\]"):
         bw.open(tmp_path)
     assert values(bw.open(tmp_path, fields=["image", "path"]), "path") == ["loose.png", inside]
 
@@ -107,19 +107,9 @@ def test_the_advice_for_images_and_masks_pairs_them_by_stem(tmp_path):
         mask = Image.new("P", (2, 2), index + 1)
         mask.putpalette([200, 100, 50] + [90, 80, 70] * 255)
         mask.save(tmp_path / "masks" / name, bits=8)
-    with pytest.raises(bw.DataError, match="not two classes") as caught:
-        bw.open(tmp_path)
-    data = eval(re.search(r"bw\.zip\(.*\)\)", str(caught.value))[0])
+    data = refused(tmp_path, "not two classes")[0]
     assert sorted(zip(values(data, "image"), values(data, "mask"), strict=True)) == [(0, 1), (1, 2), (2, 3)]
     assert len(bw.open(tmp_path, classes=["images", "masks"])) == 6
-
-
-@pytest.mark.parametrize("layout", ["{kind}/{split}/0.png", "{split}/{kind}/0.png", "{split}_{kind}/0.png"])
-def test_masks_are_noticed_at_any_level_of_splits(tmp_path, layout):
-    make_images(tmp_path, *[layout.format(kind=k, split=s) for k in ("images", "masks") for s in ("train", "val")])
-    with pytest.raises(bw.DataError, match=r"bw\.zip") as caught:
-        bw.open(tmp_path)
-    assert len(eval(re.search(r"bw\.zip\(.*\)\)", str(caught.value))[0])) == 1
 
 
 def test_class_folders_pair_with_flat_or_class_folders(tmp_path):

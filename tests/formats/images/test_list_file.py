@@ -84,5 +84,6 @@ def test_faults_of_a_list(folder, text, message):
 
 @pytest.mark.parametrize("format", ["list", "table", "folder"])
 def test_forcing_a_format_on_something_else(folder, format):
+    path = (folder / "d.png").rename(folder / "d.bin")
     with pytest.raises(bw.DataError, match="Leave format= out"):
-        bw.open(folder / "d.png", format=format)
+        bw.open(path, format=format)

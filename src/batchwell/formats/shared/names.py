@@ -29,12 +29,12 @@ class FolderContents(NamedTuple):
 
     images: list[str]
     folders: list[str]
-    has_other_files: bool
+    other_files: list[str]
 
 
 def list_folder(path: str) -> FolderContents:
     """Return what a folder holds, without hidden entries and those that tools leave behind."""
-    images, folders, has_other_files = [], [], False
+    images, folders, other_files = [], [], []
     # The store's listing takes longer, which shows in a folder of 100,000 files.
     with os.scandir(path) as entries:
         for entry in entries:
@@ -47,8 +47,8 @@ def list_folder(path: str) -> FolderContents:
             elif is_image_name(name):
                 images.append(name)
             else:
-                has_other_files = True
-    return FolderContents(images, folders, has_other_files)
+                other_files.append(name)
+    return FolderContents(images, folders, other_files)
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

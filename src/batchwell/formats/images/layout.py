@@ -1,0 +1,201 @@
+"""Lists a folder of images as a tree, and tells which of its folders are splits and which are classes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from batchwell.errors import DataError, listing
+from batchwell.formats.shared.labels import Classes, is_integer
+from batchwell.formats.shared.names import in_natural_order, is_split_name, list_folder, split_affix
+
+_MOST_DEPTH = 64
+_WRAPPER = re.compile(r"images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted", re.IGNORECASE)
+_SPLIT_PART = re.compile(r"[-_ ]*[0-9]+$|(?<=[a-z])[-_ ]?[AB]$")
+_IMAGES = re.compile(r"(.*[-_ ])?(images?|imgs?|jpegimages|inputs?|frames?|photos|rgb|leftimg8bit)(_dir)?", re.I)
+_MASKS = re.compile(
+    r"(.*[-_ ])?(masks?|labels?|ann|annotations?|segs?|segmentation.*|trimaps?|targets|gt|gtfine|ground_?truth)(_dir)?",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """This has a folder's images, and those of its folders that hold images at any depth, in natural order."""
+
+    path: str
+    prefix: str  # from the folder that was opened, with a slash at the end
+    images: list[str] = field(default_factory=list)
+    folders: dict[str, Folder] = field(default_factory=dict)
+    empty_folders: list[str] = field(default_factory=list)
+    is_empty: bool = False
+
+    def files(self) -> Iterator[str]:
+        yield from (self.prefix + name for name in self.images)
+        for folder in self.folders.values():
+            yield from folder.files()
+
+
+def scan(path: str, others: list[str], prefix: str = "", above: tuple[str, ...] = ()) -> Folder:
+    """List a folder at every depth. The paths of the files that are not images are added to `others`."""
+    real = os.path.realpath(path)
+    if real in above or len(above) > _MOST_DEPTH:
+        raise DataError(
+            f"{path}: the folders form a loop, or are over {_MOST_DEPTH} deep. Remove the link that does it."
+        )
+    images, names, other_files = list_folder(path)
+    others += [prefix + name for name in other_files]
+    names = in_natural_order(names)
+    inside = {name: scan(os.path.join(path, name), others, f"{prefix}{name}/", (*above, real)) for name in names}
+    return Folder(
+        path,
+        prefix,
+        in_natural_order(images),
+        {name: folder for name, folder in inside.items() if folder.images or folder.folders},
+        [name for name, folder in inside.items() if folder.is_empty],
+        not (images or names or other_files),
+    )
+
+
+def tree_of(root: str, paths: Iterable[str]) -> Folder:
+    """Return the folders that hold `paths`, which start at `root`, without looking at the disk."""
+    by_folder: dict[str, list[str]] = {}
+    for path in paths:
+        parent, _, name = path.rpartition("/")
+        by_folder.setdefault(parent, []).append(name)
+    tree = Folder(root, "")
+    for parent, names in by_folder.items():
+        folder = tree
+        for part in filter(None, parent.split("/")):
+            folder = folder.folders.setdefault(part, Folder(os.path.join(folder.path, part), f"{folder.prefix}{part}/"))
+        folder.images.extend(names)
+    return tree
+
+
+class Unclear(DataError):
+    """This error says that folders have no plain reading. `parts` are those of them that could be opened alone."""
+
+    def __init__(self, folder: Folder, cause: str, parts: Iterable[str] = ()) -> None:
+        super().__init__(f"{folder.path}: {cause}")
+        self.folder, self.cause, self.parts = folder, cause, [folder.folders[name] for name in parts]
+
+
+def is_wrapper(name: str) -> bool:
+    """Tell whether a folder's name, such as images or test_images, says nothing about a class."""
+    affix = split_affix(name)
+    return _WRAPPER.fullmatch(affix[0] if affix else name) is not None
+
+
+def _unwrapped(folder: Folder, classes: Classes) -> Folder:
+    """Step into a lone folder such as images/, which is no class."""
+    while len(folder.folders) == 1 and not folder.images:
+        ((name, inner),) = folder.folders.items()
+        if name in classes or not (is_wrapper(name) or name == os.path.basename(folder.path)):
+            break
+        folder = inner
+    return folder
+
+
+def _top_folder(folder: Folder, classes: Classes) -> Folder:
+    """Unwrap a folder, and step into the one that an archive unpacks to, which would otherwise be the only class."""
+    inner = folder = _unwrapped(folder, classes)
+    while len(inner.folders) == 1 and not inner.images:
+        ((name, inner),) = inner.folders.items()
+        if name in classes or is_split(name):
+            break
+        if len(inner.folders) > 1 and not inner.images:
+            return inner
+    return folder
+
+
+def _refuse_masks(folder: Folder, classes: Classes) -> None:
+    """Raise Unclear if two folders seem to hold images and their masks."""
+    names = [name for name in folder.folders if name not in classes]
+    images, masks = (next(filter(pattern.fullmatch, names), None) for pattern in (_IMAGES, _MASKS))
+    if images and masks:
+        raise Unclear(folder, f"{images!r} and {masks!r} look like images and their masks, not two classes.", [images])
+
+
+def is_split(name: str) -> bool:
+    """Tell whether `name` is that of a split, or of a part of one such as test1 or trainA."""
+    return is_split_name(_SPLIT_PART.sub("", name))
+
+
+def _affixed_splits(names: list[str]) -> list[str]:
+    """Return names such as seg_train and seg_test, with seg_pred beside them, but not train_station and test_tube."""
+    remainders = Counter(affix[0] for affix in map(split_affix, names) if affix)
+    shared = {remainder for remainder, count in remainders.items() if count > 1}
+    splits = [name for name in names if (affix := split_affix(name)) and affix[0] in shared]
+    return splits + [name for name in names if name not in splits and not shared.isdisjoint(re.split("[-_. ]", name))]
+
+
+def _holds_splits(folder: Folder, classes: Classes) -> bool:
+    """Tell whether the folders in `folder` are splits. Raise Unclear if only some seem to be."""
+    names = list(folder.folders)
+    if all(name in classes for name in names) or (folder.images and len(names) == 1):
+        return False
+    splits = list(filter(is_split, names))
+    splits += _affixed_splits([name for name in names if name not in splits])
+    others = [name for name in names if name not in splits]
+    # A folder with the same class folders as the splits, such as extra/, is one too.
+    known = {inner for name in splits for inner in folder.folders[name].folders}
+    if all(len(inside := folder.folders[name].folders) > 1 and known.issuperset(inside) for name in others):
+        return True
+    # One folder called train, with no folders inside, is the vehicle.
+    if len(splits) > 1 or any(folder.folders[name].folders for name in splits):
+        raise Unclear(folder, f"{listing(splits)} look like splits, but {listing(others, 5)} do not.", splits)
+    return False
+
+
+class ClassFolder(NamedTuple):
+    """This has the paths of the images of one class in one split."""
+
+    prefix: str
+    name: str  # "" if the images have no class
+    files: list[str]
+
+
+def _groups(folder: Folder, classes: Classes, with_labels: bool) -> list[ClassFolder]:
+    """Return the images of one split, by class."""
+    _refuse_masks(folder, classes)
+    if not folder.folders or not with_labels:
+        return [ClassFolder(folder.prefix, "", list(folder.files()))]
+    if folder.images:
+        raise Unclear(
+            folder,
+            f"{len(folder.images):,} images (first: {folder.images[0]!r}) lie beside folders of images "
+            f"(first: {next(iter(folder.folders))!r}), so their class is unknown.",
+        )
+    filled = [ClassFolder(inner.prefix, name, list(inner.files())) for name, inner in folder.folders.items()]
+    if classes or all(map(is_integer, folder.folders)):
+        return filled
+    # An empty folder holds its class's place in the list.
+    return filled + [ClassFolder(folder.prefix + name, name, []) for name in folder.empty_folders]
+
+
+class Layout(NamedTuple):
+    """A layout has each split's folder and its images by class. Where there are no splits, the one name is ""."""
+
+    top: Folder
+    folders: dict[str, Folder]
+    groups: dict[str, list[ClassFolder]]
+
+    @property
+    def has_splits(self) -> bool:
+        return "" not in self.folders
+
+    def files(self) -> list[str]:
+        return [path for some in self.groups.values() for group in some for path in group.files]
+
+
+def read_layout(tree: Folder, classes: Classes, with_labels: bool) -> Layout:
+    """Return the splits and classes in a tree. Raise Unclear if no reading is the plain one."""
+    top = _top_folder(tree, classes)
+    _refuse_masks(top, classes)
+    has_splits = _holds_splits(top, classes)
+    folders = {name: _unwrapped(inner, classes) for name, inner in top.folders.items()} if has_splits else {"": top}
+    return Layout(top, folders, {name: _groups(folder, classes, with_labels) for name, folder in folders.items()})
