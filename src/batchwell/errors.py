@@ -46,3 +46,8 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a user's file cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

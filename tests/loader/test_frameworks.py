@@ -1,10 +1,14 @@
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.support import assert_same
+from tests.support import assert_same, run_python
 
 
 @pytest.fixture(scope="module")
@@ -94,3 +98,46 @@ def test_keras_fits_on_whole_epochs_in_the_loaders_order(digits):
     predicted = model.predict(Dataset(loader()), verbose=0).argmax(1)
     assert (predicted == digits[:]["y"]).mean() == pytest.approx(history.history["val_accuracy"][-1])
     assert history.history["val_accuracy"][-1] > 0.88
+
+
+def test_only_the_batch_in_hand_is_on_the_device():
+    torch = pytest.importorskip("torch")
+    rows = bw.from_arrays({"x": np.zeros((400, 7), np.float32)})
+    stream = iter(bw.Loader(rows, 3, to="torch", device="meta", output="x", num_workers=8))
+    batch = next(stream)
+    time.sleep(0.3)
+    on_device = [one for one in gc.get_objects() if type(one) is torch.Tensor and one.is_meta and one.shape == (3, 7)]
+    assert [id(one) for one in on_device] == [id(batch)]
+
+
+def test_jax_follows_the_settings_of_the_thread_that_takes_the_batches():
+    pytest.importorskip("jax")
+    code = """
+        import jax, numpy as np, batchwell as bw
+        loader = bw.Loader(bw.from_arrays({"x": np.arange(8.0)}), 4, to="jax", output="x", num_workers=2)
+        with jax.default_device(jax.devices()[1]), jax.enable_x64(True):
+            print([(str(x.dtype), x.device.id) for x in loader])
+    """
+    printed = run_python(code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
+    assert printed == "[('float64', 1), ('float64', 1)]\n"
+
+
+def test_a_sharding_over_jax_processes_gives_one_array_of_all_their_rows(free_port):
+    pytest.importorskip("jax")
+    code = """
+        import sys, jax, numpy as np, pytest, batchwell as bw
+        jax.distributed.initialize(sys.argv[2], 2, int(sys.argv[1]), cluster_detection_method="deactivate")
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("d",))
+        sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("d"))
+        data, options = bw.from_arrays({"x": np.arange(17, dtype="int32")}), {"shard": True, "output": "x", "to": "jax"}
+        with pytest.raises(ValueError, match="drop_last=True"):
+            list(bw.Loader(data, 4, device=sharding, **options))
+        batches = bw.Loader(data, 4, device=sharding, drop_last=True, **options)
+        print([(x.shape, x.addressable_data(0).tolist()) for x in batches])
+    """
+    with ThreadPoolExecutor(2) as pool:
+        printed = list(pool.map(lambda rank: run_python(code, rank, f"127.0.0.1:{free_port}"), range(2)))
+    assert [text.splitlines()[-1] for text in printed] == [
+        "[((8,), [0, 1, 2, 3]), ((8,), [8, 9, 10, 11])]",
+        "[((8,), [4, 5, 6, 7]), ((8,), [12, 13, 14, 15])]",
+    ]

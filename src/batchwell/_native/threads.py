@@ -1,4 +1,4 @@
-"""Says how many threads this process should run, and which calls they must not make at once."""
+"""Says how many threads and how much memory this process may use, and which calls its threads must not make at once."""
 
 from __future__ import annotations
 
@@ -6,33 +6,86 @@ import contextlib
 import functools
 import math
 import os
+import re
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 # This is held around every call of a library that is not safe across threads or a fork. Kernels may be compiled under
 # it, but it is never taken under the compiler's lock.
 LIBRARY_LOCK = threading.RLock()
 
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def number_in(variable: str) -> int | None:
+    """Return the number that an environment variable starts with. SLURM writes lists such as "8(x3),4"."""
+    found = re.match("[0-9]+", os.environ.get(variable, ""))
+    return int(found[0]) if found else None
+
+
+def in_srun() -> bool:
+    """Tell whether srun started this process. A batch script has SLURM's counts too, but is a single process."""
+    return "SLURM_STEP_NUM_TASKS" in os.environ
+
+
+def _limits(controller: str, *names: str) -> Iterator[list[int]]:
+    """Yield the numbers in the files `names`, for this process's control group and for each above it that has them."""
+    lines: list[str] = []
+    with contextlib.suppress(OSError):
+        lines = _OWN_CGROUPS.read_text().splitlines()
+    for _, controllers, path in (line.split(":", 2) for line in [*lines, f"0:{controller}:/"]):
+        own = Path(path.lstrip("/"))
+        for folder in [own, *own.parents] if controller in controllers.split(",") else ():
+            with contextlib.suppress(OSError, ValueError):
+                texts = [(_CGROUPS / controller / folder / name).read_text() for name in names]
+                yield [int(word) for word in " ".join(texts).split()]
+
 
 @functools.cache
-def _container_cores() -> float:
-    """Return the CPU quota of the control group, which a container's processor count does not show."""
-    for names in (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split())
-            if quota > 0:
-                return quota / period
-    return math.inf
+def _quota() -> float:
+    """Return the cores that control groups allow, which a container's processor count does not show."""
+    quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min((quota / period for quota, period in quotas if quota > 0), default=math.inf)
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, _container_cores())))
+def local_ranks() -> int:
+    """Return how many training processes were launched on this machine."""
+    # These are torchrun's, Open MPI's, and MPICH's or Intel MPI's.
+    for variable in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"):
+        if count := number_in(variable):
+            return count
+    if in_srun() and (number_in("SLURM_STEP_NUM_TASKS") or 1) > 1:
+        return number_in("SLURM_STEP_TASKS_PER_NODE") or 1
+    world_size = number_in("WORLD_SIZE") or 1
+    if world_size == 1:
+        return 1
+    # Lightning's launcher gives only the total. One machine has no more ranks than devices.
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1
+    nodes = number_in("SLURM_NNODES") or number_in("NNODES")
+    guess = -(-world_size // nodes) if nodes else min(world_size, devices if devices > 1 else 8)
+    return number_in("SLURM_NTASKS_PER_NODE") or max(guess, (number_in("LOCAL_RANK") or 0) + 1)
+
+
+def _affinity(process: int) -> int:
+    if hasattr(os, "sched_getaffinity"):
+        with contextlib.suppress(OSError):
+            return len(os.sched_getaffinity(process))
+    return os.cpu_count() or 1
 
 
 def core_share() -> int:
-    """Return the usable cores, divided among the training processes on this machine."""
-    for variable in ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
-        if os.environ.get(variable, "").isdecimal():
-            return max(1, usable_cores() // max(1, int(os.environ[variable])))
-    return usable_cores()
+    """Return this process's part of the cores that the training processes on this machine have between them."""
+    own = _affinity(0)
+    # A launcher that binds each rank to cores of its own has divided them already, and has all of them itself.
+    shared = number_in("SLURM_CPUS_ON_NODE") or max(own, _affinity(os.getppid()))
+    return max(1, min(own, math.ceil(min(shared, _quota())) // local_ranks()))
+
+
+def memory_share() -> float:
+    """Return this process's part of the machine's memory, or of its container's."""
+    limits: list[float] = [*(limit for (limit,) in _limits("", "memory.max"))]
+    limits += [limit for (limit,) in _limits("memory", "memory.limit_in_bytes")]
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(limits, default=math.inf) / local_ranks()

@@ -218,6 +218,8 @@ class Pipeline:
         self.output_fields = known if fields is not None and all(c.check(known) for c in self._chains) else None
         self.runs_users_code = any(one._runs_users_code for chain in self._chains for one in chain.transforms)
 
+        self.works_by_sample = all(one._by_sample for chain in self._chains for one in chain.transforms)
+
     def __reduce__(self) -> tuple[object, ...]:
         return Pipeline, (self._given, self.input_fields)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 import sys
 from abc import ABC, abstractmethod
@@ -70,6 +71,12 @@ class BatchContext(ReadContext):
                 sys.modules["torch"].default_generator.manual_seed(key)
 
 
+def global_states() -> bytes:
+    """Return the states of the global generators, to tell whether anything has drawn from them."""
+    torch = sys.modules.get("torch")
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy().tobytes()))
+
+
 @contextlib.contextmanager
 def globals_restored() -> Iterator[None]:
     """Let the block seed the global generators without disturbing the training program's draws."""
@@ -114,6 +121,8 @@ class Transform(ABC):
     random: bool = False
     # Whether it changes each field by itself, so that those that are not in use can be `ABSENT`.
     _fieldwise: ClassVar[bool] = False
+    # Whether a sample's result is the same in any batch.
+    _by_sample: ClassVar[bool] = False
     # Whether it calls a user's function, which may draw from the global generators.
     _runs_users_code: ClassVar[bool] = False
 

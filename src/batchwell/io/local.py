@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import threading
+import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -18,7 +20,12 @@ from batchwell._native.symbols import disabled
 from batchwell.errors import DataError
 from batchwell.io.store import Entry, File, FileSet, Stamp, Store
 
+T = TypeVar("T")
+
 _MOST_DESCRIPTORS = 1024
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET)
+# These are the seconds before each further try. With a bad sector, each row that is looked at waits for all of them.
+_PAUSES = (0.0, 0.02, 0.1, 0.5)
 
 
 def pool_limit() -> int:
@@ -31,33 +38,69 @@ def pool_limit() -> int:
     return _MOST_DESCRIPTORS if soft < 0 else max(1, min(soft // 4, _MOST_DESCRIPTORS))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _LocalStamp(Stamp):
-    # This also moves when the content has not, so it makes a cache stale but does not fail a read.
-    touched: int = field(compare=False)
+    """The `version` of a local file is its modification time, which a copy can be given too.
+
+    A copy differs in both its inode and the time of its last change of status. Either can move alone: some mounts
+    renumber their inodes, and a chmod changes the status. Caches are keyed by the repr, so it leaves the inode out.
+    """
+
+    status_changed: int
+    inode: int = field(repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _LocalStamp) or (self.size, self.version) != (other.size, other.version):
+            return False
+        return self.inode == other.inode or self.status_changed == other.status_changed
+
+    def __hash__(self) -> int:
+        return hash((self.size, self.version))
 
 
 def _stamp(status: os.stat_result) -> Stamp:
-    return _LocalStamp(status.st_size, (status.st_ino, status.st_mtime_ns), status.st_ctime_ns)
+    return _LocalStamp(status.st_size, (status.st_mtime_ns,), status.st_ctime_ns, status.st_ino)
+
+
+def _retried(file: File, action: str, attempt: Callable[[], T]) -> T:
+    """Call `attempt`, and again with a new descriptor after an error of the kind that a mount recovers from."""
+    pauses = list(_PAUSES)
+    while True:
+        try:
+            return attempt()
+        except OSError as error:
+            if not pauses or error.errno not in _PASSING_ERRORS:
+                fix = (
+                    "Check the disk or the mount"
+                    if error.errno in _PASSING_ERRORS
+                    else "Check that it is in place and readable"
+                )
+                raise DataError(f"{file.path}: cannot {action}: {error.strerror}. {fix}.") from error
+        _pool.drop(id(file))
+        time.sleep(pauses.pop(0))
 
 
 class _Descriptor:
     """A descriptor closes with its last reference, so the pool can drop one that a thread is still reading."""
 
     def __init__(self, file: File) -> None:
-        try:
-            # Without O_NONBLOCK, a named pipe that has taken the file's place would wait for a writer.
-            self.number = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0))
-        except OSError as error:
-            raise DataError(
-                f"{file.path}: cannot open the file: {error.strerror}. Check that it is in place and readable."
-            ) from error
+        # Without O_NONBLOCK, a named pipe that has taken the file's place would wait for a writer.
+        flags = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+        self.number = _retried(file, "open the file", lambda: os.open(file.path, flags))
         weakref.finalize(self, os.close, self.number).atexit = False
         identity = id(file)
         self._watch = weakref.ref(file, lambda _: _pool.drop(identity))
         self._seek_lock = threading.Lock()
 
     def read(self, offset: int, size: int) -> bytes:
+        """Return `size` bytes, or fewer if the file ends."""
+        pieces = []
+        while size > 0 and (piece := self._read_some(offset, size)):
+            pieces.append(piece)
+            offset, size = offset + len(piece), size - len(piece)
+        return b"".join(pieces)
+
+    def _read_some(self, offset: int, size: int) -> bytes:
         if hasattr(os, "pread") and not disabled("pread"):
             return os.pread(self.number, size, offset)
         with self._seek_lock:
@@ -129,8 +172,9 @@ def _prepare(files: FileSet) -> tuple[Rows, Bytes]:
     if files.prepared is None:
         paths, table = bytearray(), []
         for file in files:
-            inode, modified = cast("tuple[int, int]", file.stamp.version)
-            table.append([id(file), len(paths), file.size, inode, modified % 2**64])
+            stamp = cast(_LocalStamp, file.stamp)
+            times = [int(stamp.version[0]) % 2**64, stamp.status_changed % 2**64]
+            table.append([id(file), len(paths), file.size, stamp.inode, *times])
             paths += os.fsencode(file.path) + b"\0"
         files.prepared = np.array(table, np.uint64).view(np.int64), np.frombuffer(paths, np.uint8)
     return cast("tuple[Rows, Bytes]", files.prepared)
@@ -155,36 +199,22 @@ class LocalStore(Store):
     def release(self, file: File) -> None:
         _pool.drop(id(file))
 
-    @contextlib.contextmanager
-    def _reading(self, file: File) -> Iterator[_Descriptor]:
-        """Lend the file's descriptor. Leaving the block checks that the file is unchanged."""
-        descriptor = _pool.take(file)
-        try:
-            yield descriptor
-        finally:
-            # Checked after the read: a change before or during it shows either way.
-            if _stamp(os.fstat(descriptor.number)) != file.stamp:
-                raise file._changed_error()
-
     def read(self, file: File, offset: int, size: int) -> bytes:
-        with self._reading(file) as descriptor:
-            return self._read(file, descriptor, offset, size)
+        return self._read(file, [(offset, size)])[0]
 
-    def _read(self, file: File, descriptor: _Descriptor, offset: int, size: int) -> bytes:
-        file._check_range(offset, size)
-        pieces = []
-        while size > 0:
-            try:
-                piece = descriptor.read(offset, size)
-            except OSError as error:
-                raise DataError(
-                    f"{file.path}: reading at byte {offset:,} failed: {error.strerror}. Check the disk or the mount."
-                ) from error
-            if not piece:
+    def _read(self, file: File, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+        def attempt() -> Sequence[bytes]:
+            descriptor = _pool.take(file)
+            pieces = [descriptor.read(offset, size) for offset, size in ranges]
+            # Checked after the read: a change before or during it shows either way.
+            short = any(len(piece) < size for piece, (_, size) in zip(pieces, ranges, strict=True))
+            if short or _stamp(os.fstat(descriptor.number)) != file.stamp:
                 raise file._changed_error()
-            pieces.append(piece)
-            offset, size = offset + len(piece), size - len(piece)
-        return b"".join(pieces)
+            return pieces
+
+        for offset, size in ranges:
+            file._check_range(offset, size)
+        return _retried(file, "read the file", attempt)
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
         from batchwell.io import local_kernels as kernels
@@ -204,10 +234,10 @@ class LocalStore(Store):
         # This loop serves platforms that lack the kernel's calls, and finds out why the kernel stopped.
         starts = np.cumsum(sizes) - sizes
         for owner in np.unique(owners).tolist():
-            with self._reading(keys[owner]) as descriptor:
-                for index in () if done else np.flatnonzero(owners == owner):
-                    data = self._read(keys[owner], descriptor, int(offsets[index]), int(sizes[index]))
-                    out[starts[index] : starts[index] + len(data)] = np.frombuffer(data, np.uint8)
+            own = np.flatnonzero(owners == owner)[: 0 if done else None]
+            ranges = [*zip(offsets[own].tolist(), sizes[own].tolist(), strict=True)]
+            for start, data in zip(starts[own], self._read(keys[owner], ranges), strict=True):
+                out[start : start + len(data)] = np.frombuffer(data, np.uint8)
 
     def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:
         from batchwell.io import local_kernels as kernels

@@ -27,9 +27,9 @@ _FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0) | getattr(os, "O_NONBLOCK", 0
 _SEEK_END = os.SEEK_END
 _WILLNEED, _MONOTONIC, _AT_EMPTY_PATH, _STATX_BASIC_STATS = 3, 1, 0x1000, 0x7FF
 # These are places in a struct statx, in 64-bit words.
-_STATX_INODE, _STATX_SIZE, _STATX_SECONDS, _STATX_NANOSECONDS, _STATX_WORDS = 4, 5, 14, 15, 32
+_STATX_INODE, _STATX_SIZE, _STATX_CHANGED, _STATX_MODIFIED, _STATX_WORDS = 4, 5, 12, 14, 32
 # These are the columns of a table of files. _PATH is where the file's path starts, which ends with a zero.
-_IDENTITY, _PATH, _SIZE, _INODE, _MODIFIED = range(5)
+_IDENTITY, _PATH, _SIZE, _INODE, _MODIFIED, _CHANGED = range(6)
 # A read from the page cache takes this long at worst, and a nanosecond more for each byte.
 _WARM_NANOSECONDS = 30_000
 _LARGEST_READ = 1 << 30
@@ -60,14 +60,19 @@ def _nanoseconds(scratch: Rows) -> int:
 
 
 @inline
+def _time_at(status: Rows, place: int) -> int:
+    return int(status[place] * 1_000_000_000 + (status[place + 1] & 0xFFFFFFFF))
+
+
+@inline
 def _has_stamp(descriptor: int, file: Rows, scratch: Rows) -> bool:
     scratch[_STATX_WORDS] = 0  # This is the empty path.
     address = _address(scratch)
     return bool(
         _statx(descriptor, address + 8 * _STATX_WORDS, _AT_EMPTY_PATH, _STATX_BASIC_STATS, address) == 0
-        and scratch[_STATX_INODE] == file[_INODE]
+        and (scratch[_STATX_INODE] == file[_INODE] or _time_at(scratch, _STATX_CHANGED) == file[_CHANGED])
         and scratch[_STATX_SIZE] == file[_SIZE]
-        and scratch[_STATX_SECONDS] * 1_000_000_000 + (scratch[_STATX_NANOSECONDS] & 0xFFFFFFFF) == file[_MODIFIED]
+        and _time_at(scratch, _STATX_MODIFIED) == file[_MODIFIED]
     )
 
 

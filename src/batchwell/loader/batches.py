@@ -182,6 +182,15 @@ class BatchBuilder:
     def runs_users_code(self) -> bool:
         return isinstance(self.reader, ObjectReader) or self.pipeline.runs_users_code
 
+    @property
+    def joins_steps(self) -> bool:
+        """This says whether several batches, made as one and then cut apart, equal those that are made alone."""
+        if self.pad_last or self.max_errors or not self.pipeline.works_by_sample:
+            return False
+        # Whether samples whose shapes vary form an array can depend on the rest of their batch.
+        fields = [column.field for column in self.reader.columns.values()]
+        return bool(fields) and not any(None in field.shape for field in fields)
+
     def with_columns(self, columns: Mapping[str, Column]) -> BatchBuilder:
         """Return a builder that reads some fields from these columns instead."""
         reader = ColumnReader({**self.reader.columns, **columns}, self.reader.length)
@@ -193,9 +202,10 @@ class BatchBuilder:
         try:
             batch, _, form = self.transformed(context, ready, costs)
         except DataError:
-            if not self.max_errors or not (failed := self._failures(context, planned.real)):
+            if not self.max_errors:
                 raise
-            context.rows = planned.rows.copy()
+            # If no row is bad by itself, the fault may have passed, and the batch is simply made again.
+            failed, context.rows = self._failures(context, planned.real), planned.rows.copy()
             for place, error in failed.items():
                 context.rows[place] = self._substitute(context, place, error)
             batch, _, form = self.transformed(context, {}, costs)
@@ -211,6 +221,20 @@ class BatchBuilder:
         costs.count(context, planned.real, size_of(result))
         skipped = [(int(planned.rows[place]), str(error)) for place, error in failed.items() if place < planned.real]
         return Result(result, costs, skipped)
+
+    def build_several(self, count: int, context: BatchContext) -> list[Result]:
+        """Make `count` batches of equal size at once, if `joins_steps` allows it."""
+        costs = Costs()
+        batch, _, _ = self.transformed(context, {}, costs)
+        costs.count_reads(context)
+        size, results = len(context.rows) // count, []
+        for start in range(0, len(context.rows), size):
+            part = {name: values[start : start + size] for name, values in batch.items()}
+            arranged = part if self.output is None else _arrange(part, self.output)
+            costs.batches, costs.samples, costs.bytes_delivered = 1, size, size_of(arranged)
+            results.append(Result(arranged, costs, []))
+            costs = Costs()
+        return results
 
     def transformed(
         self, context: BatchContext, ready: Mapping[str, Values], costs: Costs

@@ -8,8 +8,10 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from batchwell._native.threads import memory_share
 from batchwell.dataset.blocks import Blocks, blocks_of
 from batchwell.dataset.column import PLANNING_BYTES, Column
+from batchwell.dataset.field import sample_bytes
 from batchwell.errors import whole_number
 from batchwell.order.orders import BlockShuffled, Order, Shuffled, Stored, StoredInBlocks
 
@@ -21,6 +23,10 @@ _SCHEDULE_BYTES = 12  # for each row; past an eighth of the memory they come out
 _PLAIN_BLOCKS_IN_ROOM = 256  # for shuffle="blocks" over rows that can be read alone
 
 LOAD_BYTES = 8 << 20
+# A row up to this size costs about twice as much from the page cache as from this process's own memory.
+_SMALL_ROW_BYTES = 1 << 16
+# Small rows are kept only within this share of the process's part of the machine's memory.
+_MACHINE_SHARE = 8
 _BLOCKS_TO_MIX_WELL = 32
 _SIZE = re.compile(r"([0-9]+\.?[0-9]*)\s*(?:([kmgt])(i?))?b?")
 
@@ -49,6 +55,8 @@ class Budget:
     # These fields are kept once they are decoded. Each has its blocks, or None if its rows are just small.
     cached: dict[str, Blocks | None] = field(default_factory=dict)
     windowed: list[str] = field(default_factory=list)
+    # This much of `memory` is left for more small rows.
+    spare: int = 0
     # The rest describes the window: the blocks of its costliest field, the rows that fit, and the size of one.
     blocks: Blocks | None = None
     room: int = 0
@@ -89,7 +97,35 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
         scratch = _SCRATCH_CHUNKS * max(_chunk_bytes(stored[name]) for name in budget.windowed)
         schedule = max(0, _SCHEDULE_BYTES * length - memory // 8)
         budget.room = max(2, (free - min(scratch + schedule, free // 2)) // budget.row_bytes)
+    else:
+        budget.spare = spare
     return budget
+
+
+def rows_to_keep(budget: Budget, columns: Mapping[str, Column], world_size: int) -> list[str]:
+    """Choose the fields of small, uncompressed rows that are kept once read. No order depends on this.
+
+    A rank meets other rows in each epoch, and so would come to hold them all. The more ranks there are, the longer
+    that takes to pay and the more copies a machine holds, so a field counts once for each rank.
+    """
+    sizes = {name: (column.row_bytes() + 1) * len(column) for name, column in columns.items() if _is_small(column)}
+    labels = [name for name, blocks in budget.cached.items() if blocks is None]
+    sizes |= {name: (columns[name].row_bytes() + 1) * len(columns[name]) for name in labels}
+    left = min(budget.spare + sum(sizes[name] for name in labels), memory_share() / _MACHINE_SHARE)
+    kept = []
+    for name in sorted(sizes, key=sizes.__getitem__):
+        cost = sizes[name] * world_size
+        if budget.cached.get(name) is None and name not in budget.windowed and cost <= left:
+            kept.append(name)
+            left -= cost
+    return kept
+
+
+def _is_small(column: Column) -> bool:
+    size, storage = sample_bytes(column.field), column.storage()
+    return (
+        size is not None and size <= _SMALL_ROW_BYTES and not (column.encoded or storage.filters or storage.in_memory)
+    )
 
 
 def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -90,12 +90,13 @@ class CachedColumn(Wrapper):
         super().__init__(base, base.field)
         self._slots, self._loader = Slots(base, len(base)), loader
         self._seen = np.zeros(0 if loader else len(base), bool)
+        self._complete, self._arrived = False, 0
         if loader:
             loader.columns.append((base, self._slots))
 
     def _holds(self, rows: Rows, context: ReadContext) -> bool:
         if self._loader is None:
-            return bool(self._seen[rows].all())
+            return self._complete or bool(self._seen[rows].all())
         try:
             self._loader.load(rows, context)
         except DataError:
@@ -110,6 +111,10 @@ class CachedColumn(Wrapper):
         if self._loader is None:
             self._slots.put(rows, values)
             self._seen[rows] = True
+            # The count only says when it is worth looking, so a race or a repeated row does no harm.
+            self._arrived += len(rows)
+            if self._arrived >= len(self._seen):
+                self._complete, self._arrived = bool(self._seen.all()), len(self._seen) - len(self._seen) // 16
         return values
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
@@ -130,14 +135,15 @@ def _each_row_once(selections: Sequence[Selection]) -> tuple[Selection, list[Sel
     return rows, [np.searchsorted(rows, as_array(one)) for one in selections]
 
 
-def with_cache(columns: Mapping[str, Column], budget: Budget, threads: int, small_rows: bool) -> dict[str, Column]:
-    """Put the cache below the columns that the budget keeps: those in blocks, and those of `small_rows`."""
+def with_cache(
+    columns: Mapping[str, Column], budget: Budget, threads: int, small_rows: Collection[str]
+) -> dict[str, Column]:
+    """Put the cache below the columns that the budget keeps: those in blocks, and those named in `small_rows`."""
     routed, views = dict(columns), dict[int, list[str]]()
     for name, blocks in budget.cached.items():
         if blocks is not None:
             views.setdefault(id(unwrap(columns[name])[0]), []).append(name)
-        elif small_rows:
-            routed[name] = CachedColumn(columns[name], None)
+    routed |= {name: CachedColumn(columns[name], None) for name in small_rows}
     loaders: dict[str, _BlockLoader] = {}
     distinct: dict[tuple[int | range, ...], tuple[Selection, list[Selection]]] = {}
     for names in views.values():

@@ -1,9 +1,11 @@
-"""Turns a batch's arrays into those of the training framework, on the worker's thread."""
+"""Turns a batch's arrays into those of the training framework, and puts them on its device."""
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,14 +15,16 @@ from batchwell.dataset.collate import map_nested
 from batchwell.errors import DataError, unknown
 
 # torch can hold these, but can hardly compute with them.
-_WIDER_FOR_TORCH = {np.dtype(np.uint16): np.int32, np.dtype(np.uint32): np.int64}
+_WIDER_FOR_TORCH = {np.dtype(np.uint16): np.dtype(np.int32), np.dtype(np.uint32): np.dtype(np.int64)}
 
 
-def _map_leaves(batch: Any, kind: type, convert: Callable[[Any], Any]) -> Any:
-    return map_nested(batch, lambda value: convert(value) if isinstance(value, kind) else value)
+def _map_numbers(batch: Any, convert: Callable[[Array], object]) -> Any:
+    return map_nested(
+        batch, lambda one: convert(one) if isinstance(one, np.ndarray) and one.dtype.kind in "biufc" else one
+    )
 
 
-def _framework(name: str) -> Any:
+def _framework(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -30,13 +34,23 @@ def _framework(name: str) -> Any:
 
 
 class Handover:
-    """This gives NumPy arrays. `prepare` runs on a worker, and `deliver` on the thread that takes the batch."""
+    """This gives NumPy arrays as they are. One is made for each pass, on the thread that takes the batches.
+
+    Only `prepare` runs on a worker. Devices are touched by the consuming thread alone, whose settings they follow.
+    """
 
     # Whether memory may be reused as soon as nothing refers to it.
     pools = True
+    # Whether `send` is worth calling on the next batch while the caller works on this one.
+    sends_ahead = False
+    # Whether every rank must have equally many rows in a step.
+    needs_equal_batches = False
 
     def prepare(self, batch: Any) -> Any:
         return batch
+
+    def send(self, prepared: Any) -> None:
+        """Start copying a batch to the device, unless that has begun."""
 
     def deliver(self, prepared: Any) -> Any:
         return prepared
@@ -45,40 +59,71 @@ class Handover:
 class _ToTorch(Handover):
     def __init__(self, device: Any, pin_memory: bool) -> None:
         self._torch = torch = _framework("torch")
-        try:
-            self._device = None if device is None else torch.empty(0, device=device).device
-        except (AssertionError, RuntimeError) as error:
-            raise ValueError(f"device={device!r} cannot be used: {error}") from error
-        on_cuda = self._device is not None and self._device.type == "cuda"
-        self._stream = torch.cuda.Stream(self._device) if on_cuda else None
+        self._device = device
         # A new thread starts on the first GPU, where pinning would make a context for every rank.
-        self._pins_on = None
-        if on_cuda or (pin_memory and torch.cuda.is_available()):
-            self._pins_on = self._device if on_cuda else torch.cuda.current_device()
+        self._pins_on = torch.cuda.current_device() if pin_memory and torch.cuda.is_available() else None
 
     def _tensor(self, array: Array) -> Any:
-        if array.dtype.kind not in "biufc":
-            return array
-        wider = _WIDER_FOR_TORCH.get(array.dtype)
-        tensor = self._torch.from_numpy(array if wider is None else array.astype(wider))
-        if self._pins_on is not None:
-            tensor = tensor.pin_memory()
-        return tensor if self._device is None else tensor.to(self._device, non_blocking=self._stream is not None)
+        dtype = _WIDER_FOR_TORCH.get(array.dtype, array.dtype)
+        if self._pins_on is None:
+            return self._torch.from_numpy(array.astype(dtype, copy=False))
+        kind = self._torch.from_numpy(np.empty(0, dtype)).dtype
+        with self._torch.cuda.device(self._pins_on):
+            tensor = self._torch.empty(array.shape, dtype=kind, device="cpu", pin_memory=True)
+        # Tensor.pin_memory would start a team of OpenMP threads for each worker.
+        np.copyto(tensor.numpy(), array)
+        return tensor
+
+    def _map_tensors(self, batch: Any, convert: Callable[[Any], object]) -> Any:
+        return map_nested(batch, lambda value: convert(value) if isinstance(value, self._torch.Tensor) else value)
 
     def prepare(self, batch: Any) -> Any:
-        if self._pins_on is None:
-            return _map_leaves(batch, np.ndarray, self._tensor), None
-        with self._torch.cuda.device(self._pins_on), self._torch.cuda.stream(self._stream):
-            return _map_leaves(batch, np.ndarray, self._tensor), self._stream and self._stream.record_event()
+        return _map_numbers(batch, self._tensor)
 
     def deliver(self, prepared: Any) -> Any:
-        batch, copied = prepared
-        if copied is not None:
-            current = self._torch.cuda.current_stream(self._device)
-            current.wait_event(copied)
-            # Otherwise the allocator would reuse the memory for the next copy while this stream still reads it.
-            _map_leaves(batch, self._torch.Tensor, lambda tensor: tensor.record_stream(current))
-        return batch
+        return prepared if self._device is None else self._map_tensors(prepared, lambda one: one.to(self._device))
+
+
+@dataclass
+class _Transfer:
+    """This is a pinned batch, or the batch on the GPU with the event that ends its copy."""
+
+    batch: Any
+    copied: Any = None
+
+
+class _ToCuda(_ToTorch):
+    sends_ahead = True
+
+    def __init__(self, device: Any) -> None:
+        super().__init__(device, pin_memory=False)
+        cuda = self._torch.cuda
+        self._pins_on = cuda.current_device() if device.index is None else device.index
+        self._device = self._torch.device("cuda", self._pins_on)
+        # The allocator keeps memory for each stream, so a stream for each pass would multiply it.
+        self._stream = _copy_streams.get(self._pins_on) or _copy_streams.setdefault(
+            self._pins_on, cuda.Stream(self._device)
+        )
+
+    def prepare(self, batch: Any) -> _Transfer:
+        return _Transfer(super().prepare(batch))
+
+    def send(self, prepared: _Transfer) -> None:
+        if prepared.copied is None:
+            with self._torch.cuda.stream(self._stream):
+                prepared.batch = self._map_tensors(prepared.batch, lambda one: one.to(self._device, non_blocking=True))
+                prepared.copied = self._stream.record_event()
+
+    def deliver(self, prepared: _Transfer) -> Any:
+        self.send(prepared)
+        current = self._torch.cuda.current_stream(self._device)
+        current.wait_event(prepared.copied)
+        # Otherwise the allocator would reuse the memory for a later copy while this stream still reads it.
+        self._map_tensors(prepared.batch, lambda tensor: tensor.record_stream(current))
+        return prepared.batch
+
+
+_copy_streams: dict[int, Any] = {}
 
 
 class _ToJax(Handover):
@@ -91,32 +136,53 @@ class _ToJax(Handover):
             self._device = self._jax.local_devices(backend=device)[0] if isinstance(device, str) else device
         except RuntimeError as error:
             raise ValueError(f"device={device!r} cannot be used: {error}") from error
+        # A sharding over several processes makes one array of all their batches.
+        self.needs_equal_batches = not getattr(device, "is_fully_addressable", True)
 
     def _array(self, array: Array) -> Any:
-        if array.dtype.kind not in "biufc":
-            return array
         narrow = self._jax.dtypes.canonicalize_dtype(array.dtype)
         if array.dtype.kind in "iu" and narrow != array.dtype and (array.astype(narrow) != array).any():
             raise DataError(
                 f"A batch holds {array.dtype} values from {array.min()} to {array.max()}, which JAX would wrap to "
                 f"{narrow}. Call jax.config.update('jax_enable_x64', True), or leave the field out with output=."
             )
+        if self.needs_equal_batches:
+            return self._jax.make_array_from_process_local_data(self._device, array)
         return self._jax.device_put(array, self._device)
 
-    def prepare(self, batch: Any) -> Any:
-        return _map_leaves(batch, np.ndarray, self._array)
+    def deliver(self, prepared: Any) -> Any:
+        return _map_numbers(prepared, self._array)
 
 
-def check_target(to: str, device: Any) -> None:
+def _torch_device(device: object) -> Any:
+    """Check a device without starting CUDA, since the program may not yet have chosen its GPU."""
+    torch = _framework("torch")
+    try:
+        found = torch.device(device)
+        if found.type != "cuda":
+            torch.empty(0, device=found)
+        elif (found.index or 0) >= torch.cuda.device_count():
+            raise RuntimeError(f"torch finds {torch.cuda.device_count()} CUDA devices.")
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"device={device!r} cannot be used: {error}") from error
+    return found
+
+
+def check_target(to: str, device: object) -> None:
+    """Raise if batches cannot go to this framework and device."""
     if to not in ("numpy", "torch", "jax"):
         raise ValueError(unknown("value for to=:", to, ("numpy", "torch", "jax")))
-    if to != "numpy":
-        _framework(to)
-    elif device is not None:
+    if to == "numpy" and device is not None:
         raise ValueError("device= needs to='torch' or to='jax'.")
+    if to == "jax":
+        _ToJax(device)
+    elif to == "torch":
+        _torch_device("cpu" if device is None else device)
 
 
-def make_handover(to: str, device: Any, pin_memory: bool) -> Handover:
-    if to == "torch":
-        return _ToTorch(device, pin_memory)
-    return _ToJax(device) if to == "jax" else Handover()
+def make_handover(to: str, device: object, pin_memory: bool) -> Handover:
+    """Return the hand-over for one pass."""
+    if to != "torch":
+        return _ToJax(device) if to == "jax" else Handover()
+    found = None if device is None else _torch_device(device)
+    return _ToCuda(found) if found and found.type == "cuda" else _ToTorch(found, pin_memory)

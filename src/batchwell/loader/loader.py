@@ -7,28 +7,44 @@ import functools
 import logging
 import os
 import time
+import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
-from batchwell._native.hashing import digest
+from batchwell._native.hashing import derive_key, digest
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.pipeline import Stages
-from batchwell.errors import whole_number
-from batchwell.loader.batches import BatchBuilder, Costs, Output, Result, too_many_errors
+from batchwell.dataset.transform import global_states
+from batchwell.errors import printable, whole_number
+from batchwell.loader.batches import BatchBuilder, Costs, Output, too_many_errors
 from batchwell.loader.budget import choose_order, divide_memory, overflow, parse_memory
-from batchwell.loader.handover import check_target
+from batchwell.loader.handover import Handover, check_target, make_handover
 from batchwell.loader.prefetch import Stopped
-from batchwell.loader.ranks import find_rank, parse_shard
+from batchwell.loader.ranks import find_rank, launched_rank, parse_shard
 from batchwell.loader.state import Cursor, load_state, require_same, save_state
-from batchwell.loader.workers import HURRIED_SECONDS, EpochIterator, LoaderConfig, Workers
+from batchwell.loader.workers import EpochIterator, LoaderConfig, Workers
 from batchwell.order.orders import Order
 from batchwell.order.plan import EpochPlan, Shard, Tail
 from batchwell.order.samplers import Sampled
 
 _log = logging.getLogger("batchwell")
+_SHARED_GENERATORS = (
+    "The data or a transform draws from a global random generator, which worker threads share. The draws will not "
+    "repeat with the seed, and code that seeds it to keep an image and its mask in step will misalign them. Pass "
+    "processes=True or num_workers=0, or have a PerSample's function take `rng` and draw from that."
+)
+
+
+def _why_empty(length: int, shard: Shard) -> str:
+    if not length:
+        return "This epoch has no batches, because the data or the sampler has no rows."
+    return (
+        f"This epoch has no batches: its {length:,} rows do not fill one step of "
+        f"{shard.batch_size * shard.world_size:,}, which drop_last=True leaves out. Lower batch_size, or use pad_last."
+    )
 
 
 class Loader:
@@ -49,8 +65,8 @@ class Loader:
         shard: True for this process's rank in torch.distributed or JAX, False for all rows, or `(index, count)`.
         num_workers: By default this process's share of the cores; 0 works inline.
         processes: Work in processes, for Python code that holds the GIL.
-        prefetch: How many batches are made ahead. By default two more than the workers.
-        memory: Bounds the decoded chunks and the shuffle window.
+        prefetch: How many batches are made ahead. By default enough for every worker, within 1 GiB.
+        memory: Bounds the decoded chunks, the small rows that are kept, and the shuffle window.
         to: "numpy", "torch" or "jax".
         device: Where torch or JAX arrays go.
         pin_memory: Give pinned tensors, where torch has a CUDA device.
@@ -97,7 +113,7 @@ class Loader:
         self._table = data._table if isinstance(data, Dataset) else None
         seed = whole_number("seed", seed)
         workers = core_share() if num_workers is None else whole_number("num_workers", num_workers)
-        ahead = workers + 2 if prefetch is None else whole_number("prefetch", prefetch, 1)
+        ahead = None if prefetch is None else whole_number("prefetch", prefetch, 1)
         builder = BatchBuilder.of(
             data if self._table is None else self._table,
             transforms,
@@ -122,8 +138,6 @@ class Loader:
         self._skipped: list[tuple[int, str]] = []
         self._workers: Workers | None = None
         self._passes: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
-        if device is not None:
-            self._workers = Workers(self._config)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_workers": None, "_passes": None}
@@ -144,36 +158,46 @@ class Loader:
         """Make the next pass this epoch. A loaded state's position applies only if it is of the same epoch."""
         self._asked_epoch = whole_number("epoch", epoch)
 
+    def _asked(self) -> int | None:
+        return self._order.asked_epoch() if self._asked_epoch is None else self._asked_epoch
+
+    def _plan(self, epoch: int, shard: Shard, start: int = 0) -> EpochPlan:
+        plan = self._order.plan(epoch, shard, start)
+        # Ranks that each have a sampler of their own count the same positions, and would draw the same numbers.
+        rank = self._order.draws_by_rank(launched_rank()[0]) if self._shard is False else 0
+        return dataclasses.replace(plan, key=derive_key(plan.key, "rank", rank)) if rank else plan
+
     def _own_shard(self) -> Shard:
         return Shard(self._batch_size, *find_rank(self._shard), self._tail)
 
     def __len__(self) -> int:
         """Return this rank's steps in a whole epoch, even after a resume."""
         running = any(one.running for one in self._passes)
-        cursor = self._cursor if running else self._cursor.following(self._asked_epoch)
+        cursor = self._cursor if running else self._cursor.following(self._asked())
         return self._order.step_count(cursor.epoch, self._own_shard())
 
-    def _own_workers(self) -> Workers:
+    def _own_workers(self, handover: Handover, shard: Shard) -> Workers:
         # After a fork, the locks and the workers are the parent's.
         if self._workers is None or self._workers.process != os.getpid():
-            self._workers = Workers(self._config)
+            self._workers = Workers(self._config, handover.pools, shard.world_size)
         return self._workers
 
     def _begin(self) -> tuple[Cursor, EpochPlan | None]:
         """Settle the next pass. It has no plan if a state was loaded at the end of the epoch that is asked for."""
-        shard, cursor, order = self._own_shard(), self._cursor.following(self._asked_epoch), self._order
+        shard, cursor, order = self._own_shard(), self._cursor.following(self._asked()), self._order
         if cursor.under_way and order.interleaved:
             require_same("world_size", cursor.world_size, shard.world_size)
-        plan = None if cursor.finished and cursor.length else order.plan(cursor.epoch, shard, cursor.position)
+        plan = None if cursor.finished and cursor.length else self._plan(cursor.epoch, shard, cursor.position)
         length = cursor.length if plan is None else plan.steps.length
         world_size = shard.world_size if order.interleaved else None
         self._cursor = dataclasses.replace(cursor, length=length, resumes=False, rows=None, world_size=world_size)
         self._asked_epoch, self._skipped = None, []
+        order.note_epoch()
         return self._cursor, plan
 
     def _coming_plan(self) -> EpochPlan:
         """Return the plan of the next epoch, as a single rank would have it. The loader keeps its place."""
-        return self._order.plan(self._cursor.following(self._asked_epoch).epoch, Shard(self._batch_size))
+        return self._plan(self._cursor.following(self._asked()).epoch, Shard(self._batch_size))
 
     def _stop_pooling(self) -> None:
         """Never reuse a batch's memory. JAX may still copy from a NumPy array that it no longer refers to."""
@@ -184,41 +208,57 @@ class Loader:
         # A generator does nothing until its first batch is asked for. Lightning relies on that.
         cursor, plan = self._begin()
         if not plan:
+            if not cursor.position:
+                warnings.warn(_why_empty(cursor.length or 0, self._own_shard()), stacklevel=2)
             cursor.position = cursor.length or 0
             return
-        workers = self._own_workers()
-        current = EpochIterator(workers, plan)
+        config, steps = self._config, plan.steps
+        handover = make_handover(config.to, config.device, config.pin_memory)
+        if (
+            handover.needs_equal_batches
+            and self._tail == "keep"
+            and (steps.length - steps.start) % steps.shard.world_size
+        ):
+            raise ValueError(
+                f"The last step cannot give each of {steps.shard.world_size} processes equally many rows, which one "
+                "JAX array over all of them needs. Pass drop_last=True or pad_last=True."
+            )
+        on_threads = config.workers and not config.processes
+        # This thread only waits until the first batch, so whatever draws meanwhile is a worker.
+        before = global_states() if on_threads and config.builder.runs_users_code and not self._costs.batches else None
+        workers = self._own_workers(handover, steps.shard)
+        current = EpochIterator(workers, plan, handover)
         self._passes.add(current)
         try:
             for step in range(len(plan)):
-                ready = [self._take(current.next, workers)]
+                ready = [self._take(current)]
+                if before and not step and before != global_states():
+                    warnings.warn(_SHARED_GENERATORS, stacklevel=2)
                 # A look at another pass in the meantime does not move this one's place.
-                cursor.position, self._cursor = plan.steps.delivered(step), cursor
+                cursor.position, self._cursor = steps.delivered(step), cursor
                 # A caller that knows the length never asks again after the last batch.
                 if step == len(plan) - 1:
                     current.stop()
                 yield ready.pop()
         except Stopped:
             return
-        except (Exception, KeyboardInterrupt) as error:
-            if isinstance(error, KeyboardInterrupt):
-                workers.stop_processes()
-            current.stop(HURRIED_SECONDS)
+        except KeyboardInterrupt:
+            workers.stop_processes()
             raise
         finally:
             current.stop()
 
-    def _take(self, wait: Callable[[], Result], workers: Workers) -> Any:
+    def _take(self, current: EpochIterator) -> Any:
         started = time.perf_counter()
-        result = wait()
+        result = current.next()
         result.costs.wait_seconds = time.perf_counter() - started
         for row, message in result.skipped:
             if len(self._skipped) >= self._config.builder.max_errors:
                 raise too_many_errors(message, len(self._skipped))
-            _log.warning("Skipped row %d: %s", row, message)
+            _log.warning("Skipped row %d: %s", row, printable(message))
             self._skipped.append((row, message))
         self._costs.add(result.costs)
-        return workers.handover.deliver(result.batch)
+        return current.deliver(result)
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
@@ -230,7 +270,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch taken. It is small, JSON-able, and the same on every rank."""
-        cursor = self._cursor if self._asked_epoch is None else self._cursor.following(self._asked_epoch)
+        cursor = self._cursor if self._asked() is None else self._cursor.following(self._asked())
         rows = self._order.listing_digest(cursor.epoch) if cursor.under_way else None
         return save_state(dataclasses.replace(cursor, rows=cursor.rows or rows), self._identity)
 
@@ -247,6 +287,7 @@ class Loader:
             if self._order.interleaved and self._shard is not True:
                 require_same("world_size", cursor.world_size, self._own_shard().world_size)
         self._cursor, self._asked_epoch = cursor, None
+        self._order.note_epoch()
 
     def stats(self) -> dict[str, Any]:
         """Return figures for all the batches taken so far, and the rows skipped in the latest pass."""

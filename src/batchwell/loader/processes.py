@@ -14,12 +14,13 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Mapping
+from mmap import MAP_PRIVATE
 
 import cloudpickle
 
 from batchwell._native.arrays import Values
 from batchwell.loader.batches import BatchBuilder, Result
-from batchwell.loader.shared_memory import map_shared, receive, send
+from batchwell.loader.shared_memory import map_memory, receive, send
 from batchwell.order.plan import PlannedBatch
 
 # A new interpreter inherits no locks, threads or GPU state as a fork would, and unlike multiprocessing's spawn it does
@@ -29,6 +30,14 @@ _BOOT = (
     "from batchwell.loader.worker_process import serve; serve(*map(int, sys.argv[2:]))"
 )
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+_forks = [0]
+os.register_at_fork(before=lambda: _forks.__setitem__(0, _forks[0] + 1))
+
+
+def _give_back(given_back: deque[tuple[int, bool]], number: int, forks: int) -> None:
+    """Return a buffer to its worker, which may reuse it unless a child that was forked meanwhile may still hold it."""
+    given_back.append((number, forks == _forks[0]))
 
 
 class WorkerProcess:
@@ -43,7 +52,7 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, **_ONE_THREAD},
             )
-        self._given_back: deque[int] = deque()
+        self._given_back: deque[tuple[int, bool]] = deque()
         self._lock = threading.Lock()
 
     @property
@@ -76,8 +85,12 @@ class WorkerProcess:
             sizes, parts, body = pickle.loads(message)
             if len(descriptors) < len(sizes):
                 raise OSError("Too many open files to take a batch from a worker process. Raise `ulimit -n`.")
+            forks = _forks[0]
+            # The mapping is private, so that a forked child does not see what is written to a batch afterwards.
             buffers = {
-                number: map_shared(descriptor, size, functools.partial(self._given_back.append, number))
+                number: map_memory(
+                    descriptor, size, functools.partial(_give_back, self._given_back, number, forks), MAP_PRIVATE
+                )
                 for (number, size), descriptor in zip(sizes, descriptors, strict=True)
             }
         finally:

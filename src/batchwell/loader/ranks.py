@@ -6,6 +6,7 @@ import os
 import sys
 from typing import TypeAlias
 
+from batchwell._native.threads import local_ranks, number_in
 from batchwell.errors import whole_number
 
 ShardArgument: TypeAlias = bool | tuple[int, int] | None
@@ -22,7 +23,7 @@ def parse_shard(shard: object) -> ShardArgument:
     return index, count
 
 
-def _launched() -> tuple[int, int]:
+def _of_frameworks() -> tuple[int, int] | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
@@ -30,19 +31,48 @@ def _launched() -> tuple[int, int]:
     if jax and hasattr(jax, "process_count"):
         # On TPU pods JAX finds its peers without `jax.distributed`, once a backend has started.
         started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)
-        if (jax.distributed.is_initialized() or started()) and jax.process_count() > 1:
+        if (getattr(jax.distributed, "is_initialized", bool)() or started()) and jax.process_count() > 1:
             return jax.process_index(), jax.process_count()
-    # torchrun sets these before the program has made its process group.
-    rank, count = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(count)) if rank.isdecimal() and count.isdecimal() and int(rank) < int(count) else (0, 1)
+    return None
+
+
+def _in_variables(rank: str, count: str) -> tuple[int, int] | None:
+    found = number_in(rank), number_in(count)
+    return (found[0], found[1]) if found[0] is not None and found[1] and found[0] < found[1] else None
+
+
+def _of_training() -> tuple[int, int] | None:
+    """Return the rank in a process group, or in the one that torchrun's variables say is coming."""
+    return _of_frameworks() or _in_variables("RANK", "WORLD_SIZE")
+
+
+def launched_rank() -> tuple[int, int]:
+    """Return the rank and the world size that a framework or a launcher gives this process."""
+    if found := _of_training():
+        return found
+    if (number_in("WORLD_SIZE") or 1) > 1:
+        # Lightning's launcher gives the rank within the machine, and the machine's number.
+        node = number_in("NODE_RANK") or number_in("GROUP_RANK") or 0
+        rank = node * local_ranks() + (number_in("LOCAL_RANK") or 0)
+        if "LOCAL_RANK" in os.environ and rank < (count := number_in("WORLD_SIZE") or 1):
+            return rank, count
+    return (
+        _in_variables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
+        or _in_variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+        or _in_variables("PMI_RANK", "PMI_SIZE")
+        or (0, 1)
+    )
 
 
 def find_rank(shard: ShardArgument) -> tuple[int, int]:
-    """Return this process's rank and the world size."""
+    """Return the rank whose rows this process takes, and the world size."""
     if isinstance(shard, tuple):
         return shard
-    rank, count = (0, 1) if shard is False else _launched()
-    if shard is None and count > 1:
+    if shard:
+        return launched_rank()
+    # The tasks of srun or mpirun may be separate runs, so only a training job's are refused.
+    rank, count = (None if shard is False else _of_training()) or (0, 1)
+    if count > 1:
         raise ValueError(
             f"This process is rank {rank} of {count}, and each would get the same batches. Pass shard=True to divide "
             "the rows among them, or shard=False if each should see them all or the sampler is already sharded."

@@ -61,8 +61,8 @@ def _unmap(address: int, size: int, afterwards: Callable[[], object]) -> None:
 
 
 class _Mapping:
-    def __init__(self, descriptor: int, size: int, afterwards: Callable[[], object]) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
+    def __init__(self, descriptor: int, size: int, afterwards: Callable[[], object], flags: int) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
         if address == -1:
             raise MemoryError(f"Cannot map {size:,} bytes for a batch: {os.strerror(ctypes.get_errno())}.")
         self.descriptor = descriptor
@@ -70,9 +70,9 @@ class _Mapping:
         weakref.finalize(self, _unmap, address, size, afterwards).atexit = False
 
 
-def map_shared(descriptor: int, size: int, afterwards: Callable[[], object]) -> Bytes:
+def map_memory(descriptor: int, size: int, afterwards: Callable[[], object], flags: int = mmap.MAP_SHARED) -> Bytes:
     """Map the memory behind `descriptor`, which may then be closed. `afterwards` runs once nothing refers to it."""
-    return np.asarray(_Mapping(descriptor, size, afterwards))
+    return np.asarray(_Mapping(descriptor, size, afterwards, flags))
 
 
 def _anonymous_file() -> int:
@@ -93,7 +93,7 @@ class SharedPool(BufferPool):
     def _allocate(self, size: int) -> Bytes:
         descriptor = _anonymous_file()
         os.ftruncate(descriptor, size)
-        return map_shared(descriptor, size, lambda: os.close(descriptor))
+        return map_memory(descriptor, size, lambda: os.close(descriptor))
 
     def holding(self, data: Bytes) -> tuple[Bytes, int] | None:
         """Return the buffer that `data` lies in, and its offset there."""

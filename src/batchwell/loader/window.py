@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -109,10 +111,15 @@ class Window:
         self._ahead = None
         del batch, own
         if self._reader and self._admitted < len(self._schedule.edges) - 1:
-            self._ahead = self._reader.submit(self._read, self._admitted)
+            # The reader refuses work once the pass or the interpreter is ending.
+            with contextlib.suppress(RuntimeError):
+                self._ahead = self._reader.submit(self._read, self._admitted)
 
-    def close(self, wait: bool) -> None:
-        """Turn away the steps still to come."""
+    def close(self, deadline: float) -> None:
+        """Turn away the steps still to come, and wait for a load under way until `deadline` on the monotonic clock."""
         self._closed = True
         if self._reader:
-            self._reader.shutdown(wait, cancel_futures=True)
+            self._reader.shutdown(False, cancel_futures=True)
+            ahead = self._ahead
+            if ahead is None or ahead.cancelled() or wait([ahead], max(0.0, deadline - time.monotonic())).done:
+                self._reader.shutdown(time.monotonic() < deadline)

@@ -33,9 +33,11 @@ class _Lender:
         self._lent: dict[int, Bytes] = {}
         self._numbers = itertools.count()
 
-    def give_back(self, numbers: list[int]) -> None:
-        for number in numbers:
-            self._lent.pop(number, None)
+    def give_back(self, returned: list[tuple[int, bool]]) -> None:
+        for number, reusable in returned:
+            buffer = self._lent.pop(number, None)
+            if buffer is not None and not reusable:
+                self.pool.forget(buffer)
 
     def _share(self, arrays: list[Bytes]) -> list[tuple[Bytes, int]]:
         """Return where each array is in shared memory. Those that were made elsewhere are copied into one buffer."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,10 +21,10 @@ from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.transform import BatchContext, globals_restored
 from batchwell.errors import DataError
 from batchwell.loader.batches import BatchBuilder, Result
-from batchwell.loader.budget import Budget
+from batchwell.loader.budget import Budget, rows_to_keep
 from batchwell.loader.cache import with_cache
-from batchwell.loader.handover import make_handover
-from batchwell.loader.prefetch import Prefetcher, Stopped
+from batchwell.loader.handover import Handover
+from batchwell.loader.prefetch import Pace, Prefetcher, Stopped
 from batchwell.loader.window import Window
 from batchwell.order.plan import EpochPlan, PlannedBatch
 
@@ -32,8 +33,8 @@ if TYPE_CHECKING:
 
 # For each field of each batch under way: its result, and one step before it.
 _BUFFERS_PER_FIELD = 2
-# How long to wait for a worker that may be stuck in a user's function: after an error or Ctrl-C, and otherwise.
-HURRIED_SECONDS, _PATIENT_SECONDS = 2.0, 30.0
+# A pass that ends waits this long for workers that may be stuck. It cannot tell a `break` from Ctrl-C in the loop.
+_PATIENCE_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class LoaderConfig:
     budget: Budget
     workers: int
     processes: bool
-    prefetch: int
+    prefetch: int | None
     to: str
     device: object
     pin_memory: bool
@@ -59,15 +60,14 @@ def _stop_all(processes: list[WorkerProcess], owner: int) -> None:
 class Workers:
     """This is what a loader holds in one process between passes: its buffers, its cache and its worker processes."""
 
-    def __init__(self, config: LoaderConfig) -> None:
+    def __init__(self, config: LoaderConfig, pools: bool, world_size: int) -> None:
         self.config, self.process = config, os.getpid()
-        self.handover = make_handover(config.to, config.device, config.pin_memory)
         self._in_processes = config.processes and config.workers > 0
         columns = config.builder.reader.columns
-        self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * (config.prefetch + 2)
-        self._pool = BufferPool(self._buffers) if config.pooled and self.handover.pools else None
-        routed = with_cache(columns, config.budget, max(1, config.workers), small_rows=not self._in_processes)
-        self._builder = config.builder.with_columns(routed)
+        self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * ((config.prefetch or config.workers + 2) + 2)
+        self._pool = BufferPool(self._buffers) if config.pooled and pools else None
+        rows = [] if self._in_processes else rows_to_keep(config.budget, columns, world_size)
+        self._routed = routed = with_cache(columns, config.budget, max(1, config.workers), rows)
         self._windowed = {name: columns[name] for name in config.budget.windowed}
         # What is in memory here is sent batch by batch, so that worker processes do not each hold a copy.
         self._sent = {
@@ -77,6 +77,14 @@ class Workers:
         self._loads = BufferPool(len(self._windowed))
         self._processes: list[WorkerProcess] = []
         weakref.finalize(self, _stop_all, self._processes, self.process)
+        self.use(config)
+
+    def use(self, config: LoaderConfig) -> None:
+        """Take up a config that reads the same columns. The cache stays."""
+        self.stop_processes()
+        self.config, self._builder = config, config.builder.with_columns(self._routed)
+        joins = self._builder.joins_steps and not (self._in_processes or self._windowed)
+        self.pace = Pace(config.workers, config.prefetch, joins)
 
     def start_processes(self) -> None:
         """Start the worker processes, or replace them after one died or was interrupted."""
@@ -114,11 +122,35 @@ class Workers:
             ready |= {name: column.read(planned.rows, context) for name, column in self._sent.items()}
         return ready
 
-    def make(self, plan: EpochPlan, window: Window | None, worker: int, step: int) -> Result:
-        """Make a step's batch on the calling thread, or through its process."""
+    def make(
+        self,
+        plan: EpochPlan,
+        window: Window | None,
+        handover: Handover,
+        worker: int,
+        steps: range,
+        results: list[Result],
+    ) -> None:
+        """Add the batches of `steps` to `results`. They are made on the calling thread, or through its process."""
+        started, made = time.perf_counter(), None
+        if len(steps) > 1:
+            planned = plan.batches(steps)
+            # After an error the steps are made one by one, so that it is met at its own batch.
+            with contextlib.suppress(Exception):
+                made = self._builder.build_several(
+                    len(steps), BatchContext(planned.key, planned.positions, planned.rows, self._pool)
+                )
+        size = 0
+        for result in made or (self._make_one(plan, window, worker, step) for step in steps):
+            result.batch = handover.prepare(result.batch)
+            results.append(result)
+            size += result.costs.bytes_delivered
+        self.pace.observe(len(steps), time.perf_counter() - started, size)
+
+    def _make_one(self, plan: EpochPlan, window: Window | None, worker: int, step: int) -> Result:
         planned, workers, started = plan.batch(step), self.config.workers, time.perf_counter()
         # The other workers have nothing left to start, so the last batch may use their cores.
-        threads = max(1, workers) if step == len(plan) - 1 else 1
+        threads = max(1, workers) if step == len(plan) - 1 else self.pace.threads
         own_globals = workers == 0 and self._builder.runs_users_code
         context = BatchContext(planned.key, planned.positions, planned.rows, self._pool, threads, own_globals)
         ready = self._ready(window, step, planned, context) if window or self._sent else {}
@@ -132,36 +164,34 @@ class Workers:
         else:
             result = self._builder.build(planned, ready, context)
         result.costs.read_seconds += read_seconds
-        result.batch = self.handover.prepare(result.batch)
         return result
 
 
-def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: int, patience: float) -> None:
-    if os.getpid() != owner:
+def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: int) -> None:
+    # At exit the threads are past stopping, and the modules that this would need may be gone.
+    if sys is None or sys.is_finalizing() or os.getpid() != owner:
         return
     # The garbage collector can end a pass from a worker, which may hold a lock that the others are waiting for.
-    if threading.current_thread().name.startswith("batchwell-"):
-        patience = 0
+    on_worker = threading.current_thread().name.startswith("batchwell-")
+    deadline = time.monotonic() + (0 if on_worker else _PATIENCE_SECONDS)
     if window:
-        window.close(wait=patience > HURRIED_SECONDS)
+        window.close(deadline)
     if prefetcher:
-        prefetcher.stop(patience)
+        prefetcher.stop(deadline)
 
 
 class EpochIterator:
     """This is one pass over a plan. Its threads never refer to it, so that dropping it stops them."""
 
-    def __init__(self, workers: Workers, plan: EpochPlan) -> None:
-        config, window = workers.config, workers.window(plan)
+    def __init__(self, workers: Workers, plan: EpochPlan, handover: Handover) -> None:
+        window = workers.window(plan)
         workers.start_processes()
-        self._make: functools.partial[Result] | None = functools.partial(workers.make, plan, window)
-        self._prefetcher = (
-            Prefetcher(self._make, len(plan), config.workers, config.prefetch) if config.workers else None
-        )
-        self._step = 0
-        self._finalizer = weakref.finalize(self, _stop, self._prefetcher, window, os.getpid(), HURRIED_SECONDS)
+        self._make: functools.partial[None] | None = functools.partial(workers.make, plan, window, handover)
+        self._prefetcher = Prefetcher[Result](self._make, len(plan), workers.pace) if workers.config.workers else None
+        self._handover, self._step = handover, 0
+        self._finalizer = weakref.finalize(self, _stop, self._prefetcher, window, os.getpid())
         if self._prefetcher:
-            self._prefetcher.start()
+            self._prefetcher.ask()
 
     @property
     def running(self) -> bool:
@@ -170,15 +200,23 @@ class EpochIterator:
     def next(self) -> Result:
         """Wait for the next step's result."""
         prefetcher, make = self._prefetcher, self._make
+        if prefetcher:
+            return prefetcher.next()
         if make is None:
             raise Stopped
         self._step += 1
-        return prefetcher.next() if prefetcher else make(0, self._step - 1)
+        results: list[Result] = []
+        make(0, range(self._step - 1, self._step), results)
+        return results[0]
 
-    def stop(self, patience: float = _PATIENT_SECONDS) -> None:
+    def deliver(self, result: Result) -> Any:
+        """Return a result's batch in the framework's form, and start the next on its way to the device."""
+        batch = self._handover.deliver(result.batch)
+        if self._handover.sends_ahead and self._prefetcher and (coming := self._prefetcher.peek()):
+            self._handover.send(coming.batch)
+        return batch
+
+    def stop(self) -> None:
         """Stop the threads, and free the window and the batches that were made ahead."""
-        registered = self._finalizer.detach()
         self._make = self._prefetcher = None
-        if registered:
-            prefetcher, window, owner, _ = registered[2]
-            _stop(prefetcher, window, owner, patience)
+        self._finalizer()

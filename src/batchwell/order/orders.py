@@ -64,6 +64,17 @@ class Order(ABC):
     def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
         """Return `plan` with its rows."""
 
+    def asked_epoch(self) -> int | None:
+        """Return the epoch that the user has set on a sampler of their own, if they have since it was last listed."""
+        return None
+
+    def note_epoch(self) -> None:  # noqa: B027 (only a sampler has an epoch of its own)
+        """Take the sampler's present epoch as heard, so that `asked_epoch` does not give it again."""
+
+    def draws_by_rank(self, launched: int) -> int:
+        """Return the rank that keys the draws if this order may be one rank's part already, and otherwise 0."""
+        return 0
+
     def fingerprint(self) -> str:
         """Return text that differs between orders. Saved states hold it."""
         return self.mode

@@ -144,3 +144,10 @@ class EpochPlan:
             filler = self.steps.length + shard.rank * shard.batch_size
             positions = np.concatenate([positions, np.arange(filler + real, filler + shard.batch_size)])
         return PlannedBatch(self.key, positions, rows, real)
+
+    def batches(self, steps: range) -> PlannedBatch:
+        """Return the batches of several whole steps as one. Only the last two steps of an epoch may not be whole."""
+        first = as_array(self.steps.positions(steps.start))
+        stride = self.steps.shard.batch_size * self.steps.shard.world_size
+        positions = np.add.outer(np.arange(0, len(steps) * stride, stride), first).ravel()
+        return PlannedBatch(self.key, positions, self.rows_at(positions), len(positions))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import weakref
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -99,6 +101,15 @@ class Balanced:
         return Weighted(weights, self._count)
 
 
+# This has, by `id`, the epoch at which any loader last left each sampler. Another epoch was set by the user.
+_epochs_left: dict[int, int] = {}
+
+
+def _epoch_of(sampler: object) -> int | None:
+    epoch = getattr(sampler, "epoch", getattr(sampler, "_epoch", None))
+    return int(epoch) if hasattr(sampler, "set_epoch") and isinstance(epoch, int | np.integer) and epoch >= 0 else None
+
+
 class Sampled(Order):
     """This order lists a sampler once for each epoch. `table` is None for data that is not a Dataset."""
 
@@ -134,6 +145,23 @@ class Sampled(Order):
             sampler.set_epoch(epoch)
         return sampler
 
+    def asked_epoch(self) -> int | None:
+        epoch = _epoch_of(self._sampler)
+        return None if epoch is None or epoch == _epochs_left.get(id(self._sampler), 0) else epoch
+
+    def note_epoch(self) -> None:
+        if (epoch := _epoch_of(self._sampler)) is not None:
+            if id(self._sampler) not in _epochs_left:
+                with contextlib.suppress(TypeError):
+                    weakref.finalize(self._sampler, _epochs_left.pop, id(self._sampler), None)
+            _epochs_left[id(self._sampler)] = epoch
+
+    def draws_by_rank(self, launched: int) -> int:
+        if not isinstance(self._sampler, Iterable):
+            return 0
+        own = getattr(self._sampler, "rank", None)
+        return own if isinstance(own, int) else launched
+
     def _rows(self, epoch: int) -> Rows:
         if self._listed is None or self._listed[0] != epoch:
             listed = self._list(epoch)
@@ -151,6 +179,7 @@ class Sampled(Order):
                     f"of range: the data has {self.row_count:,} rows."
                 )
             self._listed, self._digest = (epoch, rows.astype(np.int64)), None
+            self.note_epoch()
         return self._listed[1]
 
     def length(self, epoch: int) -> int:

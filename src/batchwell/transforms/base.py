@@ -113,7 +113,7 @@ class EachField(Op):
 class FieldTransform(Transform):
     """This transform changes each field under its key by itself. The fields draw alike, so they stay aligned."""
 
-    _fieldwise = True
+    _fieldwise = _by_sample = True
     # Whether it changes values rather than places, and so passes over a mask that shares an image's transforms.
     _changes_values: ClassVar[bool] = False
 

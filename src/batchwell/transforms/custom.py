@@ -29,6 +29,7 @@ _INPUTS = ("numpy", "pil", "torch")
 class _Custom(FieldTransform):
     """This is the base of PerSample and PerBatch, which apply to one field or, as a stage, to the whole dict."""
 
+    _by_sample = False
     _runs_users_code = True
 
     def __init__(self, fn: Callable[..., object]) -> None:

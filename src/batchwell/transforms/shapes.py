@@ -115,6 +115,8 @@ class _PadOp(FieldOp):
 class PadToLongest(FieldTransform):
     """Pad the end of each axis with `value` to the batch's longest, and add `NAME_shape`: each sample's own shape."""
 
+    _by_sample = False
+
     def __init__(self, value: float = 0) -> None:
         self.value = math.nan if value != value else parse_numbers("value", value)[0]
 

@@ -1,0 +1,186 @@
+"""What a training script does around a loader either works as it would under torch's DataLoader, or is said."""
+
+import logging
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import batchwell as bw
+from batchwell import transforms as T
+from tests.support import numbered_images, run_python, write_hdf5
+
+ROWS = bw.from_arrays({"row": np.arange(20)})
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "cause"),
+    [
+        (ROWS, {"drop_last": True}, "20 rows do not fill one step of 32"),
+        (ROWS.subset([]), {}, "has no rows"),
+        (ROWS, {"sampler": []}, "has no rows"),
+    ],
+)
+def test_an_empty_epoch_says_why(data, options, cause):
+    with pytest.warns(UserWarning, match=cause):
+        assert list(bw.Loader(data, 32, **options)) == []
+
+
+def test_an_epoch_that_is_set_on_the_sampler_holds():
+    data = pytest.importorskip("torch.utils.data")
+
+    def orders(make, epochs):
+        sampler = data.DistributedSampler(range(20), num_replicas=1, rank=0)
+        sampler.set_epoch(epochs[0])
+        loader, found = make(list(range(20)), 20, sampler=sampler), []
+        for epoch in epochs:
+            sampler.set_epoch(epoch)
+            found += [batch.tolist() for batch in loader]
+        return found
+
+    assert orders(bw.Loader, [7, 8, 0, 3]) == orders(data.DataLoader, [7, 8, 0, 3])
+    # A sampler that the user leaves alone moves on with the loader, and starts again with a new one.
+    sampler = data.DistributedSampler(range(20), num_replicas=1, rank=0)
+    first, second = (bw.Loader(list(range(20)), 20, sampler=sampler) for _ in range(2))
+    assert [batch.tolist() for batch in [*first, *first, *second]] == orders(data.DataLoader, [0, 1, 0])
+
+
+def test_ranks_with_samplers_of_their_own_draw_differently(monkeypatch):
+    def draws(rank, **options):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", "3")
+        noise = {"row": [T.PerSample(lambda row, rng: rng.random())]}
+        return {float(x) for batch in bw.Loader(ROWS, 20, transforms=noise, output="row", **options) for x in batch}
+
+    own = [draws(rank, sampler=range(20), shard=False) for rank in range(3)]
+    assert len(set.union(*own)) == 60
+    assert own[0] == draws(1, sampler=range(20), shard=(0, 1)) == draws(2, shard=False)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random])
+def test_draws_from_a_global_generator_on_threads_are_said_once(draw):
+    noisy = {"row": [T.PerSample(lambda row: draw())]}
+    loader = bw.Loader(ROWS, 4, transforms=noisy, num_workers=2)
+    with pytest.warns(UserWarning, match="processes=True"):
+        list(loader)
+    list(loader)
+    list(bw.Loader(ROWS, 4, transforms=noisy, num_workers=0))
+    for _ in bw.Loader(ROWS, 4, transforms={"row": [T.PerSample(lambda row, rng: rng.random())]}, num_workers=2):
+        draw()
+
+
+def test_a_skipped_row_is_logged_without_control_codes(tmp_path, caplog):
+    Image.new("RGB", (4, 4)).save(tmp_path / "good.png")
+    (tmp_path / "bad\x1b[2J.png").write_text("x")
+    with caplog.at_level(logging.WARNING, "batchwell"):
+        list(bw.Loader(bw.open(tmp_path), 2, max_errors=1))
+    assert "bad\\x1b[2J.png" in caplog.records[0].getMessage()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="forks")
+def test_a_batch_does_not_change_under_a_forked_child():
+    code = """
+        import os, numpy as np, batchwell as bw
+        data = bw.from_arrays({"x": np.repeat(np.arange(200, dtype="int32")[:, None], 8192, 1)})
+        wait, go = os.pipe()
+        for step, batch in enumerate(bw.Loader(data, 4, output="x", num_workers=1, processes=True)):
+            if step == 1 and not os.fork():
+                os.read(wait, 1)
+                print(batch[:, -1].tolist(), flush=True)
+                os._exit(0)
+            batch[:2] = -1
+        os.write(go, b"!")
+        os.wait()
+    """
+    assert run_python(code) == "[4, 5, 6, 7]\n"
+
+
+def test_ctrl_c_in_the_training_step_does_not_wait_for_a_slow_worker():
+    code = """
+        import threading, time, numpy as np, batchwell as bw
+        from batchwell import transforms as T
+        finished = []
+        def slow(batch):
+            time.sleep(20 * bool(batch[0]))
+            finished.append(batch[0])
+            return batch
+        try:
+            for batch in bw.Loader(bw.from_arrays({"x": np.arange(9)}), 1, transforms={"x": [T.PerBatch(slow)]}):
+                time.sleep(0.3)
+                raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            print(len(finished))
+    """
+    assert run_python(code) == "1\n"
+
+
+@pytest.mark.parametrize("options", ["", "memory=23_000", "processes=True"])
+def test_a_program_that_ends_in_mid_pass_prints_nothing(chunked_file, options):
+    code = f"""import sys, batchwell as bw, warnings; warnings.simplefilter("ignore", UserWarning)
+stream = iter(bw.Loader(bw.open(sys.argv[1]), 4, shuffle=True, num_workers=2, {options})); next(stream)
+cycle = [stream]; cycle.append(cycle)"""
+    done = subprocess.run([sys.executable, "-c", code, chunked_file], capture_output=True, text=True, check=True)
+    assert done.stderr == ""
+
+
+SHIM = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <unistd.h>
+#include <sys/stat.h>
+volatile int reads, stats, renumber;
+#define FAIL(count, code) if (count > 0) { count--; errno = code; return -1; }
+#define NEXT(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
+ssize_t pread(int f, void *b, size_t n, off_t o) { FAIL(reads, EIO) return NEXT(pread)(f, b, n, o); }
+ssize_t pread64(int f, void *b, size_t n, off64_t o) { FAIL(reads, EIO) return NEXT(pread64)(f, b, n, o); }
+int statx(int f, const char *p, int l, unsigned m, struct statx *s) {
+    FAIL(stats, ESTALE) int status = NEXT(statx)(f, p, l, m, s); s->stx_ino += renumber; return status;
+}
+int fstat64(int f, struct stat64 *s) {
+    FAIL(stats, ESTALE) int status = NEXT(fstat64)(f, s); s->st_ino += renumber; return status;
+}
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="builds a stand-in for a mount")
+def test_a_mount_may_fail_briefly_or_renumber_its_inodes(tmp_path):
+    build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "mount.so", "-ldl"]
+    subprocess.run(build, input=SHIM, text=True, check=True)
+    write_hdf5(tmp_path / "d.h5", {"x": numbered_images(64)})
+    code = """
+        import ctypes, os, pytest, numpy as np, batchwell as bw
+        from tests.support import assert_same, numbered_images
+        def fault(name, count):
+            ctypes.c_int.in_dll(ctypes.CDLL(os.environ["LD_PRELOAD"]), name).value = count
+        data = bw.open("d.h5")
+        data[0]
+        for name in ("reads", "stats", "renumber"):
+            fault(name, 3)
+            assert_same(data[::-1]["x"], numbered_images(64)[::-1])
+            print(ctypes.c_int.in_dll(ctypes.CDLL(os.environ["LD_PRELOAD"]), name).value)
+        for name in ("reads", "stats"):
+            fault(name, 100)
+            with pytest.raises(bw.DataError, match="d.h5: cannot read the file: .*the mount"):
+                data[0]
+            fault(name, 0)
+    """
+    assert run_python(code, cwd=tmp_path, env={"LD_PRELOAD": str(tmp_path / "mount.so")}) == "0\n0\n3\n"
+
+
+def test_a_copy_with_the_same_size_and_time_is_still_another_file(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(9))
+    data = bw.open(tmp_path / "x.npy")
+    data.close()
+    time.sleep(0.02)
+    np.save(tmp_path / "other.npy", np.ones(9))
+    shutil.copystat(tmp_path / "x.npy", tmp_path / "other.npy")
+    os.replace(tmp_path / "other.npy", tmp_path / "x.npy")
+    with pytest.raises(bw.DataError, match="changed"):
+        data[0]
