@@ -110,7 +110,7 @@ def test_a_state_from_other_data_or_another_order_is_refused(chunked, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 2}, {"position": 999}, {"position": -1}, {"epoch": "1"}, {"fingerprint": 1}]
+    "change", [{"version": 3}, {"position": 999}, {"position": -1}, {"epoch": "1"}, {"fingerprint": 1}]
 )
 def test_a_damaged_state_is_refused(chunked, change):
     loader = bw.Loader(chunked, 10)

@@ -9,6 +9,8 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
 
+_FEISTEL_PAIRS = 4
+
 
 @inline
 def bits_at(key: Any, counter: Any) -> Any:
@@ -59,3 +61,30 @@ def drain(key: int, edges: Rows, capacity: int, turns: Array) -> None:
         turns[window[slot]] = turn
         held -= 1
         window[slot] = window[held]
+
+
+@brief_kernel
+def shuffled_at(key: int, length: int, positions: Rows, out: Rows) -> None:
+    """Set `out` to the items at `positions` of a shuffle of `range(length)`, without making the rest of it.
+
+    A Feistel network shuffles the numbers of as many bits, and is applied again to any that it puts past the end.
+    """
+    bits = 2
+    while length - 1 >> bits:
+        bits += 1
+    low_bits = bits // 2
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << bits - low_bits) - 1
+    keys = np.empty((_FEISTEL_PAIRS, 2), np.uint64)
+    for pair in range(_FEISTEL_PAIRS):
+        keys[pair, 0], keys[pair, 1] = bits_at(key, 2 * pair), bits_at(key, 2 * pair + 1)
+    for index in range(len(positions)):
+        item = positions[index]
+        while True:
+            high, low = item >> low_bits, item & low_mask
+            for pair in range(_FEISTEL_PAIRS):
+                high ^= np.int64(bits_at(keys[pair, 0], low) >> np.uint64(1)) & high_mask
+                low ^= np.int64(bits_at(keys[pair, 1], high) >> np.uint64(1)) & low_mask
+            item = high << low_bits | low
+            if item < length:
+                break
+        out[index] = item

@@ -58,6 +58,8 @@ class Blocks:
 
 def blocks_of(column: Column) -> Blocks | None:
     """Return the column's blocks, or None if every row can be read alone."""
+    if not column._may_have_blocks():
+        return None
     length = len(column)
     starts: list[Selection] = []
     numbers: list[Rows | None] = []

@@ -116,6 +116,10 @@ class Column(ABC):
         """Return what the column was found to leave out of its samples, for `open` to say."""
         return ()
 
+    def _may_have_blocks(self) -> bool:
+        """Tell, without asking about every row, whether `blocks` might give anything but None."""
+        return type(self).blocks is not Column.blocks
+
     def row_bytes(self) -> int:
         """Return about how much memory one row of a batch takes. A block shuffle's order depends on it."""
         size = sample_bytes(self.field)
@@ -216,6 +220,9 @@ class Wrapper(Column):
 
     def _doubts(self) -> Sequence[Doubt]:
         return self.base._doubts()
+
+    def _may_have_blocks(self) -> bool:
+        return self.base._may_have_blocks()
 
     def row_bytes(self) -> int:
         return self.base.row_bytes()

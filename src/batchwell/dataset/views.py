@@ -228,6 +228,9 @@ class ConcatColumn(Column):
     def _doubts(self) -> Sequence[Doubt]:
         return [doubt for part in self.parts for doubt in part._doubts()]
 
+    def _may_have_blocks(self) -> bool:
+        return any(part._may_have_blocks() for part in self.parts)
+
     def row_bytes(self) -> int:
         return -(-sum(part.row_bytes() * len(part) for part in self.parts) // max(1, len(self)))
 

@@ -145,7 +145,7 @@ def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, co
     if budget.blocks is None:
         if shuffle == "blocks" and length:
             # All rows fit in the window, so the blocks make no difference.
-            return BlockShuffled(Blocks.even(length, 1), 2 * length, seed)
+            return BlockShuffled(Blocks.even(length, 1), 2 * length, budget.memory, seed)
         return Shuffled(length, seed) if shuffle else Stored(length, seed)
     if not shuffle:
         return StoredInBlocks(
@@ -155,7 +155,7 @@ def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, co
     if shuffle == "full":
         warnings.warn(f"{problem}, so shuffle='full' decodes a chunk for each row. {remedies}", stacklevel=3)
         return Shuffled(length, seed)
-    order = BlockShuffled(budget.blocks, budget.room, seed)
+    order = BlockShuffled(budget.blocks, budget.room, budget.memory, seed)
     if order.blocks_in_window < _BLOCKS_TO_MIX_WELL and not order.mixes_everything:
         warnings.warn(
             f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of rows at a time, which is too "

@@ -261,32 +261,28 @@ class Loader:
         return current.deliver(result)
 
     @functools.cached_property
-    def _identity(self) -> dict[str, Any]:
+    def _fingerprint(self) -> str:
         length = self._order.row_count
         # Of a foreign Dataset only the length is known.
-        columns = None if self._table is None else self._table.columns.values()
-        data = f"{length} items" if columns is None else digest(length, *(column.fingerprint() for column in columns))
-        return {"data": data, "seed": self._order.seed, "order": self._order.fingerprint()}
+        if self._table is None:
+            return f"{length} items"
+        return digest(length, *(column.fingerprint() for column in self._table.columns.values()))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch taken. It is small, JSON-able, and the same on every rank."""
         cursor = self._cursor if self._asked() is None else self._cursor.following(self._asked())
-        rows = self._order.listing_digest(cursor.epoch) if cursor.under_way else None
-        return save_state(dataclasses.replace(cursor, rows=cursor.rows or rows), self._identity)
+        return save_state(cursor, self._fingerprint, self._order)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`. The batch size and the number of ranks may have changed.
 
         Raises ValueError for a state from other data or another order.
         """
-        cursor = load_state(state, self._identity)
-        if cursor.under_way:
-            require_same("rows", cursor.rows, self._order.listing_digest(cursor.epoch))
-            require_same("data", cursor.length, self._order.begin(cursor.epoch))
-            # A rank that is looked up may not be known yet; the first batch checks again.
-            if self._order.interleaved and self._shard is not True:
-                require_same("world_size", cursor.world_size, self._own_shard().world_size)
-        self._cursor, self._asked_epoch = cursor, None
+        cursor, order = load_state(state, self._fingerprint, self._order)
+        # A rank that is looked up may not be known yet; the first batch checks again.
+        if cursor.under_way and order.interleaved and self._shard is not True:
+            require_same("world_size", cursor.world_size, self._own_shard().world_size)
+        self._cursor, self._order, self._asked_epoch = cursor, order, None
         self._order.note_epoch()
 
     def stats(self) -> dict[str, Any]:

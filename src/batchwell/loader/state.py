@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-STATE_VERSION = 1
+from batchwell.order.orders import Order
+
+STATE_VERSION = 2
 _DIFFERENCES = {
     "data": "other data: the files, fields or rows differ. Open the same source, split and subset",
     "seed": "another order: it has seed={saved}, and this loader seed={own}. Pass the same seed",
@@ -47,8 +49,15 @@ class Cursor:
         return self if self.resumes and not self.finished else Cursor(self.epoch + 1)
 
 
-def save_state(cursor: Cursor, identity: Mapping[str, Any]) -> dict[str, Any]:
-    fingerprint = {**identity, "length": cursor.length, "rows": cursor.rows, "world_size": cursor.world_size}
+def _identity(data: str, order: Order) -> dict[str, object]:
+    return {"data": data, "seed": order.seed, "order": order.fingerprint()}
+
+
+def save_state(cursor: Cursor, data: str, order: Order) -> dict[str, Any]:
+    """Return the state for a place in the stream of the data that has the fingerprint `data`."""
+    rows = cursor.rows or (order.listing_digest(cursor.epoch, STATE_VERSION) if cursor.under_way else None)
+    epoch = {"length": cursor.length, "rows": rows, "world_size": cursor.world_size}
+    fingerprint = {**_identity(data, order), **epoch, "window": order.window_sizes()}
     return {"version": STATE_VERSION, "epoch": cursor.epoch, "position": cursor.position, "fingerprint": fingerprint}
 
 
@@ -61,20 +70,25 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 0
 
 
-def load_state(state: Any, identity: Mapping[str, Any]) -> Cursor:
+def load_state(state: Any, data: str, order: Order) -> tuple[Cursor, Order]:
+    """Return the place that a state holds, and `order` as it was then. Raise ValueError if either does not fit."""
     damaged = ValueError(f"This is not a loader state, as state_dict() gives: {state!r:.200}")
     if not isinstance(state, Mapping) or not _is_count(state.get("version")):
         raise damaged
-    if state["version"] != STATE_VERSION:
-        raise ValueError(f"The loader state has version {state['version']}, not {STATE_VERSION}. Upgrade Batchwell.")
+    if not 1 <= state["version"] <= STATE_VERSION:
+        raise ValueError(f"The loader state has version {state['version']}, not 1 or 2. Upgrade Batchwell.")
     fingerprint = state.get("fingerprint")
     if not isinstance(fingerprint, Mapping) or not (_is_count(state.get("epoch")) and _is_count(state.get("position"))):
         raise damaged
-    for what, own in identity.items():
+    order = order.as_saved(fingerprint.get("order"), fingerprint.get("window"))
+    for what, own in _identity(data, order).items():
         require_same(what, fingerprint.get(what), own)
     length = fingerprint.get("length")
     if not _is_count(length or 0) or state["position"] > (length or 0):
         raise damaged
-    return Cursor(
-        state["epoch"], state["position"], length, True, fingerprint.get("rows"), fingerprint.get("world_size")
-    )
+    cursor = Cursor(state["epoch"], state["position"], length, world_size=fingerprint.get("world_size"))
+    if cursor.under_way:
+        require_same("rows", fingerprint.get("rows"), order.listing_digest(cursor.epoch, state["version"]))
+        require_same("data", cursor.length, order.begin(cursor.epoch))
+        cursor.rows = order.listing_digest(cursor.epoch, STATE_VERSION)
+    return cursor, order

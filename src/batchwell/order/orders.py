@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -13,6 +15,9 @@ from batchwell._native.hashing import derive_key
 from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.rows import look_up, selection_digest
 from batchwell.order.plan import EpochPlan, Schedule, Shard, Steps, cut_pieces, index_type, merge_pieces
+
+# Above this, an array of the whole shuffle would take each rank more than 128 MiB.
+_MOST_LISTED_ROWS = 1 << 24
 
 
 def permutation(key: int, length: int) -> Rows:
@@ -79,18 +84,48 @@ class Order(ABC):
         """Return text that differs between orders. Saved states hold it."""
         return self.mode
 
-    def listing_digest(self, epoch: int) -> str | None:
-        """Return a digest of the epoch's rows, if they do not follow from the fingerprint, the seed and the epoch."""
+    def window_sizes(self) -> dict[str, int] | None:
+        """Return the sizes that the order took from estimates, for a state to hold."""
+        return None
+
+    def as_saved(self, fingerprint: object, window: object) -> Order:
+        """Return this order as it was when a state with this fingerprint and these window sizes was saved."""
+        return self
+
+    def listing_digest(self, epoch: int, version: int) -> str | None:
+        """Return what a state of `version` holds of the epoch's rows, unless the fingerprint settles them."""
         return None
 
 
+def _shuffled_at(key: int, length: int, positions: Rows) -> Rows:
+    from batchwell._native.random_kernels import shuffled_at
+
+    rows = np.empty(len(positions), np.int64)
+    shuffled_at(key, length, positions, rows)
+    return rows
+
+
 class Shuffled(Order):
-    """This is a uniform shuffle of all the rows."""
+    """This is a shuffle of all the rows. Unless it is `listed` in an array, each position's row is computed alone."""
 
     mode = "full"
 
+    def __init__(self, row_count: int, seed: int, listed: bool = False) -> None:
+        super().__init__(row_count, seed)
+        self._listed = listed or row_count <= _MOST_LISTED_ROWS
+
     def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
-        return replace(plan, rows=permutation(derive_key(self.seed, epoch, "order"), self.row_count))
+        key = derive_key(self.seed, epoch, "order")
+        if self._listed:
+            return replace(plan, rows=permutation(key, self.row_count))
+        return replace(plan, rows=functools.partial(_shuffled_at, key, self.row_count))
+
+    def fingerprint(self) -> str:
+        return self.mode if self._listed else "full, computed by position"
+
+    def as_saved(self, fingerprint: object, window: object) -> Order:
+        # States of version 1 come from a listed shuffle, however many rows it had.
+        return Shuffled(self.row_count, self.seed, listed=fingerprint == self.mode)
 
 
 class Stored(Order):
@@ -133,12 +168,29 @@ class BlockShuffled(Order):
     # Small blocks enter the window together, as this share of the room.
     _LOADS_IN_ROOM = 48
 
-    def __init__(self, blocks: Blocks, room: int, seed: int) -> None:
+    def __init__(self, blocks: Blocks, room: int, memory: int, seed: int) -> None:
         super().__init__(len(blocks.rows), seed)
-        self._by_block = blocks.rows
-        self._edges = cut_pieces(blocks.edges, max(1, room // 2))
+        self._blocks, self._by_block, self._memory = blocks, blocks.rows, memory
+        self._longest = max(1, room // 2)
+        self._edges = cut_pieces(blocks.edges, self._longest)
         self._load_rows = max(int(np.diff(self._edges).max()), room // self._LOADS_IN_ROOM)
         self._window = max(self._load_rows, room - self._load_rows)
+
+    def window_sizes(self) -> dict[str, int]:
+        return {"memory": self._memory, "block": self._longest, "load": self._load_rows, "rows": self._window}
+
+    def as_saved(self, fingerprint: object, window: object) -> Order:
+        # Sizes that were chosen for another `memory` would not keep within this one.
+        if not isinstance(window, dict) or window.get("memory") != self._memory:
+            return self
+        longest, load, rows = sizes = [window.get(name, 0) for name in ("block", "load", "rows")]
+        if not all(type(size) is int and 0 < size < 1 << 62 for size in sizes):
+            return self
+        saved = copy.copy(self)
+        saved._longest, saved._load_rows, saved._window = longest, load, rows
+        saved._edges = cut_pieces(self._blocks.edges, longest)
+        # The kernel that drains the window relies on this.
+        return saved if int(np.diff(saved._edges).max()) <= load <= rows else self
 
     @property
     def blocks_in_window(self) -> float:

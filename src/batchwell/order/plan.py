@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -123,7 +124,8 @@ class EpochPlan:
     key: int
     steps: Steps
     # The row at position `p` is `rows[p // spacing]`. With a spacing, only this rank's positions are known.
-    rows: Selection
+    # A function gives the rows at positions, so that a rank works out only its own.
+    rows: Selection | Callable[[Rows], Rows]
     spacing: int = 1
     schedule: Schedule | None = None
 
@@ -132,6 +134,8 @@ class EpochPlan:
 
     def rows_at(self, positions: Rows) -> Rows:
         """Return the row at each of this rank's positions."""
+        if callable(self.rows):
+            return self.rows(positions)
         rows = look_up(self.rows, positions if self.spacing == 1 else positions // self.spacing)
         return rows.astype(np.int64, copy=False)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
@@ -20,11 +21,11 @@ from batchwell.order.orders import Order
 from batchwell.order.plan import EpochPlan
 
 
-def _uniform(key: int, count: int) -> Array:
+def _uniform(key: int, positions: Rows) -> Array:
     from batchwell._native.random_kernels import fill_uniform
 
-    draws = np.empty((count, 1))
-    fill_uniform(key, np.arange(count), draws)
+    draws = np.empty((len(positions), 1))
+    fill_uniform(key, positions, draws)
     return draws[:, 0]
 
 
@@ -61,15 +62,25 @@ class Weighted:
     def __len__(self) -> int:
         return self._count
 
+    @functools.cached_property
+    def _totals(self) -> Array:
+        return np.cumsum(self._weights)
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return digest(self._weights, self._count)
+
+    def _draw_at(self, key: int, positions: Rows) -> Rows:
+        """Return the rows at some positions of an epoch that is drawn with replacement."""
+        return np.searchsorted(self._totals, _uniform(key, positions) * self._totals[-1], side="right")
+
     def _draw(self, key: int) -> Rows:
         if self._replacement:
-            totals = np.cumsum(self._weights)
-            drawn: Rows = np.searchsorted(totals, _uniform(key, self._count) * totals[-1], side="right")
-            return drawn
+            return self._draw_at(key, np.arange(self._count))
         # Each row arrives after an exponential wait whose rate is its weight.
         rows = np.flatnonzero(self._weights)
         with np.errstate(divide="ignore"):
-            waits = np.log(-np.log1p(-_uniform(key, len(rows)))) - np.log(self._weights[rows])
+            waits = np.log(-np.log1p(-_uniform(key, np.arange(len(rows))))) - np.log(self._weights[rows])
         return rows[np.argsort(waits, kind="stable")[: self._count]]
 
 
@@ -130,6 +141,8 @@ class Sampled(Order):
                 f"such as a torch Sampler, not {sampler!r:.60}."
             )
         self._sampler = sampler
+        # Such a sampler need never be listed, so each rank draws only its own positions.
+        self._by_position = isinstance(sampler, Weighted) and sampler._replacement
         self._listed: tuple[int, Rows] | None = None
         self._digest: str | None = None
 
@@ -189,7 +202,7 @@ class Sampled(Order):
         return len(self._rows(epoch))
 
     def begin(self, epoch: int) -> int:
-        return len(self._rows(epoch))
+        return len(self._sampler if self._by_position else self._rows(epoch))
 
     def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
         if plan.steps.shard.world_size > 1 and getattr(self._sampler, "num_replicas", 1) > 1:
@@ -197,9 +210,15 @@ class Sampled(Order):
                 f"The {type(self._sampler).__name__} already gives one rank's rows, and shard them again would lose "
                 "some. Pass shard=False, or use shuffle=True in place of the sampler."
             )
+        if self._by_position:
+            return dataclasses.replace(
+                plan, rows=functools.partial(self._sampler._draw_at, derive_key(self.seed, epoch, "order"))
+            )
         return dataclasses.replace(plan, rows=self._rows(epoch))
 
-    def listing_digest(self, epoch: int) -> str:
+    def listing_digest(self, epoch: int, version: int) -> str:
+        if self._by_position and version > 1:
+            return str(self._sampler._digest)
         rows = self._rows(epoch)
         self._digest = self._digest or digest(rows)
         return self._digest

@@ -113,6 +113,9 @@ class ChunkedColumn(ArrayColumn):
     def _unwritten(self, rows: Rows) -> Array | None:
         return self._grid.unwritten(rows)
 
+    def _may_have_blocks(self) -> bool:
+        return self._grid.block_rows > 1
+
     def merge_key(self) -> Hashable:
         return ChunkedColumn, self._grid.form()
 
