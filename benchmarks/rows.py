@@ -144,7 +144,8 @@ ROWS = {
     ),
     "ten_times": Row(
         "fuel",
-        {"batchwell": ours(), "10 times the rows": replace(ours(), workload="fuel_large")},
+        # Neither may keep its rows, which only the smaller could.
+        {"batchwell": ours(memory="16MiB"), "10 times the rows": replace(ours(memory="16MiB"), workload="fuel_large")},
         (target("10 times the rows", 0.8, "batchwell"),),
     ),
     "many_files": Row(

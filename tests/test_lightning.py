@@ -291,3 +291,12 @@ def test_two_ranks_train_on_and_validate_each_row_once(settings, tmp_path):
     assert sorted(row for trained, _ in whole for rows, _ in trained for row in rows) == list(range(ROWS))
     assert sorted(whole[0][1] + whole[1][1]) == list(range(7))
     assert [trained for trained, _ in resumed] == [trained[1:] for trained, _ in whole]
+
+
+def test_a_seed_that_only_lightning_has_is_said(tmp_path, monkeypatch):
+    np.save(tmp_path / "rows.npy", np.arange(8))
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    train = {"batch_size": 8, "shuffle": True}
+    with pytest.warns(UserWarning, match="seed: 7"):
+        DataModule({"data": str(tmp_path / "rows.npy"), "train": train}).train_dataloader()
+    assert len(DataModule({"data": str(tmp_path / "rows.npy"), "train": train | {"seed": 7}}).train_dataloader()) == 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -73,7 +74,7 @@ class BaseDataModule(LightningDataModule):
         if self.trainer is not None:
             # This is not the global rank, since ranks that share one model's tensors need the same batches.
             ranks = self.trainer.distributed_sampler_kwargs
-            shard = (ranks["rank"], ranks["num_replicas"]) if ranks else False
+            shard = (ranks["rank"], ranks["num_replicas"]) if ranks else (0, 1)
         loader = self._make_loader(section, kind, shard)
         self._loaders.add(loader)
         return loader
@@ -153,5 +154,17 @@ class DataModule(BaseDataModule):
             self.recipe.dataset(_SECTION_OF_STAGE[stage])
 
     def _make_loader(self, section: str, kind: Callable[..., Loader], shard: bool | tuple[int, int]) -> Loader:
-        asked = self.recipe._section(section).arguments.get("shard", True)
-        return self.recipe._make_loader(section, kind, {"to": "torch", "shard": shard if asked is True else asked})
+        settings, seed = self.recipe._section(section).arguments, os.environ.get("PL_GLOBAL_SEED", "0")
+        asked = settings.get("shard", True)
+        loader = self.recipe._make_loader(section, kind, {"to": "torch", "shard": shard if asked is True else asked})
+        is_random = (
+            settings.get("shuffle") or "sampler" in settings or loader._config.builder.pipeline.random_transforms()
+        )
+        # Lightning's seed is not taken, since programs often give each rank its own, and the ranks need one order.
+        if section == "train" and is_random and "seed" not in settings and seed != "0":
+            warnings.warn(
+                "seed_everything does not reach the order of the rows or their augmentation, which are the same in "
+                f"every run. Set the seed in the recipe's train section, as in seed: {seed}.",
+                stacklevel=2,
+            )
+        return loader

@@ -32,7 +32,7 @@ def test_steps_cover_every_position_once_with_no_rank_left_short(interleaved):
 
 
 @pytest.mark.parametrize("seed", range(120))
-@pytest.mark.filterwarnings("ignore:.*mixes only")
+@pytest.mark.filterwarnings("ignore:.*mixes only", "ignore:This epoch has no batches")
 def test_ranks_deliver_each_row_once_in_equal_steps(chunked, seed):
     rng = np.random.default_rng(seed)
     ranks, size = int(rng.integers(1, 6)), int(rng.integers(2, 20))

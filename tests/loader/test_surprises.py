@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -14,7 +15,7 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.support import numbered_images, run_python, write_hdf5
+from tests.support import assert_same, numbered_images, run_python, write_hdf5
 
 ROWS = bw.from_arrays({"row": np.arange(20)})
 
@@ -23,8 +24,7 @@ ROWS = bw.from_arrays({"row": np.arange(20)})
     ("data", "options", "cause"),
     [
         (ROWS, {"drop_last": True}, "20 rows do not fill one step of 32"),
-        (ROWS.subset([]), {}, "has no rows"),
-        (ROWS, {"sampler": []}, "has no rows"),
+        (ROWS, {"sampler": []}, "gives no rows"),
     ],
 )
 def test_an_empty_epoch_says_why(data, options, cause):
@@ -184,3 +184,66 @@ def test_a_copy_with_the_same_size_and_time_is_still_another_file(tmp_path):
     os.replace(tmp_path / "other.npy", tmp_path / "x.npy")
     with pytest.raises(bw.DataError, match="changed"):
         data[0]
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 2}, {"num_workers": 1, "processes": True}])
+def test_new_transforms_apply_from_the_next_pass_as_in_a_new_loader(options):
+    data = bw.from_arrays({"x": numbered_images(40)})
+    small, large = ({"x": [T.RandomResizedCrop(size)]} for size in (4, 12))
+    with bw.Loader(data, 4, shuffle=True, transforms=small, **options) as loader:
+        stream = iter(loader)
+        first = [next(stream)]
+        loader.transforms = large
+        assert_same(first + list(stream), list(bw.Loader(data, 4, shuffle=True, transforms=small)))
+        fresh = bw.Loader(data, 4, shuffle=True, transforms=large)
+        fresh.set_epoch(1)
+        assert_same(list(loader), list(fresh))
+
+
+def test_other_assignments_are_refused():
+    transforms = [T.RandomResizedCrop(4), T.Resize(4), T.RandomCrop(4), T.Normalize([0.5], [0.5]), T.PerSample(abs)]
+    transforms[0].size = (6, 6)
+    loader = bw.Loader(bw.from_arrays({"x": np.zeros((4, 8, 8), "f4")}), 2, transforms={"x": transforms})
+    for transform in transforms:
+        with pytest.raises(AttributeError, match=r"loader\.transforms ="):
+            setattr(transform, next(iter(vars(transform))), (96, 96))
+    for name in ("batch_size", "shuffle", "seed", "num_workers", "sampler"):
+        with pytest.raises(AttributeError, match="new Loader"):
+            setattr(loader, name, 1)
+    assert next(iter(loader))["x"].shape == (2, 4, 4)
+
+
+def test_a_subclass_keeps_its_own_attributes():
+    class Own(bw.Loader):
+        def __init__(self, data, transforms):
+            self.transforms = transforms
+            super().__init__(data, 2, transforms=transforms)
+            self.data, self.batch_size = data, 2
+
+    assert next(iter(Own(bw.from_arrays({"x": np.ones((2, 1), "u1")}), {"x": [T.ToFloat()]})))["x"].dtype == "f4"
+
+
+def test_a_disk_cache_follows_the_settings_in_the_users_other_modules(tmp_path):
+    code = """
+        import numpy as np, batchwell as bw, config
+        from config import Settings, scaled
+        for fn in (lambda x: x * config.SCALE, lambda x: x * Settings.scale, lambda x: scaled(x)):
+            stage = {"x": [bw.transforms.PerBatch(fn)]}
+            print(bw.from_arrays({"x": np.ones(2, int)}).cache("cache", transforms=stage)[0]["x"], end=" ")
+    """
+    for scale in (2, 100, 2):
+        text = f"SCALE = {scale}\nclass Settings:\n    scale = {scale}\ndef scaled(x):\n    return x * {scale}\n"
+        (tmp_path / "config.py").write_text(text)
+        assert run_python(code, cwd=tmp_path, env={"PYTHONDONTWRITEBYTECODE": "1"}) == f"{scale} " * 3
+    assert len(list((tmp_path / "cache").iterdir())) == 6
+
+
+def test_a_key_stands_for_what_a_disk_cache_cannot_see(tmp_path):
+    data, lock = bw.from_arrays({"x": np.ones(2, int)}), threading.Lock()
+    stage = {"x": [T.PerBatch(lambda x: lock and x * int((tmp_path / "scale").read_text()))]}
+    (tmp_path / "scale").write_text("1")
+    with pytest.raises(ValueError, match="key='v1'"):
+        data.cache(tmp_path, transforms=stage)
+    for scale, key, expected in [("2", "v1", 2), ("3", "v1", 2), ("3", "v2", 3)]:
+        (tmp_path / "scale").write_text(scale)
+        assert data.cache(tmp_path, transforms=stage, key=key)[0]["x"] == expected

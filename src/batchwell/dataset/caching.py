@@ -236,8 +236,10 @@ def _in_memory(results: _Results) -> dict[str, Column]:
 
 
 def cache(
-    columns: Mapping[str, Column], directory: str | os.PathLike[str] | None, transforms: Stages
+    columns: Mapping[str, Column], directory: str | os.PathLike[str] | None, transforms: Stages, key: str | None
 ) -> dict[str, Column]:
+    if not isinstance(key, str | None):
+        raise TypeError(f"key must be text, such as 'v1', not {key!r}.")
     pipeline = Pipeline(transforms, {name: column.field for name, column in columns.items()})
     results = _Results(columns, pipeline)
     results.refuse_random()
@@ -246,7 +248,7 @@ def cache(
     if directory is None:
         return _in_memory(results)
     sources = (f"{name} {column.field.classes} {column.cache_key()}" for name, column in columns.items())
-    path = Path(directory).expanduser() / f"{digest(__version__, pipeline.cache_key(), *sources)}.batchwell-cache"
+    path = Path(directory).expanduser() / f"{digest(__version__, pipeline.cache_key(key), *sources)}.batchwell-cache"
     cached = _read_file(path)
     if cached is None:
         _write_file(path, results, results.length, lambda: results.fields)

@@ -157,13 +157,16 @@ class Dataset:
         """Measure each channel's mean and standard deviation after a list of `transforms`, streamed, in float64."""
         return statistics.mean_std(field, self._column(field), transforms)
 
-    def cache(self, directory: str | os.PathLike[str] | None = None, *, transforms: Stages = None) -> Dataset:
+    def cache(
+        self, directory: str | os.PathLike[str] | None = None, *, transforms: Stages = None, key: str | None = None
+    ) -> Dataset:
         """Decode and transform every row now, and keep the result in memory, or in `directory` across runs.
 
-        Random transforms are refused. A file in `directory` is reused only for the same source, rows, options and
-        transforms, and appears only when complete.
+        Random transforms are refused. A file in `directory` is reused only for the same source, rows, options,
+        transforms and `key`, and appears only when complete. `key` is your own word for whatever else the transforms
+        depend on, such as a file that they read.
         """
-        columns = caching.cache(self._table.columns, directory, transforms)
+        columns = caching.cache(self._table.columns, directory, transforms, key)
         return self._view(dataclasses.replace(self._table, columns=columns))
 
     def close(self) -> None:

@@ -40,7 +40,7 @@ class Chain:
     """A chain is the list of transforms under one key. Its `names` are None if it takes the whole batch."""
 
     def __init__(self, names: tuple[Any, ...] | None, transforms: Sequence[Transform], streams: Sequence[str]) -> None:
-        self.names, self._streams = names, streams
+        self.names, self.given, self._streams = names, transforms, streams
         self.transforms = [transform._as_stage() for transform in transforms] if names is None else transforms
         self.random_transforms = [type(transform).__name__ for transform in transforms if transform.random]
         self._bound: dict[object, _Bound] = {}
@@ -217,11 +217,16 @@ class Pipeline:
         # This is None if only running tells which fields the result has, and holds None where it tells what one is.
         self.output_fields = known if fields is not None and all(c.check(known) for c in self._chains) else None
         self.runs_users_code = any(one._runs_users_code for chain in self._chains for one in chain.transforms)
-
         self.works_by_sample = all(one._by_sample for chain in self._chains for one in chain.transforms)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Pipeline, (self._given, self.input_fields)
+
+    def fix_arguments(self) -> None:
+        """Refuse any later change to the transforms, by whose arguments the operations have sized their buffers."""
+        for chain in self._chains:
+            for transform in chain.given:
+                object.__setattr__(transform, "_is_in_use", True)
 
     def random_transforms(self) -> list[str]:
         """Return the names of the transforms that draw random numbers."""
@@ -257,6 +262,7 @@ class Pipeline:
         context = BatchContext(0, np.ascontiguousarray(rows), rows)
         return self.run({name: column.read(rows, context) for name, column in columns.items()}, context)
 
-    def cache_key(self) -> str:
+    def cache_key(self, key: str | None) -> str:
         """Return text that differs whenever the results might."""
-        return repr([(chain.names, [one._cache_key() for one in chain.transforms]) for chain in self._chains])
+        chains = [(c.names, [one._cache_key(key is not None) for one in c.transforms]) for c in self._chains]
+        return repr([key, *chains])

@@ -125,6 +125,19 @@ class Transform(ABC):
     _by_sample: ClassVar[bool] = False
     # Whether it calls a user's function, which may draw from the global generators.
     _runs_users_code: ClassVar[bool] = False
+    # Whether a loader uses it.
+    _is_in_use = False
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self._is_in_use and self._is_argument(name):
+            raise AttributeError(
+                f"{self!r} is in use, so its {name} cannot change. Make a new transform, and assign "
+                "loader.transforms = {...} between epochs."
+            )
+        super().__setattr__(name, value)
+
+    def _is_argument(self, name: str) -> bool:
+        return name in vars(self) and not name.startswith("_")
 
     @abstractmethod
     def bind(self, fields: Fields, stream: str) -> Op:
@@ -142,7 +155,8 @@ class Transform(ABC):
         """Return the transform that this one is when it stands by itself, and so takes the whole batch."""
         raise TypeError(f"Say which field {type(self).__name__} applies to: transforms={{'name': [{self!r}]}}.")
 
-    def _cache_key(self) -> str:
+    def _cache_key(self, has_key: bool) -> str:
+        """Return text that differs whenever the results might. With `has_key`, the user answers for what it cannot."""
         return f"{type(self).__module__}.{self!r}"
 
     def __repr__(self) -> str:

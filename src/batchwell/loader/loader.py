@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import logging
 import os
 import time
@@ -40,7 +41,7 @@ _SHARED_GENERATORS = (
 
 def _why_empty(length: int, shard: Shard) -> str:
     if not length:
-        return "This epoch has no batches, because the data or the sampler has no rows."
+        return "This epoch has no batches, because the sampler gives no rows."
     return (
         f"This epoch has no batches: its {length:,} rows do not fill one step of "
         f"{shard.batch_size * shard.world_size:,}, which drop_last=True leaves out. Lower batch_size, or use pad_last."
@@ -107,15 +108,16 @@ class Loader:
         if processes and os.name != "posix":
             raise ValueError("processes=True needs Linux or macOS. Leave it out to work on threads.")
         check_target(to, device)
-        self._batch_size = whole_number("batch_size", batch_size, 1)
+        self.batch_size = self._batch_size = whole_number("batch_size", batch_size, 1)
         self._tail: Tail = "drop" if drop_last else "pad" if pad_last else "keep"
         self._shard = parse_shard(shard)
         self._table = data._table if isinstance(data, Dataset) else None
         seed = whole_number("seed", seed)
         workers = core_share() if num_workers is None else whole_number("num_workers", num_workers)
         ahead = None if prefetch is None else whole_number("prefetch", prefetch, 1)
+        self._rows_from, self._transforms = data if self._table is None else self._table, transforms
         builder = BatchBuilder.of(
-            data if self._table is None else self._table,
+            self._rows_from,
             transforms,
             output,
             pad_last,
@@ -132,6 +134,7 @@ class Loader:
         else:
             self._order = Sampled(sampler, self._table, length, seed)
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
+        builder.pipeline.fix_arguments()
         self._cursor = Cursor()
         self._asked_epoch: int | None = None
         self._costs = Costs()
@@ -145,9 +148,30 @@ class Loader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _passes=weakref.WeakSet())
 
+    def __setattr__(self, name: str, value: object) -> None:
+        # A user's subclass may keep attributes of its own under these names.
+        if name in _FIXED_ARGUMENTS and "_passes" in vars(self) and type(self).__module__.startswith("batchwell."):
+            raise AttributeError(
+                f"A loader's {name} cannot change. Make a new Loader, and give it this one's state_dict() to go on."
+            )
+        super().__setattr__(name, value)
+
     @property
-    def batch_size(self) -> int:
-        return self._batch_size
+    def transforms(self) -> Stages:
+        """These are the stages of transforms. New ones apply from the next pass on, which keeps the loader's place."""
+        return self._transforms
+
+    @transforms.setter
+    def transforms(self, transforms: Stages) -> None:
+        if "_passes" not in vars(self):
+            self._transforms = transforms  # a subclass keeps its argument before it calls ours
+            return
+        old = self._config.builder
+        new = BatchBuilder.of(self._rows_from, transforms, old.output, old.pad_last, old.max_errors)
+        if new.reader.columns.keys() != old.reader.columns.keys():
+            raise ValueError("These transforms need other fields than the present ones do. Make a new Loader.")
+        new.pipeline.fix_arguments()
+        self._transforms, self._config = transforms, dataclasses.replace(self._config, builder=new)
 
     @property
     def sampler(self) -> Any:
@@ -178,8 +202,11 @@ class Loader:
 
     def _own_workers(self, handover: Handover, shard: Shard) -> Workers:
         # After a fork, the locks and the workers are the parent's.
-        if self._workers is None or self._workers.process != os.getpid():
-            self._workers = Workers(self._config, handover.pools, shard.world_size)
+        workers = self._workers if self._workers and self._workers.process == os.getpid() else None
+        if workers and workers.config is not self._config:
+            # A pass that is still open goes on with the transforms that it began with.
+            workers = None if any(one.running for one in self._passes) else workers.use(self._config)
+        self._workers = workers or Workers(self._config, handover.pools, shard.world_size)
         return self._workers
 
     def _begin(self) -> tuple[Cursor, EpochPlan | None]:
@@ -208,7 +235,7 @@ class Loader:
         # A generator does nothing until its first batch is asked for. Lightning relies on that.
         cursor, plan = self._begin()
         if not plan:
-            if not cursor.position:
+            if self._order.row_count and not cursor.position:
                 warnings.warn(_why_empty(cursor.length or 0, self._own_shard()), stacklevel=2)
             cursor.position = cursor.length or 0
             return
@@ -314,3 +341,6 @@ class Loader:
 
     def __repr__(self) -> str:
         return f"Loader({self._order.row_count:,} rows, batch_size={self._batch_size}, shuffle={self._order.mode!r})"
+
+
+_FIXED_ARGUMENTS = inspect.signature(Loader).parameters.keys() - {"transforms"}

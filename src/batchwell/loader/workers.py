@@ -79,12 +79,13 @@ class Workers:
         weakref.finalize(self, _stop_all, self._processes, self.process)
         self.use(config)
 
-    def use(self, config: LoaderConfig) -> None:
+    def use(self, config: LoaderConfig) -> Workers:
         """Take up a config that reads the same columns. The cache stays."""
         self.stop_processes()
         self.config, self._builder = config, config.builder.with_columns(self._routed)
         joins = self._builder.joins_steps and not (self._in_processes or self._windowed)
         self.pace = Pace(config.workers, config.prefetch, joins)
+        return self
 
     def start_processes(self) -> None:
         """Start the worker processes, or replace them after one died or was interrupted."""

@@ -7,9 +7,11 @@ import hashlib
 import inspect
 import io
 import pickle
+import sys
 import types
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,6 +43,10 @@ class _Custom(FieldTransform):
         except (TypeError, ValueError):
             self.random = False
 
+    def _is_argument(self, name: str) -> bool:
+        # A user's subclass may keep what it likes beside these.
+        return name in ("fn", "input")
+
     def _call(self, argument: object, context: BatchContext, stream: str, index: int) -> object:
         context._seed_globals(stream, index)
         return self.fn(argument, rng=context.generator(stream, index)) if self.random else self.fn(argument)
@@ -51,8 +57,8 @@ class _Custom(FieldTransform):
     def _as_stage(self) -> Transform:
         return _CustomStage(self)
 
-    def _cache_key(self) -> str:
-        return f"{type(self).__name__} {getattr(self, 'input', '')} {_function_key(self.fn)}"
+    def _cache_key(self, has_key: bool) -> str:
+        return f"{type(self).__name__} {getattr(self, 'input', '')} {_function_key(self.fn, has_key)}"
 
     def _as_dict(self, result: object) -> Mapping[Any, Any]:
         if not isinstance(result, Mapping):
@@ -93,8 +99,8 @@ class _CustomStage(Transform):
     def bind(self, fields: Fields, stream: str) -> Op:
         return _StageOp(self.transform, fields, stream)
 
-    def _cache_key(self) -> str:
-        return self.transform._cache_key()
+    def _cache_key(self, has_key: bool) -> str:
+        return self.transform._cache_key(has_key)
 
 
 class _StageOp(Op):
@@ -241,6 +247,7 @@ class PerBatch(_Custom):
 
 # The members that Python adds to a class begin with these.
 _MACHINERY = ("__", "_abc_")
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"batchwell"}
 
 
 def _names(code: types.CodeType) -> list[str]:
@@ -249,12 +256,26 @@ def _names(code: types.CodeType) -> list[str]:
     return [*code.co_names, *inner]
 
 
+def _is_users(module: object) -> bool:
+    """Tell whether this is a module of the user's own, rather than of Python or of an installed package."""
+    if not isinstance(module, types.ModuleType) or module.__name__.partition(".")[0] in _LIBRARIES:
+        return False
+    return {"site-packages", "dist-packages"}.isdisjoint(Path(getattr(module, "__file__", None) or "").parts)
+
+
+def _members_of(values: list[object], names: list[str], seen: set[int]) -> list[object]:
+    """Return what `names` may stand for in the user's modules among `values`, as in `config.SCALE`."""
+    modules = [value for value in values if _is_users(value) and id(value) not in seen]
+    members = [vars(module)[name] for module in modules for name in names if name in vars(module)]
+    return members and members + _members_of(members, names, seen | set(map(id, modules)))
+
+
 class _ByContent(pickle.Pickler):
     """This pickler describes functions and classes by what they do, not by name. Its pickles are never loaded."""
 
     def __init__(self, file: io.BytesIO, module: str | None) -> None:
         super().__init__(file, 4)
-        self._modules = {module, "__main__"}
+        self._module = module
         self._seen: set[int] = set()
 
     def persistent_id(self, value: Any) -> object:
@@ -276,8 +297,9 @@ class _ByContent(pickle.Pickler):
         if not isinstance(value, types.FunctionType | type):
             return None
         name = f"{value.__module__}.{value.__qualname__}"
-        # Libraries' code is known by name; the user's own module is followed.
-        if id(value) in self._seen or (value.__module__ not in self._modules and "<" not in name):
+        # Libraries' code is known by name; the user's own is followed.
+        is_own = value.__module__ == self._module or _is_users(sys.modules.get(value.__module__))
+        if id(value) in self._seen or not (is_own or "<" in name):
             return name
         self._seen.add(id(value))
         if isinstance(value, type):
@@ -287,18 +309,21 @@ class _ByContent(pickle.Pickler):
             return name, value.__bases__, own
         used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
+        settings = _members_of([*used, *cells], _names(value.__code__), set())
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, settings
 
 
-def _function_key(fn: object) -> str:
-    """Return a digest of a callable's code and of the values that it refers to."""
+def _function_key(fn: object, has_key: bool) -> str:
+    """Return a digest of a callable's code and of the values that it refers to, unless a key must stand in."""
     inner = fn.func if isinstance(fn, functools.partial) else fn
     file = io.BytesIO()
     try:
         _ByContent(file, getattr(inner, "__module__", None)).dump(fn)
     except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
+        if has_key:
+            return str(getattr(inner, "__qualname__", type(inner).__qualname__))
         raise ValueError(
             f"A disk cache cannot tell when {fn!r:.80} changes, as it refers to something that cannot be pickled "
-            f"({error}). Cache in memory, or apply it in the Loader instead."
+            f"({error}). Pass key='v1', and change that whenever the results would; or cache in memory."
         ) from error
     return hashlib.sha256(file.getvalue()).hexdigest()
