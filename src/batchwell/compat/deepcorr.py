@@ -18,7 +18,7 @@ from batchwell.dataset import dataset as core
 from batchwell.dataset.fold_files import read_folds
 from batchwell.errors import DataError, whole_number
 from batchwell.formats import opening
-from batchwell.formats.opening import from_arrays
+from batchwell.formats.arrays import from_arrays
 from batchwell.loader.loader import Loader
 
 __all__ = ["Dataset", "Generator"]

@@ -91,7 +91,7 @@ def _column(name: str, values: Any, axes: str) -> Column:
     if not _is_large_and_lazy(values) or "n" in axes[1:]:
         return memory_column(name, values, axes)
     if "h5py" not in sys.modules or not isinstance(values, sys.modules["h5py"].Dataset):
-        return _KnownByValues(column := _SlicedColumn(values), column.field)
+        return _KnownByValues(sliced := _SlicedColumn(values), sliced.field)
     if values.name is None or values.file.driver != "sec2" or not os.path.isfile(values.file.filename):
         return memory_column(name, values, axes)
     # Our own reader is faster, and goes on by the file's path once the user has closed it.

@@ -15,7 +15,10 @@ from batchwell.dataset.collate import map_nested
 from batchwell.errors import DataError, unknown
 
 # torch can hold these, but can hardly compute with them.
-_WIDER_FOR_TORCH = {np.dtype(np.uint16): np.dtype(np.int32), np.dtype(np.uint32): np.dtype(np.int64)}
+_WIDER_FOR_TORCH: dict[np.dtype[Any], np.dtype[Any]] = {
+    np.dtype(np.uint16): np.dtype(np.int32),
+    np.dtype(np.uint32): np.dtype(np.int64),
+}
 
 
 def _map_numbers(batch: Any, convert: Callable[[Array], object]) -> Any:

@@ -108,7 +108,7 @@ class Loader:
         if processes and os.name != "posix":
             raise ValueError("processes=True needs Linux or macOS. Leave it out to work on threads.")
         check_target(to, device)
-        self.batch_size = self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._batch_size = whole_number("batch_size", batch_size, 1)
         self._tail: Tail = "drop" if drop_last else "pad" if pad_last else "keep"
         self._shard = parse_shard(shard)
         self._table = data._table if isinstance(data, Dataset) else None
@@ -155,6 +155,11 @@ class Loader:
                 f"A loader's {name} cannot change. Make a new Loader, and give it this one's state_dict() to go on."
             )
         super().__setattr__(name, value)
+
+    @property
+    def batch_size(self) -> int:
+        """This is the number of rows in a batch, for each rank."""
+        return self._batch_size
 
     @property
     def transforms(self) -> Stages:

@@ -72,7 +72,8 @@ class Weighted:
 
     def _draw_at(self, key: int, positions: Rows) -> Rows:
         """Return the rows at some positions of an epoch that is drawn with replacement."""
-        return np.searchsorted(self._totals, _uniform(key, positions) * self._totals[-1], side="right")
+        rows: Rows = np.searchsorted(self._totals, _uniform(key, positions) * self._totals[-1], side="right")
+        return rows
 
     def _draw(self, key: int) -> Rows:
         if self._replacement:

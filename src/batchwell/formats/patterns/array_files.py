@@ -25,9 +25,7 @@ from batchwell.io.progress import progress
 _NPY_MAGIC, _GZIP_MAGIC = b"\x93NUMPY", b"\x1f\x8b"
 # A NIfTI file starts with the size of its header, which tells its version.
 _NIFTI_VERSIONS = {
-    size.to_bytes(4, order): version  # type: ignore[arg-type]
-    for version, size in ((1, 348), (2, 540))
-    for order in ("little", "big")
+    size.to_bytes(4, order): version for version, size in ((1, 348), (2, 540)) for order in ("little", "big")
 }
 _MOST_HEADER_BYTES = 10_000
 # A compressed file can claim any shape.

@@ -7,10 +7,10 @@ import dataclasses
 import functools
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -129,7 +129,7 @@ def declared_options(options: Any) -> dict[str, Declared]:
 
 def make_options(format_name: str, options: type[OptionsT], given: Mapping[str, object]) -> OptionsT:
     """Check the names of options, and the values of those that are flags or choices. None stands for the default."""
-    declared = declared_options(options)
+    declared = declared_options(cast(Hashable, options))
     for name, value in given.items():
         if name not in declared:
             raise TypeError(unknown(f"option for the format {format_name!r}:", name, sorted(declared)))

@@ -367,7 +367,7 @@ def _splitter(cells: Cells, classes: Classes | None) -> Callable[[str], list[str
     return lambda text: [text] if class_name(text) in whole else text.split(separator)
 
 
-def tag_column(cells: Cells, classes: Classes | None) -> MemoryColumn:
+def tag_column(cells: Cells, classes: Classes | None) -> Column:
     """Return multi-hot vectors from a column of tags, such as "haze primary". Whole numbers are their own places."""
     split = _splitter(cells, classes)
     sets = [[tag for tag in map(str.strip, split(text)) if tag] for text in cells.distinct]
