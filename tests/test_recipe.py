@@ -17,6 +17,7 @@ ROWS = 20
 FORMAT_OPTIONS = [
     *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "sheet"],
     *["mode", "exif", "jpeg", "decode", "max_pixels", "records"],
+    *["encoding", "separator", "header", "missing"],
 ]
 
 
@@ -162,7 +163,7 @@ def test_paths_globs_and_lists_start_at_the_recipe(load, folder, tmp_path, monke
     for number in (2, 10):
         np.savez(folder / f"p{number}.npz", id=[number])
     monkeypatch.chdir(tmp_path)
-    load("train: {data: p*.npz}\nval: {data: {source: [p10.npz, p2.npz]}}\ntest:", data="data: p10.npz\n")
+    load("train: {data: p*.npz}\nval: {data: {source: [p10.npz, p2.npz], sort: true}}\ntest:", data="data: p10.npz\n")
     recipe = Recipe.load("run [1]/recipe.yaml")
     monkeypatch.chdir(folder.parent.parent)
     assert [ids(recipe.dataset(name)) for name in ("train", "val", "test")] == [[2, 10], [2, 10], [10]]

@@ -151,7 +151,7 @@ def test_a_file_that_is_replaced_after_its_size_was_read_is_refused(root, small_
 def test_a_file_over_the_limit_is_refused_although_the_sampled_sizes_make_room_for_it(root):
     os.truncate(root / NAMES[0], 65 << 20)
     with pytest.raises(DataError, match="over the limit of 67,109,024"):
-        bw.open(root, max_pixels=20)[0]
+        bw.open(root, format="folder", max_pixels=20)[0]
 
 
 def make_huge(path):

@@ -184,8 +184,9 @@ def test_concat_and_zip(data):
 
 def test_a_list_of_files_joins_in_natural_order(tmp_path):
     paths = [write_hdf5(tmp_path / f"part{n}.h5", {"y": np.array([n])}) for n in (10, 2, 1)]
-    for source in (paths, tmp_path / "part*.h5"):
-        assert bw.open(source)[:]["y"].tolist() == [1, 2, 10]
+    assert bw.open(tmp_path / "part*.h5")[:]["y"].tolist() == [1, 2, 10]
+    with pytest.warns(bw.LayoutWarning, match="natural order"):
+        assert bw.open(paths)[:]["y"].tolist() == [1, 2, 10]
 
 
 def test_torch_data_loader_reads_it_under_fork_and_spawn(tmp_path):

@@ -1,8 +1,10 @@
-"""Gives digests and random keys. Saved states depend on them, so their output may never change."""
+"""Gives digests and random keys. Saved states depend on `digest` and `derive_key`, whose output may never change."""
 
 from __future__ import annotations
 
+import functools
 import hashlib
+from pathlib import Path
 
 import numpy as np
 
@@ -27,3 +29,10 @@ def derive_key(*parts: int | str) -> int:
     """Return a 63-bit key for a tuple such as `(seed, epoch, "order")`."""
     text = "\0".join(map(str, parts)).encode("utf-8", "surrogatepass")
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
+
+
+@functools.cache
+def code_digest() -> str:
+    """Return a digest of all the package's sources, for caches whose content any of them may shape."""
+    package = Path(__file__).parent.parent
+    return digest(*(digest(str(one.relative_to(package)), one.read_bytes()) for one in sorted(package.rglob("*.py"))))

@@ -63,7 +63,8 @@ class _Images(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         # Items draw from torch's generator, as torchvision's transforms do.
-        seed = int(torch.randint(1 << 62, ()))
+        may_draw = callable(self.transforms) or any(step.random for step in self.transforms or ())
+        seed = int(torch.randint(1 << 62, ())) if may_draw else 0
         rows = self.data.subset(indices)
         (batch,) = Loader(rows, len(rows), seed=seed, transforms=self._stage(), shard=False, num_workers=0, to="torch")
         return [{"image": x, "label": int(y)} for x, y in zip(batch["image"], batch["label"], strict=True)]

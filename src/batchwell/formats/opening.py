@@ -20,8 +20,9 @@ from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import with_field
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
 from batchwell.formats.file_sets import blank_doubt, expand, files_in_folder, join_sources, one_sample_doubt
-from batchwell.formats.registry import find_format
-from batchwell.formats.shared.format import Location, Request, make_options
+from batchwell.formats.registry import find_format, formats
+from batchwell.formats.remembered import FEWEST_FILES, describe_all
+from batchwell.formats.shared.format import Format, Location, Request, make_options
 from batchwell.formats.shared.names import is_image_name
 
 
@@ -123,23 +124,26 @@ def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
 
 def _describe(items: list[object], format: str | None, naming: Naming, options: Mapping[str, object]) -> list[Source]:
     """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
-    sources: list[Source] = []
-    # A glob of images may start with a sidecar or a folder.
+
+    def reader_of(item: object) -> tuple[Format, Request[object]]:
+        name, reader = find_format(Location(item), format)
+        return reader, naming.request(make_options(name, reader.Options, options))
+
+    def describe(item: object) -> Source:
+        reader, request = reader_of(item)
+        return naming.apply(reader.describe(Location(item), request))
+
     paths = [one for one in items if isinstance(one, Path)]
-    image = next((one for one in paths if is_image_name(one.name) and one.is_file()), None)
-    for item in items:
-        probe = image if image and len(paths) == len(items) and format in (None, "folder") else item
-        try:
-            name, reader = find_format(Location(probe), format)
-            request = naming.request(make_options(name, reader.Options, options))
-            together = getattr(reader, "describe_together", None)
-            is_first_file = not sources and Location(probe).is_file()
-            if together and len(items) > 1 and is_first_file and len(paths) == len(items):
-                return [naming.apply(together(list(map(Location, items)), request))]
-            sources.append(naming.apply(reader.describe(Location(item), request)))
-        except PermissionError as error:
-            raise DataError(f"{error.filename or item}: permission denied. Make it readable.") from error
-    return sources
+    if len(items) > 1 and len(paths) == len(items):
+        # A glob of images may start with a sidecar or a folder.
+        images = (one for one in paths if format in (None, "folder") and is_image_name(one.name) and one.is_file())
+        first = next(images, paths[0])
+        reader, request = reader_of(first)
+        if first.is_file() and (together := getattr(reader, "describe_together", None)):
+            return [naming.apply(together(list(map(Location, items)), request))]
+        if len(paths) >= FEWEST_FILES and (library := getattr(reader, "_LIBRARY", None)):
+            return describe_all(paths, [library, format, list(formats()), naming, request.options], describe)
+    return list(map(describe, items))
 
 
 def _inside(item: object, format: str | None, each_is_a_record: bool) -> list[object]:
@@ -185,7 +189,10 @@ def open(
     naming = Naming(fields, axes, kinds)
     given, doubts = expand(source, sort)
     items = [file for item in given for file in _inside(item, format, options.get("records") == "/")]
-    sources = _describe(items, format, naming, options)
+    try:
+        sources = _describe(items, format, naming, options)
+    except PermissionError as error:
+        raise DataError(f"{error.filename or given[0]}: permission denied. Make it readable.") from error
     if format == "folder":
         # Naming this format says that the images are to be read as they lie.
         sources = [dataclasses.replace(one, doubts=()) for one in sources]

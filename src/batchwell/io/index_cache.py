@@ -1,4 +1,4 @@
-"""Keeps arrays that took long to work out from a source file, in the user's cache folder.
+"""Keeps what took long to work out from source files, in the user's cache folder.
 
 The cache is only ever a shortcut: an entry that is stale, damaged or unwritable counts as absent.
 """
@@ -31,27 +31,45 @@ def _folder() -> Path:
     return Path(os.environ.get("BATCHWELL_CACHE_DIR") or platformdirs.user_cache_dir("batchwell"))
 
 
-def _path(file: File, topic: str) -> Path:
-    # Not named by the file's state, so that a changed file replaces its entries and they do not pile up.
-    name = hashlib.sha256(json.dumps([file.store.canonical(file.path), topic]).encode()).hexdigest()[:32]
-    return _folder() / "indexes" / f"{name}.index"
+def _path(name: object) -> Path:
+    return _folder() / "indexes" / f"{hashlib.sha256(json.dumps(name).encode()).hexdigest()[:32]}.index"
 
 
-def _checksum(file: File, topic: str, content: bytes | memoryview) -> bytes:
+def _checksum(state: object, content: bytes) -> bytes:
     """Return a checksum that covers the source's state too, so that stale and damaged entries fail the same test."""
-    state = hashlib.sha256(json.dumps([__version__, file.cache_key(), file.fingerprint(), topic]).encode())
-    state.update(content)
-    return state.digest()
+    checksum = hashlib.sha256(json.dumps([__version__, state]).encode())
+    checksum.update(content)
+    return checksum.digest()
 
 
-def load(file: File, topic: str) -> dict[str, Array] | None:
-    """Return what `save` kept on `topic` for this very state of `file`, or None."""
+def load_bytes(name: object, state: object) -> bytes | None:
+    """Return what `save_bytes` kept under `name` for this very `state`, or None. Both are anything that JSON holds."""
     try:
-        with open(_path(file, topic), "rb") as entry:
+        with open(_path(name), "rb") as entry:
             checksum, content = entry.read(_CHECKSUM_BYTES), entry.read()
     except OSError:
         return None
-    if checksum != _checksum(file, topic, content):
+    return content if checksum == _checksum([name, state], content) else None
+
+
+def save_bytes(name: object, state: object, content: bytes) -> None:
+    """Keep `content`. It replaces that of any other state, so that entries do not pile up as a file changes."""
+    with contextlib.suppress(OSError):
+        path = _path(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(path) as entry:
+            entry.write(_checksum([name, state], content))
+            entry.write(content)
+
+
+def _name_and_state(file: File, topic: str) -> tuple[object, object]:
+    return [file.store.canonical(file.path), topic], [file.cache_key(), file.fingerprint()]
+
+
+def load(file: File, topic: str) -> dict[str, Array] | None:
+    """Return the arrays that `save` kept on `topic` for this very state of `file`, or None."""
+    content = load_bytes(*_name_and_state(file, topic))
+    if content is None:
         return None
     with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
         return dict(arrays)
@@ -63,9 +81,4 @@ def save(file: File, topic: str, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
-    with contextlib.suppress(OSError):
-        path = _path(file, topic)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as entry:
-            entry.write(_checksum(file, topic, content.getbuffer()))
-            entry.write(content.getbuffer())
+    save_bytes(*_name_and_state(file, topic), content.getvalue())

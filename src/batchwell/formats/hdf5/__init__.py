@@ -13,6 +13,9 @@ from batchwell.dataset.table import Source
 from batchwell.formats.shared.file_records import WHOLE_FILE
 from batchwell.formats.shared.format import LabelOptions, Location, Request, TreeNode, option
 
+# Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.
+_LIBRARY = h5py.__version__, h5py.version.hdf5_version
+
 
 @dataclass(frozen=True)
 class Options(LabelOptions):

@@ -70,6 +70,8 @@ def _npy_header(stream: IO[bytes]) -> _Stored:
 def _nifti_header(stream: IO[bytes]) -> _Stored:
     try:
         import nibabel
+        from nibabel.spatialimages import HeaderDataError
+        from nibabel.wrapstruct import WrapStructError
     except ImportError as error:
         raise ImportError("NIfTI files need nibabel. Install it with: pip install 'batchwell[nifti]'") from error
     start = stream.read(4)
@@ -80,7 +82,7 @@ def _nifti_header(stream: IO[bytes]) -> _Stored:
         header = kind(start + stream.read(kind.sizeof_hdr - 4), check=False)
         slope, intercept = header.get_slope_inter()
         shape, dtype, offset = header.get_data_shape(), header.get_data_dtype(), header.get_data_offset()
-    except (nibabel.spatialimages.HeaderDataError, nibabel.wrapstruct.WrapStructError, KeyError) as error:
+    except (HeaderDataError, WrapStructError, KeyError) as error:
         raise ValueError(f"its header is damaged ({error})") from error
     if header["magic"] != kind.single_magic:
         raise ValueError("it is only a header, whose values lie in another file")

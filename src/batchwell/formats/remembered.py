@@ -1,0 +1,121 @@
+"""Keeps the descriptions of many files in the index cache, so that opening them again costs a `stat` for each."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import io
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from batchwell._native.hashing import code_digest, digest
+from batchwell._native.symbols import DISABLE_VARIABLE
+from batchwell.dataset.table import Source
+from batchwell.errors import DataError
+from batchwell.io import index_cache
+from batchwell.io.local import LOCAL
+from batchwell.io.progress import progress
+from batchwell.io.store import File, Stamp
+
+# Fewer files than this are described about as fast as they are looked up.
+FEWEST_FILES = 64
+# Beside Batchwell's own classes, a description may be made only of these, so that loading one runs nothing else.
+_PLAIN_NAMES = {
+    "builtins": {"range", "slice"},
+    "numpy": {"dtype", "ndarray"},
+    "numpy._core.multiarray": {"_reconstruct", "scalar"},
+    "numpy._core.numeric": {"_frombuffer"},
+    "batchwell.io.local": {"LOCAL"},
+}
+
+
+@functools.cache
+def _allowed(module: str, name: str) -> object:
+    is_plain = name in _PLAIN_NAMES.get(module, ())
+    if is_plain or module.startswith("batchwell."):
+        found = getattr(importlib.import_module(module), name, None)
+        if is_plain or (isinstance(found, type) and found.__module__ == module):
+            return found
+    raise pickle.UnpicklingError(f"A description may not hold {module}.{name}.")
+
+
+class _Packer(pickle.Pickler):
+    """This pickles a description without its file, and refuses one that depends on any other file."""
+
+    file: File
+
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, File) and (value.path, value.stamp) == (self.file.path, self.file.stamp):
+            return 0
+        if isinstance(value, File | Stamp):
+            raise pickle.PicklingError("The description depends on another file.")
+        return None
+
+
+class _Unpacker(pickle.Unpickler):
+    """This makes a description of its file as that is now."""
+
+    file: File
+    find_class = staticmethod(_allowed)
+
+    def persistent_load(self, _: object) -> File:
+        return self.file
+
+
+def _packed(source: Source, file: File) -> bytes | None:
+    # What was left out may be a link to a file that is yet to come.
+    if any(doubt.left_out for doubt in source.doubts):
+        return None
+    packer = _Packer(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    packer.file = file
+    with contextlib.suppress(pickle.PicklingError):
+        packer.dump(source)
+        return content.getvalue()
+    return None
+
+
+def _unpacked(content: bytes, file: File) -> Source | None:
+    unpacker = _Unpacker(io.BytesIO(content))
+    unpacker.file = file
+    with contextlib.suppress(pickle.UnpicklingError):
+        source: Source = unpacker.load()
+        return source
+    return None
+
+
+def describe_all(paths: Sequence[Path], asked: object, describe: Callable[[Path], Source]) -> list[Source]:
+    """Describe each file, unless the same was `asked` of it before and it has not changed since."""
+    try:
+        topic = digest(pickle.dumps(asked))
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return list(map(describe, paths))
+    # One entry serves any of the files beside the first, so that a growing folder describes only its new ones.
+    name = [str(paths[0].parent), topic]
+    state = [code_digest(), np.__version__, os.environ.get(DISABLE_VARIABLE)]
+    entry = index_cache.load_bytes(name, state)
+    known: dict[str, tuple[str, bytes]] = _Unpacker(io.BytesIO(entry)).load() if entry else {}
+    sources, is_stale = [], False
+    with progress("Opening files", len(paths)) as advance:
+        for path in paths:
+            try:
+                file = File(LOCAL, str(path))
+            except DataError:
+                sources.append(describe(path))
+                continue
+            stamp, content = known.get(file.path, ("", b""))
+            source = _unpacked(content, file) if stamp == repr(file.stamp) else None
+            if source is None:
+                source = describe(path)
+                if packed := _packed(source, file):
+                    known[file.path], is_stale = (repr(file.stamp), packed), True
+            sources.append(source)
+            advance(1)
+    if is_stale:
+        present = {path: one for path, one in known.items() if os.path.exists(path)}
+        index_cache.save_bytes(name, state, pickle.dumps(present))
+    return sources
