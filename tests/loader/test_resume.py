@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import batchwell as bw
 from tests.loader.streams import ORDERS, SMALL, augmented, joined
@@ -201,3 +202,21 @@ def test_a_look_at_another_pass_does_not_move_the_state(chunked):
     for step, _ in enumerate(itertools.islice(loader, 3)):
         assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == (0, 2 * step + 2)
         next(iter(loader))
+
+
+def test_a_table_of_absolute_paths_resumes_on_a_copy_in_another_folder(tmp_path):
+    def loader(folder, numbers=range(4)):
+        (tmp_path / folder / "images").mkdir(parents=True, exist_ok=True)
+        paths = [tmp_path / folder / "images" / f"{number}.png" for number in numbers]
+        for path in paths:
+            Image.new("RGB", (4, 4)).save(path)
+        (tmp_path / "table.csv").write_text("file,label\n" + "".join(f"{one},{n}\n" for n, one in enumerate(paths)))
+        return bw.Loader(bw.open(tmp_path / "table.csv"), 1, shuffle=True, output="label")
+
+    first, moved = loader("job1"), loader("scratch/job22")
+    whole = [int(batch[0]) for batch in loader("job1")]
+    next(iter(first))
+    moved.load_state_dict(first.state_dict())
+    assert [int(batch[0]) for batch in moved] == whole[1:]
+    with pytest.raises(ValueError, match="other data"):
+        loader("job3", [0, 1, 3, 2]).load_state_dict(first.state_dict())

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,17 @@ from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 
 SAMPLED_ROWS = 64
+_ANYWHERE = contextvars.ContextVar("anywhere", default=False)
+
+
+@contextlib.contextmanager
+def wherever_files_lie() -> Iterator[None]:
+    """Have the fingerprints of absolute paths leave out the folder that they share. Older saved states hold it."""
+    token = _ANYWHERE.set(True)
+    try:
+        yield
+    finally:
+        _ANYWHERE.reset(token)
 
 
 def content_digest(values: Values | str) -> str:
@@ -106,10 +120,15 @@ class TextColumn(Column):
         return Storage("memory", in_memory=True)
 
     def fingerprint(self) -> str:
-        return digest(self.data, self.edges)
+        if not (_ANYWHERE.get() and len(self) and os.path.isabs(self.at(0))):
+            return self.cache_key()
+        paths = self.read_rows(np.arange(len(self)), ReadContext())
+        shared = os.path.commonprefix(paths)  # noqa: RUF071 (it is cut back to a whole folder)
+        start = max(shared.rfind("/"), shared.rfind(os.sep)) + 1
+        return TextColumn(path[start:] for path in paths).cache_key()
 
     def cache_key(self) -> str:
-        return self.fingerprint()
+        return digest(self.data, self.edges)
 
 
 def _text(value: Any) -> Any:

@@ -10,13 +10,14 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
 from batchwell._native.hashing import derive_key, digest
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.memory import wherever_files_lie
 from batchwell.dataset.pipeline import Stages
 from batchwell.dataset.transform import global_states
 from batchwell.errors import printable, whole_number
@@ -294,6 +295,10 @@ class Loader:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
+        with wherever_files_lie():
+            return self._fingerprint_in_place()
+
+    def _fingerprint_in_place(self) -> str:
         length = self._order.row_count
         # Of a foreign Dataset only the length is known.
         if self._table is None:
@@ -310,7 +315,9 @@ class Loader:
 
         Raises ValueError for a state from other data or another order.
         """
-        cursor, order = load_state(state, self._fingerprint, self._order)
+        is_first_version = isinstance(state, Mapping) and state.get("version") == 1
+        data = self._fingerprint_in_place() if is_first_version else self._fingerprint
+        cursor, order = load_state(state, data, self._order)
         # A rank that is looked up may not be known yet; the first batch checks again.
         if cursor.under_way and order.interleaved and self._shard is not True:
             require_same("world_size", cursor.world_size, self._own_shard().world_size)
