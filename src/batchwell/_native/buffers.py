@@ -17,6 +17,8 @@ from batchwell._native.arrays import Array, Bytes, Rows, as_bytes
 
 # Below this the C allocator reuses memory by itself.
 SMALLEST_POOLED = 1 << 16
+# A result this large will have left the processor's cache before it is used, so it is written past it.
+STREAMED_BYTES = 6 << 20
 _ALIGNMENT = 64
 # Searching further would make a batch of many fields cost their square.
 _MOST_TRIED = 64
@@ -78,9 +80,27 @@ class BufferPool:
 def _copy(table: Array, rows: Rows, packed: Array, gather: bool) -> None:
     from batchwell._native import memory_kernels
 
-    copy = memory_kernels.copy_few_rows if packed.nbytes < SMALLEST_POOLED else memory_kernels.copy_rows
-    if packed.size and not copy(table.ctypes.data, len(table), np.ascontiguousarray(rows), as_bytes(packed), gather):
-        raise IndexError(f"A row is outside the {len(table):,} rows of the array.")
+    if gather and packed.nbytes >= SMALLEST_POOLED:
+        gather_from(np.array([table.ctypes.data]), len(table), rows, packed)
+    elif packed.size:
+        arguments = table.ctypes.data, len(table), np.ascontiguousarray(rows), as_bytes(packed)
+        if packed.nbytes < SMALLEST_POOLED:
+            _require_rows(memory_kernels.copy_few_rows(*arguments, gather), len(table))
+        else:
+            _require_rows(memory_kernels.scatter_rows(*arguments), len(table))
+
+
+def _require_rows(all_exist: bool, length: int) -> None:
+    if not all_exist:
+        raise IndexError(f"A row is outside the {length:,} rows of the array.")
+
+
+def gather_from(addresses: Rows, length: int, rows: Rows, out: Array) -> None:
+    """Fill `out` with the rows of the first C-contiguous table of `length` rows, then with the second's, and so on."""
+    from batchwell._native.memory_kernels import gather_rows
+
+    streams = out.nbytes >= STREAMED_BYTES
+    _require_rows(gather_rows(addresses, length, np.ascontiguousarray(rows), as_bytes(out), streams), length)
 
 
 def _alike(table: Array, rows: Rows, packed: Array) -> bool:

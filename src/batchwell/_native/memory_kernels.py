@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -25,24 +26,122 @@ def _declare_copy(_: Any, target: Any, source: Any, size: Any) -> Any:
 copy_memory: Any = intrinsic(_declare_copy)
 
 
+_LINE = 64
+# A small row is asked for this many rows ahead, which is about as many loads as a core has under way.
+_ROWS_AHEAD = 16
+
+
+def _declare_prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        number = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        # These ask for data to read, into every level of the cache.
+        builder.call(function, [builder.inttoptr(arguments[0], cgutils.voidptr_t), number(0), number(3), number(1)])
+
+    return types.void(types.intp), generate
+
+
+def _declare_stream_line(_: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        line = ir.VectorType(ir.IntType(64), _LINE // 8).as_pointer()
+        target, source = (builder.inttoptr(address, line) for address in arguments)
+        store = builder.store(builder.load(source, align=1), target, align=_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.intp, types.intp), generate
+
+
+def _declare_fence(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+# A prefetch never faults, whatever its address.
+prefetch: Any = intrinsic(_declare_prefetch)
+_stream_line: Any = intrinsic(_declare_stream_line)
+# A kernel calls this after `stream_memory`, so that other threads see what it wrote.
+finish_streaming: Any = intrinsic(_declare_fence)
+
+
+@inline
+def stream_memory(target: int | np.int64, source: int | np.int64, size: int, coming: int | np.int64) -> None:
+    """Copy past the processor's cache, which saves reading the target first. Meanwhile fetch the bytes at `coming`."""
+    done = min(size, -target % _LINE)
+    copy_memory(target, source, done)
+    while done + _LINE <= size:
+        prefetch(coming + done)
+        _stream_line(target + done, source + done)
+        done += _LINE
+    copy_memory(target + done, source + done, size - done)
+
+
+@inline
+def _all_within(rows: Rows, length: int) -> bool:
+    inside = True
+    for index in range(len(rows)):
+        inside &= 0 <= rows[index] < length
+    return inside
+
+
+@inline
+def _gather(table: int, rows: Rows, target: int | np.int64, size: int) -> None:
+    last = len(rows) - 1
+    for index in range(len(rows)):
+        to, at = target + index * size, table + rows[index] * size
+        if size <= 4 * _LINE:
+            prefetch(table + rows[min(index + _ROWS_AHEAD, last)] * size)
+        # With a constant size, a copy compiles to a move instead of a call.
+        if size == 4:
+            copy_memory(to, at, 4)
+        elif size == 8:
+            copy_memory(to, at, 8)
+        elif size <= 4 * _LINE:
+            copy_memory(to, at, size)
+        else:
+            coming, done = table + rows[min(index + 1, last)] * size, 0
+            while done + _LINE <= size:
+                prefetch(coming + done)
+                copy_memory(to + done, at + done, _LINE)
+                done += _LINE
+            copy_memory(to + done, at + done, size - done)
+
+
+@kernel
+def gather_rows(tables: Rows, length: int, rows: Rows, packed: Bytes, streams: bool) -> bool:
+    """Gather `rows` of the table at each address into `packed`, table after table. Return whether all exist."""
+    if not _all_within(rows, length):
+        return False
+    size, target = len(packed) // (len(rows) * len(tables)), np.int64(packed.ctypes.data)
+    for table in tables:
+        if streams and size > 4 * _LINE:
+            for index in range(len(rows)):
+                coming = table + rows[min(index + 1, len(rows) - 1)] * size
+                stream_memory(target + index * size, table + rows[index] * size, size, coming)
+            finish_streaming()
+        else:
+            _gather(table, rows, target, size)
+        target += size * len(rows)
+    return True
+
+
 @inline
 def _copy_rows(table: int, length: int, rows: Rows, packed: Bytes, gather: bool) -> bool:
     size = len(packed) // len(rows)
-    address: Any = types.intp(packed.ctypes.data)
     for index in range(len(rows)):
         if not 0 <= rows[index] < length:
             return False
-        if gather:
-            copy_memory(address + index * size, table + rows[index] * size, size)
-        else:
-            copy_memory(table + rows[index] * size, address + index * size, size)
+        own, stored = np.int64(packed.ctypes.data) + index * size, table + rows[index] * size
+        copy_memory(own if gather else stored, stored if gather else own, size)
     return True
 
 
 @kernel
-def copy_rows(table: int, length: int, rows: Rows, packed: Bytes, gather: bool) -> bool:
-    """Gather `rows` of the table at an address into `packed`, or scatter them back. Return whether all exist."""
-    return _copy_rows(table, length, rows, packed, gather)
+def scatter_rows(table: int, length: int, rows: Rows, packed: Bytes) -> bool:
+    """Copy `packed` to `rows` of the table. Return whether all exist."""
+    return _copy_rows(table, length, rows, packed, False)
 
 
 @brief_kernel

@@ -116,6 +116,10 @@ class Column(ABC):
         """Return what the column was found to leave out of its samples, for `open` to say."""
         return ()
 
+    def _held_array(self) -> Array | None:
+        """Return all the rows if they are in one array in memory, which must not be changed."""
+        return None
+
     def _may_have_blocks(self) -> bool:
         """Tell, without asking about every row, whether `blocks` might give anything but None."""
         return type(self).blocks is not Column.blocks

@@ -53,6 +53,9 @@ class MemoryColumn(Column):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         return region.crop([self.values[row] for row in rows.tolist()])
 
+    def _held_array(self) -> Array | None:
+        return self.values if isinstance(self.values, np.ndarray) else None
+
     def storage(self) -> Storage:
         return Storage("memory", in_memory=True)
 

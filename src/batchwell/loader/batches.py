@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -21,6 +22,7 @@ from batchwell.dataset.table import Table
 from batchwell.dataset.transform import Batch, BatchContext
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
+from batchwell.loader.bundles import bundles_of
 from batchwell.order.plan import PlannedBatch
 
 VALID = "valid"
@@ -44,10 +46,8 @@ class Costs:
     bytes_decoded: int = 0
     bytes_delivered: int = 0
 
-    def count(self, context: ReadContext, samples: int, bytes_delivered: int) -> None:
-        """Count a finished batch."""
-        self.batches += 1
-        self.samples += samples
+    def count(self, context: ReadContext, bytes_delivered: int) -> None:
+        """Count the bytes of a finished batch."""
         self.bytes_delivered += bytes_delivered
         self.count_reads(context)
 
@@ -67,9 +67,15 @@ class ColumnReader:
 
     def __init__(self, columns: Mapping[str, Column], length: int) -> None:
         self.columns, self.length = columns, length
+        self._bundles = bundles_of(columns)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ColumnReader, (self.columns, self.length)
 
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> dict[str, Values]:
         """Return the batch at `context.rows`, of which some fields are `ready`."""
+        for bundle in self._bundles:
+            ready = {**bundle.read(context.rows, context), **ready}
         return {
             name: ready[name] if name in ready else column.read(context.rows, context)
             for name, column in self.columns.items()
@@ -109,9 +115,9 @@ def output_names(output: Output) -> list[Any]:
     return [output]
 
 
-def _arrange(batch: Mapping[Any, Any], output: Output) -> Any:
+def _arrange(batch: Mapping[Any, Any], output: Output, group: Callable[[list[Any]], Any] = tuple) -> Any:
     if isinstance(output, tuple | list):
-        return tuple(_arrange(batch, part) for part in output)
+        return group([_arrange(batch, part, group) for part in output])
     if output not in batch:
         raise ValueError(unknown("field in output:", output, batch))
     return batch[output]
@@ -139,8 +145,9 @@ class Result:
     """A result is a finished batch, what it cost, and each row that was replaced, with its error's message."""
 
     batch: Any
-    costs: Costs
-    skipped: list[tuple[int, str]]
+    samples: int
+    costs: Costs | None = None
+    skipped: Sequence[tuple[int, str]] = ()
 
 
 @dataclass(frozen=True)
@@ -218,22 +225,24 @@ class BatchBuilder:
             batch[VALID][list(failed)] = False
         batch = {name: plain(values) for name, values in batch.items()}
         result = _restore(batch, form) if self.output is None else _arrange(batch, self.output)
-        costs.count(context, planned.real, size_of(result))
+        costs.count(context, size_of(result))
         skipped = [(int(planned.rows[place]), str(error)) for place, error in failed.items() if place < planned.real]
-        return Result(result, costs, skipped)
+        return Result(result, planned.real, costs, skipped)
 
-    def build_several(self, count: int, context: BatchContext) -> list[Result]:
-        """Make `count` batches of equal size at once, if `joins_steps` allows it."""
-        costs = Costs()
+    def build_several(self, edges: Sequence[int], context: BatchContext) -> list[Result]:
+        """Make several batches at once, if `joins_steps` allows it, and cut them apart at `edges`."""
+        costs, cuts = Costs(), list(map(slice, edges, edges[1:]))
         batch, _, _ = self.transformed(context, {}, costs)
-        costs.count_reads(context)
-        size, results = len(context.rows) // count, []
-        for start in range(0, len(context.rows), size):
-            part = {name: values[start : start + size] for name, values in batch.items()}
-            arranged = part if self.output is None else _arrange(part, self.output)
-            costs.batches, costs.samples, costs.bytes_delivered = 1, size, size_of(arranged)
-            results.append(Result(arranged, costs, []))
-            costs = Costs()
+        parts = {name: list(map(values.__getitem__, cuts)) for name, values in batch.items()}
+        if self.output is None:
+            batches: Iterable[Any] = map(dict, map(functools.partial(zip, parts), zip(*parts.values(), strict=True)))
+        else:
+            batches = _arrange(parts, self.output, lambda lists: zip(*lists, strict=True))
+        # The first batch bears the costs of all.
+        size = size_of(batch if self.output is None else _arrange(batch, self.output))
+        costs.count(context, size)
+        results = [Result(one, cut.stop - cut.start) for one, cut in zip(batches, cuts, strict=True)]
+        results[0].costs = costs
         return results
 
     def transformed(

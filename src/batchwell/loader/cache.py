@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import BufferPool, gather, scatter
 from batchwell.dataset.blocks import Blocks, blocks_of
 from batchwell.dataset.column import PLANNING_BYTES, Column, Region, Storage, Wrapper
@@ -27,11 +27,11 @@ class Slots:
 
     def __init__(self, column: Column, capacity: int) -> None:
         shape = None if column.encoded else fixed_shape(column.field)
-        self._is_list = shape is None
+        self.is_list = shape is None
         self.rows = np.empty(capacity, object) if shape is None else np.empty((capacity, *shape), column.field.dtype)
 
     def put(self, slots: Rows, values: Values) -> None:
-        if not self._is_list:
+        if not self.is_list:
             scatter(self.rows, slots, np.asarray(values))
             return
         # Copied, since a view would keep the whole of its batch alive.
@@ -40,7 +40,7 @@ class Slots:
 
     def blank(self, count: int, context: ReadContext) -> Values:
         """Return a batch for `copy_out` to fill."""
-        return [None] * count if self._is_list else context.empty((count, *self.rows.shape[1:]), self.rows.dtype)
+        return [None] * count if self.is_list else context.empty((count, *self.rows.shape[1:]), self.rows.dtype)
 
     def copy_out(self, slots: Rows, out: Values, start: int = 0) -> Values:
         if isinstance(out, list):
@@ -56,15 +56,15 @@ class _BlockLoader:
     def __init__(self, blocks: Blocks, memory: int, threads: int) -> None:
         self.columns: list[tuple[Column, Slots]] = []
         self._blocks, self._memory, self._threads = blocks, memory, threads
-        self._missing, self._complete = np.ones(len(blocks), bool), False
+        self._missing, self.complete = np.ones(len(blocks), bool), False
         self._lock = threading.Lock()
 
     def load(self, rows: Rows, context: ReadContext) -> None:
-        if not self._complete and self._missing[self._blocks.holding(rows)].any():
+        if not self.complete and self._missing[self._blocks.holding(rows)].any():
             with self._lock:
                 wanted = np.unique(self._blocks.holding(rows))
                 self._load(wanted[self._missing[wanted]], context)
-                self._complete = not self._missing.any()
+                self.complete = not self._missing.any()
 
     def _load(self, blocks: Rows, context: ReadContext) -> None:
         row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column, _ in self.columns)
@@ -116,6 +116,10 @@ class CachedColumn(Wrapper):
             if self._arrived >= len(self._seen):
                 self._complete, self._arrived = bool(self._seen.all()), len(self._seen) - len(self._seen) // 16
         return values
+
+    def _held_array(self) -> Array | None:
+        is_whole = self._loader.complete if self._loader else self._complete
+        return self._slots.rows if is_whole and not self._slots.is_list else None
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         if not self._holds(rows, context):

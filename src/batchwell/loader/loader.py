@@ -263,14 +263,16 @@ class Loader:
         current = EpochIterator(workers, plan, handover)
         self._passes.add(current)
         try:
-            for step in range(len(plan)):
+            for step in range(count := len(plan)):
                 ready = [self._take(current)]
                 if before and not step and before != global_states():
                     warnings.warn(_SHARED_GENERATORS, stacklevel=2)
                 # A look at another pass in the meantime does not move this one's place.
-                cursor.position, self._cursor = steps.delivered(step), cursor
+                cursor.position = steps.delivered(step)
+                if self._cursor is not cursor:
+                    self._cursor = cursor
                 # A caller that knows the length never asks again after the last batch.
-                if step == len(plan) - 1:
+                if step == count - 1:
                     current.stop()
                 yield ready.pop()
         except Stopped:
@@ -284,13 +286,17 @@ class Loader:
     def _take(self, current: EpochIterator) -> Any:
         started = time.perf_counter()
         result = current.next()
-        result.costs.wait_seconds = time.perf_counter() - started
+        costs = self._costs
+        costs.wait_seconds += time.perf_counter() - started
         for row, message in result.skipped:
             if len(self._skipped) >= self._config.builder.max_errors:
                 raise too_many_errors(message, len(self._skipped))
             _log.warning("Skipped row %d: %s", row, printable(message))
             self._skipped.append((row, message))
-        self._costs.add(result.costs)
+        costs.batches += 1
+        costs.samples += result.samples
+        if result.costs:
+            costs.add(result.costs)
         return current.deliver(result)
 
     @functools.cached_property

@@ -16,7 +16,7 @@ T = TypeVar("T")
 # By default, the batches that are made ahead take about this much memory at most.
 _AHEAD_BYTES = 1 << 30
 # Small batches are made several to a job, until the job is long enough for its Python not to matter, or this large.
-_JOB_SECONDS, _JOB_BYTES, _MOST_JOB_STEPS = 0.004, 16 << 20, 32
+_JOB_SECONDS, _JOB_BYTES, _MOST_JOB_STEPS = 0.008, 32 << 20, 32
 _JOBS_BEFORE_THE_FIRST_SIZE = 4
 
 
@@ -55,7 +55,8 @@ class Pace:
         """Learn from a job that made `steps` batches of `size` bytes in all."""
         self.batch_bytes = size // steps
         if self.joins and self.prefetch is None:
-            fitting = min(_JOB_SECONDS / max(seconds, 1e-6), _JOB_BYTES / max(size, 1), 2) * steps
+            room = min(_JOB_BYTES, _AHEAD_BYTES // (self.workers + 2))
+            fitting = min(min(_JOB_SECONDS / max(seconds, 1e-6), room / max(size, 1)) * steps, 2 * self.steps)
             self.steps = max(1, min(int(fitting), _MOST_JOB_STEPS))
 
 
@@ -89,6 +90,7 @@ class Prefetcher(Generic[T]):
 
     def __init__(self, make: Callable[[int, range, list[T]], None], count: int, pace: Pace) -> None:
         self._make, self._count, self._pace, self._asked = make, count, pace, 0
+        self._started, self._steps = 0, 1
         self._queue: SimpleQueue[_Job[T] | None] = SimpleQueue()
         self._pending: deque[_Job[T]] = deque()
         self._ready: deque[T] = deque()
@@ -100,8 +102,11 @@ class Prefetcher(Generic[T]):
         """Start as many jobs as the pace allows."""
         pace = self._pace
         while self._asked < self._count and len(self._pending) < pace.jobs:
-            # Jobs shrink towards the end, so that all the workers finish together.
-            steps = max(1, min(pace.steps, (self._count - self._asked - 2) // pace.workers))
+            if self._started % pace.workers == 0:
+                # Each round has an equal job for every worker, so that they finish together.
+                left = self._count - self._asked
+                self._steps = -(-left // (-(-left // (pace.steps * pace.workers)) * pace.workers))
+            steps, self._started = min(self._steps, self._count - self._asked), self._started + 1
             self._pending.append(job := _Job[T](range(self._asked, self._asked + steps)))
             self._queue.put(job)
             self._asked += steps

@@ -135,17 +135,17 @@ class Workers:
         """Add the batches of `steps` to `results`. They are made on the calling thread, or through its process."""
         started, made = time.perf_counter(), None
         if len(steps) > 1:
-            planned = plan.batches(steps)
+            planned, edges = plan.batches(steps)
             # After an error the steps are made one by one, so that it is met at its own batch.
             with contextlib.suppress(Exception):
                 made = self._builder.build_several(
-                    len(steps), BatchContext(planned.key, planned.positions, planned.rows, self._pool)
+                    edges, BatchContext(planned.key, planned.positions, planned.rows, self._pool)
                 )
         size = 0
         for result in made or (self._make_one(plan, window, worker, step) for step in steps):
             result.batch = handover.prepare(result.batch)
             results.append(result)
-            size += result.costs.bytes_delivered
+            size += result.costs.bytes_delivered if result.costs else 0
         self.pace.observe(len(steps), time.perf_counter() - started, size)
 
     def _make_one(self, plan: EpochPlan, window: Window | None, worker: int, step: int) -> Result:
@@ -158,13 +158,15 @@ class Workers:
         read_seconds = max(0.0, time.perf_counter() - started - context.decode_seconds)
         if self._in_processes:
             result = self._processes[worker].run(planned, ready)
-            result.costs.count_reads(context)
         elif own_globals:
             with globals_restored():
                 result = self._builder.build(planned, ready, context)
         else:
             result = self._builder.build(planned, ready, context)
+        assert result.costs is not None
         result.costs.read_seconds += read_seconds
+        if self._in_processes:
+            result.costs.count_reads(context)
         return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
-from batchwell.dataset.rows import Selection, as_array, look_up
+from batchwell.dataset.rows import Selection, as_array, join, look_up
 
 Tail = Literal["keep", "drop", "pad"]
 
@@ -149,9 +150,11 @@ class EpochPlan:
             positions = np.concatenate([positions, np.arange(filler + real, filler + shard.batch_size)])
         return PlannedBatch(self.key, positions, rows, real)
 
-    def batches(self, steps: range) -> PlannedBatch:
-        """Return the batches of several whole steps as one. Only the last two steps of an epoch may not be whole."""
-        first = as_array(self.steps.positions(steps.start))
-        stride = self.steps.shard.batch_size * self.steps.shard.world_size
-        positions = np.add.outer(np.arange(0, len(steps) * stride, stride), first).ravel()
-        return PlannedBatch(self.key, positions, self.rows_at(positions), len(positions))
+    def batches(self, steps: range) -> tuple[PlannedBatch, list[int]]:
+        """Return the batches of several steps as one, with no padding, and the edges between them."""
+        own = [self.steps.positions(step) for step in steps]
+        edges = [0, *itertools.accumulate(map(len, own))]
+        if own[-1].stop - own[0].start == edges[-1] and own[0].step == 1:
+            own = [range(own[0].start, own[-1].stop)]
+        positions = as_array(join(own))
+        return PlannedBatch(self.key, positions, self.rows_at(positions), len(positions)), edges

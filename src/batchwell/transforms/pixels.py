@@ -12,6 +12,7 @@ from typing import ClassVar, cast
 import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes
+from batchwell._native.buffers import STREAMED_BYTES
 from batchwell.dataset.field import Field
 from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, unknown
@@ -22,6 +23,8 @@ from batchwell.transforms.kernels import Real
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 # Samples with their channels last are converted this many pixels at a time.
 _PIXELS_AT_ONCE = 256
+# A sample up to this size stays in a core's own cache between its conversion and its copy to the batch.
+_MOST_STAGED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,9 @@ class PixelOp(FieldOp):
             dtype = np.dtype(f"u{dtype.itemsize}")
             out = out.view(dtype)
         scratch = np.empty(height * width * channels, dtype)
-        k.place_and_convert(*placing, out.reshape(-1), scratch, self.output.axes != "hwc", *self._coefficients)
+        streams = out.nbytes >= STREAMED_BYTES and len(scratch) * out.itemsize <= _MOST_STAGED_BYTES
+        staging = np.empty(len(scratch) * streams, out.dtype)
+        k.place_and_convert(*placing, out.reshape(-1), scratch, staging, self.output.axes != "hwc", *self._coefficients)
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms.kernels import pixel_kernels as k

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
-from batchwell._native.memory_kernels import copy_memory
+from batchwell._native.memory_kernels import copy_memory, finish_streaming, stream_memory
 from batchwell._native.random_kernels import bits_at, uniform_at
 from batchwell._native.vector_kernels import Arguments, Declared
 from batchwell.transforms.kernels import Real
@@ -173,6 +173,7 @@ def place_and_convert(
     columns: Rows,
     out: Array,
     scratch: Array,
+    staging: Array,
     out_planar: bool,
     scale: Real | None,
     means: Array,
@@ -181,15 +182,16 @@ def place_and_convert(
     """Do as `place` does, order the channels, and compute `(value * scale - mean) * inverse` unless `scale` is None.
 
     `means` and `inverses` repeat the channels' figures any whole number of times. `scratch` holds one output sample.
+    So does `staging`, from which each is streamed to `out`, unless it is empty.
     """
     channels = planes * pixel // scratch.itemsize
-    start = 0
+    converted, start, streamed = staging if len(staging) else out, 0, np.int64(out.ctypes.data)
     for index in range(jobs.shape[1]):
         _place(jobs, index, planes, pixel, mode, blank, np.int64(scratch.ctypes.data), columns)
         area = jobs[OUT_HEIGHT, index] * jobs[OUT_WIDTH, index]
         if planes == 1 and channels > 1 and not out_planar:
             for offset in range(0, area * channels, len(means)):
-                source, target = scratch[offset:], out[start + offset :]
+                source, target = scratch[offset:], converted[start + offset :]
                 for at in range(np.uint64(min(len(means), area * channels - offset))):
                     target[at] = _value(source[at], scale, means[at], inverses[at])
         else:
@@ -197,7 +199,7 @@ def place_and_convert(
             out_stride = 1 if out_planar else channels
             for channel in range(channels):
                 source = scratch[channel * area if stride == 1 else channel :]
-                target = out[start + (channel * area if out_stride == 1 else channel) :]
+                target = converted[start + (channel * area if out_stride == 1 else channel) :]
                 mean, inverse = means[channel], inverses[channel]
                 if stride == 1 and out_stride == 1:
                     _convert_plane(source, 1, target, 1, area, scale, mean, inverse)
@@ -205,4 +207,10 @@ def place_and_convert(
                     _convert_plane(source, 3, target, 1, area, scale, mean, inverse)
                 else:
                     _convert_plane(source, stride, target, out_stride, area, scale, mean, inverse)
-        start += area * channels
+        if len(staging):
+            coming = jobs[SOURCE, min(index + 1, jobs.shape[1] - 1)]
+            stream_memory(streamed, np.int64(staging.ctypes.data), area * channels * out.itemsize, coming)
+            streamed += area * channels * out.itemsize
+        else:
+            start += area * channels
+    finish_streaming()
