@@ -76,12 +76,12 @@ ROWS = {
     "fuel": Row(
         "fuel",
         {"batchwell": ours(), "torch": TORCH, "FFCV": FFCV, "floor": floor("copy")},
-        (target("batchwell", 40, "torch"), target("batchwell", 4, "FFCV"), FLOOR),
+        (target("batchwell", 40, "torch"), target("batchwell", 8, "FFCV"), FLOOR),
     ),
     "records": Row(
         "records",
         {"batchwell": ours(), "cached": ours("cached"), "torch": TORCH, "FFCV": FFCV, "floor": floor("copy")},
-        (target("batchwell", 50, "torch"), target("cached", 1.5, "FFCV"), FLOOR, target("cached", None, "floor")),
+        (target("batchwell", 50, "torch"), target("batchwell", 1.2, "FFCV"), target("cached", 1.5, "FFCV"), FLOOR),
     ),
     "gzip_rows": Row(
         "gzip_rows",
@@ -114,12 +114,12 @@ ROWS = {
     "imagenet": Row(
         "imagenet",
         {**ONE_AND_TWO, **IMAGE_PEERS, "floor": floor("jpeg")},
-        (target("batchwell", 1.2, *IMAGE_PEERS), SCALING, FLOOR),
+        (target("batchwell", 1.5, *IMAGE_PEERS), SCALING, FLOOR),
     ),
     "tfds": Row(
         "tfds",
         {**ONE_AND_TWO, "torch": TORCH, "Grain": peer(peers.grain_peer, "grain"), "floor": floor("png")},
-        (target("batchwell", 8, "torch"), SCALING, FLOOR),
+        (target("batchwell", 12, "torch"), SCALING, FLOOR),
     ),
     "per_sample": Row(
         "imagenet",

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 
+import h5py
 import numpy as np
 import pytest
 
@@ -174,3 +175,50 @@ def test_small_uncompressed_rows_are_read_once_if_they_fit(tmp_path, storage, op
         read.append(loader.stats()["bytes_read"])
     assert read[1] == read[0] * (1 if kept else 2) > 0
     assert threading.active_count() < 10
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (65,), (1031,), (64, 48)])
+def test_batches_larger_than_the_processors_cache_hold_the_right_rows(shape):
+    x = np.random.default_rng(0).random((50, *shape), np.float32)
+    rows = np.random.default_rng(1).integers(50, size=(8 << 20) // x[0].nbytes)
+    assert_same(bw.from_arrays({"x": x})[rows]["x"], x[rows])
+
+
+@pytest.mark.parametrize("layout", [[], [T.ChannelsFirst()]])
+def test_a_large_batch_is_transformed_as_its_parts_are(layout):
+    data = bw.from_arrays({"x": numbered_images(1200, (27, 25, 3))})
+    steps = [T.RandomCrop(23, padding=2), T.RandomHorizontalFlip(), T.ToFloat(), T.Normalize(0.5, 0.2), *layout]
+    whole, parts = (list(bw.Loader(data, size, transforms={"x": steps}, output="x", prefetch=1)) for size in (1200, 50))
+    assert_same(whole[0], np.concatenate(parts))
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {}, {"processes": True}])
+@pytest.mark.parametrize("place", ["memory", "file", "chunks"])
+def test_the_columns_of_a_wide_table_keep_their_values(tmp_path, place, options):
+    rng, kinds = np.random.default_rng(0), ["f4", ">f4", "i8", "u1"]
+    arrays = {f"c{n}": rng.integers(200, size=(300, *[2] * (n % 3 == 0))).astype(kinds[n % 4]) for n in range(60)}
+    if place == "memory":
+        data = bw.from_arrays(arrays)
+    else:
+        with h5py.File(tmp_path / "wide.h5", "w") as file:
+            for name, values in arrays.items():
+                file.create_dataset(name, data=values, compression="gzip" if place == "chunks" else None)
+        data = bw.open(tmp_path / "wide.h5", fields=list(arrays))
+    with bw.Loader(data.with_index().subset(np.arange(299, 0, -2)), 32, shuffle=True, **options) as loader:
+        for batch in itertools.chain(loader, loader):
+            rows = batch.pop("index")
+            assert {name: values.tolist() for name, values in batch.items()} == {
+                name: values[rows].tolist() for name, values in arrays.items()
+            }
+
+
+def test_many_small_fields_take_one_call(monkeypatch):
+    from batchwell._native import memory_kernels
+
+    calls = []
+    for name in ("gather_rows", "copy_few_rows"):
+        real = getattr(memory_kernels, name)
+        monkeypatch.setattr(memory_kernels, name, lambda *given, real=real: calls.append(1) or real(*given))
+    data = bw.from_arrays({f"c{n}": np.full(8, n) for n in range(40)})
+    (batch,) = bw.Loader(data, 8, num_workers=0)
+    assert (len(calls), batch["c39"].tolist()) == (1, [39] * 8)

@@ -90,7 +90,7 @@ def test_buffers_that_nothing_refers_to_are_reused():
 
 
 def test_a_batch_of_many_fields_does_not_search_the_pool_for_each(monkeypatch):
-    x, tried = np.zeros((256 * 4, 64), np.float32), []
+    x, tried = np.zeros((256 * 4, 65), np.float32), []
     loader = bw.Loader(bw.from_arrays({f"f{number}": x for number in range(1000)}), 256, num_workers=0)
     for _ in loader:
         pass

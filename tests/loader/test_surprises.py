@@ -218,7 +218,7 @@ def test_a_subclass_keeps_its_own_attributes():
         def __init__(self, data, transforms):
             self.transforms = transforms
             super().__init__(data, 2, transforms=transforms)
-            self.data, self.batch_size = data, 2
+            self.data, self.seed = data, 2
 
     assert next(iter(Own(bw.from_arrays({"x": np.ones((2, 1), "u1")}), {"x": [T.ToFloat()]})))["x"].dtype == "f4"
 

@@ -195,3 +195,9 @@ def find_parts(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:
         parts[index] = part = min(max(last_not_above(starts, rows[index]), 0), len(shifts) - 1)
         shifted[index] = rows[index] + shifts[part]
     return parts, shifted
+
+
+@brief_kernel
+def address_of_bytes(data: Bytes) -> int:
+    """Return `data.ctypes.data`, which takes Python ten times as long."""
+    return data.ctypes.data

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -214,7 +214,9 @@ class EncodedImage(Encoded):
             return None
         if decoding.channels != header.jpeg_channels and not (decoding.convert and decoding.channels == 3):
             return None
-        return self.data.ctypes.data, len(self.data), header.height, header.width, self._factor(header, most)
+        from batchwell._native.memory_kernels import address_of_bytes
+
+        return address_of_bytes(self.data), len(self.data), header.height, header.width, self._factor(header, most)
 
     def shrunk(self, most: float) -> tuple[Array, tuple[int, int, int]]:
         """Decode the image, up to `most` times smaller if the field allows it and that saves work.
@@ -252,7 +254,7 @@ class EncodedImage(Encoded):
     def decode_all(cls, images: Sequence[Self], context: ReadContext) -> Array | list[Array]:
         decoding = images[0].decoding
         # Joined datasets may have been opened with different options.
-        alike = all(image.decoding is decoding or image.decoding == decoding for image in images)
+        alike = [image.decoding for image in images].count(decoding) == len(images)
         shape = [size for size in decoding.shape if size is not None]
         fixed = alike and len(shape) == len(decoding.shape) and shape[0] * shape[1] <= decoding.max_pixels
         if fixed:
@@ -331,14 +333,19 @@ def _allocate(images: Sequence[EncodedImage], batch: list[Array], place: int) ->
 def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array | list[Array], places: range) -> Sequence[int]:
     """Decode the plain PNGs among `places` into `batch`, and return the other places."""
     decoding = images[0].decoding
-    shapes = [None if isinstance(images[place], UnreadImage) else _plain_png(images[place].data) for place in places]
-    if not any(shapes):
+
+    def shapes() -> Iterator[_Shape | None]:
+        return (None if type(images[place]) is UnreadImage else _plain_png(images[place].data) for place in places)
+
+    if not any(shapes()):
         return places
     from batchwell.codecs import png_kernels
 
     outs: Array | list[Array]
     if isinstance(batch, list):
-        tried = [place for place, shape in zip(places, shapes, strict=True) if shape and shape[2] == decoding.channels]
+        tried = [
+            place for place, shape in zip(places, shapes(), strict=True) if shape and shape[2] == decoding.channels
+        ]
         outs = [_allocate(images, batch, place) for place in tried]
     else:
         tried, outs = list(places), batch[places.start : places.stop]

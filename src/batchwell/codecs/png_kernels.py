@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import inline, kernel
+from batchwell._native.memory_kernels import address_of_bytes
 from batchwell._native.symbols import external
 from batchwell._native.vector_kernels import constant, lanes, load, pointer, store
 
@@ -192,8 +193,8 @@ def decode_into(files: Sequence[Bytes], outs: Array | Sequence[Array], indices: 
     if not CAN_DECODE:
         return list(range(len(files)))
     jobs = np.empty((_FIGURES, len(files)), np.int64)
-    jobs[_FILE] = [data.ctypes.data for data in files]
-    jobs[_FILE_SIZE] = sizes = [len(data) for data in files]
+    jobs[_FILE] = list(map(address_of_bytes, files))
+    jobs[_FILE_SIZE] = sizes = list(map(len, files))
     if isinstance(outs, np.ndarray):
         jobs[_OUT] = np.arange(len(outs)) * outs[0].nbytes + outs.ctypes.data
         shapes = [(*outs.shape[1:], 1)[:3]]

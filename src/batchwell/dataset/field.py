@@ -109,9 +109,11 @@ def decoded(values: Values, field: Field, context: ReadContext) -> Values:
     """Decode whichever samples are still `Encoded`."""
     if not isinstance(values, list):
         return values
-    places = [place for place, sample in enumerate(values) if isinstance(sample, Encoded)]
-    if not places:
+    # An abstract class is slow to ask about each sample.
+    kinds = {kind for kind in set(map(type, values)) if issubclass(kind, Encoded)}
+    if not kinds:
         return values
+    places = [place for place, sample in enumerate(values) if type(sample) in kinds]
     with context.decoding():
         images = type(values[places[0]]).decode_all([values[place] for place in places], context)
     if len(places) < len(values):

@@ -51,7 +51,7 @@ def bundles_of(columns: Mapping[str, Column]) -> list[Bundle]:
     groups: dict[Hashable, dict[str, Column]] = {}
     for name, column in columns.items():
         base, rows = unwrap(column)
-        if 0 < (sample_bytes(base.field) or 0) <= _MOST_ROW_BYTES and base.storage().in_memory:
+        if 0 < (sample_bytes(base.field) or 0) <= _MOST_ROW_BYTES and len(base) and base.storage().in_memory:
             key = base.field.dtype, base.field.shape, len(base), rows if isinstance(rows, range) else id(rows)
             groups.setdefault(key, {})[name] = column
     return [Bundle(group) for group in groups.values() if len(group) >= _FEWEST_FIELDS]

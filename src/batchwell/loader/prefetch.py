@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -16,7 +17,7 @@ T = TypeVar("T")
 # By default, the batches that are made ahead take about this much memory at most.
 _AHEAD_BYTES = 1 << 30
 # Small batches are made several to a job, until the job is long enough for its Python not to matter, or this large.
-_JOB_SECONDS, _JOB_BYTES, _MOST_JOB_STEPS = 0.008, 32 << 20, 32
+_JOB_SECONDS, _JOB_BYTES, _MOST_JOB_STEPS = 0.016, 64 << 20, 32
 _JOBS_BEFORE_THE_FIRST_SIZE = 4
 
 
@@ -51,13 +52,17 @@ class Pace:
         """This is how many threads a job may use. Where few batches fit, each gets the cores of the idle workers."""
         return max(1, self.workers // self.jobs)
 
-    def observe(self, steps: int, seconds: float, size: int) -> None:
-        """Learn from a job that made `steps` batches of `size` bytes in all."""
-        self.batch_bytes = size // steps
+    def observe(self, steps: int, seconds: float, size: int) -> bool:
+        """Learn from a job that made `steps` whole batches of `size` bytes in all. Tell whether jobs change size."""
+        self.batch_bytes, before = size // steps, self.steps
         if self.joins and self.prefetch is None:
             room = min(_JOB_BYTES, _AHEAD_BYTES // (self.workers + 2))
-            fitting = min(min(_JOB_SECONDS / max(seconds, 1e-6), room / max(size, 1)) * steps, 2 * self.steps)
-            self.steps = max(1, min(int(fitting), _MOST_JOB_STEPS))
+            fitting, quick = room / max(size, 1) * steps, _JOB_SECONDS / max(seconds, 1e-6) * steps
+            wanted = 2 ** int(math.log2(max(1, min(fitting, quick, _MOST_JOB_STEPS))))
+            # The size changes seldom, so that buffers can be used again.
+            if wanted > before or fitting < before or 8 * quick < before:
+                self.steps = wanted
+        return self.steps != before
 
 
 class _Job(Generic[T]):

@@ -83,7 +83,7 @@ class Workers:
         """Take up a config that reads the same columns. The cache stays."""
         self.stop_processes()
         self.config, self._builder = config, config.builder.with_columns(self._routed)
-        joins = self._builder.joins_steps and not (self._in_processes or self._windowed)
+        joins = self._builder.joins_steps and config.workers > 0 and not (self._in_processes or self._windowed)
         self.pace = Pace(config.workers, config.prefetch, joins)
         return self
 
@@ -146,7 +146,10 @@ class Workers:
             result.batch = handover.prepare(result.batch)
             results.append(result)
             size += result.costs.bytes_delivered if result.costs else 0
-        self.pace.observe(len(steps), time.perf_counter() - started, size)
+        is_whole = steps.stop < len(plan) or self.pace.batch_bytes is None
+        if is_whole and self.pace.observe(len(steps), time.perf_counter() - started, size) and self._pool:
+            # Its buffers fit jobs of the former size.
+            self._pool = BufferPool(self._buffers)
 
     def _make_one(self, plan: EpochPlan, window: Window | None, worker: int, step: int) -> Result:
         planned, workers, started = plan.batch(step), self.config.workers, time.perf_counter()

@@ -61,9 +61,12 @@ class Steps:
 
     def positions(self, step: int) -> range:
         """Return this rank's positions, of which it has none only in a last step that is to be padded."""
+        rank, ranks = self.shard.rank, self.shard.world_size
+        if step < self._count - 2 and not self._interleaved:
+            first = self.start + step * self._stride + rank * self.shard.batch_size
+            return range(first, first + self.shard.batch_size)
         first = self._first(step)
         stop = min(self.delivered(step), first + self._stride)
-        rank, ranks = self.shard.rank, self.shard.world_size
         if self._interleaved:
             return range(first + rank, stop, ranks)
         each, extra = divmod(stop - first, ranks)
@@ -152,7 +155,7 @@ class EpochPlan:
 
     def batches(self, steps: range) -> tuple[PlannedBatch, list[int]]:
         """Return the batches of several steps as one, with no padding, and the edges between them."""
-        own = [self.steps.positions(step) for step in steps]
+        own = list(map(self.steps.positions, steps))
         edges = [0, *itertools.accumulate(map(len, own))]
         if own[-1].stop - own[0].start == edges[-1] and own[0].step == 1:
             own = [range(own[0].start, own[-1].stop)]

@@ -129,12 +129,12 @@ class FileBytes(Column):
         return files
 
     def _status(self, row: int) -> tuple[int, ...]:
-        """Return the file's size, and then whatever else changes with its content."""
+        """Return the file's size, and then whatever else changes with its content. Mounts renumber inodes."""
         try:
             status = os.stat(self._path_of(row))
         except (OSError, ValueError):
             return (0,)
-        return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def _some_sizes(self) -> list[int]:
         return [self._status(row)[0] for row in range(0, len(self), len(self) // _SAMPLED_SIZES + 1)]
