@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,11 +15,28 @@ from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import Decoding
 from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
+from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 
 _GUESSED_ROW_BYTES = 1024
 # Planning a read takes about this much memory for each row, which matters where rows are small.
 PLANNING_BYTES = 128
+MOST_SAMPLE_BYTES = 1 << 32
+_CROPPED_BYTES = 64 << 20
+
+
+def too_large(where: str, size: int) -> DataError:
+    """Return the error for a sample that no memory should be set aside for."""
+    return DataError(
+        f"{where}: one row takes {size:,} bytes, over the limit of {MOST_SAMPLE_BYTES:,}. Cut it with windows(). "
+        "If the rows lie along another axis, say so with axes=; or leave the field out with fields=."
+    )
+
+
+def joined_if_alike(samples: list[Any]) -> Values:
+    """Return samples as one array if they are arrays of one shape."""
+    alike = len({getattr(one, "shape", None) for one in samples}) == 1 and isinstance(samples[0], np.ndarray)
+    return np.stack(samples) if alike else samples
 
 
 @dataclass(frozen=True)
@@ -60,8 +78,7 @@ class Region:
             self.at(np.array([place])).check(array.shape)
             box = array[tuple(map(slice, corner, corner + self.shape))]
             boxes.append(box.tolist() if box.dtype.kind == "U" else np.array(box, box.dtype.newbyteorder("=")))
-        alike = len({getattr(box, "shape", None) for box in boxes}) == 1 and isinstance(boxes[0], np.ndarray)
-        return np.stack(boxes) if alike else boxes
+        return joined_if_alike(boxes)
 
     def at(self, places: Rows) -> Region:
         """Return the region of some of the rows."""
@@ -87,6 +104,7 @@ class Column(ABC):
     def read(self, rows: Rows, context: ReadContext, region: Region | None = None) -> Values:
         """Read a batch of samples, or a region of each. Subclasses define `read_rows`, and may add `read_region`."""
         if region is None:
+            self._check_size()
             return self.read_rows(rows, context)
         region.check(self.field.shape)
         return self.read_region(rows, context, region)
@@ -102,7 +120,43 @@ class Column(ABC):
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         """Read a part of each sample. A column overrides this if it can fetch less than whole samples."""
-        return region.crop(decoded(self.read_rows(rows, context), self.field, context))
+        distinct, which = np.unique(rows, return_inverse=True)
+        boxes: list[Any] = [None] * len(rows)
+        # Many regions may be cut from one row, and a few rows may be as much as memory holds.
+        for first in range(0, len(distinct), count := max(1, _CROPPED_BYTES // max(1, self.row_bytes()))):
+            samples = decoded(self.read(distinct[first : first + count], context), self.field, context)
+            places = np.flatnonzero((first <= which) & (which < first + count))
+            cropped = region.at(places).crop([samples[at - first] for at in which[places].tolist()])
+            for place, box in zip(places.tolist(), cropped, strict=True):
+                boxes[place] = box
+        return joined_if_alike(boxes)
+
+    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        """Read `count` rows from each of `starts`, or a region of those, as one array. `region` has a corner a run."""
+        rows = np.add.outer(starts, np.arange(count)).ravel()
+        values = self.read(rows, context, region and Region(region.corners.repeat(count, axis=0), region.shape))
+        array = np.asarray(decoded(values, self.field, context) if self.encoded else values)
+        return array.reshape(len(starts), count, *array.shape[1:])
+
+    def _sizes(self, axis: int) -> Rows | None:
+        """Return each sample's size on an axis, or None if only reading the samples tells."""
+        size = self.field.shape[axis]
+        return None if size is None else np.broadcast_to(np.int64(size), len(self))
+
+    def _grain(self) -> tuple[int, ...] | None:
+        """Return the least box of a sample that can be read alone, or None if that is the whole sample.
+
+        The box is 1 on the axes that it leaves out.
+        """
+        return None
+
+    def _check_size(self) -> None:
+        if self._fixed_bytes > MOST_SAMPLE_BYTES:
+            raise too_large(self.locate(0), self._fixed_bytes)
+
+    @functools.cached_property
+    def _fixed_bytes(self) -> int:
+        return sample_bytes(self.field) or 0
 
     def blocks(self, rows: Rows) -> Rows | None:
         """Number the rows, alike where they can only be decoded together. Return None if each can be read alone."""
@@ -215,6 +269,19 @@ class Wrapper(Column):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         return self.base.read_rows(rows, context)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        if type(self).read_rows is Wrapper.read_rows:
+            return self.base.read_region(rows, context, region)
+        return super().read_region(rows, context, region)
+
+    def _sizes(self, axis: int) -> Rows | None:
+        return self.base._sizes(axis) if self.field.shape == self.base.field.shape else super()._sizes(axis)
+
+    def _grain(self) -> tuple[int, ...] | None:
+        kind = type(self)
+        crops_whole_rows = kind.read_rows is not Wrapper.read_rows and kind.read_region is Wrapper.read_region
+        return None if crops_whole_rows else self.base._grain()
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(rows)

@@ -10,10 +10,11 @@ from types import MappingProxyType
 from typing import Any, Literal, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
-from batchwell.dataset import caching, folds, provenance, statistics
+from batchwell.dataset import caching, episodes, folds, provenance, statistics, windows
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, summary
 from batchwell.dataset.folds import FoldSource
@@ -23,6 +24,8 @@ from batchwell.dataset.pipeline import Stages
 from batchwell.dataset.rows import as_array, out_of_range, parse_rows
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, join_tables
+from batchwell.dataset.window_index import Pad
+from batchwell.dataset.windows import Fill
 from batchwell.errors import DataError, listing, unknown
 from batchwell.io.context import ReadContext
 
@@ -132,7 +135,7 @@ class Dataset:
         """Divide the rows into `(rest, held)`.
 
         `stratify` keeps the share of each class, and `group` keeps each group on one side. Each is a field's name or
-        an array with a value for every row.
+        an array with a value for every row. Windows are grouped by their episode.
         """
         rest, held = folds.holdout(self._table, fraction, seed, stratify, group)
         return self.subset(rest), self.subset(held)
@@ -151,11 +154,55 @@ class Dataset:
         A file (JSON, npz or pickle) holds `train_0`, `val_0`, ... as rows of the source, which must lie in this view.
         A splitter gets `stratify` as its `y`, and `group` as its `groups`.
         """
-        return [(self.subset(a), self.subset(b)) for a, b in folds.given_folds(self._table, source, stratify, group)]
+        found = folds.without_leaks(self._table, folds.given_folds(self._table, source, stratify, group))
+        return [(self.subset(train), self.subset(val)) for train, val in found]
 
-    def mean_std(self, field: str, *, transforms: Stages = None) -> tuple[Array, Array]:
-        """Measure each channel's mean and standard deviation after a list of `transforms`, streamed, in float64."""
-        return statistics.mean_std(field, self._column(field), transforms)
+    def episodes(self, by: RowLabels | None = None, *, ends: ArrayLike | None = None) -> Dataset:
+        """Join flat rows into episodes, each of which is one row whose fields have a first axis of steps.
+
+        Args:
+            by: A field's name, or a value for each row. Each run of equal values is an episode.
+            ends: The row after each episode's last. With neither argument, all the rows are one episode.
+        """
+        return self._view(episodes.episodes(self._table, self._source.name, by, ends))
+
+    def windows(
+        self,
+        fields: Mapping[str, Any],
+        *,
+        stride: int | Sequence[int] = 1,
+        pad: Pad | tuple[Pad, Pad] = 0,
+        fill: Fill | Mapping[str, Fill] = "edge",
+        cover: bool = False,
+        along: str | None = None,
+    ) -> Dataset:
+        """Cut each row into windows, slices or patches. They gain the fields `episode` and `step`, their anchor.
+
+        Only the steps asked for are read. A row that is too short gives no window, with a warning.
+
+        Args:
+            fields: Maps each name to offsets from the anchor, or to `(source, offsets)`. A range or a list keeps the
+                axis and a number drops it; "last" is the row's final step, and None the whole value. A patch has a
+                tuple of those, one for each axis.
+            stride: The steps between anchors, or that number for each axis.
+            pad: How many steps may hang over each end, or `(before, after)`. "all" makes every real step an anchor.
+                Each field that is cut then gains the bool `NAME_valid`, which is true at its real steps.
+            fill: What padding shows: "edge", "reflect", "wrap" or a number, or a mapping of field to one of those.
+            cover: Whether to add a last anchor flush with the end, where `stride` misses it.
+            along: The letters of the axes to cut. By default they are the leading ones.
+        """
+        return self._view(windows.windows(self._table, fields, stride, pad, fill, cover, along))
+
+    def mean_std(self, field: str, *, transforms: Stages = None, skip_nan: bool = False) -> tuple[Array, Array]:
+        """Measure each channel's mean and standard deviation after a list of `transforms`, streamed, in float64.
+
+        NaN raises DataError, unless `skip_nan` leaves such values out.
+        """
+        return statistics.mean_std(field, self._column(field), transforms, skip_nan)
+
+    def min_max(self, field: str, *, transforms: Stages = None, skip_nan: bool = False) -> tuple[Array, Array]:
+        """Find each channel's least and greatest value, in float64. The options are those of `mean_std`."""
+        return statistics.min_max(field, self._column(field), transforms, skip_nan)
 
     def cache(
         self, directory: str | os.PathLike[str] | None = None, *, transforms: Stages = None, key: str | None = None

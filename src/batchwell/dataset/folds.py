@@ -57,7 +57,31 @@ def _group_strata(strata: Rows, groups: Rows) -> Rows:
 
 
 def _groups(table: Table, group: RowLabels | None) -> Rows | None:
-    return None if group is None else class_numbers(read_labels(table, group, "group"), "group")
+    return _episodes(table) if group is None else class_numbers(read_labels(table, group, "group"), "group")
+
+
+def _episodes(table: Table) -> Rows | None:
+    """Number the episodes of rows that are windows."""
+    if table.episodes is None:
+        return None
+    numbers = class_numbers(read_labels(Table({"episode": table.episodes}), "episode", "group"), "group")
+    if not numbers.any():
+        raise ValueError(
+            "These windows are all of one episode, so any division would put the same steps on both sides. Slice the "
+            "rows before episodes() and windows(), as in data.subset(slice(0, n)) and data.subset(slice(n, None))."
+        )
+    return numbers
+
+
+def without_leaks(table: Table, folds: list[Fold]) -> list[Fold]:
+    """Return the folds, unless windows of one episode lie on both sides of any."""
+    episodes = _episodes(table)
+    if episodes is not None and any(np.isin(episodes[val], episodes[train]).any() for train, val in folds):
+        raise ValueError(
+            "This division puts windows of one episode on both sides, which share their steps. Divide the episodes, "
+            "and call windows() on each side."
+        )
+    return folds
 
 
 def _split(splitter: Splitter, length: int, strata: Array | None, groups: Rows | None) -> list[Fold]:
@@ -82,7 +106,7 @@ def _k_folds(length: int, k: int, seed: int, strata: Rows | None, groups: Rows |
 
 def kfold(table: Table, k: int, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> list[Fold]:
     k, seed = whole_number("k", k, 2), whole_number("seed", seed)
-    return _k_folds(len(table), k, seed, _strata(table, stratify), _groups(table, group))
+    return without_leaks(table, _k_folds(len(table), k, seed, _strata(table, stratify), _groups(table, group)))
 
 
 def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> Fold:
@@ -107,7 +131,7 @@ def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None
         strata = None
     splitter = model_selection.ShuffleSplit if strata is None else model_selection.StratifiedShuffleSplit
     held = np.isin(unit_of, _split(splitter(1, test_size=count, random_state=seed), units, strata, None)[0][1])
-    return np.flatnonzero(~held), np.flatnonzero(held)
+    return without_leaks(table, [(np.flatnonzero(~held), np.flatnonzero(held))])[0]
 
 
 def _from_column(table: Table, name: str) -> list[Fold]:

@@ -53,6 +53,14 @@ class MemoryColumn(Column):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         return region.crop([self.values[row] for row in rows.tolist()])
 
+    def _sizes(self, axis: int) -> Rows | None:
+        if self.field.shape[axis] is not None:
+            return super()._sizes(axis)
+        return np.array([np.shape(sample)[axis] for sample in self.values], np.int64)
+
+    def _grain(self) -> tuple[int, ...]:
+        return ()
+
     def _held_array(self) -> Array | None:
         return self.values if isinstance(self.values, np.ndarray) else None
 

@@ -16,6 +16,7 @@ from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.rows import as_array, look_up
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, by_number, unwrap
+from batchwell.dataset.windows import WindowColumn
 from batchwell.errors import DataError, LayoutWarning, listing
 from batchwell.io.context import ReadContext
 
@@ -75,6 +76,8 @@ def _trace(files: Column, rows: Rows, numbers: dict[str, int]) -> Rows:
         for number, part in enumerate(base.parts):
             own = places.get(number, rows[:0])
             found[:, own] = _trace(part, rows[own] - base.starts[number], numbers)
+    elif isinstance(base, WindowColumn):
+        found = _trace(base.column, base.index.places(rows)[0], numbers)
     elif isinstance(base, _OneFile):
         found[0], found[1] = numbers.setdefault(base.path, len(numbers)), rows
     else:

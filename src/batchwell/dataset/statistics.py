@@ -1,53 +1,105 @@
-"""Measures the mean and the standard deviation of each channel, in one streamed pass."""
+"""Measures the mean, the standard deviation and the range of each channel, in one streamed pass."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.blocks import scan
-from batchwell.dataset.column import Column
+from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import Field, channel_axis, summary
 from batchwell.dataset.memory import LabelsWithBlanks
 from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.views import ConcatColumn, unwrap
 from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
 
 # Values are widened to float64 this many at a time.
 _PIECE = 1 << 20
+_SLAB_BYTES = 8 << 20
 
 
-class _Moments(NamedTuple):
-    size: int
+class _Figures(NamedTuple):
+    """These are the figures of each channel. One that has no values yet has a count and a mean of 0."""
+
+    counts: Array
     mean: Array
     squares: Array  # the sum of squared distances from the mean
+    least: Array
+    most: Array
 
-    def merged(self, other: _Moments) -> _Moments:
+    def merged(self, other: _Figures | None) -> _Figures:
         """Merge by Chan's formula, which stays exact when the mean is large beside the spread."""
-        if not self.size:
-            return other
-        size, gap = self.size + other.size, other.mean - self.mean
-        return _Moments(
-            size,
-            self.mean + gap * (other.size / size),
-            self.squares + other.squares + gap**2 * (self.size * other.size / size),
+        if other is None:
+            return self
+        counts, gap = other.counts + self.counts, self.mean - other.mean
+        some = np.maximum(counts, 1)
+        return _Figures(
+            counts,
+            other.mean + gap * (self.counts / some),
+            other.squares + self.squares + gap**2 * (other.counts * self.counts / some),
+            np.fmin(self.least, other.least),
+            np.fmax(self.most, other.most),
         )
 
 
-_NOTHING = _Moments(0, np.empty(0), np.empty(0))
-
-
-def _moments(batch: Array, channel: int | None) -> _Moments:
+def _figures(batch: Array, channel: int | None, skip_nan: bool) -> _Figures:
     planes = batch[None] if channel is None else np.moveaxis(batch, channel + 1, 0)
     values = np.array(planes, np.float64, order="C").reshape(len(planes), -1)
+    least, most = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
+    missing = np.isnan(values) if skip_nan else np.zeros((len(values), 0), bool)
+    counts = values.shape[1] - missing.sum(axis=1, dtype=np.float64)
     with np.errstate(invalid="ignore"):
-        mean = values.mean(axis=1)
+        np.copyto(values, 0, where=missing if skip_nan else False)
+        mean = values.sum(axis=1) / np.maximum(counts, 1)
         values -= mean[:, None]
-    return _Moments(values.shape[1], mean, np.einsum("ij,ij->i", values, values))
+        np.copyto(values, 0, where=missing if skip_nan else False)
+    return _Figures(counts, mean, np.einsum("ij,ij->i", values, values), least, most)
+
+
+class _Slabs(Wrapper):
+    """This has the rows of `base` in slabs along their first axis, for rows too large to read whole."""
+
+    def __init__(self, base: Column, lengths: Rows, steps: int) -> None:
+        super().__init__(base, dataclasses.replace(base.field, shape=(None, *base.field.shape[1:])))
+        self._lengths, self._steps, self._starts = lengths, steps, np.append(0, np.cumsum(-(-lengths // steps)))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        slabs = []
+        for slab, row in zip(rows.tolist(), np.searchsorted(self._starts, rows, side="right") - 1, strict=True):
+            first = (slab - self._starts[row]) * self._steps
+            region = Region(np.array([[first]]), (int(min(self._steps, self._lengths[row] - first)),))
+            slabs.append(self.base.read(np.array([row]), context, region)[0])
+        return slabs
+
+    def blocks(self, rows: Rows) -> None:
+        return None
+
+    def row_bytes(self) -> int:
+        return _SLAB_BYTES
+
+    def locate(self, row: int) -> str:
+        return self.base.locate(int(np.searchsorted(self._starts, row, side="right")) - 1)
+
+
+def _in_slabs(column: Column) -> Column:
+    """Return the column, in slabs if its rows are long sequences or volumes."""
+    field, grain, size = column.field, column._grain(), column.row_bytes()
+    if size <= 4 * _SLAB_BYTES or grain is None or (lengths := column._sizes(0)) is None:
+        return column
+    # The first axis of a picture may be its channels, or be resized.
+    if (field.axes[0] in "chw") if field.axes else len(field.shape) == 3 and not {1, 3, 4}.isdisjoint(field.shape):
+        return column
+    chunk = (*grain, 1)[0]
+    return _Slabs(column, lengths, max(1, int(_SLAB_BYTES * lengths.mean() / size) // chunk) * chunk)
 
 
 def _blanks(column: Column) -> Array | None:
@@ -73,8 +125,8 @@ def _leaving_out(name: str, field: Field, test: str) -> str:
     return f"data.subset({test.format(values)})"
 
 
-def mean_std(name: str, column: Column, transforms: Stages) -> tuple[Array, Array]:
-    """Return each channel's mean and standard deviation. A blank, NaN or infinity raises DataError."""
+def _measure(name: str, column: Column, transforms: Stages, skip_nan: bool) -> _Figures:
+    """Return each channel's figures. A blank, an infinity, or a NaN that is not to be skipped raises DataError."""
     blanks = _blanks(column)
     if blanks is not None and blanks.any():
         raise DataError(
@@ -85,33 +137,46 @@ def mean_std(name: str, column: Column, transforms: Stages) -> tuple[Array, Arra
         isinstance(transforms, list) and any(isinstance(item, Mapping) for item in transforms)
     )
     stages: Any = transforms if is_stage or transforms is None else {name: transforms}
-    pipeline = Pipeline(stages, {name: column.field})
+    pieces = _in_slabs(column)
+    pipeline = Pipeline(stages, {name: pieces.field})
 
-    def measure(rows: Rows) -> _Moments:
-        batch, fields = pipeline.read({name: column}, rows)
+    def measure(rows: Rows) -> _Figures | None:
+        batch, fields = pipeline.read({name: pieces}, rows)
         values, field = batch[name], fields[name]
         if field.dtype.kind not in "biuf":
-            raise ValueError(f"mean_std needs real numbers, but {name!r} is {summary(field)}.")
-        channel, total = channel_axis(field, name), _NOTHING
+            raise ValueError(f"Statistics need real numbers, but {name!r} is {summary(field)}.")
+        channel, total = channel_axis(field, name), None
         step = max(1, _PIECE // max(1, values[0].size)) if isinstance(values, np.ndarray) else 1
         for start in range(0, len(values), step):
             piece = np.asarray(values[start : start + step])
             if not piece.size:
                 continue
-            moments = _moments(piece, channel)
-            if not np.isfinite(moments.mean).all():
-                bad = rows[start + np.isfinite(piece).reshape(len(piece), -1).all(axis=1).argmin()]
+            figures = _figures(piece, channel, skip_nan)
+            if not np.isfinite(figures.mean).all():
+                wrong = np.isinf(piece) if skip_nan else ~np.isfinite(piece)
+                bad = rows[start + wrong.reshape(len(piece), -1).any(axis=1).argmax()]
                 raise DataError(
-                    f"{column.locate(int(bad))}: {name!r} holds NaN or infinity, so it has no mean. "
-                    "Replace the values in a PerBatch, or leave such rows out with "
+                    f"{pieces.locate(int(bad))}: {name!r} holds NaN or infinity, so it cannot be measured. Pass "
+                    "skip_nan=True to pass over NaN, replace the values in a PerBatch, or leave such rows out with "
                     f"{_leaving_out(name, column.field, 'np.isfinite({})')}"
                 )
-            total = total.merged(moments)
+            total = figures.merged(total)
         return total
 
-    total = _NOTHING
-    for _, moments in scan([column], measure, f"Measuring {name}"):
-        total = total.merged(moments) if moments.size else total
-    if not total.size:
-        raise ValueError(f"The field {name!r} has no values, so it has no mean.")
-    return total.mean, np.sqrt(total.squares / total.size)
+    total = None
+    for _, figures in scan([pieces], measure, f"Measuring {name}"):
+        total = figures.merged(total) if figures else total
+    if total is None or not total.counts.all():
+        what = "no values" if total is None else f"only NaN in channel {int(total.counts.argmin())}"
+        raise ValueError(f"The field {name!r} has {what}, so it cannot be measured.")
+    return total
+
+
+def mean_std(name: str, column: Column, transforms: Stages, skip_nan: bool) -> tuple[Array, Array]:
+    figures = _measure(name, column, transforms, skip_nan)
+    return figures.mean, np.sqrt(figures.squares / figures.counts)
+
+
+def min_max(name: str, column: Column, transforms: Stages, skip_nan: bool) -> tuple[Array, Array]:
+    figures = _measure(name, column, transforms, skip_nan)
+    return figures.least, figures.most

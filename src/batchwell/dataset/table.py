@@ -31,6 +31,8 @@ class Table:
     stems_optional: bool = False
     # The path of each row's file, for `with_source`. `open` fills it in, unless the format has a file for each row.
     files: Column | None = None
+    # The episode of each row, if the rows are windows. No episode may lie on both sides of a fold.
+    episodes: Column | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -64,6 +66,7 @@ class Table:
             stems=None if self.stems is None else taken(self.stems),
             stems_optional=self.stems_optional,
             files=None if self.files is None else taken(self.files),
+            episodes=None if self.episodes is None else taken(self.episodes),
         )
 
     def with_columns(self, columns: Mapping[str, Column]) -> Table:
@@ -99,10 +102,12 @@ def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
     parts = with_shared_codes({name: [table.columns[name] for table in tables] for name in names}, places)
     stems = [table.stems for table in tables if table.stems is not None]
     files = [table.files for table in tables if table.files is not None]
+    episodes = [table.episodes for table in tables if table.episodes is not None]
     return Table(
         {name: concatenate(name, own, places) for name, own in parts.items()},
         shards=tuple(length for table in tables for length in table.shards or (len(table),)),
         stems=concatenate("stem", stems, places) if len(stems) == len(tables) else None,
         stems_optional=any(table.stems_optional for table in tables),
         files=concatenate("file", files, places) if len(files) == len(tables) else None,
+        episodes=concatenate("episode", episodes, places) if len(episodes) == len(tables) else None,
     )

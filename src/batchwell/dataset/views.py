@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,9 @@ from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.rows import Selection, as_array, join, look_up, selection_digest
 from batchwell.errors import DataError, listing
 from batchwell.io.context import ReadContext
+
+# From this many rows on, a run costs less as a range of its own file than as rows of all the files.
+_LONG_RUN = 256
 
 
 def starts_of(parts: Sequence[Column]) -> Rows:
@@ -43,6 +47,17 @@ class RowView(Wrapper):
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         return self.base.read_region(look_up(self.selection, rows), context, region)
+
+    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        if count == 1 or (isinstance(self.selection, range) and self.selection.step == 1):
+            return self.base._read_runs(look_up(self.selection, starts), count, context, region)
+        return super()._read_runs(starts, count, context, region)
+
+    def _sizes(self, axis: int) -> Rows | None:
+        if self.field.shape[axis] is not None:
+            return Column._sizes(self, axis)
+        sizes = self.base._sizes(axis)
+        return None if sizes is None else sizes[as_array(self.selection)]
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(look_up(self.selection, rows))
@@ -119,7 +134,15 @@ class Member(Conversion):
         self._path = path
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values = np.asarray(context.once(self.base, rows, lambda: self.base.read_rows(rows, context)))
+        return self._of(context.once(self.base, rows, lambda: self.base.read_rows(rows, context)), context)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        if len(region.shape) > len(self.base.field.shape):
+            return super().read_region(rows, context, region)
+        return self._of(self.base.read_region(rows, context, region), context)
+
+    def _of(self, elements: Values, context: ReadContext) -> Array:
+        values = np.asarray(elements)
         for name in self._path:
             values = values[name]
         out = context.empty(values.shape, values.dtype)
@@ -207,6 +230,32 @@ class ConcatColumn(Column):
         for places, values in pieces:
             scatter(out, places, np.asarray(values))
         return out
+
+    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        if count < _LONG_RUN:
+            return super()._read_runs(starts, count, context, region)
+        parts = np.searchsorted(self.starts, starts, side="right") - 1
+        # A run that crosses into the next part is read row by row.
+        parts[starts + count > self.starts[parts + 1]] = len(self.parts)
+        out = None
+        for part, at in by_number(parts):
+            read = self.parts[part]._read_runs if part < len(self.parts) else super()._read_runs
+            first = self.starts[part] if part < len(self.parts) else 0
+            values = read(starts[at] - first, count, context, region and region.at(at))
+            out = context.empty((len(starts), *values.shape[1:]), values.dtype) if out is None else out
+            scatter(out, at, values)
+        assert out is not None
+        return out
+
+    def _sizes(self, axis: int) -> Rows | None:
+        if self.field.shape[axis] is not None:
+            return super()._sizes(axis)
+        known = [sizes for part in self.parts if (sizes := part._sizes(axis)) is not None]
+        return np.concatenate(known) if len(known) == len(self.parts) else None
+
+    def _grain(self) -> tuple[int, ...] | None:
+        grains = [grain for part in self.parts if (grain := part._grain()) is not None]
+        return max(grains, key=math.prod) if len(grains) == len(self.parts) else None
 
     def blocks(self, rows: Rows) -> Rows | None:
         # Loaders ask this as they are made, before any kernel need be loaded.

@@ -6,14 +6,20 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from batchwell._native.threads import memory_share
 from batchwell.dataset.blocks import Blocks, blocks_of
 from batchwell.dataset.column import PLANNING_BYTES, Column
 from batchwell.dataset.field import sample_bytes
+from batchwell.dataset.rows import as_array
+from batchwell.dataset.tiles import Tiling, held_tiles
+from batchwell.dataset.windows import WindowColumn, window_columns
 from batchwell.errors import whole_number
-from batchwell.order.orders import BlockShuffled, Order, Shuffled, Stored, StoredInBlocks
+from batchwell.order.orders import BlockShuffled, Order, PoolShuffled, Shuffled, Stored, StoredInBlocks
+from batchwell.order.window_blocks import FEWEST_BLOCKS, TiledSource, window_blocks
 
 # Block shuffle's order depends on these, and saved states on the order.
 _LABEL_BYTES = 64  # reading a row this small costs more than keeping it
@@ -61,6 +67,8 @@ class Budget:
     blocks: Blocks | None = None
     room: int = 0
     row_bytes: int = 1
+    # These are the sources of windows whose tiles are costly to read again, the largest first.
+    tiled: list[TiledSource] = field(default_factory=list)
 
 
 def _chunk_bytes(column: Column) -> int:
@@ -70,7 +78,8 @@ def _chunk_bytes(column: Column) -> int:
 def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: bool = False) -> Budget:
     budget = Budget(memory)
     length = len(next(iter(columns.values()), ()))
-    stored = {name: column for name, column in columns.items() if length and not column.storage().in_memory}
+    rows = {name: column for name, column in columns.items() if length and not window_columns(column)}
+    stored = {name: column for name, column in rows.items() if not column.storage().in_memory}
     sizes = {name: max(1, column.row_bytes()) for name, column in stored.items()}
     cheapest_first = sorted(stored, key=sizes.__getitem__)
     blocks = {name: found for name in cheapest_first if (found := blocks_of(stored[name])) is not None}
@@ -99,7 +108,60 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
         budget.room = max(2, (free - min(scratch + schedule, free // 2)) // budget.row_bytes)
     else:
         budget.spare = spare
+    budget.tiled = _share_out([_tiled(users) for users in _window_sources(columns) if _is_costly(users[0])], spare)
+    budget.spare = max(0, budget.spare - sum(source.memory for source in budget.tiled))
     return budget
+
+
+def _window_sources(columns: Mapping[str, Column]) -> list[list[WindowColumn]]:
+    """Group the columns of windows by the boxes that they read, unless those lie in memory already."""
+    groups: dict[tuple[int, int, bool], list[WindowColumn]] = {}
+    for user in (user for column in columns.values() for user in window_columns(column)):
+        if user.source is not None and held_tiles(user.source, user.source_depth) is None:
+            groups.setdefault((id(user.source), user.source_depth, user.flat), []).append(user)
+    return list(groups.values())
+
+
+def _is_costly(user: WindowColumn) -> bool:
+    """Tell whether reading a window alone decodes, or reads whole, more than the window has."""
+    assert user.source is not None
+    is_read_whole = user.source_depth > 0 and user.source._grain() is None
+    return bool(user.source.storage().filters or user.source._may_have_blocks() or is_read_whole)
+
+
+def _tiled(users: list[WindowColumn]) -> TiledSource:
+    """Return the tiles of a source, with memory for all those that its episodes lie in."""
+    assert users[0].source is not None
+    tiling = Tiling.as_stored(users[0].source, users[0].source_depth)
+    marks = np.zeros(len(tiling.row_edges), np.int64)
+    for user in users:
+        firsts = as_array(user.origins)
+        np.add.at(marks, np.searchsorted(tiling.row_edges, firsts, side="right") - 1, 1)
+        np.add.at(marks, np.searchsorted(tiling.row_edges, firsts + (user.sizes[:, 0] if user.flat else 1)), -1)
+    size = max(1, int(tiling.block_bytes()[np.cumsum(marks[:-1]) > 0].sum()))
+    return TiledSource(users, tiling, size, size)
+
+
+def _share_out(sources: list[TiledSource], memory: int) -> list[TiledSource]:
+    """Keep all the sources if they fit. Otherwise keep the smallest, and divide the rest of `memory` by size."""
+    sources, kept = sorted(sources, key=lambda source: -source.size), list[TiledSource]()
+    if sum(source.size for source in sources) <= memory:
+        return sources
+    while sources[-1].size + sum(source.size for source in kept) <= memory // _KEPT_SHARE:
+        kept.insert(0, sources.pop())
+    left, total = memory - sum(source.size for source in kept), sum(source.size for source in sources)
+    return [replace(source, memory=max(1, left * source.size // total)) for source in sources] + kept
+
+
+def tiles_to_keep(budget: Budget, columns: Mapping[str, Column], world_size: int) -> list[TiledSource]:
+    """Choose the uncompressed sources of windows that are kept once read, as `rows_to_keep` does rows."""
+    left, kept = min(budget.spare, memory_share() / _MACHINE_SHARE), []
+    plain = [(users, users[0].source) for users in _window_sources(columns) if not _is_costly(users[0])]
+    for size, users in sorted(((len(one) * one.row_bytes(), users) for users, one in plain if one), key=lambda x: x[0]):
+        if size * world_size <= left:
+            kept.append(_tiled(users))
+            left -= size * world_size
+    return kept
 
 
 def rows_to_keep(budget: Budget, columns: Mapping[str, Column], world_size: int) -> list[str]:
@@ -122,6 +184,8 @@ def rows_to_keep(budget: Budget, columns: Mapping[str, Column], world_size: int)
 
 
 def _is_small(column: Column) -> bool:
+    if window_columns(column):
+        return False
     size, storage = sample_bytes(column.field), column.storage()
     return (
         size is not None and size <= _SMALL_ROW_BYTES and not (column.encoded or storage.filters or storage.in_memory)
@@ -141,7 +205,31 @@ def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:
     )
 
 
+def _order_of_windows(
+    shuffle: bool | str, seed: int, length: int, budget: Budget, columns: Mapping[str, Column]
+) -> Order:
+    sources = [source for source in budget.tiled if source.memory < source.size]
+    if not sources:
+        return Shuffled(length, seed)
+    name = next(name for name, one in columns.items() if any(u is sources[0].users[0] for u in window_columns(one)))
+    where = "".join(f"{path}: " for path in columns[name].paths()[:1])
+    problem = f"{where}{name!r} is cut from {_size(sources[0].size)}, which do not fit in memory={_size(budget.memory)}"
+    remedies = "Raise memory=, or store it uncompressed or in smaller chunks."
+    if shuffle == "full":
+        warnings.warn(f"{problem}, so shuffle='full' decodes chunks for each window. {remedies}", stacklevel=4)
+        return Shuffled(length, seed)
+    order = PoolShuffled(window_blocks(columns[name], sources), seed)
+    if order.blocks_in_window < FEWEST_BLOCKS / 2:
+        warnings.warn(
+            f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of windows at a time. {remedies}",
+            stacklevel=4,
+        )
+    return order
+
+
 def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, columns: Mapping[str, Column]) -> Order:
+    if budget.blocks is None and shuffle and length and any(map(window_columns, columns.values())):
+        return _order_of_windows(shuffle, seed, length, budget, columns)
     if budget.blocks is None:
         if shuffle == "blocks" and length:
             # All rows fit in the window, so the blocks make no difference.

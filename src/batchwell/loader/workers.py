@@ -21,11 +21,12 @@ from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.transform import BatchContext, globals_restored
 from batchwell.errors import DataError
 from batchwell.loader.batches import BatchBuilder, Result
-from batchwell.loader.budget import Budget, rows_to_keep
+from batchwell.loader.budget import Budget, rows_to_keep, tiles_to_keep
 from batchwell.loader.cache import with_cache
 from batchwell.loader.handover import Handover
 from batchwell.loader.prefetch import Pace, Prefetcher, Stopped
-from batchwell.loader.window import Window
+from batchwell.loader.shuffle_window import ShuffleWindow
+from batchwell.loader.tile_cache import with_tile_caches
 from batchwell.order.plan import EpochPlan, PlannedBatch
 
 if TYPE_CHECKING:
@@ -67,7 +68,9 @@ class Workers:
         self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * ((config.prefetch or config.workers + 2) + 2)
         self._pool = BufferPool(self._buffers) if config.pooled and pools else None
         rows = [] if self._in_processes else rows_to_keep(config.budget, columns, world_size)
-        self._routed = routed = with_cache(columns, config.budget, max(1, config.workers), rows)
+        tiled = config.budget.tiled + ([] if self._in_processes else tiles_to_keep(config.budget, columns, world_size))
+        routed = with_cache(columns, config.budget, max(1, config.workers), rows)
+        self._routed = routed = with_tile_caches(routed, tiled, max(1, config.workers))
         self._windowed = {name: columns[name] for name in config.budget.windowed}
         # What is in memory here is sent batch by batch, so that worker processes do not each hold a copy.
         self._sent = {
@@ -102,14 +105,14 @@ class Workers:
     def stop_processes(self) -> None:
         _stop_all(self._processes, self.process)
 
-    def window(self, plan: EpochPlan) -> Window | None:
+    def window(self, plan: EpochPlan) -> ShuffleWindow | None:
         """Return a window for one pass, if any field needs one."""
         if plan.schedule is None or not self._windowed:
             return None
-        return Window(self._windowed, plan.schedule, self.config.workers, self._loads)
+        return ShuffleWindow(self._windowed, plan.schedule, self.config.workers, self._loads)
 
     def _ready(
-        self, window: Window | None, step: int, planned: PlannedBatch, context: BatchContext
+        self, window: ShuffleWindow | None, step: int, planned: PlannedBatch, context: BatchContext
     ) -> dict[str, Values]:
         """Return the fields that the builder does not read by itself."""
         ready: dict[str, Values] = {}
@@ -126,7 +129,7 @@ class Workers:
     def make(
         self,
         plan: EpochPlan,
-        window: Window | None,
+        window: ShuffleWindow | None,
         handover: Handover,
         worker: int,
         steps: range,
@@ -151,7 +154,7 @@ class Workers:
             # Its buffers fit jobs of the former size.
             self._pool = BufferPool(self._buffers)
 
-    def _make_one(self, plan: EpochPlan, window: Window | None, worker: int, step: int) -> Result:
+    def _make_one(self, plan: EpochPlan, window: ShuffleWindow | None, worker: int, step: int) -> Result:
         planned, workers, started = plan.batch(step), self.config.workers, time.perf_counter()
         # The other workers have nothing left to start, so the last batch may use their cores.
         threads = max(1, workers) if step == len(plan) - 1 else self.pace.threads
@@ -173,7 +176,7 @@ class Workers:
         return result
 
 
-def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: int) -> None:
+def _stop(prefetcher: Prefetcher[Result] | None, window: ShuffleWindow | None, owner: int) -> None:
     # At exit the threads are past stopping, and the modules that this would need may be gone.
     if sys is None or sys.is_finalizing() or os.getpid() != owner:
         return

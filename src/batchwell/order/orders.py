@@ -11,10 +11,12 @@ from dataclasses import replace
 import numpy as np
 
 from batchwell._native.arrays import Rows
-from batchwell._native.hashing import derive_key
+from batchwell._native.hashing import derive_key, digest
 from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.rows import look_up, selection_digest
+from batchwell.dataset.views import by_number
 from batchwell.order.plan import EpochPlan, Schedule, Shard, Steps, cut_pieces, index_type, merge_pieces
+from batchwell.order.window_blocks import WindowBlocks
 
 # Above this, an array of the whole shuffle would take each rank more than 128 MiB.
 _MOST_LISTED_ROWS = 1 << 24
@@ -227,3 +229,51 @@ class BlockShuffled(Order):
     def fingerprint(self) -> str:
         blocks = f"{selection_digest(self._by_block)}, {selection_digest(self._edges)}"
         return f"blocks ({blocks}) in a window of {self._window} rows, {self._load_rows} at a time"
+
+
+class PoolShuffled(Order):
+    """This shuffles blocks of windows, and gives each rank an equal run of them, cut into pools that fit in memory.
+
+    A pool's windows come in a shuffle that is computed by position, and then the next pool's.
+    """
+
+    mode = "blocks"
+    interleaved = True
+    # The rest of the memory is for the tiles of the pool before, which workers may still be reading.
+    _ROOM, _UNITS = 0.85, 1 << 24
+
+    def __init__(self, blocks: WindowBlocks, seed: int) -> None:
+        super().__init__(int(blocks.edges[-1]), seed)
+        self._blocks = blocks
+        self._costs = np.ceil(np.minimum(blocks.shares / self._ROOM, 1) * self._UNITS).astype(np.int64)
+
+    @property
+    def blocks_in_window(self) -> float:
+        return self._UNITS / float(self._costs.mean())
+
+    def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
+        edges, shard = self._blocks.edges, plan.steps.shard
+        parts = max(1, min(int(self.blocks_in_window), len(self._costs) // 2))
+        shuffled = _spread_permutation(derive_key(self.seed, epoch, "blocks"), len(self._costs), parts)
+        each, extra = divmod(self.row_count, shard.world_size)
+        first, count = shard.rank * each + min(shard.rank, extra), max(1, each + (shard.rank < extra))
+        starts = np.append(0, np.cumsum(np.diff(edges)[shuffled])) - min(first, self.row_count - 1)
+        turns = np.clip(starts, 0, count)
+        totals = np.append(0, np.cumsum(self._costs[shuffled] * (np.diff(turns) > 0)))
+        # Pools are made about equal, since a small last one would mix badly.
+        equal = totals[-1] // -(-totals[-1] // self._UNITS) + self._costs.max()
+        pools = np.append(turns[np.searchsorted(totals, merge_pieces(totals, min(equal, self._UNITS))[:-1])], count)
+        key = derive_key(self.seed, epoch, "pool", shard.rank)
+
+        def rows_at(positions: Rows) -> Rows:
+            items = positions // shard.world_size
+            for pool, at in by_number(np.searchsorted(pools, items, side="right") - 1):
+                begin, end = pools[pool : pool + 2].tolist()
+                items[at] = begin + _shuffled_at(derive_key(key, pool), end - begin, items[at] - begin)
+            places = np.searchsorted(starts, items, side="right") - 1
+            return self._blocks.rows_of(items - starts[places] + edges[shuffled[places]])
+
+        return replace(plan, rows=rows_at)
+
+    def fingerprint(self) -> str:
+        return f"pools of blocks ({digest(self._blocks.edges, self._costs)})"

@@ -16,6 +16,7 @@ from batchwell._native.arrays import Array, Rows
 from batchwell._native.hashing import derive_key, digest
 from batchwell.dataset.labels import class_numbers, is_multilabel, read_labels
 from batchwell.dataset.table import Table
+from batchwell.dataset.windows import WindowColumn
 from batchwell.errors import whole_number
 from batchwell.order.orders import Order
 from batchwell.order.plan import EpochPlan
@@ -50,7 +51,7 @@ class Weighted:
         if not drawable:
             raise ValueError("All weights are zero, so no row can be drawn.")
         self._weights /= self._weights.max()
-        self._replacement = bool(replacement)
+        self._replacement, self._row_count = bool(replacement), len(self._weights)
         default = len(self._weights) if replacement else drawable
         self._count = default if num_samples is None else whole_number("num_samples", num_samples, 1)
         if not replacement and self._count > drawable:
@@ -85,6 +86,18 @@ class Weighted:
         return rows[np.argsort(waits, kind="stable")[: self._count]]
 
 
+class _WeightedRuns(Weighted):
+    """This draws a run of rows by its weight, and then any row of it. Run `i` starts at the row `starts[i]`."""
+
+    def __init__(self, weights: Array, starts: Rows, num_samples: int | None) -> None:
+        super().__init__(weights, num_samples or int(starts[-1]))
+        self._starts, self._row_count = starts, int(starts[-1])
+
+    def _draw_at(self, key: int, positions: Rows) -> Rows:
+        runs, shares = super()._draw_at(key, positions), _uniform(derive_key(key, "within"), positions)
+        return self._starts[runs] + (shares * (self._starts[runs + 1] - self._starts[runs])).astype(np.int64)
+
+
 class Balanced:
     """This sampler draws with replacement so that every class of `field` is as likely. It skips rows labelled -1.
 
@@ -98,19 +111,27 @@ class Balanced:
         self._count = None if num_samples is None else whole_number("num_samples", num_samples, 1)
 
     def _weighted(self, table: Table) -> Weighted:
+        column = table.columns.get(self._field)
+        if isinstance(column, WindowColumn) and not column.cuts:
+            starts = column.index.starts
+            weights = self._weights(Table({self._field: column.column}), np.diff(starts))
+            return _WeightedRuns(weights * np.diff(starts), starts, self._count)
+        return Weighted(self._weights(table, np.broadcast_to(1, len(table))), self._count)
+
+    def _weights(self, table: Table, counts: Rows) -> Array:
+        """Return the weight of a sample in each row of `table`, where a row stands for `counts` samples."""
         labels = read_labels(table, self._field, "Balanced")
+        weights = np.zeros(len(labels))
         if is_multilabel(labels, f"Balanced({self._field!r})"):
-            tags = np.column_stack([labels != 0, ~labels.any(axis=1)])
-            weights = np.zeros(len(labels))
-            for having in tags.T:
-                weights[having] += 1 / max(1, int(having.sum()))
-            return Weighted(weights, self._count)
+            for having in np.column_stack([labels != 0, ~labels.any(axis=1)]).T:
+                weights[having] += 1 / max(1, int(counts[having].sum()))
+            return weights
         numbers = class_numbers(labels, f"Balanced({self._field!r})", whole=True)
-        weights = 1 / np.bincount(numbers)[numbers]
+        weights = 1 / np.maximum(np.bincount(numbers, counts), 1)[numbers]
         # Two classes are often written as -1 and 1.
         if labels.dtype.kind == "i" and set(np.unique(labels).tolist()) != {-1, 1}:
             weights[labels == -1] = 0
-        return Weighted(weights, self._count)
+        return weights
 
 
 # This has, by `id`, the epoch at which any loader last left each sampler. Another epoch was set by the user.
@@ -134,8 +155,8 @@ class Sampled(Order):
                 raise TypeError("Balanced reads the labels of a Batchwell Dataset. For other data, use Weighted.")
             sampler = sampler._weighted(table)
         if isinstance(sampler, Weighted):
-            if len(sampler._weights) != row_count:
-                raise ValueError(f"There are {len(sampler._weights):,} weights, but the data has {row_count:,} rows.")
+            if sampler._row_count != row_count:
+                raise ValueError(f"There are {sampler._row_count:,} weights, but the data has {row_count:,} rows.")
         elif isinstance(sampler, str | type) or not (isinstance(sampler, Iterable) or callable(sampler)):
             raise TypeError(
                 "sampler must be a Balanced, a Weighted, a function (rng, epoch) -> rows, or an iterable of rows "

@@ -23,7 +23,7 @@ from batchwell.order.plan import Schedule
 _Load = tuple[dict[str, Values], ReadContext]
 
 
-class Window:
+class ShuffleWindow:
     """A window follows a schedule. With `threads`, it decodes the next load while its rows are given out."""
 
     def __init__(self, columns: Mapping[str, Column], schedule: Schedule, threads: int, pool: BufferPool) -> None:

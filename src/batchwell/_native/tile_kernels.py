@@ -1,0 +1,88 @@
+"""Copies boxes out of arrays that are held in tiles. `dataset/tiles.py` says what a tiling is."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from batchwell._native.arrays import Bytes, Rows
+from batchwell._native.jit import kernel
+from batchwell._native.memory_kernels import copy_memory, finish_streaming, last_not_above, prefetch, stream_memory
+
+# A part is what one box has of one tile. These are its columns: the tile, and its first byte there and in the result.
+# From LENGTHS on come its length on each axis, rows first, and then the tile's stride on each.
+TILE, SOURCE, TARGET, LENGTHS = range(4)
+_SHORTEST_STREAMED, _PARTS_AHEAD = 512, 8
+
+
+@kernel
+def list_parts(
+    boxes: Rows, shape: Rows, row_edges: Rows, sizes: Rows, cell: Rows, first_tiles: Rows, item: int, parts: Rows
+) -> int:
+    """Fill `parts` as far as it has room, and return how many there are, or -1 if a box is not within its rows.
+
+    Each of `boxes` is a first row and a corner, from which it reaches as far as `shape` says.
+    """
+    rank, count, usual_rows = len(shape), 0, max(1, row_edges[1])
+    for box in range(len(boxes)):
+        row, stop = boxes[box, 0], boxes[box, 0] + shape[0]
+        if row < 0 or stop > row_edges[-1]:
+            return -1
+        while row < stop:
+            block = min(row // usual_rows, len(row_edges) - 2)
+            if not row_edges[block] <= row < row_edges[block + 1]:
+                block = last_not_above(row_edges, row)
+            rows, own, tiles = min(stop, row_edges[block + 1]) - row, min(block, len(sizes) - 1), 1
+            for axis in range(1, rank):
+                corner, side = boxes[box, axis], cell[axis - 1]
+                if corner < 0 or corner + shape[axis] > sizes[own, axis - 1]:
+                    return -1
+                tiles *= (corner + shape[axis] - 1) // side - corner // side + 1
+            for index in range(count, min(count + tiles, len(parts))):
+                rest, tile, source, target = index - count, first_tiles[block], 0, 0
+                tile_stride, source_stride, target_stride = 1, item, item
+                for axis in range(rank - 1, 0, -1):
+                    corner, side, size = boxes[box, axis], cell[axis - 1], sizes[own, axis - 1]
+                    across = (corner + shape[axis] - 1) // side - corner // side + 1
+                    place = corner // side + rest % across
+                    begin = max(corner, place * side)
+                    parts[index, LENGTHS + axis] = min(corner + shape[axis], (place + 1) * side) - begin
+                    parts[index, LENGTHS + rank + axis] = source_stride
+                    tile += place * tile_stride
+                    source += (begin - place * side) * source_stride
+                    target += (begin - corner) * target_stride
+                    rest //= across
+                    tile_stride *= (size + side - 1) // side
+                    source_stride *= min(side, size - place * side)
+                    target_stride *= shape[axis]
+                parts[index, TILE], parts[index, LENGTHS], parts[index, LENGTHS + rank] = tile, rows, source_stride
+                parts[index, SOURCE] = source + (row - row_edges[block]) * source_stride
+                parts[index, TARGET] = target + (box * shape[0] + row - boxes[box, 0]) * target_stride
+            count += tiles
+            row += rows
+    return count
+
+
+@kernel
+def copy_parts(parts: Rows, addresses: Rows, shape: Rows, item: int, out: Bytes, streams: bool) -> None:
+    """Copy each part into `out`, from its tile at `addresses[part]`."""
+    rank, last = len(shape), len(parts) - 1
+    for index in range(len(parts)):
+        ahead, following = min(index + _PARTS_AHEAD, last), min(index + 1, last)
+        prefetch(addresses[ahead] + parts[ahead, SOURCE])
+        size, lines = parts[index, LENGTHS + rank - 1] * item, 1
+        for axis in range(rank - 1):
+            lines *= parts[index, LENGTHS + axis]
+        for line in range(lines):
+            source, target = addresses[index] + parts[index, SOURCE], np.int64(out.ctypes.data) + parts[index, TARGET]
+            rest, stride = line, item
+            for axis in range(rank - 2, -1, -1):
+                stride *= shape[axis + 1]
+                place = rest % parts[index, LENGTHS + axis]
+                rest //= parts[index, LENGTHS + axis]
+                source += place * parts[index, LENGTHS + rank + axis]
+                target += place * stride
+            if streams and size >= _SHORTEST_STREAMED:
+                stream_memory(target, source, size, addresses[following] + parts[following, SOURCE])
+            else:
+                copy_memory(target, source, size)
+    finish_streaming()

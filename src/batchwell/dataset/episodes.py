@@ -1,0 +1,161 @@
+"""Joins the flat rows of a dataset into episodes, each of which is then one row with an axis of steps."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.hashing import digest
+from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Region, Wrapper, joined_if_alike, too_large
+from batchwell.dataset.field import Field, channel_axis, decoded, fixed_shape, is_text
+from batchwell.dataset.labels import RowLabels, read_labels
+from batchwell.dataset.rows import as_array
+from batchwell.dataset.table import Table
+from batchwell.dataset.views import ConcatColumn, RowView, starts_of, unwrap
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
+
+
+def axes_with_steps(step: Field) -> str | None:
+    """Return the axes of a sequence of such steps, if they are named or their shape leaves no doubt."""
+    if step.axes is not None or len(step.shape) < 3:
+        return "t" + (step.axes or ("", "c", "hw")[len(step.shape)])
+    try:
+        return "tchw" if channel_axis(step, "") == 0 else "thwc"
+    except ValueError:
+        return None
+
+
+def as_sequence(steps: Values, where: str) -> Array | list[object]:
+    """Return the steps of one sample as one array, or as a list if they are text."""
+    joined = steps if isinstance(steps, np.ndarray) else joined_if_alike(list(steps))
+    if isinstance(joined, list) and isinstance(joined[0], np.ndarray):
+        other = next(place for place, one in enumerate(joined) if one.shape != joined[0].shape)
+        raise DataError(
+            f"{where}: the steps do not form one array, as the first has the shape {joined[0].shape} and step {other} "
+            f"after it {joined[other].shape}. Resize them first, with cache(transforms=...)."
+        )
+    return joined
+
+
+class EpisodeColumn(Wrapper):
+    """Row `i` of this column is the rows of `base` from `edges[i]` to `edges[i + 1]`."""
+
+    def __init__(self, base: Column, edges: Rows) -> None:
+        self._edges, self._lengths = edges, np.diff(edges)
+        step, length = base.field, int(self._lengths[0]) if len(set(self._lengths.tolist())) == 1 else None
+        axes = None if is_text(step) else axes_with_steps(step)
+        super().__init__(base, dataclasses.replace(step, shape=(length, *step.shape), axes=axes))
+        self.encoded, self.decoding = False, None
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def _read(self, rows: Rows, firsts: Rows, counts: Rows, context: ReadContext, region: Region | None) -> list[Array]:
+        ends = np.cumsum(counts)
+        steps = np.arange(ends[-1]) + np.repeat(self._edges[rows] + firsts - (ends - counts), counts)
+        within = region and Region(region.corners.repeat(counts, axis=0), region.shape)
+        values = decoded(self.base.read(steps, context, within), self.base.field, context)
+        spans = zip(rows.tolist(), (ends - counts).tolist(), ends.tolist(), strict=True)
+        is_array = isinstance(values, np.ndarray)
+        return [values[a:b] if is_array else as_sequence(values[a:b], self.locate(row)) for row, a, b in spans]  # type: ignore[misc]
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        longest = int(rows[self._lengths[rows].argmax()])
+        if (size := int(self._lengths[longest]) * self.base._fixed_bytes) > MOST_SAMPLE_BYTES:
+            raise too_large(self.locate(longest), size)
+        if fixed_shape(self.field) is not None:
+            return self.base._read_runs(self._edges[rows], int(self._lengths[0]), context, None)
+        return self._read(rows, np.zeros_like(rows), self._lengths[rows], context, None)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        firsts, count = region.corners[:, 0], region.shape[0]
+        if (firsts + count > self._lengths[rows]).any():
+            raise IndexError(f"A region of shape {region.shape} lies outside its episode.")
+        within = Region(region.corners[:, 1:], region.shape[1:]) if len(region.shape) > 1 else None
+        if fixed_shape(self.base.field) is not None:
+            return self.base._read_runs(self._edges[rows] + firsts, count, context, within)
+        return joined_if_alike(self._read(rows, firsts, np.full(len(rows), count), context, within))
+
+    def _sizes(self, axis: int) -> Rows | None:
+        return Column._sizes(self, axis) if axis else self._lengths
+
+    def _grain(self) -> tuple[int, ...] | None:
+        inner = self.base._grain()
+        return (1, *(size or 1 << 62 for size in self.base.field.shape)) if inner is None else (1, *inner)
+
+    def blocks(self, rows: Rows) -> Rows | None:
+        return self.base.blocks(self._edges[rows])
+
+    def _unwritten(self, rows: Rows) -> Array | None:
+        return self.base._unwritten(self._edges[rows + 1] - 1)
+
+    def row_bytes(self) -> int:
+        return self.base.row_bytes() * int(self._edges[-1]) // len(self)
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), "episodes", self._edges)
+
+    def cache_key(self) -> str:
+        return digest(self.base.cache_key(), "episodes", self._edges)
+
+    def locate(self, row: int) -> str:
+        return f"{self.base.locate(int(self._edges[row]))} on (episode {row})"
+
+
+def flat_steps(column: Column) -> tuple[Column, Rows] | None:
+    """If `column` has episodes of flat rows, return those rows, and the one at which each episode starts."""
+    base, selection = unwrap(column)
+    if isinstance(base, EpisodeColumn):
+        return base.base, base._edges[as_array(selection)]
+    parts = list(map(flat_steps, base.parts)) if isinstance(base, ConcatColumn) else [None]
+    found = [part for part in parts if part]
+    if len(found) < len(parts) or len({steps.field for steps, _ in found}) > 1:
+        return None
+    flats: Sequence[Column] = [steps for steps, _ in found]
+    firsts = np.concatenate([own + start for (_, own), start in zip(found, starts_of(flats), strict=False)])
+    return ConcatColumn(flats, flats[0].field), firsts[as_array(selection)]
+
+
+def _given_ends(ends: ArrayLike, length: int, where: str) -> Rows:
+    given = np.asarray(ends)
+    if given.ndim != 1 or not given.size or given.dtype.kind not in "iu":
+        fix = " For flags, pass np.flatnonzero(flags) + 1." if given.dtype.kind in "bf" else ""
+        raise TypeError(f"ends must be whole numbers, each the row after an episode's last, not {ends!r:.60}.{fix}")
+    edges = np.concatenate([[0], given.astype(np.int64)])
+    if len(wrong := np.flatnonzero((np.diff(edges) <= 0) | (edges[1:] > length))):
+        episode, end = int(wrong[0]), int(given[wrong[0]])
+        cause = f"past the {length:,} rows" if end > length else f"which is not after its start at {edges[episode]:,}"
+        raise DataError(
+            f"{where}: episode {episode} ends at {end:,}, {cause}. ends must rise, each the row after an episode's "
+            "last, and count through all the files. For lengths, pass np.cumsum(lengths)."
+        )
+    if edges[-1] < length:
+        warnings.warn(
+            f"{where}: the last {length - edges[-1]:,} rows lie after the end of the last episode, and are left out. "
+            f"To keep them, add {length} to ends. If ends has each episode's last row, add 1 to each.",
+            stacklevel=4,
+        )
+    return edges
+
+
+def episodes(table: Table, where: str, by: RowLabels | None, ends: ArrayLike | None) -> Table:
+    """Return a table with a row for each episode."""
+    if by is not None and ends is not None:
+        raise ValueError("Episodes are told either by a field or by their ends. Pass one of by and ends.")
+    if not len(table):
+        raise DataError(f"{where}: there are no rows to make an episode of.")
+    edges = np.array([0, len(table)]) if ends is None else _given_ends(ends, len(table), where)
+    if by is not None:
+        labels = read_labels(table, by, "by").reshape(len(table), -1)
+        if labels.dtype.kind == "f" and np.isnan(labels).any():
+            row = int(np.isnan(labels).any(axis=1).argmax())
+            raise DataError(f"{where}, row {row}: the episode is NaN. Fill it in, or leave the row out with subset().")
+        edges = np.flatnonzero(np.concatenate([[True], (labels[1:] != labels[:-1]).any(axis=1), [True]]))
+    files = table.files and RowView(table.files, edges[:-1], table.files.field)
+    return Table({name: EpisodeColumn(column, edges) for name, column in table.columns.items()}, files=files)

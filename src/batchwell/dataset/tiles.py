@@ -1,0 +1,162 @@
+"""Divides a column into tiles, which are boxes across its rows and the leading axes of its samples."""
+
+from __future__ import annotations
+
+import math
+from typing import cast
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Rows, as_bytes
+from batchwell._native.buffers import STREAMED_BYTES
+from batchwell.dataset.blocks import blocks_of, scan
+from batchwell.dataset.column import Column, Region, Wrapper
+from batchwell.dataset.field import fixed_shape
+from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.views import unwrap
+from batchwell.io.context import Encoded, ReadContext
+
+# The system reads no less than this from a disk.
+_LEAST_TILE_BYTES = 4096
+
+
+def sizes_of(column: Column, axis: int) -> Rows:
+    """Return each sample's size on an axis. Where no metadata tells it, every sample is read."""
+    known = column._sizes(axis)
+    if known is not None:
+        return known
+
+    def size(sample: object) -> int:
+        if isinstance(sample, Encoded):
+            return (sample.size() if axis < 2 else type(sample).decode_all([sample], ReadContext())[0].shape)[axis]
+        for _ in range(axis if isinstance(sample, list) else 0):
+            sample = cast("list[object]", sample)[0]
+        return len(sample) if isinstance(sample, list) else cast(Array, sample).shape[axis]
+
+    sizes = np.empty(len(column), np.int64)
+    for rows, found in scan([column], lambda rows: list(map(size, column.read(rows, ReadContext()))), "Measuring rows"):
+        sizes[rows] = found
+    return sizes
+
+
+def _table_of_sizes(column: Column, depth: int) -> Rows:
+    """Return the sizes of the leading axes: in one row if they are fixed, and else in one for each sample."""
+    if None in column.field.shape[:depth]:
+        return np.column_stack([sizes_of(column, axis) for axis in range(depth)])
+    return np.array([column.field.shape[:depth]], np.int64)
+
+
+def item_bytes(column: Column, depth: int) -> int:
+    """Return the size of what lies at one place on the leading axes. The other axes must be fixed."""
+    return math.prod(size or 0 for size in column.field.shape[depth:]) * column.field.dtype.itemsize
+
+
+class Tiling:
+    """A tiling cuts the rows at `row_edges`, and the leading axes, whose `sizes` may vary by row, into `cell`s.
+
+    Tiles are numbered in C order. Each is held as a C-contiguous array, and is smaller where a sample ends.
+    """
+
+    def __init__(self, column: Column, row_edges: Rows, sizes: Rows, cell: Rows) -> None:
+        self.row_edges, self.sizes, self.cell = row_edges, sizes, np.maximum(cell, 1)
+        self.item = item_bytes(column, len(cell))
+        self._dtype, self._rest = column.field.dtype, cast("tuple[int, ...]", column.field.shape[len(cell) :])
+        counts = np.broadcast_to((-(-sizes // self.cell)).prod(axis=1), len(row_edges) - 1)
+        self.first_tiles = np.concatenate([[0], np.cumsum(counts)])
+
+    @classmethod
+    def as_stored(cls, column: Column, depth: int) -> Tiling:
+        """Return the tiling whose tiles are whole chunks, and no smaller than is worth a read."""
+        sizes, grain = _table_of_sizes(column, depth), column._grain()
+        largest = np.maximum(sizes.max(axis=0), 1)
+        cell = largest.copy() if grain is None else np.minimum([*grain, *[1] * depth][:depth], largest).astype(np.int64)
+        blocks = blocks_of(column) if len(sizes) == 1 else None
+        size = max(1, item_bytes(column, depth)) * (blocks.largest if blocks else 1)
+        for axis in reversed(range(depth)):
+            cell[axis] = min(largest[axis], cell[axis] * -(-_LEAST_TILE_BYTES // (size * int(cell.prod()))))
+        if blocks:
+            return cls(column, blocks.run_edges, sizes, cell)
+        rows = -(-_LEAST_TILE_BYTES // (size * int(cell.prod()))) if len(sizes) == 1 else 1
+        return cls(column, np.append(np.arange(0, len(column), rows), len(column)), sizes, cell)
+
+    def __len__(self) -> int:
+        return int(self.first_tiles[-1])
+
+    def block_bytes(self) -> Rows:
+        """Return the size of all the tiles of each block of rows."""
+        sizes: Rows = np.diff(self.row_edges) * self.sizes.prod(axis=1) * self.item
+        return sizes
+
+    def largest_bytes(self) -> int:
+        """Return a size that no tile exceeds."""
+        return int(np.diff(self.row_edges).max()) * int(self.cell.prod()) * self.item
+
+    def boxes(self, tiles: Rows) -> tuple[Rows, Rows]:
+        """Return the corner and the shape of each tile, rows first."""
+        blocks = np.searchsorted(self.first_tiles, tiles, side="right") - 1
+        sizes, rest = self.sizes[np.minimum(blocks, len(self.sizes) - 1)], tiles - self.first_tiles[blocks]
+        corners = np.empty_like(sizes)
+        for axis in reversed(range(len(self.cell))):
+            rest, corners[:, axis] = np.divmod(rest, -(-sizes[:, axis] // self.cell[axis]))
+        corners *= self.cell
+        rows = self.row_edges[blocks]
+        shapes = [self.row_edges[blocks + 1] - rows, np.minimum(self.cell, sizes - corners)]
+        return np.column_stack([rows, corners]), np.column_stack(shapes)
+
+    def parts(self, starts: Rows, count: int, region: Region | None) -> tuple[Rows, Rows]:
+        """Return what some runs have of each tile, as `tile_kernels` describes it, and the shape of a run."""
+        from batchwell._native import tile_kernels
+
+        boxes = np.column_stack([starts, region.corners]) if region else np.ascontiguousarray(starts).reshape(-1, 1)
+        shape, found, room = np.array([count, *(region.shape if region else ())]), 2 * len(starts), 0
+        if boxes.shape[1] != len(shape) or len(shape) != len(self.cell) + 1:
+            raise IndexError(f"The region must have {len(self.cell)} axes.")
+        while found > room:
+            parts = np.empty((room := found, tile_kernels.LENGTHS + 2 * len(shape)), np.int64)
+            geometry = self.row_edges, self.sizes, self.cell, self.first_tiles, self.item
+            found = tile_kernels.list_parts(boxes, shape, *geometry, parts)
+        if found < 0:
+            raise IndexError(f"A box of shape {tuple(shape.tolist())} lies outside its rows.")
+        return parts[:found], shape
+
+    def blank(self, runs: int, shape: Rows, context: ReadContext) -> Array:
+        """Return a result for `copy` to fill."""
+        return context.empty((runs, *shape.tolist(), *self._rest), self._dtype)
+
+    def copy(self, parts: Rows, addresses: Rows, shape: Rows, out: Array) -> None:
+        """Copy parts into `out`. The caller must hold the tiles at `addresses`, of which there is one a part."""
+        from batchwell._native.tile_kernels import copy_parts
+
+        copy_parts(parts, addresses, shape, self.item, as_bytes(out), out.nbytes >= STREAMED_BYTES)
+
+
+class _HeldTiles(Wrapper):
+    """This reads runs straight from the arrays in which `base` lies, each of which is a tile."""
+
+    def __init__(self, base: Column, arrays: list[Array], tiling: Tiling) -> None:
+        super().__init__(base, base.field)
+        self._arrays, self._tiling = arrays, tiling
+        self._addresses = np.array([array.ctypes.data for array in arrays if array.size], np.int64)
+
+    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        parts, shape = self._tiling.parts(starts, count, region)
+        self._tiling.copy(
+            parts, self._addresses[parts[:, 0]], shape, out := self._tiling.blank(len(starts), shape, context)
+        )
+        return out
+
+
+def held_tiles(column: Column, depth: int) -> Column | None:
+    """Return a column that reads runs of `column` without Python for each, if that lies plainly in memory."""
+    base, rows = unwrap(column)
+    if not (isinstance(base, MemoryColumn) and isinstance(rows, range) and rows.step == 1 and len(rows)):
+        return None
+    values = base.values[rows.start : rows.stop]
+    arrays = [values] if isinstance(values, np.ndarray) else values
+    if not all(type(one) is np.ndarray and one.flags.c_contiguous and one.dtype == base.field.dtype for one in arrays):
+        return None
+    if isinstance(values, np.ndarray) != (fixed_shape(base.field) is not None) or not item_bytes(column, depth):
+        return None
+    sizes = _table_of_sizes(column, depth)
+    edges = np.array([0, len(rows)]) if isinstance(values, np.ndarray) else np.arange(len(rows) + 1)
+    return _HeldTiles(column, arrays, Tiling(column, edges, sizes, sizes.max(axis=0)))

@@ -1,0 +1,207 @@
+"""Reads the arguments of `windows`, and numbers the windows in memory that grows only with the episodes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from batchwell._native.arrays import Rows
+from batchwell._native.hashing import digest
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import summary
+from batchwell.dataset.tiles import sizes_of
+from batchwell.errors import DataError, unknown, whole_number
+from batchwell.io.context import ReadContext
+
+LAST, ALL = "last", "all"
+Pad: TypeAlias = int | Literal["all"]
+_MOST_OFFSETS = 1 << 26
+_FORMS = 'Give a range or a list of offsets, one offset, "last" or None; or a tuple of those for a patch.'
+
+
+class Cut(NamedTuple):
+    """A cut takes the steps at `offsets` on one axis of a field."""
+
+    axis: int
+    # They count from this coordinate of the window's anchor, or from the last step if it is None.
+    anchor: int | None
+    offsets: Rows
+    keeps_axis: bool
+
+
+class Wanted(NamedTuple):
+    """This is one field of the windows: the episodes' column that it is cut from, and how."""
+
+    source: str
+    column: Column
+    cuts: tuple[Cut, ...]
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _is_listed(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(map(_is_number, value))
+
+
+def _cut(name: str, axis: int, anchor: int, given: object) -> Cut:
+    if isinstance(given, str) and given == LAST:
+        return Cut(axis, None, np.zeros(1, np.int64), False)
+    is_range = isinstance(given, range) and len(given) <= _MOST_OFFSETS
+    offsets = np.asarray(given if is_range or _is_number(given) or _is_listed(given) or hasattr(given, "dtype") else [])
+    if offsets.ndim > 1 or not offsets.size or offsets.dtype.kind not in "iu":
+        raise ValueError(f"The offsets of {name!r} cannot be {given!r:.60}. {_FORMS}")
+    return Cut(axis, anchor, offsets.astype(np.int64).reshape(-1), offsets.ndim == 1)
+
+
+def _axes(name: str, column: Column, count: int, along: str | None) -> list[int]:
+    """Return the `count` axes of a field that its offsets are for."""
+    field = column.field
+    if count > len(field.shape):
+        fix = "Pass None for its whole value, or join the rows with episodes() first."
+        raise ValueError(f"{name!r} has offsets for {count} of its axes, but is {summary(field)}. {fix}")
+    if along is None:
+        return list(range(count))
+    if count > len(along) or any((field.axes or "").count(letter) != 1 for letter in along[:count]):
+        raise ValueError(
+            f"along={along!r} does not give {count} of the axes of {name!r}, which is {summary(field)}. "
+            "Name a field's axes with axes= when opening the data."
+        )
+    return [(field.axes or "").index(letter) for letter in along[:count]]
+
+
+def parse_fields(fields: object, columns: Mapping[str, Column], along: str | None) -> dict[str, Wanted]:
+    """Return how each field of the windows is cut."""
+    if not isinstance(fields, Mapping) or not fields or not all(isinstance(name, str) for name in fields):
+        raise TypeError(f"windows takes a mapping of field to offsets, as in {{'x': range(4)}}, not {fields!r:.60}.")
+    if along is not None and not (isinstance(along, str) and len(set(along)) == len(along) > 0):
+        raise ValueError(f"along must be the letters of different axes, such as 'hw', not {along!r}.")
+    given: dict[str, tuple[str, object]] = {}
+    for name, value in fields.items():
+        is_pair = isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[0], str)
+        source, offsets = value if is_pair and (value[0] != LAST or LAST in columns) else (name, value)
+        if source not in columns:
+            raise ValueError(unknown("field in windows:", source, columns))
+        given[name] = source, offsets
+    patches = [len(one) for _, one in given.values() if isinstance(one, list | tuple) and not _is_listed(one)]
+    rank, wanted = max([*patches, len(along or "")]), {}
+    for name, (source, offsets) in given.items():
+        # Beside a patch of as many axes, a tuple of numbers is one place in it.
+        is_place = isinstance(offsets, tuple) and len(offsets) == rank > 1
+        by_axis = offsets if isinstance(offsets, list | tuple) and (is_place or not _is_listed(offsets)) else [offsets]
+        axes = [] if offsets is None else _axes(source, columns[source], len(by_axis), along)
+        cuts = (_cut(name, axis, at, by_axis[at]) for at, axis in enumerate(axes) if by_axis[at] is not None)
+        wanted[name] = Wanted(source, columns[source], tuple(sorted(cuts, key=lambda cut: cut.axis)))
+    return wanted
+
+
+def parse_pad(pad: object) -> tuple[Pad, Pad]:
+    """Return how many steps may hang over the start, and over the end."""
+    sides = list(pad) if isinstance(pad, list | tuple) else [pad, pad]
+    if len(sides) != 2:
+        raise ValueError(f'pad must be a number, "all", or (before, after), not {pad!r}.')
+    before, after = (ALL if isinstance(side, str) and side == ALL else whole_number("pad", side) for side in sides)
+    return before, after  # type: ignore[return-value]
+
+
+def _warn_of_lengths(lengths: Mapping[str, Rows], column: Column) -> None:
+    """Warn unless the fields are equally long, or one has a step more throughout, as observations often do."""
+    (name, first), *others = lengths.items()
+    for other, own in others:
+        gaps, counts = np.unique(own - first, return_counts=True)
+        usual = min(zip(-counts, abs(gaps), gaps, strict=True))[2]
+        if len(odd := np.flatnonzero(own - first != (usual if abs(usual) <= 1 else 0))):
+            row = int(odd[0])
+            warnings.warn(
+                f"{column.locate(row)}: in episode {row}, {name!r} has {first[row]:,} steps but {other!r} has "
+                f"{own[row]:,}, so they may be out of step. Lengths disagree in {len(odd):,} episodes, whose windows "
+                "end with the shorter field. Mend them, or leave them out with subset().",
+                stacklevel=5,
+            )
+            return
+
+
+class WindowIndex:
+    """An index gives each window's episode and anchor. Windows are in order of episode, and then of anchor.
+
+    On each axis, episode `e` has `counts[e]` anchors. They go from `firsts` by `strides`, and none passes `lasts[e]`.
+    """
+
+    def __init__(
+        self, wanted: Mapping[str, Wanted], stride: int | Sequence[int], pad: tuple[Pad, Pad], cover: bool
+    ) -> None:
+        cuts = [(one, cut) for one in wanted.values() for cut in one.cuts]
+        anchors = sorted({cut.anchor for _, cut in cuts if cut.anchor is not None})
+        if not anchors or anchors[-1] >= len(anchors):
+            raise ValueError("Some field needs offsets on each axis, such as range(4) or 0, to place the windows by.")
+        strides = list(stride) if isinstance(stride, list | tuple) else [stride] * len(anchors)
+        if len(strides) != len(anchors):
+            raise ValueError(f"stride must be a number, or one for each of the {len(anchors)} axes, not {stride!r}.")
+        self.strides = np.array([whole_number("stride", one, 1) for one in strides])
+        self.sizes = {
+            key: sizes_of(column, key[1]) for key, column in {(o.source, c.axis): o.column for o, c in cuts}.items()
+        }
+        firsts, lasts, column = [], [], cuts[0][0].column
+        for anchor in anchors:
+            own = [
+                (one.source, self.sizes[one.source, cut.axis], cut.offsets) for one, cut in cuts if cut.anchor == anchor
+            ]
+            low, high = min(int(one.min()) for *_, one in own), max(int(one.max()) for *_, one in own)
+            if any(side != ALL and side > high - low for side in pad):
+                raise ValueError(
+                    f"pad={pad} would give windows with no real step, as they span {high - low + 1}. "
+                    f"Pass at most {high - low}, or 'all'."
+                )
+            firsts.append(0 if pad[0] == ALL else -low - pad[0])
+            ends = [sizes - 1 - (0 if pad[1] == ALL else offsets.max() - pad[1]) for _, sizes, offsets in own]
+            lasts.append(np.minimum.reduce(ends))
+            _warn_of_lengths({name: sizes for name, sizes, _ in own}, column)
+        self.firsts, self.lasts = np.array(firsts), np.column_stack(lasts)
+        spans = self.lasts - self.firsts
+        self.counts = np.where(spans < 0, 0, (spans + (self.strides - 1) * bool(cover)) // self.strides + 1)
+        self.counts[np.minimum.reduce(list(self.sizes.values())) == 0] = 0
+        self.starts = np.concatenate([[0], np.cumsum(self.counts.prod(axis=1))])
+        self._require_windows(column, {name: sizes for (name, _), sizes in reversed(self.sizes.items())})
+
+    def _require_windows(self, column: Column, lengths: Mapping[str, Rows]) -> None:
+        short = np.flatnonzero(np.diff(self.starts) == 0)
+        if not len(short):
+            if not len(self):
+                raise DataError("There are no rows to cut windows from.")
+            return
+        row = int(short[0])
+        steps = min(int(sizes[row]) for sizes in lengths.values())
+        cause = f"{column.locate(row)}: episode {row} has {steps:,} steps, which is too short for a window"
+        fix = "Use nearer offsets, or let windows hang over the ends with pad=."
+        if not len(self):
+            raise DataError(f"{cause}, and so is every other. {fix}")
+        warnings.warn(f"{cause}. {len(short):,} of {len(self.counts):,} episodes give none. {fix}", stacklevel=5)
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def digest(self) -> str:
+        return digest(self.firsts, self.strides, self.lasts, self.counts)
+
+    def places(self, windows: Rows) -> tuple[Rows, Rows]:
+        """Return each window's episode, and the number of its anchor on each axis."""
+        episodes = np.searchsorted(self.starts, windows, side="right") - 1
+        rest, places = windows - self.starts[episodes], np.empty((len(windows), len(self.firsts)), np.int64)
+        for axis in range(len(self.firsts) - 1, 0, -1):
+            rest, places[:, axis] = np.divmod(rest, self.counts[episodes, axis])
+        places[:, 0] = rest
+        return episodes, places
+
+    def find(self, windows: Rows, context: ReadContext) -> tuple[Rows, Rows]:
+        """Return each window's episode and anchor. The fields of a batch share both arrays."""
+
+        def anchored() -> tuple[Rows, Rows]:
+            episodes, places = self.places(windows)
+            return episodes, np.minimum(places * self.strides + self.firsts, self.lasts[episodes])
+
+        return context.once(self, windows, anchored)

@@ -1,0 +1,220 @@
+"""Groups windows into blocks that need the same few tiles, in memory that does not grow with the windows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Rows
+from batchwell.dataset.column import Column
+from batchwell.dataset.rows import as_array
+from batchwell.dataset.tiles import Tiling
+from batchwell.dataset.views import ConcatColumn, RowView, by_number
+from batchwell.dataset.windows import WindowColumn
+
+# Blocks are small enough for this many to fit. They grow, down to the fewest, while too many tiles lie in two.
+_BLOCKS_WANTED, FEWEST_BLOCKS, _TOLERABLE_OVERLAP = 32, 8, 1.15
+_WHOLE = 1 << 61
+
+
+@dataclass(frozen=True, eq=False)
+class TiledSource:
+    """This is a column from which the `users` cut their windows. Of its `size` in bytes, `memory` may be kept."""
+
+    users: Sequence[WindowColumn]
+    tiling: Tiling
+    size: int
+    memory: int
+
+
+class WindowBlocks(Protocol):
+    """Block `j` has the items from `edges[j]` to `edges[j + 1]`, and its tiles take `shares[j]` of the memory."""
+
+    edges: Rows
+    shares: Array
+
+    def rows_of(self, items: Rows) -> Rows: ...
+    def blocks_of(self, rows: Rows) -> Rows: ...
+
+
+class _Reach:
+    """This says how far some windows of one index reach in the tiles of their source."""
+
+    def __init__(self, source: TiledSource, users: Sequence[WindowColumn]) -> None:
+        self.first, tiling = users[0], source.tiling
+        rows = int(np.diff(tiling.row_edges).max())
+        self.cell = [rows] * self.first.flat + tiling.cell.tolist()
+        self._share = tiling.item * (1 if self.first.flat else rows) / source.memory
+        # This has the anchor's coordinate, and the least and the most offset from it, by axis.
+        self.spans: dict[int, tuple[int, int, int]] = {}
+        for axis, anchor, offsets, _ in (cut for user in users for cut in user.cuts):
+            if anchor is not None:
+                _, low, high = self.spans.get(axis, (anchor, _WHOLE, -_WHOLE))
+                self.spans[axis] = anchor, min(low, int(offsets.min())), max(high, int(offsets.max()))
+        self.extents = self.first.sizes.copy()
+        if self.first.flat and 0 in self.spans:
+            self.extents[:, 0] = tiling.row_edges[-1]
+
+    def shares(self, sides: Rows, extents: Rows) -> Array:
+        """Return the share of memory that a block with `sides` may take, in episodes of `extents`."""
+        most = np.full(len(self.cell), _WHOLE)
+        for axis, (anchor, low, high) in self.spans.items():
+            most[axis] = (-(-(sides[anchor] + high - low) // self.cell[axis]) + 1) * self.cell[axis]
+        shares: Array = np.minimum(extents, most).prod(axis=1, dtype=np.float64) * self._share
+        return shares
+
+
+def _choose_sides(reaches: Sequence[_Reach], strides: Rows) -> Rows:
+    """Return how many steps a block has on each axis of anchors, in whole tiles of the first source."""
+    lead, chosen, overlap = reaches[0], None, math.inf
+    largest = [reach.extents.max(axis=0, keepdims=True) for reach in reaches]
+    for power in itertools.count(-40):
+        sides, new_overlap = np.full(len(strides), _WHOLE), 1.0
+        for axis, (anchor, low, high) in lead.spans.items():
+            cell = lead.cell[axis]
+            side = math.ceil(max(2 ** (power / 3) * max(high - low, cell), strides[anchor]) / cell) * cell
+            if side < largest[0][0, axis]:
+                sides[anchor], new_overlap = side, new_overlap * (1 + -(-(high - low) // cell) * cell / side)
+        share = max(reach.shares(sides, extents)[0] for reach, extents in zip(reaches, largest, strict=True))
+        if chosen is not None and share * (FEWEST_BLOCKS if overlap > _TOLERABLE_OVERLAP else _BLOCKS_WANTED) > 1:
+            return chosen
+        chosen, overlap = sides, new_overlap
+        if (sides == _WHOLE).all():
+            break
+    return sides
+
+
+def _unravelled(numbers: Rows, shapes: Rows) -> Rows:
+    places = np.empty_like(shapes)
+    for axis in reversed(range(shapes.shape[1])):
+        numbers, places[:, axis] = np.divmod(numbers, shapes[:, axis])
+    return places
+
+
+def _ravelled(places: Rows, shapes: Rows) -> Rows:
+    numbers = places[:, 0]
+    for axis in range(1, shapes.shape[1]):
+        numbers = numbers * shapes[:, axis] + places[:, axis]
+    return numbers
+
+
+class _OfIndex:
+    """Here a block is the windows that start in one box of tiles. What one episode has of it is a piece."""
+
+    def __init__(self, column: WindowColumn, sources: Sequence[TiledSource]) -> None:
+        self._index = index = column.index
+        users = [(source, [user for user in source.users if user.index is index]) for source in sources]
+        reaches = [_Reach(source, own) for source, own in users if own]
+        count, self._sides = len(index.counts), _choose_sides(reaches, index.strides)
+        lead, origins = reaches[0], as_array(reaches[0].first.origins)
+        # This is where each episode's first window starts in the stored array.
+        self._origins = np.zeros_like(index.counts)
+        for axis, (anchor, low, _) in lead.spans.items():
+            self._origins[:, anchor] = index.firsts[anchor] + low + (origins if lead.first.flat and not axis else 0)
+        if lead.first.flat:
+            together = np.arange(count) * (0 not in lead.spans)
+        else:
+            together = np.searchsorted(next(one for one, own in users if own).tiling.row_edges, origins, side="right")
+        self._first_cells = self._cells(np.arange(count), np.zeros_like(index.counts))
+        self._grids = (self._cells(np.arange(count), index.counts - 1) - self._first_cells + 1) * (index.counts > 0)
+        self._first_pieces = np.append(0, np.cumsum(self._grids.prod(axis=1)))
+        episodes = np.repeat(np.arange(count), np.diff(self._first_pieces))
+        within = _unravelled(np.arange(len(episodes)) - self._first_pieces[episodes], self._grids[episodes])
+        cells = within + self._first_cells[episodes]
+        lows, highs = (-((self._origins[episodes] - one * self._sides) // index.strides) for one in (cells, cells + 1))
+        lows, highs = lows * (within > 0), np.minimum(highs, index.counts[episodes])
+        self._blocks = np.unique(np.column_stack([together[episodes], cells]), axis=0, return_inverse=True)[1].ravel()
+        order = np.argsort(self._blocks, kind="stable")
+        self._episodes, self._lows, self._shapes = episodes[order], lows[order], (highs - lows)[order]
+        self._starts = np.append(0, np.cumsum(self._shapes.prod(axis=1)))
+        firsts = np.flatnonzero(np.diff(self._blocks[order], prepend=-1))
+        self.edges = self._starts[np.append(firsts, len(order))]
+        shares = np.max([reach.shares(self._sides, reach.extents) for reach in reaches], axis=0)
+        self.shares = np.maximum.reduceat(shares[self._episodes], firsts)
+
+    def _cells(self, episodes: Rows, places: Rows) -> Rows:
+        cells: Rows = np.maximum(self._origins[episodes] + places * self._index.strides, 0) // self._sides
+        return cells
+
+    def rows_of(self, items: Rows) -> Rows:
+        pieces = np.searchsorted(self._starts, items, side="right") - 1
+        places = _unravelled(items - self._starts[pieces], self._shapes[pieces]) + self._lows[pieces]
+        return self._index.starts[self._episodes[pieces]] + _ravelled(
+            places, self._index.counts[self._episodes[pieces]]
+        )
+
+    def blocks_of(self, rows: Rows) -> Rows:
+        episodes, places = self._index.places(rows)
+        within = self._cells(episodes, places) - self._first_cells[episodes]
+        return self._blocks[self._first_pieces[episodes] + _ravelled(within, self._grids[episodes])]
+
+
+class _OfView:
+    """These are the blocks of some rows of other blocks. Like the view itself, they list each row."""
+
+    def __init__(self, whole: WindowBlocks, rows: Rows) -> None:
+        used, self._blocks, counts = np.unique(whole.blocks_of(rows), return_inverse=True, return_counts=True)
+        self.edges, self.shares = np.append(0, np.cumsum(counts)), whole.shares[used]
+        self._rows = np.argsort(self._blocks, kind="stable")
+
+    def rows_of(self, items: Rows) -> Rows:
+        return self._rows[items]
+
+    def blocks_of(self, rows: Rows) -> Rows:
+        return self._blocks[rows]
+
+
+class _OfParts:
+    """These are the blocks of several columns, end to end."""
+
+    def __init__(self, parts: Sequence[WindowBlocks]) -> None:
+        self._parts, self._starts = parts, np.cumsum([0, *(part.edges[-1] for part in parts)])
+        self._first_blocks = np.cumsum([0, *(len(part.shares) for part in parts)])
+        self.edges = np.concatenate([[0], *(one.edges[1:] + at for one, at in zip(parts, self._starts, strict=False))])
+        self.shares = np.concatenate([part.shares for part in parts])
+
+    def _by_part(self, numbers: Rows, method: str, shifts: Rows) -> Rows:
+        found = np.empty_like(numbers)
+        for part, at in by_number(np.searchsorted(self._starts, numbers, side="right") - 1):
+            found[at] = getattr(self._parts[part], method)(numbers[at] - self._starts[part]) + shifts[part]
+        return found
+
+    def rows_of(self, items: Rows) -> Rows:
+        return self._by_part(items, "rows_of", self._starts)
+
+    def blocks_of(self, rows: Rows) -> Rows:
+        return self._by_part(rows, "blocks_of", self._first_blocks)
+
+
+class _Free:
+    """These are rows that need no tiles kept, in blocks that are small enough to mix with others."""
+
+    _ROWS = 1024
+
+    def __init__(self, length: int) -> None:
+        self.edges = np.append(np.arange(0, length, self._ROWS), length)
+        self.shares = np.full(len(self.edges) - 1, 1 / _BLOCKS_WANTED**2)
+
+    def rows_of(self, items: Rows) -> Rows:
+        return items
+
+    def blocks_of(self, rows: Rows) -> Rows:
+        return rows // self._ROWS
+
+
+def window_blocks(column: Column, sources: Sequence[TiledSource]) -> WindowBlocks:
+    """Return the blocks of a column's rows, for the sources that do not fit in memory. The costliest comes first."""
+    if isinstance(column, RowView):
+        whole = window_blocks(column.base, sources)
+        is_all = isinstance(column.selection, range) and column.selection == range(len(column.base))
+        return whole if is_all else _OfView(whole, as_array(column.selection))
+    if isinstance(column, ConcatColumn):
+        return _OfParts([window_blocks(part, sources) for part in column.parts])
+    if isinstance(column, WindowColumn) and any(user.index is column.index for one in sources for user in one.users):
+        return _OfIndex(column, sources)
+    return _Free(len(column))
