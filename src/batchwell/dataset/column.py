@@ -131,19 +131,19 @@ class Column(ABC):
                 boxes[place] = box
         return joined_if_alike(boxes)
 
-    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         """Read `count` rows from each of `starts`, or a region of those, as one array. `region` has a corner a run."""
         rows = np.add.outer(starts, np.arange(count)).ravel()
         values = self.read(rows, context, region and Region(region.corners.repeat(count, axis=0), region.shape))
         array = np.asarray(decoded(values, self.field, context) if self.encoded else values)
         return array.reshape(len(starts), count, *array.shape[1:])
 
-    def _sizes(self, axis: int) -> Rows | None:
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
         """Return each sample's size on an axis, or None if only reading the samples tells."""
         size = self.field.shape[axis]
         return None if size is None else np.broadcast_to(np.int64(size), len(self))
 
-    def _grain(self) -> tuple[int, ...] | None:
+    def _least_box(self) -> tuple[int, ...] | None:
         """Return the least box of a sample that can be read alone, or None if that is the whole sample.
 
         The box is 1 on the axes that it leaves out.
@@ -275,13 +275,13 @@ class Wrapper(Column):
             return self.base.read_region(rows, context, region)
         return super().read_region(rows, context, region)
 
-    def _sizes(self, axis: int) -> Rows | None:
-        return self.base._sizes(axis) if self.field.shape == self.base.field.shape else super()._sizes(axis)
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        return self.base._sizes_on_axis(axis) if self.field.shape == self.base.field.shape else super()._sizes_on_axis(axis)
 
-    def _grain(self) -> tuple[int, ...] | None:
+    def _least_box(self) -> tuple[int, ...] | None:
         kind = type(self)
         crops_whole_rows = kind.read_rows is not Wrapper.read_rows and kind.read_region is Wrapper.read_region
-        return None if crops_whole_rows else self.base._grain()
+        return None if crops_whole_rows else self.base._least_box()
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(rows)

@@ -70,7 +70,7 @@ class EpisodeColumn(Wrapper):
         if (size := int(self._lengths[longest]) * self.base._fixed_bytes) > MOST_SAMPLE_BYTES:
             raise too_large(self.locate(longest), size)
         if fixed_shape(self.field) is not None:
-            return self.base._read_runs(self._edges[rows], int(self._lengths[0]), context, None)
+            return self.base._read_row_runs(self._edges[rows], int(self._lengths[0]), context, None)
         return self._read(rows, np.zeros_like(rows), self._lengths[rows], context, None)
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
@@ -79,14 +79,14 @@ class EpisodeColumn(Wrapper):
             raise IndexError(f"A region of shape {region.shape} lies outside its episode.")
         within = Region(region.corners[:, 1:], region.shape[1:]) if len(region.shape) > 1 else None
         if fixed_shape(self.base.field) is not None:
-            return self.base._read_runs(self._edges[rows] + firsts, count, context, within)
+            return self.base._read_row_runs(self._edges[rows] + firsts, count, context, within)
         return joined_if_alike(self._read(rows, firsts, np.full(len(rows), count), context, within))
 
-    def _sizes(self, axis: int) -> Rows | None:
-        return Column._sizes(self, axis) if axis else self._lengths
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        return Column._sizes_on_axis(self, axis) if axis else self._lengths
 
-    def _grain(self) -> tuple[int, ...] | None:
-        inner = self.base._grain()
+    def _least_box(self) -> tuple[int, ...] | None:
+        inner = self.base._least_box()
         return (1, *(size or 1 << 62 for size in self.base.field.shape)) if inner is None else (1, *inner)
 
     def blocks(self, rows: Rows) -> Rows | None:

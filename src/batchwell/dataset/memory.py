@@ -53,12 +53,12 @@ class MemoryColumn(Column):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         return region.crop([self.values[row] for row in rows.tolist()])
 
-    def _sizes(self, axis: int) -> Rows | None:
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
         if self.field.shape[axis] is not None:
-            return super()._sizes(axis)
+            return super()._sizes_on_axis(axis)
         return np.array([np.shape(sample)[axis] for sample in self.values], np.int64)
 
-    def _grain(self) -> tuple[int, ...]:
+    def _least_box(self) -> tuple[int, ...]:
         return ()
 
     def _held_array(self) -> Array | None:

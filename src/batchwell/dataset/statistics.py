@@ -92,8 +92,8 @@ class _Slabs(Wrapper):
 
 def _in_slabs(column: Column) -> Column:
     """Return the column, in slabs if its rows are long sequences or volumes."""
-    field, grain, size = column.field, column._grain(), column.row_bytes()
-    if size <= 4 * _SLAB_BYTES or grain is None or (lengths := column._sizes(0)) is None:
+    field, grain, size = column.field, column._least_box(), column.row_bytes()
+    if size <= 4 * _SLAB_BYTES or grain is None or (lengths := column._sizes_on_axis(0)) is None:
         return column
     # The first axis of a picture may be its channels, or be resized.
     if (field.axes[0] in "chw") if field.axes else len(field.shape) == 3 and not {1, 3, 4}.isdisjoint(field.shape):

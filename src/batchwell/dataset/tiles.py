@@ -22,7 +22,7 @@ _LEAST_TILE_BYTES = 4096
 
 def sizes_of(column: Column, axis: int) -> Rows:
     """Return each sample's size on an axis. Where no metadata tells it, every sample is read."""
-    known = column._sizes(axis)
+    known = column._sizes_on_axis(axis)
     if known is not None:
         return known
 
@@ -67,7 +67,7 @@ class Tiling:
     @classmethod
     def as_stored(cls, column: Column, depth: int) -> Tiling:
         """Return the tiling whose tiles are whole chunks, and no smaller than is worth a read."""
-        sizes, grain = _table_of_sizes(column, depth), column._grain()
+        sizes, grain = _table_of_sizes(column, depth), column._least_box()
         largest = np.maximum(sizes.max(axis=0), 1)
         cell = largest.copy() if grain is None else np.minimum([*grain, *[1] * depth][:depth], largest).astype(np.int64)
         blocks = blocks_of(column) if len(sizes) == 1 else None
@@ -138,7 +138,7 @@ class _HeldTiles(Wrapper):
         self._arrays, self._tiling = arrays, tiling
         self._addresses = np.array([array.ctypes.data for array in arrays if array.size], np.int64)
 
-    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         parts, shape = self._tiling.parts(starts, count, region)
         self._tiling.copy(
             parts, self._addresses[parts[:, 0]], shape, out := self._tiling.blank(len(starts), shape, context)

@@ -48,15 +48,15 @@ class RowView(Wrapper):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         return self.base.read_region(look_up(self.selection, rows), context, region)
 
-    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         if count == 1 or (isinstance(self.selection, range) and self.selection.step == 1):
-            return self.base._read_runs(look_up(self.selection, starts), count, context, region)
-        return super()._read_runs(starts, count, context, region)
+            return self.base._read_row_runs(look_up(self.selection, starts), count, context, region)
+        return super()._read_row_runs(starts, count, context, region)
 
-    def _sizes(self, axis: int) -> Rows | None:
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
         if self.field.shape[axis] is not None:
-            return Column._sizes(self, axis)
-        sizes = self.base._sizes(axis)
+            return Column._sizes_on_axis(self, axis)
+        sizes = self.base._sizes_on_axis(axis)
         return None if sizes is None else sizes[as_array(self.selection)]
 
     def blocks(self, rows: Rows) -> Rows | None:
@@ -231,15 +231,15 @@ class ConcatColumn(Column):
             scatter(out, places, np.asarray(values))
         return out
 
-    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         if count < _LONG_RUN:
-            return super()._read_runs(starts, count, context, region)
+            return super()._read_row_runs(starts, count, context, region)
         parts = np.searchsorted(self.starts, starts, side="right") - 1
         # A run that crosses into the next part is read row by row.
         parts[starts + count > self.starts[parts + 1]] = len(self.parts)
         out = None
         for part, at in by_number(parts):
-            read = self.parts[part]._read_runs if part < len(self.parts) else super()._read_runs
+            read = self.parts[part]._read_row_runs if part < len(self.parts) else super()._read_row_runs
             first = self.starts[part] if part < len(self.parts) else 0
             values = read(starts[at] - first, count, context, region and region.at(at))
             out = context.empty((len(starts), *values.shape[1:]), values.dtype) if out is None else out
@@ -247,14 +247,14 @@ class ConcatColumn(Column):
         assert out is not None
         return out
 
-    def _sizes(self, axis: int) -> Rows | None:
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
         if self.field.shape[axis] is not None:
-            return super()._sizes(axis)
-        known = [sizes for part in self.parts if (sizes := part._sizes(axis)) is not None]
+            return super()._sizes_on_axis(axis)
+        known = [sizes for part in self.parts if (sizes := part._sizes_on_axis(axis)) is not None]
         return np.concatenate(known) if len(known) == len(self.parts) else None
 
-    def _grain(self) -> tuple[int, ...] | None:
-        grains = [grain for part in self.parts if (grain := part._grain()) is not None]
+    def _least_box(self) -> tuple[int, ...] | None:
+        grains = [grain for part in self.parts if (grain := part._least_box()) is not None]
         return max(grains, key=math.prod) if len(grains) == len(self.parts) else None
 
     def blocks(self, rows: Rows) -> Rows | None:

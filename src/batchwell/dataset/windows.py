@@ -130,7 +130,7 @@ class WindowColumn(_OfWindows):
         self.encoded, self.decoding = (False, None) if cuts else (column.encoded, column.decoding)
         self.source: Column | None = None
         self._varying = [axis for axis, size in enumerate(whole.shape) if size is None and axis not in lengths]
-        is_unknown = list(lengths) == [0] and any(column._sizes(axis) is None for axis in self._varying)
+        is_unknown = list(lengths) == [0] and any(column._sizes_on_axis(axis) is None for axis in self._varying)
         is_cheap = not cuts and (column.encoded or self._varying or column.storage().in_memory)
         is_plain = not (is_text(whole) or whole.dtype.hasobject or is_unknown or is_cheap)
         flat = flat_steps(column) if is_plain and not any(self._varying) and None not in whole.shape[1:] else None
@@ -184,8 +184,8 @@ class WindowColumn(_OfWindows):
         starts = look_up(self.origins, episodes)
         if self.flat:
             region = Region(corners[:, 1:], tuple(shape[1:])) if len(shape) > 1 else None
-            return self._reader._read_runs(starts + corners[:, 0], shape[0], context, region)
-        return self._reader._read_runs(starts, 1, context, Region(corners, tuple(shape)) if shape else None)[:, 0]
+            return self._reader._read_row_runs(starts + corners[:, 0], shape[0], context, region)
+        return self._reader._read_row_runs(starts, 1, context, Region(corners, tuple(shape)) if shape else None)[:, 0]
 
     def _read_alike(self, episodes: Rows, anchors: Rows, context: ReadContext) -> Array:
         """Read windows whose episodes have the same sizes on the axes that are not cut."""

@@ -36,7 +36,7 @@ class TileCache(Wrapper):
         self._tile_bytes = max(1, self._tiling.largest_bytes())
         self._changed = threading.Condition()
 
-    def _read_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         tiling = self._tiling
         parts, shape = tiling.parts(starts, count, region)
         out, tiles = tiling.blank(len(starts), shape, context), parts[:, 0]
@@ -51,7 +51,7 @@ class TileCache(Wrapper):
                 self._copy(parts[group], shape, out, context)
         except DataError:
             # The damage may lie in other steps of a tile. Reading just these tells.
-            return self.base._read_runs(starts, count, context, region)
+            return self.base._read_row_runs(starts, count, context, region)
         return out
 
     def _copy(self, parts: Rows, shape: Rows, out: Array, context: ReadContext) -> None:
@@ -93,7 +93,7 @@ class TileCache(Wrapper):
         for _, places in by_number(np.unique(shapes, axis=0, return_inverse=True)[1].ravel()):
             count, *box = shapes[places[0]].tolist()
             region = Region(corners[places, 1:], tuple(box)) if box else None
-            values = self.base._read_runs(corners[places, 0], count, own, region)
+            values = self.base._read_row_runs(corners[places, 0], count, own, region)
             # Kernels trust a tile's size and type, and a plug-in's column may not give what it declares.
             expected = self._tiling.blank(0, shapes[places[0]], own)
             if (values.shape, values.dtype) != ((len(places), *expected.shape[1:]), expected.dtype):
