@@ -21,6 +21,8 @@ def task(root, workload, **options):
         return bw.open(root / "data.h5"), ("data", "target"), []
     if workload.startswith("gzip"):
         return bw.open(root / "data.h5"), ("x", "y"), []
+    if workload == "zarr":
+        return bw.open(root / "data.zarr"), ("x", "y"), []
     if workload == "planet":
         data = bw.open(root / "train.csv", root=root / "train-jpg", multilabel="tags", **options)
         return data, ("image", "tags"), [T.Resize(32)]

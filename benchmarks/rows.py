@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benchmarks import peers, startup
+from benchmarks import peers, startup, zarr_workload
 from benchmarks.timing import BATCH, busy, cold, steady
 
 
@@ -105,6 +105,15 @@ ROWS = {
             FLOOR,
             target("in 48 MiB", None, "codec floor"),
         ),
+    ),
+    "zarr": Row(
+        "zarr",
+        {
+            "batchwell": ours(),
+            "tensorstore": peer(zarr_workload.tensorstore_peer, "tensorstore"),
+            "zarr-python": peer(zarr_workload.zarr_peer, "zarr"),
+        },
+        (target("batchwell", 1.7, "tensorstore"), target("batchwell", None, "zarr-python")),
     ),
     "planet": Row(
         "planet",

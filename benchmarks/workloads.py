@@ -13,6 +13,8 @@ import h5py
 import numpy as np
 from PIL import Image
 
+from benchmarks import zarr_workload
+
 PHOTOS = (
     "astronaut.png",
     "chelsea.png",
@@ -82,14 +84,18 @@ def records(out, rng):
             group["target"] = rng.integers(1000)
 
 
-def flows(out, rng, chunks):
+def flow_rows(rng):
     count = 20_000
     delays = np.round(rng.exponential(8, (count, 4, 300)), 2)
     sizes = rng.choice([0.052, 0.595, 1.138, 1.5], (count, 4, 300))
-    x = np.concatenate([delays, sizes], axis=1).astype("f4")
+    return np.concatenate([delays, sizes], axis=1).astype("f4"), rng.integers(2, size=count).astype("f4")
+
+
+def flows(out, rng, chunks):
+    x, y = flow_rows(rng)
     with h5py.File(out / "data.h5", "w") as file:
         file.create_dataset("data/x", data=x, chunks=chunks, compression="gzip")
-        file["data/y"] = rng.integers(2, size=count).astype("f4")
+        file["data/y"] = y
 
 
 def gzip_rows(out, rng):
@@ -98,6 +104,10 @@ def gzip_rows(out, rng):
 
 def gzip_auto(out, rng):
     flows(out, rng, chunks=True)
+
+
+def zarr(out, rng):
+    zarr_workload.write(out, *flow_rows(rng))
 
 
 def planet(out, rng):
@@ -203,7 +213,7 @@ def small_rows(out, rng):
 
 WRITERS = {
     writer.__name__: writer
-    for writer in (fuel, fuel_large, records, gzip_rows, gzip_auto, planet, imagenet, tfds, deepcorr, small_rows)
+    for writer in (fuel, fuel_large, records, gzip_rows, gzip_auto, planet, imagenet, tfds, deepcorr, small_rows, zarr)
 }
 
 

@@ -122,9 +122,3 @@ def test_an_archive_is_unpacked(tmp_path, name):
 def test_a_lone_volume_is_opened_by_a_pattern(tmp_path, name):
     nibabel.save(nibabel.Nifti1Image(X.reshape(30, 10, 4), np.eye(4)), tmp_path / name)
     np.testing.assert_array_equal(pasted(advice(tmp_path / name, "NIfTI"))[0]["image"], X.reshape(30, 10, 4))
-
-
-@pytest.mark.parametrize(("mark", "code"), [(".zgroup", ".arrays()"), (".zarray", "'data'"), ("zarr.json", "'data'")])
-def test_a_zarr_store_is_named(tmp_path, mark, code):
-    (tmp_path / mark).write_text('{"shape": [3]}')
-    assert code in advice(tmp_path, "Zarr")

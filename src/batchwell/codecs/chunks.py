@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -31,7 +32,7 @@ def check_chunk_size(where: str, size: int) -> None:
     if size > MAX_CHUNK_BYTES:
         raise DataError(
             f"{where}: a chunk decodes to {size:,} bytes, over the limit of {MAX_CHUNK_BYTES:,}. "
-            "Rewrite the array with smaller chunks, such as with h5repack."
+            "Rewrite the array with smaller chunks, such as with h5repack or rechunker."
         )
 
 
@@ -73,6 +74,8 @@ class ChunkReader:
     whole array is one row. `chunk_tables` describes the tables.
     """
 
+    _by_kernel = True
+
     def __init__(
         self,
         files: FileSet,
@@ -90,7 +93,24 @@ class ChunkReader:
 
     def with_layout(self, layout: list[int]) -> ChunkReader:
         """Return a reader of the same chunks as whole arrays of `layout`."""
-        return ChunkReader(self.files, self.table, np.array([layout]), self.codecs, -1, self.itemsize, self.owners)
+        other = copy.copy(self)
+        other.layouts, other.row_axis = np.array([layout]), -1
+        return other
+
+    def _name(self, entry: int) -> str:
+        return f"the chunk at byte {self.table[entry, t.OFFSET]:,}"
+
+    def _file_sizes(self) -> Rows:
+        return self.files.sizes
+
+    def _fetch(self, jobs: Rows, memory: Bytes, context: ReadContext) -> int:
+        """Put the stored bytes of the jobs into `memory`, end to end. Return how many of them are to be decoded."""
+        files, offsets, sizes = jobs[: t.JOB_RUN]
+        self.files.read_ranges(offsets, sizes, memory, context, files)
+        return len(sizes)
+
+    def _decode(self, stored: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes:
+        return decode_chunk(stored, codecs, skipped, size)
 
     def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
         """Copy the picks into `out`, but for those of unwritten chunks. `locate` names the row at a byte of `out`."""
@@ -98,12 +118,10 @@ class ChunkReader:
 
         def damaged(job: int, cause: object) -> DataError:
             where = locate(int(picks[runs[jobs[t.JOB_RUN, job], t.FIRST_PICK], 1]))
-            offset = self.table[jobs[t.JOB_ENTRY, job], t.OFFSET]
-            return DataError(
-                f"{where}: the chunk at byte {offset:,} is damaged: {cause}. Restore the file from its source."
-            )
+            chunk = self._name(int(jobs[t.JOB_ENTRY, job]))
+            return DataError(f"{where}: {chunk} is damaged: {cause}. Restore the file from its source.")
 
-        jobs, misfit = chunk_kernels.list_jobs(runs, self.table, self.owners, self.files.sizes)
+        jobs, misfit = chunk_kernels.list_jobs(runs, self.table, self.owners, self._file_sizes())
         if misfit >= 0:
             size = self.table[jobs[t.JOB_ENTRY, misfit], t.SIZE]
             raise damaged(misfit, f"its recorded size of {size:,} bytes does not fit the array or the file")
@@ -118,9 +136,9 @@ class ChunkReader:
             own = ReadContext()
             for start, stop, size in rounds:
                 memory, done = np.empty(2 * room + size, np.uint8), start
-                files, offsets, sizes = jobs[: t.JOB_RUN, start:stop]
-                self.files.read_ranges(offsets, sizes, memory[2 * room :], own, files)
-                if self._numbers.isdisjoint(filter_kernels.MISSING):
+                stop = start + self._fetch(jobs[:, start:stop], memory[2 * room :], own)
+                sizes = jobs[t.JOB_SIZE, start:stop]
+                if self._by_kernel and self._numbers.isdisjoint(filter_kernels.MISSING):
                     done, decoded = chunk_kernels.decode_jobs(jobs, start, stop, *tables, room, memory, out.ctypes.data)
                     own.bytes_decoded += decoded
                 # This loop serves platforms that lack a C function, and finds out why the kernel stopped.
@@ -144,7 +162,7 @@ class ChunkReader:
         layout, chunk = self.layouts[run[t.LAYOUT]], stored
         codecs = [Codec(*codec) for codec in self.codecs[layout[t.FIRST_CODEC] : layout[t.STOP_CODEC]].tolist()]
         if not run[t.SPAN]:
-            decoded = decode_chunk(stored.tobytes(), codecs, int(entry[t.SKIPPED]), int(layout[t.CHUNK_BYTES]))
+            decoded = self._decode(stored.tobytes(), codecs, int(entry[t.SKIPPED]), int(layout[t.CHUNK_BYTES]))
             chunk = np.frombuffer(decoded, np.uint8)
         own_picks, tile = picks[run[t.FIRST_PICK] : following[t.FIRST_PICK]], int(entry[t.KEY] - run[t.FIRST_KEY])
         scatter_chunk(chunk.ctypes.data, tile, layout, self.row_axis, self.itemsize, own_picks, out.ctypes.data)
@@ -154,7 +172,8 @@ class ChunkReader:
 class ChunkGrid:
     """A grid is one array of `shape` in equal `chunks`, read by its rows along `row_axis`.
 
-    `table` lists the chunks that were written, and `fill` is the element that any others hold.
+    `table` lists the chunks that were written, and `fill` is the element that any others hold. With
+    `whole_chunks`, not even an unfiltered chunk is read in part.
     """
 
     def __init__(
@@ -170,6 +189,7 @@ class ChunkGrid:
         row_axis: int = 0,
         fill: bytes | None = None,
         owners: Rows | None = None,
+        whole_chunks: bool = False,
     ) -> None:
         self.shape, self.chunks, self.row_axis = shape, chunks, row_axis
         self._dtype, self._codecs, self._fill = dtype, tuple(codecs), fill
@@ -180,7 +200,7 @@ class ChunkGrid:
         self._stride = math.prod(chunks[row_axis + 1 :]) * dtype.itemsize
         self._row_size = math.prod(self._sample) * dtype.itemsize
         # A row of unfiltered chunks can be fetched without the rest of them, if it is one stretch of each.
-        if codecs or math.prod(chunks[:row_axis]) > 1:
+        if codecs or whole_chunks or math.prod(chunks[:row_axis]) > 1:
             check_chunk_size(where, math.prod(chunks) * dtype.itemsize)
             self._span, self.block_rows = 0, chunks[row_axis]
             self.amplification = amplification(shape, chunks, row_axis)
@@ -202,7 +222,9 @@ class ChunkGrid:
     def _blank(self, shape: tuple[int, ...], context: ReadContext) -> Array:
         out = context.empty((*shape, *self._dtype.shape), self._dtype.base)
         if self._fill is not None:
-            as_bytes(out).view(f"V{len(self._fill)}")[:] = np.void(self._fill)
+            # NumPy repeats an integer many times faster than it does raw bytes.
+            kind = f"{'u' if len(self._fill) in (1, 2, 4, 8) else 'V'}{len(self._fill)}"
+            as_bytes(out).view(kind)[:] = np.frombuffer(self._fill, kind)
         return out
 
     def read(self, rows: Rows, context: ReadContext, locate: Callable[[int], str]) -> Array:

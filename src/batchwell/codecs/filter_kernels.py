@@ -10,12 +10,26 @@ from batchwell._native.arrays import Bytes, Rows
 from batchwell._native.jit import inline
 from batchwell._native.memory_kernels import copy_memory
 from batchwell._native.symbols import external
-from batchwell.codecs.filters import BITSHUFFLE, BLOSC, FLETCHER32, GZIP, LZ4, LZF, SHUFFLE, ZSTD
+from batchwell.codecs.crc_kernels import little_endian, verify_crc
+from batchwell.codecs.filters import (
+    BITSHUFFLE,
+    BLOSC,
+    CRC32C,
+    FLETCHER32,
+    GZIP,
+    GZIP_FILE,
+    LZ4,
+    LZ4_BLOCK,
+    LZF,
+    SHUFFLE,
+    ZSTD,
+)
 
 _DEFLATE, _ZSTD, _BLOSC = "imagecodecs._deflate", "imagecodecs._zstd", "imagecodecs._blosc"
 _new_inflater = external("libdeflate_alloc_decompressor", "intp()", _DEFLATE)
 _free_inflater = external("libdeflate_free_decompressor", "void(intp)", _DEFLATE)
 _inflate = external("libdeflate_zlib_decompress", "int32(intp, intp, intp, intp, intp, intp)", _DEFLATE)
+_gunzip = external("libdeflate_gzip_decompress", "int32(intp, intp, intp, intp, intp, intp)", _DEFLATE)
 _new_zstd = external("ZSTD_createDCtx", "intp()", _ZSTD)
 _free_zstd = external("ZSTD_freeDCtx", "intp(intp)", _ZSTD)
 _unzstd = external("ZSTD_decompressDCtx", "intp(intp, intp, intp, intp, intp)", _ZSTD)
@@ -30,7 +44,9 @@ _NEEDS = {
     GZIP: (_new_inflater, _free_inflater, _inflate),
     ZSTD: (_new_zstd, _free_zstd, _unzstd),
     BLOSC: (_unblosc, _validate_blosc),
+    GZIP_FILE: (_new_inflater, _free_inflater, _gunzip),
     LZ4: (_unlz4,),
+    LZ4_BLOCK: (_unlz4,),
     LZF: (_unlzf,),
     BITSHUFFLE: (_untranspose,),
     FLETCHER32: (_fletcher32,),
@@ -67,12 +83,14 @@ def _decompress(inner: Any, state: Rows, source: Any, size: int, target: Any, ro
     result = np.int64(state.ctypes.data) + 8 * _RESULT
     if size <= 0:
         return -1
-    if inner == GZIP:
+    if inner == GZIP or inner == GZIP_FILE:  # noqa: SIM109 (a tuple would compile slowly)
         if not state[_INFLATER]:
             state[_INFLATER] = _new_inflater()
-        if not state[_INFLATER] or _inflate(state[_INFLATER], source, size, target, room, result):
+        if not state[_INFLATER]:
             return -1
-        return state[_RESULT]
+        if inner == GZIP_FILE:
+            return -1 if _gunzip(state[_INFLATER], source, size, target, room, result) else state[_RESULT]
+        return -1 if _inflate(state[_INFLATER], source, size, target, room, result) else state[_RESULT]
     if inner == ZSTD:
         if not state[_ZSTD_CONTEXT]:
             state[_ZSTD_CONTEXT] = _new_zstd()
@@ -186,6 +204,11 @@ def decode_chunk(memory: Bytes, at: int, size: int, room: int, codecs: Rows, ski
         codec, to = codecs[index], room if at == 0 else 0
         if codec[0] == FLETCHER32:
             size, to = _verify(memory, at, size), at
+        elif codec[0] == CRC32C:
+            size, to = verify_crc(memory, at, size), at
+        elif codec[0] == LZ4_BLOCK:
+            found: Any = np.int64(_unlz4(address + at + 4, address + to, size - 4, room)) if size > 4 else -1
+            size = found if found >= 0 and found == little_endian(memory, at) else -1
         elif codec[0] == SHUFFLE:
             size = _unshuffle(memory, at, size, to, codec[1]) if size <= room else -1
         elif codec[0] != LZ4 and codec[0] != BITSHUFFLE:

@@ -11,6 +11,8 @@ import numpy as np
 
 # The numbers are those that the HDF Group has registered.
 GZIP, SHUFFLE, FLETCHER32, LZF, BLOSC, LZ4, BITSHUFFLE, ZSTD = 1, 2, 3, 32000, 32001, 32004, 32008, 32015
+# These are Zarr's. HDF5's "gzip" is a zlib stream, and its "lz4" has several blocks.
+GZIP_FILE, LZ4_BLOCK, CRC32C = -1, -2, -3
 NAMES = {
     GZIP: "gzip",
     SHUFFLE: "shuffle",
@@ -20,6 +22,9 @@ NAMES = {
     LZ4: "lz4",
     BITSHUFFLE: "bitshuffle",
     ZSTD: "zstd",
+    GZIP_FILE: "gzip",
+    LZ4_BLOCK: "lz4",
+    CRC32C: "crc32c",
 }
 
 
@@ -41,21 +46,27 @@ def room_for(size: int) -> int:
     return size + size // 2 + 1024
 
 
-def decode_chunk(data: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes:
-    """Undo `codecs`, but for those with a bit in `skipped`. The result must have `size` bytes."""
+def undo(data: bytes, codecs: Sequence[Codec], room: int, skipped: int = 0) -> bytes:
+    """Undo `codecs`, but for those with a bit in `skipped`. No step may give more than `room` bytes."""
     for index in reversed(range(len(codecs))):
         if not skipped >> index & 1:
             try:
-                data = _UNDO[codecs[index].number](data, codecs[index], room_for(size))
+                data = _UNDO[codecs[index].number](data, codecs[index], room)
             except (RuntimeError, ValueError, struct.error, zlib.error) as error:
                 raise DamagedChunk(f"its {NAMES[codecs[index].number]} data cannot be decoded ({error})") from error
+    return data
+
+
+def decode_chunk(data: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes:
+    """Undo `codecs`, but for those with a bit in `skipped`. The result must have `size` bytes."""
+    data = undo(data, codecs, room_for(size), skipped)
     if len(data) != size:
         raise DamagedChunk(f"it decodes to {len(data):,} bytes instead of {size:,}")
     return data
 
 
 def _inflate(data: bytes, codec: Codec, room: int) -> bytes:
-    stream = zlib.decompressobj()
+    stream = zlib.decompressobj(zlib.MAX_WBITS + 16 * (codec.number == GZIP_FILE))
     plain = stream.decompress(data, room)
     if not stream.eof:
         raise ValueError("the stream is cut short or too long")
@@ -78,6 +89,14 @@ def _verify(data: bytes, codec: Codec, room: int) -> bytes:
     if stored not in (found, bytes(found[index] for index in (1, 0, 3, 2))):
         raise DamagedChunk("its fletcher32 checksum does not match")
     return payload
+
+
+def _verify_crc(data: bytes, codec: Codec, room: int) -> bytes:
+    from batchwell.codecs.crc_kernels import crc_matches
+
+    if not crc_matches(np.frombuffer(data, np.uint8)):
+        raise DamagedChunk("its crc32c checksum does not match")
+    return data[:-4]
 
 
 def _decompressor(name: str) -> Callable[[bytes, Codec, int], bytes]:
@@ -124,6 +143,13 @@ def _unlz4(data: bytes, codec: Codec, room: int) -> bytes:
     return _unblock(data, codec, LZ4, total, block)[0]
 
 
+def _unlz4_block(data: bytes, codec: Codec, room: int) -> bytes:
+    (size,) = struct.unpack_from("<I", data)
+    if size > room or len(plain := _BLOCK_CODECS[LZ4](data[4:], codec, size)) != size:
+        raise ValueError("its header gives an impossible size")
+    return plain
+
+
 def _unbitshuffle(data: bytes, codec: Codec, room: int) -> bytes:
     import imagecodecs
 
@@ -154,4 +180,7 @@ _UNDO: dict[int, Callable[[bytes, Codec, int], bytes]] = {
     LZ4: _unlz4,
     BITSHUFFLE: _unbitshuffle,
     ZSTD: _BLOCK_CODECS[ZSTD],
+    GZIP_FILE: _inflate,
+    LZ4_BLOCK: _unlz4_block,
+    CRC32C: _verify_crc,
 }

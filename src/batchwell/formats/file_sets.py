@@ -79,7 +79,7 @@ def expand(source: object, sort: bool | None) -> tuple[list[object], list[Doubt]
 
 
 def _array_files_under(folder: Path) -> list[str]:
-    """Return the paths of the HDF5 and NumPy files in a folder, from there. Return none if it holds any image."""
+    """Return the paths of a folder's HDF5 and NumPy files and Zarr stores. Return none if it holds any image."""
     found, seen = [], set()
     waiting = [""]
     while waiting:
@@ -91,7 +91,9 @@ def _array_files_under(folder: Path) -> list[str]:
             for entry in entries:
                 if is_left_by_tools(entry.name):
                     continue
-                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                if entry.name.endswith((".zarr", ".zarr.zip")):
+                    found.append(prefix + entry.name)
+                elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                     waiting.append(f"{prefix}{entry.name}/")
                 elif is_image_name(entry.name):
                     return []

@@ -6,25 +6,21 @@ import contextlib
 import dataclasses
 import functools
 import io
-import lzma
 import math
-import struct
 import tokenize
 import warnings
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, DType, Rows, Values, as_bytes
+from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes
 from batchwell.dataset.column import Column, FileColumn, Storage
 from batchwell.dataset.doubts import ambiguous
-from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.field import Field
 from batchwell.dataset.table import Source
-from batchwell.dataset.views import Member
 from batchwell.errors import DataError, unknown
 from batchwell.formats.shared.array_layout import (
     UNNAMED,
@@ -36,11 +32,12 @@ from batchwell.formats.shared.array_layout import (
     source_of_tables,
 )
 from batchwell.formats.shared.array_samples import matched_tables
-from batchwell.formats.shared.columns import ContiguousColumn
+from batchwell.formats.shared.columns import ContiguousColumn, TextOrMember
 from batchwell.formats.shared.file_records import RECORD_NAME, WHOLE_FILE, file_record
 from batchwell.formats.shared.format import Location, Request, option
 from batchwell.formats.shared.names import NodePath
 from batchwell.formats.shared.sparse import sparse_in_npz
+from batchwell.io.archives import FileObject, data_offsets, open_zip
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet
 
@@ -114,57 +111,6 @@ def _read_header(where: str, read: Callable[[int], bytes], file_size: int) -> _N
     return header
 
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ZIP_ERRORS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    struct.error,
-    EOFError,
-    OSError,
-    RuntimeError,
-    ValueError,
-    OverflowError,
-)
-
-
-class _FileObject:
-    """This is a File as the file object that zipfile wants."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError("a position lies before the start of the file")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._file.size - self._position)
-        data = self._file.read(self._position, left if size < 0 else min(size, left))
-        self._position += len(data)
-        return data
-
-
-@contextlib.contextmanager
-def _archive(file: File) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(_FileObject(file)) as archive:
-            yield archive
-    except DataError:
-        raise
-    except _ZIP_ERRORS as error:
-        raise DataError(f"{file.path}: the archive cannot be read: {error}. Restore it from its source.") from error
-
-
 @dataclass(frozen=True)
 class _StoredArray:
     """This is one .npy file: on disk as it is, or as a member of an archive."""
@@ -185,14 +131,9 @@ class _StoredArray:
     @contextlib.contextmanager
     def inflated(self) -> Iterator[IO[bytes]]:
         """Yield the values of a compressed array as a stream. Its checksum is verified when the last byte is read."""
-        with _archive(self.file) as archive, archive.open(self.member) as stream:
+        with open_zip(self.file) as archive, archive.open(self.member) as stream:
             stream.read(self.header.size)
             yield stream
-
-
-def _data_offset(file: File, member: zipfile.ZipInfo) -> int:
-    _, name_size, extra_size = _LOCAL_HEADER.unpack(file.read(member.header_offset, _LOCAL_HEADER.size))
-    return int(member.header_offset + _LOCAL_HEADER.size + name_size + extra_size)
 
 
 def _is_array_member(name: str) -> bool:
@@ -201,14 +142,14 @@ def _is_array_member(name: str) -> bool:
 
 def _arrays_in_archive(file: File) -> list[_StoredArray]:
     arrays = []
-    with _archive(file) as archive:
+    with open_zip(file) as archive:
         for name in dict.fromkeys(filter(_is_array_member, archive.namelist())):
             member, short = archive.getinfo(name), name.removesuffix(".npy")
             plain = member.compress_type == zipfile.ZIP_STORED
             with archive.open(member) as stream:
                 size = min(member.file_size, member.compress_size, file.size) if plain else member.file_size
                 header = _read_header(f"{file.path}, array {short!r}", stream.read, size)
-            offset = _data_offset(file, member) + header.size if plain else None
+            offset = int(data_offsets(file, np.array([member.header_offset]))[0]) + header.size if plain else None
             arrays.append(_StoredArray(file, short, header, offset, name, member.compress_size))
     return arrays
 
@@ -299,30 +240,6 @@ class _Strided(FileColumn):
         return Storage("contiguous" if self._planes == 1 else "strided")
 
 
-def _text(value: object) -> object:
-    if isinstance(value, list):
-        return [_text(item) for item in value]
-    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
-
-
-class _TextOrMember(Member):
-    """This is one member of a structured array, or all of a plain one, with strings as text."""
-
-    def __init__(self, base: Column, member: NodePath) -> None:
-        super().__init__(base, member)
-        if self.field.dtype.kind in "US":
-            self.field = Field(TEXT, self.field.shape)
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values = np.asarray(super().read_rows(rows, context))
-        if values.dtype.kind == "U" and values.nbytes and as_bytes(values).view(np.uint32).max() > 0x10FFFF:
-            raise DataError(f"{self.locate(int(rows[0]))} or near it: the text is not Unicode. Restore the file.")
-        return list(map(_text, values.tolist())) if values.dtype.kind in "US" else values
-
-    def row_bytes(self) -> int:
-        return self.base.row_bytes()
-
-
 def _whole_column(array: _StoredArray, axis: int) -> Column:
     """Return the array's rows as they are stored, structured or not."""
     header, where = array.header, f"{array.file.path}, array {array.name!r}"
@@ -348,7 +265,7 @@ def recognises(location: Location) -> bool:
     """Tell whether this is a .npy file, or an archive of them."""
     if location.path is None or not location.starts_with(b"PK"):
         return location.starts_with(_MAGIC)
-    with contextlib.suppress(DataError), _archive(location.file()) as archive:
+    with contextlib.suppress(DataError), open_zip(location.file()) as archive:
         if any(map(_is_array_member, archive.namelist())):
             return True
     # A truncated archive has lost its list of members, but should still be reported as one.
@@ -389,7 +306,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
     if location.starts_with(b"PK"):
         found = _arrays_in_archive(file)
     else:
-        header = _read_header(file.path, _FileObject(file).read, file.size)
+        header = _read_header(file.path, FileObject(file).read, file.size)
         found = [_StoredArray(file, UNNAMED, header, header.size)]
     if request.options.records:
         found = [array.as_record() for array in found]
@@ -406,7 +323,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
 
     def column(info: ArrayInfo, name: str, axis: int) -> Column:
         stored = whole(info.array_path, axis)
-        return _TextOrMember(stored, info.member) if info.member or stored.field.dtype.kind in "US" else stored
+        return TextOrMember(stored, info.member) if info.member or stored.field.dtype.kind in "US" else stored
 
     def one_row(info: ArrayInfo) -> Column:
         if info.unusable:

@@ -126,7 +126,7 @@ def _describe(items: list[object], format: str | None, naming: Naming, options: 
     """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
 
     def reader_of(item: object) -> tuple[Format, Request[object]]:
-        name, reader = find_format(Location(item), format)
+        name, reader = find_format(Location(item), format, options.get("dtype") is not None)
         return reader, naming.request(make_options(name, reader.Options, options))
 
     def describe(item: object) -> Source:

@@ -9,20 +9,24 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, cast
 
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.foreign_files import foreign, is_zarr
+from batchwell.formats.shared.foreign_files import foreign
 from batchwell.formats.shared.format import Declared, Format, Location, declared_options
 
 FORMAT_GROUP, TRANSFORM_GROUP = "batchwell.formats", "batchwell.transforms"
 # These are in the order in which they are asked. Each is imported only when its turn comes.
 _BUILT_IN = {
     "hdf5": "batchwell.formats.hdf5",
+    "zarr": "batchwell.formats.zarr",
     "numpy": "batchwell.formats.numpy_files",
     "tfds": "batchwell.formats.tfds",
     "folder": "batchwell.formats.images",
     "list": "batchwell.formats.tables.list_file",
     "table": "batchwell.formats.tables.label_table",
     "patterns": "batchwell.formats.patterns",
+    "binary": "batchwell.formats.binary",
 }
+# Arbitrary numbers can pass for the short signature of an image, or for text.
+_EASILY_MISTAKEN = ("folder", "list", "table")
 
 
 @functools.cache
@@ -84,15 +88,19 @@ def all_options() -> dict[str, list[Declared]]:
     return found
 
 
-def find_format(location: Location, name: str | None) -> tuple[str, Format]:
-    """Return the format called `name` or, without one, the first that recognises `location`."""
+def find_format(location: Location, name: str | None, has_dtype: bool = False) -> tuple[str, Format]:
+    """Return the format called `name` or, without one, the first that recognises `location`.
+
+    If the user gave a dtype, a file with no sure signature is one with no header.
+    """
     if name is not None:
         if name not in formats():
             raise ValueError(unknown("format", name, formats()))
         return name, _format(name)
     for found, candidate in _usable_formats():
-        # Any folder passes for one of images.
-        if candidate.recognises(location) and not (found == "folder" and is_zarr(location.path)):
+        if has_dtype and found in _EASILY_MISTAKEN and location.is_file():
+            return "binary", _format("binary")
+        if candidate.recognises(location):
             return found, candidate
     path = location.path
     if path is None:
@@ -104,7 +112,8 @@ def find_format(location: Location, name: str | None) -> tuple[str, Format]:
         raise DataError(f"{path}: {known}")
     what = "the file is empty" if path.is_file() and not path.stat().st_size else "the content is not recognised"
     raise DataError(
-        f"{path}: {what}. Batchwell reads HDF5, .npy and .npz files, images, and folders or globs of any of these; "
+        f"{path}: {what}. Batchwell reads HDF5, Zarr, .npy and .npz, images, and folders or globs of any of these; "
         "label tables, list files and TFDS folders; and path patterns, such as {'image': '{label}/{id}.png'} with "
-        f"root=. To force a format, pass format= with one of {listing(formats())}."
+        "root=. For a file with no header, give the type of its numbers, as in dtype='uint16'. "
+        f"To force a format, pass format= with one of {listing(formats())}."
     )

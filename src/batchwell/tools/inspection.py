@@ -145,13 +145,14 @@ _SAMPLES = {
     "patterns": "one file for each pattern, paired by name",
     "hdf5": "one row of each array",
     "numpy": "one row of each array",
+    "zarr": "one row of each array",
 }
 
 
 def _sample(format_name: str, table: Table, fields: Mapping[str, FieldFacts]) -> str:
     """Say what one sample is, and what its first few fields hold."""
     what = _SAMPLES.get(format_name, "one row")
-    if format_name in ("hdf5", "numpy") and table.stems is not None:
+    if format_name in ("hdf5", "numpy", "zarr") and table.stems is not None:
         what = "one whole file"
     elif any(one.storage.layout == "records" for one in fields.values()):
         what = "one of the file's records, which each have a name of their own"

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.hdf5 import layouts, record_tables
+from batchwell.formats.hdf5 import record_tables
+from batchwell.formats.shared import tree_layout
 from tests.formats.hdf5.layout_support import each_choice, ramp, write
 from tests.support import DATA, assert_same, run_python, warned
 
@@ -159,7 +160,7 @@ def cache(tmp_path, monkeypatch):
 def test_the_index_is_built_once(large, cache, monkeypatch):
     first = bw.open(large)[:]
     monkeypatch.delattr(record_tables, "_Indexing")
-    monkeypatch.delattr(layouts, "Survey")
+    monkeypatch.delattr(tree_layout, "Survey")
     assert_same(bw.open(large)[:], first)
     assert targets(bw.open(large, fields=["target"])) == list(range(COUNT))
 

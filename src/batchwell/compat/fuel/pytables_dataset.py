@@ -15,16 +15,8 @@ from batchwell.compat.fuel.streams import FuelDataset, FuelSource, names_in
 from batchwell.compat.fuel.subsets import FuelRequest, is_single, positions_of
 from batchwell.dataset.rows import as_array, parse_rows
 from batchwell.errors import DataError, unknown, whole_number
-from batchwell.formats.hdf5.files import (
-    Hdf5File,
-    absolute,
-    attribute,
-    child_names,
-    find,
-    open_for_reading,
-    parts_of,
-    text_of,
-)
+from batchwell.formats.hdf5.files import Hdf5File, attribute, child_names, find, open_for_reading, text_of
+from batchwell.formats.shared.names import absolute, parts_of
 from batchwell.io.context import ReadContext
 
 

@@ -11,18 +11,18 @@ import h5py
 
 from batchwell.dataset.table import Source
 from batchwell.formats.shared.file_records import WHOLE_FILE
-from batchwell.formats.shared.format import LabelOptions, Location, Request, TreeNode, option
+from batchwell.formats.shared.format import LabelOptions, Location, Request, TreeNode, VariableOptions, option
 
 # Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.
 _LIBRARY = h5py.__version__, h5py.version.hdf5_version
 
 
 @dataclass(frozen=True)
-class Options(LabelOptions):
+class Options(LabelOptions, VariableOptions):
     """These are the options of HDF5 files."""
 
     records: str | None = option(
-        "The HDF5 groups that each hold a record, as 'data/*'; or '/' if each HDF5 or NumPy file is one.",
+        "The HDF5 or Zarr groups that each hold a record, as 'data/*'; or '/' if each file or store is one.",
         metavar="PATTERN",
     )
 

@@ -1,38 +1,24 @@
-"""Applies what writers mean by an array beyond its type and shape: text, booleans, axes, images and lists of rows."""
+"""Applies what writers mean by an array beyond its type and shape: text, booleans, axes, images and packing."""
 
 from __future__ import annotations
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
 import h5py
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import TEXT, Field, is_text
-from batchwell.dataset.table import Table
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.elements import raw_bytes_column
-from batchwell.formats.hdf5.files import (
-    LIBRARY_ERRORS,
-    Hdf5Node,
-    absolute,
-    attribute,
-    bytes_of,
-    find,
-    holds_values,
-    text_of,
-    walk,
-)
-from batchwell.formats.shared.array_layout import Tables
+from batchwell.formats.hdf5.files import LIBRARY_ERRORS, attribute, bytes_of, holds_values, text_of
 from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.names import NodePath, in_split_order, split_affix
+from batchwell.formats.shared.names import NodePath, parts_of
+from batchwell.formats.shared.packing import Packing
 from batchwell.io.context import ReadContext
-
-_AXIS_LETTERS = {"channel": "c", "channels": "c", "height": "h", "width": "w"}
 
 
 def _word(array: h5py.Dataset, name: str) -> str:
@@ -128,28 +114,36 @@ def dimension_labels(array: h5py.Dataset) -> tuple[str, ...]:
     return tuple(map(text_of, labels)) if np.shape(labels) == (array.ndim,) else ("",) * array.ndim
 
 
-def axes_of(labels: tuple[str, ...]) -> str | None:
-    """Return the letters for a sample's axis labels, if each axis has a label and some letter has a meaning."""
-    letters = "".join(_AXIS_LETTERS.get(label.lower(), "x") for label in labels)
-    meant = letters.replace("x", "")
-    return letters if all(labels) and meant and len(set(meant)) == len(meant) else None
+def _scales(array: h5py.Dataset) -> list[h5py.Dataset]:
+    """Return the scale of each axis if each has just one, which is flat, as in netCDF. Otherwise return none."""
+    attached = attribute(array, "DIMENSION_LIST")
+    if not isinstance(attached, np.ndarray) or attached.shape != (array.ndim,):
+        return [array] if array.ndim == 1 and _word(array, "CLASS") == "DIMENSION_SCALE" else []
+    try:
+        scales = [array.file[one] for (one,) in attached if isinstance(one, h5py.Reference)]
+    except LIBRARY_ERRORS:
+        return []
+    are_flat = all(isinstance(scale, h5py.Dataset) and scale.ndim == 1 for scale in scales)
+    return scales if are_flat and len(scales) == array.ndim else []
 
 
-def warn_if_packed(where: str, path: str, array: h5py.Dataset) -> None:
-    """Warn of the attributes that netCDF's readers apply, since users then expect other values than the stored."""
-    found = [
-        f"{name}={np.ravel(value)[0]}"
-        for name, neutral in (("scale_factor", 1), ("add_offset", 0))
-        if (value := attribute(array, name)) is not None and np.size(value) and np.ravel(value)[0] != neutral
-    ]
-    if _word(array, "_Unsigned").lower() == "true" and array.dtype.kind == "i":
-        found.append("_Unsigned=true")
-    if found:
-        warnings.warn(
-            f"{where}: the array {path!r} holds packed values ({', '.join(found)}), which are read as stored. Unpack "
-            "them in a transform: view them as unsigned if so marked, multiply by scale_factor, and add add_offset.",
-            stacklevel=2,
-        )
+def dimension_names(array: h5py.Dataset) -> tuple[str, ...]:
+    """Return netCDF's name for each axis, or none."""
+    return tuple(text_of(scale.name or "").rpartition("/")[2] for scale in _scales(array))
+
+
+def packing_of(array: h5py.Dataset, dtype: DType) -> Packing:
+    """Return how an array's attributes say that its values, of `dtype`, are packed."""
+
+    def own_or_inherited(name: str) -> object:
+        value = attribute(array, name)
+        if value is None and name in ("units", "calendar") and array.shape[1:] == (2,):
+            # The bounds of times have the units of those times.
+            owners = [scale for scale in _scales(array) if _word(scale, "bounds") == parts_of(text_of(array.name))[-1]]
+            return attribute(owners[0], name) if owners else None
+        return value
+
+    return Packing.of(dtype, own_or_inherited)
 
 
 def row_scale(array: h5py.Dataset, name: str) -> h5py.Dataset | None:
@@ -200,77 +194,3 @@ def with_images(column: Column, request: Request[ImageOptions], name: str, other
         if images_if_encoded(stored, decoding, name) is not stored:
             return stored
     return otherwise
-
-
-_LIST_GROUPS = ("indices", "splits")
-_LIST_WORDS = ("idx", "idxs", "id", "ids", "ind", "inds", "index", "indices", "rows", "mask")
-# A list is read whole, and a small file can claim any length.
-MOST_LISTED_ROWS = 1 << 30
-
-
-def _is_list(array: h5py.Dataset) -> bool:
-    # An empty Python list is stored as floats.
-    return bool(array.shape) and (array.size == 0 or (array.size == max(array.shape) and array.dtype.kind in "iub"))
-
-
-def find_row_lists(arrays: Sequence[Hdf5Node]) -> dict[str, Hdf5Node]:
-    """Return by split the arrays of a group "indices" or "splits", if all are flat and of integers or booleans."""
-    groups: dict[NodePath, list[Hdf5Node]] = {}
-    for node in arrays:
-        if len(node.path) > 1 and node.path[-2].lower() in _LIST_GROUPS:
-            groups.setdefault(node.path[:-1], []).append(node)
-    lists: dict[str, Hdf5Node] = {}
-    for nodes in groups.values():
-        if all(_is_list(node.value) for node in nodes):
-            for node in nodes:
-                affix = split_affix(node.path[-1])
-                name = affix[1].lower() if affix and affix[0].lower() in _LIST_WORDS else node.path[-1]
-                lists["/".join(node.path) if name in lists else name] = node
-    return {name: lists[name] for name in in_split_order(lists)}
-
-
-def row_lists_beside(root: h5py.File, parent: NodePath) -> dict[str, Hdf5Node]:
-    """Return the row lists in `parent`, or at the top of the file."""
-    places = [(*top, name) for top in dict.fromkeys([parent, ()]) for name in _LIST_GROUPS]
-    groups = [place for place in places if isinstance(find(root, place), h5py.Group)]
-    return find_row_lists(
-        [node for place in groups for node in walk(root, place) if isinstance(node.value, h5py.Dataset)]
-    )
-
-
-def read_row_list(array: h5py.Dataset, length: int, what: str, *, integer_masks: bool = False) -> Rows:
-    """Return the rows that a list of numbers, or a mask, takes from `length`. Errors start with `what`.
-
-    With `integer_masks`, a 0 or 1 for each row is a mask, and not the first two rows over and over.
-    """
-    if not _is_list(array) or array.size > MOST_LISTED_ROWS:
-        raise DataError(
-            f"{what} must be a flat array of at most {MOST_LISTED_ROWS:,} integers, but is {array.dtype} of shape "
-            f"{array.shape}. Rewrite it."
-        )
-    values = np.ravel(array[()])
-    is_flags = integer_masks and len(values) == length > 2 and values.min() >= 0 and values.max() <= 1
-    if is_flags or values.dtype.kind == "b":
-        if len(values) != length:
-            raise DataError(f"{what} is a mask of {len(values):,} entries, but there are {length:,} rows. Rewrite it.")
-        return np.flatnonzero(values).astype(np.int64)
-    outside = np.flatnonzero((values < 0) | (values >= length))
-    if len(outside):
-        raise DataError(
-            f"{what} holds {values[outside[0]]} at position {outside[0]:,}, which is out of range: the rows are "
-            f"numbered from 0 to {length - 1:,}. Correct it, or name the arrays by absolute paths to read every row."
-        )
-    return values.astype(np.int64)
-
-
-def split_by_lists(where: str, table: Table, lists: Mapping[str, Hdf5Node]) -> Tables:
-    """Return a table for each list. A bad list fails only its own split, when that is used."""
-    table.checked(where)
-    tables: Tables = {}
-    for name, node in lists.items():
-        try:
-            what = f"the row list {absolute(node.path)!r}"
-            tables[name] = table.take(read_row_list(node.value, len(table), what, integer_masks=True))
-        except DataError as error:
-            tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
-    return tables

@@ -11,37 +11,29 @@ from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown
 from batchwell.formats.hdf5.categories import with_code_names
-from batchwell.formats.hdf5.conventions import warn_if_packed, with_booleans, with_images
-from batchwell.formats.hdf5.files import (
-    Hdf5File,
-    Hdf5Node,
-    absolute,
-    bytes_of,
-    find,
-    holds_values,
-    parts_of,
-    text_of,
-    walk,
-)
+from batchwell.formats.hdf5.conventions import packing_of, with_booleans, with_images
+from batchwell.formats.hdf5.files import Hdf5File, Hdf5Tree, bytes_of, find, holds_values, text_of
 from batchwell.formats.hdf5.record_columns import RecordIndexer, attribute_value, record_column
 from batchwell.formats.shared.array_layout import resolve, short_names
 from batchwell.formats.shared.file_records import RECORD_NAME, OneValue, file_record
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.names import NodePath, natural_key
+from batchwell.formats.shared.format import Request, VariableOptions
+from batchwell.formats.shared.names import NodePath, absolute, natural_key, parts_of
+from batchwell.formats.shared.packing import with_packing
+from batchwell.formats.shared.trees import Node
 
 
 class _FileRecord:
     """This makes the columns, each of one row, of an open file."""
 
-    def __init__(self, file: Hdf5File, root: h5py.File, request: Request[ImageOptions]) -> None:
+    def __init__(self, file: Hdf5File, root: h5py.File, request: Request[VariableOptions]) -> None:
         self._file, self._root, self._request = file, root, request
         listed: set[NodePath] = set()
 
-        def note(group: Hdf5Node, names: list[str]) -> list[str]:
+        def note(group: Node, names: list[str]) -> list[str]:
             listed.update((*group.path, name) for name in names)
             return names
 
-        nodes = {node.path: node.value for node in walk(root, (), note)}
+        nodes = {node.path: node.value for node in Hdf5Tree(root).walk((), note)}
         # What is listed but does not open stays a field, so that it is reported and not dropped.
         self._broken = {path for path in listed - set(nodes) if find(root, path) is None}
         arrays = [path for path, node in nodes.items() if isinstance(node, h5py.Dataset) and holds_values(node)]
@@ -76,14 +68,16 @@ class _FileRecord:
             indexer.add(array.id)
         except DataError as error:
             raise DataError(f"{self._file.name}: {error}") from error
-        warn_if_packed(self._file.name, path, array)
         column = with_booleans(record_column(self._file, indexer.finish(), TextColumn([path])), array, ())
-        return with_images(with_code_names(column, array), self._request, name)
+        column = with_images(with_code_names(column, array), self._request, name)
+        packing = packing_of(array, column.field.dtype)
+        return with_packing(column, self._file.name, path, packing, self._request.options.unpack)
 
 
-def describe_record(source: Path | h5py.File, request: Request[ImageOptions]) -> Source:
+def describe_record(source: Path | h5py.File, request: Request[VariableOptions]) -> Source:
     """Return the file as a source of one row."""
     file = Hdf5File(source)
+    request.options.check_without_rows(file.name)
     with file.opened() as root:
         record = _FileRecord(file, root, request)
         return file_record(file.name, "hdf5", list(record.names), request, record.column)

@@ -9,8 +9,8 @@ import os
 import traceback
 import uuid
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ import h5py
 from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.errors import DataError
 from batchwell.formats.shared.foreign_files import family_member, foreign
-from batchwell.formats.shared.names import NodePath, is_split_name, natural_key
+from batchwell.formats.shared.names import NodePath
+from batchwell.formats.shared.trees import Tree
 from batchwell.io.local import local_file
 
 # h5py reports damage to a file's structure as any of these.
@@ -331,16 +332,6 @@ def bytes_of(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def parts_of(path: str) -> NodePath:
-    """Split a path into its names."""
-    return tuple(part for part in path.split("/") if part not in ("", "."))
-
-
-def absolute(path: NodePath) -> str:
-    """Spell a path from the top of the file."""
-    return "/" + "/".join(path)
-
-
 def find(group: h5py.Group, path: NodePath) -> h5py.HLObject:
     """Return the node at `path`, or None if there is none or its link leads nowhere."""
     try:
@@ -364,49 +355,42 @@ def child_names(group: h5py.Group) -> list[str]:
     return [name for name in map(text_of, names) if not name.startswith(_HIDDEN)]
 
 
-@dataclass(frozen=True)
-class Hdf5Node:
-    """A node is an open group or array, with the path by which it was reached."""
-
-    path: NodePath  # from the top of the file
-    value: h5py.Group | h5py.Dataset
-
-
-def is_hard_link(group: h5py.Group, name: str) -> bool:
-    """Tell whether the child `name` is the group's own, and not a soft or external link."""
-    return bool(group.id.links.get_info(bytes_of(name)).type == h5py.h5l.TYPE_HARD)
-
-
-def walk(
-    root: h5py.Group,
-    top: NodePath = (),
-    choose: Callable[[Hdf5Node, list[str]], list[str]] = lambda group, names: names,
-) -> Iterator[Hdf5Node]:
-    """Yield the groups and arrays below the group `top`, nearest first. `choose` narrows the children of each group.
-
-    A group is visited once however many links lead to it, except that a split may be another's alias.
-    """
-    seen: set[tuple[int, str]] = set()
-    above = [find(root, top[:depth]) for depth in range(len(top) + 1)]
-    pending = deque([(Hdf5Node(top, above[-1]), {hash(group.id) for group in above})])
-    while pending:
-        group, ancestors = pending.popleft()
-        names = sorted(choose(group, child_names(group.value)), key=natural_key)
-        children = [Hdf5Node((*group.path, name), find(group.value, (name,))) for name in names]
-        yield from (child for child in children if isinstance(child.value, h5py.Dataset))
-        groups = [child for child in children if isinstance(child.value, h5py.Group)]
-        # Other links come after hard ones, so that a group is known by its own name.
-        for child in sorted(groups, key=lambda child: not is_hard_link(group.value, child.path[-1])):
-            identity, name = hash(child.value.id), child.path[-1]
-            visit = identity, name if is_split_name(name) else ""
-            if identity not in ancestors and visit not in seen:
-                seen.update([visit, (identity, "")])
-                pending.append((child, ancestors | {identity}))
-                yield child
-
-
 def holds_values(array: h5py.Dataset) -> bool:
     """Tell whether an array is data: not a dimension scale, references to other nodes, or without a dataspace."""
     if array.shape is None or array.id.get_type().get_class() == h5py.h5t.REFERENCE:
         return False
     return text_of(attribute(array, "CLASS")) != "DIMENSION_SCALE"
+
+
+class Hdf5Tree(Tree):
+    """This is the tree of an open HDF5 file."""
+
+    def below(self, group: h5py.Group, path: NodePath) -> h5py.HLObject:
+        return find(group, path)
+
+    def child_names(self, group: h5py.Group) -> list[str]:
+        return child_names(group)
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, h5py.Dataset)
+
+    def is_group(self, value: object) -> bool:
+        return isinstance(value, h5py.Group)
+
+    def holds_values(self, array: h5py.Dataset) -> bool:
+        return holds_values(array)
+
+    def identity(self, group: h5py.Group) -> int:
+        return hash(group.id)
+
+    def has(self, path: NodePath) -> bool:
+        return bytes_of("/".join(path)) in self.root.id
+
+    def child_count(self, path: str) -> int:
+        try:
+            return int(h5py.h5g.open(self.root.id, bytes_of(path)).get_num_objs())
+        except LIBRARY_ERRORS:
+            return 0  # Indexing reports it.
+
+    def is_hard_link(self, group: h5py.Group, name: str) -> bool:
+        return bool(group.id.links.get_info(bytes_of(name)).type == h5py.h5l.TYPE_HARD)

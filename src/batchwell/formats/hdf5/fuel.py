@@ -21,30 +21,15 @@ from batchwell.dataset.views import RowView, unwrap, with_field
 from batchwell.errors import DataError, unknown
 from batchwell.formats.hdf5.categories import with_code_names
 from batchwell.formats.hdf5.columns import array_column
-from batchwell.formats.hdf5.conventions import (
-    MOST_LISTED_ROWS,
-    axes_of,
-    dimension_labels,
-    read_row_list,
-    row_scale,
-    with_images,
-)
-from batchwell.formats.hdf5.files import (
-    LIBRARY_ERRORS,
-    Hdf5File,
-    Hdf5Node,
-    attribute,
-    bytes_of,
-    find,
-    parts_of,
-    text_of,
-    walk,
-)
+from batchwell.formats.hdf5.conventions import dimension_labels, row_scale, with_images
+from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, attribute, bytes_of, find, text_of
 from batchwell.formats.hdf5.packed import PackedField, packed_column, read_descriptions
-from batchwell.formats.hdf5.record_groups import dead_links
 from batchwell.formats.shared.array_layout import Tables
+from batchwell.formats.shared.dimensions import axes_of
 from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.names import NodePath
+from batchwell.formats.shared.names import NodePath, parts_of
+from batchwell.formats.shared.row_lists import MOST_LISTED_ROWS, read_row_list
+from batchwell.formats.shared.trees import Node
 from batchwell.io.context import ReadContext
 
 _COLUMNS = {"split": "SO", "source": "SO", "start": "iu", "stop": "iu"}
@@ -223,24 +208,24 @@ def _split_table(root: h5py.File, lines: Mapping[str, SplitLine], columns: Mappi
     return Table(taken, origin=distinct[0] if len(distinct) == 1 else None, problem=problem)
 
 
-def beside_sources(root: h5py.File) -> tuple[list[Hdf5Node], list[str]]:
+def beside_sources(root: h5py.File) -> tuple[list[Node], list[str]]:
     """Return the arrays that the split table does not use, and the links that lead nowhere."""
     lines = read_lines(root)
     sources = {parts_of(line.source) for line in lines if line.available}
     met: list[NodePath] = []
 
-    def others(group: Hdf5Node, names: list[str]) -> list[str]:
+    def others(group: Node, names: list[str]) -> list[str]:
         names = [name for name in names if (*group.path, name) not in sources]
         met.extend((*group.path, name) for name in names)
         return names
 
-    nodes = list(walk(root, choose=others))
+    nodes = list(Hdf5Tree(root).walk(choose=others))
     lists = set()
     for line in lines if nodes else ():
         with contextlib.suppress(*LIBRARY_ERRORS):
             lists |= {root[line.indices].id} if line.indices else set()
     arrays = [node for node in nodes if isinstance(node.value, h5py.Dataset) and node.value.id not in lists]
-    return arrays, dead_links(root, met, nodes)
+    return arrays, Hdf5Tree(root).dead_links(met, nodes)
 
 
 def fuel_tables(file: Hdf5File, root: h5py.File, request: Request[ImageOptions]) -> Tables:

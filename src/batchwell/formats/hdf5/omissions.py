@@ -1,23 +1,17 @@
-"""Finds what an HDF5 file holds that is not among its fields, or cannot be read, and makes the doubts about it."""
+"""Finds what an HDF5 file holds that is not among its fields, or cannot be read."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import h5py
 import numpy as np
 
-from batchwell.dataset.doubts import Choice, Doubt
-from batchwell.formats.hdf5.conventions import default_row_axis, has_rows
+from batchwell.formats.hdf5.conventions import default_row_axis
 from batchwell.formats.hdf5.elements import Element, UnsupportedType, describe_array
-from batchwell.formats.hdf5.files import Hdf5Node, absolute, attribute, bytes_of, find, parts_of, text_of
-from batchwell.formats.hdf5.record_groups import RecordGroups
-from batchwell.formats.shared.array_layout import Tables
-from batchwell.formats.shared.array_samples import FEW_SAMPLES, is_sample_name
-from batchwell.formats.shared.left_out import is_metadata, left_out_cause, present_reading, reading_instead
-from batchwell.formats.shared.names import NodePath, is_split_name
+from batchwell.formats.hdf5.files import attribute, bytes_of, find, text_of
+from batchwell.formats.shared.left_out import is_metadata
+from batchwell.formats.shared.names import NodePath, absolute
 from batchwell.formats.shared.sparse import (
     COMPRESSED,
     COORDINATES,
@@ -25,8 +19,8 @@ from batchwell.formats.shared.sparse import (
     SparseMatrix,
     Unreadable,
     sparse_matrices,
-    unreadable_note,
 )
+from batchwell.formats.shared.trees import Node
 
 
 def _sparse(file: str, root: h5py.File, matrix: SparseMatrix) -> Unreadable | None:
@@ -50,7 +44,7 @@ def _sparse(file: str, root: h5py.File, matrix: SparseMatrix) -> Unreadable | No
     return matrix.unreadable("csc" if by_columns else "csr", arrays, repr(own))
 
 
-def pandas_stores(file: str, root: h5py.File, arrays: Sequence[Hdf5Node]) -> Iterator[Unreadable]:
+def pandas_stores(file: str, root: h5py.File, arrays: Sequence[Node]) -> Iterator[Unreadable]:
     """Yield each DataFrame or Series, unless it is a table that has every column under its own name."""
     seen: list[NodePath] = []
     for node in arrays:
@@ -67,7 +61,7 @@ def pandas_stores(file: str, root: h5py.File, arrays: Sequence[Hdf5Node]) -> Ite
             yield Unreadable(f"the pandas store {absolute(store)!r}", inside, remedy)
 
 
-def find_unreadable(file: str, root: h5py.File, arrays: Sequence[Hdf5Node]) -> list[Unreadable]:
+def find_unreadable(file: str, root: h5py.File, arrays: Sequence[Node]) -> list[Unreadable]:
     """Return the sparse matrices and pandas stores that some of `arrays` are parts of."""
     paths = dict.fromkeys(node.path for node in arrays if node.value.shape)
     matrices = (_sparse(file, root, one) for one in sparse_matrices(paths, COMPRESSED, MATLAB, COORDINATES))
@@ -81,7 +75,7 @@ def skipped_members(path: NodePath, element: Element) -> Iterator[str]:
         yield from skipped_members((*path, name), member)
 
 
-def cell_arrays(arrays: Sequence[Hdf5Node]) -> list[str]:
+def cell_arrays(arrays: Sequence[Node]) -> list[str]:
     """Return the paths of MATLAB's cell arrays, which unlike other references often are the data."""
     references = (node for node in arrays if node.value.id.get_type().get_class() == h5py.h5t.REFERENCE)
     return [
@@ -97,81 +91,10 @@ def is_alias(root: h5py.File, path: NodePath) -> bool:
     return any(root.id.links.get_info(link).type == h5py.h5l.TYPE_SOFT for link in links)
 
 
-def _length(array: h5py.Dataset) -> int | None:
+def row_count(array: h5py.Dataset) -> int | None:
     """Return the number of rows that an absolute path alone would give, or None if it would be refused."""
     axis = default_row_axis(array)
     try:
         return None if axis is None or describe_array(array.id).left_out else int(array.shape[axis])
     except UnsupportedType:
         return None
-
-
-@dataclass(frozen=True)
-class Omissions:
-    """These are the things that lie beside a file's records or Fuel's sources. The index cache keeps them as JSON."""
-
-    names: list[str]
-    lengths: dict[str, int]  # of those that an absolute path reads
-    note: str = ""
-
-    @classmethod
-    def of(cls, file: str, root: h5py.File, arrays: Sequence[Hdf5Node], others: Sequence[str] = ()) -> Omissions:
-        """Return those of `arrays` that hold data, and `others`, which are already names."""
-        nodes = [
-            node
-            for node in arrays
-            if has_rows(node.value)
-            and not is_metadata(node.path, node.value.shape)
-            # robomimic lists the names of records here.
-            and not (node.path[:-1] == ("mask",) and h5py.check_string_dtype(node.value.dtype))
-        ]
-        unreadable = find_unreadable(file, root, arrays)
-        parts = {path for one in unreadable for path in one.arrays}
-        lengths = {absolute(n.path): rows for n in nodes if n.path not in parts and (rows := _length(n.value))}
-        names = [*(absolute(node.path) for node in nodes), *cell_arrays(arrays), *others]
-        return cls(names, lengths, unreadable_note(unreadable))
-
-    def doubts(self, tables: Tables, rows: int | None = None) -> list[Doubt]:
-        """Return the doubt about these, if any. An array with as many `rows` as there are records can join them."""
-        if not self.names:
-            return []
-        choices = present_reading(tables)
-        paired = {path[1:]: path for path, length in self.lengths.items() if length == rows}
-        fields = list(next(iter(tables.values())).columns)
-        if paired and len(choices) == 1 and paired.keys().isdisjoint(fields):
-            choices.append(
-                ({"fields": {name: name for name in fields} | paired}, "with those that have a row for each")
-            )
-        arrays = ((parts_of(path), length) for path, length in self.lengths.items())
-        choices += reading_instead(arrays, absolute, None not in tables)
-        return [Doubt(left_out_cause(self.names) + self.note, choices, left_out=True)]
-
-
-def parts_of_one_sample(root: h5py.File, records: RecordGroups, beside: Omissions, tables: Tables) -> Doubt | None:
-    """Return a doubt if a few numbered groups share an axis, as the arms or cameras of one recording do."""
-    if len(records.paths) > FEW_SAMPLES * len(records.splits) or len(records.paths) < 2 or () in records.arrays:
-        return None
-    choices: list[Choice] = []
-    start = 0
-    for split, count in records.splits:
-        groups, start = list(map(parts_of, records.paths[start : start + count])), start + count
-        nodes = (Hdf5Node(group + path, find(root, group + path)) for group in groups for path in records.arrays)
-        arrays = [node for node in nodes if isinstance(node.value, h5py.Dataset) and has_rows(node.value)]
-        largest = max(arrays, key=lambda node: math.prod(node.value.shape), default=None)
-        length = largest and _length(largest.value)
-        inside = [node.path for node in arrays if _length(node.value) == length]
-        if not length or length < 2 or count < 2 or not {path[: len(groups[0])] for path in inside} >= set(groups):
-            return None
-        outside = [parts_of(path) for path, rows in beside.lengths.items() if rows == length != count]
-        outside = [path for path in outside if all(part == split for part in path if is_split_name(part))]
-        if not outside and is_sample_name(groups[0][-1]):
-            return None
-        fields = {"/".join(path): absolute(path) for path in inside + outside}
-        no_split: dict[str, object] = {} if None in tables else {"split": None}
-        choices.append(({"fields": fields, **no_split}, f"{length:,} rows, with each group's arrays as fields"))
-    cause = (
-        f"each numbered group, such as {records.paths[0]!r}, is read as one row, but their arrays have one length, so "
-        "they could be parts of the same rows."
-    )
-    cause += f" {left_out_cause(beside.names)}{beside.note}" if beside.names else ""
-    return Doubt(cause, choices + present_reading(tables), left_out=bool(beside.names))

@@ -6,29 +6,18 @@ import dataclasses
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import h5py
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Choice, ambiguous
+from batchwell.dataset.doubts import ambiguous
 from batchwell.dataset.memory import TextColumn
-from batchwell.dataset.table import Table
-from batchwell.errors import DataError, listing, unknown
+from batchwell.dataset.views import RowView, concatenate
+from batchwell.errors import DataError, listing
 from batchwell.formats.hdf5.categories import with_code_names
-from batchwell.formats.hdf5.conventions import (
-    warn_if_packed,
-    with_images,
-)
-from batchwell.formats.hdf5.files import (
-    LIBRARY_ERRORS,
-    Hdf5File,
-    bytes_of,
-    find,
-    parts_of,
-)
-from batchwell.formats.hdf5.omissions import Omissions
+from batchwell.formats.hdf5.conventions import packing_of, with_images
+from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, bytes_of, find
 from batchwell.formats.hdf5.record_columns import (
     AttributeIndexer,
     RecordIndexer,
@@ -37,14 +26,15 @@ from batchwell.formats.hdf5.record_columns import (
     record_column,
     unpack_json,
 )
-from batchwell.formats.hdf5.record_groups import RecordGroups
 from batchwell.formats.shared.array_layout import (
     Tables,
-    resolve,
-    short_names,
 )
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.names import NodePath
+from batchwell.formats.shared.format import Request, VariableOptions
+from batchwell.formats.shared.left_out import Omissions
+from batchwell.formats.shared.names import parts_of
+from batchwell.formats.shared.packing import with_packing
+from batchwell.formats.shared.record_fields import OWN_NAME, FieldOrigin, field_origins, record_names, split_records
+from batchwell.formats.shared.record_groups import RecordGroups
 from batchwell.io import index_cache
 from batchwell.io.progress import progress
 
@@ -52,27 +42,6 @@ from batchwell.io.progress import progress
 _FEWEST_CACHED_RECORDS = 256
 _RECORDS_PER_UPDATE = 256
 _INDEX_VERSION = 4
-
-
-@dataclass(frozen=True)
-class _FieldOrigin:
-    """This is what a field takes from each record: the array at `path`, or an attribute of the node there."""
-
-    path: NodePath
-    attribute: str | None = None
-
-    @property
-    def suffix(self) -> str:
-        return "".join(f"/{part}" for part in self.path)
-
-
-_NAME = _FieldOrigin((), "")
-
-
-def _record_names(records: RecordGroups) -> Column:
-    """Return the field "@", which is each record's path below the group that all of its split share."""
-    paths = map(parts_of, records.paths)
-    return TextColumn(name for _, count in records.splits for name in short_names(list(itertools.islice(paths, count))))
 
 
 class RecordCache:
@@ -107,39 +76,14 @@ class RecordCache:
         self.save({"records": found, "beside": pack_json(dataclasses.astuple(self.beside))})
 
 
-def _field_origins(
-    where: str, root: h5py.File, records: RecordGroups, request: Request[ImageOptions]
-) -> dict[str, _FieldOrigin]:
-    names = short_names(records.arrays)
-    if request.fields is None and not names:
-        node = find(root, parts_of(records.paths[0]))
-        if not node.attrs:
-            raise DataError(f"{where}: the record {records.paths[0]!r} is empty. Check the pattern in records=.")
-        choice: Choice = {"fields": [f"@{name}" for name in node.attrs]}, "their attributes"
-        raise ambiguous(where, "the records hold no arrays.", [choice])
-    origins = {}
-    for name in request.fields or names:
-        owner, marked, attribute = name.partition("@")
-        if (path := resolve(name, names)) is not None:
-            origins[name] = _FieldOrigin(path)
-        elif marked:
-            origins[name] = _FieldOrigin(resolve(owner, names) or parts_of(owner), attribute)
-        else:
-            attributes = [f"@{name}" for name in find(root, parts_of(records.paths[0])).attrs]
-            raise ValueError(f"{where}: {unknown('field', name, [*names, *attributes])}")
-        if "n" in request.axes.get(name, ""):
-            raise ValueError(f"{where}: each record is one row, so the axes of {name!r} can have no n.")
-    return origins
-
-
 class _Indexing:
     """This is one pass over the records, for all the fields whose index is not in the cache."""
 
-    def __init__(self, root: h5py.File, records: RecordGroups, origins: set[_FieldOrigin]) -> None:
-        self.problems: dict[_FieldOrigin, str] = {}
+    def __init__(self, root: h5py.File, records: RecordGroups, origins: set[FieldOrigin]) -> None:
+        self.problems: dict[FieldOrigin, str] = {}
         self.reaches_other_files = False
         self._root, self._own_name = root.id, h5py.h5f.get_name(root.id)
-        indexers: dict[_FieldOrigin, RecordIndexer | AttributeIndexer] = {
+        indexers: dict[FieldOrigin, RecordIndexer | AttributeIndexer] = {
             origin: AttributeIndexer() if origin.attribute is not None else RecordIndexer() for origin in origins
         }
         with progress(f"Indexing {root.filename}", len(records.paths)) as advance:
@@ -155,7 +99,7 @@ class _Indexing:
                 first = h5py.h5d.open(self._root, bytes_of(records.paths[0] + origin.suffix))
                 self.reaches_other_files |= len(index["files"]) > 1 or h5py.h5f.get_name(first) != self._own_name
 
-    def _add(self, paths: list[str], origin: _FieldOrigin, indexer: RecordIndexer | AttributeIndexer) -> None:
+    def _add(self, paths: list[str], origin: FieldOrigin, indexer: RecordIndexer | AttributeIndexer) -> None:
         suffix = origin.suffix
         for path in paths:
             try:
@@ -175,9 +119,9 @@ class _Indexing:
 
 def _refusal(
     where: str,
-    origins: Mapping[str, _FieldOrigin],
-    problems: Mapping[_FieldOrigin, str],
-    request: Request[ImageOptions],
+    origins: Mapping[str, FieldOrigin],
+    problems: Mapping[FieldOrigin, str],
+    request: Request[VariableOptions],
 ) -> DataError:
     failed = [name for name, origin in origins.items() if origin in problems]
     sound = [name for name in origins if name not in failed]
@@ -187,12 +131,28 @@ def _refusal(
     return DataError(f"{where}: {cause} Leave that out of fields=, or narrow the records with records=.")
 
 
+def _with_packings(where: str, root: h5py.File, column: Column, paths: TextColumn, unpack: bool | None) -> Column:
+    """Unpack each record by its own attributes. Unless that is asked for, only the first is looked at."""
+    rows = range(len(paths) if unpack else 1)
+    packings = (packing_of(find(root, parts_of(paths.at(row))), column.field.dtype) for row in rows)
+    runs = [(packing, len(list(same))) for packing, same in itertools.groupby(packings)]
+    if len(runs) == 1:
+        return with_packing(column, where, paths.at(0), runs[0][0], unpack)
+    parts, places, start = [], [], 0
+    for packing, count in runs:
+        own = RowView(column, range(start, start + count), column.field)
+        parts.append(with_packing(own, where, paths.at(start), packing, unpack))
+        places.append(f"{where}, {paths.at(start)}")
+        start += count
+    return concatenate(parts_of(paths.at(0))[-1], parts, places)
+
+
 def record_tables(
-    file: Hdf5File, root: h5py.File, records: RecordGroups, cache: RecordCache, request: Request[ImageOptions]
+    file: Hdf5File, root: h5py.File, records: RecordGroups, cache: RecordCache, request: Request[VariableOptions]
 ) -> Tables:
     """Return the records' tables. Every array in the groups is a field, and so is any attribute that is asked for."""
-    origins = _field_origins(file.name, root, records, request)
-    kept = {origin: cache.load(origin.path, origin.attribute) for origin in origins.values() if origin != _NAME}
+    origins = field_origins(file.name, Hdf5Tree(root), records, request)
+    kept = {origin: cache.load(origin.path, origin.attribute) for origin in origins.values() if origin != OWN_NAME}
     indexes = {origin: index for origin, index in kept.items() if index is not None}
     if len(indexes) < len(kept):
         indexing = _Indexing(root, records, set(kept) - set(indexes))
@@ -207,19 +167,14 @@ def record_tables(
     columns: dict[str, Column] = {}
     for name, origin in origins.items():
         if origin.attribute is not None:
-            columns[name] = _record_names(records) if origin == _NAME else attribute_column(name, indexes[origin])
+            columns[name] = record_names(records) if origin == OWN_NAME else attribute_column(name, indexes[origin])
             continue
         suffix = origin.suffix
         paths = TextColumn(f"/{path}{suffix}" for path in records.paths)
         first = find(root, parts_of(paths.at(0)))
-        warn_if_packed(file.name, paths.at(0), first)
         column = with_code_names(record_column(file, indexes[origin], paths), first)
-        columns[name] = with_images(column, request, name)
+        columns[name] = _with_packings(
+            file.name, root, with_images(column, request, name), paths, request.options.unpack
+        )
 
-    table, start = Table(columns), 0
-    tables: Tables = {}
-    for split, count in records.splits:
-        # Each split counts its own rows: the file gives the records no common numbering.
-        tables[split] = Table(table.take(range(start, start + count)).columns)
-        start += count
-    return tables
+    return split_records(records, columns)

@@ -7,16 +7,10 @@ import itertools
 import h5py
 
 from batchwell.formats.hdf5.columns import storage_of
-from batchwell.formats.hdf5.files import (
-    LIBRARY_ERRORS,
-    Hdf5Node,
-    absolute,
-    child_names,
-    open_for_reading,
-    reporting,
-    walk,
-)
+from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5Tree, child_names, open_for_reading, reporting
 from batchwell.formats.shared.format import TreeNode
+from batchwell.formats.shared.names import absolute
+from batchwell.formats.shared.trees import Node
 
 _MOST_NODES = 200
 _MOST_CHILDREN = 50
@@ -36,7 +30,7 @@ def _type_name(array: h5py.Dataset) -> str:
     return "references" if h5py.check_ref_dtype(dtype) else str(dtype)
 
 
-def _tree_node(node: Hdf5Node) -> TreeNode:
+def _tree_node(node: Node) -> TreeNode:
     path, value = absolute(node.path), node.value
     try:
         if isinstance(value, h5py.Group):
@@ -50,11 +44,11 @@ def list_tree(path: str) -> tuple[list[TreeNode], bool]:
     """Return the top of a file's tree, and whether that is all of it."""
     child_counts = []
 
-    def first_few(group: Hdf5Node, names: list[str]) -> list[str]:
+    def first_few(group: Node, names: list[str]) -> list[str]:
         child_counts.append(len(names))
         return sorted(names, key=lambda name: (len(name), name))[:_MOST_CHILDREN]
 
     with reporting(path), open_for_reading(path) as file:
-        nodes = list(itertools.islice(walk(file, (), first_few), _MOST_NODES + 1))
+        nodes = list(itertools.islice(Hdf5Tree(file).walk((), first_few), _MOST_NODES + 1))
         listed = [_tree_node(node) for node in sorted(nodes[:_MOST_NODES], key=lambda node: node.path)]
     return listed, len(nodes) <= _MOST_NODES and max(child_counts) <= _MOST_CHILDREN

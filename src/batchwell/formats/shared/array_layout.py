@@ -22,7 +22,7 @@ from batchwell.formats.shared.sparse import Unreadable, unreadable_note
 # This is the field of arrays that have no name but their split's.
 UNNAMED = "data"
 _MOST_OFFERED_FIELDS = 40
-_MEANINGLESS_AXES = "abdefgijklmopqrstuvxyz"
+MEANINGLESS_AXES = "abdefgijklmopqrstuvxyz"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class ArrayInfo:
     member_shape: tuple[int, ...] = ()
     unusable: str | None = None  # what it holds, if that cannot be part of a batch
     dtype: DType | None = None  # of a plain array
+    dimensions: tuple[str, ...] = ()  # the names of the axes, if any has one
 
     @property
     def path(self) -> NodePath:
@@ -115,7 +116,7 @@ def require_row_axes(where: str, named: Mapping[str, ArrayInfo], request: Reques
         axes = {}
         for name, info in named.items():
             if length in info.shape:
-                letters = list((_MEANINGLESS_AXES * 2)[: len(info.shape)])
+                letters = list((MEANINGLESS_AXES * 2)[: len(info.shape)])
                 letters[len(letters) - 1 - info.shape[::-1].index(length)] = "n"
                 axes[name] = "".join(letters)
         if len(axes) == len(named) or request.fields is None:
@@ -193,7 +194,7 @@ class ArrayLayout:
         first_name, first = next(iter(next(iter(self._unasked().values())).items()))
         if not (names or self._note or self._request.axes) and len(present) == 1:
             # Naming one array's axis of rows says as much as listing thousands of fields.
-            letters = _MEANINGLESS_AXES[: len(first.shape) - 1]
+            letters = MEANINGLESS_AXES[: len(first.shape) - 1]
             axis = first.row_axis or 0
             present = [({"axes": {first_name: f"{letters[:axis]}n{letters[axis:]}"}}, "as it is read now")]
         read = (info.path for info in self._plain[None].values() if not (has_splits and info in self._outside))

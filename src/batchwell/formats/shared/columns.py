@@ -13,9 +13,10 @@ from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_
 from batchwell._native.buffers import split_rows
 from batchwell.codecs.chunks import ChunkGrid
 from batchwell.dataset.column import Column, FileColumn, Origin, Read, Region, Storage
-from batchwell.dataset.field import Field
-from batchwell.dataset.views import starts_of
+from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.views import Member, starts_of
 from batchwell.errors import DataError
+from batchwell.formats.shared.names import NodePath
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet
 
@@ -136,3 +137,27 @@ class ChunkedColumn(ArrayColumn):
 
     def storage(self) -> Storage:
         return self._storage
+
+
+def _text(value: object) -> object:
+    if isinstance(value, list):
+        return [_text(item) for item in value]
+    return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
+
+
+class TextOrMember(Member):
+    """This is one member of a structured array, or all of a plain one, with strings as text."""
+
+    def __init__(self, base: Column, member: NodePath) -> None:
+        super().__init__(base, member)
+        if self.field.dtype.kind in "US":
+            self.field = Field(TEXT, self.field.shape)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        values = np.asarray(super().read_rows(rows, context))
+        if values.dtype.kind == "U" and values.nbytes and as_bytes(values).view(np.uint32).max() > 0x10FFFF:
+            raise DataError(f"{self.locate(int(rows[0]))} or near it: the text is not Unicode. Restore the file.")
+        return list(map(_text, values.tolist())) if values.dtype.kind in "US" else values
+
+    def row_bytes(self) -> int:
+        return self.base.row_bytes()

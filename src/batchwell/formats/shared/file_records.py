@@ -43,7 +43,7 @@ def file_record(
     """Return a source of one row. Its fields are those asked for, or else `arrays`; `column(name)` makes each."""
     if not (request.fields or arrays):
         raise DataError(f"{where}: the file holds no arrays. Leave it out of the files to open.")
-    stem = OneValue(RECORD_NAME, PurePath(where).stem)
+    stem = OneValue(RECORD_NAME, PurePath(where).stem.removesuffix(".zarr"))
     columns: dict[str, Column] = {}
     problems: dict[str, DataError] = {}
     for name in request.fields or arrays:

@@ -58,7 +58,6 @@ _SIGNATURES = (
         "numpy.save and open those files with records='/'",
     ),
 )
-_ZARR_MARKS = ("zarr.json", ".zgroup", ".zarray")
 # Each signature has the module that unpacks it, if Python has one, and the program.
 _COMPRESSIONS = {
     b"\x1f\x8b": ("gzip", "gzip"),
@@ -122,19 +121,9 @@ def family_member(path: Path) -> str | None:
     )
 
 
-def is_zarr(path: Path | None) -> bool:
-    """Tell whether `path` is the folder of a Zarr array or group."""
-    return path is not None and any((path / mark).is_file() for mark in _ZARR_MARKS)
-
-
 def foreign(path: Path) -> str | None:
     """Say what `path` is and how to get at its data, to follow the path in an error. Return None if it is unknown."""
     if not path.is_file():
-        if not is_zarr(path):
-            return None
-        store = f"zarr.open({str(path)!r}, mode='r')"
-        is_array = (path / ".zarray").exists() or re.search(rb'"shape"', _head(path / "zarr.json"))
-        arrays = f"{{'data': {store}[:]}}" if is_array else f"{{k: v[:] for k, v in {store}.arrays()}}"
-        return f"this is a Zarr store. Load it: `bw.from_arrays({arrays})`, or copy it to HDF5 if it is large."
+        return None
     head = _head(path)
     return family_member(path) or _by_signature(path, head) or _compressed(path, head)

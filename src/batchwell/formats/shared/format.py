@@ -174,6 +174,19 @@ class LabelOptions(ImageOptions):
 
 
 @dataclass(frozen=True)
+class VariableOptions(ImageOptions):
+    """These are the options of every format whose arrays may be the variables of netCDF or xarray."""
+
+    unpack: bool | None = option("netCDF and Zarr: mask, scale and give times as xarray does, or read as stored.")
+    along: str | None = option("netCDF and Zarr: the named dimension that holds the rows.", metavar="DIMENSION")
+
+    def check_without_rows(self, where: str) -> None:
+        """Refuse `along` for a source whose rows lie along no dimension."""
+        if self.along is not None:
+            raise ValueError(f"{where}: the rows are records or Fuel's, and lie along no dimension. Leave along= out.")
+
+
+@dataclass(frozen=True)
 class TreeNode:
     """A tree node is a group or an array in a file."""
 

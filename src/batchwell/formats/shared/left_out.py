@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
-from batchwell.dataset.doubts import Choice
+from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.dataset.table import Table
 from batchwell.errors import listing
-from batchwell.formats.shared.names import NodePath
+from batchwell.formats.shared.names import NodePath, absolute, parts_of
 
 _CLASS_LIST = re.compile(r"(.*_)?(classes|categories|(class|label|category|target)_?(names|list))", re.IGNORECASE)
 _MOST_OFFERED = 40
@@ -45,3 +46,27 @@ def reading_instead(
         ({"fields": {"/".join(path): spell(path) for path in paths[:_MOST_OFFERED]}, **no_split}, f"{length:,} rows")
         for length, paths in by_length.items()
     ]
+
+
+@dataclass(frozen=True)
+class Omissions:
+    """These are the things that lie beside a file's records or Fuel's sources. The index cache keeps them as JSON."""
+
+    names: list[str]
+    lengths: dict[str, int]  # of those that an absolute path reads
+    note: str = ""
+
+    def doubts(self, tables: Mapping[str | None, Table], rows: int | None = None) -> list[Doubt]:
+        """Return the doubt about these, if any. An array with as many `rows` as there are records can join them."""
+        if not self.names:
+            return []
+        choices = present_reading(tables)
+        paired = {path[1:]: path for path, length in self.lengths.items() if length == rows}
+        fields = list(next(iter(tables.values())).columns)
+        if paired and len(choices) == 1 and paired.keys().isdisjoint(fields):
+            choices.append(
+                ({"fields": {name: name for name in fields} | paired}, "with those that have a row for each")
+            )
+        arrays = ((parts_of(path), length) for path, length in self.lengths.items())
+        choices += reading_instead(arrays, absolute, None not in tables)
+        return [Doubt(left_out_cause(self.names) + self.note, choices, left_out=True)]

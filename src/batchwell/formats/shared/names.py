@@ -77,6 +77,17 @@ def in_natural_order(names: list[str]) -> list[str]:
 # This is a path inside a source, as the names along it.
 NodePath: TypeAlias = tuple[str, ...]
 
+
+def parts_of(path: str) -> NodePath:
+    """Split a path into its names."""
+    return tuple(part for part in path.split("/") if part not in ("", "."))
+
+
+def absolute(path: NodePath) -> str:
+    """Spell a path from the top of the file."""
+    return "/" + "/".join(path)
+
+
 # Splits are listed in this order.
 _STAGES = ("training|train_?val|train", "validation|valid|val|dev", "evaluation|eval|testing|test|holdout|unlabell?ed")
 _NAME = "|".join(_STAGES)

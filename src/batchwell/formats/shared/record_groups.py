@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import functools
 import glob
 import math
 import re
@@ -12,38 +13,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-import h5py
-
 from batchwell.dataset.doubts import Choice
 from batchwell.errors import DataError, listing
-from batchwell.formats.hdf5.files import (
-    LIBRARY_ERRORS,
-    Hdf5Node,
-    absolute,
-    bytes_of,
-    child_names,
-    find,
-    holds_values,
-    is_hard_link,
-    parts_of,
-    walk,
-)
 from batchwell.formats.shared.array_samples import FEW_SAMPLES
 from batchwell.formats.shared.left_out import is_metadata
 from batchwell.formats.shared.names import (
     NodePath,
+    absolute,
     find_splits,
     in_split_order,
     is_split_name,
     natural_key,
+    parts_of,
     split_affix,
 )
 from batchwell.formats.shared.sparse import COMPRESSED, MATLAB, sparse_matrices
+from batchwell.formats.shared.trees import Node, Tree
 
 T = TypeVar("T")
 
 _NUMBER = re.compile("[0-9]+")
-_NUMBER_MARK = "\0"  # no HDF5 name holds one
+_NUMBER_MARK = "\0"  # no name holds one
 _PROBED_RECORDS = 8
 _ABOUT_RECORDS = re.compile("_*(meta|metadata|info|config|stats|indices|splits|mask)_*", re.IGNORECASE)
 
@@ -102,26 +92,27 @@ def _spread(items: Sequence[T]) -> list[T]:
     return [items[place] for place in sorted(places)] if items else []
 
 
-def _own_children(group: Hdf5Node, names: list[str]) -> list[str]:
+def _own_children(tree: Tree, group: Node, names: list[str]) -> list[str]:
     """Leave out links to other groups, such as to the next record, which are no part of a record."""
-    return [n for n in names if is_hard_link(group.value, n) or isinstance(find(group.value, (n,)), h5py.Dataset)]
+    return [n for n in names if tree.is_hard_link(group.value, n) or tree.is_array(tree.below(group.value, (n,)))]
 
 
-def _contents_of(root: h5py.File, path: NodePath) -> _Contents:
-    node = find(root, path)
-    if isinstance(node, h5py.Dataset):
-        return {(): node.shape} if holds_values(node) else {}
-    if not isinstance(node, h5py.Group):
+def _contents_of(tree: Tree, path: NodePath) -> _Contents:
+    node = tree.find(path)
+    if tree.is_array(node):
+        return {(): node.shape} if tree.holds_values(node) else {}
+    if not tree.is_group(node):
         return {}
-    arrays = (below for below in walk(root, path, _own_children) if isinstance(below.value, h5py.Dataset))
-    return {array.path[len(path) :]: array.value.shape for array in arrays if holds_values(array.value)}
+    nodes = tree.walk(path, functools.partial(_own_children, tree))
+    arrays = (below for below in nodes if tree.is_array(below.value))
+    return {array.path[len(path) :]: array.value.shape for array in arrays if tree.holds_values(array.value)}
 
 
 def _splits_of(families: Sequence[_Family]) -> dict[NodePath, tuple[str, NodePath]]:
     return find_splits([family.template for family in families])
 
 
-def _gather_records(root: h5py.File, families: Sequence[_Family]) -> RecordGroups:
+def _gather_records(tree: Tree, families: Sequence[_Family]) -> RecordGroups:
     """Return the families' records, in splits if each family lies in one."""
     found = _splits_of(families)
     by_split: dict[str, list[_Family]] = {}
@@ -134,60 +125,60 @@ def _gather_records(root: h5py.File, families: Sequence[_Family]) -> RecordGroup
         own = [path for family in by_split[split] for path in family.paths()]
         paths += own if len(by_split[split]) == 1 else sorted(own, key=natural_key)
         splits.append((split or None, len(own)))
-        arrays.update(array for path in _spread(paths[-len(own) :]) for array in _contents_of(root, parts_of(path)))
+        arrays.update(array for path in _spread(paths[-len(own) :]) for array in _contents_of(tree, parts_of(path)))
     return RecordGroups(paths, splits, sorted(arrays, key=lambda path: natural_key("/".join(path))))
 
 
-def _matches(root: h5py.File, parents: list[NodePath], pattern: NodePath) -> list[_Family]:
+def _matches(tree: Tree, parents: list[NodePath], pattern: NodePath) -> list[_Family]:
     families: list[_Family] = []
     for depth, part in enumerate(pattern):
         if depth:
             parents = [(*family.parent, name) for family in families for name in family.names]
         families = []
         for parent in parents:
-            group = find(root, parent)
-            if isinstance(group, h5py.Group):
-                names = child_names(group)
+            group = tree.find(parent)
+            if tree.is_group(group):
+                names = tree.child_names(group)
                 matched = [part] if part in names else [name for name in names if fnmatch.fnmatchcase(name, part)]
                 families += _families_of(parent, matched)
     return families
 
 
-def _without_strangers(root: h5py.File, families: list[_Family]) -> list[_Family]:
+def _without_strangers(tree: Tree, families: list[_Family]) -> list[_Family]:
     """Leave out what a pattern caught beside the records, such as a group of metadata."""
     largest = max(families, key=lambda family: len(family.names))
     votes: Counter[frozenset[NodePath]] = Counter()
     for family in [largest, *_spread(families)]:
         probes = family.probes()
         for path in probes:
-            votes[frozenset(_contents_of(root, path))] += len(family.names) * _PROBED_RECORDS // len(probes)
+            votes[frozenset(_contents_of(tree, path))] += len(family.names) * _PROBED_RECORDS // len(probes)
     # Groups of arrays are more likely records than are lone arrays, however many.
     usual = max(votes, key=lambda arrays: (bool(arrays - {()}), votes[arrays]))
 
     def belongs(path: NodePath) -> bool:
         if () in usual or not usual:
-            return isinstance(find(root, path), h5py.Dataset if usual else h5py.Group)
-        if any(bytes_of("/".join(path + array)) in root.id for array in usual):
+            return (tree.is_array if usual else tree.is_group)(tree.find(path))
+        if any(tree.has(path + array) for array in usual):
             return True
         # An empty group is a record that was never written, which must be reported.
-        node = find(root, path)
-        return isinstance(node, h5py.Group) and not len(node) and not len(node.attrs)
+        node = tree.find(path)
+        return tree.is_group(node) and not tree.child_count("/".join(path)) and not len(node.attrs)
 
     return [family for family in families if any(map(belongs, family.probes()))]
 
 
-def _holds_data(root: h5py.File, path: NodePath) -> bool:
+def _holds_data(tree: Tree, path: NodePath) -> bool:
     if _ABOUT_RECORDS.fullmatch(path[-1]):
         return False
-    return not all(is_metadata(path + array, shape) for array, shape in _contents_of(root, path).items())
+    return not all(is_metadata(path + array, shape) for array, shape in _contents_of(tree, path).items())
 
 
-def matching_records(where: str, root: h5py.File, pattern: str) -> RecordGroups:
+def matching_records(where: str, tree: Tree, pattern: str) -> RecordGroups:
     """Return the records that a glob names from the top of the file, or else from each split's group."""
-    top = child_names(root)
-    families = _matches(root, [()], parts_of(pattern))
-    families = families or _matches(root, [(name,) for name in top if is_split_name(name)], parts_of(pattern))
-    matched, families = families, _without_strangers(root, families) if families else []
+    top = tree.child_names(tree.root)
+    families = _matches(tree, [()], parts_of(pattern))
+    families = families or _matches(tree, [(name,) for name in top if is_split_name(name)], parts_of(pattern))
+    matched, families = families, _without_strangers(tree, families) if families else []
     if not families:
         raise DataError(
             f"{where}: records={pattern!r} matches nothing. A * stands for part of one name, as in 'data/*'; the top "
@@ -197,10 +188,10 @@ def matching_records(where: str, root: h5py.File, pattern: str) -> RecordGroups:
     strangers = [
         absolute((*family.parent, name))
         for family in matched
-        if id(family) not in kept and _holds_data(root, family.probes()[0])
+        if id(family) not in kept and _holds_data(tree, family.probes()[0])
         for name in family.names
     ]
-    return dataclasses.replace(_gather_records(root, families), strangers=strangers)
+    return dataclasses.replace(_gather_records(tree, families), strangers=strangers)
 
 
 # More lookalikes than this are not visited, since no one has so many fields.
@@ -212,7 +203,7 @@ _MOST_LOOKED_INTO = 64
 class SurveyResult:
     """This is what a survey found. If there is a `doubt`, the user must choose from `choices` or from `arrays`."""
 
-    arrays: list[Hdf5Node]
+    arrays: list[Node]
     records: RecordGroups | None = None
     choices: Sequence[Choice] = ()
     doubt: str | None = None
@@ -220,13 +211,7 @@ class SurveyResult:
     unvisited: Sequence[str] = ()  # links that lead nowhere, and patterns for groups that are not the records
 
 
-def dead_links(root: h5py.File, paths: Sequence[NodePath], reached: Sequence[Hdf5Node]) -> list[str]:
-    """Return those of `paths` that a walk has not `reached` because they lead nowhere."""
-    known = {node.path for node in reached}
-    return [f"{absolute(path)} (a broken link)" for path in paths if path not in known and find(root, path) is None]
-
-
-def rare_arrays(root: h5py.File, records: RecordGroups) -> list[str]:
+def rare_arrays(tree: Tree, records: RecordGroups) -> list[str]:
     """Return a path for each array that only some records hold, which is therefore no field.
 
     Only a record with more children than the fields account for is looked into.
@@ -238,12 +223,9 @@ def rare_arrays(root: h5py.File, records: RecordGroups) -> list[str]:
     found: list[str] = []
     visits = 0
     for path in records.paths if len(records.paths) > _PROBED_RECORDS else ():
-        try:
-            if h5py.h5g.open(root.id, bytes_of(path)).get_num_objs() <= usual:
-                continue
-        except LIBRARY_ERRORS:
-            continue  # Indexing reports it.
-        new = sorted(_contents_of(root, parts_of(path)).keys() - known)
+        if tree.child_count(path) <= usual:
+            continue
+        new = sorted(_contents_of(tree, parts_of(path)).keys() - known)
         known.update(new)
         found += [absolute(parts_of(path) + array) for array in new]
         visits += 1
@@ -267,17 +249,17 @@ class Survey:
     With `by_attributes`, numbered groups are records even if they hold no arrays.
     """
 
-    def __init__(self, root: h5py.File, by_attributes: bool) -> None:
-        self._root, self._by_attributes = root, by_attributes
+    def __init__(self, tree: Tree, by_attributes: bool) -> None:
+        self._tree, self._by_attributes = tree, by_attributes
         self._families: list[_Family] = []
         self._lookalikes: dict[NodePath, int] = {}  # groups whose children resemble records, with how many there are
         self._chosen: list[NodePath] = []
-        nodes = list(walk(root, choose=self._set_aside_records))
-        self._dead_links = dead_links(root, self._chosen, nodes)
-        self._groups = [node for node in nodes if isinstance(node.value, h5py.Group)]
-        self._arrays = [node for node in nodes if isinstance(node.value, h5py.Dataset)]
+        nodes = list(tree.walk(choose=self._set_aside_records))
+        self._dead_links = tree.dead_links(self._chosen, nodes)
+        self._groups = [node for node in nodes if tree.is_group(node.value)]
+        self._arrays = [node for node in nodes if tree.is_array(node.value)]
 
-    def _set_aside_records(self, group: Hdf5Node, names: list[str]) -> list[str]:
+    def _set_aside_records(self, group: Node, names: list[str]) -> list[str]:
         others = []
         for family in _families_of(group.path, names):
             if (len(family.names) > 1 or family.names == ["0"]) and self._are_records(family):
@@ -291,18 +273,18 @@ class Survey:
         return others
 
     def _are_records(self, family: _Family) -> bool:
-        groups = [path for path in family.probes() if isinstance(find(self._root, path), h5py.Group)]
-        counts = Counter(array for path in groups for array in _contents_of(self._root, path))
+        groups = [path for path in family.probes() if self._tree.is_group(self._tree.find(path))]
+        counts = Counter(array for path in groups for array in _contents_of(self._tree, path))
         return bool(groups) and (self._by_attributes or max(counts.values(), default=0) >= min(2, len(family.names)))
 
-    def _look_like_records(self, group: Hdf5Node, names: list[str]) -> bool:
+    def _look_like_records(self, group: Node, names: list[str]) -> bool:
         """Tell whether children other than numbered groups are so alike that taking them for fields is a guess."""
         probes = _spread(sorted(names))
         bare = [affix[0] if (affix := split_affix(name)) else name for name in probes]
         numbered = len(set(map(_template_of, bare))) == 1 and len(names) > FEW_SAMPLES
         if len(names) < 2 or (not numbered and (bare != probes or any(map(is_split_name, probes)))):
             return False
-        contents = [_contents_of(self._root, (*group.path, name)) for name in probes]
+        contents = [_contents_of(self._tree, (*group.path, name)) for name in probes]
         usual, count = Counter(frozenset(arrays) for arrays in contents).most_common(1)[0]
         shapes = [shape for arrays in contents if frozenset(arrays) == usual for shape in arrays.values()]
         if count < 2 or 2 * count <= len(probes) or not usual:
@@ -346,7 +328,7 @@ class Survey:
         return [family for family in self._families + lone if counts(family)]
 
     def _first_contents(self, family: _Family) -> _Contents:
-        return next(filter(None, (_contents_of(self._root, path) for path in family.probes())), {})
+        return next(filter(None, (_contents_of(self._tree, path) for path in family.probes())), {})
 
     def _with_records(self) -> SurveyResult:
         families = self._main_families()
@@ -360,7 +342,7 @@ class Survey:
         if inner:
             patterns = dict.fromkeys(f"{_any_split(first.parent)}/{_pattern_of(f.template[-1:])}" for f in inner)
             choices = [_choice(pattern, "a row for each inner group") for pattern in patterns]
-            same = all(set(_contents_of(self._root, path)) == set(contents) for path in first.probes())
+            same = all(set(_contents_of(self._tree, path)) == set(contents) for path in first.probes())
             doubt = "the numbered groups hold numbered groups, and either could be the records."
             return SurveyResult(outside, None, choices + (own if same else []), doubt)
 
@@ -380,13 +362,13 @@ class Survey:
             return SurveyResult(outside, None, own, doubt, arrays_first=True)
         unvisited = [f"/{_pattern_of(family.template)}" for family in self._families if family not in families]
         unvisited += [absolute((*path, "*")) for path, count in self._lookalikes.items() if count > _MOST_VISITED]
-        return SurveyResult(outside, _gather_records(self._root, families), unvisited=self._dead_links + unvisited)
+        return SurveyResult(outside, _gather_records(self._tree, families), unvisited=self._dead_links + unvisited)
 
     def _inner_families(self, family: _Family) -> list[_Family]:
         """Return the families of numbered groups in a record, if they are all that it holds."""
         path = family.probes()[0]
-        group = find(self._root, path)
-        inner = _families_of(path, child_names(group)) if isinstance(group, h5py.Group) else []
+        group = self._tree.find(path)
+        inner = _families_of(path, self._tree.child_names(group)) if self._tree.is_group(group) else []
         return inner if all(len(one.names) > 1 and self._are_records(one) for one in inner) else []
 
     def _has_unnumbered_twin(self, families: list[_Family], contents: _Contents) -> bool:
@@ -398,7 +380,7 @@ class Survey:
         return bool(contents) and any(
             node.path[:-1] in parents
             and (*node.path[:-1], _template_of(node.path[-1])) not in templates
-            and is_hard_link(find(self._root, node.path[:-1]), node.path[-1])
-            and set(_contents_of(self._root, node.path)) == set(contents)
+            and self._tree.is_hard_link(self._tree.find(node.path[:-1]), node.path[-1])
+            and set(_contents_of(self._tree, node.path)) == set(contents)
             for node in self._groups
         )

@@ -1,0 +1,87 @@
+"""Finds the arrays that list the rows of each split, and makes those splits."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.arrays import Rows
+from batchwell.dataset.table import Table
+from batchwell.errors import DataError
+from batchwell.formats.shared.array_layout import Tables
+from batchwell.formats.shared.names import NodePath, absolute, in_split_order, split_affix
+from batchwell.formats.shared.trees import Node, Tree
+
+_LIST_GROUPS = ("indices", "splits")
+_LIST_WORDS = ("idx", "idxs", "id", "ids", "ind", "inds", "index", "indices", "rows", "mask")
+# A list is read whole, and a small file can claim any length.
+MOST_LISTED_ROWS = 1 << 30
+
+
+def _is_list(array: Any) -> bool:
+    # An empty Python list is stored as floats.
+    return bool(array.shape) and (array.size == 0 or (array.size == max(array.shape) and array.dtype.kind in "iub"))
+
+
+def find_row_lists(arrays: Sequence[Node]) -> dict[str, Node]:
+    """Return by split the arrays of a group "indices" or "splits", if all are flat and of integers or booleans."""
+    groups: dict[NodePath, list[Node]] = {}
+    for node in arrays:
+        if len(node.path) > 1 and node.path[-2].lower() in _LIST_GROUPS:
+            groups.setdefault(node.path[:-1], []).append(node)
+    lists: dict[str, Node] = {}
+    for nodes in groups.values():
+        if all(_is_list(node.value) for node in nodes):
+            for node in nodes:
+                affix = split_affix(node.path[-1])
+                name = affix[1].lower() if affix and affix[0].lower() in _LIST_WORDS else node.path[-1]
+                lists["/".join(node.path) if name in lists else name] = node
+    return {name: lists[name] for name in in_split_order(lists)}
+
+
+def row_lists_beside(tree: Tree, parent: NodePath) -> dict[str, Node]:
+    """Return the row lists in `parent`, or at the top of the file."""
+    places = [(*top, name) for top in dict.fromkeys([parent, ()]) for name in _LIST_GROUPS]
+    groups = [place for place in places if tree.is_group(tree.find(place))]
+    return find_row_lists([node for place in groups for node in tree.arrays(place)])
+
+
+def read_row_list(array: Any, length: int, what: str, *, integer_masks: bool = False) -> Rows:
+    """Return the rows that a list of numbers, or a mask, takes from `length`. Errors start with `what`.
+
+    With `integer_masks`, a 0 or 1 for each row is a mask, and not the first two rows over and over.
+    """
+    if not _is_list(array) or array.size > MOST_LISTED_ROWS:
+        raise DataError(
+            f"{what} must be a flat array of at most {MOST_LISTED_ROWS:,} integers, but is {array.dtype} of shape "
+            f"{array.shape}. Rewrite it."
+        )
+    values = np.ravel(array[()])
+    is_flags = integer_masks and len(values) == length > 2 and values.min() >= 0 and values.max() <= 1
+    if is_flags or values.dtype.kind == "b":
+        if len(values) != length:
+            raise DataError(f"{what} is a mask of {len(values):,} entries, but there are {length:,} rows. Rewrite it.")
+        return np.flatnonzero(values).astype(np.int64)
+    outside = np.flatnonzero((values < 0) | (values >= length))
+    if len(outside):
+        raise DataError(
+            f"{what} holds {values[outside[0]]} at position {outside[0]:,}, which is out of range: the rows are "
+            f"numbered from 0 to {length - 1:,}. Correct it, or name the arrays by absolute paths to read every row."
+        )
+    return values.astype(np.int64)
+
+
+def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Tables:
+    """Return a table for each list. A bad list fails only its own split, when that is used."""
+    table.checked(where)
+    tables: Tables = {}
+    for name, node in lists.items():
+        try:
+            what = f"the row list {absolute(node.path)!r}"
+            tables[name] = table.take(read_row_list(node.value, len(table), what, integer_masks=True))
+        except DataError as error:
+            tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
+    return tables

@@ -1,0 +1,105 @@
+"""Defines the tree of groups and arrays that HDF5 and Zarr both are, so that the same layout rules serve both."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from batchwell.formats.shared.names import NodePath, absolute, is_split_name, natural_key
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node is an open group or array, with the path by which it was reached.
+
+    As in h5py, the `value` has `attrs`. An array also has `shape`, `size` and `dtype`, and `[()]` reads it whole.
+    """
+
+    path: NodePath  # from the top of the file
+    value: Any
+
+
+class Tree(ABC):
+    """A tree finds the groups and arrays of one open source. Wherever it takes a node's value, that may be None."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+
+    @abstractmethod
+    def below(self, group: Any, path: NodePath) -> Any:
+        """Return what lies at `path` from `group`, or None if there is nothing or its link leads nowhere."""
+
+    @abstractmethod
+    def child_names(self, group: Any) -> list[str]:
+        """List a group's children in no set order."""
+
+    @abstractmethod
+    def is_array(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def is_group(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def holds_values(self, array: Any) -> bool:
+        """Tell whether an array is data, and not something such as the coordinates along a dimension."""
+
+    @abstractmethod
+    def identity(self, group: Any) -> Hashable:
+        """Return what is equal for a group by whichever link it was reached."""
+
+    def find(self, path: NodePath) -> Any:
+        """Return what lies at `path` from the top, or None."""
+        return self.below(self.root, path)
+
+    def has(self, path: NodePath) -> bool:
+        """Tell whether the source lists `path`, even if what lies there does not open."""
+        return self.find(path) is not None
+
+    def child_count(self, path: str) -> int:
+        """Count the children of the group at `path`. Anything else has none."""
+        group = self.find(tuple(path.split("/")))
+        return len(self.child_names(group)) if self.is_group(group) else 0
+
+    def is_hard_link(self, group: Any, name: str) -> bool:
+        """Tell whether the child `name` is the group's own, and not a link to another place."""
+        return True
+
+    def walk(
+        self, top: NodePath = (), choose: Callable[[Node, list[str]], list[str]] = lambda group, names: names
+    ) -> Iterator[Node]:
+        """Yield the groups and arrays below the group `top`, nearest first. `choose` narrows each group's children.
+
+        A group is visited once however many links lead to it, except that a split may be another's alias.
+        """
+        seen: set[tuple[Hashable, str]] = set()
+        above = [self.find(top[:depth]) for depth in range(len(top) + 1)]
+        pending = deque([(Node(top, above[-1]), set(map(self.identity, above)))])
+        while pending:
+            group, ancestors = pending.popleft()
+            names = sorted(choose(group, self.child_names(group.value)), key=natural_key)
+            children = [Node((*group.path, name), self.below(group.value, (name,))) for name in names]
+            yield from (child for child in children if self.is_array(child.value))
+            groups = [child for child in children if self.is_group(child.value)]
+            # Other links come after hard ones, so that a group is known by its own name.
+            for child in sorted(groups, key=lambda child: not self.is_hard_link(group.value, child.path[-1])):
+                identity, name = self.identity(child.value), child.path[-1]
+                visit = identity, name if is_split_name(name) else ""
+                if identity not in ancestors and visit not in seen:
+                    seen.update([visit, (identity, "")])
+                    pending.append((child, ancestors | {identity}))
+                    yield child
+
+    def arrays(self, top: NodePath = ()) -> Iterator[Node]:
+        """Yield the arrays below the group `top`, nearest first."""
+        return (node for node in self.walk(top) if self.is_array(node.value))
+
+    # This is what a child that is listed, but does not open, is called in a warning.
+    dead_end = "a broken link"
+
+    def dead_links(self, paths: Sequence[NodePath], reached: Sequence[Node]) -> list[str]:
+        """Return those of `paths` that a walk has not `reached` because they lead nowhere."""
+        known = {node.path for node in reached}
+        return [f"{absolute(one)} ({self.dead_end})" for one in paths if one not in known and self.find(one) is None]

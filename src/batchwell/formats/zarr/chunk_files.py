@@ -1,0 +1,242 @@
+"""Finds the files that hold a Zarr array's chunks as batches need them, since there may be millions."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.hashing import digest
+from batchwell.codecs import chunk_tables as t
+from batchwell.codecs.chunks import MAX_CHUNK_BYTES, grid_of, key_order
+from batchwell.codecs.filters import CRC32C, Codec, DamagedChunk, decode_chunk, room_for
+from batchwell.errors import DataError, LayoutWarning
+from batchwell.formats.zarr.metadata import ArraySpec, Shard
+from batchwell.io.archives import ZipStore
+from batchwell.io.store import File, FileSet, Stamp, Store
+
+# Opening looks for this many of an array's files at most.
+_MOST_PROBED = 1024
+# The file of a chunk up to this size is read whole, with no stamp or descriptor kept for it.
+_SMALL_CHUNK_BYTES = 1 << 18
+# What is known of larger files, and of shards with their indexes, is kept within this much memory.
+_KEPT_BYTES, _BYTES_PER_FILE = 128 << 20, 1024
+_ENTRY_BYTES, _ABSENT = 16, -1
+_FINGERPRINT_BYTES = 4096
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+ABSENT_ADVICE = "If the store is still being copied or written, wait for that to end; `batchwell check` lists the rows."
+
+
+def stamp_of(store: Store, key: str) -> Stamp | None:
+    """Return a file's stamp, or None if it is absent. No other failure may pass for that."""
+    try:
+        return store.stat(key)
+    except FileNotFoundError:
+        if os.path.islink(key):
+            raise DataError(f"{key}: this is a link that leads nowhere. Fetch the file that it names.") from None
+        return None
+    except OSError as error:
+        raise DataError(f"{key}: cannot open the file: {error.strerror}. Check the disk and permissions.") from error
+
+
+class _Holder(NamedTuple):
+    """A holder is a file, and the offset and size of each chunk in it."""
+
+    file: File
+    ranges: Rows
+
+
+class Found(NamedTuple):
+    """These are some chunks that were written, in the form that a ChunkReader takes."""
+
+    files: FileSet
+    table: Rows
+    owners: Rows
+
+
+class ChunkFiles:
+    """These are the files of the array that `metadata` describes, numbered in C order. `source` is the store's path.
+
+    A chunk's key counts the chunks with the `row_axis` outermost, as in `chunk_tables`. With `fills`, the user has said
+    that absent files are meant.
+    """
+
+    def __init__(self, source: str, metadata: File, spec: ArraySpec, fills: bool) -> None:
+        self.source, self.metadata, self.spec, self._fills = source, metadata, spec, fills
+        self._store, self._folder = metadata.store, metadata.path.removesuffix(os.path.basename(metadata.path))
+        self._grid = grid_of(spec.shape, spec.chunks)
+        self._inner = spec.shard.chunks if spec.shard else (1,) * len(spec.chunks)
+        self._file_grid = grid_of(self._grid, self._inner)
+        self._chunk_bytes = math.prod(spec.chunks) * spec.dtype.itemsize
+        self._holders: dict[int, _Holder] = {}
+        self._fingerprint = ""
+        self.count = math.prod(self._file_grid)
+        probed = np.arange(min(self.count, _MOST_PROBED))
+        if self.count > _MOST_PROBED:
+            # These never fall in step with the grid, and a copy most often lacks the end. Fingerprints use them.
+            spread = (one * _GOLDEN_RATIO % 2**64 * self.count >> 64 for one in probed.tolist())
+            probed = np.unique([*spread, self.count - 1])
+        keys = self.keys(probed)
+        there = np.array([stamp_of(self._store, key) is not None for key in keys], bool)
+        self._seen, self.is_surveyed = probed[there], len(probed) == self.count
+        # These are the first absent file that opening met, and how many it takes to be absent.
+        self.first_absent = None if there.all() else keys[int(there.argmin())]
+        self.absent = -(-int((~there).sum()) * self.count // max(1, len(probed)))
+        self._announced = fills or bool(self.absent)
+        store = self._store
+        self.are_compressed = isinstance(store, ZipStore) and any(map(store.is_compressed, keys))
+        self.are_small = not spec.shard and not spec.foreign and self._chunk_bytes <= _SMALL_CHUNK_BYTES
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_holders": {}}
+
+    def keys(self, numbers: Rows) -> list[str]:
+        """Return the keys in the store of the files with these numbers."""
+        places = [axis.tolist() for axis in np.unravel_index(numbers, self._file_grid)] if len(numbers) else [[]]
+        return [self._folder + name for name in map(self.spec.key.format, *places)]
+
+    def places(self, chunks: Rows, row_axis: int) -> tuple[Rows, Rows]:
+        """Return the number of each chunk's file, and its place in that file."""
+        if not row_axis and not self.spec.shard:
+            return chunks, np.zeros_like(chunks)
+        order = key_order(len(self._grid), row_axis)
+        cells = np.unravel_index(chunks, [self._grid[axis] for axis in order])
+        outer, inner = np.divmod([cells[order.index(axis)] for axis in range(len(order))], np.c_[list(self._inner)])
+        return np.ravel_multi_index(tuple(outer), self._file_grid), np.ravel_multi_index(tuple(inner), self._inner)
+
+    def name(self, chunk: int, row_axis: int) -> str:
+        """Name a chunk for a message."""
+        numbers, places = self.places(np.array([chunk]), row_axis)
+        key = self.keys(numbers)[0].removeprefix(f"{self.source}/")
+        return f"chunk {places[0]} of the shard {key!r}" if self.spec.shard else f"the chunk {key!r}"
+
+    def _check_unchanged(self) -> None:
+        """Raise if the array was rewritten or has gone, since its chunks would then be misread or seem absent."""
+        if stamp_of(self._store, self.metadata.path) != self.metadata.stamp:
+            raise self.metadata._changed_error()
+
+    def _open(self, number: int, key: str) -> File | None:
+        if stamp_of(self._store, key) is not None:
+            return File(self._store, key)
+        if number in self._seen:
+            raise DataError(f"{key}: the file was removed after the store was opened. Open it again.")
+        if not self._announced:
+            self._check_unchanged()
+            self._announced = True
+            cause = f"{key} is absent, and is read as the fill value. {ABSENT_ADVICE}"
+            warnings.warn(f"{cause} If it is meant, pass missing='fill'.", LayoutWarning, stacklevel=2)
+        return None
+
+    def _index(self, file: File, shard: Shard) -> Rows:
+        size = _ENTRY_BYTES * math.prod(shard.chunks)
+        stored = size + 4 * shard.has_checksum
+        try:
+            if stored > min(file.size, MAX_CHUNK_BYTES):
+                raise DamagedChunk(f"it takes {stored:,} bytes, and the file has {file.size:,}")
+            data = file.read(0 if shard.index_first else file.size - stored, stored)
+            return np.frombuffer(decode_chunk(data, [Codec(CRC32C)] * shard.has_checksum, 0, size), "<i8").reshape(
+                -1, 2
+            )
+        except DamagedChunk as damage:
+            raise DataError(
+                f"{file.path}: the shard's index is damaged: {damage}. Restore the file, or wait for its copy to end."
+            ) from damage
+
+    def _holders_of(self, numbers: Rows) -> list[_Holder | None]:
+        shard, kept = self.spec.shard, self._holders
+        found = [kept.get(number) for number in numbers.tolist()]
+        new = [place for place, holder in enumerate(found) if holder is None]
+        for place, key in zip(new, self.keys(numbers[new]), strict=True):
+            if file := self._open(int(numbers[place]), key):
+                holder = _Holder(file, self._index(file, shard) if shard else np.array([[0, file.size]]))
+                if len(kept) * (_BYTES_PER_FILE + holder.ranges.nbytes) < _KEPT_BYTES:
+                    kept[int(numbers[place])] = holder
+                found[place] = holder
+        if new:
+            self._check_unchanged()
+        return found
+
+    def find(self, chunks: Rows, row_axis: int) -> Found:
+        """Say where the chunks with these ascending keys lie. Those that were not written are left out."""
+        numbers, places = self.places(chunks, row_axis)
+        distinct, owners = np.unique(numbers, return_inverse=True)
+        holders = self._holders_of(distinct)
+        pairs = zip(owners.tolist(), places.tolist(), strict=True)
+        table = np.zeros((len(chunks), 4), np.int64)
+        table[:, t.KEY] = chunks
+        table[:, t.OFFSET : t.SIZE + 1] = [
+            holder.ranges[place].tolist() if (holder := holders[owner]) else [_ABSENT] * 2 for owner, place in pairs
+        ]
+        written = (table[:, t.OFFSET] != _ABSENT) | (table[:, t.SIZE] != _ABSENT)
+        if self.spec.is_plain and not self.spec.codecs:
+            # Such a chunk may be read only in part, which would not show that its size is wrong.
+            for chunk, _, size, _ in table[written & (table[:, t.SIZE] != self._chunk_bytes)].tolist():
+                raise self._misfit(self.name(chunk, row_axis), size)
+        renumbered = np.cumsum([holder is not None for holder in holders]) - 1
+        return Found(FileSet(holder.file for holder in holders if holder), table[written], renumbered[owners[written]])
+
+    def _misfit(self, name: str, size: int) -> DataError:
+        return DataError(
+            f"{self.source}: {name} is damaged: it has {size:,} bytes, which cannot be a chunk of "
+            f"{self._chunk_bytes:,}. Restore the file, or wait for its copy to end."
+        )
+
+    def read_small(self, numbers: Rows, out: Bytes) -> tuple[Rows, Rows]:
+        """Read whole files into `out`, end to end. Return the places of those that exist, and their sizes."""
+        keys, room = self.keys(numbers), room_for(self._chunk_bytes)
+        sizes = np.diff(self._store.read_whole(keys, out))
+        places, end = np.flatnonzero(sizes), int(sizes.sum())
+        # An empty result is an absent file, one that is at fault, or a platform that reads them one by one.
+        for place in [*np.flatnonzero(sizes > room).tolist(), *np.flatnonzero(sizes == 0).tolist()]:
+            if file := self._open(int(numbers[place]), keys[place]):
+                if sizes[place] or not 0 < file.size <= room:
+                    raise self._misfit(f"the chunk {keys[place].removeprefix(f'{self.source}/')!r}", file.size)
+                out[end : end + file.size] = np.frombuffer(file.read(0, file.size), np.uint8)
+                places, sizes[place], end = np.append(places, place), file.size, end + file.size
+        self._check_unchanged()
+        return places, sizes[places]
+
+    def unwritten(self, chunks: Rows, row_axis: int) -> Array:
+        """Mark the rows of a table of chunks that have none written, or that lack a file which may yet come."""
+        distinct, owners = np.unique(self.places(chunks.ravel(), row_axis)[0], return_inverse=True)
+        absent = np.array([stamp_of(self._store, key) is None for key in self.keys(distinct)])[owners]
+        marks = (np.all if self._fills else np.any)(absent.reshape(chunks.shape), axis=1)
+        if self.spec.shard and not absent.all():
+            marks |= ~np.isin(chunks, self.find(chunks.ravel()[~absent], row_axis).table[:, t.KEY]).any(axis=1)
+        return np.asarray(marks)
+
+    def fingerprint(self) -> str:
+        """Return a digest of the array's form and of a few of its files. It is equal for a copy, zipped or not."""
+        if not self._fingerprint:
+            spec, spots = self.spec, [0, len(self._seen) // 2, -1] if len(self._seen) else []
+            files = [File(self._store, key) for key in self.keys(self._seen[spots])]
+            parts: list[str | bytes] = [
+                f"{spec.shape} {spec.chunks} {spec.dtype.str} {[file.size for file in files]}",
+                spec.fill,
+            ]
+            self._fingerprint = digest(*parts, *(file.read(0, min(file.size, _FINGERPRINT_BYTES)) for file in files))
+        return self._fingerprint
+
+    def cache_key(self) -> str:
+        """Return a digest of the stamp of every file."""
+        state, waiting = hashlib.sha256(self.metadata.cache_key().encode()), [self._folder[:-1]]
+        while waiting:
+            for key, is_folder in sorted(self._store.list(waiting.pop())):
+                waiting += [key] * is_folder
+                stamp = None if is_folder else stamp_of(self._store, key)
+                state.update(repr((key.removeprefix(self._folder), stamp)).encode())
+        return state.hexdigest()
+
+    def paths(self) -> list[str]:
+        return [self.source]
+
+    def close(self) -> None:
+        files: Sequence[File] = [self.metadata, *(holder.file for holder in [*self._holders.values()])]
+        for file in files:
+            file.close()

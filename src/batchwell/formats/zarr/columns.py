@@ -1,0 +1,168 @@
+"""Makes the column of one Zarr array, from the shared chunk reader and the files that a batch turns out to need."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Bytes, Rows, Values
+from batchwell.codecs import chunk_tables as t
+from batchwell.codecs.chunks import ChunkGrid, ChunkReader, corner_of
+from batchwell.codecs.filters import Codec, DamagedChunk, room_for
+from batchwell.dataset.column import Column, Region, Storage
+from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.views import by_number
+from batchwell.errors import DataError
+from batchwell.formats.shared.columns import ChunkedColumn
+from batchwell.formats.zarr.chunk_files import ChunkFiles
+from batchwell.formats.zarr.decoding import check_fallback, chunk_values
+from batchwell.formats.zarr.metadata import VLEN_TEXT
+from batchwell.io.context import ReadContext
+from batchwell.io.store import FileSet
+
+# A region of a larger row can still be read.
+_MOST_ROW_BYTES, _MOST_ROW_CHUNKS = 1 << 32, 1 << 24
+_CHUNKS_ASKED_AT_ONCE = 1 << 16
+
+
+class _Reader(ChunkReader):
+    """This reader has no table of all the chunks. A copy of it serves each read, with the table of that read."""
+
+    def __init__(self, like: ChunkReader, chunk_files: ChunkFiles) -> None:
+        super().__init__(like.files, like.table, like.layouts, like.codecs, like.row_axis, like.itemsize)
+        self._chunk_files, self._key_axis, self._by_kernel = chunk_files, like.row_axis, chunk_files.spec.is_plain
+
+    def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
+        chunks = np.unique(runs[:-1, t.FIRST_KEY, None] + np.arange(runs[0, t.KEY_COUNT]))
+        if not len(chunks):
+            return
+        own = copy.copy(self)
+        if self._chunk_files.are_small:
+            # Until a file is read, its size is taken to be the most that it may have.
+            own.table = np.zeros((len(chunks), 4), np.int64)
+            own.table[:, t.KEY], own.table[:, t.SIZE] = chunks, room_for(self._largest)
+        else:
+            own.files, own.table, own.owners = self._chunk_files.find(chunks, self._key_axis)
+        ChunkReader.fill(own, out, runs, picks, context, locate)
+
+    def _name(self, entry: int) -> str:
+        return self._chunk_files.name(int(self.table[entry, t.KEY]), self._key_axis)
+
+    def _file_sizes(self) -> Rows:
+        return np.array([room_for(self._largest)]) if self._chunk_files.are_small else self.files.sizes
+
+    def _fetch(self, jobs: Rows, memory: Bytes, context: ReadContext) -> int:
+        if not self._chunk_files.are_small:
+            return super()._fetch(jobs, memory, context)
+        numbers, _ = self._chunk_files.places(self.table[jobs[t.JOB_ENTRY], t.KEY], self._key_axis)
+        places, sizes = self._chunk_files.read_small(numbers, memory)
+        jobs[:, : len(places)] = jobs[:, places]
+        jobs[t.JOB_SIZE, : len(places)] = sizes
+        context.bytes_read += int(sizes.sum())
+        return len(places)
+
+    def _decode(self, stored: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes:
+        return chunk_values(self._chunk_files.spec, stored).tobytes()
+
+
+class _Grid(ChunkGrid):
+    """This is the grid of an array by its rows along `row_axis`, or as one row if that is None."""
+
+    def __init__(self, where: str, chunk_files: ChunkFiles, shape: tuple[int, ...], row_axis: int | None) -> None:
+        spec, chunks = chunk_files.spec, chunk_files.spec.chunks[: len(shape)]
+        if row_axis is None:
+            shape, chunks = (1, *shape), (1, *chunks)
+        whole = chunk_files.are_small or not spec.is_plain
+        stored = np.empty((0, 4), np.int64), shape, chunks, spec.dtype, spec.codecs
+        super().__init__(where, FileSet(), *stored, row_axis=row_axis or 0, fill=spec.fill, whole_chunks=whole)
+        self._reader, self.chunk_files = _Reader(self._reader, chunk_files), chunk_files
+        if chunk_files.are_compressed and row_axis is not None:
+            # No part of a deflated member of an archive can be read without the rest.
+            self.block_rows = chunks[row_axis] * (spec.shard.chunks[row_axis] if spec.shard else 1)
+            self.amplification = max(self.amplification, self.block_rows)
+
+    def chunks_of(self, blocks: Rows, where: Callable[[], str]) -> Rows:
+        """Return the keys of the chunks that each of `blocks`, which count chunks along the rows, has across."""
+        if self._row_size > _MOST_ROW_BYTES or self._tiles > _MOST_ROW_CHUNKS:
+            raise DataError(
+                f"{where()}: one row takes {self._row_size:,} bytes in {self._tiles:,} chunks, over the limits of "
+                f"{_MOST_ROW_BYTES:,} and {_MOST_ROW_CHUNKS:,}. If the rows lie along another axis, say so with axes=."
+            )
+        return blocks[:, None] * self._tiles + np.arange(self._tiles)
+
+    def read(self, rows: Rows, context: ReadContext, locate: Callable[[int], str]) -> Array:
+        self.chunks_of(rows[:0], lambda: locate(0))
+        return super().read(rows, context, locate)
+
+    def unwritten(self, rows: Rows) -> Array | None:
+        files = self.chunk_files
+        if not (files.spec.shard or files.absent or not files.is_surveyed) or not (self._tiles and len(rows)):
+            return None
+        blocks, owners = np.unique(rows // self.chunks[self.row_axis], return_inverse=True)
+        parts = np.array_split(blocks, min(len(blocks), -(-len(blocks) * self._tiles // _CHUNKS_ASKED_AT_ONCE)))
+        marks = [files.unwritten(self.chunks_of(part, lambda: files.metadata.path), self.row_axis) for part in parts]
+        return np.concatenate(marks)[owners]
+
+
+class _ArrayColumn(ChunkedColumn):
+    """This is a Zarr array. The arrays of several stores are each read by themselves."""
+
+    _grid: _Grid
+
+    def merge_key(self) -> None:
+        return None
+
+
+class _VariableColumn(_ArrayColumn):
+    """This is an array of texts, or of strings of bytes, which each have a length of their own."""
+
+    def __init__(self, files: ChunkFiles, name: str, grid: _Grid, storage: Storage) -> None:
+        super().__init__(files, files.source, name, grid, storage)
+        self._is_text = files.spec.vlen == VLEN_TEXT
+        self.field = Field(TEXT, grid.sample_shape) if self._is_text else Field(np.dtype(np.uint8), (None,))
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        grid, files, axis = self._grid, self._grid.chunk_files, self._grid.row_axis
+        grid.chunks_of(rows[:0], lambda: self.where)
+        out = np.empty((len(rows), *grid.sample_shape), object)
+        out.fill(files.spec.fill.decode() if self._is_text else files.spec.fill)
+        for block, places in by_number(rows // grid.chunks[axis]) if out.size else ():
+            found = files.find(grid.chunks_of(np.array([block]), lambda: self.where)[0], axis)
+            for (chunk, offset, size, _), owner in zip(found.table.tolist(), found.owners.tolist(), strict=True):
+                stored = found.files[owner].read(offset, size)
+                context.bytes_read += size
+                try:
+                    with context.decoding():
+                        values = np.moveaxis(chunk_values(files.spec, stored).reshape(grid.chunks), axis, 0)
+                except DamagedChunk as damage:
+                    raise DataError(
+                        f"{self.locate(int(rows[places[0]]))}: {files.name(chunk, axis)} is damaged: {damage}. "
+                        "Restore the file from its source."
+                    ) from damage
+                corner = np.delete(corner_of(chunk, grid.shape, grid.chunks, axis), axis)
+                box = out[tuple(map(slice, [0, *corner], [len(rows), *corner + values.shape[1:]]))]
+                box[places] = values[rows[places] % len(values), *map(slice, box.shape[1:])]
+        samples = out.tolist() if self._is_text else [np.frombuffer(item, np.uint8).copy() for item in out]
+        return samples if region is None else region.crop(samples)
+
+
+def array_column(files: ChunkFiles, name: str, shape: tuple[int, ...], row_axis: int | None) -> Column:
+    """Return the stored elements of the array `name` by their rows along `row_axis`, or as one row if that is None."""
+    spec, where = files.spec, f"{files.source}, {name}"
+    grid = _Grid(where, files, shape, row_axis)
+    if spec.foreign:
+        check_fallback(where, spec)
+    storage = Storage(
+        "chunked",
+        grid.chunks,
+        (*spec.names, *["sharded"] * bool(spec.shard), *["zip"] * files.are_compressed),
+        "only zarr-python decodes its chunks" if spec.foreign else None,
+        library="zarr-python",
+    )
+    if not spec.vlen:
+        return _ArrayColumn(files, files.source, name, grid, storage)
+    if spec.vlen != VLEN_TEXT and grid.sample_shape:
+        raise DataError(f"{where}: each row holds several strings of bytes. Leave the array out of fields=.")
+    return _VariableColumn(files, name, grid, storage)

@@ -1,0 +1,93 @@
+"""Decodes the chunks that the kernels cannot: transposed ones, those of text, and those that need zarr-python."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import struct
+import warnings
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.arrays import Array
+from batchwell._native.threads import LIBRARY_LOCK
+from batchwell.codecs.chunks import MAX_CHUNK_BYTES
+from batchwell.codecs.filters import DamagedChunk, decode_chunk, undo
+from batchwell.errors import DataError, listing
+from batchwell.formats.zarr.metadata import VLEN_TEXT, ArraySpec
+
+# Few chunks compress better than this, so room for the largest allowed is rarely set aside.
+_USUAL_RATIO = 256
+
+
+@functools.lru_cache(256)
+def _parsed(foreign: str) -> Any:
+    """Return zarr-python's form of the metadata, which holds its codecs."""
+    import zarr
+
+    if "imagecodecs_" in foreign:
+        from imagecodecs.numcodecs import register_codecs
+
+        register_codecs(verbose=False)
+    # It warns that some codecs are not in the specification, which only a writer can mend.
+    with LIBRARY_LOCK, warnings.catch_warnings(action="ignore"):
+        return zarr.Array.from_dict(zarr.storage.StorePath(zarr.storage.MemoryStore()), json.loads(foreign)).metadata
+
+
+def check_fallback(where: str, spec: ArraySpec) -> None:
+    """Raise unless zarr-python is installed and has the codecs that Batchwell lacks."""
+    try:
+        _parsed(spec.foreign or "")
+    except Exception as error:
+        start = f"{where}: the codecs {listing(spec.names)} need zarr-python"
+        if isinstance(error, ImportError):
+            raise ImportError(f"{start}. Install it with: pip install 'batchwell[zarr]'") from error
+        raise DataError(f"{start}, which says: {error!s:.200}. Install the package that has the codec.") from error
+
+
+def _by_library(foreign: str, data: bytes, rank: int) -> Array:
+    """Decode one chunk. The library sees nothing else of the store, so absence and shards stay our own matter."""
+    import zarr
+    from zarr.core.buffer.cpu import Buffer
+
+    metadata = _parsed(foreign)
+    store = zarr.storage.MemoryStore({".".join("0" * rank): Buffer.from_bytes(data)})
+    try:
+        return np.asarray(zarr.Array(zarr.AsyncArray(metadata, zarr.storage.StorePath(store)))[...])
+    except Exception as error:  # Each codec has errors of its own.
+        raise DamagedChunk(f"zarr-python says: {error!r:.200}") from error
+
+
+def _items(data: bytes, count: int, is_text: bool) -> Array:
+    """Split the bytes of a chunk whose elements each start with their length."""
+    items, at = [], 4
+    with contextlib.suppress(struct.error, UnicodeDecodeError):
+        for _ in range(count if struct.unpack_from("<I", data)[0] == count else 0):
+            start, at = at + 4, at + 4 + struct.unpack_from("<I", data, at)[0]
+            items.append(data[start:at].decode() if is_text else data[start:at])
+    if len(items) != count or at != len(data):
+        raise DamagedChunk(f"it does not hold {count:,} {'texts in UTF-8' if is_text else 'strings of bytes'}")
+    return np.array(items, object)
+
+
+def _undone(spec: ArraySpec, stored: bytes) -> bytes:
+    """Undo our own codecs, where the size of the result is not known."""
+    with contextlib.suppress(DamagedChunk):
+        return undo(stored, spec.codecs, min(_USUAL_RATIO * len(stored) + 1024, MAX_CHUNK_BYTES))
+    return undo(stored, spec.codecs, MAX_CHUNK_BYTES)
+
+
+def chunk_values(spec: ArraySpec, stored: bytes) -> Array:
+    """Return the elements of one chunk in its own shape, or raise DamagedChunk."""
+    count = math.prod(spec.chunks)
+    if spec.foreign:
+        values = _by_library(spec.foreign, _undone(spec, stored), len(spec.chunks))
+        return values.astype(spec.dtype, copy=False).reshape(spec.chunks)
+    if spec.vlen:
+        values = _items(_undone(spec, stored), count, spec.vlen == VLEN_TEXT)
+    else:
+        values = np.frombuffer(decode_chunk(stored, spec.codecs, 0, count * spec.dtype.itemsize), spec.dtype)
+    return values.reshape([spec.chunks[axis] for axis in spec.axes]).transpose(np.argsort(spec.axes))

@@ -1,0 +1,232 @@
+"""Finds the groups and arrays of a Zarr store by listing it. Consolidated metadata goes stale, so it is not used."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import functools
+import itertools
+import json
+import math
+import os
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.arrays import Array
+from batchwell.dataset.column import read_decoded
+from batchwell.errors import DataError
+from batchwell.formats.shared.array_layout import UNNAMED
+from batchwell.formats.shared.names import NodePath, is_left_by_tools
+from batchwell.formats.shared.trees import Tree
+from batchwell.formats.zarr.chunk_files import ChunkFiles, stamp_of
+from batchwell.formats.zarr.columns import array_column
+from batchwell.formats.zarr.metadata import FILE_NAMES, Unusable, sizes, version_2, version_3
+from batchwell.io.context import ReadContext
+from batchwell.io.store import File, Store
+
+_MOST_METADATA_BYTES = 1 << 28
+# A folder without metadata is a group if one of its first few folders, or of theirs, has some.
+_PROBED_FOLDERS, _PROBED_DEPTH = 16, 2
+# This is the name of the full resolution of an OME-Zarr image.
+OME_IMAGE = "image"
+_METADATA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, SyntaxError)
+
+
+@contextlib.contextmanager
+def _parsing(key: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except _METADATA_ERRORS as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
+        raise DataError(f"{key}: this is not sound Zarr metadata: {cause}. Restore it from its source.") from error
+
+
+@dataclass
+class ZarrGroup:
+    """This is a group. That of an OME-Zarr image has the paths of its `levels`, the largest first, and their axes."""
+
+    folder: str
+    attrs: dict[str, Any]
+    levels: list[str] = field(default_factory=list)
+    axes: tuple[str, ...] = ()
+
+
+class ZarrArray:
+    """This is an array. If it cannot be part of a batch, `unusable` says what it holds."""
+
+    def __init__(self, tree: ZarrTree, file: File, meta: dict[str, Any], attrs: dict[str, Any]) -> None:
+        self._tree, self._file, self.attrs = tree, file, attrs
+        folder = os.path.dirname(file.path)
+        self.name = folder.removeprefix(tree.folder).replace(os.sep, "/") or "/"
+        self.shape = sizes(meta["shape"], "shape")
+        self.size, self.dtype = math.prod(self.shape), np.dtype(object)
+        self.unusable: str | None = None
+        # This is the group of the OME-Zarr image that the array is a level of.
+        self.image: ZarrGroup | None = None
+        self._is_version_2 = file.path.endswith(".zarray")
+        names = attrs.get("_ARRAY_DIMENSIONS") if self._is_version_2 else meta.get("dimension_names")
+        is_sound = isinstance(names, list) and len(names) == len(self.shape)
+        self.dimensions = tuple(str(name or "") for name in names or ()) if is_sound else ()
+        self._fill_is_missing = self._is_version_2 and names is not None and meta.get("fill_value") is not None
+        try:
+            if self._is_version_2:
+                # Early writers nested their keys without saying so.
+                is_nested = not meta.get("dimension_separator") and len(self.shape) > 1 and tree.has_folders(folder)
+                self._spec = version_2(meta, "/" if is_nested else ".")
+            else:
+                self._spec = version_3(meta)
+            self.dtype = self._spec.dtype
+        except Unusable as error:
+            self.unusable = str(error)
+
+    @functools.cached_property
+    def files(self) -> ChunkFiles:
+        """These are the files of the array's chunks."""
+        if self.unusable:
+            raise DataError(
+                f"{self._tree.where}: the array {self.name!r} holds {self.unusable}, which cannot be part of a batch. "
+                "Leave it out of the fields, or save it as numbers or text."
+            )
+        self._tree.used.append(ChunkFiles(self._tree.where, self._file, self._spec, self._tree.fills))
+        return self._tree.used[-1]
+
+    def __getitem__(self, everything: tuple[()]) -> Array:
+        column = array_column(self.files, self.name, self.shape, None)
+        return np.asarray(read_decoded(column, np.zeros(1, np.int64), ReadContext())[0])
+
+    def packing_attribute(self, name: str) -> Any:
+        """Return an attribute as netCDF would have it. xarray spells `_FillValue` its own way in each version."""
+        value = self.attrs.get(name)
+        if name == "_FillValue" and self._fill_is_missing and self.image is None:
+            return np.frombuffer(self._spec.fill, self.dtype)
+        if name == "_FillValue" and isinstance(value, str):
+            with contextlib.suppress(ValueError, struct.error):
+                return struct.unpack("<d", base64.b64decode(value))[0]
+        return value
+
+
+class ZarrTree(Tree):
+    """This is the Zarr store at `folder` of `store`, which the user knows as `where`.
+
+    A lone array appears as the one child of a group. `fills` tells whether absent chunks are known to be meant.
+    """
+
+    dead_end = "a folder with no metadata"
+
+    def __init__(self, store: Store, where: str, folder: str, fills: bool) -> None:
+        self._store, self.where, self.folder, self.fills = store, where, folder, fills
+        # These are the files of each array that a column or a list of rows was made of.
+        self.used: list[ChunkFiles] = []
+        self._nodes: dict[str, ZarrGroup | ZarrArray | None] = {}
+        top = self._node(folder)
+        if top is None:
+            raise DataError(
+                f"{where}: there is no zarr.json, .zgroup or .zarray, so this is not a Zarr store. If it is a copy of "
+                "one, check that the files whose names start with a dot were copied too."
+            )
+        self._lone = top if isinstance(top, ZarrArray) else None
+        super().__init__(ZarrGroup(folder, top.attrs) if self._lone else top)
+
+    def _folders(self, folder: str) -> Iterator[str]:
+        try:
+            names = (os.path.basename(key) for key, is_folder in self._store.list(folder) if is_folder)
+            yield from (name for name in names if not is_left_by_tools(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return
+
+    def has_folders(self, folder: str) -> bool:
+        """Tell whether the first few entries of a folder include another."""
+        first = itertools.islice(self._store.list(folder), _PROBED_FOLDERS)
+        return any(is_folder and os.path.basename(key).isdigit() for key, is_folder in first)
+
+    def _json(self, key: str) -> tuple[File, dict[str, Any]] | None:
+        if stamp_of(self._store, key) is None:
+            return None
+        file = File(self._store, key)
+        with _parsing(key), contextlib.closing(file):
+            if file.size > _MOST_METADATA_BYTES:
+                raise ValueError(f"it has {file.size:,} bytes, and the limit is {_MOST_METADATA_BYTES:,}")
+            if not isinstance(content := json.loads(file.read(0, file.size)), dict):
+                raise TypeError("it is not a JSON object")
+        return file, content
+
+    def _holds_metadata(self, folder: str, depth: int) -> bool:
+        inside = [f"{folder}/{name}" for name in itertools.islice(self._folders(folder), _PROBED_FOLDERS)]
+        marks = (f"{one}/{mark}" for one in inside for mark in FILE_NAMES)
+        if any(stamp_of(self._store, key) for key in marks):
+            return True
+        return depth > 1 and any(self._holds_metadata(one, depth - 1) for one in inside)
+
+    def _load(self, folder: str) -> ZarrGroup | ZarrArray | None:
+        found = None if os.path.isfile(folder) and folder != self.folder else self._first_json(folder)
+        if found is None:
+            return ZarrGroup(folder, {}) if self._holds_metadata(folder, _PROBED_DEPTH) else None
+        (file, meta), is_version_3 = found, found[0].path.endswith(".json")
+        with _parsing(file.path):
+            if meta["zarr_format"] != 2 + is_version_3:
+                raise ValueError(f"its version is {meta['zarr_format']!r:.20}")
+            beside = None if is_version_3 else self._json(f"{folder}/.zattrs")
+            attrs = dict((meta.get("attributes") if is_version_3 else beside and beside[1]) or {})
+            if {"array": True, "group": False}[meta["node_type"]] if is_version_3 else file.path.endswith(".zarray"):
+                return ZarrArray(self, file, meta, attrs)
+        return ZarrGroup(folder, attrs, *_ome_levels(attrs))
+
+    def _first_json(self, folder: str) -> tuple[File, dict[str, Any]] | None:
+        return next(filter(None, (self._json(f"{folder}/{name}") for name in FILE_NAMES)), None)
+
+    def _node(self, folder: str) -> ZarrGroup | ZarrArray | None:
+        if folder not in self._nodes:
+            self._nodes[folder] = self._load(folder)
+        return self._nodes[folder]
+
+    def _child(self, group: ZarrGroup, name: str) -> ZarrGroup | ZarrArray | None:
+        if self._lone:
+            return self._lone if name == UNNAMED else None
+        name = group.levels[0] if group.levels and name == OME_IMAGE else name
+        # A name comes from the user or from metadata, and may not lead out of the store.
+        if {"", ".", ".."} & set(name.replace("\\", "/").split("/")) or "\0" in name:
+            return None
+        child = self._node(f"{group.folder}/{name}")
+        if isinstance(child, ZarrArray) and name in group.levels:
+            axes = group.axes or tuple("tczyx"[-len(child.shape) :])
+            child.image, child.dimensions = group, axes if len(axes) == len(child.shape) else child.dimensions
+        return child
+
+    def below(self, group: Any, path: NodePath) -> Any:
+        for name in path:
+            group = self._child(group, name) if isinstance(group, ZarrGroup) else None
+        return group
+
+    def child_names(self, group: ZarrGroup) -> list[str]:
+        if self._lone:
+            return [UNNAMED]
+        levels = {path.partition("/")[0] for path in group.levels}
+        own = sorted(name for name in self._folders(group.folder) if name not in levels)
+        return list(dict.fromkeys([OME_IMAGE] * bool(levels) + own))
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, ZarrArray)
+
+    def is_group(self, value: object) -> bool:
+        return isinstance(value, ZarrGroup)
+
+    def holds_values(self, array: ZarrArray) -> bool:
+        return array.dimensions != (array.name.rpartition("/")[2],)
+
+    def identity(self, group: ZarrGroup) -> str:
+        return self._store.canonical(group.folder)
+
+
+def _ome_levels(attrs: dict[str, Any]) -> tuple[list[str], tuple[str, ...]]:
+    """Return the levels and the axes of the image that a group's attributes describe, if they describe one."""
+    with contextlib.suppress(*_METADATA_ERRORS):
+        image = attrs.get("ome", attrs)["multiscales"][0]
+        axes = tuple(str(axis if isinstance(axis, str) else axis["name"]) for axis in image.get("axes", ()))
+        return [str(level["path"]) for level in image["datasets"]], axes
+    return [], ()

@@ -1,0 +1,228 @@
+"""Reads the members of a zip archive in place. Nothing is extracted, so a member's name never touches a file system."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import lzma
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from batchwell._native.arrays import Bytes, Rows
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
+from batchwell.io.store import Entry, File, FileSet, Stamp, Store
+
+# A deflated member is held whole while it is read.
+MOST_INFLATED_BYTES = 1 << 30
+_MEMBERS_KEPT = 2
+_LOCAL_HEADER = np.dtype([("signature", "S4"), ("rest", "V22"), ("name_size", "<u2"), ("extra_size", "<u2")])
+_ZIP_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    struct.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+    OverflowError,
+)
+# These are the columns of a table of members. A start of 0 has not been looked up yet.
+_HEADER, _START, _STORED_SIZE, _SIZE, _METHOD, _CRC = range(6)
+_ENCRYPTED, _LINK = -1, -2
+_UNREADABLE = {
+    _ENCRYPTED: "encrypted",
+    _LINK: "a symbolic link",
+    9: "compressed with Deflate64",
+    zipfile.ZIP_BZIP2: "compressed with bzip2",
+    zipfile.ZIP_LZMA: "compressed with LZMA",
+}
+
+
+class FileObject:
+    """This is a File as the file object that zipfile wants."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("a position lies before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._file.size - self._position)
+        data = self._file.read(self._position, left if size < 0 else min(size, left))
+        self._position += len(data)
+        return data
+
+
+@contextlib.contextmanager
+def open_zip(file: File) -> Iterator[zipfile.ZipFile]:
+    """Open an archive with zipfile, whose errors become DataError."""
+    try:
+        with zipfile.ZipFile(FileObject(file)) as archive:
+            yield archive
+    except DataError:
+        raise
+    except _ZIP_ERRORS as error:
+        raise DataError(f"{file.path}: the archive cannot be read: {error}. Restore it from its source.") from error
+
+
+def data_offsets(file: File, headers: Rows) -> Rows:
+    """Return where the bytes of the members with these header offsets start. Only their own headers can tell."""
+    found, size = np.empty(len(headers), _LOCAL_HEADER), _LOCAL_HEADER.itemsize
+    if len(headers) == 1:  # This loads no kernel.
+        found = np.frombuffer(file.read(headers[0], size), _LOCAL_HEADER)
+    else:
+        FileSet([file]).read_ranges(headers, np.full(len(headers), size), found.view(np.uint8), ReadContext())
+    if len(bad := headers[found["signature"] != b"PK\x03\x04"]):
+        raise DataError(f"{file.path}: the member at byte {bad[0]:,} is damaged. Restore the archive from its source.")
+    return np.asarray(headers + size + found["name_size"] + found["extra_size"])
+
+
+def _method(member: zipfile.ZipInfo) -> int:
+    if member.flag_bits & 1:
+        return _ENCRYPTED
+    return _LINK if stat.S_ISLNK(member.external_attr >> 16) else member.compress_type
+
+
+class ZipStore(Store):
+    """This store has the members of an archive. A key is the archive's path, a slash, and the member's name.
+
+    Stored members are read by range, without their checksums. Deflated ones are inflated whole, and verified. Members
+    whose names lead out of the archive are left out, and of two with one name the later counts.
+    """
+
+    def __init__(self, file: File) -> None:
+        self.file, self._files = file, FileSet([file])
+        self._numbers: dict[str, int] = {}
+        self._inflated: list[tuple[int, bytes]] = []
+        with open_zip(file) as archive:
+            members = archive.infolist()
+            rows = [(m.header_offset, 0, m.compress_size, m.file_size, _method(m), m.CRC) for m in members]
+            self._table = np.array(rows, np.int64).reshape(-1, 6)
+        for number, member in enumerate(members):
+            parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".")]
+            if parts and ".." not in parts and not member.is_dir():
+                self._numbers["/".join([file.path, *parts])] = number
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_folders"} | {"_inflated": []}
+
+    @functools.cached_property
+    def _folders(self) -> dict[str, list[str]]:
+        folders: dict[str, list[str]] = {self.file.path: []}
+        for key in self._numbers:
+            while (parent := key.rpartition("/")[0]) not in folders:
+                folders[parent], key = [key], parent
+            folders[parent].append(key)
+        return folders
+
+    def _number(self, key: str) -> int:
+        if key not in self._numbers:
+            raise FileNotFoundError(errno.ENOENT, "the archive has no such member", key)
+        return self._numbers[key]
+
+    def stat(self, key: str) -> Stamp:
+        member = self._table[self._number(key)]
+        return Stamp(int(member[_SIZE]), (int(member[_CRC]), *self.file.stamp.version))
+
+    def list(self, prefix: str) -> Iterable[Entry]:
+        if prefix not in self._folders:
+            raise FileNotFoundError(errno.ENOENT, "the archive has no such folder", prefix)
+        return [Entry(key, key in self._folders) for key in self._folders[prefix]]
+
+    def release(self, file: File) -> None:
+        self._inflated = []
+        self.file.close()
+
+    def is_compressed(self, key: str) -> bool:
+        """Tell whether this is a member of which no part can be read without the rest."""
+        return key in self._numbers and bool(self._table[self._numbers[key], _METHOD] != zipfile.ZIP_STORED)
+
+    def _members(self, keys: Sequence[str]) -> Rows:
+        """Return the rows of the table for these keys, having checked them and looked up their starts."""
+        numbers = np.array([self._numbers[key] for key in keys], np.int64)
+        if len(new := np.unique(numbers[self._table[numbers, _START] == 0])):
+            for key in {number: key for key, number in zip(keys, numbers.tolist(), strict=True)}.values():
+                self._check(key)
+            self._table[new, _START] = data_offsets(self.file, self._table[new, _HEADER])
+        return self._table[numbers]
+
+    def _check(self, key: str) -> None:
+        header, _, stored_size, size, method, _ = self._table[self._numbers[key]].tolist()
+        if method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            problem = f"is {_UNREADABLE.get(method, f'compressed by the method {method}')}"
+        elif method == zipfile.ZIP_DEFLATED and size > MOST_INFLATED_BYTES:
+            problem = f"inflates to {size:,} bytes, over the limit of {MOST_INFLATED_BYTES:,}"
+        elif header + stored_size > self.file.size or (method == zipfile.ZIP_STORED and size != stored_size):
+            raise DataError(f"{key}: the member's recorded size is impossible. Restore the archive from its source.")
+        else:
+            return
+        raise DataError(f"{key}: this member {problem}. Unpack the archive, as with `7z x`, and open what it held.")
+
+    def _inflate(self, key: str, member: Rows) -> bytes:
+        number, size = self._numbers[key], int(member[_SIZE])
+        if (data := dict(self._inflated).get(number)) is None:
+            stored = self.file.read(member[_START], member[_STORED_SIZE])
+            with contextlib.suppress(zlib.error):
+                data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, size + 1)
+            if data is None or len(data) != size or zlib.crc32(data) != member[_CRC]:
+                raise DataError(f"{key}: the member is damaged, or fails its checksum. Restore the archive.")
+            self._inflated = [(number, data), *self._inflated][:_MEMBERS_KEPT]
+        return data
+
+    def _read(self, keys: Sequence[str], members: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
+        """Fill `out` with a range of each of the members."""
+        starts, deflated = members[:, _START] + offsets, members[:, _METHOD] == zipfile.ZIP_DEFLATED
+        if not deflated.any():
+            self._files.read_ranges(starts, sizes, out, ReadContext())
+            return
+        edges = np.cumsum(sizes) - sizes
+        for place in np.argsort(members[:, _START], kind="stable").tolist():
+            offset, size = offsets[place], sizes[place]
+            if deflated[place]:
+                data = self._inflate(keys[place], members[place])[offset : offset + size]
+            else:
+                data = self.file.read(starts[place], size)
+            out[edges[place] : edges[place] + size] = np.frombuffer(data, np.uint8)
+
+    def read(self, file: File, offset: int, size: int) -> bytes:
+        file._check_range(offset, size)
+        (member,) = self._members([file.path])
+        if member[_METHOD] == zipfile.ZIP_DEFLATED:
+            return self._inflate(file.path, member)[offset : offset + size]
+        return self.file.read(member[_START] + offset, size)
+
+    def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
+        for place in np.flatnonzero((offsets < 0) | (sizes < 0) | (sizes > keys.sizes[owners] - offsets)).tolist():
+            keys[owners[place]]._check_range(int(offsets[place]), int(sizes[place]))
+        names = [keys[owner].path for owner in owners.tolist()]
+        self._read(names, self._members(names), offsets, sizes, out)
+
+    def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:
+        sizes = np.zeros(len(keys) + 1, np.int64)
+        places = [place for place, key in enumerate(keys) if key in self._numbers]
+        with contextlib.suppress(DataError):
+            members = self._members(names := [keys[place] for place in places])
+            if (own := members[:, _SIZE].copy()).sum() <= len(out):
+                self._read(names, members, np.zeros_like(own), own, out[: own.sum()])
+                sizes[1:][places] = own
+                return np.cumsum(sizes)
+        return super().read_whole(keys, out)
