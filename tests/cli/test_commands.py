@@ -111,7 +111,6 @@ def test_an_error_is_one_line(arguments, words, batchwell, recipe, tmp_path):
     assert words in outcome.err
 
 
-@pytest.mark.filterwarnings("always:.*packed values")
 def test_markup_and_escapes_in_names_do_nothing(batchwell, tmp_path):
     name = "[red]:smile:[link=a]\x1b]0;title\x07\x9b2J\u202e\r\n"
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -122,7 +121,7 @@ def test_markup_and_escapes_in_names_do_nothing(batchwell, tmp_path):
     outcomes = [
         batchwell(command, path, status=None) for command in ("info", "check") for path in ("a.h5", "b.h5", name)
     ]
-    assert outcomes[0].err.startswith("Warning: ")
+    assert "scale_factor=" in outcomes[0].out
     for outcome in outcomes:
         assert (outcome.out + outcome.err).replace("\n", "").isprintable()
         assert r"[red]:smile:[link=a]\x1b]0;title" in outcome.out + outcome.err

@@ -84,7 +84,7 @@ def test_a_broken_split_is_shown_beside_the_others(batchwell):
     assert len(pasted(report["open"]))
 
 
-@pytest.mark.filterwarnings("ignore:.*(packed values|the pandas store)")
+@pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
 @pytest.mark.parametrize("path", corpus_files("hdf5"), ids=lambda path: path.name)
 def test_every_file_of_the_corpus_is_described(path, batchwell):
     assert batchwell("info", path).out.count("\n") > 4

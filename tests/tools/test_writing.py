@@ -49,7 +49,7 @@ def test_every_fixture_round_trips_and_h5py_reads_it(source, out):
     assert_h5py_reads(out, splits_of(dataset))
 
 
-@pytest.mark.filterwarnings("ignore:.*(packed values|the pandas store)")
+@pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
 @pytest.mark.parametrize("source", corpus_files("hdf5"), ids=lambda path: path.name)
 def test_whatever_can_be_read_of_the_corpus_round_trips(source, out):
     try:

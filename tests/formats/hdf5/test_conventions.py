@@ -112,7 +112,7 @@ def test_bytes_and_text_that_are_no_images_stay_as_they_are(path):
         )
 
 
-@pytest.mark.filterwarnings("ignore:.*(holds packed values|the pandas store)")
+@pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
 @pytest.mark.parametrize("file", corpus_files("hdf5"), ids=lambda file: file.name)
 def test_public_files_open_or_offer_arguments_that_work(file):
     pytest.importorskip("hdf5plugin")

@@ -87,7 +87,7 @@ def test_only_a_file_that_is_not_found_is_absent(store, harm):
 def test_a_plain_chunk_of_the_wrong_size(store, size):
     write(store, {"y": X}, chunks=(2, 3), compressors=None)
     (store / "y/c/1/0").write_bytes(bytes(size))
-    with pytest.raises(bw.DataError, match="'y/c/1/0' is damaged"):
+    with pytest.raises(bw.DataError, match=r"y/c/1/0.* is damaged"):
         bw.open(store)[2]
 
 
@@ -133,7 +133,7 @@ def test_limits_come_before_memory(tmp_path):
     with pytest.raises(bw.DataError, match="a chunk decodes to 4,398,046,511,104 bytes, over the limit"):
         bw.open(tmp_path)
     change(meta, shape=[8, 2**40], chunks=[1, 2**10])
-    with pytest.raises(bw.DataError, match="row 0: one row takes 4,398,046,511,104 bytes"):
+    with pytest.raises(bw.DataError, match="/x: one row takes 4,398,046,511,104 bytes"):
         bw.open(tmp_path, missing="fill")[0]
 
 

@@ -91,7 +91,8 @@ def test_any_array_reads_as_in_zarr_python(tmp_path, monkeypatch, seed):
     data = bw.open(source, missing="fill", axes={"data": "abde"[:axis] + "n" + "abde"[axis : len(shape) - 1]})
     rows = rng.integers(len(expected), size=9)
     assert_same(data[:]["data"], expected)
-    assert_same(pickle.loads(pickle.dumps(data))[rows]["data"], expected[rows])
+    for again in (data, pickle.loads(pickle.dumps(data))):
+        assert_same(again[rows]["data"], expected[rows])
     whole = bw.open(source, missing="fill", records="/")
     for one, values, chosen in [(data, expected, rows), (whole, native(array[...])[None], [0, 0])]:
         if values.ndim > 1:
@@ -162,12 +163,24 @@ def test_other_codecs_go_through_zarr_python(tmp_path, monkeypatch):
     write(tmp_path, {"nested": ramp(9, 4)}, chunks=(2, 4), shards=(4, 4), serializer=inner, compressors=None)
     write(tmp_path, {"delta": ramp(9, 4)}, chunks=(2, 4), filters=codecs.numcodecs.Delta(dtype="i4"))
     write(tmp_path, {"text": list("abcdefghi")}, dtype=str, chunks=(4,), compressors=codecs.numcodecs.LZMA())
-    data = bw.open(tmp_path)
-    assert_same(data[:], {"delta": ramp(9, 4), "nested": ramp(9, 4), "text": list("abcdefghi")})
+    with warnings.catch_warnings(action="error"):
+        assert_same(bw.open(tmp_path)[:], {"delta": ramp(9, 4), "nested": ramp(9, 4), "text": list("abcdefghi")})
     write(tmp_path, {"late": ramp(9)}, compressors=codecs.numcodecs.BZ2(level=3))
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(ImportError, match=r"/late: the codecs 'bz2' need .* pip install 'batchwell\[zarr\]'"):
         bw.open(tmp_path)
+
+
+def test_the_codecs_of_imagecodecs_need_no_registering_even_in_a_worker(tmp_path):
+    pictures = ramp(2, 4, 4, 3, dtype="u1")
+    meta = write(tmp_path, {"x": pictures}, 2, chunks=(1, 4, 4, 3)) / "x/.zarray"
+    meta.write_text(json.dumps(json.loads(meta.read_text()) | {"compressor": {"id": "imagecodecs_png"}}))
+    for row, picture in enumerate(pictures):
+        Image.fromarray(picture).save(tmp_path / f"x/{row}.0.0.0", "PNG")
+    data = bw.open(tmp_path)
+    assert_same(data[:]["x"], pictures)
+    with bw.Loader(data, 2, processes=True, num_workers=1) as loader:
+        assert_same(next(iter(loader))["x"], pictures)
 
 
 def test_keys_that_are_nested_without_saying_so(tmp_path):

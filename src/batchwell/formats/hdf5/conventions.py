@@ -127,9 +127,13 @@ def _scales(array: h5py.Dataset) -> list[h5py.Dataset]:
     return scales if are_flat and len(scales) == array.ndim else []
 
 
-def dimension_names(array: h5py.Dataset) -> tuple[str, ...]:
-    """Return netCDF's name for each axis, or none."""
-    return tuple(text_of(scale.name or "").rpartition("/")[2] for scale in _scales(array))
+def dimension_names(array: h5py.Dataset, known: dict[int, str]) -> tuple[str, ...]:
+    """Return netCDF's name for each axis, or none. `known` keeps them, as HDF5 searches the file for each."""
+    scales = _scales(array)
+    for scale in scales:
+        if hash(scale.id) not in known:
+            known[hash(scale.id)] = text_of(scale.name or "").rpartition("/")[2]
+    return tuple(known[hash(scale.id)] for scale in scales)
 
 
 def packing_of(array: h5py.Dataset, dtype: DType) -> Packing:

@@ -73,6 +73,7 @@ class _Hdf5Layout(TreeLayout):
     def __init__(self, file: Hdf5File, root: h5py.File, request: Request[VariableOptions]) -> None:
         super().__init__(file.name, Hdf5Tree(root), request)
         self._file, self._root = file, root
+        self._dimensions: dict[int, str] = {}
         # Members share what is read for them, so each compound array is described once.
         self._compounds: dict[tuple[NodePath, int], dict[str, Column]] = {}
 
@@ -125,15 +126,16 @@ class _Hdf5Layout(TreeLayout):
 
     def _infos(self, node: Node, skipped: list[str]) -> list[ArrayInfo]:
         array = node.value
-        axis = default_row_axis(array)
+        axis, dimensions = default_row_axis(array), dimension_names(array, self._dimensions)
         try:
             element = describe_array(array.id)
         except UnsupportedType as error:
-            return [ArrayInfo(node.path, array.shape, axis, unusable=str(error))]
+            return [ArrayInfo(node.path, array.shape, axis, unusable=str(error), dimensions=dimensions)]
         if element.kind is not ElementKind.COMPOUND:
-            return [ArrayInfo(node.path, array.shape, axis, dtype=element.converted, dimensions=dimension_names(array))]
+            return [ArrayInfo(node.path, array.shape, axis, dtype=element.converted, dimensions=dimensions)]
         skipped += skipped_members(node.path, element)
-        return array_infos(node.path, array.shape, element.converted, axis)
+        infos = array_infos(node.path, array.shape, element.converted, axis)
+        return [dataclasses.replace(info, dimensions=dimensions) for info in infos]
 
     def _column(self, info: ArrayInfo, name: str, axis: int) -> Column:
         path, member = info.array_path, info.member

@@ -13,6 +13,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
+from batchwell.dataset.codes import coded
 from batchwell.dataset.column import Column, Region
 from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.dataset.views import Conversion
@@ -218,6 +219,8 @@ class _StillPacked(Conversion):
 
 def with_packing(column: Column, where: str, path: str, packing: Packing, unpack: bool | None) -> Column:
     """Return `column`, which is the array at `path`, as `unpack` asks. If the user did not say, it has a doubt."""
+    if coded(column):
+        return column
     if unpack is None and packing.shown:
         cause = f"the array {path!r} holds packed values ({', '.join(packing.shown)}), which are read as stored."
         unpacked: list[Choice] = (

@@ -23,7 +23,9 @@ class Options(VariableOptions):
     """These are the options of Zarr stores."""
 
     records: str | None = option("Zarr: the groups that each hold a record, or '/'.", metavar="PATTERN")
-    missing: Literal["fill"] | None = option("Zarr: fill, if chunks that are absent are meant as the fill value.")
+    missing: Literal["fill"] | None = option(
+        "Zarr: fill, if absent chunks are meant. Patterns: error or drop, for a file with no partner.", metavar="WHAT"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

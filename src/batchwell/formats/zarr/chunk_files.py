@@ -16,6 +16,7 @@ from batchwell._native.hashing import digest
 from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES, grid_of, key_order
 from batchwell.codecs.filters import CRC32C, Codec, DamagedChunk, decode_chunk, room_for
+from batchwell.dataset.views import by_number
 from batchwell.errors import DataError, LayoutWarning
 from batchwell.formats.zarr.metadata import ArraySpec, Shard
 from batchwell.io.archives import ZipStore
@@ -27,6 +28,7 @@ _MOST_PROBED = 1024
 _SMALL_CHUNK_BYTES = 1 << 18
 # What is known of larger files, and of shards with their indexes, is kept within this much memory.
 _KEPT_BYTES, _BYTES_PER_FILE = 128 << 20, 1024
+_MOST_TABLED_CHUNKS = 1 << 20
 _ENTRY_BYTES, _ABSENT = 16, -1
 _FINGERPRINT_BYTES = 4096
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
@@ -75,6 +77,7 @@ class ChunkFiles:
         self._file_grid = grid_of(self._grid, self._inner)
         self._chunk_bytes = math.prod(spec.chunks) * spec.dtype.itemsize
         self._holders: dict[int, _Holder] = {}
+        self._tables: dict[int, Found] = {}
         self._fingerprint = ""
         self.count = math.prod(self._file_grid)
         probed = np.arange(min(self.count, _MOST_PROBED))
@@ -94,7 +97,7 @@ class ChunkFiles:
         self.are_small = not spec.shard and not spec.foreign and self._chunk_bytes <= _SMALL_CHUNK_BYTES
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_holders": {}}
+        return vars(self) | {"_holders": {}, "_tables": {}}
 
     def keys(self, numbers: Rows) -> list[str]:
         """Return the keys in the store of the files with these numbers."""
@@ -148,15 +151,15 @@ class ChunkFiles:
                 f"{file.path}: the shard's index is damaged: {damage}. Restore the file, or wait for its copy to end."
             ) from damage
 
-    def _holders_of(self, numbers: Rows) -> list[_Holder | None]:
+    def _holders_of(self, numbers: list[int]) -> list[_Holder | None]:
         shard, kept = self.spec.shard, self._holders
-        found = [kept.get(number) for number in numbers.tolist()]
+        found = [kept.get(number) for number in numbers]
         new = [place for place, holder in enumerate(found) if holder is None]
-        for place, key in zip(new, self.keys(numbers[new]), strict=True):
-            if file := self._open(int(numbers[place]), key):
+        for place, key in zip(new, self.keys(np.take(numbers, new)), strict=True):
+            if file := self._open(numbers[place], key):
                 holder = _Holder(file, self._index(file, shard) if shard else np.array([[0, file.size]]))
                 if len(kept) * (_BYTES_PER_FILE + holder.ranges.nbytes) < _KEPT_BYTES:
-                    kept[int(numbers[place])] = holder
+                    kept[numbers[place]] = holder
                 found[place] = holder
         if new:
             self._check_unchanged()
@@ -165,27 +168,33 @@ class ChunkFiles:
     def find(self, chunks: Rows, row_axis: int) -> Found:
         """Say where the chunks with these ascending keys lie. Those that were not written are left out."""
         numbers, places = self.places(chunks, row_axis)
-        distinct, owners = np.unique(numbers, return_inverse=True)
-        holders = self._holders_of(distinct)
-        pairs = zip(owners.tolist(), places.tolist(), strict=True)
-        table = np.zeros((len(chunks), 4), np.int64)
-        table[:, t.KEY] = chunks
-        table[:, t.OFFSET : t.SIZE + 1] = [
-            holder.ranges[place].tolist() if (holder := holders[owner]) else [_ABSENT] * 2 for owner, place in pairs
-        ]
+        groups = list(by_number(numbers))
+        table, owners = np.full((len(chunks), 4), _ABSENT), np.empty(len(chunks), np.int64)
+        table[:, t.KEY], table[:, t.SKIPPED] = chunks, 0
+        files: list[File] = []
+        for (_, own), holder in zip(groups, self._holders_of([number for number, _ in groups]), strict=True):
+            if holder:
+                table[own, t.OFFSET : t.SIZE + 1], owners[own] = holder.ranges[places[own]], len(files)
+                files.append(holder.file)
         written = (table[:, t.OFFSET] != _ABSENT) | (table[:, t.SIZE] != _ABSENT)
         if self.spec.is_plain and not self.spec.codecs:
-            # Such a chunk may be read only in part, which would not show that its size is wrong.
-            for chunk, _, size, _ in table[written & (table[:, t.SIZE] != self._chunk_bytes)].tolist():
-                raise self._misfit(self.name(chunk, row_axis), size)
-        renumbered = np.cumsum([holder is not None for holder in holders]) - 1
-        return Found(FileSet(holder.file for holder in holders if holder), table[written], renumbered[owners[written]])
+            # Such a chunk may be read only in part, so one of the wrong size gets an offset that the reader refuses.
+            table[table[:, t.SIZE] != self._chunk_bytes, t.OFFSET] = _ABSENT
+        return Found(FileSet(files), table[written], owners[written])
 
-    def _misfit(self, name: str, size: int) -> DataError:
-        return DataError(
-            f"{self.source}: {name} is damaged: it has {size:,} bytes, which cannot be a chunk of "
-            f"{self._chunk_bytes:,}. Restore the file, or wait for its copy to end."
-        )
+    def find_all(self, row_axis: int) -> Found | None:
+        """Say where every chunk lies, once reads have met every file. A batch then needs no table of its own."""
+        count = math.prod(self._grid)
+        if row_axis not in self._tables and 0 < len(self._holders) == self.count and count <= _MOST_TABLED_CHUNKS:
+            self._tables[row_axis] = self.find(np.arange(count), row_axis)
+        return self._tables.get(row_axis)
+
+    def is_complete(self, row_axis: int) -> bool:
+        """Tell whether every chunk is known to be written, so that no read will need the fill value."""
+        if not self.spec.shard:
+            return self.is_surveyed and not self.absent
+        found = self.find_all(row_axis)
+        return found is not None and len(found.table) == math.prod(self._grid)
 
     def read_small(self, numbers: Rows, out: Bytes) -> tuple[Rows, Rows]:
         """Read whole files into `out`, end to end. Return the places of those that exist, and their sizes."""
@@ -196,7 +205,10 @@ class ChunkFiles:
         for place in [*np.flatnonzero(sizes > room).tolist(), *np.flatnonzero(sizes == 0).tolist()]:
             if file := self._open(int(numbers[place]), keys[place]):
                 if sizes[place] or not 0 < file.size <= room:
-                    raise self._misfit(f"the chunk {keys[place].removeprefix(f'{self.source}/')!r}", file.size)
+                    raise DataError(
+                        f"{file.path}: the chunk is damaged: its {file.size:,} bytes cannot stand for "
+                        f"{self._chunk_bytes:,}. Restore the file, or wait for its copy to end."
+                    )
                 out[end : end + file.size] = np.frombuffer(file.read(0, file.size), np.uint8)
                 places, sizes[place], end = np.append(places, place), file.size, end + file.size
         self._check_unchanged()

@@ -16,7 +16,7 @@ from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
 from batchwell.formats.shared.columns import ChunkedColumn
-from batchwell.formats.zarr.chunk_files import ChunkFiles
+from batchwell.formats.zarr.chunk_files import ChunkFiles, Found
 from batchwell.formats.zarr.decoding import check_fallback, chunk_values
 from batchwell.formats.zarr.metadata import VLEN_TEXT
 from batchwell.io.context import ReadContext
@@ -35,17 +35,18 @@ class _Reader(ChunkReader):
         self._chunk_files, self._key_axis, self._by_kernel = chunk_files, like.row_axis, chunk_files.spec.is_plain
 
     def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
-        chunks = np.unique(runs[:-1, t.FIRST_KEY, None] + np.arange(runs[0, t.KEY_COUNT]))
-        if not len(chunks):
-            return
         own = copy.copy(self)
-        if self._chunk_files.are_small:
-            # Until a file is read, its size is taken to be the most that it may have.
-            own.table = np.zeros((len(chunks), 4), np.int64)
-            own.table[:, t.KEY], own.table[:, t.SIZE] = chunks, room_for(self._largest)
-        else:
-            own.files, own.table, own.owners = self._chunk_files.find(chunks, self._key_axis)
+        own.files, own.table, own.owners = self._chunk_files.find_all(self._key_axis) or self._find(runs)
         ChunkReader.fill(own, out, runs, picks, context, locate)
+
+    def _find(self, runs: Rows) -> Found:
+        chunks = np.unique(runs[:-1, t.FIRST_KEY, None] + np.arange(runs[0, t.KEY_COUNT]))
+        if not self._chunk_files.are_small:
+            return self._chunk_files.find(chunks, self._key_axis)
+        # Until a file is read, its size is taken to be the most that it may have.
+        table = np.zeros((len(chunks), 4), np.int64)
+        table[:, t.KEY], table[:, t.SIZE] = chunks, room_for(self._largest)
+        return Found(self.files, table, self.owners)
 
     def _name(self, entry: int) -> str:
         return self._chunk_files.name(int(self.table[entry, t.KEY]), self._key_axis)
@@ -78,22 +79,31 @@ class _Grid(ChunkGrid):
         stored = np.empty((0, 4), np.int64), shape, chunks, spec.dtype, spec.codecs
         super().__init__(where, FileSet(), *stored, row_axis=row_axis or 0, fill=spec.fill, whole_chunks=whole)
         self._reader, self.chunk_files = _Reader(self._reader, chunk_files), chunk_files
+        self._where = where
         if chunk_files.are_compressed and row_axis is not None:
             # No part of a deflated member of an archive can be read without the rest.
             self.block_rows = chunks[row_axis] * (spec.shard.chunks[row_axis] if spec.shard else 1)
             self.amplification = max(self.amplification, self.block_rows)
 
-    def chunks_of(self, blocks: Rows, where: Callable[[], str]) -> Rows:
-        """Return the keys of the chunks that each of `blocks`, which count chunks along the rows, has across."""
+    def _blank(self, shape: tuple[int, ...], context: ReadContext) -> Array:
+        is_complete = self.chunk_files.is_complete(self.row_axis)
+        return context.empty(shape, self._dtype) if is_complete else super()._blank(shape, context)
+
+    def check_row_size(self) -> None:
+        """Refuse to read a whole row that is too large."""
         if self._row_size > _MOST_ROW_BYTES or self._tiles > _MOST_ROW_CHUNKS:
             raise DataError(
-                f"{where()}: one row takes {self._row_size:,} bytes in {self._tiles:,} chunks, over the limits of "
+                f"{self._where}: one row takes {self._row_size:,} bytes in {self._tiles:,} chunks, over the limits of "
                 f"{_MOST_ROW_BYTES:,} and {_MOST_ROW_CHUNKS:,}. If the rows lie along another axis, say so with axes=."
             )
+
+    def chunks_of(self, blocks: Rows) -> Rows:
+        """Return the keys of the chunks that each of `blocks`, which count chunks along the rows, has across."""
+        self.check_row_size()
         return blocks[:, None] * self._tiles + np.arange(self._tiles)
 
     def read(self, rows: Rows, context: ReadContext, locate: Callable[[int], str]) -> Array:
-        self.chunks_of(rows[:0], lambda: locate(0))
+        self.check_row_size()
         return super().read(rows, context, locate)
 
     def unwritten(self, rows: Rows) -> Array | None:
@@ -102,7 +112,7 @@ class _Grid(ChunkGrid):
             return None
         blocks, owners = np.unique(rows // self.chunks[self.row_axis], return_inverse=True)
         parts = np.array_split(blocks, min(len(blocks), -(-len(blocks) * self._tiles // _CHUNKS_ASKED_AT_ONCE)))
-        marks = [files.unwritten(self.chunks_of(part, lambda: files.metadata.path), self.row_axis) for part in parts]
+        marks = [files.unwritten(self.chunks_of(part), self.row_axis) for part in parts]
         return np.concatenate(marks)[owners]
 
 
@@ -125,11 +135,11 @@ class _VariableColumn(_ArrayColumn):
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         grid, files, axis = self._grid, self._grid.chunk_files, self._grid.row_axis
-        grid.chunks_of(rows[:0], lambda: self.where)
+        grid.check_row_size()
         out = np.empty((len(rows), *grid.sample_shape), object)
         out.fill(files.spec.fill.decode() if self._is_text else files.spec.fill)
         for block, places in by_number(rows // grid.chunks[axis]) if out.size else ():
-            found = files.find(grid.chunks_of(np.array([block]), lambda: self.where)[0], axis)
+            found = files.find(grid.chunks_of(np.array([block]))[0], axis)
             for (chunk, offset, size, _), owner in zip(found.table.tolist(), found.owners.tolist(), strict=True):
                 stored = found.files[owner].read(offset, size)
                 context.bytes_read += size
@@ -143,7 +153,7 @@ class _VariableColumn(_ArrayColumn):
                     ) from damage
                 corner = np.delete(corner_of(chunk, grid.shape, grid.chunks, axis), axis)
                 box = out[tuple(map(slice, [0, *corner], [len(rows), *corner + values.shape[1:]]))]
-                box[places] = values[rows[places] % len(values), *map(slice, box.shape[1:])]
+                box[places] = values[tuple(map(slice, [len(values), *box.shape[1:]]))][rows[places] % len(values)]
         samples = out.tolist() if self._is_text else [np.frombuffer(item, np.uint8).copy() for item in out]
         return samples if region is None else region.crop(samples)
 
