@@ -173,8 +173,10 @@ ROWS = {
             "import batchwell": Contender(lambda *_: startup.importing("import batchwell")),
             "with open and Loader": Contender(lambda *_: startup.importing("from batchwell import Loader, open")),
             "import numpy, h5py": Contender(lambda *_: startup.importing("import numpy, h5py")),
-            "first batch": Contender(lambda root, _: startup.first_batch(root), is_ours=True),
-            "first batch, compiling": Contender(lambda root, _: startup.first_batch_ever(root), is_ours=True),
+            "first batch": Contender(startup.first_batch, is_ours=True),
+            "first batch, compiling": Contender(startup.first_batch_ever, is_ours=True),
+            "tfds, compiling": Contender(startup.first_batch_ever, workload="tfds", is_ours=True),
+            "imagenet, compiling": Contender(startup.first_batch_ever, workload="imagenet", is_ours=True),
         },
         (
             target("import batchwell", 1 / 1.5, "import numpy, h5py"),
@@ -186,6 +188,8 @@ ROWS = {
             "import numpy, h5py": None,
             "first batch": 2,
             "first batch, compiling": 15,
+            "tfds, compiling": 11,
+            "imagenet, compiling": 12.5,
         },
     ),
 }

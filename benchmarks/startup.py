@@ -11,9 +11,20 @@ _FIRST_BATCH = f"""
 import os, sys
 import batchwell as bw
 from batchwell import transforms as T
-steps = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip()]
-steps += [T.ToFloat(), T.Normalize({MEAN.tolist()}, {STD.tolist()})]
-next(iter(bw.Loader(bw.open(sys.argv[1], split="train"), 256, shuffle=True, transforms={{"features": steps}})))
+root, workload = sys.argv[1:]
+scaled = [T.ToFloat(), T.Normalize({MEAN.tolist()}, {STD.tolist()})]
+if workload == "fuel":
+    data, name = bw.open(root + "/data.h5", split="train"), "features"
+    steps = [T.RandomCrop(32, padding=4), T.RandomHorizontalFlip(), *scaled]
+elif workload == "tfds":
+    data, name = bw.open(root + "/imagenet_resized", split="train"), "image"
+    steps = [T.RandomCrop(64, padding=4, padding_mode="reflect"), T.RandomHorizontalFlip()]
+    steps += [T.TrivialAugmentWide(interpolation="bilinear"), *scaled, T.ChannelsFirst()]
+else:
+    data, name = bw.open(root), "image"
+    steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ColorJitter(0.4, 0.4, 0.4, 0.1), T.RandAugment()]
+    steps += [*scaled, T.RandomErasing()]
+next(iter(bw.Loader(data, 256, shuffle=True, transforms={{name: steps}})))
 os._exit(0)
 """
 
@@ -30,14 +41,14 @@ def importing(statement):
     return lambda: timed(lambda: _run(statement, times=5))
 
 
-def first_batch(root):
-    _run(_FIRST_BATCH, root / "data.h5")
-    return lambda: timed(lambda: _run(_FIRST_BATCH, root / "data.h5"))
+def first_batch(root, workload):
+    _run(_FIRST_BATCH, root, workload)
+    return lambda: timed(lambda: _run(_FIRST_BATCH, root, workload))
 
 
-def first_batch_ever(root):
+def first_batch_ever(root, workload):
     def trial():
         with tempfile.TemporaryDirectory() as empty:
-            return timed(lambda: _run(_FIRST_BATCH, root / "data.h5", NUMBA_CACHE_DIR=empty))
+            return timed(lambda: _run(_FIRST_BATCH, root, workload, NUMBA_CACHE_DIR=empty))
 
     return trial

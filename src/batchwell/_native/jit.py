@@ -17,6 +17,7 @@ from numba.core import serialize
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
+from batchwell._native.compiler import Compiler, register_helper
 from batchwell._native.threads import LIBRARY_LOCK
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -84,7 +85,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 def _compiled(function: F, *, nogil: bool) -> F:
-    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=Compiler)(function)
     # Numba raises here when neither the package nor the home folder is writable.
     with contextlib.suppress(RuntimeError, OSError):
         dispatcher._cache = _KernelCache(function)
@@ -103,9 +104,14 @@ def brief_kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """Compile a helper that only kernels call, into each caller."""
-    return cast(
-        F, numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
-    )
+    register_helper(function, always_inline=True)
+    return function
+
+
+def subroutine(function: F) -> F:
+    """Compile a long helper that only kernels call. Were it a kernel, it would be optimised twice."""
+    register_helper(function, always_inline=False)
+    return function
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,4 +1,4 @@
-"""Gives kernels pointers, and short vectors for loops that LLVM does not vectorise. The IR suits any processor.
+"""Gives kernels arrays, pointers, and short vectors for loops that LLVM does not vectorise. The IR suits any processor.
 
 Indices count elements from the start of a C-contiguous array, and are checked only under NUMBA_BOUNDSCHECK.
 """
@@ -16,6 +16,7 @@ from numba.core.base import BaseContext
 from numba.core.datamodel import DataModelManager
 from numba.core.typing import Signature
 from numba.extending import intrinsic, models, register_model
+from numba.np import arrayobj
 
 # An intrinsic is declared by a function of its arguments' types, which returns its signature and what emits its IR.
 Declared: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
@@ -175,6 +176,18 @@ def _pointer(_: object, address: types.Integer, kind: types.NumberClass | types.
     return types.CPointer(kind.dtype)(types.intp, kind), emit
 
 
+def _empty(_: object, shape: types.Integer | types.UniTuple, kind: types.NumberClass | types.DType) -> Declared:
+    """Declare `empty(shape, kind)`. It is `np.empty`, which Numba compiles anew for each type and number of axes."""
+    rank = len(shape) if isinstance(shape, types.BaseTuple) else 1
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        array, sizes = arrayobj._parse_empty_args(context, builder, signature, arguments)
+        return arrayobj._empty_nd_impl(context, builder, array, sizes)._getvalue()
+
+    return types.Array(kind.dtype, rank, "C")(shape, kind), emit
+
+
+empty = intrinsic(_empty)
 pointer = intrinsic(_pointer)
 lanes = intrinsic(prefer_literal=True)(_lanes)
 load = intrinsic(_load)

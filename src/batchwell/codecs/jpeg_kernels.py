@@ -18,9 +18,9 @@ from numba.extending import intrinsic
 from PIL import features
 
 from batchwell._native.arrays import Array, Rows
-from batchwell._native.jit import inline, kernel
+from batchwell._native.jit import inline, kernel, subroutine
 from batchwell._native.symbols import external
-from batchwell._native.vector_kernels import pointer
+from batchwell._native.vector_kernels import empty, pointer
 
 _LIBRARY = "PIL._imaging"
 _standard_errors = external("jpeg_std_error", "intp(intp)", _LIBRARY)
@@ -112,7 +112,7 @@ def _read_rows(state: int, to: int, stride: int, count: int) -> bool:
     return True
 
 
-@kernel
+@subroutine
 def _decode_or_jump(
     state: int,
     interface: tuple[int, int],
@@ -172,7 +172,7 @@ def decode_window(
 @kernel
 def decode(interface: tuple[int, int], files: Rows, channels: int, outs: Rows, done: Array) -> None:
     """Decode whole images to the addresses `outs`, setting `done` for each that decodes."""
-    state = np.empty(STATE_WORDS, np.int64)
+    state = empty(STATE_WORDS, np.int64)
     for index in range(len(files)):
-        whole = int(np.int64(0)), files[index, HEIGHT], int(np.int64(0)), files[index, WIDTH]
+        whole = 0, files[index, HEIGHT], 0, files[index, WIDTH]
         done[index] = decode_window(state, interface, files[index], whole, channels, outs[index])

@@ -60,6 +60,7 @@ class _EditOp(FieldOp):
         *,
         warps: bool,
         recolors: bool,
+        jitter_only: bool = False,
         fill: tuple[float, ...] | None = None,
     ) -> None:
         field = site.field
@@ -70,6 +71,7 @@ class _EditOp(FieldOp):
         values = (0.0,) if fill is None or site.follows_image else fill
         self._fill = fill_values("fill", values, field) if warps else None
         self._fades = fill is not None
+        self._beyond_jitter = None if jitter_only else True
         self._one = real_one(field.dtype)
         self._white = self._one * (255 if field.dtype == np.uint8 else 1) if recolors else None
 
@@ -89,7 +91,8 @@ class _EditOp(FieldOp):
         if self._fill is not None:
             self._check_sizes(table, context)
         edits = self._plan(table.rows, context)
-        run_edits(table.rows, table.like, table.channels_last, edits, self._one, self._fill, self._fades, self._white)
+        settings = self._fill, self._fades, self._white, self._beyond_jitter
+        run_edits(table.rows, table.like, table.channels_last, edits, self._one, *settings)
         return table.values()
 
 
@@ -224,7 +227,7 @@ class ColorJitter(ImageTransform):
             plan_jitter(context.uniform(site.stream, 2 * len(changes)), changes, edits)
             return edits
 
-        return _EditOp(site, plan, warps=False, recolors=True)
+        return _EditOp(site, plan, warps=False, recolors=True, jitter_only=True)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pytest
 
 import batchwell as bw
 from batchwell import ext
+from batchwell._native.jit import kernel
 from batchwell.formats.tfds import array_record, array_record_kernels, record_kernels
 from batchwell.formats.tfds import shards as tfrecord
 from batchwell.formats.tfds.array_record import ArrayRecordShards
@@ -28,8 +29,9 @@ def noise(sizes):
 
 def test_the_hash_of_every_length_of_tail():
     data, state = noise([140])[0], np.empty(array_record_kernels.STATE_WORDS, np.uint32)
+    highway_hash = kernel(array_record_kernels.highway_hash)
     for size in range(130):
-        found = array_record_kernels.highway_hash(np.frombuffer(data, np.uint8).copy(), 3, size, state)
+        found = highway_hash(np.frombuffer(data, np.uint8).copy(), 3, size, state)
         assert np.int64(found).tobytes() == writers.highway_hash(data[3 : 3 + size])
 
 

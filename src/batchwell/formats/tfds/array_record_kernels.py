@@ -13,9 +13,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array, Bytes, Rows
-from batchwell._native.jit import brief_kernel, inline, kernel
+from batchwell._native.jit import brief_kernel, inline, kernel, subroutine
 from batchwell._native.memory_kernels import copy_memory
 from batchwell._native.symbols import external
+from batchwell._native.vector_kernels import empty
 from batchwell.formats.tfds.metadata import LARGEST_RECORD
 from batchwell.formats.tfds.record_kernels import VARINT, little_endian, read_field, read_varint
 
@@ -83,7 +84,7 @@ def _declare_absorb(_: object, state: types.Type, packets: types.Type, count: ty
 _absorb = intrinsic(_declare_absorb)
 
 
-@kernel
+@subroutine
 def highway_hash(data: Bytes, start: int, size: int, state: Array) -> int:
     """Return the hash of `size` bytes at `start`, as an int64. `state` is scratch memory of STATE_WORDS uint32."""
     address = np.int64(state.ctypes.data)
@@ -142,7 +143,7 @@ def _open_chunk(stored: Bytes, start: int, stop: int, state: Array, facts: Rows)
     """Check both hashes of the chunk, and fill `facts`."""
     if stop - start < _HEADER:
         return _MALFORMED
-    if highway_hash(stored, start + 8, int(np.int64(_HEADER - 8)), state) != little_endian(stored, start, 8):
+    if highway_hash(stored, start + 8, _HEADER - 8, state) != little_endian(stored, start, 8):
         return BAD_HASH
     at, size = start + _HEADER, little_endian(stored, start + 8, 8)
     if not 2 <= size <= stop - at:
@@ -186,13 +187,13 @@ def _decode(stored: Bytes, facts: Rows, buffer: int, decoder: int, target: int |
 def _with_room(data: Bytes, kept: int, more: int) -> Bytes:
     if more <= len(data) - kept:
         return data
-    larger = np.empty(2 * kept + more, np.uint8)
+    larger = empty(2 * kept + more, np.uint8)
     copy_memory(np.int64(larger.ctypes.data), np.int64(data.ctypes.data), kept)
     return larger
 
 
-@kernel
-def pick_records(
+@subroutine
+def _pick_records(
     sizes: Bytes, values: Bytes, count: int, slots: Rows, places: Rows, spans: Rows, out: Bytes, filled: int
 ) -> tuple[Bytes, int]:
     """Append the records at the rising `places` of a decoded chunk to `out`, or to a larger copy of it.
@@ -217,6 +218,13 @@ def pick_records(
 
 
 @kernel
+def pick_records(
+    sizes: Bytes, values: Bytes, count: int, slots: Rows, places: Rows, spans: Rows, out: Bytes, filled: int
+) -> tuple[Bytes, int]:
+    return _pick_records(sizes, values, count, slots, places, spans, out, filled)
+
+
+@kernel
 def unpack_chunks(
     stored: Bytes,
     origin: int,
@@ -231,13 +239,13 @@ def unpack_chunks(
     facts: Rows,
     zstd: bool,
 ) -> tuple[Bytes, int, int, int]:
-    """Check and decode pieces, and append their wanted records to `out` as `pick_records` does.
+    """Check and decode pieces, and append their wanted records to `out` as `_pick_records` does.
 
     `stored` starts at the position `origin`. Also return how many pieces are done, and what became of the next;
     after OTHER_CODEC, `facts` describes that one. Records in transposed chunks are left out, with the start -1.
     """
-    state = np.empty(STATE_WORDS, np.uint32)
-    scratch = np.empty(_BLOCK, np.uint8)
+    state = empty(STATE_WORDS, np.uint32)
+    scratch = empty(_BLOCK, np.uint8)
     decoder = _create_decoder() if zstd else 0
     done, status = 0, DONE
     while done < len(offsets):
@@ -272,7 +280,7 @@ def unpack_chunks(
             if not _decode(stored, facts, SIZES, decoder, address + total):
                 break
             sizes, values, own = scratch[total:both], scratch[:total], slice(first, last)
-            out, filled = pick_records(sizes, values, facts[COUNT], slots[own], places[own], spans, out, filled)
+            out, filled = _pick_records(sizes, values, facts[COUNT], slots[own], places[own], spans, out, filled)
             if filled < 0:
                 break
         facts[DECODED] += total

@@ -27,6 +27,8 @@ _FIRST_FIELD, _SECOND_FIELD = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
 STRINGS, FLOATS, INTEGERS = 1, 2, 3
 # These say what became of a record's list.
 DONE, MALFORMED, OTHER_KIND, OTHER_COUNT, OUT_OF_RANGE = range(5)
+# These are the arrays of a `Pieces`, as the rows of one table.
+_SHARDS, _OFFSETS, _SIZES, _RECORDS, _POSITIONS, _ENTRIES, _SLOTS, _PLACES = range(8)
 
 # Numba keys its cache by the processor's features, so a kernel with the instruction loads only where that exists.
 _HAS_INSTRUCTION = "+crc32" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
@@ -75,36 +77,44 @@ def read_field(data: Bytes, at: int, stop: int) -> tuple[int, int, int]:
 
 
 @brief_kernel
-def plan_pieces(
-    rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, edges: Rows
-) -> tuple[tuple[Rows, Rows, Rows, Rows, Rows, Rows, Rows, Rows], int]:
+def _plan_pieces(
+    rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, edges: Rows, table: Rows
+) -> tuple[int, int]:
+    """Fill `table`. Return the number of pieces and the size of the largest."""
+    slots = sorted_order(rows)
+    shard = count = largest = table[_POSITIONS, 0] = table[_ENTRIES, 0] = 0
+    current = -1
+    for entry in range(len(rows)):
+        table[_SLOTS, entry] = slot = slots[entry]
+        row = rows[slot]
+        if entry == 0 or row >= first_rows[shard + 1]:
+            shard = last_not_above(first_rows, row)
+        if not 0 <= shard < len(groups) or first_edges[shard] < 0:
+            return 0, -1
+        record = row - first_rows[shard]
+        edge = first_edges[shard] + record // groups[shard]
+        table[_PLACES, entry] = place = record % groups[shard]
+        if edge != current:
+            current, size = edge, edges[edge + 1] - edges[edge]
+            table[_SHARDS, count] = shard
+            table[_OFFSETS, count] = edges[edge]
+            table[_SIZES, count] = size
+            table[_RECORDS, count] = record - place
+            table[_POSITIONS, count + 1] = table[_POSITIONS, count] + size
+            count += 1
+            largest = size if size > largest else largest
+        table[_ENTRIES, count] = entry + 1
+    return count, largest
+
+
+def plan_pieces(rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, edges: Rows) -> tuple[list[Rows], int]:
     """Return the arrays of a `Pieces`, and the size of the largest. NumPy would give up the GIL several times for this.
 
     The size is -1 if a row is out of range, or in a shard that has no edges yet (its `first_edges` is -1).
     """
-    table = np.empty((7, len(rows) + 1), np.int64)
-    shards, offsets, sizes, records = table[0], table[1], table[2], table[3]
-    positions, entries, places, slots = table[4], table[5], table[6, :-1], sorted_order(rows)
-    shard = count = largest = positions[0] = entries[0] = 0
-    current = -1
-    for entry in range(len(rows)):
-        row = rows[slots[entry]]
-        if entry == 0 or row >= first_rows[shard + 1]:
-            shard = last_not_above(first_rows, row)
-        if not 0 <= shard < len(groups) or first_edges[shard] < 0:
-            largest = -1
-            break
-        record = row - first_rows[shard]
-        edge = first_edges[shard] + record // groups[shard]
-        places[entry] = record % groups[shard]
-        if edge != current:
-            current, size = edge, edges[edge + 1] - edges[edge]
-            shards[count], offsets[count], sizes[count] = shard, edges[edge], size
-            records[count], positions[count + 1] = record - places[entry], positions[count] + size
-            count, largest = count + 1, max(largest, size)
-        entries[count] = entry + 1
-    ranges = shards[:count], offsets[:count], sizes[:count], records[:count]
-    return (*ranges, positions[: count + 1], entries[: count + 1], slots, places), largest
+    table = np.empty((_PLACES + 1, len(rows) + 1), np.int64)
+    count, largest = _plan_pieces(rows, first_rows, groups, first_edges, edges, table)
+    return [*table[:_POSITIONS, :count], *table[_POSITIONS:_SLOTS, : count + 1], *table[_SLOTS:, :-1]], largest
 
 
 def _crc_tables() -> Array:

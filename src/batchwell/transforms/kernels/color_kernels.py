@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell._native.jit import inline, kernel
+from batchwell._native.jit import inline, kernel, subroutine
+from batchwell._native.vector_kernels import empty
 from batchwell.transforms.kernels import Real
 from batchwell.transforms.kernels.image_kernels import (
     flat_view,
@@ -37,7 +38,7 @@ def _grey(planes: Array, pixel: int, one: Real) -> Real:
     return np.trunc(grey) if holds_integers(planes) else grey
 
 
-@kernel
+@subroutine
 def mean_grey(planes: Array, white: Real) -> Real:
     pixels = planes.shape[1]
     total, whole_total = 0.0, np.int64(0)
@@ -50,7 +51,7 @@ def mean_grey(planes: Array, white: Real) -> Real:
     return type(white)((total + whole_total) / pixels)
 
 
-@kernel
+@subroutine
 def blend_with_grey(planes: Array, factor: Real, grey: Real, white: Real) -> None:
     real = type(white)
     rest = grey * (real(1) - factor)
@@ -59,7 +60,7 @@ def blend_with_grey(planes: Array, factor: Real, grey: Real, white: Real) -> Non
         flat[at] = _clamp(real(flat[at]) * factor + rest, white)
 
 
-@kernel
+@subroutine
 def saturate(planes: Array, factor: Real, white: Real) -> None:
     real = type(white)
     for pixel in range(planes.shape[1] if len(planes) == 3 else 0):
@@ -79,7 +80,7 @@ def _dip(hue: Real, own_hue: Real) -> Real:
     return _clamp(apart - real(1), real(1))
 
 
-@kernel
+@subroutine
 def turn_hue(planes: Array, turns: Real, white: Real) -> None:
     real = type(white)
     gain = real(_LEVELS / 255 if holds_integers(planes) else 1)
@@ -97,7 +98,7 @@ def turn_hue(planes: Array, turns: Real, white: Real) -> None:
         planes[2, pixel] = (most - spread * _dip(hue, 4.0)) * gain
 
 
-@kernel
+@subroutine
 def sharpen(planes: Array, height: int, width: int, factor: Real, white: Real) -> None:
     """Blend with a 3 x 3 blur. The outermost pixels stay."""
     if height < 3 or width < 3:
@@ -105,7 +106,7 @@ def sharpen(planes: Array, height: int, width: int, factor: Real, white: Real) -
     real = type(white)
     # One long loop over all inner rows vectorises better than one for each. The edge columns are put back after.
     count = (height - 2) * width
-    columns, before = np.empty(count, real), np.empty(count, planes.dtype)
+    columns, before = empty(count, real), empty(count, planes.dtype)
     for channel in range(len(planes)):
         above, middle, below = planes[channel], planes[channel, width:], planes[channel, 2 * width :]
         for at in range(count):
@@ -121,7 +122,7 @@ def sharpen(planes: Array, height: int, width: int, factor: Real, white: Real) -
             middle[at], middle[at + width - 1] = before[at], before[at + width - 1]
 
 
-@kernel
+@subroutine
 def posterize(planes: Array, bits: Real, white: Real) -> None:
     real = type(white)
     levels = real(1 << np.int64(bits))
@@ -132,7 +133,7 @@ def posterize(planes: Array, bits: Real, white: Real) -> None:
         flat[at] = _clamp(np.floor(real(flat[at]) * density), levels - real(1)) * gap
 
 
-@kernel
+@subroutine
 def solarize(planes: Array, share: Real, white: Real) -> None:
     """Invert the values from `share` of white upwards."""
     threshold = share * white
@@ -142,7 +143,7 @@ def solarize(planes: Array, share: Real, white: Real) -> None:
         flat[at] = white - value if value >= threshold else value
 
 
-@kernel
+@subroutine
 def stretch_contrast(planes: Array, white: Real) -> None:
     real = type(white)
     for channel in range(len(planes)):
@@ -165,10 +166,10 @@ def _level(planes: Array, channel: int, at: int, white: Real) -> np.uint8:
     return np.uint8(min(level, 255) if level > 0 else 0)
 
 
-@kernel
+@subroutine
 def equalize(planes: Array, white: Real) -> None:
     pixels = planes.shape[1]
-    counts, results = np.empty(256, np.int64), np.empty(256, planes.dtype)
+    counts, results = empty(256, np.int64), empty(256, planes.dtype)
     unit = type(white)(1 if holds_integers(planes) else 1 / 255)
     for channel in range(len(planes)):
         for level in range(256):
@@ -194,7 +195,7 @@ def to_grey(table: Array, out_table: Array, like: Array, channels_last: bool, co
         image, out = image_at(table, like, index)[0], image_at(out_table, like, index)[0]
         planes = split_planes(image) if channels_last else image
         interleaved = channels_last and len(out) > 1
-        greys = np.empty(out.shape, out.dtype) if interleaved else out
+        greys = empty(out.shape, out.dtype) if interleaved else out
         for pixel in range(planes.shape[1]):
             greys[0, pixel] = _grey(planes, pixel, one) if len(planes) == 3 else planes[0, pixel]
         for channel in range(1, len(out)):

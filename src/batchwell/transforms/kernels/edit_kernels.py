@@ -134,8 +134,12 @@ def run_edits(
     fill: Array | None,
     fades: bool,
     white: Real | None,
+    beyond_jitter: bool | None,
 ) -> None:
-    """Take image `i` through `edits[i]`. Without `fill` warps are skipped, and without `white` colour changes."""
+    """Take image `i` through `edits[i]`. Without `fill` warps are skipped, and without `white` colour changes.
+
+    Without `beyond_jitter`, so are the colour changes after HUE. What is skipped is not compiled.
+    """
     for index in range(len(edits)):
         image, height, width = image_at(table, like, index)
         if image.size == 0 or not _changes(edits[index], fill is not None, white is not None):
@@ -159,6 +163,8 @@ def run_edits(
                     color.saturate(planes, amount, white)
                 elif code == codes.HUE:
                     color.turn_hue(planes, amount, white)
+                elif beyond_jitter is None:
+                    pass
                 elif code == codes.SHARPNESS:
                     color.sharpen(planes, height, width, amount, white)
                 elif code == codes.POSTERIZE:

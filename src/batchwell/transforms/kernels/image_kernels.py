@@ -13,9 +13,9 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array
-from batchwell._native.jit import inline, kernel
+from batchwell._native.jit import inline, kernel, subroutine
 from batchwell._native.random_kernels import uniform_at
-from batchwell._native.vector_kernels import Arguments, Declared, pointer
+from batchwell._native.vector_kernels import Arguments, Declared, empty, pointer
 from batchwell.transforms.kernels import ATTEMPTS
 
 
@@ -57,10 +57,10 @@ def image_at(table: Array, like: Array, index: int) -> tuple[Array, int, int]:
     return numba.carray(pointer(address, like), (channels, height * width)), height, width
 
 
-@kernel
+@subroutine
 def split_planes(image: Array) -> Array:
     """Return a copy in planes of an image whose memory has its channels last."""
-    planes = np.empty(image.shape, image.dtype)
+    planes = empty(image.shape, image.dtype)
     channels, pixels = image.shape
     flat = flat_view(image)
     if channels == 3:  # A constant stride vectorises.
@@ -76,7 +76,7 @@ def split_planes(image: Array) -> Array:
     return planes
 
 
-@kernel
+@subroutine
 def merge_planes(planes: Array, image: Array) -> None:
     """Copy planes back into an image whose memory has its channels last."""
     channels, pixels = image.shape

@@ -9,10 +9,10 @@ from numba import carray
 
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import kernel
-from batchwell._native.vector_kernels import pointer
+from batchwell._native.vector_kernels import empty, pointer
 from batchwell.codecs.jpeg_kernels import FACTOR, HEIGHT, STATE_WORDS, WIDTH, decode_window
 from batchwell.transforms.kernels import LENGTH, SIZE, START
-from batchwell.transforms.kernels.resize_kernels import resample
+from batchwell.transforms.kernels.resize_kernels import resample_images
 
 
 @kernel
@@ -27,7 +27,7 @@ def resample_jpegs(
     done: Array,
 ) -> None:
     """Resize bilinearly to the addresses `outs`, setting `done` where a file decodes. `scratch` holds any image."""
-    state = np.empty(STATE_WORDS, np.int64)
+    state = empty(STATE_WORDS, np.int64)
     address: Any = np.int64(scratch.ctypes.data)
     for index in range(len(files)):
         factor, job = files[index, FACTOR], jobs[index]
@@ -38,7 +38,6 @@ def resample_jpegs(
             height, width = -(-files[index, HEIGHT] // factor), -(-files[index, WIDTH] // factor)
             source = carray(pointer(address, np.uint8), (1, 1, height, width * channels))
             out = carray(pointer(outs[index], np.uint8), (1, 1, job[0, SIZE], job[1, SIZE] * channels))
-            # These have the types of a call from Python, so that both use one compilation.
-            shrunk: Any = (factor, np.int64(0), np.int64(0))
-            cubic: Any = np.bool_(False)
-            resample(source, channels, shrunk, jobs[index : index + 1], cubic, antialias, np.float32(0), out)
+            resample_images(
+                source, channels, (factor, 0, 0), jobs[index : index + 1], False, antialias, np.float32(0), out
+            )

@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows
-from batchwell._native.jit import brief_kernel, inline, kernel
-from batchwell._native.vector_kernels import Vector, lanes, load, multiply_add, store, transpose
+from batchwell._native.jit import brief_kernel, inline, kernel, subroutine
+from batchwell._native.vector_kernels import Vector, empty, lanes, load, multiply_add, store, transpose
 from batchwell.transforms.kernels import ATTEMPTS, LENGTH, ORIGIN, RESIZED, START, STEP, Real
 
 _GROUP = 8
@@ -55,7 +55,7 @@ def _nearest(jobs: Rows, index: int, axis: int, place: int, centre: float) -> in
 @kernel
 def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, out: Bytes) -> None:
     """Resize by nearest neighbours. Both arrays are (samples, planes, height, width * `pixel` bytes)."""
-    columns = np.empty(out.shape[3], np.uint64)
+    columns = empty(out.shape[3], np.uint64)
     for index in range(len(out)):
         for place in range(out.shape[3] // pixel):
             first = _nearest(jobs, index, 1, place, centre) * pixel
@@ -78,7 +78,7 @@ def _filter(distance: float, cubic: bool, antialias: bool) -> float:
     return (((distance - 5.0) * distance + 8.0) * distance - 4.0) * a if distance < 2.0 else 0.0
 
 
-@kernel
+@subroutine
 def _weigh(
     job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps: Rows, weights: Array
 ) -> tuple[int, int]:
@@ -155,8 +155,8 @@ def _room(jobs: Rows, axis: int, factor: int) -> int:
     return max(most, 4) + 3
 
 
-@kernel
-def resample(
+@subroutine
+def resample_images(
     source: Array,
     channels: int,
     shrunk: tuple[int, int, int],
@@ -173,12 +173,14 @@ def resample(
     factor, top, left = shrunk
     planes, height, length = out.shape[1], out.shape[2], out.shape[3]
     stride = source.shape[3]
-    down, across = np.empty((height, 2), np.int64), np.empty((length // channels, 2), np.int64)
-    down_weights = np.full((height, _room(jobs, 0, factor)), zero)
-    across_weights = np.full((len(across), _room(jobs, 1, factor)), zero)
+    down, across = empty((height, 2), np.int64), empty((length // channels, 2), np.int64)
+    down_weights = empty((height, _room(jobs, 0, factor)), type(zero))
+    across_weights = empty((len(across), _room(jobs, 1, factor)), type(zero))
     # The pitch is an odd multiple of the group, so that the rows do not compete for the same cache lines.
     pitch = (max(stride, length) + _GROUP) // _GROUP * _GROUP | _GROUP
-    scratch = np.full((3, _GROUP * pitch + _GROUP), zero)
+    scratch = empty(3 * (_GROUP * pitch + _GROUP), type(zero))
+    for at in range(len(scratch)):
+        scratch[at] = zero
     # It has three parts, each on a vector's boundary.
     rows = -np.int64(scratch.ctypes.data) // scratch.itemsize % _GROUP
     columns, blended = rows + _GROUP * pitch, rows + 2 * _GROUP * pitch
@@ -224,3 +226,17 @@ def resample(
                         for x in range(0, length, _WIDE):
                             x = min(x, length - _WIDE)
                             store(out, to + x, load(scratch, at + x, wide))
+
+
+@kernel
+def resample(
+    source: Array,
+    channels: int,
+    shrunk: tuple[int, int, int],
+    jobs: Rows,
+    cubic: bool,
+    antialias: bool,
+    zero: Real | np.float32,
+    out: Array,
+) -> None:
+    resample_images(source, channels, shrunk, jobs, cubic, antialias, zero, out)

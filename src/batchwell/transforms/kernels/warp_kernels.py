@@ -16,9 +16,9 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array
-from batchwell._native.jit import inline, kernel
+from batchwell._native.jit import inline, subroutine
 from batchwell._native.memory_kernels import copy_memory
-from batchwell._native.vector_kernels import Arguments, Declared
+from batchwell._native.vector_kernels import Arguments, Declared, empty
 from batchwell.transforms.kernels import BILINEAR, Real
 from batchwell.transforms.kernels.image_kernels import address_of, flat_view, holds_integers
 
@@ -137,7 +137,7 @@ def _blend_row(words: Array, lane: int, weights: Array, outside: Real, out: Arra
         out[column] = np.rint(value) if holds_integers(out) else value
 
 
-@kernel
+@subroutine
 def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades: bool, one: Real) -> None:
     """Resample the planes by the matrix of `edit`. `fill` has one value, or one for each plane.
 
@@ -146,8 +146,8 @@ def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades
     """
     bilinear = edit[0] == BILINEAR
     real, word = type(one), type(_to_word(fill[0], 0, 0))
-    source, words = np.empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), np.empty(4 * width, word)
-    offsets, weights = np.empty(width, np.uint32), np.empty((3, width), real)
+    source, words = empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), empty(4 * width, word)
+    offsets, weights = empty(width, np.uint32), empty((3, width), real)
     lanes = source.itemsize // planes.itemsize
     for first in range(0, len(planes), lanes):
         stop = first + lanes if first + lanes < len(planes) else len(planes)
@@ -170,10 +170,10 @@ def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades
                         out[column] = _from_word(words[column], channel - first, out)
 
 
-@kernel
+@subroutine
 def shift(planes: Array, height: int, width: int, right: np.int64, down: np.int64, fill: Array) -> None:
     """Shift the planes by whole pixels, as `warp` would, but several times faster."""
-    before, size = np.empty(height * width, planes.dtype), planes.itemsize
+    before, size = empty(height * width, planes.dtype), planes.itemsize
     rows, columns = height - abs(down), width - abs(right)
     landing = (down if down > 0 else 0) * width + (right if right > 0 else 0)
     for channel in range(len(planes)):
