@@ -11,7 +11,7 @@ import gc
 import logging
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from llvmlite import binding
 from numba import config, types
@@ -52,7 +52,7 @@ class _KernelCode(JITCodeLibrary):  # type: ignore[misc]
             passes, builder = self._codegen._module_pass_manager(opt=0, loop_vectorize=False, cost="cheap")
             passes.run(self._final_module, builder)
             options = binding.create_pipeline_tuning_options(speed_level=int(config.OPT))
-            # Unrolling what is left would add a third to LLVM's time, and no speed.
+            # Unrolling every loop would add a third to LLVM's time. The few that gain by it are marked `unrolled`.
             options.loop_vectorization, options.loop_unrolling = True, False
             builder = binding.create_pass_builder(self._codegen._tm, options)
             passes = builder.getModulePassManager()
@@ -63,8 +63,11 @@ class _KernelCode(JITCodeLibrary):  # type: ignore[misc]
 class _HelperCode(_KernelCode):
     """This holds the IR of a helper until a kernel links it in. It never becomes machine code by itself."""
 
+    unrolls = False
+
     def _optimize_final_module(self) -> None:
-        pass
+        if self.unrolls:
+            JITCodeLibrary._optimize_final_module(self)
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
@@ -102,17 +105,22 @@ class Compiler(compiler.Compiler):  # type: ignore[misc]
                 gc.enable()
 
 
-def register_helper(function: Callable[..., Any], *, always_inline: bool) -> None:
+def register_helper(
+    function: Callable[..., Any], attribute: Literal["alwaysinline", "noinline"], *, unroll: bool = False
+) -> None:
     """Let kernels call a function, with positional arguments. Unlike `njit`, it is not compiled for each constant."""
 
     @functools.cache
     def compiled(arguments: tuple[types.Type, ...]) -> Any:
         flags = compiler.Flags()
         flags.nrt = flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-        flags.error_model, flags.forceinline = "numpy", always_inline
+        flags.error_model = "numpy"
         typing, target = cpu_target.typing_context, cpu_target.target_context
         code = _HelperCode(target.codegen(), function.__qualname__)
-        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, code, Compiler)
+        code.unrolls = unroll
+        result = compiler.compile_extra(typing, target, function, arguments, None, flags, {}, code, Compiler)
+        code.get_function(result.fndesc.mangled_name).add_function_attribute(attribute)
+        return result
 
     class Typing(AbstractTemplate):  # type: ignore[misc]
         key = staticmethod(function)

@@ -104,13 +104,19 @@ def brief_kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """Compile a helper that only kernels call, into each caller."""
-    register_helper(function, always_inline=True)
+    register_helper(function, "alwaysinline")
     return function
 
 
 def subroutine(function: F) -> F:
-    """Compile a long helper that only kernels call. Were it a kernel, it would be optimised twice."""
-    register_helper(function, always_inline=False)
+    """Compile a long helper that only kernels call, and keep it a function. A kernel would be optimised twice."""
+    register_helper(function, "noinline")
+    return function
+
+
+def unrolled(function: F) -> F:
+    """Compile a helper as `inline` does, and unroll its loops. That pays for short ones that cannot vectorise."""
+    register_helper(function, "alwaysinline", unroll=True)
     return function
 
 

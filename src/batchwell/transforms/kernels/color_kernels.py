@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell._native.jit import inline, kernel, subroutine
+from batchwell._native.jit import inline, kernel, subroutine, unrolled
 from batchwell._native.vector_kernels import empty
 from batchwell.transforms.kernels import Real
 from batchwell.transforms.kernels.image_kernels import (
@@ -166,6 +166,18 @@ def _level(planes: Array, channel: int, at: int, white: Real) -> np.uint8:
     return np.uint8(min(level, 255) if level > 0 else 0)
 
 
+@unrolled
+def _count_levels(planes: Array, channel: int, white: Real, counts: Array) -> None:
+    for at in range(planes.shape[1]):
+        counts[_level(planes, channel, at, white)] += 1
+
+
+@unrolled
+def _replace_levels(planes: Array, channel: int, white: Real, results: Array) -> None:
+    for at in range(planes.shape[1]):
+        planes[channel, at] = results[_level(planes, channel, at, white)]
+
+
 @subroutine
 def equalize(planes: Array, white: Real) -> None:
     pixels = planes.shape[1]
@@ -174,8 +186,7 @@ def equalize(planes: Array, white: Real) -> None:
     for channel in range(len(planes)):
         for level in range(256):
             counts[level] = 0
-        for at in range(pixels):
-            counts[_level(planes, channel, at, white)] += 1
+        _count_levels(planes, channel, white, counts)
         brightest = 255
         while counts[brightest] == 0:
             brightest -= 1
@@ -184,8 +195,7 @@ def equalize(planes: Array, white: Real) -> None:
         for level in range(256):
             results[level] = type(white)(min(darker // per_level, 255) if per_level else level) * unit
             darker += counts[level]
-        for at in range(pixels):
-            planes[channel, at] = results[_level(planes, channel, at, white)]
+        _replace_levels(planes, channel, white, results)
 
 
 @kernel

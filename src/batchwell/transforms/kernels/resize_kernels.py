@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows
-from batchwell._native.jit import brief_kernel, inline, kernel, subroutine
+from batchwell._native.jit import brief_kernel, inline, kernel, subroutine, unrolled
 from batchwell._native.vector_kernels import Vector, empty, lanes, load, multiply_add, store, transpose
 from batchwell.transforms.kernels import ATTEMPTS, LENGTH, ORIGIN, RESIZED, START, STEP, Real
 
@@ -52,6 +52,12 @@ def _nearest(jobs: Rows, index: int, axis: int, place: int, centre: float) -> in
     return jobs[index, axis, START] + min(int(at * scale), jobs[index, axis, LENGTH] - 1)  # type: ignore[no-any-return]
 
 
+@unrolled
+def _pick_row(source: Bytes, columns: Array, out: Bytes) -> None:
+    for byte in range(len(columns)):
+        out[byte] = source[columns[byte]]
+
+
 @kernel
 def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, out: Bytes) -> None:
     """Resize by nearest neighbours. Both arrays are (samples, planes, height, width * `pixel` bytes)."""
@@ -64,8 +70,7 @@ def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, out: Bytes) -> No
         for plane in range(out.shape[1]):
             for place in range(out.shape[2]):
                 row = _nearest(jobs, index, 0, place, centre)
-                for byte in range(len(columns)):
-                    out[index, plane, place, byte] = source[index, plane, row, columns[byte]]
+                _pick_row(source[index, plane, row], columns, out[index, plane, place])
 
 
 @inline

@@ -16,7 +16,7 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array
-from batchwell._native.jit import inline, subroutine
+from batchwell._native.jit import inline, subroutine, unrolled
 from batchwell._native.memory_kernels import copy_memory
 from batchwell._native.vector_kernels import Arguments, Declared, empty
 from batchwell.transforms.kernels import BILINEAR, Real
@@ -101,6 +101,11 @@ def _nearest_row(source: Array, height: int, width: int, line: _Line, offsets: A
     for column in range(width):
         x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
         offsets[column] = _offset(np.rint(x), np.rint(y), width)
+    _fetch_nearest(source, width, offsets, words)
+
+
+@unrolled
+def _fetch_nearest(source: Array, width: int, offsets: Array, words: Array) -> None:
     for column in range(width):
         words[column] = source[offsets[column]]
 
@@ -116,6 +121,11 @@ def _neighbour_rows(
         offsets[column] = _offset(np.floor(x), np.floor(y), width)
         weights[0, column], weights[1, column] = x - np.floor(x), y - np.floor(y)
         weights[2, column] = _share_inside(x, width) * _share_inside(y, height) if fades else one
+    _fetch_neighbours(source, width, offsets, words)
+
+
+@unrolled
+def _fetch_neighbours(source: Array, width: int, offsets: Array, words: Array) -> None:
     size = source.itemsize
     for column in range(width):
         corner, pair = address_of(source) + np.int64(offsets[column]) * size, address_of(words) + 2 * column * size
