@@ -8,7 +8,7 @@ import random
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -125,11 +125,27 @@ class Transform(ABC):
     _by_sample: ClassVar[bool] = False
     # Whether it calls a user's function, which may draw from the global generators.
     _runs_users_code: ClassVar[bool] = False
-    # Whether a loader uses it.
-    _is_in_use = False
+    _is_fixed = False
+
+    @property
+    def _is_in_use(self) -> bool:
+        """This says whether a loader uses it. Setting it fixes the arguments, and those of the transforms within."""
+        return self._is_fixed
+
+    @_is_in_use.setter
+    def _is_in_use(self, in_use: bool) -> None:
+        if in_use and not self._is_fixed:
+            self._rechecked()
+            vars(self)["_is_fixed"] = True
+            for inner in _transforms_in(vars(self)):
+                inner._is_in_use = True
+
+    def _rechecked(self) -> Self:
+        """Check arguments that were assigned after construction. Return the transform for operations to refer to."""
+        return self
 
     def __setattr__(self, name: str, value: object) -> None:
-        if self._is_in_use and self._is_argument(name):
+        if self._is_fixed and self._is_argument(name):
             raise AttributeError(
                 f"{self!r} is in use, so its {name} cannot change. Make a new transform, and assign "
                 "loader.transforms = {...} between epochs."
@@ -162,3 +178,10 @@ class Transform(ABC):
     def __repr__(self) -> str:
         shown = [f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and name != "random"]
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _transforms_in(arguments: Mapping[Any, object]) -> Iterator[Transform]:
+    """Yield the transforms among a transform's arguments, or in a list, tuple or dict that is one."""
+    for value in arguments.values():
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        yield from (item for item in items if isinstance(item, Transform))

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from numbers import Real
-from typing import ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Values
-from batchwell.dataset.field import Field, decoded, summary
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell.dataset.collate import OBJECTS
+from batchwell.dataset.field import Field, decoded, owned, summary
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import DataError, unknown, whole_number
+from batchwell.io.context import Encoded
+
+_MISDECLARED = "The column or the transform that gave it must declare what it returns."
+_UNLIKE = " Its samples are not arrays, or differ in type or number of axes, as grey and colour images do."
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,34 @@ class ArrayOp(FieldOp):
         return samples if None in self.output.shape else np.stack(samples)
 
 
+def _fits(shape: tuple[int, ...], field: Field) -> bool:
+    return shape == field.shape or (
+        len(shape) == len(field.shape)
+        and all(size in (None, found) for size, found in zip(field.shape, shape, strict=True))
+    )
+
+
+def _as_declared(name: str, values: Values, field: Field, rows: Rows) -> Values:
+    """Return values that kernels can trust and change. Another package's column or transform may give any."""
+
+    def checked(array: Any, index: int, leading: int) -> Any:
+        is_array = isinstance(array, np.ndarray | np.generic)
+        if is_array and _fits(array.shape[leading:], field):
+            if array.dtype == field.dtype and array.flags.carray:
+                return array
+            if array.dtype.newbyteorder("=") == field.dtype:
+                return owned(array)
+        found = f"{array.dtype} {array.shape[leading:]}" if is_array else f"a {type(array).__name__}"
+        raise ValueError(f"Row {rows[index]} of {name!r} is {found}, but its field is {summary(field)}. {_MISDECLARED}")
+
+    if len(values) != len(rows):
+        raise ValueError(f"A batch of {len(rows)} rows has {len(values)} samples of {name!r}. {_MISDECLARED}")
+    if isinstance(values, list):
+        return [one if isinstance(one, Encoded) else checked(one, index, 0) for index, one in enumerate(values)]
+    batch: Array = checked(values, 0, 1)
+    return batch
+
+
 class EachField(Op):
     """This operation runs a list of `FieldOp`s on each field."""
 
@@ -93,6 +128,8 @@ class EachField(Op):
                         f"Each sample of {name!r} is a list of arrays, not one array. Join them in a PerSample."
                     )
                 values = values if op.takes_encoded else decoded(values, field, context)
+                if op is ops[0] and op.output:
+                    values = _as_declared(name, values, field, context.rows)
                 added |= op.added(values)
                 values, field = op(values, context), op.output or field
             batch[name] = values
@@ -121,7 +158,30 @@ class FieldTransform(Transform):
     def _bind_field(self, site: BindSite) -> FieldOp:
         """Return the operation for one field. Raise ValueError, with the cause and the fix, if it cannot apply."""
 
+    def _rechecked(self) -> Self:
+        """Pass the arguments through the constructor again. Return a copy, which no later assignment can reach."""
+        own = copy.copy(self)
+        # A user's subclass may have a constructor of its own, with other arguments.
+        ours = (vars(kind) for kind in type(self).__mro__ if kind.__module__.startswith("batchwell."))
+        construct = next((members["__init__"] for members in ours if "__init__" in members), None)
+        if construct and not self._is_fixed:
+            names = list(inspect.signature(construct).parameters)[1:]
+            try:
+                construct(own, **{name: getattr(self, name) for name in names if hasattr(self, name)})
+            except (TypeError, ValueError) as error:
+                error.add_note(f"The value was assigned to {type(self).__name__} after it was made.")
+                raise
+            vars(self).update(vars(own))
+        return own
+
     def bind(self, fields: Fields, stream: str) -> EachField:
+        native = {
+            name: field if field.dtype.isnative else replace(field, dtype=field.dtype.newbyteorder("="))
+            for name, field in fields.items()
+        }
+        return self._rechecked()._bind_fields(native, stream)
+
+    def _bind_fields(self, fields: Fields, stream: str) -> EachField:
         ops: dict[str, list[FieldOp]] = {}
         outputs: dict[str, Field | None] = dict(fields)
         for place, (name, field) in enumerate(fields.items()):
@@ -137,7 +197,8 @@ class FieldTransform(Transform):
                 try:
                     op = self._bind_field(BindSite(name, field, stream, follows_image))
                 except ValueError as error:
-                    raise ValueError(f"{type(self).__name__} on the field {name!r}: {error}") from None
+                    cause = _UNLIKE if field == OBJECTS else ""
+                    raise ValueError(f"{type(self).__name__} on the field {name!r}: {error}{cause}") from None
                 ops[name], outputs = [op], {**outputs, name: op.output, **op.adds}
         known = {name: field for name, field in outputs.items() if field}
         return EachField(fields, ops, known if len(known) == len(outputs) else None)

@@ -12,7 +12,7 @@ import types
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -35,13 +35,23 @@ class _Custom(FieldTransform):
     _runs_users_code = True
 
     def __init__(self, fn: Callable[..., object]) -> None:
-        if not callable(fn):
-            raise TypeError(f"{type(self).__name__} takes a function, not {fn!r}.")
         self.fn = fn
-        try:
-            self.random = "rng" in inspect.signature(getattr(fn, "forward", fn)).parameters
-        except (TypeError, ValueError):
-            self.random = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "fn" and not callable(value):
+            raise TypeError(f"{type(self).__name__} takes a function, not {value!r}.")
+        if name == "input" and isinstance(self, PerSample) and value not in _INPUTS:
+            raise ValueError(unknown("input", value, _INPUTS))
+        super().__setattr__(name, value)
+        if name == "fn":
+            try:
+                self.random = "rng" in inspect.signature(getattr(value, "forward", value)).parameters
+            except (TypeError, ValueError):
+                self.random = False
+
+    def _rechecked(self) -> Self:
+        # A copy would part a user's subclass from the state that it keeps.
+        return self
 
     def _is_argument(self, name: str) -> bool:
         # A user's subclass may keep what it likes beside these.
@@ -134,8 +144,6 @@ class PerSample(_Custom):
 
     def __init__(self, fn: Callable[..., object], input: str = "numpy") -> None:
         super().__init__(fn)
-        if input not in _INPUTS:
-            raise ValueError(unknown("input", input, _INPUTS))
         self.input = input
 
     def _bind_field(self, site: BindSite) -> FieldOp:

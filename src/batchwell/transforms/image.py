@@ -27,6 +27,8 @@ def image_axes(field: Field, name: str) -> str:
         raise ValueError(f"it needs numbers with a height and a width, but the field is {summary(field)}.")
     if field.axes is None:
         return {None: "hw", 0: "chw", 2: "hwc"}[channel_axis(field, name)]
+    if len(field.axes) != len(field.shape):
+        raise ValueError(f"the axes {field.axes!r} do not fit the shape {field.shape}.")
     if "h" not in field.axes or "w" not in field.axes:
         raise ValueError(f"the axes {field.axes!r} have no h and w. Name them with axes= when opening the data.")
     return field.axes
@@ -133,12 +135,12 @@ class ImageTransform(FieldTransform):
     # Whether it treats all channels alike, so that any further axis, such as time, can count as channels.
     _per_plane: ClassVar[bool] = False
 
-    def bind(self, fields: Fields, stream: str) -> EachField:
+    def _bind_fields(self, fields: Fields, stream: str) -> EachField:
         if not self._changes_values and sum(field is not ABSENT for field in fields.values()) > 1:
             images = {name: with_usual_axes(field) for name, field in fields.items()}
             sizes = {name: image_size(image) for name, image in images.items() if image}
             self._require_aligned({name: size for name, size in sizes.items() if None not in size})
-        return super().bind(fields, stream)
+        return super()._bind_fields(fields, stream)
 
     def _require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
         """Refuse fields of different sizes, in which shared draws would pick different pixels."""

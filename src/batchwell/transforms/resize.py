@@ -102,8 +102,6 @@ class _ResizeOp(FieldOp):
         return dataclasses.replace(self, output=following.output, moves=self.moves + following.moves)
 
     def _size(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        if len(shape) != len(self.field.shape):
-            raise ValueError(f"A sample of {self.name!r} has the shape {shape}, but its field is {self.field}.")
         return shape[1:] if self.field.axes == "chw" else shape[:2]
 
     def _jobs(self, values: Values, context: BatchContext) -> Rows:

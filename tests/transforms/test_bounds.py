@@ -1,0 +1,161 @@
+"""Kernels have no bounds checks, so neither a changed argument nor a misdescribed batch may reach one."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import batchwell as bw
+from batchwell import ext
+from batchwell import transforms as T
+from tests.support import assert_same
+
+X = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
+KERNELS = [T.Resize(8), T.RandomResizedCrop(8), T.RandomCrop(8), T.RandomAffine(30), T.RandomErasing(1), T.Grayscale()]
+
+
+def loader_of(*steps, x=X):
+    data = bw.from_arrays({"x": x}, axes={"x": "hwc"})
+    return bw.Loader(data, 4, transforms={"x": steps}, output="x", seed=0, num_workers=0)
+
+
+def batch_of(*steps, x=X):
+    return next(iter(loader_of(*steps, x=x)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "name", "value"),
+    [
+        (T.Resize, {"size": 8}, "size", 4),
+        (T.Resize, {"size": 8}, "interpolation", 0),
+        (T.RandomResizedCrop, {"size": 8}, "size", [6]),
+        (T.RandomCrop, {"size": 8}, "padding", 3),
+        (T.RandomAffine, {"degrees": 5}, "center", np.array([1, 2])),
+        (T.ColorJitter, {}, "hue", 0.2),
+        (T.RandAugment, {}, "magnitude", 20),
+        (T.PerSample, {"fn": abs}, "fn", lambda x, rng: x + rng.random()),
+    ],
+)
+def test_an_argument_assigned_before_use_takes_effect(kind, first, name, value):
+    transform = kind(**first)
+    setattr(transform, name, value)
+    assert_same(batch_of(transform), batch_of(kind(**{**first, name: value})))
+
+
+@pytest.mark.parametrize(
+    ("transform", "name", "value"),
+    [
+        (T.Resize(8), "size", (0, -1)),
+        (T.RandomCrop(8), "padding", (-9, 0, 0, 0)),
+        (T.RandomResizedCrop(8), "ratio", (-1, 1)),
+        (T.RandomAffine(5), "center", (1,)),
+        (T.RandomAffine(5), "fill", ()),
+        (T.RandAugment(), "magnitude", 31),
+        (T.Grayscale(), "num_output_channels", 0),
+        (T.Normalize(0, 1), "mean", [0, 0]),
+        (T.PerSample(abs), "input", "jax"),
+    ],
+)
+def test_a_bad_argument_assigned_before_use_is_refused(transform, name, value):
+    with pytest.raises((TypeError, ValueError), match=name):  # noqa: PT012 (either statement may refuse it)
+        setattr(transform, name, value)
+        loader_of(T.ToFloat(), transform)
+
+
+def test_checking_arguments_again_changes_none():
+    required = {"size": 8, "degrees": 5, "mean": 1, "std": 2, "dtype": "f4", "shape": -1, "fn": abs}
+    for kind in (getattr(T, name) for name in T.__all__):
+        parameters = inspect.signature(kind).parameters
+        transform = kind(**{name: value for name, value in required.items() if name in parameters})
+        before = repr(transform)
+        bw.Loader([0], 1, transforms={0: [transform]})
+        assert repr(transform) == before
+
+
+def test_a_list_that_was_assigned_is_taken_by_value():
+    crop, size = T.RandomResizedCrop(8), [6, 6]
+    crop.size = size
+    loader = loader_of(crop)
+    size[:] = 50, 50
+    assert_same(next(iter(loader)), batch_of(T.RandomResizedCrop(6)))
+
+
+def test_a_subclass_keeps_its_own_constructor():
+    class Thumbnail(T.Resize):
+        def __init__(self, halvings):
+            super().__init__(16 >> halvings)
+
+    assert_same(batch_of(Thumbnail(2)), batch_of(T.Resize(4)))
+
+
+class First(ext.Transform):
+    def __init__(self, choices):
+        self.choices = choices
+
+    def bind(self, fields, stream):
+        return self.choices[0].bind(fields, stream)
+
+
+def test_a_transform_within_one_in_use_cannot_change():
+    inner = T.Resize(8)
+    loader_of(First([inner]))
+    with pytest.raises(AttributeError, match="in use"):
+        inner.size = (50, 50)
+
+
+def test_an_operation_keeps_the_arguments_that_it_was_bound_with():
+    resize, rows = T.Resize((8, 8)), np.arange(4)
+    op = resize.bind({"x": ext.Field(X.dtype, X.shape[1:])}, "")
+    resize.size = (50, 50)
+    assert_same(op({"x": list(X)}, ext.BatchContext(0, rows, rows))["x"], batch_of(T.Resize(8)))
+
+
+class Undeclared(ext.Transform, ext.Op):
+    """It says that it leaves the field as it is."""
+
+    def __init__(self, change):
+        self.change = change
+
+    def bind(self, fields, stream):
+        self._outputs = fields
+        return self
+
+    outputs = property(lambda self: self._outputs)
+
+    def __call__(self, batch, context):
+        return {"x": self.change(batch["x"])}
+
+
+@pytest.mark.parametrize("transform", KERNELS, ids=repr)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x[:1],
+        lambda x: np.concatenate([x, x]),
+        lambda x: list(x[:2]),
+        lambda x: x[..., :2],
+        lambda x: x[..., 0],
+        lambda x: [*x[:3], x[3, :5]],
+        lambda x: x.astype(np.float32),
+    ],
+)
+def test_a_batch_that_is_not_as_declared_is_refused(change, transform):
+    with pytest.raises(ValueError, match="must declare what it returns"):
+        batch_of(Undeclared(change), transform)
+
+
+@pytest.mark.parametrize("transform", KERNELS, ids=repr)
+@pytest.mark.parametrize(
+    "change",
+    [
+        np.asfortranarray,
+        lambda x: x[:, ::-1].copy()[:, ::-1],
+        lambda x: list(np.asfortranarray(x)),
+        lambda x: np.frombuffer(x.tobytes(), x.dtype).reshape(x.shape),
+        lambda x: x.astype(x.dtype.newbyteorder()),
+    ],
+)
+@pytest.mark.parametrize("wrap", [Undeclared, T.PerBatch])
+def test_the_layout_in_memory_makes_no_difference(wrap, change, transform):
+    x = X.astype(np.float32)
+    assert_same(np.stack(batch_of(wrap(change), transform, x=x)), batch_of(wrap(lambda x: x), transform, x=x))
