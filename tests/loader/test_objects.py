@@ -4,6 +4,7 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
@@ -73,3 +74,24 @@ def test_nested_values_pass_through_a_stage_whole():
     assert_same(list(bw.Loader(data, 2, transforms=[T.PerSample(dict)])), list(bw.Loader(data, 2)))
     with pytest.raises(ValueError, match="one array"):
         list(bw.Loader(data, 2, transforms={"items": [T.PerSample(abs)]}))
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "1", "LA", "RGBA", "CMYK"])
+def test_pil_images_of_different_modes_become_rgb(mode):
+    colour = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8))
+    images = [colour.convert(mode), colour]
+    (batch,) = bw.Loader(images, 2, transforms={0: [T.Resize((8, 8))]})
+    assert_same(batch, np.stack([np.asarray(image.convert("RGB")) for image in images]))
+
+
+def test_pil_masks_keep_their_indices():
+    indexed = Image.new("P", (2, 2), 1)
+    indexed.putpalette([0, 0, 0, 128, 0, 0])
+    (batch,) = bw.Loader([indexed, Image.new("L", (2, 2), 1)], 2)
+    assert_same(batch, np.ones((2, 2, 2), np.uint8))
+
+
+@pytest.mark.parametrize("grey", [np.zeros((8, 8), np.uint8), Image.new("I;16", (8, 8), 1000)])
+def test_a_transform_says_that_samples_are_unlike(grey):
+    with pytest.raises(ValueError, match="as grey and colour images do"):
+        list(bw.Loader([grey, Image.new("RGB", (8, 8))], 2, transforms={0: [T.Resize(4)]}))

@@ -59,6 +59,15 @@ def to_numpy(value: Any) -> Any:
     return np.asarray(value) if hasattr(value, "__array_interface__") or hasattr(value, "__array__") else value
 
 
+def _in_one_mode(images: Sequence[Any]) -> Sequence[Any]:
+    """Convert PIL images to RGB if their modes differ. Those of one band are left, as they may be masks."""
+    modes = {image.mode for image in images}
+    if len(modes) == 1 or all(len(image.getbands()) == 1 for image in images):
+        return images
+    # Pillow would clip deeper values to 255.
+    return images if any(mode[0] in "IF" for mode in modes) else [image.convert("RGB") for image in images]
+
+
 def collate(samples: Sequence[Any], context: ReadContext) -> Any:
     """Mappings give a dict, named tuples the same kind, and other sequences a list, each collated item by item.
 
@@ -83,6 +92,8 @@ def collate(samples: Sequence[Any], context: ReadContext) -> Any:
         return type(first)(*items) if hasattr(first, "_fields") else Parts(items)
     if all(isinstance(sample, int | float | np.number | np.bool_) for sample in samples):
         return np.array(samples)
+    if all(hasattr(sample, "getbands") for sample in samples):
+        samples = _in_one_mode(samples)
     arrays = [to_numpy(sample) for sample in samples]
     if not all(isinstance(array, np.ndarray) for array in arrays):
         return list(samples)
