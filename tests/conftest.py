@@ -8,6 +8,8 @@ import pytest
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Tests of stderr must not depend on which of them is the first to compile a kernel.
+os.environ["BATCHWELL_QUIET"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

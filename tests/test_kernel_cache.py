@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -23,6 +24,10 @@ import sys, numpy as np
 if sys.argv[2] == "full":
     import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
+if sys.argv[2] == "read-only":
+    import tempfile
+    # Permissions do not bind root. This is how Numba tries whether it can write.
+    tempfile.TemporaryFile = lambda **_: open(".", "w")
 from batchwell.probe import scaled
 print(scaled(np.array([-3]).astype(sys.argv[1])), "loaded" if scaled.stats.cache_hits else "compiled")
 """
@@ -70,3 +75,28 @@ def test_a_read_only_install_with_no_home_works(package):
         (folder / "__pycache__").touch()
     nowhere = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), os.devnull + "/none")
     assert [run(package, **nowhere), run(package, **nowhere)] == ["-6 compiled"] * 2
+
+
+def test_kernels_compiled_ahead_load_from_a_read_only_folder(package):
+    assert [run(package), run(package, disk="read-only")] == ["-6 compiled", "-6 loaded"]
+
+
+LOAD = """
+import gc, numpy as np, batchwell as bw
+from batchwell import transforms as T
+list(bw.Loader([np.eye(4)] * 8, 2, shuffle=True, transforms={0: [T.RandomErasing()]}, num_workers=2, processes=True))
+bw.from_arrays({"x": np.eye(4)})[[0, 1]]
+assert gc.isenabled()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses worker processes")
+def test_only_a_first_run_says_that_it_compiles_and_only_once(tmp_path):
+    env = {**os.environ, "PYTHONPATH": str(Path(bw.__file__).parent.parent), "BATCHWELL_QUIET": ""}
+    env["NUMBA_CACHE_DIR"] = str(tmp_path)
+    first, second = (
+        subprocess.run([sys.executable, "-c", LOAD], env=env, capture_output=True, text=True, check=True, timeout=240)
+        for _ in range(2)
+    )
+    assert ["compiling" in line for line in first.stderr.splitlines()] == [True]
+    assert first.stdout + second.stdout + second.stderr == ""

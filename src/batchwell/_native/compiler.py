@@ -1,4 +1,4 @@
-"""Trims Numba's compiler for our kernels, which halves the time of a first run. Other users of Numba see no change.
+"""Trims Numba's compiler for our kernels, to shorten a first run. Other users of Numba see no change.
 
 Numba optimises each function and emits its machine code, and then does both again within every caller. Here only a
 whole kernel goes through that.
@@ -6,9 +6,10 @@ whole kernel goes through that.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
-import logging
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, Literal
@@ -63,10 +64,18 @@ class _KernelCode(JITCodeLibrary):  # type: ignore[misc]
 class _HelperCode(_KernelCode):
     """This holds the IR of a helper until a kernel links it in. It never becomes machine code by itself."""
 
-    unrolls = False
+    def __init__(self, codegen: Any, name: str, attribute: str, unroll: bool) -> None:
+        super().__init__(codegen, name)
+        self._attribute, self._unroll = attribute, unroll
+
+    def add_ir_module(self, module: Any) -> None:
+        for function in module.functions:
+            if function.blocks and not function.linkage:
+                function.attributes.add(self._attribute)
+        super().add_ir_module(module)
 
     def _optimize_final_module(self) -> None:
-        if self.unrolls:
+        if self._unroll:
             JITCodeLibrary._optimize_final_module(self)
 
     def _finalize_final_module(self) -> None:
@@ -76,10 +85,9 @@ class _HelperCode(_KernelCode):
 @functools.cache
 def _announce() -> None:
     """Say why the program pauses, once. Worker processes share their parent's stderr, and keep quiet."""
-    if "batchwell.loader.worker_process" not in sys.modules:
-        logging.getLogger("batchwell").warning(
-            "Batchwell is compiling its kernels, which takes some seconds. They are kept for later runs."
-        )
+    if sys.stderr and not os.environ.get("BATCHWELL_QUIET") and "batchwell.loader.worker_process" not in sys.modules:
+        with contextlib.suppress(OSError, ValueError):
+            print("Batchwell is compiling its kernels. This takes some seconds, once.", file=sys.stderr, flush=True)
 
 
 class Compiler(compiler.Compiler):  # type: ignore[misc]
@@ -114,13 +122,11 @@ def register_helper(
     def compiled(arguments: tuple[types.Type, ...]) -> Any:
         flags = compiler.Flags()
         flags.nrt = flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
-        flags.error_model = "numpy"
+        # Numba's own `int`, `min` and so on inherit this. Left as calls, they keep reference counts in inner loops.
+        flags.error_model, flags.forceinline = "numpy", attribute == "alwaysinline"
         typing, target = cpu_target.typing_context, cpu_target.target_context
-        code = _HelperCode(target.codegen(), function.__qualname__)
-        code.unrolls = unroll
-        result = compiler.compile_extra(typing, target, function, arguments, None, flags, {}, code, Compiler)
-        code.get_function(result.fndesc.mangled_name).add_function_attribute(attribute)
-        return result
+        code = _HelperCode(target.codegen(), function.__qualname__, attribute, unroll)
+        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, code, Compiler)
 
     class Typing(AbstractTemplate):  # type: ignore[misc]
         key = staticmethod(function)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 from numba.core import serialize
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
 from batchwell._native.compiler import Compiler, register_helper
@@ -68,8 +68,22 @@ class _CodeFiles:
         path.write_bytes(_hash(path.name.encode() + code).encode() + b"\n" + code)
 
 
+class _ChosenFolder(CompileResultCacheImpl._locator_classes[0]):  # type: ignore[misc]
+    """This finds NUMBA_CACHE_DIR. Numba passes over one that is read-only, as that of a container image may be."""
+
+    def ensure_cache_path(self) -> None:
+        if not os.path.isdir(self.get_cache_path()):
+            super().ensure_cache_path()
+
+
+class _Folders(CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = (_ChosenFolder, *CompileResultCacheImpl._locator_classes[1:])
+
+
 class _KernelCache(FunctionCache):  # type: ignore[misc]
     """A cache for which a full disk or a damaged file costs a compilation, and not the run."""
+
+    _impl_class = _Folders
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)

@@ -187,7 +187,7 @@ def _decode(stored: Bytes, facts: Rows, buffer: int, decoder: int, target: int |
 def _with_room(data: Bytes, kept: int, more: int) -> Bytes:
     if more <= len(data) - kept:
         return data
-    larger = empty(2 * kept + more, np.uint8)
+    larger: Bytes = empty(2 * kept + more, np.uint8)
     copy_memory(np.int64(larger.ctypes.data), np.int64(data.ctypes.data), kept)
     return larger
 

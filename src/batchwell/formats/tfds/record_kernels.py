@@ -14,7 +14,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array, Bytes, Rows
-from batchwell._native.jit import brief_kernel, inline, kernel
+from batchwell._native.jit import brief_kernel, inline, kernel, unrolled
 from batchwell._native.memory_kernels import copy_memory, last_not_above, sorted_order
 from batchwell._native.symbols import disabled
 
@@ -149,7 +149,7 @@ def _declare_crc_word(_: object, crc: types.Type, address: types.Type) -> tuple[
 _crc_word = intrinsic(_declare_crc_word)
 
 
-@inline
+@unrolled
 def _checksum_matches(data: Bytes, start: int, stop: int, instruction: bool) -> bool:
     """Tell whether the four bytes at `stop` are the masked CRC of those from `start`."""
     crc = 0xFFFFFFFF

@@ -60,7 +60,7 @@ def image_at(table: Array, like: Array, index: int) -> tuple[Array, int, int]:
 @subroutine
 def split_planes(image: Array) -> Array:
     """Return a copy in planes of an image whose memory has its channels last."""
-    planes = empty(image.shape, image.dtype)
+    planes: Array = empty(image.shape, image.dtype)
     channels, pixels = image.shape
     flat = flat_view(image)
     if channels == 3:  # A constant stride vectorises.
