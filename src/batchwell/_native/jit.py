@@ -14,9 +14,10 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 from numba.core import serialize
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
+from batchwell._native.compiler import Compiler, register_helper
 from batchwell._native.threads import LIBRARY_LOCK
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -67,8 +68,22 @@ class _CodeFiles:
         path.write_bytes(_hash(path.name.encode() + code).encode() + b"\n" + code)
 
 
+class _ChosenFolder(CompileResultCacheImpl._locator_classes[0]):  # type: ignore[misc]
+    """This finds NUMBA_CACHE_DIR. Numba passes over one that is read-only, as that of a container image may be."""
+
+    def ensure_cache_path(self) -> None:
+        if not os.path.isdir(self.get_cache_path()):
+            super().ensure_cache_path()
+
+
+class _Folders(CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = (_ChosenFolder, *CompileResultCacheImpl._locator_classes[1:])
+
+
 class _KernelCache(FunctionCache):  # type: ignore[misc]
     """A cache for which a full disk or a damaged file costs a compilation, and not the run."""
+
+    _impl_class = _Folders
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -84,7 +99,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 def _compiled(function: F, *, nogil: bool) -> F:
-    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=Compiler)(function)
     # Numba raises here when neither the package nor the home folder is writable.
     with contextlib.suppress(RuntimeError, OSError):
         dispatcher._cache = _KernelCache(function)
@@ -103,9 +118,20 @@ def brief_kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """Compile a helper that only kernels call, into each caller."""
-    return cast(
-        F, numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
-    )
+    register_helper(function, "alwaysinline")
+    return function
+
+
+def subroutine(function: F) -> F:
+    """Compile a long helper that only kernels call, and keep it a function. A kernel would be optimised twice."""
+    register_helper(function, "noinline")
+    return function
+
+
+def unrolled(function: F) -> F:
+    """Compile a helper as `inline` does, and unroll its loops. That pays for short ones that cannot vectorise."""
+    register_helper(function, "alwaysinline", unroll=True)
+    return function
 
 
 if hasattr(os, "register_at_fork"):

@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows
-from batchwell._native.jit import brief_kernel, inline, kernel
-from batchwell._native.vector_kernels import Vector, lanes, load, multiply_add, store, transpose
+from batchwell._native.jit import brief_kernel, inline, kernel, subroutine, unrolled
+from batchwell._native.vector_kernels import Vector, empty, lanes, load, multiply_add, store, transpose
 from batchwell.transforms.kernels import ATTEMPTS, LENGTH, ORIGIN, RESIZED, START, STEP, Real
 
 _GROUP = 8
@@ -52,10 +52,16 @@ def _nearest(jobs: Rows, index: int, axis: int, place: int, centre: float) -> in
     return jobs[index, axis, START] + min(int(at * scale), jobs[index, axis, LENGTH] - 1)  # type: ignore[no-any-return]
 
 
+@unrolled
+def _pick_row(source: Bytes, columns: Array, out: Bytes) -> None:
+    for byte in range(len(columns)):
+        out[byte] = source[columns[byte]]
+
+
 @kernel
 def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, out: Bytes) -> None:
     """Resize by nearest neighbours. Both arrays are (samples, planes, height, width * `pixel` bytes)."""
-    columns = np.empty(out.shape[3], np.uint64)
+    columns = empty(out.shape[3], np.uint64)
     for index in range(len(out)):
         for place in range(out.shape[3] // pixel):
             first = _nearest(jobs, index, 1, place, centre) * pixel
@@ -64,8 +70,7 @@ def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, out: Bytes) -> No
         for plane in range(out.shape[1]):
             for place in range(out.shape[2]):
                 row = _nearest(jobs, index, 0, place, centre)
-                for byte in range(len(columns)):
-                    out[index, plane, place, byte] = source[index, plane, row, columns[byte]]
+                _pick_row(source[index, plane, row], columns, out[index, plane, place])
 
 
 @inline
@@ -78,7 +83,7 @@ def _filter(distance: float, cubic: bool, antialias: bool) -> float:
     return (((distance - 5.0) * distance + 8.0) * distance - 4.0) * a if distance < 2.0 else 0.0
 
 
-@kernel
+@subroutine
 def _weigh(
     job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps: Rows, weights: Array
 ) -> tuple[int, int]:
@@ -155,8 +160,8 @@ def _room(jobs: Rows, axis: int, factor: int) -> int:
     return max(most, 4) + 3
 
 
-@kernel
-def resample(
+@subroutine
+def resample_images(
     source: Array,
     channels: int,
     shrunk: tuple[int, int, int],
@@ -173,12 +178,14 @@ def resample(
     factor, top, left = shrunk
     planes, height, length = out.shape[1], out.shape[2], out.shape[3]
     stride = source.shape[3]
-    down, across = np.empty((height, 2), np.int64), np.empty((length // channels, 2), np.int64)
-    down_weights = np.full((height, _room(jobs, 0, factor)), zero)
-    across_weights = np.full((len(across), _room(jobs, 1, factor)), zero)
+    down, across = empty((height, 2), np.int64), empty((length // channels, 2), np.int64)
+    down_weights = empty((height, _room(jobs, 0, factor)), type(zero))
+    across_weights = empty((len(across), _room(jobs, 1, factor)), type(zero))
     # The pitch is an odd multiple of the group, so that the rows do not compete for the same cache lines.
     pitch = (max(stride, length) + _GROUP) // _GROUP * _GROUP | _GROUP
-    scratch = np.full((3, _GROUP * pitch + _GROUP), zero)
+    scratch = empty(3 * (_GROUP * pitch + _GROUP), type(zero))
+    for at in range(len(scratch)):
+        scratch[at] = zero
     # It has three parts, each on a vector's boundary.
     rows = -np.int64(scratch.ctypes.data) // scratch.itemsize % _GROUP
     columns, blended = rows + _GROUP * pitch, rows + 2 * _GROUP * pitch
@@ -224,3 +231,17 @@ def resample(
                         for x in range(0, length, _WIDE):
                             x = min(x, length - _WIDE)
                             store(out, to + x, load(scratch, at + x, wide))
+
+
+@kernel
+def resample(
+    source: Array,
+    channels: int,
+    shrunk: tuple[int, int, int],
+    jobs: Rows,
+    cubic: bool,
+    antialias: bool,
+    zero: Real | np.float32,
+    out: Array,
+) -> None:
+    resample_images(source, channels, shrunk, jobs, cubic, antialias, zero, out)
