@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import pickle
 import sys
@@ -18,24 +17,13 @@ from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
 from batchwell._native.compiler import Compiler, register_helper
+from batchwell._native.hashing import code_digest, digest
 from batchwell._native.threads import LIBRARY_LOCK
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PACKAGE = Path(__file__).parent.parent
-
-
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
-
-
-def _build() -> str:
-    """Return a digest of Numba's version and of all our sources, since a kernel can take a constant from any."""
-    sources = sorted((path.relative_to(_PACKAGE), _hash(path.read_bytes())) for path in _PACKAGE.rglob("*.py"))
-    return _hash(repr((numba.__version__, llvmlite.__version__, sources)).encode())
-
-
-_BUILD = _build()
+# A kernel can take a constant from any of our sources, so all of them count.
+_BUILD = digest(numba.__version__, llvmlite.__version__, code_digest())
 
 
 class _CodeFiles:
@@ -51,13 +39,13 @@ class _CodeFiles:
 
     def _path(self, key: object) -> Path:
         # Numba's key has the argument types and the processor.
-        variant = _hash(repr((key, numba.config.BOUNDSCHECK)).encode())
+        variant = digest(repr((key, numba.config.BOUNDSCHECK)))
         return self._folder / f"{self._kernel}.{_BUILD}.{variant}.nbc"
 
     def load(self, key: object) -> object:
         path = self._path(key)
         checksum, _, code = path.read_bytes().partition(b"\n")
-        return pickle.loads(code) if checksum == _hash(path.name.encode() + code).encode() else None
+        return pickle.loads(code) if checksum == digest(path.name, code).encode() else None
 
     def save(self, key: object, compiled: object) -> None:
         path, code = self._path(key), serialize.dumps(compiled)
@@ -65,7 +53,7 @@ class _CodeFiles:
             if _BUILD not in other.name:
                 other.unlink(missing_ok=True)
         # A write that is cut short, or that races with another, fails the checksum.
-        path.write_bytes(_hash(path.name.encode() + code).encode() + b"\n" + code)
+        path.write_bytes(digest(path.name, code).encode() + b"\n" + code)
 
 
 class _ChosenFolder(CompileResultCacheImpl._locator_classes[0]):  # type: ignore[misc]
