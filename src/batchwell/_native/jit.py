@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import pickle
 import sys
@@ -14,27 +13,17 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 from numba.core import serialize
-from numba.core.caching import FunctionCache
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
+from batchwell._native.compiler import Compiler, register_helper
+from batchwell._native.hashing import code_digest, digest
 from batchwell._native.threads import LIBRARY_LOCK
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PACKAGE = Path(__file__).parent.parent
-
-
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
-
-
-def _build() -> str:
-    """Return a digest of Numba's version and of all our sources, since a kernel can take a constant from any."""
-    sources = sorted((path.relative_to(_PACKAGE), _hash(path.read_bytes())) for path in _PACKAGE.rglob("*.py"))
-    return _hash(repr((numba.__version__, llvmlite.__version__, sources)).encode())
-
-
-_BUILD = _build()
+# A kernel can take a constant from any of our sources, so all of them count.
+_BUILD = digest(numba.__version__, llvmlite.__version__, code_digest())
 
 
 class _CodeFiles:
@@ -50,13 +39,13 @@ class _CodeFiles:
 
     def _path(self, key: object) -> Path:
         # Numba's key has the argument types and the processor.
-        variant = _hash(repr((key, numba.config.BOUNDSCHECK)).encode())
+        variant = digest(repr((key, numba.config.BOUNDSCHECK)))
         return self._folder / f"{self._kernel}.{_BUILD}.{variant}.nbc"
 
     def load(self, key: object) -> object:
         path = self._path(key)
         checksum, _, code = path.read_bytes().partition(b"\n")
-        return pickle.loads(code) if checksum == _hash(path.name.encode() + code).encode() else None
+        return pickle.loads(code) if checksum == digest(path.name, code).encode() else None
 
     def save(self, key: object, compiled: object) -> None:
         path, code = self._path(key), serialize.dumps(compiled)
@@ -64,11 +53,25 @@ class _CodeFiles:
             if _BUILD not in other.name:
                 other.unlink(missing_ok=True)
         # A write that is cut short, or that races with another, fails the checksum.
-        path.write_bytes(_hash(path.name.encode() + code).encode() + b"\n" + code)
+        path.write_bytes(digest(path.name, code).encode() + b"\n" + code)
+
+
+class _ChosenFolder(CompileResultCacheImpl._locator_classes[0]):  # type: ignore[misc]
+    """This finds NUMBA_CACHE_DIR. Numba passes over one that is read-only, as that of a container image may be."""
+
+    def ensure_cache_path(self) -> None:
+        if not os.path.isdir(self.get_cache_path()):
+            super().ensure_cache_path()
+
+
+class _Folders(CompileResultCacheImpl):  # type: ignore[misc]
+    _locator_classes = (_ChosenFolder, *CompileResultCacheImpl._locator_classes[1:])
 
 
 class _KernelCache(FunctionCache):  # type: ignore[misc]
     """A cache for which a full disk or a damaged file costs a compilation, and not the run."""
+
+    _impl_class = _Folders
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -84,7 +87,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 def _compiled(function: F, *, nogil: bool) -> F:
-    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
+    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=Compiler)(function)
     # Numba raises here when neither the package nor the home folder is writable.
     with contextlib.suppress(RuntimeError, OSError):
         dispatcher._cache = _KernelCache(function)
@@ -103,9 +106,20 @@ def brief_kernel(function: F) -> F:
 
 def inline(function: F) -> F:
     """Compile a helper that only kernels call, into each caller."""
-    return cast(
-        F, numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
-    )
+    register_helper(function, "alwaysinline")
+    return function
+
+
+def subroutine(function: F) -> F:
+    """Compile a long helper that only kernels call, and keep it a function. A kernel would be optimised twice."""
+    register_helper(function, "noinline")
+    return function
+
+
+def unrolled(function: F) -> F:
+    """Compile a helper as `inline` does, and unroll its loops. That pays for short ones that cannot vectorise."""
+    register_helper(function, "alwaysinline", unroll=True)
+    return function
 
 
 if hasattr(os, "register_at_fork"):

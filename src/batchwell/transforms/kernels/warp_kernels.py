@@ -16,9 +16,9 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array
-from batchwell._native.jit import inline, kernel
+from batchwell._native.jit import inline, subroutine, unrolled
 from batchwell._native.memory_kernels import copy_memory
-from batchwell._native.vector_kernels import Arguments, Declared
+from batchwell._native.vector_kernels import Arguments, Declared, empty
 from batchwell.transforms.kernels import BILINEAR, Real
 from batchwell.transforms.kernels.image_kernels import address_of, flat_view, holds_integers
 
@@ -101,6 +101,11 @@ def _nearest_row(source: Array, height: int, width: int, line: _Line, offsets: A
     for column in range(width):
         x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
         offsets[column] = _offset(np.rint(x), np.rint(y), width)
+    _fetch_nearest(source, width, offsets, words)
+
+
+@unrolled
+def _fetch_nearest(source: Array, width: int, offsets: Array, words: Array) -> None:
     for column in range(width):
         words[column] = source[offsets[column]]
 
@@ -116,6 +121,11 @@ def _neighbour_rows(
         offsets[column] = _offset(np.floor(x), np.floor(y), width)
         weights[0, column], weights[1, column] = x - np.floor(x), y - np.floor(y)
         weights[2, column] = _share_inside(x, width) * _share_inside(y, height) if fades else one
+    _fetch_neighbours(source, width, offsets, words)
+
+
+@unrolled
+def _fetch_neighbours(source: Array, width: int, offsets: Array, words: Array) -> None:
     size = source.itemsize
     for column in range(width):
         corner, pair = address_of(source) + np.int64(offsets[column]) * size, address_of(words) + 2 * column * size
@@ -137,7 +147,7 @@ def _blend_row(words: Array, lane: int, weights: Array, outside: Real, out: Arra
         out[column] = np.rint(value) if holds_integers(out) else value
 
 
-@kernel
+@subroutine
 def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades: bool, one: Real) -> None:
     """Resample the planes by the matrix of `edit`. `fill` has one value, or one for each plane.
 
@@ -146,8 +156,8 @@ def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades
     """
     bilinear = edit[0] == BILINEAR
     real, word = type(one), type(_to_word(fill[0], 0, 0))
-    source, words = np.empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), np.empty(4 * width, word)
-    offsets, weights = np.empty(width, np.uint32), np.empty((3, width), real)
+    source, words = empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), empty(4 * width, word)
+    offsets, weights = empty(width, np.uint32), empty((3, width), real)
     lanes = source.itemsize // planes.itemsize
     for first in range(0, len(planes), lanes):
         stop = first + lanes if first + lanes < len(planes) else len(planes)
@@ -170,10 +180,10 @@ def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades
                         out[column] = _from_word(words[column], channel - first, out)
 
 
-@kernel
+@subroutine
 def shift(planes: Array, height: int, width: int, right: np.int64, down: np.int64, fill: Array) -> None:
     """Shift the planes by whole pixels, as `warp` would, but several times faster."""
-    before, size = np.empty(height * width, planes.dtype), planes.itemsize
+    before, size = empty(height * width, planes.dtype), planes.itemsize
     rows, columns = height - abs(down), width - abs(right)
     landing = (down if down > 0 else 0) * width + (right if right > 0 else 0)
     for channel in range(len(planes)):
