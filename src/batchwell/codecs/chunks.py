@@ -97,6 +97,14 @@ class ChunkReader:
         other.layouts, other.row_axis = np.array([layout]), -1
         return other
 
+    def grid_at(self, first_key: int, count: int, layout: int, dtype: DType, as_one_row: bool) -> ChunkGrid:
+        """Return one of the whole arrays, whose chunks all exist, by its first axis or else as a single row."""
+        table, own = self.table[first_key : first_key + count].copy(), self.layouts[layout].tolist()
+        table[:, t.KEY] -= first_key
+        shape, chunks = ((1,) * as_one_row + tuple(half) for half in np.reshape(own[t.SHAPE :], (2, -1)).tolist())
+        codecs = [Codec(*codec) for codec in self.codecs[own[t.FIRST_CODEC] : own[t.STOP_CODEC]].tolist()]
+        return ChunkGrid("", self.files, table, shape, chunks, dtype, codecs)
+
     def _name(self, entry: int) -> str:
         return f"the chunk at byte {self.table[entry, t.OFFSET]:,}"
 
@@ -198,7 +206,7 @@ class ChunkGrid:
         self.dtype = dtype.base.newbyteorder("=")
         self._tiles = math.prod(grid_of(self._sample, chunks[:row_axis] + chunks[row_axis + 1 :]))
         self._stride = math.prod(chunks[row_axis + 1 :]) * dtype.itemsize
-        self._row_size = math.prod(self._sample) * dtype.itemsize
+        self.row_size = math.prod(self._sample) * dtype.itemsize
         # A row of unfiltered chunks can be fetched without the rest of them, if it is one stretch of each.
         if codecs or whole_chunks or math.prod(chunks[:row_axis]) > 1:
             check_chunk_size(where, math.prod(chunks) * dtype.itemsize)
@@ -232,8 +240,8 @@ class ChunkGrid:
         from batchwell.codecs.chunk_kernels import plan_rows
 
         out = self._blank((len(rows), *self._sample), context)
-        runs, picks = plan_rows(rows, self.chunks[self.row_axis], self._tiles, self._stride, self._row_size, self._span)
-        self._reader.fill(out, runs, picks, context, lambda byte: locate(byte // self._row_size))
+        runs, picks = plan_rows(rows, self.chunks[self.row_axis], self._tiles, self._stride, self.row_size, self._span)
+        self._reader.fill(out, runs, picks, context, lambda byte: locate(byte // self.row_size))
         return made_native(out)
 
     def unwritten(self, rows: Rows) -> Array | None:
@@ -245,16 +253,23 @@ class ChunkGrid:
 
     def reads_boxes(self, rank: int) -> bool:
         """Tell whether `read_boxes` can cut that many axes. It holds whole chunks, which may be huge if unfiltered."""
-        small = math.prod(self.chunks) * self._dtype.itemsize <= _ROUND_BYTES
+        size = math.prod(self.chunks) * self._dtype.itemsize
+        small = size <= max(_ROUND_BYTES, min(self.row_size // 2, MAX_CHUNK_BYTES))
         return rank <= len(self._sample) and (small or not self._span)
 
     def read_boxes(
-        self, rows: Rows, corners: Rows, shape: tuple[int, ...], context: ReadContext, locate: Callable[[int], str]
+        self,
+        rows: Rows,
+        count: int,
+        corners: Rows,
+        shape: tuple[int, ...],
+        context: ReadContext,
+        locate: Callable[[int], str],
     ) -> Array:
-        """Read from each row the box of `shape` at its corner, on the leading axes. Only its chunks are fetched."""
+        """Read a box of `shape` at its corner from `count` rows on from each of `rows`. Only its chunks are fetched."""
         from batchwell.codecs.chunk_kernels import plan_wholes
 
-        order, box = key_order(len(self.shape), self.row_axis), (1, *shape, *self._sample[len(shape) :])
+        order, box = key_order(len(self.shape), self.row_axis), (count, *shape, *self._sample[len(shape) :])
         steps, grid = np.take(self.chunks, order), np.take(grid_of(self.shape, self.chunks), order)
         starts = np.column_stack([rows, corners, np.zeros((len(rows), len(box) - 1 - len(shape)), np.int64)])
         wanted: dict[tuple[int, ...], list[int]] = {}
@@ -264,8 +279,8 @@ class ChunkGrid:
         out, cells = context.empty((len(rows), *box, *self._dtype.shape), self.dtype), sorted(wanted)
         layout = layout_of(range(len(self._codecs)), self.chunks, self.chunks, self._dtype.itemsize)
         reader, size = self._reader.with_layout(layout), layout[t.CHUNK_BYTES]
-        for first in range(0, len(cells), count := max(1, _ROUND_BYTES // size)):
-            some = cells[first : first + count]
+        for first in range(0, len(cells), at_once := max(1, _ROUND_BYTES // size)):
+            some = cells[first : first + at_once]
             keys = np.ravel_multi_index(tuple(np.transpose(some)), grid.tolist())
             decoded = self._blank((len(some), *self.chunks), context)
             runs, picks = plan_wholes(keys, np.ones_like(keys), np.zeros_like(keys), np.arange(len(keys)) * size)
@@ -275,7 +290,7 @@ class ChunkGrid:
                     shift = starts[place] - steps * cell
                     low, high = np.maximum(shift, 0), np.minimum(shift + box, steps)
                     out[place][tuple(map(slice, low - shift, high - shift))] = chunk[tuple(map(slice, low, high))]
-        return out[:, 0]
+        return out
 
     def form(self) -> Hashable:
         """Return what grids must share to be joined. The length of their rows' axis is not part of it."""
@@ -295,6 +310,5 @@ class ChunkGrid:
         files = FileSet(file for one in readers for file in one.files)
         shape = (*first.shape[:axis], int(starts[-1]) * step, *first.shape[axis + 1 :])
         options = (first.chunks, first._dtype, first._codecs)
-        return ChunkGrid("", files, table, shape, *options, row_axis=axis, fill=first._fill, owners=owners), starts[
-            :-1
-        ] * step
+        grid = ChunkGrid("", files, table, shape, *options, row_axis=axis, fill=first._fill, owners=owners)
+        return grid, starts[:-1] * step

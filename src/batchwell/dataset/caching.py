@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import struct
@@ -19,7 +20,7 @@ from batchwell._native.arrays import Array, Rows, Values, as_bytes
 from batchwell._native.hashing import digest
 from batchwell._version import __version__
 from batchwell.dataset.blocks import scan
-from batchwell.dataset.column import Column, FileColumn, Storage
+from batchwell.dataset.column import Column, FileColumn, Region, Storage
 from batchwell.dataset.field import Field, fixed_shape, no_values, owned, shared_shape, summary
 from batchwell.dataset.memory import SAMPLED_ROWS, MemoryColumn, content_digest
 from batchwell.dataset.pipeline import Pipeline, Stages
@@ -52,6 +53,27 @@ class _CachedColumn(FileColumn):
             return data.view(self.field.dtype).reshape(len(rows), *shape)
         pieces = np.split(data, np.cumsum(sizes[:-1]))
         return list(map(self._sample, pieces, self._index[rows, 2:].tolist()))
+
+    def _shapes(self) -> Rows | None:
+        """Return each sample's shape, or None if some are not plain arrays."""
+        if (shape := fixed_shape(self.field)) is not None:
+            return np.broadcast_to(np.array(shape, np.int64), (len(self), len(shape)))
+        return self._index[:, 2:] if self._are_arrays else None
+
+    @functools.cached_property
+    def _are_arrays(self) -> bool:
+        return bool((self._index[:, 2] != _AS_JSON).all())
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        if (shapes := self._shapes()) is None:
+            return super().read_region(rows, context, region)
+        return region._fetch(self._files, None, self._index[:, 0][rows], shapes[rows], self.field.dtype, context)
+
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        return super()._sizes_on_axis(axis) if (shapes := self._shapes()) is None else shapes[:, axis]
+
+    def _least_box(self) -> tuple[int, ...] | None:
+        return None if self._shapes() is None else ()
 
     def _sample(self, data: Array, shape: list[int]) -> Any:
         dtype = self.field.dtype

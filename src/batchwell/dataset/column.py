@@ -10,13 +10,14 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native
 from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import Decoding
 from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
+from batchwell.io.store import FileSet
 
 _GUESSED_ROW_BYTES = 1024
 # Planning a read takes about this much memory for each row, which matters where rows are small.
@@ -83,6 +84,37 @@ class Region:
     def at(self, places: Rows) -> Region:
         """Return the region of some of the rows."""
         return Region(self.corners[places], self.shape)
+
+    def _check_each(self, shapes: Rows) -> None:
+        """Raise IndexError unless each box lies within its sample. `shapes` has a row for each, or one for all."""
+        if (self.corners + self.shape > shapes[:, : len(self.shape)]).any():
+            raise IndexError(f"A region of shape {self.shape} lies outside its sample.")
+
+    def _fetch(
+        self, files: FileSet, owners: Rows | None, starts: Rows, shapes: Rows, dtype: DType, context: ReadContext
+    ) -> Values:
+        """Read the boxes from C-ordered samples of `shapes`, which lie at the bytes `starts` of the files `owners`."""
+        self._check_each(shapes)
+        rank, count = len(self.shape), len(starts)
+        rests = shapes[:, rank:]
+        # A box is one range for each place on the axes before the last that it cuts.
+        while rank > 1 and (shapes[:, rank - 1] == self.shape[rank - 1]).all():
+            rank -= 1
+        strides = np.column_stack([shapes[:, axis + 1 :].prod(axis=1) for axis in range(rank)]) * dtype.itemsize
+        offsets = (starts + (self.corners[:, :rank] * strides).sum(axis=1))[:, None]
+        for axis, length in enumerate(self.shape[: rank - 1]):
+            offsets = (offsets[:, :, None] + strides[:, axis, None, None] * np.arange(length)).reshape(count, -1)
+        each = offsets.shape[1]
+        sizes = np.broadcast_to(strides[:, -1] * self.shape[rank - 1], count).repeat(each)
+        out = context.empty((int(sizes.sum()) // dtype.itemsize,), dtype)
+        files.read_ranges(
+            offsets.ravel(), sizes, as_bytes(out), context, owners if owners is None else owners.repeat(each)
+        )
+        out = made_native(out)
+        if (rests == rests[0]).all():
+            return out.reshape(count, *self.shape, *rests[0].tolist())
+        boxes = np.split(out, np.cumsum(sizes[::each] * each // dtype.itemsize)[:-1])
+        return [box.reshape(*self.shape, *rest) for box, rest in zip(boxes, rests.tolist(), strict=True)]
 
 
 # This is `Column.read`, or what reads several columns as if they were one.
@@ -276,7 +308,9 @@ class Wrapper(Column):
         return super().read_region(rows, context, region)
 
     def _sizes_on_axis(self, axis: int) -> Rows | None:
-        return self.base._sizes_on_axis(axis) if self.field.shape == self.base.field.shape else super()._sizes_on_axis(axis)
+        # A wrapper that does not keep the leading axes of `base` must override this.
+        is_inherited = self.field.shape[axis] is None and self.base.field.shape[axis : axis + 1] == (None,)
+        return self.base._sizes_on_axis(axis) if is_inherited else super()._sizes_on_axis(axis)
 
     def _least_box(self) -> tuple[int, ...] | None:
         kind = type(self)

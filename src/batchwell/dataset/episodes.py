@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,7 +17,7 @@ from batchwell.dataset.field import Field, channel_axis, decoded, fixed_shape, i
 from batchwell.dataset.labels import RowLabels, read_labels
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
-from batchwell.dataset.views import ConcatColumn, RowView, starts_of, unwrap
+from batchwell.dataset.views import ConcatColumn, RowView, shared_concat, starts_of, unwrap
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 
@@ -56,14 +57,19 @@ class EpisodeColumn(Wrapper):
     def __len__(self) -> int:
         return len(self._lengths)
 
-    def _read(self, rows: Rows, firsts: Rows, counts: Rows, context: ReadContext, region: Region | None) -> list[Array]:
+    def _read(self, rows: Rows, firsts: Rows, counts: Rows, context: ReadContext, region: Region | None) -> list[Any]:
         ends = np.cumsum(counts)
         steps = np.arange(ends[-1]) + np.repeat(self._edges[rows] + firsts - (ends - counts), counts)
         within = region and Region(region.corners.repeat(counts, axis=0), region.shape)
-        values = decoded(self.base.read(steps, context, within), self.base.field, context)
+        field = self.base.field
+        values = decoded(self.base.read(steps, context, within), field, context) if len(steps) else []
+        nothing = np.empty((0, *(size or 0 for size in field.shape)), field.dtype)
         spans = zip(rows.tolist(), (ends - counts).tolist(), ends.tolist(), strict=True)
         is_array = isinstance(values, np.ndarray)
-        return [values[a:b] if is_array else as_sequence(values[a:b], self.locate(row)) for row, a, b in spans]  # type: ignore[misc]
+        return [
+            nothing if a == b else values[a:b] if is_array else as_sequence(values[a:b], self.locate(row))
+            for row, a, b in spans
+        ]
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         longest = int(rows[self._lengths[rows].argmax()])
@@ -96,7 +102,7 @@ class EpisodeColumn(Wrapper):
         return self.base._unwritten(self._edges[rows + 1] - 1)
 
     def row_bytes(self) -> int:
-        return self.base.row_bytes() * int(self._edges[-1]) // len(self)
+        return max(self.base.row_bytes(), self.base._fixed_bytes) * int(self._edges[-1]) // len(self)
 
     def fingerprint(self) -> str:
         return digest(self.base.fingerprint(), "episodes", self._edges)
@@ -119,7 +125,7 @@ def flat_steps(column: Column) -> tuple[Column, Rows] | None:
         return None
     flats: Sequence[Column] = [steps for steps, _ in found]
     firsts = np.concatenate([own + start for (_, own), start in zip(found, starts_of(flats), strict=False)])
-    return ConcatColumn(flats, flats[0].field), firsts[as_array(selection)]
+    return shared_concat(flats), firsts[as_array(selection)]
 
 
 def _given_ends(ends: ArrayLike, length: int, where: str) -> Rows:

@@ -198,7 +198,7 @@ def parse_stages(transforms: Stages) -> list[Chain]:
         if isinstance(stage, Mapping):
             chains += _chains(stage, number)
         elif isinstance(stage, Transform):
-            chains.append(Chain(None, [stage], [str(number)]))
+            chains.append(Chain(stage._stage_fields(), [stage], [str(number)]))
         else:
             raise _refusal(stage)
     return chains

@@ -60,10 +60,10 @@ def _slice_rows(text: str, table: Table) -> range:
 
 
 def _named(source: Source, name: str) -> Table:
-    if source.table is not None:
-        if name != "all":
-            raise ValueError("this source has no splits. Leave split= out, or slice all its rows, as in all[:10%].")
+    if source.table is not None and name == "all":
         return source.table.checked(source.name)
+    if not source.splits:
+        raise ValueError("this source has no splits. Leave split= out, or slice all its rows, as in all[:10%].")
     if name not in source.splits:
         raise ValueError(unknown("split", name, [*source.splits, "all"]))
     return source.splits[name].checked(f"{source.name}, split {name!r}")
@@ -89,7 +89,7 @@ def _term(source: Source, text: str) -> list[tuple[str, Table]]:
     if not term:
         raise ValueError(f"{text!r} is not a split. {_FORMS}")
     name = term["name"].strip()
-    if name == "all" and source.splits and name not in source.splits:
+    if name == "all" and source.table is None and name not in source.splits:
         if term["slice"] is not None:
             raise ValueError("all cannot be sliced. Slice each split, as in train[:10%]+test[:10%].")
         return _every_row_once(source)

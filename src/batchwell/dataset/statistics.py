@@ -80,6 +80,9 @@ class _Slabs(Wrapper):
             slabs.append(self.base.read(np.array([row]), context, region)[0])
         return slabs
 
+    def _sizes_on_axis(self, axis: int) -> None:
+        return None
+
     def blocks(self, rows: Rows) -> None:
         return None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from batchwell.dataset.codes import with_shared_codes
@@ -75,7 +75,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Source:
-    """A source has either `splits`, by name, or one `table`."""
+    """A source has `splits`, by name, or one `table`. If it has both, the splits are some rows of the table."""
 
     name: str  # the path, for messages
     format: str
@@ -85,6 +85,10 @@ class Source:
 
     def tables(self) -> list[Table]:
         return list(self.splits.values()) if self.table is None else [self.table]
+
+    def _with_tables(self, change: Callable[[Table], Table]) -> Source:
+        splits = {name: change(table) for name, table in self.splits.items()}
+        return dataclasses.replace(self, table=None if self.table is None else change(self.table), splits=splits)
 
 
 def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:

@@ -167,6 +167,10 @@ class Transform(ABC):
         """Refuse fields whose sizes this transform cannot keep in step. Return False if it moves no pixels."""
         return False
 
+    def _stage_fields(self) -> tuple[str, ...] | None:
+        """Return the fields that it takes when it stands by itself, or None for the whole batch."""
+        return None
+
     def _as_stage(self) -> Transform:
         """Return the transform that this one is when it stands by itself, and so takes the whole batch."""
         raise TypeError(f"Say which field {type(self).__name__} applies to: transforms={{'name': [{self!r}]}}.")

@@ -71,7 +71,7 @@ class RowView(Wrapper):
 
     def merge(self, parts: Sequence[Column]) -> Read:
         bases, selections = zip(*map(unwrap, parts), strict=True)
-        whole, starts = _shared_concat(bases), starts_of(parts)
+        whole, starts = shared_concat(bases), starts_of(parts)
         if not all(isinstance(one, range) and one.step == 1 for one in selections):
             shifted = [as_array(one) + start for one, start in zip(selections, whole.starts, strict=False)]
             return RowView(whole, np.concatenate(shifted), whole.field).read
@@ -119,7 +119,7 @@ class Conversion(Wrapper):
 
     def merge(self, parts: Sequence[Column]) -> Read:
         merged = copy.copy(self)
-        merged.base = _shared_concat([part.base for part in parts if isinstance(part, Wrapper)])
+        merged.base = shared_concat([part.base for part in parts if isinstance(part, Wrapper)])
         return merged.read
 
 
@@ -313,9 +313,10 @@ class ConcatColumn(Column):
 _concats: weakref.WeakValueDictionary[tuple[int, ...], ConcatColumn] = weakref.WeakValueDictionary()
 
 
-def _shared_concat(parts: Sequence[Column]) -> ConcatColumn:
-    """Join columns that have one merge key. Fields that are cut from the same ones go on sharing their reads."""
-    return _concats.setdefault(tuple(map(id, parts)), ConcatColumn(parts, parts[0].field))
+def shared_concat(parts: Sequence[Column]) -> ConcatColumn:
+    """Join columns of one type. Fields that are cut from the same ones go on sharing their reads."""
+    field = dataclasses.replace(parts[0].field, shape=shared_shape(part.field.shape for part in parts))
+    return _concats.setdefault(tuple(map(id, parts)), ConcatColumn(parts, field))
 
 
 def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:

@@ -221,14 +221,13 @@ def join_sources(sources: Sequence[Source]) -> Source:
     if len(sources) == 1:
         return first
     for source in sources:
-        if bool(source.splits) != bool(first.splits):
+        if (source.table is None) != (first.table is None):
             raise DataError(
                 f"{source.name} has the splits {listing(source.splits)}, but {first.name} has {listing(first.splits)}. "
                 "Open them one by one, and join them with batchwell.concat."
             )
     name = f"{first.name} and {len(sources) - 1:,} more"
-    if not first.splits:
-        return Source(name, first.format, join_tables([s.tables()[0] for s in sources], [s.name for s in sources]))
+    whole = None if first.table is None else join_tables([s.tables()[0] for s in sources], [s.name for s in sources])
     splits = {}
     for split in dict.fromkeys(split for source in sources for split in source.splits):
         having = [source for source in sources if split in source.splits]
@@ -237,4 +236,4 @@ def join_sources(sources: Sequence[Source]) -> Source:
             splits[split] = dataclasses.replace(joined, origin=None)
         except DataError as error:
             splits[split] = Table(having[0].splits[split].columns, problem=str(error))
-    return Source(name, first.format, splits=splits)
+    return Source(name, first.format, whole, splits)

@@ -91,9 +91,7 @@ class Naming:
             files = file_rows(source.name, table) if table.files is None else table.files
             return dataclasses.replace(table, columns=columns, problem=table.problem or problem, files=files)
 
-        if source.table is not None:
-            return dataclasses.replace(source, table=renamed(source.table))
-        return dataclasses.replace(source, splits={name: renamed(table) for name, table in source.splits.items()})
+        return source._with_tables(renamed)
 
     def _described(self, where: str, new: str, old: str, column: Column) -> Column:
         field = column.field

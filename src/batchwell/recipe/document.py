@@ -178,6 +178,18 @@ def one_or_list(reader: Reader) -> Reader:
     return read
 
 
+def read_settings(node: RecipeNode, name: str, readers: Mapping[str, Reader]) -> dict[str, Any]:
+    """Read the settings of a mapping. A null is the default, and a lone value stands for the first key."""
+    if not (node.is_mapping or node.is_null):
+        first = next(iter(readers))
+        return {first: read_value(node, name, readers[first])}
+    given = node.entries(name, readers)
+    for key, value in given.items():
+        if value.bare and not value.content:
+            raise value.error(f"{key} has no value. Give it one, or write null for the default.")
+    return {key: read_value(value, key, readers[key]) for key, value in given.items() if not value.is_null}
+
+
 # These are the keys and values of a mapping, by what makes two keys the same.
 _Pairs: TypeAlias = dict[Hashable, tuple[RecipeNode, RecipeNode]]
 

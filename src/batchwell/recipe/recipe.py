@@ -10,6 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from batchwell._native.arrays import Array
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.pipeline import parse_stages
 from batchwell.errors import DataError, UnknownField, unknown
@@ -94,7 +97,25 @@ class Recipe:
         with blaming(section.place):
             dataset = dataset if section.split is None else dataset.split(section.split)
             len(dataset)  # raises if a split has yet to be chosen
-        return dataset
+        if section.episodes is None:
+            return dataset
+        arguments = dict(section.episodes.arguments)
+        ends = arguments.get("ends")
+        names = [one for one in (ends if isinstance(ends, tuple) else [ends]) if isinstance(one, str)]
+        with blaming(section.episodes.place):
+            if names:
+                arguments["ends"] = self._stored_ends(section, names)
+            return dataset.episodes(**arguments)
+
+    def _stored_ends(self, section: Section, names: list[str]) -> Array:
+        """Return the ends that the source holds: in one array of them, or in flags that mark each last row."""
+        shared = {key: value for key, value in section.data.arguments.items() if key not in ("axes", "kinds")}
+        stored = self._open(DataSettings(section.data.place, shared | {"fields": names}))
+        are_flags = len(names) > 1 or stored.fields[names[0]].dtype.kind in "bf"
+        if not are_flags and (values := np.ravel(stored[:][names[0]])).max(initial=0) > 1:
+            return values
+        flags = (stored if section.split is None else stored.split(section.split))[:]
+        return np.flatnonzero(np.any([np.ravel(one) for one in flags.values()], axis=0)) + 1
 
     def _divide(self, division: Division) -> tuple[Dataset, Dataset]:
         train, arguments = self._rows(self._sections["train"]), division.arguments
@@ -109,12 +130,20 @@ class Recipe:
         return folds[division.fold]
 
     def dataset(self, section: str) -> Dataset:
-        """Return the rows of "train", "val", "test" or "predict", after any holdout or fold, and before transforms."""
+        """Return the samples of "train", "val", "test" or "predict", before transforms.
+
+        The split is chosen first, then joined into episodes, then divided by any holdout or fold, and then cut.
+        """
         if self._division is None or section not in ("train", "val"):
-            return self._rows(self._section(section))
-        if self._divided is None:
-            self._divided = self._divide(self._division)
-        return self._divided[section == "val"]
+            settings = self._section(section)
+            rows = self._rows(settings)
+        else:
+            self._divided = self._divided or self._divide(self._division)
+            settings, rows = self._sections.get(section, self._sections["train"]), self._divided[section == "val"]
+        if settings.windows is None:
+            return rows
+        with blaming(settings.windows.place):
+            return rows.windows(**settings.windows.arguments)
 
     def loader(self, section: str, **overrides: Any) -> Loader:
         """Return a new Loader for a section. `overrides` are Loader's arguments, and replace the recipe's."""

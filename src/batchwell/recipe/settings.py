@@ -23,7 +23,8 @@ from batchwell.formats.shared.format import alternatives
 from batchwell.loader.budget import parse_memory
 from batchwell.loader.ranks import parse_shard
 from batchwell.order.samplers import Balanced, Weighted
-from batchwell.recipe.document import Reader, RecipeNode, blaming, one_or_list, read_value
+from batchwell.recipe.cutting import Cutting, read_episodes, read_windows
+from batchwell.recipe.document import Reader, RecipeNode, blaming, one_or_list, read_settings, read_value
 
 _VERSION = 1
 _SECTIONS = ("train", "val", "test", "predict")
@@ -245,11 +246,17 @@ def _field_names(key: RecipeNode) -> tuple[str, ...]:
     return tuple(item.text("A field's name") for item in key.items())
 
 
+def _is_stack(stage: RecipeNode) -> bool:
+    return stage.is_mapping and list(stage.content) == ["Stack"]
+
+
 def _stage(node: RecipeNode) -> Any:
     if node.is_object:
         return node.content
     if not node.is_mapping:
         raise node.mismatch("A stage of transforms", "a mapping of field to transforms, such as image: [ToFloat]")
+    if _is_stack(node):
+        return _make(node, "transform", _transform_class)
     stage: dict[str | tuple[str, ...], list[object]] = {}
     for key, value in node.pairs("transforms"):
         names = _field_names(key)
@@ -309,24 +316,13 @@ _LOADER_KEYS: dict[str, Reader] = {
     "max_errors": RecipeNode.whole,
 }
 _SPLITTER_KEYS: dict[str, Reader] = {"seed": RecipeNode.whole, "stratify": RecipeNode.text, "group": RecipeNode.text}
+_CUTTINGS: dict[str, Reader] = {"episodes": read_episodes, "windows": read_windows}
 # Each is a method of Dataset, with its arguments.
 _DIVISIONS: dict[str, dict[str, Reader]] = {
     "holdout": {"fraction": _fraction, **_SPLITTER_KEYS},
     "kfold": {"k": functools.partial(RecipeNode.whole, least=2), **_SPLITTER_KEYS, "fold": RecipeNode.whole},
     "folds": {"source": RecipeNode.text, "fold": RecipeNode.whole},
 }
-
-
-def _read(node: RecipeNode, name: str, readers: Mapping[str, Reader]) -> dict[str, Any]:
-    """Read the settings of a mapping. A null is the default, and a lone value stands for the first key."""
-    if not (node.is_mapping or node.is_null):
-        first = next(iter(readers))
-        return {first: read_value(node, name, readers[first])}
-    given = node.entries(name, readers)
-    for key, value in given.items():
-        if value.bare and not value.content:
-            raise value.error(f"{key} has no value. Give it one, or write null for the default.")
-    return {key: read_value(value, key, readers[key]) for key, value in given.items() if not value.is_null}
 
 
 def _source(node: RecipeNode, name: str) -> object:
@@ -340,7 +336,7 @@ def _data(node: RecipeNode, name: str, folder: Path) -> dict[str, Any]:
     known = _common_arguments()
     if node.is_mapping and not node.content.keys() <= {*readers, *known}:
         known = open_arguments()
-    given = _read(node, name, readers | {key: argument.type.read for key, argument in known.items()})
+    given = read_settings(node, name, readers | {key: argument.type.read for key, argument in known.items()})
     return {key: known[key].type.located(value, folder) if key in known else value for key, value in given.items()}
 
 
@@ -362,6 +358,8 @@ class Section:
     arguments: dict[str, Any]
     # This is where it names each field. Only the data tells whether a name is misspelt.
     mentions: dict[str, str]
+    episodes: Cutting | None
+    windows: Cutting | None
 
 
 @dataclass(frozen=True)
@@ -377,19 +375,24 @@ class Division:
 def _mentions(given: Mapping[str, RecipeNode]) -> dict[str, str]:
     """Return the place at which a section's transforms or output first name each field."""
     stages = given["transforms"].items() if "transforms" in given else []
-    keys = [key for stage in stages if stage.is_mapping for key, _ in stage.pairs("transforms")]
+    keys = [
+        key for stage in stages if stage.is_mapping and not _is_stack(stage) for key, _ in stage.pairs("transforms")
+    ]
     keys += [item for item in given["output"].items() if item.is_text] if "output" in given else []
     return {name: key.place for key in reversed(keys) for name in _field_names(key)}
 
 
-def _section(name: str, place: str, node: RecipeNode, shared: DataSettings, folder: Path) -> Section:
+def _section(
+    name: str, place: str, node: RecipeNode, shared: DataSettings, cuttings: Mapping[str, Any], folder: Path
+) -> Section:
     readers: dict[str, Reader] = {
         "split": RecipeNode.text,
         "data": functools.partial(_data, folder=folder),
+        **_CUTTINGS,
         **_LOADER_KEYS,
     }
     given = node.entries(name, readers)
-    arguments = _read(node, name, readers)
+    arguments = read_settings(node, name, readers)
     data = (
         DataSettings(given["data"].place, shared.arguments | arguments.pop("data")) if "data" in arguments else shared
     )
@@ -398,7 +401,8 @@ def _section(name: str, place: str, node: RecipeNode, shared: DataSettings, fold
     for one, other in (("shuffle", "sampler"), ("drop_last", "pad_last")):
         if arguments.get(one) and arguments.get(other, False) is not False:
             raise given[other].error(f"{name} has both {one} and {other}. Keep one.")
-    return Section(place, data, arguments.pop("split", data.arguments.get("split")), arguments, _mentions(given))
+    own = {key: arguments.pop(key, cuttings.get(key)) for key in _CUTTINGS}
+    return Section(place, data, arguments.pop("split", data.arguments.get("split")), arguments, _mentions(given), **own)
 
 
 def _division(given: Mapping[str, RecipeNode]) -> Division | None:
@@ -411,7 +415,7 @@ def _division(given: Mapping[str, RecipeNode]) -> Division | None:
     if not methods:
         return None
     method, node = methods[0], given[methods[0]]
-    arguments, first = _read(node, method, _DIVISIONS[method]), next(iter(_DIVISIONS[method]))
+    arguments, first = read_settings(node, method, _DIVISIONS[method]), next(iter(_DIVISIONS[method]))
     if first not in arguments:
         raise node.error(f"{method} needs {first}.")
     if "train" not in given:
@@ -436,15 +440,20 @@ def _check_version(root: RecipeNode) -> None:
 def read_recipe(root: RecipeNode, folder: Path) -> tuple[dict[str, Section], Division | None]:
     """Check a whole recipe, whose paths start at `folder`, and return its sections and its division of train."""
     _check_version(root)
-    given = root.entries("the recipe", ("version", "data", *_SECTIONS, *_DIVISIONS, "fold"))
+    given = root.entries("the recipe", ("version", "data", *_CUTTINGS, *_SECTIONS, *_DIVISIONS, "fold"))
     places = {key.content: key.place for key, _ in root.pairs("A recipe")}
     shared = given.get("data", RecipeNode(None, root.place))
     data = DataSettings(places.get("data", root.place), _data(shared, "data", folder))
-    sections = {name: _section(name, places[name], given[name], data, folder) for name in _SECTIONS if name in given}
+    cuttings = {
+        key: read(given[key], key) for key, read in _CUTTINGS.items() if key in given and not given[key].is_null
+    }
+    sections = {
+        name: _section(name, places[name], given[name], data, cuttings, folder) for name in _SECTIONS if name in given
+    }
     if not sections:
         raise root.error(f"the recipe is empty of sections. It needs data, and at least one of {', '.join(_SECTIONS)}.")
     division = _division(given)
     for key, value in given["val"].pairs("val") if division and "val" in given else ():
-        if division and key.content in ("split", "data") and not value.is_null:
+        if division and key.content in ("split", "data", "episodes") and not value.is_null:
             raise key.error(f"val takes its rows from {division.method}, so it cannot have {key.content}. Keep one.")
     return sections, division

@@ -3,22 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
+from batchwell.tools.depiction import Depiction, Style, depict, is_tags
 
-_MOST_WRITTEN_VALUES = 8
-_MOST_LINES = 8
-# An array this many times longer than wide is a signal, not a picture.
-_SIGNAL_ASPECT = 4
 _MOST_ITEMS = 16
 _HEIGHT = 160
 _GREY = (110, 110, 110)
@@ -49,122 +43,6 @@ _GRID_ASPECT = 1.6
 _SYSTEM_FONTS = ("Arial Unicode.ttf", "DejaVuSans.ttf", "arial.ttf")
 
 
-class _Style(enum.Enum):
-    """A style is a way to show a field, and fixes the shape of its samples."""
-
-    CAPTION = enum.auto()
-    IMAGE = enum.auto()  # samples are (height, width, 1 or 3)
-    MASK = enum.auto()  # (height, width) of labels, or (height, width, 3) of colours
-    HEAT_MAP = enum.auto()  # (height, width)
-    PLOT = enum.auto()  # (lines, time)
-
-
-@dataclass(frozen=True)
-class _Depiction:
-    """A depiction is one field's samples, arranged for the style in which they are shown."""
-
-    name: str
-    style: _Style
-    samples: Sequence[Any]
-    classes: tuple[str, ...] | None = None
-
-
-def _is_tags(samples: Sequence[Array], classes: Sequence[str] | None) -> bool:
-    """Tell whether each sample says of every class if it applies."""
-    if not all(isinstance(sample, np.ndarray) and sample.dtype.kind in "biuf" for sample in samples):
-        return False
-    shapes = {np.squeeze(sample).shape for sample in samples}
-    if len(shapes) > 1 or len(shape := shapes.pop()) != 1:
-        return False
-    values = np.array([sample.ravel() for sample in samples])
-    if classes:
-        return shape == (len(classes),) and bool(((values >= 0) & (values <= 1)).all())
-    # A binary signal has about as many ones as zeros.
-    return bool(np.isin(values, (0, 1)).all() and values.sum(axis=1).mean() <= min(_MOST_WRITTEN_VALUES, shape[0] / 2))
-
-
-def _implied_axes(field: Field, sample: Array) -> str | None:
-    """Return the axes of a field that is, or looks like, an image. Other letters than h, w and c are frames.
-
-    Unlike the transforms, which refuse a doubtful shape, a preview guesses, and tells images from signals.
-    """
-    if field.axes and len(field.axes) == sample.ndim:
-        return field.axes if {"h", "w"} <= set(field.axes) else None
-    shape = sample.shape
-    # Where both ends could be the channels, the shorter is.
-    for axes, size in sorted([("hwc", shape[-1]), ("chw", shape[-3])] if len(shape) >= 3 else [], key=lambda e: e[1]):
-        sides = [side for letter, side in zip(axes, shape[-3:], strict=True) if letter != "c"]
-        if field.kind or (size in (1, 3, 4) and min(sides) > _MOST_LINES / 2) or min(sides) > size > 1:
-            return axes.rjust(len(shape), "x")
-    if len(shape) >= 2 and field.kind:
-        return "hw"
-    is_picture = len(shape) == 2 and sample.dtype.kind in "biu" and min(shape) * _SIGNAL_ASPECT > max(shape)
-    return "hw" if is_picture else None
-
-
-def _as_hwc(sample: Array, axes: str) -> Array:
-    """Return the middle frame or slice, with the axes height, width and channels."""
-    index = tuple(
-        slice(None) if letter in "hwc" else size // 2 for letter, size in zip(axes, sample.shape, strict=True)
-    )
-    kept = [letter for letter in axes if letter in "hwc"]
-    image = sample[index].transpose([kept.index(letter) for letter in "hwc" if letter in kept])
-    return image if image.ndim == 3 else image[..., None]
-
-
-def _as_mask(image: Array) -> Array:
-    channels = image.shape[2]
-    if channels == 1:
-        labels: Array = np.rint(np.nan_to_num(image[..., 0].astype(np.float64)).clip(-1, 2**31)).astype(np.int64)
-        # A binary mask may have been scaled with its image.
-        return labels if labels.any() else (image[..., 0] > 0).astype(np.int64)
-    if channels in (3, 4) and image.dtype == np.uint8 and image.max() > 1:
-        return image[..., :3]
-    return np.where(image.max(axis=2) > 0, image.argmax(axis=2) + 1, 0)
-
-
-def _as_matrix(sample: Array, turned: bool) -> Array:
-    while sample.ndim > 2:
-        sample = sample[len(sample) // 2]
-    return np.atleast_2d(sample.T if turned else sample)
-
-
-def _depict_signal(name: str, samples: list[Array]) -> _Depiction:
-    largest = np.max([sample.shape for sample in samples], axis=0)
-    kept = [axis for axis, size in enumerate(largest) if size > 1]
-    samples = [sample.reshape([sample.shape[axis] for axis in kept]) for sample in samples]
-    height, width = [1, *largest[kept]][-2:]
-    # Time runs along the longer axis.
-    is_signal = max(height, width) >= _SIGNAL_ASPECT * min(height, width)
-    matrices = [_as_matrix(sample, is_signal and height > width) for sample in samples]
-    return _Depiction(
-        name, _Style.PLOT if is_signal and min(height, width) <= _MOST_LINES else _Style.HEAT_MAP, matrices
-    )
-
-
-def _depict(name: str, field: Field, samples: Sequence[Any]) -> _Depiction:
-    """Decide how a field is shown, from its description and from the samples at hand."""
-    caption = _Depiction(name, _Style.CAPTION, samples, field.classes)
-    numeric = all(isinstance(sample, np.ndarray) and sample.dtype.kind in "biufc" for sample in samples)
-    if not numeric or len({sample.ndim for sample in samples}) > 1:
-        return caption
-    largest = max(samples, key=np.size)
-    is_image = field.kind is not None and largest.ndim >= 2 and largest.size > 0
-    are_labels = _is_tags(samples, field.classes) or (field.classes and np.squeeze(largest).ndim <= 1)
-    if not is_image and (largest.size <= _MOST_WRITTEN_VALUES or are_labels):
-        return caption
-    # An empty sample is drawn as one blank value.
-    blank = np.zeros((1,) * largest.ndim, largest.dtype)
-    arrays = [blank if not one.size else np.abs(one) if one.dtype.kind == "c" else one for one in samples]
-    axes = _implied_axes(field, largest)
-    if axes is None:
-        return _depict_signal(name, arrays)
-    images = [_as_hwc(sample, axes) for sample in arrays]
-    if field.kind == "mask":
-        return _Depiction(name, _Style.MASK, list(map(_as_mask, images)))
-    return _Depiction(name, _Style.IMAGE, [image[..., : 3 if image.shape[2] >= 3 else 1] for image in images])
-
-
 def _word(value: object, classes: Sequence[str] | None) -> str:
     if classes and isinstance(value, int | float) and float(value).is_integer():
         return classes[int(value)] if 0 <= value < len(classes) else "(blank)" if value == -1 else str(value)
@@ -179,9 +57,9 @@ def _words(sample: object, classes: Sequence[str] | None) -> str:
     return ", ".join(_word(value, classes) for value in np.ravel(sample)[:_MOST_ITEMS].tolist()) or "(none)"
 
 
-def _captions(shown: _Depiction) -> list[str]:
+def _captions(shown: Depiction) -> list[str]:
     """Return a line of words for each sample."""
-    if not _is_tags(shown.samples, shown.classes):
+    if not is_tags(shown.samples, shown.classes):
         return [f"{shown.name}: {_words(sample, shown.classes)}" for sample in shown.samples]
     if shown.classes is None and shown.samples[0].size <= _MOST_ITEMS:
         return [f"{shown.name}: {' '.join(map(str, sample.ravel().astype(int)))}" for sample in shown.samples]
@@ -270,17 +148,17 @@ def _plot(lines: Array, width: int) -> Image.Image:
     return picture
 
 
-def _draw_panels(shown: _Depiction) -> list[Image.Image]:
+def _draw_panels(shown: Depiction) -> list[Image.Image]:
     """Return a picture of each sample, at most `_HEIGHT` high."""
     samples = shown.samples
-    if shown.style is _Style.PLOT:
+    if shown.style is Style.PLOT:
         return [_plot(lines, 3 * _HEIGHT // 2) for lines in samples]
     aspect = float(np.median([sample.shape[1] / sample.shape[0] for sample in samples]))
-    width = round(_HEIGHT * min(max(aspect, 1), 1.5))
-    if shown.style is _Style.HEAT_MAP:
+    width = round(_HEIGHT * min(max(aspect, 1), max(1.5, 0.7 * shown.frames)))
+    if shown.style is Style.HEAT_MAP:
         extent = _extent(samples, 0.1)
         return [_scaled(_heat(matrix, *extent), (width, _HEIGHT)) for matrix in samples]
-    if shown.style is _Style.MASK:
+    if shown.style is Style.MASK:
         return [_with_mask(Image.new("RGB", _fitted(mask.shape, width)), mask, 1.0) for mask in samples]
     extent = _image_range(samples)
     return [_scaled(_pixels(image, *extent), _fitted(image.shape, width)) for image in samples]
@@ -311,22 +189,22 @@ def _wrapped(text: str, font: _Font, width: int, most: int) -> list[str]:
     return lines
 
 
-def _same_size(mask: _Depiction, image: _Depiction) -> bool:
+def _same_size(mask: Depiction, image: Depiction) -> bool:
     return all(one.shape[:2] == other.shape[:2] for one, other in zip(mask.samples, image.samples, strict=True))
 
 
-def _panels(depictions: Sequence[_Depiction]) -> dict[str, list[Image.Image]]:
+def _panels(depictions: Sequence[Depiction]) -> dict[str, list[Image.Image]]:
     """Return the pictures by title. A mask lies over the first image of its size, or else stands alone."""
     panels = {}
-    unmasked = [shown for shown in depictions if shown.style is _Style.IMAGE]
-    for mask in (shown for shown in depictions if shown.style is _Style.MASK):
-        image = next((shown for shown in depictions if shown.style is _Style.IMAGE and _same_size(mask, shown)), None)
+    unmasked = [shown for shown in depictions if shown.style is Style.IMAGE]
+    for mask in (shown for shown in depictions if shown.style is Style.MASK):
+        image = next((shown for shown in depictions if shown.style is Style.IMAGE and _same_size(mask, shown)), None)
         if image is None:
             panels[mask.name] = _draw_panels(mask)
         else:
             panels[f"{image.name} + {mask.name}"] = list(map(_with_mask, _draw_panels(image), mask.samples))
             unmasked = [shown for shown in unmasked if shown is not image]
-    signals = [shown for shown in depictions if shown.style in (_Style.PLOT, _Style.HEAT_MAP)]
+    signals = [shown for shown in depictions if shown.style in (Style.PLOT, Style.HEAT_MAP)]
     return panels | {
         shown.name: _draw_panels(shown) for shown in [*unmasked, *signals][: max(0, _MOST_PANELS - len(panels))]
     }
@@ -340,12 +218,12 @@ def _columns(count: int, width: int, height: int) -> int:
 
 def draw_grid(rows: Sequence[int], batch: Mapping[Hashable, Values], fields: Mapping[Hashable, Field]) -> Image.Image:
     """Return one picture of the samples in `batch`, which are titled by their `rows`."""
-    depictions = [_depict(str(name), fields[name], list(values)) for name, values in batch.items()]
+    depictions = [depict(str(name), fields[name], list(values)) for name, values in batch.items()]
     panels = _panels(depictions)
     widths = [max(_HEIGHT, *(picture.width for picture in pictures)) for pictures in panels.values()]
     width = sum(widths) + _GAP // 2 * (len(widths) - 1) if panels else _TEXT_ONLY_WIDTH
     # Labels come before paths and other text.
-    written = [shown for shown in depictions if shown.style is _Style.CAPTION]
+    written = [shown for shown in depictions if shown.style is Style.CAPTION]
     written.sort(key=lambda shown: (shown.classes is None, isinstance(shown.samples[0], str)))
     texts = [_captions(shown) for shown in written[:_MOST_CAPTIONS]]
     font = _font([*panels, *(caption for text in texts for caption in text)])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -15,13 +17,15 @@ from batchwell._native.arrays import Rows
 from batchwell.dataset.blocks import blocks_of
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.episodes import flat_steps
 from batchwell.dataset.field import Field, channel_axis, is_text, summary
 from batchwell.dataset.table import Table
+from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, listing
 from batchwell.formats.registry import find_format
 from batchwell.formats.shared.format import Location, TreeNode
 from batchwell.loader.budget import choose_order, divide_memory
-from batchwell.order.orders import BlockShuffled
+from batchwell.order.orders import BlockShuffled, PoolShuffled
 
 # This is the name of rows that are not one of a source's splits.
 ALL = "all"
@@ -79,6 +83,42 @@ class FieldFacts:
 
 
 @dataclass(frozen=True)
+class EpisodeFacts:
+    """These count some episodes, and their steps."""
+
+    count: int
+    steps: int
+    shortest: int
+    median: int
+    longest: int
+
+
+def _episode_lengths(table: Table) -> Rows | None:
+    """Return the lengths of the episodes that the rows are, or are cut from, if metadata shows that there are any."""
+    columns = list(table.columns.values())
+    if cut := next((own for one in columns if (own := window_columns(one)) and own[0].cuts), None):
+        return np.concatenate([one.sizes[:, one.cuts[0].axis] for one in cut if one.cuts])
+    fits = [one for one in columns if one.field.shape and (one.field.axes or "t")[0] == "t" and not one.encoded]
+    lengths = [own for one in fits if (own := one._sizes_on_axis(0)) is not None and len(own)]
+    if any(map(flat_steps, fits)):
+        return min(lengths, key=np.sum, default=None)
+    if not any(one.storage().layout == "records" or table.stems is not None for one in fits):
+        return None
+    # Records are episodes if two of their arrays are equally long, give or take a last observation.
+    for one, other in itertools.combinations(sorted(lengths, key=np.sum), 2):
+        if one.max() > 1 and np.abs(other - one).max() <= 1:
+            return one
+    return next((one for one in lengths if one.min() < one.max()), None)
+
+
+def _episodes(table: Table) -> EpisodeFacts | None:
+    lengths = _episode_lengths(table) if len(table) <= _MOST_PLANNED_ROWS or table.episodes else None
+    if lengths is None:
+        return None
+    return EpisodeFacts(len(lengths), *map(int, (lengths.sum(), lengths.min(), np.median(lengths), lengths.max())))
+
+
+@dataclass(frozen=True)
 class SplitFacts:
     """These say how a split would be shuffled, or what problem keeps it from being read."""
 
@@ -89,6 +129,7 @@ class SplitFacts:
     # A full shuffle has to keep this many bytes of decoded chunks.
     chunk_bytes: int = 0
     blocks_in_window: float | None = None
+    episodes: EpisodeFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -116,11 +157,11 @@ def _in_blocks(column: Column) -> bool:
 def _shuffled(table: Table, memory: int) -> SplitFacts:
     length = len(table)
     chunk_bytes = length * sum(column.row_bytes() for column in table.columns.values() if _in_blocks(column))
-    if length > _MOST_PLANNED_ROWS:
+    if length > _MOST_PLANNED_ROWS and table.episodes is None:
         return SplitFacts(length, None, "full" if chunk_bytes <= memory else None, chunk_bytes)
     with warnings.catch_warnings(action="ignore"):  # the advice says the same
         order = choose_order(True, 0, length, divide_memory(table.columns, memory), table.columns)
-    mixed = order.blocks_in_window if isinstance(order, BlockShuffled) else None
+    mixed = order.blocks_in_window if isinstance(order, BlockShuffled | PoolShuffled) else None
     return SplitFacts(length, None, order.mode, chunk_bytes, mixed)
 
 
@@ -146,13 +187,18 @@ _SAMPLES = {
     "hdf5": "one row of each array",
     "numpy": "one row of each array",
     "zarr": "one row of each array",
+    "binary": "one row of the file",
 }
 
 
 def _sample(format_name: str, table: Table, fields: Mapping[str, FieldFacts]) -> str:
     """Say what one sample is, and what its first few fields hold."""
     what = _SAMPLES.get(format_name, "one row")
-    if format_name in ("hdf5", "numpy", "zarr") and table.stems is not None:
+    if table.episodes is not None:
+        what = "one window of an episode"
+    elif any(map(flat_steps, table.columns.values())):
+        what = "one episode"
+    elif format_name in ("hdf5", "numpy", "zarr") and table.stems is not None:
         what = "one whole file"
     elif any(one.storage.layout == "records" for one in fields.values()):
         what = "one of the file's records, which each have a name of their own"
@@ -169,7 +215,8 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Sourc
         for name, column in dataset._table.columns.items():
             fields.setdefault(name, {})[split] = column
         try:
-            splits[split] = _shuffled(checked_table(split, dataset), memory[split])
+            table = checked_table(split, dataset)
+            splits[split] = dataclasses.replace(_shuffled(table, memory[split]), episodes=_episodes(table))
         except DataError as error:
             splits[split] = SplitFacts(len(dataset), str(error))
     first = next(iter(datasets.values()))
@@ -212,6 +259,8 @@ def _about_blocks(facts: SourceFacts) -> list[Advice]:
     windowed = any(split.shuffle != "full" and not split.problem for split in facts.splits.values())
     if windowed and not major:
         major = {name: one for name, one in facts.fields.items() if one.in_blocks}
+    if not major and windowed and any(split.episodes for split in facts.splits.values()):
+        return [Advice("The decoded episodes do not fit in memory, so a loader shuffles blocks of their windows.")]
     if not major:
         return []
     worst = max(major, key=lambda name: major[name].row_bytes * major[name].storage.amplification)

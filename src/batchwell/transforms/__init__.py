@@ -4,7 +4,7 @@ from batchwell.transforms.augment import ColorJitter, RandAugment, RandomAffine,
 from batchwell.transforms.custom import PerBatch, PerSample
 from batchwell.transforms.pixels import CenterCrop, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
 from batchwell.transforms.resize import RandomResizedCrop, Resize
-from batchwell.transforms.shapes import ChannelsFirst, ChannelsLast, PadToLongest, Reshape
+from batchwell.transforms.shapes import ChannelsFirst, ChannelsLast, PadToLongest, Reshape, Stack, Transpose
 from batchwell.transforms.values import Cast, Grayscale, Normalize, OneHot, ToFloat
 
 __all__ = [
@@ -28,6 +28,8 @@ __all__ = [
     "RandomVerticalFlip",
     "Reshape",
     "Resize",
+    "Stack",
     "ToFloat",
+    "Transpose",
     "TrivialAugmentWide",
 ]

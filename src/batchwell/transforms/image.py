@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from batchwell.dataset.field import Field, channel_axis, summary
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields
 from batchwell.errors import DataError
 from batchwell.io.context import Encoded
-from batchwell.transforms.base import ArrayOp, BindSite, EachField, FieldOp, FieldTransform
+from batchwell.transforms.base import ArrayOp, BindSite, EachField, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.kernels import Real
 
 _USUAL_AXES = ("hw", "hwc", "chw")
@@ -23,7 +25,7 @@ _USUAL_AXES = ("hw", "hwc", "chw")
 
 def image_axes(field: Field, name: str) -> str:
     """Return a letter for each axis of an image field: its own, or those that its shape implies."""
-    if field.dtype.kind not in "biuf" or len(field.shape) < 2:
+    if field.dtype.kind not in "biufc" or len(field.shape) < 2:
         raise ValueError(f"it needs numbers with a height and a width, but the field is {summary(field)}.")
     if field.axes is None:
         return {None: "hw", 0: "chw", 2: "hwc"}[channel_axis(field, name)]
@@ -65,7 +67,7 @@ def fill_values(name: str, values: tuple[float, ...], field: Field) -> Array:
             f"{name} has {len(values)} values, but the field is {summary(field)}. Give one, or one a channel."
         )
     dtype = field.dtype
-    limits = None if dtype.kind == "b" else np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    limits = None if dtype.kind == "b" else np.finfo(dtype) if dtype.kind in "fc" else np.iinfo(dtype)
     least, most = (0, 1) if limits is None else (int(limits.min), int(limits.max))
     if not all(least <= value <= most for value in values):
         raise ValueError(f"{name}={values} is outside the range of {dtype}.")
@@ -94,7 +96,7 @@ def _sizes(name: str, values: Values, field: Field) -> list[tuple[int, ...]]:
 
 
 class _Rearranged(FieldOp):
-    """This operation runs another on unusual axes, such as "whc" or "thwc", by presenting each sample as planes."""
+    """This operation runs another on unusual axes, such as "whc" or "cthw", by presenting each sample as planes."""
 
     def __init__(self, transform: ImageTransform, site: BindSite, axes: str) -> None:
         field = site.field
@@ -129,11 +131,52 @@ class _Rearranged(FieldOp):
         return self._after(self._inner(self._before(values, context), context), context)
 
 
+def frame_of(field: Field) -> Field | None:
+    """Return one frame of a field that is a fixed number of images of a usual layout, such as "thwc"."""
+    axes = field.axes or ""
+    lead = len(axes.rstrip("hwc"))
+    if not lead or len(axes) != len(field.shape) or set(axes[:lead]) & set("hwc") or not all(field.shape[:lead]):
+        return None
+    return with_usual_axes(dataclasses.replace(field, shape=field.shape[lead:], axes=axes[lead:]))
+
+
+class EachFrame(FieldOp):
+    """This operation runs `inner` on every frame of `field`. The frames of a sample draw alike, so they move alike."""
+
+    def __init__(self, field: Field, inner: FieldOp) -> None:
+        assert field.axes is not None
+        assert inner.output is not None
+        letters = field.axes.rstrip("hwc")
+        self._field, self._inner, self._lead = field, inner, cast("tuple[int, ...]", field.shape[: len(letters)])
+        shape, axes = self._lead + inner.output.shape, letters + (inner.output.axes or "")
+        self.output: Field = dataclasses.replace(inner.output, shape=shape, axes=axes)
+
+    def fuse(self, following: FieldOp) -> FieldOp | None:
+        fused = self._inner.fuse(following._inner) if isinstance(following, EachFrame) else None
+        return fused and EachFrame(self._field, fused)
+
+    def __call__(self, values: Values, context: BatchContext) -> Values:
+        count, depth, own = math.prod(self._lead), len(self._lead), copy.copy(context)
+        own.positions, own.rows = context.positions.repeat(count), context.rows.repeat(count)
+        frames: Values
+        if isinstance(values, np.ndarray):
+            frames = values.reshape(len(values) * count, *values.shape[1 + depth :])
+        else:
+            frames = [frame for sample in values for frame in sample.reshape(count, *sample.shape[depth:])]
+        out = self._inner(frames, own)
+        if isinstance(out, np.ndarray):
+            return out.reshape(len(values), *self._lead, *out.shape[1:])
+        samples = (np.stack(out[first : first + count]) for first in range(0, len(out), count))
+        return [sample.reshape(*self._lead, *sample.shape[1:]) for sample in samples]
+
+
 class ImageTransform(FieldTransform):
     """An image transform works on axes in any order, and keeps that order."""
 
     # Whether it treats all channels alike, so that any further axis, such as time, can count as channels.
     _per_plane: ClassVar[bool] = False
+    # Whether it only moves whole pixels, and so can take complex values.
+    _takes_complex: ClassVar[bool] = False
 
     def _bind_fields(self, fields: Fields, stream: str) -> EachField:
         if not self._changes_values and sum(field is not ABSENT for field in fields.values()) > 1:
@@ -162,7 +205,14 @@ class ImageTransform(FieldTransform):
     def _bind_field(self, site: BindSite) -> FieldOp:
         axes = image_axes(site.field, site.name)
         site = dataclasses.replace(site, field=dataclasses.replace(site.field, axes=axes))
-        return self._bind_image(site) if axes in _USUAL_AXES else _Rearranged(self, site, axes)
+        require_numbers(site.field, "biufc" if self._takes_complex else "biuf")
+        if axes in _USUAL_AXES:
+            return self._bind_image(site)
+        # Noise must differ from frame to frame, and an argument may have a value for each plane.
+        if (frame := frame_of(site.field)) and not (self._per_plane and self._changes_values):
+            with contextlib.suppress(*[ValueError] * self._per_plane):
+                return EachFrame(site.field, self._bind_image(dataclasses.replace(site, field=frame)))
+        return _Rearranged(self, site, axes)
 
     @abstractmethod
     def _bind_image(self, site: BindSite) -> FieldOp:

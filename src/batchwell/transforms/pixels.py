@@ -254,7 +254,7 @@ class RandomCrop(ImageTransform):
     `fill` is the image's; a mask that shares the image's transforms is filled with 0.
     """
 
-    random = _per_plane = True
+    random = _per_plane = _takes_complex = True
 
     def __init__(
         self,
@@ -284,7 +284,7 @@ class RandomCrop(ImageTransform):
 class CenterCrop(ImageTransform):
     """Crop the centre. An image smaller than `size` is an error."""
 
-    _per_plane = True
+    _per_plane = _takes_complex = True
 
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = parse_size(size)
@@ -294,7 +294,7 @@ class CenterCrop(ImageTransform):
 
 
 class _RandomFlip(ImageTransform):
-    random = _per_plane = True
+    random = _per_plane = _takes_complex = True
     _horizontal: ClassVar[bool]
 
     def __init__(self, p: float = 0.5) -> None:

@@ -1,20 +1,20 @@
-"""Defines the transforms of shape and of channel order."""
+"""Defines the transforms of shape and of the order of axes."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
-from batchwell.dataset.transform import BatchContext
+from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import DataError, whole_number
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, parse_numbers, require_numbers
-from batchwell.transforms.image import with_usual_axes
+from batchwell.transforms.image import EachFrame, frame_of, with_usual_axes
 from batchwell.transforms.pixels import PixelOp
 
 
@@ -87,6 +87,98 @@ class ChannelsLast(_ChannelOrder):
     """Move the channel axis to the end. A sample without one gains one."""
 
     _first = False
+
+
+class Transpose(FieldTransform):
+    """Put a field's named axes in the order of `axes`, such as "tchw"."""
+
+    def __init__(self, axes: str) -> None:
+        if not (isinstance(axes, str) and axes.isalpha() and len(set(axes)) == len(axes)):
+            raise ValueError(f"axes must be the letters of different axes, such as 'tchw', not {axes!r}.")
+        self.axes = axes
+
+    def _bind_field(self, site: BindSite) -> FieldOp:
+        require_numbers(site.field, "biufc")
+        field = with_usual_axes(site.field) or site.field
+        # A mask has the image's axes, but for its channels.
+        wanted = self.axes.replace("c", "") if site.follows_image and "c" not in (field.axes or "") else self.axes
+        if field.axes is None or sorted(field.axes) != sorted(wanted):
+            raise ValueError(
+                f"{wanted!r} is not an order of the axes of {summary(field)}. Name them with axes= when opening the data."
+            )
+        order = [field.axes.index(letter) for letter in wanted]
+        output = dataclasses.replace(field, shape=tuple(field.shape[axis] for axis in order), axes=wanted)
+        # These fuse with crops, flips and scaling.
+        if field.dtype.itemsize <= 8 and field.axes.rstrip("hwc") == wanted.rstrip("hwc"):
+            if with_usual_axes(field) and with_usual_axes(output):
+                return PixelOp(field, output)
+            if (frame := frame_of(field)) and (result := frame_of(output)):
+                return EachFrame(field, PixelOp(frame, result))
+        return ArrayOp(output, lambda batch: batch.transpose(0, *(axis + 1 for axis in order)))
+
+
+class _StackOp(Op):
+    """This operation copies each field to its `places` on the last axis of the field `into`."""
+
+    def __init__(self, places: Mapping[str, int | slice], into: str, output: Field) -> None:
+        self._places, self._into, self._output, self.outputs = places, into, output, {into: output}
+
+    def _stacked(self, parts: Sequence[Array], depth: int, row: int, context: BatchContext) -> Array:
+        """Stack arrays that must agree on their first `depth` axes."""
+        shapes = {name: np.shape(part)[:depth] for name, part in zip(self._places, parts, strict=True)}
+        if len(set(shapes.values())) > 1:
+            raise DataError(f"Row {row}: Stack needs fields of one shape, but they have {shapes}. Pad or resize them.")
+        out = context.empty((*np.shape(parts[0])[:depth], self._output.shape[-1] or 0), self._output.dtype)
+        for part, place in zip(parts, self._places.values(), strict=True):
+            out[..., place] = part
+        return out
+
+    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        parts, depth = [batch[name] for name in self._places], len(self._output.shape)
+        if all(isinstance(part, np.ndarray) for part in parts):
+            return {self._into: self._stacked(parts, depth, context.rows[0], context)}
+        samples = [self._stacked(own, depth - 1, row, context) for row, *own in zip(context.rows, *parts, strict=True)]
+        return {self._into: samples if None in self._output.shape else np.stack(samples)}
+
+
+class Stack(Transform):
+    """Replace the fields `names` with the field `into`, which has them along a new last axis. This is a stage.
+
+    The result has a type that holds them all. A field with one axis more than the others, such as a velocity beside
+    a pressure, gives a channel for each place on its last axis.
+    """
+
+    _by_sample = True
+
+    def __init__(self, names: Sequence[str], into: str) -> None:
+        self.names, self.into = () if isinstance(names, str) else tuple(names), into
+        if not self.names or len(set(self.names)) < len(self.names) or not isinstance(into, str):
+            raise ValueError(f"Stack takes a list of different fields and a name, not {names!r:.60} and {into!r}.")
+
+    def _stage_fields(self) -> tuple[str, ...]:
+        return self.names
+
+    def output_names(self, names: Sequence[str]) -> Sequence[str]:
+        return [self.into]
+
+    def bind(self, fields: Fields, stream: str) -> Op:
+        if set(fields) != set(self.names):
+            raise ValueError("it is a stage of its own, as in transforms=[Stack(names, into), {into: [...]}].")
+        first = min((fields[name] for name in self.names), key=lambda field: len(field.shape))
+        depth, count = len(first.shape), 0
+        places: dict[str, int | slice] = {}
+        for name in self.names:
+            shape = fields[name].shape
+            agree = all(None in sizes or sizes[0] == sizes[1] for sizes in zip(first.shape, shape, strict=False))
+            if fields[name].dtype.kind not in "biufc" or not agree or len(shape) > depth + 1 or None in shape[depth:]:
+                raise ValueError(
+                    f"it needs numbers of the shape {first.shape}, but {name!r} is {summary(fields[name])}."
+                )
+            width = (shape[depth] or 0) if len(shape) > depth else 1
+            places[name], count = slice(count, count + width) if len(shape) > depth else count, count + width
+        axes = "c" if not depth else first.axes + "c" if first.axes and "c" not in first.axes else None
+        dtype = np.result_type(*(field.dtype for field in fields.values()))
+        return _StackOp(places, self.into, Field(dtype, (*first.shape, count), axes, first.kind))
 
 
 class _PadOp(FieldOp):

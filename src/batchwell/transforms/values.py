@@ -15,8 +15,10 @@ from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, whole_number
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, parse_numbers, require_numbers
 from batchwell.transforms.image import (
+    EachFrame,
     ImageTable,
     ImageTransform,
+    frame_of,
     real_one,
     require_grey_or_rgb,
     stored_type,
@@ -32,9 +34,15 @@ def _scaled(field: Field, dtype: DType, scaling: Scaling, channel: int | None = 
     image = with_usual_axes(field)
     if image and kernels_take(field.dtype) and field.dtype.kind != "b":
         return PixelOp(image, dataclasses.replace(image, dtype=dtype, classes=None), scaling=scaling)
+    # A normalisation stays with NumPy: the kernel rounds otherwise, and a seed keeps its stream.
+    if scaling == Scaling(scaling.scale) and (frame := frame_of(field)):
+        return EachFrame(field, _scaled(frame, dtype, scaling))
     trailing = (1,) * (0 if channel is None else len(field.shape) - channel - 1)
     real = np.promote_types(dtype, np.float32)
     mean, std = (np.array(figure, real).reshape(-1, *trailing) for figure in (scaling.mean, scaling.std))
+    if channel and not trailing and (width := field.shape[-2]) and field.shape[-1]:
+        # NumPy is slow over a short last axis, but joins it to the one before if all the operands have both.
+        mean, std = (np.broadcast_to(figure, (width, field.shape[-1])).copy() for figure in (mean, std))
 
     def scale(batch: Array) -> Array:
         out: Array = np.multiply(batch, scaling.scale, dtype=real)

@@ -113,6 +113,4 @@ def with_classes(source: Source, given: object) -> Source:
         own = {n: _recoded(source.name, n, one, wanted[n]) for n, one in table.columns.items() if n in wanted}
         return table.with_columns({**table.columns, **own})
 
-    if source.table is not None:
-        return dataclasses.replace(source, table=recoded(source.table))
-    return dataclasses.replace(source, splits={name: recoded(table) for name, table in source.splits.items()})
+    return source._with_tables(recoded)

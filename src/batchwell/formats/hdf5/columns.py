@@ -25,7 +25,7 @@ from batchwell.codecs.chunks import ChunkGrid, check_chunk_size, corner_of, grid
 from batchwell.codecs.filters import BITSHUFFLE, LZ4, NAMES, SHUFFLE, ZSTD, Codec, DamagedChunk, decode_chunk
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.views import Member
-from batchwell.errors import DataError, listing
+from batchwell.errors import listing
 from batchwell.formats.hdf5.elements import (
     Element,
     ElementKind,
@@ -36,22 +36,10 @@ from batchwell.formats.hdf5.elements import (
     unsupported,
 )
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, ArrayLocation, Hdf5File, reporting
-from batchwell.formats.hdf5.h5py_reader import Filter, H5pyColumn, filters_of, library_dtype, library_has, read_box
+from batchwell.formats.hdf5.h5py_reader import Filter, H5pyColumn, filters_of, library_has, read_box
 from batchwell.formats.hdf5.heap import DamagedHeap, Heap
 from batchwell.formats.shared.columns import ChunkedColumn, ContiguousColumn
 from batchwell.io.store import File, FileSet
-
-_MAX_ROW_BYTES = 1 << 32
-
-
-def check_row_size(where: str, size: int) -> None:
-    """Refuse a row that is too large, before memory is set aside for it."""
-    if size > _MAX_ROW_BYTES:
-        raise DataError(
-            f"{where}: one row takes {size:,} bytes, over the limit of {_MAX_ROW_BYTES:,}. "
-            "If the rows lie along another axis, say so with axes=; else leave the array out with fields=."
-        )
-
 
 _ALL_SKIPPED = 0xFFFFFFFF
 
@@ -289,8 +277,6 @@ def _stored_column(
     """
     creation = array.get_create_plist()
     storage = storage_of(creation)
-    sample = [size for axis, size in enumerate(array.shape) if axis != location.row_axis]
-    check_row_size(location.where, math.prod(sample) * library_dtype(element).itemsize)
     try:
         if location.file.raw is None:
             raise NeedsH5py(NOT_ON_DISK)

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
-from batchwell.dataset.column import Column
+from batchwell.dataset.column import Column, Region
 from batchwell.dataset.field import TEXT, Field, is_text
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
@@ -52,7 +52,10 @@ class _Booleans(Conversion):
         super().__init__(base, dataclasses.replace(base.field, dtype=np.dtype(bool)))
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values = self.base.read(rows, context)
+        return self.read_region(rows, context, None)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        values = self.base.read(rows, context, region)
         return values != 0 if isinstance(values, np.ndarray) else [sample != 0 for sample in values]
 
 
@@ -168,6 +171,8 @@ def row_scale(array: h5py.Dataset, name: str) -> h5py.Dataset | None:
 
 # No image file is shorter.
 _SMALLEST_IMAGE_BYTES = 24
+# Narrower arrays of bytes are common, and too narrow for frames, so they are not looked into.
+_SMALLEST_FRAME_BYTES = 256
 
 
 def _could_hold_files(column: Column) -> bool:
@@ -198,3 +203,15 @@ def with_images(column: Column, request: Request[ImageOptions], name: str, other
         if images_if_encoded(stored, decoding, name) is not stored:
             return stored
     return otherwise
+
+
+def with_frames(column: Column, request: Request[ImageOptions], name: str) -> Column:
+    """Return the frames in `column` if each record holds a sequence of image files, and otherwise `column` itself."""
+    stored = raw_bytes_column(column) if is_text(column.field) else column
+    if stored is None or stored.encoded or stored.field.dtype != np.uint8 or len(stored.field.shape) != 2:
+        return column
+    if not request.options.decodes or (stored.field.shape[1] or _SMALLEST_FRAME_BYTES) < _SMALLEST_FRAME_BYTES:
+        return column
+    from batchwell.formats.shared.frames import frames_if_encoded
+
+    return frames_if_encoded(stored, request, name) or column

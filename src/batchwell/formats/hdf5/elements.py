@@ -21,7 +21,7 @@ from h5py import h5t
 
 from batchwell._native.arrays import Array, Bytes, DType, Rows, Values
 from batchwell._native.buffers import split_rows
-from batchwell.dataset.column import Column, Read
+from batchwell.dataset.column import Column, Read, Region
 from batchwell.dataset.field import TEXT, Field, size_of
 from batchwell.dataset.views import Conversion, starts_of, with_field
 from batchwell.errors import DataError
@@ -286,7 +286,10 @@ class _FixedText(Conversion):
         self._padding = padding
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values = self.base.read(rows, context)
+        return self.read_region(rows, context, None)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        values = self.base.read(rows, context, region)
         if isinstance(values, list):
             return [_texts(sample, self._padding) for sample in values]
         return list(_texts(values, self._padding))
@@ -325,13 +328,21 @@ class _Variable(Conversion):
         """Return what each of the flat `elements` stands for. `rows` has the row of each."""
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values = self.base.read(rows, context)
+        return self.read_region(rows, context, None)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        if region is not None and len(region.shape) > len(self.base.field.shape):
+            return super().read_region(rows, context, region)
+        values = self.base.read(rows, context, region)
         if isinstance(values, np.ndarray) and values.ndim == 1:
             return list(self._resolve(values, rows, context))
         counts = [sample.size for sample in values]
         flat = np.concatenate([sample.reshape(-1) for sample in values])
         items = iter(self._resolve(flat, np.repeat(rows, counts), context))
         return [_nested(list(itertools.islice(items, sample.size)), sample.shape) for sample in values]
+
+    def _least_box(self) -> tuple[int, ...] | None:
+        return self.base._least_box() if self.base.field.shape else None
 
     @functools.cached_property
     def _typical_bytes(self) -> int:
@@ -369,6 +380,11 @@ class _FromHeap(_Variable):
             return [text[at : at + size].partition(b"\0")[0].decode("utf-8", "surrogateescape") for at, size in spans]
         items = _items(data.view(dtype.base).reshape(-1, *dtype.shape), self._item)
         return [items[at : at + size] for at, size in spans]
+
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        if axis or self.base.field.shape or not len(self):
+            return super()._sizes_on_axis(axis)
+        return np.asarray(self.base.read(np.arange(len(self)), ReadContext()))["length"].astype(np.int64)
 
     def merge(self, parts: Sequence[Column]) -> Read:
         merged = copy.copy(self)

@@ -11,9 +11,10 @@ from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown
 from batchwell.formats.hdf5.categories import with_code_names
-from batchwell.formats.hdf5.conventions import packing_of, with_booleans, with_images
+from batchwell.formats.hdf5.conventions import packing_of, with_booleans, with_frames, with_images
 from batchwell.formats.hdf5.files import Hdf5File, Hdf5Tree, bytes_of, find, holds_values, text_of
-from batchwell.formats.hdf5.record_columns import RecordIndexer, attribute_value, record_column
+from batchwell.formats.hdf5.record_columns import record_column
+from batchwell.formats.hdf5.record_index import RecordIndexer, attribute_value
 from batchwell.formats.shared.array_layout import resolve, short_names
 from batchwell.formats.shared.file_records import RECORD_NAME, OneValue, file_record
 from batchwell.formats.shared.format import Request, VariableOptions
@@ -69,7 +70,7 @@ class _FileRecord:
         except DataError as error:
             raise DataError(f"{self._file.name}: {error}") from error
         column = with_booleans(record_column(self._file, indexer.finish(), TextColumn([path])), array, ())
-        column = with_images(with_code_names(column, array), self._request, name)
+        column = with_frames(with_images(with_code_names(column, array), self._request, name), self._request, name)
         packing = packing_of(array, column.field.dtype)
         return with_packing(column, self._file.name, path, packing, self._request.options.unpack)
 

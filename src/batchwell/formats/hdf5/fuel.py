@@ -144,6 +144,9 @@ class _Reshaped(Wrapper):
             samples.append(flat.reshape(shape))
         return samples if fixed_shape(self.field) is None else stack(samples, context)
 
+    def _sizes_on_axis(self, axis: int) -> Rows:
+        return self._shapes[:, axis].astype(np.int64)
+
 
 def with_shapes(where: str, column: Column, array: h5py.Dataset) -> Column:
     """Return `column` with the shapes in its array's dimension scale "shapes", if there is one."""

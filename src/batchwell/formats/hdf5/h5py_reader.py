@@ -11,18 +11,18 @@ import importlib
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import h5py
 import numpy as np
 
-from batchwell._native.arrays import Array, DType, Rows
+from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.codecs.chunks import amplification, check_chunk_size
 from batchwell.codecs.filters import BITSHUFFLE, BLOSC, FLETCHER32, GZIP, LZ4, LZF, SHUFFLE, ZSTD
-from batchwell.dataset.column import Storage
+from batchwell.dataset.column import Region, Storage
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.elements import Element, describe_array
@@ -344,6 +344,37 @@ class H5pyColumn(ArrayColumn):
             # Checked after the read: a change before or during it shows either way.
             self._external.check_unchanged(self._location.where)
 
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        location, rank = self._location, len(region.shape)
+        if rank > len(self._sample) or self._block_rows > 1:
+            return super().read_region(rows, context, region)
+        shape = [*region.shape, *self._sample[rank:]]
+        out = context.empty((len(rows), *shape, *self._stored.shape), self.field.dtype)
+        shape.insert(location.row_axis, 1)
+        for place, (row, corner) in enumerate(zip(rows.tolist(), region.corners.tolist(), strict=True)):
+            corner += [0] * (len(self._sample) - rank)
+            corner.insert(location.row_axis, row)
+            with self._opened(self.locate(row), context) as array:
+                out[place] = read_box(array, self._element, corner, shape).squeeze(location.row_axis)
+                del array
+        self._external.check_unchanged(location.where)
+        context.bytes_read += out.nbytes
+        return out
+
+    def _least_box(self) -> tuple[int, ...] | None:
+        chunks, axis = self._storage.chunks or (), self._location.row_axis
+        return None if self._block_rows > 1 else chunks[:axis] + chunks[axis + 1 :]
+
+    @contextlib.contextmanager
+    def _opened(self, where: str, context: ReadContext) -> Iterator[h5py.h5d.DatasetID]:
+        location = self._location
+        with context.decoding(), location.file.array(location.path, where, keep=not self._external.files) as array:
+            require_in_library(location.where, list(self._external.filters))
+            if location.file.raw is None:
+                self._check_alike(array)
+            yield array
+            del array
+
     def _read(self, rows: Rows, context: ReadContext) -> Array:
         location = self._location
         order = np.argsort(rows, kind="stable")
@@ -352,10 +383,7 @@ class H5pyColumn(ArrayColumn):
         out = context.empty((len(rows), *self._sample, *self._stored.shape), self.field.dtype)
         for start, stop in itertools.pairwise(self._calls(wanted)):
             where = self.locate(int(wanted[start])) + (f" or another up to {wanted[stop - 1]}" * (stop - start > 1))
-            with context.decoding(), location.file.array(location.path, where, keep=not self._external.files) as array:
-                require_in_library(location.where, list(self._external.filters))
-                if location.file.raw is None:
-                    self._check_alike(array)
+            with self._opened(where, context) as array:
                 values = _read_rows(array, self._element, wanted[start:stop], location.row_axis, self._spare_rows)
                 del array
             asked = slice(firsts[start], firsts[stop])

@@ -104,11 +104,6 @@ class _Hdf5Layout(TreeLayout):
             return [Doubt(cause, present_reading(tables)), *beside.doubts(tables)]
         return super()._doubts_of_records(records, beside, tables)
 
-    def _omissions(self, arrays: Sequence[Node], others: Sequence[str] = ()) -> Omissions:
-        # robomimic lists the names of records in "mask".
-        names = [n for n in arrays if n.path[:-1] == ("mask",) and h5py.check_string_dtype(n.value.dtype)]
-        return super()._omissions([node for node in arrays if node not in names], others)
-
     def _has_rows(self, array: h5py.Dataset) -> bool:
         return has_rows(array)
 

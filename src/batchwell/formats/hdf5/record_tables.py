@@ -16,16 +16,10 @@ from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.views import RowView, concatenate
 from batchwell.errors import DataError, listing
 from batchwell.formats.hdf5.categories import with_code_names
-from batchwell.formats.hdf5.conventions import packing_of, with_images
+from batchwell.formats.hdf5.conventions import packing_of, with_frames, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, bytes_of, find
-from batchwell.formats.hdf5.record_columns import (
-    AttributeIndexer,
-    RecordIndexer,
-    attribute_column,
-    pack_json,
-    record_column,
-    unpack_json,
-)
+from batchwell.formats.hdf5.record_columns import attribute_column, record_column
+from batchwell.formats.hdf5.record_index import AttributeIndexer, RecordIndexer, pack_json, unpack_json
 from batchwell.formats.shared.array_layout import (
     Tables,
 )
@@ -41,7 +35,7 @@ from batchwell.io.progress import progress
 # Fewer records are indexed in hundredths of a second.
 _FEWEST_CACHED_RECORDS = 256
 _RECORDS_PER_UPDATE = 256
-_INDEX_VERSION = 4
+_INDEX_VERSION = 5
 
 
 class RecordCache:
@@ -173,8 +167,7 @@ def record_tables(
         paths = TextColumn(f"/{path}{suffix}" for path in records.paths)
         first = find(root, parts_of(paths.at(0)))
         column = with_code_names(record_column(file, indexes[origin], paths), first)
-        columns[name] = _with_packings(
-            file.name, root, with_images(column, request, name), paths, request.options.unpack
-        )
+        column = with_frames(with_images(column, request, name), request, name)
+        columns[name] = _with_packings(file.name, root, column, paths, request.options.unpack)
 
     return split_records(records, columns)

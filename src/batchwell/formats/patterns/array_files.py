@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
-from batchwell.dataset.column import Column, Storage, Wrapper
+from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Storage, Wrapper
 from batchwell.dataset.field import Field, fixed_shape, shared_shape
 from batchwell.errors import DataError
 from batchwell.formats.shared.images import FileBytes
@@ -28,8 +28,6 @@ _NIFTI_VERSIONS = {
     size.to_bytes(4, order): version for version, size in ((1, 348), (2, 540)) for order in ("little", "big")
 }
 _MOST_HEADER_BYTES = 10_000
-# A compressed file can claim any shape.
-_MOST_SAMPLE_BYTES = 1 << 32
 _PROBED_ROWS = 8
 _FORMAT_ERRORS = (ValueError, TypeError, SyntaxError, OverflowError, EOFError, OSError, zlib.error, tokenize.TokenError)
 
@@ -106,8 +104,8 @@ def _unpacked(file: IO[bytes], where: Callable[[], str]) -> Iterator[IO[bytes]]:
 def _checked(stored: _Stored) -> _Stored:
     if stored.dtype.kind not in "biufc":
         raise ValueError(f"it holds {stored.dtype}, and only numbers can be read")
-    if min(stored.shape, default=0) < 0 or math.prod(stored.shape) * stored.dtype.itemsize > _MOST_SAMPLE_BYTES:
-        raise ValueError(f"its shape is {stored.shape}, and the limit is {_MOST_SAMPLE_BYTES:,} bytes")
+    if min(stored.shape, default=0) < 0 or math.prod(stored.shape) * stored.dtype.itemsize > MOST_SAMPLE_BYTES:
+        raise ValueError(f"its shape is {stored.shape}, and the limit is {MOST_SAMPLE_BYTES:,} bytes")
     return stored
 
 
@@ -116,9 +114,15 @@ class _ArrayFiles(Wrapper):
 
     base: FileBytes
 
-    def __init__(self, base: FileBytes, field: Field, read_header: Callable[[IO[bytes]], _Stored]) -> None:
+    def __init__(
+        self, base: FileBytes, field: Field, read_header: Callable[[IO[bytes]], _Stored], shapes: Rows | None
+    ) -> None:
+        """Read the files of `base`. `shapes` has each one's, if they vary and every header could be read."""
         super().__init__(base, field)
-        self._read_header = read_header
+        self._read_header, self._shapes = read_header, shapes
+
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        return Column._sizes_on_axis(self, axis) if self._shapes is None else self._shapes[:, axis]
 
     def _decode(self, data: Array, row: int) -> Array:
         with _unpacked(io.BytesIO(data.data), functools.partial(self.locate, row)) as stream:
@@ -185,17 +189,20 @@ def array_files(files: FileBytes) -> Column | None:
     if read_header is None:
         return None
     kinds: dict[tuple[tuple[int, ...], DType], int] = {}
-    first_error = None
+    first_error, first_rows = None, np.zeros(len(files), np.int64)
     with progress("Reading headers", len(files)) as advance:
         for row in range(len(files)):
             # A bad file does not stop the data from opening. Reading its row raises again.
             try:
                 with files.open(row) as file, _unpacked(file, functools.partial(files.locate, row)) as stream:
                     stored = _checked(read_header(stream))
-                kinds.setdefault((stored.shape, stored.result_type), row)
+                first_rows[row] = kinds.setdefault((stored.shape, stored.result_type), row)
             except DataError as error:
                 first_error = first_error or error
             advance(1)
     if first_error and not kinds:
         raise first_error
-    return _ArrayFiles(files, _shared_field(files, kinds), read_header)
+    field, shapes = _shared_field(files, kinds), None
+    if None in field.shape and not first_error:
+        shapes = np.array([shape for shape, _ in kinds], np.int64)[np.searchsorted(list(kinds.values()), first_rows)]
+    return _ArrayFiles(files, field, read_header, shapes)

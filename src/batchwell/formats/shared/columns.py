@@ -12,7 +12,7 @@ import numpy as np
 from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native
 from batchwell._native.buffers import split_rows
 from batchwell.codecs.chunks import ChunkGrid
-from batchwell.dataset.column import Column, FileColumn, Origin, Read, Region, Storage
+from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, FileColumn, Origin, Read, Region, Storage, too_large
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.views import Member, starts_of
 from batchwell.errors import DataError
@@ -46,26 +46,33 @@ class ContiguousColumn(ArrayColumn):
                 f"has {file.size:,}. It is truncated; restore it from its source."
             )
 
-    def _fetch(self, files: FileSet, owners: Rows, offsets: Rows, context: ReadContext, region: Region | None) -> Array:
+    def _fetch(
+        self, files: FileSet, owners: Rows, offsets: Rows, context: ReadContext, region: Region | None
+    ) -> Values:
         """Read the rows that start at `offsets` of the files `owners`."""
-        count, shape, size = len(offsets), self._sample, self._row_size
         if region is not None:
-            # A box is one range for each place on its axes but the last.
-            strides = [math.prod(shape[axis + 1 :]) * self._stored.itemsize for axis in range(len(region.shape))]
-            offsets = offsets + region.corners @ np.array(strides, np.int64)
-            for length, stride in zip(region.shape[:-1], strides, strict=False):
-                offsets, owners = np.add.outer(offsets, np.arange(length) * stride).ravel(), owners.repeat(length)
-            shape, size = region.shape + shape[len(strides) :], region.shape[-1] * strides[-1]
-        out = context.empty((count, *shape), self._stored)
-        files.read_ranges(offsets, np.full(len(offsets), size, np.int64), as_bytes(out), context, owners)
+            return region._fetch(files, owners, offsets, np.array([self._sample]), self._stored, context)
+        out = context.empty((len(offsets), *self._sample), self._stored)
+        files.read_ranges(offsets, np.full(len(offsets), self._row_size, np.int64), as_bytes(out), context, owners)
         return made_native(out)
 
-    def read_rows(self, rows: Rows, context: ReadContext) -> Array:
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         return self.read_region(rows, context, None)
 
-    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Array:
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         owners = np.zeros(len(rows), np.int64)
         return self._fetch(self._files, owners, rows * self._row_size + self._offset, context, region)
+
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        if region is not None:
+            return super()._read_row_runs(starts, count, context, region)
+        out, sizes = context.empty((len(starts), count, *self._sample), self._stored), count * self._row_size
+        offsets = starts * self._row_size + self._offset
+        self._files.read_ranges(offsets, np.full(len(starts), sizes, np.int64), as_bytes(out), context)
+        return made_native(out)
+
+    def _least_box(self) -> tuple[int, ...]:
+        return ()
 
     def merge_key(self) -> Hashable:
         return ContiguousColumn, self._files[0].store, self._stored, self._sample
@@ -89,7 +96,9 @@ def _read_grid(
     grid: ChunkGrid, rows: Rows, context: ReadContext, region: Region | None, locate: Callable[[int], str]
 ) -> Values:
     if region is not None and grid.reads_boxes(len(region.shape)):
-        return grid.read_boxes(rows, region.corners, region.shape, context, locate)
+        return grid.read_boxes(rows, 1, region.corners, region.shape, context, locate)[:, 0]
+    if grid.row_size > MOST_SAMPLE_BYTES:
+        raise too_large(locate(0), grid.row_size)
     values = grid.read(rows, context, locate)
     return values if region is None else region.crop(values)
 
@@ -107,6 +116,17 @@ class ChunkedColumn(ArrayColumn):
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         return _read_grid(self._grid, rows, context, region, lambda place: self.locate(int(rows[place])))
+
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        if region is None or not self._grid.reads_boxes(len(region.shape)):
+            return super()._read_row_runs(starts, count, context, region)
+        region.check(self.field.shape)
+        box = region.corners, region.shape
+        return self._grid.read_boxes(starts, count, *box, context, lambda place: self.locate(int(starts[place])))
+
+    def _least_box(self) -> tuple[int, ...] | None:
+        chunks, axis = self._grid.chunks, self._grid.row_axis
+        return chunks[:axis] + chunks[axis + 1 :] if self._grid.reads_boxes(0) else None
 
     def blocks(self, rows: Rows) -> Rows | None:
         return rows // self._grid.block_rows if self._grid.block_rows > 1 else None
@@ -154,7 +174,15 @@ class TextOrMember(Member):
             self.field = Field(TEXT, self.field.shape)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values = np.asarray(super().read_rows(rows, context))
+        return self._as_text(super().read_rows(rows, context), rows)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        if len(region.shape) > len(self.base.field.shape):
+            return Column.read_region(self, rows, context, region)
+        return self._as_text(super().read_region(rows, context, region), rows)
+
+    def _as_text(self, stored: Values, rows: Rows) -> Values:
+        values = np.asarray(stored)
         if values.dtype.kind == "U" and values.nbytes and as_bytes(values).view(np.uint32).max() > 0x10FFFF:
             raise DataError(f"{self.locate(int(rows[0]))} or near it: the text is not Unicode. Restore the file.")
         return list(map(_text, values.tolist())) if values.dtype.kind in "US" else values

@@ -206,6 +206,9 @@ class _ImageColumn(Conversion):
             images = [EncodedImage(data, decoding, locate, row) for row, data in zip(rows.tolist(), files, strict=True)]
         return images if self.encoded else decoded(images, self.field, context)
 
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        return Column._sizes_on_axis(self, axis)
+
     def cache_key(self) -> str:
         return f"{super().cache_key()} {self._decoding!r}"
 

@@ -28,6 +28,7 @@ def left_out_cause(names: Sequence[str]) -> str:
 
 def present_reading(tables: Mapping[str | None, Table]) -> list[Choice]:
     """Return the `fields` that give these tables again. Splits whose fields differ each need their own."""
+    tables = {None: tables[None]} if None in tables else tables
     sound = {split: list(table.columns) for split, table in tables.items() if not table.problem}
     if len(sound) == len(tables) and len(set(map(frozenset, sound.values()))) == 1:
         return [({"fields": next(iter(sound.values()))}, "as it is read now")]

@@ -1,4 +1,4 @@
-"""Finds the arrays that list the rows of each split, and makes those splits."""
+"""Finds the arrays that list the rows of each split, by number or by name, and makes those splits."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.dataset.table import Table
-from batchwell.errors import DataError
+from batchwell.errors import DataError, unknown
 from batchwell.formats.shared.array_layout import Tables
-from batchwell.formats.shared.names import NodePath, absolute, in_split_order, split_affix
+from batchwell.formats.shared.names import NodePath, absolute, in_split_order, parts_of, split_affix
 from batchwell.formats.shared.trees import Node, Tree
 
 _LIST_GROUPS = ("indices", "splits")
+# robomimic keeps its lists of names in "mask".
+_NAME_GROUPS = ("mask", *_LIST_GROUPS)
 _LIST_WORDS = ("idx", "idxs", "id", "ids", "ind", "inds", "index", "indices", "rows", "mask")
 # A list is read whole, and a small file can claim any length.
 MOST_LISTED_ROWS = 1 << 30
@@ -82,6 +84,44 @@ def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Table
         try:
             what = f"the row list {absolute(node.path)!r}"
             tables[name] = table.take(read_row_list(node.value, len(table), what, integer_masks=True))
+        except DataError as error:
+            tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
+    return tables
+
+
+def name_lists_beside(tree: Tree, parent: NodePath) -> dict[str, Node]:
+    """Return by split the flat arrays of text in a group such as "mask", in `parent` or at the top of the file."""
+    for place in ((*top, name) for top in dict.fromkeys([parent, ()]) for name in _NAME_GROUPS):
+        nodes = list(tree.arrays(place)) if tree.is_group(tree.find(place)) else []
+        flat = {"/".join(one.path[len(place) :]): one for one in nodes if len(one.value.shape or ()) == 1}
+        if any(one.value.dtype.kind in "OSUT" for one in flat.values()):
+            names = [name for name, one in flat.items() if one.value.dtype.kind in "OSUT" or not one.value.size]
+            return {name: flat[name] for name in in_split_order(names) if name != "all"}
+    return {}
+
+
+def _named_rows(node: Node, records: Mapping[str, int]) -> Rows:
+    what = f"the list of names {absolute(node.path)!r}"
+    if node.value.size > 2 * len(records):
+        raise DataError(f"{what} has {node.value.size:,} entries, which is more than there are records. Rewrite it.")
+    rows = []
+    for place, entry in enumerate(node.value[()].tolist()):
+        name = entry.decode("utf-8", "surrogateescape") if isinstance(entry, bytes) else str(entry)
+        if name.strip(" /") not in records:
+            raise DataError(f"{what} is wrong at position {place:,}. {unknown('record', name, records)}")
+        rows.append(records[name.strip(" /")])
+    return np.sort(np.array(rows, np.int64))
+
+
+def split_by_names(table: Table, paths: Sequence[str], lists: Mapping[str, Node]) -> Tables:
+    """Return `table`, whose rows are the records at `paths`, and those of its rows that each list names, in order."""
+    records = {path: row for row, path in enumerate(paths)}
+    short = {parts_of(path)[-1]: row for row, path in enumerate(paths)}
+    records |= short if len(short) == len(paths) else {}
+    tables: Tables = {None: table}
+    for name, node in lists.items():
+        try:
+            tables[name] = table.take(_named_rows(node, records))
         except DataError as error:
             tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
     return tables

@@ -27,7 +27,13 @@ from batchwell.formats.shared.format import Request, VariableOptions
 from batchwell.formats.shared.left_out import Omissions, is_metadata, left_out_cause, present_reading
 from batchwell.formats.shared.names import NodePath, absolute, is_split_name, parts_of
 from batchwell.formats.shared.record_groups import RecordGroups, Survey, SurveyResult, matching_records, rare_arrays
-from batchwell.formats.shared.row_lists import find_row_lists, row_lists_beside, split_by_lists
+from batchwell.formats.shared.row_lists import (
+    find_row_lists,
+    name_lists_beside,
+    row_lists_beside,
+    split_by_lists,
+    split_by_names,
+)
 from batchwell.formats.shared.sparse import Unreadable, unreadable_note
 from batchwell.formats.shared.trees import Node, Tree
 
@@ -126,7 +132,8 @@ class TreeLayout(ABC):
 
     def _beside(self, records: RecordGroups, surveyed: SurveyResult) -> Omissions:
         has_splits = records.splits[0][0] is not None
-        lists = {} if has_splits else row_lists_beside(self._tree, parts_of(records.paths[0])[:-1])
+        parent = parts_of(records.paths[0])[:-1]
+        lists = {} if has_splits else row_lists_beside(self._tree, parent) or name_lists_beside(self._tree, parent)
         listed = {node.path for node in lists.values()}
         arrays = [node for node in surveyed.arrays if node.path not in listed and not self._is_alias(node.path)]
         others = [*surveyed.unvisited, *rare_arrays(self._tree, records)]
@@ -143,8 +150,13 @@ class TreeLayout(ABC):
     def _of_records(self, records: RecordGroups, beside: Omissions) -> Tables:
         self._request.options.check_without_rows(self._where)
         tables = self._record_tables(records, beside)
-        lists = row_lists_beside(self._tree, parts_of(records.paths[0])[:-1]) if None in tables else {}
-        return split_by_lists(self._where, tables[None], lists) if lists else tables
+        if None not in tables:
+            return tables
+        parent = parts_of(records.paths[0])[:-1]
+        if lists := row_lists_beside(self._tree, parent):
+            return split_by_lists(self._where, tables[None], lists)
+        lists = name_lists_beside(self._tree, parent)
+        return split_by_names(tables[None], records.paths, lists) if lists else tables
 
     def _of_arrays(self, surveyed: SurveyResult) -> Tables:
         where, wanted = self._where, self._request.fields or ()

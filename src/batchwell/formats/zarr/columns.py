@@ -11,7 +11,7 @@ from batchwell._native.arrays import Array, Bytes, Rows, Values
 from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.chunks import ChunkGrid, ChunkReader, corner_of
 from batchwell.codecs.filters import Codec, DamagedChunk, room_for
-from batchwell.dataset.column import Column, Region, Storage
+from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Region, Storage
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
@@ -22,8 +22,8 @@ from batchwell.formats.zarr.metadata import VLEN_TEXT
 from batchwell.io.context import ReadContext
 from batchwell.io.store import FileSet
 
-# A region of a larger row can still be read.
-_MOST_ROW_BYTES, _MOST_ROW_CHUNKS = 1 << 32, 1 << 24
+# A region of a row of more chunks can still be read.
+_MOST_ROW_CHUNKS = 1 << 24
 _CHUNKS_ASKED_AT_ONCE = 1 << 16
 
 
@@ -91,15 +91,15 @@ class _Grid(ChunkGrid):
 
     def check_row_size(self) -> None:
         """Refuse to read a whole row that is too large."""
-        if self._row_size > _MOST_ROW_BYTES or self._tiles > _MOST_ROW_CHUNKS:
+        if self.row_size > MOST_SAMPLE_BYTES or self._tiles > _MOST_ROW_CHUNKS:
             raise DataError(
-                f"{self._where}: one row takes {self._row_size:,} bytes in {self._tiles:,} chunks, over the limits of "
-                f"{_MOST_ROW_BYTES:,} and {_MOST_ROW_CHUNKS:,}. If the rows lie along another axis, say so with axes=."
+                f"{self._where}: one row takes {self.row_size:,} bytes in {self._tiles:,} chunks, over the limits of "
+                f"{MOST_SAMPLE_BYTES:,} and {_MOST_ROW_CHUNKS:,}. Cut it with windows(). If the rows lie along another "
+                "axis, say so with axes=."
             )
 
     def chunks_of(self, blocks: Rows) -> Rows:
         """Return the keys of the chunks that each of `blocks`, which count chunks along the rows, has across."""
-        self.check_row_size()
         return blocks[:, None] * self._tiles + np.arange(self._tiles)
 
     def read(self, rows: Rows, context: ReadContext, locate: Callable[[int], str]) -> Array:
@@ -108,7 +108,8 @@ class _Grid(ChunkGrid):
 
     def unwritten(self, rows: Rows) -> Array | None:
         files = self.chunk_files
-        if not (files.spec.shard or files.absent or not files.is_surveyed) or not (self._tiles and len(rows)):
+        may_lack = files.spec.shard or files.absent or not files.is_surveyed
+        if not (may_lack and len(rows) and 0 < self._tiles <= _MOST_ROW_CHUNKS):
             return None
         blocks, owners = np.unique(rows // self.chunks[self.row_axis], return_inverse=True)
         parts = np.array_split(blocks, min(len(blocks), -(-len(blocks) * self._tiles // _CHUNKS_ASKED_AT_ONCE)))
@@ -156,6 +157,9 @@ class _VariableColumn(_ArrayColumn):
                 box[places] = values[tuple(map(slice, [len(values), *box.shape[1:]]))][rows[places] % len(values)]
         samples = out.tolist() if self._is_text else [np.frombuffer(item, np.uint8).copy() for item in out]
         return samples if region is None else region.crop(samples)
+
+    def _least_box(self) -> None:
+        return None
 
 
 def array_column(files: ChunkFiles, name: str, shape: tuple[int, ...], row_axis: int | None) -> Column:
