@@ -38,7 +38,7 @@ class _Custom(FieldTransform):
         self.fn = fn
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "fn" and not callable(value):
+        if name == "fn" and not (callable(value) or self._is_fixed):
             raise TypeError(f"{type(self).__name__} takes a function, not {value!r}.")
         if name == "input" and isinstance(self, PerSample) and value not in _INPUTS:
             raise ValueError(unknown("input", value, _INPUTS))
