@@ -9,6 +9,7 @@ import batchwell as bw
 from batchwell import transforms as T
 from benchmarks.peers import pil_pipeline
 from benchmarks.timing import BATCH, MEAN, STD, WORKERS
+from benchmarks.window_workloads import ACTED, CONTEXT, NAMES, OBSERVED
 
 
 def task(root, workload, **options):
@@ -55,6 +56,22 @@ def files(root, workload, pattern):
 def cached(root, workload):
     data, output, steps = task(root, workload)
     return _epoch(data.cache(), output, steps)
+
+
+def episodes(root, workload, cache=False):
+    demos = bw.open(root / "data.h5", fields=NAMES)
+    observed = range(1 - OBSERVED, 1)
+    fields = dict(zip(NAMES, (observed, observed, range(ACTED)), strict=True))
+    windows = (demos.cache() if cache else demos).windows(fields, pad="all")
+    loader = bw.Loader(windows, BATCH, shuffle=True, output=NAMES, num_workers=WORKERS)
+    return lambda: (len(batch[0]) for batch in loader)
+
+
+def tokens(root, workload):
+    windows = bw.open(root / "train.bin", dtype="uint16").episodes().windows({"data": range(CONTEXT + 1)})
+    transforms = {"data": [T.Cast("int64")]}
+    loader = bw.Loader(windows, BATCH, shuffle=True, transforms=transforms, output="data", num_workers=WORKERS)
+    return lambda: map(len, loader)
 
 
 def fast_jpeg(root, workload):

@@ -1,10 +1,11 @@
 """The benchmark's rows: who runs on which data, and the targets."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benchmarks import peers, startup, zarr_workload
+from benchmarks import peers, startup, window_workloads, zarr_workload
 from benchmarks.timing import BATCH, busy, cold, steady
 
 
@@ -33,6 +34,8 @@ class Row:
     targets: tuple[Target, ...] = ()
     # For whole processes: the most seconds that each contender may take.
     seconds: dict[str, float | None] | None = None
+    # Only such rows are run with a baseline.
+    in_first_release: bool = True
 
 
 def _late(module, name):
@@ -114,6 +117,28 @@ ROWS = {
             "zarr-python": peer(zarr_workload.zarr_peer, "zarr"),
         },
         (target("batchwell", 1.7, "tensorstore"), target("batchwell", None, "zarr-python")),
+        in_first_release=False,
+    ),
+    "episodes": Row(
+        "episodes",
+        {
+            "batchwell": ours("episodes"),
+            "cached": ours("episodes", cache=True),
+            "torch, h5py": peer(window_workloads.h5py_peer, "torch"),
+            "torch, in memory": peer(functools.partial(window_workloads.h5py_peer, in_memory=True), "torch"),
+        },
+        (target("batchwell", 8, "torch, h5py"), target("cached", 10, "torch, in memory")),
+        in_first_release=False,
+    ),
+    "tokens": Row(
+        "tokens",
+        {
+            "batchwell": ours("tokens"),
+            "nanoGPT's way": peer(window_workloads.nanogpt_peer, "torch"),
+            "NumPy gather": peer(window_workloads.gather_peer),
+        },
+        (target("batchwell", 10, "nanoGPT's way"), target("batchwell", None, "NumPy gather")),
+        in_first_release=False,
     ),
     "planet": Row(
         "planet",

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from PIL import Image
 
-from benchmarks import zarr_workload
+from benchmarks import window_workloads, zarr_workload
 
 PHOTOS = (
     "astronaut.png",
@@ -108,6 +108,14 @@ def gzip_auto(out, rng):
 
 def zarr(out, rng):
     zarr_workload.write(out, *flow_rows(rng))
+
+
+def episodes(out, rng):
+    window_workloads.write_episodes(out, rng, pictures(rng, 500, 84))
+
+
+def tokens(out, rng):
+    window_workloads.write_tokens(out, rng)
 
 
 def planet(out, rng):
@@ -213,7 +221,21 @@ def small_rows(out, rng):
 
 WRITERS = {
     writer.__name__: writer
-    for writer in (fuel, fuel_large, records, gzip_rows, gzip_auto, planet, imagenet, tfds, deepcorr, small_rows, zarr)
+    for writer in (
+        fuel,
+        fuel_large,
+        records,
+        gzip_rows,
+        gzip_auto,
+        planet,
+        imagenet,
+        tfds,
+        deepcorr,
+        small_rows,
+        zarr,
+        episodes,
+        tokens,
+    )
 }
 
 

@@ -202,3 +202,5 @@ def test_the_well(case, inputs, outputs, every):
     (batch,), expected = bw.Loader(windows, 100, transforms=stages), original("the_well", case)
     assert_same([batch["x"], batch["y"]], [expected["input_fields"], expected["output_fields"]])
     assert_same(batch["density"], expected["constant_fields"][..., 0])
+    numbers = bw.open(paths, sort=False, records="/", fields=["scalars/Re"])[:]["scalars/Re"]
+    assert_same(numbers[runs.with_source()[batch["episode"]]["file"]], expected["constant_scalars"][:, 0])

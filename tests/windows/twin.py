@@ -114,7 +114,7 @@ def stored(store, episodes, folder, rng):
         return bw.open({name: f"{name}_{{id}}.npy" for name in names}, root=folder)
     data = bw.from_arrays({name: [one[name] for one in episodes] for name in names})
     if store == "packed":
-        bw.write(data, folder / "packed.h5")
+        bw.write(folder / "packed.h5", data)
         return bw.open(folder / "packed.h5")
     return data.cache(folder) if store == "cached" else data
 

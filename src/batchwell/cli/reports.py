@@ -23,12 +23,13 @@ from rich.text import Text
 from batchwell.cli.arguments import CommandInput, first_choice
 from batchwell.cli.choices import arguments_of, command_for, own_flags, plain, without_layout_warnings
 from batchwell.dataset.column import Storage
+from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.doubts import MOST_CHOICES, Ambiguous, Doubt, spell
 from batchwell.dataset.field import is_text
 from batchwell.errors import DataError, listing
 from batchwell.tools.checking import CheckReport
 from batchwell.tools.demo import Demo
-from batchwell.tools.inspection import FieldFacts, SourceFacts, advise, inspect, outline, size_text
+from batchwell.tools.inspection import ALL, FieldFacts, SourceFacts, advise, inspect, outline, size_text
 from batchwell.tools.timing import Timing
 
 # A report is plain data, which --json prints and from which the text is made.
@@ -306,6 +307,10 @@ def _show_opened(report: _Report, facts: SourceFacts) -> None:
         _show_choices(doubt["choices"])
     _heading("Splits")
     _table([(name, f"{one['rows']:,}", _shuffle(one)) for name, one in splits.items()], ("name", "rows", "shuffle"))
+    if episodes := {name: one["episodes"] for name, one in splits.items() if one["episodes"]}:
+        _heading("Episodes")
+        counts = [(name, *(f"{number:,}" for number in one.values())) for name, one in episodes.items()]
+        _table(counts, ("split", "episodes", "steps", "shortest", "median", "longest"))
     _heading("Fields")
     lines = []
     for name, field in fields.items():
@@ -355,6 +360,8 @@ def show_info(given: CommandInput, memory: str | None, as_json: bool) -> None:
     try:
         with without_layout_warnings():
             datasets = given.datasets()
+        if ALL in datasets and given.split is None and (source := datasets[ALL]._source).table is not None:
+            datasets |= {name: Dataset(source, table) for name, table in source.splits.items()}
         budgets = {name: given.memory(name, memory) for name in datasets}
         facts = inspect(datasets, budgets)
         report = _opened(given, facts, budgets)

@@ -28,7 +28,8 @@ def sizes_of(column: Column, axis: int) -> Rows:
 
     def size(sample: object) -> int:
         if isinstance(sample, Encoded):
-            return (sample.size() if axis < 2 else type(sample).decode_all([sample], ReadContext())[0].shape)[axis]
+            shape = sample.size() if axis < 2 else type(sample).decode_all([sample], ReadContext())[0].shape
+            return int(shape[axis])
         for _ in range(axis if isinstance(sample, list) else 0):
             sample = cast("list[object]", sample)[0]
         return len(sample) if isinstance(sample, list) else cast(Array, sample).shape[axis]
@@ -140,9 +141,8 @@ class _HeldTiles(Wrapper):
 
     def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         parts, shape = self._tiling.parts(starts, count, region)
-        self._tiling.copy(
-            parts, self._addresses[parts[:, 0]], shape, out := self._tiling.blank(len(starts), shape, context)
-        )
+        out = self._tiling.blank(len(starts), shape, context)
+        self._tiling.copy(parts, self._addresses[parts[:, 0]], shape, out)
         return out
 
 

@@ -152,13 +152,13 @@ class WindowIndex:
                 (one.source, self.sizes[one.source, cut.axis], cut.offsets) for one, cut in cuts if cut.anchor == anchor
             ]
             low, high = min(int(one.min()) for *_, one in own), max(int(one.max()) for *_, one in own)
-            if any(side != ALL and side > high - low for side in pad):
+            if any(isinstance(side, int) and side > high - low for side in pad):
                 raise ValueError(
                     f"pad={pad} would give windows with no real step, as they span {high - low + 1}. "
                     f"Pass at most {high - low}, or 'all'."
                 )
-            firsts.append(0 if pad[0] == ALL else -low - pad[0])
-            ends = [sizes - 1 - (0 if pad[1] == ALL else offsets.max() - pad[1]) for _, sizes, offsets in own]
+            firsts.append(-low - pad[0] if isinstance(pad[0], int) else 0)
+            ends = [sizes - 1 - (offsets.max() - pad[1] if isinstance(pad[1], int) else 0) for _, sizes, offsets in own]
             lasts.append(np.minimum.reduce(ends))
             _warn_of_lengths({name: sizes for name, sizes, _ in own}, column)
         self.firsts, self.lasts = np.array(firsts), np.column_stack(lasts)

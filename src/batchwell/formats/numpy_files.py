@@ -44,7 +44,6 @@ from batchwell.io.store import File, FileSet
 _MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 1 << 18
 # A compressed member can claim any shape, and a row is allocated before it is decoded.
-_MOST_ROW_BYTES = 1 << 32
 
 
 @dataclass(frozen=True)
@@ -243,8 +242,6 @@ class _Strided(FileColumn):
 def _whole_column(array: _StoredArray, axis: int) -> Column:
     """Return the array's rows as they are stored, structured or not."""
     header, where = array.header, f"{array.file.path}, array {array.name!r}"
-    if header.data_size > _MOST_ROW_BYTES * max(1, header.shape[axis]):
-        raise DataError(f"{where}: a row is larger than the limit of {_MOST_ROW_BYTES:,} bytes. Check the n in axes=.")
     if array.offset is not None and axis == 0 and not header.fortran_order and header.data_size:
         return ContiguousColumn(array.file, array.name, array.offset, header.shape, header.dtype)
     return _Strided(array, axis)

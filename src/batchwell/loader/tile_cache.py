@@ -64,9 +64,8 @@ class TileCache(Wrapper):
                 self._last_used[tiles] = next(self._clock)
                 missing = np.unique(tiles[(addresses == 0) & ~self._loading[tiles]])
                 # Other workers take the rest, if they need them too.
-                self._loading[claimed := missing[: max(1, min(LOAD_BYTES, self._memory // 4) // self._tile_bytes)]] = (
-                    True
-                )
+                claimed = missing[: max(1, min(LOAD_BYTES, self._memory // 4) // self._tile_bytes)]
+                self._loading[claimed] = True
                 if not (len(claimed) or addresses.any()):
                     self._changed.wait(0.05)
                     continue
@@ -124,7 +123,7 @@ class TileCache(Wrapper):
 
 def with_tile_caches(columns: Mapping[str, Column], sources: Sequence[TiledSource], threads: int) -> dict[str, Column]:
     """Put a cache between each of the sources and the windows that are cut from it."""
-    routed = {}
+    routed: dict[int, Column] = {}
     for source in sources:
         assert source.users[0].source is not None
         cache = TileCache(source.users[0].source, source, threads)

@@ -95,7 +95,8 @@ class _WeightedRuns(Weighted):
 
     def _draw_at(self, key: int, positions: Rows) -> Rows:
         runs, shares = super()._draw_at(key, positions), _uniform(derive_key(key, "within"), positions)
-        return self._starts[runs] + (shares * (self._starts[runs + 1] - self._starts[runs])).astype(np.int64)
+        rows: Rows = self._starts[runs] + (shares * (self._starts[runs + 1] - self._starts[runs])).astype(np.int64)
+        return rows
 
 
 class Balanced:

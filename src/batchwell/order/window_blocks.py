@@ -144,14 +144,15 @@ class _OfIndex:
     def rows_of(self, items: Rows) -> Rows:
         pieces = np.searchsorted(self._starts, items, side="right") - 1
         places = _unravelled(items - self._starts[pieces], self._shapes[pieces]) + self._lows[pieces]
-        return self._index.starts[self._episodes[pieces]] + _ravelled(
-            places, self._index.counts[self._episodes[pieces]]
-        )
+        episodes = self._episodes[pieces]
+        rows: Rows = self._index.starts[episodes] + _ravelled(places, self._index.counts[episodes])
+        return rows
 
     def blocks_of(self, rows: Rows) -> Rows:
         episodes, places = self._index.places(rows)
         within = self._cells(episodes, places) - self._first_cells[episodes]
-        return self._blocks[self._first_pieces[episodes] + _ravelled(within, self._grids[episodes])]
+        pieces: Rows = self._first_pieces[episodes] + _ravelled(within, self._grids[episodes])
+        return self._blocks[pieces]
 
 
 class _OfView:

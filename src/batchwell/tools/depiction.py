@@ -88,7 +88,7 @@ def _as_hwc(sample: Array, axes: str) -> Array:
 def _views(sample: Array, axes: str) -> list[Array]:
     """Return some frames of a window, the three middle slices of a patch, or else one image."""
     if axes.count("d") == 1:
-        turns = ({}, {"d": "h", "h": "d"}, {"d": "h", "h": "w", "w": "d"})
+        turns: list[dict[str, str]] = [{}, {"d": "h", "h": "d"}, {"d": "h", "h": "w", "w": "d"}]
         return [_as_hwc(sample, "".join(turn.get(letter, letter) for letter in axes)) for turn in turns]
     if axes.count("t") == 1:
         axis = axes.index("t")

@@ -96,7 +96,7 @@ class EpisodeFacts:
 def _episode_lengths(table: Table) -> Rows | None:
     """Return the lengths of the episodes that the rows are, or are cut from, if metadata shows that there are any."""
     columns = list(table.columns.values())
-    if cut := next((own for one in columns if (own := window_columns(one)) and own[0].cuts), None):
+    if cut := next((parts for parts in map(window_columns, columns) if parts and parts[0].cuts), None):
         return np.concatenate([one.sizes[:, one.cuts[0].axis] for one in cut if one.cuts])
     fits = [one for one in columns if one.field.shape and (one.field.axes or "t")[0] == "t" and not one.encoded]
     lengths = [own for one in fits if (own := one._sizes_on_axis(0)) is not None and len(own)]

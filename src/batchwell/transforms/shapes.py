@@ -104,7 +104,7 @@ class Transpose(FieldTransform):
         wanted = self.axes.replace("c", "") if site.follows_image and "c" not in (field.axes or "") else self.axes
         if field.axes is None or sorted(field.axes) != sorted(wanted):
             raise ValueError(
-                f"{wanted!r} is not an order of the axes of {summary(field)}. Name them with axes= when opening the data."
+                f"{wanted!r} is not an order of the axes of {summary(field)}. Name a field's axes with axes=."
             )
         order = [field.axes.index(letter) for letter in wanted]
         output = dataclasses.replace(field, shape=tuple(field.shape[axis] for axis in order), axes=wanted)

@@ -144,7 +144,8 @@ class _RecordColumn(FileColumn):
         assert self._chunks is not None
         assert self._chunked is not None
         where, count = self.locate(row), len(region.corners)
-        grid_of_row = functools.partial(self._chunks.grid_at, *self._chunked[row].tolist(), self._dtype)
+        first_key, chunk_count, layout = self._chunked[row].tolist()
+        grid_of_row = functools.partial(self._chunks.grid_at, first_key, chunk_count, layout, self._dtype)
         if len(region.shape) > 1 and (whole := grid_of_row(as_one_row=True)).reads_boxes(len(region.shape)):
             return whole.read_boxes(
                 np.zeros(count, np.int64), 1, region.corners, region.shape, context, lambda _: where
@@ -231,9 +232,8 @@ class _RecordColumn(FileColumn):
         context.bytes_read += values.nbytes
         if element.kind in (ElementKind.FIXED_TEXT, ElementKind.OPAQUE):
             values = values.reshape(-1).view(dtype).reshape(*box[:rank], *inner)
-        return values[
-            (..., *(slice(start, start + size) for start, size in zip(corner[rank:], box[rank:], strict=True)))
-        ]
+        cuts = [slice(start, start + size) for start, size in zip(corner[rank:], box[rank:], strict=True)]
+        return values[(slice(None),) * rank + tuple(cuts)] if cuts else values
 
     def _unwritten(self, rows: Rows) -> Array | None:
         return np.isin(rows, self._blank) if len(self._blank) else None
