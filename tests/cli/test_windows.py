@@ -18,7 +18,7 @@ def recipe(folder, text):
 
 def test_a_recipe_holds_out_episodes_and_then_cuts_them(tmp_path):
     text = f"""
-data: {{source: {PUSHT}, fields: [img, action, state]}}
+data: {{source: {PUSHT}, fields: [img, action, state], axes: {{img: hwc}}}}
 episodes: {{ends: episode_ends}}
 holdout: 0.34
 windows:
@@ -38,7 +38,7 @@ train:
     - img: [{{Transpose: tchw}}]
 """
     ends = bw.open(PUSHT, fields=["episode_ends"])[:]["episode_ends"]
-    runs = bw.open(PUSHT, fields=["img", "action", "state"]).episodes(ends=ends)
+    runs = bw.open(PUSHT, fields=["img", "action", "state"], axes={"img": "hwc"}).episodes(ends=ends)
     fields = {"img": range(-1, 1), "action": [0, 2, 4], "goal": ("state", "last"), "now": ("state", 0)}
     fields |= {"near": ("state", [-1, 1]), "whole": ("state", None)}
     stages = [T.Stack(["now", "goal"], "x"), {"img": [T.Transpose("tchw")]}]
@@ -97,7 +97,8 @@ def test_every_command_takes_a_recipe_of_windows(batchwell, tmp_path):
     assert batchwell("check", path, "--json").json["rows"] == {"train": 52, "val": 8}
     assert batchwell("bench", path, "--seconds", 0.05, "--json").json["samples"]
     batchwell("preview", path)
-    assert Image.open("preview.png").width > 500
+    with Image.open("preview.png") as picture:
+        assert picture.width > 500
     batchwell("pack", path, "packed.h5")
     assert_same(bw.open("packed.h5", split="val")[:], bw.Recipe.load(path).dataset("val")[:])
 

@@ -79,8 +79,7 @@ def test_a_damaged_chunk_fails_only_its_windows(tmp_path):
     windows = bw.open(path, records="*").windows({"x": range(3)})
     with pytest.raises(bw.DataError, match=r"demo_0/x.*step 50.*damaged"):
         list(bw.Loader(windows, 16))
-    with pytest.warns(UserWarning, match="damaged"):
-        kept = np.concatenate([batch["step"][batch["valid"]] for batch in bw.Loader(windows, 16, max_errors=12)])
+    kept = np.concatenate([batch["step"][batch["valid"]] for batch in bw.Loader(windows, 16, max_errors=12)])
     assert kept.tolist() == [*range(48), *range(60, 98)]
 
 

@@ -52,7 +52,7 @@ def test_episodes_may_differ_in_the_size_of_their_frames(tmp_path):
     episodes = [list(map(jpeg, numbered_images(3, (side, side, 3)))) for side in (16, 24)]
     windows = bw.open(write_episodes(tmp_path / "d.h5", "variable", episodes), records="*").windows({"frames": [0, 1]})
     assert [one.shape[1] for one in windows[:]["frames"]] == [16, 16, 24, 24]
-    (batch,) = bw.Loader(windows, 4, transforms={"frames": [T.Resize(8), T.Transpose("tchw")]})
+    (batch,) = bw.Loader(windows, 4, transforms={"frames": [T.Resize((8, 8)), T.Transpose("tchw")]})
     assert batch["frames"].shape == (4, 2, 3, 8, 8)
 
 

@@ -241,7 +241,7 @@ class _Strided(FileColumn):
 
 def _whole_column(array: _StoredArray, axis: int) -> Column:
     """Return the array's rows as they are stored, structured or not."""
-    header, where = array.header, f"{array.file.path}, array {array.name!r}"
+    header = array.header
     if array.offset is not None and axis == 0 and not header.fortran_order and header.data_size:
         return ContiguousColumn(array.file, array.name, array.offset, header.shape, header.dtype)
     return _Strided(array, axis)

@@ -45,7 +45,9 @@ class TileCache(Wrapper):
             return out
         groups: Sequence[Rows | slice] = [slice(None)]
         if not self._fits and len(tiles) > (most := max(1, self._memory // _HELD_SHARE // self._tile_bytes)):
-            groups = [places for _, places in by_number(np.unique(tiles, return_inverse=True)[1] // most)]
+            # The tiles that are held come first, before loading the others can drop them.
+            turns = np.unique(tiles + len(tiling) * (self._addresses[tiles] == 0), return_inverse=True)[1]
+            groups = [places for _, places in by_number(turns // most)]
         try:
             for group in groups:
                 self._copy(parts[group], shape, out, context)

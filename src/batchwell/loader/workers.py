@@ -86,7 +86,9 @@ class Workers:
         """Take up a config that reads the same columns. The cache stays."""
         self.stop_processes()
         self.config, self._builder = config, config.builder.with_columns(self._routed)
-        joins = self._builder.joins_steps and config.workers > 0 and not (self._in_processes or self._windowed)
+        # A long job would reach across the end of what fits in memory, and need what has been dropped.
+        is_out_of_core = self._windowed or any(source.memory < source.size for source in config.budget.tiled)
+        joins = self._builder.joins_steps and config.workers > 0 and not (self._in_processes or is_out_of_core)
         self.pace = Pace(config.workers, config.prefetch, joins)
         return self
 
