@@ -5,13 +5,19 @@ from __future__ import annotations
 import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
-from batchwell._native.jit import kernel
+from batchwell._native.jit import inline, kernel
 from batchwell._native.memory_kernels import copy_memory, finish_streaming, last_not_above, prefetch, stream_memory
 
 # A part is what one box has of one tile. These are its columns: the tile, and its first byte there and in the result.
 # From LENGTHS on come its length on each axis, rows first, and then the tile's stride on each.
 TILE, SOURCE, TARGET, LENGTHS = range(4)
 _SHORTEST_STREAMED, _PARTS_AHEAD = 512, 8
+
+
+@inline
+def _over(number: int, size: int) -> int:
+    """Return `number // size`. Most boxes lie in one tile, and a division takes longer than the rest of their work."""
+    return 0 if number < size else number if size == 1 else number // size
 
 
 @kernel
@@ -28,7 +34,7 @@ def list_parts(
         if row < 0 or stop > row_edges[-1]:
             return -1
         while row < stop:
-            block = min(row // usual_rows, len(row_edges) - 2)
+            block = min(_over(row, usual_rows), len(row_edges) - 2)
             if not row_edges[block] <= row < row_edges[block + 1]:
                 block = last_not_above(row_edges, row)
             rows, own, tiles = min(stop, row_edges[block + 1]) - row, min(block, len(sizes) - 1), 1
@@ -36,22 +42,23 @@ def list_parts(
                 corner, side = boxes[box, axis], cell[axis - 1]
                 if corner < 0 or corner + shape[axis] > sizes[own, axis - 1]:
                     return -1
-                tiles *= (corner + shape[axis] - 1) // side - corner // side + 1
+                tiles *= _over(corner + shape[axis] - 1, side) - _over(corner, side) + 1
             for index in range(count, min(count + tiles, len(parts))):
                 rest, tile, source, target = index - count, first_tiles[block], 0, 0
                 tile_stride, source_stride, target_stride = 1, item, item
                 for axis in range(rank - 1, 0, -1):
                     corner, side, size = boxes[box, axis], cell[axis - 1], sizes[own, axis - 1]
-                    across = (corner + shape[axis] - 1) // side - corner // side + 1
-                    place = corner // side + rest % across
+                    first = _over(corner, side)
+                    across = _over(corner + shape[axis] - 1, side) - first + 1
+                    further = _over(rest, across)
+                    place, rest = first + rest - further * across, further
                     begin = max(corner, place * side)
                     parts[index, LENGTHS + axis] = min(corner + shape[axis], (place + 1) * side) - begin
                     parts[index, LENGTHS + rank + axis] = source_stride
                     tile += place * tile_stride
                     source += (begin - place * side) * source_stride
                     target += (begin - corner) * target_stride
-                    rest //= across
-                    tile_stride *= (size + side - 1) // side
+                    tile_stride *= _over(size - 1, side) + 1
                     source_stride *= min(side, size - place * side)
                     target_stride *= shape[axis]
                 parts[index, TILE], parts[index, LENGTHS], parts[index, LENGTHS + rank] = tile, rows, source_stride
@@ -77,8 +84,8 @@ def copy_parts(parts: Rows, addresses: Rows, shape: Rows, item: int, out: Bytes,
             rest, stride = line, item
             for axis in range(rank - 2, -1, -1):
                 stride *= shape[axis + 1]
-                place = rest % parts[index, LENGTHS + axis]
-                rest //= parts[index, LENGTHS + axis]
+                further = _over(rest, parts[index, LENGTHS + axis])
+                place, rest = rest - further * parts[index, LENGTHS + axis], further
                 source += place * parts[index, LENGTHS + rank + axis]
                 target += place * stride
             if streams and size >= _SHORTEST_STREAMED:

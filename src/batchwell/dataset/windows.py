@@ -167,6 +167,12 @@ class WindowColumn(_OfWindows):
     def _are_runs(self) -> list[bool]:
         return [bool((np.diff(cut.offsets) == 1).all()) for cut in self.cuts]
 
+    @functools.cached_property
+    def _slides(self) -> bool:
+        """This says whether a window is a run of small steps, whose padding shows no step from further in."""
+        is_run = self.depth == 1 and self._are_runs == [True] and self._fill not in ("reflect", "wrap")
+        return is_run and self._fixed_bytes < len(self.cuts[0].offsets) * _LARGE_STEP_BYTES
+
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         episodes, anchors = self.index.find(rows, context)
         if self.source is None:
@@ -203,6 +209,8 @@ class WindowColumn(_OfWindows):
             out = np.empty((len(episodes), *shape, *rest), self.field.dtype)
         elif whole.all():
             out = self._boxes(episodes, corners, shape, context)
+        elif self._slides and sizes.min() >= shape[0]:
+            out = self._slid(episodes, corners, shape, np.flatnonzero(~whole), context)
         elif whole[:, 1:].all() and (shape[0] <= _FEW_STEPS or self._fixed_bytes >= shape[0] * _LARGE_STEP_BYTES):
             out = self._by_steps(episodes, corners, shape, context)
         else:
@@ -214,6 +222,18 @@ class WindowColumn(_OfWindows):
             for place in np.flatnonzero(~stepped).tolist():
                 out[place] = self._from_around(episodes[place : place + 1], anchors[place : place + 1], context)
         return out.squeeze(tuple(cut.axis + 1 for cut in self.cuts if not cut.keeps_axis))
+
+    def _slid(self, episodes: Rows, corners: Rows, shape: Sequence[int], hanging: Rows, context: ReadContext) -> Array:
+        """Slide the windows `hanging` over an end into their episodes, read them all, and slide the steps back."""
+        count, sizes, firsts = shape[0], self.sizes[episodes[hanging]], corners[hanging]
+        corners[hanging] = slid = np.minimum(np.maximum(firsts, 0), sizes - count)
+        out, places = self._boxes(episodes, corners, shape, context), firsts + np.arange(count)
+        shown = _folded(places, sizes, self._fill)
+        padded = out.reshape(-1, *out.shape[2:]).take(shown - slid + hanging[:, None] * count, axis=0)
+        if self._fill not in _MODES:
+            padded[places != shown] = self._fill
+        out[hanging] = padded
+        return out
 
     def _by_steps(self, episodes: Rows, corners: Rows, shape: Sequence[int], context: ReadContext) -> Array:
         """Read each step of the first axis as a box of its own."""
