@@ -8,6 +8,8 @@ import pytest
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# netCDF4 would point this at its own filters, which h5py's copy of HDF5 cannot use.
+os.environ.setdefault("HDF5_PLUGIN_PATH", str(Path(__file__).parent / "no_plugins"))
 # Tests of stderr must not depend on which of them is the first to compile a kernel.
 os.environ["BATCHWELL_QUIET"] = "1"
 

@@ -14,6 +14,7 @@ from tests.support import DATA, assert_same
 
 SAMPLE = DATA / "recipes" / "imagenet64.yaml"
 ROWS = 20
+ARRAY_OPTIONS = ["unpack", "along", "dtype", "shape", "offset"]
 FORMAT_OPTIONS = [
     *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "sheet"],
     *["mode", "exif", "jpeg", "decode", "max_pixels", "records"],
@@ -82,12 +83,19 @@ def keys_offered(mapping):
 
 def test_every_argument_of_open_and_loader_has_a_key():
     loader_arguments = list(inspect.signature(bw.Loader).parameters)[1:]
-    assert keys_offered({"data": "a.h5", "train": {"?": 1}}) == ["split", "data", *loader_arguments]
+    assert keys_offered({"data": "a.h5", "train": {"?": 1}}) == [
+        "split",
+        "data",
+        "episodes",
+        "windows",
+        *loader_arguments,
+    ]
     named = set(inspect.signature(bw.open).parameters) - {"options"}
-    assert set(keys_offered({"data": {"?": 1}})) == {*named, *FORMAT_OPTIONS}
+    assert set(keys_offered({"data": {"?": 1}})) == {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS}
 
 
 NEEDED = {"dtype": "int32", "size": 4, "mean": [0.5], "std": [2.0], "degrees": 10, "shape": [-1]}
+NEEDED |= {"axes": "tchw", "names": ["a", "b"], "into": "x"}
 
 
 @pytest.mark.parametrize("name", sorted(set(T.__all__) - {"PerSample", "PerBatch"}))

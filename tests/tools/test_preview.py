@@ -4,7 +4,8 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from batchwell.tools.drawing import _captions, _depict, _Style
+from batchwell.tools.depiction import Style, depict
+from batchwell.tools.drawing import _captions
 from tests.tools.samples import FIXTURES, OPTIONS, fixture_id, noise, splits_of
 
 COLOUR = (200, 120, 40)
@@ -22,7 +23,7 @@ def area(picture, colour):
 
 def view(samples, **description):
     first = np.asarray(samples[0])
-    return _depict("x", bw.Field(first.dtype, first.shape, **description), list(samples))
+    return depict("x", bw.Field(first.dtype, first.shape, **description), list(samples))
 
 
 def test_an_image_shows_its_own_colours_in_any_layout():
@@ -77,16 +78,16 @@ def test_other_ranges_are_stretched(dtype, low, high):
 @pytest.mark.parametrize(
     ("shape", "dtype", "style", "shown"),
     [
-        ((300,), "f4", _Style.PLOT, (1, 300)),
-        ((8, 300), "f4", _Style.PLOT, (8, 300)),
-        ((300, 3), "i2", _Style.PLOT, (3, 300)),
-        ((1, 8, 300), "f4", _Style.IMAGE, (8, 300, 1)),
-        ((1, 2, 300), "f4", _Style.PLOT, (2, 300)),
-        ((40, 100), "f4", _Style.HEAT_MAP, (40, 100)),
-        ((28, 28), "u1", _Style.IMAGE, (28, 28, 1)),
-        ((13, 64, 64), "u2", _Style.IMAGE, (64, 64, 3)),
-        ((5, 20, 30, 3), "u1", _Style.IMAGE, (20, 30, 3)),
-        ((4,), "f4", _Style.CAPTION, (4,)),
+        ((300,), "f4", Style.PLOT, (1, 300)),
+        ((8, 300), "f4", Style.PLOT, (8, 300)),
+        ((300, 3), "i2", Style.PLOT, (3, 300)),
+        ((1, 8, 300), "f4", Style.IMAGE, (8, 300, 1)),
+        ((1, 2, 300), "f4", Style.PLOT, (2, 300)),
+        ((40, 100), "f4", Style.HEAT_MAP, (40, 100)),
+        ((28, 28), "u1", Style.IMAGE, (28, 28, 1)),
+        ((13, 64, 64), "u2", Style.IMAGE, (64, 64, 3)),
+        ((5, 20, 30, 3), "u1", Style.IMAGE, (20, 30, 3)),
+        ((4,), "f4", Style.CAPTION, (4,)),
     ],
 )
 def test_the_shape_decides_how_a_field_is_drawn(shape, dtype, style, shown):

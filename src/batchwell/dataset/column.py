@@ -136,7 +136,7 @@ class Column(ABC):
     def read(self, rows: Rows, context: ReadContext, region: Region | None = None) -> Values:
         """Read a batch of samples, or a region of each. Subclasses define `read_rows`, and may add `read_region`."""
         if region is None:
-            self._check_size()
+            self._check_size(rows)
             return self.read_rows(rows, context)
         region.check(self.field.shape)
         return self.read_region(rows, context, region)
@@ -182,9 +182,9 @@ class Column(ABC):
         """
         return None
 
-    def _check_size(self) -> None:
+    def _check_size(self, rows: Rows | Sequence[int] = (0,)) -> None:
         if self._fixed_bytes > MOST_SAMPLE_BYTES:
-            raise too_large(self.locate(0), self._fixed_bytes)
+            raise too_large(self.locate(int(rows[0])), self._fixed_bytes)
 
     @functools.cached_property
     def _fixed_bytes(self) -> int:

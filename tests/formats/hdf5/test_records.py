@@ -12,7 +12,8 @@ from batchwell.dataset.field import TEXT
 from batchwell.dataset.memory import TextColumn
 from batchwell.formats.hdf5.elements import UnsupportedArray, raw_bytes_column
 from batchwell.formats.hdf5.files import Hdf5File
-from batchwell.formats.hdf5.record_columns import RecordIndexer, record_column
+from batchwell.formats.hdf5.record_columns import record_column
+from batchwell.formats.hdf5.record_index import RecordIndexer
 from tests.formats.hdf5.column_support import assert_reads, compact, overwrite, read
 
 RNG = np.random.default_rng(0)

@@ -146,7 +146,8 @@ def test_fields_not_in_use_are_not_decoded(tmp_path):
     [
         (tensor("int64"), {}, "is missing"),
         (tensor("int64"), {"x": [1, 2]}, "has 2 values, not 1"),
-        (tensor("int64", (1 << 20, 1 << 19)), {"x": [1, 2]}, "has 2 values"),
+        (tensor("int64", (1 << 20, 1 << 19)), {"x": [1, 2]}, "over the limit"),
+        (tensor("int64", (1 << 14, 1 << 14)), {"x": [1, 2]}, "has 2 values"),
         (tensor("int64"), {"x": 1.5}, "not a list of integers"),
         (tensor("uint8"), {"x": 256}, "does not fit uint8"),
         (tensor("bool", (1,), "bytes"), {"x": b"\2"}, "does not fit bool"),

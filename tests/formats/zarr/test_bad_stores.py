@@ -133,7 +133,7 @@ def test_limits_come_before_memory(tmp_path):
     with pytest.raises(bw.DataError, match="a chunk decodes to 4,398,046,511,104 bytes, over the limit"):
         bw.open(tmp_path)
     change(meta, shape=[8, 2**40], chunks=[1, 2**10])
-    with pytest.raises(bw.DataError, match="/x: one row takes 4,398,046,511,104 bytes"):
+    with pytest.raises(bw.DataError, match="/x, row 0: one row takes 4,398,046,511,104 bytes"):
         bw.open(tmp_path, missing="fill")[0]
 
 
