@@ -159,3 +159,12 @@ def test_a_batch_that_is_not_as_declared_is_refused(change, transform):
 def test_the_layout_in_memory_makes_no_difference(wrap, change, transform):
     x = X.astype(np.float32)
     assert_same(np.stack(batch_of(wrap(change), transform, x=x)), batch_of(wrap(lambda x: x), transform, x=x))
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_a_large_batch_is_the_same_on_any_processor(staged, monkeypatch):
+    monkeypatch.setattr("batchwell.transforms.kernels.pixel_kernels.STAGING_PAYS", staged)
+    images = np.random.default_rng(0).integers(256, size=(700, 31, 33, 3), dtype="u1")
+    steps = [T.RandomHorizontalFlip(1), T.ToFloat(1), T.ChannelsFirst()]
+    (batch,) = bw.Loader(bw.from_arrays({"x": images}), len(images), transforms={"x": steps}, output="x")
+    np.testing.assert_array_equal(batch, images[:, :, ::-1].transpose(0, 3, 1, 2))

@@ -161,7 +161,7 @@ class PixelOp(FieldOp):
             dtype = np.dtype(f"u{dtype.itemsize}")
             out = out.view(dtype)
         scratch = np.empty(height * width * channels, dtype)
-        streams = out.nbytes >= STREAMED_BYTES and len(scratch) * out.itemsize <= _MOST_STAGED_BYTES
+        streams = k.STAGING_PAYS and out.nbytes >= STREAMED_BYTES and len(scratch) * out.itemsize <= _MOST_STAGED_BYTES
         staging = np.empty(len(scratch) * streams, out.dtype)
         k.place_and_convert(*placing, out.reshape(-1), scratch, staging, self.output.axes != "hwc", *self._coefficients)
 

@@ -7,7 +7,7 @@ long flat loops, which vectorise whatever the image's width.
 from __future__ import annotations
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
@@ -26,6 +26,8 @@ SOURCE, HEIGHT, WIDTH, OUT_HEIGHT, TOP, DOWN, OUT_WIDTH, LEFT, ACROSS, JOB_SIZE 
 SIZE, ORIGIN, STEP = range(3)
 # These are the modes of padding.
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
+# Streaming each converted sample past the cache gains on AMD's processors, and costs a fifth of the rate on a Xeon.
+STAGING_PAYS = binding.get_host_cpu_name().startswith("znver")
 
 
 @brief_kernel
