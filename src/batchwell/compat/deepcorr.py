@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -78,6 +79,7 @@ class Generator:
 
     def _batches(self, rows: core.Dataset) -> Iterator[dict[str, Array]]:
         with Loader(rows, self.batch_size, shuffle=not self.is_test, seed=self._shuffle.seed, shard=False) as loader:
+            loader._config = dataclasses.replace(loader._config, keeps_rows=False)
             if not self.is_test:
                 loader.set_epoch(self._shuffle.epochs_begun)
                 self._shuffle.epochs_begun += 1

@@ -51,6 +51,8 @@ class LoaderConfig:
     device: object
     pin_memory: bool
     pooled: bool = True
+    # Keeping rows that are cheap to read pays only from the second pass on.
+    keeps_rows: bool = True
 
 
 def _stop_all(processes: list[WorkerProcess], owner: int) -> None:
@@ -67,8 +69,9 @@ class Workers:
         columns = config.builder.reader.columns
         self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * ((config.prefetch or config.workers + 2) + 2)
         self._pool = BufferPool(self._buffers) if config.pooled and pools else None
-        rows = [] if self._in_processes else rows_to_keep(config.budget, columns, world_size)
-        tiled = config.budget.tiled + ([] if self._in_processes else tiles_to_keep(config.budget, columns, world_size))
+        keeps = config.keeps_rows and not self._in_processes
+        rows = rows_to_keep(config.budget, columns, world_size) if keeps else []
+        tiled = config.budget.tiled + (tiles_to_keep(config.budget, columns, world_size) if keeps else [])
         routed = with_cache(columns, config.budget, max(1, config.workers), rows)
         self._routed = routed = with_tile_caches(routed, tiled, max(1, config.workers))
         self._windowed = {name: columns[name] for name in config.budget.windowed}
