@@ -15,7 +15,11 @@ _LEFT_OUT = ("1 worker", "floor", "codec floor")
 
 def draw(results, path):
     panels = {
-        row: {name: figures["rate"] for name, figures in found.items() if name not in _LEFT_OUT}
+        row: {
+            name: figures["rate"]
+            for name, figures in found.items()
+            if name in ROWS[row].contenders and name not in _LEFT_OUT
+        }
         for row, found in results.items()
         if ROWS[row].workload == row
     }

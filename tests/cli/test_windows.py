@@ -84,7 +84,7 @@ def test_info_reports_episodes_and_named_splits(batchwell):
     splits = batchwell("info", ROBOMIMIC, "--json").json["splits"]
     assert splits["all"]["episodes"] == {"count": 11, "steps": 60, "shortest": 3, "median": 5, "longest": 9}
     assert (splits["train"]["episodes"]["steps"], splits["valid"]["episodes"]["steps"]) == (52, 8)
-    assert "Episodes" in batchwell("info", ROBOMIMIC).out
+    assert all(word in batchwell("info", ROBOMIMIC).out for word in ("Episodes", "use windows()"))
     assert "Episodes" not in batchwell("info", DATA / "records" / "fixed.h5").out
 
 

@@ -142,6 +142,7 @@ class SourceFacts:
     fields: dict[str, FieldFacts]
     # This says in plain words what one sample is.
     sample: str
+    are_windows: bool
 
     @property
     def amplification(self) -> float:
@@ -224,7 +225,8 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Sourc
     if not fields:
         raise DataError(f"{source.name}: there are no fields to read.")
     facts = {name: _field_facts(found) for name, found in fields.items()}
-    return SourceFacts(source.name, source.format, splits, facts, _sample(source.format, first._table, facts))
+    sample = _sample(source.format, first._table, facts)
+    return SourceFacts(source.name, source.format, splits, facts, sample, first._table.episodes is not None)
 
 
 def size_text(size: float) -> str:
@@ -314,6 +316,8 @@ def advise(facts: SourceFacts) -> list[Advice]:
     broken = [Advice(split.problem) for split in facts.splits.values() if split.problem]
     broken += _about_unwritten(facts)
     remarks = [advice for name, one in facts.fields.items() for advice in _about_field(name, one)]
+    if remarks and any(split.episodes for split in facts.splits.values()) and not facts.are_windows:
+        remarks = [Advice("The rows look like episodes. To cut them into samples of one shape, use windows().")]
     return [*broken, *remarks[:5], *(slow or [Advice("The storage suits shuffled reads: there is no need to repack.")])]
 
 
