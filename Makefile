@@ -6,7 +6,9 @@ demo: .venv-demo/installed
 	.venv-demo/bin/batchwell demo
 
 # The fuzzers run apart, with Numba's bounds checks on and so with compiled kernels of their own.
+# Many tests start Python, so the source is compiled once, even where Python itself writes no bytecode.
 test: .venv/installed
+	.venv/bin/python -m compileall -q src
 	.venv/bin/pytest -q -n 2 --dist worksteal --ignore tests/fuzz
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.venv/checked-kernels .venv/bin/pytest -q -n 2 tests/fuzz
 

@@ -136,8 +136,8 @@ def test_a_state_follows_the_data_to_another_place(chunked, chunked_file, tmp_pa
 
 
 def test_resuming_late_in_ten_million_rows_reads_none_of_the_skipped(tmp_path):
-    data = bw.open(write_hdf5(tmp_path / "d.h5", {"row": np.arange(10_000_000, dtype=np.int32)}))
-    ahead = bw.Loader(data, 9_999_000, shuffle=True, num_workers=0, output="row")
+    data = bw.open(write_hdf5(tmp_path / "d.h5", {"row": np.arange(10_000_000, dtype=np.int32)})).with_index()
+    ahead = bw.Loader(data, 9_999_000, shuffle=True, num_workers=0, output="index")
     skipped = next(iter(ahead))
     loader = resumed(lambda: bw.Loader(data, 256, shuffle=True, output="row"), ahead.state_dict())
     rest = np.concatenate(list(loader))

@@ -64,6 +64,7 @@ def test_a_bad_argument_assigned_before_use_is_refused(transform, name, value):
 
 def test_checking_arguments_again_changes_none():
     required = {"size": 8, "degrees": 5, "mean": 1, "std": 2, "dtype": "f4", "shape": -1, "fn": abs}
+    required |= {"axes": "chw", "names": ["a", "b"], "into": "x"}
     for kind in (getattr(T, name) for name in T.__all__):
         parameters = inspect.signature(kind).parameters
         transform = kind(**{name: value for name, value in required.items() if name in parameters})
