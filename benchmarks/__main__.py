@@ -113,7 +113,7 @@ def report(row, found):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(ROWS)}")
-    parser.add_argument("--data", type=Path, default=HERE / "data", help="where the workloads are kept (3 GB)")
+    parser.add_argument("--data", type=Path, default=HERE / "data", help="where the workloads are kept (4 GB)")
     parser.add_argument("--rounds", type=int, default=3, help="trials of each contender; the median is shown")
     parser.add_argument("--only", action="append", metavar="CONTENDER", help="run only this one; may be repeated")
     parser.add_argument("--baseline", type=Path, metavar="SRC", help="also run the Batchwell in this src folder")

@@ -8,6 +8,7 @@ import numpy as np
 import batchwell as bw
 from batchwell import transforms as T
 from benchmarks.peers import pil_pipeline
+from benchmarks.shard_workloads import TABLE_BATCH
 from benchmarks.timing import BATCH, MEAN, STD, WORKERS
 from benchmarks.window_workloads import ACTED, CONTEXT, NAMES, OBSERVED
 
@@ -27,8 +28,10 @@ def task(root, workload, **options):
     if workload == "planet":
         data = bw.open(root / "train.csv", root=root / "train-jpg", multilabel="tags", **options)
         return data, ("image", "tags"), [T.Resize(32)]
-    if workload == "imagenet":
-        return bw.open(root, **options), ("image", "label"), [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
+    if workload in ("imagenet", "parquet_images", "parquet_whole", "tar", "zip_images"):
+        data = bw.open(root / "images.zip" if workload == "zip_images" else root, **options)
+        output = ("jpg", "cls") if workload == "tar" else ("image", "label")
+        return data, output, [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
     moves = [T.RandomCrop(64, padding=4, padding_mode="reflect"), T.RandomHorizontalFlip()]
     steps = [*moves, T.TrivialAugmentWide(interpolation="bilinear"), *scaled, T.ChannelsFirst()]
     return bw.open(root / "imagenet_resized", split="train"), ("image", "label"), steps
@@ -51,6 +54,14 @@ def files(root, workload, pattern):
     """Inline, so that the rate is the inverse of the CPU time; and with too little memory to keep any rows."""
     loader = bw.Loader(bw.open(str(root / pattern)), BATCH, shuffle=True, output="data", num_workers=0, memory="1MiB")
     return lambda: map(len, loader)
+
+
+def table(root, workload, stacked=False, **options):
+    data = bw.open(root)
+    stages = T.Stack([name for name in data.fields if name != "label"], "x") if stacked else None
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        loader = bw.Loader(data, TABLE_BATCH, shuffle=True, transforms=stages, num_workers=WORKERS, **options)
+    return lambda: (len(batch["label"]) for batch in loader)
 
 
 def cached(root, workload):

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benchmarks import peers, startup, window_workloads, zarr_workload
+from benchmarks import peers, shard_workloads, startup, window_workloads, zarr_workload
 from benchmarks.timing import BATCH, busy, cold, steady
 
 
@@ -59,6 +59,10 @@ def _cold(make):
     return Contender(lambda root, workload: cold(make(root, workload), root / "data.h5"))
 
 
+def _unseen(module, name, needs=None):
+    return Contender(lambda root, workload: startup.first_sight(_late(module, name), root, workload), needs)
+
+
 def target(ours, ratio, *against):
     return Target(ours, against, ratio)
 
@@ -69,6 +73,16 @@ IMAGE_PEERS = {
     "FFCV": FFCV,
     "DALI": peer(peers.dali_peer, "nvidia.dali"),
     "mlx-data": peer(peers.mlx_peer, "mlx.data"),
+}
+PARQUET_PEERS = {
+    "datasets": peer(shard_workloads.datasets_peer, "datasets"),
+    "datasets, streaming": peer(shard_workloads.streaming_peer, "datasets"),
+    "LitData, converted": peer(shard_workloads.litdata_peer, "litdata"),
+}
+TAR_PEERS = {
+    "webdataset": peer(shard_workloads.webdataset_peer, "webdataset"),
+    "DALI": peer(shard_workloads.dali_peer, "nvidia.dali"),
+    "mlx-data": peer(shard_workloads.mlx_peer, "mlx.data"),
 }
 ONE_AND_TWO = {"batchwell": ours(), "1 worker": ours(num_workers=1)}
 SCALING = target("batchwell", 1.7, "1 worker")
@@ -154,6 +168,58 @@ ROWS = {
         "tfds",
         {**ONE_AND_TWO, "torch": TORCH, "Grain": peer(peers.grain_peer, "grain"), "floor": floor("png")},
         (target("batchwell", 12, "torch"), SCALING, FLOOR),
+    ),
+    "parquet_images": Row(
+        "parquet_images",
+        {
+            "batchwell": ours(),
+            "in 48 MiB": ours(memory="48MiB"),
+            "whole values in 48 MiB": replace(ours(memory="48MiB"), workload="parquet_whole"),
+            **PARQUET_PEERS,
+        },
+        tuple(target(name, 1.5, *PARQUET_PEERS) for name in ("batchwell", "in 48 MiB", "whole values in 48 MiB")),
+        in_first_release=False,
+    ),
+    "parquet_table": Row(
+        "parquet_table",
+        {
+            "batchwell": ours("table"),
+            "in 256 MiB": ours("table", memory="256MiB"),
+            "with Stack": ours("table", stacked=True),
+            "pyarrow scan": peer(shard_workloads.scan_peer, "pyarrow"),
+            "datasets, streaming": PARQUET_PEERS["datasets, streaming"],
+        },
+        (
+            target("batchwell", 0.7, "pyarrow scan"),
+            target("in 256 MiB", 0.4, "pyarrow scan"),
+            target("with Stack", None, "pyarrow scan"),
+            target("batchwell", None, "datasets, streaming"),
+        ),
+        in_first_release=False,
+    ),
+    "tar": Row(
+        "tar",
+        {"batchwell": ours(), "a deflated zip": replace(ours(), workload="zip_images"), **TAR_PEERS},
+        (target("batchwell", 1.4, *TAR_PEERS), target("a deflated zip", None, "batchwell")),
+        in_first_release=False,
+    ),
+    "first_sight": Row(
+        "parquet_images",
+        FIRST_SIGHT := {
+            "parquet_images": _unseen("ours", "loader"),
+            "the same, whole values": replace(_unseen("ours", "loader"), workload="parquet_whole"),
+            "by datasets": _unseen("shard_workloads", "datasets_peer", "datasets"),
+            "by LitData": _unseen("shard_workloads", "litdata_peer", "litdata"),
+            "tar": replace(_unseen("ours", "loader"), workload="tar"),
+            "by webdataset": replace(_unseen("shard_workloads", "webdataset_peer", "webdataset"), workload="tar"),
+            "by mlx-data": replace(_unseen("shard_workloads", "mlx_peer", "mlx.data"), workload="tar"),
+            "parquet_table": replace(_unseen("ours", "table"), workload="parquet_table"),
+            "that by datasets": replace(
+                _unseen("shard_workloads", "datasets_peer", "datasets"), workload="parquet_table"
+            ),
+        },
+        seconds=dict.fromkeys(FIRST_SIGHT),
+        in_first_release=False,
     ),
     "per_sample": Row(
         "imagenet",

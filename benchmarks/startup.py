@@ -1,4 +1,4 @@
-"""Trials of a whole process. Each counts as one sample, so a rate of 2 is half a second."""
+"""Trials of a start. Each counts as one sample, so a rate of 2 is half a second."""
 
 import os
 import subprocess
@@ -44,6 +44,20 @@ def importing(statement):
 def first_batch(root, workload):
     _run(_FIRST_BATCH, root, workload)
     return lambda: timed(lambda: _run(_FIRST_BATCH, root, workload))
+
+
+def first_sight(make, root, workload):
+    """A trial of the time from opening to the first batch, with no index or converted copy. Imports are not timed."""
+
+    def trial():
+        with tempfile.TemporaryDirectory(dir=root.parent) as empty:
+            os.environ["BATCHWELL_CACHE_DIR"] = os.environ["BENCHMARK_COPIES"] = empty
+            started = []
+            # The pass is kept, so that stopping its workers is not timed.
+            return timed(lambda: started.append(make(root, workload)()) or min(1, next(started[0])))
+
+    trial()
+    return trial
 
 
 def first_batch_ever(root, workload):

@@ -13,7 +13,8 @@ import h5py
 import numpy as np
 from PIL import Image
 
-from benchmarks import window_workloads, zarr_workload
+from benchmarks import shard_workloads, window_workloads, zarr_workload
+from benchmarks.shard_workloads import parquet_table
 
 PHOTOS = (
     "astronaut.png",
@@ -202,6 +203,22 @@ def fuel_large(out, rng):
     fuel(out, rng, 500_000)
 
 
+def parquet_images(out, rng):
+    shard_workloads.write_parquet_images(out, build(out.parent, "imagenet"), compression="snappy", row_group_size=100)
+
+
+def parquet_whole(out, rng):
+    shard_workloads.write_parquet_images(out, build(out.parent, "imagenet"), compression="none", use_dictionary=False)
+
+
+def tar(out, rng):
+    shard_workloads.write_tars(out, build(out.parent, "imagenet"))
+
+
+def zip_images(out, rng):
+    shutil.make_archive(out / "images", "zip", build(out.parent, "imagenet"))
+
+
 def deepcorr(out, rng):
     with h5py.File(out / "data.h5", "w") as file:
         file["data/x"] = rng.exponential(8, (5_000, 8, 300))
@@ -235,6 +252,11 @@ WRITERS = {
         zarr,
         episodes,
         tokens,
+        parquet_images,
+        parquet_whole,
+        parquet_table,
+        tar,
+        zip_images,
     )
 }
 

@@ -86,12 +86,13 @@ def test_every_argument_of_open_and_loader_has_a_key():
     assert keys_offered({"data": "a.h5", "train": {"?": 1}}) == [
         "split",
         "data",
+        "mix",
         "episodes",
         "windows",
         *loader_arguments,
     ]
     named = set(inspect.signature(bw.open).parameters) - {"options"}
-    assert set(keys_offered({"data": {"?": 1}})) == {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS}
+    assert set(keys_offered({"data": {"?": 1}})) == {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS, "config"}
 
 
 NEEDED = {"dtype": "int32", "size": 4, "mean": [0.5], "std": [2.0], "degrees": 10, "shape": [-1]}

@@ -10,6 +10,7 @@ if _typing.TYPE_CHECKING:
     from batchwell import ext, samplers, transforms
     from batchwell.dataset.dataset import Dataset, concat, zip
     from batchwell.dataset.field import Field
+    from batchwell.dataset.mix import mix
     from batchwell.formats.arrays import from_arrays
     from batchwell.formats.opening import open
     from batchwell.loader.loader import Loader
@@ -28,6 +29,7 @@ __all__ = [
     "concat",
     "ext",
     "from_arrays",
+    "mix",
     "open",
     "preview",
     "samplers",
@@ -44,6 +46,7 @@ _HOMES = {
     "Recipe": "recipe",
     "concat": "dataset.dataset",
     "from_arrays": "formats.arrays",
+    "mix": "dataset.mix",
     "open": "formats.opening",
     "preview": "tools.preview",
     "write": "tools.writing",

@@ -157,9 +157,7 @@ class DataModule(BaseDataModule):
         settings, seed = self.recipe._section(section).arguments, os.environ.get("PL_GLOBAL_SEED", "0")
         asked = settings.get("shard", True)
         loader = self.recipe._make_loader(section, kind, {"to": "torch", "shard": shard if asked is True else asked})
-        is_random = (
-            settings.get("shuffle") or "sampler" in settings or loader._config.builder.pipeline.random_transforms()
-        )
+        is_random = loader._order.mode != "none" or loader._config.builder.pipeline.random_transforms()
         # Lightning's seed is not taken, since programs often give each rank its own, and the ranks need one order.
         if section == "train" and is_random and "seed" not in settings and seed != "0":
             warnings.warn(

@@ -1,5 +1,6 @@
-"""Samplers for `Loader(sampler=...)`."""
+"""Samplers for `Loader(sampler=...)`, and `Buckets` for `Loader(batch_sampler=...)`."""
 
+from batchwell.order.buckets import Buckets
 from batchwell.order.samplers import Balanced, Weighted
 
-__all__ = ["Balanced", "Weighted"]
+__all__ = ["Balanced", "Buckets", "Weighted"]

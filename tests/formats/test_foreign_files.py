@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import zipfile
 
 import h5py
 import nibabel
@@ -45,9 +44,6 @@ def run(command, folder):
     ("head", "words"),
     [
         (b"\x0e\x03\x13\x01\x00\xc8", "HDF4.*h4toh5"),
-        (b"PAR1\x15\x04", "Parquet.*read_table"),
-        (b"ARROW1\0\0", "Arrow file.*open_file"),
-        (b"\xff\xff\xff\xff\x78\0\0\0\x10\0\0\0", "Arrow stream.*open_stream"),
         (bytes(128) + b"DICM", "DICOM"),
         (pickle.dumps({"x": X}), "a pickle"),
         (b"\x28\xb5\x2f\xfd", "zstd -dk"),
@@ -104,18 +100,17 @@ def test_a_compressed_file_is_unpacked(tmp_path, module, name):
     np.testing.assert_array_equal(bw.open(plain)[:]["data"], X)
 
 
-@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.zip"])
-def test_an_archive_is_unpacked(tmp_path, name):
+@pytest.mark.parametrize(("name", "mode"), [("a b.tar.gz", "gz"), ("a b.tgz", "gz"), ("a b.tar.xz", "xz")])
+def test_a_compressed_tar_is_made_plain(tmp_path, name, mode):
     with h5py.File(tmp_path / "packed.h5", "w") as file:
         file["x"] = X
-    if name == "a.zip":
-        with zipfile.ZipFile(tmp_path / name, "w") as archive:
-            archive.write(tmp_path / "packed.h5", "x.h5")
-    else:
-        with tarfile.open(tmp_path / name, "w:gz" if name.endswith("gz") else "w") as archive:
-            archive.add(tmp_path / "packed.h5", "x.h5")
-    run(advice(tmp_path / name, "(tar|zip) archive"), tmp_path)
-    np.testing.assert_array_equal(bw.open(tmp_path / "x.h5")[:]["x"], X)
+    with tarfile.open(tmp_path / name, f"w:{mode}") as archive:
+        archive.add(tmp_path / "packed.h5", "x.h5")
+    command = advice(tmp_path / name, "tar archive compressed with .*cannot be read in any order")
+    if not shutil.which(command.split()[0]):
+        pytest.skip("the program is not installed")
+    subprocess.run(command, shell=True, check=True)
+    np.testing.assert_array_equal(bw.open(tmp_path / "a b.tar")[:]["x"], X)
 
 
 @pytest.mark.parametrize("name", ["a.nii", "sub.01.nii.gz"])

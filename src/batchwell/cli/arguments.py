@@ -110,7 +110,7 @@ class CommandInput:
 
     def loader(self, name: str, dataset: Dataset, **overrides: Any) -> Loader:
         """Return the recipe's loader, or else a shuffled one."""
-        if "batch_size" not in self._settings(name):
+        if self._settings(name).keys().isdisjoint(["batch_size", "batch_sampler"]):
             overrides.setdefault("batch_size", usual_batch_size(dataset))
         return self.recipe.loader(name, **overrides) if self.recipe else Loader(dataset, shuffle=True, **overrides)
 

@@ -44,6 +44,11 @@ _USUAL_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
 _PASSED_OVER = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)))
 _MOST_SEGMENTS = 1000
 _PNG_START, _PNG_HEADER = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", struct.Struct(">16sIIBBxxB")
+_PNG_CHUNK, _JPEG_SCAN = struct.Struct(">I4s"), 0xFFDA
+# EXIF and XMP lie in a JPEG's segment APP1, and in a PNG's eXIf or text.
+_WITHOUT_ORIENTATION = frozenset(
+    {*_USUAL_FRAMES, *_PASSED_OVER, *b"IHDR PLTE IDAT tRNS gAMA cHRM sRGB iCCP pHYs bKGD sBIT tIME".split()} - {0xFFE1}
+)
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 
 
@@ -77,6 +82,22 @@ def _plain_png(data: Bytes) -> _Shape | None:
     return height, width, _PNG_CHANNELS[colour]
 
 
+def _may_be_turned(data: Bytes) -> bool:
+    """Tell whether a plain JPEG or PNG has any part in which an orientation could be recorded."""
+    view, is_jpeg = data.data, data[0] == 0xFF
+    at = 2 if is_jpeg else 8
+    with contextlib.suppress(struct.error):
+        for _ in range(_MOST_SEGMENTS):
+            if is_jpeg:
+                part, length = _JPEG_SEGMENT.unpack_from(view, at)
+            else:
+                length, part = _PNG_CHUNK.unpack_from(view, at)
+            if part not in _WITHOUT_ORIENTATION:
+                return part not in (_JPEG_SCAN, b"IEND")
+            at += length + (2 if is_jpeg else 12)
+    return True
+
+
 class _ImageHeader(NamedTuple):
     height: int  # as stored
     width: int
@@ -91,7 +112,7 @@ def _read_header(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) 
     """Read the header and check the size. With `file`, `data` is only its start."""
     jpeg = _plain_jpeg(data)
     shape = jpeg or _plain_png(data)
-    if shape is None or decoding.exif:
+    if shape is None or (decoding.exif and _may_be_turned(data)):
         from batchwell.codecs import pillow
 
         height, width, orientation = pillow.probe(data, decoding, file)
@@ -261,7 +282,7 @@ class EncodedImage(Encoded):
             # This checks the declared shape before memory is allocated for it.
             images[0].size()
         batch = context.empty((len(images), *shape), decoding.dtype) if fixed else [np.empty(0)] * len(images)
-        together = alike and decoding.allows_fast_decoders and not decoding.exif
+        together = alike and decoding.allows_fast_decoders
 
         def work(start: int, stop: int) -> None:
             places = range(start, stop)
@@ -335,7 +356,9 @@ def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array | list[Array], 
     decoding = images[0].decoding
 
     def shapes() -> Iterator[_Shape | None]:
-        return (None if type(images[place]) is UnreadImage else _plain_png(images[place].data) for place in places)
+        for image in map(images.__getitem__, places):
+            shape = None if type(image) is UnreadImage else _plain_png(image.data)
+            yield None if shape and decoding.exif and _may_be_turned(image.data) else shape
 
     if not any(shapes()):
         return places
@@ -347,6 +370,8 @@ def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array | list[Array], 
             place for place, shape in zip(places, shapes(), strict=True) if shape and shape[2] == decoding.channels
         ]
         outs = [_allocate(images, batch, place) for place in tried]
+    elif decoding.exif and not all(shapes()):
+        return places
     else:
         tried, outs = list(places), batch[places.start : places.stop]
     files = [images[place].data for place in tried]

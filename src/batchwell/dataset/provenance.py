@@ -21,7 +21,7 @@ from batchwell.errors import DataError, LayoutWarning, listing
 from batchwell.io.context import ReadContext
 
 
-class _OneFile(Column):
+class OneFile(Column):
     """This gives the same path for each of a file's rows."""
 
     field = Field(TEXT, ())
@@ -59,7 +59,7 @@ class FilePaths(Wrapper):
 def file_rows(path: str, table: Table) -> Column:
     """Return the `files` of a table whose rows all lie in one file."""
     # The fields of a split may still differ in length, until some are chosen.
-    column = _OneFile(path, max(map(len, table.columns.values()), default=0))
+    column = OneFile(path, max(map(len, table.columns.values()), default=0))
     return column if table.origin is None else RowView(column, table.origin, column.field)
 
 
@@ -78,7 +78,7 @@ def _trace(files: Column, rows: Rows, numbers: dict[str, int]) -> Rows:
             found[:, own] = _trace(part, rows[own] - base.starts[number], numbers)
     elif isinstance(base, WindowColumn):
         found = _trace(base.column, base.index.places(rows)[0], numbers)
-    elif isinstance(base, _OneFile):
+    elif isinstance(base, OneFile):
         found[0], found[1] = numbers.setdefault(base.path, len(numbers)), rows
     else:
         found[0] = np.array([numbers.setdefault(path, len(numbers)) for path in _texts(base)], np.int64)[rows]

@@ -18,22 +18,26 @@ from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.dataset.views import unwrap
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.names import find_splits, is_image_name, is_left_by_tools, natural_key
+from batchwell.formats.shared.names import find_splits, natural_key
+from batchwell.formats.shared.shard_files import data_files, is_array_file
+from batchwell.io.paths import exists, matches
 
-_ARRAY_SUFFIXES = frozenset({".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".mat", ".nc", ".nc4", ".npy", ".npz"})
 _SHARD_WORDS = re.compile(r"(?<![a-z])(shard|part|chunk|batch|block|train|val|valid|test)s?(?![a-z])")
 # The sides of a picture or a volume are at least this long, and differ by at most this factor.
 _SHORTEST_SIDE, _MOST_ASPECT = 16, 2.5
 _FEWEST_VECTORS = 5
+_NUMBER_RANGE, _MOST_NUMBERED = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}"), 1 << 20
 
 
-def _matches(text: str) -> list[str]:
-    """Return what a glob matches. If nothing does, the brackets of folders that exist are taken literally."""
-    found = glob.glob(text, recursive=True)
-    folder = next((parent for parent in Path(text).parents if os.path.isdir(parent)), None)
-    if found or folder is None:
-        return found
-    return glob.glob(os.path.join(glob.escape(str(folder)), Path(text).relative_to(folder)), recursive=True)
+def _numbered(text: str) -> list[str]:
+    """Return the paths that a list of shards stands for, such as `train-{000..127}.tar`. Others stand for none."""
+    found = _NUMBER_RANGE.search(text)
+    if found is None:
+        return []
+    first, last = int(found[1]), int(found[2])
+    if not 0 <= last - first < _MOST_NUMBERED:
+        raise ValueError(f"{text}: {found[0]} must count upwards, over at most {_MOST_NUMBERED:,} files.")
+    return [f"{text[: found.start()]}{n:0{len(found[1])}}{text[found.end() :]}" for n in range(first, last + 1)]
 
 
 def _in_order(items: list[object]) -> list[object]:
@@ -51,10 +55,12 @@ def _expand(source: object) -> list[object]:
     text = os.path.expanduser(os.fspath(source))
     if "://" in text:
         raise ValueError(f"{text}: sources with :// are not supported. Copy or mount the data, and pass its path.")
-    if os.path.exists(text):
+    if exists(text):
         return [Path(text).absolute()]
-    if matches := _matches(text):
-        return [Path(match).absolute() for match in sorted(matches, key=natural_key)]
+    if found := matches(text):
+        return [Path(match).absolute() for match in sorted(found, key=natural_key)]
+    if numbered := _numbered(text):
+        return _expand(numbered)
     if re.search(r"\{\w+\}", text):
         raise ambiguous(text, "a pattern with names needs a field.", [({"source": {"image": text}}, "a row a file")])
     cause = "no file matches this pattern" if glob.has_magic(text) else "no such file or folder"
@@ -76,30 +82,6 @@ def expand(source: object, sort: bool | None) -> tuple[list[object], list[Doubt]
         f"the files were put in natural order, so {str(moved[0])!r} comes before {str(moved[1])!r}, unlike the list."
     )
     return ordered, [Doubt(cause, [({"sort": True}, "natural order, as now"), ({"sort": False}, "the order given")])]
-
-
-def _array_files_under(folder: Path) -> list[str]:
-    """Return the paths of a folder's HDF5 and NumPy files and Zarr stores. Return none if it holds any image."""
-    found, seen = [], set()
-    waiting = [""]
-    while waiting:
-        prefix = waiting.pop()
-        if (real := os.path.realpath(folder / prefix)) in seen:
-            continue
-        seen.add(real)
-        with os.scandir(folder / prefix) as entries:
-            for entry in entries:
-                if is_left_by_tools(entry.name):
-                    continue
-                if entry.name.endswith((".zarr", ".zarr.zip")):
-                    found.append(prefix + entry.name)
-                elif os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                    waiting.append(f"{prefix}{entry.name}/")
-                elif is_image_name(entry.name):
-                    return []
-                elif os.path.splitext(entry.name)[1].lower() in _ARRAY_SUFFIXES:
-                    found.append(prefix + entry.name)
-    return sorted(found, key=natural_key)
 
 
 def _source_for(folder: Path, names: Sequence[str], others: Sequence[str]) -> object:
@@ -135,7 +117,7 @@ def _groups(names: Sequence[str]) -> tuple[str, dict[str, list[str]]]:
 
 def files_in_folder(folder: Path, each_is_a_record: bool) -> list[object]:
     """Return the HDF5 or NumPy files of a folder that holds no images. Refuse any that may not belong together."""
-    names = _array_files_under(folder)
+    names = [name for name in data_files(str(folder)) if is_array_file(name)]
     difference, groups = _groups(names)
     if not difference or (each_is_a_record and difference == "named in several ways"):
         return [folder / name for name in names]

@@ -35,15 +35,14 @@ from batchwell.formats.shared.array_samples import matched_tables
 from batchwell.formats.shared.columns import ContiguousColumn, TextOrMember
 from batchwell.formats.shared.file_records import RECORD_NAME, WHOLE_FILE, file_record
 from batchwell.formats.shared.format import Location, Request, option
-from batchwell.formats.shared.names import NodePath
+from batchwell.formats.shared.names import NodePath, is_image_name
 from batchwell.formats.shared.sparse import sparse_in_npz
-from batchwell.io.archives import FileObject, data_offsets, open_zip
+from batchwell.io.archives import data_offsets, open_zip
 from batchwell.io.context import ReadContext
-from batchwell.io.store import File, FileSet
+from batchwell.io.store import File, FileObject, FileSet
 
 _MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 1 << 18
-# A compressed member can claim any shape, and a row is allocated before it is decoded.
 
 
 @dataclass(frozen=True)
@@ -263,7 +262,9 @@ def recognises(location: Location) -> bool:
     if location.path is None or not location.starts_with(b"PK"):
         return location.starts_with(_MAGIC)
     with contextlib.suppress(DataError), open_zip(location.file()) as archive:
-        if any(map(_is_array_member, archive.namelist())):
+        # A zip of images opens as a folder, whatever arrays lie beside them.
+        names = archive.namelist()
+        if any(map(_is_array_member, names)) and not any(map(is_image_name, names)):
             return True
     # A truncated archive has lost its list of members, but should still be reported as one.
     return location.path.suffix.lower() == ".npz"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,7 +22,10 @@ from batchwell.formats.file_sets import blank_doubt, expand, files_in_folder, jo
 from batchwell.formats.registry import find_format, formats
 from batchwell.formats.remembered import FEWEST_FILES, describe_all
 from batchwell.formats.shared.format import Format, Location, Request, make_options
-from batchwell.formats.shared.names import is_image_name
+from batchwell.formats.shared.names import is_image_name, lone_entry
+from batchwell.io.paths import is_file, is_folder, listing_once
+
+_ARCHIVES = (".zip", ".tar")
 
 
 def _parse_fields(fields: Any) -> dict[str, str] | None:
@@ -120,11 +122,17 @@ def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
     return list(found.values())
 
 
+def _unsettled(doubts: Sequence[Doubt], format: str) -> list[Doubt]:
+    """Return the doubts that naming the format does not settle. To name "folder" says to read images as they lie."""
+    return [one for one in doubts if format != "folder" and all(own != {"format": format} for own, _ in one.choices)]
+
+
 def _describe(items: list[object], format: str | None, naming: Naming, options: Mapping[str, object]) -> list[Source]:
     """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
+    has_dtype = options.get("dtype") is not None
 
     def reader_of(item: object) -> tuple[Format, Request[object]]:
-        name, reader = find_format(Location(item), format, options.get("dtype") is not None)
+        name, reader = find_format(Location(item), format, has_dtype)
         return reader, naming.request(make_options(name, reader.Options, options))
 
     def describe(item: object) -> Source:
@@ -134,25 +142,44 @@ def _describe(items: list[object], format: str | None, naming: Naming, options: 
     paths = [one for one in items if isinstance(one, Path)]
     if len(items) > 1 and len(paths) == len(items):
         # A glob of images may start with a sidecar or a folder.
-        images = (one for one in paths if format in (None, "folder") and is_image_name(one.name) and one.is_file())
+        images = (one for one in paths if format in (None, "folder") and is_image_name(one.name) and is_file(one))
         first = next(images, paths[0])
-        reader, request = reader_of(first)
-        if first.is_file() and (together := getattr(reader, "describe_together", None)):
+        name, (reader, request) = find_format(Location(first), format, has_dtype)[0], reader_of(first)
+        together = getattr(reader, "describe_together", None)
+        if together and is_file(first) and (name != "folder" or is_image_name(first.name) or not is_folder(first)):
             return [naming.apply(together(list(map(Location, items)), request))]
         if len(paths) >= FEWEST_FILES and (library := getattr(reader, "_LIBRARY", None)):
             return describe_all(paths, [library, format, list(formats()), naming, request.options], describe)
     return list(map(describe, items))
 
 
+def _lone_file(folder: str) -> str | None:
+    lone = lone_entry(folder)
+    return lone and (_lone_file(lone[0]) if lone[1] else lone[0])
+
+
 def _inside(item: object, format: str | None, each_is_a_record: bool) -> list[object]:
-    """Return the files that a folder of HDF5 or NumPy files stands for. Anything else stands for itself."""
-    if not (isinstance(item, Path) and os.path.isdir(item)):
+    """Return the HDF5 or NumPy files of a folder, or the one file of an archive. Anything else stands for itself."""
+    if not isinstance(item, Path) or format == "binary" or (is_file(item) and item.suffix.lower() not in _ARCHIVES):
         return [item]
     # If the folder cannot be read, its format says so.
     with contextlib.suppress(PermissionError):
-        if format in ("hdf5", "numpy") or (format is None and find_format(Location(item), None)[0] == "folder"):
-            return files_in_folder(item, each_is_a_record) or [item]
+        if format in (None, "hdf5", "numpy", "table", "list") and is_folder(item):
+            found = find_format(Location(item), None)[0]
+            lone = _lone_file(str(item)) if is_file(item) and found == "folder" else None
+            if lone and not is_image_name(lone):
+                return [Path(lone)]
+            if format in (None, "hdf5", "numpy") and (found == "folder" or (format and not is_file(item))):
+                return files_in_folder(item, each_is_a_record) or [item]
     return [item]
+
+
+def _all_inside(given: list[object], format: str | None, each_is_a_record: bool) -> list[object]:
+    first = Location(given[0])
+    # To look into each of a thousand shards would take as long as reading them.
+    if len(given) > 1 and first.path and first.path.suffix == ".tar" and find_format(first, format)[0] == "tar":
+        return given
+    return [file for item in given for file in _inside(item, format, each_is_a_record)]
 
 
 def open(
@@ -185,15 +212,15 @@ def open(
         LayoutWarning: Data was left out, or a second reading fits. The arguments that it gives silence it.
     """
     naming = Naming(fields, axes, kinds)
-    given, doubts = expand(source, sort)
-    items = [file for item in given for file in _inside(item, format, options.get("records") == "/")]
-    try:
-        sources = _describe(items, format, naming, options)
-    except PermissionError as error:
-        raise DataError(f"{error.filename or given[0]}: permission denied. Make it readable.") from error
-    if format == "folder":
-        # Naming this format says that the images are to be read as they lie.
-        sources = [dataclasses.replace(one, doubts=()) for one in sources]
+    with listing_once():
+        given, doubts = expand(source, sort)
+        items = _all_inside(given, format, options.get("records") == "/")
+        try:
+            sources = _describe(items, format, naming, options)
+        except PermissionError as error:
+            raise DataError(f"{error.filename or given[0]}: permission denied. Make it readable.") from error
+    if format is not None:
+        sources = [dataclasses.replace(one, doubts=_unsettled(one.doubts, format)) for one in sources]
     says_rows = options.get("records") or any("n" in letters for letters in (axes or {}).values())
     if not says_rows and (doubt := one_sample_doubt(sources, axes)):
         # Globs have always joined their files' rows, so only a folder is refused.

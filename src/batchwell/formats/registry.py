@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,9 @@ _BUILT_IN = {
     "zarr": "batchwell.formats.zarr",
     "numpy": "batchwell.formats.numpy_files",
     "tfds": "batchwell.formats.tfds",
+    "arrow": "batchwell.formats.columnar.arrow",
+    "parquet": "batchwell.formats.columnar.parquet",
+    "tar": "batchwell.formats.webdataset",
     "folder": "batchwell.formats.images",
     "list": "batchwell.formats.tables.list_file",
     "table": "batchwell.formats.tables.label_table",
@@ -100,20 +104,23 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
     for found, candidate in _usable_formats():
         if has_dtype and found in _EASILY_MISTAKEN and location.is_file():
             return "binary", _format("binary")
-        if candidate.recognises(location):
-            return found, candidate
+        # Numbers that start as a zip does would be reported as a damaged one.
+        with contextlib.suppress(*[DataError] * has_dtype):
+            if candidate.recognises(location):
+                return found, candidate
     path = location.path
     if path is None:
         raise TypeError(
-            f"Cannot open a {type(location.value).__name__}. Pass a path, a glob, a list of files, an h5py.File or a "
-            "DataFrame; for arrays in memory use batchwell.from_arrays."
+            f"Cannot open a {type(location.value).__name__}. Pass a path, a glob, a list of files, an h5py.File, a "
+            "DataFrame or an Arrow table; for arrays in memory use batchwell.from_arrays."
         )
     if known := foreign(path):
         raise DataError(f"{path}: {known}")
     what = "the file is empty" if path.is_file() and not path.stat().st_size else "the content is not recognised"
     raise DataError(
-        f"{path}: {what}. Batchwell reads HDF5, Zarr, .npy and .npz, images, and folders or globs of any of these; "
-        "label tables, list files and TFDS folders; and path patterns, such as {'image': '{label}/{id}.png'} with "
-        "root=. For a file with no header, give the type of its numbers, as in dtype='uint16'. "
+        f"{path}: {what}. Batchwell reads HDF5, Zarr, .npy and .npz, Parquet, Arrow, tar shards and images; folders, "
+        "globs, zips and plain tars of any of these; tables, list files and TFDS folders; and path patterns, such as "
+        "{'image': '{label}/{id}.png'} with root=. For a file with no header, give the type of its numbers, "
+        "as in dtype='uint16'. "
         f"To force a format, pass format= with one of {listing(formats())}."
     )

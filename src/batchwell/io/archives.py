@@ -1,4 +1,4 @@
-"""Reads the members of a zip archive in place. Nothing is extracted, so a member's name never touches a file system."""
+"""Reads the members of a zip or a tar in place. Nothing is extracted, so a member's name never meets a file system."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
 from batchwell.errors import DataError
+from batchwell.io import tar_index
 from batchwell.io.context import ReadContext
-from batchwell.io.store import Entry, File, FileSet, Stamp, Store
+from batchwell.io.store import Entry, File, FileObject, FileSet, Stamp, Store
 
-# A deflated member is held whole while it is read.
+# A deflated member is held whole while it is read. Those that are read in parts are kept, up to as much in all.
 MOST_INFLATED_BYTES = 1 << 30
-_MEMBERS_KEPT = 2
+_MOST_MEMBERS_KEPT, _MOST_DEPTH = 256, 256
 _LOCAL_HEADER = np.dtype([("signature", "S4"), ("rest", "V22"), ("name_size", "<u2"), ("extra_size", "<u2")])
 _ZIP_ERRORS = (
     zipfile.BadZipFile,
@@ -36,40 +37,16 @@ _ZIP_ERRORS = (
 )
 # These are the columns of a table of members. A start of 0 has not been looked up yet.
 _HEADER, _START, _STORED_SIZE, _SIZE, _METHOD, _CRC = range(6)
-_ENCRYPTED, _LINK = -1, -2
+_ENCRYPTED, _LINK, _SPECIAL = -1, -2, -3
+_UTF8_NAME = 0x800
 _UNREADABLE = {
     _ENCRYPTED: "encrypted",
     _LINK: "a symbolic link",
+    _SPECIAL: "a sparse or special file",
     9: "compressed with Deflate64",
     zipfile.ZIP_BZIP2: "compressed with bzip2",
     zipfile.ZIP_LZMA: "compressed with LZMA",
 }
-
-
-class FileObject:
-    """This is a File as the file object that zipfile wants."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError("a position lies before the start of the file")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._file.size - self._position)
-        data = self._file.read(self._position, left if size < 0 else min(size, left))
-        self._position += len(data)
-        return data
 
 
 @contextlib.contextmanager
@@ -81,7 +58,9 @@ def open_zip(file: File) -> Iterator[zipfile.ZipFile]:
     except DataError:
         raise
     except _ZIP_ERRORS as error:
-        raise DataError(f"{file.path}: the archive cannot be read: {error}. Restore it from its source.") from error
+        raise DataError(
+            f"{file.path}: the archive cannot be read: {error}. It is truncated or damaged; restore it from its source."
+        ) from error
 
 
 def data_offsets(file: File, headers: Rows) -> Rows:
@@ -102,25 +81,60 @@ def _method(member: zipfile.ZipInfo) -> int:
     return _LINK if stat.S_ISLNK(member.external_attr >> 16) else member.compress_type
 
 
-class ZipStore(Store):
+def _name(member: zipfile.ZipInfo) -> str:
+    # The zip programs of macOS and Linux write UTF-8 without saying so.
+    if not (member.flag_bits & _UTF8_NAME or member.filename.isascii()):
+        with contextlib.suppress(UnicodeError):
+            return member.filename.encode("cp437").decode()
+    return member.filename
+
+
+def _zip_members(file: File) -> tuple[Sequence[str], Rows]:
+    with open_zip(file) as archive:
+        members = archive.infolist()
+        rows = [(m.header_offset, 0, m.compress_size, m.file_size, _method(m), m.CRC) for m in members]
+        return list(map(_name, members)), np.array(rows, np.int64).reshape(-1, 6)
+
+
+def _tar_members(file: File) -> tuple[Sequence[str], Rows]:
+    names, kinds, offsets, sizes = tar_index.tar_members(file)
+    methods = np.select([kinds == tar_index.SYMBOLIC_LINK, kinds == tar_index.SPECIAL], [_LINK, _SPECIAL])
+    names = [name + "/" * (kind == tar_index.FOLDER) for name, kind in zip(names, kinds.tolist(), strict=True)]
+    # A member's place stands in for the checksum that a tar lacks.
+    return names, np.column_stack([offsets, offsets * (methods == 0), sizes, sizes, methods, offsets])
+
+
+def open_archive(file: File) -> ArchiveStore | None:
+    """List the members of a zip or a plain tar. Return None for any other file."""
+    if file.size >= 4 and file.read(0, 4) == b"PK\x03\x04":
+        return ArchiveStore(file, *_zip_members(file))
+    return ArchiveStore(file, *_tar_members(file)) if tar_index.is_tar(file) else None
+
+
+class ArchiveStore(Store):
     """This store has the members of an archive. A key is the archive's path, a slash, and the member's name.
 
     Stored members are read by range, without their checksums. Deflated ones are inflated whole, and verified. Members
     whose names lead out of the archive are left out, and of two with one name the later counts.
     """
 
-    def __init__(self, file: File) -> None:
-        self.file, self._files = file, FileSet([file])
+    def __init__(self, file: File, names: Sequence[str], table: Rows) -> None:
+        self.file, self._files, self._table = file, FileSet([file]), table
         self._numbers: dict[str, int] = {}
+        self._empty_folders: list[str] = []
         self._inflated: list[tuple[int, bytes]] = []
-        with open_zip(file) as archive:
-            members = archive.infolist()
-            rows = [(m.header_offset, 0, m.compress_size, m.file_size, _method(m), m.CRC) for m in members]
-            self._table = np.array(rows, np.int64).reshape(-1, 6)
-        for number, member in enumerate(members):
-            parts = [part for part in member.filename.replace("\\", "/").split("/") if part not in ("", ".")]
-            if parts and ".." not in parts and not member.is_dir():
+        for number, name in enumerate(names):
+            parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+            if not parts or ".." in parts or len(parts) > _MOST_DEPTH:
+                continue
+            if name.endswith(("/", "\\")):
+                self._empty_folders.append("/".join([file.path, *parts]))
+            else:
                 self._numbers["/".join([file.path, *parts])] = number
+        # A workbook and a PyTorch file are zips too, under any name.
+        self.is_document = any(name == "xl/workbook.xml" for name in names) or (
+            any(name.endswith("/data.pkl") for name in names[:1]) and any(name.endswith("/version") for name in names)
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_folders"} | {"_inflated": []}
@@ -128,11 +142,36 @@ class ZipStore(Store):
     @functools.cached_property
     def _folders(self) -> dict[str, list[str]]:
         folders: dict[str, list[str]] = {self.file.path: []}
-        for key in self._numbers:
+
+        def enter(key: str) -> None:
             while (parent := key.rpartition("/")[0]) not in folders:
                 folders[parent], key = [key], parent
             folders[parent].append(key)
+
+        for key in self._numbers:
+            enter(key)
+        for key in self._empty_folders:
+            if key not in folders and key not in self._numbers:
+                folders[key] = []
+                enter(key)
         return folders
+
+    def has_file(self, key: str) -> bool:
+        return key in self._numbers
+
+    def has_folder(self, key: str) -> bool:
+        return key in self._folders
+
+    @functools.cached_property
+    def _first_of_most_unreadable(self) -> str | None:
+        methods = self._table[list(self._numbers.values()), _METHOD]
+        bad = np.flatnonzero(~np.isin(methods, (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)))
+        return [*self._numbers][bad[0]] if 2 * len(bad) > len(methods) else None
+
+    def check_readable(self) -> None:
+        """Raise DataError if most of the members cannot be read, so that this does not wait for the first batch."""
+        if self._first_of_most_unreadable:
+            self._check(self._first_of_most_unreadable)
 
     def _number(self, key: str) -> int:
         if key not in self._numbers:
@@ -147,6 +186,9 @@ class ZipStore(Store):
         if prefix not in self._folders:
             raise FileNotFoundError(errno.ENOENT, "the archive has no such folder", prefix)
         return [Entry(key, key in self._folders) for key in self._folders[prefix]]
+
+    def canonical(self, key: str) -> str:
+        return self.file.store.canonical(self.file.path) + key[len(self.file.path) :]
 
     def release(self, file: File) -> None:
         self._inflated = []
@@ -177,16 +219,21 @@ class ZipStore(Store):
             return
         raise DataError(f"{key}: this member {problem}. Unpack the archive, as with `7z x`, and open what it held.")
 
-    def _inflate(self, key: str, member: Rows) -> bytes:
-        number, size = self._numbers[key], int(member[_SIZE])
+    def _inflate(self, key: str, member: Rows, offset: int, size: int) -> bytes:
+        import imagecodecs
+
+        number, whole = self._numbers[key], int(member[_SIZE])
         if (data := dict(self._inflated).get(number)) is None:
             stored = self.file.read(member[_START], member[_STORED_SIZE])
-            with contextlib.suppress(zlib.error):
-                data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(stored, size + 1)
-            if data is None or len(data) != size or zlib.crc32(data) != member[_CRC]:
+            with contextlib.suppress(imagecodecs.DeflateError):
+                data = bytes(imagecodecs.deflate_decode(stored, raw=True, out=whole + 1)) if stored else b""
+            if data is None or len(data) != whole or imagecodecs.deflate_crc32(data) != member[_CRC]:
                 raise DataError(f"{key}: the member is damaged, or fails its checksum. Restore the archive.")
-            self._inflated = [(number, data), *self._inflated][:_MEMBERS_KEPT]
-        return data
+            if size < whole:
+                kept = [(number, data), *self._inflated][:_MOST_MEMBERS_KEPT]
+                totals = np.cumsum([len(one) for _, one in kept])
+                self._inflated = kept[: np.searchsorted(totals, MOST_INFLATED_BYTES, side="right")]
+        return data[offset : offset + size]
 
     def _read(self, keys: Sequence[str], members: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
         """Fill `out` with a range of each of the members."""
@@ -198,7 +245,7 @@ class ZipStore(Store):
         for place in np.argsort(members[:, _START], kind="stable").tolist():
             offset, size = offsets[place], sizes[place]
             if deflated[place]:
-                data = self._inflate(keys[place], members[place])[offset : offset + size]
+                data = self._inflate(keys[place], members[place], offset, size)
             else:
                 data = self.file.read(starts[place], size)
             out[edges[place] : edges[place] + size] = np.frombuffer(data, np.uint8)
@@ -207,7 +254,7 @@ class ZipStore(Store):
         file._check_range(offset, size)
         (member,) = self._members([file.path])
         if member[_METHOD] == zipfile.ZIP_DEFLATED:
-            return self._inflate(file.path, member)[offset : offset + size]
+            return self._inflate(file.path, member, offset, size)
         return self.file.read(member[_START] + offset, size)
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:

@@ -22,7 +22,7 @@ from batchwell.dataset.table import Table
 from batchwell.dataset.transform import Batch, BatchContext
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
-from batchwell.loader.bundles import bundles_of
+from batchwell.loader.bundles import Bundle, RowBundle, bundles_of
 from batchwell.order.plan import PlannedBatch
 
 VALID = "valid"
@@ -65,9 +65,9 @@ class Costs:
 class ColumnReader:
     """This reads the columns of a Dataset."""
 
-    def __init__(self, columns: Mapping[str, Column], length: int) -> None:
+    def __init__(self, columns: Mapping[str, Column], length: int, bundles: Sequence[RowBundle] = ()) -> None:
         self.columns, self.length = columns, length
-        self._bundles = bundles_of(columns)
+        self._bundles: list[Bundle | RowBundle] = [*bundles_of(columns), *bundles]
 
     def __reduce__(self) -> tuple[object, ...]:
         return ColumnReader, (self.columns, self.length)
@@ -200,9 +200,9 @@ class BatchBuilder:
         fields = [column.field for column in self.reader.columns.values()]
         return bool(fields) and not any(None in field.shape for field in fields)
 
-    def with_columns(self, columns: Mapping[str, Column]) -> BatchBuilder:
-        """Return a builder that reads some fields from these columns instead."""
-        reader = ColumnReader({**self.reader.columns, **columns}, self.reader.length)
+    def with_columns(self, columns: Mapping[str, Column], bundles: Sequence[RowBundle] = ()) -> BatchBuilder:
+        """Return a builder that reads some fields from these columns, or these bundles, instead."""
+        reader = ColumnReader({**self.reader.columns, **columns}, self.reader.length, bundles)
         return replace(self, reader=reader) if columns else self
 
     def build(self, planned: PlannedBatch, ready: Mapping[str, Values], context: BatchContext) -> Result:

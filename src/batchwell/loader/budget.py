@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from batchwell._native.threads import memory_share
 from batchwell.dataset.blocks import Blocks, blocks_of
 from batchwell.dataset.column import PLANNING_BYTES, Column
 from batchwell.dataset.field import sample_bytes
+from batchwell.dataset.mix import Mix
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.tiles import Tiling, held_tiles
 from batchwell.dataset.windows import WindowColumn, window_columns
@@ -34,6 +37,7 @@ _SMALL_ROW_BYTES = 1 << 16
 # Small rows are kept only within this share of the process's part of the machine's memory.
 _MACHINE_SHARE = 8
 _BLOCKS_TO_MIX_WELL = 32
+_UNLIMITED = 1 << 62
 _SIZE = re.compile(r"([0-9]+\.?[0-9]*)\s*(?:([kmgt])(i?))?b?")
 
 
@@ -69,6 +73,16 @@ class Budget:
     row_bytes: int = 1
     # These are the sources of windows whose tiles are costly to read again, the largest first.
     tiled: list[TiledSource] = field(default_factory=list)
+    # A mix has nothing but these.
+    sources: list[SourceBudget] = field(default_factory=list)
+
+
+class SourceBudget(NamedTuple):
+    """This is one source of a mix, with the columns that are read from it and its part of the memory."""
+
+    columns: Mapping[str, Column]
+    length: int
+    budget: Budget
 
 
 def _chunk_bytes(column: Column) -> int:
@@ -111,6 +125,24 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
     budget.tiled = _share_out([_tiled(users) for users in _window_sources(columns) if _is_costly(users[0])], spare)
     budget.spare = max(0, budget.spare - sum(source.memory for source in budget.tiled))
     return budget
+
+
+def divide_among_sources(mix: Mix, names: Collection[str], memory: int, blocks_wanted: bool) -> Budget:
+    """Give each source of a mix what its decoded rows take, or else its part of what the smaller ones leave."""
+    tables = [source._table for source in mix._sources.values()]
+    columns = [{name: table.columns[name] for name in names if name in table.columns} for table in tables]
+    needs = [_UNLIMITED - divide_memory(own, _UNLIMITED).spare for own in columns]
+    # A source that is drawn from faster needs more room to mix, but each needs room for a few blocks.
+    claims = {at: share + Fraction(1, len(tables)) if share else Fraction(0) for at, share in enumerate(mix._shares)}
+    given, left = [0] * len(tables), memory
+    for at in sorted(filter(claims.get, claims), key=lambda at: needs[at] / claims[at]):
+        given[at] = min(needs[at], int(left * claims[at] / sum(claims.values())))
+        left, claims[at] = left - given[at], Fraction(0)
+    budgets = [
+        divide_memory(own, max(1, size + left // len(tables)), blocks_wanted) if share else Budget(1)
+        for own, size, share in zip(columns, given, mix._shares, strict=True)
+    ]
+    return Budget(memory, sources=list(map(SourceBudget, columns, map(len, tables), budgets)))
 
 
 def _window_sources(columns: Mapping[str, Column]) -> list[list[WindowColumn]]:
@@ -217,13 +249,13 @@ def _order_of_windows(
     problem = f"{where}{name!r} is cut from {_size(sources[0].size)}, which do not fit in memory={_size(budget.memory)}"
     remedies = "Raise memory=, or store it uncompressed or in smaller chunks."
     if shuffle == "full":
-        warnings.warn(f"{problem}, so shuffle='full' decodes chunks for each window. {remedies}", stacklevel=4)
+        warnings.warn(f"{problem}, so shuffle='full' decodes chunks for each window. {remedies}", stacklevel=5)
         return Shuffled(length, seed)
     order = PoolShuffled(window_blocks(columns[name], sources), seed)
     if order.blocks_in_window < FEWEST_BLOCKS / 2:
         warnings.warn(
             f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of windows at a time. {remedies}",
-            stacklevel=4,
+            stacklevel=5,
         )
     return order
 
@@ -242,13 +274,13 @@ def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, co
         )
     problem, remedies = overflow(budget, columns)
     if shuffle == "full":
-        warnings.warn(f"{problem}, so shuffle='full' decodes a chunk for each row. {remedies}", stacklevel=3)
+        warnings.warn(f"{problem}, so shuffle='full' decodes a chunk for each row. {remedies}", stacklevel=4)
         return Shuffled(length, seed)
     order = BlockShuffled(budget.blocks, budget.room, budget.memory, seed)
     if order.blocks_in_window < _BLOCKS_TO_MIX_WELL and not order.mixes_everything:
         warnings.warn(
             f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of rows at a time, which is too "
             f"few if the file is sorted. {remedies}",
-            stacklevel=3,
+            stacklevel=4,
         )
     return order

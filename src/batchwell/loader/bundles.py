@@ -1,20 +1,24 @@
-"""Gathers many small fields that are in memory in one call, as the columns of a wide table need."""
+"""Gathers many small fields in one call, and keeps them row by row, as the columns of a wide table need."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Hashable, Mapping
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
-from batchwell._native.buffers import gather_from
-from batchwell.dataset.column import Column
-from batchwell.dataset.field import sample_bytes
+from batchwell._native.buffers import copy_columns, gather_from
+from batchwell.dataset.column import Column, Storage
+from batchwell.dataset.field import Field, sample_bytes
 from batchwell.dataset.rows import look_up
 from batchwell.dataset.views import unwrap
 from batchwell.io.context import ReadContext
+from batchwell.loader.budget import Budget
 
 _FEWEST_FIELDS, _MOST_ROW_BYTES = 4, 256
+_ALIGNMENT = 64
 
 
 class Bundle:
@@ -55,3 +59,82 @@ def bundles_of(columns: Mapping[str, Column]) -> list[Bundle]:
             key = base.field.dtype, base.field.shape, len(base), rows if isinstance(rows, range) else id(rows)
             groups.setdefault(key, {})[name] = column
     return [Bundle(group) for group in groups.values() if len(group) >= _FEWEST_FIELDS]
+
+
+class Interleaved(Column):
+    """This has the bytes of several columns side by side, so that a shuffled row costs one miss of the cache."""
+
+    def __init__(self, columns: Mapping[str, Column]) -> None:
+        self._columns = columns
+        self._widths = [sample_bytes(column.field) or 0 for column in columns.values()]
+        self.field = Field(np.dtype(np.uint8), (sum(self._widths),))
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())))
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        columns = list(self._columns.values())
+
+        def read(start: int, stop: int) -> tuple[list[Array], ReadContext]:
+            own = ReadContext()
+            return [np.ascontiguousarray(one.read(rows, own), one.field.dtype) for one in columns[start:stop]], own
+
+        out = context.empty((len(rows), sum(self._widths)), np.uint8)
+        parts = context._spread(read, len(columns), out.nbytes)
+        copy_columns(out, [values for own, _ in parts for values in own], len(rows), into_rows=True)
+        for _, own in parts:
+            context._absorb(own)
+        return out
+
+    def apart(self, rows: Array, context: ReadContext) -> dict[str, Values]:
+        """Return the batch of each column, from rows that this one gave."""
+        sizes = (-(-len(rows) * width // _ALIGNMENT) * _ALIGNMENT for width in self._widths)
+        *starts, total = itertools.accumulate(sizes, initial=0)
+        memory = context.empty((total,), np.uint8)
+        fields = (column.field for column in self._columns.values())
+        out: list[Array] = [
+            np.ndarray((len(rows), *one.shape), one.dtype, memory, start)  # type: ignore[arg-type]
+            for one, start in zip(fields, starts, strict=True)
+        ]
+        copy_columns(rows, out, len(rows), into_rows=False)
+        return dict(zip(self._columns, out, strict=True))
+
+    def storage(self) -> Storage:
+        return next(iter(self._columns.values())).storage()
+
+    def fingerprint(self) -> str:
+        return " ".join(column.fingerprint() for column in self._columns.values())
+
+    def cache_key(self) -> str:
+        return " ".join(column.cache_key() for column in self._columns.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class RowBundle:
+    """This bundle reads the rows of `joined` from `kept`, which is that column in the cache."""
+
+    joined: Interleaved
+    kept: Column
+
+    def read(self, rows: Rows, context: ReadContext) -> dict[str, Values]:
+        return self.joined.apart(np.asarray(self.kept.read(rows, context)), context)
+
+
+def interleaved(columns: Mapping[str, Column], budget: Budget) -> tuple[dict[str, Interleaved], Budget]:
+    """Join the small fields that are decoded together and then kept. Return them, and a budget for them."""
+    groups: dict[str | None, list[str]] = {None: budget.windowed}
+    for name, blocks in budget.cached.items():
+        if blocks is not None:
+            groups.setdefault(blocks.digest(), []).append(name)
+    joined, cached, windowed = {}, dict(budget.cached), budget.windowed
+    for digest, names in groups.items():
+        # Beside a large field, which may be cut from the same records, there would be little to gain.
+        sizes = (0 if columns[name].encoded else sample_bytes(columns[name].field) or 0 for name in names)
+        if len(names) < _FEWEST_FIELDS or not all(0 < size <= _MOST_ROW_BYTES for size in sizes):
+            continue
+        joined[key := f"\0{digest}"] = Interleaved({name: columns[name] for name in names})
+        if digest is None:
+            windowed = [key]
+        else:
+            cached = {name: own for name, own in cached.items() if name not in names} | {key: cached[names[0]]}
+    return joined, dataclasses.replace(budget, cached=cached, windowed=windowed)

@@ -18,19 +18,20 @@ from batchwell._native.hashing import derive_key, digest
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.memory import wherever_files_lie
+from batchwell.dataset.mix import Mix
 from batchwell.dataset.pipeline import Stages
 from batchwell.dataset.transform import global_states
 from batchwell.errors import printable, whole_number
 from batchwell.loader.batches import BatchBuilder, Costs, Output, too_many_errors
-from batchwell.loader.budget import choose_order, divide_memory, overflow, parse_memory
+from batchwell.loader.budget import parse_memory
 from batchwell.loader.handover import Handover, check_target, make_handover
+from batchwell.loader.ordering import budget_and_order
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.ranks import find_rank, launched_rank, parse_shard
 from batchwell.loader.state import Cursor, load_state, require_same, save_state
 from batchwell.loader.workers import EpochIterator, LoaderConfig, Workers
-from batchwell.order.orders import Order
+from batchwell.order.buckets import Buckets
 from batchwell.order.plan import EpochPlan, Shard, Tail
-from batchwell.order.samplers import Sampled
 
 _log = logging.getLogger("batchwell")
 _SHARED_GENERATORS = (
@@ -40,9 +41,21 @@ _SHARED_GENERATORS = (
 )
 
 
+def _check_beside_batch_sampler(
+    batch_sampler: object, batch_size: object, shuffle: object, sampler: object, pad_last: bool
+) -> None:
+    # Buckets always shuffles.
+    given = {"batch_size": batch_size is not None, "sampler": sampler is not None, "pad_last": pad_last}
+    given["shuffle"] = bool(shuffle) and not isinstance(batch_sampler, Buckets)
+    for name in filter(given.get, given):
+        raise ValueError(f"A batch_sampler gives the order and the size of the batches itself. Leave {name} out.")
+
+
 def _why_empty(length: int, shard: Shard) -> str:
     if not length:
         return "This epoch has no batches, because the sampler gives no rows."
+    if not shard.batch_size:
+        return f"This epoch has fewer batches than there are ranks ({shard.world_size}), so drop_last=True leaves none."
     return (
         f"This epoch has no batches: its {length:,} rows do not fill one step of "
         f"{shard.batch_size * shard.world_size:,}, which drop_last=True leaves out. Lower batch_size, or use pad_last."
@@ -55,11 +68,12 @@ class Loader:
     A batch depends only on the seed, the epoch and its positions in that epoch, and belongs to the caller.
 
     Args:
-        data: A Dataset, or any object with `__len__` and `__getitem__`.
+        data: A Dataset, a mix, or any object with `__len__` and `__getitem__`.
         batch_size: Rows in a batch, for each rank.
         shuffle: True picks "full" or "blocks" by what a row costs to read; either word pins it.
         seed: Keys the order and every random transform. It must be the same on all ranks.
         sampler: Gives the order instead: a Balanced, a Weighted, a function `(rng, epoch) -> rows`, or an iterable.
+        batch_sampler: Gives whole batches, in place of `batch_size`: a Buckets, or an iterable of lists of rows.
         transforms: A stage `{field: [transform, ...]}`, or a list of stages.
         output: A field's name, or nested tuples of names, to yield instead of the dict.
         drop_last: Leave out a short last step.
@@ -76,16 +90,17 @@ class Loader:
     """
 
     # Lightning reads this beside `sampler`.
-    batch_sampler = None
+    batch_sampler: Any = None
 
     def __init__(
         self,
         data: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         shuffle: bool | Literal["full", "blocks"] = False,
         seed: int = 0,
         sampler: Any = None,
+        batch_sampler: Any = None,
         transforms: Stages = None,
         output: Output | None = None,
         drop_last: bool = False,
@@ -109,9 +124,15 @@ class Loader:
         if processes and os.name != "posix":
             raise ValueError("processes=True needs Linux or macOS. Leave it out to work on threads.")
         check_target(to, device)
-        self._batch_size = whole_number("batch_size", batch_size, 1)
+        if batch_sampler is not None:
+            _check_beside_batch_sampler(batch_sampler, batch_size, shuffle, sampler, pad_last)
+            self.batch_sampler = batch_sampler
+        elif batch_size is None:
+            raise TypeError("A Loader needs a batch_size, or a batch_sampler in its place.")
+        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self._tail: Tail = "drop" if drop_last else "pad" if pad_last else "keep"
         self._shard = parse_shard(shard)
+        mix, data = (data, data._rows) if isinstance(data, Mix) else (None, data)
         self._table = data._table if isinstance(data, Dataset) else None
         seed = whole_number("seed", seed)
         workers = core_share() if num_workers is None else whole_number("num_workers", num_workers)
@@ -124,16 +145,9 @@ class Loader:
             pad_last,
             whole_number("max_errors", max_errors),
         )
-        columns, length = builder.reader.columns, builder.reader.length
-        budget = divide_memory(columns, parse_memory(memory), blocks_wanted=shuffle == "blocks")
-        if sampler is None:
-            self._order: Order = choose_order(shuffle, seed, length, budget, columns)
-        elif budget.windowed:
-            raise ValueError(
-                "{}, so a sampler would decode a chunk for each row. {}".format(*overflow(budget, columns))
-            )
-        else:
-            self._order = Sampled(sampler, self._table, length, seed)
+        budget, self._order = budget_and_order(
+            builder.reader, self._table, mix, parse_memory(memory), seed, shuffle, sampler, batch_sampler
+        )
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
         builder.pipeline.fix_arguments()
         self._cursor = Cursor()
@@ -158,8 +172,8 @@ class Loader:
         super().__setattr__(name, value)
 
     @property
-    def batch_size(self) -> int:
-        """This is the number of rows in a batch, for each rank."""
+    def batch_size(self) -> int | None:
+        """This is the number of rows in a batch, for each rank, or None if a batch sampler decides it."""
         return self._batch_size
 
     @property
@@ -198,7 +212,7 @@ class Loader:
         return dataclasses.replace(plan, key=derive_key(plan.key, "rank", rank)) if rank else plan
 
     def _own_shard(self) -> Shard:
-        return Shard(self._batch_size, *find_rank(self._shard), self._tail)
+        return Shard(self._batch_size or 0, *find_rank(self._shard), self._tail)
 
     def __len__(self) -> int:
         """Return this rank's steps in a whole epoch, even after a resume."""
@@ -230,7 +244,7 @@ class Loader:
 
     def _coming_plan(self) -> EpochPlan:
         """Return the plan of the next epoch, as a single rank would have it. The loader keeps its place."""
-        return self._plan(self._cursor.following(self._asked()).epoch, Shard(self._batch_size))
+        return self._plan(self._cursor.following(self._asked()).epoch, Shard(self._batch_size or 0))
 
     def _stop_pooling(self) -> None:
         """Never reuse a batch's memory. JAX may still copy from a NumPy array that it no longer refers to."""
@@ -247,6 +261,8 @@ class Loader:
             return
         config, steps = self._config, plan.steps
         handover = make_handover(config.to, config.device, config.pin_memory)
+        if handover.needs_equal_batches and self._batch_size is None:
+            raise ValueError("One JAX array over several processes needs batches of one size. Pass a batch_size.")
         if (
             handover.needs_equal_batches
             and self._tail == "keep"

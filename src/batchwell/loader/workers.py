@@ -21,12 +21,10 @@ from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.transform import BatchContext, globals_restored
 from batchwell.errors import DataError
 from batchwell.loader.batches import BatchBuilder, Result
-from batchwell.loader.budget import Budget, rows_to_keep, tiles_to_keep
-from batchwell.loader.cache import with_cache
+from batchwell.loader.budget import Budget
 from batchwell.loader.handover import Handover
 from batchwell.loader.prefetch import Pace, Prefetcher, Stopped
-from batchwell.loader.shuffle_window import ShuffleWindow
-from batchwell.loader.tile_cache import with_tile_caches
+from batchwell.loader.routes import MixedRoutes, Routes, Window
 from batchwell.order.plan import EpochPlan, PlannedBatch
 
 if TYPE_CHECKING:
@@ -70,17 +68,14 @@ class Workers:
         self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * ((config.prefetch or config.workers + 2) + 2)
         self._pool = BufferPool(self._buffers) if config.pooled and pools else None
         keeps = config.keeps_rows and not self._in_processes
-        rows = rows_to_keep(config.budget, columns, world_size) if keeps else []
-        tiled = config.budget.tiled + (tiles_to_keep(config.budget, columns, world_size) if keeps else [])
-        routed = with_cache(columns, config.budget, max(1, config.workers), rows)
-        self._routed = routed = with_tile_caches(routed, tiled, max(1, config.workers))
-        self._windowed = {name: columns[name] for name in config.budget.windowed}
+        arguments = columns, config.budget, config.workers, world_size, keeps
+        self._routes = routes = (
+            MixedRoutes(*arguments) if config.budget.sources else Routes(*arguments, not self._in_processes)
+        )
         # What is in memory here is sent batch by batch, so that worker processes do not each hold a copy.
         self._sent = {
-            name: column for name, column in routed.items() if self._in_processes and column.storage().in_memory
+            name: one for name, one in routes.columns.items() if self._in_processes and name in routes.in_memory
         }
-        # Kept across passes: each pass has new threads, and the C allocator would hold a freed load for each.
-        self._loads = BufferPool(len(self._windowed))
         self._processes: list[WorkerProcess] = []
         weakref.finalize(self, _stop_all, self._processes, self.process)
         self.use(config)
@@ -88,9 +83,9 @@ class Workers:
     def use(self, config: LoaderConfig) -> Workers:
         """Take up a config that reads the same columns. The cache stays."""
         self.stop_processes()
-        self.config, self._builder = config, config.builder.with_columns(self._routed)
+        self.config, self._builder = config, config.builder.with_columns(self._routes.columns, self._routes.bundles)
         # A long job would reach across the end of what fits in memory, and need what has been dropped.
-        is_out_of_core = self._windowed or any(source.memory < source.size for source in config.budget.tiled)
+        is_out_of_core = self._routes.is_out_of_core
         joins = self._builder.joins_steps and config.workers > 0 and not (self._in_processes or is_out_of_core)
         self.pace = Pace(config.workers, config.prefetch, joins)
         return self
@@ -110,20 +105,18 @@ class Workers:
     def stop_processes(self) -> None:
         _stop_all(self._processes, self.process)
 
-    def window(self, plan: EpochPlan) -> ShuffleWindow | None:
+    def window(self, plan: EpochPlan) -> Window | None:
         """Return a window for one pass, if any field needs one."""
-        if plan.schedule is None or not self._windowed:
-            return None
-        return ShuffleWindow(self._windowed, plan.schedule, self.config.workers, self._loads)
+        return self._routes.window(plan)
 
     def _ready(
-        self, window: ShuffleWindow | None, step: int, planned: PlannedBatch, context: BatchContext
+        self, window: Window | None, step: int, planned: PlannedBatch, context: BatchContext
     ) -> dict[str, Values]:
         """Return the fields that the builder does not read by itself."""
         ready: dict[str, Values] = {}
         # After damage, the builder reads just this batch's rows, which tells whether it affects them, and which.
         with contextlib.suppress(DataError):
-            ready = window.take(step, planned.real, context) if window else {}
+            ready = window.take(step, planned.rows[: planned.real], context) if window else {}
         if planned.real < len(planned.rows):
             repeats = np.arange(len(planned.rows)) % max(1, planned.real)
             ready = {name: pick(values, repeats, context) for name, values in ready.items()}
@@ -134,7 +127,7 @@ class Workers:
     def make(
         self,
         plan: EpochPlan,
-        window: ShuffleWindow | None,
+        window: Window | None,
         handover: Handover,
         worker: int,
         steps: range,
@@ -159,7 +152,7 @@ class Workers:
             # Its buffers fit jobs of the former size.
             self._pool = BufferPool(self._buffers)
 
-    def _make_one(self, plan: EpochPlan, window: ShuffleWindow | None, worker: int, step: int) -> Result:
+    def _make_one(self, plan: EpochPlan, window: Window | None, worker: int, step: int) -> Result:
         planned, workers, started = plan.batch(step), self.config.workers, time.perf_counter()
         # The other workers have nothing left to start, so the last batch may use their cores.
         threads = max(1, workers) if step == len(plan) - 1 else self.pace.threads
@@ -181,7 +174,7 @@ class Workers:
         return result
 
 
-def _stop(prefetcher: Prefetcher[Result] | None, window: ShuffleWindow | None, owner: int) -> None:
+def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: int) -> None:
     # At exit the threads are past stopping, and the modules that this would need may be gone.
     if sys is None or sys.is_finalizing() or os.getpid() != owner:
         return

@@ -30,7 +30,7 @@ def permutation(key: int, length: int) -> Rows:
     return rows
 
 
-def _spread_permutation(key: int, length: int, parts: int) -> Rows:
+def spread_permutation(key: int, length: int, parts: int) -> Rows:
     """Return a random order in which each run of about `parts` items has one from every part of `range(length)`."""
     shuffled = permutation(derive_key(key, "within"), length)
     by_part = shuffled[np.argsort(shuffled * parts // length, kind="stable")]
@@ -61,9 +61,12 @@ class Order(ABC):
         """Return how many batches a rank gets in the whole epoch."""
         return len(Steps(shard, self.length(epoch)))
 
+    def _steps(self, epoch: int, shard: Shard, start: int) -> Steps:
+        return Steps(shard, self.begin(epoch), start, self.interleaved)
+
     def plan(self, epoch: int, shard: Shard, start: int = 0) -> EpochPlan:
         """Return a rank's batches from the position `start` on."""
-        steps = Steps(shard, self.begin(epoch), start, self.interleaved)
+        steps = self._steps(epoch, shard, start)
         empty = EpochPlan(derive_key(self.seed, epoch), steps, range(0))
         return self._fill(empty, epoch) if len(steps) else empty
 
@@ -99,11 +102,12 @@ class Order(ABC):
         return None
 
 
-def _shuffled_at(key: int, length: int, positions: Rows) -> Rows:
-    from batchwell._native.random_kernels import shuffled_at
+def shuffled_at(key: int, length: int, positions: Rows) -> Rows:
+    """Return the items at some positions of a shuffle of `range(length)`, without making the rest of it."""
+    from batchwell._native import random_kernels
 
     rows = np.empty(len(positions), np.int64)
-    shuffled_at(key, length, positions, rows)
+    random_kernels.shuffled_at(key, length, positions, rows)
     return rows
 
 
@@ -120,7 +124,7 @@ class Shuffled(Order):
         key = derive_key(self.seed, epoch, "order")
         if self._listed:
             return replace(plan, rows=permutation(key, self.row_count))
-        return replace(plan, rows=functools.partial(_shuffled_at, key, self.row_count))
+        return replace(plan, rows=functools.partial(shuffled_at, key, self.row_count))
 
     def fingerprint(self) -> str:
         return self.mode if self._listed else "full, computed by position"
@@ -208,7 +212,7 @@ class BlockShuffled(Order):
         # Drawing from all parts of the file in turn keeps the window a fair sample of it, even if it is sorted.
         blocks = len(self._edges) - 1
         parts = max(1, min(int(self.blocks_in_window), blocks // 2))
-        shuffled = _spread_permutation(derive_key(self.seed, epoch, "blocks"), blocks, parts)
+        shuffled = spread_permutation(derive_key(self.seed, epoch, "blocks"), blocks, parts)
         rank, world_size = plan.steps.shard.rank, plan.steps.shard.world_size
         first_turn = plan.steps.start // world_size
         each, extra = divmod(self.row_count, world_size)
@@ -254,7 +258,7 @@ class PoolShuffled(Order):
     def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
         edges, shard = self._blocks.edges, plan.steps.shard
         parts = max(1, min(int(self.blocks_in_window), len(self._costs) // 2))
-        shuffled = _spread_permutation(derive_key(self.seed, epoch, "blocks"), len(self._costs), parts)
+        shuffled = spread_permutation(derive_key(self.seed, epoch, "blocks"), len(self._costs), parts)
         each, extra = divmod(self.row_count, shard.world_size)
         first, count = shard.rank * each + min(shard.rank, extra), max(1, each + (shard.rank < extra))
         starts = np.append(0, np.cumsum(np.diff(edges)[shuffled])) - min(first, self.row_count - 1)
@@ -269,7 +273,7 @@ class PoolShuffled(Order):
             items = positions // shard.world_size
             for pool, at in by_number(np.searchsorted(pools, items, side="right") - 1):
                 begin, end = pools[pool : pool + 2].tolist()
-                items[at] = begin + _shuffled_at(derive_key(key, pool), end - begin, items[at] - begin)
+                items[at] = begin + shuffled_at(derive_key(key, pool), end - begin, items[at] - begin)
             places = np.searchsorted(starts, items, side="right") - 1
             return self._blocks.rows_of(items - starts[places] + edges[shuffled[places]])
 

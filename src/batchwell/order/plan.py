@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -132,6 +132,8 @@ class EpochPlan:
     rows: Selection | Callable[[Rows], Rows]
     spacing: int = 1
     schedule: Schedule | None = None
+    # A mix has one for each of its sources instead, over the turns and rows of that source.
+    source_schedules: Sequence[Schedule | None] = ()
 
     def __len__(self) -> int:
         return len(self.steps)

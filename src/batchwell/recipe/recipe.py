@@ -14,13 +14,15 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.mix import Mix, mix
 from batchwell.dataset.pipeline import parse_stages
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.formats import opening
+from batchwell.io.paths import exists
 from batchwell.loader.loader import Loader
 from batchwell.recipe import document
 from batchwell.recipe.document import blaming
-from batchwell.recipe.settings import DataSettings, Division, Section, read_recipe
+from batchwell.recipe.settings import DataSettings, Division, MixSettings, Section, read_recipe
 
 _ONLY_FOR_TRAINING = ("shuffle", "sampler", "drop_last")
 
@@ -33,7 +35,7 @@ def _locate(source: object, folder: Path) -> object:
         return source
     text = os.path.expanduser(source)
     # What does not exist is taken for a pattern, in which the folder's own name must be literal.
-    return os.path.join(folder if os.path.exists(folder / text) else glob.escape(str(folder)), text)
+    return os.path.join(folder if exists(folder / text) else glob.escape(str(folder)), text)
 
 
 def _implied_val(train: Section) -> dict[str, Section]:
@@ -43,6 +45,13 @@ def _implied_val(train: Section) -> dict[str, Section]:
         return {}
     arguments = {name: value for name, value in train.arguments.items() if name not in _ONLY_FOR_TRAINING}
     return {"val": dataclasses.replace(train, arguments=arguments)}
+
+
+def _cut(rows: Dataset, section: Section) -> Dataset:
+    if section.windows is None:
+        return rows
+    with blaming(section.windows.place):
+        return rows.windows(**section.windows.arguments)
 
 
 class Recipe:
@@ -133,17 +142,27 @@ class Recipe:
         """Return the samples of "train", "val", "test" or "predict", before transforms.
 
         The split is chosen first, then joined into episodes, then divided by any holdout or fold, and then cut.
+        A mix gives the rows of all its sources, end to end.
         """
         if self._division is None or section not in ("train", "val"):
             settings = self._section(section)
+            if settings.mix:
+                return self._mix(settings, settings.mix)._rows
             rows = self._rows(settings)
         else:
             self._divided = self._divided or self._divide(self._division)
             settings, rows = self._sections.get(section, self._sections["train"]), self._divided[section == "val"]
-        if settings.windows is None:
-            return rows
-        with blaming(settings.windows.place):
-            return rows.windows(**settings.windows.arguments)
+        return _cut(rows, settings)
+
+    def _mix(self, section: Section, settings: MixSettings) -> Mix:
+        sources = {}
+        for name, data in settings.sources.items():
+            own = dataclasses.replace(
+                section, place=data.place, data=data, split=data.arguments.get("split", section.split)
+            )
+            sources[name] = _cut(self._rows(own), section)
+        with blaming(settings.place):
+            return mix(sources, **settings.arguments)
 
     def loader(self, section: str, **overrides: Any) -> Loader:
         """Return a new Loader for a section. `overrides` are Loader's arguments, and replace the recipe's."""
@@ -155,9 +174,9 @@ class Recipe:
             if name not in known:
                 raise TypeError(unknown("argument of Loader:", name, known))
         arguments = {**settings.arguments, **overrides}
-        if "batch_size" not in arguments:
+        if arguments.keys().isdisjoint(["batch_size", "batch_sampler"]):
             raise DataError(f"{settings.place}: {section} needs a batch_size.")
-        dataset = self.dataset(section)
+        dataset = self._mix(settings, settings.mix) if settings.mix else self.dataset(section)
         try:
             return kind(dataset, **arguments)
         except ValueError as error:

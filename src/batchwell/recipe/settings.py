@@ -22,6 +22,7 @@ from batchwell.formats.registry import TRANSFORM_GROUP, all_options, formats, in
 from batchwell.formats.shared.format import alternatives
 from batchwell.loader.budget import parse_memory
 from batchwell.loader.ranks import parse_shard
+from batchwell.order.buckets import Buckets
 from batchwell.order.samplers import Balanced, Weighted
 from batchwell.recipe.cutting import Cutting, read_episodes, read_windows
 from batchwell.recipe.document import Reader, RecipeNode, blaming, one_or_list, read_settings, read_value
@@ -235,8 +236,8 @@ def _make(node: RecipeNode, what: str, find_class: Callable[[RecipeNode], type])
         return made(**arguments)
 
 
-def _sampler(node: RecipeNode, name: str) -> object:
-    return _make(node, name, lambda key: _SAMPLERS[key.choice(name, _SAMPLERS)])
+def _sampler(node: RecipeNode, name: str, known: Mapping[str, type] = _SAMPLERS) -> object:
+    return _make(node, name, lambda key: known[key.choice(name, known)])
 
 
 def _field_names(key: RecipeNode) -> tuple[str, ...]:
@@ -301,6 +302,7 @@ _LOADER_KEYS: dict[str, Reader] = {
     "shuffle": functools.partial(RecipeNode.flag, words=("full", "blocks")),
     "seed": RecipeNode.whole,
     "sampler": _sampler,
+    "batch_sampler": functools.partial(_sampler, known={"Buckets": Buckets}),
     "transforms": _transforms,
     "output": _names,
     "drop_last": RecipeNode.flag,
@@ -349,6 +351,29 @@ class DataSettings:
 
 
 @dataclass(frozen=True)
+class MixSettings:
+    """These are the data of each source of a mix, and the other arguments of `mix`."""
+
+    place: str
+    sources: dict[str, DataSettings]
+    arguments: dict[str, Any]
+
+
+def _mix(node: RecipeNode, name: str, shared: DataSettings, folder: Path) -> MixSettings:
+    """Read a mix. Each of its sources has the keys of `data`, whose own it adds to."""
+
+    def sources(given: RecipeNode, what: str) -> dict[str, DataSettings]:
+        pairs = ((key.text("A source's name"), value) for key, value in given.pairs(what))
+        return {own: DataSettings(value.place, shared.arguments | _data(value, own, folder)) for own, value in pairs}
+
+    weights = OptionType.of([Sequence[float], Mapping[str, float]])
+    arguments = read_settings(node, name, {"sources": sources, "weights": weights.read, "length": _count})
+    if not arguments.get("sources"):
+        raise node.error("mix needs sources, as in mix: {sources: {web: {source: web/}, books: {source: books/}}}.")
+    return MixSettings(node.place, arguments.pop("sources"), arguments)
+
+
+@dataclass(frozen=True)
 class Section:
     """A section holds the data and the arguments of Loader for train, val, test or predict."""
 
@@ -360,6 +385,7 @@ class Section:
     mentions: dict[str, str]
     episodes: Cutting | None
     windows: Cutting | None
+    mix: MixSettings | None
 
 
 @dataclass(frozen=True)
@@ -388,6 +414,7 @@ def _section(
     readers: dict[str, Reader] = {
         "split": RecipeNode.text,
         "data": functools.partial(_data, folder=folder),
+        "mix": functools.partial(_mix, shared=shared, folder=folder),
         **_CUTTINGS,
         **_LOADER_KEYS,
     }
@@ -396,12 +423,20 @@ def _section(
     data = (
         DataSettings(given["data"].place, shared.arguments | arguments.pop("data")) if "data" in arguments else shared
     )
-    if "source" not in data.arguments:
-        raise DataError(f"{data.place}: data needs a source, as in data: {{source: images/}}.")
-    for one, other in (("shuffle", "sampler"), ("drop_last", "pad_last")):
+    for one_data in arguments["mix"].sources.values() if "mix" in arguments else [data]:
+        if "source" not in one_data.arguments:
+            raise DataError(f"{one_data.place}: data needs a source, as in data: {{source: images/}}.")
+    if "mix" in arguments and "data" in given and not given["data"].is_null:
+        raise given["data"].error(f"{name} has both mix and data. Put those keys in each source, or at the top.")
+    for one, other in (
+        ("shuffle", "sampler"),
+        ("drop_last", "pad_last"),
+        ("batch_size", "batch_sampler"),
+        ("mix", "sampler"),
+    ):
         if arguments.get(one) and arguments.get(other, False) is not False:
             raise given[other].error(f"{name} has both {one} and {other}. Keep one.")
-    own = {key: arguments.pop(key, cuttings.get(key)) for key in _CUTTINGS}
+    own = {key: arguments.pop(key, cuttings.get(key)) for key in _CUTTINGS} | {"mix": arguments.pop("mix", None)}
     return Section(place, data, arguments.pop("split", data.arguments.get("split")), arguments, _mentions(given), **own)
 
 
@@ -453,6 +488,10 @@ def read_recipe(root: RecipeNode, folder: Path) -> tuple[dict[str, Section], Div
     if not sections:
         raise root.error(f"the recipe is empty of sections. It needs data, and at least one of {', '.join(_SECTIONS)}.")
     division = _division(given)
+    if division and any(sections[name].mix for name in ("train", "val") if name in sections):
+        raise DataError(
+            f"{division.place}: {division.method} cannot divide a mix. Give each source a split, such as 'train[:90%]'."
+        )
     for key, value in given["val"].pairs("val") if division and "val" in given else ():
         if division and key.content in ("split", "data", "episodes") and not value.is_null:
             raise key.error(f"val takes its rows from {division.method}, so it cannot have {key.content}. Keep one.")

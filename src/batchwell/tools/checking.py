@@ -145,7 +145,7 @@ def _feed(state: hashlib._Hash, sample: object) -> None:
         # The padding between members holds anything.
         _feed(state, [sample[name] for name in sample.dtype.names])
     elif sample.dtype.hasobject:
-        _feed(state, sample.ravel().tolist())
+        _feed(state, sample.ravel().tolist() if sample.ndim else repr(sample.item()))
     else:
         state.update(repr(sample.shape).encode())
         state.update(sample.tobytes())

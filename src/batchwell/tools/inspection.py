@@ -182,7 +182,10 @@ def _field_facts(columns: Mapping[str, Column]) -> FieldFacts:
 _SAMPLES = {
     "folder": "one image file",
     "list": "one line of the list, with the image that it names",
-    "table": "one row of the table, with the images that it names",
+    "table": "one row of the table, with any images that it names",
+    "parquet": "one row of the table",
+    "arrow": "one row of the table",
+    "tar": "the neighbouring members that share a key",
     "tfds": "one example",
     "patterns": "one file for each pattern, paired by name",
     "hdf5": "one row of each array",

@@ -11,6 +11,7 @@ import numpy as np
 from batchwell._native.arrays import Rows, Values
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field, channel_axis
+from batchwell.dataset.mix import Mix
 from batchwell.dataset.pipeline import Pipeline
 from batchwell.dataset.transform import BatchContext
 from batchwell.errors import whole_number
@@ -49,8 +50,9 @@ def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Hashable, Value
     samples: dict[Hashable, list[Any]] = {}
     fields: dict[Hashable, Field] = {}
     # The loader's own batches are kept, since a transform may depend on the whole batch.
-    for start in range(0, len(rows), loader.batch_size):
-        part = rows[start : start + loader.batch_size]
+    size = loader.batch_size or len(rows)
+    for start in range(0, len(rows), size):
+        part = rows[start : start + size]
         context = BatchContext(key, np.arange(start, start + len(part)), part)
         batch, described, _ = builder.transformed(context, {}, Costs())
         shown = batch if builder.output is None else output_names(builder.output)
@@ -65,7 +67,7 @@ def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Hashable, Value
     return dict(samples), fields
 
 
-def preview(data: Dataset | Loader, *, count: int = 16) -> Image:
+def preview(data: Dataset | Mix | Loader, *, count: int = 16) -> Image:
     """Draw `count` samples with their labels, as a PIL image, which a notebook shows.
 
     Of a Dataset it shows rows from all over, the same each time. Of a Loader it shows the start of the next epoch,
@@ -76,6 +78,7 @@ def preview(data: Dataset | Loader, *, count: int = 16) -> Image:
 
     if whole_number("count", count, 1) > _MOST_SAMPLES:
         raise ValueError(f"count must be at most {_MOST_SAMPLES:,}, not {count:,}.")
+    data = Loader(data, count) if isinstance(data, Mix) else data
     if isinstance(data, Loader):
         plan = data._coming_plan()
         key, rows = plan.key, plan.rows_at(np.arange(min(count, plan.steps.length)))

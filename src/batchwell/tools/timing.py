@@ -111,7 +111,7 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
             peak_memory_bytes=_peak_memory(),
             samples=samples,
             seconds=elapsed,
-            batch_size=loader.batch_size,
+            batch_size=loader.batch_size or round(after["samples"] / after["batches"]),
             num_workers=after["workers"],
             shuffle=after["shuffle"],
             stage_seconds=stages,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,12 +12,16 @@ import h5py
 
 from batchwell._native.arrays import Rows, Values
 from batchwell.dataset.blocks import scan
+from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.table import Table
 from batchwell.errors import unknown
 from batchwell.formats.hdf5.packed_writer import packed_file
+from batchwell.formats.shared.spans import Parsed
 from batchwell.io.context import ReadContext
+from batchwell.io.paths import on_disk
 from batchwell.tools.inspection import checked_table, named_splits, read_together
 
 _COMPRESSIONS = ("gzip", "lzf")
@@ -39,7 +44,7 @@ def refuse_own_source(path: Path, datasets: Iterable[Dataset], others: Iterable[
     for files in (others, *(_source_files(dataset, with_images) for dataset in datasets)):
         for file in files:
             try:
-                same = os.path.samestat(target, os.stat(file))
+                same = os.path.samestat(target, os.stat(on_disk(file)))
             except (OSError, ValueError):
                 continue
             if same:
@@ -71,8 +76,20 @@ def _read(columns: Mapping[str, Column], rows: Rows) -> dict[str, Values]:
     return batch
 
 
+class _AsJson(Parsed):
+    """This spells each of a column's objects as JSON, since a packed file holds only numbers and text."""
+
+    def __init__(self, base: Column) -> None:
+        super().__init__(base, Field(TEXT, ()))
+
+    def parse(self, sample: object) -> str:
+        return json.dumps(sample, ensure_ascii=False)
+
+
 def _table(split: str, dataset: Dataset) -> Table:
     table = dataset._table
+    objects = {name: _AsJson(column) for name, column in table.columns.items() if column.field == OBJECTS}
+    table = table.with_columns({**table.columns, **objects})
     # Fuel lets a split's sources differ in length. Some of them can still be opened together, so all are kept.
     return table if table.columns and not table.problem else checked_table(split, dataset)
 

@@ -10,12 +10,16 @@ from typing import ClassVar
 import numpy as np
 
 from batchwell._native.arrays import Array, Values
+from batchwell._native.buffers import copy_columns
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
 from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import DataError, whole_number
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, parse_numbers, require_numbers
 from batchwell.transforms.image import EachFrame, frame_of, with_usual_axes
 from batchwell.transforms.pixels import PixelOp
+
+# From this many on, one kernel stacks the fields faster than NumPy does, with a pass over the result for each.
+_MANY_FIELDS = 6
 
 
 class Reshape(FieldTransform):
@@ -129,6 +133,10 @@ class _StackOp(Op):
         if len(set(shapes.values())) > 1:
             raise DataError(f"Row {row}: Stack needs fields of one shape, but they have {shapes}. Pad or resize them.")
         out = context.empty((*np.shape(parts[0])[:depth], self._output.shape[-1] or 0), self._output.dtype)
+        if len(parts) >= _MANY_FIELDS:
+            columns = [np.ascontiguousarray(part, out.dtype) for part in parts]
+            copy_columns(out, columns, math.prod(out.shape[:-1]), into_rows=True)
+            return out
         for part, place in zip(parts, self._places.values(), strict=True):
             out[..., place] = part
         return out

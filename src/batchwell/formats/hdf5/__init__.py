@@ -35,7 +35,9 @@ class Options(LabelOptions, VariableOptions):
 
 def recognises(location: Location) -> bool:
     """Tell whether this is an HDF5 file, by path or open."""
-    return isinstance(location.value, h5py.File) or (location.is_file() and h5py.is_hdf5(location.path))
+    if location.path is None:
+        return isinstance(location.value, h5py.File)
+    return bool(h5py.is_hdf5(location.path)) if location.path.is_file() else location.starts_with(b"\x89HDF\r\n")
 
 
 def describe(location: Location, request: Request[Options]) -> Source:

@@ -22,7 +22,8 @@ from batchwell.errors import DataError
 from batchwell.formats.shared.foreign_files import family_member, foreign
 from batchwell.formats.shared.names import NodePath
 from batchwell.formats.shared.trees import Tree
-from batchwell.io.local import local_file
+from batchwell.io.paths import file_at, on_disk
+from batchwell.io.store import FileObject
 
 # h5py reports damage to a file's structure as any of these.
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -59,6 +60,11 @@ def opening_error(path: str, error: OSError) -> DataError:
 
 
 def _open_somehow(path: str, despite_writer: bool) -> h5py.File:
+    if on_disk(path) != path:
+        try:
+            return h5py.File(FileObject(file_at(path)), "r")
+        except OSError as error:
+            raise opening_error(path, error) from error
     errors = []
     for way in _WAYS:
         try:
@@ -152,7 +158,7 @@ class Hdf5File:
         else:
             self.name = os.fspath(source)
             self._path = os.path.abspath(source)
-        self.raw = local_file(self._path) if self._path and self._users is None else None
+        self.raw = file_at(self._path) if self._path and self._users is None else None
         self._identity = uuid.uuid4().hex
         self._linked: dict[str, Hdf5File] = {}
         self._join_pool()

@@ -18,19 +18,22 @@ from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
 from batchwell.formats.images.layout import ClassFolder, Layout, Unclear, read_layout, scan, tree_of
-from batchwell.formats.images.left_out import beside_splits, no_images, unread_files
+from batchwell.formats.images.left_out import beside_splits, no_images, unread_files, unread_metadata
 from batchwell.formats.images.readings import Readings
 from batchwell.formats.shared.format import LabelOptions, Location, Request
 from batchwell.formats.shared.images import image_files
 from batchwell.formats.shared.labels import Classes, column_named, folder_labels, parse_classes
+from batchwell.formats.shared.metadata_files import described_folder
 from batchwell.formats.shared.names import is_image_name, is_left_by_tools
 
 Options = LabelOptions
 
 
 def recognises(location: Location) -> bool:
-    """Tell whether `location` is a folder, or a file with the extension of an image."""
-    return location.path is not None and (is_image_name(location.path.name) or location.path.is_dir())
+    """Tell whether `location` is a folder that has no table of metadata, or a file with the extension of an image."""
+    if location.path is None:
+        return False
+    return described_folder(str(location.path)) is None if location.is_folder() else is_image_name(location.path.name)
 
 
 def _given_classes(request: Request[LabelOptions], source: str) -> Classes:
@@ -86,9 +89,9 @@ def _source(root: str, tables: dict[str, Table], doubts: Sequence[Doubt | None])
 def describe(location: Location, request: Request[LabelOptions]) -> Source:
     """Return the images in a folder, with their paths and any labels and splits."""
     root = str(location.value)
-    if not recognises(location):
+    if not (location.is_folder() or recognises(location)):
         raise DataError(f"{root}: this is not a folder or an image. Leave format= out to have the format found.")
-    if not os.path.isdir(root):
+    if not location.is_folder():
         return describe_together([location], request)
     classes, with_labels = _given_classes(request, root), request.wants("label")
     others: list[str] = []
@@ -103,6 +106,7 @@ def describe(location: Location, request: Request[LabelOptions]) -> Source:
     doubts = [
         unread_files(layout.top, tree, others),
         beside_splits(layout),
+        unread_metadata(others),
         readings.companions() or readings.paired_folders() or (readings.nested(layout) if with_labels else None),
     ]
     return _source(root, _tables(root, layout, classes, request), doubts)
@@ -149,4 +153,4 @@ def describe_together(locations: Sequence[Location], request: Request[LabelOptio
 
 def _holds_any(path: str, parents: set[str]) -> bool:
     """Tell whether `path` is a folder above some of the images, as a recursive glob also matches."""
-    return os.path.isdir(path) and any(parent.startswith(path + "/") for parent in parents)
+    return any(parent.startswith(path + "/") for parent in parents)

@@ -9,6 +9,7 @@ from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.errors import DataError, listing
 from batchwell.formats.images.layout import Folder, Layout
 from batchwell.formats.images.pairing import class_pattern
+from batchwell.formats.shared.metadata_files import METADATA_NAMES
 from batchwell.formats.shared.names import IMAGE_EXTENSIONS, natural_key
 
 # `open` takes the name of this format as the word that the folder is to be read as it lies.
@@ -88,6 +89,18 @@ def unread_files(top: Folder, tree: Folder, others: Sequence[str]) -> Doubt | No
     return Doubt(f"{cause} To have an image read, save it as PNG or TIFF.", choices, left_out=True)
 
 
+def unread_metadata(others: Sequence[str]) -> Doubt | None:
+    """Return a doubt if a table of metadata lies among the images, but not in the form or the place that is read."""
+    path = next((path for path in others if path.rpartition("/")[2] in METADATA_NAMES), None)
+    if path is None:
+        return None
+    cause = (
+        f"{path!r} is left out. Metadata is read if it lies at the top or in a split's folder, and names the images "
+        "under 'file_name'. To read any other table, pass its own path."
+    )
+    return Doubt(cause, [(AS_IT_LIES, "only the images, as now")], left_out=True)
+
+
 def beside_splits(layout: Layout) -> Doubt | None:
     """Return a doubt if images lie beside the split folders."""
     top = layout.top
@@ -106,10 +119,17 @@ def beside_splits(layout: Layout) -> Doubt | None:
 
 def no_images(root: str, others: Sequence[str]) -> DataError:
     """Return the error for a folder that holds no images."""
-    cause = f"the folder holds no images ({', '.join(sorted(IMAGE_EXTENSIONS))}), and no HDF5, NumPy or TFDS files."
+    types = ", ".join(sorted(IMAGE_EXTENSIONS))
+    cause = f"the folder holds no images ({types}), and no HDF5, NumPy, Parquet, Arrow, tar or TFDS files."
     samples = _samples_among(others)
     if choices := _array_choices(root, samples, others):
         return ambiguous(root, f"{cause} It has {_described(samples)}.", choices)
+    if tables := sorted(path for path in others if path.endswith((".csv", ".tsv", ".jsonl", ".zip"))):
+        return ambiguous(
+            root,
+            f"{cause} It has {_described(tables)}.",
+            [({"source": f"{root}/{one}"}, "only this") for one in tables],
+        )
     if not others:
         return DataError(f"{root}: {cause} Check the path.")
     fix = "Save images as PNG or TIFF. To open a table, or a file with an unusual extension, pass its own path."

@@ -22,12 +22,13 @@ from batchwell.dataset.memory import MemoryColumn, TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.patterns.array_files import array_files
 from batchwell.formats.patterns.matching import Matches, Pattern, find_files
+from batchwell.formats.shared.array_files import array_files
 from batchwell.formats.shared.format import LabelOptions, Location, Request, option
 from batchwell.formats.shared.images import FileBytes, image_files
 from batchwell.formats.shared.labels import Classes, column_named, folder_labels, is_integer, parse_classes
-from batchwell.formats.shared.names import in_split_order, is_image_name
+from batchwell.formats.shared.names import in_split_order, is_image_name, wrapper_in_archive
+from batchwell.io.paths import is_folder
 
 _SPLIT, _ID = "split", "id"
 _DECIMAL = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
@@ -75,7 +76,7 @@ def _root(given: object) -> str:
     if not isinstance(given, str | os.PathLike | None):
         raise TypeError(f"root must be the path of the folder at which the patterns start, not {given!r}.")
     root = os.path.abspath(os.path.expanduser(given or "."))
-    if not os.path.isdir(root):
+    if not is_folder(root):
         raise DataError(f"{root}: no such folder. Pass the folder at which the patterns start as root=.")
     return root
 
@@ -244,7 +245,12 @@ def _name_columns(root: str, rows: Matches, request: Request[Options]) -> dict[s
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return a row for each file of the first pattern, with its partners and with the names in their paths."""
     patterns, root = _patterns(location.value), _root(request.options.root)
-    found, undecided = _read_names(root, patterns)
+    try:
+        found, undecided = _read_names(root, patterns)
+    except DataError:
+        if (inner := wrapper_in_archive(root)) is None:
+            raise
+        root, (found, undecided) = inner, _read_names(inner, patterns)
     doubts = [_doubt(patterns, undecided, request)] if undecided else []
     files, rows, alone = _pair(root, patterns, found)
     del found

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from batchwell.errors import DataError, listing
 from batchwell.formats.shared.names import in_natural_order, is_left_by_tools
+from batchwell.io.paths import is_file, is_folder, scan
 
 _TOKEN = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}]|\*+)")
 _NAME = re.compile(r"\{([^\W\d]\w*)(?::(longest|shortest))?\}")
@@ -122,9 +123,8 @@ class _Search:
 
     def _list(self, prefix: str, folders: bool, hidden: bool = False) -> list[str]:
         try:
-            with os.scandir(os.path.join(self._root, prefix)) as entries:
-                # Only a link costs a system call. A broken one counts as a file, so that reading it names it.
-                names = [e.name for e in entries if (os.path.isdir(e) if e.is_symlink() else e.is_dir()) == folders]
+            # A broken link counts as a file, so that reading it names it.
+            names = [name for name, has_entries in scan(os.path.join(self._root, prefix)) if has_entries == folders]
         except (FileNotFoundError, NotADirectoryError):
             return []
         return names if hidden else [name for name in names if not is_left_by_tools(name)]
@@ -149,7 +149,10 @@ class _Search:
             names = list(filter(part.readings[0].fullmatch, self._list(prefix, not is_last, text[0] == ".")))
         else:
             path = os.path.join(self._root, prefix, part.literal)
-            names = [part.literal] if os.path.lexists(path) and os.path.isdir(path) != is_last else []
+            is_there = (
+                is_file(path) or (os.path.lexists(path) and not os.path.isdir(path)) if is_last else is_folder(path)
+            )
+            names = [part.literal] if is_there else []
         if is_last:
             yield _Folder(prefix, known, part, names)
             return

@@ -37,15 +37,8 @@ _SIGNATURES = (
         "a pickle, which is never loaded since that can run code",
         "If you trust it, load it with pickle.load, and pass its arrays by name to bw.from_arrays",
     ),
-    (rb"PAR1", "a Parquet file", "Load it: `bw.from_arrays(pyarrow.parquet.read_table({path}).to_pydict())`"),
-    (rb"ARROW1", "an Arrow file", "Load it: `bw.from_arrays(pyarrow.ipc.open_file({path}).read_all().to_pydict())`"),
-    (
-        rb"\xff\xff\xff\xff..[\0-\x0f]\0[\x04-\x20]\0\0\0",
-        "an Arrow stream",
-        "Load it: `bw.from_arrays(pyarrow.ipc.open_stream({path}).read_all().to_pydict())`",
-    ),
-    (rb".{257}ustar", "a tar archive", "Unpack it with `tar -xf {word}`, and open what it held"),
-    (rb"PK\x03\x04", "a zip archive", "Unpack it with `python -m zipfile -e {word} .`, and open what it held"),
+    (rb".{257}ustar", "a tar archive", "Leave format= out, to open what it holds"),
+    (rb"PK\x03\x04", "a zip archive", "Leave format= out, to open what it holds"),
     (
         rb".{344}n\+1\0|.{4}n\+2\0",
         "a NIfTI volume, which is one sample",
@@ -89,8 +82,15 @@ def _compressed(path: Path, head: bytes) -> str | None:
     for signature, (module, program) in _COMPRESSIONS.items():
         if head.startswith(signature):
             inner = _head(path, module)
-            # The tools for these two unpack them by themselves.
-            if re.match(rb".{257}ustar|.{344}n\+1\0|.{4}n\+2\0", inner, re.DOTALL):
+            if re.match(rb".{257}ustar", inner, re.DOTALL):
+                plain = re.sub(r"(\.tar)?\.\w+$", "", str(path)) + (".plain.tar" if path.suffix == ".tar" else ".tar")
+                return (
+                    f"this is a tar archive compressed with {program}, so its members cannot be read in any order. "
+                    f"Make a plain tar with `{program} -dc {shlex.quote(str(path))} > {shlex.quote(plain)}`, and open "
+                    "that: it need not be unpacked."
+                )
+            # Patterns read a volume that is compressed.
+            if re.match(rb".{344}n\+1\0|.{4}n\+2\0", inner, re.DOTALL):
                 return _by_signature(path, inner)
             what = next((name for start, name in _COMPRESSED_CONTENTS.items() if inner.startswith(start)), "a file")
             return (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import types
@@ -17,7 +16,7 @@ import numpy as np
 from batchwell.dataset.column import Storage
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown, whole_number
-from batchwell.io.local import LOCAL, local_file
+from batchwell.io import paths
 from batchwell.io.store import File
 
 OptionsT = TypeVar("OptionsT", covariant=True)
@@ -25,7 +24,10 @@ OptionsT = TypeVar("OptionsT", covariant=True)
 
 @dataclass(frozen=True)
 class Location:
-    """A location is one thing that was passed to `open`: a path that exists, or an object such as an h5py.File."""
+    """A location is one thing that was passed to `open`: a path that exists, or an object such as an h5py.File.
+
+    A path may lead through an archive, so read it with these methods.
+    """
 
     value: object
 
@@ -36,12 +38,19 @@ class Location:
 
     def is_file(self) -> bool:
         """Tell whether this is an ordinary file."""
-        return self.path is not None and self.path.is_file()
+        return self.path is not None and paths.is_file(self.path)
+
+    def is_folder(self) -> bool:
+        """Tell whether this is a folder, or an archive that opens as one."""
+        return self.path is not None and paths.is_folder(self.path)
 
     def starts_with(self, signature: bytes) -> bool:
         """Tell whether this is a file that begins with `signature`."""
         if self.path is None or not self.is_file():
             return False
+        if not self.path.is_file():
+            member = self.file()
+            return member.read(0, min(len(signature), member.size)) == signature
         with self.path.open("rb") as file:
             return file.read(len(signature)) == signature
 
@@ -51,13 +60,13 @@ class Location:
             raise TypeError(f"This format takes the path of a file, not a {type(self.value).__name__}.")
         if not self.is_file():
             raise DataError(f"{self.path}: not a file. Pass a file, or a glob of files.")
-        return local_file(self.path)
+        return paths.file_at(self.path)
 
     def children(self) -> list[Location]:
         """Return what lies directly in this folder, by name. Anything but a folder has no children."""
-        with contextlib.suppress(NotADirectoryError):
-            return [Location(Path(entry.key)) for entry in sorted(LOCAL.list(str(self.path)))] if self.path else []
-        return []
+        if self.path is None or not self.is_folder():
+            return []
+        return [Location(self.path / name) for name, _ in sorted(paths.scan(self.path))]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import itertools
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 
@@ -26,8 +26,9 @@ from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.shared.format import ImageOptions, Request
+from batchwell.io import paths
+from batchwell.io.archives import ArchiveStore
 from batchwell.io.context import ReadContext
-from batchwell.io.local import LOCAL
 
 # A file may take this much for each pixel allowed (four 16-bit channels, uncompressed), and this much more.
 _BYTES_PER_PIXEL, _METADATA_BYTES = 8, 1 << 26
@@ -52,7 +53,7 @@ def _without_waiting(path: str, flags: int) -> int:
 
 
 class FileBytes(Column):
-    """This column's row `i` is the bytes of the file `names.at(i)` under `root`. No descriptor outlives a read."""
+    """This column's row `i` is the bytes of the file `names.at(i)` under `root`. Only an archive is kept open."""
 
     field = Field(UINT8, (None,))
 
@@ -60,6 +61,9 @@ class FileBytes(Column):
         self._root = root
         self._names = names
         self._largest = max_pixels * _BYTES_PER_PIXEL + _METADATA_BYTES
+        self._store = paths.locate(self._path_of(0) if len(names) else root)[0]
+        # Names may lead through several archives, each of which would otherwise be listed for every row.
+        self._other_stores: set[object] = set()
         self._mean_and_largest: tuple[int, int] | None = None
 
     def __len__(self) -> int:
@@ -75,32 +79,53 @@ class FileBytes(Column):
     def locate(self, row: int) -> str:
         return f"{self._path_of(row)}, row {row}"
 
+    def _member(self, row: int) -> tuple[ArchiveStore, str] | None:
+        """Return the archive that would hold a row's file, and its key there. Return None for a file on disk."""
+        store, key = self._store, os.path.normpath(path := self._path_of(row))
+        if not (store.has_file(key) if isinstance(store, ArchiveStore) else os.path.exists(path)):
+            store, key = paths.locate(path)
+            self._other_stores.add(store)
+        return (store, key) if isinstance(store, ArchiveStore) else None
+
     @contextlib.contextmanager
-    def open(self, row: int) -> Iterator[io.BufferedReader]:
+    def open(self, row: int) -> Iterator[BinaryIO]:
         """Open a row's file, if it is a regular one within the limit. A failed read becomes a DataError."""
         try:
-            with open(self._path_of(row), "rb", opener=_without_waiting) as file:
-                status = os.fstat(file.fileno())
-                if stat.S_ISREG(status.st_mode) and status.st_size <= self._largest:
-                    yield file
-                    return
+            member = self._member(row)
+            if member and (size := member[0].stat(member[1]).size) > self._largest:
+                raise self._too_large(row, size)
+            with paths.open_member(*member) if member else self._open_on_disk(row) as file:
+                yield file
+        except DataError:
+            raise
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise DataError(
                 f"{self.locate(row)}: cannot read the file: {cause}. Check that it is in place and readable."
             ) from error
-        if not stat.S_ISREG(status.st_mode):
-            raise DataError(f"{self.locate(row)}: not a regular file. Replace it or leave it out.")
-        raise DataError(
-            f"{self.locate(row)}: the file has {status.st_size:,} bytes, over the limit of {self._largest:,} that "
+
+    @contextlib.contextmanager
+    def _open_on_disk(self, row: int) -> Iterator[BinaryIO]:
+        with open(self._path_of(row), "rb", opener=_without_waiting) as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise DataError(f"{self.locate(row)}: not a regular file. Replace it or leave it out.")
+            if status.st_size > self._largest:
+                raise self._too_large(row, status.st_size)
+            yield file
+
+    def _too_large(self, row: int, size: int) -> DataError:
+        return DataError(
+            f"{self.locate(row)}: the file has {size:,} bytes, over the limit of {self._largest:,} that "
             "follows from the limit on pixels. If it is sound, raise max_pixels= when opening the data."
         )
 
     def read_one(self, row: int) -> Bytes:
         """Return the bytes of a row's file."""
         with self.open(row) as file:
-            data = np.empty(min(os.fstat(file.fileno()).st_size, self._largest), np.uint8)
-            return data[: file.readinto(data.data)]
+            data = np.empty(min(file.seek(0, os.SEEK_END), self._largest), np.uint8)
+            file.seek(0)
+            return data[: cast(io.BufferedIOBase, file).readinto(data.data)]
 
     def _buffer_bytes(self, count: int) -> int:
         """Return the size of the buffer for `count` files, of which only what they fill is touched."""
@@ -114,9 +139,11 @@ class FileBytes(Column):
 
     def read_some(self, rows: Rows, context: ReadContext) -> list[Bytes | None]:
         """Read the files that fit a bounded buffer, in one call. None leaves a row to `read_one`."""
-        paths = [os.path.join(self._root, name) for name in self._names.read_rows(rows, context)]
+        keys = [os.path.join(self._root, name) for name in self._names.read_rows(rows, context)]
+        if isinstance(self._store, ArchiveStore):
+            keys = list(map(os.path.normpath, keys))
         buffer = context.empty((self._buffer_bytes(len(rows)),), np.uint8)
-        edges = LOCAL.read_whole(paths, buffer).tolist()
+        edges = self._store.read_whole(keys, buffer).tolist()
         context.bytes_read += edges[-1]
         return [buffer[start:stop] if stop > start else None for start, stop in itertools.pairwise(edges)]
 
@@ -131,6 +158,9 @@ class FileBytes(Column):
     def _status(self, row: int) -> tuple[int, ...]:
         """Return the file's size, and then whatever else changes with its content. Mounts renumber inodes."""
         try:
+            if isinstance(self._store, ArchiveStore) and (member := self._member(row)):
+                stamp = member[0].stat(member[1])
+                return stamp.size, *map(int, stamp.version)
             status = os.stat(self._path_of(row))
         except (OSError, ValueError):
             return (0,)
@@ -161,6 +191,10 @@ class FileBytes(Column):
         for row in range(len(self)):
             digest.update(repr(self._status(row)).encode())
         return repr((os.path.realpath(self._root), self._names.cache_key(), digest.hexdigest()))
+
+    def close(self) -> None:
+        if isinstance(self._store, ArchiveStore):
+            self._store.release(self._store.file)
 
 
 def _decoding(options: ImageOptions) -> Decoding:

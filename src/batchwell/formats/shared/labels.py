@@ -19,6 +19,7 @@ from batchwell.errors import DataError, listing, unknown
 
 MOST_CLASSES = 1 << 22
 BLANK = -1
+LABEL_HEADINGS = frozenset({"label", "labels", "class", "target", "category"})
 
 # These stand for a blank only among numbers. Among names, NA is a name.
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "<na>", "null", "none"})
@@ -120,6 +121,14 @@ def column_named(name: object, option: str, choices: Collection[str], source: st
     if len(found) != 1:
         raise DataError(f"{source}: {unknown(f'column in {option}=:', name, choices)}")
     return found[0]
+
+
+def columns_named(names: object, option: str, choices: Collection[str], source: str) -> list[str]:
+    """Return those of `choices` that an option names, which may be one name or several."""
+    if names is None:
+        return []
+    listed = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    return [column_named(name, option, choices, source) for name in listed]
 
 
 def parse_integer(text: str) -> int | None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import string
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, TypeAlias
+
+from batchwell.io.paths import is_file, scan
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm"}
@@ -35,20 +38,28 @@ class FolderContents(NamedTuple):
 def list_folder(path: str) -> FolderContents:
     """Return what a folder holds, without hidden entries and those that tools leave behind."""
     images, folders, other_files = [], [], []
-    # The store's listing takes longer, which shows in a folder of 100,000 files.
-    with os.scandir(path) as entries:
-        for entry in entries:
-            name = entry.name
-            if name[0] == "." or name in _LEFT_BY_TOOLS:
-                continue
-            # Only a link costs a system call. Unlike the entry's own method, isdir takes a loop of links for no folder.
-            if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
-                folders.append(name)
-            elif is_image_name(name):
-                images.append(name)
-            else:
-                other_files.append(name)
+    for name, is_folder in scan(path):
+        if name[0] == "." or name in _LEFT_BY_TOOLS:
+            continue
+        if is_folder:
+            folders.append(name)
+        elif is_image_name(name):
+            images.append(name)
+        else:
+            other_files.append(name)
     return FolderContents(images, folders, other_files)
+
+
+def lone_entry(path: str) -> tuple[str, bool] | None:
+    """Return the path of a folder's only entry, and whether that is a folder. Return None unless it has just one."""
+    entries = list(itertools.islice((one for one in scan(path) if not is_left_by_tools(one[0])), 2))
+    return (os.path.join(path, entries[0][0]), entries[0][1]) if len(entries) == 1 else None
+
+
+def wrapper_in_archive(path: str) -> str | None:
+    """Return the one folder that an archive unpacks to, if `path` is such an archive."""
+    lone = lone_entry(path) if is_file(path) else None
+    return lone[0] if lone and lone[1] else None
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

@@ -40,7 +40,6 @@ NumberedRow: TypeAlias = tuple[int, list[str]]
 
 # The header lies within this many rows that are not blank.
 HEAD_ROWS = 50
-LABEL_HEADINGS = frozenset({"label", "labels", "class", "target", "category"})
 _MOST_COLUMNS = 1 << 16
 _TRUTHS = {"false": 0, "true": 1}
 _SHOWN_CHARACTERS = 200
@@ -93,10 +92,10 @@ class Cells:
 
     source: str
     name: str
-    values: list[str]
+    values: Sequence[str]
     lines: Sequence[int | str]
     unit: str = "line"
-    # This is the field that a DataFrame's own type gives, where the label rules would lose that type.
+    # This is the field that the values' own type gives, where the label rules would lose that type.
     typed: MemoryColumn | None = None
 
     @functools.cached_property
@@ -166,13 +165,14 @@ def _filled(cells: Cells) -> list[str]:
     return [text for text in cells.distinct if not is_missing(text)]
 
 
-def _fitting_marks(texts: Iterable[str]) -> list[str]:
+def fitting_marks(texts: Sequence[str]) -> list[str]:
+    """Return the decimal marks with which all of `texts` are numbers."""
     return [mark for mark, pattern in _NUMBER_PATTERNS.items() if all(map(pattern.fullmatch, texts))]
 
 
 def is_numeric(cells: Cells) -> bool:
     """Tell whether a column holds numbers, and nothing else but blanks."""
-    return bool(_filled(cells)) and bool(_fitting_marks(_filled(cells)))
+    return bool(_filled(cells)) and bool(fitting_marks(_filled(cells)))
 
 
 class NumberReader:
@@ -188,7 +188,7 @@ class NumberReader:
     def _evident_marks(self) -> set[str]:
         columns = self._table.columns.values()
         written = ([text for text in _filled(cells) if not isinstance(text, StoredNumber)] for cells in columns)
-        return {marks[0] for marks in map(_fitting_marks, written) if len(marks) == 1}
+        return {marks[0] for marks in map(fitting_marks, written) if len(marks) == 1}
 
     def _mark(self, cells: Cells, texts: list[str], marks: list[str]) -> str:
         """Return the column's decimal mark, which is one of the `marks` that fit it."""
@@ -215,7 +215,7 @@ class NumberReader:
         texts = _filled(cells)
         if not texts or (ids and any(map(_PADDED.fullmatch, texts))):
             return None
-        marks = _fitting_marks(texts)
+        marks = fitting_marks(texts)
         if not marks:
             _refuse_mistakes(cells, texts)
             _refuse_units(cells, texts)

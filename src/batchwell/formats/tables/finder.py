@@ -8,7 +8,7 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +19,10 @@ from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError, listing
 from batchwell.formats.shared.format import Location
-from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, list_folder
+from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, list_folder, wrapper_in_archive
 from batchwell.formats.tables.cells import Cells, CellTable, is_path_heading
 from batchwell.io.context import ReadContext
+from batchwell.io.paths import is_folder, is_within, scan
 
 _EXAMPLES = 3
 _MOST_FOLDERS_TRIED = 50
@@ -43,15 +44,14 @@ def _prefix_ends(name: str) -> list[int]:
 class _FolderIndex:
     """This has the names of the files in one folder. Listing it once is far cheaper than a stat for each row."""
 
-    def __init__(self, root: str, prefix: str) -> None:
+    def __init__(self, root: str, prefix: str, is_confined: bool) -> None:
         self.prefix = prefix
         self.path = os.path.join(root, prefix)
         self.files: set[str] = set()
         try:
-            # The store's listing takes longer, and does not tell a regular file from a pipe or a broken link.
-            with os.scandir(self.path) as entries:
-                self.files = {e.name for e in entries if (os.path.isfile(e) if e.is_symlink() else e.is_file())}
-        except PermissionError:
+            if not is_confined or is_within(root, self.path):
+                self.files = {name for name, has_entries in scan(self.path, only_readable=True) if not has_entries}
+        except (PermissionError, DataError):
             raise
         except (OSError, ValueError):  # no such folder, or not a name that a folder can have
             pass
@@ -85,11 +85,14 @@ class _FolderIndex:
 
 
 class ImageFinder:
-    """A finder looks up the files that cells name, under `root`."""
+    """A finder looks up the files that cells name, under `root`. If it `is_confined`, it finds none outside that."""
 
-    def __init__(self, root: str) -> None:
-        self.root = root
+    def __init__(self, root: str, is_confined: bool = False) -> None:
+        self.root, self._is_confined = root, is_confined or not os.path.isdir(root)
         self._folders: dict[str, _FolderIndex] = {}
+        # Names may start inside the one folder that an archive unpacks to.
+        wrapper = wrapper_in_archive(root)
+        self._wrappers = [os.path.basename(wrapper) + "/"] if wrapper else []
 
     @classmethod
     def beside(cls, location: Location, root: object) -> ImageFinder:
@@ -101,7 +104,7 @@ class ImageFinder:
             raise TypeError(f"root must be the path of the folder that holds the images, not {root!r}.")
         given = os.path.expanduser(os.fspath(root))
         for start in (os.getcwd(), home):
-            if os.path.isdir(os.path.join(start, given)):
+            if is_folder(os.path.join(start, given)):
                 return cls(str(Path(start, given)))
         raise DataError(f"{os.path.abspath(given)}: no such folder. Pass the folder that holds the images as root=.")
 
@@ -110,8 +113,9 @@ class ImageFinder:
         prefix = name[:cut]
         if prefix not in self._folders:
             # Lists are often written to be appended to a root, and so start with a slash.
-            for spelling in dict.fromkeys([""] if prefix == "/" else (*_spellings(prefix), prefix.lstrip("/"))):
-                self._folders[prefix] = _FolderIndex(self.root, spelling)
+            spellings = [""] if prefix == "/" else [*_spellings(prefix), prefix.lstrip("/")]
+            for spelling in dict.fromkeys([*spellings, *(top + one for top in self._wrappers for one in spellings)]):
+                self._folders[prefix] = _FolderIndex(self.root, spelling, self._is_confined)
                 if self._folders[prefix].files:
                     break
         return self._folders[prefix], name[cut:]
@@ -127,7 +131,7 @@ class ImageFinder:
         name = name.replace("\\", "/")
         return self._has_as_written(name) or any(self._has_as_written(name[cut:]) for cut in _prefix_ends(name))
 
-    def _fitting_cuts(self, names: list[str]) -> list[int]:
+    def _fitting_cuts(self, names: Sequence[str]) -> list[int]:
         """Return the length of each prefix without which all the files exist, or else of the one that finds most."""
         if not _ABSOLUTE.match(names[0]) or any(map(self._has_as_written, names)):
             return []
@@ -136,7 +140,7 @@ class ImageFinder:
         complete = [cut for cut, count in counts.items() if count == len(names)]
         return complete or ([max(counts, key=counts.__getitem__)] if any(counts.values()) else [])
 
-    def _without_prefix(self, cells: Cells) -> list[str]:
+    def _without_prefix(self, cells: Cells) -> Sequence[str]:
         """Return the names without the prefix of the machine that wrote them, if they have one."""
         cuts, first = self._fitting_cuts(cells.values), cells.values[0]
         if len(cuts) > 1:
@@ -153,6 +157,19 @@ class ImageFinder:
                 ],
             )
         return [name[cuts[0] :] for name in cells.values] if cuts else cells.values
+
+    def path_of(self, name: str) -> str | None:
+        """Return the path from `root` of the file that `name` stands for, if there is one."""
+        folder, base = self._locate(name)
+        return next((folder.prefix + found for found in folder.matches(base)), None)
+
+    def resembling(self, name: str) -> bool:
+        """Tell whether an image's name differs from `name` only in case or leading zeros."""
+        with contextlib.suppress(PermissionError):
+            folder, base = self._locate(name)
+            alike = folder.resembling(base)
+            return alike is not None and any(map(is_image_name, folder.matches(alike)))
+        return False
 
     def files(self, cells: Cells) -> TextColumn:
         """Return the path from `root` of the file that each cell names."""
@@ -184,7 +201,7 @@ class ImageFinder:
             )
         return TextColumn(files)
 
-    def _advice(self, name: str, names: list[str]) -> tuple[str, list[Choice]]:
+    def _advice(self, name: str, names: Sequence[str]) -> tuple[str, list[Choice]]:
         """Say what to do about the missing `name`, which is one of `names`."""
         if not name:
             return "Fill in the name, or remove the row.", []
@@ -200,7 +217,7 @@ class ImageFinder:
             return f"The first is in {roots[0]}, but not all are. Write each name's folder before it.", []
         return "Pass root= if they are elsewhere, or remove their rows.", []
 
-    def roots_with(self, names: list[str]) -> list[str]:
+    def roots_with(self, names: Sequence[str]) -> list[str]:
         """Return the nearby folders under which all of `names` are found."""
         return [root for root in dict.fromkeys(self._nearby_folders()) if all(map(ImageFinder(root).has, names))]
 
@@ -223,13 +240,14 @@ def _examples(cells: Cells, rows: list[int]) -> str:
     return "; ".join(f"{cells.shown(row)}, {cells.line(row)}" for row in rows[:_EXAMPLES])
 
 
-def _sample(cells: Cells) -> list[str]:
+def sample_of(cells: Cells) -> list[str]:
+    """Return a few cells from all over a column, without the blank ones."""
     return [text for text in cells.values[:: max(1, len(cells.values) // _SAMPLED_ROWS)] if text]
 
 
 def image_columns(table: CellTable, finder: ImageFinder, excluded: Collection[str] = ()) -> tuple[list[str], list[str]]:
     """Return the likeliest of the columns in which images are found, and the columns that only seem to name some."""
-    samples = {name: _sample(cells) for name, cells in table.columns.items() if name not in excluded}
+    samples = {name: sample_of(cells) for name, cells in table.columns.items() if name not in excluded}
     with_extension = [name for name, texts in samples.items() if any(map(is_image_name, texts))]
     usual = [name for name in samples if is_path_heading(name)]
     found = [name for name, texts in samples.items() if any(map(finder.has, texts))]

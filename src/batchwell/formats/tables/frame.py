@@ -12,8 +12,9 @@ from batchwell._native.arrays import Array, DType
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.errors import DataError
-from batchwell.formats.shared.labels import BLANK, class_name
+from batchwell.formats.shared.labels import class_name
 from batchwell.formats.tables.cells import Cells, CellTable, cell_text, check_headings, label_column
+from batchwell.formats.tables.typed import Spelt, typed_cells, with_blanks
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -40,16 +41,7 @@ def _categories(series: Series, there: Array) -> MemoryColumn | None:
 
 def _numbers(series: Series, there: Array, dtype: DType) -> MemoryColumn | None:
     """Return numbers or truths in their own type, or None if it has no value to spare for their blanks."""
-    present = np.array(series[there], dtype)
-    if there.all():
-        return MemoryColumn(present, Field(present.dtype, ()))
-    if dtype.kind == "u" and dtype.itemsize < 8:
-        dtype = np.promote_types(dtype, np.int8)
-    if dtype.kind != "f" and (dtype.kind != "i" or (present < 0).any()):
-        return None
-    values = np.full(len(there), np.nan if dtype.kind == "f" else BLANK, dtype)
-    values[there] = present
-    return (MemoryColumn if dtype.kind == "f" else LabelsWithBlanks)(values, Field(dtype, ()))
+    return with_blanks(np.array(series if there.all() else series[there], dtype), there)
 
 
 def _digits(series: Series, there: Array, cells: Cells) -> MemoryColumn | None:
@@ -74,13 +66,39 @@ def _typed(series: Series, there: Array, cells: Cells) -> MemoryColumn | None:
     return _digits(series, there, cells)
 
 
-def read_frame(frame: DataFrame) -> CellTable:
-    """Return a DataFrame's cells. Rows count by position, whatever the index, and a named index is a column."""
+def _with_names(frame: DataFrame) -> tuple[DataFrame, list[str]]:
+    """Return the frame with each named level of its index as a column, and the columns' names."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    if levels:
-        frame = frame.reset_index(level=levels)
+    frame = frame.reset_index(level=levels) if levels else frame
     names = [cell_text(name) for name in frame.columns]
     check_headings(names, _FRAME_NAME)
+    return frame, names
+
+
+def _plain_cells(name: str, series: Series) -> Cells:
+    there, rows = series.notna().to_numpy(), range(len(series))
+    cells = Cells(_FRAME_NAME, name, Spelt(series.array, there), rows, "row")
+    if series.dtype.kind in "Mm":
+        times = series.to_numpy(f"{series.dtype.kind}8[{series.dt.unit}]", copy=True)
+        return dataclasses.replace(cells, typed=MemoryColumn(times, Field(times.dtype, ())))
+    is_typed = series.dtype.name == "category" or series.dtype.kind in "biuf"
+    if is_typed and (typed := _typed(series, there, cells)) is not None:
+        return dataclasses.replace(cells, typed=typed)
+    values = [value if one else None for value, one in zip(series.tolist(), there.tolist(), strict=True)]
+    return typed_cells(_FRAME_NAME, name, values, rows, "row")
+
+
+def read_plain_frame(frame: DataFrame) -> CellTable:
+    """Return the cells of a DataFrame that names no images: every row, and no number by way of text."""
+    frame, names = _with_names(frame)
+    if frame.empty:
+        raise DataError(f"{_FRAME_NAME}: there are no rows. Check the filter that made it.")
+    return CellTable(_FRAME_NAME, {name: _plain_cells(name, frame.iloc[:, place]) for place, name in enumerate(names)})
+
+
+def read_frame(frame: DataFrame) -> CellTable:
+    """Return a DataFrame's cells. Rows count by position, whatever the index, and a named index is a column."""
+    frame, names = _with_names(frame)
     filled = frame.notna().to_numpy()
     rows = np.flatnonzero(filled.any(axis=1))
     if not len(rows):

@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.labels import is_missing
+from batchwell.formats.shared.labels import LABEL_HEADINGS, is_missing
 from batchwell.formats.shared.names import is_image_name
 from batchwell.formats.tables.cells import (
     HEAD_ROWS,
-    LABEL_HEADINGS,
     Cells,
     CellTable,
     NumberedRow,
@@ -179,7 +178,7 @@ def _columns(
 
 
 def table_with_header(
-    rows: Iterator[NumberedRow], source: str, finder: ImageFinder, separator: str | None, line: int | None
+    rows: Iterator[NumberedRow], source: str, finder: ImageFinder | None, separator: str | None, line: int | None
 ) -> CellTable | None:
     """Return the table in `rows` whose header is on `line`. Without a line it is looked for, and may not be found."""
     unit = "line" if separator else "row"
@@ -191,7 +190,7 @@ def table_with_header(
             f"header={line} points at a blank {unit}, or past the end. They are counted from 1, blank ones included.",
             [({"header": None}, "looks for the header")],
         )
-    index = 0 if line else find_header(head, finder, separator) if head else None
+    index = 0 if line else find_header(head, finder, separator) if head and finder else None
     if index is None:
         return None
     header_line, headings = head[index]
@@ -201,19 +200,30 @@ def table_with_header(
     headings = [headings[0].removeprefix("# "), *headings[1:]]
     # CelebA's lists and R's tables give the column of names no heading.
     one_short = separator in (" ", "\t") and all(len(cells) == len(headings) + 1 for _, cells in body)
-    if one_short and is_image_name(body[0][1][0]) and not any(map(is_path_heading, headings)):
+    if one_short and (finder is None or (is_image_name(body[0][1][0]) and not any(map(is_path_heading, headings)))):
         headings.insert(0, "")
     names = [heading or (f"column_{place + 1}" if place else "") for place, heading in enumerate(headings)]
     check_headings(names, f"{source}, {unit} {header_line}")
     table = _columns(itertools.chain(body, rows), headings, source, separator, f"the header on line {header_line}")
     head[index] = header_line, headings
-    return table if line else dataclasses.replace(table, doubts=_header_doubts(head, index, finder, unit))
+    return (
+        table
+        if line or finder is None
+        else dataclasses.replace(table, doubts=_header_doubts(head, index, finder, unit))
+    )
 
 
 def table_without_header(
-    rows: Iterator[NumberedRow], source: str, finder: ImageFinder, separator: str | None, names: Sequence[str] | None
+    rows: Iterator[NumberedRow],
+    source: str,
+    finder: ImageFinder | None,
+    separator: str | None,
+    names: Sequence[str] | None,
 ) -> CellTable:
-    """Return the table in which all of `rows` are data. Its columns have `names`, or else `path` and their numbers."""
+    """Return the table in which all of `rows` are data. Its columns have `names`, or else `path` and their numbers.
+
+    There is no `finder` for a table that names no images.
+    """
     first = next(rows, None)
     if first is None:
         raise DataError(f"{source}: there are no rows. Check that this holds the table.")
@@ -229,7 +239,7 @@ def table_without_header(
         )
     headings = names or [*numbered, *[""] * (len(cells) - width)]
     table = _columns(itertools.chain([first], rows), headings, source, separator, f"line {line}")
-    if names:
+    if names or finder is None:
         return table
     columns = {name: column for name, column in table.columns.items() if any(column.values)}
     found, seeming = image_columns(dataclasses.replace(table, columns=columns), finder)

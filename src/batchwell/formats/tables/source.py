@@ -19,14 +19,15 @@ from batchwell.errors import DataError, listing
 from batchwell.formats.shared.format import LabelOptions, Request, option
 from batchwell.formats.shared.images import image_files
 from batchwell.formats.shared.labels import (
+    LABEL_HEADINGS,
     Classes,
     class_name,
     column_named,
+    columns_named,
     parse_classes,
 )
 from batchwell.formats.shared.names import is_image_name
 from batchwell.formats.tables.cells import (
-    LABEL_HEADINGS,
     Cells,
     CellTable,
     NumberReader,
@@ -36,7 +37,7 @@ from batchwell.formats.tables.cells import (
     table_labels,
     tag_column,
 )
-from batchwell.formats.tables.finder import ImageFinder, StemColumn, find_path_column
+from batchwell.formats.tables.finder import ImageFinder, StemColumn, find_path_column, image_columns, sample_of
 from batchwell.formats.tables.header import name_first_column
 from batchwell.formats.tables.label_review import LabelReview, classes_choice
 
@@ -143,12 +144,9 @@ class _ColumnRoles:
         return None if name is None else column_named(name, option, self._table.columns, self._table.source)
 
     def _several(self, names: object, option: str) -> list[str]:
-        if names is None:
-            return []
-        listed = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
-        return [column_named(name, option, self._table.columns, self._table.source) for name in listed]
+        return columns_named(names, option, self._table.columns, self._table.source)
 
-    def classes(self, path_column: str) -> dict[str, Classes]:
+    def classes(self, path_column: str | None) -> dict[str, Classes]:
         """Return the classes that were given, by column."""
         given = self._request.options.classes
         if given is None:
@@ -233,28 +231,51 @@ def _splits(whole: Table, cells: Cells) -> dict[str, Table]:
 
 def _with_stems(table: Table) -> Table:
     """Turn the paths that `table` has for its stems into stems. Whether they repeat is judged within each split."""
-    assert table.stems is not None
-    return dataclasses.replace(table, stems=StemColumn(table.stems))
+    return table if table.stems is None else dataclasses.replace(table, stems=StemColumn(table.stems))
+
+
+def _images(
+    table: CellTable,
+    paths: Cells,
+    finder: ImageFinder,
+    request: Request[ListOptions],
+    text: list[str],
+    may_be_plain: bool,
+) -> Column:
+    """Return the images at `paths`. If none is anywhere near, the error also offers the table without them."""
+    try:
+        return image_files(finder.root, finder.files(paths), request, "image")
+    except Ambiguous as error:
+        options = request.options
+        is_meant = error.choices or options.root or options.path_column or request.fields or request.kinds
+        if is_meant or not may_be_plain or any(map(finder.has, sample_of(paths))):
+            raise
+        seeming = dict.fromkeys([*text, *image_columns(table, finder)[1]])
+        raise with_choices(error, [({"text": list(seeming)}, "reads the table without images")]) from None
 
 
 def describe_cells(
-    table: CellTable, finder: ImageFinder, request: Request[ListOptions], format_name: str, read_labels: _LabelReader
+    table: CellTable,
+    finder: ImageFinder | None,
+    request: Request[ListOptions],
+    format_name: str,
+    read_labels: _LabelReader,
 ) -> Source:
-    """Return the images that a table names, with a field for each of its columns that is asked for."""
+    """Return a field for each column that is asked for and, with a `finder`, the images that the table names."""
     roles = _ColumnRoles(table, request)
     numbers = NumberReader(table, request.options.decimal)
     path_column = roles.path_column
-    if path_column is None:
+    if finder and path_column is None:
         others = {*roles.files, *roles.tags, roles.split_column or ""}
         path_column = find_path_column(table, finder, others)
     classes = roles.classes(path_column)
-    paths = _with_slashes(table.columns[path_column])
-    path_text = TextColumn(paths.values)
+    paths = None if path_column is None else _with_slashes(table.columns[path_column])
+    path_text = None if paths is None else TextColumn(paths.values)
 
     def field(name: str, cells: Cells) -> Column:
-        if name == path_column:
+        if name == path_column and path_text is not None:
             return path_text
-        if name in roles.files:
+        if name in roles.files and finder:
             return image_files(finder.root, finder.files(_with_slashes(cells)), request, name)
         if name in roles.text:
             return TextColumn(cells.values)
@@ -268,9 +289,9 @@ def describe_cells(
             raise with_choices(error, _ways_round(table, name, roles, classes, read_labels)) from None
 
     names = {name: "path" if name == path_column == "image" else name for name in table.columns}
-    offered = ["image", *names.values(), *roles.flags]
+    offered = [*["image"] * bool(finder), *names.values(), *roles.flags]
     clashes = [name for name in ("image", "path") if offered.count(name) > 1]
-    if clashes:
+    if clashes and finder:
         usable = "path" not in table.columns and finder.has(table.columns["image"].values[0])
         raise ambiguous(
             table.source,
@@ -281,8 +302,9 @@ def describe_cells(
     # A name in fields= that is not here is reported with all the choices, so they must all be made.
     everything = request.fields is None or not set(request.fields) <= set(offered)
     columns: dict[str, Column] = {}
-    if everything or request.wants("image"):
-        columns["image"] = image_files(finder.root, finder.files(paths), request, "image")
+    if finder and paths and (everything or request.wants("image")):
+        is_table = format_name == "table"
+        columns["image"] = _images(table, paths, finder, request, roles.text, is_table)
     for name, cells in table.columns.items():
         if everything or request.wants(names[name]):
             columns[names[name]] = field(name, cells)
@@ -298,6 +320,8 @@ def describe_cells(
     return Source(table.source, format_name, splits=splits, doubts=doubts)
 
 
-def describe_table(table: CellTable, finder: ImageFinder, request: Request[ListOptions]) -> Source:
+def describe_table(
+    table: CellTable, finder: ImageFinder, request: Request[ListOptions], read_labels: _LabelReader = table_labels
+) -> Source:
     """Return the images that a table with a header names, with its columns."""
-    return describe_cells(name_first_column(table, finder, request.fields), finder, request, "table", table_labels)
+    return describe_cells(name_first_column(table, finder, request.fields), finder, request, "table", read_labels)

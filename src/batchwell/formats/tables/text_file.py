@@ -19,6 +19,7 @@ from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.errors import DataError
 from batchwell.formats.shared.format import Location
 from batchwell.formats.tables.cells import HEAD_ROWS, NumberedRow, is_path_heading
+from batchwell.io.paths import open_binary
 
 # This limits one cell, and one line.
 MOST_CHARACTERS = 1 << 22
@@ -45,8 +46,10 @@ _GARBLED = re.compile(f"[^\x00-\x7f]{{4}}|[Â-ß][{_FOLLOWING}]|[à-ï][{_FOLLOW
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
-        with gzip.open(path) if Location(path).starts_with(b"\x1f\x8b") else path.open("rb") as file:
-            yield cast(BinaryIO, file)
+        with open_binary(path) as file:
+            is_packed = file.read(2) == b"\x1f\x8b"
+            file.seek(0)
+            yield cast(BinaryIO, gzip.GzipFile(fileobj=file)) if is_packed else file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise DataError(f"{path}: the gzip file is damaged or cut short ({error}). Fetch it again.") from error
 
@@ -145,25 +148,32 @@ class TextFile:
             lines = self.first_lines(start)
         return self._given_separator or (find_separator(lines) if lines else None) or " "
 
-    def _check_characters(self, line: str, where: str) -> None:
+    def _check_characters(self, line: str, damage: str, where: str) -> None:
         if "\0" in line:
             raise DataError(f"{where}: there is a NUL character, so the file is damaged or not text. Remove it.")
         if self._given_encoding is None and self.encoding == "cp1252" and _GARBLED.search(line):
             raise self._encoding_error(where, "the text is neither UTF-8 throughout, nor UTF-16, nor Windows-1252")
-        if "\ufffd" in line:
+        if re.search(damage, line):
             name = self.encoding.upper().replace("_", "-")
             raise self._encoding_error(where, f"some characters are not valid {name}, or are damaged")
 
-    def lines(self) -> Iterator[str]:
-        """Yield each line, with "\\n" for any line end."""
-        with _opened(self.path) as packed, io.TextIOWrapper(packed, self.encoding, "replace") as file:
+    def _next_line(self, file: io.TextIOWrapper, number: int) -> str:
+        try:
+            return file.readline(MOST_CHARACTERS + 1)
+        except UnicodeError as error:
+            raise self._encoding_error(f"{self.path}, line {number}", f"the text is damaged ({error})") from None
+
+    def lines(self, *, may_hold_replacements: bool = False) -> Iterator[str]:
+        """Yield each line, with "\\n" for any line end. Web text may hold U+FFFD, which otherwise shows damage."""
+        errors, damage = ("surrogateescape", "[\udc80-\udcff]") if may_hold_replacements else ("replace", "\ufffd")
+        with _opened(self.path) as packed, io.TextIOWrapper(packed, self.encoding, errors) as file:
             number = 0
-            while line := file.readline(MOST_CHARACTERS + 1):
+            while line := self._next_line(file, number + 1):
                 number += 1
                 if len(line) > MOST_CHARACTERS:
                     raise too_long_error(f"{self.path}, line {number}")
                 if "\0" in line or not line.isascii():
-                    self._check_characters(line, f"{self.path}, line {number}")
+                    self._check_characters(line, damage, f"{self.path}, line {number}")
                     # Files that were joined end to end have a mark at each start.
                     line = line.lstrip("\ufeff")
                 yield line

@@ -8,7 +8,7 @@ import dataclasses
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ from batchwell.formats.tables.cells import HEAD_ROWS, CellTable, NumberedRow, ce
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import names_images, table_with_header, table_without_header
 from batchwell.formats.tables.text_file import MOST_CHARACTERS, MOST_UNPACKED_BYTES, too_long_error
+from batchwell.io.paths import open_binary
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
@@ -35,7 +36,7 @@ def is_workbook(location: Location) -> bool:
     if location.path is None or not location.starts_with(b"PK\3\4"):
         return False
     try:
-        with zipfile.ZipFile(location.path) as archive:
+        with open_binary(location.path) as file, zipfile.ZipFile(file) as archive:
             return "xl/workbook.xml" in archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
         return location.path.suffix.lower() == ".xlsx"
@@ -48,7 +49,7 @@ def _opened_workbook(path: Path, *, formulas: bool) -> Iterator[Workbook]:
     except ImportError:
         raise ImportError(f"{path}: reading xlsx needs openpyxl. Run: pip install openpyxl") from None
     # Given a path, openpyxl would go by its extension.
-    with path.open("rb") as file, warnings.catch_warnings():
+    with open_binary(path) as file, warnings.catch_warnings():
         # Its warnings are about styles and extensions that it would lose on saving.
         warnings.simplefilter("ignore")
         try:
@@ -184,15 +185,23 @@ def _holds_table(rows: list[NumberedRow]) -> bool:
 
 
 def read_workbook(
-    path: Path, choice: str | int | None, header: int | Sequence[str] | None, finder: ImageFinder
-) -> CellTable:
-    """Return the table on the sheet that `choice` stands for, or else on the one that names images."""
+    path: Path,
+    choice: str | int | None,
+    header: int | Sequence[str] | None,
+    finder: ImageFinder,
+    as_plain: Callable[[Callable[[], Iterator[NumberedRow]], str], CellTable | None],
+) -> tuple[CellTable, bool]:
+    """Return the table on the sheet that `choice` stands for, or else on the one that names images or is the longest.
+
+    Also tell whether it names no images, in which case `as_plain` has read it, from its rows and its name.
+    """
     sheets, hidden = _read_sheets(path)
     title = _choose_worksheet(path, sheets, choice, finder)
     source, rows = f"{path}, sheet {title!r}", iter(sheets[title])
-    if header is False or isinstance(header, Sequence):
-        table: CellTable | None = table_without_header(rows, source, finder, None, header or None)
-    else:
+    table = plain = as_plain(sheets[title].__iter__, source)
+    if plain is None and (header is False or isinstance(header, Sequence)):
+        table = table_without_header(rows, source, finder, None, header or None)
+    elif plain is None and not isinstance(header, Sequence):
         table = table_with_header(rows, source, finder, None, header)
     if table is None:
         raise ambiguous(
@@ -202,7 +211,8 @@ def read_workbook(
         )
     others = [other for other, rows in sheets.items() if other != title and _holds_table(rows)] + hidden
     if choice is not None or not others:
-        return table
-    cause = f"the sheets {listing(others)} are left out, as they are hidden or name no images under {finder.root}."
+        return table, plain is not None
+    why = "are shorter" if plain else f"name no images under {finder.root}"
+    cause = f"the sheets {listing(others)} are left out, as they are hidden or {why}."
     doubt = Doubt(cause, [({"sheet": title}, "reads this sheet alone")], left_out=True)
-    return dataclasses.replace(table, doubts=(*table.doubts, doubt))
+    return dataclasses.replace(table, doubts=(*table.doubts, doubt)), plain is not None

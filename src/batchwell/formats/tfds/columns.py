@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -34,7 +33,7 @@ from batchwell.formats.tfds.metadata import (
 )
 from batchwell.formats.tfds.shards import FRAMING, RESTORE, Shards, TFRecordShards
 from batchwell.io.context import ReadContext
-from batchwell.io.local import local_file
+from batchwell.io.paths import file_at, is_file
 
 # A small field of more records than this, such as every label of a dataset, is read a part at a time.
 _MOST_AT_ONCE = 256 << 20
@@ -259,13 +258,13 @@ def _open_shards(folder: Path, split: SplitInfo, file_format: str) -> Shards:
     if split.lengths is None:
         raise DataError(f"{INFO} gives no shardLengths for it. Prepare the dataset again with a newer TFDS.")
     paths = [split.path(folder, file_format, shard) for shard in range(len(split.lengths))]
-    missing = [path for path in paths if not os.path.isfile(path)]
+    missing = [path for path in paths if not is_file(path)]
     if missing:
         others = f", and so are {len(missing) - 1:,} more of the {len(paths):,}" if len(missing) > 1 else ""
         raise DataError(f"the shard {missing[0]} is missing{others}. {RESTORE}")
     if len(set(paths)) < len(paths):
         raise DataError(f"{INFO} gives all its shards the name {paths[0]}. Restore the file from its source.")
-    files = list(map(local_file, paths))
+    files = list(map(file_at, paths))
     if file_format == "array_record":
         return ArrayRecordShards(files, split.lengths)
     shards = TFRecordShards(files, split.lengths)

@@ -17,6 +17,7 @@ import numpy as np
 from batchwell._native.arrays import DType
 from batchwell.dataset.field import TEXT
 from batchwell.errors import DataError, listing
+from batchwell.io.paths import exists, is_file, is_folder, read_small, scan
 
 INFO = "dataset_info.json"
 _LARGEST_METADATA = 256 << 20
@@ -53,8 +54,7 @@ _Json: TypeAlias = dict[str, Any]
 
 def _subfolders(folder: Path, most: int | None = None) -> list[Path]:
     try:
-        with os.scandir(folder) as entries:
-            names = [entry.name for entry in itertools.islice(entries, most) if entry.is_dir()]
+        names = [name for name, has_entries in itertools.islice(scan(folder), most) if has_entries]
     except OSError:
         return []
     return [folder / name for name in sorted(names) if not name.startswith(".") and name != _DOWNLOADS]
@@ -62,18 +62,17 @@ def _subfolders(folder: Path, most: int | None = None) -> list[Path]:
 
 def _is_version(folder: Path) -> bool:
     """Tell whether this is a version folder. An unfinished run's, such as `1.0.0.incompleteX7`, is not."""
-    return bool(_VERSION.fullmatch(folder.name)) and os.path.isfile(folder / INFO)
+    return bool(_VERSION.fullmatch(folder.name)) and is_file(folder / INFO)
 
 
 def holds_dataset(path: Path) -> bool:
     """Tell whether a prepared dataset lies at or under `path`, in a time that does not grow with the folder."""
-    if not path.is_dir():
+    if not is_folder(path):
         return path.name == INFO or bool(_SHARD.fullmatch(path.name))
     # Other tools write a dataset_info.json as well, beside images.
-    if (path / INFO).is_file():
-        with os.scandir(path) as entries:
-            names = [entry.name for entry in itertools.islice(entries, _GLANCE[0])]
-        return (path / "features.json").is_file() or any(map(_SHARD.fullmatch, names))
+    if is_file(path / INFO):
+        names = [name for name, _ in itertools.islice(scan(path), _GLANCE[0])]
+        return is_file(path / "features.json") or any(map(_SHARD.fullmatch, names))
     level = [path]
     for most in _GLANCE:
         level = [child for folder in level[:_GLANCED_FOLDERS] for child in _subfolders(folder, most)]
@@ -85,13 +84,11 @@ def holds_dataset(path: Path) -> bool:
 def read_json(path: Path) -> _Json:
     """Return the JSON object in a file of metadata."""
     try:
-        if not path.is_file():
+        if not is_file(path):
             raise DataError(
                 f"{path}: the file is missing. Copy the whole version folder, or prepare the dataset again."
             )
-        if path.stat().st_size > _LARGEST_METADATA:
-            raise ValueError(f"it is over the limit of {_LARGEST_METADATA >> 20} MiB")
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_small(path, _LARGEST_METADATA))
         if not isinstance(content, dict):
             raise ValueError("it is not a JSON object")
     except DataError:
@@ -113,19 +110,19 @@ def _newest_versions(folder: Path, levels: int) -> list[Path]:
 
 def _is_default(version: Path, dataset: Path) -> bool:
     settings = dataset / ".config" / "metadata.json"
-    return settings.is_file() and read_json(settings).get("default_config_name") == version.parent.name
+    return is_file(settings) and read_json(settings).get("default_config_name") == version.parent.name
 
 
 def version_folder(path: Path) -> Path:
     """Return the folder of the newest version of the default or only config, from any level above it."""
-    if not path.is_dir():
+    if not is_folder(path):
         if path.name == INFO:
             return path.parent
         raise DataError(
             f"{path}: a TFDS shard cannot be read without the {INFO} and features.json that describe it. "
             f"Open their folder, such as {str(path.parent)!r}, and choose shards with split='train[0shard]'."
         )
-    if (path / INFO).is_file():
+    if is_file(path / INFO):
         return path
     found = _newest_versions(path, _LEVELS)
     if not found:
@@ -197,7 +194,7 @@ def find_file_format(folder: Path, info: _Json, splits: list[SplitInfo]) -> str:
     """Return the declared format, unless the shards are there only in the other. Old metadata declares none."""
     declared = info.get("fileFormat") or "tfrecord"
     for name in sorted(_FILE_FORMATS, key=lambda name: name != declared):
-        if any(os.path.exists(split.path(folder, name, 0)) for split in splits):
+        if any(exists(split.path(folder, name, 0)) for split in splits):
             return name
     if declared not in _FILE_FORMATS:
         raise DataError(
@@ -251,11 +248,10 @@ def _shape(content: _Json, default: Shape = ()) -> Shape:
 
 def _class_names(folder: Path, file_stem: str, count: int | None) -> tuple[str, ...] | None:
     path = folder / f"{file_stem}.labels.txt"
-    if not path.is_file():
+    if not is_file(path):
         return None
-    if path.stat().st_size > _LARGEST_METADATA:
-        raise DataError(f"{path}: the file is over the limit of {_LARGEST_METADATA >> 20} MiB. Restore or remove it.")
-    names = tuple(filter(None, map(str.strip, path.read_text("utf-8", "replace").split("\n"))))
+    text = read_small(path, _LARGEST_METADATA).decode("utf-8", "replace")
+    names = tuple(filter(None, map(str.strip, re.split("[\r\n]", text))))
     if count and len(names) != count:
         raise DataError(f"{path}: there are {len(names):,} names for {count:,} classes. Restore or remove the file.")
     return names or None
@@ -318,7 +314,7 @@ def _leaves(folder: Path, node: _Json, keys: tuple[str, ...], lengths: Shape) ->
 def read_features(folder: Path, info: _Json) -> list[Leaf]:
     """Return the leaves of features.json in the order listed, from any of the forms that TFDS has written."""
     path = folder / "features.json"
-    root = info["features"] if "features" in info and not path.exists() else read_json(path)
+    root = info["features"] if "features" in info and not exists(path) else read_json(path)
     try:
         leaves = list(_leaves(folder, root, (), ()))
         if not leaves or len({leaf.name for leaf in leaves}) < len(leaves):

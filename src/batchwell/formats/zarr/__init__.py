@@ -1,10 +1,8 @@
-"""Reads Zarr stores of versions 2 and 3, in a folder or a zip. `layout` is the way in."""
+"""Reads Zarr stores of versions 2 and 3, in a folder or an archive. `layout` is the way in."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import os
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,9 +11,7 @@ from batchwell.errors import DataError
 from batchwell.formats.shared.format import Location, Request, VariableOptions, option
 from batchwell.formats.shared.names import is_left_by_tools
 from batchwell.formats.zarr.metadata import FILE_NAMES
-from batchwell.io.archives import ZipStore
-from batchwell.io.local import LOCAL, local_file
-from batchwell.io.store import Stamp, Store
+from batchwell.io import paths
 
 
 @dataclass(frozen=True)
@@ -33,39 +29,29 @@ class Options(VariableOptions):
             raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {self.records!r}.")
 
 
-# Listing an archive takes long, and it is described just after it is recognised.
-@functools.lru_cache(1)
-def _zip_store(path: str, stamp: Stamp) -> ZipStore:
-    return ZipStore(local_file(path))
-
-
-def _top_in_zip(location: Location) -> tuple[ZipStore, str | None]:
-    """Return an archive, and the folder in it where a Zarr store starts: its top, or the one folder there."""
-    file = location.file()
-    store, folder = _zip_store(file.path, file.stamp), file.path
+def _top_in_archive(path: str) -> str | None:
+    """Return the folder of an archive where a Zarr store starts: its top, or the one folder there."""
+    store, folder = paths.folder_in_store(path)
     while True:
         entries = {entry.key.rpartition("/")[2]: entry for entry in store.list(folder)}
         if not entries.keys().isdisjoint(FILE_NAMES):
-            return store, folder
+            return folder
         kept = [entry for name, entry in entries.items() if not is_left_by_tools(name)]
         if len(kept) != 1 or not kept[0].is_folder:
-            return store, None
+            return None
         folder = kept[0].key
 
 
 def recognises(location: Location) -> bool:
-    """Tell whether this is the folder of a Zarr array or group, or a zip of one."""
+    """Tell whether this is the folder of a Zarr array or group, or an archive of one."""
     path = location.path
     if path is None:
         return False
     if not location.is_file():
-        return path.suffix == ".zarr" or any(os.path.isfile(path / mark) for mark in FILE_NAMES)
-    if path.suffix == ".npz" or not location.starts_with(b"PK\x03\x04"):
-        return False
+        return path.suffix == ".zarr" or any(paths.is_file(path / mark) for mark in FILE_NAMES)
     with contextlib.suppress(DataError):
-        if _top_in_zip(location)[1] is not None:
+        if location.is_folder() and _top_in_archive(str(path)) is not None:
             return True
-    _zip_store.cache_clear()
     # A truncated archive has lost its list of members, but should still be reported as one.
     return path.name.endswith(".zarr.zip")
 
@@ -77,8 +63,11 @@ def describe(location: Location, request: Request[Options]) -> Source:
 
     if location.path is None:
         raise TypeError(f"format='zarr' takes a path, not a {type(location.value).__name__}.")
-    where = os.path.abspath(location.path)
-    found: tuple[Store, str | None] = _top_in_zip(location) if location.is_file() else (LOCAL, where)
-    _zip_store.cache_clear()
-    tree = ZarrTree(found[0], where, found[1] or where, request.options.missing == "fill")
+    if not location.is_folder():
+        raise DataError(
+            f"{location.path}: this is neither a folder nor an archive, as a Zarr store is. Check the path."
+        )
+    store, where = paths.folder_in_store(location.path)
+    top = _top_in_archive(where) if location.is_file() else None
+    tree = ZarrTree(store, where, top or where, request.options.missing == "fill")
     return describe_store(tree, request, request.options.records)

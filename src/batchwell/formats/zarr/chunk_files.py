@@ -19,7 +19,7 @@ from batchwell.codecs.filters import CRC32C, Codec, DamagedChunk, decode_chunk, 
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError, LayoutWarning
 from batchwell.formats.zarr.metadata import ArraySpec, Shard
-from batchwell.io.archives import ZipStore
+from batchwell.io.archives import ArchiveStore
 from batchwell.io.store import File, FileSet, Stamp, Store
 
 # Opening looks for this many of an array's files at most.
@@ -93,7 +93,7 @@ class ChunkFiles:
         self.absent = -(-int((~there).sum()) * self.count // max(1, len(probed)))
         self._announced = fills or bool(self.absent)
         store = self._store
-        self.are_compressed = isinstance(store, ZipStore) and any(map(store.is_compressed, keys))
+        self.are_compressed = isinstance(store, ArchiveStore) and any(map(store.is_compressed, keys))
         self.are_small = not spec.shard and not spec.foreign and self._chunk_bytes <= _SMALL_CHUNK_BYTES
 
     def __getstate__(self) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Reads a column that has a .npy or NIfTI file for each row."""
+"""Reads a column that has a .npy or NIfTI file for each row, on disk or as a member of a tar."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import math
 import tokenize
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Storage, Wrapper
-from batchwell.dataset.field import Field, fixed_shape, shared_shape
+from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.errors import DataError
 from batchwell.formats.shared.images import FileBytes
 from batchwell.io.context import ReadContext
@@ -28,7 +28,7 @@ _NIFTI_VERSIONS = {
     size.to_bytes(4, order): version for version, size in ((1, 348), (2, 540)) for order in ("little", "big")
 }
 _MOST_HEADER_BYTES = 10_000
-_PROBED_ROWS = 8
+_PROBED_ROWS, _PROBED_MEMBERS = 8, 32
 _FORMAT_ERRORS = (ValueError, TypeError, SyntaxError, OverflowError, EOFError, OSError, zlib.error, tokenize.TokenError)
 
 
@@ -59,7 +59,7 @@ def _parse_npy(header: bytes) -> _Stored:
 def _npy_header(stream: IO[bytes]) -> _Stored:
     start = stream.read(12)
     if not start.startswith(_NPY_MAGIC):
-        raise ValueError("it is not a .npy file, as the others of its pattern are")
+        raise ValueError("it is not a .npy file, as the others of its field are")
     end = 10 if start[6:7] == b"\1" else 12
     size = end + int.from_bytes(start[8:end], "little")
     return _parse_npy(start + stream.read(max(0, min(size, _MOST_HEADER_BYTES) - len(start))))
@@ -74,7 +74,7 @@ def _nifti_header(stream: IO[bytes]) -> _Stored:
         raise ImportError("NIfTI files need nibabel. Install it with: pip install 'batchwell[nifti]'") from error
     start = stream.read(4)
     if start not in _NIFTI_VERSIONS:
-        raise ValueError("it is not a NIfTI file, as the others of its pattern are")
+        raise ValueError("it is not a NIfTI file, as the others of its field are")
     kind = nibabel.Nifti1Header if _NIFTI_VERSIONS[start] == 1 else nibabel.Nifti2Header
     try:
         header = kind(start + stream.read(kind.sizeof_hdr - 4), check=False)
@@ -112,10 +112,8 @@ def _checked(stored: _Stored) -> _Stored:
 class _ArrayFiles(Wrapper):
     """This column gives the array in each row's file."""
 
-    base: FileBytes
-
     def __init__(
-        self, base: FileBytes, field: Field, read_header: Callable[[IO[bytes]], _Stored], shapes: Rows | None
+        self, base: Column, field: Field, read_header: Callable[[IO[bytes]], _Stored], shapes: Rows | None
     ) -> None:
         """Read the files of `base`. `shapes` has each one's, if they vary and every header could be read."""
         super().__init__(base, field)
@@ -138,15 +136,19 @@ class _ArrayFiles(Wrapper):
         sizes = zip(self.field.shape, stored.shape, strict=False)
         fits = len(stored.shape) == len(self.field.shape) and all(wanted in (None, size) for wanted, size in sizes)
         if not fits or not np.can_cast(stored.result_type, self.field.dtype):
-            raise DataError(f"{self.locate(row)}: the file was changed after the data was opened. Open it again.")
+            raise DataError(
+                f"{self.locate(row)}: the array is {stored.dtype} {stored.shape}, unlike the {summary(self.field)} "
+                "of its field. If it was changed after the data was opened, open it again; otherwise save all alike."
+            )
         return values.astype(stored.result_type) * stored.scale[0] + stored.scale[1] if stored.scale else values
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        files, shape = self.base.read_some(rows, context), fixed_shape(self.field)
+        base, shape = self.base, fixed_shape(self.field)
+        files = base.read_some(rows, context) if isinstance(base, FileBytes) else base.read_rows(rows, context)
         out: Values = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
         with context.decoding():
             for place, (row, data) in enumerate(zip(rows.tolist(), files, strict=True)):
-                values = self._decode(self.base.read_one(row) if data is None else data, row)
+                values = self._decode(cast(FileBytes, base).read_one(row) if data is None else data, row)
                 out[place] = np.array(values, self.field.dtype, order="C") if shape is None else values
         return out
 
@@ -154,7 +156,7 @@ class _ArrayFiles(Wrapper):
         return self.base.row_bytes() if fixed_shape(self.field) is None else Column.row_bytes(self)
 
     def storage(self) -> Storage:
-        return Storage("array files")
+        return Storage("array files") if isinstance(self.base, FileBytes) else self.base.storage()
 
 
 def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:
@@ -166,7 +168,7 @@ def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:
     return None
 
 
-def _shared_field(files: FileBytes, kinds: dict[tuple[tuple[int, ...], DType], int]) -> Field:
+def _shared_field(files: Column, kinds: dict[tuple[tuple[int, ...], DType], int]) -> Field:
     """Return the field that covers all the shapes and types, each of which is given with a row that has it."""
     (first_shape, first_type), first_row = next(iter(kinds.items()))
     dtype = np.result_type(*(dtype for _, dtype in kinds))
@@ -181,6 +183,26 @@ def _shared_field(files: FileBytes, kinds: dict[tuple[tuple[int, ...], DType], i
                 f"{other[2]}, so they cannot share a field. Save them alike, or narrow the pattern."
             )
     return Field(dtype, shared_shape(shape for shape, _ in kinds))
+
+
+def array_members(files: Column, sizes: Rows, is_npy: bool) -> Column:
+    """Return the arrays in a column of bytes. A few headers give the type; the shape is fixed if all `sizes` agree."""
+    read_header = _npy_header if is_npy else _nifti_header
+    kinds: dict[tuple[tuple[int, ...], DType], int] = {}
+    errors = []
+    for row in range(0, len(files), len(files) // _PROBED_MEMBERS + 1):
+        try:
+            data = files.read(np.array([row]), ReadContext())[0]
+            with _unpacked(io.BytesIO(data.data), functools.partial(files.locate, row)) as stream:
+                stored = _checked(read_header(stream))
+            kinds.setdefault((stored.shape, stored.result_type), row)
+        except DataError as error:
+            errors.append(error)
+    if not kinds:
+        raise errors[0]
+    field = _shared_field(files, kinds)
+    shape = field.shape if (sizes == sizes[0]).all() else (None,) * len(field.shape)
+    return _ArrayFiles(files, Field(field.dtype, shape), read_header, None)
 
 
 def array_files(files: FileBytes) -> Column | None:

@@ -1,0 +1,263 @@
+"""Reads one leaf of some shards: value by value where the values lie whole, and otherwise group by group."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.hashing import digest
+from batchwell.dataset.column import Column, Storage, Wrapper
+from batchwell.dataset.field import fixed_shape, size_of
+from batchwell.dataset.memory import SAMPLED_ROWS, TextColumn, content_digest
+from batchwell.errors import DataError
+from batchwell.formats.columnar.schema import Leaf
+from batchwell.formats.columnar.shards import FileShard, Shard, check_unpacked_size, reporting
+from batchwell.formats.columnar.values import BadValue, samples_of, take
+from batchwell.formats.shared.images import FileBytes
+from batchwell.formats.shared.spans import BYTES, FileGroup, SpanColumn
+from batchwell.io import index_cache
+from batchwell.io.context import ReadContext
+from batchwell.io.paths import is_within
+from batchwell.io.progress import progress
+
+# A sample that is an object of its own takes about this much beside its values.
+_OBJECT_BYTES = 128
+_PROBED_ROWS = 16
+
+# Workers wait for one of them to build an index, rather than each building it.
+_indexing = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _indexing
+    _indexing = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class GroupColumn(Column):
+    """This column decodes the groups that hold the rows asked for. `leaves` has its leaf in each shard."""
+
+    def __init__(self, shards: Sequence[Shard], leaves: Sequence[Leaf], files: FileGroup | None) -> None:
+        self.field, self._shards, self._leaves, self._files = leaves[0].field, shards, leaves, files
+        counts = [len(shard.lengths) for shard in shards]
+        self._starts = np.cumsum([0, *(length for shard in shards for length in shard.lengths)], dtype=np.int64)
+        self._first_groups = np.cumsum([0, *counts], dtype=np.int64)
+        # Nothing shows a change to a table in memory, so no cache may take it for another.
+        self._identity = "" if files else uuid.uuid4().hex
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def _decode(self, group: int, rows: Rows, context: ReadContext) -> Iterator[Values]:
+        """Yield the samples of some of a group's rows, which are in rising order, piece by piece."""
+        owner = int(np.searchsorted(self._first_groups, group, side="right")) - 1
+        shard, leaf, own = self._shards[owner], self._leaves[owner], group - int(self._first_groups[owner])
+        start, done, size = int(self._starts[group]), 0, 0
+        with reporting(f"{self.locate(int(rows[0]))}, or near it"):
+            for piece in shard.read(own, leaf, context):
+                stop = int(np.searchsorted(rows, start + len(piece)))
+                if stop > done:
+                    try:
+                        samples = samples_of(take(piece, rows[done:stop] - start), leaf)
+                    except BadValue as error:
+                        raise DataError(f"{self.locate(int(rows[done + error.place]))}: {error}") from None
+                    if isinstance(samples, list) and self._files:
+                        check_unpacked_size(
+                            self.locate(int(rows[0])), size := size + piece.nbytes * (stop - done) // len(piece)
+                        )
+                    yield samples
+                start, done = start + len(piece), stop
+                if done == len(rows):
+                    return
+            raise ValueError("a column has fewer rows than its group")
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        order = None if (rows[1:] >= rows[:-1]).all() else np.argsort(rows, kind="stable")
+        ordered, shape = rows if order is None else rows[order], fixed_shape(self.field)
+        out: Any = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
+        edges = np.searchsorted(ordered, self._starts)
+        groups = np.flatnonzero(np.diff(edges)).tolist()
+
+        def work(first: int, last: int) -> None:
+            for group in groups[first:last]:
+                at = int(edges[group])
+                for samples in self._decode(group, ordered[at : edges[group + 1]], context):
+                    places = slice(at, at := at + len(samples))
+                    if order is None or shape is not None:
+                        out[places if order is None else order[places]] = samples
+                    else:
+                        for place, sample in zip(order[places].tolist(), samples, strict=True):
+                            out[place] = sample
+
+        with context.decoding():
+            context._spread(work, len(groups), len(groups) * self._group_bytes if context.threads > 1 else 0)
+        return cast(Values, out)
+
+    @functools.cached_property
+    def _stored_bytes(self) -> int:
+        return sum(shard.stored_bytes(leaf) for shard, leaf in zip(self._shards, self._leaves, strict=True))
+
+    @property
+    def _group_bytes(self) -> int:
+        return self._stored_bytes // max(1, len(self._starts) - 1) if self._files else 0
+
+    @functools.cached_property
+    def _row_bytes(self) -> int:
+        # Values that a dictionary holds once take more than the file says.
+        probed = 0
+        with contextlib.suppress(DataError):
+            count = min(len(self), _PROBED_ROWS)
+            probed = size_of(self.read_rows(np.arange(count), ReadContext())) // count if count else 0
+        return _OBJECT_BYTES + max(probed, self._stored_bytes // max(1, len(self)))
+
+    def row_bytes(self) -> int:
+        return self._row_bytes if fixed_shape(self.field) is None else super().row_bytes()
+
+    def blocks(self, rows: Rows) -> Rows | None:
+        return np.searchsorted(self._starts, rows, side="right") - 1 if self._may_have_blocks() else None
+
+    def _may_have_blocks(self) -> bool:
+        return self._files is not None
+
+    @functools.cached_property
+    def _storage(self) -> Storage:
+        if self._files is None:
+            return Storage("memory", in_memory=True)
+        pairs = zip(cast("Sequence[FileShard]", self._shards), self._leaves, strict=True)
+        codecs = sorted({codec for shard, leaf in pairs for codec in shard.codecs(leaf)})
+        rows = max(1.0, len(self) / max(1, len(self._starts) - 1))
+        return Storage(self._shards[0].groups_are, filters=tuple(codecs), amplification=rows)
+
+    def storage(self) -> Storage:
+        return self._storage
+
+    def fingerprint(self) -> str:
+        if self._files:
+            return digest(self._files.fingerprint(), self._leaves[0].name)
+        rows = np.arange(0, len(self), max(1, len(self) // SAMPLED_ROWS))
+        with contextlib.suppress(DataError):
+            return digest(len(self), content_digest(self.read_rows(rows, ReadContext()) if len(rows) else []))
+        return digest(len(self), self._leaves[0].name)
+
+    def cache_key(self) -> str:
+        return digest(self._files.cache_key() if self._files else self._identity, repr(self._leaves[0]))
+
+    def paths(self) -> list[str]:
+        return self._files.paths() if self._files else []
+
+    def locate(self, row: int) -> str:
+        where = self._files.locate(row) if self._files else f"{self._shards[0].name}, row {row}"
+        return f"{where}, {self._leaves[0].name!r}"
+
+    def close(self) -> None:
+        if self._files:
+            self._files.close()
+
+
+class WholeValues(SpanColumn):
+    """This column reads each value alone. A file's values are found when it is first read, or in the index cache."""
+
+    def __init__(self, shards: Sequence[FileShard], leaves: Sequence[Leaf], files: FileGroup) -> None:
+        super().__init__(files, leaves[0].name, leaves[0].field if leaves[0].content == "numbers" else BYTES)
+        self._shards, self._leaves = shards, leaves
+        self._forget()
+
+    def _forget(self) -> None:
+        self._spans: Rows | None = None
+        self._indexed = np.zeros(len(self._shards), bool)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_spans": None, "_indexed": np.zeros(len(self._shards), bool)}
+
+    def _spans_of(self, owner: int) -> Rows:
+        shard, leaf = self._shards[owner], self._leaves[owner]
+        topic = f"values of {leaf.steps!r}"
+        if (kept := index_cache.load(shard.file, topic)) is None:
+            with reporting(f"{shard.name}, {leaf.name!r}"):
+                index_cache.save(shard.file, topic, kept := {"spans": shard.spans(leaf)})
+        return kept["spans"]
+
+    def _index(self, owners: Rows) -> Rows:
+        """Return the spans of all the rows, of which at least those in these files are known."""
+        if self._spans is None or not self._indexed[owners].all():
+            with _indexing:
+                missing = np.unique(owners[~self._indexed[owners]]).tolist()
+                if self._spans is None:
+                    self._spans = np.empty((2, len(self)), np.int64)
+                with progress(f"Indexing {self._name}", len(missing)) as advance:
+                    for owner in missing:
+                        self._spans[:, slice(*self._group.starts[owner : owner + 2])] = self._spans_of(owner)
+                        self._indexed[owner] = True
+                        advance(1)
+        return self._spans
+
+    def spans(self, rows: Rows) -> tuple[Rows, Rows]:
+        offsets, sizes = self._index(self._group.owners(rows))
+        return offsets[rows], sizes[rows]
+
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        if self.field.shape[axis] is not None:
+            return super()._sizes_on_axis(axis)
+        inner = int(np.prod([size or 1 for size in self.field.shape])) * self.field.dtype.itemsize
+        sizes: Rows = self._index(np.arange(len(self._shards)))[1] // inner
+        return sizes
+
+    @functools.cached_property
+    def _row_bytes(self) -> int:
+        stored = sum(shard.stored_bytes(leaf) for shard, leaf in zip(self._shards, self._leaves, strict=True))
+        return max(1, stored // max(1, len(self)))
+
+    def row_bytes(self) -> int:
+        return self._row_bytes if fixed_shape(self.field) is None else super().row_bytes()
+
+    def storage(self) -> Storage:
+        return Storage("whole values")
+
+
+class ImageBytes(Wrapper):
+    """This has the `bytes` of a column of images or, where those are null, the file at its `path` under `root`."""
+
+    def __init__(self, stored: Column, names: Column, root: str | None, max_pixels: int) -> None:
+        super().__init__(stored, stored.field)
+        self._names, self._root, self._max_pixels = names, root, max_pixels
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_all_names"}
+
+    @functools.cached_property
+    def _all_names(self) -> TextColumn:
+        return TextColumn(self._names.read_rows(np.arange(len(self)), ReadContext()))
+
+    def _from_files(self, rows: Rows, context: ReadContext) -> Values:
+        names = self._all_names.read_rows(rows, context)
+        for row, name in zip(rows.tolist(), names, strict=True):
+            if not name:
+                raise DataError(f"{self.locate(row)}: the image is null. Leave the row out, or pass max_errors.")
+            if self._root and ("://" in name or not is_within(self._root, os.path.join(self._root, name))):
+                raise DataError(
+                    f"{self.locate(row)}: the image is only the path {name!r:.200}, which leads outside {self._root}. "
+                    "Store the images' bytes in the table, as `datasets` does when it saves or pushes one."
+                )
+        files = FileBytes(self._root or os.getcwd(), TextColumn(map(os.path.normpath, names)), self._max_pixels)
+        return files.read_rows(np.arange(len(rows)), context)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        images = self.base.read_rows(rows, context)
+        places = [place for place, data in enumerate(images) if not len(data)]
+        for place, data in zip(places, self._from_files(rows[places], context) if places else (), strict=True):
+            images[place] = data
+        return images
+
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        return None

@@ -1,0 +1,33 @@
+"""Reads Parquet: files, and folders as Hugging Face lays them out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from batchwell.dataset.table import Source
+from batchwell.formats.columnar import hub
+from batchwell.formats.columnar.options import Options
+from batchwell.formats.shared.format import Location, Request
+from batchwell.formats.shared.shard_files import PARQUET_SUFFIXES
+
+
+def recognises(location: Location) -> bool:
+    """Tell whether this is a Parquet file, or a folder of them."""
+    if location.path is None:
+        return False
+    is_named = location.path.suffix == ".parquet" and location.is_file()
+    return is_named or location.starts_with(b"PAR1") or hub.holds_tables(location, PARQUET_SUFFIXES)
+
+
+def describe(location: Location, request: Request[Options]) -> Source:
+    """Return the columns and splits of a file or a folder."""
+    return describe_together([location], request)
+
+
+def describe_together(locations: Sequence[Location], request: Request[Options]) -> Source:
+    """Return the columns and splits of some files, in the order given."""
+    from batchwell.formats.columnar.parquet_file import ParquetShard
+    from batchwell.formats.columnar.source import describe_files
+
+    layout = hub.read_layout(locations, PARQUET_SUFFIXES, request.options.config)
+    return describe_files(layout, "parquet", ParquetShard, request)

@@ -1,0 +1,101 @@
+"""Reads one column of one row group of a Parquet file at a time, through pyarrow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from batchwell._native.arrays import Array, Rows
+from batchwell.formats.columnar.parquet_metadata import CODECS, chunks_of
+from batchwell.formats.columnar.parquet_pages import dictionary_size, value_spans
+from batchwell.formats.columnar.schema import Leaf
+from batchwell.formats.columnar.shards import FileShard, check_unpacked_size, reporting
+from batchwell.io.context import ReadContext
+from batchwell.io.store import File, FileObject
+
+# A group is decoded in pieces of about the first size. A dictionary's repeats may make a piece up to the second.
+_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 23, 1 << 30
+_BUFFER_BYTES = 1 << 20
+# These are the encodings PLAIN, RLE and BIT_PACKED, and the two of dictionaries, with a bit for each.
+_DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
+_PLAIN_ENCODINGS = 1 << 0 | 1 << 3 | 1 << 4 | _DICTIONARY_ENCODINGS
+
+
+def _unpacked_sizes(chunks: Array, leaf: Leaf) -> Rows:
+    # Text and bytes take four bytes for the offset of each value.
+    sizes: Rows = np.maximum(
+        chunks["unpacked"], chunks["values"] * (leaf.dtype.itemsize if leaf.content == "numbers" else 4)
+    )
+    return sizes
+
+
+class ParquetShard(FileShard):
+    """This is a Parquet file."""
+
+    groups_are = "row groups"
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        with reporting(file.path):
+            reader = pq.ParquetFile(FileObject(file), pre_buffer=False)
+            self._metadata, self.schema = reader.metadata, reader.schema_arrow
+            self._all_chunks = chunks_of(file, self._metadata.serialized_size, self._metadata.num_columns)
+            self.lengths = self._all_chunks["rows"][:, :1].ravel().tolist()
+            self.check_lengths()
+            if sum(self.lengths) != self._metadata.num_rows:
+                raise ValueError("its row groups do not add up to its rows")
+
+    def _chunks(self, leaf: Leaf) -> Array:
+        chunks: Array = self._all_chunks[:, leaf.number]
+        return chunks[chunks["rows"] > 0]
+
+    def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
+        if not self.lengths[group]:
+            return
+        chunk = self._all_chunks[group, leaf.number]
+        size = int(_unpacked_sizes(chunk, leaf))
+        check_unpacked_size(f"{self.name}, row group {group}, {leaf.name!r}", size)
+        count = self.lengths[group] * _PIECE_BYTES // max(size, _PIECE_BYTES)
+        if leaf.content != "numbers" and chunk["encodings"] & _DICTIONARY_ENCODINGS:
+            count = min(count, _MOST_PIECE_BYTES // max(1, dictionary_size(self.file, int(chunk["start"]))))
+        reader = pq.ParquetFile(
+            FileObject(self.file),
+            metadata=self._metadata,
+            buffer_size=_BUFFER_BYTES * (size > _PIECE_BYTES),
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        context.bytes_read += int(chunk["size"])
+        context.bytes_decoded += size
+        path = self._metadata.schema.column(leaf.number).path
+        for batch in reader.iter_batches(max(1, count), [group], [path], use_threads=False):
+            yield batch.column(leaf.steps[0])
+
+    def has_nulls(self, leaf: Leaf) -> bool:
+        if not self._metadata.schema.column(leaf.number).max_definition_level:
+            return False
+        counts = self._chunks(leaf)["nulls"]
+        return bool((counts > 0).any() or (counts.any() and super().has_nulls(leaf)))
+
+    def stored_bytes(self, leaf: Leaf) -> int:
+        return sum(_unpacked_sizes(self._chunks(leaf), leaf).tolist())
+
+    def codecs(self, leaf: Leaf) -> set[str]:
+        return {name for number, name in enumerate(CODECS) if number and number in self._chunks(leaf)["codec"]}
+
+    def stores_whole(self, leaf: Leaf) -> bool:
+        column, chunks = self._metadata.schema.column(leaf.number), self._chunks(leaf)
+        if leaf.content == "numbers" or column.physical_type != "BYTE_ARRAY" or column.max_repetition_level:
+            return False
+        return not (chunks["codec"].any() or (chunks["encodings"] & ~_PLAIN_ENCODINGS).any())
+
+    def spans(self, leaf: Leaf) -> Rows:
+        depth = self._metadata.schema.column(leaf.number).max_definition_level
+        found = [np.zeros((2, 0), np.int64)]
+        for length, start, size in self._chunks(leaf)[["rows", "start", "size"]].tolist():
+            check_unpacked_size(f"{self.name}, {leaf.name!r}", length * 2 * found[0].itemsize)
+            found.append(value_spans(self.file, start, size, length, depth))
+        return np.concatenate(found, axis=1)

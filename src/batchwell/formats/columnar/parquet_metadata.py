@@ -1,0 +1,124 @@
+"""Reads the Thrift of a Parquet file: the headers of its pages, and what its footer says of each column chunk.
+
+pyarrow has the latter too, but aborts the process when it is asked about a damaged chunk. Damage raises ValueError.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from batchwell._native.arrays import Array
+from batchwell.io import index_cache
+from batchwell.io.store import File
+
+# A struct has its numbers, lists and structs by the numbers of their fields.
+Struct: TypeAlias = dict[int, Any]
+
+CHUNK = np.dtype(
+    [(name, np.int64) for name in ("rows", "start", "size", "unpacked", "values", "nulls", "codec", "encodings")]
+)
+CODECS = ("uncompressed", "snappy", "gzip", "lzo", "brotli", "lz4", "zstd", "lz4")
+
+# These are the types of Thrift's compact protocol.
+_TRUE, _FALSE, _BYTE, _INTEGERS, _DOUBLE, _BINARY, _LISTS, _STRUCT = 1, 2, 3, (4, 5, 6), 7, 8, (9, 10), 12
+_MOST_DEPTH = 16
+_HEADER_BYTES = (1 << 8, 1 << 14, 1 << 24)
+# A smaller footer is parsed faster than it is looked up.
+_CACHED_FOOTER_BYTES = 1 << 14
+
+
+def varint(data: bytes, at: int) -> tuple[int, int]:
+    """Return the number at `at`, and where it ends."""
+    value = 0
+    for shift in range(0, 64, 7):
+        byte, at = data[at], at + 1
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            return value, at
+    raise ValueError("a number is too long")
+
+
+def _value(data: bytes, at: int, kind: int, depth: int) -> tuple[Any, int]:
+    if kind in _INTEGERS:
+        value, at = varint(data, at)
+        return value >> 1 ^ -(value & 1), at
+    if kind == _BINARY:
+        size, at = varint(data, at)
+        return None, at + size
+    if kind in (_TRUE, _FALSE, _BYTE, _DOUBLE):
+        return data[at], at + (8 if kind == _DOUBLE else 1)
+    if kind == _STRUCT and depth < _MOST_DEPTH:
+        return _struct(data, at, depth + 1)
+    if kind not in _LISTS or depth >= _MOST_DEPTH:
+        raise ValueError("its metadata is malformed")
+    count, kind = divmod(data[at], 16)
+    count, at = varint(data, at + 1) if count == 15 else (count, at + 1)
+    items = []
+    for _ in range(count):
+        item, at = _value(data, at, kind, depth + 1)
+        items.append(item)
+    return items, at
+
+
+def _struct(data: bytes, at: int, depth: int = 0) -> tuple[Struct, int]:
+    fields: Struct = {}
+    number = 0
+    while (head := data[at]) & 15:
+        number, at = (number + (head >> 4), at + 1) if head >> 4 else _value(data, at + 1, _INTEGERS[0], depth)
+        # A field's truth is in its type.
+        if head & 15 > _FALSE:
+            fields[number], at = _value(data, at, head & 15, depth)
+    return fields, at + 1
+
+
+def count_in(fields: Any, *path: int) -> int:
+    """Return the number, which may not be negative, that these fields lead to."""
+    for number in path:
+        fields = fields.get(number) if isinstance(fields, dict) else None
+    if not isinstance(fields, int) or not 0 <= fields < 1 << 56:
+        raise ValueError("its metadata lacks a number")
+    return fields
+
+
+def _items(fields: Any, number: int) -> list[Any]:
+    if not isinstance(fields, dict) or not isinstance(items := fields.get(number), list):
+        raise ValueError("its metadata lacks a list")
+    return items
+
+
+def page_header(file: File, offset: int) -> tuple[Struct, int]:
+    """Return the header of the page at `offset`, and where that page's content starts."""
+    for size in _HEADER_BYTES:
+        try:
+            header, end = _struct(file.read(offset, max(0, min(size, file.size - offset))), 0)
+        except IndexError:
+            continue
+        return header, offset + end
+    raise ValueError("a page's header does not end")
+
+
+def _chunk(rows: int, chunk: Any) -> tuple[int, ...]:
+    """Return a row of CHUNK. Its encodings are a bit for each, and it has -1 nulls if they were not counted."""
+    size, unpacked, values, codec, first_page = (count_in(chunk, 3, number) for number in (7, 6, 5, 4, 9))
+    own = chunk[3]
+    start = min(filter(None, [first_page, count_in(own, 11) if 11 in own else 0]), default=0)
+    nulls = count_in(own, 12, 3) if isinstance(own.get(12), dict) and 3 in own[12] else -1
+    encodings = sum({1 << min(count_in({0: one}, 0), 62) for one in _items(own, 2)})
+    return rows, start, size, unpacked, values, nulls, codec, encodings
+
+
+def chunks_of(file: File, footer_size: int, columns: int) -> Array:
+    """Return a CHUNK for each row group and column."""
+    is_cached = footer_size >= _CACHED_FOOTER_BYTES
+    if is_cached and (kept := index_cache.load(file, "column chunks")) is not None:
+        return kept["chunks"]
+    groups = _items(_struct(file.read(file.size - 8 - footer_size, footer_size), 0)[0], 4)
+    if any(len(_items(group, 1)) != columns for group in groups):
+        raise ValueError("a row group has other columns than the schema")
+    chunks = np.array([_chunk(count_in(group, 3), one) for group in groups for one in group[1]], CHUNK)
+    chunks = chunks.reshape(len(groups), columns)
+    if is_cached:
+        index_cache.save(file, "column chunks", {"chunks": chunks})
+    return chunks

@@ -1,0 +1,167 @@
+"""Finds the fields in an Arrow schema: one for each column, and for each member of a nested one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from batchwell._native.arrays import DType
+from batchwell.dataset.field import TEXT, Field, summary
+from batchwell.errors import DataError
+from batchwell.formats.shared.spans import BYTES
+
+# A step leads into a member of a struct, by its name, or into a list, by its length if that is fixed.
+Step: TypeAlias = str | int | None
+Content: TypeAlias = Literal["numbers", "text", "bytes", "unreadable"]
+
+_MOST_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A leaf is the values at the end of some steps from a row. The first step names their column."""
+
+    steps: tuple[Step, ...]
+    # Its place among the schema's leaves, which is its column's number in a Parquet file.
+    number: int
+    content: Content
+    # The values' type as pyarrow spells it, and as it is given.
+    stored_type: str
+    dtype: DType
+    shape: tuple[int | None, ...]
+    classes: tuple[str, ...] | None = None
+    # Whether its text is kept in a dictionary, as that of a Categorical is.
+    is_categorical: bool = False
+    # What `datasets` declares of the struct that it is a member of, such as "Image".
+    declared: str | None = None
+    as_text: bool = False
+
+    @property
+    def name(self) -> str:
+        return "/".join(step for step in self.steps if isinstance(step, str))
+
+    @property
+    def field(self) -> Field:
+        if self.as_text:
+            return Field(TEXT, ())
+        return BYTES if self.content == "bytes" else Field(self.dtype, self.shape, classes=self.classes)
+
+    def describe(self) -> str:
+        return self.stored_type if self.content == "unreadable" else summary(self.field)
+
+
+def storage_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type that an extension type is stored as, or any other type as it is."""
+    return kind.storage_type if isinstance(kind, pa.BaseExtensionType) else kind
+
+
+def is_list(kind: pa.DataType) -> bool:
+    checks = types.is_list, types.is_large_list, types.is_fixed_size_list, types.is_list_view, types.is_large_list_view
+    return types.is_map(kind) or any(check(kind) for check in checks)
+
+
+def _content(kind: pa.DataType) -> tuple[Content, DType]:
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return "text", TEXT
+    if any(check(kind) for check in (types.is_binary, types.is_large_binary, types.is_binary_view)):
+        return "bytes", BYTES.dtype
+    if types.is_fixed_size_binary(kind):
+        return "bytes", BYTES.dtype
+    if types.is_timestamp(kind) or types.is_date(kind):
+        return "numbers", np.dtype(f"M8[{kind.unit if types.is_timestamp(kind) else 'D'}]")
+    if types.is_duration(kind) or types.is_time(kind):
+        return "numbers", np.dtype(f"m8[{kind.unit}]")
+    if types.is_decimal(kind):
+        return "numbers", np.dtype(np.float64)
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        return "numbers", np.dtype(kind.to_pandas_dtype())
+    return "unreadable", BYTES.dtype
+
+
+def _type_of(feature: Any) -> str | None:
+    kind = feature.get("_type") if isinstance(feature, dict) else None
+    return kind if isinstance(kind, str) else None
+
+
+def _member_feature(feature: Any, name: str) -> Any:
+    # The older Sequence of a dict is stored as a struct of lists.
+    if _type_of(feature) == "Sequence" and isinstance(feature.get("feature"), dict):
+        return {**feature, "feature": feature["feature"].get(name)}
+    return feature.get(name) if isinstance(feature, dict) and _type_of(feature) is None else None
+
+
+def _item_feature(feature: Any) -> tuple[Any, int | None]:
+    """Return the feature of a list's items, and the list's length if it is declared."""
+    item: Any
+    if isinstance(feature, list):
+        return next(iter(feature), None), None
+    if (
+        (_type_of(feature) or "").startswith("Array")
+        and isinstance(shape := feature.get("shape"), list | tuple)
+        and shape
+    ):
+        item, length = {**feature, "shape": shape[1:]}, shape[0]
+    else:
+        item, length = (feature.get("feature"), feature.get("length")) if isinstance(feature, dict) else (None, None)
+    return item, length if type(length) is int and 0 < length < 1 << 31 else None
+
+
+def _leaves(
+    kind: pa.DataType, feature: Any, steps: tuple[Step, ...], shape: tuple[int | None, ...], declared: str | None = None
+) -> Iterator[Leaf]:
+    if len(steps) > _MOST_DEPTH:
+        raise ValueError(f"the column {steps[0]!r} is nested over {_MOST_DEPTH} deep")
+    tensor = tuple(kind.shape) if isinstance(kind, pa.FixedShapeTensorType) else None
+    is_in_order = tensor and list(kind.permutation or ()) == sorted(kind.permutation or ())
+    kind = storage_type(kind)
+    if types.is_struct(kind):
+        for member in kind:
+            own = _member_feature(feature, member.name)
+            yield from _leaves(member.type, own, (*steps, member.name), shape, _type_of(feature))
+    elif is_list(kind):
+        item, length = _item_feature(feature)
+        length = kind.list_size if types.is_fixed_size_list(kind) else length
+        sizes = tensor if tensor and is_in_order else (length,)
+        yield from _leaves(kind.field(0).type, item, (*steps, length), (*shape, *sizes))
+    else:
+        content, dtype = _content(kind.value_type if types.is_dictionary(kind) else kind)
+        names = feature.get("names") if _type_of(feature) == "ClassLabel" else None
+        is_label = isinstance(names, list) and names and (dtype.kind in "iu" or (content == "text" and not shape))
+        yield Leaf(
+            steps,
+            0,
+            "unreadable" if content == "bytes" and shape else content,
+            "list of " * len(shape) + str(kind),
+            dtype,
+            shape,
+            tuple(map(str, names or ())) if is_label else None,
+            types.is_dictionary(kind) and content == "text" and not shape,
+            declared,
+        )
+
+
+def _stored_features(schema: pa.Schema) -> dict[str, Any]:
+    # They only add meaning to the types, which serve by themselves.
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    return {}
+
+
+def leaves_of(schema: pa.Schema, given_features: Mapping[str, Any], where: str) -> dict[str, Leaf]:
+    """Return the leaves by name. `given_features` count before those that `datasets` wrote into the schema."""
+    features, found = _stored_features(schema) | dict(given_features), dict[str, Leaf]()
+    try:
+        leaves = [leaf for one in schema for leaf in _leaves(one.type, features.get(one.name), (one.name,), ())]
+    except ValueError as error:
+        raise DataError(f"{where}: the schema cannot be read: {error}. Write the table again.") from error
+    for number, leaf in enumerate(leaves):
+        if found.setdefault(leaf.name, replace(leaf, number=number)).number != number:
+            raise DataError(f"{where}: several columns are named {leaf.name!r}. Write the table with distinct names.")
+    return found

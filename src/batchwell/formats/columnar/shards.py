@@ -1,0 +1,122 @@
+"""Defines the shard, which is one Parquet or Arrow file, or one table in memory, as its columns see it."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+import pyarrow as pa
+
+from batchwell._native.arrays import Rows
+from batchwell.errors import DataError
+from batchwell.formats.columnar.schema import Leaf
+from batchwell.formats.columnar.values import descend
+from batchwell.io.context import ReadContext
+from batchwell.io.store import File
+
+# One column of one group of rows may unpack to this much.
+MOST_GROUP_BYTES = 1 << 32
+MOST_GROUP_ROWS = 1 << 30
+
+
+@contextlib.contextmanager
+def reporting(where: str) -> Iterator[None]:
+    """Turn pyarrow's errors, and those of our own indexers, into DataError."""
+    try:
+        yield
+    except DataError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, IndexError, KeyError, OverflowError, RecursionError) as error:
+        raise DataError(
+            f"{where}: the file is truncated or damaged ({' '.join(str(error).split()):.200}). Fetch it again, or wait "
+            "until it is written."
+        ) from error
+
+
+def check_unpacked_size(where: str, size: int) -> None:
+    """Raise DataError if a column of a group would unpack to more than the limit."""
+    if size > MOST_GROUP_BYTES:
+        raise DataError(
+            f"{where}: this unpacks to {size:,} bytes, over the limit of {MOST_GROUP_BYTES:,} for one column of a "
+            "group of rows. Write the file with smaller groups, or leave the field out with fields=."
+        )
+
+
+class Shard(ABC):
+    """A shard has rows in groups, each of which is decoded as a whole. It is picklable and thread-safe."""
+
+    # What the format calls its groups.
+    groups_are: ClassVar[str]
+    name: str
+    schema: pa.Schema
+    # The number of rows in each group.
+    lengths: list[int]
+
+    @abstractmethod
+    def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
+        """Yield a group's rows of the leaf's column in order, in one piece or several. It may lack other leaves."""
+
+    def arrays(self, leaf: Leaf) -> Iterator[pa.Array]:
+        """Yield all the values of a leaf that is in no list."""
+        with reporting(self.name):
+            for group in range(len(self.lengths)):
+                yield from (descend(piece, leaf)[1] for piece in self.read(group, leaf, ReadContext()))
+
+    def has_nulls(self, leaf: Leaf) -> bool:
+        """Tell whether a leaf that is in no list has any null."""
+        return any(array.null_count for array in self.arrays(leaf))
+
+    def categories(self, leaf: Leaf) -> list[str]:
+        """Return the names in the dictionaries of a categorical leaf, in order."""
+        arrays = (one if pa.types.is_dictionary(one.type) else one.dictionary_encode() for one in self.arrays(leaf))
+        return list(dict.fromkeys(name for array in arrays for name in array.dictionary.to_pylist() if name))
+
+    @abstractmethod
+    def stored_bytes(self, leaf: Leaf) -> int:
+        """Return about how much a leaf takes once it is unpacked, from metadata alone."""
+
+
+class FileShard(Shard):
+    """This is a shard in a file."""
+
+    def __init__(self, file: File) -> None:
+        self.file, self.name = file, file.path
+
+    def check_lengths(self) -> None:
+        """Raise DataError if a group claims a number of rows for which nothing should be planned."""
+        for length in self.lengths:
+            if not 0 <= length <= MOST_GROUP_ROWS:
+                raise DataError(
+                    f"{self.name}: a group has {length:,} rows, and the limit is {MOST_GROUP_ROWS:,}. If the file is "
+                    "sound, write it with smaller groups."
+                )
+
+    @abstractmethod
+    def codecs(self, leaf: Leaf) -> set[str]:
+        """Return the names of the compressions of a leaf."""
+
+    @abstractmethod
+    def stores_whole(self, leaf: Leaf) -> bool:
+        """Tell from metadata whether each row's value lies in the file as it is, so that `spans` can find it."""
+
+    @abstractmethod
+    def spans(self, leaf: Leaf) -> Rows:
+        """Return a row with the offset of each value, and a row with their sizes. A null has none."""
+
+
+class MemoryShard(Shard):
+    """This is a table that is in hand. Its groups are its chunks."""
+
+    groups_are = "memory"
+
+    def __init__(self, name: str, table: pa.Table) -> None:
+        self.name, self.schema, self._batches = name, table.schema, table.to_batches()
+        self.lengths = [batch.num_rows for batch in self._batches]
+
+    def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
+        yield self._batches[group].column(leaf.steps[0])
+
+    def stored_bytes(self, leaf: Leaf) -> int:
+        return sum(batch.column(leaf.steps[0]).nbytes for batch in self._batches)

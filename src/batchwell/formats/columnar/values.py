@@ -1,0 +1,160 @@
+"""Turns an Arrow array into the samples of one leaf: a NumPy array, or a list of arrays or of text."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell.formats.columnar.schema import Leaf
+from batchwell.formats.shared.labels import BLANK
+
+_AS_TEXT = "Name the field in text= to have it as JSON, or leave it out of fields=."
+
+
+class BadValue(Exception):
+    """This error has the place of a row in its array, and a cause and a fix."""
+
+    def __init__(self, place: int, cause: str) -> None:
+        super().__init__(cause)
+        self.place = place
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    array = array.storage if isinstance(array, pa.ExtensionArray) else array
+    if types.is_map(array.type):
+        return array.cast(pa.list_(array.type.field(0)))
+    return array
+
+
+def descend(column: pa.Array, leaf: Leaf) -> tuple[list[Rows], pa.Array]:
+    """Return the lengths of the lists at each level, a null being empty, and the values that they hold in the end."""
+    lengths, array = [], _plain(column)
+    for step in leaf.steps[1:]:
+        if isinstance(step, str):
+            array = array.flatten()[array.type.get_field_index(step)]
+        else:
+            lengths.append(array.value_lengths().fill_null(0).to_numpy().astype(np.int64))
+            array = array.flatten()
+        array = _plain(array)
+    return lengths, array
+
+
+def take(array: pa.Array, places: Rows) -> pa.Array:
+    """Return the rows at `places`, which are in rising order."""
+    if places[-1] - places[0] == len(places) - 1 and (np.diff(places) == 1).all():
+        return array.slice(places[0], len(places))
+    try:
+        return array.take(places)
+    except pa.ArrowNotImplementedError:
+        # pyarrow cannot take from the types that are views.
+        return pa.concat_arrays([array.slice(place, 1) for place in places.tolist()])
+
+
+def _edges(lengths: Rows) -> Rows:
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def _row_of(place: int, lengths: list[Rows]) -> int:
+    """Return the row that holds the item at `place` below these levels."""
+    for level in reversed(lengths):
+        place = int(np.searchsorted(np.cumsum(level), place, side="right"))
+    return place
+
+
+def _nested(items: list[Any], lengths: list[Rows]) -> list[Any]:
+    for level in reversed(lengths):
+        items = [items[start:stop] for start, stop in itertools.pairwise(_edges(level).tolist())]
+    return items
+
+
+def _bytes(array: pa.Array) -> list[Array]:
+    if not len(array):
+        return []
+    array = array if types.is_binary(array.type) else array.cast(pa.large_binary())
+    array = array.fill_null(b"") if array.null_count else array
+    _, offsets, data = array.buffers()
+    edges = np.frombuffer(offsets, np.int32 if types.is_binary(array.type) else np.int64, array.offset + len(array) + 1)
+    edges = edges[array.offset :]
+    # The copy is the caller's, and does not keep the rest of its group in memory.
+    flat = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]].copy()
+    return [flat[start:stop] for start, stop in itertools.pairwise((edges - edges[0]).tolist())]
+
+
+def _numbers(array: pa.Array, leaf: Leaf, lengths: list[Rows]) -> Array:
+    kind = array.type
+    if types.is_decimal(kind):
+        # Through text, each becomes the nearest float.
+        array = array.cast(pa.string()).cast(pa.float64())
+    elif types.is_time(kind):
+        array = (
+            array.cast(pa.int32() if types.is_time32(kind) else pa.int64())
+            .cast(pa.int64())
+            .cast(pa.duration(kind.unit))
+        )
+    is_whole = types.is_integer(kind) or types.is_boolean(kind)
+    if not (is_whole and (array.null_count or leaf.dtype.kind == "f")):
+        return np.asarray(array.to_numpy(zero_copy_only=False), leaf.dtype)
+    absent = array.is_null().to_numpy(zero_copy_only=False)
+    stored = array.fill_null(False if types.is_boolean(kind) else 0).to_numpy(zero_copy_only=False)
+    if leaf.dtype.kind != "f" and not (leaf.classes and leaf.dtype.kind == "i"):
+        raise BadValue(_row_of(int(absent.argmax()), lengths), f"a null lies among whole numbers. {_AS_TEXT}")
+    if leaf.dtype.kind == "f" and stored.itemsize == 8 and (large := (stored > 1 << 53) | (stored < -(1 << 53))).any():
+        cause = "the column has nulls, which are read as NaN, but no float holds this number. Name it in text=."
+        raise BadValue(_row_of(int(large.argmax()), lengths), cause)
+    return np.where(absent, np.nan if leaf.dtype.kind == "f" else BLANK, stored).astype(leaf.dtype)
+
+
+def _shaped(flat: Array, leaf: Leaf, lengths: list[Rows]) -> Values:
+    """Cut the values into samples, each of which must be a box of the leaf's shape."""
+    count, declared = len(lengths[0]), [step for step in leaf.steps if not isinstance(step, str)]
+    # A row that is null has no values.
+    present = lengths[0] > 0
+    edges, sizes = np.arange(count + 1), []
+    for depth, (level, size) in enumerate(zip(lengths, declared, strict=True)):
+        counts = np.diff(edges)
+        first = np.append(level, 0)[edges[:-1]] * (counts > 0)
+        sizes.append(first if size is None else np.full(count, size))
+        wanted = sizes[-1] * present if leaf.dtype.kind == "f" and None not in declared else sizes[-1]
+        if (differing := level != np.repeat(wanted, counts)).any():
+            cause = f"the value is null, or its lists differ in length, so it has no shape {leaf.shape}. {_AS_TEXT}"
+            raise BadValue(_row_of(int(differing.argmax()), lengths[:depth]), cause)
+        edges = _edges(level)[edges]
+    shape = [size for size in leaf.shape if size is not None]
+    if len(shape) == len(leaf.shape):
+        if present.all() or 0 in shape:
+            return flat.reshape(count, *shape)
+        out = np.full((count, *shape), np.nan, flat.dtype)
+        out[present] = flat.reshape(-1, *shape)
+        return out
+    flat = flat.copy()
+    samples = [flat[start:stop] for start, stop in itertools.pairwise(edges.tolist())]
+    if len(leaf.shape) == 1:
+        return samples
+    varying = zip(*(own.tolist() for own, size in zip(sizes, declared, strict=True) if size is None), strict=True)
+    return [
+        sample.reshape([next(own) if size is None else size for size in leaf.shape])
+        for sample, own in zip(samples, map(iter, varying), strict=True)
+    ]
+
+
+def samples_of(column: pa.Array, leaf: Leaf) -> Values:
+    """Return a sample for each row. A single array may be a view of `column`; the samples of a list are new."""
+    lengths, array = descend(column, leaf)
+    array = array.dictionary_decode() if types.is_dictionary(array.type) else array
+    if leaf.as_text:
+        items = _nested(array.to_pylist(), lengths)
+        if lengths:
+            return [json.dumps(item, ensure_ascii=False, default=str) for item in items]
+        return ["" if item is None else str(item) for item in items]
+    if leaf.content == "bytes":
+        return _bytes(array)
+    if leaf.content == "text":
+        return _nested([text or "" for text in array.to_pylist()], lengths)
+    flat = _numbers(array, leaf, lengths)
+    return _shaped(flat, leaf, lengths) if lengths else flat

@@ -1,0 +1,156 @@
+"""Reads values that each lie whole somewhere in one of several files, such as the members of tars."""
+
+from __future__ import annotations
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from batchwell._native.arrays import Bytes, Rows, Values
+from batchwell._native.hashing import digest
+from batchwell.codecs.decoding import UINT8
+from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column
+from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.provenance import OneFile
+from batchwell.dataset.table import Table
+from batchwell.dataset.views import Conversion, by_number, concatenate
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
+from batchwell.io.store import File, FileSet
+
+BYTES = Field(UINT8, (None,))
+
+
+class FileGroup:
+    """A group is the files of one split, whose rows lie end to end. It is the origin of their columns."""
+
+    def __init__(self, files: Sequence[File], lengths: Sequence[int]) -> None:
+        self.files, self.lengths = FileSet(files), tuple(lengths)
+        self.starts = np.cumsum([0, *lengths], dtype=np.int64)
+        self._in_one_store = len({id(file.store) for file in files}) == 1
+
+    def owners(self, rows: Rows) -> Rows:
+        """Return the number of each row's file."""
+        return np.searchsorted(self.starts, rows, side="right") - 1
+
+    def locate(self, row: int) -> str:
+        owner = int(self.owners(np.array([row]))[0])
+        return f"{self.files[owner].path}, row {row - self.starts[owner]}"
+
+    def fetch(self, owners: Rows, offsets: Rows, sizes: Rows, context: ReadContext) -> Bytes:
+        """Return ranges of the files, end to end."""
+        out = context.empty((int(sizes.sum()),), np.uint8)
+        if self._in_one_store:
+            self.files.read_ranges(offsets, sizes, out, context, owners)
+            return out
+        starts = np.cumsum(sizes) - sizes
+        for owner, places in by_number(owners):
+            for start, offset, size in zip(starts[places], offsets[places], sizes[places], strict=True):
+                out[start : start + size] = np.frombuffer(self.files[owner].read(offset, size), np.uint8)
+        context.bytes_read += len(out)
+        return out
+
+    def table(self, columns: dict[str, Column], stems: Column | None = None) -> Table:
+        """Return the table of some columns over these files."""
+        own = [OneFile(file.path, length) for file, length in zip(self.files, self.lengths, strict=True)]
+        files = concatenate("file", own, self.paths())
+        return Table(columns, shards=self.lengths, files=files, stems=stems, stems_optional=True)
+
+    def fingerprint(self) -> str:
+        return digest(*(file.fingerprint() for file in self.files), self.starts)
+
+    def cache_key(self) -> str:
+        return digest(*(file.cache_key() for file in self.files), self.starts)
+
+    def paths(self) -> list[str]:
+        return [file.path for file in self.files]
+
+    def close(self) -> None:
+        for file in self.files:
+            file.close()
+
+
+class SpanColumn(Column):
+    """This column's values each lie whole in a file of `group`: bytes, or numbers of the field's type and shape."""
+
+    def __init__(self, group: FileGroup, name: str, field: Field) -> None:
+        self.field, self._group, self._name = field, group, name
+
+    @abstractmethod
+    def spans(self, rows: Rows) -> tuple[Rows, Rows]:
+        """Return the offset and the size of each row's value."""
+
+    def __len__(self) -> int:
+        return int(self._group.starts[-1])
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        offsets, sizes = self.spans(rows)
+        if sizes.max() > MOST_SAMPLE_BYTES:
+            raise DataError(
+                f"{self.locate(int(rows[sizes.argmax()]))}: the value has {sizes.max():,} bytes, over the limit of "
+                f"{MOST_SAMPLE_BYTES:,}. Leave the field out with fields=."
+            )
+        flat = self._group.fetch(self._group.owners(rows), offsets, sizes, context).view(self.field.dtype)
+        length, *inner = self.field.shape
+        if length is not None:
+            return flat.reshape(len(rows), length, *inner)
+        edges = [0, *(np.cumsum(sizes) // flat.itemsize).tolist()]
+        samples = [flat[start:stop] for start, stop in itertools.pairwise(edges)]
+        return [sample.reshape(-1, *inner) for sample in samples] if inner else samples
+
+    def fingerprint(self) -> str:
+        return digest(self._group.fingerprint(), self._name)
+
+    def cache_key(self) -> str:
+        return digest(self._group.cache_key(), self._name, repr(self.field))
+
+    def paths(self) -> list[str]:
+        return self._group.paths()
+
+    def locate(self, row: int) -> str:
+        return f"{self._group.locate(row)}, {self._name!r}"
+
+    def close(self) -> None:
+        self._group.close()
+
+
+class Parsed(Conversion):
+    """This makes each sample from that of another column, with `parse`, which raises ValueError for a bad one."""
+
+    def parse(self, sample: object) -> object:
+        raise NotImplementedError
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        samples = []
+        for row, sample in zip(rows.tolist(), self.base.read_rows(rows, context), strict=True):
+            try:
+                samples.append(self.parse(sample))
+            except (ValueError, RecursionError) as error:
+                raise DataError(f"{self.locate(row)}: {error}") from None
+        return samples if self.field.dtype.kind in "UO" or None in self.field.shape else self._joined(samples)
+
+    def _joined(self, samples: list[object]) -> Values:
+        return np.array(samples, self.field.dtype)
+
+    def row_bytes(self) -> int:
+        return self.base.row_bytes() if self.field.dtype.kind in "UO" or self.field.shape else Column.row_bytes(self)
+
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        return Column._sizes_on_axis(self, axis)
+
+
+class Utf8(Parsed):
+    """This gives a column of bytes as text."""
+
+    def __init__(self, base: Column) -> None:
+        super().__init__(base, Field(TEXT, ()))
+
+    def parse(self, sample: object) -> str:
+        try:
+            return str(sample, "utf-8")  # type: ignore[call-overload, no-any-return]
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"the text is not UTF-8 ({error.reason} at byte {error.start}). Save it as that."
+            ) from None

@@ -1,0 +1,61 @@
+"""Turns what a loader was asked for into its budget and its order, each of which bounds the other."""
+
+from __future__ import annotations
+
+from batchwell._native.hashing import derive_key
+from batchwell.dataset.mix import Mix
+from batchwell.dataset.table import Table
+from batchwell.loader.batches import ColumnReader, ObjectReader
+from batchwell.loader.budget import Budget, choose_order, divide_among_sources, divide_memory, overflow
+from batchwell.order.batched import SampledBatches
+from batchwell.order.buckets import Bucketed, BucketedInBlocks, Buckets
+from batchwell.order.mixed import Mixed
+from batchwell.order.orders import Order
+from batchwell.order.samplers import Sampled
+
+
+def _of_mix(mix: Mix, budget: Budget, seed: int, shuffle: bool | str, buckets: Buckets | None) -> Order:
+    orders = []
+    for name, (columns, length, own) in zip(mix._sources, budget.sources, strict=True):
+        if buckets and own.windowed:
+            raise ValueError(
+                "{}, so Buckets over the mix would decode a chunk for each row. {}".format(*overflow(own, columns))
+            )
+        orders.append(choose_order(shuffle or True, derive_key(seed, "mix", name), length, own, columns))
+    mixed = Mixed(orders, mix._shares, mix._starts, len(mix), seed)
+    return Bucketed(buckets, mix._rows._table, seed, mixed) if buckets else mixed
+
+
+def budget_and_order(
+    reader: ColumnReader | ObjectReader,
+    table: Table | None,
+    mix: Mix | None,
+    memory: int,
+    seed: int,
+    shuffle: bool | str,
+    sampler: object,
+    batch_sampler: object,
+) -> tuple[Budget, Order]:
+    """Divide `memory` among the fields that `reader` reads, and choose the order. `table` is None for foreign data."""
+    columns, length = reader.columns, reader.length
+    buckets = batch_sampler if isinstance(batch_sampler, Buckets) else None
+    is_sampled = sampler is not None or batch_sampler is not buckets
+    if mix is not None:
+        if is_sampled:
+            raise ValueError("A mix gives the order itself, so it takes no sampler but Buckets. Sample from a concat.")
+        budget = divide_among_sources(mix, columns, memory, shuffle == "blocks")
+        return budget, _of_mix(mix, budget, seed, shuffle, buckets)
+    budget = divide_memory(columns, memory, blocks_wanted=shuffle == "blocks")
+    if buckets:
+        if table is None:
+            raise TypeError("Buckets reads the lengths of a Batchwell Dataset. For other data, list the batches.")
+        if budget.blocks is None or shuffle == "full":
+            return budget, Bucketed(buckets, table, seed)
+        return budget, BucketedInBlocks(buckets, table, seed, budget.blocks, budget.room)
+    if not is_sampled:
+        return budget, choose_order(shuffle, seed, length, budget, columns)
+    if budget.windowed:
+        raise ValueError("{}, so a sampler would decode a chunk for each row. {}".format(*overflow(budget, columns)))
+    if batch_sampler is None:
+        return budget, Sampled(sampler, table, length, seed)
+    return budget, SampledBatches(batch_sampler, length, seed)

@@ -1,0 +1,146 @@
+"""Sets up the way by which each field reaches a batch, as a budget has chosen: direct, cached, or through a window."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.buffers import BufferPool, scatter
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import fixed_shape
+from batchwell.dataset.views import ConcatColumn
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
+from batchwell.loader.budget import Budget, rows_to_keep, tiles_to_keep
+from batchwell.loader.bundles import Interleaved, RowBundle, interleaved
+from batchwell.loader.cache import with_cache
+from batchwell.loader.shuffle_window import ShuffleWindow
+from batchwell.loader.tile_cache import with_tile_caches
+from batchwell.order.plan import EpochPlan, Schedule
+
+
+class Window(Protocol):
+    """A window gives some fields of each step's rows, for one pass."""
+
+    def take(self, step: int, rows: Rows, context: ReadContext) -> dict[str, Values]: ...
+    def close(self, deadline: float) -> None: ...
+
+
+class _OneWindow:
+    """This is the window of one source, with the fields that it holds side by side cut apart again."""
+
+    def __init__(self, window: ShuffleWindow, joined: Mapping[str, Interleaved]) -> None:
+        self._window, self._joined, self.close = window, joined, window.close
+
+    def take(self, step: int, rows: Rows, context: ReadContext) -> dict[str, Values]:
+        batch = self._window.take(step, len(rows), context)
+        for key in self._joined.keys() & batch.keys():
+            batch |= self._joined[key].apart(np.asarray(batch.pop(key)), context)
+        return batch
+
+
+class Routes:
+    """These are the routes of one source's fields.
+
+    `keeps` says whether rows that are cheap to read may be kept, and `joins` whether small fields may be kept together.
+    """
+
+    def __init__(
+        self, columns: Mapping[str, Column], budget: Budget, workers: int, world_size: int, keeps: bool, joins: bool
+    ) -> None:
+        rows = rows_to_keep(budget, columns, world_size) if keeps else []
+        tiled = budget.tiled + (tiles_to_keep(budget, columns, world_size) if keeps else [])
+        self._joined, budget = interleaved(columns, budget) if joins else ({}, budget)
+        every = {**columns, **self._joined}
+        routed = with_tile_caches(with_cache(every, budget, max(1, workers), rows), tiled, max(1, workers))
+        self.columns = {name: routed[name] for name in columns}
+        self.bundles = [RowBundle(one, routed[key]) for key, one in self._joined.items() if key in budget.cached]
+        self.windowed = {name: every[name] for name in budget.windowed}
+        self.in_memory = {name for name, column in self.columns.items() if column.storage().in_memory}
+        self.is_out_of_core = bool(self.windowed) or any(source.memory < source.size for source in budget.tiled)
+        # Kept across passes: each pass has new threads, and the C allocator would hold a freed load for each.
+        self._loads, self._workers = BufferPool(len(self.windowed)), workers
+
+    def following(self, schedule: Schedule | None) -> Window | None:
+        """Return a window that follows a schedule, if any field needs one."""
+        if schedule is None or not self.windowed:
+            return None
+        return _OneWindow(ShuffleWindow(self.windowed, schedule, self._workers, self._loads), self._joined)
+
+    def window(self, plan: EpochPlan) -> Window | None:
+        return self.following(plan.schedule)
+
+
+class _MixedWindow:
+    """This gives the fields that some source of a mix reads through a window, for the rows of all the sources."""
+
+    def __init__(self, routes: MixedRoutes, windows: Sequence[Window | None]) -> None:
+        self._routes, self._windows = routes, windows
+        self._names = {name for part, one in zip(routes.parts, windows, strict=True) if one for name in part.windowed}
+
+    def take(self, step: int, rows: Rows, context: ReadContext) -> dict[str, Values]:
+        starts, parts = self._routes.starts, self._routes.parts
+        places = [np.flatnonzero((starts[at] <= rows) & (rows < starts[at + 1])) for at in range(len(parts))]
+        taken, errors = [dict[str, Values]() for _ in parts], []
+        # Every window must take every step, whatever befalls another.
+        for at, window in enumerate(self._windows):
+            try:
+                taken[at] = window.take(step, rows[places[at]], context) if window else {}
+            except DataError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        batch: dict[str, Values] = {}
+        for name in self._names if len(rows) else ():
+            whole = self._routes.columns[name]
+            shape = None if whole.encoded else fixed_shape(whole.field)
+            batch[name] = out = (
+                [None] * len(rows) if shape is None else context.empty((len(rows), *shape), whole.field.dtype)
+            )
+            for at, own in enumerate(places):
+                if len(own):
+                    values = (
+                        taken[at][name]
+                        if name in taken[at]
+                        else parts[at].columns[name].read(rows[own] - starts[at], context)
+                    )
+                    _put(out, own, values)
+        return batch
+
+    def close(self, deadline: float) -> None:
+        for window in filter(None, self._windows):
+            window.close(deadline)
+
+
+def _put(out: Values, places: Rows, values: Values) -> None:
+    if isinstance(out, np.ndarray):
+        scatter(out, places, np.asarray(values))
+        return
+    for place, sample in zip(places.tolist(), values, strict=True):
+        out[place] = sample
+
+
+class MixedRoutes:
+    """These are the routes of a mix, each of whose sources has a cache and a window of its own."""
+
+    bundles: Sequence[RowBundle] = ()
+
+    def __init__(
+        self, columns: Mapping[str, Column], budget: Budget, workers: int, world_size: int, keeps: bool
+    ) -> None:
+        self.parts = [Routes(one.columns, one.budget, workers, world_size, keeps, False) for one in budget.sources]
+        self.starts = np.cumsum([0, *(one.length for one in budget.sources)])
+        shared = self.parts[0].columns
+        joined = {
+            name: ConcatColumn([part.columns[name] for part in self.parts], columns[name].field) for name in shared
+        }
+        self.columns: dict[str, Column] = {**columns, **joined}
+        self.in_memory = {name for part in self.parts for name in part.in_memory}
+        self.is_out_of_core = any(part.is_out_of_core for part in self.parts)
+
+    def window(self, plan: EpochPlan) -> Window | None:
+        windows = [part.following(one) for part, one in zip(self.parts, plan.source_schedules, strict=False)]
+        return _MixedWindow(self, windows) if any(windows) else None

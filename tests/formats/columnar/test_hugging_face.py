@@ -1,0 +1,203 @@
+"""Tests Hugging Face folders against what `datasets` read from them."""
+
+import io
+import json
+import pickle
+import shutil
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import batchwell as bw
+from tests.support import DATA, assert_same, refused, run_python, warned
+
+SHARDS = DATA / "shards"
+
+
+def assert_recorded(data, name, split):
+    rows = json.loads((SHARDS / f"{name}.expected.json").read_text())["splits"][split]
+    batch = data[:]
+    assert data.fields["label"].classes == ("dog", "cat", "bird")
+    assert list(batch) == ["id", "image", "label", "text", "tokens", "vector", "grid", "score"]
+    assert batch["text"] == [row["text"] for row in rows]
+    assert_same(batch["tokens"], [np.array(row["tokens"], "i4") for row in rows])
+    for field, dtype in {"id": "i4", "label": "i8", "vector": "f4", "grid": "f4", "score": "f8"}.items():
+        assert_same(batch[field], np.array([row[field] for row in rows], dtype))
+    with np.load(SHARDS / f"{name}.expected.npz") as images:
+        stored = [Image.fromarray(images[f"{split}/image/{row}"]) for row in range(len(rows))]
+    assert_same(batch["image"], [np.asarray(image.convert("RGB")) for image in stored])
+
+
+@pytest.mark.parametrize("name", ["hf_parquet", "hf_parquet_older", "hf_saved"])
+@pytest.mark.parametrize("packed", [None, "zip", "tar"])
+def test_every_split_equals_what_datasets_gave(name, packed, tmp_path):
+    source = shutil.make_archive(tmp_path / name, packed, SHARDS, name) if packed else SHARDS / name
+    data = bw.open(source)
+    assert data.splits == ("train", "validation", "test")
+    for split in data.splits:
+        assert_recorded(pickle.loads(pickle.dumps(data.split(split))), name, split)
+
+
+def test_a_glob_a_split_s_folder_and_objects_in_hand(tmp_path):
+    assert_recorded(bw.open(str(SHARDS / "hf_parquet/data/train-*")), "hf_parquet", "train")
+    assert_recorded(bw.open(str(SHARDS / "hf_parquet/data/*"), split="test"), "hf_parquet", "test")
+    assert_recorded(bw.open(SHARDS / "hf_saved/train"), "hf_saved", "train")
+    whole = datasets.load_from_disk(str(shutil.copytree(SHARDS / "hf_saved", tmp_path / "copy")))
+    assert_recorded(bw.open(whole, split="validation"), "hf_saved", "validation")
+    assert_recorded(bw.open(whole["train"].data.table), "hf_saved", "train")
+    chosen = whole["train"].shuffle(seed=1).select(range(6)).rename_column("id", "number")
+    assert bw.open(chosen)[:]["number"].tolist() == list(chosen["number"])
+
+
+def test_exif_can_be_left_alone():
+    assert bw.open(SHARDS / "hf_parquet", split="train", exif=False)[4]["image"].shape == (12, 16, 3)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_images_of_one_size_are_turned_as_datasets_turns_them(kind, turned):
+    rows = []
+    for number in range(4):
+        exif, file = Image.Exif(), io.BytesIO()
+        exif[0x0112] = 6
+        pixels = np.random.default_rng(number).integers(256, size=(8, 8, 3), dtype="u1")
+        Image.fromarray(pixels).save(file, kind, **({"exif": exif} if turned and number % 2 else {}))
+        rows.append({"bytes": file.getvalue(), "path": None})
+    theirs = datasets.Dataset.from_dict({"image": rows}, datasets.Features(image=datasets.Image()))
+    assert_same(bw.open(theirs)[:]["image"], [np.asarray(row["image"]) for row in theirs])
+
+
+def write(folder, *names):
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table({"n": [number]}), folder / name)
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["data/train-00000-of-00001.parquet", "data/test_hard-00000-of-00001.parquet", "dev.parquet"],
+        ["training/a.parquet", "training/test.parquet", "my_eval/b.parquet", "val2/c.parquet"],
+        ["x-train.parquet", "valid_1.parquet", "dev.parquet", "eval.parquet", "attested.parquet"],
+        ["a.parquet", "b/c.parquet", "interval.parquet"],
+    ],
+)
+def test_splits_are_those_that_datasets_finds(tmp_path, names):
+    folder = write(tmp_path / "set", *names)
+    theirs, ours = datasets.load_dataset(str(folder), cache_dir=str(tmp_path / "cache")), bw.open(folder)
+    assert {split: sorted(ours.split(split)[:]["n"].tolist()) for split in ours.splits} == {
+        split: sorted(theirs[split]["n"]) for split in theirs
+    }
+
+
+def test_files_of_no_split_and_absent_shards_are_said(tmp_path):
+    _, readings = warned(write(tmp_path / "a", "train.parquet", "test.parquet", "extra.parquet"), "'extra.parquet'")
+    assert [one.split("all")[:]["n"].tolist() for one in readings] == [[0, 1], [2]]
+    _, (rest,) = warned(write(tmp_path / "b", "data/train-00000-of-00003.parquet"), "only 1 of the 3 shards")
+    assert len(rest) == 1
+
+
+CARD = """---
+configs:
+- config_name: en
+  data_files:
+  - split: train
+    path: [en/a-*, "en/deep/**"]
+  - split: probe
+    path: en/b.parquet
+- config_name: fr
+  data_dir: fr
+{}dataset_info:
+- config_name: fr
+  features:
+  - name: n
+    dtype:
+      class_label:
+        names: {{'0': a, '1': b, '2': 007, '3': no}}
+---
+"""
+
+
+def test_configurations_are_never_joined(tmp_path):
+    write(tmp_path, "en/a-0.parquet", "en/deep/x/y.parquet", "en/b.parquet", "fr/test.parquet")
+    (tmp_path / "README.md").write_text(CARD.format(""))
+    english, french = refused(tmp_path, "2 configurations")
+    assert (english.splits, english.split("train")[:]["n"].tolist()) == (("train", "probe"), [0, 1])
+    assert (french.splits, french.fields["n"].classes) == (("test",), ("a", "b", "007", "no"))
+    with pytest.raises(bw.DataError, match=r"configuration 'fra'\. Did you mean 'fr'"):
+        bw.open(tmp_path, config="fra")
+    (tmp_path / "README.md").write_text(CARD.format("  default: true\n"))
+    assert warned(tmp_path, "configurations 'en' are left out")[0].splits == ("test",)
+
+
+def test_folders_that_each_have_splits_are_configurations(tmp_path):
+    write(tmp_path, "en/train.parquet", "en/test.parquet", "fr/train.parquet")
+    assert [one.split("train")[:]["n"].tolist() for one in refused(tmp_path, "2 configurations")] == [[0], [2]]
+
+
+def test_pictures_of_a_readme_are_not_the_data_and_a_table_beside_images_is_not_either(tmp_path):
+    for folder, name in (("a", "data/train-00000-of-00001.parquet"), ("b", "labels.parquet")):
+        Image.new("RGB", (4, 4)).save(write(tmp_path / folder, name) / "banner.png")
+    assert (list(bw.open(tmp_path / "a").fields), list(bw.open(tmp_path / "b").fields)) == (["n"], ["image", "path"])
+
+
+def test_the_keys_of_partitions_are_fields(tmp_path):
+    table = pa.table({"x": [0, 1, 2], "year": [2021, 2020, 2021], "city": ["San José", "Oslo", "Oslo"]})
+    pq.write_to_dataset(table, tmp_path, ["year", "city"])
+    data = bw.open(tmp_path)
+    rows = sorted((row["x"], row["year"], data.fields["city"].classes[row["city"]]) for row in data)
+    assert rows == list(zip(*table.to_pydict().values(), strict=True))
+
+
+def test_the_older_sequence_of_a_dict_keeps_its_classes(tmp_path):
+    feature = {"_type": "Sequence", "feature": {"kind": {"_type": "ClassLabel", "names": ["a", "b"]}, "box": [{}]}}
+    metadata = {"huggingface": json.dumps({"info": {"features": {"things": feature}}})}
+    table = pa.table({"things": [{"kind": [1, 0], "box": [[1.0, 2.0], [3.0, 4.0]]}]}, metadata=metadata)
+    pq.write_table(table, tmp_path / "a.parquet")
+    data = bw.open(tmp_path / "a.parquet")
+    assert data.fields["things/kind"].classes == ("a", "b")
+    assert_same(data[0], {"things/kind": np.array([1, 0]), "things/box": np.array([[1.0, 2], [3, 4]])})
+
+
+@pytest.mark.parametrize(
+    "outside", ["../secret.png", "{}/secret.png", "images/../../secret.png", "https://a.test/b.png"]
+)
+def test_an_image_s_path_is_read_only_within_the_folder(tmp_path, outside):
+    (tmp_path / "set/images").mkdir(parents=True)
+    for name in ("secret.png", "set/images/a.png"):
+        Image.new("RGB", (2, 2), 7).save(tmp_path / name)
+    rows = [{"bytes": None, "path": path} for path in ("images/a.png", outside.format(tmp_path), None)]
+    schema = datasets.Features(image=datasets.Image()).arrow_schema
+    pq.write_table(pa.table({"image": rows}, schema), tmp_path / "set/a.parquet")
+    data = bw.open(tmp_path / "set/a.parquet")
+    assert data[0]["image"][0, 0].tolist() == [7, 0, 0]
+    for row, cause in ((1, "leads outside"), (2, "is null")):
+        with pytest.raises(bw.DataError, match=f"a.parquet, row {row}, .*{cause}"):
+            data[row]
+
+
+def test_saved_metadata_never_leads_outside(tmp_path):
+    folder = shutil.copytree(SHARDS / "hf_saved", tmp_path / "set")
+    (folder / "test/state.json").write_text('{"_data_files": [{"filename": "../train/data-00000-of-00002.arrow"}]}')
+    with pytest.raises(bw.DataError, match=r"state\.json.*leads outside"):
+        bw.open(folder)
+
+
+def test_without_pyarrow_the_extra_is_named_and_other_folders_open():
+    code = """
+        import sys, batchwell as bw
+        sys.modules["pyarrow"] = None
+        print(len(bw.open(sys.argv[1] + "/images.zip")))
+        try:
+            bw.open(sys.argv[1] + "/hf_parquet")
+        except ImportError as error:
+            print(error)
+    """
+    count, message = run_python(code, SHARDS).splitlines()
+    assert (count, message.endswith("pip install 'batchwell[parquet]'")) == ("4", True)

@@ -1,0 +1,169 @@
+"""Tests `batch_sampler=` against torch's DataLoader, and `Buckets`."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import batchwell as bw
+from batchwell import transforms as T
+from batchwell.samplers import Buckets
+from tests.support import assert_same
+
+torch = pytest.importorskip("torch")
+NUMBERS = bw.from_arrays({"n": np.arange(103)})
+
+
+def lists(loader):
+    return [batch.tolist() for batch in loader]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_torch_s_batch_sampler_gives_what_its_loader_gives(drop_last):
+    def sampler():
+        inner = torch.utils.data.DistributedSampler(range(103), num_replicas=2, rank=1, seed=4)
+        return torch.utils.data.BatchSampler(inner, 10, drop_last)
+
+    ours = bw.Loader(NUMBERS, batch_sampler=sampler(), output="n")
+    theirs = torch.utils.data.DataLoader(range(103), batch_sampler=sampler())
+    assert (len(ours), ours.batch_size) == (len(theirs), None)
+    for epoch in (0, 1, 5):
+        theirs.batch_sampler.sampler.set_epoch(epoch)
+        if epoch == 5:
+            ours.batch_sampler.sampler.set_epoch(epoch)
+        assert lists(ours) == lists(theirs)
+    with pytest.raises(ValueError, match="already gives one rank's rows"):
+        list(bw.Loader(NUMBERS, batch_sampler=sampler(), shard=(0, 2)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_ranks_take_equal_steps_and_resume_anywhere(seed):
+    rng = np.random.default_rng(seed)
+    batches = np.split(rng.permutation(103), np.unique(rng.integers(1, 103, rng.integers(1, 40))))
+    ranks, drop_last = int(rng.integers(1, 6)), seed % 4 == 0 and len(batches) > 5
+
+    def loaders(count):
+        options = {"batch_sampler": batches, "output": "n", "drop_last": drop_last, "num_workers": 0}
+        return [bw.Loader(NUMBERS, shard=(rank, count), **options) for rank in range(count)]
+
+    steps = list(zip(*map(lists, loaders(ranks)), strict=True))
+    assert len(steps) == len(loaders(ranks)[0])
+    given = [batch for step in steps for batch in step]
+    kept = batches[: len(batches) - len(batches) % ranks] if drop_last else batches
+    assert [row for batch in given for row in batch] == np.concatenate(kept).tolist()
+    assert all(batch and any(set(batch) <= set(whole) for whole in batches) for batch in given)
+    first = loaders(ranks)[0]
+    for done, _ in enumerate(first, 1):
+        for count in (ranks, 1) if done < len(steps) and not drop_last else ():
+            for loader in (resumed := loaders(count)):
+                loader.load_state_dict(json.loads(json.dumps(first.state_dict())))
+            rest = list(zip(*map(lists, resumed), strict=True))
+            assert rest == steps[done:] or count != ranks
+            assert [row for step in rest for batch in step for row in batch] == [
+                row for step in steps[done:] for batch in step for row in batch
+            ]
+
+
+def test_foreign_data_takes_a_batch_sampler():
+    assert lists(bw.Loader(range(9), batch_sampler=[[3, 1], (8,)])) == [[3, 1], [8]]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({}, TypeError, "needs a batch_size"),
+        ({"batch_sampler": [[0]], "batch_size": 2}, ValueError, "Leave batch_size out"),
+        ({"batch_sampler": [[0]], "shuffle": True}, ValueError, "Leave shuffle out"),
+        ({"batch_sampler": [[0]], "pad_last": True}, ValueError, "Leave pad_last out"),
+        ({"batch_sampler": [0, 1]}, TypeError, "pass sampler="),
+        ({"batch_sampler": [[0], []]}, TypeError, "batch 1 of epoch 0"),
+        ({"batch_sampler": [[0, 103]]}, IndexError, "row 103"),
+        ({"batch_sampler": [[0]], "shard": (0, 2)}, ValueError, "drop_last=True"),
+        ({"batch_sampler": Buckets("n", 100)}, ValueError, "row 101: 'n' has the length 101.*max_items to 102"),
+        ({"batch_sampler": Buckets("m", 100)}, ValueError, "Unknown field for Buckets"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused(options, error, cause):
+    with pytest.raises(error, match=cause):
+        list(bw.Loader(NUMBERS, **options))
+
+
+LENGTHS = np.clip(np.random.default_rng(0).lognormal(4, 1, 6000), 0, 900).astype(int)
+
+
+@pytest.fixture(scope="module")
+def texts(tmp_path_factory):
+    path = tmp_path_factory.mktemp("texts") / "a.parquet"
+    tokens = pa.array([np.full(length, row) for row, length in enumerate(LENGTHS)], pa.list_(pa.int32()))
+    pq.write_table(pa.table({"tokens": tokens, "n": range(6000), "text": ["é" * n for n in LENGTHS]}), path, 20)
+    return bw.open(path)
+
+
+def bucketed(data, field="tokens", **options):
+    padded = {"transforms": {"tokens": [T.PadToLongest(-1)]}, "output": ("tokens", "n")}
+    return bw.Loader(data, batch_sampler=Buckets(field, 2048), **padded, **options)
+
+
+@pytest.mark.parametrize(("memory", "shuffle"), [("1GiB", "buckets"), ("1MB", "blocks")])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_buckets_give_every_row_once_with_little_padding(texts, memory, shuffle, ranks):
+    loaders, epochs = [bucketed(texts, memory=memory, shard=(rank, ranks)) for rank in range(ranks)], []
+    for _ in range(2):
+        own = list(map(list, loaders))
+        assert (
+            {len(batches) for batches in own}
+            == {len(loaders[0])}
+            == {len(epochs[0]) // ranks if epochs else len(own[0])}
+        )
+        epochs.append(batches := [batch for step in zip(*own, strict=True) for batch in step])
+        assert sorted(np.concatenate([rows for _, rows in batches])) == list(range(6000))
+        for tokens, rows in batches:
+            assert_same(
+                tokens, np.where(np.arange(tokens.shape[1]) < LENGTHS[rows, None], rows[:, None], -1).astype("i4")
+            )
+            assert tokens.size <= 2048
+        assert LENGTHS.sum() / sum(tokens.size for tokens, _ in batches) > 0.92
+        assert LENGTHS.sum() / (len(batches) * 2048) > (0.85 if shuffle == "buckets" else 0.6)
+        assert abs(np.corrcoef([tokens.shape[1] for tokens, _ in batches], range(len(batches)))[0, 1]) < 0.2
+    first, second = ({frozenset(rows.tolist()) for _, rows in batches} for batches in epochs)
+    assert len(first & second) < (0.1 if shuffle == "buckets" else 0.4) * len(first)
+    assert loaders[0].stats()["shuffle"] == shuffle
+    if shuffle == "blocks":
+        assert sum(loader.stats()["bytes_decoded"] for loader in loaders) < 2 * 1.2 * 4 * LENGTHS.sum()
+
+
+@pytest.mark.parametrize("memory", ["1GiB", "1MB"])
+@pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 2, "processes": True}])
+def test_buckets_resume_exactly(texts, memory, options):
+    first = bucketed(texts, memory=memory, shard=(1, 2), seed=2)
+    first.set_epoch(3)
+    for _ in zip(range(50), batches := iter(first), strict=False):
+        pass
+    with bucketed(texts, memory=memory, shard=(1, 2), seed=2, **options) as second:
+        second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+        assert_same(list(second), list(batches))
+
+
+def test_lengths_come_from_text_or_from_a_number_too(texts):
+    with_lengths = bw.zip(texts, bw.from_arrays({"length": LENGTHS}))
+    expected = list(bucketed(texts))
+    for field in ("text", "length"):
+        assert_same(list(bucketed(with_lengths, field)), expected)
+
+
+def test_buckets_over_a_mix_keep_its_shares(texts):
+    mixed = bw.mix({"a": texts.subset(slice(5000)), "b": texts.subset(slice(5000, None))}, [1, 1], 2000)
+    loader = bucketed(mixed)
+    rows = np.concatenate([rows for _ in range(2) for _, rows in loader])
+    assert (len(rows), len(set(rows[rows < 5000])), set(np.bincount(rows)[5000:])) == (4000, 2000, {2})
+    with pytest.raises(ValueError, match=r"Buckets over the mix.*Raise memory="):
+        bucketed(mixed, memory="1MB")
+
+
+def test_a_recipe_names_buckets(texts):
+    section = {"batch_sampler": {"Buckets": {"field": "tokens", "max_items": 2048}}, "output": "n"}
+    loader = bw.Recipe.load({"data": texts._source.name, "train": section}).loader("train")
+    assert lists(loader) == [rows.tolist() for _, rows in bucketed(texts)]
+    assert bw.preview(loader, count=3).width
