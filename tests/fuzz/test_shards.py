@@ -106,8 +106,8 @@ def test_tar(tmp_path, form):
         if "bin" in found:
             with tarfile.open(path) as archive:
                 theirs = [archive.extractfile(one).read() for one in archive if one.name.lower().endswith(".bin")]
+                assert len(archive.getmembers()) == 6
             assert [one.tobytes() for one in found["bin"]] == theirs
-            assert len(theirs) == 3
     assert counts == {0, 3}
 
 

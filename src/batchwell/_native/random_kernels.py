@@ -8,8 +8,9 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
+from batchwell._native.memory_kernels import prefetch
 
-_FEISTEL_PAIRS = 4
+_FEISTEL_PAIRS, _TURNS_AHEAD = 4, 16
 
 
 @inline
@@ -49,7 +50,7 @@ def drain(key: int, edges: Rows, capacity: int, turns: Array) -> None:
 
     Load `j` is items `edges[j]` to `edges[j + 1]`, and none exceeds `capacity`. Sets each item's turn.
     """
-    window = np.empty(capacity, np.int64)
+    window = np.empty(capacity, turns.dtype)
     held = load = 0
     for turn in range(len(turns)):
         while load < len(edges) - 1 and held + edges[load + 1] - edges[load] <= capacity:
@@ -57,6 +58,9 @@ def drain(key: int, edges: Rows, capacity: int, turns: Array) -> None:
                 window[held] = item
                 held += 1
             load += 1
+        # Unless a load comes in between, this is the slot of a later turn.
+        coming = np.int64(uniform_at(key, turn + _TURNS_AHEAD) * (held - _TURNS_AHEAD))
+        prefetch(np.int64(window.ctypes.data) + coming * window.itemsize)
         slot = np.int64(uniform_at(key, turn) * held)
         turns[window[slot]] = turn
         held -= 1

@@ -65,23 +65,28 @@ class Interleaved(Column):
     """This has the bytes of several columns side by side, so that a shuffled row costs one miss of the cache."""
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
-        self._columns = columns
+        self.columns = columns
         self._widths = [sample_bytes(column.field) or 0 for column in columns.values()]
         self.field = Field(np.dtype(np.uint8), (sum(self._widths),))
 
     def __len__(self) -> int:
-        return len(next(iter(self._columns.values())))
+        return len(next(iter(self.columns.values())))
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        columns = list(self._columns.values())
+        columns = list(self.columns.values())
 
         def read(start: int, stop: int) -> tuple[list[Array], ReadContext]:
-            own = ReadContext()
+            own = ReadContext(context.pool)
             return [np.ascontiguousarray(one.read(rows, own), one.field.dtype) for one in columns[start:stop]], own
 
         out = context.empty((len(rows), sum(self._widths)), np.uint8)
         parts = context._spread(read, len(columns), out.nbytes)
-        copy_columns(out, [values for own, _ in parts for values in own], len(rows), into_rows=True)
+        arrays = [values for own, _ in parts for values in own]
+
+        def join(start: int, stop: int) -> None:
+            copy_columns(out[start:stop], [values[start:stop] for values in arrays], stop - start, into_rows=True)
+
+        context._spread(join, len(rows), out.nbytes)
         for _, own in parts:
             context._absorb(own)
         return out
@@ -91,22 +96,22 @@ class Interleaved(Column):
         sizes = (-(-len(rows) * width // _ALIGNMENT) * _ALIGNMENT for width in self._widths)
         *starts, total = itertools.accumulate(sizes, initial=0)
         memory = context.empty((total,), np.uint8)
-        fields = (column.field for column in self._columns.values())
+        fields = (column.field for column in self.columns.values())
         out: list[Array] = [
             np.ndarray((len(rows), *one.shape), one.dtype, memory, start)  # type: ignore[arg-type]
             for one, start in zip(fields, starts, strict=True)
         ]
         copy_columns(rows, out, len(rows), into_rows=False)
-        return dict(zip(self._columns, out, strict=True))
+        return dict(zip(self.columns, out, strict=True))
 
     def storage(self) -> Storage:
-        return next(iter(self._columns.values())).storage()
+        return next(iter(self.columns.values())).storage()
 
     def fingerprint(self) -> str:
-        return " ".join(column.fingerprint() for column in self._columns.values())
+        return " ".join(column.fingerprint() for column in self.columns.values())
 
     def cache_key(self) -> str:
-        return " ".join(column.cache_key() for column in self._columns.values())
+        return " ".join(column.cache_key() for column in self.columns.values())
 
 
 @dataclasses.dataclass(frozen=True)

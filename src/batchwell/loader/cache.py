@@ -25,10 +25,11 @@ from batchwell.order.plan import merge_pieces
 class Slots:
     """This holds rows of one column in numbered slots, and takes memory only as they fill. Images stay encoded."""
 
-    def __init__(self, column: Column, capacity: int) -> None:
+    def __init__(self, column: Column, capacity: int, pool: BufferPool | None = None) -> None:
         shape = None if column.encoded else fixed_shape(column.field)
         self.is_list = shape is None
-        self.rows = np.empty(capacity, object) if shape is None else np.empty((capacity, *shape), column.field.dtype)
+        empty = ReadContext(pool).empty
+        self.rows = np.empty(capacity, object) if shape is None else empty((capacity, *shape), column.field.dtype)
 
     def put(self, slots: Rows, values: Values) -> None:
         if not self.is_list:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 # By default, the batches that are made ahead take about this much memory at most.
 _AHEAD_BYTES = 1 << 30
 # Small batches are made several to a job, until the job is long enough for its Python not to matter, or this large.
-_JOB_SECONDS, _JOB_BYTES, _MOST_JOB_STEPS = 0.016, 64 << 20, 32
+_JOB_SECONDS, JOB_BYTES, _MOST_JOB_STEPS = 0.016, 64 << 20, 32
 _JOBS_BEFORE_THE_FIRST_SIZE = 4
 
 
@@ -29,12 +29,12 @@ class Stopped(Exception):
 class Pace:
     """A pace decides how far workers run ahead, from the batches seen so far. No batch's values depend on it.
 
-    `prefetch` is the number of batches that the user asked for, if any. `joins` says whether a job may make several.
+    `prefetch` is the number of batches that the user asked for, if any. A job may make several, up to `job_bytes`.
     """
 
     workers: int
     prefetch: int | None
-    joins: bool
+    job_bytes: int
     batch_bytes: int | None = None
     steps: int = 1  # in a job
 
@@ -55,8 +55,8 @@ class Pace:
     def observe(self, steps: int, seconds: float, size: int) -> bool:
         """Learn from a job that made `steps` whole batches of `size` bytes in all. Tell whether jobs change size."""
         self.batch_bytes, before = size // steps, self.steps
-        if self.joins and self.prefetch is None:
-            room = min(_JOB_BYTES, _AHEAD_BYTES // (self.workers + 2))
+        if self.job_bytes and self.prefetch is None:
+            room = min(self.job_bytes, _AHEAD_BYTES // (self.workers + 2))
             fitting, quick = room / max(size, 1) * steps, _JOB_SECONDS / max(seconds, 1e-6) * steps
             wanted = 2 ** int(math.log2(max(1, min(fitting, quick, _MOST_JOB_STEPS))))
             # The size changes seldom, so that buffers can be used again.

@@ -17,15 +17,18 @@ from batchwell.io.context import ReadContext
 from batchwell.loader.budget import Budget, rows_to_keep, tiles_to_keep
 from batchwell.loader.bundles import Interleaved, RowBundle, interleaved
 from batchwell.loader.cache import with_cache
+from batchwell.loader.prefetch import JOB_BYTES
 from batchwell.loader.shuffle_window import ShuffleWindow
 from batchwell.loader.tile_cache import with_tile_caches
 from batchwell.order.plan import EpochPlan, Schedule
+
+_JOBS_IN_MEMORY = 40
 
 
 class Window(Protocol):
     """A window gives some fields of each step's rows, for one pass."""
 
-    def take(self, step: int, rows: Rows, context: ReadContext) -> dict[str, Values]: ...
+    def take(self, steps: range, rows: Rows, context: ReadContext) -> dict[str, Values]: ...
     def close(self, deadline: float) -> None: ...
 
 
@@ -35,8 +38,8 @@ class _OneWindow:
     def __init__(self, window: ShuffleWindow, joined: Mapping[str, Interleaved]) -> None:
         self._window, self._joined, self.close = window, joined, window.close
 
-    def take(self, step: int, rows: Rows, context: ReadContext) -> dict[str, Values]:
-        batch = self._window.take(step, len(rows), context)
+    def take(self, steps: range, rows: Rows, context: ReadContext) -> dict[str, Values]:
+        batch = self._window.take(steps, len(rows), context)
         for key in self._joined.keys() & batch.keys():
             batch |= self._joined[key].apart(np.asarray(batch.pop(key)), context)
         return batch
@@ -60,15 +63,21 @@ class Routes:
         self.bundles = [RowBundle(one, routed[key]) for key, one in self._joined.items() if key in budget.cached]
         self.windowed = {name: every[name] for name in budget.windowed}
         self.in_memory = {name for name, column in self.columns.items() if column.storage().in_memory}
-        self.is_out_of_core = bool(self.windowed) or any(source.memory < source.size for source in budget.tiled)
+        # A long job would reach across the end of the tiles that fit, and takes memory beside a window's.
+        tiles_fit = all(source.size <= source.memory for source in budget.tiled)
+        self.job_bytes = min(JOB_BYTES, budget.memory // _JOBS_IN_MEMORY) if self.windowed else JOB_BYTES
+        self.job_bytes *= tiles_fit
         # Kept across passes: each pass has new threads, and the C allocator would hold a freed load for each.
-        self._loads, self._workers = BufferPool(len(self.windowed)), workers
+        parts = sum(len(one.columns) for key, one in self._joined.items() if key in self.windowed)
+        self._loads, self._workers = BufferPool(len(self.windowed) + parts), workers
+        # Small rows go by so fast that fresh memory for their window would take a tenth of each pass.
+        self._slots = BufferPool(1) if parts else None
 
     def following(self, schedule: Schedule | None) -> Window | None:
         """Return a window that follows a schedule, if any field needs one."""
         if schedule is None or not self.windowed:
             return None
-        return _OneWindow(ShuffleWindow(self.windowed, schedule, self._workers, self._loads), self._joined)
+        return _OneWindow(ShuffleWindow(self.windowed, schedule, self._workers, self._loads, self._slots), self._joined)
 
     def window(self, plan: EpochPlan) -> Window | None:
         return self.following(plan.schedule)
@@ -81,14 +90,14 @@ class _MixedWindow:
         self._routes, self._windows = routes, windows
         self._names = {name for part, one in zip(routes.parts, windows, strict=True) if one for name in part.windowed}
 
-    def take(self, step: int, rows: Rows, context: ReadContext) -> dict[str, Values]:
+    def take(self, steps: range, rows: Rows, context: ReadContext) -> dict[str, Values]:
         starts, parts = self._routes.starts, self._routes.parts
         places = [np.flatnonzero((starts[at] <= rows) & (rows < starts[at + 1])) for at in range(len(parts))]
         taken, errors = [dict[str, Values]() for _ in parts], []
         # Every window must take every step, whatever befalls another.
         for at, window in enumerate(self._windows):
             try:
-                taken[at] = window.take(step, rows[places[at]], context) if window else {}
+                taken[at] = window.take(steps, rows[places[at]], context) if window else {}
             except DataError as error:
                 errors.append(error)
         if errors:
@@ -139,7 +148,7 @@ class MixedRoutes:
         }
         self.columns: dict[str, Column] = {**columns, **joined}
         self.in_memory = {name for part in self.parts for name in part.in_memory}
-        self.is_out_of_core = any(part.is_out_of_core for part in self.parts)
+        self.job_bytes = min(part.job_bytes for part in self.parts)
 
     def window(self, plan: EpochPlan) -> Window | None:
         windows = [part.following(one) for part, one in zip(self.parts, plan.source_schedules, strict=False)]

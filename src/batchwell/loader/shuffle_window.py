@@ -26,10 +26,18 @@ _Load = tuple[dict[str, Values], ReadContext]
 class ShuffleWindow:
     """A window follows a schedule. With `threads`, it decodes the next load while its rows are given out."""
 
-    def __init__(self, columns: Mapping[str, Column], schedule: Schedule, threads: int, pool: BufferPool) -> None:
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        schedule: Schedule,
+        threads: int,
+        pool: BufferPool,
+        slots: BufferPool | None,
+    ) -> None:
+        """Take the memory of the loads from `pool`, and that of the window itself from `slots`, if that is given."""
         self._schedule = schedule
         self._columns = columns
-        self._slots = {name: Slots(column, schedule.capacity) for name, column in columns.items()}
+        self._slots = {name: Slots(column, schedule.capacity, slots) for name, column in columns.items()}
         # For each turn, the slot that holds its row; before that, `~load` of the load that will bring it.
         self._places = np.empty_like(schedule.turns)
         for load, (start, stop) in enumerate(itertools.pairwise(schedule.edges.tolist())):
@@ -45,20 +53,20 @@ class ShuffleWindow:
         self._closed = False
         self._changed = threading.Condition()
 
-    def take(self, step: int, count: int, context: ReadContext) -> dict[str, Values]:
-        """Return the next `count` rows, once every earlier step has taken its own.
+    def take(self, steps: range, count: int, context: ReadContext) -> dict[str, Values]:
+        """Return the `count` rows of some steps, once every earlier step has taken its own.
 
         If one of their blocks is damaged, this raises DataError, and later steps go on.
         """
         with self._changed:
-            while not (self._closed or self._step == step):
+            while not (self._closed or self._step == steps.start):
                 self._changed.wait(0.05)
             if self._closed:
                 raise Stopped
             try:
                 return self._take(count, context) if count else {}
             finally:
-                self._step += 1
+                self._step = steps.stop
                 self._turn += count
                 self._changed.notify_all()
 

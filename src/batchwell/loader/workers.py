@@ -84,10 +84,8 @@ class Workers:
         """Take up a config that reads the same columns. The cache stays."""
         self.stop_processes()
         self.config, self._builder = config, config.builder.with_columns(self._routes.columns, self._routes.bundles)
-        # A long job would reach across the end of what fits in memory, and need what has been dropped.
-        is_out_of_core = self._routes.is_out_of_core
-        joins = self._builder.joins_steps and config.workers > 0 and not (self._in_processes or is_out_of_core)
-        self.pace = Pace(config.workers, config.prefetch, joins)
+        joins = self._builder.joins_steps and config.workers > 0 and not self._in_processes
+        self.pace = Pace(config.workers, config.prefetch, self._routes.job_bytes if joins else 0)
         return self
 
     def start_processes(self) -> None:
@@ -110,13 +108,13 @@ class Workers:
         return self._routes.window(plan)
 
     def _ready(
-        self, window: Window | None, step: int, planned: PlannedBatch, context: BatchContext
+        self, window: Window | None, steps: range, planned: PlannedBatch, context: BatchContext
     ) -> dict[str, Values]:
         """Return the fields that the builder does not read by itself."""
         ready: dict[str, Values] = {}
         # After damage, the builder reads just this batch's rows, which tells whether it affects them, and which.
         with contextlib.suppress(DataError):
-            ready = window.take(step, planned.rows[: planned.real], context) if window else {}
+            ready = window.take(steps, planned.rows[: planned.real], context) if window else {}
         if planned.real < len(planned.rows):
             repeats = np.arange(len(planned.rows)) % max(1, planned.real)
             ready = {name: pick(values, repeats, context) for name, values in ready.items()}
@@ -137,11 +135,12 @@ class Workers:
         started, made = time.perf_counter(), None
         if len(steps) > 1:
             planned, edges = plan.batches(steps)
+            context = BatchContext(planned.key, planned.positions, planned.rows, self._pool)
+            ready, window = self._ready(window, steps, planned, context) if window else {}, None
             # After an error the steps are made one by one, so that it is met at its own batch.
             with contextlib.suppress(Exception):
-                made = self._builder.build_several(
-                    edges, BatchContext(planned.key, planned.positions, planned.rows, self._pool)
-                )
+                made = self._builder.build_several(edges, ready, context)
+            del ready
         size = 0
         for result in made or (self._make_one(plan, window, worker, step) for step in steps):
             result.batch = handover.prepare(result.batch)
@@ -158,7 +157,7 @@ class Workers:
         threads = max(1, workers) if step == len(plan) - 1 else self.pace.threads
         own_globals = workers == 0 and self._builder.runs_users_code
         context = BatchContext(planned.key, planned.positions, planned.rows, self._pool, threads, own_globals)
-        ready = self._ready(window, step, planned, context) if window or self._sent else {}
+        ready = self._ready(window, range(step, step + 1), planned, context) if window or self._sent else {}
         read_seconds = max(0.0, time.perf_counter() - started - context.decode_seconds)
         if self._in_processes:
             result = self._processes[worker].run(planned, ready)

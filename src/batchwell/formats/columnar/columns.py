@@ -59,7 +59,7 @@ class GroupColumn(Column):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _decode(self, group: int, rows: Rows, context: ReadContext) -> Iterator[Values]:
+    def _decode(self, group: int, rows: Rows, are_distinct: bool, context: ReadContext) -> Iterator[Values]:
         """Yield the samples of some of a group's rows, which are in rising order, piece by piece."""
         owner = int(np.searchsorted(self._first_groups, group, side="right")) - 1
         shard, leaf, own = self._shards[owner], self._leaves[owner], group - int(self._first_groups[owner])
@@ -68,14 +68,16 @@ class GroupColumn(Column):
             for piece in shard.read(own, leaf, context):
                 stop = int(np.searchsorted(rows, start + len(piece)))
                 if stop > done:
+                    is_run = are_distinct and rows[stop - 1] - rows[done] == stop - 1 - done
+                    own_rows = (
+                        piece.slice(rows[done] - start, stop - done) if is_run else take(piece, rows[done:stop] - start)
+                    )
                     try:
-                        samples = samples_of(take(piece, rows[done:stop] - start), leaf)
+                        samples = samples_of(own_rows, leaf)
                     except BadValue as error:
                         raise DataError(f"{self.locate(int(rows[done + error.place]))}: {error}") from None
                     if isinstance(samples, list) and self._files:
-                        check_unpacked_size(
-                            self.locate(int(rows[0])), size := size + piece.nbytes * (stop - done) // len(piece)
-                        )
+                        check_unpacked_size(self.locate(int(rows[0])), size := size + own_rows.nbytes)
                     yield samples
                 start, done = start + len(piece), stop
                 if done == len(rows):
@@ -83,16 +85,17 @@ class GroupColumn(Column):
             raise ValueError("a column has fewer rows than its group")
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        order = None if (rows[1:] >= rows[:-1]).all() else np.argsort(rows, kind="stable")
+        order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows, kind="stable")
         ordered, shape = rows if order is None else rows[order], fixed_shape(self.field)
         out: Any = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
+        are_distinct = order is None or bool((ordered[1:] > ordered[:-1]).all())
         edges = np.searchsorted(ordered, self._starts)
         groups = np.flatnonzero(np.diff(edges)).tolist()
 
         def work(first: int, last: int) -> None:
             for group in groups[first:last]:
                 at = int(edges[group])
-                for samples in self._decode(group, ordered[at : edges[group + 1]], context):
+                for samples in self._decode(group, ordered[at : edges[group + 1]], are_distinct, context):
                     places = slice(at, at := at + len(samples))
                     if order is None or shape is not None:
                         out[places if order is None else order[places]] = samples

@@ -61,7 +61,9 @@ class ParquetShard(FileShard):
         count = self.lengths[group] * _PIECE_BYTES // max(size, _PIECE_BYTES)
         if leaf.content != "numbers" and chunk["encodings"] & _DICTIONARY_ENCODINGS:
             count = min(count, _MOST_PIECE_BYTES // max(1, dictionary_size(self.file, int(chunk["start"]))))
-        reader = pq.ParquetFile(
+        # A ParquetFile would first list the paths of all the columns.
+        reader = pq.ParquetReader()
+        reader.open(
             FileObject(self.file),
             metadata=self._metadata,
             buffer_size=_BUFFER_BYTES * (size > _PIECE_BYTES),
@@ -70,9 +72,8 @@ class ParquetShard(FileShard):
         )
         context.bytes_read += int(chunk["size"])
         context.bytes_decoded += size
-        path = self._metadata.schema.column(leaf.number).path
-        for batch in reader.iter_batches(max(1, count), [group], [path], use_threads=False):
-            yield batch.column(leaf.steps[0])
+        for batch in reader.iter_batches(max(1, count), [group], [leaf.number], use_threads=False):
+            yield batch.column(0)
 
     def has_nulls(self, leaf: Leaf) -> bool:
         if not self._metadata.schema.column(leaf.number).max_definition_level:

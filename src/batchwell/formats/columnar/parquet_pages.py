@@ -41,7 +41,9 @@ def _runs(data: bytes, width: int, count: int) -> Rows:
             bits = np.unpackbits(run, count=length * width, bitorder="little")
             out[done : done + length] = bits.reshape(length, width) @ (1 << np.arange(width))
         else:
-            out[done : done + length] = int.from_bytes(run, "little")
+            if (value := int.from_bytes(run, "little")) >> width:
+                raise ValueError("a number of a page is too wide")
+            out[done : done + length] = value
         done, at = done + length, at + len(run)
     return out
 

@@ -46,9 +46,7 @@ def descend(column: pa.Array, leaf: Leaf) -> tuple[list[Rows], pa.Array]:
 
 
 def take(array: pa.Array, places: Rows) -> pa.Array:
-    """Return the rows at `places`, which are in rising order."""
-    if places[-1] - places[0] == len(places) - 1 and (np.diff(places) == 1).all():
-        return array.slice(places[0], len(places))
+    """Return the rows at `places`."""
     try:
         return array.take(places)
     except pa.ArrowNotImplementedError:
