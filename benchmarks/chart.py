@@ -9,6 +9,10 @@ _OURS = {
     "cached": "Batchwell, cache()",
     "in 48 MiB": "Batchwell, 48 MiB",
     "fast JPEG": "Batchwell, fast JPEG",
+    "whole values in 48 MiB": "Batchwell, whole values, 48 MiB",
+    "in 256 MiB": "Batchwell, 256 MiB",
+    "with Stack": "Batchwell, Stack",
+    "a deflated zip": "Batchwell, from a zip",
 }
 _LEFT_OUT = ("1 worker", "floor", "codec floor")
 

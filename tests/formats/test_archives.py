@@ -224,6 +224,19 @@ def test_an_archive_is_listed_once_is_let_go_and_is_never_written_over(folder, t
     assert (listed, resources()) == ([str(path)], before)
 
 
+def test_large_members_that_are_inflated_again_and_again_are_said(tmp_path, monkeypatch):
+    (tmp_path / "set").mkdir()
+    for number in range(2):
+        with h5py.File(tmp_path / f"set/part{number}.h5", "w") as file:
+            file["x"] = np.zeros((600, 1000))
+    data = bw.open(packed(tmp_path / "set", tmp_path / "deflated.zip"))
+    assert len(list(bw.Loader(data, 50, shuffle=True, memory="1MB"))) == 24
+    monkeypatch.setattr(archives, "MOST_INFLATED_BYTES", 6 << 20)
+    data.close()
+    with pytest.warns(UserWarning, match="inflated again and again"):
+        list(bw.Loader(data, 50, shuffle=True, memory="1MB", num_workers=0))
+
+
 def test_worker_processes_read_an_archive_and_the_program_ends_cleanly(folder, tmp_path):
     code = """
         import sys, batchwell as bw

@@ -14,6 +14,7 @@ import tarfile
 import h5py
 import nibabel
 import numpy as np
+import pandas
 import pytest
 import scipy.io
 
@@ -30,7 +31,7 @@ def advice(source, match):
 
 
 def pasted(code):
-    return eval(code, {"bw": bw, "h5py": h5py, "scipy": scipy})
+    return eval(code, {"bw": bw, "h5py": h5py, "pandas": pandas, "scipy": scipy})
 
 
 def run(command, folder):
@@ -71,6 +72,11 @@ def test_netcdf_3_is_named(tmp_path, arguments):
         file.createVariable("t", "f", ("time",))[:] = 1
     with pytest.raises(bw.DataError, match=r"netCDF-3.*nccopy -k nc4"):
         bw.open(tmp_path / "a.nc", **arguments)
+
+
+def test_a_json_list_is_loaded(tmp_path):
+    (tmp_path / "a.json").write_text('[\n {"x": 1},\n {"x": 2}\n]')
+    assert pasted(advice(tmp_path / "a.json", "one JSON list"))[:]["x"].tolist() == [1, 2]
 
 
 def test_an_old_matlab_file_is_loaded(tmp_path):

@@ -78,6 +78,18 @@ def test_numbers_that_numpy_saved(tmp_path, options):
 
 
 @pytest.mark.parametrize(
+    "last", ["7,8.5", "7.0,8", "007,8", ",8", "7,", '"7",8', " 7 , 8 ", "-0,1e3", f"{2**60},1", "+7,.5"]
+)
+def test_a_table_of_only_numbers_is_read_as_it_is_beside_words(tmp_path, last):
+    rows = [f"{n},{n}.125" for n in range(200)] + [last]
+    alone = bw.open(saved(tmp_path / "a.csv", "\n".join(["n,x", *rows])))
+    beside = bw.open(
+        saved(tmp_path / "b.csv", "\n".join(f"{row},word" for row in ["n,x", *rows]).replace("word", "w", 1))
+    )
+    assert_same(alone[:], beside.select("n", "x")[:])
+
+
+@pytest.mark.parametrize(
     ("text", "names", "rows"),
     [
         ("5.1,setosa\n4.9,setosa\n6.0,virginica\n", ["column_1", "column_2"], 3),
@@ -98,6 +110,12 @@ def test_the_header_is_told_by_the_types(tmp_path, text, names, rows):
 )
 def test_a_first_row_that_could_be_either_is_said(tmp_path, text):
     assert list(map(len, warned(saved(tmp_path / "a.csv", text), "line 1 .* could be")[1])) == [2, 3]
+
+
+def test_a_last_row_of_totals_is_said_and_a_lone_header_is_refused(tmp_path):
+    assert len(warned(saved(tmp_path / "a.csv", "id,x\na,1\nb,2\nTotal,3\n"), "line 4 starts with 'Total'")[1][0]) == 3
+    with pytest.raises(bw.DataError, match="no rows below the header"):
+        bw.open(saved(tmp_path / "a.csv", "a,b,c\n"))
 
 
 def test_the_options_of_label_tables_apply(tmp_path):

@@ -196,7 +196,12 @@ _PROBED_ROWS = 16
 
 
 def _widened(name: str, known: Field, found: Field) -> Field:
-    if found.dtype.hasobject or known.dtype != found.dtype or len(known.shape) != len(found.shape):
+    if found.dtype.hasobject:
+        raise DataError(
+            f"A cache needs samples of one type and number of axes, but {name!r} gave Python objects. Leave it out "
+            "with select(), or make it numbers or text."
+        )
+    if known.dtype != found.dtype or len(known.shape) != len(found.shape):
         raise DataError(
             f"A cache needs samples of one type and number of axes, but {name!r} gave {summary(known)} "
             f"and {summary(found)}."

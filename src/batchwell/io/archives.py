@@ -8,8 +8,10 @@ import functools
 import lzma
 import stat
 import struct
+import warnings
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -23,6 +25,7 @@ from batchwell.io.store import Entry, File, FileObject, FileSet, Stamp, Store
 # A deflated member is held whole while it is read. Those that are read in parts are kept, up to as much in all.
 MOST_INFLATED_BYTES = 1 << 30
 _MOST_MEMBERS_KEPT, _MOST_DEPTH = 256, 256
+_LARGE_BYTES, _MANY_INFLATIONS = 1 << 22, 16
 _LOCAL_HEADER = np.dtype([("signature", "S4"), ("rest", "V22"), ("name_size", "<u2"), ("extra_size", "<u2")])
 _ZIP_ERRORS = (
     zipfile.BadZipFile,
@@ -123,6 +126,7 @@ class ArchiveStore(Store):
         self._numbers: dict[str, int] = {}
         self._empty_folders: list[str] = []
         self._inflated: list[tuple[int, bytes]] = []
+        self._inflations = Counter[int]()
         for number, name in enumerate(names):
             parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
             if not parts or ".." in parts or len(parts) > _MOST_DEPTH:
@@ -219,6 +223,15 @@ class ArchiveStore(Store):
             return
         raise DataError(f"{key}: this member {problem}. Unpack the archive, as with `7z x`, and open what it held.")
 
+    def _count_inflation(self, number: int) -> None:
+        self._inflations[number] += 1
+        if self._inflations[number] == _MANY_INFLATIONS:
+            warnings.warn(
+                f"{self.file.path}: its members are deflated and do not fit in {MOST_INFLATED_BYTES >> 20:,} MiB, so "
+                "each is inflated again and again. Unpack the archive, or write it with `zip -0`.",
+                stacklevel=2,
+            )
+
     def _inflate(self, key: str, member: Rows, offset: int, size: int) -> bytes:
         import imagecodecs
 
@@ -229,6 +242,8 @@ class ArchiveStore(Store):
                 data = bytes(imagecodecs.deflate_decode(stored, raw=True, out=whole + 1)) if stored else b""
             if data is None or len(data) != whole or imagecodecs.deflate_crc32(data) != member[_CRC]:
                 raise DataError(f"{key}: the member is damaged, or fails its checksum. Restore the archive.")
+            if size < whole >= _LARGE_BYTES:
+                self._count_inflation(number)
             if size < whole:
                 kept = [(number, data), *self._inflated][:_MOST_MEMBERS_KEPT]
                 totals = np.cumsum([len(one) for _, one in kept])

@@ -88,8 +88,9 @@ class _Descriptor:
         flags = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
         self.number = _retried(file, "open the file", lambda: os.open(file.path, flags))
         weakref.finalize(self, os.close, self.number).atexit = False
-        identity = id(file)
-        self._watch = weakref.ref(file, lambda _: _pool.drop(identity))
+        # At exit, a file may outlive this module's names.
+        identity, drop = id(file), _pool.drop
+        self._watch = weakref.ref(file, lambda _: drop(identity))
         self._seek_lock = threading.Lock()
 
     def read(self, offset: int, size: int) -> bytes:

@@ -53,6 +53,13 @@ def test_a_glob_a_split_s_folder_and_objects_in_hand(tmp_path):
     assert bw.open(chosen)[:]["number"].tolist() == list(chosen["number"])
 
 
+def test_classes_renumber_a_label_by_name():
+    data = bw.open(
+        SHARDS / "hf_saved", split="train[:3]+test[:1]", fields={"y": "label"}, classes={"y": ["bird", "cat", "dog"]}
+    )
+    assert data[:]["y"].tolist() == [2, 1, 0, -1]
+
+
 def test_exif_can_be_left_alone():
     assert bw.open(SHARDS / "hf_parquet", split="train", exif=False)[4]["image"].shape == (12, 16, 3)
 

@@ -6,11 +6,11 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from batchwell.formats.shared.format import LabelOptions, option
+from batchwell.formats.shared.format import FieldLabelOptions, option
 
 
 @dataclass(frozen=True)
-class Options(LabelOptions):
+class Options(FieldLabelOptions):
     """These are the options of Parquet and Arrow."""
 
     config: str | None = option("Hugging Face folders: the configuration to read.", metavar="NAME")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,26 +9,20 @@ import h5py
 
 from batchwell.dataset.table import Source
 from batchwell.formats.shared.file_records import WHOLE_FILE
-from batchwell.formats.shared.format import LabelOptions, Location, Request, TreeNode, VariableOptions, option
+from batchwell.formats.shared.format import FieldLabelOptions, Location, Request, TreeNode, VariableOptions, option
 
 # Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.
 _LIBRARY = h5py.__version__, h5py.version.hdf5_version
 
 
 @dataclass(frozen=True)
-class Options(LabelOptions, VariableOptions):
+class Options(FieldLabelOptions, VariableOptions):
     """These are the options of HDF5 files."""
 
     records: str | None = option(
         "The HDF5 or Zarr groups that each hold a record, as 'data/*'; or '/' if each file or store is one.",
         metavar="PATTERN",
     )
-
-    def _in_source_names(self, names: Mapping[str, str]) -> Options:
-        """Return the options with each renamed field in `classes` under its name in the file."""
-        if not isinstance(self.classes, Mapping):
-            return self
-        return dataclasses.replace(self, classes={names.get(name, name): own for name, own in self.classes.items()})
 
 
 def recognises(location: Location) -> bool:

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -180,6 +180,17 @@ class LabelOptions(ImageOptions):
     classes: int | Sequence[str] | Mapping[str, int | Sequence[str]] | None = option(
         "The classes of a label in order, or their number.", metavar="NAMES"
     )
+
+
+@dataclass(frozen=True)
+class FieldLabelOptions(LabelOptions):
+    """With these options, `classes` may name a field as `fields` renames it."""
+
+    def _in_source_names(self, names: Mapping[str, str]) -> Self:
+        """Return the options with each renamed field in `classes` under its name in the source."""
+        if not isinstance(self.classes, Mapping):
+            return self
+        return dataclasses.replace(self, classes={names.get(name, name): own for name, own in self.classes.items()})
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from batchwell.formats.tables.frame import is_frame, read_frame, read_plain_fram
 from batchwell.formats.tables.header import first_row_doubts, names_images, table_with_header
 from batchwell.formats.tables.json_lines import is_json_lines, read_json_lines
 from batchwell.formats.tables.metadata import describe_folder
-from batchwell.formats.tables.plain import describe_plain, labels_or_text, names_no_images, read_plain
+from batchwell.formats.tables.plain import describe_plain, labels_or_text, names_no_images, read_numbers, read_plain
 from batchwell.formats.tables.source import ListOptions, describe_table
 from batchwell.formats.tables.text_file import TextFile, find_separator, possible_starts, read_rows
 from batchwell.formats.tables.workbook import is_workbook, read_workbook
@@ -55,17 +55,18 @@ def recognises(location: Location) -> bool:
         return True
     if location.is_folder():
         return described_folder(str(location.path)) is not None
-    return any(map(_has_columns, possible_starts(location)))
+    is_named = str(location.path).lower().endswith(_TABLE_SUFFIXES)
+    return any(is_named or _has_columns(lines) for lines in possible_starts(location))
 
 
-def _as_plain(
+def _plain_start(
     finder: ImageFinder,
     request: Request[Options],
     separator: str | None,
     rows: Callable[[], Iterator[NumberedRow]],
     source: str,
 ) -> CellTable | None:
-    """Return the table in `rows` if its first rows show that it names no images."""
+    """Return the first rows of a table, if they show that it names no images."""
     header, is_named = request.options.header, separator is None or source.lower().endswith(_TABLE_SUFFIXES)
     first = header if isinstance(header, int) else 0
     head = list(itertools.islice((row for row in rows() if row[0] >= first), HEAD_ROWS))
@@ -79,9 +80,15 @@ def _as_plain(
     has_numbers = any(map(is_numeric, start.columns.values()))
     is_table = is_named or header is not None or (separator != " " and len(start.columns) > 1 and has_numbers)
     is_numbers = all(is_numeric(cells) and not re.match("0[0-9]", cells.values[0]) for cells in start.columns.values())
-    if (is_table or is_numbers) and names_no_images(start, finder, request):
-        return read_plain(rows(), source, separator, header)
-    return None
+    return start if (is_table or is_numbers) and names_no_images(start, finder, request) else None
+
+
+def _as_plain(
+    finder: ImageFinder, request: Request[Options], rows: Callable[[], Iterator[NumberedRow]], source: str
+) -> CellTable | None:
+    """Return the table of a sheet, if it names no images."""
+    is_plain = _plain_start(finder, request, None, rows, source) is not None
+    return read_plain(rows(), source, None, request.options.header) if is_plain else None
 
 
 def _describe_text(file: TextFile, finder: ImageFinder, request: Request[Options]) -> Source:
@@ -95,8 +102,12 @@ def _describe_text(file: TextFile, finder: ImageFinder, request: Request[Options
             stack.close()
             return stack.enter_context(contextlib.closing(read_rows(file, separator, start)))
 
-        if plain := _as_plain(finder, request, separator, all_rows, str(file.path)):
-            return describe_plain(plain, request)
+        if first_rows := _plain_start(finder, request, separator, all_rows, str(file.path)):
+            needs_text = (
+                options.text or options.classes or options.multilabel or options.split_column or options.decimal
+            )
+            plain = None if needs_text else read_numbers(file, separator, first_rows)
+            return describe_plain(plain or read_plain(all_rows(), str(file.path), separator, options.header), request)
     if options.header is not None:
         return list_file.describe_file(file, finder, request)
     with contextlib.closing(read_rows(file, separator)) as rows:
@@ -138,7 +149,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
         return describe_table(read_frame(location.value), finder, request)
     if path and workbook:
         _refuse_options(options, ("encoding", "separator"), "a workbook")
-        as_plain = functools.partial(_as_plain, finder, request, None)
+        as_plain = functools.partial(_as_plain, finder, request)
         table, is_plain = read_workbook(path, options.sheet, options.header, finder, as_plain)
         source = describe_plain(table, request) if is_plain else describe_table(table, finder, request)
         return dataclasses.replace(source, name=str(path))

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -33,12 +34,16 @@ from batchwell.formats.tables.cells import (
 from batchwell.formats.tables.finder import ImageFinder, sample_of
 from batchwell.formats.tables.header import table_with_header, table_without_header
 from batchwell.formats.tables.source import ListOptions, describe_cells
+from batchwell.formats.tables.text_file import TextFile
+from batchwell.formats.tables.typed import Spelt
 
 # These headings suit a column of images, but as often head something else.
 _GENERAL_HEADING = re.compile(r"(# ?)?(id|name|frame|frame[-_. ]?id)s?", re.IGNORECASE)
 _TEXT_HEADING = re.compile(r"(.*[-_ /])?(text|caption|sentence|prompt|content|question)s?[0-9]?", re.IGNORECASE)
 # A class's name has fewer words than this, and there are not this many classes if most have a single row.
 _SENTENCE_WORDS, _MANY_NAMES = 5, 100
+_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+_CELLS_AT_ONCE = 1 << 18
 _NOT_IN_NUMBERS = str.maketrans("", "", "0123456789+-.eE\n")
 # An id with a leading zero, and a whole number that a float would round, need the label rules.
 _NOT_PLAIN = re.compile(r"\n[-+]?(?:0[0-9]|[0-9]{16})")
@@ -117,7 +122,7 @@ def read_plain(
     """Return the table in `rows`. If `header` does not say where its header is, the types of the cells tell."""
     head = list(itertools.islice(rows, HEAD_ROWS))
     rows, doubts = itertools.chain(head, rows), tuple[Doubt, ...]()
-    if header is None and head:
+    if is_guessed := header is None and bool(head):
         line, has_header, doubts = _find_header(head, "line" if separator else "row")
         rows, header = itertools.dropwhile(lambda row: row[0] < line, rows), has_header and line
     if isinstance(header, int) and header:
@@ -125,20 +130,21 @@ def read_plain(
         assert table is not None
     else:
         table = table_without_header(rows, source, None, separator, header or None)
+    first = next(iter(table.columns.values()))
+    if is_guessed and _TOTAL.fullmatch(first.values[-1]) and first.values.count(first.values[-1]) == 1:
+        cause = f"{first.line(-1)} starts with {first.shown(-1)}, and is read as a sample. Remove it if it only sums."
+        doubts = (*doubts, Doubt(cause, [({"header": header}, "reads every row, as now")]))
     return dataclasses.replace(table, doubts=doubts)
 
 
-def _plain_numbers(cells: Cells) -> Array | None:
+def _plain_numbers(cells: Cells, is_point_sure: bool = False) -> Array | None:
     """Return a column of numbers as programs write them, many times faster than the label rules do, or else None."""
     joined = "\n" + "\n".join(cells.values)
     if joined.translate(_NOT_IN_NUMBERS) or _NOT_PLAIN.search(joined) or joined.count("\n") != len(cells.values):
         return None
     has_blanks = "\n\n" in joined + "\n"
-    if (
-        ("." in joined and fitting_marks(sample_of(cells)) != ["."])
-        or (has_blanks and _is_label(cells))
-        or not joined.strip()
-    ):
+    is_doubtful = "." in joined and not is_point_sure and fitting_marks(sample_of(cells)) != ["."]
+    if is_doubtful or (has_blanks and _is_label(cells)) or not joined.strip():
         return None
     with contextlib.suppress(ValueError):
         if not has_blanks and not any(mark in joined for mark in ".eE"):
@@ -147,6 +153,38 @@ def _plain_numbers(cells: Cells) -> Array | None:
         values = np.fromiter(map(float, texts), np.float64, len(cells.values))
         return None if np.isinf(values).any() else values
     return None
+
+
+def read_numbers(file: TextFile, separator: str, start: CellTable) -> CellTable | None:
+    """Return the whole of a table that begins as `start` does, if it has nothing but such numbers, or else None.
+
+    This never holds a cell as text, which would take ten times the memory.
+    """
+    firsts = [_plain_numbers(cells, is_point_sure=True) for cells in start.columns.values()]
+    if separator == ";" or any(values is None for values in firsts):
+        return None
+    dtype = np.dtype([("", values.dtype) for values in firsts if values is not None])
+    lines, parts = itertools.islice(file.lines(), int(next(iter(start.columns.values())).lines[0]) - 1, None), []
+    while some := list(itertools.islice(lines, max(1, _CELLS_AT_ONCE // len(firsts)))):
+        joined = "\n" + "".join(some).replace(separator, "\n")
+        if joined.translate(_NOT_IN_NUMBERS) or _NOT_PLAIN.search(joined):
+            return None
+        try:
+            # Older versions of NumPy only warn of a fraction among whole numbers.
+            with warnings.catch_warnings(action="error"):
+                parts += (
+                    [np.loadtxt(some, dtype, None, separator.strip(" ") or None, ndmin=1)] if joined.strip() else []
+                )
+        except (ValueError, Warning):
+            return None
+    columns, count = {}, sum(map(len, parts))
+    for (name, cells), member in zip(start.columns.items(), dtype.names or (), strict=True):
+        values = np.concatenate([part[member] for part in parts])
+        if np.isinf(values).any():
+            return None
+        spelt, typed = Spelt(values, np.broadcast_to(True, count)), MemoryColumn(values, Field(values.dtype, ()))
+        columns[name] = dataclasses.replace(cells, values=spelt, lines=range(count), unit="row", typed=typed)
+    return dataclasses.replace(start, columns=columns)
 
 
 def _is_label(cells: Cells) -> bool:

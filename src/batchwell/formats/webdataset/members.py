@@ -20,7 +20,7 @@ from batchwell.dataset.table import Table
 from batchwell.errors import unknown
 from batchwell.formats.shared.array_files import array_members
 from batchwell.formats.shared.class_names import with_given_classes
-from batchwell.formats.shared.format import LabelOptions, Request, option
+from batchwell.formats.shared.format import FieldLabelOptions, LabelOptions, Request, option
 from batchwell.formats.shared.images import image_column
 from batchwell.formats.shared.labels import columns_named
 from batchwell.formats.shared.names import IMAGE_EXTENSIONS
@@ -35,7 +35,7 @@ _PROBED_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class Options(LabelOptions):
+class Options(FieldLabelOptions):
     """These are the options of WebDataset tars."""
 
     missing: Literal["error", "drop"] | None = option(
