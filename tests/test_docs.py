@@ -12,7 +12,7 @@ import batchwell as bw
 from tests.support import DATA, ROOT, numbered_images
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXTRAS = ("torch", "lightning", "jax", "keras", "hdf5plugin", "pandas", "openpyxl", "zarr", "xarray")
+EXTRAS = ("torch", "lightning", "jax", "keras", "hdf5plugin", "pandas", "openpyxl", "zarr", "xarray", "pyarrow")
 
 
 def blocks(page):

@@ -42,7 +42,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def small_buffer(monkeypatch):
-    monkeypatch.setattr("batchwell.formats.shared.images._MOST_BATCH_BYTES", 1 << 12)
+    monkeypatch.setattr("batchwell.formats.shared.file_bytes._MOST_BATCH_BYTES", 1 << 12)
 
 
 @pytest.mark.parametrize("native", [True, False])

@@ -13,7 +13,7 @@ from batchwell.cli.commands import app
 from batchwell.cli.reports import cause_of, say
 from batchwell.dataset.doubts import Ambiguous
 from batchwell.errors import LayoutWarning
-from batchwell.recipe.settings import open_arguments
+from batchwell.recipe.open_arguments import open_arguments
 
 _EXPECTED = (ValueError, TypeError, IndexError, ImportError, OSError)
 

@@ -21,7 +21,7 @@ from batchwell.formats.opening import open as open_dataset
 from batchwell.loader.budget import parse_memory
 from batchwell.loader.loader import Loader
 from batchwell.recipe import Recipe
-from batchwell.recipe.settings import OpenArgument, OptionType, open_arguments
+from batchwell.recipe.open_arguments import OpenArgument, OptionType, open_arguments
 from batchwell.tools.inspection import ALL, named_splits
 from batchwell.tools.timing import usual_batch_size
 

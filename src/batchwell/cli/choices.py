@@ -12,7 +12,7 @@ from typing import Any
 from batchwell.cli.arguments import CommandInput, as_flags, spelling
 from batchwell.dataset.doubts import settled, spell
 from batchwell.errors import LayoutWarning
-from batchwell.recipe.settings import open_arguments
+from batchwell.recipe.open_arguments import open_arguments
 
 
 def plain(value: Any) -> Any:

@@ -231,9 +231,11 @@ class BatchBuilder:
         skipped = [(int(planned.rows[place]), str(error)) for place, error in failed.items() if place < planned.real]
         return Result(result, planned.real, costs, skipped)
 
-    def build_several(self, edges: Sequence[int], ready: Mapping[str, Values], context: BatchContext) -> list[Result]:
+    def build_several(
+        self, edges: Sequence[int], ready: Mapping[str, Values], context: BatchContext, costs: Costs
+    ) -> list[Result]:
         """Make several batches at once, if `joins_steps` allows it, and cut them apart at `edges`."""
-        costs, cuts = Costs(), list(map(slice, edges, edges[1:]))
+        cuts = list(map(slice, edges, edges[1:]))
         batch, _, _ = self.transformed(context, ready, costs)
         parts = {name: list(map(values.__getitem__, cuts)) for name, values in batch.items()}
         if self.output is None:

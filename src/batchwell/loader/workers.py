@@ -20,7 +20,7 @@ from batchwell.dataset.field import no_values, pick
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.transform import BatchContext, globals_restored
 from batchwell.errors import DataError
-from batchwell.loader.batches import BatchBuilder, Result
+from batchwell.loader.batches import BatchBuilder, Costs, Result
 from batchwell.loader.budget import Budget
 from batchwell.loader.handover import Handover
 from batchwell.loader.prefetch import Pace, Prefetcher, Stopped
@@ -137,9 +137,10 @@ class Workers:
             planned, edges = plan.batches(steps)
             context = BatchContext(planned.key, planned.positions, planned.rows, self._pool)
             ready, window = self._ready(window, steps, planned, context) if window else {}, None
+            read_seconds = max(0.0, time.perf_counter() - started - context.decode_seconds) if ready else 0.0
             # After an error the steps are made one by one, so that it is met at its own batch.
             with contextlib.suppress(Exception):
-                made = self._builder.build_several(edges, ready, context)
+                made = self._builder.build_several(edges, ready, context, Costs(read_seconds=read_seconds))
             del ready
         size = 0
         for result in made or (self._make_one(plan, window, worker, step) for step in steps):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -45,6 +44,7 @@ class ArrowShard(FileShard):
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
+        self._known_nodes: tuple[tuple[int, ...], dict[str, Node]] | None = None
         with reporting(file.path):
             open_reader = pa.ipc.open_stream if messages.is_stream(file) else pa.ipc.open_file
             self.schema = open_reader(FileObject(file)).schema
@@ -56,10 +56,15 @@ class ArrowShard(FileShard):
         self.lengths = lengths[self._batches].tolist()
         self.check_lengths()
 
+    def _nodes(self, batch: Batch) -> dict[str, Node]:
+        known = self._known_nodes
+        if known is None or known[0] != batch.view_buffers:
+            self._known_nodes = known = batch.view_buffers, messages.nodes_of(self.schema, batch.view_buffers)
+        return known[1]
+
     def _index(self) -> dict[str, Array]:
         """List the messages, and sum up the nulls of each node and the bytes of each column."""
         listed, nulls, sizes, codecs = [], [], np.zeros(len(self.schema), np.int64), set()
-        nodes_of = functools.lru_cache(8)(functools.partial(messages.nodes_of, self.schema))
         for message in messages.messages_of(self.file):
             batch = messages.batch_of(message)
             listed.append((message.offset, message.kind, batch.length))
@@ -67,7 +72,7 @@ class ArrowShard(FileShard):
             if message.kind == BATCH:
                 nulls.append(batch.nodes[:, 1] != 0)
                 totals = np.append(0, np.cumsum(batch.buffers[:, 1]))
-                owned = [node.all_buffers() for node in nodes_of(batch.view_buffers).values()]
+                owned = [node.all_buffers() for node in self._nodes(batch).values()]
                 sizes[: len(owned)] += totals[[own.stop for own in owned]] - totals[[own.start for own in owned]]
         return {
             "messages": np.array(listed, np.int64).reshape(-1, 3),
@@ -91,7 +96,7 @@ class ArrowShard(FileShard):
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         where, number = f"{self.name}, record batch {group}, {leaf.name!r}", self._batches[group]
         message, batch = self._message(number)
-        node = messages.nodes_of(self.schema, batch.view_buffers)[str(leaf.steps[0])]
+        node = self._nodes(batch)[str(leaf.steps[0])]
         buffers = batch.buffers[node.all_buffers().start : node.all_buffers().stop]
         self._check_size(message, batch, buffers, where)
         start = [self.schema.serialize().to_pybytes()]
@@ -115,7 +120,7 @@ class ArrowShard(FileShard):
     def _way(self, leaf: Leaf) -> list[Node]:
         """Return the nodes down to a leaf's values, for their types and numbers. Their buffers may differ by batch."""
         with reporting(self.name):
-            return _way_to(leaf, messages.nodes_of(self.schema, self._message(self._batches[0])[1].view_buffers))
+            return _way_to(leaf, self._nodes(self._message(self._batches[0])[1]))
 
     def has_nulls(self, leaf: Leaf) -> bool:
         return bool(self.lengths) and any(self._nulls[node.number :][:1].any() for node in self._way(leaf))
@@ -140,7 +145,7 @@ class ArrowShard(FileShard):
 
     def _batch_spans(self, number: int, leaf: Leaf) -> Rows:
         message, batch = self._message(number)
-        way, edges = _way_to(leaf, messages.nodes_of(self.schema, batch.view_buffers)), np.arange(batch.length + 1)
+        way, edges = _way_to(leaf, self._nodes(batch)), np.arange(batch.length + 1)
         for node, step in zip(way, [*leaf.steps[1:], None], strict=True):
             if edges[-1] > batch.nodes[node.number, 0]:
                 raise ValueError("an array is shorter than the lists above it")

@@ -119,8 +119,8 @@ class SpanColumn(Column):
 class Parsed(Conversion):
     """This makes each sample from that of another column, with `parse`, which raises ValueError for a bad one."""
 
-    def parse(self, sample: object) -> object:
-        raise NotImplementedError
+    @abstractmethod
+    def parse(self, sample: object) -> object: ...
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         samples = []
@@ -129,10 +129,11 @@ class Parsed(Conversion):
                 samples.append(self.parse(sample))
             except (ValueError, RecursionError) as error:
                 raise DataError(f"{self.locate(row)}: {error}") from None
-        return samples if self.field.dtype.kind in "UO" or None in self.field.shape else self._joined(samples)
-
-    def _joined(self, samples: list[object]) -> Values:
-        return np.array(samples, self.field.dtype)
+        return (
+            samples
+            if self.field.dtype.kind in "UO" or None in self.field.shape
+            else np.array(samples, self.field.dtype)
+        )
 
     def row_bytes(self) -> int:
         return self.base.row_bytes() if self.field.dtype.kind in "UO" or self.field.shape else Column.row_bytes(self)

@@ -1,0 +1,126 @@
+"""Says which values each argument of `open` allows, from which a recipe's key and a flag are both made."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, cast
+
+from batchwell.dataset.field import KINDS
+from batchwell.formats.registry import all_options, formats
+from batchwell.formats.shared.format import alternatives
+from batchwell.recipe.document import RecipeNode, read_value
+
+
+@dataclass(frozen=True)
+class OptionType:
+    """This says which values an annotation allows, as far as a recipe or a flag can spell them."""
+
+    # These are some of bool, int, float and str. A path counts as str.
+    scalars: frozenset[type]
+    # These are the members of its Literals, by their spelling.
+    choices: Mapping[str, object]
+    is_path: bool
+    # These are the types of a list's items and of a mapping's values, if it may be either.
+    items: OptionType | None
+    values: OptionType | None
+
+    @classmethod
+    def of(cls, kinds: Iterable[object]) -> OptionType:
+        """Unite the alternatives of annotations, leaving out those that cannot be spelt."""
+        scalars: set[type] = set()
+        choices: dict[str, object] = {}
+        items: list[object] = []
+        values: list[object] = []
+        is_path = False
+        for kind in kinds:
+            origin, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
+            if origin is Literal:
+                choices |= {str(member): member for member in inner}
+            elif not isinstance(origin, type):
+                continue
+            elif origin in (bool, int, float, str):
+                scalars.add(origin)
+            elif issubclass(origin, os.PathLike):
+                scalars.add(str)
+                is_path = True
+            elif origin in (Sequence, list, tuple):
+                items += [one for item in inner for one in alternatives(item)]
+            elif origin in (Mapping, dict) and inner[:1] == (str,):
+                values += alternatives(inner[-1])
+        return cls(
+            frozenset(scalars), choices, is_path, *(cls.of(one) or None if one else None for one in (items, values))
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.scalars or self.choices or self.items or self.values)
+
+    def read(self, node: RecipeNode, name: str) -> object:
+        """Return the value that a node gives for an option of this type."""
+        has_scalars = self.scalars or self.choices
+        if self.values and (node.is_mapping or not (has_scalars or self.items)):
+            return {key.text(name): read_value(value, name, self.values.read) for key, value in node.pairs(name)}
+        if self.items and (node.is_list or not has_scalars):
+            return [read_value(item, name, self.items.read) for item in node.items()]
+        if str(node.content) in self.choices:
+            return self.choices[str(node.content)]
+        if str in self.scalars:
+            return node.text(name)
+        if self.scalars & {int, float} and (bool not in self.scalars or not node.is_flag):
+            return node.number(name) if float in self.scalars else node.whole(name, None)
+        if bool in self.scalars:
+            return node.flag(name, self.choices)
+        if self.choices:
+            return node.choice(f"value for {name}:", self.choices)
+        raise node.error(f"{name} cannot be written in a recipe's file. Give Recipe.load a mapping that holds it.")
+
+    def located(self, value: object, folder: Path) -> object:
+        """Make the paths in `value` start at `folder`."""
+        if self.values and isinstance(value, dict):
+            return {key: self.values.located(item, folder) for key, item in value.items()}
+        if self.items and isinstance(value, list):
+            return [self.items.located(item, folder) for item in value]
+        is_path = self.is_path and isinstance(value, str | os.PathLike) and value not in self.choices
+        return folder / os.path.expanduser(cast(str, value)) if is_path else value
+
+
+class OpenArgument(NamedTuple):
+    """This is an argument of `open`, from which a recipe's key and a flag are both made."""
+
+    type: OptionType
+    help: str
+    metavar: str | None
+    # Whether its flag stands alone, as `--exif` does.
+    is_switch: bool = False
+
+
+def common_arguments() -> dict[str, OpenArgument]:
+    """Return the arguments of `open` that hold for every format, other than `source` and `split`."""
+    *others, last = formats()
+    names, by_field = OptionType.of([Sequence[str], Mapping[str, str]]), OptionType.of([Mapping[str, str]])
+    known = OptionType.of([Literal[(*others, last)]])
+    kinds = dataclasses.replace(by_field, values=OptionType.of([Literal[KINDS]]))
+    return {
+        "fields": OpenArgument(names, "The fields to keep, as a,b; or to rename, as x=/data/x,y=/data/y.", "NAMES"),
+        "format": OpenArgument(known, f"Override the format that is found: {', '.join(others)} or {last}.", "NAME"),
+        "axes": OpenArgument(by_field, "Name a field's axes, as x=hwc. An n marks the axis of rows.", "FIELD=AXES"),
+        "kinds": OpenArgument(kinds, "Say that a field is an image or a mask, as y=mask.", "FIELD=KIND"),
+        "sort": OpenArgument(OptionType.of([bool]), "Join several files in natural order, or as given.", None, True),
+    }
+
+
+def open_arguments() -> dict[str, OpenArgument]:
+    """Return the arguments of `open` other than `source` and `split`. This imports every format."""
+    found = common_arguments()
+    for name, declarations in all_options().items():
+        if name not in ("source", "split", *found):
+            first = declarations[0]
+            united = OptionType.of(kind for declared in declarations for kind in declared.kinds)
+            # A plug-in that shares an option's name cannot turn it into a path, or give its switch a value.
+            united = dataclasses.replace(united, is_path=OptionType.of(first.kinds).is_path)
+            found[name] = OpenArgument(united, first.help, first.metavar, first.kinds == (bool,))
+    return found
