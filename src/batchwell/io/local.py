@@ -131,11 +131,13 @@ class _Pool:
         if self._open.pop(identity, None):
             self._loan = []
 
-    def take(self, file: File) -> _Descriptor:
-        """Return the file's descriptor, making room for a new one by dropping the longest unused."""
+    def take(self, file: File, *, makes_room: bool = True) -> _Descriptor:
+        """Return the file's descriptor. In a full pool a new one replaces the longest unused, or else is not kept."""
         with contextlib.suppress(KeyError):
             self._open.move_to_end(id(file))
             return self._open[id(file)]
+        if not makes_room and len(self._open) >= pool_limit():
+            return _Descriptor(file)
         with contextlib.suppress(KeyError):
             while len(self._open) >= pool_limit():
                 self._open.popitem(last=False)
@@ -203,9 +205,9 @@ class LocalStore(Store):
     def read(self, file: File, offset: int, size: int) -> bytes:
         return self._read(file, [(offset, size)])[0]
 
-    def _read(self, file: File, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+    def _read(self, file: File, ranges: Sequence[tuple[int, int]], *, makes_room: bool = True) -> Sequence[bytes]:
         def attempt() -> Sequence[bytes]:
-            descriptor = _pool.take(file)
+            descriptor = _pool.take(file, makes_room=makes_room)
             pieces = [descriptor.read(offset, size) for offset, size in ranges]
             # Checked after the read: a change before or during it shows either way.
             short = any(len(piece) < size for piece, (_, size) in zip(pieces, ranges, strict=True))
@@ -232,12 +234,13 @@ class LocalStore(Store):
             if opened:
                 _pool.admit(keys, owners)
             return
-        # This loop serves platforms that lack the kernel's calls, and finds out why the kernel stopped.
+        # This loop serves platforms that lack the kernel's calls, and finds out why the kernel stopped. It replaces
+        # no descriptor, since each worker's loan would keep the replaced ones open.
         starts = np.cumsum(sizes) - sizes
         for owner in np.unique(owners).tolist():
             own = np.flatnonzero(owners == owner)[: 0 if done else None]
             ranges = [*zip(offsets[own].tolist(), sizes[own].tolist(), strict=True)]
-            for start, data in zip(starts[own], self._read(keys[owner], ranges), strict=True):
+            for start, data in zip(starts[own], self._read(keys[owner], ranges, makes_room=False), strict=True):
                 out[start : start + len(data)] = np.frombuffer(data, np.uint8)
 
     def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:

@@ -63,10 +63,11 @@ class Routes:
         self.bundles = [RowBundle(one, routed[key]) for key, one in self._joined.items() if key in budget.cached]
         self.windowed = {name: every[name] for name in budget.windowed}
         self.in_memory = {name for name, column in self.columns.items() if column.storage().in_memory}
-        # A long job would reach across the end of the tiles that fit, and takes memory beside a window's.
+        # A long job would reach across the end of the tiles that fit, and takes memory beside a window's. Only a
+        # table's many small fields gain enough to be worth that.
         tiles_fit = all(source.size <= source.memory for source in budget.tiled)
         self.job_bytes = min(JOB_BYTES, budget.memory // _JOBS_IN_MEMORY) if self.windowed else JOB_BYTES
-        self.job_bytes *= tiles_fit
+        self.job_bytes *= tiles_fit and self.windowed.keys() <= self._joined.keys()
         # Kept across passes: each pass has new threads, and the C allocator would hold a freed load for each.
         parts = sum(len(one.columns) for key, one in self._joined.items() if key in self.windowed)
         self._loads, self._workers = BufferPool(len(self.windowed) + parts), workers
