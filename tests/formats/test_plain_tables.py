@@ -145,6 +145,14 @@ def test_a_table_whose_images_are_missing_is_not_taken_for_a_plain_one(tmp_path)
     assert "image" in refused(saved(tmp_path / "a.csv", "id,y\n7,1\n"), "in another folder")[0].fields
 
 
+@pytest.mark.parametrize("text", ["age\n0\n", "age,x\ngone,y\nlost,z\n"])
+def test_a_list_s_first_image_is_not_taken_for_a_heading(tmp_path, text):
+    Image.new("RGB", (2, 2)).save(tmp_path / "age.png")
+    with pytest.raises(bw.DataError, match="images are missing"):
+        bw.open(saved(tmp_path / "a.csv", text))
+    assert list(bw.open(saved(tmp_path / "a.csv", "age,x\n30,1\n41,2\n")).fields) == ["age", "x"]
+
+
 def test_json_keeps_its_text_and_gives_arrays_and_nested_names(tmp_path):
     rows = [
         {

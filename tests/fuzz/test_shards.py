@@ -1,6 +1,7 @@
 """Damages Parquet, Arrow, tar and zip files. Each is refused, or gives what the original library gives."""
 
 import contextlib
+import functools
 import io
 import os
 import tarfile
@@ -65,6 +66,13 @@ def assert_as_pyarrow(found, read):
             ]
 
 
+def by_group(path, name):
+    """Read a column so that a damaged group's surplus of rows does not move those of the next."""
+    with pq.ParquetFile(path) as file:
+        groups = [file.read_row_group(group, [name], use_threads=False) for group in range(file.num_row_groups)]
+    return pa.concat_tables(groups)[name]
+
+
 @pytest.mark.parametrize("version", ["1.0", "2.0"])
 @pytest.mark.parametrize("dictionary", [False, True])
 def test_parquet(tmp_path, version, dictionary):
@@ -73,7 +81,7 @@ def test_parquet(tmp_path, version, dictionary):
     counts = set()
     for path in mutants(file.getvalue(), tmp_path / "a"):
         counts.add(len(found := readable_fields(path, format="parquet")))
-        assert_as_pyarrow(found, lambda name, path=path: pq.ParquetFile(path).read([name], use_threads=False)[name])
+        assert_as_pyarrow(found, functools.partial(by_group, path))
     assert {0, 3, 4} <= counts
 
 

@@ -1,4 +1,4 @@
-"""Damaged tables and lists either raise DataError, or open with each row's image the one that it names."""
+"""Damaged tables and lists either raise DataError, or open with each row's image, if any, the one that it names."""
 
 import io
 import os
@@ -52,6 +52,10 @@ def check(path, options):
         return
     batch = data[:]
     assert {len(found) for found in batch.values()} == {len(data)}
+    if "image" not in batch:
+        # Damage may leave a table that names no images. A row that names one is then no header.
+        assert {"007", "b", "cat/c", *FILES}.isdisjoint(list(batch)[:1])
+        return
     stems = [{png(n): name.rpartition(".")[0] for n, name in enumerate(FILES)}[bytes(f)] for f in batch["image"]]
     texts = [found for name, found in batch.items() if data.fields[name].dtype.kind == "U"]
     assert any(all(stem.rpartition("/")[2] in text for stem, text in zip(stems, some, strict=True)) for some in texts)

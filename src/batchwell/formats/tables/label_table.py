@@ -78,6 +78,9 @@ def _plain_start(
         raise
     # Any lines of words would pass for a table, and a list of ids for one of numbers.
     has_numbers = any(map(is_numeric, start.columns.values()))
+    # With no numbers beside it, a heading that names an image is the first line of a list.
+    if header is None and not (has_numbers and len(start.columns) > 1) and finder.has(next(iter(start.columns))):
+        return None
     is_table = is_named or header is not None or (separator != " " and len(start.columns) > 1 and has_numbers)
     is_numbers = all(is_numeric(cells) and not re.match("0[0-9]", cells.values[0]) for cells in start.columns.values())
     return start if (is_table or is_numbers) and names_no_images(start, finder, request) else None
