@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
@@ -22,6 +23,17 @@ class UnknownField(ValueError):
     def __init__(self, message: str, name: object = None) -> None:
         super().__init__(message)
         self.name = name
+
+
+@contextlib.contextmanager
+def as_data_error(kinds: tuple[type[Exception], ...], message: Callable[[Exception], str]) -> Iterator[None]:
+    """Turn an error of these kinds into a DataError with its `message`. A DataError passes as it is."""
+    try:
+        yield
+    except DataError:
+        raise
+    except kinds as error:
+        raise DataError(message(error)) from error
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

@@ -128,14 +128,14 @@ def scatter(table: Array, rows: Rows, values: Array) -> None:
 
 def copy_columns(rows: Array, columns: Sequence[Array], count: int, *, into_rows: bool) -> None:
     """Copy between `count` rows and some columns that lie side by side in them. All are C-contiguous."""
-    from batchwell._native import table_kernels
+    from batchwell._native import memory_kernels
 
     widths = np.array([column.nbytes // max(1, count) for column in columns], np.int64)
     if rows.nbytes != count * widths.sum() or not all(one.flags.c_contiguous for one in (rows, *columns)):
         raise ValueError("The columns do not fill the rows.")
     if rows.size:
         addresses = np.array([column.ctypes.data for column in columns], np.int64)
-        table_kernels.copy_columns(as_bytes(rows), count, addresses, widths, into_rows)
+        memory_kernels.copy_columns(as_bytes(rows), count, addresses, widths, into_rows)
 
 
 def split_rows(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:

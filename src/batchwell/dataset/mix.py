@@ -75,10 +75,8 @@ class Mix:
             if not isinstance(source, Dataset):
                 raise TypeError(f"The source {name!r} must be a Dataset, not {type(source).__name__}.")
         sizes = {name: len(source) for name, source in sources.items()}
-        self._sources, self._shares = (
-            dict(sources),
-            _shares(list(sizes.values()) if weights is None else weights, sizes),
-        )
+        self._sources = dict(sources)
+        self._shares = _shares(list(sizes.values()) if weights is None else weights, sizes)
         self._starts = np.cumsum([0, *sizes.values()], dtype=np.int64)
         self._length = sum(sizes.values()) if length is None else whole_number("length", length, 1)
         # Joining no rows checks the fields. `concat` itself would list the rows of sources that are parts of one.

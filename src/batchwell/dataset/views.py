@@ -175,6 +175,15 @@ def by_number(numbers: Rows) -> Iterator[tuple[int, Rows]]:
         yield int(numbers[order[start]]), order[start:stop]
 
 
+def put_samples(out: Values, places: Rows, values: Values) -> None:
+    """Put the samples of one part at their places in a batch, which is an array or a list."""
+    if isinstance(out, np.ndarray):
+        scatter(out, places, np.asarray(values))
+        return
+    for place, sample in zip(places.tolist(), values, strict=True):
+        out[place] = sample
+
+
 class ConcatColumn(Column):
     """This has the rows of several columns, end to end. Parts that are stored alike are read in one call."""
 
@@ -221,14 +230,13 @@ class ConcatColumn(Column):
         if shape is None or self.encoded:
             samples: list[Any] = [None] * len(rows)
             for places, values in pieces:
-                for place, sample in zip(places.tolist(), values, strict=True):
-                    samples[place] = sample
+                put_samples(samples, places, values)
             return samples if shape is None or not all(type(s) is np.ndarray for s in samples) else np.stack(samples)
         if len(groups) == 1:
             return next(pieces)[1]
         out = context.empty((len(rows), *shape), field.dtype)
         for places, values in pieces:
-            scatter(out, places, np.asarray(values))
+            put_samples(out, places, values)
         return out
 
     def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:

@@ -131,12 +131,12 @@ def _describe(items: list[object], format: str | None, naming: Naming, options: 
     """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
     has_dtype = options.get("dtype") is not None
 
-    def reader_of(item: object) -> tuple[Format, Request[object]]:
+    def reader_of(item: object) -> tuple[str, Format, Request[object]]:
         name, reader = find_format(Location(item), format, has_dtype)
-        return reader, naming.request(make_options(name, reader.Options, options))
+        return name, reader, naming.request(make_options(name, reader.Options, options))
 
     def describe(item: object) -> Source:
-        reader, request = reader_of(item)
+        _, reader, request = reader_of(item)
         return naming.apply(reader.describe(Location(item), request))
 
     paths = [one for one in items if isinstance(one, Path)]
@@ -144,7 +144,7 @@ def _describe(items: list[object], format: str | None, naming: Naming, options: 
         # A glob of images may start with a sidecar or a folder.
         images = (one for one in paths if format in (None, "folder") and is_image_name(one.name) and is_file(one))
         first = next(images, paths[0])
-        name, (reader, request) = find_format(Location(first), format, has_dtype)[0], reader_of(first)
+        name, reader, request = reader_of(first)
         together = getattr(reader, "describe_together", None)
         if together and is_file(first) and (name != "folder" or is_image_name(first.name) or not is_folder(first)):
             return [naming.apply(together(list(map(Location, items)), request))]

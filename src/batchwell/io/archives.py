@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
-from batchwell.errors import DataError
+from batchwell.errors import DataError, as_data_error
 from batchwell.io import tar_index
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Entry, File, FileObject, FileSet, Stamp, Store
@@ -55,15 +55,14 @@ _UNREADABLE = {
 @contextlib.contextmanager
 def open_zip(file: File) -> Iterator[zipfile.ZipFile]:
     """Open an archive with zipfile, whose errors become DataError."""
-    try:
-        with zipfile.ZipFile(FileObject(file)) as archive:
-            yield archive
-    except DataError:
-        raise
-    except _ZIP_ERRORS as error:
-        raise DataError(
+
+    def message(error: Exception) -> str:
+        return (
             f"{file.path}: the archive cannot be read: {error}. It is truncated or damaged; restore it from its source."
-        ) from error
+        )
+
+    with as_data_error(_ZIP_ERRORS, message), zipfile.ZipFile(FileObject(file)) as archive:
+        yield archive
 
 
 def data_offsets(file: File, headers: Rows) -> Rows:

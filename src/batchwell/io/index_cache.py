@@ -11,7 +11,7 @@ import io
 import json
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -82,3 +82,10 @@ def save(file: File, topic: str, arrays: Mapping[str, Array]) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
     save_bytes(*_name_and_state(file, topic), content.getvalue())
+
+
+def load_or_build(file: File, topic: str, build: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+    """Return the arrays that are kept on `topic` for this state of `file`, or else build and keep them."""
+    if (arrays := load(file, topic)) is None:
+        save(file, topic, arrays := build())
+    return arrays

@@ -8,10 +8,10 @@ from typing import Protocol
 import numpy as np
 
 from batchwell._native.arrays import Rows, Values
-from batchwell._native.buffers import BufferPool, scatter
+from batchwell._native.buffers import BufferPool
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import fixed_shape
-from batchwell.dataset.views import ConcatColumn
+from batchwell.dataset.views import ConcatColumn, put_samples
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.loader.budget import Budget, rows_to_keep, tiles_to_keep
@@ -117,20 +117,12 @@ class _MixedWindow:
                         if name in taken[at]
                         else parts[at].columns[name].read(rows[own] - starts[at], context)
                     )
-                    _put(out, own, values)
+                    put_samples(out, own, values)
         return batch
 
     def close(self, deadline: float) -> None:
         for window in filter(None, self._windows):
             window.close(deadline)
-
-
-def _put(out: Values, places: Rows, values: Values) -> None:
-    if isinstance(out, np.ndarray):
-        scatter(out, places, np.asarray(values))
-        return
-    for place, sample in zip(places.tolist(), values, strict=True):
-        out[place] = sample
 
 
 class MixedRoutes:

@@ -7,8 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
-from batchwell.formats.columnar import hub
-from batchwell.formats.columnar.options import Options
+from batchwell.formats.columnar import Options, hub
 from batchwell.formats.shared.format import Location, Request
 from batchwell.formats.shared.shard_files import ARROW_SUFFIXES
 

@@ -48,8 +48,7 @@ class ArrowShard(FileShard):
         with reporting(file.path):
             open_reader = pa.ipc.open_stream if messages.is_stream(file) else pa.ipc.open_file
             self.schema = open_reader(FileObject(file)).schema
-            if (index := index_cache.load(file, _TOPIC)) is None:
-                index_cache.save(file, _TOPIC, index := self._index())
+            index = index_cache.load_or_build(file, _TOPIC, self._index)
         (self._offsets, kinds, lengths), self._nulls = index["messages"].T, index["nulls"]
         self._column_bytes, self._codecs = index["column_bytes"], set(index["codecs"].tolist())
         self._batches, self._dictionaries = np.flatnonzero(kinds == BATCH), np.flatnonzero(kinds == DICTIONARY)

@@ -174,9 +174,6 @@ class WholeValues(SpanColumn):
     def __init__(self, shards: Sequence[FileShard], leaves: Sequence[Leaf], files: FileGroup) -> None:
         super().__init__(files, leaves[0].name, leaves[0].field if leaves[0].content == "numbers" else BYTES)
         self._shards, self._leaves = shards, leaves
-        self._forget()
-
-    def _forget(self) -> None:
         self._spans: Rows | None = None
         self._indexed = np.zeros(len(self._shards), bool)
 
@@ -186,10 +183,8 @@ class WholeValues(SpanColumn):
     def _spans_of(self, owner: int) -> Rows:
         shard, leaf = self._shards[owner], self._leaves[owner]
         topic = f"values of {leaf.steps!r}"
-        if (kept := index_cache.load(shard.file, topic)) is None:
-            with reporting(f"{shard.name}, {leaf.name!r}"):
-                index_cache.save(shard.file, topic, kept := {"spans": shard.spans(leaf)})
-        return kept["spans"]
+        with reporting(f"{shard.name}, {leaf.name!r}"):
+            return index_cache.load_or_build(shard.file, topic, lambda: {"spans": shard.spans(leaf)})["spans"]
 
     def _index(self, owners: Rows) -> Rows:
         """Return the spans of all the rows, of which at least those in these files are known."""

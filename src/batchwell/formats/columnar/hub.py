@@ -9,15 +9,22 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from batchwell.dataset.doubts import Choice, Doubt, ambiguous
-from batchwell.errors import DataError, listing, unknown
+from batchwell.errors import DataError, as_data_error, listing, unknown
 from batchwell.formats.shared.format import Location
 from batchwell.formats.shared.names import wrapper_in_archive
-from batchwell.formats.shared.shard_files import data_files, named_split, only_files, splits_in_folder, splits_of_given
+from batchwell.formats.shared.shard_files import (
+    data_files,
+    folder_of_given,
+    named_split,
+    only_files,
+    splits_in_folder,
+    splits_of_given,
+)
 from batchwell.io.paths import is_file, is_folder, is_within, read_small, scan
 
 _README, _SPLITS, _STATE, _INFO = "README.md", "dataset_dict.json", "state.json", "dataset_info.json"
@@ -40,17 +47,14 @@ class Layout:
     doubts: Sequence[Doubt] = ()
 
 
-@contextlib.contextmanager
-def _parsing(path: str) -> Iterator[None]:
+def _parsing(path: str) -> contextlib.AbstractContextManager[None]:
     """Report whatever metadata of the wrong form makes the block raise."""
-    try:
-        yield
-    except DataError:
-        raise
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise DataError(
+    return as_data_error(
+        (ValueError, TypeError, KeyError, AttributeError, RecursionError),
+        lambda error: (
             f"{path}: the metadata cannot be read ({error!r:.200}). Restore it, or open a glob of the data's files."
-        ) from error
+        ),
+    )
 
 
 def _json(path: str) -> Any:
@@ -105,7 +109,8 @@ def is_saved(location: Location) -> bool:
     """Tell whether `save_to_disk` wrote this folder."""
     if not location.is_folder():
         return False
-    has = {name: is_file(os.path.join(_top(location), name)) for name in (_SPLITS, _STATE, _INFO)}
+    top = _top(location)
+    has = {name: is_file(os.path.join(top, name)) for name in (_SPLITS, _STATE, _INFO)}
     return has[_SPLITS] or (has[_STATE] and has[_INFO])
 
 
@@ -240,6 +245,6 @@ def read_layout(locations: Sequence[Location], suffixes: tuple[str, ...], config
     if is_one_folder:
         return _saved_layout(name, _top(first))
     paths = [str(location.path) for location in locations]
-    root = os.path.commonpath([os.path.dirname(path) for path in paths])
-    root = os.path.dirname(root) if os.path.basename(root) == "data" else root
-    return Layout(name + f" and {len(paths) - 1:,} more" * (len(paths) > 1), root, splits_of_given(paths))
+    return Layout(
+        name + f" and {len(paths) - 1:,} more" * (len(paths) > 1), folder_of_given(paths), splits_of_given(paths)
+    )

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
-from batchwell.formats.columnar import hub
-from batchwell.formats.columnar.options import Options
+from batchwell.formats.columnar import Options, hub
 from batchwell.formats.shared.format import Location, Request
 from batchwell.formats.shared.shard_files import PARQUET_SUFFIXES
 

@@ -109,16 +109,19 @@ def _chunk(rows: int, chunk: Any) -> tuple[int, ...]:
     return rows, start, size, unpacked, values, nulls, codec, encodings
 
 
-def chunks_of(file: File, footer_size: int, columns: int) -> Array:
-    """Return a CHUNK for each row group and column."""
-    is_cached = footer_size >= _CACHED_FOOTER_BYTES
-    if is_cached and (kept := index_cache.load(file, "column chunks")) is not None:
-        return kept["chunks"]
+def _read_chunks(file: File, footer_size: int, columns: int) -> Array:
     groups = _items(_struct(file.read(file.size - 8 - footer_size, footer_size), 0)[0], 4)
     if any(len(_items(group, 1)) != columns for group in groups):
         raise ValueError("a row group has other columns than the schema")
     chunks = np.array([_chunk(count_in(group, 3), one) for group in groups for one in group[1]], CHUNK)
-    chunks = chunks.reshape(len(groups), columns)
-    if is_cached:
-        index_cache.save(file, "column chunks", {"chunks": chunks})
-    return chunks
+    return chunks.reshape(len(groups), columns)
+
+
+def chunks_of(file: File, footer_size: int, columns: int) -> Array:
+    """Return a CHUNK for each row group and column."""
+    if footer_size < _CACHED_FOOTER_BYTES:
+        return _read_chunks(file, footer_size, columns)
+    kept = index_cache.load_or_build(
+        file, "column chunks", lambda: {"chunks": _read_chunks(file, footer_size, columns)}
+    )
+    return kept["chunks"]

@@ -70,9 +70,8 @@ def is_list(kind: pa.DataType) -> bool:
 def _content(kind: pa.DataType) -> tuple[Content, DType]:
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         return "text", TEXT
-    if any(check(kind) for check in (types.is_binary, types.is_large_binary, types.is_binary_view)):
-        return "bytes", BYTES.dtype
-    if types.is_fixed_size_binary(kind):
+    binaries = (types.is_binary, types.is_large_binary, types.is_binary_view, types.is_fixed_size_binary)
+    if any(check(kind) for check in binaries):
         return "bytes", BYTES.dtype
     if types.is_timestamp(kind) or types.is_date(kind):
         return "numbers", np.dtype(f"M8[{kind.unit if types.is_timestamp(kind) else 'D'}]")

@@ -10,7 +10,7 @@ from typing import ClassVar
 import pyarrow as pa
 
 from batchwell._native.arrays import Rows
-from batchwell.errors import DataError
+from batchwell.errors import DataError, as_data_error
 from batchwell.formats.columnar.schema import Leaf
 from batchwell.formats.columnar.values import descend
 from batchwell.io.context import ReadContext
@@ -21,18 +21,15 @@ MOST_GROUP_BYTES = 1 << 32
 MOST_GROUP_ROWS = 1 << 30
 
 
-@contextlib.contextmanager
-def reporting(where: str) -> Iterator[None]:
+def reporting(where: str) -> contextlib.AbstractContextManager[None]:
     """Turn pyarrow's errors, and those of our own indexers, into DataError."""
-    try:
-        yield
-    except DataError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, IndexError, KeyError, OverflowError, RecursionError) as error:
-        raise DataError(
-            f"{where}: the file is truncated or damaged ({' '.join(str(error).split()):.200}). Fetch it again, or wait "
-            "until it is written."
-        ) from error
+    return as_data_error(
+        (pa.ArrowException, OSError, ValueError, IndexError, KeyError, OverflowError, RecursionError),
+        lambda error: (
+            f"{where}: the file is truncated or damaged ({' '.join(str(error).split()):.200}). Fetch it "
+            "again, or wait until it is written."
+        ),
+    )
 
 
 def check_unpacked_size(where: str, size: int) -> None:

@@ -22,9 +22,9 @@ from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import RowView
 from batchwell.errors import DataError, listing
+from batchwell.formats.columnar import Options
 from batchwell.formats.columnar.columns import GroupColumn, ImageBytes, WholeValues
 from batchwell.formats.columnar.hub import Layout
-from batchwell.formats.columnar.options import Options
 from batchwell.formats.columnar.schema import Leaf, leaves_of
 from batchwell.formats.columnar.shards import FileShard, MemoryShard, Shard
 from batchwell.formats.shared.class_names import with_classes, with_given_classes
@@ -45,14 +45,14 @@ _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 
 
 class _Fields:
-    """This makes the columns of each split of one source. `every_shard` gives the shards of all its splits."""
+    """This makes the columns of each split of one source. `every_shard` has the shards of all its splits."""
 
     def __init__(
         self,
         request: Request[Options],
         features: Mapping[str, Any],
         root: str | None,
-        every_shard: Callable[[], Sequence[Shard]],
+        every_shard: Sequence[Shard],
     ) -> None:
         self._request, self._features, self._root, self._every_shard = request, features, root, every_shard
         self._known: list[tuple[pa.Schema, dict[str, Leaf]]] = []
@@ -65,6 +65,10 @@ class _Fields:
                 return leaves
         self._known.append((shard.schema, leaves_of(shard.schema, self._features, shard.name)))
         return self._known[-1][1]
+
+    @functools.cached_property
+    def _every_name(self) -> list[str]:
+        return list(dict.fromkeys(name for shard in self._every_shard for name in self._leaves(shard)))
 
     def _wanted(self, offered: Sequence[str]) -> list[str]:
         """Return the leaves that the fields asked for are made from, or all of them if a name is unknown."""
@@ -89,11 +93,7 @@ class _Fields:
             if (place := next((at for at, leaf in enumerate(leaves) if form(leaf) != form(leaves[0])), 0))
         }
         for name, place in differing.items():
-            if (
-                self._request.fields is None
-                or self._request.wants(name)
-                or self._request.wants(name.rpartition("/")[0])
-            ):
+            if self._request.wants(name) or self._request.wants(name.rpartition("/")[0]):
                 first, other = found[name][0], found[name][place]
                 texts = ["is absent" if leaf is None else f"is {leaf.describe()}" for leaf in (other, first)]
                 if first and other and texts[0] == texts[1]:
@@ -121,7 +121,7 @@ class _Fields:
         """Return the categories of a column, from every split so that each gives a name the same number."""
         if name not in self._categories:
             names = []
-            for shard in self._every_shard():
+            for shard in self._every_shard:
                 leaf = self._leaves(shard).get(name)
                 names += _categories(shard, leaf) if leaf and leaf.content == "text" and not leaf.shape else []
             self._categories[name] = tuple(filter(None, dict.fromkeys(map(class_name, names))))
@@ -159,8 +159,7 @@ class _Fields:
         """Return the columns of the split that has these shards."""
         request, where = self._request, shards[0].name
         found, offered = self._agreeing(shards), self._leaves(shards[0])
-        every_name = list(dict.fromkeys(name for one in self._every_shard() for name in self._leaves(one)))
-        text = columns_named(request.options.text, "text", every_name, where)
+        text = columns_named(request.options.text, "text", self._every_name, where)
         columns: dict[str, Column] = {}
         for name, leaves in found.items():
             first, image = leaves[0], self._image_of(leaves[0], offered)
@@ -184,7 +183,7 @@ class _Fields:
             elif name not in text and first.content == "bytes" and not image:
                 column = images_if_encoded(column, request, name)
             columns[name] = column
-        return with_given_classes(columns, _given_for(request.options.classes, columns, every_name), where)
+        return with_given_classes(columns, _given_for(request.options.classes, columns, self._every_name), where)
 
     def _offers(self, image: str, offered: Mapping[str, Leaf]) -> bool:
         return self._request.wants(image) or not offered.keys() >= set(self._request.fields or ())
@@ -215,8 +214,7 @@ def _categories(shard: Shard, leaf: Leaf) -> list[str]:
     if not isinstance(shard, FileShard):
         return shard.categories(leaf)
     topic = f"categories of {leaf.name}"
-    if (kept := index_cache.load(shard.file, topic)) is None:
-        index_cache.save(shard.file, topic, kept := {"names": np.array(shard.categories(leaf), str)})
+    kept = index_cache.load_or_build(shard.file, topic, lambda: {"names": np.array(shard.categories(leaf), str)})
     return list(kept["names"].tolist())
 
 
@@ -253,7 +251,7 @@ def describe_files(
             except DataError as error:
                 errors[path] = error
             advance(1)
-    fields = _Fields(request, layout.features, layout.root, functools.partial(list, opened.values()))
+    fields = _Fields(request, layout.features, layout.root, list(opened.values()))
 
     def table_of(own: list[str]) -> Table:
         if error := next((errors[path] for path in own if path in errors), None):
@@ -275,7 +273,7 @@ def describe_in_hand(value: Any, request: Request[Options]) -> Source:
     shards = {split: MemoryShard(name, _table_in(one)) for split, one in given.items()}
     tables: dict[str, Table] = {}
     # The paths of images in hand are the user's own, so they may lead anywhere.
-    fields = _Fields(request, {}, None, functools.partial(list, shards.values()))
+    fields = _Fields(request, {}, None, list(shards.values()))
     for split, one in given.items():
         tables[split] = Table(fields.columns([shards[split]], None))
         # A Dataset that was shuffled, filtered or cut lists its rows, and keeps its table whole.

@@ -18,7 +18,7 @@ from typing import Any
 import h5py
 
 from batchwell._native.threads import LIBRARY_LOCK
-from batchwell.errors import DataError
+from batchwell.errors import DataError, as_data_error
 from batchwell.formats.shared.foreign_files import family_member, foreign
 from batchwell.formats.shared.names import NodePath
 from batchwell.formats.shared.trees import Tree
@@ -276,10 +276,8 @@ class Hdf5File:
             self.raw.close()
 
 
-def _damaged(where: str, error: Exception) -> DataError:
-    return DataError(
-        f"{where}: h5py cannot read it. The file is probably damaged; restore it from its source. HDF5 says: {error}"
-    )
+def _damage_message(where: str, error: Exception) -> str:
+    return f"{where}: h5py cannot read it. The file is probably damaged; restore it from its source. HDF5 says: {error}"
 
 
 @contextlib.contextmanager
@@ -291,18 +289,12 @@ def reporting_damage(where: str) -> Iterator[None]:
         frames = traceback.walk_tb(error.__traceback__)
         if not any(frame.f_globals.get("__name__", "").startswith("h5py.") for frame, _ in frames):
             raise
-        raise _damaged(where, error) from error
+        raise DataError(_damage_message(where, error)) from error
 
 
-@contextlib.contextmanager
-def reporting(where: str) -> Iterator[None]:
+def reporting(where: str) -> contextlib.AbstractContextManager[None]:
     """Turn h5py's errors into DataError."""
-    try:
-        yield
-    except DataError:
-        raise
-    except LIBRARY_ERRORS as error:
-        raise _damaged(where, error) from error
+    return as_data_error(LIBRARY_ERRORS, lambda error: _damage_message(where, error))
 
 
 @dataclass(frozen=True)

@@ -89,9 +89,9 @@ def _source(root: str, tables: dict[str, Table], doubts: Sequence[Doubt | None])
 def describe(location: Location, request: Request[LabelOptions]) -> Source:
     """Return the images in a folder, with their paths and any labels and splits."""
     root = str(location.value)
-    if not (location.is_folder() or recognises(location)):
-        raise DataError(f"{root}: this is not a folder or an image. Leave format= out to have the format found.")
     if not location.is_folder():
+        if not recognises(location):
+            raise DataError(f"{root}: this is not a folder or an image. Leave format= out to have the format found.")
         return describe_together([location], request)
     classes, with_labels = _given_classes(request, root), request.wants("label")
     others: list[str] = []
@@ -129,10 +129,12 @@ def describe_together(locations: Sequence[Location], request: Request[LabelOptio
     shared = shared[: shared.rfind("/") + 1]
     root = shared.rstrip("/") or "/"
     paths = [path[len(shared) :] for path in itertools.compress(given, is_image)]
+    # A recursive glob also matches the folders above the images.
+    above = {parent[:end] for parent in parents for end, letter in enumerate(parent) if letter == "/"}
     others = [
         path.removeprefix(shared)
         for path, wanted in zip(given, is_image, strict=True)
-        if not (wanted or is_left_by_tools(os.path.basename(path)) or _holds_any(path, parents))
+        if not (wanted or is_left_by_tools(os.path.basename(path)) or path in above)
     ]
     classes, tree = _given_classes(request, root), tree_of(root, paths)
     readings = Readings(tree, others, classes, is_whole=False)
@@ -149,8 +151,3 @@ def describe_together(locations: Sequence[Location], request: Request[LabelOptio
         if listed != paths:
             tables[name] = dataclasses.replace(tables[name].take(_places(paths, listed)), origin=None)
     return _source(root, tables, [unread_files(tree, tree, others), readings.companions() or other_reading])
-
-
-def _holds_any(path: str, parents: set[str]) -> bool:
-    """Tell whether `path` is a folder above some of the images, as a recursive glob also matches."""
-    return any(parent.startswith(path + "/") for parent in parents)

@@ -14,11 +14,10 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
-from batchwell.codecs.decoding import UINT8
 from batchwell.dataset.column import Column, Storage
-from batchwell.dataset.field import Field
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError
+from batchwell.formats.shared.spans import BYTES
 from batchwell.io import paths
 from batchwell.io.archives import ArchiveStore
 from batchwell.io.context import ReadContext
@@ -40,7 +39,7 @@ def _without_waiting(path: str, flags: int) -> int:
 class FileBytes(Column):
     """This column's row `i` is the bytes of the file `names.at(i)` under `root`. Only an archive is kept open."""
 
-    field = Field(UINT8, (None,))
+    field = BYTES
 
     def __init__(self, root: str, names: TextColumn, max_pixels: int) -> None:
         self._root = root

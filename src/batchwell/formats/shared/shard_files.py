@@ -98,10 +98,15 @@ def find_shard_splits(names: Sequence[str]) -> dict[str | None, list[int]]:
     return found
 
 
+def folder_of_given(paths: Sequence[str]) -> str:
+    """Return the folder of the data set that some files belong to, which lies above a `data` that holds them all."""
+    top = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return os.path.dirname(top) if os.path.basename(top) == "data" else top
+
+
 def splits_of_given(paths: Sequence[str]) -> dict[str, list[str]]:
     """Return the splits of files that the user named. All are read: unless each name has a split, they are one."""
-    top = os.path.commonpath([os.path.dirname(path) for path in paths])
-    top = os.path.dirname(top) if os.path.basename(top) == "data" else top
+    top = folder_of_given(paths)
     found = find_shard_splits([os.path.relpath(path, top).replace(os.sep, "/") for path in paths])
     if None in found:
         return {"train": list(paths)}

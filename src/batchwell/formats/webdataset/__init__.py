@@ -36,7 +36,7 @@ def _is_shard(path: str) -> bool:
 def recognises(location: Location) -> bool:
     """Tell whether this is a tar of samples, rather than of a folder, or is a folder of such tars."""
     path = str(location.path)
-    if location.is_file() and is_tar(location.file()) and _is_shard(path):
+    if location.is_file() and _is_shard(path):
         return True
     names = only_files(path, (".tar",)) if location.is_folder() else []
     return bool(names) and _is_shard(os.path.join(path, names[0]))

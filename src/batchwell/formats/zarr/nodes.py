@@ -18,7 +18,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.column import read_decoded
-from batchwell.errors import DataError
+from batchwell.errors import DataError, as_data_error
 from batchwell.formats.shared.array_layout import UNNAMED
 from batchwell.formats.shared.names import NodePath, is_left_by_tools
 from batchwell.formats.shared.trees import Tree
@@ -36,15 +36,12 @@ OME_IMAGE = "image"
 _METADATA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, SyntaxError)
 
 
-@contextlib.contextmanager
-def _parsing(key: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError:
-        raise
-    except _METADATA_ERRORS as error:
+def _parsing(key: str) -> contextlib.AbstractContextManager[None]:
+    def message(error: Exception) -> str:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else f"{error!s:.200}"
-        raise DataError(f"{key}: this is not sound Zarr metadata: {cause}. Restore it from its source.") from error
+        return f"{key}: this is not sound Zarr metadata: {cause}. Restore it from its source."
+
+    return as_data_error(_METADATA_ERRORS, message)
 
 
 @dataclass
