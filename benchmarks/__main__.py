@@ -16,6 +16,7 @@ from benchmarks.workloads import build
 
 HERE = Path(__file__).parent
 BASELINE = "baseline: "
+_TRAFFIC = ("requests", "bytes")
 
 
 def installed(module):
@@ -68,6 +69,7 @@ def measure(data, row, rounds, only, baseline):
         name: {
             "rate": statistics.median(run[name]["samples"] / run[name]["seconds"] for run in runs),
             "cpu": statistics.median(run[name]["cpu_seconds"] / run[name]["samples"] for run in runs),
+            **{key: statistics.median(run[name][key] / run[name]["samples"] for run in runs) for key in _TRAFFIC},
             "peak_memory": runs[-1][name]["peak_memory"],
         }
         for name in trials
@@ -94,6 +96,8 @@ def report(row, found):
                 f"  {name:24} {figures['rate']:10,.0f} samples/s {figures['cpu'] * 1e6:10,.1f} CPU s per million"
                 f" {figures['peak_memory'] / 2**20:8,.1f} MiB peak"
             )
+        if figures and figures["requests"]:
+            print(f"  {'':24} {figures['requests']:10.4g} requests and {figures['bytes'] / 1000:,.1f} kB for each")
     for target in ROWS[row].targets:
         against = [name for name in target.against if name in found]
         if target.ours in found and against:

@@ -23,6 +23,10 @@ def task(root, workload, **options):
         return bw.open(root / "data.h5"), ("data", "target"), []
     if workload.startswith("gzip"):
         return bw.open(root / "data.h5"), ("x", "y"), []
+    if workload == "s3_hdf5":
+        return bw.open(f"s3://{root.name}"), ("x", "y"), []
+    if workload == "s3_tar":
+        return bw.open(f"s3://{root.name}"), ("jpg", "cls"), [T.RandomResizedCrop(224), T.RandomHorizontalFlip()]
     if workload == "zarr":
         return bw.open(root / "data.zarr"), ("x", "y"), []
     if workload == "planet":
@@ -38,11 +42,11 @@ def task(root, workload, **options):
 
 
 def _epoch(data, output, steps, **options):
-    options = {"num_workers": WORKERS, **options}
+    options = {"num_workers": WORKERS, "shuffle": True, **options}
     with warnings.catch_warnings():
         # 48 MiB holds few blocks, and the loader says so.
         warnings.simplefilter("ignore", UserWarning)
-        loader = bw.Loader(data, BATCH, shuffle=True, transforms={output[0]: steps}, output=output, **options)
+        loader = bw.Loader(data, BATCH, transforms={output[0]: steps}, output=output, **options)
     return lambda: (len(x) for x, _ in loader)
 
 

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benchmarks import peers, shard_workloads, startup, window_workloads, zarr_workload
+from benchmarks import peers, remote_workloads, shard_workloads, startup, window_workloads, zarr_workload
 from benchmarks.timing import BATCH, busy, cold, steady
 
 
@@ -201,6 +201,41 @@ ROWS = {
         "tar",
         {"batchwell": ours(), "a deflated zip": replace(ours(), workload="zip_images"), **TAR_PEERS},
         (target("batchwell", 1.4, *TAR_PEERS), target("a deflated zip", None, "batchwell")),
+        in_first_release=False,
+    ),
+    "s3_tar": Row(
+        "s3_tar",
+        {
+            "batchwell": Contender(remote_workloads.whole_epochs, "obstore"),
+            "a full shuffle": Contender(remote_workloads.row_by_row, "obstore"),
+            "webdataset": Contender(remote_workloads.peer(remote_workloads.webdataset_peer), "webdataset"),
+            "LitData, converted": Contender(remote_workloads.peer(remote_workloads.litdata_peer), "litdata"),
+        },
+        tuple(
+            target(name, ratio, "webdataset", "LitData, converted")
+            for name, ratio in (("batchwell", 1.5), ("a full shuffle", None))
+        ),
+        in_first_release=False,
+    ),
+    "s3_hdf5": Row(
+        "s3_hdf5",
+        {
+            "batchwell": Contender(remote_workloads.whole_epochs, "obstore"),
+            "a full shuffle": Contender(remote_workloads.row_by_row, "obstore"),
+            "from local disk": replace(ours(), workload="gzip_rows"),
+            "h5py over s3fs": Contender(remote_workloads.peer(remote_workloads.s3fs_peer), "s3fs"),
+        },
+        (target("batchwell", 0.7, "from local disk"), target("batchwell", None, "h5py over s3fs")),
+        in_first_release=False,
+    ),
+    "s3_opening": Row(
+        "s3_hdf5",
+        S3_OPENING := {
+            f"{workload}, {when}": Contender(remote_workloads.opening(when == "cold"), "obstore", workload)
+            for workload in ("s3_hdf5", "s3_tar")
+            for when in ("cold", "again")
+        },
+        seconds=dict.fromkeys(S3_OPENING),
         in_first_release=False,
     ),
     "first_sight": Row(

@@ -140,25 +140,38 @@ def _litdata_rows(path):
         yield {"image": row["image"]["bytes"], "label": row["label"]}
 
 
-def litdata_peer(root, workload):
-    """LitData on its own converted copy, with torchvision's decoder."""
+def litdata_copy(root):
+    """The folder of LitData's copy of the Parquet images, which is made if need be."""
+    import litdata
+
+    copy = _copy_of(root, "litdata")
+    if not (copy / "index.json").exists():
+        shards = sorted(map(str, root.glob("data/*")))
+        litdata.optimize(_litdata_rows, shards, str(copy), chunk_size=320, num_workers=WORKERS, mode="overwrite")
+    return copy
+
+
+def litdata_epoch(source, workload, **settings):
+    """LitData with torchvision's decoder."""
     import litdata
     import torch
     from torchvision.io import decode_jpeg
 
     torch.set_num_threads(1)
-    copy, augment = _copy_of(root, "litdata"), pil_pipeline(workload)
-    if not (copy / "index.json").exists():
-        shards = sorted(map(str, root.glob("data/*")))
-        litdata.optimize(_litdata_rows, shards, str(copy), chunk_size=320, num_workers=WORKERS, mode="overwrite")
+    augment = pil_pipeline(workload)
 
     def decode(row):
         return augment(decode_jpeg(torch.frombuffer(bytearray(row["image"]), dtype=torch.uint8), "RGB")), row["label"]
 
-    data = litdata.StreamingDataset(str(copy), shuffle=True, transform=decode)
+    data = litdata.StreamingDataset(str(source), shuffle=True, transform=decode, **settings)
     options = {"num_workers": WORKERS, "persistent_workers": True, "multiprocessing_context": "fork"}
     loader = litdata.StreamingDataLoader(data, batch_size=BATCH, **options)
     return lambda: (len(batch[0]) for batch in loader)
+
+
+def litdata_peer(root, workload):
+    """LitData on its own converted copy."""
+    return litdata_epoch(litdata_copy(root), workload)
 
 
 def _tars(root):

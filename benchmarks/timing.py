@@ -20,6 +20,9 @@ class Measurement:
     samples: int
     seconds: float
     cpu_seconds: float
+    # These are counted by a server, if there is one.
+    requests: int = 0
+    bytes: int = 0
 
 
 def cpu_seconds():
@@ -39,8 +42,8 @@ def timed(work):
     return Measurement(samples, seconds, cpu_seconds() - cpu)
 
 
-def steady(epoch, seconds=2.0):
-    """A trial of the steady rate, across the ends of epochs."""
+def steady(epoch, seconds=2.0, wrap=lambda trial: trial):
+    """A trial of the steady rate, across the ends of epochs. `wrap` goes around the part that is timed."""
     counts = (count for _ in itertools.count() for count in epoch())
 
     def window(limit, batches):
@@ -54,7 +57,7 @@ def steady(epoch, seconds=2.0):
 
     def trial():
         window(0.2, _DISCARDED_BATCHES)
-        return timed(lambda: window(seconds, 10))
+        return wrap(lambda: timed(lambda: window(seconds, 10)))()
 
     window(0.5, 2)
     return trial
@@ -88,11 +91,11 @@ def busy(epoch):
 
 def warm(root):
     """Idle pages can leave the page cache within a minute, so the files are read just before each trial."""
-    for path in [*root.rglob("*"), root.with_suffix(".beton")]:
-        if path.is_file():
-            with path.open("rb", buffering=0) as file:
-                while file.read(1 << 20):
-                    pass
+    paths = [*root.rglob("*"), root.with_suffix(".beton")]
+    for path in {path.stat().st_ino: path for path in paths if path.is_file()}.values():
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
 
 
 def settle():

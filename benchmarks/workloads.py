@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from PIL import Image
 
-from benchmarks import shard_workloads, window_workloads, zarr_workload
+from benchmarks import remote_workloads, shard_workloads, window_workloads, zarr_workload
 from benchmarks.shard_workloads import parquet_table
 
 PHOTOS = (
@@ -105,6 +105,14 @@ def gzip_rows(out, rng):
 
 def gzip_auto(out, rng):
     flows(out, rng, chunks=True)
+
+
+def s3_hdf5(out, rng):
+    remote_workloads.write_links(out, [build(out.parent, "gzip_rows") / "data.h5"], "part-{:02}.h5")
+
+
+def s3_tar(out, rng):
+    remote_workloads.write_links(out, build(out.parent, "tar").glob("*.tar"), "train-{:06}.tar")
 
 
 def zarr(out, rng):
@@ -243,6 +251,8 @@ WRITERS = {
         fuel_large,
         records,
         gzip_rows,
+        s3_hdf5,
+        s3_tar,
         gzip_auto,
         planet,
         imagenet,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -58,6 +59,17 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return operator.index(value)
+
+
+def parse_bytes(name: str, size: float | str, least: int = 1) -> int:
+    """Return the bytes that an argument stands for: a number, or text such as "512MiB" or "2GB"."""
+    if not isinstance(size, str):
+        return whole_number(name, int(size) if isinstance(size, float) and size.is_integer() else size, least)
+    match = re.fullmatch(r"([0-9]+\.?[0-9]*)\s*(?:([kmgt])(i?))?b?", size.strip().lower())
+    if not match:
+        raise ValueError(f"{name} must be a number of bytes or a size such as '512MiB' or '2GB', not {size!r}.")
+    unit = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    return whole_number(name, int(float(match[1]) * unit), least)
 
 
 def printable(text: str) -> str:

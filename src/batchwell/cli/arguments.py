@@ -17,8 +17,10 @@ from rich.markup import escape
 
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.doubts import Doubt
+from batchwell.errors import parse_bytes
 from batchwell.formats.opening import open as open_dataset
-from batchwell.loader.budget import parse_memory
+from batchwell.formats.reaching import Reach
+from batchwell.io.urls import is_url
 from batchwell.loader.loader import Loader
 from batchwell.recipe import Recipe
 from batchwell.recipe.open_arguments import OpenArgument, OptionType, open_arguments
@@ -67,9 +69,15 @@ class CommandInput:
     def files(self) -> list[str]:
         """Return the files and folders that the command line names."""
         paths = map(os.path.expanduser, self.sources)
-        return [
-            file for path in paths for file in ([path] if os.path.exists(path) else glob.glob(path, recursive=True))
-        ]
+        plain = (
+            ([path] if is_url(path) or os.path.exists(path) else glob.glob(path, recursive=True)) for path in paths
+        )
+        return [file for files in plain for file in files]
+
+    @property
+    def reach(self) -> dict[str, Any]:
+        """These are the arguments that say how URLs are reached, which hold whatever is opened."""
+        return {name: self.arguments[name] for name in inspect.signature(Reach).parameters if name in self.arguments}
 
     def _sections(self, recipe: Recipe) -> list[str]:
         divided = ["val"] if recipe._division else []
@@ -106,7 +114,9 @@ class CommandInput:
 
     def memory(self, name: str, override: str | None) -> int:
         """Return the memory limit of a split's loader, in bytes."""
-        return parse_memory(self._settings(name).get("memory", _DEFAULT_MEMORY) if override is None else override)
+        return parse_bytes(
+            "memory", self._settings(name).get("memory", _DEFAULT_MEMORY) if override is None else override
+        )
 
     def loader(self, name: str, dataset: Dataset, **overrides: Any) -> Loader:
         """Return the recipe's loader, or else a shuffled one."""
@@ -170,7 +180,8 @@ def _parse_flag(name: str, kind: OptionType, given: object) -> object:
     try:
         return _parse(kind, given)
     except ValueError as error:
-        raise ValueError(f"{spelling(name)} cannot be {shlex.join(given)}: {error}.") from None
+        shown = "that" if name == "storage_options" else shlex.join(given)
+        raise ValueError(f"{spelling(name)} cannot be {shown}: {error}.") from None
 
 
 def as_flags(arguments: Mapping[str, object]) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 from batchwell.cli.arguments import CommandInput, as_flags, spelling
 from batchwell.dataset.doubts import settled, spell
 from batchwell.errors import LayoutWarning
+from batchwell.io.urls import without_secrets
 from batchwell.recipe.open_arguments import open_arguments
 
 
@@ -50,7 +51,8 @@ def arguments_of(given: CommandInput, choice: Mapping[str, object]) -> dict[str,
     """Return all the arguments of `open` once `choice` is made. A recipe has its own, so then only the choice's."""
     if given.recipe:
         return dict(choice)
-    return settled({"source": given.source, "split": given.split, **given.arguments}, choice)
+    arguments = {"source": given.source, "split": given.split, **given.arguments}
+    return dict(without_secrets(settled(arguments, choice) | given.reach))
 
 
 def command_for(name: str, given: CommandInput, choice: Mapping[str, object], *paths: str) -> str | None:

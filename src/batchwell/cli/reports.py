@@ -27,6 +27,9 @@ from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.doubts import MOST_CHOICES, Ambiguous, Doubt, spell
 from batchwell.dataset.field import is_text
 from batchwell.errors import DataError, listing
+from batchwell.formats.reaching import Reach
+from batchwell.io.fetching import Traffic, counting
+from batchwell.io.urls import absolute, without_secrets
 from batchwell.tools.checking import CheckReport
 from batchwell.tools.demo import Demo
 from batchwell.tools.inspection import ALL, FieldFacts, SourceFacts, advise, inspect, outline, size_text
@@ -109,6 +112,17 @@ def show_demo(demo: Demo) -> None:
     say("Next, try it on your own data: batchwell info PATH")
 
 
+def _traffic_lines(traffic: _Report | None) -> list[tuple[str, str]]:
+    """Return a line for the requests and bytes of a sample, and one for those of an epoch."""
+    if traffic is None:
+        return []
+    requests, size = traffic["requests_per_sample"], traffic["bytes_per_sample"]
+    return [
+        ("Each sample", f"{requests:.3g} requests, {size_text(size)}"),
+        ("Each epoch", f"{traffic['requests_per_epoch']:,} requests, {size_text(traffic['bytes_per_epoch'])}"),
+    ]
+
+
 def show_timing(split: str, timing: Timing) -> None:
     say(f"{split}: batches of {timing.batch_size}, {timing.num_workers} workers, shuffle: {timing.shuffle}", "bold")
     peak = timing.peak_memory_bytes
@@ -117,6 +131,7 @@ def show_timing(split: str, timing: Timing) -> None:
             ("Rate", f"{timing.samples_per_second:,.0f} samples/s, over {timing.seconds:.1f} s"),
             ("First batch", f"{timing.first_batch_seconds:.2f} s, with loading or compiling the kernels"),
             ("Peak memory", "not known" if peak is None else size_text(peak)),
+            *_traffic_lines(dataclasses.asdict(timing)["traffic"]),
         ]
     )
     _heading("Time per stage")
@@ -198,7 +213,7 @@ def warn_of_doubts(command: str, given: CommandInput, *paths: str, **own: object
 
 def _packed_name(given: CommandInput) -> str:
     """Return a free name in the working folder, since the source's own may be read-only or match its glob."""
-    stem = re.sub(r"[^\w-]+", "", Path(os.path.abspath(given.sources[0])).stem) or "data"
+    stem = re.sub(r"[^\w-]+", "", Path(os.path.abspath(without_secrets(given.sources[0]))).stem) or "data"
     names = (f"{stem}-packed{number if number > 1 else ''}.h5" for number in range(1, 10_000))
     return next(name for name in names if not os.path.lexists(name))
 
@@ -222,7 +237,7 @@ def _field_report(facts: FieldFacts) -> _Report:
     }
 
 
-def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int]) -> _Report:
+def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int], opening: Traffic) -> _Report:
     advice = advise(facts)
     usable = [name for name, split in facts.splits.items() if not split.problem]
     name = first_choice(usable or list(facts.splits))
@@ -239,6 +254,7 @@ def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int]) ->
         "splits": {name: dataclasses.asdict(split) | {"memory": budgets[name]} for name, split in facts.splits.items()},
         "fields": {name: _field_report(one) for name, one in facts.fields.items()},
         "amplification": facts.amplification,
+        "opening": vars(opening) if opening.requests else None,
         "advice": [one.text for one in advice],
         "pack": command_for("pack", given, {}, _packed_name(given)) if repack else None,
         "open": line,
@@ -254,13 +270,13 @@ def _unopened(given: CommandInput, error: DataError) -> _Report:
     """Report the choices that would settle `error`, and the file's tree. Raise `error` if there is neither."""
     files = given.files()
     choices = error.choices if isinstance(error, Ambiguous) else []
-    is_plain_file = len(files) == 1 and not (given.arguments or given.split)
-    tree = outline(files[0]) if files and (choices or is_plain_file) else None
+    is_plain_file = len(files) == 1 and not (given.arguments.keys() - given.reach.keys() or given.split)
+    tree = outline(files[0], Reach(**given.reach)) if files and (choices or is_plain_file) else None
     if not (choices or tree):
         raise error
     nodes = tree.nodes if tree else []
     return {
-        "source": os.path.abspath(files[0]) if files else " ".join(given.sources),
+        "source": absolute(without_secrets(files[0])) if files else " ".join(without_secrets(given.sources)),
         "format": tree.format if tree else None,
         "problem": cause_of(error),
         "tree": [vars(node) | {"storage": node.storage and _storage_report(node.storage)} for node in nodes],
@@ -327,6 +343,12 @@ def _show_opened(report: _Report, facts: SourceFacts) -> None:
         for name, one in facts.fields.items()
     ]
     _table(lines, ("name", "layout", "read", "bytes decoded per byte of a shuffled read"), _MOST_LINES)
+    if report["opening"]:
+        _heading("Requests")
+        opening = f"{report['opening']['requests']:,} requests, {size_text(report['opening']['bytes'])}"
+        costs = [(name, *line) for name, one in splits.items() for line in _traffic_lines(one["traffic"])]
+        _table([("", "Opening", opening), *costs])
+        _paragraph("The figures for samples and epochs are estimates, for a shuffled first epoch on one rank.")
     _heading("Advice")
     for text in report["advice"]:
         _paragraph(text)
@@ -358,13 +380,13 @@ def _show_unopened(report: _Report) -> None:
 def show_info(given: CommandInput, memory: str | None, as_json: bool) -> None:
     """Print what the source is or, if it does not open, what can still be said of it."""
     try:
-        with without_layout_warnings():
+        with without_layout_warnings(), counting(opening := Traffic()):
             datasets = given.datasets()
         if ALL in datasets and given.split is None and (source := datasets[ALL]._source).table is not None:
             datasets |= {name: Dataset(source, table) for name, table in source.splits.items()}
         budgets = {name: given.memory(name, memory) for name in datasets}
         facts = inspect(datasets, budgets)
-        report = _opened(given, facts, budgets)
+        report = _opened(given, facts, budgets, opening)
     except DataError as error:
         facts, report = None, _unopened(given, error)
     if as_json:

@@ -15,7 +15,7 @@ from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.filters import Codec, DamagedChunk, decode_chunk, room_for
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext, on_threads
-from batchwell.io.store import FileSet
+from batchwell.io.store import FileSet, Range
 
 MAX_CHUNK_BYTES = 1 << 30
 # A read fetches this many stored bytes before it decodes them, so that most batches take one fetch.
@@ -119,6 +119,13 @@ class ChunkReader:
 
     def _decode(self, stored: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes:
         return decode_chunk(stored, codecs, skipped, size)
+
+    def ranges(self, runs: Rows) -> Sequence[Range]:
+        """Return the stored bytes that `fill` would fetch."""
+        from batchwell.codecs.chunk_kernels import list_jobs
+
+        jobs, misfit = list_jobs(runs, self.table, self.owners, self._file_sizes())
+        return [] if misfit >= 0 else self.files._ranges(jobs[t.JOB_OFFSET], jobs[t.JOB_SIZE], jobs[t.JOB_FILE])
 
     def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
         """Copy the picks into `out`, but for those of unwritten chunks. `locate` names the row at a byte of `out`."""
@@ -243,6 +250,13 @@ class ChunkGrid:
         runs, picks = plan_rows(rows, self.chunks[self.row_axis], self._tiles, self._stride, self.row_size, self._span)
         self._reader.fill(out, runs, picks, context, lambda byte: locate(byte // self.row_size))
         return made_native(out)
+
+    def ranges(self, rows: Rows) -> Sequence[Range]:
+        """Return the stored bytes that `read` would fetch."""
+        from batchwell.codecs.chunk_kernels import plan_rows
+
+        step = self.chunks[self.row_axis]
+        return self._reader.ranges(plan_rows(rows, step, self._tiles, self._stride, self.row_size, self._span)[0])
 
     def unwritten(self, rows: Rows) -> Array | None:
         """Mark the rows of which no chunk was written. Return None if the array has all its chunks."""

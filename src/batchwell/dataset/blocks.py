@@ -13,9 +13,10 @@ import numpy as np
 from batchwell._native.arrays import Rows
 from batchwell._native.hashing import digest
 from batchwell._native.threads import core_share
-from batchwell.dataset.column import PLANNING_BYTES, Column
+from batchwell.dataset.column import PLANNING_BYTES, Column, ranges_of
 from batchwell.dataset.rows import Selection, as_array, selection_digest
 from batchwell.errors import DataError
+from batchwell.io.fetching import AHEAD_BYTES, FetchAhead
 from batchwell.io.progress import progress
 
 # Rows are asked about in parts, since a number for every row can take more memory than a loader is allowed.
@@ -58,13 +59,15 @@ class Blocks:
 
 def blocks_of(column: Column) -> Blocks | None:
     """Return the column's blocks, or None if every row can be read alone."""
-    if not column._may_have_blocks():
-        return None
-    length = len(column)
+    return numbered_blocks(len(column), column.blocks) if column._may_have_blocks() else None
+
+
+def numbered_blocks(length: int, numbers_of: Callable[[Rows], Rows | None]) -> Blocks | None:
+    """Return the blocks that a function such as `Column.blocks` gives."""
     starts: list[Selection] = []
     numbers: list[Rows | None] = []
     for first in range(0, length, _PART_ROWS):
-        found = column.blocks(np.arange(first, min(first + _PART_ROWS, length), dtype=np.int64))
+        found = numbers_of(np.arange(first, min(first + _PART_ROWS, length), dtype=np.int64))
         if found is not None:
             changes = np.concatenate([[0], np.flatnonzero(found[1:] != found[:-1]) + 1])
             starts.append(changes + first)
@@ -117,21 +120,27 @@ def _runs(columns: Collection[Column]) -> list[Rows]:
 
 def scan(columns: Collection[Column], work: Callable[[Rows], T], description: str) -> Iterator[tuple[Rows, T]]:
     """Call `work` on threads for each run of rows, and yield the runs with their results in a fixed order."""
-    waiting = deque(_runs(columns))
-    run_bytes = max(map(len, waiting), default=0) * sum(column.row_bytes() for column in columns)
+    runs, remote = _runs(columns), [column for column in columns if column._is_remote()]
+    run_bytes = max(map(len, runs), default=0) * sum(column.row_bytes() for column in columns)
     threads = max(1, min(core_share(), 2 * _MOST_RUN_BYTES // max(1, run_bytes)))
-    pending: deque[tuple[Rows, Future[T]]] = deque()
-    with (
-        ThreadPoolExecutor(threads, "batchwell-scan") as pool,
-        progress(description, sum(map(len, waiting))) as advance,
-    ):
-        while waiting or pending:
-            while waiting and len(pending) <= threads:
-                rows = waiting.popleft()
-                pending.append((rows, pool.submit(work, rows)))
-            rows, future = pending.popleft()
-            yield rows, future.result()
-            advance(len(rows))
+    ahead = FetchAhead(lambda run: ranges_of(remote, runs[run]), len(runs) * bool(remote), AHEAD_BYTES)
+
+    def work_on(run: int) -> T:
+        with ahead.reading(range(run, run + 1)):
+            return work(runs[run])
+
+    pool, pending = ThreadPoolExecutor(threads, "batchwell-scan"), deque[Future[T]]()
+    try:
+        with progress(description, sum(map(len, runs))) as advance:
+            for run, rows in enumerate(runs):
+                while len(pending) <= threads and run + len(pending) < len(runs):
+                    pending.append(pool.submit(work_on, run + len(pending)))
+                yield rows, pending.popleft().result()
+                advance(len(rows))
+    finally:
+        ahead.close()
+        # After Ctrl-C, a thread may be waiting for a server that has stalled.
+        pool.shutdown(wait=not remote, cancel_futures=True)
 
 
 def _halves(rows: Rows) -> Sequence[Rows]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.io.store import FileSet
+from batchwell.io.store import FileSet, Range
+from batchwell.io.urls import is_url
 
 _GUESSED_ROW_BYTES = 1024
 # Planning a read takes about this much memory for each row, which matters where rows are small.
@@ -44,8 +45,8 @@ def joined_if_alike(samples: list[Any]) -> Values:
 class Storage:
     """This says how a column is stored.
 
-    Reports show all of it. The loader also budgets by `chunks` and `in_memory`, so the order of a block shuffle, and
-    with it every saved state, depends on those two.
+    Reports show all of it. The loader also budgets by `chunks`, `in_memory` and, at a URL, `neighbours`. So the
+    order of a block shuffle, and with it every saved state, depends on those.
     """
 
     layout: str  # such as "contiguous", "chunked" or "image files"
@@ -55,6 +56,8 @@ class Storage:
     amplification: float = 1.0  # the bytes decoded for each byte of one row that is read alone
     in_memory: bool = False
     library: str | None = None
+    # What lies beside a row: the column's next "rows", "any" of the file's fields, or "none" if each is a file.
+    neighbours: Literal["rows", "any", "none"] = "any"
 
 
 @dataclass(frozen=True)
@@ -194,6 +197,14 @@ class Column(ABC):
         """Number the rows, alike where they can only be decoded together. Return None if each can be read alone."""
         return None
 
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        """Return the stored bytes that reading the rows takes, as far as is known, to be fetched ahead."""
+        return ()
+
+    def _is_remote(self) -> bool:
+        """Tell whether reading any row takes a request."""
+        return any(map(is_url, self.paths())) and not self.storage().in_memory
+
     def _unwritten(self, rows: Rows) -> Array | None:
         """Mark the rows that the file's writer never wrote, from metadata alone. Return None if there are none."""
         return None
@@ -320,6 +331,9 @@ class Wrapper(Column):
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(rows)
 
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return self.base._ranges(rows)
+
     def _unwritten(self, rows: Rows) -> Array | None:
         return self.base._unwritten(rows)
 
@@ -352,6 +366,12 @@ class Wrapper(Column):
 
     def close(self) -> None:
         self.base.close()
+
+
+def ranges_of(columns: Iterable[Column], rows: Rows) -> Iterator[Range]:
+    """Yield the stored bytes that reading some rows of several columns takes."""
+    for column in columns if len(rows) else ():
+        yield from column._ranges(rows)
 
 
 def read_decoded(column: Column, rows: Rows, context: ReadContext) -> Values:

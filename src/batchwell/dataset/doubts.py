@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from batchwell.errors import DataError
+from batchwell.io.urls import without_secrets
 
 # A choice has keyword arguments of `open`, and says what they would give. They are added to the user's own, where None
 # takes one away. A choice with the key "source" opens something else, and replaces them all.
@@ -53,7 +54,8 @@ def _plain(value: object) -> object:
 
 
 def spell(arguments: Mapping[str, object]) -> str:
-    """Spell arguments of `open` as Python. If "source" is among them, spell the whole call."""
+    """Spell arguments of `open` as Python. If "source" is among them, spell the whole call. Secrets are left out."""
+    arguments = without_secrets(arguments)
     words = [f"{name}={_plain(value)!r}" for name, value in arguments.items() if name != "source"]
     if "source" not in arguments:
         return ", ".join(words)

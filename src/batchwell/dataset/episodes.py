@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, shared_concat, starts_of, unwrap
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
+from batchwell.io.store import Range
+
+# Listing more steps than this would take more memory than fetching them ahead is worth.
+_MOST_STEPS_AHEAD = 1 << 22
 
 
 def axes_with_steps(step: Field) -> str | None:
@@ -94,6 +98,11 @@ class EpisodeColumn(Wrapper):
     def _least_box(self) -> tuple[int, ...] | None:
         inner = self.base._least_box()
         return (1, *(size or 1 << 62 for size in self.base.field.shape)) if inner is None else (1, *inner)
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        if not self._lengths[rows].any() or int(self._lengths[rows].sum()) > _MOST_STEPS_AHEAD:
+            return ()
+        return self.base._ranges(np.concatenate(list(map(np.arange, self._edges[rows], self._edges[rows + 1]))))
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(self._edges[rows])

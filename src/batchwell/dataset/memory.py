@@ -16,6 +16,7 @@ from batchwell.dataset.column import Column, Region, Storage
 from batchwell.dataset.field import TEXT, Field, pick, shared_shape
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
+from batchwell.io.urls import is_url
 
 SAMPLED_ROWS = 64
 _ANYWHERE = contextvars.ContextVar("anywhere", default=False)
@@ -131,7 +132,7 @@ class TextColumn(Column):
         return Storage("memory", in_memory=True)
 
     def fingerprint(self) -> str:
-        if not (_ANYWHERE.get() and len(self) and os.path.isabs(self.at(0))):
+        if not (_ANYWHERE.get() and len(self) and (os.path.isabs(self.at(0)) or is_url(self.at(0)))):
             return self.cache_key()
         paths = self.read_rows(np.arange(len(self)), ReadContext())
         shared = os.path.commonprefix(paths)  # noqa: RUF071 (it is cut back to a whole folder)

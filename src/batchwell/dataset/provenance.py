@@ -19,6 +19,7 @@ from batchwell.dataset.views import ConcatColumn, RowView, by_number, unwrap
 from batchwell.dataset.windows import WindowColumn
 from batchwell.errors import DataError, LayoutWarning, listing
 from batchwell.io.context import ReadContext
+from batchwell.io.urls import is_url
 
 
 class OneFile(Column):
@@ -113,7 +114,9 @@ def _mismatch(stems: tuple[list[str], list[str]], places: tuple[str, str]) -> st
 def _with_affixes(wanted: list[str], offered: list[str], table: Table, where: str) -> str:
     """Return advice for a folder whose stems are those wanted, with some text before or after each."""
     head, found, tail = next((stem for stem in offered if wanted[0] in stem), "").partition(wanted[0])
-    if not (found and os.path.isdir(where) and {head + stem + tail for stem in wanted} == set(offered)):
+    if not (
+        found and (is_url(where) or os.path.isdir(where)) and {head + stem + tail for stem in wanted} == set(offered)
+    ):
         return " Add the missing files or remove these, or open both through patterns, with missing='drop'."
     name, column = next(iter(table.columns.items()))
     head, tail = (text.replace("{", "{{").replace("}", "}}") for text in (head, tail))

@@ -83,6 +83,9 @@ class _Slabs(Wrapper):
     def _sizes_on_axis(self, axis: int) -> None:
         return None
 
+    def _ranges(self, rows: Rows) -> tuple[()]:
+        return ()
+
     def blocks(self, rows: Rows) -> None:
         return None
 

@@ -66,18 +66,19 @@ class Tiling:
         self.first_tiles = np.concatenate([[0], np.cumsum(counts)])
 
     @classmethod
-    def as_stored(cls, column: Column, depth: int) -> Tiling:
-        """Return the tiling whose tiles are whole chunks, and no smaller than is worth a read."""
+    def as_stored(cls, column: Column, depth: int, least_bytes: int = 0) -> Tiling:
+        """Return the tiling whose tiles are whole chunks, and no smaller than a disk's read or `least_bytes`."""
         sizes, grain = _table_of_sizes(column, depth), column._least_box()
-        largest = np.maximum(sizes.max(axis=0), 1)
+        largest, least = np.maximum(sizes.max(axis=0), 1), max(least_bytes, _LEAST_TILE_BYTES)
         cell = largest.copy() if grain is None else np.minimum([*grain, *[1] * depth][:depth], largest).astype(np.int64)
         blocks = blocks_of(column) if len(sizes) == 1 else None
         size = max(1, item_bytes(column, depth)) * (blocks.largest if blocks else 1)
         for axis in reversed(range(depth)):
-            cell[axis] = min(largest[axis], cell[axis] * -(-_LEAST_TILE_BYTES // (size * int(cell.prod()))))
+            cell[axis] = min(largest[axis], cell[axis] * -(-least // (size * int(cell.prod()))))
         if blocks:
-            return cls(column, blocks.run_edges, sizes, cell)
-        rows = -(-_LEAST_TILE_BYTES // (size * int(cell.prod()))) if len(sizes) == 1 else 1
+            step = max(1, least_bytes // (size * int(cell.prod())))
+            return cls(column, np.append(blocks.run_edges[:-1:step], len(column)), sizes, cell)
+        rows = -(-least // (size * int(cell.prod()))) if len(sizes) == 1 else 1
         return cls(column, np.append(np.arange(0, len(column), rows), len(column)), sizes, cell)
 
     def __len__(self) -> int:

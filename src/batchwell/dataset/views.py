@@ -22,6 +22,8 @@ from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.rows import Selection, as_array, join, look_up, selection_digest
 from batchwell.errors import DataError, listing
 from batchwell.io.context import ReadContext
+from batchwell.io.fetching import concurrently
+from batchwell.io.store import Range
 
 # From this many rows on, a run costs less as a range of its own file than as rows of all the files.
 _LONG_RUN = 256
@@ -61,6 +63,9 @@ class RowView(Wrapper):
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(look_up(self.selection, rows))
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return self.base._ranges(look_up(self.selection, rows))
 
     def _unwritten(self, rows: Rows) -> Array | None:
         return self.base._unwritten(look_up(self.selection, rows))
@@ -275,6 +280,10 @@ class ConcatColumn(Column):
                 numbers[places], grouped = own, True
         return numbers * len(self.parts) + parts if grouped else None
 
+    def _ranges(self, rows: Rows) -> Iterator[Range]:
+        for part, places in by_number(np.searchsorted(self.starts, rows, side="right") - 1):
+            yield from self.parts[part]._ranges(rows[places] - self.starts[part])
+
     def _unwritten(self, rows: Rows) -> Array | None:
         parts, marks = np.searchsorted(self.starts, rows, side="right") - 1, np.zeros(len(rows), bool)
         for part, places in by_number(parts):
@@ -297,7 +306,7 @@ class ConcatColumn(Column):
         return max(described, key=lambda one: (one.amplification, one.fallback is not None, not one.in_memory))
 
     def fingerprint(self) -> str:
-        return digest(*(part.fingerprint() for part in self.parts))
+        return digest(*concurrently(lambda part: part.fingerprint(), self.parts, self._is_remote()))
 
     def cache_key(self) -> str:
         return digest(*(part.cache_key() for part in self.parts))

@@ -20,7 +20,8 @@ from batchwell.dataset.views import unwrap
 from batchwell.errors import DataError, listing
 from batchwell.formats.shared.names import find_splits, natural_key
 from batchwell.formats.shared.shard_files import data_files, is_array_file
-from batchwell.io.paths import exists, matches
+from batchwell.io.paths import exists, matches, survey
+from batchwell.io.urls import as_path, is_url, scrubbed
 
 _SHARD_WORDS = re.compile(r"(?<![a-z])(shard|part|chunk|batch|block|train|val|valid|test)s?(?![a-z])")
 # The sides of a picture or a volume are at least this long, and differ by at most this factor.
@@ -49,22 +50,30 @@ def _expand(source: object) -> list[object]:
     if isinstance(source, list | tuple):
         if not source:
             raise ValueError("The list of sources is empty.")
+        survey([entry for entry in source if is_url(entry) and not re.search("[*{]", entry)])
         return [item for entry in source for item in _expand(entry)]
     if not isinstance(source, str | os.PathLike):
         return [source]
     text = os.path.expanduser(os.fspath(source))
-    if "://" in text:
-        raise ValueError(f"{text}: sources with :// are not supported. Copy or mount the data, and pass its path.")
-    if exists(text):
+    if is_url(text):
+        # A server without listings takes any name for a folder's, so a pattern has to come first.
+        if numbered := _numbered(text):
+            return _expand(numbered)
+        if glob.has_magic(text) and ("*" in text or not exists(text)) and (found := matches(text)):
+            return list(map(as_path, sorted(found, key=natural_key)))
+        if not re.search(r"\{\w+\}|\*", text) and exists(text):
+            return [as_path(text)]
+    elif exists(text):
         return [Path(text).absolute()]
-    if found := matches(text):
+    elif found := matches(text):
         return [Path(match).absolute() for match in sorted(found, key=natural_key)]
-    if numbered := _numbered(text):
+    elif numbered := _numbered(text):
         return _expand(numbered)
     if re.search(r"\{\w+\}", text):
         raise ambiguous(text, "a pattern with names needs a field.", [({"source": {"image": text}}, "a row a file")])
     cause = "no file matches this pattern" if glob.has_magic(text) else "no such file or folder"
-    raise DataError(f"{text}: {cause}. Check the path; a relative one starts at {os.getcwd()}.")
+    fix = "Check the URL" if is_url(text) else f"Check the path; a relative one starts at {os.getcwd()}"
+    raise DataError(f"{scrubbed(text)}: {cause}. {fix}.")
 
 
 def expand(source: object, sort: bool | None) -> tuple[list[object], list[Doubt]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,11 +20,15 @@ from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import with_field
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
 from batchwell.formats.file_sets import blank_doubt, expand, files_in_folder, join_sources, one_sample_doubt
+from batchwell.formats.reaching import Reach
 from batchwell.formats.registry import find_format, formats
 from batchwell.formats.remembered import FEWEST_FILES, describe_all
 from batchwell.formats.shared.format import Format, Location, Request, make_options
 from batchwell.formats.shared.names import is_image_name, lone_entry
+from batchwell.io.fetching import concurrently
 from batchwell.io.paths import is_file, is_folder, listing_once
+from batchwell.io.store import Unlisted
+from batchwell.io.urls import as_path, is_url
 
 _ARCHIVES = (".zip", ".tar")
 
@@ -148,9 +153,11 @@ def _describe(items: list[object], format: str | None, naming: Naming, options: 
         together = getattr(reader, "describe_together", None)
         if together and is_file(first) and (name != "folder" or is_image_name(first.name) or not is_folder(first)):
             return [naming.apply(together(list(map(Location, items)), request))]
-        if len(paths) >= FEWEST_FILES and (library := getattr(reader, "_LIBRARY", None)):
+    if len(paths) == len(items) and (len(paths) >= FEWEST_FILES or is_url(paths[0])) and is_file(paths[0]):
+        _, reader, request = reader_of(paths[0])
+        if library := getattr(reader, "_LIBRARY", None):
             return describe_all(paths, [library, format, list(formats()), naming, request.options], describe)
-    return list(map(describe, items))
+    return list(concurrently(describe, items, is_url(items[0])))
 
 
 def _lone_file(folder: str) -> str | None:
@@ -163,12 +170,12 @@ def _inside(item: object, format: str | None, each_is_a_record: bool) -> list[ob
     if not isinstance(item, Path) or format == "binary" or (is_file(item) and item.suffix.lower() not in _ARCHIVES):
         return [item]
     # If the folder cannot be read, its format says so.
-    with contextlib.suppress(PermissionError):
+    with contextlib.suppress(PermissionError, Unlisted):
         if format in (None, "hdf5", "numpy", "table", "list") and is_folder(item):
             found = find_format(Location(item), None)[0]
             lone = _lone_file(str(item)) if is_file(item) and found == "folder" else None
             if lone and not is_image_name(lone):
-                return [Path(lone)]
+                return [as_path(lone)]
             if format in (None, "hdf5", "numpy") and (found == "folder" or (format and not is_file(item))):
                 return files_in_folder(item, each_is_a_record) or [item]
     return [item]
@@ -191,18 +198,24 @@ def open(
     axes: Mapping[str, str] | None = None,
     kinds: Mapping[str, str] | None = None,
     sort: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int | str | None = None,
     **options: Any,
 ) -> Dataset:
     """Open data where it lies. Files are only read, never changed or executed.
 
     Args:
-        source: A path, an open h5py.File, a DataFrame, a glob or list of files, or a mapping of field to path pattern.
+        source: A path or URL, a glob or list of them, an open h5py.File, a DataFrame, or a mapping of field to pattern.
         split: A split expression, such as "train[:10%]+test". A source with several splits needs one before it is read.
         fields: The names to keep, or a mapping of new name to name or path in the source. Sets the fields' order.
         format: Overrides the format found from the content.
         axes: Letters for the axes of a field's samples, such as {"x": "hwc"}. An "n" marks the stored axis of rows.
         kinds: What a field is, "image" or "mask".
         sort: Whether a list of files joins in natural order. Left out, it does, with a warning if that changes it.
+        storage_options: Settings for URLs, such as `endpoint` or `profile`. They go to obstore or fsspec.
+        cache_dir: A local folder in which the bytes that are fetched from URLs are kept.
+        cache_size: The most that is kept there; by default "20GiB".
         options: Those of the format, such as `records`, `root`, `classes` or `mode`.
 
     Raises:
@@ -211,9 +224,10 @@ def open(
     Warns:
         LayoutWarning: Data was left out, or a second reading fits. The arguments that it gives silence it.
     """
-    naming = Naming(fields, axes, kinds)
-    with listing_once():
-        given, doubts = expand(source, sort)
+    naming, reach = Naming(fields, axes, kinds), Reach(storage_options, cache_dir, cache_size)
+    with listing_once(), reach.opening():
+        options = {name: reach.admitted(value) if is_url(value) else value for name, value in options.items()}
+        given, doubts = expand(reach.admitted(source), sort)
         items = _all_inside(given, format, options.get("records") == "/")
         try:
             sources = _describe(items, format, naming, options)

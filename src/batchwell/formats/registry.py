@@ -116,7 +116,7 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
         )
     if known := foreign(path):
         raise DataError(f"{path}: {known}")
-    what = "the file is empty" if path.is_file() and not path.stat().st_size else "the content is not recognised"
+    what = "the file is empty" if location.is_file() and not location.file().size else "the content is not recognised"
     raise DataError(
         f"{path}: {what}. Batchwell reads HDF5, Zarr, .npy and .npz, Parquet, Arrow, tar shards and images; folders, "
         "globs, zips and plain tars of any of these; tables, list files and TFDS folders; and path patterns, such as "

@@ -18,9 +18,11 @@ from batchwell._native.symbols import DISABLE_VARIABLE
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
 from batchwell.io import index_cache
-from batchwell.io.local import LOCAL
+from batchwell.io.fetching import concurrently
+from batchwell.io.paths import file_at, remote_store
 from batchwell.io.progress import progress
-from batchwell.io.store import File, Stamp
+from batchwell.io.store import File, Stamp, Store
+from batchwell.io.urls import is_url
 
 # Fewer files than this are described about as fast as they are looked up.
 FEWEST_FILES = 64
@@ -52,7 +54,8 @@ class _Packer(pickle.Pickler):
     def persistent_id(self, value: object) -> int | None:
         if isinstance(value, File) and (value.path, value.stamp) == (self.file.path, self.file.stamp):
             return 0
-        if isinstance(value, File | Stamp):
+        # A remote store holds the user's secrets.
+        if isinstance(value, File | Stamp) or (isinstance(value, Store) and value._is_remote):
             raise pickle.PicklingError("The description depends on another file.")
         return None
 
@@ -69,7 +72,7 @@ class _Unpacker(pickle.Unpickler):
 
 def _packed(source: Source, file: File) -> bytes | None:
     # What was left out may be a link to a file that is yet to come.
-    if any(doubt.left_out for doubt in source.doubts):
+    if any(doubt.left_out for doubt in source.doubts) and not file.store._is_remote:
         return None
     packer = _Packer(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     packer.file = file
@@ -99,23 +102,30 @@ def describe_all(paths: Sequence[Path], asked: object, describe: Callable[[Path]
     state = [code_digest(), np.__version__, os.environ.get(DISABLE_VARIABLE)]
     entry = index_cache.load_bytes(name, state)
     known: dict[str, tuple[str, bytes]] = _Unpacker(io.BytesIO(entry)).load() if entry else {}
-    sources, is_stale = [], False
+    new: dict[str, tuple[str, bytes]] = {}
+
+    def remembered(path: Path) -> Source:
+        try:
+            file = file_at(path)
+        except DataError:
+            return describe(path)
+        # A local path is looked up as it is, which saves following its links.
+        version = file.cache_key() if file.store._is_remote else repr(file.stamp)
+        kept, content = known.get(file.path, ("", b""))
+        source = _unpacked(content, file) if kept == version else None
+        if source is None:
+            source = describe(path)
+            if packed := _packed(source, file):
+                new[file.path] = version, packed
+        return source
+
+    sources, is_remote = [], is_url(paths[0])
     with progress("Opening files", len(paths)) as advance:
-        for path in paths:
-            try:
-                file = File(LOCAL, str(path))
-            except DataError:
-                sources.append(describe(path))
-                continue
-            stamp, content = known.get(file.path, ("", b""))
-            source = _unpacked(content, file) if stamp == repr(file.stamp) else None
-            if source is None:
-                source = describe(path)
-                if packed := _packed(source, file):
-                    known[file.path], is_stale = (repr(file.stamp), packed), True
+        for source in concurrently(remembered, paths, is_remote):
             sources.append(source)
             advance(1)
-    if is_stale:
-        present = {path: one for path, one in known.items() if os.path.exists(path)}
-        index_cache.save_bytes(name, state, pickle.dumps(present))
+    # A description that met a fault of the network may lack what could not be read.
+    if new and not (is_remote and remote_store().service.outage):
+        present = {path: one for path, one in known.items() if is_remote or os.path.exists(path)}
+        index_cache.save_bytes(name, state, pickle.dumps(present | new))
     return sources

@@ -20,11 +20,12 @@ from batchwell._native.arrays import Bytes, Rows
 from batchwell.errors import DataError, as_data_error
 from batchwell.io import tar_index
 from batchwell.io.context import ReadContext
-from batchwell.io.store import Entry, File, FileObject, FileSet, Stamp, Store
+from batchwell.io.store import Entry, File, FileObject, FileSet, Range, Stamp, Store
 
 # A deflated member is held whole while it is read. Those that are read in parts are kept, up to as much in all.
 MOST_INFLATED_BYTES = 1 << 30
 _MOST_MEMBERS_KEPT, _MOST_DEPTH = 256, 256
+_GUESSED_HEADER_BYTES = 512
 _LARGE_BYTES, _MANY_INFLATIONS = 1 << 22, 16
 _LOCAL_HEADER = np.dtype([("signature", "S4"), ("rest", "V22"), ("name_size", "<u2"), ("extra_size", "<u2")])
 _ZIP_ERRORS = (
@@ -122,6 +123,7 @@ class ArchiveStore(Store):
 
     def __init__(self, file: File, names: Sequence[str], table: Rows) -> None:
         self.file, self._files, self._table = file, FileSet([file]), table
+        self._is_remote = file.store._is_remote
         self._numbers: dict[str, int] = {}
         self._empty_folders: list[str] = []
         self._inflated: list[tuple[int, bytes]] = []
@@ -272,10 +274,20 @@ class ArchiveStore(Store):
         return self.file.read(member[_START] + offset, size)
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
-        for place in np.flatnonzero((offsets < 0) | (sizes < 0) | (sizes > keys.sizes[owners] - offsets)).tolist():
-            keys[owners[place]]._check_range(int(offsets[place]), int(sizes[place]))
+        keys._check_ranges(owners, offsets, sizes)
         names = [keys[owner].path for owner in owners.tolist()]
         self._read(names, self._members(names), offsets, sizes, out)
+
+    def _whole_files(self, keys: Sequence[str], most: int) -> Sequence[Range | None]:
+        files = (File(self, key) for key in keys if key in self._numbers)
+        return [Range(file, 0, file.size) for file in files]
+
+    def _in_remote_file(self, wanted: Range) -> Range | None:
+        header, start, stored_size, _, method, _ = self._table[self._numbers[wanted.file.path]].tolist()
+        first, stop = (wanted.start, wanted.stop) if method == zipfile.ZIP_STORED else (0, stored_size)
+        # Until the member's own header is read, its length is a guess.
+        least, most = (start, start) if start else (header, header + _GUESSED_HEADER_BYTES)
+        return self.file.store._in_remote_file(Range(self.file, least + first, most + stop))
 
     def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:
         sizes = np.zeros(len(keys) + 1, np.int64)

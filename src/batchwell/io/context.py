@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -26,7 +27,7 @@ def on_threads(count: int, work: Callable[[int], T]) -> list[T]:
     if count == 1:
         return [work(0)]
     with ThreadPoolExecutor(count - 1, "batchwell-decode") as others:
-        rest = [others.submit(work, number) for number in range(1, count)]
+        rest = [others.submit(contextvars.copy_context().run, work, number) for number in range(1, count)]
         return [work(0), *(future.result() for future in rest)]
 
 

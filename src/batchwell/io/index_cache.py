@@ -11,7 +11,7 @@ import io
 import json
 import os
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +63,9 @@ def save_bytes(name: object, state: object, content: bytes) -> None:
 
 
 def _name_and_state(file: File, topic: str) -> tuple[object, object]:
-    return [file.store.canonical(file.path), topic], [file.cache_key(), file.fingerprint()]
+    # A server's version is as good as these, which would each take a request.
+    spots = None if file.store._is_remote else file.fingerprint()
+    return [file.store.canonical(file.path), topic], [file.cache_key(), spots]
 
 
 def load(file: File, topic: str) -> dict[str, Array] | None:
@@ -84,8 +86,24 @@ def save(file: File, topic: str, arrays: Mapping[str, Array]) -> None:
     save_bytes(*_name_and_state(file, topic), content.getvalue())
 
 
+@contextlib.contextmanager
+def _turn(file: File, topic: str) -> Iterator[bool]:
+    """Let one process of a machine at a time index a remote file, since that may fetch all of it."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, ImportError):
+            if file.store._is_remote:
+                import fcntl
+
+                path = _path(_name_and_state(file, topic)[0]).with_suffix(".lock")
+                path.parent.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
+        yield file.store._is_remote
+
+
 def load_or_build(file: File, topic: str, build: Callable[[], dict[str, Array]]) -> dict[str, Array]:
     """Return the arrays that are kept on `topic` for this state of `file`, or else build and keep them."""
     if (arrays := load(file, topic)) is None:
-        save(file, topic, arrays := build())
+        with _turn(file, topic) as may_have_waited:
+            if not may_have_waited or (arrays := load(file, topic)) is None:
+                save(file, topic, arrays := build())
     return arrays

@@ -1,24 +1,27 @@
-"""Finds files and folders by absolute path. A path may lead through a zip or a tar, as `pets.zip/cat/1.jpg` does."""
+"""Finds files and folders by absolute path or URL. Either may lead through an archive, as `pets.zip/cat/1.jpg` does."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import errno
 import fnmatch
 import glob
 import io
 import os
 import posixpath
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import PurePath
-from typing import BinaryIO, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias, TypeVar, cast
 
 from batchwell.errors import DataError
 from batchwell.io.archives import ArchiveStore, open_archive
 from batchwell.io.local import LOCAL
 from batchwell.io.store import File, FileObject, Stamp, Store
+from batchwell.io.urls import absolute, divided, is_url, normalised
+
+if TYPE_CHECKING:
+    from batchwell.io.remote.store import RemoteStore
 
 T = TypeVar("T")
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -26,8 +29,26 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 # These are zips by their content, but each is one document.
 _DOCUMENT_SUFFIXES = (".xlsx", ".xlsm", ".docx", ".pptx", ".ods", ".odt", ".npz", ".pt", ".pth", ".ckpt")
 
-_archives: weakref.WeakValueDictionary[tuple[str, Stamp], ArchiveStore] = weakref.WeakValueDictionary()
+_ARCHIVE_SUFFIXES = (".zip", ".tar")
+
+_archives: weakref.WeakValueDictionary[tuple[Store, str, Stamp], ArchiveStore] = weakref.WeakValueDictionary()
 _found: contextvars.ContextVar[dict[Hashable, object] | None] = contextvars.ContextVar("found", default=None)
+_remote: contextvars.ContextVar[Callable[[], RemoteStore]] = contextvars.ContextVar("remote")
+
+
+@contextlib.contextmanager
+def reaching(store: Callable[[], RemoteStore]) -> Iterator[None]:
+    """Within the block, find URLs in the store that this function gives, which has the user's options."""
+    token = _remote.set(store)
+    try:
+        yield
+    finally:
+        _remote.reset(token)
+
+
+def remote_store() -> RemoteStore:
+    """Return the store of URLs. Only `reaching` gives one."""
+    return _remote.get()()
 
 
 @contextlib.contextmanager
@@ -52,7 +73,7 @@ def listed_once(key: Hashable, find: Callable[[], T]) -> T:
 
 def archive_in(file: File) -> ArchiveStore | None:
     """Return the members of a file, or None if it is not a zip or a plain tar. They are kept while they are in use."""
-    key = file.path, file.stamp
+    key = file.store, file.path, file.stamp
     if store := listed_once(key, lambda: _archives.get(key) or open_archive(file)):
         _archives[key] = store
     return store
@@ -66,18 +87,41 @@ def on_disk(path: AnyPath) -> str:
     return above if os.path.isfile(above) else text
 
 
+def _in_remote_store(url: str) -> tuple[Store, str, str]:
+    """Return the store of a URL, the object through which it leads or else itself, and the rest of it."""
+    store, (key, path) = remote_store(), divided(normalised(url))
+    names = path.split("/") if path else []
+    while names:
+        key += "/" + names.pop(0)
+        # To ask about every folder on the way would take a request for each.
+        if names and (store.has_file(key) if key.lower().endswith(_ARCHIVE_SUFFIXES) else store.is_known_file(key)):
+            break
+    return store, key, "/".join(names) or "."
+
+
 def locate(path: AnyPath) -> tuple[Store, str]:
     """Return the store that would hold `path`, and its key there. No `..` leads out of an archive."""
-    text = os.fspath(path)
-    outer = on_disk(text)
-    store: Store = LOCAL
-    key = os.path.abspath(outer)
-    inner = posixpath.normpath(text[len(outer) :].replace(os.sep, "/").lstrip("/"))
+    if is_url(text := os.fspath(path)):
+        store, key, inner = _in_remote_store(text)
+    else:
+        store, key = LOCAL, os.path.abspath(outer := on_disk(text))
+        inner = posixpath.normpath(text[len(outer) :].replace(os.sep, "/").lstrip("/"))
     for name in () if inner == "." else inner.split("/"):
-        if not isinstance(store, ArchiveStore) or store.has_file(key):
+        if store is LOCAL or _has_file(store, key):
             store = archive_in(File(store, key)) or store
         key += "/" + name
     return store, text if store is LOCAL and inner != "." else key
+
+
+def _has_file(store: Store, key: str) -> bool:
+    return store is not LOCAL and cast("ArchiveStore | RemoteStore", store).has_file(key)
+
+
+def survey(urls: Sequence[str]) -> None:
+    """Ask at once about many URLs that are about to be looked at. A fault is left for that look to report."""
+    with contextlib.suppress(DataError):
+        if urls:
+            remote_store()._survey(urls)
 
 
 def file_at(path: AnyPath) -> File:
@@ -86,17 +130,14 @@ def file_at(path: AnyPath) -> File:
 
 
 def is_file(path: AnyPath) -> bool:
-    """Tell whether `path` is an ordinary file, or a member of an archive."""
-    if os.path.isfile(path):
-        return True
-    store, key = locate(path)
-    return isinstance(store, ArchiveStore) and store.has_file(key)
+    """Tell whether `path` is an ordinary file, an object, or a member of an archive."""
+    return (not is_url(path) and os.path.isfile(path)) or _has_file(*locate(path))
 
 
-def _as_folder(path: AnyPath) -> tuple[ArchiveStore, str] | None:
-    """Return the store and the key of an archive, or of a folder in one."""
+def _as_folder(path: AnyPath) -> tuple[Store, str] | None:
+    """Return the store and the key of an archive, or of a folder in one or at a URL."""
     store, key = locate(path)
-    if isinstance(store, ArchiveStore) and store.has_folder(key):
+    if store is not LOCAL and cast("ArchiveStore | RemoteStore", store).has_folder(key):
         return store, key
     if key.lower().endswith(_DOCUMENT_SUFFIXES) or not is_file(key):
         return None
@@ -105,7 +146,7 @@ def _as_folder(path: AnyPath) -> tuple[ArchiveStore, str] | None:
 
 
 def is_folder(path: AnyPath) -> bool:
-    """Tell whether `path` is a folder, on disk or in an archive, or is an archive itself."""
+    """Tell whether `path` is a folder, on disk, at a URL or in an archive, or is an archive itself."""
     return os.path.isdir(path) or _as_folder(path) is not None
 
 
@@ -116,7 +157,9 @@ def exists(path: AnyPath) -> bool:
 
 def folder_in_store(path: AnyPath) -> tuple[Store, str]:
     """Return the store that holds what lies in a folder, and the folder's key there."""
-    return (None if os.path.isdir(path) else _as_folder(path)) or (LOCAL, os.path.abspath(path))
+    return (None if os.path.isdir(path) else _as_folder(path)) or (
+        locate(path) if is_url(path) else (LOCAL, absolute(path))
+    )
 
 
 def scan(path: AnyPath, *, only_readable: bool = False) -> Iterator[tuple[str, bool]]:
@@ -127,6 +170,7 @@ def scan(path: AnyPath, *, only_readable: bool = False) -> Iterator[tuple[str, b
     store, key = folder_in_store(path)
     if isinstance(store, ArchiveStore):
         store.check_readable()
+    if store is not LOCAL:
         yield from ((entry.key[len(key) + 1 :], entry.is_folder) for entry in store.list(key))
         return
     # The store's listing takes longer, which shows in a folder of 100,000 files.
@@ -143,25 +187,29 @@ def scan(path: AnyPath, *, only_readable: bool = False) -> Iterator[tuple[str, b
 def open_binary(path: AnyPath) -> BinaryIO:
     """Open a file for reading, as the built-in `open` does."""
     store, key = locate(path)
-    return open_member(store, key) if isinstance(store, ArchiveStore) else open(path, "rb")
+    return open(path, "rb") if store is LOCAL else open_member(store, key)
 
 
-def open_member(store: ArchiveStore, key: str) -> BinaryIO:
-    """Open a member of an archive for reading, or raise OSError if there is none."""
-    if not store.has_file(key):
-        raise FileNotFoundError(errno.ENOENT, "the archive has no such member", key)
+def open_member(store: Store, key: str) -> BinaryIO:
+    """Open an object, or a member of an archive, for reading. Raise OSError if there is none."""
+    store.stat(key)
     file = File(store, key)
     # A reader of the first bytes would otherwise leave the whole member among those that the store keeps.
-    return io.BytesIO(file.read(0, file.size)) if store.is_compressed(key) else io.BufferedReader(FileObject(file))
+    is_whole = isinstance(store, ArchiveStore) and store.is_compressed(key)
+    return io.BytesIO(file.read(0, file.size)) if is_whole else io.BufferedReader(FileObject(file))
 
 
 def is_within(folder: str, path: str) -> bool:
     """Tell by the names alone whether `path` is in `folder`. The links that a download cache makes are thus allowed."""
-    return PurePath(os.path.normpath(path)).is_relative_to(os.path.normpath(folder))
+    return PurePath(normalised(path)).is_relative_to(normalised(folder))
 
 
 def _matching(folder: str, parts: tuple[str, ...]) -> Iterator[str]:
     part, rest = parts[0], parts[1:]
+    if is_url(folder) and rest and not glob.has_magic(part):
+        # The folders on the way may be huge, or not for this user to list.
+        yield from _matching(f"{folder}/{part}", rest)
+        return
     if part == "**" and rest:
         yield from _matching(folder, rest)
     for name, has_entries in scan(folder):
@@ -176,6 +224,9 @@ def _matching(folder: str, parts: tuple[str, ...]) -> Iterator[str]:
 
 def matches(pattern: str) -> list[str]:
     """Return what a glob matches. If nothing does, the brackets of folders that exist are taken literally."""
+    if is_url(pattern):
+        origin, path = divided(pattern)
+        return list(dict.fromkeys(_matching(origin, tuple(path.split("/"))))) if glob.has_magic(path) else []
     found = glob.glob(pattern, recursive=True)
     whole = PurePath(pattern)
     folder = None if found else next((parent for parent in whole.parents if is_folder(parent)), None)

@@ -35,8 +35,27 @@ class Entry(NamedTuple):
     is_folder: bool
 
 
+class Range(NamedTuple):
+    """A range is some bytes of a file."""
+
+    file: File
+    start: int
+    stop: int
+
+
+class Denied(DataError):
+    """This says that the rights to read an object are lacking."""
+
+
+class Unlisted(DataError):
+    """This says that a server cannot, or may not, tell what lies in a folder."""
+
+
 class Store(ABC):
     """A store holds files by key: on local disks, in an archive or in a bucket. It is picklable and thread-safe."""
+
+    # Whether each read is a request, which takes long enough to be worth making ahead and with others.
+    _is_remote = False
 
     @abstractmethod
     def stat(self, key: str) -> Stamp:
@@ -83,6 +102,20 @@ class Store(ABC):
     def release(self, file: File) -> None:  # noqa: B027 (a store need hold nothing)
         """Give up whatever is held for reading `file`. A later read takes it again."""
 
+    def _confirm(self, file: File) -> None:  # noqa: B027 (`stat` tells this on a disk)
+        """Raise DataError if a file on which others depend has changed in a way that `stat` would not show."""
+
+    def _survey_folder(self, folder: str, count: int, keys: Sequence[str]) -> None:  # noqa: B027 (a disk needs none)
+        """Prepare for a `stat` of each of `keys`, which are among the up to `count` files below `folder`."""
+
+    def _whole_files(self, keys: Sequence[str], most: int) -> Sequence[Range | None]:
+        """Return the whole of each file that exists, to be fetched ahead. None is expected to exceed `most` bytes."""
+        return []
+
+    def _in_remote_file(self, wanted: Range) -> Range | None:
+        """Return the remote bytes that reading a range takes, if it takes any."""
+        return None
+
 
 class File:
     """A file as it was when this object was made. Once the file differs, reads raise DataError.
@@ -122,8 +155,13 @@ class File:
         if self._digest is None:
             spot = min(_DIGEST_SPOT_BYTES, self.size)
             digest = hashlib.sha256(str(self.size).encode())
-            for index in range(_DIGEST_SPOTS):
-                digest.update(self.read((self.size - spot) * index // (_DIGEST_SPOTS - 1), spot))
+            offsets = [(self.size - spot) * index // (_DIGEST_SPOTS - 1) for index in range(_DIGEST_SPOTS)]
+            if self.store._is_remote:
+                spots = np.empty(spot * _DIGEST_SPOTS, np.uint8)
+                FileSet([self]).read_ranges(np.array(offsets), np.full(_DIGEST_SPOTS, spot), spots, ReadContext())
+                digest.update(spots.data)
+            else:  # This loads no kernel.
+                digest.update(b"".join(self.read(offset, spot) for offset in offsets))
             self._digest = digest.hexdigest()
         return self._digest
 
@@ -195,3 +233,16 @@ class FileSet(tuple[File, ...]):
         """Do `Store.read_many`, and count the bytes. Without `owners`, all the ranges are of the first file."""
         self[0].store.read_many(self, np.zeros(len(sizes), np.int64) if owners is None else owners, offsets, sizes, out)
         context.bytes_read += len(out)
+
+    def _check_ranges(self, owners: Rows, offsets: Rows, sizes: Rows) -> None:
+        """Raise DataError unless each range lies within its file."""
+        for place in np.flatnonzero((offsets < 0) | (sizes < 0) | (sizes > self.sizes[owners] - offsets)).tolist():
+            self[owners[place]]._check_range(int(offsets[place]), int(sizes[place]))
+
+    def _ranges(self, offsets: Rows, sizes: Rows | int, owners: Rows | None = None) -> list[Range]:
+        """Return what `read_ranges` would read, in its order. A range that goes on from the last is joined to it."""
+        owners, stops = np.zeros(len(offsets), np.int64) if owners is None else owners, offsets + sizes
+        breaks = np.flatnonzero((offsets[1:] != stops[:-1]) | (owners[1:] != owners[:-1]))
+        firsts, lasts = np.append(0, breaks + 1)[: len(offsets)], np.append(breaks, -1)[: len(offsets)]
+        files = map(self.__getitem__, owners[firsts].tolist())
+        return list(map(Range, files, offsets[firsts].tolist(), stops[lasts].tolist()))

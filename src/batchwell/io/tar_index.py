@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import tarfile
 from array import array
@@ -10,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Array, Rows
 from batchwell.errors import DataError
 from batchwell.io import index_cache
+from batchwell.io.fetching import concurrently
 from batchwell.io.progress import progress
 from batchwell.io.store import File, FileObject
 
@@ -100,15 +102,8 @@ def _build(file: File, reached: Callable[[int], None]) -> TarMembers:
     return TarMembers(names, *np.array(figures, np.int64).reshape(-1, 3).T.copy())
 
 
-def _cached(file: File) -> TarMembers | None:
-    kept = index_cache.load(file, _TOPIC)
-    if kept is None:
-        return None
-    names = kept["names"].tobytes().decode("utf-8", "surrogateescape").split("\0")[:-1]
-    return TarMembers(names, *kept["figures"])
-
-
-def _build_and_keep(file: File, advance: Callable[[int], None]) -> TarMembers:
+def _members(file: File, advance: Callable[[int], None]) -> TarMembers:
+    """Return a file's members from the cache or else from its headers, and advance by its size in MiB."""
     shown = 0
 
     def reached(offset: int) -> None:
@@ -117,21 +112,24 @@ def _build_and_keep(file: File, advance: Callable[[int], None]) -> TarMembers:
             advance(more)
             shown += more
 
-    members = _build(file, reached)
-    names = "".join(name + "\0" for name in members.names).encode("utf-8", "surrogateescape")
-    index_cache.save(file, _TOPIC, {"names": np.frombuffer(names, np.uint8), "figures": np.array(members[1:])})
-    return members
+    def build() -> dict[str, Array]:
+        members = _build(file, reached)
+        names = "".join(name + "\0" for name in members.names).encode("utf-8", "surrogateescape")
+        return {"names": np.frombuffer(names, np.uint8), "figures": np.array(members[1:])}
+
+    with contextlib.closing(file):
+        kept = index_cache.load_or_build(file, _TOPIC, build)
+    reached(file.size)
+    return TarMembers(kept["names"].tobytes().decode("utf-8", "surrogateescape").split("\0")[:-1], *kept["figures"])
 
 
 def for_each_tar(files: Sequence[File], use: Callable[[File, TarMembers], None]) -> None:
     """Call `use` with each file's members in turn, so that the names of all are never in memory together."""
     what = os.path.basename(files[0].path) if len(files) == 1 else f"{len(files):,} tars"
     with progress(f"Indexing {what}, in MiB", sum(file.size // _MEBIBYTE for file in files)) as advance:
-        for file in files:
-            if (members := _cached(file)) is not None:
-                advance(file.size // _MEBIBYTE)
-            use(file, members or _build_and_keep(file, advance))
-            file.close()
+        found = concurrently(lambda file: _members(file, advance), files, files[0].store._is_remote)
+        for file, members in zip(files, found, strict=True):
+            use(file, members)
 
 
 def tar_members(file: File) -> TarMembers:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -20,7 +19,8 @@ from batchwell.dataset.mix import Mix
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.tiles import Tiling, held_tiles
 from batchwell.dataset.windows import WindowColumn, window_columns
-from batchwell.errors import whole_number
+from batchwell.io.fetching import AHEAD_BYTES
+from batchwell.loader.remote_runs import ALONE, RUN_BYTES, Sharing, remote_runs
 from batchwell.order.orders import BlockShuffled, Order, PoolShuffled, Shuffled, Stored, StoredInBlocks
 from batchwell.order.window_blocks import FEWEST_BLOCKS, TiledSource, window_blocks
 
@@ -30,6 +30,8 @@ _KEPT_SHARE = 4  # beside a window, other fields get a quarter of the memory
 _SCRATCH_CHUNKS = 2  # what decoding takes beside its result
 _SCHEDULE_BYTES = 12  # for each row; past an eighth of the memory they come out of the window
 _PLAIN_BLOCKS_IN_ROOM = 256  # for shuffle="blocks" over rows that can be read alone
+_REMOTE_SHARE, _REMOTE_BLOCKS = 3, 96  # a window over URLs has a third of the room, if that holds so many blocks
+_REMOTE_TILES = 512  # that fit, so that few of them lie in two blocks of windows
 
 LOAD_BYTES = 8 << 20
 # A row up to this size costs about twice as much from the page cache as from this process's own memory.
@@ -38,19 +40,6 @@ _SMALL_ROW_BYTES = 1 << 16
 _MACHINE_SHARE = 8
 _BLOCKS_TO_MIX_WELL = 32
 _UNLIMITED = 1 << 62
-_SIZE = re.compile(r"([0-9]+\.?[0-9]*)\s*(?:([kmgt])(i?))?b?")
-
-
-def parse_memory(memory: float | str) -> int:
-    """Return the bytes that a number, or text such as "512MiB" or "2GB", stands for."""
-    if not isinstance(memory, str):
-        return whole_number("memory", int(memory) if isinstance(memory, float) and memory.is_integer() else memory, 1)
-    match = _SIZE.fullmatch(memory.strip().lower())
-    if not match:
-        raise ValueError(f"memory must be a number of bytes or a size such as '512MiB' or '2GB', not {memory!r}.")
-    return whole_number(
-        "memory", int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")), 1
-    )
 
 
 def _size(size: int) -> str:
@@ -73,6 +62,8 @@ class Budget:
     row_bytes: int = 1
     # These are the sources of windows whose tiles are costly to read again, the largest first.
     tiled: list[TiledSource] = field(default_factory=list)
+    # Whether ranks keep to remote tiles of their own, even if all would fit.
+    apart: bool = False
     # A mix has nothing but these.
     sources: list[SourceBudget] = field(default_factory=list)
 
@@ -85,11 +76,18 @@ class SourceBudget(NamedTuple):
     budget: Budget
 
 
+def ahead_bytes(memory: int) -> int:
+    """Return how much may be fetched from URLs before it is read."""
+    return min(AHEAD_BYTES, max(memory // 8, RUN_BYTES))
+
+
 def _chunk_bytes(column: Column) -> int:
     return math.prod(column.storage().chunks or (0,)) * column.field.dtype.itemsize
 
 
-def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: bool = False) -> Budget:
+def divide_memory(
+    columns: Mapping[str, Column], memory: int, blocks_wanted: bool = False, sharing: Sharing = ALONE
+) -> Budget:
     budget = Budget(memory)
     length = len(next(iter(columns.values()), ()))
     rows = {name: column for name, column in columns.items() if length and not window_columns(column)}
@@ -97,13 +95,17 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
     sizes = {name: max(1, column.row_bytes()) for name, column in stored.items()}
     cheapest_first = sorted(stored, key=sizes.__getitem__)
     blocks = {name: found for name in cheapest_first if (found := blocks_of(stored[name])) is not None}
+    runs = remote_runs(stored, sizes, blocks, memory, sharing)
+    blocks = {name: found for name in cheapest_first if (found := runs.blocks.get(name) or blocks.get(name))}
     if blocks_wanted and not blocks and sum(sizes.values()) * length > memory:
         run = max(1, memory // sum(sizes.values()) // _PLAIN_BLOCKS_IN_ROOM)
         blocks = {cheapest_first[-1]: Blocks.even(length, run)}
     needed = sum(sizes[name] for name in blocks) * length
-    spare = memory if needed <= memory else memory // _KEPT_SHARE
+    spare = memory if needed <= memory and not runs.together else memory // _KEPT_SHARE
     for name in blocks:
-        if sizes[name] * length <= spare:
+        if name in runs.together:
+            budget.windowed.append(name)
+        elif sizes[name] * length <= spare:
             spare -= sizes[name] * length
             budget.cached[name] = blocks[name]
         elif len(blocks[name]) < length or blocks_wanted:
@@ -120,14 +122,25 @@ def divide_memory(columns: Mapping[str, Column], memory: int, blocks_wanted: boo
         scratch = _SCRATCH_CHUNKS * max(_chunk_bytes(stored[name]) for name in budget.windowed)
         schedule = max(0, _SCHEDULE_BYTES * length - memory // 8)
         budget.room = max(2, (free - min(scratch + schedule, free // 2)) // budget.row_bytes)
+        if runs.together:
+            # Each epoch waits for its window to fill, and the rest of the memory is for what is fetched ahead.
+            budget.room = min(budget.room, max(budget.room // _REMOTE_SHARE, _REMOTE_BLOCKS * budget.blocks.largest))
     else:
         budget.spare = spare
-    budget.tiled = _share_out([_tiled(users) for users in _window_sources(columns) if _is_costly(users[0])], spare)
+    tiled = [
+        _tiled(users, memory) for users in _window_sources(columns) if _is_costly(users[0]) or _is_remote(users[0])
+    ]
+    # A tile is a run, which only a block shuffle would use enough of unless all are kept.
+    needs_all = not sharing.in_blocks and (sharing.among_ranks or sum(source.size for source in tiled) > spare)
+    budget.tiled = _share_out([one for one in tiled if not needs_all or _is_costly(one.users[0])], spare)
+    budget.apart = sharing.among_ranks and sharing.in_blocks
     budget.spare = max(0, budget.spare - sum(source.memory for source in budget.tiled))
     return budget
 
 
-def divide_among_sources(mix: Mix, names: Collection[str], memory: int, blocks_wanted: bool) -> Budget:
+def divide_among_sources(
+    mix: Mix, names: Collection[str], memory: int, blocks_wanted: bool, sharing: Sharing
+) -> Budget:
     """Give each source of a mix what its decoded rows take, or else its part of what the smaller ones leave."""
     tables = [source._table for source in mix._sources.values()]
     columns = [{name: table.columns[name] for name in names if name in table.columns} for table in tables]
@@ -139,7 +152,7 @@ def divide_among_sources(mix: Mix, names: Collection[str], memory: int, blocks_w
         given[at] = min(needs[at], int(left * claims[at] / sum(claims.values())))
         left, claims[at] = left - given[at], Fraction(0)
     budgets = [
-        divide_memory(own, max(1, size + left // len(tables)), blocks_wanted) if share else Budget(1)
+        divide_memory(own, max(1, size + left // len(tables)), blocks_wanted, sharing) if share else Budget(1)
         for own, size, share in zip(columns, given, mix._shares, strict=True)
     ]
     return Budget(memory, sources=list(map(SourceBudget, columns, map(len, tables), budgets)))
@@ -162,10 +175,15 @@ def _is_costly(user: WindowColumn) -> bool:
     return bool(user.source.storage().filters or has_blocks or is_read_whole)
 
 
-def _tiled(users: list[WindowColumn]) -> TiledSource:
+def _is_remote(user: WindowColumn) -> bool:
+    return user.source is not None and user.source._is_remote()
+
+
+def _tiled(users: list[WindowColumn], memory: int) -> TiledSource:
     """Return the tiles of a source, with memory for all those that its episodes lie in."""
     assert users[0].source is not None
-    tiling = Tiling.as_stored(users[0].source, users[0].source_depth)
+    least_bytes = min(RUN_BYTES, memory // _REMOTE_TILES) if _is_remote(users[0]) else 0
+    tiling = Tiling.as_stored(users[0].source, users[0].source_depth, least_bytes)
     marks = np.zeros(len(tiling.row_edges), np.int64)
     for user in users:
         firsts = as_array(user.origins)
@@ -189,10 +207,14 @@ def _share_out(sources: list[TiledSource], memory: int) -> list[TiledSource]:
 def tiles_to_keep(budget: Budget, columns: Mapping[str, Column], world_size: int) -> list[TiledSource]:
     """Choose the uncompressed sources of windows that are kept once read, as `rows_to_keep` does rows."""
     left, kept = min(budget.spare, memory_share() / _MACHINE_SHARE), []
-    plain = [(users, users[0].source) for users in _window_sources(columns) if not _is_costly(users[0])]
+    plain = [
+        (users, users[0].source)
+        for users in _window_sources(columns)
+        if not (_is_costly(users[0]) or _is_remote(users[0]))
+    ]
     for size, users in sorted(((len(one) * one.row_bytes(), users) for users, one in plain if one), key=lambda x: x[0]):
         if size * world_size <= left:
-            kept.append(_tiled(users))
+            kept.append(_tiled(users, budget.memory))
             left -= size * world_size
     return kept
 
@@ -241,7 +263,11 @@ def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:
 def _order_of_windows(
     shuffle: bool | str, seed: int, length: int, budget: Budget, columns: Mapping[str, Column]
 ) -> Order:
-    sources = [source for source in budget.tiled if source.memory < source.size]
+    sources = [
+        source
+        for source in budget.tiled
+        if source.memory < source.size or (budget.apart and _is_remote(source.users[0]))
+    ]
     if not sources:
         return Shuffled(length, seed)
     name = next(name for name, one in columns.items() if any(u is sources[0].users[0] for u in window_columns(one)))
@@ -252,7 +278,7 @@ def _order_of_windows(
         warnings.warn(f"{problem}, so shuffle='full' decodes chunks for each window. {remedies}", stacklevel=5)
         return Shuffled(length, seed)
     order = PoolShuffled(window_blocks(columns[name], sources), seed)
-    if order.blocks_in_window < FEWEST_BLOCKS / 2:
+    if order.blocks_in_window < FEWEST_BLOCKS / 2 and sources[0].memory < sources[0].size:
         warnings.warn(
             f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of windows at a time. {remedies}",
             stacklevel=5,

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import copy_columns, gather_from
-from batchwell.dataset.column import Column, Storage
+from batchwell.dataset.column import Column, Storage, ranges_of
 from batchwell.dataset.field import Field, sample_bytes
 from batchwell.dataset.rows import look_up
 from batchwell.dataset.views import unwrap
 from batchwell.io.context import ReadContext
+from batchwell.io.store import Range
 from batchwell.loader.budget import Budget
 
 _FEWEST_FIELDS, _MOST_ROW_BYTES = 4, 256
@@ -90,6 +91,12 @@ class Interleaved(Column):
         for _, own in parts:
             context._absorb(own)
         return out
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return ranges_of(self.columns.values(), rows)
+
+    def paths(self) -> list[str]:
+        return [path for column in self.columns.values() for path in column.paths()]
 
     def apart(self, rows: Array, context: ReadContext) -> dict[str, Values]:
         """Return the batch of each column, from rows that this one gave."""

@@ -5,20 +5,23 @@ from __future__ import annotations
 import copy
 import dataclasses
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import BufferPool, gather, scatter
-from batchwell.dataset.blocks import Blocks, blocks_of
-from batchwell.dataset.column import PLANNING_BYTES, Column, Region, Storage, Wrapper
+from batchwell.dataset.blocks import Blocks
+from batchwell.dataset.column import PLANNING_BYTES, Column, Region, Storage, Wrapper, ranges_of
 from batchwell.dataset.field import decoded, fixed_shape, owned
 from batchwell.dataset.rows import Selection, as_array
 from batchwell.dataset.views import RowView, unwrap
 from batchwell.errors import DataError
 from batchwell.io.context import Encoded, ReadContext
-from batchwell.loader.budget import LOAD_BYTES, Budget
+from batchwell.io.fetching import FetchAhead
+from batchwell.io.store import Range
+from batchwell.loader.budget import LOAD_BYTES, Budget, ahead_bytes
+from batchwell.loader.remote_runs import blocks_in_runs
 from batchwell.order.plan import merge_pieces
 
 
@@ -58,7 +61,19 @@ class _BlockLoader:
         self.columns: list[tuple[Column, Slots]] = []
         self._blocks, self._memory, self._threads = blocks, memory, threads
         self._missing, self.complete = np.ones(len(blocks), bool), False
+        self._unasked = self._missing.copy()
         self._lock = threading.Lock()
+
+    def _rows_of(self, blocks: Rows) -> Rows:
+        edges = self._blocks.edges
+        return np.concatenate([self._blocks.rows_in(edges[block], edges[block + 1]) for block in blocks])
+
+    def ranges(self, rows: Rows) -> Iterator[Range]:
+        """Yield the bytes of those of the rows' blocks that no earlier batch has asked for."""
+        wanted = np.unique(self._blocks.holding(rows)) if not self.complete else rows[:0]
+        for block in wanted[self._unasked[wanted] & self._missing[wanted]].tolist():
+            self._unasked[block] = False
+            yield from ranges_of((column for column, _ in self.columns), self._rows_of(np.array([block])))
 
     def load(self, rows: Rows, context: ReadContext) -> None:
         if not self.complete and self._missing[self._blocks.holding(rows)].any():
@@ -74,13 +89,18 @@ class _BlockLoader:
         edges, pool = self._blocks.edges, BufferPool(len(self.columns))
         ends = np.concatenate([[0], np.cumsum(edges[blocks + 1] - edges[blocks])])
         groups = np.searchsorted(ends, merge_pieces(ends, max(1, min(LOAD_BYTES, self._memory // 16) // row_bytes)))
-        for group in np.split(blocks, groups[1:-1]) if len(blocks) else ():
-            rows = np.concatenate([self._blocks.rows_in(edges[block], edges[block + 1]) for block in group])
-            for part in np.split(rows, range(most_rows, len(rows), most_rows)):
-                own = ReadContext(pool, self._threads)
-                for column, slots in self.columns:
-                    slots.put(part, column.read(part, own))
-                context._absorb(own)
+        loads = np.split(blocks, groups[1:-1]) if len(blocks) else []
+        remote = [column for column, _ in self.columns if column._is_remote()]
+        size = ahead_bytes(self._memory)
+        ahead = FetchAhead(lambda at: ranges_of(remote, self._rows_of(loads[at])), len(loads) * bool(remote), size)
+        for at, group in enumerate(loads):
+            rows = self._rows_of(group)
+            with ahead.reading(range(at, at + 1)):
+                for part in np.split(rows, range(most_rows, len(rows), most_rows)):
+                    own = ReadContext(pool, self._threads)
+                    for column, slots in self.columns:
+                        slots.put(part, column.read(part, own))
+                    context._absorb(own)
             self._missing[group] = False
 
 
@@ -117,6 +137,9 @@ class CachedColumn(Wrapper):
             if self._arrived >= len(self._seen):
                 self._complete, self._arrived = bool(self._seen.all()), len(self._seen) - len(self._seen) // 16
         return values
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return self._loader.ranges(rows) if self._loader else ranges_of([self.base], rows[~self._seen[rows]])
 
     def _held_array(self) -> Array | None:
         is_whole = self._loader.complete if self._loader else self._complete
@@ -157,7 +180,7 @@ def with_cache(
         key = tuple(one if isinstance(one, range) else id(one) for one in selections)
         rows, places = distinct[key] = distinct.get(key) or _each_row_once(selections)
         used = columns[names[0]] if rows is selections[0] else RowView(bases[0], rows, bases[0].field)
-        blocks = budget.cached[names[0]] if used is columns[names[0]] else blocks_of(used)
+        blocks = budget.cached[names[0]] if used is columns[names[0]] else blocks_in_runs(used)
         # Columns with the same blocks load together, since they may be cut from the same records.
         loader = loaders.setdefault(blocks.digest(), _BlockLoader(blocks, budget.memory, threads)) if blocks else None
         cached = CachedColumn(used, loader)

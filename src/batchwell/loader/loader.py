@@ -21,16 +21,17 @@ from batchwell.dataset.memory import wherever_files_lie
 from batchwell.dataset.mix import Mix
 from batchwell.dataset.pipeline import Stages
 from batchwell.dataset.transform import global_states
-from batchwell.errors import printable, whole_number
+from batchwell.errors import parse_bytes, printable, whole_number
+from batchwell.io.fetching import Traffic
 from batchwell.loader.batches import BatchBuilder, Costs, Output, too_many_errors
-from batchwell.loader.budget import parse_memory
 from batchwell.loader.handover import Handover, check_target, make_handover
 from batchwell.loader.ordering import budget_and_order
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.ranks import find_rank, launched_rank, parse_shard
-from batchwell.loader.state import Cursor, load_state, require_same, save_state
+from batchwell.loader.state import Cursor, is_of_order, load_state, require_same, save_state
 from batchwell.loader.workers import EpochIterator, LoaderConfig, Workers
 from batchwell.order.buckets import Buckets
+from batchwell.order.orders import Order
 from batchwell.order.plan import EpochPlan, Shard, Tail
 
 _log = logging.getLogger("batchwell")
@@ -145,9 +146,14 @@ class Loader:
             pad_last,
             whole_number("max_errors", max_errors),
         )
-        budget, self._order = budget_and_order(
-            builder.reader, self._table, mix, parse_memory(memory), seed, shuffle, sampler, batch_sampler
+        self._ordering = functools.partial(
+            budget_and_order, builder.reader, self._table, mix, parse_bytes("memory", memory), seed
         )
+        ranks = self._shard[1] if isinstance(self._shard, tuple) else launched_rank()[1] if self._shard else 1
+        budget, self._order = self._ordering(shuffle, sampler, batch_sampler, ranks > 1)
+        is_remote = any(column._is_remote() for column in builder.reader.columns.values())
+        self._chooses_shuffle = is_remote and sampler is None and (shuffle is True or (mix is not None and not shuffle))
+        self._traffic, self._epoch_traffic = Traffic(), Traffic()
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
         builder.pipeline.fix_arguments()
         self._cursor = Cursor()
@@ -276,7 +282,8 @@ class Loader:
         # This thread only waits until the first batch, so whatever draws meanwhile is a worker.
         before = global_states() if on_threads and config.builder.runs_users_code and not self._costs.batches else None
         workers = self._own_workers(handover, steps.shard)
-        current = EpochIterator(workers, plan, handover)
+        self._epoch_traffic = Traffic()
+        current = EpochIterator(workers, plan, handover, (self._traffic, self._epoch_traffic))
         self._passes.add(current)
         try:
             for step in range(count := len(plan)):
@@ -332,6 +339,16 @@ class Loader:
         cursor = self._cursor if self._asked() is None else self._cursor.following(self._asked())
         return save_state(cursor, self._fingerprint, self._order)
 
+    def _as_when_saved(self, state: Any) -> tuple[LoaderConfig, Order]:
+        """Return the shuffle that a state is from, since shuffle=True chooses by where data lies and by the ranks."""
+        if self._chooses_shuffle and not is_of_order(state, self._order):
+            for shuffle, among_ranks in ((True, False), (True, True), ("full", False)):
+                with warnings.catch_warnings(action="ignore"):
+                    budget, order = self._ordering(shuffle, None, self.batch_sampler, among_ranks)
+                if is_of_order(state, order):
+                    return dataclasses.replace(self._config, budget=budget), order
+        return self._config, self._order
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from `state`. The batch size and the number of ranks may have changed.
 
@@ -339,21 +356,30 @@ class Loader:
         """
         is_first_version = isinstance(state, Mapping) and state.get("version") == 1
         data = self._fingerprint_in_place() if is_first_version else self._fingerprint
-        cursor, order = load_state(state, data, self._order)
+        config, order = self._as_when_saved(state)
+        cursor, order = load_state(state, data, order)
         # A rank that is looked up may not be known yet; the first batch checks again.
         if cursor.under_way and order.interleaved and self._shard is not True:
             require_same("world_size", cursor.world_size, self._own_shard().world_size)
-        self._cursor, self._order, self._asked_epoch = cursor, order, None
+        if config is not self._config:
+            self.close()
+        self._cursor, self._order, self._config, self._asked_epoch = cursor, order, config, None
         self._order.note_epoch()
 
     def stats(self) -> dict[str, Any]:
-        """Return figures for all the batches taken so far, and the rows skipped in the latest pass."""
+        """Return figures for all the batches taken so far, and the requests and the skipped rows of the latest pass."""
         costs = self._costs
         return {
             "shuffle": self._order.mode,
             "workers": self._config.workers,
             **vars(costs),
             "read_amplification": costs.bytes_read / max(1, costs.bytes_delivered),
+            "requests": self._traffic.requests,
+            "bytes_fetched": self._traffic.bytes,
+            "requests_per_sample": self._traffic.requests / max(1, costs.samples),
+            "bytes_fetched_per_sample": self._traffic.bytes / max(1, costs.samples),
+            "epoch_requests": self._epoch_traffic.requests,
+            "epoch_bytes_fetched": self._epoch_traffic.bytes,
             "skipped_rows": [row for row, _ in self._skipped],
         }
 

@@ -7,6 +7,7 @@ from batchwell.dataset.mix import Mix
 from batchwell.dataset.table import Table
 from batchwell.loader.batches import ColumnReader, ObjectReader
 from batchwell.loader.budget import Budget, choose_order, divide_among_sources, divide_memory, overflow
+from batchwell.loader.remote_runs import Sharing
 from batchwell.order.batched import SampledBatches
 from batchwell.order.buckets import Bucketed, BucketedInBlocks, Buckets
 from batchwell.order.mixed import Mixed
@@ -35,17 +36,21 @@ def budget_and_order(
     shuffle: bool | str,
     sampler: object,
     batch_sampler: object,
+    among_ranks: bool,
 ) -> tuple[Budget, Order]:
     """Divide `memory` among the fields that `reader` reads, and choose the order. `table` is None for foreign data."""
     columns, length = reader.columns, reader.length
     buckets = batch_sampler if isinstance(batch_sampler, Buckets) else None
     is_sampled = sampler is not None or batch_sampler is not buckets
+    in_blocks = shuffle != "full" and not is_sampled and (buckets is None or mix is None)
+    # Ranks that read in order take turns at each run.
+    sharing = Sharing(in_blocks and (bool(shuffle or buckets or mix is not None) or not among_ranks), among_ranks)
     if mix is not None:
         if is_sampled:
             raise ValueError("A mix gives the order itself, so it takes no sampler but Buckets. Sample from a concat.")
-        budget = divide_among_sources(mix, columns, memory, shuffle == "blocks")
+        budget = divide_among_sources(mix, columns, memory, shuffle == "blocks", sharing)
         return budget, _of_mix(mix, budget, seed, shuffle, buckets)
-    budget = divide_memory(columns, memory, blocks_wanted=shuffle == "blocks")
+    budget = divide_memory(columns, memory, shuffle == "blocks", sharing)
     if buckets:
         if table is None:
             raise TypeError("Buckets reads the lengths of a Batchwell Dataset. For other data, list the batches.")

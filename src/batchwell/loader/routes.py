@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.buffers import BufferPool
-from batchwell.dataset.column import Column
+from batchwell.dataset.column import Column, ranges_of
 from batchwell.dataset.field import fixed_shape
-from batchwell.dataset.views import ConcatColumn, put_samples
+from batchwell.dataset.views import ConcatColumn, by_number, put_samples
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.loader.budget import Budget, rows_to_keep, tiles_to_keep
+from batchwell.io.store import Range
+from batchwell.loader.budget import Budget, ahead_bytes, rows_to_keep, tiles_to_keep
 from batchwell.loader.bundles import Interleaved, RowBundle, interleaved
 from batchwell.loader.cache import with_cache
 from batchwell.loader.prefetch import JOB_BYTES
@@ -63,6 +64,10 @@ class Routes:
         self.bundles = [RowBundle(one, routed[key]) for key, one in self._joined.items() if key in budget.cached]
         self.windowed = {name: every[name] for name in budget.windowed}
         self.in_memory = {name for name, column in self.columns.items() if column.storage().in_memory}
+        self.remote = {name for name, column in columns.items() if column._is_remote()}
+        self._ahead_bytes = ahead_bytes(budget.memory) * bool(self.remote)
+        parted = {name for one in self._joined.values() for name in one.columns}
+        self._sources = {name: routed[name] for name in (self.remote - parted) | self._joined.keys()}
         # A long job would reach across the end of the tiles that fit, and takes memory beside a window's. Only a
         # table's many small fields gain enough to be worth that.
         tiles_fit = all(source.size <= source.memory for source in budget.tiled)
@@ -78,10 +83,19 @@ class Routes:
         """Return a window that follows a schedule, if any field needs one."""
         if schedule is None or not self.windowed:
             return None
-        return _OneWindow(ShuffleWindow(self.windowed, schedule, self._workers, self._loads, self._slots), self._joined)
+        window = ShuffleWindow(self.windowed, schedule, self._workers, self._loads, self._slots, self._ahead_bytes)
+        return _OneWindow(window, self._joined)
 
     def window(self, plan: EpochPlan) -> Window | None:
         return self.following(plan.schedule)
+
+    def ranges_beside(self, rows: Rows, schedule: Schedule | None) -> Iterable[Range]:
+        """Return the remote bytes that a batch needs, but for those that a window on this schedule fetches."""
+        names = self._sources.keys() - (self.windowed if schedule else ()) if self.remote else ()
+        return ranges_of([self._sources[name] for name in sorted(names)], rows)
+
+    def ranges(self, rows: Rows, plan: EpochPlan) -> Iterable[Range]:
+        return self.ranges_beside(rows, plan.schedule)
 
 
 class _MixedWindow:
@@ -141,8 +155,14 @@ class MixedRoutes:
         }
         self.columns: dict[str, Column] = {**columns, **joined}
         self.in_memory = {name for part in self.parts for name in part.in_memory}
+        self.remote = {name for part in self.parts for name in part.remote}
         self.job_bytes = min(part.job_bytes for part in self.parts)
 
     def window(self, plan: EpochPlan) -> Window | None:
         windows = [part.following(one) for part, one in zip(self.parts, plan.source_schedules, strict=False)]
         return _MixedWindow(self, windows) if any(windows) else None
+
+    def ranges(self, rows: Rows, plan: EpochPlan) -> Iterator[Range]:
+        for at, places in by_number(np.searchsorted(self.starts, rows, side="right") - 1):
+            schedule = plan.source_schedules[at] if plan.source_schedules else None
+            yield from self.parts[at].ranges_beside(rows[places] - self.starts[at], schedule)

@@ -3,24 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 import itertools
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Values
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import BufferPool
-from batchwell.dataset.column import Column
+from batchwell.dataset.column import Column, ranges_of
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
+from batchwell.io.fetching import FetchAhead
+from batchwell.io.store import Range
 from batchwell.loader.cache import Slots
 from batchwell.loader.prefetch import Stopped
 from batchwell.order.plan import Schedule
 
 _Load = tuple[dict[str, Values], ReadContext]
+
+
+def _turns_of(schedule: Schedule, load: int) -> Array:
+    turns = schedule.turns[schedule.edges[load] : schedule.edges[load + 1]]
+    return turns[turns >= schedule.first_turn]
+
+
+def _rows_of(schedule: Schedule, load: int) -> Rows:
+    return schedule.rows[_turns_of(schedule, load)].astype(np.int64)
+
+
+def _ranges_of_load(columns: Mapping[str, Column], schedule: Schedule, load: int) -> Iterable[Range]:
+    return ranges_of(columns.values(), _rows_of(schedule, load))
 
 
 class ShuffleWindow:
@@ -33,8 +50,12 @@ class ShuffleWindow:
         threads: int,
         pool: BufferPool,
         slots: BufferPool | None,
+        ahead_bytes: int,
     ) -> None:
-        """Take the memory of the loads from `pool`, and that of the window itself from `slots`, if that is given."""
+        """Take the memory of the loads from `pool`, and that of the window itself from `slots`, if that is given.
+
+        Up to `ahead_bytes` of the coming loads are fetched from URLs.
+        """
         self._schedule = schedule
         self._columns = columns
         self._slots = {name: Slots(column, schedule.capacity, slots) for name, column in columns.items()}
@@ -50,6 +71,9 @@ class ShuffleWindow:
         self._pool = pool
         self._reader = ThreadPoolExecutor(1, "batchwell-window") if threads else None
         self._ahead: Future[_Load] | None = None
+        loads = (len(schedule.edges) - 1) * bool(ahead_bytes)
+        # It must not refer to the window, which would then wait for the collector to be freed.
+        self._fetching = FetchAhead(functools.partial(_ranges_of_load, columns, schedule), loads, ahead_bytes)
         self._closed = False
         self._changed = threading.Condition()
 
@@ -92,16 +116,11 @@ class ShuffleWindow:
             done = ready
             self._admit(context)
 
-    def _turns_of(self, load: int) -> Array:
-        schedule = self._schedule
-        turns = schedule.turns[schedule.edges[load] : schedule.edges[load + 1]]
-        return turns[turns >= schedule.first_turn]
-
     def _read(self, load: int) -> _Load:
-        context = ReadContext(self._pool, max(1, self._threads))
-        rows = self._schedule.rows[self._turns_of(load)].astype(np.int64)
+        context, rows = ReadContext(self._pool, max(1, self._threads)), _rows_of(self._schedule, load)
         try:
-            return {name: column.read(rows, context) for name, column in self._columns.items() if len(rows)}, context
+            with self._fetching.reading(range(load, load + 1)):
+                return {name: one.read(rows, context) for name, one in self._columns.items() if len(rows)}, context
         except DataError:
             return {}, context
 
@@ -109,7 +128,7 @@ class ShuffleWindow:
         batch, own = self._ahead.result() if self._ahead else self._read(self._admitted)
         context._absorb(own)
         if batch:
-            turns = self._turns_of(self._admitted)
+            turns = _turns_of(self._schedule, self._admitted)
             self._free_count -= len(turns)
             self._places[turns] = slots = self._free[self._free_count : self._free_count + len(turns)].copy()
             for name, held in self._slots.items():
@@ -121,11 +140,12 @@ class ShuffleWindow:
         if self._reader and self._admitted < len(self._schedule.edges) - 1:
             # The reader refuses work once the pass or the interpreter is ending.
             with contextlib.suppress(RuntimeError):
-                self._ahead = self._reader.submit(self._read, self._admitted)
+                self._ahead = self._reader.submit(contextvars.copy_context().run, self._read, self._admitted)
 
     def close(self, deadline: float) -> None:
         """Turn away the steps still to come, and wait for a load under way until `deadline` on the monotonic clock."""
         self._closed = True
+        self._fetching.close()
         if self._reader:
             self._reader.shutdown(False, cancel_futures=True)
             ahead = self._ahead

@@ -66,6 +66,14 @@ def require_same(what: str, saved: Any, own: Any) -> None:
         raise ValueError(f"The loader state is from {_DIFFERENCES[what].format(saved=saved, own=own)}.")
 
 
+def is_of_order(state: Any, order: Order) -> bool:
+    """Tell whether a state, which may be anything, was saved under `order`."""
+    saved = state.get("fingerprint") if isinstance(state, Mapping) else None
+    if not isinstance(saved, Mapping):
+        return False
+    return order.as_saved(saved.get("order"), saved.get("window")).fingerprint() == saved.get("order")
+
+
 def _is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 0
 

@@ -10,11 +10,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
-from batchwell.dataset.column import Column, Region, Storage, Wrapper
+from batchwell.dataset.column import Column, Region, Storage, Wrapper, ranges_of
 from batchwell.dataset.views import by_number
 from batchwell.dataset.windows import with_window_columns
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
+from batchwell.io.fetching import fetch
 from batchwell.loader.budget import LOAD_BYTES
 from batchwell.order.window_blocks import TiledSource
 
@@ -34,6 +35,7 @@ class TileCache(Wrapper):
         self._addresses, self._sizes, self._last_used = (np.zeros(count, np.int64) for _ in range(3))
         self._held_bytes, self._clock, self._threads = 0, itertools.count(1), threads
         self._tile_bytes = max(1, self._tiling.largest_bytes())
+        self._is_fetched = base._is_remote()
         self._changed = threading.Condition()
 
     def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
@@ -91,6 +93,14 @@ class TileCache(Wrapper):
             return []
         corners, shapes = self._tiling.boxes(tiles)
         loaded, own = [np.empty(0)] * len(tiles), ReadContext(threads=self._threads if len(tiles) == 1 else 1)
+        # Tiles of several shapes are read one shape after another, and each read may take several rounds.
+        is_whole = self._is_fetched and (self._tiling.cell >= self._tiling.sizes).all()
+        rows = [
+            np.arange(first, first + count)
+            for first, count in zip(corners[:, 0], shapes[:, 0], strict=True)
+            if is_whole
+        ]
+        fetched = fetch(ranges_of([self.base], np.concatenate(rows)) if rows else ())
         for _, places in by_number(np.unique(shapes, axis=0, return_inverse=True)[1].ravel()):
             count, *box = shapes[places[0]].tolist()
             region = Region(corners[places, 1:], tuple(box)) if box else None
@@ -102,6 +112,7 @@ class TileCache(Wrapper):
             for place, tile in zip(places.tolist(), np.ascontiguousarray(values), strict=True):
                 # A view would keep the whole load alive.
                 loaded[place] = tile if self._fits or len(places) == 1 else tile.copy()
+        del fetched
         context._absorb(own)
         with self._changed:
             self._sizes[tiles] = shapes.prod(axis=1) * self._tiling.item

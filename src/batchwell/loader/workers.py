@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +21,9 @@ from batchwell.dataset.field import no_values, pick
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.transform import BatchContext, globals_restored
 from batchwell.errors import DataError
+from batchwell.io.fetching import FetchAhead, Traffic, counting
 from batchwell.loader.batches import BatchBuilder, Costs, Result
-from batchwell.loader.budget import Budget
+from batchwell.loader.budget import Budget, ahead_bytes
 from batchwell.loader.handover import Handover
 from batchwell.loader.prefetch import Pace, Prefetcher, Stopped
 from batchwell.loader.routes import MixedRoutes, Routes, Window
@@ -72,10 +74,14 @@ class Workers:
         self._routes = routes = (
             MixedRoutes(*arguments) if config.budget.sources else Routes(*arguments, not self._in_processes)
         )
-        # What is in memory here is sent batch by batch, so that worker processes do not each hold a copy.
+        # What is in memory here is sent batch by batch, so that worker processes do not each hold a copy. So is
+        # what is fetched ahead here.
         self._sent = {
-            name: one for name, one in routes.columns.items() if self._in_processes and name in routes.in_memory
+            name: one
+            for name, one in routes.columns.items()
+            if self._in_processes and name in routes.in_memory | routes.remote
         }
+        self.is_remote = bool(routes.remote)
         self._processes: list[WorkerProcess] = []
         weakref.finalize(self, _stop_all, self._processes, self.process)
         self.use(config)
@@ -107,6 +113,13 @@ class Workers:
         """Return a window for one pass, if any field needs one."""
         return self._routes.window(plan)
 
+    def fetching(self, plan: EpochPlan) -> FetchAhead | None:
+        """Return what fetches ahead of one pass's steps, if any field is remote."""
+        routes, size = self._routes, ahead_bytes(self.config.budget.memory)
+        if not routes.remote:
+            return None
+        return FetchAhead(lambda step: routes.ranges(plan.batch(step).rows, plan), len(plan), size)
+
     def _ready(
         self, window: Window | None, steps: range, planned: PlannedBatch, context: BatchContext
     ) -> dict[str, Values]:
@@ -119,7 +132,7 @@ class Workers:
             repeats = np.arange(len(planned.rows)) % max(1, planned.real)
             ready = {name: pick(values, repeats, context) for name, values in ready.items()}
         with contextlib.suppress(*[DataError] * bool(self._builder.max_errors)):
-            ready |= {name: column.read(planned.rows, context) for name, column in self._sent.items()}
+            ready |= {name: one.read(planned.rows, context) for name, one in self._sent.items() if name not in ready}
         return ready
 
     def make(
@@ -174,13 +187,27 @@ class Workers:
         return result
 
 
-def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: int) -> None:
+def _fetching_first(
+    make: Callable[[int, range, list[Result]], None],
+    ahead: FetchAhead | None,
+    traffic: Sequence[Traffic],
+    worker: int,
+    steps: range,
+    results: list[Result],
+) -> None:
+    with counting(*traffic), ahead.reading(steps) if ahead else contextlib.nullcontext():
+        make(worker, steps, results)
+
+
+def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, ahead: FetchAhead | None, owner: int) -> None:
     # At exit the threads are past stopping, and the modules that this would need may be gone.
     if sys is None or sys.is_finalizing() or os.getpid() != owner:
         return
     # The garbage collector can end a pass from a worker, which may hold a lock that the others are waiting for.
     on_worker = threading.current_thread().name.startswith("batchwell-")
     deadline = time.monotonic() + (0 if on_worker else _PATIENCE_SECONDS)
+    if ahead:
+        ahead.close()
     if window:
         window.close(deadline)
     if prefetcher:
@@ -190,13 +217,15 @@ def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, owner: i
 class EpochIterator:
     """This is one pass over a plan. Its threads never refer to it, so that dropping it stops them."""
 
-    def __init__(self, workers: Workers, plan: EpochPlan, handover: Handover) -> None:
-        window = workers.window(plan)
+    def __init__(self, workers: Workers, plan: EpochPlan, handover: Handover, traffic: Sequence[Traffic]) -> None:
+        window, ahead = workers.window(plan), workers.fetching(plan)
         workers.start_processes()
         self._make: functools.partial[None] | None = functools.partial(workers.make, plan, window, handover)
+        if workers.is_remote:
+            self._make = functools.partial(_fetching_first, self._make, ahead, traffic)
         self._prefetcher = Prefetcher[Result](self._make, len(plan), workers.pace) if workers.config.workers else None
         self._handover, self._step = handover, 0
-        self._finalizer = weakref.finalize(self, _stop, self._prefetcher, window, os.getpid())
+        self._finalizer = weakref.finalize(self, _stop, self._prefetcher, window, ahead, os.getpid())
         if self._prefetcher:
             self._prefetcher.ask()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Literal, NamedTuple, cast
 from batchwell.dataset.field import KINDS
 from batchwell.formats.registry import all_options, formats
 from batchwell.formats.shared.format import alternatives
+from batchwell.io.urls import is_url
 from batchwell.recipe.document import RecipeNode, read_value
 
 
@@ -85,7 +87,28 @@ class OptionType:
         if self.items and isinstance(value, list):
             return [self.items.located(item, folder) for item in value]
         is_path = self.is_path and isinstance(value, str | os.PathLike) and value not in self.choices
-        return folder / os.path.expanduser(cast(str, value)) if is_path else value
+        return folder / os.path.expanduser(cast(str, value)) if is_path and not is_url(value) else value
+
+
+class _Setting(OptionType):
+    """This is a value of `storage_options`, whose type only the library that takes it knows."""
+
+    def read(self, node: RecipeNode, name: str) -> object:
+        if node.is_mapping:
+            return {key.text(name): self.read(value, name) for key, value in node.pairs(name)}
+        if node.is_list:
+            return [self.read(item, name) for item in node.items()]
+        return None if node.is_null else _typed(node.content) if node.bare else node.content
+
+
+def _typed(text: str) -> object:
+    """Return a truth value or a short number for text that spells one. A longer number may be a key or an account."""
+    if re.fullmatch(r"(0|[1-9][0-9]{0,4})(\.[0-9]{1,6})?", text):
+        return float(text) if "." in text else int(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+_STORAGE_OPTIONS = OptionType(frozenset(), {}, False, None, _Setting(frozenset([str, bool]), {}, False, None, None))
 
 
 class OpenArgument(NamedTuple):
@@ -110,6 +133,9 @@ def common_arguments() -> dict[str, OpenArgument]:
         "axes": OpenArgument(by_field, "Name a field's axes, as x=hwc. An n marks the axis of rows.", "FIELD=AXES"),
         "kinds": OpenArgument(kinds, "Say that a field is an image or a mask, as y=mask.", "FIELD=KIND"),
         "sort": OpenArgument(OptionType.of([bool]), "Join several files in natural order, or as given.", None, True),
+        "storage_options": OpenArgument(_STORAGE_OPTIONS, "URLs: settings, as profile=work or as JSON.", "NAME=VALUE"),
+        "cache_dir": OpenArgument(OptionType.of([Path]), "URLs: a local folder that keeps what is fetched.", "FOLDER"),
+        "cache_size": OpenArgument(OptionType.of([str]), "URLs: the most that is kept there, as 50GB.", "SIZE"),
     }
 
 

@@ -19,6 +19,7 @@ from batchwell.dataset.pipeline import parse_stages
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.formats import opening
 from batchwell.io.paths import exists
+from batchwell.io.urls import is_url
 from batchwell.loader.loader import Loader
 from batchwell.recipe import document
 from batchwell.recipe.document import blaming
@@ -31,7 +32,7 @@ def _locate(source: object, folder: Path) -> object:
     """Make paths and globs start at the recipe's folder."""
     if isinstance(source, tuple):
         return [_locate(item, folder) for item in source]
-    if not isinstance(source, str | os.PathLike) or "://" in str(source):
+    if not isinstance(source, str | os.PathLike) or is_url(source):
         return source
     text = os.path.expanduser(source)
     # What does not exist is taken for a pattern, in which the folder's own name must be literal.

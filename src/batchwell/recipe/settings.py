@@ -13,9 +13,8 @@ from typing import Any, Literal
 from batchwell import transforms
 from batchwell.dataset.pipeline import Stage, parse_stages
 from batchwell.dataset.transform import Transform
-from batchwell.errors import DataError
+from batchwell.errors import DataError, parse_bytes
 from batchwell.formats.registry import TRANSFORM_GROUP, installed, load
-from batchwell.loader.budget import parse_memory
 from batchwell.loader.ranks import parse_shard
 from batchwell.order.buckets import Buckets
 from batchwell.order.samplers import Balanced, Weighted
@@ -172,7 +171,7 @@ def _fraction(node: RecipeNode, name: str) -> float:
 def _memory(node: RecipeNode, name: str) -> int:
     size = node.number_or_text(name)
     with blaming(node.place):
-        return parse_memory(size)
+        return parse_bytes("memory", size)
 
 
 def _shard(node: RecipeNode, name: str) -> object:

@@ -8,7 +8,6 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -22,10 +21,13 @@ from batchwell.dataset.field import Field, channel_axis, is_text, summary
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, listing
+from batchwell.formats.reaching import Reach
 from batchwell.formats.registry import find_format
 from batchwell.formats.shared.format import Location, TreeNode
+from batchwell.io.urls import as_path
 from batchwell.loader.budget import choose_order, divide_memory
 from batchwell.order.orders import BlockShuffled, PoolShuffled
+from batchwell.tools.traffic import TrafficFigures, estimated_traffic
 
 # This is the name of rows that are not one of a source's splits.
 ALL = "all"
@@ -130,6 +132,7 @@ class SplitFacts:
     chunk_bytes: int = 0
     blocks_in_window: float | None = None
     episodes: EpisodeFacts | None = None
+    traffic: TrafficFigures | None = None
 
 
 @dataclass(frozen=True)
@@ -161,9 +164,9 @@ def _shuffled(table: Table, memory: int) -> SplitFacts:
     if length > _MOST_PLANNED_ROWS and table.episodes is None:
         return SplitFacts(length, None, "full" if chunk_bytes <= memory else None, chunk_bytes)
     with warnings.catch_warnings(action="ignore"):  # the advice says the same
-        order = choose_order(True, 0, length, divide_memory(table.columns, memory), table.columns)
+        order = choose_order(True, 0, length, budget := divide_memory(table.columns, memory), table.columns)
     mixed = order.blocks_in_window if isinstance(order, BlockShuffled | PoolShuffled) else None
-    return SplitFacts(length, None, order.mode, chunk_bytes, mixed)
+    return SplitFacts(length, None, order.mode, chunk_bytes, mixed, traffic=estimated_traffic(table.columns, budget))
 
 
 def _field_facts(columns: Mapping[str, Column]) -> FieldFacts:
@@ -332,11 +335,12 @@ class Outline(NamedTuple):
     is_complete: bool
 
 
-def outline(path: str) -> Outline | None:
+def outline(path: str, reach: Reach) -> Outline | None:
     """Return a file's outline, if its format has a function `outline` to give one."""
-    location = Location(Path(path).absolute())
-    try:
-        name, found = find_format(location, None)
-    except (DataError, OSError):
-        return None
-    return Outline(name, *found.outline(location)) if hasattr(found, "outline") else None
+    with reach.opening():
+        location = Location(as_path(reach.admitted(path)).absolute())
+        try:
+            name, found = find_format(location, None)
+        except (DataError, OSError):
+            return None
+        return Outline(name, *found.outline(location)) if hasattr(found, "outline") else None

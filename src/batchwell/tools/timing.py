@@ -12,6 +12,7 @@ from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import fixed_shape
 from batchwell.io.progress import progress
 from batchwell.loader.loader import Loader
+from batchwell.tools.traffic import TrafficFigures
 
 _STAGES = ("read", "decode", "transform")
 # With the workers busy for less of the time than this, handing batches over is what takes it.
@@ -34,6 +35,8 @@ class Timing:
     stage_seconds: dict[str, float]
     bottleneck: str
     advice: list[str]
+    # This is of all the batches, and is None for local data. Bytes that were fetched ahead count too.
+    traffic: TrafficFigures | None
 
 
 def usual_batch_size(dataset: Dataset) -> int:
@@ -62,6 +65,8 @@ def _advice(bottleneck: str, loader: Loader) -> list[str]:
         found.append("Batches are made faster than they can be handed over. Larger batches would raise the rate.")
     elif bottleneck == "transform":
         found.append("Crop or resize first, and run the transforms that are not random once, with dataset.cache().")
+    elif bottleneck == "read" and any(column._is_remote() for column in columns):
+        found.append("The rows come from URLs. With cache_dir=, later epochs read them from a local disk.")
     elif any(storage.fallback for storage in storages):
         found.append("Some fields are read by one thread at a time. `batchwell pack` makes them direct.")
     elif stats["shuffle"] == "blocks" or (loader._config.budget.windowed and bottleneck == "decode"):
@@ -105,6 +110,8 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
         busy = sum(stages.values()) >= _BUSY_SHARE * elapsed
         bottleneck = max(stages, key=stages.__getitem__) if busy else "overhead"
         samples = after["samples"] - before["samples"]
+        fetched = after["requests"], after["bytes_fetched"]
+        is_remote = any(column._is_remote() for column in loader._config.builder.reader.columns.values())
         return Timing(
             samples_per_second=samples / elapsed,
             first_batch_seconds=first,
@@ -117,4 +124,5 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
             stage_seconds=stages,
             bottleneck=bottleneck,
             advice=_advice(bottleneck, loader),
+            traffic=TrafficFigures.of(*fetched, after["samples"], loader._order.row_count) if is_remote else None,
         )

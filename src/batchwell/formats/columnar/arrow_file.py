@@ -18,6 +18,7 @@ from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileObject
 
 _TOPIC = "arrow messages"
+_HEADER_BYTES = 1 << 14
 # These are the types that have offsets, with the size of one.
 _OFFSET_BYTES = {
     **dict.fromkeys((types.is_list, types.is_map, types.is_string, types.is_binary), 4),
@@ -129,6 +130,12 @@ class ArrowShard(FileShard):
 
     def codecs(self, leaf: Leaf) -> set[str]:
         return self._codecs
+
+    def extent(self, group: int, leaf: Leaf) -> tuple[int, int]:
+        start, stop = np.append(self._offsets, self.file.size)[self._batches[group] :][:2].tolist()
+        # Only the message's header tells where a column lies, so a minor one is fetched when it is read.
+        is_most = 2 * self.stored_bytes(leaf) >= self._column_bytes.sum()
+        return start, stop if is_most else min(stop, start + _HEADER_BYTES)
 
     def stores_whole(self, leaf: Leaf) -> bool:
         if not self.lengths:

@@ -25,8 +25,11 @@ from batchwell.formats.shared.file_bytes import FileBytes
 from batchwell.formats.shared.spans import BYTES, FileGroup, SpanColumn
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
-from batchwell.io.paths import is_within
+from batchwell.io.fetching import concurrently
+from batchwell.io.paths import is_within, remote_store
 from batchwell.io.progress import progress
+from batchwell.io.store import Range
+from batchwell.io.urls import is_url
 
 # A sample that is an object of its own takes about this much beside its values.
 _OBJECT_BYTES = 128
@@ -107,6 +110,12 @@ class GroupColumn(Column):
             context._spread(work, len(groups), len(groups) * self._group_bytes if context.threads > 1 else 0)
         return cast(Values, out)
 
+    def _ranges(self, rows: Rows) -> Iterator[Range]:
+        for group in np.unique(np.searchsorted(self._starts, rows, side="right") - 1).tolist() if self._files else ():
+            owner = int(np.searchsorted(self._first_groups, group, side="right")) - 1
+            shard = cast(FileShard, self._shards[owner])
+            yield Range(shard.file, *shard.extent(group - int(self._first_groups[owner]), self._leaves[owner]))
+
     @functools.cached_property
     def _stored_bytes(self) -> int:
         return sum(shard.stored_bytes(leaf) for shard, leaf in zip(self._shards, self._leaves, strict=True))
@@ -140,7 +149,7 @@ class GroupColumn(Column):
         pairs = zip(cast("Sequence[FileShard]", self._shards), self._leaves, strict=True)
         codecs = sorted({codec for shard, leaf in pairs for codec in shard.codecs(leaf)})
         rows = max(1.0, len(self) / max(1, len(self._starts) - 1))
-        return Storage(self._shards[0].groups_are, filters=tuple(codecs), amplification=rows)
+        return Storage(self._shards[0].groups_are, filters=tuple(codecs), amplification=rows, neighbours="rows")
 
     def storage(self) -> Storage:
         return self._storage
@@ -194,8 +203,9 @@ class WholeValues(SpanColumn):
                 if self._spans is None:
                     self._spans = np.empty((2, len(self)), np.int64)
                 with progress(f"Indexing {self._name}", len(missing)) as advance:
-                    for owner in missing:
-                        self._spans[:, slice(*self._group.starts[owner : owner + 2])] = self._spans_of(owner)
+                    found = concurrently(self._spans_of, missing, self._group.is_remote)
+                    for owner, spans in zip(missing, found, strict=True):
+                        self._spans[:, slice(*self._group.starts[owner : owner + 2])] = spans
                         self._indexed[owner] = True
                         advance(1)
         return self._spans
@@ -229,6 +239,7 @@ class ImageBytes(Wrapper):
     def __init__(self, stored: Column, names: Column, root: str | None, max_pixels: int) -> None:
         super().__init__(stored, stored.field)
         self._names, self._root, self._max_pixels = names, root, max_pixels
+        self._remote = remote_store() if is_url(root) else None
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_all_names"}
@@ -247,7 +258,9 @@ class ImageBytes(Wrapper):
                     f"{self.locate(row)}: the image is only the path {name!r:.200}, which leads outside {self._root}. "
                     "Store the images' bytes in the table, as `datasets` does when it saves or pushes one."
                 )
-        files = FileBytes(self._root or os.getcwd(), TextColumn(map(os.path.normpath, names)), self._max_pixels)
+        files = FileBytes(
+            self._root or os.getcwd(), TextColumn(map(os.path.normpath, names)), self._max_pixels, self._remote
+        )
         return files.read_rows(np.arange(len(rows)), context)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:

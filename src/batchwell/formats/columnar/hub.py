@@ -26,6 +26,7 @@ from batchwell.formats.shared.shard_files import (
     splits_of_given,
 )
 from batchwell.io.paths import is_file, is_folder, is_within, read_small, scan
+from batchwell.io.urls import normalised
 
 _README, _SPLITS, _STATE, _INFO = "README.md", "dataset_dict.json", "state.json", "dataset_info.json"
 _MOST_METADATA_BYTES = 1 << 26
@@ -224,7 +225,7 @@ def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | 
             if split is not None:
                 splits[split] = [os.path.join(top, one) for one in own]
                 continue
-            start = os.path.normpath(os.path.join(top, configs[config].get("data_dir", "")))
+            start = normalised(os.path.join(top, configs[config].get("data_dir", "")))
             found, left_out = splits_in_folder(start, [os.path.relpath(os.path.join(top, one), start) for one in own])
             splits, doubts = splits | found, doubts + left_out
     if not any(splits.values()):

@@ -18,7 +18,7 @@ from batchwell.io.store import File, FileObject
 
 # A group is decoded in pieces of about the first size. A dictionary's repeats may make a piece up to the second.
 _PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 23, 1 << 30
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES, _PAGE_HEADER_BYTES = 1 << 20, 256
 # These are the encodings PLAIN, RLE and BIT_PACKED, and the two of dictionaries, with a bit for each.
 _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _PLAIN_ENCODINGS = 1 << 0 | 1 << 3 | 1 << 4 | _DICTIONARY_ENCODINGS
@@ -87,7 +87,14 @@ class ParquetShard(FileShard):
     def codecs(self, leaf: Leaf) -> set[str]:
         return {name for number, name in enumerate(CODECS) if number and number in self._chunks(leaf)["codec"]}
 
+    def extent(self, group: int, leaf: Leaf) -> tuple[int, int]:
+        start, size = self._all_chunks[group, leaf.number][["start", "size"]].tolist()
+        return start, start + max(size, _PAGE_HEADER_BYTES)
+
     def stores_whole(self, leaf: Leaf) -> bool:
+        # To find the values of a remote file, all of it would have to be fetched before the first batch.
+        if self.file.store._is_remote:
+            return False
         column, chunks = self._metadata.schema.column(leaf.number), self._chunks(leaf)
         if leaf.content == "numbers" or column.physical_type != "BYTE_ARRAY" or column.max_repetition_level:
             return False

@@ -95,6 +95,10 @@ class FileShard(Shard):
         """Return the names of the compressions of a leaf."""
 
     @abstractmethod
+    def extent(self, group: int, leaf: Leaf) -> tuple[int, int]:
+        """Return where the bytes start and stop that are worth fetching before a group of a leaf is read."""
+
+    @abstractmethod
     def stores_whole(self, leaf: Leaf) -> bool:
         """Tell from metadata whether each row's value lies in the file as it is, so that `spans` can find it."""
 

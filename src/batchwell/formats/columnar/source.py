@@ -35,9 +35,11 @@ from batchwell.formats.shared.shard_files import source_of_splits
 from batchwell.formats.shared.spans import FileGroup, Utf8
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
+from batchwell.io.fetching import concurrently
 from batchwell.io.paths import file_at
 from batchwell.io.progress import progress
 from batchwell.io.store import File
+from batchwell.io.urls import is_url
 
 # In a table in hand, rows up to this size are joined into one array, since its chunks are slow to pick from.
 _JOINED_ROW_BYTES = 256
@@ -240,16 +242,23 @@ def describe_files(
     layout: Layout, format_name: str, open_shard: Callable[[File], FileShard], request: Request[Options]
 ) -> Source:
     """Return the source whose splits are these files."""
+
+    def shard_at(path: str) -> FileShard | DataError:
+        try:
+            with contextlib.closing(file_at(path)) as file:
+                return open_shard(file)
+        except DataError as error:
+            return error
+
     opened: dict[str, FileShard] = {}
     errors: dict[str, DataError] = {}
     paths = list(dict.fromkeys(path for own in layout.splits.values() for path in own))
     with progress("Opening files", len(paths)) as advance:
-        for path in paths:
-            try:
-                with contextlib.closing(file_at(path)) as file:
-                    opened[path] = open_shard(file)
-            except DataError as error:
-                errors[path] = error
+        for path, shard in zip(paths, concurrently(shard_at, paths, is_url(layout.root)), strict=True):
+            if isinstance(shard, DataError):
+                errors[path] = shard
+            else:
+                opened[path] = shard
             advance(1)
     fields = _Fields(request, layout.features, layout.root, list(opened.values()))
 

@@ -10,6 +10,7 @@ import h5py
 from batchwell.dataset.table import Source
 from batchwell.formats.shared.file_records import WHOLE_FILE
 from batchwell.formats.shared.format import FieldLabelOptions, Location, Request, TreeNode, VariableOptions, option
+from batchwell.io.urls import is_url
 
 # Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.
 _LIBRARY = h5py.__version__, h5py.version.hdf5_version
@@ -38,13 +39,15 @@ def describe(location: Location, request: Request[Options]) -> Source:
     from batchwell.formats.hdf5.categories import with_classes
     from batchwell.formats.hdf5.file_records import describe_record
     from batchwell.formats.hdf5.layouts import describe_file
+    from batchwell.formats.hdf5.metadata_ahead import metadata_ahead
 
     source, pattern = location.value, request.options.records
     if not isinstance(source, Path | h5py.File):
         raise TypeError(f"format='hdf5' takes a path or an open h5py.File, not a {type(source).__name__}.")
     if not isinstance(pattern, str | None):
         raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {pattern!r}.")
-    found = describe_record(source, request) if pattern == WHOLE_FILE else describe_file(source, request, pattern)
+    with metadata_ahead(location.file() if is_url(source) and location.is_file() else None):
+        found = describe_record(source, request) if pattern == WHOLE_FILE else describe_file(source, request, pattern)
     return found if request.options.classes is None else with_classes(found, request.options.classes)
 
 

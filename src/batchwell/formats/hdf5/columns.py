@@ -312,7 +312,8 @@ class _DirectArray:
     def _column(self, table: Rows, chunks: tuple[int, ...], codecs: Sequence[Codec], fill: bytes | None) -> Column:
         location, stored = self.location, (FileSet([self.raw]), table, self.array.shape, chunks, self.dtype, codecs)
         grid = ChunkGrid(location.where, *stored, row_axis=location.row_axis, fill=fill)
-        return ChunkedColumn(location.file, location.file.name, location.name, grid, self.storage)
+        storage = dataclasses.replace(self.storage, neighbours="rows")
+        return ChunkedColumn(location.file, location.file.name, location.name, grid, storage)
 
     def _fill(self, corner: tuple[int, ...]) -> bytes:
         """Ask h5py for an unwritten element, since that is not always the declared fill value."""

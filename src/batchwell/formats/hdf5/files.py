@@ -12,7 +12,6 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import h5py
@@ -23,11 +22,13 @@ from batchwell.formats.shared.foreign_files import family_member, foreign
 from batchwell.formats.shared.names import NodePath
 from batchwell.formats.shared.trees import Tree
 from batchwell.io.paths import file_at, on_disk
-from batchwell.io.store import FileObject
+from batchwell.io.store import File, FileObject
+from batchwell.io.urls import absolute, as_path, is_url
 
 # h5py reports damage to a file's structure as any of these.
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # All opens of a file in one process must agree on these, and some file systems cannot lock at all.
 _WAYS: tuple[dict[str, bool | str], ...] = (
     {},
@@ -50,7 +51,7 @@ def opening_error(path: str, error: OSError) -> DataError:
             f"{path}: a writer holds the file, so its content may be incomplete. Close it in the program that writes "
             "it. If that program crashed, run `h5clear -s` on the file."
         )
-    if known := (foreign if "signature not found" in str(error) else family_member)(Path(path)):
+    if known := (foreign if "signature not found" in str(error) else family_member)(as_path(path)):
         return DataError(f"{path}: {known}")
     if "truncated file" in str(error):
         return DataError(f"{path}: the file is truncated. Copy or download it again. HDF5 says: {error}")
@@ -59,12 +60,26 @@ def opening_error(path: str, error: OSError) -> DataError:
     return DataError(f"{path}: cannot open the file. Check that it is whole and readable. HDF5 says: {error}")
 
 
-def _open_somehow(path: str, despite_writer: bool) -> h5py.File:
-    if on_disk(path) != path:
+class _OneFile(FileObject):
+    """HDF5 would follow a link to another file into this same object, and give the wrong array without a word."""
+
+    is_open = False
+
+    def readinto(self, buffer: Any) -> int:
+        size = super().readinto(buffer)
+        if self.is_open and size == len(_SIGNATURE) and bytes(buffer)[:size] == _SIGNATURE:
+            raise OSError("a link to another file can be followed only on a disk")
+        return size
+
+
+def _open_somehow(path: str, despite_writer: bool, raw: File | None) -> h5py.File:
+    if is_url(path) or on_disk(path) != path:
         try:
-            return h5py.File(FileObject(file_at(path)), "r")
+            file = h5py.File(content := _OneFile(raw or file_at(path)), "r")
         except OSError as error:
             raise opening_error(path, error) from error
+        content.is_open = True
+        return file
     errors = []
     for way in _WAYS:
         try:
@@ -77,10 +92,10 @@ def _open_somehow(path: str, despite_writer: bool) -> h5py.File:
     raise opening_error(path, errors[-1]) from errors[-1]
 
 
-def open_for_reading(path: str, *, despite_writer: bool = False) -> h5py.File:
+def open_for_reading(path: str, *, despite_writer: bool = False, raw: File | None = None) -> h5py.File:
     """Open a file whatever locks it. Pass `despite_writer` if its writer is the user, who handed it over."""
     with reporting_damage(path):
-        file = _open_somehow(path, despite_writer)
+        file = _open_somehow(path, despite_writer, raw)
     # Within one process HDF5 shares the writer's state instead of refusing, and the bytes on disk may lag behind it.
     if file.mode != "r" and not despite_writer:
         file.close()
@@ -157,7 +172,7 @@ class Hdf5File:
                     self._users = source
         else:
             self.name = os.fspath(source)
-            self._path = os.path.abspath(source)
+            self._path = absolute(source)
         self.raw = file_at(self._path) if self._path and self._users is None else None
         self._identity = uuid.uuid4().hex
         self._linked: dict[str, Hdf5File] = {}
@@ -201,7 +216,7 @@ class Hdf5File:
         if self._path is None:
             raise DataError(f"{self.name}: the h5py.File was closed. Keep it open for as long as its data is read.")
         self._check_unchanged()
-        return open_for_reading(self._path, despite_writer=self.raw is None)
+        return open_for_reading(self._path, despite_writer=self.raw is None, raw=self.raw)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[h5py.File]:
@@ -285,6 +300,8 @@ def reporting_damage(where: str) -> Iterator[None]:
     """Turn what h5py itself raises into DataError. Errors of the same types about a user's arguments pass."""
     try:
         yield
+    except DataError:
+        raise
     except LIBRARY_ERRORS as error:
         frames = traceback.walk_tb(error.__traceback__)
         if not any(frame.f_globals.get("__name__", "").startswith("h5py.") for frame, _ in frames):
@@ -362,6 +379,11 @@ def holds_values(array: h5py.Dataset) -> bool:
 
 class Hdf5Tree(Tree):
     """This is the tree of an open HDF5 file."""
+
+    def __init__(self, root: h5py.Group) -> None:
+        super().__init__(root)
+        if root.file.driver == "fileobj":
+            self.dead_end += ", or to another file, which can be followed only on a disk"
 
     def below(self, group: h5py.Group, path: NodePath) -> h5py.HLObject:
         return find(group, path)

@@ -88,6 +88,7 @@ def require_in_library(where: str, filters: Sequence[Filter]) -> None:
             )
 
 
+_ONLY_ON_DISK = "which HDF5 cannot reach from a URL, an archive or a file object. Put them on a disk, and pass a path."
 _MOST_NESTING = 16
 
 
@@ -157,6 +158,8 @@ class ExternalFiles:
         if creation.get_nfilters() and self.chunks is None:
             self.chunks = creation.get_chunk()
         remaining = math.prod(array.shape or ()) * array.get_type().get_size()
+        if creation.get_external_count() and h5py.File(file).driver == "fileobj":
+            raise DataError(f"{where}: the array lies in other files, {_ONLY_ON_DISK}")
         for index in range(creation.get_external_count()):
             name, offset, size = creation.get_external(index)
             size = min(size, remaining)
@@ -176,9 +179,7 @@ class ExternalFiles:
         path = parent
         if file_name != ".":
             if h5py.File(file).driver == "fileobj":
-                raise DataError(
-                    f"{where}: HDF5 cannot reach a virtual array's sources from a file object. Pass a path."
-                )
+                raise DataError(f"{where}: the virtual array's sources are other files, {_ONLY_ON_DISK}")
             path = self._note(where, _NamedFile(file_name, parent, True))[0]
             try:
                 # With the settings that HDF5 will use, so that this fails whenever HDF5 would.

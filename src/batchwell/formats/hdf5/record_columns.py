@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import h5py
@@ -55,7 +55,7 @@ from batchwell.formats.hdf5.h5py_reader import (
 from batchwell.formats.hdf5.heap import Heap
 from batchwell.formats.hdf5.record_index import BY_H5PY, CHUNKED, item_form, meaning, unpack_json
 from batchwell.io.context import ReadContext
-from batchwell.io.store import File, FileSet
+from batchwell.io.store import File, FileSet, Range
 
 # Where records differ in their chunks, a tile spans this many of the largest, so that few chunks lie in two.
 _UNEVEN_CHUNKS = 4
@@ -114,6 +114,18 @@ class _RecordColumn(FileColumn):
             return out.reshape(len(rows), *self._shape)
         spans = zip(counts.tolist(), counts.cumsum().tolist(), self._shapes[rows].tolist(), strict=True)
         return [out[stop - count : stop].reshape(shape) for count, stop, shape in spans]
+
+    def _ranges(self, rows: Rows) -> Iterator[Range]:
+        from batchwell.codecs.chunk_kernels import plan_wholes
+
+        if self._values is not None or self._raw is None:
+            return
+        plain, chunked = rows[self._offsets[rows] >= 0], rows[self._offsets[rows] == CHUNKED]
+        counts = self._counts[plain if self._shape is None else np.zeros_like(plain)]
+        yield from self._raw._ranges(self._offsets[plain], counts * self._dtype.itemsize)
+        if len(chunked) and self._chunks and self._chunked is not None:
+            first_keys, counts, layouts = self._chunked[chunked].T.copy()
+            yield from self._chunks.ranges(plan_wholes(first_keys, counts, layouts, np.zeros_like(chunked))[0])
 
     def _owners(self, rows: Rows) -> Rows | None:
         return None if self._joined is None else split_rows(self._joined.starts, rows, self._joined.starts[:-1])[0]

@@ -30,6 +30,7 @@ from batchwell.formats.shared.images import image_files
 from batchwell.formats.shared.labels import Classes, column_named, folder_labels, is_integer, parse_classes
 from batchwell.formats.shared.names import in_split_order, is_image_name, wrapper_in_archive
 from batchwell.io.paths import is_folder
+from batchwell.io.urls import absolute
 
 _SPLIT, _ID = "split", "id"
 _DECIMAL = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
@@ -76,7 +77,7 @@ def _patterns(source: object) -> list[Pattern]:
 def _root(given: object) -> str:
     if not isinstance(given, str | os.PathLike | None):
         raise TypeError(f"root must be the path of the folder at which the patterns start, not {given!r}.")
-    root = os.path.abspath(os.path.expanduser(given or "."))
+    root = absolute(os.path.expanduser(given or "."))
     if not is_folder(root):
         raise DataError(f"{root}: no such folder. Pass the folder at which the patterns start as root=.")
     return root

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gzip
 import io
@@ -156,7 +157,8 @@ class _ArrayFiles(Wrapper):
         return self.base.row_bytes() if fixed_shape(self.field) is None else Column.row_bytes(self)
 
     def storage(self) -> Storage:
-        return Storage("array files") if isinstance(self.base, FileBytes) else self.base.storage()
+        storage = self.base.storage()
+        return dataclasses.replace(storage, layout="array files") if isinstance(self.base, FileBytes) else storage
 
 
 def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:

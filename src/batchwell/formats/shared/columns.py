@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import cast
 
 import numpy as np
@@ -18,7 +18,7 @@ from batchwell.dataset.views import Member, starts_of
 from batchwell.errors import DataError
 from batchwell.formats.shared.names import NodePath
 from batchwell.io.context import ReadContext
-from batchwell.io.store import File, FileSet
+from batchwell.io.store import File, FileSet, Range
 
 
 class ArrayColumn(FileColumn):
@@ -71,6 +71,9 @@ class ContiguousColumn(ArrayColumn):
         self._files.read_ranges(offsets, np.full(len(starts), sizes, np.int64), as_bytes(out), context)
         return made_native(out)
 
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return self._files._ranges(rows * self._row_size + self._offset, self._row_size)
+
     def _least_box(self) -> tuple[int, ...]:
         return ()
 
@@ -89,7 +92,7 @@ class ContiguousColumn(ArrayColumn):
         return read
 
     def storage(self) -> Storage:
-        return Storage("contiguous")
+        return Storage("contiguous", neighbours="rows")
 
 
 def _read_grid(
@@ -123,6 +126,9 @@ class ChunkedColumn(ArrayColumn):
         region.check(self.field.shape)
         box = region.corners, region.shape
         return self._grid.read_boxes(starts, count, *box, context, lambda place: self.locate(int(starts[place])))
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return self._grid.ranges(rows)
 
     def _least_box(self) -> tuple[int, ...] | None:
         chunks, axis = self._grid.chunks, self._grid.row_axis

@@ -1,4 +1,4 @@
-"""Reads a column that has a whole file for each row, on disk or in an archive."""
+"""Reads a column that has a whole file for each row, on disk, at a URL or in an archive."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import itertools
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 import numpy as np
 
@@ -21,6 +21,12 @@ from batchwell.formats.shared.spans import BYTES
 from batchwell.io import paths
 from batchwell.io.archives import ArchiveStore
 from batchwell.io.context import ReadContext
+from batchwell.io.local import LOCAL
+from batchwell.io.store import Range, Store
+from batchwell.io.urls import is_url, normalised
+
+if TYPE_CHECKING:
+    from batchwell.io.remote.store import RemoteStore
 
 # A file may take this much for each pixel allowed (four 16-bit channels, uncompressed), and this much more.
 _BYTES_PER_PIXEL, _METADATA_BYTES = 8, 1 << 26
@@ -41,11 +47,12 @@ class FileBytes(Column):
 
     field = BYTES
 
-    def __init__(self, root: str, names: TextColumn, max_pixels: int) -> None:
+    def __init__(self, root: str, names: TextColumn, max_pixels: int, remote: RemoteStore | None = None) -> None:
         self._root = root
         self._names = names
         self._largest = max_pixels * _BYTES_PER_PIXEL + _METADATA_BYTES
-        self._store = paths.locate(self._path_of(0) if len(names) else root)[0]
+        self._remote = remote or (paths.remote_store() if is_url(root) else None)
+        self._store = self._located(self._path_of(0) if len(names) else root)[0]
         # Names may lead through several archives, each of which would otherwise be listed for every row.
         self._other_stores: set[object] = set()
         self._mean_and_largest: tuple[int, int] | None = None
@@ -63,13 +70,25 @@ class FileBytes(Column):
     def locate(self, row: int) -> str:
         return f"{self._path_of(row)}, row {row}"
 
-    def _member(self, row: int) -> tuple[ArchiveStore, str] | None:
-        """Return the archive that would hold a row's file, and its key there. Return None for a file on disk."""
-        store, key = self._store, os.path.normpath(path := self._path_of(row))
-        if not (store.has_file(key) if isinstance(store, ArchiveStore) else os.path.exists(path)):
-            store, key = paths.locate(path)
+    def _located(self, path: str) -> tuple[Store, str]:
+        with paths.reaching(lambda: cast("RemoteStore", self._remote)):
+            return paths.locate(path)
+
+    def _member(self, row: int) -> tuple[Store, str] | None:
+        """Return the archive or the bucket that would hold a row's file, and its key there, or None if a disk would."""
+        store, key = self._store, normalised(path := self._path_of(row))
+        if not (store.has_file(key) if isinstance(store, ArchiveStore) else store is LOCAL and os.path.exists(path)):
+            store, key = self._located(path)
             self._other_stores.add(store)
-        return (store, key) if isinstance(store, ArchiveStore) else None
+        return None if store is LOCAL else (store, key)
+
+    def _keys(self, rows: Rows) -> list[str]:
+        keys = [os.path.join(self._root, name) for name in self._names.read_rows(rows, ReadContext())]
+        return keys if self._store is LOCAL else list(map(normalised, keys))
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        files = self._store._whole_files(self._keys(rows), self._largest)
+        return [whole for whole in files if whole and whole.stop <= self._largest]
 
     @contextlib.contextmanager
     def open(self, row: int) -> Iterator[BinaryIO]:
@@ -123,11 +142,8 @@ class FileBytes(Column):
 
     def read_some(self, rows: Rows, context: ReadContext) -> list[Bytes | None]:
         """Read the files that fit a bounded buffer, in one call. None leaves a row to `read_one`."""
-        keys = [os.path.join(self._root, name) for name in self._names.read_rows(rows, context)]
-        if isinstance(self._store, ArchiveStore):
-            keys = list(map(os.path.normpath, keys))
         buffer = context.empty((self._buffer_bytes(len(rows)),), np.uint8)
-        edges = self._store.read_whole(keys, buffer).tolist()
+        edges = self._store.read_whole(self._keys(rows), buffer).tolist()
         context.bytes_read += edges[-1]
         return [buffer[start:stop] if stop > start else None for start, stop in itertools.pairwise(edges)]
 
@@ -139,26 +155,34 @@ class FileBytes(Column):
             context.bytes_read += len(files[-1]) if data is None else 0
         return files
 
-    def _status(self, row: int) -> tuple[int, ...]:
+    def _status(self, row: int) -> tuple[int, *tuple[int | str, ...]]:
         """Return the file's size, and then whatever else changes with its content. Mounts renumber inodes."""
         try:
-            if isinstance(self._store, ArchiveStore) and (member := self._member(row)):
+            if self._store is not LOCAL and (member := self._member(row)):
                 stamp = member[0].stat(member[1])
-                return stamp.size, *map(int, stamp.version)
+                return stamp.size, *stamp.version
             status = os.stat(self._path_of(row))
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            # A saved state or a cache's key must not come to depend on a fault of the network.
+            if self._remote and isinstance(error, DataError):
+                raise
             return (0,)
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def _some_sizes(self) -> list[int]:
-        return [self._status(row)[0] for row in range(0, len(self), len(self) // _SAMPLED_SIZES + 1)]
+        return [status[0] for status in self._statuses(range(0, len(self), len(self) // _SAMPLED_SIZES + 1))]
+
+    def _statuses(self, rows: range) -> Iterator[tuple[int, *tuple[int | str, ...]]]:
+        if self._remote and self._store is self._remote:
+            self._remote._survey(self._keys(np.array(rows, np.int64)))
+        return map(self._status, rows)
 
     def row_bytes(self) -> int:
         sizes = self._some_sizes()
         return max(1, sum(sizes) // max(1, len(sizes)))
 
     def storage(self) -> Storage:
-        return Storage("image files")
+        return Storage("image files", neighbours="any" if isinstance(self._store, ArchiveStore) else "none")
 
     def paths(self) -> list[str]:
         return [self._root]
@@ -172,9 +196,9 @@ class FileBytes(Column):
 
     def cache_key(self) -> str:
         digest = hashlib.sha256()
-        for row in range(len(self)):
-            digest.update(repr(self._status(row)).encode())
-        return repr((os.path.realpath(self._root), self._names.cache_key(), digest.hexdigest()))
+        for status in self._statuses(range(len(self))):
+            digest.update(repr(status).encode())
+        return repr(((self._remote or LOCAL).canonical(self._root), self._names.cache_key(), digest.hexdigest()))
 
     def close(self) -> None:
         if isinstance(self._store, ArchiveStore):

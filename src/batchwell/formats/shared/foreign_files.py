@@ -9,6 +9,8 @@ import re
 import shlex
 from pathlib import Path
 
+from batchwell.io.paths import is_file, open_binary
+
 _HEAD_BYTES = 1024
 
 # Each entry has a pattern for the first bytes, what such a file is, and the way round. In that, {path} is the path
@@ -69,8 +71,8 @@ _COMPRESSED_CONTENTS = {b"\x89HDF": "an HDF5 file", b"\x93NUMPY": "a NumPy file"
 def _head(path: Path, module: str | None = "io") -> bytes:
     """Return a file's first bytes as `module` opens it, or none if it cannot."""
     # Each decompressor has errors of its own, and any of them only means that the file stays unnamed.
-    with contextlib.suppress(Exception), importlib.import_module(module or "").open(path, "rb") as file:
-        return bytes(file.read(_HEAD_BYTES))
+    with contextlib.suppress(Exception), open_binary(path) as file:
+        return bytes((file if module == "io" else importlib.import_module(module or "").open(file)).read(_HEAD_BYTES))
     return b""
 
 
@@ -128,7 +130,7 @@ def family_member(path: Path) -> str | None:
 
 def foreign(path: Path) -> str | None:
     """Say what `path` is and how to get at its data, to follow the path in an error. Return None if it is unknown."""
-    if not path.is_file():
+    if not is_file(path):
         return None
     head = _head(path)
     return family_member(path) or _by_signature(path, head) or _compressed(path, head)

@@ -18,6 +18,7 @@ from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown, whole_number
 from batchwell.io import paths
 from batchwell.io.store import File
+from batchwell.io.urls import is_url
 
 OptionsT = TypeVar("OptionsT", covariant=True)
 
@@ -26,7 +27,7 @@ OptionsT = TypeVar("OptionsT", covariant=True)
 class Location:
     """A location is one thing that was passed to `open`: a path that exists, or an object such as an h5py.File.
 
-    A path may lead through an archive, so read it with these methods.
+    A path may be a URL, or lead through an archive, so read it with these methods.
     """
 
     value: object
@@ -48,7 +49,7 @@ class Location:
         """Tell whether this is a file that begins with `signature`."""
         if self.path is None or not self.is_file():
             return False
-        if not self.path.is_file():
+        if is_url(self.path) or not self.path.is_file():
             member = self.file()
             return member.read(0, min(len(signature), member.size)) == signature
         with self.path.open("rb") as file:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from batchwell.errors import DataError
 from batchwell.formats.shared.format import ImageOptions, Request
 from batchwell.formats.shared.images import image_column, images_if_encoded
 from batchwell.io.context import Encoded, ReadContext
+from batchwell.io.store import Range
 
 # The first frames of this many episodes tell whether all frames have one size.
 _PROBED_EPISODES = 1024
@@ -40,6 +42,9 @@ class _FrameBytes(Wrapper):
 
     def _sizes_on_axis(self, axis: int) -> None:
         return None
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return self.base._ranges(np.unique(self._sequences(rows)))
 
     def blocks(self, rows: Rows) -> None:
         return None

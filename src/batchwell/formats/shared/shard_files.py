@@ -11,6 +11,7 @@ from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
 from batchwell.formats.shared.names import in_split_order, is_image_name, is_left_by_tools, natural_key
 from batchwell.io.paths import listed_once, scan
+from batchwell.io.store import Unlisted
 
 PARQUET_SUFFIXES, ARROW_SUFFIXES = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
 _ARRAY_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".mat", ".nc", ".nc4", ".npy", ".npz")
@@ -62,7 +63,7 @@ def only_files(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     """Return a folder's files with these suffixes, unless it holds images or arrays, which are then its data."""
     try:
         names = data_files(folder)
-    except PermissionError:
+    except (PermissionError, Unlisted):
         return []
     return [] if any(map(is_array_file, names)) else [name for name in names if name.lower().endswith(suffixes)]
 
@@ -100,7 +101,7 @@ def find_shard_splits(names: Sequence[str]) -> dict[str | None, list[int]]:
 
 def folder_of_given(paths: Sequence[str]) -> str:
     """Return the folder of the data set that some files belong to, which lies above a `data` that holds them all."""
-    top = os.path.commonpath([os.path.dirname(path) for path in paths])
+    top = os.path.dirname(os.path.commonprefix([os.path.join(os.path.dirname(path), "") for path in paths]))  # noqa: RUF071 (it is cut at a slash)
     return os.path.dirname(top) if os.path.basename(top) == "data" else top
 
 

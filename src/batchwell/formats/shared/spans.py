@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from batchwell.dataset.table import Table
 from batchwell.dataset.views import Conversion, by_number, concatenate
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.io.store import File, FileSet
+from batchwell.io.fetching import concurrently
+from batchwell.io.store import File, FileSet, Range
 
 BYTES = Field(UINT8, (None,))
 
@@ -30,6 +31,7 @@ class FileGroup:
         self.files, self.lengths = FileSet(files), tuple(lengths)
         self.starts = np.cumsum([0, *lengths], dtype=np.int64)
         self._in_one_store = len({id(file.store) for file in files}) == 1
+        self.is_remote = any(file.store._is_remote for file in files)
 
     def owners(self, rows: Rows) -> Rows:
         """Return the number of each row's file."""
@@ -59,7 +61,7 @@ class FileGroup:
         return Table(columns, shards=self.lengths, files=files, stems=stems, stems_optional=True)
 
     def fingerprint(self) -> str:
-        return digest(*(file.fingerprint() for file in self.files), self.starts)
+        return digest(*concurrently(File.fingerprint, self.files, self.is_remote), self.starts)
 
     def cache_key(self) -> str:
         return digest(*(file.cache_key() for file in self.files), self.starts)
@@ -99,6 +101,9 @@ class SpanColumn(Column):
         edges = [0, *(np.cumsum(sizes) // flat.itemsize).tolist()]
         samples = [flat[start:stop] for start, stop in itertools.pairwise(edges)]
         return [sample.reshape(-1, *inner) for sample in samples] if inner else samples
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return self._group.files._ranges(*self.spans(rows), self._group.owners(rows))
 
     def fingerprint(self) -> str:
         return digest(self._group.fingerprint(), self._name)

@@ -23,6 +23,8 @@ from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, list
 from batchwell.formats.tables.cells import Cells, CellTable, is_path_heading
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import is_folder, is_within, scan
+from batchwell.io.store import Unlisted
+from batchwell.io.urls import absolute, is_url, joined, normalised
 
 _EXAMPLES = 3
 _MOST_FOLDERS_TRIED = 50
@@ -48,9 +50,12 @@ class _FolderIndex:
         self.prefix = prefix
         self.path = os.path.join(root, prefix)
         self.files: set[str] = set()
+        self.is_unlisted = False
         try:
             if not is_confined or is_within(root, self.path):
                 self.files = {name for name, has_entries in scan(self.path, only_readable=True) if not has_entries}
+        except Unlisted:
+            self.is_unlisted = True
         except (PermissionError, DataError):
             raise
         except (OSError, ValueError):  # no such folder, or not a name that a folder can have
@@ -75,6 +80,9 @@ class _FolderIndex:
 
     def matches(self, name: str) -> list[str]:
         """Return the files that `name` may stand for, with or without its extension."""
+        # A request for each row would be slow, so a name is taken on trust until its image is read.
+        if self.is_unlisted:
+            return [name] * is_image_name(name)
         for spelling in (name,) if name.isascii() else _spellings(name):
             if spelling in self.files:
                 return [spelling]
@@ -104,9 +112,9 @@ class ImageFinder:
             raise TypeError(f"root must be the path of the folder that holds the images, not {root!r}.")
         given = os.path.expanduser(os.fspath(root))
         for start in (os.getcwd(), home):
-            if is_folder(os.path.join(start, given)):
-                return cls(str(Path(start, given)))
-        raise DataError(f"{os.path.abspath(given)}: no such folder. Pass the folder that holds the images as root=.")
+            if is_folder(folder := joined(start, given)):
+                return cls(normalised(folder) if is_url(folder) else str(Path(folder)))
+        raise DataError(f"{absolute(given)}: no such folder. Pass the folder that holds the images as root=.")
 
     def _locate(self, name: str) -> tuple[_FolderIndex, str]:
         cut = name.rfind("/") + 1
@@ -116,7 +124,7 @@ class ImageFinder:
             spellings = [""] if prefix == "/" else [*_spellings(prefix), prefix.lstrip("/")]
             for spelling in dict.fromkeys([*spellings, *(top + one for top in self._wrappers for one in spellings)]):
                 self._folders[prefix] = _FolderIndex(self.root, spelling, self._is_confined)
-                if self._folders[prefix].files:
+                if self._folders[prefix].files or self._folders[prefix].is_unlisted:
                     break
         return self._folders[prefix], name[cut:]
 
@@ -206,6 +214,8 @@ class ImageFinder:
         if not name:
             return "Fill in the name, or remove the row.", []
         folder, base = self._locate(name)
+        if folder.is_unlisted:
+            return "The folder cannot be listed, so each name needs its extension.", []
         if alike := folder.resembling(base):
             return (
                 f"There is {alike!r}: correct the names, whose case and leading zeros matter. "
@@ -225,7 +235,7 @@ class ImageFinder:
         """Return the root's own folders, nearest first, and then its parent and a folder of images beside it."""
         found = [self.root]
         for path in itertools.islice(found, _MOST_FOLDERS_TRIED):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, Unlisted):
                 found += [os.path.join(path, name) for name in sorted(list_folder(path).folders)]
         parent = os.path.dirname(self.root)
         return [*found[1:_MOST_FOLDERS_TRIED], parent, os.path.join(parent, "images")]

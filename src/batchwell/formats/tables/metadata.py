@@ -7,7 +7,6 @@ import dataclasses
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +25,7 @@ from batchwell.formats.tables.plain import labels_or_text, read_plain
 from batchwell.formats.tables.source import ListOptions, describe_cells, with_choices
 from batchwell.formats.tables.text_file import TextFile, read_rows
 from batchwell.formats.tables.typed import typed_cells
+from batchwell.io.urls import as_path
 
 _AS_FOLDER: Choice = {"format": "folder"}, "every image, without the metadata"
 _MOST_DEPTH = 64
@@ -55,7 +55,7 @@ def _read_part(root: str, prefix: str, options: ListOptions) -> _Part:
         raise DataError(
             f"{paths[0]}: {os.path.basename(paths[1])} lies beside it. Keep one, or open it by its own path."
         )
-    file = TextFile(Path(paths[0]), options.encoding, options.separator)
+    file = TextFile(as_path(paths[0]), options.encoding, options.separator)
     columns: dict[str, Sequence[Any]]
     lines: Sequence[int | str]
     if paths[0].endswith(".jsonl"):

@@ -13,6 +13,7 @@ from batchwell.errors import DataError
 from batchwell.formats.tfds.metadata import LARGEST_RECORD, TOO_LARGE
 from batchwell.formats.tfds.shards import RESTORE, Pieces, RecordBytes, Shards, wrong_length
 from batchwell.io.context import ReadContext
+from batchwell.io.fetching import concurrently
 from batchwell.io.store import File
 
 _CODECS = {ord("z"): "zstd", ord("b"): "brotli", ord("s"): "snappy"}
@@ -174,6 +175,11 @@ def _check_unchanged(file: File) -> None:
 
 
 def _read_with_library(file: File, records: list[int]) -> list[bytes]:
+    if file.store._is_remote:
+        raise DataError(
+            f"{file.path}: the shard was written with the option transpose, which is read only from a disk. Download "
+            "the dataset, or prepare it again without that option."
+        )
     try:
         from array_record.python.array_record_module import ArrayRecordReader
     except ImportError as error:
@@ -199,12 +205,13 @@ class ArrayRecordShards(Shards):
     layout = "ArrayRecord"
 
     def __init__(self, files: Sequence[File], lengths: Sequence[int]) -> None:
-        groups = []
-        for file, length in zip(files, lengths, strict=True):
-            # TFDS writes a chunk for each record, which two small reads show.
-            groups.append(1 if _find_footer(file)[1] == length else _read_footer(file, length)[1])
-            file.close()
-        super().__init__(files, lengths, groups)
+        def group_of(shard: int) -> int:
+            with contextlib.closing(files[shard]) as file:
+                # TFDS writes a chunk for each record, which two small reads show.
+                return 1 if _find_footer(file)[1] == lengths[shard] else _read_footer(file, lengths[shard])[1]
+
+        is_remote = any(file.store._is_remote for file in files[:1])
+        super().__init__(files, lengths, list(concurrently(group_of, range(len(files)), is_remote)))
         # This is a guess at a decoded record's size, which each batch corrects. Only speed depends on it.
         self._record_bytes = 0
 

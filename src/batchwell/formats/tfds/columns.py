@@ -34,6 +34,7 @@ from batchwell.formats.tfds.metadata import (
 from batchwell.formats.tfds.shards import FRAMING, RESTORE, Shards, TFRecordShards
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import file_at, is_file
+from batchwell.io.store import Range
 
 # A small field of more records than this, such as every label of a dataset, is read a part at a time.
 _MOST_AT_ONCE = 256 << 20
@@ -96,6 +97,9 @@ class _FeatureColumn(FileColumn):
             values[places] = np.fromiter(part, object, len(part)) if shape is None else part
             context._absorb(own)
         return list(values) if shape is None else values
+
+    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        return self._shards.ranges(rows)
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self._shards.blocks(rows)

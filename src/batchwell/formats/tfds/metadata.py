@@ -71,8 +71,9 @@ def holds_dataset(path: Path) -> bool:
         return path.name == INFO or bool(_SHARD.fullmatch(path.name))
     # Other tools write a dataset_info.json as well, beside images.
     if is_file(path / INFO):
-        names = [name for name, _ in itertools.islice(scan(path), _GLANCE[0])]
-        return is_file(path / "features.json") or any(map(_SHARD.fullmatch, names))
+        if is_file(path / "features.json"):
+            return True
+        return any(_SHARD.fullmatch(name) for name, _ in itertools.islice(scan(path), _GLANCE[0]))
     level = [path]
     for most in _GLANCE:
         level = [child for folder in level[:_GLANCED_FOLDERS] for child in _subfolders(folder, most)]

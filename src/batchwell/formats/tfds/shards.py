@@ -19,8 +19,9 @@ from batchwell.errors import DataError
 from batchwell.formats.tfds.metadata import LARGEST_RECORD, TOO_LARGE
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
+from batchwell.io.fetching import concurrently
 from batchwell.io.progress import progress
-from batchwell.io.store import File, FileSet
+from batchwell.io.store import File, FileSet, Range
 
 RESTORE = "Restore the shard from its source, or prepare the dataset again."
 
@@ -127,15 +128,24 @@ class Shards(ABC):
             if not missing:
                 return
             with progress(f"Indexing {os.path.basename(self.files[missing[0]].path)}", len(missing)) as advance:
-                for shard in missing:
+                found = concurrently(self._read_edges, missing, self.files[0].store._is_remote)
+                for shard, edges in zip(missing, found, strict=True):
                     start, stop = self._edge_starts[shard : shard + 2]
-                    self._edges[start:stop] = self._read_edges(shard)
+                    self._edges[start:stop] = edges
                     self._first_edges[shard] = start
                     self.files[shard].close()
                     advance(1)
 
     def read(self, rows: Rows, context: ReadContext) -> RecordBytes:
         """Return the records at `rows`, checked against the file's checksums. Repeated rows share their bytes."""
+        return self._read_pieces(self._pieces(rows), context)
+
+    def ranges(self, rows: Rows) -> list[Range]:
+        """Return the bytes that `read` would fetch."""
+        pieces = self._pieces(rows)
+        return self.files._ranges(pieces.offsets, pieces.sizes, pieces.shards)
+
+    def _pieces(self, rows: Rows) -> Pieces:
         from batchwell.formats.tfds.record_kernels import plan_pieces
 
         arguments = rows, self._first_rows, self._groups, self._first_edges, self._edges
@@ -148,7 +158,7 @@ class Shards(ABC):
         pieces = Pieces(*arrays)
         if largest > LARGEST_RECORD:
             raise self._damaged(pieces, int(pieces.sizes.argmax()), TOO_LARGE)
-        return self._read_pieces(pieces, context)
+        return pieces
 
     def _fetch(self, pieces: Pieces, context: ReadContext) -> Bytes:
         """Return the pieces, end to end."""
@@ -238,14 +248,9 @@ class TFRecordShards(Shards):
 
     def _read_edges(self, shard: int) -> Rows:
         file, length = self.files[shard], self.lengths[shard]
-        if file.size < _SMALLEST_CACHED:
+        if file.size < _SMALLEST_CACHED and not file.store._is_remote:
             return _scan(file, length)
-        cached = index_cache.load(file, _TOPIC)
-        if cached is not None and len(cached["edges"]) == length + 1:
-            return cached["edges"]
-        edges = _scan(file, length)
-        index_cache.save(file, _TOPIC, {"edges": edges})
-        return edges
+        return index_cache.load_or_build(file, f"{_TOPIC} {length}", lambda: {"edges": _scan(file, length)})["edges"]
 
     def _read_pieces(self, pieces: Pieces, context: ReadContext) -> RecordBytes:
         from batchwell.formats.tfds.record_kernels import USE_INSTRUCTION, check_records

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.table import Source
@@ -17,8 +16,10 @@ from batchwell.formats.shared.names import is_image_name
 from batchwell.formats.shared.shard_files import only_files, source_of_splits, splits_in_folder, splits_of_given
 from batchwell.formats.webdataset.members import Options, table_of
 from batchwell.formats.webdataset.samples import INTEGER_EXTENSIONS, holds_samples, key_and_field
+from batchwell.io.fetching import concurrently
 from batchwell.io.paths import file_at
 from batchwell.io.tar_index import FOLDER, REGULAR, is_tar, tar_members
+from batchwell.io.urls import as_path, is_url
 
 _SHARD_NAME = re.compile(r"(.*[-_.])?[0-9]{3,}\.tar")
 
@@ -57,9 +58,12 @@ def _folder_doubts(path: str) -> list[Doubt]:
 
 
 def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]) -> Source:
-    for path in (path for paths in splits.values() for path in paths):
-        if not is_tar(file_at(path)):
-            cause = foreign(Path(path)) or "this is not a tar, or is cut short. Fetch it again."
+    every = [path for paths in splits.values() for path in paths]
+    for path, is_plain in zip(
+        every, concurrently(lambda path: is_tar(file_at(path)), every, is_url(name)), strict=True
+    ):
+        if not is_plain:
+            cause = foreign(as_path(path)) or "this is not a tar, or is cut short. Fetch it again."
             raise DataError(f"{path}: {cause}")
     return source_of_splits(name, "tar", splits, lambda paths: table_of(list(map(file_at, paths)), request))
 

@@ -20,7 +20,8 @@ from batchwell.dataset.views import by_number
 from batchwell.errors import DataError, LayoutWarning
 from batchwell.formats.zarr.metadata import ArraySpec, Shard
 from batchwell.io.archives import ArchiveStore
-from batchwell.io.store import File, FileSet, Stamp, Store
+from batchwell.io.fetching import fetch
+from batchwell.io.store import File, FileSet, Range, Stamp, Store
 
 # Opening looks for this many of an array's files at most.
 _MOST_PROBED = 1024
@@ -86,6 +87,7 @@ class ChunkFiles:
             spread = (one * _GOLDEN_RATIO % 2**64 * self.count >> 64 for one in probed.tolist())
             probed = np.unique([*spread, self.count - 1])
         keys = self.keys(probed)
+        self._store._survey_folder(self._folder[:-1], self.count, keys)
         there = np.array([stamp_of(self._store, key) is not None for key in keys], bool)
         self._seen, self.is_surveyed = probed[there], len(probed) == self.count
         # These are the first absent file that opening met, and how many it takes to be absent.
@@ -93,6 +95,7 @@ class ChunkFiles:
         self.absent = -(-int((~there).sum()) * self.count // max(1, len(probed)))
         self._announced = fills or bool(self.absent)
         store = self._store
+        self.are_in_archive = isinstance(store, ArchiveStore)
         self.are_compressed = isinstance(store, ArchiveStore) and any(map(store.is_compressed, keys))
         self.are_small = not spec.shard and not spec.foreign and self._chunk_bytes <= _SMALL_CHUNK_BYTES
 
@@ -123,6 +126,7 @@ class ChunkFiles:
         """Raise if the array was rewritten or has gone, since its chunks would then be misread or seem absent."""
         if stamp_of(self._store, self.metadata.path) != self.metadata.stamp:
             raise self.metadata._changed_error()
+        self._store._confirm(self.metadata)
 
     def _open(self, number: int, key: str) -> File | None:
         if stamp_of(self._store, key) is not None:
@@ -136,13 +140,17 @@ class ChunkFiles:
             warnings.warn(f"{cause} If it is meant, pass missing='fill'.", LayoutWarning, stacklevel=2)
         return None
 
+    @staticmethod
+    def _index_range(file: File, shard: Shard) -> Range:
+        stored = _ENTRY_BYTES * math.prod(shard.chunks) + 4 * shard.has_checksum
+        return Range(file, 0, stored) if shard.index_first else Range(file, file.size - stored, file.size)
+
     def _index(self, file: File, shard: Shard) -> Rows:
-        size = _ENTRY_BYTES * math.prod(shard.chunks)
-        stored = size + 4 * shard.has_checksum
+        size, (_, start, stop) = _ENTRY_BYTES * math.prod(shard.chunks), self._index_range(file, shard)
         try:
-            if stored > min(file.size, MAX_CHUNK_BYTES):
-                raise DamagedChunk(f"it takes {stored:,} bytes, and the file has {file.size:,}")
-            data = file.read(0 if shard.index_first else file.size - stored, stored)
+            if stop - start > min(file.size, MAX_CHUNK_BYTES):
+                raise DamagedChunk(f"it takes {stop - start:,} bytes, and the file has {file.size:,}")
+            data = file.read(start, stop - start)
             return np.frombuffer(decode_chunk(data, [Codec(CRC32C)] * shard.has_checksum, 0, size), "<i8").reshape(
                 -1, 2
             )
@@ -155,12 +163,17 @@ class ChunkFiles:
         shard, kept = self.spec.shard, self._holders
         found = [kept.get(number) for number in numbers]
         new = [place for place, holder in enumerate(found) if holder is None]
-        for place, key in zip(new, self.keys(np.take(numbers, new)), strict=True):
-            if file := self._open(numbers[place], key):
+        keys = self.keys(np.take(numbers, new))
+        self._store._survey_folder(self._folder[:-1], 0, keys)
+        files = [self._open(numbers[place], key) for place, key in zip(new, keys, strict=True)]
+        indexes = fetch(self._index_range(file, shard) for file in files if file and shard)
+        for place, file in zip(new, files, strict=True):
+            if file:
                 holder = _Holder(file, self._index(file, shard) if shard else np.array([[0, file.size]]))
                 if len(kept) * (_BYTES_PER_FILE + holder.ranges.nbytes) < _KEPT_BYTES:
                     kept[numbers[place]] = holder
                 found[place] = holder
+        del indexes
         if new:
             self._check_unchanged()
         return found
@@ -196,6 +209,10 @@ class ChunkFiles:
         found = self.find_all(row_axis)
         return found is not None and len(found.table) == math.prod(self._grid)
 
+    def whole_files(self, numbers: Rows) -> list[Range]:
+        """Return those of some files that exist, to be fetched ahead."""
+        return list(filter(None, self._store._whole_files(self.keys(numbers), room_for(self._chunk_bytes))))
+
     def read_small(self, numbers: Rows, out: Bytes) -> tuple[Rows, Rows]:
         """Read whole files into `out`, end to end. Return the places of those that exist, and their sizes."""
         keys, room = self.keys(numbers), room_for(self._chunk_bytes)
@@ -217,7 +234,8 @@ class ChunkFiles:
     def unwritten(self, chunks: Rows, row_axis: int) -> Array:
         """Mark the rows of a table of chunks that have none written, or that lack a file which may yet come."""
         distinct, owners = np.unique(self.places(chunks.ravel(), row_axis)[0], return_inverse=True)
-        absent = np.array([stamp_of(self._store, key) is None for key in self.keys(distinct)])[owners]
+        self._store._survey_folder(self._folder[:-1], 0, keys := self.keys(distinct))
+        absent = np.array([stamp_of(self._store, key) is None for key in keys])[owners]
         marks = (np.all if self._fills else np.any)(absent.reshape(chunks.shape), axis=1)
         if self.spec.shard and not absent.all():
             marks |= ~np.isin(chunks, self.find(chunks.ravel()[~absent], row_axis).table[:, t.KEY]).any(axis=1)

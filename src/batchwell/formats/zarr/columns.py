@@ -20,7 +20,7 @@ from batchwell.formats.zarr.chunk_files import ChunkFiles, Found
 from batchwell.formats.zarr.decoding import check_fallback, chunk_values
 from batchwell.formats.zarr.metadata import VLEN_TEXT
 from batchwell.io.context import ReadContext
-from batchwell.io.store import FileSet
+from batchwell.io.store import FileSet, Range
 
 # A region of a row of more chunks can still be read.
 _MOST_ROW_CHUNKS = 1 << 24
@@ -38,6 +38,13 @@ class _Reader(ChunkReader):
         own = copy.copy(self)
         own.files, own.table, own.owners = self._chunk_files.find_all(self._key_axis) or self._find(runs)
         ChunkReader.fill(own, out, runs, picks, context, locate)
+
+    def ranges(self, runs: Rows) -> Sequence[Range]:
+        own, files = copy.copy(self), self._chunk_files
+        own.files, own.table, own.owners = files.find_all(self._key_axis) or self._find(runs)
+        if files.are_small:
+            return files.whole_files(files.places(own.table[:, t.KEY], self._key_axis)[0])
+        return ChunkReader.ranges(own, runs)
 
     def _find(self, runs: Rows) -> Found:
         chunks = np.unique(runs[:-1, t.FIRST_KEY, None] + np.arange(runs[0, t.KEY_COUNT]))
@@ -105,6 +112,10 @@ class _Grid(ChunkGrid):
     def read(self, rows: Rows, context: ReadContext, locate: Callable[[int], str]) -> Array:
         self.check_row_size()
         return super().read(rows, context, locate)
+
+    def ranges(self, rows: Rows) -> Sequence[Range]:
+        self.check_row_size()
+        return super().ranges(rows) if self._tiles else []
 
     def unwritten(self, rows: Rows) -> Array | None:
         files = self.chunk_files
@@ -174,6 +185,7 @@ def array_column(files: ChunkFiles, name: str, shape: tuple[int, ...], row_axis:
         (*spec.names, *["sharded"] * bool(spec.shard), *["zip"] * files.are_compressed),
         "only zarr-python decodes its chunks" if spec.foreign else None,
         library="zarr-python",
+        neighbours="rows" if spec.shard else "any" if files.are_in_archive else "none",
     )
     if not spec.vlen:
         return _ArrayColumn(files, files.source, name, grid, storage)

@@ -26,7 +26,7 @@ from batchwell.formats.zarr.chunk_files import ChunkFiles, stamp_of
 from batchwell.formats.zarr.columns import array_column
 from batchwell.formats.zarr.metadata import FILE_NAMES, Unusable, sizes, version_2, version_3
 from batchwell.io.context import ReadContext
-from batchwell.io.store import File, Store
+from batchwell.io.store import File, Store, Unlisted
 
 _MOST_METADATA_BYTES = 1 << 28
 # A folder without metadata is a group if one of its first few folders, or of theirs, has some.
@@ -136,11 +136,32 @@ class ZarrTree(Tree):
             yield from (name for name in names if not is_left_by_tools(name))
         except (FileNotFoundError, NotADirectoryError):
             return
+        except Unlisted:
+            if not self._consolidated and folder == self.folder:
+                raise Unlisted(
+                    f"{self.where}: the server cannot list the store's arrays. Call zarr.consolidate_metadata on it, "
+                    "or open each array by its own URL and pair them with batchwell.zip."
+                ) from None
+            start = f"{folder}/"
+            yield from {one[len(start) :].partition("/")[0] for one in self._consolidated if one.startswith(start)}
+
+    @functools.cached_property
+    def _consolidated(self) -> list[str]:
+        """These are the nodes that the store's top lists. That can be stale, so a listing comes first."""
+        if found := self._json(f"{self.folder}/zarr.json"):
+            with _parsing(found[0].path):
+                names = list((found[1].get("consolidated_metadata") or {}).get("metadata", ()))
+        elif found := self._json(f"{self.folder}/.zmetadata"):
+            with _parsing(found[0].path):
+                names = [key.rpartition("/")[0] for key in found[1]["metadata"]]
+        return [f"{self.folder}/{name}" for name in (names if found else ()) if name]
 
     def has_folders(self, folder: str) -> bool:
         """Tell whether the first few entries of a folder include another."""
-        first = itertools.islice(self._store.list(folder), _PROBED_FOLDERS)
-        return any(is_folder and os.path.basename(key).isdigit() for key, is_folder in first)
+        with contextlib.suppress(Unlisted):
+            first = itertools.islice(self._store.list(folder), _PROBED_FOLDERS)
+            return any(is_folder and os.path.basename(key).isdigit() for key, is_folder in first)
+        return False
 
     def _json(self, key: str) -> tuple[File, dict[str, Any]] | None:
         if stamp_of(self._store, key) is None:

@@ -1,0 +1,100 @@
+"""Chooses the identities with which a bucket is tried, from the options and from each cloud's usual places."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+from batchwell.io.remote.client import Failed, Failure, in_safe_words, library
+
+CLOUDS = {"s3": "aws", "s3a": "aws", "gs": "google", "gcs": "google", "az": "azure", "abfs": "azure", "abfss": "azure"}
+# These are the spellings of s3fs, which people know from pandas.
+_S3FS_NAMES = {"key": "access_key_id", "secret": "secret_access_key", "region_name": "region"}
+_GIVES_IDENTITY = re.compile("key|secret|token|service_account|credential|client_id|role_arn|skip_signature|use_[ae]")
+_IDENTITY_VARIABLES = {
+    "aws": "AWS_(ACCESS_KEY_ID|WEB_IDENTITY_TOKEN_FILE|CONTAINER_CREDENTIALS_.*|SKIP_SIGNATURE)",
+    "google": "(GOOGLE_)?(SERVICE_ACCOUNT.*|APPLICATION_CREDENTIALS)|GOOGLE_(BEARER_TOKEN|SKIP_SIGNATURE)",
+    "azure": "AZURE_(STORAGE_)?(.*_KEY|.*TOKEN.*|CLIENT_.*|USE_.*|SKIP_SIGNATURE)",
+}
+_ENDPOINT_VARIABLES = {
+    "aws": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "google": ("GOOGLE_BASE_URL",),
+    "azure": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
+
+
+def endpoint_of(url: str, options: Mapping[str, Any]) -> str | None:
+    """Return the server that stands in for a cloud's own, if the options or the environment name one."""
+    given = (value for name, value in options.items() if re.search("(?<!_metadata_)(?<!msi_)endpoint|base_url", name))
+    variables = _ENDPOINT_VARIABLES.get(CLOUDS.get(url.partition(":")[0], ""), ())
+    return next(filter(None, [*given, *map(os.environ.get, variables)]), None)
+
+
+def _has_file(variable: str, usual: str) -> bool:
+    return os.path.isfile(os.path.expanduser(os.environ.get(variable) or usual))
+
+
+def _in_obstores_words(cloud: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    options = {name.lower(): value for name, value in {**given, **given.get("config", {})}.items()}
+    options |= options.pop("client_kwargs", {})
+    if options.pop("anon", False) or options.get("token") == "anon":
+        options = {**options, "skip_signature": True, "token": None}
+    names = _S3FS_NAMES if cloud == "aws" else {}
+    options = {name: str(value) if type(value) in (int, float) else value for name, value in options.items()}
+    return {names.get(name, name): value for name, value in options.items() if value is not None and name != "config"}
+
+
+def _of_profile(origin: str, options: dict[str, Any], profile: str | None) -> dict[str, Any]:
+    """Return the options with what an AWS profile gives. Only botocore follows its roles and single sign-on."""
+    boto3, provider = library("boto3"), library("obstore.auth.boto3").Boto3CredentialProvider
+    try:
+        session = boto3.Session(profile_name=profile)
+        endpoint = session._session.get_scoped_config().get("endpoint_url")
+        credentials = session.get_credentials()
+        # An expired login fails here, with its own advice.
+        credentials = credentials and credentials.get_frozen_credentials()
+    except Exception as error:
+        cause = in_safe_words(error, options)
+    else:
+        own = {"credential_provider": provider(session)} if credentials else {"skip_signature": True}
+        if session.region_name and not any("region" in name for name in options) and "AWS_REGION" not in os.environ:
+            own["region"] = session.region_name
+        # obstore would otherwise let the provider's region count beside the one given.
+        getattr(own.get("credential_provider"), "config", {}).clear()
+        return options | own | ({"endpoint": endpoint} if endpoint and not endpoint_of(origin, options) else {})
+    raise Failed(Failure.OTHER, f"the AWS profile cannot be used: {cause}. Check it with `aws sts get-caller-identity`")
+
+
+def identities(origin: str, given: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the options for obstore that are to be tried in turn, for as long as access is denied.
+
+    Where no credentials are set, a bucket is first taken to be public. Asking for the machine's identity takes seconds
+    where there is none.
+    """
+    cloud = CLOUDS[origin.partition(":")[0]]
+    options = _in_obstores_words(cloud, given)
+    profile = options.pop("profile", None) if cloud == "aws" else None
+    if any(_GIVES_IDENTITY.search(name) for name in options):
+        return [options]
+    if not profile and any(re.fullmatch(_IDENTITY_VARIABLES[cloud], name) for name in os.environ):
+        return [options]
+    public = options | {"skip_signature": True}
+    if cloud == "aws":
+        files = (
+            _has_file("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+            _has_file("AWS_CONFIG_FILE", "~/.aws/config"),
+        )
+        if profile or os.environ.get("AWS_PROFILE") or any(files):
+            return [_of_profile(origin, options, profile)]
+        return [public] if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" else [public, options]
+    if cloud == "google":
+        folder = os.environ.get("APPDATA") or os.path.expanduser("~/.config")
+        has_login = os.path.isfile(os.path.join(folder, "gcloud", "application_default_credentials.json"))
+        return [options] if has_login else [public, options]
+    has_login = bool(shutil.which("az")) and os.path.isdir(
+        os.environ.get("AZURE_CONFIG_DIR") or os.path.expanduser("~/.azure")
+    )
+    return [public, *[options | {"use_azure_cli": True}] * has_login, options]

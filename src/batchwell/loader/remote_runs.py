@@ -1,0 +1,96 @@
+"""Decides which remote fields are fetched in runs of rows, since a request for each small row is slow and costly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwell.dataset.blocks import Blocks, blocks_of, numbered_blocks
+from batchwell.dataset.column import Column
+from batchwell.dataset.rows import look_up
+from batchwell.dataset.views import unwrap
+from batchwell.order.plan import merge_pieces
+
+# Block shuffle's order depends on these, and saved states on the order.
+RUN_BYTES = 1 << 20
+_FEWEST_RUNS = 128  # in memory, and among several ranks
+
+
+class Sharing(NamedTuple):
+    """This says how a loader may go about remote rows."""
+
+    # Whether its order may be one of blocks. A full shuffle's or a sampler's may not.
+    in_blocks: bool = True
+    # Whether other ranks take some of the rows. Runs that are kept would then have each rank fetch them all.
+    among_ranks: bool = False
+
+
+ALONE = Sharing()
+
+
+class Runs(NamedTuple):
+    """These are the runs of each field that has some. Those in `together` must all go through the window."""
+
+    blocks: dict[str, Blocks]
+    together: list[str]
+
+
+def _runs(column: Column, stored: Blocks | None, rows: int) -> Blocks | None:
+    """Return runs of about `rows` neighbours, which keep whole the blocks that the column is `stored` in."""
+    if rows < 2:
+        return stored
+    if stored is not None:
+        edges = merge_pieces(stored.edges, rows)
+        return Blocks(
+            stored.rows, edges, stored.run_edges, np.searchsorted(edges, stored.edges[stored.run_blocks], "right") - 1
+        )
+    selection = unwrap(column)[1]
+    if isinstance(selection, range) and selection.step == 1:
+        return Blocks.even(len(column), rows)
+    return numbered_blocks(len(column), lambda some: look_up(selection, some) // rows)
+
+
+def blocks_in_runs(column: Column) -> Blocks | None:
+    """Return the blocks in which a column that is kept is loaded: runs if it is remote, and else as it is stored."""
+    has_runs = column._is_remote() and column.storage().neighbours != "none"
+    return _runs(column, blocks_of(column), has_runs * RUN_BYTES // max(1, column.row_bytes()))
+
+
+def remote_runs(
+    columns: Mapping[str, Column], sizes: Mapping[str, int], blocks: Mapping[str, Blocks], memory: int, sharing: Sharing
+) -> Runs:
+    """Return the runs of stored `columns`, whose rows have `sizes`, and of which some are decoded in `blocks`."""
+    remote = sorted((name for name, column in columns.items() if column._is_remote()), key=sizes.__getitem__)
+    if not remote:
+        return Runs({}, [])
+    length, largest = len(columns[remote[0]]), remote[-1]
+    neighbours = {name: columns[name].storage().neighbours for name in remote}
+    grouped = [name for name in remote if neighbours[name] != "none" or name in blocks]
+    total = sum(sizes[name] for name in {*grouped, *blocks})
+    is_kept = total * length <= memory and not sharing.among_ranks
+    if not grouped or not (is_kept or sharing.in_blocks):
+        return Runs({}, [])
+    most = length if is_kept else min(memory // total, length if sharing.among_ranks else 1 << 62) // _FEWEST_RUNS
+
+    def own_runs(name: str, most: int) -> Blocks | None:
+        rows = 1 if neighbours[name] == "none" else min(RUN_BYTES // sizes[name], most)
+        return _runs(columns[name], blocks.get(name), rows)
+
+    lead = own_runs(largest, most) if largest in grouped else None
+    found, together = dict[str, Blocks](), []
+    for name in grouped:
+        # A field that lies among the largest one's bytes comes with them. A small one that lies apart is kept whole.
+        is_minor = name != largest and sizes[name] * length <= memory // 16
+        is_coarser = lead is not None and name in blocks and len(blocks[name]) < len(lead)
+        lies_apart = neighbours[name] == "rows" and not (sharing.among_ranks and lead is not None)
+        if is_minor and (is_coarser or lies_apart):
+            runs = own_runs(name, length)
+        elif lead is not None:
+            runs = lead if name == largest else blocks.get(name) or lead
+            together += [name] * (not is_kept)
+        else:
+            continue
+        found |= {name: runs} if runs else {}
+    return Runs(found, together)

@@ -1,0 +1,277 @@
+"""Credentials come from their usual places, and are never shown or saved."""
+
+import base64
+import json
+import logging
+import sys
+import traceback
+
+import pytest
+
+import batchwell as bw
+from batchwell.cli import main
+from benchmarks.object_server import refusal
+from tests.remote.helpers import assert_same_data, impatient, stream, write_rows, write_tars
+from tests.support import DATA
+
+SECRET = "s3cr3t-VALUE"
+
+
+@pytest.fixture
+def seen(root, server):
+    """The requests that the server gets."""
+    write_rows(root / "a.h5", 200)
+    requests = []
+    server.fault = requests.append
+    return requests
+
+
+@pytest.fixture
+def no_keys(monkeypatch, tmp_path):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def _signers(requests):
+    return {one.headers.get("authorization", "").partition("Credential=")[2].partition("/s3/")[0] for one in requests}
+
+
+def test_keys_come_from_the_environment_or_the_options(seen):
+    for options, key in [
+        (None, "dummy-key-id"),
+        ({"access_key_id": "given", "secret_access_key": SECRET}, "given"),
+        ({"key": "as-in-s3fs", "secret": SECRET}, "as-in-s3fs"),
+        ({"anon": True}, ""),
+        ({"skip_signature": True}, ""),
+    ]:
+        seen.clear()
+        bw.open("s3://b/a.h5", storage_options=options)[100]
+        assert {one.partition("/")[0] for one in _signers(seen)} == {key}
+
+
+def test_aws_profiles(seen, server, no_keys, monkeypatch, tmp_path):
+    keys = "".join(f"[{name}]\naws_access_key_id={name}-id\naws_secret_access_key=x\n" for name in ("default", "work"))
+    (tmp_path / "credentials").write_text(keys)
+    (tmp_path / "config").write_text(f"[profile work]\nregion=eu-north-1\nendpoint_url={server.address}\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_DEFAULT_REGION")
+
+    def signer(**options):
+        seen.clear()
+        bw.open("s3://b/a.h5", storage_options=options)[100]
+        (found,) = _signers(seen)
+        return found.split("/")[::2]
+
+    assert signer() == ["default-id", "us-east-1"]
+    assert signer(profile="work", region="ap-south-1") == ["work-id", "ap-south-1"]
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert signer() == ["work-id", "eu-north-1"]
+    with pytest.raises(bw.DataError, match=r"the AWS profile cannot be used.*could not be found"):
+        signer(profile="wrok")
+
+
+def test_a_public_bucket_needs_no_credentials_and_a_private_one_takes_the_machines(seen, server, no_keys, monkeypatch):
+    monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", server.address)
+    bw.open("s3://b/a.h5")[100]
+    assert {one.path for one in seen} == {"/b/a.h5"}
+    assert _signers(seen) == {""}
+    keys = {"AccessKeyId": "machine", "SecretAccessKey": "x", "Token": "y", "Expiration": "2999-01-01T00:00:00Z"}
+
+    def private(request, has_role=True):
+        if not request.path.startswith("/latest/"):
+            return None if "machine" in request.headers.get("authorization", "") else refusal(403)
+        return (
+            (200, {}, json.dumps(keys).encode() if request.path.endswith("/role") else b"role")
+            if has_role
+            else refusal(404)
+        )
+
+    server.fault = private
+    assert bw.open("s3://b/a.h5")[100]["y"] == 100
+    server.fault = lambda request: private(request, False)
+    with pytest.raises(bw.DataError, match=r"access is denied.*No credentials were used"):
+        bw.open("s3://b/a.h5")
+
+
+def test_google_and_azure_credentials(seen, server, no_keys, monkeypatch):
+    host = server.address.removeprefix("http://")
+    monkeypatch.setenv("GCE_METADATA_HOST", host)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "account")
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", base64.b64encode(b"dummy").decode())
+    token = (200, {}, b'{"access_token": "of-the-machine", "expires_in": 3600}')
+    allowed = ("Bearer of-the-machine", "SharedKey account:")
+    server.fault = lambda request: (
+        token
+        if request.path.startswith("/computeMetadata")
+        else None
+        if request.headers.get("authorization", "").startswith(allowed)
+        else refusal(401)
+    )
+    assert bw.open("gs://b/a.h5", storage_options={"base_url": server.address})[100]["y"] == 100
+    assert bw.open("az://b/a.h5", storage_options={"endpoint": server.address})[100]["y"] == 100
+
+
+def test_logins_headers_and_queries_reach_a_web_server(root, seen, server):
+    top = f"{server.address}/b"
+    write_tars(root, 2, 5)
+    for source in (f"{top}/train-{{000..001}}.tar", f"{top}/*.tar", f"{top}/a.h5"):
+        seen.clear()
+        stream(
+            bw.open(f"{source.replace('://', '://me:p%40ss@')}?sig=a%2Bb", storage_options={"headers": {"X-Own": "1"}})
+        )
+        files = [one for one in seen if not one.is_listing]
+        found = {(one.query.get("sig"), one.headers["authorization"], one.headers["x-own"]) for one in files}
+        assert found == {("a+b", "Basic bWU6cEBzcw==", "1")}
+    seen.clear()
+    stream(bw.open([f"{top}/train-00{shard}.tar?sig={shard}" for shard in range(2)]))
+    assert {(one.path[-5], one.query["sig"]) for one in seen} == {("0", "0"), ("1", "1")}
+    with pytest.raises(ValueError, match="differ only in their queries"):
+        bw.open([f"{top}/a.h5?id=1", f"{top}/a.h5?id=2"])
+
+
+def test_a_query_that_chooses_the_file_is_part_of_what_is_cached(root, server, tmp_path):
+    server.etag = lambda status: '"same"'
+    for name in "12":
+        (root / name).write_bytes(name.encode() * 100)
+    server.fault = lambda request: server._file(request, root / request.query["id"])
+    found = [bw.open(f"{server.address}/b/get?id={n}", dtype="u1", cache_dir=tmp_path / "c")[50]["data"] for n in "12"]
+    assert found == [ord("1"), ord("2")]
+
+
+def _sources(address):
+    keys = {"access_key_id": f"ID{SECRET}", "secret_access_key": SECRET, "session_token": f"T{SECRET}"}
+    return [
+        ("s3://b/{}", keys),
+        (f"{address}/b/{{}}?X-Amz-Signature={SECRET}", {}),
+        (f"{address.replace('://', f'://me:{SECRET}@')}/b/{{}}", {"headers": {"X-Token": SECRET}}),
+        ("az://b/{}", {"account_name": "a", "endpoint": address, "sas_key": f"sig={SECRET}"}),
+    ]
+
+
+def _echo(status):
+    """An answer that quotes the request, as S3's does after a bad signature."""
+    return lambda request: refusal(status, "SignatureDoesNotMatch", detail=f"{request.headers} {request.query}")
+
+
+@pytest.mark.parametrize("way", range(4))
+def test_secrets_are_in_no_message_log_state_repr_or_cache_file(root, server, tmp_path, way, caplog):
+    write_rows(root / "a.h5", 600)
+    write_tars(root, 1, 5)
+    (root / "odd.dat").write_bytes(bytes(range(256)))
+    caplog.set_level(logging.DEBUG)
+    (url, options), shown = _sources(server.address)[way], []
+
+    def opened(name, **more):
+        return bw.open(url.format(name), storage_options=impatient(1, **options, **more), cache_dir=tmp_path / "kept")
+
+    def fails(action):
+        with pytest.raises((ValueError, TypeError)) as caught:
+            action()
+        error = caught.value
+        shown.append("".join(traceback.format_exception(error)))
+        while error := error.__cause__ or error.__context__:
+            shown.append(repr(error))
+
+    for name in ("a.h5", "train-000.tar"):
+        data = opened(name).with_source()
+        loader = bw.Loader(data, 2, memory=10_000)
+        next(iter(loader))
+        shown += [repr(data), repr(dict(data.fields)), repr(loader), repr(loader.state_dict()), repr(loader.stats())]
+    for name in ("absent.h5", "odd.dat", "*.npy"):
+        fails(lambda: opened(name))  # noqa: B023
+    data = opened("a.h5")
+    for fault in (_echo(400), _echo(403), _echo(503), lambda request: "drop"):
+        server.fault = fault
+        fails(lambda: data[300])
+        fails(lambda: opened("a.h5"))
+        fails(lambda: list(bw.Loader(data, 1, max_errors=1, memory=10_000)))
+    saved = [
+        path.read_bytes() for folder in ("kept", "indexes") for path in (tmp_path / folder).rglob("*") if path.is_file()
+    ]
+    assert len(saved) > 2
+    assert not any(SECRET.encode() in one for one in saved)
+    assert SECRET not in "".join([*shown, caplog.text])
+
+
+@pytest.mark.parametrize("way", range(4))
+def test_the_command_line_shows_no_secret(root, server, way, capsys, monkeypatch, tmp_path):
+    import h5py
+
+    write_rows(root / "a.h5", 20)
+    with h5py.File(root / "unclear.h5", "w") as file:
+        file["x"], file["y"] = range(5), range(7)
+    url, options = _sources(server.address)[way]
+    for name in ("a.h5", "unclear.h5", "absent.h5"):
+        for command in (["info"], ["info", "--json"], ["check"]):
+            monkeypatch.setattr(
+                sys, "argv", ["batchwell", *command, url.format(name), "--storage-options", json.dumps(options)]
+            )
+            with pytest.raises(SystemExit):
+                main()
+    printed = "".join(capsys.readouterr())
+    assert "Tree" in printed
+    assert "Each epoch" in printed
+    assert SECRET not in printed
+
+
+class _Hub:
+    """Answers as the Hugging Face Hub does for one data set, whose large files lie at addresses that expire."""
+
+    def __init__(self, server, commits):
+        self.server, self.commits, self.main, self.signature, self.resolves = server, commits, "a" * 40, "1", 0
+
+    def __call__(self, request):
+        parts = request.path.strip("/").split("/")
+        if parts[0] == "storage":
+            assert "authorization" not in request.headers
+            is_valid = request.query["Signature"] == self.signature
+            return self.server._file(request, self.commits[parts[1]].joinpath(*parts[2:])) if is_valid else refusal(403)
+        if request.headers.get("authorization") != f"Bearer {SECRET}":
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if parts[0] == "datasets":
+            self.resolves += 1
+            size = self.commits[parts[4]].joinpath(*parts[5:]).stat().st_size
+            address = f"{self.server.address.replace('127.0.0.1', 'localhost')}/storage/{'/'.join(parts[4:])}"
+            fields = {"X-Repo-Commit": parts[4], "X-Linked-Etag": '"e"', "X-Linked-Size": size}
+            return 302, fields | {"Location": f"{address}?Signature={self.signature}"}, b""
+        if parts[4:5] != ["tree"]:
+            return 200, {}, json.dumps({"id": "me/set", "sha": self.main}).encode()
+        top = self.commits[parts[5]]
+        if not (folder := top.joinpath(*parts[6:])).is_dir():
+            return 404, {"X-Error-Code": "EntryNotFound"}, b""
+        entries = [
+            {
+                "type": "file" if one.is_file() else "directory",
+                "path": str(one.relative_to(top)),
+                "oid": parts[5] + one.name,
+            }
+            | {"size": one.stat().st_size}
+            for one in folder.iterdir()
+        ]
+        return 200, {}, json.dumps(entries).encode()
+
+
+def test_the_hub_is_read_at_one_commit_and_its_addresses_are_reused(server, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    commits = {"a" * 40: DATA / "shards/hf_parquet", "b" * 40: DATA / "shards/hf_parquet_older"}
+    server.fault = hub = _Hub(server, commits)
+    options = impatient(endpoint=server.address, token=SECRET)
+    data = bw.open("hf://datasets/me/set", storage_options=options)
+    hub.main = "b" * 40
+    assert_same_data(data, bw.open(commits["a" * 40]))
+    assert hub.resolves <= sum(path.is_file() for path in commits["a" * 40].rglob("*"))
+    hub.signature = "2"
+    assert_same_data(data, bw.open(commits["a" * 40]))
+    assert_same_data(bw.open("hf://datasets/me/set", storage_options=options), bw.open(commits["b" * 40]))
+    with pytest.raises(bw.DataError, match="hf://datasets/me/set: access is denied"):
+        bw.open("hf://datasets/me/set", storage_options=options | {"token": "other"})
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install 'batchwell\[cloud\]'"):
+        bw.open("s3://b/a.h5")
