@@ -45,7 +45,7 @@ def joined_if_alike(samples: list[Any]) -> Values:
 class Storage:
     """This says how a column is stored.
 
-    Reports show all of it. The loader also budgets by `chunks`, `in_memory` and, at a URL, `neighbours`. So the
+    Reports show all of it. The loader also budgets by `chunks`, `in_memory` and, at a URL, the last two. So the
     order of a block shuffle, and with it every saved state, depends on those.
     """
 
@@ -58,6 +58,7 @@ class Storage:
     library: str | None = None
     # What lies beside a row: the column's next "rows", "any" of the file's fields, or "none" if each is a file.
     neighbours: Literal["rows", "any", "none"] = "any"
+    compression: float = 1.0  # how many times smaller the rows are stored, where the metadata tells
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from batchwell.order.plan import merge_pieces
 
 # Block shuffle's order depends on these, and saved states on the order.
 RUN_BYTES = 1 << 20
+_MOST_COMPRESSION = 4  # that makes a run longer, since the window holds it decoded
 _FEWEST_RUNS = 128  # in memory, and among several ranks
 
 
@@ -37,6 +38,12 @@ class Runs(NamedTuple):
     together: list[str]
 
 
+def _rows_in_run(column: Column) -> int:
+    storage = column.storage()
+    size = RUN_BYTES * min(storage.compression, _MOST_COMPRESSION)
+    return 1 if storage.neighbours == "none" else int(size // max(1, column.row_bytes()))
+
+
 def _runs(column: Column, stored: Blocks | None, rows: int) -> Blocks | None:
     """Return runs of about `rows` neighbours, which keep whole the blocks that the column is `stored` in."""
     if rows < 2:
@@ -54,8 +61,7 @@ def _runs(column: Column, stored: Blocks | None, rows: int) -> Blocks | None:
 
 def blocks_in_runs(column: Column) -> Blocks | None:
     """Return the blocks in which a column that is kept is loaded: runs if it is remote, and else as it is stored."""
-    has_runs = column._is_remote() and column.storage().neighbours != "none"
-    return _runs(column, blocks_of(column), has_runs * RUN_BYTES // max(1, column.row_bytes()))
+    return _runs(column, blocks_of(column), _rows_in_run(column) if column._is_remote() else 1)
 
 
 def remote_runs(
@@ -75,8 +81,7 @@ def remote_runs(
     most = length if is_kept else min(memory // total, length if sharing.among_ranks else 1 << 62) // _FEWEST_RUNS
 
     def own_runs(name: str, most: int) -> Blocks | None:
-        rows = 1 if neighbours[name] == "none" else min(RUN_BYTES // sizes[name], most)
-        return _runs(columns[name], blocks.get(name), rows)
+        return _runs(columns[name], blocks.get(name), min(_rows_in_run(columns[name]), most))
 
     lead = own_runs(largest, most) if largest in grouped else None
     found, together = dict[str, Blocks](), []

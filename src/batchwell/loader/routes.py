@@ -19,7 +19,7 @@ from batchwell.loader.budget import Budget, ahead_bytes, rows_to_keep, tiles_to_
 from batchwell.loader.bundles import Interleaved, RowBundle, interleaved
 from batchwell.loader.cache import with_cache
 from batchwell.loader.prefetch import JOB_BYTES
-from batchwell.loader.shuffle_window import ShuffleWindow
+from batchwell.loader.shuffle_window import ShuffleWindow, loads_ahead
 from batchwell.loader.tile_cache import with_tile_caches
 from batchwell.order.plan import EpochPlan, Schedule
 
@@ -75,9 +75,10 @@ class Routes:
         self.job_bytes *= tiles_fit and self.windowed.keys() <= self._joined.keys()
         # Kept across passes: each pass has new threads, and the C allocator would hold a freed load for each.
         parts = sum(len(one.columns) for key, one in self._joined.items() if key in self.windowed)
-        self._loads, self._workers = BufferPool(len(self.windowed) + parts), workers
+        loads = max(1, loads_ahead(workers, bool(self._ahead_bytes)))
+        self._loads, self._workers = BufferPool((len(self.windowed) + parts) * loads), workers
         # Small rows go by so fast that fresh memory for their window would take a tenth of each pass.
-        self._slots = BufferPool(1) if parts else None
+        self._slots = BufferPool(len(self.windowed)) if parts or self.remote else None
 
     def following(self, schedule: Schedule | None) -> Window | None:
         """Return a window that follows a schedule, if any field needs one."""

@@ -8,6 +8,7 @@ import functools
 import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -24,7 +25,14 @@ from batchwell.loader.cache import Slots
 from batchwell.loader.prefetch import Stopped
 from batchwell.order.plan import Schedule
 
+_MOST_READERS = 4
+
 _Load = tuple[dict[str, Values], ReadContext]
+
+
+def loads_ahead(threads: int, is_remote: bool) -> int:
+    """Return how many loads are read, or wait to be let in, beside those in a window."""
+    return 2 * min(threads, _MOST_READERS) if is_remote else min(threads, 1)
 
 
 def _turns_of(schedule: Schedule, load: int) -> Array:
@@ -67,10 +75,12 @@ class ShuffleWindow:
         self._free_count = schedule.capacity
         self._admitted = 0
         self._turn, self._step = schedule.first_turn, 0
-        self._threads = threads
+        # A remote load is a wait and then work, so several are under way, each on a core of its own.
+        self._readers = min(threads, _MOST_READERS) if ahead_bytes else min(threads, 1)
+        self._threads, self._most_ahead = threads // max(1, self._readers), loads_ahead(threads, bool(ahead_bytes))
         self._pool = pool
-        self._reader = ThreadPoolExecutor(1, "batchwell-window") if threads else None
-        self._ahead: Future[_Load] | None = None
+        self._reader = ThreadPoolExecutor(self._readers, "batchwell-window") if threads else None
+        self._ahead: deque[Future[_Load]] = deque()
         loads = (len(schedule.edges) - 1) * bool(ahead_bytes)
         # It must not refer to the window, which would then wait for the collector to be freed.
         self._fetching = FetchAhead(functools.partial(_ranges_of_load, columns, schedule), loads, ahead_bytes)
@@ -125,7 +135,11 @@ class ShuffleWindow:
             return {}, context
 
     def _admit(self, context: ReadContext) -> None:
-        batch, own = self._ahead.result() if self._ahead else self._read(self._admitted)
+        if self._most_ahead > 1:
+            self._start_loads()
+        batch, own = self._ahead[0].result() if self._ahead else self._read(self._admitted)
+        if self._ahead:
+            self._ahead.popleft()
         context._absorb(own)
         if batch:
             turns = _turns_of(self._schedule, self._admitted)
@@ -135,12 +149,16 @@ class ShuffleWindow:
                 held.put(slots, batch[name])
         self._admitted += 1
         # Its buffer must be free before the next load asks for one.
-        self._ahead = None
         del batch, own
-        if self._reader and self._admitted < len(self._schedule.edges) - 1:
-            # The reader refuses work once the pass or the interpreter is ending.
-            with contextlib.suppress(RuntimeError):
-                self._ahead = self._reader.submit(contextvars.copy_context().run, self._read, self._admitted)
+        self._start_loads()
+
+    def _start_loads(self) -> None:
+        stop = min(self._admitted + self._most_ahead, len(self._schedule.edges) - 1)
+        # The reader refuses work once the pass or the interpreter is ending.
+        with contextlib.suppress(RuntimeError):
+            for load in range(self._admitted + len(self._ahead), stop):
+                assert self._reader is not None
+                self._ahead.append(self._reader.submit(contextvars.copy_context().run, self._read, load))
 
     def close(self, deadline: float) -> None:
         """Turn away the steps still to come, and wait for a load under way until `deadline` on the monotonic clock."""
@@ -148,6 +166,6 @@ class ShuffleWindow:
         self._fetching.close()
         if self._reader:
             self._reader.shutdown(False, cancel_futures=True)
-            ahead = self._ahead
-            if ahead is None or ahead.cancelled() or wait([ahead], max(0.0, deadline - time.monotonic())).done:
+            running = [load for load in self._ahead.copy() if not load.cancelled()]
+            if not wait(running, max(0.0, deadline - time.monotonic())).not_done:
                 self._reader.shutdown(time.monotonic() < deadline)

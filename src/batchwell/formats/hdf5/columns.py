@@ -312,7 +312,10 @@ class _DirectArray:
     def _column(self, table: Rows, chunks: tuple[int, ...], codecs: Sequence[Codec], fill: bytes | None) -> Column:
         location, stored = self.location, (FileSet([self.raw]), table, self.array.shape, chunks, self.dtype, codecs)
         grid = ChunkGrid(location.where, *stored, row_axis=location.row_axis, fill=fill)
-        storage = dataclasses.replace(self.storage, neighbours="rows")
+        decoded, kept = len(table) * math.prod(chunks) * self.dtype.itemsize, table[:, SIZE].sum(dtype=float)
+        storage = dataclasses.replace(
+            self.storage, neighbours="rows", compression=max(1.0, decoded / max(1.0, float(kept)))
+        )
         return ChunkedColumn(location.file, location.file.name, location.name, grid, storage)
 
     def _fill(self, corner: tuple[int, ...]) -> bytes:
