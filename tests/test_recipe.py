@@ -228,7 +228,7 @@ def test_a_mapping_may_hold_python_objects_and_is_copied(folder, monkeypatch):
         ("train: {batch_size: 1, split: trian}", 2, "trian"),
         ("train: {}", 2, "needs a batch_size"),
         ("train: {batch_size: 1, data: absent.h5}", 2, r"absent\.h5: no"),
-        ("train: {batch_size: 1, data: 's3://bucket/a.h5'}", 2, "://"),
+        ("train: {batch_size: 1, data: 'nowhere://bucket/a.h5'}", 2, "nowhere://bucket"),
         ("train: {batch_size: 1}\nfolds: part\nfold: 4", 3, "the folds are 0 to 3"),
         ("train: {batch_size: 1}\nholdout: {fraction: 0.5, group: prat}", 3, "Did you mean 'part'"),
     ],

@@ -122,8 +122,8 @@ def test_bad_sources_name_the_cause(tmp_path):
         with pytest.raises(bw.DataError, match=cause) as raised:
             bw.open(tmp_path / name)
         assert name in str(raised.value)
-    with pytest.raises(ValueError, match="://"):
-        bw.open("s3://bucket/data.h5")
+    with pytest.raises(ValueError, match="nowhere://bucket"):
+        bw.open("nowhere://bucket/data.h5")
 
 
 def test_several_splits_must_be_chosen_from(tmp_path):

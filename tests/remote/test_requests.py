@@ -403,6 +403,9 @@ for step, batch in enumerate(batch for _ in range(2) for batch in loader):
             json.dump(state, open(f"{folder}/new.json", "w"))
             os.replace(f"{folder}/new.json", f"{folder}/state.json")
         time.sleep(600)
+# Gloo's threads abort a process that exits while they still hold its tensors.
+del model, optimizer
+torch.distributed.destroy_process_group()
 """
 
 

@@ -5,6 +5,7 @@ Fresh large buffers cost page faults, so those that nothing refers to are reused
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
 import threading
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from batchwell._native.arrays import Array, Bytes, Rows, as_bytes
+from batchwell._native.symbols import address_of
 
 # Below this the C allocator reuses memory by itself.
 SMALLEST_POOLED = 1 << 16
@@ -22,6 +24,12 @@ STREAMED_BYTES = 6 << 20
 _ALIGNMENT = 64
 # Searching further would make a batch of many fields cost their square.
 _MOST_TRIED = 64
+
+
+def release_freed_memory() -> None:
+    """Have glibc return freed memory to the system. It keeps that of each thread apart, and new threads get others."""
+    if trim := address_of("malloc_trim"):
+        ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(trim)(0)
 
 
 def _references(buffers: list[tuple[Bytes, int]], index: int) -> int:

@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
-from batchwell._native.buffers import BufferPool
+from batchwell._native.buffers import BufferPool, release_freed_memory
 from batchwell.dataset.column import Column, ranges_of
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
@@ -67,6 +67,9 @@ class ShuffleWindow:
         self._schedule = schedule
         self._columns = columns
         self._slots = {name: Slots(column, schedule.capacity, slots) for name, column in columns.items()}
+        if any(held.is_list for held in self._slots.values()):
+            # Each pass would otherwise add a window's worth of small allocations to the process.
+            release_freed_memory()
         # For each turn, the slot that holds its row; before that, `~load` of the load that will bring it.
         self._places = np.empty_like(schedule.turns)
         for load, (start, stop) in enumerate(itertools.pairwise(schedule.edges.tolist())):
@@ -137,7 +140,9 @@ class ShuffleWindow:
     def _admit(self, context: ReadContext) -> None:
         if self._most_ahead > 1:
             self._start_loads()
-        batch, own = self._ahead[0].result() if self._ahead else self._read(self._admitted)
+        # A load is abandoned when the main thread ends, but another thread of the program may still want it.
+        is_read = self._ahead and self._ahead[0].exception() is None
+        batch, own = self._ahead[0].result() if is_read else self._read(self._admitted)
         if self._ahead:
             self._ahead.popleft()
         context._absorb(own)

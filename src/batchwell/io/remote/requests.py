@@ -23,6 +23,7 @@ _MOST_IN_FLIGHT, _IDLE_SECONDS = 128, 2.0
 # For this long after a request has used up its retries, those to the same origin get none. Readers look again at what
 # failed, to find the row, and each look would otherwise take as long.
 _GIVEN_UP_SECONDS = 5.0
+_EXECUTORS = ("batchwell-window", "batchwell-decode", "batchwell-scan")
 
 
 class Abandoned(BaseException):
@@ -30,8 +31,8 @@ class Abandoned(BaseException):
 
 
 def _is_exiting() -> bool:
-    """Tell whether the interpreter waits for this thread of ours in order to exit."""
-    return getattr(threading, "_SHUTTING_DOWN", False) and threading.current_thread().name.startswith("batchwell-")
+    """Tell whether the interpreter waits for this thread of ours in order to exit, as it does for an executor's."""
+    return getattr(threading, "_SHUTTING_DOWN", False) and threading.current_thread().name.startswith(_EXECUTORS)
 
 
 class Task(Generic[T]):
@@ -56,7 +57,7 @@ class Task(Generic[T]):
             # The timeout lets Ctrl-C through on every platform.
             if self._running.acquire(timeout=0.1):
                 self._running.release()
-            elif _is_exiting() and not threading.current_thread().daemon:
+            elif _is_exiting():
                 raise Abandoned
         if self.error is not None:
             # Many threads may raise it, and its traceback would keep their batches.
