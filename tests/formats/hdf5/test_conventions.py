@@ -20,6 +20,7 @@ def path(tmp_path):
     return tmp_path / "data.h5"
 
 
+@pytest.mark.filterwarnings("ignore:serializing objects with pickle")
 def test_pytables_nodes_read_as_pytables_reads_them(path):
     tables = pytest.importorskip("tables")
     rows = np.array(list(zip(range(5), FLAGS, strict=True)), [("id", "i4"), ("ok", "?")])

@@ -12,6 +12,8 @@ import batchwell as bw
 from tests.formats.hdf5.layout_support import ramp, write
 from tests.support import advice_in, following, refused, warned
 
+pytestmark = pytest.mark.filterwarnings("ignore:serializing objects with pickle")
+
 DENSE = np.array([[0, 1, 0, 2, 0, 0], [3, 0, 0, 0, 0, 4], [0, 0, 5, 6, 7, 0], [0, 8, 0, 0, 0, 0]], "f4")
 
 

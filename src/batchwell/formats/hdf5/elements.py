@@ -40,6 +40,8 @@ def unsupported(where: str, what: object) -> UnsupportedArray:
 
 
 _BITFIELDS = [getattr(h5t, f"STD_B{bits}{order}") for bits in (8, 16, 32, 64) for order in ("LE", "BE")]
+# PyTables 3.12 gives a boolean a byte with one bit of precision, which h5py can neither make nor convert.
+_BITFIELDS.append(h5t.decode(h5t.STD_B8LE.encode()[:-2] + b"\1\0"))
 
 
 class ElementKind(enum.Enum):
