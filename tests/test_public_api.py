@@ -19,6 +19,7 @@ MODULES = {
     "batchwell.compat.fuel": None,
     "batchwell.compat.records": "torch",
     "batchwell.compat.fob": "lightning",
+    "batchwell.accelerate": "accelerate",
     "batchwell.keras": "keras",
     "batchwell.lightning": "lightning",
 }

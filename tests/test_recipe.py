@@ -18,7 +18,7 @@ ARRAY_OPTIONS = ["unpack", "along", "dtype", "shape", "offset"]
 FORMAT_OPTIONS = [
     *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "sheet"],
     *["mode", "exif", "jpeg", "decode", "max_pixels", "records"],
-    *["encoding", "separator", "header", "missing"],
+    *["encoding", "separator", "header", "missing", "clip_boxes"],
 ]
 
 
@@ -82,7 +82,9 @@ def keys_offered(mapping):
 
 
 def test_every_argument_of_open_and_loader_has_a_key():
-    loader_arguments = list(inspect.signature(bw.Loader).parameters)[1:]
+    # A recipe holds no code, and no habits of torch's.
+    left_out = ("data", "collate_fn", "torch_arguments")
+    loader_arguments = [name for name in inspect.signature(bw.Loader).parameters if name not in left_out]
     assert keys_offered({"data": "a.h5", "train": {"?": 1}}) == [
         "split",
         "data",
@@ -97,9 +99,12 @@ def test_every_argument_of_open_and_loader_has_a_key():
 
 NEEDED = {"dtype": "int32", "size": 4, "mean": [0.5], "std": [2.0], "degrees": 10, "shape": [-1]}
 NEEDED |= {"axes": "tchw", "names": ["a", "b"], "into": "x"}
+NEEDED |= {"kernel_size": 3, "padding": 2, "min_size": 4, "max_size": 9, "threshold": 0.5, "target_size": [4, 6]}
+# These hold transforms, and have a test of their own.
+HOLDERS = {"RandomApply", "RandomChoice", "Views"}
 
 
-@pytest.mark.parametrize("name", sorted(set(T.__all__) - {"PerSample", "PerBatch"}))
+@pytest.mark.parametrize("name", sorted(set(T.__all__) - {"PerSample", "PerBatch", *HOLDERS}))
 def test_every_argument_of_every_transform_can_be_written(load, name):
     parameters = inspect.signature(getattr(T, name)).parameters
     arguments = {key: NEEDED[key] if p.default is p.empty else p.default for key, p in parameters.items()}
@@ -237,3 +242,30 @@ def test_what_only_the_data_can_show_is_refused_with_its_place(load, text, line,
     recipe = load(text)
     with pytest.raises(bw.DataError, match=rf"recipe\.yaml, line {line}: .*{problem}"):
         recipe.loader("train")
+
+
+def test_transforms_within_transforms_and_fill_by_field(load, folder):
+    recipe = load(
+        "data: {source: a.npz, kinds: {mask: mask}}\n"
+        "train:\n"
+        "  batch_size: 5\n"
+        "  transforms:\n"
+        "    - [image, mask]:\n"
+        "        - Pad: {padding: 1, fill: {image: [1, 2, 3], mask: 255}}\n"
+        "        - RandomChoice: \n"
+        "            {transforms: [RandomRotate90, [RandomVerticalFlip, {RandomRotation: 30}]], p: [1, 2]}\n"
+        "    - Views:\n"
+        "        field: image\n"
+        "        views: {a: [ToFloat], b: [{RandomCrop: 4}, {RandomApply: {transforms: [{GaussianBlur: 3}]}}]}\n"
+        "        repeat: {b: 2}\n"
+        "    - [a, label]: [{MixUp: {alpha: 0.4, num_classes: 2}}]\n",
+        data="",
+    )
+    choice = T.RandomChoice([T.RandomRotate90(), [T.RandomVerticalFlip(), T.RandomRotation(30)]], [1, 2])
+    stages = [
+        {("image", "mask"): [T.Pad(1, {"image": (1, 2, 3), "mask": 255}), choice]},
+        T.Views("image", {"a": [T.ToFloat()], "b": [T.RandomCrop(4), T.RandomApply([T.GaussianBlur(3)])]}, {"b": 2}),
+        {("a", "label"): [T.MixUp(0.4, 2)]},
+    ]
+    expected = bw.Loader(bw.open(folder / "a.npz", kinds={"mask": "mask"}), 5, transforms=stages)
+    assert_same(list(recipe.loader("train", shuffle=False)), list(expected))

@@ -58,3 +58,13 @@ def test_check_names_the_rows_of_a_damaged_group(batchwell, tmp_path):
     path.write_bytes(content)
     (found,) = json.loads(batchwell("check", path, "--json", status=1).out)["unreadable"]
     assert (found["rows"], "a.parquet, row 10" in found["error"]) == (list(range(10, 20)), True)
+
+
+@pytest.mark.parametrize("name", ["data.yaml", "annotations/instances_train.json"])
+def test_every_command_takes_detection_data(batchwell, name):
+    source = DATA / "detection" / name
+    assert "float32 (None, 4) boxes" in " ".join(batchwell("info", source).out.split())
+    batchwell("check", source)
+    batchwell("preview", source, "-o", "boxes.png")
+    batchwell("pack", source, "packed.h5")
+    assert "boxes" in batchwell("info", "packed.h5").out

@@ -65,6 +65,7 @@ class Stream:
 def loader_of(data, batch_size, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* do not fit in memory", UserWarning)
+        warnings.filterwarnings("ignore", ".* fills the image with", UserWarning)
         with bw.Loader(data, batch_size or len(data) // 4 + 1, **options) as loader:
             yield loader
 

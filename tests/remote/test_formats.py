@@ -28,12 +28,15 @@ _FILES = [
     "zarr/diffusion_policy.zarr.zip",
     "shards/images.zip",
     "csv/train.csv",
+    "detection/annotations/instances_train.json",
+    "detection/data.yaml",
     "released/images/labels.txt",
 ]
 _FOLDERS = [
     *(f"shards/{name}" for name in ("hf_parquet", "hf_parquet_older", "hf_saved", "webdataset")),
     *(f"zarr/{name}.zarr" for name in ("xarray_v2", "xarray_v3", "zarr_v2", "zarr_v3")),
     *(str(path.relative_to(DATA)) for path in sorted(DATA.glob("tfds/*/*/"))),
+    "detection",
     "released/images/png",
     "released/images/jpeg/*/*.jpg",
     "released/parts/*.h5",

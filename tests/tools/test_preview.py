@@ -151,3 +151,14 @@ def test_bad_arguments_are_refused():
         bw.preview(data, count=0)
     with pytest.raises(TypeError, match="Dataset or a Loader"):
         bw.preview("data.h5")
+
+
+def test_boxes_are_drawn_where_their_objects_are_with_their_labels():
+    arrays = {"image": np.zeros((1, 40, 40, 3), np.uint8), "boxes": [np.float32([[5, 10, 25, 30]])], "labels": [[1]]}
+    arrays["image"][0, 10:30, 5:25] = COLOUR
+    flip = {("image", "boxes"): [T.RandomHorizontalFlip(1), T.ChannelsFirst()]}
+    data = bw.from_arrays(arrays, kinds={"boxes": "boxes"})
+    named, bare = (pixels(bw.Loader(one, 1, transforms=flip)) for one in (data, data.select("image", "boxes")))
+    inside, outline = (np.argwhere((bare == colour).all(axis=2)) for colour in (COLOUR, (230, 25, 75)))
+    np.testing.assert_allclose([inside.min(0), inside.max(0)], [outline.min(0), outline.max(0)], atol=3)
+    assert area(named, (230, 25, 75)) > area(bare, (230, 25, 75))

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import stats
 
+import batchwell as bw
 from batchwell.ext import BatchContext, Field
 
 LAYOUTS = ["chw", "hwc"]
@@ -113,3 +114,10 @@ def assert_independent_of_the_batch(transform, axes):
         np.testing.assert_array_equal(listed[2 * index + 1], together[index])
         alone = apply(transform, others[index][None], axes, positions=[position])
         np.testing.assert_array_equal(listed[2 * index], alone[0])
+
+
+def one_batch(arrays, transforms, kinds=None, **options):
+    """Return all the rows of some arrays as a loader gives them."""
+    data = bw.from_arrays(arrays, kinds=kinds)
+    (batch,) = bw.Loader(data, len(data), transforms=transforms, num_workers=0, **options)
+    return batch

@@ -12,6 +12,7 @@ from tests.support import assert_same
 
 X = np.random.default_rng(0).integers(0, 256, (4, 12, 12, 3), np.uint8)
 KERNELS = [T.Resize(8), T.RandomResizedCrop(8), T.RandomCrop(8), T.RandomAffine(30), T.RandomErasing(1), T.Grayscale()]
+KERNELS += [T.Pad(2), T.GaussianBlur(5), T.RandomRotate90(), T.RandomGrayscale(1)]
 
 
 def loader_of(*steps, x=X):
@@ -64,10 +65,12 @@ def test_a_bad_argument_assigned_before_use_is_refused(transform, name, value):
 
 def test_checking_arguments_again_changes_none():
     required = {"size": 8, "degrees": 5, "mean": 1, "std": 2, "dtype": "f4", "shape": -1, "fn": abs}
-    required |= {"axes": "chw", "names": ["a", "b"], "into": "x"}
+    required |= {"axes": "chw", "names": ["a", "b"], "into": "x", "field": 0, "views": {"a": []}}
+    required |= {"kernel_size": 3, "padding": 2, "threshold": 0.5, "target_size": 6, "transforms": [T.ToFloat()]}
     for kind in (getattr(T, name) for name in T.__all__):
         parameters = inspect.signature(kind).parameters
-        transform = kind(**{name: value for name, value in required.items() if name in parameters})
+        arguments = {name: value for name, value in required.items() if name in parameters}
+        transform = kind(4, 9) if kind is T.RandomResize else kind(**arguments)
         before = repr(transform)
         bw.Loader([0], 1, transforms={0: [transform]})
         assert repr(transform) == before

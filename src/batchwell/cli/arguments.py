@@ -18,6 +18,7 @@ from rich.markup import escape
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.doubts import Doubt
 from batchwell.errors import parse_bytes
+from batchwell.formats.detection.yolo_layout import is_config
 from batchwell.formats.opening import open as open_dataset
 from batchwell.formats.reaching import Reach
 from batchwell.io.urls import is_url
@@ -47,6 +48,11 @@ def first_choice(names: list[str]) -> str:
     return "train" if "train" in names else names[0]
 
 
+def _is_recipe(source: str) -> bool:
+    """Tell a recipe from YOLO's `data.yaml`, which may also be at a URL."""
+    return source.lower().endswith((".yaml", ".yml")) and not (is_url(source) or is_config(os.path.expanduser(source)))
+
+
 class CommandInput:
     """This is what a command works on: a source with `open`'s arguments, or a recipe."""
 
@@ -54,7 +60,7 @@ class CommandInput:
         self.sources, self.split, self.arguments = sources, split, arguments
         self.recipe = None
         self._opened: list[Dataset] = []
-        if len(sources) == 1 and sources[0].lower().endswith((".yaml", ".yml")):
+        if len(sources) == 1 and _is_recipe(sources[0]):
             if arguments:
                 raise ValueError(f"{sources[0]}: a recipe opens its own data. Set {', '.join(arguments)} under data.")
             self.recipe = Recipe.load(sources[0])

@@ -217,16 +217,16 @@ class _Results:
         self.length = len(next(iter(columns.values())))
         self.fields: dict[str, Field] = {}
 
-    def _make(self, rows: Rows) -> _Batch:
-        return self._pipeline.read(self._columns, rows)
+    def _make(self, rows: Rows, key: int = 0) -> _Batch:
+        return self._pipeline.read(self._columns, rows, key)
 
     def refuse_random(self) -> None:
         random = self._pipeline.random_transforms()
         if not random and self._pipeline.runs_users_code and self.length:
             # A function shows that it draws from a global generator only by its results.
             rows = np.arange(min(self.length, _PROBED_ROWS))
-            if len({content_digest(list(self._make(rows)[0].values())) for _ in range(2)}) > 1:
-                random = ["PerSample or PerBatch"]
+            if len({content_digest(list(self._make(rows, key)[0].values())) for key in range(2)}) > 1:
+                random = self._pipeline.unfused or ["PerSample or PerBatch"]
         if random:
             raise ValueError(
                 f"A cache would freeze the draws of the random transforms {listing(random)}. Give those to the Loader."

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import sys
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchwell.dataset.field import TEXT, Field, owned, shared_shape, stack
+from batchwell.dataset.field import POINT_KINDS, TEXT, Field, owned, shared_shape, stack
 from batchwell.io.context import ReadContext
 
 
@@ -41,6 +43,11 @@ def map_nested(batch: Any, convert: Callable[[Any], Any]) -> Any:
     """Convert all that is not a dict, a list or a tuple, in any nesting of them."""
     if isinstance(batch, dict):
         return {name: map_nested(values, convert) for name, values in batch.items()}
+    if isinstance(batch, UserDict):
+        # A `collate_fn` may give one, as those of transformers do.
+        mapped = copy.copy(batch)
+        mapped.data = map_nested(batch.data, convert)
+        return mapped
     if not isinstance(batch, list | tuple):
         return convert(batch)
     items = [map_nested(values, convert) for values in batch]
@@ -130,6 +137,8 @@ def infer_field(values: object, before: Field | None) -> Field:
         if len({(sample.dtype, sample.ndim) for sample in values}) > 1:
             return OBJECTS
         shape = shared_shape(sample.shape for sample in values)
+        if shape and before and before.kind in POINT_KINDS:
+            shape = (None, *shape[1:])
         dtype = values[0].dtype
     else:
         return Field(TEXT, ()) if all(isinstance(sample, str) for sample in values) else OBJECTS

@@ -14,15 +14,17 @@ from batchwell._native.buffers import gather
 from batchwell.io.context import Encoded, ReadContext
 
 TEXT: DType = np.dtype(str)
-KINDS = ("image", "mask")
+PICTURE_KINDS, POINT_KINDS = ("image", "mask"), ("boxes", "keypoints")
+KINDS = PICTURE_KINDS + POINT_KINDS
 
 
 @dataclass(frozen=True, repr=False)
 class Field:
     """A field describes one sample of a column of a dataset.
 
-    `shape` has None on an axis that varies. `axes` names the axes, a letter each. `kind` is "image", "mask" or None.
-    Either `classes[label]` is a label's name, or `classes` is None. The dtype of text is `numpy.dtype(str)`.
+    `shape` has None on an axis that varies. `axes` names the axes, a letter each. `kind` is "image", "mask", "boxes",
+    "keypoints" or None. Either `classes[label]` is a label's name, or `classes` is None. The dtype of text is
+    `numpy.dtype(str)`.
     """
 
     dtype: DType
@@ -37,6 +39,17 @@ class Field:
 
 def is_text(field: Field) -> bool:
     return field.dtype.kind == "U"
+
+
+def check_points(name: object, field: Field) -> None:
+    """Refuse boxes or keypoints whose samples are not rows of coordinates."""
+    is_boxes = field.kind == "boxes"
+    fits = field.shape[1:] == (4,) if is_boxes else len(field.shape) > 1 and field.shape[-1] in (2, 3)
+    if not fits or field.dtype.kind not in "iuf":
+        wanted = (
+            "(left, top, right, bottom) for each box" if is_boxes else "(x, y) or (x, y, visibility) for each point"
+        )
+        raise ValueError(f"{name!r} is {summary(field)}, but {field.kind} need a row of {wanted}, in pixels.")
 
 
 def fixed_shape(field: Field) -> tuple[int, ...] | None:

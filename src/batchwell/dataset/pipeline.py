@@ -1,158 +1,29 @@
-"""Reads the `transforms` argument, binds and fuses the transforms, and runs them over a batch."""
+"""Reads the `transforms` argument into chains, checks them against the fields, and runs them over a batch."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import itertools
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from batchwell import _torchvision
 from batchwell._native.arrays import Rows
-from batchwell.dataset.collate import infer_field, is_nested
+from batchwell.dataset.chain import Chain
+from batchwell.dataset.collate import infer_field
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, decoded
-from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
-from batchwell.errors import UnknownField, listing, unknown
+from batchwell.dataset.transform import Batch, BatchContext, Transform, globals_restored, with_parts
+from batchwell.dataset.trial import trial_rows
+from batchwell.errors import unknown
 
 # A stage maps a field's name, or a tuple of names, to its transforms; or it is one transform of the whole batch.
-Stage: TypeAlias = Mapping[Any, Transform | Sequence[Transform]] | Transform
+# A callable is one of torchvision's transforms.
+Step: TypeAlias = Transform | Callable[..., object]
+Stage: TypeAlias = Mapping[Any, Step | Sequence[Step]] | Step
 Stages: TypeAlias = Stage | Sequence[Stage] | None
-
-# Users' functions may give a new shape with every batch.
-_MOST_BINDINGS = 64
-
-
-def _refuse_overwriting(name: object, existing: Collection[object]) -> None:
-    if name in existing:
-        raise ValueError(f"A transform adds the field {name!r}, but there already is one. Rename it with fields=.")
-
-
-class _Bound(NamedTuple):
-    """These are the operations of a chain as far as its fields are known, and the transform at which they stop."""
-
-    ops: list[Op]
-    stop: int
-
-
-class Chain:
-    """A chain is the list of transforms under one key. Its `names` are None if it takes the whole batch."""
-
-    def __init__(self, names: tuple[Any, ...] | None, transforms: Sequence[Transform], streams: Sequence[str]) -> None:
-        self.names, self.given, self._streams = names, transforms, streams
-        self.transforms = [transform._as_stage() for transform in transforms] if names is None else transforms
-        self.random_transforms = [type(transform).__name__ for transform in transforms if transform.random]
-        self._bound: dict[object, _Bound] = {}
-
-    def _bind_one(self, index: int, fields: Fields) -> Op:
-        transform = self.transforms[index]
-        try:
-            return transform.bind(fields, self._streams[index])
-        except ValueError as error:
-            if transform._fieldwise:  # It has said which field is at fault.
-                raise
-            raise ValueError(f"{type(transform).__name__} on {listing(fields)}: {error}") from None
-
-    def _bind(self, start: int, fields: Fields) -> _Bound:
-        ops: list[Op] = []
-        for index in range(start, len(self.transforms)):
-            op = self._bind_one(index, fields)
-            fused = ops[-1].fuse(op) if ops else None
-            ops[len(ops) - bool(fused) :] = [fused or op]
-            if op.outputs is None or op.outputs.keys() != fields.keys():
-                return _Bound(ops, index + 1)
-            fields = op.outputs
-        return _Bound(ops, len(self.transforms))
-
-    def _bound_from(self, start: int, fields: Fields) -> _Bound:
-        # Hashing a long class list for every batch would be slow.
-        key = (start, *((n, f.dtype, f.shape, f.axes, f.kind, len(f.classes or ())) for n, f in fields.items()))
-        bound = self._bound.get(key)
-        if bound is None:
-            if len(self._bound) >= _MOST_BINDINGS:
-                self._bound.clear()
-            bound = self._bound[key] = self._bind(start, fields)
-        return bound
-
-    def check(self, known: dict[str, Field | None]) -> bool:
-        """Raise what can be known without data, and update `known`. Return False if even the names are now unknown."""
-        if self.names is None:
-            return False
-        for name in self.names:
-            if name not in known:
-                raise UnknownField(unknown("field in transforms:", name, known), name)
-        for index, transform in enumerate(self.transforms):
-            given = {name: known[name] or ABSENT for name in self.names if name in known}
-            ready = (any if transform._fieldwise else all)(field is not ABSENT for field in given.values())
-            outputs = self._bind_one(index, given).outputs if ready else None
-            names = transform.output_names(list(given)) if outputs is None else list(outputs)
-            if names is None:
-                return False
-            for name in given.keys() - names:
-                del known[name]
-            for name in names:
-                _refuse_overwriting(name, () if name in given else known)
-                field = (outputs or {}).get(name)
-                known[name] = None if field is ABSENT else field
-        return True
-
-    def add_inputs(self, needed: set[str]) -> None:
-        """Add to `needed` the fields from which the chain makes those in it."""
-        names = self.names or ()
-        for transform in reversed(self.transforms):
-            for group in [[name] for name in names] if transform._fieldwise else [list(names)]:
-                if not needed.isdisjoint([*group, *(transform.output_names(group) or needed)]):
-                    needed.update(group)
-
-    def _check_samples(self, batch: Batch, count: int) -> None:
-        for name in filter(batch.__contains__, self.names or ()):
-            if is_nested(batch[name]):
-                raise ValueError(f"To transform {name!r}, each sample must be one array, not a list or dict.")
-            if isinstance(batch[name], np.generic) or len(batch[name]) != count:
-                raise ValueError(
-                    f"Transforms need a sample of {name!r} for each of the {count} rows, but an earlier PerBatch "
-                    "changed their number. Make that the last stage."
-                )
-
-    def _inputs(self, start: int, batch: Batch, fields: Fields) -> dict[Any, Field]:
-        """Return the fields to bind the transform at `start` to, or none if those that it needs were not read."""
-        if self.names is None:
-            return dict(fields)
-        given = {name: fields[name] for name in self.names if name in batch}
-        for name, field in given.items():
-            if isinstance(batch[name], np.ndarray) and None in field.shape:
-                given[name] = dataclasses.replace(field, shape=batch[name].shape[1:])
-        if len(given) == len(self.names) or not given:
-            return given
-        if all(transform._fieldwise for transform in self.transforms[start:]):
-            return {name: given.get(name, ABSENT) for name in self.names}
-        return given if start else {}
-
-    def run(self, batch: Batch, fields: dict[Any, Field], context: BatchContext) -> None:
-        """Transform `batch` in place, and keep `fields` up to date."""
-        self._check_samples(batch, len(context.positions))
-        start = 0
-        while start < len(self.transforms) and (inputs := self._inputs(start, batch, fields)):
-            first, (ops, start) = start, self._bound_from(start, inputs)
-            given = {name: batch[name] for name in inputs if name in batch}
-            names = list(given)
-            if len(names) > 1:
-                # The first transform that moves pixels decides, before any padding can hide a difference.
-                coming = itertools.takewhile(lambda transform: transform._fieldwise, self.transforms[first:])
-                any(transform._check_aligned(given, inputs, context.rows) for transform in coming)
-            before: Fields = inputs
-            after = before
-            for op in ops:
-                if not op._takes_encoded:
-                    given = {name: decoded(values, after[name], context) for name, values in given.items()}
-                given, before, after = op(given, context), after, op.outputs or {}
-            for name in names:
-                if self.names is None or name not in given:
-                    del batch[name], fields[name]
-            for name, values in given.items():
-                _refuse_overwriting(name, () if name in inputs else batch)
-                batch[name], fields[name] = values, after.get(name) or infer_field(values, before.get(name))
 
 
 def _refusal(given: object) -> TypeError:
@@ -160,10 +31,23 @@ def _refusal(given: object) -> TypeError:
         return TypeError(f"{given.__name__} is a class. Make a transform of it: {given.__name__}(...).")
     if callable(given):
         return TypeError(
-            f"{given!r:.80} is not a Batchwell transform. Wrap it: PerSample(fn) calls it on each sample "
-            "(input='pil' or 'torch' for torchvision), and PerBatch(fn) on each batch."
+            f"{given!r:.80} is not a transform of Batchwell or of torchvision. Wrap it: PerSample(fn) calls it on "
+            "each sample, and PerBatch(fn) on each batch."
         )
     return TypeError(f"Expected a transform from batchwell.transforms, not {given!r:.80}.")
+
+
+def as_transforms(given: object, keeps_layout: bool = False) -> list[Transform]:
+    """Return the transforms for one or a list of them, ours or torchvision's. Those give tensors' order of axes."""
+    transforms: list[Transform] = []
+    steps: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    for is_pasted, run in itertools.groupby(steps, _torchvision.is_transform):
+        listed = list(run)
+        transforms += _torchvision.adapt(listed, keeps_layout) if is_pasted else listed
+    for transform in transforms:
+        if not isinstance(transform, Transform):
+            raise _refusal(transform)
+    return transforms
 
 
 def _chains(stage: Mapping[Any, object], number: int) -> list[Chain]:
@@ -172,11 +56,9 @@ def _chains(stage: Mapping[Any, object], number: int) -> list[Chain]:
         names = key if isinstance(key, tuple) else (key,)
         if not names or len(set(names)) < len(names):
             raise ValueError(f"The key {key!r} must name one or more different fields.")
-        transforms: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
-        for transform in transforms:
-            if not isinstance(transform, Transform):
-                raise _refusal(transform)
-            if transform._runs_users_code and len(names) > 1:
+        transforms = as_transforms(given)
+        for transform in with_parts(transforms):
+            if transform._takes_one_field and len(names) > 1:
                 raise ValueError(
                     f"{type(transform).__name__} cannot keep the fields {key!r} in step. Make it a stage of its own, "
                     "where its function takes and returns the whole dict."
@@ -194,13 +76,19 @@ def parse_stages(transforms: Stages) -> list[Chain]:
         return []
     listed = isinstance(transforms, Sequence) and not isinstance(transforms, str)
     chains: list[Chain] = []
-    for number, stage in enumerate(transforms if listed else [transforms]):  # type: ignore[arg-type]
-        if isinstance(stage, Mapping):
-            chains += _chains(stage, number)
-        elif isinstance(stage, Transform):
-            chains.append(Chain(stage._stage_fields(), [stage], [str(number)]))
-        else:
-            raise _refusal(stage)
+    stages: Any = transforms if listed else [transforms]
+    for is_pasted, run in itertools.groupby(enumerate(stages), lambda pair: _torchvision.is_transform(pair[1])):
+        numbers, steps = zip(*run, strict=True)
+        if is_pasted:
+            chains.append(Chain.within((), as_transforms(steps), f"{numbers[0]}/torchvision"))
+            continue
+        for number, stage in zip(numbers, steps, strict=True):
+            if isinstance(stage, Mapping):
+                chains += _chains(stage, number)
+            elif isinstance(stage, Transform):
+                chains.append(Chain(stage._stage_fields(), [stage], [str(number)]))
+            else:
+                raise _refusal(stage)
     return chains
 
 
@@ -216,11 +104,35 @@ class Pipeline:
         known: dict[str, Field | None] = dict(fields or {})
         # This is None if only running tells which fields the result has, and holds None where it tells what one is.
         self.output_fields = known if fields is not None and all(c.check(known) for c in self._chains) else None
-        self.runs_users_code = any(one._runs_users_code for chain in self._chains for one in chain.transforms)
-        self.works_by_sample = all(one._by_sample for chain in self._chains for one in chain.transforms)
+        every = list(with_parts(one for chain in self._chains for one in chain.transforms))
+        self.runs_users_code = any(one._runs_users_code for one in every)
+        self.works_by_sample = all(one._by_sample for one in every)
+        self.unfused = [name for one in every for name in one._unfused]
+        self.cautions = list(dict.fromkeys(caution for chain in self._chains for caution in chain.cautions))
+        # This is what the trial found, or None before it.
+        self._varying: dict[tuple[str, Any], tuple[int | None, ...]] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Pipeline, (self._given, self.input_fields)
+        return Pipeline, (self._given, self.input_fields), {"_varying": self._varying}
+
+    def run_trial(self, columns: Mapping[str, Column]) -> None:
+        """Find, once, which results of users' code vary in shape, so that those are lists in every batch."""
+        chains = list(self._chains)
+        while chains and not any(one._stacks_results for one in with_parts(chains[-1].transforms)):
+            chains.pop()
+        if self._varying is not None or not (chains and columns):
+            return
+        varying: dict[tuple[str, Any], tuple[int | None, ...]] = {}
+        # An error is left for the batch that meets it.
+        with contextlib.suppress(Exception), globals_restored():
+            rows = trial_rows(columns, even_if_alike=bool(self.unfused))
+            context = BatchContext(0, rows, rows, own_globals=True)
+            context._varying, context._is_trial = varying, True
+            batch = {name: column.read(rows, context) for name, column in columns.items() if len(rows)}
+            fields = {name: column.field for name, column in columns.items()}
+            for chain in chains if batch else ():
+                chain.run(batch, fields, context)
+        self._varying = varying
 
     def fix_arguments(self) -> None:
         """Refuse any later change to the transforms, by whose arguments the operations have sized their buffers."""
@@ -234,7 +146,13 @@ class Pipeline:
 
     def transforms_of(self, name: object) -> list[Transform]:
         """Return the transforms that apply to one field, in order."""
-        return [transform for chain in self._chains if name in (chain.names or ()) for transform in chain.transforms]
+        return [
+            part
+            for chain in self._chains
+            for transform in chain.transforms
+            if name in (transform.output_names(chain._checked_key or chain.names or ()) or ())
+            for part in transform._making(name)
+        ]
 
     def inputs_for(self, outputs: Collection[str]) -> list[str]:
         """Return the fields that must be read to give `outputs`."""
@@ -245,7 +163,7 @@ class Pipeline:
 
     def run(self, batch: Batch, context: BatchContext) -> tuple[Batch, dict[Any, Field]]:
         """Decode and transform a batch, which may lack fields that are not in use. Also describe the result."""
-        declared, batch = self.input_fields, dict(batch)
+        declared, batch, context._varying = self.input_fields, dict(batch), self._varying or {}
         fields = {name: declared[name] if declared else infer_field(values, None) for name, values in batch.items()}
         for chain in self._chains:
             for name in chain.names or () if self.output_fields is None else ():
@@ -257,9 +175,9 @@ class Pipeline:
                 batch[name] = decoded(values, fields[name], context)
         return batch, fields
 
-    def read(self, columns: Mapping[str, Column], rows: Rows) -> tuple[Batch, dict[Any, Field]]:
+    def read(self, columns: Mapping[str, Column], rows: Rows, key: int = 0) -> tuple[Batch, dict[Any, Field]]:
         """Read and transform rows outside any epoch, so that each draws by its own number."""
-        context = BatchContext(0, np.ascontiguousarray(rows), rows)
+        context = BatchContext(key, np.ascontiguousarray(rows), rows)
         return self.run({name: column.read(rows, context) for name, column in columns.items()}, context)
 
     def cache_key(self, key: str | None) -> str:

@@ -7,7 +7,7 @@ import pickle
 import random
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -44,6 +44,23 @@ class BatchContext(ReadContext):
         self.rows = rows  # in the dataset, for messages
         # Whether no other thread uses the global random generators, so that they can be seeded for users' code.
         self.own_globals = own_globals
+        # An operation whose outputs are not known ahead may describe them here, in place of what their values imply.
+        self._described: dict[Any, Field] = {}
+        # These are the shapes of the results of users' code that vary, by stream and field. Only a trial adds to them.
+        self._varying: dict[tuple[str, Any], tuple[int | None, ...]] = {}
+        self._is_trial = False
+        # These are the names of torchvision's steps that ran for each sample.
+        self._unfused: list[str] = []
+
+    @contextlib.contextmanager
+    def _with_samples(self, positions: Rows, rows: Rows) -> Iterator[None]:
+        """Let the block transform other samples, such as a part of the batch."""
+        own = self.positions, self.rows
+        self.positions, self.rows = positions, rows
+        try:
+            yield
+        finally:
+            self.positions, self.rows = own
 
     def _stream_key(self, stream: str) -> int:
         """Return the key from which a kernel draws for `stream`."""
@@ -61,10 +78,13 @@ class BatchContext(ReadContext):
         """Return a generator for the batch's sample at `index`."""
         return np.random.Generator(np.random.PCG64(derive_key(self.key, stream, int(self.positions[index]))))
 
+    def _global_seed(self, stream: str, index: int) -> int:
+        return derive_key(self.key, stream, int(self.positions[index]), "globals")
+
     def _seed_globals(self, stream: str, index: int) -> None:
         """Key the global generators of Python, NumPy and torch by a sample's position, if nothing else uses them."""
         if self.own_globals:
-            key = derive_key(self.key, stream, int(self.positions[index]), "globals")
+            key = self._global_seed(stream, index)
             random.seed(key)
             np.random.seed(key >> 31)
             if "torch" in sys.modules:
@@ -98,6 +118,8 @@ class Op(ABC):
     outputs: Fields | None = None
     # Whether it decodes `Encoded` samples itself. Otherwise it never meets one.
     _takes_encoded: ClassVar[bool] = False
+    # Whether it leaves the arrays that it gets as they are, and returns others.
+    _leaves_input = False
 
     @abstractmethod
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
@@ -120,11 +142,17 @@ class Transform(ABC):
     # Whether it draws random numbers.
     random: bool = False
     # Whether it changes each field by itself, so that those that are not in use can be `ABSENT`.
-    _fieldwise: ClassVar[bool] = False
-    # Whether a sample's result is the same in any batch.
-    _by_sample: ClassVar[bool] = False
+    _fieldwise = False
+    # Whether a sample's result is the same in any batch, as far as the transform itself goes and not those within it.
+    _by_sample = False
     # Whether it calls a user's function, which may draw from the global generators.
-    _runs_users_code: ClassVar[bool] = False
+    _runs_users_code = False
+    # Whether it cannot keep several fields in step.
+    _takes_one_field = False
+    # Whether it stacks results of one shape, so that only a trial tells which fields are lists.
+    _stacks_results = False
+    # These are the names of torchvision's steps that it always runs for each sample.
+    _unfused: Sequence[str] = ()
     _is_fixed = False
 
     @property
@@ -137,8 +165,18 @@ class Transform(ABC):
         if in_use and not self._is_fixed:
             self._rechecked()
             vars(self)["_is_fixed"] = True
-            for inner in _transforms_in(vars(self)):
+            for inner in [*self._inner(), *self._parts()]:
                 inner._is_in_use = True
+
+    def _inner(self) -> Iterable[Transform]:
+        """Return the transforms that it holds: by default its arguments, or the items of one, that are transforms."""
+        for value in vars(self).values():
+            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+            yield from (item for item in items if isinstance(item, Transform))
+
+    def _parts(self) -> Iterable[Transform]:
+        """Return the transforms that the pipeline runs as parts of this one, and whose traits therefore count."""
+        return ()
 
     def _rechecked(self) -> Self:
         """Check arguments that were assigned after construction. Return the transform for operations to refer to."""
@@ -163,6 +201,20 @@ class Transform(ABC):
         """Return the fields that the operation gives for these, or None if only running it tells."""
         return names
 
+    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+        """Return the `names` of its key, with any others among `fields` that must stay in step with them."""
+        for part in self._parts():
+            names = part._key(names, fields)
+        return names
+
+    def _cautions(self, fields: Fields) -> Iterable[str]:
+        """Return warnings about arguments that will not have the effect on these fields that a user may expect."""
+        return (caution for part in self._parts() for caution in part._cautions(fields))
+
+    def _making(self, name: object) -> Iterable[Transform]:
+        """Return the transforms, of itself and its parts, that every sample of the field `name` goes through."""
+        return [self]
+
     def _check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
         """Refuse fields whose sizes this transform cannot keep in step. Return False if it moves no pixels."""
         return False
@@ -175,6 +227,9 @@ class Transform(ABC):
         """Return the transform that this one is when it stands by itself, and so takes the whole batch."""
         raise TypeError(f"Say which field {type(self).__name__} applies to: transforms={{'name': [{self!r}]}}.")
 
+    def _name(self) -> str:
+        return type(self).__name__
+
     def _cache_key(self, has_key: bool) -> str:
         """Return text that differs whenever the results might. With `has_key`, the user answers for what it cannot."""
         return f"{type(self).__module__}.{self!r}"
@@ -184,8 +239,8 @@ class Transform(ABC):
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _transforms_in(arguments: Mapping[Any, object]) -> Iterator[Transform]:
-    """Yield the transforms among a transform's arguments, or in a list, tuple or dict that is one."""
-    for value in arguments.values():
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-        yield from (item for item in items if isinstance(item, Transform))
+def with_parts(transforms: Iterable[Transform]) -> Iterator[Transform]:
+    """Yield each transform, and then its parts."""
+    for transform in transforms:
+        yield transform
+        yield from with_parts(transform._parts())

@@ -128,6 +128,17 @@ class Conversion(Wrapper):
         return merged.read
 
 
+class AsList(Conversion):
+    """This gives samples of one shape as a list, as if their first axis varied. A lone row gains that axis."""
+
+    def __init__(self, base: Column) -> None:
+        shape = base.field.shape
+        super().__init__(base, dataclasses.replace(base.field, shape=(None, *shape[len(shape) > 1 :]), axes=None))
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return [np.atleast_2d(sample) for sample in self.base.read_rows(rows, context)]
+
+
 class Member(Conversion):
     """This is one member of a column of structured elements. All the members of a column share one read."""
 

@@ -13,11 +13,11 @@ from typing import Any
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.doubts import Doubt, ambiguous, offer
-from batchwell.dataset.field import KINDS
+from batchwell.dataset.field import KINDS, POINT_KINDS, check_points, fixed_shape
 from batchwell.dataset.provenance import file_rows
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table
-from batchwell.dataset.views import with_field
+from batchwell.dataset.views import AsList, with_field
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
 from batchwell.formats.file_sets import blank_doubt, expand, files_in_folder, join_sources, one_sample_doubt
 from batchwell.formats.reaching import Reach
@@ -112,9 +112,12 @@ class Naming:
                     "Give one letter for each axis."
                 )
             field = dataclasses.replace(field, axes=letters.replace("n", "") or None)
-        return with_field(
-            column, dataclasses.replace(field, kind=self._kinds.get(new, self._kinds.get(old, field.kind)))
-        )
+        kind = self._kinds.get(new, self._kinds.get(old, field.kind))
+        column = with_field(column, dataclasses.replace(field, kind=kind))
+        if kind in POINT_KINDS:
+            column = AsList(column) if field.shape and fixed_shape(field) else column
+            check_points(new, column.field)
+        return column
 
 
 def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
@@ -211,7 +214,7 @@ def open(
         fields: The names to keep, or a mapping of new name to name or path in the source. Sets the fields' order.
         format: Overrides the format found from the content.
         axes: Letters for the axes of a field's samples, such as {"x": "hwc"}. An "n" marks the stored axis of rows.
-        kinds: What a field is, "image" or "mask".
+        kinds: What a field is: "image", "mask", "boxes" or "keypoints".
         sort: Whether a list of files joins in natural order. Left out, it does, with a warning if that changes it.
         storage_options: Settings for URLs, such as `endpoint` or `profile`. They go to obstore or fsspec.
         cache_dir: A local folder in which the bytes that are fetched from URLs are kept.

@@ -14,7 +14,7 @@ import numpy as np
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import derive_key
 from batchwell.dataset.blocks import bad_rows
-from batchwell.dataset.collate import Parts, collate, plain
+from batchwell.dataset.collate import Parts, collate, plain, sample_at
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, size_of
 from batchwell.dataset.pipeline import Pipeline, Stages
@@ -23,6 +23,7 @@ from batchwell.dataset.transform import Batch, BatchContext
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
 from batchwell.loader.bundles import Bundle, RowBundle, bundles_of
+from batchwell.loader.handover import make_handover
 from batchwell.order.plan import PlannedBatch
 
 VALID = "valid"
@@ -83,9 +84,9 @@ class ColumnReader:
 
 
 class ObjectReader:
-    """This reads an existing torch Dataset, or anything like one."""
+    """This reads an existing torch Dataset, or anything like one. Unless it `collates`, it gives a list of samples."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, collates: bool) -> None:
         if isinstance(data, str | bytes | Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
             raise TypeError(
                 f"data must be a Dataset or an object with __len__ and __getitem__, not {type(data).__name__}. "
@@ -93,7 +94,7 @@ class ObjectReader:
             )
         self.columns: Mapping[str, Column] = {}
         self.length = len(data)
-        self._data = data
+        self._data, self.collates = data, collates
 
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> Any:
         samples = []
@@ -104,7 +105,7 @@ class ObjectReader:
             except Exception as error:
                 error.add_note(f"Raised while reading row {row} of the {type(self._data).__name__}.")
                 raise
-        return collate(samples, context)
+        return collate(samples, context) if self.collates else samples
 
 
 def output_names(output: Output) -> list[Any]:
@@ -148,6 +149,16 @@ class Result:
     samples: int
     costs: Costs | None = None
     skipped: Sequence[tuple[int, str]] = ()
+    # These are the steps of torchvision's that were called for each sample.
+    unfused: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Collation:
+    """A collation is the user's `collate_fn`, and whether the samples that it gets hold tensors."""
+
+    function: Callable[[list[Any]], Any]
+    takes_tensors: bool
 
 
 @dataclass(frozen=True)
@@ -159,15 +170,26 @@ class BatchBuilder:
     output: Output | None
     pad_last: bool
     max_errors: int
+    collation: Collation | None
 
     @classmethod
     def of(
-        cls, data: object, transforms: Stages, output: Output | None, pad_last: bool, max_errors: int
+        cls,
+        data: object,
+        transforms: Stages,
+        output: Output | None,
+        pad_last: bool,
+        max_errors: int,
+        collation: Collation | None,
     ) -> BatchBuilder:
         """Check a loader's arguments against its data, a Table or a foreign Dataset, and choose the fields to read."""
         names = None if output is None else output_names(output)
         if not isinstance(data, Table):
-            return cls(ObjectReader(data), Pipeline(transforms, None), output, pad_last, max_errors)
+            # A `collate_fn` is there for samples that may not collate in the usual way.
+            collates = collation is None or transforms is not None or output is not None or pad_last
+            return cls(
+                ObjectReader(data, collates), Pipeline(transforms, None), output, pad_last, max_errors, collation
+            )
         pipeline = Pipeline(transforms, {name: column.field for name, column in data.columns.items()})
         if pipeline.output_fields is not None:
             offered = list(pipeline.output_fields)
@@ -185,16 +207,16 @@ class BatchBuilder:
         reader = ColumnReader({name: data.columns[name] for name in used}, len(data))
         for column in reader.columns.values() if len(data) else ():
             column._check_size()
-        return cls(reader, pipeline, output, pad_last, max_errors)
+        return cls(reader, pipeline, output, pad_last, max_errors, collation)
 
     @property
     def runs_users_code(self) -> bool:
-        return isinstance(self.reader, ObjectReader) or self.pipeline.runs_users_code
+        return isinstance(self.reader, ObjectReader) or self.pipeline.runs_users_code or self.collation is not None
 
     @property
     def joins_steps(self) -> bool:
         """This says whether several batches, made as one and then cut apart, equal those that are made alone."""
-        if self.pad_last or self.max_errors or not self.pipeline.works_by_sample:
+        if self.pad_last or self.max_errors or self.collation or not self.pipeline.works_by_sample:
             return False
         # Whether samples whose shapes vary form an array can depend on the rest of their batch.
         fields = [column.field for column in self.reader.columns.values()]
@@ -225,11 +247,28 @@ class BatchBuilder:
                 )
             batch[VALID] = np.arange(len(planned.rows)) < planned.real
             batch[VALID][list(failed)] = False
-        batch = {name: plain(values) for name, values in batch.items()}
-        result = _restore(batch, form) if self.output is None else _arrange(batch, self.output)
-        costs.count(context, size_of(result))
+        if self.collation:
+            costs.count(context, size_of(batch))
+            result = self._collated(self.collation, batch, form, context)
+        else:
+            result = self._formed(batch, form)
+            costs.count(context, size_of(result))
         skipped = [(int(planned.rows[place]), str(error)) for place, error in failed.items() if place < planned.real]
-        return Result(result, planned.real, costs, skipped)
+        return Result(result, planned.real, costs, skipped, context._unfused)
+
+    def _formed(self, batch: Batch, form: object) -> Any:
+        """Give a batch, or a sample, the form that `output` asks for, or else that in which it was read."""
+        batch = {name: plain(values) for name, values in batch.items()}
+        return _restore(batch, form) if self.output is None else _arrange(batch, self.output)
+
+    def _collated(self, collation: Collation, batch: Batch, form: object, context: BatchContext) -> Any:
+        if isinstance(self.reader, ObjectReader) and not self.reader.collates:
+            samples = batch[0]
+        else:
+            batch = make_handover("torch", None, False).prepare(batch) if collation.takes_tensors else batch
+            samples = [self._formed(sample_at(batch, index), form) for index in range(len(context.rows))]
+        context._seed_globals("collate_fn", 0)
+        return collation.function(samples)
 
     def build_several(
         self, edges: Sequence[int], ready: Mapping[str, Values], context: BatchContext, costs: Costs
@@ -246,7 +285,7 @@ class BatchBuilder:
         size = size_of(batch if self.output is None else _arrange(batch, self.output))
         costs.count(context, size)
         results = [Result(one, cut.stop - cut.start) for one, cut in zip(batches, cuts, strict=True)]
-        results[0].costs = costs
+        results[0].costs, results[0].unfused = costs, context._unfused
         return results
 
     def transformed(

@@ -81,6 +81,10 @@ class _ToTorch(Handover):
         return map_nested(batch, lambda value: convert(value) if isinstance(value, self._torch.Tensor) else value)
 
     def prepare(self, batch: Any) -> Any:
+        if self._pins_on is not None:
+            # Only a `collate_fn` gives tensors.
+            with self._torch.cuda.device(self._pins_on):
+                batch = self._map_tensors(batch, lambda one: one.pin_memory() if one.is_cpu else one)
         return _map_numbers(batch, self._tensor)
 
     def deliver(self, prepared: Any) -> Any:

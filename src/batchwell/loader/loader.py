@@ -10,25 +10,26 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from batchwell._native.hashing import derive_key, digest
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.memory import wherever_files_lie
 from batchwell.dataset.mix import Mix
-from batchwell.dataset.pipeline import Stages
+from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.dataset.transform import global_states
 from batchwell.errors import parse_bytes, printable, whole_number
 from batchwell.io.fetching import Traffic
-from batchwell.loader.batches import BatchBuilder, Costs, Output, too_many_errors
+from batchwell.loader.batches import BatchBuilder, Collation, Costs, Output, too_many_errors
 from batchwell.loader.handover import Handover, check_target, make_handover
 from batchwell.loader.ordering import budget_and_order
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.ranks import find_rank, launched_rank, parse_shard
 from batchwell.loader.state import Cursor, is_of_order, load_state, require_same, save_state
+from batchwell.loader.torch_arguments import check_torch_arguments
 from batchwell.loader.workers import EpochIterator, LoaderConfig, Workers
 from batchwell.order.buckets import Buckets
 from batchwell.order.orders import Order
@@ -39,6 +40,11 @@ _SHARED_GENERATORS = (
     "The data or a transform draws from a global random generator, which worker threads share. The draws will not "
     "repeat with the seed, and code that seeds it to keep an image and its mask in step will misalign them. Pass "
     "processes=True or num_workers=0, or have a PerSample's function take `rng` and draw from that."
+)
+
+_NO_COPY = (
+    "A DataLoader cannot be made from the attributes of a Loader. For accelerate's skip_first_batches and for "
+    "transformers.Trainer, pass them batchwell.accelerate.prepare(loader)."
 )
 
 
@@ -61,6 +67,12 @@ def _why_empty(length: int, shard: Shard) -> str:
         f"This epoch has no batches: its {length:,} rows do not fill one step of "
         f"{shard.batch_size * shard.world_size:,}, which drop_last=True leaves out. Lower batch_size, or use pad_last."
     )
+
+
+def _take_up(pipeline: Pipeline) -> None:
+    pipeline.fix_arguments()
+    for caution in pipeline.cautions:
+        warnings.warn(caution, stacklevel=3)
 
 
 class Loader:
@@ -88,17 +100,22 @@ class Loader:
         device: Where torch or JAX arrays go.
         pin_memory: Give pinned tensors, where torch has a CUDA device.
         max_errors: How many rows that raise DataError a rank may replace in an epoch. Adds the field `valid`.
+        collate_fn: Makes the batch from a list of the transformed samples, as in torch.
+        torch_arguments: DataLoader's other arguments are ignored if harmless, or else refused with their equivalent.
     """
 
     # Lightning reads this beside `sampler`.
     batch_sampler: Any = None
+    dataset: Any
+    num_workers: int
+    drop_last: bool
 
     def __init__(
         self,
-        data: Any,
+        data: Any = None,
         batch_size: int | None = None,
-        *,
         shuffle: bool | Literal["full", "blocks"] = False,
+        *,
         seed: int = 0,
         sampler: Any = None,
         batch_sampler: Any = None,
@@ -115,7 +132,12 @@ class Loader:
         device: Any = None,
         pin_memory: bool = False,
         max_errors: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        **torch_arguments: object,
     ) -> None:
+        check_torch_arguments(torch_arguments, _ARGUMENTS)
+        if not (collate_fn is None or callable(collate_fn)):
+            raise TypeError(f"collate_fn must be a function of a list of samples, not {collate_fn!r:.80}.")
         if shuffle not in (True, False, None, "full", "blocks"):
             raise ValueError(f"shuffle must be True, False, 'full' or 'blocks', not {shuffle!r}.")
         if shuffle and sampler is not None:
@@ -133,6 +155,7 @@ class Loader:
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self._tail: Tail = "drop" if drop_last else "pad" if pad_last else "keep"
         self._shard = parse_shard(shard)
+        given = data
         mix, data = (data, data._rows) if isinstance(data, Mix) else (None, data)
         self._table = data._table if isinstance(data, Dataset) else None
         seed = whole_number("seed", seed)
@@ -145,6 +168,7 @@ class Loader:
             output,
             pad_last,
             whole_number("max_errors", max_errors),
+            collate_fn and Collation(collate_fn, to == "torch"),
         )
         self._ordering = functools.partial(
             budget_and_order, builder.reader, self._table, mix, parse_bytes("memory", memory), seed
@@ -155,7 +179,11 @@ class Loader:
         self._chooses_shuffle = is_remote and sampler is None and (shuffle is True or (mix is not None and not shuffle))
         self._traffic, self._epoch_traffic = Traffic(), Traffic()
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
-        builder.pipeline.fix_arguments()
+        _take_up(builder.pipeline)
+        # These are as on a DataLoader. A user's subclass may have set its own.
+        for name, value in (("dataset", given), ("num_workers", workers), ("drop_last", bool(drop_last))):
+            vars(self).setdefault(name, value)
+        self._unfused: dict[str, None] = {}
         self._cursor = Cursor()
         self._asked_epoch: int | None = None
         self._costs = Costs()
@@ -177,6 +205,14 @@ class Loader:
             )
         super().__setattr__(name, value)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            # Only code that copies a DataLoader asks for this, and its copy would lack the transforms and the order.
+            if name == "timeout":
+                raise TypeError(_NO_COPY)
+            return super().__getattribute__(name)
+
     @property
     def batch_size(self) -> int | None:
         """This is the number of rows in a batch, for each rank, or None if a batch sampler decides it."""
@@ -193,10 +229,11 @@ class Loader:
             self._transforms = transforms  # a subclass keeps its argument before it calls ours
             return
         old = self._config.builder
-        new = BatchBuilder.of(self._rows_from, transforms, old.output, old.pad_last, old.max_errors)
+        new = BatchBuilder.of(self._rows_from, transforms, old.output, old.pad_last, old.max_errors, old.collation)
         if new.reader.columns.keys() != old.reader.columns.keys():
             raise ValueError("These transforms need other fields than the present ones do. Make a new Loader.")
-        new.pipeline.fix_arguments()
+        _take_up(new.pipeline)
+        self._unfused = {}
         self._transforms, self._config = transforms, dataclasses.replace(self._config, builder=new)
 
     @property
@@ -248,6 +285,13 @@ class Loader:
         order.note_epoch()
         return self._cursor, plan
 
+    def _skip(self, steps: int) -> None:
+        """Make the next pass start this many steps into its epoch."""
+        shard, epoch = self._own_shard(), self._cursor.following(self._asked()).epoch
+        whole = self._plan(epoch, shard).steps
+        position = whole.delivered(steps - 1) if steps else 0
+        self._cursor, self._asked_epoch = Cursor(epoch, position, whole.length, world_size=shard.world_size), epoch
+
     def _coming_plan(self) -> EpochPlan:
         """Return the plan of the next epoch, as a single rank would have it. The loader keeps its place."""
         return self._plan(self._cursor.following(self._asked()).epoch, Shard(self._batch_size or 0))
@@ -278,6 +322,7 @@ class Loader:
                 f"The last step cannot give each of {steps.shard.world_size} processes equally many rows, which one "
                 "JAX array over all of them needs. Pass drop_last=True or pad_last=True."
             )
+        config.builder.pipeline.run_trial(config.builder.reader.columns)
         on_threads = config.workers and not config.processes
         # This thread only waits until the first batch, so whatever draws meanwhile is a worker.
         before = global_states() if on_threads and config.builder.runs_users_code and not self._costs.batches else None
@@ -316,6 +361,7 @@ class Loader:
                 raise too_many_errors(message, len(self._skipped))
             _log.warning("Skipped row %d: %s", row, printable(message))
             self._skipped.append((row, message))
+        self._unfused |= dict.fromkeys(result.unfused)
         costs.batches += 1
         costs.samples += result.samples
         if result.costs:
@@ -380,6 +426,7 @@ class Loader:
             "bytes_fetched_per_sample": self._traffic.bytes / max(1, costs.samples),
             "epoch_requests": self._epoch_traffic.requests,
             "epoch_bytes_fetched": self._epoch_traffic.bytes,
+            "unfused": list(dict.fromkeys([*self._config.builder.pipeline.unfused, *self._unfused])),
             "skipped_rows": [row for row, _ in self._skipped],
         }
 
@@ -403,4 +450,5 @@ class Loader:
         return f"Loader({self._order.row_count:,} rows, batch_size={self._batch_size}, shuffle={self._order.mode!r})"
 
 
-_FIXED_ARGUMENTS = inspect.signature(Loader).parameters.keys() - {"transforms"}
+_ARGUMENTS = list(inspect.signature(Loader).parameters)[:-1]
+_FIXED_ARGUMENTS = set(_ARGUMENTS) - {"transforms"}

@@ -146,7 +146,7 @@ class Workers:
     ) -> None:
         """Add the batches of `steps` to `results`. They are made on the calling thread, or through its process."""
         started, made = time.perf_counter(), None
-        if len(steps) > 1:
+        if len(steps) > 1 and not (plan.steps.shard.tail == "even" and steps.stop == len(plan)):
             planned, edges = plan.batches(steps)
             context = BatchContext(planned.key, planned.positions, planned.rows, self._pool)
             ready, window = self._ready(window, steps, planned, context) if window else {}, None

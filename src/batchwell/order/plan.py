@@ -12,7 +12,8 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.rows import Selection, as_array, join, look_up
 
-Tail = Literal["keep", "drop", "pad"]
+# With "even", the last step is padded just enough to be equal on all ranks, and its padding comes after all its rows.
+Tail = Literal["keep", "drop", "pad", "even"]
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,9 @@ class Steps:
         if self._interleaved:
             return range(first + rank, stop, ranks)
         each, extra = divmod(stop - first, ranks)
+        if self.shard.tail == "even":
+            each += bool(extra)
+            return range(first, stop)[rank * each : (rank + 1) * each]
         first += rank * each + min(rank, extra)
         return range(first, first + each + (rank < extra))
 
@@ -149,10 +153,13 @@ class EpochPlan:
         """Return the batch of a step. Padding repeats its rows, at positions past the epoch's end."""
         shard, positions = self.steps.shard, as_array(self.steps.positions(step))
         rows, real = self.rows_at(positions), len(positions)
-        if shard.tail == "pad" and real < shard.batch_size:
-            rows = np.resize(rows if real else self.rows_at(np.zeros(1, np.int64)), shard.batch_size)
+        size = shard.batch_size if shard.tail == "pad" else real
+        if shard.tail == "even" and step == len(self) - 1:
+            size = -(-(self.steps.length - self.steps._first(step)) // shard.world_size)
+        if real < size:
+            rows = np.resize(rows if real else self.rows_at(np.zeros(1, np.int64)), size)
             filler = self.steps.length + shard.rank * shard.batch_size
-            positions = np.concatenate([positions, np.arange(filler + real, filler + shard.batch_size)])
+            positions = np.concatenate([positions, np.arange(filler + real, filler + size)])
         return PlannedBatch(self.key, positions, rows, real)
 
     def batches(self, steps: range) -> tuple[PlannedBatch, list[int]]:

@@ -43,6 +43,12 @@ def _untyped(node: RecipeNode, name: str) -> object:
     return node.flag(name) if is_flag else node.number_or_text(name)
 
 
+def _steps(node: RecipeNode, name: str) -> list[object]:
+    """Read a list of transforms, in which a list stands for those that RandomChoice takes as one."""
+    items = [] if node.is_null else node.items()
+    return [_steps(item, name) if item.is_list else _make(item, "transform", _transform_class) for item in items]
+
+
 def _argument(node: RecipeNode, name: str, parameter: inspect.Parameter) -> object:
     """Read an argument by the words of its annotation, since a string may name what cannot be imported."""
     annotation = "None | Any" if parameter.annotation is parameter.empty else parameter.annotation
@@ -50,6 +56,12 @@ def _argument(node: RecipeNode, name: str, parameter: inspect.Parameter) -> obje
     words = set(re.findall(r"(\w+)\b(?!\.)", text))
     if node.is_null and (parameter.default is None or words & {"None", "Optional"}):
         return None
+    if "Step" in words:
+        return (
+            {key.text(name): _steps(own, name) for key, own in node.pairs(name)}
+            if "Mapping" in words
+            else _steps(node, name)
+        )
     scalars = words - _NO_TYPE - _LIST_TYPES
     reader: Reader = _untyped
     if scalars == {"bool"}:
@@ -132,8 +144,13 @@ def _field_names(key: RecipeNode) -> tuple[str, ...]:
     return tuple(item.text("A field's name") for item in key.items())
 
 
-def _is_stack(stage: RecipeNode) -> bool:
-    return stage.is_mapping and list(stage.content) == ["Stack"]
+def _is_one_transform(stage: RecipeNode) -> bool:
+    """Tell whether a stage is a Stack or a Views. A column of a table may well be called Views too."""
+    pairs = stage.pairs("transforms") if stage.is_mapping else []
+    if len(pairs) != 1 or pairs[0][0].content not in ("Stack", "Views"):
+        return False
+    key, value = pairs[0]
+    return key.content == "Stack" or (value.is_mapping and not {"field", "views"}.isdisjoint(value.content))
 
 
 def _stage(node: RecipeNode) -> Any:
@@ -141,7 +158,7 @@ def _stage(node: RecipeNode) -> Any:
         return node.content
     if not node.is_mapping:
         raise node.mismatch("A stage of transforms", "a mapping of field to transforms, such as image: [ToFloat]")
-    if _is_stack(node):
+    if _is_one_transform(node):
         return _make(node, "transform", _transform_class)
     stage: dict[str | tuple[str, ...], list[object]] = {}
     for key, value in node.pairs("transforms"):
@@ -149,7 +166,7 @@ def _stage(node: RecipeNode) -> Any:
         fields = names[0] if len(names) == 1 else names
         if fields in stage:
             raise key.error(f"duplicate key {fields!r}. Keep one, or write a list of stages.")
-        if fields in _TRANSFORMS:
+        if fields in _TRANSFORMS and fields != "Views":
             raise key.error(f"say which field {fields} applies to, as in image: [{fields}].")
         stage[fields] = [] if value.is_null else [_make(item, "transform", _transform_class) for item in value.items()]
     return stage
@@ -287,7 +304,10 @@ def _mentions(given: Mapping[str, RecipeNode]) -> dict[str, str]:
     """Return the place at which a section's transforms or output first name each field."""
     stages = given["transforms"].items() if "transforms" in given else []
     keys = [
-        key for stage in stages if stage.is_mapping and not _is_stack(stage) for key, _ in stage.pairs("transforms")
+        key
+        for stage in stages
+        if stage.is_mapping and not _is_one_transform(stage)
+        for key, _ in stage.pairs("transforms")
     ]
     keys += [item for item in given["output"].items() if item.is_text] if "output" in given else []
     return {name: key.place for key in reversed(keys) for name in _field_names(key)}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell.dataset.field import Field
+from batchwell.dataset.field import PICTURE_KINDS, Field
 
 _MOST_WRITTEN_VALUES = 8
 _MOST_LINES = 8
@@ -28,6 +28,8 @@ class Style(enum.Enum):
     MASK = enum.auto()  # (height, width) of labels, or (height, width, 3) of colours
     HEAT_MAP = enum.auto()  # (height, width)
     PLOT = enum.auto()  # (lines, time)
+    BOXES = enum.auto()  # (boxes, 4)
+    KEYPOINTS = enum.auto()  # (points, 2), of those that are visible
 
 
 @dataclass(frozen=True)
@@ -142,10 +144,15 @@ def depict(name: str, field: Field, samples: Sequence[Any]) -> Depiction:
     numeric = all(isinstance(sample, np.ndarray) and sample.dtype.kind in "biufc" for sample in samples)
     if not numeric or len({sample.ndim for sample in samples}) > 1:
         return caption
+    if field.kind == "boxes":
+        return Depiction(name, Style.BOXES, samples)
+    if field.kind == "keypoints":
+        points = [sample.reshape(-1, sample.shape[-1]) for sample in samples]
+        return Depiction(name, Style.KEYPOINTS, [one[one[:, 2:].all(axis=1), :2] for one in points])
     if name.endswith("_valid") and samples[0].dtype == bool and samples[0].ndim:
         return Depiction(name, Style.CAPTION, [f"{sample.sum():,} of {sample.size:,}" for sample in samples])
     largest = max(samples, key=np.size)
-    is_image = field.kind is not None and largest.ndim >= 2 and largest.size > 0
+    is_image = field.kind in PICTURE_KINDS and largest.ndim >= 2 and largest.size > 0
     are_labels = is_tags(samples, field.classes) or (field.classes and np.squeeze(largest).ndim <= 1)
     if not is_image and (largest.size <= _MOST_WRITTEN_VALUES or are_labels):
         return caption

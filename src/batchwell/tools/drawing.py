@@ -189,24 +189,69 @@ def _wrapped(text: str, font: _Font, width: int, most: int) -> list[str]:
     return lines
 
 
+def _draw_boxes(draw: ImageDraw.ImageDraw, boxes: Array, names: Sequence[str], colours: dict[str, int]) -> None:
+    """Outline boxes, and write their names at their top left corners. `colours` numbers the names that were met."""
+    font = _font(names)
+    for box, name in zip(boxes.tolist(), names, strict=True):
+        colour = tuple(_PALETTE[colours.setdefault(name, len(colours)) % len(_PALETTE)].tolist())
+        draw.rectangle([*np.minimum(box[:2], box[2:]), *np.maximum(box[:2], box[2:])], outline=colour, width=2)
+        for text in _wrapped(name, font, _HEIGHT, 1):
+            draw.rectangle(draw.textbbox((box[0] + 2, box[1]), text, font), colour)
+            draw.text((box[0] + 2, box[1]), text, "white", font)
+
+
+def _labels_of(boxes: Depiction, depictions: Sequence[Depiction]) -> Depiction | None:
+    """Return the field that has a label for each box: one with classes, or else one that is named for labels."""
+    counts = list(map(len, boxes.samples))
+    fitting = [one for one in depictions if [np.shape(sample) for sample in one.samples] == [(n,) for n in counts]]
+    named = (one for one in fitting if "label" in one.name.lower())
+    return next((one for one in fitting if one.classes), next(named, None))
+
+
+def _draw_objects(pictures: Sequence[Image.Image], image: Depiction, depictions: Sequence[Depiction]) -> None:
+    """Draw boxes with their labels, and keypoints, on the pictures of an image field."""
+    for shown in (one for one in depictions if one.style in (Style.BOXES, Style.KEYPOINTS)):
+        labels, colours = _labels_of(shown, depictions), dict[str, int]()
+        for place, (picture, sample) in enumerate(zip(pictures, shown.samples, strict=True)):
+            draw, scale = ImageDraw.Draw(picture), np.divide(picture.size, image.samples[place].shape[1::-1])
+            points = np.nan_to_num(sample.reshape(-1, 2) * scale).clip(-_GAP, max(picture.size) + _GAP)
+            if shown.style is Style.KEYPOINTS:
+                for point in points.tolist():
+                    draw.circle(point, 2, "yellow", "black")
+            else:
+                own = np.asarray(labels.samples[place]).tolist() if labels else [0] * len(sample)
+                names = [_word(one, labels.classes) if labels else "" for one in own]
+                _draw_boxes(draw, points.reshape(-1, 4), names, colours)
+
+
 def _same_size(mask: Depiction, image: Depiction) -> bool:
     return all(one.shape[:2] == other.shape[:2] for one, other in zip(mask.samples, image.samples, strict=True))
 
 
 def _panels(depictions: Sequence[Depiction]) -> dict[str, list[Image.Image]]:
-    """Return the pictures by title. A mask lies over the first image of its size, or else stands alone."""
+    """Return the pictures by title. A mask lies over the first image of its size, or else stands alone.
+
+    Boxes and keypoints lie over the first image.
+    """
     panels = {}
-    unmasked = [shown for shown in depictions if shown.style is Style.IMAGE]
+    unmasked = images = [shown for shown in depictions if shown.style is Style.IMAGE]
+
+    def pictures_of(shown: Depiction) -> list[Image.Image]:
+        pictures = _draw_panels(shown)
+        if images and shown is images[0]:
+            _draw_objects(pictures, shown, depictions)
+        return pictures
+
     for mask in (shown for shown in depictions if shown.style is Style.MASK):
-        image = next((shown for shown in depictions if shown.style is Style.IMAGE and _same_size(mask, shown)), None)
+        image = next((shown for shown in images if _same_size(mask, shown)), None)
         if image is None:
             panels[mask.name] = _draw_panels(mask)
         else:
-            panels[f"{image.name} + {mask.name}"] = list(map(_with_mask, _draw_panels(image), mask.samples))
+            panels[f"{image.name} + {mask.name}"] = list(map(_with_mask, pictures_of(image), mask.samples))
             unmasked = [shown for shown in unmasked if shown is not image]
     signals = [shown for shown in depictions if shown.style in (Style.PLOT, Style.HEAT_MAP)]
     return panels | {
-        shown.name: _draw_panels(shown) for shown in [*unmasked, *signals][: max(0, _MOST_PANELS - len(panels))]
+        shown.name: pictures_of(shown) for shown in [*unmasked, *signals][: max(0, _MOST_PANELS - len(panels))]
     }
 
 
@@ -223,7 +268,10 @@ def draw_grid(rows: Sequence[int], batch: Mapping[Hashable, Values], fields: Map
     widths = [max(_HEIGHT, *(picture.width for picture in pictures)) for pictures in panels.values()]
     width = sum(widths) + _GAP // 2 * (len(widths) - 1) if panels else _TEXT_ONLY_WIDTH
     # Labels come before paths and other text.
-    written = [shown for shown in depictions if shown.style is Style.CAPTION]
+    as_words = [Style.CAPTION]
+    if not any(shown.style is Style.IMAGE for shown in depictions):
+        as_words += [Style.BOXES, Style.KEYPOINTS]
+    written = [shown for shown in depictions if shown.style in as_words]
     written.sort(key=lambda shown: (shown.classes is None, isinstance(shown.samples[0], str)))
     texts = [_captions(shown) for shown in written[:_MOST_CAPTIONS]]
     font = _font([*panels, *(caption for text in texts for caption in text)])

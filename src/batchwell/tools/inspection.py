@@ -17,7 +17,7 @@ from batchwell.dataset.blocks import blocks_of
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.episodes import flat_steps
-from batchwell.dataset.field import Field, channel_axis, is_text, summary
+from batchwell.dataset.field import PICTURE_KINDS, Field, channel_axis, is_text, summary
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, listing
@@ -306,7 +306,7 @@ def _about_unwritten(facts: SourceFacts) -> list[Advice]:
 def _about_field(name: str, facts: FieldFacts) -> list[Advice]:
     field, found = facts.field, []
     if None in field.shape and not is_text(field):
-        remedy = "Resize or RandomResizedCrop" if field.kind else "PadToLongest"
+        remedy = "Resize or RandomResizedCrop" if field.kind in PICTURE_KINDS else "PadToLongest"
         found.append(Advice(f"The shape of {name!r} may vary, so a batch of it is a list. {remedy} makes it an array."))
     try:
         if len(field.shape) == 3 and not is_text(field):

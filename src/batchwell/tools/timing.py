@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.field import fixed_shape
+from batchwell.dataset.field import PICTURE_KINDS, fixed_shape
 from batchwell.io.progress import progress
 from batchwell.loader.loader import Loader
 from batchwell.tools.traffic import TrafficFigures
@@ -41,7 +41,11 @@ class Timing:
 
 def usual_batch_size(dataset: Dataset) -> int:
     """Return a batch size that suits the data. Photographs at their full size are large."""
-    return 32 if any(field.kind and fixed_shape(field) is None for field in dataset.fields.values()) else 256
+    return (
+        32
+        if any(field.kind in PICTURE_KINDS and fixed_shape(field) is None for field in dataset.fields.values())
+        else 256
+    )
 
 
 def _peak_memory() -> int | None:

@@ -1,11 +1,17 @@
 """Offers transforms of whole batches. They follow torchvision v2, but draw for each sample."""
 
-from batchwell.transforms.augment import ColorJitter, RandAugment, RandomAffine, RandomErasing, TrivialAugmentWide
+from batchwell.transforms.augment import RandAugment, RandomErasing, TrivialAugmentWide
+from batchwell.transforms.boxes import SanitizeBoundingBoxes
+from batchwell.transforms.choice import RandomApply, RandomChoice
+from batchwell.transforms.colors import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from batchwell.transforms.custom import PerBatch, PerSample
-from batchwell.transforms.pixels import CenterCrop, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
-from batchwell.transforms.resize import RandomResizedCrop, Resize
+from batchwell.transforms.mixing import CutMix, MixUp
+from batchwell.transforms.pixels import CenterCrop, Pad, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
+from batchwell.transforms.resize import RandomResize, RandomResizedCrop, Resize, ScaleJitter
 from batchwell.transforms.shapes import ChannelsFirst, ChannelsLast, PadToLongest, Reshape, Stack, Transpose
 from batchwell.transforms.values import Cast, Grayscale, Normalize, OneHot, ToFloat
+from batchwell.transforms.views import Views
+from batchwell.transforms.warps import RandomAffine, RandomRotate90, RandomRotation
 
 __all__ = [
     "Cast",
@@ -13,23 +19,37 @@ __all__ = [
     "ChannelsFirst",
     "ChannelsLast",
     "ColorJitter",
+    "CutMix",
+    "GaussianBlur",
     "Grayscale",
+    "MixUp",
     "Normalize",
     "OneHot",
+    "Pad",
     "PadToLongest",
     "PerBatch",
     "PerSample",
     "RandAugment",
     "RandomAffine",
+    "RandomApply",
+    "RandomChoice",
     "RandomCrop",
     "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomResize",
     "RandomResizedCrop",
+    "RandomRotate90",
+    "RandomRotation",
+    "RandomSolarize",
     "RandomVerticalFlip",
     "Reshape",
     "Resize",
+    "SanitizeBoundingBoxes",
+    "ScaleJitter",
     "Stack",
     "ToFloat",
     "Transpose",
     "TrivialAugmentWide",
+    "Views",
 ]

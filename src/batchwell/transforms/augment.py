@@ -1,11 +1,8 @@
-"""Defines the random warps, colour changes and erasing, which change images in place.
-
-Warps and colour changes are edits. A transform plans a few edits for each sample, and one kernel runs them all.
-"""
+"""Defines the policies that choose among warps and colour changes, and random erasing."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +10,10 @@ import numpy as np
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
 from batchwell.dataset.transform import BatchContext
-from batchwell.errors import DataError, whole_number
+from batchwell.errors import whole_number
 from batchwell.transforms import kernels as codes
-from batchwell.transforms.base import (
-    BindSite,
-    FieldOp,
+from batchwell.transforms.arguments import (
+    Fill,
     Interpolation,
     parse_fill,
     parse_interpolation,
@@ -25,209 +21,9 @@ from batchwell.transforms.base import (
     parse_probability,
     parse_range,
 )
-from batchwell.transforms.image import (
-    ImageTable,
-    ImageTransform,
-    fill_values,
-    real_one,
-    require_grey_or_rgb,
-    stored_type,
-)
-
-_WARP_INTERPOLATIONS = ("nearest", "bilinear")
-# A warp finds pixels by float32 positions and 32-bit offsets.
-_LONGEST_WARPED_SIDE = 1 << 20
-_MOST_WARPED_PIXELS = 1 << 31
-
-
-def _require_colors(field: Field) -> None:
-    if field.dtype != np.uint8 and field.dtype.kind != "f":
-        raise ValueError(f"it needs uint8, or floats in 0..1, not {field.dtype}. Put ToFloat(max=...) before it.")
-    require_grey_or_rgb(field)
-
-
-class _EditOp(FieldOp):
-    """This operation runs the edits that `plan(table, context)` gives, as an array of (samples, edits, EDIT_SIZE).
-
-    It runs warps only if `warps`, and colour changes only if `recolors`; what does not run is not compiled. A `fill` of
-    None is 0, with edges that do not fade into it.
-    """
-
-    def __init__(
-        self,
-        site: BindSite,
-        plan: Callable[[Array, BatchContext], Array],
-        *,
-        warps: bool,
-        recolors: bool,
-        jitter_only: bool = False,
-        fill: tuple[float, ...] | None = None,
-    ) -> None:
-        field = site.field
-        if recolors:
-            _require_colors(field)
-        self.output: Field = field
-        self._name, self._plan = site.name, plan
-        values = (0.0,) if fill is None or site.follows_image else fill
-        self._fill = fill_values("fill", values, field) if warps else None
-        self._fades = fill is not None
-        self._beyond_jitter = None if jitter_only else True
-        self._one = real_one(field.dtype)
-        self._white = self._one * (255 if field.dtype == np.uint8 else 1) if recolors else None
-
-    def _check_sizes(self, table: ImageTable, context: BatchContext) -> None:
-        for index, (_, _, height, width) in enumerate(table.rows.tolist()):
-            if max(height, width) > _LONGEST_WARPED_SIDE or height * width > _MOST_WARPED_PIXELS:
-                raise DataError(
-                    f"Field {self._name!r}, row {context.rows[index]}: {height:,} x {width:,} pixels are too many "
-                    f"to warp (at most {_LONGEST_WARPED_SIDE:,} a side and {_MOST_WARPED_PIXELS:,} in all). "
-                    "Crop or resize first."
-                )
-
-    def __call__(self, values: Values, context: BatchContext) -> Values:
-        from batchwell.transforms.kernels.edit_kernels import run_edits
-
-        table = ImageTable(values, self.output)
-        if self._fill is not None:
-            self._check_sizes(table, context)
-        edits = self._plan(table.rows, context)
-        settings = self._fill, self._fades, self._white, self._beyond_jitter
-        run_edits(table.rows, table.like, table.channels_last, edits, self._one, *settings)
-        return table.values()
-
-
-def _range_about(name: str, value: object, middle: float = 0.0) -> tuple[float, float]:
-    """Return an argument that is a range, or one number for the range that reaches so far from `middle`."""
-    numbers = parse_numbers(name, value)
-    if len(numbers) > 1:
-        return parse_range(name, value)
-    if numbers[0] < 0:
-        raise ValueError(f"{name} must not be negative when it is one number, but is {value!r}.")
-    return (middle - numbers[0], middle + numbers[0]) if middle else (-numbers[0], numbers[0])
-
-
-def _shears(shear: object) -> tuple[float, ...]:
-    numbers = parse_numbers("shear", shear)
-    if len(numbers) not in (1, 2, 4):
-        raise ValueError(f"shear must be one number, (least, most), or such a range for x and then y, not {shear!r}.")
-    if len(numbers) == 4:
-        return *parse_range("shear", numbers[:2]), *parse_range("shear", numbers[2:])
-    return _range_about("shear", shear)
-
-
-def _pair(name: str, value: object) -> tuple[float, float]:
-    numbers = parse_numbers(name, value)
-    if len(numbers) != 2:
-        raise ValueError(f"{name} must be (x, y), not {value!r}.")
-    return numbers[0], numbers[1]
-
-
-class RandomAffine(ImageTransform):
-    """Shear, rotate clockwise and scale about `center`, then shift by whole pixels, keeping the size.
-
-    `degrees` and `shear` are ranges, or `d` for `(-d, d)`; four numbers shear along y too. `translate` is the largest
-    shift, as shares of the width and height. `center` is `(x, y)` in pixels from the top left corner, by default the
-    middle. `interpolation` is "nearest" or "bilinear". A mask that shares the image's transforms is filled with 0.
-    """
-
-    random = _per_plane = True
-
-    def __init__(
-        self,
-        degrees: float | Sequence[float],
-        translate: Sequence[float] | None = None,
-        scale: Sequence[float] | None = None,
-        shear: float | Sequence[float] | None = None,
-        interpolation: Interpolation = "nearest",
-        fill: float | Sequence[float] | None = 0,
-        center: Sequence[float] | None = None,
-    ) -> None:
-        self.degrees = _range_about("degrees", degrees)
-        self.translate = None if translate is None else _pair("translate", translate)
-        self.scale = None if scale is None else parse_range("scale", scale)
-        self.shear = None if shear is None else _shears(shear)
-        self.interpolation = parse_interpolation(interpolation, _WARP_INTERPOLATIONS)
-        self.fill = None if fill is None else parse_fill(fill)
-        self.center = None if center is None else _pair("center", center)
-        if not all(0 <= share <= 1 for share in self.translate or ()):
-            raise ValueError(f"translate must be shares of the width and height, from 0 to 1, not {translate!r}.")
-        if self.scale is not None and self.scale[0] <= 0:
-            raise ValueError(f"scale must be above 0, not {scale!r}.")
-
-    def _bind_image(self, site: BindSite) -> FieldOp:
-        across, down = self.translate or (0, 0)
-        shear = (*(self.shear or ()), 0, 0, 0, 0)
-        ranges = np.array(
-            [self.degrees, (-across, across), (-down, down), self.scale or (1, 1), shear[:2], shear[2:4]], np.float64
-        )
-        center = np.array(self.center or (), np.float64)
-        bilinear = self.interpolation == "bilinear" and site.field.kind != "mask"
-
-        def plan(table: Array, context: BatchContext) -> Array:
-            from batchwell.transforms.kernels.edit_kernels import plan_affine
-
-            edits = np.empty((len(context.positions), 1, codes.EDIT_SIZE))
-            plan_affine(table, context.uniform(site.stream, len(ranges)), ranges, center, bilinear, edits)
-            return edits
-
-        return _EditOp(site, plan, warps=True, recolors=False, fill=self.fill)
-
-
-def _amounts(name: str, value: object, neutral: float) -> tuple[float, float] | None:
-    """Return the range of a change of colour, or None if it changes nothing."""
-    amounts = None if value is None else _range_about(name, value, neutral)
-    return None if amounts == (neutral, neutral) else amounts
-
-
-def _factors(name: str, value: object) -> tuple[float, float] | None:
-    factors = _amounts(name, value, 1.0)
-    if factors is None or factors[0] >= 0:
-        return factors
-    if len(parse_numbers(name, value)) > 1:
-        raise ValueError(f"{name} must be a range of factors from 0 upwards, not {value!r}.")
-    return 0.0, factors[1]
-
-
-class ColorJitter(ImageTransform):
-    """Change brightness, contrast, saturation and hue by random amounts, in random order.
-
-    The first three are ranges of factors, or `x` for `(max(0, 1 - x), 1 + x)`. `hue` is a range of turns within
-    -0.5..0.5, or `x` for `(-x, x)`. It needs uint8 or floats in 0..1, with 1 or 3 channels.
-    """
-
-    random = _changes_values = True
-
-    def __init__(
-        self,
-        brightness: float | Sequence[float] | None = None,
-        contrast: float | Sequence[float] | None = None,
-        saturation: float | Sequence[float] | None = None,
-        hue: float | Sequence[float] | None = None,
-    ) -> None:
-        self.brightness = _factors("brightness", brightness)
-        self.contrast = _factors("contrast", contrast)
-        self.saturation = _factors("saturation", saturation)
-        self.hue = _amounts("hue", hue, 0.0)
-        if any(abs(turns) > 0.5 for turns in self.hue or ()):
-            raise ValueError(f"hue must lie within -0.5..0.5 of a turn, not {hue!r}.")
-
-    def _bind_image(self, site: BindSite) -> FieldOp:
-        ranges = {
-            codes.BRIGHTNESS: self.brightness,
-            codes.CONTRAST: self.contrast,
-            codes.SATURATION: self.saturation,
-            codes.HUE: self.hue,
-        }
-        changes = np.array([(code, *bounds) for code, bounds in ranges.items() if bounds], np.float64).reshape(-1, 3)
-
-        def plan(table: Array, context: BatchContext) -> Array:
-            from batchwell.transforms.kernels.edit_kernels import plan_jitter
-
-            edits = np.empty((len(context.positions), len(changes), codes.EDIT_SIZE))
-            plan_jitter(context.uniform(site.stream, 2 * len(changes)), changes, edits)
-            return edits
-
-        return _EditOp(site, plan, warps=False, recolors=True, jitter_only=True)
+from batchwell.transforms.base import BindSite, FieldOp
+from batchwell.transforms.edits import WARP_INTERPOLATIONS, EditOp
+from batchwell.transforms.image import ImageTable, ImageTransform, fill_values, stored_type
 
 
 @dataclass(frozen=True)
@@ -285,11 +81,9 @@ class _Policy(ImageTransform):
 
     random = True
 
-    def __init__(
-        self, num_magnitude_bins: int, interpolation: Interpolation, fill: float | Sequence[float] | None
-    ) -> None:
+    def __init__(self, num_magnitude_bins: int, interpolation: Interpolation, fill: Fill | None) -> None:
         self.num_magnitude_bins = whole_number("num_magnitude_bins", num_magnitude_bins, 2)
-        self.interpolation = parse_interpolation(interpolation, _WARP_INTERPOLATIONS)
+        self.interpolation = parse_interpolation(interpolation, WARP_INTERPOLATIONS)
         self.fill = None if fill is None else parse_fill(fill)
 
     def _choosing(self, site: BindSite, full: _FullStrength, count: int, strengths: slice) -> FieldOp:
@@ -308,7 +102,7 @@ class _Policy(ImageTransform):
             plan_augment(table, draws, operations, amounts, full.shifts_by_size, bilinear, edits)
             return edits
 
-        return _EditOp(site, plan, warps=True, recolors=not is_mask, fill=self.fill)
+        return EditOp(site, plan, warps=True, recolors=not is_mask, fill=self.fill)
 
 
 class TrivialAugmentWide(_Policy):
@@ -321,7 +115,7 @@ class TrivialAugmentWide(_Policy):
         self,
         num_magnitude_bins: int = 31,
         interpolation: Interpolation = "nearest",
-        fill: float | Sequence[float] | None = None,
+        fill: Fill | None = None,
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
 
@@ -342,7 +136,7 @@ class RandAugment(_Policy):
         magnitude: int = 9,
         num_magnitude_bins: int = 31,
         interpolation: Interpolation = "nearest",
-        fill: float | Sequence[float] | None = None,
+        fill: Fill | None = None,
     ) -> None:
         self.num_ops = whole_number("num_ops", num_ops)
         self.magnitude = whole_number("magnitude", magnitude)

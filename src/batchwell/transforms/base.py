@@ -1,26 +1,26 @@
-"""Holds what the built-in transforms share: a base that changes each field by itself, and the checks of arguments."""
+"""Defines the base of the transforms that change each field by itself, and the operation that runs them."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import inspect
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
-from numbers import Real
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.collate import OBJECTS
-from batchwell.dataset.field import Field, decoded, owned, summary
+from batchwell.dataset.field import KINDS, PICTURE_KINDS, POINT_KINDS, Field, decoded, owned, summary
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
-from batchwell.errors import DataError, unknown, whole_number
+from batchwell.errors import DataError, unknown
 from batchwell.io.context import Encoded
+from batchwell.transforms.arguments import ParsedFill
+from batchwell.transforms.axes import sample_sizes
+from batchwell.transforms.points import PointMap
 
 _MISDECLARED = "The column or the transform that gave it must declare what it returns."
 _UNLIKE = " Its samples are not arrays, or differ in type or number of axes, as grey and colour images do."
@@ -37,6 +37,12 @@ class BindSite:
     # Whether this is a mask under the same key as other fields, whose arguments for values are not meant for it.
     follows_image: bool = False
 
+    def own_fill(self, fill: ParsedFill) -> tuple[float, ...]:
+        """Return the values of a fill that are for this field."""
+        if isinstance(fill, dict):
+            return next((fill[key] for key in (self.name, self.field.kind or "image", "others") if key in fill), (0.0,))
+        return (0.0,) if self.follows_image else fill
+
 
 class FieldOp(ABC):
     """A field's operation is a transform that is bound to it. It has no changing state, as threads share it."""
@@ -47,6 +53,10 @@ class FieldOp(ABC):
     takes_encoded = False
     # The fields that `added` gives.
     adds: Mapping[str, Field] = {}
+    # Whether it leaves the arrays that it gets as they are, and returns others.
+    leaves_input = False
+    # Whether it may change an image's size without `point_maps` saying so.
+    hides_size = False
 
     @abstractmethod
     def __call__(self, values: Values, context: BatchContext) -> Values:
@@ -55,6 +65,10 @@ class FieldOp(ABC):
     def added(self, values: Values) -> dict[str, Values]:
         """Return the new fields that describe a batch as it was before this operation."""
         return {}
+
+    def point_maps(self, sizes: Rows, context: BatchContext) -> list[PointMap]:
+        """Return where it takes the points of images that have these heights and widths."""
+        return []
 
     def fuse(self, following: FieldOp) -> FieldOp | None:
         """Return one operation with the result of this one and then `following`, if that saves a pass over memory."""
@@ -110,15 +124,51 @@ def _as_declared(name: str, values: Values, field: Field, rows: Rows) -> Values:
     return batch
 
 
+def changed_fields(fields: Fields) -> dict[Any, Field]:
+    """Return the fields of a key to which transforms apply. Labels beside a picture are left, and points follow it."""
+    if len(fields) == 1:
+        return {name: field for name, field in fields.items() if field is not ABSENT}
+    has_picture = any(one is ABSENT or (len(one.shape) > 1 and one.kind not in POINT_KINDS) for one in fields.values())
+    changed = {}
+    for place, (name, field) in enumerate(fields.items()):
+        if field.kind in PICTURE_KINDS or (field.kind is None and not place):
+            changed[name] = field
+        elif field.kind is None and not (has_picture and len(field.shape) < 2):
+            raise ValueError(
+                f"{name!r} shares transforms under the key {tuple(fields)}, so it must be known whether it is an "
+                f"image or a mask. Open the data with kinds={{{name!r}: 'mask'}} or 'image', or 'boxes' or 'keypoints'."
+            )
+    return changed
+
+
+# A step changes the boxes, keypoints or labels of a batch. It gets the sizes of their images, and returns the new ones.
+ObjectStep: TypeAlias = Callable[[Batch, Rows | None, BatchContext], Rows | None]
+
+
 class EachField(Op):
-    """This operation runs a list of `FieldOp`s on each field."""
+    """This operation runs a list of `FieldOp`s on each field.
+
+    Its `steps` come first. They need only the images' sizes, so the images can stay encoded and their operations fuse.
+    """
 
     _takes_encoded = True
 
-    def __init__(self, inputs: Fields, ops: Mapping[str, list[FieldOp]], outputs: Fields | None) -> None:
-        self.inputs, self.ops, self.outputs = inputs, ops, outputs
+    def __init__(
+        self, inputs: Fields, ops: Mapping[str, list[FieldOp]], outputs: Fields | None, steps: Sequence[ObjectStep] = ()
+    ) -> None:
+        self.inputs, self.ops, self.outputs, self._steps = inputs, ops, outputs, steps
+        self._leaves_input = not steps and all(own and own[0].leaves_input for own in ops.values())
+
+    def _run_steps(self, batch: Batch, context: BatchContext) -> None:
+        pictures = [name for name in self.ops if self.inputs[name].kind not in POINT_KINDS]
+        found = (sample_sizes(batch[name], self.inputs[name]) for name in pictures)
+        sizes = next((own for own in found if own is not None), None)
+        for step in self._steps:
+            sizes = step(batch, sizes, context)
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        if self._steps:
+            self._run_steps(batch, context)
         added: Batch = {}
         for name, ops in self.ops.items():
             values, field = batch.pop(name), self.inputs[name]
@@ -139,12 +189,14 @@ class EachField(Op):
         """Join the lists of each field, and fuse the operations where they meet."""
         if not isinstance(following, EachField):
             return None
+        if following._steps and any(op.hides_size for own in self.ops.values() for op in own):
+            return None
         ops = {name: list(own) for name, own in self.ops.items()}
         for name, own in ops.items():
             for op in following.ops[name]:
                 fused = own[-1].fuse(op) if own else None
                 own[len(own) - bool(fused) :] = [fused or op]
-        return EachField(self.inputs, ops, following.outputs)
+        return EachField(self.inputs, ops, following.outputs, [*self._steps, *following._steps])
 
 
 class FieldTransform(Transform):
@@ -155,8 +207,22 @@ class FieldTransform(Transform):
     _changes_values: ClassVar[bool] = False
 
     @abstractmethod
-    def _bind_field(self, site: BindSite) -> FieldOp:
-        """Return the operation for one field. Raise ValueError, with the cause and the fix, if it cannot apply."""
+    def _bind_field(self, site: BindSite) -> FieldOp | None:
+        """Return the operation for one field, if it needs one. Raise ValueError, with the fix, if it cannot apply."""
+
+    def _used_fill(self) -> ParsedFill | None:
+        """Return the fill with which it pads or warps, if it does."""
+        return getattr(self, "fill", None)
+
+    def _cautions(self, fields: Fields) -> Iterable[str]:
+        fill = self._rechecked()._used_fill()
+        masks = [name for name, field in fields.items() if field.kind == "mask"] if len(fields) > 1 else []
+        if masks and isinstance(fill, tuple) and any(fill):
+            shown = f"{fill[0]:g}" if len(fill) == 1 else fill
+            yield (
+                f"{type(self).__name__} fills the image with {shown}, but the mask {masks[0]!r} with 0, which may be a "
+                f"class. Give each its own, as in {{'image': {shown}, 'mask': 255}}."
+            )
 
     def _rechecked(self) -> Self:
         """Pass the arguments through the constructor again. Return a copy, which no later assignment can reach."""
@@ -182,99 +248,25 @@ class FieldTransform(Transform):
         return self._rechecked()._bind_fields(native, stream)
 
     def _bind_fields(self, fields: Fields, stream: str) -> EachField:
-        ops: dict[str, list[FieldOp]] = {}
+        fill = self._used_fill()
+        for key in fill if isinstance(fill, dict) else ():
+            if key not in (choices := [*fields, *KINDS, "others"]):
+                raise ValueError(f"{type(self).__name__}: {unknown('field in fill:', key, dict.fromkeys(choices))}")
+        ops: dict[str, list[FieldOp]] = {name: [] for name, field in fields.items() if field is not ABSENT}
         outputs: dict[str, Field | None] = dict(fields)
-        for place, (name, field) in enumerate(fields.items()):
-            if field is ABSENT:
+        for name, field in changed_fields(fields).items():
+            follows_image = len(fields) > 1 and field.kind == "mask"
+            if follows_image and self._changes_values:
                 continue
-            if place and field.kind is None:
-                raise ValueError(
-                    f"{name!r} shares transforms under the key {tuple(fields)}, so it must be known whether it is an "
-                    f"image or a mask. Open the data with kinds={{{name!r}: 'mask'}} or 'image'."
-                )
-            follows_image, ops[name] = len(fields) > 1 and field.kind == "mask", []
-            if not (follows_image and self._changes_values):
-                try:
-                    op = self._bind_field(BindSite(name, field, stream, follows_image))
-                except ValueError as error:
-                    cause = _UNLIKE if field == OBJECTS else ""
-                    raise ValueError(f"{type(self).__name__} on the field {name!r}: {error}{cause}") from None
+            try:
+                op = self._bind_field(BindSite(name, field, stream, follows_image))
+            except ValueError as error:
+                cause = _UNLIKE if field == OBJECTS else ""
+                raise ValueError(f"{type(self).__name__} on the field {name!r}: {error}{cause}") from None
+            if op is not None:
                 ops[name], outputs = [op], {**outputs, name: op.output, **op.adds}
         known = {name: field for name, field in outputs.items() if field}
         return EachField(fields, ops, known if len(known) == len(outputs) else None)
-
-
-# An interpolation is given by its name, by Pillow's constant, or as torchvision's InterpolationMode.
-Interpolation: TypeAlias = str | int | Enum
-
-_INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
-_PILLOW_INTERPOLATIONS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
-
-
-def _items(value: object) -> list[object]:
-    """Return the items of a sequence, an array or a tensor. Anything else is one item."""
-    if hasattr(value, "tolist"):
-        value = np.ravel(value.tolist()).tolist()
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-
-
-def parse_numbers(name: str, value: object) -> tuple[float, ...]:
-    """Return an argument that is a finite number, or a sequence of them, as a tuple."""
-    items = _items(value)
-    numbers = tuple(float(item) for item in items if isinstance(item, Real) and not isinstance(item, bool))
-    if not items or len(numbers) < len(items):
-        raise TypeError(f"{name} must be a number or a sequence of numbers, not {value!r}.")
-    if not all(map(math.isfinite, numbers)):
-        raise ValueError(f"{name} must be finite, not {value!r}.")
-    return numbers
-
-
-def parse_range(name: str, value: object) -> tuple[float, float]:
-    """Return an argument that is `(least, most)`."""
-    numbers = parse_numbers(name, value)
-    if len(numbers) != 2 or numbers[0] > numbers[1]:
-        raise ValueError(f"{name} must be (least, most), not {value!r}.")
-    return numbers[0], numbers[1]
-
-
-def parse_size(size: object) -> tuple[int, int]:
-    """Return `(height, width)`. One number gives a square."""
-    items = [whole_number("size", item, 1) for item in _items(size)]
-    if len(items) not in (1, 2):
-        raise ValueError(f"size must be one number or (height, width), not {size!r}.")
-    return items[0], items[-1]
-
-
-def parse_padding(padding: object) -> tuple[int, int, int, int]:
-    """Return `(left, top, right, bottom)`, from one, two or four numbers."""
-    items = [whole_number("padding", item) for item in _items(0 if padding is None else padding)]
-    if len(items) not in (1, 2, 4):
-        raise ValueError(
-            f"padding must be one number, (sides, top and bottom) or (left, top, right, bottom), not {padding!r}."
-        )
-    left, top, right, bottom = items * (4 // len(items))
-    return left, top, right, bottom
-
-
-def parse_probability(p: object) -> float:
-    numbers = parse_numbers("p", p)
-    if len(numbers) != 1 or not 0 <= numbers[0] <= 1:
-        raise ValueError(f"p must be a number from 0 to 1, not {p!r}.")
-    return numbers[0]
-
-
-def parse_fill(fill: object) -> tuple[float, ...]:
-    """Return one value, or one for each channel. None stands for 0."""
-    return parse_numbers("fill", 0 if fill is None else fill)
-
-
-def parse_interpolation(interpolation: Interpolation, allowed: Collection[str] = _INTERPOLATIONS) -> str:
-    """Return the name of an interpolation, which must be among those `allowed`."""
-    value = getattr(interpolation, "value", interpolation)
-    name = _PILLOW_INTERPOLATIONS.get(value, value) if isinstance(value, int) else str(value).lower().replace("_", "-")
-    if name not in allowed:
-        raise ValueError(unknown("interpolation", value, allowed))
-    return str(name)
 
 
 def require_numbers(field: Field, kinds: str = "biuf") -> None:

@@ -1,29 +1,28 @@
-"""Runs users' own functions as transforms, and tells them apart so that a disk cache is rebuilt when one changes."""
+"""Runs users' own functions as transforms."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
+import dataclasses
 import inspect
-import io
-import pickle
 import sys
-import types
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from batchwell import _torchvision
 from batchwell._native.arrays import Values
-from batchwell.dataset.collate import collate, is_nested, map_nested, sample_at, to_numpy
-from batchwell.dataset.field import Field, decoded, owned, summary
+from batchwell.dataset.collate import collate, infer_field, is_nested, map_nested, sample_at, to_numpy
+from batchwell.dataset.field import PICTURE_KINDS, Field, decoded, owned, summary
 from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
+from batchwell.dataset.trial import as_in_trial
 from batchwell.errors import unknown
 from batchwell.io.context import Encoded
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
-from batchwell.transforms.image import channel_count, with_usual_axes
+from batchwell.transforms.function_keys import function_key
+from batchwell.transforms.pasted.outline import TO_TENSOR, flattened, is_v2, own_name, starts_with_pil
+from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
 
 _INPUTS = ("numpy", "pil", "torch")
 
@@ -32,7 +31,7 @@ class _Custom(FieldTransform):
     """This is the base of PerSample and PerBatch, which apply to one field or, as a stage, to the whole dict."""
 
     _by_sample = False
-    _runs_users_code = True
+    _runs_users_code = _takes_one_field = True
 
     def __init__(self, fn: Callable[..., object]) -> None:
         self.fn = fn
@@ -68,7 +67,7 @@ class _Custom(FieldTransform):
         return _CustomStage(self)
 
     def _cache_key(self, has_key: bool) -> str:
-        return f"{type(self).__name__} {getattr(self, 'input', '')} {_function_key(self.fn, has_key)}"
+        return f"{type(self).__name__} {getattr(self, 'input', '')} {function_key(self.fn, has_key)}"
 
     def _as_dict(self, result: object) -> Mapping[Any, Any]:
         if not isinstance(result, Mapping):
@@ -104,7 +103,7 @@ class _CustomStage(Transform):
     _runs_users_code = True
 
     def __init__(self, transform: _Custom) -> None:
-        self.transform = transform
+        self.transform, self._stacks_results = transform, transform._stacks_results
 
     def bind(self, fields: Fields, stream: str) -> Op:
         return _StageOp(self.transform, fields, stream)
@@ -125,37 +124,30 @@ class _StageOp(Op):
         return self._transform._on_dict(batch, self._fields, context, self._stream)
 
 
-def _pillow_axes(field: Field) -> str | None:
-    """Return the field's axes, if Pillow can hold its samples."""
-    image = with_usual_axes(field)
-    if image is None or image.axes is None:
-        return None
-    channels = channel_count(image) or 0
-    modes = ("uint8", "bool", "uint16", "int32", "float32") if channels == 1 else ("uint8",)
-    return image.axes if channels <= 4 and field.dtype.name in modes else None
-
-
 class PerSample(_Custom):
     """Call `fn` on each sample, given as an array, a PIL image or a tensor. Results of one shape are stacked.
 
     A `fn` with an `rng` parameter gets a NumPy generator keyed by the sample's position. As a stage, `fn` takes and
-    returns a dict, in which `input="pil"` applies to images and masks.
+    returns a dict, in which `input="pil"` applies to images and masks. A transform of torchvision's gets what it
+    expects, whatever `input` is.
     """
+
+    _stacks_results = True
 
     def __init__(self, fn: Callable[..., object], input: str = "numpy") -> None:
         super().__init__(fn)
         self.input = input
 
     def _bind_field(self, site: BindSite) -> FieldOp:
-        if self.input == "pil" and not _pillow_axes(site.field):
+        if self.input == "pil" and not pillow_axes(site.field):
             raise ValueError(
                 f"Pillow cannot hold {summary(site.field)}. It takes uint8 images of up to 4 channels: put this "
                 "before ToFloat, name the axes with axes=, or use input='numpy'."
             )
         return super()._bind_field(site)
 
-    def _to_input(self, sample: Any, field: Field, pillow_axes: str | None, context: BatchContext) -> object:
-        """Return a sample in the form that the function asks for."""
+    def _to_input(self, sample: Any, field: Field, axes: str | None, context: BatchContext) -> object:
+        """Return a sample in the form that the function asks for. It has `axes` if that is a PIL image."""
         if isinstance(sample, Encoded):
             # Each is decoded alone, so that full-size images are never batched.
             sample = decoded([sample], field, context)[0]
@@ -163,47 +155,62 @@ class PerSample(_Custom):
             import torch
 
             return torch.from_numpy(np.asarray(sample))
-        if pillow_axes is None:
-            return sample
-        from PIL import Image
-
-        pixels = np.moveaxis(sample, 0, -1) if pillow_axes == "chw" else sample
-        return Image.fromarray(pixels[..., 0] if pixels.ndim == 3 and pixels.shape[2] == 1 else pixels)
+        return sample if axes is None else to_pillow(sample, axes)
 
     @staticmethod
-    def _from_output(result: object, pillow_axes: str | None) -> object:
-        """Return a PIL image to the layout that it came from, and leave any other result as it is."""
-        if pillow_axes in ("chw", "hwc") and hasattr(result, "getbands"):
-            pixels = np.atleast_3d(np.asarray(result))
-            return np.moveaxis(pixels, -1, 0) if pillow_axes == "chw" else pixels
-        return result
+    def _from_output(result: object, axes: str | None) -> object:
+        """Return a result as a sample. A PIL image goes back to the layout that it came from."""
+        if axes in ("chw", "hwc") and hasattr(result, "getbands"):
+            return in_order(np.atleast_3d(np.asarray(result)), "hwc", axes)
+        return as_sample(result)
 
-    def _each(self, convert: Callable[[int], object], context: BatchContext) -> Any:
-        """Call `convert` with each sample's index, and collate the results."""
-        results = []
-        for index in range(len(context.positions)):
-            try:
-                results.append(convert(index))
-            except Exception as error:
-                error.add_note(f"Raised in PerSample, at row {context.rows[index]} of the dataset.")
-                raise
-        return collate(results, context)
+    def _of_torchvision(
+        self, fields: Fields, stream: str, is_stage: bool
+    ) -> Callable[[Batch, BatchContext], Batch] | None:
+        """Return what calls the function with the inputs that it expects, if it is torchvision's."""
+        steps = list(flattened([self.fn])) if _torchvision.is_transform(self.fn) else []
+        if not steps or own_name(steps[0]) in (None, "Lambda"):
+            return None
+        from batchwell.transforms.pasted.calling import Caller, Form
+
+        name, converts = next(iter(fields)), not set(TO_TENSOR).isdisjoint(map(own_name, steps))
+        if not is_stage and fields[name].kind == "mask" and (converts or not all(map(is_v2, steps))):
+            # Such steps were written for a mask that is a plain image.
+            fields = {name: dataclasses.replace(fields[name], kind="image")}
+        form: Form = "pil" if self.input == "pil" or (self.input == "numpy" and starts_with_pil(steps)) else "tensor"
+        if self.input == "numpy" and own_name(steps[0]) in ("ToTensor", "ToImage", "ToPILImage"):
+            form = "array"
+
+        def call(sample: dict[Any, Any]) -> Mapping[Any, Any]:
+            return self._as_dict(self.fn(sample)) if is_stage else {name: self.fn(sample[name])}
+
+        return Caller(
+            call, "PerSample", fields, stream, form, keeps_layout=not converts or own_name(steps[-1]) == "ToPILImage"
+        )
 
     def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
-        axes = _pillow_axes(site.field) if self.input == "pil" else None
+        if caller := self._of_torchvision({site.name: site.field}, site.stream, False):
+            results: Values = caller({site.name: values}, context)[site.name]
+            context._described[site.name] = dataclasses.replace(context._described[site.name], kind=site.field.kind)
+            return results
+        axes = pillow_axes(site.field) if self.input == "pil" else None
 
         def convert(index: int) -> object:
             result = self._call(self._to_input(values[index], site.field, axes, context), context, site.stream, index)
-            return _as_sample(self._from_output(result, axes))
+            return self._from_output(result, axes)
 
-        collated: Values = self._each(convert, context)
-        return collated
+        results = collate(each_sample(convert, "PerSample", context), context)
+        settled: Values = as_in_trial(site.name, results, infer_field(results, site.field), site.stream, context)
+        return settled
 
     def _on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
+        if caller := self._of_torchvision(fields, stream, True):
+            return caller(batch, context)
         axes = {
-            name: _pillow_axes(field)
+            name: pillow_axes(field)
             for name, field in fields.items()
-            if self.input == "pil" and (field.kind or (field.dtype == np.uint8 and len(field.shape) > 1))
+            if self.input == "pil"
+            and (field.kind in PICTURE_KINDS or (not field.kind and field.dtype == np.uint8 and len(field.shape) > 1))
         }
 
         def convert(index: int) -> object:
@@ -211,21 +218,22 @@ class PerSample(_Custom):
                 name: self._to_input(sample_at(batch[name], index), fields[name], axes.get(name), context)
                 for name in batch
             }
+            # The function may pass the sample on to torchvision, which knows masks and boxes only by their classes.
+            if self.input == "torch" and "torchvision.transforms.v2" in sys.modules:
+                from batchwell.transforms.pasted.calling import with_kinds
+
+                sample = with_kinds(sample, fields)
             result = self._as_dict(self._call(sample, context, stream, index))
             return {
-                name: value if is_nested(batch.get(name)) else _as_sample(self._from_output(value, axes.get(name)))
+                name: value if is_nested(batch.get(name)) else self._from_output(value, axes.get(name))
                 for name, value in result.items()
             }
 
-        collated: Batch = self._each(convert, context)
-        return collated
-
-
-def _as_sample(result: object) -> object:
-    """Return a result as one value of a field. Collation would take a list for several fields."""
-    if result is None:
-        raise TypeError("The function of PerSample returned None. It must return the changed sample.")
-    return np.asarray(result) if isinstance(result, list | tuple) else result
+        results: Batch = collate(each_sample(convert, "PerSample", context), context)
+        return {
+            name: as_in_trial(name, values, infer_field(values, fields.get(name)), stream, context)
+            for name, values in results.items()
+        }
 
 
 class PerBatch(_Custom):
@@ -251,87 +259,3 @@ class PerBatch(_Custom):
         given = {name: decoded(values, fields[name], context) for name, values in batch.items()}
         result = self._as_dict(self._call(dict(given), context, stream, 0))
         return {name: self._owned_result(values, given.get(name)) for name, values in result.items()}
-
-
-# The members that Python adds to a class begin with these.
-_MACHINERY = ("__", "_abc_")
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"batchwell"}
-
-
-def _names(code: types.CodeType) -> list[str]:
-    """Return the global names and attributes that `code` and the functions within it use."""
-    inner = [name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names(constant)]
-    return [*code.co_names, *inner]
-
-
-def _is_users(module: object) -> bool:
-    """Tell whether this is a module of the user's own, rather than of Python or of an installed package."""
-    if not isinstance(module, types.ModuleType) or module.__name__.partition(".")[0] in _LIBRARIES:
-        return False
-    return {"site-packages", "dist-packages"}.isdisjoint(Path(getattr(module, "__file__", None) or "").parts)
-
-
-def _members_of(values: list[object], names: list[str], seen: set[int]) -> list[object]:
-    """Return what `names` may stand for in the user's modules among `values`, as in `config.SCALE`."""
-    modules = [value for value in values if _is_users(value) and id(value) not in seen]
-    members = [vars(module)[name] for module in modules for name in names if name in vars(module)]
-    return members and members + _members_of(members, names, seen | set(map(id, modules)))
-
-
-class _ByContent(pickle.Pickler):
-    """This pickler describes functions and classes by what they do, not by name. Its pickles are never loaded."""
-
-    def __init__(self, file: io.BytesIO, module: str | None) -> None:
-        super().__init__(file, 4)
-        self._module = module
-        self._seen: set[int] = set()
-
-    def persistent_id(self, value: Any) -> object:
-        if isinstance(value, types.ModuleType):
-            return f"{value.__name__} {getattr(value, '__version__', '')}"
-        if isinstance(value, types.CodeType):
-            return value.co_code, value.co_consts, value.co_names
-        if isinstance(value, staticmethod | classmethod):
-            return (value.__func__,)
-        if isinstance(value, property | functools.cached_property):
-            return (value.fget if isinstance(value, property) else value.func,)
-        if isinstance(value, types.MemberDescriptorType):
-            return value.__name__
-        if isinstance(value, set | frozenset):
-            return sorted(map(repr, value))
-        # Torch's tensors pickle with their address.
-        if hasattr(type(value), "detach") and hasattr(type(value), "numpy"):
-            return (value.numpy(force=True),)
-        if not isinstance(value, types.FunctionType | type):
-            return None
-        name = f"{value.__module__}.{value.__qualname__}"
-        # Libraries' code is known by name; the user's own is followed.
-        is_own = value.__module__ == self._module or _is_users(sys.modules.get(value.__module__))
-        if id(value) in self._seen or not (is_own or "<" in name):
-            return name
-        self._seen.add(id(value))
-        if isinstance(value, type):
-            own = {
-                key: item for key, item in vars(value).items() if key == "__call__" or not key.startswith(_MACHINERY)
-            }
-            return name, value.__bases__, own
-        used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        settings = _members_of([*used, *cells], _names(value.__code__), set())
-        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, settings
-
-
-def _function_key(fn: object, has_key: bool) -> str:
-    """Return a digest of a callable's code and of the values that it refers to, unless a key must stand in."""
-    inner = fn.func if isinstance(fn, functools.partial) else fn
-    file = io.BytesIO()
-    try:
-        _ByContent(file, getattr(inner, "__module__", None)).dump(fn)
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
-        if has_key:
-            return str(getattr(inner, "__qualname__", type(inner).__qualname__))
-        raise ValueError(
-            f"A disk cache cannot tell when {fn!r:.80} changes, as it refers to something that cannot be pickled "
-            f"({error}). Pass key='v1', and change that whenever the results would; or cache in memory."
-        ) from error
-    return hashlib.sha256(file.getvalue()).hexdigest()

@@ -1,4 +1,4 @@
-"""Finds the axes of images, defines the base of transforms that need them, and presents images to kernels."""
+"""Defines the base of the transforms of images, and presents images to kernels."""
 
 from __future__ import annotations
 
@@ -13,51 +13,32 @@ from typing import ClassVar, cast
 import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
-from batchwell.dataset.field import Field, channel_axis, summary
-from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields
-from batchwell.errors import DataError
-from batchwell.io.context import Encoded
-from batchwell.transforms.base import ArrayOp, BindSite, EachField, FieldOp, FieldTransform, require_numbers
+from batchwell.dataset.field import POINT_KINDS, Field, check_points, summary
+from batchwell.dataset.transform import Batch, BatchContext, Fields
+from batchwell.errors import DataError, listing
+from batchwell.transforms.axes import (
+    USUAL_AXES,
+    channel_count,
+    frame_of,
+    image_axes,
+    image_size,
+    sample_sizes,
+    with_usual_axes,
+)
+from batchwell.transforms.base import (
+    ArrayOp,
+    BindSite,
+    EachField,
+    FieldOp,
+    FieldTransform,
+    ObjectStep,
+    changed_fields,
+    require_numbers,
+)
 from batchwell.transforms.kernels import Real
+from batchwell.transforms.points import moved_points, moved_type
 
-_USUAL_AXES = ("hw", "hwc", "chw")
-
-
-def image_axes(field: Field, name: str) -> str:
-    """Return a letter for each axis of an image field: its own, or those that its shape implies."""
-    if field.dtype.kind not in "biufc" or len(field.shape) < 2:
-        raise ValueError(f"it needs numbers with a height and a width, but the field is {summary(field)}.")
-    if field.axes is None:
-        return {None: "hw", 0: "chw", 2: "hwc"}[channel_axis(field, name)]
-    if len(field.axes) != len(field.shape):
-        raise ValueError(f"the axes {field.axes!r} do not fit the shape {field.shape}.")
-    if "h" not in field.axes or "w" not in field.axes:
-        raise ValueError(f"the axes {field.axes!r} have no h and w. Name them with axes= when opening the data.")
-    return field.axes
-
-
-def with_usual_axes(field: Field) -> Field | None:
-    """Return the field with its axes named, if it is an image of a usual layout with a fixed number of channels."""
-    try:
-        axes = image_axes(field, "")
-    except ValueError:
-        return None
-    usual = axes in _USUAL_AXES and ("c" not in axes or field.shape[axes.index("c")])
-    return dataclasses.replace(field, axes=axes) if usual else None
-
-
-def channel_count(field: Field) -> int | None:
-    """Return the number of channels of a field whose axes are named, or None if it varies."""
-    assert field.axes is not None
-    return field.shape[field.axes.index("c")] if "c" in field.axes else 1
-
-
-def require_grey_or_rgb(field: Field) -> None:
-    if channel_count(field) not in (1, 3):
-        raise ValueError(
-            f"it needs 1 or 3 channels, but the field is {summary(field)}. "
-            "Open images with mode='RGB' or 'L', or check the field's axes."
-        )
+_ANY_MASK = Field(np.dtype(np.uint8), (None, None), "hw", "mask")
 
 
 def fill_values(name: str, values: tuple[float, ...], field: Field) -> Array:
@@ -72,27 +53,6 @@ def fill_values(name: str, values: tuple[float, ...], field: Field) -> Array:
     if not all(least <= value <= most for value in values):
         raise ValueError(f"{name}={values} is outside the range of {dtype}.")
     return np.array(values).astype(stored_type(dtype))
-
-
-def image_size(field: Field) -> tuple[int | None, int | None]:
-    """Return the height and width of a field whose axes are named."""
-    assert field.axes is not None
-    return field.shape[field.axes.index("h")], field.shape[field.axes.index("w")]
-
-
-def resized(field: Field, height: int | None, width: int | None) -> Field:
-    """Return a field whose axes are named, with another height and width."""
-    assert field.axes is not None
-    sizes = {"h": height, "w": width}
-    shape = tuple(sizes.get(letter, size) for letter, size in zip(field.axes, field.shape, strict=True))
-    return dataclasses.replace(field, shape=shape)
-
-
-def _sizes(name: str, values: Values, field: Field) -> list[tuple[int, ...]]:
-    """Return the height and width of each sample, without decoding any."""
-    axes = image_axes(field, name)
-    height, width = axes.index("h"), axes.index("w")
-    return [one.size() if isinstance(one, Encoded) else (one.shape[height], one.shape[width]) for one in values]
 
 
 class _Rearranged(FieldOp):
@@ -131,15 +91,6 @@ class _Rearranged(FieldOp):
         return self._after(self._inner(self._before(values, context), context), context)
 
 
-def frame_of(field: Field) -> Field | None:
-    """Return one frame of a field that is a fixed number of images of a usual layout, such as "thwc"."""
-    axes = field.axes or ""
-    lead = len(axes.rstrip("hwc"))
-    if not lead or len(axes) != len(field.shape) or set(axes[:lead]) & set("hwc") or not all(field.shape[:lead]):
-        return None
-    return with_usual_axes(dataclasses.replace(field, shape=field.shape[lead:], axes=axes[lead:]))
-
-
 class EachFrame(FieldOp):
     """This operation runs `inner` on every frame of `field`. The frames of a sample draw alike, so they move alike."""
 
@@ -156,14 +107,14 @@ class EachFrame(FieldOp):
         return fused and EachFrame(self._field, fused)
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
-        count, depth, own = math.prod(self._lead), len(self._lead), copy.copy(context)
-        own.positions, own.rows = context.positions.repeat(count), context.rows.repeat(count)
+        count, depth = math.prod(self._lead), len(self._lead)
         frames: Values
         if isinstance(values, np.ndarray):
             frames = values.reshape(len(values) * count, *values.shape[1 + depth :])
         else:
             frames = [frame for sample in values for frame in sample.reshape(count, *sample.shape[depth:])]
-        out = self._inner(frames, own)
+        with context._with_samples(context.positions.repeat(count), context.rows.repeat(count)):
+            out = self._inner(frames, context)
         if isinstance(out, np.ndarray):
             return out.reshape(len(values), *self._lead, *out.shape[1:])
         samples = (np.stack(out[first : first + count]) for first in range(0, len(out), count))
@@ -179,11 +130,45 @@ class ImageTransform(FieldTransform):
     _takes_complex: ClassVar[bool] = False
 
     def _bind_fields(self, fields: Fields, stream: str) -> EachField:
-        if not self._changes_values and sum(field is not ABSENT for field in fields.values()) > 1:
-            images = {name: with_usual_axes(field) for name, field in fields.items()}
+        points = {name: field for name, field in fields.items() if field.kind in POINT_KINDS}
+        if len(points) == len(fields):
+            raise ValueError(
+                f"{type(self).__name__} changes an image, and {listing(points)} can only follow one. Put it in the "
+                f"same key, as in {('image', *points)}."
+            )
+        pictures = changed_fields(fields)
+        if not self._changes_values and len(pictures) > 1:
+            images = {name: with_usual_axes(field) for name, field in pictures.items()}
             sizes = {name: image_size(image) for name, image in images.items() if image}
             self._require_aligned({name: size for name, size in sizes.items() if None not in size})
-        return super()._bind_fields(fields, stream)
+        op = super()._bind_fields(fields, stream)
+        if self._changes_values or not points or op.outputs is None:
+            return op
+        moved = {name: dataclasses.replace(field, dtype=moved_type(field)) for name, field in points.items()}
+        step = self._following(next(iter(pictures), ""), points, stream)
+        return EachField(fields, op.ops, {**op.outputs, **moved}, [step])
+
+    def _following(self, lead: str, points: Fields, stream: str) -> ObjectStep:
+        """Return the step that moves boxes and keypoints. It draws and plans as a mask of the picture `lead` would."""
+        for name, field in points.items():
+            check_points(name, field)
+        if getattr(self, "padding_mode", "constant") != "constant":
+            raise ValueError(
+                f"{type(self).__name__} would show objects again in its padding, with nothing for them in "
+                f"{listing(points)}. Use padding_mode='constant'."
+            )
+        unfilled = copy.copy(self)
+        vars(unfilled)["fill"] = (0.0,)
+        geometry = unfilled._bind_image(BindSite(lead, _ANY_MASK, stream))
+
+        def follow(batch: Batch, sizes: Rows | None, context: BatchContext) -> Rows | None:
+            if sizes is None:
+                raise ValueError(f"{listing(points)} cannot follow {lead!r}, which is not an image.")
+            maps = geometry.point_maps(sizes, context)
+            batch |= {name: moved_points(batch[name], field, maps) for name, field in points.items()}
+            return maps[-1].sizes if maps else sizes
+
+        return follow
 
     def _require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
         """Refuse fields of different sizes, in which shared draws would pick different pixels."""
@@ -197,16 +182,18 @@ class ImageTransform(FieldTransform):
     def _check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
         if self._changes_values:
             return False
-        for row, *sizes in zip(rows, *(_sizes(name, batch[name], fields[name]) for name in batch), strict=False):
-            if len(set(sizes)) > 1:
-                self._require_aligned(dict(zip(batch, sizes, strict=True)), f"Row {row}: ")
+        pictures = {name: sample_sizes(batch[name], one) for name, one in changed_fields(fields).items()}
+        sizes = {name: own for name, own in pictures.items() if own is not None}
+        if len(sizes) > 1 and (differs := np.ptp(list(sizes.values()), axis=0).any(axis=1)).any():
+            at = differs.argmax()
+            self._require_aligned({name: tuple(own[at].tolist()) for name, own in sizes.items()}, f"Row {rows[at]}: ")
         return True
 
     def _bind_field(self, site: BindSite) -> FieldOp:
         axes = image_axes(site.field, site.name)
         site = dataclasses.replace(site, field=dataclasses.replace(site.field, axes=axes))
         require_numbers(site.field, "biufc" if self._takes_complex else "biuf")
-        if axes in _USUAL_AXES:
+        if axes in USUAL_AXES:
             return self._bind_image(site)
         # Noise must differ from frame to frame, and an argument may have a value for each plane.
         if (frame := frame_of(site.field)) and not (self._per_plane and self._changes_values):

@@ -1,4 +1,4 @@
-"""Defines the crops and flips, and the one operation that runs them together with scaling and channel order."""
+"""Defines the crops, padding and flips, and the one operation that runs them with scaling and channel order."""
 
 from __future__ import annotations
 
@@ -16,11 +16,15 @@ from batchwell._native.buffers import STREAMED_BYTES
 from batchwell.dataset.field import Field
 from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, unknown
-from batchwell.transforms.base import BindSite, FieldOp, parse_fill, parse_padding, parse_probability, parse_size
-from batchwell.transforms.image import ImageTransform, channel_count, fill_values, image_size, resized
+from batchwell.transforms.arguments import Fill, ParsedFill, parse_fill, parse_padding, parse_probability, parse_size
+from batchwell.transforms.axes import channel_count, image_size, resized
+from batchwell.transforms.base import BindSite, FieldOp
+from batchwell.transforms.image import ImageTransform, fill_values
 from batchwell.transforms.kernels import Real
+from batchwell.transforms.points import PointMap
 
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_WIDEST_PADDING = 1 << 14
 # Samples with their channels last are converted this many pixels at a time.
 _PIXELS_AT_ONCE = 256
 # A sample up to this size stays in a core's own cache between its conversion and its copy to the batch.
@@ -28,7 +32,7 @@ _MOST_STAGED_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
-class _Padding:
+class Padding:
     """Padding shows the `fill` beyond an image's edges, or the image's own pixels in the other modes."""
 
     mode: str
@@ -38,7 +42,8 @@ class _Padding:
 class Move(ABC):
     """A move is a crop or a flip. It changes which pixels the output shows, and touches none of them."""
 
-    padding: _Padding | None = None
+    padding: Padding | None = None
+    # Whether it changes the image's edges.
     crops = False
 
     @abstractmethod
@@ -66,6 +71,8 @@ class PixelOp(FieldOp):
     The axes of `field` are "hw", "hwc" or "chw".
     """
 
+    leaves_input = True
+
     def __init__(
         self, field: Field, output: Field, moves: tuple[Move, ...] = (), scaling: Scaling | None = None
     ) -> None:
@@ -74,14 +81,14 @@ class PixelOp(FieldOp):
         self.moves = moves
         self.scaling = scaling
         self._channels = channel_count(field) or 0
-        self._padding = next((move.padding for move in moves if move.padding), None)
-        self._mode = _PADDING_MODES.index(self._padding.mode if self._padding else "constant")
+        self.padding = next((move.padding for move in moves if move.padding), None)
+        self._mode = _PADDING_MODES.index(self.padding.mode if self.padding else "constant")
 
     def fuse(self, following: FieldOp) -> FieldOp | None:
         if not isinstance(following, PixelOp):
             return None
         # Padding shows the edges of the whole input, and its fill is scaled with the image.
-        if following._padding and (self.scaling or any(move.crops for move in self.moves)):
+        if following.padding and (self.scaling or any(move.crops for move in self.moves)):
             return None
         scaling = self.scaling or following.scaling
         if self.scaling and following.scaling:
@@ -92,15 +99,17 @@ class PixelOp(FieldOp):
             return None
         return PixelOp(self.field, following.output, self.moves + following.moves, scaling)
 
-    @functools.cached_property
-    def _blank(self) -> Array:
-        """Return the bytes of an output sample that is all fill, before scaling."""
-        if self._padding is None or self._padding.mode != "constant":
+    def _blank(self, area: int) -> Array:
+        """Return the bytes of a sample of `area` pixels that is all fill, before scaling."""
+        if self.padding is None or self.padding.mode != "constant":
             return np.empty(0, np.uint8)
+        fill = np.broadcast_to(self.padding.fill.astype(self.field.dtype), self._channels)
+        return as_bytes(fill.repeat(area) if self.field.axes == "chw" else np.tile(fill, area))
+
+    @functools.cached_property
+    def _fixed_blank(self) -> Array | None:
         height, width = image_size(self.output)
-        area = (height or 0) * (width or 0)
-        pixels = np.broadcast_to(self._padding.fill.astype(self.field.dtype), (area, self._channels))
-        return as_bytes(np.array(pixels.T if self.field.axes == "chw" else pixels, order="C"))
+        return None if height is None or width is None else self._blank(height * width)
 
     @functools.cached_property
     def _coefficients(self) -> tuple[Real | None, Array, Array]:
@@ -141,6 +150,15 @@ class PixelOp(FieldOp):
             move.apply(jobs[k.OUT_HEIGHT : k.OUT_WIDTH], jobs[k.OUT_WIDTH :], context)
         return jobs
 
+    def point_maps(self, sizes: Rows, context: BatchContext) -> list[PointMap]:
+        spans = np.zeros((2, 3, len(sizes)), np.int64)
+        spans[:, 0], spans[:, 2] = sizes.T, 1
+        for move in self.moves:
+            move.apply(spans[0], spans[1], context)
+        shown, origins, steps = spans.transpose(1, 2, 0)
+        offsets = np.where(steps > 0, -origins, origins + 1)
+        return [PointMap.along_axes(steps, offsets, shown, any(move.crops for move in self.moves), True)]
+
     def _shape(self, height: int, width: int) -> tuple[int, ...]:
         if self.output.axes == "hw":
             return height, width
@@ -152,7 +170,8 @@ class PixelOp(FieldOp):
 
         channels, dtype = self._channels, self.field.dtype
         planes = channels if self.field.axes == "chw" else 1
-        placing = jobs, planes, channels // planes * dtype.itemsize, self._mode, self._blank, np.empty(width, np.int64)
+        blank = self._blank(height * width) if self._fixed_blank is None else self._fixed_blank
+        placing = jobs, planes, channels // planes * dtype.itemsize, self._mode, blank, np.empty(width, np.int64)
         if self.scaling is None and (channels == 1 or self.field.axes == self.output.axes):
             k.place(*placing, as_bytes(out))
             return
@@ -204,7 +223,7 @@ class _Crop(Move):
     stream: str | None = None
     margins: tuple[int, int, int, int] = (0, 0, 0, 0)
     pad_if_needed: bool = False
-    padding: _Padding | None = None
+    padding: Padding | None = None
     crops = True
 
     def misfit(self, height: int | None, width: int | None) -> str | None:
@@ -235,6 +254,21 @@ class _Crop(Move):
             )
 
 
+@dataclass(frozen=True)
+class _Pad(Move):
+    margins: tuple[int, int, int, int]
+    padding: Padding
+    crops = True
+
+    def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
+        from batchwell.transforms.kernels import pixel_kernels as k
+
+        left, top, right, bottom = self.margins
+        for span, before, after in ((down, top, bottom), (across, left, right)):
+            span[k.ORIGIN] -= span[k.STEP] * before
+            span[k.SIZE] += before + after
+
+
 def _moved(field: Field, output: Field, move: Move) -> FieldOp:
     if channel_count(field) is None:
         raise ValueError("the number of channels varies. Open the images with mode='RGB' or 'L'.")
@@ -248,35 +282,70 @@ def _cropped(field: Field, crop: _Crop) -> FieldOp:
     return _moved(field, resized(field, *crop.size), crop)
 
 
-class RandomCrop(ImageTransform):
-    """Pad, then crop at a random place. `padding_mode` is "constant", "edge", "reflect" or "symmetric".
+def _parse_mode(padding_mode: str) -> str:
+    if padding_mode not in _PADDING_MODES:
+        raise ValueError(unknown("padding_mode", padding_mode, _PADDING_MODES))
+    return padding_mode
 
-    `fill` is the image's; a mask that shares the image's transforms is filled with 0.
+
+class _Padded(ImageTransform):
+    """This is the base of the transforms that pad."""
+
+    _per_plane = _takes_complex = True
+    fill: ParsedFill
+    padding_mode: str
+
+    def _used_fill(self) -> ParsedFill | None:
+        return self.fill if self.padding_mode == "constant" else None
+
+    def _padding(self, site: BindSite) -> Padding:
+        return Padding(self.padding_mode, fill_values("fill", site.own_fill(self.fill), site.field))
+
+
+class Pad(_Padded):
+    """Pad by one number of pixels, by `(sides, top and bottom)`, or by `(left, top, right, bottom)`.
+
+    `fill` and `padding_mode` are as for RandomCrop.
     """
 
-    random = _per_plane = _takes_complex = True
+    def __init__(self, padding: int | Sequence[int], fill: Fill = 0, padding_mode: str = "constant") -> None:
+        self.padding, self.fill, self.padding_mode = parse_padding(padding), parse_fill(fill), _parse_mode(padding_mode)
+        if max(self.padding) > _WIDEST_PADDING:
+            raise ValueError(f"padding must be at most {_WIDEST_PADDING:,}, not {padding!r}.")
+
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        (height, width), (left, top, right, bottom) = image_size(site.field), self.padding
+        size = None if height is None else height + top + bottom, None if width is None else width + left + right
+        return _moved(site.field, resized(site.field, *size), _Pad(self.padding, self._padding(site)))
+
+
+class RandomCrop(_Padded):
+    """Pad, then crop at a random place. `padding_mode` is "constant", "edge", "reflect" or "symmetric".
+
+    `fill` is the image's, and a mask beside it gets 0; or it is by field, as in `{"image": 0, "mask": 255}`.
+    """
+
+    random = True
 
     def __init__(
         self,
         size: int | Sequence[int],
         padding: int | Sequence[int] | None = None,
         pad_if_needed: bool = False,
-        fill: float | Sequence[float] = 0,
+        fill: Fill = 0,
         padding_mode: str = "constant",
     ) -> None:
-        if padding_mode not in _PADDING_MODES:
-            raise ValueError(unknown("padding_mode", padding_mode, _PADDING_MODES))
         self.size = parse_size(size)
         self.padding = parse_padding(padding)
         self.pad_if_needed = bool(pad_if_needed)
         self.fill = parse_fill(fill)
-        self.padding_mode = padding_mode
+        self.padding_mode = _parse_mode(padding_mode)
+
+    def _used_fill(self) -> ParsedFill | None:
+        return super()._used_fill() if any(self.padding) or self.pad_if_needed else None
 
     def _bind_image(self, site: BindSite) -> FieldOp:
-        padding = None
-        if any(self.padding) or self.pad_if_needed:
-            fill = (0.0,) if site.follows_image else self.fill
-            padding = _Padding(self.padding_mode, fill_values("fill", fill, site.field))
+        padding = self._padding(site) if any(self.padding) or self.pad_if_needed else None
         crop = _Crop(site.name, self.size, site.stream, self.padding, self.pad_if_needed, padding)
         return _cropped(site.field, crop)
 
@@ -291,6 +360,16 @@ class CenterCrop(ImageTransform):
 
     def _bind_image(self, site: BindSite) -> FieldOp:
         return _cropped(site.field, _Crop(site.name, self.size))
+
+
+class PaddingCenterCrop(CenterCrop):
+    """Crop the centre, and pad a smaller image with 0. It stands in for torchvision's CenterCrop."""
+
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        if all(have and have >= size for have, size in zip(image_size(site.field), self.size, strict=True)):
+            return super()._bind_image(site)
+        padding = Padding("constant", fill_values("fill", (0.0,), site.field))
+        return _cropped(site.field, _Crop(site.name, self.size, pad_if_needed=True, padding=padding))
 
 
 class _RandomFlip(ImageTransform):

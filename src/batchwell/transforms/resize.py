@@ -1,9 +1,10 @@
-"""Defines Resize and RandomResizedCrop, whose operation decodes each image just before it resizes it."""
+"""Defines the transforms that resize, whose operation decodes each image just before it resizes it."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,10 +16,13 @@ from batchwell.codecs.image import EncodedImage, spread_images
 from batchwell.dataset.field import Field, decoded, fixed_shape
 from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, whole_number
-from batchwell.transforms.base import BindSite, FieldOp, Interpolation, parse_interpolation, parse_range, parse_size
-from batchwell.transforms.image import ImageTransform, image_size, resized
+from batchwell.transforms.arguments import Interpolation, parse_interpolation, parse_range, parse_size
+from batchwell.transforms.axes import image_size, resized
+from batchwell.transforms.base import BindSite, FieldOp
+from batchwell.transforms.image import ImageTransform
 from batchwell.transforms.kernels import ATTEMPTS, JOB_SIZE, LENGTH, ORIGIN, RESIZED, SIZE, START, STEP
 from batchwell.transforms.pixels import Move, PixelOp
+from batchwell.transforms.points import PointMap
 
 # Resizing by the shorter side can make a thin image huge.
 _MOST_RESIZED_PIXELS = 1 << 30
@@ -35,18 +39,18 @@ _DECODED_MARGIN = 2
 class _Resampler:
     """A resampler carries out jobs on arrays of (samples, planes, height, width * interleaved channels)."""
 
-    def __init__(self, interpolation: str, antialias: bool) -> None:
+    def __init__(self, interpolation: str, antialias: bool, clips_between: bool) -> None:
         # An import within the code that runs for each image would take a measurable time.
         from batchwell.transforms.kernels.resize_kernels import pick, resample
 
-        self.interpolation, self.antialias = interpolation, antialias
+        self.interpolation, self.antialias, self._clips_between = interpolation, antialias, clips_between
         self._pick_kernel, self._resample_kernel = pick, resample
 
     def __call__(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
         if self.interpolation in _CENTRES:
             pixel, centre = channels * out.itemsize, _CENTRES[self.interpolation]
             self._pick_kernel(source.view(np.uint8), pixel, jobs, centre, out.view(np.uint8))
-        elif self.interpolation == "bicubic" and out.dtype == np.uint8:
+        elif self.interpolation == "bicubic" and out.dtype == np.uint8 and self._clips_between:
             self._resample_in_two(source, channels, shrunk, jobs, out)
         elif out.dtype.char in "?eg":
             # The kernels have no bool, float16 or long double.
@@ -91,25 +95,39 @@ class _ResizeOp(FieldOp):
     output: Field
     plan: Callable[[Rows, BatchContext], None]
     resampler: _Resampler
+    # Whether the windows are crops.
+    crops: bool
     moves: tuple[Move, ...] = ()
-    takes_encoded = True
+    takes_encoded = leaves_input = True
 
     def fuse(self, following: FieldOp) -> FieldOp | None:
         if not isinstance(following, PixelOp) or following.scaling or following.output.axes != self.output.axes:
             return None
-        if following.output.dtype != self.output.dtype or any(move.padding for move in following.moves):
+        if following.output.dtype != self.output.dtype:
+            return None
+        # Padding shows the edges of the whole resized image.
+        if following.padding and (following.padding.mode != "constant" or any(move.crops for move in self.moves)):
             return None
         return dataclasses.replace(self, output=following.output, moves=self.moves + following.moves)
+
+    def point_maps(self, sizes: Rows, context: BatchContext) -> list[PointMap]:
+        jobs = self._planned(sizes, context)
+        scales = jobs[..., RESIZED] / jobs[..., LENGTH]
+        return [PointMap.along_axes(scales, -jobs[..., START] * scales, jobs[..., RESIZED], self.crops, False)]
 
     def _size(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape[1:] if self.field.axes == "chw" else shape[:2]
 
     def _jobs(self, values: Values, context: BatchContext) -> Rows:
-        jobs = np.zeros((len(values), 2, JOB_SIZE), np.int64)
         if isinstance(values, np.ndarray):
-            jobs[..., LENGTH] = self._size(values.shape[1:])
-        else:
-            jobs[..., LENGTH] = [s.size() if isinstance(s, EncodedImage) else self._size(s.shape) for s in values]
+            return self._planned([self._size(values.shape[1:])], context)
+        return self._planned(
+            [s.size() if isinstance(s, EncodedImage) else self._size(s.shape) for s in values], context
+        )
+
+    def _planned(self, sizes: Rows | Sequence[tuple[int, ...]], context: BatchContext) -> Rows:
+        jobs = np.zeros((len(context.rows), 2, JOB_SIZE), np.int64)
+        jobs[..., LENGTH] = sizes
         down, across = jobs[:, 0], jobs[:, 1]
         self._refuse(down[:, LENGTH] * across[:, LENGTH] == 0, "has no pixels to resize", context)
         self.plan(jobs, context)
@@ -181,17 +199,46 @@ class _ResizeOp(FieldOp):
         )
         return set(itertools.compress(files, done)), sum(itertools.compress(sizes, done))
 
+    def _outputs(self, samples: Values, sizes: Rows, shape: tuple[int, ...] | None, context: BatchContext) -> Values:
+        """Return memory for images of these sizes: one array if they all have `shape`, and else a list."""
+        if shape is not None:
+            return context.empty((len(samples), *shape), self.output.dtype)
+        shapes = (s.decoding.shape if isinstance(s, EncodedImage) else s.shape for s in samples)
+        return [
+            np.empty(self._shape(s, *size), self.output.dtype) for s, size in zip(shapes, sizes.tolist(), strict=True)
+        ]
+
     def _each(self, samples: list[Any], jobs: Rows, context: BatchContext) -> Values:
-        """Resize the samples of a list one at a time, decoding each that is still encoded."""
-        dtype = self.output.dtype
-        outs: Values
-        if (shape := fixed_shape(self.output)) is not None:
-            outs = context.empty((len(samples), *shape), dtype)
-        else:
-            shapes = (s.decoding.shape if isinstance(s, EncodedImage) else s.shape for s in samples)
-            outs = [
-                np.empty(self._shape(s, *size), dtype) for s, size in zip(shapes, jobs[..., SIZE].tolist(), strict=True)
-            ]
+        """Resize the samples of a list one at a time, and pad those whose output reaches past their edges."""
+        outs = self._outputs(samples, jobs[..., SIZE], fixed_shape(self.output), context)
+        padding = next((move.padding for move in self.moves if move.padding), None)
+        if padding is None:
+            self._resize_each(samples, jobs, outs, context)
+            return outs
+        whole, origins, steps, lengths = (jobs[..., figure].copy() for figure in (SIZE, ORIGIN, STEP, RESIZED))
+        # Output places `firsts` to `stops` show the image. Only those are worked out.
+        firsts = np.where(steps > 0, -origins, origins - lengths + 1).clip(0, whole)
+        stops = np.where(steps > 0, lengths - origins, origins + 1).clip(firsts, whole)
+        jobs[..., SIZE], jobs[..., ORIGIN] = (
+            np.maximum(stops - firsts, 1),
+            (origins + steps * firsts).clip(0, lengths - 1),
+        )
+        padded = np.flatnonzero((stops - firsts < whole).any(axis=1)).tolist()
+        parts = list(outs)
+        inner = self._outputs([samples[place] for place in padded], jobs[padded][..., SIZE], None, context)
+        for place, part in zip(padded, inner, strict=True):
+            parts[place] = part
+        self._resize_each(samples, jobs, parts, context)
+        fill = padding.fill.astype(self.output.dtype)
+        fill = fill[0] if len(set(fill.tolist())) == 1 else fill[:, None, None] if self.field.axes == "chw" else fill
+        for place in padded:
+            box = (slice(None),) * (self.field.axes == "chw") + tuple(map(slice, firsts[place], stops[place]))
+            outs[place][...] = fill
+            outs[place][box] = parts[place]
+        return outs
+
+    def _resize_each(self, samples: list[Any], jobs: Rows, outs: Values, context: BatchContext) -> None:
+        """Resize the samples of a list into `outs`, decoding each that is still encoded."""
         # Without a filter, a smaller source would change which pixels show.
         smooth = self.resampler.antialias and self.resampler.interpolation not in _CENTRES
         down, across = (jobs[:, axis, LENGTH] / jobs[:, axis, RESIZED] for axis in (0, 1))
@@ -211,9 +258,10 @@ class _ResizeOp(FieldOp):
             context.bytes_decoded += sum(spread_images(work, samples, context))
         else:
             context.bytes_decoded += work(0, len(samples))
-        return outs
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
+        if isinstance(values, np.ndarray) and (None in self.output.shape or any(move.padding for move in self.moves)):
+            values = list(values)
         if isinstance(values, np.ndarray):
             jobs = self._jobs(values, context)
             shape = self._shape(values.shape[1:], *jobs[0, :, SIZE].tolist())
@@ -233,15 +281,18 @@ class _Resizing(ImageTransform):
     """This is the base of the transforms that resize. It sees to it that a mask's values are never blended."""
 
     _per_plane = True
+    _crops = False
+    # Whether bicubic bytes are clipped after the first axis. Torchvision's first version does not do so with tensors.
+    _clips_between = True
     interpolation: str
     antialias: bool
 
     def _op(self, site: BindSite, output: Field, plan: Callable[[Rows, BatchContext], None]) -> FieldOp:
-
         interpolation = self.interpolation
         if site.field.kind == "mask" and interpolation != "nearest-exact":
             interpolation = "nearest"
-        return _ResizeOp(site.name, site.field, output, plan, _Resampler(interpolation, self.antialias))
+        resampler = _Resampler(interpolation, self.antialias, self._clips_between)
+        return _ResizeOp(site.name, site.field, output, plan, resampler, self._crops)
 
 
 class Resize(_Resizing):
@@ -299,7 +350,7 @@ class RandomResizedCrop(_Resizing):
     After ten draws that do not fit, it takes the centre. `interpolation` and `antialias` are as for Resize.
     """
 
-    random = True
+    random = _crops = True
 
     def __init__(
         self,
@@ -327,3 +378,79 @@ class RandomResizedCrop(_Resizing):
             jobs[..., RESIZED] = self.size
 
         return self._op(site, resized(site.field, *self.size), plan)
+
+
+class _RandomlySized(_Resizing):
+    """This is the base of the transforms that draw a new size for each image, and keep its proportions."""
+
+    random = True
+
+    @abstractmethod
+    def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
+        """Return a height and a width for each of `sizes`, by one draw for each. Their fractions are dropped."""
+
+    def _bind_image(self, site: BindSite) -> FieldOp:
+        def plan(jobs: Rows, context: BatchContext) -> None:
+            sizes = self._new_sizes(jobs[..., LENGTH], context.uniform(site.stream, 1))
+            jobs[..., RESIZED] = sizes.clip(1, _MOST_RESIZED_PIXELS)
+
+        return self._op(site, resized(site.field, None, None), plan)
+
+
+class RandomResize(_RandomlySized):
+    """Resize the shorter side to a random length from `min_size` up to, but not including, `max_size`."""
+
+    def __init__(
+        self, min_size: int, max_size: int, interpolation: Interpolation = "bilinear", antialias: bool | None = True
+    ) -> None:
+        self.min_size = whole_number("min_size", min_size, 1)
+        self.max_size = whole_number("max_size", max_size, self.min_size + 1)
+        self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
+
+    def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
+        shorter = self.min_size + np.floor(draws * (self.max_size - self.min_size))
+        new: Array = shorter * sizes / sizes.min(axis=1, keepdims=True)
+        return new
+
+
+class ScaleJitter(_RandomlySized):
+    """Resize to fit within `target_size`, times a random factor in `scale_range` (Ghiasi and others, 2021).
+
+    As in torchvision, `target_size` is `(width, height)`.
+    """
+
+    def __init__(
+        self,
+        target_size: int | Sequence[int],
+        scale_range: Sequence[float] = (0.1, 2.0),
+        interpolation: Interpolation = "bilinear",
+        antialias: bool | None = True,
+    ) -> None:
+        self.target_size, self.scale_range = parse_size(target_size), parse_range("scale_range", scale_range)
+        self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
+        if self.scale_range[0] <= 0:
+            raise ValueError(f"scale_range must be above 0, not {scale_range!r}.")
+
+    def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
+        least, most = self.scale_range
+        factors = (self.target_size[::-1] / sizes).min(axis=1, keepdims=True) * (least + draws * (most - least))
+        # This is float32, as in torchvision, where a side that comes out whole must not lose a pixel.
+        new: Array = sizes.astype(np.float32) * factors.astype(np.float32)
+        return new
+
+
+class RandomShortestSize(_RandomlySized):
+    """Resize the shorter side to one of `min_size`, within `max_size`. It stands in for torchvision's transform."""
+
+    def __init__(
+        self, min_size: Sequence[int], max_size: int | None, interpolation: Interpolation, antialias: bool | None
+    ) -> None:
+        self.min_size, self.max_size = tuple(whole_number("min_size", size, 1) for size in min_size), max_size
+        self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
+
+    def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
+        factors = np.take(self.min_size, (draws * len(self.min_size)).astype(np.int64)) / sizes.min(
+            axis=1, keepdims=True
+        )
+        new: Array = sizes * np.minimum(factors, (self.max_size or np.inf) / sizes.max(axis=1, keepdims=True))
+        return new

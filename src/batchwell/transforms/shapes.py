@@ -14,8 +14,10 @@ from batchwell._native.buffers import copy_columns
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
 from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import DataError, whole_number
-from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, parse_numbers, require_numbers
-from batchwell.transforms.image import EachFrame, frame_of, with_usual_axes
+from batchwell.transforms.arguments import ParsedFill, parse_numbers
+from batchwell.transforms.axes import frame_of, with_usual_axes
+from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
+from batchwell.transforms.image import EachFrame
 from batchwell.transforms.pixels import PixelOp
 
 # From this many on, one kernel stacks the fields faster than NumPy does, with a pass over the result for each.
@@ -51,7 +53,9 @@ class Reshape(FieldTransform):
                 raise DataError(f"Field {site.name!r}: a sample of shape {batch.shape[1:]} cannot become {self.shape}.")
             return batch.reshape(len(batch), *settled)
 
-        return ArrayOp(dataclasses.replace(site.field, shape=shape, axes=None), reshape)
+        op = ArrayOp(dataclasses.replace(site.field, shape=shape, axes=None), reshape)
+        op.hides_size = True
+        return op
 
 
 class _ChannelOrder(FieldTransform):
@@ -192,6 +196,8 @@ class Stack(Transform):
 class _PadOp(FieldOp):
     """This operation pads the samples of a list into one array, and adds a field of their shapes."""
 
+    hides_size = True
+
     def __init__(self, site: BindSite, value: float) -> None:
         self.output: Field = site.field
         self._name, self._value = f"{site.name}_shape", value
@@ -213,12 +219,21 @@ class _PadOp(FieldOp):
 
 
 class PadToLongest(FieldTransform):
-    """Pad the end of each axis with `value` to the batch's longest, and add `NAME_shape`: each sample's own shape."""
+    """Pad the end of each axis with `value` to the batch's longest, and add `NAME_shape`: each sample's own shape.
+
+    A mask beside an image gets 0, unless `value` is by field, as in `{"image": 0, "mask": 255}`.
+    """
 
     _by_sample = False
 
-    def __init__(self, value: float = 0) -> None:
-        self.value = math.nan if value != value else parse_numbers("value", value)[0]
+    def __init__(self, value: float | Mapping[str, float] = 0) -> None:
+        def parsed(one: object) -> float:
+            return math.nan if one != one else parse_numbers("value", one)[0]
+
+        self.value = {key: parsed(one) for key, one in value.items()} if isinstance(value, Mapping) else parsed(value)
+
+    def _used_fill(self) -> ParsedFill:
+        return {key: (one,) for key, one in self.value.items()} if isinstance(self.value, dict) else (self.value,)
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
         return [*names, *(f"{name}_shape" for name in names)]
@@ -226,7 +241,7 @@ class PadToLongest(FieldTransform):
     def _bind_field(self, site: BindSite) -> FieldOp:
         dtype = site.field.dtype
         require_numbers(site.field, "biufc")
-        value = 0 if site.follows_image else self.value
+        value = site.own_fill(self._used_fill())[0]
         with np.errstate(invalid="ignore"):
             if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
                 raise ValueError(f"{dtype} cannot hold value={value}.")

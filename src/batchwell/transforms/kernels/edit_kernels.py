@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell._native.jit import brief_kernel, inline, kernel
+from batchwell._native.vector_kernels import empty
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.kernels import Real
 from batchwell.transforms.kernels import color_kernels as color
@@ -152,7 +153,7 @@ def run_edits(
             if fill is not None and code == codes.SHIFT:
                 shift(planes, height, width, np.int64(edit[1]), np.int64(edit[2]), fill)
             if fill is not None and (code == codes.NEAREST or code == codes.BILINEAR):
-                warp(planes, height, width, edit, fill, fades, one)
+                warp((planes, height, width), (planes, height, width), edit, fill, fades, one)
             if white is not None:
                 amount = type(one)(edit[1])
                 if code == codes.BRIGHTNESS:
@@ -177,3 +178,20 @@ def run_edits(
                     color.equalize(planes, white)
         if interleaved:
             merge_planes(planes, image)
+
+
+@kernel
+def warp_into(
+    table: Array, out_table: Array, like: Array, channels_last: bool, edits: Array, one: Real, fill: Array, fades: bool
+) -> None:
+    """Take image `i` through the warp `edits[i]`, into an image of another size."""
+    for index in range(len(edits)):
+        (image, height, width), (out, out_height, out_width) = (
+            image_at(table, like, index),
+            image_at(out_table, like, index),
+        )
+        interleaved = channels_last and len(image) > 1
+        planes, result = (split_planes(image), empty(out.shape, out.dtype)) if interleaved else (image, out)
+        warp((planes, height, width), (result, out_height, out_width), edits[index], fill, fades, one)
+        if interleaved:
+            merge_planes(result, out)

@@ -1,4 +1,4 @@
-"""Reaches the images of an `ImageTable`, turns channels last into planes and back, and erases rectangles."""
+"""Reaches the images of an `ImageTable`, turns channels last into planes and back, erases rectangles, and mixes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from batchwell._native.arrays import Array
 from batchwell._native.jit import inline, kernel, subroutine
 from batchwell._native.random_kernels import uniform_at
 from batchwell._native.vector_kernels import Arguments, Declared, empty, pointer
-from batchwell.transforms.kernels import ATTEMPTS
+from batchwell.transforms.kernels import ATTEMPTS, Real
+
+_BLENDED_AT_ONCE = 1 << 14
 
 
 def _declare_holds_integers(_: object, array: types.Array) -> Declared:
@@ -91,6 +93,21 @@ def merge_planes(planes: Array, image: Array) -> None:
         for channel in range(channels):
             for pixel in range(pixels):
                 flat[np.uint64(pixel * channels + channel)] = planes[channel, pixel]
+
+
+@kernel
+def blend_with_previous(samples: Array, own: Real, other: Real) -> None:
+    """Set each row to `own` times itself plus `other` times the row before it, the first taking the last."""
+    before = empty(_BLENDED_AT_ONCE, samples.dtype)
+    # A strip of all the rows at a time reads and writes each value once.
+    for start in range(0, samples.shape[1], _BLENDED_AT_ONCE):
+        count, last = np.uint64(min(_BLENDED_AT_ONCE, samples.shape[1] - start)), samples[len(samples) - 1, start:]
+        for at in range(count):
+            before[at] = last[at]
+        for index in range(len(samples)):
+            row = samples[index, start:]
+            for at in range(count):
+                row[at], before[at] = row[at] * own + before[at] * other, row[at]
 
 
 @inline

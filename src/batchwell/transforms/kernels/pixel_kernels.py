@@ -25,7 +25,7 @@ SOURCE, HEIGHT, WIDTH, OUT_HEIGHT, TOP, DOWN, OUT_WIDTH, LEFT, ACROSS, JOB_SIZE 
 # A span is the three rows of one axis, along which output place `i` of SIZE shows input place `ORIGIN + i * STEP`.
 SIZE, ORIGIN, STEP = range(3)
 # These are the modes of padding.
-_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
+_CONSTANT, _EDGE, REFLECT, _SYMMETRIC = range(4)
 # Streaming each converted sample past the cache gains on AMD's processors, and costs a fifth of the rate on a Xeon.
 STAGING_PAYS = binding.get_host_cpu_name().startswith("znver")
 
@@ -50,7 +50,7 @@ def crop(key: int, positions: Rows, draw: int, size: int, before: int, after: in
         if spare < 0 and not grow:
             return index
         if key < 0:
-            offset = np.int64(np.rint(spare / 2))
+            offset = np.int64(np.rint(spare / 2)) if spare >= 0 else -(-spare // 2)
         else:
             # As in torchvision, each side of a small image gains all that is missing.
             offset = np.int64(uniform_at(bits_at(key, positions[index]), draw) * (abs(spare) + 1)) + min(spare, 0)
@@ -71,7 +71,7 @@ _reverse_eight_bytes = intrinsic(_declare_reverse)
 
 
 @inline
-def _fold(index: int, size: int, mode: int) -> int:
+def fold(index: int, size: int, mode: int) -> int:
     """Return the place inside `range(size)` whose value padding shows at `index`, or -1 for the fill."""
     if 0 <= index < size:
         return index
@@ -79,7 +79,7 @@ def _fold(index: int, size: int, mode: int) -> int:
         return -1
     if mode == _EDGE or size == 1:
         return 0 if index < 0 else size - 1
-    period = 2 * size - 2 if mode == _REFLECT else 2 * size
+    period = 2 * size - 2 if mode == REFLECT else 2 * size
     index %= period
     return index if index < size else period - index - (mode == _SYMMETRIC)
 
@@ -112,12 +112,14 @@ def _place(
     first = min(max(0, -left if across > 0 else left - width + 1), out_width)
     stop = max(first, min(out_width, width - left if across > 0 else left + 1))
     count = stop - first
-    copy_memory(target, np.int64(blank.ctypes.data), len(blank))
+    for plane in range(planes if len(blank) else 0):
+        size = out_height * out_width * pixel
+        copy_memory(target + plane * size, np.int64(blank.ctypes.data) + plane * (len(blank) // planes), size)
     for x in range(out_width):
-        columns[x] = _fold(left + across * x, width, mode) * pixel
+        columns[x] = fold(left + across * x, width, mode) * pixel
     for plane in range(planes):
         for y in range(out_height):
-            row = _fold(top + down * y, height, mode)
+            row = fold(top + down * y, height, mode)
             if row < 0:
                 continue
             line = source + (plane * height + row) * width * pixel
@@ -142,7 +144,7 @@ def _place(
 def place(jobs: Rows, planes: int, pixel: int, mode: int, blank: Bytes, columns: Rows, out: Bytes) -> None:
     """Crop, pad and flip samples of `planes` planes and `pixel` bytes a pixel, end to end into `out`.
 
-    `blank` is an output sample of the fill, or empty. `columns` is scratch for the widest output.
+    `blank` is the largest output sample, all fill, or is empty. `columns` is scratch for the widest output.
     """
     target = np.int64(out.ctypes.data)
     for index in range(jobs.shape[1]):

@@ -1,4 +1,4 @@
-"""Resamples planes by an affine matrix, in place.
+"""Resamples planes by an affine matrix.
 
 Look-ups cost the most, and cannot vectorise. So each row takes separate passes to find, look up and blend its pixels,
 and the source is held in words: up to four uint8 channels each, or one channel of any other type.
@@ -26,6 +26,8 @@ from batchwell.transforms.kernels.image_kernels import address_of, flat_view, ho
 _BORDER = 2
 # A line says where an output row comes from: x at its start and the slope of x, then the same for y.
 _Line: TypeAlias = tuple[float, float, float, float]
+# This is an image as a flat row for each channel, with its height and width.
+Planes: TypeAlias = tuple[Array, int, int]
 
 
 def _declare_to_word(_: object, value: types.Number, lane: types.Integer, word: types.Number) -> Declared:
@@ -98,15 +100,15 @@ def _share_inside(position: Real, size: int) -> Real:
 def _nearest_row(source: Array, height: int, width: int, line: _Line, offsets: Array, words: Array) -> None:
     # Positions are float32 for every type of value, so that a mask takes the same pixels as its image.
     one: Any = np.float32(1)
-    for column in range(width):
+    for column in range(len(offsets)):
         x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
         offsets[column] = _offset(np.rint(x), np.rint(y), width)
-    _fetch_nearest(source, width, offsets, words)
+    _fetch_nearest(source, offsets, words)
 
 
 @unrolled
-def _fetch_nearest(source: Array, width: int, offsets: Array, words: Array) -> None:
-    for column in range(width):
+def _fetch_nearest(source: Array, offsets: Array, words: Array) -> None:
+    for column in range(len(offsets)):
         words[column] = source[offsets[column]]
 
 
@@ -116,7 +118,7 @@ def _neighbour_rows(
 ) -> None:
     """Give `words` each pixel's two upper neighbours and then each one's two lower, and `weights` their mix."""
     one = type(weights[0, 0])(1)
-    for column in range(width):
+    for column in range(len(offsets)):
         x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
         offsets[column] = _offset(np.floor(x), np.floor(y), width)
         weights[0, column], weights[1, column] = x - np.floor(x), y - np.floor(y)
@@ -127,10 +129,10 @@ def _neighbour_rows(
 @unrolled
 def _fetch_neighbours(source: Array, width: int, offsets: Array, words: Array) -> None:
     size = source.itemsize
-    for column in range(width):
+    for column in range(len(offsets)):
         corner, pair = address_of(source) + np.int64(offsets[column]) * size, address_of(words) + 2 * column * size
         copy_memory(pair, corner, 2 * size)
-        copy_memory(pair + 2 * width * size, corner + (width + 2 * _BORDER) * size, 2 * size)
+        copy_memory(pair + 2 * len(offsets) * size, corner + (width + 2 * _BORDER) * size, 2 * size)
 
 
 @inline
@@ -148,16 +150,17 @@ def _blend_row(words: Array, lane: int, weights: Array, outside: Real, out: Arra
 
 
 @subroutine
-def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades: bool, one: Real) -> None:
-    """Resample the planes by the matrix of `edit`. `fill` has one value, or one for each plane.
+def warp(image: Planes, result: Planes, edit: Array, fill: Array, fades: bool, one: Real) -> None:
+    """Resample an image by the matrix of `edit` into `result`, which may be the image itself.
 
-    Bilinear samples count the outside as 0. With `fades` they are then mixed with the fill by the share that was
-    outside, as in torchvision.
+    `fill` has one value, or one for each plane. Bilinear samples count the outside as 0. With `fades` they are then
+    mixed with the fill by the share that was outside, as in torchvision.
     """
+    (planes, height, width), (outs, out_height, out_width) = image, result
     bilinear = edit[0] == BILINEAR
     real, word = type(one), type(_to_word(fill[0], 0, 0))
-    source, words = empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), empty(4 * width, word)
-    offsets, weights = empty(width, np.uint32), empty((3, width), real)
+    source, words = empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), empty(4 * out_width, word)
+    offsets, weights = empty(out_width, np.uint32), empty((3, out_width), real)
     lanes = source.itemsize // planes.itemsize
     for first in range(0, len(planes), lanes):
         stop = first + lanes if first + lanes < len(planes) else len(planes)
@@ -165,18 +168,18 @@ def warp(planes: Array, height: int, width: int, edit: Array, fill: Array, fades
         for channel in range(first, first if bilinear else stop):
             border = _to_word(fill[channel % len(fill)], channel - first, border)
         _bordered_words(planes, height, width, first, stop, border, source)
-        for row in range(height):
+        for row in range(out_height):
             line = edit[2] * row + edit[3], edit[1], edit[5] * row + edit[6], edit[4]
             if bilinear:
                 _neighbour_rows(source, height, width, line, fades, offsets, weights, words)
             else:
                 _nearest_row(source, height, width, line, offsets, words)
             for channel in range(first, stop):
-                out = flat_view(planes)[(channel * height + row) * width :]
+                out = flat_view(outs)[(channel * out_height + row) * out_width :]
                 if bilinear:
                     _blend_row(words, channel - first, weights, real(fill[channel % len(fill)]), out)
                 else:
-                    for column in range(width):
+                    for column in range(out_width):
                         out[column] = _from_word(words[column], channel - first, out)
 
 

@@ -1,0 +1,48 @@
+"""Keeps the results of users' code lists in every batch if they vary in shape, which a trial on a few rows tells."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.arrays import Rows
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import POINT_KINDS, Field, shared_shape
+from batchwell.dataset.transform import BatchContext
+from batchwell.io.context import Encoded, ReadContext
+
+# Rows from all over could each cost a whole block, so this many are looked at from each end.
+_ROWS_AT_AN_END = 16
+_TRIED_ROWS = 6
+
+
+def _unlike_rows(column: Column) -> list[int]:
+    """Return a few rows whose samples all differ in shape, or none if no such rows are found."""
+    rows = [*range(len(column))[:_ROWS_AT_AN_END], *range(len(column))[-_ROWS_AT_AN_END:]]
+    if column.storage().in_memory and (sizes := column._sizes_on_axis(column.field.shape.index(None))) is not None:
+        rows = [int(sizes.argmin()), int(sizes.argmax()), *rows]
+    samples = column.read(np.array(rows, np.int64), ReadContext())
+    shapes = (sample.size() if isinstance(sample, Encoded) else np.shape(sample) for sample in samples)
+    found = list(dict(zip(shapes, rows, strict=True)).values())
+    return found[:_TRIED_ROWS] if len(found) > 1 else []
+
+
+def trial_rows(columns: Mapping[str, Column], even_if_alike: bool) -> Rows:
+    """Return a few rows among which each field that varies in shape does so."""
+    varying = [one for one in columns.values() if None in one.field.shape and one.field.dtype.kind in "biufc"]
+    first = range(len(next(iter(columns.values()))))[: _TRIED_ROWS * even_if_alike]
+    return np.array(sorted({*first, *(row for column in varying for row in _unlike_rows(column))}), np.int64)
+
+
+def as_in_trial(name: Any, values: Any, field: Field, stream: str, context: BatchContext) -> Any:
+    """Return what users' code gave for a field, as a list if its shapes varied in the trial, and note what it is."""
+    if context._is_trial and None in field.shape:
+        context._varying[stream, name] = field.shape
+    shape = (None, *field.shape[1:]) if field.kind in POINT_KINDS else context._varying.get((stream, name))
+    if shape and len(shape) == len(field.shape):
+        values, field = list(values), dataclasses.replace(field, shape=shared_shape([shape, field.shape]))
+    context._described[name] = field
+    return values

@@ -1,0 +1,1 @@
+"""Reads images with boxes around their objects: COCO JSON and YOLO folders."""

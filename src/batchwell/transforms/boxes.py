@@ -1,0 +1,121 @@
+"""Defines the transforms that drop or trim boxes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.arrays import Rows
+from batchwell.dataset.field import Field, check_points
+from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Transform
+from batchwell.errors import DataError
+from batchwell.transforms.arguments import parse_number
+from batchwell.transforms.axes import with_usual_axes
+from batchwell.transforms.base import EachField, FieldOp, ObjectStep
+
+_USUAL_NAMES = ("labels", "iscrowd", "area")
+
+
+class _OfBoxes(Transform):
+    """This transform changes the one field of boxes under its key, and leaves the images as they are."""
+
+    _fieldwise = _by_sample = True
+
+    def bind(self, fields: Fields, stream: str) -> EachField:
+        ops: dict[str, list[FieldOp]] = {name: [] for name, field in fields.items() if field is not ABSENT}
+        boxes = [name for name, field in fields.items() if field.kind == "boxes"]
+        if not boxes and len(ops) < len(fields):
+            return EachField(fields, ops, None)
+        if len(boxes) != 1:
+            raise ValueError(
+                f"{type(self).__name__} needs one field of boxes, but the key {tuple(fields)} has {len(boxes)}. "
+                "Mark it when opening the data, as in kinds={'boxes': 'boxes'}."
+            )
+        check_points(boxes[0], fields[boxes[0]])
+        changed, step = self._step(boxes[0], fields)
+        return EachField(fields, ops, {**fields, **changed}, (step,))
+
+    @abstractmethod
+    def _step(self, boxes: str, fields: Fields) -> tuple[Fields, ObjectStep]:
+        """Return the descriptions that change, and the step that does the work."""
+
+
+def _has_a_row_for_each_box(field: Field, leads_key: bool) -> bool:
+    if field.kind is None and leads_key:
+        # This is the image, unless it has no width.
+        return len(field.shape) == 1
+    if field.kind == "mask":
+        return len(field.shape) == 3 and field.shape[0] is None and with_usual_axes(field) is None
+    return field.kind != "image" and bool(field.shape)
+
+
+class SanitizeBoundingBoxes(_OfBoxes):
+    """Drop the boxes that are narrower or lower than `min_size`, smaller than `min_area`, or not within their image.
+
+    Their labels and keypoints go with them, and so do their rows of any other field under the key.
+    """
+
+    def __init__(self, min_size: float = 1.0, min_area: float = 1.0) -> None:
+        self.min_size, self.min_area = parse_number("min_size", min_size), parse_number("min_area", min_area)
+        if min(self.min_size, self.min_area) < 0:
+            raise ValueError(f"min_size and min_area must not be negative, but are {min_size} and {min_area}.")
+
+    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+        def belongs(name: str, field: Field) -> bool:
+            if name in _USUAL_NAMES:
+                return field is ABSENT or len(field.shape) == 1
+            return field.kind == "keypoints" or ("label" in name and (field is ABSENT or field.shape == (None,)))
+
+        # With a second field of boxes in the data, the names do not tell whose labels these are.
+        if sum(field.kind == "boxes" for field in fields.values()) > 1:
+            return names
+        return *names, *(name for name, one in fields.items() if name not in names and belongs(str(name).lower(), one))
+
+    def _step(self, boxes: str, fields: Fields) -> tuple[Fields, ObjectStep]:
+        changed = {
+            name: dataclasses.replace(field, shape=(None, *field.shape[1:]))
+            for place, (name, field) in enumerate(fields.items())
+            if _has_a_row_for_each_box(field, not place)
+        }
+        return changed, functools.partial(self._drop, boxes, list(changed))
+
+    def _drop(
+        self, boxes: str, names: list[str], batch: Batch, sizes: Rows | None, context: BatchContext
+    ) -> Rows | None:
+        counts = list(map(len, batch[boxes]))
+        flat = np.concatenate(batch[boxes])
+        widths, heights = flat[:, 2] - flat[:, 0], flat[:, 3] - flat[:, 1]
+        kept = (np.minimum(widths, heights) >= self.min_size) & (widths * heights.astype(float) >= self.min_area)
+        kept &= (flat >= 0).all(axis=1) & (flat[:, :2] <= flat[:, 2:]).all(axis=1)
+        if sizes is not None:
+            kept &= (flat[:, 2:] <= sizes[:, ::-1].repeat(counts, axis=0)).all(axis=1)
+        choices = np.split(kept, np.cumsum(counts[:-1], dtype=np.int64))
+        for name in names:
+            samples = batch[name] = list(batch[name])
+            for index, (sample, chosen) in enumerate(zip(samples, choices, strict=True)):
+                if len(sample) != len(chosen):
+                    raise DataError(
+                        f"Row {context.rows[index]} has {len(chosen)} boxes, but {len(sample)} of {name!r}, so they "
+                        "cannot be dropped in step. Correct the row, or give that field another name and key."
+                    )
+                is_text = isinstance(sample, list)
+                samples[index] = [sample[at] for at in np.flatnonzero(chosen)] if is_text else sample[chosen]
+        return sizes
+
+
+class ClampBoundingBoxes(_OfBoxes):
+    """Cut boxes at the edges of their image. It stands in for torchvision's transform of this name."""
+
+    def _step(self, boxes: str, fields: Fields) -> tuple[Fields, ObjectStep]:
+        def clamp(batch: Batch, sizes: Rows | None, context: BatchContext) -> Rows | None:
+            if sizes is None:
+                raise ValueError(f"To clamp {boxes!r}, put their image under the same key, as in ('image', {boxes!r}).")
+            limits = sizes[:, [1, 0, 1, 0]]
+            batch[boxes] = [one.clip(0, own).astype(one.dtype) for one, own in zip(batch[boxes], limits, strict=True)]
+            return sizes
+
+        return {}, clamp

@@ -1,0 +1,169 @@
+"""Defines the transforms that choose among others."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.buffers import gather, scatter
+from batchwell.dataset.chain import Chain
+from batchwell.dataset.collate import collate, infer_field
+from batchwell.dataset.field import Field, decoded, fixed_shape, shared_shape, summary
+from batchwell.dataset.pipeline import Step, as_transforms
+from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform, with_parts
+from batchwell.dataset.trial import as_in_trial
+from batchwell.transforms.arguments import parse_numbers, parse_probability
+from batchwell.transforms.axes import with_usual_axes
+from batchwell.transforms.mixing import Mixing
+
+
+def _named(field: Field) -> Field:
+    """Return an image field with its axes named, as a transform that changes it leaves it."""
+    return (None if field.axes or len(field.shape) < 3 else with_usual_axes(field)) or field
+
+
+def _either(name: object, fields: Sequence[Field]) -> Field:
+    """Return the field that holds the samples of any of these."""
+    first, *others = map(_named, fields)
+    for other in others:
+        if (other.dtype, len(other.shape)) != (first.dtype, len(first.shape)) or (
+            None not in (first.axes, other.axes) and other.axes != first.axes
+        ):
+            raise ValueError(
+                f"one choice gives {name!r} as {summary(first)}, and another as {summary(other)}. Change the type and "
+                "the layout before or after it."
+            )
+    return dataclasses.replace(first, shape=shared_shape(field.shape for field in fields))
+
+
+def _part(values: Values, places: Rows, context: BatchContext) -> Values:
+    if isinstance(values, list):
+        return [values[place] for place in places.tolist()]
+    out = context.empty((len(places), *values.shape[1:]), values.dtype)
+    gather(values, places, out)
+    return out
+
+
+class _ChoiceOp(Op):
+    """This operation takes each sample, or the whole batch, through one of its chains."""
+
+    _takes_encoded = True
+
+    def __init__(self, chains: Sequence[Chain], weights: Array, by_sample: bool, fields: Fields, stream: str) -> None:
+        self._chains, self._by_sample, self._fields, self._stream = chains, by_sample, fields, stream
+        self._edges = np.cumsum(weights)[:-1] / weights.sum()
+        results: list[dict[str, Any]] = [dict(fields) for _ in chains]
+        are_named = [chain.check(result) for chain, result in zip(chains, results, strict=True)]
+        if not all(are_named) or any(result.keys() != fields.keys() for result in results):
+            raise ValueError("a choice must not add or remove fields. Do that before or after it.")
+        if all(field for result in results for field in result.values()):
+            self.outputs = {name: _either(name, [result[name] for result in results]) for name in fields}
+
+    def _joined(self, name: str, given: Values, parts: Sequence[tuple[Rows, Any]], context: BatchContext) -> Values:
+        """Return a field's samples in their order. Those that are in none of the `parts` are as `given`."""
+        field = self.outputs[name] if self.outputs else None
+        shape = None if field is None else fixed_shape(field)
+        if field is not None and shape is not None:
+            is_reused = isinstance(given, np.ndarray) and (given.dtype, given.shape[1:]) == (field.dtype, shape)
+            if is_reused or sum(len(places) for places, _ in parts) == len(given):
+                out = np.require(given, None, "W") if is_reused else context.empty((len(given), *shape), field.dtype)
+                for places, values in parts:
+                    scatter(out, places, np.asarray(values))
+                return out
+        samples = list(given)
+        for places, values in parts:
+            for place, sample in zip(places.tolist(), values, strict=True):
+                samples[place] = sample
+        samples = list(decoded(samples, field or dataclasses.replace(self._fields[name], shape=(None,)), context))
+        if field is not None:
+            return samples if shape is None else np.stack(samples)
+        joined = collate(samples, context)
+        result: Values = as_in_trial(name, joined, infer_field(joined, self._fields[name]), self._stream, context)
+        return result
+
+    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        draws = context.uniform(self._stream, 1)[:, 0]
+        chosen = np.searchsorted(self._edges, draws if self._by_sample else draws[:1], side="right")
+        if not self._by_sample:
+            fields = dict(self._fields)
+            self._chains[chosen[0]].run(batch, fields, context)
+            context._described |= fields
+            return {name: decoded(values, fields[name], context) for name, values in batch.items()}
+        parts: dict[str, list[tuple[Rows, Values]]] = {name: [] for name in batch}
+        for number, chain in enumerate(self._chains):
+            places = np.flatnonzero(chosen == number)
+            if len(places) and chain.transforms:
+                part, fields = {name: _part(one, places, context) for name, one in batch.items()}, dict(self._fields)
+                with context._with_samples(context.positions[places], context.rows[places]):
+                    chain.run(part, fields, context)
+                for name, values in part.items():
+                    parts[name].append((places, decoded(values, fields[name], context)))
+        return {name: self._joined(name, values, parts[name], context) for name, values in batch.items()}
+
+
+class _Choosing(Transform):
+    """This transform draws one of several lists for each sample, or for the whole batch if one mixes samples."""
+
+    random = _by_sample = True
+
+    @abstractmethod
+    def _choices(self) -> tuple[list[list[Transform]], Sequence[float]]:
+        """Check the arguments, and return the lists and their weights."""
+
+    def _parts(self) -> Iterable[Transform]:
+        return [transform for choice in self._choices()[0] for transform in choice]
+
+    def bind(self, fields: Fields, stream: str) -> Op:
+        choices, weights = self._choices()
+        # Labels must be shares of the classes in a batch that is not mixed too.
+        encodings = [one._encoding() for one in with_parts(self._parts()) if isinstance(one, Mixing)][:1]
+        chains = [
+            Chain.within(tuple(fields), [*choice, *encodings], f"{stream}/{number}")
+            for number, choice in enumerate(choices)
+        ]
+        return _ChoiceOp(chains, np.array(weights), not encodings, fields, stream)
+
+    def _cache_key(self, has_key: bool) -> str:
+        return f"{type(self).__name__} {[part._cache_key(has_key) for part in self._parts()]}"
+
+
+def _listed(transforms: Any) -> tuple[Any, ...]:
+    if isinstance(transforms, str) or not isinstance(transforms, Iterable):
+        raise TypeError(f"transforms must be a list of transforms, not {transforms!r:.80}.")
+    if not (listed := tuple(transforms)):
+        raise ValueError("transforms must hold at least one transform.")
+    return listed
+
+
+class RandomApply(_Choosing):
+    """With probability `p`, apply all of `transforms` to a sample. They must keep its type and layout."""
+
+    def __init__(self, transforms: Sequence[Step], p: float = 0.5) -> None:
+        self.transforms, self.p = _listed(transforms), parse_probability(p)
+        self._choices()
+
+    def _choices(self) -> tuple[list[list[Transform]], Sequence[float]]:
+        p = parse_probability(self.p)
+        return [as_transforms(self.transforms, keeps_layout=True), []], (p, 1 - p)
+
+
+class RandomChoice(_Choosing):
+    """Apply one of `transforms`, each of which may be a list, to a sample. `p` has their weights, by default equal."""
+
+    def __init__(self, transforms: Sequence[Step | Sequence[Step]], p: Sequence[float] | None = None) -> None:
+        self.transforms, self.p = _listed(transforms), None if p is None else parse_numbers("p", p)
+        self._choices()
+
+    def _choices(self) -> tuple[list[list[Transform]], Sequence[float]]:
+        weights = (1.0,) * len(self.transforms) if self.p is None else parse_numbers("p", self.p)
+        if len(weights) != len(self.transforms) or min(weights) < 0 or not sum(weights):
+            raise ValueError(
+                f"p must have a weight of 0 or more for each of the {len(self.transforms)} transforms, and not only "
+                f"zeros, but is {self.p}."
+            )
+        return [as_transforms(choice, keeps_layout=True) for choice in self.transforms], weights

@@ -1,0 +1,206 @@
+"""Calls torchvision's code on one sample at a time, with the inputs that it expects and draws of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from batchwell.dataset.collate import collate, infer_field, sample_at, to_numpy
+from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded
+from batchwell.dataset.transform import Batch, BatchContext, Fields
+from batchwell.dataset.trial import as_in_trial
+from batchwell.io.context import Encoded
+from batchwell.transforms.axes import USUAL_AXES, image_axes
+from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
+
+# Images go in as PIL images, as tensors, or as the arrays that ToTensor and its like take.
+Form: TypeAlias = Literal["pil", "tensor", "array"]
+
+_DRAWING = {
+    *(getattr(torch, name) for name in ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial")),
+    *(getattr(torch.Tensor, name) for name in ("uniform_", "normal_", "random_", "bernoulli_", "multinomial")),
+    torch._sample_dirichlet,
+}
+_DRAWING_ALIKE = {torch.rand_like: torch.Tensor.uniform_, torch.randn_like: torch.Tensor.normal_}
+
+
+class _OwnDraws(torch.overrides.TorchFunctionMode):
+    """Within this mode, the thread draws what it would from torch's global generator with this seed."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DRAWING and kwargs.get("generator") is None:
+            return func(*args, **{**kwargs, "generator": self._generator})
+        if func in _DRAWING_ALIKE and "generator" not in kwargs:
+            return _DRAWING_ALIKE[func](torch.empty_like(*args, **kwargs), generator=self._generator)
+        return func(*args, **kwargs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Passage:
+    """A passage takes the samples of one field to torchvision, and brings the results back."""
+
+    field: Field
+    # This is the field's kind, or "image" for the picture that leads a key.
+    kind: str | None
+    # These are the picture's axes, and their order in a tensor. They are empty if they are not known.
+    axes: str = ""
+    tensor_axes: str = ""
+
+    @classmethod
+    def of(cls, name: str, field: Field, leads: bool) -> _Passage:
+        kind = field.kind or ("image" if leads and len(field.shape) > 1 and field.dtype.kind in "biuf" else None)
+        # A mask with a plane for each object has no fixed number of channels, and is in tensors' order already.
+        with contextlib.suppress(*[ValueError] * (kind == "mask")):
+            if kind in PICTURE_KINDS:
+                axes = image_axes(field, name)
+                lead = "".join(letter for letter in axes if letter not in "chw")
+                return cls(field, kind, axes, lead + ("chw" if "c" in axes or kind == "image" else "hw"))
+        return cls(field, kind)
+
+    def there(self, sample: Any, form: Form, size: tuple[int, ...] | None) -> object:
+        if not isinstance(sample, np.ndarray | np.number | np.bool_) or sample.dtype.kind not in "biufc":
+            return sample
+        sample = np.asarray(sample)
+        if self.kind == "image" and form != "tensor" and self.axes in USUAL_AXES:
+            if form == "array":
+                return np.moveaxis(sample, 0, -1) if self.axes == "chw" else sample
+            if pillow_axes(self.field):
+                return to_pillow(sample, self.axes)
+        tensor = torch.from_numpy(np.require(in_order(sample, self.axes, self.tensor_axes), None, ["C", "W"]))
+        if self.kind in PICTURE_KINDS:
+            wrap = (
+                tv_tensors.Mask if self.kind == "mask" else tv_tensors.Image if tensor.ndim == 3 else tv_tensors.Video
+            )
+            return wrap(tensor)
+        if self.kind not in POINT_KINDS:
+            return tensor
+        if size is None:
+            raise ValueError(f"torchvision needs the image of the {self.kind}. Put both under one key.")
+        if self.kind == "boxes":
+            return tv_tensors.BoundingBoxes(tensor, format="XYXY", canvas_size=size)
+        return tv_tensors.KeyPoints(tensor[..., :2].clone(), canvas_size=size)
+
+    def back(self, result: object, given: Any, was_tensor: bool, keeps_layout: bool) -> tuple[object, str | None]:
+        """Return a result as a sample, and its axes if it is a picture."""
+        if self.kind == "keypoints" and given.shape[-1] == 3:
+            points = to_numpy(result)
+            if points.shape[:-1] != given.shape[:-1]:
+                raise ValueError("A step of torchvision's drops keypoints, and not their visibility. Give it (x, y).")
+            return np.where(given[..., 2:] == 0, given, np.concatenate([points, given[..., 2:]], axis=-1)), None
+        if not self.axes:
+            return as_sample(result), None
+        if isinstance(result, list | tuple):
+            # FiveCrop and TenCrop give these.
+            views = [self.back(one, given, was_tensor, keeps_layout) for one in result]
+            return np.stack([np.asarray(view) for view, _ in views]), views[0][1] and "v" + views[0][1]
+        pixels = to_numpy(as_sample(result))
+        is_pil, is_tensor = hasattr(result, "getbands"), isinstance(result, torch.Tensor)
+        axes = self.tensor_axes if is_tensor or (was_tensor and not is_pil) else "hwc"[: np.ndim(pixels)]
+        if np.ndim(pixels) != len(axes) or len(axes) < 2:
+            return pixels, None
+        # A step that changes the form of an image has chosen its layout too.
+        wanted = (
+            self.axes
+            if keeps_layout and (is_pil or (is_tensor and was_tensor))
+            else self.tensor_axes
+            if is_pil
+            else axes
+        )
+        if "c" not in wanted and "c" in axes and pixels.shape[axes.index("c")] > 1:
+            wanted += "c"
+        return in_order(pixels, axes, wanted), wanted
+
+
+def size_in(sample: Mapping[Any, Any], passages: Mapping[Any, _Passage]) -> tuple[int, ...] | None:
+    """Return the height and width of a sample's first picture, if it has one."""
+    for name, passage in passages.items():
+        if passage.axes:
+            return tuple(np.shape(sample[name])[passage.axes.index(letter)] for letter in "hw")
+    return None
+
+
+def with_kinds(sample: dict[Any, Any], fields: Fields) -> dict[Any, Any]:
+    """Mark the tensors of a sample as torchvision's images, masks and boxes, where their layout is torchvision's."""
+    passages = {}
+    for name, field in fields.items():
+        with contextlib.suppress(ValueError):
+            passages[name] = _Passage.of(name, field, False)
+    size, marked = size_in(sample, passages), dict(sample)
+    for name, passage in passages.items():
+        is_picture = passage.kind in PICTURE_KINDS and passage.axes == passage.tensor_axes
+        has_points = passage.kind == "boxes" or (passage.kind == "keypoints" and passage.field.shape[-1] == 2)
+        if isinstance(sample[name], torch.Tensor) and (is_picture or (has_points and size)):
+            marked[name] = passage.there(sample[name].numpy(), "tensor", size)
+    return marked
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    """A caller gives `call` each sample of a batch as a dict, and collates the dicts that it returns."""
+
+    call: Callable[[dict[Any, Any]], Mapping[Any, Any]]
+    # This is what to call it in an error's note.
+    name: str
+    fields: Fields
+    stream: str
+    form: Form
+    # Whether pictures come back in the layout that they had, or else in that of tensors.
+    keeps_layout: bool
+
+    @functools.cached_property
+    def _passages(self) -> dict[Any, _Passage]:
+        has_image = any(field.kind == "image" for field in self.fields.values())
+        lead = next((name for name, one in self.fields.items() if one.kind is None and len(one.shape) > 1), None)
+        return {name: _Passage.of(name, one, name == lead and not has_image) for name, one in self.fields.items()}
+
+    def _one(self, batch: Batch, context: BatchContext, found: dict[Any, dict[str, Any]], index: int) -> dict[Any, Any]:
+        given = {name: sample_at(values, index) for name, values in batch.items()}
+        for name, sample in given.items():
+            if isinstance(sample, Encoded):
+                given[name] = decoded([sample], self.fields[name], context)[0]
+        size = size_in(given, self._passages)
+        inputs = {name: self._passages[name].there(sample, self.form, size) for name, sample in given.items()}
+        context._seed_globals(self.stream, index)
+        with contextlib.nullcontext() if context.own_globals else _OwnDraws(context._global_seed(self.stream, index)):
+            results = dict(self.call(inputs))
+        for name, result in results.items():
+            passage = self._passages.get(name)
+            if result is inputs.get(name) and passage and passage.kind is None:
+                results[name] = given[name]
+            elif passage:
+                was_tensor = isinstance(inputs[name], torch.Tensor)
+                results[name], axes = passage.back(result, given[name], was_tensor, self.keeps_layout)
+                found[name] = {"axes": axes} if passage.axes else {}
+                if isinstance(result, tv_tensors.BoundingBoxes) and result.format.name != "XYXY":
+                    found[name] = {"kind": None}
+        return results
+
+    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        found: dict[Any, dict[str, Any]] = {}
+        samples = each_sample(functools.partial(self._one, batch, context, found), self.name, context)
+        results = {}
+        for name in samples[0]:
+            before, own = self.fields.get(name), [sample[name] for sample in samples]
+            # A list of words for each object is one sample, and not several fields.
+            values = own if before and before.dtype.kind == "U" else collate(own, context)
+            field = infer_field(values, before)
+            if before and before.kind is None and before.shape == (None,) and len(field.shape) == 1:
+                values, field = list(values), dataclasses.replace(before, dtype=field.dtype)
+            if field.shape:
+                field = dataclasses.replace(field, **found.get(name, {}))
+            if before and before.kind in POINT_KINDS and field.shape:
+                values, field = list(values), dataclasses.replace(field, shape=(None, *field.shape[1:]))
+            results[name] = as_in_trial(name, values, field, self.stream, context)
+        return results

@@ -1,0 +1,194 @@
+"""Finds the transform of ours that does what a step of torchvision's does."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from batchwell.dataset.field import summary
+from batchwell.dataset.transform import Fields, Transform
+from batchwell.transforms import augment, boxes, colors, mixing, pixels, resize, values, warps
+from batchwell.transforms import kernels as codes
+from batchwell.transforms.arguments import parse_interpolation
+from batchwell.transforms.axes import image_axes, with_usual_axes
+from batchwell.transforms.base import BindSite, EachField, FieldOp, FieldTransform
+from batchwell.transforms.pasted.outline import is_v2, own_name
+from batchwell.transforms.shapes import ChannelsFirst, Transpose
+
+# Each of these takes its arguments from the attributes of the same names.
+_ALIKE: dict[str, type[Transform]] = {
+    kind.__name__: kind
+    for kind in (
+        *(pixels.RandomCrop, pixels.Pad, pixels.RandomHorizontalFlip, pixels.RandomVerticalFlip),
+        *(resize.Resize, resize.RandomResizedCrop, resize.RandomResize, resize.ScaleJitter, resize.RandomShortestSize),
+        *(warps.RandomAffine, warps.RandomRotation, augment.RandAugment, augment.TrivialAugmentWide),
+        *(colors.ColorJitter, colors.RandomGrayscale, colors.RandomSolarize, colors.GaussianBlur),
+        *(augment.RandomErasing, values.Normalize, values.Grayscale, mixing.MixUp, mixing.CutMix),
+        boxes.SanitizeBoundingBoxes,
+    )
+} | {"CenterCrop": pixels.PaddingCenterCrop}
+# Each of these is one edit, whose amount is an attribute or a constant.
+_EDITS: dict[str, tuple[int, str | float]] = {
+    "RandomAdjustSharpness": (codes.SHARPNESS, "sharpness_factor"),
+    "RandomAutocontrast": (codes.AUTOCONTRAST, 0.0),
+    "RandomEqualize": (codes.EQUALIZE, 0.0),
+    "RandomInvert": (codes.SOLARIZE, -np.inf),
+    "RandomPosterize": (codes.POSTERIZE, "bits"),
+}
+_KINDS = {"Image": "image", "Video": "image", "Mask": "mask", "BoundingBoxes": "boxes", "KeyPoints": "keypoints"}
+
+
+def _by_kind(given: Mapping[Any, Any], gets_pil: bool) -> dict[str, Any]:
+    """Return an argument that torchvision keys by type, keyed by kind. PIL's class is called Image too."""
+    found = {}
+    for key, value in given.items():
+        kind = "others" if key == "others" else _KINDS.get(key.__name__)
+        if kind and (kind != "image" or key.__module__.startswith("PIL") == gets_pil):
+            found[kind] = value
+    return found
+
+
+def _joined(first: FieldOp | None, second: FieldOp | None) -> FieldOp | None:
+    if first is None or second is None:
+        return first or second
+    if (fused := first.fuse(second)) is None:
+        raise ValueError("no kernel makes this change in one pass.")
+    return fused
+
+
+class TensorLayout(FieldTransform):
+    """This transform puts the channels of pictures before their height, as tensors have them."""
+
+    def _bind_field(self, site: BindSite) -> FieldOp | None:
+        field = site.field
+        if field.kind not in (None, "image", "mask") or field.dtype.kind not in "biuf" or len(field.shape) < 2:
+            return None
+        if field.kind == "mask" and field.axes is None and with_usual_axes(field) is None:
+            return None
+        axes = image_axes(field, site.name)
+        if "c" not in axes:
+            return ChannelsFirst()._bind_field(site) if field.kind != "mask" and axes == "hw" else None
+        wanted = "".join(letter for letter in axes if letter not in "chw") + "chw"
+        named = dataclasses.replace(site, field=dataclasses.replace(field, axes=axes))
+        return None if wanted == axes else Transpose(wanted)._bind_field(named)
+
+
+class _ToType(FieldTransform):
+    """This transform gives each kind of field a type, and may scale images, as ToDtype does."""
+
+    def __init__(self, types: Mapping[str, str | None], scale: bool, keeps_layout: bool) -> None:
+        self.types, self.scale, self.keeps_layout = dict(types), scale, keeps_layout
+
+    def _type_of(self, kind: str) -> np.dtype[Any] | None:
+        if kind not in self.types and "others" not in self.types:
+            raise ValueError(f"it has no type for {kind}.")
+        name = self.types.get(kind, self.types.get("others"))
+        return None if name is None else np.dtype(name)
+
+    def _bind_fields(self, fields: Fields, stream: str) -> EachField:
+        for field in fields.values():
+            if field.kind in ("boxes", "keypoints") and (self._type_of(field.kind) or field.dtype) != field.dtype:
+                raise ValueError(f"no kernel converts {field.kind}.")
+        return super()._bind_fields(fields, stream)
+
+    def _bind_field(self, site: BindSite) -> FieldOp | None:
+        field = site.field
+        dtype = self._type_of(field.kind or "image")
+        if dtype is None or dtype == field.dtype:
+            return None
+        if not self.scale or field.kind == "mask" or field.dtype.kind == dtype.kind == "f":
+            if not (dtype.kind == "f" or np.can_cast(field.dtype, dtype)):
+                raise ValueError("torchvision wraps the values that do not fit.")
+            return values.Cast(dtype)._bind_field(site)
+        if dtype != np.float32 or field.dtype.kind not in "iu":
+            raise ValueError(f"no kernel scales {summary(field)} to {dtype}.")
+        scaling = values.ToFloat(np.iinfo(field.dtype).max)._bind_field(site)
+        if self.keeps_layout or scaling.output is None or with_usual_axes(field) is None:
+            return scaling
+        # Changing the layout in the same pass spares one over the floats.
+        return _joined(scaling, TensorLayout()._bind_field(dataclasses.replace(site, field=scaling.output)))
+
+
+class _FromPil(FieldTransform):
+    """This transform does as ToTensor does, or without `scales` as PILToTensor. A mask by itself counts as an image."""
+
+    _changes_values = True
+
+    def __init__(self, scales: bool, keeps_layout: bool) -> None:
+        self.scales, self.keeps_layout = scales, keeps_layout
+
+    def _bind_field(self, site: BindSite) -> FieldOp | None:
+        field = site.field
+        if self.scales and field.dtype != np.uint8 and field.dtype.kind != "f":
+            raise ValueError("what it does depends on the image's mode.")
+        as_image = dataclasses.replace(site, field=dataclasses.replace(field, kind="image"))
+        if self.scales and field.dtype == np.uint8:
+            return _ToType({"image": "float32"}, True, self.keeps_layout)._bind_field(as_image)
+        return TensorLayout()._bind_field(as_image) if field.kind == "mask" and not self.keeps_layout else None
+
+
+class _Unchanged(FieldTransform):
+    """This transform stands for a step that changes only the form of an image, provided that it has `dtype`."""
+
+    _changes_values = True
+
+    def __init__(self, dtype: str | None = None) -> None:
+        self.dtype = dtype
+
+    def _bind_field(self, site: BindSite) -> None:
+        if self.dtype not in (None, site.field.dtype.name):
+            raise ValueError("it changes the values of this type.")
+
+
+def _arguments(step: Any, kind: type, gets_pil: bool) -> dict[str, Any]:
+    found = {name: getattr(step, name) for name in inspect.signature(kind).parameters if hasattr(step, name)}
+    if (fill := found.get("fill")) is not None:
+        # In torchvision, a plain fill is for masks too.
+        found["fill"] = _by_kind(fill, gets_pil) if isinstance(fill, Mapping) else {"others": fill}
+    if kind is pixels.RandomCrop and is_v2(step) and step.padding:
+        found["padding"] = [step.padding[side] for side in (0, 2, 1, 3)]
+    if kind is augment.RandomErasing and step.value is None:
+        found["value"] = "random"
+    if gets_pil and "antialias" in found:
+        # Pillow always antialiases, and its nearest pixel is the one under the middle.
+        name = parse_interpolation(found["interpolation"])
+        found |= {"antialias": True, "interpolation": "nearest-exact" if name == "nearest" else name}
+    return found
+
+
+def _conversion(step: Any, name: str | None, gets_pil: bool, keeps_layout: bool) -> Transform | None:
+    if name in ("ToDtype", "ConvertImageDtype"):
+        given = (
+            _by_kind(step.dtype, False) if isinstance(step.dtype, Mapping) else {"image": step.dtype, "others": None}
+        )
+        types = {kind: dtype and np.dtype(str(dtype).removeprefix("torch.")).name for kind, dtype in given.items()}
+        return _ToType(types, getattr(step, "scale", True), keeps_layout)
+    if name in ("ToTensor", "PILToTensor"):
+        return _FromPil(name == "ToTensor" and gets_pil, keeps_layout)
+    if name == "ToPILImage" and step.mode is None:
+        return _Unchanged("uint8")
+    is_plain_format = name == "ConvertBoundingBoxFormat" and getattr(step.format, "name", step.format) == "XYXY"
+    return _Unchanged() if is_plain_format or name in ("ToImage", "ToPureTensor", "Identity") else None
+
+
+def equivalent(step: Any, gets_pil: bool, keeps_layout: bool) -> Transform | None:
+    """Return our transform for a step, or None if there is none for its class or for its arguments."""
+    name = own_name(step)
+    try:
+        if name in _ALIKE:
+            ours = _ALIKE[name](**_arguments(step, _ALIKE[name], gets_pil))
+            if isinstance(ours, resize.Resize | resize.RandomResizedCrop):
+                ours._clips_between = gets_pil or is_v2(step)
+            return ours
+        if name in _EDITS:
+            code, amount = _EDITS[name]
+            return colors.RandomEdit(code, getattr(step, amount) if isinstance(amount, str) else amount, step.p)
+        if name == "ClampBoundingBoxes" and getattr(step, "clamping_mode", "auto") is not None:
+            return boxes.ClampBoundingBoxes()
+        return _conversion(step, name, gets_pil, keeps_layout)
+    except (AttributeError, TypeError, ValueError):
+        return None

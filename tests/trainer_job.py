@@ -1,0 +1,109 @@
+"""Trains, evaluates and resumes under transformers' Trainer and under accelerate, and writes what each rank saw."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from accelerate import Accelerator
+
+import batchwell as bw
+from batchwell import transforms as T
+from batchwell.accelerate import prepare
+
+ROWS, EPOCHS = 43, 3
+X = np.random.default_rng(0).random((ROWS, 4, 4), np.float32)
+DATA = bw.from_arrays({"x": X, "labels": np.arange(ROWS)})
+AUGMENT = {"x": [T.RandomCrop(4, padding=1)]}
+
+
+def training(shard=True):
+    return bw.Loader(DATA, 4, shuffle=True, transforms=AUGMENT, drop_last=True, to="torch", shard=shard)
+
+
+def evaluation(rows):
+    return bw.Loader(DATA.subset(range(rows)), 4, to="torch", shard=True)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers, self.seen = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(16, ROWS)), []
+
+    def forward(self, x, labels):
+        self.seen.append([labels.tolist(), x.sum().item()])
+        logits = self.layers(x.flatten(1))
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+    def outcome(self):
+        return {"seen": list(self.seen), "weights": self.layers[1].weight.tolist()}
+
+
+class Trainer(transformers.Trainer):
+    def get_train_dataloader(self):
+        return prepare(self.train_dataset)
+
+    def get_eval_dataloader(self, loader=None):
+        return prepare(loader or self.eval_dataset)
+
+    get_test_dataloader = get_eval_dataloader
+
+
+def under_trainer(folder, resume=None):
+    arguments = transformers.TrainingArguments(
+        folder, num_train_epochs=EPOCHS, save_steps=7, learning_rate=0.01, use_cpu=True, disable_tqdm=True
+    )
+    model, gathered = Model(), []
+
+    def metrics(found):
+        gathered.append(found.label_ids.tolist())
+        return {}
+
+    trainer = Trainer(
+        model, arguments, train_dataset=training(), eval_dataset=evaluation(ROWS), compute_metrics=metrics
+    )
+    trainer.train(resume_from_checkpoint=resume)
+    outcome = model.outcome()
+    trainer.evaluate()
+    predicted = trainer.predict(evaluation(9)).predictions
+    error = np.abs(predicted - model.layers(torch.from_numpy(X[:9]).flatten(1)).detach().numpy()).max()
+    return {**outcome, "gathered": gathered, "error": float(error)}
+
+
+def under_accelerate(folder, resumes=False):
+    accelerator, bare = Accelerator(cpu=True), Model()
+    model, optimizer = accelerator.prepare(bare, torch.optim.Adam(bare.parameters(), 0.01))
+    loader = prepare(training())
+    accelerator.register_for_checkpointing(loader)
+    if resumes:
+        accelerator.load_state(folder)
+    for epoch in range(resumes, EPOCHS):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            optimizer.zero_grad()
+            accelerator.backward(model(**batch)["loss"])
+            optimizer.step()
+            if len(bare.seen) == 7 and not resumes:
+                accelerator.save_state(folder)
+    gathered = [
+        torch.cat([accelerator.gather_for_metrics(batch["labels"]) for batch in prepare(evaluation(rows))]).tolist()
+        for rows in (ROWS, 9)
+    ]
+    return {**bare.outcome(), "gathered": gathered}
+
+
+if __name__ == "__main__":
+    top = Path(sys.argv[1])
+    found = {
+        "Trainer": [under_trainer(top / "first"), under_trainer(top / "second", top / "first/checkpoint-7")],
+        "accelerate": [under_accelerate(top / "state"), under_accelerate(top / "state", True)],
+    }
+    own = training((int(os.environ["RANK"]), 2))
+    found["stream"] = [[one["labels"].tolist(), one["x"].sum().item()] for _ in range(EPOCHS) for one in own]
+    (top / f"{os.environ['RANK']}.json").write_text(json.dumps(found))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
