@@ -5,7 +5,15 @@ import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benchmarks import peers, remote_workloads, shard_workloads, startup, window_workloads, zarr_workload
+from benchmarks import (
+    peers,
+    remote_workloads,
+    shard_workloads,
+    startup,
+    vision_workloads,
+    window_workloads,
+    zarr_workload,
+)
 from benchmarks.timing import BATCH, busy, cold, steady
 
 
@@ -169,6 +177,18 @@ ROWS = {
         {**ONE_AND_TWO, "torch": TORCH, "Grain": peer(peers.grain_peer, "grain"), "floor": floor("png")},
         (target("batchwell", 12, "torch"), SCALING, FLOOR),
     ),
+    **{
+        job: Row(
+            "objects" if job in ("segmentation", "detection") else "imagenet",
+            {
+                "batchwell": peer(functools.partial(vision_workloads.ours, job=job), "torchvision"),
+                "torch": peer(functools.partial(vision_workloads.dataloader_peer, job=job), "torchvision"),
+            },
+            (target("batchwell", 2.5, "torch"),),
+            in_first_release=False,
+        )
+        for job in vision_workloads.BATCHES
+    },
     "parquet_images": Row(
         "parquet_images",
         {

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from PIL import Image
 
-from benchmarks import remote_workloads, shard_workloads, window_workloads, zarr_workload
+from benchmarks import remote_workloads, shard_workloads, vision_workloads, window_workloads, zarr_workload
 from benchmarks.shard_workloads import parquet_table
 
 PHOTOS = (
@@ -144,6 +144,10 @@ def imagenet(out, rng):
         (folder / f"{index}.JPEG").write_bytes(encode(picture(rng, *size), "JPEG", quality=95))
 
 
+def objects(out, rng):
+    vision_workloads.write_objects(out, rng, build(out.parent, "imagenet"))
+
+
 def varint(value):
     low, high = value & 0x7F, value >> 7
     return bytes([low | 0x80]) + varint(high) if high else bytes([low])
@@ -256,6 +260,7 @@ WRITERS = {
         gzip_auto,
         planet,
         imagenet,
+        objects,
         tfds,
         deepcorr,
         small_rows,
