@@ -183,8 +183,11 @@ ROWS = {
             {
                 "batchwell": peer(functools.partial(vision_workloads.ours, job=job), "torchvision"),
                 "torch": peer(functools.partial(vision_workloads.dataloader_peer, job=job), "torchvision"),
+                "torch, on tensors": peer(
+                    functools.partial(vision_workloads.dataloader_peer, job=job, as_tensors=True), "torchvision"
+                ),
             },
-            (target("batchwell", 2.5, "torch"),),
+            (target("batchwell", 2.5, "torch", "torch, on tensors"),),
             in_first_release=False,
         )
         for job in vision_workloads.BATCHES

@@ -111,13 +111,17 @@ class _Masked:
         return self.pipeline(image, tv_tensors.Mask(Image.open(self.root / f"masks/{row}.png")))
 
 
-def dataloader_peer(root, workload, job):
-    """Torchvision's own datasets and collation, on PIL images, as its reference scripts have them."""
+def dataloader_peer(root, workload, job, as_tensors=False):
+    """Torchvision's own datasets and collation. Its reference scripts run the steps on PIL images or on tensors."""
     import torch
     from torchvision import datasets
+    from torchvision.transforms import v2
 
     torch.set_num_threads(1)
-    steps, stack = pipelines(job), torch.utils.data.default_collate
+    steps, stack = list(pipelines(job)), torch.utils.data.default_collate
+    first = v2.ToImage() if as_tensors else v2.Identity()
+    if job != "dino":
+        steps[0] = v2.Compose([first, steps[0]])
     if job == "classification":
         data, collate = datasets.ImageFolder(root, steps[0]), lambda samples: steps[1](*stack(samples))
     elif job == "segmentation":
@@ -127,7 +131,10 @@ def dataloader_peer(root, workload, job):
         data, collate = datasets.wrap_dataset_for_transforms_v2(data), lambda samples: tuple(zip(*samples, strict=True))
     else:
         views = [*steps[:2], *steps[2:] * LOCAL_VIEWS]
-        data, collate = datasets.ImageFolder(root, lambda image: [view(image) for view in views]), stack
+        data, collate = (
+            datasets.ImageFolder(root, v2.Compose([first, lambda image: [one(image) for one in views]])),
+            stack,
+        )
     options = {"num_workers": WORKERS, "persistent_workers": True, "collate_fn": collate}
     batches = torch.utils.data.DataLoader(data, BATCHES[job], shuffle=True, **options)
     return lambda: (len(targets) for _, targets in batches)

@@ -44,13 +44,8 @@ class Model(torch.nn.Module):
 
 
 class Trainer(transformers.Trainer):
-    def get_train_dataloader(self):
-        return prepare(self.train_dataset)
-
-    def get_eval_dataloader(self, loader=None):
-        return prepare(loader or self.eval_dataset)
-
-    get_test_dataloader = get_eval_dataloader
+    get_train_dataloader = lambda self: prepare(self.train_dataset)  # noqa: E731 (as in the manual)
+    get_eval_dataloader = get_test_dataloader = lambda self, loader=None: prepare(loader or self.eval_dataset)
 
 
 def under_trainer(folder, resume=None):

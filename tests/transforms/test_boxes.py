@@ -162,6 +162,15 @@ def test_boxes_that_cannot_follow_are_refused(transforms, kinds, match):
         one_batch({"image": noise((1, 37, 50, 3)), "boxes": [BOXES]}, transforms, kinds)
 
 
+@pytest.mark.parametrize("step", [T.Resize(8), v2.RandomApply([v2.RandomHorizontalFlip()])])
+def test_boxes_that_are_left_behind_are_warned_of(step):
+    data = bw.from_arrays({"image": noise((1, 37, 50, 3)), "boxes": [BOXES]}, kinds={"boxes": "boxes"})
+    with pytest.warns(UserWarning, match=r"'boxes' will not follow.*\('image', 'boxes'\)"):
+        bw.Loader(data, 1, transforms={"image": [step]})
+    bw.Loader(data, 1, transforms={"image": [step]}, output="image")
+    bw.Loader(data, 1, transforms={"image": [T.ColorJitter(0.2), T.Grayscale(), T.ToFloat(), T.ChannelsFirst()]})
+
+
 def test_a_packed_file_keeps_boxes(tmp_path):
     data = bw.from_arrays(marked_images(4), kinds=KINDS)
     bw.write(tmp_path / "packed.h5", data)

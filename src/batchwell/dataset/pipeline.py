@@ -14,7 +14,7 @@ from batchwell._native.arrays import Rows
 from batchwell.dataset.chain import Chain
 from batchwell.dataset.collate import infer_field
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import Field, decoded
+from batchwell.dataset.field import POINT_KINDS, Field, decoded
 from batchwell.dataset.transform import Batch, BatchContext, Transform, globals_restored, with_parts
 from batchwell.dataset.trial import trial_rows
 from batchwell.errors import unknown
@@ -108,7 +108,6 @@ class Pipeline:
         self.runs_users_code = any(one._runs_users_code for one in every)
         self.works_by_sample = all(one._by_sample for one in every)
         self.unfused = [name for one in every for name in one._unfused]
-        self.cautions = list(dict.fromkeys(caution for chain in self._chains for caution in chain.cautions))
         # This is what the trial found, or None before it.
         self._varying: dict[tuple[str, Any], tuple[int | None, ...]] | None = None
 
@@ -133,6 +132,21 @@ class Pipeline:
             for chain in chains if batch else ():
                 chain.run(batch, fields, context)
         self._varying = varying
+
+    def cautions(self, used: Collection[str]) -> list[str]:
+        """Return warnings about transforms that will not do what a user may expect, with these fields in use."""
+        found = [caution for chain in self._chains for caution in chain.cautions]
+        fields = self.input_fields or {}
+        keys = [chain.key(fields) for chain in self._chains if self.output_fields is not None]
+        for chain, key in zip(self._chains, keys, strict=False):
+            moving = next((one for one in with_parts(chain.transforms) if one._moves_pixels), None)
+            found += [
+                f"{moving._name()} moves the pixels of {key[0]!r}, but {name!r} will not follow. Put both under one "
+                f"key, as in {(key[0], name)}, or leave {name!r} out of output=."
+                for name in used
+                if moving and fields[name].kind in POINT_KINDS and not any(name in own for own in keys)
+            ]
+        return list(dict.fromkeys(found))
 
     def fix_arguments(self) -> None:
         """Refuse any later change to the transforms, by whose arguments the operations have sized their buffers."""

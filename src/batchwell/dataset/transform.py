@@ -147,6 +147,8 @@ class Transform(ABC):
     _by_sample = False
     # Whether it calls a user's function, which may draw from the global generators.
     _runs_users_code = False
+    # Whether it changes where an image's pixels lie.
+    _moves_pixels = False
     # Whether it cannot keep several fields in step.
     _takes_one_field = False
     # Whether it stacks results of one shape, so that only a trial tells which fields are lists.

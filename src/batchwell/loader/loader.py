@@ -19,7 +19,7 @@ from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.memory import wherever_files_lie
 from batchwell.dataset.mix import Mix
-from batchwell.dataset.pipeline import Pipeline, Stages
+from batchwell.dataset.pipeline import Stages
 from batchwell.dataset.transform import global_states
 from batchwell.errors import parse_bytes, printable, whole_number
 from batchwell.io.fetching import Traffic
@@ -69,9 +69,9 @@ def _why_empty(length: int, shard: Shard) -> str:
     )
 
 
-def _take_up(pipeline: Pipeline) -> None:
-    pipeline.fix_arguments()
-    for caution in pipeline.cautions:
+def _take_up(builder: BatchBuilder) -> None:
+    builder.pipeline.fix_arguments()
+    for caution in builder.pipeline.cautions(builder.reader.columns):
         warnings.warn(caution, stacklevel=3)
 
 
@@ -179,7 +179,7 @@ class Loader:
         self._chooses_shuffle = is_remote and sampler is None and (shuffle is True or (mix is not None and not shuffle))
         self._traffic, self._epoch_traffic = Traffic(), Traffic()
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
-        _take_up(builder.pipeline)
+        _take_up(builder)
         # These are as on a DataLoader. A user's subclass may have set its own.
         for name, value in (("dataset", given), ("num_workers", workers), ("drop_last", bool(drop_last))):
             vars(self).setdefault(name, value)
@@ -232,7 +232,7 @@ class Loader:
         new = BatchBuilder.of(self._rows_from, transforms, old.output, old.pad_last, old.max_errors, old.collation)
         if new.reader.columns.keys() != old.reader.columns.keys():
             raise ValueError("These transforms need other fields than the present ones do. Make a new Loader.")
-        _take_up(new.pipeline)
+        _take_up(new)
         self._unfused = {}
         self._transforms, self._config = transforms, dataclasses.replace(self._config, builder=new)
 

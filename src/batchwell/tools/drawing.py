@@ -263,7 +263,12 @@ def _columns(count: int, width: int, height: int) -> int:
 
 def draw_grid(rows: Sequence[int], batch: Mapping[Hashable, Values], fields: Mapping[Hashable, Field]) -> Image.Image:
     """Return one picture of the samples in `batch`, which are titled by their `rows`."""
-    depictions = [depict(str(name), fields[name], list(values)) for name, values in batch.items()]
+    counts = [[(len(boxes),) for boxes in batch[name]] for name in batch if fields[name].kind == "boxes"]
+    depictions = []
+    for name, values in batch.items():
+        # A value for each box is written out, and is neither a signal nor a row of tags.
+        is_by_box = [getattr(sample, "shape", None) for sample in values] in counts
+        depictions.append(depict(str(name), fields[name], [one.tolist() if is_by_box else one for one in values]))
     panels = _panels(depictions)
     widths = [max(_HEIGHT, *(picture.width for picture in pictures)) for pictures in panels.values()]
     width = sum(widths) + _GAP // 2 * (len(widths) - 1) if panels else _TEXT_ONLY_WIDTH

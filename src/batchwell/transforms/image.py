@@ -129,6 +129,9 @@ class ImageTransform(FieldTransform):
     # Whether it only moves whole pixels, and so can take complex values.
     _takes_complex: ClassVar[bool] = False
 
+    def __init_subclass__(cls) -> None:
+        cls._moves_pixels = not cls._changes_values
+
     def _bind_fields(self, fields: Fields, stream: str) -> EachField:
         points = {name: field for name, field in fields.items() if field.kind in POINT_KINDS}
         if len(points) == len(fields):
@@ -137,7 +140,7 @@ class ImageTransform(FieldTransform):
                 f"same key, as in {('image', *points)}."
             )
         pictures = changed_fields(fields)
-        if not self._changes_values and len(pictures) > 1:
+        if self._moves_pixels and len(pictures) > 1:
             images = {name: with_usual_axes(field) for name, field in pictures.items()}
             sizes = {name: image_size(image) for name, image in images.items() if image}
             self._require_aligned({name: size for name, size in sizes.items() if None not in size})
