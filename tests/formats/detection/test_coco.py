@@ -70,6 +70,10 @@ def as_other_tools_write(document):
     document["categories"].reverse()
 
 
+def test_a_category_with_no_name_goes_by_its_id(edited):
+    assert bw.open(edited(setting("categories", 0, name=None))).fields["labels"].classes == ("3", "disc")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("change", [as_other_tools_write, lambda document: document["images"][1].pop("width")])
 def test_other_spellings_give_the_same_rows_and_again_from_the_cache(edited, change, encoding):

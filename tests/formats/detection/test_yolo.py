@@ -42,7 +42,7 @@ def test_each_split_has_its_images_with_or_without_objects(folder, name):
         f"path: /another/machine\n{SPLITS}test:  # optional\nnames:\n  0: square\n  1: disc\ndownload: rm x\n",
         f"path: ../datasets/shapes\n{SPLITS}test: not/fetched.txt\nnc: 2\n{NAMES}",
         f"train: ../images/train\n{NAMES}",
-        f"train: [images\\train]\r\n{NAMES}",
+        f"train: [images\\train]\r{NAMES}",
         f"\ufefftrain: train.txt\n{NAMES}",
     ],
 )

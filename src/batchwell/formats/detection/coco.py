@@ -26,7 +26,7 @@ from batchwell.formats.detection.objects import (
     unannotated_table,
 )
 from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.labels import parse_integer
+from batchwell.formats.shared.labels import class_name, parse_integer
 from batchwell.io import index_cache
 from batchwell.io.paths import is_file, is_within
 from batchwell.io.store import File
@@ -119,6 +119,12 @@ def _image(entry: dict[str, Any]) -> tuple[str, str, tuple[int, int]]:
     return _identity(entry["id"]), name.replace("\\", "/"), (_whole(entry, "height", 0), _whole(entry, "width", 0))
 
 
+def _category(entry: dict[str, Any]) -> tuple[int, str]:
+    """Return a category's id and its name, for which the id stands in if it is blank."""
+    name = "" if entry.get("name") is None else class_name(str(entry["name"]))
+    return (number := _whole(entry, "id")), name or str(number)
+
+
 def _annotation(entry: dict[str, Any]) -> tuple[Any, ...]:
     box, points = _numbers("bbox", entry["bbox"]), _numbers("keypoints", entry.get("keypoints") or [])
     if len(box) != 4:
@@ -153,7 +159,7 @@ def _index(file: File) -> dict[str, Array]:
     if "annotations" not in document:
         return found
     if "categories" in document:
-        listed = list(_each(path, document, "categories", lambda one: (_whole(one, "id"), str(one["name"]))))
+        listed = list(_each(path, document, "categories", _category))
         found["numbers"] = np.array(list(_places(path, "categories", [number for number, _ in listed])), np.int64)
         found["names"] = np.array([name for _, name in listed], str)
     entries = list(_each(path, document, "annotations", _annotation))

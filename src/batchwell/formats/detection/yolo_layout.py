@@ -20,7 +20,7 @@ NAME_LISTS = ("classes.txt", "obj.names")
 
 _MOST_CONFIG_BYTES, _MOST_LIST_BYTES = 1 << 22, 1 << 30
 _SPLITS = ("train", "val", "valid", "validation", "test")
-_CONFIG_KEYS = [re.compile(rf"^[\"']?({keys})[\"']?\s*:", re.MULTILINE) for keys in ("names|nc", "|".join(_SPLITS))]
+_CONFIG_KEYS = [re.compile(rf"(^|[\r\n])[\"']?({keys})[\"']?\s*:") for keys in ("names|nc", "|".join(_SPLITS))]
 
 
 @dataclass(frozen=True)
