@@ -300,3 +300,11 @@ def test_a_seed_that_only_lightning_has_is_said(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="seed: 7"):
         DataModule({"data": str(tmp_path / "rows.npy"), "train": train}).train_dataloader()
     assert len(DataModule({"data": str(tmp_path / "rows.npy"), "train": train | {"seed": 7}}).train_dataloader()) == 1
+
+
+def test_a_lightning_without_its_counters_is_refused(settings):
+    module = DataModule(settings)
+    module.trainer = pl.Trainer(**QUIET)
+    del module.trainer.fit_loop.epoch_progress
+    with pytest.raises(RuntimeError, match=r"has no trainer\.fit_loop\.epoch_progress"):
+        module.train_dataloader()

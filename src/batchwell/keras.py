@@ -11,6 +11,12 @@ from batchwell.loader.loader import Loader
 
 __all__ = ["Dataset"]
 
+if not hasattr(getattr(keras.utils, "PyDataset", None), "num_batches"):
+    raise ImportError(
+        f"Keras {keras.__version__} has no PyDataset.num_batches, by which a loader learns that an epoch starts. "
+        "Install Batchwell's 'keras' extra."
+    )
+
 # Keras looks at up to this many batches to build a model, and then starts over.
 _MOST_PEEKED = 3
 _END = object()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import warnings
 import weakref
@@ -13,6 +14,7 @@ from batchwell.loader.loader import Loader
 from batchwell.recipe.recipe import Recipe
 
 try:
+    import lightning
     from lightning.pytorch import LightningDataModule, Trainer
     from lightning.pytorch.utilities import CombinedLoader
 except ImportError as error:
@@ -21,6 +23,13 @@ except ImportError as error:
 __all__ = ["DataModule"]
 
 _SECTION_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+_COUNTERS = (
+    *(f"fit_loop.epoch_progress.current.{name}" for name in ("ready", "started", "processed")),
+    *(f"fit_loop.epoch_progress.increment_{name}" for name in ("ready", "started")),
+    "fit_loop.batch_idx",
+    "fit_loop.total_batch_idx",
+    "distributed_sampler_kwargs",
+)
 
 
 class _TrainingLoader(Loader):
@@ -36,6 +45,18 @@ class _TrainingLoader(Loader):
     def __iter__(self) -> Iterator[Any]:
         self._before_pass(self)
         yield from super().__iter__()
+
+
+def _require_counters(trainer: Trainer) -> None:
+    """Raise unless the trainer has the undocumented counters by which a resume finds its place."""
+    for path in _COUNTERS:
+        try:
+            operator.attrgetter(path)(trainer)
+        except AttributeError:
+            raise RuntimeError(
+                f"Lightning {lightning.__version__} has no trainer.{path}, which an exact resume relies on. Upgrade "
+                "Batchwell, or install lightning 2.6."
+            ) from None
 
 
 def _count_epoch_as_started(trainer: Trainer) -> None:
@@ -72,6 +93,7 @@ class BaseDataModule(LightningDataModule):
     def _loader(self, section: str, kind: Callable[..., Loader] = Loader) -> Loader:
         shard: bool | tuple[int, int] = True
         if self.trainer is not None:
+            _require_counters(self.trainer)
             # This is not the global rank, since ranks that share one model's tensors need the same batches.
             ranks = self.trainer.distributed_sampler_kwargs
             shard = (ranks["rank"], ranks["num_replicas"]) if ranks else (0, 1)

@@ -1,4 +1,6 @@
 import gc
+import importlib
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,6 +100,13 @@ def test_keras_fits_on_whole_epochs_in_the_loaders_order(digits):
     predicted = model.predict(Dataset(loader()), verbose=0).argmax(1)
     assert (predicted == digits[:]["y"]).mean() == pytest.approx(history.history["val_accuracy"][-1])
     assert history.history["val_accuracy"][-1] > 0.88
+
+
+def test_a_keras_that_would_not_start_epochs_is_refused(monkeypatch):
+    monkeypatch.delattr(pytest.importorskip("keras").utils.PyDataset, "num_batches")
+    monkeypatch.delitem(sys.modules, "batchwell.keras", raising=False)
+    with pytest.raises(ImportError, match=r"no PyDataset\.num_batches"):
+        importlib.import_module("batchwell.keras")
 
 
 def test_only_the_batch_in_hand_is_on_the_device():

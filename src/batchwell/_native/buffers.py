@@ -60,14 +60,17 @@ class BufferPool:
 
     def _claim(self, size: int) -> tuple[Bytes, int]:
         # The buffers form a ring in the order of their use, so those after the latest are the likeliest to be free.
-        buffers = self._buffers
+        buffers, outgrown = self._buffers, None
         for ahead in range(min(len(buffers), _MOST_TRIED)):
             index = (self._latest + ahead) % len(buffers)
-            if size <= len(buffers[index][0]) <= size + size // 2 and _references(buffers, index) == _UNUSED:
-                self._latest = index
-                return buffers[index][0], buffers[index][1]
-        self._latest = (self._latest + 1) % max(1, len(buffers))
-        if len(buffers) >= self._limit:
+            if size - size // 3 < len(buffers[index][0]) <= size + size // 2 and _references(buffers, index) == _UNUSED:
+                if size <= len(buffers[index][0]):
+                    self._latest = index
+                    return buffers[index][0], buffers[index][1]
+                # The new buffer can take this one's place, so batches whose sizes vary do not fill the pool.
+                outgrown = index
+        self._latest = (self._latest + 1) % max(1, len(buffers)) if outgrown is None else outgrown
+        if outgrown is not None or len(buffers) >= self._limit:
             del buffers[self._latest]
         # Rounding up lets requests of slightly different sizes share a buffer.
         grain = 1 << (size.bit_length() - 5)

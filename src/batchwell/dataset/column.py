@@ -266,6 +266,16 @@ class Column(ABC):
         """Release descriptors and handles. A later read takes them again."""
 
 
+class ComputedColumn(Column):
+    """This column works its values out, so its fingerprint tells all that they depend on."""
+
+    def storage(self) -> Storage:
+        return Storage("computed", in_memory=True)
+
+    def cache_key(self) -> str:
+        return self.fingerprint()
+
+
 class Origin(Protocol):
     """An origin is the file, or the group of files, that some columns lie in."""
 

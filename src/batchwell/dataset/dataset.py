@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+import html
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -16,7 +18,7 @@ from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
 from batchwell.dataset import caching, episodes, folds, provenance, statistics, windows
 from batchwell.dataset.column import Column, read_decoded
-from batchwell.dataset.field import Field, summary
+from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.folds import FoldSource
 from batchwell.dataset.labels import RowLabels
 from batchwell.dataset.memory import IndexColumn
@@ -26,10 +28,10 @@ from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.dataset.window_index import Pad
 from batchwell.dataset.windows import Fill
-from batchwell.errors import DataError, listing, unknown
+from batchwell.errors import DataError, listing, printable, unknown
 from batchwell.io.context import ReadContext
 
-_ITERATION_ROWS = 64
+_ITERATION_ROWS, _MOST_SHOWN_FIELDS = 64, 100
 
 
 class Dataset:
@@ -228,13 +230,43 @@ class Dataset:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _size(self) -> str:
+        return "no split chosen" if self._chosen is None else f"{len(self):,} rows"
+
+    def _splits_line(self) -> str:
+        return "splits: " + ", ".join(f"{name!r} ({len(table):,})" for name, table in self._source.splits.items())
+
     def __repr__(self) -> str:
-        size = "no split chosen" if self._chosen is None else f"{len(self):,} rows"
-        lines = [f"Dataset({self._source.name!r}, {self._source.format}, {size})"]
-        lines += [f"  {name!r}: {summary(field)}" for name, field in self.fields.items()]
-        if self.splits:
-            lines.append("  splits: " + ", ".join(f"{n!r} ({len(t):,})" for n, t in self._source.splits.items()))
-        return "\n".join(lines)
+        lines = [f"Dataset({self._source.name!r}, {self._source.format}, {self._size()})"]
+        lines += [f"{name!r}: {summary(field)}" for name, field in self.fields.items()]
+        return "\n  ".join([*lines, *[self._splits_line()] * bool(self.splits)])
+
+    def _repr_html_(self) -> str:
+        """Show the fields as a table, in a notebook. No row is read."""
+
+        def row(tag: str, texts: Iterable[object]) -> str:
+            cells = (f'<{tag} style="text-align: left">{_as_html(text)}</{tag}>' for text in texts)
+            return f"<tr>{''.join(cells)}</tr>"
+
+        rows = [row("th", ["field", "type", "shape", "axes", "kind", "classes"])]
+        for name, one in itertools.islice(self.fields.items(), _MOST_SHOWN_FIELDS):
+            classes = one.classes and f"{len(one.classes):,}: {listing(one.classes, 6)}"
+            rows.append(
+                row("td", [name, "text" if is_text(one) else one.dtype, one.shape, one.axes, one.kind, classes])
+            )
+        if (more := len(self.fields) - _MOST_SHOWN_FIELDS) > 0:
+            rows.append(row("td", [f"and {more:,} more"]))
+        lines = [
+            f"{self._source.name}: {self._source.format}, {self._size()}",
+            *[self._splits_line()] * bool(self.splits),
+        ]
+        # These classes keep a notebook from reading text between dollar signs as mathematics.
+        heading = f'<div class="tex2jax_ignore mathjax_ignore"><p>{"<br>".join(map(_as_html, lines))}</p>'
+        return f"{heading}<table>{''.join(rows)}</table></div>"
+
+
+def _as_html(value: object) -> str:
+    return "" if value is None else html.escape(printable(str(value)))
 
 
 def _parts(datasets: Sequence[Dataset], verb: str) -> tuple[list[Table], list[str], str]:

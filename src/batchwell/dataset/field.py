@@ -59,6 +59,14 @@ def fixed_shape(field: Field) -> tuple[int, ...] | None:
     return tuple(size for size in field.shape if size is not None)
 
 
+def fits(shape: tuple[int, ...], field: Field) -> bool:
+    """Tell whether a sample of the field may have this shape."""
+    return shape == field.shape or (
+        len(shape) == len(field.shape)
+        and all(size in (None, found) for size, found in zip(field.shape, shape, strict=True))
+    )
+
+
 def shared_shape(shapes: Iterable[tuple[int | None, ...]]) -> tuple[int | None, ...]:
     """Return the shape that covers several of one rank, with None on each axis where they differ."""
     return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Region, Storage
+from batchwell.dataset.column import Column, ComputedColumn, Region, Storage
 from batchwell.dataset.field import TEXT, Field, pick, shared_shape
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
@@ -80,7 +80,7 @@ class LabelsWithBlanks(MemoryColumn):
     """This holds labels among which -1 stands for a blank, and is no value to do sums with."""
 
 
-class IndexColumn(Column):
+class IndexColumn(ComputedColumn):
     """This gives each row's own number."""
 
     field = Field(np.dtype(np.int64), ())
@@ -94,14 +94,8 @@ class IndexColumn(Column):
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         return rows.copy()
 
-    def storage(self) -> Storage:
-        return Storage("computed", in_memory=True)
-
     def fingerprint(self) -> str:
         return f"index {self._length}"
-
-    def cache_key(self) -> str:
-        return self.fingerprint()
 
 
 class TextColumn(Column):

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Storage
+from batchwell.dataset.column import Column, ComputedColumn
 from batchwell.dataset.dataset import Dataset, concat
 from batchwell.dataset.field import Field
 from batchwell.dataset.table import Source, Table
@@ -24,7 +24,7 @@ SOURCE = "source"
 MOST_DENOMINATOR = 1 << 30
 
 
-class _SourceColumn(Column):
+class _SourceColumn(ComputedColumn):
     """This gives the number of each row's source."""
 
     def __init__(self, names: tuple[str, ...], starts: Rows) -> None:
@@ -36,14 +36,8 @@ class _SourceColumn(Column):
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         return np.searchsorted(self._starts, rows, side="right").astype(np.int64) - 1
 
-    def storage(self) -> Storage:
-        return Storage("computed", in_memory=True)
-
     def fingerprint(self) -> str:
         return digest(self._starts, *self.field.classes or ())
-
-    def cache_key(self) -> str:
-        return self.fingerprint()
 
 
 def _shares(weights: object, sizes: Mapping[str, int]) -> list[Fraction]:

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 
 from batchwell._native.arrays import Rows
-from batchwell.dataset.column import Column, Storage, Wrapper, read_decoded
+from batchwell.dataset.column import Column, ComputedColumn, Wrapper, read_decoded
 from batchwell.dataset.doubts import spell
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.memory import MemoryColumn
@@ -22,7 +22,7 @@ from batchwell.io.context import ReadContext
 from batchwell.io.urls import is_url
 
 
-class OneFile(Column):
+class OneFile(ComputedColumn):
     """This gives the same path for each of a file's rows."""
 
     field = Field(TEXT, ())
@@ -35,9 +35,6 @@ class OneFile(Column):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[str]:
         return [self.path] * len(rows)
-
-    def storage(self) -> Storage:
-        return Storage("computed", in_memory=True)
 
     def fingerprint(self) -> str:
         return f"file {self._length}"

@@ -23,8 +23,11 @@ _LEAST_TILE_BYTES = 4096
 def sizes_of(column: Column, axis: int) -> Rows:
     """Return each sample's size on an axis. Where no metadata tells it, every sample is read."""
     known = column._sizes_on_axis(axis)
-    if known is not None:
-        return known
+    return measured_sizes(column, axis) if known is None else known
+
+
+def measured_sizes(column: Column, axis: int) -> Rows:
+    """Read every sample, and return its size on an axis. That of plain text is its number of characters."""
 
     def size(sample: object) -> int:
         if isinstance(sample, Encoded):
@@ -32,7 +35,7 @@ def sizes_of(column: Column, axis: int) -> Rows:
             return int(shape[axis])
         for _ in range(axis if isinstance(sample, list) else 0):
             sample = cast("list[object]", sample)[0]
-        return len(sample) if isinstance(sample, list) else cast(Array, sample).shape[axis]
+        return len(sample) if isinstance(sample, list | str) else cast(Array, sample).shape[axis]
 
     sizes = np.empty(len(column), np.int64)
     for rows, found in scan([column], lambda rows: list(map(size, column.read(rows, ReadContext()))), "Measuring rows"):

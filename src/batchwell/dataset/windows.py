@@ -13,7 +13,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Region, Storage
+from batchwell.dataset.column import Column, ComputedColumn, Region, Storage
 from batchwell.dataset.episodes import as_sequence, axes_with_steps, flat_steps
 from batchwell.dataset.field import Field, fixed_shape, is_text, summary
 from batchwell.dataset.memory import IndexColumn
@@ -56,7 +56,7 @@ def _window_axes(field: Field, cuts: Sequence[Cut]) -> str | None:
     return "".join(letter for axis, letter in enumerate(axes or "") if axis not in dropped) or None
 
 
-class _OfWindows(Column):
+class _OfWindows(ComputedColumn):
     """This is a column with a row for each window of `index`."""
 
     def __init__(self, index: WindowIndex, field: Field, *settings: str | Array) -> None:
@@ -65,13 +65,7 @@ class _OfWindows(Column):
     def __len__(self) -> int:
         return len(self.index)
 
-    def storage(self) -> Storage:
-        return Storage("computed", in_memory=True)
-
     def fingerprint(self) -> str:
-        return self._identity
-
-    def cache_key(self) -> str:
         return self._identity
 
 

@@ -10,10 +10,11 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell._native.hashing import derive_key, digest
-from batchwell.dataset.blocks import Blocks, scan
+from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import is_text, summary
 from batchwell.dataset.table import Table
+from batchwell.dataset.tiles import measured_sizes
 from batchwell.errors import unknown, whole_number
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
@@ -26,25 +27,15 @@ _ALIKE_PERCENT, _LEAST_FILLED_PERCENT = 3, 92
 _LOADS_IN_ROOM = 48
 
 
-def _read_lengths(name: str, column: Column) -> Rows:
-    def read(rows: Rows) -> list[int]:
-        return list(map(len, read_decoded(column, rows, ReadContext())))
-
-    lengths = np.empty(len(column), np.int64)
-    for rows, own in scan([column], read, f"Measuring {name}"):
-        lengths[rows] = own
-    return lengths
-
-
-def _lengths_of(name: str, column: Column) -> Rows:
+def _lengths_of(column: Column) -> Rows:
     """Return each sample's length on its first axis, from an index if there is one, and otherwise from a scan."""
     if column.field.shape and (known := column._sizes_on_axis(0)) is not None:
         return known
     if column.storage().in_memory:
-        return _read_lengths(name, column)
+        return measured_sizes(column, 0)
     entry = ["lengths", column.paths(), column.fingerprint()], column.cache_key()
     if (kept := index_cache.load_bytes(*entry)) is None:
-        index_cache.save_bytes(*entry, kept := _read_lengths(name, column).tobytes())
+        index_cache.save_bytes(*entry, kept := measured_sizes(column, 0).tobytes())
     return np.frombuffer(kept, np.int64)
 
 
@@ -65,7 +56,7 @@ class Buckets:
             raise ValueError(unknown("field for Buckets:", self._field, table.columns))
         column = table.columns[self._field]
         if column.field.shape or is_text(column.field):
-            lengths = _lengths_of(self._field, column)
+            lengths = _lengths_of(column)
         elif column.field.dtype.kind in "iu":
             lengths = np.asarray(read_decoded(column, np.arange(len(column)), ReadContext()), np.int64)
         else:

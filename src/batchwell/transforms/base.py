@@ -14,7 +14,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.collate import OBJECTS
-from batchwell.dataset.field import KINDS, PICTURE_KINDS, POINT_KINDS, Field, decoded, owned, summary
+from batchwell.dataset.field import KINDS, PICTURE_KINDS, POINT_KINDS, Field, decoded, fits, owned, summary
 from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import DataError, unknown
 from batchwell.io.context import Encoded
@@ -96,19 +96,12 @@ class ArrayOp(FieldOp):
         return samples if None in self.output.shape else np.stack(samples)
 
 
-def _fits(shape: tuple[int, ...], field: Field) -> bool:
-    return shape == field.shape or (
-        len(shape) == len(field.shape)
-        and all(size in (None, found) for size, found in zip(field.shape, shape, strict=True))
-    )
-
-
 def _as_declared(name: str, values: Values, field: Field, rows: Rows) -> Values:
     """Return values that kernels can trust and change. Another package's column or transform may give any."""
 
     def checked(array: Any, index: int, leading: int) -> Any:
         is_array = isinstance(array, np.ndarray | np.generic)
-        if is_array and _fits(array.shape[leading:], field):
+        if is_array and fits(array.shape[leading:], field):
             if array.dtype == field.dtype and array.flags.carray:
                 return array
             if array.dtype.newbyteorder("=") == field.dtype:

@@ -17,6 +17,7 @@ from batchwell.dataset.field import Field, decoded, fixed_shape, shared_shape, s
 from batchwell.dataset.pipeline import Step, as_transforms
 from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform, with_parts
 from batchwell.dataset.trial import as_in_trial
+from batchwell.dataset.views import put_samples
 from batchwell.transforms.arguments import parse_numbers, parse_probability
 from batchwell.transforms.axes import with_usual_axes
 from batchwell.transforms.mixing import Mixing
@@ -77,8 +78,7 @@ class _ChoiceOp(Op):
                 return out
         samples = list(given)
         for places, values in parts:
-            for place, sample in zip(places.tolist(), values, strict=True):
-                samples[place] = sample
+            put_samples(samples, places, values)
         samples = list(decoded(samples, field or dataclasses.replace(self._fields[name], shape=(None,)), context))
         if field is not None:
             return samples if shape is None else np.stack(samples)

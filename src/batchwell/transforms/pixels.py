@@ -13,7 +13,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes
 from batchwell._native.buffers import STREAMED_BYTES
-from batchwell.dataset.field import Field
+from batchwell.dataset.field import Field, fits
 from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, unknown
 from batchwell.transforms.arguments import Fill, ParsedFill, parse_fill, parse_padding, parse_probability, parse_size
@@ -122,11 +122,7 @@ class PixelOp(FieldOp):
 
     def _checked(self, shape: tuple[int, ...], array: Array) -> tuple[int, ...]:
         """Return a sample's height and width. It must be just what the field says, as kernels work from addresses."""
-        wanted = self.field.shape
-        fits = shape == wanted or (
-            len(shape) == len(wanted) and all(size in (None, found) for size, found in zip(wanted, shape, strict=True))
-        )
-        if not (fits and array.dtype == self.field.dtype and array.flags.c_contiguous):
+        if not (fits(shape, self.field) and array.dtype == self.field.dtype and array.flags.c_contiguous):
             raise ValueError(f"A sample is {array.dtype} {shape}, but its field is {self.field}.")
         size = shape[1:] if self.field.axes == "chw" else shape[:2]
         if 0 in size and self._mode != _PADDING_MODES.index("constant"):

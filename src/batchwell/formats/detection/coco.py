@@ -21,7 +21,7 @@ from batchwell.formats.detection.objects import (
     Objects,
     Options,
     annotated_table,
-    measured_sizes,
+    image_sizes,
     paths_from,
     unannotated_table,
 )
@@ -233,7 +233,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
     paths = paths_from(root, listed)
     table = unannotated_table(root, paths, request)
     if "owners" in index:
-        sizes = index["sizes"] if index["sizes"].all() else measured_sizes(root, paths, request.options)
+        sizes = index["sizes"] if index["sizes"].all() else image_sizes(root, paths, request.options)
         names = dict(zip(index["numbers"].tolist(), index["names"].tolist(), strict=True)) if "names" in index else None
         table = annotated_table(table, sizes, _objects(file.path, index, request), names, request.options, file.path)
     identities = index["image_id"].tolist()

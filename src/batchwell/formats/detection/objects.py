@@ -81,7 +81,7 @@ def paths_from(root: str, paths: Iterable[str]) -> TextColumn:
     return TextColumn(posixpath.relpath(path, root) if is_url(path) else path for path in inner)
 
 
-def measured_sizes(root: str, paths: TextColumn, options: Options) -> Rows:
+def image_sizes(root: str, paths: TextColumn, options: Options) -> Rows:
     """Return the height and width that each image's header gives, or zeros if it cannot be read."""
     limit = options.max_pixels or MAX_PIXELS
     files = FileBytes(root, paths, limit)

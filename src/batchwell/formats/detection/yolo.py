@@ -19,7 +19,7 @@ from batchwell.formats.detection.objects import (
     Objects,
     Options,
     annotated_table,
-    measured_sizes,
+    image_sizes,
     paths_from,
     unannotated_table,
 )
@@ -142,7 +142,7 @@ def _table(source: str, layout: Layout, places: list[str], request: Request[Opti
     table = unannotated_table(layout.root, paths, request)
     if not (labels := _label_files(images, places, request.options.missing == "drop")):
         return table
-    sizes = measured_sizes(layout.root, paths, request.options)
+    sizes = image_sizes(layout.root, paths, request.options)
     objects = _objects(layout, labels, sizes)
     return annotated_table(table, sizes, objects, layout.names, request.options, source, _ROUNDING)
 

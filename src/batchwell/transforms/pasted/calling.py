@@ -111,13 +111,9 @@ class _Passage:
         if np.ndim(pixels) != len(axes) or len(axes) < 2:
             return pixels, None
         # A step that changes the form of an image has chosen its layout too.
-        wanted = (
-            self.axes
-            if keeps_layout and (is_pil or (is_tensor and was_tensor))
-            else self.tensor_axes
-            if is_pil
-            else axes
-        )
+        wanted = self.tensor_axes if is_pil else axes
+        if keeps_layout and (is_pil or (is_tensor and was_tensor)):
+            wanted = self.axes
         if "c" not in wanted and "c" in axes and pixels.shape[axes.index("c")] > 1:
             wanted += "c"
         return in_order(pixels, axes, wanted), wanted

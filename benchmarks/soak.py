@@ -1,0 +1,80 @@
+"""Runs many epochs over windows, a mix and a remote source, and checks that the process does not grow."""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import psutil
+
+import batchwell as bw
+from batchwell import transforms as T
+from benchmarks import object_server
+from benchmarks.timing import WORKERS
+
+# None of the sources fits in this, so each epoch decodes or fetches all of it again.
+MEMORY = "16MiB"
+# The last quarter of the epochs may exceed the second by this much.
+SLACK = {"MiB": 8, "descriptors": 0, "sockets": 0, "threads": 0}
+
+
+def write(path, rows, chunk):
+    frames = np.random.default_rng(0).integers(0, 16, (rows, 16, 16, 3), np.uint8)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=frames, chunks=(chunk, 16, 16, 3), compression="gzip")
+        file["run"] = np.arange(rows) // 100
+
+
+def sources(folder):
+    write(folder / "a.h5", 40_000, 50)
+    write(folder / "b.h5", 2_000, 1)
+    large, small = bw.open(folder / "a.h5"), bw.open(folder / "b.h5")
+    yield "windows", large.episodes("run").windows({"x": range(4)}, stride=4)
+    yield "a mix", bw.mix({"large": large, "small": small}, weights=[3, 1])
+    yield "a remote source", bw.open(f"s3://{folder.name}/a.h5")
+
+
+def usage():
+    process = psutil.Process()
+    sockets = len(process.net_connections("all"))
+    return {
+        "MiB": process.memory_info().rss / 2**20,
+        "descriptors": process.num_fds() - sockets,
+        "sockets": sockets,
+        "threads": process.num_threads(),
+    }
+
+
+def soak(name, data, epochs):
+    """Print the median use in each quarter of the epochs, and tell whether it is flat."""
+    steps = {"x": [T.RandomCrop(12), T.RandomHorizontalFlip(), T.ToFloat()]}
+    with bw.Loader(data, 256, shuffle=True, transforms=steps, memory=MEMORY, num_workers=WORKERS) as loader:
+        found = [usage() for _ in range(epochs) if sum(1 for _ in loader)]
+        print(f"{name}: {loader.stats()['samples']:,} samples, {loader.stats()['requests']:,} requests")
+    is_flat = True
+    for what, slack in SLACK.items():
+        quarters = [statistics.median(part) for part in np.array_split([one[what] for one in found], 4)]
+        is_flat &= (holds := quarters[3] <= quarters[1] + slack)
+        print(f"  {what:12}", *(f"{figure:8.0f}" for figure in quarters), "  flat" if holds else "  GROWS", flush=True)
+    return is_flat
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
+    parser.add_argument("--epochs", type=int, default=200)
+    epochs = parser.parse_args().epochs
+    object_server.confine_clients()
+    with tempfile.TemporaryDirectory() as top:
+        (folder := Path(top, "bucket")).mkdir()
+        os.environ["AWS_ENDPOINT_URL"], server = object_server.in_own_process(top, 0.005)
+        with server:
+            results = [soak(name, data, epochs) for name, data in sources(folder)]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
