@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/batchwell demo
@@ -17,6 +17,9 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+docs: .venv/installed
+	.venv/bin/mkdocs build
 
 bench: .venv/installed
 	.venv/bin/pip install --quiet --editable ".[bench]"

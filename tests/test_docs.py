@@ -5,18 +5,20 @@ import shutil
 import sys
 import types
 
-import numpy as np
 import pytest
 
 import batchwell as bw
-from tests.support import DATA, ROOT, numbered_images
+from tests.support import DATA, ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXTRAS = ("torch", "lightning", "jax", "keras", "hdf5plugin", "pandas", "openpyxl", "zarr", "xarray", "pyarrow")
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+EXTRAS = ["torch", "torchvision", "lightning", "jax", "keras", "transformers"]
+EXTRAS += ["hdf5plugin", "pandas", "openpyxl", "zarr", "xarray", "pyarrow"]
+# These words in an example show that it needs a package that it does not import.
+NEEDS = {"hf_parquet": "pyarrow", "http": "obstore"}
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def anchors(page):
@@ -27,13 +29,13 @@ def anchors(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_the_code_runs(page, tmp_path, monkeypatch):
-    for extra in EXTRAS:
-        if re.search(rf"\b{extra}\b", "".join(blocks(page))):
+    for word, extra in [*zip(EXTRAS, EXTRAS, strict=True), *NEEDS.items()]:
+        if re.search(rf"\b{word}\b", "".join(blocks(page))):
             pytest.importorskip(extra)
-    monkeypatch.chdir(shutil.copytree(DATA, tmp_path / "data"))
-    labels = np.arange(300, dtype=np.uint8)[:, None] % 10
-    cifar = bw.from_arrays({"features": numbered_images(300, (3, 32, 32)), "targets": labels})
-    bw.write("cifar10.hdf5", {"train": cifar, "test": cifar})
+    # The README's example must work with no files at all.
+    if page != PAGES[0]:
+        shutil.copytree(DATA, tmp_path / "tests/data")
+    monkeypatch.chdir(tmp_path)
     script = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", script)
     for number, code in enumerate(blocks(page), 1):
@@ -49,5 +51,8 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name)
+def test_the_recipes_load(page, tmp_path):
+    for text in blocks(page, "yaml"):
+        (tmp_path / "recipe.yaml").write_text(text)
+        assert "train" in repr(bw.Recipe.load(tmp_path / "recipe.yaml"))

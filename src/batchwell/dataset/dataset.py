@@ -282,7 +282,10 @@ def _parts(datasets: Sequence[Dataset], verb: str) -> tuple[list[Table], list[st
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """Join the rows of all the datasets, in order. Their fields, types and class lists must agree."""
+    """Join the rows of all the datasets, in order. Their fields, types and class lists must agree.
+
+    An axis whose size differs between them comes to vary.
+    """
     if isinstance(datasets, Dataset):
         raise TypeError("concat takes a list of Datasets, as in concat([first, second]).")
     tables, places, name = _parts(list(datasets), "concat")

@@ -214,7 +214,7 @@ def open(
         fields: The names to keep, or a mapping of new name to name or path in the source. Sets the fields' order.
         format: Overrides the format found from the content.
         axes: Letters for the axes of a field's samples, such as {"x": "hwc"}. An "n" marks the stored axis of rows.
-        kinds: What a field is: "image", "mask", "boxes" or "keypoints".
+        kinds: What a field is: "image", "mask", "boxes" or "keypoints". A mask's values are never blended or converted.
         sort: Whether a list of files joins in natural order. Left out, it does, with a warning if that changes it.
         storage_options: Settings for URLs, such as `endpoint` or `profile`. They go to obstore or fsspec.
         cache_dir: A local folder in which the bytes that are fetched from URLs are kept.

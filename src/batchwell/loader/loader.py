@@ -95,7 +95,7 @@ class Loader:
         num_workers: By default this process's share of the cores; 0 works inline.
         processes: Work in processes, for Python code that holds the GIL.
         prefetch: How many batches are made ahead. By default enough for every worker, within 1 GiB.
-        memory: Bounds the decoded chunks, the small rows that are kept, and the shuffle window.
+        memory: Bytes, or a size such as "512MiB". It bounds decoded chunks, kept rows and the shuffle window.
         to: "numpy", "torch" or "jax".
         device: Where torch or JAX arrays go.
         pin_memory: Give pinned tensors, where torch has a CUDA device.

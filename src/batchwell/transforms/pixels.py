@@ -318,6 +318,7 @@ class Pad(_Padded):
 class RandomCrop(_Padded):
     """Pad, then crop at a random place. `padding_mode` is "constant", "edge", "reflect" or "symmetric".
 
+    `size` is one number or `(height, width)`, and `padding` is as for Pad.
     `fill` is the image's, and a mask beside it gets 0; or it is by field, as in `{"image": 0, "mask": 255}`.
     """
 

@@ -98,7 +98,7 @@ class ChannelsLast(_ChannelOrder):
 
 
 class Transpose(FieldTransform):
-    """Put a field's named axes in the order of `axes`, such as "tchw"."""
+    """Put a field's named axes in the order of `axes`, such as "tchw". A mask under a tuple key may lack the c."""
 
     def __init__(self, axes: str) -> None:
         if not (isinstance(axes, str) and axes.isalpha() and len(set(axes)) == len(axes)):

@@ -1,4 +1,4 @@
-"""Reads what `write` adds to Fuel's layout. docs/packed-files.md describes the format."""
+"""Reads what `write` adds to Fuel's layout. docs/formats/packed-files.md describes the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writes packed files: Fuel's HDF5 layout, laid out for random reads. docs/packed-files.md describes the format."""
+"""Writes packed files: Fuel's HDF5 layout, for random reads. docs/formats/packed-files.md describes the format."""
 
 from __future__ import annotations
 
