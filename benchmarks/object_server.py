@@ -126,22 +126,23 @@ class Server:
         links = "".join(f'<a href="{name}">entry</a>' for name in names)
         return 200, {"Content-Type": "text/html"}, f"<html><title>Index of</title>{links}</html>".encode()
 
-    def _file(self, request, path):
-        status, headers = path.stat(), request.headers
+    def _file(self, request, file):
+        # The version and the bytes come from one descriptor, so that they agree even as the file is replaced.
+        status, headers = os.fstat(file.fileno()), request.headers
         size, etag = status.st_size, self.etag(status)
         fields = {"Last-Modified": formatdate(status.st_mtime, usegmt=True)} | ({"ETag": etag} if etag else {})
         if "if-match" in headers and self.checks_conditions and headers["if-match"].strip('"') != etag.strip('"'):
             return refusal(412, "PreconditionFailed")
         if "range" not in headers or not self.serves_ranges:
-            return 200, fields, (path, 0, size)
+            return 200, fields, (file, 0, size)
         first, last = headers["range"].removeprefix("bytes=").split("-")
         start, stop = (int(first), min(size, int(last or size) + 1)) if first else (max(0, size - int(last)), size)
         if start >= stop:
             return refusal(416, "InvalidRange")
-        return 206, fields | {"Content-Range": f"bytes {start}-{stop - 1}/{size}"}, (path, start, stop - start)
+        return 206, fields | {"Content-Range": f"bytes {start}-{stop - 1}/{size}"}, (file, start, stop - start)
 
-    def answer(self, request):
-        """A status, headers, and either bytes or a file's path, offset and size."""
+    def answer(self, request, files):
+        """A status, headers, and either bytes or a file, an offset and a size. The ExitStack `files` closes it."""
         path, query = self.root / request.path.strip("/"), request.query
         if request.method not in ("GET", "HEAD"):
             return refusal(405, "MethodNotAllowed")
@@ -151,7 +152,7 @@ class Server:
             listing = self._s3_listing if "list-type" in query else self._azure_listing
             return (200, {}, listing(path, query).encode()) if path.is_dir() else refusal(404, "NoSuchBucket")
         if path.is_file() and not request.path.endswith("/"):
-            return self._file(request, path)
+            return self._file(request, files.enter_context(path.open("rb", buffering=0)))
         is_cloud = any(name.startswith(("x-amz", "x-ms")) for name in request.headers)
         if path.is_dir() and self.has_index_pages and not is_cloud:
             return self._index_page(request, path)
@@ -167,12 +168,11 @@ class Server:
             writer.write(head + body[:size])
             return
         self.bytes += size
-        with open(body[0], "rb", buffering=0) as file:
-            if size < _SENT_DIRECTLY_BYTES:
-                writer.write(head + os.pread(file.fileno(), size, body[1]))
-            else:
-                writer.write(head)
-                await asyncio.get_running_loop().sendfile(writer.transport, file, body[1], size)
+        if size < _SENT_DIRECTLY_BYTES:
+            writer.write(head + os.pread(body[0].fileno(), size, body[1]))
+        else:
+            writer.write(head)
+            await asyncio.get_running_loop().sendfile(writer.transport, body[0], body[1], size)
 
     async def _exchange(self, reader, writer):
         """Answer one request, and tell whether the connection goes on."""
@@ -195,7 +195,9 @@ class Server:
             await reader.read()
         if fault in ("stall", "drop"):
             return False
-        await self._send(writer, request, fault if isinstance(fault, tuple) else self.answer(request), fault == "short")
+        with contextlib.ExitStack() as files:
+            answer = fault if isinstance(fault, tuple) else self.answer(request, files)
+            await self._send(writer, request, answer, fault == "short")
         await writer.drain()
         return fault != "short"
 

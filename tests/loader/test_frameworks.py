@@ -122,9 +122,10 @@ def test_only_the_batch_in_hand_is_on_the_device():
 def test_jax_follows_the_settings_of_the_thread_that_takes_the_batches():
     pytest.importorskip("jax")
     code = """
-        import jax, numpy as np, batchwell as bw
+        import jax, jax.experimental, numpy as np, batchwell as bw
+        enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
         loader = bw.Loader(bw.from_arrays({"x": np.arange(8.0)}), 4, to="jax", output="x", num_workers=2)
-        with jax.default_device(jax.devices()[1]), jax.enable_x64(True):
+        with jax.default_device(jax.devices()[1]), enable_x64(True):
             print([(str(x.dtype), x.device.id) for x in loader])
     """
     printed = run_python(code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})

@@ -9,6 +9,13 @@ from batchwell.ext import BatchContext, Field
 LAYOUTS = ["chw", "hwc"]
 
 
+def for_torchvision(options):
+    """Return options with the interpolation as an enum, which is the only form that older releases take."""
+    from torchvision.transforms import InterpolationMode
+
+    return {name: InterpolationMode(one) if name == "interpolation" else one for name, one in options.items()}
+
+
 class GivenDraws(BatchContext):
     def __init__(self, draws):
         rows = np.arange(len(draws))

@@ -11,6 +11,7 @@ from tests.transforms.references import (
     bind,
     copies,
     difference,
+    for_torchvision,
     noise,
 )
 
@@ -35,7 +36,7 @@ def both(image, warp, axes, **options):
     found = apply(transform, image[None], axes, draws=[draws])[0]
     # Torchvision computes in float32 or less, and lacks some types.
     exact = torch.from_numpy(image.astype(np.float64))
-    options = {"fill": 0, **options}
+    options = for_torchvision({"fill": 0, **options})
     expected = v2.functional.affine(exact, angle, list(shift), scale, list(shear), center=center, **options).numpy()
     return found, expected
 
@@ -98,7 +99,7 @@ def test_draws_follow_torchvision():
         return np.hstack([middle, images[:, :, 20, 31] - middle, images[:, :, 21, 30] - middle])
 
     torch.manual_seed(0)
-    reference = v2.RandomAffine(**arguments, interpolation="bilinear")
+    reference = v2.RandomAffine(**arguments, interpolation=v2.InterpolationMode.BILINEAR)
     expected = np.stack([reference(torch.from_numpy(ramps)) for _ in range(1000)])
     found = apply(RandomAffine(**arguments, interpolation="bilinear"), copies(ramps, 3000))
     assert_same_distribution(matrices(found), matrices(expected))

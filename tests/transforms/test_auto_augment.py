@@ -14,6 +14,7 @@ from tests.transforms.references import (
     bind,
     copies,
     difference,
+    for_torchvision,
     noise,
 )
 
@@ -68,20 +69,20 @@ def assert_close(found, expected, name, interpolation):
     ],
 )
 def test_every_trivial_operation_matches_torchvision_at_every_strength(dtype, channels, axes, options):
-    image, reference = picture(channels, dtype), v2.TrivialAugmentWide(**options)
+    image, reference = picture(channels, dtype), v2.TrivialAugmentWide(**for_torchvision(options))
     bins = reference.num_magnitude_bins
     cases = list(itertools.product(range(bins), (-1, 1)))
     for name in OPERATIONS:
         draws = [draws_for(name, *case, bins) for case in cases]
         found = apply(TrivialAugmentWide(**options), copies(image, len(cases)), axes, draws=draws)
         expected = np.stack([torchvisions(reference, image, name, *case) for case in cases])
-        assert_close(found, expected, name, reference.interpolation)
+        assert_close(found, expected, name, reference.interpolation.value)
 
 
 @pytest.mark.parametrize("magnitude", [0, 4, 9, 15, 22, 30])
 def test_every_rand_augment_operation_matches_torchvision(magnitude):
     options = {"num_ops": 1, "magnitude": magnitude, "interpolation": "bilinear"}
-    image, reference = picture(), v2.RandAugment(**options)
+    image, reference = picture(), v2.RandAugment(**for_torchvision(options))
     for name, sign in itertools.product(OPERATIONS, (-1, 1)):
         found = apply(RandAugment(**options), image[None], "hwc", draws=[draws_for(name, 0, sign)])[0]
         assert_close(found, torchvisions(reference, image, name, magnitude, sign), name, "bilinear")
@@ -100,7 +101,7 @@ def test_rand_augment_applies_its_operations_in_turn():
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
 @pytest.mark.parametrize("size", [(1, 1), (2, 7), (7, 2), (3, 3), (20, 20)])
 def test_tiny_and_flat_images_match_torchvision(size, dtype):
-    reference = v2.TrivialAugmentWide(interpolation="bilinear")
+    reference = v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR)
     for image in (picture(3, dtype, size), np.tile(picture(3, dtype, (1, 1)), size)):
         draws = [draws_for(name, 7, 1) for name in OPERATIONS]
         found = apply(TrivialAugmentWide(interpolation="bilinear"), copies(image, 14), "hwc", draws=draws)

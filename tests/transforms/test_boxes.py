@@ -24,6 +24,8 @@ def moved(steps, **more):
 
 
 def as_theirs(boxes=BOXES):
+    if not hasattr(tv_tensors, "KeyPoints"):
+        pytest.skip("This release of torchvision has no keypoints to compare with.")
     return (
         tv_tensors.Image(torch.zeros(3, 37, 50, dtype=torch.uint8)),
         tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=(37, 50)),

@@ -13,6 +13,8 @@ torch = pytest.importorskip("torch")
 v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
 tv_tensors = pytest.importorskip("torchvision.tv_tensors")
+# Older releases of torchvision cause this in Pillow 11.3.
+pytestmark = pytest.mark.filterwarnings("ignore:'mode' parameter is deprecated")
 
 IMAGES = noise((4, 37, 50, 3))
 MASKS = IMAGES[..., 0] // 64

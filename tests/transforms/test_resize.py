@@ -104,9 +104,9 @@ def v2():
 def reference(v2):
     import torch
 
-    def resize(batch, *arguments, **options):
+    def resize(batch, size, interpolation="bilinear", **options):
         planes = torch.from_numpy(batch.transpose(0, 3, 1, 2).copy())
-        return v2.Resize(*arguments, **options)(planes).numpy().transpose(0, 2, 3, 1)
+        return v2.Resize(size, v2.InterpolationMode(interpolation), **options)(planes).numpy().transpose(0, 2, 3, 1)
 
     return resize
 

@@ -26,6 +26,15 @@ def _declare_copy(_: Any, target: Any, source: Any, size: Any) -> Any:
 copy_memory: Any = intrinsic(_declare_copy)
 
 
+@inline
+def little_endian(data: Bytes, at: int, size: int) -> int:
+    """Return the number in the `size` bytes at `at`."""
+    value = 0
+    for index in range(size):
+        value |= int(np.int64(data[np.uint64(at + index)])) << (8 * index)
+    return value
+
+
 _LINE = 64
 # A small row is asked for this many rows ahead, which is about as many loads as a core has under way.
 _ROWS_AHEAD = 16

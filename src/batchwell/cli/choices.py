@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shlex
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from batchwell.cli.arguments import CommandInput, as_flags, spelling
-from batchwell.dataset.doubts import settled, spell
+from batchwell.dataset.doubts import plain, settled, spell
 from batchwell.errors import LayoutWarning
 from batchwell.io.urls import without_secrets
 from batchwell.recipe.open_arguments import open_arguments
-
-
-def plain(value: Any) -> Any:
-    """Return arguments of `open` with text for paths and lists for tuples, as flags and JSON want them."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(plain, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def words_for(arguments: Mapping[str, object], *paths: str) -> str | None:

@@ -21,10 +21,10 @@ from rich.console import Console
 from rich.text import Text
 
 from batchwell.cli.arguments import CommandInput, first_choice
-from batchwell.cli.choices import arguments_of, command_for, own_flags, plain, without_layout_warnings
+from batchwell.cli.choices import arguments_of, command_for, own_flags, without_layout_warnings
 from batchwell.dataset.column import Storage
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.doubts import MOST_CHOICES, Ambiguous, Doubt, spell
+from batchwell.dataset.doubts import MOST_CHOICES, Ambiguous, Doubt, plain, spell
 from batchwell.dataset.field import is_text
 from batchwell.errors import DataError, listing
 from batchwell.formats.reaching import Reach

@@ -8,9 +8,9 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
 from batchwell._native.jit import inline
-from batchwell._native.memory_kernels import copy_memory
+from batchwell._native.memory_kernels import copy_memory, little_endian
 from batchwell._native.symbols import external
-from batchwell.codecs.crc_kernels import little_endian, verify_crc
+from batchwell.codecs.crc_kernels import verify_crc
 from batchwell.codecs.filters import (
     BITSHUFFLE,
     BLOSC,
@@ -208,7 +208,7 @@ def decode_chunk(memory: Bytes, at: int, size: int, room: int, codecs: Rows, ski
             size, to = verify_crc(memory, at, size), at
         elif codec[0] == LZ4_BLOCK:
             found: Any = np.int64(_unlz4(address + at + 4, address + to, size - 4, room)) if size > 4 else -1
-            size = found if found >= 0 and found == little_endian(memory, at) else -1
+            size = found if found >= 0 and found == little_endian(memory, at, 4) else -1
         elif codec[0] == SHUFFLE:
             size = _unshuffle(memory, at, size, to, codec[1]) if size <= room else -1
         elif codec[0] != LZ4 and codec[0] != BITSHUFFLE:

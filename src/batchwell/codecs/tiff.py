@@ -31,8 +31,8 @@ _PILLOWS_COMPRESSIONS = frozenset(
     for name in [
         "NONE",
         "CCITTRLE",
-        "CCITTFAX3",
-        "CCITTFAX4",
+        "CCITT_T4",
+        "CCITT_T6",
         "LZW",
         "OJPEG",
         "JPEG",

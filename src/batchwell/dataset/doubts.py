@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from batchwell.errors import DataError
 from batchwell.io.urls import without_secrets
@@ -47,19 +47,22 @@ def settled(arguments: Mapping[str, object], choice: Mapping[str, object]) -> di
     return {name: value for name, value in merged.items() if value is not None}
 
 
-def _plain(value: object) -> object:
+def plain(value: Any) -> Any:
+    """Return arguments of `open` with text for paths and lists for tuples, as they are shown."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def spell(arguments: Mapping[str, object]) -> str:
     """Spell arguments of `open` as Python. If "source" is among them, spell the whole call. Secrets are left out."""
     arguments = without_secrets(arguments)
-    words = [f"{name}={_plain(value)!r}" for name, value in arguments.items() if name != "source"]
+    words = [f"{name}={plain(value)!r}" for name, value in arguments.items() if name != "source"]
     if "source" not in arguments:
         return ", ".join(words)
-    return f"bw.open({', '.join([repr(_plain(arguments['source'])), *words])})"
+    return f"bw.open({', '.join([repr(plain(arguments['source'])), *words])})"
 
 
 def offer(cause: str, choices: Sequence[Choice]) -> str:

@@ -41,11 +41,8 @@ class Timing:
 
 def usual_batch_size(dataset: Dataset) -> int:
     """Return a batch size that suits the data. Photographs at their full size are large."""
-    return (
-        32
-        if any(field.kind in PICTURE_KINDS and fixed_shape(field) is None for field in dataset.fields.values())
-        else 256
-    )
+    pictures = (field for field in dataset.fields.values() if field.kind in PICTURE_KINDS)
+    return 32 if None in map(fixed_shape, pictures) else 256
 
 
 def _peak_memory() -> int | None:

@@ -10,7 +10,8 @@ import pytest
 import batchwell as bw
 from batchwell import ext
 from batchwell._native.jit import kernel
-from batchwell.formats.tfds import array_record, array_record_kernels, record_kernels
+from batchwell.codecs import crc_kernels
+from batchwell.formats.tfds import array_record, array_record_kernels
 from batchwell.formats.tfds import shards as tfrecord
 from batchwell.formats.tfds.array_record import ArrayRecordShards
 from batchwell.formats.tfds.shards import TFRecordShards
@@ -35,9 +36,9 @@ def test_the_hash_of_every_length_of_tail():
         assert np.int64(found).tobytes() == writers.highway_hash(data[3 : 3 + size])
 
 
-@pytest.mark.parametrize("instruction", [record_kernels.USE_INSTRUCTION, False])
+@pytest.mark.parametrize("instruction", [crc_kernels.USE_INSTRUCTION, False])
 def test_tfrecords_of_every_length(tmp_path, monkeypatch, instruction):
-    monkeypatch.setattr(record_kernels, "USE_INSTRUCTION", instruction)
+    monkeypatch.setattr(crc_kernels, "USE_INSTRUCTION", instruction)
     records = noise([*range(40), 5000, 70_000, *[700] * 100, 0])
     (tmp_path / "file").write_bytes(writers.tfrecord(records))
     shards = TFRecordShards([local_file(tmp_path / "file")], [len(records)])
@@ -120,7 +121,7 @@ def test_an_empty_shard_between_others(tmp_path, form):
     reason="the fast paths are promised only here",
 )
 def test_the_fast_paths_are_on():
-    assert record_kernels.USE_INSTRUCTION
+    assert crc_kernels.USE_INSTRUCTION
     assert array_record_kernels.CAN_DECOMPRESS
 
 

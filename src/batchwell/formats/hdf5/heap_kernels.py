@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
-from batchwell._native.memory_kernels import copy_memory, last_not_above, sorted_order
+from batchwell._native.memory_kernels import copy_memory, last_not_above, little_endian, sorted_order
 
 _SIGNATURE = int.from_bytes(b"GCOL\x01", "little")
 _HEADER_BYTES = 16
@@ -108,14 +108,6 @@ def next_windows(walks: Rows) -> tuple[Rows, Rows, int]:
     return chosen[:count], ranges, total
 
 
-@inline
-def _little_endian(data: Bytes, at: int, width: int) -> int:
-    value = 0
-    for index in range(at + width - 1, at - 1, -1):
-        value = value << 8 | data[index]
-    return value
-
-
 @kernel
 def walk_windows(
     heaps: Rows, walks: Rows, chosen: Rows, items: Rows, windows: Bytes, out: Bytes, free: int, starts: Rows
@@ -132,13 +124,13 @@ def walk_windows(
         shift, window_end, wanted = used - at, at + walk[_REACH], items[_INDEX, first : walk[_STOP]]
         used += walk[_REACH]
         if not walk[_WINDOWS]:
-            size = _little_endian(windows, at + shift + 8, width)
-            if _little_endian(windows, at + shift, 5) != _SIGNATURE or not 0 <= size <= end - at:
+            size = little_endian(windows, at + shift + 8, width)
+            if little_endian(windows, at + shift, 5) != _SIGNATURE or not 0 <= size <= end - at:
                 return free, items[_PLACE, first]
             at, end = at + _HEADER_BYTES, at + size
         left, passed, sound = walk[_LEFT], walk[_PASSED], True
         while left and at + _HEADER_BYTES <= min(end, window_end):
-            index, size = _little_endian(windows, at + shift, 2), _little_endian(windows, at + shift + 8, width)
+            index, size = little_endian(windows, at + shift, 2), little_endian(windows, at + shift + 8, width)
             at, passed = at + _HEADER_BYTES, passed + 1
             if index == 0 or not 0 <= size <= end - at or passed >= _INDICES:
                 sound = False

@@ -187,8 +187,8 @@ def _read_with_library(file: File, records: list[int]) -> list[bytes]:
             f"{file.path}: the shard was written with the option transpose, which only the array-record package "
             "reads. Install it with: pip install array-record"
         ) from error
-    reader = ArrayRecordReader(file.path, _LIBRARY_OPTIONS)
     try:
+        reader = ArrayRecordReader(file.path, _LIBRARY_OPTIONS)
         found: list[bytes] = reader.read(records)
         reader.close()
     except (RuntimeError, IndexError, ValueError) as error:

@@ -14,11 +14,11 @@ from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel, subroutine
-from batchwell._native.memory_kernels import copy_memory
+from batchwell._native.memory_kernels import copy_memory, little_endian
 from batchwell._native.symbols import external
 from batchwell._native.vector_kernels import empty
 from batchwell.formats.tfds.metadata import LARGEST_RECORD
-from batchwell.formats.tfds.record_kernels import VARINT, little_endian, read_field, read_varint
+from batchwell.formats.tfds.record_kernels import VARINT, read_field, read_varint
 
 # Chunks are hashed with the 64-bit HighwayHash, whose state is four vectors of four 64-bit lanes (v0, v1, mul0, mul1).
 # Room for one packet follows them, at _SPARE. Both are counted in 32-bit words.

@@ -7,16 +7,11 @@ An Example is a protocol buffer that maps names to lists of byte strings, of flo
 from __future__ import annotations
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
-from batchwell._native.arrays import Array, Bytes, Rows
-from batchwell._native.jit import brief_kernel, inline, kernel, unrolled
-from batchwell._native.memory_kernels import copy_memory, last_not_above, sorted_order
-from batchwell._native.symbols import disabled
+from batchwell._native.arrays import Bytes, Rows
+from batchwell._native.jit import brief_kernel, inline, kernel
+from batchwell._native.memory_kernels import copy_memory, last_not_above, little_endian, sorted_order
+from batchwell.codecs.crc_kernels import crc32c
 
 _HEADER, _FRAMING = 12, 16
 # These are the low three bits of a field's tag.
@@ -29,18 +24,6 @@ STRINGS, FLOATS, INTEGERS = 1, 2, 3
 DONE, MALFORMED, OTHER_KIND, OTHER_COUNT, OUT_OF_RANGE = range(5)
 # These are the arrays of a `Pieces`, as the rows of one table.
 _SHARDS, _OFFSETS, _SIZES, _RECORDS, _POSITIONS, _ENTRIES, _SLOTS, _PLACES = range(8)
-
-# Numba keys its cache by the processor's features, so a kernel with the instruction loads only where that exists.
-_HAS_INSTRUCTION = "+crc32" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-USE_INSTRUCTION: bool = _HAS_INSTRUCTION and not disabled("crc32c")
-
-
-@inline
-def little_endian(data: Bytes, at: int, size: int) -> int:
-    value = 0
-    for index in range(size):
-        value |= int(np.int64(data[np.uint64(at + index)])) << (8 * index)
-    return value
 
 
 @inline
@@ -117,54 +100,10 @@ def plan_pieces(rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, e
     return [*table[:_POSITIONS, :count], *table[_POSITIONS:_SLOTS, : count + 1], *table[_SLOTS:, :-1]], largest
 
 
-def _crc_tables() -> Array:
-    """Return tables in which `[k, byte]` is the remainder of `byte` followed by `k` zero bytes."""
-    tables = np.empty((8, 256), np.uint32)
-    remainders = np.arange(256, dtype=np.uint32)
-    for table in tables:
-        for _ in range(8):
-            remainders = remainders >> 1 ^ (remainders & 1) * np.uint32(0x82F63B78)
-        table[:] = remainders
-    return tables
-
-
-_TABLES = _crc_tables()
-
-
-def _declare_crc_word(_: object, crc: types.Type, address: types.Type) -> tuple[object, object]:
-    def generate(context: object, builder: ir.IRBuilder, signature: object, arguments: list[ir.Value]) -> ir.Value:
-        if not _HAS_INSTRUCTION:
-            return arguments[0]
-        word = ir.IntType(64)
-        function_type = ir.FunctionType(word, [word, word])
-        crc32 = cgutils.get_or_insert_function(builder.module, function_type, "llvm.x86.sse42.crc32.64.64")
-        return builder.call(
-            crc32, [arguments[0], builder.load(builder.inttoptr(arguments[1], word.as_pointer()), align=1)]
-        )
-
-    return types.int64(types.int64, types.intp), generate
-
-
-# _crc_word(crc, address) adds the eight bytes at an address, in one instruction.
-_crc_word = intrinsic(_declare_crc_word)
-
-
-@unrolled
+@inline
 def _checksum_matches(data: Bytes, start: int, stop: int, instruction: bool) -> bool:
     """Tell whether the four bytes at `stop` are the masked CRC of those from `start`."""
-    crc = 0xFFFFFFFF
-    tail = stop - (stop - start) % 8
-    if instruction:
-        for at in range(start, tail, 8):
-            crc = _crc_word(crc, np.int64(data.ctypes.data) + at)
-    else:
-        for at in range(start, tail, 8):
-            word, crc = little_endian(data, at, 8) ^ crc, 0
-            for byte in range(8):
-                crc ^= _TABLES[7 - byte, word >> (8 * byte) & 255]
-    for at in range(tail, stop):
-        crc = crc >> 8 ^ _TABLES[0, (crc ^ data[at]) & 255]
-    crc ^= 0xFFFFFFFF
+    crc = crc32c(data, start, stop, instruction)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == little_endian(data, stop, 4)
 
 

@@ -253,7 +253,8 @@ class TFRecordShards(Shards):
         return index_cache.load_or_build(file, f"{_TOPIC} {length}", lambda: {"edges": _scan(file, length)})["edges"]
 
     def _read_pieces(self, pieces: Pieces, context: ReadContext) -> RecordBytes:
-        from batchwell.formats.tfds.record_kernels import USE_INSTRUCTION, check_records
+        from batchwell.codecs.crc_kernels import USE_INSTRUCTION
+        from batchwell.formats.tfds.record_kernels import check_records
 
         stored, spans = self._fetch(pieces, context), np.empty((2, len(pieces.slots)), np.int64)
         bad = check_records(stored, pieces.positions, pieces.entries, pieces.slots, spans, USE_INSTRUCTION)
