@@ -1,7 +1,7 @@
 site_name: Batchwell
 strict: true
 site_dir: build/site
-# The site then opens from its files, and its search needs no server.
+# The pages then open from their files too. Only the search needs a server.
 use_directory_urls: false
 theme:
   name: material
@@ -9,7 +9,6 @@ theme:
   features: [content.code.copy, navigation.sections, search.highlight]
 plugins:
   - search
-  - offline
   - mkdocstrings:
       handlers:
         python:

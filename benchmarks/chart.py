@@ -13,7 +13,14 @@ _OURS = {
     "in 256 MiB": "Batchwell, 256 MiB",
     "with Stack": "Batchwell, Stack",
     "a deflated zip": "Batchwell, from a zip",
+    "a full shuffle": "Batchwell, a full shuffle",
+    "from local disk": "Batchwell, from local disk",
 }
+_DRAWN = (
+    "fuel", "records", "gzip_rows", "gzip_auto", "zarr", "episodes", "tokens", "planet", "imagenet", "tfds",
+    "classification", "segmentation", "detection", "dino",
+    "parquet_images", "parquet_table", "tar", "s3_tar", "s3_hdf5",
+)  # fmt: skip
 _LEFT_OUT = ("1 worker", "floor", "codec floor")
 
 
@@ -25,7 +32,7 @@ def draw(results, path):
             if name in ROWS[row].contenders and name not in _LEFT_OUT
         }
         for row, found in results.items()
-        if ROWS[row].workload == row
+        if row in _DRAWN
     }
     heights = [len(rates) + 1 for rates in panels.values()]
     figure = Figure(figsize=(7.5, 0.24 * sum(heights) + 0.8), layout="constrained")

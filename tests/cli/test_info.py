@@ -99,6 +99,7 @@ def test_every_file_of_the_corpus_is_described(path, batchwell):
 def test_the_objects_of_an_image_are_not_taken_for_images_to_pad(batchwell):
     report = batchwell("info", str(DATA / "detection/annotations/instances_train.json"), "--json").json
     assert report["sample"].startswith("A sample is one image, with its objects")
+    assert report["splits"]["all"]["episodes"] is None
     assert [text for text in report["advice"] if "shape of" in text or "axes" in text] == [
         "The shape of 'image' may vary, so a batch of it is a list. Resize or RandomResizedCrop makes it an array."
     ]

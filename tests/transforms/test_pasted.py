@@ -13,9 +13,6 @@ torch = pytest.importorskip("torch")
 v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
 tv_tensors = pytest.importorskip("torchvision.tv_tensors")
-# Older releases of torchvision cause this in Pillow 11.3.
-pytestmark = pytest.mark.filterwarnings("ignore:'mode' parameter is deprecated")
-
 IMAGES = noise((4, 37, 50, 3))
 MASKS = IMAGES[..., 0] // 64
 MEAN, STD = (0.5, 0.4, 0.3), (0.5, 1, 2)

@@ -100,6 +100,8 @@ def _episode_lengths(table: Table) -> Rows | None:
     columns = list(table.columns.values())
     if cut := next((parts for parts in map(window_columns, columns) if parts and parts[0].cuts), None):
         return np.concatenate([one.sizes[:, one.cuts[0].axis] for one in cut if one.cuts])
+    if any(one.field.kind == "boxes" for one in columns):
+        return None
     fits = [one for one in columns if one.field.shape and (one.field.axes or "t")[0] == "t" and not one.encoded]
     lengths = [own for one in fits if (own := one._sizes_on_axis(0)) is not None and len(own)]
     if any(map(flat_steps, fits)):

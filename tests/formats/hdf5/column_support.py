@@ -64,7 +64,9 @@ def assert_equal(found, expected):
         assert found.flags.c_contiguous
         assert found.flags.writeable
         assert found.dtype.isnative
-        np.testing.assert_array_equal(found, expected.astype(expected.dtype.newbyteorder("=")), strict=True)
+        # Random bytes hold signalling NaNs, of which NumPy's own comparison may warn.
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(found, expected.astype(expected.dtype.newbyteorder("=")), strict=True)
 
 
 def assert_reads(column, expected, rows=None, context=None):
