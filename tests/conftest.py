@@ -1,4 +1,5 @@
 import os
+import re
 import socket
 from pathlib import Path
 
@@ -18,6 +19,18 @@ os.environ.update(HF_DATASETS_DISABLE_PROGRESS_BARS="1", HF_UPDATE_DOWNLOAD_COUN
 os.environ.setdefault("HDF5_PLUGIN_PATH", str(Path(__file__).parent / "no_plugins"))
 # Tests of stderr must not depend on which of them is the first to compile a kernel.
 os.environ["BATCHWELL_QUIET"] = "1"
+
+# These come with the extras, or are references that write the tests' files.
+OPTIONAL = "cftime|datasets|nibabel|numcodecs|pandas|psutil|pyarrow|tables|webdataset|zarr"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Skip a file of tests that imports an optional package which is not installed."""
+    report = yield
+    if report.failed and (absent := re.search(f"No module named '({OPTIONAL})'", str(report.longrepr))):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"{absent[1]} is not installed")
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)

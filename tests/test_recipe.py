@@ -239,6 +239,8 @@ def test_a_mapping_may_hold_python_objects_and_is_copied(folder, monkeypatch):
     ],
 )
 def test_what_only_the_data_can_show_is_refused_with_its_place(load, text, line, problem):
+    if "://" in text:
+        pytest.importorskip("fsspec")
     recipe = load(text)
     with pytest.raises(bw.DataError, match=rf"recipe\.yaml, line {line}: .*{problem}"):
         recipe.loader("train")

@@ -31,6 +31,8 @@ train:
     ],
 )
 def test_every_command(batchwell, tmp_path, monkeypatch, source, sample):
+    if source.startswith(("hf_", "mix")):
+        pytest.importorskip("pyarrow")
     monkeypatch.chdir(folder := shutil.copytree(DATA / "shards", tmp_path / "data"))
     (folder / "a.csv").write_text("x,y,label\n1.5,2,cat\n,3,dog\n")
     (folder / "a.jsonl").write_text(

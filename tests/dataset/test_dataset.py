@@ -122,6 +122,7 @@ def test_bad_sources_name_the_cause(tmp_path):
         with pytest.raises(bw.DataError, match=cause) as raised:
             bw.open(tmp_path / name)
         assert name in str(raised.value)
+    pytest.importorskip("fsspec")
     with pytest.raises(ValueError, match="nowhere://bucket"):
         bw.open("nowhere://bucket/data.h5")
 

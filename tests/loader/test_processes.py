@@ -111,14 +111,15 @@ def test_a_killed_script_without_a_main_guard_leaves_nothing_behind(tmp_path):
         "    print(batch[0, 0], flush=True)\n"
     )
     with subprocess.Popen([sys.executable, "train.py"], cwd=tmp_path, stdout=subprocess.PIPE) as script:
-        worker = int(script.stdout.readline())
-        if sys.platform == "linux":
-            for pid in (script.pid, worker):
+        try:
+            worker = int(script.stdout.readline())
+            for pid in (script.pid, worker) if hasattr(os, "memfd_create") else ():
                 with open(f"/proc/{pid}/maps") as maps:
                     mapped = maps.read()
                 assert "memfd:batchwell" in mapped
                 assert "/dev/shm" not in mapped
-        script.kill()
+        finally:
+            script.kill()
     deadline = time.monotonic() + 30
     while running(worker) and time.monotonic() < deadline:
         time.sleep(0.1)

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 import weakref
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
+from batchwell._native import buffers
 from tests.loader.streams import AUGMENT, ORDERS, augmented, joined
 from tests.support import assert_same, numbered_images, write_hdf5
 
@@ -94,8 +94,8 @@ def test_a_batch_of_many_fields_does_not_search_the_pool_for_each(monkeypatch):
     loader = bw.Loader(bw.from_arrays({f"f{number}": x for number in range(1000)}), 256, num_workers=0)
     for _ in loader:
         pass
-    count = sys.getrefcount
-    monkeypatch.setattr(sys, "getrefcount", lambda buffer: tried.append(1) or count(buffer) - 1)
+    count = buffers._references
+    monkeypatch.setattr(buffers, "_references", lambda *buffer: tried.append(1) or count(*buffer))
     for _ in loader:
         pass
     assert 4 * 1000 <= len(tried) <= 3 * 4 * 1000

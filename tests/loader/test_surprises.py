@@ -146,6 +146,8 @@ int statx(int f, const char *p, int l, unsigned m, struct statx *s) {
 int fstat64(int f, struct stat64 *s) {
     FAIL(stats, ESTALE) int status = NEXT(fstat64)(f, s); s->st_ino += renumber; return status;
 }
+/* A Python that was built for an older C library calls this. */
+int __fxstat64(int version, int f, struct stat64 *s) { return fstat64(f, s); }
 """
 
 

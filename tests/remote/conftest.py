@@ -12,6 +12,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def server(root, monkeypatch, tmp_path):
+    pytest.importorskip("obstore")
     monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path / "indexes"))
     with Server(root.parent) as running:
         monkeypatch.setenv("AWS_ENDPOINT_URL", running.address)

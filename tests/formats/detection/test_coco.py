@@ -41,8 +41,7 @@ def original():
 
 
 def test_rows_equal_those_of_pycocotools(edited):
-    from pycocotools.coco import COCO
-
+    COCO = pytest.importorskip("pycocotools.coco").COCO
     path = edited(lambda document: np.random.default_rng(0).shuffle(document["annotations"]))
     reference = COCO(path)
     assert list(bw.open(path).fields) == ["image", "boxes", "labels", "iscrowd", "path"]

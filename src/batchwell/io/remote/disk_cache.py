@@ -70,7 +70,7 @@ class DiskCache:
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(
-            self._path, _PATIENCE_SECONDS, check_same_thread=False, isolation_level="IMMEDIATE"
+            self._path, timeout=_PATIENCE_SECONDS, check_same_thread=False, isolation_level="IMMEDIATE"
         )
         self._close = weakref.finalize(self, connection.close)
         self._close.atexit = False
