@@ -141,6 +141,12 @@ class Server:
             return refusal(416, "InvalidRange")
         return 206, fields | {"Content-Range": f"bytes {start}-{stop - 1}/{size}"}, (file, start, stop - start)
 
+    def answer_with(self, request, path):
+        """The answer that a request would get if it named the file at `path`, for a `fault` to return."""
+        with path.open("rb") as file:
+            status, fields, body = self._file(request, file)
+            return status, fields, body if isinstance(body, bytes) else os.pread(file.fileno(), body[2], body[1])
+
     def answer(self, request, files):
         """A status, headers, and either bytes or a file, an offset and a size. The ExitStack `files` closes it."""
         path, query = self.root / request.path.strip("/"), request.query

@@ -5,6 +5,7 @@ import os
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import h5py
@@ -39,6 +40,8 @@ def sources(folder):
 
 
 def usage():
+    # The threads of the epoch that has just ended may still be on their way out.
+    time.sleep(0.05)
     process = psutil.Process()
     sockets = len(process.net_connections("all"))
     return {

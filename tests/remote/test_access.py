@@ -137,7 +137,7 @@ def test_a_query_that_chooses_the_file_is_part_of_what_is_cached(root, server, t
     server.etag = lambda status: '"same"'
     for name in "12":
         (root / name).write_bytes(name.encode() * 100)
-    server.fault = lambda request: server._file(request, root / request.query["id"])
+    server.fault = lambda request: server.answer_with(request, root / request.query["id"])
     found = [bw.open(f"{server.address}/b/get?id={n}", dtype="u1", cache_dir=tmp_path / "c")[50]["data"] for n in "12"]
     assert found == [ord("1"), ord("2")]
 
@@ -229,7 +229,11 @@ class _Hub:
         if parts[0] == "storage":
             assert "authorization" not in request.headers
             is_valid = request.query["Signature"] == self.signature
-            return self.server._file(request, self.commits[parts[1]].joinpath(*parts[2:])) if is_valid else refusal(403)
+            return (
+                self.server.answer_with(request, self.commits[parts[1]].joinpath(*parts[2:]))
+                if is_valid
+                else refusal(403)
+            )
         if request.headers.get("authorization") != f"Bearer {SECRET}":
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if parts[0] == "datasets":
