@@ -123,7 +123,7 @@ def test_jax_follows_the_settings_of_the_thread_that_takes_the_batches():
     pytest.importorskip("jax")
     code = """
         import jax, jax.experimental, numpy as np, batchwell as bw
-        enable_x64 = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64
+        enable_x64 = jax.enable_x64 if hasattr(jax, "enable_x64") else jax.experimental.enable_x64
         loader = bw.Loader(bw.from_arrays({"x": np.arange(8.0)}), 4, to="jax", output="x", num_workers=2)
         with jax.default_device(jax.devices()[1]), enable_x64(True):
             print([(str(x.dtype), x.device.id) for x in loader])

@@ -229,11 +229,9 @@ class _Hub:
         if parts[0] == "storage":
             assert "authorization" not in request.headers
             is_valid = request.query["Signature"] == self.signature
-            return (
-                self.server.answer_with(request, self.commits[parts[1]].joinpath(*parts[2:]))
-                if is_valid
-                else refusal(403)
-            )
+            if not is_valid:
+                return refusal(403)
+            return self.server.answer_with(request, self.commits[parts[1]].joinpath(*parts[2:]))
         if request.headers.get("authorization") != f"Bearer {SECRET}":
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if parts[0] == "datasets":

@@ -111,7 +111,10 @@ def seaweed(tmp_path_factory):
     command += [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            client, deadline = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{ports[0]}"), time.monotonic() + 90
+            # SeaweedFS refuses the older kind of signed URL if its key has to be escaped.
+            config = boto3.session.Config(signature_version="s3v4")
+            client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{ports[0]}", config=config)
+            deadline = time.monotonic() + 90
             while True:
                 try:
                     client.create_bucket(Bucket="data")

@@ -76,7 +76,7 @@ def test_every_trivial_operation_matches_torchvision_at_every_strength(dtype, ch
         draws = [draws_for(name, *case, bins) for case in cases]
         found = apply(TrivialAugmentWide(**options), copies(image, len(cases)), axes, draws=draws)
         expected = np.stack([torchvisions(reference, image, name, *case) for case in cases])
-        assert_close(found, expected, name, reference.interpolation.value)
+        assert_close(found, expected, name, options.get("interpolation", "nearest"))
 
 
 @pytest.mark.parametrize("magnitude", [0, 4, 9, 15, 22, 30])
