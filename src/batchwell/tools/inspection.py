@@ -307,15 +307,13 @@ def _about_unwritten(facts: SourceFacts) -> list[Advice]:
     ]
 
 
-def _about_field(name: str, facts: FieldFacts, beside_boxes: bool) -> list[Advice]:
+def _about_field(name: str, facts: FieldFacts) -> list[Advice]:
     field, found = facts.field, []
-    # Detection models take a list for each field of the objects.
-    has_objects = beside_boxes and field.kind != "image"
-    if None in field.shape and not is_text(field) and not has_objects:
+    if None in field.shape and not is_text(field):
         remedy = "Resize or RandomResizedCrop" if field.kind in PICTURE_KINDS else "PadToLongest"
         found.append(Advice(f"The shape of {name!r} may vary, so a batch of it is a list. {remedy} makes it an array."))
     try:
-        if len(field.shape) == 3 and not is_text(field) and not has_objects:
+        if len(field.shape) == 3 and not is_text(field):
             channel_axis(field, name)
     except ValueError:
         found.append(Advice(f"If {name!r} holds images, name its axes for the transforms: axes={{{name!r}: 'hwc'}}."))
@@ -328,7 +326,9 @@ def advise(facts: SourceFacts) -> list[Advice]:
     broken = [Advice(split.problem) for split in facts.splits.values() if split.problem]
     broken += _about_unwritten(facts)
     has_boxes = any(one.field.kind == "boxes" for one in facts.fields.values())
-    remarks = [advice for name, one in facts.fields.items() for advice in _about_field(name, one, has_boxes)]
+    # Detection models take a list for each field of the objects.
+    advised = {name: one for name, one in facts.fields.items() if not has_boxes or one.field.kind == "image"}
+    remarks = [advice for name, one in advised.items() for advice in _about_field(name, one)]
     if remarks and any(split.episodes for split in facts.splits.values()) and not facts.are_windows:
         remarks = [Advice("The rows look like episodes. To cut them into samples of one shape, use windows().")]
     return [*broken, *remarks[:5], *(slow or [Advice("The storage suits shuffled reads: there is no need to repack.")])]

@@ -15,7 +15,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.field import KINDS, Field, is_text
+from batchwell.dataset.field import KINDS, Field, fits, is_text
 from batchwell.dataset.views import Conversion, with_field
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.columns import array_column
@@ -105,10 +105,6 @@ def read_descriptions(where: str, root: h5py.File) -> dict[str, PackedField]:
         raise DataError(f"{where}: the attribute {FIELDS_ATTRIBUTE} cannot be read ({error}). {_AGAIN}") from error
 
 
-def _fits(found: tuple[int | None, ...], declared: tuple[int | None, ...]) -> bool:
-    return len(found) == len(declared) and all(size in (None, one) for one, size in zip(found, declared, strict=True))
-
-
 def _is_text_of_rank(value: object, rank: int) -> bool:
     if rank == 0:
         return isinstance(value, str)
@@ -160,7 +156,7 @@ class _Varying(Wrapper):
         self._nesting = nesting
 
     def _sample(self, row: int, values: Array, nesting: list[int]) -> object:
-        if not nesting and _fits(values.shape, self.field.shape):
+        if not nesting and fits(values.shape, self.field):
             return values
         numbers = iter(nesting)
         try:

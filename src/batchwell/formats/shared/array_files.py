@@ -17,7 +17,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Storage, Wrapper
-from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
+from batchwell.dataset.field import Field, fits, fixed_shape, shared_shape, summary
 from batchwell.errors import DataError
 from batchwell.formats.shared.file_bytes import FileBytes
 from batchwell.io.context import ReadContext
@@ -134,9 +134,7 @@ class _ArrayFiles(Wrapper):
                 raise ValueError(f"it is truncated, with {len(content):,} of {size:,} bytes of values")
         values = np.frombuffer(content, stored.dtype, math.prod(stored.shape))
         values = values.reshape(stored.shape, order="F" if stored.order == "F" else "C")
-        sizes = zip(self.field.shape, stored.shape, strict=False)
-        fits = len(stored.shape) == len(self.field.shape) and all(wanted in (None, size) for wanted, size in sizes)
-        if not fits or not np.can_cast(stored.result_type, self.field.dtype):
+        if not fits(stored.shape, self.field) or not np.can_cast(stored.result_type, self.field.dtype):
             raise DataError(
                 f"{self.locate(row)}: the array is {stored.dtype} {stored.shape}, unlike the {summary(self.field)} "
                 "of its field. If it was changed after the data was opened, open it again; otherwise save all alike."
