@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mkdocs.structure.files import File
 
+from batchwell.formats.api import declared_options
 from batchwell.formats.registry import formats, load
-from batchwell.formats.shared.format import declared_options
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -9,8 +9,8 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.transform import BatchContext, Op, Transform
 from batchwell.errors import DataError
-from batchwell.formats.shared.columns import ContiguousColumn
-from batchwell.formats.shared.format import Format, Location, Request, option
+from batchwell.formats.api import Format, Location, Request, option
+from batchwell.formats.columns.arrays import ContiguousColumn
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Entry, File, FileSet, Stamp, Store
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.shared.columns import ChunkedColumn
+from batchwell.formats.columns.arrays import ChunkedColumn
 from tests.support import DATA, corpus_files
 from tests.tools.samples import hdf5_file, image_folder, noise
 

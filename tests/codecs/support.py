@@ -17,8 +17,8 @@ import batchwell as bw
 from batchwell.dataset.column import read_decoded
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.images import image_column
+from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.images import image_column
 from batchwell.io.context import ReadContext
 
 with_fast_paths = pytest.mark.skipif(

@@ -12,8 +12,8 @@ from PIL import Image, ImageFile, ImageOps
 import batchwell as bw
 from batchwell import DataError, Field
 from batchwell.codecs import jpeg_kernels, png_kernels
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.images import image_column
+from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.images import image_column
 from batchwell.io.context import ReadContext
 from tests.codecs.support import (
     bytes_column,

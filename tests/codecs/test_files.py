@@ -13,8 +13,8 @@ from batchwell import DataError
 from batchwell import transforms as T
 from batchwell.dataset.column import read_decoded
 from batchwell.dataset.memory import TextColumn
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.images import image_files
+from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.images import image_files
 from batchwell.io import local_kernels
 from batchwell.io.context import ReadContext
 from tests.codecs.support import dataset_of, encode, noise, read_all, with_fast_paths
@@ -42,7 +42,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def small_buffer(monkeypatch):
-    monkeypatch.setattr("batchwell.formats.shared.file_bytes._MOST_BATCH_BYTES", 1 << 12)
+    monkeypatch.setattr("batchwell.formats.columns.file_bytes._MOST_BATCH_BYTES", 1 << 12)
 
 
 @pytest.mark.parametrize("native", [True, False])

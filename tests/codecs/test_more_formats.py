@@ -6,7 +6,7 @@ import pytest
 from PIL import ImageFile
 
 import batchwell as bw
-from batchwell.formats.shared.names import IMAGE_EXTENSIONS
+from batchwell.formats.layout.names import IMAGE_EXTENSIONS
 from tests.codecs.support import dataset_of, encode, noise, picture, pillow
 from tests.codecs.test_decoding import assert_as_stored, stored_forms
 from tests.support import assert_same

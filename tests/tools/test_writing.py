@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.formats.shared.columns import ChunkedColumn
+from batchwell.formats.columns.arrays import ChunkedColumn
 from tests.support import DATA, corpus_files
 from tests.tools.samples import (
     FIXTURES,

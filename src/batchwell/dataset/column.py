@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -133,6 +134,8 @@ class Column(ABC):
     encoded = False
     # How the samples are decoded, if every one is an image file and all are decoded alike.
     decoding: Decoding | None = None
+    # What the values mean beyond their Field, such as their units. Parts of one field must agree on it.
+    meaning: Mapping[str, Hashable] = MappingProxyType({})
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -317,6 +320,8 @@ class Wrapper(Column):
     def __init__(self, base: Column, field: Field) -> None:
         self.base, self.field = base, field
         self.encoded, self.decoding = base.encoded, base.decoding
+        if base.meaning:
+            self.meaning = base.meaning
 
     def __len__(self) -> int:
         return len(self.base)

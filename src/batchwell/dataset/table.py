@@ -82,6 +82,10 @@ class Source:
     table: Table | None = None
     splits: Mapping[str, Table] = dataclasses.field(default_factory=dict)
     doubts: Sequence[Doubt] = ()
+    # Names of what lies in the source but does not belong to the samples. `batchwell info` lists them.
+    skipped: Sequence[str] = ()
+    # Sentences that count what the user's own argument left out, such as missing="drop". `open` warns of each.
+    dropped: Sequence[str] = ()
 
     def tables(self) -> list[Table]:
         return list(self.splits.values()) if self.table is None else [self.table]

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,6 +126,25 @@ class Conversion(Wrapper):
         merged = copy.copy(self)
         merged.base = shared_concat([part.base for part in parts if isinstance(part, Wrapper)])
         return merged.read
+
+
+class _WithMeaning(Conversion):
+    """The same values, with more said about what they mean."""
+
+    def __init__(self, base: Column, meaning: Mapping[str, Hashable]) -> None:
+        super().__init__(base, base.field)
+        self.meaning = {**base.meaning, **meaning}
+
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        return self.base._read_row_runs(starts, count, context, region)
+
+    def cache_key(self) -> str:
+        return self.base.cache_key()
+
+
+def with_meaning(column: Column, meaning: Mapping[str, Hashable]) -> Column:
+    """Return `column` with facts on which its parts must agree, as in `{"units": "K"}`. Messages show them."""
+    return _WithMeaning(column, meaning) if meaning else column
 
 
 class AsList(Conversion):

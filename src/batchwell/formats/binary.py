@@ -11,9 +11,9 @@ import numpy as np
 from batchwell._native.arrays import DType
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, whole_number
-from batchwell.formats.shared.array_layout import UNNAMED
-from batchwell.formats.shared.columns import ContiguousColumn
-from batchwell.formats.shared.format import Location, Request, option
+from batchwell.formats.api import Location, Request, option
+from batchwell.formats.columns.arrays import ContiguousColumn
+from batchwell.formats.layout.array_layout import UNNAMED
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.dataset.views import unwrap
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.names import find_splits, natural_key
-from batchwell.formats.shared.shard_files import data_files, is_array_file
+from batchwell.formats.layout.names import find_splits, natural_key
+from batchwell.formats.layout.shards import data_files, is_array_file
 from batchwell.io.paths import exists, matches, survey
 from batchwell.io.urls import as_path, is_url, scrubbed
 

@@ -22,7 +22,9 @@ from batchwell.dataset.doubts import ambiguous
 from batchwell.dataset.field import Field
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown
-from batchwell.formats.shared.array_layout import (
+from batchwell.formats.api import Location, Request, option
+from batchwell.formats.columns.arrays import ContiguousColumn, TextOrMember
+from batchwell.formats.layout.array_layout import (
     UNNAMED,
     ArrayInfo,
     ArrayLayout,
@@ -31,12 +33,10 @@ from batchwell.formats.shared.array_layout import (
     short_names,
     source_of_tables,
 )
-from batchwell.formats.shared.array_samples import matched_tables
-from batchwell.formats.shared.columns import ContiguousColumn, TextOrMember
-from batchwell.formats.shared.file_records import RECORD_NAME, WHOLE_FILE, file_record
-from batchwell.formats.shared.format import Location, Request, option
-from batchwell.formats.shared.names import NodePath, is_image_name
-from batchwell.formats.shared.sparse import sparse_in_npz
+from batchwell.formats.layout.array_samples import matched_tables
+from batchwell.formats.layout.file_records import RECORD_NAME, WHOLE_FILE, file_record
+from batchwell.formats.layout.names import NodePath, is_image_name
+from batchwell.formats.layout.sparse import sparse_in_npz
 from batchwell.io.archives import data_offsets, open_zip
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileObject, FileSet

@@ -19,12 +19,12 @@ from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import AsList, with_field
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
+from batchwell.formats.api import Format, Location, Request, make_options
 from batchwell.formats.file_sets import blank_doubt, expand, files_in_folder, join_sources, one_sample_doubt
+from batchwell.formats.layout.names import is_image_name, lone_entry
 from batchwell.formats.reaching import Reach
 from batchwell.formats.registry import find_format, formats
 from batchwell.formats.remembered import FEWEST_FILES, describe_all
-from batchwell.formats.shared.format import Format, Location, Request, make_options
-from batchwell.formats.shared.names import is_image_name, lone_entry
 from batchwell.io.fetching import concurrently
 from batchwell.io.paths import is_file, is_folder, listing_once
 from batchwell.io.store import Unlisted
@@ -75,6 +75,7 @@ class Naming:
             tuple(dict.fromkeys(names.values())) or None,
             {names.get(name, name): letters for name, letters in self._axes.items()},
             {names.get(name, name): kind for name, kind in self._kinds.items()},
+            {old: new for new, old in names.items()},
         )
 
     def apply(self, source: Source) -> Source:
@@ -248,4 +249,6 @@ def open(
     found = dataclasses.replace(join_sources(sources), doubts=[*doubts, *_distinct_doubts(sources)])
     for doubt in found.doubts:
         warnings.warn(offer(f"{found.name}: {doubt.cause}", doubt.choices), LayoutWarning, stacklevel=2)
+    for sentence in dict.fromkeys(sentence for source in sources for sentence in source.dropped):
+        warnings.warn(f"{found.name}: {sentence}", LayoutWarning, stacklevel=2)
     return Dataset(found, None if split is None else select_split(found, split))

@@ -10,8 +10,8 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any, cast
 
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.foreign_files import foreign
-from batchwell.formats.shared.format import Declared, Format, Location, declared_options
+from batchwell.formats.api import Declared, Format, Location, declared_options
+from batchwell.formats.layout.signatures import foreign
 
 FORMAT_GROUP, TRANSFORM_GROUP = "batchwell.formats", "batchwell.transforms"
 # These are in the order in which they are asked. Each is imported only when its turn comes.

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, cast
 
 from batchwell.dataset.field import KINDS
+from batchwell.formats.api import alternatives
 from batchwell.formats.registry import all_options, formats
-from batchwell.formats.shared.format import alternatives
 from batchwell.io.urls import is_url
 from batchwell.recipe.document import RecipeNode, read_value
 

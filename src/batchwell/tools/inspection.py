@@ -21,9 +21,9 @@ from batchwell.dataset.field import PICTURE_KINDS, Field, channel_axis, is_text,
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, listing
+from batchwell.formats.api import Location, TreeNode
 from batchwell.formats.reaching import Reach
 from batchwell.formats.registry import find_format
-from batchwell.formats.shared.format import Location, TreeNode
 from batchwell.io.urls import as_path
 from batchwell.loader.budget import choose_order, divide_memory
 from batchwell.order.orders import BlockShuffled, PoolShuffled

@@ -18,8 +18,8 @@ from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.table import Table
 from batchwell.errors import unknown
+from batchwell.formats.columns.spans import Parsed
 from batchwell.formats.hdf5.packed_writer import packed_file
-from batchwell.formats.shared.spans import Parsed
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import on_disk
 from batchwell.tools.inspection import checked_table, named_splits, read_together

@@ -6,7 +6,7 @@ import pytest
 
 import batchwell as bw
 from batchwell.dataset.doubts import Ambiguous
-from batchwell.formats.shared.names import is_split_name, split_affix
+from batchwell.formats.layout.names import is_split_name, split_affix
 from tests.formats.hdf5.layout_support import each_choice, ramp, write
 from tests.support import DATA, assert_same, run_python, warned
 

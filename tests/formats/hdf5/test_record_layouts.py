@@ -8,7 +8,7 @@ import pytest
 
 import batchwell as bw
 from batchwell.formats.hdf5 import record_tables
-from batchwell.formats.shared import tree_layout
+from batchwell.formats.layout import tree_layout
 from tests.formats.hdf5.layout_support import each_choice, ramp, write
 from tests.support import DATA, assert_same, run_python, warned
 

@@ -22,7 +22,7 @@ from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import is_boolean, with_booleans
 from batchwell.formats.hdf5.files import Hdf5File, bytes_of
 from batchwell.formats.hdf5.fuel import with_shapes
-from batchwell.formats.shared.names import NodePath
+from batchwell.formats.layout.names import NodePath
 from batchwell.io.context import ReadContext
 from batchwell.loader.cache import CachedColumn
 

@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from batchwell.formats.shared.format import FieldLabelOptions, option
+from batchwell.formats.api import FieldLabelOptions, option
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
+from batchwell.formats.api import Location, Request
 from batchwell.formats.columnar import Options, hub
-from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.shard_files import ARROW_SUFFIXES
+from batchwell.formats.layout.shards import ARROW_SUFFIXES
 
 # A stream has no signature, but starts with a mark, the size of its schema and a small offset.
 _START = re.compile(rb"ARROW1|\xff{4}...\0[\x04-\x20]\0\0\0", re.DOTALL)

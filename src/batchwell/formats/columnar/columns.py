@@ -21,8 +21,8 @@ from batchwell.errors import DataError
 from batchwell.formats.columnar.schema import Leaf
 from batchwell.formats.columnar.shards import FileShard, Shard, check_unpacked_size, reporting
 from batchwell.formats.columnar.values import BadValue, samples_of, take
-from batchwell.formats.shared.file_bytes import FileBytes
-from batchwell.formats.shared.spans import BYTES, FileGroup, SpanColumn
+from batchwell.formats.columns.file_bytes import FileBytes
+from batchwell.formats.columns.spans import BYTES, FileGroup, SpanColumn
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently

@@ -15,9 +15,9 @@ from typing import Any
 
 from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.errors import DataError, as_data_error, listing, unknown
-from batchwell.formats.shared.format import Location
-from batchwell.formats.shared.names import wrapper_in_archive
-from batchwell.formats.shared.shard_files import (
+from batchwell.formats.api import Location
+from batchwell.formats.layout.names import wrapper_in_archive
+from batchwell.formats.layout.shards import (
     data_files,
     folder_of_given,
     named_split,

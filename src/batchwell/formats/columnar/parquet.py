@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
+from batchwell.formats.api import Location, Request
 from batchwell.formats.columnar import Options, hub
-from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.shard_files import PARQUET_SUFFIXES
+from batchwell.formats.layout.shards import PARQUET_SUFFIXES
 
 
 def recognises(location: Location) -> bool:

@@ -15,7 +15,7 @@ from pyarrow import types
 from batchwell._native.arrays import DType
 from batchwell.dataset.field import TEXT, Field, summary
 from batchwell.errors import DataError
-from batchwell.formats.shared.spans import BYTES
+from batchwell.formats.columns.spans import BYTES
 
 # A step leads into a member of a struct, by its name, or into a list, by its length if that is fixed.
 Step: TypeAlias = str | int | None

@@ -22,17 +22,17 @@ from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import RowView
 from batchwell.errors import DataError, listing
+from batchwell.formats.api import Request
 from batchwell.formats.columnar import Options
 from batchwell.formats.columnar.columns import GroupColumn, ImageBytes, WholeValues
 from batchwell.formats.columnar.hub import Layout
 from batchwell.formats.columnar.schema import Leaf, leaves_of
 from batchwell.formats.columnar.shards import FileShard, MemoryShard, Shard
-from batchwell.formats.shared.class_names import with_classes, with_given_classes
-from batchwell.formats.shared.format import Request
-from batchwell.formats.shared.images import image_column, images_if_encoded
-from batchwell.formats.shared.labels import Classes, class_name, columns_named, folder_labels
-from batchwell.formats.shared.shard_files import source_of_splits
-from batchwell.formats.shared.spans import FileGroup, Utf8
+from batchwell.formats.columns.class_names import with_classes, with_given_classes
+from batchwell.formats.columns.images import image_column, images_if_encoded
+from batchwell.formats.columns.labels import Classes, class_name, columns_named, folder_labels
+from batchwell.formats.columns.spans import FileGroup, Utf8
+from batchwell.formats.layout.shards import source_of_splits
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently

@@ -12,7 +12,7 @@ from pyarrow import types
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.formats.columnar.schema import Leaf
-from batchwell.formats.shared.labels import BLANK
+from batchwell.formats.columns.labels import BLANK
 
 _AS_TEXT = "Name the field in text= to have it as JSON, or leave it out of fields=."
 

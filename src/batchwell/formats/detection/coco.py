@@ -16,6 +16,8 @@ from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.dataset.memory import memory_column
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
+from batchwell.formats.api import Location, Request
+from batchwell.formats.columns.labels import class_name, parse_integer
 from batchwell.formats.detection.objects import (
     MOST_KEYPOINTS,
     Objects,
@@ -25,8 +27,6 @@ from batchwell.formats.detection.objects import (
     paths_from,
     unannotated_table,
 )
-from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.labels import class_name, parse_integer
 from batchwell.io import index_cache
 from batchwell.io.paths import is_file, is_within
 from batchwell.io.store import File

@@ -21,10 +21,10 @@ from batchwell.dataset.memory import MemoryColumn, TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.file_bytes import FileBytes
-from batchwell.formats.shared.format import LabelOptions, Request, option
-from batchwell.formats.shared.images import image_files
-from batchwell.formats.shared.labels import Classes, class_indices, column_named, parse_classes
+from batchwell.formats.api import LabelOptions, Request, option
+from batchwell.formats.columns.file_bytes import FileBytes
+from batchwell.formats.columns.images import image_files
+from batchwell.formats.columns.labels import Classes, class_indices, column_named, parse_classes
 from batchwell.io import index_cache
 from batchwell.io.context import Encoded, ReadContext
 from batchwell.io.fetching import concurrently

@@ -14,6 +14,8 @@ from batchwell._native.arrays import Rows
 from batchwell.dataset.doubts import ambiguous
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
+from batchwell.formats.api import Location, Request
+from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.detection import yolo_layout
 from batchwell.formats.detection.objects import (
     Objects,
@@ -24,9 +26,7 @@ from batchwell.formats.detection.objects import (
     unannotated_table,
 )
 from batchwell.formats.detection.yolo_layout import NAME_LISTS, Layout, as_text, files_below, label_folder
-from batchwell.formats.shared.file_bytes import FileBytes
-from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.names import wrapper_in_archive
+from batchwell.formats.layout.names import wrapper_in_archive
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import exists, is_folder, open_binary
 from batchwell.io.store import Unlisted

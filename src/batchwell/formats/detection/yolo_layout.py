@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchwell.errors import DataError, listing
+from batchwell.formats.columns.labels import MOST_CLASSES, parse_integer
 from batchwell.formats.detection.objects import MOST_KEYPOINTS
-from batchwell.formats.shared.labels import MOST_CLASSES, parse_integer
-from batchwell.formats.shared.names import in_natural_order, in_split_order, is_image_name, is_split_name, list_folder
+from batchwell.formats.layout.names import in_natural_order, in_split_order, is_image_name, is_split_name, list_folder
 from batchwell.io.paths import exists, is_file, is_folder, open_binary, read_small
 from batchwell.io.urls import joined, normalised
 

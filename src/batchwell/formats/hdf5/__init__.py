@@ -8,8 +8,8 @@ from pathlib import Path
 import h5py
 
 from batchwell.dataset.table import Source
-from batchwell.formats.shared.file_records import WHOLE_FILE
-from batchwell.formats.shared.format import FieldLabelOptions, Location, Request, TreeNode, VariableOptions, option
+from batchwell.formats.api import FieldLabelOptions, Location, Request, TreeNode, VariableOptions, option
+from batchwell.formats.layout.file_records import WHOLE_FILE
 from batchwell.io.urls import is_url
 
 # Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.

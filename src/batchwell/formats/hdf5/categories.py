@@ -14,9 +14,9 @@ from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import RowView, unwrap
 from batchwell.errors import DataError, listing, unknown
+from batchwell.formats.columns.labels import BLANK, MOST_CLASSES, Classes, class_indices, parse_classes
 from batchwell.formats.hdf5.files import attribute, find, text_of
-from batchwell.formats.shared.labels import BLANK, MOST_CLASSES, Classes, class_indices, parse_classes
-from batchwell.formats.shared.names import NodePath, parts_of
+from batchwell.formats.layout.names import NodePath, parts_of
 from batchwell.io.context import ReadContext
 
 

@@ -26,6 +26,7 @@ from batchwell.codecs.filters import BITSHUFFLE, LZ4, NAMES, SHUFFLE, ZSTD, Code
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.views import Member
 from batchwell.errors import listing
+from batchwell.formats.columns.arrays import ChunkedColumn, ContiguousColumn
 from batchwell.formats.hdf5.elements import (
     Element,
     ElementKind,
@@ -38,7 +39,6 @@ from batchwell.formats.hdf5.elements import (
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, ArrayLocation, Hdf5File, reporting
 from batchwell.formats.hdf5.h5py_reader import Filter, H5pyColumn, filters_of, library_has, read_box
 from batchwell.formats.hdf5.heap import DamagedHeap, Heap
-from batchwell.formats.shared.columns import ChunkedColumn, ContiguousColumn
 from batchwell.io.store import File, FileSet
 
 _ALL_SKIPPED = 0xFFFFFFFF

@@ -13,11 +13,11 @@ from batchwell.dataset.column import Column, Region
 from batchwell.dataset.field import TEXT, Field, is_text
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
+from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.cf_decoding import Packing
 from batchwell.formats.hdf5.elements import raw_bytes_column
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, attribute, bytes_of, holds_values, text_of
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.names import NodePath, parts_of
-from batchwell.formats.shared.packing import Packing
+from batchwell.formats.layout.names import NodePath, parts_of
 from batchwell.io.context import ReadContext
 
 
@@ -192,7 +192,7 @@ def with_images(column: Column, request: Request[ImageOptions], name: str, other
     stored = raw_bytes_column(column) if is_text(column.field) else column
     if stored is None or not _could_hold_files(stored):
         return otherwise
-    from batchwell.formats.shared.images import images_if_encoded
+    from batchwell.formats.columns.images import images_if_encoded
 
     images = images_if_encoded(stored, request, name)
     if images is not stored or stored is otherwise:
@@ -212,6 +212,6 @@ def with_frames(column: Column, request: Request[ImageOptions], name: str) -> Co
         return column
     if not request.options.decodes or (stored.field.shape[1] or _SMALLEST_FRAME_BYTES) < _SMALLEST_FRAME_BYTES:
         return column
-    from batchwell.formats.shared.frames import frames_if_encoded
+    from batchwell.formats.columns.frames import frames_if_encoded
 
     return frames_if_encoded(stored, request, name) or column

@@ -10,17 +10,17 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown
+from batchwell.formats.api import Request, VariableOptions
+from batchwell.formats.columns.cf_decoding import with_packing
 from batchwell.formats.hdf5.categories import with_code_names
 from batchwell.formats.hdf5.conventions import packing_of, with_booleans, with_frames, with_images
 from batchwell.formats.hdf5.files import Hdf5File, Hdf5Tree, bytes_of, find, holds_values, text_of
 from batchwell.formats.hdf5.record_columns import record_column
 from batchwell.formats.hdf5.record_index import RecordIndexer, attribute_value
-from batchwell.formats.shared.array_layout import resolve, short_names
-from batchwell.formats.shared.file_records import RECORD_NAME, OneValue, file_record
-from batchwell.formats.shared.format import Request, VariableOptions
-from batchwell.formats.shared.names import NodePath, absolute, natural_key, parts_of
-from batchwell.formats.shared.packing import with_packing
-from batchwell.formats.shared.trees import Node
+from batchwell.formats.layout.array_layout import resolve, short_names
+from batchwell.formats.layout.file_records import RECORD_NAME, OneValue, file_record
+from batchwell.formats.layout.names import NodePath, absolute, natural_key, parts_of
+from batchwell.formats.layout.trees import Node
 
 
 class _FileRecord:

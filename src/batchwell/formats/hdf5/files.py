@@ -18,9 +18,9 @@ import h5py
 
 from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.errors import DataError, as_data_error
-from batchwell.formats.shared.foreign_files import family_member, foreign
-from batchwell.formats.shared.names import NodePath
-from batchwell.formats.shared.trees import Tree
+from batchwell.formats.layout.names import NodePath
+from batchwell.formats.layout.signatures import family_member, foreign
+from batchwell.formats.layout.trees import Tree
 from batchwell.io.paths import file_at, on_disk
 from batchwell.io.store import File, FileObject
 from batchwell.io.urls import absolute, as_path, is_url

@@ -19,17 +19,17 @@ from batchwell.dataset.rows import Selection, as_array
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import RowView, unwrap, with_field
 from batchwell.errors import DataError, unknown
+from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.hdf5.categories import with_code_names
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import dimension_labels, row_scale, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, attribute, bytes_of, find, text_of
 from batchwell.formats.hdf5.packed import PackedField, packed_column, read_descriptions
-from batchwell.formats.shared.array_layout import Tables
-from batchwell.formats.shared.dimensions import axes_of
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.names import NodePath, parts_of
-from batchwell.formats.shared.row_lists import MOST_LISTED_ROWS, read_row_list
-from batchwell.formats.shared.trees import Node
+from batchwell.formats.layout.array_layout import Tables
+from batchwell.formats.layout.dimensions import axes_of
+from batchwell.formats.layout.names import NodePath, parts_of
+from batchwell.formats.layout.row_lists import MOST_LISTED_ROWS, read_row_list
+from batchwell.formats.layout.trees import Node
 from batchwell.io.context import ReadContext
 
 _COLUMNS = {"split": "SO", "source": "SO", "start": "iu", "stop": "iu"}

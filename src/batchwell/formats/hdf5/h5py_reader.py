@@ -25,9 +25,9 @@ from batchwell.codecs.filters import BITSHUFFLE, BLOSC, FLETCHER32, GZIP, LZ4, L
 from batchwell.dataset.column import Region, Storage
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
+from batchwell.formats.columns.arrays import ArrayColumn
 from batchwell.formats.hdf5.elements import Element, describe_array
 from batchwell.formats.hdf5.files import ArrayLocation, bytes_of, opening_error
-from batchwell.formats.shared.columns import ArrayColumn
 from batchwell.io.context import ReadContext
 from batchwell.io.local import LOCAL
 from batchwell.io.store import Stamp

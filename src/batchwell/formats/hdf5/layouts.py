@@ -13,6 +13,8 @@ from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.table import Source
 from batchwell.dataset.views import with_field
 from batchwell.errors import DataError
+from batchwell.formats.api import Request, VariableOptions
+from batchwell.formats.columns.cf_decoding import with_packing
 from batchwell.formats.hdf5.categories import with_code_names
 from batchwell.formats.hdf5.columns import array_column, member_columns
 from batchwell.formats.hdf5.conventions import (
@@ -37,21 +39,19 @@ from batchwell.formats.hdf5.omissions import (
     skipped_members,
 )
 from batchwell.formats.hdf5.record_tables import RecordCache, record_tables
-from batchwell.formats.shared.array_layout import (
+from batchwell.formats.layout.array_layout import (
     ArrayInfo,
     Tables,
     array_infos,
     source_of_tables,
 )
-from batchwell.formats.shared.dimensions import axes_of
-from batchwell.formats.shared.format import Request, VariableOptions
-from batchwell.formats.shared.left_out import Omissions, present_reading
-from batchwell.formats.shared.names import NodePath, absolute, parts_of
-from batchwell.formats.shared.packing import with_packing
-from batchwell.formats.shared.record_groups import RecordGroups
-from batchwell.formats.shared.sparse import Unreadable, unreadable_note
-from batchwell.formats.shared.tree_layout import TreeLayout
-from batchwell.formats.shared.trees import Node
+from batchwell.formats.layout.dimensions import axes_of
+from batchwell.formats.layout.left_out import Omissions, present_reading
+from batchwell.formats.layout.names import NodePath, absolute, parts_of
+from batchwell.formats.layout.record_groups import RecordGroups
+from batchwell.formats.layout.sparse import Unreadable, unreadable_note
+from batchwell.formats.layout.tree_layout import TreeLayout
+from batchwell.formats.layout.trees import Node
 
 
 def describe_file(source: Path | h5py.File, request: Request[VariableOptions], pattern: str | None) -> Source:

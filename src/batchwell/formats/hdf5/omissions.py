@@ -10,9 +10,9 @@ import numpy as np
 from batchwell.formats.hdf5.conventions import default_row_axis
 from batchwell.formats.hdf5.elements import Element, UnsupportedType, describe_array
 from batchwell.formats.hdf5.files import attribute, bytes_of, find, text_of
-from batchwell.formats.shared.left_out import is_metadata
-from batchwell.formats.shared.names import NodePath, absolute
-from batchwell.formats.shared.sparse import (
+from batchwell.formats.layout.left_out import is_metadata
+from batchwell.formats.layout.names import NodePath, absolute
+from batchwell.formats.layout.sparse import (
     COMPRESSED,
     COORDINATES,
     MATLAB,
@@ -20,7 +20,7 @@ from batchwell.formats.shared.sparse import (
     Unreadable,
     sparse_matrices,
 )
-from batchwell.formats.shared.trees import Node
+from batchwell.formats.layout.trees import Node
 
 
 def _sparse(file: str, root: h5py.File, matrix: SparseMatrix) -> Unreadable | None:

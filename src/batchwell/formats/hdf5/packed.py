@@ -18,10 +18,10 @@ from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.field import KINDS, Field, fits, is_text
 from batchwell.dataset.views import Conversion, with_field
 from batchwell.errors import DataError
+from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import row_scale, with_images
 from batchwell.formats.hdf5.files import Hdf5File, attribute, text_of
-from batchwell.formats.shared.format import ImageOptions, Request
 from batchwell.io.context import ReadContext
 
 VERSION = 1
@@ -182,7 +182,7 @@ class _Varying(Wrapper):
 def _images(files: Column, described: PackedField, stored: PackedImages, request: Request[ImageOptions]) -> Column:
     """Decode `files` with the options that they were written with, unless `request` gives others."""
     from batchwell.codecs.decoding import MAX_PIXELS
-    from batchwell.formats.shared.images import image_column
+    from batchwell.formats.columns.images import image_column
 
     name, kind = described.name, described.kind or "image"
     # A file may not lift the limit that guards against it.

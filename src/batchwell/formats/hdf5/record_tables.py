@@ -15,20 +15,20 @@ from batchwell.dataset.doubts import ambiguous
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.views import RowView, concatenate
 from batchwell.errors import DataError, listing
+from batchwell.formats.api import Request, VariableOptions
+from batchwell.formats.columns.cf_decoding import with_packing
 from batchwell.formats.hdf5.categories import with_code_names
 from batchwell.formats.hdf5.conventions import packing_of, with_frames, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, bytes_of, find
 from batchwell.formats.hdf5.record_columns import attribute_column, record_column
 from batchwell.formats.hdf5.record_index import AttributeIndexer, RecordIndexer, pack_json, unpack_json
-from batchwell.formats.shared.array_layout import (
+from batchwell.formats.layout.array_layout import (
     Tables,
 )
-from batchwell.formats.shared.format import Request, VariableOptions
-from batchwell.formats.shared.left_out import Omissions
-from batchwell.formats.shared.names import parts_of
-from batchwell.formats.shared.packing import with_packing
-from batchwell.formats.shared.record_fields import OWN_NAME, FieldOrigin, field_origins, record_names, split_records
-from batchwell.formats.shared.record_groups import RecordGroups
+from batchwell.formats.layout.left_out import Omissions
+from batchwell.formats.layout.names import parts_of
+from batchwell.formats.layout.record_fields import OWN_NAME, FieldOrigin, field_origins, record_names, split_records
+from batchwell.formats.layout.record_groups import RecordGroups
 from batchwell.io import index_cache
 from batchwell.io.progress import progress
 

@@ -6,11 +6,11 @@ import itertools
 
 import h5py
 
+from batchwell.formats.api import TreeNode
 from batchwell.formats.hdf5.columns import storage_of
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5Tree, child_names, open_for_reading, reporting
-from batchwell.formats.shared.format import TreeNode
-from batchwell.formats.shared.names import absolute
-from batchwell.formats.shared.trees import Node
+from batchwell.formats.layout.names import absolute
+from batchwell.formats.layout.trees import Node
 
 _MOST_NODES = 200
 _MOST_CHILDREN = 50

@@ -17,14 +17,14 @@ from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
+from batchwell.formats.api import LabelOptions, Location, Request
+from batchwell.formats.columns.images import image_files
+from batchwell.formats.columns.labels import Classes, column_named, folder_labels, parse_classes
 from batchwell.formats.images.layout import ClassFolder, Layout, Unclear, read_layout, scan, tree_of
 from batchwell.formats.images.left_out import beside_splits, no_images, unread_files, unread_metadata
 from batchwell.formats.images.readings import Readings
-from batchwell.formats.shared.format import LabelOptions, Location, Request
-from batchwell.formats.shared.images import image_files
-from batchwell.formats.shared.labels import Classes, column_named, folder_labels, parse_classes
-from batchwell.formats.shared.metadata_files import described_folder
-from batchwell.formats.shared.names import is_image_name, is_left_by_tools
+from batchwell.formats.layout.metadata_files import described_folder
+from batchwell.formats.layout.names import is_image_name, is_left_by_tools
 
 Options = LabelOptions
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.labels import Classes, is_integer
-from batchwell.formats.shared.names import in_natural_order, is_split_name, list_folder, split_affix
+from batchwell.formats.columns.labels import Classes, is_integer
+from batchwell.formats.layout.names import in_natural_order, is_split_name, list_folder, split_affix
 
 _MOST_DEPTH = 64
 _WRAPPER = re.compile(r"images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted", re.IGNORECASE)

@@ -9,8 +9,8 @@ from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.errors import DataError, listing
 from batchwell.formats.images.layout import Folder, Layout
 from batchwell.formats.images.pairing import class_pattern
-from batchwell.formats.shared.metadata_files import METADATA_NAMES
-from batchwell.formats.shared.names import IMAGE_EXTENSIONS, natural_key
+from batchwell.formats.layout.metadata_files import METADATA_NAMES
+from batchwell.formats.layout.names import IMAGE_EXTENSIONS, natural_key
 
 # `open` takes the name of this format as the word that the folder is to be read as it lies.
 AS_IT_LIES: dict[str, object] = {"format": "folder"}

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from batchwell.formats.shared.names import is_split_name, split_affix
+from batchwell.formats.layout.names import is_split_name, split_affix
 
 _TOKEN = re.compile(r"\d+|[^\W\d_]+|.", re.DOTALL)
 _WILDCARD = re.compile(r"(\{\{|\}\}|\{[\w:]+\}|\*)")

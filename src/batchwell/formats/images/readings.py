@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.errors import DataError
+from batchwell.formats.columns.labels import Classes
 from batchwell.formats.images.layout import Folder, Layout, Unclear, is_split, is_wrapper, read_layout
 from batchwell.formats.images.left_out import AS_IT_LIES
 from batchwell.formats.images.pairing import class_pattern, pair_patterns, sample, stem
-from batchwell.formats.shared.labels import Classes
-from batchwell.formats.shared.names import split_affix
+from batchwell.formats.layout.names import split_affix
 
 _MASK_WORDS = frozenset({
     "mask", "seg", "segmentation", "label", "labelid", "ann", "anno", "annotation", "trimap", "gt", "gtfine",

@@ -22,13 +22,13 @@ from batchwell.dataset.memory import MemoryColumn, TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
+from batchwell.formats.api import LabelOptions, Location, Request, option
+from batchwell.formats.columns.array_files import array_files
+from batchwell.formats.columns.file_bytes import FileBytes
+from batchwell.formats.columns.images import image_files
+from batchwell.formats.columns.labels import Classes, column_named, folder_labels, is_integer, parse_classes
+from batchwell.formats.layout.names import in_split_order, is_image_name, wrapper_in_archive
 from batchwell.formats.patterns.matching import Matches, Pattern, find_files
-from batchwell.formats.shared.array_files import array_files
-from batchwell.formats.shared.file_bytes import FileBytes
-from batchwell.formats.shared.format import LabelOptions, Location, Request, option
-from batchwell.formats.shared.images import image_files
-from batchwell.formats.shared.labels import Classes, column_named, folder_labels, is_integer, parse_classes
-from batchwell.formats.shared.names import in_split_order, is_image_name, wrapper_in_archive
 from batchwell.io.paths import is_folder
 from batchwell.io.urls import absolute
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.names import in_natural_order, is_left_by_tools
+from batchwell.formats.layout.names import in_natural_order, is_left_by_tools
 from batchwell.io.paths import is_file, is_folder, scan
 
 _TOKEN = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}]|\*+)")

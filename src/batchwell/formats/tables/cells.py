@@ -23,7 +23,7 @@ from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.labels import (
+from batchwell.formats.columns.labels import (
     BLANK,
     MOST_CLASSES,
     Classes,

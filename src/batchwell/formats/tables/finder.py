@@ -18,8 +18,8 @@ from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.format import Location
-from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, list_folder, wrapper_in_archive
+from batchwell.formats.api import Location
+from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name, list_folder, wrapper_in_archive
 from batchwell.formats.tables.cells import Cells, CellTable, is_path_heading
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import is_folder, is_within, scan

@@ -12,7 +12,7 @@ from batchwell._native.arrays import Array, DType
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.errors import DataError
-from batchwell.formats.shared.labels import class_name
+from batchwell.formats.columns.labels import class_name
 from batchwell.formats.tables.cells import Cells, CellTable, cell_text, check_headings, label_column
 from batchwell.formats.tables.typed import Spelt, typed_cells, with_blanks
 

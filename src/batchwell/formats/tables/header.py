@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.labels import LABEL_HEADINGS, is_missing
-from batchwell.formats.shared.names import is_image_name
+from batchwell.formats.columns.labels import LABEL_HEADINGS, is_missing
+from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.tables.cells import (
     HEAD_ROWS,
     Cells,

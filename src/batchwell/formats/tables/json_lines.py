@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchwell.errors import DataError
-from batchwell.formats.shared.format import Location
+from batchwell.formats.api import Location
 from batchwell.formats.tables.cells import CellTable
 from batchwell.formats.tables.text_file import TextFile, possible_starts
 from batchwell.formats.tables.typed import typed_cells

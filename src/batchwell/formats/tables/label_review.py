@@ -13,7 +13,7 @@ from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.errors import listing
-from batchwell.formats.shared.labels import BLANK, MOST_CLASSES, Classes, is_integer, is_missing, parse_integer
+from batchwell.formats.columns.labels import BLANK, MOST_CLASSES, Classes, is_integer, is_missing, parse_integer
 from batchwell.formats.tables.cells import Cells, CellTable
 
 # A finding is present, absent, uncertain or blank.

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.shared.format import Location, Request, option
-from batchwell.formats.shared.metadata_files import described_folder
-from batchwell.formats.shared.names import is_image_name
+from batchwell.formats.api import Location, Request, option
+from batchwell.formats.layout.metadata_files import described_folder
+from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.tables import list_file
 from batchwell.formats.tables.cells import HEAD_ROWS, CellTable, NumberedRow, is_numeric, is_path_heading
 from batchwell.formats.tables.finder import ImageFinder

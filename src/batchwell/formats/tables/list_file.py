@@ -17,9 +17,9 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.labels import Classes, folder_labels
-from batchwell.formats.shared.names import IMAGE_EXTENSIONS, is_image_name, is_split_name
+from batchwell.formats.api import Location, Request
+from batchwell.formats.columns.labels import Classes, folder_labels
+from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name, is_split_name
 from batchwell.formats.tables.cells import (
     HEAD_ROWS,
     Cells,

@@ -14,10 +14,10 @@ import numpy as np
 from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.format import Request
-from batchwell.formats.shared.labels import LABEL_HEADINGS
-from batchwell.formats.shared.metadata_files import FILE_COLUMN, metadata_in, split_folders
-from batchwell.formats.shared.names import in_natural_order, in_split_order, is_split_name, list_folder
+from batchwell.formats.api import Request
+from batchwell.formats.columns.labels import LABEL_HEADINGS
+from batchwell.formats.layout.metadata_files import FILE_COLUMN, metadata_in, split_folders
+from batchwell.formats.layout.names import in_natural_order, in_split_order, is_split_name, list_folder
 from batchwell.formats.tables.cells import CellTable
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.json_lines import read_objects

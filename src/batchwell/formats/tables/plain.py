@@ -18,9 +18,9 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn, TextColumn
 from batchwell.dataset.table import Source
 from batchwell.errors import listing
-from batchwell.formats.shared.format import Request
-from batchwell.formats.shared.labels import BLANK, LABEL_HEADINGS, Classes, is_missing
-from batchwell.formats.shared.names import is_image_name
+from batchwell.formats.api import Request
+from batchwell.formats.columns.labels import BLANK, LABEL_HEADINGS, Classes, is_missing
+from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.tables.cells import (
     HEAD_ROWS,
     Cells,

@@ -16,9 +16,9 @@ from batchwell.dataset.doubts import Ambiguous, Choice, ambiguous, offer
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.format import LabelOptions, Request, option
-from batchwell.formats.shared.images import image_files
-from batchwell.formats.shared.labels import (
+from batchwell.formats.api import LabelOptions, Request, option
+from batchwell.formats.columns.images import image_files
+from batchwell.formats.columns.labels import (
     LABEL_HEADINGS,
     Classes,
     class_name,
@@ -26,7 +26,7 @@ from batchwell.formats.shared.labels import (
     columns_named,
     parse_classes,
 )
-from batchwell.formats.shared.names import is_image_name
+from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.tables.cells import (
     Cells,
     CellTable,
@@ -313,7 +313,7 @@ def describe_cells(
     review = LabelReview(table, roles.text, classes)
     columns |= review.findings_with_nan(columns)
     doubts = (*table.doubts, *review.doubts(columns))
-    whole = Table(columns, stems=path_text, stems_optional=True)
+    whole = Table(columns, stems=path_text)
     if roles.split_column is None:
         return Source(table.source, format_name, _with_stems(whole), doubts=doubts)
     splits = {name: _with_stems(some) for name, some in _splits(whole, table.columns[roles.split_column]).items()}

@@ -17,7 +17,7 @@ from typing import BinaryIO, cast
 
 from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.errors import DataError
-from batchwell.formats.shared.format import Location
+from batchwell.formats.api import Location
 from batchwell.formats.tables.cells import HEAD_ROWS, NumberedRow, is_path_heading
 from batchwell.io.paths import open_binary
 

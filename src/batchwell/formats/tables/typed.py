@@ -12,7 +12,7 @@ import numpy as np
 from batchwell._native.arrays import Array, DType
 from batchwell.dataset.field import TEXT, Field, shared_shape
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn, memory_column
-from batchwell.formats.shared.labels import BLANK
+from batchwell.formats.columns.labels import BLANK
 from batchwell.formats.tables.cells import Cells, cell_text
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from batchwell.dataset.doubts import Doubt, ambiguous
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.format import Location
+from batchwell.formats.api import Location
 from batchwell.formats.tables.cells import HEAD_ROWS, CellTable, NumberedRow, cell_text, is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import names_images, table_with_header, table_without_header

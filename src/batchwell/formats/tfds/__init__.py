@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from batchwell.dataset.table import Source
-from batchwell.formats.shared.format import ImageOptions, Location, Request
+from batchwell.formats.api import ImageOptions, Location, Request
 from batchwell.formats.tfds.metadata import holds_dataset
 
 Options = ImageOptions

@@ -16,8 +16,8 @@ from batchwell.dataset.field import TEXT, Field, fixed_shape, sample_bytes
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, unknown
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.images import image_column, images_if_encoded
+from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.images import image_column, images_if_encoded
 from batchwell.formats.tfds.array_record import ArrayRecordShards
 from batchwell.formats.tfds.examples import Examples, FeatureKeys, FeatureReader, FlatLists, place_of
 from batchwell.formats.tfds.metadata import (

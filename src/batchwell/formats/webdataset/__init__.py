@@ -10,10 +10,10 @@ from dataclasses import replace
 from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.shared.foreign_files import foreign
-from batchwell.formats.shared.format import Location, Request
-from batchwell.formats.shared.names import is_image_name
-from batchwell.formats.shared.shard_files import only_files, source_of_splits, splits_in_folder, splits_of_given
+from batchwell.formats.api import Location, Request
+from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.layout.shards import only_files, source_of_splits, splits_in_folder, splits_of_given
+from batchwell.formats.layout.signatures import foreign
 from batchwell.formats.webdataset.members import Options, table_of
 from batchwell.formats.webdataset.samples import INTEGER_EXTENSIONS, holds_samples, key_and_field
 from batchwell.io.fetching import concurrently

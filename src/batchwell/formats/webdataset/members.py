@@ -18,13 +18,13 @@ from batchwell.dataset.field import TEXT, Field, is_text
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Table
 from batchwell.errors import unknown
-from batchwell.formats.shared.array_files import array_members
-from batchwell.formats.shared.class_names import with_given_classes
-from batchwell.formats.shared.format import FieldLabelOptions, LabelOptions, Request, option
-from batchwell.formats.shared.images import image_column
-from batchwell.formats.shared.labels import columns_named
-from batchwell.formats.shared.names import IMAGE_EXTENSIONS
-from batchwell.formats.shared.spans import BYTES, FileGroup, Parsed, SpanColumn, Utf8
+from batchwell.formats.api import FieldLabelOptions, LabelOptions, Request, option
+from batchwell.formats.columns.array_files import array_members
+from batchwell.formats.columns.class_names import with_given_classes
+from batchwell.formats.columns.images import image_column
+from batchwell.formats.columns.labels import columns_named
+from batchwell.formats.columns.spans import BYTES, FileGroup, Parsed, SpanColumn, Utf8
+from batchwell.formats.layout.names import IMAGE_EXTENSIONS
 from batchwell.formats.webdataset.samples import INTEGER_EXTENSIONS, KEY, Samples
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File

@@ -14,7 +14,7 @@ from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.names import is_image_name
+from batchwell.formats.layout.names import is_image_name
 from batchwell.io.store import File
 from batchwell.io.tar_index import REGULAR, TarMembers, for_each_tar
 

@@ -8,8 +8,8 @@ from typing import Literal
 
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.shared.format import Location, Request, VariableOptions, option
-from batchwell.formats.shared.names import is_left_by_tools
+from batchwell.formats.api import Location, Request, VariableOptions, option
+from batchwell.formats.layout.names import is_left_by_tools
 from batchwell.formats.zarr.metadata import FILE_NAMES
 from batchwell.io import paths
 

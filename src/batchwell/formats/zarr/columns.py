@@ -15,7 +15,7 @@ from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Region, Storage
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
-from batchwell.formats.shared.columns import ChunkedColumn
+from batchwell.formats.columns.arrays import ChunkedColumn
 from batchwell.formats.zarr.chunk_files import ChunkFiles, Found
 from batchwell.formats.zarr.decoding import check_fallback, chunk_values
 from batchwell.formats.zarr.metadata import VLEN_TEXT

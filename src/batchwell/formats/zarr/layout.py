@@ -12,20 +12,19 @@ from batchwell.dataset.memory import memory_column
 from batchwell.dataset.table import Source
 from batchwell.dataset.views import concatenate, with_field
 from batchwell.errors import DataError, unknown
-from batchwell.formats.shared.array_layout import ArrayInfo, Tables, array_infos, resolve, short_names, source_of_tables
-from batchwell.formats.shared.columns import TextOrMember
-from batchwell.formats.shared.dimensions import axes_of
-from batchwell.formats.shared.file_records import RECORD_NAME, WHOLE_FILE, OneValue, file_record
-from batchwell.formats.shared.format import Request, VariableOptions
-from batchwell.formats.shared.left_out import Omissions
-from batchwell.formats.shared.names import NodePath, absolute, natural_key, parts_of
-from batchwell.formats.shared.packing import Packing, with_packing
-from batchwell.formats.shared.record_fields import OWN_NAME, FieldOrigin, field_origins, record_names, split_records
-from batchwell.formats.shared.record_groups import RecordGroups
-from batchwell.formats.shared.sparse import COMPRESSED, Unreadable, sparse_matrices
-from batchwell.formats.shared.tree_layout import TreeLayout
-from batchwell.formats.shared.trees import Node
-from batchwell.formats.zarr.chunk_files import ABSENT_ADVICE
+from batchwell.formats.api import Request, VariableOptions
+from batchwell.formats.columns.arrays import TextOrMember
+from batchwell.formats.columns.cf_decoding import Packing, with_packing
+from batchwell.formats.layout.array_layout import ArrayInfo, Tables, array_infos, resolve, short_names, source_of_tables
+from batchwell.formats.layout.dimensions import axes_of
+from batchwell.formats.layout.file_records import RECORD_NAME, WHOLE_FILE, OneValue, file_record
+from batchwell.formats.layout.left_out import Omissions
+from batchwell.formats.layout.names import NodePath, absolute, natural_key, parts_of
+from batchwell.formats.layout.record_fields import OWN_NAME, FieldOrigin, field_origins, record_names, split_records
+from batchwell.formats.layout.record_groups import RecordGroups
+from batchwell.formats.layout.sparse import COMPRESSED, Unreadable, sparse_matrices
+from batchwell.formats.layout.tree_layout import TreeLayout
+from batchwell.formats.layout.trees import Node
 from batchwell.formats.zarr.columns import array_column
 from batchwell.formats.zarr.nodes import OME_IMAGE, ZarrArray, ZarrGroup, ZarrTree
 
@@ -75,7 +74,7 @@ class _ZarrLayout(TreeLayout):
         if member or array.dtype.kind in "US":
             return TextOrMember(column, member)
         if column.field.shape == (None,):
-            from batchwell.formats.shared.images import images_if_encoded
+            from batchwell.formats.columns.images import images_if_encoded
 
             return images_if_encoded(column, self._request, name)
         names = [one for place, one in enumerate(array.dimensions) if place != axis]
@@ -160,20 +159,6 @@ def _ome_doubt(path: NodePath, image: ZarrGroup, dimension: str) -> Doubt:
     return Doubt(cause, choices)
 
 
-def _absence_doubts(tree: ZarrTree) -> list[Doubt]:
-    """Say how many chunk files are absent. Writers omit those of only the fill value, but a half copy looks alike."""
-    lacking = [files for files in tree.used if files.absent]
-    if tree.fills or not lacking:
-        return []
-    about = "" if all(files.is_surveyed for files in lacking) else "about "
-    absent, count = sum(files.absent for files in lacking), sum(files.count for files in lacking)
-    cause = (
-        f"{about}{absent:,} of {count:,} chunk files {'is' if absent == 1 else 'are'} absent, such as "
-        f"{lacking[0].first_absent}, and read as the fill value. {ABSENT_ADVICE}"
-    )
-    return [Doubt(cause, [({"missing": "fill"}, "the writer omitted chunks that hold only the fill value")])]
-
-
 def describe_store(tree: ZarrTree, request: Request[VariableOptions], pattern: str | None) -> Source:
     """Return a store's columns and splits. `pattern` names the groups that are records, if the user did."""
     layout = _ZarrLayout(tree, request)
@@ -182,4 +167,4 @@ def describe_store(tree: ZarrTree, request: Request[VariableOptions], pattern: s
     )
     # The labels of an OME-Zarr image are images too, and one doubt serves for all.
     doubts = {doubt.cause: doubt for doubt in reversed(layout.doubts)}
-    return dataclasses.replace(found, doubts=[*reversed(doubts.values()), *_absence_doubts(tree)])
+    return dataclasses.replace(found, doubts=[*reversed(doubts.values())])

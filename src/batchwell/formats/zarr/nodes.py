@@ -19,9 +19,9 @@ import numpy as np
 from batchwell._native.arrays import Array
 from batchwell.dataset.column import read_decoded
 from batchwell.errors import DataError, as_data_error
-from batchwell.formats.shared.array_layout import UNNAMED
-from batchwell.formats.shared.names import NodePath, is_left_by_tools
-from batchwell.formats.shared.trees import Tree
+from batchwell.formats.layout.array_layout import UNNAMED
+from batchwell.formats.layout.names import NodePath, is_left_by_tools
+from batchwell.formats.layout.trees import Tree
 from batchwell.formats.zarr.chunk_files import ChunkFiles, stamp_of
 from batchwell.formats.zarr.columns import array_column
 from batchwell.formats.zarr.metadata import FILE_NAMES, Unusable, sizes, version_2, version_3

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batchwell.formats.shared.names import NodePath, absolute, is_split_name, natural_key
+from batchwell.formats.layout.names import NodePath, absolute, is_split_name, natural_key
 
 
 @dataclass(frozen=True)

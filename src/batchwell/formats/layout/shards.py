@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.names import in_split_order, is_image_name, is_left_by_tools, natural_key
+from batchwell.formats.layout.names import in_split_order, is_image_name, is_left_by_tools, natural_key
 from batchwell.io.paths import listed_once, scan
 from batchwell.io.store import Unlisted
 

@@ -58,7 +58,7 @@ class FileGroup:
         """Return the table of some columns over these files."""
         own = [OneFile(file.path, length) for file, length in zip(self.files, self.lengths, strict=True)]
         files = concatenate("file", own, self.paths())
-        return Table(columns, shards=self.lengths, files=files, stems=stems, stems_optional=True)
+        return Table(columns, shards=self.lengths, files=files, stems=stems)
 
     def fingerprint(self) -> str:
         return digest(*concurrently(File.fingerprint, self.files, self.is_remote), self.starts)

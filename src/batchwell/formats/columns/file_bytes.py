@@ -17,7 +17,7 @@ from batchwell._native.arrays import Bytes, Rows
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError
-from batchwell.formats.shared.spans import BYTES
+from batchwell.formats.columns.spans import BYTES
 from batchwell.io import paths
 from batchwell.io.archives import ArchiveStore
 from batchwell.io.context import ReadContext

@@ -13,8 +13,8 @@ from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.episodes import EpisodeColumn
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
-from batchwell.formats.shared.format import ImageOptions, Request
-from batchwell.formats.shared.images import image_column, images_if_encoded
+from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.images import image_column, images_if_encoded
 from batchwell.io.context import Encoded, ReadContext
 from batchwell.io.store import Range
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.dataset.table import Table
 from batchwell.errors import listing
-from batchwell.formats.shared.names import NodePath, absolute, parts_of
+from batchwell.formats.layout.names import NodePath, absolute, parts_of
 
 _CLASS_LIST = re.compile(r"(.*_)?(classes|categories|(class|label|category|target)_?(names|list))", re.IGNORECASE)
 _MOST_OFFERED = 40

@@ -13,11 +13,11 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.doubts import Choice, Doubt, ambiguous, offer
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.array_samples import sample_patterns
-from batchwell.formats.shared.format import Request
-from batchwell.formats.shared.left_out import is_metadata, left_out_cause, present_reading, reading_instead
-from batchwell.formats.shared.names import NodePath, find_splits, in_split_order
-from batchwell.formats.shared.sparse import Unreadable, unreadable_note
+from batchwell.formats.api import Request
+from batchwell.formats.layout.array_samples import sample_patterns
+from batchwell.formats.layout.left_out import is_metadata, left_out_cause, present_reading, reading_instead
+from batchwell.formats.layout.names import NodePath, find_splits, in_split_order
+from batchwell.formats.layout.sparse import Unreadable, unreadable_note
 
 # This is the field of arrays that have no name but their split's.
 UNNAMED = "data"

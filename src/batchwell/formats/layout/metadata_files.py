@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 
-from batchwell.formats.shared.names import is_image_name, is_split_name, wrapper_in_archive
+from batchwell.formats.layout.names import is_image_name, is_split_name, wrapper_in_archive
 from batchwell.io.paths import is_file, is_folder, open_binary, scan
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl")

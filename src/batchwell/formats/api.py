@@ -84,6 +84,8 @@ class Request(Generic[OptionsT]):
     # Letters for each stored axis. A format acts on an "n"; `open` puts the other letters on the Field.
     axes: Mapping[str, str] = dataclasses.field(default_factory=dict)
     kinds: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # What `fields` renames each of them to.
+    new_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def with_options(self, **changes: object) -> Request[OptionsT]:
         """Return the same request with some options changed."""

@@ -22,8 +22,8 @@ from batchwell.dataset.field import Field, decoded, summary
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
-from batchwell.formats.shared.file_bytes import FileBytes
-from batchwell.formats.shared.format import ImageOptions, Request
+from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.io.context import ReadContext
 
 # This many of the first rows are looked at, so that a bad first image does not stop the data from opening.

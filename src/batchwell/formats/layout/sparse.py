@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from batchwell.formats.shared.names import NodePath
+from batchwell.formats.layout.names import NodePath
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from batchwell.dataset.doubts import ambiguous
 from batchwell.dataset.memory import MemoryColumn, memory_column
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
-from batchwell.formats.shared.format import Request
+from batchwell.formats.api import Request
 
 WHOLE_FILE = "/"
 # This field is a record's own name.

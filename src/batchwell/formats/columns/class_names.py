@@ -13,7 +13,7 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, is_text
 from batchwell.dataset.views import Conversion, with_field
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.labels import BLANK, LABEL_HEADINGS, Classes, class_indices, column_named, parse_classes
+from batchwell.formats.columns.labels import BLANK, LABEL_HEADINGS, Classes, class_indices, column_named, parse_classes
 from batchwell.io.context import ReadContext
 
 

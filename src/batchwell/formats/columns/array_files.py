@@ -19,7 +19,7 @@ from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Storage, Wrapper
 from batchwell.dataset.field import Field, fits, fixed_shape, shared_shape, summary
 from batchwell.errors import DataError
-from batchwell.formats.shared.file_bytes import FileBytes
+from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.io.context import ReadContext
 from batchwell.io.progress import progress
 

@@ -11,9 +11,9 @@ import numpy as np
 from batchwell._native.arrays import Rows
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, unknown
-from batchwell.formats.shared.array_layout import Tables
-from batchwell.formats.shared.names import NodePath, absolute, in_split_order, parts_of, split_affix
-from batchwell.formats.shared.trees import Node, Tree
+from batchwell.formats.layout.array_layout import Tables
+from batchwell.formats.layout.names import NodePath, absolute, in_split_order, parts_of, split_affix
+from batchwell.formats.layout.trees import Node, Tree
 
 _LIST_GROUPS = ("indices", "splits")
 # robomimic keeps its lists of names in "mask".

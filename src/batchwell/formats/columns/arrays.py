@@ -16,7 +16,7 @@ from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, FileColumn, Orig
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.views import Member, starts_of
 from batchwell.errors import DataError
-from batchwell.formats.shared.names import NodePath
+from batchwell.formats.layout.names import NodePath
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet, Range
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.array_layout import MEANINGLESS_AXES, ArrayInfo, ArrayLayout, Tables
-from batchwell.formats.shared.format import Request, VariableOptions
-from batchwell.formats.shared.left_out import is_metadata, present_reading
-from batchwell.formats.shared.names import NodePath, find_splits
-from batchwell.formats.shared.sparse import Unreadable
+from batchwell.formats.api import Request, VariableOptions
+from batchwell.formats.layout.array_layout import MEANINGLESS_AXES, ArrayInfo, ArrayLayout, Tables
+from batchwell.formats.layout.left_out import is_metadata, present_reading
+from batchwell.formats.layout.names import NodePath, find_splits
+from batchwell.formats.layout.sparse import Unreadable
 
 _AXIS_LETTERS = {"channel": "c", "channels": "c", "height": "h", "width": "w"}
 

@@ -14,28 +14,28 @@ from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, unknown
-from batchwell.formats.shared.array_layout import (
+from batchwell.formats.api import Request, VariableOptions
+from batchwell.formats.layout.array_layout import (
     ArrayInfo,
     Tables,
     require_row_axes,
     row_axis,
     short_names,
 )
-from batchwell.formats.shared.array_samples import FEW_SAMPLES, is_sample_name
-from batchwell.formats.shared.dimensions import DimensionLayout, asked_along
-from batchwell.formats.shared.format import Request, VariableOptions
-from batchwell.formats.shared.left_out import Omissions, is_metadata, left_out_cause, present_reading
-from batchwell.formats.shared.names import NodePath, absolute, is_split_name, parts_of
-from batchwell.formats.shared.record_groups import RecordGroups, Survey, SurveyResult, matching_records, rare_arrays
-from batchwell.formats.shared.row_lists import (
+from batchwell.formats.layout.array_samples import FEW_SAMPLES, is_sample_name
+from batchwell.formats.layout.dimensions import DimensionLayout, asked_along
+from batchwell.formats.layout.left_out import Omissions, is_metadata, left_out_cause, present_reading
+from batchwell.formats.layout.names import NodePath, absolute, is_split_name, parts_of
+from batchwell.formats.layout.record_groups import RecordGroups, Survey, SurveyResult, matching_records, rare_arrays
+from batchwell.formats.layout.row_lists import (
     find_row_lists,
     name_lists_beside,
     row_lists_beside,
     split_by_lists,
     split_by_names,
 )
-from batchwell.formats.shared.sparse import Unreadable, unreadable_note
-from batchwell.formats.shared.trees import Node, Tree
+from batchwell.formats.layout.sparse import Unreadable, unreadable_note
+from batchwell.formats.layout.trees import Node, Tree
 
 _MOST_LISTED = 1000
 

@@ -11,11 +11,11 @@ from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, unknown
-from batchwell.formats.shared.array_layout import Tables, resolve, short_names
-from batchwell.formats.shared.format import Request
-from batchwell.formats.shared.names import NodePath, parts_of
-from batchwell.formats.shared.record_groups import RecordGroups
-from batchwell.formats.shared.trees import Tree
+from batchwell.formats.api import Request
+from batchwell.formats.layout.array_layout import Tables, resolve, short_names
+from batchwell.formats.layout.names import NodePath, parts_of
+from batchwell.formats.layout.record_groups import RecordGroups
+from batchwell.formats.layout.trees import Tree
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from typing import TypeAlias, TypeVar
 
 from batchwell.dataset.doubts import Choice
 from batchwell.errors import DataError, listing
-from batchwell.formats.shared.array_samples import FEW_SAMPLES
-from batchwell.formats.shared.left_out import is_metadata
-from batchwell.formats.shared.names import (
+from batchwell.formats.layout.array_samples import FEW_SAMPLES
+from batchwell.formats.layout.left_out import is_metadata
+from batchwell.formats.layout.names import (
     NodePath,
     absolute,
     find_splits,
@@ -27,8 +27,8 @@ from batchwell.formats.shared.names import (
     parts_of,
     split_affix,
 )
-from batchwell.formats.shared.sparse import COMPRESSED, MATLAB, sparse_matrices
-from batchwell.formats.shared.trees import Node, Tree
+from batchwell.formats.layout.sparse import COMPRESSED, MATLAB, sparse_matrices
+from batchwell.formats.layout.trees import Node, Tree
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import concatenate
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.shared.names import NodePath, find_splits, in_split_order, is_split_name, natural_key
+from batchwell.formats.layout.names import NodePath, find_splits, in_split_order, is_split_name, natural_key
 
 # Up to this many numbered nodes may as well be folds, cameras or layers as samples.
 FEW_SAMPLES = 10

@@ -1,1 +1,0 @@
-"""What several formats need, so that none imports another."""
