@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats import numpy_files
+from batchwell.formats.columns import npy_arrays
 from tests.formats.hdf5.layout_support import each_choice, ramp
 from tests.support import assert_same, run_python
 
@@ -41,8 +41,8 @@ def test_any_type_and_order_equals_numpy(tmp_path, container, order, dtype):
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(("piece", "call"), [(16, 0), (16, 4096), (100, 4096), (1 << 20, 0)])
 def test_rows_lie_on_any_axis(tmp_path, monkeypatch, container, order, piece, call):
-    monkeypatch.setattr(numpy_files, "_PIECE_BYTES", piece)
-    monkeypatch.setattr(numpy_files, "_CALL_BYTES", call)
+    monkeypatch.setattr(npy_arrays, "_PIECE_BYTES", piece)
+    monkeypatch.setattr(npy_arrays, "_CALL_BYTES", call)
     for axes in ("nhw", "hnw", "hwn"):
         path = save(tmp_path, container, np.moveaxis(X, 0, axes.index("n")).copy(order))
         assert_same(bw.open(path, axes={"data": axes})[ROWS], {"data": X[ROWS]})

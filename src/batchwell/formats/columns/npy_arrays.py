@@ -1,0 +1,229 @@
+"""The arrays of .npy and .npz files as columns, in either order and with the rows on any axis."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import math
+import tokenize
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes
+from batchwell.dataset.column import Column, FileColumn, Storage
+from batchwell.dataset.field import Field
+from batchwell.errors import DataError
+from batchwell.formats.columns.arrays import ContiguousColumn
+from batchwell.io.archives import data_offsets, open_zip
+from batchwell.io.context import ReadContext
+from batchwell.io.store import File, FileSet
+
+MAGIC = b"\x93NUMPY"
+_MOST_HEADER_BYTES = 1 << 18
+
+
+@dataclass(frozen=True)
+class NpyHeader:
+    """The header of a .npy file, checked before anything is allocated for it."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    fortran_order: bool
+    size: int  # of the header itself, after which the values start
+
+    @property
+    def data_size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _parse(read: Callable[[int], bytes]) -> NpyHeader:
+    start = read(8)
+    if len(start) < 8 or not start.startswith(MAGIC) or start[6] not in (1, 2, 3):
+        raise ValueError("it does not start as a .npy file of version 1 to 3 does")
+    width = 2 if start[6] == 1 else 4
+    length = int.from_bytes(read(width), "little")
+    if length > _MOST_HEADER_BYTES:
+        raise ValueError(f"its header has {length:,} bytes, and the limit is {_MOST_HEADER_BYTES:,}")
+    text = read(length)
+    if len(text) < length:
+        raise ValueError("it ends within its header")
+    if start[6] == 3:
+        # NumPy has no public reader for version 3, which differs from 2 only in holding UTF-8.
+        text = text.decode().encode("latin-1", "backslashreplace")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about the headers that Python 2 wrote
+        shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(
+            io.BytesIO(len(text).to_bytes(4, "little") + text), max_header_size=len(text)
+        )
+    if min(shape, default=0) < 0 or any(isinstance(size, bool) for size in shape) or dtype.subdtype:
+        raise ValueError(f"its shape is {shape}, of {dtype}")
+    if math.prod(max(size, 1) for size in shape) * max(dtype.itemsize, 1) >= 1 << 62:
+        raise ValueError(f"its shape {shape} is larger than any file")
+    return NpyHeader(shape, dtype, fortran_order, 8 + width + length)
+
+
+def read_header(where: str, read: Callable[[int], bytes], file_size: int) -> NpyHeader:
+    """Return the header of a .npy file of `file_size` bytes, whose next bytes `read(size)` gives."""
+    try:
+        header = _parse(read)
+    except DataError:
+        raise
+    except (
+        ValueError,
+        TypeError,
+        IndexError,
+        SyntaxError,
+        RecursionError,
+        OverflowError,
+        tokenize.TokenError,
+    ) as error:
+        raise DataError(f"{where}: not a sound NumPy array: {error!s:.200}. Restore it from its source.") from error
+    if not header.dtype.hasobject and header.size + header.data_size > file_size:
+        raise DataError(
+            f"{where}: an array of shape {header.shape} ends at byte {header.size + header.data_size:,}, but there "
+            f"are {file_size:,}. It is truncated; restore it from its source."
+        )
+    return header
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """One .npy file: on disk as it is, or as a member of an archive."""
+
+    file: File
+    name: str
+    header: NpyHeader
+    offset: int | None  # of the first value in the file; None if the array is compressed
+    member: str = ""  # its name in the archive
+    stored_size: int = 0  # of that member, compressed
+    is_record: bool = False
+
+    def as_record(self) -> StoredArray:
+        """Return the whole array as one row. An axis of length 1 moves no value, in either order."""
+        header = dataclasses.replace(self.header, shape=(1, *self.header.shape))
+        return dataclasses.replace(self, header=header, is_record=True)
+
+    @contextlib.contextmanager
+    def inflated(self) -> Iterator[IO[bytes]]:
+        """Yield the values of a compressed array as a stream. Its checksum is verified when the last byte is read."""
+        with open_zip(self.file) as archive, archive.open(self.member) as stream:
+            stream.read(self.header.size)
+            yield stream
+
+
+def is_array_member(name: str) -> bool:
+    return name.endswith(".npy") and not name.startswith("__MACOSX/")
+
+
+def arrays_in_archive(file: File) -> list[StoredArray]:
+    arrays = []
+    with open_zip(file) as archive:
+        for name in dict.fromkeys(filter(is_array_member, archive.namelist())):
+            member, short = archive.getinfo(name), name.removesuffix(".npy")
+            plain = member.compress_type == zipfile.ZIP_STORED
+            with archive.open(member) as stream:
+                size = min(member.file_size, member.compress_size, file.size) if plain else member.file_size
+                header = read_header(f"{file.path}, array {short!r}", stream.read, size)
+            offset = int(data_offsets(file, np.array([member.header_offset]))[0]) + header.size if plain else None
+            arrays.append(StoredArray(file, short, header, offset, name, member.compress_size))
+    return arrays
+
+
+# This much of an array is in memory at once while rows are picked from it.
+_PIECE_BYTES = 1 << 20
+# A read call costs about as much as copying this many bytes.
+_CALL_BYTES = 4096
+
+
+class StridedColumn(FileColumn):
+    """An array that is compressed, or whose rows are not end to end.
+
+    On disk it is a number of planes, each with one run of bytes from every row.
+    """
+
+    def __init__(self, array: StoredArray, axis: int) -> None:
+        header = array.header
+        self._array, self._axis = array, axis
+        self._shape = header.shape[::-1] if header.fortran_order else header.shape
+        self._stored_axis = len(self._shape) - 1 - axis if header.fortran_order else axis
+        self._planes = math.prod(self._shape[: self._stored_axis])
+        self._run = math.prod(self._shape[self._stored_axis + 1 :]) * header.dtype.itemsize
+        field = Field(header.dtype.newbyteorder("="), header.shape[:axis] + header.shape[axis + 1 :])
+        super().__init__(array.file, field, header.shape[axis], array.name, axis)
+        self._files = FileSet([array.file])
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Array:
+        header, axis = self._array.header, self._stored_axis
+        stored = np.empty((*self._shape[:axis], len(rows), *self._shape[axis + 1 :]), header.dtype)
+        if stored.nbytes:
+            runs = as_bytes(stored).reshape(self._planes, len(rows), self._run)
+            if self._array.offset is not None and len(rows) * _CALL_BYTES < len(self) * self._run:
+                self._read_runs(self._array.offset, rows, runs, context)
+            else:
+                self._scan(rows, runs, context)
+        values = np.moveaxis(stored.T if header.fortran_order else stored, self._axis, 0)
+        return np.ascontiguousarray(values, self.field.dtype)
+
+    def _read_runs(self, offset: int, rows: Rows, runs: Bytes, context: ReadContext) -> None:
+        per_call = max(1, _PIECE_BYTES // 16 // len(rows))
+        for first in range(0, self._planes, per_call):
+            planes = np.arange(first, min(first + per_call, self._planes))
+            offsets = offset + (planes[:, None] * len(self) + rows).ravel() * self._run
+            out = as_bytes(runs[first : first + per_call])
+            self._files.read_ranges(offsets, np.full(len(offsets), self._run), out, context)
+
+    def _scan(self, rows: Rows, runs: Bytes, context: ReadContext) -> None:
+        order = np.argsort(rows, kind="stable")
+        ordered = rows[order]
+        for plane, row, piece in self._pieces(context):
+            low, high = np.searchsorted(ordered, (row, row + piece.shape[1]))
+            runs[plane : plane + len(piece), order[low:high]] = piece[:, ordered[low:high] - row]
+
+    def _spans(self) -> Iterator[tuple[int, int, tuple[int, int, int]]]:
+        """Cover the whole array in stored order: several planes at a time, or a part of one."""
+        length, count = len(self), max(1, _PIECE_BYTES // self._run)
+        planes = max(1, count // length)
+        for plane in range(0, self._planes, planes):
+            for row in range(0, length, count):
+                yield plane, row, (min(planes, self._planes - plane), min(count, length - row), self._run)
+
+    def _pieces(self, context: ReadContext) -> Iterator[tuple[int, int, Bytes]]:
+        array = self._array
+        if array.offset is not None:
+            for plane, row, shape in self._spans():
+                data = array.file.read(array.offset + (plane * len(self) + row) * self._run, math.prod(shape))
+                context.bytes_read += len(data)
+                yield plane, row, np.frombuffer(data, np.uint8).reshape(shape)
+            return
+        with array.inflated() as stream, context.decoding():
+            for plane, row, shape in self._spans():
+                data = stream.read(math.prod(shape))
+                if len(data) < math.prod(shape):
+                    raise EOFError(f"the array {array.name!r} ends early")
+                context.bytes_decoded += len(data)
+                yield plane, row, np.frombuffer(data, np.uint8).reshape(shape)
+            while stream.read(_PIECE_BYTES):  # only the end of the member brings its checksum
+                pass
+        context.bytes_read += array.stored_size
+
+    def blocks(self, rows: Rows) -> Rows | None:
+        return np.zeros(len(rows), np.int64) if self._array.offset is None and not self._array.is_record else None
+
+    def storage(self) -> Storage:
+        if self._array.offset is None:
+            return Storage("compressed", self._array.header.shape, ("zip",), amplification=max(1, len(self)))
+        return Storage("contiguous" if self._planes == 1 else "strided")
+
+
+def stored_column(array: StoredArray, axis: int) -> Column:
+    """Return the array's rows as they are stored, structured or not."""
+    header = array.header
+    if array.offset is not None and axis == 0 and not header.fortran_order and header.data_size:
+        return ContiguousColumn(array.file, array.name, array.offset, header.shape, header.dtype)
+    return StridedColumn(array, axis)
