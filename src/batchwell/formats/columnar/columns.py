@@ -7,10 +7,11 @@ import functools
 import os
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
@@ -175,6 +176,15 @@ class GroupColumn(Column):
     def close(self) -> None:
         if self._files:
             self._files.close()
+
+
+class ArrowText(TextColumn):
+    """Text in memory, copied from Arrow's buffers in one piece. A null is empty."""
+
+    def __init__(self, arrays: Iterable[pa.Array]) -> None:
+        pieces = [array.cast(pa.large_string()).fill_null("") for array in arrays]
+        _, offsets, data = (joined := pa.concat_arrays([pa.array([], pa.large_string()), *pieces])).buffers()
+        self.data, self.edges = data.to_pybytes(), np.frombuffer(offsets, np.int64, len(joined) + 1)
 
 
 class WholeValues(SpanColumn):

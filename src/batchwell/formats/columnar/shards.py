@@ -50,6 +50,8 @@ class Shard(ABC):
     schema: pa.Schema
     # The number of rows in each group.
     lengths: list[int]
+    # Whether it is a table in hand that lies in mapped files, and so may be larger than memory.
+    is_mapped = False
 
     @abstractmethod
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
@@ -112,7 +114,8 @@ class MemoryShard(Shard):
 
     groups_are = "memory"
 
-    def __init__(self, name: str, table: pa.Table) -> None:
+    def __init__(self, name: str, table: pa.Table, is_mapped: bool) -> None:
+        self.is_mapped = is_mapped
         self.name, self.schema, self._batches = name, table.schema, table.to_batches()
         self.lengths = [batch.num_rows for batch in self._batches]
 

@@ -24,7 +24,7 @@ from batchwell.dataset.views import RowView
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import Request
 from batchwell.formats.columnar import Options
-from batchwell.formats.columnar.columns import GroupColumn, ImageBytes, WholeValues
+from batchwell.formats.columnar.columns import ArrowText, GroupColumn, ImageBytes, WholeValues
 from batchwell.formats.columnar.hub import Layout
 from batchwell.formats.columnar.schema import Leaf, leaves_of
 from batchwell.formats.columnar.shards import FileShard, MemoryShard, Shard
@@ -135,6 +135,8 @@ class _Fields:
         if is_whole_number and not (first.classes or first.as_text) and any(s.has_nulls(leaf) for s, leaf in pairs):
             leaves = [dataclasses.replace(leaf, dtype=np.dtype(np.float64)) for leaf in leaves]
         if files is None:
+            if first.field == ArrowText.field and not (first.as_text or shards[0].is_mapped):
+                return ArrowText(shards[0].arrays(first))
             column = GroupColumn(shards, leaves, None)
             if len(column) and (sample_bytes(column.field) or np.inf) <= _JOINED_ROW_BYTES:
                 with contextlib.suppress(DataError):
@@ -178,10 +180,11 @@ class _Fields:
                 leaves = [dataclasses.replace(leaf, as_text=True) for leaf in leaves]
             elif first.content == "text":
                 leaves = [dataclasses.replace(leaf, classes=None) for leaf in leaves]
+            if name not in text and first.is_categorical and (classes := first.classes or self._classes_of(name)):
+                leaves = [dataclasses.replace(leaf, classes=classes, dtype=np.dtype(np.int64)) for leaf in leaves]
             column = self._stored(shards, leaves, files)
-            if name not in text and first.content == "text" and (first.classes or first.is_categorical):
-                classes = first.classes or self._classes_of(name)
-                column = with_classes(column, classes) if classes else column
+            if name not in text and first.content == "text" and first.classes and not first.is_categorical:
+                column = with_classes(column, first.classes)
             elif name not in text and first.content == "bytes" and not image:
                 column = images_if_encoded(column, request, name)
             columns[name] = column
@@ -279,7 +282,7 @@ def describe_files(
 def describe_in_hand(value: Any, request: Request[Options]) -> Source:
     """Return the source of a pyarrow table, or of a Dataset or DatasetDict of `datasets`. Images are not copied."""
     name, given = f"<{type(value).__name__}>", dict(value) if isinstance(value, Mapping) else {"": value}
-    shards = {split: MemoryShard(name, _table_in(one)) for split, one in given.items()}
+    shards = {split: MemoryShard(name, _table_in(one), bool(getattr(one, "cache_files", ()))) for split, one in given.items()}
     tables: dict[str, Table] = {}
     # The paths of images in hand are the user's own, so they may lead anywhere.
     fields = _Fields(request, {}, None, list(shards.values()))

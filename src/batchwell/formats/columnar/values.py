@@ -12,7 +12,7 @@ from pyarrow import types
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.formats.columnar.schema import Leaf
-from batchwell.formats.columns.labels import BLANK
+from batchwell.formats.columns.labels import BLANK, Classes, class_name
 
 _AS_TEXT = "Name the field in text= to have it as JSON, or leave it out of fields=."
 
@@ -141,9 +141,19 @@ def _shaped(flat: Array, leaf: Leaf, lengths: list[Rows]) -> Values:
     ]
 
 
+def _class_numbers(array: pa.Array, classes: Classes) -> Array:
+    """Return the place in `classes` of each name, which is looked up once however often it occurs."""
+    array = array if types.is_dictionary(array.type) else array.dictionary_encode()
+    places = {class_name(name): place for place, name in enumerate(classes)}
+    numbers = [places.get(class_name(name or ""), BLANK) for name in array.dictionary.to_pylist()]
+    return np.array([*numbers, BLANK], np.int64)[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+
+
 def samples_of(column: pa.Array, leaf: Leaf) -> Values:
     """Return a sample for each row. A single array may be a view of `column`; the samples of a list are new."""
     lengths, array = descend(column, leaf)
+    if leaf.content == "text" and leaf.classes:
+        return _class_numbers(array, leaf.classes)
     array = array.dictionary_decode() if types.is_dictionary(array.type) else array
     if leaf.as_text:
         items = _nested(array.to_pylist(), lengths)
