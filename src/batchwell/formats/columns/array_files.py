@@ -8,7 +8,6 @@ import functools
 import gzip
 import io
 import math
-import tokenize
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple, cast
@@ -20,17 +19,17 @@ from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Storage, Wrapper
 from batchwell.dataset.field import Field, fits, fixed_shape, shared_shape, summary
 from batchwell.errors import DataError
 from batchwell.formats.columns.file_bytes import FileBytes
+from batchwell.formats.columns.npy_header import NPY_MAGIC, read_npy_header
 from batchwell.io.context import ReadContext
 from batchwell.io.progress import progress
 
-_NPY_MAGIC, _GZIP_MAGIC = b"\x93NUMPY", b"\x1f\x8b"
+_GZIP_MAGIC = b"\x1f\x8b"
 # A NIfTI file starts with the size of its header, which tells its version.
 _NIFTI_VERSIONS = {
     size.to_bytes(4, order): version for version, size in ((1, 348), (2, 540)) for order in ("little", "big")
 }
-_MOST_HEADER_BYTES = 10_000
 _PROBED_ROWS, _PROBED_MEMBERS = 8, 32
-_FORMAT_ERRORS = (ValueError, TypeError, SyntaxError, OverflowError, EOFError, OSError, zlib.error, tokenize.TokenError)
+_FORMAT_ERRORS = (ValueError, TypeError, OverflowError, EOFError, OSError, zlib.error)
 
 
 class _Stored(NamedTuple):
@@ -48,22 +47,9 @@ class _Stored(NamedTuple):
         return np.result_type(self.dtype, np.float64) if self.scale else self.dtype.newbyteorder("=")
 
 
-@functools.lru_cache(maxsize=1024)
-def _parse_npy(header: bytes) -> _Stored:
-    stream = io.BytesIO(header)
-    is_first = np.lib.format.read_magic(stream) == (1, 0)
-    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
-    shape, is_fortran, dtype = read(stream)
-    return _Stored(shape, dtype, "F" if is_fortran else "C", len(header))
-
-
 def _npy_header(stream: IO[bytes]) -> _Stored:
-    start = stream.read(12)
-    if not start.startswith(_NPY_MAGIC):
-        raise ValueError("it is not a .npy file, as the others of its field are")
-    end = 10 if start[6:7] == b"\1" else 12
-    size = end + int.from_bytes(start[8:end], "little")
-    return _parse_npy(start + stream.read(max(0, min(size, _MOST_HEADER_BYTES) - len(start))))
+    header = read_npy_header(stream.read)
+    return _Stored(header.shape, header.dtype, "F" if header.fortran_order else "C", header.size)
 
 
 def _nifti_header(stream: IO[bytes]) -> _Stored:
@@ -162,9 +148,9 @@ class _ArrayFiles(Wrapper):
 def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:
     for row in range(min(len(files), _PROBED_ROWS)):
         with contextlib.suppress(DataError), files.open(row) as file, _unpacked(file, str) as stream:
-            start = stream.read(len(_NPY_MAGIC))
-            if start == _NPY_MAGIC or start[:4] in _NIFTI_VERSIONS:
-                return _npy_header if start == _NPY_MAGIC else _nifti_header
+            start = stream.read(len(NPY_MAGIC))
+            if start == NPY_MAGIC or start[:4] in _NIFTI_VERSIONS:
+                return _npy_header if start == NPY_MAGIC else _nifti_header
     return None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,7 +13,7 @@ from batchwell.dataset.episodes import EpisodeColumn
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
-from batchwell.formats.columns.images import image_column, images_if_encoded
+from batchwell.formats.columns.images import images_if_encoded, with_size
 from batchwell.io.context import Encoded, ReadContext
 from batchwell.io.store import Range
 
@@ -98,6 +97,5 @@ def frames_if_encoded(stored: Column, request: Request[ImageOptions], name: str)
     if images is files:
         return None
     if size := _shared_size(images, files.edges[:-1][lengths > 0]):
-        declared = dataclasses.replace(images.field, shape=size + images.field.shape[2:])
-        images = image_column(files, request, name, field=declared)
+        images = with_size(images, size)
     return _Frames(images, files.edges, stored)

@@ -41,7 +41,7 @@ def _decoding(options: ImageOptions) -> Decoding:
     return Decoding(
         shape=(None, None, 3) if options.mode in (None, "RGB") else (None, None),
         convert=options.mode != "unchanged",
-        exif=bool(options.exif),
+        exif=options.exif is None or bool(options.exif),
         fast_jpeg=options.jpeg == "fast",
         max_pixels=int(options.max_pixels or MAX_PIXELS),
         pages=1 if options.mode == "unchanged" else None,
@@ -231,6 +231,13 @@ def _images(
 def image_column(base: Column, request: Request[ImageOptions], name: str, *, field: Field | None = None) -> Column:
     """Decode a column of bytes as the request's options say. `field` is the type and shape that the source declares."""
     return _images(base, request, name, field) if request.options.decodes else base
+
+
+def with_size(images: Column, size: tuple[int, int]) -> Column:
+    """Return a column of `images_if_encoded` with a fixed height and width. An image of another size is an error."""
+    assert isinstance(images, _ImageColumn) and images.decoding
+    decoding = dataclasses.replace(images.decoding, shape=size + images.decoding.shape[2:])
+    return _ImageColumn(images.base, decoding, images.field.kind or "image", ())
 
 
 def _holds_bytes(column: Column) -> bool:
