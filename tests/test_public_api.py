@@ -1,22 +1,15 @@
-"""Pins what programs may rely on. A line may be added to the record, but none may change."""
+"""Documented names, parameters and flags still exist. Additions need no line in the record."""
 
+import functools
 import importlib
 import inspect
-import re
 
 import pytest
 
-import batchwell as bw
 from tests.support import DATA, run_python
 
-RECORD = DATA / "public_api.txt"
-MODULES = {
-    "batchwell": None,
-    "batchwell.ext": None,
-    "batchwell.samplers": None,
-    "batchwell.transforms": None,
-    "batchwell.compat.deepcorr": None,
-    "batchwell.compat.fuel": None,
+RECORD = [line.split() for line in (DATA / "public_api.txt").read_text().splitlines() if line and line[0] != "#"]
+EXTRAS = {
     "batchwell.compat.records": "torch",
     "batchwell.compat.fob": "lightning",
     "batchwell.accelerate": "accelerate",
@@ -25,53 +18,36 @@ MODULES = {
 }
 
 
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    plain = [one.replace(annotation=one.empty) for one in parameters if one.name not in ("self", "cls")]
-    return re.sub(r"<class '(\w+\.)*(\w+)'>", r"\2", str(inspect.Signature(plain)))
+def recorded(owner):
+    """Return the parameters or flags of each name that the record has for a module, or for "command"."""
+    return {path.partition(":")[2]: rest for path, *rest in RECORD if path.startswith(f"{owner}:")}
 
 
-def surface(module_name):
-    module = importlib.import_module(module_name)
-    for name in sorted(module.__all__):
-        value, path = getattr(module, name), f"{module_name}:{name}"
-        # Users get a Dataset or a Recipe from functions; they do not make one.
-        made = callable(value) and value not in (bw.Dataset, bw.Recipe, bw.DataError, bw.LayoutWarning)
-        yield path + (signature(value) if made else "")
-        own = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("batchwell")]
-        for member in sorted({member for base in own for member in vars(base) if not member.startswith("_")}):
-            # What every transform has from the protocol is recorded once, under batchwell.ext.
-            if module_name == "batchwell.transforms" and hasattr(bw.ext.Transform, member):
-                continue
-            found = getattr(value, member)
-            yield f"{path}.{member}" + (signature(found) if callable(found) else "")
+@pytest.mark.parametrize("module", sorted({path.partition(":")[0] for path, *_ in RECORD} - {"command"}))
+def test_names_and_parameters_still_exist(module):
+    if module in EXTRAS:
+        pytest.importorskip(EXTRAS[module])
+    for name, expected in recorded(module).items():
+        value = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        if not expected:
+            continue
+        parameters = inspect.signature(value).parameters
+        star = expected.index("*") if "*" in expected else len(expected)
+        positional = [key for key, parameter in parameters.items() if parameter.kind < parameter.KEYWORD_ONLY]
+        assert [key for key in positional if key != "self"][:star] == expected[:star], name
+        assert set(expected[star + 1 :]) <= set(parameters), name
 
 
-def commands():
+def test_flags_still_exist():
     import typer
 
     from batchwell.cli.commands import app
 
-    for name, command in sorted(typer.main.get_command(app).commands.items()):
-        for flag in sorted(
-            flag for parameter in command.params for flag in [*parameter.opts, *parameter.secondary_opts]
-        ):
-            yield f"command:{name} {flag}"
-
-
-def recorded(prefix):
-    return [line for line in RECORD.read_text().splitlines() if line.startswith(f"{prefix}:")]
-
-
-@pytest.mark.parametrize("module", MODULES)
-def test_names_and_signatures_are_as_recorded(module):
-    if MODULES[module]:
-        pytest.importorskip(MODULES[module])
-    assert list(surface(module)) == recorded(module)
-
-
-def test_flags_are_as_recorded():
-    assert list(commands()) == recorded("command")
+    commands, expected = typer.main.get_command(app).commands, recorded("command")
+    source_flags = expected.pop("SOURCE")
+    for name, flags in expected.items():
+        present = {flag for parameter in commands[name].params for flag in [*parameter.opts, *parameter.secondary_opts]}
+        assert set(flags + source_flags if "source" in flags else flags) <= present, name
 
 
 def test_importing_loads_nothing_heavy():

@@ -10,17 +10,17 @@ import json
 import os
 import pickle
 import sys
-import tempfile
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
 import batchwell as bw
-from tests.released.cases import CASES, SOURCES
-from tests.released.inputs import DATA, RELEASED, make_missing
+from tests.released.cases import CASES
+from tests.released.inputs import DATA, RELEASED
 from tests.released.pickles import PICKLES, behaviour, pickle_path
-from tests.released.recording import orders, recorded, run, values_path
+from tests.released.recording import recorded, two_epochs, values_path
+from tests.released.states import RANKS, STATE_CASES, record_states
 
 
 def create(path):
@@ -29,11 +29,11 @@ def create(path):
 
 
 def record_stream(name):
-    entry, values = run(CASES[name])
-    if values:
+    stream = two_epochs(CASES[name])
+    if stream.values:
         with create(values_path(name)) as file:
-            np.savez_compressed(file, values=np.concatenate(values))
-    return entry
+            np.savez_compressed(file, values=np.concatenate(stream.values))
+    return stream.digests
 
 
 def record_pickle(name):
@@ -65,12 +65,12 @@ def main():
     if package.is_relative_to(DATA.parent.parent):
         sys.exit(f"{package} is the code under test. Put the src folder of a release on PYTHONPATH.")
     print(f"Recording Batchwell {bw.__version__} from {package}")
-    with tempfile.TemporaryDirectory() as cache, contextlib.chdir(DATA):
-        os.environ["BATCHWELL_CACHE_DIR"] = cache
-        make_missing()
+    with contextlib.chdir(DATA):
         add_missing("streams", CASES, record_stream)
-        add_missing("orders", SOURCES, lambda name: orders(SOURCES[name]))
         add_missing("pickles", PICKLES, record_pickle)
+        version = bw.Loader([0], 1).state_dict()["version"]
+        runs = {f"{name}-on{ranks}": (name, ranks) for name in STATE_CASES for ranks in RANKS}
+        add_missing(f"states_version{version}", runs, lambda key: record_states(*runs[key]))
 
 
 if __name__ == "__main__":

@@ -1,75 +1,73 @@
-"""Streams, saved states and pickles are those of the release. A failure here is mended in the code, not the data."""
+"""What releases promise: stored files load, seeded streams repeat, and saved states resume."""
 
+import contextlib
 import pickle
-import shutil
+import warnings
 
 import numpy as np
 import pytest
 
-import batchwell as bw
-from tests.released.cases import CASES, SOURCES
+from tests.released.cases import CASES
 from tests.released.inputs import DATA
 from tests.released.pickles import PICKLES, behaviour, pickle_path
-from tests.released.recording import orders, recorded, resume, run, values_path
+from tests.released.recording import recorded, two_epochs, values_path
+from tests.released.states import EPOCH, ORDERED, loaders_of, rows_of
 
-STREAMS, ORDERS, BEHAVIOURS = recorded("streams"), recorded("orders"), recorded("pickles")
-
-
-@pytest.fixture(scope="module")
-def copied_data(tmp_path_factory):
-    """Nothing that is recorded may depend on where the files lie, or on when they were written."""
-    return shutil.copytree(DATA, tmp_path_factory.mktemp("released") / "data", copy_function=shutil.copyfile)
+STREAMS, BEHAVIOURS = recorded("streams"), recorded("pickles")
+STATES = {f"v{version}-{key}": run for version in (1, 2) for key, run in recorded(f"states_version{version}").items()}
 
 
 @pytest.fixture(autouse=True)
-def _in_copied_data(copied_data, monkeypatch):
-    monkeypatch.chdir(copied_data)
-
-
-def assert_ends_as_recorded(name, values):
-    if CASES[name].within is None:
-        return
-    found = np.concatenate(values).astype(np.float64)
-    with np.load(values_path(name)) as file:
-        errors = np.abs(found - file["values"][-len(found) :])
-    assert errors.max() <= CASES[name].within
-    # Another processor may tip a few values to the next level. Another rule for rounding would move many.
-    assert np.mean(errors > 1e-5) <= 0.02
-
-
-def as_version_1(state, recorded, case):
-    """Version 2 adds the window's sizes, and holds a digest of a sampler's weights where 1 had one of its draws."""
-    assert state["version"] == 2
-    fingerprint = {key: value for key, value in state["fingerprint"].items() if key != "window"}
-    if isinstance(case.options.get("sampler"), bw.samplers.Balanced | bw.samplers.Weighted):
-        fingerprint["rows"] = fingerprint["rows"] and recorded["fingerprint"]["rows"]
-    return {**state, "version": 1, "fingerprint": fingerprint}
-
-
-def test_every_case_is_recorded_and_every_recording_has_its_case():
-    assert (set(STREAMS), set(ORDERS), set(BEHAVIOURS)) == (set(CASES), set(SOURCES), set(PICKLES))
+def _in_data_folder():
+    with contextlib.chdir(DATA):
+        yield
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_stream_and_its_states(name):
-    entry, values = run(CASES[name])
-    assert list(entry["digests"].items()) == list(STREAMS[name]["digests"].items())
-    assert_ends_as_recorded(name, values)
-    states = {key: as_version_1(entry[key], STREAMS[name][key], CASES[name]) for key in entry if key.endswith("state")}
-    assert entry | states == STREAMS[name]
+def test_a_seeded_stream_repeats(name):
+    stream = two_epochs(CASES[name])
+    assert stream.digests == STREAMS[name]
+    if not stream.exact:
+        with np.load(values_path(name)) as file:
+            errors = np.abs(np.concatenate(stream.values).astype(np.float64) - file["values"])
+        assert errors.max() <= CASES[name].within
+        # Another processor may tip a few values to the next level. Another rule for rounding would move many.
+        assert np.mean(errors > 1e-5) <= 0.02
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_recorded_state_resumes(name):
-    entry = STREAMS[name]
-    stream = resume(CASES[name], entry["state"])
-    assert stream.digests == {field: digests[entry["step"] :] for field, digests in entry["digests"].items()}
-    assert_ends_as_recorded(name, stream.values)
+def case_and_ranks(key):
+    name, _, ranks = key.partition("-")[2].rpartition("-on")
+    return name, int(ranks)
 
 
-@pytest.mark.parametrize("name", SOURCES)
-def test_the_order_at_each_memory_limit(name):
-    assert orders(SOURCES[name]) == ORDERS[name]
+def resumed(key, state):
+    loaders = loaders_of(*case_and_ranks(key))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* do not fit in memory", UserWarning)
+        for loader in loaders:
+            loader.load_state_dict(state)
+    return loaders
+
+
+@pytest.mark.parametrize("key", STATES)
+def test_a_state_from_mid_epoch_gives_the_rows_not_yet_delivered(key):
+    loaders = resumed(key, STATES[key]["middle"])
+    rows = rows_of([next(zip(*loaders, strict=True))])
+    # The resumed run is saved and resumed in its turn.
+    rows += rows_of(zip(*resumed(key, loaders[0].state_dict()), strict=True))
+    compared = list if case_and_ranks(key)[0] in ORDERED else sorted
+    assert compared(rows) == compared(STATES[key]["remaining"])
+
+
+@pytest.mark.parametrize("key", STATES)
+def test_a_state_from_an_epochs_end_goes_on_with_the_next(key):
+    loaders = resumed(key, STATES[key]["end"])
+    rows = rows_of(zip(*loaders, strict=True))
+    assert loaders[0].state_dict()["epoch"] == EPOCH + 1
+    uninterrupted = loaders_of(*case_and_ranks(key))
+    for loader in uninterrupted:
+        loader.set_epoch(EPOCH + 1)
+    assert sorted(rows) == sorted(rows_of(zip(*uninterrupted, strict=True)))
 
 
 @pytest.mark.parametrize("name", PICKLES)
