@@ -104,7 +104,7 @@ def test_a_state_from_other_data_or_another_order_is_refused(chunked, tmp_path):
         (chunked.subset(slice(None, None, -1)), {}, "other data"),
         (chunked, {"seed": 1}, "seed=0"),
         (chunked, {"shuffle": False}, "another order"),
-        (chunked, {"memory": SMALL}, "another order"),
+        (chunked, {"shuffle": "blocks", "memory": SMALL}, "another order"),
     ]:
         with pytest.raises(ValueError, match=message):
             bw.Loader(data, 10, **{"shuffle": True, **options}).load_state_dict(loader.state_dict())

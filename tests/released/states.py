@@ -33,8 +33,8 @@ def netcdf(**options):
     return bw.open("released/scaled.nc", fields=["t2m"], **options).with_index()
 
 
-def netcdf_windows():
-    return netcdf(unpack=False).episodes().windows({"t2m": range(3)}).with_index()
+def netcdf_windows(unpack=False):
+    return netcdf(unpack=unpack).episodes().windows({"t2m": range(3)}).with_index()
 
 
 def loader(data, batch_size=4, **options):

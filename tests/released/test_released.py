@@ -7,11 +7,12 @@ import warnings
 import numpy as np
 import pytest
 
+import batchwell as bw
 from tests.released.cases import CASES
 from tests.released.inputs import DATA
 from tests.released.pickles import PICKLES, behaviour, pickle_path
 from tests.released.recording import recorded, two_epochs, values_path
-from tests.released.states import EPOCH, ORDERED, loaders_of, rows_of
+from tests.released.states import EPOCH, ORDERED, SMALL_FOR_NETCDF, chunked, loaders_of, netcdf, netcdf_windows, rows_of
 
 STREAMS, BEHAVIOURS = recorded("streams"), recorded("pickles")
 STATES = {f"v{version}-{key}": run for version in (1, 2) for key, run in recorded(f"states_version{version}").items()}
@@ -68,6 +69,38 @@ def test_a_state_from_an_epochs_end_goes_on_with_the_next(key):
     for loader in uninterrupted:
         loader.set_epoch(EPOCH + 1)
     assert sorted(rows) == sorted(rows_of(zip(*uninterrupted, strict=True)))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("place", ["middle", "end"])
+def test_an_earlier_state_is_checked_by_seed_order_and_length(version, place):
+    state = STATES[f"v{version}-full-on1"][place]
+    bw.Loader(bw.from_arrays({"other": np.zeros(62)}), 4, shuffle=True, seed=3).load_state_dict(state)
+    for data, options, cause in [
+        (chunked().subset(slice(61)), {"shuffle": True, "seed": 3}, "other data"),
+        (chunked(), {"shuffle": True, "seed": 4}, "seed=3"),
+        (chunked(), {"seed": 3}, "another order"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            bw.Loader(data, 4, **options).load_state_dict(state)
+
+
+def test_a_full_shuffle_of_rows_that_no_longer_fit_resumes_and_reports_its_cost():
+    with pytest.warns(UserWarning, match="mixes only"):
+        loader = bw.Loader(netcdf(unpack=True), 4, shuffle=True, seed=3, memory=2 * SMALL_FOR_NETCDF)
+    run = STATES["v2-netcdf-no-longer-fitting-on1"]
+    with pytest.warns(UserWarning, match="decodes a chunk for each row"):
+        loader.load_state_dict(run["middle"])
+    assert [row for batch in loader for row in 2 * (batch["t2m"][:, 0, 0] - 270)] == run["remaining"]
+
+
+@pytest.mark.filterwarnings("ignore:.*mixes only")
+def test_pools_of_windows_that_are_now_decoded_resume_between_epochs():
+    loader = bw.Loader(netcdf_windows(unpack=True), 4, shuffle=True, seed=3, memory=SMALL_FOR_NETCDF)
+    with pytest.raises(ValueError, match="unpack=False"):
+        loader.load_state_dict(STATES["v2-pools-of-windows-on1"]["middle"])
+    loader.load_state_dict(STATES["v2-pools-of-windows-on1"]["end"])
+    assert sorted(rows_of([loader])) == list(range(60))
 
 
 @pytest.mark.parametrize("name", PICKLES)

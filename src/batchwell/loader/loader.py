@@ -10,7 +10,7 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -175,8 +175,7 @@ class Loader:
         )
         ranks = self._shard[1] if isinstance(self._shard, tuple) else launched_rank()[1] if self._shard else 1
         budget, self._order = self._ordering(shuffle, sampler, batch_sampler, ranks > 1)
-        is_remote = any(column._is_remote() for column in builder.reader.columns.values())
-        self._chooses_shuffle = is_remote and sampler is None and (shuffle is True or (mix is not None and not shuffle))
+        self._chooses_shuffle = sampler is None and (shuffle is True or (mix is not None and not shuffle))
         self._traffic, self._epoch_traffic = Traffic(), Traffic()
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
         _take_up(builder)
@@ -370,15 +369,12 @@ class Loader:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        with wherever_files_lie():
-            return self._fingerprint_in_place()
-
-    def _fingerprint_in_place(self) -> str:
         length = self._order.row_count
         # Of a foreign Dataset only the length is known.
         if self._table is None:
             return f"{length} items"
-        return digest(length, *(column.fingerprint() for column in self._table.columns.values()))
+        with wherever_files_lie():
+            return digest(length, *(column.fingerprint() for column in self._table.columns.values()))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch taken. It is small, JSON-able, and the same on every rank."""
@@ -386,12 +382,14 @@ class Loader:
         return save_state(cursor, self._fingerprint, self._order)
 
     def _as_when_saved(self, state: Any) -> tuple[LoaderConfig, Order]:
-        """Return the shuffle that a state is from, since shuffle=True chooses by where data lies and by the ranks."""
+        """Return the shuffle that a state is from, since shuffle=True chooses by what a row costs to read."""
         if self._chooses_shuffle and not is_of_order(state, self._order):
             for shuffle, among_ranks in ((True, False), (True, True), ("full", False)):
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings(action="always", record=True) as costs:
                     budget, order = self._ordering(shuffle, None, self.batch_sampler, among_ranks)
                 if is_of_order(state, order):
+                    for cost in costs:
+                        warnings.warn(cost.message, stacklevel=3)
                     return dataclasses.replace(self._config, budget=budget), order
         return self._config, self._order
 
@@ -400,10 +398,8 @@ class Loader:
 
         Raises ValueError for a state from other data or another order.
         """
-        is_first_version = isinstance(state, Mapping) and state.get("version") == 1
-        data = self._fingerprint_in_place() if is_first_version else self._fingerprint
         config, order = self._as_when_saved(state)
-        cursor, order = load_state(state, data, order)
+        cursor, order = load_state(state, self._fingerprint, order)
         # A rank that is looked up may not be known yet; the first batch checks again.
         if cursor.under_way and order.interleaved and self._shard is not True:
             require_same("world_size", cursor.world_size, self._own_shard().world_size)
