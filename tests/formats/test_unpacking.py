@@ -1,23 +1,27 @@
 """Tests `unpack` and `along` on netCDF-4 and Zarr, against xarray."""
 
+import pickle
+import subprocess
+import sys
 import warnings
 
 import cftime
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 import xarray as xr
 
 import batchwell as bw
-from tests.formats.zarr.support import FIXTURES, ramp, read_boxes
-from tests.support import assert_same, warned
+from tests.formats.zarr.support import FIXTURES, ramp, read_boxes, write
+from tests.support import assert_same, refused, warned
 
 
 @pytest.fixture(params=["netcdf", "zarr2", "zarr3"])
 def save(request, tmp_path):
     """Writes variables, given as (dimensions, stored values, attributes). Returns the path and what xarray reads."""
 
-    def write(variables, stem="a", **options):
+    def save(variables, stem="a", **options):
         dataset, path = xr.Dataset(variables), tmp_path / f"{stem}.{'nc' if request.param == 'netcdf' else 'zarr'}"
         with warnings.catch_warnings(action="ignore"):
             if request.param == "netcdf":
@@ -26,7 +30,13 @@ def save(request, tmp_path):
                 dataset.to_zarr(path, zarr_format=int(request.param[-1]), write_empty_chunks=True)
             return path, xr.load_dataset(path, **options)
 
-    return write
+    return save
+
+
+def one_array(path, values, **attributes):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=values).attrs.update(attributes)
+    return path
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -55,13 +65,19 @@ def test_the_recorded_stores(version):
         ("i1", {"_Unsigned": "true", "_FillValue": np.int8(-2), "scale_factor": 2.0}),
         ("f8", {"units": "days since 1850-1-1 12:00", "_FillValue": 3.0}),
         ("i4", {"units": "minutes since 2001-02-03T04:05:06.5+02:30", "_FillValue": 3}),
+        ("i2", {"units": "hrs since 1999-12-31 18:00"}),
+        ("i8", {"units": "nanoseconds since 2020-01-01"}),
+        ("i2", {"units": "days since 2000-01-01", "scale_factor": 0.25}),
+        ("i4", {"units": "hours", "dtype": "timedelta64[s]", "_FillValue": 3}),
+        ("i4", {"units": "days"}),
     ],
 )
 def test_values_are_those_of_xarray(save, dtype, attributes):
     stored = (ramp(4, 6) - 4 * (dtype == "i1")).astype(dtype)
     path, expected = save({"x": (("time", "place"), stored, attributes)})
-    as_stored, (unpacked, same) = warned(path, "'/x' holds packed values")
-    assert_same([as_stored[:]["x"], same[:]["x"], unpacked[:]["x"]], [stored, stored, expected.x.values])
+    unpacked = bw.open(path)
+    assert_same([bw.open(path, unpack=False)[:]["x"], unpacked[:]["x"]], [stored, expected.x.values])
+    assert_same(unpacked.episodes().windows({"x": [0, 1]})[0]["x"], expected.x.values[:2])
     assert_same(read_boxes(unpacked, "x", [0], [[1]], (3,))[0], expected.x.values[:1, 1:4])
 
 
@@ -72,13 +88,13 @@ def test_each_file_has_its_own_packing_and_origin(save):
         x = (("time", "lat"), ramp(2, 3, dtype="i2"), {"scale_factor": 0.5, "add_offset": year / 2})
         path, read = save({"x": x, "time": time, "edges": (("time", "side"), ramp(2, 2))}, f"y{year}")
         expected.append(read)
-    joined = bw.open(path.with_stem("y*"), unpack=True, fields=["x", "time", "edges"])
+    joined = bw.open(path.with_stem("y*"), fields=["x", "time", "edges"])
     assert_same(joined[:], {name: xr.concat(expected, "time")[name].values for name in joined.fields})
-    each = bw.open(path.with_stem("y*"), unpack=True, records="/", fields=["x"])
+    each = bw.open(path.with_stem("y*"), records="/", fields=["x"])
     assert_same(each[:]["x"], np.stack([one.x.values for one in expected]))
 
 
-@pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian", "noleap", "all_leap", "360_day"])
+@pytest.mark.parametrize("calendar", ["standard", "proleptic_gregorian", "noleap", "all_leap", "360_day", "julian"])
 def test_calendars_with_a_far_origin(tmp_path, calendar):
     units, hours = "hours since 1-1-1 00:00:0.0", np.array([17_000_000, 17_500_000.5])
     with h5py.File(tmp_path / "a.nc", "w") as file:
@@ -86,23 +102,81 @@ def test_calendars_with_a_far_origin(tmp_path, calendar):
         file["t"].attrs.update(units=units, calendar=calendar)
     seconds = cftime.date2num(cftime.num2date(hours, units, calendar), "seconds since 1970-01-01", calendar)
     expected = seconds.astype("M8[s]").astype("M8[ns]") if calendar[0] in "sp" else seconds.astype("f8")
-    assert_same(bw.open(tmp_path / "a.nc", unpack=True)[:]["t"], expected)
+    assert_same(bw.open(tmp_path / "a.nc")[:]["t"], expected)
 
 
 @pytest.mark.parametrize(
     ("attributes", "cause"),
     [
-        ({"units": "months since 2000-01-01"}, "not days or less since a date"),
+        ({"units": "months since 2000-01-01"}, "months since"),
         ({"units": "days since 2000-01-01", "calendar": "lunar"}, "calendar 'lunar'"),
-        ({"units": "days since 3000-01-01"}, "outside the years 1678 to 2261"),
         ({"scale_factor": [1.0, 2.0]}, "scale_factor is not one number"),
     ],
 )
-def test_what_cannot_be_unpacked(tmp_path, attributes, cause):
-    with h5py.File(tmp_path / "a.nc", "w") as file:
-        file.create_dataset("x", data=ramp(2)).attrs.update(attributes)
-    with pytest.raises(bw.DataError, match=f"a.nc.*/x.*{cause}"):
-        bw.open(tmp_path / "a.nc", unpack=True)[:]
+def test_what_cannot_be_decoded(tmp_path, attributes, cause):
+    (stored,) = refused(one_array(tmp_path / "a.nc", ramp(2), **attributes), f"a.nc.*/x.*{cause}")
+    assert_same(stored[:]["x"], ramp(2))
+
+
+def test_a_time_that_numpy_cannot_hold(tmp_path):
+    with pytest.raises(bw.DataError, match=r"a.nc.*/x.*outside the years 1678 to 2261"):
+        bw.open(one_array(tmp_path / "a.nc", ramp(2), units="days since 3000-01-01"))[:]
+
+
+def test_times_that_are_missing_and_booleans(save):
+    when = np.array(["2020-01-01", "NaT", "2020-01-03"], "M8[ns]")
+    values = {"flag": np.array([True, False, True]), "wait": when - when[0], "when": when}
+    path, _ = save({name: ("time", array) for name, array in values.items()})
+    assert_same(bw.open(path)[:], values)
+
+
+@pytest.mark.parametrize("prefill", [None, False])
+def test_the_default_fill_of_netcdf_is_a_gap_where_the_type_allows(tmp_path, prefill):
+    gaps = np.ma.masked_array(ramp(3, 2), ramp(3, 2) == 4)
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", 3), file.createDimension("side", 2)
+        for name, dtype in {"depth": "f8", "packed": "i2", "count": "i2", "shade": "u1"}.items():
+            variable = file.createVariable(name, dtype, ("time", "side"), fill_value=prefill)
+            if name in ("packed", "shade"):
+                variable.scale_factor = 0.5
+            variable[:] = gaps
+    expected = {"depth": gaps.astype(float).filled(np.nan), "packed": gaps.astype(float).filled(np.nan)}
+    expected |= {"count": gaps.astype("i2").filled(-32767), "shade": gaps.astype(float).filled(127.5)}
+    assert_same(bw.open(tmp_path / "a.nc", fields=list(expected))[:], expected)
+
+
+def test_the_default_fill_of_zarr_2_is_a_value_in_plain_integers(tmp_path):
+    named = {"_ARRAY_DIMENSIONS": ["time"]}
+    attributes = {"label": named, "day": named | {"units": "days since 2001-01-01"}, "x": named | {"scale_factor": 2.0}}
+    write(tmp_path, dict.fromkeys(attributes, np.uint16([0, 1])), 2, attributes, fill_value=0)
+    days = np.array(["2001-01-01", "2001-01-02"], "M8[ns]")
+    assert_same(bw.open(tmp_path)[:], {"day": days, "label": np.uint16([0, 1]), "x": np.array([np.nan, 2])})
+
+
+def test_plain_arrays_are_untouched_and_load_no_xarray(tmp_path):
+    plain = one_array(tmp_path / "a.h5", np.float32([1, 9.96921e36]), units="seconds since the start")
+    packed = one_array(tmp_path / "b.nc", ramp(2), scale_factor=2.0)
+    (tmp_path / "opened").write_bytes(pickle.dumps(bw.open(packed)))
+    program = f"""import pickle, sys, batchwell as bw
+assert bw.open({str(plain)!r})[1]["x"] > 1e36 and bw.open({str(packed)!r}, unpack=False)[1]["x"] == 2
+assert pickle.load(open({str(tmp_path / "opened")!r}, "rb"))[1]["x"] == 4 and "zarr" not in sys.modules
+bw.open({str(write(tmp_path / "c.zarr", {"x": ramp(2)}))!r})[:]
+assert "xarray" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    with pytest.raises(ImportError, match=r"batchwell\[netcdf\].*unpack=False"):
+        bw.open(one_array(tmp_path / "a.nc", ramp(2), units="days since 1717-01-07"))
+
+
+def test_many_decoded_files_are_remembered(tmp_path, monkeypatch):
+    for day in range(64):
+        one_array(tmp_path / f"part{day}.nc", np.int16([day, -1]), units="days since 1970-01-01", _FillValue=-1)
+    expected = bw.open(tmp_path / "*.nc")[:]
+    monkeypatch.setattr("batchwell.formats.hdf5.describe", None)
+    assert_same(bw.open(tmp_path / "*.nc")[:], expected)
 
 
 def test_each_record_of_a_file_has_its_own_packing(tmp_path):

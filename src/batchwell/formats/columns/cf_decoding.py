@@ -1,10 +1,15 @@
-"""Gives the values of netCDF's and xarray's arrays as xarray does: masked, scaled, and with times on one origin."""
+"""Gives the values of netCDF's and xarray's arrays as xarray does: masked, scaled, and with times on one origin.
+
+xarray settles each array's type and its origin of time, once. NumPy then decodes the batches, because a call of xarray
+costs more than the reading of a small batch.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import datetime
+import functools
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,162 +18,171 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
+from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.dataset.codes import coded
 from batchwell.dataset.column import Column, Region
-from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
+from batchwell.formats.layout.refusal import Refusal
 from batchwell.io.context import ReadContext
 
-_NANOSECONDS = {"nanosecond": 1, "microsecond": 10**3, "millisecond": 10**6, "second": 10**9}
-_NANOSECONDS |= {"minute": 60 * 10**9, "hour": 3600 * 10**9, "day": 86400 * 10**9}
-_TIME_UNITS = re.compile(
-    r"(?P<unit>[a-z]+?)s? +since +(?P<year>\d{1,4})(?:-(?P<month>\d\d?)(?:-(?P<day>\d\d?))?)?"
-    r"(?:[ t]+(?P<hour>\d\d?)(?::(?P<minute>\d\d?)(?::(?P<second>\d\d?)(?:\.(?P<fraction>\d*))?)?)?)?"
-    r" *(?:z|utc|gmt|(?P<sign>[-+])(?P<zone_hour>\d\d?):?(?P<zone_minute>\d\d)?)?"
-)
+# "seconds since the start" is only a remark.
+_SINCE_A_DATE = re.compile(r"\s*\w+ +since +[-+]?\d")
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
-# Each of the models' calendars has its days in a year, and a real year that has the same months.
-_MODEL_CALENDARS = {"noleap": (365, 2001), "365_day": (365, 2001), "all_leap": (366, 2000), "366_day": (366, 2000)}
-_DATES = np.dtype("M8[ns]")
+_NOT_A_TIME = np.int64(-(2**63))
 
 
-def _days_since_1970(calendar: str, year: int, month: int, day: int) -> int:
-    if calendar == "360_day":
-        return (year - 1970) * 360 + (month - 1) * 30 + day - 1
-    if calendar in _MODEL_CALENDARS:
-        length, like = _MODEL_CALENDARS[calendar]
-        return (year - 1970) * length + datetime.date(like, month, day).timetuple().tm_yday - 1
-    if calendar not in _REAL_CALENDARS:
-        raise ValueError(f"the calendar {calendar!r} is not supported")
-    days = (datetime.date(year, month, day) - datetime.date(1970, 1, 1)).days
-    if calendar != "proleptic_gregorian" and (year, month, day) < (1582, 10, 15):
-        # Until then the standard calendar is the Julian, in which every hundredth year has a leap day too.
-        centuries = (year - (month < 3)) // 100
-        days += centuries - centuries // 4 - 2
-    return days
-
-
-def _clock(units: str, calendar: str) -> tuple[int, int]:
-    """Return the nanoseconds of one step, and those from 1970 to the origin, for units such as "days since 2000"."""
-    match = _TIME_UNITS.fullmatch(units.strip().lower())
-    if not match or match["unit"] not in _NANOSECONDS:
-        raise ValueError(f"the units {units!r} are not days or less since a date")
-
-    def number(name: str, default: int = 0) -> int:
-        return int(match[name] or default)
-
-    zone = (60 * number("zone_hour") + number("zone_minute")) * (-1 if match["sign"] == "-" else 1)
-    days = _days_since_1970(calendar, number("year"), number("month", 1), number("day", 1))
-    seconds = ((days * 24 + number("hour")) * 60 + number("minute") - zone) * 60 + number("second")
-    return _NANOSECONDS[match["unit"]], seconds * 10**9 + int((match["fraction"] or "").ljust(9, "0")[:9])
-
-
-def _word(value: Any) -> str:
-    first = np.ravel(value)[0] if isinstance(value, np.ndarray) and value.size == 1 else value
+def _text(attribute: Any) -> str:
+    first = attribute.item() if isinstance(attribute, np.ndarray) and attribute.size == 1 else attribute
     return first.decode(errors="replace") if isinstance(first, bytes) else first if isinstance(first, str) else ""
 
 
-def _numbers(value: Any) -> Array:
-    """Return the numbers in an attribute, of which anything else has none."""
-    is_flat = not isinstance(value, list) or all(isinstance(item, int | float) for item in value)
-    values = np.ravel(value if is_flat else [])
-    return values if values.dtype.kind in "iuf" else np.empty(0)
+def _numbers(attribute: Any) -> Array:
+    """Return the numbers in an attribute, without NaN. Anything but a number or a list of them has none."""
+    is_flat = not isinstance(attribute, list) or all(isinstance(item, int | float) for item in attribute)
+    values = np.ravel(attribute if is_flat else [])
+    return values[~np.isnan(values)] if values.dtype.kind in "iuf" else np.empty(0)
+
+
+def _factor(attribute: Any) -> Any:
+    """Return a scale or an offset as a float, which is NaN unless the attribute is one number. None stays None."""
+    if attribute is None:
+        return None
+    numbers = _numbers(attribute)
+    return np.nan if len(numbers) != 1 else numbers[0] if numbers.dtype.kind == "f" else np.float64(numbers[0])
+
+
+@functools.lru_cache(1024, typed=True)
+def _zero_and_one(stored: DType, **attributes: Any) -> Array:
+    """Return what xarray makes of a stored 0 and 1."""
+    import xarray
+
+    variable = xarray.Variable("row", np.arange(2, dtype=stored), attributes)
+    with LIBRARY_LOCK, warnings.catch_warnings(action="ignore"):
+        return np.asarray(xarray.conventions.decode_cf_variable("values", variable).values)
+
+
+@dataclass(frozen=True)
+class _Clock:
+    """The time of a stored 0 and the length of one step, in ticks of `dtype`, or in seconds if that is a float."""
+
+    dtype: DType
+    origin: int | float
+    step: int | float
+
+    @classmethod
+    def of(cls, units: str, calendar: str, meant_type: str) -> _Clock:
+        import cftime
+
+        times = _zero_and_one(np.dtype(np.int64), units=units, calendar=calendar, dtype=meant_type)
+        if not times.dtype.hasobject:
+            origin, following = times.view(np.int64).tolist()
+            return cls(times.dtype, origin, following - origin)
+        # The calendar is a model's, or the origin lies beyond NumPy's dates.
+        origin, following = cftime.date2num(times, "microseconds since 1970-01-01", calendar).tolist()
+        if calendar in _REAL_CALENDARS:
+            return cls(np.dtype("M8[ns]"), origin * 1000, (following - origin) * 1000)
+        return cls(np.dtype(np.float64), origin / 1e6, (following - origin) / 1e6)
+
+    def times(self, counts: Array, blank: Array) -> Array:
+        rough = counts.astype(np.float64) * self.step + float(self.origin)
+        if self.dtype.kind == "f":
+            return np.where(blank, np.nan, rough)
+        if not (blank | (np.abs(rough) < 0.999 * 2**63)).all():
+            raise OverflowError
+        counts = np.where(blank, 0, counts)
+        whole = counts.astype(np.int64)
+        rest = np.round((counts - whole) * float(self.step)).astype(np.int64) if counts.dtype.kind == "f" else 0
+        # A far origin overflows by itself, but the sum is in range and so comes out right.
+        ticks = whole * self.step + ((self.origin + 2**63) % 2**64 - 2**63) + rest
+        return np.where(blank, _NOT_A_TIME, ticks).view(self.dtype)
 
 
 @dataclass(frozen=True)
 class Packing:
-    """This is how an array's attributes say that its values are stored, by the CF conventions."""
+    """How an array's attributes say that its values are stored, by the CF conventions.
+
+    To make one imports nothing. Its first use may import xarray, and raises ValueError if the attributes are unsound.
+    """
 
     stored: DType  # as signed or unsigned as it is meant
-    result: DType
     missing: tuple[Any, ...] = ()
     scale: Any = None
     offset: Any = None
-    clock: tuple[int, int] | None = None
-    # These are for messages: the attributes that change the values, and why they cannot be applied.
-    shown: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    problem: str | None = None
+    time: tuple[str, str, str] | None = None  # the attributes units, calendar and dtype
+    is_boolean: bool = False
 
     @classmethod
-    def of(cls, dtype: DType, attribute: Callable[[str], Any]) -> Packing:
-        """Read the attributes of an array of `dtype`. `attribute(name)` gives one, or None."""
+    def of(cls, dtype: DType, attribute: Callable[[str], Any], default_fill: Any = None) -> Packing:
+        """Read the attributes of an array of `dtype`. `attribute(name)` gives one, or None.
+
+        `default_fill` marks gaps where there is no `_FillValue`, unless that alone would turn integers into floats.
+        """
         if dtype.kind not in "iuf":
-            return cls(dtype, dtype)
-        shown: list[str] = []
-        stored, problem, clock = dtype, None, None
-        factors: list[Any] = []
-        for name, neutral in (("scale_factor", 1), ("add_offset", 0)):
-            numbers = _numbers(value := attribute(name))
-            factors.append(numbers[0] if len(numbers) == 1 else None)
-            if value is not None and factors[-1] != neutral:
-                shown.append(f"{name}={_word(value) or (value if factors[-1] is None else factors[-1])!s}")
-                problem = f"its {name} is not one number" if factors[-1] is None else problem
-        sign = _word(attribute("_Unsigned")).lower()
-        if (dtype.kind, sign) in (("i", "true"), ("u", "false")):
-            stored = np.dtype(f"{'u' if sign == 'true' else 'i'}{dtype.itemsize}")
-            shown.append(f"_Unsigned={sign}")
-        marks = [(name, v) for name in ("_FillValue", "missing_value") for v in _numbers(attribute(name)) if v == v]
-        shown += [f"{name}={value!s}" for name, value in marks]
-        # A mark often has a wider type than the values, or their type before `_Unsigned`.
-        with np.errstate(all="ignore"):
-            missing = [v.astype(stored) if stored != dtype or stored.kind == "f" else v for _, v in marks]
-        result = _unpacked_type(stored, bool(missing), *factors)
-        if " since " in (units := _word(attribute("units"))):
-            shown.append(f"units={units!r}")
-            calendar = _word(attribute("calendar")).lower() or "standard"
-            result = _DATES if calendar in _REAL_CALENDARS else np.dtype(np.float64)
-            try:
-                clock = _clock(units, calendar)
-            except ValueError as error:
-                problem = str(error)
-        elif dtype == np.int8 and _word(attribute("dtype")) == "bool":
-            result = np.dtype(bool)
-        return cls(stored, result, tuple(missing), factors[0], factors[1], clock, tuple(shown), problem)
+            return cls(dtype)
+        stored = dtype = dtype.newbyteorder("=")
+        if (dtype.kind, _text(attribute("_Unsigned")).lower()) in (("i", "true"), ("u", "false")):
+            stored, default_fill = np.dtype(f"{'u' if dtype.kind == 'i' else 'i'}{dtype.itemsize}"), None
+        scale, offset = _factor(attribute("scale_factor")), _factor(attribute("add_offset"))
+        units, meant_type, time = _text(attribute("units")), _text(attribute("dtype")), None
+        if _SINCE_A_DATE.match(units) or meant_type.startswith("timedelta64"):
+            time = units, _text(attribute("calendar")).lower() or "standard", meant_type
+        fill = attribute("_FillValue")
+        marks = [*_numbers(fill), *_numbers(attribute("missing_value"))]
+        holds_nan = dtype.kind == "f" or marks or time or scale is not None or offset is not None
+        if fill is None and default_fill is not None and holds_nan:
+            marks.append(default_fill)
+        if time and dtype == np.int64:
+            marks.append(_NOT_A_TIME)
+        if stored != dtype or dtype.kind == "f":
+            # A mark often has a wider type than the values, or their type before `_Unsigned`.
+            with np.errstate(all="ignore"):
+                marks = [mark.astype(stored) for mark in marks]
+        is_boolean = dtype == np.int8 and meant_type == "bool"
+        return cls(stored, tuple(dict.fromkeys(marks)), scale, offset, time, is_boolean)
+
+    @functools.cached_property
+    def _number_type(self) -> DType:
+        """The type of the values once they are masked and scaled."""
+        given = {"scale_factor": self.scale, "add_offset": self.offset}
+        factors = {name: factor for name, factor in given.items() if factor is not None}
+        for name, factor in factors.items():
+            if np.isnan(factor):
+                raise ValueError(f"its {name} is not one number")
+        if not factors and (self.time or not self.missing or self.stored.kind == "f"):
+            return np.dtype(bool) if self.is_boolean else self.stored
+        # The type does not depend on the numbers, so one answer serves many files.
+        ones = {name: type(factor)(1) for name, factor in factors.items()}
+        return _zero_and_one(self.stored, _FillValue=0, **ones).dtype
+
+    @functools.cached_property
+    def _clock(self) -> _Clock | None:
+        return self.time and _Clock.of(*self.time)
+
+    @property
+    def result(self) -> DType:
+        """The type of the decoded values."""
+        number_type = self._number_type
+        return self._clock.dtype if self._clock else number_type
 
     def apply(self, values: Array) -> Array:
-        """Unpack values, whose memory may be reused. Raise OverflowError for a time that NumPy cannot hold."""
-        values = values.view(self.stored)
-        blank = np.isin(values, self.missing) if len(self.missing) != 1 else values == self.missing[0]
-        is_scaled = self.scale is not None or self.offset is not None
-        out = values.astype(self.result if self.clock is None else np.float64 if is_scaled else self.stored, copy=False)
+        """Decode values, whose memory may be reused. Raise OverflowError for a time that NumPy cannot hold."""
+        values = values.astype(values.dtype.newbyteorder("="), copy=False).view(self.stored)
+        blank = values == self.missing[0] if len(self.missing) == 1 else np.isin(values, self.missing)
+        numbers = values.astype(self._number_type, copy=False)
         if self.scale is not None:
-            out *= self.scale
+            numbers *= self.scale
         if self.offset is not None:
-            out += self.offset
-        if self.clock is not None:
-            blank |= np.isnan(out)
-            out = _times(out, blank, *self.clock, self.result)
-        if self.missing or self.clock:
-            out[blank] = np.array("NaT" if self.result == _DATES else np.nan, self.result)
-        return out
-
-
-def _unpacked_type(stored: DType, is_masked: bool, scale: Any, offset: Any) -> DType:
-    """Return the type that xarray gives."""
-    types = {factor.dtype.newbyteorder("=") for factor in (scale, offset) if factor is not None}
-    if not types:
-        return np.dtype("f4" if stored.itemsize <= 2 else "f8") if is_masked and stored.kind != "f" else stored
-    is_wide = offset is not None and (scale is None or (stored.kind != "f" and stored.itemsize == 4))
-    return np.dtype("f4" if types == {np.dtype("f4")} and not is_wide else "f8")
-
-
-def _times(counts: Array, blank: Array, step: int, origin: int, result: DType) -> Array:
-    """Return `counts` of steps from the origin as dates, or else as seconds since 1970."""
-    nanoseconds = counts.astype(np.float64) * step + float(origin)
-    if result != _DATES:
-        return counts.astype(np.float64) * (step / 1e9) + origin / 10**9
-    if not (blank | (np.abs(nanoseconds) < 0.999 * 2**63)).all():
-        raise OverflowError
-    counts = np.where(blank, 0, counts)
-    whole = counts.astype(np.int64)
-    rest = np.round((counts - whole) * float(step)).astype(np.int64) if counts.dtype.kind == "f" else 0
-    # A far origin overflows by itself, but the sum is in range and so comes out right.
-    return np.asarray(whole * step + ((origin + 2**63) % 2**64 - 2**63) + rest).view(_DATES)
+            numbers += self.offset
+        if self._clock:
+            return self._clock.times(numbers, blank | np.isnan(numbers))
+        if self.missing:
+            numbers[blank] = np.nan
+        return numbers
 
 
 class _Unpacked(Conversion):
-    """This gives the values that the stored ones stand for."""
+    """The values that the stored ones stand for."""
 
     def __init__(self, base: Column, packing: Packing) -> None:
         super().__init__(base, dataclasses.replace(base.field, dtype=packing.result, classes=None), packing)
@@ -179,11 +193,17 @@ class _Unpacked(Conversion):
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         values = self.base.read(rows, context, region)
+        if isinstance(values, list):
+            return [self._decoded(sample, rows, context) for sample in values]
+        return self._decoded(values, rows, context)
+
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        return self._decoded(self.base._read_row_runs(starts, count, context, region), starts, context)
+
+    def _decoded(self, values: Array, rows: Rows, context: ReadContext) -> Array:
         try:
             with context.decoding():
-                return (
-                    list(map(self._packing.apply, values)) if isinstance(values, list) else self._packing.apply(values)
-                )
+                return self._packing.apply(values)
         except OverflowError:
             raise DataError(
                 f"{self.locate(int(rows[0]))} or another row of its batch: a time lies outside the years 1678 to 2261, "
@@ -200,38 +220,18 @@ class _Unpacked(Conversion):
         return digest(super().cache_key(), repr(self._packing))
 
 
-class _StillPacked(Conversion):
-    """This gives the stored values, and has the doubt that says so."""
-
-    def __init__(self, base: Column, doubt: Doubt) -> None:
-        super().__init__(base, base.field)
-        self._doubt = doubt
-
-    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
-        return self.base.read_region(rows, context, region)
-
-    def _doubts(self) -> list[Doubt]:
-        return [self._doubt, *self.base._doubts()]
-
-    def cache_key(self) -> str:
-        return self.base.cache_key()
-
-
 def with_packing(column: Column, where: str, path: str, packing: Packing, unpack: bool | None) -> Column:
-    """Return `column`, which is the array at `path`, as `unpack` asks. If the user did not say, it has a doubt."""
-    if coded(column):
+    """Return `column`, which is the array at `path`, with its values decoded unless `unpack` is False."""
+    if not (unpack is None or unpack) or packing == Packing(column.field.dtype) or coded(column) or column.encoded:
         return column
-    if unpack is None and packing.shown:
-        cause = f"the array {path!r} holds packed values ({', '.join(packing.shown)}), which are read as stored."
-        unpacked: list[Choice] = (
-            [] if packing.problem else [({"unpack": True}, "as xarray gives them, with NaN where missing")]
-        )
-        return _StillPacked(column, Doubt(cause, [*unpacked, ({"unpack": False}, "as they are read now")]))
-    if not unpack or not (packing.shown or packing.result != column.field.dtype):
-        return column
-    if packing.problem:
-        raise DataError(
-            f"{where}: the array {path!r} cannot be unpacked: {packing.problem}. Leave it out of fields=, or open it "
-            "by itself with unpack=False."
-        )
-    return _Unpacked(column, packing)
+    try:
+        return _Unpacked(column, packing)
+    except ImportError as error:
+        raise ImportError(
+            f"{where}: the array {path!r} has CF attributes, which xarray decodes. Install it with: pip install "
+            "'batchwell[netcdf]'. For the stored numbers, pass unpack=False."
+        ) from error
+    except (ValueError, TypeError) as error:
+        # What follows xarray's first sentence names its own arguments.
+        cause = f"the array {path!r} cannot be decoded: {str(error).partition('. Try')[0]}."
+        raise Refusal(where, cause, [({"unpack": False}, "the stored numbers of every array")]) from error

@@ -20,6 +20,18 @@ from batchwell.formats.hdf5.files import LIBRARY_ERRORS, attribute, bytes_of, ho
 from batchwell.formats.layout.names import NodePath, parts_of
 from batchwell.io.context import ReadContext
 
+# netCDF's default fill values. Its guide says to assume none for bytes, whose range is too small to spare one.
+_NETCDF_FILLS = {
+    "i2": -32767,
+    "u2": 65535,
+    "i4": -2147483647,
+    "u4": 4294967295,
+    "i8": -9223372036854775806,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+}
+
 
 def _word(array: h5py.Dataset, name: str) -> str:
     value = attribute(array, name)
@@ -139,8 +151,19 @@ def dimension_names(array: h5py.Dataset, known: dict[int, str]) -> tuple[str, ..
     return tuple(known[hash(scale.id)] for scale in scales)
 
 
+def _default_fill(array: h5py.Dataset, dtype: DType) -> object:
+    """Return what netCDF writes for a gap if there is no `_FillValue`, or None for any other writer's array."""
+    fill = _NETCDF_FILLS.get(dtype.str[1:])
+    if fill is None or array.id.get_type().get_class() not in (h5py.h5t.INTEGER, h5py.h5t.FLOAT):
+        return None
+    is_netcdf = "_Netcdf4Coordinates" in array.attrs or "_Netcdf4Dimid" in array.attrs or array.fillvalue == fill
+    return dtype.type(fill) if is_netcdf else None
+
+
 def packing_of(array: h5py.Dataset, dtype: DType) -> Packing:
     """Return how an array's attributes say that its values, of `dtype`, are packed."""
+    if array.shape and not len(array.attrs):
+        return Packing(dtype)
 
     def own_or_inherited(name: str) -> object:
         value = attribute(array, name)
@@ -150,7 +173,7 @@ def packing_of(array: h5py.Dataset, dtype: DType) -> Packing:
             return attribute(owners[0], name) if owners else None
         return value
 
-    return Packing.of(dtype, own_or_inherited)
+    return Packing.of(dtype, own_or_inherited, _default_fill(array, dtype))
 
 
 def row_scale(array: h5py.Dataset, name: str) -> h5py.Dataset | None:
