@@ -6,7 +6,7 @@ import pytest
 
 
 def unwritten(batchwell, *words):
-    report = batchwell("check", *words, "--json").json
+    report = batchwell("check", *words, "--missing", "fill", "--json").json
     assert report["ok"]
     return {one["field"]: one["rows"] for one in report["unwritten"]}
 
@@ -22,9 +22,9 @@ def test_missing_chunks_are_reported_by_row(batchwell, storage):
     assert unwritten(batchwell, "a.h5") == {"x": blank, "z": list(range(95))}
     assert unwritten(batchwell, "a.h5", "--fields", "x", "--split", "all[25:35]") == {"x": [0, 1, 2, 3, 4]}
     assert unwritten(batchwell, "a.h5", "--fields", "x", "--axes", "x=tn") == {}
-    assert "'x': 45 of 95, rows 20, 21" in batchwell("check", "a.h5").out
-    assert "never written, and read as the fill value: 45 of 'x', 95 of 'z'" in batchwell("info", "a.h5").out
-    assert batchwell("info", "a.h5", "--json").json["fields"]["y"]["unwritten_rows"] == 0
+    assert "'x': 45 of 95, rows 20, 21" in batchwell("check", "a.h5", "--missing", "fill").out
+    assert "45 of 'x', 95 of 'z'" in batchwell("info", "a.h5", "--missing", "fill").out
+    assert batchwell("info", "a.h5", "--missing", "fill", "--json").json["fields"]["y"]["unwritten_rows"] == 0
 
 
 @pytest.mark.parametrize(("shape", "storage"), [((), {}), ((9,), {}), ((9,), {"chunks": (3,)})])

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 import zipfile
 
 import google_crc32c
@@ -62,12 +61,11 @@ ODD_VALUES = [
 
 
 def outcome(path):
-    with warnings.catch_warnings(action="ignore", category=bw.LayoutWarning):
-        try:
-            data = bw.open(path)
-            return data[:4] if all(max(field.shape, default=0) < 1000 for field in data.fields.values()) else None
-        except bw.DataError:
-            return None
+    try:
+        data = bw.open(path)
+        return data[:4] if all(max(field.shape, default=0) < 1000 for field in data.fields.values()) else None
+    except bw.DataError:
+        return None
 
 
 def stored(path, kind):
@@ -130,7 +128,6 @@ def test_mutated_archives(tmp_path, method):
         at = rng.integers(len(sound))
         archive.write_bytes(sound[:at] + mutated(sound[at:], rng))
         results.append((found := outcome(archive)) is None)
-        # A damaged name makes a chunk absent, which is a warning.
         if found is not None and method == zipfile.ZIP_DEFLATED:
-            assert all(((values == X) | (values == 0)).all() for values in found.values())
+            assert all((values == X).all() for values in found.values())
     assert set(results) == {True, False}

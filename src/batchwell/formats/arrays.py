@@ -96,7 +96,9 @@ def _column(name: str, values: Any, axes: str) -> Column:
         return memory_column(name, values, axes)
     # Our own reader is faster, and goes on by the file's path once the user has closed it.
     rows_first = {name: "n" + "a" * (values.ndim - 1)}
-    data = opening.open(values.file, fields={name: values.name}, axes=rows_first, decode=False, unpack=False)
+    data = opening.open(
+        values.file, fields={name: values.name}, axes=rows_first, decode=False, unpack=False, missing="fill"
+    )
     column = data._column(name)
     return _KnownByValues(column, Field(column.field.dtype, column.field.shape))
 

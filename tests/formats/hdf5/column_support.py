@@ -22,7 +22,7 @@ def write(path, data=None, name="x", file_options=None, **options):
 def column_of(source, name="x", row_axis=0):
     """Ask the format for one array, as `open` does."""
     field, location = f"/{name}", Location(source if isinstance(source, h5py.File) else Path(source))
-    request = Request(hdf5.Options(), (field,), {field: "x" * row_axis + "n"})
+    request = Request(hdf5.Options(missing="fill"), (field,), {field: "x" * row_axis + "n"})
     return hdf5.describe(location, request).table.columns[field]
 
 

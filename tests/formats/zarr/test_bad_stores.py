@@ -6,13 +6,12 @@ import shutil
 import zipfile
 
 import numcodecs
-import numpy as np
 import pytest
 import zarr
 
 import batchwell as bw
 from tests.formats.zarr.support import ramp, write, zipped
-from tests.support import assert_same, refused, warned
+from tests.support import assert_same, refused
 
 X = ramp(8, 3)
 STORAGE = {"small": {}, "large": {}, "sharded": {"shards": (2, 3)}}
@@ -28,29 +27,6 @@ def store(request, tmp_path, monkeypatch):
 
 def change(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def test_absent_chunks_are_counted(store):
-    for number in (1, 3):
-        shutil.rmtree(store / f"x/c/{number}")
-    for source in (store, zipped(store)):
-        data, (meant,) = warned(
-            source, "2 of 4 chunk files are absent, such as .*x/c/1/0.*still being copied", fields=["x"]
-        )
-        for one in (data, meant):
-            assert_same(one[:]["x"], np.where(np.arange(8)[:, None] // 2 % 2, -1, X))
-
-
-def test_absent_chunks_of_a_large_array_are_estimated_or_met(tmp_path, monkeypatch):
-    monkeypatch.setattr("batchwell.formats.zarr.chunk_files._MOST_PROBED", 9)
-    write(tmp_path, {"x": ramp(40)}, 2, chunks=(1,))
-    (tmp_path / "x/1").unlink()
-    data = bw.open(tmp_path)
-    with pytest.warns(bw.LayoutWarning, match="x/1 is absent"):
-        assert data[:3]["x"].tolist() == [1, 0, 3]
-    for number in range(20, 40):
-        (tmp_path / f"x/{number}").unlink()
-    warned(tmp_path, "about 20 of 40 chunk files are absent")
 
 
 @pytest.mark.parametrize("what", ["x/c/1", ""])
@@ -120,8 +96,15 @@ def test_a_damaged_chunk_names_its_row_and_key(tmp_path, options):
 )
 def test_bad_metadata_is_named(tmp_path, changes):
     change(write(tmp_path, {"x": X}, 2) / "x/.zarray", **changes)
-    with pytest.raises(bw.DataError, match=r"x/\.zarray: this is not sound Zarr metadata"):
+    with pytest.raises(bw.DataError, match=r"x/\.zarray: this is not sound|x' holds data that zarr-python cannot open"):
         bw.open(tmp_path)
+
+
+def test_groups_may_be_nested_only_so_deep(tmp_path):
+    write(tmp_path / "a.zarr", {"g/" * 31 + "x": X})
+    assert_same(bw.open(tmp_path / "a.zarr")[:]["x"], X)
+    with pytest.raises(bw.DataError, match="nested more than 32 deep"):
+        bw.open(write(tmp_path / "b.zarr", {"g/" * 32 + "x": X}))
 
 
 def test_limits_come_before_memory(tmp_path):
@@ -142,7 +125,7 @@ def test_limits_come_before_memory(tmp_path):
     [
         ({"dtype": "|O", "filters": [{"id": "pickle"}]}, "pickled"),
         ({"compressor": {"id": "pickle"}}, "pickled"),
-        ({"dtype": "|O", "filters": [{"id": "json2"}]}, "Python objects"),
+        ({"dtype": "|O", "filters": [{"id": "json2"}]}, "data that zarr-python cannot open"),
     ],
 )
 def test_nothing_is_unpickled(tmp_path, changes, cause):
@@ -153,21 +136,29 @@ def test_nothing_is_unpickled(tmp_path, changes, cause):
             bw.open(tmp_path, **arguments)
 
 
-def test_what_we_do_not_know_is_named(tmp_path):
-    meta = write(tmp_path, {"x": X}) / "x/zarr.json"
-    change(meta, codecs=[{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "squeeze"}])
-    with pytest.raises(bw.DataError, match=r"the codecs 'squeeze' need zarr-python, which says: .*squeeze"):
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "squeeze"}]}, "squeeze"),
+        ({"storage_transformers": [{"name": "moved"}]}, "storage transformers"),
+        ({"shifted": {"by": 3}}, "shifted"),
+    ],
+)
+def test_what_zarr_python_does_not_know_is_named_and_spares_the_other_arrays(tmp_path, changes, cause):
+    change(write(tmp_path, {"x": X, "y": X}) / "x/zarr.json", **changes)
+    change(tmp_path / "y/zarr.json", note={"must_understand": False})
+    with pytest.raises(bw.DataError, match=f"zarr-python cannot open.*{cause}"):
         bw.open(tmp_path)
-    change(meta, storage_transformers=[{"name": "moved"}])
-    with pytest.raises(bw.DataError, match="need the extension 'moved'"):
-        bw.open(tmp_path)
+    assert_same(bw.open(tmp_path, fields=["y"])[:]["y"], X)
 
 
 def test_names_stay_inside_the_store(tmp_path):
     write(tmp_path / "secret.zarr", {"x": X})
     image = {"multiscales": [{"datasets": [{"path": "../secret.zarr/x"}]}]}
     path = write(tmp_path / "a.zarr", {"y": X}, attributes={"": image})
-    assert list(warned(path, "/image")[0].fields) == ["y"]
+    assert list(bw.open(path, fields=["y"]).fields) == ["y"]
+    with pytest.raises(ValueError, match="image"):
+        bw.open(path, fields=["/image"])
     with pytest.raises(ValueError, match="Unknown array"):
         bw.open(path, fields=["/../secret.zarr/x"])
     archive = zipped(write(tmp_path / "b.zarr", {"y": X}))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import h5py
 
@@ -18,11 +19,14 @@ _LIBRARY = h5py.__version__, h5py.version.hdf5_version
 
 @dataclass(frozen=True)
 class Options(FieldLabelOptions, VariableOptions):
-    """These are the options of HDF5 files."""
+    """The options of HDF5 files."""
 
     records: str | None = option(
         "The HDF5 or Zarr groups that each hold a record, as 'data/*'; or '/' if each file or store is one.",
         metavar="PATTERN",
+    )
+    missing: Literal["error", "fill", "drop"] | None = option(
+        "HDF5 and Zarr: error, fill or drop, for rows that have no stored chunk.", metavar="WHAT"
     )
 
 
@@ -40,6 +44,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
     from batchwell.formats.hdf5.file_records import describe_record
     from batchwell.formats.hdf5.layouts import describe_file
     from batchwell.formats.hdf5.metadata_ahead import metadata_ahead
+    from batchwell.formats.layout.absent import without_absent_rows
 
     source, pattern = location.value, request.options.records
     if not isinstance(source, Path | h5py.File):
@@ -48,6 +53,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
         raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {pattern!r}.")
     with metadata_ahead(location.file() if is_url(source) and location.is_file() else None):
         found = describe_record(source, request) if pattern == WHOLE_FILE else describe_file(source, request, pattern)
+    found = without_absent_rows(found, request.options.missing)
     return found if request.options.classes is None else with_classes(found, request.options.classes)
 
 

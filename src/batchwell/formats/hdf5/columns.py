@@ -37,8 +37,9 @@ from batchwell.formats.hdf5.elements import (
     unsupported,
 )
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, ArrayLocation, Hdf5File, reporting
-from batchwell.formats.hdf5.h5py_reader import Filter, H5pyColumn, filters_of, library_has, read_box
+from batchwell.formats.hdf5.h5py_reader import Filter, H5pyColumn, filters_of, gaps_of, library_has, read_box
 from batchwell.formats.hdf5.heap import DamagedHeap, Heap
+from batchwell.formats.layout.absent import Gaps
 from batchwell.io.store import File, FileSet
 
 _ALL_SKIPPED = 0xFFFFFFFF
@@ -297,9 +298,15 @@ def _has_fill_text(creation: h5py.h5p.PropDCID) -> bool:
     return bool(value[0])
 
 
+class _ChunkedArray(ChunkedColumn):
+    """An HDF5 array in chunks, which has `gaps` unless all of them were written."""
+
+    gaps: Gaps | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class _DirectArray:
-    """This makes the column that reads an array's bytes itself, or raises NeedsH5py."""
+    """Makes the column that reads an array's bytes itself, or raises NeedsH5py."""
 
     location: ArrayLocation
     raw: File
@@ -316,7 +323,10 @@ class _DirectArray:
         storage = dataclasses.replace(
             self.storage, neighbours="rows", compression=max(1.0, decoded / max(1.0, float(kept)))
         )
-        return ChunkedColumn(location.file, location.file.name, location.name, grid, storage)
+        column = _ChunkedArray(location.file, location.file.name, location.name, grid, storage)
+        if fill is not None:
+            column.gaps = gaps_of(self.creation)
+        return column
 
     def _fill(self, corner: tuple[int, ...]) -> bytes:
         """Ask h5py for an unwritten element, since that is not always the declared fill value."""

@@ -28,6 +28,7 @@ from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ArrayColumn
 from batchwell.formats.hdf5.elements import Element, describe_array
 from batchwell.formats.hdf5.files import ArrayLocation, bytes_of, opening_error
+from batchwell.formats.layout.absent import Gaps
 from batchwell.io.context import ReadContext
 from batchwell.io.local import LOCAL
 from batchwell.io.store import Stamp
@@ -257,6 +258,11 @@ def never_written(array: h5py.h5d.DatasetID, creation: h5py.h5p.PropDCID) -> boo
     return own and 0 not in array.shape and not array.get_storage_size()
 
 
+def gaps_of(creation: h5py.h5p.PropDCID) -> Gaps:
+    """Describe the unwritten parts of an array. A writer that sets a fill value, as netCDF does, may mean them."""
+    return Gaps(may_be_meant=creation.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED)
+
+
 def _written_spans(array: h5py.h5d.DatasetID, axis: int, lists_chunks: bool) -> list[tuple[int, int]] | None:
     """Return the first and last row of each chunk or virtual source, or None if all rows may have been written."""
     creation = array.get_create_plist()
@@ -273,6 +279,14 @@ def _written_spans(array: h5py.h5d.DatasetID, axis: int, lists_chunks: bool) -> 
     return None
 
 
+def _incomplete_spans(spans: list[tuple[int, int]] | None, length: int) -> Rows | None:
+    """Return the spans' first rows and their last rows, each in order, or None if they cover all `length` rows."""
+    if spans is None:
+        return None
+    firsts, lasts = bounds = np.sort(np.array(spans, np.uint64).astype(np.int64).reshape(-1, 2), axis=0).T
+    return None if (np.append(firsts, length) <= np.append(0, lasts + 1)).all() else bounds
+
+
 # One call of HDF5 reads this much, unless a block is larger. The lock is given up between calls.
 _ROWS_PER_CALL = 256
 _BYTES_PER_CALL = 1 << 23
@@ -283,12 +297,12 @@ _MOST_SOURCES = 16
 
 
 class H5pyColumn(ArrayColumn):
-    """This is an array that h5py reads. Variable-length elements come as Python objects."""
+    """An array that h5py reads. Variable-length elements come as Python objects."""
 
     def __init__(
         self, location: ArrayLocation, array: h5py.h5d.DatasetID, element: Element, storage: Storage, lists_chunks: bool
     ) -> None:
-        self._lists_chunks = lists_chunks  # whether HDF5 says truly where its chunks lie
+        """`lists_chunks` tells whether HDF5 says truly where the array's chunks lie."""
         self._location, self._shape, self._stored = location, array.shape, library_dtype(element)
         self._sample = self._shape[: location.row_axis] + self._shape[location.row_axis + 1 :]
         field = Field(self._stored.base.newbyteorder("="), self._sample + self._stored.shape)
@@ -312,6 +326,8 @@ class H5pyColumn(ArrayColumn):
             storage = dataclasses.replace(storage, amplification=amplification(self._shape, chunks, location.row_axis))
         self._storage = storage
         self._source_edges = self._edges_between_sources(array)
+        self._written = _incomplete_spans(_written_spans(array, location.row_axis, lists_chunks), len(self))
+        self.gaps = None if self._written is None else gaps_of(array.get_create_plist())
 
     def _edges_between_sources(self, array: h5py.h5d.DatasetID) -> Rows | None:
         """Return the rows that part a virtual array of many files into stretches of a few, or None for any other."""
@@ -398,13 +414,9 @@ class H5pyColumn(ArrayColumn):
         return rows // self._block_rows if self._block_rows > 1 else None
 
     def _unwritten(self, rows: Rows) -> Array | None:
-        location = self._location
-        with location.file.array(location.path, location.where, keep=False) as array:
-            spans = _written_spans(array, location.row_axis, self._lists_chunks)
-            del array
-        if spans is None:
+        if self._written is None:
             return None
-        firsts, lasts = np.sort(np.array(spans, np.uint64).astype(np.int64).reshape(-1, 2), axis=0).T
+        firsts, lasts = self._written
         # No span holds a row if as many have ended before it as have begun.
         return np.equal(np.searchsorted(firsts, rows, side="right"), np.searchsorted(lasts, rows))
 

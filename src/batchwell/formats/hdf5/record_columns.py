@@ -47,6 +47,7 @@ from batchwell.formats.hdf5.files import Hdf5File, bytes_of, reporting
 from batchwell.formats.hdf5.h5py_reader import (
     ExternalFiles,
     filters_of,
+    gaps_of,
     library_dtype,
     read_box,
     read_whole,
@@ -54,6 +55,7 @@ from batchwell.formats.hdf5.h5py_reader import (
 )
 from batchwell.formats.hdf5.heap import Heap
 from batchwell.formats.hdf5.record_index import BY_H5PY, CHUNKED, item_form, meaning, unpack_json
+from batchwell.formats.layout.absent import Gaps
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet, Range
 
@@ -62,7 +64,9 @@ _UNEVEN_CHUNKS = 4
 
 
 class _RecordColumn(FileColumn):
-    """This has the items of each record, as they are stored. Without `raw`, every record is read through h5py."""
+    """The items of each record, as they are stored. Without `raw`, every record is read through h5py."""
+
+    gaps: Gaps | None = None
 
     def __init__(
         self,
@@ -213,7 +217,7 @@ class _RecordColumn(FileColumn):
             self._raw.read_ranges(offsets[chosen], counts[chosen] * self._dtype.itemsize, as_bytes(packed), context)
             for start, piece in zip(starts[chosen], np.split(packed, counts[chosen].cumsum()[:-1]), strict=True):
                 out[start : start + len(piece)] = piece
-        for place in np.flatnonzero(offsets == BY_H5PY).tolist():
+        for place in np.flatnonzero((offsets == BY_H5PY) & (counts > 0)).tolist():
             out[starts[place] : starts[place] + counts[place]] = self._read_by_h5py(int(rows[place]), context).ravel()
 
     def _read_chunked(self, rows: Rows, starts: Rows, out: Array, context: ReadContext) -> None:
@@ -303,8 +307,9 @@ def _direct_file(
 
 def record_column(file: Hdf5File, index: Mapping[str, Array], paths: TextColumn) -> Column:
     """Return the column whose row `i` is the array at the absolute path `paths.at(i)`, from those arrays' index."""
-    with file.opened() as root, reporting(f"{file.name}, {paths.at(0)}"):
-        first = h5py.h5d.open(root.id, bytes_of(paths.at(0)))
+    model_path = paths.at(int(index.get("model", 0)))
+    with file.opened() as root, reporting(f"{file.name}, {model_path}"):
+        first = h5py.h5d.open(root.id, bytes_of(model_path))
         element, storage = describe_array(first), storage_of(first.get_create_plist())
         raw, reason = None, str(index["reason"]) or None
         try:
@@ -314,7 +319,10 @@ def record_column(file: Hdf5File, index: Mapping[str, Array], paths: TextColumn)
         kept = "values" in index
         storage = dataclasses.replace(storage, layout="records", fallback=None if kept else reason, in_memory=kept)
         heap = Heap.of(raw, root.id) if raw and element.on_heap else None
-        return sample_column(_RecordColumn(file, raw, index, paths, element, storage), element, heap)
+        column = _RecordColumn(file, raw, index, paths, element, storage)
+        if len(index["unwritten"]):
+            column.gaps = gaps_of(first.get_create_plist())
+        return sample_column(column, element, heap)
 
 
 def attribute_column(name: str, index: dict[str, Array]) -> Column:

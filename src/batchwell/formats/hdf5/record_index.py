@@ -7,6 +7,7 @@ The index of an array holds these arrays:
 - `values` has the bytes of every record, if all are tiny.
 - `table`, `layouts` and `codecs` are those of a `ChunkReader`. `chunked` has each record's first key, count and layout.
 - `unwritten` has the records that were created but never written.
+- `model` is the record that shows the type of all: the first that is not empty.
 - `reason` says why the first record that needs h5py does. `files` has the stamp of each file met, in order.
 """
 
@@ -97,12 +98,13 @@ class RecordIndexer:
         self._codec_lists: dict[tuple[Codec, ...], range] = {}
         self._files: dict[bytes, Stamp] = {}
         self._unwritten: list[int] = []
+        self._empty_shapes: dict[int, tuple[int, ...]] = {}
         self._reason = ""
 
     def _start(self, array: h5py.h5d.DatasetID) -> None:
         self._first, self._type, self._element = _record_name(array), array.get_type().copy(), _describe(array)
         self._first_shape, self._home = array.shape or (), h5py.h5f.get_name(array)
-        self._form = self._form_of(self._element)
+        self._form, self._model = self._form_of(self._element), len(self._offsets)
         self._buffer = np.zeros(_TINY_BYTES, np.uint8)
 
     def _form_of(self, element: Element) -> tuple[tuple[int, ...], int, bool]:
@@ -116,11 +118,17 @@ class RecordIndexer:
 
     def add(self, array: h5py.h5d.DatasetID) -> None:
         """Note the next record's array, while its file is open."""
-        if not self._offsets:
-            self._start(array)
-        shape, usual = array.shape, array.get_type() == self._type
+        shape = array.shape
         if shape is None:
             raise DataError(f"{_record_name(array)} has no value, not even an empty array.")
+        # A writer often saves an empty list, whose type and axes say nothing of the other records'.
+        if not self._offsets or (0 in self._first_shape and shape and 0 not in shape):
+            self._start(array)
+        if 0 in shape and self._first_shape:
+            self._empty_shapes[len(self._offsets)], self._values = shape, None
+            self._offsets.append(self._locate(array, shape, (), 0, alike=True))
+            return
+        usual = array.get_type() == self._type
         element = self._element if usual else _describe(array)
         if len(shape) != len(self._first_shape) or (not usual and meaning(element) != meaning(self._element)):
             raise DataError(
@@ -197,14 +205,24 @@ class RecordIndexer:
         self._table.frombytes(table.tobytes())
         self._chunked.extend((first_key, len(table), self._layouts.setdefault(tuple(layout), len(self._layouts))))
 
+    def _all_shapes(self) -> Array:
+        """Return each record's shape in items. An empty one with other axes becomes the model's, with no steps."""
+        model, inner = self._first_shape, self._form[0]
+        shapes = np.empty((len(self._offsets), len(model + inner)), np.int64)
+        has_values = np.ones(len(shapes), bool)
+        for row, shape in self._empty_shapes.items():
+            shapes[row], has_values[row] = (shape if len(shape) == len(model) else (0, *model[1:])) + inner, False
+        shapes[has_values] = np.array(self._shapes, np.int64).reshape(has_values.sum(), shapes.shape[1])
+        return shapes
+
     def finish(self) -> dict[str, Array]:
         """Return the index."""
-        offsets = np.array(self._offsets, np.int64)
-        shapes = np.array(self._shapes, np.int64).reshape(len(offsets), len(self._shapes) // max(1, len(offsets)))
+        offsets, shapes = np.array(self._offsets, np.int64), self._all_shapes()
         index: dict[str, Array] = {
             "shapes": shapes[:1].copy() if (shapes == shapes[:1]).all() else shapes,
             "offsets": offsets,
             "unwritten": np.array(self._unwritten, np.int64),
+            "model": np.array(self._model),
             "reason": np.array(self._reason),
             "files": np.array([repr(stamp) for stamp in self._files.values()]),
         }

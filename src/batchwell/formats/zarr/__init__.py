@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,11 +17,11 @@ from batchwell.io import paths
 
 @dataclass(frozen=True)
 class Options(VariableOptions):
-    """These are the options of Zarr stores."""
+    """The options of Zarr stores."""
 
     records: str | None = option("Zarr: the groups that each hold a record, or '/'.", metavar="PATTERN")
-    missing: Literal["fill"] | None = option(
-        "Zarr: fill, if absent chunks are meant. Patterns: error or drop, for a file with no partner.", metavar="WHAT"
+    missing: Literal["error", "fill", "drop"] | None = option(
+        "HDF5 and Zarr: error, fill or drop, for rows that have no stored chunk.", metavar="WHAT"
     )
 
     def __post_init__(self) -> None:
@@ -58,6 +59,7 @@ def recognises(location: Location) -> bool:
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the store's columns and splits."""
+    from batchwell.formats.layout.absent import without_absent_rows
     from batchwell.formats.zarr.layout import describe_store
     from batchwell.formats.zarr.nodes import ZarrTree
 
@@ -67,7 +69,13 @@ def describe(location: Location, request: Request[Options]) -> Source:
         raise DataError(
             f"{location.path}: this is neither a folder nor an archive, as a Zarr store is. Check the path."
         )
+    if importlib.util.find_spec("zarr") is None:
+        raise ImportError(f"{location.path}: Zarr needs zarr-python. Install it with: pip install 'batchwell[zarr]'")
     store, where = paths.folder_in_store(location.path)
     top = _top_in_archive(where) if location.is_file() else None
-    tree = ZarrTree(store, where, top or where, request.options.missing == "fill")
-    return describe_store(tree, request, request.options.records)
+    tree = ZarrTree(store, where, top or where)
+    source = describe_store(tree, request, request.options.records)
+    if request.fields is not None and tree.has_larger_unread_array():
+        # The chosen fields are beside the main one, so their absent chunks are the fill value.
+        return source
+    return without_absent_rows(source, request.options.missing)

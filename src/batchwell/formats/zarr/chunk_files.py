@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES, grid_of, key_order
 from batchwell.codecs.filters import CRC32C, Codec, DamagedChunk, decode_chunk, room_for
 from batchwell.dataset.views import by_number
-from batchwell.errors import DataError, LayoutWarning
+from batchwell.errors import DataError
 from batchwell.formats.zarr.metadata import ArraySpec, Shard
 from batchwell.io.archives import ArchiveStore
 from batchwell.io.fetching import fetch
@@ -33,7 +32,6 @@ _MOST_TABLED_CHUNKS = 1 << 20
 _ENTRY_BYTES, _ABSENT = 16, -1
 _FINGERPRINT_BYTES = 4096
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
-ABSENT_ADVICE = "If the store is still being copied or written, wait for that to end; `batchwell check` lists the rows."
 
 
 def stamp_of(store: Store, key: str) -> Stamp | None:
@@ -49,14 +47,14 @@ def stamp_of(store: Store, key: str) -> Stamp | None:
 
 
 class _Holder(NamedTuple):
-    """A holder is a file, and the offset and size of each chunk in it."""
+    """A file, and the offset and size of each chunk in it."""
 
     file: File
     ranges: Rows
 
 
 class Found(NamedTuple):
-    """These are some chunks that were written, in the form that a ChunkReader takes."""
+    """Some chunks that were written, in the form that a ChunkReader takes."""
 
     files: FileSet
     table: Rows
@@ -64,15 +62,14 @@ class Found(NamedTuple):
 
 
 class ChunkFiles:
-    """These are the files of the array that `metadata` describes, numbered in C order. `source` is the store's path.
+    """The files of the array that `metadata` describes, numbered in C order. `source` is the store's path.
 
-    A chunk's key counts the chunks with the `row_axis` outermost, as in `chunk_tables`. With `fills`, the user has said
-    that absent files are meant.
+    A chunk's key counts the chunks with the `row_axis` outermost, as in `chunk_tables`.
     """
 
-    def __init__(self, source: str, metadata: File, spec: ArraySpec, fills: bool) -> None:
-        self.source, self.metadata, self.spec, self._fills = source, metadata, spec, fills
-        self._store, self._folder = metadata.store, metadata.path.removesuffix(os.path.basename(metadata.path))
+    def __init__(self, source: str, metadata: File, spec: ArraySpec) -> None:
+        self.source, self.metadata, self.spec = source, metadata, spec
+        self._store, self.folder = metadata.store, metadata.path.rpartition("/")[0]
         self._grid = grid_of(spec.shape, spec.chunks)
         self._inner = spec.shard.chunks if spec.shard else (1,) * len(spec.chunks)
         self._file_grid = grid_of(self._grid, self._inner)
@@ -87,13 +84,11 @@ class ChunkFiles:
             spread = (one * _GOLDEN_RATIO % 2**64 * self.count >> 64 for one in probed.tolist())
             probed = np.unique([*spread, self.count - 1])
         keys = self.keys(probed)
-        self._store._survey_folder(self._folder[:-1], self.count, keys)
+        self._store._survey_folder(self.folder, self.count, keys)
         there = np.array([stamp_of(self._store, key) is not None for key in keys], bool)
         self._seen, self.is_surveyed = probed[there], len(probed) == self.count
-        # These are the first absent file that opening met, and how many it takes to be absent.
-        self.first_absent = None if there.all() else keys[int(there.argmin())]
-        self.absent = -(-int((~there).sum()) * self.count // max(1, len(probed)))
-        self._announced = fills or bool(self.absent)
+        # Whether a chunk was found to be absent, while opening or by a read since.
+        self.has_gaps = not there.all()
         store = self._store
         self.are_in_archive = isinstance(store, ArchiveStore)
         self.are_compressed = isinstance(store, ArchiveStore) and any(map(store.is_compressed, keys))
@@ -105,7 +100,7 @@ class ChunkFiles:
     def keys(self, numbers: Rows) -> list[str]:
         """Return the keys in the store of the files with these numbers."""
         places = [axis.tolist() for axis in np.unravel_index(numbers, self._file_grid)] if len(numbers) else [[]]
-        return [self._folder + name for name in map(self.spec.key.format, *places)]
+        return [f"{self.folder}/{name}" for name in map(self.spec.key.format, *places)]
 
     def places(self, chunks: Rows, row_axis: int) -> tuple[Rows, Rows]:
         """Return the number of each chunk's file, and its place in that file."""
@@ -133,11 +128,7 @@ class ChunkFiles:
             return File(self._store, key)
         if number in self._seen:
             raise DataError(f"{key}: the file was removed after the store was opened. Open it again.")
-        if not self._announced:
-            self._check_unchanged()
-            self._announced = True
-            cause = f"{key} is absent, and is read as the fill value. {ABSENT_ADVICE}"
-            warnings.warn(f"{cause} If it is meant, pass missing='fill'.", LayoutWarning, stacklevel=2)
+        self.has_gaps = True
         return None
 
     @staticmethod
@@ -164,7 +155,7 @@ class ChunkFiles:
         found = [kept.get(number) for number in numbers]
         new = [place for place, holder in enumerate(found) if holder is None]
         keys = self.keys(np.take(numbers, new))
-        self._store._survey_folder(self._folder[:-1], 0, keys)
+        self._store._survey_folder(self.folder, 0, keys)
         files = [self._open(numbers[place], key) for place, key in zip(new, keys, strict=True)]
         indexes = fetch(self._index_range(file, shard) for file in files if file and shard)
         for place, file in zip(new, files, strict=True):
@@ -190,6 +181,8 @@ class ChunkFiles:
                 table[own, t.OFFSET : t.SIZE + 1], owners[own] = holder.ranges[places[own]], len(files)
                 files.append(holder.file)
         written = (table[:, t.OFFSET] != _ABSENT) | (table[:, t.SIZE] != _ABSENT)
+        if not written.all():
+            self.has_gaps = True
         if self.spec.is_plain and not self.spec.codecs:
             # Such a chunk may be read only in part, so one of the wrong size gets an offset that the reader refuses.
             table[table[:, t.SIZE] != self._chunk_bytes, t.OFFSET] = _ABSENT
@@ -205,7 +198,7 @@ class ChunkFiles:
     def is_complete(self, row_axis: int) -> bool:
         """Tell whether every chunk is known to be written, so that no read will need the fill value."""
         if not self.spec.shard:
-            return self.is_surveyed and not self.absent
+            return self.is_surveyed and not self.has_gaps
         found = self.find_all(row_axis)
         return found is not None and len(found.table) == math.prod(self._grid)
 
@@ -231,15 +224,13 @@ class ChunkFiles:
         self._check_unchanged()
         return places, sizes[places]
 
-    def unwritten(self, chunks: Rows, row_axis: int) -> Array:
-        """Mark the rows of a table of chunks that have none written, or that lack a file which may yet come."""
-        distinct, owners = np.unique(self.places(chunks.ravel(), row_axis)[0], return_inverse=True)
-        self._store._survey_folder(self._folder[:-1], 0, keys := self.keys(distinct))
-        absent = np.array([stamp_of(self._store, key) is None for key in keys])[owners]
-        marks = (np.all if self._fills else np.any)(absent.reshape(chunks.shape), axis=1)
-        if self.spec.shard and not absent.all():
-            marks |= ~np.isin(chunks, self.find(chunks.ravel()[~absent], row_axis).table[:, t.KEY]).any(axis=1)
-        return np.asarray(marks)
+    def are_written(self, chunks: Rows, row_axis: int) -> Array:
+        """Mark those of the chunks with these ascending keys that are stored."""
+        if self.spec.shard:
+            return np.isin(chunks, self.find(chunks, row_axis).table[:, t.KEY])
+        keys = self.keys(self.places(chunks, row_axis)[0])
+        self._store._survey_folder(self.folder, 0, keys)
+        return np.array([stamp_of(self._store, key) is not None for key in keys], bool)
 
     def fingerprint(self) -> str:
         """Return a digest of the array's form and of a few of its files. It is equal for a copy, zipped or not."""
@@ -255,12 +246,13 @@ class ChunkFiles:
 
     def cache_key(self) -> str:
         """Return a digest of the stamp of every file."""
-        state, waiting = hashlib.sha256(self.metadata.cache_key().encode()), [self._folder[:-1]]
+        state, waiting = hashlib.sha256(self.metadata.cache_key().encode()), [self.folder]
         while waiting:
             for key, is_folder in sorted(self._store.list(waiting.pop())):
-                waiting += [key] * is_folder
+                if is_folder:
+                    waiting.append(key)
                 stamp = None if is_folder else stamp_of(self._store, key)
-                state.update(repr((key.removeprefix(self._folder), stamp)).encode())
+                state.update(repr((key.removeprefix(self.folder), stamp)).encode())
         return state.hexdigest()
 
     def paths(self) -> list[str]:

@@ -16,19 +16,24 @@ from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ChunkedColumn
+from batchwell.formats.layout.absent import ROWS_AT_ONCE, Gaps
 from batchwell.formats.zarr.chunk_files import ChunkFiles, Found
-from batchwell.formats.zarr.decoding import check_fallback, chunk_values
+from batchwell.formats.zarr.decoding import chunk_values
 from batchwell.formats.zarr.metadata import VLEN_TEXT
 from batchwell.io.context import ReadContext
 from batchwell.io.store import FileSet, Range
 
 # A region of a row of more chunks can still be read.
 _MOST_ROW_CHUNKS = 1 << 24
-_CHUNKS_ASKED_AT_ONCE = 1 << 16
+# A row of more chunks than this is never searched for one that is stored, and so never counts as absent.
+_MOST_SEARCHED_CHUNKS = 1 << 16
+# Opening looks for about this many more chunks of a large array, once it has found some absent.
+_PROBED_CHUNKS = 1024
+_MOST_REMEMBERED_BLOCKS = 1 << 16
 
 
 class _Reader(ChunkReader):
-    """This reader has no table of all the chunks. A copy of it serves each read, with the table of that read."""
+    """A reader with no table of all the chunks. A copy of it serves each read, with the table of that read."""
 
     def __init__(self, like: ChunkReader, chunk_files: ChunkFiles) -> None:
         super().__init__(like.files, like.table, like.layouts, like.codecs, like.row_axis, like.itemsize)
@@ -76,7 +81,7 @@ class _Reader(ChunkReader):
 
 
 class _Grid(ChunkGrid):
-    """This is the grid of an array by its rows along `row_axis`, or as one row if that is None."""
+    """The grid of an array by its rows along `row_axis`, or as one row if that is None."""
 
     def __init__(self, where: str, chunk_files: ChunkFiles, shape: tuple[int, ...], row_axis: int | None) -> None:
         spec, chunks = chunk_files.spec, chunk_files.spec.chunks[: len(shape)]
@@ -87,6 +92,8 @@ class _Grid(ChunkGrid):
         super().__init__(where, FileSet(), *stored, row_axis=row_axis or 0, fill=spec.fill, whole_chunks=whole)
         self._reader, self.chunk_files = _Reader(self._reader, chunk_files), chunk_files
         self._where = where
+        # Blocks of rows that were lately found to have a stored chunk.
+        self._written: set[int] = set()
         if chunk_files.are_compressed and row_axis is not None:
             # No part of a deflated member of an archive can be read without the rest.
             self.block_rows = chunks[row_axis] * (spec.shard.chunks[row_axis] if spec.shard else 1)
@@ -105,9 +112,9 @@ class _Grid(ChunkGrid):
                 "axis, say so with axes=."
             )
 
-    def chunks_of(self, blocks: Rows) -> Rows:
-        """Return the keys of the chunks that each of `blocks`, which count chunks along the rows, has across."""
-        return blocks[:, None] * self._tiles + np.arange(self._tiles)
+    def chunks_of(self, block: int) -> Rows:
+        """Return the keys of the chunks across one block, which counts chunks along the rows."""
+        return block * self._tiles + np.arange(self._tiles)
 
     def read(self, rows: Rows, context: ReadContext, locate: Callable[[int], str]) -> Array:
         self.check_row_size()
@@ -117,31 +124,59 @@ class _Grid(ChunkGrid):
         self.check_row_size()
         return super().ranges(rows) if self._tiles else []
 
-    def unwritten(self, rows: Rows) -> Array | None:
+    def gaps(self) -> Gaps | None:
+        """Return what opening found of absent chunks, or None if no row can count as absent."""
         files = self.chunk_files
-        may_lack = files.spec.shard or files.absent or not files.is_surveyed
-        if not (may_lack and len(rows) and 0 < self._tiles <= _MOST_ROW_CHUNKS):
+        if files.is_complete(self.row_axis) or not 0 < self._tiles <= _MOST_SEARCHED_CHUNKS:
             return None
-        blocks, owners = np.unique(rows // self.chunks[self.row_axis], return_inverse=True)
-        parts = np.array_split(blocks, min(len(blocks), -(-len(blocks) * self._tiles // _CHUNKS_ASKED_AT_ONCE)))
-        marks = [files.unwritten(self.chunks_of(part), self.row_axis) for part in parts]
-        return np.concatenate(marks)[owners]
+        rows_to_probe = ROWS_AT_ONCE if files.is_surveyed else max(1, _PROBED_CHUNKS // self._tiles)
+        return Gaps(may_be_meant=True, rows_to_probe=rows_to_probe if files.has_gaps else 0)
+
+    def remember_written(self, blocks: Rows) -> None:
+        """Note blocks of rows that have a stored chunk, so that `unwritten` need not look for their files."""
+        if len(self._written) > _MOST_REMEMBERED_BLOCKS:
+            self._written = set()
+        self._written.update(blocks.tolist())
+
+    def unwritten(self, rows: Rows) -> Array | None:
+        row_blocks = rows // self.chunks[self.row_axis]
+        if self._written.issuperset(row_blocks.tolist()) or self.gaps() is None:
+            return None
+        absent, start = np.array(sorted(set(row_blocks.tolist()) - self._written), np.int64), 0
+        # One stored chunk settles a block, so each round looks for twice as many, in the blocks that remain.
+        while len(absent) and start < self._tiles:
+            stop = min(2 * start + 1, start + max(1, _MOST_SEARCHED_CHUNKS // len(absent)), self._tiles)
+            chunks = absent[:, None] * self._tiles + np.arange(start, stop)
+            is_written = self.chunk_files.are_written(chunks.ravel(), self.row_axis).reshape(chunks.shape).any(axis=1)
+            self.remember_written(absent[is_written])
+            absent, start = absent[~is_written], stop
+        return np.isin(row_blocks, absent)
 
 
 class _ArrayColumn(ChunkedColumn):
-    """This is a Zarr array. The arrays of several stores are each read by themselves."""
+    """A Zarr array. The arrays of several stores are each read by themselves."""
 
     _grid: _Grid
+
+    def __init__(self, files: ChunkFiles, name: str, grid: _Grid, storage: Storage) -> None:
+        super().__init__(files, files.source, name, grid, storage)
+        self.gaps = grid.gaps()
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        values, grid = super().read_region(rows, context, region), self._grid
+        if self.gaps and not grid.chunk_files.has_gaps:
+            grid.remember_written(rows // grid.chunks[grid.row_axis])
+        return values
 
     def merge_key(self) -> None:
         return None
 
 
 class _VariableColumn(_ArrayColumn):
-    """This is an array of texts, or of strings of bytes, which each have a length of their own."""
+    """An array of texts, or of strings of bytes, which each have a length of their own."""
 
     def __init__(self, files: ChunkFiles, name: str, grid: _Grid, storage: Storage) -> None:
-        super().__init__(files, files.source, name, grid, storage)
+        super().__init__(files, name, grid, storage)
         self._is_text = files.spec.vlen == VLEN_TEXT
         self.field = Field(TEXT, grid.sample_shape) if self._is_text else Field(np.dtype(np.uint8), (None,))
 
@@ -151,7 +186,7 @@ class _VariableColumn(_ArrayColumn):
         out = np.empty((len(rows), *grid.sample_shape), object)
         out.fill(files.spec.fill.decode() if self._is_text else files.spec.fill)
         for block, places in by_number(rows // grid.chunks[axis]) if out.size else ():
-            found = files.find(grid.chunks_of(np.array([block]))[0], axis)
+            found = files.find(grid.chunks_of(block), axis)
             for (chunk, offset, size, _), owner in zip(found.table.tolist(), found.owners.tolist(), strict=True):
                 stored = found.files[owner].read(offset, size)
                 context.bytes_read += size
@@ -177,8 +212,6 @@ def array_column(files: ChunkFiles, name: str, shape: tuple[int, ...], row_axis:
     """Return the stored elements of the array `name` by their rows along `row_axis`, or as one row if that is None."""
     spec, where = files.spec, f"{files.source}, {name}"
     grid = _Grid(where, files, shape, row_axis)
-    if spec.foreign:
-        check_fallback(where, spec)
     storage = Storage(
         "chunked",
         grid.chunks,
@@ -188,7 +221,7 @@ def array_column(files: ChunkFiles, name: str, shape: tuple[int, ...], row_axis:
         neighbours="rows" if spec.shard else "any" if files.are_in_archive else "none",
     )
     if not spec.vlen:
-        return _ArrayColumn(files, files.source, name, grid, storage)
+        return _ArrayColumn(files, name, grid, storage)
     if spec.vlen != VLEN_TEXT and grid.sample_shape:
         raise DataError(f"{where}: each row holds several strings of bytes. Leave the array out of fields=.")
     return _VariableColumn(files, name, grid, storage)

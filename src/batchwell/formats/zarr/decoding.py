@@ -3,49 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import json
 import math
 import struct
-import warnings
-from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES
 from batchwell.codecs.filters import DamagedChunk, decode_chunk, undo
-from batchwell.errors import DataError, listing
-from batchwell.formats.zarr.metadata import VLEN_TEXT, ArraySpec
+from batchwell.formats.zarr.metadata import VLEN_TEXT, ArraySpec, parse_metadata
 
 # Few chunks compress better than this, so room for the largest allowed is rarely set aside.
 _USUAL_RATIO = 256
-
-
-@functools.lru_cache(256)
-def _parsed(foreign: str) -> Any:
-    """Return zarr-python's form of the metadata, which holds its codecs."""
-    import zarr
-
-    if "imagecodecs_" in foreign:
-        from imagecodecs.numcodecs import register_codecs
-
-        register_codecs(verbose=False)
-    # It warns that some codecs are not in the specification, which only a writer can mend.
-    with LIBRARY_LOCK, warnings.catch_warnings(action="ignore"):
-        return zarr.Array.from_dict(zarr.storage.StorePath(zarr.storage.MemoryStore()), json.loads(foreign)).metadata
-
-
-def check_fallback(where: str, spec: ArraySpec) -> None:
-    """Raise unless zarr-python is installed and has the codecs that Batchwell lacks."""
-    try:
-        _parsed(spec.foreign or "")
-    except Exception as error:
-        start = f"{where}: the codecs {listing(spec.names)} need zarr-python"
-        if isinstance(error, ImportError):
-            raise ImportError(f"{start}. Install it with: pip install 'batchwell[zarr]'") from error
-        raise DataError(f"{start}, which says: {error!s:.200}. Install the package that has the codec.") from error
 
 
 def _by_library(foreign: str, data: bytes, rank: int) -> Array:
@@ -53,7 +22,7 @@ def _by_library(foreign: str, data: bytes, rank: int) -> Array:
     import zarr
     from zarr.core.buffer.cpu import Buffer
 
-    metadata = _parsed(foreign)
+    metadata = parse_metadata(foreign)
     store = zarr.storage.MemoryStore({".".join("0" * rank): Buffer.from_bytes(data)})
     try:
         return np.asarray(zarr.Array(zarr.AsyncArray(metadata, zarr.storage.StorePath(store)))[...])

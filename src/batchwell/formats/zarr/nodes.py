@@ -19,19 +19,20 @@ import numpy as np
 from batchwell._native.arrays import Array
 from batchwell.dataset.column import read_decoded
 from batchwell.errors import DataError, as_data_error
+from batchwell.formats.layout.absent import is_annotation
 from batchwell.formats.layout.array_layout import UNNAMED
 from batchwell.formats.layout.names import NodePath, is_left_by_tools
 from batchwell.formats.layout.trees import Tree
 from batchwell.formats.zarr.chunk_files import ChunkFiles, stamp_of
 from batchwell.formats.zarr.columns import array_column
-from batchwell.formats.zarr.metadata import FILE_NAMES, Unusable, sizes, version_2, version_3
+from batchwell.formats.zarr.metadata import FILE_NAMES, Unusable, array_spec, sizes
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, Store, Unlisted
 
-_MOST_METADATA_BYTES = 1 << 28
+_MOST_METADATA_BYTES, _MOST_DEPTH = 1 << 28, 32
 # A folder without metadata is a group if one of its first few folders, or of theirs, has some.
 _PROBED_FOLDERS, _PROBED_DEPTH = 16, 2
-# This is the name of the full resolution of an OME-Zarr image.
+# The name of the full resolution of an OME-Zarr image.
 OME_IMAGE = "image"
 _METADATA_ERRORS = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, SyntaxError)
 
@@ -46,7 +47,7 @@ def _parsing(key: str) -> contextlib.AbstractContextManager[None]:
 
 @dataclass
 class ZarrGroup:
-    """This is a group. That of an OME-Zarr image has the paths of its `levels`, the largest first, and their axes."""
+    """A group. That of an OME-Zarr image has the paths of its `levels`, the largest first, and their axes."""
 
     folder: str
     attrs: dict[str, Any]
@@ -55,7 +56,7 @@ class ZarrGroup:
 
 
 class ZarrArray:
-    """This is an array. If it cannot be part of a batch, `unusable` says what it holds."""
+    """An array. If it cannot be part of a batch, `unusable` says what it holds."""
 
     def __init__(self, tree: ZarrTree, file: File, meta: dict[str, Any], attrs: dict[str, Any]) -> None:
         self._tree, self._file, self.attrs = tree, file, attrs
@@ -64,34 +65,32 @@ class ZarrArray:
         self.shape = sizes(meta["shape"], "shape")
         self.size, self.dtype = math.prod(self.shape), np.dtype(object)
         self.unusable: str | None = None
-        # This is the group of the OME-Zarr image that the array is a level of.
+        # The group of the OME-Zarr image that the array is a level of.
         self.image: ZarrGroup | None = None
-        self._is_version_2 = file.path.endswith(".zarray")
-        names = attrs.get("_ARRAY_DIMENSIONS") if self._is_version_2 else meta.get("dimension_names")
+        is_version_2 = meta["zarr_format"] == 2
+        names = attrs.get("_ARRAY_DIMENSIONS") if is_version_2 else meta.get("dimension_names")
         is_sound = isinstance(names, list) and len(names) == len(self.shape)
         self.dimensions = tuple(str(name or "") for name in names or ()) if is_sound else ()
-        self._fill_is_missing = self._is_version_2 and names is not None and meta.get("fill_value") is not None
+        self._fill_is_missing = is_version_2 and names is not None and meta.get("fill_value") is not None
+        if is_version_2 and not meta.get("dimension_separator"):
+            # Early writers nested their keys without saying so.
+            meta = meta | {"dimension_separator": "/" if len(self.shape) > 1 and tree.has_folders(folder) else "."}
         try:
-            if self._is_version_2:
-                # Early writers nested their keys without saying so.
-                is_nested = not meta.get("dimension_separator") and len(self.shape) > 1 and tree.has_folders(folder)
-                self._spec = version_2(meta, "/" if is_nested else ".")
-            else:
-                self._spec = version_3(meta)
+            self._spec = array_spec(meta)
             self.dtype = self._spec.dtype
         except Unusable as error:
             self.unusable = str(error)
 
     @functools.cached_property
     def files(self) -> ChunkFiles:
-        """These are the files of the array's chunks."""
+        """The files of the array's chunks."""
         if self.unusable:
             raise DataError(
                 f"{self._tree.where}: the array {self.name!r} holds {self.unusable}, which cannot be part of a batch. "
                 "Leave it out of the fields, or save it as numbers or text."
             )
-        self._tree.used.append(ChunkFiles(self._tree.where, self._file, self._spec, self._tree.fills))
-        return self._tree.used[-1]
+        self._tree._read.append(self)
+        return ChunkFiles(self._tree.where, self._file, self._spec)
 
     def __getitem__(self, everything: tuple[()]) -> Array:
         column = array_column(self.files, self.name, self.shape, None)
@@ -101,7 +100,10 @@ class ZarrArray:
         """Return an attribute as netCDF would have it. xarray spells `_FillValue` its own way in each version."""
         value = self.attrs.get(name)
         if name == "_FillValue" and self._fill_is_missing and self.image is None:
-            return np.frombuffer(self._spec.fill, self.dtype)
+            fill = np.frombuffer(self._spec.fill, self.dtype)
+            # Zarr 2 gives every array a fill value, which is 0 unless it is set. In plain integers, 0 is a value.
+            is_plain = self.dtype.kind != "f" and self.attrs.keys().isdisjoint(("scale_factor", "add_offset"))
+            return value if is_plain and not fill.any() else fill
         if name == "_FillValue" and isinstance(value, str):
             with contextlib.suppress(ValueError, struct.error):
                 return struct.unpack("<d", base64.b64decode(value))[0]
@@ -109,17 +111,16 @@ class ZarrArray:
 
 
 class ZarrTree(Tree):
-    """This is the Zarr store at `folder` of `store`, which the user knows as `where`.
+    """The Zarr store at `folder` of `store`, which the user knows as `where`.
 
-    A lone array appears as the one child of a group. `fills` tells whether absent chunks are known to be meant.
+    A lone array appears as the one child of a group.
     """
 
     dead_end = "a folder with no metadata"
 
-    def __init__(self, store: Store, where: str, folder: str, fills: bool) -> None:
-        self._store, self.where, self.folder, self.fills = store, where, folder, fills
-        # These are the files of each array that a column or a list of rows was made of.
-        self.used: list[ChunkFiles] = []
+    def __init__(self, store: Store, where: str, folder: str) -> None:
+        self._store, self.where, self.folder = store, where, folder
+        self._read: list[ZarrArray] = []
         self._nodes: dict[str, ZarrGroup | ZarrArray | None] = {}
         top = self._node(folder)
         if top is None:
@@ -147,7 +148,7 @@ class ZarrTree(Tree):
 
     @functools.cached_property
     def _consolidated(self) -> list[str]:
-        """These are the nodes that the store's top lists. That can be stale, so a listing comes first."""
+        """The nodes that the store's top lists. That can be stale, so a listing comes first."""
         if found := self._json(f"{self.folder}/zarr.json"):
             with _parsing(found[0].path):
                 names = list((found[1].get("consolidated_metadata") or {}).get("metadata", ()))
@@ -200,6 +201,11 @@ class ZarrTree(Tree):
 
     def _node(self, folder: str) -> ZarrGroup | ZarrArray | None:
         if folder not in self._nodes:
+            if folder.count("/") - self.folder.count("/") > _MOST_DEPTH:
+                raise DataError(
+                    f"{self.where}: its groups are nested more than {_MOST_DEPTH} deep, which is the limit. "
+                    "Open an inner group by its own path."
+                )
             self._nodes[folder] = self._load(folder)
         return self._nodes[folder]
 
@@ -215,6 +221,17 @@ class ZarrTree(Tree):
             axes = group.axes or tuple("tczyx"[-len(child.shape) :])
             child.image, child.dimensions = group, axes if len(axes) == len(child.shape) else child.dimensions
         return child
+
+    def has_larger_unread_array(self) -> bool:
+        """Tell whether an array that was met but not read, and is no label or mask, is larger than all that were."""
+        with contextlib.suppress(DataError, Unlisted):
+            # Paths in `fields` lead straight to their arrays. Listing their groups pays only if chunks are absent.
+            for folder in {array.files.folder.rpartition("/")[0] for array in self._read if array.files.has_gaps}:
+                for name in () if self._lone else self._folders(folder):
+                    self._node(f"{folder}/{name}")
+        largest = max((array.size for array in self._read), default=0)
+        arrays = (node for node in self._nodes.values() if isinstance(node, ZarrArray))
+        return any(array.size > largest and not is_annotation(array.name) for array in arrays)
 
     def below(self, group: Any, path: NodePath) -> Any:
         for name in path:
