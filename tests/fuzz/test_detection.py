@@ -13,6 +13,7 @@ FILES = {
     "annotations/instances_train.json": ("annotations/instances_train.json", {"format": "coco"}),
     "labels/train/2.txt": ("data.yaml", {"split": "train"}),
     "data.yaml": ("data.yaml", {"format": "yolo"}),
+    "voc/Annotations/2.xml": ("voc", {"split": "train"}),
 }
 
 

@@ -25,6 +25,7 @@ _BUILT_IN = {
     "tar": "batchwell.formats.webdataset",
     "coco": "batchwell.formats.detection.coco",
     "yolo": "batchwell.formats.detection.yolo",
+    "voc": "batchwell.formats.detection.voc",
     "folder": "batchwell.formats.images",
     "list": "batchwell.formats.tables.list_file",
     "table": "batchwell.formats.tables.label_table",

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import batchwell as bw
 from batchwell import transforms as T
@@ -109,7 +110,10 @@ def test_a_file_without_annotations_gives_the_images(edited):
 @pytest.mark.parametrize(
     ("change", "match"),
     [
-        (setting("annotations", 4, image_id=9), r"annotations\[4\] \(id 5\): the image 9 is not among"),
+        (
+            setting("annotations", 4, image_id=9),
+            r"annotations\[4\] \(id 5\): this is the first of the annotations whose image",
+        ),
         (setting("annotations", 4, category_id=4), r"annotations\[4\] \(id 5\): the category 4 is not among .*3, 7"),
         (setting("annotations", 4, bbox=[70, 2, 15, 5]), r"annotations\[4\].*outside its image, which is 80 wide"),
         (setting("annotations", 4, bbox=[-3, 2, 15, 5]), r"annotations\[4\].*outside its image"),
@@ -118,6 +122,8 @@ def test_a_file_without_annotations_gives_the_images(edited):
         (setting("annotations", 4, bbox=[9, 9, 5]), r"annotations\[4\].*has 3 numbers"),
         (setting("annotations", 4, bbox=[9, 9, 5, None]), r"annotations\[4\].*only numbers"),
         (setting("annotations", 4, keypoints=[9, 9]), r"annotations\[4\].*keypoints has 2 numbers"),
+        (setting("annotations", 4, keypoints=[9, 1e60, 2]), r"annotations\[4\].*keypoint is not finite"),
+        (lambda document: document.update(annotations=[{"image_id": 100}]), "no 'bbox' or 'caption'"),
         (lambda document: document["annotations"][4].pop("bbox"), r"annotations\[4\].*there is no 'bbox'"),
         (lambda document: document["annotations"].append(5), r"annotations\[9\]: 5 is not an object"),
         (setting("images", 2, id=100), r"images\[2\] \(id 100\): images\[0\] has the same id"),
@@ -132,7 +138,8 @@ def test_bad_input_names_the_file_and_the_entry(edited, change, match):
 
 
 def test_the_fixes_work_and_a_pixel_too_far_needs_none(edited):
-    assert sum(map(len, bw.open(edited(setting("annotations", 4, image_id=9)), missing="drop")[:]["boxes"])) == 8
+    with pytest.warns(bw.LayoutWarning, match=r"left out the annotations .*\(1 in all"):
+        assert sum(map(len, bw.open(edited(setting("annotations", 4, image_id=9)), missing="drop")[:]["boxes"])) == 8
     for box, options in (([70, -0.5, 10.7, 5.5], {}), ([70, -9, 25, 14], {"clip_boxes": True})):
         assert bw.open(edited(setting("annotations", 4, bbox=box)), **options)[2]["boxes"][1].tolist() == [70, 0, 80, 5]
 
@@ -175,3 +182,65 @@ def test_the_rows_go_through_processes_and_into_a_packed_file(folder):
     with bw.open(folder / "packed.h5") as packed:
         assert packed.fields == data.fields
         assert_same(packed[:], original())
+
+
+def test_captions_equal_those_of_pycocotools_and_can_be_packed(edited, tmp_path):
+    COCO = pytest.importorskip("pycocotools.coco").COCO
+    captions = [{"id": n, "image_id": 100 + n % 4, "caption": f"forme n° {n}"} for n in range(7)]
+    path = edited(lambda document: document.update(annotations=captions) or document.pop("categories"))
+    reference, data = COCO(path), bw.open(path)
+    expected = [[entry["caption"] for entry in reference.imgToAnns[image]] for image in reference.getImgIds()]
+    assert list(data.fields) == ["image", "captions", "path"]
+    assert next(iter(bw.Loader(data, 6)))["captions"] == expected
+    bw.write(tmp_path / "packed.h5", data)
+    with bw.open(tmp_path / "packed.h5") as packed:
+        assert packed[:]["captions"] == expected
+
+
+def test_long_sections_before_the_images_do_not_hide_the_file(folder):
+    document = {"info": {"description": "words " * 100_000}, **json.loads((folder / SAMPLE).read_text())}
+    (folder / SAMPLE).write_text(json.dumps(document, indent=1))
+    assert_same(bw.open(folder / SAMPLE)[:], original())
+
+
+def test_one_long_text_costs_only_its_own_memory(edited):
+    def lengthen(document):
+        document["annotations"] = [document["annotations"][0] | {"id": number} for number in range(3000)]
+        document["annotations"][7]["id"] = "x" * 50_000
+
+    path = edited(lengthen)
+    original()
+    tracemalloc.start()
+    bw.open(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 << 20
+
+
+def test_labels_alone_need_no_images(folder, tmp_path):
+    alone = shutil.copy(folder / SAMPLE, tmp_path)
+    assert_same(bw.open(alone, fields=["labels"], root=folder / "labels")[:]["labels"], original()["labels"])
+
+
+@pytest.mark.parametrize("orientation", [3, 6, 8])
+def test_boxes_land_on_their_objects_in_turned_images(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    stored = Image.new("L", (48, 32))
+    stored.paste(255, (0, 0, 16, 8))
+    stored.save(tmp_path / "a.png", exif=exif)
+
+    def annotate(name, picture):
+        left, top, right, bottom = picture.getbbox()
+        image = {"id": 1, "file_name": "a.png", "width": picture.width, "height": picture.height}
+        box = {"image_id": 1, "category_id": 1, "bbox": [left, top, right - left, bottom - top]}
+        (tmp_path / name).write_text(json.dumps({"images": [image], "annotations": [box]}))
+        return tmp_path / name
+
+    with Image.open(tmp_path / "a.png") as image:
+        upright, as_stored = annotate("a.json", ImageOps.exif_transpose(image)), annotate("b.json", stored)
+    for row in (bw.open(upright)[0], bw.open(as_stored, exif=False)[0]):
+        assert list(Image.fromarray(row["image"]).getbbox()) == row["boxes"][0].tolist()
+    if orientation != 3:
+        with pytest.raises(bw.DataError, match=r"a\.png, row 0: .*exif=False"):
+            bw.open(as_stored)[0]

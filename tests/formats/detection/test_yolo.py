@@ -52,13 +52,41 @@ def test_the_usual_ways_to_write_the_paths_give_the_same(folder, text):
     assert_as_coco(bw.open(folder / "data.yaml", split="train"))
 
 
-def test_a_split_that_is_absent_or_unlabelled_keeps_no_other_from_opening(folder):
+def test_only_a_test_set_may_lack_labels_and_a_split_at_fault_keeps_no_other_shut(folder):
     (folder / "data.yaml").write_text(f"{SPLITS}test: images/test\n{NAMES}")
-    shutil.rmtree(folder / "labels/val")
+    (folder / "labels/val").rename(folder / "labels/testing")
     data = bw.open(folder / "data.yaml")
-    assert list(data.split("val").fields) == ["image", "path"]
-    with pytest.raises(bw.DataError, match="images/test does not exist"):
-        data.split("test")
+    assert_as_coco(data.split("train"))
+    for split, match in (("val", r"no \.txt file in .*labels/val"), ("test", "images/test does not exist")):
+        with pytest.raises(bw.DataError, match=match):
+            data.split(split)
+    shutil.copytree(folder / "images/val", folder / "images/test")
+    with pytest.raises(bw.DataError, match=r"no \.txt file in .*labels/test"):
+        bw.open(folder, split="test")
+    shutil.rmtree(folder / "labels/testing")
+    assert list(bw.open(folder, split="test").fields) == ["image", "path"]
+
+
+def test_outlines_overhangs_and_repeats_are_read_as_by_ultralytics(folder):
+    lines = ["1 0.25 0.5 0.75 0.25 0.5 1", "0 0.875 0.5 0.5 0.5", "1 0.5 0.625 0.5 0.75", "0 .875 .50 .5 .5"]
+    (folder / "labels/val/0.txt").unlink()
+    (folder / "labels/val/0.TXT").write_text("\n".join(lines))
+    row = bw.open(folder, split="val")[0]
+    assert (row["boxes"].tolist(), row["labels"].tolist()) == ([[16, 12, 48, 48], [40, 12, 64, 36]], [1, 0])
+
+
+def test_a_folder_opens_although_the_paths_in_its_yaml_are_of_another_machine(folder):
+    (folder / "data.yaml").write_text(f"train: /content/shapes/images/train\n{NAMES}")
+    assert_as_coco(bw.open(folder, split="train"))
+
+
+def test_a_listed_image_that_is_absent_is_named_or_left_out(folder):
+    (folder / "train.txt").write_text("".join(f"images/train/{row}.png\n" for row in range(8)))
+    (folder / "data.yaml").write_text(f"train: train.txt\n{NAMES}")
+    with pytest.raises(bw.DataError, match=r"train\.txt, line 7: .*missing='drop'"):
+        bw.open(folder)
+    with pytest.warns(bw.LayoutWarning, match="2 in all"):
+        assert_as_coco(bw.open(folder, split="train", missing="drop"))
 
 
 def test_folders_open_without_a_yaml_in_each_arrangement(folder, tmp_path):
@@ -96,6 +124,9 @@ def test_keypoints_are_in_pixels(folder):
     (folder / "labels/val/1.txt").unlink()
     points = bw.open(folder, split="train")[:]["keypoints"]
     assert_same(points, [np.float32([[[16, 24, 2], [0, 0, 0]]]), np.zeros((0, 2, 3), np.float32)])
+    (folder / "labels/val/0.txt").write_text("1 0.5 0.5 0.5 0.5 nan 0.5 2 0 0 0\n")
+    with pytest.raises(bw.DataError, match=r"0\.txt, line 1: a keypoint is not finite"):
+        bw.open(folder)
 
 
 def test_boxes_are_for_the_upright_image(folder):
@@ -123,11 +154,12 @@ def test_a_replaced_image_is_measured_again_and_a_damaged_one_spoils_only_its_ro
     [
         ("0 0.5 0.5 0.2", "has 4 values, but needs 5"),
         ("0 0.5 0.5 0.2 0.2 0.9", "has 6 values, but needs 5"),
-        ("0 0.1 0.1 0.5 0.1 0.5 0.5", "Outlines and rotated boxes are not read"),
+        ("0 0.5 0.5 0.2 0.2 0.5 0.5 2", "set kpt_shape"),
+        ("0 0.1 0.1 nan 0.1 0.5 0.5", "outline is not finite"),
         ("0 0,5 0,5 0,2 0,2", "a point for decimals"),
         ("1.5 0.5 0.5 0.2 0.2", "the class is 1.5"),
         ("2 0.5 0.5 0.2 0.2", "the category 2 is not among"),
-        ("0 0.9 0.5 0.4 0.2", "outside its image"),
+        ("0 1.1 0.5 0.4 0.2", "outside its image"),
         ("0 20 20 10 10", "outside its image"),
         ("0 0.5 0.5 -0.2 0.2", "negative width or height"),
         ("0 0.5 inf 0.2 inf", "not finite"),
@@ -136,33 +168,29 @@ def test_a_replaced_image_is_measured_again_and_a_damaged_one_spoils_only_its_ro
 def test_a_bad_line_names_its_file_and_number(folder, line, match):
     (folder / "labels/train/4.txt").write_text(f"0 0.5 0.5 0.2 0.2\n\n{line}\n")
     with pytest.raises(bw.DataError, match=rf"labels/train/4\.txt, line 3: .*{match}"):
-        bw.open(folder)
+        bw.open(folder, split="train")
 
 
 def test_labels_without_an_image_are_named_or_left_out(folder):
     (folder / "labels/train/lost.txt").write_text("0 0.5 0.5 0.2 0.2\n")
-    with pytest.raises(bw.DataError, match=r"lost\.txt: these labels have no image.*missing='drop'"):
-        bw.open(folder)
-    assert_as_coco(bw.open(folder, split="train", missing="drop"))
+    with pytest.raises(bw.DataError, match=r"lost\.txt: .*label files with no image.*missing='drop'"):
+        bw.open(folder, split="train")
+    with pytest.warns(bw.LayoutWarning, match="1 in all"):
+        assert_as_coco(bw.open(folder, split="train", missing="drop"))
 
 
 @pytest.mark.parametrize(
     ("text", "match"),
     [
-        (f"{SPLITS}nc: 3\n{NAMES}", "nc is 3, but there are 2 names"),
+        (f"{SPLITS}nc: 3\n{NAMES}", "is 3, but there are 2 names"),
         (f"{SPLITS}names: {{1: a, 2: b}}\n", "each number from 0"),
         (f"{SPLITS}{NAMES}kpt_shape: [2]\n", "kpt_shape must be"),
         (f"train: elsewhere\n{NAMES}", "none of 'elsewhere' is in .* as root="),
-        (f"{SPLITS}names: [a, b\n", "not YAML.*line 3"),
+        (f"{SPLITS}names: [a, b\n", "not sound YAML.*line 3"),
+        (f"{SPLITS}names: &all [*all]\n", "alias refers to itself"),
     ],
 )
 def test_a_bad_yaml_is_named(folder, text, match):
     (folder / "data.yaml").write_text(text)
     with pytest.raises(bw.DataError, match=rf"data\.yaml: .*{match}"):
         bw.open(folder / "data.yaml")
-
-
-def test_other_labels_beside_images_leave_a_folder_of_images(folder):
-    for path in folder.glob("labels/*/*.txt"):
-        path.write_text("Car 0.00 0 1.55 614.24 181.78 727.31 284.77\n")
-    assert "boxes" not in bw.open(folder, split="train").fields

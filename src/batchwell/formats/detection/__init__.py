@@ -1,1 +1,1 @@
-"""Reads images with boxes around their objects: COCO JSON and YOLO folders."""
+"""Reads images with boxes around their objects: COCO, YOLO and Pascal VOC."""

@@ -1,244 +1,209 @@
-"""Reads COCO JSON, which lists images, categories, and an annotation for each object."""
+"""Reads COCO data, from one JSON file or from a folder that has such files for its splits."""
 
 from __future__ import annotations
 
-import functools
-import json
+import contextlib
+import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
 
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell.dataset.doubts import Choice, ambiguous
-from batchwell.dataset.memory import memory_column
-from batchwell.dataset.table import Source
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.memory import MemoryColumn, memory_column
+from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
-from batchwell.formats.columns.labels import class_name, parse_integer
-from batchwell.formats.detection.objects import (
-    MOST_KEYPOINTS,
-    Objects,
-    Options,
-    annotated_table,
-    image_sizes,
-    paths_from,
-    unannotated_table,
-)
-from batchwell.io import index_cache
+from batchwell.formats.columns.labels import parse_integer
+from batchwell.formats.detection import folders, yolo
+from batchwell.formats.detection.coco_file import entry_name, is_coco, load_index, unpacked
+from batchwell.formats.detection.objects import Missing, Objects, RootOptions, detection_table, wants_only_labels
+from batchwell.formats.layout.names import is_split_name, split_affix
+from batchwell.formats.layout.refusal import Refusal
 from batchwell.io.paths import is_file, is_within
-from batchwell.io.store import File
 from batchwell.io.urls import joined, normalised
 
-__all__ = ["Options", "describe", "recognises"]
+Options = RootOptions
 
-T = TypeVar("T")
-
-_HEAD_BYTES, _MOST_BYTES = 1 << 16, 1 << 33
-_LIST_OF_ENTRIES = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*[{\]]')
-# In JSON Lines an object follows another with no comma.
-_NEXT_LINE = re.compile(rb"\}\s*\n\s*\{")
 _TRIED_IMAGES = 8
 # These fields come only when `fields` names them.
 _ON_REQUEST = ("image_id", "area")
+# COCO and CVAT name a file for its task and its split. Of a split's files, that of the first task here is read.
+_TASKS = ("instances", "person_keypoints", "captions", "image_info", "stuff", "panoptic", "labels")
+_TASK_AND_SPLIT = re.compile(f"({'|'.join(_TASKS)})(?:_(.+))?")
+
+
+def _task_and_split(path: str) -> tuple[str, str]:
+    """Return what a file's name says of its task and its split, which may be ""."""
+    name = folders.stem(os.path.basename(path))
+    if match := _TASK_AND_SPLIT.fullmatch(name):
+        return match[1], match[2] or ""
+    affix = split_affix(name)
+    return "instances", affix[1] if affix else next(filter(is_split_name, re.split("[-_. ]", name)), "")
+
+
+def _files_in(folder: str) -> list[str]:
+    places = filter(None, [folder, folders.subfolder(folder, ["annotations"])])
+    return [path for place in places for path in folders.documents_in(place, (".json",)) if is_coco(path)]
+
+
+def _files_by_split(folder: str) -> dict[str, list[str]]:
+    """Return the COCO files of an export, or those that the export around it has for one split's folder."""
+    files: dict[str, list[str]] = {}
+    for path in _files_in(folder):
+        files.setdefault(_task_and_split(path)[1], []).append(path)
+    for split, inner in folders.split_folders(folder).items():
+        for path in _files_in(inner):
+            files.setdefault(split, []).append(path)
+    if not files and folders.contents(folder).images and (export := folders.export_around(folder)):
+        for path in _files_in(export):
+            if _task_and_split(path)[1] == os.path.basename(folder):
+                files.setdefault("", []).append(path)
+    return files
 
 
 def recognises(location: Location) -> bool:
-    """Tell whether this is a `.json` file of one object that has one of COCO's lists."""
-    if location.path is None or location.path.suffix.lower() != ".json" or not location.is_file():
-        return False
-    file = location.file()
-    head = file.read(0, min(file.size, _HEAD_BYTES)).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    return head.startswith(b"{") and bool(_LIST_OF_ENTRIES.search(head)) and not _NEXT_LINE.search(head)
+    """Tell whether this is a COCO file, or a folder that has some. One that has YOLO's labels too is left to YOLO."""
+    path = str(location.path)
+    if not location.is_folder():
+        return path.lower().endswith(".json") and location.is_file() and is_coco(path)
+    # If the folder cannot be read, the format for folders of images says so.
+    with contextlib.suppress(OSError, DataError):
+        return bool(_files_by_split(folders.unwrapped(path))) and not yolo.recognises(location)
+    return False
 
 
-def _without_outlines(entry: dict[str, Any]) -> dict[str, Any]:
-    """Drop the outlines, which would take most of the memory."""
-    entry.pop("segmentation", None)
-    return entry
+def _files_to_read(folder: str, paths: list[str], request: Request[Options]) -> list[str]:
+    """Return the file that gives a split's rows, and then any other that adds their captions."""
+    by_task = {_task_and_split(path)[0]: path for path in paths}
+    if len(by_task) < len(paths):
+        raise _several_files(folder, paths)
+    if request.fields and "keypoints" in request.fields and "person_keypoints" in by_task:
+        by_task.pop("instances", None)
+    first = by_task.pop(min(by_task, key=_TASKS.index))
+    return [first, by_task["captions"]] if "captions" in by_task and request.wants("captions") else [first]
 
 
-def _parsed(file: File) -> dict[str, Any]:
-    if file.size > _MOST_BYTES:
-        raise DataError(f"{file.path}: the file is over the limit of {_MOST_BYTES >> 30} GiB. Divide it into several.")
-    try:
-        found = json.loads(file.read(0, file.size), object_hook=_without_outlines)
-    except UnicodeError as error:
-        raise DataError(f"{file.path}: the text is not Unicode ({error}). Save the file as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{file.path}: this is not JSON: {error}. If it was cut short, fetch it again.") from None
-    if not (isinstance(found, dict) and isinstance(found.get("images"), list) and found["images"]):
-        raise DataError(f"{file.path}: the file has no list of 'images'. Open a file of COCO's annotations instead.")
-    return found
-
-
-def _entry(key: str, place: int, identity: object) -> str:
-    return f"{key}[{place}]" + ("" if identity in (None, "") else f" (id {identity})")
-
-
-def _each(path: str, document: dict[str, Any], key: str, read: Callable[[dict[str, Any]], T]) -> Iterator[T]:
-    """Yield what `read` gives for each entry of a list. It raises KeyError, or ValueError with a cause and a fix."""
-    if not isinstance(entries := document.get(key) or [], list):
-        raise DataError(f"{path}: {key!r} is not a list. Give it an object for each entry, in square brackets.")
-    for place, entry in enumerate(entries):
-        if not isinstance(entry, dict):
-            raise DataError(f"{path}, {key}[{place}]: {entry!r:.60} is not an object in braces. Correct or remove it.")
-        try:
-            yield read(entry)
-        except (KeyError, ValueError) as error:
-            cause = f"there is no {error}. Add it, or remove the entry." if isinstance(error, KeyError) else error
-            raise DataError(f"{path}, {_entry(key, place, entry.get('id'))}: {cause}") from None
-
-
-def _whole(entry: dict[str, Any], key: str, default: int | None = None) -> int:
-    """Return a whole number, which some tools write as text or as a float."""
-    value = entry[key] if default is None else entry.get(key) or default
-    number = int(value) if isinstance(value, int) and abs(value) < 2**62 else parse_integer(str(value))
-    if number is None:
-        raise ValueError(f"{key} is {value!r:.60}, which is not a whole number. Correct it.")
-    return number
-
-
-def _numbers(key: str, values: Any) -> list[float]:
-    try:
-        return list(map(float, values if isinstance(values, list) else [values]))
-    except (TypeError, ValueError, OverflowError):
-        raise ValueError(f"{key} is {values!r:.60}, but must hold only numbers. Correct it.") from None
-
-
-def _identity(value: object) -> str:
-    """Return one spelling for 7, 7.0 and "7"."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _image(entry: dict[str, Any]) -> tuple[str, str, tuple[int, int]]:
-    if not (isinstance(name := entry["file_name"], str) and name and "\0" not in name):
-        raise ValueError(f"file_name is {name!r:.60}, which is not a path. Correct it.")
-    return _identity(entry["id"]), name.replace("\\", "/"), (_whole(entry, "height", 0), _whole(entry, "width", 0))
-
-
-def _category(entry: dict[str, Any]) -> tuple[int, str]:
-    """Return a category's id and its name, for which the id stands in if it is blank."""
-    name = "" if entry.get("name") is None else class_name(str(entry["name"]))
-    return (number := _whole(entry, "id")), name or str(number)
-
-
-def _annotation(entry: dict[str, Any]) -> tuple[Any, ...]:
-    box, points = _numbers("bbox", entry["bbox"]), _numbers("keypoints", entry.get("keypoints") or [])
-    if len(box) != 4:
-        raise ValueError(f"bbox has {len(box)} numbers. Give it the left, the top, the width and the height.")
-    if len(points) % 3 or len(points) > 3 * MOST_KEYPOINTS:
-        raise ValueError(
-            f"keypoints has {len(points):,} numbers. Give x, y and the visibility for each of up to "
-            f"{MOST_KEYPOINTS:,} points."
-        )
-    area = _numbers("area", entry.get("area") or box[2] * box[3])[0]
-    figures = _whole(entry, "category_id"), _whole(entry, "iscrowd", 0) != 0, area
-    return str(entry.get("id", "")), _identity(entry["image_id"]), box, points, *figures
-
-
-def _places(path: str, key: str, identities: list[Any]) -> dict[Any, int]:
-    """Return the place of each id in a list."""
-    places: dict[Any, int] = {}
-    for place, identity in enumerate(identities):
-        if places.setdefault(identity, place) != place:
-            raise DataError(
-                f"{path}, {_entry(key, place, identity)}: {key}[{places[identity]}] has the same id. Give each its own."
-            )
-    return places
-
-
-def _index(file: File) -> dict[str, Array]:
-    """Return all that is used of the file, as arrays for the index cache."""
-    path, document = file.path, _parsed(file)
-    identities, paths, sizes = zip(*_each(path, document, "images", _image), strict=True)
-    rows = _places(path, "images", list(identities))
-    found = {"image_id": np.array(identities), "paths": np.array(paths), "sizes": np.array(sizes, np.int64).clip(0)}
-    if "annotations" not in document:
-        return found
-    if "categories" in document:
-        listed = list(_each(path, document, "categories", _category))
-        found["numbers"] = np.array(list(_places(path, "categories", [number for number, _ in listed])), np.int64)
-        found["names"] = np.array([name for _, name in listed], str)
-    entries = list(_each(path, document, "annotations", _annotation))
-    ids, images, boxes, points, categories, crowds, areas = zip(*entries, strict=True) if entries else [()] * 7
-    if most := max(map(len, points), default=0):
-        # The points that an object lacks have a visibility of 0.
-        found["keypoints"] = np.zeros((len(entries), most // 3, 3), np.float32)
-        for target, own in zip(found["keypoints"].reshape(len(entries), -1), points, strict=True):
-            target[: len(own)] = own
-    return found | {
-        "ids": np.array(ids, str),
-        "images": np.array(images, str),
-        "owners": np.array([rows.get(image, -1) for image in images], np.int64),
-        "boxes": np.array(boxes, np.float64).reshape(-1, 4),
-        "categories": np.array(categories, np.int64),
-        "iscrowd": np.array(crowds, bool),
-        "area": np.array(areas, np.float32),
-    }
-
-
-def _objects(path: str, index: dict[str, Array], request: Request[Options]) -> Objects:
-    def locate(place: int) -> str:
-        return f"{path}, {_entry('annotations', place, index['ids'][place])}"
-
-    boxes = np.concatenate([index["boxes"][:, :2], index["boxes"][:, :2] + index["boxes"][:, 2:]], axis=1)
-    if request.options.missing != "drop":
-        Objects(index["owners"], boxes, index["categories"], {}, locate).refuse(
-            index["owners"] < 0,
-            lambda at: (
-                f"the image {index['images'][at]} is not among the 'images'. List it, or pass missing='drop' to leave "
-                "out such annotations."
-            ),
-        )
-    kept = np.flatnonzero(index["owners"] >= 0)
-    others: dict[str, Array] = {name: index[name][kept] for name in ("keypoints", "iscrowd", "area") if name in index}
-    return Objects(index["owners"][kept], boxes[kept], index["categories"][kept], others, lambda at: locate(kept[at]))
+def _several_files(folder: str, paths: list[str]) -> Refusal:
+    cause = "several COCO files may annotate the same images, and their names do not tell them apart as splits."
+    return Refusal(folder, cause, [({"source": path}, "only this file") for path in paths])
 
 
 def _root(path: str, names: list[str], given: str | None) -> str:
     """Return the folder that has the images: the one given, or one of those in which COCO's tools put them."""
-    folder, stem = os.path.dirname(path), os.path.splitext(os.path.basename(path))[0]
+    folder, name = os.path.dirname(path), folders.stem(os.path.basename(path))
     # The images of instances_train2017.json lie in train2017.
-    parts = dict.fromkeys([stem, stem.rpartition("_")[2]])
-    inner = ["", "images", "data", *parts, *(f"images/{part}" for part in parts)]
-    tried = [given] if given else [normalised(f"{top}/{one}") for top in (folder, f"{folder}/..") for one in inner]
-    for name in names[:_TRIED_IMAGES]:
-        found = [one for one in dict.fromkeys(tried) if is_file(joined(one, name))]
-        if len({os.path.realpath(joined(one, name)) for one in found}) > 1:
-            choices: list[Choice] = [({"root": one}, "the images there") for one in found]
-            raise ambiguous(path, f"the image {name!r} is in several folders.", choices)
-        if found:
-            return next((one for one in found if is_within(one, joined(one, name))), found[0])
+    parts = [name, name.rpartition("_")[2], _task_and_split(path)[1]]
+    inner = ["", "images", "JPEGImages", "data", *parts, *(f"images/{part}" for part in parts)]
+    tried = [given] if given else [normalised(f"{top}/{end}") for top in (folder, f"{folder}/..") for end in inner]
+    for image in names[:_TRIED_IMAGES]:
+        roots = [root for root in dict.fromkeys(tried) if is_file(joined(root, image))]
+        if len({os.path.realpath(joined(root, image)) for root in roots}) > 1:
+            cause = f"the image {image!r} is in several folders."
+            raise Refusal(path, cause, [({"root": root}, "the images there") for root in roots])
+        if roots:
+            return next((root for root in roots if is_within(root, joined(root, image))), roots[0])
     raise DataError(
-        f"{path}, images[0]: {names[0]!r} is not in {given or 'this folder, or in the usual ones near it'}. Pass the "
-        "folder at which each file_name starts as root=."
+        f"{path}, images[0]: {names[0]!r:.200} is not in {given or 'this folder, or in the usual ones near it'}. Pass "
+        "the folder at which each file_name starts as root=."
     )
 
 
-def describe(location: Location, request: Request[Options]) -> Source:
-    """Return a row for each of the file's images, in its order, with the objects that are annotated in it."""
-    file = location.file()
-    index = index_cache.load_or_build(file, "coco", functools.partial(_index, file))
-    listed = index["paths"].tolist()
-    root = _root(file.path, listed, request.options.given_root())
-    for place, name in enumerate(listed):
+def _check_within(path: str, names: list[str], root: str) -> None:
+    for place, name in enumerate(names):
         if (name[0] == "/" or ".." in name or ":" in name) and not is_within(root, joined(root, name)):
             raise DataError(
-                f"{file.path}, images[{place}]: {name!r} leads out of {root}. Pass a folder that holds all the images "
+                f"{path}, images[{place}]: {name!r:.200} leads out of {root}. Pass a folder that holds all the images "
                 "as root=, and write each file_name from there or in full."
             )
-    paths = paths_from(root, listed)
-    table = unannotated_table(root, paths, request)
-    if "owners" in index:
-        sizes = index["sizes"] if index["sizes"].all() else image_sizes(root, paths, request.options)
-        names = dict(zip(index["numbers"].tolist(), index["names"].tolist(), strict=True)) if "names" in index else None
-        table = annotated_table(table, sizes, _objects(file.path, index, request), names, request.options, file.path)
-    identities = index["image_id"].tolist()
-    numbers = list(map(parse_integer, identities))
-    are_numbers = list(map(str, numbers)) == identities
-    columns = {**table.columns, "image_id": memory_column("image_id", np.array(numbers) if are_numbers else identities)}
-    shown = {name: one for name, one in columns.items() if request.fields or name not in _ON_REQUEST}
-    return Source(file.path, "coco", table.with_columns(shown))
+
+
+def _objects(path: str, index: dict[str, Array], missing: Missing) -> Objects:
+    def locate(place: int) -> str:
+        return f"{path}, {entry_name('annotations', place, unpacked(index['ids'])[place])}"
+
+    if len(orphans := np.flatnonzero(index["owners"] < 0)):
+        missing.report(len(orphans), "annotations whose image is not among the 'images'", locate(orphans[0]))
+    kept = np.flatnonzero(index["owners"] >= 0)
+    return Objects(
+        index["owners"][kept],
+        index["boxes"][kept],
+        index["categories"][kept],
+        dict(unpacked(index["names"])) if "names" in index else None,
+        {name: index[name][kept] for name in ("keypoints", "iscrowd", "area") if name in index},
+        lambda at: locate(kept[at]),
+        index["sizes"],
+    )
+
+
+def _captions(path: str, captions: list[tuple[str, str]], names: list[str], missing: Missing) -> Column:
+    """Return the captions of each of the images `names`, from pairs of an image's name and a caption."""
+    by_image: dict[str, list[str]] = {name: [] for name in names}
+    if orphans := [place for place, (name, _) in enumerate(captions) if name not in by_image]:
+        missing.report(len(orphans), "captions whose image is not among the rows", f"{path}, annotations[{orphans[0]}]")
+    for name, text in captions:
+        if name in by_image:
+            by_image[name].append(text)
+    return MemoryColumn([by_image[name] for name in names], Field(TEXT, (None,)))
+
+
+def _image_ids(texts: list[str]) -> Column:
+    numbers = list(map(parse_integer, texts))
+    return memory_column("image_id", np.array(numbers) if list(map(str, numbers)) == texts else texts)
+
+
+def _table(paths: list[str], request: Request[Options], missing: Missing) -> Table:
+    """Return a row for each image of the first file, in its order. The last file gives the captions."""
+    path, index = paths[0], load_index(paths[0])
+    names = unpacked(index["paths"])
+    objects = _objects(path, index, missing) if "owners" in index else None
+    if objects and wants_only_labels(request):
+        return detection_table(os.path.dirname(path), names, objects, request)
+    root = _root(path, names, request.options.given_root())
+    _check_within(path, names, root)
+    table = detection_table(root, names, objects, request)
+    columns = {**table.columns, "image_id": _image_ids(unpacked(index["image_id"]))}
+    if (captions := (load_index(paths[-1]) if len(paths) > 1 else index).get("captions")) is not None:
+        columns["captions"] = _captions(paths[-1], unpacked(captions), names, missing)
+    columns["path"] = columns.pop("path")
+    return table.with_columns({name: columns[name] for name in columns if request.fields or name not in _ON_REQUEST})
+
+
+def _folder_source(name: str, request: Request[Options], missing: Missing) -> Source:
+    folder = folders.unwrapped(name)
+    files = _files_by_split(folder)
+    if not files:
+        raise DataError(f"{name}: no COCO file lies here, in annotations or in a split's folder. Open the file itself.")
+    every_file = [path for paths in files.values() for path in paths]
+    if "" in files and len(files) > 1:
+        raise _several_files(name, every_file)
+    chosen = {split: _files_to_read(name, paths, request) for split, paths in files.items()}
+    image_folders = {} if "" in files else folders.split_folders(folders.subfolder(folder) or folder)
+    unannotated = [split for split in image_folders if folders.stage(split) not in map(folders.stage, files)]
+
+    def table_of(split: str) -> Table:
+        if split in chosen:
+            table = _table(chosen[split], request, missing)
+        else:
+            table = detection_table(folder, folders.images_below(image_folders[split]), None, request)
+        if table.columns.keys() & {"labels", "captions"} or folders.is_test(split or os.path.basename(folder)):
+            return table
+        raise DataError(
+            f"{image_folders.get(split, name)}: no COCO file has annotations for these images. Add one, or open "
+            "their folder with format='folder'."
+        )
+
+    unread = sorted(path.removeprefix(f"{name}/") for path in set(every_file).difference(*chosen.values()))
+    source = folders.source_of(name, "coco", [*chosen, *unannotated], table_of, missing)
+    return dataclasses.replace(source, skipped=unread)
+
+
+def describe(location: Location, request: Request[Options]) -> Source:
+    """Return a row for each image, with the objects and the captions that annotate it."""
+    missing = Missing(request.options)
+    if location.is_folder():
+        return _folder_source(str(location.path), request, missing)
+    path = location.file().path
+    return Source(path, "coco", _table([path], request, missing), dropped=missing.dropped)

@@ -8,7 +8,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -34,16 +34,26 @@ from batchwell.io.urls import absolute, is_url
 
 MOST_KEYPOINTS = 1024
 
+_LARGEST_COORDINATE = float(np.finfo(np.float32).max)
+# Ultralytics lets a box's middle and its size be this far outside the range from 0 to 1.
+_SHARE_SLACK = 0.01
+
 
 @dataclass(frozen=True)
 class Options(LabelOptions):
-    """These are the options of COCO and YOLO."""
+    """The options of COCO, YOLO and VOC."""
+
+    missing: Literal["error", "drop"] | None = option(
+        "COCO, YOLO and VOC: error, or drop to leave out annotations that have no image.", metavar="WHAT"
+    )
+    clip_boxes: bool | None = option("COCO, YOLO and VOC: cut boxes at the edges of their image.")
+
+
+@dataclass(frozen=True)
+class RootOptions(Options):
+    """The options of the formats whose files hold the paths of the images."""
 
     root: str | os.PathLike[str] | None = option("COCO and YOLO: the folder at which paths start.", metavar="FOLDER")
-    missing: Literal["error", "drop"] | None = option(
-        "COCO and YOLO: error, or drop to leave out annotations that have no image.", metavar="WHAT"
-    )
-    clip_boxes: bool | None = option("COCO and YOLO: cut boxes at the edges of their image.")
 
     def given_root(self) -> str | None:
         """Return `root` as an absolute path, if it is given."""
@@ -54,25 +64,47 @@ class Options(LabelOptions):
         return root
 
 
+class Missing:
+    """Refuses entries whose image or labels are absent or, under missing="drop", counts them."""
+
+    def __init__(self, options: Options) -> None:
+        self._drops = options.missing == "drop"
+        self.dropped: list[str] = []
+
+    def report(self, count: int, what: str, first: str) -> None:
+        """Refuse or count some entries. `what` is their plural, and `first` says where the first one is."""
+        if not self._drops:
+            raise DataError(
+                f"{first}: this is the first of the {what} ({count:,} in all). Add what is missing, or pass "
+                "missing='drop' to leave them out."
+            )
+        self.dropped.append(f"missing='drop' left out the {what} ({count:,} in all). The first is {first}.")
+
+
 @dataclass(frozen=True)
 class Objects:
-    """These are the objects of some images. Each array has a row for each object."""
+    """The objects in some images. Each array but `sizes` has a row for each object."""
 
-    # This is the row of each object's image.
+    # The row of each object's image.
     owners: Rows
-    # These are the left, top, right and bottom, in pixels.
+    # Left, top, right and bottom.
     boxes: Array
     categories: Rows
-    # These are further fields, by name.
+    # The name of each category, if the source lists them.
+    names: Mapping[int, str] | None
+    # Further fields, by name.
     others: Mapping[str, Array]
-    # This names an object's file and its entry there.
+    # Names an object's file and its entry there.
     locate: Callable[[int], str]
+    # The height and width for which each image was annotated, or zeros. None says that coordinates are shares of them.
+    sizes: Rows | None
 
     def refuse(self, bad: Array | np.bool_, cause: Callable[[int], str]) -> None:
         """Raise an error about the first of the `bad` objects, if there is one."""
         if bad.any():
             first, more = int(bad.argmax()), int(bad.sum()) - 1
-            raise DataError(f"{self.locate(first)}: {cause(first)}{f' There are {more:,} more like it.' * bool(more)}")
+            rest = f" There are {more:,} more like it." if more else ""
+            raise DataError(f"{self.locate(first)}: {cause(first)}{rest}")
 
 
 def paths_from(root: str, paths: Iterable[str]) -> TextColumn:
@@ -81,11 +113,11 @@ def paths_from(root: str, paths: Iterable[str]) -> TextColumn:
     return TextColumn(posixpath.relpath(path, root) if is_url(path) else path for path in inner)
 
 
-def image_sizes(root: str, paths: TextColumn, options: Options) -> Rows:
+def _image_sizes(root: str, paths: TextColumn, options: Options) -> Rows:
     """Return the height and width that each image's header gives, or zeros if it cannot be read."""
     limit = options.max_pixels or MAX_PIXELS
     files = FileBytes(root, paths, limit)
-    decoding = Decoding(shape=(None, None, 3), exif=bool(options.exif), max_pixels=limit)
+    decoding = Decoding(shape=(None, None, 3), exif=options.exif is None or bool(options.exif), max_pixels=limit)
     name, state = ["image sizes", root, paths.cache_key()], [files.cache_key(), repr(decoding)]
     if (kept := index_cache.load_bytes(name, state)) is not None:
         return np.frombuffer(kept, np.int64).reshape(-1, 2)
@@ -107,11 +139,11 @@ def image_sizes(root: str, paths: TextColumn, options: Options) -> Rows:
 
 
 class _AnnotatedImages(Wrapper):
-    """These images are refused unless they have the `sizes` for which their boxes were drawn."""
+    """Images that are refused unless they have the `sizes` for which their boxes were drawn."""
 
-    def __init__(self, base: Column, sizes: Rows, source: str) -> None:
+    def __init__(self, base: Column, sizes: Rows) -> None:
         super().__init__(base, base.field)
-        self._sizes, self._source = sizes, source
+        self._sizes = sizes
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         images = self.base.read_rows(rows, context)
@@ -119,16 +151,17 @@ class _AnnotatedImages(Wrapper):
             if isinstance(image, Encoded) and (size := image.size()) != (height, width):
                 fix = "Correct the size and the boxes there, or restore the image."
                 if size == (width, height):
-                    fix = "If its EXIF orientation explains that, open the data with exif=True or exif=False."
+                    # The image is not turned back here, since half turns in the same data would then go unnoticed.
+                    fix = "Pass exif=False if the images were annotated as stored, or exif=True if upright."
                 raise DataError(
-                    f"{self.locate(row)}: the image is {size[1]} wide and {size[0]} high, but its boxes in "
-                    f"{self._source} are for {width} and {height}. {fix}"
+                    f"{self.locate(row)}: the image is {size[1]} wide and {size[0]} high, but its annotations are "
+                    f"for {width} and {height}. {fix}"
                 )
         return images
 
 
 class _ScaledPoints(Wrapper):
-    """These coordinates were shares of their image's size, so they are unknown where that is."""
+    """Coordinates that were shares of their image's size, and so are unknown where that is."""
 
     def __init__(self, base: Column, is_known: Array, files: Column) -> None:
         super().__init__(base, base.field)
@@ -143,32 +176,51 @@ class _ScaledPoints(Wrapper):
         return self.base.read_rows(rows, context)
 
 
-def _checked_boxes(objects: Objects, sizes: Rows, slack: float, clips: bool) -> Array:
-    """Return the boxes, cut at their images' edges. Rounding may take one a pixel, or a share `slack`, past them."""
-    boxes, limits = objects.boxes, np.where(sizes, sizes, np.inf)[objects.owners][:, [1, 0, 1, 0]]
+def _boxes(objects: Objects, sizes: Rows, clips: bool) -> Array:
+    """Return the boxes in pixels, cut at their images' edges."""
+    boxes, scales = objects.boxes, sizes[objects.owners][:, [1, 0, 1, 0]]
+    limits = np.where(scales, scales, np.inf)
 
-    def shown(at: int) -> str:
-        return "the box from ({:g}, {:g}) to ({:g}, {:g})".format(*boxes[at])
+    def refuse(bad: Array, cause: str) -> None:
+        shown = "the box from ({:g}, {:g}) to ({:g}, {:g})"
+        objects.refuse(bad.any(axis=1), lambda at: f"{shown.format(*boxes[at])} {cause.format(*limits[at])}")
 
-    objects.refuse(~np.isfinite(boxes).all(axis=1), lambda at: f"{shown(at)} is not finite. Correct or remove it.")
+    refuse(~(np.abs(boxes) <= _LARGEST_COORDINATE), "is not finite. Correct or remove it.")
+    starts, stops = boxes[:, :2], boxes[:, 2:]
+    refuse(stops < starts, "has a negative width or height. Correct or remove it.")
+    if objects.sizes is None:
+        outside = np.abs(np.hstack([(starts + stops) / 2, stops - starts]) - 0.5) > 0.5 + _SHARE_SLACK
+        pixels, extent = boxes * scales, "which reaches from 0 to 1"
+    else:
+        # Rounding, or counting from 1, may take a box one pixel past an edge.
+        outside = np.abs(boxes - boxes.clip(0, limits)) > 1
+        pixels, extent = boxes, "which is {:g} wide and {:g} high"
+    if not clips:
+        refuse(outside, f"reaches outside its image, {extent}. Correct it, or pass clip_boxes=True to cut such boxes.")
+    return np.asarray(pixels.clip(0, limits), np.float32)
+
+
+def _keypoints(objects: Objects, sizes: Rows) -> Array:
+    """Return the keypoints in pixels."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        if objects.sizes is None:
+            points = objects.others["keypoints"].copy()
+            points[..., :2] *= sizes[objects.owners, None, ::-1]
+        else:
+            points = objects.others["keypoints"]
+        points = points.astype(np.float32, copy=False)
     objects.refuse(
-        (boxes[:, 2:] < boxes[:, :2]).any(axis=1),
-        lambda at: f"{shown(at)} has a negative width or height. Correct or remove it.",
+        ~np.isfinite(points).all(axis=(1, 2)),
+        lambda _: "a keypoint is not finite. Correct it, or write zeros for one that is not known.",
     )
-    within: Array = boxes.clip(0, limits)
-    objects.refuse(
-        (np.abs(boxes - within) > np.maximum(1, slack * limits.clip(0, 2**31))).any(axis=1) & (not clips),
-        lambda at: (
-            f"{shown(at)} reaches outside its image, which is {limits[at, 0]:g} wide and {limits[at, 1]:g} high. "
-            "Correct it, or pass clip_boxes=True to cut boxes at the edges."
-        ),
-    )
-    return within
+    return points
 
 
-def _labels(objects: Objects, names: Mapping[int, str] | None, given: object) -> tuple[Rows, Classes | None]:
+def _labels(objects: Objects, given: object, where: str) -> tuple[Rows, Classes | None]:
     """Return each object's label, and the classes. Given only their number, the source's own numbers are kept."""
-    categories = objects.categories
+    if isinstance(given, Mapping):
+        given = {column_named(key, "classes", ["labels"], where): value for key, value in given.items()}.get("labels")
+    categories, names = objects.categories, objects.names
     if names is not None:
         known = listing(sorted(names))
         objects.refuse(
@@ -177,19 +229,19 @@ def _labels(objects: Objects, names: Mapping[int, str] | None, given: object) ->
         )
     if given is None and names is None:
         return categories, None
-    own = names or {}
+    name_of = names or {}
     if given is None:
-        numbers = sorted(own)
-        return np.searchsorted(numbers, categories), tuple(own[number] for number in numbers)
+        numbers = sorted(name_of)
+        return np.searchsorted(numbers, categories), tuple(name_of[number] for number in numbers)
     classes = parse_classes(given)
     if isinstance(given, int | np.integer):
         objects.refuse(
             (categories < 0) | (categories >= len(classes)),
             lambda at: f"the category {categories[at]} is not a number below classes={given}. Raise that number.",
         )
-        return categories, tuple(own.get(number, name) for number, name in enumerate(classes))
+        return categories, tuple(name_of.get(number, name) for number, name in enumerate(classes))
     used, firsts, places = np.unique(categories, return_index=True, return_inverse=True)
-    texts = [own.get(number, str(number)) for number in used.tolist()]
+    texts = [name_of.get(number, str(number)) for number in used.tolist()]
 
     def error(text: str, problem: str) -> DataError:
         return DataError(f"{objects.locate(int(firsts[texts.index(text)]))}: the category {text!r} {problem}")
@@ -197,50 +249,42 @@ def _labels(objects: Objects, names: Mapping[int, str] | None, given: object) ->
     return np.array(class_indices(texts, classes, error)[0], np.int64)[places], classes
 
 
-def unannotated_table(root: str, paths: TextColumn, request: Request[Options]) -> Table:
-    """Return the table of some images that have no annotations, as those of a test set."""
-    columns = {"image": image_files(root, paths, request, "image"), "path": paths}
-    return Table(columns, stems=_stems(paths), files=FilePaths(root, paths))
+def wants_only_labels(request: Request[Options]) -> bool:
+    """Tell whether no image need be found, as when `open` asks a training split for its classes."""
+    return request.fields == ("labels",)
 
 
-def _stems(paths: TextColumn) -> TextColumn:
-    return TextColumn(os.path.splitext(os.path.basename(paths.at(row)))[0] for row in range(len(paths)))
-
-
-def annotated_table(
-    images: Table,
-    sizes: Rows,
-    objects: Objects,
-    names: Mapping[int, str] | None,
-    options: Options,
-    source: str,
-    slack: float = 0.0,
-) -> Table:
-    """Add their objects to some images. `names` has those of the categories, if the source lists them.
-
-    A `slack` says that the coordinates were shares of the `sizes`, and by what share rounding may have moved them.
-    """
-    given = options.classes
-    if isinstance(given, Mapping):
-        given = {column_named(name, "classes", ["labels"], source): one for name, one in given.items()}.get("labels")
-    labels, classes = _labels(objects, names, given)
-    boxes = _checked_boxes(objects, sizes, slack, bool(options.clip_boxes))
+def detection_table(root: str, images: list[str], objects: Objects | None, request: Request[Options]) -> Table:
+    """Return the table of some images and their objects. A test set may have no annotations."""
+    paths, options = paths_from(root, images), request.options
+    stems = TextColumn(os.path.splitext(os.path.basename(path))[0] for path in images)
+    if objects is None:
+        columns = {"image": image_files(root, paths, request, "image"), "path": paths}
+        return Table(columns, stems=stems, files=FilePaths(root, paths))
     order = np.argsort(objects.owners, kind="stable")
-    edges = np.searchsorted(objects.owners[order], np.arange(len(sizes) + 1)).tolist()
-    image = images.columns["image"]
+    edges = np.searchsorted(objects.owners[order], np.arange(len(images) + 1)).tolist()
 
-    def column(name: str, values: Array) -> Column:
-        described: dict[str, Any] = {"classes": classes} if name == "labels" else {}
-        if name in ("boxes", "keypoints"):
-            values, described = values.astype(np.float32), {"kind": name}
+    def by_image(values: Array, kind: str | None = None, classes: Classes | None = None) -> Column:
         values = values[order]
         samples = [values[start:stop] for start, stop in itertools.pairwise(edges)]
-        found = MemoryColumn(samples, Field(values.dtype, (None, *values.shape[1:]), **described))
-        return _ScaledPoints(found, sizes.min(axis=1) > 0, image) if slack and found.field.kind else found
+        return MemoryColumn(samples, Field(values.dtype, (None, *values.shape[1:]), kind=kind, classes=classes))
 
-    columns = {
-        name: column(name, values) for name, values in {"boxes": boxes, "labels": labels, **objects.others}.items()
+    numbers, classes = _labels(objects, options.classes, root)
+    labels = by_image(numbers, classes=classes)
+    if wants_only_labels(request):
+        return Table({"labels": labels}, stems=stems)
+    sizes = np.zeros((len(images), 2), np.int64) if objects.sizes is None else objects.sizes
+    if not sizes.all():
+        sizes = np.where(sizes.all(axis=1, keepdims=True), sizes, _image_sizes(root, paths, options))
+    image = _AnnotatedImages(image_files(root, paths, request, "image"), sizes)
+
+    def points(values: Array, kind: str) -> Column:
+        column = by_image(values, kind)
+        return _ScaledPoints(column, sizes.min(axis=1) > 0, image) if objects.sizes is None else column
+
+    columns = {"image": image, "boxes": points(_boxes(objects, sizes, bool(options.clip_boxes)), "boxes")}
+    others = {
+        name: points(_keypoints(objects, sizes), name) if name == "keypoints" else by_image(values)
+        for name, values in objects.others.items()
     }
-    return images.with_columns(
-        {"image": _AnnotatedImages(image, sizes, source), **columns, "path": images.columns["path"]}
-    )
+    return Table({**columns, "labels": labels, **others, "path": paths}, stems=stems, files=FilePaths(root, paths))

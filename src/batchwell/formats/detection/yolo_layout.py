@@ -1,173 +1,173 @@
-"""Finds the images, the label files and the classes of YOLO's data, from its `data.yaml` or from its folders."""
+"""Finds the splits and the classes of YOLO data, from its `data.yaml`, Darknet's `obj.data`, or its folders."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from batchwell.errors import DataError, listing
 from batchwell.formats.columns.labels import MOST_CLASSES, parse_integer
-from batchwell.formats.detection.objects import MOST_KEYPOINTS
-from batchwell.formats.layout.names import in_natural_order, in_split_order, is_image_name, is_split_name, list_folder
+from batchwell.formats.detection import folders
+from batchwell.formats.detection.objects import MOST_KEYPOINTS, Missing
+from batchwell.formats.layout.names import is_image_name, is_split_name
+from batchwell.formats.layout.refusal import Refusal
+from batchwell.io.documents import load_yaml
 from batchwell.io.paths import exists, is_file, is_folder, open_binary, read_small
 from batchwell.io.urls import joined, normalised
 
-NAME_LISTS = ("classes.txt", "obj.names")
+# A line starts with a class and four shares of the image's size. Notes, and KITTI's labels, have words or pixels.
+_LINE_START = re.compile(r"\A[0-9]+(\.0*)?([ \t]+(-?[01]|-?[01]?\.[0-9]*|[0-9.]+[eE]-[0-9]+)(?!\S)){4}")
+LABEL_FILES = folders.LabelFiles(".txt", ("labels",), _LINE_START)
 
-_MOST_CONFIG_BYTES, _MOST_LIST_BYTES = 1 << 22, 1 << 30
-_SPLITS = ("train", "val", "valid", "validation", "test")
-_CONFIG_KEYS = [re.compile(rf"(^|[\r\n])[\"']?({keys})[\"']?\s*:") for keys in ("names|nc", "|".join(_SPLITS))]
+_NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
+_CONFIG_SUFFIXES, _MOST_CONFIG_BYTES = (".yaml", ".yml", ".data"), 1 << 22
+_CONFIG_KEYS = [
+    re.compile(rf"(^|[\r\n])[\"']?({keys})[\"']?[ \t]*[:=]")
+    for keys in ("names|nc", "[Tt]rain|val|valid|[Vv]alidation|[Tt]est|default")
+]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout says where each split's images are. The only split may be called ""."""
+    """Where each split's images are, and what the numbers in their label files mean."""
 
     # The paths of the images start here.
     root: str
-    # Each split has folders of images, or text files that list images.
+    # Each split has folders of images, or text files that list images. The only split may be called "".
     splits: dict[str, list[str]]
     names: dict[int, str] | None
-    # These are the number of keypoints of each object, and the numbers for each of them.
+    # The number of keypoints of each object, and of numbers for each keypoint.
     keypoints: tuple[int, int] = (0, 2)
 
 
-def as_text(data: bytes) -> str:
-    """Return the text of a file in any encoding of Unicode."""
-    return data.decode(json.detect_encoding(data), "replace")
-
-
 def is_config(path: str) -> bool:
-    """Tell whether this is a YAML file that has classes and splits."""
-    if not (path.lower().endswith((".yaml", ".yml")) and is_file(path)):
+    """Tell whether this is a `data.yaml` or an `obj.data`, which has classes and splits."""
+    if not (path.lower().endswith(_CONFIG_SUFFIXES) and is_file(path)):
         return False
     with open_binary(path) as file:
-        text = as_text(file.read(_MOST_CONFIG_BYTES))
+        text = folders.as_text(file.read(_MOST_CONFIG_BYTES))
     return all(keys.search(text) for keys in _CONFIG_KEYS)
 
 
-def _names(path: str, config: dict[str, Any]) -> dict[int, str] | None:
-    given, count = config.get("names") or None, parse_integer(str(config.get("nc")))
-    if given is None:
+def _resolved(entry: str, *roots: str, test: Callable[[str], bool] = exists) -> str | None:
+    """Return the path of an entry. Roboflow's may start with a `../`, and CVAT's with a `data/`, that leads nowhere."""
+    entry = entry.replace("\\", "/")
+    spellings = (entry, entry.removeprefix("../").removeprefix("data/"))
+    return next(filter(test, (normalised(joined(root, spelling)) for spelling in spellings for root in roots)), None)
+
+
+def _read_config(path: str) -> dict[Any, Any]:
+    """Return the settings of either kind of file, under Ultralytics' keys. A `download` script is never run."""
+    text = folders.as_text(read_small(path, _MOST_CONFIG_BYTES))
+    if path.lower().endswith(".data"):
+        pairs = (line.partition("#")[0].partition("=") for line in text.splitlines())
+        # Here `eval` names a metric, and not a split.
+        settings = {key.strip(): value.strip() for key, _, value in pairs if key.strip() != "eval"}
+        if not (names := _resolved(settings.get("names", ""), os.path.dirname(path), test=is_file)):
+            raise DataError(f"{path}: names does not lead to a file of classes. Write its path from this folder.")
+        return {**settings, "names": folders.read_lines(names), "nc": parse_integer(settings.get("classes", ""))}
+    if not isinstance(config := load_yaml(text, path), dict):
+        raise DataError(f"{path}: the file does not map train, val and names to their values. Correct it.")
+    import yaml
+
+    # Now that the document is known to be small, this loader keeps a class called no or 007 as it is written.
+    return config | {"names": config.get("names") and yaml.load(text, yaml.BaseLoader).get("names")}
+
+
+def _names(path: str, config: dict[Any, Any]) -> dict[int, str] | None:
+    given, count = config["names"], config.get("nc")
+    count = parse_integer(str(count)) if isinstance(count, int | str) else None
+    if not given:
         return {number: str(number) for number in range(min(count or 0, MOST_CLASSES))} or None
     pairs = given.items() if isinstance(given, dict) else enumerate(given if isinstance(given, list) else [None])
     names = {parse_integer(str(number)): name for number, name in pairs}
     if names.keys() != set(range(len(given))) or not all(isinstance(name, str) for name in names.values()):
         raise DataError(f"{path}: names must be a list of the classes, or map each number from 0 upwards to its class.")
     if count not in (None, len(names)):
-        raise DataError(f"{path}: nc is {count}, but there are {len(names)} names. Correct one of them.")
+        raise DataError(f"{path}: the count of classes is {count}, but there are {len(names)} names. Correct either.")
     return {number: str(names[number]) for number in range(len(names))}
 
 
-def _keypoints(path: str, given: object) -> tuple[int, int]:
-    shape = (
-        [parse_integer(str(size)) or 0 for size in given if isinstance(size, str)] if isinstance(given, list) else []
-    )
-    if given and not (len(shape) == 2 and 0 < shape[0] <= MOST_KEYPOINTS and shape[1] in (2, 3)):
-        raise DataError(f"{path}: kpt_shape must be the number of points, up to {MOST_KEYPOINTS:,}, and then 2 or 3.")
-    return (shape[0], shape[1]) if given else (0, 2)
+def _keypoints(path: str, config: dict[Any, Any]) -> tuple[int, int]:
+    match config.get("kpt_shape"):
+        case None:
+            return 0, 2
+        case [int(count), int(each)] if 0 < count <= MOST_KEYPOINTS and each in (2, 3):
+            return count, each
+    raise DataError(f"{path}: kpt_shape must be the number of points, up to {MOST_KEYPOINTS:,}, and then 2 or 3.")
 
 
-def _place(root: str, entry: str) -> str:
-    """Return the path of a split's entry. Roboflow starts those with a `../` that leads nowhere."""
-    entry = entry.replace("\\", "/")
-    places = [normalised(joined(root, one)) for one in (entry, entry.removeprefix("../"))]
-    return next(filter(exists, places), places[-1])
-
-
-def from_config(path: str, root: str | None) -> Layout:
-    """Read a `data.yaml`. Its `download` script is never run."""
-    import yaml
-
-    try:
-        # This loader leaves every value as text, so a class may be called "no" or "007".
-        config = yaml.load(as_text(read_small(path, _MOST_CONFIG_BYTES)), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise DataError(f"{path}: this is not YAML: {' '.join(str(error).split())}. Correct it.") from None
-    given = {split: config.get(split) for split in _SPLITS} if isinstance(config, dict) else {}
+def _entries(path: str, config: dict[Any, Any]) -> dict[str, list[str]]:
+    """Return each split's paths as they are written. CVAT gives a subset of any name a list of that name."""
     splits = {
-        split: own if isinstance(own, list) else [own]
-        for split, own in given.items()
-        if own and own not in ("null", "~")
+        str(key): value if isinstance(value, list) else [value]
+        for key, value in config.items()
+        if value and (is_split_name(str(key)) or value == f"{key}.txt")
     }
-    if not splits or not all(isinstance(entry, str) for own in splits.values() for entry in own):
+    if not splits or not all(isinstance(entry, str) for entries in splits.values() for entry in entries):
         raise DataError(f"{path}: train, val or test must be the path of a folder or a list of images, or several.")
-    folder, top = os.path.dirname(path), config.get("path") if isinstance(config.get("path"), str) else ""
+    return {split: list(dict.fromkeys(entries)) for split, entries in splits.items()}
+
+
+def from_config(path: str, root: str | None, export: str | None = None) -> Layout:
+    """Read a `data.yaml` or an `obj.data`. If none of its paths exists, the splits are the folders of `export`."""
+    config, folder = _read_config(path), os.path.dirname(path)
+    entries, names, keypoints = _entries(path, config), _names(path, config), _keypoints(path, config)
     # The `path` is often that on another machine, or starts at the folder where a tool keeps all its data.
+    top = config["path"] if isinstance(config.get("path"), str) else ""
     tried = [root] if root else [joined(folder, top), folder, f"{folder}/{os.path.basename(top)}"]
-    entries = [entry for own in splits.values() for entry in own]
-    for one in map(normalised, tried):
-        if any(exists(_place(one, entry)) for entry in entries):
-            found = {split: [_place(one, entry) for entry in own] for split, own in splits.items()}
-            return Layout(one, found, _names(path, config), _keypoints(path, config.get("kpt_shape")))
+    for start in map(normalised, tried):
+        splits = {
+            split: [_resolved(entry, start) or joined(start, entry) for entry in entries[split]] for split in entries
+        }
+        if any(exists(place) for places in splits.values() for place in places):
+            return Layout(start, splits, names, keypoints)
+    if export:
+        return Layout(export, LABEL_FILES.image_folders(export), names, keypoints)
     raise DataError(
-        f"{path}: none of {listing(entries)} is in {normalised(tried[0])}. Correct path there, or pass the folder at "
-        "which they start as root=."
+        f"{path}: none of {listing(entry for split in entries for entry in entries[split])} is in "
+        f"{normalised(tried[0])}. Correct path there, or pass the folder at which they start as root=."
     )
 
 
 def configs_in(folder: str) -> list[str]:
-    """Return the paths of the YAML files in a folder that describe such data."""
-    return sorted(filter(is_config, (f"{folder}/{name}" for name in list_folder(folder).other_files)))
+    """Return the paths of the files in a folder that describe such data."""
+    return list(filter(is_config, folders.documents_in(folder, _CONFIG_SUFFIXES)))
 
 
-def image_folders(folder: str) -> dict[str, list[str]]:
-    """Return the folders called `images` that have one called `labels` beside them, or their parts, by split."""
-
-    def has_both(top: str) -> bool:
-        return is_folder(f"{top}/labels") and is_folder(f"{top}/images")
-
-    if has_both(folder):
-        inside = list_folder(f"{folder}/images")
-        if inside.images or not any(map(is_split_name, inside.folders)):
-            return {"": [f"{folder}/images"]}
-        return {name: [f"{folder}/images/{name}"] for name in in_split_order(inside.folders)}
-    names = in_split_order(filter(is_split_name, list_folder(folder).folders))
-    if not any(has_both(f"{folder}/{name}") for name in names):
-        return {}
-    return {name: [f"{folder}/{name}/images"] for name in names if is_folder(f"{folder}/{name}/images")}
-
-
-def from_folders(folder: str) -> Layout:
-    """Describe a folder that has no `data.yaml`. Without `images` and `labels`, each label file lies by its image."""
-    splits = image_folders(folder) or {"": [folder]}
-    places = [folder, f"{folder}/labels", *(label_folder(own[0]) for own in splits.values())]
-    path = next(filter(is_file, (f"{place}/{name}" for place in places for name in NAME_LISTS)), None)
-    lines = as_text(read_small(path, _MOST_CONFIG_BYTES)).strip().splitlines() if path else []
-    return Layout(folder, splits, dict(enumerate(map(str.strip, lines))) or None)
+def from_folder(folder: str, root: str | None) -> Layout:
+    """Describe an export, or one split's folder, whose classes the export around it may name."""
+    export = folders.export_around(folder)
+    own_configs = configs_in(folder)
+    configs = own_configs or (configs_in(export) if export else [])
+    if len(configs) > 1:
+        cause = "several files describe the data."
+        raise Refusal(folder, cause, [({"source": path}, "as it says") for path in configs])
+    if own_configs:
+        return from_config(configs[0], root or folder, folder)
+    splits = LABEL_FILES.image_folders(folder)
+    if configs:
+        config = _read_config(configs[0])
+        return Layout(folder, splits, _names(configs[0], config), _keypoints(configs[0], config))
+    label_folders = [LABEL_FILES.folder_for(images) for _, (images,) in sorted(splits.items())]
+    places = filter(None, [folder, f"{folder}/labels", *label_folders, export])
+    path = next(filter(is_file, (f"{place}/{name}" for place in places for name in _NAME_LISTS)), None)
+    names = folders.read_lines(path) if path else []
+    return Layout(folder, splits, dict(enumerate(names)) or None)
 
 
-def label_folder(folder: str) -> str:
-    """Return the folder that has the label files of a folder of images. It has `labels` in place of `images`."""
-    before, found, after = f"{folder}/".rpartition("/images/")
-    return f"{before}/labels/{after}".rstrip("/") if found and is_folder(f"{before}/labels") else folder
-
-
-def files_below(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Yield the paths of the files in a folder and in those within it, in natural order."""
-    if is_folder(folder) and (real := os.path.realpath(folder)) not in above:
-        inside = list_folder(folder)
-        yield from (f"{folder}/{name}" for name in in_natural_order([*inside.images, *inside.other_files]))
-        for name in in_natural_order(inside.folders):
-            yield from files_below(f"{folder}/{name}", above | {real})
-
-
-def images_at(place: str, root: str) -> list[str]:
+def images_at(place: str, root: str, missing: Missing) -> list[str]:
     """Return the paths of the images in a folder, or of those that a text file lists."""
     if is_folder(place):
-        return list(filter(is_image_name, files_below(place)))
-    found = []
-    for number, line in enumerate(as_text(read_small(place, _MOST_LIST_BYTES)).splitlines(), 1):
-        if name := line.strip().replace("\\", "/"):
-            paths = [normalised(joined(top, name)) for top in (os.path.dirname(place), root)]
-            if not (is_image_name(name) and (path := next(filter(is_file, paths), None))):
-                raise DataError(
-                    f"{place}, line {number}: there is no image {name!r:.200}. Write its path from this file's folder, "
-                    "or remove the line."
-                )
-            found.append(path)
-    return found
+        return folders.images_below(place)
+    if not is_file(place):
+        raise DataError(f"{place} does not exist. Put the images there, or correct the path.")
+    lines = enumerate(folders.read_lines(place), 1)
+    paths = {number: _resolved(line, os.path.dirname(place), root, test=is_file) for number, line in lines if line}
+    images = {number: path for number, path in paths.items() if path and is_image_name(path)}
+    if absent := paths.keys() - images.keys():
+        missing.report(len(absent), "lines that name no image", f"{place}, line {min(absent)}")
+    return list(images.values())

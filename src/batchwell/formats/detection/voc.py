@@ -1,0 +1,149 @@
+"""Reads Pascal VOC data, in which each image has an XML file with an element for each of its objects."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from batchwell.dataset.table import Source, Table
+from batchwell.errors import DataError
+from batchwell.formats.api import Location, Request
+from batchwell.formats.columns.labels import class_name, parse_integer
+from batchwell.formats.detection import folders
+from batchwell.formats.detection.objects import Missing, Objects, Options, detection_table
+from batchwell.formats.layout.refusal import Refusal
+from batchwell.io.paths import is_file
+
+__all__ = ["Options", "describe", "recognises"]
+
+_LABEL_FILES = folders.LabelFiles(
+    ".xml", ("annotations", "labels"), re.compile(r"<annotation[\s>].*<(bndbox|height)>", re.DOTALL)
+)
+_YEAR_FOLDER = re.compile("VOC[0-9]{4}")
+
+
+class _Object(NamedTuple):
+    name: str
+    box: list[float]
+    difficult: bool
+
+
+def _exports(path: str) -> list[str]:
+    """Return the folder of each year in a VOCdevkit, or else the one folder that `path` stands for."""
+    folder = folders.unwrapped(path)
+    devkit = folders.subfolder(folder, ["vocdevkit"]) or folder
+    years = sorted(filter(_YEAR_FOLDER.fullmatch, folders.contents(devkit).folders))
+    return [f"{devkit}/{year}" for year in years] or [folder]
+
+
+def recognises(location: Location) -> bool:
+    """Tell whether this is a folder whose images have VOC's XML files."""
+    # If the folder cannot be read, the format for folders of images says so.
+    with contextlib.suppress(OSError, DataError):
+        return location.is_folder() and any(map(_LABEL_FILES.are_in, _exports(str(location.path))))
+    return False
+
+
+def _parsed(path: str, data: bytes) -> tuple[list[int], list[_Object]]:
+    """Return the height and width in an XML file, or zeros, and its objects. Their parts, such as hands, are none."""
+    from xml.etree import ElementTree
+
+    # Entities can make a small file expand, and no tool writes them here.
+    if b"<!ENTITY" in data.replace(b"\0", b""):
+        raise DataError(f"{path}: the XML declares entities, which are not read. Write their text in their place.")
+    try:
+        annotation = ElementTree.fromstring(data)
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise DataError(f"{path}: the XML cannot be parsed: {error}. Correct it, and save it as UTF-8.") from None
+    if annotation.tag != "annotation":
+        raise DataError(f"{path}: the XML holds <{annotation.tag:.60}>, not VOC's <annotation>. Replace or remove it.")
+    objects = []
+    for number, element in enumerate(annotation.findall("object"), 1):
+        where = f"{path}, object {number}"
+        if not (name := class_name(element.findtext("name", ""))):
+            raise DataError(f"{where}: there is no <name>. Add it, or remove the object.")
+        corners = {child.tag: child.text or "" for box in element.findall("bndbox")[:1] for child in box}
+        try:
+            box = [float(corners[tag]) for tag in ("xmin", "ymin", "xmax", "ymax")]
+        except (KeyError, ValueError):
+            raise DataError(f"{where}: it needs a <bndbox> with numbers for xmin, ymin, xmax and ymax.") from None
+        objects.append(_Object(name, box, element.findtext("difficult", "").strip().lower() in ("1", "true")))
+    size = [parse_integer(annotation.findtext(f"size/{tag}", "").strip()) or 0 for tag in ("height", "width")]
+    return size, objects
+
+
+def _listed_classes(folder: str) -> list[str]:
+    """Return the classes in CVAT's `labelmap.txt`, without the background that it adds for masks."""
+    lines = folders.read_lines(path) if is_file(path := f"{folder}/labelmap.txt") else []
+    names = (class_name(line.rsplit(":", 3)[0]) for line in lines if not line.startswith("#"))
+    return [name for name in names if name not in ("", "background")]
+
+
+def _objects(folder: str, labels: dict[int, str], image_count: int) -> Objects:
+    """Read the XML files, which are given by the rows of their images."""
+    sizes, owners = np.zeros((image_count, 2), np.int64), []
+    objects: list[_Object] = []
+    for row, data in zip(labels, folders.read_files(folder, list(labels.values())), strict=True):
+        sizes[row], in_image = _parsed(labels[row], data)
+        owners += [row] * len(in_image)
+        objects += in_image
+    classes = dict.fromkeys([*_listed_classes(folder), *sorted({entry.name for entry in objects})])
+    numbers = {name: number for number, name in enumerate(classes)}
+    return Objects(
+        np.array(owners, np.int64),
+        np.array([entry.box for entry in objects]).reshape(-1, 4),
+        np.array([numbers[entry.name] for entry in objects], np.int64),
+        dict(enumerate(classes)),
+        {"difficult": np.array([entry.difficult for entry in objects], bool)},
+        lambda at: f"{labels[owners[at]]}, object {at - owners.index(owners[at]) + 1}",
+        sizes.clip(0),
+    )
+
+
+def _split_lists(folder: str) -> dict[str, list[str]]:
+    """Return the list of each split in ImageSets/Main. `cat_val.txt` beside `val.txt` is that of a class."""
+    main = f"{folder}/ImageSets/Main"
+    names = {folders.stem(name): name for name in folders.contents(main).other_files if name.lower().endswith(".txt")}
+    return {
+        split: [f"{main}/{name}"]
+        for split, name in names.items()
+        if not any(split[underscore.end() :] in names for underscore in re.finditer("_", split))
+    }
+
+
+def _listed_images(path: str, folder: str, missing: Missing) -> list[str]:
+    """Return the images in `folder` that a list names. Each needs its XML file, unless the split has none at all."""
+    images = {folders.stem(image).removeprefix(f"{folder}/"): image for image in folders.images_below(folder)}
+    label_folder = _LABEL_FILES.folder_for(folder)
+    annotated = {key.removeprefix(f"{label_folder}/") for key in _LABEL_FILES.by_stem([label_folder])}
+    lines = {number: line for number, line in enumerate(folders.read_lines(path), 1) if line}
+    complete = images.keys() if annotated.isdisjoint(lines.values()) else images.keys() & annotated
+    if absent := [number for number, line in lines.items() if line not in complete]:
+        missing.report(len(absent), "lines whose image or XML file is absent", f"{path}, line {absent[0]}")
+    return [images[line] for line in lines.values() if line in complete]
+
+
+def describe(location: Location, request: Request[Options]) -> Source:
+    """Return a row for each image, with the objects in its XML file."""
+    name, missing = str(location.path), Missing(request.options)
+    if not location.is_folder():
+        raise DataError(f"{name}: this is not a folder. Open the one that holds the images and their XML files.")
+    folder, *others = exports = _exports(name)
+    if others:
+        raise Refusal(name, "it holds the data of several years.", [({"source": path}, "one year") for path in exports])
+    image_folder = folders.subfolder(folder)
+    lists = _split_lists(folder) if image_folder else {}
+    splits = lists or _LABEL_FILES.image_folders(folder)
+
+    def table_of(split: str) -> Table:
+        (place,) = splits[split]
+        images = _listed_images(place, str(image_folder), missing) if lists else folders.images_below(place)
+        labels = _LABEL_FILES.of_split(split, images, [place], missing)
+        return detection_table(folder, images, _objects(folder, labels, len(images)) if labels else None, request)
+
+    masks = [inner for inner in sorted(folders.contents(folder).folders) if inner.startswith("Segmentation")]
+    return dataclasses.replace(folders.source_of(name, "voc", splits, table_of, missing), skipped=masks)

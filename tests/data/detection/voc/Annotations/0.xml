@@ -1,0 +1,9 @@
+<annotation>
+  <filename>0.png</filename>
+  <size><width>64</width><height>48</height><depth>3</depth></size>
+  <object>
+    <name>disc</name>
+    <difficult>0</difficult>
+    <bndbox><xmin>25</xmin><ymin>8</ymin><xmax>40</xmax><ymax>23</ymax></bndbox>
+  </object>
+</annotation>

@@ -1,0 +1,14 @@
+<annotation>
+  <filename>1.png</filename>
+  <size><width>48</width><height>64</height><depth>3</depth></size>
+  <object>
+    <name>square</name>
+    <difficult>0</difficult>
+    <bndbox><xmin>2</xmin><ymin>0</ymin><xmax>12</xmax><ymax>10</ymax></bndbox>
+  </object>
+  <object>
+    <name>square</name>
+    <difficult>0</difficult>
+    <bndbox><xmin>20</xmin><ymin>43</ymin><xmax>36</xmax><ymax>59</ymax></bndbox>
+  </object>
+</annotation>

@@ -1,0 +1,19 @@
+<annotation>
+  <filename>2.png</filename>
+  <size><width>80</width><height>40</height><depth>3</depth></size>
+  <object>
+    <name>disc</name>
+    <difficult>0</difficult>
+    <bndbox><xmin>64</xmin><ymin>18</ymin><xmax>78</xmax><ymax>32</ymax></bndbox>
+  </object>
+  <object>
+    <name>disc</name>
+    <difficult>0</difficult>
+    <bndbox><xmin>36</xmin><ymin>24</ymin><xmax>50</xmax><ymax>38</ymax></bndbox>
+  </object>
+  <object>
+    <name>square</name>
+    <difficult>0</difficult>
+    <bndbox><xmin>42</xmin><ymin>0</ymin><xmax>58</xmax><ymax>16</ymax></bndbox>
+  </object>
+</annotation>

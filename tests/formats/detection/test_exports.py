@@ -1,0 +1,219 @@
+"""The same annotations open from the folders and zips of every tool, with no argument."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import batchwell as bw
+from batchwell.formats.api import Location
+from batchwell.formats.detection import coco, folders, voc, yolo
+from tests.formats.detection.test_voc import annotation, element
+from tests.support import refused
+
+CLASSES = ("ant", "bee", "wasp")
+# Each image, of 40 by 30 pixels, has a label and a box for each object. The second split lacks the first class.
+SPLITS = {
+    "train": {"a": [(0, [4, 3, 20, 15]), (2, [0, 0, 40, 30])], "b": [], "c.rf.1": [(1, [10, 6, 30, 9])]},
+    "valid": {"d": [(2, [8, 12, 16, 24]), (1, [2, 3, 4, 6])]},
+}
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def images(folder, split):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in SPLITS[split]:
+        Image.new("RGB", (40, 30)).save(folder / f"{name}.jpg")
+
+
+def coco_file(path, split, categories=(), **changes):
+    entries = [(image, *entry) for image, objects in enumerate(SPLITS[split].values()) for entry in objects]
+    used = sorted({label for _, label, _ in entries})
+    document = {
+        "categories": [*categories, *({"id": n + 1, "name": CLASSES[n], "supercategory": "bee"} for n in used)],
+        "images": [
+            {"id": n, "file_name": f"{name}.jpg", "width": 40, "height": 30} for n, name in enumerate(SPLITS[split])
+        ],
+        "annotations": [
+            {"image_id": image, "category_id": label + 1, "bbox": [x, y, right - x, bottom - y]}
+            for image, label, (x, y, right, bottom) in entries
+        ],
+    }
+    write(path, json.dumps(document | changes))
+
+
+def yolo_files(folder, split):
+    for name, objects in SPLITS[split].items():
+        lines = [f"{n} {(x + r) / 80} {(y + b) / 60} {(r - x) / 40} {(b - y) / 30}" for n, (x, y, r, b) in objects]
+        write(folder / f"{name}.txt", "\n".join(lines))
+
+
+def voc_files(folder, split):
+    for name, objects in SPLITS[split].items():
+        write(folder / f"{name}.xml", annotation(*(element(CLASSES[label], box) for label, box in objects)))
+
+
+def roboflow_coco(top, split):
+    images(top / split, split)
+    coco_file(top / split / "_annotations.coco.json", split, [{"id": 0, "name": "bee", "supercategory": "none"}])
+    return split
+
+
+def roboflow_yolo(top, split):
+    images(top / split / "images", split)
+    yolo_files(top / split / "labels", split)
+    paths = "train: ../train/images\nvalid: ../valid/images\n"
+    write(top / "data.yaml", f"{paths}nc: 3\nnames: {list(CLASSES)}\nroboflow:\n  version: 1\n")
+    return split
+
+
+def roboflow_darknet(top, split):
+    images(top / split, split)
+    yolo_files(top / split, split)
+    write(top / split / "_darknet.labels", "\n".join(CLASSES))
+    return split
+
+
+def roboflow_voc(top, split):
+    images(top / split, split)
+    voc_files(top / split, split)
+    return split
+
+
+def cvat_coco(top, split):
+    images(top / "images" / split, split)
+    coco_file(top / f"annotations/instances_{split}.json", split)
+    return f"images/{split}"
+
+
+def cvat_darknet(top, split):
+    images(top / f"obj_{split}_data", split)
+    yolo_files(top / f"obj_{split}_data", split)
+    write(top / f"{split}.txt", "".join(f"data/obj_{split}_data/{name}.jpg\n" for name in SPLITS[split]))
+    write(top / "obj.names", "\n".join(CLASSES))
+    write(top / "obj.data", "classes = 3\ntrain = data/train.txt\nvalid = data/valid.txt\nnames = data/obj.names\n")
+    return f"obj_{split}_data"
+
+
+def cvat_ultralytics(top, split):
+    images(top / "images" / split, split)
+    yolo_files(top / "labels" / split, split)
+    write(top / f"{split}.txt", "".join(f"data/images/{split}/{name}.jpg\n" for name in SPLITS[split]))
+    write(top / "data.yaml", f"names: {dict(enumerate(CLASSES))}\npath: .\ntrain: train.txt\nvalid: valid.txt\n")
+    return f"images/{split}"
+
+
+def cvat_voc(top, split):
+    images(top / "JPEGImages", split)
+    voc_files(top / "Annotations", split)
+    write(top / f"ImageSets/Main/{split}.txt", "\n".join(SPLITS[split]))
+    names = "".join(f"{name}:0,0,0::\n" for name in ("background", *CLASSES))
+    write(top / "labelmap.txt", f"# label:color_rgb:parts:actions\n{names}")
+
+
+def assert_split(data, split):
+    batch = data[:]
+    assert [path.rpartition("/")[2] for path in batch["path"]] == [f"{name}.jpg" for name in SPLITS[split]]
+    assert data.fields["labels"].classes == CLASSES
+    for boxes, labels, objects in zip(batch["boxes"], batch["labels"], SPLITS[split].values(), strict=True):
+        assert labels.tolist() == [label for label, _ in objects]
+        np.testing.assert_allclose(boxes, np.reshape([box for _, box in objects], (-1, 4)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "export",
+    [roboflow_coco, roboflow_yolo, roboflow_darknet, roboflow_voc, cvat_coco, cvat_darknet, cvat_ultralytics, cvat_voc],
+)
+def test_an_export_opens_by_its_folder_its_zip_or_the_folder_of_a_split(tmp_path, export):
+    top = tmp_path / "export"
+    own_folders = {split: export(top, split) for split in SPLITS}
+    write(top / "README.roboflow.txt", "Insects - v1\n")
+    flat = shutil.make_archive(tmp_path / "flat", "zip", top)
+    wrapped = shutil.make_archive(tmp_path / "wrapped", "zip", tmp_path, "export")
+    for split, own_folder in own_folders.items():
+        for source in (top, flat, wrapped):
+            assert_split(bw.open(source, split=split), split)
+        if own_folder:
+            assert_split(bw.open(top / own_folder), split)
+
+
+@pytest.mark.parametrize("folder", ["images", "images/default"])
+def test_a_cvat_task_has_no_splits(tmp_path, folder):
+    images(tmp_path / folder, "train")
+    coco_file(tmp_path / "annotations/instances_default.json", "train")
+    data = bw.open(tmp_path)
+    assert not data.splits
+    assert_split(data, "train")
+
+
+def test_the_official_coco_folder_gives_boxes_and_captions_or_keypoints(tmp_path):
+    for split, name in (("train", "train2017"), ("valid", "val2017")):
+        images(tmp_path / name, split)
+        coco_file(tmp_path / f"annotations/instances_{name}.json", split)
+        coco_file(tmp_path / f"annotations/captions_{name}.json", split, annotations=[{"image_id": 0, "caption": name}])
+        person = {"image_id": 0, "category_id": 2, "bbox": [1, 1, 5, 5], "keypoints": [2, 3, 2]}
+        coco_file(tmp_path / f"annotations/person_keypoints_{name}.json", split, annotations=[person])
+    images(tmp_path / "test2017", "valid")
+    data = bw.open(tmp_path)
+    assert_split(data.split("val2017"), "valid")
+    assert data.split("train2017")[:]["captions"] == [["train2017"], [], []]
+    assert list(data.split("test2017").fields) == ["image", "path"]
+    assert bw.open(tmp_path, split="val2017", fields=["keypoints"])[0]["keypoints"].tolist() == [[[2, 3, 2]]]
+    shutil.rmtree(tmp_path / "train2017")
+    assert len(bw.open(tmp_path, split="val2017")) == 1
+    assert_split(bw.open(tmp_path / "annotations/instances_val2017.json", root=tmp_path / "val2017"), "valid")
+
+
+@pytest.mark.parametrize("export", [roboflow_coco, roboflow_darknet, roboflow_voc])
+def test_a_split_is_never_silently_without_its_boxes(tmp_path, export):
+    export(tmp_path, "train")
+    images(tmp_path / "valid", "valid")
+    with pytest.raises(bw.DataError, match=r"split 'valid': .*no (COCO|\.txt|\.xml) file"):
+        bw.open(tmp_path, split="valid")
+
+
+@pytest.mark.parametrize("names", [("first", "second"), ("all", "train")])
+def test_coco_files_that_are_not_splits_are_offered(tmp_path, names):
+    images(tmp_path, "train")
+    for name in names:
+        coco_file(tmp_path / f"{name}.json", "train")
+    for data in refused(tmp_path, "several COCO files"):
+        assert_split(data, "train")
+
+
+@pytest.mark.parametrize("folder", ["pets/{}", "pets/train/{}", "pets/images/{}", "pets", "pets/train"])
+@pytest.mark.parametrize(
+    ("suffix", "note"),
+    [
+        (".txt", "2021 3 14 9 26"),
+        (".txt", "Car 0.00 0 1.55 614.24 181.78"),
+        (".txt", ""),
+        (".xml", "<annotation>asleep</annotation>"),
+        (".json", '{"info": {"images": 1}}'),
+    ],
+)
+def test_notes_beside_images_are_not_detection_data(tmp_path, folder, suffix, note):
+    for name in ("cat", "dog"):
+        images(tmp_path / folder.format(name), "train")
+        for stem in SPLITS["train"]:
+            write(tmp_path / folder.format(name) / f"{stem}{suffix}", note)
+    write(tmp_path / "pets/README.txt", "0 0.5 0.5 0.5 0.5 is how YOLO would put it")
+    if "{}" in folder:
+        write(tmp_path / "pets/data.yaml", "train: train\nnames: [cat, dog]\n")
+    write(tmp_path / "pets/labels.csv", "file,label\n")
+    assert not any(module.recognises(Location(tmp_path / "pets")) for module in (coco, yolo, voc))
+
+
+def test_class_folders_are_not_listed(tmp_path, monkeypatch):
+    for name in ("train/cat", "train/dog", "val/cat"):
+        images(tmp_path / name, "train")
+    listed, list_folder = set(), folders.list_folder
+    monkeypatch.setattr(folders, "list_folder", lambda path: listed.add(path) or list_folder(path))
+    assert not any(module.recognises(Location(tmp_path)) for module in (coco, yolo, voc))
+    assert listed == {str(tmp_path / name) for name in ("", "train", "val")}
