@@ -58,7 +58,7 @@ FILES = {
     "tiff lzw": encode(PHOTO, "TIFF", compression="tiff_lzw"),
     "gif": encode(PHOTO, "GIF"),
 }
-first_frame_only = pytest.mark.filterwarnings("ignore:.*is animated:batchwell.LayoutWarning")
+STILLS = sorted(set(FILES) - {"png animated"})
 
 
 @pytest.fixture
@@ -94,8 +94,7 @@ def test_a_batch_of_every_format_matches_pillow(mode, native, monkeypatch):
     assert context.bytes_decoded == sum(image.nbytes for image in images)
 
 
-@pytest.mark.parametrize("name", FILES)
-@first_frame_only
+@pytest.mark.parametrize("name", STILLS)
 def test_unchanged_gives_what_is_stored(name, opened):
     expected = pillow(FILES[name]).astype(np.uint8)
     for arguments in ({"mode": "unchanged"}, {"kinds": {"image": "mask"}, "mode": "RGB"}):
@@ -111,9 +110,12 @@ def test_the_corpus_matches_pillow(path, decode):
     stored = pillow(data)
     for mode in ("RGB", "L"):
         expected = pillow(encode((stored >> 8).astype(np.uint8), "BMP") if stored.itemsize == 2 else data, mode)
-        assert_same(decode(data, mode=mode), expected)
+        assert_same(decode(data, mode=mode, exif=False), expected)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    assert decode(data, exif=True).shape == (upright.height, upright.width, 3)
+    if path.name.endswith("16.png"):
+        assert_same(decode(data), imagecodecs.png_decode(data))
+    elif not upright.has_transparency_data:
+        assert_same(decode(data), np.asarray(upright.convert("RGB")))
 
 
 @pytest.mark.parametrize("channels", [(), (3,), (4,)])
@@ -121,9 +123,9 @@ def test_the_corpus_matches_pillow(path, decode):
 def test_16_bits_are_scaled_or_kept(write, channels, decode):
     values = np.resize(np.array([0, 255, 256, 40000, 65535], np.uint16), (6, 7, *channels))
     data = bytes(write(values, **({"photometric": "rgb"} if channels and write is imagecodecs.tiff_encode else {})))
-    assert_same(decode(data, mode="unchanged"), values)
+    assert_same([decode(data), decode(data, mode="unchanged")], [values] * 2)
     high = (values >> 8).astype(np.uint8)
-    assert_same(decode(data), high[..., :3] if channels else np.stack([high] * 3, -1))
+    assert_same(decode(data, mode="RGB"), high[..., :3] if channels else np.stack([high] * 3, -1))
 
 
 def test_big_endian_and_float_tiffs(decode):
@@ -131,9 +133,9 @@ def test_big_endian_and_float_tiffs(decode):
     big = encode(Image.frombytes("I;16B", (5, 4), values.astype(">u2").tobytes()), "TIFF")
     assert_same(decode(big, mode="unchanged"), values)
     floats = encode(values.astype(np.float32), "TIFF")
-    assert_same(decode(floats, mode="unchanged"), values.astype(np.float32))
+    assert_same(decode(floats), values.astype(np.float32))
     with pytest.raises(DataError, match="mode='unchanged'"):
-        decode(floats)
+        decode(floats, mode="RGB")
 
 
 @pytest.mark.parametrize("orientation", range(10))
@@ -142,15 +144,14 @@ def test_exif_decides_pixels_and_size_alike(kind, orientation):
     tags = Image.Exif()
     tags[274] = orientation
     data = encode(PHOTO, kind, exif=tags)
-    for exif, expected in ((False, pillow(data)), (True, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))):
+    for exif, expected in ((False, pillow(data)), (None, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))):
         column = column_of([data], exif=exif)
         assert_same(read_all(column), [np.asarray(expected)])
         assert column.read(np.arange(1), ReadContext())[0].size() == np.shape(expected)[:2]
 
 
 @pytest.mark.parametrize("lenient", [False, True])
-@pytest.mark.parametrize("name", sorted(set(FILES) - {"jpeg with two frames", "tiff lzw"}))
-@first_frame_only
+@pytest.mark.parametrize("name", sorted(set(STILLS) - {"jpeg with two frames", "tiff lzw"}))
 def test_half_a_file_is_an_error_whatever_pillow_is_set_to(name, lenient, monkeypatch, opened):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
     data = FILES[name]
@@ -175,8 +176,7 @@ def test_other_content_reaches_no_decoder(data, words, decode):
         decode(data)
 
 
-@pytest.mark.parametrize("name", FILES)
-@first_frame_only
+@pytest.mark.parametrize("name", STILLS)
 def test_the_pixel_limit_is_exact(name, decode):
     height, width = decode(FILES[name]).shape[:2]
     assert decode(FILES[name], max_pixels=height * width).shape == (height, width, 3)
@@ -276,7 +276,7 @@ def assert_as_stored(data, stored):
 
 
 def test_images_are_recognised_in_every_form_of_bytes(tmp_path):
-    files = [FILES[name] for name in ("jpeg", "jpeg cmyk", "png", "png palette", "webp", "bmp", "gif", "tiff")]
+    files = [FILES[name] for name in ("jpeg", "jpeg cmyk", "png", "png small palette", "webp", "bmp", "gif", "tiff")]
     for path, stored in stored_forms(tmp_path, files):
         assert_same(bw.open(path)[:]["x"], [pillow(data, "RGB") for data in files])
         assert_as_stored(bw.open(path, decode=False), stored)
@@ -305,7 +305,15 @@ def test_bad_options_are_named(options, error, opened):
 
 
 def test_options_are_part_of_the_cache_key_and_decode_false_gives_the_bytes():
-    options = [{}, {"mode": "L"}, {"exif": True}, {"jpeg": "fast"}, {"mode": "unchanged"}, {"decode": False}]
+    options = [
+        {},
+        {"mode": "L"},
+        {"exif": False},
+        {"mode": "RGB"},
+        {"jpeg": "fast"},
+        {"mode": "unchanged"},
+        {"decode": False},
+    ]
     assert len({column_of([FILES["png"]], **some).cache_key() for some in options}) == len(options)
     base = bytes_column([FILES["png"]])
     assert image_column(base, Request(ImageOptions(decode=False)), "x") is base

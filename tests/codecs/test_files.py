@@ -108,7 +108,7 @@ def turned():
 
 
 @with_fast_paths
-@pytest.mark.parametrize("options", [{}, {"exif": True}, {"jpeg": "fast"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"exif": False}, {"jpeg": "fast"}], ids=str)
 @pytest.mark.parametrize(
     ("kind", "mode", "saving"),
     [
@@ -134,7 +134,7 @@ def test_a_file_beyond_the_buffer_is_not_read_whole_for_its_size(tmp_path, reque
     images, count = resized(data)
     assert_same(images, expected)
     # Pillow finds the orientation of a WebP only in the whole file.
-    whole_reads = 2 if kind == "WEBP" and "exif" in options else 1
+    whole_reads = 2 if kind == "WEBP" and "exif" not in options else 1
     assert len(file) > 1_000_000
     assert count < whole_reads * len(file) + 200_000
 

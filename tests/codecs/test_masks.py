@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from tests.support import assert_same, warned
+from tests.support import assert_same
 
 LABELS = np.array([[0, 255, 0], [255, 255, 0]], np.uint8)
 GREY = Image.fromarray(LABELS)
@@ -76,9 +76,8 @@ def test_labels_in_colour_or_in_alpha_are_never_blended(other, tmp_path):
             bw.open(saved(tmp_path, *order), mode="L", **MASKS)[:]
 
 
-def test_masks_that_are_all_in_colour_are_left_so_with_a_warning(tmp_path):
-    data, (unchanged,) = warned(saved(tmp_path, COLOUR, COLOUR), r"0\.png.*lose or blend", mode="L", **MASKS)
-    assert_same([data[1]["mask"], unchanged[1]["mask"]], [COLOUR] * 2)
+def test_masks_that_are_all_in_colour_are_left_so(tmp_path):
+    assert_same(bw.open(saved(tmp_path, COLOUR, COLOUR), mode="L", **MASKS)[:]["mask"], [COLOUR] * 2)
 
 
 def test_the_images_beside_the_masks_keep_their_colours(tmp_path):

@@ -40,9 +40,10 @@ def test_a_pnm_is_scaled_as_by_pillow_unless_it_is_read_unchanged(kind, largest,
     data = pnm(kind, values, largest)
     scaled = pillow(data)
     expected = pillow(encode((scaled >> 8).astype(np.uint8), "BMP") if scaled.itemsize > 1 else data, "RGB")
-    assert_same(dataset_of(tmp_path, [data])[0]["image"], expected)
+    assert_same(dataset_of(tmp_path, [data], mode="RGB")[0]["image"], expected)
     stored = values.astype(np.uint16 if largest > 255 else np.uint8)
     assert_same(dataset_of(tmp_path, [data], mode="unchanged")[0]["image"], stored)
+    assert_same(dataset_of(tmp_path, [data])[0]["image"], stored if largest > 255 else expected)
     with pytest.raises(bw.DataError, match="truncated or damaged"):
         dataset_of(tmp_path, [data[:-20]])[0]
 
@@ -78,7 +79,20 @@ def test_cut_and_oversized_files_are_refused(kind, mode, lenient, monkeypatch, t
 def test_a_deep_jpeg_2000_comes_as_it_is_stored(bands, tmp_path):
     values = noise(32, 40, *bands, dtype=np.uint16) >> 4
     data = bytes(imagecodecs.jpeg2k_encode(values, bitspersample=12, reversible=True))
-    assert_same(dataset_of(tmp_path, [data], mode="unchanged")[0]["image"], values)
+    assert_same(dataset_of(tmp_path, [data])[0]["image"], values)
     if bands == (6,):
         with pytest.raises(bw.DataError, match=r"6 bands.*mode='unchanged'"):
-            dataset_of(tmp_path, [data])[0]
+            dataset_of(tmp_path, [data], mode="RGB")[0]
+
+
+def test_a_fourth_band_of_a_jpeg_2000_is_alpha_only_if_the_file_says_so(tmp_path):
+    values = noise(32, 40, 4)
+    assert_same(dataset_of(tmp_path, [encode(values, "JPEG2000", no_jp2=True)])[0]["image"], values)
+    assert dataset_of(tmp_path, [encode(values, "JPEG2000")])[0]["image"].shape == (32, 40, 3)
+
+
+@pytest.mark.parametrize("bands", [(), (3,), (4,)])
+def test_a_deep_avif_keeps_its_bits(bands, tmp_path):
+    data = bytes(imagecodecs.avif_encode(noise(16, 24, *bands, dtype=np.uint16) >> 6, bitspersample=10))
+    assert_same(dataset_of(tmp_path, [data])[0]["image"], imagecodecs.avif_decode(data))
+    assert_same(dataset_of(tmp_path, [data], mode="RGB")[0]["image"], pillow(data, "RGB"))

@@ -1,4 +1,4 @@
-"""Pages and bands come whole under mode="unchanged", and what another mode leaves out is said."""
+"""Depth, pages and bands come whole unless a mode asks for less."""
 
 import io
 
@@ -9,8 +9,7 @@ import tifffile
 import batchwell as bw
 from batchwell import transforms as T
 from tests.codecs.support import encode, noise, picture, pillow
-from tests.codecs.test_decoding import stored_forms
-from tests.support import assert_same, run_python, warned
+from tests.support import assert_same, run_python
 
 BANDS = {"photometric": "minisblack", "planarconfig": "contig"}
 PAGES = {"photometric": "minisblack"}
@@ -38,14 +37,19 @@ def folder(tmp_path):
     return make
 
 
+@pytest.fixture(params=[None, "unchanged"])
+def whole(folder, request):
+    return lambda *files, **options: bw.open(folder(*files), mode=request.param, fields=["image"], **options)
+
+
 @pytest.fixture
-def whole(folder):
-    return lambda *files, **options: bw.open(folder(*files), mode="unchanged", fields=["image"], **options)
+def unchanged(folder):
+    return lambda *files: bw.open(folder(*files), mode="unchanged", fields=["image"])
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "uint32", "int64", "float16", "float32", "complex64"])
 @pytest.mark.parametrize("compression", [None, "lzw", "zstd"])
-def test_bands_come_last(dtype, compression, whole):
+def test_bands_come_last(dtype, compression, whole, unchanged):
     for bands, order in ((1, "<"), (1, ">"), (2, "<"), (3, ">"), (4, "<"), (13, "<")):
         values = (noise(9, 7, bands, dtype=np.uint32) >> (20 if dtype == "float16" else 0)).astype(dtype)
         options = {**PAGES, "compression": compression, "byteorder": order}
@@ -53,7 +57,7 @@ def test_bands_come_last(dtype, compression, whole):
         if bands > 1:
             separate = tiff(np.moveaxis(values, -1, 0), planarconfig="separate", **options)
             files = [tiff(values, planarconfig="contig", **options), separate]
-        data = whole(*files)
+        data = whole(*files) if (dtype, bands) != ("uint8", 1) else unchanged(*files)
         assert data.fields["image"].axes == ("hwc" if bands > 1 else "hw")
         assert_same(data[:]["image"], [values.squeeze()] * 2)
 
@@ -64,10 +68,10 @@ def test_compressions_that_pillow_lacks(compression, whole, folder):
     data = tiff(values, photometric="rgb", compression=compression)
     assert_same(whole(data)[0]["image"], tifffile.imread(io.BytesIO(data)))
     with pytest.raises(bw.DataError, match=r"3 band.*mode='unchanged'"):
-        bw.open(folder(data))[0]
+        bw.open(folder(data), mode="RGB")[0]
 
 
-def test_what_pillow_reads_whole_keeps_its_values(whole):
+def test_what_pillow_reads_whole_keeps_its_values(unchanged):
     photo, grey = picture(16, 24), noise(9, 7)
     files = [encode(photo.convert(mode), "TIFF") for mode in ("1", "P", "LA", "CMYK", "RGBA", "I", "F")]
     files += [encode(photo, "TIFF", compression="jpeg"), encode(photo.convert("1"), "TIFF", compression="group4")]
@@ -79,7 +83,7 @@ def test_what_pillow_reads_whole_keeps_its_values(whole):
     files += [tiff(grey.astype(np.float32), extratags=[(274, "H", 1, turn)]) for turn in range(1, 9)]
     for data in files:
         expected = pillow(data)
-        assert_same(whole(data)[0]["image"], expected.astype(np.uint8) if expected.dtype == bool else expected)
+        assert_same(unchanged(data)[0]["image"], expected.astype(np.uint8) if expected.dtype == bool else expected)
 
 
 @pytest.mark.parametrize(
@@ -101,24 +105,33 @@ def test_pages_lie_on_a_leading_axis(shape, options, whole):
     assert_same(data[0]["image"], values)
 
 
-def test_thumbnails_levels_and_masks_are_not_pages(whole, folder):
+def test_thumbnails_levels_and_masks_are_not_pages(unchanged, folder):
     values = noise(32, 48)
     small, mask = (values[:5, :5], {"subfiletype": 1}), (values > 9, {"subfiletype": 4, "photometric": "mask"})
-    files = [tiff(values, small, mask), tiff(values, values[::2, ::2], values[::4, ::4])]
-    assert_same(whole(*files, tiff(small, values))[:]["image"], [values] * 3)
-    assert_same(bw.open(folder(*files), fields=["image"])[1]["image"][..., 0], values)
-    warned(folder(tiff(small, values)), "thumbnail")
+    files = [tiff(values, small, mask), tiff(values, values[::2, ::2], values[::4, ::4]), tiff(small, values)]
+    assert_same(unchanged(*files)[:]["image"], [values] * 3)
+    for mode in (None, "RGB"):
+        assert_same(bw.open(folder(*files), mode=mode)[:]["image"], [np.stack([values] * 3, -1)] * 3)
 
 
-def test_files_that_differ_from_the_first_are_refused_by_name(whole):
-    one, three, five = (tiff(noise(count, 9, 7).squeeze(), **PAGES) for count in (1, 3, 5))
-    for first, other in ((one, three), (three, five), (three, one), (three, encode(noise(9, 7), "PNG"))):
-        with pytest.raises(bw.DataError, match=r"1\.tif, row 1: .*page\(s\)"):
-            whole(first, other)[:]
+def test_stacks_may_differ_in_length(whole):
+    stacks = [noise(count, 9, 7) for count in (1, 3, 5)]
+    data = whole(*(tiff(stack.squeeze(), **PAGES) for stack in stacks))
+    assert data.fields["image"] == bw.Field(np.dtype(np.uint8), (None, None, None), "thw", "image")
+    assert_same(data[:]["image"], stacks)
+    (batch,) = bw.Loader(data, 3)
+    assert_same(batch["image"], stacks)
+
+
+def test_files_that_differ_from_the_rest_are_refused_by_name(whole):
+    one, three, five = (tiff(noise(count, 9, 7, dtype=np.uint16).squeeze(), **PAGES) for count in (1, 3, 5))
+    for usual, other in ((one, three), (three, five), (three, one)):
+        with pytest.raises(bw.DataError, match=r"1\.tif, row 1: .*page\(s\).*mode="):
+            whole(usual, other, *[usual] * 20)[:]
     with pytest.raises(bw.DataError, match=r"1\.tif, row 1: .*5 channel"):
-        whole(one, tiff(noise(5, 9, 7), **PAGES, planarconfig="separate"))[:]
+        whole(one, tiff(noise(5, 9, 7, dtype=np.uint16), **PAGES, planarconfig="separate"))[:]
     with pytest.raises(bw.DataError, match=r"0\.tif, row 0: .*2 pages of the TIFF differ"):
-        whole(tiff(noise(9, 7), noise(8, 8)))
+        whole(tiff(noise(9, 7), noise(8, 8)))[0]
 
 
 @pytest.mark.parametrize("options", [PAGES, BANDS, {**BANDS, "compression": "zlib", "rowsperstrip": 2}])
@@ -126,46 +139,39 @@ def test_the_limit_counts_pages_and_bands_and_a_cut_file_is_damaged(options, who
     data = tiff(noise(6, 6, 6), **options)
     assert whole(data, max_pixels=216)[0]["image"].size == 216
     with pytest.raises(bw.DataError, match="max_pixels=216"):
-        whole(data, max_pixels=215)
+        whole(data, max_pixels=215)[0]
     with pytest.raises(bw.DataError, match="truncated or damaged"):
-        whole(data[: len(data) * 3 // 4])
+        whole(data[: len(data) * 3 // 4])[0]
 
 
 def test_a_sound_file_that_rgb_cannot_take_is_not_called_damaged(folder):
     for data in (tiff(noise(8, 8, 13, dtype=np.uint16), **BANDS), tiff(np.ones((8, 8)))):
         with pytest.raises(bw.DataError, match="mode='unchanged'") as caught:
-            bw.open(folder(data))[0]
+            bw.open(folder(data), mode="RGB")[0]
         assert "damaged" not in str(caught.value).partition("row 0")[2]
 
 
-def test_pages_and_bands_that_are_left_out_are_said_once(folder, tmp_path):
-    stack = noise(6, 9, 7)
-    path = folder(*[tiff(stack, **PAGES)] * 3)
-    data, (unchanged, rgb) = warned(path, r"0\.tif, row 0 has 6 pages")
-    assert_same(unchanged[2]["image"], stack)
-    assert_same(rgb[:], data[:])
+def test_a_mode_asks_for_the_first_page_and_its_colours(folder):
+    stack, infrared = noise(6, 9, 7), noise(9, 7, 4)
+    path = folder(tiff(stack, **PAGES))
     assert_same(bw.open(path, mode="L")[0]["image"], stack[0])
-    masks, (unchanged, first) = warned(path, "6 pages", kinds={"image": "mask"})
-    assert_same([one[0]["image"] for one in (masks, unchanged, first)], [stack[0], stack, stack[0]])
-    assert list(bw.open(path, fields=["path"]).fields) == ["path"]
-
-    infrared = noise(9, 7, 4)
-    file = tiff(infrared, photometric="rgb", extrasamples=["unspecified"])
-    for path, _ in stored_forms(tmp_path, [file]):
-        data, (unchanged, _) = warned(path, "4 bands, of which 1")
-        assert_same([data[0]["x"], unchanged[0]["x"]], [infrared[..., :3], infrared])
+    for mode, expected in ((None, stack), ("RGB", stack[0])):
+        assert_same(bw.open(path, mode=mode, kinds={"image": "mask"})[0]["image"], expected)
+    path = folder(tiff(infrared, photometric="rgb", extrasamples=["unspecified"]))
+    assert_same(bw.open(path, mode="RGB")[0]["image"], infrared[..., :3])
 
 
 @pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "AVIF"])
-def test_frames_that_are_left_out_are_said(kind, folder):
+def test_an_animation_is_an_error_of_its_row(kind, folder):
     still = encode(picture(16, 16), kind)
     moving = encode(picture(16, 16), kind, save_all=True, append_images=[picture(16, 16, 1)])
     path = folder(still, moving, extension=kind.lower())
-    data, (rgb, raw) = warned(path, "row 1 is animated")
-    assert_same([data[1]["image"], rgb[1]["image"]], [pillow(moving, "RGB")] * 2)
-    assert raw[1]["image"].tobytes() == moving
-    warned(path, "animated", mode="unchanged")
-    assert len(bw.open(folder(still, extension=kind.lower()))) == 1
+    for options in ({}, {"mode": "unchanged"}, {"kinds": {"image": "mask"}}):
+        data = bw.open(path, **options)
+        assert data[0]["image"].shape[:2] == (16, 16)
+        with pytest.raises(bw.DataError, match=r"row 1: the image is animated.*mode='RGB'"):
+            data[1]
+    assert_same(bw.open(path, mode="RGB")[1]["image"], pillow(moving, "RGB"))
 
 
 def test_plain_images_open_quietly_without_pillow(folder):
@@ -200,12 +206,6 @@ def test_the_new_shapes_go_through_loaders_caches_and_files(shape, options, whol
     assert bw.preview(data).width > 8
 
 
-def test_a_file_with_other_pages_is_not_packed(whole, tmp_path):
+def test_a_file_with_other_pages_is_not_packed(unchanged, tmp_path):
     with pytest.raises(bw.DataError, match=r"1\.tif"):
-        bw.write(tmp_path / "packed.h5", whole(tiff(noise(9, 7)), tiff(noise(5, 9, 7), **PAGES)))
-
-
-def test_patterns_say_what_they_leave_out(tmp_path):
-    (tmp_path / "a.tif").write_bytes(tiff(noise(5, 9, 7), **PAGES))
-    _, (unchanged, _) = warned({"image": "{id}.tif"}, "5 pages", root=tmp_path)
-    assert_same(unchanged[0]["image"], noise(5, 9, 7))
+        bw.write(tmp_path / "packed.h5", unchanged(tiff(noise(9, 7)), tiff(noise(5, 9, 7), **PAGES)))

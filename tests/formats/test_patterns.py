@@ -3,16 +3,19 @@
 import gzip
 import pickle
 import random
+import re
 import shlex
+import time
 
 import nibabel
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.support import assert_same, run_python, warned
+from batchwell.formats.patterns.matching import _expression
+from tests.support import assert_same, refused, run_python
 
 MASK = {"mask": "mask"}
 
@@ -23,6 +26,11 @@ def pictures(root, values, mode="L"):
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         Image.new(mode, (6, 4), value).save(root / path)
     return root
+
+
+def dropping(patterns, root, count=r"\d+"):
+    with pytest.warns(bw.LayoutWarning, match=f"{count} of the files have no partner"):
+        return bw.open(patterns, root=root, missing="drop")
 
 
 def corners(data, field):
@@ -54,7 +62,7 @@ def test_a_split_without_partners_spoils_only_itself(tmp_path, cityscapes):
     assert len(bw.open(cityscapes, root=tmp_path, split="train+val")) == 4
     with pytest.raises(bw.DataError, match=r"no partner.*left/test/bonn/bonn_0_1_left\.png"):
         bw.open(cityscapes, root=tmp_path, split="test")
-    assert bw.open(cityscapes, root=tmp_path, missing="drop").splits == ("train", "val")
+    assert dropping(cityscapes, tmp_path, 1).splits == ("train", "val")
 
 
 def test_a_file_belongs_to_the_last_pattern_that_matches_it(tmp_path):
@@ -72,7 +80,7 @@ def test_a_file_with_no_partner_is_named_or_dropped(tmp_path, alone):
     patterns = {"x": "x/{id}.png", "y": "y/{id}.*"}
     with pytest.raises(bw.DataError, match=f"no partner.*'{alone}'.*missing='drop'"):
         bw.open(patterns, root=tmp_path)
-    data = bw.open(patterns, root=tmp_path, missing="drop")
+    data = dropping(patterns, tmp_path, 1)
     assert (corners(data, "x"), corners(data, "y")) == ([1, 2], [11, 12])
 
 
@@ -82,7 +90,7 @@ def test_three_patterns_keep_exactly_the_rows_that_all_have(tmp_path, seed):
     kept = [set(random.Random(seed * 3 + place).sample(keys, 18)) for place in range(3)]
     for form, some in zip(["x/{}/{}.png", "y/{1}-{0}.png", "{}/z{}.png"], kept, strict=True):
         pictures(tmp_path, {form.format(*key): keys.index(key) for key in some})
-    data = bw.open({"x": "x/{g}/{n}.png", "y": "y/{n}-{g}.png", "z": "{g}/z{n}.png"}, root=tmp_path, missing="drop")
+    data = dropping({"x": "x/{g}/{n}.png", "y": "y/{n}-{g}.png", "z": "{g}/z{n}.png"}, tmp_path)
     expected = [keys.index(key) for key in sorted(set.intersection(*kept))]
     assert [corners(data, name) for name in "xyz"] == [expected] * 3
     assert (data[:]["g"] * 12 + data[:]["n"]).tolist() == expected
@@ -123,11 +131,36 @@ def test_forms_of_pattern(tmp_path, pattern, paths, labels):
     assert (data.fields["label"].classes, data[:]["label"].tolist(), corners(data, "image")) == (labels, [0, 1], [1, 2])
 
 
-def test_a_name_that_divides_in_two_ways_is_said(tmp_path):
-    pictures(tmp_path, ["ann_left_eye.png", "bob_nose.png"])
-    data, (same, other) = warned({"image": "{who}_{what}.png"}, "'ann_left'.*'ann'", root=tmp_path)
-    assert data.fields["who"].classes == same.fields["who"].classes == ("ann_left", "bob")
-    assert other.fields["what"].classes == ("left_eye", "nose")
+def test_a_name_that_divides_in_two_ways_is_refused_with_both_marks(tmp_path):
+    stems = ["x/ann_left_eye", "x/bob_nose", "y/ann_left_eye", "y/bob_nose"]
+    pictures(tmp_path, [f"lab-b-may/{stem}.png" for stem in stems])
+    patterns = {name: f"{{site}}-{{month}}/{name}/{{who}}_{{what}}.png" for name in "xy"}
+    readings = refused(
+        patterns, "'lab-b' or 'lab'", root=tmp_path, fields={"person": "who", "site": "site"}, text="site"
+    )
+    assert [data.fields["person"].classes for data in readings] == [("ann", "bob"), ("ann_left", "bob")]
+    assert [data[0]["site"] for data in readings] == ["lab", "lab-b"]
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+def test_many_wildcards_divide_a_name_as_a_plain_expression_does(greedy):
+    rng, lazy = random.Random(0), "" if greedy else "?"
+    plain = {
+        "{a}_{b}-*_{c}": f"(?P<a>.+{lazy})_(?P<b>.+{lazy})-.*{lazy}_(?P<c>.+{lazy})",
+        "x{a}{b:longest}_*-": "x(?P<a>.+?)(?P<b>.+)_.*?-",
+    }
+    for part, expression in plain.items():
+        compiled = _expression(part, {}, greedy)
+        for name in ("".join(rng.choices("x_-", k=rng.randint(3, 12))) for _ in range(2000)):
+            found, expected = compiled.fullmatch(name), re.fullmatch(expression, name)
+            assert (found and found.groups()) == (expected and expected.groups())
+
+
+def test_a_long_name_that_nearly_matches_is_passed_over_quickly(tmp_path):
+    pictures(tmp_path, ["_" * 240 + ".bmp", "1_2_3_4_5_6_7_8.png"])
+    start = time.process_time()
+    assert len(bw.open({"image": "{a}_{b}_{c}_{d}_{e}_{f}_{g}_{h}.png"}, root=tmp_path)) == 1
+    assert time.process_time() - start < 5
 
 
 def test_patterns_start_at_the_working_folder_or_are_absolute(tmp_path, monkeypatch):
@@ -141,12 +174,14 @@ def test_patterns_start_at_the_working_folder_or_are_absolute(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("patterns", "error", "words"),
     [
-        ({"x": "images/{id}.jpg"}, bw.DataError, r"no file matches.*nearest paths are 'images/a\.png'"),
-        ({"x": "imgs/{id}.png"}, bw.DataError, "at its part 'imgs'.*nearest paths are 'images/'"),
+        ({"x": "images/{id}.jpg"}, bw.DataError, r"no file matches.*it finds 'images/a\.png'"),
+        ({"x": "imgs/{id}.png"}, bw.DataError, "at its part 'imgs'.*it finds 'images/'"),
         ({"x": "images/{id}.png", "y": "masks/{id}.png"}, bw.DataError, r"no partner.*'images/a\.png'.*Mend"),
         ({"x": "images/*.png", "y": "masks/*.png"}, ValueError, "shares no name"),
         ({"x": "images/{id.png"}, ValueError, "has '{'"),
         ({"id": "images/{id}.png"}, ValueError, "both a field and a name"),
+        ({"x": "**/a/**/b/**/*.png"}, ValueError, "more than 2 times"),
+        ({"x": "{a}{b}{c}{d}{a}.png"}, ValueError, "repeats a name"),
         ({"x": "images/"}, ValueError, "must end in a file's name"),
         ({"x": "{id}.txt"}, bw.DataError, r"notes\.txt.*not an image.*decode=False"),
         ({"x": np.zeros(3)}, TypeError, "from_arrays"),
@@ -180,7 +215,7 @@ def test_a_npy_file_for_each_sample(tmp_path):
     ("spoil", "words"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),
-        (lambda path: path.write_bytes(b""), "not a .npy file"),
+        (lambda path: path.write_bytes(b""), "start as a .npy file"),
         (lambda path: np.save(path, np.array([{}])), "only numbers"),
     ],
 )
@@ -211,10 +246,54 @@ def test_nifti_gives_what_nibabel_gives(tmp_path, kind, suffix):
         scan.set_data_dtype("i2")  # so that it is stored scaled
         scan.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"scan"))
         scan.to_filename(tmp_path / f"ct_{number}.{suffix}")
-        kind(rng.integers(0, 4, (4, 5, 3), "u1"), np.eye(4)).to_filename(tmp_path / f"seg_{number}.{suffix}")
-    found = bw.open({name: f"{name}_{{id}}.{suffix}" for name in ("ct", "seg")}, root=tmp_path)[:]
-    for name in ("ct", "seg"):
+        kind(rng.integers(0, 4, (4, 5, 3), "u1"), np.eye(4)).to_filename(tmp_path / f"pet_{number}.{suffix}")
+    found = bw.open({name: f"{name}_{{id}}.{suffix}" for name in ("ct", "pet")}, root=tmp_path)[:]
+    for name in ("ct", "pet"):
         assert_same(found[name], [nibabel.load(tmp_path / f"{name}_{n}.{suffix}").dataobj[...] for n in range(3)])
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("seg", None), ("label", None), ("lesion", {"lesion": "mask"})])
+def test_a_nifti_mask_comes_in_the_orientation_of_its_image(tmp_path, name, kinds):
+    values = np.arange(60, dtype="i2").reshape(3, 4, 5)
+    affine = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.1, 0.2) * (0.7, 0.7, 3), (-90, 12, 40))
+    scan = nibabel.Nifti1Image(values, affine)
+    turns = [[[0, 1], [1, 1], [2, 1]], [[0, -1], [1, -1], [2, 1]], [[2, 1], [0, -1], [1, 1]]]
+    masks = [scan.as_reoriented(turn) for turn in turns]
+    masks += [nibabel.Nifti1Image(values, None), nibabel.Nifti1Image(values, affine + np.eye(4, k=3)), scan.slicer[1:]]
+    for number, mask in enumerate(masks):
+        scan.to_filename(tmp_path / f"ct{number}.nii.gz")
+        mask.to_filename(tmp_path / f"m{number}.nii.gz")
+    data = bw.open({name: "m{id}.nii.gz", "ct": "ct{id}.nii.gz"}, root=tmp_path, kinds=kinds)
+    assert_same(pickle.loads(pickle.dumps(data))[:4][name], np.stack([values] * 4))
+    for row in (4, 5):
+        with pytest.raises(bw.DataError, match=rf"m{row}\.nii\.gz.*grid of its image.*ct{row}\.nii"):
+            data[row]
+
+
+@pytest.mark.parametrize(
+    ("size", "orientation", "drawn_on", "is_clear"),
+    [
+        ((6, 4), 6, "upright", True),
+        ((6, 4), 3, "tagged", True),
+        ((6, 4), 6, "stored", False),
+        ((4, 4), 6, "upright", False),
+        ((6, 4), 3, "stored", False),
+    ],
+)
+def test_a_turned_photograph_never_silently_misses_its_mask(tmp_path, size, orientation, drawn_on, is_clear):
+    tags = Image.Exif()
+    tags[274] = orientation
+    stored = Image.frombytes("L", size, bytes(range(24)))
+    stored.save(tmp_path / "a_photo.png", exif=tags)
+    mask = ImageOps.exif_transpose(Image.open(tmp_path / "a_photo.png")) if drawn_on == "upright" else stored
+    mask.save(tmp_path / "a_mask.png", exif=tags if drawn_on == "tagged" else b"")
+    patterns, options = {"photo": "{id}_photo.png", "mask": "{id}_mask.png"}, {}
+    if not is_clear:
+        with pytest.raises(bw.DataError, match=r"a_photo\.png.*a_mask\.png.*exif=False.*exif=True"):
+            list(bw.Loader(bw.open(patterns, root=tmp_path), 1, transforms={("photo", "mask"): [T.Resize((2, 2))]}))
+        options = {"exif": drawn_on == "upright"}
+    row = bw.open(patterns, root=tmp_path, **options)[0]
+    assert_same(row["photo"][..., 0], row["mask"])
 
 
 def test_a_damaged_nifti_file_is_never_wrong_data(tmp_path):

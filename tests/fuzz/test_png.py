@@ -92,8 +92,9 @@ def test_other_damaged_images_decode_or_are_refused(kind):
         warnings.simplefilter("ignore")
         for _ in range(ROUNDS // 10):
             data = mutated(rng, rng.choice(files))
-            outcome(data, mode="unchanged", exif=True)
-            found = outcome(data)
+            outcome(data, mode="unchanged")
+            outcome(data)
+            found = outcome(data, mode="RGB", exif=False)
             refused += found is None
             if found is not None:
                 assert found.shape == pillow(data, "RGB").shape

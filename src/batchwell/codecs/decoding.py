@@ -12,6 +12,8 @@ import numpy as np
 from batchwell._native.arrays import Array, Bytes, DType
 
 MAX_PIXELS = 100_000_000
+# The stacks of a field may differ in length.
+ANY_PAGES = -1
 UINT8: DType = np.dtype(np.uint8)
 
 # A mask may have 1 or 255 for white, and may hold a palette's indices or several channels.
@@ -37,6 +39,7 @@ _SIGNATURES = re.compile(
     re.DOTALL,
 )
 IMAGE_FORMATS = tuple(_SIGNATURES.groupindex)
+ORIENTATION_TAG = 274
 # In these EXIF orientations, rows and columns change places, and the rows or the columns are then in reverse.
 TRANSPOSED, ROWS_REVERSED, COLUMNS_REVERSED = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)
 # After these warnings libjpeg makes up pixels. Its others, such as for stray bytes between segments, are harmless.
@@ -44,7 +47,7 @@ _PIXELS_LOST = ("premature end", "bad huffman code", "bad arithmetic code", "ins
 
 
 class BadImageError(Exception):
-    """This error has a cause and a fix. Whoever knows the file and the row turns it into a DataError."""
+    """A cause and a fix. Whoever knows the file and the row turns it into a DataError."""
 
 
 def needs_unchanged(cause: str) -> BadImageError:
@@ -57,8 +60,42 @@ def damaged_image(kind: str, cause: object) -> BadImageError:
     return BadImageError(f"the {kind} image is truncated or damaged ({cause}). Restore it from its source.")
 
 
+class Contents(NamedTuple):
+    """What a file holds, if that is more than one ordinary 8-bit picture."""
+
+    dtype: str
+    channels: int
+    pages: int = 1
+    is_animated: bool = False
+
+    @classmethod
+    def of_animation(cls) -> Contents:
+        return cls("uint8", 3, is_animated=True)
+
+    def __str__(self) -> str:
+        pages = f"{self.pages:,} pages with " if self.pages > 1 else ""
+        return "several frames" if self.is_animated else f"{pages}{self.channels:,} band(s) of {self.dtype}"
+
+
+class Header(NamedTuple):
+    """What is known of an image before it is decoded. The height and width are as stored."""
+
+    height: int
+    width: int
+    # The EXIF orientation that is still to be applied.
+    orientation: int = 1
+    # These are 0 unless the file is a plain JPEG or PNG, which has a faster decoder than Pillow's.
+    jpeg_channels: int = 0
+    png_channels: int = 0
+    # It may be left out unless the decoding keeps all.
+    contents: Contents | None = None
+
+    def upright_size(self) -> tuple[int, int]:
+        return (self.width, self.height) if self.orientation in TRANSPOSED else (self.height, self.width)
+
+
 class Picture(NamedTuple):
-    """A picture is a decoded file. Its pixels may be read-only, strided or of either byte order."""
+    """A decoded file. Its pixels may be read-only, strided or of either byte order."""
 
     # Several pages lie on a leading axis, and several channels on the last.
     pixels: Array
@@ -74,7 +111,7 @@ class Picture(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoding:
-    """A decoding says what every image of a field must become.
+    """What every image of a field must become.
 
     `shape` is (height, width) or (height, width, channels) for one page, where None stands for any size.
     """
@@ -83,10 +120,10 @@ class Decoding:
     dtype: DType = UINT8
     # Whether colours are converted to 8 bits and to the channels of `shape`, rather than left as they are stored.
     convert: bool = True
-    exif: bool = False
+    exif: bool = True
     fast_jpeg: bool = False
     max_pixels: int = MAX_PIXELS
-    # Every file must have this many pages. With None, the first page of each is read.
+    # Every file must have this many pages, or ANY_PAGES. With None, the first page or frame of each is read.
     pages: int | None = None
     # For masks, these are the traits that the first ones showed. Other images have None.
     mask: tuple[MaskTrait, ...] | None = None
@@ -98,13 +135,22 @@ class Decoding:
         return self.shape[2] if len(self.shape) == 3 else 1
 
     @property
+    def keeps_all(self) -> bool:
+        """Whether a file is an error if its depth, bands, pages or frames do not fit, and transparency must show."""
+        return self.pages is not None
+
+    @property
+    def has_page_axis(self) -> bool:
+        return self.pages not in (None, 1)
+
+    @property
     def allows_fast_decoders(self) -> bool:
-        """This is whether a plain JPEG or PNG with the field's channels is sure to need no further check."""
+        """Whether a plain JPEG or PNG with the field's channels is sure to need no further check."""
         return self.dtype == UINT8 and self.pages in (None, 1) and "bits" not in (self.mask or ())
 
     @property
     def takes_any_palette(self) -> bool:
-        """This is whether a palette image's indices are wanted, whatever its colours."""
+        """Whether a palette image's indices are wanted, whatever its colours."""
         return not self.convert and not {"white", "channels"}.intersection(self.mask or ())
 
     def for_any_size(self) -> Decoding:
@@ -127,16 +173,6 @@ def image_format(data: Bytes) -> str | None:
     """Return the one of `IMAGE_FORMATS` whose signature `data` starts with, or None."""
     match = _SIGNATURES.match(data.data)
     return match.lastgroup if match else None
-
-
-def may_be_animated(head: Bytes) -> bool:
-    """Tell from the start of a file whether it can have several frames. A camera's second picture is not one."""
-    kind, start = image_format(head), head.tobytes()
-    if kind == "PNG":
-        return b"acTL" in start.partition(b"IDAT")[0]
-    if kind == "WebP":
-        return start[12:16] == b"VP8X" and any(flags & 2 for flags in start[20:21])
-    return kind == "GIF" or (kind == "AVIF" and b"avis" in start[: start[3]])
 
 
 def upright(pixels: Array, orientation: int) -> Array:

@@ -1,125 +1,59 @@
-"""Defines the encoded image, which reads its own header and chooses the fastest decoder that applies."""
+"""Defines the encoded image, which checks its header against its field and chooses the fastest decoder that applies."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, Protocol, Self, TypeVar
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes
 from batchwell.codecs import masks
 from batchwell.codecs.decoding import (
+    ANY_PAGES,
     COLUMNS_REVERSED,
     ROWS_REVERSED,
-    TRANSPOSED,
     BadImageError,
+    Contents,
     Decoding,
+    Header,
     Picture,
     decode_jpeg,
     upright,
 )
+from batchwell.codecs.headers import HEAD_BYTES, read_header
 from batchwell.errors import DataError
 from batchwell.io.context import Encoded, ReadContext
 
 _T = TypeVar("_T")
-# This is the height, the width and the stored channels.
-_Shape: TypeAlias = tuple[int, int, int]
 
 # An encoded byte takes about as long to decode as this many bytes of a compressed chunk, which `spread` counts in.
 _WORK_PER_BYTE = 4
 # Below this, different scales round to the same size, and the size no longer tells which one the decoder chose.
 _SMALLEST_SHRUNK_SIDE = 16
 _GUESSED_UNREAD_BYTES = 1 << 20
-# This much of an unread file usually holds its size.
-HEAD_BYTES = 1 << 16
 _NOT_AS_HEADER = "the image does not have the size that its header gives. Restore it from its source."
-
-_JPEG_SEGMENT, _JPEG_FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
-# These mark baseline, extended and progressive frames.
-_USUAL_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
-_PASSED_OVER = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)))
-_MOST_SEGMENTS = 1000
-_PNG_START, _PNG_HEADER = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", struct.Struct(">16sIIBBxxB")
-_PNG_CHUNK, _JPEG_SCAN = struct.Struct(">I4s"), 0xFFDA
-# EXIF and XMP lie in a JPEG's segment APP1, and in a PNG's eXIf or text.
-_WITHOUT_ORIENTATION = frozenset(
-    {*_USUAL_FRAMES, *_PASSED_OVER, *b"IHDR PLTE IDAT tRNS gAMA cHRM sRGB iCCP pHYs bKGD sBIT tIME".split()} - {0xFFE1}
-)
-_PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
+_ALL_ALIKE = "Open unlike images on their own, or pass mode='RGB' or mode='L' for one 8-bit picture of each."
 
 
-def _plain_jpeg(data: Bytes) -> _Shape | None:
-    """Return the shape of an 8-bit grey or colour JPEG, or None for anything else."""
-    view = data.data
-    if view[:2].tobytes() != b"\xff\xd8":
-        return None
-    at = 2
-    try:
-        for _ in range(_MOST_SEGMENTS):
-            marker, length = _JPEG_SEGMENT.unpack_from(view, at)
-            if marker in _USUAL_FRAMES:
-                bits, height, width, channels = _JPEG_FRAME.unpack_from(view, at + 4)
-                return (height, width, channels) if bits == 8 and channels in (1, 3) and height * width else None
-            if marker not in _PASSED_OVER:
-                break
-            at += 2 + length
-    except struct.error:
-        pass
-    return None
+def _would_be_cut(contents: Contents) -> BadImageError:
+    if contents.is_animated:
+        return BadImageError(
+            "the image is animated. Pass mode='RGB' or mode='L' for the first frame, or decode=False for the bytes."
+        )
+    cause = f"the image has {contents}, but its field holds ordinary 8-bit pictures."
+    if contents.dtype in ("uint8", "uint16"):
+        return BadImageError(f"{cause} {_ALL_ALIKE}")
+    return BadImageError(f"{cause} No mode= converts such values, so open unlike images on their own.")
 
 
-def _plain_png(data: Bytes) -> _Shape | None:
-    """Return the shape of an 8-bit PNG that is not interlaced, or None for anything else."""
-    if len(data) < _PNG_HEADER.size:
-        return None
-    start, width, height, depth, colour, interlaced = _PNG_HEADER.unpack_from(data.data)
-    if start != _PNG_START or depth != 8 or interlaced or colour not in _PNG_CHANNELS or not height * width:
-        return None
-    return height, width, _PNG_CHANNELS[colour]
-
-
-def _may_be_turned(data: Bytes) -> bool:
-    """Tell whether a plain JPEG or PNG has any part in which an orientation could be recorded."""
-    view, is_jpeg = data.data, data[0] == 0xFF
-    at = 2 if is_jpeg else 8
-    with contextlib.suppress(struct.error):
-        for _ in range(_MOST_SEGMENTS):
-            if is_jpeg:
-                part, length = _JPEG_SEGMENT.unpack_from(view, at)
-            else:
-                length, part = _PNG_CHUNK.unpack_from(view, at)
-            if part not in _WITHOUT_ORIENTATION:
-                return part not in (_JPEG_SCAN, b"IEND")
-            at += length + (2 if is_jpeg else 12)
-    return True
-
-
-class _ImageHeader(NamedTuple):
-    height: int  # as stored
-    width: int
-    orientation: int
-    jpeg_channels: int  # 0 unless it is a plain JPEG
-
-    def upright_size(self) -> tuple[int, int]:
-        return (self.width, self.height) if self.orientation in TRANSPOSED else (self.height, self.width)
-
-
-def _read_header(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> _ImageHeader:
-    """Read the header and check the size. With `file`, `data` is only its start."""
-    jpeg = _plain_jpeg(data)
-    shape = jpeg or _plain_png(data)
-    if shape is None or (decoding.exif and _may_be_turned(data)):
-        from batchwell.codecs import pillow
-
-        height, width, orientation = pillow.probe(data, decoding, file)
-    else:
-        height, width, orientation = shape[0], shape[1], 1
-        decoding.check_pixels(height, width)
-    header = _ImageHeader(height, width, orientation, jpeg[2] if jpeg and jpeg[:2] == (height, width) else 0)
+def _checked_header(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> Header:
+    """Read the header, and check that the image fits its field. With `file`, `data` is only its start."""
+    header = read_header(data, decoding, file)
+    if header.contents and decoding.keeps_all and (decoding.convert or header.contents.is_animated):
+        raise _would_be_cut(header.contents)
     height, width = header.upright_size()
     if decoding.shape[0] not in (None, height) or decoding.shape[1] not in (None, width):
         raise BadImageError(
@@ -129,7 +63,7 @@ def _read_header(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) 
     return header
 
 
-def _jpeg_pixels(data: Bytes, header: _ImageHeader, channels: int, factor: int) -> Array | None:
+def _jpeg_pixels(data: Bytes, header: Header, channels: int, factor: int) -> Array | None:
     """Decode a plain JPEG to 1 or 3 channels, `factor` times smaller. Return None to leave it to Pillow."""
     size = -(-header.height // factor), -(-header.width // factor)
     # Given a buffer, the decoder cannot allocate more than the header that was checked asks for.
@@ -140,17 +74,15 @@ def _jpeg_pixels(data: Bytes, header: _ImageHeader, channels: int, factor: int) 
 
 def _fitted(picture: Picture, decoding: Decoding) -> Array:
     """Return the pixels of a picture that has the field's pages. A mask is brought to the form of the others."""
-    if picture.pages != (decoding.pages or 1):
+    if decoding.pages != ANY_PAGES and picture.pages != (decoding.pages or 1):
         raise BadImageError(
-            f"the image has {picture.pages:,} page(s), but the first has {decoding.pages:,}. Images that are read "
-            "unchanged must all be alike: open those of each length on their own, or pass mode='RGB' or mode='L' for "
-            "the first page of each."
+            f"the image has {picture.pages:,} page(s), but its field has {decoding.pages:,}. {_ALL_ALIKE}"
         )
     return picture.pixels if decoding.mask is None else masks.conformed(picture, decoding)
 
 
 class EncodedImage(Encoded):
-    """This holds the bytes of an image file. `locate(row)` says where they came from, for an error or a pickle."""
+    """The bytes of an image file. `locate(row)` says where they came from, for an error or a pickle."""
 
     __slots__ = ("_header", "_locate", "data", "decoding", "row")
 
@@ -159,7 +91,7 @@ class EncodedImage(Encoded):
         self.decoding = decoding
         self._locate = locate
         self.row = row
-        self._header: _ImageHeader | None = None
+        self._header: Header | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return EncodedImage, (self.data, self.decoding, {self.row: self._locate(self.row)}.get, self.row)
@@ -167,18 +99,19 @@ class EncodedImage(Encoded):
     def _error(self, cause: BadImageError) -> DataError:
         return DataError(f"{self._locate(self.row)}: {cause}")
 
-    def _known_header(self) -> _ImageHeader:
+    def header(self) -> Header:
+        """Return the header, or raise DataError if the image does not fit its field."""
         if self._header is None:
             try:
-                self._header = _read_header(self.data, self.decoding)
+                self._header = _checked_header(self.data, self.decoding)
             except BadImageError as cause:
                 raise self._error(cause) from cause.__cause__
         return self._header
 
     def size(self) -> tuple[int, int]:
-        return self._known_header().upright_size()
+        return self.header().upright_size()
 
-    def _without_pillow(self, header: _ImageHeader, factor: int) -> Array | None:
+    def _without_pillow(self, header: Header, factor: int) -> Array | None:
         """Return the stored pixels from a decoder that is faster than Pillow's, or None if none applies."""
         data, decoding, channels = self.data, self.decoding, self.decoding.channels
         if not decoding.allows_fast_decoders or channels is None:
@@ -191,18 +124,18 @@ class EncodedImage(Encoded):
 
                 # The stored luma is not quite Pillow's grey.
                 return pillow.to_grey(rgb)
-        elif _plain_png(data) == (shape := (header.height, header.width, channels)):
+        elif header.png_channels == channels:
             from batchwell.codecs import png_kernels
 
-            pixels = np.empty(shape, np.uint8)
+            pixels = np.empty((header.height, header.width, channels), np.uint8)
             return None if png_kernels.decode_into([data], [pixels], decoding.takes_any_palette) else pixels
         return None
 
-    def _conformed(self, pixels: Array, header: _ImageHeader, factor: int) -> Array:
+    def _conformed(self, pixels: Array, header: Header, factor: int, pages: int) -> Array:
         """Return the pixels upright and in the field's form."""
         decoding = self.decoding
         # Only a TIFF has pages, and it is upright already.
-        leading = int((decoding.pages or 1) > 1)
+        leading = int(pages > 1)
         if pixels.shape[leading : leading + 2] != (-(-header.height // factor), -(-header.width // factor)):
             raise BadImageError(_NOT_AS_HEADER)
         if header.orientation != 1:
@@ -213,46 +146,47 @@ class EncodedImage(Encoded):
         channels = bands[0] if bands else 1
         same_type = pixels.dtype == decoding.dtype or pixels.dtype.newbyteorder() == decoding.dtype
         if not same_type or decoding.channels not in (None, channels):
-            fix = "Images that are read unchanged must all be alike: save them so, or pass mode='RGB' or mode='L'."
+            fix = _ALL_ALIKE if decoding.mask is None else "Save this mask as the first one is saved."
             raise BadImageError(
                 f"the image has {channels} channel(s) of {pixels.dtype.name}, but the field has {decoding.channels} of "
-                f"{decoding.dtype}. {fix if decoding.mask is None else 'Save this mask as the first one is saved.'}"
+                f"{decoding.dtype}. {fix}"
             )
+        if decoding.has_page_axis and not leading:
+            pixels = pixels[None]
         if pixels.flags.carray and pixels.dtype.isnative:
             return pixels
         return np.array(pixels, decoding.dtype, order="C")
 
-    def _factor(self, header: _ImageHeader, most: float) -> int:
+    def _factor(self, header: Header, most: float) -> int:
         """Return by how much the decoder is to shrink the image, which is at most `most`."""
         if self.decoding.fast_jpeg and header.jpeg_channels and max(header[:2]) >= _SMALLEST_SHRUNK_SIDE:
             return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
         return 1
 
     def jpeg_figures(self, most: float) -> tuple[int, ...] | None:
-        """Return what `jpeg_kernels` needs to know of the file, or None unless it gives what `shrunk(most)` does."""
-        header, decoding = self._known_header(), self.decoding
-        if not header.jpeg_channels or header.orientation != 1 or not decoding.allows_fast_decoders:
+        """Return the figures for `jpeg_kernels.table_of`, or None unless the kernels give what `shrunk(most)` does."""
+        header, decoding = self.header(), self.decoding
+        if not header.jpeg_channels or not decoding.allows_fast_decoders:
             return None
         if decoding.channels != header.jpeg_channels and not (decoding.convert and decoding.channels == 3):
             return None
-        from batchwell._native.memory_kernels import address_of_bytes
-
-        return address_of_bytes(self.data), len(self.data), header.height, header.width, self._factor(header, most)
+        return len(self.data), header.height, header.width, self._factor(header, most), header.orientation
 
     def shrunk(self, most: float) -> tuple[Array, tuple[int, int, int]]:
         """Decode the image, up to `most` times smaller if the field allows it and that saves work.
 
         Also return `(factor, top, left)`: the image's point (y, x) is at ((y + top) / factor, (x + left) / factor).
         """
-        header = self._known_header()
-        factor = self._factor(header, most)
+        header = self.header()
+        factor, pages = self._factor(header, most), 1
         try:
             pixels = self._without_pillow(header, factor)
             if pixels is None:
                 from batchwell.codecs import pillow
 
-                pixels, factor = _fitted(pillow.decode(self.data, self.decoding), self.decoding), 1
-            pixels = self._conformed(pixels, header, factor)
+                picture = pillow.decode(self.data, self.decoding)
+                pixels, factor, pages = _fitted(picture, self.decoding), 1, picture.pages
+            pixels = self._conformed(pixels, header, factor, pages)
         except BadImageError as cause:
             raise self._error(cause) from cause.__cause__
         if factor == 1:
@@ -296,7 +230,7 @@ class EncodedImage(Encoded):
 
 
 class ImageFiles(Protocol):
-    """These are files by row. Each method that reads raises DataError if it cannot."""
+    """Files by row. Each method that reads raises DataError if it cannot."""
 
     def open(self, row: int) -> contextlib.AbstractContextManager[BinaryIO]: ...
     def read_one(self, row: int) -> Bytes: ...
@@ -304,7 +238,7 @@ class ImageFiles(Protocol):
 
 
 class UnreadImage(EncodedImage):
-    """This image's file is read only as it is decoded, so that a batch of very large files takes little memory."""
+    """An image whose file is read only as it is decoded, so that a batch of very large files takes little memory."""
 
     __slots__ = ("_files",)
 
@@ -315,14 +249,14 @@ class UnreadImage(EncodedImage):
     def data(self) -> Bytes:  # type: ignore[override]
         return self._files.read_one(self.row)
 
-    def size(self) -> tuple[int, int]:
+    def header(self) -> Header:
         if self._header is None:
             # If this fails, the whole file says what is wrong with it.
             with contextlib.suppress(BadImageError), self._files.open(self.row) as file:
                 head = np.frombuffer(file.read(HEAD_BYTES), np.uint8)
                 file.seek(0)
-                self._header = _read_header(head, self.decoding, file)
-        return super().size()
+                self._header = _checked_header(head, self.decoding, file)
+        return super().header()
 
     def jpeg_figures(self, most: float) -> None:
         """Return None, since the bytes have no lasting address."""
@@ -354,28 +288,24 @@ def _allocate(images: Sequence[EncodedImage], batch: list[Array], place: int) ->
 def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array | list[Array], places: range) -> Sequence[int]:
     """Decode the plain PNGs among `places` into `batch`, and return the other places."""
     decoding = images[0].decoding
-
-    def shapes() -> Iterator[_Shape | None]:
-        for image in map(images.__getitem__, places):
-            shape = None if type(image) is UnreadImage else _plain_png(image.data)
-            yield None if shape and decoding.exif and _may_be_turned(image.data) else shape
-
-    if not any(shapes()):
+    plain = (
+        place
+        for place in places
+        if type(images[place]) is not UnreadImage and images[place].header().png_channels == decoding.channels
+    )
+    if (first := next(plain, None)) is None:
         return places
     from batchwell.codecs import png_kernels
 
     outs: Array | list[Array]
     if isinstance(batch, list):
-        tried = [
-            place for place, shape in zip(places, shapes(), strict=True) if shape and shape[2] == decoding.channels
-        ]
-        outs = [_allocate(images, batch, place) for place in tried]
-    elif decoding.exif and not all(shapes()):
-        return places
+        tried = [place for place in (first, *plain) if images[place].header().orientation == 1]
+        outs, leaves_tagged = [_allocate(images, batch, place) for place in tried], False
     else:
-        tried, outs = list(places), batch[places.start : places.stop]
+        # The kernel checks the headers of a fixed shape, in far less time.
+        tried, outs, leaves_tagged = list(places), batch[places.start : places.stop], decoding.exif
     files = [images[place].data for place in tried]
-    left = png_kernels.decode_into(files, outs, decoding.takes_any_palette) if files else []
+    left = png_kernels.decode_into(files, outs, decoding.takes_any_palette, leaves_tagged) if files else []
     return sorted(set(places).difference(tried).union(tried[at] for at in left))
 
 
@@ -392,7 +322,7 @@ def _fill_from_jpegs(
         return places
     outs = [_allocate(images, batch, place) if isinstance(batch, list) else batch[place] for place in files]
     addresses, done = np.array([out.ctypes.data for out in outs], np.int64), np.empty(len(files), np.bool_)
-    table = np.array(list(files.values()), np.int64)
+    table = jpeg_kernels.table_of([images[place].data for place in files], list(files.values()))
     jpeg_kernels.decode(jpeg_kernels.INTERFACE, table, images[0].decoding.channels or 0, addresses, done)
     finished = set(itertools.compress(files, done))
     return [place for place in places if place not in finished]

@@ -7,6 +7,7 @@ image, and the ordinary decoders then judge it.
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -17,10 +18,12 @@ from numba.core.typing import Signature
 from numba.extending import intrinsic
 from PIL import features
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import inline, kernel, subroutine
+from batchwell._native.memory_kernels import address_of_bytes
 from batchwell._native.symbols import external
 from batchwell._native.vector_kernels import empty, pointer
+from batchwell.codecs.decoding import COLUMNS_REVERSED, ROWS_REVERSED, TRANSPOSED
 
 _LIBRARY = "PIL._imaging"
 _standard_errors = external("jpeg_std_error", "intp(intp)", _LIBRARY)
@@ -48,8 +51,8 @@ CAN_DECODE: bool = (
     and all(function.found for function in (*_FUNCTIONS, _finish, _destroy, _setjmp, _longjmp))
 )
 
-# These are the figures of one file. ADDRESS is that of its bytes, and FACTOR is by how much to shrink it.
-ADDRESS, BYTES, HEIGHT, WIDTH, FACTOR, FIGURES = range(6)
+# These are the figures of one file. ADDRESS is that of its bytes, the size is as stored, and FACTOR shrinks it.
+ADDRESS, BYTES, HEIGHT, WIDTH, FACTOR, ORIENTATION = range(6)
 
 # The state is one block of 64-bit words: the decompressor, its error manager, a `jmp_buf`, a crop and row addresses.
 _ERRORS, _JUMP, _CROP, _ROWS, _MOST_ROWS = 128, 192, 320, 321, 16
@@ -60,6 +63,13 @@ _OUT_WIDTH, _OUT_HEIGHT, _OUT_CHANNELS = 34, 35, 37
 _GREY, _RGB = 1, 2
 # Colours are interpolated from their neighbours, so those at the edges of a crop are not the whole image's.
 _CROP_MARGIN = 8
+# An image is turned in squares of this side, which stay in the processor's cache.
+_TILE = 32
+
+
+def table_of(files: Sequence[Bytes], figures: Sequence[tuple[int, ...]]) -> Rows:
+    """Return a row of figures for each file, given all but its address."""
+    return np.array([(address_of_bytes(file), *rest) for file, rest in zip(files, figures, strict=True)], np.int64)
 
 
 def _declare_handler(_: object, of_messages: types.Type) -> object:
@@ -154,10 +164,10 @@ def _decode_or_jump(
 
 
 @inline
-def decode_window(
+def _decode_stored(
     state: Rows, interface: tuple[int, int], file: Rows, window: tuple[int, int, int, int], channels: int, out: int
 ) -> bool:
-    """Decode at least the `(top, bottom, left, right)` window of the shrunk image, which has room in full at `out`."""
+    """Decode at least the `(top, bottom, left, right)` window of the shrunk image as it is stored."""
     address = int(np.int64(state.ctypes.data))
     for word in range(_ERRORS):
         state[word] = 0
@@ -169,10 +179,60 @@ def decode_window(
     return decoded
 
 
+@inline
+def upright_size(file: Rows) -> tuple[int, int]:
+    """Return the height and width of the whole image, once it is turned."""
+    return (file[WIDTH], file[HEIGHT]) if file[ORIENTATION] in TRANSPOSED else (file[HEIGHT], file[WIDTH])
+
+
+@inline
+def _copy_turned(
+    source: Bytes, steps: tuple[int, int, int], window: tuple[int, int, int, int], channels: int, out: Array
+) -> None:
+    """Fill a window of `out`, whose pixel (y, x) lies in `source` at `steps` times (1, y, x)."""
+    top, bottom, left, right = window
+    for tile_top in range(top, bottom, _TILE):
+        for tile_left in range(left, right, _TILE):
+            for y in range(tile_top, min(tile_top + _TILE, bottom)):
+                for x in range(tile_left, min(tile_left + _TILE, right)):
+                    at, to = np.uint64(steps[0] + y * steps[1] + x * steps[2]), np.uint64(x * channels)
+                    out[y, to] = source[at]
+                    if channels == 3:
+                        out[y, to + np.uint64(1)] = source[at + np.uint64(1)]
+                        out[y, to + np.uint64(2)] = source[at + np.uint64(2)]
+
+
+@inline
+def decode_window(
+    state: Rows, interface: tuple[int, int], file: Rows, window: tuple[int, int, int, int], channels: int, out: int
+) -> bool:
+    """Decode at least the `(top, bottom, left, right)` window of the shrunk, upright image, which has room at `out`."""
+    orientation, factor = file[ORIENTATION], file[FACTOR]
+    if orientation == 1:
+        return _decode_stored(state, interface, file, window, channels, out)
+    height, width = upright_size(file)
+    height, width = -(-height // factor), -(-width // factor)
+    is_transposed = orientation in TRANSPOSED
+    down, across = (channels, height * channels) if is_transposed else (width * channels, channels)
+    top, bottom, left, right = window
+    start = 0
+    if orientation in ROWS_REVERSED:
+        top, bottom, start, down = height - bottom, height - top, (height - 1) * down, -down
+    if orientation in COLUMNS_REVERSED:
+        left, right, start, across = width - right, width - left, start + (width - 1) * across, -across
+    stored = empty(height * width * channels, np.uint8)
+    stored_window = (left, right, top, bottom) if is_transposed else (top, bottom, left, right)
+    if not _decode_stored(state, interface, file, stored_window, channels, int(np.int64(stored.ctypes.data))):
+        return False
+    turned = carray(pointer(out, np.uint8), (height, width * channels))
+    _copy_turned(stored, (start, down, across), window, channels, turned)
+    return True
+
+
 @kernel
 def decode(interface: tuple[int, int], files: Rows, channels: int, outs: Rows, done: Array) -> None:
     """Decode whole images to the addresses `outs`, setting `done` for each that decodes."""
     state = empty(STATE_WORDS, np.int64)
     for index in range(len(files)):
-        whole = 0, files[index, HEIGHT], 0, files[index, WIDTH]
-        done[index] = decode_window(state, interface, files[index], whole, channels, outs[index])
+        height, width = upright_size(files[index])
+        done[index] = decode_window(state, interface, files[index], (0, height, 0, width), channels, outs[index])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import math
 import re
 import struct
 import zlib
@@ -27,18 +26,23 @@ from PIL import (
 )
 
 from batchwell._native.arrays import Array, Bytes
+from batchwell.codecs import pnm
 from batchwell.codecs.decoding import (
     IMAGE_FORMATS,
     MOST_COLOUR_BANDS,
-    PNM_GAP,
+    ORIENTATION_TAG,
     BadImageError,
+    Contents,
     Decoding,
+    Header,
     Picture,
     damaged_image,
     decode_jpeg,
     image_format,
     needs_unchanged,
 )
+from batchwell.codecs.headers import PNG_CHANNELS
+from batchwell.codecs.transparency import over_background
 
 # Named one by one, because `Image.open` also reaches plugins that run other programs, and has a global size limit.
 _READERS: dict[str, type[ImageFile.ImageFile]] = {
@@ -53,22 +57,23 @@ _READERS: dict[str, type[ImageFile.ImageFile]] = {
     "PNM": PpmImagePlugin.PpmImageFile,
 }
 _MODES: dict[int | None, str] = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_ORIENTATION = 274
+# These bits of a TIFF's tag mark a page as a thumbnail or a mask.
+_SUBFILE_TYPE, _NOT_THE_PICTURE = 254, 0b101
+# These flags of an extended WebP announce EXIF or XMP, and an animation.
+_WEBP_METADATA, _WEBP_ANIMATION = 0b1100, 0b10
+# The configuration of an AVIF's codec lies among its first boxes, and has a flag for more than 8 bits.
+_AVIF_BOXES = 4096
+_DEEP_AVIF = re.compile(rb"\0\0\0.av1C\x81.[\x40-\x7f\xc0-\xff]", re.DOTALL)
 # These are places in a PNG file.
 _PNG_DEPTH, _PNG_COLOUR = 24, 25
-_PNG_COLOUR_CHANNELS = {2: 3, 4: 2, 6: 4}
-# The groups are the kind, the width, the height and, unless it is a bitmap, the largest value.
-_PNM_HEADER = re.compile(
-    rb"P(?=([1-6]))(?:[14]|([2356]))%b([0-9]{1,10})%b([0-9]{1,10})(?(2)%b([0-9]{1,5}))(?:#[^\r\n]*+)?\s"
-    % ((PNM_GAP,) * 3)
-)
-_PNM_COMMENT = re.compile(rb"#[^\r\n]*")
 # A codestream starts with its far corner, its near corner, the number of bands and the first one's type.
 _CODESTREAM_START, _CODESTREAM_HEADER = (
     re.compile(rb"(?:\A|jp2c(?:.{8})??)(?=\xff\x4f\xff\x51)", re.DOTALL),
     ">8x4I16xHB",
 )
-_UNSIGNED_8_BITS = 7
+_UNSIGNED_8_BITS, _SIGNED = 7, 0x80
+# Only these boxes say that a second or fourth band is alpha, or the black of CMYK.
+_BANDS_DEFINED = re.compile(rb"cdef|colr\x01..\0\0\0\x0c", re.DOTALL)
 
 
 def _webp_size(data: Bytes) -> tuple[int, int]:
@@ -81,33 +86,14 @@ def _webp_size(data: Bytes) -> tuple[int, int]:
     return int.from_bytes(head[28:30], "little") & 0x3FFF, int.from_bytes(head[26:28], "little") & 0x3FFF
 
 
-def _pnm_samples(data: Bytes) -> tuple[Array, int, bytes]:
-    """Return a PNM's samples as they are stored, the largest that it allows, and whatever follows them.
-
-    Pillow scales the samples one by one in Python, and keeps only 8 bits of colour. A bitmap is True for white.
-    """
-    header = _PNM_HEADER.match(data.data)
-    if header is None or not 0 < (largest := int(header[5] or 1)) < 1 << 16:
-        raise ValueError("its header is not valid")
-    kind, width, height, body = int(header[1]), int(header[3]), int(header[4]), data[header.end() :]
-    shape = (height, width, 3) if kind in (3, 6) else (height, -(-width // 8) if kind == 4 else width)
-    count, dtype = math.prod(shape), np.dtype(">u2" if largest > 255 else "u1")
-    if kind >= 4:
-        samples, rest = np.frombuffer(body.data, dtype, count), body[count * dtype.itemsize :].tobytes()
-    else:
-        text = _PNM_COMMENT.sub(b"", body.tobytes()).rstrip(b"\0")
-        words = re.findall(rb"\S", text) if kind == 1 else text.split()
-        samples, rest = np.fromiter(map(int, words), np.uint16, min(count, len(words))), b"".join(words[count:])
-        if samples.max(initial=0) > largest:
-            raise ValueError(f"it has values over {largest}")
-    samples = samples.reshape(shape).astype(dtype.name)
-    if kind == 4:
-        samples = np.unpackbits(samples, axis=1, count=width)
-    return samples == 0 if kind in (1, 4) else samples, largest, rest
+def _webp_start_suffices(data: Bytes, decoding: Decoding) -> bool:
+    head = data[:21].tobytes()
+    flags = int.from_bytes(head[20:]) if head[12:16] == b"VP8X" else 0
+    return not (decoding.exif and flags & _WEBP_METADATA) and not (decoding.keeps_all and flags & _WEBP_ANIMATION)
 
 
-def _codestream(data: Bytes, decoding: Decoding, is_whole: bool = True) -> tuple[int, int, int, int]:
-    """Check a JPEG 2000, and return its height, its width, its number of bands and the code of their type."""
+def _codestream(data: Bytes, decoding: Decoding, is_whole: bool = True) -> Header:
+    """Check a JPEG 2000, and return its header."""
     start = _CODESTREAM_START.search(data.data)
     if start is None or len(data) < start.end() + struct.calcsize(_CODESTREAM_HEADER):
         raise damaged_image("JPEG2000", "it has no codestream")
@@ -116,9 +102,14 @@ def _codestream(data: Bytes, decoding: Decoding, is_whole: bool = True) -> tuple
     # Under LOAD_TRUNCATED_IMAGES, Pillow would give blank rows.
     if is_whole and b"\xff\xd9" not in data[start.end() :].tobytes():
         raise damaged_image("JPEG2000", "its codestream has no end")
-    if decoding.convert and bands > MOST_COLOUR_BANDS:
+    if decoding.convert and not decoding.keeps_all and bands > MOST_COLOUR_BANDS:
         raise needs_unchanged(f"the image has {bands:,} bands, which do not convert to colour or grey")
-    return bottom - top, right - left, bands, type_code
+    is_colour = bands in (1, 3) or (bands <= MOST_COLOUR_BANDS and _BANDS_DEFINED.search(data.data, 0, start.end()))
+    if is_colour and type_code <= _UNSIGNED_8_BITS and (decoding.convert or type_code == _UNSIGNED_8_BITS):
+        return Header(bottom - top, right - left)
+    bits = (type_code & ~_SIGNED) + 1
+    dtype = f"{'int' if type_code & _SIGNED else 'uint'}{8 if bits <= 8 else 16 if bits <= 16 else 32}"
+    return Header(bottom - top, right - left, contents=Contents(dtype, bands))
 
 
 def _check_png_chunks(data: memoryview) -> None:
@@ -146,6 +137,15 @@ def _refuse_short_reads(image: ImageFile.ImageFile, stream: BinaryIO) -> None:
     image.load_read = read  # type: ignore[attr-defined]
 
 
+def _skip_thumbnails(image: TiffImagePlugin.TiffImageFile) -> None:
+    """Go to the first page that is the picture itself, if there is one."""
+    try:
+        while image.tag_v2.get(_SUBFILE_TYPE, 0) & _NOT_THE_PICTURE:
+            image.seek(image.tell() + 1)
+    except EOFError:
+        image.seek(0)
+
+
 @contextlib.contextmanager
 def _opened(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> Iterator[ImageFile.ImageFile]:
     """Give the image with only its header read. Whatever fails within the block becomes a BadImageError."""
@@ -161,6 +161,8 @@ def _opened(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> It
             _check_png_chunks(data.data)
         stream = file or io.BytesIO(data.data)
         with _READERS[kind](stream) as image:
+            if isinstance(image, TiffImagePlugin.TiffImageFile) and decoding.convert:
+                _skip_thumbnails(image)
             decoding.check_pixels(image.height, image.width)
             # These are known to be whole by now, and read in ways of their own.
             if kind not in ("PNG", "WebP", "AVIF", "JPEG2000"):
@@ -190,31 +192,38 @@ def _orientation(image: ImageFile.ImageFile, decoding: Decoding) -> int:
     if not decoding.exif or image.format == "TIFF":
         return 1
     try:
-        tag = image.getexif().get(_ORIENTATION, 1)
+        tag = image.getexif().get(ORIENTATION_TAG, 1)
     except (SyntaxError, ValueError, struct.error, UserWarning):
         return 1
     return int(tag) if tag in range(1, 9) else 1
 
 
-def probe(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> tuple[int, int, int]:
-    """Return the height and width as stored, and the EXIF orientation that is to be applied.
+def _contents(image: ImageFile.ImageFile, head: Bytes) -> Contents | None:
+    if getattr(image, "is_animated", False):
+        return Contents.of_animation()
+    if _is_deep_avif(image, head):
+        return Contents("uint16", len(image.getbands()))
+    return pnm.contents(head)
 
-    With `file`, `data` is only its start, and no more is read of it than the answer needs.
-    """
+
+def probe(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> Header:
+    """Return the header. With `file`, `data` is only its start, and no more is read of it than the answer needs."""
     kind = image_format(data)
-    if kind == "TIFF" and not decoding.convert:
+    if kind == "TIFF" and (decoding.keeps_all or not decoding.convert):
         from batchwell.codecs import tiff
 
-        return *tiff.size(file or io.BytesIO(data.data), decoding), 1
+        return tiff.header(file or io.BytesIO(data.data), decoding)
     if kind == "JPEG2000":
-        return *_codestream(data, decoding, file is None)[:2], 1
-    if file is not None and not decoding.exif and kind == "WebP":
+        return _codestream(data, decoding, file is None)
+    if kind == "WebP" and file and _webp_start_suffices(data, decoding):
         # Its reader would take the whole file.
         height, width = _webp_size(data)
         decoding.check_pixels(height, width)
-        return height, width, 1
+        return Header(height, width)
     with _opened(data, decoding, file) as image:
-        return image.height, image.width, _orientation(image, decoding)
+        orientation = _orientation(image, decoding)
+        contents = _contents(image, data) if decoding.keeps_all else None
+        return Header(image.height, image.width, orientation, contents=contents)
 
 
 def is_image(data: Bytes) -> bool:
@@ -222,24 +231,17 @@ def is_image(data: Bytes) -> bool:
     try:
         if image_format(data) == "PNM":
             # Its header is short and could be any text, so the samples must fill the rest, up to any padding.
-            samples, _, rest = _pnm_samples(data)
+            samples, _, rest = pnm.read_samples(data)
             return samples.size > 0 and not rest.rstrip(b"\0").strip()
-        probe(data, Decoding(convert=False, max_pixels=1 << 128))
+        probe(data, Decoding(convert=False, exif=False, max_pixels=1 << 128))
     except (BadImageError, ValueError, OverflowError):
         return False
     return True
 
 
-def is_animated(data: Bytes, decoding: Decoding) -> bool:
-    """Tell whether an image has several frames."""
-    with _opened(data, decoding) as image:
-        return bool(getattr(image, "is_animated", False))
-
-
 def _jpeg2000(data: Bytes, decoding: Decoding) -> Picture | None:
     """Return the stored values of a JPEG 2000 that Pillow would shift, cut to 8 bits or refuse, or else None."""
-    *_, bands, type_code = _codestream(data, decoding)
-    if decoding.convert or (bands <= MOST_COLOUR_BANDS and type_code == _UNSIGNED_8_BITS):
+    if _codestream(data, decoding).contents is None or decoding.convert:
         return None
     import imagecodecs
 
@@ -249,17 +251,8 @@ def _jpeg2000(data: Bytes, decoding: Decoding) -> Picture | None:
         raise damaged_image("JPEG2000", error) from error
 
 
-def _scaled_pnm(samples: Array, largest: int) -> Image.Image:
-    """Stretch a PNM's samples as Pillow does: deep grey to 16 bits, and all else to 8."""
-    dtype = np.uint16 if largest > 255 and samples.ndim == 2 else np.uint8
-    full = np.iinfo(dtype).max
-    return Image.fromarray(
-        samples if largest == full else np.rint(samples / largest * full).clip(0, full).astype(dtype)
-    )
-
-
-def _converted(image: Image.Image, channels: int | None) -> Image.Image:
-    mode = _MODES[channels]
+def _converted(image: Image.Image, decoding: Decoding) -> Image.Image:
+    mode = _MODES[decoding.channels]
     if image.mode.startswith("I;16"):
         # Pillow clips 16-bit grey. The high byte is what it keeps of 16-bit colour.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
@@ -267,10 +260,31 @@ def _converted(image: Image.Image, channels: int | None) -> Image.Image:
         raise needs_unchanged(
             "the image holds signed, 32-bit or float values, which have no set range to scale to 8 bits"
         )
+    elif decoding.keeps_all and image.has_transparency_data:
+        return over_background(image)
     if "A" not in mode:
         # It makes no difference to the colours, but Pillow warns of it.
         image.info.pop("transparency", None)
     return image if image.mode == mode else image.convert(mode)
+
+
+def _is_deep_avif(image: ImageFile.ImageFile, head: Bytes) -> bool:
+    return image.format == "AVIF" and bool(_DEEP_AVIF.search(head[:_AVIF_BOXES].data))
+
+
+def _deep_colours(image: ImageFile.ImageFile, data: Bytes, decoding: Decoding) -> Array | None:
+    """Return the values of a PNG or an AVIF of which Pillow keeps only 8 bits, or else None."""
+    is_png = image.format == "PNG" and data[_PNG_DEPTH] == 16 and data[_PNG_COLOUR] != 0
+    # A source may declare the 8 bits that Pillow gives of an AVIF.
+    is_avif = _is_deep_avif(image, data) and not (decoding.is_declared and decoding.dtype == np.uint8)
+    if not is_png and not is_avif:
+        return None
+    import imagecodecs
+
+    if is_avif:
+        return np.asarray(imagecodecs.avif_decode(data.tobytes(), index=0))
+    # A transparent colour would add a channel.
+    return np.asarray(imagecodecs.png_decode(data.tobytes())[..., : PNG_CHANNELS[int(data[_PNG_COLOUR])]])
 
 
 def decode(data: Bytes, decoding: Decoding) -> Picture:
@@ -287,22 +301,18 @@ def decode(data: Bytes, decoding: Decoding) -> Picture:
         return picture
     with _opened(data, decoding) as image:
         if kind == "PNM":
-            samples, largest, _ = _pnm_samples(data)
+            samples, largest, _ = pnm.read_samples(data)
             if decoding.convert:
-                return Picture(np.asarray(_converted(_scaled_pnm(samples, largest), decoding.channels)))
+                return Picture(np.asarray(_converted(pnm.scaled(samples, largest), decoding)))
             return Picture(samples.view(np.uint8), one_bit=True) if samples.dtype == bool else Picture(samples)
-        is_deep_colour = kind == "PNG" and data[_PNG_DEPTH] == 16 and data[_PNG_COLOUR] in _PNG_COLOUR_CHANNELS
-        if is_deep_colour and not decoding.convert:
-            import imagecodecs
-
-            # Pillow keeps only 8 bits of these. A transparent colour would add a channel.
-            return Picture(imagecodecs.png_decode(data.tobytes())[..., : _PNG_COLOUR_CHANNELS[int(data[_PNG_COLOUR])]])
+        if not decoding.convert and (deep := _deep_colours(image, data, decoding)) is not None:
+            return Picture(deep)
         if kind == "JPEG":
             # Only the check for lost pixels is wanted, so the scale is the smallest.
             decode_jpeg(data, "CMYK" if image.mode == "CMYK" else "GRAY", (1, 1))
         image.load()
         if decoding.convert:
-            return Picture(np.asarray(_converted(image, decoding.channels)))
+            return Picture(np.asarray(_converted(image, decoding)))
         pixels = np.asarray(image)
         if pixels.dtype == bool:
             return Picture(np.minimum(pixels.view(np.uint8), 1), one_bit=True)

@@ -34,10 +34,13 @@ _FILE, _FILE_SIZE, _OUT, _HEIGHT, _WIDTH, _CHANNELS, _FIGURES = range(7)
 _MARGIN = 32
 
 _IHDR, _PLTE, _IDAT, _IEND, _ACTL = (int.from_bytes(name) for name in (b"IHDR", b"PLTE", b"IDAT", b"IEND", b"acTL"))
+_TRNS, _EXIF = int.from_bytes(b"tRNS"), int.from_bytes(b"eXIf")
+# The keywords of text that may hold an orientation start so.
+_TAG_KEYWORDS = tuple(map(int.from_bytes, (b"Raw ", b"XML:", b"exif")))
 _SIGNATURE = 0x89504E47, 0x0D0A1A0A
 _ANCILLARY = 0x20000000
 _FIRST_CHUNK, _HEADER_END = 8, 33
-_PALETTE = 3
+_RGB, _PALETTE = 2, 3
 # These are by the number of channels.
 _COLOUR_TYPES = (-1, 0, 4, 2, 6)
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
@@ -103,7 +106,7 @@ def _has_header(data: Bytes, height: int, width: int, channels: int, indices: bo
 
 
 @inline
-def _gather_stream(data: Bytes, stream: Bytes) -> int:
+def _gather_stream(data: Bytes, stream: Bytes, leaves_tagged: bool) -> int:
     """Join the IDAT chunks in `stream` and return their size, or 0 unless every chunk is sound and understood."""
     at, filled, previous = _FIRST_CHUNK, 0, 0
     while at + 12 <= len(data):
@@ -116,8 +119,12 @@ def _gather_stream(data: Bytes, stream: Bytes) -> int:
         if name == _IDAT and (filled == 0 or previous == _IDAT):
             _copy(data[at + 8 : end], stream[filled:])
             filled += size
-        elif name == _ACTL or not (name & _ANCILLARY or name == _PLTE or at == _FIRST_CHUNK):
-            return 0
+        else:
+            is_understood = name & _ANCILLARY != 0 or name == _PLTE or at == _FIRST_CHUNK
+            changes_pixels = name == _ACTL or (name == _TRNS and data[25] == _RGB)
+            is_tag = name == _EXIF or _word(data, at + 8) in _TAG_KEYWORDS
+            if not is_understood or changes_pixels or (is_tag and leaves_tagged):
+                return 0
         at, previous = end + 4, name
     return 0
 
@@ -157,7 +164,7 @@ def _unfilter(scratch: Bytes, height: int, length: int, channels: int) -> bool:
 
 
 @kernel
-def _decode(jobs: Rows, indices: bool, stream: Bytes, scratch: Bytes, done: Array) -> None:
+def _decode(jobs: Rows, indices: bool, leaves_tagged: bool, stream: Bytes, scratch: Bytes, done: Array) -> None:
     """Decode the images of `jobs`, and set `done` for each that decodes.
 
     `stream` has room for any file, and `scratch` for any image's filtered rows, one more row and two margins.
@@ -171,7 +178,7 @@ def _decode(jobs: Rows, indices: bool, stream: Bytes, scratch: Bytes, done: Arra
         length = jobs[_WIDTH, index] * channels
         if not _has_header(data, height, jobs[_WIDTH, index], channels, indices):
             continue
-        size = _gather_stream(data, stream)
+        size = _gather_stream(data, stream, leaves_tagged)
         rows = np.int64(scratch.ctypes.data) + length + _MARGIN
         # Given no place to report a size, libdeflate accepts only a stream that exactly fills the rows.
         if size == 0 or _inflate(inflater, np.int64(stream.ctypes.data), size, rows, height * (length + 1), 0):
@@ -184,11 +191,13 @@ def _decode(jobs: Rows, indices: bool, stream: Bytes, scratch: Bytes, done: Arra
     _free_inflater(inflater)
 
 
-def decode_into(files: Sequence[Bytes], outs: Array | Sequence[Array], indices: bool) -> list[int]:
+def decode_into(
+    files: Sequence[Bytes], outs: Array | Sequence[Array], indices: bool, leaves_tagged: bool = False
+) -> list[int]:
     """Fill each of `outs`, C-contiguous uint8, from its file, and return the places left for Pillow to judge.
 
     Those are the files that are not sound, plain PNGs of their output's shape. With `indices`, a palette image counts
-    as one of a single channel.
+    as one of a single channel. With `leaves_tagged`, a file that may have an orientation is left too.
     """
     if not CAN_DECODE:
         return list(range(len(files)))
@@ -204,5 +213,5 @@ def decode_into(files: Sequence[Bytes], outs: Array | Sequence[Array], indices: 
     jobs[_HEIGHT], jobs[_WIDTH], jobs[_CHANNELS] = zip(*shapes, strict=True)
     room = max((height + 1) * (width * channels + 1) for height, width, channels in shapes) + 2 * _MARGIN
     done = np.zeros(len(files), np.bool_)
-    _decode(jobs, indices, np.empty(max(sizes), np.uint8), np.empty(room, np.uint8), done)
+    _decode(jobs, indices, leaves_tagged, np.empty(max(sizes), np.uint8), np.empty(room, np.uint8), done)
     return [place for place, finished in enumerate(done.tolist()) if not finished]

@@ -6,7 +6,7 @@ import contextlib
 import io
 import math
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 import tifffile
@@ -15,15 +15,17 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffFi
 from batchwell._native.arrays import Array, Bytes
 from batchwell.codecs.decoding import (
     MAX_PIXELS,
+    ORIENTATION_TAG,
     TRANSPOSED,
     BadImageError,
+    Contents,
     Decoding,
+    Header,
     Picture,
     damaged_image,
     upright,
 )
 
-_ORIENTATION = 274
 # Any other interpretation has one band of colour.
 _COLOUR_BANDS = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.CIELAB: 3, PHOTOMETRIC.SEPARATED: 4}
 _PILLOWS_COMPRESSIONS = frozenset(
@@ -43,17 +45,6 @@ _PILLOWS_COMPRESSIONS = frozenset(
         "ZSTD",
     ]
 )
-
-
-class Contents(NamedTuple):
-    """This says what a TIFF holds, beyond the one picture that Pillow gives."""
-
-    pages: int
-    bands: int
-    # These are the bands that are neither colour nor transparency.
-    further_bands: int
-    starts_with_thumbnail: bool
-    pages_alike: bool
 
 
 @contextlib.contextmanager
@@ -109,20 +100,27 @@ def _are_alike(pages: list[TiffPage]) -> bool:
     return len({(page.imagelength, page.imagewidth, page.samplesperpixel, page.dtype) for page in pages}) == 1
 
 
-def _further_bands(page: TiffPage) -> int:
-    beyond_colour = page.samplesperpixel - _COLOUR_BANDS.get(PHOTOMETRIC(page.photometric), 1)
-    # A fourth band that is not described at all counts as alpha, as in Pillow.
-    has_alpha = page.extrasamples[0] != EXTRASAMPLE.UNSPECIFIED if page.extrasamples else page.samplesperpixel == 4
-    return max(0, beyond_colour - has_alpha)
+def _is_ordinary(page: TiffPage) -> bool:
+    """Tell whether a page is a picture of up to 8 bits that Pillow reads, with no bands but colour and alpha."""
+    file = page.parent
+    has_alpha = bool(page.extrasamples) and page.extrasamples[0] != EXTRASAMPLE.UNSPECIFIED
+    return (
+        page.dtype in (np.uint8, np.bool_)
+        and page.bitspersample in ((1, 2, 4, 8) if page.samplesperpixel == 1 else (8,))
+        and page.compression in _PILLOWS_COMPRESSIONS
+        and (page.photometric in _COLOUR_BANDS or page.photometric <= PHOTOMETRIC.PALETTE)
+        and page.samplesperpixel <= _COLOUR_BANDS.get(PHOTOMETRIC(page.photometric), 1) + has_alpha
+        and not (file.is_bigtiff and file.byteorder == ">")
+    )
 
 
-def contents(stream: BinaryIO) -> Contents:
-    """Say what a TIFF holds, from its headers alone."""
-    with _opened(stream) as file:
-        pages = _pages(file)
-        first = pages[0]
-        is_late = first.offset != file.pages.first.offset
-        return Contents(_count(file, pages), first.samplesperpixel, _further_bands(first), is_late, _are_alike(pages))
+def _result_type(page: TiffPage, count: int) -> str:
+    if page.dtype is None:
+        raise _unsupported(f"it has samples of {page.bitspersample} bits in the format {page.sampleformat}")
+    # A single plane of int16 has the type that Pillow gives it.
+    if page.dtype.name == "int16" and count * page.samplesperpixel == 1:
+        return "int32"
+    return "uint8" if page.dtype == np.bool_ else page.dtype.name
 
 
 def _wanted(file: TiffFile, decoding: Decoding) -> tuple[list[TiffPage], int]:
@@ -140,39 +138,35 @@ def _wanted(file: TiffFile, decoding: Decoding) -> tuple[list[TiffPage], int]:
 
 
 def _orientation(page: TiffPage) -> int:
-    return int(page.tags.valueof(_ORIENTATION, 1))
+    return int(page.tags.valueof(ORIENTATION_TAG, 1))
 
 
-def size(stream: BinaryIO, decoding: Decoding) -> tuple[int, int]:
-    """Return the height and width that `decode` gives."""
+def header(stream: BinaryIO, decoding: Decoding) -> Header:
+    """Say what `decode` gives, which is upright."""
     with _opened(stream) as file:
-        page = _wanted(file, decoding)[0][0]
+        (page, *_), count = _wanted(file, decoding)
         height, width = page.imagelength, page.imagewidth
-        return (width, height) if _orientation(page) in TRANSPOSED else (height, width)
+        if _orientation(page) in TRANSPOSED:
+            height, width = width, height
+        if count == 1 and _is_ordinary(page):
+            return Header(height, width)
+        return Header(height, width, contents=Contents(_result_type(page, count), page.samplesperpixel, count))
 
 
 def _is_for_pillow(page: TiffPage) -> bool:
-    """Tell whether a page is an ordinary picture, whose values Pillow may invert, scale or turn into RGB."""
-    file = page.parent
+    """Tell whether an unchanged page has Pillow's values, which may be inverted, scaled or turned into RGB."""
     is_mixed = page.planarconfig == PLANARCONFIG.CONTIG or page.samplesperpixel == 1
     # Pillow divides the colours by such an alpha, and can read its separate bands only if they are compressed.
     is_premultiplied = page.extrasamples == (EXTRASAMPLE.ASSOCALPHA,) and page.compression != COMPRESSION.NONE
     return (
-        page.offset == file.pages.first.offset
-        and page.dtype in (np.uint8, np.bool_)
-        and page.bitspersample in ((1, 2, 4, 8) if page.samplesperpixel == 1 else (8,))
-        and page.compression in _PILLOWS_COMPRESSIONS
+        page.offset == page.parent.pages.first.offset
+        and _is_ordinary(page)
         and (is_mixed or is_premultiplied or page.photometric == PHOTOMETRIC.YCBCR)
-        and (page.photometric in _COLOUR_BANDS or page.photometric <= PHOTOMETRIC.PALETTE)
-        and not _further_bands(page)
-        and not (file.is_bigtiff and file.byteorder == ">")
     )
 
 
 def _planes(page: TiffPage, decoding: Decoding) -> Array:
     """Return a page with the axes depth, height, width and bands."""
-    if page.dtype is None:
-        raise _unsupported(f"it has samples of {page.bitspersample} bits in the format {page.sampleformat}")
     if page.compression not in tifffile.TIFF.DECOMPRESSORS:
         raise _unsupported(f"it has the compression {getattr(page.compression, 'name', page.compression)}")
     # A tile is decoded whole, however little of it the image covers.
@@ -196,6 +190,7 @@ def decode(data: Bytes, decoding: Decoding, *, leave_to_pillow: bool = True) -> 
         first = pages[0]
         if leave_to_pillow and count == 1 and _is_for_pillow(first):
             return None
+        dtype = _result_type(first, count)
         if count > sum(page.imagedepth for page in pages):
             values = np.moveaxis(file.series[0].asarray(maxworkers=1).reshape(count, *first.shaped), 1, -1)
             planes = values.reshape(count, first.imagelength, first.imagewidth, -1)
@@ -207,7 +202,4 @@ def decode(data: Bytes, decoding: Decoding, *, leave_to_pillow: bool = True) -> 
     count = len(pixels)
     pixels = pixels[..., 0] if pixels.shape[-1] == 1 else pixels
     pixels = pixels[0] if count == 1 else pixels
-    if pixels.dtype == np.bool_:
-        return Picture(pixels.astype(np.uint8), count, one_bit=True)
-    # A single plane of this type has the type that Pillow gives it.
-    return Picture(pixels.astype(np.int32) if pixels.ndim == 2 and pixels.dtype.name == "int16" else pixels, count)
+    return Picture(pixels.astype(dtype, copy=False), count, one_bit=pixels.dtype == np.bool_)

@@ -185,11 +185,11 @@ class _ResizeOp(FieldOp):
         channels = (self.field.shape[2] or 0) if self.field.axes == "hwc" else 1
         if not jpeg_kernels.CAN_DECODE or any(samples[place].decoding.channels != channels for place in files):
             return set(), 0
-        sizes = [-(-height // by) * -(-width // by) * channels for *_, height, width, by in files.values()]
+        sizes = [-(-height // by) * -(-width // by) * channels for _, height, width, by, _ in files.values()]
         done = np.empty(len(files), np.bool_)
         resample_jpegs(
             jpeg_kernels.INTERFACE,
-            np.array(list(files.values()), np.int64),
+            jpeg_kernels.table_of([samples[place].data for place in files], list(files.values())),
             np.empty(max(sizes), np.uint8),
             channels,
             jobs[list(files)],

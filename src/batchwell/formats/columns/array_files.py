@@ -10,7 +10,7 @@ import io
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,22 +18,19 @@ from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Storage, Wrapper
 from batchwell.dataset.field import Field, fits, fixed_shape, shared_shape, summary
 from batchwell.errors import DataError
+from batchwell.formats.columns import nifti
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.npy_header import NPY_MAGIC, read_npy_header
 from batchwell.io.context import ReadContext
 from batchwell.io.progress import progress
 
 _GZIP_MAGIC = b"\x1f\x8b"
-# A NIfTI file starts with the size of its header, which tells its version.
-_NIFTI_VERSIONS = {
-    size.to_bytes(4, order): version for version, size in ((1, 348), (2, 540)) for order in ("little", "big")
-}
 _PROBED_ROWS, _PROBED_MEMBERS = 8, 32
 _FORMAT_ERRORS = (ValueError, TypeError, OverflowError, EOFError, OSError, zlib.error)
 
 
 class _Stored(NamedTuple):
-    """This is what a file's header says of its array."""
+    """What a file's header says of its array."""
 
     shape: tuple[int, ...]
     dtype: DType
@@ -41,6 +38,7 @@ class _Stored(NamedTuple):
     offset: int
     # NIfTI may store a slope and an intercept, by which the stored numbers become the values.
     scale: tuple[float, float] | None = None
+    nifti_header: Any = None
 
     @property
     def result_type(self) -> DType:
@@ -53,26 +51,11 @@ def _npy_header(stream: IO[bytes]) -> _Stored:
 
 
 def _nifti_header(stream: IO[bytes]) -> _Stored:
-    try:
-        import nibabel
-        from nibabel.spatialimages import HeaderDataError
-        from nibabel.wrapstruct import WrapStructError
-    except ImportError as error:
-        raise ImportError("NIfTI files need nibabel. Install it with: pip install 'batchwell[nifti]'") from error
-    start = stream.read(4)
-    if start not in _NIFTI_VERSIONS:
-        raise ValueError("it is not a NIfTI file, as the others of its field are")
-    kind = nibabel.Nifti1Header if _NIFTI_VERSIONS[start] == 1 else nibabel.Nifti2Header
-    try:
-        header = kind(start + stream.read(kind.sizeof_hdr - 4), check=False)
-        slope, intercept = header.get_slope_inter()
-        shape, dtype, offset = header.get_data_shape(), header.get_data_dtype(), header.get_data_offset()
-    except (HeaderDataError, WrapStructError, KeyError) as error:
-        raise ValueError(f"its header is damaged ({error})") from error
-    if header["magic"] != kind.single_magic:
-        raise ValueError("it is only a header, whose values lie in another file")
+    header = nifti.read_header(stream)
+    slope, intercept = header.get_slope_inter()
     scale = None if slope is None or (slope, intercept) == (1, 0) else (slope, intercept)
-    return _Stored(shape, dtype, "F", max(offset, kind.single_vox_offset), scale)
+    offset = max(header.get_data_offset(), header.single_vox_offset)
+    return _Stored(header.get_data_shape(), header.get_data_dtype(), "F", offset, scale, header)
 
 
 @contextlib.contextmanager
@@ -82,6 +65,8 @@ def _unpacked(file: IO[bytes], where: Callable[[], str]) -> Iterator[IO[bytes]]:
     file.seek(0)
     try:
         yield gzip.GzipFile(fileobj=file) if is_packed else file  # type: ignore[misc]
+    except DataError:
+        raise
     except _FORMAT_ERRORS as error:
         raise DataError(
             f"{where()}: cannot read the array: {error!s:.200}. Replace the file, or move it away."
@@ -96,8 +81,8 @@ def _checked(stored: _Stored) -> _Stored:
     return stored
 
 
-class _ArrayFiles(Wrapper):
-    """This column gives the array in each row's file."""
+class ArrayFiles(Wrapper):
+    """The array in each row's file."""
 
     def __init__(
         self, base: Column, field: Field, read_header: Callable[[IO[bytes]], _Stored], shapes: Rows | None
@@ -106,8 +91,19 @@ class _ArrayFiles(Wrapper):
         super().__init__(base, field)
         self._read_header, self._shapes = read_header, shapes
 
+    @property
+    def is_nifti(self) -> bool:
+        return self._read_header is _nifti_header
+
+    def on_grid_of(self, images: ArrayFiles) -> Column:
+        """Return these NIfTI masks, each in the orientation of its row's image."""
+        return _OnGrid(self, images)
+
     def _sizes_on_axis(self, axis: int) -> Rows | None:
         return Column._sizes_on_axis(self, axis) if self._shapes is None else self._shapes[:, axis]
+
+    def _oriented(self, values: Array, stored: _Stored, row: int) -> Array:
+        return values
 
     def _decode(self, data: Array, row: int) -> Array:
         with _unpacked(io.BytesIO(data.data), functools.partial(self.locate, row)) as stream:
@@ -118,9 +114,11 @@ class _ArrayFiles(Wrapper):
             content = stream.read(size + 1)
             if len(content) < size:
                 raise ValueError(f"it is truncated, with {len(content):,} of {size:,} bytes of values")
-        values = np.frombuffer(content, stored.dtype, math.prod(stored.shape))
-        values = values.reshape(stored.shape, order="F" if stored.order == "F" else "C")
-        if not fits(stored.shape, self.field) or not np.can_cast(stored.result_type, self.field.dtype):
+            values = np.frombuffer(content, stored.dtype, math.prod(stored.shape))
+            values = self._oriented(
+                values.reshape(stored.shape, order="F" if stored.order == "F" else "C"), stored, row
+            )
+        if not fits(values.shape, self.field) or not np.can_cast(stored.result_type, self.field.dtype):
             raise DataError(
                 f"{self.locate(row)}: the array is {stored.dtype} {stored.shape}, unlike the {summary(self.field)} "
                 "of its field. If it was changed after the data was opened, open it again; otherwise save all alike."
@@ -145,11 +143,49 @@ class _ArrayFiles(Wrapper):
         return dataclasses.replace(storage, layout="array files") if isinstance(self.base, FileBytes) else storage
 
 
+class _OnGrid(ArrayFiles):
+    """NIfTI masks, with their axes ordered and directed as those of their images."""
+
+    def __init__(self, masks: ArrayFiles, images: ArrayFiles) -> None:
+        shape = masks.field.shape
+        self._spatial_rank = min(3, len(shape), len(images.field.shape))
+        shape = images.field.shape[: self._spatial_rank] + shape[self._spatial_rank :]
+        super().__init__(masks.base, dataclasses.replace(masks.field, shape=shape), _nifti_header, masks._shapes)
+        self._images = images
+
+    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        return self._images._sizes_on_axis(axis) if axis < self._spatial_rank else super()._sizes_on_axis(axis)
+
+    def _oriented(self, values: Array, stored: _Stored, row: int) -> Array:
+        image = _header_at(self._images.base, _nifti_header, row)
+        turned = nifti.reoriented(values, stored.nifti_header, image.nifti_header)
+        if turned is None:
+            raise DataError(
+                f"{self.locate(row)}: the mask {stored.shape} does not lie on the grid of its image {image.shape}, "
+                f"{self._images.locate(row)}. Resample it with nibabel.processing.resample_from_to(mask, image, "
+                "order=0), or save it with the image's affine if only its header is wrong."
+            )
+        return turned
+
+    def cache_key(self) -> str:
+        return f"{super().cache_key()} on {self._images.cache_key()}"
+
+
+def _header_at(files: Column, read_header: Callable[[IO[bytes]], _Stored], row: int) -> _Stored:
+    opened: contextlib.AbstractContextManager[IO[bytes]]
+    if isinstance(files, FileBytes):
+        opened = files.open(row)
+    else:
+        opened = io.BytesIO(files.read(np.array([row]), ReadContext())[0].data)
+    with opened as file, _unpacked(file, functools.partial(files.locate, row)) as stream:
+        return _checked(read_header(stream))
+
+
 def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:
     for row in range(min(len(files), _PROBED_ROWS)):
         with contextlib.suppress(DataError), files.open(row) as file, _unpacked(file, str) as stream:
             start = stream.read(len(NPY_MAGIC))
-            if start == NPY_MAGIC or start[:4] in _NIFTI_VERSIONS:
+            if start == NPY_MAGIC or start[:4] in nifti.VERSIONS:
                 return _npy_header if start == NPY_MAGIC else _nifti_header
     return None
 
@@ -178,9 +214,7 @@ def array_members(files: Column, sizes: Rows, is_npy: bool) -> Column:
     errors = []
     for row in range(0, len(files), len(files) // _PROBED_MEMBERS + 1):
         try:
-            data = files.read(np.array([row]), ReadContext())[0]
-            with _unpacked(io.BytesIO(data.data), functools.partial(files.locate, row)) as stream:
-                stored = _checked(read_header(stream))
+            stored = _header_at(files, read_header, row)
             kinds.setdefault((stored.shape, stored.result_type), row)
         except DataError as error:
             errors.append(error)
@@ -188,10 +222,10 @@ def array_members(files: Column, sizes: Rows, is_npy: bool) -> Column:
         raise errors[0]
     field = _shared_field(files, kinds)
     shape = field.shape if (sizes == sizes[0]).all() else (None,) * len(field.shape)
-    return _ArrayFiles(files, Field(field.dtype, shape), read_header, None)
+    return ArrayFiles(files, Field(field.dtype, shape), read_header, None)
 
 
-def array_files(files: FileBytes) -> Column | None:
+def array_files(files: FileBytes, kind: str | None = None) -> Column | None:
     """Return the arrays in `files`, or None if they are not .npy or NIfTI files. This reads every header."""
     read_header = _header_reader(files)
     if read_header is None:
@@ -202,8 +236,7 @@ def array_files(files: FileBytes) -> Column | None:
         for row in range(len(files)):
             # A bad file does not stop the data from opening. Reading its row raises again.
             try:
-                with files.open(row) as file, _unpacked(file, functools.partial(files.locate, row)) as stream:
-                    stored = _checked(read_header(stream))
+                stored = _header_at(files, read_header, row)
                 first_rows[row] = kinds.setdefault((stored.shape, stored.result_type), row)
             except DataError as error:
                 first_error = first_error or error
@@ -213,4 +246,6 @@ def array_files(files: FileBytes) -> Column | None:
     field, shapes = _shared_field(files, kinds), None
     if None in field.shape and not first_error:
         shapes = np.array([shape for shape, _ in kinds], np.int64)[np.searchsorted(list(kinds.values()), first_rows)]
-    return _ArrayFiles(files, field, read_header, shapes)
+    return ArrayFiles(
+        files, dataclasses.replace(field, kind=kind if len(field.shape) > 1 else None), read_header, shapes
+    )

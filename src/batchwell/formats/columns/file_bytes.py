@@ -60,6 +60,10 @@ class FileBytes(Column):
     def __len__(self) -> int:
         return len(self._names)
 
+    @property
+    def is_remote(self) -> bool:
+        return self._remote is not None
+
     def _path_of(self, row: int) -> str:
         return os.path.join(self._root, self._names.at(row))
 

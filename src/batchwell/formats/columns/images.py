@@ -2,38 +2,58 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
-import io
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import BinaryIO
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows, Values, as_bytes
 from batchwell.codecs import masks
-from batchwell.codecs.decoding import MAX_PIXELS, UINT8, BadImageError, Decoding, Picture, image_format, may_be_animated
-from batchwell.codecs.image import HEAD_BYTES, EncodedImage, UnreadImage
+from batchwell.codecs.decoding import (
+    ANY_PAGES,
+    MAX_PIXELS,
+    UINT8,
+    BadImageError,
+    Contents,
+    Decoding,
+    Picture,
+    image_format,
+)
+from batchwell.codecs.headers import HEAD_BYTES, read_header
+from batchwell.codecs.image import EncodedImage, UnreadImage
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.dataset.field import Field, decoded, summary
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.columns.file_bytes import FileBytes
+from batchwell.formats.layout.words import MASK, has_word
 from batchwell.io.context import ReadContext
+from batchwell.io.fetching import concurrently
 
 # This many of the first rows are looked at, so that a bad first image does not stop the data from opening.
 _PROBED_ROWS = 8
+# A field is settled from this many headers. Every third is read first: those of the first, middle and last rows.
+_SAMPLED_ROWS = 7
 # A longer row of fixed size is taken for raw data without being read.
 _LONGEST_PADDED_ROW = 1 << 26
-# Files with these endings are not looked into for pages, frames or bands.
-_SINGLE_PICTURES = (".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm")
+# Files with these endings are taken for ordinary pictures until they are read.
+_ORDINARY_ENDINGS = (".jpg", ".jpeg", ".jpe", ".jfif", ".bmp")
 # This much of a PNG holds its depth and its type of colour.
 _PNG_FORM = slice(24, 26)
+
+
+def is_mask(name: str, request: Request[Any]) -> bool:
+    """Tell whether a field is a mask: by `kinds`, or else by its name in the source or the one that it is given."""
+    if name in request.kinds:
+        return request.kinds[name] == "mask"
+    return has_word(name, MASK) or has_word(request.new_names.get(name, name), MASK)
 
 
 def _decoding(options: ImageOptions) -> Decoding:
@@ -44,7 +64,7 @@ def _decoding(options: ImageOptions) -> Decoding:
         exif=options.exif is None or bool(options.exif),
         fast_jpeg=options.jpeg == "fast",
         max_pixels=int(options.max_pixels or MAX_PIXELS),
-        pages=1 if options.mode == "unchanged" else None,
+        pages=1 if options.mode in (None, "unchanged") else None,
     )
 
 
@@ -55,17 +75,25 @@ def _files_of(values: Values) -> list[Bytes]:
     return [sample if sample.dtype is UINT8 and sample.ndim == 1 else as_bytes(sample) for sample in values]
 
 
-class _ImageColumn(Conversion):
-    """This column gives the rows of a column of bytes as encoded images, or as arrays if they are more than images."""
+def _file_at(base: Column, row: int) -> Bytes:
+    return _files_of(base.read(np.array([row], np.int64), ReadContext()))[0]
 
-    def __init__(self, base: Column, decoding: Decoding, kind: str, doubts: Sequence[Doubt]) -> None:
-        pages = () if decoding.pages in (None, 1) else (decoding.pages,)
+
+def _shape_of(channels: int) -> tuple[int | None, ...]:
+    return (None, None) if channels == 1 else (None, None, channels)
+
+
+class _ImageColumn(Conversion):
+    """The rows of a column of bytes as encoded images, or as arrays if they are more than images."""
+
+    def __init__(self, base: Column, decoding: Decoding, kind: str) -> None:
+        pages = (None if decoding.pages == ANY_PAGES else decoding.pages,) if decoding.has_page_axis else ()
         axes = "t" * len(pages) + "hwc"[: len(decoding.shape)]
         super().__init__(base, Field(decoding.dtype, pages + decoding.shape, axes, kind), decoding)
         # Whatever takes an encoded image counts on one page of real numbers.
         self.encoded = not pages and decoding.dtype.kind != "c"
         self.decoding = decoding if self.encoded else None
-        self._decoding, self._found_doubts = decoding, doubts
+        self._decoding = decoding
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         base, decoding, locate = self.base, self._decoding, self.base.locate
@@ -85,11 +113,8 @@ class _ImageColumn(Conversion):
     def cache_key(self) -> str:
         return f"{super().cache_key()} {self._decoding!r}"
 
-    def _doubts(self) -> Sequence[Doubt]:
-        return self._found_doubts
 
-
-def _first_pictures(base: Column, decoding: Decoding) -> Iterator[tuple[int, Picture]]:
+def _first_pictures(base: Column, decoding: Decoding) -> Iterator[Picture]:
     """Yield those of the first rows that decode, or raise the first error if none does."""
     from batchwell.codecs import pillow
 
@@ -97,7 +122,7 @@ def _first_pictures(base: Column, decoding: Decoding) -> Iterator[tuple[int, Pic
     known_forms = set()
     for row in range(count):
         try:
-            data = _files_of(base.read(np.array([row], np.int64), ReadContext()))[0]
+            data = _file_at(base, row)
             form = data[_PNG_FORM].tobytes() if image_format(data) == "PNG" else row
             if form in known_forms:
                 continue
@@ -107,7 +132,7 @@ def _first_pictures(base: Column, decoding: Decoding) -> Iterator[tuple[int, Pic
         except BadImageError as cause:
             errors.append(DataError(f"{base.locate(row)}: {cause}"))
         else:
-            yield row, picture
+            yield picture
             # To decode more masks that are saved in the same way would slow opening, and show nothing new.
             if picture.pixels.any():
                 known_forms.add(form)
@@ -115,82 +140,78 @@ def _first_pictures(base: Column, decoding: Decoding) -> Iterator[tuple[int, Pic
         raise errors[0]
 
 
-def _as_first_images(base: Column, decoding: Decoding, mode: str | None) -> tuple[Decoding, list[Doubt]]:
-    """Take the type, the pages and the channels from the first image that decodes, or from the first few masks."""
-    pictures = dict(itertools.islice(_first_pictures(base, decoding), 1 if decoding.mask is None else None))
+def _as_first_images(base: Column, decoding: Decoding, mode: str | None) -> Decoding:
+    """Take the type and the channels from the first image that decodes, or from the first few masks."""
+    # Masks with pages are too large to decode several.
+    count = 1 if decoding.mask is None or decoding.has_page_axis else None
+    pictures = list(itertools.islice(_first_pictures(base, decoding), count))
     if not pictures:
-        return dataclasses.replace(decoding, shape=(None, None)), []
-    first = next(iter(pictures.values()))
-    channels, traits, doubts = first.channels, None, []
-    if decoding.mask is not None:
-        channels, traits = masks.shared_form(list(pictures.values()), mode == "L")
-        if mode == "L" and channels > 1:
-            row = next(row for row, picture in pictures.items() if masks.as_grey(picture) is None)
-            cause = (
-                f"the mask {base.locate(row)} has channels that differ. Grey would lose or blend its labels, so "
-                "mode='L' is not applied to the masks."
-            )
-            doubts.append(Doubt(cause, [({"mode": "unchanged"}, "masks, and any images, as they are stored")]))
+        return dataclasses.replace(decoding, shape=(None, None))
+    first = pictures[0]
+    channels, traits = (first.channels, None) if decoding.mask is None else masks.shared_form(pictures, mode == "L")
     return dataclasses.replace(
-        decoding,
-        shape=(None, None) if channels == 1 else (None, None, channels),
-        dtype=np.dtype(first.pixels.dtype.name),
-        pages=decoding.pages and first.pages,
-        mask=traits,
-    ), doubts
+        decoding, shape=_shape_of(channels), dtype=np.dtype(first.pixels.dtype.name), mask=traits
+    )
 
 
-def _left_out_of(file: BinaryIO, decoding: Decoding) -> tuple[str, bool] | None:
-    """Say what `decoding` leaves out of a file, if anything, and whether mode="unchanged" gives it."""
-    head = np.frombuffer(file.read(HEAD_BYTES), np.uint8)
-    is_tiff = image_format(head) == "TIFF"
-    if not (decoding.pages is None if is_tiff else may_be_animated(head)):
-        return None
-    from batchwell.codecs import pillow
-
-    file.seek(0)
-    if not is_tiff:
-        is_animated = pillow.is_animated(np.frombuffer(file.read(), np.uint8), decoding)
-        return ("is animated, and only its first frame is read", False) if is_animated else None
-    from batchwell.codecs import tiff
-
-    found = tiff.contents(file)
-    parts = [f"{found.pages:,} pages, of which only the first is read"] if found.pages > 1 else []
-    if found.starts_with_thumbnail:
-        parts = ["a thumbnail first, and only that is read"]
-    if found.further_bands and decoding.convert:
-        parts.append(f"{found.bands:,} bands, of which {found.further_bands:,} are left out")
-    if not parts:
-        return None
-    file.seek(0)
-    # This raises for a file that is not cut but refused.
-    pillow.probe(head, decoding, file)
-    return f"has {', and '.join(parts)}", found.pages_alike
+def _contents_at(
+    base: Column, decoding: Decoding, known_files: Sequence[Bytes], row: int
+) -> dict[int, Contents | None]:
+    """Return what a row's header says that it holds, by row. A bad file gives nothing, and raises when it is read."""
+    with contextlib.suppress(DataError, BadImageError):
+        if not isinstance(base, FileBytes):
+            return {
+                row: read_header(known_files[row] if row < len(known_files) else _file_at(base, row), decoding).contents
+            }
+        if base.ends_with(row, _ORDINARY_ENDINGS):
+            return {row: None}
+        with base.open(row) as file:
+            head = np.frombuffer(file.read(HEAD_BYTES), np.uint8)
+            file.seek(0)
+            return {row: read_header(head, decoding, file).contents}
+    return {}
 
 
-def _left_out(
-    base: Column, files: dict[int, Callable[[], contextlib.AbstractContextManager[BinaryIO]]], decoding: Decoding
-) -> list[Doubt]:
-    """Return one doubt if pages, frames or bands are left out of some rows, each of which has a way to open it."""
-    found = {}
-    for row, open_file in files.items():
-        # A bad file raises when it is read.
-        with contextlib.suppress(DataError, BadImageError), open_file() as file:
-            if left_out := _left_out_of(file, decoding):
-                found[row] = left_out
-    if not found:
-        return []
-    row = min(found)
-    choices: list[Choice] = [({"mode": "RGB"}, "one picture of each file, in colour unless it is a mask")]
-    if all(comes_whole for _, comes_whole in found.values()):
-        choices.insert(0, ({"mode": "unchanged"}, "every page and band, in the stored type"))
-    else:
-        choices.append(({"decode": False}, "the bytes of each file"))
-    return [Doubt(f"the image {base.locate(row)} {found[row][0]}.", choices, left_out=True)]
+def _sampled_contents(base: Column, decoding: Decoding, known_files: Sequence[Bytes]) -> dict[int, Contents | None]:
+    """Return what a few files spread over a column hold, by row. None stands for an ordinary picture."""
+    is_files = isinstance(base, FileBytes)
+    if not is_files and not known_files:
+        with contextlib.suppress(DataError):
+            known_files = [_file_at(base, 0)]
+    # A row within a file may cost a whole block to read, and photographs are never mixed with deeper images.
+    if known_files and image_format(known_files[0]) == "JPEG":
+        return {0: None}
+    rows = np.linspace(0, len(base) - 1, _SAMPLED_ROWS).round().astype(int).tolist()
+    read = functools.partial(_contents_at, base, dataclasses.replace(decoding, exif=False), known_files)
+    sampled: dict[int, Contents | None] = {}
+    for some in (set(rows[::3]), set(rows) - set(rows[::3])):
+        for contents in concurrently(read, sorted(some), isinstance(base, FileBytes) and base.is_remote):
+            sampled |= contents
+        if sampled and not any(sampled.values()):
+            break
+    return dict(sorted(sampled.items()))
 
 
-def _as_declared(field: Field, decoding: Decoding, mode_given: bool, name: str) -> Decoding:
+def _settled(base: Column, decoding: Decoding, known_files: Sequence[Bytes]) -> Decoding:
+    """Return a decoding that keeps the depth, bands and pages of most of the sampled files."""
+    sampled = _sampled_contents(base, decoding, known_files).values()
+    # An animation is an error of its row in any field. Stacks of any length count as one form.
+    stills = [held for held in sampled if not (held and held.is_animated)]
+    forms = collections.Counter(held and held._replace(pages=min(held.pages, 2)) for held in stills)
+    usual = max(forms, key=forms.__getitem__, default=None)
+    if usual is None:
+        return decoding
+    lengths = {held.pages if held else 1 for held in stills}
+    pages = 1 if usual.pages == 1 else lengths.pop() if len(lengths) == 1 else ANY_PAGES
+    shape, dtype = _shape_of(usual.channels), np.dtype(usual.dtype)
+    return dataclasses.replace(decoding, shape=shape, dtype=dtype, convert=False, pages=pages)
+
+
+def _as_declared(field: Field, decoding: Decoding, options: ImageOptions, name: str) -> Decoding:
     """Take the type and the shape from the source's declaration, unless the options override it."""
+    mode_given = options.mode is not None
+    # A declaration describes images as they are stored, which is how TFDS gives them.
+    decoding = dataclasses.replace(decoding, exif=bool(options.exif))
     # Only a TIFF or a JPEG 2000 that is read unchanged has more channels.
     is_usual = field.shape[2:] in ((), (None,), (1,), (2,), (3,), (4,))
     if len(field.shape) not in (2, 3) or not (is_usual or mode_given):
@@ -210,22 +231,18 @@ def _images(
 ) -> Column:
     """Do the work of `image_column`. `first_files` has the first rows, if they have been read already."""
     decoding, mode = _decoding(request.options), request.options.mode
-    kind = request.kinds.get(name, "image")
+    kind = "mask" if is_mask(name, request) else request.kinds.get(name, "image")
     if kind == "mask":
-        decoding = dataclasses.replace(decoding, convert=False, fast_jpeg=False, mask=())
+        decoding = dataclasses.replace(decoding, fast_jpeg=False)
+        # A mere name does not change the values that a source declares.
+        if field is None or name in request.kinds:
+            decoding = dataclasses.replace(decoding, convert=False, mask=())
     if field is not None:
-        return _ImageColumn(base, _as_declared(field, decoding, mode is not None, name), kind, ())
-    doubts: list[Doubt] = []
-    if not decoding.convert:
-        decoding, doubts = _as_first_images(base, decoding, mode)
-    if mode in (None, "unchanged"):
-        if isinstance(base, FileBytes):
-            rows = [row for row in range(min(len(base), _PROBED_ROWS)) if not base.ends_with(row, _SINGLE_PICTURES)]
-            doubts += _left_out(base, {row: functools.partial(base.open, row) for row in rows}, decoding)
-        else:
-            files = enumerate(first_files)
-            doubts += _left_out(base, {row: functools.partial(io.BytesIO, data.data) for row, data in files}, decoding)
-    return _ImageColumn(base, decoding, kind, doubts)
+        return _ImageColumn(base, _as_declared(field, decoding, request.options, name), kind)
+    is_as_stored = not decoding.convert
+    if decoding.keeps_all and len(base):
+        decoding = _settled(base, decoding, first_files)
+    return _ImageColumn(base, _as_first_images(base, decoding, mode) if is_as_stored else decoding, kind)
 
 
 def image_column(base: Column, request: Request[ImageOptions], name: str, *, field: Field | None = None) -> Column:
@@ -235,9 +252,9 @@ def image_column(base: Column, request: Request[ImageOptions], name: str, *, fie
 
 def with_size(images: Column, size: tuple[int, int]) -> Column:
     """Return a column of `images_if_encoded` with a fixed height and width. An image of another size is an error."""
-    assert isinstance(images, _ImageColumn) and images.decoding
-    decoding = dataclasses.replace(images.decoding, shape=size + images.decoding.shape[2:])
-    return _ImageColumn(images.base, decoding, images.field.kind or "image", ())
+    assert isinstance(images, _ImageColumn)
+    decoding = dataclasses.replace(images._decoding, shape=size + images._decoding.shape[2:])
+    return _ImageColumn(images.base, decoding, images.field.kind or "image")
 
 
 def _holds_bytes(column: Column) -> bool:

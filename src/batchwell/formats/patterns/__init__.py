@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -16,18 +16,19 @@ import numpy as np
 from batchwell._native.arrays import Rows
 from batchwell.codecs.decoding import MAX_PIXELS, image_format
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Choice, Doubt
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn, TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import LabelOptions, Location, Request, option
+from batchwell.formats.columns.alignment import with_masks_aligned
 from batchwell.formats.columns.array_files import array_files
 from batchwell.formats.columns.file_bytes import FileBytes
-from batchwell.formats.columns.images import image_files
+from batchwell.formats.columns.images import image_files, is_mask
 from batchwell.formats.columns.labels import Classes, column_named, folder_labels, is_integer, parse_classes
 from batchwell.formats.layout.names import in_split_order, is_image_name, wrapper_in_archive
+from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.patterns.matching import Matches, Pattern, find_files
 from batchwell.io.paths import is_folder
 from batchwell.io.urls import absolute
@@ -39,7 +40,7 @@ _SIGNATURE_BYTES = 64
 
 @dataclass(frozen=True)
 class Options(LabelOptions):
-    """These are the options of path patterns."""
+    """The options of path patterns."""
 
     root: str | os.PathLike[str] | None = option("Patterns: the folder at which they start.", metavar="FOLDER")
     missing: Literal["error", "drop"] | None = option(
@@ -83,51 +84,51 @@ def _root(given: object) -> str:
     return root
 
 
-def _numbered_names(found: Matches) -> int:
-    return sum(all(map(is_integer, values)) for values in found.values.values())
+def _numbered_names(matches: Matches) -> int:
+    return sum(all(map(is_integer, values)) for values in matches.values.values())
 
 
-def _read_names(root: str, patterns: list[Pattern]) -> tuple[list[Matches], list[tuple[Pattern, str, str]]]:
-    """Match the patterns. Also return those that can divide a path in two ways, each with a name and the cause.
-
-    Where one way makes more of the names numbers throughout, as with "{label}_{id}.jpg", that way is meant.
-    """
-    found = find_files(root, patterns, [True] * len(patterns))
-    if not any(one.has_second_reading for one in found):
-        return found, []
-    undecided = []
-    for place, other in enumerate(find_files(root, patterns, [False] * len(patterns))):
-        own = found[place]
-        if not own.has_second_reading or _numbered_names(own) != _numbered_names(other):
-            found[place] = max(own, other, key=_numbered_names)
-            continue
-        for name, values in own.values.items():
-            second = dict(zip(other.paths, other.values[name], strict=True))
-            differing = (pair for pair in zip(own.paths, values, strict=True) if second.get(*pair) != pair[1])
-            if first := min(differing, default=None):
-                marks = ["longest", "shortest"][:: 1 if len(first[1]) > len(second[first[0]]) else -1]
-                cause = f"in {first[0]!r}, {{{name}}} is taken to be {first[1]!r}, but could be {second[first[0]]!r}."
-                undecided.append((patterns[place], f"{name}:{marks[0]}", cause))
-                break
-    return found, undecided
+def _differences(first: Matches, second: Matches) -> dict[str, str]:
+    """Describe one file for each name that two readings of a pattern give different values."""
+    examples = {}
+    for name, values in first.values.items():
+        others = dict(zip(second.paths, second.values[name], strict=True))
+        differing = (pair for pair in zip(first.paths, values, strict=True) if others.get(*pair) != pair[1])
+        if example := min(differing, default=None):
+            path, value = example
+            examples[name] = f"in {path!r}, {{{name}}} could be {value!r} or {others[path]!r}."
+    return examples
 
 
-def _doubt(patterns: list[Pattern], undecided: list[tuple[Pattern, str, str]], request: Request[Options]) -> Doubt:
-    """Return the one doubt about all the patterns whose names can be divided in two ways."""
+def _with_marks(patterns: list[Pattern], names: Collection[str], request: Request[Options]) -> list[Choice]:
+    """Return the call that was made, with each of the two marks on the names that are unclear."""
     given = {name: value for name, value in vars(request.options).items() if value is not None}
     given |= {name: dict(value) for name, value in (("axes", request.axes), ("kinds", request.kinds)) if value}
-    present = {pattern.field: pattern.text for pattern in patterns}
-    other = dict(present)
-    for pattern, marked, _ in undecided:
-        name, mark = marked.split(":")
-        present[pattern.field] = pattern.marked(name, mark)
-        other[pattern.field] = pattern.marked(name, "shortest" if mark == "longest" else "longest")
-    choices: list[Choice] = [({"source": present, **given}, "as now"), ({"source": other, **given}, "the other way")]
-    return Doubt(undecided[0][2], choices)
+    if request.fields is not None:
+        given["fields"] = {request.new_names.get(name, name): name for name in request.fields}
+    return [
+        ({"source": {pattern.field: pattern.marked(names, mark) for pattern in patterns}, **given}, f"the {mark} value")
+        for mark in ("shortest", "longest")
+    ]
+
+
+def _match(root: str, patterns: list[Pattern], request: Request[Options]) -> list[Matches]:
+    """Match the patterns. Where a name divides in two ways, one way must make more of the names numbers throughout."""
+    matches = find_files(root, patterns, True)
+    if not any(reading.has_second_reading for reading in matches):
+        return matches
+    unclear: dict[str, str] = {}
+    for place, (first, second) in enumerate(zip(matches, find_files(root, patterns, False), strict=True)):
+        if first.has_second_reading and _numbered_names(first) == _numbered_names(second):
+            unclear |= _differences(first, second)
+        matches[place] = max(first, second, key=_numbered_names)
+    if unclear:
+        raise Refusal(root, next(iter(unclear.values())), _with_marks(patterns, unclear, request))
+    return matches
 
 
 class _Alone(NamedTuple):
-    """These are the files of one pattern that have no partner in another."""
+    """The files of one pattern that have no partner in another."""
 
     paths: list[str]
     splits: list[str]
@@ -179,23 +180,25 @@ def _pair(root: str, patterns: list[Pattern], found: list[Matches]) -> tuple[lis
     return files, rows, alone
 
 
+def _describe(paths: list[str], wanted: Pattern) -> str:
+    first = listing(sorted(paths)[:3])
+    return f"{len(paths):,} of the files have no partner that matches {wanted.text!r} (first: {first})"
+
+
 def _without_partner(alone: Sequence[_Alone], split: str | None, is_all: bool) -> str | None:
     """Name the first files of a split, or of the whole, that have no partner."""
     for some in alone:
         paths = [path for path, own in zip(some.paths, some.splits, strict=True) if split is None or own in (split, "")]
         if paths:
-            fix = "Add the partners, or leave such files out with missing='drop'"
-            return (
-                f"{len(paths):,} of the files have no partner that matches {some.wanted.text!r} (first: "
-                f"{listing(sorted(paths)[:3])}). {'Mend the patterns, or add the partners' if is_all else fix}."
-            )
+            fix = "Mend the patterns, or add the partners" if is_all else "Add them, or pass missing='drop'"
+            return f"{_describe(paths, some.wanted)}. {fix}."
     return None
 
 
 def _file_column(root: str, pattern: Pattern, paths: TextColumn, request: Request[Options]) -> Column:
     """Return the value in each file, which its content shows to be an image or an array."""
     files = FileBytes(root, paths, request.options.max_pixels or MAX_PIXELS)
-    if arrays := array_files(files):
+    if arrays := array_files(files, "mask" if is_mask(pattern.field, request) else None):
         return arrays
     is_image = is_image_name(paths.at(0)) or not request.options.decodes
     with contextlib.suppress(DataError), files.open(0) as file:
@@ -248,17 +251,21 @@ def describe(location: Location, request: Request[Options]) -> Source:
     """Return a row for each file of the first pattern, with its partners and with the names in their paths."""
     patterns, root = _patterns(location.value), _root(request.options.root)
     try:
-        found, undecided = _read_names(root, patterns)
-    except DataError:
-        if (inner := wrapper_in_archive(root)) is None:
+        matches = _match(root, patterns, request)
+    except DataError as error:
+        if isinstance(error, Refusal) or (inner := wrapper_in_archive(root)) is None:
             raise
-        root, (found, undecided) = inner, _read_names(inner, patterns)
-    doubts = [_doubt(patterns, undecided, request)] if undecided else []
-    files, rows, alone = _pair(root, patterns, found)
-    del found
+        root, matches = inner, _match(inner, patterns, request)
+    files, rows, alone = _pair(root, patterns, matches)
+    del matches
     if not rows.paths:
         raise DataError(f"{root}: {_without_partner(alone, None, True)}")
-    alone = [] if request.options.missing == "drop" else alone
+    dropped = []
+    if request.options.missing == "drop":
+        dropped, alone = (
+            [f"{_describe(some.paths, some.wanted)}, and are left out." for some in alone if some.paths],
+            [],
+        )
     paths = list(map(TextColumn, files))
     # Only the fields asked for have their headers read, unless all are needed to suggest the nearest name.
     is_misspelt = not {*rows.values, *(pattern.field for pattern in patterns)}.issuperset(request.fields or ())
@@ -267,16 +274,16 @@ def describe(location: Location, request: Request[Options]) -> Source:
         for pattern, own in zip(patterns, paths, strict=True)
         if request.wants(pattern.field) or is_misspelt
     }
-    columns |= _name_columns(root, rows, request)
+    columns = with_masks_aligned(columns, request) | _name_columns(root, rows, request)
     stems = columns[_ID] if isinstance(columns.get(_ID), TextColumn) else None
     stems = stems or TextColumn(os.path.splitext(path[path.rfind("/") + 1 :])[0] for path in rows.paths)
     whole = Table(columns, stems=stems, files=FilePaths(root, paths[0]))
     if _SPLIT not in rows.values:
         whole = dataclasses.replace(whole, problem=_without_partner(alone, None, False))
-        return Source(root, "patterns", whole, doubts=doubts)
+        return Source(root, "patterns", whole, dropped=dropped)
     names, codes = _numbered(rows.values[_SPLIT])
     splits = {}
     for split in in_split_order({*names, *(own for some in alone for own in some.splits if own)}):
         places = np.flatnonzero(codes == (names.index(split) if split in names else -1))
         splits[split] = dataclasses.replace(whole.take(places), problem=_without_partner(alone, split, not len(places)))
-    return Source(root, "patterns", splits=splits, doubts=doubts)
+    return Source(root, "patterns", splits=splits, dropped=dropped)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,55 +17,82 @@ _TOKEN = re.compile(r"(\{\{|\}\}|\{[^{}]*\}|[{}]|\*+)")
 _NAME = re.compile(r"\{([^\W\d]\w*)(?::(longest|shortest))?\}")
 _ANY_DEPTH = "**"
 _MOST_DEPTH = 64
-# The time to refuse a name grows as a power of this.
-_MOST_WILDCARDS = 8
-_MOST_COMPARED = 2000
+# Together, these bound the time that it takes to match one name.
+_MOST_WILDCARDS, _MOST_WITH_REPEATS, _LONGEST_DIVIDED_NAME = 8, 3, 255
+# Each `**` multiplies the number of visits to a folder by its depth.
+_MOST_ANY_DEPTHS = 2
 
 
 class _Part(NamedTuple):
-    """This is what lies between two slashes of a pattern."""
+    """What lies between two slashes of a pattern."""
 
-    text: str
     names: tuple[str, ...]
     # The earlier wildcards take the most in the first of these, and the least in the second. They may be the same.
     readings: tuple[re.Pattern[str], re.Pattern[str]]
-    # This is the one name that it matches, if it has no wildcard.
+    # The one name that it matches, if it has no wildcard.
     literal: str | None
 
 
-def _expression(tokens: Sequence[str], known: Mapping[str, str], greedy: bool) -> re.Pattern[str]:
+def _wildcards(part: str) -> list[str]:
+    return [token for token in _TOKEN.findall(part) if token not in ("{{", "}}")]
+
+
+def _name_in(token: str) -> str | None:
+    match = _NAME.fullmatch(token)
+    return match[1] if match else None
+
+
+def _without_backtracking(start: str, steps: list[tuple[str, str]]) -> str:
+    """Join wildcards, each with the text after it, so that a match takes time in proportion to their number.
+
+    Each but the last commits to the first end from which the rest can match. The rest can match if it does when every
+    wildcard takes the least, so that test needs no backtracking either.
+    """
+    least = [(".*?" if wildcard.startswith(".*") else ".+?") + text for wildcard, text in steps]
+    pieces = [start]
+    for place, step in enumerate(steps[:-1]):
+        rest = "".join(f"(?>{piece})" for piece in least[place + 1 : -1]) + least[-1]
+        pieces.append(rf"(?>{''.join(step)}(?={rest}\Z))")
+    return "".join([*pieces, *steps[-1]])
+
+
+def _expression(part: str, known: Mapping[str, str], greedy: bool) -> re.Pattern[str]:
     """Compile a part. `known` has the names that earlier parts have settled."""
-    marks = {found[1]: found[2] for found in map(_NAME.fullmatch, tokens[1::2]) if found and found[2]}
+    marks = {match[1]: match[2] for match in map(_NAME.fullmatch, _wildcards(part)) if match and match[2]}
     others_greedy = "shortest" in marks.values() if marks else greedy
-    pieces, seen = [], set()
-    for place, token in enumerate(tokens):
-        name = found[1] if place % 2 and (found := _NAME.fullmatch(token)) else None
+    # There is a text before the first wildcard, and one after each.
+    wildcards: list[str] = []
+    texts, seen, has_repeats = [""], set(), False
+    for place, token in enumerate(_TOKEN.split(part)):
+        name = _name_in(token)
         if place % 2 == 0 or token in ("{{", "}}"):
-            pieces.append(re.escape(token[: 1 if place % 2 else None]))
-        elif name is None:
-            pieces.append(".*" if others_greedy else ".*?")
+            texts[-1] += re.escape(token[: 1 if place % 2 else None])
         elif name in known:
-            pieces.append(re.escape(known[name]))
+            texts[-1] += re.escape(known[name])
         elif name in seen:
-            pieces.append(f"(?P={name})")
+            texts[-1] += f"(?P={name})"
+            has_repeats = True
         else:
-            seen.add(name)
-            is_greedy = marks[name] == "longest" if name in marks else others_greedy
-            pieces.append(f"(?P<{name}>.+{'' if is_greedy else '?'})")
-    return re.compile("".join(pieces), re.DOTALL)
+            laziness = "" if (marks[name] == "longest" if name in marks else others_greedy) else "?"
+            wildcards.append(f"(?P<{name}>.+{laziness})" if name else f".*{laziness}")
+            texts.append("")
+            seen.update([name] if name else [])
+    steps = list(zip(wildcards, texts[1:], strict=True))
+    if len(steps) > 2 and not has_repeats:
+        return re.compile(_without_backtracking(texts[0], steps), re.DOTALL)
+    return re.compile(texts[0] + "".join(map("".join, steps)), re.DOTALL)
 
 
 def _part(text: str, known: Mapping[str, str]) -> _Part:
-    tokens = _TOKEN.split(text)
-    wildcards = [token for token in tokens[1::2] if token not in ("{{", "}}")]
-    first = _expression(tokens, known, True)
-    second = _expression(tokens, known, False) if len(wildcards) > 1 else first
-    literal = None if wildcards else text.replace("{{", "{").replace("}}", "}")
-    return _Part(text, tuple(first.groupindex), (first, second), literal)
+    count = len(_wildcards(text))
+    first = _expression(text, known, True)
+    second = _expression(text, known, False) if count > 1 else first
+    literal = None if count else text.replace("{{", "{").replace("}}", "}")
+    return _Part(tuple(first.groupindex), (first, second), literal)
 
 
 class Pattern:
-    """A pattern is a path in which `{name}` and `*` match within one part, and `**` stands for any folders."""
+    """A path in which `{name}` and `*` match within one part, and `**` stands for any folders."""
 
     def __init__(self, field: str, text: str) -> None:
         self.field, self.text = field, text
@@ -75,29 +101,40 @@ class Pattern:
         self.parts = [part for part in path.split("/") if part not in ("", ".")]
         if not self.parts or self.parts[-1] == _ANY_DEPTH or path.endswith("/"):
             raise ValueError(f"The pattern of {field!r} must end in a file's name, as in 'images/{{id}}.png'.")
-        names = []
-        for part in self.parts:
-            wildcards = [token for token in _TOKEN.findall(part) if token not in ("{{", "}}")]
-            for token in wildcards:
-                if found := _NAME.fullmatch(token):
-                    names.append(found[1])
-                elif token[0] != "*":
-                    raise ValueError(
-                        f"The pattern of {field!r}, {text!r}, has {token!r}. Write a name as {{id}}, {{id:longest}} or "
-                        "{id:shortest}, and a brace of the path itself as {{ or }}."
-                    )
-            if len(wildcards) > _MOST_WILDCARDS:
-                raise ValueError(f"The pattern of {field!r} has over {_MOST_WILDCARDS} names and stars in one part.")
-        self.names = tuple(dict.fromkeys(names))
+        if self.parts.count(_ANY_DEPTH) > _MOST_ANY_DEPTHS:
+            raise ValueError(f"The pattern of {field!r} has ** more than {_MOST_ANY_DEPTHS} times.")
+        self.names = tuple(dict.fromkeys(name for part in self.parts for name in self._checked_names(part)))
 
-    def marked(self, name: str, mark: str) -> str:
-        """Return the pattern's text with `name` marked as "longest" or "shortest"."""
-        return self.text.replace(f"{{{name}}}", f"{{{name}:{mark}}}")
+    def _checked_names(self, part: str) -> list[str]:
+        wildcards = _wildcards(part)
+        if malformed := [token for token in wildcards if token[0] != "*" and not _name_in(token)]:
+            raise ValueError(
+                f"The pattern of {self.field!r}, {self.text!r}, has {malformed[0]!r}. Write a name as {{id}}, "
+                "{id:longest} or {id:shortest}, and a brace of the path itself as {{ or }}."
+            )
+        names = list(filter(None, map(_name_in, wildcards)))
+        repeats = len(names) - len(set(names))
+        if len(wildcards) > _MOST_WILDCARDS or (repeats and len(wildcards) - repeats > _MOST_WITH_REPEATS):
+            raise ValueError(
+                f"The pattern of {self.field!r} has over {_MOST_WILDCARDS} names and stars in one part, or over "
+                f"{_MOST_WITH_REPEATS} different ones in a part that repeats a name."
+            )
+        return names
+
+    def marked(self, names: Collection[str], mark: str) -> str:
+        """Return the pattern's text with the first of `names` in each part marked as "longest" or "shortest"."""
+        parts = self.text.split("/")
+        for place, part in enumerate(parts):
+            wildcards = _wildcards(part)
+            unclear = [token for token in wildcards if token[1:-1] in names]
+            if unclear and len(wildcards) > 1 and ":" not in "".join(wildcards):
+                parts[place] = part.replace(unclear[0], f"{unclear[0][:-1]}:{mark}}}")
+        return "/".join(parts)
 
 
 @dataclass
 class _Folder:
-    """This is a folder that a pattern reaches, with the files in it that match the pattern's last part."""
+    """A folder that a pattern reaches, with the files in it that match the pattern's last part."""
 
     prefix: str
     known: dict[str, str]
@@ -106,7 +143,7 @@ class _Folder:
 
 
 class _Search:
-    """A search walks the folders of one pattern, and remembers how near it came to a match."""
+    """Walks the folders of one pattern, and remembers how near it came to a match."""
 
     def __init__(self, root: str, pattern: Pattern, greedy: bool) -> None:
         self._root, self._pattern, self._reading = root, pattern, 0 if greedy else 1
@@ -146,7 +183,13 @@ class _Search:
             return
         part = self._compiled(text, known)
         if part.literal is None:
-            names = list(filter(part.readings[0].fullmatch, self._list(prefix, not is_last, text[0] == ".")))
+            names = self._list(prefix, not is_last, text[0] == ".")
+            if len(_wildcards(text)) > 1 and max(map(len, names), default=0) > _LONGEST_DIVIDED_NAME:
+                raise DataError(
+                    f"{os.path.join(self._root, prefix)}: a name has over {_LONGEST_DIVIDED_NAME} characters, which is "
+                    f"the limit for a part with several names or stars, such as {text!r}. Shorten it, or use only one."
+                )
+            names = list(filter(part.readings[0].fullmatch, names))
         else:
             path = os.path.join(self._root, prefix, part.literal)
             is_there = (
@@ -166,22 +209,19 @@ class _Search:
         return bool(prefix) and path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve())
 
     def failure(self) -> DataError:
-        """Return the error for a pattern that matches nothing, with the paths that come nearest."""
+        """Return the error for a pattern that matches nothing, with what lies where the search ended."""
         depth, prefix = self._nearest
-        names = sorted([name + "/" for name in self._list(prefix, True)] + self._list(prefix, False))[:_MOST_COMPARED]
-        wanted = _TOKEN.sub("", self._pattern.parts[depth])
-        names.sort(key=lambda name: -difflib.SequenceMatcher(None, wanted.lower(), name.lower()).ratio())
-        found = f"The nearest paths are {listing([prefix + name for name in names[:5]])}"
-        found = found if names else f"The folder {prefix or self._root!r} is empty"
+        names = sorted([name + "/" for name in self._list(prefix, True)] + self._list(prefix, False))
+        there = f"There it finds {listing([prefix + name for name in names], 5)}" if names else "That folder is empty"
         return DataError(
             f"{self._root}: no file matches {self._pattern.text!r}, the pattern of {self._pattern.field!r}, at its "
-            f"part {self._pattern.parts[depth]!r}. {found}. "
+            f"part {self._pattern.parts[depth]!r}. {there}. "
             "Mend the pattern, or pass the folder at which it starts as root=."
         )
 
 
 class Matches(NamedTuple):
-    """These are the files of one pattern, with what each name stands for in each."""
+    """The files of one pattern, with what each name stands for in each."""
 
     paths: list[str]
     values: dict[str, list[str]]
@@ -189,7 +229,9 @@ class Matches(NamedTuple):
     has_second_reading: bool
 
 
-def _gathered(pattern: Pattern, folders: Sequence[_Folder], greedy: bool, is_ordered: bool, doubt: bool) -> Matches:
+def _gathered(
+    pattern: Pattern, folders: Sequence[_Folder], greedy: bool, is_ordered: bool, is_unclear: bool
+) -> Matches:
     paths: list[str] = []
     values: dict[str, list[str]] = {name: [] for name in pattern.names}
     for folder in folders:
@@ -197,25 +239,26 @@ def _gathered(pattern: Pattern, folders: Sequence[_Folder], greedy: bool, is_ord
         paths += [folder.prefix + name for name in files]
         for name, value in folder.known.items():
             values[name] += [value] * len(files)
-        own, other = folder.part.readings[:: 1 if greedy else -1]
-        for name in folder.part.names:
-            found = [match[name] for match in map(own.fullmatch, files) if match]
-            values[name] += found
-            if own is not other and not doubt:
-                doubt = found != [match[name] for match in map(other.fullmatch, files) if match]
-    return Matches(paths, values, doubt)
+        reading, other = folder.part.readings[:: 1 if greedy else -1]
+        if folder.part.names:
+            groups = [match.groups() for match in map(reading.fullmatch, files) if match]
+            for place, name in enumerate(folder.part.names):
+                values[name] += [group[place] for group in groups]
+            if reading is not other and not is_unclear:
+                is_unclear = groups != [match.groups() for match in map(other.fullmatch, files) if match]
+    return Matches(paths, values, is_unclear)
 
 
-def find_files(root: str, patterns: Sequence[Pattern], greedy: Sequence[bool]) -> list[Matches]:
+def find_files(root: str, patterns: Sequence[Pattern], greedy: bool) -> list[Matches]:
     """Return the files of each pattern, those of the first in natural order.
 
-    A file that several patterns match belongs to the last of them. `greedy` says of each pattern whether its earlier
-    wildcards take the most or the least.
+    A file that several patterns match belongs to the last of them. `greedy` says whether the earlier wildcards of a
+    part take the most or the least.
     """
     found: list[Matches] = []
     taken: dict[str, list[str]] = {}
-    for pattern, is_greedy in zip(patterns[::-1], greedy[::-1], strict=True):
-        search = _Search(root, pattern, is_greedy)
+    for pattern in reversed(patterns):
+        search = _Search(root, pattern, greedy)
         folders = [folder for folder in search.walk(0, pattern.start, {}) if folder.files]
         if not folders:
             raise search.failure()
@@ -224,7 +267,7 @@ def find_files(root: str, patterns: Sequence[Pattern], greedy: Sequence[bool]) -
             if later:
                 folder.files = list(set(folder.files).difference(later))
             later += folder.files
-        found.append(_gathered(pattern, folders, is_greedy, pattern is patterns[0], search.has_second_reading))
+        found.append(_gathered(pattern, folders, greedy, pattern is patterns[0], search.has_second_reading))
         if not found[-1].paths:
             raise DataError(
                 f"{root}: every file that matches {pattern.text!r}, the pattern of {pattern.field!r}, also matches a "

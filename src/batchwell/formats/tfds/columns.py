@@ -200,9 +200,8 @@ class _DecodedImages(_FeatureColumn):
 def _image_feature(records: _SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> Column:
     if not request.options.decodes:
         return image_column(_FeatureColumn(records, leaf), request, leaf.name)
-    # TFDS leaves images as they are stored.
-    request = request.with_options(exif=bool(request.options.exif))
-    request = dataclasses.replace(request, kinds={leaf.name: request.kinds.get(leaf.name, leaf.kind or "image")})
+    if leaf.kind == "mask":
+        request = dataclasses.replace(request, kinds={leaf.name: "mask", **request.kinds})
     if leaf.encoding != "image":
         return image_column(_FileViews(records, leaf), request, leaf.name)
     if leaf.lengths or leaf.dtype.kind == "f":

@@ -10,7 +10,8 @@ from numba import carray
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import kernel
 from batchwell._native.vector_kernels import empty, pointer
-from batchwell.codecs.jpeg_kernels import FACTOR, HEIGHT, STATE_WORDS, WIDTH, decode_window
+from batchwell.codecs.decoding import COLUMNS_REVERSED, ROWS_REVERSED
+from batchwell.codecs.jpeg_kernels import FACTOR, ORIENTATION, STATE_WORDS, decode_window, upright_size
 from batchwell.transforms.kernels import LENGTH, SIZE, START
 from batchwell.transforms.kernels.resize_kernels import resample_images
 
@@ -31,13 +32,18 @@ def resample_jpegs(
     address: Any = np.int64(scratch.ctypes.data)
     for index in range(len(files)):
         factor, job = files[index, FACTOR], jobs[index]
-        top, bottom = job[0, START] // factor, -(-(job[0, START] + job[0, LENGTH]) // factor)
-        left, right = job[1, START] // factor, -(-(job[1, START] + job[1, LENGTH]) // factor)
+        height, width = upright_size(files[index])
+        # The last stored row and column overhang a shrunk image, and turning it may bring them first.
+        above = -height % factor if files[index, ORIENTATION] in ROWS_REVERSED else 0
+        before = -width % factor if files[index, ORIENTATION] in COLUMNS_REVERSED else 0
+        y, x = job[0, START] + above, job[1, START] + before
+        top, bottom = y // factor, -(-(y + job[0, LENGTH]) // factor)
+        left, right = x // factor, -(-(x + job[1, LENGTH]) // factor)
         done[index] = decode_window(state, interface, files[index], (top, bottom, left, right), channels, address)
         if done[index]:
-            height, width = -(-files[index, HEIGHT] // factor), -(-files[index, WIDTH] // factor)
+            height, width = -(-height // factor), -(-width // factor)
             source = carray(pointer(address, np.uint8), (1, 1, height, width * channels))
             out = carray(pointer(outs[index], np.uint8), (1, 1, job[0, SIZE], job[1, SIZE] * channels))
             resample_images(
-                source, channels, (factor, 0, 0), jobs[index : index + 1], False, antialias, np.float32(0), out
+                source, channels, (factor, above, before), jobs[index : index + 1], False, antialias, np.float32(0), out
             )

@@ -1,0 +1,64 @@
+"""Reads the headers of NIfTI files through nibabel, and brings one volume to the orientation of another."""
+
+from __future__ import annotations
+
+from typing import IO, Any
+
+import numpy as np
+
+from batchwell._native.arrays import Array
+
+# A NIfTI file starts with the size of its header, which tells its version.
+VERSIONS = {size.to_bytes(4, order): version for version, size in ((1, 348), (2, 540)) for order in ("little", "big")}
+# Two grids are the same if their corners lie within this part of a voxel.
+_TOLERANCE = 0.1
+
+
+def read_header(stream: IO[bytes]) -> Any:
+    """Return nibabel's header of a file. Raise ValueError if it is not sound."""
+    try:
+        import nibabel
+        from nibabel.spatialimages import HeaderDataError
+        from nibabel.wrapstruct import WrapStructError
+    except ImportError as error:
+        raise ImportError("NIfTI files need nibabel. Install it with: pip install 'batchwell[nifti]'") from error
+    start = stream.read(4)
+    if start not in VERSIONS:
+        raise ValueError("it is not a NIfTI file, as the others of its field are")
+    kind = nibabel.Nifti1Header if VERSIONS[start] == 1 else nibabel.Nifti2Header
+    try:
+        header = kind(start + stream.read(kind.sizeof_hdr - 4), check=False)
+        # Each of these raises for a damaged header.
+        header.get_slope_inter(), header.get_data_shape(), header.get_data_dtype(), header.get_data_offset()
+    except (HeaderDataError, WrapStructError, KeyError) as error:
+        raise ValueError(f"its header is damaged ({error})") from error
+    if header["magic"] != kind.single_magic:
+        raise ValueError("it is only a header, whose values lie in another file")
+    return header
+
+
+def _affine(header: Any) -> Array | None:
+    """Return the map from voxels to places, or None if the header records none."""
+    # The field for the handedness may be left at 0, which stands for 1.
+    header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+    header["pixdim"][1:4] = np.abs(header["pixdim"][1:4])
+    return header.get_best_affine() if header["sform_code"] or header["qform_code"] else None
+
+
+def reoriented(values: Array, header: Any, reference: Any) -> Array | None:
+    """Return a volume with its axes ordered and directed as those of `reference`, or None if their grids differ."""
+    from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
+
+    rank, wanted = values.ndim, (*reference.get_data_shape(), 1, 1)[:3]
+    values = values.reshape(values.shape + (1,) * (3 - rank))
+    affine, reference_affine = _affine(header), _affine(reference)
+    if affine is not None and reference_affine is not None and not np.array_equal(affine, reference_affine):
+        to_reference = np.linalg.solve(reference_affine, affine)
+        turn = io_orientation(to_reference)
+        if np.isnan(turn).any():
+            return None
+        drift = to_reference @ inv_ornt_aff(turn, values.shape) - np.eye(4)
+        if (np.abs(drift) @ (*wanted, 1)).max() > _TOLERANCE:
+            return None
+        values = apply_orientation(values, turn)
+    return values.reshape(values.shape[:rank]) if values.shape[:3] == wanted else None
