@@ -39,6 +39,8 @@ _SIGNATURES = re.compile(
     re.DOTALL,
 )
 IMAGE_FORMATS = tuple(_SIGNATURES.groupindex)
+# The channels for each of a PNG's types of colour.
+PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 ORIENTATION_TAG = 274
 # In these EXIF orientations, rows and columns change places, and the rows or the columns are then in reverse.
 TRANSPOSED, ROWS_REVERSED, COLUMNS_REVERSED = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)

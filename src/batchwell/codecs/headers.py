@@ -9,7 +9,7 @@ import struct
 from typing import BinaryIO
 
 from batchwell._native.arrays import Bytes
-from batchwell.codecs.decoding import ORIENTATION_TAG, Contents, Decoding, Header
+from batchwell.codecs.decoding import ORIENTATION_TAG, PNG_CHANNELS, Contents, Decoding, Header
 
 # This much of a file usually holds its header.
 HEAD_BYTES = 1 << 16
@@ -24,7 +24,6 @@ _EXIF_START, _XMP_START = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 
 _PNG_START, _PNG_HEADER = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", struct.Struct(">16sIIBBxxB")
 _PNG_CHUNK, _SECOND_CHUNK = struct.Struct(">I4s"), 33
-PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 _PNG_METADATA = frozenset((b"eXIf", b"tEXt", b"zTXt", b"iTXt"))
 _PNG_XMP, _PNG_EXIF_AS_TEXT = b"XML:com.adobe.xmp\0", re.compile(rb"(?:Raw profile type )?exif\0")
 _PNG_ORIENTED = re.compile(rb"eXIf|exif\0|tiff:Orientation")
@@ -37,7 +36,7 @@ _UNKNOWN = 0
 def _exif_orientation(block: memoryview) -> int | None:
     """Return the orientation in an EXIF block, which is laid out as a TIFF file, or None if it has none."""
     block = block[len(_EXIF_START) :] if block[: len(_EXIF_START)] == _EXIF_START else block
-    order = "<" if block[:2] == b"II" else ">"
+    order = "<" if block[:2].tobytes() == b"II" else ">"
     with contextlib.suppress(struct.error):
         (table,) = struct.unpack_from(order + "I", block, 4)
         (count,) = struct.unpack_from(order + "H", block, table)
@@ -122,12 +121,12 @@ def _may_end_with_orientation(file: BinaryIO) -> bool:
 def read_header(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> Header:
     """Read the header, and check the size against the limit. With `file`, `data` is only its start."""
     view, turns = data.data, decoding.exif
-    is_jpeg = view[:2] == b"\xff\xd8"
+    is_jpeg = view[:2].tobytes() == b"\xff\xd8"
     header = _jpeg_header(view, turns) if is_jpeg else _png_header(view, turns)
     if header is not None:
         decoding.check_pixels(header.height, header.width)
-        is_cut = file is not None and turns and not is_jpeg and len(view) >= HEAD_BYTES
-        if header.orientation != _UNKNOWN and not (is_cut and file and _may_end_with_orientation(file)):
+        is_cut = turns and not is_jpeg and len(view) >= HEAD_BYTES
+        if header.orientation != _UNKNOWN and not (file and is_cut and _may_end_with_orientation(file)):
             return header
     from batchwell.codecs import pillow
 

@@ -31,6 +31,7 @@ from batchwell.codecs.decoding import (
     IMAGE_FORMATS,
     MOST_COLOUR_BANDS,
     ORIENTATION_TAG,
+    PNG_CHANNELS,
     BadImageError,
     Contents,
     Decoding,
@@ -41,7 +42,6 @@ from batchwell.codecs.decoding import (
     image_format,
     needs_unchanged,
 )
-from batchwell.codecs.headers import PNG_CHANNELS
 from batchwell.codecs.transparency import over_background
 
 # Named one by one, because `Image.open` also reaches plugins that run other programs, and has a global size limit.

@@ -37,9 +37,10 @@ def _wildcards(part: str) -> list[str]:
     return [token for token in _TOKEN.findall(part) if token not in ("{{", "}}")]
 
 
-def _name_in(token: str) -> str | None:
+def _name_in(token: str) -> str:
+    """Return the name in a wildcard, or nothing if it has none."""
     match = _NAME.fullmatch(token)
-    return match[1] if match else None
+    return match[1] if match else ""
 
 
 def _without_backtracking(start: str, steps: list[tuple[str, str]]) -> str:
@@ -62,21 +63,22 @@ def _expression(part: str, known: Mapping[str, str], greedy: bool) -> re.Pattern
     others_greedy = "shortest" in marks.values() if marks else greedy
     # There is a text before the first wildcard, and one after each.
     wildcards: list[str] = []
-    texts, seen, has_repeats = [""], set(), False
+    seen: set[str] = set()
+    texts, has_repeats = [""], False
     for place, token in enumerate(_TOKEN.split(part)):
         name = _name_in(token)
         if place % 2 == 0 or token in ("{{", "}}"):
             texts[-1] += re.escape(token[: 1 if place % 2 else None])
         elif name in known:
             texts[-1] += re.escape(known[name])
-        elif name in seen:
+        elif name and name in seen:
             texts[-1] += f"(?P={name})"
             has_repeats = True
         else:
             laziness = "" if (marks[name] == "longest" if name in marks else others_greedy) else "?"
             wildcards.append(f"(?P<{name}>.+{laziness})" if name else f".*{laziness}")
             texts.append("")
-            seen.update([name] if name else [])
+            seen.add(name)
     steps = list(zip(wildcards, texts[1:], strict=True))
     if len(steps) > 2 and not has_repeats:
         return re.compile(_without_backtracking(texts[0], steps), re.DOTALL)
