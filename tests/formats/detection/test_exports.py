@@ -210,6 +210,12 @@ def test_notes_beside_images_are_not_detection_data(tmp_path, folder, suffix, no
     assert not any(module.recognises(Location(tmp_path / "pets")) for module in (coco, yolo, voc))
 
 
+def test_a_folder_of_label_files_that_are_all_empty_is_detection_data(tmp_path):
+    images(tmp_path / "images", "train")
+    write(tmp_path / "labels/b.txt", "")
+    assert [boxes.shape for boxes in bw.open(tmp_path)[:]["boxes"]] == [(0, 4)] * 3
+
+
 def test_class_folders_are_not_listed(tmp_path, monkeypatch):
     for name in ("train/cat", "train/dog", "val/cat"):
         images(tmp_path / name, "train")

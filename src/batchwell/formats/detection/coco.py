@@ -180,7 +180,8 @@ def _folder_source(name: str, request: Request[Options], missing: Missing) -> So
     if "" in files and len(files) > 1:
         raise _several_files(name, every_file)
     chosen = {split: _files_to_read(name, paths, request) for split, paths in files.items()}
-    image_folders = {} if "" in files else folders.split_folders(folders.subfolder(folder) or folder)
+    has_splits = any(map(is_split_name, files))
+    image_folders = folders.split_folders(folders.subfolder(folder) or folder) if has_splits else {}
     unannotated = [split for split in image_folders if folders.stage(split) not in map(folders.stage, files)]
 
     def table_of(split: str) -> Table:

@@ -32,7 +32,9 @@ from batchwell.io.store import Unlisted
 
 _IMAGE_FOLDERS = ("images", "jpegimages")
 _IN_IMAGE_FOLDER = re.compile(rf"(.*)/(?:{'|'.join(_IMAGE_FOLDERS)})(/.*)?", re.IGNORECASE)
-_MOST_WRAPPERS, _MOST_SNIFFED, _FILES_AT_ONCE = 3, 32, 256
+_MOST_WRAPPERS, _FILES_AT_ONCE = 3, 256
+# To tell a format, up to this many files are opened, until this many are found that are not empty.
+_MOST_SNIFFED, _COMPARED_HEADS = 32, 3
 _HEAD_BYTES, _MOST_LIST_BYTES = 1 << 12, 1 << 30
 
 
@@ -187,8 +189,10 @@ class LabelFiles:
             return False
         for (images,) in self.image_folders(export).values():
             if paths := self.paired_files(images):
-                heads = filter(None, map(_head, paths[:: len(paths) // _MOST_SNIFFED + 1]))
-                if any(map(self.signature.search, itertools.islice(heads, 3))):
+                sampled = paths[:: len(paths) // _MOST_SNIFFED + 1]
+                heads = list(itertools.islice(filter(None, map(_head, sampled)), _COMPARED_HEADS))
+                # Most frames of a video may have no objects. Empty files count if they have a folder of their own.
+                if any(map(self.signature.search, heads)) or (not heads and self.folder_for(images) != images):
                     return True
         return False
 
