@@ -216,6 +216,12 @@ def test_a_folder_of_label_files_that_are_all_empty_is_detection_data(tmp_path):
     assert [boxes.shape for boxes in bw.open(tmp_path)[:]["boxes"]] == [(0, 4)] * 3
 
 
+def test_roboflows_paths_do_not_lead_to_other_data_beside_the_export(tmp_path):
+    images(tmp_path / "train/images", "valid")
+    roboflow_yolo(tmp_path / "export", "train")
+    assert_split(bw.open(tmp_path / "export/data.yaml", split="train"), "train")
+
+
 def test_class_folders_are_not_listed(tmp_path, monkeypatch):
     for name in ("train/cat", "train/dog", "val/cat"):
         images(tmp_path / name, "train")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from batchwell.formats.detection.objects import MOST_KEYPOINTS, Missing
 from batchwell.formats.layout.names import is_image_name, is_split_name
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.io.documents import load_yaml
-from batchwell.io.paths import exists, is_file, is_folder, open_binary, read_small
+from batchwell.io.paths import is_file, is_folder, open_binary, read_small
+from batchwell.io.store import Unlisted
 from batchwell.io.urls import joined, normalised
 
 # A line starts with a class and four shares of the image's size. Notes, and KITTI's labels, have words or pixels.
@@ -52,10 +54,17 @@ def is_config(path: str) -> bool:
     return all(keys.search(text) for keys in _CONFIG_KEYS)
 
 
-def _resolved(entry: str, *roots: str, test: Callable[[str], bool] = exists) -> str | None:
+def _has_content(path: str) -> bool:
+    """Tell whether this is a file, or a folder with entries. On a web server, any other path may seem a folder."""
+    with contextlib.suppress(Unlisted):
+        return is_file(path) or any(folders.contents(path))
+    return False
+
+
+def _resolved(entry: str, *roots: str, test: Callable[[str], bool] = _has_content) -> str | None:
     """Return the path of an entry. Roboflow's may start with a `../`, and CVAT's with a `data/`, that leads nowhere."""
     entry = entry.replace("\\", "/")
-    spellings = (entry, entry.removeprefix("../").removeprefix("data/"))
+    spellings = (entry.removeprefix("../"), entry, entry.removeprefix("data/"))
     return next(filter(test, (normalised(joined(root, spelling)) for spelling in spellings for root in roots)), None)
 
 
@@ -123,7 +132,7 @@ def from_config(path: str, root: str | None, export: str | None = None) -> Layou
         splits = {
             split: [_resolved(entry, start) or joined(start, entry) for entry in entries[split]] for split in entries
         }
-        if any(exists(place) for places in splits.values() for place in places):
+        if any(_has_content(place) for places in splits.values() for place in places):
             return Layout(start, splits, names, keypoints)
     if export:
         return Layout(export, LABEL_FILES.image_folders(export), names, keypoints)
