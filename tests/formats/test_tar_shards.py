@@ -1,5 +1,6 @@
 """Tests WebDataset tars against the webdataset package."""
 
+import gzip
 import io
 import json
 import pickle
@@ -13,14 +14,15 @@ import webdataset
 from PIL import Image
 
 import batchwell as bw
+from batchwell.formats.webdataset import members as tar_members
 from batchwell.io import tar_index
-from tests.support import DATA, assert_same, refused, warned
+from tests.support import DATA, assert_same, refused
 
 SHARDS = DATA / "shards"
 
 
-def png(value):
-    Image.new("RGB", (3, 2), value).save(file := io.BytesIO(), "PNG")
+def png(value, form="PNG"):
+    Image.new("RGB", (3, 2), value).save(file := io.BytesIO(), form)
     return file.getvalue()
 
 
@@ -50,6 +52,7 @@ def test_the_samples_equal_what_webdataset_gave(source):
     assert data.split("train[1shard]")[:]["key"] == batch["key"][3:]
 
 
+@pytest.mark.filterwarnings("ignore:.*left out")
 def test_odd_members_are_grouped_as_webdataset_groups_them():
     path, rows = SHARDS / "webdataset/odd.tar", json.loads((SHARDS / "webdataset.expected.json").read_text())["odd"]
     assert bw.open(path, fields=["key"])[:]["key"] == [row["__key__"] for row in rows]
@@ -113,10 +116,91 @@ def test_a_bad_member_is_named(tmp_path, name, cause):
 def test_a_sample_that_lacks_a_member(tmp_path):
     members = labelled(range(4))
     del members["2.cls"]
-    dropped, images = refused(
-        write(tmp_path / "a.tar", members), "a.tar: the sample '2' has no member for 'cls'; 1 of 4"
-    )
+    path = write(tmp_path / "a.tar", members)
+    with pytest.warns(bw.LayoutWarning, match="left out 1 of the 4 samples in a.tar"):
+        dropped, images = refused(path, "a.tar: the sample '2' has no member for 'cls'; 1 of 4")
     assert (dropped[:]["cls"].tolist(), len(images), list(images.fields)) == ([0, 1, 3], 4, ["png", "key"])
+
+
+def test_images_with_either_extension_are_one_field_in_every_split(tmp_path):
+    for name, forms in (("train.tar", ["png", "bmp", "tiff"]), ("val.tar", ["bmp", "bmp"])):
+        samples = [
+            {f"{n}.{form}": png(n, form), f"{n}.left.{form}": png(n + 9, form), f"{n}.txt": b"a"}
+            for n, form in enumerate(forms)
+        ]
+        write(tmp_path / name, [member for sample in samples for member in sample.items()])
+    batch = bw.open(tmp_path, split="all")[:]
+    assert list(batch) == ["image", "left.image", "txt", "key"]
+    assert [image[0, 0, 0] for image in [*batch["image"], *batch["left.image"]]] == [0, 1, 2, 0, 1, 9, 10, 11, 9, 10]
+    assert bw.open(tmp_path / "val.tar", fields=["image"])[1]["image"][0, 0, 0] == 1
+
+
+def test_alternatives_and_gzipped_members_give_what_webdataset_gives(tmp_path):
+    np.save(array := io.BytesIO(), np.arange(3))
+    packed = {"txt": "é".encode(), "json": b'{"n": 4}', "cls": b"7", "npy": array.getvalue(), "bin": b"\0\1"}
+    members = {}
+    for n, forms in enumerate([["png"], ["png", "ppm"], ["ppm"]]):
+        members |= {f"{n}.{form}": png(10 * n + len(form) + place, form) for place, form in enumerate(forms)}
+        members |= {
+            f"{n}.{field}.gz": gzip.compress(content[:1]) + gzip.compress(content[1:])
+            for field, content in packed.items()
+        }
+    path, names = write(tmp_path / "a.tar", members), ["ppm;jpg;png", *(f"{field}.gz" for field in packed)]
+    with open(path, "rb") as file:
+        samples = webdataset.tariterators.group_by_keys(
+            webdataset.tariterators.tar_file_expander([{"url": "a", "stream": file}])
+        )
+        expected = list(webdataset.to_tuple(*names)(webdataset.decode("rgb8")(samples)))
+    for ours, theirs in zip(bw.open(path, fields=names), expected, strict=True):
+        np.testing.assert_equal([*list(ours.values())[:-1], ours["bin.gz"].tobytes()], theirs)
+    assert bw.open(path, fields=["json.gz/n"])[:]["json.gz/n"].tolist() == [4] * 3
+    assert bw.open(path, fields=["txt.gz"], decode=False)[0]["txt.gz"].tobytes() == members["0.txt.gz"]
+    with pytest.warns(bw.LayoutWarning, match="left out 2"):
+        *_, first_image = refused(path, "has no member for 'ppm'")
+    assert [image[0, 0, 0] for image in first_image[:]["image"]] == [3, 13, 23]
+    with pytest.raises(bw.DataError, match="not of one kind"):
+        bw.open(path, fields=["png;txt.gz"])
+
+
+def test_a_gzipped_member_is_verified_and_bounded(tmp_path, monkeypatch):
+    monkeypatch.setattr(tar_members, "_MOST_GUNZIPPED_BYTES", 1000)
+    sound = gzip.compress(b"sound")
+    members = {"0.txt.gz": sound, "1.txt.gz": sound[:-5] + b"x" + sound[-4:], "2.txt.gz": gzip.compress(bytes(1001))}
+    data = bw.open(write(tmp_path / "corpus.tar", members))
+    assert data[0] == {"txt.gz": "sound", "key": "0"}
+    for row, cause in ((1, "CRC check failed"), (2, "over 1,000 bytes")):
+        with pytest.raises(bw.DataError, match=f"row {row}, member .*{cause}"):
+            data[row]
+
+
+@pytest.mark.parametrize("names", [["train1.txt", "test1.txt"], ["part-0.json", "part-1.json"], ["a.txt", "b.txt"]])
+def test_lone_members_are_samples_only_if_numbered_as_such(tmp_path, names):
+    (samples,) = refused(write(tmp_path / "a.tar", dict.fromkeys(names, b"1")), "one sample or hold many")
+    assert len(samples) == 2
+
+
+def test_a_table_beside_unlabelled_samples_is_not_skipped(tmp_path):
+    members = {"README.md": b"hello", "1.txt": b"good", "2.txt": b"bad", "3.txt": b"fair"}
+    assert len(bw.open(write(tmp_path / "a.tar", members))) == 3
+    with pytest.raises(bw.DataError, match="has no member"):
+        bw.open(write(tmp_path / "b.tar", {**members, "labels.csv": b"1,0"}))
+
+
+def test_notes_are_skipped_and_links_are_not(tmp_path):
+    path = write(tmp_path / "a.tar", {"README.md": b"hello", **labelled(range(3)), "stats.json": b"{}"})
+
+    def link(key, kind):
+        with tarfile.open(path, "a") as archive:
+            for field in ("png", "cls"):
+                info = tarfile.TarInfo(f"{key}.{field}")
+                info.type, info.linkname = kind, f"1.{field}"
+                archive.addfile(info)
+
+    link("hard", tarfile.LNKTYPE)
+    assert (list(bw.open(path).fields), bw.open(path)[:]["cls"].tolist()) == (["png", "cls", "key"], [0, 1, 2, 1])
+    link("soft", tarfile.SYMTYPE)
+    with pytest.raises(bw.DataError, match="the sample 'soft' has no member"):
+        bw.open(path)
 
 
 def test_members_that_lie_apart_are_put_in_order_by_the_advice(tmp_path):
@@ -161,10 +245,17 @@ def test_a_compressed_or_absent_shard_among_others_is_named(tmp_path):
         bw.open(tmp_path)
 
 
-def test_class_folders_with_notes_may_be_either(tmp_path):
-    members = {"cat": None, "cat/1.png": png(1), "cat/1.txt": b"a", "dog": None, "dog/2.png": png(2), "dog/2.txt": b"b"}
-    _, (samples, folders) = warned(write(tmp_path / "pets.tar", members), "2 folders may be classes")
+@pytest.mark.parametrize("listed", [{}, {"cat": None, "dog": None}])
+def test_class_folders_with_notes_may_be_either(tmp_path, listed):
+    members = {**listed, "cat/1.png": png(1), "cat/1.txt": b"a", "dog/2.png": png(2), "dog/2.txt": b"b"}
+    samples, folders = refused(write(tmp_path / "pets.tar", members), "'cat', 'dog' may be classes")
     assert (list(samples.fields), folders.fields["label"].classes) == (["png", "txt", "key"], ("cat", "dog"))
+
+
+@pytest.mark.parametrize("names", [["pos/1.txt", "neg/2.txt"], ["train/1.cls", "test/2.cls"]])
+def test_the_folders_of_other_members_are_not_lost_in_silence(tmp_path, names):
+    (samples,) = refused(write(tmp_path / "a.tar", dict.fromkeys(names, b"1")), "may be classes or splits")
+    assert len(samples) == 2
 
 
 def test_numbered_images_are_no_samples(tmp_path):

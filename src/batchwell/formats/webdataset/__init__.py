@@ -2,59 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from batchwell.dataset.doubts import Doubt
-from batchwell.dataset.table import Source
+from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
-from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.layout.shards import only_files, source_of_splits, splits_in_folder, splits_of_given
 from batchwell.formats.layout.signatures import foreign
 from batchwell.formats.webdataset.members import Options, table_of
-from batchwell.formats.webdataset.samples import INTEGER_EXTENSIONS, holds_samples, key_and_field
+from batchwell.formats.webdataset.recognition import is_shard
+from batchwell.formats.webdataset.samples import Samples, image_alternatives
 from batchwell.io.fetching import concurrently
 from batchwell.io.paths import file_at
-from batchwell.io.tar_index import FOLDER, REGULAR, is_tar, tar_members
+from batchwell.io.tar_index import is_tar
 from batchwell.io.urls import as_path, is_url
-
-_SHARD_NAME = re.compile(r"(.*[-_.])?[0-9]{3,}\.tar")
-
-
-def _is_shard(path: str) -> bool:
-    file = file_at(path)
-    if not is_tar(file):
-        return False
-    members = tar_members(file)
-    # A tar that was made of a folder has an entry for it, which the writers of shards leave out.
-    is_numbered = _SHARD_NAME.fullmatch(os.path.basename(path)) and FOLDER not in members.kinds
-    return bool(is_numbered) or holds_samples(members)
 
 
 def recognises(location: Location) -> bool:
     """Tell whether this is a tar of samples, rather than of a folder, or is a folder of such tars."""
     path = str(location.path)
-    if location.is_file() and _is_shard(path):
+    if location.is_file() and is_shard(path):
         return True
     names = only_files(path, (".tar",)) if location.is_folder() else []
-    return bool(names) and _is_shard(os.path.join(path, names[0]))
-
-
-def _folder_doubts(path: str) -> list[Doubt]:
-    """Return a doubt if a tar may be class folders, with a file of notes beside each image."""
-    members = tar_members(file_at(path))
-    names = [name for name, kind in zip(members.names, members.kinds.tolist(), strict=True) if kind == REGULAR]
-    folders = {name.rpartition("/")[0] for name in names if is_image_name(name)}
-    fields = {found[1] for found in map(key_and_field, names) if found}
-    if FOLDER not in members.kinds or len(folders) < 2 or not fields.isdisjoint(INTEGER_EXTENSIONS):
-        return []
-    cause = f"the members are read as samples by their keys, but the {len(folders):,} folders may be classes."
-    return [
-        Doubt(cause, [({"format": "tar"}, "a field for each extension"), ({"format": "folder"}, "labelled images")])
-    ]
+    return bool(names) and is_shard(os.path.join(path, names[0]))
 
 
 def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]) -> Source:
@@ -65,7 +39,30 @@ def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]
         if not is_plain:
             cause = foreign(as_path(path)) or "this is not a tar, or is cut short. Fetch it again."
             raise DataError(f"{path}: {cause}")
-    return source_of_splits(name, "tar", splits, lambda paths: table_of(list(map(file_at, paths)), request))
+
+    @functools.cache
+    def samples_in(*paths: str) -> Samples:
+        return Samples(list(map(file_at, paths)))
+
+    # Fields are named from all the splits. One that is at fault raises again when its table is made.
+    sound_splits, dropped = [], []
+    for paths in splits.values():
+        with contextlib.suppress(DataError):
+            sound_splits.append(samples_in(*paths))
+    images = image_alternatives(sound_splits)
+
+    def table_in(paths: list[str]) -> Table:
+        samples = samples_in(*paths)
+        table = table_of(samples, images, request)
+        if len(table) < len(samples):
+            where = os.path.basename(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
+            dropped.append(
+                f"missing='drop' left out {len(samples) - len(table):,} of the {len(samples):,} samples in {where}."
+            )
+        return table
+
+    source = source_of_splits(name, "tar", splits, table_in)
+    return replace(source, skipped=[member for samples in sound_splits for member in samples.skipped], dropped=dropped)
 
 
 def describe(location: Location, request: Request[Options]) -> Source:
@@ -75,11 +72,10 @@ def describe(location: Location, request: Request[Options]) -> Source:
     path = str(location.path)
     names = only_files(path, (".tar",)) if location.is_folder() else []
     if names:
-        splits, doubts = splits_in_folder(path, names)
-        return replace(_describe(path, splits, request), doubts=doubts)
+        return _describe(path, splits_in_folder(path, names)[0], request)
     if not location.is_file():
         raise DataError(f"{path}: the folder holds no tars, or holds images or arrays too. Pass a glob of the tars.")
-    return replace(_describe(path, splits_of_given([path]), request), doubts=_folder_doubts(path))
+    return _describe(path, splits_of_given([path]), request)
 
 
 def describe_together(locations: Sequence[Location], request: Request[Options]) -> Source:

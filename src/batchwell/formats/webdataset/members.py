@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import gzip
+import io
 import json
 import re
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Bytes, Rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.field import TEXT, Field, is_text
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Table
-from batchwell.errors import unknown
+from batchwell.errors import DataError, unknown
 from batchwell.formats.api import FieldLabelOptions, LabelOptions, Request, option
 from batchwell.formats.columns.array_files import array_members
 from batchwell.formats.columns.class_names import with_given_classes
@@ -27,16 +30,23 @@ from batchwell.formats.columns.spans import BYTES, FileGroup, Parsed, SpanColumn
 from batchwell.formats.layout.names import IMAGE_EXTENSIONS
 from batchwell.formats.webdataset.samples import INTEGER_EXTENSIONS, KEY, Samples
 from batchwell.io.context import ReadContext
-from batchwell.io.store import File
 
-_TEXT_EXTENSIONS, _JSON_EXTENSIONS = ("txt", "text", "transcript", "caption"), ("json", "jsn")
+_EXTENSIONS = {
+    "image": IMAGE_EXTENSIONS,
+    "npy": {"npy"},
+    "nii": {"nii"},
+    "integer": INTEGER_EXTENSIONS,
+    "json": {"json", "jsn"},
+    "text": {"txt", "text", "transcript", "caption"},
+}
 _INTEGER = re.compile(rb"\s*[-+]?[0-9]{1,18}\s*")
 _PROBED_ROWS = 64
+_MOST_GUNZIPPED_BYTES, _PIECE_BYTES = 1 << 28, 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(FieldLabelOptions):
-    """These are the options of WebDataset tars."""
+    """Options of WebDataset tars."""
 
     missing: Literal["error", "drop"] | None = option(
         "Tar shards: error, or drop to leave out samples that lack a member.", metavar="WHAT"
@@ -45,7 +55,7 @@ class Options(FieldLabelOptions):
 
 
 class _Members(SpanColumn):
-    """This has the bytes of one member of each sample."""
+    """The bytes of one member of each sample."""
 
     def __init__(self, group: FileGroup, name: str, keys: TextColumn, spans: Rows) -> None:
         super().__init__(group, name, BYTES)
@@ -69,6 +79,24 @@ class _Members(SpanColumn):
 
     def locate(self, row: int) -> str:
         return f"{self._group.locate(row)}, member {f'{self._keys.at(row)}.{self._name}'!r}"
+
+
+class _Gunzipped(Parsed):
+    def __init__(self, base: Column) -> None:
+        super().__init__(base, BYTES)
+
+    def parse(self, sample: object) -> Bytes:
+        assert isinstance(sample, np.ndarray)
+        content = bytearray()
+        try:
+            with gzip.GzipFile(fileobj=io.BytesIO(sample.data)) as stream:
+                while len(content) <= _MOST_GUNZIPPED_BYTES and (piece := stream.read1(_PIECE_BYTES)):
+                    content += piece
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError(f"it cannot be unpacked with gzip: {error}. Restore the tar from its source.") from None
+        if len(content) > _MOST_GUNZIPPED_BYTES:
+            raise ValueError(f"it unpacks to over {_MOST_GUNZIPPED_BYTES:,} bytes. Pass decode=False to get it packed.")
+        return np.frombuffer(content, np.uint8)
 
 
 class _Integers(Parsed):
@@ -95,7 +123,7 @@ class _Json(Parsed):
 
 
 class _JsonValue(Parsed):
-    """This has the value under some keys of each row's JSON, with the type that the first few show."""
+    """The value under some keys of each row's JSON, with the type that the first few show."""
 
     def __init__(self, base: Column, keys: tuple[str, ...]) -> None:
         super().__init__(base, OBJECTS, keys)
@@ -130,41 +158,61 @@ class _JsonValue(Parsed):
         return digest(super().cache_key(), *self._keys)
 
 
-def _decoded(members: _Members, name: str, request: Request[LabelOptions]) -> Column:
-    extension = name.removesuffix(".gz" if name.endswith("nii.gz") else "").rpartition(".")[2]
-    if extension in IMAGE_EXTENSIONS:
-        return image_column(members, request, name)
-    if extension in ("npy", "nii") and request.options.decodes:
-        return array_members(members, members.sizes, is_npy=extension == "npy")
-    if extension in INTEGER_EXTENSIONS:
-        return _Integers(members)
-    if extension in _JSON_EXTENSIONS:
-        return _Json(members)
-    return Utf8(members) if extension in _TEXT_EXTENSIONS else members
+def _content_of(field: str) -> str:
+    """Return what a member holds, by its extension: a key of _EXTENSIONS, or "bytes"."""
+    extension = field.removesuffix(".gz").rpartition(".")[2]
+    return next((content for content, extensions in _EXTENSIONS.items() if extension in extensions), "bytes")
 
 
-def _member_of(name: str, fields: Sequence[str]) -> str | None:
-    """Return the member from which a field is read: its own, or the JSON of a name such as "json/label"."""
-    member = name.partition("/")[0]
-    return member if member in fields and (member == name or member.endswith(_JSON_EXTENSIONS)) else None
+def _column(
+    members: _Members, fields: Sequence[str], request: Request[LabelOptions], name: str, as_text: bool
+) -> Column:
+    """Return the column `name`, decoded from members that each have one of `fields`."""
+    if len({(_content_of(field), field.endswith(".gz")) for field in fields}) > 1:
+        raise DataError(
+            f"{members.paths()[0]}: the members {name!r} are not of one kind. Give each a field of its own."
+        )
+    content, is_packed = "text" if as_text else _content_of(fields[0]), fields[0].endswith(".gz")
+    json_keys = tuple(name.split("/")[1:])
+    if content in ("npy", "nii") and request.options.decodes:
+        return array_members(members, members.sizes, is_npy=content == "npy")
+    if is_packed and not (request.options.decodes or as_text or json_keys):
+        return members
+    unpacked = _Gunzipped(members) if is_packed else members
+    match content:
+        case "image":
+            return image_column(unpacked, request, name)
+        case "integer":
+            return _Integers(unpacked)
+        case "json":
+            return _JsonValue(_Json(unpacked), json_keys) if json_keys else _Json(unpacked)
+        case "text":
+            return Utf8(unpacked)
+    return unpacked
 
 
-def table_of(files: Sequence[File], request: Request[Options]) -> Table:
-    """Return the samples of some tars, with the fields that are asked for."""
-    samples, where, options = Samples(files), files[0].path, request.options
-    names = [name for name in request.fields or samples.fields if name != KEY]
-    if not all(_member_of(name, samples.fields) for name in names):
+def _members_of(name: str, samples: Samples, images: Mapping[str, str]) -> list[str]:
+    """Return the fields of the tars from which a name such as "cls", "jpg;png" or "json/label" is read."""
+    alternatives, is_json_value, _ = images.get(name, name).partition("/")
+    fields = [field for field in alternatives.split(";") if field in samples.fields]
+    return [field for field in fields if _content_of(field) == "json"] if is_json_value else fields
+
+
+def table_of(samples: Samples, images: Mapping[str, str], request: Request[Options]) -> Table:
+    """Return some samples with the fields that are asked for. `images` has the names that stand for alternatives."""
+    where, options = samples.files[0].path, request.options
+    merged = {field: name for name, fields in images.items() if ";" in fields for field in fields.split(";")}
+    offered = list(dict.fromkeys(merged.get(field, field) for field in samples.fields))
+    members = {name: _members_of(name, samples, images) for name in request.fields or offered if name != KEY}
+    if not all(members.values()):
         # `open` then reports the unknown name, with these to choose from.
-        names = list(dict.fromkeys([*samples.complete_fields(), *(n for n in names if _member_of(n, samples.fields))]))
-    wanted = list(dict.fromkeys(name.partition("/")[0] for name in names))
+        known = [*samples.complete(samples.fields), *filter(members.get, members)]
+        members = {name: _members_of(name, samples, images) for name in known}
+    wanted = list(dict.fromkeys(map(";".join, members.values())))
     lengths, keys, spans = samples.select(wanted, options.missing == "drop")
-    group, text = FileGroup(files, lengths), columns_named(options.text, "text", samples.fields, where)
+    group, text = FileGroup(samples.files, lengths), columns_named(options.text, "text", samples.fields, where)
     columns: dict[str, Column] = {}
-    for name in names:
-        member, *inner = name.split("/")
-        stored = _Members(group, member, keys, spans[member])
-        if inner:
-            columns[name] = _JsonValue(_Json(stored), tuple(inner))
-        else:
-            columns[name] = Utf8(stored) if name in text else _decoded(stored, name, request)
-    return group.table({**with_given_classes(columns, request.options.classes, where), KEY: keys}, keys)
+    for name, fields in members.items():
+        stored = _Members(group, ";".join(fields), keys, spans[";".join(fields)])
+        columns[name] = _column(stored, fields, request, name, name in text)
+    return group.table({**with_given_classes(columns, options.classes, where), KEY: keys}, keys)

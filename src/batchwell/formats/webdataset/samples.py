@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
-from batchwell.dataset.doubts import Choice, ambiguous
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError, listing
-from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.layout.names import IMAGE_EXTENSIONS
+from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.io.store import File
-from batchwell.io.tar_index import REGULAR, TarMembers, for_each_tar
+from batchwell.io.tar_index import FOLDER, HARD_LINK, REGULAR, TarMembers, for_each_tar
 
-KEY = "key"
+KEY, IMAGE = "key", "image"
 INTEGER_EXTENSIONS = frozenset({"cls", "cls2", "class", "count", "index", "inx", "id"})
 
 _MOST_FIELDS = 256
@@ -35,52 +34,75 @@ def key_and_field(name: str) -> tuple[str, str] | None:
     return name[:dot], name[dot + 1 :].lower()
 
 
-def holds_samples(members: TarMembers) -> bool:
-    """Tell whether most of the keys have a number, or the same two kinds of member."""
-    pairs = {found for found in map(key_and_field, members.names) if found}
-    # The images cat.1.jpg and cat.2.jpg are of one kind.
-    counts = Counter(field for _, field in {(key, field.lstrip("0123456789.")) for key, field in pairs})
-    keys = len({key for key, _ in pairs})
-    usual = [field for field, count in counts.items() if 2 * count > keys]
-    return not INTEGER_EXTENSIONS.isdisjoint(usual) or (len(usual) > 1 and keys > 1)
+def is_image_field(field: str) -> bool:
+    """Tell whether a field, such as "jpg" or "seg.png", holds images."""
+    return field.rpartition(".")[2] in IMAGE_EXTENSIONS
 
 
 class _Shard(NamedTuple):
-    """This has a tar's samples. For each field it has a row of offsets and one of sizes, which are -1 where absent."""
+    """A tar's samples. For each field it has a row of offsets and one of sizes, which are -1 where absent."""
 
     file: File
     keys: TextColumn
     spans: dict[str, Rows]
+    # The names of members that belong to no sample.
+    skipped: list[str]
 
-    def having(self, field: str) -> Array:
-        return self.spans[field][1] >= 0 if field in self.spans else np.zeros(len(self.keys), bool)
+    def spans_of(self, alternatives: str) -> Rows:
+        """Return the span of the first member that each sample has of a field such as "jpg;png"."""
+        spans = np.full((2, len(self.keys)), _ABSENT, np.int64)
+        for field in alternatives.split(";"):
+            if field in self.spans:
+                spans = np.where(spans == _ABSENT, self.spans[field], spans)
+        return spans
+
+    def having(self, alternatives: str) -> Array:
+        return self.spans_of(alternatives)[1] != _ABSENT
+
+
+def _without_notes(file: File, keys: list[str], spans: dict[str, Rows], rows_with: dict[str, list[int]]) -> _Shard:
+    """Leave out each key, such as that of README.md, that has no image and shares no field with another."""
+    lone_rows = {field: rows[0] for field, rows in rows_with.items() if len(rows) == 1 and not is_image_field(field)}
+    if len({IMAGE if is_image_field(field) else field for field in spans.keys() - lone_rows.keys()}) < 2:
+        # A lone table or list may hold the only labels of such samples.
+        lone_rows = {field: row for field, row in lone_rows.items() if field == "md"}
+    is_sample = np.zeros(len(keys), bool)
+    for field in spans.keys() - lone_rows.keys():
+        is_sample[rows_with[field]] = True
+    notes = {field: row for field, row in lone_rows.items() if not is_sample[row] and keys.count(keys[row]) == 1}
+    rows = list(notes.values())
+    kept_keys = (key for row, key in enumerate(keys) if row not in rows) if rows else keys
+    kept_spans = {field: np.delete(spans[field], rows, axis=1) for field in spans if field not in notes}
+    return _Shard(file, TextColumn(kept_keys), kept_spans, [f"{keys[row]}.{field}" for field, row in notes.items()])
 
 
 def _grouped(file: File, members: TarMembers) -> _Shard:
     keys: list[str] = []
-    found: dict[str, tuple[list[int], list[int]]] = {}
-    for place in np.flatnonzero(members.kinds == REGULAR).tolist():
+    by_field: dict[str, tuple[list[int], list[int]]] = {}
+    for place in np.flatnonzero(members.kinds != FOLDER).tolist():
         if (divided := key_and_field(members.names[place])) is None:
             continue
         key, field = divided
         if not keys or keys[-1] != key:
             keys.append(key)
-        rows, places = found.get(field) or found.setdefault(field, ([], []))
+        rows, places = by_field.get(field) or by_field.setdefault(field, ([], []))
         if rows and rows[-1] == len(keys) - 1:
             raise DataError(f"{file.path}: the sample {key!r} has two members for {field!r}. Keep one of them.")
-        if len(found) > _MOST_FIELDS or field == KEY:
-            raise ambiguous(
+        if len(by_field) > _MOST_FIELDS or field == KEY:
+            raise Refusal(
                 file.path,
                 f"a key ends at the first dot of a name, so {members.names[place]!r} gives the field {field!r}, which "
                 f"is reserved or is over the limit of {_MOST_FIELDS} fields. Rename the members.",
-                [({"format": "folder"}, "reads the tar as a folder")] * is_image_name(members.names[place]),
+                [({"format": "folder"}, "reads the tar as a folder")] if is_image_field(field) else [],
             )
         rows.append(len(keys) - 1)
         places.append(place)
-    spans = {field: np.full((2, len(keys)), _ABSENT, np.int64) for field in found}
-    for field, (rows, places) in found.items():
-        spans[field][:, rows] = members.offsets[places], members.sizes[places]
-    return _Shard(file, TextColumn(keys), spans)
+    # A symbolic link or a sparse file has no bytes to read, so its sample lacks that member.
+    every_span = np.where(np.isin(members.kinds, (REGULAR, HARD_LINK)), [members.offsets, members.sizes], _ABSENT)
+    spans = {field: np.full((2, len(keys)), _ABSENT, np.int64) for field in by_field}
+    for field, (rows, places) in by_field.items():
+        spans[field][:, rows] = every_span[:, places]
+    return _without_notes(file, keys, spans, {field: rows for field, (rows, _) in by_field.items()})
 
 
 def _refuse_if_apart(shard: _Shard, wanted: Collection[str], whole: Array, drops: bool) -> None:
@@ -100,30 +122,44 @@ def _refuse_if_apart(shard: _Shard, wanted: Collection[str], whole: Array, drops
 
 
 class Samples:
-    """These are the samples of some tars, end to end."""
+    """The samples of some tars, end to end. A field may have alternatives, as "jpg;png" does."""
 
     def __init__(self, files: Sequence[File]) -> None:
+        self.files = files
         self._shards: list[_Shard] = []
         for_each_tar(files, lambda file, members: self._shards.append(_grouped(file, members)))
         self.fields = list(dict.fromkeys(field for shard in self._shards for field in shard.spans))
         if not self.fields:
             raise DataError(f"{files[0].path}: no member is named KEY.EXTENSION, as those of a sample are.")
+        self.skipped = [f"{shard.file.path}/{name}" for shard in self._shards for name in shard.skipped]
 
-    def complete_fields(self) -> list[str]:
-        """Return the fields that every sample has."""
-        return [field for field in self.fields if all(shard.having(field).all() for shard in self._shards)]
+    def __len__(self) -> int:
+        return sum(len(shard.keys) for shard in self._shards)
 
-    def _lack(self, shard: _Shard, wanted: Collection[str], masks: Sequence[Array]) -> DataError:
-        row = int(np.argmin(masks[self._shards.index(shard)]))
+    def complete(self, fields: Iterable[str]) -> list[str]:
+        """Return those of `fields` that every sample has."""
+        return [field for field in fields if all(shard.having(field).all() for shard in self._shards)]
+
+    def has_at_most_one_of(self, fields: Sequence[str]) -> bool:
+        """Tell whether no sample has two of `fields`."""
+        return all((np.sum([shard.having(field) for field in fields], axis=0) <= 1).all() for shard in self._shards)
+
+    def _lack(self, shard: _Shard, whole: Array, wanted: Collection[str], kept: int) -> Refusal:
+        row = int(np.argmin(whole))
         lacking = [field for field in wanted if not shard.having(field)[row]]
-        kept, total = sum(int(mask.sum()) for mask in masks), sum(map(len, masks))
-        shared = [field for field in self.complete_fields() if field in wanted]
-        choices: list[Choice] = [({"missing": "drop"}, f"the {kept:,} samples that have every member")] * bool(kept)
-        choices += [({"fields": [*shared, KEY]}, "every sample, with what they all have")] * bool(shared)
-        return ambiguous(
+        choices: list[Choice] = []
+        if kept:
+            choices.append(({"missing": "drop"}, f"the {kept:,} samples that have every member"))
+        if shared := self.complete(wanted):
+            choices.append(({"fields": [*shared, KEY]}, "every sample, with what they all have"))
+        images = ";".join(filter(is_image_field, wanted))
+        if images not in wanted and not any(map(is_image_field, shared)) and self.complete([images]):
+            fields = {IMAGE: images, **{field: field for field in [*shared, KEY]}}
+            choices.append(({"fields": fields}, "every sample, with the first of these images that it has"))
+        return Refusal(
             shard.file.path,
-            f"the sample {shard.keys.at(row)!r} has no member for {listing(lacking)}; {total - kept:,} of {total:,} "
-            "samples lack one. A key ends at the first dot of a name. Add the members, or choose some with fields=.",
+            f"the sample {shard.keys.at(row)!r} has no member for {listing(lacking)}; {len(self) - kept:,} of "
+            f"{len(self):,} samples lack one. A key ends at the first dot of a name, and a symbolic link is no member.",
             choices,
         )
 
@@ -140,11 +176,23 @@ class Samples:
         for shard, mask in lacking:
             _refuse_if_apart(shard, wanted, mask, drops)
         if lacking and not (drops and any(mask.any() for mask in masks)):
-            raise self._lack(lacking[0][0], wanted, masks)
+            raise self._lack(*lacking[0], wanted, sum(int(mask.sum()) for mask in masks))
         kept = [(shard, np.flatnonzero(mask)) for shard, mask in zip(self._shards, masks, strict=True)]
         keys = TextColumn(shard.keys.at(row) for shard, rows in kept for row in rows.tolist())
         spans = {
-            field: np.concatenate([shard.spans[field][:, rows] for shard, rows in kept if len(rows)], axis=1)
-            for field in wanted
+            field: np.concatenate([shard.spans_of(field)[:, rows] for shard, rows in kept], axis=1) for field in wanted
         }
         return [len(rows) for _, rows in kept], keys, spans
+
+
+def image_alternatives(splits: Collection[Samples]) -> dict[str, str]:
+    """Return names such as "image" and "left.image", each for the image extensions of which no sample has two."""
+    by_name: dict[str, list[str]] = {}
+    fields = dict.fromkeys(field for samples in splits for field in samples.fields)
+    for field in filter(is_image_field, fields):
+        by_name.setdefault(field[: field.rfind(".") + 1] + IMAGE, []).append(field)
+    return {
+        name: ";".join(alternatives)
+        for name, alternatives in by_name.items()
+        if name not in fields and all(samples.has_at_most_one_of(alternatives) for samples in splits)
+    }
