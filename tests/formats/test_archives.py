@@ -5,8 +5,10 @@ import os
 import pickle
 import shutil
 import struct
+import subprocess
 import tarfile
 import zipfile
+import zlib
 
 import h5py
 import numpy as np
@@ -144,6 +146,74 @@ def test_names_in_utf_8_that_do_not_say_so(folder, tmp_path):
             content[at + 9] = 0
     (tmp_path / "stored.zip").write_bytes(content)
     assert bw.open(tmp_path / "stored.zip").fields["label"].classes == ("cat", "été")
+
+
+def test_names_in_the_unicode_path_field(folder, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for stored, named_for, name in (("AA", "猫".encode("gbk"), "猫"), ("dog", b"renamed since", "狗")):
+            field = struct.pack("<BI", 1, zlib.crc32(named_for + b"/a.png")) + f"{name}/a.png".encode()
+            member = zipfile.ZipInfo(f"{stored}/a.png")
+            member.extra = struct.pack("<HHB", 0x5455, 1, 0) + struct.pack("<HH", 0x7075, len(field)) + field
+            archive.writestr(member, (folder / "images/a.png").read_bytes())
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"AA/", "猫/".encode("gbk")))
+    assert bw.open(tmp_path / "a.zip").fields["label"].classes == ("dog", "猫")
+
+
+def test_a_v7_tar_and_a_zip_with_a_marker(folder, tmp_path):
+    subprocess.run(["tar", "--format=v7", "-cf", tmp_path / "v7.tar", "-C", folder / "images", "."], check=True)
+    (tmp_path / "a.zip").write_bytes(b"PK00" + packed(folder / "images", tmp_path / "stored.zip").read_bytes())
+    for name in ("v7.tar", "a.zip"):
+        assert_same(bw.open(tmp_path / name)[:], bw.open(folder / "images")[:])
+
+
+def damaged(path, sound, changed):
+    content = path.read_bytes()
+    assert sound in content
+    path.write_bytes(content.replace(sound, changed, 1))
+    return path
+
+
+def test_a_stored_image_is_verified_and_can_be_skipped(tmp_path):
+    (tmp_path / "set").mkdir()
+    for value in range(1, 7):
+        Image.new("RGB", (200, 200), (value,) * 3).save(tmp_path / f"set/{value}.tiff")
+    data = bw.open(damaged(packed(tmp_path / "set", tmp_path / "stored.zip"), b"\5" * 99, b"\0" * 99))
+    with pytest.raises(bw.DataError, match=r"stored\.zip/5\.tiff.*checksum"):
+        pickle.loads(pickle.dumps(data))[:]
+    (batch,) = bw.Loader(data, 6, max_errors=1)
+    assert batch["valid"].tolist() == [True, True, True, True, False, True]
+
+
+@pytest.mark.parametrize("width", [4, 100_000])
+def test_a_stored_zarr_chunk_is_verified(tmp_path, width):
+    values = np.arange(1, 9, dtype="u1").repeat(width).reshape(8, width)
+    zarr.open_group(tmp_path / "a.zarr", mode="w").create_array("x", data=values, chunks=(4, width), compressors=None)
+    data = bw.open(damaged(packed(tmp_path / "a.zarr", tmp_path / "stored.zip"), b"\7" * 4, b"\0" * 4))
+    assert_same(data[:4]["x"], values[:4])
+    with pytest.raises(bw.DataError, match="checksum"):
+        data[:]
+
+
+def test_a_stored_table_is_verified(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.csv", "x,y\n" + "".join(f"{row},{row % 7}\n" for row in range(200_000)))
+    with pytest.raises(bw.DataError, match="checksum"):
+        bw.open(damaged(tmp_path / "a.zip", b"\n150000,", b"\n150001,"))[:]
+
+
+@pytest.mark.parametrize(("dtype", "order"), [("<i4", "C"), (">i4", "C"), ("<i4", "F")])
+@pytest.mark.parametrize("source", ["part1.npz", "part*.npz"])
+def test_an_array_of_a_stored_npz_is_verified_once_all_of_it_is_read(tmp_path, dtype, order, source):
+    values = np.arange(40_000, dtype=dtype).reshape(20, 2000).copy(order)
+    for number in range(2):
+        np.savez(tmp_path / f"part{number}.npz", x=values, y=np.arange(20))
+    assert_same(bw.open(str(tmp_path / source))[:]["x"][-20:], values.astype("i4"))
+    damaged(tmp_path / "part1.npz", np.array(30_000, dtype).tobytes(), bytes(4))
+    for read in (lambda data: data[:], lambda data: list(bw.Loader(data, 3, shuffle=True, num_workers=0))):
+        data = bw.open(str(tmp_path / source))
+        assert data.select("y")[:]["y"][-1] == 19
+        with pytest.raises(bw.DataError, match=r"part1\.npz: the array 'x' fails its checksum"):
+            read(data)
 
 
 def test_no_name_reaches_outside_its_archive(folder, tmp_path):

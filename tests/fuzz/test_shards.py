@@ -119,8 +119,9 @@ def test_tar(tmp_path, form):
     assert counts == {0, 3}
 
 
-def test_zip(tmp_path):
-    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_zip(tmp_path, method):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
         for name in ("cat/1.png", "cat/2.png", "dog/é.png"):
             archive.writestr(name, b"pixels" * 9)
     counts = set()

@@ -9,6 +9,7 @@ import lzma
 import stat
 import struct
 import warnings
+import weakref
 import zipfile
 import zlib
 from collections import Counter
@@ -42,7 +43,9 @@ _ZIP_ERRORS = (
 # These are the columns of a table of members. A start of 0 has not been looked up yet.
 _HEADER, _START, _STORED_SIZE, _SIZE, _METHOD, _CRC = range(6)
 _ENCRYPTED, _LINK, _SPECIAL = -1, -2, -3
-_UTF8_NAME = 0x800
+_UTF8_NAME, _UNICODE_PATH_FIELD = 0x800, 0x7075
+# A zip that was to be split over several disks, and fitted on one, has a marker before its first member.
+_ZIP_SIGNATURES = (b"PK\x03\x04", b"PK00PK\x03\x04", b"PK\x07\x08PK\x03\x04")
 _UNREADABLE = {
     _ENCRYPTED: "encrypted",
     _LINK: "a symbolic link",
@@ -85,11 +88,23 @@ def _method(member: zipfile.ZipInfo) -> int:
 
 
 def _name(member: zipfile.ZipInfo) -> str:
-    # The zip programs of macOS and Linux write UTF-8 without saying so.
-    if not (member.flag_bits & _UTF8_NAME or member.filename.isascii()):
-        with contextlib.suppress(UnicodeError):
-            return member.filename.encode("cp437").decode()
+    if member.flag_bits & _UTF8_NAME or (member.filename.isascii() and b"up" not in member.extra):
+        return member.filename
+    stored, extra, at = member.orig_filename.encode("cp437"), member.extra, 0
+    with contextlib.suppress(UnicodeError):
+        while at + 4 <= len(extra):
+            field, size = struct.unpack_from("<HH", extra, at)
+            # The field counts only if it has the checksum of the name that it stands for.
+            if field == _UNICODE_PATH_FIELD and extra[at + 5 : at + 9] == struct.pack("<I", zlib.crc32(stored)):
+                return extra[at + 9 : at + 4 + size].decode()
+            at += 4 + size
+        # The zip programs of macOS and Linux write UTF-8 without saying so.
+        return stored.partition(b"\0")[0].decode()
     return member.filename
+
+
+def _damaged(key: str) -> DataError:
+    return DataError(f"{key}: the member is damaged, or fails its checksum. Restore the archive.")
 
 
 def _zip_members(file: File) -> tuple[Sequence[str], Rows]:
@@ -109,20 +124,23 @@ def _tar_members(file: File) -> tuple[Sequence[str], Rows]:
 
 def open_archive(file: File) -> ArchiveStore | None:
     """List the members of a zip or a plain tar. Return None for any other file."""
-    if file.size >= 4 and file.read(0, 4) == b"PK\x03\x04":
-        return ArchiveStore(file, *_zip_members(file))
-    return ArchiveStore(file, *_tar_members(file)) if tar_index.is_tar(file) else None
+    if file.read(0, min(file.size, 8)).startswith(_ZIP_SIGNATURES):
+        return ArchiveStore(file, *_zip_members(file), has_checksums=True)
+    return ArchiveStore(file, *_tar_members(file), has_checksums=False) if tar_index.is_tar(file) else None
 
 
 class ArchiveStore(Store):
-    """This store has the members of an archive. A key is the archive's path, a slash, and the member's name.
+    """The members of an archive. A key is the archive's path, a slash, and the member's name.
 
-    Stored members are read by range, without their checksums. Deflated ones are inflated whole, and verified. Members
-    whose names lead out of the archive are left out, and of two with one name the later counts.
+    Stored members are read by range, and deflated ones are inflated whole. A zip's member is verified whenever it is
+    read whole. Members whose names lead out of the archive are left out, and of two with one name the later counts.
     """
 
-    def __init__(self, file: File, names: Sequence[str], table: Rows) -> None:
+    def __init__(self, file: File, names: Sequence[str], table: Rows, *, has_checksums: bool) -> None:
         self.file, self._files, self._table = file, FileSet([file]), table
+        self._has_checksums = has_checksums
+        # For each reader of a stored member: how far it has come without a gap, and the checksum up to there.
+        self._streams = weakref.WeakKeyDictionary[File, tuple[int, int]]()
         self._is_remote = file.store._is_remote
         self._numbers: dict[str, int] = {}
         self._empty_folders: list[str] = []
@@ -142,7 +160,10 @@ class ArchiveStore(Store):
         )
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_folders"} | {"_inflated": []}
+        return {name: value for name, value in vars(self).items() if name not in ("_folders", "_streams", "_inflated")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _inflated=[], _streams=weakref.WeakKeyDictionary())
 
     @functools.cached_property
     def _folders(self) -> dict[str, list[str]]:
@@ -242,7 +263,7 @@ class ArchiveStore(Store):
             with contextlib.suppress(imagecodecs.DeflateError):
                 data = bytes(imagecodecs.deflate_decode(stored, raw=True, out=whole + 1)) if stored else b""
             if data is None or len(data) != whole or imagecodecs.deflate_crc32(data) != member[_CRC]:
-                raise DataError(f"{key}: the member is damaged, or fails its checksum. Restore the archive.")
+                raise _damaged(key)
             if size < whole >= _LARGE_BYTES:
                 self._count_inflation(number)
             if size < whole:
@@ -251,27 +272,53 @@ class ArchiveStore(Store):
                 self._inflated = kept[: np.searchsorted(totals, MOST_INFLATED_BYTES, side="right")]
         return data[offset : offset + size]
 
+    def _verify_ranges(self, keys: Sequence[str], members: Rows, offsets: Rows, sizes: Rows, data: Bytes) -> None:
+        """Verify each stored member that one of the ranges in `data` covers, or a run of them."""
+        from batchwell.io.zip_kernels import checksums
+
+        goes_on = (members[1:, _START] == members[:-1, _START]) & (offsets[1:] == (offsets + sizes)[:-1])
+        firsts = np.flatnonzero(np.append(True, ~goes_on))
+        is_whole = np.add.reduceat(sizes, firsts) == members[firsts, _SIZE]
+        firsts = firsts[is_whole & (members[firsts, _METHOD] == zipfile.ZIP_STORED)]
+        actual = checksums(data, (np.cumsum(sizes) - sizes)[firsts], members[firsts, _SIZE])
+        if len(damaged := firsts[actual != members[firsts, _CRC]]):
+            raise _damaged(keys[damaged[0]])
+
+    def _verify_stream(self, file: File, member: Rows, offset: int, data: bytes) -> None:
+        """Extend the checksum of what has been read through `file`, and verify it at the member's end."""
+        reached, crc = self._streams.get(file, (0, 0))
+        if offset <= reached < offset + len(data):
+            reached, crc = offset + len(data), zlib.crc32(memoryview(data)[reached - offset :], crc)
+            if reached == member[_SIZE] and crc != member[_CRC]:
+                raise _damaged(file.path)
+            self._streams[file] = reached, crc
+
     def _read(self, keys: Sequence[str], members: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
         """Fill `out` with a range of each of the members."""
         starts, deflated = members[:, _START] + offsets, members[:, _METHOD] == zipfile.ZIP_DEFLATED
-        if not deflated.any():
+        if deflated.any():
+            edges = np.cumsum(sizes) - sizes
+            for place in np.argsort(members[:, _START], kind="stable").tolist():
+                offset, size = offsets[place], sizes[place]
+                if deflated[place]:
+                    data = self._inflate(keys[place], members[place], offset, size)
+                else:
+                    data = self.file.read(starts[place], size)
+                out[edges[place] : edges[place] + size] = np.frombuffer(data, np.uint8)
+        else:
             self._files.read_ranges(starts, sizes, out, ReadContext())
-            return
-        edges = np.cumsum(sizes) - sizes
-        for place in np.argsort(members[:, _START], kind="stable").tolist():
-            offset, size = offsets[place], sizes[place]
-            if deflated[place]:
-                data = self._inflate(keys[place], members[place], offset, size)
-            else:
-                data = self.file.read(starts[place], size)
-            out[edges[place] : edges[place] + size] = np.frombuffer(data, np.uint8)
+        if self._has_checksums and not deflated.all():
+            self._verify_ranges(keys, members, offsets, sizes, out)
 
     def read(self, file: File, offset: int, size: int) -> bytes:
         file._check_range(offset, size)
         (member,) = self._members([file.path])
         if member[_METHOD] == zipfile.ZIP_DEFLATED:
             return self._inflate(file.path, member, offset, size)
-        return self.file.read(member[_START] + offset, size)
+        data = self.file.read(member[_START] + offset, size)
+        if self._has_checksums:
+            self._verify_stream(file, member, offset, data)
+        return data
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
         keys._check_ranges(owners, offsets, sizes)

@@ -27,7 +27,7 @@ _MEBIBYTE = 1 << 20
 
 
 class TarMembers(NamedTuple):
-    """These are the members in stored order. A hard link has the place and the size of the member that it names."""
+    """The members in stored order. A hard link has the place and the size of the member that it names."""
 
     names: list[str]
     kinds: Rows
@@ -37,11 +37,15 @@ class TarMembers(NamedTuple):
 
 def is_tar(file: File) -> bool:
     """Tell by its first header whether a file is a tar that is not compressed."""
-    return file.size >= _MAGIC_OFFSET + len(_MAGIC) and file.read(_MAGIC_OFFSET, len(_MAGIC)) == _MAGIC
+    header = file.read(0, min(file.size, tarfile.BLOCKSIZE))
+    # A V7 tar has no signature, only its header's checksum.
+    with contextlib.suppress(tarfile.HeaderError):
+        return bool(tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape").name)
+    return header.startswith(_MAGIC, _MAGIC_OFFSET)
 
 
 class _Headers(FileObject):
-    """This refuses the long read that a damaged or hostile header asks for."""
+    """Refuses the long read that a damaged or hostile header asks for."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= _MOST_HEADER_BYTES:

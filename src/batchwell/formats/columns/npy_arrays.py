@@ -20,9 +20,10 @@ from batchwell.dataset.column import Column, FileColumn, Storage
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ContiguousColumn
+from batchwell.formats.columns.npz_checksums import VerifiedColumn
 from batchwell.io.archives import data_offsets, open_zip
 from batchwell.io.context import ReadContext
-from batchwell.io.store import File, FileSet
+from batchwell.io.store import File, FileSet, Range
 
 MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 1 << 18
@@ -102,6 +103,7 @@ class StoredArray:
     offset: int | None  # of the first value in the file; None if the array is compressed
     member: str = ""  # its name in the archive
     stored_size: int = 0  # of that member, compressed
+    crc: int = 0  # of that member
     is_record: bool = False
 
     def as_record(self) -> StoredArray:
@@ -131,7 +133,7 @@ def arrays_in_archive(file: File) -> list[StoredArray]:
                 size = min(member.file_size, member.compress_size, file.size) if plain else member.file_size
                 header = read_header(f"{file.path}, array {short!r}", stream.read, size)
             offset = int(data_offsets(file, np.array([member.header_offset]))[0]) + header.size if plain else None
-            arrays.append(StoredArray(file, short, header, offset, name, member.compress_size))
+            arrays.append(StoredArray(file, short, header, offset, name, member.compress_size, member.CRC))
     return arrays
 
 
@@ -223,7 +225,17 @@ class StridedColumn(FileColumn):
 
 def stored_column(array: StoredArray, axis: int) -> Column:
     """Return the array's rows as they are stored, structured or not."""
-    header = array.header
-    if array.offset is not None and axis == 0 and not header.fortran_order and header.data_size:
-        return ContiguousColumn(array.file, array.name, array.offset, header.shape, header.dtype)
-    return StridedColumn(array, axis)
+    header, offset = array.header, array.offset
+    if offset is None or not header.data_size:
+        return StridedColumn(array, axis)
+    is_contiguous = axis == 0 and not header.fortran_order
+    column: Column
+    if is_contiguous:
+        column = ContiguousColumn(array.file, array.name, offset, header.shape, header.dtype)
+    else:
+        column = StridedColumn(array, axis)
+    if not array.member:
+        return column
+    member = Range(array.file, offset - header.size, offset - header.size + array.stored_size)
+    is_as_stored = is_contiguous and header.dtype.isnative and member.stop == offset + header.data_size
+    return VerifiedColumn(column, array.name, member, array.crc, header.size if is_as_stored else None)

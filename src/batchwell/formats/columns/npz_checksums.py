@@ -1,0 +1,100 @@
+"""Verifies the checksum of an uncompressed array in a .npz file, whose rows are read by range."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import cast
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Bytes, Rows, Values, as_bytes
+from batchwell.dataset.column import Column, Read, Region, Wrapper
+from batchwell.dataset.views import starts_of
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
+from batchwell.io.store import Range
+
+# A larger array is not read a second time for its checksum, since a loader would stall.
+_MOST_REREAD_BYTES = 2 << 30
+_PIECE_BYTES = 1 << 20
+
+
+def _crc32(data: bytes | Bytes, before: int) -> int:
+    import imagecodecs
+
+    # Several times as fast as zlib's.
+    return int(imagecodecs.deflate_crc32(data, value=before))
+
+
+class VerifiedColumn(Wrapper):
+    """The rows of a zip member, whose CRC-32 is verified by the read that brings the rows read up to its length.
+
+    A read of all the rows in order is verified as it is. Otherwise a local member is read once more.
+
+    Args:
+        base: The member's rows.
+        name: The array's name, for messages.
+        member: Where the member lies, with its header.
+        crc: The checksum that the archive has for it.
+        header_size: The bytes before the values, or None if the rows are not simply the bytes that follow.
+    """
+
+    def __init__(self, base: Column, name: str, member: Range, crc: int, header_size: int | None) -> None:
+        super().__init__(base, base.field)
+        self._name, self._member, self._crc, self._header_size = name, member, crc, header_size
+        self._rows_read = 0
+        self._is_sound: bool | None = None
+
+    def _crc_up_to(self, stop: int) -> int:
+        crc = 0
+        for offset in range(self._member.start, stop, _PIECE_BYTES):
+            crc = _crc32(self._member.file.read(offset, min(_PIECE_BYTES, stop - offset)), crc)
+        return crc
+
+    def _count(self, rows: int) -> None:
+        self._rows_read += rows
+        if self._is_sound is None and self._rows_read >= len(self):
+            file, start, stop = self._member
+            if stop - start <= _MOST_REREAD_BYTES and not file.store._is_remote:
+                self._is_sound = self._crc_up_to(stop) == self._crc
+        if self._is_sound is False:
+            raise DataError(
+                f"{self._member.file.path}: the array {self._name!r} fails its checksum. Restore it from its source."
+            )
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        values = self.base.read_rows(rows, context)
+        is_all = len(rows) == len(self) and (np.diff(rows) == 1).all()
+        if is_all and self._is_sound is None and self._header_size is not None:
+            header_crc = self._crc_up_to(self._member.start + self._header_size)
+            self._is_sound = _crc32(as_bytes(cast(Array, values)), header_crc) == self._crc
+        self._count(len(rows))
+        return values
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        self._count(len(rows))
+        return self.base.read_region(rows, context, region)
+
+    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+        self._count(len(starts) * count)
+        return self.base._read_row_runs(starts, count, context, region)
+
+    def merge_key(self) -> Hashable | None:
+        key = self.base.merge_key()
+        return None if key is None else (VerifiedColumn, key)
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        arrays, starts = cast("Sequence[VerifiedColumn]", parts), starts_of(parts)
+        read_unverified = self.base.merge([array.base for array in arrays])
+        unread, is_pending = np.diff(starts), np.ones(len(arrays), bool)
+
+        def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
+            if is_pending.any():
+                owners = np.searchsorted(starts, rows, side="right") - 1
+                np.subtract.at(unread, owners, 1)
+                for owner in set(owners[(unread[owners] <= 0) & is_pending[owners]].tolist()):
+                    arrays[owner]._count(len(arrays[owner]))
+                    is_pending[owner] = False
+            return read_unverified(rows, context, region)
+
+        return read
