@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
 import math
-import tokenize
-import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,75 +12,28 @@ from typing import IO
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes
+from batchwell._native.arrays import Array, Bytes, Rows, as_bytes
 from batchwell.dataset.column import Column, FileColumn, Storage
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ContiguousColumn
+from batchwell.formats.columns.npy_header import NPY_MAGIC, read_npy_header
+from batchwell.formats.columns.npy_header import NpyHeader as NpyHeader
 from batchwell.formats.columns.npz_checksums import VerifiedColumn
 from batchwell.io.archives import data_offsets, open_zip
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet, Range
 
-MAGIC = b"\x93NUMPY"
-_MOST_HEADER_BYTES = 1 << 18
-
-
-@dataclass(frozen=True)
-class NpyHeader:
-    """The header of a .npy file, checked before anything is allocated for it."""
-
-    shape: tuple[int, ...]
-    dtype: DType
-    fortran_order: bool
-    size: int  # of the header itself, after which the values start
-
-    @property
-    def data_size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def _parse(read: Callable[[int], bytes]) -> NpyHeader:
-    start = read(8)
-    if len(start) < 8 or not start.startswith(MAGIC) or start[6] not in (1, 2, 3):
-        raise ValueError("it does not start as a .npy file of version 1 to 3 does")
-    width = 2 if start[6] == 1 else 4
-    length = int.from_bytes(read(width), "little")
-    if length > _MOST_HEADER_BYTES:
-        raise ValueError(f"its header has {length:,} bytes, and the limit is {_MOST_HEADER_BYTES:,}")
-    text = read(length)
-    if len(text) < length:
-        raise ValueError("it ends within its header")
-    if start[6] == 3:
-        # NumPy has no public reader for version 3, which differs from 2 only in holding UTF-8.
-        text = text.decode().encode("latin-1", "backslashreplace")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the headers that Python 2 wrote
-        shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(
-            io.BytesIO(len(text).to_bytes(4, "little") + text), max_header_size=len(text)
-        )
-    if min(shape, default=0) < 0 or any(isinstance(size, bool) for size in shape) or dtype.subdtype:
-        raise ValueError(f"its shape is {shape}, of {dtype}")
-    if math.prod(max(size, 1) for size in shape) * max(dtype.itemsize, 1) >= 1 << 62:
-        raise ValueError(f"its shape {shape} is larger than any file")
-    return NpyHeader(shape, dtype, fortran_order, 8 + width + length)
+MAGIC = NPY_MAGIC
 
 
 def read_header(where: str, read: Callable[[int], bytes], file_size: int) -> NpyHeader:
     """Return the header of a .npy file of `file_size` bytes, whose next bytes `read(size)` gives."""
     try:
-        header = _parse(read)
+        header = read_npy_header(read)
     except DataError:
         raise
-    except (
-        ValueError,
-        TypeError,
-        IndexError,
-        SyntaxError,
-        RecursionError,
-        OverflowError,
-        tokenize.TokenError,
-    ) as error:
+    except ValueError as error:
         raise DataError(f"{where}: not a sound NumPy array: {error!s:.200}. Restore it from its source.") from error
     if not header.dtype.hasobject and header.size + header.data_size > file_size:
         raise DataError(

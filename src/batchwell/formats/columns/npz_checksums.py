@@ -23,7 +23,7 @@ def _crc32(data: bytes | Bytes, before: int) -> int:
     import imagecodecs
 
     # Several times as fast as zlib's.
-    return int(imagecodecs.deflate_crc32(data, value=before))
+    return imagecodecs.deflate_crc32(data, value=before)  # type: ignore[arg-type]
 
 
 class VerifiedColumn(Wrapper):

@@ -57,7 +57,7 @@ class _Shard(NamedTuple):
         return spans
 
     def having(self, alternatives: str) -> Array:
-        return self.spans_of(alternatives)[1] != _ABSENT
+        return np.asarray(self.spans_of(alternatives)[1] != _ABSENT)
 
 
 def _without_notes(file: File, keys: list[str], spans: dict[str, Rows], rows_with: dict[str, list[int]]) -> _Shard:
