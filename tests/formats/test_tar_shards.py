@@ -47,8 +47,10 @@ def test_the_samples_equal_what_webdataset_gave(source):
     assert (batch["key"], batch["json"]) == ([row["__key__"] for row in rows], [row["json"] for row in rows])
     assert_same(batch["cls"], np.array([row["cls"] for row in rows]))
     with np.load(SHARDS / "webdataset.expected.npz") as arrays:
-        for field in ("jpg", "npy", "seg.png"):
+        for field in ("jpg", "npy"):
             assert_same(list(batch[field]), [arrays[f"train/{field}/{row}"] for row in range(len(rows))])
+        # webdataset was asked for RGB, and so gave each mask three times.
+        assert_same(list(batch["seg.png"]), [arrays[f"train/seg.png/{row}"][..., 0] for row in range(len(rows))])
     assert data.split("train[1shard]")[:]["key"] == batch["key"][3:]
 
 
