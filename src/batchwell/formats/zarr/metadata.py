@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import math
@@ -130,7 +131,9 @@ def _shard(metadata: Any) -> Shard | None:
     first, *others = map(_step, sharding.index_codecs)
     if first != ("bytes", {"endian": "little"}) or others not in ([], [("crc32c", {})]):
         return None
-    chunks = tuple(grid_of(sizes(metadata.shards, "shard shape"), metadata.chunks)) or (1,)
+    if 0 in sizes(metadata.shards, "shard shape"):
+        raise ValueError(f"its shard shape is {metadata.shards}")
+    chunks = tuple(grid_of(metadata.shards, metadata.chunks)) or (1,)
     return Shard(chunks, _step(sharding).settings["index_location"] == "start", bool(others))
 
 
@@ -156,45 +159,49 @@ def _one_chunk(document: dict[str, Any], chunks: tuple[int, ...], codecs: Sequen
     return json.dumps(document | changes | {"shape": chunks})
 
 
-def array_spec(document: dict[str, Any]) -> ArraySpec:
-    """Describe an array from its .zarray or zarr.json."""
-    if "pickle" in json.dumps([document.get(key) for key in ("filters", "compressor", "codecs")]).lower():
-        raise Unusable("pickled Python objects")
-    shape = sizes(document["shape"], "shape")
-    # Without its shape and attributes, one parse serves the same array of many records.
-    document = document | {"shape": [0] * len(shape), "attributes": {}}
-    metadata = parse_metadata(json.dumps(document))
-    dtype, axes = metadata.dtype.to_native_dtype(), tuple(range(len(shape)))
-    vlen = getattr(metadata.dtype, "object_codec_id", None)
-    if vlen:
-        dtype = np.dtype(object)
+def _chunking(metadata: Any) -> tuple[Shard | None, tuple[int, ...], Sequence[Any]]:
+    """Return an array's shards, its chunks, and their codecs in the order in which they were applied."""
     if metadata.zarr_format == 2:
-        shard, chunks = None, metadata.chunks
-        stated = [*(metadata.filters or ()), *filter(None, [metadata.compressor])]
-    elif shard := _shard(metadata):
-        chunks, stated = metadata.chunks, metadata.inner_codecs
-    else:
-        chunks, stated = metadata.chunk_grid.chunk_shape, metadata.codecs
-    if any(whole and not part for whole, part in zip(shape, sizes(chunks, "chunk shape"), strict=True)):
-        raise ValueError(f"its chunk shape is {chunks}")
-    chunks, steps = tuple(max(1, size) for size in chunks), list(map(_step, stated))
-    codecs = _kernel_codecs(steps)
-    others, foreign = steps[: len(steps) - len(codecs)], None
-    if any(step.name not in ("transpose", "bytes", vlen) for step in others):
-        foreign = _one_chunk(document, chunks, stated[: len(others)])
-    elif metadata.zarr_format == 2 and metadata.order == "F":
-        axes = axes[::-1]
-    for name, settings in () if foreign else others:
+        return None, metadata.chunks, [*(metadata.filters or ()), *filter(None, [metadata.compressor])]
+    if shard := _shard(metadata):
+        return shard, metadata.chunks, metadata.inner_codecs
+    return None, metadata.chunk_grid.chunk_shape, metadata.codecs
+
+
+def _arranged(metadata: Any, steps: Sequence[_Step], dtype: DType) -> tuple[DType, tuple[int, ...]]:
+    """Return the type in its stored byte order, and the axes in their stored order."""
+    axes = tuple(range(metadata.ndim))
+    if metadata.zarr_format == 2 and metadata.order == "F":
+        return dtype, axes[::-1]
+    for name, settings in steps:
         if name == "transpose":
             axes = tuple(axes[axis] for axis in settings["order"])
         elif settings.get("endian") == "big":
             dtype = dtype.newbyteorder(">")
+    return dtype, axes
+
+
+@functools.lru_cache(256)
+def _spec_of(document: str) -> ArraySpec:
+    metadata = parse_metadata(document)
+    shard, chunks, stated = _chunking(metadata)
+    if any(whole and not part for whole, part in zip(metadata.shape, sizes(chunks, "chunk shape"), strict=True)):
+        raise ValueError(f"its chunk shape is {chunks}")
+    chunks, steps = tuple(max(1, size) for size in chunks), list(map(_step, stated))
+    codecs, vlen = _kernel_codecs(steps), getattr(metadata.dtype, "object_codec_id", None)
+    others = steps[: len(steps) - len(codecs)]
+    dtype = np.dtype(object) if vlen else metadata.dtype.to_native_dtype()
+    axes, foreign = tuple(range(metadata.ndim)), None
+    if all(step.name in ("transpose", "bytes", vlen) for step in others):
+        dtype, axes = _arranged(metadata, others, dtype)
+    else:
+        foreign = _one_chunk(json.loads(document), chunks, stated[: len(others)])
     return ArraySpec(
-        shape=shape or (1,),
+        shape=metadata.shape,
         chunks=chunks or (1,),
         dtype=dtype,
         fill=_fill_bytes(metadata.fill_value, dtype),
-        key=metadata.encode_chunk_key(("{}",) * len(shape)),
+        key=metadata.encode_chunk_key(("{}",) * metadata.ndim),
         names=tuple(step.name for step in steps if step.name != "bytes"),
         codecs=codecs,
         axes=axes or (0,),
@@ -202,3 +209,13 @@ def array_spec(document: dict[str, Any]) -> ArraySpec:
         shard=shard,
         foreign=foreign,
     )
+
+
+def array_spec(document: dict[str, Any]) -> ArraySpec:
+    """Describe an array from its .zarray or zarr.json."""
+    if "pickle" in json.dumps([document.get(key) for key in ("filters", "compressor", "codecs")]).lower():
+        raise Unusable("pickled Python objects")
+    shape = sizes(document["shape"], "shape")
+    # Without its lengths and attributes, one parse serves the same array of many records.
+    general = document | {"shape": [min(size, 1) for size in shape], "attributes": {}}
+    return dataclasses.replace(_spec_of(json.dumps(general)), shape=shape or (1,))
