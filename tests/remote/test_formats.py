@@ -44,6 +44,7 @@ _FOLDERS = [
 ]
 _ARGUMENTS = {
     "csv/train.csv": {"root": "csv/img"},
+    **{f"zarr/zarr_v{version}.zarr": {"missing": "fill"} for version in (2, 3)},
     "zarr/diffusion_policy.zarr.zip": {"fields": ["data/action", "data/img"]},
     "fuel/pytables_blosc.h5": {"fields": ["Data/X", "Data/ragged", "Data/table/a"]},
     "patterns": {"root": "released/images", "kinds": {"mask": "mask"}},

@@ -54,9 +54,9 @@ def test_every_fixture_round_trips_and_h5py_reads_it(source, out):
 def test_whatever_can_be_read_of_the_corpus_round_trips(source, out):
     try:
         try:
-            dataset = bw.open(source)
+            dataset = bw.open(source, missing="fill")
         except bw.DataError as error:
-            dataset = bw.open(source, **[*getattr(error, "choices", []), {}][0])
+            dataset = bw.open(source, missing="fill", **[*getattr(error, "choices", []), {}][0])
         splits = {name: one.subset(slice(200)) for name, one in splits_of(dataset).items()}
         for one in splits.values():
             one[:]
