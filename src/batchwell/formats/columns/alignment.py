@@ -57,17 +57,16 @@ class _PhotosWithMasks(Wrapper):
 
 def with_masks_aligned(columns: Mapping[str, Column], request: Request[Any]) -> dict[str, Column]:
     """Return the columns of a table, with NIfTI masks in their image's orientation and turned photographs checked."""
-    aligned = dict(columns)
     masks = [
         column
         for name, column in columns.items()
-        if is_mask(name, request) or column.field.kind == "mask"
-        if column.encoded or len(column.field.shape) == 2
+        if request.kinds.get(name, column.field.kind) == "mask" and (column.encoded or len(column.field.shape) == 2)
     ]
-    if masks and request.options.exif is None:
-        for name, column in columns.items():
-            if column.decoding and column.decoding.exif and column.field.kind == "image":
-                aligned[name] = _PhotosWithMasks(column, masks)
+    aligned = dict(columns)
+    for name, column in columns.items():
+        # Whoever passes `exif` has said how the masks were drawn.
+        if masks and column.field.kind == "image" and column.decoding and request.options.exif is None:
+            aligned[name] = _PhotosWithMasks(column, masks)
     volumes = {name: column for name, column in columns.items() if isinstance(column, ArrayFiles) and column.is_nifti}
     # A volume of labels is a mask, unless `kinds` says otherwise.
     labels = [

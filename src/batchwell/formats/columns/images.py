@@ -21,6 +21,7 @@ from batchwell.codecs.decoding import (
     BadImageError,
     Contents,
     Decoding,
+    Header,
     Picture,
     image_format,
 )
@@ -77,6 +78,14 @@ def _files_of(values: Values) -> list[Bytes]:
 
 def _file_at(base: Column, row: int) -> Bytes:
     return _files_of(base.read(np.array([row], np.int64), ReadContext()))[0]
+
+
+def _first_files(base: Column, count: int) -> list[Bytes]:
+    """Return the first rows, or none if they cannot be read. Reading them later raises again."""
+    try:
+        return _files_of(base.read(np.arange(min(len(base), count), dtype=np.int64), ReadContext()))
+    except DataError:
+        return []
 
 
 def _shape_of(channels: int) -> tuple[int | None, ...]:
@@ -154,47 +163,45 @@ def _as_first_images(base: Column, decoding: Decoding, mode: str | None) -> Deco
     )
 
 
-def _contents_at(
-    base: Column, decoding: Decoding, known_files: Sequence[Bytes], row: int
-) -> dict[int, Contents | None]:
-    """Return what a row's header says that it holds, by row. A bad file gives nothing, and raises when it is read."""
+def _header_at(base: Column, decoding: Decoding, first_files: Sequence[Bytes], row: int) -> Header | None:
+    """Return a row's header, or None for a bad file, which raises when it is read."""
     with contextlib.suppress(DataError, BadImageError):
         if not isinstance(base, FileBytes):
-            return {
-                row: read_header(known_files[row] if row < len(known_files) else _file_at(base, row), decoding).contents
-            }
+            return read_header(first_files[row] if row < len(first_files) else _file_at(base, row), decoding)
         if base.ends_with(row, _ORDINARY_ENDINGS):
-            return {row: None}
+            return Header(height=0, width=0)
         with base.open(row) as file:
             head = np.frombuffer(file.read(HEAD_BYTES), np.uint8)
             file.seek(0)
-            return {row: read_header(head, decoding, file).contents}
-    return {}
+            return read_header(head, decoding, file)
+    return None
 
 
-def _sampled_contents(base: Column, decoding: Decoding, known_files: Sequence[Bytes]) -> dict[int, Contents | None]:
-    """Return what a few files spread over a column hold, by row. None stands for an ordinary picture."""
-    is_files = isinstance(base, FileBytes)
-    if not is_files and not known_files:
-        with contextlib.suppress(DataError):
-            known_files = [_file_at(base, 0)]
-    # A row within a file may cost a whole block to read, and photographs are never mixed with deeper images.
-    if known_files and image_format(known_files[0]) == "JPEG":
-        return {0: None}
-    rows = np.linspace(0, len(base) - 1, _SAMPLED_ROWS).round().astype(int).tolist()
-    read = functools.partial(_contents_at, base, dataclasses.replace(decoding, exif=False), known_files)
-    sampled: dict[int, Contents | None] = {}
+def _sampled_contents(base: Column, decoding: Decoding, first_files: Sequence[Bytes]) -> list[Contents | None]:
+    """Return what a few files spread over a column hold. None stands for an ordinary picture."""
+    span = len(base)
+    if not isinstance(base, FileBytes):
+        # Each further row might cost a whole block, such as a row group of Parquet.
+        is_costly = base.blocks(np.zeros(1, np.int64)) is not None
+        first_files = first_files or _first_files(base, _PROBED_ROWS if is_costly else 1)
+        # Photographs are not mixed with deeper images.
+        if first_files and image_format(first_files[0]) == "JPEG":
+            return [None]
+        span = len(first_files) if is_costly else span
+    rows = np.linspace(0, span - 1, _SAMPLED_ROWS).round().astype(int).tolist() if span else []
+    read = functools.partial(_header_at, base, dataclasses.replace(decoding, exif=False), first_files)
+    sampled: list[Contents | None] = []
     for some in (set(rows[::3]), set(rows) - set(rows[::3])):
-        for contents in concurrently(read, sorted(some), isinstance(base, FileBytes) and base.is_remote):
-            sampled |= contents
-        if sampled and not any(sampled.values()):
+        headers = concurrently(read, sorted(some), isinstance(base, FileBytes) and base.is_remote)
+        sampled += [header.contents for header in headers if header]
+        if sampled and not any(sampled):
             break
-    return dict(sorted(sampled.items()))
+    return sampled
 
 
-def _settled(base: Column, decoding: Decoding, known_files: Sequence[Bytes]) -> Decoding:
+def _settled(base: Column, decoding: Decoding, first_files: Sequence[Bytes]) -> Decoding:
     """Return a decoding that keeps the depth, bands and pages of most of the sampled files."""
-    sampled = _sampled_contents(base, decoding, known_files).values()
+    sampled = _sampled_contents(base, decoding, first_files)
     # An animation is an error of its row in any field. Stacks of any length count as one form.
     stills = [held for held in sampled if not (held and held.is_animated)]
     forms = collections.Counter(held and held._replace(pages=min(held.pages, 2)) for held in stills)
@@ -268,11 +275,7 @@ def images_if_encoded(column: Column, request: Request[ImageOptions], name: str)
     """Return the images in `column` if its rows are image files, and otherwise `column` itself."""
     if not (request.options.decodes and len(column) and _holds_bytes(column)):
         return column
-    try:
-        files = _files_of(column.read(np.arange(min(len(column), _PROBED_ROWS), dtype=np.int64), ReadContext()))
-    except DataError:
-        # Opening does not depend on the rows being sound. Reading them raises again.
-        return column
+    files = _first_files(column, _PROBED_ROWS)
     signed = [data for data in files if image_format(data)]
     if not signed:
         return column
