@@ -174,3 +174,10 @@ def test_a_field_named_as_a_mask_is_one_unless_kinds_says_otherwise(stored):
     assert_same(data[:]["roadMask"], [labels] * 2)
     assert_same(stored(files, "seg", kinds={"seg": "image"})[0]["seg"], pillow(files[0], "RGB"))
     assert stored(files, "unmasked").fields["unmasked"].kind == "image"
+
+
+@pytest.mark.parametrize("mode", [None, "RGB"])
+def test_a_packed_file_treats_transparency_as_its_source_did(mode, stored, tmp_path):
+    data = stored([encode(noise(9, 7, 4), "PNG")] * 2, mode=mode)
+    bw.write(tmp_path / "packed.h5", data)
+    assert_same(bw.open(tmp_path / "packed.h5")[:], data[:])

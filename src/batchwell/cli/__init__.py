@@ -10,9 +10,8 @@ import warnings
 from batchwell.cli.arguments import spelling
 from batchwell.cli.choices import in_brief
 from batchwell.cli.commands import app
-from batchwell.cli.reports import cause_of, say
-from batchwell.dataset.doubts import Ambiguous
-from batchwell.errors import LayoutWarning
+from batchwell.cli.reports import say
+from batchwell.formats.layout.refusal import Refusal
 from batchwell.recipe.open_arguments import open_arguments
 
 _EXPECTED = (ValueError, TypeError, IndexError, ImportError, OSError)
@@ -25,26 +24,23 @@ def _with_flags(text: str) -> str:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, Ambiguous) and error.choices:
-        return f"{cause_of(error)} One choice is {in_brief(error.choices[0])}; `batchwell info` shows them all."
+    if isinstance(error, Refusal) and error.choices:
+        choice = in_brief(error.choices[0][0])
+        return f"{error.where}: {error.cause} One choice is {choice}; `batchwell info` shows them all."
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    text = re.sub(r"\n\s*", " ", str(error))
+    text = re.sub(r"\n\s*", " ", f"{error.where}: {error.cause}" if isinstance(error, Refusal) else str(error))
     if isinstance(error, _EXPECTED):
         return _with_flags(text)
     return f"{type(error).__name__}: {text} (set BATCHWELL_TRACEBACK=1 to see where)"
 
 
 def _warn(message: object, *where: object) -> None:
-    # A LayoutWarning has a line for each choice.
-    first, *choices = str(message).split("\n    ") if isinstance(message, LayoutWarning) else [message]
-    say(f"Warning: {first}", "yellow", error=True)
-    for line in choices:
-        say(f"    {line}", error=True)
+    say(f"Warning: {message}", "yellow", error=True)
 
 
 class _LogLines(logging.Handler):
-    """This prints what the package logs as warnings."""
+    """Prints what the package logs as warnings."""
 
     def emit(self, record: logging.LogRecord) -> None:
         _warn(record.getMessage())

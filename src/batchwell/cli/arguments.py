@@ -16,7 +16,6 @@ import typer
 from rich.markup import escape
 
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.doubts import Doubt
 from batchwell.errors import parse_bytes
 from batchwell.formats.detection.yolo_layout import is_config
 from batchwell.formats.opening import open as open_dataset
@@ -54,12 +53,11 @@ def _is_recipe(source: str) -> bool:
 
 
 class CommandInput:
-    """This is what a command works on: a source with `open`'s arguments, or a recipe."""
+    """What a command works on: a source with `open`'s arguments, or a recipe."""
 
     def __init__(self, sources: list[str], split: str | None, arguments: dict[str, Any]) -> None:
         self.sources, self.split, self.arguments = sources, split, arguments
         self.recipe = None
-        self._opened: list[Dataset] = []
         if len(sources) == 1 and _is_recipe(sources[0]):
             if arguments:
                 raise ValueError(f"{sources[0]}: a recipe opens its own data. Set {', '.join(arguments)} under data.")
@@ -67,7 +65,7 @@ class CommandInput:
 
     @property
     def source(self) -> str | list[str] | dict[str, str]:
-        """This is what `open` is given. Words such as `image=PATTERN` that are not paths make a mapping."""
+        """What `open` is given. Words such as `image=PATTERN` that are not paths make a mapping."""
         if all(_FIELD_PATTERN.match(word) and not (os.path.exists(word) or glob.glob(word)) for word in self.sources):
             return dict(word.split("=", 1) for word in self.sources)
         return self.sources[0] if len(self.sources) == 1 else self.sources
@@ -82,7 +80,7 @@ class CommandInput:
 
     @property
     def reach(self) -> dict[str, Any]:
-        """These are the arguments that say how URLs are reached, which hold whatever is opened."""
+        """The arguments that say how URLs are reached, which hold whatever is opened."""
         return {name: self.arguments[name] for name in inspect.signature(Reach).parameters if name in self.arguments}
 
     def _sections(self, recipe: Recipe) -> list[str]:
@@ -94,17 +92,11 @@ class CommandInput:
         if self.recipe:
             return {section: self.recipe.dataset(section) for section in self._sections(self.recipe)}
         dataset = open_dataset(self.source, split=self.split, **self.arguments)
-        self._opened = [dataset]
         if self.split is None or self.split in dataset.splits:
             return named_splits(dataset)
         # Slices of one split keep its name.
         names = {term.strip() for term in re.sub(r"\[.*?\]", "", self.split).split("+")}
         return {names.pop() if len(names) == 1 else ALL: dataset}
-
-    def doubts(self) -> list[tuple[str, Doubt]]:
-        """Return the doubts about all that was opened, each once and with its source's name."""
-        sources = [one._source for one in (self.recipe._opened.values() if self.recipe else self._opened)]
-        return list({(one.name, doubt.cause): (one.name, doubt) for one in sources for doubt in one.doubts}.values())
 
     def dataset(self) -> tuple[str, Dataset]:
         """Return the split or section that was asked for, or else train, or else the first, with its name."""
@@ -227,7 +219,7 @@ def _flag_annotation(flags: Sequence[str], argument: OpenArgument) -> object:
 
 
 class SourceCommand:
-    """This wraps a command, and replaces its first parameter, a CommandInput, with the flags that make one."""
+    """Wraps a command, and replaces its first parameter, a CommandInput, with the flags that make one."""
 
     def __init__(self, command: Callable[..., None]) -> None:
         self._command = command

@@ -1,22 +1,19 @@
-"""Spells the choices that settle a doubt or an ambiguity, in Python and as commands to paste."""
+"""Spells the choices that settle a refusal, in Python and as commands to paste."""
 
 from __future__ import annotations
 
-import contextlib
 import shlex
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from batchwell.cli.arguments import CommandInput, as_flags, spelling
-from batchwell.dataset.doubts import plain, settled, spell
-from batchwell.errors import LayoutWarning
+from batchwell.formats.layout.refusal import as_plain_data, as_python, with_choice
 from batchwell.io.urls import without_secrets
 from batchwell.recipe.open_arguments import open_arguments
 
 
 def words_for(arguments: Mapping[str, object], *paths: str) -> str | None:
     """Spell arguments of `open` for the shell, with `paths` after the source. Return None if flags cannot."""
-    flags = {name: plain(value) for name, value in arguments.items() if value is not None}
+    flags = {name: as_plain_data(value) for name, value in arguments.items() if value is not None}
     source, split, known = flags.pop("source", []), flags.pop("split", None), open_arguments()
     if isinstance(source, dict):
         source = [f"{name}={pattern}" for name, pattern in source.items()]
@@ -33,7 +30,7 @@ def in_brief(choice: Mapping[str, object]) -> str:
     """Say what a choice changes in a command, or else in Python."""
     words = words_for(choice)
     dropped = [f"without {spelling(name)}" for name, value in choice.items() if value is None]
-    return spell(choice) if words is None else " ".join(filter(None, [words, *dropped]))
+    return as_python(choice) if words is None else " ".join(filter(None, [words, *dropped]))
 
 
 def arguments_of(given: CommandInput, choice: Mapping[str, object]) -> dict[str, object]:
@@ -41,7 +38,7 @@ def arguments_of(given: CommandInput, choice: Mapping[str, object]) -> dict[str,
     if given.recipe:
         return dict(choice)
     arguments = {"source": given.source, "split": given.split, **given.arguments}
-    return dict(without_secrets(settled(arguments, choice) | given.reach))
+    return dict(without_secrets(with_choice(arguments, choice) | given.reach))
 
 
 def command_for(name: str, given: CommandInput, choice: Mapping[str, object], *paths: str) -> str | None:
@@ -51,20 +48,3 @@ def command_for(name: str, given: CommandInput, choice: Mapping[str, object], *p
     arguments = arguments_of(given, choice) or {"source": given.source, "split": given.split}
     words = words_for(arguments, *paths)
     return words and f"batchwell {name} {words}"
-
-
-def own_flags(flags: Mapping[str, object]) -> list[str]:
-    """Return the words for a command's own flags, of which those that are None or False were not given."""
-    return [
-        word
-        for name, value in flags.items()
-        if value is not None and value is not False
-        for word in ([spelling(name)] if value is True else [spelling(name), shlex.quote(str(value))])
-    ]
-
-
-@contextlib.contextmanager
-def without_layout_warnings() -> Iterator[None]:
-    """Keep `open` from warning, for a caller that reports the doubts itself."""
-    with warnings.catch_warnings(action="ignore", category=LayoutWarning):
-        yield

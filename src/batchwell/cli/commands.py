@@ -11,8 +11,7 @@ import typer
 
 from batchwell._version import __version__
 from batchwell.cli.arguments import CommandInput, SourceCommand
-from batchwell.cli.choices import without_layout_warnings
-from batchwell.cli.reports import say, say_json, show_check, show_demo, show_info, show_timing, warn_of_doubts
+from batchwell.cli.reports import say, say_json, show_check, show_demo, show_info, show_timing
 from batchwell.errors import listing
 from batchwell.io.atomic import atomic_file
 from batchwell.tools import checking
@@ -60,7 +59,7 @@ def batchwell(
 @app.command()
 @SourceCommand
 def info(given: CommandInput, memory: _Memory = None, as_json: _Json = False) -> None:
-    """Show what a sample is, what was left out, the splits, fields and storage. Reads only metadata."""
+    """Show what a sample is, what was skipped, the splits, fields and storage. Reads only metadata."""
     show_info(given, memory, as_json)
 
 
@@ -77,9 +76,7 @@ def preview(
     if output.suffix.lower() not in _PICTURE_FORMATS:
         raise ValueError(f"{output}: the picture's name must end in one of {listing(_PICTURE_FORMATS)}.")
     check_destination(output)
-    with without_layout_warnings():
-        name, dataset = given.dataset()
-    warn_of_doubts("preview", given, output=output, count=count)
+    name, dataset = given.dataset()
     refuse_own_source(output, [dataset], given.files())
     data = given.loader(name, dataset, to="numpy", device=None, pin_memory=False) if given.recipe else dataset
     picture = previews.preview(data, count=count)
@@ -105,10 +102,8 @@ def bench(
     """Time a shuffled loader, or a recipe's, and name its bottleneck."""
     if not 0 < seconds < math.inf:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
-    with without_layout_warnings():
-        name, dataset = given.dataset()
+    name, dataset = given.dataset()
     flags = {"batch_size": batch_size, "num_workers": num_workers, "memory": memory}
-    warn_of_doubts("bench", given, seconds=seconds, **flags, json=as_json)
     loader = given.loader(name, dataset, **{key: value for key, value in flags.items() if value is not None})
     timing = time_loader(loader, seconds)
     if as_json:
@@ -124,9 +119,7 @@ def check(given: CommandInput, as_json: _Json = False) -> None:
 
     The exit status is 1 if any data is unreadable.
     """
-    with without_layout_warnings():
-        datasets = given.datasets()
-    warn_of_doubts("check", given, json=as_json)
+    datasets = given.datasets()
     report = checking.check(datasets)
     if as_json:
         say_json({"ok": not report.unreadable, **dataclasses.asdict(report)})
@@ -146,11 +139,7 @@ def pack(
     as_json: _Json = False,
 ) -> None:
     """Rewrite the data as one HDF5 file, laid out for fast shuffled reads. Images stay encoded."""
-    with without_layout_warnings():
-        datasets, out = given.datasets(), out.expanduser()
-    # A second run has to replace what this one writes.
-    again = {"compression": compression, "overwrite": overwrite or not os.path.lexists(out), "json": as_json}
-    warn_of_doubts("pack", given, str(out), **again)
+    datasets, out = given.datasets(), out.expanduser()
     refuse_own_source(out, [], given.files())
     write(out, datasets, compression=compression.value if compression else None, overwrite=overwrite)
     rows, size = {name: len(dataset) for name, dataset in datasets.items()}, os.path.getsize(out)

@@ -21,18 +21,16 @@ from rich.console import Console
 from rich.text import Text
 
 from batchwell.cli.arguments import CommandInput, first_choice
-from batchwell.cli.choices import arguments_of, command_for, own_flags, without_layout_warnings
+from batchwell.cli.choices import arguments_of, command_for
 from batchwell.dataset.column import Storage
-from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.doubts import MOST_CHOICES, Ambiguous, Doubt, plain, spell
 from batchwell.dataset.field import is_text
-from batchwell.errors import DataError, listing
-from batchwell.formats.reaching import Reach
+from batchwell.errors import listing
+from batchwell.formats.layout.refusal import Refusal, as_plain_data, as_python
 from batchwell.io.fetching import Traffic, counting
-from batchwell.io.urls import absolute, without_secrets
+from batchwell.io.urls import without_secrets
 from batchwell.tools.checking import CheckReport
 from batchwell.tools.demo import Demo
-from batchwell.tools.inspection import ALL, FieldFacts, SourceFacts, advise, inspect, outline, size_text
+from batchwell.tools.inspection import FieldFacts, SourceFacts, advise, inspect, size_text
 from batchwell.tools.timing import Timing
 
 # A report is plain data, which --json prints and from which the text is made.
@@ -189,26 +187,11 @@ def show_check(found: CheckReport) -> None:
         say(f"  and {len(found.unreadable) - _MOST_ERRORS:,} more errors; {_MORE}.")
 
 
-def _choice_report(given: CommandInput, choice: Mapping[str, object]) -> _Report:
+def _choice_report(given: CommandInput, choice: Mapping[str, object], result: str) -> _Report:
     arguments = arguments_of(given, choice)
-    own = {name: value for name, value in arguments.items() if name in choice or name not in ("source", "split")}
-    return {"arguments": plain(own), "open": spell(arguments), "info": command_for("info", given, choice)}
-
-
-def _doubt_report(given: CommandInput, source: str, doubt: Doubt) -> _Report:
-    choices = [_choice_report(given, choice) | {"result": result} for choice, result in doubt.choices]
-    return {"source": source, "cause": doubt.cause, "left_out": doubt.left_out, "choices": choices}
-
-
-def warn_of_doubts(command: str, given: CommandInput, *paths: str, **own: object) -> None:
-    """Print each doubt with the commands that settle it. `paths` and `own` are the command's other arguments."""
-    for name, doubt in given.doubts():
-        offer = " Settle it with one of these:" if doubt.choices else ""
-        say(f"Warning: {name}: {doubt.cause}{offer}", "yellow", error=True)
-        for choice, result in doubt.choices[:MOST_CHOICES]:
-            line = command_for(command, given, choice, *paths)
-            line = " ".join([line, *own_flags(own)]) if line else spell(arguments_of(given, choice))
-            say(f"    {line}  # {result}", error=True)
+    changed = {name: value for name, value in arguments.items() if name in choice or name not in ("source", "split")}
+    command = command_for("info", given, choice)
+    return {"arguments": as_plain_data(changed), "open": as_python(arguments), "info": command, "result": result}
 
 
 def _packed_name(given: CommandInput) -> str:
@@ -244,13 +227,13 @@ def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int], op
     if given.recipe:
         line = f"bw.Recipe.load({given.source!r}).loader({name!r})"
     else:
-        line = spell(arguments_of(given, {"split": given.split or (name if len(facts.splits) > 1 else None)}))
+        line = as_python(arguments_of(given, {"split": given.split or (name if len(facts.splits) > 1 else None)}))
     repack = any(one.repack for one in advice)
     return {
         "source": facts.source,
         "format": facts.format,
         "sample": facts.sample,
-        "doubts": [_doubt_report(given, *one) for one in given.doubts()],
+        "skipped": facts.skipped,
         "splits": {name: dataclasses.asdict(split) | {"memory": budgets[name]} for name, split in facts.splits.items()},
         "fields": {name: _field_report(one) for name, one in facts.fields.items()},
         "amplification": facts.amplification,
@@ -261,28 +244,9 @@ def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int], op
     }
 
 
-def cause_of(error: Exception) -> str:
-    """Return an error's message, less the lines that offer choices in Python."""
-    return error.cause if isinstance(error, Ambiguous) else str(error)
-
-
-def _unopened(given: CommandInput, error: DataError) -> _Report:
-    """Report the choices that would settle `error`, and the file's tree. Raise `error` if there is neither."""
-    files = given.files()
-    choices = error.choices if isinstance(error, Ambiguous) else []
-    is_plain_file = len(files) == 1 and not (given.arguments.keys() - given.reach.keys() or given.split)
-    tree = outline(files[0], Reach(**given.reach)) if files and (choices or is_plain_file) else None
-    if not (choices or tree):
-        raise error
-    nodes = tree.nodes if tree else []
-    return {
-        "source": absolute(without_secrets(files[0])) if files else " ".join(without_secrets(given.sources)),
-        "format": tree.format if tree else None,
-        "problem": cause_of(error),
-        "tree": [vars(node) | {"storage": node.storage and _storage_report(node.storage)} for node in nodes],
-        "tree_is_complete": tree is None or tree.is_complete,
-        "choices": [_choice_report(given, choice) for choice in choices],
-    }
+def _refused(given: CommandInput, refusal: Refusal) -> _Report:
+    choices = [_choice_report(given, *choice) for choice in refusal.choices]
+    return {"source": refusal.where, "problem": refusal.cause, "outline": refusal.outline, "choices": choices}
 
 
 def _layout(storage: _Report) -> str:
@@ -304,23 +268,12 @@ def _shuffle(split: _Report) -> str:
     return f"full{kept}" if split["shuffle"] else "not known"
 
 
-def _show_choices(choices: Sequence[_Report]) -> None:
-    for choice in choices[:MOST_CHOICES]:
-        say(f"  {choice['open']}" + (f"  # {choice['result']}" if "result" in choice else ""), "cyan")
-        if choice["info"]:
-            say(f"    {choice['info']}", "dim")
-    if len(choices) > MOST_CHOICES:
-        say(f"  and {len(choices) - MOST_CHOICES:,} more; {_MORE}")
-
-
 def _show_opened(report: _Report, facts: SourceFacts) -> None:
     fields, splits = report["fields"], report["splits"]
     _paragraph(report["sample"])
-    for doubt in report["doubts"]:
-        _heading("Left out" if doubt["left_out"] else "Could be read otherwise")
-        cause = doubt["cause"]
-        _paragraph(cause[:1].upper() + cause[1:] if doubt["source"] == facts.source else f"{doubt['source']}: {cause}")
-        _show_choices(doubt["choices"])
+    if report["skipped"]:
+        _heading("Skipped, as no part of the samples")
+        _table([[name] for name in report["skipped"]], most=_MOST_LINES)
     _heading("Splits")
     _table([(name, f"{one['rows']:,}", _shuffle(one)) for name, one in splits.items()], ("name", "rows", "shuffle"))
     if episodes := {name: one["episodes"] for name, one in splits.items() if one["episodes"]}:
@@ -359,41 +312,35 @@ def _show_opened(report: _Report, facts: SourceFacts) -> None:
     say(f"  {report['open']}", "cyan")
 
 
-def _node_line(node: _Report) -> tuple[str, str, str]:
-    if node["children"] is not None:
-        return node["path"], f"group of {node['children']:,}", ""
-    shape = "" if node["shape"] is None else str(node["shape"] or "scalar")
-    return node["path"], f"{node['dtype']} {shape}", _layout(node["storage"]) if node["storage"] else ""
-
-
-def _show_unopened(report: _Report) -> None:
-    if report["format"]:
-        _heading("Tree" if report["tree_is_complete"] else "Tree (the top of it)")
-        _table(map(_node_line, report["tree"]) if report["tree"] else [["(no groups or arrays)"]])
-    _heading("Ambiguous" if report["choices"] else "Not a dataset as it stands")
-    _paragraph(report["problem"])
+def _show_refused(report: _Report) -> None:
+    if report["outline"]:
+        _heading("It holds")
+        _table([line] for line in report["outline"])
+    _heading("Not a dataset as it stands")
+    _paragraph(report["problem"][:1].upper() + report["problem"][1:])
     if report["choices"]:
         _heading("Choices, in Python and here")
-    _show_choices(report["choices"])
+    for choice in report["choices"]:
+        say(f"  {choice['open']}  # {choice['result']}", "cyan")
+        if choice["info"]:
+            say(f"    {choice['info']}", "dim")
 
 
 def show_info(given: CommandInput, memory: str | None, as_json: bool) -> None:
-    """Print what the source is or, if it does not open, what can still be said of it."""
+    """Print what the source is or, if it is refused, what it holds and how to settle that."""
     try:
-        with without_layout_warnings(), counting(opening := Traffic()):
+        with counting(opening := Traffic()):
             datasets = given.datasets()
-        if ALL in datasets and given.split is None and (source := datasets[ALL]._source).table is not None:
-            datasets |= {name: Dataset(source, table) for name, table in source.splits.items()}
         budgets = {name: given.memory(name, memory) for name in datasets}
         facts = inspect(datasets, budgets)
         report = _opened(given, facts, budgets, opening)
-    except DataError as error:
-        facts, report = None, _unopened(given, error)
+    except Refusal as refusal:
+        facts, report = None, _refused(given, refusal)
     if as_json:
         say_json(report)
-        return
-    say(f"{report['source']}: {report['format']}" if report["format"] else report["source"], "bold")
-    if facts is None:
-        _show_unopened(report)
+    elif facts is None:
+        say(report["source"], "bold")
+        _show_refused(report)
     else:
+        say(f"{report['source']}: {report['format']}", "bold")
         _show_opened(report, facts)

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
-from batchwell.dataset import caching, episodes, folds, provenance, statistics, windows
+from batchwell.dataset import caching, episodes, folds, keys, provenance, statistics, windows
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.folds import FoldSource
@@ -41,7 +41,7 @@ class Dataset:
     """
 
     def __init__(self, source: Source, table: Table | None = None) -> None:
-        if table is None and len(source.tables()) == 1:
+        if table is None and len(source.splits) + (source.table is not None) == 1:
             table = source.tables()[0].checked(source.name)
         self._source = source
         self._chosen = table
@@ -130,6 +130,25 @@ class Dataset:
     def with_source(self) -> Dataset:
         """Add the fields `file`, whose classes are the files' paths, and `file_row`: each row's place in its file."""
         return self._with_more(provenance.source_columns(self._table, self._source.name))
+
+    def join(
+        self, table: Dataset, on: str | tuple[str, str], *, missing: Literal["error", "drop"] = "error"
+    ) -> Dataset:
+        """Add the fields of `table` by key, as in `images.join(labels, on=("path", "id"))`.
+
+        The rows keep their order, and several may share a key. A path matches by its stem. The table may not repeat
+        a key; its spare rows are ignored, and its key is not added.
+
+        Args:
+            table: A dataset with a row for each key.
+            on: The field that holds the keys in both, or `(ours, theirs)`.
+            missing: "drop" leaves out the rows whose key the table lacks. By default they are an error.
+        """
+        if missing not in ("error", "drop"):
+            raise ValueError(unknown("missing:", missing, ["error", "drop"]))
+        (first, second), places, _ = _parts([self, table], "join")
+        first, second = keys.joined(first, second, on, missing == "drop", (places[0], places[1]))
+        return self._view(_side_by_side(first, second, places[1]))
 
     def holdout(
         self, fraction: float, *, seed: int = 0, stratify: RowLabels | None = None, group: RowLabels | None = None
@@ -282,9 +301,10 @@ def _parts(datasets: Sequence[Dataset], verb: str) -> tuple[list[Table], list[st
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """Join the rows of all the datasets, in order. Their fields, types and class lists must agree.
+    """Join the rows of all the datasets, in order. They must have the same fields.
 
-    An axis whose size differs between them comes to vary.
+    Classes are joined by name, with the first dataset's in the lead. Numbers take the type that holds them all, and
+    an axis whose size differs comes to vary.
     """
     if isinstance(datasets, Dataset):
         raise TypeError("concat takes a list of Datasets, as in concat([first, second]).")
@@ -292,31 +312,42 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     return Dataset(Source(name, "concat", join_tables(tables, places)))
 
 
+def _side_by_side(first: Table, second: Table, where: str) -> Table:
+    """Return one table with the fields of both, whose rows are paired already. `where` names the second."""
+    clashes = [name for name in second.columns if name in first.columns]
+    if keys.ID in clashes and keys.same_values(first, second, keys.ID):
+        clashes.remove(keys.ID)
+    if clashes:
+        raise ValueError(
+            f"{where}: an earlier dataset already has the fields {listing(clashes)}. "
+            f"Rename or leave them out when opening, as in fields={{'other': {clashes[0]!r}}}."
+        )
+    return dataclasses.replace(
+        first,
+        columns={**first.columns, **second.columns},
+        episodes=second.episodes if first.episodes is None else first.episodes,
+    )
+
+
 def zip(*datasets: Dataset, by: Literal["name", "position"] | None = None) -> Dataset:
     """Put the fields of all the datasets side by side.
 
-    Those that name their files pair by file stem, and the rest by position. `by` asks for one way for all.
+    Rows pair by file stem, record name or the field `id`, which must match. Only a dataset that has none of those
+    pairs by position. `by` asks for one way for all.
     """
     if by not in (None, "name", "position"):
         raise ValueError(unknown("by:", by, ["name", "position"]))
-    tables, places, name = _parts(datasets, "zip")
-    first, columns = tables[0], dict(tables[0].columns)
-    named, named_place = first, places[0]
-    for table, where in builtins.zip(tables[1:], places[1:], strict=True):
-        if by == "name" or (by is None and named.stems is not None and table.stems is not None):
-            table = provenance.paired(named, table, (named_place, where), is_required=by == "name")
-        elif named.stems is None:
-            named, named_place = table, where
-        if len(table) != len(first):
+    (whole, *others), places, name = _parts(datasets, "zip")
+    keyed_place = places[0]
+    for table, where in builtins.zip(others, places[1:], strict=True):
+        if by == "name" or (by is None and keys.has_keys(whole) and keys.has_keys(table)):
+            table = keys.paired(whole, table, (keyed_place, where))
+        elif not keys.has_keys(whole):
+            keyed_place = where
+        if len(table) != len(whole):
             raise DataError(
-                f"{where} has {len(table):,} rows, but {places[0]} has {len(first):,}. zip needs equal lengths."
+                f"{where} has {len(table):,} rows, but {places[0]} has {len(whole):,}. zip needs equal lengths."
             )
-        clashes = [field for field in table.columns if field in columns]
-        if clashes:
-            raise ValueError(
-                f"{where}: an earlier dataset already has the fields {listing(clashes)}. "
-                f"Rename or leave them out when opening, as in fields={{'other': {clashes[0]!r}}}."
-            )
-        columns.update(table.columns)
-    whole = dataclasses.replace(first, columns=columns, stems=named.stems, stems_optional=named.stems_optional)
+        stems = table.stems if whole.stems is None else whole.stems
+        whole = dataclasses.replace(_side_by_side(whole, table, where), stems=stems)
     return Dataset(Source(name, "zip", whole))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,17 +17,6 @@ from batchwell.io.context import ReadContext
 from batchwell.io.urls import is_url
 
 SAMPLED_ROWS = 64
-_ANYWHERE = contextvars.ContextVar("anywhere", default=False)
-
-
-@contextlib.contextmanager
-def wherever_files_lie() -> Iterator[None]:
-    """Have the fingerprints of absolute paths leave out the folder that they share. Older saved states hold it."""
-    token = _ANYWHERE.set(True)
-    try:
-        yield
-    finally:
-        _ANYWHERE.reset(token)
 
 
 def content_digest(values: Values | str) -> str:
@@ -126,8 +113,9 @@ class TextColumn(Column):
         return Storage("memory", in_memory=True)
 
     def fingerprint(self) -> str:
-        if not (_ANYWHERE.get() and len(self) and (os.path.isabs(self.at(0)) or is_url(self.at(0)))):
+        if not (len(self) and (os.path.isabs(self.at(0)) or is_url(self.at(0)))):
             return self.cache_key()
+        # The folder that absolute paths share is left out, so that a state still fits data that was moved.
         paths = self.read_rows(np.arange(len(self)), ReadContext())
         shared = os.path.commonprefix(paths)  # noqa: RUF071 (it is cut back to a whole folder)
         start = max(shared.rfind("/"), shared.rfind(os.sep)) + 1

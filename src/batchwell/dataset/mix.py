@@ -14,7 +14,7 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, ComputedColumn
 from batchwell.dataset.dataset import Dataset, concat
 from batchwell.dataset.field import Field
-from batchwell.dataset.table import Source, Table
+from batchwell.dataset.table import Source, Table, with_one_schema
 from batchwell.dataset.views import ConcatColumn
 from batchwell.errors import listing, whole_number
 from batchwell.io.context import ReadContext
@@ -69,7 +69,9 @@ class Mix:
             if not isinstance(source, Dataset):
                 raise TypeError(f"The source {name!r} must be a Dataset, not {type(source).__name__}.")
         sizes = {name: len(source) for name, source in sources.items()}
-        self._sources = dict(sources)
+        tables = with_one_schema([source._table for source in sources.values()], [f"The source {n!r}" for n in sources])
+        sources = {name: source._view(table) for (name, source), table in zip(sources.items(), tables, strict=True)}
+        self._sources = sources
         self._shares = _shares(list(sizes.values()) if weights is None else weights, sizes)
         self._starts = np.cumsum([0, *sizes.values()], dtype=np.int64)
         self._length = sum(sizes.values()) if length is None else whole_number("length", length, 1)

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from batchwell.dataset.codes import with_shared_codes
 from batchwell.dataset.column import Column
 from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.rows import Selection, compose
+from batchwell.dataset.schema import settled
 from batchwell.dataset.views import RowView, concatenate, unwrap
 from batchwell.errors import DataError, listing
 
@@ -23,12 +23,10 @@ class Table:
     origin: Selection | None = None
     # The lengths of the files that hold the rows, for `[1shard]`.
     shards: tuple[int, ...] | None = None
-    # Each row's file stem as text, by which `zip` pairs folders.
+    # Each row's file stem or record name, by which `zip` pairs rows.
     stems: Column | None = None
     # Why this split cannot be used. It is raised when the split is chosen, so that the others still open.
     problem: str | None = None
-    # Whether `zip` goes by position, with a warning, if the stems do not pair. Otherwise it refuses.
-    stems_optional: bool = False
     # The path of each row's file, for `with_source`. `open` fills it in, unless the format has a file for each row.
     files: Column | None = None
     # The episode of each row, if the rows are windows. No episode may lie on both sides of a fold.
@@ -64,7 +62,6 @@ class Table:
             {name: taken(column) for name, column in self.columns.items()},
             origin=selection if self.origin is None else compose(self.origin, selection),
             stems=None if self.stems is None else taken(self.stems),
-            stems_optional=self.stems_optional,
             files=None if self.files is None else taken(self.files),
             episodes=None if self.episodes is None else taken(self.episodes),
         )
@@ -86,6 +83,8 @@ class Source:
     skipped: Sequence[str] = ()
     # Sentences that count what the user's own argument left out, such as missing="drop". `open` warns of each.
     dropped: Sequence[str] = ()
+    # The time of the first row, if the rows lie along one. The files of a glob are joined in its order.
+    start: float | None = None
 
     def tables(self) -> list[Table]:
         return list(self.splits.values()) if self.table is None else [self.table]
@@ -93,6 +92,32 @@ class Source:
     def _with_tables(self, change: Callable[[Table], Table]) -> Source:
         splits = {name: change(table) for name, table in self.splits.items()}
         return dataclasses.replace(self, table=None if self.table is None else change(self.table), splits=splits)
+
+
+def with_one_schema(tables: Sequence[Table], places: Sequence[str]) -> list[Table]:
+    """Return the tables with one list of classes and one type for each field that they share. The first leads."""
+    columns = [dict(table.columns) for table in tables]
+    for name in dict.fromkeys(name for table in tables for name in table.columns):
+        holders = [place for place, table in enumerate(tables) if name in table.columns]
+        parts = settled(name, [columns[place][name] for place in holders], [places[place] for place in holders])
+        for place, column in zip(holders, parts, strict=True):
+            columns[place][name] = column
+    return [table.with_columns(shared) for table, shared in zip(tables, columns, strict=True)]
+
+
+def like_training(table: Table, training: Table, places: tuple[str, str]) -> Table:
+    """Return `table` with the labels and types of `training`, which was opened apart and so cannot change.
+
+    `places` names the two, in that order.
+    """
+    shared_training, shared = with_one_schema([training, table], places[::-1])
+    for name, column in training.columns.items():
+        if column.field.classes is None and shared_training.columns[name].field.classes is not None:
+            raise DataError(
+                f"{places[0]}: {name!r} has the classes {listing(shared.columns[name].field.classes or ())}, but "
+                f"plain numbers in {places[1]}. Open both with the same classes=."
+            )
+    return shared
 
 
 def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
@@ -107,15 +132,14 @@ def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
                 "Choose the shared ones with fields= or select(). If each holds other fields of the same rows, open "
                 "them one by one and pair them with batchwell.zip."
             )
-    parts = with_shared_codes({name: [table.columns[name] for table in tables] for name in names}, places)
+    parts = {name: settled(name, [table.columns[name] for table in tables], places) for name in names}
     stems = [table.stems for table in tables if table.stems is not None]
     files = [table.files for table in tables if table.files is not None]
     episodes = [table.episodes for table in tables if table.episodes is not None]
     return Table(
-        {name: concatenate(name, own, places) for name, own in parts.items()},
+        {name: concatenate(name, columns, places) for name, columns in parts.items()},
         shards=tuple(length for table in tables for length in table.shards or (len(table),)),
         stems=concatenate("stem", stems, places) if len(stems) == len(tables) else None,
-        stems_optional=any(table.stems_optional for table in tables),
         files=concatenate("file", files, places) if len(files) == len(tables) else None,
         episodes=concatenate("episode", episodes, places) if len(episodes) == len(tables) else None,
     )

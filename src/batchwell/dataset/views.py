@@ -20,7 +20,7 @@ from batchwell.dataset.column import Column, Read, Region, Storage, Wrapper
 from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.rows import Selection, as_array, join, look_up, selection_digest
-from batchwell.errors import DataError, listing
+from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
 from batchwell.io.store import Range
@@ -227,6 +227,7 @@ class ConcatColumn(Column):
         self.encoded = any(part.encoded for part in parts)
         decodings = {part.decoding and part.decoding.for_any_size() for part in parts}
         self.decoding = decodings.pop() if len(decodings) == 1 else None
+        self.meaning = dict(parts[0].meaning)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_readers"}
@@ -371,11 +372,6 @@ def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
     problem = None
     if first.dtype != second.dtype or len(first.shape) != len(second.shape):
         problem = f"is {summary(second)}, but {summary(first)} before. Leave it out with fields= or select()"
-    elif first.classes != second.classes:
-        problem = (
-            f"has the classes {listing(second.classes or ())}, but {listing(first.classes or ())} before. "
-            "Open each with the same classes="
-        )
     elif len({first.axes, second.axes} - {None}) > 1 or len({first.kind, second.kind} - {None}) > 1:
         problem = f"is {summary(second)}, but {summary(first)} before. Open each with the same axes= and kinds="
     if problem:
@@ -385,7 +381,7 @@ def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
 
 
 def concatenate(name: str, columns: Sequence[Column], places: Sequence[str]) -> Column:
-    """Join the columns of the field `name`. `places` says where each comes from, for errors."""
+    """Join the columns of the field `name`, whose classes must be settled. `places` names each, for errors."""
     field = columns[0].field
     for column, where in zip(columns[1:], places[1:], strict=True):
         field = _shared_field(name, field, column.field, where)

@@ -9,11 +9,10 @@ import typing
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar, cast
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from batchwell.dataset.column import Storage
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, unknown, whole_number
 from batchwell.io import paths
@@ -21,6 +20,9 @@ from batchwell.io.store import File
 from batchwell.io.urls import is_url
 
 OptionsT = TypeVar("OptionsT", covariant=True)
+# A file is "alone", or one of several. Their names mark them as "shards", put several in each of some "splits", or
+# leave them "unnamed".
+FileSetKind: TypeAlias = Literal["alone", "shards", "splits", "unnamed"]
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,12 @@ class Request(Generic[OptionsT]):
     kinds: Mapping[str, str] = dataclasses.field(default_factory=dict)
     # What `fields` renames each of them to.
     new_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # Whether `format=` named the format, which says to read the source as it lies.
+    format_given: bool = False
+    # What the names of the files that are opened together say of this one.
+    file_set: FileSetKind = "alone"
+    # Whether only the fields' classes and types are wanted, so that a format may leave out rows.
+    only_schema: bool = False
 
     def with_options(self, **changes: object) -> Request[OptionsT]:
         """Return the same request with some options changed."""
@@ -201,21 +209,6 @@ class VariableOptions(ImageOptions):
     """These are the options of every format whose arrays may be the variables of netCDF or xarray."""
 
     unpack: bool | None = option("netCDF and Zarr: mask, scale and give times as xarray does, or read as stored.")
-    along: str | None = option("netCDF and Zarr: the named dimension that holds the rows.", metavar="DIMENSION")
-
-    def check_without_rows(self, where: str) -> None:
-        """Refuse `along` for a source whose rows lie along no dimension."""
-        if self.along is not None:
-            raise ValueError(f"{where}: the rows are records or Fuel's, and lie along no dimension. Leave along= out.")
-
-
-@dataclass(frozen=True)
-class TreeNode:
-    """A tree node is a group or an array in a file."""
-
-    path: str
-    # A group has its number of children, and an array the rest.
-    children: int | None = None
-    shape: tuple[int, ...] | None = None
-    dtype: str | None = None
-    storage: Storage | None = None
+    along: str | Literal[0] | None = option(
+        "Arrays: the named dimension that holds the rows, or 0 for each array's first axis.", metavar="DIMENSION"
+    )

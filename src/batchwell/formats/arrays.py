@@ -20,6 +20,7 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.memory import SAMPLED_ROWS, content_digest, memory_column
 from batchwell.dataset.table import Source, Table
 from batchwell.formats import opening
+from batchwell.formats.naming import Naming
 from batchwell.io.context import ReadContext
 
 # A smaller lazy array is read whole, which is faster and lets its file be closed or deleted.
@@ -112,6 +113,6 @@ def from_arrays(
     """
     if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping):
         raise TypeError("from_arrays takes a mapping of field name to array, such as {'x': x, 'y': y}.")
-    naming = opening.Naming(None, axes, kinds)
+    naming = Naming(None, axes, kinds)
     columns = {name: _column(name, values, (axes or {}).get(name, "")) for name, values in mapping.items()}
     return Dataset(naming.apply(Source("<arrays>", "arrays", Table(columns))))

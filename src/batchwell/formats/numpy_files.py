@@ -3,57 +3,48 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import ambiguous
 from batchwell.dataset.table import Source
-from batchwell.errors import DataError, unknown
+from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request, option
 from batchwell.formats.columns.arrays import TextOrMember
 from batchwell.formats.columns.npy_arrays import (
-    MAGIC,
-    NpyHeader,
     StoredArray,
     arrays_in_archive,
     is_array_member,
     read_header,
     stored_column,
 )
-from batchwell.formats.layout.array_layout import (
-    UNNAMED,
-    ArrayInfo,
-    ArrayLayout,
-    array_infos,
-    resolve,
-    short_names,
-    source_of_tables,
-)
-from batchwell.formats.layout.array_samples import matched_tables
-from batchwell.formats.layout.file_records import RECORD_NAME, WHOLE_FILE, file_record
-from batchwell.formats.layout.names import NodePath, is_image_name
-from batchwell.formats.layout.sparse import sparse_in_npz
+from batchwell.formats.columns.npy_header import NPY_MAGIC
+from batchwell.formats.layout.array_layout import UNNAMED, array_infos
+from batchwell.formats.layout.evidence import ArrayInfo
+from batchwell.formats.layout.names import NodePath, is_image_name, parts_of
+from batchwell.formats.layout.tree_layout import describe_tree
+from batchwell.formats.layout.tree_reader import TreeReader
+from batchwell.formats.layout.trees import Node, Tree
 from batchwell.io.archives import open_zip
+from batchwell.io.context import ReadContext
 from batchwell.io.store import FileObject
 
 
 @dataclass(frozen=True)
 class Options:
-    """These are the options of NumPy files."""
+    """The options of NumPy files."""
 
     records: str | None = option("NumPy: '/' if each file is one record, or '*' if each array is.", metavar="PATTERN")
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.records, str | None):
-            raise TypeError(f"records must be '/' or a pattern of array names, such as '*', not {self.records!r}.")
+    along: Literal[0] | None = option("NumPy: 0 if the rows lie along each array's first axis.", metavar="DIMENSION")
 
 
 def recognises(location: Location) -> bool:
     """Tell whether this is a .npy file, or an archive of them."""
     if location.path is None or not location.starts_with(b"PK"):
-        return location.starts_with(MAGIC)
+        return location.starts_with(NPY_MAGIC)
     with contextlib.suppress(DataError), open_zip(location.file()) as archive:
         # A zip of images opens as a folder, whatever arrays lie beside them.
         names = archive.namelist()
@@ -63,26 +54,91 @@ def recognises(location: Location) -> bool:
     return location.path.suffix.lower() == ".npz"
 
 
-def _infos(path: NodePath, header: NpyHeader) -> list[ArrayInfo]:
-    if header.dtype.hasobject:
-        return [ArrayInfo(path, header.shape, unusable="pickled Python objects")]
-    return array_infos(path, header.shape, header.dtype)
+class _Array:
+    """A stored array as a node of a tree."""
+
+    def __init__(self, stored: StoredArray) -> None:
+        self.stored, self.shape, self.dtype = stored, stored.header.shape, stored.header.dtype
+        self.size = int(np.prod(self.shape))
+        self.attrs: dict[str, object] = {}
+
+    def __getitem__(self, whole: tuple[()]) -> Any:
+        return np.asarray(stored_column(self.stored.as_record(), 0).read(np.zeros(1, np.int64), ReadContext()))[0]
 
 
-def _as_record(
-    where: str, infos: list[ArrayInfo], request: Request[Options], column: Callable[[ArrayInfo, str, int], Column]
-) -> Source:
-    by_path = {info.path: info for info in infos}
-    names = short_names(by_path)
+@dataclass
+class _Group:
+    """The arrays whose names start alike, up to a slash."""
 
-    def named(name: str) -> Column:
-        if (path := resolve(name, names)) is None:
-            raise DataError(f"{where}: this file lacks a field. {unknown('field', name, [*names, RECORD_NAME])}")
-        if unusable := by_path[path].unusable:
-            raise DataError(f"{where}: the array {name!r} holds {unusable}. Save it as numbers or text.")
-        return column(by_path[path], name, 0)
+    children: dict[str, _Group | _Array] = field(default_factory=dict)
+    attrs: dict[str, object] = field(default_factory=dict)
 
-    return file_record(where, "numpy", list(names), request, named)
+
+class _NumpyTree(Tree):
+    def __init__(self, arrays: Sequence[StoredArray]) -> None:
+        super().__init__(_Group())
+        # Shorter names come first, so that "x/mean" stays one name beside an array "x".
+        for array in sorted(arrays, key=lambda array: array.name.count("/")):
+            group, path = self.root, list(parts_of(array.name)) or [UNNAMED]
+            while len(path) > 1 and self.is_group(group.children.setdefault(path[0], _Group())):
+                group = group.children[path.pop(0)]
+            group.children["/".join(path)] = _Array(array)
+
+    def below(self, group: Any, path: NodePath) -> Any:
+        for depth, name in enumerate(path):
+            if not self.is_group(group):
+                return None
+            if (rest := "/".join(path[depth:])) in group.children:
+                return group.children[rest]
+            group = group.children.get(name)
+        return group
+
+    def child_names(self, group: _Group) -> list[str]:
+        return list(group.children)
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, _Array)
+
+    def is_group(self, value: Any) -> bool:
+        return isinstance(value, _Group)
+
+    def holds_values(self, array: _Array) -> bool:
+        return True
+
+    def identity(self, group: _Group) -> Hashable:
+        return id(group)
+
+
+class _NumpyReader(TreeReader):
+    format_name = "numpy"
+
+    def __init__(self, where: str, arrays: Sequence[StoredArray], request: Request[Options]) -> None:
+        super().__init__(where, _NumpyTree(arrays), request)
+        # The members of a structured array share what is read for them.
+        self._stored: dict[tuple[NodePath, int], Column] = {}
+
+    def describe_array(self, node: Node, unread: list[str]) -> list[ArrayInfo]:
+        if node.value.dtype.hasobject:
+            return [ArrayInfo(node.path, node.value.shape, unusable="pickled Python objects")]
+        return array_infos(node.path, node.value.shape, node.value.dtype)
+
+    def rows_of(self, array: ArrayInfo, name: str) -> Column:
+        path, axis = array.array_path, array.row_axis or 0
+        if (path, axis) not in self._stored:
+            self._stored[path, axis] = self._column(self.tree.find(path).stored, axis)
+        return _with_text(self._stored[path, axis], array.member)
+
+    def sample_of(self, node: Node, name: str) -> Column:
+        return _with_text(self._column(node.value.stored.as_record(), 0), ())
+
+    def _column(self, array: StoredArray, axis: int) -> Column:
+        if array.header.dtype.hasobject:
+            raise DataError(f"{self.where}: {array.name!r} holds pickled Python objects. Save it as numbers or text.")
+        return stored_column(array, axis)
+
+
+def _with_text(column: Column, member: NodePath) -> Column:
+    return TextOrMember(column, member) if member or column.field.dtype.kind in "US" else column
 
 
 def describe(location: Location, request: Request[Options]) -> Source:
@@ -95,37 +151,8 @@ def describe(location: Location, request: Request[Options]) -> Source:
         raise DataError(f"{location.path}: not a file. Pass a .npy or .npz file, or a glob of them.")
     file = location.file()
     if location.starts_with(b"PK"):
-        found = arrays_in_archive(file)
+        arrays = arrays_in_archive(file)
     else:
         header = read_header(file.path, FileObject(file).read, file.size)
-        found = [StoredArray(file, UNNAMED, header, header.size)]
-    if request.options.records:
-        found = [array.as_record() for array in found]
-    arrays = {tuple(array.name.split("/")): array for array in found if array.header.shape}
-    if not arrays:
-        cause = "the file holds no arrays of rows. Scalars are skipped, unless each file is one record."
-        raise ambiguous(file.path, cause, [({"records": WHOLE_FILE}, "a row for each file")] if found else [])
-    infos = [info for path, array in arrays.items() for info in _infos(path, array.header)]
-
-    # The members of a structured array share what is read for them.
-    @functools.cache
-    def whole(path: NodePath, axis: int) -> Column:
-        return stored_column(arrays[path], axis)
-
-    def column(info: ArrayInfo, name: str, axis: int) -> Column:
-        stored = whole(info.array_path, axis)
-        return TextOrMember(stored, info.member) if info.member or stored.field.dtype.kind in "US" else stored
-
-    def one_row(info: ArrayInfo) -> Column:
-        if info.unusable:
-            raise DataError(f"{file.path}: {'/'.join(info.path)!r} holds {info.unusable}. Save it as numbers or text.")
-        return column(info, UNNAMED, 0)
-
-    if request.options.records == WHOLE_FILE:
-        return _as_record(file.path, infos, request, column)
-    if pattern := request.options.records:
-        by_path = {info.path: info for info in infos}
-        tables = matched_tables(file.path, by_path, pattern, request.fields, lambda path: one_row(by_path[path]))
-        return source_of_tables(file.path, "numpy", tables)
-    sparse = sparse_in_npz(file.path, {tuple(array.name.split("/")): array for array in found})
-    return ArrayLayout(file.path, infos, request, unreadable=sparse).source("numpy", column)
+        arrays = [StoredArray(file, UNNAMED, header, header.size)]
+    return describe_tree(_NumpyReader(file.path, arrays, request))

@@ -1,4 +1,4 @@
-"""Defines `open`, which chooses, renames and describes the fields that a format finds."""
+"""Defines `open`, which finds a source's files and their format, and gives all that they hold one schema."""
 
 from __future__ import annotations
 
@@ -10,18 +10,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.doubts import Doubt, ambiguous, offer
-from batchwell.dataset.field import KINDS, POINT_KINDS, check_points, fixed_shape
-from batchwell.dataset.provenance import file_rows
 from batchwell.dataset.splits import select_split
-from batchwell.dataset.table import Source, Table
-from batchwell.dataset.views import AsList, with_field
-from batchwell.errors import DataError, LayoutWarning, listing, unknown
-from batchwell.formats.api import Format, Location, Request, make_options
-from batchwell.formats.file_sets import blank_doubt, expand, files_in_folder, join_sources, one_sample_doubt
-from batchwell.formats.layout.names import is_image_name, lone_entry
+from batchwell.dataset.table import Source, Table, like_training
+from batchwell.errors import DataError, LayoutWarning
+from batchwell.formats import file_sets
+from batchwell.formats.api import FileSetKind, Format, Location, Request, declared_options, make_options
+from batchwell.formats.columns.alignment import with_masks_aligned
+from batchwell.formats.layout import shards
+from batchwell.formats.layout.names import is_image_name, lone_entry, natural_key
+from batchwell.formats.layout.outline import outline_of_paths
+from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.layout.siblings import needs_training_schema, training_siblings, with_shared_schema
+from batchwell.formats.layout.words import NOTE_FILE
+from batchwell.formats.naming import Naming
 from batchwell.formats.reaching import Reach
 from batchwell.formats.registry import find_format, formats
 from batchwell.formats.remembered import FEWEST_FILES, describe_all
@@ -30,138 +32,9 @@ from batchwell.io.paths import is_file, is_folder, listing_once
 from batchwell.io.store import Unlisted
 from batchwell.io.urls import as_path, is_url
 
+_MOST_COUNTS = 5
 _ARCHIVES = (".zip", ".tar")
-
-
-def _parse_fields(fields: Any) -> dict[str, str] | None:
-    if fields is None:
-        return None
-    if isinstance(fields, str) or not isinstance(fields, Mapping | Sequence):
-        raise TypeError(f"fields must be a list of names or a mapping of new name to name, not {fields!r}.")
-    pairs = list(fields.items()) if isinstance(fields, Mapping) else [(name, name) for name in fields]
-    if not pairs or not all(isinstance(name, str) for pair in pairs for name in pair):
-        raise ValueError(f"fields must hold one or more names, as text, not {fields!r}.")
-    return dict(pairs)
-
-
-def _parse_mapping(argument: str, given: Any, example: str) -> dict[str, str]:
-    if given is None:
-        return {}
-    if not isinstance(given, Mapping) or not all(isinstance(value, str) for value in given.values()):
-        raise TypeError(f"{argument} must map field names to text, such as {example}, not {given!r}.")
-    return dict(given)
-
-
-class Naming:
-    """This checks `fields`, `axes` and `kinds`, tells a format what they ask for, and applies them to its source."""
-
-    def __init__(self, fields: Any, axes: Any, kinds: Any) -> None:
-        self._names = _parse_fields(fields)
-        self._axes = _parse_mapping("axes", axes, "{'x': 'hwc'}")
-        self._kinds = _parse_mapping("kinds", kinds, "{'mask': 'mask'}")
-        for name, letters in self._axes.items():
-            if (letters and not letters.isalpha()) or any(letters.count(letter) > 1 for letter in "hwcn"):
-                raise ValueError(f"axes for {name!r} must be a letter for each axis, such as 'hwc', not {letters!r}.")
-        for kind in self._kinds.values():
-            if kind not in KINDS:
-                raise ValueError(unknown("kind", kind, KINDS))
-
-    def request(self, options: object) -> Request[object]:
-        names = self._names or {}
-        if in_source_names := getattr(options, "_in_source_names", None):
-            options = in_source_names(names)
-        return Request(
-            options,
-            tuple(dict.fromkeys(names.values())) or None,
-            {names.get(name, name): letters for name, letters in self._axes.items()},
-            {names.get(name, name): kind for name, kind in self._kinds.items()},
-            {old: new for new, old in names.items()},
-        )
-
-    def apply(self, source: Source) -> Source:
-        offered = list(dict.fromkeys(name for table in source.tables() for name in table.columns))
-        names = self._names or {name: name for name in offered}
-        for name in names.values():
-            if name not in offered:
-                raise ValueError(f"{source.name}: {unknown('field', name, offered)}")
-        for name in [*self._axes, *self._kinds]:
-            if name not in names and name not in names.values():
-                raise ValueError(f"{source.name}: {unknown('field in axes= or kinds=:', name, names)}")
-
-        def renamed(table: Table) -> Table:
-            columns = {
-                new: self._described(source.name, new, old, table.columns[old])
-                for new, old in names.items()
-                if old in table.columns
-            }
-            missing = [old for old in self._names.values() if old not in table.columns] if self._names else []
-            problem = f"this split has no {listing(missing)}. Leave that out of fields=." if missing else None
-            files = file_rows(source.name, table) if table.files is None else table.files
-            return dataclasses.replace(table, columns=columns, problem=table.problem or problem, files=files)
-
-        return source._with_tables(renamed)
-
-    def _described(self, where: str, new: str, old: str, column: Column) -> Column:
-        field = column.field
-        # The source's name stands in for the new one, unless it now names another field.
-        old = new if self._names and old in self._names else old
-        letters = self._axes.get(new, self._axes.get(old))
-        if letters is not None:
-            if len(letters.replace("n", "")) != len(field.shape):
-                raise ValueError(
-                    f"{where}: axes {letters!r} does not fit {new!r}, whose samples have the shape {field.shape}. "
-                    "Give one letter for each axis."
-                )
-            field = dataclasses.replace(field, axes=letters.replace("n", "") or None)
-        kind = self._kinds.get(new, self._kinds.get(old, field.kind))
-        column = with_field(column, dataclasses.replace(field, kind=kind))
-        if kind in POINT_KINDS:
-            column = AsList(column) if field.shape and fixed_shape(field) else column
-            check_points(new, column.field)
-        return column
-
-
-def _distinct_doubts(sources: Sequence[Source]) -> list[Doubt]:
-    """Return the doubts of all the files, with one for all those that the same arguments settle."""
-    found: dict[str, Doubt] = {}
-    for source in sources:
-        columns = (column for table in source.tables() for column in table.columns.values())
-        for doubt in [*source.doubts, *(doubt for column in columns for doubt in column._doubts())]:
-            found.setdefault(repr([arguments for arguments, _ in doubt.choices] or doubt.cause), doubt)
-    return list(found.values())
-
-
-def _unsettled(doubts: Sequence[Doubt], format: str) -> list[Doubt]:
-    """Return the doubts that naming the format does not settle. To name "folder" says to read images as they lie."""
-    return [one for one in doubts if format != "folder" and all(own != {"format": format} for own, _ in one.choices)]
-
-
-def _describe(items: list[object], format: str | None, naming: Naming, options: Mapping[str, object]) -> list[Source]:
-    """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
-    has_dtype = options.get("dtype") is not None
-
-    def reader_of(item: object) -> tuple[str, Format, Request[object]]:
-        name, reader = find_format(Location(item), format, has_dtype)
-        return name, reader, naming.request(make_options(name, reader.Options, options))
-
-    def describe(item: object) -> Source:
-        _, reader, request = reader_of(item)
-        return naming.apply(reader.describe(Location(item), request))
-
-    paths = [one for one in items if isinstance(one, Path)]
-    if len(items) > 1 and len(paths) == len(items):
-        # A glob of images may start with a sidecar or a folder.
-        images = (one for one in paths if format in (None, "folder") and is_image_name(one.name) and is_file(one))
-        first = next(images, paths[0])
-        name, reader, request = reader_of(first)
-        together = getattr(reader, "describe_together", None)
-        if together and is_file(first) and (name != "folder" or is_image_name(first.name) or not is_folder(first)):
-            return [naming.apply(together(list(map(Location, items)), request))]
-    if len(paths) == len(items) and (len(paths) >= FEWEST_FILES or is_url(paths[0])) and is_file(paths[0]):
-        _, reader, request = reader_of(paths[0])
-        if library := getattr(reader, "_LIBRARY", None):
-            return describe_all(paths, [library, format, list(formats()), naming, request.options], describe)
-    return list(concurrently(describe, items, is_url(items[0])))
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".csv.gz", ".tsv.gz", ".jsonl.gz")
 
 
 def _lone_file(folder: str) -> str | None:
@@ -169,28 +42,166 @@ def _lone_file(folder: str) -> str | None:
     return lone and (_lone_file(lone[0]) if lone[1] else lone[0])
 
 
-def _inside(item: object, format: str | None, each_is_a_record: bool) -> list[object]:
-    """Return the HDF5 or NumPy files of a folder, or the one file of an archive. Anything else stands for itself."""
-    if not isinstance(item, Path) or format == "binary" or (is_file(item) and item.suffix.lower() not in _ARCHIVES):
-        return [item]
-    # If the folder cannot be read, its format says so.
-    with contextlib.suppress(PermissionError, Unlisted):
-        if format in (None, "hdf5", "numpy", "table", "list") and is_folder(item):
-            found = find_format(Location(item), None)[0]
-            lone = _lone_file(str(item)) if is_file(item) and found == "folder" else None
+def _files_of(folder: Path) -> tuple[list[object], list[str]]:
+    """Return the files of arrays, or else of text tables, of a folder without images; and the names of the rest."""
+    data, others = shards.folder_files(str(folder))
+    chosen = list(filter(shards.is_array_file, data))
+    rest = [name for name in others if not NOTE_FILE.fullmatch(os.path.basename(name))]
+    if not data and all(name.lower().endswith(_TABLE_SUFFIXES) for name in rest):
+        chosen = rest
+    return [folder / name for name in chosen], sorted(set(others) - set(chosen))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Opening:
+    """One call of `open`: its arguments other than the source, and the steps that turn a source into tables."""
+
+    format: str | None
+    naming: Naming
+    options: Mapping[str, object]
+    sort: bool | None
+    only_schema: bool = False
+
+    def _reader(self, item: object, file_set: FileSetKind) -> tuple[str, Format, Request[object]]:
+        name, reader = find_format(Location(item), self.format, self.options.get("dtype") is not None)
+        options = dict(self.options)
+        # Absent shards are `open`'s own concern, whatever the format.
+        if options.get("missing") == "drop" and "missing" not in declared_options(reader.Options):
+            del options["missing"]
+        request = self.naming.request(make_options(name, reader.Options, options))
+        settings: dict[str, Any] = {"format_given": self.format is not None, "only_schema": self.only_schema}
+        return name, reader, dataclasses.replace(request, file_set=file_set, **settings)
+
+    def _inside(self, item: object) -> tuple[list[object], list[str]]:
+        """Return the files that a folder or an archive stands for, if any, and the names of what else it holds."""
+        if not isinstance(item, Path) or (is_file(item) and item.suffix.lower() not in _ARCHIVES):
+            return [item], []
+        # If the folder cannot be read, its format says so.
+        with contextlib.suppress(PermissionError, Unlisted):
+            if self.format not in (None, "hdf5", "numpy", "table", "list") or not is_folder(item):
+                return [item], []
+            name = find_format(Location(item), None)[0]
+            lone = _lone_file(str(item)) if is_file(item) and name == "folder" else None
             if lone and not is_image_name(lone):
-                return [as_path(lone)]
-            if format in (None, "hdf5", "numpy") and (found == "folder" or (format and not is_file(item))):
-                return files_in_folder(item, each_is_a_record) or [item]
-    return [item]
+                return [as_path(lone)], []
+            if self.format is None and name in ("folder", "parquet", "arrow", "tar") and not self._is_shard(item, name):
+                file_sets.require_one_type(item)
+            if name == "folder" or (self.format in ("hdf5", "numpy") and not is_file(item)):
+                files, others = _files_of(item)
+                return files or [item], others
+        return [item], []
 
+    @staticmethod
+    def _is_shard(path: Path, format_name: str) -> bool:
+        return format_name == "tar" and is_file(path)
 
-def _all_inside(given: list[object], format: str | None, each_is_a_record: bool) -> list[object]:
-    first = Location(given[0])
-    # To look into each of a thousand shards would take as long as reading them.
-    if len(given) > 1 and first.path and first.path.suffix == ".tar" and find_format(first, format)[0] == "tar":
-        return given
-    return [file for item in given for file in _inside(item, format, each_is_a_record)]
+    def _finished(self, source: Source, request: Request[object]) -> Source:
+        """Apply to what a format has read the rules that hold for every format."""
+        aligned = source._with_tables(lambda table: table.with_columns(with_masks_aligned(table.columns, request)))
+        return self.naming.apply(aligned)
+
+    def _describe_each(self, items: list[object]) -> list[Source]:
+        """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
+        paths = [item for item in items if isinstance(item, Path)]
+        are_paths = len(paths) == len(items)
+        file_set = file_sets.file_set_kind(paths) if are_paths else "alone"
+
+        def describe(item: object) -> Source:
+            _, reader, request = self._reader(item, file_set)
+            return self._finished(reader.describe(Location(item), request), request)
+
+        if are_paths and len(paths) > 1:
+            # A glob of images may start with a sidecar or a folder.
+            images = (path for path in paths if is_image_name(path.name) and is_file(path))
+            first = next(images, paths[0]) if self.format in (None, "folder") else paths[0]
+            name, reader, request = self._reader(first, file_set)
+            together = getattr(reader, "describe_together", None)
+            if together and is_file(first) and (name != "folder" or is_image_name(first.name) or not is_folder(first)):
+                return [self._finished(together(list(map(Location, items)), request), request)]
+            if not (self.options.get("records") or self.options.get("along") is not None or self.naming.marks_rows()):
+                file_sets.require_one_name(paths)
+        if are_paths and (len(paths) >= FEWEST_FILES or is_url(paths[0])) and is_file(paths[0]):
+            _, reader, request = self._reader(paths[0], file_set)
+            if library := getattr(reader, "_LIBRARY", None):
+                return describe_all(paths, [library, self.format, list(formats()), self.naming, request], describe)
+        return list(concurrently(describe, items, is_url(items[0])))
+
+    def _with_whole_shards(self, source: Source) -> Source:
+        """Refuse each split whose shards are of two exports, or count more than there are."""
+        dropped = list(source.dropped)
+
+        def checked(table: Table) -> Table:
+            paths = next((column.paths() for column in table.columns.values() if column.paths()), [])
+            problem, absent = shards.mixed_generations(paths), shards.absent_shards(paths)
+            if absent and self.options.get("missing") == "drop":
+                dropped.append(absent)
+            elif absent:
+                problem = problem or f"{absent} Fetch them or, if that is meant, pass missing='drop'."
+            return dataclasses.replace(table, problem=table.problem or problem)
+
+        return dataclasses.replace(source._with_tables(checked), dropped=dropped)
+
+    def describe(self, source: object) -> Source:
+        """Return all that `source` stands for, joined, with one schema for its splits."""
+        given, is_listed = file_sets.expand(source), file_sets.names_each_file(source)
+        if self.sort and all(isinstance(item, Path) for item in given):
+            given.sort(key=lambda path: natural_key(str(path)))
+        first = Location(given[0])
+        # To look into each of a thousand shards would take as long as reading them.
+        are_tars = len(given) > 1 and first.path and first.path.suffix == ".tar"
+        try:
+            inside: list[tuple[list[object], list[str]]] = [(given, [])]
+            if not (are_tars and find_format(first, self.format)[0] == "tar"):
+                inside = list(map(self._inside, given))
+            sources = self._describe_each([file for files, _ in inside for file in files])
+        except PermissionError as error:
+            raise DataError(f"{error.filename or given[0]}: permission denied. Make it readable.") from error
+        except Refusal as refusal:
+            if not refusal.outline and all(isinstance(item, Path) for item in given):
+                refusal.outline = outline_of_paths(list(map(str, given)))
+            raise
+        joined = file_sets.join_sources(sources if is_listed or self.sort else file_sets.in_time_order(sources))
+        joined = dataclasses.replace(joined, skipped=[*joined.skipped, *(name for _, rest in inside for name in rest)])
+        if not is_listed and (len(given) > 1 or given[0] != Path(str(source)).absolute() or first.is_folder()):
+            joined = self._with_whole_shards(joined)
+        return with_shared_schema(joined)
+
+    def _training_table(self, source: object, names: list[str]) -> tuple[Table, str] | None:
+        """Return some fields of the training data beside a source that is named for another split, and its name."""
+        for sibling, root in training_siblings(source, self.options.get("root")):
+            options = {**self.options, "root": root} if root else self.options
+            try:
+                file_sets.expand(sibling)
+            except DataError:
+                continue
+            try:
+                training = _Opening(self.format, self.naming.narrowed(names), options, None, True).describe(sibling)
+            except DataError:
+                if type(sibling) is not dict:
+                    raise
+            except (ValueError, TypeError):  # it lacks these fields, or is of another format
+                continue
+            else:
+                return training.tables()[0], training.name
+        return None
+
+    def like_training_sibling(self, source: object, described: Source) -> Source:
+        """Give data such as `pets/val` or `test.csv` the schema of the training data that lies beside it."""
+        if len(described.tables()) > 1:
+            return described
+        table, has_classes = described.tables()[0], self.options.get("classes") is not None
+        names = [name for name, column in table.columns.items() if needs_training_schema(name, column, has_classes)]
+        try:
+            training = self._training_table(source, names) if names and not table.problem else None
+        except DataError as error:
+            classes = {name: list(known) for name in names if (known := table.columns[name].field.classes)}
+            if not classes:
+                return described
+            cause = f"its classes must be numbered as those of the training data, which does not open: {error}"
+            raise Refusal(described.name, cause.partition("\n")[0], [({"classes": classes}, "its own")]) from error
+        if training is None:
+            return described
+        return described._with_tables(lambda table: like_training(table, training[0], (described.name, training[1])))
 
 
 def open(
@@ -216,39 +227,27 @@ def open(
         format: Overrides the format found from the content.
         axes: Letters for the axes of a field's samples, such as {"x": "hwc"}. An "n" marks the stored axis of rows.
         kinds: What a field is: "image", "mask", "boxes" or "keypoints". A mask's values are never blended or converted.
-        sort: Whether a list of files joins in natural order. Left out, it does, with a warning if that changes it.
+        sort: True joins files in the natural order of their names. By default a list keeps its own order.
         storage_options: Settings for URLs, such as `endpoint` or `profile`. They go to obstore or fsspec.
         cache_dir: A local folder in which the bytes that are fetched from URLs are kept.
         cache_size: The most that is kept there; by default "20GiB".
         options: Those of the format, such as `records`, `root`, `classes` or `mode`.
 
     Raises:
-        DataError: The data is bad, or ambiguous; the message then gives the argument that settles it.
+        DataError: The data is bad, or could be read in several ways. The message then gives the arguments to choose by.
 
     Warns:
-        LayoutWarning: Data was left out, or a second reading fits. The arguments that it gives silence it.
+        LayoutWarning: An argument such as `missing="drop"` left rows out. It counts them.
     """
+    if not isinstance(sort, bool | None):
+        raise TypeError(f"sort must be True or False, not {sort!r}.")
     naming, reach = Naming(fields, axes, kinds), Reach(storage_options, cache_dir, cache_size)
     with listing_once(), reach.opening():
         options = {name: reach.admitted(value) if is_url(value) else value for name, value in options.items()}
-        given, doubts = expand(reach.admitted(source), sort)
-        items = _all_inside(given, format, options.get("records") == "/")
-        try:
-            sources = _describe(items, format, naming, options)
-        except PermissionError as error:
-            raise DataError(f"{error.filename or given[0]}: permission denied. Make it readable.") from error
-    if format is not None:
-        sources = [dataclasses.replace(one, doubts=_unsettled(one.doubts, format)) for one in sources]
-    says_rows = options.get("records") or any("n" in letters for letters in (axes or {}).values())
-    if not says_rows and (doubt := one_sample_doubt(sources, axes)):
-        # Globs have always joined their files' rows, so only a folder is refused.
-        if items != given:
-            raise ambiguous(str(given[0]), doubt.cause, doubt.choices)
-        doubts.append(doubt)
-    doubts += filter(None, [blank_doubt(sources)])
-    found = dataclasses.replace(join_sources(sources), doubts=[*doubts, *_distinct_doubts(sources)])
-    for doubt in found.doubts:
-        warnings.warn(offer(f"{found.name}: {doubt.cause}", doubt.choices), LayoutWarning, stacklevel=2)
-    for sentence in dict.fromkeys(sentence for source in sources for sentence in source.dropped):
-        warnings.warn(f"{found.name}: {sentence}", LayoutWarning, stacklevel=2)
-    return Dataset(found, None if split is None else select_split(found, split))
+        opening, source = _Opening(format, naming, options, sort), reach.admitted(source)
+        described = opening.like_training_sibling(source, opening.describe(source))
+    if described.dropped:
+        counts = list(dict.fromkeys(described.dropped))
+        more = f" So it is in {len(counts) - _MOST_COUNTS:,} more places." if len(counts) > _MOST_COUNTS else ""
+        warnings.warn(f"{described.name}: {' '.join(counts[:_MOST_COUNTS])}{more}", LayoutWarning, stacklevel=2)
+    return Dataset(described, None if split is None else select_split(described, split))

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.api import Declared, Format, Location, declared_options
-from batchwell.formats.layout.signatures import foreign
+from batchwell.formats.layout.signatures import foreign, known_file
 
 FORMAT_GROUP, TRANSFORM_GROUP = "batchwell.formats", "batchwell.transforms"
 # These are in the order in which they are asked. Each is imported only when its turn comes.
@@ -107,6 +107,13 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
     for found, candidate in _usable_formats():
         if has_dtype and found in _EASILY_MISTAKEN and location.is_file():
             return "binary", _format("binary")
+        if (
+            found == _EASILY_MISTAKEN[0]
+            and location.path
+            and location.is_file()
+            and (known := known_file(location.path))
+        ):
+            raise DataError(f"{location.path}: {known}")
         # Numbers that start as a zip does would be reported as a damaged one.
         with contextlib.suppress(*[DataError] * has_dtype):
             if candidate.recognises(location):

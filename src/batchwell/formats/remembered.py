@@ -71,9 +71,6 @@ class _Unpacker(pickle.Unpickler):
 
 
 def _packed(source: Source, file: File) -> bytes | None:
-    # What was left out may be a link to a file that is yet to come.
-    if any(doubt.left_out for doubt in source.doubts) and not file.store._is_remote:
-        return None
     packer = _Packer(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     packer.file = file
     with contextlib.suppress(pickle.PicklingError):

@@ -223,18 +223,19 @@ def _matching(folder: str, parts: tuple[str, ...]) -> Iterator[str]:
 
 
 def matches(pattern: str) -> list[str]:
-    """Return what a glob matches. If nothing does, the brackets of folders that exist are taken literally."""
+    """Return what a glob matches. A folder that exists is taken as it is spelt, even with brackets in its name."""
     if is_url(pattern):
         origin, path = divided(pattern)
         return list(dict.fromkeys(_matching(origin, tuple(path.split("/"))))) if glob.has_magic(path) else []
-    found = glob.glob(pattern, recursive=True)
     whole = PurePath(pattern)
-    folder = None if found else next((parent for parent in whole.parents if is_folder(parent)), None)
+    folder = next((parent for parent in whole.parents if is_folder(parent)), None)
     if folder is None:
-        return found
-    if os.path.isdir(folder):
-        return glob.glob(os.path.join(glob.escape(str(folder)), whole.relative_to(folder)), recursive=True)
-    return list(dict.fromkeys(_matching(str(folder), whole.relative_to(folder).parts)))
+        return []
+    if not os.path.isdir(folder):
+        return list(dict.fromkeys(_matching(str(folder), whole.relative_to(folder).parts)))
+    if glob.has_magic(str(folder)):
+        pattern = os.path.join(glob.escape(str(folder)), whole.relative_to(folder))
+    return glob.glob(pattern, recursive=True)
 
 
 def read_small(path: AnyPath, limit: int) -> bytes:

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from batchwell._native.hashing import derive_key, digest
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.memory import wherever_files_lie
 from batchwell.dataset.mix import Mix
 from batchwell.dataset.pipeline import Stages
 from batchwell.dataset.transform import global_states
@@ -373,8 +372,7 @@ class Loader:
         # Of a foreign Dataset only the length is known.
         if self._table is None:
             return f"{length} items"
-        with wherever_files_lie():
-            return digest(length, *(column.fingerprint() for column in self._table.columns.values()))
+        return digest(length, *(column.fingerprint() for column in self._table.columns.values()))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch taken. It is small, JSON-able, and the same on every rank."""

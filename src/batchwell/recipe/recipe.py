@@ -16,8 +16,10 @@ from batchwell._native.arrays import Array
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.mix import Mix, mix
 from batchwell.dataset.pipeline import parse_stages
+from batchwell.dataset.table import like_training, with_one_schema
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.formats import opening
+from batchwell.formats.layout.siblings import needs_training_schema
 from batchwell.io.paths import exists
 from batchwell.io.urls import is_url
 from batchwell.loader.loader import Loader
@@ -46,6 +48,18 @@ def _implied_val(train: Section) -> dict[str, Section]:
         return {}
     arguments = {name: value for name, value in train.arguments.items() if name not in _ONLY_FOR_TRAINING}
     return {"val": dataclasses.replace(train, arguments=arguments)}
+
+
+def _parts(section: Section) -> dict[str, Section]:
+    """Return a section for each source of a mix, or else the section itself."""
+    if section.mix is None:
+        return {"": section}
+    return {
+        name: dataclasses.replace(
+            section, place=data.place, data=data, split=data.arguments.get("split", section.split)
+        )
+        for name, data in section.mix.sources.items()
+    }
 
 
 def _cut(rows: Dataset, section: Section) -> Dataset:
@@ -102,11 +116,38 @@ class Recipe:
                 self._opened[key] = opening.open(**arguments)
         return self._opened[key]
 
-    def _rows(self, section: Section) -> Dataset:
-        dataset = self._open(section.data)
-        with blaming(section.place):
-            dataset = dataset if section.split is None else dataset.split(section.split)
+    def _chosen(self, data: DataSettings, split: str | None, place: str) -> Dataset:
+        dataset = self._open(data)
+        with blaming(place):
+            dataset = dataset if split is None else dataset.split(split)
             len(dataset)  # raises if a split has yet to be chosen
+        return dataset
+
+    def _joined(self, section: Section) -> Dataset:
+        dataset = self._chosen(section.data, section.split, section.place)
+        if section.join is None:
+            return dataset
+        table = section.join.table
+        with blaming(table.place):
+            return dataset.join(
+                self._chosen(table, table.arguments.get("split"), table.place), **section.join.arguments
+            )
+
+    def _like_training(self, section: Section) -> Dataset:
+        """Return a section's rows, with the classes and types that the same fields have in train."""
+        dataset, train = self._joined(section), self._sections.get("train")
+        parts = list(_parts(train).values()) if train else []
+        columns, has_classes = dataset._table.columns.items(), "classes" in section.data.arguments
+        # The splits of one source have one schema already.
+        is_training = not parts or any(part.data is section.data and part.join is section.join for part in parts)
+        if is_training or not any(needs_training_schema(name, column, has_classes) for name, column in columns):
+            return dataset
+        places = [part.place for part in parts]
+        training = with_one_schema([self._joined(part)._table for part in parts], places)[0]
+        return dataset._view(like_training(dataset._table, training, (section.place, f"train ({places[0]})")))
+
+    def _rows(self, section: Section) -> Dataset:
+        dataset = self._like_training(section)
         if section.episodes is None:
             return dataset
         arguments = dict(section.episodes.arguments)
@@ -142,7 +183,7 @@ class Recipe:
     def dataset(self, section: str) -> Dataset:
         """Return the samples of "train", "val", "test" or "predict", before transforms.
 
-        The split is chosen first, then joined into episodes, then divided by any holdout or fold, and then cut.
+        The split is chosen, joined with any table, grouped into episodes, divided by any holdout or fold, and cut.
         A mix gives the rows of all its sources, end to end.
         """
         if self._division is None or section not in ("train", "val"):
@@ -156,12 +197,7 @@ class Recipe:
         return _cut(rows, settings)
 
     def _mix(self, section: Section, settings: MixSettings) -> Mix:
-        sources = {}
-        for name, data in settings.sources.items():
-            own = dataclasses.replace(
-                section, place=data.place, data=data, split=data.arguments.get("split", section.split)
-            )
-            sources[name] = _cut(self._rows(own), section)
+        sources = {name: _cut(self._rows(part), section) for name, part in _parts(section).items()}
         with blaming(settings.place):
             return mix(sources, **settings.arguments)
 

@@ -220,7 +220,6 @@ _LOADER_KEYS: dict[str, Reader] = {
     "max_errors": RecipeNode.whole,
 }
 _SPLITTER_KEYS: dict[str, Reader] = {"seed": RecipeNode.whole, "stratify": RecipeNode.text, "group": RecipeNode.text}
-_CUTTINGS: dict[str, Reader] = {"episodes": read_episodes, "windows": read_windows}
 # Each is a method of Dataset, with its arguments.
 _DIVISIONS: dict[str, dict[str, Reader]] = {
     "holdout": {"fraction": _fraction, **_SPLITTER_KEYS},
@@ -276,6 +275,32 @@ def _mix(node: RecipeNode, name: str, shared: DataSettings, folder: Path) -> Mix
 
 
 @dataclass(frozen=True)
+class JoinSettings:
+    """The table whose fields are added by key, and the other arguments of `join`."""
+
+    table: DataSettings
+    arguments: dict[str, Any]
+
+
+def _join(node: RecipeNode, name: str, folder: Path) -> JoinSettings:
+    missing = OptionType.of([Literal["error", "drop"]])
+    readers: dict[str, Reader] = {
+        "data": functools.partial(_data, folder=folder),
+        "on": _names,
+        "missing": missing.read,
+    }
+    arguments = read_settings(node, name, readers)
+    if "on" not in arguments or "source" not in arguments.get("data", ()):
+        raise node.error("join needs a table and a key, as in join: {data: {source: labels.csv}, on: [path, id]}.")
+    return JoinSettings(DataSettings(node.place, arguments.pop("data")), arguments)
+
+
+def _row_keys(folder: Path) -> dict[str, Reader]:
+    """Return the keys that shape the rows. Each may stand at the top, for all sections, or in one."""
+    return {"join": functools.partial(_join, folder=folder), "episodes": read_episodes, "windows": read_windows}
+
+
+@dataclass(frozen=True)
 class Section:
     """A section holds the data and the arguments of Loader for train, val, test or predict."""
 
@@ -285,6 +310,7 @@ class Section:
     arguments: dict[str, Any]
     # This is where it names each field. Only the data tells whether a name is misspelt.
     mentions: dict[str, str]
+    join: JoinSettings | None
     episodes: Cutting | None
     windows: Cutting | None
     mix: MixSettings | None
@@ -314,13 +340,13 @@ def _mentions(given: Mapping[str, RecipeNode]) -> dict[str, str]:
 
 
 def _section(
-    name: str, place: str, node: RecipeNode, shared: DataSettings, cuttings: Mapping[str, Any], folder: Path
+    name: str, place: str, node: RecipeNode, shared: DataSettings, at_top: Mapping[str, Any], folder: Path
 ) -> Section:
     readers: dict[str, Reader] = {
         "split": RecipeNode.text,
         "data": functools.partial(_data, folder=folder),
         "mix": functools.partial(_mix, shared=shared, folder=folder),
-        **_CUTTINGS,
+        **_row_keys(folder),
         **_LOADER_KEYS,
     }
     given = node.entries(name, readers)
@@ -341,8 +367,9 @@ def _section(
     ):
         if arguments.get(one) and arguments.get(other, False) is not False:
             raise given[other].error(f"{name} has both {one} and {other}. Keep one.")
-    own = {key: arguments.pop(key, cuttings.get(key)) for key in _CUTTINGS} | {"mix": arguments.pop("mix", None)}
-    return Section(place, data, arguments.pop("split", data.arguments.get("split")), arguments, _mentions(given), **own)
+    rows = {key: arguments.pop(key, at_top.get(key)) for key in [*_row_keys(folder), "mix"]}
+    split = arguments.pop("split", data.arguments.get("split"))
+    return Section(place, data, split, arguments, _mentions(given), **rows)
 
 
 def _division(given: Mapping[str, RecipeNode]) -> Division | None:
@@ -380,15 +407,14 @@ def _check_version(root: RecipeNode) -> None:
 def read_recipe(root: RecipeNode, folder: Path) -> tuple[dict[str, Section], Division | None]:
     """Check a whole recipe, whose paths start at `folder`, and return its sections and its division of train."""
     _check_version(root)
-    given = root.entries("the recipe", ("version", "data", *_CUTTINGS, *_SECTIONS, *_DIVISIONS, "fold"))
+    row_keys = _row_keys(folder)
+    given = root.entries("the recipe", ("version", "data", *row_keys, *_SECTIONS, *_DIVISIONS, "fold"))
     places = {key.content: key.place for key, _ in root.pairs("A recipe")}
     shared = given.get("data", RecipeNode(None, root.place))
     data = DataSettings(places.get("data", root.place), _data(shared, "data", folder))
-    cuttings = {
-        key: read(given[key], key) for key, read in _CUTTINGS.items() if key in given and not given[key].is_null
-    }
+    at_top = {key: read(given[key], key) for key, read in row_keys.items() if key in given and not given[key].is_null}
     sections = {
-        name: _section(name, places[name], given[name], data, cuttings, folder) for name in _SECTIONS if name in given
+        name: _section(name, places[name], given[name], data, at_top, folder) for name in _SECTIONS if name in given
     }
     if not sections:
         raise root.error(f"the recipe is empty of sections. It needs data, and at least one of {', '.join(_SECTIONS)}.")
@@ -398,6 +424,6 @@ def read_recipe(root: RecipeNode, folder: Path) -> tuple[dict[str, Section], Div
             f"{division.place}: {division.method} cannot divide a mix. Give each source a split, such as 'train[:90%]'."
         )
     for key, value in given["val"].pairs("val") if division and "val" in given else ():
-        if division and key.content in ("split", "data", "episodes") and not value.is_null:
+        if division and key.content in ("split", "data", "join", "episodes") and not value.is_null:
             raise key.error(f"val takes its rows from {division.method}, so it cannot have {key.content}. Keep one.")
     return sections, division

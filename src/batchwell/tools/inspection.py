@@ -8,7 +8,6 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,13 +17,10 @@ from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.episodes import flat_steps
 from batchwell.dataset.field import PICTURE_KINDS, Field, channel_axis, is_text, summary
+from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, listing
-from batchwell.formats.api import Location, TreeNode
-from batchwell.formats.reaching import Reach
-from batchwell.formats.registry import find_format
-from batchwell.io.urls import as_path
 from batchwell.loader.budget import choose_order, divide_memory
 from batchwell.order.orders import BlockShuffled, PoolShuffled
 from batchwell.tools.traffic import TrafficFigures, estimated_traffic
@@ -44,7 +40,13 @@ def named_splits(dataset: Dataset) -> dict[str, Dataset]:
     """Return every split if none is chosen, and otherwise the chosen rows, without checking that they can be read."""
     source, chosen = dataset._source, dataset._chosen
     if chosen is None:
-        return {name: Dataset(source, table) for name, table in source.splits.items()}
+        tables = dict(source.splits)
+        if source.table is not None:
+            # Lists of rows need not cover them all, and the rest must not be lost.
+            listed = [as_array(table.origin) for table in tables.values() if table.origin is not None]
+            if not listed or len(np.unique(np.concatenate(listed))) < len(source.table):
+                tables[ALL] = source.table
+        return {name: Dataset(source, table) for name, table in tables.items()}
     return {next((name for name, table in source.splits.items() if table is chosen), ALL): dataset}
 
 
@@ -148,6 +150,7 @@ class SourceFacts:
     # This says in plain words what one sample is.
     sample: str
     are_windows: bool
+    skipped: list[str]
 
     @property
     def amplification(self) -> float:
@@ -199,6 +202,7 @@ _SAMPLES = {
     "binary": "one row of the file",
     "coco": "one image, with its objects",
     "yolo": "one image, with its objects",
+    "voc": "one image, with its objects",
 }
 
 
@@ -209,10 +213,10 @@ def _sample(format_name: str, table: Table, fields: Mapping[str, FieldFacts]) ->
         what = "one window of an episode"
     elif any(map(flat_steps, table.columns.values())):
         what = "one episode"
+    elif any(facts.storage.layout == "records" for facts in fields.values()):
+        what = "one record, which has a name of its own"
     elif format_name in ("hdf5", "numpy", "zarr") and table.stems is not None:
-        what = "one whole file"
-    elif any(one.storage.layout == "records" for one in fields.values()):
-        what = "one of the file's records, which each have a name of their own"
+        what = "one whole file, group or array"
     held = [f"{name!r} is {summary(one.field)}" for name, one in list(fields.items())[:_MOST_NAMED_FIELDS]]
     more = f"; and there are {len(fields) - len(held):,} more fields" if len(fields) > len(held) else ""
     return f"A sample is {what}: {'; '.join(held)}{more}."
@@ -236,7 +240,8 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Sourc
         raise DataError(f"{source.name}: there are no fields to read.")
     facts = {name: _field_facts(found) for name, found in fields.items()}
     sample = _sample(source.format, first._table, facts)
-    return SourceFacts(source.name, source.format, splits, facts, sample, first._table.episodes is not None)
+    are_windows = first._table.episodes is not None
+    return SourceFacts(source.name, source.format, splits, facts, sample, are_windows, list(source.skipped))
 
 
 def size_text(size: float) -> str:
@@ -332,22 +337,3 @@ def advise(facts: SourceFacts) -> list[Advice]:
     if remarks and any(split.episodes for split in facts.splits.values()) and not facts.are_windows:
         remarks = [Advice("The rows look like episodes. To cut them into samples of one shape, use windows().")]
     return [*broken, *remarks[:5], *(slow or [Advice("The storage suits shuffled reads: there is no need to repack.")])]
-
-
-class Outline(NamedTuple):
-    """An outline is the top of the tree of a file that could not be opened as a dataset."""
-
-    format: str
-    nodes: list[TreeNode]
-    is_complete: bool
-
-
-def outline(path: str, reach: Reach) -> Outline | None:
-    """Return a file's outline, if its format has a function `outline` to give one."""
-    with reach.opening():
-        location = Location(as_path(reach.admitted(path)).absolute())
-        try:
-            name, found = find_format(location, None)
-        except (DataError, OSError):
-            return None
-        return Outline(name, *found.outline(location)) if hasattr(found, "outline") else None

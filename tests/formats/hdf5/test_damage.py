@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.reaching import Reach
 from batchwell.tools.checking import check
-from batchwell.tools.inspection import outline
 
 
 def read_all(path, arguments):
@@ -26,11 +24,10 @@ def test_a_damaged_byte_is_reported_with_the_path(tmp_path, name, arguments):
     for at in [52, *range(root, root + 40), *range(tree, tree + 24)]:
         path = tmp_path / f"{at}.h5"
         path.write_bytes(data[:at] + bytes([data[at] ^ 0x99]) + data[at + 1 :])
-        for use in (lambda path: read_all(path, arguments), lambda path: outline(path, Reach())):
-            try:
-                use(str(path))
-            except bw.DataError as error:
-                errors.append(str(error).startswith(str(path)))
+        try:
+            read_all(str(path), arguments)
+        except bw.DataError as error:
+            errors.append(str(error).startswith(str(path)))
     assert set(errors) == {True}
 
 

@@ -226,8 +226,7 @@ def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | 
                 splits[split] = [os.path.join(top, one) for one in own]
                 continue
             start = normalised(os.path.join(top, configs[config].get("data_dir", "")))
-            found, left_out = splits_in_folder(start, [os.path.relpath(os.path.join(top, one), start) for one in own])
-            splits, doubts = splits | found, doubts + left_out
+            splits |= splits_in_folder(start, [os.path.relpath(os.path.join(top, one), start) for one in own])
     if not any(splits.values()):
         raise DataError(f"{name}: none of the files of the configuration {config!r} is here. Fetch them.")
     return Layout(name, top, splits, features, doubts + _absent_shards(splits))

@@ -19,8 +19,8 @@ import numpy as np
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell._native.threads import LIBRARY_LOCK
-from batchwell.dataset.codes import coded
 from batchwell.dataset.column import Column, Region
+from batchwell.dataset.schema import code_names
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.layout.refusal import Refusal
@@ -222,7 +222,7 @@ class _Unpacked(Conversion):
 
 def with_packing(column: Column, where: str, path: str, packing: Packing, unpack: bool | None) -> Column:
     """Return `column`, which is the array at `path`, with its values decoded unless `unpack` is False."""
-    if not (unpack is None or unpack) or packing == Packing(column.field.dtype) or coded(column) or column.encoded:
+    if not (unpack is None or unpack) or packing == Packing(column.field.dtype) or code_names(column) or column.encoded:
         return column
     try:
         return _Unpacked(column, packing)

@@ -17,14 +17,11 @@ from batchwell.dataset.column import Column, FileColumn, Storage
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ContiguousColumn
-from batchwell.formats.columns.npy_header import NPY_MAGIC, read_npy_header
-from batchwell.formats.columns.npy_header import NpyHeader as NpyHeader
+from batchwell.formats.columns.npy_header import NpyHeader, read_npy_header
 from batchwell.formats.columns.npz_checksums import VerifiedColumn
 from batchwell.io.archives import data_offsets, open_zip
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet, Range
-
-MAGIC = NPY_MAGIC
 
 
 def read_header(where: str, read: Callable[[int], bytes], file_size: int) -> NpyHeader:

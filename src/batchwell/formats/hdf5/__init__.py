@@ -9,8 +9,7 @@ from typing import Literal
 import h5py
 
 from batchwell.dataset.table import Source
-from batchwell.formats.api import FieldLabelOptions, Location, Request, TreeNode, VariableOptions, option
-from batchwell.formats.layout.file_records import WHOLE_FILE
+from batchwell.formats.api import FieldLabelOptions, Location, Request, VariableOptions, option
 from batchwell.io.urls import is_url
 
 # Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.
@@ -40,25 +39,14 @@ def recognises(location: Location) -> bool:
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the file's columns and splits."""
     # Every source is shown to this format first, so the rest of it loads only for HDF5 files.
-    from batchwell.formats.hdf5.categories import with_classes
-    from batchwell.formats.hdf5.file_records import describe_record
+    from batchwell.formats.columns.categories import with_categories_in_order
     from batchwell.formats.hdf5.layouts import describe_file
     from batchwell.formats.hdf5.metadata_ahead import metadata_ahead
     from batchwell.formats.layout.absent import without_absent_rows
 
-    source, pattern = location.value, request.options.records
+    source = location.value
     if not isinstance(source, Path | h5py.File):
         raise TypeError(f"format='hdf5' takes a path or an open h5py.File, not a {type(source).__name__}.")
-    if not isinstance(pattern, str | None):
-        raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {pattern!r}.")
     with metadata_ahead(location.file() if is_url(source) and location.is_file() else None):
-        found = describe_record(source, request) if pattern == WHOLE_FILE else describe_file(source, request, pattern)
-    found = without_absent_rows(found, request.options.missing)
-    return found if request.options.classes is None else with_classes(found, request.options.classes)
-
-
-def outline(location: Location) -> tuple[list[TreeNode], bool]:
-    """Return the top of the file's tree, and whether that is all of it."""
-    from batchwell.formats.hdf5.tree import list_tree
-
-    return list_tree(str(location.path))
+        described = without_absent_rows(describe_file(source, request), request.options.missing)
+    return with_categories_in_order(described, request.options.classes)

@@ -403,6 +403,10 @@ class Hdf5Tree(Tree):
     def identity(self, group: h5py.Group) -> int:
         return hash(group.id)
 
+    def text(self, value: h5py.HLObject, name: str) -> str:
+        text = attribute(value, name)
+        return text_of(text) if isinstance(text, str | bytes) else ""
+
     def has(self, path: NodePath) -> bool:
         return bytes_of("/".join(path)) in self.root.id
 

@@ -20,16 +20,15 @@ from batchwell.dataset.table import Table
 from batchwell.dataset.views import RowView, unwrap, with_field
 from batchwell.errors import DataError, unknown
 from batchwell.formats.api import ImageOptions, Request
-from batchwell.formats.hdf5.categories import with_code_names
+from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import dimension_labels, row_scale, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, attribute, bytes_of, find, text_of
 from batchwell.formats.hdf5.packed import PackedField, packed_column, read_descriptions
 from batchwell.formats.layout.array_layout import Tables
 from batchwell.formats.layout.dimensions import axes_of
-from batchwell.formats.layout.names import NodePath, parts_of
+from batchwell.formats.layout.names import parts_of
 from batchwell.formats.layout.row_lists import MOST_LISTED_ROWS, read_row_list
-from batchwell.formats.layout.trees import Node
 from batchwell.io.context import ReadContext
 
 _COLUMNS = {"split": "SO", "source": "SO", "start": "iu", "stop": "iu"}
@@ -178,7 +177,7 @@ def _source_column(
     column = with_shapes(file.name, array_column(file, array), array)
     if packed:
         return packed_column(file, array, column, packed, request)
-    column = with_code_names(column, array)
+    column = with_categories(column, array)
     labels = axis_labels(array)[1:]
     if len(labels) == len(column.field.shape):
         column = with_field(column, dataclasses.replace(column.field, axes=axes_of(labels)))
@@ -211,24 +210,16 @@ def _split_table(root: h5py.File, lines: Mapping[str, SplitLine], columns: Mappi
     return Table(taken, origin=distinct[0] if len(distinct) == 1 else None, problem=problem)
 
 
-def beside_sources(root: h5py.File) -> tuple[list[Node], list[str]]:
-    """Return the arrays that the split table does not use, and the links that lead nowhere."""
-    lines = read_lines(root)
-    sources = {parts_of(line.source) for line in lines if line.available}
-    met: list[NodePath] = []
-
-    def others(group: Node, names: list[str]) -> list[str]:
-        names = [name for name in names if (*group.path, name) not in sources]
-        met.extend((*group.path, name) for name in names)
-        return names
-
-    nodes = list(Hdf5Tree(root).walk(choose=others))
+def beside_sources(root: h5py.File) -> list[str]:
+    """Return the paths of the arrays at the top of the file that the split table does not use."""
+    lines, tree = read_lines(root), Hdf5Tree(root)
+    others = set(tree.child_names(root)) - {line.source for line in lines if line.available}
     lists = set()
-    for line in lines if nodes else ():
+    for line in lines if others else ():
         with contextlib.suppress(*LIBRARY_ERRORS):
             lists |= {root[line.indices].id} if line.indices else set()
-    arrays = [node for node in nodes if isinstance(node.value, h5py.Dataset) and node.value.id not in lists]
-    return arrays, Hdf5Tree(root).dead_links(met, nodes)
+    arrays = {name: node for name in sorted(others) if isinstance(node := find(root, (name,)), h5py.Dataset)}
+    return [f"/{name}" for name, array in arrays.items() if tree.holds_values(array) and array.id not in lists]
 
 
 def fuel_tables(file: Hdf5File, root: h5py.File, request: Request[ImageOptions]) -> Tables:

@@ -1,74 +1,61 @@
-"""Applies the layout rules of trees to an HDF5 file, and adds Fuel's layout and what other writers mean."""
+"""Reads an HDF5 file's arrays for the layout rules of trees, and adds Fuel's layout and what other writers mean."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import h5py
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Doubt
+from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.table import Source
 from batchwell.dataset.views import with_field
 from batchwell.errors import DataError
 from batchwell.formats.api import Request, VariableOptions
 from batchwell.formats.columns.cf_decoding import with_packing
-from batchwell.formats.hdf5.categories import with_code_names
+from batchwell.formats.hdf5 import conventions
+from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.columns import array_column, member_columns
-from batchwell.formats.hdf5.conventions import (
-    default_row_axis,
-    dimension_labels,
-    dimension_names,
-    has_rows,
-    packing_of,
-    with_booleans,
-    with_images,
-    with_text,
-)
-from batchwell.formats.hdf5.elements import ElementKind, UnsupportedType, describe_array
-from batchwell.formats.hdf5.files import NODE_ERRORS, Hdf5File, Hdf5Tree, find
+from batchwell.formats.hdf5.elements import Element, ElementKind, UnsupportedType, describe_array
+from batchwell.formats.hdf5.files import NODE_ERRORS, Hdf5File, Hdf5Tree, bytes_of, find
 from batchwell.formats.hdf5.fuel import beside_sources, fuel_tables, is_fuel
-from batchwell.formats.hdf5.omissions import (
-    cell_arrays,
-    find_unreadable,
-    is_alias,
-    pandas_stores,
-    row_count,
-    skipped_members,
-)
-from batchwell.formats.hdf5.record_tables import RecordCache, record_tables
-from batchwell.formats.layout.array_layout import (
-    ArrayInfo,
-    Tables,
-    array_infos,
-    source_of_tables,
-)
+from batchwell.formats.hdf5.record_columns import record_column
+from batchwell.formats.hdf5.record_index import RecordIndexer, attribute_value
+from batchwell.formats.hdf5.record_tables import RecordCache, indexed_columns
+from batchwell.formats.layout.array_layout import Tables, array_infos
 from batchwell.formats.layout.dimensions import axes_of
-from batchwell.formats.layout.left_out import Omissions, present_reading
-from batchwell.formats.layout.names import NodePath, absolute, parts_of
+from batchwell.formats.layout.evidence import ArrayInfo, is_description
+from batchwell.formats.layout.names import NodePath, absolute
+from batchwell.formats.layout.record_fields import FieldOrigin
 from batchwell.formats.layout.record_groups import RecordGroups
-from batchwell.formats.layout.sparse import Unreadable, unreadable_note
-from batchwell.formats.layout.tree_layout import TreeLayout
+from batchwell.formats.layout.tree_layout import describe_tree
+from batchwell.formats.layout.tree_reader import TreeReader
 from batchwell.formats.layout.trees import Node
 
 
-def describe_file(source: Path | h5py.File, request: Request[VariableOptions], pattern: str | None) -> Source:
-    """Return a file's columns and splits. `pattern` names the groups that are records, if the user did."""
+def describe_file(source: Path | h5py.File, request: Request[VariableOptions]) -> Source:
+    """Return a file's columns and splits."""
     file = Hdf5File(source)
     with file.opened() as root:
         try:
-            layout = _Hdf5Layout(file, root, request)
-            return source_of_tables(file.name, "hdf5", layout.tables(pattern), layout.doubts)
+            return describe_tree(_Hdf5Reader(file, root, request))
         except NODE_ERRORS as error:
             raise DataError(
                 f"{file.name}: the file's structure cannot be read: {error}. It is damaged; restore it from its source."
             ) from error
 
 
-class _Hdf5Layout(TreeLayout):
-    """This makes the tables of one open file."""
+def _unread_members(path: NodePath, element: Element) -> Iterator[str]:
+    """Yield the path of each member of a compound array that cannot be read, as it holds references or times."""
+    yield from (absolute((*path, name)) for name in element.left_out)
+    for name, member in element.members.items():
+        yield from _unread_members((*path, name), member)
+
+
+class _Hdf5Reader(TreeReader):
+    format_name = "hdf5"
 
     def __init__(self, file: Hdf5File, root: h5py.File, request: Request[VariableOptions]) -> None:
         super().__init__(file.name, Hdf5Tree(root), request)
@@ -77,75 +64,82 @@ class _Hdf5Layout(TreeLayout):
         # Members share what is read for them, so each compound array is described once.
         self._compounds: dict[tuple[NodePath, int], dict[str, Column]] = {}
 
-    def _by_layout(self, pattern: str | None) -> Tables:
-        if pattern is not None or not is_fuel(self._root):
-            return super()._by_layout(pattern)
-        self._request.options.check_without_rows(self._where)
-        tables = fuel_tables(self._file, self._root, self._request)
-        if not self._request.fields:
-            self.doubts += self._omissions(*beside_sources(self._root)).doubts(tables)
+    def own_layout(self) -> Tables | None:
+        if not is_fuel(self._root):
+            return None
+        self.refuse_along()
+        tables = fuel_tables(self._file, self._root, self.request)
+        if self.request.fields is None:
+            # The split table says which arrays are the fields.
+            self.skipped += beside_sources(self._root)
         return tables
 
-    def _kept(self, finding: object) -> tuple[RecordGroups | None, Omissions]:
+    def kept_records(self, finding: object) -> RecordGroups | None:
         self._cache = RecordCache(self._file, finding)
-        return self._cache.load_records(), self._cache.beside
+        return self._cache.load_records()
 
-    def _record_tables(self, records: RecordGroups, beside: Omissions) -> Tables:
-        self._cache.beside = beside
-        return record_tables(self._file, self._root, records, self._cache, self._request)
+    def record_columns(self, records: RecordGroups, origins: Mapping[str, FieldOrigin]) -> dict[str, Column]:
+        return indexed_columns(self._file, self._root, records, origins, self._cache, self.request)
 
-    def _doubts_of_records(self, records: RecordGroups, beside: Omissions, tables: Tables) -> list[Doubt]:
-        first = parts_of(records.paths[0])
-        nodes = (Node(first + path, find(self._root, first + path)) for path in records.arrays)
-        arrays = [node for node in nodes if isinstance(node.value, h5py.Dataset)]
-        stores = list(pandas_stores(self._file.name, self._root, arrays))
-        if stores:
-            cause = f"each numbered group is read as one row.{unreadable_note(stores)}"
-            return [Doubt(cause, present_reading(tables)), *beside.doubts(tables)]
-        return super()._doubts_of_records(records, beside, tables)
+    def has_rows(self, array: h5py.Dataset) -> bool:
+        return conventions.has_rows(array)
 
-    def _has_rows(self, array: h5py.Dataset) -> bool:
-        return has_rows(array)
+    def unreadable(self, arrays: Sequence[Node]) -> list[str]:
+        # Unlike other references, MATLAB's cell arrays often are the data.
+        references = (node for node in arrays if node.value.id.get_type().get_class() == h5py.h5t.REFERENCE)
+        cells = (node for node in references if self.tree.text(node.value, "MATLAB_class") == "cell")
+        return [absolute(node.path) for node in cells if node.value.size > 1 and not is_description(node.path)]
 
-    def _row_count(self, array: h5py.Dataset) -> int | None:
-        return row_count(array)
+    def attribute_of(self, value: h5py.HLObject, name: str) -> object:
+        if bytes_of(name) not in value.attrs:
+            return None
+        try:
+            plain = attribute_value(value.attrs[bytes_of(name)])
+        except DataError as error:
+            raise DataError(f"{self.where}: the attribute {name!r} {error}. Leave it out of fields=.") from error
+        return plain.tolist() if plain.dtype.hasobject else plain
 
-    def _is_alias(self, path: NodePath) -> bool:
-        return is_alias(self._root, path)
-
-    def _unusable(self, arrays: Sequence[Node]) -> list[str]:
-        return cell_arrays(arrays)
-
-    def _unreadable(self, arrays: Sequence[Node]) -> list[Unreadable]:
-        return find_unreadable(self._where, self._root, arrays)
-
-    def _infos(self, node: Node, skipped: list[str]) -> list[ArrayInfo]:
+    def describe_array(self, node: Node, unread: list[str]) -> list[ArrayInfo]:
         array = node.value
-        axis, dimensions = default_row_axis(array), dimension_names(array, self._dimensions)
+        axis, dimensions = conventions.default_row_axis(array), conventions.dimension_names(array, self._dimensions)
         try:
             element = describe_array(array.id)
         except UnsupportedType as error:
             return [ArrayInfo(node.path, array.shape, axis, unusable=str(error), dimensions=dimensions)]
         if element.kind is not ElementKind.COMPOUND:
             return [ArrayInfo(node.path, array.shape, axis, dtype=element.converted, dimensions=dimensions)]
-        skipped += skipped_members(node.path, element)
-        infos = array_infos(node.path, array.shape, element.converted, axis)
-        return [dataclasses.replace(info, dimensions=dimensions) for info in infos]
+        unread += _unread_members(node.path, element)
+        members = array_infos(node.path, array.shape, element.converted, axis)
+        return [dataclasses.replace(member, dimensions=dimensions) for member in members]
 
-    def _column(self, info: ArrayInfo, name: str, axis: int) -> Column:
-        path, member = info.array_path, info.member
-        array = find(self._root, path)
+    def _decoded(self, column: Column, node: Node) -> Column:
+        packing = conventions.packing_of(node.value, column.field.dtype)
+        return with_packing(column, self.where, absolute(node.path), packing, self.request.options.unpack)
+
+    def rows_of(self, array: ArrayInfo, name: str) -> Column:
+        path, member, axis = array.array_path, array.member, array.row_axis or 0
+        stored = find(self._root, path)
         if member:
             if (path, axis) not in self._compounds:
-                self._compounds[path, axis] = member_columns(self._file, array, axis)
+                self._compounds[path, axis] = member_columns(self._file, stored, axis)
             column = self._compounds[path, axis]["/".join(member)]
         else:
-            column = array_column(self._file, array, axis)
-        column = with_code_names(with_booleans(column, array, member), array, member)
-        labels = dimension_labels(array)
+            column = array_column(self._file, stored, axis)
+        column = with_categories(conventions.with_booleans(column, stored, member), stored, member)
+        labels = conventions.dimension_labels(stored)
         labels = labels[:axis] + labels[axis + 1 :]
         if len(labels) == len(column.field.shape):
             column = with_field(column, dataclasses.replace(column.field, axes=axes_of(labels)))
-        column = with_images(column, self._request, name, with_text(column, array))
-        packing = packing_of(array, column.field.dtype)
-        return with_packing(column, self._where, absolute(path), packing, self._request.options.unpack)
+        column = conventions.with_images(column, self.request, name, conventions.with_text(column, stored))
+        return self._decoded(column, Node(path, stored))
+
+    def sample_of(self, node: Node, name: str) -> Column:
+        indexer = RecordIndexer()
+        try:
+            indexer.add(node.value.id)
+        except DataError as error:
+            raise DataError(f"{self.where}: {error}") from error
+        column = record_column(self._file, indexer.finish(), TextColumn([absolute(node.path)]))
+        column = with_categories(conventions.with_booleans(column, node.value), node.value)
+        column = conventions.with_frames(conventions.with_images(column, self.request, name), self.request, name)
+        return self._decoded(column, node)

@@ -42,6 +42,8 @@ class PackedImages:
     convert: bool
     exif: bool
     max_pixels: int
+    # Whether they were opened without a mode, so that transparency shows and nothing is cut. Older files lack it.
+    without_mode: bool
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,10 @@ def _is_list_of(value: object, *types: type) -> bool:
 
 
 def _parse_image_options(entry: dict[str, Any]) -> PackedImages:
+    entry = {"without_mode": False, **entry}
     options = PackedImages(*(entry[field.name] for field in dataclasses.fields(PackedImages)))
     types = [type(value) for value in dataclasses.astuple(options)]
-    if types != [str, bool, bool, int] or options.max_pixels < 1 or not options.dtype.isalnum():
+    if types != [str, bool, bool, int, bool] or options.max_pixels < 1 or not options.dtype.isalnum():
         raise ValueError(f"bad image options {entry!r:.200}")
     if np.dtype(options.dtype).kind not in "biuf":
         raise ValueError(f"no image has the type {options.dtype!r}")
@@ -191,7 +194,7 @@ def _images(files: Column, described: PackedField, stored: PackedImages, request
     unasked = {option: value for option, value in options.items() if getattr(request.options, option) is None}
     asked = dataclasses.replace(request.with_options(**unasked), kinds={name: kind, **request.kinds})
     now_unchanged = stored.convert and (asked.options.mode == "unchanged" or asked.kinds[name] == "mask")
-    declared = None if now_unchanged else Field(np.dtype(stored.dtype), described.shape)
+    declared = None if now_unchanged or stored.without_mode else Field(np.dtype(stored.dtype), described.shape)
     column = image_column(files, asked, name, field=declared)
     if column.field.shape != described.shape or not column.encoded:
         return column

@@ -294,7 +294,9 @@ def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
                     f"The field {name!r} is {summary(column.field)}, which HDF5 cannot hold. Drop it with select()."
                 )
             how = column.decoding
-            images = None if how is None else packed.PackedImages(how.dtype.name, how.convert, how.exif, how.max_pixels)
+            images = how and packed.PackedImages(
+                how.dtype.name, how.convert, how.exif, how.max_pixels, how.convert and how.keeps_all
+            )
             key = (name, column.field, images)
             if key not in sources:
                 sources[key] = _PlannedSource(_array_path(name, [source.path for source in sources.values()]), *key)

@@ -1,8 +1,7 @@
-"""Indexes the records of a file, keeps that index across runs, and makes their tables."""
+"""Indexes the records of a file, keeps that index across runs, and makes their columns."""
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 from collections.abc import Mapping
@@ -11,31 +10,29 @@ import h5py
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import ambiguous
 from batchwell.dataset.memory import TextColumn
+from batchwell.dataset.schema import settled
 from batchwell.dataset.views import RowView, concatenate
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import Request, VariableOptions
-from batchwell.formats.columns.cf_decoding import with_packing
-from batchwell.formats.hdf5.categories import with_code_names
+from batchwell.formats.columns.cf_decoding import Packing, with_packing
+from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.conventions import packing_of, with_frames, with_images
-from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, bytes_of, find
+from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, bytes_of, find
 from batchwell.formats.hdf5.record_columns import attribute_column, record_column
 from batchwell.formats.hdf5.record_index import AttributeIndexer, RecordIndexer, pack_json, unpack_json
-from batchwell.formats.layout.array_layout import (
-    Tables,
-)
-from batchwell.formats.layout.left_out import Omissions
 from batchwell.formats.layout.names import parts_of
-from batchwell.formats.layout.record_fields import OWN_NAME, FieldOrigin, field_origins, record_names, split_records
+from batchwell.formats.layout.record_fields import FieldOrigin
 from batchwell.formats.layout.record_groups import RecordGroups
+from batchwell.formats.layout.refusal import Refusal
 from batchwell.io import index_cache
 from batchwell.io.progress import progress
 
 # Fewer records are indexed in hundredths of a second.
 _FEWEST_CACHED_RECORDS = 256
 _RECORDS_PER_UPDATE = 256
-_INDEX_VERSION = 5
+_INDEX_VERSION = 6
+_PROBED_RECORDS = 8
 
 
 class RecordCache:
@@ -44,8 +41,6 @@ class RecordCache:
     def __init__(self, file: Hdf5File, finding: object) -> None:
         self._raw = file.raw
         self._finding = finding
-        # What lies beside the records is kept with them, since finding it takes a survey of the file.
-        self.beside = Omissions([], {})
 
     def _topic(self, *about: object) -> str:
         return json.dumps([_INDEX_VERSION, h5py.version.hdf5_version, self._finding, *about])
@@ -61,13 +56,11 @@ class RecordCache:
         kept = self.load()
         if kept is None:
             return None
-        paths, splits, arrays = unpack_json(kept["records"])
-        self.beside = Omissions(*unpack_json(kept["beside"]))
-        return RecordGroups(paths, [(name, count) for name, count in splits], [tuple(path) for path in arrays])
+        paths, splits, arrays, beside, unread = unpack_json(kept["records"])
+        return RecordGroups(paths, [(name, count) for name, count in splits], list(map(tuple, arrays)), beside, unread)
 
     def save_records(self, records: RecordGroups) -> None:
-        found = pack_json([records.paths, records.splits, records.arrays])
-        self.save({"records": found, "beside": pack_json(dataclasses.astuple(self.beside))})
+        self.save({"records": pack_json(list(vars(records).values()))})
 
 
 class _Indexing:
@@ -121,14 +114,20 @@ def _refusal(
     sound = [name for name in origins if name not in failed]
     cause = f"not every record gives {listing(failed)}: {problems[origins[failed[0]]]}"
     if sound and request.fields is None:
-        return ambiguous(where, cause, [({"fields": sound}, "what every record has")])
+        return Refusal(where, cause, [({"fields": sound}, "what every record has")])
     return DataError(f"{where}: {cause} Leave that out of fields=, or narrow the records with records=.")
 
 
 def _with_packings(where: str, root: h5py.File, column: Column, paths: TextColumn, unpack: bool | None) -> Column:
-    """Unpack each record by its own attributes. Unless that is asked for, only the first is looked at."""
-    rows = range(len(paths) if unpack else 1)
-    packings = (packing_of(find(root, parts_of(paths.at(row))), column.field.dtype) for row in rows)
+    """Decode each record by its own attributes. Unless that is asked for, a few must show that any has some."""
+
+    def packing_at(row: int) -> Packing:
+        return packing_of(find(root, parts_of(paths.at(row))), column.field.dtype)
+
+    probes = range(0, len(paths), len(paths) // _PROBED_RECORDS + 1)
+    if unpack is False or not (unpack or any(packing_at(row) != Packing(column.field.dtype) for row in probes)):
+        return column
+    packings = map(packing_at, range(len(paths)))
     runs = [(packing, len(list(same))) for packing, same in itertools.groupby(packings)]
     if len(runs) == 1:
         return with_packing(column, where, paths.at(0), runs[0][0], unpack)
@@ -138,15 +137,20 @@ def _with_packings(where: str, root: h5py.File, column: Column, paths: TextColum
         parts.append(with_packing(own, where, paths.at(start), packing, unpack))
         places.append(f"{where}, {paths.at(start)}")
         start += count
-    return concatenate(parts_of(paths.at(0))[-1], parts, places)
+    name = parts_of(paths.at(0))[-1]
+    return concatenate(name, settled(name, parts, places), places)
 
 
-def record_tables(
-    file: Hdf5File, root: h5py.File, records: RecordGroups, cache: RecordCache, request: Request[VariableOptions]
-) -> Tables:
-    """Return the records' tables. Every array in the groups is a field, and so is any attribute that is asked for."""
-    origins = field_origins(file.name, Hdf5Tree(root), records, request)
-    kept = {origin: cache.load(origin.path, origin.attribute) for origin in origins.values() if origin != OWN_NAME}
+def indexed_columns(
+    file: Hdf5File,
+    root: h5py.File,
+    records: RecordGroups,
+    origins: Mapping[str, FieldOrigin],
+    cache: RecordCache,
+    request: Request[VariableOptions],
+) -> dict[str, Column]:
+    """Return a column with a row for each record, for each field."""
+    kept = {origin: cache.load(origin.path, origin.attribute) for origin in origins.values()}
     indexes = {origin: index for origin, index in kept.items() if index is not None}
     if len(indexes) < len(kept):
         indexing = _Indexing(root, records, set(kept) - set(indexes))
@@ -161,13 +165,12 @@ def record_tables(
     columns: dict[str, Column] = {}
     for name, origin in origins.items():
         if origin.attribute is not None:
-            columns[name] = record_names(records) if origin == OWN_NAME else attribute_column(name, indexes[origin])
+            columns[name] = attribute_column(name, indexes[origin])
             continue
         suffix = origin.suffix
         paths = TextColumn(f"/{path}{suffix}" for path in records.paths)
-        first = find(root, parts_of(paths.at(0)))
-        column = with_code_names(record_column(file, indexes[origin], paths), first)
+        first = find(root, parts_of(paths.at(int(indexes[origin].get("model", 0)))))
+        column = with_categories(record_column(file, indexes[origin], paths), first)
         column = with_frames(with_images(column, request, name), request, name)
         columns[name] = _with_packings(file.name, root, column, paths, request.options.unpack)
-
-    return split_records(records, columns)
+    return columns

@@ -12,19 +12,19 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
 from batchwell.formats.api import LabelOptions, Location, Request
 from batchwell.formats.columns.images import image_files
-from batchwell.formats.columns.labels import Classes, column_named, folder_labels, parse_classes
-from batchwell.formats.images.layout import ClassFolder, Layout, Unclear, read_layout, scan, tree_of
-from batchwell.formats.images.left_out import beside_splits, no_images, unread_files, unread_metadata
-from batchwell.formats.images.readings import Readings
+from batchwell.formats.columns.labels import Classes, class_name, column_named, folder_labels, is_integer, parse_classes
+from batchwell.formats.images import belonging
+from batchwell.formats.images.layout import ClassFolder, Layout, read_layout, scan, tree_of
 from batchwell.formats.layout.metadata_files import described_folder
-from batchwell.formats.layout.names import is_image_name, is_left_by_tools
+from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name, is_left_by_tools, split_words
+from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.layout.words import HUB_SPLITS
 
 Options = LabelOptions
 
@@ -44,13 +44,36 @@ def _given_classes(request: Request[LabelOptions], source: str) -> Classes:
     return () if given is None else parse_classes(given)
 
 
-def _labels(groups: list[ClassFolder], classes: Classes, source: str) -> Column:
+def _classes_of(layout: Layout, root: str) -> Classes | None:
+    """Return the names of the class folders, the training split's first, or None if all are numbers."""
+
+    def is_training(split: str) -> bool:
+        return any(HUB_SPLITS.get(word) == "train" for word in split_words(split))
+
+    names = {split: {class_name(group.name) for group in groups} - {""} for split, groups in layout.groups.items()}
+    training = set().union(*(some for split, some in names.items() if is_training(split)))
+    classes = tuple(sorted(set().union(*names.values()), key=lambda name: (name not in training, name)))
+    spellings: dict[str, str] = {}
+    for name in classes:
+        if (first := spellings.setdefault(name.casefold(), name)) != name:
+            merged = list({name.casefold(): name for name in reversed(classes)}.values())[::-1]
+            raise Refusal(
+                root,
+                f"the class folders {first!r} and {name!r} differ only in case.",
+                [({"classes": merged}, "they are one class"), ({"classes": list(classes)}, "they are two")],
+            )
+    return None if all(map(is_integer, classes)) else classes
+
+
+def _labels(layout: Layout, given: Classes, root: str) -> Column:
+    groups = list(itertools.chain.from_iterable(layout.groups.values()))
+
     def error(name: str, problem: str) -> DataError:
         prefix = next(group.prefix for group in groups if group.name == name)
-        return DataError(f"{source}, folder {prefix}: {name!r} in 'label' {problem}")
+        return DataError(f"{root}, folder {prefix}: {name!r} in 'label' {problem}")
 
     codes = np.repeat(np.arange(len(groups)), [len(group.files) for group in groups])
-    return folder_labels([group.name for group in groups], codes, classes or None, error)
+    return folder_labels([group.name for group in groups], codes, given or _classes_of(layout, root), error)
 
 
 def _stems(groups: list[ClassFolder], prefix: str) -> list[str]:
@@ -62,13 +85,12 @@ def _stems(groups: list[ClassFolder], prefix: str) -> list[str]:
 
 def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelOptions]) -> dict[str, Table]:
     """Return the table of each split in the layout."""
-    groups = list(itertools.chain.from_iterable(layout.groups.values()))
     paths = TextColumn(layout.files())
     prefixes = {name: folder.prefix for name, folder in layout.folders.items()}
     stems = TextColumn(text for name, some in layout.groups.items() for text in _stems(some, prefixes[name]))
-    columns = {"image": image_files(root, paths, request, "image")}
-    if any(group.name for group in groups):
-        columns["label"] = _labels(groups, classes, root)
+    columns = {} if request.only_schema else {"image": image_files(root, paths, request, "image")}
+    if any(group.name for groups in layout.groups.values() for group in groups):
+        columns["label"] = _labels(layout, classes, root)
     whole = Table({**columns, "path": paths}, stems=stems, files=FilePaths(root, paths))
     if not layout.has_splits:
         return {"": whole}
@@ -81,9 +103,21 @@ def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelO
     return tables
 
 
-def _source(root: str, tables: dict[str, Table], doubts: Sequence[Doubt | None]) -> Source:
+def _source(root: str, tables: dict[str, Table], skipped: Sequence[str]) -> Source:
     splits = {name: table for name, table in tables.items() if name}
-    return Source(root, "folder", tables.get(""), splits, list(filter(None, doubts)))
+    return Source(root, "folder", tables.get(""), splits, skipped=skipped)
+
+
+def _no_images(root: str, others: Sequence[str]) -> DataError:
+    types = ", ".join(sorted(IMAGE_EXTENSIONS))
+    cause = f"the folder holds no images ({types}), and no HDF5, NumPy, Parquet, Arrow, tar or TFDS files."
+    if not others:
+        return DataError(f"{root}: {cause} Check the path.")
+    return Refusal(
+        root,
+        f"{cause} Open a table by its own path, or a file for each sample with a pattern such as "
+        "{'scan': '{id}.nii.gz'} and root=. Save other images as PNG or TIFF.",
+    )
 
 
 def describe(location: Location, request: Request[LabelOptions]) -> Source:
@@ -95,21 +129,20 @@ def describe(location: Location, request: Request[LabelOptions]) -> Source:
         return describe_together([location], request)
     classes, with_labels = _given_classes(request, root), request.wants("label")
     others: list[str] = []
-    tree = scan(root, others)
+    tree = scan(root, others, glances=request.only_schema)
     if not tree.images and not tree.folders:
-        raise no_images(root, others)
-    readings = Readings(tree, others, classes)
-    try:
-        layout = read_layout(tree, classes, with_labels)
-    except Unclear as error:
-        raise readings.refusal(error, with_labels) from None
-    doubts = [
-        unread_files(layout.top, tree, others),
-        beside_splits(layout),
-        unread_metadata(others),
-        readings.companions() or readings.paired_folders() or (readings.nested(layout) if with_labels else None),
-    ]
-    return _source(root, _tables(root, layout, classes, request), doubts)
+        if request.only_schema:
+            return Source(root, "folder", Table({}))
+        raise _no_images(root, others)
+    is_checked = not (request.format_given or request.only_schema)
+    if is_checked:
+        belonging.refuse_pairs(tree, classes)
+    layout = read_layout(tree, classes, with_labels)
+    if is_checked and with_labels and not classes:
+        belonging.refuse_nested(tree, layout)
+    if is_checked and request.fields is None:
+        belonging.refuse_left_out(tree, layout, others)
+    return _source(root, _tables(root, layout, classes, request), others)
 
 
 def _places(paths: list[str], listed: list[str]) -> Rows:
@@ -137,17 +170,18 @@ def describe_together(locations: Sequence[Location], request: Request[LabelOptio
         if not (wanted or is_left_by_tools(os.path.basename(path)) or path in above)
     ]
     classes, tree = _given_classes(request, root), tree_of(root, paths)
-    readings = Readings(tree, others, classes, is_whole=False)
+    if not request.format_given:
+        belonging.refuse_unread_samples(root, others, -1)
+        belonging.refuse_pairs(tree, classes)
     layout = Layout(tree, {"": tree}, {"": [ClassFolder("", "", paths)]})
-    other_reading = readings.paired_folders()
-    with contextlib.suppress(Unclear):
-        found = read_layout(tree, classes, request.wants("label"))
-        other_reading = other_reading or readings.nested(found)
-        if not (other_reading or beside_splits(found)):
-            layout = found
+    with contextlib.suppress(Refusal):
+        plain = read_layout(tree, classes, request.wants("label"))
+        is_nested = not (classes or request.format_given) and belonging.nested_class(plain)
+        if not is_nested and not (plain.has_splits and plain.top.images):
+            layout = plain
     tables = _tables(root, layout, classes, request)
     for name, some in layout.groups.items():
         listed = [path for group in some for path in group.files]
         if listed != paths:
             tables[name] = dataclasses.replace(tables[name].take(_places(paths, listed)), origin=None)
-    return _source(root, tables, [unread_files(tree, tree, others), readings.companions() or other_reading])
+    return _source(root, tables, others)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections import Counter
@@ -12,20 +13,18 @@ from typing import NamedTuple
 from batchwell.errors import DataError, listing
 from batchwell.formats.columns.labels import Classes, is_integer
 from batchwell.formats.layout.names import in_natural_order, is_split_name, list_folder, split_affix
+from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.layout.words import IMAGE_FOLDER
 
 _MOST_DEPTH = 64
-_WRAPPER = re.compile(r"images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted", re.IGNORECASE)
 _SPLIT_PART = re.compile(r"[-_ ]*[0-9]+$|(?<=[a-z])[-_ ]?[AB]$")
-_IMAGES = re.compile(r"(.*[-_ ])?(images?|imgs?|jpegimages|inputs?|frames?|photos|rgb|leftimg8bit)(_dir)?", re.I)
-_MASKS = re.compile(
-    r"(.*[-_ ])?(masks?|labels?|ann|annotations?|segs?|segmentation.*|trimaps?|targets|gt|gtfine|ground_?truth)(_dir)?",
-    re.IGNORECASE,
-)
+# To name the format says that the folder is to be read as it lies.
+AS_IT_LIES: dict[str, object] = {"format": "folder"}
 
 
 @dataclass(frozen=True)
 class Folder:
-    """This has a folder's images, and those of its folders that hold images at any depth, in natural order."""
+    """A folder's images, and those of its folders that hold images at any depth, in natural order."""
 
     path: str
     prefix: str  # from the folder that was opened, with a slash at the end
@@ -35,22 +34,29 @@ class Folder:
     is_empty: bool = False
 
     def files(self) -> Iterator[str]:
+        """Yield the path of each image at any depth."""
         yield from (self.prefix + name for name in self.images)
         for folder in self.folders.values():
             yield from folder.files()
 
 
-def scan(path: str, others: list[str], prefix: str = "", above: tuple[str, ...] = ()) -> Folder:
-    """List a folder at every depth. The paths of the files that are not images are added to `others`."""
+def scan(path: str, others: list[str], *, glances: bool, prefix: str = "", above: tuple[str, ...] = ()) -> Folder:
+    """List a folder at every depth, or if it `glances` only up to each folder's first image.
+
+    The paths of the files that are not images are added to `others`.
+    """
     real = os.path.realpath(path)
     if real in above or len(above) > _MOST_DEPTH:
         raise DataError(
             f"{path}: the folders form a loop, or are over {_MOST_DEPTH} deep. Remove the link that does it."
         )
-    images, names, other_files = list_folder(path)
+    # A split's own folder is listed whole, as an image may lie beside its class folders.
+    images, names, other_files = list_folder(path, until_image=glances and bool(above))
     others += [prefix + name for name in other_files]
-    names = in_natural_order(names)
-    inside = {name: scan(os.path.join(path, name), others, f"{prefix}{name}/", (*above, real)) for name in names}
+    inside = {
+        name: scan(os.path.join(path, name), others, glances=glances, prefix=f"{prefix}{name}/", above=(*above, real))
+        for name in in_natural_order(names)
+    }
     return Folder(
         path,
         prefix,
@@ -76,18 +82,15 @@ def tree_of(root: str, paths: Iterable[str]) -> Folder:
     return tree
 
 
-class Unclear(DataError):
-    """This error says that folders have no plain reading. `parts` are those of them that could be opened alone."""
-
-    def __init__(self, folder: Folder, cause: str, parts: Iterable[str] = ()) -> None:
-        super().__init__(f"{folder.path}: {cause}")
-        self.folder, self.cause, self.parts = folder, cause, [folder.folders[name] for name in parts]
-
-
 def is_wrapper(name: str) -> bool:
     """Tell whether a folder's name, such as images or test_images, says nothing about a class."""
     affix = split_affix(name)
-    return _WRAPPER.fullmatch(affix[0] if affix else name) is not None
+    return IMAGE_FOLDER.fullmatch(affix[0] if affix else name) is not None
+
+
+def is_split(name: str) -> bool:
+    """Tell whether `name` is that of a split, or of a part of one such as test1 or trainA."""
+    return is_split_name(_SPLIT_PART.sub("", name))
 
 
 def _unwrapped(folder: Folder, classes: Classes) -> Folder:
@@ -107,22 +110,9 @@ def _top_folder(folder: Folder, classes: Classes) -> Folder:
         ((name, inner),) = inner.folders.items()
         if name in classes or is_split(name):
             break
-        if len(inner.folders) > 1 and not inner.images:
+        if (len(inner.folders) > 1 or any(map(is_split, inner.folders))) and not inner.images:
             return inner
     return folder
-
-
-def _refuse_masks(folder: Folder, classes: Classes) -> None:
-    """Raise Unclear if two folders seem to hold images and their masks."""
-    names = [name for name in folder.folders if name not in classes]
-    images, masks = (next(filter(pattern.fullmatch, names), None) for pattern in (_IMAGES, _MASKS))
-    if images and masks:
-        raise Unclear(folder, f"{images!r} and {masks!r} look like images and their masks, not two classes.", [images])
-
-
-def is_split(name: str) -> bool:
-    """Tell whether `name` is that of a split, or of a part of one such as test1 or trainA."""
-    return is_split_name(_SPLIT_PART.sub("", name))
 
 
 def _affixed_splits(names: list[str]) -> list[str]:
@@ -134,7 +124,7 @@ def _affixed_splits(names: list[str]) -> list[str]:
 
 
 def _holds_splits(folder: Folder, classes: Classes) -> bool:
-    """Tell whether the folders in `folder` are splits. Raise Unclear if only some seem to be."""
+    """Tell whether the folders in `folder` are splits. Refuse it if only some seem to be."""
     names = list(folder.folders)
     if all(name in classes for name in names) or (folder.images and len(names) == 1):
         return False
@@ -147,12 +137,14 @@ def _holds_splits(folder: Folder, classes: Classes) -> bool:
         return True
     # One folder called train, with no folders inside, is the vehicle.
     if len(splits) > 1 or any(folder.folders[name].folders for name in splits):
-        raise Unclear(folder, f"{listing(splits)} look like splits, but {listing(others, 5)} do not.", splits)
+        choices: list[Choice] = [({"source": folder.folders[name].path}, "only this split") for name in splits[:3]]
+        choices.append(({"classes": names}, "the folders are classes"))
+        raise Refusal(folder.path, f"{listing(splits)} look like splits, but {listing(others, 5)} do not.", choices)
     return False
 
 
 class ClassFolder(NamedTuple):
-    """This has the paths of the images of one class in one split."""
+    """The paths of the images of one class in one split."""
 
     prefix: str
     name: str  # "" if the images have no class
@@ -161,14 +153,17 @@ class ClassFolder(NamedTuple):
 
 def _groups(folder: Folder, classes: Classes, with_labels: bool) -> list[ClassFolder]:
     """Return the images of one split, by class."""
-    _refuse_masks(folder, classes)
     if not folder.folders or not with_labels:
         return [ClassFolder(folder.prefix, "", list(folder.files()))]
     if folder.images:
-        raise Unclear(
-            folder,
+        raise Refusal(
+            folder.path,
             f"{len(folder.images):,} images (first: {folder.images[0]!r}) lie beside folders of images "
             f"(first: {next(iter(folder.folders))!r}), so their class is unknown.",
+            [
+                ({"source": f"{glob.escape(folder.path)}/*/**/*.*"}, "only the images in the folders"),
+                ({"fields": ["image", "path"], **AS_IT_LIES}, "every image, without labels"),
+            ],
         )
     filled = [ClassFolder(inner.prefix, name, list(inner.files())) for name, inner in folder.folders.items()]
     if classes or all(map(is_integer, folder.folders)):
@@ -178,7 +173,7 @@ def _groups(folder: Folder, classes: Classes, with_labels: bool) -> list[ClassFo
 
 
 class Layout(NamedTuple):
-    """A layout has each split's folder and its images by class. Where there are no splits, the one name is ""."""
+    """Each split's folder, and its images by class. Where there are no splits, the one name is ""."""
 
     top: Folder
     folders: dict[str, Folder]
@@ -189,13 +184,13 @@ class Layout(NamedTuple):
         return "" not in self.folders
 
     def files(self) -> list[str]:
-        return [path for some in self.groups.values() for group in some for path in group.files]
+        """Return the path of each image, in the order of the rows."""
+        return [path for groups in self.groups.values() for group in groups for path in group.files]
 
 
 def read_layout(tree: Folder, classes: Classes, with_labels: bool) -> Layout:
-    """Return the splits and classes in a tree. Raise Unclear if no reading is the plain one."""
+    """Return the splits and classes in a tree. Refuse it if no reading is the plain one."""
     top = _top_folder(tree, classes)
-    _refuse_masks(top, classes)
     has_splits = _holds_splits(top, classes)
     folders = {name: _unwrapped(inner, classes) for name, inner in top.folders.items()} if has_splits else {"": top}
     return Layout(top, folders, {name: _groups(folder, classes, with_labels) for name, folder in folders.items()})

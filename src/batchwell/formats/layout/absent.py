@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
-from batchwell.dataset.codes import coded
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import is_text
+from batchwell.dataset.schema import code_names
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import ConcatColumn
 from batchwell.errors import DataError, listing
@@ -133,7 +133,7 @@ def _guarded(where: str, table: Table) -> Table:
                 "If the data is still being written or copied, wait for that to end."
             )
             raise Refusal(where, cause, [_FILL, _DROP] if length <= _MOST_ROWS_TO_DROP_FROM else [_FILL])
-        if count < length and not coded(column):
+        if count < length and not code_names(column):
             columns[name] = _Guarded(column, group)
     return table.with_columns(columns)
 

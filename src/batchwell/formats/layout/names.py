@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, TypeAlias
 
+from batchwell.formats.layout.words import SPLIT_STAGES
 from batchwell.io.paths import is_file, scan
 
 IMAGE_EXTENSIONS = frozenset(
@@ -18,6 +19,7 @@ IMAGE_EXTENSIONS = frozenset(
 )
 _LEFT_BY_TOOLS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 
+NUMBER_MARK = "\0"  # no name holds one
 _DIGITS = re.compile(r"([0-9]{1,100})")
 
 
@@ -28,14 +30,14 @@ def is_image_name(name: str) -> bool:
 
 
 class FolderContents(NamedTuple):
-    """These are the names of what lies directly in a folder, in no order."""
+    """The names of what lies directly in a folder, in no order."""
 
     images: list[str]
     folders: list[str]
     other_files: list[str]
 
 
-def list_folder(path: str) -> FolderContents:
+def list_folder(path: str, *, until_image: bool = False) -> FolderContents:
     """Return what a folder holds, without hidden entries and those that tools leave behind."""
     images, folders, other_files = [], [], []
     for name, is_folder in scan(path):
@@ -45,6 +47,8 @@ def list_folder(path: str) -> FolderContents:
             folders.append(name)
         elif is_image_name(name):
             images.append(name)
+            if until_image:
+                break
         else:
             other_files.append(name)
     return FolderContents(images, folders, other_files)
@@ -60,6 +64,11 @@ def wrapper_in_archive(path: str) -> str | None:
     """Return the one folder that an archive unpacks to, if `path` is such an archive."""
     lone = lone_entry(path) if is_file(path) else None
     return lone[0] if lone and lone[1] else None
+
+
+def template_of(name: str) -> str:
+    """Return what names share that differ only by their numbers."""
+    return _DIGITS.sub(NUMBER_MARK, name)
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
@@ -85,7 +94,7 @@ def in_natural_order(names: list[str]) -> list[str]:
     return sorted(names, key=natural_key)
 
 
-# This is a path inside a source, as the names along it.
+# A path inside a source, as the names along it.
 NodePath: TypeAlias = tuple[str, ...]
 
 
@@ -99,12 +108,11 @@ def absolute(path: NodePath) -> str:
     return "/" + "/".join(path)
 
 
-# Splits are listed in this order.
-_STAGES = ("training|train_?val|train", "validation|valid|val|dev", "evaluation|eval|testing|test|holdout|unlabell?ed")
-_NAME = "|".join(_STAGES)
+_NAME = "|".join(SPLIT_STAGES)
 _SEPARATOR = "[-_. ]"
 _YEAR = "(?:(?:19|20)[0-9]{2})?"
 _SPLIT = re.compile(f"(?:{_NAME}){_YEAR}", re.IGNORECASE)
+_SPLIT_WORD = re.compile(f"(?<![a-z])(?:{_NAME})(?![a-z])")
 _FIELD_WORDS = "[xy]|[xy]?data|set|labels?|images?|imgs?|features|targets"
 _AFFIXES = (
     re.compile(rf"(?P<split>{_NAME})(?:{_SEPARATOR}?set)?{_SEPARATOR}(?P<field>.+)", re.IGNORECASE),
@@ -121,6 +129,16 @@ def is_split_name(name: str) -> bool:
     return _SPLIT.fullmatch(name) is not None
 
 
+def split_words(text: str) -> set[str]:
+    """Return the words of a path that name splits, in lower case."""
+    return set(_SPLIT_WORD.findall(text.lower()))
+
+
+def without_split_words(text: str) -> str:
+    """Return a name in lower case, less the words that name splits."""
+    return _SPLIT_WORD.sub("", text.lower())
+
+
 def split_affix(name: str) -> tuple[str, str] | None:
     """Return the field and the split in a name such as "X_train", "x_test_raw" or "trainImages", as spelt there."""
     if not is_split_name(name):
@@ -134,8 +152,8 @@ def in_split_order(names: Iterable[str]) -> list[str]:
     """Sort names: training splits, then validation, then test, then any others."""
 
     def stage(name: str) -> int:
-        matches = (index for index, stage in enumerate(_STAGES) if re.fullmatch(f"(?i:{stage}){_YEAR}", name))
-        return next(matches, len(_STAGES))
+        matches = (index for index, stage in enumerate(SPLIT_STAGES) if re.fullmatch(f"(?i:{stage}){_YEAR}", name))
+        return next(matches, len(SPLIT_STAGES))
 
     return sorted(names, key=lambda name: (stage(name), name))
 

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Rows
+from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, unknown
 from batchwell.formats.layout.array_layout import Tables
 from batchwell.formats.layout.names import NodePath, absolute, in_split_order, parts_of, split_affix
 from batchwell.formats.layout.trees import Node, Tree
+from batchwell.formats.layout.words import HUB_SPLITS
 
-_LIST_GROUPS = ("indices", "splits")
+LIST_GROUPS = ("indices", "splits")
 # robomimic keeps its lists of names in "mask".
-_NAME_GROUPS = ("mask", *_LIST_GROUPS)
+_NAME_GROUPS = ("mask", *LIST_GROUPS)
 _LIST_WORDS = ("idx", "idxs", "id", "ids", "ind", "inds", "index", "indices", "rows", "mask")
 # A list is read whole, and a small file can claim any length.
 MOST_LISTED_ROWS = 1 << 30
@@ -32,7 +34,7 @@ def find_row_lists(arrays: Sequence[Node]) -> dict[str, Node]:
     """Return by split the arrays of a group "indices" or "splits", if all are flat and of integers or booleans."""
     groups: dict[NodePath, list[Node]] = {}
     for node in arrays:
-        if len(node.path) > 1 and node.path[-2].lower() in _LIST_GROUPS:
+        if len(node.path) > 1 and node.path[-2].lower() in LIST_GROUPS:
             groups.setdefault(node.path[:-1], []).append(node)
     lists: dict[str, Node] = {}
     for nodes in groups.values():
@@ -46,7 +48,7 @@ def find_row_lists(arrays: Sequence[Node]) -> dict[str, Node]:
 
 def row_lists_beside(tree: Tree, parent: NodePath) -> dict[str, Node]:
     """Return the row lists in `parent`, or at the top of the file."""
-    places = [(*top, name) for top in dict.fromkeys([parent, ()]) for name in _LIST_GROUPS]
+    places = [(*top, name) for top in dict.fromkeys([parent, ()]) for name in LIST_GROUPS]
     groups = [place for place in places if tree.is_group(tree.find(place))]
     return find_row_lists([node for place in groups for node in tree.arrays(place)])
 
@@ -76,6 +78,23 @@ def read_row_list(array: Any, length: int, what: str, *, integer_masks: bool = F
     return values.astype(np.int64)
 
 
+def _without_leaks(tables: Tables) -> Tables:
+    """Refuse each split for evaluation that lists rows of the training split."""
+    training = next((tables[name] for name in tables if HUB_SPLITS.get(str(name).lower()) == "train"), None)
+    for name, table in tables.items():
+        is_for_evaluation = HUB_SPLITS.get(str(name).lower(), "train") != "train"
+        if training is None or training.origin is None or table.origin is None or not is_for_evaluation:
+            continue
+        shared = np.intersect1d(as_array(training.origin), as_array(table.origin))
+        if len(shared):
+            problem = (
+                f"{len(shared):,} of its rows are in the training split too, such as row {shared[0]}. Correct the "
+                "lists, or name the arrays by absolute paths and choose the rows with subset()."
+            )
+            tables[name] = dataclasses.replace(table, problem=problem)
+    return tables
+
+
 def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Tables:
     """Return a table for each list. A bad list fails only its own split, when that is used."""
     table.checked(where)
@@ -86,7 +105,7 @@ def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Table
             tables[name] = table.take(read_row_list(node.value, len(table), what, integer_masks=True))
         except DataError as error:
             tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
-    return tables
+    return _without_leaks(tables)
 
 
 def name_lists_beside(tree: Tree, parent: NodePath) -> dict[str, Node]:
@@ -124,4 +143,4 @@ def split_by_names(table: Table, paths: Sequence[str], lists: Mapping[str, Node]
             tables[name] = table.take(_named_rows(node, records))
         except DataError as error:
             tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
-    return tables
+    return _without_leaks(tables)

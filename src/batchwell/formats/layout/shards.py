@@ -1,15 +1,18 @@
-"""Finds the files of a folder that each hold many rows, and tells their splits by name, as Hugging Face does."""
+"""Finds the files of a folder that each hold many rows, tells their splits by name, and sees that none is missing."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.layout.names import in_split_order, is_image_name, is_left_by_tools, natural_key
+from batchwell.formats.layout.names import in_split_order, is_image_name, is_left_by_tools, natural_key, split_words
+from batchwell.formats.layout.signatures import refuse_versioned_table
+from batchwell.formats.layout.words import HUB_SPLITS
 from batchwell.io.paths import listed_once, scan
 from batchwell.io.store import Unlisted
 
@@ -19,11 +22,17 @@ _STORE_SUFFIXES = (".zarr", ".zarr.zip")
 _SUFFIXES = (*_ARRAY_SUFFIXES, *PARQUET_SUFFIXES, *ARROW_SUFFIXES, ".tar")
 
 NUMBERED_SHARD = re.compile(r"(.+?)-[0-9]{5}-of-[0-9]{5}.*\..*")
-_SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("validation", "valid", "dev", "val"),
-    "test": ("test", "testing", "eval", "evaluation"),
-}
+_COUNTED = re.compile(r"(?P<start>.*?)(?<![0-9])(?P<number>[0-9]{1,9})-of-(?P<total>[0-9]{1,9})(?![0-9]).*")
+_NUMBERING = re.compile(r"[-_. ]*[0-9]+(-of-[0-9]+.*)?$")
+# Files that fit no split form splits under their own names, or one called "other" if they have more names than this.
+_MOST_OTHER_SPLITS = 8
+
+
+class FolderFiles(NamedTuple):
+    """The paths from a folder of what it holds at any depth, in natural order."""
+
+    data: list[str]  # files of arrays, tables of columns and tars
+    others: list[str]
 
 
 def is_array_file(name: str) -> bool:
@@ -31,72 +40,87 @@ def is_array_file(name: str) -> bool:
     return name.endswith(_STORE_SUFFIXES) or name.lower().endswith(_ARRAY_SUFFIXES)
 
 
+def folder_files(folder: str, *, despite_images: bool = False) -> FolderFiles:
+    """List a folder of data files. One that holds any image has none, which is found quickly."""
+    return listed_once((folder_files, folder, despite_images), lambda: _walk(folder, despite_images))
+
+
 def data_files(folder: str, *, despite_images: bool = False) -> list[str]:
-    """Return the paths from `folder` of its files of arrays, its tables of columns and its tars, in natural order.
-
-    A folder that holds any image has none, which is found quickly.
-    """
-    return listed_once((data_files, folder, despite_images), lambda: _walk(folder, despite_images))
+    """Return the `data` of `folder_files`."""
+    return folder_files(folder, despite_images=despite_images).data
 
 
-def _walk(folder: str, despite_images: bool) -> list[str]:
-    found, seen = [], set()
+def _walk(folder: str, despite_images: bool) -> FolderFiles:
+    data, others, seen = [], [], set()
     waiting = [""]
     while waiting:
         prefix = waiting.pop()
-        if (real := os.path.realpath(os.path.join(folder, prefix))) in seen:
+        path = os.path.join(folder, prefix)
+        if (real := os.path.realpath(path)) in seen:
             continue
         seen.add(real)
-        for name, is_folder in scan(os.path.join(folder, prefix)):
-            if is_left_by_tools(name):
+        for name, is_folder in scan(path):
+            refuse_versioned_table(path, name)
+            # Spark and pyarrow keep what is not data, such as a failed task's files, under names that start so.
+            is_private = name[0] == "_" and (is_folder or name.endswith(PARQUET_SUFFIXES))
+            if is_private or is_left_by_tools(name):
                 continue
             if name.endswith(_STORE_SUFFIXES) or (not is_folder and name.lower().endswith(_SUFFIXES)):
-                found.append(prefix + name)
+                data.append(prefix + name)
             elif is_folder:
                 waiting.append(f"{prefix}{name}/")
             elif is_image_name(name) and not despite_images:
-                return []
-    return sorted(found, key=natural_key)
+                return FolderFiles([], [])
+            else:
+                others.append(prefix + name)
+    return FolderFiles(sorted(data, key=natural_key), sorted(others, key=natural_key))
 
 
 def only_files(folder: str, suffixes: tuple[str, ...]) -> list[str]:
-    """Return a folder's files with these suffixes, unless it holds images or arrays, which are then its data."""
+    """Return a folder's data files that have these suffixes."""
     try:
-        names = data_files(folder)
+        return [name for name in data_files(folder) if name.lower().endswith(suffixes)]
     except (PermissionError, Unlisted):
         return []
-    return [] if any(map(is_array_file, names)) else [name for name in names if name.lower().endswith(suffixes)]
 
 
 def named_split(text: str) -> str | None:
-    """Return the one split that a word of `text` stands for, if there is one."""
-    words = re.split("[-._ 0-9/=]+", text)
-    found = [split for split, own in _SPLIT_WORDS.items() if any(word in own for word in words)]
-    return found[0] if len(found) == 1 else None
+    """Return the one split that a word of `text` stands for, under Hugging Face's name for it."""
+    splits = {HUB_SPLITS.get(word, word) for word in split_words(text)}
+    return splits.pop() if len(splits) == 1 else None
 
 
-def _by_shard_name(name: str) -> str | None:
-    folder, base = os.path.split(name)
-    found = NUMBERED_SHARD.fullmatch(base) if folder == "data" else None
-    return found[1] if found else None
+def _words_by_level(name: str) -> tuple[set[str], set[str]]:
+    """Return the split words of a file's folders, and of its own name. Of `key=value` folders only `split=` counts."""
+    *folders, base = name.split("/")
+    plain = [folder for folder in folders if "=" not in folder or folder.lower().startswith("split=")]
+    return split_words("/".join(plain)), split_words(base)
 
 
-def find_shard_splits(names: Sequence[str]) -> dict[str | None, list[int]]:
-    """Return the places in `names` of each split's files, and under None those of the files that fit no split.
+def split_of_each(names: Sequence[str], *, by_hub_names: bool) -> list[str] | None:
+    """Return the split of each of the paths `names`, or None if no name has one.
 
-    The first rule that fits any file counts: `data/SPLIT-00000-of-00008`, a word in a folder's name, and a word in a
-    file's name. Otherwise all are for training.
+    A word in a folder's name counts before one in the file's. A word that every file has, as in `eval-train` and
+    `eval-val`, says nothing where another tells them apart. Files beside the splits are splits under their own names,
+    so that none is left out or trained on by mistake.
     """
-    rules: list[Callable[[str], str | None]] = [
-        _by_shard_name,
-        lambda name: named_split(os.path.dirname(name)),
-        lambda name: named_split(os.path.basename(name)),
-    ]
-    labels = next(filter(any, (list(map(rule, names)) for rule in rules)), ["train"] * len(names))
-    found: dict[str | None, list[int]] = {split: [] for split in in_split_order(set(filter(None, labels)))}
-    for place, label in enumerate(labels):
-        found.setdefault(label, []).append(place)
-    return found
+    levels = list(map(_words_by_level, names))
+    shared = set.intersection(*(in_folders | in_name for in_folders, in_name in levels))
+    splits: list[str | None] = []
+    for name, (in_folders, in_name) in zip(names, levels, strict=True):
+        words = in_folders - shared or in_name - shared or in_folders or in_name
+        words = {HUB_SPLITS.get(word, word) for word in words} if by_hub_names else words
+        folder, base = os.path.split(name)
+        shard = NUMBERED_SHARD.fullmatch(base) if by_hub_names and folder == "data" else None
+        splits.append(shard[1] if shard else min(words) if len(words) == 1 else None)
+    if not any(splits):
+        return None
+    start = len(os.path.dirname(os.path.commonprefix(list(names))))  # noqa: RUF071 (it is cut back to a whole folder)
+    heads = (re.split("[/.]", name[start:].lstrip("/"))[0] for name in names)
+    own_names = [_NUMBERING.sub("", head) or "other" for head in heads]
+    if len({name for name, split in zip(own_names, splits, strict=True) if not split}) > _MOST_OTHER_SPLITS:
+        own_names = ["other"] * len(names)
+    return [split or name for split, name in zip(splits, own_names, strict=True)]
 
 
 def folder_of_given(paths: Sequence[str]) -> str:
@@ -105,30 +129,28 @@ def folder_of_given(paths: Sequence[str]) -> str:
     return os.path.dirname(top) if os.path.basename(top) == "data" else top
 
 
+def names_of_given(paths: Sequence[str]) -> list[str]:
+    """Return the paths from `folder_of_given`, in which alone splits are looked for."""
+    start = len(folder_of_given(paths))
+    return [path[start:].replace(os.sep, "/").lstrip("/") for path in paths]
+
+
+def _by_split(names: Sequence[str], paths: Sequence[str]) -> dict[str, list[str]]:
+    splits = split_of_each(names, by_hub_names=True) or ["train"] * len(names)
+    files: dict[str, list[str]] = {split: [] for split in in_split_order(set(splits))}
+    for split, path in zip(splits, paths, strict=True):
+        files[split].append(path)
+    return files
+
+
 def splits_of_given(paths: Sequence[str]) -> dict[str, list[str]]:
-    """Return the splits of files that the user named. All are read: unless each name has a split, they are one."""
-    top = folder_of_given(paths)
-    found = find_shard_splits([os.path.relpath(path, top).replace(os.sep, "/") for path in paths])
-    if None in found:
-        return {"train": list(paths)}
-    return {str(split): [paths[place] for place in places] for split, places in found.items()}
+    """Return each split's files among those that the user named. If no name has a split, all are for training."""
+    return _by_split(names_of_given(paths), paths)
 
 
-def splits_in_folder(folder: str, names: Sequence[str]) -> tuple[dict[str, list[str]], list[Doubt]]:
-    """Return the paths of each split's files among `names`, and a doubt if some files fit no split."""
-    found = find_shard_splits(names)
-    paths = {split: [os.path.join(folder, names[place]) for place in places] for split, places in found.items()}
-    splits = {split: own for split, own in paths.items() if split is not None}
-    if None not in paths:
-        return splits, []
-    kept = [path for own in splits.values() for path in own]
-    doubt = Doubt(
-        f"{listing((names[place] for place in found[None]), 3)} fit none of the splits {listing(splits)}, and are "
-        "left out.",
-        [({"source": kept, "sort": True}, "the splits, as now"), ({"source": paths[None]}, "only the others")],
-        left_out=True,
-    )
-    return splits, [doubt]
+def splits_in_folder(folder: str, names: Sequence[str]) -> dict[str, list[str]]:
+    """Return the paths of each split's files among `names`. If no name has a split, all are for training."""
+    return _by_split(names, [os.path.join(folder, name) for name in names])
 
 
 def source_of_splits(
@@ -146,3 +168,38 @@ def source_of_splits(
     if len(errors) == len(files):
         raise errors[0]
     return Source(name, format_name, splits=splits)
+
+
+def _counted_shards(paths: Sequence[str]) -> dict[str, dict[int, set[int]]]:
+    """Group names such as `train-00002-of-00008` by their start and their total, with the numbers that are there."""
+    sets: dict[str, dict[int, set[int]]] = {}
+    for shard in filter(None, (_COUNTED.fullmatch(path) for path in paths if "-of-" in os.path.basename(path))):
+        sets.setdefault(shard["start"], {}).setdefault(int(shard["total"]), set()).add(int(shard["number"]))
+    return sets
+
+
+def mixed_generations(paths: Sequence[str]) -> str | None:
+    """Say so if the files are the shards of two exports of the same rows."""
+    for start, totals in _counted_shards(paths).items():
+        if len(totals) > 1:
+            endings = listing(f"-of-{total:05}" for total in sorted(totals))
+            return (
+                f"the shards {os.path.basename(start)}* end in {endings}, so they are of several exports, and rows "
+                "would come twice. Remove the older ones, or open a glob that matches one ending."
+            )
+    return None
+
+
+def absent_shards(paths: Sequence[str]) -> str | None:
+    """Count the shards that the names of `paths` speak of, but that are not in their folder either."""
+    for start, totals in _counted_shards(paths).items():
+        total, numbers = max(totals.items())
+        if len(numbers) < total:
+            # A glob may leave shards out on purpose.
+            folder = os.path.dirname(start)
+            with contextlib.suppress(OSError, Unlisted):
+                beside = _counted_shards([os.path.join(folder, name) for name, _ in scan(folder)])
+                numbers = numbers | beside.get(start, {}).get(total, set())
+        if len(numbers) < total:
+            return f"{total - len(numbers):,} of the {total:,} shards {os.path.basename(start)}* are absent."
+    return None

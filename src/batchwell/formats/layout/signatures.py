@@ -9,6 +9,7 @@ import re
 import shlex
 from pathlib import Path
 
+from batchwell.errors import DataError
 from batchwell.io.paths import is_file, open_binary
 
 _HEAD_BYTES = 1024
@@ -16,6 +17,11 @@ _HEAD_BYTES = 1024
 # Each entry has a pattern for the first bytes, what such a file is, and the way round. In that, {path} is the path
 # for Python and {word} for the shell. The first match counts.
 _SIGNATURES = (
+    (
+        rb"version https://git-lfs\.github\.com/spec/",
+        "a Git LFS pointer, which stands in for a file that was not fetched",
+        "Run `git lfs pull` in its repository",
+    ),
     (
         rb"CDF[\x01\x02\x05]",
         "a netCDF-3 file, and only netCDF-4 is HDF5",
@@ -65,6 +71,14 @@ _COMPRESSIONS = {
     b"\xfd7zXZ": ("lzma", "xz"),
     b"\x28\xb5\x2f\xfd": (None, "zstd"),
 }
+# The folder of such a table also holds deleted and replaced rows. Each entry has the name that marks one, what it is,
+# and the library call that gives its present rows.
+_VERSIONED_TABLES = (
+    ("_delta_log", "a Delta table", "deltalake.DeltaTable({path}).to_pyarrow_table()"),
+    (".hoodie", "a Hudi table", "pyarrow.Table.from_batches(hudi.HudiTable({path}).read_snapshot())"),
+    (".metadata.json", "the metadata of an Iceberg table", "catalog.load_table(name).scan().to_arrow()"),
+)
+_VERSION_MARKS = tuple(mark for mark, _, _ in _VERSIONED_TABLES)
 _COMPRESSED_CONTENTS = {b"\x89HDF": "an HDF5 file", b"\x93NUMPY": "a NumPy file"}
 
 
@@ -107,6 +121,19 @@ def _compressed(path: Path, head: bytes) -> str | None:
     return None
 
 
+def refuse_versioned_table(folder: str, entry: str) -> None:
+    """Raise DataError if the name of an entry of `folder` marks a table whose log says which of its files count."""
+    if not entry.endswith(_VERSION_MARKS):
+        return
+    folder = folder.rstrip("/")
+    mark, what, call = next(table for table in _VERSIONED_TABLES if entry.endswith(table[0]))
+    if entry == mark or (os.path.basename(folder) == "metadata" and re.match("v?[0-9]", entry)):
+        raise DataError(
+            f"{folder}: this is {what}, whose files also hold the rows that were deleted or replaced. Open its present "
+            f"rows with `bw.open({call.format(path=repr(folder))})`, or pass the list of its present files."
+        )
+
+
 def family_member(path: Path) -> str | None:
     """Say how to open the HDF5 family that `path` is a part of. Return None if it is not."""
     folder, name = os.path.join(path.parent, "").replace("%", "%%"), path.name.replace("%", "%%")
@@ -126,6 +153,14 @@ def family_member(path: Path) -> str | None:
         "this is one part of an HDF5 family, which is one file cut into pieces. Open them together: "
         f"`bw.open(h5py.File({pattern!r}, driver='family', memb_size=0))`. For faster reads, join them with h5repart."
     )
+
+
+def known_file(path: Path) -> str | None:
+    """Do `foreign` for the files with sure signatures, which no guess at text or an image may take for its own."""
+    head = _head(path)
+    # A table may start as JSON or a pickle does, and archives open as folders.
+    is_weak = re.match(rb"\s*\[|\(|\x80|PK|.{257}ustar", head, re.DOTALL)
+    return None if is_weak else _by_signature(path, head)
 
 
 def foreign(path: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""Defines the tree of groups and arrays that HDF5 and Zarr both are, so that the same layout rules serve both."""
+"""Defines the tree of groups and arrays that HDF5, Zarr and npz all are, so that the same layout rules serve them."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ class Tree(ABC):
 
     def __init__(self, root: Any) -> None:
         self.root = root
+        # What has been read of each coordinate, since many arrays share one.
+        self.summaries: dict[NodePath, str] = {}
 
     @abstractmethod
     def below(self, group: Any, path: NodePath) -> Any:
@@ -49,6 +51,23 @@ class Tree(ABC):
     @abstractmethod
     def identity(self, group: Any) -> Hashable:
         """Return what is equal for a group by whichever link it was reached."""
+
+    def text(self, value: Any, name: str) -> str:
+        """Return an attribute that is text, and otherwise ""."""
+        text = value.attrs.get(name)
+        return text if isinstance(text, str) else ""
+
+    def is_own_path(self, path: NodePath) -> bool:
+        """Tell whether only hard links lead along `path`, so that it is no second name for another node."""
+        return all(self.is_hard_link(self.find(path[:depth]), name) for depth, name in enumerate(path))
+
+    def type_name(self, array: Any) -> str:
+        """Name an array's type for a message."""
+        try:
+            dtype = array.dtype
+        except (TypeError, ValueError):
+            return "a type that NumPy lacks"
+        return f"compound of {len(dtype.names)}" if dtype.names else "text" if dtype.kind in "SUT" else str(dtype)
 
     def find(self, path: NodePath) -> Any:
         """Return what lies at `path` from the top, or None."""
@@ -96,7 +115,7 @@ class Tree(ABC):
         """Yield the arrays below the group `top`, nearest first."""
         return (node for node in self.walk(top) if self.is_array(node.value))
 
-    # This is what a child that is listed, but does not open, is called in a warning.
+    # What a child that is listed, but does not open, is called in a message.
     dead_end = "a broken link"
 
     def dead_links(self, paths: Sequence[NodePath], reached: Sequence[Node]) -> list[str]:

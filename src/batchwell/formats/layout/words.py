@@ -9,12 +9,17 @@ def _any_of(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
 
 
-# Splits are listed in this order. Hugging Face calls the three stages train, validation and test.
+# Splits are listed in this order.
 SPLIT_STAGES = (
     "training|train_?val|train",
     "validation|valid|val|dev",
     "evaluation|eval|testing|test|holdout|unlabell?ed",
 )
+HUB_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
 # A file whose name has one of these words holds many rows.
 SHARD = _any_of("(shard|part|chunk|batch|block)s?")
 # A numbered group or array with one of these words is one sample.
@@ -24,16 +29,42 @@ SAMPLE = _any_of(
 )
 # An array with one of these words in its name is a field, with a row for each sample.
 FIELD = _any_of(
-    "[xyz]|[xy]?data|(image|img|mask|label|target|input|output|feature|embedding|weight|action|state|observation|"
+    "[xyz]|[xy]?data|anchor|(image|img|mask|label|target|input|output|feature|embedding|weight|action|state|observation|"
     "reward|token|id|value|signal)s?|obs|class|classes"
 )
 LABEL = _any_of("labels?|class|cls|target|category")
 MASK = _any_of("(mask|seg|segmentation|trimap)s?|gt|ground_?truth")
+# An array with one of these names, and a picture's shape, is one picture.
+PICTURE = _any_of("image|img|picture|photo|rgb|depth|mask|seg")
+# An array or a group with one of these words describes the samples, and is none of theirs.
+DESCRIPTION = _any_of(
+    "mean|std|min|max|scale|stats|statistics|meta|metadata|info|config|version|names|classes|categories|vocab"
+)
+
 # A folder with one of these names holds the samples, and is no class.
 IMAGE_FOLDER = _any_of("images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted")
-# An array with one of these names describes the samples, whatever its length.
-CLASS_LIST = _any_of("(.*_)?(classes|categories|(class|label|category|target)_?(names|list))")
-TIME_DIMENSION = _any_of("t|time|times|valid_time|date|step|steps|frame|frames")
+# A folder or a file with one of these words holds the inputs of pairs, and with one of the next their annotations.
+INPUT = _any_of("(image|img|input|frame|photo)s?|jpegimages|rgb|leftimg8bit")
+ANNOTATION = _any_of(f"{MASK.pattern}|(label|ann|annotation|target)s?|gtfine|depth")
+# These mark one half of a pair as often as a class, so they count only where the files pair too.
+HALF_OF_PAIR = _any_of("outputs?|[hl][rq]|clean|noisy|sharp|blur(ry|red)?|hazy|before|after|(?-i:^[AB]$)")
+NEGATION = _any_of("no|non|not|without")
+# Files of these types may hold labels, and files of the last hold only notes.
+TEXT_FILE = _any_of(r".*\.(txt|csv|tsv|jsonl?|geojson|xml|xlsx?|ods|lst|list|labels|pts)(\.gz)?")
+ARRAY_FILE = _any_of(r".*\.(parquet|arrow|mat|np[yz]|h5|hdf5|pkl|tar)")
+NOTE_FILE = _any_of(
+    r"(readme|licen[sc]e|copying|copyright|notice|notes|authors|citation|change(s|log)|version|requirements|makefile|"
+    r"dockerfile|manifest|_success|(md5|sha[0-9]*|check)sums?|mean|std|dataset[-_]\w+)(?![a-z]).*|"
+    r".*\.(md|rst|pdf|docx?|rtf|html?|bib|cff|tex|log|ya?ml|toml|ini|cfg|conf|names|idx|cache|lock|db|url|lnk|md5|"
+    r"sha[0-9]+|sfv|sig|asc|torrent|dvc|pyc?|ipynb|sh|bat|m|r|js|css|zip|7z|rar|xmp|aae|[tjp]?[fg]w|wld|prj|ovr|"
+    r"aux\.xml|bak)"
+)
+UNREAD_PICTURE = _any_of(
+    r".*\.(hei[cf]|hif|dng|cr[23w]|nef|arw|orf|raf|rw2|pef|srw|raw|dcm|dicom|exr|hdr|pfm|jx[lr]|jp[xf]|psd|xcf|tga|dds|"
+    r"pcx|qoi|apng|mpo|pam|fits?|svs|ndpi|czi|nd2|nii|nii\.gz|nrrd|mh[ad])"
+)
+
+TIME_DIMENSION = _any_of("t|times?|dates?|steps?|frames?")
 SAMPLE_DIMENSION = _any_of("(n_?|num_?)?(n|sample|example|record|row|obs|observation|batch|index|event|profile)s?")
 SPACE_DIMENSION = _any_of(
     "[xyzc]|n[xyz]|r?lat(itude)?|r?lon(gitude)?|height|width|depth|p?lev(el)?|channels?|band|south_north|west_east"

@@ -22,7 +22,6 @@ from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import LabelOptions, Location, Request, option
-from batchwell.formats.columns.alignment import with_masks_aligned
 from batchwell.formats.columns.array_files import array_files
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.images import image_files, is_mask
@@ -274,7 +273,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
         for pattern, own in zip(patterns, paths, strict=True)
         if request.wants(pattern.field) or is_misspelt
     }
-    columns = with_masks_aligned(columns, request) | _name_columns(root, rows, request)
+    columns |= _name_columns(root, rows, request)
     stems = columns[_ID] if isinstance(columns.get(_ID), TextColumn) else None
     stems = stems or TextColumn(os.path.splitext(path[path.rfind("/") + 1 :])[0] for path in rows.paths)
     whole = Table(columns, stems=stems, files=FilePaths(root, paths[0]))

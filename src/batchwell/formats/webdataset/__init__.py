@@ -72,7 +72,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
     path = str(location.path)
     names = only_files(path, (".tar",)) if location.is_folder() else []
     if names:
-        return _describe(path, splits_in_folder(path, names)[0], request)
+        return _describe(path, splits_in_folder(path, names), request)
     if not location.is_file():
         raise DataError(f"{path}: the folder holds no tars, or holds images or arrays too. Pass a glob of the tars.")
     return _describe(path, splits_of_given([path]), request)

@@ -9,25 +9,20 @@ from typing import Literal
 
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.api import Location, Request, VariableOptions, option
+from batchwell.formats.api import FieldLabelOptions, Location, Request, VariableOptions, option
 from batchwell.formats.layout.names import is_left_by_tools
 from batchwell.formats.zarr.metadata import FILE_NAMES
 from batchwell.io import paths
 
 
 @dataclass(frozen=True)
-class Options(VariableOptions):
+class Options(FieldLabelOptions, VariableOptions):
     """The options of Zarr stores."""
 
     records: str | None = option("Zarr: the groups that each hold a record, or '/'.", metavar="PATTERN")
     missing: Literal["error", "fill", "drop"] | None = option(
         "HDF5 and Zarr: error, fill or drop, for rows that have no stored chunk.", metavar="WHAT"
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.records, str | None):
-            raise TypeError(f"records must be a pattern of group names, such as 'data/*', not {self.records!r}.")
 
 
 def _top_in_archive(path: str) -> str | None:
@@ -59,6 +54,7 @@ def recognises(location: Location) -> bool:
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the store's columns and splits."""
+    from batchwell.formats.columns.categories import with_categories_in_order
     from batchwell.formats.layout.absent import without_absent_rows
     from batchwell.formats.zarr.layout import describe_store
     from batchwell.formats.zarr.nodes import ZarrTree
@@ -74,8 +70,8 @@ def describe(location: Location, request: Request[Options]) -> Source:
     store, where = paths.folder_in_store(location.path)
     top = _top_in_archive(where) if location.is_file() else None
     tree = ZarrTree(store, where, top or where)
-    source = describe_store(tree, request, request.options.records)
-    if request.fields is not None and tree.has_larger_unread_array():
-        # The chosen fields are beside the main one, so their absent chunks are the fill value.
-        return source
-    return without_absent_rows(source, request.options.missing)
+    source = describe_store(tree, request)
+    # If the chosen fields are beside the main one, their absent chunks are the fill value.
+    if request.fields is None or not tree.has_larger_unread_array():
+        source = without_absent_rows(source, request.options.missing)
+    return with_categories_in_order(source, request.options.classes)

@@ -1,0 +1,163 @@
+"""Pairs the rows of two tables by their keys: file stems, record names, or the values of a field."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.arrays import Rows
+from batchwell.dataset.field import is_text, summary
+from batchwell.dataset.labels import read_labels
+from batchwell.dataset.table import Table
+from batchwell.errors import DataError, LayoutWarning, listing, unknown
+
+ID = "id"
+_EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}(\.gz)?$")
+
+
+def _values(table: Table, name: str) -> list[Any]:
+    """Return a field's values as keys. Labels stand for their names, and a blank is None."""
+    field = table.columns[name].field
+    if field.shape:
+        raise ValueError(f"{name!r} is {summary(field)}, but a key is one number or text for each row.")
+    values = read_labels(table, name, "a key").tolist()
+    if field.classes:
+        return [field.classes[label] if label >= 0 else None for label in values]
+    return [None if value == "" or value != value else value for value in values]
+
+
+def _are_text(keys: Sequence[Any]) -> bool:
+    return any(isinstance(key, str) for key in keys)
+
+
+def _without_extensions(keys: list[Any]) -> list[Any]:
+    are_paths = all(isinstance(key, str) and _EXTENSION.search(key) for key in keys if key is not None)
+    return [key and _EXTENSION.sub("", key) for key in keys] if are_paths else keys
+
+
+def _spellings(ours: list[Any], theirs: list[Any]) -> Iterator[tuple[list[Any], list[Any]]]:
+    """Yield both lists of keys as they are, then without extensions, then as stems, while they stay distinct."""
+    yield ours, theirs
+    bare = _without_extensions(ours), _without_extensions(theirs)
+    if bare != (ours, theirs) and _are_text(ours) and _are_text(theirs):
+        stems = [[key and key.rpartition("/")[2] for key in keys] for keys in bare]
+        for left, right in (bare, stems):
+            if len(set(left)) == len(set(ours)) and len(set(right)) == len(set(theirs)):
+                yield left, right
+
+
+def _partner_rows(ours: list[Any], theirs: list[Any]) -> Rows:
+    """Return the row of `theirs` for each of our keys, or -1, under the spelling that finds the most."""
+    best = np.full(len(ours), -1, np.int64)
+    for left, right in _spellings(ours, theirs):
+        row_of = {key: row for row, key in enumerate(right) if key is not None}
+        rows = np.fromiter(map(row_of.get, left, itertools.repeat(-1)), np.int64, len(left))
+        best = max(best, rows, key=lambda partners: np.count_nonzero(partners >= 0))
+        if (best >= 0).all():
+            break
+    return best
+
+
+def _repeated(keys: Sequence[Hashable]) -> list[Hashable]:
+    return [key for key, count in Counter(keys).items() if count > 1 and key is not None]
+
+
+def has_keys(table: Table) -> bool:
+    """Tell whether the rows have names of their own, or a field `id`."""
+    return table.stems is not None or (ID in table.columns and not table.columns[ID].field.shape)
+
+
+def _key_lists(table: Table) -> Iterator[list[Any]]:
+    if table.stems is not None:
+        yield _values(Table({"stem": table.stems}), "stem")
+    if ID in table.columns and not table.columns[ID].field.shape:
+        yield _values(table, ID)
+
+
+def _as_numbers(keys: list[Any]) -> list[Any]:
+    return [int(key) if isinstance(key, str) and re.fullmatch("[0-9]{1,18}", key) else key for key in keys]
+
+
+def _mismatch(ours: list[Any], theirs: list[Any], rows: Rows, places: tuple[str, str]) -> str | None:
+    """Say why two lists of keys do not pair one to one, if they do not."""
+    for keys, where in zip((ours, theirs), places, strict=True):
+        if repeated := _repeated(keys):
+            return f"{where}: several rows share the keys {listing(repeated, 3)}."
+    unpaired = np.flatnonzero(rows < 0), np.setdiff1d(np.arange(len(theirs)), rows)
+    for alone, (keys, others), (where, elsewhere) in zip(
+        unpaired, ((ours, theirs), (theirs, ours)), (places, places[::-1]), strict=True
+    ):
+        if len(alone):
+            return (
+                f"{where}: {len(alone):,} of {len(keys):,} rows have no partner in {elsewhere}, such as "
+                f"{listing(keys[row] for row in alone[:3])}. The keys there are like {listing(others[:3])}."
+            )
+    return None
+
+
+def paired(first: Table, second: Table, places: tuple[str, str]) -> Table:
+    """Return `second` with its rows in the order of the keys of `first`. Raise DataError unless they match."""
+    for table, where in zip((first, second), places, strict=True):
+        if not has_keys(table):
+            raise ValueError(f"{where} has no file names, record names or field 'id', so it pairs only by position.")
+    causes = []
+    for ours, theirs in itertools.product(_key_lists(first), _key_lists(second)):
+        if _are_text(ours) != _are_text(theirs):
+            ours, theirs = _as_numbers(ours), _as_numbers(theirs)
+        if ours == theirs:
+            return second
+        rows = _partner_rows(ours, theirs)
+        causes.append(_mismatch(ours, theirs, rows, places))
+        if causes[-1] is None:
+            return second.take(rows)
+    raise DataError(
+        f"{causes[0]} If the names differ by an affix, open the files with a pattern such as "
+        "{'mask': '{id}_mask.png'}. To pair on other fields, or only some rows, use join(). If the rows are in "
+        "matching order, pass by='position' to zip."
+    )
+
+
+def same_values(first: Table, second: Table, name: str) -> bool:
+    """Tell whether two tables hold the same keys under `name`, row by row."""
+    return not first.columns[name].field.shape and _values(first, name) == _values(second, name)
+
+
+def joined(first: Table, second: Table, on: object, drops: bool, places: tuple[str, str]) -> tuple[Table, Table]:
+    """Return the rows of `first`, and beside each the row of `second` with its key, less the field of that key."""
+    names = (on, on) if isinstance(on, str) else on
+    if not (isinstance(names, tuple | list) and len(names) == 2 and all(isinstance(name, str) for name in names)):
+        raise TypeError(f"on must be a field's name, or a pair of them as (ours, theirs), not {on!r}.")
+    for table, name, where in zip((first, second), names, places, strict=True):
+        if name not in table.columns:
+            raise ValueError(f"{where}: {unknown('field in on=:', name, table.columns)}")
+    fields = [table.columns[name].field for table, name in zip((first, second), names, strict=True)]
+    are_text = [is_text(field) or bool(field.classes) for field in fields]
+    if are_text[0] != are_text[1]:
+        numbers = are_text.index(False)
+        raise DataError(
+            f"{places[numbers]}: {names[numbers]!r} holds numbers, but {names[1 - numbers]!r} of {places[1 - numbers]} "
+            f"holds text. Open the table with text={names[numbers]!r}."
+        )
+    ours, theirs = _values(first, names[0]), _values(second, names[1])
+    if repeated := _repeated(theirs):
+        raise DataError(f"{places[1]}: several rows share the keys {listing(repeated, 3)}. Keep one row for each.")
+    rows = _partner_rows(ours, theirs)
+    alone = np.flatnonzero(rows < 0)
+    if len(alone):
+        count = f"{places[0]}: {len(alone):,} of {len(ours):,} rows have no partner in {places[1]}"
+        if not drops or len(alone) == len(ours):
+            fix = "Check on=" if len(alone) == len(ours) else "Add them, or leave them out with missing='drop'"
+            raise DataError(
+                f"{count}, such as row {alone[0]} with {ours[alone[0]]!r}. The keys there are like "
+                f"{listing(theirs[:3])}. {fix}."
+            )
+        warnings.warn(f"{count}, and are left out.", LayoutWarning, stacklevel=3)
+        first, rows = first.take(np.flatnonzero(rows >= 0)), rows[rows >= 0]
+    others = {name: column for name, column in second.columns.items() if name != names[1]}
+    return first, second.with_columns(others).take(rows)

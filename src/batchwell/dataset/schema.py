@@ -1,0 +1,224 @@
+"""Gives the parts of a field one meaning: the same number for each class, one type, and the same units."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import cast
+
+import numpy as np
+
+from batchwell._native.arrays import Array, DType, Rows, Values
+from batchwell._native.hashing import digest
+from batchwell.dataset.column import Column, Region, read_decoded
+from batchwell.dataset.field import Field, summary
+from batchwell.dataset.views import Conversion, with_field, with_meaning
+from batchwell.errors import DataError, listing
+from batchwell.io.context import ReadContext
+
+BLANK = -1
+# The key in `Column.meaning` of the (code, name) pairs of an enumeration that does not count from 0.
+_ENUMERATION = "enumeration"
+_LARGEST_EXACT_INTEGER = 1 << 53
+
+
+class _Elementwise(Conversion):
+    """Converts each value by itself, so that a part of a sample can still be read alone."""
+
+    def convert(self, values: Array, rows: Rows) -> Array:
+        """Convert the samples at `rows`, which lie along the first axis."""
+        raise NotImplementedError
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return self.read_region(rows, context, None)
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        values = self.base.read(rows, context, region)
+        if isinstance(values, np.ndarray):
+            return self.convert(values, rows)
+        return [self.convert(sample[None], rows[place : place + 1])[0] for place, sample in enumerate(values)]
+
+    def row_bytes(self) -> int:
+        return self.base.row_bytes() * self.field.dtype.itemsize // self.base.field.dtype.itemsize
+
+    def cache_key(self) -> str:
+        return digest(super().cache_key(), repr(self._settings))
+
+
+class _Widened(_Elementwise):
+    """The same numbers in a wider type."""
+
+    def __init__(self, base: Column, dtype: DType) -> None:
+        super().__init__(base, dataclasses.replace(base.field, dtype=dtype))
+
+    def convert(self, values: Array, rows: Rows) -> Array:
+        widened = values.astype(self.field.dtype)
+        if values.dtype.kind in "iu" and widened.dtype.kind == "f":
+            rounded = np.argwhere(np.abs(widened) > _LARGEST_EXACT_INTEGER)
+            if len(rounded):
+                raise DataError(
+                    f"{self.locate(int(rows[rounded[0][0]]))}: {values[tuple(rounded[0])]} would be rounded, as the "
+                    "field holds fractions or blanks in another part. Save it as text, or open this part by itself."
+                )
+        return widened
+
+
+class _Relabelled(_Elementwise):
+    """Gives each code its new label. A blank stays a blank."""
+
+    def __init__(self, base: Column, labels: Mapping[int, int], classes: tuple[str, ...]) -> None:
+        pairs = tuple(sorted({BLANK: BLANK, **labels}.items()))
+        super().__init__(base, dataclasses.replace(base.field, dtype=np.dtype(np.int64), classes=classes), pairs)
+        self._codes, self._labels = np.array(pairs, np.int64).T
+        self.meaning = {key: value for key, value in base.meaning.items() if key != _ENUMERATION}
+
+    def convert(self, values: Array, rows: Rows) -> Array:
+        places = np.minimum(np.searchsorted(self._codes, values), len(self._codes) - 1)
+        unnamed = np.argwhere(self._codes[places] != values)
+        if len(unnamed):
+            where = self.locate(int(rows[unnamed[0][0]]))
+            raise DataError(f"{where}: the code {values[tuple(unnamed[0])]} has no name. Correct the file.")
+        return np.asarray(self._labels[places])
+
+
+class _RelabelledTags(Conversion):
+    """Moves each place of a multi-hot vector to that of its class in a longer list."""
+
+    def __init__(self, base: Column, places: tuple[int, ...], classes: tuple[str, ...]) -> None:
+        super().__init__(base, dataclasses.replace(base.field, shape=(len(classes),), classes=classes), places)
+        self._places = list(places)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        tags = np.zeros((len(rows), len(self.field.classes or ())), self.field.dtype)
+        tags[:, self._places] = self.base.read(rows, context)
+        return tags
+
+    def row_bytes(self) -> int:
+        return Column.row_bytes(self)
+
+    def cache_key(self) -> str:
+        return digest(super().cache_key(), *self._places)
+
+
+def with_code_names(column: Column, names: Mapping[int, str]) -> Column:
+    """Return a column of codes with their names, which are its classes if the codes count from 0."""
+    pairs = tuple(sorted(names.items()))
+    if [code for code, _ in pairs] != list(range(len(pairs))):
+        return with_meaning(column, {_ENUMERATION: pairs})
+    return with_field(column, dataclasses.replace(column.field, classes=tuple(name for _, name in pairs)))
+
+
+def code_names(column: Column) -> dict[int, str]:
+    """Return the name of each of a column's codes. Plain numbers have none."""
+    pairs = cast("tuple[tuple[int, str], ...] | None", column.meaning.get(_ENUMERATION))
+    return dict(pairs or enumerate(column.field.classes or ()))
+
+
+def relabelled(column: Column, labels: Mapping[int, int], classes: tuple[str, ...]) -> Column:
+    """Return `column` with `labels[code]`, which is a place in `classes`, for each of its codes."""
+    if column.field.dtype.kind == "f" and column.field.shape == (len(labels),):
+        places = tuple(labels[code] for code in range(len(labels)))
+        if places != tuple(range(len(classes))):
+            return _RelabelledTags(column, places, classes)
+    elif any(code != label for code, label in labels.items()):
+        return _Relabelled(column, labels, classes)
+    return with_field(column, dataclasses.replace(column.field, classes=classes))
+
+
+def _numbers_as_names(column: Column, known: set[str]) -> dict[int, str] | None:
+    """Return the names that plain labels stand for: 1 and 2, beside the classes "1", "2" and "other"."""
+    if column.field.dtype.kind != "i" or column.field.shape or not column.storage().in_memory:
+        return None
+    numbers = np.unique(read_decoded(column, np.arange(len(column)), ReadContext())).tolist()
+    names = {number: str(number) for number in numbers if number != BLANK or str(BLANK) in known}
+    return names if known.issuperset(names.values()) else None
+
+
+def _refuse_other_spellings(name: str, parts: Sequence[Mapping[int, str]], places: Sequence[str]) -> None:
+    spellings: dict[str, set[str]] = {}
+    for part, where in zip(parts, places, strict=True):
+        for class_name in part.values():
+            earlier = spellings.get(class_name.casefold(), {class_name})
+            if class_name not in earlier:
+                raise DataError(
+                    f"{where}: {name!r} has the class {class_name!r}, which {places[0]} or another part spells "
+                    f"{min(earlier)!r}. Spell them alike, or list the classes that you mean in classes=."
+                )
+        for class_name in part.values():
+            spellings.setdefault(class_name.casefold(), set()).add(class_name)
+
+
+def _with_shared_classes(name: str, columns: Sequence[Column], places: Sequence[str]) -> list[Column]:
+    if len({(column.field.classes, column.meaning.get(_ENUMERATION)) for column in columns}) == 1:
+        return list(columns)
+    parts = list(map(code_names, columns))
+    known = {class_name for part in parts for class_name in part.values()}
+    for place, column in enumerate(columns):
+        names = parts[place] or _numbers_as_names(column, known)
+        if names is None:
+            raise DataError(
+                f"{places[place]}: the field {name!r} has no classes, but another part has {listing(sorted(known))}. "
+                "Open each with the same classes=."
+            )
+        parts[place] = names
+    _refuse_other_spellings(name, parts, places)
+    classes = tuple(dict.fromkeys(class_name for part in parts for class_name in part.values()))
+    label_of = {class_name: label for label, class_name in enumerate(classes)}
+    return [
+        relabelled(column, {code: label_of[class_name] for code, class_name in part.items()}, classes)
+        for column, part in zip(columns, parts, strict=True)
+    ]
+
+
+def _common_type(fields: Sequence[Field]) -> DType | None:
+    """Return the type that holds every part's values with their meaning, if there is one."""
+    kinds = {field.dtype.kind for field in fields}
+    # The type of a picture or a volume tells its range: 255 is white in one, and nearly black in another.
+    are_pixels = any(len(field.shape) > 1 and not field.classes for field in fields)
+    if kinds not in ({"f"}, {"M"}, {"m"}) and (are_pixels or not kinds <= set("biuf")):
+        return None
+    dtype = np.result_type(*{field.dtype for field in fields})
+    # NumPy takes floats for uint64 beside a signed type.
+    return dtype if dtype.kind in kinds else None
+
+
+def _require_same_meaning(name: str, columns: Sequence[Column], places: Sequence[str]) -> None:
+    first_seen: dict[str, tuple[Hashable, str]] = {}
+    for column, where in zip(columns, places, strict=True):
+        for aspect, value in column.meaning.items():
+            earlier, elsewhere = first_seen.setdefault(aspect, (value, where))
+            if value != earlier:
+                way_round = "unpack=False" if aspect == "units" else "along=0"
+                raise DataError(
+                    f"{where}: the {aspect} of {name!r} are {value}, but {earlier} in {elsewhere}. Make them agree or, "
+                    f"to take the stored values regardless, pass {way_round}."
+                )
+
+
+def _require_same_pixels(name: str, columns: Sequence[Column], places: Sequence[str]) -> None:
+    """Refuse image files that decode to another depth or number of channels than those of the first part."""
+    images = [(column.field, where) for column, where in zip(columns, places, strict=True) if column.decoding]
+    for (first, elsewhere), (field, where) in itertools.product(images[:1], images[1:]):
+        if field.kind == "image" and (field.dtype, field.shape[2:]) != (first.dtype, first.shape[2:]):
+            raise DataError(
+                f"{where}: {name!r} is {summary(field)}, but {summary(first)} in {elsewhere}. Save the images alike, "
+                "or pass mode='RGB' or mode='L'."
+            )
+
+
+def settled(name: str, columns: Sequence[Column], places: Sequence[str]) -> list[Column]:
+    """Return the parts of the field `name` with one list of classes, in which the first part's lead, and one type.
+
+    `places` says where each part comes from. Types that cannot be united stay as they are.
+
+    Raises:
+        DataError: The parts differ in their units, coordinates or column names, or in the spelling of a class.
+    """
+    columns = _with_shared_classes(name, columns, places)
+    _require_same_meaning(name, columns, places)
+    _require_same_pixels(name, columns, places)
+    if len({column.field.dtype for column in columns}) == 1 or any(column.encoded for column in columns):
+        return columns
+    dtype = _common_type([column.field for column in columns])
+    return [column if dtype is None or column.field.dtype == dtype else _Widened(column, dtype) for column in columns]

@@ -1,0 +1,209 @@
+"""Refuses to read images as they lie if that would leave out, or mistake for samples, what belongs to the samples."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from batchwell.errors import listing
+from batchwell.formats.columns.labels import Classes
+from batchwell.formats.images.layout import AS_IT_LIES, Folder, Layout, is_split, is_wrapper
+from batchwell.formats.layout import words
+from batchwell.formats.layout.names import template_of, without_split_words
+from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.layout.words import has_word
+
+# Pairs are looked for in this many folders at each depth, and among this many names in each.
+_PROBED_FOLDERS, _PROBED_NAMES = 4, 2048
+_LAST_WORD = re.compile(r"[-_. ][A-Za-z]+$")
+_ONLY_IMAGES: Choice = AS_IT_LIES, "only the images, as they lie"
+_EACH_IMAGE: Choice = AS_IT_LIES, "each image is a sample"
+
+
+def _name(path: str) -> str:
+    return path[path.rfind("/") + 1 :]
+
+
+def _stem(path: str) -> str:
+    return _name(path).rpartition(".")[0]
+
+
+def _braced(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _folder_pattern(tree: Folder, prefix: str) -> str:
+    """Return a pattern for the folder at `prefix` and those like it. The last level that varies is the label."""
+    parts, folder = [], tree
+    for name in prefix.split("/")[:-1]:
+        parts.append(
+            "{split}"
+            if is_split(name) and "{split}" not in parts
+            else "*"
+            if len(folder.folders) > 1
+            else _braced(name)
+        )
+        folder = folder.folders[name]
+    before, star, after = "".join(f"{part}/" for part in parts).rpartition("*")
+    return before + "{label}" + after if star else after
+
+
+def _file_pattern(name: str, shared: str) -> str:
+    start, _, end = _stem(name).rpartition(shared)
+    return f"{_braced(start)}{{id}}{_braced(end + name[name.rfind('.') :])}"
+
+
+def _pairs_refusal(tree: Folder, folder: Folder, first: str, second: str, cause: str) -> Refusal:
+    """Refuse files that pair, and offer the patterns of one pair. Its paths start at `folder`."""
+    stems, role = (_stem(first), _stem(second)), "mask" if has_word(second, words.MASK) else "target"
+    shared = os.path.commonprefix(stems).rstrip("-_. ") or os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071 (characters are what is wanted)
+    choices = [_EACH_IMAGE]
+    if shared := shared.strip("-_. "):
+        start = _folder_pattern(tree, folder.prefix)
+        patterns = [
+            start
+            + "".join("{split}/" if is_split(part) else f"{_braced(part)}/" for part in path.split("/")[:-1])
+            + _file_pattern(_name(path), shared)
+            for path in (first, second)
+        ]
+        pairs: dict[str, object] = {"source": {"image": patterns[0], role: patterns[1]}, "root": tree.path}
+        choices.insert(0, (pairs, "a row for each pair"))
+    return Refusal(folder.path, f"{cause} Path patterns, such as {{'mask': '{{id}}_mask.png'}}, pair files.", choices)
+
+
+def _probed(tree: Folder) -> Iterator[Folder]:
+    level = [tree]
+    while level:
+        yield from level
+        level = list(
+            itertools.islice((inner for folder in level for inner in folder.folders.values()), _PROBED_FOLDERS)
+        )
+
+
+def _partner_files(names: Sequence[str]) -> tuple[str, str] | None:
+    """Return an image and its partner if many of a folder's files have one, as x.png has in x_mask.png."""
+    if len(names) > _PROBED_NAMES:
+        # Partners are neighbours if they differ by their ends, and far apart if by their starts.
+        names = [*names[: _PROBED_NAMES // 2], *names[-_PROBED_NAMES // 2 :]]
+    templates = Counter(template_of(_stem(name)) for name in names)
+    marks = {template for template in templates if has_word(template, words.ANNOTATION)}
+    if marks and len(names) <= 4 * sum(templates[template] for template in marks) <= 3 * len(names):
+        marked = [template_of(_stem(name)) in marks for name in names]
+        return names[marked.index(False)], names[marked.index(True)]
+    first_of = {_stem(name): name for name in reversed(names)}
+    pairs = [
+        (first, name)
+        for name in names
+        for stem in dict.fromkeys([_stem(name), _LAST_WORD.sub("", _stem(name))])
+        if (first := first_of.get(stem, name)) != name
+    ]
+    return pairs[0] if 3 * len(pairs) >= len(names) > 0 else None
+
+
+def _partner_folders(folder: Folder, classes: Classes) -> tuple[str, str] | None:
+    """Return the names of two folders that hold the halves of pairs, as images and masks do, and not two classes."""
+    names = [name for name in folder.folders if name not in classes and not is_split(name)]
+    if len(names) < 2 or any(has_word(name, words.NEGATION) for name in names):
+        return None
+    annotations = [name for name in names if has_word(name, words.ANNOTATION)]
+    inputs = [name for name in names if has_word(name, words.INPUT) and name not in annotations]
+    if annotations and inputs:
+        return inputs[0], annotations[0]
+    if without_split_words(names[0]) == without_split_words(names[1]):
+        return None
+    second = next(iter(annotations or [name for name in names if has_word(name, words.HALF_OF_PAIR)][-1:]), names[1])
+    first = next(name for name in names if name != second)
+    stems = [list(map(_stem, folder.folders[name].files())) for name in (first, second)]
+    has_role = len(names) <= 3 and (annotations or has_word(second, words.HALF_OF_PAIR))
+    if has_role and [re.findall("[0-9]+", stem)[:1] for stem in stems[0]] == [
+        re.findall("[0-9]+", stem)[:1] for stem in stems[1]
+    ]:
+        return first, second
+    # Names that only count files recur in classes by chance.
+    are_distinctive = stems[0] == stems[1] and len({re.sub(r"[0-9]+|\b[a-z]\b", "", stem) for stem in stems[0]}) > 2
+    return (first, second) if are_distinctive else None
+
+
+def refuse_pairs(tree: Folder, classes: Classes) -> None:
+    """Refuse images that belong to other images, each of which would be read as a sample of its own."""
+    for folder in _probed(tree):
+        if files := _partner_files(folder.images):
+            cause = f"{files[1]!r} seems to belong to {files[0]!r}, and so do other files to their neighbours."
+            raise _pairs_refusal(tree, folder, *files, cause)
+        if names := _partner_folders(folder, classes):
+            first, second = (next(folder.folders[name].files()).removeprefix(folder.prefix) for name in names)
+            cause = f"{names[0]!r} and {names[1]!r} seem to hold the two halves of each sample, not two classes."
+            raise _pairs_refusal(tree, folder, first, second, cause)
+
+
+def nested_class(layout: Layout) -> Folder | None:
+    """Return a folder within a class folder, if those hold only further folders, which may be the real classes."""
+    outer = [inner for folder in layout.folders.values() for inner in folder.folders.values()]
+    nesting = [folder for folder in outer if not folder.images and not all(map(is_wrapper, folder.folders))]
+    inner_names = {name for folder in nesting for name in folder.folders}
+    is_nested = len(inner_names) > 1 and 2 * len(nesting) > len(outer)
+    return next(iter(nesting[0].folders.values())) if is_nested else None
+
+
+def refuse_nested(tree: Folder, layout: Layout) -> None:
+    """Refuse class folders that hold only further folders."""
+    if inner := nested_class(layout):
+        folders, _, name = next(inner.files()).rpartition("/")
+        pattern = _folder_pattern(tree, f"{folders}/") + _file_pattern(name, _stem(name))
+        raise Refusal(
+            tree.path,
+            f"the images lie in folders within folders, such as {inner.prefix!r}, and either could be the classes.",
+            [
+                ({"source": {"image": pattern}, "root": tree.path}, "the inner folders are the classes or the splits"),
+                (AS_IT_LIES, "the outer folders are the classes"),
+            ],
+        )
+
+
+def _left_out(where: str, paths: Sequence[str], cause: str, choices: Sequence[Choice] = ()) -> Refusal:
+    return Refusal(where, f"{listing(paths, 3)} {cause}", [*choices, _ONLY_IMAGES])
+
+
+def refuse_unread_samples(where: str, others: Sequence[str], top_depth: int) -> None:
+    """Refuse files that lie among the images and may be samples, but are of a type that is not read.
+
+    Down to `top_depth` lie lists, weights and archives beside the class folders, so only a picture counts there.
+    """
+    files = [path for path in others if not words.NOTE_FILE.fullmatch(_name(path))]
+    unread = [
+        path
+        for path in files
+        if words.UNREAD_PICTURE.fullmatch(path) or (path.count("/") > top_depth and not words.TEXT_FILE.fullmatch(path))
+    ]
+    if unread:
+        cause = "may be samples, but cannot be read as images. Save them as PNG or TIFF, or move them away."
+        raise _left_out(where, unread, cause)
+
+
+def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None:
+    """Refuse to leave out files that are of the samples' kind, are there for each, or may be their only labels."""
+    top = layout.top
+    if layout.has_splits and top.images:
+        raise _left_out(top.path, top.images, "lie beside the split folders, and are images of no split.")
+    files = [path for path in others if not words.NOTE_FILE.fullmatch(_name(path))]
+    images = layout.files() if files else []
+    if 2 * len(files) >= len(images) > 0:
+        stems = set(map(_stem, images))
+        partners = [path for path in files if _stem(path) in stems and not words.UNREAD_PICTURE.fullmatch(path)]
+        if 2 * len(partners) >= len(images):
+            cause = "are named as the images are, so they belong to them. Path patterns pair files of any kind."
+            raise _left_out(tree.path, partners, cause)
+    inside = [path for path in files if path.startswith(top.prefix) or words.UNREAD_PICTURE.fullmatch(path)]
+    refuse_unread_samples(tree.path, inside, top.prefix.count("/") if top.folders else -1)
+    has_labels = len({group.name for groups in layout.groups.values() for group in groups} - {""}) > 1
+    labels = [path for path in files if words.TEXT_FILE.fullmatch(path) or words.ARRAY_FILE.fullmatch(path)]
+    if labels and not has_labels:
+        tables = [path for path in labels if words.TEXT_FILE.fullmatch(path)][:3]
+        root = {"root": next(iter(layout.folders.values())).path}
+        choices: list[Choice] = [
+            ({"source": f"{tree.path}/{path}", **root}, "if it names the images") for path in tables
+        ]
+        raise _left_out(tree.path, labels, "may hold the labels of the images, which have no class folders.", choices)

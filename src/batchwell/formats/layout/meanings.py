@@ -1,0 +1,58 @@
+"""Reads what an array's axes stand for, so that files with other grids or other columns are not joined."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.hashing import digest
+from batchwell.formats.layout.evidence import ArrayInfo
+from batchwell.formats.layout.names import parts_of
+from batchwell.formats.layout.trees import Node, Tree
+
+# A coordinate is read whole while opening.
+_LONGEST_COORDINATE = 1 << 22
+# netCDF stores an array of no meaning for a dimension that has no coordinate.
+_NO_COORDINATE = "This is a netCDF dimension but not"
+
+
+def coordinate(tree: Tree, array: ArrayInfo, axis: int) -> Node | None:
+    """Return the array that labels an axis: one named as its dimension, or the index of AnnData's table."""
+    for depth in range(len(array.array_path) - 1, -1, -1):
+        path = array.array_path[:depth] + parts_of(array.dimensions[axis])
+        value: Any = tree.find(path) if array.dimensions[axis] else None
+        if tree.is_group(value):
+            path += parts_of(tree.text(value, "_index"))
+            path += ("values",) if tree.is_group(tree.find(path)) else ()
+            value = tree.find(path)
+        if tree.is_array(value) and value.shape == (array.shape[axis],):
+            is_usable = not value.dtype.names and not tree.text(value, "NAME").startswith(_NO_COORDINATE)
+            return Node(path, value) if is_usable else None
+    return None
+
+
+def _in_brief(values: np.ndarray) -> str:
+    """Return text that differs whenever the values do, by more than the rounding of a float32."""
+    if values.dtype.kind in "iuf":
+        labels = [f"{value:.7g}" for value in values[[0, -1]].tolist()]
+        whole = digest(values.astype(np.float32) + 0)  # adding 0 turns -0.0 into 0.0
+    else:
+        texts = [
+            value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values.tolist()
+        ]
+        labels, whole = [repr(texts[0]), repr(texts[-1])], digest("\0".join(texts))
+    return f"{labels[0]} to {labels[1]} ({len(values):,} values, digest {whole[:8]})"
+
+
+def coordinates(tree: Tree, array: ArrayInfo) -> dict[str, Hashable]:
+    """Return a summary of the coordinates along each named axis of an array's samples, for `Column.meaning`."""
+    meaning: dict[str, Hashable] = {}
+    for axis, dimension in enumerate(array.dimensions):
+        is_short = axis != array.row_axis and 0 < array.shape[axis] <= _LONGEST_COORDINATE
+        if is_short and (labels := coordinate(tree, array, axis)):
+            if labels.path not in tree.summaries:
+                tree.summaries[labels.path] = _in_brief(np.asarray(labels.value[()]))
+            meaning[f"coordinates along {dimension!r}"] = tree.summaries[labels.path]
+    return meaning
