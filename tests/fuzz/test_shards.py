@@ -101,6 +101,20 @@ def test_arrow(tmp_path, kind, compression):
     assert {0, 3, 4} <= counts
 
 
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_no_length_in_an_arrow_header_aborts_the_process(tmp_path, compression):
+    table = pa.table({"s": [{"blob": b"ab", "tokens": [1, 2], "n": 1}] * 3})
+    options = pa.ipc.IpcWriteOptions(compression=compression)
+    with pa.ipc.new_stream(file := io.BytesIO(), table.schema, options=options) as writer:
+        writer.write_table(table)
+    content = file.getvalue()
+    for place in range(table.schema.serialize().size, len(content), 8):
+        for number in (-1, 1 << 40):
+            word = number.to_bytes(8, "little", signed=True)
+            (path := tmp_path / f"{place}_{number}").write_bytes(content[:place] + word + content[place + 8 :])
+            readable_fields(path, format="arrow")
+
+
 @pytest.mark.parametrize("form", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
 def test_tar(tmp_path, form):
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=form) as archive:

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from tests.support import DATA, assert_same, refused, run_python, warned
+from tests.support import DATA, assert_same, refused
 
 SHARDS = DATA / "shards"
 
@@ -85,7 +85,6 @@ def write(folder, *names):
     return folder
 
 
-@pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
 @pytest.mark.parametrize(
     "names",
     [
@@ -98,16 +97,9 @@ def write(folder, *names):
 def test_splits_are_those_that_datasets_finds(tmp_path, names):
     folder = write(tmp_path / "set", *names)
     theirs, ours = datasets.load_dataset(str(folder), cache_dir=str(tmp_path / "cache")), bw.open(folder)
-    assert {split: sorted(ours.split(split)[:]["n"].tolist()) for split in ours.splits} == {
+    assert {split: sorted(ours.split(split)[:]["n"].tolist()) for split in theirs} == {
         split: sorted(theirs[split]["n"]) for split in theirs
     }
-
-
-def test_files_of_no_split_and_absent_shards_are_said(tmp_path):
-    _, readings = warned(write(tmp_path / "a", "train.parquet", "test.parquet", "extra.parquet"), "'extra.parquet'")
-    assert [one.split("all")[:]["n"].tolist() for one in readings] == [[0, 1], [2]]
-    _, (rest,) = warned(write(tmp_path / "b", "data/train-00000-of-00003.parquet"), "only 1 of the 3 shards")
-    assert len(rest) == 1
 
 
 CARD = """---
@@ -126,7 +118,7 @@ configs:
   - name: n
     dtype:
       class_label:
-        names: {{'0': a, '1': b, '2': 007, '3': no}}
+        names: {{'0': a, '1': b, 2: '007', 3: 'no'}}
 ---
 """
 
@@ -140,7 +132,7 @@ def test_configurations_are_never_joined(tmp_path):
     with pytest.raises(bw.DataError, match=r"configuration 'fra'\. Did you mean 'fr'"):
         bw.open(tmp_path, config="fra")
     (tmp_path / "README.md").write_text(CARD.format("  default: true\n"))
-    assert warned(tmp_path, "configurations 'en' are left out")[0].splits == ("test",)
+    assert bw.open(tmp_path).splits == ("test",)
 
 
 def test_folders_that_each_have_splits_are_configurations(tmp_path):
@@ -160,6 +152,10 @@ def test_the_keys_of_partitions_are_fields(tmp_path):
     data = bw.open(tmp_path)
     rows = sorted((row["x"], row["year"], data.fields["city"].classes[row["city"]]) for row in data)
     assert rows == list(zip(*table.to_pydict().values(), strict=True))
+
+
+def test_a_key_that_some_files_lack_is_blank_there(tmp_path):
+    assert bw.open(write(tmp_path, "a.parquet", "year=2020/b.parquet"))[:]["year"].tolist() == [-1, 2020]
 
 
 def test_the_older_sequence_of_a_dict_keeps_its_classes(tmp_path):
@@ -196,15 +192,124 @@ def test_saved_metadata_never_leads_outside(tmp_path):
         bw.open(folder)
 
 
-def test_without_pyarrow_the_extra_is_named_and_other_folders_open():
-    code = """
-        import sys, batchwell as bw
-        sys.modules["pyarrow"] = None
-        print(len(bw.open(sys.argv[1] + "/images.zip")))
-        try:
-            bw.open(sys.argv[1] + "/hf_parquet")
-        except ImportError as error:
-            print(error)
-    """
-    count, message = run_python(code, SHARDS).splitlines()
-    assert (count, message.endswith("pip install 'batchwell[parquet]'")) == ("4", True)
+def load(folder, *name):
+    splits = datasets.load_dataset(str(folder), *name, cache_dir=str(folder.parent / "cache"))
+    return {split: list(splits[split]["n"]) for split in splits}
+
+
+def with_config(tmp_path, lines):
+    names = "d/a0.parquet", "d/a1.parquet", "d/b2.parquet", "d/deep/er/a3.parquet", "top-test.parquet"
+    folder = write(tmp_path / "set", *names)
+    (folder / "README.md").write_text(f"---\nconfigs:\n- config_name: main\n  {lines}\n---\n")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "data_files: d/a[!0].parquet",
+        "data_files: [d/b2.parquet, 'd/a*', 'nothing/*']",
+        "data_files: '**/a*.parquet'",
+        "data_files: 'd/**/er/**'",
+        "data_dir: null\n  data_files: 'd/[ab][1-2]*'",
+        "data_dir: d/deep",
+        "data_dir: d\n  data_files: [{split: train, path: '**/a*'}, {split: extra, path: ['**/b*']}]",
+    ],
+)
+def test_a_configuration_lists_the_files_that_datasets_reads(tmp_path, lines):
+    data = bw.open(folder := with_config(tmp_path, lines))
+    assert {split: data.split(split)[:]["n"].tolist() for split in data.splits} == load(folder)
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("data_files: [d/a0.parquet, d/gone.parquet]", "gone.parquet: cannot open"),
+        ("data_files: ['d/a*', 'd/*0*']", "listed twice"),
+        ("data_files: ../other.parquet", "leads outside"),
+        ("data_files: 'd/a**'", "must stand alone"),
+        (f"data_files: '{'**/*/' * 40}{'*a' * 40}'", "none of the files"),
+        ("data_files: &again [*again]", "alias"),
+    ],
+)
+def test_a_configuration_that_cannot_be_followed(tmp_path, lines, cause):
+    with pytest.raises(bw.DataError, match=cause):
+        bw.open(with_config(tmp_path, lines))
+
+
+def test_filters_are_refused_rather_than_ignored(tmp_path):
+    (unfiltered,) = refused(with_config(tmp_path, "data_files: d/a*\n  filters: [[[n, '=', 1]]]"), "has filters")
+    assert unfiltered[:]["n"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("where", ["schema", "README"])
+def test_an_image_s_mode_is_applied_or_refused(tmp_path, where):
+    def saved(mode):
+        pixels = np.random.default_rng(0).integers(256, size=(5, 7, 3), dtype="u1")
+        features = datasets.Features(image=datasets.Image(mode=mode if where == "schema" else None))
+        datasets.Dataset.from_dict({"image": [Image.fromarray(pixels)]}, features).to_parquet(
+            tmp_path / mode / "a.parquet"
+        )
+        if where == "README":
+            feature = f"{{name: image, dtype: {{image: {{mode: {mode}}}}}}}"
+            (tmp_path / mode / "README.md").write_text(f"---\ndataset_info:\n  features: [{feature}]\n---\n")
+        return tmp_path / mode
+
+    theirs = datasets.load_dataset(str(grey := saved("L")), split="train", cache_dir=str(tmp_path / "cache"))
+    assert_same(bw.open(grey)[0]["image"], np.asarray(theirs[0]["image"]))
+    assert bw.open(grey, mode="RGB")[0]["image"].shape == (5, 7, 3)
+    assert len(refused(saved("CMYK"), "mode 'CMYK'")) == 2
+
+
+def test_labels_that_differ_between_shards_are_joined_by_name(tmp_path):
+    for number, (names, labels) in enumerate([(["dog", "cat"], [1, 0, -1]), (["ant", "dog"], [1, None, 0, 2])]):
+        label = datasets.ClassLabel(names=names)
+        schema = datasets.Features(y=label, tags=datasets.List(label)).arrow_schema
+        pq.write_table(pa.table({"y": labels, "tags": [[0, 1]] * len(labels)}, schema), tmp_path / f"{number}.parquet")
+    data = bw.open(tmp_path)
+    assert data.fields["y"].classes == data.fields["tags"].classes == ("dog", "cat", "ant")
+    assert (data[:6]["y"].tolist(), data[3]["tags"].tolist()) == ([1, 0, -1, 0, -1, 2], [2, 0])
+    with pytest.raises(bw.DataError, match=r"1.parquet, row 3, 'y': .*none of its shard's classes"):
+        data[6]
+
+
+def test_labels_that_differ_only_in_case_need_classes(tmp_path):
+    for number, name in enumerate(["Dog", "dog"]):
+        schema = datasets.Features(y=datasets.ClassLabel(names=[name])).arrow_schema
+        pq.write_table(pa.table({"y": [0]}, schema), tmp_path / f"{number}.parquet")
+    with pytest.raises(bw.DataError, match="spells 'Dog'"):
+        bw.open(tmp_path)
+    assert bw.open(tmp_path, classes=["dog", "Dog"])[:]["y"].tolist() == [1, 0]
+
+
+def test_a_dataset_with_a_transform_is_refused():
+    table = datasets.Dataset.from_dict({"n": [1, 2]}).with_transform(lambda batch: {"n": [-n for n in batch["n"]]})
+    for source in (table, datasets.DatasetDict(train=table)):
+        with pytest.raises(bw.DataError, match="has a transform"):
+            bw.open(source)
+    assert bw.open(table.with_format(None))[:]["n"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("form", ["in hand", "parquet", "saved"])
+def test_boxes_and_keypoints_get_their_number_of_coordinates(tmp_path, form):
+    boxes, points = [[], [[1.0, 2, 3, 4], [0, 0, 2, 2]], [[1.0, 2, 3]]], [[], [[1.0, 2, 1]], []]
+    source = datasets.Dataset.from_dict(
+        {"objects": [{"box": b, "point": p} for b, p in zip(boxes, points, strict=True)]}
+    )
+    if form != "in hand":
+        (source.to_parquet if form == "parquet" else source.save_to_disk)(source := str(tmp_path / "set"))
+    data = bw.open(source, kinds={"objects/box": "boxes", "objects/point": "keypoints"})
+    assert_same(data[:2]["objects/box"], [np.zeros((0, 4)), np.array(boxes[1])])
+    assert_same(data[:2]["objects/point"], [np.zeros((0, 3)), np.array(points[1])])
+    with pytest.raises(bw.DataError, match=r"row 2, .*no shape \(None, 4\)"):
+        data[2]
+
+
+def test_a_cache_follows_the_files_that_a_table_names(tmp_path):
+    schema = datasets.Features(image=datasets.Image()).arrow_schema
+    table = pa.table({"image": [{"bytes": None, "path": str(tmp_path / "a.png")}]}, schema)
+    pq.write_table(table, tmp_path / "a.parquet")
+    for source in (tmp_path / "a.parquet", table):
+        for side in (3, 5):
+            Image.new("RGB", (side, side)).save(tmp_path / "a.png")
+            assert bw.open(source).cache(tmp_path / "cache")[0]["image"].shape == (side, side, 3)

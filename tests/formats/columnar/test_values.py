@@ -1,5 +1,9 @@
 """Compares Parquet and Arrow with the values that pyarrow was given, and tests how they are read and refused."""
 
+import io
+import pickle
+import time
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -11,7 +15,7 @@ import batchwell as bw
 from batchwell import transforms as T
 from batchwell.formats.columnar import arrow_file, parquet_file, shards
 from tests.formats.columnar.tables import WRITERS, random_table
-from tests.support import assert_same, refused, warned
+from tests.support import assert_same, refused
 
 
 def assert_rows(batch, expected, rows):
@@ -151,13 +155,50 @@ def test_a_value_that_no_array_holds_is_named_and_can_be_had_as_text(tmp_path, n
     assert bw.open(tmp_path / name, text="x")[1]["x"] == text
 
 
-def test_a_column_that_no_field_holds_is_said(tmp_path):
+def test_a_column_that_no_field_holds_is_refused_and_one_of_nulls_is_nan(tmp_path):
     path = saved(tmp_path / "a.parquet", {"n": [1], "frames": [[b"a"]], "nothing": [None]})
-    assert list(warned(path, r"'frames' \(list of binary\), 'nothing' \(null\)")[1][0].fields) == ["n"]
-    with pytest.raises(bw.DataError, match="'frames' holds list of binary"):
-        bw.open(path, fields=["frames"])
+    (others,) = refused(path, "'frames' holds list of binary")
+    assert_same(others[:], {"n": np.array([1]), "nothing": np.array([np.nan])})
     with pytest.raises(ValueError, match=r"Unknown field 'm'.*'n'"):
         bw.open(path, fields=["m"])
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+@pytest.mark.parametrize("is_reversed", [False, True])
+@pytest.mark.parametrize(
+    "parts",
+    [
+        (pa.array([1], pa.int32()), pa.array([2**40])),
+        (pa.array([1], pa.int32()), pa.array([0.5], pa.float32())),
+        (pa.array([200], pa.uint8()), pa.array([-1], pa.int8()), pa.array([None])),
+        (pa.array([1], pa.timestamp("ms")), pa.array([1], pa.timestamp("us"))),
+        (pa.array(["a"]), pa.array(["b"], pa.large_string()), pa.array([None])),
+        (pa.array(["a"]), pa.array([b"\xff"])),
+        (pa.array([[1, 2]], pa.list_(pa.int8())), pa.array([[300]], pa.large_list(pa.int16()))),
+        (pa.array([[1, 2]], pa.list_(pa.int8(), 2)), pa.array([[3]], pa.list_(pa.int8()))),
+        (pa.array([[]]), pa.array([None]), pa.array([[{"a": 1, "b": "text"}]])),
+        (pa.array([None]), pa.array([{"a": 1.5, "b": None}]), pa.array([{"a": None, "b": [0, 1]}])),
+    ],
+)
+def test_shards_get_the_type_that_pyarrow_gives_them_together(tmp_path, name, is_reversed, parts):
+    tables = [pa.table({"x": part}) for part in (reversed(parts) if is_reversed else parts)]
+    for number, table in enumerate(tables):
+        saved(tmp_path / f"{number}{name}", table, compression="none")
+    assert_same(bw.open(tmp_path)[:], bw.open(pa.concat_tables(tables, promote_options="permissive"))[:])
+
+
+@pytest.mark.parametrize(("large", "other"), [(pa.array([2**53 + 1]), [0.5]), (pa.array([2**63], pa.uint64()), [-1])])
+def test_a_number_that_the_shared_type_cannot_hold_is_an_error(tmp_path, large, other):
+    saved(tmp_path / "0.parquet", {"x": other})
+    saved(tmp_path / "1.parquet", {"x": large})
+    with pytest.raises(bw.DataError, match=r"1.parquet, row 0, 'x': .*hold"):
+        bw.open(tmp_path)[:]
+
+
+def test_a_split_of_nulls_takes_its_type_from_another(tmp_path):
+    saved(tmp_path / "train.parquet", {"answer": ["yes"]})
+    saved(tmp_path / "test.parquet", {"answer": [None]})
+    assert bw.open(tmp_path, split="all")[:]["answer"] == ["yes", ""]
 
 
 @pytest.mark.parametrize(
@@ -225,3 +266,69 @@ def test_empty_shards_count_for_nothing(tmp_path, name):
         },
     )
     assert len(bw.open(tmp_path / f"0{name}")) == 0
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("dictionary", [False, True])
+def test_checksums_are_verified_for_values_that_are_read_one_by_one(tmp_path, version, dictionary):
+    options = {"data_page_version": version, "use_dictionary": dictionary, "write_statistics": False}
+    texts = [f"sentence {number}" for number in range(20)]
+    path = saved(tmp_path / "a.parquet", {"x": texts}, compression="none", write_page_checksum=True, **options)
+    assert bw.open(path)[:]["x"] == texts
+    path.write_bytes(path.read_bytes().replace(b"sentence 7", b"sentence 8"))
+    with pytest.raises(bw.DataError, match="checksum"):
+        bw.open(path)[7]
+
+
+def test_a_footer_s_total_may_be_zero_but_not_wrong(tmp_path):
+    content = saved(path := tmp_path / "a.parquet", {"x": list("abcde")}, row_group_size=2).read_bytes()
+    # In Thrift, this is a count of 5 and then the start of a list.
+    before, _, after = content.rpartition(b"\x16\x0a\x19")
+    path.write_bytes(before + b"\x16\x00\x19" + after)
+    assert bw.open(path)[:]["x"] == pq.read_table(path)["x"].to_pylist() == list("abcde")
+    path.write_bytes(before + b"\x16\x08\x19" + after)
+    with pytest.raises(bw.DataError, match="do not add up"):
+        bw.open(path)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_columns_cost_time_in_proportion(tmp_path, name):
+    def seconds(count):
+        columns = {f"c{n}": np.arange(n, n + 8) for n in range(count)}
+        path = saved(tmp_path / f"{count}{name}", columns, compression="zstd", row_group_size=4)
+        started = time.process_time()
+        batch = (data := bw.open(path, fields=list(columns)))[:]
+        taken = time.process_time() - started
+        assert_same(batch, columns)
+        assert pickle.loads(pickle.dumps(data.select("c9")))[1]["c9"] == 10
+        return taken
+
+    _, few, many = seconds(10), seconds(300), seconds(3000)
+    assert many < 25 * few
+
+
+def arrow_bytes(table, kind, **options):
+    with getattr(pa.ipc, f"new_{kind}")(
+        file := io.BytesIO(), table.schema, options=pa.ipc.IpcWriteOptions(**options)
+    ) as writer:
+        writer.write_table(table, 2)
+    return file.getvalue()
+
+
+def test_an_arrow_file_whose_first_schema_has_no_mark(tmp_path):
+    table = pa.table({"x": list("abc"), "kind": pa.array(list("bab")).dictionary_encode()})
+    content = arrow_bytes(table, "file")
+    (tmp_path / "a.arrow").write_bytes(content[:8] + bytes(8) + content[16:])
+    data = bw.open(tmp_path / "a.arrow")
+    assert (data[:]["x"], data[:]["kind"].tolist(), data.fields["kind"].classes) == (list("abc"), [0, 1, 0], ("b", "a"))
+
+
+def test_big_endian_arrow_is_refused(tmp_path):
+    content = bytearray(arrow_bytes(pa.table({"x": [1]}), "stream"))
+    # The schema's table has no field for the byte order. Point its slot at the count of columns, which is 1.
+    slots = content.index(b"\x08\0\x08\0\0\0\x04\0")
+    content[slots + 4] = 12
+    (tmp_path / "a.arrow").write_bytes(content)
+    assert pa.ipc.open_stream(bytes(content)).read_all()["x"][0].as_py() == 1 << 56
+    with pytest.raises(bw.DataError, match="big-endian"):
+        bw.open(tmp_path / "a.arrow")

@@ -1,183 +1,299 @@
-"""Reads one column of one record batch of an Arrow file or stream at a time, without the bytes of the others."""
+"""Reads one column of one record batch of an Arrow file or stream at a time, without the bytes of the others.
+
+pyarrow does not say where a column lies in a file. But given a batch's header and a blank body, it returns arrays that
+point into that body, and their addresses tell. That takes only the headers, so it also serves URLs and archives.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import io
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from batchwell._native.arrays import Array, Rows
-from batchwell.formats.columnar import arrow_messages as messages
-from batchwell.formats.columnar.arrow_messages import BATCH, DICTIONARY, Batch, Message, Node
-from batchwell.formats.columnar.schema import Leaf
+from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell.errors import DataError
+from batchwell.formats.columnar.schema import Leaf, is_list, storage_type
 from batchwell.formats.columnar.shards import FileShard, check_unpacked_size, reporting
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileObject
 
-_TOPIC = "arrow messages"
-_HEADER_BYTES = 1 << 14
-# These are the types that have offsets, with the size of one.
+_MAGIC, _MARK, _END = b"ARROW1", b"\xff\xff\xff\xff", b"\xff\xff\xff\xff\0\0\0\0"
+# A compressed buffer starts with its size once unpacked, or with -1 if it is stored as it is.
+_SIZE_BYTES = 8
+# pyarrow parses the whole schema for each read, so a wide table is decoded in bands of columns, which are cached.
+_FEWEST_BANDS, _BAND_BYTES, _CACHED_BANDS = 64, 1 << 18, 256
 _OFFSET_BYTES = {
     **dict.fromkeys((types.is_list, types.is_map, types.is_string, types.is_binary), 4),
     **dict.fromkeys((types.is_large_list, types.is_large_string, types.is_large_binary), 8),
 }
 
 
+class _Batch(NamedTuple):
+    """A record batch. Its header is kept in the index, and its body is in the file."""
+
+    length: int
+    is_compressed: bool
+    header_start: int
+    header_size: int
+    body_start: int
+    body_stop: int
+
+
+class _Spliced(io.RawIOBase):
+    """A stream of `head`, which ends with a message's header, and then of the body that `body_of_size` gives."""
+
+    def __init__(self, head: bytes, body_of_size: Callable[[int], Bytes]) -> None:
+        self._head, self._body_of_size = io.BytesIO(head), body_of_size
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> Any:
+        return self._head.read(size) or self._body_of_size(size)
+
+
+def _blank(size: int) -> Bytes:
+    """Return zeros that take no memory until they are written to."""
+    return np.frombuffer(mmap.mmap(-1, size + 1, access=mmap.ACCESS_COPY), np.uint8, size)
+
+
+def _parse(head: bytes, body: Bytes, columns: Sequence[int] = ()) -> pa.RecordBatch:
+    options = pa.ipc.IpcReadOptions(included_fields=list(columns), use_threads=False)
+    return pa.ipc.open_stream(_Spliced(head, lambda size: body[:size]), options=options).read_next_batch()
+
+
+class _Outliner:
+    """Parses batches without their values. It reuses one body for those that are compressed."""
+
+    def __init__(self) -> None:
+        self._minus_ones = np.zeros(0, np.uint8)
+
+    def outline(self, head: bytes, size: int) -> tuple[list[pa.Array], int, bool]:
+        """Return a batch's columns, the address of the body that they point into, and whether it is compressed."""
+        try:
+            return _parse(head, body := _blank(size)).columns, body.ctypes.data, False
+        except OSError:
+            # Zeros cannot be decompressed, but sizes of -1 have pyarrow leave each buffer where it lies.
+            if len(self._minus_ones) < size:
+                self._minus_ones = np.full(size + size // 8, 0xFF, np.uint8)
+            return _parse(head, body := self._minus_ones[:size]).columns, body.ctypes.data, True
+
+
+def _messages(file: File, start: int) -> Iterator[tuple[str, bytes, int, int]]:
+    """Yield each message's type and header, and where its body starts and stops."""
+    while start != file.size and (prefix := file.read(start, len(_END))) != _END:
+        if not prefix.startswith(_MARK):
+            raise ValueError(f"there is no message at byte {start:,}")
+        header = prefix + file.read(start + len(prefix), int.from_bytes(prefix[4:], "little"))
+        left = file.size - (body := start + len(header))
+        message = pa.ipc.read_message(_Spliced(header, lambda size: _blank(max(0, min(size, left)))))  # noqa: B023
+        start = body + (message.body.size if message.body else 0)
+        yield message.type, header, body, start
+
+
+class _Node(NamedTuple):
+    """An array's parts, as pyarrow pickles them. To ask a damaged array for a member aborts the process."""
+
+    type: pa.DataType
+    length: int
+    null_count: int
+    buffers: list[pa.Buffer | None]
+    children: list[_Node]
+
+    @staticmethod
+    def of(array: pa.Array) -> _Node:
+        def node(parts: tuple[Any, ...]) -> _Node:
+            kind, length, null_count, _, buffers, children, _ = parts
+            return _Node(storage_type(kind), length, null_count, buffers, list(map(node, children)))
+
+        return node(array.__reduce__()[1][0])
+
+    def nulls_by_leaf(self) -> list[bool]:
+        """Tell for each leaf whether it, or anything above it, has a null."""
+        if not (types.is_struct(self.type) or is_list(self.type)):
+            return [self.null_count != 0]
+        return [self.null_count != 0 or below for child in self.children for below in child.nulls_by_leaf()]
+
+
 def _offset_bytes(kind: pa.DataType) -> int | None:
     return next((size for check, size in _OFFSET_BYTES.items() if check(kind)), None)
 
 
-def _way_to(leaf: Leaf, columns: dict[str, Node]) -> list[Node]:
-    """Return the nodes from a leaf's column down to its values."""
-    way = [columns[str(leaf.steps[0])]]
-    for step in leaf.steps[1:]:
-        way.append(way[-1].children[way[-1].type.get_field_index(step) if isinstance(step, str) else 0])
-    return way
-
-
 class ArrowShard(FileShard):
-    """This is an Arrow file or stream."""
+    """An Arrow file or stream."""
 
     groups_are = "record batches"
 
     def __init__(self, file: File) -> None:
         super().__init__(file)
-        self._known_nodes: tuple[tuple[int, ...], dict[str, Node]] | None = None
         with reporting(file.path):
-            open_reader = pa.ipc.open_stream if messages.is_stream(file) else pa.ipc.open_file
-            self.schema = open_reader(FileObject(file)).schema
-            index = index_cache.load_or_build(file, _TOPIC, self._index)
-        (self._offsets, kinds, lengths), self._nulls = index["messages"].T, index["nulls"]
-        self._column_bytes, self._codecs = index["column_bytes"], set(index["codecs"].tolist())
-        self._batches, self._dictionaries = np.flatnonzero(kinds == BATCH), np.flatnonzero(kinds == DICTIONARY)
-        self.lengths = lengths[self._batches].tolist()
+            is_stream = file.read(0, min(len(_MAGIC), file.size)) != _MAGIC
+            open_reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
+            reader = open_reader(FileObject(file), options=pa.ipc.IpcReadOptions(ensure_native_endian=False))
+            self.schema = reader.schema
+            if self.schema != pa.schema(list(self.schema)):
+                raise DataError(f"{file.path}: the file is big-endian. Read it with pyarrow, and write it again.")
+            count = None if is_stream else reader.num_record_batches
+            index = index_cache.load_or_build(file, "arrow batches", lambda: self._index(count))
+        self._batches = list(map(_Batch._make, index["batches"].tolist()))
+        self._dictionaries, self._buffers, self._nulls = index["dictionaries"], index["buffers"], index["nulls"]
+        self._schema_message, self._headers = index["schema"].tobytes(), index["headers"].tobytes()
+        self.lengths = [batch.length for batch in self._batches]
+        self._is_compressed = any(batch.is_compressed for batch in self._batches)
         self.check_lengths()
+        cells, starts, stops = self._buffers
+        self._column_bytes = np.bincount(cells % max(1, len(self.schema)), stops - starts, len(self.schema))
+        cell_bytes = max(1, file.size // max(1, len(self.lengths) * len(self.schema)))
+        self._band = max(1, min(len(self.schema) // _FEWEST_BANDS, _BAND_BYTES // cell_bytes))
 
-    def _nodes(self, batch: Batch) -> dict[str, Node]:
-        known = self._known_nodes
-        if known is None or known[0] != batch.view_buffers:
-            self._known_nodes = known = batch.view_buffers, messages.nodes_of(self.schema, batch.view_buffers)
-        return known[1]
+    def _index(self, count: int | None) -> dict[str, Array]:
+        """Find the dictionaries, the batches (all `count` of them, in a file) and each batch's buffers.
 
-    def _index(self) -> dict[str, Array]:
-        """List the messages, and sum up the nulls of each node and the bytes of each column."""
-        listed, nulls, sizes, codecs = [], [], np.zeros(len(self.schema), np.int64), set()
-        for message in messages.messages_of(self.file):
-            batch = messages.batch_of(message)
-            listed.append((message.offset, message.kind, batch.length))
-            codecs.add(batch.codec or "")
-            if message.kind == BATCH:
-                nulls.append(batch.nodes[:, 1] != 0)
-                totals = np.append(0, np.cumsum(batch.buffers[:, 1]))
-                owned = [node.all_buffers() for node in self._nodes(batch).values()]
-                sizes[: len(owned)] += totals[[own.stop for own in owned]] - totals[[own.start for own in owned]]
+        A buffer has its cell, which numbers the columns of all the batches in turn, its start and its stop.
+        """
+        # A file holds a stream too, but some writers pad its start, and some leave the mark off its schema.
+        head = schema = self.schema.serialize().to_pybytes()
+        start = self.file.read(0, min(self.file.size, 2 * len(schema) + 1024)).find(_MARK)
+        outliner, headers, nulls, dictionaries = _Outliner(), bytearray(), [], []
+        batches: list[_Batch] = []
+        buffers: list[tuple[int, int, int]] = []
+        for kind, header, body_start, stop in _messages(self.file, start) if count != 0 else ():
+            if kind == "record batch":
+                columns, address, is_compressed = outliner.outline(head + header, stop - body_start)
+                prefix = _SIZE_BYTES if is_compressed else 0
+                for cell, column in enumerate(columns, len(batches) * len(columns)):
+                    for buffer in column.buffers():
+                        if buffer is not None and 0 <= buffer.address - address <= stop - body_start:
+                            offset = body_start + buffer.address - address
+                            buffers.append((cell, offset - prefix, offset + buffer.size))
+                nodes = list(map(_Node.of, columns))
+                nulls.append([flag for node in nodes for flag in node.nulls_by_leaf()])
+                length = nodes[0].length if nodes else 0
+                batches.append(_Batch(length, is_compressed, len(headers), len(header), body_start, stop))
+                headers += header
+                if len(batches) == count:
+                    break
+            elif kind == "dictionary":
+                dictionaries.append((body_start - len(header), stop))
+                head += header + self.file.read(body_start, stop - body_start)
+            elif not (batches or dictionaries) and pa.ipc.read_schema(pa.py_buffer(header)) == self.schema:
+                # The writer's own message has its numbers for the dictionaries.
+                head = schema = header
+            else:
+                raise ValueError(f"the message that ends at byte {stop:,} does not fit its schema")
+        if count not in (None, len(batches)):
+            raise ValueError("its footer lists more batches than it has")
         return {
-            "messages": np.array(listed, np.int64).reshape(-1, 3),
-            "nulls": np.any(nulls, axis=0) if nulls else np.zeros(0, bool),
-            "column_bytes": sizes,
-            "codecs": np.array(sorted(codecs - {""}), str),
+            "batches": np.array(batches, np.int64).reshape(-1, len(_Batch._fields)),
+            "dictionaries": np.array(dictionaries, np.int64).reshape(-1, 2),
+            "buffers": np.array(buffers, np.int64).reshape(-1, 3).T.copy(),
+            "schema": np.frombuffer(schema, np.uint8),
+            "headers": np.frombuffer(headers, np.uint8),
+            "nulls": np.asarray(np.any(nulls, axis=0)),
         }
 
-    def _message(self, number: int) -> tuple[Message, Batch]:
-        if (message := messages.read_message(self.file, int(self._offsets[number]))) is None:
-            raise ValueError("a message is gone")
-        return message, messages.batch_of(message)
+    def _head(self, batch: _Batch) -> bytes:
+        """Return all that pyarrow must read before a batch's body."""
+        earlier = self._dictionaries[self._dictionaries[:, 0] < batch.body_start].tolist()
+        dictionaries = [self.file.read(start, stop - start) for start, stop in earlier]
+        header = self._headers[batch.header_start : batch.header_start + batch.header_size]
+        return b"".join([self._schema_message, *dictionaries, header])
 
-    def _check_size(self, message: Message, batch: Batch, buffers: Rows, where: str) -> None:
-        if batch.codec:
-            # Each compressed buffer starts with its size once unpacked, or with -1 if it is stored as it is.
-            heads = [self.file.read(message.body + offset, 8) for offset, size in buffers.tolist() if size]
-            check_unpacked_size(where, sum(max(0, int.from_bytes(head, "little", signed=True)) for head in heads))
-        check_unpacked_size(where, int(buffers[:, 1].sum()))
+    def _band_of(self, leaf: Leaf) -> range:
+        first = self.schema.get_field_index(leaf.steps[0]) // self._band * self._band
+        return range(first, min(first + self._band, len(self.schema)))
+
+    def _buffers_of(self, group: int, band: range) -> Rows:
+        """Return a row with the start of each buffer of some columns, and a row with their stops."""
+        first, last = self._buffers[0].searchsorted([group * len(self.schema) + at for at in (band.start, band.stop)])
+        return self._buffers[1:, first:last]
+
+    def _decode(self, group: int, band: range) -> pa.RecordBatch:
+        where = f"{self.name}, record batch {group}, {self.schema.field(band.start).name!r}"
+        batch, (starts, stops) = self._batches[group], self._buffers_of(group, band) - self._batches[group].body_start
+        body = _blank(batch.body_stop - batch.body_start)
+        if len(starts):
+            start, stop = int(starts.min()), int(stops.max())
+            check_unpacked_size(where, stop - start)
+            body[start:stop] = np.frombuffer(self.file.read(batch.body_start + start, stop - start), np.uint8)
+        if batch.is_compressed:
+            sizes = (int.from_bytes(body[start : start + _SIZE_BYTES], "little", signed=True) for start in starts)
+            check_unpacked_size(where, sum(max(0, size) for size in sizes))
+        return _parse(self._head(batch), body, band)
+
+    _decode_cached = functools.lru_cache(_CACHED_BANDS)(_decode)
 
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
-        where, number = f"{self.name}, record batch {group}, {leaf.name!r}", self._batches[group]
-        message, batch = self._message(number)
-        node = self._nodes(batch)[str(leaf.steps[0])]
-        buffers = batch.buffers[node.all_buffers().start : node.all_buffers().stop]
-        self._check_size(message, batch, buffers, where)
-        start = [self.schema.serialize().to_pybytes()]
-        for dictionary, own in map(self._message, self._dictionaries[self._dictionaries < number]):
-            self._check_size(dictionary, own, own.buffers, where)
-            start.append(self.file.read(dictionary.offset, dictionary.end - dictionary.offset))
-        head = b"".join([*start, message.header])
-        # This is a stream of one batch. The other columns' bytes stay zeros, which take no memory.
-        stream = np.zeros(len(head) + message.body_size, np.uint8)
-        stream[: len(head)] = np.frombuffer(head, np.uint8)
-        for offset, size in buffers.tolist():
-            data = self.file.read(message.body + offset, size)
-            stream[len(head) + offset :][:size] = np.frombuffer(data, np.uint8)
-            context.bytes_read += size
-        options = pa.ipc.IpcReadOptions(included_fields=[self.schema.get_field_index(leaf.steps[0])], use_threads=False)
-        array = pa.ipc.open_stream(pa.py_buffer(stream), options=options).read_next_batch().column(0)
+        band, column = self._band_of(leaf), self.schema.get_field_index(leaf.steps[0])
+        array = (self._decode_cached if self._band > 1 else self._decode)(group, band).column(column - band.start)
         array.validate(full=True)
-        context.bytes_decoded += array.nbytes if batch.codec else 0
+        starts, stops = self._buffers_of(group, range(column, column + 1))
+        context.bytes_read += int((stops - starts).sum())
+        context.bytes_decoded += array.nbytes if self._is_compressed else 0
         yield array
 
-    def _way(self, leaf: Leaf) -> list[Node]:
-        """Return the nodes down to a leaf's values, for their types and numbers. Their buffers may differ by batch."""
-        with reporting(self.name):
-            return _way_to(leaf, self._nodes(self._message(self._batches[0])[1]))
-
     def has_nulls(self, leaf: Leaf) -> bool:
-        return bool(self.lengths) and any(self._nulls[node.number :][:1].any() for node in self._way(leaf))
+        return bool(self.lengths and self._nulls[leaf.number])
 
     def stored_bytes(self, leaf: Leaf) -> int:
         return int(self._column_bytes[self.schema.get_field_index(leaf.steps[0])])
 
     def codecs(self, leaf: Leaf) -> set[str]:
-        return self._codecs
+        return {"compressed"} if self._is_compressed else set()
 
     def extent(self, group: int, leaf: Leaf) -> tuple[int, int]:
-        start, stop = np.append(self._offsets, self.file.size)[self._batches[group] :][:2].tolist()
-        # Only the message's header tells where a column lies, so a minor one is fetched when it is read.
-        is_most = 2 * self.stored_bytes(leaf) >= self._column_bytes.sum()
-        return start, stop if is_most else min(stop, start + _HEADER_BYTES)
+        starts, stops = self._buffers_of(group, self._band_of(leaf))
+        return (int(starts.min()), int(stops.max())) if len(starts) else (0, 0)
 
     def stores_whole(self, leaf: Leaf) -> bool:
         if not self.lengths:
             return True
-        *above, kind = (node.type for node in self._way(leaf))
-        if self._codecs or self.has_nulls(leaf) or None in leaf.shape[1:] or 0 in leaf.shape:
+        if self._is_compressed or self.has_nulls(leaf) or None in leaf.shape[1:] or 0 in leaf.shape:
             return False
-        if not all(types.is_struct(one) or types.is_fixed_size_list(one) or _offset_bytes(one) for one in above):
-            return False
+        kind = storage_type(self.schema.field(leaf.steps[0]).type)
+        for step in leaf.steps[1:]:
+            if not (types.is_struct(kind) or types.is_fixed_size_list(kind) or _offset_bytes(kind)):
+                return False
+            kind = storage_type(kind.field(step if isinstance(step, str) else 0).type)
         # A single number is not worth a read of its own.
-        is_array = (types.is_integer(kind) or types.is_floating(kind)) and bool(leaf.shape)
-        return is_array or (bool(_offset_bytes(kind)) and not leaf.shape)
+        return bool(types.is_integer(kind) or types.is_floating(kind) if leaf.shape else _offset_bytes(kind))
 
-    def _batch_spans(self, number: int, leaf: Leaf) -> Rows:
-        message, batch = self._message(number)
-        way, edges = _way_to(leaf, self._nodes(batch)), np.arange(batch.length + 1)
-        for node, step in zip(way, [*leaf.steps[1:], None], strict=True):
-            if edges[-1] > batch.nodes[node.number, 0]:
+    def _batch_spans(self, batch: _Batch, leaf: Leaf) -> Rows:
+        check_unpacked_size(f"{self.name}, {leaf.name!r}", batch.length * 16)
+        body = _blank(batch.body_stop - batch.body_start)
+        node = _Node.of(_parse(self._head(batch), body, [self.schema.get_field_index(leaf.steps[0])]).column(0))
+        edges = np.arange(batch.length + 1)
+
+        def extent(buffer: pa.Buffer | None) -> tuple[int, int]:
+            return (batch.body_start + buffer.address - body.ctypes.data, buffer.size) if buffer else (0, 0)
+
+        for depth, step in enumerate([*leaf.steps[1:], None], 1):
+            if edges[-1] > node.length:
                 raise ValueError("an array is shorter than the lists above it")
             if types.is_fixed_size_list(node.type):
                 edges = edges * node.type.list_size
-            elif width := _offset_bytes(node.type):
-                offset, size = batch.buffers[node.buffers[1]].tolist()
-                offsets = np.frombuffer(self.file.read(message.body + offset, size // width * width), f"<i{width}")
-                offsets = offsets[: edges[-1] + 1] if edges[-1] else np.zeros(1, np.int64)
+            elif edges[-1] and (width := _offset_bytes(node.type)):
+                start, size = extent(node.buffers[1])
+                offsets = np.frombuffer(self.file.read(start, min(size, (edges[-1] + 1) * width)), f"<i{width}")
                 if offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
                     raise ValueError("the offsets of a list are out of order")
                 if step is not None and (np.diff(offsets[edges[0] :]) != step).any():
                     raise ValueError(f"a list of {leaf.name!r} does not have the {step} items that are declared")
                 edges = offsets[edges].astype(np.int64)
-        offset, size = batch.buffers[way[-1].buffers[-1]].tolist()
-        width = leaf.dtype.itemsize if leaf.content == "numbers" else 1
+            if depth < len(leaf.steps):
+                node = node.children[node.type.get_field_index(step) if isinstance(step, str) else 0]
+        (start, size), width = extent(node.buffers[-1]), leaf.dtype.itemsize if leaf.content == "numbers" else 1
         if edges[-1] > size // width:
             raise ValueError("values reach past their buffer")
-        return np.array([message.body + offset + edges[:-1] * width, np.diff(edges) * width])
+        return np.array([start + edges[:-1] * width, np.diff(edges) * width])
 
     def spans(self, leaf: Leaf) -> Rows:
-        for length in self.lengths:
-            check_unpacked_size(f"{self.name}, {leaf.name!r}", length * 16)
-        found = [
-            self._batch_spans(int(number), leaf)
-            for number, length in zip(self._batches, self.lengths, strict=True)
-            if length
-        ]
-        return np.concatenate([np.zeros((2, 0), np.int64), *found], axis=1)
+        spans = [self._batch_spans(batch, leaf) for batch in self._batches if batch.length]
+        return np.concatenate([np.zeros((2, 0), np.int64), *spans], axis=1)

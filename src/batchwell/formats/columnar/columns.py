@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
-import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -50,15 +50,13 @@ if hasattr(os, "register_at_fork"):
 
 
 class GroupColumn(Column):
-    """This column decodes the groups that hold the rows asked for. `leaves` has its leaf in each shard."""
+    """A column that decodes the groups that hold the rows asked for. `leaves` has its leaf in each shard."""
 
     def __init__(self, shards: Sequence[Shard], leaves: Sequence[Leaf], files: FileGroup | None) -> None:
         self.field, self._shards, self._leaves, self._files = leaves[0].field, shards, leaves, files
         counts = [len(shard.lengths) for shard in shards]
         self._starts = np.cumsum([0, *(length for shard in shards for length in shard.lengths)], dtype=np.int64)
         self._first_groups = np.cumsum([0, *counts], dtype=np.int64)
-        # Nothing shows a change to a table in memory, so no cache may take it for another.
-        self._identity = "" if files else uuid.uuid4().hex
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -66,22 +64,22 @@ class GroupColumn(Column):
     def _decode(self, group: int, rows: Rows, are_distinct: bool, context: ReadContext) -> Iterator[Values]:
         """Yield the samples of some of a group's rows, which are in rising order, piece by piece."""
         owner = int(np.searchsorted(self._first_groups, group, side="right")) - 1
-        shard, leaf, own = self._shards[owner], self._leaves[owner], group - int(self._first_groups[owner])
+        shard, leaf, local_group = self._shards[owner], self._leaves[owner], group - int(self._first_groups[owner])
         start, done, size = int(self._starts[group]), 0, 0
         with reporting(f"{self.locate(int(rows[0]))}, or near it"):
-            for piece in shard.read(own, leaf, context):
+            for piece in shard.read(local_group, leaf, context):
                 stop = int(np.searchsorted(rows, start + len(piece)))
                 if stop > done:
                     is_run = are_distinct and rows[stop - 1] - rows[done] == stop - 1 - done
-                    own_rows = (
+                    picked = (
                         piece.slice(rows[done] - start, stop - done) if is_run else take(piece, rows[done:stop] - start)
                     )
                     try:
-                        samples = samples_of(own_rows, leaf)
+                        samples = samples_of(picked, leaf)
                     except BadValue as error:
                         raise DataError(f"{self.locate(int(rows[done + error.place]))}: {error}") from None
                     if isinstance(samples, list) and self._files:
-                        check_unpacked_size(self.locate(int(rows[0])), size := size + own_rows.nbytes)
+                        check_unpacked_size(self.locate(int(rows[0])), size := size + picked.nbytes)
                     yield samples
                 start, done = start + len(piece), stop
                 if done == len(rows):
@@ -164,7 +162,10 @@ class GroupColumn(Column):
         return digest(len(self), self._leaves[0].name)
 
     def cache_key(self) -> str:
-        return digest(self._files.cache_key() if self._files else self._identity, repr(self._leaves[0]))
+        if self._files:
+            return digest(self._files.cache_key(), *map(repr, dict.fromkeys(self._leaves)))
+        groups = (np.arange(start, stop) for start, stop in itertools.pairwise(self._starts) if start < stop)
+        return digest(repr(self.field), *(content_digest(self.read_rows(rows, ReadContext())) for rows in groups))
 
     def paths(self) -> list[str]:
         return self._files.paths() if self._files else []
@@ -188,7 +189,7 @@ class ArrowText(TextColumn):
 
 
 class WholeValues(SpanColumn):
-    """This column reads each value alone. A file's values are found when it is first read, or in the index cache."""
+    """A column that reads each value alone. A file's values are found when it is first read, or in the index cache."""
 
     def __init__(self, shards: Sequence[FileShard], leaves: Sequence[Leaf], files: FileGroup) -> None:
         super().__init__(files, leaves[0].name, leaves[0].field if leaves[0].content == "numbers" else BYTES)
@@ -201,7 +202,7 @@ class WholeValues(SpanColumn):
 
     def _spans_of(self, owner: int) -> Rows:
         shard, leaf = self._shards[owner], self._leaves[owner]
-        topic = f"values of {leaf.steps!r}"
+        topic = f"spans of {leaf.steps!r}"
         with reporting(f"{shard.name}, {leaf.name!r}"):
             return index_cache.load_or_build(shard.file, topic, lambda: {"spans": shard.spans(leaf)})["spans"]
 
@@ -213,8 +214,8 @@ class WholeValues(SpanColumn):
                 if self._spans is None:
                     self._spans = np.empty((2, len(self)), np.int64)
                 with progress(f"Indexing {self._name}", len(missing)) as advance:
-                    found = concurrently(self._spans_of, missing, self._group.is_remote)
-                    for owner, spans in zip(missing, found, strict=True):
+                    indexes = concurrently(self._spans_of, missing, self._group.is_remote)
+                    for owner, spans in zip(missing, indexes, strict=True):
                         self._spans[:, slice(*self._group.starts[owner : owner + 2])] = spans
                         self._indexed[owner] = True
                         advance(1)
@@ -244,11 +245,13 @@ class WholeValues(SpanColumn):
 
 
 class ImageBytes(Wrapper):
-    """This has the `bytes` of a column of images or, where those are null, the file at its `path` under `root`."""
+    """The `bytes` of a column of images or, where those are null, the file at its `path` under `root`."""
 
-    def __init__(self, stored: Column, names: Column, root: str | None, max_pixels: int) -> None:
+    def __init__(
+        self, stored: Column, names: Column, has_nulls: Callable[[], bool], root: str | None, max_pixels: int
+    ) -> None:
         super().__init__(stored, stored.field)
-        self._names, self._root, self._max_pixels = names, root, max_pixels
+        self._names, self._has_nulls, self._root, self._max_pixels = names, has_nulls, root, max_pixels
         self._remote = remote_store() if is_url(root) else None
 
     def __getstate__(self) -> dict[str, object]:
@@ -258,20 +261,29 @@ class ImageBytes(Wrapper):
     def _all_names(self) -> TextColumn:
         return TextColumn(self._names.read_rows(np.arange(len(self)), ReadContext()))
 
+    def _leads_outside(self, name: str) -> bool:
+        return self._root is not None and ("://" in name or not is_within(self._root, os.path.join(self._root, name)))
+
+    def _files(self, names: Iterable[str]) -> FileBytes:
+        paths = TextColumn(map(os.path.normpath, names))
+        return FileBytes(self._root or os.getcwd(), paths, self._max_pixels, self._remote)
+
+    def _named_files(self) -> FileBytes:
+        """Return every file that a row might be read from."""
+        names = self._all_names.read_rows(np.arange(len(self)), ReadContext()) if self._has_nulls() else []
+        return self._files(name for name in names if name and not self._leads_outside(name))
+
     def _from_files(self, rows: Rows, context: ReadContext) -> Values:
         names = self._all_names.read_rows(rows, context)
         for row, name in zip(rows.tolist(), names, strict=True):
             if not name:
                 raise DataError(f"{self.locate(row)}: the image is null. Leave the row out, or pass max_errors.")
-            if self._root and ("://" in name or not is_within(self._root, os.path.join(self._root, name))):
+            if self._leads_outside(name):
                 raise DataError(
                     f"{self.locate(row)}: the image is only the path {name!r:.200}, which leads outside {self._root}. "
                     "Store the images' bytes in the table, as `datasets` does when it saves or pushes one."
                 )
-        files = FileBytes(
-            self._root or os.getcwd(), TextColumn(map(os.path.normpath, names)), self._max_pixels, self._remote
-        )
-        return files.read_rows(np.arange(len(rows)), context)
+        return self._files(names).read_rows(np.arange(len(rows)), context)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         images = self.base.read_rows(rows, context)
@@ -282,3 +294,10 @@ class ImageBytes(Wrapper):
 
     def _sizes_on_axis(self, axis: int) -> Rows | None:
         return None
+
+    def cache_key(self) -> str:
+        files = self._named_files()
+        return digest(super().cache_key(), files.cache_key() if len(files) else "")
+
+    def _files_read(self) -> Iterable[str]:
+        return [*super()._files_read(), *self._named_files()._files_read()]

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
+import functools
+import glob
 import itertools
 import json
 import os
 import posixpath
 import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchwell.dataset.doubts import Choice, Doubt, ambiguous
 from batchwell.errors import DataError, as_data_error, listing, unknown
 from batchwell.formats.api import Location
 from batchwell.formats.layout.names import wrapper_in_archive
+from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.shards import (
+    NUMBERED_SHARD,
     data_files,
     folder_of_given,
     named_split,
@@ -25,27 +28,26 @@ from batchwell.formats.layout.shards import (
     splits_in_folder,
     splits_of_given,
 )
-from batchwell.io.paths import is_file, is_folder, is_within, read_small, scan
+from batchwell.io.documents import load_yaml
+from batchwell.io.paths import is_file, is_folder, is_within, listed_once, read_small, scan
 from batchwell.io.urls import normalised
 
 _README, _SPLITS, _STATE, _INFO = "README.md", "dataset_dict.json", "state.json", "dataset_info.json"
 _MOST_METADATA_BYTES = 1 << 26
 _GLANCED_ENTRIES = 64
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
-_COUNTED_SHARD = re.compile(r"(.*)-[0-9]{5}-of-([0-9]{5})[^/]*")
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout has the files of each split, and what the folder says of their columns."""
+    """The files of each split, and what the folder says of their columns."""
 
     name: str
     # No image's path may lead outside this folder.
     root: str
     splits: dict[str, list[str]]
     features: dict[str, Any] = field(default_factory=dict)
-    doubts: Sequence[Doubt] = ()
+    skipped: Sequence[str] = ()
 
 
 def _parsing(path: str) -> contextlib.AbstractContextManager[None]:
@@ -63,43 +65,68 @@ def _json(path: str) -> Any:
 
 
 def _card(folder: str) -> dict[str, Any]:
-    """Return the YAML at the top of a folder's README, with every scalar as text, since a class may be named "no"."""
+    """Return the YAML at the top of a folder's README."""
     path = os.path.join(folder, _README)
-    text = read_small(path, _MOST_METADATA_BYTES).decode("utf-8-sig", "replace") if is_file(path) else ""
-    if (found := _FRONT_MATTER.match(text)) is None:
-        return {}
-    import yaml
 
-    with _parsing(path):
-        try:
-            return dict(yaml.load(found[1], yaml.BaseLoader) or {})
-        except yaml.YAMLError as error:
-            raise ValueError(" ".join(str(error).split())) from None
+    def parse() -> dict[str, Any]:
+        text = read_small(path, _MOST_METADATA_BYTES).decode("utf-8-sig", "replace") if is_file(path) else ""
+        front_matter = _FRONT_MATTER.match(text)
+        with _parsing(path):
+            return dict(load_yaml(front_matter[1], path) or {}) if front_matter else {}
+
+    return listed_once((_card, path), parse)
 
 
 def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
     return value if isinstance(value, list) else [value]
 
 
-def _patterns(config: dict[str, Any]) -> dict[str | None, list[str]]:
-    """Return the patterns of each split of a configuration. Under None, the files' names are to give the splits."""
-    given = config.get("data_files")
-    if isinstance(given, dict):
-        given = [{"split": split, "path": path} for split, path in given.items()]
-    found: dict[str | None, list[str]] = {} if given else {None: ["**"]}
-    for entry in _listed(given) if given else ():
-        split, patterns = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
-        found.setdefault(split, []).extend(_listed(patterns))
-    start = config.get("data_dir", "")
-    return {split: [posixpath.normpath(posixpath.join(start, one)) for one in own] for split, own in found.items()}
+def _patterns(config: dict[str, Any]) -> dict[str, list[str]]:
+    """Return the patterns of each split that a configuration lists, from the top of the folder."""
+    entries, start = config.get("data_files"), config.get("data_dir") or ""
+    if isinstance(entries, dict):
+        entries = [{"split": split, "path": path} for split, path in entries.items()]
+    patterns: dict[str, list[str]] = {}
+    for entry in _listed(entries):
+        split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else ("train", entry)
+        joined = (posixpath.normpath(posixpath.join(start, path)) for path in _listed(paths))
+        patterns.setdefault(str(split), []).extend(joined)
+    return patterns
 
 
-def _matching(pattern: str, names: Sequence[str]) -> list[str]:
-    parts = re.split(r"(\*\*/|\*\*|\*|\?|\[[-\w]+\])", pattern)
-    expression = "".join(_WILDCARDS.get(part, part) if odd % 2 else re.escape(part) for odd, part in enumerate(parts))
-    with contextlib.suppress(re.error):
-        return list(filter(re.compile(expression).fullmatch, names))
-    return []
+def _matches(pattern: str, name: str) -> bool:
+    """Match a glob one folder at a time, which unlike a regular expression never backtracks."""
+    segments, reached = name.split("/"), [0]
+    for part in pattern.split("/"):
+        if part == "**":
+            reached = list(range(reached[0], len(segments) + 1))
+        else:
+            reached = [at + 1 for at in reached if at < len(segments) and fnmatch.fnmatchcase(segments[at], part)]
+        if not reached:
+            return False
+    return reached[-1] == len(segments)
+
+
+def _listed_splits(top: str, patterns: dict[str, list[str]], names: Sequence[str]) -> dict[str, list[str]]:
+    """Return the paths of each split's files. One that is listed by name counts even if it is absent."""
+
+    @functools.cache
+    def matching(pattern: str) -> list[str]:
+        if "://" in pattern or not is_within(top, os.path.join(top, pattern)):
+            raise ValueError(f"{pattern} leads outside the folder")
+        if any("**" in part and part != "**" for part in pattern.split("/")):
+            raise ValueError(f"in {pattern}, ** must stand alone between slashes")
+        return [name for name in names if _matches(pattern, name)] if glob.has_magic(pattern) else [pattern]
+
+    splits: dict[str, dict[str, str]] = {split: {} for split in patterns}
+    for split, paths in splits.items():
+        for name in itertools.chain.from_iterable(map(matching, patterns[split])):
+            if name in paths:
+                raise ValueError(f"{name} is listed twice in the split {split}, which would repeat its rows")
+            paths[name] = os.path.join(top, name)
+    return {split: list(paths.values()) for split, paths in splits.items()}
 
 
 def _top(location: Location) -> str:
@@ -121,15 +148,16 @@ def holds_tables(location: Location, suffixes: tuple[str, ...]) -> bool:
         return False
     top, folders = _top(location), {"data"}
     with contextlib.suppress(DataError, OSError), _parsing(top):
-        for config in _card(top).get("configs", ()):
+        for config in _listed(_card(top).get("configs")):
             patterns = itertools.chain.from_iterable(_patterns(config).values())
+            folders.add(posixpath.normpath(config.get("data_dir") or "."))
             folders.update(posixpath.dirname(re.split(r"[*?\[]", pattern)[0]) for pattern in patterns)
     with contextlib.suppress(OSError):
         for folder in (os.path.join(top, name) for name in folders):
             names = (
                 itertools.islice(scan(folder), _GLANCED_ENTRIES) if is_within(top, folder) and is_folder(folder) else ()
             )
-            if any(name.endswith(suffixes) and _COUNTED_SHARD.fullmatch(name) for name, _ in names):
+            if any(name.endswith(suffixes) and NUMBERED_SHARD.fullmatch(name) for name, _ in names):
                 return True
     return bool(only_files(top, suffixes))
 
@@ -155,21 +183,29 @@ def _saved_layout(name: str, top: str) -> Layout:
     return Layout(name, top, splits, features)
 
 
-def _card_features(card: dict[str, Any], config: str) -> dict[str, Any]:
-    """Return the labels and images that a README declares, in the form that a schema has them."""
+def _card_feature(kind: Any) -> dict[str, Any] | None:
+    """Return an image or a label that a README declares, in the form that a schema has it."""
+    kind = kind if isinstance(kind, dict) else {"image": {}} if kind == "image" else {}
+    if "image" in kind:
+        return {**(kind["image"] or {}), "_type": "Image"}
+    if not (names := (kind.get("class_label") or {}).get("names")):
+        return None
+    if isinstance(names, dict):
+        by_number = {int(number): name for number, name in names.items()}
+        names = [by_number[number] for number in range(len(names))]
+    if len(set(names)) < len(names):
+        raise ValueError("a class is named twice")
+    return {"_type": "ClassLabel", "names": list(names)}
+
+
+def _card_features(card: dict[str, Any], name: str, config: dict[str, Any]) -> dict[str, Any]:
+    """Return the labels and images that a README declares for a configuration."""
+    infos = [info for info in _listed(card.get("dataset_info")) if str(info.get("config_name", name)) == name]
     features: dict[str, Any] = {}
-    infos = [one for one in _listed(card.get("dataset_info") or []) if one.get("config_name", config) == config]
-    for entry in infos[0].get("features", ()) if infos else ():
-        inner = entry.get("list") or entry.get("sequence")
-        kind = inner or entry.get("dtype")
-        if kind == "image":
-            features[entry["name"]] = [{"_type": "Image"}] if inner else {"_type": "Image"}
-        elif isinstance(kind, dict) and "names" in kind.get("class_label", ()):
-            names = kind["class_label"]["names"]
-            label = {"_type": "ClassLabel", "names": names}
-            if isinstance(names, dict):
-                label["names"] = [names[str(number)] for number in range(len(names))]
-            features[entry["name"]] = [label] if inner else label
+    for entry in _listed(config.get("features") or (infos[0].get("features") if infos else None)):
+        items = entry.get("list") or entry.get("sequence")
+        if feature := _card_feature(items or entry.get("dtype")):
+            features[str(entry["name"])] = [feature] if items else feature
     return features
 
 
@@ -177,59 +213,52 @@ def _configs_by_folder(names: Sequence[str]) -> dict[str, dict[str, Any]]:
     """Return a configuration for each folder, if there are several that each hold splits of their own."""
     divided = [name.partition("/") for name in names]
     folders = list(dict.fromkeys(folder for folder, _, _ in divided))
-    are_parts = len({re.sub("[0-9]+", "", folder) for folder in folders}) == 1 or any("=" in one for one in folders)
+    are_parts = len({re.sub("[0-9]+", "", folder) for folder in folders}) == 1 or "=" in "".join(folders)
     if are_parts or any(map(named_split, folders)) or not all(named_split(rest) for _, _, rest in divided):
         return {}
     return {folder: {"data_dir": folder} for folder in folders}
 
 
-def _chosen_config(where: str, configs: dict[str, dict[str, Any]], asked: str | None) -> tuple[str, list[Doubt]]:
-    if asked is not None and asked not in configs:
-        raise DataError(f"{where}: {unknown('configuration', asked, configs)}")
-    if asked is not None or len(configs) == 1:
-        return asked or next(iter(configs)), []
-    marked = [name for name, config in configs.items() if str(config.get("default")).lower() == "true"]
-    default = next(iter(marked), "default" if "default" in configs else None)
-    names = sorted(configs, key=lambda name: name != default)
-    choices: list[Choice] = [({"config": name}, "as now" if name == default else "only this one") for name in names]
-    if default is None:
-        raise ambiguous(where, f"there are {len(configs):,} configurations, which are never joined.", choices)
-    return default, [Doubt(f"the configurations {listing(names[1:], 5)} are left out.", choices, left_out=True)]
-
-
-def _absent_shards(splits: dict[str, list[str]]) -> list[Doubt]:
-    """Return a doubt if the files' names count more shards than there are."""
-    paths = [path for own in splits.values() for path in own]
-    counts = Counter((found[1], int(found[2])) for found in map(_COUNTED_SHARD.fullmatch, set(paths)) if found)
-    for (stem, total), count in sorted(counts.items()):
-        if count < total:
-            cause = f"only {count:,} of the {total:,} shards {os.path.basename(stem)}-* are here. Fetch the others."
-            return [Doubt(cause, [({"source": paths, "sort": False}, "the shards that are here")], left_out=True)]
-    return []
+def _chosen_config(where: str, configs: dict[str, dict[str, Any]], asked: str | None) -> str:
+    if asked is not None:
+        if asked not in configs:
+            raise DataError(f"{where}: {unknown('configuration', asked, configs)}")
+        return asked
+    defaults = [name for name, config in configs.items() if name == "default" or config.get("default")]
+    if len(candidates := defaults or list(configs)) > 1:
+        cause = f"there are {len(configs):,} configurations, which are never joined: {listing(configs, 40)}."
+        raise Refusal(where, cause, [({"config": name}, "only this one") for name in candidates])
+    return candidates[0]
 
 
 def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | None) -> Layout:
     # `datasets` keeps the results of `map` beside the data.
-    names = [one for one in data_files(top, despite_images=True) if one.lower().endswith(suffixes)]
-    names = [one for one in names if not re.fullmatch(r"cache-\w+\.arrow", os.path.basename(one))]
-    if not names:
+    files = [file for file in data_files(top, despite_images=True) if file.lower().endswith(suffixes)]
+    files = [file for file in files if not re.fullmatch(r"cache-\w+\.arrow", os.path.basename(file))]
+    if not files:
         raise DataError(f"{name}: no file here ends in {listing(suffixes)}. Pass the files themselves.")
-    card, splits = _card(top), dict[str, list[str]]()
+    card = _card(top)
     with _parsing(os.path.join(top, _README)):
-        configs = {one.get("config_name", "default"): one for one in card.get("configs", ())}
-        configs = configs or _configs_by_folder(names) or {"default": {}}
-        config, doubts = _chosen_config(name, configs, asked)
-        features = _card_features(card, config)
-        for split, patterns in _patterns(configs[config]).items():
-            own = list(dict.fromkeys(one for pattern in patterns for one in _matching(pattern, names)))
-            if split is not None:
-                splits[split] = [os.path.join(top, one) for one in own]
-                continue
-            start = normalised(os.path.join(top, configs[config].get("data_dir", "")))
-            splits |= splits_in_folder(start, [os.path.relpath(os.path.join(top, one), start) for one in own])
+        configs = {str(config.get("config_name", "default")): config for config in _listed(card.get("configs"))}
+        configs = configs or _configs_by_folder(files) or {"default": {}}
+        config = configs[chosen := _chosen_config(name, configs, asked)]
+        features = _card_features(card, chosen, config)
+        if patterns := _patterns(config):
+            splits = _listed_splits(top, patterns, files)
+        else:
+            start = normalised(os.path.join(top, config.get("data_dir") or ""))
+            paths = [path for file in files if is_within(start, path := os.path.join(top, file))]
+            splits = splits_in_folder(start, [os.path.relpath(path, start) for path in paths]) if paths else {}
     if not any(splits.values()):
-        raise DataError(f"{name}: none of the files of the configuration {config!r} is here. Fetch them.")
-    return Layout(name, top, splits, features, doubts + _absent_shards(splits))
+        raise DataError(f"{name}: none of the files of the configuration {chosen!r} is here. Fetch them.")
+    if config.get("filters"):
+        choices: list[Choice] = [({"source": paths}, f"every row of {split}") for split, paths in splits.items()]
+        raise Refusal(name, f"the configuration {chosen!r} has filters, which Batchwell does not apply.", choices)
+    used = set(itertools.chain.from_iterable(splits.values()))
+    skipped = [f"the configuration {other}" for other in configs if other != chosen]
+    return Layout(
+        name, top, splits, features, skipped + [file for file in files if os.path.join(top, file) not in used]
+    )
 
 
 def read_layout(locations: Sequence[Location], suffixes: tuple[str, ...], config: str | None) -> Layout:
@@ -245,6 +274,5 @@ def read_layout(locations: Sequence[Location], suffixes: tuple[str, ...], config
     if is_one_folder:
         return _saved_layout(name, _top(first))
     paths = [str(location.path) for location in locations]
-    return Layout(
-        name + f" and {len(paths) - 1:,} more" * (len(paths) > 1), folder_of_given(paths), splits_of_given(paths)
-    )
+    name = f"{name} and {len(paths) - 1:,} more" if len(paths) > 1 else name
+    return Layout(name, folder_of_given(paths), splits_of_given(paths))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -33,7 +34,7 @@ def _unpacked_sizes(chunks: Array, leaf: Leaf) -> Rows:
 
 
 class ParquetShard(FileShard):
-    """This is a Parquet file."""
+    """A Parquet file."""
 
     groups_are = "row groups"
 
@@ -45,8 +46,29 @@ class ParquetShard(FileShard):
             self._all_chunks = chunks_of(file, self._metadata.serialized_size, self._metadata.num_columns)
             self.lengths = self._all_chunks["rows"][:, :1].ravel().tolist()
             self.check_lengths()
-            if sum(self.lengths) != self._metadata.num_rows:
+            # Some writers leave the total at 0.
+            if self._metadata.num_rows not in (0, sum(self.lengths)):
                 raise ValueError("its row groups do not add up to its rows")
+        # To open a reader takes time for every column, so readers are reused. They are listed by their buffer's size.
+        self._idle_readers: dict[int, list[pq.ParquetReader]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_idle_readers": {}}
+
+    @contextlib.contextmanager
+    def _reader(self, buffer_size: int) -> Iterator[pq.ParquetReader]:
+        """Lend a reader that no other thread has."""
+        idle = self._idle_readers.setdefault(buffer_size, [])
+        try:
+            reader = idle.pop()
+        except IndexError:
+            reader = pq.ParquetReader()
+            options = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
+            reader.open(FileObject(self.file), metadata=self._metadata, **options)
+        try:
+            yield reader
+        finally:
+            idle.append(reader)
 
     def _chunks(self, leaf: Leaf) -> Array:
         chunks: Array = self._all_chunks[:, leaf.number]
@@ -61,19 +83,11 @@ class ParquetShard(FileShard):
         count = self.lengths[group] * _PIECE_BYTES // max(size, _PIECE_BYTES)
         if leaf.content != "numbers" and chunk["encodings"] & _DICTIONARY_ENCODINGS:
             count = min(count, _MOST_PIECE_BYTES // max(1, dictionary_size(self.file, int(chunk["start"]))))
-        # A ParquetFile would first list the paths of all the columns.
-        reader = pq.ParquetReader()
-        reader.open(
-            FileObject(self.file),
-            metadata=self._metadata,
-            buffer_size=_BUFFER_BYTES * (size > _PIECE_BYTES),
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
         context.bytes_read += int(chunk["size"])
         context.bytes_decoded += size
-        for batch in reader.iter_batches(max(1, count), [group], [leaf.number], use_threads=False):
-            yield batch.column(0)
+        with self._reader(_BUFFER_BYTES if size > _PIECE_BYTES else 0) as reader:
+            for batch in reader.iter_batches(max(1, count), [group], [leaf.number], use_threads=False):
+                yield batch.column(0)
 
     def has_nulls(self, leaf: Leaf) -> bool:
         if not self._metadata.schema.column(leaf.number).max_definition_level:
@@ -102,8 +116,8 @@ class ParquetShard(FileShard):
 
     def spans(self, leaf: Leaf) -> Rows:
         depth = self._metadata.schema.column(leaf.number).max_definition_level
-        found = [np.zeros((2, 0), np.int64)]
+        spans = [np.zeros((2, 0), np.int64)]
         for length, start, size in self._chunks(leaf)[["rows", "start", "size"]].tolist():
-            check_unpacked_size(f"{self.name}, {leaf.name!r}", length * 2 * found[0].itemsize)
-            found.append(value_spans(self.file, start, size, length, depth))
-        return np.concatenate(found, axis=1)
+            check_unpacked_size(f"{self.name}, {leaf.name!r}", length * 2 * spans[0].itemsize)
+            spans.append(value_spans(self.file, start, size, length, depth))
+        return np.concatenate(spans, axis=1)

@@ -102,10 +102,10 @@ def page_header(file: File, offset: int) -> tuple[Struct, int]:
 def _chunk(rows: int, chunk: Any) -> tuple[int, ...]:
     """Return a row of CHUNK. Its encodings are a bit for each, and it has -1 nulls if they were not counted."""
     size, unpacked, values, codec, first_page = (count_in(chunk, 3, number) for number in (7, 6, 5, 4, 9))
-    own = chunk[3]
-    start = min(filter(None, [first_page, count_in(own, 11) if 11 in own else 0]), default=0)
-    nulls = count_in(own, 12, 3) if isinstance(own.get(12), dict) and 3 in own[12] else -1
-    encodings = sum({1 << min(count_in({0: one}, 0), 62) for one in _items(own, 2)})
+    metadata = chunk[3]
+    start = min(filter(None, [first_page, count_in(metadata, 11) if 11 in metadata else 0]), default=0)
+    nulls = count_in(metadata, 12, 3) if isinstance(metadata.get(12), dict) and 3 in metadata[12] else -1
+    encodings = sum({1 << min(count_in(encoding), 62) for encoding in _items(metadata, 2)})
     return rows, start, size, unpacked, values, nulls, codec, encodings
 
 
@@ -113,7 +113,7 @@ def _read_chunks(file: File, footer_size: int, columns: int) -> Array:
     groups = _items(_struct(file.read(file.size - 8 - footer_size, footer_size), 0)[0], 4)
     if any(len(_items(group, 1)) != columns for group in groups):
         raise ValueError("a row group has other columns than the schema")
-    chunks = np.array([_chunk(count_in(group, 3), one) for group in groups for one in group[1]], CHUNK)
+    chunks = np.array([_chunk(count_in(group, 3), chunk) for group in groups for chunk in group[1]], CHUNK)
     return chunks.reshape(len(groups), columns)
 
 
@@ -121,7 +121,7 @@ def chunks_of(file: File, footer_size: int, columns: int) -> Array:
     """Return a CHUNK for each row group and column."""
     if footer_size < _CACHED_FOOTER_BYTES:
         return _read_chunks(file, footer_size, columns)
-    kept = index_cache.load_or_build(
+    index = index_cache.load_or_build(
         file, "column chunks", lambda: {"chunks": _read_chunks(file, footer_size, columns)}
     )
-    return kept["chunks"]
+    return index["chunks"]

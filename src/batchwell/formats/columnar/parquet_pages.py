@@ -1,11 +1,13 @@
 """Finds where each value of an uncompressed column of bytes lies in a Parquet file, which pyarrow does not tell.
 
-Only the pages' headers and the values' lengths are read. Damage raises ValueError.
+Only the pages' headers and the values' lengths are read, unless a page has a checksum. Damage raises ValueError.
 """
 
 from __future__ import annotations
 
 import io
+import math
+import zlib
 from array import array
 from typing import BinaryIO
 
@@ -18,8 +20,8 @@ from batchwell.io.store import File, FileObject
 # These are the numbers of Parquet's Thrift definition: kinds of page, encodings, and the fields of a page's header.
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _PLAIN, _RLE, _DICTIONARY_ENCODINGS = 0, 3, (2, 8)
-_KIND, _UNPACKED_SIZE, _SIZE, _DATA_HEADER, _DICTIONARY_HEADER, _V2_HEADER = 1, 2, 3, 5, 7, 8
-_BUFFER_BYTES = 4096
+_KIND, _UNPACKED_SIZE, _SIZE, _CHECKSUM, _DATA_HEADER, _DICTIONARY_HEADER, _V2_HEADER = 1, 2, 3, 4, 5, 7, 8
+_BUFFER_BYTES, _CHECKED_BYTES = 4096, 1 << 22
 
 
 def _exactly(stream: BinaryIO, size: int) -> bytes:
@@ -36,7 +38,7 @@ def _runs(data: bytes, width: int, count: int) -> Rows:
     while done < count:
         head, at = varint(data, at)
         length = min((head >> 1) * (8 if head & 1 else 1), count - done)
-        run = np.frombuffer(data, np.uint8, -(-width * (length if head & 1 else 1) // 8), at)
+        run = np.frombuffer(data, np.uint8, math.ceil(width * (length if head & 1 else 1) / 8), at)
         if head & 1:
             bits = np.unpackbits(run, count=length * width, bitorder="little")
             out[done : done + length] = bits.reshape(length, width) @ (1 << np.arange(width))
@@ -79,6 +81,15 @@ def _present(stream: BinaryIO, header: Struct, count: int, depth: int, end: int)
     return np.flatnonzero(_runs(levels, depth.bit_length(), count) == depth) if depth else np.arange(count)
 
 
+def _verify(file: File, header: Struct, start: int, end: int) -> None:
+    """Compare a page's content with the checksum in its header, which Thrift stores with a sign."""
+    checksum = 0
+    for offset in range(start, end, _CHECKED_BYTES):
+        checksum = zlib.crc32(file.read(offset, min(_CHECKED_BYTES, end - offset)), checksum)
+    if header[_CHECKSUM] not in (checksum, checksum - (1 << 32)):
+        raise ValueError(f"the page at byte {start:,} fails its checksum")
+
+
 def dictionary_size(file: File, start: int) -> int:
     """Return what the first page of a column chunk unpacks to. No value of a dictionary can be larger."""
     return count_in(page_header(file, start)[0], _UNPACKED_SIZE)
@@ -96,11 +107,13 @@ def value_spans(file: File, start: int, size: int, length: int, depth: int) -> R
         kind, end = count_in(header, _KIND), stream.seek(content) + count_in(header, _SIZE)
         if end > min(start + size, file.size) or count_in(header, _SIZE) != count_in(header, _UNPACKED_SIZE):
             raise ValueError("a page reaches past its column")
+        if _CHECKSUM in header:
+            _verify(file, header, content, end)
         if kind == _DICTIONARY_PAGE:
             dictionary = _plain_spans(stream, count_in(header, _DICTIONARY_HEADER, 1), end)
         elif kind in (_DATA_PAGE, _DATA_PAGE_V2):
-            own, encoding_field = (_DATA_HEADER, 2) if kind == _DATA_PAGE else (_V2_HEADER, 4)
-            count, encoding = count_in(header, own, 1), count_in(header, own, encoding_field)
+            details, encoding_field = (_DATA_HEADER, 2) if kind == _DATA_PAGE else (_V2_HEADER, 4)
+            count, encoding = count_in(header, details, 1), count_in(header, details, encoding_field)
             if count > length - done or encoding not in (_PLAIN, *_DICTIONARY_ENCODINGS):
                 raise ValueError("a page has more rows than its group, or another encoding than its column")
             places = done + _present(stream, header, count, depth, end)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -26,26 +28,35 @@ _MOST_DEPTH = 32
 
 @dataclass(frozen=True)
 class Leaf:
-    """A leaf is the values at the end of some steps from a row. The first step names their column."""
+    """The values at the end of some steps from a row, and how they are to be read. The first step names a column."""
 
     steps: tuple[Step, ...]
     # Its place among the schema's leaves, which is its column's number in a Parquet file.
     number: int
+    # The type of the values as they are stored, and what they are read as.
+    type: pa.DataType
     content: Content
-    # The values' type as pyarrow spells it, and as it is given.
-    stored_type: str
     dtype: DType
     shape: tuple[int | None, ...]
     classes: tuple[str, ...] | None = None
     # Whether its text is kept in a dictionary, as that of a Categorical is.
     is_categorical: bool = False
-    # What `datasets` declares of the struct that it is a member of, such as "Image".
+    # What `datasets` declares of the struct that it is a member of, such as "Image", and an image's mode.
     declared: str | None = None
+    image_mode: str | None = None
     as_text: bool = False
+    # Whether the stored values are not those of the field, and the classes that they stand for if those differ.
+    is_converted: bool = False
+    stored_classes: tuple[str, ...] | None = None
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return "/".join(step for step in self.steps if isinstance(step, str))
+
+    @property
+    def list_lengths(self) -> list[int | None]:
+        """The length of each level of lists. This is the shape, unless a list is a tensor of several axes."""
+        return [step for step in self.steps if not isinstance(step, str)]
 
     @property
     def field(self) -> Field:
@@ -53,8 +64,14 @@ class Leaf:
             return Field(TEXT, ())
         return BYTES if self.content == "bytes" else Field(self.dtype, self.shape, classes=self.classes)
 
+    def with_shape(self, shape: tuple[int | None, ...]) -> Leaf:
+        """Return the leaf with another length for each level of lists."""
+        lengths = iter(shape)
+        steps = tuple(step if isinstance(step, str) else next(lengths) for step in self.steps)
+        return replace(self, steps=steps, shape=shape)
+
     def describe(self) -> str:
-        return self.stored_type if self.content == "unreadable" else summary(self.field)
+        return "list of " * len(self.shape) + str(self.type) if self.content == "unreadable" else summary(self.field)
 
 
 def storage_type(kind: pa.DataType) -> pa.DataType:
@@ -67,7 +84,8 @@ def is_list(kind: pa.DataType) -> bool:
     return types.is_map(kind) or any(check(kind) for check in checks)
 
 
-def _content(kind: pa.DataType) -> tuple[Content, DType]:
+def content_of(kind: pa.DataType) -> tuple[Content, DType]:
+    """Return what the values of a type that is not nested are read as."""
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         return "text", TEXT
     binaries = (types.is_binary, types.is_large_binary, types.is_binary_view, types.is_fixed_size_binary)
@@ -77,7 +95,7 @@ def _content(kind: pa.DataType) -> tuple[Content, DType]:
         return "numbers", np.dtype(f"M8[{kind.unit if types.is_timestamp(kind) else 'D'}]")
     if types.is_duration(kind) or types.is_time(kind):
         return "numbers", np.dtype(f"m8[{kind.unit}]")
-    if types.is_decimal(kind):
+    if types.is_decimal(kind) or types.is_null(kind):
         return "numbers", np.dtype(np.float64)
     if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
         return "numbers", np.dtype(kind.to_pandas_dtype())
@@ -113,8 +131,9 @@ def _item_feature(feature: Any) -> tuple[Any, int | None]:
 
 
 def _leaves(
-    kind: pa.DataType, feature: Any, steps: tuple[Step, ...], shape: tuple[int | None, ...], declared: str | None = None
+    kind: pa.DataType, feature: Any, steps: tuple[Step, ...], shape: tuple[int | None, ...], parent: Any = None
 ) -> Iterator[Leaf]:
+    """Yield the leaves of a type. `parent` is the feature of the struct that it is a member of."""
     if len(steps) > _MOST_DEPTH:
         raise ValueError(f"the column {steps[0]!r} is nested over {_MOST_DEPTH} deep")
     tensor = tuple(kind.shape) if isinstance(kind, pa.FixedShapeTensorType) else None
@@ -122,27 +141,31 @@ def _leaves(
     kind = storage_type(kind)
     if types.is_struct(kind):
         for member in kind:
-            own = _member_feature(feature, member.name)
-            yield from _leaves(member.type, own, (*steps, member.name), shape, _type_of(feature))
+            yield from _leaves(
+                member.type, _member_feature(feature, member.name), (*steps, member.name), shape, feature
+            )
     elif is_list(kind):
         item, length = _item_feature(feature)
         length = kind.list_size if types.is_fixed_size_list(kind) else length
         sizes = tensor if tensor and is_in_order else (length,)
         yield from _leaves(kind.field(0).type, item, (*steps, length), (*shape, *sizes))
     else:
-        content, dtype = _content(kind.value_type if types.is_dictionary(kind) else kind)
+        value_type = kind.value_type if types.is_dictionary(kind) else kind
+        content, dtype = content_of(value_type)
         names = feature.get("names") if _type_of(feature) == "ClassLabel" else None
         is_label = isinstance(names, list) and names and (dtype.kind in "iu" or (content == "text" and not shape))
+        mode = parent.get("mode") if _type_of(parent) == "Image" else None
         yield Leaf(
             steps,
             0,
+            value_type,
             "unreadable" if content == "bytes" and shape else content,
-            "list of " * len(shape) + str(kind),
             dtype,
             shape,
-            tuple(map(str, names or ())) if is_label else None,
-            types.is_dictionary(kind) and content == "text" and not shape,
-            declared,
+            classes=tuple(map(str, names or ())) if is_label else None,
+            is_categorical=types.is_dictionary(kind) and content == "text" and not shape,
+            declared=_type_of(parent),
+            image_mode=mode if isinstance(mode, str) else None,
         )
 
 
@@ -155,12 +178,14 @@ def _stored_features(schema: pa.Schema) -> dict[str, Any]:
 
 def leaves_of(schema: pa.Schema, given_features: Mapping[str, Any], where: str) -> dict[str, Leaf]:
     """Return the leaves by name. `given_features` count before those that `datasets` wrote into the schema."""
-    features, found = _stored_features(schema) | dict(given_features), dict[str, Leaf]()
+    features = _stored_features(schema) | dict(given_features)
+    leaves: list[Leaf] = []
     try:
-        leaves = [leaf for one in schema for leaf in _leaves(one.type, features.get(one.name), (one.name,), ())]
+        for column in schema:
+            leaves += _leaves(column.type, features.get(column.name), (column.name,), ())
     except ValueError as error:
         raise DataError(f"{where}: the schema cannot be read: {error}. Write the table again.") from error
-    for number, leaf in enumerate(leaves):
-        if found.setdefault(leaf.name, replace(leaf, number=number)).number != number:
-            raise DataError(f"{where}: several columns are named {leaf.name!r}. Write the table with distinct names.")
-    return found
+    for names in (schema.names, [leaf.name for leaf in leaves]):
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise DataError(f"{where}: several columns are named {repeated[0]!r}. Write the table with distinct names.")
+    return {leaf.name: replace(leaf, number=number) for number, leaf in enumerate(leaves)}

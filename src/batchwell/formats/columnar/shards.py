@@ -7,12 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+import numpy as np
 import pyarrow as pa
 
 from batchwell._native.arrays import Rows
 from batchwell.errors import DataError, as_data_error
 from batchwell.formats.columnar.schema import Leaf
 from batchwell.formats.columnar.values import descend
+from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File
 
@@ -57,11 +59,14 @@ class Shard(ABC):
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         """Yield a group's rows of the leaf's column in order, in one piece or several. It may lack other leaves."""
 
-    def arrays(self, leaf: Leaf) -> Iterator[pa.Array]:
-        """Yield all the values of a leaf that is in no list."""
+    def _descended(self, leaf: Leaf) -> Iterator[tuple[list[Rows], pa.Array]]:
         with reporting(self.name):
             for group in range(len(self.lengths)):
-                yield from (descend(piece, leaf)[1] for piece in self.read(group, leaf, ReadContext()))
+                yield from (descend(piece, leaf) for piece in self.read(group, leaf, ReadContext()))
+
+    def arrays(self, leaf: Leaf) -> Iterator[pa.Array]:
+        """Yield all the values of a leaf that is in no list."""
+        return (array for _, array in self._descended(leaf))
 
     def has_nulls(self, leaf: Leaf) -> bool:
         """Tell whether a leaf that is in no list has any null."""
@@ -69,8 +74,12 @@ class Shard(ABC):
 
     def categories(self, leaf: Leaf) -> list[str]:
         """Return the names in the dictionaries of a categorical leaf, in order."""
-        arrays = (one if pa.types.is_dictionary(one.type) else one.dictionary_encode() for one in self.arrays(leaf))
-        return list(dict.fromkeys(name for array in arrays for name in array.dictionary.to_pylist() if name))
+        dictionaries = (array.dictionary_encode().dictionary for array in self.arrays(leaf))
+        return list(dict.fromkeys(name for dictionary in dictionaries for name in dictionary.to_pylist() if name))
+
+    def first_length(self, leaf: Leaf) -> int | None:
+        """Return the length of the first innermost list of a leaf, if there is one."""
+        return next((int(lengths[-1][0]) for lengths, _ in self._descended(leaf) if len(lengths[-1])), None)
 
     @abstractmethod
     def stored_bytes(self, leaf: Leaf) -> int:
@@ -78,7 +87,7 @@ class Shard(ABC):
 
 
 class FileShard(Shard):
-    """This is a shard in a file."""
+    """A shard in a file."""
 
     def __init__(self, file: File) -> None:
         self.file, self.name = file, file.path
@@ -91,6 +100,12 @@ class FileShard(Shard):
                     f"{self.name}: a group has {length:,} rows, and the limit is {MOST_GROUP_ROWS:,}. If the file is "
                     "sound, write it with smaller groups."
                 )
+
+    def categories(self, leaf: Leaf) -> list[str]:
+        build = super().categories
+        topic = f"categories of {leaf.name}"
+        index = index_cache.load_or_build(self.file, topic, lambda: {"names": np.array(build(leaf), str)})
+        return list(index["names"].tolist())
 
     @abstractmethod
     def codecs(self, leaf: Leaf) -> set[str]:
@@ -110,13 +125,12 @@ class FileShard(Shard):
 
 
 class MemoryShard(Shard):
-    """This is a table that is in hand. Its groups are its chunks."""
+    """A table that is in hand. Its groups are its chunks."""
 
     groups_are = "memory"
 
     def __init__(self, name: str, table: pa.Table, is_mapped: bool) -> None:
-        self.is_mapped = is_mapped
-        self.name, self.schema, self._batches = name, table.schema, table.to_batches()
+        self.name, self.schema, self.is_mapped, self._batches = name, table.schema, is_mapped, table.to_batches()
         self.lengths = [batch.num_rows for batch in self._batches]
 
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,14 @@ import pyarrow as pa
 from pyarrow import types
 
 from batchwell._native.arrays import Array, Rows, Values
-from batchwell.formats.columnar.schema import Leaf
+from batchwell.formats.columnar.schema import Leaf, content_of
 from batchwell.formats.columns.labels import BLANK, Classes, class_name
 
 _AS_TEXT = "Name the field in text= to have it as JSON, or leave it out of fields=."
 
 
 class BadValue(Exception):
-    """This error has the place of a row in its array, and a cause and a fix."""
+    """A row that no sample can hold. It has the row's place in its array, and a cause and a fix."""
 
     def __init__(self, place: int, cause: str) -> None:
         super().__init__(cause)
@@ -36,12 +37,18 @@ def descend(column: pa.Array, leaf: Leaf) -> tuple[list[Rows], pa.Array]:
     """Return the lengths of the lists at each level, a null being empty, and the values that they hold in the end."""
     lengths, array = [], _plain(column)
     for step in leaf.steps[1:]:
-        if isinstance(step, str):
+        if types.is_null(array.type):
+            if not isinstance(step, str):
+                lengths.append(np.zeros(len(array), np.int64))
+                array = array[:0]
+        elif isinstance(step, str):
             array = array.flatten()[array.type.get_field_index(step)]
         else:
             lengths.append(array.value_lengths().fill_null(0).to_numpy().astype(np.int64))
             array = array.flatten()
         array = _plain(array)
+    if types.is_null(array.type):
+        array = pa.nulls(len(array), pa.float64() if types.is_null(leaf.type) else leaf.type)
     return lengths, array
 
 
@@ -84,6 +91,11 @@ def _bytes(array: pa.Array) -> list[Array]:
     return [flat[start:stop] for start, stop in itertools.pairwise((edges - edges[0]).tolist())]
 
 
+def _places(names: Sequence[str], classes: Classes) -> Rows:
+    place_of = {name: place for place, name in enumerate(classes)}
+    return np.array([place_of.get(name, BLANK) for name in names], np.int64)
+
+
 def _numbers(array: pa.Array, leaf: Leaf, lengths: list[Rows]) -> Array:
     kind = array.type
     if types.is_decimal(kind):
@@ -96,21 +108,35 @@ def _numbers(array: pa.Array, leaf: Leaf, lengths: list[Rows]) -> Array:
             .cast(pa.duration(kind.unit))
         )
     is_whole = types.is_integer(kind) or types.is_boolean(kind)
-    if not (is_whole and (array.null_count or leaf.dtype.kind == "f")):
+    if not is_whole or (content_of(kind)[1] == leaf.dtype and not (array.null_count or leaf.stored_classes)):
         return np.asarray(array.to_numpy(zero_copy_only=False), leaf.dtype)
+
+    def check(is_bad: Array, cause: str) -> None:
+        if is_bad.any():
+            raise BadValue(_row_of(int(is_bad.argmax()), lengths), cause)
+
     absent = array.is_null().to_numpy(zero_copy_only=False)
     stored = array.fill_null(False if types.is_boolean(kind) else 0).to_numpy(zero_copy_only=False)
-    if leaf.dtype.kind != "f" and not (leaf.classes and leaf.dtype.kind == "i"):
-        raise BadValue(_row_of(int(absent.argmax()), lengths), f"a null lies among whole numbers. {_AS_TEXT}")
-    if leaf.dtype.kind == "f" and stored.itemsize == 8 and (large := (stored > 1 << 53) | (stored < -(1 << 53))).any():
-        cause = "the column has nulls, which are read as NaN, but no float holds this number. Name it in text=."
-        raise BadValue(_row_of(int(large.argmax()), lengths), cause)
-    return np.where(absent, np.nan if leaf.dtype.kind == "f" else BLANK, stored).astype(leaf.dtype)
+    if leaf.dtype.kind == "f":
+        if stored.itemsize == 8:
+            cause = "the column is read as floats, but no float holds this number. Name it in text=."
+            check((stored > 1 << 53) | (stored < -(1 << 53)), cause)
+        return np.where(absent, np.nan, stored).astype(leaf.dtype)
+    numbers: Array = stored.astype(leaf.dtype)
+    check(numbers != stored, f"other shards make the column {leaf.dtype}, which cannot hold this. Name it in text=.")
+    if leaf.stored_classes:
+        check(numbers >= len(leaf.stored_classes), "the label is none of its shard's classes. Correct it.")
+        renumbered = _places(leaf.stored_classes, leaf.classes or ())
+        numbers = np.where(numbers < 0, numbers, renumbered[numbers.clip(0)])
+    if not (leaf.classes and leaf.dtype.kind == "i"):
+        check(absent, f"a null lies among whole numbers. {_AS_TEXT}")
+        return numbers
+    return np.where(absent, BLANK, numbers)
 
 
 def _shaped(flat: Array, leaf: Leaf, lengths: list[Rows]) -> Values:
     """Cut the values into samples, each of which must be a box of the leaf's shape."""
-    count, declared = len(lengths[0]), [step for step in leaf.steps if not isinstance(step, str)]
+    count, declared = len(lengths[0]), leaf.list_lengths
     # A row that is null has no values.
     present = lengths[0] > 0
     edges, sizes = np.arange(count + 1), []
@@ -134,19 +160,19 @@ def _shaped(flat: Array, leaf: Leaf, lengths: list[Rows]) -> Values:
     samples = [flat[start:stop] for start, stop in itertools.pairwise(edges.tolist())]
     if len(leaf.shape) == 1:
         return samples
-    varying = zip(*(own.tolist() for own, size in zip(sizes, declared, strict=True) if size is None), strict=True)
+    varying = np.column_stack([level for level, size in zip(sizes, declared, strict=True) if size is None]).tolist()
     return [
-        sample.reshape([next(own) if size is None else size for size in leaf.shape])
-        for sample, own in zip(samples, map(iter, varying), strict=True)
+        sample.reshape([next(sample_sizes) if size is None else size for size in leaf.shape])
+        for sample, sample_sizes in zip(samples, map(iter, varying), strict=True)
     ]
 
 
 def _class_numbers(array: pa.Array, classes: Classes) -> Array:
     """Return the place in `classes` of each name, which is looked up once however often it occurs."""
     array = array if types.is_dictionary(array.type) else array.dictionary_encode()
-    places = {class_name(name): place for place, name in enumerate(classes)}
-    numbers = [places.get(class_name(name or ""), BLANK) for name in array.dictionary.to_pylist()]
-    return np.array([*numbers, BLANK], np.int64)[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+    names = [class_name(name or "") for name in array.dictionary.to_pylist()]
+    numbers: Array = _places([*names, ""], classes)[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+    return numbers
 
 
 def samples_of(column: pa.Array, leaf: Leaf) -> Values:

@@ -25,7 +25,7 @@ BYTES = Field(UINT8, (None,))
 
 
 class FileGroup:
-    """A group is the files of one split, whose rows lie end to end. It is the origin of their columns."""
+    """The files of one split, whose rows lie end to end. It is the origin of their columns."""
 
     def __init__(self, files: Sequence[File], lengths: Sequence[int]) -> None:
         self.files, self.lengths = FileSet(files), tuple(lengths)
@@ -56,8 +56,8 @@ class FileGroup:
 
     def table(self, columns: dict[str, Column], stems: Column | None = None) -> Table:
         """Return the table of some columns over these files."""
-        own = [OneFile(file.path, length) for file, length in zip(self.files, self.lengths, strict=True)]
-        files = concatenate("file", own, self.paths())
+        parts = [OneFile(file.path, length) for file, length in zip(self.files, self.lengths, strict=True)]
+        files = concatenate("file", parts, self.paths())
         return Table(columns, shards=self.lengths, files=files, stems=stems)
 
     def fingerprint(self) -> str:
@@ -75,7 +75,7 @@ class FileGroup:
 
 
 class SpanColumn(Column):
-    """This column's values each lie whole in a file of `group`: bytes, or numbers of the field's type and shape."""
+    """A column whose values each lie whole in a file of `group`: bytes, or numbers of the field's type and shape."""
 
     def __init__(self, group: FileGroup, name: str, field: Field) -> None:
         self.field, self._group, self._name = field, group, name
@@ -122,7 +122,7 @@ class SpanColumn(Column):
 
 
 class Parsed(Conversion):
-    """This makes each sample from that of another column, with `parse`, which raises ValueError for a bad one."""
+    """A column whose samples `parse` makes from those of another. It raises ValueError for a bad one."""
 
     @abstractmethod
     def parse(self, sample: object) -> object: ...
@@ -148,7 +148,7 @@ class Parsed(Conversion):
 
 
 class Utf8(Parsed):
-    """This gives a column of bytes as text."""
+    """A column of bytes, read as text."""
 
     def __init__(self, base: Column) -> None:
         super().__init__(base, Field(TEXT, ()))
