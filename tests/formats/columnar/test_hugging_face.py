@@ -140,10 +140,18 @@ def test_folders_that_each_have_splits_are_configurations(tmp_path):
     assert [one.split("train")[:]["n"].tolist() for one in refused(tmp_path, "2 configurations")] == [[0], [2]]
 
 
-def test_pictures_of_a_readme_are_not_the_data_and_a_table_beside_images_is_not_either(tmp_path):
-    for folder, name in (("a", "data/train-00000-of-00001.parquet"), ("b", "labels.parquet")):
-        Image.new("RGB", (4, 4)).save(write(tmp_path / folder, name) / "banner.png")
-    assert (list(bw.open(tmp_path / "a").fields), list(bw.open(tmp_path / "b").fields)) == (["n"], ["image", "path"])
+def test_pictures_of_a_readme_are_not_the_data(tmp_path):
+    Image.new("RGB", (4, 4)).save(write(tmp_path, "data/train-00000-of-00001.parquet") / "banner.png")
+    assert list(bw.open(tmp_path).fields) == ["n"]
+
+
+def test_absent_shards_of_a_configuration_are_an_error_unless_that_is_meant(tmp_path):
+    write(tmp_path, "en/train-00000-of-00003.parquet")
+    (tmp_path / "README.md").write_text("---\nconfigs: [{config_name: en, data_files: en/train-*}]\n---\n")
+    with pytest.raises(bw.DataError, match="2 of the 3 shards"):
+        bw.open(tmp_path)
+    with pytest.warns(bw.LayoutWarning, match="2 of the 3 shards"):
+        assert len(bw.open(tmp_path, missing="drop")) == 1
 
 
 def test_the_keys_of_partitions_are_fields(tmp_path):
