@@ -85,7 +85,7 @@ def advice_in(message):
 
 
 def following(message, source, **arguments):
-    """Open each reading that a message offers for `open(source, **arguments)`. Any warning then fails the test."""
+    """Open each reading that a message offers for `open(source, **arguments)`."""
     choices = advice_in(message)
     assert choices, f"Nothing is offered: {message}"
     return [bw.open(**(one if "source" in one else {"source": source, **arguments, **one})) for one in choices]
@@ -99,7 +99,7 @@ def warned(source, match, **arguments):
     return data, following(caught[0].message, source, **arguments)
 
 
-def refused(source, match, **arguments):
+def refused(source, match=None, **arguments):
     """Open a source that is refused, and return each reading that the error offers."""
     with pytest.raises(bw.DataError, match=match) as caught:
         bw.open(source, **arguments)

@@ -89,6 +89,7 @@ def test_every_argument_of_open_and_loader_has_a_key():
         "split",
         "data",
         "mix",
+        "join",
         "episodes",
         "windows",
         *loader_arguments,

@@ -121,7 +121,7 @@ def test_markup_and_escapes_in_names_do_nothing(batchwell, tmp_path):
     outcomes = [
         batchwell(command, path, status=None) for command in ("info", "check") for path in ("a.h5", "b.h5", name)
     ]
-    assert "scale_factor=" in outcomes[0].out
+    assert "scale_factor" in outcomes[0].out
     for outcome in outcomes:
         assert (outcome.out + outcome.err).replace("\n", "").isprintable()
         assert r"[red]:smile:[link=a]\x1b]0;title" in outcome.out + outcome.err

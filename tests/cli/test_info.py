@@ -14,6 +14,33 @@ def pasted(line):
     return eval(line, {"bw": bw})
 
 
+def test_info_starts_with_what_a_sample_is(batchwell, tmp_path):
+    image_folder(tmp_path / "pets", ("train",))
+    hdf5_file(tmp_path / "a.h5", {"x": noise(10, 4)})
+    hdf5_file(tmp_path / "b.h5", {"r0/x": noise(4), "r1/x": noise(4)})
+    for words, sample in [
+        (["pets"], "one image file: 'image' is uint8"),
+        (["image={label}/{id}.png", "--root", "pets/train"], "one file for each pattern"),
+        (["a.h5"], "one row of each array: 'x' is uint8 (4,)."),
+        (["a.h5", "--records", "/"], "one record, which has a name of its own: 'x' is uint8 (10, 4)."),
+        (["b.h5"], "one record"),
+    ]:
+        assert batchwell("info", *words).out.splitlines()[1].startswith(f"  A sample is {sample}")
+
+
+def test_it_lists_what_was_skipped(batchwell, tmp_path):
+    hdf5_file(tmp_path / "a.h5", {"train/x": noise(10, 4), "test/x": noise(5, 4), "mean": np.zeros(4)})
+    assert batchwell("info", "a.h5", "--json").json["skipped"] == ["/mean"]
+    assert "Skipped, as no part of the samples\n  /mean\n" in batchwell("info", "a.h5").out
+
+
+def test_a_recipe_gets_its_choices_in_python(batchwell, tmp_path):
+    hdf5_file(tmp_path / "a.h5", {"ann": noise(10, 4), "bo": noise(10, 4)})
+    (tmp_path / "run.yaml").write_text("data: a.h5\ntrain:\n  batch_size: 2\n")
+    error = batchwell("check", "run.yaml", status=1).err
+    assert all(words in error for words in ("run.yaml, line 1", "records='*'", "along=0"))
+
+
 def test_it_describes_splits_fields_and_storage(batchwell, tmp_path):
     image_folder(tmp_path / "pets", ("train", "val"))
     text = batchwell("info", "pets").out
@@ -55,11 +82,11 @@ def test_it_says_why_h5py_reads_a_field(batchwell, tmp_path):
 
 
 def test_an_ambiguous_file_shows_its_tree_and_choices_that_work(batchwell, tmp_path):
-    hdf5_file(tmp_path / "a.h5", {"data/x": noise(10, 4), "data/y": np.arange(10), "a,b=c": np.arange(3)})
+    hdf5_file(tmp_path / "a.h5", {"data/x": noise(10, 4), "data/y": np.arange(10), "a,b=c": np.arange(7)})
     text = batchwell("info", "a.h5").out
-    assert all(words in text for words in ("/data/x", "uint8 (10, 4)", "fields="))
+    assert all(words in text for words in ("data/", "x: uint8 (10, 4)", "fields="))
     choices = batchwell("info", "a.h5", "--json").json["choices"]
-    assert [len(pasted(choice["open"])) for choice in choices] == [10, 3]
+    assert [len(pasted(choice["open"])) for choice in choices] == [10, 7, 1]
     for choice in choices:
         assert batchwell(*shlex.split(choice["info"])[1:], "--json").json["open"] == choice["open"]
     assert "One choice is --fields" in batchwell("check", "a.h5", status=1).err
@@ -69,13 +96,13 @@ def test_a_file_with_no_rows_shows_its_tree(batchwell, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["settings/rate"], file["nothing"], file["loop"] = 0.5, h5py.Empty("f4"), h5py.SoftLink("/")
     text = batchwell("info", "a.h5").out
-    assert all(words in text for words in ("/settings/rate", "float64 scalar", "no arrays of rows"))
+    assert all(words in text for words in ("settings/", "rate: float64 scalar", "no arrays of rows"))
 
 
 def test_a_small_file_that_claims_many_rows_is_described(batchwell, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", (1 << 40, 4), "f4", chunks=(1024, 4), compression=1)
-    assert batchwell("info", "a.h5", "--json").json["splits"]["all"]["rows"] == 1 << 40
+    assert batchwell("info", "a.h5", "--missing", "fill", "--json").json["splits"]["all"]["rows"] == 1 << 40
 
 
 def test_a_broken_split_is_shown_beside_the_others(batchwell):
@@ -84,16 +111,15 @@ def test_a_broken_split_is_shown_beside_the_others(batchwell):
     assert len(pasted(report["open"]))
 
 
-@pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
 @pytest.mark.parametrize("path", corpus_files("hdf5"), ids=lambda path: path.name)
 def test_every_file_of_the_corpus_is_described(path, batchwell):
-    assert batchwell("info", path).out.count("\n") > 4
-    report = batchwell("info", path, "--json").json
+    assert batchwell("info", path, "--missing", "fill").out.count("\n") > 4
+    report = batchwell("info", path, "--missing", "fill", "--json").json
     if "open" in report:
         assert len(pasted(report["open"])) in [split["rows"] for split in report["splits"].values()]
     else:
         assert report["problem"]
-        assert all(pasted(choice["open"]).fields for choice in report["choices"][:2])
+        assert report["outline"]
 
 
 def test_the_objects_of_an_image_are_not_taken_for_images_to_pad(batchwell):

@@ -77,12 +77,15 @@ def test_the_ways_to_tell_episodes(episodes, lengths, tmp_path):
 )
 def test_a_mistake_in_windows_names_its_line(windows, message, tmp_path):
     with pytest.raises(bw.DataError, match=f"line 3.*{message}"):
-        bw.Recipe.load(recipe(tmp_path, f"data: {ROBOMIMIC}\ntrain:\n  windows: {windows}")).dataset("train")
+        bw.Recipe.load(recipe(tmp_path, f"data: {ROBOMIMIC}\ntrain:\n  windows: {windows}\n  split: train")).dataset(
+            "train"
+        )
 
 
 def test_info_reports_episodes_and_named_splits(batchwell):
     splits = batchwell("info", ROBOMIMIC, "--json").json["splits"]
-    assert splits["all"]["episodes"] == {"count": 11, "steps": 60, "shortest": 3, "median": 5, "longest": 9}
+    whole = batchwell("info", ROBOMIMIC, "--split", "all", "--json").json["splits"]["all"]
+    assert whole["episodes"] == {"count": 11, "steps": 60, "shortest": 3, "median": 5, "longest": 9}
     assert (splits["train"]["episodes"]["steps"], splits["valid"]["episodes"]["steps"]) == (52, 8)
     assert all(word in batchwell("info", ROBOMIMIC).out for word in ("Episodes", "use windows()"))
     assert "Episodes" not in batchwell("info", DATA / "records" / "fixed.h5").out

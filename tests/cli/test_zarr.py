@@ -32,9 +32,9 @@ def test_check_lists_the_rows_of_absent_chunks(batchwell, tmp_path, shards):
     array[:7] = 1
     shutil.rmtree(tmp_path / "a.zarr/c/0")
     (tmp_path / "a.zarr/c/1/1").unlink()
-    wholly, partly = ([0, 1, 7], [2, 3]) if shards else ([0, 7], [1])
-    assert "chunk files are absent" in " ".join(batchwell("info", "a.zarr").out.split())
-    assert batchwell("check", "a.zarr", "--json").json["unwritten"][0]["rows"] == sorted(wholly + partly)
+    wholly = [0, 1, 7] if shards else [0, 7]
+    assert "data: int32 (8, 4)" in batchwell("info", "a.zarr").out
+    assert "One choice is --missing fill" in batchwell("check", "a.zarr", status=1).err
     assert batchwell("check", "a.zarr", "--missing", "fill", "--json").json["unwritten"][0]["rows"] == wholly
 
 

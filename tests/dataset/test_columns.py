@@ -35,9 +35,9 @@ def calls(monkeypatch, tmp_path):
 def in_files(folder, storage):
     for number, part in enumerate(np.split(VALUES, EDGES)):
         if storage == "npy":
-            np.save(folder / f"{number}.npy", part)
+            np.save(folder / f"part{number}.npy", part)
         else:
-            write_hdf5(folder / f"{number}.h5", {"data": part}, **STORAGES[storage])
+            write_hdf5(folder / f"part{number}.h5", {"data": part}, **STORAGES[storage])
     return str(folder / ("*.npy" if storage == "npy" else "*.h5"))
 
 
@@ -64,7 +64,7 @@ def test_the_members_of_records_in_many_files_share_one_read(tmp_path, calls):
     records = np.array([(row, row / 2, f"n{row}") for row in range(120)], "i4, f4, S5")
     for number, part in enumerate(np.split(records, EDGES)):
         write_hdf5(tmp_path / f"{number}.h5", {"table": part})
-    data = bw.open(str(tmp_path / "*.h5"))
+    data = bw.open(str(tmp_path / "*.h5"), along=0)
     calls.clear()
     batch = data[::-1]
     assert_same([batch["f0"], batch["f1"]], [records["f0"][::-1], records["f1"][::-1]])
@@ -75,7 +75,7 @@ def test_the_members_of_records_in_many_files_share_one_read(tmp_path, calls):
 def test_files_that_are_stored_differently_take_one_read_for_each_kind(tmp_path, calls):
     for number, part in enumerate(np.split(VALUES, EDGES)):
         write_hdf5(tmp_path / f"{number}.h5", {"data": part}, **STORAGES["tiles" if number % 2 else "contiguous"])
-    data = bw.concat([bw.open(str(tmp_path / "*.h5")), bw.from_arrays({"data": VALUES})])
+    data = bw.concat([bw.open(str(tmp_path / "*.h5"), along=0), bw.from_arrays({"data": VALUES})])
     rows = np.random.default_rng(1).permutation(120)
     assert_same(data[np.append(rows, rows + 120)]["data"], NATIVE[np.tile(rows, 2)])
     calls.clear()

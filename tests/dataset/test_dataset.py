@@ -175,19 +175,13 @@ def test_concat_and_zip(data):
     assert joined.fields["x"].shape == (None, 8, 3)
     assert_same(joined[[22, 21, 0]], {"x": [X[5], X[1, :4], X[0]], "y": np.array([50, 11, 0])})
     assert_same(bw.zip(data.select("y"), bw.from_arrays({"z": -Y}))[[3]], {"y": Y[[3]], "z": -Y[[3]]})
+    assert_same(bw.concat([data, bw.from_arrays({"x": X, "y": Y / 2})])[:]["y"], np.concatenate([Y, Y / 2]))
     with pytest.raises(bw.DataError, match="float64"):
-        bw.concat([data, bw.from_arrays({"x": X, "y": Y / 2})])
+        bw.concat([data, bw.from_arrays({"x": X / 255, "y": Y})])
     with pytest.raises(bw.DataError, match="equal lengths"):
         bw.zip(data, bw.from_arrays({"z": Y[:3]}))
     with pytest.raises(ValueError, match="already has the fields 'x', 'y'"):
         bw.zip(data, data)
-
-
-def test_a_list_of_files_joins_in_natural_order(tmp_path):
-    paths = [write_hdf5(tmp_path / f"part{n}.h5", {"y": np.array([n])}) for n in (10, 2, 1)]
-    assert bw.open(tmp_path / "part*.h5")[:]["y"].tolist() == [1, 2, 10]
-    with pytest.warns(bw.LayoutWarning, match="natural order"):
-        assert bw.open(paths)[:]["y"].tolist() == [1, 2, 10]
 
 
 def test_torch_data_loader_reads_it_under_fork_and_spawn(tmp_path):

@@ -1,7 +1,5 @@
 """Which file each row comes from, and how `zip` pairs rows by the names of their files."""
 
-import re
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -58,26 +56,25 @@ def test_each_image_is_its_own_file(tmp_path):
     assert places(data.subset([1])) == [(str(tmp_path / "x/b.png"), 0)]
 
 
-@pytest.mark.parametrize("form", ["{}_mask.png", "gt-{}.bmp"])
-def test_stems_that_differ_by_an_affix_get_a_pattern_that_pairs_them(tmp_path, form):
+def test_stems_that_differ_by_an_affix_pair_through_a_pattern(tmp_path):
     images = bw.open(folder(tmp_path / "x", {"a.png": 1, "a1.png": 2}))
-    with pytest.raises(bw.DataError, match="no partner") as caught:
-        bw.zip(images, masks(tmp_path / "y", {form.format("a"): 1, form.format("a1"): 2}))
-    advised = eval(re.search(r"bw\.open\(.*\)", str(caught.value))[0])
+    with pytest.raises(bw.DataError, match=r"no partner.*\{id\}_mask.png"):
+        bw.zip(images, masks(tmp_path / "y", {"a_mask.png": 1, "a1_mask.png": 2}))
+    advised = bw.open({"mask": "{id}_mask.png"}, root=tmp_path / "y")
     assert sorted(pairs(bw.zip(images, advised))) == [(1, 1), (2, 2)]
 
 
-def test_a_table_pairs_by_name_or_says_that_it_does_not(tmp_path):
+def test_a_table_pairs_by_name_or_is_refused(tmp_path):
     (folder(tmp_path / "x", {"a.png": 1, "b.png": 2}) / "t.csv").write_text("file,label\nb.png,0\na.png,1\n")
     table = bw.open(tmp_path / "x/t.csv")
     alike, other = masks(tmp_path / "y", {"a.png": 1, "b.png": 2}), masks(tmp_path / "z", {"0.png": 2, "1.png": 1})
     assert pairs(bw.zip(table, alike)) == [(2, 2), (1, 1)]
     assert pairs(bw.zip(alike, table)) == [(1, 1), (2, 2)]
     assert pairs(bw.zip(table, alike, by="position")) == [(2, 1), (1, 2)]
-    with pytest.warns(bw.LayoutWarning, match="no partner.*by='position'"):
-        assert pairs(bw.zip(table, other)) == [(2, 2), (1, 1)]
+    with pytest.raises(bw.DataError, match=r"no partner.*by='position'"):
+        bw.zip(table, other)
     assert pairs(bw.zip(table, other, by="position")) == [(2, 2), (1, 1)]
     with pytest.raises(bw.DataError, match="no partner"):
         bw.zip(table, other, by="name")
-    with pytest.raises(ValueError, match="<arrays> does not name its files"):
+    with pytest.raises(ValueError, match=r"<arrays>.* pairs only by position"):
         bw.zip(table, bw.from_arrays({"n": [1, 2]}), by="name")

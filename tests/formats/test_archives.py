@@ -232,7 +232,7 @@ def test_no_name_reaches_outside_its_archive(folder, tmp_path):
         for number, name in enumerate(("../secret.png", secret)):
             (tmp_path / "t.csv").write_text(f"path,y\n{name},1\n")
             archive.add(tmp_path / "t.csv", f"t{number}.csv")
-    data = bw.open(tmp_path / "a.tar")
+    data = bw.open(tmp_path / "a.tar", format="folder")
     assert data.select("path")[:]["path"] == ["in.png", "link.png", "out.png", "twin.png"]
     assert_same(data[3]["image"], data[0]["image"])
     for row in (1, 2):

@@ -8,8 +8,8 @@ import pytest
 
 import batchwell as bw
 from batchwell.formats.columns import npy_arrays
-from tests.formats.hdf5.layout_support import each_choice, ramp
-from tests.support import assert_same, run_python
+from tests.formats.hdf5.layout_support import ramp
+from tests.support import assert_same, refused, run_python
 
 X = ramp(7, 2, 3)
 ROWS = [5, 0, 5, 6, 2]
@@ -66,8 +66,8 @@ def test_empty_arrays(tmp_path, container, shape):
 def test_an_archive_has_splits_and_ambiguities(tmp_path):
     np.savez(tmp_path / "a.npz", x_train=X, y_train=X[:, 0, 0], x_test=X[:2], y_test=X[:2, 0, 0], version=1)
     assert_same(bw.open(tmp_path / "a.npz", split="test")[:], {"x": X[:2], "y": X[:2, 0, 0]})
-    np.savez(tmp_path / "b.npz", x=X, names=["a"])
-    assert [len(data) for data in each_choice(tmp_path / "b.npz")] == [7, 1]
+    np.savez(tmp_path / "b.npz", x=X, z=np.arange(5))
+    assert [len(data) for data in refused(tmp_path / "b.npz")] == [7, 5, 1]
 
 
 def test_files_join_and_zip(tmp_path):
@@ -85,7 +85,7 @@ def test_pickles_are_refused(tmp_path, container):
 
 def test_a_pickle_among_arrays_is_left_out_on_request(tmp_path):
     np.savez(tmp_path / "a.npz", x=X, notes=np.array([{}] * 7), settings={"a": 1})
-    (data,) = each_choice(tmp_path / "a.npz", "pickle")
+    (data,) = refused(tmp_path / "a.npz", "pickle")
     assert_same(data[:], {"x": X})
 
 

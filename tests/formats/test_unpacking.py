@@ -14,7 +14,7 @@ import xarray as xr
 
 import batchwell as bw
 from tests.formats.zarr.support import FIXTURES, ramp, read_boxes, write
-from tests.support import assert_same, refused, warned
+from tests.support import assert_same, refused
 
 
 @pytest.fixture(params=["netcdf", "zarr2", "zarr3"])
@@ -203,12 +203,10 @@ def test_named_dimensions_decide_although_all_lengths_agree(save):
     t2m, rain, land = ramp(3, 3, 3), ramp(3, 3), ramp(3, 3) % 2 == 0
     variables = {"t2m": (("time", "lat", "lon"), t2m), "rain": (("lat", "time"), rain), "land": (("lat", "lon"), land)}
     path, _ = save(variables | {"lat": ("lat", [5, 6, 7])})
-    data, (same, by_lat) = warned(path, "along the dimension 'time'.*left out: '/land'", unpack=True)
-    for one in (data, same):
-        assert_same(one[:], {"rain": rain.T, "t2m": t2m})
-    assert_same(by_lat[:], {"land": land, "rain": rain, "t2m": t2m.swapaxes(0, 1)})
-    _, (fewer, meant) = warned(path, "'lat' has the dimensions .* Only their lengths agree", fields=["t2m", "lat"])
-    assert (list(fewer.fields), meant[:]["lat"].tolist()) == (["t2m"], [5, 6, 7])
+    assert_same(bw.open(path)[:], {"rain": rain.T, "t2m": t2m})
+    assert_same(bw.open(path, along="lat")[:], {"land": land, "rain": rain, "t2m": t2m.swapaxes(0, 1)})
+    with pytest.raises(bw.DataError, match="the rows lie along 'time', but 'lat' has"):
+        bw.open(path, fields=["t2m", "lat"])
     with pytest.raises(bw.DataError, match="the rows lie along 'time', but '/land' has"):
         bw.open(path, along="time", fields=["/t2m", "/land"])
     with pytest.raises(ValueError, match=r"Unknown dimension 'tme'. Did you mean 'time'"):

@@ -8,7 +8,7 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell.formats.columns.arrays import ChunkedColumn
-from tests.support import DATA, corpus_files
+from tests.support import DATA, advice_in, corpus_files
 from tests.tools.samples import (
     FIXTURES,
     OPTIONS,
@@ -49,14 +49,13 @@ def test_every_fixture_round_trips_and_h5py_reads_it(source, out):
     assert_h5py_reads(out, splits_of(dataset))
 
 
-@pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
 @pytest.mark.parametrize("source", corpus_files("hdf5"), ids=lambda path: path.name)
 def test_whatever_can_be_read_of_the_corpus_round_trips(source, out):
     try:
         try:
             dataset = bw.open(source, missing="fill")
         except bw.DataError as error:
-            dataset = bw.open(source, missing="fill", **[*getattr(error, "choices", []), {}][0])
+            dataset = bw.open(source, missing="fill", **[*advice_in(error), {}][0])
         splits = {name: one.subset(slice(200)) for name, one in splits_of(dataset).items()}
         for one in splits.values():
             one[:]
@@ -103,7 +102,7 @@ def test_any_names_round_trip(out):
 
 def test_splits_may_differ_in_their_fields_and_types(out):
     train = bw.from_arrays({"x": np.ones((3, 2), np.float32), "y": np.arange(3)})
-    splits = {"train": train, "test": bw.from_arrays({"x": np.zeros((2, 5), np.uint8)}), "val": train.subset([2, 0])}
+    splits = {"train": train, "test": bw.from_arrays({"x": np.zeros((2, 5, 1), np.uint8)}), "val": train.subset([2, 0])}
     bw.write(out, splits)
     assert_holds(out, splits)
 

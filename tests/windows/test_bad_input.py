@@ -89,8 +89,8 @@ def test_a_list_of_names_that_is_wrong_fails_only_its_split(tmp_path):
     arrays |= {"mask/tenth": np.array(["data/demo_3"], h5py.string_dtype()), "mask/test": np.empty(0)}
     paths = [write_hdf5(tmp_path / name, arrays) for name in ("a.h5", "b.h5")]
     data = bw.open(paths[0], fields={"x": "x", "name": "@"})
-    assert (len(data), len(data.split("all[:50%]")), len(data.split("test"))) == (12, 6, 0)
+    assert (len(data.split("all")), len(data.split("all[:50%]")), len(data.split("test"))) == (12, 6, 0)
     assert data.split("train+tenth")[:]["name"] == ["demo_2", "demo_10", "demo_3"]
-    assert (len(bw.open(paths)), len(bw.open(paths, split="train"))) == (24, 4)
+    assert (len(bw.open(paths, split="all")), len(bw.open(paths, split="train"))) == (24, 4)
     with pytest.raises(bw.DataError, match=r"/mask/valid.*position 0.*'demo_12'"):
         data.split("valid")

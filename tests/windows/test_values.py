@@ -141,9 +141,9 @@ def original(name, case):
     [
         ("padded", "train", 2, 4, "all"),
         ("valid", "valid", 2, 4, "all"),
-        ("unpadded", None, 2, 2, 0),
-        ("pad_start_goal", None, 2, 3, ("all", 0)),
-        ("pad_end_goal", None, 3, 2, (0, "all")),
+        ("unpadded", "all", 2, 2, 0),
+        ("pad_start_goal", "all", 2, 3, ("all", 0)),
+        ("pad_end_goal", "all", 3, 2, (0, "all")),
     ],
 )
 def test_robomimic(case, split, stack, length, pad):

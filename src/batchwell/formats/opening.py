@@ -162,7 +162,11 @@ class _Opening:
             raise
         joined = file_sets.join_sources(sources if is_listed or self.sort else file_sets.in_time_order(sources))
         joined = dataclasses.replace(joined, skipped=[*joined.skipped, *(name for _, rest in inside for name in rest)])
-        if not is_listed and (len(given) > 1 or given[0] != Path(str(source)).absolute() or first.is_folder()):
+        # Whoever names a shard, or lists some, has chosen them.
+        is_one_file = first.path is None or (
+            first.path == Path(str(source)).absolute() and first.is_file() and first.path.suffix not in _ARCHIVES
+        )
+        if not (is_listed or is_one_file):
             joined = self._with_whole_shards(joined)
         return with_shared_schema(joined)
 

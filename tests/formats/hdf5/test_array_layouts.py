@@ -1,14 +1,11 @@
-import pickle
-
 import h5py
 import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.dataset.doubts import Ambiguous
 from batchwell.formats.layout.names import is_split_name, split_affix
-from tests.formats.hdf5.layout_support import each_choice, ramp, write
-from tests.support import DATA, assert_same, run_python, warned
+from tests.formats.hdf5.layout_support import ramp, write
+from tests.support import DATA, assert_same, refused, run_python
 
 X, Y = ramp(6, 2, 3), ramp(6, start=50)
 TABLE = np.array([(n, (n / 2, -n), (n + 1,)) for n in range(6)], [("a", "i4"), ("b", "f8", 2), ("c", [("d", "u1")])])
@@ -49,19 +46,13 @@ def test_scales_references_and_tools_nodes_are_skipped_unless_named(path):
 
 
 def test_unequal_lengths_offer_each_set_with_the_largest_first(path):
-    write(path, {"data/x": X, "data/y": Y, "meta/names": ramp(3)})
-    main, other = each_choice(path, "'data/x' has 6")
+    write(path, {"data/x": X, "data/y": Y, "more/z": ramp(4)})
+    main, other, whole = refused(path, "'data/x' has 6")
     assert_same(main[:], {"x": X, "y": Y})
-    assert_same(other[:], {"names": ramp(3)})
+    assert_same(other[:], {"z": ramp(4)})
+    assert len(whole) == 1
     with pytest.raises(bw.DataError, match="differ in length"):
-        bw.open(path, fields=["x", "names"])
-
-
-def test_an_ambiguity_survives_pickling(path):
-    with pytest.raises(Ambiguous) as caught:
-        bw.open(write(path, {"x": X, "z": ramp(3)}))
-    copy = pickle.loads(pickle.dumps(caught.value))
-    assert (str(copy), copy.choices) == (str(caught.value), [{"fields": ["x"]}, {"fields": ["z"]}])
+        bw.open(path, fields=["x", "z"])
 
 
 @pytest.mark.parametrize("spelling", ["{s}/{f}", "top/{s}/{f}", "{f}/{s}", "{f}_{s}", "{s}_set_{f}", "{s}_set/{f}"])
@@ -99,7 +90,7 @@ def test_a_group_that_holds_what_the_splits_hold_is_a_split(path):
     ],
 )
 def test_names_that_only_look_like_splits_stay_fields(path, names):
-    data = bw.open(write(path, dict.fromkeys(names, Y)))
+    data = bw.open(write(path, dict.fromkeys(names, Y)), along=0)
     assert (data.splits, set(data.fields)) == ((), set(names))
 
 
@@ -113,8 +104,8 @@ def test_compound_arrays_may_be_splits_but_their_members_are_not(path):
 
 def test_rows_outside_the_splits_are_an_ambiguity(path):
     write(path, {"x": X, "y": Y, "test/x": X[:2], "test/y": Y[:2]})
-    found = [(data.splits, len(data)) for data in each_choice(path)]
-    assert found == [((), 6), (("test",), 2), ((), 2)]
+    found = [(data.splits, len(data)) for data in refused(path)]
+    assert found == [(("test",), 2), ((), 6), ((), 2)]
 
 
 def test_an_uneven_split_leaves_the_others_usable(path):
@@ -125,8 +116,8 @@ def test_an_uneven_split_leaves_the_others_usable(path):
 
 
 def test_choices_keep_the_splits(path):
-    write(path, {f"{s}/{f}": a for s in ("train", "val") for f, a in {"x": X, "y": Y, "mean": ramp(2)}.items()})
-    assert_same(each_choice(path)[0].split("val")[:], {"x": X, "y": Y})
+    write(path, {f"{s}/{f}": a for s in ("train", "val") for f, a in {"x": X, "y": Y, "z": ramp(5)}.items()})
+    assert_same(refused(path)[0].split("val")[:], {"x": X, "y": Y})
 
 
 def test_row_lists_keep_their_order_and_the_rows_numbers():
@@ -154,8 +145,8 @@ def test_row_lists_are_validated_one_by_one(path):
 
 
 def test_choices_keep_the_row_lists(path):
-    write(path, {"data/x": X, "data/y": Y, "names": ramp(9, 1), "indices/train": [3, 1], "indices/test": [2]})
-    assert_same(each_choice(path)[0].split("train")[:], {"x": X[[3, 1]], "y": Y[[3, 1]]})
+    write(path, {"data/x": X, "data/y": Y, "z": ramp(9, 1), "indices/train": [3, 1], "indices/test": [2]})
+    assert_same(refused(path)[0].split("train")[:], {"x": X[[3, 1]], "y": Y[[3, 1]]})
 
 
 def test_odd_links_and_names_do_no_harm(path):
@@ -164,7 +155,7 @@ def test_odd_links_and_names_do_no_harm(path):
         file["data/up"], file["data/itself"] = file["/"], h5py.SoftLink("/data/itself")
         file["alias"], file["gone"] = h5py.SoftLink("/data"), h5py.SoftLink("/nowhere")
         file["away"] = h5py.ExternalLink("missing.h5", "/x")
-    assert_same(warned(path, "'/gone .*'/away .*'/data/itself ")[0][:], {"caf\udce9": Y, "x": X})
+    assert_same(refused(path, "'/gone .*'/away .*'/data/itself ")[0][:], {"caf\udce9": Y, "x": X})
     assert_same(bw.open(path, fields={"y": "/data/caf\udce9"})[:], {"y": Y})
     with pytest.raises(bw.DataError, match="leads nowhere"):
         bw.open(path, fields=["/away"])

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import pickle
 
@@ -7,9 +8,8 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.dataset.doubts import Ambiguous
-from tests.formats.hdf5.layout_support import each_choice, pasted, ramp, write
-from tests.support import DATA, assert_same, corpus_files
+from tests.formats.hdf5.layout_support import ramp, write
+from tests.support import DATA, advice_in, assert_same, corpus_files, refused
 
 X = ramp(5, 2, 3)
 FLAGS = np.array([True, False, False, True, False])
@@ -46,7 +46,7 @@ def test_pytables_nodes_read_as_pytables_reads_them(path):
 
 
 def test_a_recorded_pytables_file_needs_no_pytables():
-    data = each_choice(DATA / "fuel" / "pytables_plain.h5")[0]
+    data = refused(DATA / "fuel" / "pytables_plain.h5")[1]
     assert set(data.fields) == {"X", "flag", "flat", "ragged", "table/a", "table/b", "y"}
     assert_same(data[:4]["flag"], FLAGS[:4])
 
@@ -57,22 +57,12 @@ def test_matlab_files_require_the_axis_of_rows(path):
         for name, (values, kind) in (arrays | {"title": ([[97], [98]], "char"), "#refs#/a": ([1], "double")}).items():
             file.create_dataset(name, data=values).attrs["MATLAB_class"] = np.bytes_(kind)
     expected = {"X": X.transpose(0, 2, 1), "ok": FLAGS[:, None]}
-    assert_same(each_choice(path, "MATLAB")[0][:], expected)
-    assert_same(each_choice(path, "MATLAB", fields=["/X"])[0][:]["/X"], expected["X"])
-    assert_same(each_choice(path, "MATLAB", fields={"x": "X"})[0][:]["x"], expected["X"])
+    assert_same(refused(path, "MATLAB")[0][:], expected)
+    assert_same(refused(path, "MATLAB", fields=["/X"])[0][:]["/X"], expected["X"])
+    assert_same(refused(path, "MATLAB", fields={"x": "X"})[0][:]["x"], expected["X"])
     assert bw.open(path, fields={"x": "X"}, axes={"x": "whn"}).fields["x"].axes == "wh"
     with pytest.raises(ValueError, match=r"'n' does not fit 'ok', which is stored with the shape \(1, 5\)"):
         bw.open(path, axes={"X": "whn", "ok": "n"})
-
-
-@pytest.mark.parametrize("attributes", [{"scale_factor": [0.5]}, {"add_offset": 3}, {"_Unsigned": np.bytes_("true")}])
-def test_packed_values_are_read_as_stored_with_a_warning(path, attributes):
-    with h5py.File(write(path, {"x": X, "y": X}), "r+") as file:
-        file["x"].attrs.update(attributes)
-        file["y"].attrs.update(scale_factor=1.0, add_offset=0.0, _Unsigned="false")
-    with pytest.warns(UserWarning, match=f"'/x' holds packed values .{next(iter(attributes))}"):
-        assert_same(bw.open(path)[:]["x"], X)
-    assert len(bw.open(path, fields=["y"])) == 5
 
 
 def image_files():
@@ -113,18 +103,19 @@ def test_bytes_and_text_that_are_no_images_stay_as_they_are(path):
         )
 
 
-@pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
 @pytest.mark.parametrize("file", corpus_files("hdf5"), ids=lambda file: file.name)
-def test_public_files_open_or_offer_arguments_that_work(file):
+def test_public_files_open_or_offer_an_argument_that_works(file):
     pytest.importorskip("hdf5plugin")
     try:
-        opened = [bw.open(file)]
-    except Ambiguous as error:
-        opened = [bw.open(file, **choice) for choice in pasted(error)]
+        opened = [bw.open(file, missing="fill")]
     except bw.DataError as error:
-        if not any(cause in str(error) for cause in ("no arrays of rows", "virtual")):
-            raise
-        return
+        if any(cause in str(error) for cause in ("no arrays of rows", "virtual", "pandas store", "sparse matrix")):
+            return
+        opened = []
+        for choice in advice_in(error):
+            with contextlib.suppress(bw.DataError):
+                opened.append(bw.open(file, missing="fill", **choice))
+    assert opened
     for data in opened:
         for split in data.splits or ["all"]:
             assert set(data.split(split)[:2]) == set(data.split(split).fields)

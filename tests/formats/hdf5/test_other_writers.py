@@ -10,7 +10,7 @@ import scipy.sparse
 
 import batchwell as bw
 from tests.formats.hdf5.layout_support import ramp, write
-from tests.support import advice_in, following, refused, warned
+from tests.support import advice_in, following
 
 pytestmark = pytest.mark.filterwarnings("ignore:serializing objects with pickle")
 
@@ -18,14 +18,13 @@ DENSE = np.array([[0, 1, 0, 2, 0, 0], [3, 0, 0, 0, 0, 4], [0, 0, 5, 6, 7, 0], [0
 
 
 def way_round(message):
-    code = re.search("use `(.*?)`", str(message))[1]
-    return eval(code, {"bw": bw, "h5py": h5py, "np": np, "pd": pd, "scipy": scipy})
+    code = re.search("Use `(.*?)`", str(message))[1]
+    return eval(code, {"bw": bw, "pd": pd})
 
 
 def assert_named_sparse(path):
     with pytest.raises(bw.DataError, match="sparse matrix") as caught:
         bw.open(path)
-    np.testing.assert_array_equal(way_round(caught.value)[:]["x"], DENSE)
     offered = advice_in(caught.value)
     assert not re.search("data|indices|indptr|/ir|/jc", str(offered))
     return following(caught.value, path) if offered else []
@@ -67,10 +66,9 @@ FRAME = pd.DataFrame({"height": [1.5, 1.6, 1.7], "label": [0, 1, 0], "name": lis
 
 def test_a_pandas_table(tmp_path):
     FRAME.to_hdf(tmp_path / "a.h5", key="df", format="table")
-    with pytest.warns(bw.LayoutWarning, match="pandas store '/df'") as caught:
-        data = bw.open(tmp_path / "a.h5")
-    assert {name: list(one) for name, one in way_round(caught[0].message)[:].items()} == FRAME.to_dict("list")
-    assert following(caught[0].message, tmp_path / "a.h5")[0].fields == data.fields
+    with pytest.raises(bw.DataError, match="'/df' is a pandas store") as caught:
+        bw.open(tmp_path / "a.h5")
+    assert {name: list(column) for name, column in way_round(caught.value)[:].items()} == FRAME.to_dict("list")
 
 
 @pytest.mark.parametrize("keys", [["df"], ["train", "test"], ["a", "b", "c"]])
@@ -85,7 +83,8 @@ def test_a_pandas_store_in_fixed_format(tmp_path, keys):
 def test_pandas_stores_with_numbered_keys(tmp_path):
     for key in ("day1", "day2"):
         FRAME.to_hdf(tmp_path / "a.h5", key=key, format="table")
-    warned(tmp_path / "a.h5", "pandas store '/day1'")
+    with pytest.raises(bw.DataError, match="'/day1' is a pandas store"):
+        bw.open(tmp_path / "a.h5")
 
 
 def test_a_pandas_table_with_its_own_columns_is_quiet(tmp_path):
@@ -120,17 +119,16 @@ ENCODINGS = ["anndata", "anndata 0.7", "anndata 0.6", "enum from 0", "enum from 
 def test_codes_that_disagree_are_joined_by_name(tmp_path, encoding):
     for name, classes in (("a", ["B", "T"]), ("b", ["NK", "T"]), ("c", ["T", "DC"])):
         fields = {"y": categorical(tmp_path / f"{name}.h5", encoding, classes)}
-    (data,) = refused(tmp_path / "*.h5", "codes disagree", fields=fields)
-    classes = data.fields["y"].classes
-    assert [classes[label] for label in data[:]["y"]] == ["B", "T", "T", "NK", "T", "T", "T", "DC", "DC"]
-    with pytest.raises(bw.DataError, match="codes disagree"):
-        bw.concat([bw.open(tmp_path / name, fields=fields) for name in ("a.h5", "b.h5")])
+    parts = [bw.open(tmp_path / f"{name}.h5", fields=fields) for name in "abc"]
+    for data in (bw.open(tmp_path / "*.h5", fields=fields), bw.concat(parts)):
+        assert data.fields["y"].classes == ("B", "T", "NK", "DC")
+        assert data[:]["y"].tolist() == [0, 1, 1, 2, 1, 1, 1, 3, 3]
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_codes_that_agree_are_joined_as_they_are(tmp_path, encoding):
-    for name, classes in (("a", ["B", "T"]), ("b", ["B", "T", "NK"])):
-        fields = {"y": categorical(tmp_path / f"{name}.h5", encoding, classes)}
+    for name in "ab":
+        fields = {"y": categorical(tmp_path / f"{name}.h5", encoding, ["B", "T"])}
     data = bw.open(tmp_path / "*.h5", fields=fields)
     assert (data[:]["y"] - (encoding == "enum from 1")).tolist() == [0, 1, 1] * 2
 
@@ -146,8 +144,8 @@ def test_classes_keep_a_blank_and_refuse_what_they_lack(tmp_path):
         bw.open(path, fields=fields, classes=["T"])
 
 
-def test_codes_still_join_plain_numbers(tmp_path):
+def test_codes_do_not_join_plain_numbers(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("y", data=[1, 0], dtype=h5py.enum_dtype({"cat": 0, "dog": 1}, "i8"))
-    joined = bw.concat([bw.open(tmp_path / "a.h5"), bw.from_arrays({"y": np.array([5])})])
-    assert (joined[:]["y"].tolist(), joined.fields["y"].classes) == ([1, 0, 5], None)
+    with pytest.raises(bw.DataError, match="'y' has no classes, but another part has 'cat', 'dog'"):
+        bw.concat([bw.open(tmp_path / "a.h5"), bw.from_arrays({"y": np.array([5])})])

@@ -9,8 +9,8 @@ import pytest
 import batchwell as bw
 from batchwell.formats.hdf5 import record_tables
 from batchwell.formats.layout import tree_layout
-from tests.formats.hdf5.layout_support import each_choice, ramp, write
-from tests.support import DATA, assert_same, run_python, warned
+from tests.formats.hdf5.layout_support import ramp, write
+from tests.support import DATA, assert_same, refused, run_python
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_recorded_files_read_as_their_own_class_read_them(name):
 def test_numbered_groups_are_found_despite_gaps_and_metadata(path, spelling):
     names = [spelling.format(number) for number in (0, 1, 2, 9, 10, 11, 100)]
     extras = {"metadata/classes": ramp(5), "metadata/cam1/k": ramp(3), "count": 7, "latest": h5py.SoftLink(names[-1])}
-    data, _ = warned(write(path, groups(names) | extras), ": '/metadata/cam1/k' is left out")
+    data = bw.open(write(path, groups(names) | extras))
     assert (list(data.fields), targets(data)) == (["data", "target"], list(range(7)))
     assert_same(bw.open(path, fields=["metadata/classes"])[:], {"metadata/classes": ramp(5)})
 
@@ -73,7 +73,7 @@ def test_row_lists_split_records(path):
 
 def test_other_names_need_a_pattern(path):
     write(path, groups(["data/ann", "data/bo", "data/cy"]) | {"data/about/classes": ramp(5), "data/mean": ramp(2, 3)})
-    assert targets(each_choice(path, "records or fields")[0]) == [0, 1, 2]
+    assert targets(refused(path, "samples or fields")[0]) == [0, 1, 2]
     assert targets(bw.open(path, records="/data/[bc]?")) == [1, 2]
     with pytest.raises(bw.DataError, match=r"matches nothing.*'/data'"):
         bw.open(path, records="date/*")
@@ -87,33 +87,33 @@ def test_a_pattern_finds_splits(path):
 
 def test_hashes_that_happen_to_differ_by_a_number_are_not_taken_for_all(path):
     write(path, groups(["3f2a", "7f1a", "beef"]))
-    assert targets(each_choice(path)[0]) == [0, 1, 2]
+    assert targets(refused(path)[0]) == [0, 1, 2]
 
 
 def test_rival_sets_of_groups_are_offered_together_and_apart(path):
     write(path, groups(["cat_1", "cat_2", "dog_1", "dog_2"]))
-    assert [targets(data) for data in each_choice(path)] == [[0, 1, 2, 3], [0, 1], [2, 3]]
+    assert [targets(data) for data in refused(path)] == [[0, 1, 2, 3], [0, 1], [2, 3]]
 
 
 def test_nested_numbers_are_offered_at_each_level(path):
     write(path, groups(["1/patch0", "1/patch1", "2/patch0", "2/patch1"]))
-    assert [len(data) for data in each_choice(path)] == [4, 2]
+    assert [len(data) for data in refused(path)] == [4, 2]
 
 
 def test_a_few_numbered_groups_do_not_hide_the_rows(path):
-    write(path, {"x": ramp(9, 4), "fold0/rows": ramp(3), "fold1/rows": ramp(3)})
-    assert [len(data) for data in each_choice(path)] == [9, 2]
+    assert len(bw.open(write(path, {"x": ramp(9, 4), "fold0/rows": ramp(3), "fold1/rows": ramp(3)}), fields=["x"])) == 9
+    assert len(refused(path)[0]) == 9
 
 
 def test_each_array_may_be_a_record(path):
     write(path, {f"images/{row}": ramp(2, 3, start=row) for row in range(12)})
-    assert_same(each_choice(path)[0][:], {"data": np.stack([ramp(2, 3, start=row) for row in range(12)])})
+    assert_same(refused(path)[0][:], {"data": np.stack([ramp(2, 3, start=row) for row in range(12)])})
 
 
 def test_a_record_that_lacks_an_array_is_named(path):
     arrays = groups(map(str, range(30)))
     del arrays["17/target"]
-    (data,) = each_choice(write(path, arrays), "'17/target' is missing")
+    (data,) = refused(write(path, arrays), "'17/target' is missing")
     assert (list(data.fields), len(data)) == (["data"], 30)
     with pytest.raises(bw.DataError, match="'17/target' is missing"):
         bw.open(path, fields=["target"])

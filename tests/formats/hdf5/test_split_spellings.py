@@ -3,7 +3,8 @@
 import pytest
 
 import batchwell as bw
-from tests.formats.hdf5.layout_support import each_choice, ramp, write
+from tests.formats.hdf5.layout_support import ramp, write
+from tests.support import refused
 
 
 @pytest.mark.parametrize(
@@ -41,17 +42,17 @@ def test_a_field_that_every_split_has_keeps_its_name(tmp_path):
 @pytest.mark.parametrize("spelling", ["{}_{}", "scan_{}_{}"])
 def test_an_array_for_each_image_is_not_a_field_for_each(tmp_path, spelling):
     arrays = {spelling.format(split, row): ramp(4, 4) for split in ("train", "val") for row in range(8)}
-    data = each_choice(write(tmp_path / "a.h5", arrays), "records or fields")[0]
+    data = refused(write(tmp_path / "a.h5", arrays), "samples or fields")[0]
     assert [len(data.split(split)) for split in ("train", "val")] == [8, 8]
     assert data.fields["data"].shape == (4, 4)
 
 
 def test_masks_stored_as_integers_are_not_row_numbers(tmp_path):
-    arrays = {"x": ramp(4, start=10), "splits/train": [1, 0, 1, 1], "splits/test": [0, 1, 0, 0], "splits/val": [1, 0]}
+    arrays = {"x": ramp(4, start=10), "splits/train": [1, 0, 1, 1], "splits/test": [0, 1, 0, 0], "splits/val": [1]}
     data = bw.open(write(tmp_path / "a.h5", arrays))
-    assert [data.split(split)[:]["x"].tolist() for split in data.splits] == [[10, 12, 13], [11, 10], [11]]
+    assert [data.split(split)[:]["x"].tolist() for split in data.splits] == [[10, 12, 13], [11], [11]]
 
 
 def test_a_split_with_an_unknown_name_is_not_dropped(tmp_path):
     arrays = {"x_train": ramp(9, 2), "y_train": ramp(9), "x_cv": ramp(4, 2), "y_cv": ramp(4)}
-    assert {len(data) for data in each_choice(write(tmp_path / "a.h5", arrays), "x_cv")} == {9, 4}
+    assert {len(data) for data in refused(write(tmp_path / "a.h5", arrays), "x_cv")} == {9, 4}

@@ -5,11 +5,12 @@ import contextlib
 import h5py
 import numpy as np
 import pytest
-from h5py import h5t
+
+import batchwell as bwfrom h5py import h5t
 
 from batchwell.dataset.field import TEXT
 from batchwell.ext import ReadContext
-from batchwell.formats.hdf5.elements import UnsupportedArray, raw_bytes_column
+from batchwell.formats.hdf5.elements import raw_bytes_column
 from tests.formats.hdf5.column_support import (
     assert_reads,
     column_of,
@@ -225,7 +226,7 @@ def test_references_are_refused_and_the_members_beside_them_are_read(tmp_path):
         file["x"] = np.array([(7, file.ref, "a")], [("n", "i4"), ("to", h5py.ref_dtype), ("s", h5py.string_dtype())])
         file["scalar"] = 1
     for name in ("refs", "x", "scalar"):
-        with pytest.raises(UnsupportedArray, match=rf"a\.h5, /{name}: .*fields="):
+        with pytest.raises(bw.DataError, match=rf"a\.h5.*/{name}\b.*fields"):
             (members_of if name == "scalar" else column_of)(tmp_path / "a.h5", name)
     members = members_of(tmp_path / "a.h5")
     assert {name: list(read(column)) for name, column in members.items()} == {"n": [7], "s": ["a"]}

@@ -86,7 +86,7 @@ def test_given_classes_keep_their_order_and_refuse_others(tmp_path):
 
 
 def test_an_empty_folder_keeps_its_class_but_one_of_other_files_is_none(tmp_path):
-    make_images(tmp_path, "a/0.png", "c/0.png", "annotations/0.xml")
+    make_images(tmp_path, "a/0.png", "c/0.png", "annotations/notes.xml")
     (tmp_path / "b").mkdir()
     data = bw.open(tmp_path)
     assert (values(data, "label"), data.fields["label"].classes) == ([0, 2], ("a", "b", "c"))
@@ -103,7 +103,7 @@ def test_images_beside_class_folders_are_refused_unless_labels_are_left_out(tmp_
 def test_the_advice_for_images_and_masks_pairs_them_by_stem(tmp_path):
     make_images(tmp_path, "images/a.jpg", "images/a-1.jpg", "images/b.jpg")
     (tmp_path / "masks").mkdir()
-    for index, name in enumerate(["a.png", "a-1.tif", "b.png"]):
+    for index, name in enumerate(["a.png", "a-1.png", "b.png"]):
         mask = Image.new("P", (2, 2), index + 1)
         mask.putpalette([200, 100, 50] + [90, 80, 70] * 255)
         mask.save(tmp_path / "masks" / name, bits=8)

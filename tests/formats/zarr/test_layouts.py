@@ -11,7 +11,7 @@ import zarr
 
 import batchwell as bw
 from tests.formats.zarr.support import ramp, write, zipped
-from tests.support import assert_same, refused, warned
+from tests.support import assert_same, refused
 
 DEMOS = {f"data/demo_{n}/{name}": ramp(n + 1, 2) * n for n in (0, 2, 10) for name in ("action", "obs/pose")}
 PEOPLE = {"north/scan": ramp(3, 2), "north/age": 30, "south/scan": ramp(4, 2), "south/age": 31, "meta/n": [1, 2]}
@@ -68,7 +68,7 @@ def test_stores_join_or_are_records(tmp_path):
         assert_same(bw.open(source)[:]["x"], np.vstack([ramp(2, 3), ramp(10, 3)]))
     each = bw.open(tmp_path / "*.zarr", records="/", fields=["x", "@max", "@"])
     assert_same(each[:], {"x": [ramp(2, 3), ramp(10, 3)], "@max": np.array([2, 10]), "@": ["part2", "part10"]})
-    with pytest.raises(bw.DataError, match=r"part2.zarr: this store lacks a field.*'@max'"):
+    with pytest.raises(bw.DataError, match=r"part2.zarr: .*'@max'"):
         bw.open(tmp_path / "*.zarr", records="/", fields=["@mux"])
 
 
@@ -78,7 +78,7 @@ def test_consolidated_metadata_hides_nothing(tmp_path, version):
         zarr.consolidate_metadata(write(tmp_path, {"old": ramp(3), "gone": ramp(3)}, version))
     shutil.rmtree(tmp_path / "gone")
     zarr.create_array(tmp_path / "new", data=ramp(3), zarr_format=version)
-    assert_same(bw.open(tmp_path)[:], {"new": ramp(3), "old": ramp(3)})
+    assert_same(bw.open(tmp_path, along=0)[:], {"new": ramp(3), "old": ramp(3)})
 
 
 def test_groups_without_metadata_and_folders_that_lost_theirs(tmp_path):
@@ -86,7 +86,7 @@ def test_groups_without_metadata_and_folders_that_lost_theirs(tmp_path):
         zarr.create_array(tmp_path / "a.zarr" / name, data=ramp(3), zarr_format=2)
     assert list(bw.open(tmp_path / "a.zarr").fields) == ["y", "deep/x"]
     (tmp_path / "a.zarr/y/.zarray").unlink()
-    assert list(warned(tmp_path / "a.zarr", r"/y \(a folder with no metadata\)")[0].fields) == ["x"]
+    assert list(refused(tmp_path / "a.zarr", r"/y \(a folder with no metadata\)")[0].fields) == ["x"]
     (tmp_path / "a.zarr/deep/x/.zarray").unlink()
     with pytest.raises(bw.DataError, match="names start with a dot were copied"):
         bw.open(tmp_path / "a.zarr")
@@ -101,9 +101,8 @@ def test_ome_zarr_gives_its_full_resolution(tmp_path, version):
     full, cells = ramp(3, 2, 8, 8), ramp(3, 8, 8)
     arrays = {"0": full, "1": full[..., ::2, ::2], "labels/cells/s0": cells}
     write(tmp_path, arrays, version, {"": described("tcyx", "0", "1"), "labels/cells": described("tyx", "s0")})
-    data, (whole, same, lower) = warned(tmp_path, "full resolution, with a row for each step along 't'")
-    for one in (data, same):
-        assert_same(one[:], {"image": full, "labels/cells/image": cells})
+    data, whole, lower = bw.open(tmp_path), bw.open(tmp_path, records="/"), bw.open(tmp_path, fields={"image": "/1"})
+    assert_same(data[:], {"image": full, "labels/cells/image": cells})
     assert data.fields["image"].axes == "chw"
     assert_same(whole[0]["image"], full)
     assert_same(lower[:]["image"], arrays["1"])
@@ -112,5 +111,5 @@ def test_ome_zarr_gives_its_full_resolution(tmp_path, version):
 def test_a_sparse_matrix_is_named(tmp_path):
     parts = {"X/data": ramp(5), "X/indices": ramp(5), "X/indptr": ramp(4), "label": ramp(3)}
     write(tmp_path, parts, attributes={"X": {"encoding-type": "csr_matrix", "shape": [3, 9]}})
-    (labels,) = refused(tmp_path, r"sparse matrix 'X'.*csr_matrix\(\(zarr.open")
+    (labels,) = refused(tmp_path, "'X' is a sparse matrix")
     assert list(labels.fields) == ["label"]

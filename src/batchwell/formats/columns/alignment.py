@@ -65,7 +65,12 @@ def with_masks_aligned(columns: Mapping[str, Column], request: Request[Any]) -> 
     aligned = dict(columns)
     for name, column in columns.items():
         # Whoever passes `exif` has said how the masks were drawn.
-        if masks and column.field.kind == "image" and column.decoding and getattr(request.options, "exif", None) is None:
+        if (
+            masks
+            and column.field.kind == "image"
+            and column.decoding
+            and getattr(request.options, "exif", None) is None
+        ):
             aligned[name] = _PhotosWithMasks(column, masks)
     volumes = {name: column for name, column in columns.items() if isinstance(column, ArrayFiles) and column.is_nifti}
     # A volume of labels is a mask, unless `kinds` says otherwise.

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from batchwell.errors import DataError, listing, printable
 from batchwell.formats.layout.names import NodePath, in_natural_order, is_left_by_tools, natural_key, template_of
+from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.trees import Tree
 from batchwell.io.paths import is_folder, open_binary, scan
 
@@ -85,6 +86,11 @@ def _tree_lines(tree: Tree, path: NodePath) -> Iterator[str]:
         yield f"{indent}and {len(names) - len(shown):,} more, up to {names[-1]}"
 
 
-def outline_of_tree(tree: Tree) -> list[str]:
-    """Outline the groups and arrays of a file."""
-    return _bounded(_tree_lines(tree, ()))
+@contextlib.contextmanager
+def outlining(tree: Tree) -> Iterator[None]:
+    """Give any refusal within the block the outline of the groups and arrays of `tree`."""
+    try:
+        yield
+    except Refusal as refusal:
+        refusal.outline = _bounded(_tree_lines(tree, ()))
+        raise

@@ -16,7 +16,7 @@ from batchwell.formats.layout.array_layout import (
     Tables,
 )
 from batchwell.formats.layout.names import parts_of
-from batchwell.formats.layout.outline import outline_of_tree
+from batchwell.formats.layout.outline import outlining
 from batchwell.formats.layout.record_groups import Survey, matching_records
 from batchwell.formats.layout.record_layout import file_as_record, tables_of_records
 from batchwell.formats.layout.refusal import Refusal
@@ -108,11 +108,8 @@ def _tables(reader: TreeReader) -> Tables:
 
 def describe_tree(reader: TreeReader) -> Source:
     """Return the fields and splits that the request asks for, or that the rules find."""
-    try:
+    with outlining(reader.tree):
         tables = {None: file_as_record(reader)} if reader.pattern == WHOLE_FILE else _tables(reader)
-    except Refusal as refusal:
-        refusal.outline = outline_of_tree(reader.tree)
-        raise
     splits = {name: table for name, table in tables.items() if name is not None}
     where = reader.where
     return Source(where, reader.format_name, tables.get(None), splits, skipped=reader.skipped, start=reader.start)

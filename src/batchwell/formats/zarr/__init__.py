@@ -56,6 +56,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
     """Return the store's columns and splits."""
     from batchwell.formats.columns.categories import with_categories_in_order
     from batchwell.formats.layout.absent import without_absent_rows
+    from batchwell.formats.layout.outline import outlining
     from batchwell.formats.zarr.layout import describe_store
     from batchwell.formats.zarr.nodes import ZarrTree
 
@@ -73,5 +74,6 @@ def describe(location: Location, request: Request[Options]) -> Source:
     source = describe_store(tree, request)
     # If the chosen fields are beside the main one, their absent chunks are the fill value.
     if request.fields is None or not tree.has_larger_unread_array():
-        source = without_absent_rows(source, request.options.missing)
+        with outlining(tree):
+            source = without_absent_rows(source, request.options.missing)
     return with_categories_in_order(source, request.options.classes)
