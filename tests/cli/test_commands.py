@@ -117,7 +117,7 @@ def test_markup_and_escapes_in_names_do_nothing(batchwell, tmp_path):
         file[name] = np.full((3, 2), np.nan)
         file[name].attrs["scale_factor"] = "\x1b[2J"
         file.create_dataset("y", data=[0, 0, 0], dtype=h5py.enum_dtype({f"[/]{name}": 0}))
-    hdf5_file(tmp_path / "b.h5", {name: [1], "y": [1, 2]})
+    hdf5_file(tmp_path / "b.h5", {name: [1, 2, 3], "y": [1, 2]})
     outcomes = [
         batchwell(command, path, status=None) for command in ("info", "check") for path in ("a.h5", "b.h5", name)
     ]

@@ -17,7 +17,7 @@ def pasted(line):
 def test_info_starts_with_what_a_sample_is(batchwell, tmp_path):
     image_folder(tmp_path / "pets", ("train",))
     hdf5_file(tmp_path / "a.h5", {"x": noise(10, 4)})
-    hdf5_file(tmp_path / "b.h5", {"r0/x": noise(4), "r1/x": noise(4)})
+    hdf5_file(tmp_path / "b.h5", {"demo0/x": noise(4), "demo1/x": noise(4)})
     for words, sample in [
         (["pets"], "one image file: 'image' is uint8"),
         (["image={label}/{id}.png", "--root", "pets/train"], "one file for each pattern"),

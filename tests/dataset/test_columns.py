@@ -54,7 +54,7 @@ def test_a_batch_over_many_files_is_one_read(tmp_path, calls, storage, options):
 @pytest.mark.parametrize("rows", [slice(1, 3), slice(None, None, -2), [2, 0, 2]])
 def test_subsets_of_many_files_are_one_read(tmp_path, calls, rows):
     in_files(tmp_path, "tiles")
-    data = bw.concat(bw.open(tmp_path / f"{number}.h5").subset(rows) for number in range(len(EDGES) + 1))
+    data = bw.concat(bw.open(tmp_path / f"part{number}.h5").subset(rows) for number in range(len(EDGES) + 1))
     calls.clear()
     assert_same(data[:]["data"], np.concatenate([part[rows] for part in np.split(NATIVE, EDGES)]))
     assert len(calls) == 1
@@ -85,7 +85,7 @@ def test_files_that_are_stored_differently_take_one_read_for_each_kind(tmp_path,
 
 def test_a_damaged_chunk_among_many_files_is_named_by_its_own_file_and_row(tmp_path):
     pattern = in_files(tmp_path, "a chunk a row")
-    with h5py.File(tmp_path / "3.h5", "r+") as file:
+    with h5py.File(tmp_path / "part3.h5", "r+") as file:
         file["data"].id.write_direct_chunk((2, 0, 0, 0), b"not gzip")
     with pytest.raises(bw.DataError, match=r"3\.h5, /data, row 2: the chunk"):
         bw.open(pattern)[:]

@@ -135,7 +135,8 @@ def _numbers_as_names(column: Column, known: set[str]) -> dict[int, str] | None:
     return names if known.issuperset(names.values()) else None
 
 
-def _refuse_other_spellings(name: str, parts: Sequence[Mapping[int, str]], places: Sequence[str]) -> None:
+def refuse_other_spellings(name: str, parts: Sequence[Mapping[int, str]], places: Sequence[str]) -> None:
+    """Refuse a class that an earlier part has only in another case."""
     spellings: dict[str, set[str]] = {}
     for part, where in zip(parts, places, strict=True):
         for class_name in part.values():
@@ -162,7 +163,7 @@ def _with_shared_classes(name: str, columns: Sequence[Column], places: Sequence[
                 "Open each with the same classes=."
             )
         parts[place] = names
-    _refuse_other_spellings(name, parts, places)
+    refuse_other_spellings(name, parts, places)
     classes = tuple(dict.fromkeys(class_name for part in parts for class_name in part.values()))
     label_of = {class_name: label for label, class_name in enumerate(classes)}
     return [

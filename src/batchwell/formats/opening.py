@@ -22,6 +22,7 @@ from batchwell.formats.layout.names import is_image_name, lone_entry, natural_ke
 from batchwell.formats.layout.outline import outline_of_paths
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.siblings import needs_training_schema, training_siblings, with_shared_schema
+from batchwell.formats.layout.signatures import known_file
 from batchwell.formats.layout.words import NOTE_FILE
 from batchwell.formats.naming import Naming
 from batchwell.formats.reaching import Reach
@@ -159,6 +160,11 @@ class _Opening:
         except Refusal as refusal:
             if not refusal.outline and all(isinstance(item, Path) for item in given):
                 refusal.outline = outline_of_paths(list(map(str, given)))
+            raise
+        except DataError as error:
+            # A format may have taken the file for its own by its suffix.
+            if first.path and first.is_file() and (known := known_file(first.path)):
+                raise DataError(f"{first.path}: {known}") from error
             raise
         joined = file_sets.join_sources(sources if is_listed or self.sort else file_sets.in_time_order(sources))
         joined = dataclasses.replace(joined, skipped=[*joined.skipped, *(name for _, rest in inside for name in rest)])

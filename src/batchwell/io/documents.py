@@ -8,6 +8,7 @@ from batchwell.errors import DataError
 
 # Aliases may repeat parts of a document until it has this many values.
 _MOST_VALUES = 1 << 20
+_CHARACTERS_PER_VALUE = 64
 
 
 def load_yaml(text: str | bytes, where: str) -> Any:
@@ -18,7 +19,9 @@ def load_yaml(text: str | bytes, where: str) -> Any:
 
     def expanded_size(node: Any) -> int:
         if id(node) not in sizes:
-            children = [] if isinstance(node, yaml.ScalarNode) else node.value
+            if isinstance(node, yaml.ScalarNode):
+                return 1 + len(node.value) // _CHARACTERS_PER_VALUE
+            children = node.value
             if isinstance(node, yaml.MappingNode):
                 children = [child for pair in children for child in pair]
             sizes[id(node)] = 1 + sum(map(expanded_size, children))

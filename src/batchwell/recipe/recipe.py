@@ -127,11 +127,10 @@ class Recipe:
         dataset = self._chosen(section.data, section.split, section.place)
         if section.join is None:
             return dataset
-        table = section.join.table
-        with blaming(table.place):
-            return dataset.join(
-                self._chosen(table, table.arguments.get("split"), table.place), **section.join.arguments
-            )
+        settings = section.join.table
+        table = self._chosen(settings, settings.arguments.get("split"), settings.place)
+        with blaming(settings.place):
+            return dataset.join(table, **section.join.arguments)
 
     def _like_training(self, section: Section) -> Dataset:
         """Return a section's rows, with the classes and types that the same fields have in train."""

@@ -48,8 +48,8 @@ def test_scales_references_and_tools_nodes_are_skipped_unless_named(path):
 def test_unequal_lengths_offer_each_set_with_the_largest_first(path):
     write(path, {"data/x": X, "data/y": Y, "more/z": ramp(4)})
     main, other, whole = refused(path, "'data/x' has 6")
-    assert_same(main[:], {"x": X, "y": Y})
-    assert_same(other[:], {"z": ramp(4)})
+    assert_same(main[:], {"data/x": X, "data/y": Y})
+    assert_same(other[:], {"more/z": ramp(4)})
     assert len(whole) == 1
     with pytest.raises(bw.DataError, match="differ in length"):
         bw.open(path, fields=["x", "z"])
@@ -105,7 +105,7 @@ def test_compound_arrays_may_be_splits_but_their_members_are_not(path):
 def test_rows_outside_the_splits_are_an_ambiguity(path):
     write(path, {"x": X, "y": Y, "test/x": X[:2], "test/y": Y[:2]})
     found = [(data.splits, len(data)) for data in refused(path)]
-    assert found == [(("test",), 2), ((), 6), ((), 2)]
+    assert found == [(("test",), 2), ((), 6)]
 
 
 def test_an_uneven_split_leaves_the_others_usable(path):
@@ -146,7 +146,7 @@ def test_row_lists_are_validated_one_by_one(path):
 
 def test_choices_keep_the_row_lists(path):
     write(path, {"data/x": X, "data/y": Y, "z": ramp(9, 1), "indices/train": [3, 1], "indices/test": [2]})
-    assert_same(refused(path)[0].split("train")[:], {"x": X[[3, 1]], "y": Y[[3, 1]]})
+    assert_same(refused(path)[0].split("train")[:], {"data/x": X[[3, 1]], "data/y": Y[[3, 1]]})
 
 
 def test_odd_links_and_names_do_no_harm(path):

@@ -101,8 +101,8 @@ def test_nested_numbers_are_offered_at_each_level(path):
 
 
 def test_a_few_numbered_groups_do_not_hide_the_rows(path):
-    assert len(bw.open(write(path, {"x": ramp(9, 4), "fold0/rows": ramp(3), "fold1/rows": ramp(3)}), fields=["x"])) == 9
-    assert len(refused(path)[0]) == 9
+    data = bw.open(write(path, {"x": ramp(9, 4), "fold0/rows": ramp(3), "fold1/rows": ramp(3)}))
+    assert_same(data[:], {"x": ramp(9, 4)})
 
 
 def test_each_array_may_be_a_record(path):

@@ -5,9 +5,9 @@ import contextlib
 import h5py
 import numpy as np
 import pytest
+from h5py import h5t
 
-import batchwell as bwfrom h5py import h5t
-
+import batchwell as bw
 from batchwell.dataset.field import TEXT
 from batchwell.ext import ReadContext
 from batchwell.formats.hdf5.elements import raw_bytes_column

@@ -28,7 +28,7 @@ def test_split_folders_never_become_classes(tmp_path, splits, unlabelled):
 
 def test_affixed_splits_beside_a_stranger_are_refused(tmp_path):
     with pytest.raises(bw.DataError, match="look like splits, but 'figures'"):
-        bw.open(folders(tmp_path, "seg_train/a", "seg_test/a", "figures"))
+        bw.open(folders(tmp_path, "set_train/a", "set_test/a", "figures"))
 
 
 def test_classes_that_only_resemble_splits_stay_classes(tmp_path):

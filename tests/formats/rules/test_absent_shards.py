@@ -29,9 +29,9 @@ def shards(request, tmp_path):
 def test_an_absent_shard_is_an_error_unless_that_is_meant(shards, tmp_path):
     paths = shards((0, 3), (2, 3))
     for source in (tmp_path, tmp_path / "train-*"):
-        with pytest.raises(bw.DataError, match=r"00001-of-00003.*missing='drop'"):
+        with pytest.raises(bw.DataError, match=r"1 of the 3 shards .* number 1.*missing='drop'"):
             bw.open(source)
-        with pytest.warns(bw.LayoutWarning, match="00001-of-00003"):
+        with pytest.warns(bw.LayoutWarning, match="1 of the 3 shards"):
             assert values(bw.open(source, missing="drop"), "x") == [0, 2]
     assert (values(bw.open(paths), "x"), values(bw.open(paths[1]), "x")) == ([0, 2], [2])
 

@@ -60,7 +60,7 @@ def test_a_line_of_a_picture_is_no_sample(saved):
 
 
 @pytest.mark.parametrize(
-    "shapes", [{"image": (64, 48), "label": (64, 48)}, {"volume": (20, 32, 32)}, {"signal": (128,)}], ids=str
+    "shapes", [{"image": (64, 48), "label": (64, 48)}, {"volume": (20, 32, 32)}, {"trace": (128,)}], ids=str
 )
 def test_each_of_several_files_may_be_one_sample(saved, shapes):
     cases = [{name: np.full(shape, number + 1, "f4") for name, shape in shapes.items()} for number in range(3)]

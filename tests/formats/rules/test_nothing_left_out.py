@@ -35,16 +35,20 @@ def test_a_row_for_each_sample_beside_the_splits_is_refused(saved):
 
 
 @pytest.mark.parametrize("count", [12, 300])
-def test_labels_beside_records_are_refused_from_the_cache_too(tmp_path, count):
-    path = write(tmp_path / "a.h5", records(count) | {"labels": ramp(count)})
+def test_labels_beside_records_are_read_or_refused_from_the_cache_too(tmp_path, count):
+    arrays = records(count) | {"labels": ramp(count)}
+    in_order = write(tmp_path / "a.h5", arrays)
+    with_gap = write(tmp_path / "b.h5", {name.replace("demo_0/", "demo_999/"): x for name, x in arrays.items()})
     for _ in range(2):
-        labelled, *_ = refused(path, "/labels")
-        assert labelled[:]["labels"].tolist() == list(range(count))
-    assert len(bw.open(path, fields=["x"])) == count
+        assert bw.open(in_order)[:]["labels"].tolist() == list(range(count))
+        assert list(refused(with_gap, "'/labels' may belong")[0].fields) == ["x"]
 
 
 def test_an_array_that_few_records_hold_is_refused(saved):
-    (data,) = refused(saved(records(20) | {"demo_2/depth": ramp(3)}), "depth")
+    path = saved(records(20) | {"demo_2/depth": ramp(3)})
+    with pytest.raises(bw.DataError, match=r"(?s)'depth'.*fields="):
+        bw.open(path)
+    data = bw.open(path, fields=["x"])
     assert (list(data.fields), len(data)) == (["x"], 20)
 
 

@@ -53,10 +53,10 @@ def test_a_split_opened_by_its_path_is_numbered_as_its_training_sibling(labelled
 
 
 def test_files_named_for_splits_are_splits(labelled, tmp_path):
-    labelled("val", VAL), labelled("train", TRAIN)
+    labelled("test", VAL), labelled("train", TRAIN)
     data = bw.open(tmp_path)
-    assert data.splits == ("train", "val")
-    assert data.split("train").fields["label"] == data.split("val").fields["label"]
+    assert set(data.splits) == {"train", "test"}
+    assert data.split("train").fields["label"] == data.split("test").fields["label"]
 
 
 def test_the_sections_of_a_recipe_are_numbered_as_train(labelled):
@@ -87,9 +87,10 @@ def test_an_integer_that_a_float_would_round_is_an_error():
 def test_splits_of_images_must_decode_alike(tmp_path):
     make_images(tmp_path, "train/a/0.png", "val/a/0.png")
     Image.fromarray(np.full((2, 2), 4000, np.uint16)).save(tmp_path / "val/a/0.png")
-    for source, split in ((tmp_path, "val"), (tmp_path / "val", None)):
-        with pytest.raises(bw.DataError, match="mode="):
-            bw.open(source, split=split)[:]
+    with pytest.raises(bw.DataError, match="mode="):
+        bw.concat([bw.open(tmp_path / "train"), bw.open(tmp_path / "val")])
+    data = bw.open(tmp_path)
+    assert data.split("train").fields["image"] == data.split("val").fields["image"]
 
 
 def test_array_files_named_for_splits_are_splits(saved):

@@ -14,7 +14,7 @@ from batchwell.codecs.decoding import MAX_PIXELS
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import POINT_KINDS, sample_bytes
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.dataset.schema import _refuse_other_spellings
+from batchwell.dataset.schema import refuse_other_spellings
 from batchwell.errors import DataError
 from batchwell.formats.api import Request
 from batchwell.formats.columnar.columns import ArrowText, GroupColumn, ImageBytes, WholeValues
@@ -131,11 +131,14 @@ class Fields:
 
     def _categories(self, name: str, shards: Iterable[Shard]) -> Classes:
         """Return the categories that a column of text has in some shards, in their stored order."""
-        names = []
-        for shard in shards:
-            leaf = self._leaves[shard].get(name)
-            names += shard.categories(leaf) if leaf and leaf.content == "text" and not leaf.shape else []
-        return tuple(filter(None, dict.fromkeys(map(class_name, names))))
+        parts = {
+            shard.name: dict(enumerate(map(class_name, shard.categories(leaf))))
+            for shard in shards
+            if (leaf := self._leaves[shard].get(name)) and leaf.content == "text" and not leaf.shape
+        }
+        if self._request.options.classes is None:
+            refuse_other_spellings(name, list(parts.values()), list(parts))
+        return tuple(filter(None, dict.fromkeys(text for part in parts.values() for text in part.values())))
 
     def _image(
         self, name: str, shards: Sequence[Shard], agreeing: Mapping[str, list[Leaf]], files: FileGroup | None
@@ -160,7 +163,7 @@ class Fields:
         first, name = leaves[0], leaves[0].name
         if self._request.options.classes is None and any(leaf.stored_classes for leaf in leaves):
             parts = [dict(enumerate(leaf.stored_classes or leaf.classes or ())) for leaf in leaves]
-            _refuse_other_spellings(name, parts, [shard.name for shard in shards])
+            refuse_other_spellings(name, parts, [shard.name for shard in shards])
         if as_text and (first.content != "text" or first.shape):
             return _stored_column(shards, [replace(leaf, as_text=True) for leaf in leaves], files)
         if first.content == "text":

@@ -293,10 +293,10 @@ def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
                 raise TypeError(
                     f"The field {name!r} is {summary(column.field)}, which HDF5 cannot hold. Drop it with select()."
                 )
-            how = column.decoding
-            images = how and packed.PackedImages(
-                how.dtype.name, how.convert, how.exif, how.max_pixels, how.convert and how.keeps_all
-            )
+            images = None
+            if how := column.decoding:
+                without_mode = how.convert and how.keeps_all
+                images = packed.PackedImages(how.dtype.name, how.convert, how.exif, how.max_pixels, without_mode)
             key = (name, column.field, images)
             if key not in sources:
                 sources[key] = _PlannedSource(_array_path(name, [source.path for source in sources.values()]), *key)

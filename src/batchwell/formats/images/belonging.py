@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 
 from batchwell.errors import listing
 from batchwell.formats.columns.labels import Classes
-from batchwell.formats.images.layout import AS_IT_LIES, Folder, Layout, is_split, is_wrapper
+from batchwell.formats.images.layout import AS_IT_LIES, UNLABELLED, Folder, Layout, is_split, is_wrapper
 from batchwell.formats.layout import words
-from batchwell.formats.layout.names import template_of, without_split_words
+from batchwell.formats.layout.names import split_affix, template_of, without_split_words
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import has_word
 
@@ -56,21 +56,35 @@ def _file_pattern(name: str, shared: str) -> str:
     return f"{_braced(start)}{{id}}{_braced(end + name[name.rfind('.') :])}"
 
 
+def _with_split_mark(name: str) -> str:
+    """Return a folder's name as a pattern that fits it in every split."""
+    if is_split(name):
+        return "{split}"
+    affix = split_affix(name)
+    return _braced(name).replace(affix[1], "{split}", 1) if affix else _braced(name)
+
+
+def _shared_part(stems: Sequence[str]) -> str:
+    """Return what two stems start with alike, or else end with alike."""
+    start, end = (os.path.commonprefix([stem[::step] for stem in stems])[::step] for step in (1, -1))  # noqa: RUF071 (characters are what is wanted)
+    return start.strip("-_. ") or end.strip("-_. ")
+
+
 def _pairs_refusal(tree: Folder, folder: Folder, first: str, second: str, cause: str) -> Refusal:
     """Refuse files that pair, and offer the patterns of one pair. Its paths start at `folder`."""
-    stems, role = (_stem(first), _stem(second)), "mask" if has_word(second, words.MASK) else "target"
-    shared = os.path.commonprefix(stems).rstrip("-_. ") or os.path.commonprefix([stem[::-1] for stem in stems])[::-1]  # noqa: RUF071 (characters are what is wanted)
-    choices = [_EACH_IMAGE]
-    if shared := shared.strip("-_. "):
-        start = _folder_pattern(tree, folder.prefix)
-        patterns = [
-            start
-            + "".join("{split}/" if is_split(part) else f"{_braced(part)}/" for part in path.split("/")[:-1])
-            + _file_pattern(_name(path), shared)
-            for path in (first, second)
-        ]
-        pairs: dict[str, object] = {"source": {"image": patterns[0], role: patterns[1]}, "root": tree.path}
-        choices.insert(0, (pairs, "a row for each pair"))
+    start, shared = _folder_pattern(tree, folder.prefix), _shared_part([_stem(first), _stem(second)])
+
+    def pattern(path: str) -> str:
+        *folders, name = path.split("/")
+        if not shared:  # each pair has a folder of its own
+            return start.replace("{label}", "{id}") + _braced(path)
+        return start + "".join(f"{_with_split_mark(part)}/" for part in folders) + _file_pattern(name, shared)
+
+    patterns = {"image": pattern(first), "mask" if has_word(second, words.MASK) else "target": pattern(second)}
+    pairs: Choice = {"source": patterns, "root": tree.path}, "a row for each pair"
+    # Images that lie beside a folder have no class.
+    each = UNLABELLED if folder.images and folder.folders else _EACH_IMAGE
+    choices = [pairs, each] if "{id}" in patterns["image"] else [each]
     return Refusal(folder.path, f"{cause} Path patterns, such as {{'mask': '{{id}}_mask.png'}}, pair files.", choices)
 
 
@@ -114,10 +128,10 @@ def _partner_folders(folder: Folder, classes: Classes) -> tuple[str, str] | None
         return inputs[0], annotations[0]
     if without_split_words(names[0]) == without_split_words(names[1]):
         return None
-    second = next(iter(annotations or [name for name in names if has_word(name, words.HALF_OF_PAIR)][-1:]), names[1])
+    second = next(iter(annotations or [name for name in names if has_word(name, words.TARGET)]), names[1])
     first = next(name for name in names if name != second)
     stems = [list(map(_stem, folder.folders[name].files())) for name in (first, second)]
-    has_role = len(names) <= 3 and (annotations or has_word(second, words.HALF_OF_PAIR))
+    has_role = len(names) <= 3 and (annotations or has_word(second, words.TARGET))
     if has_role and [re.findall("[0-9]+", stem)[:1] for stem in stems[0]] == [
         re.findall("[0-9]+", stem)[:1] for stem in stems[1]
     ]:
@@ -133,6 +147,10 @@ def refuse_pairs(tree: Folder, classes: Classes) -> None:
         if files := _partner_files(folder.images):
             cause = f"{files[1]!r} seems to belong to {files[0]!r}, and so do other files to their neighbours."
             raise _pairs_refusal(tree, folder, *files, cause)
+        if folder.images and (name := next((n for n in folder.folders if has_word(n, words.ANNOTATION)), None)):
+            second = next(folder.folders[name].files()).removeprefix(folder.prefix)
+            cause = f"{name!r} seems to belong to the images beside it."
+            raise _pairs_refusal(tree, folder, folder.images[0], second, cause)
         if names := _partner_folders(folder, classes):
             first, second = (next(folder.folders[name].files()).removeprefix(folder.prefix) for name in names)
             cause = f"{names[0]!r} and {names[1]!r} seem to hold the two halves of each sample, not two classes."

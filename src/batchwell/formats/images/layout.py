@@ -20,6 +20,7 @@ _MOST_DEPTH = 64
 _SPLIT_PART = re.compile(r"[-_ ]*[0-9]+$|(?<=[a-z])[-_ ]?[AB]$")
 # To name the format says that the folder is to be read as it lies.
 AS_IT_LIES: dict[str, object] = {"format": "folder"}
+UNLABELLED: Choice = {"fields": ["image", "path"], **AS_IT_LIES}, "every image, without labels"
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ def _groups(folder: Folder, classes: Classes, with_labels: bool) -> list[ClassFo
             f"(first: {next(iter(folder.folders))!r}), so their class is unknown.",
             [
                 ({"source": f"{glob.escape(folder.path)}/*/**/*.*"}, "only the images in the folders"),
-                ({"fields": ["image", "path"], **AS_IT_LIES}, "every image, without labels"),
+                UNLABELLED,
             ],
         )
     filled = [ClassFolder(inner.prefix, name, list(inner.files())) for name, inner in folder.folders.items()]

@@ -184,7 +184,9 @@ def matching_records(where: str, tree: Tree, pattern: str) -> RecordGroups:
             families.append(family)
         elif tree.is_array(tree.find(first)):
             beside += family.paths()
-        elif _contents_of(tree, first) and not is_description(first[-1:]) and first[-1] not in LIST_GROUPS:
+        elif first[-1] not in LIST_GROUPS and not all(
+            is_description(first + path) for path in _contents_of(tree, first)
+        ):
             unread.append(absolute(first))
     return dataclasses.replace(_gathered(tree, families or matched), beside=beside, unread=unread)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -201,5 +202,7 @@ def absent_shards(paths: Sequence[str]) -> str | None:
                 beside = _counted_shards([os.path.join(folder, name) for name, _ in scan(folder)])
                 numbers = numbers | beside.get(start, {}).get(total, set())
         if len(numbers) < total:
-            return f"{total - len(numbers):,} of the {total:,} shards {os.path.basename(start)}* are absent."
+            first = next(number for number in itertools.count(int(total in numbers)) if number not in numbers)
+            count, name = total - len(numbers), os.path.basename(start)
+            return f"{count:,} of the {total:,} shards {name}* are absent, such as number {first}."
     return None

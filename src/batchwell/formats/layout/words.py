@@ -46,8 +46,8 @@ IMAGE_FOLDER = _any_of("images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted")
 # A folder or a file with one of these words holds the inputs of pairs, and with one of the next their annotations.
 INPUT = _any_of("(image|img|input|frame|photo)s?|jpegimages|rgb|leftimg8bit")
 ANNOTATION = _any_of(f"{MASK.pattern}|(label|ann|annotation|target)s?|gtfine|depth")
-# These mark one half of a pair as often as a class, so they count only where the files pair too.
-HALF_OF_PAIR = _any_of("outputs?|[hl][rq]|clean|noisy|sharp|blur(ry|red)?|hazy|before|after|(?-i:^[AB]$)")
+# These mark the target of a pair as often as a class, so they count only where the files pair too.
+TARGET = _any_of("outputs?|h[rq]|clean|clear|sharp|after|(?-i:^B$)")
 NEGATION = _any_of("no|non|not|without")
 # Files of these types may hold labels, and files of the last hold only notes.
 TEXT_FILE = _any_of(r".*\.(txt|csv|tsv|jsonl?|geojson|xml|xlsx?|ods|lst|list|labels|pts)(\.gz)?")
