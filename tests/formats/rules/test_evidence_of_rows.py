@@ -91,7 +91,9 @@ def test_a_latitude_is_no_sample(tmp_path, engine, suffix):
     xarray = pytest.importorskip("xarray")
     pytest.importorskip(engine)
     height, path = ramp(5, 7, dtype="f4"), tmp_path / f"map.{suffix}"
-    grid = xarray.Dataset({"height": (("lat", "lon"), height)}, {"lat": ramp(5), "lon": ramp(7)})
+    grid = xarray.Dataset(
+        {"height": (("lat", "lon"), height), "span": ("time_bounds", [1, 2])}, {"lat": ramp(5), "lon": ramp(7)}
+    )
     grid.to_zarr(path, consolidated=False) if engine == "zarr" else grid.to_netcdf(path, engine=engine)
     assert_same(refused(path, "'lat'")[0][0]["height"], height)
     assert len(bw.open(path, along="lat")) == 5

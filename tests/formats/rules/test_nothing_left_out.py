@@ -118,6 +118,7 @@ def test_a_table_beside_unlabelled_images_is_offered(root):
         "cat/cat_1.jpg cat/cat_2.png dog/dog_1.jpg dog/dog_2.png",
         "n01/images/1.jpg n02/images/1.jpg",
         "1_mask.png 2_mask.png",
+        "cat.jpg cat_grey.jpg bike.jpg",
     ],
 )
 def test_plain_folders_need_no_argument(root, names):

@@ -114,7 +114,7 @@ def _partner_files(names: Sequence[str]) -> tuple[str, str] | None:
         for stem in dict.fromkeys([_stem(name), _LAST_WORD.sub("", _stem(name))])
         if (first := first_of.get(stem, name)) != name
     ]
-    return pairs[0] if 3 * len(pairs) >= len(names) > 0 else None
+    return pairs[0] if 3 * len(pairs) >= len(names) and len(pairs) > 1 else None
 
 
 def _partner_folders(folder: Folder, classes: Classes) -> tuple[str, str] | None:

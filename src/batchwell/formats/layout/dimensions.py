@@ -53,7 +53,8 @@ def row_dimension(where: str, arrays: Collection[ArrayInfo]) -> str | None:
     named = [array for array in arrays if _is_named(array)]
     if not named:
         return None
-    largest = max(named, key=lambda array: (any(map(counts_samples, array.dimensions)), array.size))
+    of_samples = [array for array in named if any(map(SAMPLE_DIMENSION.fullmatch, array.dimensions))]
+    largest = max(of_samples or named, key=lambda array: (array.size, any(map(counts_samples, array.dimensions))))
     first = largest.dimensions[largest.row_axis or 0]
     if len(largest.dimensions) == 1 or not SPACE_DIMENSION.fullmatch(first):
         return first
