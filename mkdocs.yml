@@ -39,6 +39,7 @@ nav:
   - index.md
   - Guides:
       - guides/opening.md
+      - guides/rules.md
       - guides/datasets.md
       - guides/loading.md
       - guides/transforms.md

@@ -21,7 +21,7 @@ os.environ.setdefault("HDF5_PLUGIN_PATH", str(Path(__file__).parent / "no_plugin
 os.environ["BATCHWELL_QUIET"] = "1"
 
 # These come with the extras, or are references that write the tests' files.
-OPTIONAL = "cftime|datasets|google_crc32c|nibabel|numcodecs|pandas|psutil|pyarrow|tables|webdataset|zarr"
+OPTIONAL = "cftime|datasets|google_crc32c|nibabel|numcodecs|pandas|psutil|tables|webdataset|xarray|zarr"
 
 
 @pytest.hookimpl(wrapper=True)

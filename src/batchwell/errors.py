@@ -15,7 +15,7 @@ class DataError(ValueError):
 
 
 class LayoutWarning(UserWarning):
-    """This says that `open` left data out, or that a second reading fits. The arguments that it gives silence it."""
+    """Counts the rows that an argument such as `missing="drop"` left out."""
 
 
 class UnknownField(ValueError):

@@ -129,7 +129,7 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
     what = "the file is empty" if location.is_file() and not location.file().size else "the content is not recognised"
     raise DataError(
         f"{path}: {what}. Batchwell reads HDF5, Zarr, .npy and .npz, Parquet, Arrow, tar shards and images; folders, "
-        "globs, zips and plain tars of any of these; tables, list files, COCO JSON, YOLO and TFDS folders; and path "
+        "globs, zips and plain tars of any of these; tables, list files, COCO, YOLO, VOC and TFDS folders; and path "
         "patterns, such as {'image': '{label}/{id}.png'} with root=. For a file with no header, give the type of "
         "its numbers, as in dtype='uint16'. "
         f"To force a format, pass format= with one of {listing(formats())}."

@@ -132,7 +132,7 @@ def common_arguments() -> dict[str, OpenArgument]:
         "format": OpenArgument(known, f"Override the format that is found: {', '.join(others)} or {last}.", "NAME"),
         "axes": OpenArgument(by_field, "Name a field's axes, as x=hwc. An n marks the axis of rows.", "FIELD=AXES"),
         "kinds": OpenArgument(kinds, "Say that a field is an image or a mask, as y=mask.", "FIELD=KIND"),
-        "sort": OpenArgument(OptionType.of([bool]), "Join several files in natural order, or as given.", None, True),
+        "sort": OpenArgument(OptionType.of([bool]), "Join files in the natural order of their names.", None, True),
         "storage_options": OpenArgument(_STORAGE_OPTIONS, "URLs: settings, as profile=work or as JSON.", "NAME=VALUE"),
         "cache_dir": OpenArgument(OptionType.of([Path]), "URLs: a local folder that keeps what is fetched.", "FOLDER"),
         "cache_size": OpenArgument(OptionType.of([str]), "URLs: the most that is kept there, as 50GB.", "SIZE"),
