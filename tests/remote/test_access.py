@@ -213,7 +213,7 @@ def test_the_command_line_shows_no_secret(root, server, way, capsys, monkeypatch
             with pytest.raises(SystemExit):
                 main()
     printed = "".join(capsys.readouterr())
-    assert "Tree" in printed
+    assert "It holds" in printed
     assert "Each epoch" in printed
     assert SECRET not in printed
 

@@ -33,7 +33,7 @@ _FILES = [
     "released/images/labels.txt",
 ]
 _FOLDERS = [
-    *(f"shards/{name}" for name in ("hf_parquet", "hf_parquet_older", "hf_saved", "webdataset")),
+    *(f"shards/{name}" for name in ("hf_parquet", "hf_parquet_older", "hf_saved", "webdataset/train-*")),
     *(f"zarr/{name}.zarr" for name in ("xarray_v2", "xarray_v3", "zarr_v2", "zarr_v3")),
     *(str(path.relative_to(DATA)) for path in sorted(DATA.glob("tfds/*/*/"))),
     "detection",
@@ -47,7 +47,8 @@ _ARGUMENTS = {
     **{f"zarr/zarr_v{version}.zarr": {"missing": "fill"} for version in (2, 3)},
     "zarr/diffusion_policy.zarr.zip": {"fields": ["data/action", "data/img"]},
     "fuel/pytables_blosc.h5": {"fields": ["Data/X", "Data/ragged", "Data/table/a"]},
-    "patterns": {"root": "released/images", "kinds": {"mask": "mask"}},
+    "released/splits.h5": {"fields": ["/data/x"]},
+    "patterns": {"root": "released/images", "exif": False},
     "released/numpy/plain.npy ": {"dtype": "uint8", "format": "binary"},
 }
 SOURCES = list(dict.fromkeys([*_FILES, *_FOLDERS, *_ARGUMENTS]))
@@ -239,8 +240,8 @@ def test_a_remote_hdf5_file_never_leads_to_another_file(root, server, kind, monk
             file.create_virtual_dataset("x", layout)
     assert bw.open("a.h5", fields=["x"])[:]["x"].tolist() == list(range(10))
     if kind == "link":
-        with pytest.warns(bw.LayoutWarning, match="to another file"):
-            assert list(bw.open("s3://b/a.h5").fields) == ["y"]
+        with pytest.raises(bw.DataError, match="to another file"):
+            bw.open("s3://b/a.h5")
     else:
         with pytest.raises(bw.DataError, match=r"s3://b/a\.h5.*other files"):
             bw.open("s3://b/a.h5", fields=["x"])[:]
