@@ -99,7 +99,7 @@ class _Clock:
 
 
 @dataclass(frozen=True)
-class Packing:
+class CfEncoding:
     """How an array's attributes say that its values are stored, by the CF conventions.
 
     To make one imports nothing. Its first use may import xarray, and raises ValueError if the attributes are unsound.
@@ -113,7 +113,7 @@ class Packing:
     is_boolean: bool = False
 
     @classmethod
-    def of(cls, dtype: DType, attribute: Callable[[str], Any], default_fill: Any = None) -> Packing:
+    def of(cls, dtype: DType, attribute: Callable[[str], Any], default_fill: Any = None) -> CfEncoding:
         """Read the attributes of an array of `dtype`. `attribute(name)` gives one, or None.
 
         `default_fill` marks gaps where there is no `_FillValue`, unless that alone would turn integers into floats.
@@ -181,12 +181,12 @@ class Packing:
         return numbers
 
 
-class _Unpacked(Conversion):
+class _CfDecoded(Conversion):
     """The values that the stored ones stand for."""
 
-    def __init__(self, base: Column, packing: Packing) -> None:
-        super().__init__(base, dataclasses.replace(base.field, dtype=packing.result, classes=None), packing)
-        self._packing = packing
+    def __init__(self, base: Column, encoding: CfEncoding) -> None:
+        super().__init__(base, dataclasses.replace(base.field, dtype=encoding.result, classes=None), encoding)
+        self._encoding = encoding
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         return self.read_region(rows, context, None)
@@ -203,7 +203,7 @@ class _Unpacked(Conversion):
     def _decoded(self, values: Array, rows: Rows, context: ReadContext) -> Array:
         try:
             with context.decoding():
-                return self._packing.apply(values)
+                return self._encoding.apply(values)
         except OverflowError:
             raise DataError(
                 f"{self.locate(int(rows[0]))} or another row of its batch: a time lies outside the years 1678 to 2261, "
@@ -217,15 +217,20 @@ class _Unpacked(Conversion):
         return digest(self.base.fingerprint(), "unpacked")
 
     def cache_key(self) -> str:
-        return digest(super().cache_key(), repr(self._packing))
+        return digest(super().cache_key(), repr(self._encoding))
 
 
-def with_packing(column: Column, where: str, path: str, packing: Packing, unpack: bool | None) -> Column:
+def cf_decoded(column: Column, where: str, path: str, encoding: CfEncoding, unpack: bool | None) -> Column:
     """Return `column`, which is the array at `path`, with its values decoded unless `unpack` is False."""
-    if not (unpack is None or unpack) or packing == Packing(column.field.dtype) or code_names(column) or column.encoded:
+    if (
+        not (unpack is None or unpack)
+        or encoding == CfEncoding(column.field.dtype)
+        or code_names(column)
+        or column.encoded
+    ):
         return column
     try:
-        return _Unpacked(column, packing)
+        return _CfDecoded(column, encoding)
     except ImportError as error:
         raise ImportError(
             f"{where}: the array {path!r} has CF attributes, which xarray decodes. Install it with: pip install "

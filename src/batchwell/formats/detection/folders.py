@@ -25,6 +25,7 @@ from batchwell.formats.layout.names import (
     is_split_name,
     list_folder,
 )
+from batchwell.formats.layout.shards import source_of_splits
 from batchwell.formats.layout.words import SPLIT_STAGES
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import is_folder, listed_once, open_binary, read_small
@@ -237,15 +238,9 @@ def source_of(
     name: str, format_name: str, splits: Collection[str], table_of: Callable[[str], Table], missing: Missing
 ) -> Source:
     """Return the source that has a table for each split. A split at fault does not keep the others shut."""
-    tables, errors = {}, []
-    for split in in_split_order(splits):
-        try:
-            tables[split] = table_of(split)
-        except DataError as error:
-            tables[split] = Table({}, problem=str(error))
-            errors.append(error)
-    if len(errors) == len(splits):
-        raise errors[0]
+    tables = dict(
+        source_of_splits(name, format_name, {split: split for split in in_split_order(splits)}, table_of).splits
+    )
     # CVAT puts the images of a task that has no splits in a subset called "default".
     table = tables.popitem()[1] if len(tables) == 1 and not is_split_name(min(tables)) else None
     return Source(name, format_name, table, tables, dropped=missing.dropped)

@@ -1,4 +1,4 @@
-"""Applies what writers mean by an array beyond its type and shape: text, booleans, axes, images and packing."""
+"""Applies what writers mean by an array beyond its type and shape: text, booleans, axes, images and CF encoding."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from batchwell.dataset.field import TEXT, Field, is_text
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
-from batchwell.formats.columns.cf_decoding import Packing
+from batchwell.formats.columns.cf_decoding import CfEncoding
 from batchwell.formats.hdf5.elements import raw_bytes_column
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, attribute, bytes_of, holds_values, text_of
 from batchwell.formats.layout.names import NodePath, parts_of
@@ -160,10 +160,10 @@ def _default_fill(array: h5py.Dataset, dtype: DType) -> object:
     return dtype.type(fill) if is_netcdf else None
 
 
-def packing_of(array: h5py.Dataset, dtype: DType) -> Packing:
+def cf_encoding_of(array: h5py.Dataset, dtype: DType) -> CfEncoding:
     """Return how an array's attributes say that its values, of `dtype`, are packed."""
     if array.shape and not len(array.attrs):
-        return Packing(dtype)
+        return CfEncoding(dtype)
 
     def own_or_inherited(name: str) -> object:
         value = attribute(array, name)
@@ -173,7 +173,7 @@ def packing_of(array: h5py.Dataset, dtype: DType) -> Packing:
             return attribute(owners[0], name) if owners else None
         return value
 
-    return Packing.of(dtype, own_or_inherited, _default_fill(array, dtype))
+    return CfEncoding.of(dtype, own_or_inherited, _default_fill(array, dtype))
 
 
 def row_scale(array: h5py.Dataset, name: str) -> h5py.Dataset | None:

@@ -14,7 +14,7 @@ from batchwell.dataset.table import Source
 from batchwell.dataset.views import with_field
 from batchwell.errors import DataError
 from batchwell.formats.api import Request, VariableOptions
-from batchwell.formats.columns.cf_decoding import with_packing
+from batchwell.formats.columns.cf_decoding import cf_decoded
 from batchwell.formats.hdf5 import conventions
 from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.columns import array_column, member_columns
@@ -113,8 +113,8 @@ class _Hdf5Reader(TreeReader):
         return [dataclasses.replace(member, dimensions=dimensions) for member in members]
 
     def _decoded(self, column: Column, node: Node) -> Column:
-        packing = conventions.packing_of(node.value, column.field.dtype)
-        return with_packing(column, self.where, absolute(node.path), packing, self.request.options.unpack)
+        encoding = conventions.cf_encoding_of(node.value, column.field.dtype)
+        return cf_decoded(column, self.where, absolute(node.path), encoding, self.request.options.unpack)
 
     def rows_of(self, array: ArrayInfo, name: str) -> Column:
         path, member, axis = array.array_path, array.member, array.row_axis or 0

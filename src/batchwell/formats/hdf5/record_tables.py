@@ -15,9 +15,9 @@ from batchwell.dataset.schema import settled
 from batchwell.dataset.views import RowView, concatenate
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import Request, VariableOptions
-from batchwell.formats.columns.cf_decoding import Packing, with_packing
+from batchwell.formats.columns.cf_decoding import CfEncoding, cf_decoded
 from batchwell.formats.hdf5.categories import with_categories
-from batchwell.formats.hdf5.conventions import packing_of, with_frames, with_images
+from batchwell.formats.hdf5.conventions import cf_encoding_of, with_frames, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, bytes_of, find
 from batchwell.formats.hdf5.record_columns import attribute_column, record_column
 from batchwell.formats.hdf5.record_index import AttributeIndexer, RecordIndexer, pack_json, unpack_json
@@ -118,23 +118,23 @@ def _refusal(
     return DataError(f"{where}: {cause} Leave that out of fields=, or narrow the records with records=.")
 
 
-def _with_packings(where: str, root: h5py.File, column: Column, paths: TextColumn, unpack: bool | None) -> Column:
+def _decoded_records(where: str, root: h5py.File, column: Column, paths: TextColumn, unpack: bool | None) -> Column:
     """Decode each record by its own attributes. Unless that is asked for, a few must show that any has some."""
 
-    def packing_at(row: int) -> Packing:
-        return packing_of(find(root, parts_of(paths.at(row))), column.field.dtype)
+    def encoding_at(row: int) -> CfEncoding:
+        return cf_encoding_of(find(root, parts_of(paths.at(row))), column.field.dtype)
 
     probes = range(0, len(paths), len(paths) // _PROBED_RECORDS + 1)
-    if unpack is False or not (unpack or any(packing_at(row) != Packing(column.field.dtype) for row in probes)):
+    if unpack is False or not (unpack or any(encoding_at(row) != CfEncoding(column.field.dtype) for row in probes)):
         return column
-    packings = map(packing_at, range(len(paths)))
-    runs = [(packing, len(list(same))) for packing, same in itertools.groupby(packings)]
+    encodings = map(encoding_at, range(len(paths)))
+    runs = [(encoding, len(list(same))) for encoding, same in itertools.groupby(encodings)]
     if len(runs) == 1:
-        return with_packing(column, where, paths.at(0), runs[0][0], unpack)
+        return cf_decoded(column, where, paths.at(0), runs[0][0], unpack)
     parts, places, start = [], [], 0
-    for packing, count in runs:
+    for encoding, count in runs:
         own = RowView(column, range(start, start + count), column.field)
-        parts.append(with_packing(own, where, paths.at(start), packing, unpack))
+        parts.append(cf_decoded(own, where, paths.at(start), encoding, unpack))
         places.append(f"{where}, {paths.at(start)}")
         start += count
     name = parts_of(paths.at(0))[-1]
@@ -172,5 +172,5 @@ def indexed_columns(
         first = find(root, parts_of(paths.at(int(indexes[origin].get("model", 0)))))
         column = with_categories(record_column(file, indexes[origin], paths), first)
         column = with_frames(with_images(column, request, name), request, name)
-        columns[name] = _with_packings(file.name, root, column, paths, request.options.unpack)
+        columns[name] = _decoded_records(file.name, root, column, paths, request.options.unpack)
     return columns

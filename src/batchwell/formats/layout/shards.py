@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
@@ -16,6 +16,8 @@ from batchwell.formats.layout.signatures import refuse_versioned_table
 from batchwell.formats.layout.words import HUB_SPLITS
 from batchwell.io.paths import listed_once, scan
 from batchwell.io.store import Unlisted
+
+T = TypeVar("T")
 
 PARQUET_SUFFIXES, ARROW_SUFFIXES = (".parquet", ".parq", ".pq"), (".arrow", ".arrows", ".feather", ".ipc")
 _ARRAY_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".mat", ".nc", ".nc4", ".npy", ".npz")
@@ -154,9 +156,7 @@ def splits_in_folder(folder: str, names: Sequence[str]) -> dict[str, list[str]]:
     return _by_split(names, [os.path.join(folder, name) for name in names])
 
 
-def source_of_splits(
-    name: str, format_name: str, files: dict[str, list[str]], table_of: Callable[[list[str]], Table]
-) -> Source:
+def source_of_splits(name: str, format_name: str, files: Mapping[str, T], table_of: Callable[[T], Table]) -> Source:
     """Return the source whose splits have these files. A split that is at fault does not keep the others shut."""
     splits: dict[str, Table] = {}
     errors: list[DataError] = []

@@ -11,7 +11,7 @@ from batchwell.dataset.table import Source
 from batchwell.dataset.views import with_field
 from batchwell.formats.api import Request, VariableOptions
 from batchwell.formats.columns.arrays import TextOrMember
-from batchwell.formats.columns.cf_decoding import Packing, with_packing
+from batchwell.formats.columns.cf_decoding import CfEncoding, cf_decoded
 from batchwell.formats.layout.array_layout import Tables, array_infos
 from batchwell.formats.layout.dimensions import axes_of
 from batchwell.formats.layout.evidence import ArrayInfo
@@ -70,8 +70,8 @@ class _ZarrReader(TreeReader):
             return with_code_names(column, dict(enumerate(categories)))
         labels = [label for place, label in enumerate(array.dimensions) if place != axis]
         letters = axes_of(tuple(_OME_AXES.get(label, label) if array.image else label for label in labels))
-        packing = Packing.of(column.field.dtype, lambda wanted: self._packing_attribute(path, wanted))
-        column = with_packing(column, self.where, absolute(path), packing, self.request.options.unpack)
+        encoding = CfEncoding.of(column.field.dtype, lambda wanted: self._cf_attribute(path, wanted))
+        column = cf_decoded(column, self.where, absolute(path), encoding, self.request.options.unpack)
         return with_field(column, dataclasses.replace(column.field, axes=letters))
 
     def _categories(self, path: NodePath) -> list[str]:
@@ -82,13 +82,13 @@ class _ZarrReader(TreeReader):
         names = self.tree.below(names, ("values",)) if self.tree.is_group(names) else names
         return list(map(str, names[()].tolist())) if self.tree.is_array(names) and len(names.shape) == 1 else []
 
-    def _packing_attribute(self, path: NodePath, name: str) -> Any:
+    def _cf_attribute(self, path: NodePath, name: str) -> Any:
         array: ZarrArray = self.tree.find(path)
         if name in ("units", "calendar") and name not in array.attrs and array.shape[1:] == (2,) and array.dimensions:
             # The bounds of times have the units of those times.
             times = self.tree.find((*path[:-1], array.dimensions[0]))
             return times.attrs.get(name) if times and times.attrs.get("bounds") == path[-1] else None
-        return array.packing_attribute(name)
+        return array.cf_attribute(name)
 
 
 def describe_store(tree: ZarrTree, request: Request[VariableOptions]) -> Source:

@@ -20,7 +20,7 @@ from batchwell.codecs.chunks import grid_of
 from batchwell.codecs.filters import Codec
 
 FILE_NAMES = ("zarr.json", ".zarray", ".zgroup")
-VLEN_TEXT, VLEN_BYTES = "vlen-utf8", "vlen-bytes"
+VLEN_TEXT = "vlen-utf8"
 _KERNEL_CODECS = {
     "zstd": filters.ZSTD,
     "blosc": filters.BLOSC,

@@ -96,7 +96,7 @@ class ZarrArray:
         column = array_column(self.files, self.name, self.shape, None)
         return np.asarray(read_decoded(column, np.zeros(1, np.int64), ReadContext())[0])
 
-    def packing_attribute(self, name: str) -> Any:
+    def cf_attribute(self, name: str) -> Any:
         """Return an attribute as netCDF would have it. xarray spells `_FillValue` its own way in each version."""
         value = self.attrs.get(name)
         if name == "_FillValue" and self._fill_is_missing and self.image is None:
