@@ -10,9 +10,6 @@ import pytest
 import batchwell as bw
 from tests.formats.images.samples import make_images, png, values
 
-# Damage often makes a header look like a row.
-pytestmark = pytest.mark.filterwarnings("ignore::batchwell.LayoutWarning")
-
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", "150"))
 SEED = int(os.environ.get("BATCHWELL_FUZZ_SEED", "0"))
 
@@ -29,7 +26,7 @@ SAMPLES = {
     "integer tags": (b"id,t\n007,[1; 2]\nb,['3']\n", {"multilabel": "t"}),
     "spaces": (b"2\nOld Young\n007.png -1  1\nb.jpg  1 -1\n", {}),
     "vectors": (b"007.png 1 0 0.5\nb.jpg 0 1 2\n", {}),
-    "list": (b'"007.png","a"\nb.jpg,3\ncat/c.png\n', {}),
+    "list": (b'"007.png","a"\nb.jpg,d\ncat/c.png\n', {}),
     "paths": (b"cat/c\n007\nb\n", {}),
 }
 TOKENS = [bytes([byte]) for byte in b"\0\n\r\t \"',;|.#-/\\[]e09\xff\x81"]

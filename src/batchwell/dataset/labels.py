@@ -9,9 +9,12 @@ from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.blocks import scan
-from batchwell.dataset.column import read_decoded
+from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import is_text, summary
+from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
+from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
+from batchwell.dataset.views import ConcatColumn, unwrap
 from batchwell.errors import unknown
 from batchwell.io.context import ReadContext
 
@@ -39,6 +42,21 @@ def read_labels(table: Table, given: RowLabels, argument: str) -> Array:
         raise ValueError(f"{argument} must be a field's name or hold a value for each of the {len(table):,} rows.")
     width = labels.size // len(labels) if len(labels) else 1
     return labels.reshape(len(labels)) if width == 1 else labels.reshape(len(labels), width)
+
+
+def blank_rows(column: Column) -> Array | None:
+    """Mark the rows of labels in memory in which -1 stands for a blank. Return None if there can be none."""
+    base, selection = unwrap(column)
+    if isinstance(base, LabelsWithBlanks) or (isinstance(base, MemoryColumn) and base.field.classes):
+        marks = (np.asarray(base.values) == -1).reshape(len(base), -1).any(axis=1)
+    elif isinstance(base, ConcatColumn):
+        parts = [(part, blank_rows(part)) for part in base.parts]
+        if all(blanks is None for _, blanks in parts):
+            return None
+        marks = np.concatenate([np.zeros(len(part), bool) if blanks is None else blanks for part, blanks in parts])
+    else:
+        return None
+    return np.take(marks, as_array(selection))
 
 
 def is_multilabel(labels: Array, argument: str) -> bool:

@@ -28,9 +28,8 @@ def content_digest(values: Values | str) -> str:
 class MemoryColumn(Column):
     """This holds an array of rows, or a list of samples: arrays whose shapes vary, or text."""
 
-    def __init__(self, values: Values, field: Field, fingerprint: str | None = None) -> None:
-        """Hold `values`. A `fingerprint` stands for theirs where saved states know the same data in another form."""
-        self.values, self.field, self._fingerprint = values, field, fingerprint
+    def __init__(self, values: Values, field: Field) -> None:
+        self.values, self.field = values, field
 
     def __len__(self) -> int:
         return len(self.values)
@@ -57,14 +56,14 @@ class MemoryColumn(Column):
 
     def fingerprint(self) -> str:
         sampled = self.values[:: max(1, len(self) // SAMPLED_ROWS)]
-        return self._fingerprint or digest(len(self), content_digest(sampled))
+        return digest(len(self), content_digest(sampled))
 
     def cache_key(self) -> str:
         return digest(repr(self.field), content_digest(self.values))
 
 
 class LabelsWithBlanks(MemoryColumn):
-    """This holds labels among which -1 stands for a blank, and is no value to do sums with."""
+    """Numbered labels without classes, among which -1 stands for a blank and is no value to do sums with."""
 
 
 class IndexColumn(ComputedColumn):

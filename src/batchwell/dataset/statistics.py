@@ -12,10 +12,8 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import Field, channel_axis, summary
-from batchwell.dataset.memory import LabelsWithBlanks
+from batchwell.dataset.labels import blank_rows
 from batchwell.dataset.pipeline import Pipeline, Stages
-from batchwell.dataset.rows import as_array
-from batchwell.dataset.views import ConcatColumn, unwrap
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 
@@ -108,21 +106,6 @@ def _in_slabs(column: Column) -> Column:
     return _Slabs(column, lengths, max(1, int(_SLAB_BYTES * lengths.mean() / size) // chunk) * chunk)
 
 
-def _blanks(column: Column) -> Array | None:
-    """Mark the rows in which -1 stands for a blank. Return None if the column cannot have any."""
-    base, selection = unwrap(column)
-    if isinstance(base, LabelsWithBlanks):
-        marks = (np.asarray(base.values) == -1).reshape(len(base), -1).any(axis=1)
-    elif isinstance(base, ConcatColumn):
-        found = [(part, _blanks(part)) for part in base.parts]
-        if all(some is None for _, some in found):
-            return None
-        marks = np.concatenate([np.zeros(len(part), bool) if some is None else some for part, some in found])
-    else:
-        return None
-    return np.take(marks, as_array(selection))
-
-
 def _leaving_out(name: str, field: Field, test: str) -> str:
     """Spell the call that keeps the rows whose every value passes `test`, in which {} stands for the values."""
     values = f"data.select({name!r})[:][{name!r}]"
@@ -133,7 +116,7 @@ def _leaving_out(name: str, field: Field, test: str) -> str:
 
 def _measure(name: str, column: Column, transforms: Stages, skip_nan: bool) -> _Figures:
     """Return each channel's figures. A blank, an infinity, or a NaN that is not to be skipped raises DataError."""
-    blanks = _blanks(column)
+    blanks = blank_rows(column)
     if blanks is not None and blanks.any():
         raise DataError(
             f"{column.locate(int(blanks.argmax()))}: {name!r} is blank, which is read as -1 and is no measurement. "

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array, Rows
 from batchwell._native.hashing import derive_key, digest
-from batchwell.dataset.labels import class_numbers, is_multilabel, read_labels
+from batchwell.dataset.labels import blank_rows, class_numbers, is_multilabel, read_labels
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import WindowColumn
 from batchwell.errors import whole_number
@@ -100,7 +100,7 @@ class _WeightedRuns(Weighted):
 
 
 class Balanced:
-    """This sampler draws with replacement so that every class of `field` is as likely. It skips rows labelled -1.
+    """This sampler draws with replacement so that every class of `field` is as likely. It skips blank labels.
 
     For a multi-hot field, a draw picks a tag and then a row that has it; having no tag counts as one more.
     """
@@ -127,12 +127,19 @@ class Balanced:
             for having in np.column_stack([labels != 0, ~labels.any(axis=1)]).T:
                 weights[having] += 1 / max(1, int(counts[having].sum()))
             return weights
-        numbers = class_numbers(labels, f"Balanced({self._field!r})", whole=True)
-        weights = 1 / np.maximum(np.bincount(numbers, counts), 1)[numbers]
+        column, is_labelled = table.columns[self._field], np.ones(len(labels), bool)
+        if labels.dtype.kind == "f":
+            is_labelled = ~np.isnan(labels)
         # Two classes are often written as -1 and 1.
-        if labels.dtype.kind == "i" and set(np.unique(labels).tolist()) != {-1, 1}:
-            weights[labels == -1] = 0
-        return weights
+        elif labels.dtype.kind == "i" and (
+            set(np.unique(labels).tolist()) != {-1, 1} or column.field.classes or blank_rows(column) is not None
+        ):
+            is_labelled = labels != -1
+        numbers = class_numbers(
+            np.where(is_labelled, labels, labels[is_labelled.argmax()]), f"Balanced({self._field!r})", whole=True
+        )
+        sizes = np.bincount(numbers, counts * is_labelled)
+        return np.where(is_labelled, 1 / np.maximum(sizes, 1)[numbers], 0)
 
 
 # This has, by `id`, the epoch at which any loader last left each sampler. Another epoch was set by the user.

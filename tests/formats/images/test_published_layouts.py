@@ -66,9 +66,9 @@ def test_flags_of_one_and_minus_one(tmp_path):
         open_text(tmp_path, "2\nBald Young\na.png -1  1\nb.png  1  0\n", **options)
 
 
-def test_a_blank_among_labels_that_pandas_made_floats_is_minus_one(tmp_path):
+def test_a_count_of_classes_makes_labels_of_the_floats_that_pandas_wrote(tmp_path):
     make_images(tmp_path, "a.png", "b.png", "c.png")
-    data = open_text(tmp_path, "id,label,weight\na,3.0,1.0\nb,,2.0\nc,0.0,3.0\n")
+    data = open_text(tmp_path, "id,label,weight\na,3.0,1.0\nb,,2.0\nc,0.0,3.0\n", classes=4)
     assert values(data, "label") == [3, -1, 0]
     assert (data.fields["label"].dtype, data.fields["weight"].dtype) == ("int64", "float64")
 
@@ -76,7 +76,7 @@ def test_a_blank_among_labels_that_pandas_made_floats_is_minus_one(tmp_path):
 def test_a_list_of_image_pairs_gives_no_classes(tmp_path):
     make_images(tmp_path, "a.png", "b.png", "masks/a.png", "masks/b.png")
     text = "a.png masks/a.png\nb.png masks/b.png\n"
-    with pytest.raises(bw.DataError, match="names a second image"):
+    with pytest.raises(bw.DataError, match="all name images"):
         open_text(tmp_path, text)
     assert values(open_text(tmp_path, text, kinds={"label": "mask"}), "label") == [2, 3]
     assert values(open_text(tmp_path, text, text="label"), "label") == ["masks/a.png", "masks/b.png"]

@@ -21,7 +21,7 @@ from batchwell.formats.columnar.columns import ArrowText, GroupColumn, ImageByte
 from batchwell.formats.columnar.schema import Leaf, leaves_of
 from batchwell.formats.columnar.shards import FileShard, Shard
 from batchwell.formats.columnar.unify import unified, with_nulls_typed
-from batchwell.formats.columns.class_names import with_classes, with_given_classes
+from batchwell.formats.columns.class_names import with_classes
 from batchwell.formats.columns.images import image_column, images_if_encoded
 from batchwell.formats.columns.labels import Classes, class_name, columns_named
 from batchwell.formats.columns.spans import FileGroup, Utf8
@@ -89,7 +89,7 @@ class Fields:
     """The fields of one source.
 
     Args:
-        request: What the user asked for, with the options `text` and `classes` and those of images.
+        request: What the user asked for, with the option `text` and those of images.
         shards: The shards of all the splits.
         features: What the folder says of the columns, which counts before what the shards say.
         root: The folder within which the paths of images must lead, or None if they may lead anywhere.
@@ -197,11 +197,7 @@ class Fields:
             columns[name] = self._column(shards, leaves, files, name in text)
             if leaves[0].content == "bytes" and not image and name not in text:
                 columns[name] = images_if_encoded(columns[name], request, name)
-        classes = request.options.classes
-        if isinstance(classes, Mapping):
-            # This split may lack a column, or it may not be asked for.
-            classes = {name: given for name, given in classes.items() if name in columns or name not in self._names}
-        return with_given_classes(columns, classes, where)
+        return columns
 
 
 def _disagreement(name: str, shards: Sequence[Shard], leaves: Sequence[Leaf | None]) -> tuple[str, str]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,28 +15,43 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, is_text
 from batchwell.dataset.views import Conversion, with_field
 from batchwell.errors import DataError, listing
-from batchwell.formats.columns.labels import BLANK, LABEL_HEADINGS, Classes, class_indices, column_named, parse_classes
+from batchwell.formats.columns.labels import BLANK, Classes, class_indices, column_named, is_integer, parse_classes
+from batchwell.formats.layout.words import LABEL
 from batchwell.io.context import ReadContext
 
 
+def label_texts(values: Sequence[Any], field: Field) -> list[str]:
+    """Spell the values of a field as the names of classes, with "" for a blank."""
+    classes = () if field.shape else field.classes or ()
+
+    def spelt(value: Any) -> str:
+        if classes and BLANK <= value < len(classes):
+            return "" if value == BLANK else classes[value]
+        if isinstance(value, float):
+            return "" if math.isnan(value) else str(value).removesuffix(".0")
+        return "" if value is None else str(value)
+
+    return list(map(spelt, values))
+
+
 class ClassIndices(Conversion):
-    """This gives the place in `classes` of each name in a column of text, or of one that has classes of its own."""
+    """The place in `classes` of each name or number in a column, which may have classes of its own."""
 
     def __init__(self, base: Column, classes: Classes) -> None:
         super().__init__(base, Field(np.dtype(np.int64), (), classes=classes), classes)
+        self._places = {name: place for place, name in enumerate(classes)} | {"": BLANK}
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values, own = self.base.read_rows(rows, context), self.base.field.classes
-        labels = values if isinstance(values, list) else values.tolist()
-        distinct = list(dict.fromkeys(labels))
-        texts = [own[n] if 0 <= n < len(own) else "" if n == BLANK else str(n) for n in distinct] if own else distinct
+        values = self.base.read_rows(rows, context)
+        texts = values if isinstance(values, list) else label_texts(values.tolist(), self.base.field)
 
         def error(text: str, problem: str) -> DataError:
-            row = int(rows[labels.index(distinct[texts.index(text)])])
-            return DataError(f"{self.locate(row)}: {text[:200]!r} {problem}")
+            return DataError(f"{self.locate(int(rows[texts.index(text)]))}: {text[:200]!r} {problem}")
 
-        places = dict(zip(distinct, class_indices(texts, self.field.classes, error)[0], strict=True))
-        return np.fromiter(map(places.__getitem__, labels), np.int64, len(labels))
+        places = self._places
+        if others := [text for text in dict.fromkeys(texts) if text not in places]:
+            places = places | dict(zip(others, class_indices(others, self.field.classes, error)[0], strict=True))
+        return np.fromiter(map(places.__getitem__, texts), np.int64, len(texts))
 
     def row_bytes(self) -> int:
         return Column.row_bytes(self)
@@ -45,7 +62,10 @@ class ClassIndices(Conversion):
 
 def with_classes(column: Column, classes: Classes) -> Column:
     """Return a column of names or of whole numbers as labels of these classes."""
-    if is_text(column.field) or (column.field.classes and not column.field.shape):
+    field = column.field
+    # Whole numbers are places already, unless the classes are other numbers.
+    are_renumbered = all(map(is_integer, classes)) and classes != parse_classes(len(classes))
+    if not field.shape and (field.dtype.kind not in "iu" or field.classes or are_renumbered):
         return ClassIndices(column, classes)
     return with_field(column, dataclasses.replace(column.field, classes=classes))
 
@@ -58,7 +78,7 @@ def with_given_classes(columns: dict[str, Column], given: object, where: str) ->
     labels = [name for name, one in fields.items() if one.dtype.kind in "iu" or (is_text(one) and not one.shape)]
     if not isinstance(given, Mapping):
         single = [name for name in labels if not fields[name].shape]
-        usual = [name for name in single if name.rpartition("/")[2].lower() in {"cls", *LABEL_HEADINGS}]
+        usual = [name for name in single if LABEL.fullmatch(name.rpartition("/")[2])]
         if len(usual or single) > 1:
             raise ValueError(
                 f"{where}: classes= could be meant for any of {listing(usual or single)}. Say which, as in "

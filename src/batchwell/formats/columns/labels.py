@@ -19,10 +19,9 @@ from batchwell.errors import DataError, listing, unknown
 
 MOST_CLASSES = 1 << 22
 BLANK = -1
-LABEL_HEADINGS = frozenset({"label", "labels", "class", "target", "category"})
 
 # These stand for a blank only among numbers. Among names, NA is a name.
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "<na>", "null", "none"})
+MISSING_MARKS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "<na>", "null", "none"})
 
 Classes: TypeAlias = tuple[str, ...]
 # This makes the error about a label, from its text and the rest of a sentence of which it is the subject.
@@ -32,6 +31,11 @@ LabelError: TypeAlias = Callable[[str, str], Exception]
 def class_name(text: str) -> str:
     """Return one spelling for names that look the same, whatever their spaces and the coding of their accents."""
     return " ".join(unicodedata.normalize("NFC", text).split())
+
+
+def spelling_key(name: str) -> str:
+    """Return what two names share if they differ only in case, in width or in a last full stop."""
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name
 
 
 def parse_classes(given: object) -> Classes:
@@ -59,11 +63,21 @@ def class_indices(texts: list[str], classes: Classes | None, error: LabelError) 
         places = {class_name(name): place for place, name in enumerate(classes)}
     places[""] = BLANK
     if not all(name in places for name in names):
+        _add_spellings(places, names)
         _add_numbers(places, names, len(classes))
     for text, name in zip(texts, names, strict=True):
         if name not in places:
             raise error(text, f"is not one of the {len(classes):,} classes: {listing(classes)}. Add it to classes=.")
     return [places[name] for name in names], classes
+
+
+def _add_spellings(places: dict[str, int], names: list[str]) -> None:
+    """Let "Cat" and "cat." stand for the class "cat", unless another class is as like them, and NA for a blank."""
+    counts = Counter(map(spelling_key, places))
+    by_key = {spelling_key(name): place for name, place in places.items() if counts[spelling_key(name)] == 1}
+    for name in names:
+        if spelling_key(name) in by_key or is_missing(name):
+            places.setdefault(name, by_key.get(spelling_key(name), BLANK))
 
 
 def _add_numbers(places: dict[str, int], names: list[str], count: int) -> None:
@@ -117,10 +131,10 @@ def column_named(name: object, option: str, choices: Collection[str], source: st
     name = str(name) if type(name) is int else name
     if not isinstance(name, str):
         raise TypeError(f"{option} takes the names of columns, not {name!r}.")
-    found = [name] if name in choices else [choice for choice in choices if choice.casefold() == name.casefold()]
-    if len(found) != 1:
+    matches = [name] if name in choices else [choice for choice in choices if choice.casefold() == name.casefold()]
+    if len(matches) != 1:
         raise DataError(f"{source}: {unknown(f'column in {option}=:', name, choices)}")
-    return found[0]
+    return matches[0]
 
 
 def columns_named(names: object, option: str, choices: Collection[str], source: str) -> list[str]:
@@ -139,4 +153,4 @@ def parse_integer(text: str) -> int | None:
 
 def is_missing(text: str) -> bool:
     """Tell whether `text` stands for a blank in a column of numbers."""
-    return text.lower() in _MISSING
+    return text.lower() in MISSING_MARKS

@@ -11,9 +11,18 @@ from batchwell.formats.layout.names import is_image_name, is_split_name, wrapper
 from batchwell.io.paths import is_file, is_folder, open_binary, scan
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
-FILE_COLUMN = "file_name"
 
-_HEAD_BYTES, _GLANCED_ENTRIES = 1 << 16, 256
+_HEAD_BYTES, _GLANCED_ENTRIES, _GLANCED_IMAGES = 1 << 16, 256, 8
+_THING = "image|img|file|photo|picture|pic|frame"
+_PATH_HEADING = re.compile(
+    rf"(?:# ?)?(?:(?:(?:{_THING})s?[-_. ]?){{1,2}}(?:name|id|path)?|(?:rel(?:ative)?|full)?[-_ ]?path|f?name|id)s?",
+    re.IGNORECASE,
+)
+
+
+def is_path_heading(cell: str) -> bool:
+    """Tell whether `cell` is a usual name for a column of images, such as "image_name", "Filename" or "id"."""
+    return _PATH_HEADING.fullmatch(cell.strip()) is not None
 
 
 def split_folders(folder: str) -> list[str]:
@@ -23,21 +32,26 @@ def split_folders(folder: str) -> list[str]:
 
 
 def metadata_in(folder: str) -> list[str]:
-    """Return the paths of the tables that lie directly in `folder`, and name images under `file_name`."""
-    found = []
+    """Return the paths of the tables that lie directly in `folder`, and name images under a usual heading."""
+    tables = []
     for path in filter(is_file, (os.path.join(folder, name) for name in METADATA_NAMES)):
         with open_binary(path) as file:
             head = file.read(_HEAD_BYTES).decode("ascii", "ignore").replace("\0", "")
-        if re.search(rf"{FILE_COLUMN}\b", head) and any(map(is_image_name, re.split(r"[^\w.]", head))):
-            found.append(path)
-    return found
+        cells = [cell.strip() for cell in re.split(r'[\r\n\t,;|"]', head)]
+        images = list(itertools.islice(filter(is_image_name, cells), _GLANCED_IMAGES))
+        # Under any heading but Hugging Face's, only the files show that the table is about this folder.
+        if (images and "file_name" in head) or (
+            any(map(is_path_heading, cells)) and any(is_file(os.path.join(folder, image)) for image in images)
+        ):
+            tables.append(path)
+    return tables
 
 
 def described_folder(folder: str) -> str | None:
     """Return the folder, which is this one or its `data`, that has such a table in itself or in a split's folder."""
     with contextlib.suppress(OSError):
         top = wrapper_in_archive(folder) or folder
-        for one in filter(is_folder, (top, os.path.join(top, "data"))):
-            if any(metadata_in(os.path.join(one, name)) for name in ["", *split_folders(one)]):
-                return one
+        for place in filter(is_folder, (top, os.path.join(top, "data"))):
+            if any(metadata_in(os.path.join(place, name)) for name in ["", *split_folders(place)]):
+                return place
     return None

@@ -2,40 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 
-from batchwell.dataset.doubts import Choice, Doubt
-from batchwell.dataset.table import Source, Table
+from batchwell.dataset.table import Source
 from batchwell.errors import DataError, listing
-from batchwell.formats.api import Request
-from batchwell.formats.columns.labels import LABEL_HEADINGS
-from batchwell.formats.layout.metadata_files import FILE_COLUMN, metadata_in, split_folders
-from batchwell.formats.layout.names import in_natural_order, in_split_order, is_split_name, list_folder
-from batchwell.formats.tables.cells import CellTable
+from batchwell.formats.api import Location, Request
+from batchwell.formats.layout.metadata_files import is_path_heading, metadata_in, split_folders
+from batchwell.formats.layout.names import in_natural_order, in_split_order, is_image_name, is_split_name, list_folder
+from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.tables.finder import ImageFinder
-from batchwell.formats.tables.json_lines import read_objects
-from batchwell.formats.tables.plain import labels_or_text, read_plain
-from batchwell.formats.tables.source import ListOptions, describe_cells, with_choices
-from batchwell.formats.tables.text_file import TextFile, read_rows
-from batchwell.formats.tables.typed import typed_cells
+from batchwell.formats.tables.options import TextOptions
+from batchwell.formats.tables.part import Part
+from batchwell.formats.tables.reading import PlacedPart, describe_parts, read_part
+from batchwell.formats.tables.roles import has_label_heading
 from batchwell.io.urls import as_path
 
-_AS_FOLDER: Choice = {"format": "folder"}, "every image, without the metadata"
+_FILE_COLUMN = "file_name"
 _MOST_DEPTH = 64
-
-
-class _Part(NamedTuple):
-    """A part has the values of one table by column, with the files named from the top, and where each row lies."""
-
-    columns: dict[str, Sequence[Any]]
-    lines: list[str]
 
 
 def _images(root: str, prefix: str) -> Iterator[str]:
@@ -45,105 +34,94 @@ def _images(root: str, prefix: str) -> Iterator[str]:
         yield from _images(root, f"{prefix}{name}/")
 
 
-def _read_part(root: str, prefix: str, options: ListOptions) -> _Part:
-    """Return the table in a folder. One that has none, as that of unlabelled test images, gives just their names."""
-    paths = metadata_in(os.path.join(root, prefix))
-    if not paths:
-        names = list(_images(root, prefix))
-        return _Part({FILE_COLUMN: names}, names)
+def _read_table(root: str, prefix: str, options: TextOptions) -> Part | None:
+    folder = os.path.join(root, prefix)
+    paths = metadata_in(folder)
     if len(paths) > 1:
-        raise DataError(
-            f"{paths[0]}: {os.path.basename(paths[1])} lies beside it. Keep one, or open it by its own path."
-        )
-    file = TextFile(as_path(paths[0]), options.encoding, options.separator)
-    columns: dict[str, Sequence[Any]]
-    lines: Sequence[int | str]
-    if paths[0].endswith(".jsonl"):
-        objects, lines = read_objects(file)
-        columns = dict(objects)
-    else:
-        with contextlib.closing(read_rows(file, separator := file.separator())) as rows:
-            table = read_plain(rows, paths[0], separator, options.header)
-        columns = {name: cells.values for name, cells in table.columns.items() if name}
-        lines = next(iter(table.columns.values())).lines
-    for name in filter(_names_files, columns):
-        given = (str(one or "").replace("\\", "/") for one in columns[name])
-        columns[name] = [posixpath.normpath(posixpath.join(prefix, one)) if one else "" for one in given]
-    return _Part(columns, [f"{prefix}{os.path.basename(paths[0])}, line {line}" for line in lines])
+        raise DataError(f"{paths[0]}: {os.path.basename(paths[1])} lies beside it. Keep one, or open it by its path.")
+    return read_part(Location(as_path(paths[0])), ImageFinder(folder, is_confined=True), options) if paths else None
 
 
-def _names_files(column: str) -> bool:
-    return column == FILE_COLUMN or column.endswith(f"_{FILE_COLUMN}")
+def _path_column(part: Part) -> str:
+    """Return the column of the images, which Hugging Face calls `file_name`."""
+    names = [name for name in part.columns if is_path_heading(name) or name.endswith(_FILE_COLUMN)]
+    names = [name for name in names if is_image_name(str(part.columns[name][0]))] or names
+    if not names:
+        raise DataError(f"{part.name}: there is no column {_FILE_COLUMN!r}, but {listing(part.columns)}. Add one.")
+    return _FILE_COLUMN if _FILE_COLUMN in names else names[0]
 
 
-def _class_folders(paths: Sequence[str]) -> list[str]:
-    """Return the name of the folder that each image lies in, within its split."""
-    folders = ([part for part in path.split("/")[:-1] if not is_split_name(part)] for path in paths)
-    return [own[-1] if own else "" for own in folders]
+def _from_top(part: Part, prefix: str, main: str) -> Part:
+    """Name a part's files from the top folder. A column such as `mask_file_name` becomes `mask`."""
+    columns = {}
+    for name, cells in part.columns.items():
+        if name == main or (name.endswith(f"_{_FILE_COLUMN}") and not cells.null_count):
+            names = (str(cell or "").replace("\\", "/") for cell in cells.to_pylist())
+            cells = pa.array([name and posixpath.normpath(posixpath.join(prefix, name)) for name in names], pa.string())
+            short = name.removesuffix(f"_{_FILE_COLUMN}")
+            name = name if name == main or short in ("image", *part.columns) else short
+        columns[name] = cells
+    return dataclasses.replace(part, columns=columns)
 
 
-def _joined(root: str, parts: Sequence[_Part]) -> tuple[dict[str, list[Any]], str]:
-    """Return the parts' columns end to end, with blanks where a part lacks one, and the column of the images."""
-    names = list(dict.fromkeys(name for part in parts for name in part.columns))
-    main = next(filter(_names_files, [name for name in names if name == FILE_COLUMN] or names), None)
-    if main is None:
-        raise DataError(f"{root}: the metadata has no column {FILE_COLUMN!r}, but {listing(names)}. Add one.")
-    return {
-        name: [one for part in parts for one in part.columns.get(name) or [None] * len(part.lines)] for name in names
-    }, main
+def _by_split(part: Part, main: str) -> Iterator[tuple[str | None, Part]]:
+    """Divide a part whose images all lie in the folders of splits. A split has no column that it leaves blank."""
+    tops = np.array([path.partition("/")[0] if "/" in path else "" for path in part.columns[main].to_pylist()])
+    if not all(map(is_split_name, splits := set(tops.tolist()))):
+        yield None, part
+        return
+    for split in in_split_order(splits):
+        rows = part.take(np.flatnonzero(tops == split))
+        filled = {name: cells for name, cells in rows.columns.items() if cells.null_count < len(cells)}
+        yield split, dataclasses.replace(rows, columns=filled)
 
 
-def _without_absent(table: Table, blank: Sequence[str]) -> Table:
-    return table.with_columns({name: column for name, column in table.columns.items() if name not in blank})
+def _class_folder(path: str) -> str | None:
+    return next((name for name in reversed(path.split("/")[:-1]) if not is_split_name(name)), None)
 
 
-def _describe(root: str, request: Request[ListOptions]) -> Source:
-    prefixes = [""] if metadata_in(root) else [f"{name}/" for name in in_split_order(split_folders(root))]
-    columns, main = _joined(root, parts := [_read_part(root, prefix, request.options) for prefix in prefixes])
-    paths = [path or "" for path in columns[main]]
-    folders = _class_folders(paths)
-    if LABEL_HEADINGS.isdisjoint(map(str.lower, columns)) and len(set(folders) - {""}) > 1:
-        columns["label"] = folders
-    # Further columns of files, such as `mask_file_name`, are images too.
-    others = {name: name.removesuffix(f"_{FILE_COLUMN}") for name in filter(_names_files, columns) if name != main}
-    others = {name: short for name, short in others.items() if all(columns[name]) and short not in ("image", *columns)}
-    lines = [line for part in parts for line in part.lines]
-    cells = {
-        others.get(name, name): typed_cells(root, others.get(name, name), own, lines, "file")
-        for name, own in columns.items()
-    }
-    text = request.options.text
-    if "path" not in cells:
-        cells["path"] = dataclasses.replace(cells[main], name="path")
-        text = ["path", *([text] if isinstance(text, str) else text or ())]
-    kinds = dict.fromkeys(others.values(), "image") | dict(request.kinds)
-    request = dataclasses.replace(request.with_options(path_column=main, text=text), kinds=kinds)
+def describe_folder(name: str, root: str, request: Request[TextOptions]) -> Source:
+    """Return the images that the metadata in `root` lists, in its order and with its columns."""
+    options = request.options
+    options.refuse(("root", "path_column"), "a folder with metadata")
+    prefixes = [""] if metadata_in(root) else [f"{split}/" for split in in_split_order(split_folders(root))]
+    tables = {prefix: _read_table(root, prefix, options) for prefix in prefixes}
+    first = next(table for table in tables.values() if table is not None)
+    main, images = _path_column(first), {prefix: list(_images(root, prefix)) for prefix in prefixes}
+    parts = []
+    for prefix, table in tables.items():
+        if table is not None:
+            renamed = {main if column == _path_column(table) else column: c for column, c in table.columns.items()}
+            parts.append(_from_top(dataclasses.replace(table, columns=renamed), prefix, main))
+        elif images[prefix]:
+            # A split without a table, as that of unlabelled test images, has just its images.
+            parts.append(Part(os.path.join(root, prefix), {main: pa.array(images[prefix])}, "image {}".format, "text"))
+    files = [column for column in parts[0].columns if f"{column}_{_FILE_COLUMN}" in first.columns]
     finder = ImageFinder(root, is_confined=True)
-    source = describe_cells(CellTable(root, cells), finder, request, "table", labels_or_text)
-    listed = {finder.path_of(path) for path in paths}
-    if unlisted := [path for prefix in prefixes for path in _images(root, prefix) if path not in listed]:
-        cause = f"{len(unlisted):,} images are not in the metadata, and are left out (first: {unlisted[0]!r})."
-        doubt = Doubt(cause, [({"format": "table"}, "only those that it lists, as now"), _AS_FOLDER], left_out=True)
-        source = dataclasses.replace(source, doubts=(*source.doubts, doubt))
-    tops = np.array([path.partition("/")[0] if "/" in path else "" for path in paths])
-    if source.table is None or not all(map(is_split_name, names := set(tops.tolist()))):
-        return source
-    splits = {}
-    for split in in_split_order(names):
-        rows = np.flatnonzero(tops == split)
-        blank = [name for name, own in columns.items() if all(own[row] in (None, "") for row in rows.tolist())]
-        splits[split] = _without_absent(source.table.take(rows), blank)
-    return dataclasses.replace(source, table=None, splits=splits)
+    named = [cell for part in parts for column in (main, *files) for cell in part.columns.get(column, [])]
+    listed = {file for cell in named for file in finder.matches(str(cell))}
+    unlisted = [path for paths in images.values() for path in paths if path not in listed]
+    left_out = f"{len(unlisted):,} images are not in the metadata (first: {listing(unlisted[:1])})."
+    if unlisted and options.missing != "drop" and not request.format_given:
+        choices: list[Choice] = [
+            ({"missing": "drop"}, "only those that it lists"),
+            ({"format": "folder"}, "no metadata"),
+        ]
+        raise Refusal(name, left_out, choices)
 
-
-def describe_folder(root: str, request: Request[ListOptions]) -> Source:
-    """Return the images that a folder's metadata lists, in its order and with its columns."""
-    for name in ("root", "path_column"):
-        if getattr(request.options, name) is not None:
-            raise TypeError(
-                f"{name}= has no meaning for a folder with metadata. Leave it out, or open the table itself."
-            )
-    try:
-        return _describe(root, request)
-    except DataError as error:
-        raise (error if getattr(error, "choices", None) else with_choices(error, [_AS_FOLDER])) from None
+    folders = [list(map(_class_folder, part.columns[main].to_pylist())) for part in parts]
+    has_labels = any(has_label_heading(column) for part in parts for column in part.columns)
+    has_class_folders = not has_labels and len({folder for some in folders for folder in some} - {None}) > 1
+    adds_path = "path" not in first.columns and main != "image"
+    placed = []
+    for part, labels in zip(parts, folders, strict=True):
+        added = {"label": pa.array(labels, pa.string())} if has_class_folders and any(labels) else {}
+        added |= {"path": part.columns[main]} if adds_path else {}
+        part = dataclasses.replace(part, columns=part.columns | added, incidental=part.incidental | set(added))
+        placed += [PlacedPart(rows, split, finder) for split, rows in _by_split(part, main)]
+    kinds = dict.fromkeys(files, "image") | dict(request.kinds)
+    source = describe_parts(
+        name, placed, dataclasses.replace(request.with_options(path_column=main), kinds=kinds), "table"
+    )
+    has_dropped = unlisted and options.missing == "drop"
+    return dataclasses.replace(source, dropped=[*source.dropped, left_out]) if has_dropped else source

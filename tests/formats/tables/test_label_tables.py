@@ -38,21 +38,22 @@ def test_the_recorded_table_gives_the_recorded_values():
 @pytest.mark.parametrize(
     ("cells", "options", "expected"),
     [
-        (["10", "2", ""], {}, ([10, 2, -1], None)),
+        (["10", "2", ""], {}, ([10.0, 2.0, np.nan], None)),
         (["-9223372036854775808", "+1"], {}, ([-(2**63), 1], None)),
         (["1e3", "inf"], {}, ([1000, np.inf], None)),
-        (["", ""], {}, ([-1, -1], None)),
+        (["", ""], {}, ([np.nan, np.nan], None)),
         (["b", "NA", "None"], {}, ([2, 0, 1], ("NA", "None", "b"))),
-        (["nan", "NA"], {}, ([1, 0], ("NA", "nan"))),
+        (["nan", "NA"], {}, ([np.nan, np.nan], None)),
         (["007", "7", "1e3"], {}, ([0, 2, 1], ("007", "1e3", "7"))),
-        (["1", "2", "other"], {}, ([0, 1, 2], ("1", "2", "other"))),
-        (["TRUE", "true", ""], {}, ([1, 1, -1], ("False", "True"))),
+        (["1", "2", "other"], {"classes": ["1", "2", "other"]}, ([0, 1, 2], ("1", "2", "other"))),
+        (["TRUE", "false"], {}, ([True, False], None)),
+        (["Cat", "cat.", "N/A"], {"classes": ["dog", "cat"]}, ([1, 1, -1], ("dog", "cat"))),
         (["007", " NA", ""], {"text": ["x"]}, (["007", "NA", ""], None)),
         (["cat", "", "dog"], {"classes": ["dog", "emu", "cat"]}, ([2, -1, 0], ("dog", "emu", "cat"))),
         (["1", "0", "-1"], {"classes": ["cat", "dog"]}, ([1, 0, -1], ("cat", "dog"))),
         (["9", "3"], {"classes": {"x": np.array([3, 9])}}, ([1, 0], ("3", "9"))),
         (["02", "0.0", "NA"], {"classes": 3}, ([2, 0, -1], ("0", "1", "2"))),
-        (["3 0", "", "3.0"], {"multilabel": "x"}, ([[1, 0, 0, 1], [0, 0, 0, 0], [0, 0, 0, 1]], None)),
+        (["3 0", "", "3.0"], {"multilabel": "x"}, ([[1, 0, 0, 1], [0, 0, 0, 0], [0, 0, 0, 1]], tuple("0123"))),
         (["1"], {"multilabel": "X", "classes": 3}, ([[0, 1, 0]], ("0", "1", "2"))),
         (["No Finding", "a|b"], {"multilabel": "x"}, ([[1, 0, 0], [0, 1, 1]], ("No Finding", "a", "b"))),
         (["No Finding"], {"multilabel": "x", "classes": ["a", "No Finding"]}, ([[0, 1]], ("a", "No Finding"))),
@@ -61,7 +62,7 @@ def test_the_recorded_table_gives_the_recorded_values():
     ],
 )
 def test_label_rules(folder, cells, options, expected):
-    assert labelled(folder, *cells, **options) == expected
+    np.testing.assert_equal(labelled(folder, *cells, **options), expected)
 
 
 @pytest.mark.parametrize("cells", [["0.5", "-1", ""], ["1", "-1", "n/a"]])
@@ -76,7 +77,7 @@ def test_a_blank_is_nan_where_minus_one_could_be_a_value(folder, cells):
         (["cat", "0"], {"classes": ["cat"]}, bw.DataError, "line 3: '0'"),
         (["1", "3"], {"classes": 3}, bw.DataError, "line 3: '3'"),
         (["a", "a b"], {"multilabel": "x", "classes": ["a"]}, bw.DataError, "line 3: .* has the tag 'b'"),
-        (["1 99999999999"], {"multilabel": "x"}, bw.DataError, "line 2: .*'99999999999'.*classes="),
+        (["1", "2", "other"], {}, bw.DataError, "line 4: 'other' in 'x' is not a number"),
         (["", ""], {"multilabel": "x"}, bw.DataError, "no tags"),
         (["1", "2"], {"multilabel": {"y": ["x"]}}, bw.DataError, "line 3: '2' in 'x' is neither 0 nor 1"),
         (["1"], {"multilabel": {"id": ["x"]}}, ValueError, "already a field 'id'"),
@@ -87,7 +88,7 @@ def test_a_blank_is_nan_where_minus_one_could_be_a_value(folder, cells):
         (["1"], {"classes": ["a", "a"]}, ValueError, "repeated"),
         (["1"], {"classes": 10**12}, ValueError, "from 1 to"),
         (["1"], {"fields": ["y"]}, ValueError, "'image', 'id', 'x'"),
-        (["1"], {"decimal": ";"}, ValueError, "decimal must be"),
+        (["1"], {"decimal": ";"}, ValueError, "Unknown decimal"),
         (["1"], {"multi_label": "x"}, TypeError, "Did you mean 'multilabel'"),
         (["a", ""], {"split_column": "x"}, bw.DataError, "line 3: a blank cell in 'x' names no split"),
     ],
@@ -107,7 +108,7 @@ def test_bare_classes_go_to_the_one_column_that_they_fit(folder):
     table = "id,fold,kind,colour\na,0,cat,red\n"
     assert values(open_text(folder, table, classes=["dog", "cat"], text="colour"), "kind") == [1]
     assert open_text(folder, table, classes=5).fields["fold"].classes == tuple("01234")
-    with pytest.raises(bw.DataError, match=r"classes=\{'fold': \.\.\.\}"):
+    with pytest.raises(bw.DataError, match=r"classes=\{'kind': "):
         open_text(folder, table, classes=["dog", "cat"])
     assert list(open_text(folder, "id\na\n", classes=["dog", "cat"]).fields) == ["image", "id"]
 
@@ -134,7 +135,7 @@ def test_a_path_column_called_image_becomes_path_and_rows_may_repeat(folder):
 
 def test_two_columns_of_files_need_a_choice_or_a_kind(folder):
     table = "left,right\na.png,b.png\n"
-    with pytest.raises(bw.DataError, match="path_column='left' or path_column='right'"):
+    with pytest.raises(bw.DataError, match="'left', 'right' all name images"):
         open_text(folder, table)
     assert values(open_text(folder, table, path_column="right"), "image") == [1]
     data = open_text(folder, table, kinds={"right": "mask"})
@@ -142,8 +143,7 @@ def test_two_columns_of_files_need_a_choice_or_a_kind(folder):
 
 
 def test_integer_labels_are_not_taken_for_the_images(tmp_path):
-    with pytest.raises(bw.DataError, match="'gone', line 2"):
-        open_text(make_images(tmp_path, "0.png"), "id,x\ngone,0\n")
+    assert list(open_text(make_images(tmp_path, "0.png"), "id,x\ngone,0\n").fields) == ["id", "x"]
 
 
 def test_missing_images_are_counted_with_examples(folder):
@@ -151,15 +151,15 @@ def test_missing_images_are_counted_with_examples(folder):
     (folder / "link.png").symlink_to(folder / "nowhere")
     with pytest.raises(bw.DataError) as caught:
         open_text(folder, "id,x\na,1\n\nfolder.png,1\nlink,1\nno/b,1\nz,1\n")
-    assert str(caught.value) == (
-        f"{folder / 'labels.csv'}: 4 of 5 images are missing under {folder} (first: 'folder.png', line 4; 'link', "
-        "line 5; 'no/b', line 6). Pass root= if they are elsewhere, or remove their rows."
-    )
+    assert "4 of 5 images are missing" in str(caught.value)
+    assert "(first: 'folder.png', line 4; 'link', line 5; 'no/b', line 6)" in str(caught.value)
+    with pytest.warns(bw.LayoutWarning, match="4 rows"):
+        assert values(bw.open(folder / "labels.csv", missing="drop"), "image") == [0]
 
 
 def test_the_root_that_the_error_suggests_works_in_any_spelling(tmp_path, monkeypatch):
     make_images(tmp_path, "pictures/train/a.png")
-    with pytest.raises(bw.DataError, match=re.escape(f"pass root={str(tmp_path / 'pictures/train')!r}")):
+    with pytest.raises(bw.DataError, match=re.escape(f"root={str(tmp_path / 'pictures/train')!r}")):
         open_text(tmp_path, "id,x\na,1\n")
     beside = bw.open(tmp_path / "labels.csv", root="pictures/train/")
     monkeypatch.chdir(tmp_path / "pictures")
@@ -172,10 +172,10 @@ def test_the_root_that_the_error_suggests_works_in_any_spelling(tmp_path, monkey
 
 def test_names_that_fit_several_files_or_have_lost_their_zeros(folder):
     make_images(folder, "a.jpg", "007.png", "b.txt")
-    with pytest.raises(bw.DataError, match=r"1 of 2 names are ambiguous.*line 3.*'a.jpg', 'a.png'"):
+    with pytest.raises(bw.DataError, match=r"line 3: 'a' could be any of 'a.jpg', 'a.png'"):
         open_text(folder, "id\nb\na\n")
-    with pytest.raises(bw.DataError, match=r"There is '007'.*leading zeros"):
-        open_text(folder, "id\n7\n")
+    with pytest.raises(bw.DataError, match="leading zeros"):
+        open_text(folder, "image_id\n7\n")
 
 
 def test_accents_match_however_they_are_coded(tmp_path):
@@ -207,7 +207,7 @@ def test_every_public_table_that_names_images_opens(tmp_path, path):
         rows = list(csv.reader(file)) if path.suffix == ".csv" else [None, *map(str.split, file)]
     header, rows = rows[0], rows[1:]
     if rows[0][0].isdigit():
-        with pytest.raises(bw.DataError, match="missing"):
+        with pytest.raises(bw.DataError, match="names images"):
             bw.open(path, root=tmp_path)
         return
     for row in rows:

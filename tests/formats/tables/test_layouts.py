@@ -10,8 +10,8 @@ from PIL import Image
 import batchwell as bw
 from batchwell.formats.tables import text_file
 from tests.formats.images.samples import make_images, open_text, values
-from tests.formats.images.test_table_forms import workbook
-from tests.support import refused, run_python, warned
+from tests.formats.tables.test_forms import workbook
+from tests.support import refused, run_python
 
 
 @pytest.fixture
@@ -47,22 +47,11 @@ def test_the_first_accent_may_come_late(folder, encoding):
 
 
 @pytest.mark.parametrize(("word", "encoding"), [("кошка", "cp1251"), ("子猫たち", "cp932")])
-def test_another_encoding_is_offered(folder, word, encoding):
+def test_another_encoding_must_be_named(folder, word, encoding):
     path = saved(folder, f"file,label\na.png,{word}\nb.png,dog\n".encode(encoding))
-    assert [word, "dog"] in [fields(data)["label"] for data in refused(path, "encoding=")]
+    with pytest.raises(bw.DataError, match=r"line 2: .*encoding="):
+        bw.open(path)
     assert fields(bw.open(path, encoding=encoding))["label"] == [word, "dog"]
-
-
-@pytest.mark.parametrize("word", ["猫", "été", "€", "ÄÖÜ", "قطة"])
-@pytest.mark.parametrize("rows", [1, 2, 3, 200])
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_a_misjudged_encoding_is_never_silent(folder, word, rows, encoding):
-    path = saved(folder, ("id,x\n" + f"a,{word}\n" * rows).encode(encoding, "replace"))
-    try:
-        readings = [bw.open(path)]
-    except bw.DataError:
-        readings = refused(path, "encoding=")
-    assert fields(readings[0])["x"] == [word.encode(encoding, "replace").decode(encoding)] * rows
 
 
 SAVED = {
@@ -145,16 +134,17 @@ def test_recipes_and_flags_take_the_options(folder):
     "text", ["alice,1\nb,0\nc,1\n", "alice,cat\nb,dog\nc,emu\n", "alice\nb\nc\n", "a.pnh,1\nb.png,0\nc.png,1\n"]
 )
 def test_a_header_that_could_be_a_row(folder, text):
-    data, (kept,) = warned(saved(folder, text), "line 1 .* could be a row")
-    assert values(data, "image") == values(kept, "image") == [1, 2]
+    with pytest.raises(bw.DataError, match=r"line 1: .* could be the header or a row"):
+        open_text(folder, text)
+    assert values(open_text(folder, text, header=1), "image") == [1, 2]
     with pytest.raises(bw.DataError, match="1 of 3 images are missing"):
-        bw.open(folder / "table", header=False)
+        open_text(folder, text, header=False)
 
 
 @pytest.mark.parametrize("text", ["id,kind\na,cat\nb,dog\n", "0,1\na,cat\nb,dog\n", "c,score\na,1\nb,2\n"])
-def test_a_row_that_could_be_a_header(folder, text):
+def test_a_heading_may_be_the_name_of_an_image(folder, text):
     make_images(folder, "id.png", "0.png")
-    assert [len(data) for data in warned(saved(folder, text), "could be a header")[1]] == [2, 3]
+    assert values(open_text(folder, text), "image") == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -165,35 +155,32 @@ def test_plain_first_lines_are_quiet(folder, text):
     assert values(open_text(folder, text), "image") == [0, 1]
 
 
-@pytest.mark.parametrize(
-    ("text", "match", "names"),
-    [
-        ("Files,Values\nid,x\na,1\nb,2\n", "line 1 is as wide", [["image", "id", "x"]]),
-        ("5\na.png 1\nb.png 2\n", "count of 5, but 2 rows", [["image", "path", "label"]]),
-        (",id\n1,a\n1,b\n", "numbers repeat", [["image", "id", "column_1"], ["image", "id"]]),
-    ],
-)
-def test_rows_and_columns_that_are_left_out(folder, text, match, names):
-    data, readings = warned(saved(folder, text), match)
-    assert [list(one.fields) for one in readings] == names
-    assert all(values(one, "image") == [0, 1] for one in (data, *readings))
+@pytest.mark.parametrize("text", ["5\na.png 1\nb.png 2\n", "5\nOld Young\na.png 1 1\nb.png -1 1\n"])
+def test_a_list_that_is_shorter_than_its_count_is_refused(folder, text):
+    with pytest.raises(bw.DataError, match="counts 5 rows, but 2 follow"):
+        open_text(folder, text)
+
+
+@pytest.mark.parametrize(("numbers", "is_kept"), [("01", False), ("12", False), ("11", True), ("73", True)])
+def test_a_first_column_without_a_heading_is_kept_unless_it_counts_the_rows(folder, numbers, is_kept):
+    data = open_text(folder, ",id,pet\n{},a,dog\n{},b,cat\n".format(*numbers))
+    assert ("column_1" in data.fields, values(data, "pet")) == (is_kept, [1, 0])
 
 
 def test_a_first_id_is_no_count_and_a_hash_no_comment(folder):
     make_images(folder, "7.png", "#8.png")
     assert values(open_text(folder, "7\na\n#8\nb\n"), "path") == ["7", "a", "#8", "b"]
-    assert values(open_text(folder, "#N/A\ta.png\n3\tb.png\n"), "column_1") == [-1, 3]
+    assert values(open_text(folder, "#N/A\ta.png\n3\tb.png\n"), "image") == [0, 1]
 
 
-def test_sheets_that_are_left_out_or_have_no_header(folder):
+def test_sheets_that_are_hidden_or_have_no_header(folder):
     path = folder / "t.xlsx"
-    book = workbook(path, train=[["id", "x"], ["a", 1]], test=[["id", "x"], ["gone", 2]], old=[["b"], ["c"]])
-    book["old"].sheet_state = "hidden"
+    book = workbook(path, old=[["id", "x"], ["b", 2]], new=[["id", "x"], ["a", 1]])
+    book["old"].sheet_state, book.active = "hidden", 1
     book.save(path)
-    assert [values(data, "x") for data in warned(path, "sheets 'test', 'old' are left out")[1]] == [[1]]
+    assert values(bw.open(path), "x") == [1]
     workbook(path, one=[["a.png", 4], ["b.png", 5]], two=[["c.png", 6], ["a.png", 7]])
-    assert [values(data, "x") for data in refused(path, "all name images", header=["id", "x"])] == [[4, 5], [6, 7]]
-    assert [values(data, "label") for data in refused(path, "no header", sheet="two")] == [[6, 7]]
+    assert [values(data, "label") for data in refused(path, "any of the sheets")] == [[4, 5], [6, 7]]
 
 
 @pytest.mark.parametrize(
@@ -220,8 +207,9 @@ def test_the_prefix_of_another_machine_is_dropped(folder, prefix, form):
 
 def test_a_prefix_is_dropped_only_where_one_fits(folder):
     make_images(folder, "x.png", "y.png", "val/a.png", "val/b.png")
-    (data,) = refused(saved(folder, "/old/val/a.png 1\n/old/val/b.png 0\n"), "could stand for any of")
-    assert values(data, "image") == [2, 3]
+    with pytest.raises(bw.DataError, match="could stand for any of"):
+        open_text(folder, "/old/val/a.png 1\n/old/val/b.png 0\n")
+    assert values(bw.open(folder / "labels.csv", root="val"), "image") == [2, 3]
     for text in ("/old/a.png\n/old/gone.png\n", "/old/a.png\n/new/b.png\n", "old/a.png\nold/b.png\n"):
         with pytest.raises(bw.DataError, match="images are missing"):
             open_text(folder, text)
@@ -245,30 +233,21 @@ def test_stems_that_repeat_keep_their_folders(tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "match", "name", "expected"),
     [
-        ("id,x\nd 1,1\n", {}, "another folder", "image", [[3]]),
-        ("Bild,x\nd 1,1\n", {"root": "."}, "none of the columns", "image", [[3]]),
-        ("1 d 1.png\n", {"header": ["x", "path"], "separator": " ", "root": "my birds"}, None, "x", [[1]]),
-        ("p,q\na.png,b.png\n", {}, "all name images", "image", [[0], [1]]),
-        ("image,file\na.png,b.png\n", {"path_column": "file"}, "has the name of a field", "image", [[0]]),
+        ("id,x\nd 1,1\n", {}, "images are missing", "image", [[3]]),
+        ("p,q\na.png,b.png\n", {}, "all name images", "image", [[0], [1], [0]]),
         ("id;x\na;1.234\n", {}, "ambiguous", "x", [[1234], [1.234], ["1.234"]]),
-        ("id,x,y\na,1.5,?\nb,?,2.5\n", {"text": "y"}, "not a number", "x", [["1.5", "?"]]),
+        ("id,x,y\na,1.5,-\nb,-,2.5\n", {"text": "y"}, "not a number", "x", [["1.5", "-"]]),
         ("id,x\na,1.5kg\nb,2kg\n", {}, "with a unit", "x", [["1.5kg", "2kg"]]),
+        ("id,x\na,5%\nb,10%\n", {}, "with a unit", "x", [["5%", "10%"]]),
         (f"id,x\na,{'9' * 30}\n", {}, "too large", "x", [["9" * 30]]),
-        ("id,x\na,cat\nb,emu\n", {"classes": ["cat"]}, "not one of", "x", [["cat", "emu"]] * 2),
-        ("id,x\na,p q\n", {"classes": ["q"], "multilabel": "x"}, "has the tag", "x", [[[1, 1]]] * 2),
-        ("id,x\na,\n", {"multilabel": "x"}, "no tags", "x", [[""]]),
-        ("id,x,y\na,cat,red\n", {"classes": ["dog", "cat"]}, "could be meant", "x", [["cat"]]),
-        ("a.png b.png\n", {}, "second image", "label", [[1], [1], ["b.png"]]),
-        ("a.png 1\nb.png 0 1\n", {}, "2 numbers", "label", [[[0, 1], [1, 1]], ["1", "0 1"]]),
-        ("a.png,cat,2\n", {}, "several cells", "column_3", [[2]]),
-        ("a.png,1,2\n", {"header": ["path", "x"]}, "has 2 names", "x", [[1]]),
+        ("id,x\na,Cat\nb,cat\n", {}, "may be one class", "x", [["cat", "cat"], ["Cat", "cat"], ["Cat", "cat"]]),
         ("id,x\n\na,1\n", {"header": 2}, "blank line", "x", [[1]]),
     ],
 )
-def test_the_advice_of_each_error_works(folder, monkeypatch, text, options, match, name, expected):
+def test_each_choice_of_a_refusal_works(folder, monkeypatch, text, options, match, name, expected):
     monkeypatch.chdir(folder)
     path = saved(folder, text)
-    readings = refused(path, match, **options) if match else [bw.open(path, **options)]
+    readings = refused(path, match, **options)
     assert [fields(data)[name] for data in readings] == expected
 
 

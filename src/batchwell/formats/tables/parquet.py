@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
-from batchwell.formats.columnar import Options, hub
+from batchwell.formats.columnar import hub
 from batchwell.formats.layout.shards import PARQUET_SUFFIXES
+from batchwell.formats.tables.options import HubOptions
+
+Options = HubOptions
 
 
 def recognises(location: Location) -> bool:
@@ -26,7 +29,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
 def describe_together(locations: Sequence[Location], request: Request[Options]) -> Source:
     """Return the columns and splits of some files, in the order given."""
     from batchwell.formats.columnar.parquet_file import ParquetShard
-    from batchwell.formats.columnar.source import describe_files
+    from batchwell.formats.tables.stored import describe_files
 
     layout = hub.read_layout(locations, PARQUET_SUFFIXES, request.options.config)
     return describe_files(layout, "parquet", ParquetShard, request)

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
-from batchwell.formats.columnar import Options, hub
+from batchwell.formats.columnar import hub
 from batchwell.formats.layout.shards import ARROW_SUFFIXES
+from batchwell.formats.tables.options import HubOptions
+
+Options = HubOptions
 
 # A stream has no signature, but starts with a mark, the size of its schema and a small offset.
 _START = re.compile(rb"ARROW1|\xff{4}...\0[\x04-\x20]\0\0\0", re.DOTALL)
@@ -39,7 +42,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
     """Return the columns and splits of a file, a folder or a table."""
     if not _is_in_hand(location.value):
         return describe_together([location], request)
-    from batchwell.formats.columnar.source import describe_in_hand
+    from batchwell.formats.tables.stored import describe_in_hand
 
     return describe_in_hand(location.value, request)
 
@@ -47,7 +50,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
 def describe_together(locations: Sequence[Location], request: Request[Options]) -> Source:
     """Return the columns and splits of some files, in the order given."""
     from batchwell.formats.columnar.arrow_file import ArrowShard
-    from batchwell.formats.columnar.source import describe_files
+    from batchwell.formats.tables.stored import describe_files
 
     layout = hub.read_layout(locations, ARROW_SUFFIXES, request.options.config)
     return describe_files(layout, "arrow", ArrowShard, request)

@@ -13,7 +13,7 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.support import assert_same, refused, warned
+from tests.support import assert_same, refused
 
 
 def saved(path, text):
@@ -64,7 +64,7 @@ def test_a_table_gives_what_pandas_holds(tmp_path, name, seed):
     assert list(batch) == list(frame)
     for column in ("id", "x", "count", "age"):
         assert_same(batch[column], frame[column].to_numpy())
-    assert [data.fields["town"].classes[label] for label in batch["town"]] == frame["town"].tolist()
+    assert batch["town"] == frame["town"].tolist()
     assert (batch["review"], batch["code"]) == (frame["review"].tolist(), frame["code"].tolist())
 
 
@@ -105,15 +105,14 @@ def test_the_header_is_told_by_the_types(tmp_path, text, names, rows):
     assert (list(data.fields), len(data)) == (names, rows)
 
 
-@pytest.mark.parametrize(
-    "text", ["0,1,2\n5,3,9\n4,4,1\n", "land,1990,1991\nPeru,3,4\nChad,5,6\n", "ann,3\nbo,4\ncy,9\n"]
-)
-def test_a_first_row_that_could_be_either_is_said(tmp_path, text):
-    assert list(map(len, warned(saved(tmp_path / "a.csv", text), "line 1 .* could be")[1])) == [2, 3]
+@pytest.mark.parametrize("text", ["0,1,2\n5,3,9\n4,4,1\n", "land,1990,1995\nPeru,3,4\nChad,5,6\n"])
+def test_a_first_row_that_could_be_either_is_refused(tmp_path, text):
+    assert list(map(len, refused(saved(tmp_path / "a.csv", text), "line 1: .* could be"))) == [2, 3]
 
 
-def test_a_last_row_of_totals_is_said_and_a_lone_header_is_refused(tmp_path):
-    assert len(warned(saved(tmp_path / "a.csv", "id,x\na,1\nb,2\nTotal,3\n"), "line 4 starts with 'Total'")[1][0]) == 3
+def test_a_last_row_of_totals_is_left_out_and_a_lone_header_is_refused(tmp_path):
+    assert len(bw.open(saved(tmp_path / "a.csv", "word,x\na,1\nb,2\nTotal,3\n"))) == 2
+    assert len(bw.open(saved(tmp_path / "a.csv", "word,x\na,1\nb,2\nTotal,7\n"))) == 3
     with pytest.raises(bw.DataError, match="no rows below the header"):
         bw.open(saved(tmp_path / "a.csv", "a,b,c\n"))
 
@@ -123,7 +122,9 @@ def test_the_options_of_label_tables_apply(tmp_path):
     data = bw.open(
         path, split="train", split_column="fold", text="zip", multilabel="tags", fields=["zip", "label", "tags"]
     )
-    assert_same(data[:], {"zip": ["01234"] * 2, "label": np.array([-1, 0]), "tags": np.array([[1, 1], [1, 0]], "f4")})
+    assert_same(
+        data[:], {"zip": ["01234"] * 2, "label": np.array([np.nan, 0]), "tags": np.array([[1, 1], [1, 0]], "f4")}
+    )
 
 
 @pytest.mark.parametrize(
@@ -142,15 +143,62 @@ def test_a_table_whose_images_are_missing_is_not_taken_for_a_plain_one(tmp_path)
         assert "image" not in plain.fields
     (tmp_path / "train").mkdir()
     Image.new("RGB", (2, 2)).save(tmp_path / "train/7.png")
-    assert "image" in refused(saved(tmp_path / "a.csv", "id,y\n7,1\n"), "in another folder")[0].fields
+    assert "image" in refused(saved(tmp_path / "a.csv", "id,y\n7,1\n"), "images are missing")[0].fields
 
 
-@pytest.mark.parametrize("text", ["age\n0\n", "age,x\ngone,y\nlost,z\n"])
-def test_a_list_s_first_image_is_not_taken_for_a_heading(tmp_path, text):
-    Image.new("RGB", (2, 2)).save(tmp_path / "age.png")
-    with pytest.raises(bw.DataError, match="images are missing"):
-        bw.open(saved(tmp_path / "a.csv", text))
-    assert list(bw.open(saved(tmp_path / "a.csv", "age,x\n30,1\n41,2\n")).fields) == ["age", "x"]
+@pytest.mark.parametrize(
+    "form",
+    ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%Y-%m-%dT%H:%M:%S", "%m/%d/%Y %H:%M"],
+)
+def test_dates_in_any_spelling(tmp_path, form):
+    days = pd.to_datetime(["2021-02-03", "2020-10-25", None])
+    pd.DataFrame({"day": days, "n": range(3)}).to_csv(tmp_path / "a.csv", index=False, date_format=form)
+    np.testing.assert_array_equal(bw.open(tmp_path / "a.csv")[:]["day"], days.to_numpy())
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ("03/04/2020 05/06/2020", "line 2: .* day and month"),
+        ("2020-01-02 2020-02-30 2020-03-01", "line 3: .* not a date"),
+        ("cm 170 180", "line 2: 'cm' .* not a number"),
+    ],
+)
+def test_a_cell_that_does_not_fit_is_refused_with_its_line(tmp_path, cells, cause):
+    (data,) = refused(saved(tmp_path / "a.csv", "\n".join(["x", *cells.split()])), cause)
+    assert data[:]["x"] == cells.split()
+
+
+def test_codes_that_are_often_digits_and_a_column_of_phrases_stay_text(tmp_path):
+    for cells in (["113803", "PC 17599", "373450", "A/5 2117", "330877", "W. 6608", "17463"], ["a b", "c d", "e f"]):
+        assert bw.open(saved(tmp_path / "a.csv", "\n".join(["ticket", *cells])))[:]["ticket"] == cells
+
+
+def test_a_first_cell_may_have_more_lines_than_are_looked_at(tmp_path):
+    texts = ["A line; and more\n" * 99 + "End", "Short"]
+    pd.DataFrame({"text": texts, "n": 1}).to_csv(tmp_path / "a.csv", index=False)
+    assert bw.open(tmp_path / "a.csv")[:]["text"] == texts
+
+
+def test_a_bare_na_among_quoted_names_is_a_blank(tmp_path):
+    data = bw.open(saved(tmp_path / "a.csv", '"n","class"\n1,"NA"\n2,NA\nNA,"EU"\n'))
+    assert (data.fields["class"].classes, data[:]["class"].tolist()) == (("EU", "NA"), [1, -1, 0])
+
+
+@pytest.mark.parametrize("texts", [['"Hi', "there", 'you"'], ['"Hi" there', '""', "you"]])
+def test_quotes_among_tabs_may_be_plain_characters(tmp_path, texts):
+    path = saved(tmp_path / "a.tsv", "n\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    assert bw.open(path)[:]["text"] == texts
+    pd.DataFrame({"n": 1, "text": [*texts, "a\tb\nc"]}).to_csv(path, sep="\t", index=False)
+    assert bw.open(path)[:]["text"] == [*texts, "a\tb\nc"]
+
+
+@pytest.mark.parametrize(("dtype", "highest"), [("<u2", 50_257), ("<u2", 65), ("<u4", 128_000), ("<f4", 1000)])
+def test_bare_numbers_are_no_table(tmp_path, dtype, highest):
+    for seed in range(5):
+        (np.random.default_rng(seed).random(50_000) ** 4 * highest).astype(dtype).tofile(tmp_path / "a.bin")
+        with pytest.raises(bw.DataError, match="dtype="):
+            bw.open(tmp_path / "a.bin")
 
 
 def test_json_keeps_its_text_and_gives_arrays_and_nested_names(tmp_path):
@@ -169,13 +217,13 @@ def test_json_keeps_its_text_and_gives_arrays_and_nested_names(tmp_path):
     expected = {
         "text": [" a\ufffd\n", ""],
         "ids": [np.array([1, 2]), np.zeros(0, int)],
-        "v": np.array([[0.5, 1], [2, 3]]),
+        "v": [np.array([0.5, 1]), np.array([2.0, 3])],
     }
     expected |= {"meta/ok": np.array([True, False]), "turns/role": [["me"], []], "odd": ["[[1], 2]", ""]}
     assert_same(bw.open(path)[:], expected)
 
 
-@pytest.mark.parametrize("line", [b'{"x": 2', b"[1]", b'{"x": "\xff"}', b'{"x": ' + b"[" * 9999])
+@pytest.mark.parametrize("line", [b'{"x": 2', b"[1]", b'{"x": "\xff"}', rb'{"x": "\ud83d"}', b'{"x": ' + b"[" * 9999])
 def test_a_bad_line_of_json_is_named(tmp_path, line):
     (tmp_path / "a.jsonl").write_bytes('{"x": "é"}\n\n'.encode() + line)
     with pytest.raises(bw.DataError, match=r"a\.jsonl, line 3: "):
@@ -241,21 +289,24 @@ def test_class_folders_keep_their_label_and_masks_and_boxes_are_read(tmp_path):
     rows = [{"file_name": "dog/b.png", "mask_file_name": "cat/a.png", "objects": {"bbox": [[1.0, 2, 3, 4]]}}]
     rows += [{"file_name": "cat/a.png", "mask_file_name": "dog/b.png", "objects": {"bbox": []}}]
     saved(tmp_path / "metadata.jsonl", "\n".join(map(json.dumps, rows)))
-    batch = bw.open(tmp_path)[:]
+    batch = bw.open(tmp_path, kinds={"objects/bbox": "boxes"})[:]
     assert (batch["label"].tolist(), [mask[0, 0, 0] for mask in batch["mask"]]) == ([1, 0], [0, 1])
     assert_same(batch["objects/bbox"], [np.array([[1.0, 2, 3, 4]]), np.zeros((0, 4))])
 
 
-def test_images_and_metadata_that_are_left_out_are_said(tmp_path):
-    saved(images(tmp_path, "a.png", "b.png") / "metadata.csv", "file_name,y\nb.png,1\n")
-    assert list(map(len, warned(tmp_path, "1 images are not in the metadata.*'a.png'")[1])) == [1, 2]
-    saved(tmp_path / "metadata.csv", "name,y\nb,1\n")
-    assert len(warned(tmp_path, "'metadata.csv' is left out")[0]) == 2
+@pytest.mark.parametrize("heading", ["file_name", "Filename", "image", "path"])
+def test_images_that_the_metadata_lacks_are_refused(tmp_path, heading):
+    saved(images(tmp_path, "a.png", "b.png") / "metadata.csv", f"{heading},pet\nb.png,cat\n")
+    with pytest.raises(bw.DataError, match=r"1 images are not in the metadata.*'a.png'"):
+        bw.open(tmp_path)
+    with pytest.warns(bw.LayoutWarning, match="1 images are not in the metadata"):
+        assert bw.open(tmp_path, missing="drop").fields["pet"].classes == ("cat",)
+    assert [len(bw.open(tmp_path, format=name)) for name in ("table", "folder")] == [1, 2]
 
 
 @pytest.mark.parametrize("name", ["gone.png", "../secret.png", "{}/secret.png"])
 def test_metadata_names_only_images_in_its_folder(tmp_path, name):
     images(tmp_path, "secret.png", "set/a.png")
     saved(tmp_path / "set/metadata.csv", f"file_name,y\na.png,0\n{name.format(tmp_path)},1\n")
-    (as_folder,) = refused(tmp_path / "set", "1 of 2 images are missing.*metadata.csv, line 3")
-    assert len(as_folder) == 1
+    with pytest.raises(bw.DataError, match=r"metadata.csv: 1 of 2 images are missing.*line 3"):
+        bw.open(tmp_path / "set")

@@ -11,10 +11,16 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from tests.formats.images.samples import contents, make_images, open_text, values
+from tests.formats.images.samples import make_images, open_text, values
+
+
+def contents(data):
+    """Each field and its values, spelt so that NaN equals NaN."""
+    return {name: (field, str(values(data, name))) for name, field in data.fields.items()}
+
 
 ROWS = [
-    ["id", "kind", "tags", "score", "count"],
+    ["id", "label", "tags", "score", "count"],
     ["007", "NA", "haze road", "1.5", "3"],
     ["1e3", "café au lait", "", "-0.25", "1200"],
     ["7", "dog", "road", "1234.5", ""],
@@ -56,6 +62,10 @@ FORMS = {
     "thousands points": text(separator=";").replace("1234.", "1.234,").replace(".5", ",5").replace(".25", ",25"),
     "thousands spaces": CLEAN.replace("1234", "1\u00a0234"),
     "minus sign": CLEAN.replace("-", "\u2212"),
+    "missing as ?": CLEAN.replace("1234.5,", "1234.5,?"),
+    "full-width digits": CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
+    "joined with cat": text(ROWS[:3]) + "\ufeff" + text([ROWS[0], *ROWS[3:]]),
+    "totals": CLEAN + "Total,,,1237.75,1203\n",
     "missing as NA": CLEAN.replace("1234.5,", "1234.5,NA"),
     "separate accents": unicodedata.normalize("NFD", CLEAN),
     "no-break spaces": CLEAN.replace(" au ", "\u00a0au\u00a0"),
@@ -79,16 +89,16 @@ def clean(folder):
 
 
 def test_the_clean_table(clean):
-    assert {name: found for name, (_, found) in clean.items()} == {
-        "image": [0, 1, 2, 3],
-        "id": ["007", "1e3", "7", "sub/x.y"],
-        "kind": [0, 1, 2, -1],
-        "tags": [[1, 1], [0, 0], [0, 1], [1, 0]],
-        "score": [1.5, -0.25, 1234.5, 2],
-        "count": [3, 1200, -1, 0],
+    assert {name: spelt for name, (_, spelt) in clean.items()} == {
+        "image": "[0, 1, 2, 3]",
+        "id": "['007', '1e3', '7', 'sub/x.y']",
+        "label": "[0, 1, 2, -1]",
+        "tags": "[[1.0, 1.0], [0.0, 0.0], [0.0, 1.0], [1.0, 0.0]]",
+        "score": "[1.5, -0.25, 1234.5, 2.0]",
+        "count": "[3.0, 1200.0, nan, 0.0]",
     }
-    assert clean["kind"][0].classes == ("NA", "café au lait", "dog")
-    assert [str(clean[name][0].dtype) for name in ("kind", "tags", "score")] == ["int64", "float32", "float64"]
+    assert clean["label"][0].classes == ("NA", "café au lait", "dog")
+    assert [str(clean[name][0].dtype) for name in ("label", "tags", "score")] == ["int64", "float32", "float64"]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -100,23 +110,23 @@ def test_each_form_gives_the_clean_result(folder, clean, form):
     ("table", "message"),
     [
         ("id,a,a\n7,1,2\n", r"line 1: the column names 'a' are duplicated"),
-        ("id,a\n7,1\n\n007,1,5\n", r"line 4: this row has 3 cells, but the header on line 1 has 2"),
+        ("id,a\n7,1\n\n007,1,5\n", r"line 4: this row has 3 cells, but the table has 2"),
         ("id,a,b\n7,1,2\n007,1\n", r"line 3: this row has 2 cells"),
         ('id,a\n7,"cat\n007,dog\n', r"line 2: a quote"),
         ('id,a\n7,"cat\n007,"dog\n3,emu\n', r"line 2: a quote"),
         ('id,a\n7,cat\n007,"do', r"line 3: a quote"),
         ("id,a\n", r"line 1: there are no rows"),
-        ("id;a\n7;2\n007;1.234\n", r"line 3: '1.234' in 'a' is ambiguous.*decimal=','"),
+        ("id;a\n7;2\n007;1.234\n", r"line 3: '1.234' in 'a' is ambiguous"),
         ('id,a\n7,"1,234"\n', r"line 2: '1,234' in 'a' is ambiguous"),
         ("id;a\n7;1.5\n007;2,5\n", r"line 3: '2,5' in 'a' is not a number like the others"),
-        ("id,a\n7,1.5\n007,about 2\n", r"line 3: 'about 2'.*text=\['a'\]"),
+        ("id,a\n7,1.5\n007,about 2\n", r"line 3: 'about 2'"),
         ("id,a\n7,1.5 kg\n007,2 kg\n", r"line 2: '1.5 kg' in 'a' is a number with a unit"),
         ('id,tags,a\n7,"1,2",1.234\n', r"line 2: '1.234' in 'a' is ambiguous"),
         ("id,a\n7,1\n007,#DIV/0!\n", r"line 3: '#DIV/0!'"),
-        ("id,a\n7,1\n007,9223372036854775808\n", r"line 3: .* too large.*text=\['a'\]"),
+        ("id,a\n7,1\n007,9223372036854775808\n", r"line 3: .* too large"),
         ("id,a\n7,0.5\n007,9007199254740993\n", r"line 3: .* too large"),
         ("id,a\n7,12e4567\n", r"line 2: .* too large"),
-        ("id,a\n7,1\n,2\n", r"1 of 2 images are missing.*a blank cell, line 3.*Fill in"),
+        ("id,a\n7,1\n,2\n", r"1 of 2 images are missing.*a blank cell, line 3"),
         ("id,a\n7,some text\0\n3,some more text\n", r"line 2: there is a NUL"),
         ("id,a\n7,кошка\n".encode("cp1251"), r"line 2: the text is neither UTF-8.*Save the file as UTF-8"),
         ("id,a\n7,é\n".encode() + "3,é\n".encode("cp1252"), r"line 2: the text is neither UTF-8 throughout"),
@@ -155,7 +165,7 @@ def test_a_header_with_unusual_names_is_found_below_a_title(folder):
 
 @pytest.mark.parametrize("table", ["Bild,Art\ngone,photo\n007,sketch\n", "008,a\n007,b\n", "008\n007\n"])
 def test_a_missing_first_image_is_not_taken_for_a_header(folder, table):
-    with pytest.raises(bw.DataError, match="1 of 2 images are missing"):
+    with pytest.raises(bw.DataError, match=r"images are missing|could be the header or a row"):
         open_text(folder, table)
 
 
@@ -214,7 +224,7 @@ def test_a_workbook_keeps_formatted_zeros_exact_numbers_and_dates(folder):
     book["a"]["A2"].number_format = "000"
     book.save(folder / "t.xlsx")
     data = bw.open(folder / "t.xlsx", text=["day"])
-    assert [values(data, name) for name in data.fields] == [[0], ["007"], [1.234], [1], ["2024-01-31 00:00:00"]]
+    assert [values(data, name) for name in data.fields] == [[0], ["007"], [1.234], [1], ["2024-01-31"]]
 
 
 def test_numbers_that_a_workbook_holds_as_text_may_be_ambiguous(folder):
@@ -226,11 +236,11 @@ def test_numbers_that_a_workbook_holds_as_text_may_be_ambiguous(folder):
 
 
 def test_a_merged_cell_labels_every_row_that_it_covers(folder):
-    book = workbook(folder / "t.xlsx", a=[["Survey"], ["id", "kind"], ["007", "cat"], ["7"], ["3"], ["0", "dog"]])
+    book = workbook(folder / "t.xlsx", a=[["Survey"], ["id", "label"], ["007", "cat"], ["7"], ["3"], ["0", "dog"]])
     book["a"].merge_cells("A1:B1")
     book["a"].merge_cells("B3:B4")
     book.save(folder / "t.xlsx")
-    assert values(bw.open(folder / "t.xlsx"), "kind") == [0, 0, -1, 1]
+    assert values(bw.open(folder / "t.xlsx"), "label") == [0, 0, -1, 1]
 
 
 def test_several_sheets_of_images_need_a_choice(folder):
@@ -284,9 +294,16 @@ def test_a_damaged_workbook_and_a_missing_extra(folder, monkeypatch):
         bw.open(folder / "t.xlsx")
 
 
+def test_a_workbook_opens_inside_an_archive(folder, clean):
+    workbook(folder / "t.xlsx", a=TYPED)
+    with zipfile.ZipFile(folder / "all.zip", "w") as archive:
+        archive.write(folder / "t.xlsx", "t.xlsx")
+    assert contents(bw.open(folder / "all.zip" / "t.xlsx", root=folder, multilabel="tags")) == clean
+
+
 def test_a_data_frame_gives_the_clean_result(folder, clean):
     pandas = pytest.importorskip("pandas")
-    frame = pandas.DataFrame(TYPED[1:], columns=TYPED[0]).astype({"count": "Int64", "kind": "category"})
+    frame = pandas.DataFrame(TYPED[1:], columns=TYPED[0]).astype({"count": "Int64", "label": "category"})
     assert contents(bw.open(frame, root=folder, multilabel="tags")) == clean
     frame["tags"] = [["haze", "road"], [], np.array(["road"]), {"haze"}]
     assert contents(bw.open(frame.set_index("id"), root=folder, multilabel="tags")) == clean

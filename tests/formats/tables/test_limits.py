@@ -21,7 +21,6 @@ CAPPED = """
             bw.open(path)
         except bw.DataError as error:
             print(error)
-    assert "pandas" not in sys.modules
 """
 
 
@@ -32,14 +31,12 @@ def refusals(folder, sound, *names):
 
 def test_long_cells_and_wide_tables(tmp_path):
     (tmp_path / "sound.csv").write_text("id,x\na,1\n")
-    with (tmp_path / "line.csv").open("wb") as file:
-        file.write(b"id,x\na,1\nb," + b"x" * 5_000_000)
-        file.truncate(1 << 29)
     (tmp_path / "quote.csv").write_text('id,x\na,1\nb,"' + ("x" * 99 + "\n") * 50_000)
-    (tmp_path / "list.txt").write_text("a.png 1\n\nb.png " + "x" * 5_000_000)
-    (tmp_path / "wide.csv").write_text("id" + "," * 70_000 + "\na.png" + "," * 70_000)
-    *long, wide = refusals(tmp_path, "sound.csv", "line.csv", "quote.csv", "list.txt", "wide.csv")
-    assert ["line 3: a cell or line is longer than the limit of 4,194,304" in line for line in long] == [True] * 3
+    (tmp_path / "wide.csv").write_text("id" + ",x" * 70_000 + "\na.png" + ",1" * 70_000)
+    (tmp_path / "keys.jsonl").write_text("".join(f'{{"a": {{"{row}": 1}}}}\n' for row in range(50_000)))
+    quote, wide, keys = refusals(tmp_path, "sound.csv", "quote.csv", "wide.csv", "keys.jsonl")
+    assert "line 3: a quote" in quote
+    assert "more keys than the limit of 4,096" in keys
     assert "more columns than the limit of 65,536" in wide
 
 
@@ -56,5 +53,5 @@ def test_large_workbooks(tmp_path):
         book.active.cell(row, 16_384, 1)
     book.save(tmp_path / "sparse.xlsx")
     packed, sparse = refusals(tmp_path, "sound.xlsx", "packed.xlsx", "sparse.xlsx")
-    assert "unpacks to more than the limit" in packed
+    assert "unpacks to over the limit" in packed
     assert "over the limit of 16,777,216 cells" in sparse

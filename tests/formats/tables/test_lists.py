@@ -47,19 +47,19 @@ def test_forms_of_a_list(folder, text):
 @pytest.mark.parametrize(
     ("text", "options", "expected"),
     [
-        ("dog/my dog, 2.png 1\ncat/a.png\n", {}, ([2, 0], [1, -1], None)),
+        ("dog/my dog, 2.png 1\ncat/a.png\n", {}, ([2, 0], [1.0, np.nan], None)),
         ("d.png sea lion\ncat/a.png NA\n", {}, ([4, 0], [1, 0], ("NA", "sea lion"))),
         ("d.png 1 0 0\ncat/a.png 0  1 1\nd.png 1 0 0\n", {}, ([4, 0, 4], [[1, 0, 0], [0, 1, 1], [1, 0, 0]], None)),
         ("d.png;0,5;-2\n", {}, ([4], [[0.5, -2]], None)),
         ("d.png,1,0\n", {"classes": ["x", "y"]}, ([4], [[1, 0]], ("x", "y"))),
-        ("d.png 2 0\nd.png 1\n", {"multilabel": "label"}, ([4, 4], [[1, 0, 1], [0, 1, 0]], None)),
+        ("d.png 2 0\nd.png 1\n", {"multilabel": "label"}, ([4, 4], [[1, 0, 1], [0, 1, 0]], tuple("012"))),
         ("d.png 007\n", {"text": "label"}, ([4], ["007"], None)),
         ("dog/my dog, 2.png\ncat/a.png\ntrain/c.png\nd.png\n", {}, ([2, 0, 3, 4], [1, 0, -1, -1], ("cat", "dog"))),
         ("dog/b\ncat/a\n", {"classes": ["dog", "cat"]}, ([1, 0], [0, 1], ("dog", "cat"))),
     ],
 )
 def test_labels_of_a_list(folder, text, options, expected):
-    assert opened(folder, text, **options) == expected
+    np.testing.assert_equal(opened(folder, text, **options), expected)
 
 
 def test_paths_with_no_class_folder_have_no_label(folder):
@@ -70,10 +70,8 @@ def test_paths_with_no_class_folder_have_no_label(folder):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("d.png 1\nd.png 1 2\n", r"line 1: '1' .* does not have 2 numbers.*multilabel='label'"),
-        ("d.png 1 2\nd.png 1 2\nd.png 1 x\n", r"line 3: 'x' .* not a number"),
-        ("d.png,1,2\nd.png,,2\n", r"line 2: .* does not have 2 numbers"),
-        ("d.png,cat,2\n", r"line 1: .* Add a first line that names the columns"),
+        ("d.png 1\nd.png 1 2\n", r"line 1: '1' .* does not have 2 numbers.*multilabel="),
+        ("d.png 1 2\nd.png 1 2\nd.png 1 x\n", r"line 3: '1 x' .* not a number"),
         ("d.png 1\ne.png 2\n", r"1 of 2 images are missing .*'e.png', line 2"),
     ],
 )

@@ -1,0 +1,192 @@
+"""Reads CSV and other delimited text as columns of text, through pyarrow."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from batchwell.errors import DataError
+from batchwell.formats.layout.metadata_files import is_path_heading
+from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.tables import lists
+from batchwell.formats.tables.finder import ImageFinder
+from batchwell.formats.tables.header import Header, HeaderFinder
+from batchwell.formats.tables.options import TextOptions
+from batchwell.formats.tables.part import Part, headed_part
+from batchwell.formats.tables.recognition import DELIMITED_SUFFIXES
+from batchwell.formats.tables.text_file import (
+    EXCEL_HINT,
+    HEAD_ROWS,
+    NumberedRow,
+    TextFile,
+    find_separator,
+    single_column_separator,
+)
+
+# A row must fit in one block, and each block costs time for each column.
+_BLOCK_BYTES = 1 << 28
+_STRAY_QUOTE = re.compile(rb'"(?<![^\t\r\n]")(?!(?:[^"\t\r\n]|"")*+" *+[\t\r\n])')
+
+
+def _has_quotes(file: TextFile, separator: str) -> bool:
+    """Tell whether quotes enclose cells. Most programs that write tabs leave quotes in the text as they are."""
+    if separator != "\t" or not _STRAY_QUOTE.search(file.data):
+        return True
+    return len({line.count(b"\t") for line in file.data.splitlines() if b"\t" in line}) > 1
+
+
+def _parse(data: memoryview | bytes, width: int, separator: str, has_quotes: bool, blanks: list[str]) -> list[pa.Array]:
+    """Return the columns as text, with a null for each of the `blanks` that is not in quotes."""
+    table = pa.csv.read_csv(
+        pa.BufferReader(data),
+        pa.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, column_names=list(map(str, range(width)))),
+        pa.csv.ParseOptions(delimiter=separator, quote_char='"' if has_quotes else False, newlines_in_values=True),
+        pa.csv.ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(map(str, range(width)), pa.string()),
+            null_values=blanks,
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+        ),
+    )
+    return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+
+
+def _has_line_ends(cells: pa.Array) -> bool:
+    data = np.frombuffer(cells.buffers()[2], np.uint8)
+    return bool(data.min(initial=ord(" ")) < ord(" ") and (ord("\n") in data or ord("\r") in data))
+
+
+def _tidied(cells: pa.Array) -> pa.Array:
+    """Return text without the spaces round it, with "\\n" for any line end, and with a null for a blank."""
+    # As signed bytes, control characters and all that are not ASCII come before the space.
+    if np.frombuffer(cells.buffers()[2], np.int8).min(initial=127) <= ord(" "):
+        cells = pc.utf8_trim_whitespace(cells)
+        cells = pc.replace_substring_regex(cells, "\r\n?", "\n") if _has_line_ends(cells) else cells
+    edges = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
+    is_blank = edges[1:] == edges[:-1]
+    return pc.if_else(is_blank, None, cells) if np.count_nonzero(is_blank) > cells.null_count else cells
+
+
+def _rewritten(rows: Iterator[NumberedRow], header: Header, name: str) -> bytes:
+    """Return the rows as plain CSV, each as wide as the header. Raise DataError for one that does not fit it."""
+    width, out = len(header.headings), io.StringIO()
+    least = max((place + 1 for place, heading in enumerate(header.headings) if heading), default=width)
+    writer = csv.writer(out)
+    for line, cells in rows:
+        if len(cells) < least or any(cells[width:]):
+            fix = "Put quotes round cells that hold the separator" if len(cells) > width else "Add the missing cells"
+            raise DataError(
+                f"{name}, line {line}: this row has {len(cells)} cells, but the table has {least} columns. {fix}, or "
+                "name the header's line with header=."
+            )
+        writer.writerow(cells[:width] + [""] * (width - len(cells)))
+    return out.getvalue().encode()
+
+
+def _with_whole_paths(rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
+    """Join the words of each path that has spaces. Paths start where the shortest of the first ones does."""
+
+    def end_of_path(words: list[str]) -> int:
+        return next((place + 1 for place, word in enumerate(words) if is_image_name(word)), 0)
+
+    head = list(itertools.islice(rows, HEAD_ROWS))
+    shortest_end = min(filter(None, (end_of_path(words) for _, words in head)), default=0)
+    for line, words in itertools.chain(head, rows):
+        if shortest_end and (end := end_of_path(words)) > shortest_end:
+            words[shortest_end - 1 : end] = [" ".join(words[shortest_end - 1 : end])]
+        yield line, words
+
+
+def _separator_of(name: str, lines: list[str]) -> str:
+    """Return what stands between the cells. Spaces do so in a CSV file only if its header or its paths show it."""
+    separator = find_separator(lines) or " "
+    is_aligned = len(lines[0].split()) >= len(lines[-1].split()) or any(map(is_image_name, lines[-1].split()))
+    if separator == " " and name.lower().endswith(DELIMITED_SUFFIXES) and not is_aligned:
+        return single_column_separator(lines)
+    return separator
+
+
+def _read_columns(file: TextFile, header: Header, separator: str, has_quotes: bool) -> list[pa.Array]:
+    """Return the columns from the header's first line on, without the rows that are blank."""
+    width, first_lines = len(header.headings), file.first_lines()
+    rows = file.rows(separator, has_quotes, header.first_line)
+    arrays = None
+    if separator == " ":
+        rows = _with_whole_paths(rows)
+    elif separator.isascii() and not any(f'{separator} "' in f"{separator}{line}" for line in first_lines):
+        line_ends = itertools.islice(re.finditer(rb"\r\n?|\n", file.data), header.first_line - 1)
+        body = memoryview(file.data)[max((end.end() for end in line_ends), default=0) :]
+        # R puts all text in quotes, and so marks a blank by a bare NA.
+        blanks = ["", "NA"] if first_lines[0].startswith('"') else [""]
+        with contextlib.suppress(pa.ArrowInvalid):
+            arrays = _parse(body, width, separator, has_quotes, blanks)
+    if arrays is None:
+        # pyarrow takes neither aligned columns, spaces before quotes, nor rows of uneven length.
+        arrays = _parse(_rewritten(rows, header, file.name), width, ",", True, [""])
+    elif b'"' in file.data and any(map(_has_line_ends, arrays)):
+        # This raises if a stray quote made one cell of several lines.
+        sum(1 for _ in rows)
+    arrays = list(map(_tidied, arrays))
+    if all(cells.null_count for cells in arrays):
+        is_filled = np.logical_or.reduce([cells.is_valid().to_numpy(zero_copy_only=False) for cells in arrays])
+        arrays = [cells.filter(is_filled) for cells in arrays]
+    return arrays
+
+
+def _check_is_table(name: str, head: list[NumberedRow], rows: HeaderFinder, separator: str) -> None:
+    """Raise DataError for text that shows no sign of being a table. Any lines of words would parse as one."""
+    width = len(head[-1][1])
+    has_numbers = len(rows.number_columns) >= (min(width, 8) if separator == " " else 1)
+    has_heading = any(is_path_heading(cell) for _, cells in head for cell in cells[: 1 if separator == " " else None])
+    if not (has_numbers or has_heading or rows.image_columns):
+        raise DataError(
+            f"{name}: the content is not recognised. If it is a table, pass its separator=. If it names images, pass "
+            "their folder as root=. For a file of bare numbers, give their type, as in dtype='uint16'."
+        )
+
+
+def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is_list: bool) -> Part:
+    """Return the table or list in a text file. With `is_list`, it has no header unless the options give one."""
+    given = options.header if options.header is not None or not is_list else False
+    start = given if isinstance(given, int) and given else 1
+    lines = file.first_lines()
+    lines = lines if lines and EXCEL_HINT.fullmatch(lines[0]) else file.first_lines(start)
+    if not lines:
+        raise DataError(f"{file.name}: there are no rows. Check that this holds the table.")
+    may_be_list = not given and options.separator in (None, " ", "\t", ",", ";")
+    if may_be_list and lists.starts_with_paths(file, finder, options, need_extension=given is None):
+        return lists.read_list(file, finder, options)
+    is_named = file.name.lower().endswith(DELIMITED_SUFFIXES)
+    separator = options.separator or _separator_of(file.name, lines)
+    has_quotes = _has_quotes(file, separator)
+    head = list(itertools.islice(file.rows(separator, has_quotes, start), HEAD_ROWS))
+    head = list(_with_whole_paths(iter(head))) if separator == " " else head
+    rows = HeaderFinder(head, finder, file.name, "line")
+    if not (is_named or given is not None or options.separator or options.root or options.path_column):
+        _check_is_table(file.name, head, rows, separator)
+    header = rows.header(given)
+    if may_be_list and not any(header.headings) and lists.starts_with_paths(file, finder, options):
+        return lists.read_list(file, finder, options)
+    body = [cells for line, cells in head if line >= header.first_line]
+    if separator in " \t" and all(len(cells) == len(header.headings) + 1 for cells in body):
+        # CelebA's lists and R's tables give the column of names no heading.
+        header.headings.insert(0, "")
+    arrays = _read_columns(file, header, separator, has_quotes)
+
+    def place(row: int) -> str:
+        numbered = itertools.islice(file.rows(separator, has_quotes, header.first_line), row, None)
+        return f"line {next(numbered, (header.first_line + row,))[0]}"
+
+    if separator == " " and given is None and len(head[0][1]) == 1 and head[0][0] < header.first_line:
+        lists.check_count(head[0][1][0], len(arrays[0]), f"{file.name}, line {head[0][0]}")
+    return headed_part(file.name, header, arrays, place, separator)

@@ -1,0 +1,143 @@
+"""Defines the part, which is one file, sheet or DataFrame as Arrow arrays, and makes one of rows or Python's values."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchwell._native.arrays import Rows
+from batchwell.errors import DataError
+from batchwell.formats.columns.labels import is_missing
+from batchwell.formats.tables.header import Header
+
+MOST_NESTED_COLUMNS = 4096
+_MOST_DEPTH = 32
+_TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Part:
+    """Columns of equal length, in which a null is a blank. Their text may still spell numbers and dates."""
+
+    name: str
+    columns: dict[str, pa.Array]
+    # Says where a row came from, as in "line 7".
+    place: Callable[[int], str]
+    # What text may stand for: "cells" for any type, "list" for numbers and vectors, "dates", or only "text".
+    spelling: Literal["cells", "list", "dates", "text"]
+    separator: str | None = None
+    # The columns that are no candidates for being the label beside the images' names, such as an index.
+    incidental: frozenset[str] = frozenset()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def locate(self, row: int) -> str:
+        return f"{self.name}, {self.place(row)}"
+
+    def take(self, rows: Rows) -> Part:
+        columns = {name: cells.take(rows) for name, cells in self.columns.items()}
+        place = self.place
+        return dataclasses.replace(self, columns=columns, place=lambda row: place(int(rows[row])))
+
+
+def headed_part(
+    name: str, header: Header, arrays: Sequence[pa.Array], place: Callable[[int], str], separator: str | None
+) -> Part:
+    """Return the part below a header, without empty columns that have no heading, repeats of the header, or totals."""
+    columns = {
+        column: cells
+        for column, heading, cells in zip(header.names, header.headings, arrays, strict=True)
+        if heading or cells.null_count < len(cells)
+    }
+    has_index = any(header.headings) and not header.headings[0]
+    part = Part(name, columns, place, "cells", separator, frozenset(header.names[:1] if has_index else ()))
+    headed = [(heading, cells) for heading, cells in zip(header.headings, arrays, strict=True) if heading]
+    if len(headed) > 1 and all(pa.types.is_string(cells.type) for _, cells in headed):
+        # Files that were joined end to end have a header at each start.
+        repeats = pc.equal(headed[0][1], headed[0][0])
+        for heading, cells in headed[1:]:
+            repeats = pc.and_(repeats, pc.equal(cells, heading)) if repeats.true_count else repeats
+        if repeats.true_count:
+            part = part.take(np.flatnonzero(~repeats.fill_null(False).to_numpy(zero_copy_only=False)))
+    return part.take(np.arange(len(part) - 1)) if _ends_with_totals(part) else part
+
+
+def _ends_with_totals(part: Part) -> bool:
+    """Tell whether the last row is called a total, and holds the sum or the mean of some column."""
+    last = (cells[-1].as_py() for cells in part.columns.values())
+    if len(part) < 3 or not _TOTAL.fullmatch(str(next(filter(None, last), ""))):
+        return False
+    for cells in part.columns.values():
+        # Without their marks, whole numbers add up however they are grouped.
+        for marks in ("[,\\s]", "[.,\\s]"):
+            digits = pc.replace_substring_regex(cells.cast(pa.string()), marks, "")
+            if digits[-1].is_valid and pc.all(pc.match_substring_regex(digits, r"^-?\d+(\.\d+)?$")).as_py():
+                *values, total = digits.drop_null().cast(pa.float64()).to_pylist()
+                if values and np.isclose(total, [np.sum(values), np.mean(values)], rtol=1e-3).any():
+                    return True
+    return False
+
+
+def is_string(kind: pa.DataType) -> bool:
+    """Tell whether a column holds text, in any of Arrow's forms."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
+
+
+def leaf_names(name: str, kind: pa.DataType) -> list[str]:
+    """Return the names of the fields that a column gives, as in "objects/bbox" for a member of a struct."""
+    if pa.types.is_struct(kind):
+        return [leaf for member in kind for leaf in leaf_names(f"{name}/{member.name}", member.type)]
+    return leaf_names(name, kind.field(0).type) if kind.num_fields else [name]
+
+
+def _is_too_nested(kind: pa.DataType) -> bool:
+    members = [kind]
+    for _ in range(_MOST_DEPTH):
+        members = [parent.field(place).type for parent in members for place in range(parent.num_fields)]
+    return bool(members) or len(leaf_names("", kind)) > MOST_NESTED_COLUMNS
+
+
+def _as_text(value: Any) -> str | None:
+    def plain(item: Any) -> Any:
+        return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
+
+    if isinstance(value, list | tuple | dict | np.ndarray):
+        return json.dumps(value, ensure_ascii=False, default=plain)
+    return None if value is None else str(value)
+
+
+def _family(kind: type) -> type:
+    """Return one type for all those that may share a column. pyarrow would read a number among dates as a date."""
+    if issubclass(kind, int | float | np.number) and kind is not bool:
+        return float
+    return list if issubclass(kind, list | tuple | set | np.ndarray) else kind
+
+
+def arrow_array(values: Sequence[Any], where: str) -> pa.Array:
+    """Return Python's values, in which None is a blank, in the type that they share, or else as text."""
+    families = set(map(_family, set(map(type, values)) - {type(None)}))
+    if len(families) > 1 and all(is_missing(value) for value in values if isinstance(value, str)):
+        values = [None if isinstance(value, str) else value for value in values]
+        families.discard(str)
+    try:
+        # Each row takes room in every member, so objects whose keys all differ would take the square of their size.
+        if families in ({list}, {dict}) and _is_too_nested(pa.infer_type(values)):
+            raise DataError(
+                f"{where}: there are more keys than the limit of {MOST_NESTED_COLUMNS:,}, or more levels than "
+                f"{_MOST_DEPTH}. Keep fewer."
+            )
+        if len(families) == 1:
+            return pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        pass
+    return pa.array(map(_as_text, values), pa.string()) if families else pa.nulls(len(values))

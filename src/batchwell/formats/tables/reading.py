@@ -1,0 +1,205 @@
+"""Reads files and DataFrames as parts, types their columns together, and sends them down the path of Arrow tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from batchwell.dataset.provenance import file_rows
+from batchwell.dataset.table import Source
+from batchwell.errors import DataError
+from batchwell.formats.api import Location, Request
+from batchwell.formats.columnar.source import describe_in_hand
+from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.layout.shards import names_of_given, split_of_each, splits_of_given
+from batchwell.formats.tables import cell_types
+from batchwell.formats.tables.delimited import read_delimited
+from batchwell.formats.tables.distinct import shown
+from batchwell.formats.tables.finder import ImageFinder, root_of
+from batchwell.formats.tables.meaning import Meaning, Piece
+from batchwell.formats.tables.objects import read_frame, read_json_lines
+from batchwell.formats.tables.options import TextOptions
+from batchwell.formats.tables.part import Part, is_string, leaf_names
+from batchwell.formats.tables.recognition import is_frame, is_json_lines, is_workbook
+from batchwell.formats.tables.roles import Roles
+from batchwell.formats.tables.text_file import TextFile, first_lines
+from batchwell.formats.tables.workbook import read_workbook
+from batchwell.io.fetching import concurrently
+from batchwell.io.urls import is_url
+
+_JUDGED_COLUMNS = 256
+
+
+class PlacedPart(NamedTuple):
+    """A part, with its split and the finder of its images."""
+
+    part: Part
+    split: str | None
+    finder: ImageFinder
+
+
+def read_part(location: Location, finder: ImageFinder, options: TextOptions, is_list: bool = False) -> Part:
+    """Read a DataFrame, a workbook, JSON Lines or delimited text."""
+    value: Any = location.value
+    if is_frame(value):
+        options.refuse(("encoding", "separator", "header", "sheet"), "a DataFrame")
+        return read_frame(value)
+    if is_workbook(location):
+        options.refuse(("encoding", "separator"), "a workbook")
+        return read_workbook(value, finder, options)
+    if not (location.is_file() if options.encoding else first_lines(location)):
+        raise DataError(f"{value}: this is empty or not a text file. Leave format= out to have the format found.")
+    options.refuse(("sheet",), "a text file")
+    file = TextFile(value, options.encoding)
+    if is_json_lines(file.name, file.first_lines()):
+        options.refuse(("separator", "header"), "JSON Lines")
+        return read_json_lines(file)
+    return read_delimited(file, finder, options, is_list)
+
+
+def _joined(arrays: list[pa.Array]) -> pa.Array:
+    """Return one column of several parts in a type that holds them all, which at worst is text."""
+    if len(arrays) == 1:
+        return arrays[0]
+    try:
+        tables = [pa.table([array], ["cells"]) for array in arrays]
+        return pa.concat_tables(tables, promote_options="permissive").column(0).combine_chunks()
+    except pa.ArrowException:
+        return pa.array((None if value is None else str(value) for a in arrays for value in a.to_pylist()), pa.string())
+
+
+def _counts_rows(cells: pa.Array, parts: Sequence[Part]) -> bool:
+    """Tell whether a column is the index that pandas or R wrote, which may start anew in each part."""
+    if not types.is_integer(cells.type) or cells.null_count:
+        return False
+    runs = np.split(cells.to_numpy(), np.cumsum(list(map(len, parts)))[:-1])
+    return runs[0][0] in (0, 1) and all((np.diff(run) == 1).all() for run in runs)
+
+
+class _Columns:
+    """The columns of some parts, each joined over the parts that have it, so that all get one type."""
+
+    def __init__(self, where: str, parts: Sequence[Part], request: Request[TextOptions]) -> None:
+        self._parts, self._options = parts, request.options
+        names = dict.fromkeys(name for part in parts for name in part.columns)
+        self.cells = {name: _joined([part.columns[name] for part in self._having(name)]) for name in names}
+        self.sample = functools.cache(self._sample)
+        leaves = [leaf for name, cells in self.cells.items() for leaf in leaf_names(name, cells.type) or [name]]
+        self.roles = Roles(where, leaves, self.sample, request)
+
+    def _having(self, name: str) -> list[Part]:
+        return [part for part in self._parts if name in part.columns]
+
+    def _sample(self, name: str) -> list[str]:
+        kind = self.cells[name].type if name in self.cells else pa.null()
+        return cell_types.sample_of(self.cells[name]) if is_string(kind) or types.is_integer(kind) else []
+
+    @functools.cached_property
+    def _marks(self) -> dict[str, str]:
+        if decimal := self._options.decimal:
+            return dict.fromkeys(".,", decimal)
+        names = [name for name in self.cells if name not in (*self.roles.text, *self.roles.tags, self.roles.path)]
+        return cell_types.decimal_marks(map(self.sample, names[:_JUDGED_COLUMNS]), self._parts[0].separator)
+
+    def _refusal(self, name: str, error: cell_types.BadCell) -> Refusal:
+        row, text = error.row, self.cells[name][error.row].as_py()
+        for part in self._having(name):
+            if row < len(part):
+                break
+            row -= len(part)
+        choices: list[Choice] = [({"text": [*self.roles.text, name]}, "keeps the cells as written")]
+        if error.is_ambiguous_number:
+            choices[:0] = [({"decimal": mark}, f"{mark!r} starts the decimals") for mark in ",."]
+        fix = "Correct it, or pass classes= or multilabel= if the column holds labels or tags."
+        return Refusal(part.locate(row), f"{shown(text)} in {name!r} {error.problem} {fix}", choices)
+
+    def _parsed(self, name: str) -> pa.Array:
+        cells, roles, spelling = self.cells[name], self.roles, self._having(name)[0].spelling
+        if spelling == "list" and (vectors := cell_types.as_vectors(cells, self._marks)) is not None:
+            return vectors
+        if spelling == "text" or name in roles.classes:
+            return cells
+        if spelling == "dates":
+            dates = cell_types.as_dates(cells, self.sample(name))
+            return cells if dates is None else dates
+        return cell_types.as_typed(cells, self.sample(name), self._marks, spelling == "list")
+
+    def typed(self, name: str) -> pa.Array:
+        cells, roles = self.cells[name], self.roles
+        is_text = name in (roles.path, roles.split, *roles.text, *roles.tags, *roles.files)
+        if types.is_null(cells.type):
+            return cells.cast(pa.string() if is_text else pa.float64())
+        if types.is_string(cells.type) and not is_text:
+            try:
+                cells = self._parsed(name)
+            except cell_types.BadCell as error:
+                classes = self._options.classes
+                if not isinstance(classes, Sequence) or cells[error.row].as_py() not in classes:
+                    raise self._refusal(name, error) from None
+        return cells
+
+
+def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[TextOptions], format_name: str) -> Source:
+    """Return the source that some parts make together."""
+    parts = [part for part, _, _ in placed]
+    columns = _Columns(name, parts, request)
+    roles, incidental = columns.roles, parts[0].incidental
+    roles.find_images(placed[0].finder, columns.cells)
+    roles.find_lone_label(incidental)
+    needed = roles.needed()
+    needed = needed if set(needed or ()) <= set(roles.names) else None
+    wanted = {part for leaf in needed or () for part in (leaf, leaf.partition("/")[0])}
+    typed = {column: columns.typed(column) for column in columns.cells if needed is None or column in wanted}
+    if (
+        needed is None
+        and len(typed) > 1
+        and "column_1" in incidental & set(typed)
+        and _counts_rows(typed["column_1"], parts)
+    ):
+        del typed["column_1"]
+    starts = dict.fromkeys(typed, 0)
+    pieces = []
+    for part, split, finder in placed:
+        arrays = {
+            column: cells.slice(starts[column], len(part)) for column, cells in typed.items() if column in part.columns
+        }
+        starts |= {column: starts[column] + len(part) for column in arrays}
+        text = [leaf for leaf in roles.text if leaf in arrays or leaf.partition("/")[0] in arrays]
+        plain_request = dataclasses.replace(request.with_options(text=text), fields=None)
+        table = describe_in_hand(pa.table(arrays), plain_request).tables()[0]
+        table = dataclasses.replace(table, files=file_rows(part.name.partition(", sheet ")[0], table))
+        pieces.append(Piece(part.name, split, table, finder, part.locate))
+    return Meaning(pieces, roles, request).source(name, format_name)
+
+
+def _splits_by_path(paths: list[str]) -> dict[str, str]:
+    """Return the split of each of several files, in the splits' order, if their names give any."""
+    if len(paths) == 1 or split_of_each(names_of_given(paths), by_hub_names=True) is None:
+        return {}
+    return {path: split for split, files in splits_of_given(paths).items() for path in files}
+
+
+def describe_files(locations: Sequence[Location], request: Request[TextOptions], format_name: str) -> Source:
+    """Return the source that some tables or lists make together."""
+    finder_at = functools.cache(ImageFinder)
+    splits = _splits_by_path([str(location.path) for location in locations])
+
+    def read(location: Location) -> PlacedPart:
+        finder = finder_at(root_of(str(location.path.parent) if location.path else None, request.options.root))
+        part = read_part(location, finder, request.options, format_name == "list")
+        return PlacedPart(part, splits.get(str(location.path)), finder)
+
+    placed = list(concurrently(read, locations, is_url(locations[0].path)))
+    order = list(dict.fromkeys([*splits.values(), None]))
+    placed.sort(key=lambda item: order.index(item.split))
+    name = str(locations[0].path or placed[0].part.name)
+    if len(locations) > 1:
+        name = f"{name} and {len(locations) - 1:,} more"
+    is_list = placed[0].part.spelling == "list"
+    return describe_parts(name, placed, request, "list" if is_list else format_name)

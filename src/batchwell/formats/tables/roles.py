@@ -1,0 +1,150 @@
+"""Says what each column of a table is to become, by the options, the headings and a few cells."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from batchwell.dataset.field import PICTURE_KINDS
+from batchwell.errors import DataError, listing
+from batchwell.formats.api import Request
+from batchwell.formats.columns.labels import Classes, column_named, columns_named, parse_classes
+from batchwell.formats.layout.metadata_files import is_path_heading
+from batchwell.formats.layout.names import is_image_name, is_split_name
+from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.layout.words import LABEL
+from batchwell.formats.tables.finder import ImageFinder
+from batchwell.formats.tables.options import TableOptions
+
+# These headings suit a column of images, but as often head something else.
+GENERAL_HEADING = re.compile(r"(id|name|frame|frame[-_. ]?id)s?", re.IGNORECASE)
+_TEXT_HEADING = re.compile(
+    r"(.*[-_ /])?(text|caption|sentence|prompt|content|question|answer|description|transcript(ion)?)s?[-_ ]?[0-9]?",
+    re.IGNORECASE,
+)
+# Beyond these, a column of images needs a usual heading.
+_JUDGED_COLUMNS = 64
+_TRIED_CELLS = 10
+_QUALIFIED_LABEL = re.compile(r"(.*[-_ ])?labels?[-_ ]?[0-9]*", re.IGNORECASE)
+_OTHER_FILE = re.compile(r".*\.[a-zA-Z][a-zA-Z0-9]{0,4}")
+
+
+def has_label_heading(name: str) -> bool:
+    """Tell whether a column is headed as `label`, `meta/class` and `noisy_labels_5` are."""
+    return bool(LABEL.fullmatch(name.rpartition("/")[2]) or _QUALIFIED_LABEL.fullmatch(name))
+
+
+class Roles:
+    """The role of each of a table's `names`. No role depends on `fields=`.
+
+    `sample` gives a few filled cells of a column as text, or none unless it holds text or whole numbers.
+    """
+
+    def __init__(
+        self, where: str, names: Sequence[str], sample: Callable[[str], list[str]], request: Request[TableOptions]
+    ) -> None:
+        self.where, self.names, self.sample, self._request = where, dict.fromkeys(names), sample, request
+        options, multilabel = request.options, request.options.multilabel
+        self.path = next(iter(self._named(options.path_column, "path_column")), None)
+        self.split = next(iter(self._named(options.split_column, "split_column")), None)
+        if self.split is None:
+            headed = [name for name in names if name.lower() == "split"]
+            self.split = next((name for name in headed if any(map(is_split_name, sample(name)))), None)
+        # The columns that seem to name images as much as the path column does.
+        self.seeming: list[str] = []
+        self.text = self._named(options.text, "text")
+        self.tags = [] if isinstance(multilabel, Mapping) else self._named(multilabel, "multilabel")
+        flags = multilabel if isinstance(multilabel, Mapping) else {}
+        self.flags = {name: self._named(columns, "multilabel") for name, columns in flags.items()}
+        # Further columns of files, such as masks.
+        pictures = [name for name, kind in request.kinds.items() if kind in PICTURE_KINDS and name != "image"]
+        self.files = [name for name in pictures if name in self.names and any(map(str.strip, sample(name)))]
+        self.classes: dict[str, Classes] = {}
+        if isinstance(options.classes, Mapping):
+            for name, classes in options.classes.items():
+                self.classes[column_named(name, "classes", self.names, where)] = parse_classes(classes)
+        self.labels = list(filter(has_label_heading, names))
+        for name, columns in self.flags.items():
+            if not isinstance(name, str) or not columns or len(set(columns)) < len(columns):
+                raise ValueError(f"multilabel must map a new name to different columns, not {name!r} to {columns!r}.")
+            if name in self.names or name == "image":
+                raise ValueError(f"{where}: there is already a field {name!r}. Choose a new name in multilabel=.")
+        if both := [name for name in self.tags if name in self.text or name == self.path]:
+            raise ValueError(f"The column {both[0]!r} cannot be both text and tags. Leave it out of one option.")
+
+    def _named(self, names: object, option: str) -> list[str]:
+        return columns_named(names, option, self.names, self.where)
+
+    @property
+    def asks_for_images(self) -> bool:
+        """Whether the arguments say that the table names images."""
+        request, options = self._request, self._request.options
+        wants_image = "image" in (*(request.fields or ()), *request.kinds) and "image" not in self.names
+        return options.root is not None or options.path_column is not None or wants_image or bool(self.files)
+
+    def find_images(self, finder: ImageFinder, candidates: Collection[str], must_exist: bool = False) -> None:
+        """Find the path column among `candidates`. With `must_exist`, one that only seems to name images is text."""
+        if self.path is not None:
+            return
+        taken = {*self.files, *self.tags, *self.classes, self.split}
+        names = [name for place, name in enumerate(candidates) if place < _JUDGED_COLUMNS or is_path_heading(name)]
+        samples = {name: sample for name in names if name not in taken and (sample := self.sample(name))}
+        samples = {name: sample[:: 1 + len(sample) // _TRIED_CELLS] for name, sample in samples.items()}
+        found = self._columns_of_images(finder, samples, must_exist and not self.asks_for_images)
+        found = [name for name in found if name not in self.text] or found
+        if len(found) > 1 and any(map(finder.has, samples[found[0]])):
+            masks = {**self._request.kinds, **dict.fromkeys(found[1:], "mask")}
+            choices: list[Choice] = [({"path_column": name}, f"reads {samples[name][0]!r} first") for name in found]
+            choices.append(({"kinds": masks}, "reads the others as masks"))
+            raise Refusal(self.where, f"the columns {listing(found)} all name images.", choices)
+        if not found and self.asks_for_images and self._request.wants("image"):
+            raise DataError(
+                f"{self.where}: none of the columns {listing(self.names)} names images under {finder.root}. Pass the "
+                "images' folder as root=, and their column as path_column=."
+            )
+        # Without the field `image`, a table opens even if its images are elsewhere.
+        self.path = next(iter(found or (samples if self.asks_for_images else ())), None)
+        self.seeming = found
+
+    def _columns_of_images(self, finder: ImageFinder, samples: dict[str, list[str]], must_exist: bool) -> list[str]:
+        """Return the columns for which the strongest evidence speaks."""
+        is_asked, headed = self.asks_for_images, [name for name in samples if is_path_heading(name)]
+        shares = {name: sum(map(finder.has, cells)) / len(cells) for name, cells in samples.items()}
+        names = [name for name in samples if is_asked or shares[name] > 0.5 or not (must_exist or name in self.text)]
+        with_extension = [name for name in names if any(map(is_image_name, samples[name]))]
+        headed = [name for name in headed if name in names]
+        mostly_found = [name for name in names if shares[name] > (0 if is_asked else 0.49)]
+        specific = [name for name in headed if not GENERAL_HEADING.fullmatch(name)]
+        return (
+            [name for name in with_extension if shares[name]]
+            or [name for name in headed if shares[name]]
+            # The labels 0 and 1 are not the images 0.png and 1.png, however many of the real ones are missing.
+            or [name for name in mostly_found if not all(map(str.isdigit, samples[name]))]
+            or with_extension
+            or [name for name in specific if not _OTHER_FILE.fullmatch(samples[name][0])]
+            or [name for name in headed if is_asked or finder.roots_with(samples[name])]
+            or [name for name in mostly_found if not headed and len(set(samples[name])) == len(samples[name])]
+        )
+
+    def find_lone_label(self, incidental: Collection[str] = ()) -> None:
+        """Take the only column beside the images' names for their label, unless it is headed as text."""
+        others = [name for name in self.names if name not in (self.path, self.split, *self.files, *incidental)]
+        if self.path is not None and len(others) == 1 and not _TEXT_HEADING.fullmatch(others[0]):
+            self.labels = list(dict.fromkeys([*self.labels, *others]))
+
+    def field_name(self, name: str) -> str:
+        """Return what a column is called as a field. The images take the name `image`."""
+        return "path" if name == self.path and re.fullmatch("image|column_[0-9]+", name) else name
+
+    def needed(self) -> tuple[str, ...] | None:
+        """Return the columns from which the fields asked for are made, or None for all."""
+        asked = self._request.fields
+        # A name that is not here is passed on, to be reported with all the choices.
+        sources: dict[str, str | None] = dict.fromkeys(self.flags)
+        if self.path is not None:
+            sources |= {"image": self.path, self.field_name(self.path): self.path}
+        if asked is None:
+            return None
+        members = [member for columns in self.flags.values() for member in columns]
+        names = [*(sources.get(name, name) for name in asked), *members, self.path, self.split]
+        return tuple(name for name in dict.fromkeys(names) if name is not None)

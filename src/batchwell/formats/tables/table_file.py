@@ -1,0 +1,50 @@
+"""The format "table": CSV, TSV, JSON Lines, xlsx, a pandas DataFrame, or a folder of images with metadata."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from batchwell.dataset.table import Source
+from batchwell.formats.api import Location, Request
+from batchwell.formats.layout.metadata_files import described_folder, is_path_heading
+from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.tables.options import TextOptions
+from batchwell.formats.tables.recognition import DELIMITED_SUFFIXES, is_frame, is_json_lines, is_workbook
+from batchwell.formats.tables.text_file import find_separator, first_lines
+
+Options = TextOptions
+
+
+def recognises(location: Location) -> bool:
+    """Tell whether `location` is a DataFrame, a workbook, text in columns, JSON Lines, or a folder with metadata."""
+    if is_frame(location.value) or is_workbook(location):
+        return True
+    name = str(location.path)
+    if location.is_folder():
+        return described_folder(name) is not None
+    if not (lines := first_lines(location)):
+        return False
+    if name.lower().endswith(DELIMITED_SUFFIXES) or is_json_lines(name, lines):
+        return True
+    if lines[0][0] in "{[<":  # JSON, XML and HTML have commas too
+        return False
+    if any(map(is_image_name, re.split(r"[^\w.]", lines[-1]))) or any(map(is_path_heading, lines[0].split(","))):
+        return True
+    return len(lines) > 1 and find_separator(lines) is not None
+
+
+def describe(location: Location, request: Request[TextOptions]) -> Source:
+    """Return the columns of a table, and any images that it names."""
+    if location.is_folder() and not is_workbook(location) and (folder := described_folder(str(location.path))):
+        from batchwell.formats.tables.metadata import describe_folder
+
+        return describe_folder(str(location.path), folder, request)
+    return describe_together([location], request)
+
+
+def describe_together(locations: Sequence[Location], request: Request[TextOptions]) -> Source:
+    """Return the rows of several tables, in the order given, with one type for each column."""
+    from batchwell.formats.tables.reading import describe_files
+
+    return describe_files(locations, request, "table")
