@@ -82,6 +82,11 @@ def _counts_rows(cells: pa.Array, parts: Sequence[Part]) -> bool:
     return runs[0][0] in (0, 1) and all((np.diff(run) == 1).all() for run in runs)
 
 
+def _sample(columns: dict[str, pa.Array], name: str) -> list[str]:
+    kind = columns[name].type if name in columns else pa.null()
+    return cell_types.sample_of(columns[name]) if is_string(kind) or types.is_integer(kind) else []
+
+
 class _Columns:
     """The columns of some parts, each joined over the parts that have it, so that all get one type."""
 
@@ -89,16 +94,13 @@ class _Columns:
         self._parts, self._options = parts, request.options
         names = dict.fromkeys(name for part in parts for name in part.columns)
         self.cells = {name: _joined([part.columns[name] for part in self._having(name)]) for name in names}
-        self.sample = functools.cache(self._sample)
+        # A bound method would make a cycle, and keep the whole text in memory until the next collection.
+        self.sample = functools.cache(functools.partial(_sample, self.cells))
         leaves = [leaf for name, cells in self.cells.items() for leaf in leaf_names(name, cells.type) or [name]]
         self.roles = Roles(where, leaves, self.sample, request)
 
     def _having(self, name: str) -> list[Part]:
         return [part for part in self._parts if name in part.columns]
-
-    def _sample(self, name: str) -> list[str]:
-        kind = self.cells[name].type if name in self.cells else pa.null()
-        return cell_types.sample_of(self.cells[name]) if is_string(kind) or types.is_integer(kind) else []
 
     @functools.cached_property
     def _marks(self) -> dict[str, str]:
