@@ -91,14 +91,6 @@ def following(message, source, **arguments):
     return [bw.open(**(one if "source" in one else {"source": source, **arguments, **one})) for one in choices]
 
 
-def warned(source, match, **arguments):
-    """Open a source that gives one LayoutWarning. Return it, and then each reading that the warning offers."""
-    with pytest.warns(bw.LayoutWarning, match=match) as caught:
-        data = bw.open(source, **arguments)
-    assert len(caught) == 1, [str(one.message) for one in caught]
-    return data, following(caught[0].message, source, **arguments)
-
-
 def refused(source, match=None, **arguments):
     """Open a source that is refused, and return each reading that the error offers."""
     with pytest.raises(bw.DataError, match=match) as caught:

@@ -81,7 +81,7 @@ STATE_CASES = ORDERED | UNORDERED
 
 
 def loaders_of(name, ranks):
-    # Such small files mix badly in blocks, and a release may doubt their layout.
+    # Such small files mix badly in blocks.
     with warnings.catch_warnings(action="ignore"):
         return [STATE_CASES[name]((rank, ranks)) for rank in range(ranks)]
 

@@ -14,7 +14,6 @@ import numpy as np
 from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native
 from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import Decoding
-from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
@@ -213,10 +212,6 @@ class Column(ABC):
         """Mark the rows that the file's writer never wrote, from metadata alone. Return None if there are none."""
         return None
 
-    def _doubts(self) -> Sequence[Doubt]:
-        """Return what the column was found to leave out of its samples, for `open` to say."""
-        return ()
-
     def _held_array(self) -> Array | None:
         """Return all the rows if they are in one array in memory, which must not be changed."""
         return None
@@ -352,9 +347,6 @@ class Wrapper(Column):
 
     def _unwritten(self, rows: Rows) -> Array | None:
         return self.base._unwritten(rows)
-
-    def _doubts(self) -> Sequence[Doubt]:
-        return self.base._doubts()
 
     def _may_have_blocks(self) -> bool:
         return self.base._may_have_blocks()

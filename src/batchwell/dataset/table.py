@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.rows import Selection, compose
 from batchwell.dataset.schema import settled
 from batchwell.dataset.views import RowView, concatenate, unwrap
@@ -78,7 +77,6 @@ class Source:
     format: str
     table: Table | None = None
     splits: Mapping[str, Table] = dataclasses.field(default_factory=dict)
-    doubts: Sequence[Doubt] = ()
     # Names of what lies in the source but does not belong to the samples. `batchwell info` lists them.
     skipped: Sequence[str] = ()
     # Sentences that count what the user's own argument left out, such as missing="drop". `open` warns of each.

@@ -17,7 +17,6 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Read, Region, Storage, Wrapper
-from batchwell.dataset.doubts import Doubt
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.rows import Selection, as_array, join, look_up, selection_digest
 from batchwell.errors import DataError
@@ -321,9 +320,6 @@ class ConcatColumn(Column):
             if (own := self.parts[part]._unwritten(rows[places] - self.starts[part])) is not None:
                 marks[places] = own
         return marks if marks.any() else None
-
-    def _doubts(self) -> Sequence[Doubt]:
-        return [doubt for part in self.parts for doubt in part._doubts()]
 
     def _may_have_blocks(self) -> bool:
         return any(part._may_have_blocks() for part in self.parts)

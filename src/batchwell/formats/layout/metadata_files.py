@@ -8,21 +8,12 @@ import os
 import re
 
 from batchwell.formats.layout.names import is_image_name, is_split_name, wrapper_in_archive
+from batchwell.formats.layout.words import is_path_heading
 from batchwell.io.paths import is_file, is_folder, open_binary, scan
 
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl")
 
 _HEAD_BYTES, _GLANCED_ENTRIES, _GLANCED_IMAGES = 1 << 16, 256, 8
-_THING = "image|img|file|photo|picture|pic|frame"
-_PATH_HEADING = re.compile(
-    rf"(?:# ?)?(?:(?:(?:{_THING})s?[-_. ]?){{1,2}}(?:name|id|path)?|(?:rel(?:ative)?|full)?[-_ ]?path|f?name|id)s?",
-    re.IGNORECASE,
-)
-
-
-def is_path_heading(cell: str) -> bool:
-    """Tell whether `cell` is a usual name for a column of images, such as "image_name", "Filename" or "id"."""
-    return _PATH_HEADING.fullmatch(cell.strip()) is not None
 
 
 def split_folders(folder: str) -> list[str]:

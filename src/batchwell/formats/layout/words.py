@@ -64,6 +64,17 @@ UNREAD_PICTURE = _any_of(
     r"pcx|qoi|apng|mpo|pam|fits?|svs|ndpi|czi|nd2|nii|nii\.gz|nrrd|mh[ad])"
 )
 
+# These head a table's columns: of images, of images or as often of something else, of labels, and of prose.
+_PATH_HEADING = _any_of(
+    "(# ?)?(((image|img|file|photo|picture|pic|frame)s?[-_. ]?){1,2}(name|id|path)?|(rel(ative)?|full)?[-_ ]?path|"
+    "f?name|id)s?"
+)
+GENERAL_HEADING = _any_of("(id|name|frame|frame[-_. ]?id)s?")
+QUALIFIED_LABEL = _any_of("(.*[-_ ])?labels?[-_ ]?[0-9]*")
+TEXT_HEADING = _any_of(
+    "(.*[-_ /])?(text|caption|sentence|prompt|content|question|answer|description|transcript(ion)?)s?[-_ ]?[0-9]?"
+)
+
 TIME_DIMENSION = _any_of("t|times?|dates?|steps?|frames?")
 SAMPLE_DIMENSION = _any_of("(n_?|num_?)?(n|sample|example|record|row|obs|observation|batch|index|event|profile)s?")
 SPACE_DIMENSION = _any_of(
@@ -76,3 +87,8 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 def has_word(name: str, words: re.Pattern[str]) -> bool:
     """Tell whether one of the words of a name, such as "left_mask" or "trainImages", is among `words`."""
     return any(map(words.fullmatch, [name, *_WORD.findall(name)]))
+
+
+def is_path_heading(cell: str) -> bool:
+    """Tell whether `cell` is a usual name for a column of images, such as "image_name", "Filename" or "id"."""
+    return _PATH_HEADING.fullmatch(cell.strip()) is not None

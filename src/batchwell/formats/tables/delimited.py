@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from batchwell.errors import DataError
-from batchwell.formats.layout.metadata_files import is_path_heading
 from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables import lists
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import Header, HeaderFinder

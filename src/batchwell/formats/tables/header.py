@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 from batchwell.errors import DataError, listing
 from batchwell.formats.columns.labels import is_missing
-from batchwell.formats.layout.metadata_files import is_path_heading
 from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.layout.refusal import Refusal
-from batchwell.formats.layout.words import LABEL
+from batchwell.formats.layout.words import LABEL, is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.text_file import NumberedRow
 

@@ -13,9 +13,10 @@ import pyarrow as pa
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import Location, Request
-from batchwell.formats.layout.metadata_files import is_path_heading, metadata_in, split_folders
+from batchwell.formats.layout.metadata_files import metadata_in, split_folders
 from batchwell.formats.layout.names import in_natural_order, in_split_order, is_image_name, is_split_name, list_folder
 from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import Part

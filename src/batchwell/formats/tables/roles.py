@@ -9,29 +9,21 @@ from batchwell.dataset.field import PICTURE_KINDS
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import Request
 from batchwell.formats.columns.labels import Classes, column_named, columns_named, parse_classes
-from batchwell.formats.layout.metadata_files import is_path_heading
 from batchwell.formats.layout.names import is_image_name, is_split_name
 from batchwell.formats.layout.refusal import Choice, Refusal
-from batchwell.formats.layout.words import LABEL
+from batchwell.formats.layout.words import GENERAL_HEADING, LABEL, QUALIFIED_LABEL, TEXT_HEADING, is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.options import TableOptions
 
-# These headings suit a column of images, but as often head something else.
-GENERAL_HEADING = re.compile(r"(id|name|frame|frame[-_. ]?id)s?", re.IGNORECASE)
-_TEXT_HEADING = re.compile(
-    r"(.*[-_ /])?(text|caption|sentence|prompt|content|question|answer|description|transcript(ion)?)s?[-_ ]?[0-9]?",
-    re.IGNORECASE,
-)
 # Beyond these, a column of images needs a usual heading.
 _JUDGED_COLUMNS = 64
 _TRIED_CELLS = 10
-_QUALIFIED_LABEL = re.compile(r"(.*[-_ ])?labels?[-_ ]?[0-9]*", re.IGNORECASE)
 _OTHER_FILE = re.compile(r".*\.[a-zA-Z][a-zA-Z0-9]{0,4}")
 
 
 def has_label_heading(name: str) -> bool:
     """Tell whether a column is headed as `label`, `meta/class` and `noisy_labels_5` are."""
-    return bool(LABEL.fullmatch(name.rpartition("/")[2]) or _QUALIFIED_LABEL.fullmatch(name))
+    return bool(LABEL.fullmatch(name.rpartition("/")[2]) or QUALIFIED_LABEL.fullmatch(name))
 
 
 class Roles:
@@ -129,7 +121,7 @@ class Roles:
     def find_lone_label(self, incidental: Collection[str] = ()) -> None:
         """Take the only column beside the images' names for their label, unless it is headed as text."""
         others = [name for name in self.names if name not in (self.path, self.split, *self.files, *incidental)]
-        if self.path is not None and len(others) == 1 and not _TEXT_HEADING.fullmatch(others[0]):
+        if self.path is not None and len(others) == 1 and not TEXT_HEADING.fullmatch(others[0]):
             self.labels = list(dict.fromkeys([*self.labels, *others]))
 
     def field_name(self, name: str) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
-from batchwell.formats.layout.metadata_files import described_folder, is_path_heading
+from batchwell.formats.layout.metadata_files import described_folder
 from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.recognition import DELIMITED_SUFFIXES, is_frame, is_json_lines, is_workbook
 from batchwell.formats.tables.text_file import find_separator, first_lines

@@ -17,7 +17,7 @@ from typing import TypeAlias
 
 from batchwell.errors import DataError
 from batchwell.formats.api import Location
-from batchwell.formats.layout.metadata_files import is_path_heading
+from batchwell.formats.layout.words import is_path_heading
 from batchwell.io.paths import open_binary
 
 # The number of a line or row, and its cells.

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.layout.metadata_files import is_path_heading
 from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import HeaderFinder
 from batchwell.formats.tables.options import TextOptions
