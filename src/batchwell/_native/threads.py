@@ -8,8 +8,13 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 # This is held around every call of a library that is not safe across threads or a fork. Kernels may be compiled under
 # it, but it is never taken under the compiler's lock.
@@ -80,6 +85,14 @@ def core_share() -> int:
     # A launcher that binds each rank to cores of its own has divided them already, and has all of them itself.
     shared = number_in("SLURM_CPUS_ON_NODE") or max(own, _affinity(os.getppid()))
     return max(1, min(own, math.ceil(min(shared, _quota())) // local_ranks()))
+
+
+def map_on_cores(work: Callable[[T], R], items: Sequence[T], is_worth_threads: bool) -> list[R]:
+    """Return `work` of each item, in order. It should release the GIL, as calls of pyarrow do."""
+    if not is_worth_threads or (cores := min(core_share(), len(items))) < 2:
+        return list(map(work, items))
+    with ThreadPoolExecutor(cores, "batchwell-open") as pool:
+        return list(pool.map(work, items))
 
 
 def memory_share() -> float:

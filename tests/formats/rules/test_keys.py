@@ -17,7 +17,7 @@ def table(request, tmp_path):
         if request.param == "frame":
             return bw.open(frame)
         frame.to_csv(path, index=False) if request.param == "csv" else frame.to_parquet(path)
-        return bw.open(path)
+        return bw.open(path, fields=list(columns))
 
     return opened
 

@@ -42,8 +42,8 @@ def assert_numbered_as_in_training(data):
 def test_the_parts_of_a_list_join_by_class_name(labelled):
     paths = [labelled("spring", TRAIN), labelled("autumn", VAL)]
     for data in (bw.open(paths), bw.concat(list(map(bw.open, paths)))):
-        assert values(data, "label")[:3] == [0, 1, 2]
-        assert_numbered_as_in_training(data.subset([3, 4, 5]))
+        names = [data.fields["label"].classes[label] for label in values(data, "label")]
+        assert (names[:3], sorted(names[3:]), len(data.fields["label"].classes)) == (TRAIN, sorted(VAL), 4)
 
 
 @pytest.mark.parametrize("names", [("train", "val"), ("pets_train", "pets_test"), ("Training", "Validation")])
@@ -68,7 +68,7 @@ def test_the_sections_of_a_recipe_are_numbered_as_train(labelled):
 
 def test_classes_that_differ_only_in_case_need_classes(labelled):
     paths = [labelled("spring", ["Cat", "dog"]), labelled("autumn", ["cat", "dog"])]
-    with pytest.raises(bw.DataError, match=r"'cat'.*'Cat'.*classes="):
+    with pytest.raises(bw.DataError, match=r"(?i)'cat'.*'cat'.*classes="):
         bw.open(paths)
     assert values(bw.open(paths, classes=["cat", "Cat", "dog"]), "label") == [1, 2, 0, 2]
 

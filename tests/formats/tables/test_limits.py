@@ -5,6 +5,7 @@ import zipfile
 
 import pytest
 
+import batchwell as bw
 from tests.formats.images.samples import make_images
 from tests.support import run_python
 
@@ -55,3 +56,21 @@ def test_large_workbooks(tmp_path):
     packed, sparse = refusals(tmp_path, "sound.xlsx", "packed.xlsx", "sparse.xlsx")
     assert "unpacks to over the limit" in packed
     assert "over the limit of 16,777,216 cells" in sparse
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_file_that_is_parsed_in_pieces_keeps_its_rows_and_names_a_bad_line(tmp_path, line_end):
+    lines = ["n,half,word", *(f"{row},{row / 2},w{row % 7}" for row in range(120_000))]
+    (tmp_path / "a.csv").write_bytes(line_end.join(lines).encode())
+    batch = bw.open(tmp_path / "a.csv")[:]
+    assert batch["n"].tolist() == (2 * batch["half"]).tolist() == list(range(120_000))
+    assert batch["word"] == [f"w{row % 7}" for row in range(120_000)]
+    lines[100_000] = "1,one and a half,w"
+    (tmp_path / "a.csv").write_bytes(line_end.join(lines).encode())
+    with pytest.raises(bw.DataError, match="line 100001: 'one and a half' in 'half'"):
+        bw.open(tmp_path / "a.csv")
+
+
+def test_a_row_may_be_longer_than_a_block(tmp_path):
+    (tmp_path / "a.csv").write_text(f"n,text\n1,short\n2,{'x' * 3_000_000}\n3,short\n")
+    assert list(map(len, bw.open(tmp_path / "a.csv")[:]["text"])) == [5, 3_000_000, 5]

@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
+from pyarrow import types
 
 from batchwell.codecs.decoding import MAX_PIXELS
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import POINT_KINDS, sample_bytes
+from batchwell.dataset.field import POINT_KINDS, Field, sample_bytes
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.schema import refuse_other_spellings
 from batchwell.errors import DataError
@@ -66,6 +67,10 @@ def _stored_column(shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup
     if files is None:
         if is_as_stored and first.field == ArrowText.field and not shards[0].is_mapped:
             return ArrowText(shards[0].arrays(first))
+        if is_as_stored and first.field == Field(first.dtype, ()) and len(shards[0].lengths) == 1:
+            (array,) = shards[0].arrays(first)
+            if types.is_floating(array.type) or (types.is_integer(array.type) and not array.null_count):
+                return MemoryColumn(array.to_numpy(zero_copy_only=False).astype(first.dtype, copy=False), first.field)
         column = GroupColumn(shards, leaves, None)
         if len(column) and (sample_bytes(column.field) or np.inf) <= _JOINED_ROW_BYTES:
             with contextlib.suppress(DataError):

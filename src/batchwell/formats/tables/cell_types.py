@@ -47,9 +47,11 @@ class BadCell(Exception):
 
 def sample_of(cells: pa.Array) -> list[str]:
     """Return a few cells from all over a column as text, without blanks."""
-    cells = cells.drop_null() if cells.null_count else cells
-    if len(cells) > _SAMPLED_CELLS:
-        cells = cells.take(np.arange(_SAMPLED_CELLS) * (len(cells) - 1) // (_SAMPLED_CELLS - 1))
+    filled = pc.indices_nonzero(cells.is_valid()).to_numpy() if cells.null_count else range(len(cells))
+    count = min(len(filled), _SAMPLED_CELLS)
+    cells = cells.take(
+        pa.array([filled[step * (len(filled) - 1) // max(1, count - 1)] for step in range(count)], "int64")
+    )
     return [str(cell) for cell in cells.to_pylist() if cell != ""]
 
 
@@ -79,7 +81,8 @@ def _plain_numbers(cells: pa.Array, sample: list[str]) -> pa.Array | None:
         return None
     if is_whole and any(cell != "0" for cell in cells.filter(pc.starts_with(cells, "0")).unique().to_pylist()):
         return None
-    values = numbers.to_numpy(zero_copy_only=False)
+    # Whatever lies under a blank can at worst send the column to the closer look.
+    values = np.frombuffer(numbers.buffers()[1], np.int64 if is_whole else np.float64, len(numbers))
     return numbers if max(np.fmax.reduce(values), -float(np.fmin.reduce(values))) < 1 << 53 else None
 
 

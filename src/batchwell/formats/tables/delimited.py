@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import re
@@ -14,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from batchwell._native.threads import core_share, map_on_cores
 from batchwell.errors import DataError
 from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.layout.words import is_path_heading
@@ -21,7 +23,7 @@ from batchwell.formats.tables import lists
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import Header, HeaderFinder
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.part import Part, headed_part
+from batchwell.formats.tables.part import THREADED_ROWS, Part, headed_part
 from batchwell.formats.tables.recognition import DELIMITED_SUFFIXES
 from batchwell.formats.tables.text_file import (
     EXCEL_HINT,
@@ -32,8 +34,9 @@ from batchwell.formats.tables.text_file import (
     single_column_separator,
 )
 
-# A row must fit in one block, and each block costs time for each column.
-_BLOCK_BYTES = 1 << 28
+# A row must fit in one block. Small blocks stay in the processor's cache, but each costs time for each column.
+_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN = 1 << 28, 1 << 14
+_LEAST_PIECE_BYTES = 1 << 19
 _STRAY_QUOTE = re.compile(rb'"(?<![^\t\r\n]")(?!(?:[^"\t\r\n]|"")*+" *+[\t\r\n])')
 
 
@@ -44,21 +47,37 @@ def _has_quotes(file: TextFile, separator: str) -> bool:
     return len({line.count(b"\t") for line in file.data.splitlines() if b"\t" in line}) > 1
 
 
-def _parse(data: memoryview | bytes, width: int, separator: str, has_quotes: bool, blanks: list[str]) -> list[pa.Array]:
-    """Return the columns as text, with a null for each of the `blanks` that is not in quotes."""
-    table = pa.csv.read_csv(
-        pa.BufferReader(data),
-        pa.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, column_names=list(map(str, range(width)))),
-        pa.csv.ParseOptions(delimiter=separator, quote_char='"' if has_quotes else False, newlines_in_values=True),
-        pa.csv.ConvertOptions(
-            check_utf8=False,
-            column_types=dict.fromkeys(map(str, range(width)), pa.string()),
-            null_values=blanks,
-            strings_can_be_null=True,
-            quoted_strings_can_be_null=False,
-        ),
-    )
-    return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+def _pieces(data: bytes, start: int) -> list[memoryview]:
+    """Cut text that has no quotes, from `start` on, into whole lines for each core."""
+    count = max(1, min(core_share(), (len(data) - start) // _LEAST_PIECE_BYTES))
+    cuts = (data.find(b"\n", start + (len(data) - start) * piece // count) + 1 for piece in range(1, count))
+    edges = sorted({start, *filter(None, cuts), len(data)})
+    return [memoryview(data)[first:last] for first, last in itertools.pairwise(edges)]
+
+
+def _parse(data: bytes, start: int, width: int, separator: str, has_quotes: bool, blanks: list[str]) -> list[pa.Array]:
+    """Return the columns as tidy text, with a null for each of the `blanks` that is not in quotes."""
+    names, has_quotes = list(map(str, range(width))), has_quotes and data.find(b'"', start) >= 0
+    block_size = _BLOCK_BYTES if has_quotes else min(_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * max(width, 64))
+
+    def parse(piece: memoryview) -> pa.Table:
+        # pyarrow's own threads would follow OMP_NUM_THREADS, which launchers set to 1.
+        return pa.csv.read_csv(
+            pa.BufferReader(piece),
+            pa.csv.ReadOptions(use_threads=False, block_size=block_size, column_names=names),
+            pa.csv.ParseOptions(delimiter=separator, quote_char=has_quotes and '"', newlines_in_values=has_quotes),
+            pa.csv.ConvertOptions(
+                check_utf8=False,
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=blanks,
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+
+    pieces = [memoryview(data)[start:]] if has_quotes else _pieces(data, start)
+    table = pa.concat_tables(map_on_cores(parse, pieces, True))
+    return map_on_cores(lambda cells: _tidied(cells.combine_chunks()), table.columns, len(table) >= THREADED_ROWS)
 
 
 def _has_line_ends(cells: pa.Array) -> bool:
@@ -81,7 +100,7 @@ def _rewritten(rows: Iterator[NumberedRow], header: Header, name: str) -> bytes:
     """Return the rows as plain CSV, each as wide as the header. Raise DataError for one that does not fit it."""
     width, out = len(header.headings), io.StringIO()
     least = max((place + 1 for place, heading in enumerate(header.headings) if heading), default=width)
-    writer = csv.writer(out)
+    writer = csv.writer(out, quoting=csv.QUOTE_ALL)
     for line, cells in rows:
         if len(cells) < least or any(cells[width:]):
             fix = "Put quotes round cells that hold the separator" if len(cells) > width else "Add the missing cells"
@@ -125,21 +144,20 @@ def _read_columns(file: TextFile, header: Header, separator: str, has_quotes: bo
         rows = _with_whole_paths(rows)
     elif separator.isascii() and not any(f'{separator} "' in f"{separator}{line}" for line in first_lines):
         line_ends = itertools.islice(re.finditer(rb"\r\n?|\n", file.data), header.first_line - 1)
-        body = memoryview(file.data)[max((end.end() for end in line_ends), default=0) :]
+        start = max((end.end() for end in line_ends), default=0)
         # R puts all text in quotes, and so marks a blank by a bare NA.
         blanks = ["", "NA"] if first_lines[0].startswith('"') else [""]
         with contextlib.suppress(pa.ArrowInvalid):
-            arrays = _parse(body, width, separator, has_quotes, blanks)
+            arrays = _parse(file.data, start, width, separator, has_quotes, blanks)
     if arrays is None:
         # pyarrow takes neither aligned columns, spaces before quotes, nor rows of uneven length.
-        arrays = _parse(_rewritten(rows, header, file.name), width, ",", True, [""])
+        arrays = _parse(_rewritten(rows, header, file.name), 0, width, ",", True, [""])
     elif b'"' in file.data and any(map(_has_line_ends, arrays)):
         # This raises if a stray quote made one cell of several lines.
         sum(1 for _ in rows)
-    arrays = list(map(_tidied, arrays))
     if all(cells.null_count for cells in arrays):
-        is_filled = np.logical_or.reduce([cells.is_valid().to_numpy(zero_copy_only=False) for cells in arrays])
-        arrays = [cells.filter(is_filled) for cells in arrays]
+        is_filled = functools.reduce(pc.or_, map(pc.is_valid, arrays))
+        arrays = [cells.filter(is_filled) for cells in arrays] if is_filled.false_count else arrays
     return arrays
 
 

@@ -19,6 +19,8 @@ from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.tables.header import Header
 
 MOST_NESTED_COLUMNS = 4096
+# From this many rows on, several columns are worked on at once.
+THREADED_ROWS = 1 << 14
 _MOST_DEPTH = 32
 _TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 

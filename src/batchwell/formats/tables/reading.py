@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from batchwell._native.threads import map_on_cores
 from batchwell.dataset.provenance import file_rows
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
@@ -25,7 +26,7 @@ from batchwell.formats.tables.finder import ImageFinder, root_of
 from batchwell.formats.tables.meaning import Meaning, Piece
 from batchwell.formats.tables.objects import read_frame, read_json_lines
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.part import Part, is_string, leaf_names
+from batchwell.formats.tables.part import THREADED_ROWS, Part, is_string, leaf_names
 from batchwell.formats.tables.recognition import is_frame, is_json_lines, is_workbook
 from batchwell.formats.tables.roles import Roles
 from batchwell.formats.tables.text_file import TextFile, first_lines
@@ -157,7 +158,8 @@ def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[Tex
     needed = roles.needed()
     needed = needed if set(needed or ()) <= set(roles.names) else None
     wanted = {part for leaf in needed or () for part in (leaf, leaf.partition("/")[0])}
-    typed = {column: columns.typed(column) for column in columns.cells if needed is None or column in wanted}
+    names = [column for column in columns.cells if needed is None or column in wanted]
+    typed = dict(zip(names, map_on_cores(columns.typed, names, sum(map(len, parts)) >= THREADED_ROWS), strict=True))
     if (
         needed is None
         and len(typed) > 1
