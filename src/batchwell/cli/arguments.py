@@ -43,8 +43,8 @@ _Split = Annotated[
 
 
 def first_choice(names: list[str]) -> str:
-    """Return "train" if it is among the names, and otherwise the first."""
-    return "train" if "train" in names else names[0]
+    """Return "train" if it is among the names, or else the first that has that word, or else the first."""
+    return min(names, key=lambda name: (name != "train", "train" not in name.lower()))
 
 
 def _is_recipe(source: str) -> bool:

@@ -314,9 +314,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 
 def _side_by_side(first: Table, second: Table, where: str) -> Table:
     """Return one table with the fields of both, whose rows are paired already. `where` names the second."""
-    clashes = [name for name in second.columns if name in first.columns]
-    if keys.ID in clashes and keys.same_values(first, second, keys.ID):
-        clashes.remove(keys.ID)
+    clashes = [name for name in second.columns if name in first.columns and not keys.is_shared_key(first, second, name)]
     if clashes:
         raise ValueError(
             f"{where}: an earlier dataset already has the fields {listing(clashes)}. "
@@ -332,8 +330,8 @@ def _side_by_side(first: Table, second: Table, where: str) -> Table:
 def zip(*datasets: Dataset, by: Literal["name", "position"] | None = None) -> Dataset:
     """Put the fields of all the datasets side by side.
 
-    Rows pair by file stem, record name or the field `id`, which must match. Only a dataset that has none of those
-    pairs by position. `by` asks for one way for all.
+    Rows pair by file stem, record name or a field such as `id` or `filename`, which must match. Only a dataset that
+    has none of those pairs by position. `by` asks for one way for all.
     """
     if by not in (None, "name", "position"):
         raise ValueError(unknown("by:", by, ["name", "position"]))

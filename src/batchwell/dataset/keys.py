@@ -17,7 +17,7 @@ from batchwell.dataset.labels import read_labels
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
 
-ID = "id"
+_KEY_NAME = re.compile(r"id|path|(file|image|img)[-_ ]?(name|id|path)", re.IGNORECASE)
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}(\.gz)?$")
 
 
@@ -68,16 +68,19 @@ def _repeated(keys: Sequence[Hashable]) -> list[Hashable]:
     return [key for key, count in Counter(keys).items() if count > 1 and key is not None]
 
 
+def _key_fields(table: Table) -> list[str]:
+    return [name for name, column in table.columns.items() if _KEY_NAME.fullmatch(name) and not column.field.shape]
+
+
 def has_keys(table: Table) -> bool:
-    """Tell whether the rows have names of their own, or a field `id`."""
-    return table.stems is not None or (ID in table.columns and not table.columns[ID].field.shape)
+    """Tell whether the rows have names of their own, or a field such as `id` or `filename`."""
+    return table.stems is not None or bool(_key_fields(table))
 
 
 def _key_lists(table: Table) -> Iterator[list[Any]]:
     if table.stems is not None:
         yield _values(Table({"stem": table.stems}), "stem")
-    if ID in table.columns and not table.columns[ID].field.shape:
-        yield _values(table, ID)
+    yield from (_values(table, name) for name in _key_fields(table))
 
 
 def _as_numbers(keys: list[Any]) -> list[Any]:
@@ -123,9 +126,10 @@ def paired(first: Table, second: Table, places: tuple[str, str]) -> Table:
     )
 
 
-def same_values(first: Table, second: Table, name: str) -> bool:
+def is_shared_key(first: Table, second: Table, name: str) -> bool:
     """Tell whether two tables hold the same keys under `name`, row by row."""
-    return not first.columns[name].field.shape and _values(first, name) == _values(second, name)
+    is_key = name in _key_fields(first) and name in _key_fields(second)
+    return is_key and _values(first, name) == _values(second, name)
 
 
 def joined(first: Table, second: Table, on: object, drops: bool, places: tuple[str, str]) -> tuple[Table, Table]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import cast
 
@@ -198,14 +197,15 @@ def _require_same_meaning(name: str, columns: Sequence[Column], places: Sequence
 
 
 def _require_same_pixels(name: str, columns: Sequence[Column], places: Sequence[str]) -> None:
-    """Refuse image files that decode to another depth or number of channels than those of the first part."""
-    images = [(column.field, where) for column, where in zip(columns, places, strict=True) if column.decoding]
-    for (first, elsewhere), (field, where) in itertools.product(images[:1], images[1:]):
-        if field.kind == "image" and (field.dtype, field.shape[2:]) != (first.dtype, first.shape[2:]):
-            raise DataError(
-                f"{where}: {name!r} is {summary(field)}, but {summary(first)} in {elsewhere}. Save the images alike, "
-                "or pass mode='RGB' or mode='L'."
-            )
+    """Refuse pictures whose range or, if they are files, whose number of channels differs from the first part's."""
+    first = columns[0].field
+    for column, where in zip(columns, places, strict=True):
+        field, are_files = column.field, column.decoding and columns[0].decoding
+        is_decoded_apart = are_files and (field.dtype, field.shape[2:]) != (first.dtype, first.shape[2:])
+        is_scaled_apart = len(field.shape) > 1 and {field.dtype.kind, first.dtype.kind} == {"u", "f"}
+        if field.kind != "mask" and (is_decoded_apart or is_scaled_apart):
+            fix = "Save the images alike, or pass mode='RGB' or mode='L'" if are_files else "Save them with one type"
+            raise DataError(f"{where}: {name!r} is {summary(field)}, but {summary(first)} in {places[0]}. {fix}.")
 
 
 def settled(name: str, columns: Sequence[Column], places: Sequence[str]) -> list[Column]:

@@ -83,6 +83,8 @@ class Source:
     dropped: Sequence[str] = ()
     # The time of the first row, if the rows lie along one. The files of a glob are joined in its order.
     start: float | None = None
+    # Whether the writer declared each split's fields, as in a packed file. Splits that disagree then open as they are.
+    is_declared: bool = False
 
     def tables(self) -> list[Table]:
         return list(self.splits.values()) if self.table is None else [self.table]

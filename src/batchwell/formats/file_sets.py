@@ -18,7 +18,7 @@ from batchwell.formats.layout.names import in_split_order, natural_key, without_
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.shards import folder_files, folder_of_given, names_of_given, split_of_each
 from batchwell.formats.layout.signatures import refuse_versioned_table
-from batchwell.formats.layout.words import SHARD, has_word
+from batchwell.formats.layout.words import ANNOTATION, FIELD, LABEL, SHARD, TEXT_FILE, has_word
 from batchwell.io.paths import exists, matches, scan, survey
 from batchwell.io.store import Unlisted
 from batchwell.io.urls import as_path, is_url, scrubbed
@@ -110,6 +110,36 @@ def require_one_type(folder: Path) -> None:
         )
 
 
+def require_one_field(paths: Sequence[Path]) -> None:
+    """Refuse files that are named for different fields, as `train_input.h5` and `train_target.h5` are."""
+    names = names_of_given(list(map(str, paths)))
+    kinds = {tuple(re.findall("[a-z]+", without_split_words(name))): name for name in reversed(names)}
+    shared = set.intersection(*map(set, kinds))
+    rests = {"_".join(word for word in words if word not in shared): name for words, name in kinds.items()}
+    fields = sorted(name for rest, name in rests.items() if has_word(rest, FIELD) or has_word(rest, ANNOTATION))
+    if len(fields) > 1:
+        raise Refusal(
+            folder_of_given(list(map(str, paths))),
+            f"{listing(fields, 4)} seem to hold different fields of the same rows. Open each kind by itself, under a "
+            "name as in fields={'x': 'data'}, and pair them with batchwell.zip. If they hold more rows, use concat.",
+        )
+
+
+def refuse_unread_labels(folder: Path, names: Sequence[str], others: Sequence[str], source: Source) -> None:
+    """Refuse the files of a folder if their subfolders, or a table beside them, may be their labels."""
+    columns = [name for table in source.tables() for name in table.columns]
+    subfolders = {re.sub("[^a-z]", "", without_split_words(os.path.dirname(name))): name for name in names}
+    tables = [name for name in others if TEXT_FILE.fullmatch(name) and has_word(name, ANNOTATION)]
+    is_labelled = any(has_word(name, LABEL) or name.lower() == "y" for name in columns)
+    if not is_labelled and (tables or len(subfolders) > 1):
+        what = listing(tables) if tables else f"the folders of {listing(sorted(subfolders.values()), 3)}"
+        raise Refusal(
+            str(folder),
+            f"{what} may be the labels of the rows. zip adds a table's fields, and with_source() each row's file.",
+            [({"source": _glob_of(folder, names[0], f"*{os.path.splitext(names[0])[1]}")}, "the rows as they are")],
+        )
+
+
 def require_one_name(paths: Sequence[Path]) -> None:
     """Refuse .npy files whose names differ by more than numbers and splits. A name may be a field's or a class's."""
     if any(path.suffix != ".npy" for path in paths):
@@ -135,7 +165,10 @@ def file_set_kind(paths: Sequence[Path]) -> FileSetKind:
     """Say what the names of some files tell of whether each holds many rows."""
     if len(paths) == 1:
         return "alone"
-    if all(has_word(f"{path.parent.name}/{path.name}", SHARD) or "-of-" in path.name for path in paths):
+    if all(
+        has_word(f"{path.parent.name}/{path.name}", SHARD) or re.search("[0-9][-_]of[-_][0-9]", path.name)
+        for path in paths
+    ):
         return "shards"
     splits = split_of_each([path.name for path in paths], by_hub_names=False)
     if splits and max(Counter(splits).values()) == 1:

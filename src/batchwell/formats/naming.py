@@ -61,6 +61,11 @@ class Naming:
         axes, kinds = ({k: v for k, v in given.items() if k in kept} for given in (self._axes, self._kinds))
         return Naming(fields, axes, kinds)
 
+    @property
+    def takes_all(self) -> bool:
+        """Whether the user left the choice of fields to `open`."""
+        return self._names is None
+
     def marks_rows(self) -> bool:
         """Tell whether `axes` says which axis holds the rows."""
         return any("n" in letters for letters in self._axes.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,10 +19,15 @@ from batchwell.formats import file_sets
 from batchwell.formats.api import FileSetKind, Format, Location, Request, declared_options, make_options
 from batchwell.formats.columns.alignment import with_masks_aligned
 from batchwell.formats.layout import shards
-from batchwell.formats.layout.names import is_image_name, lone_entry, natural_key
+from batchwell.formats.layout.names import is_image_name, lone_entry, natural_key, without_split_words
 from batchwell.formats.layout.outline import outline_of_paths
 from batchwell.formats.layout.refusal import Refusal
-from batchwell.formats.layout.siblings import needs_training_schema, training_siblings, with_shared_schema
+from batchwell.formats.layout.siblings import (
+    needs_training_schema,
+    shares_a_class,
+    training_siblings,
+    with_shared_schema,
+)
 from batchwell.formats.layout.signatures import known_file
 from batchwell.formats.layout.words import NOTE_FILE
 from batchwell.formats.naming import Naming
@@ -49,7 +55,10 @@ def _files_of(folder: Path) -> tuple[list[object], list[str]]:
     chosen = list(filter(shards.is_array_file, data))
     rest = [name for name in others if not NOTE_FILE.fullmatch(os.path.basename(name))]
     if not data and all(name.lower().endswith(_TABLE_SUFFIXES) for name in rest):
-        chosen = rest
+        # Tables under unlike names, or in unlike folders, are seldom parts of one.
+        kinds = {re.sub("[^a-z]", "", without_split_words(re.sub("-[0-9a-f-]{36}", "", name))) for name in rest}
+        has_splits = rest and "/" not in "".join(rest) and shards.split_of_each(rest, by_hub_names=True)
+        chosen = rest if len(kinds) == 1 or has_splits else []
     return [folder / name for name in chosen], sorted(set(others) - set(chosen))
 
 
@@ -119,8 +128,10 @@ class _Opening:
             together = getattr(reader, "describe_together", None)
             if together and is_file(first) and (name != "folder" or is_image_name(first.name) or not is_folder(first)):
                 return [self._finished(together(list(map(Location, items)), request), request)]
-            if not (self.options.get("records") or self.options.get("along") is not None or self.naming.marks_rows()):
-                file_sets.require_one_name(paths)
+            if not self.options.get("records"):
+                file_sets.require_one_field(paths)
+                if self.options.get("along") is None and not self.naming.marks_rows():
+                    file_sets.require_one_name(paths)
         if are_paths and (len(paths) >= FEWEST_FILES or is_url(paths[0])) and is_file(paths[0]):
             _, reader, request = self._reader(paths[0], file_set)
             if library := getattr(reader, "_LIBRARY", None):
@@ -155,6 +166,10 @@ class _Opening:
             if not (are_tars and find_format(first, self.format)[0] == "tar"):
                 inside = list(map(self._inside, given))
             sources = self._describe_each([file for files, _ in inside for file in files])
+            (files, others), *_ = inside
+            if len(given) == 1 and files != given and first.path and self.format is None and self.naming.takes_all:
+                names = [os.path.relpath(str(file), first.path) for file in files]
+                file_sets.refuse_unread_labels(first.path, names, others, sources[0])
         except PermissionError as error:
             raise DataError(f"{error.filename or given[0]}: permission denied. Make it readable.") from error
         except Refusal as refusal:
@@ -176,9 +191,9 @@ class _Opening:
             joined = self._with_whole_shards(joined)
         return with_shared_schema(joined)
 
-    def _training_table(self, source: object, names: list[str]) -> tuple[Table, str] | None:
+    def _training_table(self, source: object, table: Table, names: list[str]) -> tuple[Table, str] | None:
         """Return some fields of the training data beside a source that is named for another split, and its name."""
-        for sibling, root in training_siblings(source, self.options.get("root")):
+        for sibling, root, is_sure in training_siblings(source, self.options.get("root")):
             options = {**self.options, "root": root} if root else self.options
             try:
                 file_sets.expand(sibling)
@@ -187,12 +202,13 @@ class _Opening:
             try:
                 training = _Opening(self.format, self.naming.narrowed(names), options, None, True).describe(sibling)
             except DataError:
-                if type(sibling) is not dict:
+                if is_sure and type(sibling) is not dict:
                     raise
             except (ValueError, TypeError):  # it lacks these fields, or is of another format
                 continue
             else:
-                return training.tables()[0], training.name
+                if is_sure or shares_a_class(table, training.tables()[0]):
+                    return training.tables()[0], training.name
         return None
 
     def like_training_sibling(self, source: object, described: Source) -> Source:
@@ -202,7 +218,7 @@ class _Opening:
         table, has_classes = described.tables()[0], self.options.get("classes") is not None
         names = [name for name, column in table.columns.items() if needs_training_schema(name, column, has_classes)]
         try:
-            training = self._training_table(source, names) if names and not table.problem else None
+            training = self._training_table(source, table, names) if names and not table.problem else None
         except DataError as error:
             classes = {name: list(known) for name in names if (known := table.columns[name].field.classes)}
             if not classes:

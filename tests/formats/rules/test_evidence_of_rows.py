@@ -60,7 +60,9 @@ def test_a_line_of_a_picture_is_no_sample(saved):
 
 
 @pytest.mark.parametrize(
-    "shapes", [{"image": (64, 48), "label": (64, 48)}, {"volume": (20, 32, 32)}, {"trace": (128,)}], ids=str
+    "shapes",
+    [{"image": (64, 48), "label": (64, 48)}, {"volume": (20, 32, 32)}, {"trace": (128,)}, {"img": (64, 64, 13)}],
+    ids=str,
 )
 def test_each_of_several_files_may_be_one_sample(saved, shapes):
     cases = [{name: np.full(shape, number + 1, "f4") for name, shape in shapes.items()} for number in range(3)]
@@ -86,10 +88,10 @@ def test_files_of_rows_need_no_argument(saved, name, shapes):
     assert len(bw.open(paths[0].parent)) == len(bw.open(paths)) == 3 * next(iter(shapes.values()))[0]
 
 
-@pytest.mark.parametrize(("engine", "suffix"), [("h5netcdf", "nc"), ("zarr", "zarr")])
+@pytest.mark.parametrize(("engine", "suffix"), [("netcdf4", "nc"), ("zarr", "zarr")])
 def test_a_latitude_is_no_sample(tmp_path, engine, suffix):
     xarray = pytest.importorskip("xarray")
-    pytest.importorskip(engine)
+    pytest.importorskip(engine.replace("netcdf", "netCDF"))
     height, path = ramp(5, 7, dtype="f4"), tmp_path / f"map.{suffix}"
     grid = xarray.Dataset(
         {"height": (("lat", "lon"), height), "span": ("time_bounds", [1, 2])}, {"lat": ramp(5), "lon": ramp(7)}
@@ -97,3 +99,11 @@ def test_a_latitude_is_no_sample(tmp_path, engine, suffix):
     grid.to_zarr(path, consolidated=False) if engine == "zarr" else grid.to_netcdf(path, engine=engine)
     assert_same(refused(path, "'lat'")[0][0]["height"], height)
     assert len(bw.open(path, along="lat")) == 5
+
+
+def test_a_dimension_of_samples_holds_the_rows_wherever_it_lies(tmp_path):
+    xarray = pytest.importorskip("xarray")
+    xarray.Dataset({"x": (("feature", "sample"), ramp(3, 5)), "y": ("sample", ramp(5))}).to_netcdf(tmp_path / "a.nc")
+    assert_same(bw.open(tmp_path / "a.nc")[:], {"x": ramp(3, 5).T, "y": ramp(5)})
+    xarray.Dataset({"x": (("member", "time"), ramp(3, 5)), "y": ("time", ramp(5))}).to_netcdf(tmp_path / "b.nc")
+    assert [len(data) for data in refused(tmp_path / "b.nc", "'/y' may be a field")] == [5, 3]

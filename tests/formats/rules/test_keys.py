@@ -85,3 +85,8 @@ def test_a_recipe_joins_a_table(images, tmp_path):
     assert values(bw.Recipe.load(tmp_path / "run.yaml").dataset("train"), "score") == [0.5, 1.5, 2.5]
     with pytest.raises(bw.DataError, match="join needs a table and a key"):
         bw.Recipe.load({"data": "pictures", "join": {"on": "path"}, "train": {}})
+
+
+@pytest.mark.parametrize(("key", "keys"), [("Id", ["c", "a", "b"]), ("filename", ["c.png", "a.png", "b.png"])])
+def test_zip_knows_a_key_under_its_usual_names(images, key, keys):
+    assert values(bw.zip(images, bw.from_arrays({key: keys, "n": [2, 0, 1]})), "n") == [0, 1, 2]

@@ -159,6 +159,10 @@ def assert_paired(data, count):
         ("{s}/images/{i}.jpg", "{s}/masks/{i}.png"),
         ("{s}_images/{i}.jpg", "{s}_masks/{i}.png"),
         ("{i}.jpg", "masks/{i}.png"),
+        ("Input/x{i}.jpg", "GroundTruth/x{i}_segmentation.png"),
+        ("{i}L.jpg", "{i}L_1stHO.png"),
+        ("volume{i}.png", "labels{i}.png"),
+        ("images/{c}/{i}.jpg", "masks/{c}/{i}.png"),
     ],
 )
 def test_halves_of_pairs_are_refused_with_the_patterns_that_pair_them(root, first, second):
@@ -187,3 +191,26 @@ def test_a_glob_or_a_list_is_the_users_choice(root):
     data = bw.open(f"{root}/*.png")
     assert (list(data.fields), values(data, "image")) == (["image", "path"], [1, 0])
     assert values(bw.zip(data, bw.open(f"{root}/masks/*.png", fields={"mask": "image"})), "mask") == [3, 4]
+
+
+def test_a_stray_file_among_many_images_is_skipped_unless_it_is_a_picture(root):
+    make_images(root, *(f"{label}/{number}.png" for label in "ab" for number in range(60)))
+    (root / "a/RENAME2").write_text("#!/usr/bin/perl")
+    (root / "a/0.png:Zone.Identifier").write_text("[ZoneTransfer]")
+    assert len(bw.open(root)) == 120
+    (root / "a/0.png").rename(root / "a/0")
+    assert len(refused(root, "'a/0' may be samples")[0]) == 119
+
+
+def test_an_unlabelled_split_beside_its_labels_fails_when_it_is_chosen(root):
+    (make_images(root, "train/a/0.png", "train/b/0.png", "val/images/0.png") / "val/answers.txt").write_text("0.png a")
+    assert len(bw.open(root, split="train")) == 2
+    with pytest.raises(bw.DataError, match=r"'val/answers.txt' may hold the labels"):
+        bw.open(root, split="val")
+
+
+def test_what_may_label_a_folder_of_arrays_is_refused(saved, tmp_path):
+    for name in ("moves/walk/part0", "moves/run/part0", "scans/images"):
+        saved({"x": ramp(4, 2)}, name)
+    (tmp_path / "scans/labels.csv").write_text("label\n0\n1\n0\n1\n")
+    assert [len(refused(tmp_path / name, "may be the labels")[0]) for name in ("moves", "scans")] == [8, 4]

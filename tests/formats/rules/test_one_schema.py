@@ -1,6 +1,7 @@
 """The files of a glob, the splits of a source, training siblings and the sections of a recipe share one meaning."""
 
 import glob
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -129,12 +130,12 @@ def test_a_folder_of_several_types_offers_each(root):
 def save_grids(folder, suffix, *grids):
     """Save each (day, latitudes, units) as a file of one time step."""
     xarray = pytest.importorskip("xarray")
-    pytest.importorskip("zarr" if suffix == "zarr" else "h5netcdf")
+    pytest.importorskip("zarr" if suffix == "zarr" else "netCDF4")
     for name, (day, latitudes, units) in zip("ab", grids, strict=True):
         heat = ("time", "lat"), np.full((1, 2), day, "f4"), {"units": units}
         grid = xarray.Dataset({"heat": heat}, {"time": [np.datetime64(f"2020-01-0{day}", "ns")], "lat": latitudes})
         path = folder / f"{name}.{suffix}"
-        grid.to_zarr(path, consolidated=False) if suffix == "zarr" else grid.to_netcdf(path, engine="h5netcdf")
+        grid.to_zarr(path, consolidated=False) if suffix == "zarr" else grid.to_netcdf(path, engine="netcdf4")
     return folder / f"*.{suffix}"
 
 
@@ -151,3 +152,72 @@ def test_coordinates_and_units_must_agree(tmp_path, suffix, other, way_round):
     with pytest.raises(bw.DataError, match=f"b.{suffix}: .*{next(iter(way_round))}="):
         bw.open(source)
     assert len(bw.open(source, fields=["heat"], **way_round)) == 2
+
+
+@pytest.mark.parametrize("names", [("KDDTrain+", "KDDTest+"), ("train_u6l", "test_Y3w"), ("train", "test1")])
+def test_a_sibling_under_a_less_like_name_counts_if_it_shares_a_class(labelled, names):
+    labelled(names[0], TRAIN)
+    assert_numbered_as_in_training(bw.open(labelled(names[1], VAL)))
+    assert bw.open(labelled(f"other_{names[1]}", ["no", "yes"])).fields["label"].classes == ("no", "yes")
+
+
+def test_a_column_of_splits_among_arrays_gives_splits(saved):
+    arrays = {"x": ramp(4, 2), "y": ramp(4), "split": np.array(["train", "test", "train", "train"], "S")}
+    with warnings.catch_warnings(action="ignore"):  # Zarr 3 has no standard for such text.
+        path = saved(arrays)
+    assert (
+        values(bw.open(path, split="train"), "y")
+        == values(bw.open(path, split="train", fields=["y"]), "y")
+        == [0, 2, 3]
+    )
+
+
+@pytest.mark.parametrize("names", [["trainset", "testset"], ["train/train", "train/test"]])
+def test_a_file_named_for_testing_is_never_trained_on(saved, names):
+    paths = [saved({"x": [number], "y": [0]}, name) for number, name in enumerate(names)]
+    assert values(bw.open(paths, split="train"), "x") == [0]
+
+
+def test_the_splits_of_several_folds_are_not_joined(saved, tmp_path):
+    for name in ("fold_0/train", "fold_0/val", "fold_1/train", "fold_1/val"):
+        saved({"x": [1], "y": [0]}, name)
+    with pytest.raises(bw.DataError, match="different folds"):
+        bw.open(tmp_path)
+    assert bw.open(tmp_path / "fold_0").splits == ("train", "val")
+
+
+def test_files_of_different_fields_are_not_stacked(saved):
+    paths = [saved({"data": ramp(5, 2)}, name) for name in ("train_input", "train_target")]
+    with pytest.raises(bw.DataError, match=r"different fields of the same rows.*zip"):
+        bw.open(paths)
+
+
+def test_lists_of_class_names_must_agree(tmp_path):
+    for name, classes in (("train", ["cat", "dog"]), ("test", ["dog", "cat"])):
+        np.savez(tmp_path / f"{name}.npz", x=ramp(5, 3), y=ramp(5) % 2, class_names=classes)
+    with pytest.raises(bw.DataError, match=r"names in 'class_names'.*'dog' to 'cat'"):
+        bw.open(tmp_path, split="test")
+
+
+def test_pictures_of_another_range_are_refused_unless_they_were_packed_so(saved, tmp_path):
+    train, test = np.ones((3, 2, 2), "u1"), np.ones((2, 2, 2), "f4")
+    with pytest.raises(bw.DataError, match="Save them with one type"):
+        bw.open(saved({"train/x": train, "test/x": test}), split="test")
+    bw.write(tmp_path / "packed.h5", {"train": bw.from_arrays({"x": train}), "test": bw.from_arrays({"x": test})})
+    assert_same(bw.open(tmp_path / "packed.h5", split="test")[:], {"x": test})
+
+
+def test_dimensions_must_be_in_one_order(tmp_path):
+    xarray = pytest.importorskip("xarray")
+    for name, order in (("a", ("time", "lat", "lon")), ("b", ("time", "lon", "lat"))):
+        xarray.Dataset({"heat": (order, ramp(2, 3, 3))}).to_netcdf(tmp_path / f"{name}.nc", engine="netcdf4")
+    with pytest.raises(bw.DataError, match=r"b.nc: the dimensions .* in the order \('lon', 'lat'\)"):
+        bw.open(tmp_path)
+
+
+def test_files_with_times_before_numpys_are_joined_by_name(tmp_path):
+    xarray = pytest.importorskip("xarray")
+    for day in (0, 1):
+        times = "time", [day], {"units": "days since 0001-01-01"}
+        xarray.Dataset({"heat": ("time", [day])}, {"time": times}).to_netcdf(tmp_path / f"{day}.nc", engine="netcdf4")
+    assert values(bw.open(tmp_path), "heat") == [0, 1]

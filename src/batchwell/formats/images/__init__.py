@@ -110,12 +110,12 @@ def _source(root: str, tables: dict[str, Table], skipped: Sequence[str]) -> Sour
 
 def _no_images(root: str, others: Sequence[str]) -> DataError:
     types = ", ".join(sorted(IMAGE_EXTENSIONS))
-    cause = f"the folder holds no images ({types}), and no HDF5, NumPy, Parquet, Arrow, tar or TFDS files."
+    cause = f"the folder holds no images ({types}), and no data files that open together."
     if not others:
         return DataError(f"{root}: {cause} Check the path.")
     return Refusal(
         root,
-        f"{cause} Open a table by its own path, or a file for each sample with a pattern such as "
+        f"{cause} Open tables or archives by a path or a glob, or a file for each sample with a pattern such as "
         "{'scan': '{id}.nii.gz'} and root=. Save other images as PNG or TIFF.",
     )
 
@@ -140,9 +140,13 @@ def describe(location: Location, request: Request[LabelOptions]) -> Source:
     layout = read_layout(tree, classes, with_labels)
     if is_checked and with_labels and not classes:
         belonging.refuse_nested(tree, layout)
+    problems = {}
     if is_checked and request.fields is None:
         belonging.refuse_left_out(tree, layout, others)
-    return _source(root, _tables(root, layout, classes, request), others)
+        problems = belonging.unread_labels(layout, others)
+    tables = _tables(root, layout, classes, request)
+    tables |= {split: dataclasses.replace(tables[split], problem=problem) for split, problem in problems.items()}
+    return _source(root, tables, others)
 
 
 def _places(paths: list[str], listed: list[str]) -> Rows:
@@ -171,7 +175,7 @@ def describe_together(locations: Sequence[Location], request: Request[LabelOptio
     ]
     classes, tree = _given_classes(request, root), tree_of(root, paths)
     if not request.format_given:
-        belonging.refuse_unread_samples(root, others, -1)
+        belonging.refuse_unread_samples(root, others, -1, len(paths))
         belonging.refuse_pairs(tree, classes)
     layout = Layout(tree, {"": tree}, {"": [ClassFolder("", "", paths)]})
     with contextlib.suppress(Refusal):

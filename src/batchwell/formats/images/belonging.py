@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
+from batchwell.codecs.decoding import image_format
 from batchwell.errors import listing
 from batchwell.formats.columns.labels import Classes
 from batchwell.formats.images.layout import AS_IT_LIES, UNLABELLED, Folder, Layout, is_split, is_wrapper
@@ -15,10 +18,12 @@ from batchwell.formats.layout import words
 from batchwell.formats.layout.names import split_affix, template_of, without_split_words
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import has_word
+from batchwell.io.paths import open_binary
 
 # Pairs are looked for in this many folders at each depth, and among this many names in each.
 _PROBED_FOLDERS, _PROBED_NAMES = 4, 2048
-_LAST_WORD = re.compile(r"[-_. ][A-Za-z]+$")
+_STRAY_SHARE, _MOST_STRAY_FILES, _SIGNATURE_BYTES = 0.02, 64, 132
+_LAST_WORD = re.compile(r"[-_. ][0-9]*[A-Za-z]+$")
 _ONLY_IMAGES: Choice = AS_IT_LIES, "only the images, as they lie"
 _EACH_IMAGE: Choice = AS_IT_LIES, "each image is a sample"
 
@@ -64,27 +69,40 @@ def _with_split_mark(name: str) -> str:
     return _braced(name).replace(affix[1], "{split}", 1) if affix else _braced(name)
 
 
+def _numbers_in(path: str) -> list[str]:
+    return re.findall("[0-9]+", _stem(path))
+
+
 def _shared_part(stems: Sequence[str]) -> str:
-    """Return what two stems start with alike, or else end with alike."""
-    start, end = (os.path.commonprefix([stem[::step] for stem in stems])[::step] for step in (1, -1))  # noqa: RUF071 (characters are what is wanted)
-    return start.strip("-_. ") or end.strip("-_. ")
+    """Return what stands for the id in the stems of partners: one of them whole, or else their last number."""
+    shorter, longer = sorted(stems, key=len)
+    return shorter if shorter in longer else "".join(re.findall("[0-9]+", shorter)[-1:])
 
 
-def _pairs_refusal(tree: Folder, folder: Folder, first: str, second: str, cause: str) -> Refusal:
+def _pairs_refusal(tree: Folder, folder: Folder, firsts: Iterable[str], second: str, cause: str) -> Refusal:
     """Refuse files that pair, and offer the patterns of one pair. Its paths start at `folder`."""
+    firsts = list(itertools.islice(firsts, _PROBED_NAMES))
+    first = next((path for path in firsts if _numbers_in(path)[:1] == _numbers_in(second)[:1]), firsts[0])
     start, shared = _folder_pattern(tree, folder.prefix), _shared_part([_stem(first), _stem(second)])
+    in_both = [name for name in first.split("/")[1:-1] if name in second.split("/") and not is_split(name)]
+    marks = {name: f"{{folder{depth}}}" for depth, name in enumerate(in_both, 1)}
 
     def pattern(path: str) -> str:
         *folders, name = path.split("/")
-        if not shared:  # each pair has a folder of its own
+        if not shared or shared not in name:  # each pair has a folder of its own
             return start.replace("{label}", "{id}") + _braced(path)
-        return start + "".join(f"{_with_split_mark(part)}/" for part in folders) + _file_pattern(name, shared)
+        return (
+            start
+            + "".join(f"{marks.get(part) or _with_split_mark(part)}/" for part in folders)
+            + _file_pattern(name, shared)
+        )
 
-    patterns = {"image": pattern(first), "mask" if has_word(second, words.MASK) else "target": pattern(second)}
+    is_mask = has_word(second, words.ANNOTATION) and "target" not in second.lower()
+    patterns = {"image": pattern(first), "mask" if is_mask else "target": pattern(second)}
     pairs: Choice = {"source": patterns, "root": tree.path}, "a row for each pair"
     # Images that lie beside a folder have no class.
     each = UNLABELLED if folder.images and folder.folders else _EACH_IMAGE
-    choices = [pairs, each] if "{id}" in patterns["image"] else [each]
+    choices = [pairs, each] if all("{id}" in text for text in patterns.values()) else [each]
     return Refusal(folder.path, f"{cause} Path patterns, such as {{'mask': '{{id}}_mask.png'}}, pair files.", choices)
 
 
@@ -106,7 +124,9 @@ def _partner_files(names: Sequence[str]) -> tuple[str, str] | None:
     marks = {template for template in templates if has_word(template, words.ANNOTATION)}
     if marks and len(names) <= 4 * sum(templates[template] for template in marks) <= 3 * len(names):
         marked = [template_of(_stem(name)) in marks for name in names]
-        return names[marked.index(False)], names[marked.index(True)]
+        second = names[marked.index(True)]
+        firsts = [name for name, is_marked in zip(names, marked, strict=True) if not is_marked]
+        return next((name for name in firsts if _numbers_in(name) == _numbers_in(second)), firsts[0]), second
     first_of = {_stem(name): name for name in reversed(names)}
     pairs = [
         (first, name)
@@ -120,6 +140,10 @@ def _partner_files(names: Sequence[str]) -> tuple[str, str] | None:
 def _partner_folders(folder: Folder, classes: Classes) -> tuple[str, str] | None:
     """Return the names of two folders that hold the halves of pairs, as images and masks do, and not two classes."""
     names = [name for name in folder.folders if name not in classes and not is_split(name)]
+    for name in names:
+        # CamVid has train and train_labels.
+        if (affix := split_affix(name)) and affix[1] in folder.folders and has_word(name, words.ANNOTATION):
+            return affix[1], name
     if len(names) < 2 or any(has_word(name, words.NEGATION) for name in names):
         return None
     annotations = [name for name in names if has_word(name, words.ANNOTATION)]
@@ -130,11 +154,9 @@ def _partner_folders(folder: Folder, classes: Classes) -> tuple[str, str] | None
         return None
     second = next(iter(annotations or [name for name in names if has_word(name, words.TARGET)]), names[1])
     first = next(name for name in names if name != second)
-    stems = [list(map(_stem, folder.folders[name].files())) for name in (first, second)]
-    has_role = len(names) <= 3 and (annotations or has_word(second, words.TARGET))
-    if has_role and [re.findall("[0-9]+", stem)[:1] for stem in stems[0]] == [
-        re.findall("[0-9]+", stem)[:1] for stem in stems[1]
-    ]:
+    files = [list(folder.folders[name].files()) for name in (first, second)]
+    stems, numbers = [list(map(_stem, some)) for some in files], [[_numbers_in(p)[:1] for p in some] for some in files]
+    if len(names) <= 3 and (annotations or has_word(second, words.TARGET)) and numbers[0] == numbers[1]:
         return first, second
     # Names that only count files recur in classes by chance.
     are_distinctive = stems[0] == stems[1] and len({re.sub(r"[0-9]+|\b[a-z]\b", "", stem) for stem in stems[0]}) > 2
@@ -146,15 +168,15 @@ def refuse_pairs(tree: Folder, classes: Classes) -> None:
     for folder in _probed(tree):
         if files := _partner_files(folder.images):
             cause = f"{files[1]!r} seems to belong to {files[0]!r}, and so do other files to their neighbours."
-            raise _pairs_refusal(tree, folder, *files, cause)
+            raise _pairs_refusal(tree, folder, files[:1], files[1], cause)
         if folder.images and (name := next((n for n in folder.folders if has_word(n, words.ANNOTATION)), None)):
             second = next(folder.folders[name].files()).removeprefix(folder.prefix)
             cause = f"{name!r} seems to belong to the images beside it."
-            raise _pairs_refusal(tree, folder, folder.images[0], second, cause)
+            raise _pairs_refusal(tree, folder, folder.images, second, cause)
         if names := _partner_folders(folder, classes):
-            first, second = (next(folder.folders[name].files()).removeprefix(folder.prefix) for name in names)
+            firsts, seconds = ((path[len(folder.prefix) :] for path in folder.folders[name].files()) for name in names)
             cause = f"{names[0]!r} and {names[1]!r} seem to hold the two halves of each sample, not two classes."
-            raise _pairs_refusal(tree, folder, first, second, cause)
+            raise _pairs_refusal(tree, folder, firsts, next(seconds), cause)
 
 
 def nested_class(layout: Layout) -> Folder | None:
@@ -185,20 +207,38 @@ def _left_out(where: str, paths: Sequence[str], cause: str, choices: Sequence[Ch
     return Refusal(where, f"{listing(paths, 3)} {cause}", [*choices, _ONLY_IMAGES])
 
 
-def refuse_unread_samples(where: str, others: Sequence[str], top_depth: int) -> None:
+def _is_picture(path: str) -> bool:
+    with contextlib.suppress(OSError), open_binary(path) as file:
+        head = file.read(_SIGNATURE_BYTES)
+        return bool(image_format(np.frombuffer(head, np.uint8))) or head[128:132] == b"DICM"
+    return False
+
+
+def refuse_unread_samples(where: str, others: Sequence[str], top_depth: int, image_count: int) -> None:
     """Refuse files that lie among the images and may be samples, but are of a type that is not read.
 
-    Down to `top_depth` lie lists, weights and archives beside the class folders, so only a picture counts there.
+    Down to `top_depth` lie lists, weights and archives beside the class folders, so only a picture counts there. So it
+    does among a few stray files.
     """
     files = [path for path in others if not words.NOTE_FILE.fullmatch(_name(path))]
-    unread = [
-        path
-        for path in files
-        if words.UNREAD_PICTURE.fullmatch(path) or (path.count("/") > top_depth and not words.TEXT_FILE.fullmatch(path))
-    ]
-    if unread:
+    unknown = [path for path in files if path.count("/") > top_depth and not words.TEXT_FILE.fullmatch(path)]
+    if len(unknown) <= min(_STRAY_SHARE * image_count, _MOST_STRAY_FILES):
+        unknown = [path for path in unknown if _is_picture(f"{where}/{path}")]
+    if unread := list(dict.fromkeys([*filter(words.UNREAD_PICTURE.fullmatch, files), *unknown])):
         cause = "may be samples, but cannot be read as images. Save them as PNG or TIFF, or move them away."
         raise _left_out(where, unread, cause)
+
+
+def unread_labels(layout: Layout, others: Sequence[str]) -> dict[str, str]:
+    """Return the problem of each split that has no class folders, but holds a file that may be its labels."""
+    files = [path for path in others if words.TEXT_FILE.fullmatch(path) and not words.NOTE_FILE.fullmatch(_name(path))]
+    return {
+        split: f"{listing(inside, 3)} may hold the labels of its images. Open that file, with root= for their folder, "
+        "or pass format='folder' for only the images."
+        for split, groups in layout.groups.items()
+        if not any(group.name for group in groups)
+        and (inside := [path for path in files if path.startswith(f"{layout.top.prefix}{split}/")])
+    }
 
 
 def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None:
@@ -208,15 +248,15 @@ def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None
         raise _left_out(top.path, top.images, "lie beside the split folders, and are images of no split.")
     files = [path for path in others if not words.NOTE_FILE.fullmatch(_name(path))]
     images = layout.files() if files else []
-    if 2 * len(files) >= len(images) > 0:
-        stems = set(map(_stem, images))
-        partners = [path for path in files if _stem(path) in stems and not words.UNREAD_PICTURE.fullmatch(path)]
-        if 2 * len(partners) >= len(images):
-            cause = "are named as the images are, so they belong to them. Path patterns pair files of any kind."
-            raise _left_out(tree.path, partners, cause)
+    stems = set(map(_stem, images))
+    partners = [path for path in files if _stem(path) in stems and not words.UNREAD_PICTURE.fullmatch(path)]
+    if 2 * len(partners) >= len(images) > 0:
+        cause = "are named as the images are, so they belong to them. Path patterns pair files of any kind."
+        raise _left_out(tree.path, partners, cause)
     inside = [path for path in files if path.startswith(top.prefix) or words.UNREAD_PICTURE.fullmatch(path)]
-    refuse_unread_samples(tree.path, inside, top.prefix.count("/") if top.folders else -1)
+    refuse_unread_samples(tree.path, inside, top.prefix.count("/") if top.folders else -1, len(images))
     has_labels = len({group.name for groups in layout.groups.values() for group in groups} - {""}) > 1
+    files = [path for path in files if _stem(path) not in stems]
     labels = [path for path in files if words.TEXT_FILE.fullmatch(path) or words.ARRAY_FILE.fullmatch(path)]
     if labels and not has_labels:
         tables = [path for path in labels if words.TEXT_FILE.fullmatch(path)][:3]

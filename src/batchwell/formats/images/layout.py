@@ -17,6 +17,7 @@ from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import IMAGE_FOLDER
 
 _MOST_DEPTH = 64
+_LONG_WORD = re.compile("[a-z]{2,}")
 _SPLIT_PART = re.compile(r"[-_ ]*[0-9]+$|(?<=[a-z])[-_ ]?[AB]$")
 # To name the format says that the folder is to be read as it lies.
 AS_IT_LIES: dict[str, object] = {"format": "folder"}
@@ -118,10 +119,10 @@ def _top_folder(folder: Folder, classes: Classes) -> Folder:
 
 def _affixed_splits(names: list[str]) -> list[str]:
     """Return names such as seg_train and seg_test, with seg_pred beside them, but not train_station and test_tube."""
-    remainders = Counter(affix[0] for affix in map(split_affix, names) if affix)
-    shared = {remainder for remainder, count in remainders.items() if count > 1}
-    splits = [name for name in names if (affix := split_affix(name)) and affix[0] in shared]
-    return splits + [name for name in names if name not in splits and not shared.isdisjoint(re.split("[-_. ]", name))]
+    rests = {name: tuple(_LONG_WORD.findall(affix[0].lower())) for name in names if (affix := split_affix(name))}
+    shared = {rest for rest, count in Counter(rests.values()).items() if count > 1}
+    splits, marks = [name for name, rest in rests.items() if rest in shared], set().union(*shared)
+    return splits + [name for name in names if name not in splits and marks & set(_LONG_WORD.findall(name.lower()))]
 
 
 def _holds_splits(folder: Folder, classes: Classes) -> bool:

@@ -227,6 +227,16 @@ class ArrayLayout:
         missing = next(name for name in wanted if resolve(name, names) is None)
         raise ValueError(f"{self._where}: {unknown('field', missing, names)}")
 
+    def _refuse_other_dimensions(self, others: Sequence[ArrayInfo], rows: Mapping[str, ArrayInfo]) -> None:
+        """Refuse to skip an array that lacks the dimension of the rows, if it is named and shaped as their field."""
+        shapes = {(array.length,) for array in rows.values()}
+        for array in others:
+            counted = list(filter(dimensions.counts_samples, array.dimensions))
+            if evidence.may_be_field(array.path[-1:]) and (counted or array.shape in shapes):
+                along: Choice = {"along": counted[0] if counted else 0}, "the rows lie along that"
+                cause = f"{absolute(array.path)!r} may be a field, but has the other dimensions {array.dimensions}."
+                raise Refusal(self._where, cause, [along, *fields_by_length(rows, by_path=True)])
+
     def with_rows(self) -> list[ArrayInfo]:
         """Return the arrays less those whose named dimensions lack that of the rows. Each split may have its own."""
         if isinstance(self._along, str):
@@ -237,7 +247,10 @@ class ArrayLayout:
         placed: dict[NodePath, ArrayInfo] = {}
         for group in [*groups, outside] if has_splits else [self._arrays]:
             fields, dimension = self._placed({absolute(array.path): array for array in group})
-            placed |= {array.path: array for array in fields.values() if not dimensions.lacks(array, dimension)}
+            rows = {name: array for name, array in fields.items() if not dimensions.lacks(array, dimension)}
+            placed |= {array.path: array for array in rows.values()}
+            if self._along is None:
+                self._refuse_other_dimensions([array for name, array in fields.items() if name not in rows], rows)
         self.skipped += [absolute(array.path) for array in self._arrays if array.path not in placed]
         return [placed[array.path] for array in self._arrays if array.path in placed]
 

@@ -49,13 +49,13 @@ def require_known(where: str, arrays: Collection[ArrayInfo], along: str) -> None
 
 
 def row_dimension(where: str, arrays: Collection[ArrayInfo]) -> str | None:
-    """Return the dimension of the rows: the largest array's first or, if that is one of space, its time."""
+    """Return the dimension of the rows: the largest array's one of samples, or its first, or else its time."""
     named = [array for array in arrays if _is_named(array)]
     if not named:
         return None
     of_samples = [array for array in named if any(map(SAMPLE_DIMENSION.fullmatch, array.dimensions))]
     largest = max(of_samples or named, key=lambda array: (array.size, any(map(counts_samples, array.dimensions))))
-    first = largest.dimensions[largest.row_axis or 0]
+    first = next(filter(SAMPLE_DIMENSION.fullmatch, largest.dimensions), largest.dimensions[largest.row_axis or 0])
     if len(largest.dimensions) == 1 or not SPACE_DIMENSION.fullmatch(first):
         return first
     if dimension := next(filter(counts_samples, largest.dimensions), None):

@@ -108,7 +108,7 @@ def _sides(shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """Return the sides of a picture or a volume of this shape, without any channels, or None if it is neither."""
     if len(shape) > 2 and shape[0] <= _MOST_CHANNELS:
         shape = shape[1:]
-    elif len(shape) == 3 and shape[-1] <= _MOST_CHANNELS:
+    elif len(shape) == 3 and (shape[-1] <= _MOST_CHANNELS or shape[0] == shape[1] > _MOST_ASPECT * shape[2]):
         shape = shape[:-1]
     fits = len(shape) in (2, 3) and min(shape) >= _SHORTEST_SIDE and max(shape) <= _MOST_ASPECT * min(shape)
     return shape if fits else None

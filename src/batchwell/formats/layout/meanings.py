@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from batchwell._native.hashing import digest
 from batchwell.formats.layout.evidence import ArrayInfo
 from batchwell.formats.layout.names import parts_of
 from batchwell.formats.layout.trees import Node, Tree
+from batchwell.formats.layout.words import NAME_LIST
 
 # A coordinate is read whole while opening.
-_LONGEST_COORDINATE = 1 << 22
+_LONGEST_COORDINATE, _LONGEST_NAME_LIST = 1 << 22, 1 << 16
 # netCDF stores an array of no meaning for a dimension that has no coordinate.
 _NO_COORDINATE = "This is a netCDF dimension but not"
 
@@ -48,7 +49,8 @@ def _in_brief(values: np.ndarray) -> str:
 
 def coordinates(tree: Tree, array: ArrayInfo) -> dict[str, Hashable]:
     """Return a summary of the coordinates along each named axis of an array's samples, for `Column.meaning`."""
-    meaning: dict[str, Hashable] = {}
+    named = tuple(name for axis, name in enumerate(array.dimensions) if axis != array.row_axis)
+    meaning: dict[str, Hashable] = {f"dimensions {sorted(named)}": f"in the order {named}"} if len(named) > 1 else {}
     for axis, dimension in enumerate(array.dimensions):
         is_short = axis != array.row_axis and 0 < array.shape[axis] <= _LONGEST_COORDINATE
         if is_short and (labels := coordinate(tree, array, axis)):
@@ -56,3 +58,15 @@ def coordinates(tree: Tree, array: ArrayInfo) -> dict[str, Hashable]:
                 tree.summaries[labels.path] = _in_brief(np.asarray(labels.value[()]))
             meaning[f"coordinates along {dimension!r}"] = tree.summaries[labels.path]
     return meaning
+
+
+def listed_names(tree: Tree, nodes: Sequence[Node]) -> dict[str, Hashable]:
+    """Return a summary of each list of names at the top of a file, such as `class_names`, for `Column.meaning`."""
+    lists = (node for node in nodes if len(node.path) == 1 and NAME_LIST.fullmatch(node.path[0]))
+    return {
+        f"names in {node.path[0]!r}": _in_brief(np.asarray(node.value[()]))
+        for node in lists
+        if len(node.value.shape) == 1
+        and 0 < node.value.size <= _LONGEST_NAME_LIST
+        and tree.type_name(node.value) == "text"
+    }

@@ -112,7 +112,7 @@ _NAME = "|".join(SPLIT_STAGES)
 _SEPARATOR = "[-_. ]"
 _YEAR = "(?:(?:19|20)[0-9]{2})?"
 _SPLIT = re.compile(f"(?:{_NAME}){_YEAR}", re.IGNORECASE)
-_SPLIT_WORD = re.compile(f"(?<![a-z])(?:{_NAME})(?![a-z])")
+_SPLIT_WORD = re.compile(f"(?<![a-z])(?:{_NAME})(?=(?:set|data)?(?![a-z]))")
 _FIELD_WORDS = "[xy]|[xy]?data|set|labels?|images?|imgs?|features|targets"
 _AFFIXES = (
     re.compile(rf"(?P<split>{_NAME})(?:{_SEPARATOR}?set)?{_SEPARATOR}(?P<field>.+)", re.IGNORECASE),

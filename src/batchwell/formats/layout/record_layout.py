@@ -76,6 +76,8 @@ def tables_of_records(reader: TreeReader, records: RecordGroups) -> Tables:
     names = record_names(records)
     columns = reader.record_columns(records, {name: origin for name, origin in origins.items() if origin != OWN_NAME})
     table = Table({name: columns.get(name, names) for name in origins} | reader.at_paths(joined), stems=names)
+    if "split" in table.columns and not (has_splits or number_lists or name_lists):
+        return row_lists.split_by_column(table, table.columns["split"])
     if number_lists:
         return row_lists.split_by_lists(reader.where, table, number_lists)
     return row_lists.split_by_names(table, records.paths, name_lists) if name_lists else split_records(records, table)

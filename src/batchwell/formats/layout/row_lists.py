@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Rows
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import is_text
+from batchwell.dataset.labels import read_labels
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, unknown
 from batchwell.formats.layout.array_layout import Tables
-from batchwell.formats.layout.names import NodePath, absolute, in_split_order, parts_of, split_affix
+from batchwell.formats.layout.names import NodePath, absolute, in_split_order, is_split_name, parts_of, split_affix
 from batchwell.formats.layout.trees import Node, Tree
 from batchwell.formats.layout.words import HUB_SPLITS
 
@@ -106,6 +109,23 @@ def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Table
         except DataError as error:
             tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
     return _without_leaks(tables)
+
+
+def is_split_column(path: NodePath) -> bool:
+    """Tell whether an array is named as the split of each row. AnnData keeps its numbers under "codes"."""
+    return path[-2 if path[-1] == "codes" and len(path) > 1 else -1].lower() == "split"
+
+
+def split_by_column(table: Table, column: Column) -> Tables:
+    """Return a table for each name in a column of splits, or the whole table if it names none."""
+    classes = column.field.classes
+    if column.field.shape or table.problem or not (classes or is_text(column.field)):
+        return {None: table}
+    values = read_labels(Table({"split": column}), "split", "split")
+    names = np.array([*classes, ""])[values] if classes else values
+    if not any(map(is_split_name, distinct := set(names.tolist()))):
+        return {None: table}
+    return {name or "other": table.take(np.flatnonzero(names == name)) for name in in_split_order(distinct)}
 
 
 def name_lists_beside(tree: Tree, parent: NodePath) -> dict[str, Node]:

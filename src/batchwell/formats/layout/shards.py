@@ -25,7 +25,8 @@ _STORE_SUFFIXES = (".zarr", ".zarr.zip")
 _SUFFIXES = (*_ARRAY_SUFFIXES, *PARQUET_SUFFIXES, *ARROW_SUFFIXES, ".tar")
 
 NUMBERED_SHARD = re.compile(r"(.+?)-[0-9]{5}-of-[0-9]{5}.*\..*")
-_COUNTED = re.compile(r"(?P<start>.*?)(?<![0-9])(?P<number>[0-9]{1,9})-of-(?P<total>[0-9]{1,9})(?![0-9]).*")
+_COUNTED = re.compile(r"(?P<start>.*?)(?<![0-9])(?P<number>[0-9]{1,9})[-_]of[-_](?P<total>[0-9]{1,9})(?![0-9])[^/]*")
+_FOLD = re.compile(r"(?<![a-z])(k?fold|cv)[-_ ]?[0-9]+", re.IGNORECASE)
 _NUMBERING = re.compile(r"[-_. ]*[0-9]+(-of-[0-9]+.*)?$")
 # Files that fit no split form splits under their own names, or one called "other" if they have more names than this.
 _MOST_OTHER_SPLITS = 8
@@ -103,14 +104,16 @@ def _words_by_level(name: str) -> tuple[set[str], set[str]]:
 def split_of_each(names: Sequence[str], *, by_hub_names: bool) -> list[str] | None:
     """Return the split of each of the paths `names`, or None if no name has one.
 
-    A word in a folder's name counts before one in the file's. A word that every file has, as in `eval-train` and
-    `eval-val`, says nothing where another tells them apart. Files beside the splits are splits under their own names,
-    so that none is left out or trained on by mistake.
+    A word in a folder's name counts before one in the file's, but only Hugging Face takes `train/val.x` for
+    training data. A word that every file has, as in `eval-train` and `eval-val`, says nothing where another tells them
+    apart. Files beside the splits are splits under their own names, so that none is left out or trained on by mistake.
     """
     levels = list(map(_words_by_level, names))
     shared = set.intersection(*(in_folders | in_name for in_folders, in_name in levels))
     splits: list[str | None] = []
     for name, (in_folders, in_name) in zip(names, levels, strict=True):
+        if not by_hub_names and in_name - shared and all(HUB_SPLITS.get(word) == "train" for word in in_folders):
+            in_folders = set()
         words = in_folders - shared or in_name - shared or in_folders or in_name
         words = {HUB_SPLITS.get(word, word) for word in words} if by_hub_names else words
         folder, base = os.path.split(name)
@@ -118,6 +121,12 @@ def split_of_each(names: Sequence[str], *, by_hub_names: bool) -> list[str] | No
         splits.append(shard[1] if shard else min(words) if len(words) == 1 else None)
     if not any(splits):
         return None
+    folds = {match[0]: name for name in names if (match := _FOLD.search(name))}
+    if len(folds) > 1 and len(set(splits)) > 1:
+        raise DataError(
+            f"{listing(folds.values(), 2)} are of different folds, and together would put the rows of validation in "
+            "training too. Open the folder or a glob of one fold."
+        )
     start = len(os.path.dirname(os.path.commonprefix(list(names))))  # noqa: RUF071 (it is cut back to a whole folder)
     heads = (re.split("[/.]", name[start:].lstrip("/"))[0] for name in names)
     own_names = [_NUMBERING.sub("", head) or "other" for head in heads]
@@ -174,7 +183,7 @@ def source_of_splits(name: str, format_name: str, files: Mapping[str, T], table_
 def _counted_shards(paths: Sequence[str]) -> dict[str, dict[int, set[int]]]:
     """Group names such as `train-00002-of-00008` by their start and their total, with the numbers that are there."""
     sets: dict[str, dict[int, set[int]]] = {}
-    for shard in filter(None, (_COUNTED.fullmatch(path) for path in paths if "-of-" in os.path.basename(path))):
+    for shard in filter(None, (_COUNTED.fullmatch(path) for path in paths if "of" in os.path.basename(path))):
         sets.setdefault(shard["start"], {}).setdefault(int(shard["total"]), set()).add(int(shard["number"]))
     return sets
 

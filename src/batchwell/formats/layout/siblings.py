@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.table import Source, with_one_schema
+from batchwell.dataset.table import Source, Table, with_one_schema
 from batchwell.errors import DataError
 from batchwell.formats.layout.names import in_split_order
 from batchwell.formats.layout.words import LABEL, SPLIT_STAGES
+from batchwell.io.paths import scan
+from batchwell.io.store import Unlisted
 
 _EVALUATION = re.compile(
     rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))(?i:{'|'.join(SPLIT_STAGES[1:])})(?:(?![a-z])|(?=set(?![a-z])))"
@@ -19,6 +23,7 @@ _EVALUATION = re.compile(
 _SHARD_COUNT = re.compile(r"[0-9]+-of-[0-9]+[^./]*")
 # A split's name is looked for in this many of a path's last parts, as in `val/*/*.jpg`.
 _NAMED_PARTS = 4
+_MOST_LISTED_SIBLINGS = 3
 
 
 def with_shared_schema(source: Source) -> Source:
@@ -41,7 +46,8 @@ def with_shared_schema(source: Source) -> Source:
                 shared([*fitting, name])
                 fitting.append(name)
             except DataError as error:
-                splits[name] = dataclasses.replace(splits[name], problem=str(error).partition(": ")[2])
+                if not source.is_declared:
+                    splits[name] = dataclasses.replace(splits[name], problem=str(error).partition(": ")[2])
     return dataclasses.replace(source, splits=splits)
 
 
@@ -63,8 +69,29 @@ def _for_training(text: str, word: str, depth: int) -> str:
     return "/".join([head, *(_EVALUATION.sub(in_same_case, part) for part in tail)])
 
 
-def training_siblings(source: object, root: object) -> Iterator[tuple[object, object]]:
-    """Yield each source and `root` that may be the training data of one that is named for another split."""
+def shares_a_class(table: Table, other: Table) -> bool:
+    """Tell whether some field of both tables has a class of the same name."""
+    pairs = ((column, other.columns[name]) for name, column in table.columns.items() if name in other.columns)
+    return any(set(first.field.classes or ()) & set(second.field.classes or ()) for first, second in pairs)
+
+
+def _listed_siblings(path: str) -> Iterator[str]:
+    """Yield what lies beside a path with a name such as `KDDTest+.csv` and has "train" in its own, the likest first."""
+    parts = path.rstrip("/").split("/")
+    for place in reversed(range(max(0, len(parts) - _NAMED_PARTS), len(parts))):
+        if re.search("(?i)test|val|dev", parts[place]) and "train" not in parts[place].lower():
+            with contextlib.suppress(OSError, Unlisted, DataError):
+                names = [name for name, _ in scan("/".join([*parts[:place], ""]) or ".") if "train" in name.lower()]
+                for name in difflib.get_close_matches(parts[place], names, _MOST_LISTED_SIBLINGS, 0):
+                    yield "/".join([*parts[:place], name, *parts[place + 1 :]])
+            return
+
+
+def training_siblings(source: object, root: object) -> Iterator[tuple[object, object, bool]]:
+    """Yield each source and `root` that may be the training data of one that is named for another split.
+
+    The flag says whether their names differ only by the split's, so that no further evidence is needed.
+    """
 
     def changed(value: object, word: str, depth: int) -> object:
         if isinstance(value, list | tuple):
@@ -87,4 +114,6 @@ def training_siblings(source: object, root: object) -> Iterator[tuple[object, ob
             sibling = changed(first, word, depth), changed(root, word, depth) if type(first) is dict else root
             if sibling not in tried:
                 tried.append(sibling)
-                yield sibling
+                yield *sibling, True
+    if isinstance(first, str | os.PathLike):
+        yield from ((path, root, False) for path in _listed_siblings(os.path.expanduser(first)))

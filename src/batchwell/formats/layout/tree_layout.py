@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Source, Table
-from batchwell.formats.layout import row_lists
+from batchwell.dataset.views import with_meaning
+from batchwell.formats.layout import meanings, row_lists
 from batchwell.formats.layout.array_layout import (
     EACH_FILE,
     WHOLE_FILE,
     ArrayLayout,
     Tables,
 )
+from batchwell.formats.layout.evidence import is_description, may_be_field
 from batchwell.formats.layout.names import parts_of
 from batchwell.formats.layout.outline import outlining
 from batchwell.formats.layout.record_groups import Survey, matching_records
@@ -49,24 +52,40 @@ def _of_arrays(reader: TreeReader, survey: Survey, are_paths: bool) -> Tables:
         fields = layout.asked(wanted)
     else:
         reader.refuse_foreign(with_rows := layout.with_rows(), offers_others=True)
-        scalars = [node.path[-1] for node in survey.arrays if node.value.shape == ()]
-        has_one_label = any(LABEL.fullmatch(name) or name == "y" for name in [*scalars, *_top_attributes(reader)])
+        scalars = [node.path for node in survey.arrays if node.value.shape == () and not is_description(node.path)]
+        names = [*(path[-1] for path in scalars), *_top_attributes(reader)]
+        has_one_label = any(LABEL.fullmatch(name) or name == "y" for name in names) or (
+            bool(scalars) and not any(may_be_field(array.path) for array in with_rows)
+        )
         fields = layout.unasked(with_rows, has_one_label=has_one_label)
         reader.refuse_unread(unread, list(next(iter(fields.values()))))
         reader.skipped += layout.skipped
+    meaning = meanings.listed_names(reader.tree, nodes) if reader.along != 0 else {}
     tables: Tables = {
         split: Table(
-            {name: reader.column(array, name) for name, array in some.items() if not array.unusable},
+            {
+                name: with_meaning(reader.column(array, name), meaning)
+                for name, array in some.items()
+                if not array.unusable
+            },
             problem=layout.problems.get(split),
         )
         for split, some in fields.items()
     }
-    return row_lists.split_by_lists(reader.where, tables[None], lists) if lists and None in tables else tables
+    if None not in tables:
+        return tables
+    if lists:
+        return row_lists.split_by_lists(reader.where, tables[None], lists)
+    for array in arrays:
+        if row_lists.is_split_column(array.path) and array.shape == (len(tables[None]),) and not array.unusable:
+            return row_lists.split_by_column(tables[None], reader.rows_of(array, "split"))
+    return tables
 
 
 def _by_layout(reader: TreeReader) -> Tables:
     """Return the tables of the fields that are not named by absolute paths."""
     if reader.pattern is None and (tables := reader.own_layout()) is not None:
+        reader.is_declared = True
         return tables
     wanted = reader.request.fields or ()
     by_attributes = reader.pattern is None and any(name.startswith("@") for name in wanted)
@@ -111,5 +130,5 @@ def describe_tree(reader: TreeReader) -> Source:
     with outlining(reader.tree):
         tables = {None: file_as_record(reader)} if reader.pattern == WHOLE_FILE else _tables(reader)
     splits = {name: table for name, table in tables.items() if name is not None}
-    where = reader.where
-    return Source(where, reader.format_name, tables.get(None), splits, skipped=reader.skipped, start=reader.start)
+    notes: dict[str, Any] = {"skipped": reader.skipped, "start": reader.start, "is_declared": reader.is_declared}
+    return Source(reader.where, reader.format_name, tables.get(None), splits, **notes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -57,6 +58,7 @@ class TreeReader(ABC):
         self.request = request
         self.skipped: list[str] = []
         self.start: float | None = None  # the time of the first row
+        self.is_declared = False  # whether the layout is the writer's own
 
     @abstractmethod
     def describe_array(self, node: Node, unread: list[str]) -> list[ArrayInfo]:
@@ -155,7 +157,9 @@ class TreeReader(ABC):
         if units and " since " not in units and not self._gives_stored_values:
             meaning["units"] = repr(units)
         if self.start is None and self.request.file_set != "alone" and not self._gives_stored_values:
-            self.start = self._first_time(array)
+            # A time that NumPy cannot hold leaves the files in the order of their names.
+            with contextlib.suppress(DataError):
+                self.start = self._first_time(array)
         return with_meaning(self.rows_of(array, name), meaning)
 
     def _first_time(self, array: ArrayInfo) -> float | None:

@@ -67,7 +67,14 @@ class Tree(ABC):
             dtype = array.dtype
         except (TypeError, ValueError):
             return "a type that NumPy lacks"
-        return f"compound of {len(dtype.names)}" if dtype.names else "text" if dtype.kind in "SUT" else str(dtype)
+        is_h5py_text = (dtype.metadata or {}).get("vlen") in (str, bytes)
+        return (
+            f"compound of {len(dtype.names)}"
+            if dtype.names
+            else "text"
+            if dtype.kind in "SUT" or is_h5py_text
+            else str(dtype)
+        )
 
     def find(self, path: NodePath) -> Any:
         """Return what lies at `path` from the top, or None."""

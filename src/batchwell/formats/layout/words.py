@@ -40,6 +40,8 @@ PICTURE = _any_of("image|img|picture|photo|rgb|depth|mask|seg")
 DESCRIPTION = _any_of(
     "mean|std|min|max|scale|stats|statistics|meta|metadata|info|config|version|names|classes|categories|vocab"
 )
+# An array with one of these names says what the numbers or the columns of the others stand for.
+NAME_LIST = _any_of("(list_)?classes|(class|label|target|feature|column|channel)_?names")
 
 # A folder with one of these names holds the samples, and is no class.
 IMAGE_FOLDER = _any_of("images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted")
@@ -57,7 +59,7 @@ NOTE_FILE = _any_of(
     r"dockerfile|manifest|_success|(md5|sha[0-9]*|check)sums?|mean|std|dataset[-_]\w+)(?![a-z]).*|"
     r".*\.(md|rst|pdf|docx?|rtf|html?|bib|cff|tex|log|ya?ml|toml|ini|cfg|conf|names|idx|cache|lock|db|url|lnk|md5|"
     r"sha[0-9]+|sfv|sig|asc|torrent|dvc|pyc?|ipynb|sh|bat|m|r|js|css|zip|7z|rar|xmp|aae|[tjp]?[fg]w|wld|prj|ovr|"
-    r"aux\.xml|bak)"
+    r"aux\.xml|bak|\w+:zone\.identifier)"
 )
 UNREAD_PICTURE = _any_of(
     r".*\.(hei[cf]|hif|dng|cr[23w]|nef|arw|orf|raf|rw2|pef|srw|raw|dcm|dicom|exr|hdr|pfm|jx[lr]|jp[xf]|psd|xcf|tga|dds|"
@@ -85,8 +87,9 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 def has_word(name: str, words: re.Pattern[str]) -> bool:
-    """Tell whether one of the words of a name, such as "left_mask" or "trainImages", is among `words`."""
-    return any(map(words.fullmatch, [name, *_WORD.findall(name)]))
+    """Tell whether one of the words of a name, or two neighbours as in "Ground Truth", is among `words`."""
+    parts = _WORD.findall(name)
+    return any(map(words.fullmatch, [name, *parts, *map(str.__add__, parts, parts[1:])]))
 
 
 def is_path_heading(cell: str) -> bool:
