@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.formats.api import Location
+from batchwell.formats.api import Location, Request
 from batchwell.formats.detection import coco, folders, voc, yolo
 from tests.formats.detection.test_voc import annotation, element
 from tests.support import refused
@@ -229,3 +229,105 @@ def test_class_folders_are_not_listed(tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "list_folder", lambda path: listed.add(path) or list_folder(path))
     assert not any(module.recognises(Location(tmp_path)) for module in (coco, yolo, voc))
     assert listed == {str(tmp_path / name) for name in ("", "train", "val")}
+
+
+@pytest.mark.parametrize("label_files", [yolo_files, voc_files])
+@pytest.mark.parametrize(
+    ("place", "line"),
+    [
+        ("ImageSets/Main/{}.txt", "{}"),
+        ("ImageSets/{}.txt", "{}"),
+        ("{}.txt", "./images/{}.jpg"),
+        ("{}.txt", "C:\\another machine\\insects\\images\\{}.jpg"),
+        ("{}_list.txt", "images/{0}.jpg labels/{0}.xml"),
+    ],
+)
+def test_lists_are_the_splits_in_either_format(tmp_path, label_files, place, line):
+    for split, names in SPLITS.items():
+        images(tmp_path / "images", split)
+        label_files(tmp_path / "labels", split)
+        write(tmp_path / place.format(split), "\n".join(map(line.format, names)))
+    write(tmp_path / "classes.txt", "\n".join(CLASSES))
+    write(tmp_path / "train_log.txt", "epoch 1\n")
+    for source in (tmp_path, tmp_path / "images"):
+        data = bw.open(source)
+        for split, name in zip(SPLITS, data.splits, strict=True):
+            assert_split(data.split(name), split)
+
+
+def test_a_list_never_takes_an_image_of_the_same_name_from_another_split(tmp_path):
+    for split in ("train", "val"):
+        images(tmp_path / "images" / split, "train")
+        yolo_files(tmp_path / "labels" / split, "train")
+        write(tmp_path / f"ImageSets/{split}.txt", "a\n")
+    write(tmp_path / "ImageSets/test.txt", "images/test/a.jpg\n")
+    assert bw.open(tmp_path, split="val")[:]["path"] == ["images/val/a.jpg"]
+    with pytest.raises(bw.DataError, match=r"test\.txt, line 1: .*name no image"):
+        bw.open(tmp_path, split="test")
+
+
+def test_voc_that_was_converted_for_darknet_keeps_its_splits_and_names(tmp_path):
+    for split in SPLITS:
+        cvat_voc(tmp_path, split)
+        yolo_files(tmp_path / "labels", split)
+    assert_split(bw.open(tmp_path, split="valid"), "valid")
+    write(tmp_path / "classes.txt", "\n".join(CLASSES))
+    assert yolo.recognises(Location(tmp_path))
+    assert_split(bw.open(tmp_path, split="valid"), "valid")
+
+
+def labelled_folder(folder, classes, labels="."):
+    """Write an image with a wasp, as LabelImg does."""
+    images(folder / ("images" if labels == "labels" else "."), "valid")
+    write(folder / labels / "d.txt", f"{classes.index('wasp')} 0.5 0.5 0.5 0.5")
+    write(folder / labels / "classes.txt", "\n".join(classes))
+
+
+@pytest.mark.parametrize("labels", [".", "labels"])
+def test_each_split_is_read_by_its_own_list_of_classes(tmp_path, labels):
+    labelled_folder(tmp_path / "train", CLASSES, labels)
+    labelled_folder(tmp_path / "val", ["wasp", "ant"], labels)
+    for data in (bw.open(tmp_path, split="val"), bw.open(tmp_path / "val")):
+        assert (data.fields["labels"].classes, data[0]["labels"].tolist()) == (CLASSES, [2])
+    if labels == "labels":
+        write(tmp_path / "data.yaml", f"train: train/images\nval: val/images\nnames: {list(CLASSES)}\n")
+        assert bw.open(tmp_path, split="train")[0]["labels"].tolist() == [2]
+        with pytest.raises(bw.DataError, match="gives 'wasp' the number 0"):
+            bw.open(tmp_path, split="val")
+
+
+def test_the_folders_of_one_split_are_joined_by_name(tmp_path):
+    labelled_folder(tmp_path / "train", ["ant", "wasp"])
+    labelled_folder(tmp_path / "train/later", ["wasp", "bee"])
+    data = bw.open(tmp_path, split="train")
+    assert data.fields["labels"].classes == ("ant", "wasp", "bee")
+    assert [labels.tolist() for labels in data[:]["labels"]] == [[1], [1]]
+    write(tmp_path / "train/later/d.txt", "2 0.5 0.5 0.5 0.5")
+    with pytest.raises(bw.DataError, match=r"later/d\.txt, line 1: the category is not among"):
+        bw.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("export", "folder", "split"),
+    [(roboflow_yolo, "valid/images", None), (cvat_voc, "JPEGImages", "valid"), (cvat_coco, "images", "valid")],
+)
+def test_a_folder_of_images_opens_with_the_labels_beside_it(tmp_path, export, folder, split):
+    for name in SPLITS:
+        export(tmp_path, name)
+    assert_split(bw.open(tmp_path / folder, split=split), "valid")
+    assert (
+        "boxes" not in bw.open(tmp_path / folder, format="folder", split=split if export is cvat_coco else None).fields
+    )
+
+
+def test_a_folder_that_the_yaml_does_not_name_is_a_split_or_is_listed_as_skipped(tmp_path):
+    for name in ("test", "val"):
+        images(tmp_path / name / "images", "valid")
+        yolo_files(tmp_path / name / "labels", "valid")
+    for split in SPLITS:
+        roboflow_yolo(tmp_path, split)
+    for source in (tmp_path, tmp_path / "data.yaml"):
+        assert_split(bw.open(source, split="test"), "valid")
+    assert yolo.describe(Location(tmp_path), Request(yolo.Options())).skipped == ["val/images"]
+    write(tmp_path / "data.yaml", f"train: train/images\nval: test/images\nnames: {list(CLASSES)}\n")
+    assert list(bw.open(tmp_path).splits) == ["train", "val"]

@@ -84,7 +84,7 @@ def test_a_listed_image_that_is_absent_is_named_or_left_out(folder):
     (folder / "train.txt").write_text("".join(f"images/train/{row}.png\n" for row in range(8)))
     (folder / "data.yaml").write_text(f"train: train.txt\n{NAMES}")
     with pytest.raises(bw.DataError, match=r"train\.txt, line 7: .*missing='drop'"):
-        bw.open(folder)
+        bw.open(folder, split="train")
     with pytest.warns(bw.LayoutWarning, match="2 in all"):
         assert_as_coco(bw.open(folder, split="train", missing="drop"))
 

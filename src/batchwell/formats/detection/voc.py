@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
 from typing import NamedTuple
 
 import numpy as np
 
-from batchwell.dataset.table import Source, Table
+from batchwell.dataset.table import Source
 from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
 from batchwell.formats.columns.labels import class_name, parse_integer
 from batchwell.formats.detection import folders
-from batchwell.formats.detection.objects import Missing, Objects, Options, detection_table
+from batchwell.formats.detection.objects import Objects, Options
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.io.paths import is_file
 
 __all__ = ["Options", "describe", "recognises"]
 
-_LABEL_FILES = folders.LabelFiles(
-    ".xml", ("annotations", "labels"), re.compile(r"<annotation[\s>].*<(bndbox|height)>", re.DOTALL)
-)
+_SIGNATURE = re.compile(r"<annotation[\s>].*<(bndbox|height)>", re.DOTALL)
+LABEL_FILES = folders.LabelFiles("voc", ".xml", ("annotations", "labels"), _SIGNATURE, is_required=True)
 _YEAR_FOLDER = re.compile("VOC[0-9]{4}")
 
 
@@ -44,7 +44,7 @@ def recognises(location: Location) -> bool:
     """Tell whether this is a folder whose images have VOC's XML files."""
     # If the folder cannot be read, the format for folders of images says so.
     with contextlib.suppress(OSError, DataError):
-        return location.is_folder() and any(map(_LABEL_FILES.are_in, _exports(str(location.path))))
+        return location.is_folder() and any(map(LABEL_FILES.are_in, _exports(str(location.path))))
     return False
 
 
@@ -104,46 +104,14 @@ def _objects(folder: str, labels: dict[int, str], image_count: int) -> Objects:
     )
 
 
-def _split_lists(folder: str) -> dict[str, list[str]]:
-    """Return the list of each split in ImageSets/Main. `cat_val.txt` beside `val.txt` is that of a class."""
-    main = f"{folder}/ImageSets/Main"
-    names = {folders.stem(name): name for name in folders.contents(main).other_files if name.lower().endswith(".txt")}
-    return {
-        split: [f"{main}/{name}"]
-        for split, name in names.items()
-        if not any(split[underscore.end() :] in names for underscore in re.finditer("_", split))
-    }
-
-
-def _listed_images(path: str, folder: str, missing: Missing) -> list[str]:
-    """Return the images in `folder` that a list names. Each needs its XML file, unless the split has none at all."""
-    images = {folders.stem(image).removeprefix(f"{folder}/"): image for image in folders.images_below(folder)}
-    label_folder = _LABEL_FILES.folder_for(folder)
-    annotated = {key.removeprefix(f"{label_folder}/") for key in _LABEL_FILES.by_stem([label_folder])}
-    lines = {number: line for number, line in enumerate(folders.read_lines(path), 1) if line}
-    complete = images.keys() if annotated.isdisjoint(lines.values()) else images.keys() & annotated
-    if absent := [number for number, line in lines.items() if line not in complete]:
-        missing.report(len(absent), "lines whose image or XML file is absent", f"{path}, line {absent[0]}")
-    return [images[line] for line in lines.values() if line in complete]
-
-
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return a row for each image, with the objects in its XML file."""
-    name, missing = str(location.path), Missing(request.options)
+    name = str(location.path)
     if not location.is_folder():
         raise DataError(f"{name}: this is not a folder. Open the one that holds the images and their XML files.")
     folder, *others = exports = _exports(name)
     if others:
         raise Refusal(name, "it holds the data of several years.", [({"source": path}, "one year") for path in exports])
-    image_folder = folders.subfolder(folder)
-    lists = _split_lists(folder) if image_folder else {}
-    splits = lists or _LABEL_FILES.image_folders(folder)
-
-    def table_of(split: str) -> Table:
-        (place,) = splits[split]
-        images = _listed_images(place, str(image_folder), missing) if lists else folders.images_below(place)
-        labels = _LABEL_FILES.of_split(split, images, [place], missing)
-        return detection_table(folder, images, _objects(folder, labels, len(images)) if labels else None, request)
-
+    source = LABEL_FILES.source(name, folder, functools.partial(_objects, folder), request)
     masks = [inner for inner in sorted(folders.contents(folder).folders) if inner.startswith("Segmentation")]
-    return dataclasses.replace(folders.source_of(name, "voc", splits, table_of, missing), skipped=masks)
+    return dataclasses.replace(source, skipped=[*source.skipped, *masks])

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import itertools
 import math
+import os
 
 import numpy as np
 
-from batchwell.dataset.table import Source, Table
+from batchwell.dataset.table import Source
 from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
-from batchwell.formats.detection import folders, yolo_layout
-from batchwell.formats.detection.objects import Missing, Objects, RootOptions, detection_table
+from batchwell.formats.detection import folders, voc, yolo_layout
+from batchwell.formats.detection.objects import Objects, RootOptions
 from batchwell.formats.detection.yolo_layout import LABEL_FILES, Layout
 from batchwell.io.paths import is_file
 
@@ -26,10 +29,13 @@ def recognises(location: Location) -> bool:
     with contextlib.suppress(OSError, DataError):
         folder = folders.unwrapped(str(location.path))
         if LABEL_FILES.are_in(folder):
-            return True
+            # Labels that were converted from VOC's files have lost the names of their classes, unless those are given.
+            if not voc.recognises(location) or voc.LABEL_FILES.count_in(folder) < LABEL_FILES.count_in(folder):
+                return True
+            return bool(yolo_layout.configs_in(folder) or any(yolo_layout.from_folder(folder, None).shared_names))
         # Class folders may have a data.yaml too.
         layouts = (yolo_layout.from_config(path, folder, folder) for path in yolo_layout.configs_in(folder))
-        places = (place for layout in layouts for split in layout.splits.values() for place in split)
+        places = (place for layout in layouts for split in (layout.splits or {}).values() for place in split)
         return any(is_file(place) or LABEL_FILES.paired_files(place) for place in places)
     return False
 
@@ -82,29 +88,39 @@ def _objects(layout: Layout, labels: dict[int, str]) -> Objects:
     middles, halves = values[:, 1:3], values[:, 3:5] / 2
     with np.errstate(invalid="ignore", over="ignore"):
         boxes = np.hstack([middles - halves, middles + halves])
-    return Objects(
+    objects = Objects(
         np.array(owners, np.int64),
         boxes,
         values[:, 0].astype(np.int64),
-        layout.names,
+        None,
         {"keypoints": values[:, 5:].reshape(-1, count, each)} if count else {},
         lambda at: f"{labels[owners[at]]}, line {line_numbers[at]}",
         sizes=None,
     )
+    return _named(objects, layout, {row: os.path.dirname(path) for row, path in labels.items()})
+
+
+def _named(objects: Objects, layout: Layout, label_folders: dict[int, str]) -> Objects:
+    """Give the objects their classes. Those of folders that number them differently are joined by name."""
+    names_in = {folder: layout.names_in(folder) for folder in dict.fromkeys(label_folders.values())}
+    classes, *others = dict.fromkeys(names_in.values())
+    if not others:
+        return dataclasses.replace(objects, names=dict(enumerate(classes)) or None)
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(itertools.chain(classes, *others)))}
+    lists = [names_in[label_folders[row]] for row in objects.owners.tolist()]
+    is_unnamed = objects.categories >= np.array(list(map(len, lists)))
+    objects.refuse(
+        is_unnamed, lambda _: "the category is not among those listed for its folder. Correct it, or list it."
+    )
+    categories = [numbers[names[number]] for names, number in zip(lists, objects.categories.tolist(), strict=True)]
+    return dataclasses.replace(objects, categories=np.array(categories, np.int64), names=dict(enumerate(numbers)))
 
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return a row for each image, with the objects in its label file. An image with no label file has none."""
-    name, root, missing = str(location.path), request.options.given_root(), Missing(request.options)
+    name, root = str(location.path), request.options.given_root()
     if location.is_folder():
         layout = yolo_layout.from_folder(folders.unwrapped(name), root)
     else:
         layout = yolo_layout.from_config(location.file().path, root)
-
-    def table_of(split: str) -> Table:
-        places = layout.splits[split]
-        images = [path for place in places for path in yolo_layout.images_at(place, layout.root, missing)]
-        labels = LABEL_FILES.of_split(split, images, places, missing)
-        return detection_table(layout.root, images, _objects(layout, labels) if labels else None, request)
-
-    return folders.source_of(name, "yolo", layout.splits, table_of, missing)
+    return LABEL_FILES.source(name, layout.root, lambda labels, _: _objects(layout, labels), request, layout.splits)

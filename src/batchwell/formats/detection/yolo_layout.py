@@ -12,17 +12,17 @@ from typing import Any
 from batchwell.errors import DataError, listing
 from batchwell.formats.columns.labels import MOST_CLASSES, parse_integer
 from batchwell.formats.detection import folders
-from batchwell.formats.detection.objects import MOST_KEYPOINTS, Missing
-from batchwell.formats.layout.names import is_image_name, is_split_name
+from batchwell.formats.detection.objects import MOST_KEYPOINTS
+from batchwell.formats.layout.names import is_split_name
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.io.documents import load_yaml
-from batchwell.io.paths import is_file, is_folder, open_binary, read_small
+from batchwell.io.paths import is_file, open_binary, read_small
 from batchwell.io.store import Unlisted
 from batchwell.io.urls import joined, normalised
 
 # A line starts with a class and four shares of the image's size. Notes, and KITTI's labels, have words or pixels.
 _LINE_START = re.compile(r"\A[0-9]+(\.0*)?([ \t]+(-?[01]|-?[01]?\.[0-9]*|[0-9.]+[eE]-[0-9]+)(?!\S)){4}")
-LABEL_FILES = folders.LabelFiles(".txt", ("labels",), _LINE_START)
+LABEL_FILES = folders.LabelFiles("yolo", ".txt", ("labels",), _LINE_START)
 
 _NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
 _CONFIG_SUFFIXES, _MOST_CONFIG_BYTES = (".yaml", ".yml", ".data"), 1 << 22
@@ -38,11 +38,33 @@ class Layout:
 
     # The paths of the images start here.
     root: str
-    # Each split has folders of images, or text files that list images. The only split may be called "".
-    splits: dict[str, list[str]]
-    names: dict[int, str] | None
+    # The folders or the lists of each split's images, and the classes, as far as a `data.yaml` gives them.
+    splits: dict[str, list[str]] | None = None
+    names: tuple[str, ...] = ()
     # The number of keypoints of each object, and of numbers for each keypoint.
     keypoints: tuple[int, int] = (0, 2)
+    # Without `names`, these are the classes of a folder that has no list of its own.
+    shared_names: tuple[str, ...] = ()
+
+    def names_in(self, folder: str) -> tuple[str, ...]:
+        """Return the classes that the numbers in a folder of label files stand for."""
+        listed = _listed_names(folder, self.root)
+        for number, name in enumerate(listed):
+            if name in self.names and self.names[number : number + 1] != (name,):
+                raise DataError(
+                    f"{folder}: its list of classes gives {name!r:.60} the number {number}, but the data's names give "
+                    f"it {self.names.index(name)}. Remove the list if it is out of date, or else renumber the labels."
+                )
+        return self.names or listed or self.shared_names
+
+
+def _listed_names(folder: str, root: str) -> tuple[str, ...]:
+    """Return the classes in the nearest list, such as `classes.txt`, in `folder` or between it and `root`."""
+    for name in _NAME_LISTS:
+        if is_file(path := f"{folder}/{name}"):
+            return tuple(folders.read_lines(path))
+    parent = os.path.dirname(folder)
+    return _listed_names(parent, root) if parent.startswith(f"{root}/") else ()
 
 
 def is_config(path: str) -> bool:
@@ -61,11 +83,11 @@ def _has_content(path: str) -> bool:
     return False
 
 
-def _resolved(entry: str, *roots: str, test: Callable[[str], bool] = _has_content) -> str | None:
+def _resolved(entry: str, root: str, test: Callable[[str], bool] = _has_content) -> str | None:
     """Return the path of an entry. Roboflow's may start with a `../`, and CVAT's with a `data/`, that leads nowhere."""
     entry = entry.replace("\\", "/")
     spellings = (entry.removeprefix("../"), entry, entry.removeprefix("data/"))
-    return next(filter(test, (normalised(joined(root, spelling)) for spelling in spellings for root in roots)), None)
+    return next(filter(test, (normalised(joined(root, spelling)) for spelling in spellings)), None)
 
 
 def _read_config(path: str) -> dict[Any, Any]:
@@ -86,18 +108,18 @@ def _read_config(path: str) -> dict[Any, Any]:
     return config | {"names": config.get("names") and yaml.load(text, yaml.BaseLoader).get("names")}
 
 
-def _names(path: str, config: dict[Any, Any]) -> dict[int, str] | None:
+def _names(path: str, config: dict[Any, Any]) -> tuple[str, ...]:
     given, count = config["names"], config.get("nc")
     count = parse_integer(str(count)) if isinstance(count, int | str) else None
     if not given:
-        return {number: str(number) for number in range(min(count or 0, MOST_CLASSES))} or None
+        return tuple(map(str, range(min(count or 0, MOST_CLASSES))))
     pairs = given.items() if isinstance(given, dict) else enumerate(given if isinstance(given, list) else [None])
     names = {parse_integer(str(number)): name for number, name in pairs}
     if names.keys() != set(range(len(given))) or not all(isinstance(name, str) for name in names.values()):
         raise DataError(f"{path}: names must be a list of the classes, or map each number from 0 upwards to its class.")
     if count not in (None, len(names)):
         raise DataError(f"{path}: the count of classes is {count}, but there are {len(names)} names. Correct either.")
-    return {number: str(names[number]) for number in range(len(names))}
+    return tuple(str(names[number]) for number in range(len(names)))
 
 
 def _keypoints(path: str, config: dict[Any, Any]) -> tuple[int, int]:
@@ -122,7 +144,7 @@ def _entries(path: str, config: dict[Any, Any]) -> dict[str, list[str]]:
 
 
 def from_config(path: str, root: str | None, export: str | None = None) -> Layout:
-    """Read a `data.yaml` or an `obj.data`. If none of its paths exists, the splits are the folders of `export`."""
+    """Read a `data.yaml` or an `obj.data`. If none of its paths exists, the splits are those found in `export`."""
     config, folder = _read_config(path), os.path.dirname(path)
     entries, names, keypoints = _entries(path, config), _names(path, config), _keypoints(path, config)
     # The `path` is often that on another machine, or starts at the folder where a tool keeps all its data.
@@ -135,7 +157,7 @@ def from_config(path: str, root: str | None, export: str | None = None) -> Layou
         if any(_has_content(place) for places in splits.values() for place in places):
             return Layout(start, splits, names, keypoints)
     if export:
-        return Layout(export, LABEL_FILES.image_folders(export), names, keypoints)
+        return Layout(export, None, names, keypoints)
     raise DataError(
         f"{path}: none of {listing(entry for split in entries for entry in entries[split])} is in "
         f"{normalised(tried[0])}. Correct path there, or pass the folder at which they start as root=."
@@ -157,26 +179,9 @@ def from_folder(folder: str, root: str | None) -> Layout:
         raise Refusal(folder, cause, [({"source": path}, "as it says") for path in configs])
     if own_configs:
         return from_config(configs[0], root or folder, folder)
-    splits = LABEL_FILES.image_folders(folder)
     if configs:
         config = _read_config(configs[0])
-        return Layout(folder, splits, _names(configs[0], config), _keypoints(configs[0], config))
-    label_folders = [LABEL_FILES.folder_for(images) for _, (images,) in sorted(splits.items())]
+        return Layout(folder, None, _names(configs[0], config), _keypoints(configs[0], config))
+    label_folders = [LABEL_FILES.folder_for(path) for _, (path,) in sorted(LABEL_FILES.image_folders(folder).items())]
     places = filter(None, [folder, f"{folder}/labels", *label_folders, export])
-    path = next(filter(is_file, (f"{place}/{name}" for place in places for name in _NAME_LISTS)), None)
-    names = folders.read_lines(path) if path else []
-    return Layout(folder, splits, dict(enumerate(names)) or None)
-
-
-def images_at(place: str, root: str, missing: Missing) -> list[str]:
-    """Return the paths of the images in a folder, or of those that a text file lists."""
-    if is_folder(place):
-        return folders.images_below(place)
-    if not is_file(place):
-        raise DataError(f"{place} does not exist. Put the images there, or correct the path.")
-    lines = enumerate(folders.read_lines(place), 1)
-    paths = {number: _resolved(line, os.path.dirname(place), root, test=is_file) for number, line in lines if line}
-    images = {number: path for number, path in paths.items() if path and is_image_name(path)}
-    if absent := paths.keys() - images.keys():
-        missing.report(len(absent), "lines that name no image", f"{place}, line {min(absent)}")
-    return list(images.values())
+    return Layout(folder, shared_names=next(filter(None, (_listed_names(place, folder) for place in places)), ()))
