@@ -54,9 +54,8 @@ class GroupColumn(Column):
 
     def __init__(self, shards: Sequence[Shard], leaves: Sequence[Leaf], files: FileGroup | None) -> None:
         self.field, self._shards, self._leaves, self._files = leaves[0].field, shards, leaves, files
-        counts = [len(shard.lengths) for shard in shards]
         self._starts = np.cumsum([0, *(length for shard in shards for length in shard.lengths)], dtype=np.int64)
-        self._first_groups = np.cumsum([0, *counts], dtype=np.int64)
+        self._first_groups = np.cumsum([0, *(len(shard.lengths) for shard in shards)], dtype=np.int64)
 
     def __len__(self) -> int:
         return int(self._starts[-1])

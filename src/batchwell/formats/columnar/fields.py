@@ -83,6 +83,18 @@ def _stored_column(shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup
     return Utf8(whole) if first.content == "text" else whole
 
 
+def _range_index(shards: Sequence[Shard]) -> dict[str, Column]:
+    """Return a named index such as 1, 2, 3, of which pandas stores only the bounds. Stale ones do not fit the rows."""
+    with contextlib.suppress(ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
+        indexes = [shard.schema.pandas_metadata["index_columns"][0] for shard in shards]
+        ranges = [range(index["start"], index["stop"], index["step"]) for index in indexes]
+        (name,) = {index["name"] for index in indexes}
+        if name is not None and list(map(len, ranges)) == [sum(shard.lengths) for shard in shards]:
+            values = np.concatenate([run.start + run.step * np.arange(len(run), dtype=np.int64) for run in ranges])
+            return {str(name): MemoryColumn(values, Field(values.dtype, ()))}
+    return {}
+
+
 def _as_points(shards: Sequence[Shard], leaves: list[Leaf], kind: str) -> list[Leaf]:
     """Fix the number of coordinates, which a schema may leave open, at that of the first box or point."""
     lengths = (shard.first_length(leaf) for shard, leaf in zip(shards, leaves, strict=True))
@@ -202,7 +214,7 @@ class Fields:
             columns[name] = self._column(shards, leaves, files, name in text)
             if leaves[0].content == "bytes" and not image and name not in text:
                 columns[name] = images_if_encoded(columns[name], request, name)
-        return columns
+        return columns | {name: index for name, index in _range_index(shards).items() if name not in offered}
 
 
 def _disagreement(name: str, shards: Sequence[Shard], leaves: Sequence[Leaf | None]) -> tuple[str, str]:

@@ -27,9 +27,8 @@ _PLAIN_ENCODINGS = 1 << 0 | 1 << 3 | 1 << 4 | _DICTIONARY_ENCODINGS
 
 def _unpacked_sizes(chunks: Array, leaf: Leaf) -> Rows:
     # Text and bytes take four bytes for the offset of each value.
-    sizes: Rows = np.maximum(
-        chunks["unpacked"], chunks["values"] * (leaf.dtype.itemsize if leaf.content == "numbers" else 4)
-    )
+    value_bytes = leaf.dtype.itemsize if leaf.content == "numbers" else 4
+    sizes: Rows = np.maximum(chunks["unpacked"], chunks["values"] * value_bytes)
     return sizes
 
 

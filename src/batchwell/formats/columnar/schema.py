@@ -119,11 +119,8 @@ def _item_feature(feature: Any) -> tuple[Any, int | None]:
     item: Any
     if isinstance(feature, list):
         return next(iter(feature), None), None
-    if (
-        (_type_of(feature) or "").startswith("Array")
-        and isinstance(shape := feature.get("shape"), list | tuple)
-        and shape
-    ):
+    shape = feature.get("shape") if (_type_of(feature) or "").startswith("Array") else None
+    if isinstance(shape, list | tuple) and shape:
         item, length = {**feature, "shape": shape[1:]}, shape[0]
     else:
         item, length = (feature.get("feature"), feature.get("length")) if isinstance(feature, dict) else (None, None)

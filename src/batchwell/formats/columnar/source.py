@@ -59,21 +59,18 @@ def describe_files(
         except DataError as error:
             return error
 
-    opened: dict[str, FileShard] = {}
-    errors: dict[str, DataError] = {}
+    results: dict[str, FileShard | DataError] = {}
     paths = list(dict.fromkeys(path for split_paths in layout.splits.values() for path in split_paths))
     with progress("Opening files", len(paths)) as advance:
         for path, shard in zip(paths, concurrently(shard_at, paths, is_url(layout.root)), strict=True):
-            if isinstance(shard, DataError):
-                errors[path] = shard
-            else:
-                opened[path] = shard
+            results[path] = shard
             advance(1)
+    opened = {path: shard for path, shard in results.items() if not isinstance(shard, DataError)}
     fields = Fields(request, list(opened.values()), layout.features, layout.root)
     partitions, place_of = _partitions(layout.root, paths), {path: place for place, path in enumerate(paths)}
 
     def table_of(split_paths: list[str]) -> Table:
-        if error := next((errors[path] for path in split_paths if path in errors), None):
+        if isinstance(error := next((results[path] for path in split_paths if path not in opened), None), DataError):
             raise error
         if not split_paths:
             raise DataError(f"none of its files is in {layout.root}. Fetch them.")

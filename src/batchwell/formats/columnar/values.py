@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.formats.columnar.schema import Leaf, content_of
 from batchwell.formats.columns.labels import BLANK, Classes, class_name
 
+_NO_FLOAT = "the column is read as floats, but no float holds this number. Name it in text=."
 _AS_TEXT = "Name the field in text= to have it as JSON, or leave it out of fields=."
 
 
@@ -28,9 +30,7 @@ class BadValue(Exception):
 
 def _plain(array: pa.Array) -> pa.Array:
     array = array.storage if isinstance(array, pa.ExtensionArray) else array
-    if types.is_map(array.type):
-        return array.cast(pa.list_(array.type.field(0)))
-    return array
+    return array.cast(pa.list_(array.type.field(0))) if types.is_map(array.type) else array
 
 
 def descend(column: pa.Array, leaf: Leaf) -> tuple[list[Rows], pa.Array]:
@@ -42,7 +42,7 @@ def descend(column: pa.Array, leaf: Leaf) -> tuple[list[Rows], pa.Array]:
                 lengths.append(np.zeros(len(array), np.int64))
                 array = array[:0]
         elif isinstance(step, str):
-            array = array.flatten()[array.type.get_field_index(step)]
+            array = pc.struct_field(array, [array.type.get_field_index(step)])
         else:
             lengths.append(array.value_lengths().fill_null(0).to_numpy().astype(np.int64))
             array = array.flatten()
@@ -97,30 +97,28 @@ def _places(names: Sequence[str], classes: Classes) -> Rows:
 
 
 def _numbers(array: pa.Array, leaf: Leaf, lengths: list[Rows]) -> Array:
-    kind = array.type
-    if types.is_decimal(kind):
-        # Through text, each becomes the nearest float.
-        array = array.cast(pa.string()).cast(pa.float64())
-    elif types.is_time(kind):
-        array = (
-            array.cast(pa.int32() if types.is_time32(kind) else pa.int64())
-            .cast(pa.int64())
-            .cast(pa.duration(kind.unit))
-        )
-    is_whole = types.is_integer(kind) or types.is_boolean(kind)
-    if not is_whole or (content_of(kind)[1] == leaf.dtype and not (array.null_count or leaf.stored_classes)):
-        return np.asarray(array.to_numpy(zero_copy_only=False), leaf.dtype)
-
     def check(is_bad: Array, cause: str) -> None:
         if is_bad.any():
             raise BadValue(_row_of(int(is_bad.argmax()), lengths), cause)
 
+    kind = array.type
+    if types.is_decimal(kind):
+        # Through text, each becomes the nearest float.
+        texts = array.cast(pa.string())
+        array = texts.cast(pa.float64())
+        is_lost = pc.and_(pc.greater_equal(pc.abs(array), 2.0**53), pc.match_substring_regex(texts, r"^-?\d+(\.0*)?$"))
+        check(is_lost.fill_null(False).to_numpy(zero_copy_only=False), _NO_FLOAT)
+    elif types.is_time(kind):
+        array = array.view(pa.int32() if types.is_time32(kind) else pa.int64()).cast(pa.int64())
+        array = array.cast(pa.duration(kind.unit))
+    is_whole = types.is_integer(kind) or types.is_boolean(kind)
+    if not is_whole or (content_of(kind)[1] == leaf.dtype and not (array.null_count or leaf.stored_classes)):
+        return np.asarray(array.to_numpy(zero_copy_only=False), leaf.dtype)
     absent = array.is_null().to_numpy(zero_copy_only=False)
     stored = array.fill_null(False if types.is_boolean(kind) else 0).to_numpy(zero_copy_only=False)
     if leaf.dtype.kind == "f":
         if stored.itemsize == 8:
-            cause = "the column is read as floats, but no float holds this number. Name it in text=."
-            check((stored > 1 << 53) | (stored < -(1 << 53)), cause)
+            check((stored > 1 << 53) | (stored < -(1 << 53)), _NO_FLOAT)
         return np.where(absent, np.nan, stored).astype(leaf.dtype)
     numbers: Array = stored.astype(leaf.dtype)
     check(numbers != stored, f"other shards make the column {leaf.dtype}, which cannot hold this. Name it in text=.")
