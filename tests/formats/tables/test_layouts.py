@@ -233,7 +233,7 @@ def test_stems_that_repeat_keep_their_folders(tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "match", "name", "expected"),
     [
-        ("id,x\nd 1,1\n", {}, "images are missing", "image", [[3]]),
+        ("id,x\nd 1,1\n", {}, "images are missing", "id", [["d 1"], ["d 1"]]),
         ("p,q\na.png,b.png\n", {}, "all name images", "image", [[0], [1], [0]]),
         ("id;x\na;1.234\n", {}, "ambiguous", "x", [[1234], [1.234], ["1.234"]]),
         ("id,x,y\na,1.5,-\nb,-,2.5\n", {"text": "y"}, "not a number", "x", [["1.5", "-"]]),

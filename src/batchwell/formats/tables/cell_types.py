@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwell.formats.columns.labels import MISSING_MARKS, is_missing
+from batchwell.formats.layout.refusal import Choice
+from batchwell.formats.tables.part import is_string
 
 _SAMPLED_CELLS = 32
 _GROUPING = "\u00a0\u202f\u2009'\u2019"
@@ -23,7 +25,7 @@ _NUMBER = {
 _IS_NUMBER = {mark: re.compile(pattern, re.ASCII).match for mark, pattern in _NUMBER.items()}
 _WITH_UNIT = r"^(?P<before>[$€£¥]?) ?-?\d[\d.,]* ?(?P<after>[%°$€£¥]?[a-zA-Zµ]{0,4})$"
 # The cells that make a column worth a closer look.
-_TYPED = re.compile(r"[-+\u2212($€£¥]{0,2} ?[.,]?\d|true$|false$|-?inf|\w{3,9} \d\d?, \d{4}", re.IGNORECASE)
+_TYPED = re.compile(r"[-+\u2212($€£¥]{0,2} ?[.,]?\d|true$|false$|-?inf", re.IGNORECASE)
 
 _DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{4}|[a-z]{3,9} \d\d?, \d{4})([ T]\d\d?:.*)?",
@@ -40,19 +42,19 @@ _TIME_FORMATS = ("", " %H:%M", " %H:%M:%S", "T%H:%M:%S", " %I:%M %p", " %I:%M:%S
 class BadCell(Exception):
     """A cell does not fit its column. `problem` is the rest of a sentence of which the cell is the subject."""
 
-    def __init__(self, is_bad: pa.Array, problem: str, is_ambiguous_number: bool = False) -> None:
+    def __init__(self, is_bad: pa.Array, problem: str, choices: Sequence[Choice] = ()) -> None:
         self.row: int = pc.index(is_bad, True).as_py()
-        self.problem, self.is_ambiguous_number = problem, is_ambiguous_number
+        self.problem, self.choices = problem, choices
 
 
 def sample_of(cells: pa.Array) -> list[str]:
-    """Return a few cells from all over a column as text, without blanks."""
+    """Return a few cells from all over a column of text or whole numbers, without blanks. Any other gives none."""
+    if not (is_string(cells.type) or pa.types.is_integer(cells.type)):
+        return []
     filled = pc.indices_nonzero(cells.is_valid()).to_numpy() if cells.null_count else range(len(cells))
     count = min(len(filled), _SAMPLED_CELLS)
-    cells = cells.take(
-        pa.array([filled[step * (len(filled) - 1) // max(1, count - 1)] for step in range(count)], "int64")
-    )
-    return [str(cell) for cell in cells.to_pylist() if cell != ""]
+    rows = [filled[step * (len(filled) - 1) // max(1, count - 1)] for step in range(count)]
+    return [str(cell) for cell in cells.take(pa.array(rows, "int64")).to_pylist() if cell != ""]
 
 
 def decimal_marks(samples: Iterable[list[str]], separator: str | None) -> dict[str, str]:
@@ -117,7 +119,8 @@ def _numbers(cells: pa.Array, marks: dict[str, str], has_ids: bool) -> pa.Array 
     for written in ".," if len(fitting) > 1 else "":
         if (is_marked := pc.match_substring(cells, written)).true_count:
             if written not in marks:
-                raise BadCell(is_marked, "is ambiguous: its mark may start the decimals or group thousands.", True)
+                choices: list[Choice] = [({"decimal": mark}, f"{mark!r} starts the decimals") for mark in ",."]
+                raise BadCell(is_marked, "is ambiguous: its mark may start the decimals or group thousands.", choices)
             mark = marks[written]
     plain = pc.replace_substring_regex(cells, f"^[+]|[{_OTHER_MARK[mark]}']", "")
     plain = pc.replace_substring(plain, ",", ".")
@@ -137,7 +140,13 @@ def _without_missing(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING_MARKS))), None, cells)
 
 
-def as_dates(cells: pa.Array, sample: list[str]) -> pa.Array | None:
+def _is_regular(times: pa.Array) -> bool:
+    """Tell whether more dates than chance would line up follow at even steps, give or take the lengths of months."""
+    steps = np.diff(np.unique(times.drop_null().to_numpy(zero_copy_only=False)))
+    return len(steps) >= 5 and bool(steps.max() / steps.min() < 1.2)
+
+
+def as_dates(cells: pa.Array, sample: list[str], order: str | None) -> pa.Array | None:
     """Return dates or times, or None unless most of `sample` has the form of one."""
     dated = pa.array(filter(_DATE.fullmatch, sample), pa.string())
     if 2 * len(dated) <= sum(not is_missing(cell) for cell in sample):
@@ -160,15 +169,19 @@ def as_dates(cells: pa.Array, sample: list[str]) -> pa.Array | None:
     best, *others = sorted(readings, key=lambda times: times.null_count)
     if best.null_count > cells.null_count:
         raise BadCell(pc.and_(best.is_null(), cells.is_valid()), "is not a date like the others.")
-    if others and others[0].null_count == best.null_count and not others[0].equals(best):
-        raise BadCell(
-            pc.not_equal(best, others[0]), "is ambiguous: day and month could be either way. Write 2024-01-31."
-        )
-    return best
+    if not others or others[0].null_count > best.null_count or others[0].equals(best):
+        return best
+    # The sort keeps the order of the formats, in which the day comes first.
+    by_order = {"dmy": best, "mdy": others[0]}
+    orders = [order] if order else [name for name, times in by_order.items() if _is_regular(times)]
+    if len(orders) != 1:
+        choices: list[Choice] = [({"date_order": name}, f"the first is {by_order[name][0]}") for name in by_order]
+        raise BadCell(pc.not_equal(best, others[0]), "is ambiguous: day and month could be either way.", choices)
+    return by_order[orders[0]]
 
 
 def as_typed(cells: pa.Array, sample: list[str], marks: dict[str, str], is_list: bool) -> pa.Array:
-    """Return a column in the type that it spells. `marks` is what `decimal_marks` gives.
+    """Return a column as the numbers or truths that it spells, if any. `marks` is what `decimal_marks` gives.
 
     A leading zero makes a column one of ids, and so of text, except among the labels of a list.
     """
@@ -177,8 +190,6 @@ def as_typed(cells: pa.Array, sample: list[str], marks: dict[str, str], is_list:
     filled = [cell for cell in sample if not is_missing(cell)]
     if 4 * sum(bool(_TYPED.match(cell)) for cell in filled) < len(filled):
         return cells
-    if not is_list and (dates := as_dates(cells, sample)) is not None:
-        return dates
     values = _without_missing(cells)
     if values.null_count == len(values):
         return pa.nulls(len(values), pa.float64())

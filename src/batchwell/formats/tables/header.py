@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from batchwell.errors import DataError, listing
 from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.layout.names import is_image_name
-from batchwell.formats.layout.refusal import Refusal
-from batchwell.formats.layout.words import LABEL, is_path_heading
+from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.layout.words import LABEL, SAMPLE, is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
-from batchwell.formats.tables.text_file import NumberedRow
+from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, NoRows, NumberedRow
 
 MOST_COLUMNS = 1 << 16
 # Numbers, dates and times in any spelling.
@@ -59,7 +61,7 @@ class HeaderFinder:
 
     def __init__(self, head: list[NumberedRow], finder: ImageFinder, where: str, unit: str) -> None:
         if not head:
-            raise DataError(f"{where}: there are no rows. Check that this holds the table.")
+            raise NoRows(where)
         self._head, self._where, self._unit = head, where, unit
         self._body = [cells for _, cells in head[len(head) // 2 :]]
         self._width = Counter(map(len, reversed(self._body))).most_common(1)[0][0]
@@ -99,21 +101,26 @@ class HeaderFinder:
         return 2 * sum(fit) > len(fit) and not _is_comment(cells) and not any(map(is_path_heading, cells[:1]))
 
     def _refusal(self, line: int, cells: list[str]) -> Refusal:
-        return Refusal(
-            f"{self._where}, {self._unit} {line}",
-            f"{listing(cells, 4)} could be the header or a row. If it is a row that names an image, that is missing.",
-            [({"header": line}, "takes it for the header"), ({"header": False}, "takes it for a row")],
-        )
+        cause = f"{listing(cells, 4)} could be the header or a row."
+        cause += " If it is a row, its image is missing." if self.image_columns else ""
+        choices: list[Choice] = [({"header": line}, "takes it for the header"), ({"header": False}, "for a row")]
+        return Refusal(f"{self._where}, {self._unit} {line}", cause, choices)
 
     def _is_header_of_numbers(self, line: int, cells: list[str]) -> bool:
-        """Tell whether a row that fits the data holds years, or the numbers that pandas gives to columns."""
-        numbers = [int(cell) for cell in cells if re.fullmatch("[0-9]{1,5}", cell)]
+        """Tell whether a row that fits the data holds years, pandas' numbers for columns, or points on an axis."""
+        numbers = _last_numbers(cells)
+        rows = [row[-len(numbers) :] for number, row in self._head if number > line]
+        below = [cell for row in rows for cell in row if cell]
+        is_whole = all(map(str.isdigit, cells[-len(numbers) :]))
         are_years = numbers == sorted(set(numbers)) and all(1800 < number < 2200 for number in numbers)
-        is_series = len(numbers) > 1 and (are_years or numbers == list(range(len(numbers))))
-        if not is_series or any(not cell.isdigit() for cell in cells[-len(numbers) :]):
+        is_series = len(numbers) > 1 and is_whole and (are_years or numbers == list(range(len(numbers))))
+        # A Series is saved under the heading 0, and its numbers either all have a point or none has.
+        is_lone = cells == ["", "0"] or (cells == ["0"] and self._where.lower().endswith(DELIMITED_SUFFIXES))
+        is_lone = is_lone and len({"." in cell for cell in below}) == 1
+        if not (is_series or is_lone or _is_axis(numbers, rows)):
             return False
-        below = [cell for row in self._body for cell in row[-len(numbers) :]]
-        if not cells[0] or is_path_heading(cells[0]) or not any(map(str.isdigit, below)):
+        has_index = not cells[0] and (not is_lone or 0 not in self.number_columns or self._head[1][1][0] == "0")
+        if has_index or SAMPLE.fullmatch(cells[0]) or (is_series and not any(map(str.isdigit, below))):
             return True
         if self.image_columns:
             return False
@@ -132,7 +139,26 @@ class HeaderFinder:
                 return True
             raise self._refusal(line, cells)
         below = [row for number, row in self._head if number > line and row != cells]
-        return not any(cell and row[at : at + 1] == [cell] for row in below for at, cell in enumerate(cells))
+        if not any(cells) or any(cell and row[at : at + 1] == [cell] for row in below for at, cell in enumerate(cells)):
+            return False
+        if below[:1] == [[""]] or (_is_prose(cells) and _is_prose([cell for row in below for cell in row])):
+            raise self._refusal(line, cells)
+        return True
+
+    def _pandas_header(self) -> Header | None:
+        """Return a header of several levels above a row of the index's names, as pandas writes it."""
+        levels = [cells for _, cells in itertools.takewhile(lambda row: not row[1][0], self._head)]
+        if not 2 <= len(levels) <= min(4, len(self._head) - 2) or not any(self._head[len(levels) + 1][1][1:]):
+            return None
+        names = list(itertools.takewhile(bool, cells := self._head[len(levels)][1]))
+        if any(cells[len(names) :]) or any(levels[0][: len(names)]) or self._is_data(levels[0]):
+            return None
+        words = [""] * len(levels)
+        for column in list(zip(*levels, strict=False))[len(names) :]:
+            # A merged cell is stored only in its first column.
+            words = [cell or last for cell, last in zip(column, words, strict=True)]
+            names.append("_".join(filter(None, words)))
+        return Header(names, self._head[len(levels) + 1][0])
 
     def find(self) -> int | None:
         """Return the header's line, or None if there is no header."""
@@ -148,6 +174,9 @@ class HeaderFinder:
 
     def header(self, given: int | Sequence[str] | None) -> Header:
         """Return the header that the option `header` gives, or else the one that is found."""
+        if given is None and (header := self._pandas_header()):
+            check_names(header.names, self._where)
+            return header
         line = self.find() if given is None else given
         if isinstance(line, int) and line:
             rows = [row for row in self._head if row[0] >= line]
@@ -155,14 +184,14 @@ class HeaderFinder:
                 cause = f"header={line} points at a blank {self._unit}. They count from 1, blank ones included."
                 raise Refusal(self._where, cause, [({"header": None}, "looks for the header")])
             if len(rows) == 1:
-                raise DataError(f"{self._where}, {self._unit} {line}: there are no rows below the header. Add some.")
+                raise NoRows(f"{self._where}, {self._unit} {line}", *rows[0][1])
             header = Header([rows[0][1][0].removeprefix("# "), *rows[0][1][1:]], rows[1][0])
         else:
             # Without a header, nothing but comments and a lone title or count is left out.
             rows = [row for row in self._head if not _is_comment(row[1])] or self._head
             line, cells = rows[1] if len(rows) > 1 and len(rows[0][1]) == 1 < self._width else rows[0]
             names = list(given) if isinstance(given, Sequence) else []
-            if names and not len(cells) >= len(names) > max(at for at, cell in enumerate(cells) if cell):
+            if names and not len(cells) >= len(names) > max((at for at, cell in enumerate(cells) if cell), default=0):
                 raise DataError(
                     f"{self._where}: header= has {len(names)} names, but {self._unit} {line} has {len(cells)} cells. "
                     "Give a name for each."
@@ -175,3 +204,21 @@ class HeaderFinder:
 
 def _usual_headings(cells: list[str]) -> bool:
     return any(is_path_heading(cell) or LABEL.fullmatch(cell) for cell in cells[:_JUDGED_COLUMNS])
+
+
+def _last_numbers(cells: list[str]) -> list[float]:
+    numbers = list(itertools.takewhile(re.compile(r"-?[0-9]{1,15}([.,][0-9]+)?").fullmatch, reversed(cells)))
+    return [float(cell.replace(",", ".")) for cell in reversed(numbers)]
+
+
+def _is_axis(numbers: list[float], rows: list[list[str]]) -> bool:
+    """Tell whether numbers run one way, as wavelengths do, and either dwarf those of `rows` or alone are even."""
+    if set(np.sign(np.diff(numbers))) not in ({1}, {-1}) or not any(below := list(map(_last_numbers, rows))):
+        return False
+    is_even = [len(row) > 4 and np.allclose(np.diff(row), row[1] - row[0], rtol=0.05) for row in (numbers, *below)]
+    is_apart = len(rows) > 1 and min(numbers) > 100 * max(1, *(abs(value) for row in below for value in row))
+    return is_apart or (is_even[0] and not any(is_even[1:]))
+
+
+def _is_prose(cells: list[str]) -> bool:
+    return 2 * sum(cell.endswith(tuple(".!?。")) or cell.count(" ") > 3 for cell in cells) > len(cells)

@@ -8,15 +8,15 @@ from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
 from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.recognition import split_line
-from batchwell.formats.tables.text_file import first_lines
+from batchwell.formats.tables.text_file import first_lines, split_line
 
 Options = TextOptions
 
 
 def recognises(location: Location) -> bool:
     """Tell whether `location` is text whose first line has an image's name."""
-    return any(line[0] not in "#{[<" and is_image_name(split_line(line)[0]) for line in first_lines(location)[:1])
+    lines = first_lines(location) or []
+    return any(line[0] not in "#{[<" and is_image_name(split_line(line)[0]) for line in lines[:1])
 
 
 def describe(location: Location, request: Request[TextOptions]) -> Source:

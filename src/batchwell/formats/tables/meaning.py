@@ -23,10 +23,10 @@ from batchwell.formats.columns.class_names import with_classes
 from batchwell.formats.columns.images import image_files
 from batchwell.formats.columns.labels import Classes, class_indices, class_name, parse_classes, spelling_key
 from batchwell.formats.layout.names import is_image_name
-from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.layout.refusal import MOST_CHOICES, Choice, Refusal
 from batchwell.formats.layout.words import LABEL
-from batchwell.formats.tables import tags
-from batchwell.formats.tables.distinct import Distinct, read_distinct, read_texts, shown, stored_names
+from batchwell.formats.tables import distinct
+from batchwell.formats.tables.distinct import Distinct, read_distinct, read_paths, shown, stored_names
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.options import TableOptions
 from batchwell.formats.tables.roles import Roles
@@ -61,7 +61,7 @@ class _Stems(Wrapper):
         super().__init__(paths, TextColumn.field)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[str]:
-        paths = [path.rpartition(".")[0] if is_image_name(path) else path for path in read_texts(self.base)]
+        paths = [path.rpartition(".")[0] if is_image_name(path) else path for path in read_paths(self.base)]
         stems = [path[path.rfind("/") + 1 :] for path in paths]
         # As in a folder of images, stems that repeat keep their folders.
         if len(set(stems)) < len(set(paths)):
@@ -70,16 +70,13 @@ class _Stems(Wrapper):
         return [stems[row] for row in rows.tolist()]
 
 
-def _is_training(split: str | None) -> bool:
-    return split is not None and split.lower() in ("train", "training")
-
-
 class Meaning:
     """Makes one source of `pieces`, whose columns have these `roles`."""
 
     def __init__(self, pieces: Sequence[Piece], roles: Roles, request: Request[TableOptions]) -> None:
         self._pieces, self._roles, self._request = pieces, roles, request
         self._fields = {name: column.field for piece in pieces for name, column in piece.columns.items()}
+        self._taken = {roles.path, roles.split, *roles.text, *roles.files}
         self._dropped: list[str] = []
 
     def _having(self, name: str | None) -> list[Piece]:
@@ -99,24 +96,19 @@ class Meaning:
 
     def _given_classes(self) -> dict[str, Classes]:
         """Return the option `classes` by column. A plain list is for the one column that it can be meant for."""
-        roles, given = self._roles, self._request.options.classes
+        roles, fields, given = self._roles, self._fields, self._request.options.classes
         if given is None or isinstance(given, Mapping):
             return roles.classes
-        classes, taken = parse_classes(given), {roles.path, roles.split, *roles.text, *roles.files}
-        names = [
-            name
-            for name, field in self._fields.items()
-            if name not in taken and field.dtype.kind in "biufU" and not field.shape
-        ]
-        headed = [name for name in roles.labels if name not in taken]
-        labels = roles.tags or list(filter(LABEL.fullmatch, headed)) or headed or names
-        labels = [name for name in labels if name in self._fields]
-        are_numbers = all(map(str.isdigit, classes))
-        fitting = [name for name in labels if _holds_names(self._fields[name]) != are_numbers]
-        if len(fitting or labels) > 1:
-            cause = f"classes= could be meant for any of {listing(fitting or labels)}."
-            raise Refusal(roles.where, f"{cause} Say which, as in classes={{{(fitting or labels)[0]!r}: [...]}}.")
-        return dict.fromkeys(fitting or labels, classes)
+        classes, taken = parse_classes(given), self._taken
+        names = [name for name in fields if fields[name].dtype.kind in "biufU" and not fields[name].shape]
+        headed, names = ([name for name in some if name not in taken] for some in (roles.labels, names))
+        labels = list(filter(fields.__contains__, roles.tags or [*filter(LABEL.fullmatch, headed)] or headed or names))
+        are_names = not all(map(str.isdigit, classes))
+        labels = [name for name in labels if bool(is_text(fields[name]) or fields[name].classes) == are_names] or labels
+        if len(labels) > 1:
+            cause = f"classes= could be meant for any of {listing(labels)}."
+            raise Refusal(roles.where, f"{cause} Say which, as in classes={{{labels[0]!r}: [...]}}.")
+        return dict.fromkeys(labels, classes)
 
     def _find_classes(self, name: str, training: Iterable[str], everywhere: Iterable[str]) -> Classes:
         """Return the sorted names of the training split, and then any others. Refuse two spellings of one."""
@@ -138,51 +130,45 @@ class Meaning:
             raise Refusal(self._roles.where, cause, choices)
         return classes
 
-    def _training_texts(self, pieces: Sequence[Piece], cells: Sequence[Distinct]) -> list[str]:
+    def _training_texts(self, cells: Sequence[Distinct]) -> list[str]:
         return [
             column.texts[code]
-            for piece, column in zip(pieces, cells, strict=True)
+            for piece, column in zip(self._having(cells[0].name), cells, strict=True)
             for split, rows in piece.rows.items()
-            if _is_training(split)
+            if str(split).lower() in ("train", "training")
             for code in (range(len(column.texts)) if rows is None else np.unique(column.codes[rows]).tolist())
         ]
 
     def _make_labels(self, name: str, classes: Classes | None) -> None:
         pieces = self._having(name)
-        is_divided = any(len(piece.rows) > 1 for piece in pieces)
-        if self._fields[name].shape or not (pieces[0].columns[name].storage().in_memory or is_divided):
-            # Rows in files are read, and their labels looked up, with each batch.
-            if classes is None:
-                names = [stored_names(piece.columns[name], name) for piece in pieces]
-                training = [
-                    some for piece, some in zip(pieces, names, strict=True) if any(map(_is_training, piece.rows))
-                ]
-                classes = self._find_classes(name, itertools.chain(*training), itertools.chain(*names))
-            for piece in pieces if classes else ():
-                piece.columns[name] = with_classes(piece.columns[name], classes)
-            return
-        cells = [piece.distinct(name) for piece in pieces]
+        is_read = pieces[0].columns[name].storage().in_memory or any(len(piece.rows) > 1 for piece in pieces)
+        # Rows in files are read, and their labels looked up, with each batch.
+        cells = [piece.distinct(name) for piece in pieces] if is_read and not self._fields[name].shape else []
         if classes is None:
-            texts = [text for column in cells for text in column.texts if text]
+            names = cells or [stored_names(piece.columns[name], name) for piece in pieces]
+            texts = [text for column in names for text in column.texts if text]
             if all(map(is_image_name, texts)):
                 return
-            classes = self._find_classes(name, self._training_texts(pieces, cells), texts)
-        for piece, column in zip(pieces, cells, strict=True):
-            labels = np.array(class_indices(column.texts, classes, column.error)[0], np.int64)
-            piece.columns[name] = MemoryColumn(labels[column.codes], Field(labels.dtype, (), classes=classes))
+            classes = self._find_classes(name, self._training_texts(names), texts)
+        for piece, column in itertools.zip_longest(pieces, cells):
+            if column is None:
+                piece.columns[name] = with_classes(piece.columns[name], classes)
+            else:
+                labels = np.array(class_indices(column.texts, classes, column.error)[0], np.int64)
+                piece.columns[name] = MemoryColumn(labels[column.codes], Field(labels.dtype, (), classes=classes))
 
     def _make_tags(self, name: str, classes: Classes | None) -> None:
         pieces = self._having(name)
         cells = [piece.distinct(name) for piece in pieces]
-        tags_of = tags.split_tags([text for column in cells for text in column.texts], classes)
+        tags_of = distinct.split_tags([text for column in cells for text in column.texts], classes)
         if classes is None:
             every_tag = list({tag for some in tags_of.values() for tag in some})
-            training = (tag for text in self._training_texts(pieces, cells) for tag in tags_of[text])
-            classes = tags.numbered_classes(every_tag) or self._find_classes(name, training, every_tag)
+            training = (tag for text in self._training_texts(cells) for tag in tags_of[text])
+            classes = distinct.numbered_classes(every_tag) or self._find_classes(name, training, every_tag)
         if not classes:
             raise DataError(f"{self._roles.where}: {name!r} has no tags in any row. Pass classes=, or leave it out.")
         for piece, column in zip(pieces, cells, strict=True):
-            piece.columns[name] = tags.tag_column(column, tags_of, classes)
+            piece.columns[name] = distinct.tag_column(column, tags_of, classes)
 
     def _missing_images(self, piece: Piece, names: Sequence[str], missing: list[int]) -> Refusal:
         examples = "; ".join(f"{shown(names[row])}, {piece.locate(row).rpartition(', ')[2]}" for row in missing[:3])
@@ -192,8 +178,9 @@ class Meaning:
         choices: list[Choice] = [({"missing": "drop"}, "leaves their rows out")]
         if len(missing) == len(names):
             choices = [({"root": root}, "has the images") for root in piece.finder.roots_with(names[:8])]
-            if not (choices or self._roles.asks_for_images):
-                choices = [({"text": [*self._roles.text, *self._roles.seeming]}, "reads the table without images")]
+            if not self._roles.asks_for_images:
+                plain: Choice = {"text": [*self._roles.text, *self._roles.seeming]}, "reads the table without images"
+                choices = [*choices[: MOST_CHOICES - 1], plain]
         return Refusal(piece.name, f"{cause} Pass root= if they are elsewhere. Case and leading zeros matter.", choices)
 
     def _images(self, piece: Piece, names: Sequence[str], field_name: str) -> Column:
@@ -212,13 +199,9 @@ class Meaning:
 
     def _make_images(self, piece: Piece) -> None:
         roles, path = self._roles, self._roles.path
-
-        def names(column: str) -> list[str]:
-            return [cell.replace("\\", "/") for cell in read_texts(piece.table.columns[column])]
-
         for name in roles.files:
             if name in piece.columns:
-                piece.columns[name] = self._images(piece, names(name), name)
+                piece.columns[name] = self._images(piece, read_paths(piece.table.columns[name]), name)
         if path is None or path not in piece.columns:
             return
         if clash := {"image", roles.field_name(path)} & (set(piece.columns) - {path}):
@@ -226,7 +209,7 @@ class Meaning:
                 f"{piece.name}: the column {min(clash)!r} has the name of a field that is made from the images' "
                 f"column, {path!r}. Rename it, or name the images' column with path_column=."
             )
-        paths = names(path)
+        paths = read_paths(piece.table.columns[path])
         piece.columns[path] = ArrowText([pa.array(paths, pa.large_string())])
         piece.table = dataclasses.replace(piece.table, stems=piece.columns[path])
         piece.columns = {roles.field_name(name): column for name, column in piece.columns.items()}
@@ -242,28 +225,22 @@ class Meaning:
             is_label = column in roles.labels and is_text(field) and not field.shape
             if column in roles.tags:
                 self._make_tags(column, given.get(column))
-            elif column in given or (is_label and column not in (roles.path, roles.split, *roles.text, *roles.files)):
+            elif column in given or (is_label and column not in self._taken):
                 self._make_labels(column, given.get(column))
         splits: dict[str | None, list[tuple[Table, str]]] = {}
         for piece in self._pieces:
             for field_name, members in roles.flags.items():
                 if all(member in piece.columns for member in members):
-                    piece.columns[field_name] = tags.flag_column(list(map(piece.distinct, members)))
+                    piece.columns[field_name] = distinct.flag_column(list(map(piece.distinct, members)))
             self._make_images(piece)
             table = piece.table.with_columns(piece.columns)
             for split, rows in piece.rows.items():
                 splits.setdefault(split, []).append((table if rows is None else table.take(rows), piece.name))
         if None in splits and len(splits) > 1:
             raise DataError(f"{splits[None][0][1]}: there is no column {roles.split!r}, unlike the other files.")
-        tables = {split: self._joined(parts) for split, parts in splits.items()}
+        tables = {split: join_tables(*map(list, zip(*parts, strict=True))) for split, parts in splits.items()}
+        for split, table in tables.items():
+            if roles.path and table.stems:  # Whether stems repeat is judged within each split.
+                tables[split] = dataclasses.replace(table, stems=_Stems(table.stems))
         named = {split: table for split, table in tables.items() if split is not None}
         return Source(name, format_name, tables.get(None), named, dropped=self._dropped)
-
-    def _joined(self, parts: list[tuple[Table, str]]) -> Table:
-        table = join_tables([table for table, _ in parts], [name for _, name in parts])
-        # Whether stems repeat is judged within each split.
-        return dataclasses.replace(table, stems=_Stems(table.stems)) if self._roles.path and table.stems else table
-
-
-def _holds_names(field: Field) -> bool:
-    return is_text(field) or field.classes is not None

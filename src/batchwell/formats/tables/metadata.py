@@ -20,7 +20,7 @@ from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import Part
-from batchwell.formats.tables.reading import PlacedPart, describe_parts, read_part
+from batchwell.formats.tables.reading import describe_parts, read_part
 from batchwell.formats.tables.roles import has_label_heading
 from batchwell.io.urls import as_path
 
@@ -119,7 +119,7 @@ def describe_folder(name: str, root: str, request: Request[TextOptions]) -> Sour
         added = {"label": pa.array(labels, pa.string())} if has_class_folders and any(labels) else {}
         added |= {"path": part.columns[main]} if adds_path else {}
         part = dataclasses.replace(part, columns=part.columns | added, incidental=part.incidental | set(added))
-        placed += [PlacedPart(rows, split, finder) for split, rows in _by_split(part, main)]
+        placed += [(rows, split, finder) for split, rows in _by_split(part, main)]
     kinds = dict.fromkeys(files, "image") | dict(request.kinds)
     source = describe_parts(
         name, placed, dataclasses.replace(request.with_options(path_column=main), kinds=kinds), "table"

@@ -41,6 +41,7 @@ class TextOptions(TableOptions):
     """The options of text files, workbooks and DataFrames."""
 
     decimal: Literal[".", ","] | None = option("Tables: the decimal mark.", metavar="MARK")
+    date_order: Literal["dmy", "mdy"] | None = option("Tables: dmy or mdy, for 1/2/2024.", metavar="ORDER")
     encoding: str | None = option("Tables and lists: the text's encoding, such as cp1251.", metavar="NAME")
     separator: str | None = option("Tables and lists: the character between cells.", metavar="MARK")
     header: int | bool | Sequence[str] | None = option(

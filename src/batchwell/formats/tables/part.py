@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -14,14 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwell._native.arrays import Rows
-from batchwell.errors import DataError
 from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.tables.header import Header
 
-MOST_NESTED_COLUMNS = 4096
 # From this many rows on, several columns are worked on at once.
 THREADED_ROWS = 1 << 14
-_MOST_DEPTH = 32
 _TOTAL = re.compile(r"((grand )?totals?|sum|mean|average):?", re.IGNORECASE)
 
 
@@ -38,6 +36,8 @@ class Part:
     separator: str | None = None
     # The columns that are no candidates for being the label beside the images' names, such as an index.
     incidental: frozenset[str] = frozenset()
+    # The fractions that each column of a workbook stores as numbers. Among text, their point is still a decimal point.
+    fractions: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -102,13 +102,6 @@ def leaf_names(name: str, kind: pa.DataType) -> list[str]:
     return leaf_names(name, kind.field(0).type) if kind.num_fields else [name]
 
 
-def _is_too_nested(kind: pa.DataType) -> bool:
-    members = [kind]
-    for _ in range(_MOST_DEPTH):
-        members = [parent.field(place).type for parent in members for place in range(parent.num_fields)]
-    return bool(members) or len(leaf_names("", kind)) > MOST_NESTED_COLUMNS
-
-
 def _as_text(value: Any) -> str | None:
     def plain(item: Any) -> Any:
         return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
@@ -125,21 +118,13 @@ def _family(kind: type) -> type:
     return list if issubclass(kind, list | tuple | set | np.ndarray) else kind
 
 
-def arrow_array(values: Sequence[Any], where: str) -> pa.Array:
+def arrow_array(values: Sequence[Any]) -> pa.Array:
     """Return Python's values, in which None is a blank, in the type that they share, or else as text."""
     families = set(map(_family, set(map(type, values)) - {type(None)}))
     if len(families) > 1 and all(is_missing(value) for value in values if isinstance(value, str)):
         values = [None if isinstance(value, str) else value for value in values]
         families.discard(str)
-    try:
-        # Each row takes room in every member, so objects whose keys all differ would take the square of their size.
-        if families in ({list}, {dict}) and _is_too_nested(pa.infer_type(values)):
-            raise DataError(
-                f"{where}: there are more keys than the limit of {MOST_NESTED_COLUMNS:,}, or more levels than "
-                f"{_MOST_DEPTH}. Keep fewer."
-            )
-        if len(families) == 1:
+    if len(families) == 1:
+        with contextlib.suppress(pa.ArrowException, OverflowError):
             return pa.array(values)
-    except (pa.ArrowException, OverflowError):
-        pass
     return pa.array(map(_as_text, values), pa.string()) if families else pa.nulls(len(values))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from batchwell._native.threads import map_on_cores
@@ -26,23 +28,16 @@ from batchwell.formats.tables.finder import ImageFinder, root_of
 from batchwell.formats.tables.meaning import Meaning, Piece
 from batchwell.formats.tables.objects import read_frame, read_json_lines
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.part import THREADED_ROWS, Part, is_string, leaf_names
-from batchwell.formats.tables.recognition import is_frame, is_json_lines, is_workbook
+from batchwell.formats.tables.part import THREADED_ROWS, Part, leaf_names
 from batchwell.formats.tables.roles import Roles
-from batchwell.formats.tables.text_file import TextFile, first_lines
+from batchwell.formats.tables.text_file import NoRows, TextFile, first_lines, is_frame, is_json_lines, is_workbook
 from batchwell.formats.tables.workbook import read_workbook
 from batchwell.io.fetching import concurrently
 from batchwell.io.urls import is_url
 
 _JUDGED_COLUMNS = 256
-
-
-class PlacedPart(NamedTuple):
-    """A part, with its split and the finder of its images."""
-
-    part: Part
-    split: str | None
-    finder: ImageFinder
+# A part, with its split and the finder of its images.
+PlacedPart: TypeAlias = tuple[Part, str | None, ImageFinder]
 
 
 def read_part(location: Location, finder: ImageFinder, options: TextOptions, is_list: bool = False) -> Part:
@@ -54,8 +49,8 @@ def read_part(location: Location, finder: ImageFinder, options: TextOptions, is_
     if is_workbook(location):
         options.refuse(("encoding", "separator"), "a workbook")
         return read_workbook(value, finder, options)
-    if not (location.is_file() if options.encoding else first_lines(location)):
-        raise DataError(f"{value}: this is empty or not a text file. Leave format= out to have the format found.")
+    if not (location.is_file() if options.encoding else first_lines(location) is not None):
+        raise DataError(f"{value}: this is not a text file. Leave format= out to have the format found.")
     options.refuse(("sheet",), "a text file")
     file = TextFile(value, options.encoding)
     if is_json_lines(file.name, file.first_lines()):
@@ -83,32 +78,35 @@ def _counts_rows(cells: pa.Array, parts: Sequence[Part]) -> bool:
     return runs[0][0] in (0, 1) and all((np.diff(run) == 1).all() for run in runs)
 
 
-def _sample(columns: dict[str, pa.Array], name: str) -> list[str]:
-    kind = columns[name].type if name in columns else pa.null()
-    return cell_types.sample_of(columns[name]) if is_string(kind) or types.is_integer(kind) else []
-
-
 class _Columns:
     """The columns of some parts, each joined over the parts that have it, so that all get one type."""
 
     def __init__(self, where: str, parts: Sequence[Part], request: Request[TextOptions]) -> None:
         self._parts, self._options = parts, request.options
         names = dict.fromkeys(name for part in parts for name in part.columns)
-        self.cells = {name: _joined([part.columns[name] for part in self._having(name)]) for name in names}
-        # A bound method would make a cycle, and keep the whole text in memory until the next collection.
-        self.sample = functools.cache(functools.partial(_sample, self.cells))
+        self.cells = columns = {name: _joined([part.columns[name] for part in self._having(name)]) for name in names}
+        # To refer to `self` would make a cycle, and keep the whole text in memory until the next collection.
+        self.sample = functools.cache(lambda name: cell_types.sample_of(columns[name]) if name in columns else [])
         leaves = [leaf for name, cells in self.cells.items() for leaf in leaf_names(name, cells.type) or [name]]
         self.roles = Roles(where, leaves, self.sample, request)
 
     def _having(self, name: str) -> list[Part]:
         return [part for part in self._parts if name in part.columns]
 
+    def _written(self, name: str) -> pa.Array:
+        """Return a column with blanks for the fractions that a workbook stores, which no decimal mark applies to."""
+        cells, stored = self.cells[name], [part.fractions.get(name, ()) for part in self._parts]
+        if not (any(stored) and types.is_string(cells.type)):
+            return cells
+        return pc.if_else(pc.is_in(cells, pa.array(map(str, itertools.chain(*stored)))), None, cells)
+
     @functools.cached_property
     def _marks(self) -> dict[str, str]:
         if decimal := self._options.decimal:
             return dict.fromkeys(".,", decimal)
         names = [name for name in self.cells if name not in (*self.roles.text, *self.roles.tags, self.roles.path)]
-        return cell_types.decimal_marks(map(self.sample, names[:_JUDGED_COLUMNS]), self._parts[0].separator)
+        samples = (cell_types.sample_of(self._written(name)) for name in names[:_JUDGED_COLUMNS])
+        return cell_types.decimal_marks(samples, self._parts[0].separator)
 
     def _refusal(self, name: str, error: cell_types.BadCell) -> Refusal:
         row, text = error.row, self.cells[name][error.row].as_py()
@@ -116,9 +114,7 @@ class _Columns:
             if row < len(part):
                 break
             row -= len(part)
-        choices: list[Choice] = [({"text": [*self.roles.text, name]}, "keeps the cells as written")]
-        if error.is_ambiguous_number:
-            choices[:0] = [({"decimal": mark}, f"{mark!r} starts the decimals") for mark in ",."]
+        choices: list[Choice] = [*error.choices, ({"text": [*self.roles.text, name]}, "keeps it as written")]
         fix = "Correct it, or pass classes= or multilabel= if the column holds labels or tags."
         return Refusal(part.locate(row), f"{shown(text)} in {name!r} {error.problem} {fix}", choices)
 
@@ -128,9 +124,14 @@ class _Columns:
             return vectors
         if spelling == "text" or name in roles.classes:
             return cells
+        if spelling != "list" and (dates := cell_types.as_dates(cells, self.sample(name), self._options.date_order)):
+            return dates
         if spelling == "dates":
-            dates = cell_types.as_dates(cells, self.sample(name))
-            return cells if dates is None else dates
+            return cells
+        if (written := self._written(name)) is not cells:
+            numbers = cell_types.as_typed(written, cell_types.sample_of(written), self._marks, is_list=False)
+            if types.is_integer(numbers.type) or types.is_floating(numbers.type):
+                return pc.coalesce(numbers, pc.if_else(written.is_null(), cells, None).cast(pa.float64()))
         return cell_types.as_typed(cells, self.sample(name), self._marks, spelling == "list")
 
     def typed(self, name: str) -> pa.Array:
@@ -150,22 +151,18 @@ class _Columns:
 
 def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[TextOptions], format_name: str) -> Source:
     """Return the source that some parts make together."""
-    parts = [part for part, _, _ in placed]
+    parts, _, finders = zip(*placed, strict=True)
     columns = _Columns(name, parts, request)
     roles, incidental = columns.roles, parts[0].incidental
-    roles.find_images(placed[0].finder, columns.cells)
+    roles.find_images(finders[0], columns.cells)
     roles.find_lone_label(incidental)
     needed = roles.needed()
     needed = needed if set(needed or ()) <= set(roles.names) else None
     wanted = {part for leaf in needed or () for part in (leaf, leaf.partition("/")[0])}
     names = [column for column in columns.cells if needed is None or column in wanted]
     typed = dict(zip(names, map_on_cores(columns.typed, names, sum(map(len, parts)) >= THREADED_ROWS), strict=True))
-    if (
-        needed is None
-        and len(typed) > 1
-        and "column_1" in incidental & set(typed)
-        and _counts_rows(typed["column_1"], parts)
-    ):
+    has_index = needed is None and len(typed) > 1 and "column_1" in incidental & set(typed)
+    if has_index and _counts_rows(typed["column_1"], parts):
         del typed["column_1"]
     starts = dict.fromkeys(typed, 0)
     pieces = []
@@ -182,28 +179,30 @@ def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[Tex
     return Meaning(pieces, roles, request).source(name, format_name)
 
 
-def _splits_by_path(paths: list[str]) -> dict[str, str]:
-    """Return the split of each of several files, in the splits' order, if their names give any."""
-    if len(paths) == 1 or split_of_each(names_of_given(paths), by_hub_names=True) is None:
-        return {}
-    return {path: split for split, files in splits_of_given(paths).items() for path in files}
-
-
 def describe_files(locations: Sequence[Location], request: Request[TextOptions], format_name: str) -> Source:
     """Return the source that some tables or lists make together."""
     finder_at = functools.cache(ImageFinder)
-    splits = _splits_by_path([str(location.path) for location in locations])
+    paths = [str(location.path) for location in locations]
+    has_splits = len(paths) > 1 and split_of_each(names_of_given(paths), by_hub_names=True) is not None
+    splits = {path: split for split, files in splits_of_given(paths).items() for path in files} if has_splits else {}
+    empty: list[tuple[str | None, NoRows]] = []
 
-    def read(location: Location) -> PlacedPart:
+    def read(location: Location) -> PlacedPart | None:
         finder = finder_at(root_of(str(location.path.parent) if location.path else None, request.options.root))
-        part = read_part(location, finder, request.options, format_name == "list")
-        return PlacedPart(part, splits.get(str(location.path)), finder)
+        split = splits.get(str(location.path))
+        try:
+            return read_part(location, finder, request.options, format_name == "list"), split, finder
+        except NoRows as error:
+            empty.append((split, error))
+            return None
 
-    placed = list(concurrently(read, locations, is_url(locations[0].path)))
+    placed = list(filter(None, concurrently(read, locations, is_url(locations[0].path))))
+    # Spark writes parts without rows. A split needs some, and a lone line that is not its header may be anything.
+    for split, error in empty:
+        if not any(split == other and {*error.args[1:]} <= {"", *part.columns} for part, other, _ in placed):
+            raise error
     order = list(dict.fromkeys([*splits.values(), None]))
-    placed.sort(key=lambda item: order.index(item.split))
-    name = str(locations[0].path or placed[0].part.name)
-    if len(locations) > 1:
-        name = f"{name} and {len(locations) - 1:,} more"
-    is_list = placed[0].part.spelling == "list"
-    return describe_parts(name, placed, request, "list" if is_list else format_name)
+    placed.sort(key=lambda item: order.index(item[1]))
+    first = placed[0][0]
+    name = str(locations[0].path or first.name) + (f" and {len(locations) - 1:,} more" if locations[1:] else "")
+    return describe_parts(name, placed, request, "list" if first.spelling == "list" else format_name)

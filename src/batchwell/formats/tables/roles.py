@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -37,17 +38,18 @@ class Roles:
     ) -> None:
         self.where, self.names, self.sample, self._request = where, dict.fromkeys(names), sample, request
         options, multilabel = request.options, request.options.multilabel
-        self.path = next(iter(self._named(options.path_column, "path_column")), None)
-        self.split = next(iter(self._named(options.split_column, "split_column")), None)
+        named = functools.partial(columns_named, choices=self.names, source=where)
+        self.path = next(iter(named(options.path_column, "path_column")), None)
+        self.split = next(iter(named(options.split_column, "split_column")), None)
         if self.split is None:
             headed = [name for name in names if name.lower() == "split"]
             self.split = next((name for name in headed if any(map(is_split_name, sample(name)))), None)
         # The columns that seem to name images as much as the path column does.
         self.seeming: list[str] = []
-        self.text = self._named(options.text, "text")
-        self.tags = [] if isinstance(multilabel, Mapping) else self._named(multilabel, "multilabel")
+        self.text = named(options.text, "text")
+        self.tags = [] if isinstance(multilabel, Mapping) else named(multilabel, "multilabel")
         flags = multilabel if isinstance(multilabel, Mapping) else {}
-        self.flags = {name: self._named(columns, "multilabel") for name, columns in flags.items()}
+        self.flags = {name: named(columns, "multilabel") for name, columns in flags.items()}
         # Further columns of files, such as masks.
         pictures = [name for name, kind in request.kinds.items() if kind in PICTURE_KINDS and name != "image"]
         self.files = [name for name in pictures if name in self.names and any(map(str.strip, sample(name)))]
@@ -63,9 +65,6 @@ class Roles:
                 raise ValueError(f"{where}: there is already a field {name!r}. Choose a new name in multilabel=.")
         if both := [name for name in self.tags if name in self.text or name == self.path]:
             raise ValueError(f"The column {both[0]!r} cannot be both text and tags. Leave it out of one option.")
-
-    def _named(self, names: object, option: str) -> list[str]:
-        return columns_named(names, option, self.names, self.where)
 
     @property
     def asks_for_images(self) -> bool:
@@ -130,13 +129,10 @@ class Roles:
 
     def needed(self) -> tuple[str, ...] | None:
         """Return the columns from which the fields asked for are made, or None for all."""
-        asked = self._request.fields
-        # A name that is not here is passed on, to be reported with all the choices.
-        sources: dict[str, str | None] = dict.fromkeys(self.flags)
-        if self.path is not None:
-            sources |= {"image": self.path, self.field_name(self.path): self.path}
-        if asked is None:
+        if (asked := self._request.fields) is None:
             return None
+        # A name that is not here is passed on, to be reported with all the choices.
+        made = {*self.flags, *(("image", self.field_name(self.path)) if self.path is not None else ())}
         members = [member for columns in self.flags.values() for member in columns]
-        names = [*(sources.get(name, name) for name in asked), *members, self.path, self.split]
+        names = [*(self.path if name in made else name for name in asked), *members, self.path, self.split]
         return tuple(name for name in dict.fromkeys(names) if name is not None)

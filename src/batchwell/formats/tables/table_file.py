@@ -10,9 +10,9 @@ from batchwell.formats.api import Location, Request
 from batchwell.formats.layout.metadata_files import described_folder
 from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.layout.words import is_path_heading
+from batchwell.formats.tables import text_file
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.recognition import DELIMITED_SUFFIXES, is_frame, is_json_lines, is_workbook
-from batchwell.formats.tables.text_file import find_separator, first_lines
+from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, first_lines, is_frame, is_json_lines, is_workbook
 
 Options = TextOptions
 
@@ -24,15 +24,15 @@ def recognises(location: Location) -> bool:
     name = str(location.path)
     if location.is_folder():
         return described_folder(name) is not None
-    if not (lines := first_lines(location)):
+    if (lines := first_lines(location)) is None:
         return False
     if name.lower().endswith(DELIMITED_SUFFIXES) or is_json_lines(name, lines):
         return True
-    if lines[0][0] in "{[<":  # JSON, XML and HTML have commas too
+    if not lines or lines[0][0] in "{[<":  # JSON, XML and HTML have commas too
         return False
     if any(map(is_image_name, re.split(r"[^\w.]", lines[-1]))) or any(map(is_path_heading, lines[0].split(","))):
         return True
-    return len(lines) > 1 and find_separator(lines) is not None
+    return len(lines) > 1 and text_file.find_separator(lines) is not None
 
 
 def describe(location: Location, request: Request[TextOptions]) -> Source:

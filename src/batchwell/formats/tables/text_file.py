@@ -1,4 +1,4 @@
-"""Decodes a text file, gzipped or not, and finds the separator and the first rows of the table in it."""
+"""Tells the kinds of table apart without pyarrow, decodes text files, and finds their separator and first rows."""
 
 from __future__ import annotations
 
@@ -8,15 +8,19 @@ import csv
 import gzip
 import io
 import itertools
+import json
 import re
+import sys
+import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
 from batchwell.errors import DataError
 from batchwell.formats.api import Location
+from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name
 from batchwell.formats.layout.words import is_path_heading
 from batchwell.io.paths import open_binary
 
@@ -28,7 +32,12 @@ HEAD_ROWS = 50
 MOST_CELL_CHARACTERS = 1 << 22
 MOST_UNPACKED_BYTES = 1 << 29
 EXCEL_HINT = re.compile(r'"?sep=([^"\w])"?\s*', re.IGNORECASE)
+DELIMITED_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
+_GAP = r"(?P<gap>)(?=[\s,;]|$) *+(?P<separator>[\t,;]?)"
+_AFTER_EXTENSION = re.compile(rf"\.(?i:{'|'.join(sorted(IMAGE_EXTENSIONS))}){_GAP}")
+_WITHOUT_EXTENSION = re.compile(rf'(?:"[^"]*"|[^\t]+(?=\t)|[^\s,;]*){_GAP}')
 _HEAD_BYTES = 1 << 16
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -37,8 +46,17 @@ _FOLLOWING = bytes(range(0x80, 0xC0)).decode("cp1252", "ignore")
 _GARBLED = re.compile(f"[^\x00-\x7f]{{4}}|[Â-ß][{_FOLLOWING}]|[à-ï][{_FOLLOWING}]{{2}}")
 # Ties go to the first: cells often hold commas, and seldom tabs.
 _SEPARATORS = "\t;,|"
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_ONE_VALUE = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+)(,\d+)?|[^\t;,|]*")
 _OPEN_QUOTE = re.compile(rf'(?<![^{_SEPARATORS}\s])"')
 _QUOTED = re.compile(rf'{_OPEN_QUOTE.pattern}(?:[^"]|"")*+"')
+
+
+class NoRows(DataError):
+    """A table has no rows. The arguments are its name and any headings."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}: there are no rows{' below the header' if self.args[1:] else ''}. Add some."
 
 
 def _read(path: Path, size: int | None = None) -> bytes:
@@ -66,10 +84,8 @@ def _find_encoding(head: bytes) -> str:
 
     # It ranks text as prose, which a table is not. The right encoding is the one that shows line ends and no NULs.
     matches = from_bytes(head, cp_isolation=_ENCODINGS, threshold=100, preemptive_behaviour=False)
-    best = max(
-        matches, key=lambda match: ("\0" not in str(match), len(re.findall("[\r\n,]", str(match)))), default=None
-    )
-    return best.encoding if best else "cp1252"
+    ranks = {match.encoding: ("\0" not in str(match), len(re.findall("[\r\n,]", str(match)))) for match in matches}
+    return max(ranks, key=ranks.__getitem__, default="cp1252")
 
 
 def _is_wide(head: bytes) -> bool:
@@ -77,14 +93,14 @@ def _is_wide(head: bytes) -> bool:
     return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or head.count(0) > len(head) // 5
 
 
-def first_lines(location: Location) -> list[str]:
-    """Return roughly the first lines of a text file that are not blank. Anything else has none."""
+def first_lines(location: Location) -> list[str] | None:
+    """Return roughly the first lines of a text file that are not blank, or None for anything else."""
     if location.path is None or not location.is_file():
-        return []
+        return None
     head = _read(location.path, _HEAD_BYTES)
     text = head.decode(_find_encoding(head) if _is_wide(head) else "utf-8", "replace").lstrip("\ufeff")
     if len(_CONTROL.findall(text)) > 1 + len(text) // 100:
-        return []
+        return None
     lines = [line[0].strip() for line in itertools.islice(re.finditer(r"\S[^\r\n]*", text), HEAD_ROWS + 1)]
     # The last may be cut short.
     return lines[:-1] if len(head) == _HEAD_BYTES and len(lines) > 1 else lines
@@ -110,8 +126,11 @@ def _as_utf8(data: bytes, given_encoding: str | None, where: str) -> bytes:
     return text.encode("utf-8", "replace")
 
 
-def find_separator(lines: list[str]) -> str | None:
-    """Return what stands between the cells of a file that starts with `lines`, or None if they form no columns."""
+def find_separator(lines: list[str], names_image: Callable[[str], bool] | None = None) -> str | None:
+    """Return what stands between the cells of a file that starts with `lines`, or None if they form no columns.
+
+    `names_image` is given for a CSV file, which spaces divide only beside images, or numbers below enough headings.
+    """
     if hint := EXCEL_HINT.fullmatch(lines[0]):
         return hint[1]
     lines = [line for line in lines[:HEAD_ROWS] if not line.startswith("# ")] or lines[:1]
@@ -126,17 +145,51 @@ def find_separator(lines: list[str]) -> str | None:
         return len(counts), max(Counter(counts).values())
 
     best = max(_SEPARATORS, key=evidence)
-    if evidence(best)[0]:
+    # One heading above 12,50 and 3,99 is no title above two columns.
+    has_decimal_commas = best not in lines[0] and not lines[0].isdigit() and all(map(_ONE_VALUE.fullmatch, lines[1:]))
+    if evidence(best)[0] and not has_decimal_commas:
         return best
     width, count = Counter(len(line.split()) for line in lines).most_common(1)[0]
-    if width == 1 or any(map(is_path_heading, lines)):
-        return single_column_separator(lines)
+    if names_image and not any(map(is_image_name, words := lines[-1].split())):
+        has_values = any(_NUMBER.fullmatch(word) or names_image(word) for word in words)
+        width = width if has_values and len(lines[0].split()) >= len(words) else 1
+    if evidence(best)[0] or width == 1 or any(map(is_path_heading, lines)):
+        # A single column is read with a separator that it does not have.
+        return next((separator for separator in _SEPARATORS if not any(separator in line for line in lines)), ",")
     return " " if count > len(lines) // 2 else None
 
 
-def single_column_separator(lines: list[str]) -> str:
-    """Return a separator that none of the lines has."""
-    return next((separator for separator in _SEPARATORS if not any(separator in line for line in lines)), ",")
+def is_frame(value: object) -> bool:
+    """Tell whether `value` is a DataFrame, without importing pandas."""
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
+
+
+def is_workbook(location: Location) -> bool:
+    """Tell whether `location` is an xlsx file."""
+    if location.path is None or not location.starts_with(b"PK\3\4"):
+        return False
+    try:
+        with open_binary(location.path) as file, zipfile.ZipFile(file) as archive:
+            return "xl/workbook.xml" in archive.namelist()
+    except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError):
+        return location.path.suffix.lower() == ".xlsx"
+
+
+def is_json_lines(name: str, lines: list[str]) -> bool:
+    """Tell whether a file is named for JSON Lines, or starts with two lines of them."""
+    if name.lower().endswith(_JSON_SUFFIXES):
+        return True
+    with contextlib.suppress(ValueError, RecursionError):
+        return len(lines) > 1 and all(isinstance(json.loads(line), dict) for line in lines[:2])
+    return False
+
+
+def split_line(line: str) -> tuple[str, str, str]:
+    """Return a line's path, the separator after it ("" for spaces), and its labels."""
+    # A path may hold spaces, so it runs to its closing quote or its extension, and only failing those to a separator.
+    end = (line[:1] != '"' and _AFTER_EXTENSION.search(line)) or _WITHOUT_EXTENSION.match(line)
+    assert end is not None
+    return line[: end.start("gap")].strip('" '), end["separator"], line[end.end() :].strip()
 
 
 class TextFile:
@@ -173,7 +226,8 @@ class TextFile:
 
         quote = '"' if has_quotes else None
         reader = csv.reader(recorded_lines(), delimiter=separator, skipinitialspace=True, quotechar=quote)
-        number = start
+        # Where there is no separator to show a row that is blank, writers put "".
+        number, blank = start, None if any(separator in line for line in self.first_lines(start)) else ['""\n']
         while True:
             # The csv module has one limit for the whole process.
             usual_limit = csv.field_size_limit(MOST_CELL_CHARACTERS)
@@ -195,7 +249,7 @@ class TextFile:
             cells = list(map(str.strip, cells))
             if separator == " " and cells[:1] == ["#"]:
                 cells[:2] = [" ".join(cells[:2])]
-            if any(cells) and not (number == 1 and EXCEL_HINT.fullmatch(row_lines[0])):
+            if (any(cells) or row_lines == blank) and not (number == 1 and EXCEL_HINT.fullmatch(row_lines[0])):
                 yield number, cells
             number += len(row_lines)
             row_lines.clear()

@@ -157,5 +157,8 @@ def read_workbook(path: Path, finder: ImageFinder, options: TextOptions) -> Part
     ]
     header = HeaderFinder(head, finder, where, "row").header(options.header)
     numbers = [number for number in rows if number >= header.first_line]
-    arrays = [arrow_array(values, where) for values in zip(*(rows[number] for number in numbers), strict=True)]
-    return headed_part(where, header, arrays, lambda row: f"row {numbers[row]}", None)
+    columns = list(zip(*(rows[number] for number in numbers), strict=True))
+    part = headed_part(where, header, list(map(arrow_array, columns)), lambda row: f"row {numbers[row]}", None)
+    for name, values in zip(header.names, columns, strict=True):
+        part.fractions[name] = [value for value in values if isinstance(value, float)]
+    return part
