@@ -16,7 +16,7 @@ SAMPLE = DATA / "recipes" / "imagenet64.yaml"
 ROWS = 20
 ARRAY_OPTIONS = ["unpack", "along", "dtype", "shape", "offset"]
 FORMAT_OPTIONS = [
-    *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "sheet"],
+    *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "date_order", "sheet"],
     *["mode", "exif", "jpeg", "decode", "max_pixels", "records"],
     *["encoding", "separator", "header", "missing", "clip_boxes"],
 ]

@@ -227,6 +227,11 @@ class _Opening:
             raise Refusal(described.name, cause.partition("\n")[0], [({"classes": classes}, "its own")]) from error
         if training is None:
             return described
+        if self.options.get("multilabel") and not has_classes:
+            # Only training's tags tell whether "No Finding" is one or two. New tags are an error, and so join by name.
+            tags = {name: column.field.classes for name, column in training[0].columns.items() if column.field.shape}
+            with contextlib.suppress(DataError):
+                described = dataclasses.replace(self, options={**self.options, "classes": tags}).describe(source)
         return described._with_tables(lambda table: like_training(table, training[0], (described.name, training[1])))
 
 

@@ -221,3 +221,11 @@ def test_files_with_times_before_numpys_are_joined_by_name(tmp_path):
         times = "time", [day], {"units": "days since 0001-01-01"}
         xarray.Dataset({"heat": ("time", [day])}, {"time": times}).to_netcdf(tmp_path / f"{day}.nc", engine="netcdf4")
     assert values(bw.open(tmp_path), "heat") == [0, 1]
+
+
+def test_tags_are_divided_as_in_the_training_sibling(tmp_path):
+    (tmp_path / "train.csv").write_text("x,tags\n1,No Finding\n2,Mass|Hernia\n")
+    (tmp_path / "val.csv").write_text("x,tags\n1,No Finding\n2,No Finding\n")
+    (tmp_path / "test.csv").write_text("x,tags\n1,Mass|Edema\n2,Mass\n")
+    assert values(bw.open(tmp_path / "val.csv", multilabel="tags"), "tags") == [[0, 0, 1]] * 2
+    assert values(bw.open(tmp_path / "test.csv", multilabel="tags"), "tags") == [[0, 1, 0, 1], [0, 1, 0, 0]]

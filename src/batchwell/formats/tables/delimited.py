@@ -1,4 +1,4 @@
-"""Reads delimited text as columns of text: CSV through pyarrow, and lists whose lines each start with a path."""
+"""Reads CSV and other delimited text as columns of text, through pyarrow."""
 
 from __future__ import annotations
 
@@ -17,12 +17,11 @@ import pyarrow.csv
 
 from batchwell._native.threads import core_share, map_on_cores
 from batchwell.errors import DataError
-from batchwell.formats.layout.names import is_image_name, is_split_name
-from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.layout.words import is_path_heading
-from batchwell.formats.tables import text_file
+from batchwell.formats.tables import lists, text_file
 from batchwell.formats.tables.finder import ImageFinder
-from batchwell.formats.tables.header import NUMERIC, Header, HeaderFinder
+from batchwell.formats.tables.header import Header, HeaderFinder
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import THREADED_ROWS, Part, headed_part
 from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, EXCEL_HINT, HEAD_ROWS, NoRows, NumberedRow, TextFile
@@ -145,81 +144,6 @@ def _read_columns(file: TextFile, header: Header, separator: str, has_quotes: bo
     return arrays
 
 
-def _entries(file: TextFile, finder: ImageFinder) -> Iterator[tuple[int, str, str, str]]:
-    """Yield the number, path, separator and labels of each line that is neither blank nor a comment."""
-    for number, line in enumerate(file.lines(), 1):
-        path, separator, labels = text_file.split_line(line.strip())
-        is_comment = line[0] == "#" and (line[1] == " " or not (is_image_name(path) or finder.has(path)))
-        if (path or labels.strip(",; ")) and not is_comment and not (number == 1 and EXCEL_HINT.fullmatch(line)):
-            yield number, path, separator, labels
-
-
-def _cells(labels: str, separator: str) -> list[str]:
-    if '"' not in labels or len(labels) > csv.field_size_limit():
-        cells = labels.split(separator) if separator else [labels]
-    else:
-        cells = next(csv.reader([labels], delimiter=separator or "\t", skipinitialspace=True))
-    return "\t".join(map(str.strip, cells)).rstrip().split("\t")
-
-
-def _has_count(head: list[tuple[int, str, str, str]], finder: ImageFinder) -> bool:
-    """Tell whether the first line only counts the others."""
-    if len(head) < 2 or head[0][3] or not head[0][1].isdigit() or head[1][1].isdigit():
-        return False
-    return not finder.has(head[0][1])
-
-
-def _starts_with_paths(file: TextFile, finder: ImageFinder, options: TextOptions, need_extension: bool = False) -> bool:
-    """Tell whether the lines read as a path and then one label, a vector or tags."""
-    head = list(itertools.islice(_entries(file, finder), HEAD_ROWS))
-    head = head[1:] if _has_count(head, finder) else head
-    if not head or (need_extension and not is_image_name(head[0][1])):
-        return False
-    several = (cells for _, _, separator, labels in head if len(cells := _cells(labels, separator)) > 1)
-    if not options.multilabel and any(cell and not NUMERIC.fullmatch(cell) for cell in next(several, ())):
-        return False
-    found = [path for _, path, _, _ in head if finder.has(path)]
-    if found and not all(map(str.isdigit, found)):
-        return True
-    # What precedes an extension may be a cell of its own, or the start of a missing file's name.
-    first = head[0][1]
-    if is_image_name(first):
-        return not re.search(r"[\t,;|]|^[0-9]+ ", first) and not finder.has(first.partition(" ")[2])
-    return bool(found) and not any(is_image_name(word) for word in re.split(r"[\s,;|]", head[0][3]))
-
-
-def _check_count(count: str, rows: int, where: str) -> None:
-    """Refuse a list that does not have the rows that its first line counts, as after a broken download."""
-    if count.isdigit() and count.lstrip("0") != str(rows):
-        raise Refusal(where, f"the line counts {count:.20} rows, but {rows:,} follow. Fetch the file, or correct it.")
-
-
-def _parent_name(path: str) -> str:
-    name = path.replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
-    return "" if name in (".", "..") or is_split_name(name) else name
-
-
-def _read_list(file: TextFile, finder: ImageFinder, options: TextOptions) -> Part:
-    """Return the paths, and the labels with a tab between cells. Without labels, the paths' folders stand for them."""
-    entries = _entries(file, finder)
-    head = list(itertools.islice(entries, 2))
-    count = head.pop(0) if _has_count(head, finder) else None
-    tidy = functools.cache(lambda labels, separator: "\t".join(_cells(labels, separator)))
-    lines, paths, labels = [], [], []
-    for line, path, separator, written in itertools.chain(head, entries):
-        lines.append(line)
-        paths.append(path)
-        labels.append(tidy(written, separator))
-    if count and options.header is None:
-        _check_count(count[1], len(paths), f"{file.name}, line {count[0]}")
-    if not any(labels):
-        labels = list(map(_parent_name, paths))
-    columns = {"path": pa.array(paths, pa.string())}
-    if any(labels):
-        columns["label"] = pa.array([label or None for label in labels], pa.string())
-    return Part(file.name, columns, lambda row: f"line {lines[row]}", "list", head[0][2] or " ")
-
-
 def _check_is_table(name: str, head: list[NumberedRow], rows: HeaderFinder, separator: str) -> None:
     """Raise DataError for text that shows no sign of being a table. Any lines of words would parse as one."""
     width = len(head[-1][1])
@@ -241,8 +165,8 @@ def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is
     if not lines:
         raise NoRows(file.name)
     may_be_list = not given and options.separator in (None, " ", "\t", ",", ";")
-    if may_be_list and _starts_with_paths(file, finder, options, need_extension=given is None):
-        return _read_list(file, finder, options)
+    if may_be_list and lists.starts_with_paths(file, finder, options, need_extension=given is None):
+        return lists.read_list(file, finder, options)
     is_named = file.name.lower().endswith(DELIMITED_SUFFIXES)
     separator = options.separator or text_file.find_separator(lines, finder.has if is_named else None) or " "
     has_quotes = _has_quotes(file, separator)
@@ -252,8 +176,8 @@ def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is
     if not (is_named or given is not None or options.separator or options.root or options.path_column):
         _check_is_table(file.name, head, rows, separator)
     header = rows.header(given)
-    if may_be_list and not any(header.headings) and _starts_with_paths(file, finder, options):
-        return _read_list(file, finder, options)
+    if may_be_list and not any(header.headings) and lists.starts_with_paths(file, finder, options):
+        return lists.read_list(file, finder, options)
     body = [cells for line, cells in head if line >= header.first_line]
     if separator in " \t" and all(len(cells) == len(header.headings) + 1 for cells in body):
         # CelebA's lists and R's tables give the column of names no heading.
@@ -265,5 +189,5 @@ def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is
         return f"line {next(numbered, (header.first_line + row,))[0]}"
 
     if separator == " " and given is None and len(head[0][1]) == 1 and head[0][0] < header.first_line:
-        _check_count(head[0][1][0], len(arrays[0]), f"{file.name}, line {head[0][0]}")
+        lists.check_count(head[0][1][0], len(arrays[0]), f"{file.name}, line {head[0][0]}")
     return headed_part(file.name, header, arrays, place, separator)

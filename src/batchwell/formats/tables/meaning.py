@@ -25,7 +25,7 @@ from batchwell.formats.columns.labels import Classes, class_indices, class_name,
 from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.layout.refusal import MOST_CHOICES, Choice, Refusal
 from batchwell.formats.layout.words import LABEL
-from batchwell.formats.tables import distinct
+from batchwell.formats.tables import tags
 from batchwell.formats.tables.distinct import Distinct, read_distinct, read_paths, shown, stored_names
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.options import TableOptions
@@ -160,15 +160,15 @@ class Meaning:
     def _make_tags(self, name: str, classes: Classes | None) -> None:
         pieces = self._having(name)
         cells = [piece.distinct(name) for piece in pieces]
-        tags_of = distinct.split_tags([text for column in cells for text in column.texts], classes)
+        tags_of = tags.split_tags([text for column in cells for text in column.texts], classes)
         if classes is None:
             every_tag = list({tag for some in tags_of.values() for tag in some})
             training = (tag for text in self._training_texts(cells) for tag in tags_of[text])
-            classes = distinct.numbered_classes(every_tag) or self._find_classes(name, training, every_tag)
+            classes = tags.numbered_classes(every_tag) or self._find_classes(name, training, every_tag)
         if not classes:
             raise DataError(f"{self._roles.where}: {name!r} has no tags in any row. Pass classes=, or leave it out.")
         for piece, column in zip(pieces, cells, strict=True):
-            piece.columns[name] = distinct.tag_column(column, tags_of, classes)
+            piece.columns[name] = tags.tag_column(column, tags_of, classes)
 
     def _missing_images(self, piece: Piece, names: Sequence[str], missing: list[int]) -> Refusal:
         examples = "; ".join(f"{shown(names[row])}, {piece.locate(row).rpartition(', ')[2]}" for row in missing[:3])
@@ -231,7 +231,7 @@ class Meaning:
         for piece in self._pieces:
             for field_name, members in roles.flags.items():
                 if all(member in piece.columns for member in members):
-                    piece.columns[field_name] = distinct.flag_column(list(map(piece.distinct, members)))
+                    piece.columns[field_name] = tags.flag_column(list(map(piece.distinct, members)))
             self._make_images(piece)
             table = piece.table.with_columns(piece.columns)
             for split, rows in piece.rows.items():

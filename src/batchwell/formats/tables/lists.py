@@ -1,0 +1,96 @@
+"""Reads a list whose lines each start with a path, as the columns `path` and `label`."""
+
+from __future__ import annotations
+
+import csv
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.csv
+
+from batchwell.formats.layout.names import is_image_name, is_split_name
+from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.tables import text_file
+from batchwell.formats.tables.finder import ImageFinder
+from batchwell.formats.tables.header import NUMERIC
+from batchwell.formats.tables.options import TextOptions
+from batchwell.formats.tables.part import Part
+from batchwell.formats.tables.text_file import EXCEL_HINT, HEAD_ROWS, TextFile
+
+
+def _entries(file: TextFile, finder: ImageFinder) -> Iterator[tuple[int, str, str, str]]:
+    """Yield the number, path, separator and labels of each line that is neither blank nor a comment."""
+    for number, line in enumerate(file.lines(), 1):
+        path, separator, labels = text_file.split_line(line.strip())
+        is_comment = line[0] == "#" and (line[1] == " " or not (is_image_name(path) or finder.has(path)))
+        if (path or labels.strip(",; ")) and not is_comment and not (number == 1 and EXCEL_HINT.fullmatch(line)):
+            yield number, path, separator, labels
+
+
+def _cells(labels: str, separator: str) -> list[str]:
+    if '"' not in labels or len(labels) > csv.field_size_limit():
+        cells = labels.split(separator) if separator else [labels]
+    else:
+        cells = next(csv.reader([labels], delimiter=separator or "\t", skipinitialspace=True))
+    return "\t".join(map(str.strip, cells)).rstrip().split("\t")
+
+
+def _has_count(head: list[tuple[int, str, str, str]], finder: ImageFinder) -> bool:
+    """Tell whether the first line only counts the others."""
+    if len(head) < 2 or head[0][3] or not head[0][1].isdigit() or head[1][1].isdigit():
+        return False
+    return not finder.has(head[0][1])
+
+
+def starts_with_paths(file: TextFile, finder: ImageFinder, options: TextOptions, need_extension: bool = False) -> bool:
+    """Tell whether the lines read as a path and then one label, a vector or tags."""
+    head = list(itertools.islice(_entries(file, finder), HEAD_ROWS))
+    head = head[1:] if _has_count(head, finder) else head
+    if not head or (need_extension and not is_image_name(head[0][1])):
+        return False
+    several = (cells for _, _, separator, labels in head if len(cells := _cells(labels, separator)) > 1)
+    if not options.multilabel and any(cell and not NUMERIC.fullmatch(cell) for cell in next(several, ())):
+        return False
+    found = [path for _, path, _, _ in head if finder.has(path)]
+    if found and not all(map(str.isdigit, found)):
+        return True
+    # What precedes an extension may be a cell of its own, or the start of a missing file's name.
+    first = head[0][1]
+    if is_image_name(first):
+        return not re.search(r"[\t,;|]|^[0-9]+ ", first) and not finder.has(first.partition(" ")[2])
+    return bool(found) and not any(is_image_name(word) for word in re.split(r"[\s,;|]", head[0][3]))
+
+
+def check_count(count: str, rows: int, where: str) -> None:
+    """Refuse a list that does not have the rows that its first line counts, as after a broken download."""
+    if count.isdigit() and count.lstrip("0") != str(rows):
+        raise Refusal(where, f"the line counts {count:.20} rows, but {rows:,} follow. Fetch the file, or correct it.")
+
+
+def _parent_name(path: str) -> str:
+    name = path.replace("\\", "/").rpartition("/")[0].rpartition("/")[2]
+    return "" if name in (".", "..") or is_split_name(name) else name
+
+
+def read_list(file: TextFile, finder: ImageFinder, options: TextOptions) -> Part:
+    """Return the paths, and the labels with a tab between cells. Without labels, the paths' folders stand for them."""
+    entries = _entries(file, finder)
+    head = list(itertools.islice(entries, 2))
+    count = head.pop(0) if _has_count(head, finder) else None
+    tidy = functools.cache(lambda labels, separator: "\t".join(_cells(labels, separator)))
+    lines, paths, labels = [], [], []
+    for line, path, separator, written in itertools.chain(head, entries):
+        lines.append(line)
+        paths.append(path)
+        labels.append(tidy(written, separator))
+    if count and options.header is None:
+        check_count(count[1], len(paths), f"{file.name}, line {count[0]}")
+    if not any(labels):
+        labels = list(map(_parent_name, paths))
+    columns = {"path": pa.array(paths, pa.string())}
+    if any(labels):
+        columns["label"] = pa.array([label or None for label in labels], pa.string())
+    return Part(file.name, columns, lambda row: f"line {lines[row]}", "list", head[0][2] or " ")
