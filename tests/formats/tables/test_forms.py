@@ -65,6 +65,7 @@ FORMS = {
     "missing as ?": CLEAN.replace("1234.5,", "1234.5,?"),
     "full-width digits": CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
     "joined with cat": text(ROWS[:3]) + "\ufeff" + text([ROWS[0], *ROWS[3:]]),
+    "in a Markdown fence": "```csv\n" + text(ROWS) + "```\n",
     "totals": CLEAN + "Total,,,1237.75,1203\n",
     "missing as NA": CLEAN.replace("1234.5,", "1234.5,NA"),
     "separate accents": unicodedata.normalize("NFD", CLEAN),

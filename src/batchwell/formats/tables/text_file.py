@@ -201,6 +201,9 @@ class TextFile:
         if codecs.BOM_UTF8[0] in data:
             # Files that were joined end to end have a mark at each start.
             data = data.replace(b"\n" + codecs.BOM_UTF8, b"\n")
+        if data.startswith(b"```"):
+            # Text copied from Markdown keeps its fence, which would pass for a heading. Its lines become blank.
+            data = re.sub(rb"\A```\w*|(?<=\n)```\s*\Z", b"", data)
         self.data = data if data.endswith((b"\n", b"\r")) else data + b"\n"
         if 0 in data:
             line = len(data[: data.index(0) + 1].splitlines())
