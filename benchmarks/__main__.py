@@ -62,7 +62,7 @@ def measure(data, row, rounds, only, baseline):
     with contextlib.ExitStack() as stack:
         trials = {name: stack.enter_context(started(data, row, name)) for name in names}
         for name in names if baseline else ():
-            if contenders[name].is_ours and ROWS[row].in_first_release:
+            if contenders[name].is_ours:
                 trials[BASELINE + name] = stack.enter_context(started(data, row, name, baseline))
         runs = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
     return {

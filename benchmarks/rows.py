@@ -42,8 +42,6 @@ class Row:
     targets: tuple[Target, ...] = ()
     # For whole processes: the most seconds that each contender may take.
     seconds: dict[str, float | None] | None = None
-    # Only such rows are run with a baseline.
-    in_first_release: bool = True
 
 
 def _late(module, name):
@@ -139,7 +137,6 @@ ROWS = {
             "zarr-python": peer(zarr_workload.zarr_peer, "zarr"),
         },
         (target("batchwell", 1.7, "tensorstore"), target("batchwell", None, "zarr-python")),
-        in_first_release=False,
     ),
     "episodes": Row(
         "episodes",
@@ -150,7 +147,6 @@ ROWS = {
             "torch, in memory": peer(functools.partial(window_workloads.h5py_peer, in_memory=True), "torch"),
         },
         (target("batchwell", 8, "torch, h5py"), target("cached", 10, "torch, in memory")),
-        in_first_release=False,
     ),
     "tokens": Row(
         "tokens",
@@ -160,7 +156,6 @@ ROWS = {
             "NumPy gather": peer(window_workloads.gather_peer),
         },
         (target("batchwell", 10, "nanoGPT's way"), target("batchwell", None, "NumPy gather")),
-        in_first_release=False,
     ),
     "planet": Row(
         "planet",
@@ -188,7 +183,6 @@ ROWS = {
                 ),
             },
             (target("batchwell", 2.5, "torch", "torch, on tensors"),),
-            in_first_release=False,
         )
         for job in vision_workloads.BATCHES
     },
@@ -201,7 +195,6 @@ ROWS = {
             **PARQUET_PEERS,
         },
         tuple(target(name, 1.5, *PARQUET_PEERS) for name in ("batchwell", "in 48 MiB", "whole values in 48 MiB")),
-        in_first_release=False,
     ),
     "parquet_table": Row(
         "parquet_table",
@@ -218,13 +211,11 @@ ROWS = {
             target("with Stack", None, "pyarrow scan"),
             target("batchwell", None, "datasets, streaming"),
         ),
-        in_first_release=False,
     ),
     "tar": Row(
         "tar",
         {"batchwell": ours(), "a deflated zip": replace(ours(), workload="zip_images"), **TAR_PEERS},
         (target("batchwell", 1.4, *TAR_PEERS), target("a deflated zip", None, "batchwell")),
-        in_first_release=False,
     ),
     "s3_tar": Row(
         "s3_tar",
@@ -238,7 +229,6 @@ ROWS = {
             target(name, ratio, "webdataset", "LitData, converted")
             for name, ratio in (("batchwell", 1.5), ("a full shuffle", None))
         ),
-        in_first_release=False,
     ),
     "s3_hdf5": Row(
         "s3_hdf5",
@@ -249,7 +239,6 @@ ROWS = {
             "h5py over s3fs": Contender(remote_workloads.peer(remote_workloads.s3fs_peer), "s3fs"),
         },
         (target("batchwell", 0.7, "from local disk"), target("batchwell", None, "h5py over s3fs")),
-        in_first_release=False,
     ),
     "s3_opening": Row(
         "s3_hdf5",
@@ -259,7 +248,6 @@ ROWS = {
             for when in ("cold", "again")
         },
         seconds=dict.fromkeys(S3_OPENING),
-        in_first_release=False,
     ),
     "first_sight": Row(
         "parquet_images",
@@ -277,7 +265,6 @@ ROWS = {
             ),
         },
         seconds=dict.fromkeys(FIRST_SIGHT),
-        in_first_release=False,
     ),
     "per_sample": Row(
         "imagenet",
