@@ -280,19 +280,26 @@ def test_a_nifti_mask_comes_in_the_orientation_of_its_image(tmp_path, name, kind
         ((6, 4), 3, "stored", False),
     ],
 )
-def test_a_turned_photograph_never_silently_misses_its_mask(tmp_path, size, orientation, drawn_on, is_clear):
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_a_turned_photograph_never_silently_misses_its_mask(tmp_path, size, orientation, drawn_on, is_clear, is_zipped):
+    def opened(**options):
+        photo, mask = {"photo": "{id}_photo.png"}, {"mask": "{id}_mask.png"}
+        if is_zipped:
+            return bw.zip(*(bw.open(pattern, root=tmp_path, **options) for pattern in (mask, photo)))
+        return bw.open(photo | mask, root=tmp_path, **options)
+
     tags = Image.Exif()
     tags[274] = orientation
     stored = Image.frombytes("L", size, bytes(range(24)))
     stored.save(tmp_path / "a_photo.png", exif=tags)
     mask = ImageOps.exif_transpose(Image.open(tmp_path / "a_photo.png")) if drawn_on == "upright" else stored
     mask.save(tmp_path / "a_mask.png", exif=tags if drawn_on == "tagged" else b"")
-    patterns, options = {"photo": "{id}_photo.png", "mask": "{id}_mask.png"}, {}
+    options = {}
     if not is_clear:
         with pytest.raises(bw.DataError, match=r"a_photo\.png.*a_mask\.png.*exif=False.*exif=True"):
-            list(bw.Loader(bw.open(patterns, root=tmp_path), 1, transforms={("photo", "mask"): [T.Resize((2, 2))]}))
+            list(bw.Loader(opened(), 1, transforms={("photo", "mask"): [T.Resize((2, 2))]}))
         options = {"exif": drawn_on == "upright"}
-    row = bw.open(patterns, root=tmp_path, **options)[0]
+    row = opened(**options)[0]
     assert_same(row["photo"][..., 0], row["mask"])
 
 

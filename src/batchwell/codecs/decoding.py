@@ -131,6 +131,8 @@ class Decoding:
     mask: tuple[MaskTrait, ...] | None = None
     # Whether the source states the type and channels, which a packed file may have taken from Pillow's reading.
     is_declared: bool = False
+    # Whether images are turned without the user's word, which would also have said how their masks were drawn.
+    exif_is_default: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     @property
     def channels(self) -> int | None:

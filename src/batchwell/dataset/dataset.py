@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
 from batchwell.dataset import caching, episodes, folds, keys, provenance, statistics, windows
+from batchwell.dataset.alignment import with_photos_checked
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.folds import FoldSource
@@ -322,7 +323,7 @@ def _side_by_side(first: Table, second: Table, where: str) -> Table:
         )
     return dataclasses.replace(
         first,
-        columns={**first.columns, **second.columns},
+        columns=with_photos_checked(first.columns, second.columns) | with_photos_checked(second.columns, first.columns),
         episodes=second.episodes if first.episodes is None else first.episodes,
     )
 

@@ -11,13 +11,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from batchwell.dataset.alignment import with_photos_checked
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, like_training
 from batchwell.errors import DataError, LayoutWarning
 from batchwell.formats import file_sets
 from batchwell.formats.api import FileSetKind, Format, Location, Request, declared_options, make_options
-from batchwell.formats.columns.alignment import with_masks_aligned
+from batchwell.formats.columns.alignment import with_masks_on_grid
 from batchwell.formats.layout import shards
 from batchwell.formats.layout.names import is_image_name, lone_entry, natural_key, without_split_words
 from batchwell.formats.layout.outline import outline_of_paths
@@ -107,8 +108,9 @@ class _Opening:
 
     def _finished(self, source: Source, request: Request[object]) -> Source:
         """Apply to what a format has read the rules that hold for every format."""
-        aligned = source._with_tables(lambda table: table.with_columns(with_masks_aligned(table.columns, request)))
-        return self.naming.apply(aligned)
+        aligned = source._with_tables(lambda table: table.with_columns(with_masks_on_grid(table.columns, request)))
+        named = self.naming.apply(aligned)
+        return named._with_tables(lambda table: table.with_columns(with_photos_checked(table.columns, table.columns)))
 
     def _describe_each(self, items: list[object]) -> list[Source]:
         """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""

@@ -63,6 +63,7 @@ def _decoding(options: ImageOptions) -> Decoding:
         shape=(None, None, 3) if options.mode in (None, "RGB") else (None, None),
         convert=options.mode != "unchanged",
         exif=options.exif is None or bool(options.exif),
+        exif_is_default=options.exif is None,
         fast_jpeg=options.jpeg == "fast",
         max_pixels=int(options.max_pixels or MAX_PIXELS),
         pages=1 if options.mode in (None, "unchanged") else None,
