@@ -208,9 +208,13 @@ class Server:
         return fault != "short"
 
     async def _connection(self, reader, writer):
-        with contextlib.suppress(OSError, EOFError, RuntimeError, asyncio.CancelledError), contextlib.closing(writer):
-            while await self._exchange(reader, writer):
-                pass
+        with contextlib.suppress(OSError, EOFError, RuntimeError), contextlib.closing(writer):
+            try:
+                while await self._exchange(reader, writer):
+                    pass
+            except asyncio.CancelledError:
+                # The server is stopping, and closing would wait for bytes that no client reads.
+                writer.transport.abort()
 
     async def _serve(self, ready):
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
@@ -219,6 +223,9 @@ class Server:
         ready.set()
         await self._stopping.wait()
         server.close()
+        # A connection that was just accepted takes a few turns of the loop to reach the code that closes it.
+        for _ in range(8):
+            await asyncio.sleep(0)
 
     def __enter__(self):
         ready = threading.Event()

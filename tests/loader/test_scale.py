@@ -46,7 +46,8 @@ def test_workers_share_a_million_paths(tmp_path):
                 sizes.append(max(resident_bytes() for _ in loader))
         print(sizes[1] - sizes[0])
     """
-    assert int(run_python(code, DATA / "csv" / "img", cwd=tmp_path)) < 16 << 20
+    # The threads and their batches take 12 to 17 MiB. A copy of the paths for each would take 130 more.
+    assert int(run_python(code, DATA / "csv" / "img", cwd=tmp_path)) < 32 << 20
 
 
 def test_a_scattered_split_reads_only_its_own_bytes(tmp_path):

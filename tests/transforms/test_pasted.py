@@ -240,7 +240,7 @@ def test_a_first_version_step_that_cannot_keep_fields_in_step_is_refused():
 
 def test_a_pipeline_with_no_key_does_not_guess_among_fields():
     with pytest.raises(ValueError, match="Say which fields"):
-        run(v2.RandomHorizontalFlip(), {"image": IMAGES, "mask": MASKS})
+        run(v2.RandomHorizontalFlip(), {"image": IMAGES, "other": MASKS})
 
 
 def test_a_cache_tells_pasted_pipelines_apart(tmp_path):

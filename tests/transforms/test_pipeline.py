@@ -28,8 +28,8 @@ def test_a_mask_shares_draws_and_keeps_its_values():
 
 
 def test_sharing_needs_a_kind_and_equal_sizes():
-    with pytest.raises(ValueError, match=r"kinds=\{'mask': 'mask'\}"):
-        bw.Loader(bw.from_arrays({"image": X, "mask": X}), 2, transforms={("image", "mask"): [T.RandomCrop(4)]})
+    with pytest.raises(ValueError, match=r"kinds=\{'other': 'mask'\}"):
+        bw.Loader(bw.from_arrays({"image": X, "other": X}), 2, transforms={("image", "other"): [T.RandomCrop(4)]})
     halved = bw.from_arrays({"image": X, "mask": X[:, ::2, ::2, 0]}, kinds={"mask": "mask"})
     for first in (T.RandomCrop(4), T.Resize(4)):
         with pytest.raises(bw.DataError, match="aligned"):
