@@ -36,6 +36,8 @@ from batchwell.io.fetching import concurrently
 from batchwell.io.urls import is_url
 
 _JUDGED_COLUMNS = 256
+# pyarrow keeps the memory that text took. That speeds up the next small file, but wastes much after a large one.
+_MOST_RETAINED_BYTES = 1 << 26
 # A part, with its split and the finder of its images.
 PlacedPart: TypeAlias = tuple[Part, str | None, ImageFinder]
 
@@ -203,6 +205,9 @@ def describe_files(locations: Sequence[Location], request: Request[TextOptions],
             raise error
     order = list(dict.fromkeys([*splits.values(), None]))
     placed.sort(key=lambda item: order.index(item[1]))
-    first = placed[0][0]
-    name = str(locations[0].path or first.name) + (f" and {len(locations) - 1:,} more" if locations[1:] else "")
-    return describe_parts(name, placed, request, "list" if first.spelling == "list" else format_name)
+    name = str(locations[0].path or placed[0][0].name) + (f" and {len(locations) - 1:,} more" if locations[1:] else "")
+    source = describe_parts(name, placed, request, "list" if placed[0][0].spelling == "list" else format_name)
+    if sum(cells.nbytes for part, _, _ in placed for cells in part.columns.values()) > _MOST_RETAINED_BYTES:
+        placed.clear()
+        pa.default_memory_pool().release_unused()
+    return source
