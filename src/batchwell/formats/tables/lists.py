@@ -54,14 +54,14 @@ def starts_with_paths(file: TextFile, finder: ImageFinder, options: TextOptions,
     several = (cells for _, _, separator, labels in head if len(cells := _cells(labels, separator)) > 1)
     if not options.multilabel and any(cell and not NUMERIC.fullmatch(cell) for cell in next(several, ())):
         return False
-    found = [path for _, path, _, _ in head if finder.has(path)]
-    if found and not all(map(str.isdigit, found)):
+    present = [path for _, path, _, _ in head if finder.has(path)]
+    if present and not all(map(str.isdigit, present)):
         return True
     # What precedes an extension may be a cell of its own, or the start of a missing file's name.
     first = head[0][1]
     if is_image_name(first):
         return not re.search(r"[\t,;|]|^[0-9]+ ", first) and not finder.has(first.partition(" ")[2])
-    return bool(found) and not any(is_image_name(word) for word in re.split(r"[\s,;|]", head[0][3]))
+    return bool(present) and not any(is_image_name(word) for word in re.split(r"[\s,;|]", head[0][3]))
 
 
 def check_count(count: str, rows: int, where: str) -> None:

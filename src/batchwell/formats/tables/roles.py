@@ -81,21 +81,23 @@ class Roles:
         names = [name for place, name in enumerate(candidates) if place < _JUDGED_COLUMNS or is_path_heading(name)]
         samples = {name: sample for name in names if name not in taken and (sample := self.sample(name))}
         samples = {name: sample[:: 1 + len(sample) // _TRIED_CELLS] for name, sample in samples.items()}
-        found = self._columns_of_images(finder, samples, must_exist and not self.asks_for_images)
-        found = [name for name in found if name not in self.text] or found
-        if len(found) > 1 and any(map(finder.has, samples[found[0]])):
-            masks = {**self._request.kinds, **dict.fromkeys(found[1:], "mask")}
-            choices: list[Choice] = [({"path_column": name}, f"reads {samples[name][0]!r} first") for name in found]
+        image_columns = self._columns_of_images(finder, samples, must_exist and not self.asks_for_images)
+        image_columns = [name for name in image_columns if name not in self.text] or image_columns
+        if len(image_columns) > 1 and any(map(finder.has, samples[image_columns[0]])):
+            masks = {**self._request.kinds, **dict.fromkeys(image_columns[1:], "mask")}
+            choices: list[Choice] = [
+                ({"path_column": name}, f"reads {samples[name][0]!r} first") for name in image_columns
+            ]
             choices.append(({"kinds": masks}, "reads the others as masks"))
-            raise Refusal(self.where, f"the columns {listing(found)} all name images.", choices)
-        if not found and self.asks_for_images and self._request.wants("image"):
+            raise Refusal(self.where, f"the columns {listing(image_columns)} all name images.", choices)
+        if not image_columns and self.asks_for_images and self._request.wants("image"):
             raise DataError(
                 f"{self.where}: none of the columns {listing(self.names)} names images under {finder.root}. Pass the "
                 "images' folder as root=, and their column as path_column=."
             )
         # Without the field `image`, a table opens even if its images are elsewhere.
-        self.path = next(iter(found or (samples if self.asks_for_images else ())), None)
-        self.seeming = found
+        self.path = next(iter(image_columns or (samples if self.asks_for_images else ())), None)
+        self.seeming = image_columns
 
     def _columns_of_images(self, finder: ImageFinder, samples: dict[str, list[str]], must_exist: bool) -> list[str]:
         """Return the columns for which the strongest evidence speaks."""

@@ -186,9 +186,9 @@ class _VariableColumn(_ArrayColumn):
         out = np.empty((len(rows), *grid.sample_shape), object)
         out.fill(files.spec.fill.decode() if self._is_text else files.spec.fill)
         for block, places in by_number(rows // grid.chunks[axis]) if out.size else ():
-            found = files.find(grid.chunks_of(block), axis)
-            for (chunk, offset, size, _), owner in zip(found.table.tolist(), found.owners.tolist(), strict=True):
-                stored = found.files[owner].read(offset, size)
+            chunks = files.find(grid.chunks_of(block), axis)
+            for (chunk, offset, size, _), owner in zip(chunks.table.tolist(), chunks.owners.tolist(), strict=True):
+                stored = chunks.files[owner].read(offset, size)
                 context.bytes_read += size
                 try:
                     with context.decoding():
