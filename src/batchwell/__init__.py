@@ -3,7 +3,6 @@
 import importlib as _importlib
 import typing as _typing
 
-from batchwell import _torchvision
 from batchwell._version import __version__
 from batchwell.errors import DataError, LayoutWarning
 
@@ -53,15 +52,6 @@ _HOMES = {
     "write": "tools.writing",
     "zip": "dataset.dataset",
 }
-
-
-def _adapt(steps: list[object], keeps_layout: bool) -> list[_typing.Any]:
-    from batchwell.transforms.pasted.steps import adapt
-
-    return adapt(steps, keeps_layout)
-
-
-_torchvision.adapt = _adapt
 
 if not _typing.TYPE_CHECKING:
 

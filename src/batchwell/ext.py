@@ -7,12 +7,12 @@ the command line then know it.
 from batchwell.dataset.column import Column, FileColumn, Region, Storage
 from batchwell.dataset.field import Field
 from batchwell.dataset.table import Source, Table
-from batchwell.dataset.transform import BatchContext, Op, Transform
 from batchwell.errors import DataError
 from batchwell.formats.api import Format, Location, Request, option
 from batchwell.formats.columns.arrays import ContiguousColumn
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Entry, File, FileSet, Stamp, Store
+from batchwell.transforms.transform import BatchContext, Op, Transform
 
 __all__ = [
     "BatchContext",

@@ -13,12 +13,12 @@ from batchwell import transforms as T
 from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.transform import Transform
 from batchwell.errors import DataError, unknown
 from batchwell.formats import opening
 from batchwell.formats.tfds.metadata import holds_dataset
 from batchwell.lightning import BaseDataModule
 from batchwell.loader.loader import Loader
+from batchwell.transforms.transform import Transform
 
 __all__ = ["ImagenetDataModule"]
 

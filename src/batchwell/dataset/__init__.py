@@ -1,1 +1,1 @@
-"""Defines datasets, their fields and columns, their splits and folds, and how transforms apply to them."""
+"""Defines datasets, their fields and columns, and their splits and folds."""

@@ -9,21 +9,20 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
-from batchwell.dataset import caching, episodes, folds, keys, provenance, statistics, windows
+from batchwell.dataset import episodes, folds, keys, provenance, windows
 from batchwell.dataset.alignment import with_photos_checked
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.folds import FoldSource
 from batchwell.dataset.labels import RowLabels
 from batchwell.dataset.memory import IndexColumn
-from batchwell.dataset.pipeline import Stages
 from batchwell.dataset.rows import as_array, out_of_range, parse_rows
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, join_tables
@@ -31,6 +30,9 @@ from batchwell.dataset.window_index import Pad
 from batchwell.dataset.windows import Fill
 from batchwell.errors import DataError, listing, printable, unknown
 from batchwell.io.context import ReadContext
+
+if TYPE_CHECKING:
+    from batchwell.transforms.pipeline import Stages
 
 _ITERATION_ROWS, _MOST_SHOWN_FIELDS = 64, 100
 
@@ -220,10 +222,14 @@ class Dataset:
 
         NaN raises DataError, unless `skip_nan` leaves such values out.
         """
+        from batchwell.tools import statistics
+
         return statistics.mean_std(field, self._column(field), transforms, skip_nan)
 
     def min_max(self, field: str, *, transforms: Stages = None, skip_nan: bool = False) -> tuple[Array, Array]:
         """Find each channel's least and greatest value, in float64. The options are those of `mean_std`."""
+        from batchwell.tools import statistics
+
         return statistics.min_max(field, self._column(field), transforms, skip_nan)
 
     def cache(
@@ -235,6 +241,8 @@ class Dataset:
         transforms and `key`, and appears only when complete. `key` is your own word for whatever else the transforms
         depend on, such as a file that they read.
         """
+        from batchwell.tools import caching
+
         columns = caching.cache(self._table.columns, directory, transforms, key)
         return self._view(dataclasses.replace(self._table, columns=columns))
 

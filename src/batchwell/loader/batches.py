@@ -17,14 +17,14 @@ from batchwell.dataset.blocks import bad_rows
 from batchwell.dataset.collate import Parts, collate, plain, sample_at
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, size_of
-from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.dataset.table import Table
-from batchwell.dataset.transform import Batch, BatchContext
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
 from batchwell.loader.bundles import Bundle, RowBundle, bundles_of
 from batchwell.loader.handover import make_handover
 from batchwell.order.plan import PlannedBatch
+from batchwell.transforms.pipeline import Pipeline, Stages
+from batchwell.transforms.transform import Batch, BatchContext
 
 VALID = "valid"
 _SUBSTITUTE_TRIES = 64

@@ -18,8 +18,6 @@ from batchwell._native.hashing import derive_key, digest
 from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.mix import Mix
-from batchwell.dataset.pipeline import Stages
-from batchwell.dataset.transform import global_states
 from batchwell.errors import parse_bytes, printable, whole_number
 from batchwell.io.fetching import Traffic
 from batchwell.loader.batches import BatchBuilder, Collation, Costs, Output, too_many_errors
@@ -33,6 +31,8 @@ from batchwell.loader.workers import EpochIterator, LoaderConfig, Workers
 from batchwell.order.buckets import Buckets
 from batchwell.order.orders import Order
 from batchwell.order.plan import EpochPlan, Shard, Tail
+from batchwell.transforms.pipeline import Stages
+from batchwell.transforms.transform import global_states
 
 _log = logging.getLogger("batchwell")
 _SHARED_GENERATORS = (

@@ -16,8 +16,8 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes
 from batchwell._native.buffers import SMALLEST_POOLED
-from batchwell.dataset.transform import BatchContext
 from batchwell.loader.shared_memory import MOST_DESCRIPTORS, SharedPool, descriptor_of, receive, send
+from batchwell.transforms.transform import BatchContext
 
 # Each costs a descriptor here. Past this the caller is keeping batches, and the oldest becomes its own for good.
 _MOST_LENT = 32

@@ -19,7 +19,6 @@ from batchwell._native.arrays import Values
 from batchwell._native.buffers import BufferPool
 from batchwell.dataset.field import no_values, pick
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.dataset.transform import BatchContext, globals_restored
 from batchwell.errors import DataError
 from batchwell.io.fetching import FetchAhead, Traffic, counting
 from batchwell.loader.batches import BatchBuilder, Costs, Result
@@ -28,6 +27,7 @@ from batchwell.loader.handover import Handover
 from batchwell.loader.prefetch import Pace, Prefetcher, Stopped
 from batchwell.loader.routes import MixedRoutes, Routes, Window
 from batchwell.order.plan import EpochPlan, PlannedBatch
+from batchwell.transforms.transform import BatchContext, globals_restored
 
 if TYPE_CHECKING:
     from batchwell.loader.processes import WorkerProcess

@@ -15,7 +15,6 @@ import numpy as np
 from batchwell._native.arrays import Array
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.mix import Mix, mix
-from batchwell.dataset.pipeline import parse_stages
 from batchwell.dataset.table import like_training, with_one_schema
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.formats import opening
@@ -26,6 +25,7 @@ from batchwell.loader.loader import Loader
 from batchwell.recipe import document
 from batchwell.recipe.document import blaming
 from batchwell.recipe.settings import DataSettings, Division, MixSettings, Section, read_recipe
+from batchwell.transforms.pipeline import parse_stages
 
 _ONLY_FOR_TRAINING = ("shuffle", "sampler", "drop_last")
 

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from batchwell import transforms
-from batchwell.dataset.pipeline import Stage, parse_stages
-from batchwell.dataset.transform import Transform
 from batchwell.errors import DataError, parse_bytes
 from batchwell.formats.registry import TRANSFORM_GROUP, installed, load
 from batchwell.loader.ranks import parse_shard
@@ -21,6 +19,8 @@ from batchwell.order.samplers import Balanced, Weighted
 from batchwell.recipe.cutting import Cutting, read_episodes, read_windows
 from batchwell.recipe.document import Reader, RecipeNode, blaming, one_or_list, read_settings, read_value
 from batchwell.recipe.open_arguments import OptionType, common_arguments, open_arguments
+from batchwell.transforms.pipeline import Stage, parse_stages
+from batchwell.transforms.transform import Transform
 
 _VERSION = 1
 _SECTIONS = ("train", "val", "test", "predict")

@@ -1,1 +1,1 @@
-"""Holds the work of the commands: inspecting, checking, timing, previewing and writing datasets."""
+"""Whole-dataset jobs: inspecting, checking, timing, previewing, measuring, caching and writing."""

@@ -12,11 +12,11 @@ from batchwell._native.arrays import Rows, Values
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import Field, channel_axis
 from batchwell.dataset.mix import Mix
-from batchwell.dataset.pipeline import Pipeline
-from batchwell.dataset.transform import BatchContext
 from batchwell.errors import whole_number
 from batchwell.loader.batches import Costs, output_names
 from batchwell.loader.loader import Loader
+from batchwell.transforms.pipeline import Pipeline
+from batchwell.transforms.transform import BatchContext
 from batchwell.transforms.values import Normalize
 
 if TYPE_CHECKING:

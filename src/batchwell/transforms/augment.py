@@ -9,7 +9,6 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
-from batchwell.dataset.transform import BatchContext
 from batchwell.errors import whole_number
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import (
@@ -24,6 +23,7 @@ from batchwell.transforms.arguments import (
 from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.edits import WARP_INTERPOLATIONS, EditOp
 from batchwell.transforms.image import ImageTable, ImageTransform, fill_values, stored_type
+from batchwell.transforms.transform import BatchContext
 
 
 @dataclass(frozen=True)

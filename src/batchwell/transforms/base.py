@@ -15,12 +15,12 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.field import KINDS, PICTURE_KINDS, POINT_KINDS, Field, decoded, fits, owned, summary
-from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import DataError, unknown
 from batchwell.io.context import Encoded
 from batchwell.transforms.arguments import ParsedFill
 from batchwell.transforms.axes import sample_sizes
 from batchwell.transforms.points import PointMap
+from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 
 _MISDECLARED = "The column or the transform that gave it must declare what it returns."
 _UNLIKE = " Its samples are not arrays, or differ in type or number of axes, as grey and colour images do."

@@ -11,11 +11,11 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.dataset.field import Field, check_points
-from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Transform
 from batchwell.errors import DataError
 from batchwell.transforms.arguments import parse_number
 from batchwell.transforms.axes import with_usual_axes
 from batchwell.transforms.base import EachField, FieldOp, ObjectStep
+from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Transform
 
 _USUAL_NAMES = ("labels", "iscrowd", "area")
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import gather, scatter
-from batchwell.dataset.chain import Chain
 from batchwell.dataset.collate import collate, infer_field
 from batchwell.dataset.field import Field, decoded, fixed_shape, shared_shape, summary
-from batchwell.dataset.pipeline import Step, as_transforms
-from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform, with_parts
-from batchwell.dataset.trial import as_in_trial
 from batchwell.dataset.views import put_samples
 from batchwell.transforms.arguments import parse_numbers, parse_probability
 from batchwell.transforms.axes import with_usual_axes
+from batchwell.transforms.chain import Chain
 from batchwell.transforms.mixing import Mixing
+from batchwell.transforms.pipeline import Step, as_transforms
+from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform, with_parts
+from batchwell.transforms.trial import as_in_trial
 
 
 def _named(field: Field) -> Field:

@@ -10,7 +10,6 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
-from batchwell.dataset.transform import BatchContext
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import (
     parse_number,
@@ -23,6 +22,7 @@ from batchwell.transforms.arguments import (
 from batchwell.transforms.base import BindSite, FieldOp, require_numbers
 from batchwell.transforms.edits import EditOp
 from batchwell.transforms.image import ImageTable, ImageTransform, real_one
+from batchwell.transforms.transform import BatchContext
 
 _WIDEST_BLUR = 1023
 # A blur leaves out the weights below these, which together change no value by more than rounding does.

@@ -11,18 +11,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from batchwell import _torchvision
 from batchwell._native.arrays import Values
 from batchwell.dataset.collate import collate, infer_field, is_nested, map_nested, sample_at, to_numpy
 from batchwell.dataset.field import PICTURE_KINDS, Field, decoded, owned, summary
-from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
-from batchwell.dataset.trial import as_in_trial
 from batchwell.errors import unknown
 from batchwell.io.context import Encoded
+from batchwell.transforms import recognition
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
 from batchwell.transforms.function_keys import function_key
 from batchwell.transforms.pasted.outline import TO_TENSOR, flattened, is_v2, own_name, starts_with_pil
 from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
+from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
+from batchwell.transforms.trial import as_in_trial
 
 _INPUTS = ("numpy", "pil", "torch")
 
@@ -168,7 +168,7 @@ class PerSample(_Custom):
         self, fields: Fields, stream: str, is_stage: bool
     ) -> Callable[[Batch, BatchContext], Batch] | None:
         """Return what calls the function with the inputs that it expects, if it is torchvision's."""
-        steps = list(flattened([self.fn])) if _torchvision.is_transform(self.fn) else []
+        steps = list(flattened([self.fn])) if recognition.is_transform(self.fn) else []
         if not steps or own_name(steps[0]) in (None, "Lambda"):
             return None
         from batchwell.transforms.pasted.calling import Caller, Form

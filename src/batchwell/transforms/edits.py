@@ -8,7 +8,6 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.field import Field
-from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import ParsedFill
@@ -16,6 +15,7 @@ from batchwell.transforms.axes import require_grey_or_rgb
 from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTable, fill_values, real_one
 from batchwell.transforms.points import PointMap, inverted
+from batchwell.transforms.transform import BatchContext
 
 WARP_INTERPOLATIONS = ("nearest", "bilinear")
 # A warp finds pixels by float32 positions and 32-bit offsets.

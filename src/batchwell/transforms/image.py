@@ -14,7 +14,6 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.dataset.field import POINT_KINDS, Field, check_points, summary
-from batchwell.dataset.transform import Batch, BatchContext, Fields
 from batchwell.errors import DataError, listing
 from batchwell.transforms.axes import (
     USUAL_AXES,
@@ -37,6 +36,7 @@ from batchwell.transforms.base import (
 )
 from batchwell.transforms.kernels import Real
 from batchwell.transforms.points import moved_points, moved_type
+from batchwell.transforms.transform import Batch, BatchContext, Fields
 
 _ANY_MASK = Field(np.dtype(np.uint8), (None, None), "hw", "mask")
 

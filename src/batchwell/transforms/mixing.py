@@ -12,12 +12,12 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.field import Field, summary
-from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import listing, whole_number
 from batchwell.transforms.arguments import parse_number
 from batchwell.transforms.axes import image_axes
 from batchwell.transforms.base import ArrayOp, BindSite, EachField, FieldOp
 from batchwell.transforms.image import stored_type
+from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.transforms.values import OneHot
 
 # This mixes a batch of images, whose axes it is told, and returns it with the share that each kept of itself.

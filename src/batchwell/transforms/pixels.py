@@ -14,7 +14,6 @@ import numpy as np
 from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes
 from batchwell._native.buffers import STREAMED_BYTES
 from batchwell.dataset.field import Field, fits
-from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, unknown
 from batchwell.transforms.arguments import Fill, ParsedFill, parse_fill, parse_padding, parse_probability, parse_size
 from batchwell.transforms.axes import channel_count, image_size, resized
@@ -22,6 +21,7 @@ from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform, fill_values
 from batchwell.transforms.kernels import Real
 from batchwell.transforms.points import PointMap
+from batchwell.transforms.transform import BatchContext
 
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _WIDEST_PADDING = 1 << 14

@@ -14,7 +14,6 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.image import EncodedImage, spread_images
 from batchwell.dataset.field import Field, decoded, fixed_shape
-from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, whole_number
 from batchwell.transforms.arguments import Interpolation, parse_interpolation, parse_range, parse_size
 from batchwell.transforms.axes import image_size, resized
@@ -23,6 +22,7 @@ from batchwell.transforms.image import ImageTransform
 from batchwell.transforms.kernels import ATTEMPTS, JOB_SIZE, LENGTH, ORIGIN, RESIZED, SIZE, START, STEP
 from batchwell.transforms.pixels import Move, PixelOp
 from batchwell.transforms.points import PointMap
+from batchwell.transforms.transform import BatchContext
 
 # Resizing by the shorter side can make a thin image huge.
 _MOST_RESIZED_PIXELS = 1 << 30

@@ -9,8 +9,8 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.field import Field
-from batchwell.dataset.transform import BatchContext
 from batchwell.transforms.axes import channel_count, with_usual_axes
+from batchwell.transforms.transform import BatchContext
 
 T = TypeVar("T")
 

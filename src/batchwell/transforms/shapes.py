@@ -12,13 +12,13 @@ import numpy as np
 from batchwell._native.arrays import Array, Values
 from batchwell._native.buffers import copy_columns
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
-from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import DataError, whole_number
 from batchwell.transforms.arguments import ParsedFill, parse_numbers
 from batchwell.transforms.axes import frame_of, with_usual_axes
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.image import EachFrame
 from batchwell.transforms.pixels import PixelOp
+from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 
 # From this many on, one kernel stacks the fields faster than NumPy does, with a pass over the result for each.
 _MANY_FIELDS = 6

@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 
 from batchwell._native.arrays import Array, DType, Values
 from batchwell.dataset.field import Field, channel_axis, summary
-from batchwell.dataset.transform import BatchContext
 from batchwell.errors import DataError, whole_number
 from batchwell.transforms.arguments import parse_numbers
 from batchwell.transforms.axes import frame_of, require_grey_or_rgb, with_usual_axes
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.image import EachFrame, ImageTable, ImageTransform, real_one, stored_type
 from batchwell.transforms.pixels import PixelOp, Scaling, kernels_take
+from batchwell.transforms.transform import BatchContext
 
 _Size = TypeVar("_Size", bound=int | None)
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Values
-from batchwell.dataset.chain import Chain
 from batchwell.dataset.field import Field, pick
-from batchwell.dataset.pipeline import Step, as_transforms
-from batchwell.dataset.transform import Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import DataError, unknown, whole_number
+from batchwell.transforms.chain import Chain
+from batchwell.transforms.pipeline import Step, as_transforms
+from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 
 _MOST_REPEATS = 1024
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.field import Field, fixed_shape
-from batchwell.dataset.transform import BatchContext
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import (
     Fill,
@@ -28,6 +27,7 @@ from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.edits import WARP_INTERPOLATIONS, EditOp, check_warped_sizes
 from batchwell.transforms.image import ImageTable, ImageTransform, fill_values, real_one
 from batchwell.transforms.points import PointMap
+from batchwell.transforms.transform import BatchContext
 
 _QUARTER_COSINES = np.array([1.0, 0.0, -1.0, 0.0])
 # A corner this near to a pixel's edge counts as on it.

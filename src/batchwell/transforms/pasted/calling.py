@@ -14,11 +14,11 @@ from torchvision import tv_tensors
 
 from batchwell.dataset.collate import collate, infer_field, sample_at, to_numpy
 from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded
-from batchwell.dataset.transform import Batch, BatchContext, Fields
-from batchwell.dataset.trial import as_in_trial
 from batchwell.io.context import Encoded
 from batchwell.transforms.axes import USUAL_AXES, image_axes
 from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
+from batchwell.transforms.transform import Batch, BatchContext, Fields
+from batchwell.transforms.trial import as_in_trial
 
 # Images go in as PIL images, as tensors, or as the arrays that ToTensor and its like take.
 Form: TypeAlias = Literal["pil", "tensor", "array"]

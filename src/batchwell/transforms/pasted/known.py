@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from batchwell.dataset.field import summary
-from batchwell.dataset.transform import Fields, Transform
 from batchwell.transforms import augment, boxes, colors, mixing, pixels, resize, values, warps
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import parse_interpolation
@@ -18,6 +17,7 @@ from batchwell.transforms.axes import image_axes, with_usual_axes
 from batchwell.transforms.base import BindSite, EachField, FieldOp, FieldTransform
 from batchwell.transforms.pasted.outline import is_v2, own_name
 from batchwell.transforms.shapes import ChannelsFirst, Transpose
+from batchwell.transforms.transform import Fields, Transform
 
 # Each of these takes its arguments from the attributes of the same names.
 _ALIKE: dict[str, type[Transform]] = {

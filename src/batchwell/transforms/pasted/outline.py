@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from batchwell._torchvision import is_own_class, is_sequential
+from batchwell.transforms.recognition import is_own_class, is_sequential
 
 TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage")
 _OF_TENSORS = ("ToDtype", "ConvertImageDtype", "Normalize", "RandomErasing", "LinearTransformation", "GaussianNoise")

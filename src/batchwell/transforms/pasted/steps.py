@@ -8,7 +8,6 @@ from typing import Any
 
 from batchwell._native.arrays import Rows
 from batchwell.dataset.field import KINDS, summary
-from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform, with_parts
 from batchwell.errors import DataError, listing
 from batchwell.transforms.base import EachField, changed_fields
 from batchwell.transforms.choice import RandomApply, RandomChoice
@@ -25,6 +24,7 @@ from batchwell.transforms.pasted.outline import (
     shown_name,
     starts_with_pil,
 )
+from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform, with_parts
 
 # What these give has no form as a field, so torchvision runs the steps after them too.
 _LAST_FUSED = ("FiveCrop", "TenCrop", "ConvertBoundingBoxFormat", "SetClampingMode")

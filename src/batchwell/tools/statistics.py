@@ -13,9 +13,9 @@ from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import Field, channel_axis, summary
 from batchwell.dataset.labels import blank_rows
-from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
+from batchwell.transforms.pipeline import Pipeline, Stages
 
 # Values are widened to float64 this many at a time.
 _PIECE = 1 << 20

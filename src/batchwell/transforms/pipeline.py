@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchwell import _torchvision
 from batchwell._native.arrays import Rows
-from batchwell.dataset.chain import Chain
 from batchwell.dataset.collate import infer_field
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import POINT_KINDS, Field, decoded
-from batchwell.dataset.transform import Batch, BatchContext, Transform, globals_restored, with_parts
-from batchwell.dataset.trial import trial_rows
 from batchwell.errors import unknown
+from batchwell.transforms import recognition
+from batchwell.transforms.chain import Chain
+from batchwell.transforms.transform import Batch, BatchContext, Transform, globals_restored, with_parts
+from batchwell.transforms.trial import trial_rows
 
 # A stage maps a field's name, or a tuple of names, to its transforms; or it is one transform of the whole batch.
 # A callable is one of torchvision's transforms.
@@ -41,9 +41,13 @@ def as_transforms(given: object, keeps_layout: bool = False) -> list[Transform]:
     """Return the transforms for one or a list of them, ours or torchvision's. Those give tensors' order of axes."""
     transforms: list[Transform] = []
     steps: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
-    for is_pasted, run in itertools.groupby(steps, _torchvision.is_transform):
-        listed = list(run)
-        transforms += _torchvision.adapt(listed, keeps_layout) if is_pasted else listed
+    for is_pasted, run in itertools.groupby(steps, recognition.is_transform):
+        if is_pasted:
+            from batchwell.transforms.pasted.steps import adapt
+
+            transforms += adapt(list(run), keeps_layout)
+        else:
+            transforms += run
     for transform in transforms:
         if not isinstance(transform, Transform):
             raise _refusal(transform)
@@ -77,7 +81,7 @@ def parse_stages(transforms: Stages) -> list[Chain]:
     listed = isinstance(transforms, Sequence) and not isinstance(transforms, str)
     chains: list[Chain] = []
     stages: Any = transforms if listed else [transforms]
-    for is_pasted, run in itertools.groupby(enumerate(stages), lambda pair: _torchvision.is_transform(pair[1])):
+    for is_pasted, run in itertools.groupby(enumerate(stages), lambda pair: recognition.is_transform(pair[1])):
         numbers, steps = zip(*run, strict=True)
         if is_pasted:
             chains.append(Chain.within((), as_transforms(steps), f"{numbers[0]}/torchvision"))

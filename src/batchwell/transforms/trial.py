@@ -11,8 +11,8 @@ import numpy as np
 from batchwell._native.arrays import Rows
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import POINT_KINDS, Field, shared_shape
-from batchwell.dataset.transform import BatchContext
 from batchwell.io.context import Encoded, ReadContext
+from batchwell.transforms.transform import BatchContext
 
 # Rows from all over could each cost a whole block, so this many are looked at from each end.
 _ROWS_AT_AN_END = 16

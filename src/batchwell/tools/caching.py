@@ -23,12 +23,12 @@ from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column, FileColumn, Region, Storage
 from batchwell.dataset.field import Field, fixed_shape, no_values, owned, shared_shape, summary
 from batchwell.dataset.memory import SAMPLED_ROWS, MemoryColumn, content_digest
-from batchwell.dataset.pipeline import Pipeline, Stages
 from batchwell.errors import DataError, listing
 from batchwell.io.atomic import atomic_file
 from batchwell.io.context import ReadContext
 from batchwell.io.local import local_file
 from batchwell.io.store import File, FileSet
+from batchwell.transforms.pipeline import Pipeline, Stages
 
 # The offset of the index, the length of the description, their CRC, the file's modification time, and the magic.
 _FOOTER = struct.Struct("<qqIq8s")

@@ -1,13 +1,8 @@
-"""Recognises torchvision's transforms without importing it, so that the core can accept them."""
+"""Recognises torchvision's transforms without importing it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
-
-# This turns a run of torchvision's transforms into ours. It lives among the transforms, which the core cannot import,
-# so the package sets it.
-adapt: Callable[[list[object], bool], list[Any]]
 
 
 def is_own_class(kind: type) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 
 from batchwell.dataset.collate import infer_field, is_nested
 from batchwell.dataset.field import POINT_KINDS, Field, decoded
-from batchwell.dataset.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.errors import UnknownField, listing, unknown
+from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 
 # Users' functions may give a new shape with every batch.
 _MOST_BINDINGS = 64
