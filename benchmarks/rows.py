@@ -1,11 +1,13 @@
 """The benchmark's rows: who runs on which data, and the targets."""
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from benchmarks import (
+    document_workloads,
     peers,
     remote_workloads,
     shard_workloads,
@@ -116,6 +118,7 @@ ROWS = {
         {
             "batchwell": ours(),
             "in 48 MiB": ours(memory="48MiB"),
+            "fully shuffled in 48 MiB": ours(memory="48MiB", shuffle="full"),
             "torch": TORCH,
             "sorted h5py": H5PY,
             "h5py scan": peer(peers.scan_peer),
@@ -157,6 +160,12 @@ ROWS = {
         },
         (target("batchwell", 10, "nanoGPT's way"), target("batchwell", None, "NumPy gather")),
     ),
+    **{
+        name: Row(
+            "documents", {"batchwell": dataclasses.replace(peer(getattr(document_workloads, name)), is_ours=True)}
+        )
+        for name in ("text", "buckets", "mix")
+    },
     "planet": Row(
         "planet",
         {**ONE_AND_TWO, "fast JPEG": ours("fast_jpeg"), **IMAGE_PEERS, "floor": floor("jpeg")},

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import remote_workloads, shard_workloads, vision_workloads, window_workloads, zarr_workload
+from benchmarks.document_workloads import documents
 from benchmarks.shard_workloads import parquet_table
 
 PHOTOS = (
@@ -267,6 +268,7 @@ WRITERS = {
         zarr,
         episodes,
         tokens,
+        documents,
         parquet_images,
         parquet_whole,
         parquet_table,
