@@ -185,10 +185,12 @@ class Dataset:
         """Join flat rows into episodes, each of which is one row whose fields have a first axis of steps.
 
         Args:
-            by: A field's name, or a value for each row. Each run of equal values is an episode.
+            by: A field's name, or a value for each row. Each run of equal values is an episode. A field's run also
+                ends with its dataset in a `concat`, and with its folder.
             ends: The row after each episode's last. With neither argument, all the rows are one episode.
         """
-        return self._view(episodes.episodes(self._table, self._source.name, by, ends))
+        seams = provenance.seams(self._table) if isinstance(by, str) and len(self) else None
+        return self._view(episodes.episodes(self._table, self._source.name, by, ends, seams))
 
     def windows(
         self,
@@ -318,6 +320,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     if isinstance(datasets, Dataset):
         raise TypeError("concat takes a list of Datasets, as in concat([first, second]).")
     tables, places, name = _parts(list(datasets), "concat")
+    tables = [dataclasses.replace(table, datasets=table.datasets or IndexColumn(len(table))) for table in tables]
     return Dataset(Source(name, "concat", join_tables(tables, places)))
 
 
@@ -329,11 +332,8 @@ def _side_by_side(first: Table, second: Table, where: str) -> Table:
             f"{where}: an earlier dataset already has the fields {listing(clashes)}. "
             f"Rename or leave them out when opening, as in fields={{'other': {clashes[0]!r}}}."
         )
-    return dataclasses.replace(
-        first,
-        columns=with_photos_checked(first.columns, second.columns) | with_photos_checked(second.columns, first.columns),
-        episodes=second.episodes if first.episodes is None else first.episodes,
-    )
+    columns = with_photos_checked(first.columns, second.columns) | with_photos_checked(second.columns, first.columns)
+    return dataclasses.replace(first, columns=columns, **second.hidden | first.hidden)
 
 
 def zip(*datasets: Dataset, by: Literal["name", "position"] | None = None) -> Dataset:
@@ -355,6 +355,5 @@ def zip(*datasets: Dataset, by: Literal["name", "position"] | None = None) -> Da
             raise DataError(
                 f"{where} has {len(table):,} rows, but {places[0]} has {len(whole):,}. zip needs equal lengths."
             )
-        stems = table.stems if whole.stems is None else whole.stems
-        whole = dataclasses.replace(_side_by_side(whole, table, where), stems=stems)
+        whole = _side_by_side(whole, table, where)
     return Dataset(Source(name, "zip", whole))

@@ -15,7 +15,7 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Region, Wrapper, joined_if_alike, too_large
 from batchwell.dataset.field import Field, channel_axis, decoded, fixed_shape, is_text
 from batchwell.dataset.labels import RowLabels, read_labels
-from batchwell.dataset.rows import as_array
+from batchwell.dataset.rows import as_array, rows_of_runs
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, shared_concat, starts_of, unwrap
 from batchwell.errors import DataError
@@ -52,7 +52,7 @@ class EpisodeColumn(Wrapper):
     """Row `i` of this column is the rows of `base` from `edges[i]` to `edges[i + 1]`."""
 
     def __init__(self, base: Column, edges: Rows) -> None:
-        self._edges, self._lengths = edges, np.diff(edges)
+        self.edges, self._lengths = edges, np.diff(edges)
         step, length = base.field, int(self._lengths[0]) if len(set(self._lengths.tolist())) == 1 else None
         axes = None if is_text(step) else axes_with_steps(step)
         super().__init__(base, dataclasses.replace(step, shape=(length, *step.shape), axes=axes))
@@ -63,7 +63,7 @@ class EpisodeColumn(Wrapper):
 
     def _read(self, rows: Rows, firsts: Rows, counts: Rows, context: ReadContext, region: Region | None) -> list[Any]:
         ends = np.cumsum(counts)
-        steps = np.arange(ends[-1]) + np.repeat(self._edges[rows] + firsts - (ends - counts), counts)
+        steps = rows_of_runs(self.edges[rows] + firsts, counts)
         within = region and Region(region.corners.repeat(counts, axis=0), region.shape)
         field = self.base.field
         values = decoded(self.base.read(steps, context, within), field, context) if len(steps) else []
@@ -80,7 +80,7 @@ class EpisodeColumn(Wrapper):
         if (size := int(self._lengths[longest]) * self.base._fixed_bytes) > MOST_SAMPLE_BYTES:
             raise too_large(self.locate(longest), size)
         if fixed_shape(self.field) is not None:
-            return self.base._read_row_runs(self._edges[rows], int(self._lengths[0]), context, None)
+            return self.base._read_row_runs(self.edges[rows], int(self._lengths[0]), context, None)
         return self._read(rows, np.zeros_like(rows), self._lengths[rows], context, None)
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
@@ -89,7 +89,7 @@ class EpisodeColumn(Wrapper):
             raise IndexError(f"A region of shape {region.shape} lies outside its episode.")
         within = Region(region.corners[:, 1:], region.shape[1:]) if len(region.shape) > 1 else None
         if fixed_shape(self.base.field) is not None:
-            return self.base._read_row_runs(self._edges[rows] + firsts, count, context, within)
+            return self.base._read_row_runs(self.edges[rows] + firsts, count, context, within)
         return joined_if_alike(self._read(rows, firsts, np.full(len(rows), count), context, within))
 
     def _sizes_on_axis(self, axis: int) -> Rows | None:
@@ -102,32 +102,32 @@ class EpisodeColumn(Wrapper):
     def _ranges(self, rows: Rows) -> Iterable[Range]:
         if not self._lengths[rows].any() or int(self._lengths[rows].sum()) > _MOST_STEPS_AHEAD:
             return ()
-        return self.base._ranges(np.concatenate(list(map(np.arange, self._edges[rows], self._edges[rows + 1]))))
+        return self.base._ranges(rows_of_runs(self.edges[rows], self._lengths[rows]))
 
     def blocks(self, rows: Rows) -> Rows | None:
-        return self.base.blocks(self._edges[rows])
+        return self.base.blocks(self.edges[rows])
 
     def _unwritten(self, rows: Rows) -> Array | None:
-        return self.base._unwritten(self._edges[rows + 1] - 1)
+        return self.base._unwritten(self.edges[rows + 1] - 1)
 
     def row_bytes(self) -> int:
-        return max(self.base.row_bytes(), self.base._fixed_bytes) * int(self._edges[-1]) // len(self)
+        return max(self.base.row_bytes(), self.base._fixed_bytes) * int(self.edges[-1]) // len(self)
 
     def fingerprint(self) -> str:
-        return digest(self.base.fingerprint(), "episodes", self._edges)
+        return digest(self.base.fingerprint(), "episodes", self.edges)
 
     def cache_key(self) -> str:
-        return digest(self.base.cache_key(), "episodes", self._edges)
+        return digest(self.base.cache_key(), "episodes", self.edges)
 
     def locate(self, row: int) -> str:
-        return f"{self.base.locate(int(self._edges[row]))} on (episode {row})"
+        return f"{self.base.locate(int(self.edges[row]))} on (episode {row})"
 
 
 def flat_steps(column: Column) -> tuple[Column, Rows] | None:
     """If `column` has episodes of flat rows, return those rows, and the one at which each episode starts."""
     base, selection = unwrap(column)
     if isinstance(base, EpisodeColumn):
-        return base.base, base._edges[as_array(selection)]
+        return base.base, base.edges[as_array(selection)]
     parts = list(map(flat_steps, base.parts)) if isinstance(base, ConcatColumn) else [None]
     found = [part for part in parts if part]
     if len(found) < len(parts) or len({steps.field for steps, _ in found}) > 1:
@@ -159,8 +159,8 @@ def _given_ends(ends: ArrayLike, length: int, where: str) -> Rows:
     return edges
 
 
-def episodes(table: Table, where: str, by: RowLabels | None, ends: ArrayLike | None) -> Table:
-    """Return a table with a row for each episode."""
+def episodes(table: Table, where: str, by: RowLabels | None, ends: ArrayLike | None, seams: Array | None) -> Table:
+    """Return a table with a row for each episode. `seams` marks the rows from 1 on that start one in any case."""
     if by is not None and ends is not None:
         raise ValueError("Episodes are told either by a field or by their ends. Pass one of by and ends.")
     if not len(table):
@@ -171,6 +171,7 @@ def episodes(table: Table, where: str, by: RowLabels | None, ends: ArrayLike | N
         if labels.dtype.kind == "f" and np.isnan(labels).any():
             row = int(np.isnan(labels).any(axis=1).argmax())
             raise DataError(f"{where}, row {row}: the episode is NaN. Fill it in, or leave the row out with subset().")
-        edges = np.flatnonzero(np.concatenate([[True], (labels[1:] != labels[:-1]).any(axis=1), [True]]))
+        is_first = (labels[1:] != labels[:-1]).any(axis=1)
+        edges = np.flatnonzero(np.concatenate([[True], is_first if seams is None else is_first | seams, [True]]))
     files = table.files and RowView(table.files, edges[:-1], table.files.field)
     return Table({name: EpisodeColumn(column, edges) for name, column in table.columns.items()}, files=files)

@@ -14,6 +14,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.fold_files import read_folds
 from batchwell.dataset.labels import RowLabels, class_numbers, is_multilabel, read_labels
+from batchwell.dataset.provenance import episode_numbers
 from batchwell.dataset.rows import as_array, parse_rows
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, listing, whole_number
@@ -64,7 +65,7 @@ def _episodes(table: Table) -> Rows | None:
     """Number the episodes of rows that are windows."""
     if table.episodes is None:
         return None
-    numbers = class_numbers(read_labels(Table({"episode": table.episodes}), "episode", "group"), "group")
+    numbers = episode_numbers(table.episodes)
     if not numbers.any():
         raise ValueError(
             "These windows are all of one episode, so any division would put the same steps on both sides. Slice the "

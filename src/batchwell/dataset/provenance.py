@@ -1,24 +1,29 @@
-"""Says which file each row comes from."""
+"""Says which file, dataset and episode each row comes from."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Array, Rows
+from batchwell._native.hashing import derive_key, digest
 from batchwell.dataset.column import Column, ComputedColumn, Wrapper, read_decoded
+from batchwell.dataset.episodes import EpisodeColumn
 from batchwell.dataset.field import TEXT, Field
-from batchwell.dataset.memory import MemoryColumn
-from batchwell.dataset.rows import as_array, look_up
+from batchwell.dataset.memory import IndexColumn
+from batchwell.dataset.rows import look_up, stop_of
 from batchwell.dataset.table import Table
-from batchwell.dataset.views import ConcatColumn, RowView, by_number, unwrap
-from batchwell.dataset.windows import WindowColumn
+from batchwell.dataset.views import ConcatColumn, RowView, by_number, concatenate, unwrap
+from batchwell.dataset.window_index import Wanted
+from batchwell.dataset.windows import EpisodeNumbers, WindowColumn
 from batchwell.io.context import ReadContext
 
 
 class OneFile(ComputedColumn):
-    """This gives the same path for each of a file's rows."""
+    """The same path for each of a file's rows."""
 
     field = Field(TEXT, ())
 
@@ -39,7 +44,7 @@ class OneFile(ComputedColumn):
 
 
 class FilePaths(Wrapper):
-    """These are the `files` of a table that has a file for each row, from a column of their paths under `root`."""
+    """The `files` of a table that has a file for each row, from a column of their paths under `root`."""
 
     def __init__(self, root: str, paths: Column) -> None:
         super().__init__(paths, paths.field)
@@ -51,39 +56,115 @@ class FilePaths(Wrapper):
 
 def file_rows(path: str, table: Table) -> Column:
     """Return the `files` of a table whose rows all lie in one file."""
+    if table.origin is not None:
+        return RowView(OneFile(path, stop_of(table.origin)), table.origin, OneFile.field)
     # The fields of a split may still differ in length, until some are chosen.
-    column = OneFile(path, max(map(len, table.columns.values()), default=0))
-    return column if table.origin is None else RowView(column, table.origin, column.field)
+    return OneFile(path, max(map(len, table.columns.values()), default=0))
 
 
-def _texts(column: Column) -> list[str]:
-    return list(read_decoded(column, np.arange(len(column)), ReadContext()))
+class _FileRows(Wrapper):
+    """The field `file` or `file_row`, from each row's place among the rows of all the files."""
 
+    def __init__(self, places: Column, starts: Rows, field: Field, file_numbers: Rows | None = None) -> None:
+        super().__init__(places, field)
+        self._starts, self._file_numbers = starts, file_numbers
 
-def _trace(files: Column, rows: Rows, numbers: dict[str, int]) -> Rows:
-    """Return the number of each row's file, and its row in that file. Every file is added to `numbers`."""
-    base, selection = unwrap(files)
-    rows, found = look_up(selection, rows), np.zeros((2, len(rows)), np.int64)
-    if isinstance(base, ConcatColumn):
-        places = dict(by_number(np.searchsorted(base.starts, rows, side="right") - 1))
-        for number, part in enumerate(base.parts):
-            own = places.get(number, rows[:0])
-            found[:, own] = _trace(part, rows[own] - base.starts[number], numbers)
-    elif isinstance(base, WindowColumn):
-        found = _trace(base.column, base.index.places(rows)[0], numbers)
-    elif isinstance(base, OneFile):
-        found[0], found[1] = numbers.setdefault(base.path, len(numbers)), rows
-    else:
-        found[0] = np.array([numbers.setdefault(path, len(numbers)) for path in _texts(base)], np.int64)[rows]
-    return found
+    def read_rows(self, rows: Rows, context: ReadContext) -> Rows:
+        places = np.asarray(self.base.read_rows(rows, context))
+        files = np.searchsorted(self._starts, places, side="right") - 1
+        return places - self._starts[files] if self._file_numbers is None else self._file_numbers[files]
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), self._starts, "rows" if self._file_numbers is None else "files")
+
+    def cache_key(self) -> str:
+        return digest(self.fingerprint(), repr(self.field), "" if self._file_numbers is None else self._file_numbers)
 
 
 def source_columns(table: Table, where: str) -> dict[str, Column]:
     """Return the fields `file` and `file_row`. A subset numbers the files as the whole does."""
+    paths: list[str] = []
+    starts, every_place = [0], IndexColumn(1 << 62)
+
+    def places_of(files: Column) -> Column:
+        """Return the same view of the files, with each row's place among the rows of all those met so far."""
+        base, selection = unwrap(files)
+        if isinstance(base, ConcatColumn):
+            places = concatenate("file", list(map(places_of, base.parts)), [where] * len(base.parts))
+        elif isinstance(base, WindowColumn):
+            places = WindowColumn(base.index, Wanted("", places_of(base.column), ()))
+        else:
+            first = starts[-1]
+            places = RowView(every_place, range(first, first + len(base)), every_place.field)
+            if isinstance(base, OneFile):
+                paths.append(base.path)
+                starts.append(first + len(base))
+            else:
+                paths.extend(read_decoded(base, np.arange(len(base)), ReadContext()))
+                starts.extend(range(first + 1, first + len(base) + 1))
+        return Table({"place": places}).take(selection).columns["place"]
+
+    places, edges = places_of(file_rows(where, table) if table.files is None else table.files), np.array(starts)
     numbers: dict[str, int] = {}
-    files = file_rows(where, table) if table.files is None else table.files
-    file, row = _trace(files, as_array(range(len(table))), numbers)
+    file_numbers = np.array([numbers.setdefault(path, len(numbers)) for path in paths], np.int64)
     return {
-        "file": MemoryColumn(file, Field(file.dtype, (), classes=tuple(numbers))),
-        "file_row": MemoryColumn(row, Field(row.dtype, ())),
+        "file": _FileRows(places, edges, Field(file_numbers.dtype, (), classes=tuple(numbers)), file_numbers),
+        "file_row": _FileRows(places, edges, places.field),
     }
+
+
+def _trace(column: Column, rows: Rows, places: Rows) -> Iterator[tuple[Column, Rows, Rows]]:
+    """Yield each column below the views that holds some of the rows, with their `places` and their rows in it.
+
+    A window stands for its episode, and an episode for its first step.
+    """
+    base, selection = unwrap(column)
+    rows = look_up(selection, rows)
+    if isinstance(base, ConcatColumn):
+        for part, at in by_number(np.searchsorted(base.starts, rows, side="right") - 1):
+            yield from _trace(base.parts[part], rows[at] - base.starts[part], places[at])
+    elif isinstance(base, WindowColumn):
+        yield from _trace(base.column, base.index.places(rows)[0], places)
+    elif isinstance(base, EpisodeColumn):
+        yield from _trace(base.base, base.edges[rows], places)
+    else:
+        yield base, places, rows
+
+
+def seams(table: Table) -> Array:
+    """Mark each row after the first that lies in another dataset of a `concat`, or folder, than the row before."""
+    rows, is_seam = np.arange(len(table)), np.zeros(len(table) - 1, bool)
+    for column in filter(None, (table.datasets, table.files)):
+        parts, numbers = np.empty(len(rows), np.int64), dict[object, int]()
+        for base, places, _ in _trace(column, rows, rows):
+            # The shards of one folder may be cut anywhere.
+            is_shard = column is table.files and isinstance(base, OneFile)
+            part = os.path.dirname(cast(OneFile, base).path) if is_shard else id(base)
+            parts[places] = numbers.setdefault(part, len(numbers))
+        is_seam |= parts[1:] != parts[:-1]
+    return is_seam
+
+
+def _identities(table: Table) -> Array:
+    """Return a number for each row that is equal wherever the same stored row appears, in any view or opening."""
+    columns, rows = list(table.columns.values()), np.arange(len(table))
+    identities = np.zeros(len(rows), np.uint64)
+    for column in [column for column in columns if column.paths()][:1] or columns:
+        for base, places, stored_rows in _trace(column, rows, rows):
+            key = derive_key(0, base.locate(0) if base.paths() else base.fingerprint())
+            identities[places] += np.uint64(key % (1 << 64)) + stored_rows.astype(np.uint64)
+    return identities
+
+
+def episode_numbers(episodes: Column) -> Rows:
+    """Number a table's hidden `episodes`: alike for the windows of one episode, however they came to be joined."""
+    rows, numbers = np.arange(len(episodes)), np.empty(len(episodes), np.int64)
+    firsts: dict[int, int] = {}
+    identities = [np.empty(0, np.uint64)]
+    for base, places, episode_rows in _trace(episodes, rows, rows):
+        if id(base) not in firsts:
+            firsts[id(base)] = sum(map(len, identities))
+            identities.append(_identities(cast(EpisodeNumbers, base).episodes))
+        numbers[places] = firsts[id(base)] + episode_rows
+    _, first_numbers, distinct = np.unique(np.concatenate(identities), return_index=True, return_inverse=True)
+    return np.unique(first_numbers[distinct][numbers], return_inverse=True)[1]

@@ -3,21 +3,71 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell._native.hashing import digest
 
-# A range takes no memory, however many rows it selects.
-Selection: TypeAlias = range | Rows
+# Runs that are shorter than this on average cost less as an array of rows.
+_SHORTEST_RUN = 1024
+
+
+class Runs:
+    """Several runs of consecutive rows. Run `i` starts at the row `starts[i]`, and at the place `edges[i]`."""
+
+    def __init__(self, starts: Rows, lengths: Rows) -> None:
+        self.starts, self.edges = starts, np.append(0, np.cumsum(lengths))
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    def __getitem__(self, places: Any) -> Any:
+        if isinstance(places, slice):
+            return compose(self, range(len(self))[places])
+        runs = self.run_at(places)
+        return places - self.edges[runs] + self.starts[runs]
+
+    def run_at(self, places: Rows) -> Rows:
+        """Return the number of the run at each place."""
+        return np.searchsorted(self.edges, places, side="right") - 1
+
+    def between(self, start: int, stop: int) -> Selection:
+        """Return the rows at the places from `start` to `stop`."""
+        edges = np.clip(self.edges, start, max(start, stop))
+        return _of_runs(self.starts + edges[:-1] - self.edges[:-1], np.diff(edges))
+
+
+# A range and runs take no memory, however many rows they select.
+Selection: TypeAlias = range | Runs | Rows
+
+
+def rows_of_runs(starts: Rows, lengths: Rows) -> Rows:
+    """Return `lengths[i]` consecutive rows from each `starts[i]`, end to end."""
+    rows: Rows = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+    return rows
+
+
+def _of_runs(starts: Rows, lengths: Rows) -> Selection:
+    """Return runs of rows in the form that costs least."""
+    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+    if len(starts) and (starts[1:] == (starts + lengths)[:-1]).all():
+        return range(int(starts[0]), int(starts[-1] + lengths[-1]))
+    return Runs(starts, lengths) if lengths.sum() > _SHORTEST_RUN * len(starts) else rows_of_runs(starts, lengths)
+
+
+def _as_runs(selection: Selection) -> Runs | None:
+    if isinstance(selection, range) and selection.step == 1:
+        return Runs(np.array([selection.start]), np.array([len(selection)]))
+    return selection if isinstance(selection, Runs) else None
 
 
 def as_array(selection: Selection) -> Rows:
+    """List the rows of a selection."""
     if isinstance(selection, range):
         return np.arange(selection.start, selection.stop, selection.step, dtype=np.int64)
-    return selection
+    return rows_of_runs(selection.starts, np.diff(selection.edges)) if isinstance(selection, Runs) else selection
 
 
 def look_up(selection: Selection, rows: Rows) -> Rows:
@@ -27,30 +77,60 @@ def look_up(selection: Selection, rows: Rows) -> Rows:
     return rows + selection.start if selection.step == 1 else rows * selection.step + selection.start
 
 
+def stop_of(selection: Selection) -> int:
+    """Return the row after the highest one."""
+    if isinstance(selection, Runs):
+        return int((selection.starts + np.diff(selection.edges)).max())
+    highest = [*selection[:1], *selection[-1:]] if isinstance(selection, range) else selection
+    return int(np.max(highest, initial=-1)) + 1
+
+
+def are_consecutive(selection: Selection, starts: Rows, count: int) -> bool:
+    """Tell, without looking at each, whether the `count` places from each of `starts` have consecutive rows."""
+    if isinstance(selection, Runs):
+        return bool((selection.run_at(starts) == selection.run_at(starts + count - 1)).all())
+    return count == 1 or (isinstance(selection, range) and selection.step == 1)
+
+
 def compose(outer: Selection, inner: Selection) -> Selection:
     """Return `outer[inner]`."""
     if isinstance(outer, range) and isinstance(inner, range):
         return range(
             outer.start + inner.start * outer.step, outer.start + inner.stop * outer.step, outer.step * inner.step
         )
-    return look_up(outer, as_array(inner))
+    outer_runs, inner_runs = _as_runs(outer), _as_runs(inner)
+    if outer_runs is None or inner_runs is None:
+        return look_up(outer, as_array(inner))
+    spans = zip(inner_runs.starts.tolist(), np.diff(inner_runs.edges).tolist(), strict=True)
+    return join([outer_runs.between(start, start + length) for start, length in spans])
 
 
 def join(selections: Sequence[Selection]) -> Selection:
-    return selections[0] if len(selections) == 1 else np.concatenate([as_array(part) for part in selections])
+    """Return several selections end to end."""
+    if len(selections) == 1:
+        return selections[0]
+    # A few listed rows beside long runs are runs of one.
+    listed = sum(len(part) for part in selections if not isinstance(part, range | Runs))
+    if sum(map(len, selections)) <= _SHORTEST_RUN * (listed + len(selections)):
+        return np.concatenate([as_array(part) for part in selections])
+    parts = [_as_runs(part) or Runs(as_array(part), np.ones(len(part), np.int64)) for part in selections]
+    starts, lengths = zip(*((part.starts, np.diff(part.edges)) for part in parts), strict=True)
+    return _of_runs(np.concatenate(starts), np.concatenate(lengths))
 
 
 def selection_digest(selection: Selection) -> str:
     """Return text that is equal for equal rows, whether a range or an array holds them."""
     if len(selection) == 0:
         return "none"
+    if isinstance(selection, Runs):
+        return digest(selection.starts, selection.edges)
     first, step = int(selection[0]), int(selection[1] - selection[0]) if len(selection) > 1 else 1
     if isinstance(selection, range) or (np.diff(selection) == step).all():
         return f"{len(selection)} from {first} by {step}"
     return digest(selection)
 
 
-def parse_rows(rows: object, length: int) -> Selection:
+def parse_rows(rows: object, length: int) -> range | Rows:
     """Check a slice, list, array or mask of rows, and count negative rows from the end."""
     if isinstance(rows, slice):
         return range(length)[rows]

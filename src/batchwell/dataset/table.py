@@ -5,12 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import Selection, compose
 from batchwell.dataset.schema import settled
 from batchwell.dataset.views import RowView, concatenate, unwrap
 from batchwell.errors import DataError, listing
+
+# The columns of a table that are no fields. Every selection and join of rows carries them.
+_HIDDEN = ("stems", "files", "episodes", "datasets")
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,16 @@ class Table:
     files: Column | None = None
     # The episode of each row, if the rows are windows. No episode may lie on both sides of a fold.
     episodes: Column | None = None
+    # Which of the datasets of a `concat` each row is from. No episode runs from one into the next.
+    datasets: Column | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
+
+    @property
+    def hidden(self) -> dict[str, Any]:
+        """The hidden columns that the table has, by name."""
+        return {name: column for name in _HIDDEN if (column := getattr(self, name)) is not None}
 
     def checked(self, where: str) -> Table:
         """Return the table, or raise DataError if it cannot be read."""
@@ -57,13 +68,9 @@ class Table:
                 composed[key] = selection if key == range(len(base)) else compose(outer, selection)
             return RowView(base, composed[key], column.field)
 
-        return Table(
-            {name: taken(column) for name, column in self.columns.items()},
-            origin=selection if self.origin is None else compose(self.origin, selection),
-            stems=None if self.stems is None else taken(self.stems),
-            files=None if self.files is None else taken(self.files),
-            episodes=None if self.episodes is None else taken(self.episodes),
-        )
+        hidden: dict[str, Any] = {name: taken(column) for name, column in self.hidden.items()}
+        origin = selection if self.origin is None else compose(self.origin, selection)
+        return Table({name: taken(column) for name, column in self.columns.items()}, origin, **hidden)
 
     def with_columns(self, columns: Mapping[str, Column]) -> Table:
         return dataclasses.replace(self, columns=columns)
@@ -133,13 +140,13 @@ def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
                 "them one by one and pair them with batchwell.zip."
             )
     parts = {name: settled(name, [table.columns[name] for table in tables], places) for name in names}
-    stems = [table.stems for table in tables if table.stems is not None]
-    files = [table.files for table in tables if table.files is not None]
-    episodes = [table.episodes for table in tables if table.episodes is not None]
+    hidden: dict[str, Any] = {
+        name: concatenate(name, [getattr(table, name) for table in tables], places)
+        for name in _HIDDEN
+        if all(getattr(table, name) is not None for table in tables)
+    }
     return Table(
         {name: concatenate(name, columns, places) for name, columns in parts.items()},
         shards=tuple(length for table in tables for length in table.shards or (len(table),)),
-        stems=concatenate("stem", stems, places) if len(stems) == len(tables) else None,
-        files=concatenate("file", files, places) if len(files) == len(tables) else None,
-        episodes=concatenate("episode", episodes, places) if len(episodes) == len(tables) else None,
+        **hidden,
     )

@@ -18,7 +18,7 @@ from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Read, Region, Storage, Wrapper
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
-from batchwell.dataset.rows import Selection, as_array, join, look_up, selection_digest
+from batchwell.dataset.rows import Selection, are_consecutive, as_array, compose, join, look_up, selection_digest
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
@@ -50,7 +50,7 @@ class RowView(Wrapper):
         return self.base.read_region(look_up(self.selection, rows), context, region)
 
     def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        if count == 1 or (isinstance(self.selection, range) and self.selection.step == 1):
+        if are_consecutive(self.selection, starts, count):
             return self.base._read_row_runs(look_up(self.selection, starts), count, context, region)
         return super()._read_row_runs(starts, count, context, region)
 
@@ -77,8 +77,8 @@ class RowView(Wrapper):
         bases, selections = zip(*map(unwrap, parts), strict=True)
         whole, starts = shared_concat(bases), starts_of(parts)
         if not all(isinstance(one, range) and one.step == 1 for one in selections):
-            shifted = [as_array(one) + start for one, start in zip(selections, whole.starts, strict=False)]
-            return RowView(whole, np.concatenate(shifted), whole.field).read
+            spans = itertools.starmap(range, itertools.pairwise(whole.starts.tolist()))
+            return RowView(whole, join(list(map(compose, spans, selections))), whole.field).read
         shifts = whole.starts[:-1] + [one.start for one in selections] - starts[:-1]
         if not shifts.any():
             return whole.read
@@ -384,4 +384,8 @@ def concatenate(name: str, columns: Sequence[Column], places: Sequence[str]) -> 
     bases, selections = zip(*map(unwrap, columns), strict=True)
     if all(base is bases[0] for base in bases):
         return RowView(bases[0], join(selections), field)
-    return ConcatColumn(columns, field)
+    # Datasets that are added one at a time would otherwise nest, as deep as there are many.
+    nested = (
+        column.parts if type(column) is ConcatColumn and column.field == field else [column] for column in columns
+    )
+    return ConcatColumn(list(itertools.chain.from_iterable(nested)), field)

@@ -69,6 +69,14 @@ class _OfWindows(ComputedColumn):
         return self._identity
 
 
+class EpisodeNumbers(IndexColumn):
+    """The number of each row of `episodes`, the table that windows were cut from."""
+
+    def __init__(self, episodes: Table) -> None:
+        super().__init__(len(episodes))
+        self.episodes = episodes
+
+
 class _Anchors(_OfWindows):
     """This is the field `step`."""
 
@@ -376,5 +384,5 @@ def windows(
         raise ValueError(
             f"windows adds the field {name!r}. Give yours another name, as in {{'my_{name}': ({name!r}, offsets)}}."
         )
-    episodes = added["episode"] if table.episodes is None else whole(table.episodes)
+    episodes = whole(EpisodeNumbers(table) if table.episodes is None else table.episodes)
     return Table(columns | added, files=table.files and whole(table.files), episodes=episodes)

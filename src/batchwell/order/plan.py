@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
-from batchwell.dataset.rows import Selection, as_array, join, look_up
+from batchwell.dataset.rows import Selection, as_array, look_up
 
 # With "even", the last step is padded just enough to be equal on all ranks, and its padding comes after all its rows.
 Tail = Literal["keep", "drop", "pad", "even"]
@@ -168,5 +168,5 @@ class EpochPlan:
         edges = [0, *itertools.accumulate(map(len, own))]
         if own[-1].stop - own[0].start == edges[-1] and own[0].step == 1:
             own = [range(own[0].start, own[-1].stop)]
-        positions = as_array(join(own))
+        positions = as_array(own[0]) if len(own) == 1 else np.concatenate(list(map(as_array, own)))
         return PlannedBatch(self.key, positions, self.rows_at(positions), len(positions)), edges

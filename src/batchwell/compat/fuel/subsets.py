@@ -28,7 +28,7 @@ def _sliced(request: slice, length: int, out_of_range: type[Exception]) -> range
     return range(start, stop, step)
 
 
-def positions_of(request: object, length: int, out_of_range: type[Exception] = ValueError) -> Selection:
+def positions_of(request: object, length: int, out_of_range: type[Exception] = ValueError) -> range | Rows:
     """Return the examples that an integer, a slice or a list asks for."""
     if isinstance(request, slice):
         return _sliced(request, length, out_of_range)

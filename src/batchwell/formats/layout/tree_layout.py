@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.rows import as_array
+from batchwell.dataset.rows import stop_of
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import with_meaning
 from batchwell.formats.layout import meanings, row_lists
@@ -105,7 +105,7 @@ def _by_layout(reader: TreeReader) -> Tables:
 def _with_columns(table: Table, plain: Mapping[str, Column]) -> Table:
     """Add plain arrays to a split. Where its rows are numbered in the file, it takes those rows of them."""
     if plain and table.origin is not None:
-        end = int(as_array(table.origin).max(initial=-1)) + 1
+        end = stop_of(table.origin)
         short = [name for name, column in plain.items() if len(column) < end]
         if short:
             problem = f"this split reaches row {end - 1:,}, which {short[0]!r} lacks. Leave that out of fields=."
