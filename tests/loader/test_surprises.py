@@ -6,7 +6,6 @@ import random
 import shutil
 import subprocess
 import sys
-import threading
 import time
 
 import numpy as np
@@ -238,14 +237,3 @@ def test_a_disk_cache_follows_the_settings_in_the_users_other_modules(tmp_path):
         (tmp_path / "config.py").write_text(text)
         assert run_python(code, cwd=tmp_path, env={"PYTHONDONTWRITEBYTECODE": "1"}) == f"{scale} " * 3
     assert len(list((tmp_path / "cache").iterdir())) == 6
-
-
-def test_a_key_stands_for_what_a_disk_cache_cannot_see(tmp_path):
-    data, lock = bw.from_arrays({"x": np.ones(2, int)}), threading.Lock()
-    stage = {"x": [T.PerBatch(lambda x: lock and x * int((tmp_path / "scale").read_text()))]}
-    (tmp_path / "scale").write_text("1")
-    with pytest.raises(ValueError, match="key='v1'"):
-        data.cache(tmp_path, transforms=stage)
-    for scale, key, expected in [("2", "v1", 2), ("3", "v1", 2), ("3", "v2", 3)]:
-        (tmp_path / "scale").write_text(scale)
-        assert data.cache(tmp_path, transforms=stage, key=key)[0]["x"] == expected

@@ -3,6 +3,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -147,3 +148,64 @@ def test_a_change_to_a_callable_class_rebuilds_the_cache(tmp_path):
 
     assert [cached([1], 1), cached([100], 1), cached([100], -1), cached([1], 1)] == [6, 105, 95, 6]
     assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.parametrize("changed", [slice(None), slice(0, 1), slice(500, 600), slice(-1, None)])
+def test_a_change_to_a_file_that_a_function_reads_rebuilds_the_cache(tmp_path, changed):
+    data, means = bw.from_arrays({"x": np.arange(1000)}), np.zeros(1000)
+    centred = {"x": [T.PerBatch(lambda x: x - np.load(tmp_path / "means.npy")[x])]}
+    for mean in (1.0, 5.0, 5.0):
+        means[changed] = mean
+        np.save(tmp_path / "means.npy", means)
+        assert_same(data.cache(tmp_path / "cache", transforms=centred)[:]["x"], np.arange(1000) - means)
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+def test_a_changed_function_rebuilds_the_cache_even_if_the_probed_rows_agree(tmp_path):
+    data = bw.from_arrays({"x": np.arange(1000)})
+    first = data.cache(tmp_path, transforms={"x": [T.PerBatch(lambda x: np.where(x == 1, -1, x))]})
+    second = data.cache(tmp_path, transforms={"x": [T.PerBatch(lambda x: np.where(x == 1, -2, x))]})
+    assert (first[1]["x"], second[1]["x"]) == (-1, -2)
+
+
+def test_results_that_depend_on_their_batch_are_reused(tmp_path):
+    data, centred = bw.from_arrays({"x": np.arange(1000.0) ** 2}), {"x": [T.PerBatch(lambda x: x - x.mean())]}
+    files = []
+    for _ in range(2):
+        data.cache(tmp_path, transforms=centred)
+        files.append([(entry.name, entry.inode()) for entry in os.scandir(tmp_path)])
+    assert files[0] == files[1]
+
+
+def test_a_key_stands_for_what_a_disk_cache_cannot_see(tmp_path):
+    data, lock = bw.from_arrays({"x": np.arange(1000)}), threading.Lock()
+    stage = {"x": [T.PerBatch(lambda x: lock and np.where(x == 1, int((tmp_path / "value").read_text()), x))]}
+    (tmp_path / "value").write_text("1")
+    with pytest.raises(ValueError, match="key='v1'"):
+        data.cache(tmp_path, transforms=stage)
+    for value, key, expected in [("2", "v1", 2), ("3", "v1", 2), ("3", "v2", 3)]:
+        (tmp_path / "value").write_text(value)
+        assert data.cache(tmp_path, transforms=stage, key=key)[1]["x"] == expected
+
+
+def test_objects_from_a_function_are_refused(folder):
+    with pytest.raises(bw.DataError, match="Python objects"):
+        bw.from_arrays({"x": [1, 2]}).cache(folder, transforms={"x": [T.PerSample(lambda x: object())]})
+
+
+def test_structured_text_and_dates_survive(folder):
+    data = bw.from_arrays({"x": np.array([("é", "2020-01-02")], [("name", "U3"), ("day", "M8[D]")])})
+    assert data.cache(folder)[:]["x"].tolist() == data[:]["x"].tolist()
+
+
+def test_fields_of_any_type_can_be_probed(tmp_path):
+    days = np.array(["2020-01-02", "NaT"], "M8[D]")
+    mixed = bw.from_arrays({"text": ["é", "\udcff"], "day": days, "r": [np.ones((n, 2), "f2") for n in (2, 0)]})
+    for data in (mixed, bw.open(DATA / "tfds" / "array_record" / "hard")):
+        assert_same(data.cache(tmp_path, transforms={})[:], data[:])
+
+
+def test_only_its_owner_can_read_a_cache(path, tmp_path):
+    bw.open(path).cache(tmp_path / "cache")
+    (file,) = (tmp_path / "cache").iterdir()
+    assert file.stat().st_mode & 0o777 == 0o600

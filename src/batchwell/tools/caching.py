@@ -1,4 +1,8 @@
-"""Does the work of `Dataset.cache`, in memory or in a file of raw samples, an index of them and a footer."""
+"""The work of `Dataset.cache`, in memory or in a file of raw samples, an index of them and a footer.
+
+A packed file would not do. It holds neither samples of over 1 GiB whose shapes vary nor structured types with text or
+dates, and its reader fetches a whole episode for each window.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,7 @@ _AS_JSON = -1
 
 
 class _CachedColumn(FileColumn):
-    """Each row of `index` holds a sample's offset and size, and then its shape if that varies."""
+    """A field of a cache file. Each row of `index` has a sample's offset and size, then its shape if that varies."""
 
     def __init__(self, file: File, name: str, field: Field, index: Array) -> None:
         super().__init__(file, field, len(index), name)
@@ -152,9 +156,13 @@ def _write_file(
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
             if _read_file(path) is None:
+                # Another user's cache is unreadable, but not damaged, so this raises instead of deleting it.
+                path.open("rb").close()
                 path.unlink()
         # When two processes build one cache, the first to finish may already be reading it.
         with contextlib.suppress(FileExistsError), atomic_file(path, overwrite=False) as file:
+            # Only the owner is known to have access to the source.
+            os.chmod(file.fileno() if os.chmod in os.supports_fd else file.name, 0o600)
             _write(file, batches, length, fields)
     except OSError as error:
         raise OSError(
@@ -195,22 +203,26 @@ _Batch = tuple[dict[str, Values], dict[str, Field]]
 _PROBED_ROWS = 16
 
 
-def _widened(name: str, known: Field, found: Field) -> Field:
-    if found.dtype.hasobject:
+def _refuse_objects(name: str, field: Field) -> None:
+    if field.dtype.hasobject:
         raise DataError(
             f"A cache needs samples of one type and number of axes, but {name!r} gave Python objects. Leave it out "
             "with select(), or make it numbers or text."
         )
-    if known.dtype != found.dtype or len(known.shape) != len(found.shape):
+
+
+def _widened(name: str, known: Field, latest: Field) -> Field:
+    _refuse_objects(name, latest)
+    if known.dtype != latest.dtype or len(known.shape) != len(latest.shape):
         raise DataError(
             f"A cache needs samples of one type and number of axes, but {name!r} gave {summary(known)} "
-            f"and {summary(found)}."
+            f"and {summary(latest)}."
         )
-    return dataclasses.replace(known, shape=shared_shape([known.shape, found.shape]))
+    return dataclasses.replace(known, shape=shared_shape([known.shape, latest.shape]))
 
 
 class _Results:
-    """This yields each run of rows with its transformed values, and learns their `fields` on the way."""
+    """The transformed values of each run of rows. Iterating learns their `fields`."""
 
     def __init__(self, columns: Mapping[str, Column], pipeline: Pipeline) -> None:
         self._columns, self._pipeline = columns, pipeline
@@ -220,12 +232,22 @@ class _Results:
     def _make(self, rows: Rows, key: int = 0) -> _Batch:
         return self._pipeline.read(self._columns, rows, key)
 
+    def _digest(self, rows: Rows, key: int = 0) -> str:
+        batch, fields = self._make(rows, key)
+        for name, field in fields.items():
+            _refuse_objects(name, field)
+        return digest(repr(fields), content_digest(list(batch.values())))
+
+    def probe(self) -> str:
+        """Return a digest of a few evenly spaced results, which shows a change in a file that a transform reads."""
+        return self._digest(np.linspace(0, self.length - 1, min(self.length, _PROBED_ROWS), dtype=np.int64))
+
     def refuse_random(self) -> None:
         random = self._pipeline.random_transforms()
         if not random and self._pipeline.runs_users_code and self.length:
             # A function shows that it draws from a global generator only by its results.
             rows = np.arange(min(self.length, _PROBED_ROWS))
-            if len({content_digest(list(self._make(rows, key)[0].values())) for key in range(2)}) > 1:
+            if self._digest(rows, key=0) != self._digest(rows, key=1):
                 random = self._pipeline.unfused or ["PerSample or PerBatch"]
         if random:
             raise ValueError(
@@ -265,6 +287,7 @@ def _in_memory(results: _Results) -> dict[str, Column]:
 def cache(
     columns: Mapping[str, Column], directory: str | os.PathLike[str] | None, transforms: Stages, key: str | None
 ) -> dict[str, Column]:
+    """Return columns of the transformed rows, held in memory or in a file that is named for all they depend on."""
     if not isinstance(key, str | None):
         raise TypeError(f"key must be text, such as 'v1', not {key!r}.")
     pipeline = Pipeline(transforms, {name: column.field for name, column in columns.items()})
@@ -275,7 +298,9 @@ def cache(
     if directory is None:
         return _in_memory(results)
     sources = (f"{name} {column.field.classes} {column.cache_key()}" for name, column in columns.items())
-    path = Path(directory).expanduser() / f"{digest(__version__, pipeline.cache_key(key), *sources)}.batchwell-cache"
+    # The probe is compared with an earlier probe, not with the cached rows, since a result may depend on its batch.
+    stem = digest(__version__, pipeline.cache_key(key), "" if transforms is None else results.probe(), *sources)
+    path = Path(directory).expanduser() / f"{stem}.batchwell-cache"
     cached = _read_file(path)
     if cached is None:
         _write_file(path, results, results.length, lambda: results.fields)

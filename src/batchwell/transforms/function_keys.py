@@ -23,7 +23,7 @@ def _names(code: types.CodeType) -> list[str]:
 
 
 def _is_users(module: object) -> bool:
-    """Tell whether this is a module of the user's own, rather than of Python or of an installed package."""
+    """Tell whether this is a module of the user's, rather than of Python or of an installed package."""
     if not isinstance(module, types.ModuleType) or module.__name__.partition(".")[0] in _LIBRARIES:
         return False
     return {"site-packages", "dist-packages"}.isdisjoint(Path(getattr(module, "__file__", None) or "").parts)
@@ -37,7 +37,7 @@ def _members_of(values: list[object], names: list[str], seen: set[int]) -> list[
 
 
 class _ByContent(pickle.Pickler):
-    """This pickler describes functions and classes by what they do, not by name. Its pickles are never loaded."""
+    """A pickler that describes functions and classes by what they do, not by name. Its pickles are never loaded."""
 
     def __init__(self, file: io.BytesIO, module: str | None) -> None:
         super().__init__(file, 4)
@@ -64,15 +64,15 @@ class _ByContent(pickle.Pickler):
             return None
         name = f"{value.__module__}.{value.__qualname__}"
         # Libraries' code is known by name; the user's own is followed.
-        is_own = value.__module__ == self._module or _is_users(sys.modules.get(value.__module__))
-        if id(value) in self._seen or not (is_own or "<" in name):
+        is_users = value.__module__ == self._module or _is_users(sys.modules.get(value.__module__))
+        if id(value) in self._seen or not (is_users or "<" in name):
             return name
         self._seen.add(id(value))
         if isinstance(value, type):
-            own = {
+            members = {
                 key: item for key, item in vars(value).items() if key == "__call__" or not key.startswith(_MACHINERY)
             }
-            return name, value.__bases__, own
+            return name, value.__bases__, members
         used = [value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__]
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         settings = _members_of([*used, *cells], _names(value.__code__), set())
