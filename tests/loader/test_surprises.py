@@ -203,7 +203,6 @@ def test_new_transforms_apply_from_the_next_pass_as_in_a_new_loader(options):
 
 def test_other_assignments_are_refused():
     transforms = [T.RandomResizedCrop(4), T.Resize(4), T.RandomCrop(4), T.Normalize([0.5], [0.5]), T.PerSample(abs)]
-    transforms[0].size = (6, 6)
     loader = bw.Loader(bw.from_arrays({"x": np.zeros((4, 8, 8), "f4")}), 2, transforms={"x": transforms})
     for transform in transforms:
         with pytest.raises(AttributeError, match=r"loader\.transforms ="):

@@ -1,5 +1,6 @@
 """Kernels have no bounds checks, so neither a changed argument nor a misdescribed batch may reach one."""
 
+import copy
 import inspect
 
 import numpy as np
@@ -37,33 +38,34 @@ def batch_of(*steps, x=X):
         (T.PerSample, {"fn": abs}, "fn", lambda x, rng: x + rng.random()),
     ],
 )
-def test_an_argument_assigned_before_use_takes_effect(kind, first, name, value):
+def test_an_argument_cannot_be_assigned(kind, first, name, value):
     transform = kind(**first)
-    setattr(transform, name, value)
-    assert_same(batch_of(transform), batch_of(kind(**{**first, name: value})))
+    for same in (transform, copy.deepcopy(transform)):
+        with pytest.raises(AttributeError, match=f"immutable, so its {name}"):
+            setattr(same, name, value)
+    assert_same(batch_of(transform), batch_of(kind(**first)))
 
 
 @pytest.mark.parametrize(
-    ("transform", "name", "value"),
+    ("kind", "first", "name", "value"),
     [
-        (T.Resize(8), "size", (0, -1)),
-        (T.RandomCrop(8), "padding", (-9, 0, 0, 0)),
-        (T.RandomResizedCrop(8), "ratio", (-1, 1)),
-        (T.RandomAffine(5), "center", (1,)),
-        (T.RandomAffine(5), "fill", ()),
-        (T.RandAugment(), "magnitude", 31),
-        (T.Grayscale(), "num_output_channels", 0),
-        (T.Normalize(0, 1), "mean", [0, 0]),
-        (T.PerSample(abs), "input", "jax"),
+        (T.Resize, {}, "size", (0, -1)),
+        (T.RandomCrop, {"size": 8}, "padding", (-9, 0, 0, 0)),
+        (T.RandomResizedCrop, {"size": 8}, "ratio", (-1, 1)),
+        (T.RandomAffine, {"degrees": 5}, "center", (1,)),
+        (T.RandomAffine, {"degrees": 5}, "fill", ()),
+        (T.RandAugment, {}, "magnitude", 31),
+        (T.Grayscale, {}, "num_output_channels", 0),
+        (T.Normalize, {"std": 1}, "mean", [0, 0]),
+        (T.PerSample, {"fn": abs}, "input", "jax"),
     ],
 )
-def test_a_bad_argument_assigned_before_use_is_refused(transform, name, value):
-    with pytest.raises((TypeError, ValueError), match=name):  # noqa: PT012 (either statement may refuse it)
-        setattr(transform, name, value)
-        loader_of(T.ToFloat(), transform)
+def test_a_bad_argument_is_refused(kind, first, name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        loader_of(T.ToFloat(), kind(**first, **{name: value}))
 
 
-def test_checking_arguments_again_changes_none():
+def test_no_argument_of_any_transform_can_change():
     required = {"size": 8, "degrees": 5, "mean": 1, "std": 2, "dtype": "f4", "shape": -1, "fn": abs}
     required |= {"axes": "chw", "names": ["a", "b"], "into": "x", "field": 0, "views": {"a": []}}
     required |= {"kernel_size": 3, "padding": 2, "threshold": 0.5, "target_size": 6, "transforms": [T.ToFloat()]}
@@ -73,13 +75,15 @@ def test_checking_arguments_again_changes_none():
         transform = kind(4, 9) if kind is T.RandomResize else kind(**arguments)
         before = repr(transform)
         bw.Loader([0], 1, transforms={0: [transform]})
+        for name in parameters.keys() - {"inplace"}:  # It is accepted for torchvision, and ignored.
+            with pytest.raises(AttributeError, match="immutable"):
+                setattr(transform, name, None)
         assert repr(transform) == before
 
 
-def test_a_list_that_was_assigned_is_taken_by_value():
-    crop, size = T.RandomResizedCrop(8), [6, 6]
-    crop.size = size
-    loader = loader_of(crop)
+def test_a_list_is_taken_by_value():
+    size = [6, 6]
+    loader = loader_of(T.RandomResizedCrop(size))
     size[:] = 50, 50
     assert_same(next(iter(loader)), batch_of(T.RandomResizedCrop(6)))
 
@@ -100,18 +104,11 @@ class First(ext.Transform):
         return self.choices[0].bind(fields, stream)
 
 
-def test_a_transform_within_one_in_use_cannot_change():
-    inner = T.Resize(8)
-    loader_of(First([inner]))
-    with pytest.raises(AttributeError, match="in use"):
-        inner.size = (50, 50)
-
-
-def test_an_operation_keeps_the_arguments_that_it_was_bound_with():
-    resize, rows = T.Resize((8, 8)), np.arange(4)
-    op = resize.bind({"x": ext.Field(X.dtype, X.shape[1:])}, "")
-    resize.size = (50, 50)
-    assert_same(op({"x": list(X)}, ext.BatchContext(0, rows, rows))["x"], batch_of(T.Resize(8)))
+def test_a_transform_of_another_package_cannot_change():
+    first = First([T.Resize(8)])
+    with pytest.raises(AttributeError, match="immutable"):
+        first.choices = [T.Resize(50)]
+    assert_same(batch_of(first), batch_of(T.Resize(8)))
 
 
 class Undeclared(ext.Transform, ext.Op):

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -32,7 +30,7 @@ class BindSite:
 
     name: str
     field: Field
-    # This keys the draws. Fields that share their draws have the same one.
+    # The key of the draws. Fields that share their draws have the same one.
     stream: str
     # Whether this is a mask under the same key as other fields, whose arguments for values are not meant for it.
     follows_image: bool = False
@@ -76,7 +74,7 @@ class FieldOp(ABC):
 
 
 class ArrayOp(FieldOp):
-    """This operation applies a function of a batch array. Where shapes vary, each sample is a batch of its own."""
+    """An operation that applies a function of a batch array. Where shapes vary, each sample is a batch of its own."""
 
     def __init__(self, output: Field, function: Callable[[Array], Array]) -> None:
         self.output: Field = output
@@ -106,13 +104,13 @@ def _as_declared(name: str, values: Values, field: Field, rows: Rows) -> Values:
                 return array
             if array.dtype.newbyteorder("=") == field.dtype:
                 return owned(array)
-        found = f"{array.dtype} {array.shape[leading:]}" if is_array else f"a {type(array).__name__}"
-        raise ValueError(f"Row {rows[index]} of {name!r} is {found}, but its field is {summary(field)}. {_MISDECLARED}")
+        given = f"{array.dtype} {array.shape[leading:]}" if is_array else f"a {type(array).__name__}"
+        raise ValueError(f"Row {rows[index]} of {name!r} is {given}, but its field is {summary(field)}. {_MISDECLARED}")
 
     if len(values) != len(rows):
         raise ValueError(f"A batch of {len(rows)} rows has {len(values)} samples of {name!r}. {_MISDECLARED}")
     if isinstance(values, list):
-        return [one if isinstance(one, Encoded) else checked(one, index, 0) for index, one in enumerate(values)]
+        return [item if isinstance(item, Encoded) else checked(item, index, 0) for index, item in enumerate(values)]
     batch: Array = checked(values, 0, 1)
     return batch
 
@@ -121,7 +119,9 @@ def changed_fields(fields: Fields) -> dict[Any, Field]:
     """Return the fields of a key to which transforms apply. Labels beside a picture are left, and points follow it."""
     if len(fields) == 1:
         return {name: field for name, field in fields.items() if field is not ABSENT}
-    has_picture = any(one is ABSENT or (len(one.shape) > 1 and one.kind not in POINT_KINDS) for one in fields.values())
+    has_picture = any(
+        field is ABSENT or (len(field.shape) > 1 and field.kind not in POINT_KINDS) for field in fields.values()
+    )
     changed = {}
     for place, (name, field) in enumerate(fields.items()):
         if field.kind in PICTURE_KINDS or (field.kind is None and not place):
@@ -139,7 +139,7 @@ ObjectStep: TypeAlias = Callable[[Batch, Rows | None, BatchContext], Rows | None
 
 
 class EachField(Op):
-    """This operation runs a list of `FieldOp`s on each field.
+    """An operation that runs a list of `FieldOp`s on each field.
 
     Its `steps` come first. They need only the images' sizes, so the images can stay encoded and their operations fuse.
     """
@@ -150,12 +150,12 @@ class EachField(Op):
         self, inputs: Fields, ops: Mapping[str, list[FieldOp]], outputs: Fields | None, steps: Sequence[ObjectStep] = ()
     ) -> None:
         self.inputs, self.ops, self.outputs, self._steps = inputs, ops, outputs, steps
-        self._leaves_input = not steps and all(own and own[0].leaves_input for own in ops.values())
+        self._leaves_input = not steps and all(field_ops and field_ops[0].leaves_input for field_ops in ops.values())
 
     def _run_steps(self, batch: Batch, context: BatchContext) -> None:
         pictures = [name for name in self.ops if self.inputs[name].kind not in POINT_KINDS]
-        found = (sample_sizes(batch[name], self.inputs[name]) for name in pictures)
-        sizes = next((own for own in found if own is not None), None)
+        candidates = (sample_sizes(batch[name], self.inputs[name]) for name in pictures)
+        sizes = next((sizes for sizes in candidates if sizes is not None), None)
         for step in self._steps:
             sizes = step(batch, sizes, context)
 
@@ -182,18 +182,18 @@ class EachField(Op):
         """Join the lists of each field, and fuse the operations where they meet."""
         if not isinstance(following, EachField):
             return None
-        if following._steps and any(op.hides_size for own in self.ops.values() for op in own):
+        if following._steps and any(op.hides_size for field_ops in self.ops.values() for op in field_ops):
             return None
-        ops = {name: list(own) for name, own in self.ops.items()}
-        for name, own in ops.items():
+        ops = {name: list(field_ops) for name, field_ops in self.ops.items()}
+        for name, field_ops in ops.items():
             for op in following.ops[name]:
-                fused = own[-1].fuse(op) if own else None
-                own[len(own) - bool(fused) :] = [fused or op]
+                fused = field_ops[-1].fuse(op) if field_ops else None
+                field_ops[len(field_ops) - bool(fused) :] = [fused or op]
         return EachField(self.inputs, ops, following.outputs, [*self._steps, *following._steps])
 
 
 class FieldTransform(Transform):
-    """This transform changes each field under its key by itself. The fields draw alike, so they stay aligned."""
+    """A transform that changes each field under its key by itself. The fields draw alike, so they stay aligned."""
 
     _fieldwise = _by_sample = True
     # Whether it changes values rather than places, and so passes over a mask that shares an image's transforms.
@@ -208,7 +208,7 @@ class FieldTransform(Transform):
         return getattr(self, "fill", None)
 
     def _cautions(self, fields: Fields) -> Iterable[str]:
-        fill = self._rechecked()._used_fill()
+        fill = self._used_fill()
         masks = [name for name, field in fields.items() if field.kind == "mask"] if len(fields) > 1 else []
         if masks and isinstance(fill, tuple) and any(fill):
             shown = f"{fill[0]:g}" if len(fill) == 1 else fill
@@ -217,28 +217,12 @@ class FieldTransform(Transform):
                 f"class. Give each its own, as in {{'image': {shown}, 'mask': 255}}."
             )
 
-    def _rechecked(self) -> Self:
-        """Pass the arguments through the constructor again. Return a copy, which no later assignment can reach."""
-        own = copy.copy(self)
-        # A user's subclass may have a constructor of its own, with other arguments.
-        ours = (vars(kind) for kind in type(self).__mro__ if kind.__module__.startswith("batchwell."))
-        construct = next((members["__init__"] for members in ours if "__init__" in members), None)
-        if construct and not self._is_fixed:
-            names = list(inspect.signature(construct).parameters)[1:]
-            try:
-                construct(own, **{name: getattr(self, name) for name in names if hasattr(self, name)})
-            except (TypeError, ValueError) as error:
-                error.add_note(f"The value was assigned to {type(self).__name__} after it was made.")
-                raise
-            vars(self).update(vars(own))
-        return own
-
     def bind(self, fields: Fields, stream: str) -> EachField:
         native = {
             name: field if field.dtype.isnative else replace(field, dtype=field.dtype.newbyteorder("="))
             for name, field in fields.items()
         }
-        return self._rechecked()._bind_fields(native, stream)
+        return self._bind_fields(native, stream)
 
     def _bind_fields(self, fields: Fields, stream: str) -> EachField:
         fill = self._used_fill()

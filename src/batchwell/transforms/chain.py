@@ -24,7 +24,7 @@ def _refuse_overwriting(name: object, existing: Collection[object]) -> None:
 
 
 class _Bound(NamedTuple):
-    """These are the operations of a chain as far as its fields are known, and the transform at which they stop."""
+    """The operations of a chain as far as its fields are known, and the transform at which they stop."""
 
     ops: list[Op]
     stop: int
@@ -37,7 +37,7 @@ class Chain:
     """
 
     def __init__(self, names: tuple[Any, ...] | None, transforms: Sequence[Transform], streams: Sequence[str]) -> None:
-        self.names, self.given, self._streams = names, transforms, streams
+        self.names, self._streams = names, streams
         self.transforms = [transform._as_stage() for transform in transforms] if names is None else transforms
         self.random_transforms = [transform._name() for transform in transforms if transform.random]
         self._bound: dict[object, _Bound] = {}
@@ -165,7 +165,7 @@ class Chain:
             names = list(given)
             if len(names) > 1:
                 # The first transform that moves pixels decides, before any padding can hide a difference.
-                coming = itertools.takewhile(lambda one: one._fieldwise or one._parts(), self.transforms[first:])
+                coming = itertools.takewhile(lambda step: step._fieldwise or step._parts(), self.transforms[first:])
                 any(transform._check_aligned(given, inputs, context.rows) for transform in coming)
             before: Fields = inputs
             after = before

@@ -51,7 +51,7 @@ def _part(values: Values, places: Rows, context: BatchContext) -> Values:
 
 
 class _ChoiceOp(Op):
-    """This operation takes each sample, or the whole batch, through one of its chains."""
+    """An operation that takes each sample, or the whole batch, through one of its chains."""
 
     _takes_encoded = True
 
@@ -98,7 +98,10 @@ class _ChoiceOp(Op):
         for number, chain in enumerate(self._chains):
             places = np.flatnonzero(chosen == number)
             if len(places) and chain.transforms:
-                part, fields = {name: _part(one, places, context) for name, one in batch.items()}, dict(self._fields)
+                part, fields = (
+                    {name: _part(values, places, context) for name, values in batch.items()},
+                    dict(self._fields),
+                )
                 with context._with_samples(context.positions[places], context.rows[places]):
                     chain.run(part, fields, context)
                 for name, values in part.items():
@@ -107,7 +110,7 @@ class _ChoiceOp(Op):
 
 
 class _Choosing(Transform):
-    """This transform draws one of several lists for each sample, or for the whole batch if one mixes samples."""
+    """A transform that draws one of several lists for each sample, or for the whole batch if one mixes samples."""
 
     random = _by_sample = True
 
@@ -121,7 +124,7 @@ class _Choosing(Transform):
     def bind(self, fields: Fields, stream: str) -> Op:
         choices, weights = self._choices()
         # Labels must be shares of the classes in a batch that is not mixed too.
-        encodings = [one._encoding() for one in with_parts(self._parts()) if isinstance(one, Mixing)][:1]
+        encodings = [part._encoding() for part in with_parts(self._parts()) if isinstance(part, Mixing)][:1]
         chains = [
             Chain.within(tuple(fields), [*choice, *encodings], f"{stream}/{number}")
             for number, choice in enumerate(choices)
@@ -148,8 +151,7 @@ class RandomApply(_Choosing):
         self._choices()
 
     def _choices(self) -> tuple[list[list[Transform]], Sequence[float]]:
-        p = parse_probability(self.p)
-        return [as_transforms(self.transforms, keeps_layout=True), []], (p, 1 - p)
+        return [as_transforms(self.transforms, keeps_layout=True), []], (self.p, 1 - self.p)
 
 
 class RandomChoice(_Choosing):
@@ -160,7 +162,7 @@ class RandomChoice(_Choosing):
         self._choices()
 
     def _choices(self) -> tuple[list[list[Transform]], Sequence[float]]:
-        weights = (1.0,) * len(self.transforms) if self.p is None else parse_numbers("p", self.p)
+        weights = (1.0,) * len(self.transforms) if self.p is None else self.p
         if len(weights) != len(self.transforms) or min(weights) < 0 or not sum(weights):
             raise ValueError(
                 f"p must have a weight of 0 or more for each of the {len(self.transforms)} transforms, and not only "

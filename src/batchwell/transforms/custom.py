@@ -7,7 +7,7 @@ import inspect
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -28,29 +28,19 @@ _INPUTS = ("numpy", "pil", "torch")
 
 
 class _Custom(FieldTransform):
-    """This is the base of PerSample and PerBatch, which apply to one field or, as a stage, to the whole dict."""
+    """The base of PerSample and PerBatch, which apply to one field or, as a stage, to the whole dict."""
 
     _by_sample = False
     _runs_users_code = _takes_one_field = True
 
     def __init__(self, fn: Callable[..., object]) -> None:
+        if not callable(fn):
+            raise TypeError(f"{type(self).__name__} takes a function, not {fn!r}.")
         self.fn = fn
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "fn" and not (callable(value) or self._is_fixed):
-            raise TypeError(f"{type(self).__name__} takes a function, not {value!r}.")
-        if name == "input" and isinstance(self, PerSample) and value not in _INPUTS:
-            raise ValueError(unknown("input", value, _INPUTS))
-        super().__setattr__(name, value)
-        if name == "fn":
-            try:
-                self.random = "rng" in inspect.signature(getattr(value, "forward", value)).parameters
-            except (TypeError, ValueError):
-                self.random = False
-
-    def _rechecked(self) -> Self:
-        # A copy would part a user's subclass from the state that it keeps.
-        return self
+        try:
+            self.random = "rng" in inspect.signature(getattr(fn, "forward", fn)).parameters
+        except (TypeError, ValueError):
+            self.random = False
 
     def _is_argument(self, name: str) -> bool:
         # A user's subclass may keep what it likes beside these.
@@ -85,7 +75,7 @@ class _Custom(FieldTransform):
 
 
 class _CustomOp(FieldOp):
-    """This operation calls a user's function on one field."""
+    """An operation that calls a user's function on one field."""
 
     output = None
     takes_encoded = True
@@ -98,7 +88,7 @@ class _CustomOp(FieldOp):
 
 
 class _CustomStage(Transform):
-    """This transform is a PerSample or a PerBatch of the whole dict."""
+    """A PerSample or a PerBatch of the whole dict."""
 
     _runs_users_code = True
 
@@ -113,7 +103,7 @@ class _CustomStage(Transform):
 
 
 class _StageOp(Op):
-    """This operation calls a user's function on the whole dict."""
+    """An operation that calls a user's function on the whole dict."""
 
     _takes_encoded = True
 
@@ -136,6 +126,8 @@ class PerSample(_Custom):
 
     def __init__(self, fn: Callable[..., object], input: str = "numpy") -> None:
         super().__init__(fn)
+        if input not in _INPUTS:
+            raise ValueError(unknown("input", input, _INPUTS))
         self.input = input
 
     def _bind_field(self, site: BindSite) -> FieldOp:

@@ -106,13 +106,13 @@ class Pipeline:
         self._given, self._chains = transforms, parse_stages(transforms)
         self.input_fields = None if fields is None else dict(fields)
         known: dict[str, Field | None] = dict(fields or {})
-        # This is None if only running tells which fields the result has, and holds None where it tells what one is.
+        # None if only running tells which fields the result has. A value is None if only running describes it.
         self.output_fields = known if fields is not None and all(c.check(known) for c in self._chains) else None
-        every = list(with_parts(one for chain in self._chains for one in chain.transforms))
-        self.runs_users_code = any(one._runs_users_code for one in every)
-        self.works_by_sample = all(one._by_sample for one in every)
-        self.unfused = [name for one in every for name in one._unfused]
-        # This is what the trial found, or None before it.
+        every = list(with_parts(step for chain in self._chains for step in chain.transforms))
+        self.runs_users_code = any(step._runs_users_code for step in every)
+        self.works_by_sample = all(step._by_sample for step in every)
+        self.unfused = [name for step in every for name in step._unfused]
+        # What the trial found, or None before it.
         self._varying: dict[tuple[str, Any], tuple[int | None, ...]] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -121,7 +121,7 @@ class Pipeline:
     def run_trial(self, columns: Mapping[str, Column]) -> None:
         """Find, once, which results of users' code vary in shape, so that those are lists in every batch."""
         chains = list(self._chains)
-        while chains and not any(one._stacks_results for one in with_parts(chains[-1].transforms)):
+        while chains and not any(step._stacks_results for step in with_parts(chains[-1].transforms)):
             chains.pop()
         if self._varying is not None or not (chains and columns):
             return
@@ -139,24 +139,21 @@ class Pipeline:
 
     def cautions(self, used: Collection[str]) -> list[str]:
         """Return warnings about transforms that will not do what a user may expect, with these fields in use."""
-        found = [caution for chain in self._chains for caution in chain.cautions]
+        cautions = [caution for chain in self._chains for caution in chain.cautions]
         fields = self.input_fields or {}
         keys = [chain.key(fields) for chain in self._chains if self.output_fields is not None]
         for chain, key in zip(self._chains, keys, strict=False):
-            moving = next((one for one in with_parts(chain.transforms) if one._moves_pixels), None)
-            found += [
+            moving = next((step for step in with_parts(chain.transforms) if step._moves_pixels), None)
+            cautions += [
                 f"{moving._name()} moves the pixels of {key[0]!r}, but {name!r} will not follow. Put both under one "
                 f"key, as in {(key[0], name)}, or leave {name!r} out of output=."
                 for name in used
-                if moving and fields[name].kind in POINT_KINDS and not any(name in own for own in keys)
+                if moving and fields[name].kind in POINT_KINDS and not any(name in names for names in keys)
             ]
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys(cautions))
 
     def fix_arguments(self) -> None:
-        """Refuse any later change to the transforms, by whose arguments the operations have sized their buffers."""
-        for chain in self._chains:
-            for transform in chain.given:
-                object.__setattr__(transform, "_is_in_use", True)
+        """Do nothing, as transforms are immutable."""
 
     def random_transforms(self) -> list[str]:
         """Return the names of the transforms that draw random numbers."""
@@ -200,5 +197,5 @@ class Pipeline:
 
     def cache_key(self, key: str | None) -> str:
         """Return text that differs whenever the results might."""
-        chains = [(c.names, [one._cache_key(key is not None) for one in c.transforms]) for c in self._chains]
+        chains = [(c.names, [step._cache_key(key is not None) for step in c.transforms]) for c in self._chains]
         return repr([key, *chains])

@@ -8,7 +8,7 @@ import random
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -22,12 +22,12 @@ from batchwell.io.context import ReadContext
 Batch: TypeAlias = dict[Any, Any]
 Fields: TypeAlias = Mapping[Any, Field]
 
-# This stands for a field that shares a key with others, but is not read or not yet known.
+# Stands for a field that shares a key with others, but is not read or not yet known.
 ABSENT = Field(np.dtype(object), (), kind="absent")
 
 
 class BatchContext(ReadContext):
-    """This is the context of a batch that is read and then transformed. It adds the batch's rows and its draws."""
+    """The context of a batch that is read and then transformed. It adds the batch's rows and its draws."""
 
     def __init__(
         self,
@@ -46,21 +46,21 @@ class BatchContext(ReadContext):
         self.own_globals = own_globals
         # An operation whose outputs are not known ahead may describe them here, in place of what their values imply.
         self._described: dict[Any, Field] = {}
-        # These are the shapes of the results of users' code that vary, by stream and field. Only a trial adds to them.
+        # The shapes of the results of users' code that vary, by stream and field. Only a trial adds to them.
         self._varying: dict[tuple[str, Any], tuple[int | None, ...]] = {}
         self._is_trial = False
-        # These are the names of torchvision's steps that ran for each sample.
+        # The names of torchvision's steps that ran for each sample.
         self._unfused: list[str] = []
 
     @contextlib.contextmanager
     def _with_samples(self, positions: Rows, rows: Rows) -> Iterator[None]:
         """Let the block transform other samples, such as a part of the batch."""
-        own = self.positions, self.rows
+        previous = self.positions, self.rows
         self.positions, self.rows = positions, rows
         try:
             yield
         finally:
-            self.positions, self.rows = own
+            self.positions, self.rows = previous
 
     def _stream_key(self, stream: str) -> int:
         """Return the key from which a kernel draws for `stream`."""
@@ -137,6 +137,7 @@ class Transform(ABC):
     """A transform is an immutable description of a change to one field, or to several together.
 
     Its public attributes hold all its arguments as plain numbers, text and tuples, since disk caches are keyed by them.
+    Each can be assigned only once.
     """
 
     # Whether it draws random numbers.
@@ -153,47 +154,24 @@ class Transform(ABC):
     _takes_one_field = False
     # Whether it stacks results of one shape, so that only a trial tells which fields are lists.
     _stacks_results = False
-    # These are the names of torchvision's steps that it always runs for each sample.
+    # The names of torchvision's steps that it always runs for each sample.
     _unfused: Sequence[str] = ()
-    _is_fixed = False
-
-    @property
-    def _is_in_use(self) -> bool:
-        """This says whether a loader uses it. Setting it fixes the arguments, and those of the transforms within."""
-        return self._is_fixed
-
-    @_is_in_use.setter
-    def _is_in_use(self, in_use: bool) -> None:
-        if in_use and not self._is_fixed:
-            self._rechecked()
-            vars(self)["_is_fixed"] = True
-            for inner in [*self._inner(), *self._parts()]:
-                inner._is_in_use = True
-
-    def _inner(self) -> Iterable[Transform]:
-        """Return the transforms that it holds: by default its arguments, or the items of one, that are transforms."""
-        for value in vars(self).values():
-            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            yield from (item for item in items if isinstance(item, Transform))
 
     def _parts(self) -> Iterable[Transform]:
         """Return the transforms that the pipeline runs as parts of this one, and whose traits therefore count."""
         return ()
 
-    def _rechecked(self) -> Self:
-        """Check arguments that were assigned after construction. Return the transform for operations to refer to."""
-        return self
-
     def __setattr__(self, name: str, value: object) -> None:
-        if self._is_fixed and self._is_argument(name):
+        # Kernels have no bounds checks, and trust the arguments that the constructor has checked.
+        if name in vars(self) and self._is_argument(name):
             raise AttributeError(
-                f"{self!r} is in use, so its {name} cannot change. Make a new transform, and assign "
-                "loader.transforms = {...} between epochs."
+                f"{type(self).__name__} is immutable, so its {name} cannot be assigned again. Make a new transform, "
+                "and assign loader.transforms = {...} between epochs."
             )
         super().__setattr__(name, value)
 
     def _is_argument(self, name: str) -> bool:
-        return name in vars(self) and not name.startswith("_")
+        return not name.startswith("_")
 
     @abstractmethod
     def bind(self, fields: Fields, stream: str) -> Op:

@@ -26,13 +26,15 @@ def _unlike_rows(column: Column) -> list[int]:
         rows = [int(sizes.argmin()), int(sizes.argmax()), *rows]
     samples = column.read(np.array(rows, np.int64), ReadContext())
     shapes = (sample.size() if isinstance(sample, Encoded) else np.shape(sample) for sample in samples)
-    found = list(dict(zip(shapes, rows, strict=True)).values())
-    return found[:_TRIED_ROWS] if len(found) > 1 else []
+    unlike_rows = list(dict(zip(shapes, rows, strict=True)).values())
+    return unlike_rows[:_TRIED_ROWS] if len(unlike_rows) > 1 else []
 
 
 def trial_rows(columns: Mapping[str, Column], even_if_alike: bool) -> Rows:
     """Return a few rows among which each field that varies in shape does so."""
-    varying = [one for one in columns.values() if None in one.field.shape and one.field.dtype.kind in "biufc"]
+    varying = [
+        column for column in columns.values() if None in column.field.shape and column.field.dtype.kind in "biufc"
+    ]
     first = range(len(next(iter(columns.values()))))[: _TRIED_ROWS * even_if_alike]
     return np.array(sorted({*first, *(row for column in varying for row in _unlike_rows(column))}), np.int64)
 
