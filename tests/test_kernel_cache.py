@@ -100,3 +100,17 @@ def test_only_a_first_run_says_that_it_compiles_and_only_once(tmp_path):
     )
     assert ["compiling" in line for line in first.stderr.splitlines()] == [True]
     assert first.stdout + second.stdout + second.stderr == ""
+
+
+def test_disabling_numba_applies_only_to_the_users_functions(tmp_path):
+    code = """
+        import h5py, numba, numpy as np, batchwell as bw, batchwell.transforms as T
+        images = np.arange(16 * 192).astype(np.uint8).reshape(16, 8, 8, 3)
+        with h5py.File("a.h5", "w") as file:
+            file.create_dataset("image", data=images, chunks=(1, 8, 8, 3), compression="gzip")
+        assert len(list(bw.Loader(bw.open("a.h5"), 4, shuffle=True))) == 4
+        (batch,) = bw.Loader(bw.open("a.h5"), 16, transforms={"image": [T.RandomHorizontalFlip(1.0)]})
+        assert np.array_equal(batch["image"], images[:, :, ::-1])
+        assert numba.njit(plain := lambda: 0) is plain
+    """
+    run_python(code, cwd=tmp_path, env={"NUMBA_DISABLE_JIT": "1", "NUMBA_CACHE_DIR": str(tmp_path / "kernels")})

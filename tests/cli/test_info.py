@@ -1,4 +1,6 @@
+import platform
 import shlex
+import sys
 
 import h5py
 import numpy as np
@@ -6,7 +8,7 @@ import pytest
 
 import batchwell as bw
 from batchwell.formats.columns.arrays import ChunkedColumn
-from tests.support import DATA, corpus_files
+from tests.support import DATA, corpus_files, run_python
 from tests.tools.samples import hdf5_file, image_folder, noise
 
 
@@ -129,3 +131,15 @@ def test_the_objects_of_an_image_are_not_taken_for_images_to_pad(batchwell):
     assert [text for text in report["advice"] if "shape of" in text or "axes" in text] == [
         "The shape of 'image' may vary, so a batch of it is a list. Resize or RandomResizedCrop makes it an array."
     ]
+
+
+@pytest.mark.parametrize("setting", ["", "1"])
+def test_fast_paths_that_are_off_are_named(tmp_path, setting):
+    if not setting and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("the fast paths are known only for Linux on x86-64")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.zeros((8, 4)), chunks=(1, 4), compression="gzip")
+    code = "from batchwell.cli import main; main()"
+    printed = run_python(code, "info", tmp_path / "a.h5", "--json", env={"BATCHWELL_NO_NATIVE": setting})
+    expected = "The fast path is off for reading local files, decompressing chunks, because BATCHWELL_NO_NATIVE is set."
+    assert (expected in printed) if setting else ("fast path" not in printed)

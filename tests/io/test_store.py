@@ -38,7 +38,7 @@ def test_the_fast_path_is_on():
     from batchwell.io import local_kernels
 
     assert (local_kernels.CAN_READ, local_kernels.CAN_ADVISE, local_kernels.CAN_CHECK) == (True, True, True)
-    assert not filter_kernels.MISSING
+    assert filter_kernels.HAS_C_FUNCTIONS
 
 
 @pytest.mark.parametrize("cold", [False, True])

@@ -17,7 +17,7 @@ from typing import Any, Literal
 from llvmlite import binding
 from numba import config, types
 from numba.core import compiler
-from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+from numba.core.codegen import JITCodeLibrary
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
@@ -36,33 +36,30 @@ _UNUSED_PASSES = {
 
 
 class _KernelCode(JITCodeLibrary):  # type: ignore[misc]
-    """This holds the IR of one kernel, and optimises it as Numba does but for two savings."""
+    """The IR of one kernel, optimised as by Numba but for two savings."""
 
-    # Earlier releases of Numba have another kind of pass manager, and keep their own way.
-    if hasattr(JITCPUCodegen, "_pass_builder"):
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+        for function in module.functions:
+            if not (function.is_declaration or function.name.startswith("_ZN7cpython")):
+                passes, builder = self._codegen._function_pass_manager()
+                passes.run(function, builder)
 
-        def _optimize_functions(self, module: Any) -> None:
-            module.data_layout = self._codegen._data_layout
-            for function in module.functions:
-                if not (function.is_declaration or function.name.startswith("_ZN7cpython")):
-                    passes, builder = self._codegen._function_pass_manager()
-                    passes.run(function, builder)
-
-        def _optimize_final_module(self) -> None:
-            # The first round inlines, so that counts of references can be pruned before loops are vectorised.
-            passes, builder = self._codegen._module_pass_manager(opt=0, loop_vectorize=False, cost="cheap")
-            passes.run(self._final_module, builder)
-            options = binding.create_pipeline_tuning_options(speed_level=int(config.OPT))
-            # Unrolling every loop would add a third to LLVM's time. The few that gain by it are marked `unrolled`.
-            options.loop_vectorization, options.loop_unrolling = True, False
-            builder = binding.create_pass_builder(self._codegen._tm, options)
-            passes = builder.getModulePassManager()
-            passes.add_refprune_pass()
-            passes.run(self._final_module, builder)
+    def _optimize_final_module(self) -> None:
+        # The first round inlines, so that counts of references can be pruned before loops are vectorised.
+        passes, builder = self._codegen._module_pass_manager(opt=0, loop_vectorize=False, cost="cheap")
+        passes.run(self._final_module, builder)
+        options = binding.create_pipeline_tuning_options(speed_level=int(config.OPT))
+        # Unrolling every loop would add a third to LLVM's time. The few that gain by it are marked `unrolled`.
+        options.loop_vectorization, options.loop_unrolling = True, False
+        builder = binding.create_pass_builder(self._codegen._tm, options)
+        passes = builder.getModulePassManager()
+        passes.add_refprune_pass()
+        passes.run(self._final_module, builder)
 
 
 class _HelperCode(_KernelCode):
-    """This holds the IR of a helper until a kernel links it in. It never becomes machine code by itself."""
+    """The IR of a helper, held until a kernel links it in. It never becomes machine code by itself."""
 
     def __init__(self, codegen: Any, name: str, attribute: str, unroll: bool) -> None:
         super().__init__(codegen, name)
@@ -91,7 +88,7 @@ def _announce() -> None:
 
 
 class Compiler(compiler.Compiler):  # type: ignore[misc]
-    """This compiles a kernel or a helper. It runs only for code that is not in the cache, under Numba's lock."""
+    """Compiles a kernel or a helper. It runs only for code that is not in the cache, under Numba's lock."""
 
     def define_pipelines(self) -> list[Any]:
         if self.state.library is None:
@@ -106,9 +103,12 @@ class Compiler(compiler.Compiler):  # type: ignore[misc]
         # The compiler makes millions of objects, and the collector would walk the whole heap again and again.
         was_collecting = gc.isenabled()
         gc.disable()
+        # Kernels cannot run as Python, and with NUMBA_DISABLE_JIT Numba would not compile its own parts of them.
+        disable_jit, config.DISABLE_JIT = config.DISABLE_JIT, 0
         try:
             return super().compile_extra(function)
         finally:
+            config.DISABLE_JIT = disable_jit
             if was_collecting:
                 gc.enable()
 

@@ -15,6 +15,7 @@ import numba
 from numba.core import serialize
 from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 
 from batchwell._native.compiler import Compiler, register_helper
 from batchwell._native.hashing import code_digest, digest
@@ -57,7 +58,7 @@ class _CodeFiles:
 
 
 class _ChosenFolder(CompileResultCacheImpl._locator_classes[0]):  # type: ignore[misc]
-    """This finds NUMBA_CACHE_DIR. Numba passes over one that is read-only, as that of a container image may be."""
+    """Finds NUMBA_CACHE_DIR. Numba passes over one that is read-only, as that of a container image may be."""
 
     def ensure_cache_path(self) -> None:
         if not os.path.isdir(self.get_cache_path()):
@@ -87,7 +88,9 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 def _compiled(function: F, *, nogil: bool) -> F:
-    dispatcher = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=Compiler)(function)
+    # `njit` would obey NUMBA_DISABLE_JIT, which people set to debug their own functions.
+    options = {"nopython": True, "nogil": nogil, "error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": None}
+    dispatcher = CPUDispatcher(function, targetoptions=options, pipeline_class=Compiler)
     # Numba raises here when neither the package nor the home folder is writable.
     with contextlib.suppress(RuntimeError, OSError):
         dispatcher._cache = _KernelCache(function)

@@ -27,20 +27,24 @@ def address_of(name: str, module: str | None = None) -> int | None:
         return None
 
 
-def external(name: str, signature: str, module: str | None = None) -> Any:
-    """Declare a C function for cached kernels, such as `external("pread", "intp(int32, intp, intp, int64)")`.
+def link(name: str, signature: str, address: int | None) -> Any:
+    """Declare the function at `address` for cached kernels, which find it by `name`. Pointers are passed as `intp`.
 
-    Pointers are passed as `intp`. The result's `found` says whether a kernel may call it; one that was not found
-    still links, so that a cached kernel loads the same either way.
+    The result's `found` says whether a kernel may call it. A function with no address still links, so that a cached
+    kernel loads the same either way.
     """
     from llvmlite import binding
     from numba import types
     from numba.core import sigutils
 
-    address = address_of(name, module)
     symbol = f"batchwell_{name}"
     binding.add_symbol(symbol, address or ctypes.cast(ctypes.pythonapi.Py_FatalError, ctypes.c_void_p).value)
     arguments, result = sigutils.normalize_signature(signature)
     function = types.ExternalFunction(symbol, result(*arguments))
     function.found = address is not None
     return function
+
+
+def external(name: str, signature: str, module: str | None = None) -> Any:
+    """Look up a C function and `link` it, such as `external("pread", "intp(int32, intp, intp, int64)")`."""
+    return link(name, signature, address_of(name, module))

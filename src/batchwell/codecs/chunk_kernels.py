@@ -174,26 +174,30 @@ def decode_jobs(
     room: int,
     memory: Bytes,
     out: int,
-) -> tuple[int, int]:
-    """Decode jobs into the result at `out`. Return the first that is not done, and the bytes decoded.
+    native: bool,
+) -> tuple[int, int, int, int]:
+    """Decode jobs into the result at `out`, until one fails.
 
     `memory` is twice `room` for the codecs to work in, and then the stored bytes of the jobs, end to end.
+
+    Returns:
+        The first job that is not done, the bytes decoded, and that job's size and codec from `decode_chunk`.
     """
-    state, axes = new_state(), np.empty((layouts.shape[1], 5), np.int64)
-    stored, decoded, job = 2 * room, 0, start
+    state, axes = new_state(native), np.empty((layouts.shape[1], 5), np.int64)
+    stored, decoded, job, size, number = 2 * room, 0, start, 0, 0
     while job < stop:
         run, entry, at = jobs[t.JOB_RUN, job], jobs[t.JOB_ENTRY, job], stored
         layout = layouts[runs[run, t.LAYOUT]]
         if not runs[run, t.SPAN]:
-            own = codecs[layout[t.FIRST_CODEC] : layout[t.STOP_CODEC]]
-            at, size = decode_chunk(memory, stored, jobs[t.JOB_SIZE, job], room, own, table[entry, t.SKIPPED], state)
+            applied, skipped = codecs[layout[t.FIRST_CODEC] : layout[t.STOP_CODEC]], table[entry, t.SKIPPED]
+            at, size, number = decode_chunk(memory, stored, jobs[t.JOB_SIZE, job], room, applied, skipped, state)
             if size != layout[t.CHUNK_BYTES]:
                 break
-            decoded += size if len(own) else 0
-        own_picks = picks[runs[run, t.FIRST_PICK] : runs[run + 1, t.FIRST_PICK]]
+            decoded += size if len(applied) else 0
+        run_picks = picks[runs[run, t.FIRST_PICK] : runs[run + 1, t.FIRST_PICK]]
         tile = table[entry, t.KEY] - runs[run, t.FIRST_KEY]
-        _scatter(int(np.int64(memory.ctypes.data)) + at, tile, layout, row_axis, itemsize, own_picks, out, axes)
+        _scatter(int(np.int64(memory.ctypes.data)) + at, tile, layout, row_axis, itemsize, run_picks, out, axes)
         stored += jobs[t.JOB_SIZE, job]
         job += 1
     free_state(state)
-    return job, decoded
+    return job, decoded, size, number

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes, made_native
 from batchwell.codecs import chunk_tables as t
-from batchwell.codecs.filters import Codec, DamagedChunk, decode_chunk, room_for
+from batchwell.codecs.filters import Codec, DamagedChunk, room_for
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext, on_threads
 from batchwell.io.store import FileSet, Range
@@ -68,13 +68,11 @@ def layout_of(codecs: range, shape: Sequence[int], chunks: Sequence[int], itemsi
 
 
 class ChunkReader:
-    """A reader fetches and decodes the chunks in `table`, which are of one array or of many.
+    """Fetches and decodes the chunks in `table`, which are of one array or of many.
 
     `owners` has each chunk's place in `files`, and is empty if there is one file. A `row_axis` of -1 means that a
     whole array is one row. `chunk_tables` describes the tables.
     """
-
-    _by_kernel = True
 
     def __init__(
         self,
@@ -99,10 +97,10 @@ class ChunkReader:
 
     def grid_at(self, first_key: int, count: int, layout: int, dtype: DType, as_one_row: bool) -> ChunkGrid:
         """Return one of the whole arrays, whose chunks all exist, by its first axis or else as a single row."""
-        table, own = self.table[first_key : first_key + count].copy(), self.layouts[layout].tolist()
+        table, row = self.table[first_key : first_key + count].copy(), self.layouts[layout].tolist()
         table[:, t.KEY] -= first_key
-        shape, chunks = ((1,) * as_one_row + tuple(half) for half in np.reshape(own[t.SHAPE :], (2, -1)).tolist())
-        codecs = [Codec(*codec) for codec in self.codecs[own[t.FIRST_CODEC] : own[t.STOP_CODEC]].tolist()]
+        shape, chunks = ((1,) * as_one_row + tuple(half) for half in np.reshape(row[t.SHAPE :], (2, -1)).tolist())
+        codecs = [Codec(*codec) for codec in self.codecs[row[t.FIRST_CODEC] : row[t.STOP_CODEC]].tolist()]
         return ChunkGrid("", self.files, table, shape, chunks, dtype, codecs)
 
     def _name(self, entry: int) -> str:
@@ -117,8 +115,22 @@ class ChunkReader:
         self.files.read_ranges(offsets, sizes, memory, context, files)
         return len(sizes)
 
-    def _decode(self, stored: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes:
-        return decode_chunk(stored, codecs, skipped, size)
+    def _decode(
+        self, jobs: Rows, span: range, runs: Rows, picks: Rows, room: int, memory: Bytes, out: Array
+    ) -> tuple[int, BaseException | None, int]:
+        """Decode a span of fetched jobs into `out`. Return the first that is not done, why, and the bytes decoded."""
+        from batchwell.codecs import chunk_kernels, filter_kernels
+
+        tables = (runs, picks, self.table, self.layouts, self.codecs, self.row_axis, self.itemsize)
+        job, decoded, size, number = chunk_kernels.decode_jobs(
+            jobs, span.start, span.stop, *tables, room, memory, out.ctypes.data, filter_kernels.HAS_C_FUNCTIONS
+        )
+        if job == span.stop:
+            return job, None, decoded
+        if size < 0:
+            return job, filter_kernels.failure(number, size), decoded
+        expected = self.layouts[runs[jobs[t.JOB_RUN, job], t.LAYOUT], t.CHUNK_BYTES]
+        return job, DamagedChunk(f"it decodes to {size:,} bytes instead of {expected:,}"), decoded
 
     def ranges(self, runs: Rows) -> Sequence[Range]:
         """Return the stored bytes that `fill` would fetch."""
@@ -129,7 +141,7 @@ class ChunkReader:
 
     def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
         """Copy the picks into `out`, but for those of unwritten chunks. `locate` names the row at a byte of `out`."""
-        from batchwell.codecs import chunk_kernels, filter_kernels
+        from batchwell.codecs import chunk_kernels
 
         def damaged(job: int, cause: object) -> DataError:
             where = locate(int(picks[runs[jobs[t.JOB_RUN, job], t.FIRST_PICK], 1]))
@@ -145,47 +157,26 @@ class ChunkReader:
         most_jobs = count if threads == 1 else -(-count // (threads * _ROUNDS_PER_THREAD))
         rounds = iter(chunk_kernels.cut_rounds(jobs[t.JOB_SIZE], most_jobs, _ROUND_BYTES // threads**2).tolist())
         room = room_for(self._largest) if filtered else 0
-        tables = (runs, picks, self.table, self.layouts, self.codecs, self.row_axis, self.itemsize)
 
         def work() -> ReadContext:
-            own = ReadContext()
+            counts = ReadContext()
             for start, stop, size in rounds:
-                memory, done = np.empty(2 * room + size, np.uint8), start
-                stop = start + self._fetch(jobs[:, start:stop], memory[2 * room :], own)
-                sizes = jobs[t.JOB_SIZE, start:stop]
-                if self._by_kernel and self._numbers.isdisjoint(filter_kernels.MISSING):
-                    done, decoded = chunk_kernels.decode_jobs(jobs, start, stop, *tables, room, memory, out.ctypes.data)
-                    own.bytes_decoded += decoded
-                # This loop serves platforms that lack a C function, and finds out why the kernel stopped.
-                for job in range(done, stop):
-                    stored = memory[2 * room + int(sizes[: job - start].sum()) :][: sizes[job - start]]
-                    try:
-                        own.bytes_decoded += self._decode_plainly(stored, jobs[:, job], runs, picks, out)
-                    except DamagedChunk as damage:
-                        raise damaged(job, damage) from damage
+                memory = np.empty(2 * room + size, np.uint8)
+                fetched = range(start, start + self._fetch(jobs[:, start:stop], memory[2 * room :], counts))
+                job, error, decoded = self._decode(jobs, fetched, runs, picks, room, memory, out)
+                if error:
+                    raise damaged(job, error) if isinstance(error, DamagedChunk) else error
+                counts.bytes_decoded += decoded
                 del memory
-            return own
+            return counts
 
         with context.decoding() if filtered else contextlib.nullcontext():
-            for own in on_threads(threads, lambda _: work()):
-                context._absorb(own)
-
-    def _decode_plainly(self, stored: Bytes, job: Rows, runs: Rows, picks: Rows, out: Array) -> int:
-        from batchwell.codecs.chunk_kernels import scatter_chunk
-
-        (run, following), entry = runs[job[t.JOB_RUN] :][:2], self.table[job[t.JOB_ENTRY]]
-        layout, chunk = self.layouts[run[t.LAYOUT]], stored
-        codecs = [Codec(*codec) for codec in self.codecs[layout[t.FIRST_CODEC] : layout[t.STOP_CODEC]].tolist()]
-        if not run[t.SPAN]:
-            decoded = self._decode(stored.tobytes(), codecs, int(entry[t.SKIPPED]), int(layout[t.CHUNK_BYTES]))
-            chunk = np.frombuffer(decoded, np.uint8)
-        own_picks, tile = picks[run[t.FIRST_PICK] : following[t.FIRST_PICK]], int(entry[t.KEY] - run[t.FIRST_KEY])
-        scatter_chunk(chunk.ctypes.data, tile, layout, self.row_axis, self.itemsize, own_picks, out.ctypes.data)
-        return len(chunk) if codecs else 0
+            for counts in on_threads(threads, lambda _: work()):
+                context._absorb(counts)
 
 
 class ChunkGrid:
-    """A grid is one array of `shape` in equal `chunks`, read by its rows along `row_axis`.
+    """One array of `shape` in equal `chunks`, read by its rows along `row_axis`.
 
     `table` lists the chunks that were written, and `fill` is the element that any others hold. With
     `whole_chunks`, not even an unfiltered chunk is read in part.
@@ -317,11 +308,14 @@ class ChunkGrid:
         first, readers = grids[0], [grid._reader for grid in grids]
         axis, step = first.row_axis, first.chunks[first.row_axis]
         starts = np.cumsum([0, *(-(-grid.shape[axis] // step) for grid in grids)])
-        table, counts = np.concatenate([one.table for one in readers]), [len(one.table) for one in readers]
+        table = np.concatenate([reader.table for reader in readers])
+        counts = [len(reader.table) for reader in readers]
         table[:, t.KEY] += np.repeat(starts[:-1] * first._tiles, counts)
-        owners = np.repeat(np.cumsum([0, *(len(one.files) for one in readers[:-1])]), counts)
-        owners += np.concatenate([one.owners if len(one.owners) else np.zeros(len(one.table), int) for one in readers])
-        files = FileSet(file for one in readers for file in one.files)
+        owners = np.repeat(np.cumsum([0, *(len(reader.files) for reader in readers[:-1])]), counts)
+        owners += np.concatenate(
+            [reader.owners if len(reader.owners) else np.zeros(len(reader.table), int) for reader in readers]
+        )
+        files = FileSet(file for reader in readers for file in reader.files)
         shape = (*first.shape[:axis], int(starts[-1]) * step, *first.shape[axis + 1 :])
         options = (first.chunks, first._dtype, first._codecs)
         grid = ChunkGrid("", files, table, shape, *options, row_axis=axis, fill=first._fill, owners=owners)

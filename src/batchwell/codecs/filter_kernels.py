@@ -1,15 +1,21 @@
-"""Undoes chunk filters without the GIL. Each function returns the size of its result, or -1 for bad input."""
+"""Undoes chunk filters without the GIL. Each helper returns the size of its result, or -1 for bad input.
+
+Where the libraries' C functions cannot be reached, the same kernels call back into Python for them.
+"""
 
 from __future__ import annotations
 
+import ctypes
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
-from batchwell._native.jit import inline
+from batchwell._native.jit import inline, kernel
 from batchwell._native.memory_kernels import copy_memory, little_endian
-from batchwell._native.symbols import external
+from batchwell._native.symbols import external, link
 from batchwell.codecs.crc_kernels import verify_crc
 from batchwell.codecs.filters import (
     BITSHUFFLE,
@@ -21,8 +27,12 @@ from batchwell.codecs.filters import (
     LZ4,
     LZ4_BLOCK,
     LZF,
+    NAMES,
     SHUFFLE,
     ZSTD,
+    Codec,
+    DamagedChunk,
+    call_library,
 )
 
 _DEFLATE, _ZSTD, _BLOSC = "imagecodecs._deflate", "imagecodecs._zstd", "imagecodecs._blosc"
@@ -34,32 +44,46 @@ _new_zstd = external("ZSTD_createDCtx", "intp()", _ZSTD)
 _free_zstd = external("ZSTD_freeDCtx", "intp(intp)", _ZSTD)
 _unzstd = external("ZSTD_decompressDCtx", "intp(intp, intp, intp, intp, intp)", _ZSTD)
 _unblosc = external("blosc_decompress_ctx", "int32(intp, intp, intp, int32)", _BLOSC)
-_validate_blosc = external("blosc_cbuffer_validate", "int32(intp, intp, intp)", _BLOSC)
 _unlz4 = external("LZ4_decompress_safe", "int32(intp, intp, int32, int32)", "imagecodecs._lz4")
 _unlzf = external("lzf_decompress", "uint32(intp, uint32, intp, uint32)", "imagecodecs._lzf")
 _untranspose = external("bshuf_untrans_bit_elem", "int64(intp, intp, intp, intp)", "imagecodecs._bitshuffle")
 _fletcher32 = external("H5_checksum_fletcher32", "uint32(intp, intp)", "imagecodecs._h5checksum")
 
-_NEEDS = {
-    GZIP: (_new_inflater, _free_inflater, _inflate),
-    ZSTD: (_new_zstd, _free_zstd, _unzstd),
-    BLOSC: (_unblosc, _validate_blosc),
-    GZIP_FILE: (_new_inflater, _free_inflater, _gunzip),
-    LZ4: (_unlz4,),
-    LZ4_BLOCK: (_unlz4,),
-    LZF: (_unlzf,),
-    BITSHUFFLE: (_untranspose,),
-    FLETCHER32: (_fletcher32,),
-}
-MISSING = frozenset(number for number, needs in _NEEDS.items() if not all(function.found for function in needs))
+_FUNCTIONS = (_new_inflater, _free_inflater, _inflate, _gunzip, _new_zstd, _free_zstd, _unzstd, _unblosc, _unlz4)
+HAS_C_FUNCTIONS: bool = all(function.found for function in (*_FUNCTIONS, _unlzf, _untranspose, _fletcher32))
 
-# The entries of `state`: decoders, made at first use, and a word for C functions to write to.
-_INFLATER, _ZSTD_CONTEXT, _RESULT = range(3)
+# The entries of `state`: decoders, made at first use; a word for callees to write to; and HAS_C_FUNCTIONS, which
+# as a global would be frozen into cached code.
+_INFLATER, _ZSTD_CONTEXT, _RESULT, _NATIVE = range(4)
+# The status of a chunk for which Python raised. An exception cannot pass through a kernel, so it waits in `_thread`.
+_RAISED = -2
+_thread = threading.local()
+
+
+@ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 7)  # type: ignore[untyped-decorator]
+def _callback(number: int, source: int, size: int, target: int, room: int, width: int, result: int) -> None:
+    try:
+        arrays = [np.asarray((ctypes.c_uint8 * n).from_address(at)) for at, n in ((source, size), (target, room))]
+        ctypes.c_int64.from_address(result).value = call_library(number, arrays[0], arrays[1], width)
+    except BaseException as error:
+        _thread.error = error
+
+
+_call_back = link("call_library", f"void({'intp,' * 7})", ctypes.cast(_callback, ctypes.c_void_p).value)
 
 
 @inline
-def new_state() -> Rows:
-    return np.zeros(3, np.int64)
+def _by_library(number: Any, state: Rows, source: Any, size: int, target: Any, room: int, width: int) -> Any:
+    state[_RESULT] = _RAISED
+    _call_back(number, source, size, target, room, width, np.int64(state.ctypes.data) + 8 * _RESULT)
+    return state[_RESULT]
+
+
+@inline
+def new_state(native: bool) -> Rows:
+    state = np.zeros(4, np.int64)
+    state[_NATIVE] = native
+    return state
 
 
 @inline
@@ -79,10 +103,18 @@ def _big_endian(memory: Bytes, at: int) -> Any:
 
 
 @inline
-def _decompress(inner: Any, state: Rows, source: Any, size: int, target: Any, room: int) -> Any:
-    result = np.int64(state.ctypes.data) + 8 * _RESULT
-    if size <= 0:
+def _decompress(inner: Any, state: Rows, memory: Bytes, at: int, size: int, target: Any, room: int) -> Any:
+    source, result = np.int64(memory.ctypes.data) + at, np.int64(state.ctypes.data) + 8 * _RESULT
+    if size <= (15 if inner == BLOSC else 0):
         return -1
+    if inner == BLOSC:
+        # Blosc trusts its header to say how much input there is.
+        stated = little_endian(memory, at + 12, 4)
+        if not 16 <= stated <= size or little_endian(memory, at + 4, 4) > room:
+            return -1
+        size = stated
+    if not state[_NATIVE]:
+        return _by_library(inner, state, source, size, target, room, 0)
     if inner == GZIP or inner == GZIP_FILE:  # noqa: SIM109 (a tuple would compile slowly)
         if not state[_INFLATER]:
             state[_INFLATER] = _new_inflater()
@@ -100,8 +132,6 @@ def _decompress(inner: Any, state: Rows, source: Any, size: int, target: Any, ro
     if inner == LZF:
         count = np.int64(_unlzf(source, size, target, room))
         return count if count else -1
-    if _validate_blosc(source, size, result):
-        return -1
     return max(-1, np.int64(_unblosc(source, target, room, 1)))
 
 
@@ -132,15 +162,19 @@ def _unshuffle(memory: Bytes, at: int, size: int, to: int, width: int) -> int:
 
 
 @inline
-def _verify(memory: Bytes, at: int, size: int) -> int:
+def _verify(memory: Bytes, at: int, size: int, state: Rows) -> int:
     if size <= 4:
         return -1
-    found = np.int64(_fletcher32(np.int64(memory.ctypes.data) + at, size - 4))
+    source = np.int64(memory.ctypes.data) + at
+    if state[_NATIVE]:
+        checksum = np.int64(_fletcher32(source, size - 4))
+    else:
+        checksum = _by_library(FLETCHER32, state, source, size - 4, source, 0, 0)
     stored = _big_endian(memory, at + size - 4)
     # Read as big-endian, the sum of HDF5 before 1.6.3 has its halves swapped, and a later one their bytes too.
     old = (stored & 0xFFFF) << 16 | stored >> 16
     new = (old & 0x00FF00FF) << 8 | (old >> 8 & 0x00FF00FF)
-    return size - 4 if found == old or found == new else -1  # noqa: SIM109 (a tuple would compile slowly)
+    return size - 4 if checksum == old or checksum == new else -1  # noqa: SIM109 (a tuple would compile slowly)
 
 
 @inline
@@ -165,7 +199,7 @@ def _unblock(memory: Bytes, at: int, size: int, to: int, room: int, codec: Rows,
             return -1, 0
         if codec[0] == LZ4 and stored == wanted:
             copy_memory(address + to + start, address + at, stored)
-        elif _decompress(inner, state, address + at, stored, address + to + start, wanted) != wanted:
+        elif _decompress(inner, state, memory, at, stored, address + to + start, wanted) != wanted:
             return -1, 0
         at += stored
     if total - whole > end - at:
@@ -180,12 +214,17 @@ def _block_bytes(elements: int, width: int) -> int:
 
 
 @inline
-def _unbitshuffle(source: Any, size: int, target: Any, width: int, block: int) -> int:
+def _unbitshuffle(source: Any, size: int, target: Any, width: int, block: int, state: Rows) -> int:
     if size % width or block % (8 * width):
         return -1
     whole = size - size % (8 * width)
     for start in range(0, whole, block):
-        if _untranspose(source + start, target + start, min(block, whole - start) // width, width) < 0:
+        length = min(block, whole - start)
+        if state[_NATIVE]:
+            written = _untranspose(source + start, target + start, length // width, width)
+        else:
+            written = _by_library(BITSHUFFLE, state, source + start, length, target + start, length, width)
+        if written < 0:
             return -1
     copy_memory(target + whole, source + whole, size - whole)
     return size
@@ -193,37 +232,72 @@ def _unbitshuffle(source: Any, size: int, target: Any, width: int, block: int) -
 
 @inline
 def decode_chunk(memory: Bytes, at: int, size: int, room: int, codecs: Rows, skipped: int, state: Rows) -> Any:
-    """Undo `codecs` on the `size` bytes at `at`. Returns where the result is, and its size.
+    """Undo `codecs` on the `size` bytes at `at`, but for those with a bit in `skipped`.
 
     Each codec writes to one of the two stretches of `room` bytes that `memory` starts with.
+
+    Returns:
+        Where the result is; its size, or a negative status for `failure`; and the number of the last codec tried.
     """
-    address = np.int64(memory.ctypes.data)
+    address, number = np.int64(memory.ctypes.data), np.int64(0)
     for index in range(len(codecs) - 1, -1, -1):
         if skipped >> index & 1:
             continue
         codec, to = codecs[index], room if at == 0 else 0
-        if codec[0] == FLETCHER32:
-            size, to = _verify(memory, at, size), at
-        elif codec[0] == CRC32C:
+        number = codec[0]
+        if number == FLETCHER32:
+            size, to = _verify(memory, at, size, state), at
+        elif number == CRC32C:
             size, to = verify_crc(memory, at, size), at
-        elif codec[0] == LZ4_BLOCK:
-            found: Any = np.int64(_unlz4(address + at + 4, address + to, size - 4, room)) if size > 4 else -1
-            size = found if found >= 0 and found == little_endian(memory, at, 4) else -1
-        elif codec[0] == SHUFFLE:
+        elif number == LZ4_BLOCK:
+            size = _decompress(np.int64(LZ4), state, memory, at + 4, size - 4, address + to, room)
+            size = size if size >= 0 and size == little_endian(memory, at, 4) else -1
+        elif number == SHUFFLE:
             size = _unshuffle(memory, at, size, to, codec[1]) if size <= room else -1
-        elif codec[0] != LZ4 and codec[0] != BITSHUFFLE:
-            size = _decompress(codec[0], state, address + at, size, address + to, room)
+        elif number != LZ4 and number != BITSHUFFLE:
+            size = _decompress(number, state, memory, at, size, address + to, room)
         else:
             block = 0
-            if codec[0] == LZ4 or codec[3]:
+            if number == LZ4 or codec[3]:
                 size, block = _unblock(memory, at, size, to, room, codec, state)
                 at = to
             else:
                 block = _block_bytes(codec[2], codec[1])
-            if codec[0] == BITSHUFFLE:
+            if number == BITSHUFFLE:
                 to = room if at == 0 else 0
-                size = _unbitshuffle(address + at, size, address + to, codec[1], block) if 0 <= size <= room else -1
+                fits = 0 <= size <= room
+                size = _unbitshuffle(address + at, size, address + to, codec[1], block, state) if fits else -1
         if size < 0:
             break
         at = to
-    return at, size
+    return at, _RAISED if state[_RESULT] == _RAISED else size, number
+
+
+def failure(number: int, status: int) -> BaseException:
+    """Return the exception for a negative status, which the codec of that `number` gave on this thread."""
+    if status == _RAISED:
+        # Only a signal can raise before the callback's first line.
+        return vars(_thread).pop("error", KeyboardInterrupt())  # type: ignore[no-any-return]
+    if number in (FLETCHER32, CRC32C):
+        return DamagedChunk(f"its {NAMES[number]} checksum does not match")
+    return DamagedChunk(f"its {NAMES[number]} data is corrupt, cut short or too long")
+
+
+@kernel
+def _decode_alone(memory: Bytes, room: int, codecs: Rows, native: bool) -> Any:
+    state = new_state(native)
+    result = decode_chunk(memory, 2 * room, len(memory) - 2 * room, room, codecs, 0, state)
+    free_state(state)
+    return result
+
+
+def undo(data: bytes, codecs: Sequence[Codec], room: int) -> bytes:
+    """Undo `codecs` on a single chunk, or raise DamagedChunk. No step may give more than `room` bytes."""
+    if not codecs:
+        return data
+    memory = np.empty(2 * room + len(data), np.uint8)
+    memory[2 * room :] = np.frombuffer(data, np.uint8)
+    at, size, number = _decode_alone(memory, room, np.array(codecs, np.int64), HAS_C_FUNCTIONS)
+    if size < 0:
+        raise failure(number, size)
+    return memory[at : at + size].tobytes()

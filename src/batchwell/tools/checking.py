@@ -307,8 +307,7 @@ def _compared_fields(tables: Collection[Table]) -> list[str]:
 def _shared(
     splits: tuple[str, str], fields: list[str], first: tuple[Rows, Array], second: tuple[Rows, Array]
 ) -> Shared:
-    # The default method overflows on uint64 in older versions of NumPy.
-    places = np.flatnonzero(np.isin(second[1], first[1], kind="sort"))
+    places = np.flatnonzero(np.isin(second[1], first[1]))
     examples = [
         (int(first[0][np.argmax(first[1] == second[1][at])]), int(second[0][at])) for at in places[:_MOST_EXAMPLES]
     ]

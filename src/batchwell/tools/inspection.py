@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchwell._native.arrays import Rows
+from batchwell._native.symbols import DISABLE_VARIABLE
 from batchwell.dataset.blocks import blocks_of
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.dataset import Dataset
@@ -302,6 +304,25 @@ def _about_fallbacks(facts: SourceFacts) -> list[Advice]:
     ]
 
 
+def _about_platform(facts: SourceFacts) -> list[Advice]:
+    """Name the fast paths that these fields would take, if the C functions that they need could be reached."""
+    from batchwell.codecs import filter_kernels, jpeg_kernels, png_kernels
+    from batchwell.io import local_kernels
+
+    fields = facts.fields.values()
+    has_filters = any(field.storage.layout in ("chunked", "records") and field.storage.filters for field in fields)
+    has_pictures = any(field.field.kind in PICTURE_KINDS for field in fields)
+    is_off = {
+        "reading local files": not local_kernels.CAN_READ,
+        "decompressing chunks": has_filters and not filter_kernels.HAS_C_FUNCTIONS,
+        "decoding JPEG": has_pictures and not jpeg_kernels.CAN_DECODE,
+        "decoding PNG": has_pictures and not png_kernels.CAN_DECODE,
+    }
+    tasks = ", ".join(task for task, off in is_off.items() if off)
+    cause = f"{DISABLE_VARIABLE} is set" if os.environ.get(DISABLE_VARIABLE) else "this platform lacks its C functions"
+    return [Advice(f"The fast path is off for {tasks}, because {cause}.")] if tasks else []
+
+
 def _about_unwritten(facts: SourceFacts) -> list[Advice]:
     names = [name for name, one in facts.fields.items() if one.unwritten]
     if not names:
@@ -336,4 +357,5 @@ def advise(facts: SourceFacts) -> list[Advice]:
     remarks = [advice for name, one in advised.items() for advice in _about_field(name, one)]
     if remarks and any(split.episodes for split in facts.splits.values()) and not facts.are_windows:
         remarks = [Advice("The rows look like episodes. To cut them into samples of one shape, use windows().")]
-    return [*broken, *remarks[:5], *(slow or [Advice("The storage suits shuffled reads: there is no need to repack.")])]
+    slow = slow or [Advice("The storage suits shuffled reads: there is no need to repack.")]
+    return [*broken, *remarks[:5], *_about_platform(facts), *slow]

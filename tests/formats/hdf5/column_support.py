@@ -127,14 +127,17 @@ FILTERS = [
 
 
 def only_kernels(monkeypatch):
-    """Fail the test if a kernel gives up and leaves the work to the plain path."""
-    monkeypatch.delattr("batchwell.codecs.chunks.ChunkReader._decode_plainly")
+    """Fail the test if a kernel leaves work to a library's Python call."""
+    from batchwell.codecs import filter_kernels
+
+    if filter_kernels.HAS_C_FUNCTIONS:
+        monkeypatch.delattr(filter_kernels, "call_library")
 
 
 def no_kernels(monkeypatch):
     """Act as a platform without pread or the codecs' C functions does."""
     monkeypatch.setattr("batchwell.io.local_kernels.CAN_READ", False)
-    monkeypatch.setattr("batchwell.codecs.chunk_kernels.decode_jobs", lambda jobs, start, *rest: (start, 0))
+    monkeypatch.setattr("batchwell.codecs.filter_kernels.HAS_C_FUNCTIONS", False)
     monkeypatch.setenv("BATCHWELL_NO_NATIVE", "pread")
 
 

@@ -142,7 +142,7 @@ def test_offsets_that_leave_out_the_user_block_are_noticed(tmp_path, monkeypatch
 
 def test_a_decoder_that_disagrees_with_h5py_is_not_used(tmp_path, monkeypatch):
     write(tmp_path / "a.h5", VALUES, chunks=(10, 8), compression="gzip")
-    monkeypatch.setattr("batchwell.formats.hdf5.columns.decode_chunk", lambda *arguments: bytes(10 * 8 * 4))
+    monkeypatch.setattr("batchwell.formats.hdf5.columns._unfiltered", lambda *arguments: bytes(10 * 8 * 4))
     column = column_of(tmp_path / "a.h5")
     assert "differs from h5py" in column.storage().fallback
     assert_reads(column, VALUES)
@@ -161,6 +161,30 @@ def test_a_chunk_cut_short_is_named_and_spares_the_others(tmp_path, monkeypatch,
     assert_reads(column, VALUES, [25, 0])
     with pytest.raises(DataError, match=rf"a\.h5, /x, row {chunk}2: the chunk at byte .* is damaged"):
         read(column, [0, chunk * 10 + 2, 21])
+
+
+@either_path
+@pytest.mark.parametrize("filters", ["gzip", "blosc"])
+def test_bytes_after_a_compressed_stream_are_ignored(tmp_path, monkeypatch, filters, choose_path):
+    choose_path(monkeypatch)
+    with h5py.File(write(tmp_path / "a.h5", VALUES, chunks=(10, 30), **filter_options(filters)), "r+") as file:
+        skipped, data = file["x"].id.read_direct_chunk((0, 0))
+        file["x"].id.write_direct_chunk((0, 0), data + bytes(7), skipped)
+    assert_reads(column_of(tmp_path / "a.h5"), VALUES)
+
+
+@either_path
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [(b"nonsense", "its gzip data is corrupt"), (zlib.compress(bytes(8)), "it decodes to 8 bytes instead of 1,200")],
+    ids=["corrupt", "short"],
+)
+def test_a_damaged_chunk_names_the_cause(tmp_path, monkeypatch, stored, cause, choose_path):
+    choose_path(monkeypatch)
+    with h5py.File(write(tmp_path / "a.h5", VALUES, chunks=(10, 30), compression="gzip", shuffle=True), "r+") as file:
+        file["x"].id.write_direct_chunk((10, 0), stored)
+    with pytest.raises(DataError, match=rf"a\.h5, /x, row 12: the chunk at byte .* is damaged: {cause}"):
+        read(column_of(tmp_path / "a.h5"), [0, 12])
 
 
 @pytest.mark.parametrize(("mode", "message"), [("r", "row 25.*checksum"), ("r+", "row 25.*damaged")])

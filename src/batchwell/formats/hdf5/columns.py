@@ -7,7 +7,6 @@ inside `Hdf5File.opened`.
 from __future__ import annotations
 
 import array as flat
-import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -22,7 +21,19 @@ from batchwell._native.arrays import Array, DType, Rows
 from batchwell._native.symbols import address_of
 from batchwell.codecs.chunk_tables import KEY, OFFSET, SIZE, SKIPPED
 from batchwell.codecs.chunks import ChunkGrid, check_chunk_size, corner_of, grid_of, key_order
-from batchwell.codecs.filters import BITSHUFFLE, LZ4, NAMES, SHUFFLE, ZSTD, Codec, DamagedChunk, decode_chunk
+from batchwell.codecs.filters import (
+    BITSHUFFLE,
+    FLETCHER32,
+    GZIP,
+    LZ4,
+    LZF,
+    NAMES,
+    SHUFFLE,
+    ZSTD,
+    Codec,
+    call_library,
+    room_for,
+)
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.views import Member
 from batchwell.errors import listing
@@ -37,7 +48,7 @@ from batchwell.formats.hdf5.elements import (
     unsupported,
 )
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, ArrayLocation, Hdf5File, reporting
-from batchwell.formats.hdf5.h5py_reader import Filter, H5pyColumn, filters_of, gaps_of, library_has, read_box
+from batchwell.formats.hdf5.h5py_reader import Filter, H5pyColumn, filters_of, gaps_of, read_box
 from batchwell.formats.hdf5.heap import DamagedHeap, Heap
 from batchwell.formats.layout.absent import Gaps
 from batchwell.io.store import File, FileSet
@@ -147,9 +158,25 @@ _MOST_STORED_BYTES = 1 << 22
 _CONTIGUOUS_BYTES = 4096
 
 
+def _unfiltered(data: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes | None:
+    """Undo h5py's built-in filters without a kernel. Return None for any other filter, and for a damaged chunk."""
+    chunk, room = np.frombuffer(data, np.uint8), room_for(size)
+    for codec in reversed([codec for index, codec in enumerate(codecs) if not skipped >> index & 1]):
+        if codec.number == FLETCHER32:
+            chunk = chunk[:-4]
+        elif codec.number == SHUFFLE and codec.width and len(chunk) % codec.width == 0:
+            chunk = chunk.reshape(codec.width, -1).T.ravel()
+        elif codec.number in (GZIP, LZF) and len(chunk):
+            target = np.empty(room, np.uint8)
+            chunk = target[: max(0, call_library(codec.number, chunk, target))]
+        else:
+            return None
+    return chunk.tobytes() if len(chunk) == size else None
+
+
 @dataclass(frozen=True)
 class SpotCheck:
-    """A check compares a little of an array, read directly, with what h5py gives. It loads no kernel.
+    """Compares a little of an array, read directly, with what h5py gives. It loads no kernel.
 
     A difference raises NeedsH5py. Damage does not: it is reported, with its row, by the read that meets it.
     """
@@ -185,11 +212,9 @@ class SpotCheck:
             expected = None
         if data != expected:
             raise NeedsH5py("a chunk is not where HDF5 says it is")
-        if chunk_bytes <= _MOST_DECODED_BYTES and library_has(filters):
-            with contextlib.suppress(DamagedChunk):
-                values = np.ndarray(chunks, self.stored, decode_chunk(data, codecs_of(filters), skipped, chunk_bytes))
-                box = [min(side, whole - start) for side, whole, start in zip(chunks, shape, corner, strict=True)]
-                self._compare(values[tuple(map(slice, box))], corner, box)
+        if chunk_bytes <= _MOST_DECODED_BYTES and (raw := _unfiltered(data, codecs_of(filters), skipped, chunk_bytes)):
+            box = [min(side, whole - start) for side, whole, start in zip(chunks, shape, corner, strict=True)]
+            self._compare(np.ndarray(chunks, self.stored, raw)[tuple(map(slice, box))], corner, box)
 
     def _compare(self, values: Array, corner: Sequence[int], box: Sequence[int]) -> None:
         if self.element.on_heap:

@@ -14,7 +14,7 @@ from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.hashing import digest
 from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES, grid_of, key_order
-from batchwell.codecs.filters import CRC32C, Codec, DamagedChunk, decode_chunk, room_for
+from batchwell.codecs.filters import DamagedChunk, room_for
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
 from batchwell.formats.zarr.metadata import ArraySpec, Shard
@@ -137,14 +137,16 @@ class ChunkFiles:
         return Range(file, 0, stored) if shard.index_first else Range(file, file.size - stored, file.size)
 
     def _index(self, file: File, shard: Shard) -> Rows:
+        from batchwell.codecs.crc_kernels import crc_matches
+
         size, (_, start, stop) = _ENTRY_BYTES * math.prod(shard.chunks), self._index_range(file, shard)
         try:
             if stop - start > min(file.size, MAX_CHUNK_BYTES):
                 raise DamagedChunk(f"it takes {stop - start:,} bytes, and the file has {file.size:,}")
             data = file.read(start, stop - start)
-            return np.frombuffer(decode_chunk(data, [Codec(CRC32C)] * shard.has_checksum, 0, size), "<i8").reshape(
-                -1, 2
-            )
+            if shard.has_checksum and not crc_matches(np.frombuffer(data, np.uint8)):
+                raise DamagedChunk("its crc32c checksum does not match")
+            return np.frombuffer(data[:size], "<i8").reshape(-1, 2)
         except DamagedChunk as damage:
             raise DataError(
                 f"{file.path}: the shard's index is damaged: {damage}. Restore the file, or wait for its copy to end."

@@ -10,7 +10,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Bytes, Rows, Values
 from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.chunks import ChunkGrid, ChunkReader, corner_of
-from batchwell.codecs.filters import Codec, DamagedChunk, room_for
+from batchwell.codecs.filters import DamagedChunk, room_for
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Region, Storage
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.views import by_number
@@ -37,7 +37,7 @@ class _Reader(ChunkReader):
 
     def __init__(self, like: ChunkReader, chunk_files: ChunkFiles) -> None:
         super().__init__(like.files, like.table, like.layouts, like.codecs, like.row_axis, like.itemsize)
-        self._chunk_files, self._key_axis, self._by_kernel = chunk_files, like.row_axis, chunk_files.spec.is_plain
+        self._chunk_files, self._key_axis = chunk_files, like.row_axis
 
     def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
         own = copy.copy(self)
@@ -76,8 +76,25 @@ class _Reader(ChunkReader):
         context.bytes_read += int(sizes.sum())
         return len(places)
 
-    def _decode(self, stored: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes:
-        return chunk_values(self._chunk_files.spec, stored).tobytes()
+    def _decode(
+        self, jobs: Rows, span: range, runs: Rows, picks: Rows, room: int, memory: Bytes, out: Array
+    ) -> tuple[int, BaseException | None, int]:
+        from batchwell.codecs.chunk_kernels import scatter_chunk
+
+        spec, layout, at = self._chunk_files.spec, self.layouts[0], 2 * room
+        if spec.is_plain:
+            return super()._decode(jobs, span, runs, picks, room, memory, out)
+        for job in span:
+            size, run, entry = jobs[t.JOB_SIZE :, job]
+            try:
+                chunk = np.ascontiguousarray(chunk_values(spec, memory[at : at + size].tobytes()))
+            except DamagedChunk as damage:
+                return job, damage, 0
+            tile = self.table[entry, t.KEY] - runs[run, t.FIRST_KEY]
+            run_picks = picks[runs[run, t.FIRST_PICK] : runs[run + 1, t.FIRST_PICK]]
+            scatter_chunk(chunk.ctypes.data, tile, layout, self.row_axis, self.itemsize, run_picks, out.ctypes.data)
+            at += size
+        return span.stop, None, len(span) * self._largest if spec.codecs else 0
 
 
 class _Grid(ChunkGrid):

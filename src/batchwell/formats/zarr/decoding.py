@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES
-from batchwell.codecs.filters import DamagedChunk, decode_chunk, undo
+from batchwell.codecs.filters import DamagedChunk, room_for
 from batchwell.formats.zarr.metadata import VLEN_TEXT, ArraySpec, parse_metadata
 
 # Few chunks compress better than this, so room for the largest allowed is rarely set aside.
@@ -44,6 +44,8 @@ def _items(data: bytes, count: int, is_text: bool) -> Array:
 
 def _undone(spec: ArraySpec, stored: bytes) -> bytes:
     """Undo our own codecs, where the size of the result is not known."""
+    from batchwell.codecs.filter_kernels import undo
+
     with contextlib.suppress(DamagedChunk):
         return undo(stored, spec.codecs, min(_USUAL_RATIO * len(stored) + 1024, MAX_CHUNK_BYTES))
     return undo(stored, spec.codecs, MAX_CHUNK_BYTES)
@@ -51,6 +53,8 @@ def _undone(spec: ArraySpec, stored: bytes) -> bytes:
 
 def chunk_values(spec: ArraySpec, stored: bytes) -> Array:
     """Return the elements of one chunk in its own shape, or raise DamagedChunk."""
+    from batchwell.codecs.filter_kernels import undo
+
     count = math.prod(spec.chunks)
     if spec.foreign:
         values = _by_library(spec.foreign, _undone(spec, stored), len(spec.chunks))
@@ -58,5 +62,9 @@ def chunk_values(spec: ArraySpec, stored: bytes) -> Array:
     if spec.vlen:
         values = _items(_undone(spec, stored), count, spec.vlen == VLEN_TEXT)
     else:
-        values = np.frombuffer(decode_chunk(stored, spec.codecs, 0, count * spec.dtype.itemsize), spec.dtype)
+        size = count * spec.dtype.itemsize
+        data = undo(stored, spec.codecs, room_for(size))
+        if len(data) != size:
+            raise DamagedChunk(f"it decodes to {len(data):,} bytes instead of {size:,}")
+        values = np.frombuffer(data, spec.dtype)
     return values.reshape([spec.chunks[axis] for axis in spec.axes]).transpose(np.argsort(spec.axes))
