@@ -26,17 +26,14 @@ def test_automatic_chunks_count_as_one_block_for_each_range_of_rows(tmp_path):
     assert x.nbytes <= loader.stats()["bytes_decoded"] < 1.2 * x.nbytes
 
 
-def test_too_few_blocks_warn_and_a_sampler_is_refused(chunked):
+def test_too_few_blocks_warn(chunked):
     remedies = r"d\.h5.*memory=.*cache\(directory\).*batchwell pack"
     with pytest.warns(UserWarning, match=remedies):
         bw.Loader(chunked, 4, shuffle=True, memory=5000)
-    with pytest.raises(ValueError, match=remedies):
-        bw.Loader(chunked, 4, sampler=[0], memory=SMALL)
 
 
 def test_either_word_pins_the_shuffle(chunked, tmp_path):
-    with pytest.warns(UserWarning, match="a chunk for each row"):
-        pinned = bw.Loader(chunked, 16, shuffle="full", memory=SMALL)
+    pinned = bw.Loader(chunked, 16, shuffle="full", memory=SMALL)
     assert_same(list(pinned), list(bw.Loader(chunked, 16, shuffle=True)))
     plain = bw.open(write_hdf5(tmp_path / "d.h5", {"row": np.arange(50_000)}))
     for memory in (40_000, "1GiB"):

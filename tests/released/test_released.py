@@ -85,12 +85,11 @@ def test_an_earlier_state_is_checked_by_seed_order_and_length(version, place):
             bw.Loader(data, 4, **options).load_state_dict(state)
 
 
-def test_a_full_shuffle_of_rows_that_no_longer_fit_resumes_and_reports_its_cost():
+def test_a_full_shuffle_of_rows_that_no_longer_fit_resumes():
     with pytest.warns(UserWarning, match="mixes only"):
         loader = bw.Loader(netcdf(unpack=True), 4, shuffle=True, seed=3, memory=2 * SMALL_FOR_NETCDF)
     run = STATES["v2-netcdf-no-longer-fitting-on1"]
-    with pytest.warns(UserWarning, match="decodes a chunk for each row"):
-        loader.load_state_dict(run["middle"])
+    loader.load_state_dict(run["middle"])
     assert [row for batch in loader for row in 2 * (batch["t2m"][:, 0, 0] - 270)] == run["remaining"]
 
 

@@ -98,6 +98,7 @@ def test_only_the_steps_asked_for_are_read(records, chunks, tmp_path):
 
 
 @pytest.mark.parametrize("store", ["zarr", "hdf5", "npy"])
+@pytest.mark.filterwarnings("ignore:.*decode about 25 steps for each")
 def test_patches_of_a_volume_that_is_far_larger_than_memory(store, tmp_path):
     shape, mark = (2048, 2048, 2048), np.arange(64**3).astype("u1").reshape(64, 64, 64)
     if store == "npy":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 
@@ -54,26 +55,42 @@ def _shares(weights: object, sizes: Mapping[str, int]) -> list[Fraction]:
         if weight and not size:
             raise ValueError(f"The source {name!r} has no rows. Leave it out, or give it the weight 0.")
     exact = [Fraction(float(one)) for one in given]
-    return [one / sum(exact) for one in exact]
+    total = sum(exact)
+    return [weight / total for weight in exact]
+
+
+def _flattened(sources: Mapping[str, Dataset | Mix], shares: Sequence[Fraction]) -> dict[str, tuple[Dataset, Fraction]]:
+    """Return each dataset with its share of the whole. Those of an inner mix are named as in "text/web"."""
+    flat = []
+    for (name, source), share in zip(sources.items(), shares, strict=True):
+        if isinstance(source, Dataset):
+            flat.append((name, (source, share)))
+        else:
+            inner = zip(source._sources.items(), source._shares, strict=True)
+            flat += [(f"{name}/{part}", (data, share * fraction)) for (part, data), fraction in inner]
+    if repeated := [name for name, count in Counter(name for name, _ in flat).items() if count > 1]:
+        raise ValueError(f"Several sources come to be called {listing(repeated)}. Rename them.")
+    return dict(flat)
 
 
 class Mix:
     """A mix is data for a Loader, which draws from each source in turn. `batchwell.mix` makes one."""
 
-    def __init__(self, sources: Mapping[str, Dataset], weights: object, length: int | None) -> None:
-        if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
+    def __init__(self, given: Mapping[str, Dataset | Mix], weights: object, length: int | None) -> None:
+        if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
             raise TypeError(
                 "mix takes a mapping of name to Dataset, as in mix({'web': a, 'books': b}, weights=[3, 1])."
             )
-        for name, source in sources.items():
-            if not isinstance(source, Dataset):
-                raise TypeError(f"The source {name!r} must be a Dataset, not {type(source).__name__}.")
-        sizes = {name: len(source) for name, source in sources.items()}
-        tables = with_one_schema([source._table for source in sources.values()], [f"The source {n!r}" for n in sources])
-        sources = {name: source._view(table) for (name, source), table in zip(sources.items(), tables, strict=True)}
-        self._sources = sources
-        self._shares = _shares(list(sizes.values()) if weights is None else weights, sizes)
-        self._starts = np.cumsum([0, *sizes.values()], dtype=np.int64)
+        for name, source in given.items():
+            if not isinstance(source, Dataset | Mix):
+                raise TypeError(f"The source {name!r} must be a Dataset or a mix, not {type(source).__name__}.")
+        sizes = {name: len(source) for name, source in given.items()}
+        flat = _flattened(given, _shares(list(sizes.values()) if weights is None else weights, sizes))
+        tables = with_one_schema([data._table for data, _ in flat.values()], [f"The source {name!r}" for name in flat])
+        sources = {name: data._view(table) for (name, (data, _)), table in zip(flat.items(), tables, strict=True)}
+        self._sources: dict[str, Dataset] = sources
+        self._shares: list[Fraction] = [share for _, share in flat.values()]
+        self._starts = np.cumsum([0, *map(len, tables)], dtype=np.int64)
         self._length = sum(sizes.values()) if length is None else whole_number("length", length, 1)
         # Joining no rows checks the fields. `concat` itself would list the rows of sources that are parts of one.
         joined = concat(source.subset(slice(0)) for source in sources.values())
@@ -105,7 +122,7 @@ class Mix:
 
 
 def mix(
-    sources: Mapping[str, Dataset],
+    sources: Mapping[str, Dataset | Mix],
     weights: Sequence[float] | Mapping[str, float] | None = None,
     length: int | None = None,
 ) -> Mix:
@@ -115,7 +132,7 @@ def mix(
     has ended. Any stretch of the order holds each source's share to within a few rows.
 
     Args:
-        sources: A Dataset for each name.
+        sources: A Dataset for each name, or a mix, whose sources then divide its share.
         weights: Each source's share of the rows, in any unit. By default they follow the sources' sizes.
         length: The number of rows in an epoch. By default it is the sources' total.
     """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -238,7 +239,7 @@ class BatchBuilder:
             # If no row is bad by itself, the fault may have passed, and the batch is simply made again.
             failed, context.rows = self._failures(context, planned.real), planned.rows.copy()
             for place, error in failed.items():
-                context.rows[place] = self._substitute(context, place, error)
+                context.rows[place] = self._substitute(context, place, planned.spare_rows, error)
             batch, _, form = self.transformed(context, {}, costs)
         if self.pad_last or (self.max_errors and (isinstance(form, dict) or self.output is not None)):
             if VALID in batch:
@@ -314,10 +315,10 @@ class BatchBuilder:
                 raise too_many_errors(str(error), self.max_errors) from error
         return failed
 
-    def _substitute(self, context: BatchContext, place: int, error: DataError) -> int:
+    def _substitute(self, context: BatchContext, place: int, spare_rows: Sequence[Rows], error: DataError) -> int:
         position = context.positions[place : place + 1]
-        for attempt in range(_SUBSTITUTE_TRIES):
-            row = derive_key(context.key, "substitute", int(position[0]), attempt) % self.reader.length
+        for rows, attempt in itertools.product(filter(len, spare_rows), range(_SUBSTITUTE_TRIES)):
+            row = int(rows[derive_key(context.key, "substitute", int(position[0]), attempt) % len(rows)])
             with contextlib.suppress(DataError):
                 self._try(context, position, np.array([row]))
                 return row

@@ -22,7 +22,8 @@ from batchwell.dataset.windows import WindowColumn, window_columns
 from batchwell.io.fetching import AHEAD_BYTES
 from batchwell.loader.remote_runs import ALONE, RUN_BYTES, Sharing, remote_runs
 from batchwell.order.orders import BlockShuffled, Order, PoolShuffled, Shuffled, Stored, StoredInBlocks
-from batchwell.order.window_blocks import FEWEST_BLOCKS, TiledSource, window_blocks
+from batchwell.order.sortedness import sorted_field
+from batchwell.order.window_blocks import FEWEST_BLOCKS, TiledSource, steps_decoded_per_step, window_blocks
 
 # Block shuffle's order depends on these, and saved states on the order.
 _LABEL_BYTES = 64  # reading a row this small costs more than keeping it
@@ -34,12 +35,15 @@ _REMOTE_SHARE, _REMOTE_BLOCKS = 3, 96  # a window over URLs has a third of the r
 _REMOTE_TILES = 512  # that fit, so that few of them lie in two blocks of windows
 
 LOAD_BYTES = 8 << 20
+# An order that decodes more rows than this for each that it gives is warned of.
+TOLERABLE_DECODES = 4
 # A row up to this size costs about twice as much from the page cache as from this process's own memory.
 _SMALL_ROW_BYTES = 1 << 16
 # Small rows are kept only within this share of the process's part of the machine's memory.
 _MACHINE_SHARE = 8
 _BLOCKS_TO_MIX_WELL = 32
 _UNLIMITED = 1 << 62
+_WINDOW_REMEDIES = "Raise memory=, or store it uncompressed or in smaller chunks."
 
 
 def _size(size: int) -> str:
@@ -147,10 +151,10 @@ def divide_among_sources(
     needs = [_UNLIMITED - divide_memory(own, _UNLIMITED).spare for own in columns]
     # A source that is drawn from faster needs more room to mix, but each needs room for a few blocks.
     claims = {at: share + Fraction(1, len(tables)) if share else Fraction(0) for at, share in enumerate(mix._shares)}
-    given, left = [0] * len(tables), memory
+    given, left, claimed = [0] * len(tables), memory, sum(claims.values())
     for at in sorted(filter(claims.get, claims), key=lambda at: needs[at] / claims[at]):
-        given[at] = min(needs[at], int(left * claims[at] / sum(claims.values())))
-        left, claims[at] = left - given[at], Fraction(0)
+        given[at] = min(needs[at], int(left * claims[at] / claimed))
+        left, claimed = left - given[at], claimed - claims[at]
     budgets = [
         divide_memory(own, max(1, size + left // len(tables)), blocks_wanted, sharing) if share else Budget(1)
         for own, size, share in zip(columns, given, mix._shares, strict=True)
@@ -260,6 +264,23 @@ def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:
     )
 
 
+def _windows_overflow(source: TiledSource, memory: int, columns: Mapping[str, Column]) -> tuple[str, str]:
+    """Return the field that is cut from `source`, and a sentence that says that the source does not fit."""
+    name = next(name for name, column in columns.items() if source.users[0] in window_columns(column))
+    where = "".join(f"{path}: " for path in columns[name].paths()[:1])
+    return name, f"{where}{name!r} is cut from {_size(source.size)}, which do not fit in memory={_size(memory)}"
+
+
+def warn_of_scattered_windows(budget: Budget, columns: Mapping[str, Column]) -> None:
+    """Warn if windows that come in any order would decode their chunks again and again."""
+    for source in budget.tiled:
+        if (ratio := steps_decoded_per_step(source)) > TOLERABLE_DECODES:
+            problem = _windows_overflow(source, budget.memory, columns)[1]
+            cost = f"windows in a random order decode about {ratio:,.0f} steps for each that they give"
+            warnings.warn(f"{problem}, so {cost}. {_WINDOW_REMEDIES}", stacklevel=5)
+            return
+
+
 def _order_of_windows(
     shuffle: bool | str, seed: int, length: int, budget: Budget, columns: Mapping[str, Column]
 ) -> Order:
@@ -268,19 +289,15 @@ def _order_of_windows(
         for source in budget.tiled
         if source.memory < source.size or (budget.apart and _is_remote(source.users[0]))
     ]
-    if not sources:
+    if shuffle == "full" or not sources:
+        warn_of_scattered_windows(budget, columns)
         return Shuffled(length, seed)
-    name = next(name for name, one in columns.items() if any(u is sources[0].users[0] for u in window_columns(one)))
-    where = "".join(f"{path}: " for path in columns[name].paths()[:1])
-    problem = f"{where}{name!r} is cut from {_size(sources[0].size)}, which do not fit in memory={_size(budget.memory)}"
-    remedies = "Raise memory=, or store it uncompressed or in smaller chunks."
-    if shuffle == "full":
-        warnings.warn(f"{problem}, so shuffle='full' decodes chunks for each window. {remedies}", stacklevel=5)
-        return Shuffled(length, seed)
+    name, problem = _windows_overflow(sources[0], budget.memory, columns)
     order = PoolShuffled(window_blocks(columns[name], sources), seed)
     if order.blocks_in_window < FEWEST_BLOCKS / 2 and sources[0].memory < sources[0].size:
         warnings.warn(
-            f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of windows at a time. {remedies}",
+            f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of windows at a time. "
+            f"{_WINDOW_REMEDIES}",
             stacklevel=5,
         )
     return order
@@ -298,12 +315,17 @@ def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, co
         return StoredInBlocks(
             budget.blocks, budget.room, max(1, LOAD_BYTES // (PLANNING_BYTES + budget.row_bytes)), seed
         )
-    problem, remedies = overflow(budget, columns)
     if shuffle == "full":
-        warnings.warn(f"{problem}, so shuffle='full' decodes a chunk for each row. {remedies}", stacklevel=4)
         return Shuffled(length, seed)
+    problem, remedies = overflow(budget, columns)
     order = BlockShuffled(budget.blocks, budget.room, budget.memory, seed)
     if order.blocks_in_window < _BLOCKS_TO_MIX_WELL and not order.mixes_everything:
+        if shuffle is True and (name := sorted_field(columns, budget.blocks.rows, order.edges, order.blocks_in_window)):
+            raise ValueError(
+                f"{problem}. The rows are sorted by {name!r}, and the shuffle would mix only "
+                f"{order.blocks_in_window:.1f} blocks of them at a time. {remedies} Or pass shuffle='full', which "
+                "decodes each chunk several times, or shuffle='blocks' to accept one-sided batches."
+            )
         warnings.warn(
             f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of rows at a time, which is too "
             f"few if the file is sorted. {remedies}",

@@ -25,6 +25,7 @@ from batchwell.loader.handover import Handover, check_target, make_handover
 from batchwell.loader.ordering import budget_and_order
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.ranks import find_rank, launched_rank, parse_shard
+from batchwell.loader.scheduling import with_schedules
 from batchwell.loader.state import Cursor, is_of_order, load_state, require_same, save_state
 from batchwell.loader.torch_arguments import check_torch_arguments
 from batchwell.loader.workers import EpochIterator, LoaderConfig, Workers
@@ -68,8 +69,7 @@ def _why_empty(length: int, shard: Shard) -> str:
     )
 
 
-def _take_up(builder: BatchBuilder) -> None:
-    builder.pipeline.fix_arguments()
+def _warn_of_cautions(builder: BatchBuilder) -> None:
     for caution in builder.pipeline.cautions(builder.reader.columns):
         warnings.warn(caution, stacklevel=3)
 
@@ -177,14 +177,14 @@ class Loader:
         self._chooses_shuffle = sampler is None and (shuffle is True or (mix is not None and not shuffle))
         self._traffic, self._epoch_traffic = Traffic(), Traffic()
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
-        _take_up(builder)
+        _warn_of_cautions(builder)
         # These are as on a DataLoader. A user's subclass may have set its own.
         for name, value in (("dataset", given), ("num_workers", workers), ("drop_last", bool(drop_last))):
             vars(self).setdefault(name, value)
         self._unfused: dict[str, None] = {}
         self._cursor = Cursor()
         self._asked_epoch: int | None = None
-        self._costs = Costs()
+        self._costs, self._has_told_cost = Costs(), False
         self._skipped: list[tuple[int, str]] = []
         self._workers: Workers | None = None
         self._passes: weakref.WeakSet[EpochIterator] = weakref.WeakSet()
@@ -230,7 +230,7 @@ class Loader:
         new = BatchBuilder.of(self._rows_from, transforms, old.output, old.pad_last, old.max_errors, old.collation)
         if new.reader.columns.keys() != old.reader.columns.keys():
             raise ValueError("These transforms need other fields than the present ones do. Make a new Loader.")
-        _take_up(new)
+        _warn_of_cautions(new)
         self._unfused = {}
         self._transforms, self._config = transforms, dataclasses.replace(self._config, builder=new)
 
@@ -326,6 +326,10 @@ class Loader:
         before = global_states() if on_threads and config.builder.runs_users_code and not self._costs.batches else None
         workers = self._own_workers(handover, steps.shard)
         self._epoch_traffic = Traffic()
+        plan, cost = with_schedules(plan, config.budget, config.builder.reader.columns)
+        if cost and not self._has_told_cost:
+            self._has_told_cost = True
+            warnings.warn(cost, stacklevel=2)
         current = EpochIterator(workers, plan, handover, (self._traffic, self._epoch_traffic))
         self._passes.add(current)
         try:

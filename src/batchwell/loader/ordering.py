@@ -6,7 +6,7 @@ from batchwell._native.hashing import derive_key
 from batchwell.dataset.mix import Mix
 from batchwell.dataset.table import Table
 from batchwell.loader.batches import ColumnReader, ObjectReader
-from batchwell.loader.budget import Budget, choose_order, divide_among_sources, divide_memory, overflow
+from batchwell.loader.budget import Budget, choose_order, divide_among_sources, divide_memory, warn_of_scattered_windows
 from batchwell.loader.remote_runs import Sharing
 from batchwell.order.batched import SampledBatches
 from batchwell.order.buckets import Bucketed, BucketedInBlocks, Buckets
@@ -18,11 +18,11 @@ from batchwell.order.samplers import Sampled
 def _of_mix(mix: Mix, budget: Budget, seed: int, shuffle: bool | str, buckets: Buckets | None) -> Order:
     orders = []
     for name, (columns, length, own) in zip(mix._sources, budget.sources, strict=True):
-        if buckets and own.windowed:
-            raise ValueError(
-                "{}, so Buckets over the mix would decode a chunk for each row. {}".format(*overflow(own, columns))
-            )
-        orders.append(choose_order(shuffle or True, derive_key(seed, "mix", name), length, own, columns))
+        # Buckets sorts the whole epoch, which undoes any order of blocks.
+        kind = "full" if buckets and own.windowed else shuffle or True
+        orders.append(choose_order(kind, derive_key(seed, "mix", name), length, own, columns))
+        if buckets:
+            warn_of_scattered_windows(own, columns)
     mixed = Mixed(orders, mix._shares, mix._starts, len(mix), seed)
     return Bucketed(buckets, mix._rows._table, seed, mixed) if buckets else mixed
 
@@ -51,6 +51,8 @@ def budget_and_order(
         budget = divide_among_sources(mix, columns, memory, shuffle == "blocks", sharing)
         return budget, _of_mix(mix, budget, seed, shuffle, buckets)
     budget = divide_memory(columns, memory, shuffle == "blocks", sharing)
+    if buckets or is_sampled:
+        warn_of_scattered_windows(budget, columns)
     if buckets:
         if table is None:
             raise TypeError("Buckets reads the lengths of a Batchwell Dataset. For other data, list the batches.")
@@ -59,8 +61,6 @@ def budget_and_order(
         return budget, BucketedInBlocks(buckets, table, seed, budget.blocks, budget.room)
     if not is_sampled:
         return budget, choose_order(shuffle, seed, length, budget, columns)
-    if budget.windowed:
-        raise ValueError("{}, so a sampler would decode a chunk for each row. {}".format(*overflow(budget, columns)))
     if batch_sampler is None:
         return budget, Sampled(sampler, table, length, seed)
     return budget, SampledBatches(batch_sampler, length, seed)

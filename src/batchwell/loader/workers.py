@@ -131,8 +131,11 @@ class Workers:
         if planned.real < len(planned.rows):
             repeats = np.arange(len(planned.rows)) % max(1, planned.real)
             ready = {name: pick(values, repeats, context) for name, values in ready.items()}
-        with contextlib.suppress(*[DataError] * bool(self._builder.max_errors)):
+        try:
             ready |= {name: one.read(planned.rows, context) for name, one in self._sent.items() if name not in ready}
+        except DataError:
+            if not self._builder.max_errors:
+                raise
         return ready
 
     def make(
@@ -167,6 +170,8 @@ class Workers:
 
     def _make_one(self, plan: EpochPlan, window: Window | None, worker: int, step: int) -> Result:
         planned, workers, started = plan.batch(step), self.config.workers, time.perf_counter()
+        if self._builder.max_errors:
+            planned = plan.with_spare_rows(planned)
         # The other workers have nothing left to start, so the last batch may use their cores.
         threads = max(1, workers) if step == len(plan) - 1 else self.pace.threads
         own_globals = workers == 0 and self._builder.runs_users_code

@@ -48,7 +48,7 @@ class BatchSteps(Steps):
     """These are the steps over batches that lie between `edges`. In a step, each rank takes the next whole batch."""
 
     def __init__(self, shard: Shard, edges: Rows, start: int = 0) -> None:
-        self.shard, self.length, self.start = shard, int(edges[-1]), start
+        self.shard, self.length, self.start, self._interleaved = shard, int(edges[-1]), start, False
         whole = _evened(edges, shard)
         at = int(np.searchsorted(whole, start))
         # After a resume on another number of ranks, the batches that are left are shared anew.

@@ -179,7 +179,9 @@ class Bucketed(Batched):
 
     def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
         ranks = plan.steps.shard.world_size
-        return replace(plan, rows=self._layout(epoch, ranks).rows[self._arranged(epoch, ranks)[0]])
+        return replace(
+            plan, rows=self._layout(epoch, ranks).rows[self._arranged(epoch, ranks)[0]], lengths=self._lengths
+        )
 
     def fingerprint(self) -> str:
         return f"buckets ({digest(self._max_items, self._lengths, self._drawn.fingerprint() if self._drawn else '')})"
@@ -229,7 +231,7 @@ class BucketedInBlocks(Bucketed):
         starts = np.flatnonzero((np.diff(piece, prepend=-1) != 0) | (np.diff(visit, prepend=-1) != 0))
         loads = merge_pieces(np.append(starts, len(own)), self._load_rows)
         schedule = Schedule(self._rows[own], turns, loads, min(len(own), self._pool_rows + self._load_rows))
-        return replace(plan, rows=self._rows[places], schedule=schedule)
+        return replace(plan, rows=self._rows[places], schedule=schedule, lengths=self._lengths)
 
     def fingerprint(self) -> str:
         return f"{super().fingerprint()} in pools of {self._pool_rows} rows ({digest(self._pieces)})"

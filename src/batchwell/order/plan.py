@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
+from batchwell._native.hashing import derive_key
 from batchwell.dataset.rows import Selection, as_array, look_up
 
+# Substitutes come from a sample of this many rows of the epoch, which is small enough to send to worker processes.
+_SPARE_ROWS = 4096
 # With "even", the last step is padded just enough to be equal on all ranks, and its padding comes after all its rows.
 Tail = Literal["keep", "drop", "pad", "even"]
 
@@ -52,6 +56,14 @@ class Steps:
 
     def __len__(self) -> int:
         return self._count
+
+    def any_positions(self, key: int, count: int) -> Rows:
+        """Draw positions from all over the epoch, of which this rank can tell the rows."""
+        from batchwell._native.random_kernels import fill_uniform
+
+        rank, ranks = (self.shard.rank, self.shard.world_size) if self._interleaved else (0, 1)
+        fill_uniform(key, np.arange(count), draws := np.empty((count, 1)))
+        return rank + ranks * (draws[:, 0] * len(range(rank, self.length, ranks))).astype(np.int64)
 
     def _first(self, step: int) -> int:
         return self._last_start if step == self._count - 1 else self.start + step * self._stride
@@ -123,6 +135,8 @@ class PlannedBatch(NamedTuple):
     positions: Rows
     rows: Rows
     real: int
+    # Where the substitute for a bad row is looked for: in each of these in turn.
+    spare_rows: Sequence[Rows] = ()
 
 
 @dataclass(frozen=True)
@@ -138,6 +152,8 @@ class EpochPlan:
     schedule: Schedule | None = None
     # A mix has one for each of its sources instead, over the turns and rows of that source.
     source_schedules: Sequence[Schedule | None] = ()
+    # The length of each row, if a batch's size depends on its longest.
+    lengths: Rows | None = None
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -148,6 +164,20 @@ class EpochPlan:
             return self.rows(positions)
         rows = look_up(self.rows, positions if self.spacing == 1 else positions // self.spacing)
         return rows.astype(np.int64, copy=False)
+
+    @functools.cached_property
+    def _sampled_rows(self) -> Rows:
+        return self.rows_at(self.steps.any_positions(derive_key(self.key, "spare rows"), _SPARE_ROWS))
+
+    def with_spare_rows(self, batch: PlannedBatch) -> PlannedBatch:
+        """Add the rows that may stand in for a batch's bad ones. All are rows that this epoch's order gives."""
+        sampled = self._sampled_rows
+        if self.steps.shard.batch_size:
+            return batch._replace(spare_rows=[sampled])
+        # A batch sampler has put rows together for a reason, so the batch's own come first.
+        if self.lengths is not None:
+            sampled = sampled[self.lengths[sampled] <= self.lengths[batch.rows].max()]
+        return batch._replace(spare_rows=[batch.rows, sampled])
 
     def batch(self, step: int) -> PlannedBatch:
         """Return the batch of a step. Padding repeats its rows, at positions past the epoch's end."""

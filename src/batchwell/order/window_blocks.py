@@ -69,6 +69,15 @@ class _Reach:
         return shares
 
 
+def steps_decoded_per_step(source: TiledSource) -> float:
+    """Estimate how many steps are decoded for each one of a window, when windows come in a random order."""
+    reach = _Reach(source, [user for user in source.users if user.index is source.users[0].index])
+    ratio = 1.0 if reach.first.flat else float(np.diff(source.tiling.row_edges).max())
+    for axis, (_, low, high) in reach.spans.items():
+        ratio *= min(high - low + reach.cell[axis], int(reach.extents[:, axis].max())) / (high - low + 1)
+    return ratio * (1 - source.memory / source.size)
+
+
 def _choose_sides(reaches: Sequence[_Reach], strides: Rows) -> Rows:
     """Return how many steps a block has on each axis of anchors, in whole tiles of the first source."""
     lead, chosen, overlap = reaches[0], None, math.inf

@@ -152,9 +152,6 @@ class Pipeline:
             ]
         return list(dict.fromkeys(cautions))
 
-    def fix_arguments(self) -> None:
-        """Do nothing, as transforms are immutable."""
-
     def random_transforms(self) -> list[str]:
         """Return the names of the transforms that draw random numbers."""
         return [name for chain in self._chains for name in chain.random_transforms]

@@ -1,0 +1,152 @@
+"""Tests, from a seed, that any order works over any storage, and that substitutes come from the order."""
+
+import itertools
+import warnings
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zarr
+
+import batchwell as bw
+from batchwell import transforms as T
+from tests.support import assert_same
+
+ROWS, WIDTH, CHUNK = 3000, 256, 50
+X = (np.arange(ROWS)[:, None] + np.arange(WIDTH)).astype("i4")
+MEMORY = X.nbytes // 6
+
+
+@pytest.fixture(scope="module", params=["hdf5", "zarr", "parquet"])
+def data(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("any_order") / f"rows.{request.param}"
+    if request.param == "hdf5":
+        with h5py.File(path, "w") as file:
+            file.create_dataset("x", data=X, chunks=(CHUNK, WIDTH), compression="gzip")
+    elif request.param == "zarr":
+        zarr.open_group(path).create_array("x", data=X, chunks=(CHUNK, WIDTH))
+    else:
+        pq.write_table(pa.table({"x": pa.FixedSizeListArray.from_arrays(X.ravel(), WIDTH)}), path, row_group_size=CHUNK)
+    with bw.open(path) as opened:
+        yield opened
+
+
+def _orders(rng, length):
+    cuts = np.unique(rng.integers(1, length, 60))
+    return [
+        {"batch_size": 32, "shuffle": "full", "pad_last": True},
+        {"batch_size": 32, "sampler": range(length), "drop_last": True},
+        {"batch_size": 32, "sampler": bw.samplers.Weighted(rng.random(length) ** 8)},
+        {"batch_size": 32, "sampler": np.repeat(rng.integers(length, size=4), 700)},
+        {"batch_sampler": np.split(rng.permutation(length), cuts)},
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*for each that it gives")
+@pytest.mark.parametrize("order", range(5))
+def test_an_order_gives_the_same_batches_in_little_memory_across_ranks_and_a_resume(data, order):
+    rng = np.random.default_rng(order)
+    data = [data, data.subset(rng.permutation(ROWS)[:2500]), bw.concat([data, data.subset(slice(500))])][order % 3]
+    options = _orders(rng, len(data))[order] | {"num_workers": 2 * (order % 2)}
+    for before, after in ((1, 1), (2, 3)):
+        first = bw.Loader(data, memory=MEMORY, shard=(0, before), **options)
+        for batch in itertools.islice(first, 7):
+            assert_same(batch["x"], X[batch["x"][:, 0]])
+        for rank in range(after):
+            small, large = (bw.Loader(data, memory=size, shard=(rank, after), **options) for size in (MEMORY, "1GiB"))
+            small.load_state_dict(first.state_dict()), large.load_state_dict(first.state_dict())
+            assert_same(list(small), list(large))
+
+
+def _decodes(loader):
+    list(loader)
+    return loader.stats()["bytes_decoded"] / X.nbytes
+
+
+def test_a_sampler_in_stored_order_decodes_each_row_about_once(data):
+    once = _decodes(bw.Loader(data, 8, memory="1GiB"))
+    assert _decodes(bw.Loader(data, 8, sampler=range(ROWS), memory=MEMORY)) < 1.25 * once
+
+
+def test_a_costly_order_runs_and_says_once_what_it_costs(data):
+    loader, once = bw.Loader(data, 8, shuffle="full", memory=MEMORY), _decodes(bw.Loader(data, 8, memory="1GiB"))
+    with pytest.warns(UserWarning, match=r"rows\..*decodes \d+ rows for each.*Raise memory=") as caught:
+        measured = _decodes(loader) / once
+    told = int(str(caught[0].message).split("decodes ")[1].split()[0])
+    # Each batch by itself would decode nearly a chunk for each row.
+    assert abs(measured - told) < 1
+    assert measured < CHUNK / 4
+    list(loader)
+
+
+def test_a_sampler_over_windows_that_do_not_fit_says_what_it_costs(data):
+    episodes = data.episodes()
+    with pytest.warns(UserWarning, match=r"decode about \d\d steps for each"):
+        bw.Loader(episodes.windows({"x": range(2)}), 8, sampler=[0], memory=MEMORY)
+    bw.Loader(episodes.windows({"x": range(100)}), 8, sampler=[0], memory=MEMORY)
+
+
+@pytest.mark.parametrize("classes", [2, 30])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_shuffle_that_would_barely_mix_sorted_rows_is_refused(tmp_path, classes, is_sorted):
+    labels = np.arange(ROWS) * classes // ROWS
+    labels = labels if is_sorted else np.random.default_rng(0).permutation(labels)
+    table = {"x": pa.FixedSizeListArray.from_arrays(X.ravel(), WIDTH), "id": np.arange(ROWS), "label": labels}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet", row_group_size=100)
+    data = bw.open(tmp_path / "a.parquet")
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        pinned = bw.Loader(data, 60, shuffle="blocks", memory=MEMORY)
+        # Blocks are drawn from all parts of the file in turn, which is enough for two classes.
+        if is_sorted and classes > 2:
+            with pytest.raises(ValueError, match=r"sorted by 'label'.*shuffle='full'.*shuffle='blocks'"):
+                bw.Loader(data, 60, shuffle=True, memory=MEMORY)
+            assert np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < classes / 2
+        else:
+            chosen = bw.Loader(data, 60, shuffle=True, memory=MEMORY)
+            assert np.mean([len(set(batch["label"].tolist())) for batch in chosen]) > 0.75 * classes
+
+
+def _fails_every_tenth(sample):
+    if sample["index"] % 10 == 3:
+        raise bw.DataError("a damaged row.")
+    return sample
+
+
+@pytest.mark.parametrize("processes", [False, True])
+@pytest.mark.parametrize("order", ["list", "weights", "batches", "mix"])
+def test_a_substitute_is_a_row_that_the_order_gives(order, processes):
+    data = bw.from_arrays({"x": np.zeros(400)}).with_index()
+    data, options = {
+        "list": (data, {"batch_size": 10, "sampler": range(100)}),
+        "weights": (data, {"batch_size": 10, "sampler": bw.samplers.Weighted(np.arange(400) < 100)}),
+        "batches": (data, {"batch_sampler": [[row] for row in range(100)]}),
+        "mix": (bw.mix({"a": data.subset(slice(100)), "b": data.subset(slice(100, None))}, [1, 0]), {"batch_size": 10}),
+    }[order]
+    stage = T.PerSample(_fails_every_tenth)
+    batches = list(bw.Loader(data, transforms=stage, max_errors=99, num_workers=1, processes=processes, **options))
+    substitutes = np.concatenate([batch["index"][~batch["valid"]] for batch in batches])
+    assert len(set(substitutes.tolist())) > 5
+    assert substitutes.max() < 100
+
+
+def test_substitutes_keep_the_bound_of_buckets():
+    # Every row of the length 8 is bad, so its batches have no sound row of their own.
+    lengths = np.where(np.arange(600) % 10 == 3, 8, np.where(np.arange(600) % 2, 4, 200))
+    data = bw.from_arrays({"tokens": [np.ones(length) for length in lengths]}).with_index()
+    stages = [T.PerSample(_fails_every_tenth), {"tokens": [T.PadToLongest()]}]
+    loader = bw.Loader(data, batch_sampler=bw.samplers.Buckets("tokens", 200), transforms=stages, max_errors=60)
+    assert max(batch["tokens"].size for batch in loader) <= 200
+    assert len(loader.stats()["skipped_rows"]) == 60
+
+
+def test_the_sources_of_an_inner_mix_divide_its_share():
+    web, books, code = (bw.from_arrays({"x": np.full(100, mark)}) for mark in range(3))
+    text = bw.mix({"web": web, "books": books}, [3, 1])
+    mixed = bw.mix({"text": text, "code": code}, [4, 1], length=1000)
+    assert mixed.fields["source"].classes == ("text/web", "text/books", "code")
+    (batch,) = bw.Loader(mixed, 1000)
+    assert np.bincount(batch["x"]).tolist() == np.bincount(batch["source"]).tolist() == [600, 200, 200]
+    with pytest.raises(ValueError, match="called 'text/web'"):
+        bw.mix({"text": text, "text/web": code})
