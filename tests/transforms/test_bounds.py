@@ -104,8 +104,10 @@ class First(ext.Transform):
         return self.choices[0].bind(fields, stream)
 
 
-def test_a_transform_of_another_package_cannot_change():
-    first = First([T.Resize(8)])
+def test_a_transform_of_another_package_cannot_change_once_used():
+    first = First([T.Resize(4)])
+    first.choices = [T.Resize(8)]
+    batch_of(first)
     with pytest.raises(AttributeError, match="immutable"):
         first.choices = [T.Resize(50)]
     assert_same(batch_of(first), batch_of(T.Resize(8)))

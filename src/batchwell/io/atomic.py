@@ -39,12 +39,17 @@ def _publish_new(partial: Path, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path, *, overwrite: bool = True) -> Iterator[BinaryIO]:
-    """Yield a readable, writable file that takes the name `path` once the block ends without an error."""
+def atomic_file(path: Path, *, overwrite: bool = True, is_private: bool = False) -> Iterator[BinaryIO]:
+    """Yield a readable, writable file that takes the name `path` once the block ends without an error.
+
+    Only its owner can read a private one. That suits a cache, since no one else is known to have access to its source.
+    """
     partial = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}.partial")
     unnamed = _unnamed(path.parent)
     try:
         with open(partial, "x+b") if unnamed is None else open(unnamed, "r+b") as file:
+            if is_private:
+                os.chmod(file.fileno() if os.chmod in os.supports_fd else partial, 0o600)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -57,7 +57,7 @@ def save_bytes(name: object, state: object, content: bytes) -> None:
     with contextlib.suppress(OSError):
         path = _path(name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_file(path) as entry:
+        with atomic_file(path, is_private=True) as entry:
             entry.write(_checksum([name, state], content))
             entry.write(content)
 

@@ -160,9 +160,7 @@ def _write_file(
                 path.open("rb").close()
                 path.unlink()
         # When two processes build one cache, the first to finish may already be reading it.
-        with contextlib.suppress(FileExistsError), atomic_file(path, overwrite=False) as file:
-            # Only the owner is known to have access to the source.
-            os.chmod(file.fileno() if os.chmod in os.supports_fd else file.name, 0o600)
+        with contextlib.suppress(FileExistsError), atomic_file(path, overwrite=False, is_private=True) as file:
             _write(file, batches, length, fields)
     except OSError as error:
         raise OSError(

@@ -109,6 +109,8 @@ class Pipeline:
         # None if only running tells which fields the result has. A value is None if only running describes it.
         self.output_fields = known if fields is not None and all(c.check(known) for c in self._chains) else None
         every = list(with_parts(step for chain in self._chains for step in chain.transforms))
+        for step in every:
+            step._seal()
         self.runs_users_code = any(step._runs_users_code for step in every)
         self.works_by_sample = all(step._by_sample for step in every)
         self.unfused = [name for step in every for name in step._unfused]

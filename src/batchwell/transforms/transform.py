@@ -137,7 +137,6 @@ class Transform(ABC):
     """A transform is an immutable description of a change to one field, or to several together.
 
     Its public attributes hold all its arguments as plain numbers, text and tuples, since disk caches are keyed by them.
-    Each can be assigned only once.
     """
 
     # Whether it draws random numbers.
@@ -156,14 +155,24 @@ class Transform(ABC):
     _stacks_results = False
     # The names of torchvision's steps that it always runs for each sample.
     _unfused: Sequence[str] = ()
+    # Ours are sealed from the start. A plug-in's constructor may assign twice, so it is sealed when it is first used.
+    _is_sealed = False
 
     def _parts(self) -> Iterable[Transform]:
         """Return the transforms that the pipeline runs as parts of this one, and whose traits therefore count."""
         return ()
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._is_sealed |= cls.__module__.startswith("batchwell.")
+
+    def _seal(self) -> None:
+        """Refuse any further change to the arguments."""
+        self._is_sealed = True
+
     def __setattr__(self, name: str, value: object) -> None:
         # Kernels have no bounds checks, and trust the arguments that the constructor has checked.
-        if name in vars(self) and self._is_argument(name):
+        if self._is_sealed and name in vars(self) and self._is_argument(name):
             raise AttributeError(
                 f"{type(self).__name__} is immutable, so its {name} cannot be assigned again. Make a new transform, "
                 "and assign loader.transforms = {...} between epochs."
