@@ -60,6 +60,51 @@ def test_an_order_gives_the_same_batches_in_little_memory_across_ranks_and_a_res
             assert_same(list(small), list(large))
 
 
+def _rows_given(loader, steps=None):
+    batches = list(itertools.islice(loader, steps))
+    for batch in batches:
+        rows = batch["x"].reshape(len(batch["x"]), -1, WIDTH)[:, 0]
+        assert_same(rows, X[rows[:, 0]])
+    return [int(sample.flat[0]) for batch in batches for sample in batch["x"]]
+
+
+@pytest.mark.filterwarnings("ignore:.*(for each that it gives|mixes only)")
+@pytest.mark.parametrize("ranks", [(1, 2, 1), (2, 3, 2), (4, 1, 3), (3, 2, 5)])
+@pytest.mark.parametrize("kind", ["rows", "windows", "buckets", "mix"])
+def test_a_block_shuffle_resumes_in_mid_epoch_on_any_ranks_again_and_again(data, kind, ranks):
+    options = {"batch_size": 7, "shuffle": True}
+    if kind == "windows":
+        data = data.episodes().windows({"x": range(3)})
+    elif kind == "buckets":
+        data = bw.zip(data, bw.from_arrays({"length": np.arange(ROWS) % 9 + 1}))
+        options = {"batch_sampler": bw.samplers.Buckets("length", 60)}
+    elif kind == "mix":
+        data = bw.mix({"most": data.subset(slice(2800)), "few": data.subset(slice(2800, None))}, [3, 1])
+
+    def loaders(count, state=None):
+        made = [
+            bw.Loader(data, memory=MEMORY, shard=(rank, count), num_workers=rank % 2, **options)
+            for rank in range(count)
+        ]
+        for loader in made if state else ():
+            loader.load_state_dict(state)
+        return made
+
+    expected, rows, state = [row for loader in loaders(ranks[0]) for row in _rows_given(loader)], [], None
+    for count, steps in zip(ranks, (11, 13, None), strict=True):
+        running = loaders(count, state)
+        assert running[0].stats()["shuffle"] == "blocks"
+        rows += [row for loader in running for row in _rows_given(loader, steps)]
+        state = running[0].state_dict()
+        assert all(loader.state_dict() == state for loader in running)
+    assert sorted(rows) == sorted(expected)
+    assert len(set(rows)) == len(data) or kind == "mix"
+    # The next epoch is laid out for the ranks that there now are.
+    fresh = loaders(ranks[-1])[0]
+    fresh.set_epoch(1)
+    assert _rows_given(running[0], 5) == _rows_given(fresh, 5)
+
+
 def _decodes(loader):
     list(loader)
     return loader.stats()["bytes_decoded"] / X.nbytes

@@ -66,17 +66,14 @@ def test_going_from_two_ranks_to_three_delivers_the_remaining_rows_with_the_same
     assert_same(joined(itertools.chain(*zip(*after, strict=True))), expected)
 
 
-def test_block_shuffle_takes_another_batch_size_but_not_another_world_size(chunked):
+def test_block_shuffle_takes_another_batch_size(chunked):
     before = augmented(chunked, 10, "blocks", shard=(1, 2))
     stream = iter(before)
     list(itertools.islice(stream, 4))
     state = before.state_dict()
     assert_same(joined(resumed(lambda: augmented(chunked, 7, "blocks", shard=(1, 2)), state)), joined(stream))
-    with pytest.raises(ValueError, match="2 ranks, and block shuffle"):
-        augmented(chunked, 10, "blocks", shard=(1, 3)).load_state_dict(state)
-    late = resumed(lambda: augmented(chunked, 10, "blocks", shard=True), state)
-    with pytest.raises(ValueError, match="2 ranks, and block shuffle"):
-        next(iter(late))
+    with pytest.raises(ValueError, match="not a loader state"):
+        before.load_state_dict(state | {"fingerprint": state["fingerprint"] | {"world_size": 0}})
     assert len(joined(resumed(lambda: augmented(chunked, 10, "blocks"), before.state_dict()))["row"]) == 203
 
 

@@ -205,7 +205,9 @@ def test_fields_of_any_type_can_be_probed(tmp_path):
         assert_same(data.cache(tmp_path, transforms={})[:], data[:])
 
 
-def test_only_its_owner_can_read_a_cache(path, tmp_path):
+def test_only_its_owner_can_read_a_cache_or_an_index(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path / "cache"))
+    path = write_hdf5(tmp_path / "records.h5", {f"{number}/label": number % 3 for number in range(300)})
     bw.open(path).cache(tmp_path / "cache")
-    (file,) = (tmp_path / "cache").iterdir()
-    assert file.stat().st_mode & 0o777 == 0o600
+    modes = {file.suffix: file.stat().st_mode & 0o777 for file in (tmp_path / "cache").rglob("*.*")}
+    assert modes == {".batchwell-cache": 0o600, ".index": 0o600}

@@ -26,7 +26,7 @@ from batchwell.loader.ordering import budget_and_order
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.ranks import find_rank, launched_rank, parse_shard
 from batchwell.loader.scheduling import with_schedules
-from batchwell.loader.state import Cursor, is_of_order, load_state, require_same, save_state
+from batchwell.loader.state import Cursor, is_of_order, load_state, save_state
 from batchwell.loader.torch_arguments import check_torch_arguments
 from batchwell.loader.workers import EpochIterator, LoaderConfig, Workers
 from batchwell.order.buckets import Buckets
@@ -174,7 +174,8 @@ class Loader:
         )
         ranks = self._shard[1] if isinstance(self._shard, tuple) else launched_rank()[1] if self._shard else 1
         budget, self._order = self._ordering(shuffle, sampler, batch_sampler, ranks > 1)
-        self._chooses_shuffle = sampler is None and (shuffle is True or (mix is not None and not shuffle))
+        always_shuffles = mix is not None or isinstance(batch_sampler, Buckets)
+        self._chooses_shuffle = sampler is None and (shuffle is True or (always_shuffles and not shuffle))
         self._traffic, self._epoch_traffic = Traffic(), Traffic()
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
         _warn_of_cautions(builder)
@@ -246,8 +247,13 @@ class Loader:
     def _asked(self) -> int | None:
         return self._order.asked_epoch() if self._asked_epoch is None else self._asked_epoch
 
-    def _plan(self, epoch: int, shard: Shard, start: int = 0) -> EpochPlan:
-        plan = self._order.plan(epoch, shard, start)
+    def _plan(self, epoch: int, shard: Shard, start: int = 0, first_world_size: int | None = None) -> EpochPlan:
+        order = self._order
+        plan = (
+            order.continued(epoch, shard, start, first_world_size)
+            if first_world_size
+            else order.plan(epoch, shard, start)
+        )
         # Ranks that each have a sampler of their own count the same positions, and would draw the same numbers.
         rank = self._order.draws_by_rank(launched_rank()[0]) if self._shard is False else 0
         return dataclasses.replace(plan, key=derive_key(plan.key, "rank", rank)) if rank else plan
@@ -273,11 +279,11 @@ class Loader:
     def _begin(self) -> tuple[Cursor, EpochPlan | None]:
         """Settle the next pass. It has no plan if a state was loaded at the end of the epoch that is asked for."""
         shard, cursor, order = self._own_shard(), self._cursor.following(self._asked()), self._order
-        if cursor.under_way and order.interleaved:
-            require_same("world_size", cursor.world_size, shard.world_size)
-        plan = None if cursor.finished and cursor.length else self._plan(cursor.epoch, shard, cursor.position)
+        # An interleaved epoch keeps the order that it had on the ranks that began it.
+        world_size = (cursor.world_size if cursor.under_way else shard.world_size) if order.interleaved else None
+        is_over = cursor.finished and cursor.length
+        plan = None if is_over else self._plan(cursor.epoch, shard, cursor.position, world_size)
         length = cursor.length if plan is None else plan.steps.length
-        world_size = shard.world_size if order.interleaved else None
         self._cursor = dataclasses.replace(cursor, length=length, resumes=False, rows=None, world_size=world_size)
         self._asked_epoch, self._skipped = None, []
         order.note_epoch()
@@ -402,9 +408,6 @@ class Loader:
         """
         config, order = self._as_when_saved(state)
         cursor, order = load_state(state, self._fingerprint, order)
-        # A rank that is looked up may not be known yet; the first batch checks again.
-        if cursor.under_way and order.interleaved and self._shard is not True:
-            require_same("world_size", cursor.world_size, self._own_shard().world_size)
         if config is not self._config:
             self.close()
         self._cursor, self._order, self._config, self._asked_epoch = cursor, order, config, None

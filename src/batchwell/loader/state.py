@@ -20,8 +20,6 @@ _DIFFERENCES = {
     "earlier order": "an earlier release, and another order: it has {saved!r}, and this loader {own!r}. Pass the same "
     "shuffle, sampler and memory, and open netCDF or Zarr with unpack=False if that run read the stored numbers",
     "rows": "another order: the sampler now lists other rows for that epoch. Seed it as it was, by the epoch alone",
-    "world_size": "{saved} ranks, and block shuffle cannot resume in mid-epoch on {own}. Use {saved}, or resume from "
-    "the end of an epoch",
 }
 
 
@@ -38,6 +36,7 @@ class Cursor:
     resumes: bool = True
     # What only an epoch under way depends on.
     rows: str | None = None
+    # The number of ranks that began it, if its order depends on that.
     world_size: int | None = None
 
     @property
@@ -64,7 +63,7 @@ def save_state(cursor: Cursor, data: str, order: Order) -> dict[str, Any]:
     return {"version": STATE_VERSION, "epoch": cursor.epoch, "position": cursor.position, "fingerprint": fingerprint}
 
 
-def require_same(what: str, saved: Any, own: Any) -> None:
+def _require_same(what: str, saved: Any, own: Any) -> None:
     if saved != own:
         raise ValueError(f"The loader state is from {_DIFFERENCES[what].format(saved=saved, own=own)}.")
 
@@ -96,10 +95,10 @@ def _check_earlier_release(fingerprint: Mapping[str, Any], cursor: Cursor, order
     """Check a state whose digest of the data cannot be compared, by its number of rows and its order."""
     # A sampler's length does not tell the data's, and listing it may use it up.
     if cursor.length is not None and not isinstance(order, Sampled):
-        require_same("data", cursor.length, order.length(cursor.epoch))
+        _require_same("data", cursor.length, order.length(cursor.epoch))
     # Between epochs, one block shuffle serves as well as another.
     if cursor.under_way or not (cursor.world_size and order.interleaved):
-        require_same("earlier order", fingerprint.get("order"), order.fingerprint())
+        _require_same("earlier order", fingerprint.get("order"), order.fingerprint())
 
 
 def load_state(state: Any, data: str, order: Order) -> tuple[Cursor, Order]:
@@ -117,14 +116,16 @@ def load_state(state: Any, data: str, order: Order) -> tuple[Cursor, Order]:
         raise damaged
     cursor = Cursor(state["epoch"], state["position"], length, world_size=fingerprint.get("world_size"))
     order = _as_saved(order, fingerprint)
-    require_same("seed", fingerprint.get("seed"), order.seed)
+    _require_same("seed", fingerprint.get("seed"), order.seed)
     if saved_data.startswith(_DATA_PREFIX):
-        require_same("data", saved_data, _DATA_PREFIX + data)
-        require_same("order", fingerprint.get("order"), order.fingerprint())
+        _require_same("data", saved_data, _DATA_PREFIX + data)
+        _require_same("order", fingerprint.get("order"), order.fingerprint())
     else:
         _check_earlier_release(fingerprint, cursor, order)
     if cursor.under_way:
-        require_same("rows", fingerprint.get("rows"), order.listing_digest(cursor.epoch, state["version"]))
-        require_same("data", cursor.length, order.begin(cursor.epoch))
+        if order.interleaved and not (cursor.world_size and _is_count(cursor.world_size)):
+            raise damaged
+        _require_same("rows", fingerprint.get("rows"), order.listing_digest(cursor.epoch, state["version"]))
+        _require_same("data", cursor.length, order.begin(cursor.epoch))
         cursor.rows = order.listing_digest(cursor.epoch, STATE_VERSION)
     return cursor, order

@@ -18,7 +18,7 @@ from batchwell.dataset.tiles import measured_sizes
 from batchwell.errors import unknown, whole_number
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
-from batchwell.order.batched import Batched, with_more_batches
+from batchwell.order.batched import Batched, BatchSteps, with_more_batches
 from batchwell.order.orders import Order, permutation, spread_permutation
 from batchwell.order.plan import EpochPlan, Schedule, Shard, cut_pieces, merge_pieces
 
@@ -232,6 +232,13 @@ class BucketedInBlocks(Bucketed):
         loads = merge_pieces(np.append(starts, len(own)), self._load_rows)
         schedule = Schedule(self._rows[own], turns, loads, min(len(own), self._pool_rows + self._load_rows))
         return replace(plan, rows=self._rows[places], schedule=schedule, lengths=self._lengths)
+
+    def continued(self, epoch: int, shard: Shard, start: int, first_world_size: int) -> EpochPlan:
+        places, edges = self._arranged(epoch, first_world_size)
+        if shard.world_size == first_world_size and start in edges[::first_world_size]:
+            return self.plan(epoch, shard, start)
+        steps = BatchSteps(shard, edges, start)
+        return EpochPlan(derive_key(self.seed, epoch), steps, self._rows[places], lengths=self._lengths)
 
     def fingerprint(self) -> str:
         return f"{super().fingerprint()} in pools of {self._pool_rows} rows ({digest(self._pieces)})"

@@ -70,6 +70,27 @@ class Order(ABC):
         empty = EpochPlan(derive_key(self.seed, epoch), steps, range(0))
         return self._fill(empty, epoch) if len(steps) else empty
 
+    def continued(self, epoch: int, shard: Shard, start: int, first_world_size: int) -> EpochPlan:
+        """Return a rank's batches for the rest of an interleaved epoch that `first_world_size` ranks began.
+
+        The positions keep the rows that those ranks would have had, so each remaining row comes once.
+        """
+        if shard.world_size == first_world_size and start % first_world_size == 0:
+            return self.plan(epoch, shard, start)
+
+        @functools.cache
+        def plan_of(rank: int) -> EpochPlan:
+            plan = self.plan(epoch, Shard(1, rank, first_world_size, "pad"))
+            return replace(plan, schedule=None, source_schedules=())
+
+        def rows_at(positions: Rows) -> Rows:
+            rows = np.empty(len(positions), np.int64)
+            for rank, places in by_number(positions % first_world_size):
+                rows[places] = plan_of(rank).rows_at(positions[places])
+            return rows
+
+        return EpochPlan(derive_key(self.seed, epoch), self._steps(epoch, shard, start), rows_at)
+
     @abstractmethod
     def _fill(self, plan: EpochPlan, epoch: int) -> EpochPlan:
         """Return `plan` with its rows."""
