@@ -211,10 +211,15 @@ def test_a_state_from_a_local_copy_resumes_on_the_remote_one(root, server, shuff
     assert_same(list(loader), list(batches))
 
 
-def test_a_state_resumes_on_another_number_of_ranks_at_the_end_of_an_epoch(root, server):
+@pytest.mark.parametrize("order", [True, "blocks", "buckets"])
+def test_a_state_resumes_on_another_number_of_ranks_at_the_end_of_an_epoch(root, server, order):
     data = (write_rows(root / "a.h5", 2000), bw.open("s3://b/a.h5"))[1]
+    options = {"batch_size": 50, "shuffle": order}
+    if order == "buckets":
+        data = bw.zip(data, bw.from_arrays({"length": np.ones(2000, int)}))
+        options = {"batch_sampler": bw.samplers.Buckets("length", 50)}
     for before, after in (((0, 2), None), (None, (0, 2))):
-        saved, loader = (bw.Loader(data, 50, shuffle=True, shard=shard) for shard in (before, after))
+        saved, loader = (bw.Loader(data, shard=shard, **options) for shard in (before, after))
         list(saved)
         loader.load_state_dict(saved.state_dict())
         assert len(list(loader)) == (20 if after else 40)

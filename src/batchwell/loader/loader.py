@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import itertools
 import logging
 import os
 import time
@@ -175,7 +176,9 @@ class Loader:
         ranks = self._shard[1] if isinstance(self._shard, tuple) else launched_rank()[1] if self._shard else 1
         budget, self._order = self._ordering(shuffle, sampler, batch_sampler, ranks > 1)
         always_shuffles = mix is not None or isinstance(batch_sampler, Buckets)
-        self._chooses_shuffle = sampler is None and (shuffle is True or (always_shuffles and not shuffle))
+        chooses = shuffle is True or (always_shuffles and not shuffle)
+        # A state may be from any of these, since the choice goes by what a row costs to read.
+        self._possible_shuffles: list[bool | str] = [True, "full"] if chooses else [shuffle] if shuffle else []
         self._traffic, self._epoch_traffic = Traffic(), Traffic()
         self._config = LoaderConfig(builder, budget, workers, processes, ahead, to, device, pin_memory)
         _warn_of_cautions(builder)
@@ -390,9 +393,9 @@ class Loader:
         return save_state(cursor, self._fingerprint, self._order)
 
     def _as_when_saved(self, state: Any) -> tuple[LoaderConfig, Order]:
-        """Return the shuffle that a state is from, since shuffle=True chooses by what a row costs to read."""
-        if self._chooses_shuffle and not is_of_order(state, self._order):
-            for shuffle, among_ranks in ((True, False), (True, True), ("full", False)):
+        """Return the shuffle that a state is from. Over URLs, that also depends on whether there were other ranks."""
+        if not is_of_order(state, self._order):
+            for shuffle, among_ranks in itertools.product(self._possible_shuffles, (False, True)):
                 with warnings.catch_warnings(action="always", record=True) as costs:
                     budget, order = self._ordering(shuffle, None, self.batch_sampler, among_ranks)
                 if is_of_order(state, order):

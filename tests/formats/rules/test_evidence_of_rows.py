@@ -107,3 +107,9 @@ def test_a_dimension_of_samples_holds_the_rows_wherever_it_lies(tmp_path):
     assert_same(bw.open(tmp_path / "a.nc")[:], {"x": ramp(3, 5).T, "y": ramp(5)})
     xarray.Dataset({"x": (("member", "time"), ramp(3, 5)), "y": ("time", ramp(5))}).to_netcdf(tmp_path / "b.nc")
     assert [len(data) for data in refused(tmp_path / "b.nc", "'/y' may be a field")] == [5, 3]
+
+
+def test_choosing_a_field_keeps_the_evidence_of_the_others(tmp_path):
+    for name in ("p0", "p1"):
+        np.savez(tmp_path / f"{name}.npz", x=np.zeros((16, 16, 16), "f4"), y=np.arange(16))
+    assert len(bw.open(tmp_path / "*.npz", fields=["x"])) == len(bw.open(tmp_path / "*.npz")) == 32

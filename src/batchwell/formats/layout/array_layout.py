@@ -167,7 +167,9 @@ class ArrayLayout:
                     "Leave it out of the fields, or save it as numbers or text."
                 )
         fields = self._marked(fields)
-        self._refuse_pictures(fields.values())
+        # The arrays that were not chosen are evidence too, if the whole file agrees in length.
+        agrees = len({array.shape[:1] for array in (*self._arrays, *fields.values())}) == 1
+        self._refuse_pictures([*fields.values(), *(self._arrays if agrees else ())])
         return fields
 
     def _by_split(self, arrays: Iterable[ArrayInfo]) -> tuple[_Paths, list[ArrayInfo]]:
