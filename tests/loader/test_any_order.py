@@ -186,6 +186,16 @@ def test_substitutes_keep_the_bound_of_buckets():
     assert len(loader.stats()["skipped_rows"]) == 60
 
 
+def test_a_recipe_may_mix_mixes(tmp_path):
+    for mark in range(3):
+        np.save(tmp_path / f"{mark}.npy", np.full(100, mark))
+    web, books, code = ({"source": str(tmp_path / f"{mark}.npy")} for mark in range(3))
+    text = {"mix": {"sources": {"web": web, "books": books}, "weights": [3, 1]}}
+    train = {"batch_size": 300, "mix": {"sources": {"text": text, "code": code}}}
+    (batch,) = bw.Recipe.load({"train": train}).loader("train")
+    assert np.bincount(batch["data"]).tolist() == [150, 50, 100]
+
+
 def test_the_sources_of_an_inner_mix_divide_its_share():
     web, books, code = (bw.from_arrays({"x": np.full(100, mark)}) for mark in range(3))
     text = bw.mix({"web": web, "books": books}, [3, 1])

@@ -50,16 +50,14 @@ def _implied_val(train: Section) -> dict[str, Section]:
     return {"val": dataclasses.replace(train, arguments=arguments)}
 
 
-def _parts(section: Section) -> dict[str, Section]:
+def _part(section: Section, data: DataSettings) -> Section:
+    """Return the section for one source of its mix."""
+    return dataclasses.replace(section, place=data.place, data=data, split=data.arguments.get("split", section.split))
+
+
+def _parts(section: Section) -> list[Section]:
     """Return a section for each source of a mix, or else the section itself."""
-    if section.mix is None:
-        return {"": section}
-    return {
-        name: dataclasses.replace(
-            section, place=data.place, data=data, split=data.arguments.get("split", section.split)
-        )
-        for name, data in section.mix.sources.items()
-    }
+    return [section] if section.mix is None else [_part(section, data) for data in section.mix.all_data()]
 
 
 def _cut(rows: Dataset, section: Section) -> Dataset:
@@ -135,7 +133,7 @@ class Recipe:
     def _like_training(self, section: Section) -> Dataset:
         """Return a section's rows, with the classes and types that the same fields have in train."""
         dataset, train = self._joined(section), self._sections.get("train")
-        parts = list(_parts(train).values()) if train else []
+        parts = _parts(train) if train else []
         columns, has_classes = dataset._table.columns.items(), "classes" in section.data.arguments
         # The splits of one source have one schema already.
         is_training = not parts or any(part.data is section.data and part.join is section.join for part in parts)
@@ -196,7 +194,12 @@ class Recipe:
         return _cut(rows, settings)
 
     def _mix(self, section: Section, settings: MixSettings) -> Mix:
-        sources = {name: _cut(self._rows(part), section) for name, part in _parts(section).items()}
+        sources: dict[str, Dataset | Mix] = {}
+        for name, part in settings.sources.items():
+            if isinstance(part, MixSettings):
+                sources[name] = self._mix(section, part)
+            else:
+                sources[name] = _cut(self._rows(_part(section, part)), section)
         with blaming(settings.place):
             return mix(sources, **settings.arguments)
 

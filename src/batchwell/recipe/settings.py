@@ -253,19 +253,29 @@ class DataSettings:
 
 @dataclass(frozen=True)
 class MixSettings:
-    """These are the data of each source of a mix, and the other arguments of `mix`."""
+    """The data or the inner mix of each source, and the other arguments of `mix`."""
 
     place: str
-    sources: dict[str, DataSettings]
+    sources: dict[str, DataSettings | MixSettings]
     arguments: dict[str, Any]
+
+    def all_data(self) -> list[DataSettings]:
+        """Return the data of every source, those of inner mixes too."""
+        sources = self.sources.values()
+        return [data for part in sources for data in (part.all_data() if isinstance(part, MixSettings) else [part])]
 
 
 def _mix(node: RecipeNode, name: str, shared: DataSettings, folder: Path) -> MixSettings:
     """Read a mix. Each of its sources has the keys of `data`, whose own it adds to."""
 
-    def sources(given: RecipeNode, what: str) -> dict[str, DataSettings]:
+    def source(given: RecipeNode, what: str) -> DataSettings | MixSettings:
+        if [key.content for key, _ in (given.pairs(what) if given.is_mapping else ())] == ["mix"]:
+            return _mix(given.pairs(what)[0][1], what, shared, folder)
+        return DataSettings(given.place, shared.arguments | _data(given, what, folder))
+
+    def sources(given: RecipeNode, what: str) -> dict[str, DataSettings | MixSettings]:
         pairs = ((key.text("A source's name"), value) for key, value in given.pairs(what))
-        return {own: DataSettings(value.place, shared.arguments | _data(value, own, folder)) for own, value in pairs}
+        return {source_name: source(value, source_name) for source_name, value in pairs}
 
     weights = OptionType.of([Sequence[float], Mapping[str, float]])
     arguments = read_settings(node, name, {"sources": sources, "weights": weights.read, "length": _count})
@@ -354,7 +364,7 @@ def _section(
     data = (
         DataSettings(given["data"].place, shared.arguments | arguments.pop("data")) if "data" in arguments else shared
     )
-    for one_data in arguments["mix"].sources.values() if "mix" in arguments else [data]:
+    for one_data in arguments["mix"].all_data() if "mix" in arguments else [data]:
         if "source" not in one_data.arguments:
             raise DataError(f"{one_data.place}: data needs a source, as in data: {{source: images/}}.")
     if "mix" in arguments and "data" in given and not given["data"].is_null:
