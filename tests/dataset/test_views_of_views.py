@@ -96,6 +96,20 @@ def test_joined_windows_are_divided_by_the_episodes_that_they_came_from(tmp_path
     assert sorted(map(sorted, held)) == [[episode] for episode in range(12)]
 
 
+@pytest.mark.parametrize("change", [lambda data: data.select("run", "x"), lambda data: data.cache()])
+def test_an_episode_is_the_same_whatever_became_of_its_fields(tmp_path, change):
+    np.savez(tmp_path / "a.npz", x=np.arange(100.0), run=np.arange(100) // 10)
+    data = bw.open(tmp_path / "a.npz")
+    episodes = [data.episodes("run"), change(data).episodes("run"), change(data.episodes("run"))]
+    joined = bw.concat(part.windows({"x": range(3)}) for part in episodes)
+    assert [len(np.unique(val[:]["x"] // 10)) for _, val in joined.kfold(10)] == [1] * 10
+
+
+def test_the_splits_of_a_file_have_episodes_of_their_own(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=np.zeros((3, 10)), x_test=np.ones((2, 10)))
+    assert len(bw.open(tmp_path / "a.npz", split="train+test").windows({"x": range(3)}).kfold(5)) == 5
+
+
 def test_windows_of_separate_series_are_separate_episodes():
     series = [{"time": np.arange(20), "x": np.arange(20) + 100 * number} for number in range(4)]
     joined = bw.concat(bw.from_arrays(arrays).episodes().windows({"x": range(8)}) for arrays in series)

@@ -1,7 +1,7 @@
 """Tests, from a seed, that any order works over any storage, and that substitutes come from the order."""
 
 import itertools
-import warnings
+from contextlib import nullcontext
 
 import h5py
 import numpy as np
@@ -133,24 +133,19 @@ def test_a_sampler_over_windows_that_do_not_fit_says_what_it_costs(data):
     bw.Loader(episodes.windows({"x": range(100)}), 8, sampler=[0], memory=MEMORY)
 
 
-@pytest.mark.parametrize("classes", [2, 30])
+@pytest.mark.filterwarnings("ignore:.*mixes only")
+@pytest.mark.parametrize(("classes", "group_rows"), [(2, 1000), (5, 500), (30, 100)])
 @pytest.mark.parametrize("is_sorted", [False, True])
-def test_a_shuffle_that_would_barely_mix_sorted_rows_is_refused(tmp_path, classes, is_sorted):
+def test_a_shuffle_that_would_barely_mix_sorted_rows_is_refused(tmp_path, classes, group_rows, is_sorted):
     labels = np.arange(ROWS) * classes // ROWS
     labels = labels if is_sorted else np.random.default_rng(0).permutation(labels)
-    table = {"x": pa.FixedSizeListArray.from_arrays(X.ravel(), WIDTH), "id": np.arange(ROWS), "label": labels}
-    pq.write_table(pa.table(table), tmp_path / "a.parquet", row_group_size=100)
+    table = {"x": pa.FixedSizeListArray.from_arrays(X.ravel(), WIDTH), "day": np.arange(ROWS) // 100, "label": labels}
+    pq.write_table(pa.table(table), tmp_path / "a.parquet", row_group_size=group_rows)
     data = bw.open(tmp_path / "a.parquet")
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        pinned = bw.Loader(data, 60, shuffle="blocks", memory=MEMORY)
-        # Blocks are drawn from all parts of the file in turn, which is enough for two classes.
-        if is_sorted and classes > 2:
-            with pytest.raises(ValueError, match=r"sorted by 'label'.*shuffle='full'.*shuffle='blocks'"):
-                bw.Loader(data, 60, shuffle=True, memory=MEMORY)
-            assert np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < classes / 2
-        else:
-            chosen = bw.Loader(data, 60, shuffle=True, memory=MEMORY)
-            assert np.mean([len(set(batch["label"].tolist())) for batch in chosen]) > 0.75 * classes
+    with pytest.raises(ValueError, match=r"by 'label'.*shuffle='full'.*'blocks'") if is_sorted else nullcontext():
+        bw.Loader(data, 60, shuffle=True, memory=MEMORY)
+    pinned = bw.Loader(data, 60, shuffle="blocks", memory=MEMORY)
+    assert (np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < 0.7 * classes) == is_sorted
 
 
 def _fails_every_tenth(sample):
@@ -174,6 +169,12 @@ def test_a_substitute_is_a_row_that_the_order_gives(order, processes):
     substitutes = np.concatenate([batch["index"][~batch["valid"]] for batch in batches])
     assert len(set(substitutes.tolist())) > 5
     assert substitutes.max() < 100
+
+
+def test_a_lone_sound_row_is_found():
+    data, rows = bw.from_arrays({"x": np.zeros(1000)}).with_index(), [*range(3, 1000, 10), 4]
+    (batch,) = bw.Loader(data, 101, sampler=rows, transforms=T.PerSample(_fails_every_tenth), max_errors=100)
+    assert batch["index"].tolist() == [4] * 101
 
 
 def test_substitutes_keep_the_bound_of_buckets():

@@ -13,22 +13,25 @@ from batchwell._native.hashing import derive_key, digest
 from batchwell.dataset.column import Column, ComputedColumn, Wrapper, read_decoded
 from batchwell.dataset.episodes import EpisodeColumn
 from batchwell.dataset.field import TEXT, Field
-from batchwell.dataset.memory import IndexColumn
+from batchwell.dataset.memory import IndexColumn, MemoryColumn
 from batchwell.dataset.rows import look_up, stop_of
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, by_number, concatenate, unwrap
 from batchwell.dataset.window_index import Wanted
 from batchwell.dataset.windows import EpisodeNumbers, WindowColumn
 from batchwell.io.context import ReadContext
+from batchwell.io.urls import is_url
+
+_GLIMPSED_VALUES = 64
 
 
 class OneFile(ComputedColumn):
-    """The same path for each of a file's rows."""
+    """The same path for each of a file's rows. `part` tells apart the sets of rows that one path may stand for."""
 
     field = Field(TEXT, ())
 
-    def __init__(self, path: str, length: int) -> None:
-        self.path, self._length = path, length
+    def __init__(self, path: str, length: int, part: str = "") -> None:
+        self.path, self._length, self.part = path, length, part
 
     def __len__(self) -> int:
         return self._length
@@ -54,12 +57,23 @@ class FilePaths(Wrapper):
         return [os.path.join(self._root, path) for path in self.base.read_rows(rows, context)]
 
 
-def file_rows(path: str, table: Table) -> Column:
-    """Return the `files` of a table whose rows all lie in one file."""
+def _glimpse(column: Column) -> str:
+    """Return a digest of a few of the values that a column holds in memory, whatever their size."""
+    held = column.values if isinstance(column, MemoryColumn) else []
+    arrays = map(np.asarray, [held] if isinstance(held, np.ndarray) else [*held[:1], *held[-1:]])
+    return digest(*(repr(array.flat[:: max(1, array.size // _GLIMPSED_VALUES)].tolist()) for array in arrays))
+
+
+def file_rows(path: str, table: Table, split: str = "") -> Column:
+    """Return the `files` of a table whose rows all lie in one file, or in memory under a name such as "<arrays>"."""
     if table.origin is not None:
         return RowView(OneFile(path, stop_of(table.origin)), table.origin, OneFile.field)
+    is_stored = os.path.isabs(path) or is_url(path)
+    part = (
+        split if is_stored else digest(split, *sorted(map(_glimpse, list(table.columns.values())[:_GLIMPSED_VALUES])))
+    )
     # The fields of a split may still differ in length, until some are chosen.
-    return OneFile(path, max(map(len, table.columns.values()), default=0))
+    return OneFile(path, max(map(len, table.columns.values()), default=0), part)
 
 
 class _FileRows(Wrapper):
@@ -145,14 +159,14 @@ def seams(table: Table) -> Array:
     return is_seam
 
 
-def _identities(table: Table) -> Array:
+def _identities(files: Column) -> Array:
     """Return a number for each row that is equal wherever the same stored row appears, in any view or opening."""
-    columns, rows = list(table.columns.values()), np.arange(len(table))
-    identities = np.zeros(len(rows), np.uint64)
-    for column in [column for column in columns if column.paths()][:1] or columns:
-        for base, places, stored_rows in _trace(column, rows, rows):
-            key = derive_key(0, base.locate(0) if base.paths() else base.fingerprint())
-            identities[places] += np.uint64(key % (1 << 64)) + stored_rows.astype(np.uint64)
+    rows, identities = np.arange(len(files)), np.empty(len(files), np.uint64)
+    for base, places, file_rows in _trace(files, rows, rows):
+        if isinstance(base, OneFile):
+            identities[places] = np.uint64(derive_key(0, base.path, base.part) % 2**64) + file_rows.astype(np.uint64)
+        else:
+            identities[places] = [derive_key(0, path) % 2**64 for path in base.read(file_rows, ReadContext())]
     return identities
 
 
@@ -164,7 +178,7 @@ def episode_numbers(episodes: Column) -> Rows:
     for base, places, episode_rows in _trace(episodes, rows, rows):
         if id(base) not in firsts:
             firsts[id(base)] = sum(map(len, identities))
-            identities.append(_identities(cast(EpisodeNumbers, base).episodes))
+            identities.append(_identities(cast(EpisodeNumbers, base).files or OneFile("", len(base))))
         numbers[places] = firsts[id(base)] + episode_rows
     _, first_numbers, distinct = np.unique(np.concatenate(identities), return_index=True, return_inverse=True)
     return np.unique(first_numbers[distinct][numbers], return_inverse=True)[1]

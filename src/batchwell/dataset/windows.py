@@ -70,11 +70,11 @@ class _OfWindows(ComputedColumn):
 
 
 class EpisodeNumbers(IndexColumn):
-    """The number of each row of `episodes`, the table that windows were cut from."""
+    """The number of each episode that windows were cut from. `files` says where each is stored."""
 
     def __init__(self, episodes: Table) -> None:
         super().__init__(len(episodes))
-        self.episodes = episodes
+        self.files = episodes.files
 
 
 class _Anchors(_OfWindows):

@@ -94,6 +94,8 @@ class Naming:
             if name not in names and name not in names.values():
                 raise ValueError(f"{source.name}: {unknown('field in axes= or kinds=:', name, names)}")
 
+        split_names = {id(table): name for name, table in source.splits.items()}
+
         def renamed(table: Table) -> Table:
             columns = {
                 new: self._described(source.name, new, old, table.columns[old])
@@ -102,7 +104,7 @@ class Naming:
             }
             missing = [old for old in self._names.values() if old not in table.columns] if self._names else []
             problem = f"this split has no {listing(missing)}. Leave that out of fields=." if missing else None
-            files = file_rows(source.name, table) if table.files is None else table.files
+            files = table.files or file_rows(source.name, table, split_names.get(id(table), ""))
             return dataclasses.replace(table, columns=columns, problem=table.problem or problem, files=files)
 
         return source._with_tables(renamed)

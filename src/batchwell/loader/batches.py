@@ -28,7 +28,7 @@ from batchwell.transforms.pipeline import Pipeline, Stages
 from batchwell.transforms.transform import Batch, BatchContext
 
 VALID = "valid"
-_SUBSTITUTE_TRIES = 64
+_SUBSTITUTE_TRIES = 512
 
 # This is a field's name, or nested tuples of names, to yield in place of the dict.
 Output: TypeAlias = str | int | Sequence["Output"]
@@ -317,12 +317,14 @@ class BatchBuilder:
 
     def _substitute(self, context: BatchContext, place: int, spare_rows: Sequence[Rows], error: DataError) -> int:
         position = context.positions[place : place + 1]
-        for rows, attempt in itertools.product(filter(len, spare_rows), range(_SUBSTITUTE_TRIES)):
-            row = int(rows[derive_key(context.key, "substitute", int(position[0]), attempt) % len(rows)])
-            with contextlib.suppress(DataError):
-                self._try(context, position, np.array([row]))
-                return row
-        raise DataError(f"{error} No other row could be read in its place, in {_SUBSTITUTE_TRIES} tries.") from error
+        start, tried = derive_key(context.key, "substitute", int(position[0])), set[int]()
+        for row in itertools.chain.from_iterable(np.roll(rows, start % len(rows)) for rows in spare_rows if len(rows)):
+            if row not in tried and len(tried) < _SUBSTITUTE_TRIES:
+                tried.add(row)
+                with contextlib.suppress(DataError):
+                    self._try(context, position, np.array([row]))
+                    return int(row)
+        raise DataError(f"{error} No other row could be read in its place, in {len(tried)} tries.") from error
 
 
 def too_many_errors(message: str, max_errors: int) -> DataError:

@@ -22,7 +22,7 @@ from batchwell.dataset.windows import WindowColumn, window_columns
 from batchwell.io.fetching import AHEAD_BYTES
 from batchwell.loader.remote_runs import ALONE, RUN_BYTES, Sharing, remote_runs
 from batchwell.order.orders import BlockShuffled, Order, PoolShuffled, Shuffled, Stored, StoredInBlocks
-from batchwell.order.sortedness import sorted_field
+from batchwell.order.sortedness import one_sided_field
 from batchwell.order.window_blocks import FEWEST_BLOCKS, TiledSource, steps_decoded_per_step, window_blocks
 
 # Block shuffle's order depends on these, and saved states on the order.
@@ -320,7 +320,9 @@ def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, co
     problem, remedies = overflow(budget, columns)
     order = BlockShuffled(budget.blocks, budget.room, budget.memory, seed)
     if order.blocks_in_window < _BLOCKS_TO_MIX_WELL and not order.mixes_everything:
-        if shuffle is True and (name := sorted_field(columns, budget.blocks.rows, order.edges, order.blocks_in_window)):
+        # One seed stands for all, so that the seed does not decide whether a program runs.
+        trial = BlockShuffled(budget.blocks, budget.room, budget.memory, 0)
+        if shuffle is True and order.blocks_in_window < FEWEST_BLOCKS and (name := one_sided_field(columns, trial)):
             raise ValueError(
                 f"{problem}. The rows are sorted by {name!r}, and the shuffle would mix only "
                 f"{order.blocks_in_window:.1f} blocks of them at a time. {remedies} Or pass shuffle='full', which "

@@ -199,8 +199,8 @@ class BlockShuffled(Order):
         super().__init__(len(blocks.rows), seed)
         self._blocks, self._by_block, self._memory = blocks, blocks.rows, memory
         self._longest = max(1, room // 2)
-        self.edges = cut_pieces(blocks.edges, self._longest)
-        self._load_rows = max(int(np.diff(self.edges).max()), room // self._LOADS_IN_ROOM)
+        self._edges = cut_pieces(blocks.edges, self._longest)
+        self._load_rows = max(int(np.diff(self._edges).max()), room // self._LOADS_IN_ROOM)
         self._window = max(self._load_rows, room - self._load_rows)
 
     def window_sizes(self) -> dict[str, int]:
@@ -215,13 +215,13 @@ class BlockShuffled(Order):
             return self
         saved = copy.copy(self)
         saved._longest, saved._load_rows, saved._window = longest, load, rows
-        saved.edges = cut_pieces(self._blocks.edges, longest)
+        saved._edges = cut_pieces(self._blocks.edges, longest)
         # The kernel that drains the window relies on this.
-        return saved if int(np.diff(saved.edges).max()) <= load <= rows else self
+        return saved if int(np.diff(saved._edges).max()) <= load <= rows else self
 
     @property
     def blocks_in_window(self) -> float:
-        return self._window * (len(self.edges) - 1) / self.row_count
+        return self._window * (len(self._edges) - 1) / self.row_count
 
     @property
     def mixes_everything(self) -> bool:
@@ -231,19 +231,19 @@ class BlockShuffled(Order):
         from batchwell._native.random_kernels import drain
 
         # Drawing from all parts of the file in turn keeps the window a fair sample of it, even if it is sorted.
-        blocks = len(self.edges) - 1
+        blocks = len(self._edges) - 1
         parts = max(1, min(int(self.blocks_in_window), blocks // 2))
         shuffled = spread_permutation(derive_key(self.seed, epoch, "blocks"), blocks, parts)
         rank, world_size = plan.steps.shard.rank, plan.steps.shard.world_size
         first_turn = plan.steps.start // world_size
         each, extra = divmod(self.row_count, world_size)
         first, count = rank * each + min(rank, extra), each + (rank < extra)
-        unclipped = np.concatenate([[0], np.cumsum(np.diff(self.edges)[shuffled])]) - first
+        unclipped = np.concatenate([[0], np.cumsum(np.diff(self._edges)[shuffled])]) - first
         edges, kind = np.clip(unclipped, 0, count), index_type(self.row_count)
         loads, window = merge_pieces(np.unique(edges), self._load_rows), min(self._window, count)
         turns, rows = np.empty(count, kind), np.zeros(max(count, 1), kind)
         drain(derive_key(self.seed, epoch, "window", rank), loads, window, turns)
-        shifts = self.edges[shuffled] - unclipped[:-1]
+        shifts = self._edges[shuffled] - unclipped[:-1]
         # Load by load, so that no other array is as long as the epoch.
         for begin, end in itertools.pairwise(loads.tolist()):
             items = np.arange(begin, end)
@@ -252,7 +252,7 @@ class BlockShuffled(Order):
         return replace(plan, rows=rows, spacing=world_size, schedule=Schedule(rows, turns, loads, window, first_turn))
 
     def fingerprint(self) -> str:
-        blocks = f"{selection_digest(self._by_block)}, {selection_digest(self.edges)}"
+        blocks = f"{selection_digest(self._by_block)}, {selection_digest(self._edges)}"
         return f"blocks ({blocks}) in a window of {self._window} rows, {self._load_rows} at a time"
 
 
