@@ -134,7 +134,7 @@ def test_a_sampler_over_windows_that_do_not_fit_says_what_it_costs(data):
 
 
 @pytest.mark.filterwarnings("ignore:.*mixes only")
-@pytest.mark.parametrize(("classes", "group_rows"), [(2, 1000), (5, 500), (30, 100)])
+@pytest.mark.parametrize(("classes", "group_rows"), [(2, 1000), (5, 500), (30, 100), (300, 500)])
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_a_shuffle_that_would_barely_mix_sorted_rows_is_refused(tmp_path, classes, group_rows, is_sorted):
     labels = np.arange(ROWS) * classes // ROWS
@@ -145,7 +145,7 @@ def test_a_shuffle_that_would_barely_mix_sorted_rows_is_refused(tmp_path, classe
     with pytest.raises(ValueError, match=r"by 'label'.*shuffle='full'.*'blocks'") if is_sorted else nullcontext():
         bw.Loader(data, 60, shuffle=True, memory=MEMORY)
     pinned = bw.Loader(data, 60, shuffle="blocks", memory=MEMORY)
-    assert (np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < 0.7 * classes) == is_sorted
+    assert (np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < 0.7 * min(classes, 60)) == is_sorted
 
 
 def _fails_every_tenth(sample):

@@ -47,6 +47,6 @@ def one_sided_field(columns: Mapping[str, Column], order: Order) -> str | None:
         except DataError:  # The batch that has the row reports it.
             continue
         by_chance = _distance(labels[permutation(0, len(labels))].reshape(_STRETCHES, -1))
-        if _distance(labels.reshape(_STRETCHES, -1)) - by_chance > _MOST_DISTANCE:
+        if _distance(labels.reshape(_STRETCHES, -1)) - by_chance > _MOST_DISTANCE * (1 - by_chance):
             return name
     return None
