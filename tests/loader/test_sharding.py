@@ -99,6 +99,7 @@ train, val = data.subset(slice(1300)), data.subset(slice(1300, None))
 flat = [T.ToFloat(16), T.Reshape(-1)]
 options = dict(output=("x", "y", "index"), to="torch", num_workers=1)
 loader = bw.Loader(train, 32, shuffle=True, shard=True, transforms={"x": [T.RandomCrop(8), *flat]}, **options)
+import torch._dynamo  # if an optimizer imported it later, Gloo's threads would outlive the process group
 torch.distributed.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 10).double())
 optimizer = torch.optim.Adam(model.parameters(), 0.05)
@@ -121,6 +122,7 @@ scores = [score(True), score(False)]
 if torch.distributed.get_rank() == 0:
     print(json.dumps(scores))
 torch.distributed.barrier()
+del model, optimizer
 torch.distributed.destroy_process_group()
 """
 

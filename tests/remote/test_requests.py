@@ -388,6 +388,8 @@ def test_recipes_take_urls(root, server, tmp_path):
 
 _JOB = """
 import hashlib, json, os, sys, time, torch, batchwell as bw
+# An optimizer imports this, and it would then hold on to the process group, whose threads could not be ended.
+import torch._dynamo
 torch.distributed.init_process_group("gloo")
 rank, folder, stop = torch.distributed.get_rank(), sys.argv[1], int(sys.argv[2])
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2000, 1))
