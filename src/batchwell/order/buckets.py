@@ -13,6 +13,7 @@ from batchwell._native.hashing import derive_key, digest
 from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import is_text, summary
+from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.table import Table
 from batchwell.dataset.tiles import measured_sizes
 from batchwell.errors import unknown, whole_number
@@ -20,11 +21,10 @@ from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.order.batched import Batched, BatchSteps, with_more_batches
 from batchwell.order.orders import Order, permutation, spread_permutation
-from batchwell.order.plan import EpochPlan, Schedule, Shard, cut_pieces, merge_pieces
+from batchwell.order.plan import LOADS_IN_ROOM, EpochPlan, Schedule, Shard, cut_pieces, merge_pieces
 
 # Lengths within this many percent count as alike, and are shuffled. A batch ends before it is less full than this.
 _ALIKE_PERCENT, _LEAST_FILLED_PERCENT = 3, 92
-_LOADS_IN_ROOM = 48
 
 
 def _lengths_of(column: Column) -> Rows:
@@ -98,8 +98,7 @@ def _batch_edges(lengths: Rows, bands: Rows, max_items: int) -> Rows:
 def _rearranged(items: Rows, edges: Rows, order: Rows) -> tuple[Rows, Rows]:
     """Return the items, and their batches' edges, with the batches in `order`."""
     sizes = np.diff(edges)[order]
-    moved = np.append(0, np.cumsum(sizes))
-    return items[np.repeat(edges[order] - moved[:-1], sizes) + np.arange(moved[-1])], moved
+    return items[rows_of_runs(edges[order], sizes)], np.append(0, np.cumsum(sizes))
 
 
 class _Layout(NamedTuple):
@@ -199,7 +198,7 @@ class BucketedInBlocks(Bucketed):
     def __init__(self, buckets: Buckets, table: Table, seed: int, blocks: Blocks, room: int) -> None:
         super().__init__(buckets, table, seed)
         self._blocks, pieces = blocks, cut_pieces(blocks.edges, max(1, room // 4))
-        self._load_rows = max(int(np.diff(pieces).max()), room // _LOADS_IN_ROOM)
+        self._load_rows = max(int(np.diff(pieces).max()), room // LOADS_IN_ROOM)
         self._pool_rows, count = max(1, room - 2 * self._load_rows), len(pieces) - 1
         parts = max(1, min(self._pool_rows * count // self.row_count, count // 2))
         order = spread_permutation(derive_key(seed, "pools"), count, parts)

@@ -6,9 +6,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.dataset.blocks import Blocks
-from batchwell.order.plan import Schedule, cut_pieces, index_type, merge_pieces
-
-_LOADS_IN_ROOM = 48
+from batchwell.order.plan import LOADS_IN_ROOM, Schedule, cut_pieces, index_type, merge_pieces
 
 
 def schedule_ahead(rows: Rows, blocks: Blocks, room: int) -> tuple[Schedule, int]:
@@ -18,7 +16,7 @@ def schedule_ahead(rows: Rows, blocks: Blocks, room: int) -> tuple[Schedule, int
     use, and only the rows that the stretch has of it are held. So rows in stored order are decoded about once, and a
     full shuffle of ten times the memory about ten times.
     """
-    load_rows = max(1, min(max(blocks.largest, room // _LOADS_IN_ROOM), room // 2))
+    load_rows = max(1, min(max(blocks.largest, room // LOADS_IN_ROOM), room // 2))
     capacity, block_rows = max(1, min(room - load_rows, len(rows))), np.diff(blocks.edges)
     turns, edges, decoded = np.empty(len(rows), index_type(len(rows))), [np.zeros(1, np.int64)], 0
     for start in range(0, len(rows), capacity):

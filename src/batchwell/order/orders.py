@@ -15,7 +15,7 @@ from batchwell._native.hashing import derive_key, digest
 from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.rows import look_up, selection_digest
 from batchwell.dataset.views import by_number
-from batchwell.order.plan import EpochPlan, Schedule, Shard, Steps, cut_pieces, index_type, merge_pieces
+from batchwell.order.plan import LOADS_IN_ROOM, EpochPlan, Schedule, Shard, Steps, cut_pieces, index_type, merge_pieces
 from batchwell.order.window_blocks import WindowBlocks
 
 # Above this, an array of the whole shuffle would take each rank more than 128 MiB.
@@ -192,15 +192,13 @@ class BlockShuffled(Order):
 
     mode = "blocks"
     interleaved = True
-    # Small blocks enter the window together, as this share of the room.
-    _LOADS_IN_ROOM = 48
 
     def __init__(self, blocks: Blocks, room: int, memory: int, seed: int) -> None:
         super().__init__(len(blocks.rows), seed)
         self._blocks, self._by_block, self._memory = blocks, blocks.rows, memory
         self._longest = max(1, room // 2)
         self._edges = cut_pieces(blocks.edges, self._longest)
-        self._load_rows = max(int(np.diff(self._edges).max()), room // self._LOADS_IN_ROOM)
+        self._load_rows = max(int(np.diff(self._edges).max()), room // LOADS_IN_ROOM)
         self._window = max(self._load_rows, room - self._load_rows)
 
     def window_sizes(self) -> dict[str, int]:

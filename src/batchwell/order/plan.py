@@ -16,8 +16,19 @@ from batchwell.dataset.rows import Selection, as_array, look_up
 
 # Substitutes come from a sample of this many rows of the epoch, which is small enough to send to worker processes.
 _SPARE_ROWS = 4096
+# Small blocks are loaded together, as this share of the rows that fit in memory.
+LOADS_IN_ROOM = 48
 # With "even", the last step is padded just enough to be equal on all ranks, and its padding comes after all its rows.
 Tail = Literal["keep", "drop", "pad", "even"]
+
+
+def uniform_at(key: int, positions: Rows) -> Array:
+    """Return a draw from 0 up to 1 for each position, which depends only on it and on `key`."""
+    from batchwell._native.random_kernels import fill_uniform
+
+    draws = np.empty((len(positions), 1))
+    fill_uniform(key, positions, draws)
+    return draws[:, 0]
 
 
 @dataclass(frozen=True)
@@ -59,11 +70,10 @@ class Steps:
 
     def any_positions(self, key: int, count: int) -> Rows:
         """Draw positions from all over the epoch, of which this rank can tell the rows."""
-        from batchwell._native.random_kernels import fill_uniform
-
         rank, ranks = (self.shard.rank, self.shard.world_size) if self._interleaved else (0, 1)
-        fill_uniform(key, np.arange(count), draws := np.empty((count, 1)))
-        return rank + ranks * (draws[:, 0] * len(range(rank, self.length, ranks))).astype(np.int64)
+        return rank + ranks * (uniform_at(key, np.arange(count)) * len(range(rank, self.length, ranks))).astype(
+            np.int64
+        )
 
     def _first(self, step: int) -> int:
         return self._last_start if step == self._count - 1 else self.start + step * self._stride

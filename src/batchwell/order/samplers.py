@@ -19,15 +19,7 @@ from batchwell.dataset.table import Table
 from batchwell.dataset.windows import WindowColumn
 from batchwell.errors import whole_number
 from batchwell.order.orders import Order
-from batchwell.order.plan import EpochPlan
-
-
-def _uniform(key: int, positions: Rows) -> Array:
-    from batchwell._native.random_kernels import fill_uniform
-
-    draws = np.empty((len(positions), 1))
-    fill_uniform(key, positions, draws)
-    return draws[:, 0]
+from batchwell.order.plan import EpochPlan, uniform_at
 
 
 class Weighted:
@@ -73,7 +65,7 @@ class Weighted:
 
     def _draw_at(self, key: int, positions: Rows) -> Rows:
         """Return the rows at some positions of an epoch that is drawn with replacement."""
-        rows: Rows = np.searchsorted(self._totals, _uniform(key, positions) * self._totals[-1], side="right")
+        rows: Rows = np.searchsorted(self._totals, uniform_at(key, positions) * self._totals[-1], side="right")
         return rows
 
     def _draw(self, key: int) -> Rows:
@@ -82,7 +74,7 @@ class Weighted:
         # Each row arrives after an exponential wait whose rate is its weight.
         rows = np.flatnonzero(self._weights)
         with np.errstate(divide="ignore"):
-            waits = np.log(-np.log1p(-_uniform(key, np.arange(len(rows))))) - np.log(self._weights[rows])
+            waits = np.log(-np.log1p(-uniform_at(key, np.arange(len(rows))))) - np.log(self._weights[rows])
         return rows[np.argsort(waits, kind="stable")[: self._count]]
 
 
@@ -94,7 +86,7 @@ class _WeightedRuns(Weighted):
         self._starts, self._row_count = starts, int(starts[-1])
 
     def _draw_at(self, key: int, positions: Rows) -> Rows:
-        runs, shares = super()._draw_at(key, positions), _uniform(derive_key(key, "within"), positions)
+        runs, shares = super()._draw_at(key, positions), uniform_at(derive_key(key, "within"), positions)
         rows: Rows = self._starts[runs] + (shares * (self._starts[runs + 1] - self._starts[runs])).astype(np.int64)
         return rows
 
