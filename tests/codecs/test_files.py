@@ -73,7 +73,7 @@ def test_files_beyond_the_buffer_wait_until_they_are_decoded(root, small_buffer)
     images = files_column(root).read(np.array([1, 0]), context)
     assert context.bytes_read < 1000
     assert_same(pickle.loads(pickle.dumps(images[0])).decode(), large)
-    assert_same(type(images[0]).decode_all(images, context), [large, noise(4, 5, 3)])
+    assert_same(images[0].decoder.decode(images, context), [large, noise(4, 5, 3)])
 
 
 def resized(data):

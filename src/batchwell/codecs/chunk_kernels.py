@@ -43,6 +43,41 @@ def plan_rows(rows: Rows, chunk_rows: int, tiles: int, stride: int, row_size: in
 
 
 @brief_kernel
+def plan_ranges(starts: Rows, sizes: Rows, chunk_bytes: int, in_part: bool) -> tuple[Rows, Rows]:
+    """Return the runs and picks that read ranges of bytes, where the chunks end to end are the array's bytes.
+
+    With `in_part`, chunks are unfiltered and each pick is fetched alone.
+    """
+    most = 2 * len(starts) + sizes.sum() // chunk_bytes
+    # A piece is what one chunk has of a range.
+    firsts, targets, count, target = np.empty(most, np.int64), np.empty(most + 1, np.int64), 0, 0
+    for index in range(len(starts)):
+        first, stop = starts[index], starts[index] + sizes[index]
+        while first < stop:
+            size = min(stop - first, chunk_bytes - first % chunk_bytes)
+            firsts[count], targets[count] = first, target
+            first, target, count = first + size, target + size, count + 1
+    targets[count] = target
+    order, picks = sorted_order(firsts[:count]), np.empty((count, 3), np.int64)
+    runs, run_count = np.zeros((count + 1, t.RUN_COLUMNS), np.int64), 0
+    for index in range(count):
+        piece = order[index]
+        key, offset, size = (
+            firsts[piece] // chunk_bytes,
+            firsts[piece] % chunk_bytes,
+            targets[piece + 1] - targets[piece],
+        )
+        if in_part or not run_count or key != runs[run_count - 1, t.FIRST_KEY]:
+            runs[run_count, t.FIRST_KEY], runs[run_count, t.KEY_COUNT], runs[run_count, t.FIRST_PICK] = key, 1, index
+            if in_part:
+                runs[run_count, t.SKIP], runs[run_count, t.SPAN], offset = offset, size, 0
+            run_count += 1
+        picks[index, 0], picks[index, 1], picks[index, 2] = offset, targets[piece], size
+    runs[run_count, t.FIRST_PICK] = count
+    return runs[: run_count + 1], picks
+
+
+@brief_kernel
 def plan_wholes(first_keys: Rows, counts: Rows, layouts: Rows, starts: Rows) -> tuple[Rows, Rows]:
     """Return the runs and picks that read whole arrays, each to its byte of `starts` in the result."""
     runs, picks = np.zeros((len(starts) + 1, t.RUN_COLUMNS), np.int64), np.zeros((len(starts), 2), np.int64)
@@ -76,6 +111,10 @@ def _lay_out(layout: Rows, row_axis: int, itemsize: int, axes: Rows) -> int:
 def _scatter(
     chunk: int, tile: int, layout: Rows, row_axis: int, itemsize: int, picks: Rows, out: int, axes: Rows
 ) -> None:
+    if picks.shape[1] == 3:
+        for pick in range(len(picks)):
+            copy_memory(out + picks[pick, 1], chunk + picks[pick, 0], picks[pick, 2])
+        return
     rank = _lay_out(layout, row_axis, itemsize, axes)
     lines = 1
     for axis in range(rank):

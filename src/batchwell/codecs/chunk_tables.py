@@ -3,7 +3,8 @@
 - A table of chunks lists those that were written, sorted by key. Keys count chunks with the axis of rows outermost.
 - A run is a stretch of chunks with consecutive keys, all wanted for the same rows. Their table ends with an extra
   run, which holds only the total of picks.
-- A pick is one wanted row: its byte offset in each chunk of its run, and its byte offset in the result.
+- A pick is one wanted row: its byte offset in each chunk of its run, and its byte offset in the result. With a third
+  number, it is a range of that many bytes instead.
 - A job is one chunk of a run, to fetch, decode and copy from.
 - A layout is the shape of an array and of its chunks, and the rows of a table of codecs that apply to it.
 """

@@ -137,7 +137,7 @@ class ChunkReader:
         from batchwell.codecs.chunk_kernels import list_jobs
 
         jobs, misfit = list_jobs(runs, self.table, self.owners, self._file_sizes())
-        return [] if misfit >= 0 else self.files._ranges(jobs[t.JOB_OFFSET], jobs[t.JOB_SIZE], jobs[t.JOB_FILE])
+        return [] if misfit >= 0 else self.files.byte_ranges(jobs[t.JOB_OFFSET], jobs[t.JOB_SIZE], jobs[t.JOB_FILE])
 
     def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
         """Copy the picks into `out`, but for those of unwritten chunks. `locate` names the row at a byte of `out`."""
@@ -153,7 +153,7 @@ class ChunkReader:
             size = self.table[jobs[t.JOB_ENTRY, misfit], t.SIZE]
             raise damaged(misfit, f"its recorded size of {size:,} bytes does not fit the array or the file")
         count, filtered = jobs.shape[1], bool(len(self.codecs))
-        threads = context._threads_for(count, count * self._largest if filtered else out.nbytes)
+        threads = context.threads_for(count, count * self._largest if filtered else out.nbytes)
         most_jobs = count if threads == 1 else -(-count // (threads * _ROUNDS_PER_THREAD))
         rounds = iter(chunk_kernels.cut_rounds(jobs[t.JOB_SIZE], most_jobs, _ROUND_BYTES // threads**2).tolist())
         room = room_for(self._largest) if filtered else 0
@@ -172,7 +172,7 @@ class ChunkReader:
 
         with context.decoding() if filtered else contextlib.nullcontext():
             for counts in on_threads(threads, lambda _: work()):
-                context._absorb(counts)
+                context.add_counts(counts)
 
 
 class ChunkGrid:
@@ -240,6 +240,21 @@ class ChunkGrid:
         out = self._blank((len(rows), *self._sample), context)
         runs, picks = plan_rows(rows, self.chunks[self.row_axis], self._tiles, self._stride, self.row_size, self._span)
         self._reader.fill(out, runs, picks, context, lambda byte: locate(byte // self.row_size))
+        return made_native(out)
+
+    @property
+    def has_whole_rows(self) -> bool:
+        """Whether each chunk is some rows end to end, so that `read_runs` applies."""
+        return self.row_axis == 0 and self.chunks[1:] == self.shape[1:]
+
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, locate: Callable[[int], str]) -> Array:
+        """Read `counts[i]` rows from each `starts[i]`, end to end. `locate` names the row at which a run starts."""
+        from batchwell.codecs.chunk_kernels import plan_ranges
+
+        out, ends = self._blank((int(counts.sum()), *self._sample), context), np.cumsum(counts) * self.row_size
+        sizes = self.chunks[0] * self.row_size, self._span > 0
+        runs, picks = plan_ranges(starts * self.row_size, counts * self.row_size, *sizes)
+        self._reader.fill(out, runs, picks, context, lambda byte: locate(int(np.searchsorted(ends, byte, "right"))))
         return made_native(out)
 
     def ranges(self, rows: Rows) -> Sequence[Range]:

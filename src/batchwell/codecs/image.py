@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import BinaryIO, Protocol, Self, TypeVar
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from batchwell.codecs.decoding import (
     ANY_PAGES,
     COLUMNS_REVERSED,
     ROWS_REVERSED,
+    TRANSPOSED,
     BadImageError,
     Contents,
     Decoding,
@@ -23,9 +25,10 @@ from batchwell.codecs.decoding import (
     decode_jpeg,
     upright,
 )
+from batchwell.codecs.encoded import Decoder, Encoded
 from batchwell.codecs.headers import HEAD_BYTES, read_header
 from batchwell.errors import DataError
-from batchwell.io.context import Encoded, ReadContext
+from batchwell.io.context import ReadContext
 
 _T = TypeVar("_T")
 
@@ -96,7 +99,12 @@ class EncodedImage(Encoded):
     def __reduce__(self) -> tuple[object, ...]:
         return EncodedImage, (self.data, self.decoding, {self.row: self._locate(self.row)}.get, self.row)
 
-    def _error(self, cause: BadImageError) -> DataError:
+    @property
+    def decoder(self) -> ImageDecoder:
+        return ImageDecoder(self.decoding)
+
+    def error(self, cause: BadImageError | str) -> DataError:
+        """Return an error that names the image's file and row."""
         return DataError(f"{self._locate(self.row)}: {cause}")
 
     def header(self) -> Header:
@@ -105,7 +113,7 @@ class EncodedImage(Encoded):
             try:
                 self._header = _checked_header(self.data, self.decoding)
             except BadImageError as cause:
-                raise self._error(cause) from cause.__cause__
+                raise self.error(cause) from cause.__cause__
         return self._header
 
     def size(self) -> tuple[int, int]:
@@ -188,7 +196,7 @@ class EncodedImage(Encoded):
                 pixels, factor, pages = _fitted(picture, self.decoding), 1, picture.pages
             pixels = self._conformed(pixels, header, factor, pages)
         except BadImageError as cause:
-            raise self._error(cause) from cause.__cause__
+            raise self.error(cause) from cause.__cause__
         if factor == 1:
             return pixels, (1, 0, 0)
         # The last stored row and column overhang the image, and turning it may bring them first.
@@ -205,8 +213,14 @@ class EncodedImage(Encoded):
         """Return about how large the file is."""
         return len(self.data)
 
-    @classmethod
-    def decode_all(cls, images: Sequence[Self], context: ReadContext) -> Array | list[Array]:
+
+@dataclass(frozen=True)
+class ImageDecoder:
+    """The `Decoder` of a field of images."""
+
+    decoding: Decoding
+
+    def decode(self, images: Sequence[EncodedImage], context: ReadContext) -> Array | list[Array]:
         decoding = images[0].decoding
         # Joined datasets may have been opened with different options.
         alike = [image.decoding for image in images].count(decoding) == len(images)
@@ -227,6 +241,39 @@ class EncodedImage(Encoded):
         spread_images(work, images, context)
         context.bytes_decoded += sum(pixels.nbytes for pixels in batch) if isinstance(batch, list) else batch.nbytes
         return batch
+
+    def for_any_size(self) -> ImageDecoder:
+        return ImageDecoder(self.decoding.for_any_size())
+
+    def must_fit(self, kind: str | None, other_kind: str | None) -> bool:
+        return (kind, other_kind) == ("image", "mask") and self.decoding.exif_is_default
+
+    def check_fit(self, image: object, read_other: Callable[[], Any], locate_other: Callable[[], str]) -> None:
+        if not isinstance(image, EncodedImage) or image.header().orientation == 1:
+            return
+        if not _is_surely_aligned(image.header(), read_other()):
+            raise image.error(
+                f"the image is turned by its EXIF orientation, and its mask ({locate_other()}) may not lie the same "
+                "way. Pass exif=False if the masks were drawn on the images as they are stored, or exif=True if they "
+                "were drawn on the upright images."
+            )
+
+
+def _is_surely_aligned(photo: Header, mask: EncodedImage | Array) -> bool:
+    """Tell whether a mask fits a photograph that is turned: by the same tag, or by proportions that tell."""
+    if isinstance(mask, EncodedImage):
+        (height, width), orientation = mask.size(), mask.header().orientation
+    else:
+        (height, width), orientation = mask.shape[:2], 1
+    upright_height, upright_width = photo.upright_size()
+    if np.sign(height - width) != np.sign(upright_height - upright_width):
+        return False
+    return orientation == photo.orientation or (photo.orientation in TRANSPOSED and photo.height != photo.width)
+
+
+def image_decoding(decoder: Decoder | None) -> Decoding | None:
+    """Return how a column's samples are decoded, if its decoder is one of images."""
+    return decoder.decoding if isinstance(decoder, ImageDecoder) else None
 
 
 class ImageFiles(Protocol):
@@ -265,7 +312,7 @@ class UnreadImage(EncodedImage):
         image = EncodedImage(self.data, self.decoding, self._locate, self.row)
         # A kernel trusts the size that was given, and the file may have been replaced since.
         if self._header is not None and image.size() != self.size():
-            raise self._error(BadImageError(_NOT_AS_HEADER))
+            raise self.error(BadImageError(_NOT_AS_HEADER))
         return image.shrunk(most)
 
     def stored_bytes(self) -> int:
@@ -273,9 +320,9 @@ class UnreadImage(EncodedImage):
 
 
 def spread_images(work: Callable[[int, int], _T], images: Sequence[EncodedImage], context: ReadContext) -> list[_T]:
-    """Do `context._spread` for work that decodes `images`."""
+    """Do `context.spread` for work that decodes `images`."""
     size = sum(image.stored_bytes() for image in images) if context.threads > 1 else 0
-    return context._spread(work, len(images), size * _WORK_PER_BYTE)
+    return context.spread(work, len(images), size * _WORK_PER_BYTE)
 
 
 def _allocate(images: Sequence[EncodedImage], batch: list[Array], place: int) -> Array:

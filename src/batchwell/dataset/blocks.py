@@ -59,7 +59,7 @@ class Blocks:
 
 def blocks_of(column: Column) -> Blocks | None:
     """Return the column's blocks, or None if every row can be read alone."""
-    return numbered_blocks(len(column), column.blocks) if column._may_have_blocks() else None
+    return numbered_blocks(len(column), column.blocks) if column.stored_layout().has_blocks else None
 
 
 def numbered_blocks(length: int, numbers_of: Callable[[Rows], Rows | None]) -> Blocks | None:
@@ -120,7 +120,7 @@ def _runs(columns: Collection[Column]) -> list[Rows]:
 
 def scan(columns: Collection[Column], work: Callable[[Rows], T], description: str) -> Iterator[tuple[Rows, T]]:
     """Call `work` on threads for each run of rows, and yield the runs with their results in a fixed order."""
-    runs, remote = _runs(columns), [column for column in columns if column._is_remote()]
+    runs, remote = _runs(columns), [column for column in columns if column.is_remote()]
     run_bytes = max(map(len, runs), default=0) * sum(column.row_bytes() for column in columns)
     threads = max(1, min(core_share(), 2 * _MOST_RUN_BYTES // max(1, run_bytes)))
     ahead = FetchAhead(lambda run: ranges_of(remote, runs[run]), len(runs) * bool(remote), AHEAD_BYTES)

@@ -7,14 +7,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native
 from batchwell._native.hashing import digest
-from batchwell.codecs.decoding import Decoding
+from batchwell.codecs.encoded import Decoder
 from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
+from batchwell.dataset.ragged import Ragged
+from batchwell.dataset.rows import rows_of_runs
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.store import FileSet, Range
@@ -43,10 +45,9 @@ def joined_if_alike(samples: list[Any]) -> Values:
 
 @dataclass(frozen=True)
 class Storage:
-    """This says how a column is stored.
+    """How a column is stored.
 
-    Reports show all of it. The loader also budgets by `chunks`, `in_memory` and, at a URL, the last two. So the
-    order of a block shuffle, and with it every saved state, depends on those.
+    Reports show all of it. The loader also budgets by `chunks`, `in_memory` and, at a URL, the last two.
     """
 
     layout: str  # such as "contiguous", "chunked" or "image files"
@@ -61,9 +62,18 @@ class Storage:
     compression: float = 1.0  # how many times smaller the rows are stored, where the metadata tells
 
 
+class Layout(NamedTuple):
+    """In what pieces a column can be read."""
+
+    # The least box of a sample that can be read alone, with 1 on the axes left out. None means the whole sample.
+    tile: tuple[int, ...] | None
+    # Whether `Column.blocks` might give anything but None. This spares asking about every row.
+    has_blocks: bool
+
+
 @dataclass(frozen=True)
 class Region:
-    """A region is a box of `shape` on the leading axes of each sample. That of row `i` starts at `corners[i]`."""
+    """A box of `shape` on the leading axes of each sample. That of row `i` starts at `corners[i]`."""
 
     corners: Rows
     shape: tuple[int, ...]
@@ -89,16 +99,20 @@ class Region:
         """Return the region of some of the rows."""
         return Region(self.corners[places], self.shape)
 
-    def _check_each(self, shapes: Rows) -> None:
+    def repeated(self, counts: Rows) -> Region:
+        """Return the region for runs of `counts` rows, where each run has one of these boxes."""
+        return Region(self.corners.repeat(counts, axis=0), self.shape)
+
+    def check_each(self, shapes: Rows) -> None:
         """Raise IndexError unless each box lies within its sample. `shapes` has a row for each, or one for all."""
         if (self.corners + self.shape > shapes[:, : len(self.shape)]).any():
             raise IndexError(f"A region of shape {self.shape} lies outside its sample.")
 
-    def _fetch(
+    def fetch(
         self, files: FileSet, owners: Rows | None, starts: Rows, shapes: Rows, dtype: DType, context: ReadContext
     ) -> Values:
         """Read the boxes from C-ordered samples of `shapes`, which lie at the bytes `starts` of the files `owners`."""
-        self._check_each(shapes)
+        self.check_each(shapes)
         rank, count = len(self.shape), len(starts)
         rests = shapes[:, rank:]
         # A box is one range for each place on the axes before the last that it cuts.
@@ -121,18 +135,18 @@ class Region:
         return [box.reshape(*self.shape, *rest) for box, rest in zip(boxes, rests.tolist(), strict=True)]
 
 
-# This is `Column.read`, or what reads several columns as if they were one.
+# `Column.read`, or what reads several columns as if they were one.
 Read: TypeAlias = Callable[[Rows, ReadContext, Region | None], Values]
 
 
 class Column(ABC):
-    """A column is one field of every row. It is immutable, picklable, and safe across threads and fork."""
+    """One field of every row. It is immutable, picklable, and safe across threads and fork."""
 
     field: Field
     # Whether `read` may give `Encoded` samples.
     encoded = False
-    # How the samples are decoded, if every one is an image file and all are decoded alike.
-    decoding: Decoding | None = None
+    # What decodes the samples, if all are encoded and all are decoded alike.
+    decoder: Decoder | None = None
     # What the values mean beyond their Field, such as their units. Parts of one field must agree on it.
     meaning: Mapping[str, Hashable] = MappingProxyType({})
 
@@ -142,7 +156,7 @@ class Column(ABC):
     def read(self, rows: Rows, context: ReadContext, region: Region | None = None) -> Values:
         """Read a batch of samples, or a region of each. Subclasses define `read_rows`, and may add `read_region`."""
         if region is None:
-            self._check_size(rows)
+            self.check_size(rows)
             return self.read_rows(rows, context)
         region.check(self.field.shape)
         return self.read_region(rows, context, region)
@@ -169,59 +183,55 @@ class Column(ABC):
                 boxes[place] = box
         return joined_if_alike(boxes)
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        """Read `count` rows from each of `starts`, or a region of those, as one array. `region` has a corner a run."""
-        rows = np.add.outer(starts, np.arange(count)).ravel()
-        values = self.read(rows, context, region and Region(region.corners.repeat(count, axis=0), region.shape))
-        array = np.asarray(decoded(values, self.field, context) if self.encoded else values)
-        return array.reshape(len(starts), count, *array.shape[1:])
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        """Read `counts[i]` consecutive rows from each `starts[i]`, decoded, into one buffer.
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+        The rows, or their boxes of `region`, must have one shape. `region` has a corner for each run. Some runs may be
+        empty, but not all. A column overrides this if a run costs less than its rows.
+        """
+        values = self.read(rows_of_runs(starts, counts), context, region and region.repeated(counts))
+        return Ragged.of_lengths(np.asarray(decoded(values, self.field, context) if self.encoded else values), counts)
+
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         """Return each sample's size on an axis, or None if only reading the samples tells."""
         size = self.field.shape[axis]
         return None if size is None else np.broadcast_to(np.int64(size), len(self))
 
-    def _least_box(self) -> tuple[int, ...] | None:
-        """Return the least box of a sample that can be read alone, or None if that is the whole sample.
+    def stored_layout(self) -> Layout:
+        """Say in what pieces the column can be read."""
+        return Layout(None, len(self) > 0 and self.blocks(np.zeros(1, np.int64)) is not None)
 
-        The box is 1 on the axes that it leaves out.
-        """
-        return None
-
-    def _check_size(self, rows: Rows | Sequence[int] = (0,)) -> None:
-        if self._fixed_bytes > MOST_SAMPLE_BYTES:
-            raise too_large(self.locate(int(rows[0])), self._fixed_bytes)
+    def check_size(self, rows: Rows | Sequence[int] = (0,)) -> None:
+        """Raise DataError, for the first of `rows`, if a sample is too large to be read whole."""
+        if self.fixed_bytes > MOST_SAMPLE_BYTES:
+            raise too_large(self.locate(int(rows[0])), self.fixed_bytes)
 
     @functools.cached_property
-    def _fixed_bytes(self) -> int:
+    def fixed_bytes(self) -> int:
+        """The size of a sample, or 0 if that varies."""
         return sample_bytes(self.field) or 0
 
     def blocks(self, rows: Rows) -> Rows | None:
         """Number the rows, alike where they can only be decoded together. Return None if each can be read alone."""
         return None
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         """Return the stored bytes that reading the rows takes, as far as is known, to be fetched ahead."""
         return ()
 
-    def _is_remote(self) -> bool:
+    def is_remote(self) -> bool:
         """Tell whether reading any row takes a request."""
         return any(map(is_url, self.paths())) and not self.storage().in_memory
 
-    def _unwritten(self, rows: Rows) -> Array | None:
+    def unwritten_rows(self, rows: Rows) -> Array | None:
         """Mark the rows that the file's writer never wrote, from metadata alone. Return None if there are none."""
         return None
 
     def _held_array(self) -> Array | None:
-        """Return all the rows if they are in one array in memory, which must not be changed."""
         return None
 
-    def _may_have_blocks(self) -> bool:
-        """Tell, without asking about every row, whether `blocks` might give anything but None."""
-        return type(self).blocks is not Column.blocks
-
     def row_bytes(self) -> int:
-        """Return about how much memory one row of a batch takes. A block shuffle's order depends on it."""
+        """Return about how much memory one row of a batch takes."""
         size = sample_bytes(self.field)
         return _GUESSED_ROW_BYTES if size is None else size
 
@@ -241,7 +251,7 @@ class Column(ABC):
     def fingerprint(self) -> str:
         """Return cheap text that tells this data from other data, and is the same for a copy in another place.
 
-        Saved loader states hold a digest of it, so it may never change between releases.
+        Saved loader states hold a digest of it.
         """
 
     @abstractmethod
@@ -252,7 +262,7 @@ class Column(ABC):
         """Return the files or folders that this column reads."""
         return []
 
-    def _files_read(self) -> Iterable[str]:
+    def files_read(self) -> Iterable[str]:
         """Return every file that the column depends on, of which there may be one for each row."""
         return self.paths()
 
@@ -265,7 +275,7 @@ class Column(ABC):
 
 
 class ComputedColumn(Column):
-    """This column works its values out, so its fingerprint tells all that they depend on."""
+    """A column that works its values out, so its fingerprint tells all that they depend on."""
 
     def storage(self) -> Storage:
         return Storage("computed", in_memory=True)
@@ -275,7 +285,7 @@ class ComputedColumn(Column):
 
 
 class Origin(Protocol):
-    """An origin is the file, or the group of files, that some columns lie in."""
+    """The file, or the group of files, that some columns lie in."""
 
     def fingerprint(self) -> str: ...
     def cache_key(self) -> str: ...
@@ -284,7 +294,7 @@ class Origin(Protocol):
 
 
 class FileColumn(Column):
-    """This is a column of `length` rows in a file, where `names` tell it from the file's other columns."""
+    """A column of `length` rows in a file, where `names` tell it from the file's other columns."""
 
     def __init__(self, origin: Origin, field: Field, length: int, *names: str | int) -> None:
         self.field = field
@@ -310,11 +320,11 @@ class FileColumn(Column):
 
 
 class Wrapper(Column):
-    """A wrapper is made from another column, to which it leaves whatever it does not override."""
+    """A column that is made from another, to which it leaves whatever it does not override."""
 
     def __init__(self, base: Column, field: Field) -> None:
         self.base, self.field = base, field
-        self.encoded, self.decoding = base.encoded, base.decoding
+        self.encoded, self.decoder = base.encoded, base.decoder
         if base.meaning:
             self.meaning = base.meaning
 
@@ -329,27 +339,24 @@ class Wrapper(Column):
             return self.base.read_region(rows, context, region)
         return super().read_region(rows, context, region)
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         # A wrapper that does not keep the leading axes of `base` must override this.
         is_inherited = self.field.shape[axis] is None and self.base.field.shape[axis : axis + 1] == (None,)
-        return self.base._sizes_on_axis(axis) if is_inherited else super()._sizes_on_axis(axis)
+        return self.base.sizes_on_axis(axis) if is_inherited else super().sizes_on_axis(axis)
 
-    def _least_box(self) -> tuple[int, ...] | None:
-        kind = type(self)
+    def stored_layout(self) -> Layout:
+        kind, layout = type(self), self.base.stored_layout()
         crops_whole_rows = kind.read_rows is not Wrapper.read_rows and kind.read_region is Wrapper.read_region
-        return None if crops_whole_rows else self.base._least_box()
+        return layout._replace(tile=None) if crops_whole_rows else layout
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(rows)
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
-        return self.base._ranges(rows)
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return self.base.byte_ranges(rows)
 
-    def _unwritten(self, rows: Rows) -> Array | None:
-        return self.base._unwritten(rows)
-
-    def _may_have_blocks(self) -> bool:
-        return self.base._may_have_blocks()
+    def unwritten_rows(self, rows: Rows) -> Array | None:
+        return self.base.unwritten_rows(rows)
 
     def row_bytes(self) -> int:
         return self.base.row_bytes()
@@ -366,8 +373,8 @@ class Wrapper(Column):
     def paths(self) -> list[str]:
         return self.base.paths()
 
-    def _files_read(self) -> Iterable[str]:
-        return self.base._files_read()
+    def files_read(self) -> Iterable[str]:
+        return self.base.files_read()
 
     def locate(self, row: int) -> str:
         return self.base.locate(row)
@@ -379,7 +386,7 @@ class Wrapper(Column):
 def ranges_of(columns: Iterable[Column], rows: Rows) -> Iterator[Range]:
     """Yield the stored bytes that reading some rows of several columns takes."""
     for column in columns if len(rows) else ():
-        yield from column._ranges(rows)
+        yield from column.byte_ranges(rows)
 
 
 def read_decoded(column: Column, rows: Rows, context: ReadContext) -> Values:

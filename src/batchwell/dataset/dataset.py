@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
 from batchwell.dataset import episodes, folds, keys, provenance, windows
-from batchwell.dataset.alignment import with_photos_checked
+from batchwell.dataset.alignment import checked_against
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.folds import FoldSource
@@ -295,6 +295,16 @@ class Dataset:
         return f"{heading}<table>{''.join(rows)}</table></div>"
 
 
+def table_of(dataset: Dataset) -> Table:
+    """Return a dataset's columns, or raise DataError if no split is chosen. It is for use inside the package."""
+    return dataset._table
+
+
+def source_of(dataset: Dataset) -> Source:
+    """Return what a dataset was opened from, with all its splits. It is for use inside the package."""
+    return dataset._source
+
+
 def _as_html(value: object) -> str:
     return "" if value is None else html.escape(printable(str(value)))
 
@@ -306,9 +316,9 @@ def _parts(datasets: Sequence[Dataset], verb: str) -> tuple[list[Table], list[st
     for dataset in datasets:
         if not isinstance(dataset, Dataset):
             raise TypeError(f"{verb} takes Datasets, not {type(dataset).__name__}. Open each with batchwell.open.")
-    places = [dataset._source.name for dataset in datasets]
+    places = [source_of(dataset).name for dataset in datasets]
     name = places[0] if len(set(places)) == 1 else f"{places[0]} and {len(places) - 1} more"
-    return [dataset._table for dataset in datasets], places, name
+    return [table_of(dataset) for dataset in datasets], places, name
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -332,7 +342,7 @@ def _side_by_side(first: Table, second: Table, where: str) -> Table:
             f"{where}: an earlier dataset already has the fields {listing(clashes)}. "
             f"Rename or leave them out when opening, as in fields={{'other': {clashes[0]!r}}}."
         )
-    columns = with_photos_checked(first.columns, second.columns) | with_photos_checked(second.columns, first.columns)
+    columns = checked_against(first.columns, second.columns) | checked_against(second.columns, first.columns)
     return dataclasses.replace(first, columns=columns, **second.hidden | first.hidden)
 
 

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Region, Wrapper, joined_if_alike, too_large
+from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Layout, Region, Wrapper, joined_if_alike, too_large
 from batchwell.dataset.field import Field, channel_axis, decoded, fixed_shape, is_text
 from batchwell.dataset.labels import RowLabels, read_labels
 from batchwell.dataset.rows import as_array, rows_of_runs
@@ -56,62 +56,63 @@ class EpisodeColumn(Wrapper):
         step, length = base.field, int(self._lengths[0]) if len(set(self._lengths.tolist())) == 1 else None
         axes = None if is_text(step) else axes_with_steps(step)
         super().__init__(base, dataclasses.replace(step, shape=(length, *step.shape), axes=axes))
-        self.encoded, self.decoding = False, None
+        self.encoded, self.decoder = False, None
 
     def __len__(self) -> int:
         return len(self._lengths)
 
     def _read(self, rows: Rows, firsts: Rows, counts: Rows, context: ReadContext, region: Region | None) -> list[Any]:
-        ends = np.cumsum(counts)
-        steps = rows_of_runs(self.edges[rows] + firsts, counts)
-        within = region and Region(region.corners.repeat(counts, axis=0), region.shape)
-        field = self.base.field
-        values = decoded(self.base.read(steps, context, within), field, context) if len(steps) else []
+        """Read `counts[i]` steps of each episode, from its step `firsts[i]` on."""
+        field, starts = self.base.field, self.edges[rows] + firsts
         nothing = np.empty((0, *(size or 0 for size in field.shape)), field.dtype)
-        spans = zip(rows.tolist(), (ends - counts).tolist(), ends.tolist(), strict=True)
-        is_array = isinstance(values, np.ndarray)
+        if not counts.any():
+            return [nothing] * len(rows)
+        if fixed_shape(field) is not None:
+            return self.base.read_runs(starts, counts, context, region).samples()
+        steps = self.base.read(rows_of_runs(starts, counts), context, region and region.repeated(counts))
+        steps, edges = decoded(steps, field, context), [0, *np.cumsum(counts).tolist()]
         return [
-            nothing if a == b else values[a:b] if is_array else as_sequence(values[a:b], self.locate(row))
-            for row, a, b in spans
+            as_sequence(steps[start:stop], self.locate(row)) if start < stop else nothing
+            for row, start, stop in zip(rows.tolist(), edges, edges[1:], strict=False)
         ]
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        longest = int(rows[self._lengths[rows].argmax()])
-        if (size := int(self._lengths[longest]) * self.base._fixed_bytes) > MOST_SAMPLE_BYTES:
-            raise too_large(self.locate(longest), size)
+        lengths = self._lengths[rows]
+        if (size := int(lengths.max()) * self.base.fixed_bytes) > MOST_SAMPLE_BYTES:
+            raise too_large(self.locate(int(rows[lengths.argmax()])), size)
         if fixed_shape(self.field) is not None:
-            return self.base._read_row_runs(self.edges[rows], int(self._lengths[0]), context, None)
-        return self._read(rows, np.zeros_like(rows), self._lengths[rows], context, None)
+            return self.base.read_runs(self.edges[rows], lengths, context).stacked()
+        return self._read(rows, np.zeros_like(rows), lengths, context, None)
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
-        firsts, count = region.corners[:, 0], region.shape[0]
-        if (firsts + count > self._lengths[rows]).any():
+        firsts, counts = region.corners[:, 0], np.full(len(rows), region.shape[0])
+        if (firsts + counts > self._lengths[rows]).any():
             raise IndexError(f"A region of shape {region.shape} lies outside its episode.")
         within = Region(region.corners[:, 1:], region.shape[1:]) if len(region.shape) > 1 else None
         if fixed_shape(self.base.field) is not None:
-            return self.base._read_row_runs(self.edges[rows] + firsts, count, context, within)
-        return joined_if_alike(self._read(rows, firsts, np.full(len(rows), count), context, within))
+            return self.base.read_runs(self.edges[rows] + firsts, counts, context, within).stacked()
+        return joined_if_alike(self._read(rows, firsts, counts, context, within))
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
-        return Column._sizes_on_axis(self, axis) if axis else self._lengths
+    def sizes_on_axis(self, axis: int) -> Rows | None:
+        return Column.sizes_on_axis(self, axis) if axis else self._lengths
 
-    def _least_box(self) -> tuple[int, ...] | None:
-        inner = self.base._least_box()
-        return (1, *(size or 1 << 62 for size in self.base.field.shape)) if inner is None else (1, *inner)
+    def stored_layout(self) -> Layout:
+        tile, has_blocks = self.base.stored_layout()
+        return Layout((1, *([size or 1 << 62 for size in self.base.field.shape] if tile is None else tile)), has_blocks)
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         if not self._lengths[rows].any() or int(self._lengths[rows].sum()) > _MOST_STEPS_AHEAD:
             return ()
-        return self.base._ranges(rows_of_runs(self.edges[rows], self._lengths[rows]))
+        return self.base.byte_ranges(rows_of_runs(self.edges[rows], self._lengths[rows]))
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(self.edges[rows])
 
-    def _unwritten(self, rows: Rows) -> Array | None:
-        return self.base._unwritten(self.edges[rows + 1] - 1)
+    def unwritten_rows(self, rows: Rows) -> Array | None:
+        return self.base.unwritten_rows(self.edges[rows + 1] - 1)
 
     def row_bytes(self) -> int:
-        return max(self.base.row_bytes(), self.base._fixed_bytes) * int(self.edges[-1]) // len(self)
+        return max(self.base.row_bytes(), self.base.fixed_bytes) * int(self.edges[-1]) // len(self)
 
     def fingerprint(self) -> str:
         return digest(self.base.fingerprint(), "episodes", self.edges)

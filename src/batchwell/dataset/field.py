@@ -11,7 +11,8 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.buffers import gather
-from batchwell.io.context import Encoded, ReadContext
+from batchwell.codecs.encoded import Encoded
+from batchwell.io.context import ReadContext
 
 TEXT: DType = np.dtype(str)
 PICTURE_KINDS, POINT_KINDS = ("image", "mask"), ("boxes", "keypoints")
@@ -136,7 +137,7 @@ def decoded(values: Values, field: Field, context: ReadContext) -> Values:
         return values
     places = [place for place, sample in enumerate(values) if type(sample) in kinds]
     with context.decoding():
-        images = type(values[places[0]]).decode_all([values[place] for place in places], context)
+        images = values[places[0]].decoder.decode([values[place] for place in places], context)
     if len(places) < len(values):
         found = dict(zip(places, images, strict=True))
         images = [found.get(place, sample) for place, sample in enumerate(values)]

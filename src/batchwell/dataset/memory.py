@@ -10,13 +10,16 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, ComputedColumn, Region, Storage
+from batchwell.dataset.column import Column, ComputedColumn, Layout, Region, Storage
 from batchwell.dataset.field import TEXT, Field, pick, shared_shape
+from batchwell.dataset.ragged import Ragged
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.urls import is_url
 
 SAMPLED_ROWS = 64
+# From this many rows on, a run costs less as a slice than row by row.
+_LONG_RUN = 64
 
 
 def content_digest(values: Values | str) -> str:
@@ -40,13 +43,22 @@ class MemoryColumn(Column):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         return region.crop([self.values[row] for row in rows.tolist()])
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         if self.field.shape[axis] is not None:
-            return super()._sizes_on_axis(axis)
+            return super().sizes_on_axis(axis)
         return np.array([np.shape(sample)[axis] for sample in self.values], np.int64)
 
-    def _least_box(self) -> tuple[int, ...]:
-        return ()
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        if region is not None or not isinstance(self.values, np.ndarray) or counts.mean() < _LONG_RUN:
+            return super().read_runs(starts, counts, context, region)
+        runs = [
+            self.values[start : start + count] for start, count in zip(starts.tolist(), counts.tolist(), strict=True)
+        ]
+        out = context.empty((int(counts.sum()), *self.values.shape[1:]), self.field.dtype)
+        return Ragged.of_lengths(np.concatenate(runs, out=out), counts)
+
+    def stored_layout(self) -> Layout:
+        return Layout((), False)
 
     def _held_array(self) -> Array | None:
         return self.values if isinstance(self.values, np.ndarray) else None

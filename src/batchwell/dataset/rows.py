@@ -85,11 +85,11 @@ def stop_of(selection: Selection) -> int:
     return int(np.max(highest, initial=-1)) + 1
 
 
-def are_consecutive(selection: Selection, starts: Rows, count: int) -> bool:
-    """Tell, without looking at each, whether the `count` places from each of `starts` have consecutive rows."""
+def are_consecutive(selection: Selection, starts: Rows, counts: Rows) -> bool:
+    """Tell, without looking at each, whether `counts[i]` places from each `starts[i]` have consecutive rows."""
     if isinstance(selection, Runs):
-        return bool((selection.run_at(starts) == selection.run_at(starts + count - 1)).all())
-    return count == 1 or (isinstance(selection, range) and selection.step == 1)
+        return bool((selection.run_at(starts) >= selection.run_at(starts + counts - 1)).all())
+    return (isinstance(selection, range) and selection.step == 1) or int(counts.max()) == 1
 
 
 def compose(outer: Selection, inner: Selection) -> Selection:

@@ -200,7 +200,7 @@ def _require_same_pixels(name: str, columns: Sequence[Column], places: Sequence[
     """Refuse pictures whose range or, if they are files, whose number of channels differs from the first part's."""
     first = columns[0].field
     for column, where in zip(columns, places, strict=True):
-        field, are_files = column.field, column.decoding and columns[0].decoding
+        field, are_files = column.field, column.decoder and columns[0].decoder
         is_decoded_apart = are_files and (field.dtype, field.shape[2:]) != (first.dtype, first.shape[2:])
         is_scaled_apart = len(field.shape) > 1 and {field.dtype.kind, first.dtype.kind} == {"u", "f"}
         if field.kind != "mask" and (is_decoded_apart or is_scaled_apart):

@@ -96,7 +96,7 @@ class Source:
     def tables(self) -> list[Table]:
         return list(self.splits.values()) if self.table is None else [self.table]
 
-    def _with_tables(self, change: Callable[[Table], Table]) -> Source:
+    def with_tables(self, change: Callable[[Table], Table]) -> Source:
         splits = {name: change(table) for name, table in self.splits.items()}
         return dataclasses.replace(self, table=None if self.table is None else change(self.table), splits=splits)
 

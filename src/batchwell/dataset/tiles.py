@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import math
-from typing import cast
+from collections.abc import Callable
+from typing import TypeAlias, cast
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, as_bytes
 from batchwell._native.buffers import STREAMED_BYTES
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import blocks_of, scan
-from batchwell.dataset.column import Column, Region, Wrapper
+from batchwell.dataset.column import Column, Region
 from batchwell.dataset.field import fixed_shape
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.views import unwrap
-from batchwell.io.context import Encoded, ReadContext
+from batchwell.io.context import ReadContext
 
 # The system reads no less than this from a disk.
 _LEAST_TILE_BYTES = 4096
 
+# It reads `count` rows from each of some starts, or a region of those with a corner for each start, as one array.
+BoxReader: TypeAlias = Callable[[Rows, int, ReadContext, Region | None], Array]
+
+
+def read_boxes(column: Column, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    """Do the work of a `BoxReader` through the column itself."""
+    return column.read_runs(starts, np.full(len(starts), count), context, region).stacked()
+
 
 def sizes_of(column: Column, axis: int) -> Rows:
     """Return each sample's size on an axis. Where no metadata tells it, every sample is read."""
-    known = column._sizes_on_axis(axis)
+    known = column.sizes_on_axis(axis)
     return measured_sizes(column, axis) if known is None else known
 
 
@@ -31,8 +41,8 @@ def measured_sizes(column: Column, axis: int) -> Rows:
 
     def size(sample: object) -> int:
         if isinstance(sample, Encoded):
-            shape = sample.size() if axis < 2 else type(sample).decode_all([sample], ReadContext())[0].shape
-            return int(shape[axis])
+            sizes = sample.size()
+            return int((sizes if axis < len(sizes) else sample.decoder.decode([sample], ReadContext())[0].shape)[axis])
         for _ in range(axis if isinstance(sample, list) else 0):
             sample = cast("list[object]", sample)[0]
         return len(sample) if isinstance(sample, list | str) else cast(Array, sample).shape[axis]
@@ -71,7 +81,7 @@ class Tiling:
     @classmethod
     def as_stored(cls, column: Column, depth: int, least_bytes: int = 0) -> Tiling:
         """Return the tiling whose tiles are whole chunks, and no smaller than a disk's read or `least_bytes`."""
-        sizes, grain = _table_of_sizes(column, depth), column._least_box()
+        sizes, grain = _table_of_sizes(column, depth), column.stored_layout().tile
         largest, least = np.maximum(sizes.max(axis=0), 1), max(least_bytes, _LEAST_TILE_BYTES)
         cell = largest.copy() if grain is None else np.minimum([*grain, *[1] * depth][:depth], largest).astype(np.int64)
         blocks = blocks_of(column) if len(sizes) == 1 else None
@@ -135,23 +145,22 @@ class Tiling:
         copy_parts(parts, addresses, shape, self.item, as_bytes(out), out.nbytes >= STREAMED_BYTES)
 
 
-class _HeldTiles(Wrapper):
-    """This reads runs straight from the arrays in which `base` lies, each of which is a tile."""
+class _HeldTiles:
+    """Reads boxes straight from the arrays in which a column lies, each of which is a tile."""
 
-    def __init__(self, base: Column, arrays: list[Array], tiling: Tiling) -> None:
-        super().__init__(base, base.field)
+    def __init__(self, arrays: list[Array], tiling: Tiling) -> None:
         self._arrays, self._tiling = arrays, tiling
         self._addresses = np.array([array.ctypes.data for array in arrays if array.size], np.int64)
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    def __call__(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         parts, shape = self._tiling.parts(starts, count, region)
         out = self._tiling.blank(len(starts), shape, context)
         self._tiling.copy(parts, self._addresses[parts[:, 0]], shape, out)
         return out
 
 
-def held_tiles(column: Column, depth: int) -> Column | None:
-    """Return a column that reads runs of `column` without Python for each, if that lies plainly in memory."""
+def held_tiles(column: Column, depth: int) -> BoxReader | None:
+    """Return a reader of the column's boxes that takes no Python for each, if the column lies plainly in memory."""
     base, rows = unwrap(column)
     if not (isinstance(base, MemoryColumn) and isinstance(rows, range) and rows.step == 1 and len(rows)):
         return None
@@ -163,4 +172,4 @@ def held_tiles(column: Column, depth: int) -> Column | None:
         return None
     sizes = _table_of_sizes(column, depth)
     edges = np.array([0, len(rows)]) if isinstance(values, np.ndarray) else np.arange(len(rows) + 1)
-    return _HeldTiles(column, arrays, Tiling(column, edges, sizes, sizes.max(axis=0)))
+    return _HeldTiles(arrays, Tiling(column, edges, sizes, sizes.max(axis=0)))

@@ -16,9 +16,18 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Read, Region, Storage, Wrapper
+from batchwell.dataset.column import Column, Layout, Read, Region, Storage, Wrapper
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
-from batchwell.dataset.rows import Selection, are_consecutive, as_array, compose, join, look_up, selection_digest
+from batchwell.dataset.ragged import Ragged
+from batchwell.dataset.rows import (
+    Selection,
+    are_consecutive,
+    as_array,
+    compose,
+    join,
+    look_up,
+    selection_digest,
+)
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
@@ -49,25 +58,27 @@ class RowView(Wrapper):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         return self.base.read_region(look_up(self.selection, rows), context, region)
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        if are_consecutive(self.selection, starts, count):
-            return self.base._read_row_runs(look_up(self.selection, starts), count, context, region)
-        return super()._read_row_runs(starts, count, context, region)
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        if are_consecutive(self.selection, starts, counts):
+            return self.base.read_runs(
+                look_up(self.selection, np.minimum(starts, len(self) - 1)), counts, context, region
+            )
+        return super().read_runs(starts, counts, context, region)
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         if self.field.shape[axis] is not None:
-            return Column._sizes_on_axis(self, axis)
-        sizes = self.base._sizes_on_axis(axis)
+            return Column.sizes_on_axis(self, axis)
+        sizes = self.base.sizes_on_axis(axis)
         return None if sizes is None else sizes[as_array(self.selection)]
 
     def blocks(self, rows: Rows) -> Rows | None:
         return self.base.blocks(look_up(self.selection, rows))
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
-        return self.base._ranges(look_up(self.selection, rows))
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return self.base.byte_ranges(look_up(self.selection, rows))
 
-    def _unwritten(self, rows: Rows) -> Array | None:
-        return self.base._unwritten(look_up(self.selection, rows))
+    def unwritten_rows(self, rows: Rows) -> Array | None:
+        return self.base.unwritten_rows(look_up(self.selection, rows))
 
     def merge_key(self) -> Hashable | None:
         key = self.base.merge_key()
@@ -134,8 +145,8 @@ class _WithMeaning(Conversion):
         super().__init__(base, base.field)
         self.meaning = {**base.meaning, **meaning}
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        return self.base._read_row_runs(starts, count, context, region)
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        return self.base.read_runs(starts, counts, context, region)
 
     def cache_key(self) -> str:
         return self.base.cache_key()
@@ -224,8 +235,8 @@ class ConcatColumn(Column):
     def __init__(self, parts: Sequence[Column], field: Field) -> None:
         self.parts, self.field, self.starts = tuple(parts), field, starts_of(parts)
         self.encoded = any(part.encoded for part in parts)
-        decodings = {part.decoding and part.decoding.for_any_size() for part in parts}
-        self.decoding = decodings.pop() if len(decodings) == 1 else None
+        decoders = {part.decoder and part.decoder.for_any_size() for part in parts}
+        self.decoder = decoders.pop() if len(decoders) == 1 else None
         self.meaning = dict(parts[0].meaning)
 
     def __getstate__(self) -> dict[str, object]:
@@ -274,31 +285,33 @@ class ConcatColumn(Column):
             put_samples(out, places, values)
         return out
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        if count < _LONG_RUN:
-            return super()._read_row_runs(starts, count, context, region)
-        parts = np.searchsorted(self.starts, starts, side="right") - 1
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        if counts.mean() < _LONG_RUN:
+            return super().read_runs(starts, counts, context, region)
+        parts = np.searchsorted(self.starts[:-1], starts, side="right") - 1
         # A run that crosses into the next part is read row by row.
-        parts[starts + count > self.starts[parts + 1]] = len(self.parts)
-        out = None
-        for part, at in by_number(parts):
-            read = self.parts[part]._read_row_runs if part < len(self.parts) else super()._read_row_runs
-            first = self.starts[part] if part < len(self.parts) else 0
-            values = read(starts[at] - first, count, context, region and region.at(at))
-            out = context.empty((len(starts), *values.shape[1:]), values.dtype) if out is None else out
-            scatter(out, at, values)
-        assert out is not None
-        return out
+        parts[starts + counts > self.starts[parts + 1]] = len(self.parts)
+        runs: list[Any] = [None] * len(starts)
+        filled = np.flatnonzero(counts)
+        for part, at in by_number(parts[filled]):
+            read = self.parts[part].read_runs if part < len(self.parts) else super().read_runs
+            first, places = self.starts[part] if part < len(self.parts) else 0, filled[at]
+            batch = read(starts[places] - first, counts[places], context, region and region.at(places))
+            put_samples(runs, places, batch.samples())
+        out = context.empty((int(counts.sum()), *batch.values.shape[1:]), batch.values.dtype)
+        return Ragged.of_lengths(np.concatenate([run for run in runs if run is not None], out=out), counts)
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         if self.field.shape[axis] is not None:
-            return super()._sizes_on_axis(axis)
-        known = [sizes for part in self.parts if (sizes := part._sizes_on_axis(axis)) is not None]
+            return super().sizes_on_axis(axis)
+        known = [sizes for part in self.parts if (sizes := part.sizes_on_axis(axis)) is not None]
         return np.concatenate(known) if len(known) == len(self.parts) else None
 
-    def _least_box(self) -> tuple[int, ...] | None:
-        grains = [grain for part in self.parts if (grain := part._least_box()) is not None]
-        return max(grains, key=math.prod) if len(grains) == len(self.parts) else None
+    def stored_layout(self) -> Layout:
+        layouts = [part.stored_layout() for part in self.parts]
+        tiles = [layout.tile for layout in layouts if layout.tile is not None]
+        tile = max(tiles, key=math.prod) if len(tiles) == len(self.parts) else None
+        return Layout(tile, any(layout.has_blocks for layout in layouts))
 
     def blocks(self, rows: Rows) -> Rows | None:
         # Loaders ask this as they are made, before any kernel need be loaded.
@@ -310,19 +323,16 @@ class ConcatColumn(Column):
                 numbers[places], grouped = own, True
         return numbers * len(self.parts) + parts if grouped else None
 
-    def _ranges(self, rows: Rows) -> Iterator[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         for part, places in by_number(np.searchsorted(self.starts, rows, side="right") - 1):
-            yield from self.parts[part]._ranges(rows[places] - self.starts[part])
+            yield from self.parts[part].byte_ranges(rows[places] - self.starts[part])
 
-    def _unwritten(self, rows: Rows) -> Array | None:
+    def unwritten_rows(self, rows: Rows) -> Array | None:
         parts, marks = np.searchsorted(self.starts, rows, side="right") - 1, np.zeros(len(rows), bool)
         for part, places in by_number(parts):
-            if (own := self.parts[part]._unwritten(rows[places] - self.starts[part])) is not None:
+            if (own := self.parts[part].unwritten_rows(rows[places] - self.starts[part])) is not None:
                 marks[places] = own
         return marks if marks.any() else None
-
-    def _may_have_blocks(self) -> bool:
-        return any(part._may_have_blocks() for part in self.parts)
 
     def row_bytes(self) -> int:
         return -(-sum(part.row_bytes() * len(part) for part in self.parts) // max(1, len(self)))
@@ -333,7 +343,7 @@ class ConcatColumn(Column):
         return max(described, key=lambda one: (one.amplification, one.fallback is not None, not one.in_memory))
 
     def fingerprint(self) -> str:
-        return digest(*concurrently(lambda part: part.fingerprint(), self.parts, self._is_remote()))
+        return digest(*concurrently(lambda part: part.fingerprint(), self.parts, self.is_remote()))
 
     def cache_key(self) -> str:
         return digest(*(part.cache_key() for part in self.parts))
@@ -341,8 +351,8 @@ class ConcatColumn(Column):
     def paths(self) -> list[str]:
         return list(dict.fromkeys(path for part in self.parts for path in part.paths()))
 
-    def _files_read(self) -> Iterable[str]:
-        return (path for part in self.parts for path in part._files_read())
+    def files_read(self) -> Iterable[str]:
+        return (path for part in self.parts for path in part.files_read())
 
     def locate(self, row: int) -> str:
         part = int(np.searchsorted(self.starts, row, side="right")) - 1

@@ -19,7 +19,7 @@ from batchwell.dataset.field import Field, fixed_shape, is_text, summary
 from batchwell.dataset.memory import IndexColumn
 from batchwell.dataset.rows import Selection, look_up
 from batchwell.dataset.table import Table
-from batchwell.dataset.tiles import held_tiles, item_bytes, sizes_of
+from batchwell.dataset.tiles import BoxReader, held_tiles, item_bytes, read_boxes, sizes_of
 from batchwell.dataset.views import ConcatColumn, RowView, by_number, unwrap
 from batchwell.dataset.window_index import Cut, Wanted, WindowIndex, parse_fields, parse_pad
 from batchwell.errors import unknown
@@ -129,10 +129,10 @@ class WindowColumn(_OfWindows):
         shape = tuple(lengths.get(axis, size) for axis, size in enumerate(whole.shape) if lengths.get(axis) != 0)
         field = dataclasses.replace(whole, shape=shape, axes=_window_axes(whole, cuts))
         super().__init__(index, field, repr(fill), *_spelt(cuts))
-        self.encoded, self.decoding = (False, None) if cuts else (column.encoded, column.decoding)
+        self.encoded, self.decoder = (False, None) if cuts else (column.encoded, column.decoder)
         self.source: Column | None = None
         self._varying = [axis for axis, size in enumerate(whole.shape) if size is None and axis not in lengths]
-        is_unknown = list(lengths) == [0] and any(column._sizes_on_axis(axis) is None for axis in self._varying)
+        is_unknown = list(lengths) == [0] and any(column.sizes_on_axis(axis) is None for axis in self._varying)
         is_cheap = not cuts and (column.encoded or self._varying or column.storage().in_memory)
         is_plain = not (is_text(whole) or whole.dtype.hasobject or is_unknown or is_cheap)
         flat = flat_steps(column) if is_plain and not any(self._varying) and None not in whole.shape[1:] else None
@@ -149,10 +149,10 @@ class WindowColumn(_OfWindows):
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_reader"}
 
-    def reading_from(self, source: Column) -> WindowColumn:
-        """Return the same windows, read from a column that has the values of `source`."""
+    def reading_with(self, reader: BoxReader) -> WindowColumn:
+        """Return the same windows, with the boxes of `source` taken from `reader`."""
         other = copy.copy(self)
-        other.source = source
+        vars(other)["_reader"] = reader
         return other
 
     @property
@@ -161,9 +161,9 @@ class WindowColumn(_OfWindows):
         return self.depth - self.flat
 
     @functools.cached_property
-    def _reader(self) -> Column:
+    def _reader(self) -> BoxReader:
         assert self.source is not None
-        return held_tiles(self.source, self.source_depth) or self.source
+        return held_tiles(self.source, self.source_depth) or functools.partial(read_boxes, self.source)
 
     @functools.cached_property
     def _are_runs(self) -> list[bool]:
@@ -173,7 +173,7 @@ class WindowColumn(_OfWindows):
     def _slides(self) -> bool:
         """This says whether a window is a run of small steps, whose padding shows no step from further in."""
         is_run = self.depth == 1 and self._are_runs == [True] and self._fill not in ("reflect", "wrap")
-        return is_run and self._fixed_bytes < len(self.cuts[0].offsets) * _LARGE_STEP_BYTES
+        return is_run and self.fixed_bytes < len(self.cuts[0].offsets) * _LARGE_STEP_BYTES
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         episodes, anchors = self.index.find(rows, context)
@@ -192,8 +192,8 @@ class WindowColumn(_OfWindows):
         starts = look_up(self.origins, episodes)
         if self.flat:
             region = Region(corners[:, 1:], tuple(shape[1:])) if len(shape) > 1 else None
-            return self._reader._read_row_runs(starts + corners[:, 0], shape[0], context, region)
-        return self._reader._read_row_runs(starts, 1, context, Region(corners, tuple(shape)) if shape else None)[:, 0]
+            return self._reader(starts + corners[:, 0], shape[0], context, region)
+        return self._reader(starts, 1, context, Region(corners, tuple(shape)) if shape else None)[:, 0]
 
     def _read_alike(self, episodes: Rows, anchors: Rows, context: ReadContext) -> Array:
         """Read windows whose episodes have the same sizes on the axes that are not cut."""
@@ -213,7 +213,7 @@ class WindowColumn(_OfWindows):
             out = self._boxes(episodes, corners, shape, context)
         elif self._slides and sizes.min() >= shape[0]:
             out = self._slid(episodes, corners, shape, np.flatnonzero(~whole), context)
-        elif whole[:, 1:].all() and (shape[0] <= _FEW_STEPS or self._fixed_bytes >= shape[0] * _LARGE_STEP_BYTES):
+        elif whole[:, 1:].all() and (shape[0] <= _FEW_STEPS or self.fixed_bytes >= shape[0] * _LARGE_STEP_BYTES):
             out = self._by_steps(episodes, corners, shape, context)
         else:
             out = context.empty((len(episodes), *shape, *rest), self.field.dtype)
@@ -290,8 +290,8 @@ class WindowColumn(_OfWindows):
         return samples if fixed_shape(self.field) is None else np.stack(samples)
 
     def row_bytes(self) -> int:
-        if self._fixed_bytes or not self.cuts:
-            return self._fixed_bytes or self.column.row_bytes()
+        if self.fixed_bytes or not self.cuts:
+            return self.fixed_bytes or self.column.row_bytes()
         shares = [len(cut.offsets) / max(1, self.sizes[:, cut.axis].mean()) for cut in self.cuts]
         return int(self.column.row_bytes() * np.prod(shares))
 
@@ -307,8 +307,8 @@ class WindowColumn(_OfWindows):
     def paths(self) -> list[str]:
         return self.column.paths()
 
-    def _files_read(self) -> Iterable[str]:
-        return self.column._files_read()
+    def files_read(self) -> Iterable[str]:
+        return self.column.files_read()
 
     def locate(self, row: int) -> str:
         episodes, anchors = self.index.find(np.array([row]), ReadContext())

@@ -107,7 +107,7 @@ class Naming:
             files = table.files or file_rows(source.name, table, split_names.get(id(table), ""))
             return dataclasses.replace(table, columns=columns, problem=table.problem or problem, files=files)
 
-        return source._with_tables(renamed)
+        return source.with_tables(renamed)
 
     def _described(self, where: str, new: str, old: str, column: Column) -> Column:
         field = column.field

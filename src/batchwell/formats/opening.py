@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from batchwell.dataset.alignment import with_photos_checked
+from batchwell.dataset.alignment import checked_against
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, like_training
@@ -108,9 +108,9 @@ class _Opening:
 
     def _finished(self, source: Source, request: Request[object]) -> Source:
         """Apply to what a format has read the rules that hold for every format."""
-        aligned = source._with_tables(lambda table: table.with_columns(with_masks_on_grid(table.columns, request)))
+        aligned = source.with_tables(lambda table: table.with_columns(with_masks_on_grid(table.columns, request)))
         named = self.naming.apply(aligned)
-        return named._with_tables(lambda table: table.with_columns(with_photos_checked(table.columns, table.columns)))
+        return named.with_tables(lambda table: table.with_columns(checked_against(table.columns, table.columns)))
 
     def _describe_each(self, items: list[object]) -> list[Source]:
         """Return what each of the paths or objects holds, or what they hold together if their format reads them so."""
@@ -153,7 +153,7 @@ class _Opening:
                 problem = problem or f"{absent} Fetch them or, if that is meant, pass missing='drop'."
             return dataclasses.replace(table, problem=table.problem or problem)
 
-        return dataclasses.replace(source._with_tables(checked), dropped=dropped)
+        return dataclasses.replace(source.with_tables(checked), dropped=dropped)
 
     def describe(self, source: object) -> Source:
         """Return all that `source` stands for, joined, with one schema for its splits."""
@@ -234,7 +234,7 @@ class _Opening:
             tags = {name: column.field.classes for name, column in training[0].columns.items() if column.field.shape}
             with contextlib.suppress(DataError):
                 described = dataclasses.replace(self, options={**self.options, "classes": tags}).describe(source)
-        return described._with_tables(lambda table: like_training(table, training[0], (described.name, training[1])))
+        return described.with_tables(lambda table: like_training(table, training[0], (described.name, training[1])))
 
 
 def open(

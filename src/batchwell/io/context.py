@@ -1,19 +1,18 @@
-"""Holds what the reads of one batch share, and the form of samples that are read but not yet decoded."""
+"""Holds what the reads of one batch share."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.arrays import Array, Rows
 from batchwell._native.buffers import BufferPool
 
 T = TypeVar("T")
@@ -32,7 +31,7 @@ def on_threads(count: int, work: Callable[[int], T]) -> list[T]:
 
 
 class ReadContext:
-    """A context gives the reads of one batch their memory, and counts their bytes.
+    """Gives the reads of one batch their memory, and counts their bytes.
 
     `threads` is how many the batch may use by itself.
     """
@@ -44,6 +43,7 @@ class ReadContext:
         self.bytes_decoded = 0
         self.decode_seconds = 0.0
         self._shared: dict[Hashable, object] = {}
+        self._latest: dict[int, tuple[Rows, object]] = {}
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
         """Return an uninitialised C-contiguous array that the caller owns."""
@@ -51,10 +51,15 @@ class ReadContext:
 
     def once(self, owner: object, rows: Rows, read: Callable[[], T]) -> T:
         """Call `read` once for these rows of `owner`, however many fields are cut from the result."""
-        key = (id(owner), rows.tobytes())
-        if key not in self._shared:
-            self._shared[key] = read()
-        return cast(T, self._shared[key])
+        # The fields of a batch mostly share one array of rows, which then need not be hashed for each.
+        latest_rows, result = self._latest.get(id(owner), (None, None))
+        if latest_rows is not rows:
+            key = (id(owner), rows.tobytes())
+            if key not in self._shared:
+                self._shared[key] = read()
+            result = self._shared[key]
+            self._latest[id(owner)] = rows, result
+        return cast(T, result)
 
     @contextlib.contextmanager
     def decoding(self) -> Iterator[None]:
@@ -65,37 +70,17 @@ class ReadContext:
         finally:
             self.decode_seconds = before + time.perf_counter() - start
 
-    def _threads_for(self, count: int, size: int) -> int:
+    def threads_for(self, count: int, size: int) -> int:
         """Return how many threads are worth starting for `count` items of `size` bytes in all."""
         return max(1, min(self.threads, count, size // _BYTES_PER_THREAD))
 
-    def _spread(self, work: Callable[[int, int], T], count: int, size: int) -> list[T]:
+    def spread(self, work: Callable[[int, int], T], count: int, size: int) -> list[T]:
         """Call `work(start, stop)` over parts of `range(count)`, on threads if its `size` in bytes is worth it."""
-        parts = self._threads_for(count, size)
+        parts = self.threads_for(count, size)
         return on_threads(parts, lambda part: work(count * part // parts, count * (part + 1) // parts))
 
-    def _absorb(self, other: ReadContext) -> None:
+    def add_counts(self, other: ReadContext) -> None:
         """Add the counters of reads made on this batch's behalf."""
         self.bytes_read += other.bytes_read
         self.bytes_decoded += other.bytes_decoded
         self.decode_seconds += other.decode_seconds
-
-
-class Encoded(ABC):
-    """An encoded sample stays as it was stored, so that a resize can decode a batch one image at a time.
-
-    It is immutable and picklable.
-    """
-
-    __slots__ = ()
-
-    data: Bytes
-
-    @abstractmethod
-    def size(self) -> tuple[int, int]:
-        """Return the height and width that decoding gives, from the header alone."""
-
-    @classmethod
-    @abstractmethod
-    def decode_all(cls, images: Sequence[Self], context: ReadContext) -> Array | list[Array]:
-        """Decode a batch to one array, or to a list of them."""

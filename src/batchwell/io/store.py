@@ -239,7 +239,7 @@ class FileSet(tuple[File, ...]):
         for place in np.flatnonzero((offsets < 0) | (sizes < 0) | (sizes > self.sizes[owners] - offsets)).tolist():
             self[owners[place]]._check_range(int(offsets[place]), int(sizes[place]))
 
-    def _ranges(self, offsets: Rows, sizes: Rows | int, owners: Rows | None = None) -> list[Range]:
+    def byte_ranges(self, offsets: Rows, sizes: Rows | int, owners: Rows | None = None) -> list[Range]:
         """Return what `read_ranges` would read, in its order. A range that goes on from the last is joined to it."""
         owners, stops = np.zeros(len(offsets), np.int64) if owners is None else owners, offsets + sizes
         breaks = np.flatnonzero((offsets[1:] != stops[:-1]) | (owners[1:] != owners[:-1]))

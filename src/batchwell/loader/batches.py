@@ -207,7 +207,7 @@ class BatchBuilder:
         used = list(data.columns) if names is None else pipeline.inputs_for(names)
         reader = ColumnReader({name: data.columns[name] for name in used}, len(data))
         for column in reader.columns.values() if len(data) else ():
-            column._check_size()
+            column.check_size()
         return cls(reader, pipeline, output, pad_last, max_errors, collation)
 
     @property

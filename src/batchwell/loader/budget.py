@@ -174,13 +174,13 @@ def _window_sources(columns: Mapping[str, Column]) -> list[list[WindowColumn]]:
 def _is_costly(user: WindowColumn) -> bool:
     """Tell whether reading a window alone decodes, or reads whole, more than the window has."""
     assert user.source is not None
-    is_read_whole = user.source_depth > 0 and user.source._least_box() is None
+    is_read_whole = user.source_depth > 0 and user.source.stored_layout().tile is None
     has_blocks = user.source.blocks(np.array([0, len(user.source) - 1])) is not None
     return bool(user.source.storage().filters or has_blocks or is_read_whole)
 
 
 def _is_remote(user: WindowColumn) -> bool:
-    return user.source is not None and user.source._is_remote()
+    return user.source is not None and user.source.is_remote()
 
 
 def _tiled(users: list[WindowColumn], memory: int) -> TiledSource:

@@ -81,18 +81,18 @@ class Interleaved(Column):
             return [np.ascontiguousarray(one.read(rows, own), one.field.dtype) for one in columns[start:stop]], own
 
         out = context.empty((len(rows), sum(self._widths)), np.uint8)
-        parts = context._spread(read, len(columns), out.nbytes)
+        parts = context.spread(read, len(columns), out.nbytes)
         arrays = [values for own, _ in parts for values in own]
 
         def join(start: int, stop: int) -> None:
             copy_columns(out[start:stop], [values[start:stop] for values in arrays], stop - start, into_rows=True)
 
-        context._spread(join, len(rows), out.nbytes)
+        context.spread(join, len(rows), out.nbytes)
         for _, own in parts:
-            context._absorb(own)
+            context.add_counts(own)
         return out
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         return ranges_of(self.columns.values(), rows)
 
     def paths(self) -> list[str]:

@@ -11,13 +11,14 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import BufferPool, gather, scatter
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.column import PLANNING_BYTES, Column, Region, Storage, Wrapper, ranges_of
 from batchwell.dataset.field import decoded, fixed_shape, owned
 from batchwell.dataset.rows import Selection, as_array
 from batchwell.dataset.views import RowView, unwrap
 from batchwell.errors import DataError
-from batchwell.io.context import Encoded, ReadContext
+from batchwell.io.context import ReadContext
 from batchwell.io.fetching import FetchAhead
 from batchwell.io.store import Range
 from batchwell.loader.budget import LOAD_BYTES, Budget, ahead_bytes
@@ -90,7 +91,7 @@ class _BlockLoader:
         ends = np.concatenate([[0], np.cumsum(edges[blocks + 1] - edges[blocks])])
         groups = np.searchsorted(ends, merge_pieces(ends, max(1, min(LOAD_BYTES, self._memory // 16) // row_bytes)))
         loads = np.split(blocks, groups[1:-1]) if len(blocks) else []
-        remote = [column for column, _ in self.columns if column._is_remote()]
+        remote = [column for column, _ in self.columns if column.is_remote()]
         size = ahead_bytes(self._memory)
         ahead = FetchAhead(lambda at: ranges_of(remote, self._rows_of(loads[at])), len(loads) * bool(remote), size)
         for at, group in enumerate(loads):
@@ -100,7 +101,7 @@ class _BlockLoader:
                     own = ReadContext(pool, self._threads)
                     for column, slots in self.columns:
                         slots.put(part, column.read(part, own))
-                    context._absorb(own)
+                    context.add_counts(own)
             self._missing[group] = False
 
 
@@ -138,7 +139,7 @@ class CachedColumn(Wrapper):
                 self._complete, self._arrived = bool(self._seen.all()), len(self._seen) - len(self._seen) // 16
         return values
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         return self._loader.ranges(rows) if self._loader else ranges_of([self.base], rows[~self._seen[rows]])
 
     def _held_array(self) -> Array | None:

@@ -61,14 +61,14 @@ def _runs(column: Column, stored: Blocks | None, rows: int) -> Blocks | None:
 
 def blocks_in_runs(column: Column) -> Blocks | None:
     """Return the blocks in which a column that is kept is loaded: runs if it is remote, and else as it is stored."""
-    return _runs(column, blocks_of(column), _rows_in_run(column) if column._is_remote() else 1)
+    return _runs(column, blocks_of(column), _rows_in_run(column) if column.is_remote() else 1)
 
 
 def remote_runs(
     columns: Mapping[str, Column], sizes: Mapping[str, int], blocks: Mapping[str, Blocks], memory: int, sharing: Sharing
 ) -> Runs:
     """Return the runs of stored `columns`, whose rows have `sizes`, and of which some are decoded in `blocks`."""
-    remote = sorted((name for name, column in columns.items() if column._is_remote()), key=sizes.__getitem__)
+    remote = sorted((name for name, column in columns.items() if column.is_remote()), key=sizes.__getitem__)
     if not remote:
         return Runs({}, [])
     length, largest = len(columns[remote[0]]), remote[-1]

@@ -12,6 +12,7 @@ from batchwell._native.buffers import BufferPool
 from batchwell.dataset.column import Column, ranges_of
 from batchwell.dataset.field import fixed_shape
 from batchwell.dataset.views import ConcatColumn, by_number, put_samples
+from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Range
@@ -64,7 +65,13 @@ class Routes:
         self.bundles = [RowBundle(one, routed[key]) for key, one in self._joined.items() if key in budget.cached]
         self.windowed = {name: every[name] for name in budget.windowed}
         self.in_memory = {name for name, column in self.columns.items() if column.storage().in_memory}
-        self.remote = {name for name, column in columns.items() if column._is_remote()}
+        self.in_memory |= {
+            name
+            for name, column in columns.items()
+            for source in tiled
+            if set(source.users) & set(window_columns(column))
+        }
+        self.remote = {name for name, column in columns.items() if column.is_remote()}
         self._ahead_bytes = ahead_bytes(budget.memory) * bool(self.remote)
         parted = {name for one in self._joined.values() for name in one.columns}
         self._sources = {name: routed[name] for name in (self.remote - parted) | self._joined.keys()}

@@ -145,7 +145,7 @@ class ShuffleWindow:
         batch, own = self._ahead[0].result() if is_read else self._read(self._admitted)
         if self._ahead:
             self._ahead.popleft()
-        context._absorb(own)
+        context.add_counts(own)
         if batch:
             turns = _turns_of(self._schedule, self._admitted)
             self._free_count -= len(turns)

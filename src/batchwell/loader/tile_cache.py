@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.column import Column, Region, Storage, Wrapper, ranges_of
+from batchwell.dataset.tiles import read_boxes
 from batchwell.dataset.views import by_number
 from batchwell.dataset.windows import with_window_columns
 from batchwell.errors import DataError
@@ -35,10 +36,10 @@ class TileCache(Wrapper):
         self._addresses, self._sizes, self._last_used = (np.zeros(count, np.int64) for _ in range(3))
         self._held_bytes, self._clock, self._threads = 0, itertools.count(1), threads
         self._tile_bytes = max(1, self._tiling.largest_bytes())
-        self._is_fetched = base._is_remote()
+        self._is_fetched = base.is_remote()
         self._changed = threading.Condition()
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    def __call__(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         tiling = self._tiling
         parts, shape = tiling.parts(starts, count, region)
         out, tiles = tiling.blank(len(starts), shape, context), parts[:, 0]
@@ -55,7 +56,7 @@ class TileCache(Wrapper):
                 self._copy(parts[group], shape, out, context)
         except DataError:
             # The damage may lie in other steps of a tile. Reading just these tells.
-            return self.base._read_row_runs(starts, count, context, region)
+            return read_boxes(self.base, starts, count, context, region)
         return out
 
     def _copy(self, parts: Rows, shape: Rows, out: Array, context: ReadContext) -> None:
@@ -104,7 +105,7 @@ class TileCache(Wrapper):
         for _, places in by_number(np.unique(shapes, axis=0, return_inverse=True)[1].ravel()):
             count, *box = shapes[places[0]].tolist()
             region = Region(corners[places, 1:], tuple(box)) if box else None
-            values = self.base._read_row_runs(corners[places, 0], count, own, region)
+            values = read_boxes(self.base, corners[places, 0], count, own, region)
             # Kernels trust a tile's size and type, and a plug-in's column may not give what it declares.
             expected = self._tiling.blank(0, shapes[places[0]], own)
             if (values.shape, values.dtype) != ((len(places), *expected.shape[1:]), expected.dtype):
@@ -113,7 +114,7 @@ class TileCache(Wrapper):
                 # A view would keep the whole load alive.
                 loaded[place] = tile if self._fits or len(places) == 1 else tile.copy()
         del fetched
-        context._absorb(own)
+        context.add_counts(own)
         with self._changed:
             self._sizes[tiles] = shapes.prod(axis=1) * self._tiling.item
             self._held_bytes += int(self._sizes[tiles].sum())
@@ -140,5 +141,5 @@ def with_tile_caches(columns: Mapping[str, Column], sources: Sequence[TiledSourc
     for source in sources:
         assert source.users[0].source is not None
         cache = TileCache(source.users[0].source, source, threads)
-        routed |= {id(user): user.reading_from(cache) for user in source.users}
+        routed |= {id(user): user.reading_with(cache) for user in source.users}
     return {name: with_window_columns(one, lambda user: routed.get(id(user), user)) for name, one in columns.items()}

@@ -29,7 +29,7 @@ _ALIKE_PERCENT, _LEAST_FILLED_PERCENT = 3, 92
 
 def _lengths_of(column: Column) -> Rows:
     """Return each sample's length on its first axis, from an index if there is one, and otherwise from a scan."""
-    if column.field.shape and (known := column._sizes_on_axis(0)) is not None:
+    if column.field.shape and (known := column.sizes_on_axis(0)) is not None:
         return known
     if column.storage().in_memory:
         return measured_sizes(column, 0)

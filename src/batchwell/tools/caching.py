@@ -24,7 +24,7 @@ from batchwell._native.arrays import Array, Rows, Values, as_bytes
 from batchwell._native.hashing import digest
 from batchwell._version import __version__
 from batchwell.dataset.blocks import scan
-from batchwell.dataset.column import Column, FileColumn, Region, Storage
+from batchwell.dataset.column import Column, FileColumn, Layout, Region, Storage
 from batchwell.dataset.field import Field, fixed_shape, no_values, owned, shared_shape, summary
 from batchwell.dataset.memory import SAMPLED_ROWS, MemoryColumn, content_digest
 from batchwell.errors import DataError, listing
@@ -71,13 +71,13 @@ class _CachedColumn(FileColumn):
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
         if (shapes := self._shapes()) is None:
             return super().read_region(rows, context, region)
-        return region._fetch(self._files, None, self._index[:, 0][rows], shapes[rows], self.field.dtype, context)
+        return region.fetch(self._files, None, self._index[:, 0][rows], shapes[rows], self.field.dtype, context)
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
-        return super()._sizes_on_axis(axis) if (shapes := self._shapes()) is None else shapes[:, axis]
+    def sizes_on_axis(self, axis: int) -> Rows | None:
+        return super().sizes_on_axis(axis) if (shapes := self._shapes()) is None else shapes[:, axis]
 
-    def _least_box(self) -> tuple[int, ...] | None:
-        return None if self._shapes() is None else ()
+    def stored_layout(self) -> Layout:
+        return Layout(None if self._shapes() is None else (), False)
 
     def _sample(self, data: Array, shape: list[int]) -> Any:
         dtype = self.field.dtype

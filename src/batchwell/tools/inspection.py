@@ -70,7 +70,7 @@ def unwritten_rows(column: Column) -> Iterator[Rows]:
     """Yield, in order, the rows that the file's writer never wrote. Only metadata is read."""
     for start in range(0, len(column), _MARKED_ROWS):
         rows = np.arange(start, min(start + _MARKED_ROWS, len(column)))
-        if (marks := column._unwritten(rows)) is not None:
+        if (marks := column.unwritten_rows(rows)) is not None:
             yield rows[marks]
 
 
@@ -107,7 +107,7 @@ def _episode_lengths(table: Table) -> Rows | None:
     if any(one.field.kind == "boxes" for one in columns):
         return None
     fits = [one for one in columns if one.field.shape and (one.field.axes or "t")[0] == "t" and not one.encoded]
-    lengths = [own for one in fits if (own := one._sizes_on_axis(0)) is not None and len(own)]
+    lengths = [own for one in fits if (own := one.sizes_on_axis(0)) is not None and len(own)]
     if any(map(flat_steps, fits)):
         return min(lengths, key=np.sum, default=None)
     if not any(one.storage().layout == "records" or table.stems is not None for one in fits):

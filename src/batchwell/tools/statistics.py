@@ -78,10 +78,10 @@ class _Slabs(Wrapper):
             slabs.append(self.base.read(np.array([row]), context, region)[0])
         return slabs
 
-    def _sizes_on_axis(self, axis: int) -> None:
+    def sizes_on_axis(self, axis: int) -> None:
         return None
 
-    def _ranges(self, rows: Rows) -> tuple[()]:
+    def byte_ranges(self, rows: Rows) -> tuple[()]:
         return ()
 
     def blocks(self, rows: Rows) -> None:
@@ -96,8 +96,8 @@ class _Slabs(Wrapper):
 
 def _in_slabs(column: Column) -> Column:
     """Return the column, in slabs if its rows are long sequences or volumes."""
-    field, grain, size = column.field, column._least_box(), column.row_bytes()
-    if size <= 4 * _SLAB_BYTES or grain is None or (lengths := column._sizes_on_axis(0)) is None:
+    field, grain, size = column.field, column.stored_layout().tile, column.row_bytes()
+    if size <= 4 * _SLAB_BYTES or grain is None or (lengths := column.sizes_on_axis(0)) is None:
         return column
     # The first axis of a picture may be its channels, or be resized.
     if (field.axes[0] in "chw") if field.axes else len(field.shape) == 3 and not {1, 3, 4}.isdisjoint(field.shape):

@@ -66,7 +66,7 @@ def _advice(bottleneck: str, loader: Loader) -> list[str]:
         found.append("Batches are made faster than they can be handed over. Larger batches would raise the rate.")
     elif bottleneck == "transform":
         found.append("Crop or resize first, and run the transforms that are not random once, with dataset.cache().")
-    elif bottleneck == "read" and any(column._is_remote() for column in columns):
+    elif bottleneck == "read" and any(column.is_remote() for column in columns):
         found.append("The rows come from URLs. With cache_dir=, later epochs read them from a local disk.")
     elif any(storage.fallback for storage in storages):
         found.append("Some fields are read by one thread at a time. `batchwell pack` makes them direct.")
@@ -112,7 +112,7 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
         bottleneck = max(stages, key=stages.__getitem__) if busy else "overhead"
         samples = after["samples"] - before["samples"]
         fetched = after["requests"], after["bytes_fetched"]
-        is_remote = any(column._is_remote() for column in loader._config.builder.reader.columns.values())
+        is_remote = any(column.is_remote() for column in loader._config.builder.reader.columns.values())
         return Timing(
             samples_per_second=samples / elapsed,
             first_batch_seconds=first,

@@ -42,7 +42,7 @@ def _spread(count: int, most: int) -> list[int]:
 
 def estimated_traffic(columns: Mapping[str, Column], budget: Budget) -> TrafficFigures | None:
     """Estimate a shuffled first epoch from where a few rows lie. Return None for local data and for windows."""
-    remote = {name: column for name, column in columns.items() if column._is_remote()}
+    remote = {name: column for name, column in columns.items() if column.is_remote()}
     length = len(next(iter(remote.values()), ()))
     if not length or any(map(window_columns, remote.values())):
         return None

@@ -11,6 +11,7 @@ from pathlib import Path
 import h5py
 
 from batchwell._native.arrays import Rows, Values
+from batchwell.codecs.image import image_decoding
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.column import Column, read_decoded
@@ -31,7 +32,7 @@ def _source_files(dataset: Dataset, every_file: bool) -> Iterator[str]:
     yield dataset._source.name
     for table in [*dataset._source.tables(), dataset._table]:
         for column in table.columns.values():
-            yield from column._files_read() if every_file else column.paths()
+            yield from column.files_read() if every_file else column.paths()
 
 
 def refuse_own_source(path: Path, datasets: Iterable[Dataset], others: Iterable[str] = ()) -> None:
@@ -64,11 +65,11 @@ def _read(columns: Mapping[str, Column], rows: Rows) -> dict[str, Values]:
     context = ReadContext()
     batch: dict[str, Values] = {}
     for name, column in columns.items():
-        if column.decoding is None:
+        if (decoding := image_decoding(column.decoder)) is None:
             batch[name] = read_decoded(column, rows, context)
             continue
         images = column.read(rows, context)
-        if not column.decoding.convert:
+        if not decoding.convert:
             # The new file does not record what the first images showed, so one that differs is refused now.
             for image in images:
                 image.decode()

@@ -152,14 +152,14 @@ class RandAugment(_Policy):
 class _EraseOp(FieldOp):
     def __init__(self, site: BindSite, p: float, ranges: Array, fill: Array) -> None:
         self.output: Field = site.field
-        self._stream, self._p, self._ranges, self._fill = site.stream, p, ranges, fill
+        self._stream, self._p, self.byte_ranges, self._fill = site.stream, p, ranges, fill
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms.kernels.image_kernels import erase
 
         table = ImageTable(values, self.output)
         draws = context.uniform(self._stream, 4 + 2 * codes.ATTEMPTS)
-        erase(table.rows, table.like, table.channels_last, draws, self._p, self._ranges, self._fill)
+        erase(table.rows, table.like, table.channels_last, draws, self._p, self.byte_ranges, self._fill)
         return table.values()
 
 

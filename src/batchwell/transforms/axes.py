@@ -7,8 +7,8 @@ import dataclasses
 import numpy as np
 
 from batchwell._native.arrays import Rows, Values
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.field import Field, channel_axis, summary
-from batchwell.io.context import Encoded
 
 USUAL_AXES = ("hw", "hwc", "chw")
 

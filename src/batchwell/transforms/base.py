@@ -11,10 +11,10 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.field import KINDS, PICTURE_KINDS, POINT_KINDS, Field, decoded, fits, owned, summary
 from batchwell.errors import DataError, unknown
-from batchwell.io.context import Encoded
 from batchwell.transforms.arguments import ParsedFill
 from batchwell.transforms.axes import sample_sizes
 from batchwell.transforms.points import PointMap

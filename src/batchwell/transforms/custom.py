@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Values
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.collate import collate, infer_field, is_nested, map_nested, sample_at, to_numpy
 from batchwell.dataset.field import PICTURE_KINDS, Field, decoded, owned, summary
 from batchwell.errors import unknown
-from batchwell.io.context import Encoded
 from batchwell.transforms import recognition
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
 from batchwell.transforms.function_keys import function_key

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Rows
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import POINT_KINDS, Field, shared_shape
-from batchwell.io.context import Encoded, ReadContext
+from batchwell.io.context import ReadContext
 from batchwell.transforms.transform import BatchContext
 
 # Rows from all over could each cost a whole block, so this many are looked at from each end.
@@ -22,7 +23,7 @@ _TRIED_ROWS = 6
 def _unlike_rows(column: Column) -> list[int]:
     """Return a few rows whose samples all differ in shape, or none if no such rows are found."""
     rows = [*range(len(column))[:_ROWS_AT_AN_END], *range(len(column))[-_ROWS_AT_AN_END:]]
-    if column.storage().in_memory and (sizes := column._sizes_on_axis(column.field.shape.index(None))) is not None:
+    if column.storage().in_memory and (sizes := column.sizes_on_axis(column.field.shape.index(None))) is not None:
         rows = [int(sizes.argmin()), int(sizes.argmax()), *rows]
     samples = column.read(np.array(rows, np.int64), ReadContext())
     shapes = (sample.size() if isinstance(sample, Encoded) else np.shape(sample) for sample in samples)

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Storage, Wrapper
+from batchwell.dataset.column import Column, Layout, Storage, Wrapper
 from batchwell.dataset.field import fixed_shape, size_of
 from batchwell.dataset.memory import SAMPLED_ROWS, TextColumn, content_digest
 from batchwell.errors import DataError
@@ -105,10 +105,10 @@ class GroupColumn(Column):
                             out[place] = sample
 
         with context.decoding():
-            context._spread(work, len(groups), len(groups) * self._group_bytes if context.threads > 1 else 0)
+            context.spread(work, len(groups), len(groups) * self._group_bytes if context.threads > 1 else 0)
         return cast(Values, out)
 
-    def _ranges(self, rows: Rows) -> Iterator[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         for group in np.unique(np.searchsorted(self._starts, rows, side="right") - 1).tolist() if self._files else ():
             owner = int(np.searchsorted(self._first_groups, group, side="right")) - 1
             shard = cast(FileShard, self._shards[owner])
@@ -135,10 +135,10 @@ class GroupColumn(Column):
         return self._row_bytes if fixed_shape(self.field) is None else super().row_bytes()
 
     def blocks(self, rows: Rows) -> Rows | None:
-        return np.searchsorted(self._starts, rows, side="right") - 1 if self._may_have_blocks() else None
+        return np.searchsorted(self._starts, rows, side="right") - 1 if self.stored_layout().has_blocks else None
 
-    def _may_have_blocks(self) -> bool:
-        return self._files is not None
+    def stored_layout(self) -> Layout:
+        return Layout(None, self._files is not None)
 
     @functools.cached_property
     def _storage(self) -> Storage:
@@ -224,9 +224,9 @@ class WholeValues(SpanColumn):
         offsets, sizes = self._index(self._group.owners(rows))
         return offsets[rows], sizes[rows]
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         if self.field.shape[axis] is not None:
-            return super()._sizes_on_axis(axis)
+            return super().sizes_on_axis(axis)
         inner = int(np.prod([size or 1 for size in self.field.shape])) * self.field.dtype.itemsize
         sizes: Rows = self._index(np.arange(len(self._shards)))[1] // inner
         return sizes
@@ -291,12 +291,12 @@ class ImageBytes(Wrapper):
             images[place] = data
         return images
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         return None
 
     def cache_key(self) -> str:
         files = self._named_files()
         return digest(super().cache_key(), files.cache_key() if len(files) else "")
 
-    def _files_read(self) -> Iterable[str]:
-        return [*super()._files_read(), *self._named_files()._files_read()]
+    def files_read(self) -> Iterable[str]:
+        return [*super().files_read(), *self._named_files().files_read()]

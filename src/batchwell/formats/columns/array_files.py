@@ -99,8 +99,8 @@ class ArrayFiles(Wrapper):
         """Return these NIfTI masks, each in the orientation of its row's image."""
         return _OnGrid(self, images)
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
-        return Column._sizes_on_axis(self, axis) if self._shapes is None else self._shapes[:, axis]
+    def sizes_on_axis(self, axis: int) -> Rows | None:
+        return Column.sizes_on_axis(self, axis) if self._shapes is None else self._shapes[:, axis]
 
     def _oriented(self, values: Array, stored: _Stored, row: int) -> Array:
         return values
@@ -153,8 +153,8 @@ class _OnGrid(ArrayFiles):
         super().__init__(masks.base, dataclasses.replace(masks.field, shape=shape), _nifti_header, masks._shapes)
         self._images = images
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
-        return self._images._sizes_on_axis(axis) if axis < self._spatial_rank else super()._sizes_on_axis(axis)
+    def sizes_on_axis(self, axis: int) -> Rows | None:
+        return self._images.sizes_on_axis(axis) if axis < self._spatial_rank else super().sizes_on_axis(axis)
 
     def _oriented(self, values: Array, stored: _Stored, row: int) -> Array:
         image = _header_at(self._images.base, _nifti_header, row)

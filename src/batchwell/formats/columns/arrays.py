@@ -12,13 +12,27 @@ import numpy as np
 from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native
 from batchwell._native.buffers import split_rows
 from batchwell.codecs.chunks import ChunkGrid
-from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, FileColumn, Origin, Read, Region, Storage, too_large
+from batchwell.dataset.column import (
+    MOST_SAMPLE_BYTES,
+    Column,
+    FileColumn,
+    Layout,
+    Origin,
+    Read,
+    Region,
+    Storage,
+    too_large,
+)
 from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.views import Member, starts_of
 from batchwell.errors import DataError
 from batchwell.formats.layout.names import NodePath
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet, Range
+
+# From this many rows on, a run in chunks costs less as a range than row by row.
+_LONG_RUN = 32
 
 
 class ArrayColumn(FileColumn):
@@ -51,7 +65,7 @@ class ContiguousColumn(ArrayColumn):
     ) -> Values:
         """Read the rows that start at `offsets` of the files `owners`."""
         if region is not None:
-            return region._fetch(files, owners, offsets, np.array([self._sample]), self._stored, context)
+            return region.fetch(files, owners, offsets, np.array([self._sample]), self._stored, context)
         out = context.empty((len(offsets), *self._sample), self._stored)
         files.read_ranges(offsets, np.full(len(offsets), self._row_size, np.int64), as_bytes(out), context, owners)
         return made_native(out)
@@ -63,19 +77,19 @@ class ContiguousColumn(ArrayColumn):
         owners = np.zeros(len(rows), np.int64)
         return self._fetch(self._files, owners, rows * self._row_size + self._offset, context, region)
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
         if region is not None:
-            return super()._read_row_runs(starts, count, context, region)
-        out, sizes = context.empty((len(starts), count, *self._sample), self._stored), count * self._row_size
+            return super().read_runs(starts, counts, context, region)
+        out = context.empty((int(counts.sum()), *self._sample), self._stored)
         offsets = starts * self._row_size + self._offset
-        self._files.read_ranges(offsets, np.full(len(starts), sizes, np.int64), as_bytes(out), context)
-        return made_native(out)
+        self._files.read_ranges(offsets, counts * self._row_size, as_bytes(out), context)
+        return Ragged.of_lengths(made_native(out), counts)
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
-        return self._files._ranges(rows * self._row_size + self._offset, self._row_size)
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return self._files.byte_ranges(rows * self._row_size + self._offset, self._row_size)
 
-    def _least_box(self) -> tuple[int, ...]:
-        return ()
+    def stored_layout(self) -> Layout:
+        return Layout((), False)
 
     def merge_key(self) -> Hashable:
         return ContiguousColumn, self._files[0].store, self._stored, self._sample
@@ -120,28 +134,32 @@ class ChunkedColumn(ArrayColumn):
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         return _read_grid(self._grid, rows, context, region, lambda place: self.locate(int(rows[place])))
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        if region is None or not self._grid.reads_boxes(len(region.shape)):
-            return super()._read_row_runs(starts, count, context, region)
-        region.check(self.field.shape)
-        box = region.corners, region.shape
-        return self._grid.read_boxes(starts, count, *box, context, lambda place: self.locate(int(starts[place])))
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        def locate(run: int) -> str:
+            return self.locate(int(starts[run]))
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
+        grid, count = self._grid, int(counts[0])
+        if region is None and grid.has_whole_rows and self.fixed_bytes and counts.mean() >= _LONG_RUN:
+            return Ragged.of_lengths(grid.read_runs(starts, counts, context, locate), counts)
+        if region is None or not grid.reads_boxes(len(region.shape)) or (counts != count).any():
+            return super().read_runs(starts, counts, context, region)
+        region.check(self.field.shape)
+        boxes = grid.read_boxes(starts, count, region.corners, region.shape, context, locate)
+        return Ragged.of_lengths(boxes.reshape(len(starts) * count, *boxes.shape[2:]), counts)
+
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         return self._grid.ranges(rows)
 
-    def _least_box(self) -> tuple[int, ...] | None:
+    def stored_layout(self) -> Layout:
         chunks, axis = self._grid.chunks, self._grid.row_axis
-        return chunks[:axis] + chunks[axis + 1 :] if self._grid.reads_boxes(0) else None
+        tile = chunks[:axis] + chunks[axis + 1 :] if self._grid.reads_boxes(0) else None
+        return Layout(tile, self._grid.block_rows > 1)
 
     def blocks(self, rows: Rows) -> Rows | None:
         return rows // self._grid.block_rows if self._grid.block_rows > 1 else None
 
-    def _unwritten(self, rows: Rows) -> Array | None:
+    def unwritten_rows(self, rows: Rows) -> Array | None:
         return self._grid.unwritten(rows)
-
-    def _may_have_blocks(self) -> bool:
-        return self._grid.block_rows > 1
 
     def merge_key(self) -> Hashable:
         return ChunkedColumn, self._grid.form()

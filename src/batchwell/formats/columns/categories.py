@@ -39,4 +39,4 @@ def with_categories_in_order(source: Source, given: object) -> Source:
         changed = {name: renumbered(name, column) for name, column in table.columns.items() if name in wanted}
         return table.with_columns({**table.columns, **changed})
 
-    return source._with_tables(in_order)
+    return source.with_tables(in_order)

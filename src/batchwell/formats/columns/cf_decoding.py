@@ -20,6 +20,7 @@ from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.dataset.column import Column, Region
+from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.schema import code_names
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
@@ -197,8 +198,9 @@ class _CfDecoded(Conversion):
             return [self._decoded(sample, rows, context) for sample in values]
         return self._decoded(values, rows, context)
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        return self._decoded(self.base._read_row_runs(starts, count, context, region), starts, context)
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        runs = self.base.read_runs(starts, counts, context, region)
+        return Ragged(self._decoded(runs.values, starts, context), runs.offsets)
 
     def _decoded(self, values: Array, rows: Rows, context: ReadContext) -> Array:
         try:

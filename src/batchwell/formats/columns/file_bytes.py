@@ -60,7 +60,6 @@ class FileBytes(Column):
     def __len__(self) -> int:
         return len(self._names)
 
-    @property
     def is_remote(self) -> bool:
         return self._remote is not None
 
@@ -90,7 +89,7 @@ class FileBytes(Column):
         keys = [os.path.join(self._root, name) for name in self._names.read_rows(rows, ReadContext())]
         return keys if self._store is LOCAL else list(map(normalised, keys))
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         files = self._store._whole_files(self._keys(rows), self._largest)
         return [whole for whole in files if whole and whole.stop <= self._largest]
 
@@ -191,7 +190,7 @@ class FileBytes(Column):
     def paths(self) -> list[str]:
         return [self._root]
 
-    def _files_read(self) -> Iterable[str]:
+    def files_read(self) -> Iterable[str]:
         return map(self._path_of, range(len(self)))
 
     def fingerprint(self) -> str:

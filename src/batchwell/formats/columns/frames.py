@@ -8,13 +8,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.episodes import EpisodeColumn
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.columns.images import images_if_encoded, with_size
-from batchwell.io.context import Encoded, ReadContext
+from batchwell.io.context import ReadContext
 from batchwell.io.store import Range
 
 # The first frames of this many episodes tell whether all frames have one size.
@@ -39,17 +40,17 @@ class _FrameBytes(Wrapper):
         steps = Region((rows - self.edges[sequences])[:, None], (1,))
         return [files[0] for files in self.base.read(sequences, context, steps)]
 
-    def _sizes_on_axis(self, axis: int) -> None:
+    def sizes_on_axis(self, axis: int) -> None:
         return None
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
-        return self.base._ranges(np.unique(self._sequences(rows)))
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return self.base.byte_ranges(np.unique(self._sequences(rows)))
 
     def blocks(self, rows: Rows) -> None:
         return None
 
-    def _unwritten(self, rows: Rows) -> Array | None:
-        return self.base._unwritten(self._sequences(rows))
+    def unwritten_rows(self, rows: Rows) -> Array | None:
+        return self.base.unwritten_rows(self._sequences(rows))
 
     def row_bytes(self) -> int:
         return max(1, self.base.row_bytes() * len(self.base) // len(self))
@@ -66,8 +67,8 @@ class _Frames(EpisodeColumn):
         super().__init__(images, edges)
         self._stored = stored
 
-    def _unwritten(self, rows: Rows) -> Array | None:
-        return self._stored._unwritten(rows)
+    def unwritten_rows(self, rows: Rows) -> Array | None:
+        return self._stored.unwritten_rows(rows)
 
     def fingerprint(self) -> str:
         return self._stored.fingerprint()
@@ -76,7 +77,7 @@ class _Frames(EpisodeColumn):
         return self._stored.locate(row)
 
 
-def _shared_size(images: Column, firsts: Rows) -> tuple[int, int] | None:
+def _shared_size(images: Column, firsts: Rows) -> tuple[int, ...] | None:
     """Return the height and width that the images at `firsts` share, if they do."""
     sizes = set()
     for row in firsts[:: -(-len(firsts) // _PROBED_EPISODES)]:
@@ -89,7 +90,7 @@ def _shared_size(images: Column, firsts: Rows) -> tuple[int, int] | None:
 
 def frames_if_encoded(stored: Column, request: Request[ImageOptions], name: str) -> Column | None:
     """Return the frames in a column of bytes with two axes, or None if its steps are not image files."""
-    lengths = stored._sizes_on_axis(0)
+    lengths = stored.sizes_on_axis(0)
     if lengths is None or not lengths.any():
         return None
     files = _FrameBytes(stored, np.append(0, np.cumsum(lengths)))

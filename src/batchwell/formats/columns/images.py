@@ -26,7 +26,7 @@ from batchwell.codecs.decoding import (
     image_format,
 )
 from batchwell.codecs.headers import HEAD_BYTES, read_header
-from batchwell.codecs.image import EncodedImage, UnreadImage
+from batchwell.codecs.image import EncodedImage, ImageDecoder, UnreadImage
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, decoded, summary
 from batchwell.dataset.memory import TextColumn
@@ -102,7 +102,7 @@ class _ImageColumn(Conversion):
         super().__init__(base, Field(decoding.dtype, pages + decoding.shape, axes, kind), decoding)
         # Whatever takes an encoded image counts on one page of real numbers.
         self.encoded = not pages and decoding.dtype.kind != "c"
-        self.decoding = decoding if self.encoded else None
+        self.decoder = ImageDecoder(decoding) if self.encoded else None
         self._decoding = decoding
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
@@ -117,8 +117,8 @@ class _ImageColumn(Conversion):
             images = [EncodedImage(data, decoding, locate, row) for row, data in zip(rows.tolist(), files, strict=True)]
         return images if self.encoded else decoded(images, self.field, context)
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
-        return Column._sizes_on_axis(self, axis)
+    def sizes_on_axis(self, axis: int) -> Rows | None:
+        return Column.sizes_on_axis(self, axis)
 
     def cache_key(self) -> str:
         return f"{super().cache_key()} {self._decoding!r}"
@@ -193,7 +193,7 @@ def _sampled_contents(base: Column, decoding: Decoding, first_files: Sequence[By
     read = functools.partial(_header_at, base, dataclasses.replace(decoding, exif=False), first_files)
     sampled: list[Contents | None] = []
     for some in (set(rows[::3]), set(rows) - set(rows[::3])):
-        headers = concurrently(read, sorted(some), isinstance(base, FileBytes) and base.is_remote)
+        headers = concurrently(read, sorted(some), isinstance(base, FileBytes) and base.is_remote())
         sampled += [header.contents for header in headers if header]
         if sampled and not any(sampled):
             break
@@ -258,7 +258,7 @@ def image_column(base: Column, request: Request[ImageOptions], name: str, *, fie
     return _images(base, request, name, field) if request.options.decodes else base
 
 
-def with_size(images: Column, size: tuple[int, int]) -> Column:
+def with_size(images: Column, size: tuple[int, ...]) -> Column:
     """Return a column of `images_if_encoded` with a fixed height and width. An image of another size is an error."""
     assert isinstance(images, _ImageColumn)
     decoding = dataclasses.replace(images._decoding, shape=size + images._decoding.shape[2:])

@@ -9,6 +9,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows, Values, as_bytes
 from batchwell.dataset.column import Column, Read, Region, Wrapper
+from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.views import starts_of
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
@@ -75,9 +76,9 @@ class VerifiedColumn(Wrapper):
         self._count(len(rows))
         return self.base.read_region(rows, context, region)
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        self._count(len(starts) * count)
-        return self.base._read_row_runs(starts, count, context, region)
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        self._count(int(counts.sum()))
+        return self.base.read_runs(starts, counts, context, region)
 
     def merge_key(self) -> Hashable | None:
         key = self.base.merge_key()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 
@@ -14,6 +14,7 @@ from batchwell.codecs.decoding import UINT8
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.provenance import OneFile
+from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import Conversion, by_number, concatenate
 from batchwell.errors import DataError
@@ -98,12 +99,11 @@ class SpanColumn(Column):
         length, *inner = self.field.shape
         if length is not None:
             return flat.reshape(len(rows), length, *inner)
-        edges = [0, *(np.cumsum(sizes) // flat.itemsize).tolist()]
-        samples = [flat[start:stop] for start, stop in itertools.pairwise(edges)]
-        return [sample.reshape(-1, *inner) for sample in samples] if inner else samples
+        steps = flat.reshape(-1, *inner)
+        return Ragged.of_lengths(steps, sizes // (flat.itemsize * math.prod(steps.shape[1:]))).samples()
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
-        return self._group.files._ranges(*self.spans(rows), self._group.owners(rows))
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return self._group.files.byte_ranges(*self.spans(rows), self._group.owners(rows))
 
     def fingerprint(self) -> str:
         return digest(self._group.fingerprint(), self._name)
@@ -143,8 +143,8 @@ class Parsed(Conversion):
     def row_bytes(self) -> int:
         return self.base.row_bytes() if self.field.dtype.kind in "UO" or self.field.shape else Column.row_bytes(self)
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
-        return Column._sizes_on_axis(self, axis)
+    def sizes_on_axis(self, axis: int) -> Rows | None:
+        return Column.sizes_on_axis(self, axis)
 
 
 class Utf8(Parsed):

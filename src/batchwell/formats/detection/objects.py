@@ -14,6 +14,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.decoding import MAX_PIXELS, Decoding
+from batchwell.codecs.encoded import Encoded
 from batchwell.codecs.image import UnreadImage
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.field import Field
@@ -26,7 +27,7 @@ from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.images import image_files
 from batchwell.formats.columns.labels import Classes, class_indices, column_named, parse_classes
 from batchwell.io import index_cache
-from batchwell.io.context import Encoded, ReadContext
+from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
 from batchwell.io.paths import is_folder
 from batchwell.io.progress import progress

@@ -21,7 +21,7 @@ from h5py import h5t
 
 from batchwell._native.arrays import Array, Bytes, DType, Rows, Values
 from batchwell._native.buffers import split_rows
-from batchwell.dataset.column import Column, Read, Region
+from batchwell.dataset.column import Column, Layout, Read, Region
 from batchwell.dataset.field import TEXT, Field, size_of
 from batchwell.dataset.views import Conversion, starts_of, with_field
 from batchwell.errors import DataError
@@ -343,8 +343,9 @@ class _Variable(Conversion):
         items = iter(self._resolve(flat, np.repeat(rows, counts), context))
         return [_nested(list(itertools.islice(items, sample.size)), sample.shape) for sample in values]
 
-    def _least_box(self) -> tuple[int, ...] | None:
-        return self.base._least_box() if self.base.field.shape else None
+    def stored_layout(self) -> Layout:
+        layout = self.base.stored_layout()
+        return layout if self.base.field.shape else layout._replace(tile=None)
 
     @functools.cached_property
     def _typical_bytes(self) -> int:
@@ -383,9 +384,9 @@ class _FromHeap(_Variable):
         items = _items(data.view(dtype.base).reshape(-1, *dtype.shape), self._item)
         return [items[at : at + size] for at, size in spans]
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         if axis or self.base.field.shape or not len(self):
-            return super()._sizes_on_axis(axis)
+            return super().sizes_on_axis(axis)
         return np.asarray(self.base.read(np.arange(len(self)), ReadContext()))["length"].astype(np.int64)
 
     def merge(self, parts: Sequence[Column]) -> Read:

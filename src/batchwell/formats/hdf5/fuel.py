@@ -143,7 +143,7 @@ class _Reshaped(Wrapper):
             samples.append(flat.reshape(shape))
         return samples if fixed_shape(self.field) is None else stack(samples, context)
 
-    def _sizes_on_axis(self, axis: int) -> Rows:
+    def sizes_on_axis(self, axis: int) -> Rows:
         return self._shapes[:, axis].astype(np.int64)
 
 

@@ -22,7 +22,7 @@ from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.codecs.chunks import amplification, check_chunk_size
 from batchwell.codecs.filters import BITSHUFFLE, BLOSC, FLETCHER32, GZIP, LZ4, LZF, SHUFFLE, ZSTD
-from batchwell.dataset.column import Region, Storage
+from batchwell.dataset.column import Layout, Region, Storage
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ArrayColumn
@@ -378,9 +378,9 @@ class H5pyColumn(ArrayColumn):
         context.bytes_read += out.nbytes
         return out
 
-    def _least_box(self) -> tuple[int, ...] | None:
+    def stored_layout(self) -> Layout:
         chunks, axis = self._storage.chunks or (), self._location.row_axis
-        return None if self._block_rows > 1 else chunks[:axis] + chunks[axis + 1 :]
+        return Layout(None, True) if self._block_rows > 1 else Layout(chunks[:axis] + chunks[axis + 1 :], False)
 
     @contextlib.contextmanager
     def _opened(self, where: str, context: ReadContext) -> Iterator[h5py.h5d.DatasetID]:
@@ -413,7 +413,7 @@ class H5pyColumn(ArrayColumn):
     def blocks(self, rows: Rows) -> Rows | None:
         return rows // self._block_rows if self._block_rows > 1 else None
 
-    def _unwritten(self, rows: Rows) -> Array | None:
+    def unwritten_rows(self, rows: Rows) -> Array | None:
         if self._written is None:
             return None
         firsts, lasts = self._written

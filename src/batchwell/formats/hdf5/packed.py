@@ -174,9 +174,9 @@ class _Varying(Wrapper):
         nestings = [one.tolist() for one in self._nesting.read(rows, context)] if self._nesting else [[]] * len(rows)
         return list(map(self._sample, rows.tolist(), self.base.read(rows, context), nestings))
 
-    def _sizes_on_axis(self, axis: int) -> Rows | None:
+    def sizes_on_axis(self, axis: int) -> Rows | None:
         is_as_stored = self._nesting is None and len(self.base.field.shape) == len(self.field.shape)
-        return self.base._sizes_on_axis(axis) if is_as_stored else Column._sizes_on_axis(self, axis)
+        return self.base.sizes_on_axis(axis) if is_as_stored else Column.sizes_on_axis(self, axis)
 
     def cache_key(self) -> str:
         return digest(super().cache_key(), self._nesting.cache_key() if self._nesting else "")

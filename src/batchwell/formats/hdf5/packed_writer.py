@@ -20,6 +20,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES
+from batchwell.codecs.image import image_decoding
 from batchwell.dataset.field import Field, fixed_shape, is_text, summary
 from batchwell.dataset.table import Table
 from batchwell.formats.hdf5 import packed
@@ -185,7 +186,7 @@ class _ShieldedFile(io.RawIOBase):
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self._position = 0
-        self._unwritten: list[tuple[int, bytes]] = []
+        self.unwritten_rows: list[tuple[int, bytes]] = []
         # An exception's frames would hold HDF5's objects, which hold this one, in a cycle that is never freed.
         self._errno: int | None = None
 
@@ -200,7 +201,7 @@ class _ShieldedFile(io.RawIOBase):
         start, stop = self._position, self._position + len(buffer)
         self._file.seek(start)
         data = bytearray(self._file.read(stop - start).ljust(stop - start, b"\0"))
-        for offset, kept in self._unwritten:
+        for offset, kept in self.unwritten_rows:
             if (first := max(start, offset)) < (last := min(stop, offset + len(kept))):
                 data[first - start : last - start] = kept[first - offset : last - offset]
         memoryview(buffer).cast("B")[:] = data
@@ -221,7 +222,7 @@ class _ShieldedFile(io.RawIOBase):
             while rest and self._errno is None:
                 rest = rest[self._file.write(rest) :]
         if rest:
-            self._unwritten.append((self._position, bytes(data)))
+            self.unwritten_rows.append((self._position, bytes(data)))
         self._position += len(data)
         return len(data)
 
@@ -294,7 +295,7 @@ def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
                     f"The field {name!r} is {summary(column.field)}, which HDF5 cannot hold. Drop it with select()."
                 )
             images = None
-            if how := column.decoding:
+            if how := image_decoding(column.decoder):
                 without_mode = how.convert and how.keeps_all
                 images = packed.PackedImages(how.dtype.name, how.convert, how.exif, how.max_pixels, without_mode)
             key = (name, column.field, images)

@@ -21,6 +21,7 @@ from batchwell.dataset.column import (
     MOST_SAMPLE_BYTES,
     Column,
     FileColumn,
+    Layout,
     Read,
     Region,
     Storage,
@@ -119,14 +120,14 @@ class _RecordColumn(FileColumn):
         spans = zip(counts.tolist(), counts.cumsum().tolist(), self._shapes[rows].tolist(), strict=True)
         return [out[stop - count : stop].reshape(shape) for count, stop, shape in spans]
 
-    def _ranges(self, rows: Rows) -> Iterator[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         from batchwell.codecs.chunk_kernels import plan_wholes
 
         if self._values is not None or self._raw is None:
             return
         plain, chunked = rows[self._offsets[rows] >= 0], rows[self._offsets[rows] == CHUNKED]
         counts = self._counts[plain if self._shape is None else np.zeros_like(plain)]
-        yield from self._raw._ranges(self._offsets[plain], counts * self._dtype.itemsize)
+        yield from self._raw.byte_ranges(self._offsets[plain], counts * self._dtype.itemsize)
         if len(chunked) and self._chunks and self._chunked is not None:
             first_keys, counts, layouts = self._chunked[chunked].T.copy()
             yield from self._chunks.ranges(plan_wholes(first_keys, counts, layouts, np.zeros_like(chunked))[0])
@@ -139,8 +140,8 @@ class _RecordColumn(FileColumn):
             return super().read_region(rows, context, region)
         shapes = self._shapes if self._shape is not None else self._shapes[rows]
         if self._raw is not None and (self._offsets[rows] >= 0).all():
-            return region._fetch(self._raw, self._owners(rows), self._offsets[rows], shapes, self._dtype, context)
-        region._check_each(shapes)
+            return region.fetch(self._raw, self._owners(rows), self._offsets[rows], shapes, self._dtype, context)
+        region.check_each(shapes)
         boxes: list[Any] = [None] * len(rows)
         for row, places in by_number(rows):
             own = region.at(places)
@@ -174,15 +175,15 @@ class _RecordColumn(FileColumn):
         corners = np.column_stack([np.zeros(count, np.int64), region.corners[:, 1:]])
         return values if len(region.shape) == 1 else Region(corners, region.shape).crop(values)
 
-    def _sizes_on_axis(self, axis: int) -> Rows:
+    def sizes_on_axis(self, axis: int) -> Rows:
         return np.broadcast_to(self._shapes[:, axis], len(self))
 
-    def _least_box(self) -> tuple[int, ...]:
+    def stored_layout(self) -> Layout:
         if self._chunks is None:
-            return self._storage.chunks or ()
+            return Layout(self._storage.chunks or (), False)
         chunks = self._chunks.layouts[:, -self._shapes.shape[1] :]
         most = chunks.max(axis=0)
-        return tuple(np.where(chunks.min(axis=0) == most, most, most * _UNEVEN_CHUNKS).tolist())
+        return Layout(tuple(np.where(chunks.min(axis=0) == most, most, most * _UNEVEN_CHUNKS).tolist()), False)
 
     def merge_key(self) -> Hashable | None:
         if self._values is not None:
@@ -203,7 +204,7 @@ class _RecordColumn(FileColumn):
         merged._offsets = np.concatenate([one._offsets for one in columns])
         shape = shared_shape(one.field.shape for one in columns)
         if None in shape:
-            merged.field, merged._shape, merged._fixed_bytes = Field(self.field.dtype, shape), None, 0
+            merged.field, merged._shape, merged.fixed_bytes = Field(self.field.dtype, shape), None, 0
             merged._shapes = np.concatenate([np.broadcast_to(one._shapes, (len(one), len(shape))) for one in columns])
             merged._counts = merged._shapes.prod(axis=1)
         return merged.read
@@ -251,7 +252,7 @@ class _RecordColumn(FileColumn):
         cuts = [slice(start, start + size) for start, size in zip(corner[rank:], box[rank:], strict=True)]
         return values[(slice(None),) * rank + tuple(cuts)] if cuts else values
 
-    def _unwritten(self, rows: Rows) -> Array | None:
+    def unwritten_rows(self, rows: Rows) -> Array | None:
         return np.isin(rows, self._blank) if len(self._blank) else None
 
     def row_bytes(self) -> int:

@@ -97,7 +97,7 @@ class RecordIndexer:
         self._layouts: dict[tuple[int, ...], int] = {}
         self._codec_lists: dict[tuple[Codec, ...], range] = {}
         self._files: dict[bytes, Stamp] = {}
-        self._unwritten: list[int] = []
+        self.unwritten_rows: list[int] = []
         self._empty_shapes: dict[int, tuple[int, ...]] = {}
         self._reason = ""
 
@@ -167,7 +167,7 @@ class RecordIndexer:
             return offset
         creation = array.get_create_plist()
         if never_written(array, creation):
-            self._unwritten.append(len(self._offsets))
+            self.unwritten_rows.append(len(self._offsets))
         try:
             if not alike:
                 raise NeedsH5py("HDF5 must convert its type")
@@ -221,7 +221,7 @@ class RecordIndexer:
         index: dict[str, Array] = {
             "shapes": shapes[:1].copy() if (shapes == shapes[:1]).all() else shapes,
             "offsets": offsets,
-            "unwritten": np.array(self._unwritten, np.int64),
+            "unwritten": np.array(self.unwritten_rows, np.int64),
             "model": np.array(self._model),
             "reason": np.array(self._reason),
             "files": np.array([repr(stamp) for stamp in self._files.values()]),

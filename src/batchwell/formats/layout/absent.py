@@ -13,9 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Rows, Values
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import is_text
+from batchwell.dataset.ragged import Ragged
+from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.schema import code_names
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import ConcatColumn
@@ -82,7 +84,7 @@ def _deciding_fields(table: Table) -> list[dict[str, Column]]:
 def _absent(group: Mapping[str, Column], rows: Rows) -> Rows:
     """Return those of `rows` that every column of the group lacks."""
     for column in group.values():
-        marks = column._unwritten(rows) if len(rows) else None
+        marks = column.unwritten_rows(rows) if len(rows) else None
         rows = rows[:0] if marks is None else rows[marks]
     return rows
 
@@ -111,10 +113,10 @@ class _Guarded(Wrapper):
         self._check(rows)
         return values
 
-    def _read_row_runs(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
-        values = self.base._read_row_runs(starts, count, context, region)
-        self._check(np.add.outer(starts, np.arange(count)).ravel())
-        return values
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        runs = self.base.read_runs(starts, counts, context, region)
+        self._check(rows_of_runs(starts, counts))
+        return runs
 
 
 def _guarded(where: str, table: Table) -> Table:
@@ -166,8 +168,8 @@ def without_absent_rows(source: Source, missing: str | None) -> Source:
     if missing != "drop":
         # One bad split does not keep the others from opening.
         guarded = _guarded_split if source.splits else _guarded
-        return source._with_tables(lambda table: guarded(source.name, table))
-    kept = source._with_tables(lambda table: _present_rows(source.name, table))
+        return source.with_tables(lambda table: guarded(source.name, table))
+    kept = source.with_tables(lambda table: _present_rows(source.name, table))
     before, after = sum(map(len, source.tables())), sum(map(len, kept.tables()))
     if before == after:
         return source

@@ -13,6 +13,7 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.ragged import Ragged
 from batchwell.formats.columns.labels import BLANK, MOST_CLASSES, Classes, class_indices, class_name, parse_integer
 from batchwell.formats.tables.distinct import Distinct
 from batchwell.io.context import ReadContext
@@ -25,22 +26,22 @@ _TRUTHS = {"false": 0, "true": 1}
 class _MultiHotColumn(Column):
     """Float32 multi-hot vectors, of which only the ones are kept: a million rows of 20,000 classes would take 80 GB.
 
-    Row `i` has the set of labels `sets[i]`, and set `s` is `labels[edges[s]:edges[s + 1]]`.
+    Row `i` has the set of labels `sets[i]`, and set `s` is sample `s` of `labels`.
     """
 
-    def __init__(self, sets: Rows, edges: Rows, labels: Rows, classes: Classes) -> None:
-        self._sets, self._edges, self._labels, self._width = sets, edges, labels, len(classes)
+    def __init__(self, sets: Rows, labels: Ragged, classes: Classes) -> None:
+        self._sets, self._labels, self._width = sets, labels, len(classes)
         self.field = Field(np.dtype(np.float32), (len(classes),), classes=classes)
 
     def __len__(self) -> int:
         return len(self._sets)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        sets = self._sets[rows]
-        spans = zip(self._edges[sets].tolist(), self._edges[sets + 1].tolist(), strict=True)
+        sets, offsets = self._sets[rows], self._labels.offsets
+        spans = zip(offsets[sets].tolist(), offsets[sets + 1].tolist(), strict=True)
         out = np.zeros((len(rows), self._width), np.float32)
         # NumPy would give up the GIL for each of its steps, which costs more than this loop under a busy consumer.
-        flat, labels = out.reshape(-1).data, self._labels.data
+        flat, labels = out.reshape(-1).data, self._labels.values.data
         for start, (first, last) in zip(range(0, out.size, self._width), spans, strict=True):
             for label in labels[first:last]:
                 flat[start + label] = 1
@@ -50,7 +51,7 @@ class _MultiHotColumn(Column):
         return Storage("memory", in_memory=True)
 
     def fingerprint(self) -> str:
-        return digest(self._width, self._sets, self._edges, self._labels)
+        return digest(self._width, self._sets, self._labels.offsets, self._labels.values)
 
     def cache_key(self) -> str:
         return digest(self.fingerprint(), *self.field.classes or ())
@@ -92,8 +93,8 @@ def tag_column(cells: Distinct, tags_of: dict[str, list[str]], classes: Classes)
 
     places = dict(zip(tags, class_indices(tags, classes, error)[0], strict=True))
     labels = [[places[tag] for tag in some if places[tag] != BLANK] for some in sets]
-    edges = np.cumsum([0, *map(len, labels)], dtype=np.int64)
-    return _MultiHotColumn(cells.codes, edges, np.fromiter(itertools.chain(*labels), np.int64), classes)
+    flat = np.fromiter(itertools.chain(*labels), np.int64)
+    return _MultiHotColumn(cells.codes, Ragged.of_lengths(flat, np.array(list(map(len, labels)), np.int64)), classes)
 
 
 def flag_column(columns: Sequence[Distinct]) -> Column:

@@ -95,10 +95,10 @@ class _FeatureColumn(FileColumn):
             own = ReadContext()
             part = self._read(rows[places], own)
             values[places] = np.fromiter(part, object, len(part)) if shape is None else part
-            context._absorb(own)
+            context.add_counts(own)
         return list(values) if shape is None else values
 
-    def _ranges(self, rows: Rows) -> Iterable[Range]:
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         return self._shards.ranges(rows)
 
     def blocks(self, rows: Rows) -> Rows | None:
@@ -126,7 +126,7 @@ class _FeatureColumn(FileColumn):
     def cache_key(self) -> str:
         return f"{super().cache_key()} {digest(repr(self._leaf))}"
 
-    def _files_read(self) -> Iterable[str]:
+    def files_read(self) -> Iterable[str]:
         yield from self.paths()
         for folder in {Path(path).parent for path in self.paths()}:
             yield from map(str, [*folder.glob("*.json"), *folder.glob("*.labels.txt")])

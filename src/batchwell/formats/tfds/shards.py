@@ -143,7 +143,7 @@ class Shards(ABC):
     def ranges(self, rows: Rows) -> list[Range]:
         """Return the bytes that `read` would fetch."""
         pieces = self._pieces(rows)
-        return self.files._ranges(pieces.offsets, pieces.sizes, pieces.shards)
+        return self.files.byte_ranges(pieces.offsets, pieces.sizes, pieces.shards)
 
     def _pieces(self, rows: Rows) -> Pieces:
         from batchwell.formats.tfds.record_kernels import plan_pieces

@@ -65,7 +65,7 @@ class _Members(SpanColumn):
     def spans(self, rows: Rows) -> tuple[Rows, Rows]:
         return self._offsets[rows], self.sizes[rows]
 
-    def _sizes_on_axis(self, axis: int) -> Rows:
+    def sizes_on_axis(self, axis: int) -> Rows:
         return self.sizes
 
     def row_bytes(self) -> int:

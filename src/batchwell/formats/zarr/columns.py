@@ -11,7 +11,7 @@ from batchwell._native.arrays import Array, Bytes, Rows, Values
 from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.chunks import ChunkGrid, ChunkReader, corner_of
 from batchwell.codecs.filters import DamagedChunk, room_for
-from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Region, Storage
+from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Layout, Region, Storage
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
@@ -221,8 +221,8 @@ class _VariableColumn(_ArrayColumn):
         samples = out.tolist() if self._is_text else [np.frombuffer(item, np.uint8).copy() for item in out]
         return samples if region is None else region.crop(samples)
 
-    def _least_box(self) -> None:
-        return None
+    def stored_layout(self) -> Layout:
+        return super().stored_layout()._replace(tile=None)
 
 
 def array_column(files: ChunkFiles, name: str, shape: tuple[int, ...], row_axis: int | None) -> Column:

@@ -216,7 +216,7 @@ class RemoteStore(Fetcher):
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
         keys._check_ranges(owners, offsets, sizes)
-        self._copy(keys._ranges(offsets, sizes, owners), out)
+        self._copy(keys.byte_ranges(offsets, sizes, owners), out)
 
     def _remember(self, spans: Iterable[Span]) -> None:
         with self._lock:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.collate import collate, infer_field, sample_at, to_numpy
 from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded
-from batchwell.io.context import Encoded
 from batchwell.transforms.axes import USUAL_AXES, image_axes
 from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
 from batchwell.transforms.transform import Batch, BatchContext, Fields
