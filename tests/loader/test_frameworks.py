@@ -132,6 +132,26 @@ def test_jax_follows_the_settings_of_the_thread_that_takes_the_batches():
     assert printed == "[('float64', 1), ('float64', 1)]\n"
 
 
+def test_rows_that_do_not_divide_among_jax_devices_are_refused_before_the_first_batch():
+    pytest.importorskip("jax")
+    code = """
+        import jax, numpy as np, pytest, batchwell as bw
+        mesh = jax.sharding.Mesh(np.array(jax.devices()).reshape(2, 2), ("a", "b"))
+        def sizes(spec, *batch_size, **options):
+            sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
+            data = bw.from_arrays({"x": np.zeros((22, 2), "f4")})
+            return map(len, bw.Loader(data, *batch_size, to="jax", device=sharding, output="x", **options))
+        both = [("a", "b")]
+        for refused in sizes(both, 8), sizes(["a"], 3, drop_last=True), sizes(["a"], batch_sampler=[[0, 1], [2]]):
+            with pytest.raises(ValueError, match="drop_last=True"):
+                next(refused)
+        print(*sizes(both, 8, drop_last=True), *sizes(both, 12, pad_last=True), *sizes(["a", "b"], 16))
+        print(*sizes([None, "a"], 21), *sizes([], 21), *sizes(both, 21, collate_fn=lambda rows: np.zeros(24, "f4")))
+    """
+    printed = run_python(code, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=4"})
+    assert printed.splitlines() == ["8 8 12 12 16 6", "21 1 21 1 24 24"]
+
+
 def test_a_sharding_over_jax_processes_gives_one_array_of_all_their_rows(free_port):
     pytest.importorskip("jax")
     code = """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,6 +14,7 @@ import numpy as np
 from batchwell._native.arrays import Array
 from batchwell.dataset.collate import map_nested
 from batchwell.errors import DataError, unknown
+from batchwell.order.plan import Steps
 
 # torch can hold these, but can hardly compute with them.
 _WIDER_FOR_TORCH: dict[np.dtype[Any], np.dtype[Any]] = {
@@ -46,8 +48,9 @@ class Handover:
     pools = True
     # Whether `send` is worth calling on the next batch while the caller works on this one.
     sends_ahead = False
-    # Whether every rank must have equally many rows in a step.
-    needs_equal_batches = False
+
+    def check_steps(self, steps: Steps, has_collate_fn: bool) -> None:
+        """Raise now if the device would refuse a later batch of the epoch."""
 
     def prepare(self, batch: Any) -> Any:
         return batch
@@ -144,7 +147,33 @@ class _ToJax(Handover):
         except RuntimeError as error:
             raise ValueError(f"device={device!r} cannot be used: {error}") from error
         # A sharding over several processes makes one array of all their batches.
-        self.needs_equal_batches = not getattr(device, "is_fully_addressable", True)
+        self._spans_processes = not getattr(device, "is_fully_addressable", True)
+
+    def check_steps(self, steps: Steps, has_collate_fn: bool) -> None:
+        shard = steps.shard
+        ranks = shard.world_size if self._spans_processes else 1
+        if self._spans_processes and not shard.batch_size:
+            raise ValueError("One JAX array over several processes needs batches of one size. Pass a batch_size.")
+        if shard.tail == "keep" and (steps.length - steps.start) % ranks:
+            raise ValueError(
+                f"The last step cannot give each of {ranks} processes equally many rows, which one "
+                "JAX array over all of them needs. Pass drop_last=True or pad_last=True."
+            )
+        row_axes = next(iter(getattr(self._device, "spec", ())), None)
+        # A `collate_fn` may pad or pack its rows.
+        if row_axes is None or has_collate_fn:
+            return
+        axes = row_axes if isinstance(row_axes, tuple) else (row_axes,)
+        devices = math.prod(self._device.mesh.shape[axis] for axis in axes)
+        # With a batch size, only the last two steps can differ from it.
+        checked = range(len(steps))[-3:] if shard.batch_size else range(len(steps))
+        for step in checked:
+            rows = ranks * (shard.batch_size if shard.tail == "pad" else len(steps.positions(step)))
+            if rows % devices:
+                raise ValueError(
+                    f"A batch of this epoch has {rows} rows, which JAX cannot share among {devices} devices. Pass a "
+                    "batch_size that divides among them, with drop_last=True or pad_last=True."
+                )
 
     def _array(self, array: Array) -> Any:
         narrow = self._jax.dtypes.canonicalize_dtype(array.dtype)
@@ -153,7 +182,7 @@ class _ToJax(Handover):
                 f"A batch holds {array.dtype} values from {array.min()} to {array.max()}, which JAX would wrap to "
                 f"{narrow}. Call jax.config.update('jax_enable_x64', True), or leave the field out with output=."
             )
-        if self.needs_equal_batches:
+        if self._spans_processes:
             return self._jax.make_array_from_process_local_data(self._device, array)
         return self._jax.device_put(array, self._device)
 

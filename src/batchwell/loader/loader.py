@@ -318,17 +318,7 @@ class Loader:
             return
         config, steps = self._config, plan.steps
         handover = make_handover(config.to, config.device, config.pin_memory)
-        if handover.needs_equal_batches and self._batch_size is None:
-            raise ValueError("One JAX array over several processes needs batches of one size. Pass a batch_size.")
-        if (
-            handover.needs_equal_batches
-            and self._tail == "keep"
-            and (steps.length - steps.start) % steps.shard.world_size
-        ):
-            raise ValueError(
-                f"The last step cannot give each of {steps.shard.world_size} processes equally many rows, which one "
-                "JAX array over all of them needs. Pass drop_last=True or pad_last=True."
-            )
+        handover.check_steps(steps, has_collate_fn=config.builder.collation is not None)
         config.builder.pipeline.run_trial(config.builder.reader.columns)
         on_threads = config.workers and not config.processes
         # This thread only waits until the first batch, so whatever draws meanwhile is a worker.
