@@ -55,7 +55,7 @@ class _Packer(pickle.Pickler):
         if isinstance(value, File) and (value.path, value.stamp) == (self.file.path, self.file.stamp):
             return 0
         # A remote store holds the user's secrets.
-        if isinstance(value, File | Stamp) or (isinstance(value, Store) and value._is_remote):
+        if isinstance(value, File | Stamp) or (isinstance(value, Store) and value.reads_by_request):
             raise pickle.PicklingError("The description depends on another file.")
         return None
 
@@ -107,7 +107,7 @@ def describe_all(paths: Sequence[Path], asked: object, describe: Callable[[Path]
         except DataError:
             return describe(path)
         # A local path is looked up as it is, which saves following its links.
-        version = file.cache_key() if file.store._is_remote else repr(file.stamp)
+        version = file.cache_key() if file.store.reads_by_request else repr(file.stamp)
         kept, content = known.get(file.path, ("", b""))
         source = _unpacked(content, file) if kept == version else None
         if source is None:

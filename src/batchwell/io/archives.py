@@ -141,7 +141,7 @@ class ArchiveStore(Store):
         self._has_checksums = has_checksums
         # For each reader of a stored member: how far it has come without a gap, and the checksum up to there.
         self._streams = weakref.WeakKeyDictionary[File, tuple[int, int]]()
-        self._is_remote = file.store._is_remote
+        self.reads_by_request = file.store.reads_by_request
         self._numbers: dict[str, int] = {}
         self._empty_folders: list[str] = []
         self._inflated: list[tuple[int, bytes]] = []
@@ -311,7 +311,7 @@ class ArchiveStore(Store):
             self._verify_ranges(keys, members, offsets, sizes, out)
 
     def read(self, file: File, offset: int, size: int) -> bytes:
-        file._check_range(offset, size)
+        file.check_within_file(offset, size)
         (member,) = self._members([file.path])
         if member[_METHOD] == zipfile.ZIP_DEFLATED:
             return self._inflate(file.path, member, offset, size)
@@ -321,20 +321,20 @@ class ArchiveStore(Store):
         return data
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
-        keys._check_ranges(owners, offsets, sizes)
+        keys.check_within_files(owners, offsets, sizes)
         names = [keys[owner].path for owner in owners.tolist()]
         self._read(names, self._members(names), offsets, sizes, out)
 
-    def _whole_files(self, keys: Sequence[str], most: int) -> Sequence[Range | None]:
+    def whole_file_ranges(self, keys: Sequence[str], most: int) -> Sequence[Range | None]:
         files = (File(self, key) for key in keys if key in self._numbers)
         return [Range(file, 0, file.size) for file in files]
 
-    def _in_remote_file(self, wanted: Range) -> Range | None:
+    def range_in_remote_file(self, wanted: Range) -> Range | None:
         header, start, stored_size, _, method, _ = self._table[self._numbers[wanted.file.path]].tolist()
         first, stop = (wanted.start, wanted.stop) if method == zipfile.ZIP_STORED else (0, stored_size)
         # Until the member's own header is read, its length is a guess.
         least, most = (start, start) if start else (header, header + _GUESSED_HEADER_BYTES)
-        return self.file.store._in_remote_file(Range(self.file, least + first, most + stop))
+        return self.file.store.range_in_remote_file(Range(self.file, least + first, most + stop))
 
     def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:
         sizes = np.zeros(len(keys) + 1, np.int64)

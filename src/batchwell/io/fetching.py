@@ -65,18 +65,18 @@ class Fetched(NamedTuple):
 class Fetcher(Store):
     """This is a store whose reads are requests."""
 
-    _is_remote = True
+    reads_by_request = True
 
-    def _in_remote_file(self, wanted: Range) -> Range:
+    def range_in_remote_file(self, wanted: Range) -> Range:
         return wanted
 
     @abstractmethod
-    def _fetch(self, ranges: Sequence[Range]) -> Fetched:
+    def fetch(self, ranges: Sequence[Range]) -> Fetched:
         """Start the requests for ranges of its files."""
 
     @abstractmethod
-    def _estimate(self, ranges: Sequence[Range]) -> tuple[int, int]:
-        """Return how many requests and bytes `_fetch` would take if nothing were here yet."""
+    def estimate(self, ranges: Sequence[Range]) -> tuple[int, int]:
+        """Return how many requests and bytes `fetch` would take if nothing were here yet."""
 
 
 def _by_store(ranges: Iterable[Range], most_bytes: int) -> dict[Fetcher, list[Range]]:
@@ -84,7 +84,7 @@ def _by_store(ranges: Iterable[Range], most_bytes: int) -> dict[Fetcher, list[Ra
     for one in ranges:
         if most_bytes <= 0:
             break
-        if outer := one.file.store._in_remote_file(one):
+        if outer := one.file.store.range_in_remote_file(one):
             # The numbers come from files, and may be anything.
             stop = min(outer.stop, outer.file.size, outer.start + most_bytes)
             if 0 <= outer.start < stop:
@@ -97,13 +97,13 @@ def fetch(ranges: Iterable[Range], most_bytes: int = AHEAD_BYTES) -> Fetched:
     """Start to fetch those of some ranges that are remote, up to `most_bytes`. A fault shows when they are read."""
     parts: list[Fetched] = []
     with contextlib.suppress(DataError):
-        parts += [store._fetch(own) for store, own in _by_store(ranges, most_bytes).items()]
+        parts += [store.fetch(own) for store, own in _by_store(ranges, most_bytes).items()]
     return Fetched(parts, sum(one.requests for one in parts), sum(one.size for one in parts))
 
 
 def estimate(ranges: Iterable[Range]) -> tuple[int, int]:
     """Return how many requests and bytes some ranges would take, without fetching them."""
-    parts = [store._estimate(own) for store, own in _by_store(ranges, 1 << 62).items()]
+    parts = [store.estimate(own) for store, own in _by_store(ranges, 1 << 62).items()]
     return sum(requests for requests, _ in parts), sum(size for _, size in parts)
 
 

@@ -64,7 +64,7 @@ def save_bytes(name: object, state: object, content: bytes) -> None:
 
 def _name_and_state(file: File, topic: str) -> tuple[object, object]:
     # A server's version is as good as these, which would each take a request.
-    spots = None if file.store._is_remote else file.fingerprint()
+    spots = None if file.store.reads_by_request else file.fingerprint()
     return [file.store.canonical(file.path), topic], [file.cache_key(), spots]
 
 
@@ -91,13 +91,13 @@ def _turn(file: File, topic: str) -> Iterator[bool]:
     """Let one process of a machine at a time index a remote file, since that may fetch all of it."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, ImportError):
-            if file.store._is_remote:
+            if file.store.reads_by_request:
                 import fcntl
 
                 path = _path(_name_and_state(file, topic)[0]).with_suffix(".lock")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
-        yield file.store._is_remote
+        yield file.store.reads_by_request
 
 
 def load_or_build(file: File, topic: str, build: Callable[[], dict[str, Array]]) -> dict[str, Array]:

@@ -212,11 +212,11 @@ class LocalStore(Store):
             # Checked after the read: a change before or during it shows either way.
             short = any(len(piece) < size for piece, (_, size) in zip(pieces, ranges, strict=True))
             if short or _stamp(os.fstat(descriptor.number)) != file.stamp:
-                raise file._changed_error()
+                raise file.changed_error()
             return pieces
 
         for offset, size in ranges:
-            file._check_range(offset, size)
+            file.check_within_file(offset, size)
         return _retried(file, "read the file", attempt)
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:

@@ -121,7 +121,7 @@ def survey(urls: Sequence[str]) -> None:
     """Ask at once about many URLs that are about to be looked at. A fault is left for that look to report."""
     with contextlib.suppress(DataError):
         if urls:
-            remote_store()._survey(urls)
+            remote_store().survey(urls)
 
 
 def file_at(path: AnyPath) -> File:

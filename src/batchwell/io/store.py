@@ -55,7 +55,7 @@ class Store(ABC):
     """A store holds files by key: on local disks, in an archive or in a bucket. It is picklable and thread-safe."""
 
     # Whether each read is a request, which takes long enough to be worth making ahead and with others.
-    _is_remote = False
+    reads_by_request = False
 
     @abstractmethod
     def stat(self, key: str) -> Stamp:
@@ -75,7 +75,7 @@ class Store(ABC):
 
     def read(self, file: File, offset: int, size: int) -> bytes:
         """Return one range, with the errors of `read_many`."""
-        file._check_range(offset, size)
+        file.check_within_file(offset, size)
         out = np.empty(size, np.uint8)
         self.read_many(FileSet([file]), np.zeros(1, np.int64), np.array([offset]), np.array([size]), out)
         return out.tobytes()
@@ -102,17 +102,17 @@ class Store(ABC):
     def release(self, file: File) -> None:  # noqa: B027 (a store need hold nothing)
         """Give up whatever is held for reading `file`. A later read takes it again."""
 
-    def _confirm(self, file: File) -> None:  # noqa: B027 (`stat` tells this on a disk)
+    def confirm_unchanged(self, file: File) -> None:  # noqa: B027 (`stat` tells this on a disk)
         """Raise DataError if a file on which others depend has changed in a way that `stat` would not show."""
 
-    def _survey_folder(self, folder: str, count: int, keys: Sequence[str]) -> None:  # noqa: B027 (a disk needs none)
+    def survey_folder(self, folder: str, count: int, keys: Sequence[str]) -> None:  # noqa: B027 (a disk needs none)
         """Prepare for a `stat` of each of `keys`, which are among the up to `count` files below `folder`."""
 
-    def _whole_files(self, keys: Sequence[str], most: int) -> Sequence[Range | None]:
+    def whole_file_ranges(self, keys: Sequence[str], most: int) -> Sequence[Range | None]:
         """Return the whole of each file that exists, to be fetched ahead. None is expected to exceed `most` bytes."""
         return []
 
-    def _in_remote_file(self, wanted: Range) -> Range | None:
+    def range_in_remote_file(self, wanted: Range) -> Range | None:
         """Return the remote bytes that reading a range takes, if it takes any."""
         return None
 
@@ -136,7 +136,7 @@ class File:
         """Return exactly `size` bytes at `offset`."""
         return self.store.read(self, int(offset), int(size))
 
-    def _check_range(self, offset: int, size: int) -> None:
+    def check_within_file(self, offset: int, size: int) -> None:
         """Raise DataError unless the range lies within the file."""
         if size and (offset < 0 or size < 0 or offset + size > self.size):
             raise DataError(
@@ -144,7 +144,7 @@ class File:
                 f"{self.size:,}. It is truncated or damaged; restore it from its source."
             )
 
-    def _changed_error(self) -> DataError:
+    def changed_error(self) -> DataError:
         """Return the error for a file that no longer has its stamp."""
         return DataError(
             f"{self.path}: the file was changed, truncated or replaced after it was opened. Open it again."
@@ -156,7 +156,7 @@ class File:
             spot = min(_DIGEST_SPOT_BYTES, self.size)
             digest = hashlib.sha256(str(self.size).encode())
             offsets = [(self.size - spot) * index // (_DIGEST_SPOTS - 1) for index in range(_DIGEST_SPOTS)]
-            if self.store._is_remote:
+            if self.store.reads_by_request:
                 spots = np.empty(spot * _DIGEST_SPOTS, np.uint8)
                 FileSet([self]).read_ranges(np.array(offsets), np.full(_DIGEST_SPOTS, spot), spots, ReadContext())
                 digest.update(spots.data)
@@ -234,10 +234,10 @@ class FileSet(tuple[File, ...]):
         self[0].store.read_many(self, np.zeros(len(sizes), np.int64) if owners is None else owners, offsets, sizes, out)
         context.bytes_read += len(out)
 
-    def _check_ranges(self, owners: Rows, offsets: Rows, sizes: Rows) -> None:
+    def check_within_files(self, owners: Rows, offsets: Rows, sizes: Rows) -> None:
         """Raise DataError unless each range lies within its file."""
         for place in np.flatnonzero((offsets < 0) | (sizes < 0) | (sizes > self.sizes[owners] - offsets)).tolist():
-            self[owners[place]]._check_range(int(offsets[place]), int(sizes[place]))
+            self[owners[place]].check_within_file(int(offsets[place]), int(sizes[place]))
 
     def byte_ranges(self, offsets: Rows, sizes: Rows | int, owners: Rows | None = None) -> list[Range]:
         """Return what `read_ranges` would read, in its order. A range that goes on from the last is joined to it."""

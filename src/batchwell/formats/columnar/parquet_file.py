@@ -106,7 +106,7 @@ class ParquetShard(FileShard):
 
     def stores_whole(self, leaf: Leaf) -> bool:
         # To find the values of a remote file, all of it would have to be fetched before the first batch.
-        if self.file.store._is_remote:
+        if self.file.store.reads_by_request:
             return False
         column, chunks = self._metadata.schema.column(leaf.number), self._chunks(leaf)
         if leaf.content == "numbers" or column.physical_type != "BYTE_ARRAY" or column.max_repetition_level:

@@ -90,7 +90,7 @@ class FileBytes(Column):
         return keys if self._store is LOCAL else list(map(normalised, keys))
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        files = self._store._whole_files(self._keys(rows), self._largest)
+        files = self._store.whole_file_ranges(self._keys(rows), self._largest)
         return [whole for whole in files if whole and whole.stop <= self._largest]
 
     @contextlib.contextmanager
@@ -177,7 +177,7 @@ class FileBytes(Column):
 
     def _statuses(self, rows: range) -> Iterator[tuple[int, *tuple[int | str, ...]]]:
         if self._remote and self._store is self._remote:
-            self._remote._survey(self._keys(np.array(rows, np.int64)))
+            self._remote.survey(self._keys(np.array(rows, np.int64)))
         return map(self._status, rows)
 
     def row_bytes(self) -> int:

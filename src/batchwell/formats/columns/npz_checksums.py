@@ -56,7 +56,7 @@ class VerifiedColumn(Wrapper):
         self._rows_read += rows
         if self._is_sound is None and self._rows_read >= len(self):
             file, start, stop = self._member
-            if stop - start <= _MOST_REREAD_BYTES and not file.store._is_remote:
+            if stop - start <= _MOST_REREAD_BYTES and not file.store.reads_by_request:
                 self._is_sound = self._crc_up_to(stop) == self._crc
         if self._is_sound is False:
             raise DataError(

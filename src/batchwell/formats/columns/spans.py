@@ -32,7 +32,7 @@ class FileGroup:
         self.files, self.lengths = FileSet(files), tuple(lengths)
         self.starts = np.cumsum([0, *lengths], dtype=np.int64)
         self._in_one_store = len({id(file.store) for file in files}) == 1
-        self.is_remote = any(file.store._is_remote for file in files)
+        self.is_remote = any(file.store.reads_by_request for file in files)
 
     def owners(self, rows: Rows) -> Rows:
         """Return the number of each row's file."""

@@ -210,7 +210,7 @@ class Hdf5File:
             ) from error
         if stamp != self.raw.stamp:
             _pool.pop(self._token, None)
-            raise self.raw._changed_error()
+            raise self.raw.changed_error()
 
     def _open_path(self) -> h5py.File:
         if self._path is None:

@@ -124,7 +124,7 @@ def _superblock(data: bytes, address: int) -> Iterator[_Piece]:
 def metadata_ahead(file: File | None) -> Iterator[None]:
     """Hold a remote file's groups, headers and trees of chunks in memory during the block."""
     held, seen, left = [], set[int](), _MOST_BYTES
-    pieces = [_Piece(0, 96, _superblock)] if file and file.store._is_remote else []
+    pieces = [_Piece(0, 96, _superblock)] if file and file.store.reads_by_request else []
     for _ in range(_MOST_LEVELS):
         if file is None or not pieces:
             break

@@ -171,11 +171,11 @@ def _check_unchanged(file: File) -> None:
     with contextlib.suppress(OSError):
         if file.store.stat(file.path) == file.stamp:
             return
-    raise file._changed_error()
+    raise file.changed_error()
 
 
 def _read_with_library(file: File, records: list[int]) -> list[bytes]:
-    if file.store._is_remote:
+    if file.store.reads_by_request:
         raise DataError(
             f"{file.path}: the shard was written with the option transpose, which is read only from a disk. Download "
             "the dataset, or prepare it again without that option."
@@ -210,7 +210,7 @@ class ArrayRecordShards(Shards):
                 # TFDS writes a chunk for each record, which two small reads show.
                 return 1 if _find_footer(file)[1] == lengths[shard] else _read_footer(file, lengths[shard])[1]
 
-        is_remote = any(file.store._is_remote for file in files[:1])
+        is_remote = any(file.store.reads_by_request for file in files[:1])
         super().__init__(files, lengths, list(concurrently(group_of, range(len(files)), is_remote)))
         # This is a guess at a decoded record's size, which each batch corrects. Only speed depends on it.
         self._record_bytes = 0
@@ -218,7 +218,7 @@ class ArrayRecordShards(Shards):
     def _read_edges(self, shard: int) -> Rows:
         edges, group = _read_footer(self.files[shard], self.lengths[shard])
         if group != self._groups[shard]:
-            raise self.files[shard]._changed_error()
+            raise self.files[shard].changed_error()
         return edges
 
     def _read_pieces(self, pieces: Pieces, context: ReadContext) -> RecordBytes:

@@ -128,7 +128,7 @@ class Shards(ABC):
             if not missing:
                 return
             with progress(f"Indexing {os.path.basename(self.files[missing[0]].path)}", len(missing)) as advance:
-                found = concurrently(self._read_edges, missing, self.files[0].store._is_remote)
+                found = concurrently(self._read_edges, missing, self.files[0].store.reads_by_request)
                 for shard, edges in zip(missing, found, strict=True):
                     start, stop = self._edge_starts[shard : shard + 2]
                     self._edges[start:stop] = edges
@@ -248,7 +248,7 @@ class TFRecordShards(Shards):
 
     def _read_edges(self, shard: int) -> Rows:
         file, length = self.files[shard], self.lengths[shard]
-        if file.size < _SMALLEST_CACHED and not file.store._is_remote:
+        if file.size < _SMALLEST_CACHED and not file.store.reads_by_request:
             return _scan(file, length)
         return index_cache.load_or_build(file, f"{_TOPIC} {length}", lambda: {"edges": _scan(file, length)})["edges"]
 

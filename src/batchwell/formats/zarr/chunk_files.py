@@ -84,7 +84,7 @@ class ChunkFiles:
             spread = (one * _GOLDEN_RATIO % 2**64 * self.count >> 64 for one in probed.tolist())
             probed = np.unique([*spread, self.count - 1])
         keys = self.keys(probed)
-        self._store._survey_folder(self.folder, self.count, keys)
+        self._store.survey_folder(self.folder, self.count, keys)
         there = np.array([stamp_of(self._store, key) is not None for key in keys], bool)
         self._seen, self.is_surveyed = probed[there], len(probed) == self.count
         # Whether a chunk was found to be absent, while opening or by a read since.
@@ -120,8 +120,8 @@ class ChunkFiles:
     def _check_unchanged(self) -> None:
         """Raise if the array was rewritten or has gone, since its chunks would then be misread or seem absent."""
         if stamp_of(self._store, self.metadata.path) != self.metadata.stamp:
-            raise self.metadata._changed_error()
-        self._store._confirm(self.metadata)
+            raise self.metadata.changed_error()
+        self._store.confirm_unchanged(self.metadata)
 
     def _open(self, number: int, key: str) -> File | None:
         if stamp_of(self._store, key) is not None:
@@ -157,7 +157,7 @@ class ChunkFiles:
         found = [kept.get(number) for number in numbers]
         new = [place for place, holder in enumerate(found) if holder is None]
         keys = self.keys(np.take(numbers, new))
-        self._store._survey_folder(self.folder, 0, keys)
+        self._store.survey_folder(self.folder, 0, keys)
         files = [self._open(numbers[place], key) for place, key in zip(new, keys, strict=True)]
         indexes = fetch(self._index_range(file, shard) for file in files if file and shard)
         for place, file in zip(new, files, strict=True):
@@ -206,7 +206,7 @@ class ChunkFiles:
 
     def whole_files(self, numbers: Rows) -> list[Range]:
         """Return those of some files that exist, to be fetched ahead."""
-        return list(filter(None, self._store._whole_files(self.keys(numbers), room_for(self._chunk_bytes))))
+        return list(filter(None, self._store.whole_file_ranges(self.keys(numbers), room_for(self._chunk_bytes))))
 
     def read_small(self, numbers: Rows, out: Bytes) -> tuple[Rows, Rows]:
         """Read whole files into `out`, end to end. Return the places of those that exist, and their sizes."""
@@ -231,7 +231,7 @@ class ChunkFiles:
         if self.spec.shard:
             return np.isin(chunks, self.find(chunks, row_axis).table[:, t.KEY])
         keys = self.keys(self.places(chunks, row_axis)[0])
-        self._store._survey_folder(self.folder, 0, keys)
+        self._store.survey_folder(self.folder, 0, keys)
         return np.array([stamp_of(self._store, key) is not None for key in keys], bool)
 
     def fingerprint(self) -> str:

@@ -64,7 +64,7 @@ class RemoteStore(Fetcher):
         stamp = self._catalog.known(key)
         return self.service.identity(key) + f" {self._run}" * (isinstance(stamp, Stamp) and not stamp.version)
 
-    def _survey(self, keys: Sequence[str], size: int = 0) -> list[Span]:
+    def survey(self, keys: Sequence[str], size: int = 0) -> list[Span]:
         """Learn the stamps of many files at once. Return the spans of the first `size` bytes that came with them."""
         requests.check_process(keys[0] if keys else "")
         spans = []
@@ -79,18 +79,18 @@ class RemoteStore(Fetcher):
                         spans.append(span)
         return spans
 
-    def _survey_folder(self, folder: str, count: int, keys: Sequence[str]) -> None:
+    def survey_folder(self, folder: str, count: int, keys: Sequence[str]) -> None:
         requests.check_process(folder)
         if 1 < count <= _MOST_LISTED_BELOW:
             self._catalog.list_below(folder, 2 * _MOST_LISTED_BELOW)
-        self._survey(keys)
+        self.survey(keys)
 
     def stat(self, key: str) -> Stamp:
         if self._catalog.known(key) in (None, True):
-            self._remember(self._survey([key], BLOCK_BYTES))
+            self._remember(self.survey([key], BLOCK_BYTES))
         return self._catalog.stamp(key)
 
-    def _confirm(self, file: File) -> None:
+    def confirm_unchanged(self, file: File) -> None:
         # Every other object is read only in the version that was first seen.
         if self._has_met and time.monotonic() > self._confirmed + _CONFIRMED_SECONDS:
             self._has_met, self._confirmed = False, time.monotonic()
@@ -188,7 +188,7 @@ class RemoteStore(Fetcher):
             requests.start(span, is_urgent)
         return sorted([*held, *new], key=lambda span: span.start), new
 
-    def _fetch(self, ranges: Sequence[Range]) -> Fetched:
+    def fetch(self, ranges: Sequence[Range]) -> Fetched:
         requests.check_process(ranges[0].file.path)
         spans, new = list[Span](), list[Span]()
         for file, wanted in _by_file(ranges):
@@ -197,7 +197,7 @@ class RemoteStore(Fetcher):
             new += started
         return Fetched(spans, len(new), sum(span.stop - span.start for span in new))
 
-    def _estimate(self, ranges: Sequence[Range]) -> tuple[int, int]:
+    def estimate(self, ranges: Sequence[Range]) -> tuple[int, int]:
         planned = [one for _, wanted in _by_file(ranges) for one in merged(wanted, lambda start, stop: True)]
         return len(planned), sum(stop - start for start, stop in planned)
 
@@ -215,7 +215,7 @@ class RemoteStore(Fetcher):
                 start, at, place = start + len(part), at + len(part), place + 1
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
-        keys._check_ranges(owners, offsets, sizes)
+        keys.check_within_files(owners, offsets, sizes)
         self._copy(keys.byte_ranges(offsets, sizes, owners), out)
 
     def _remember(self, spans: Iterable[Span]) -> None:
@@ -244,7 +244,7 @@ class RemoteStore(Fetcher):
 
     def read(self, file: File, offset: int, size: int) -> bytes:
         requests.check_process(file.path)
-        file._check_range(offset, size)
+        file.check_within_file(offset, size)
         held: list[Span] = []
         with self._lock:
             is_missing = size and self._index(file.path).holes([(offset, offset + size)], held)
@@ -257,8 +257,8 @@ class RemoteStore(Fetcher):
         self._copy([Range(file, offset, offset + size)], out := np.empty(size, np.uint8))
         return out.tobytes()
 
-    def _whole_files(self, keys: Sequence[str], most: int) -> Sequence[Range | None]:
-        self._remember(self._survey(keys, min(most, LARGEST_REQUEST)))
+    def whole_file_ranges(self, keys: Sequence[str], most: int) -> Sequence[Range | None]:
+        self._remember(self.survey(keys, min(most, LARGEST_REQUEST)))
         files = (File(self, key) if self._catalog.known(key) else None for key in keys)
         return [Range(file, 0, file.size) if file else None for file in files]
 
@@ -266,7 +266,7 @@ class RemoteStore(Fetcher):
         edges, ranges = np.zeros(len(keys) + 1, np.int64), []
         # The caller then reads each by itself, which names the one that is at fault.
         with contextlib.suppress(DataError):
-            for place, whole in enumerate(self._whole_files(keys, len(out))):
+            for place, whole in enumerate(self.whole_file_ranges(keys, len(out))):
                 fits = whole is not None and whole.stop <= len(out) - edges[place]
                 ranges += [whole] if whole and fits else []
                 edges[place + 1] = edges[place] + (whole.stop if whole and fits else 0)
