@@ -42,7 +42,7 @@ def load(folder):
 
 
 def arguments_of(recipe, section):
-    return recipe._section(section).arguments
+    return recipe.section_settings[section].arguments
 
 
 def ids(dataset):

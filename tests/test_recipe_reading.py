@@ -21,7 +21,7 @@ def load(tmp_path):
 
 
 def arguments_of(recipe, section):
-    return recipe._section(section).arguments
+    return recipe.section_settings[section].arguments
 
 
 def in_train(text):

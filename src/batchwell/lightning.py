@@ -166,7 +166,7 @@ class DataModule(BaseDataModule):
     def __init__(self, recipe: Recipe | str | os.PathLike[str] | Mapping[str, Any]) -> None:
         super().__init__()
         self.recipe = recipe if isinstance(recipe, Recipe) else Recipe.load(recipe)
-        if "val" not in self.recipe._sections and type(self).val_dataloader is BaseDataModule.val_dataloader:
+        if "val" not in self.recipe.section_settings and type(self).val_dataloader is BaseDataModule.val_dataloader:
             # Lightning skips validation only where this hook is its own.
             vars(self)["val_dataloader"] = functools.partial(LightningDataModule.val_dataloader, self)
 

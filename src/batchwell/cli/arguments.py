@@ -84,8 +84,10 @@ class CommandInput:
         return {name: self.arguments[name] for name in inspect.signature(Reach).parameters if name in self.arguments}
 
     def _sections(self, recipe: Recipe) -> list[str]:
-        divided = ["val"] if recipe._division else []
-        return [self.split] if self.split is not None else list(dict.fromkeys([*recipe._sections, *divided]))
+        if self.split is not None:
+            return [self.split]
+        divided = ["val"] if recipe.division else []
+        return list(dict.fromkeys([*recipe.section_settings, *divided]))
 
     def datasets(self) -> dict[str, Dataset]:
         """Return the split or section that was asked for, or else all of them, by name."""
@@ -108,7 +110,8 @@ class CommandInput:
         return name, datasets[name].split(name) if len(datasets) > 1 else datasets[name]
 
     def _settings(self, section: str) -> dict[str, Any]:
-        return self.recipe._sections[section].arguments if self.recipe and section in self.recipe._sections else {}
+        sections = self.recipe.section_settings if self.recipe else {}
+        return sections[section].arguments if section in sections else {}
 
     def memory(self, name: str, override: str | None) -> int:
         """Return the memory limit of a split's loader, in bytes."""

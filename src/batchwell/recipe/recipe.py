@@ -72,10 +72,10 @@ class Recipe:
 
     def __init__(self, name: str, folder: Path, root: document.RecipeNode) -> None:
         self._name, self._folder = name, folder
-        sections, self._division = read_recipe(root, folder)
-        if self._division and "val" not in sections:
+        sections, self.division = read_recipe(root, folder)
+        if self.division and "val" not in sections:
             sections = sections | _implied_val(sections["train"])
-        self._sections = sections
+        self.section_settings = sections
         # These are keyed by their settings and place, so that sections share one listing of the files.
         self._opened: dict[str, Dataset] = {}
         self._divided: tuple[Dataset, Dataset] | None = None
@@ -97,11 +97,11 @@ class Recipe:
         return cls(str(path), path.absolute().parent, document.from_file(path))
 
     def _section(self, name: str) -> Section:
-        if name in self._sections:
-            return self._sections[name]
-        if name == "val" and self._division:
+        if name in self.section_settings:
+            return self.section_settings[name]
+        if name == "val" and self.division:
             raise ValueError(f"{self._name}: train has random transforms, so add a val section with those for val.")
-        raise ValueError(f"{self._name}: {unknown('section', name, self._sections)}")
+        raise ValueError(f"{self._name}: {unknown('section', name, self.section_settings)}")
 
     def _open(self, data: DataSettings) -> Dataset:
         key = f"{data.place} {list(data.arguments.items())!r}"
@@ -132,7 +132,7 @@ class Recipe:
 
     def _like_training(self, section: Section) -> Dataset:
         """Return a section's rows, with the classes and types that the same fields have in train."""
-        dataset, train = self._joined(section), self._sections.get("train")
+        dataset, train = self._joined(section), self.section_settings.get("train")
         parts = _parts(train) if train else []
         columns, has_classes = dataset._table.columns.items(), "classes" in section.data.arguments
         # The splits of one source have one schema already.
@@ -166,7 +166,7 @@ class Recipe:
         return np.flatnonzero(np.any([np.ravel(one) for one in flags.values()], axis=0)) + 1
 
     def _divide(self, division: Division) -> tuple[Dataset, Dataset]:
-        train, arguments = self._rows(self._sections["train"]), division.arguments
+        train, arguments = self._rows(self.section_settings["train"]), division.arguments
         if division.method == "folds" and arguments["source"] not in train.fields:
             arguments = {"source": _locate(arguments["source"], self._folder)}
         with blaming(division.place):
@@ -183,14 +183,17 @@ class Recipe:
         The split is chosen, joined with any table, grouped into episodes, divided by any holdout or fold, and cut.
         A mix gives the rows of all its sources, end to end.
         """
-        if self._division is None or section not in ("train", "val"):
+        if self.division is None or section not in ("train", "val"):
             settings = self._section(section)
             if settings.mix:
                 return self._mix(settings, settings.mix)._rows
             rows = self._rows(settings)
         else:
-            self._divided = self._divided or self._divide(self._division)
-            settings, rows = self._sections.get(section, self._sections["train"]), self._divided[section == "val"]
+            self._divided = self._divided or self._divide(self.division)
+            settings, rows = (
+                self.section_settings.get(section, self.section_settings["train"]),
+                self._divided[section == "val"],
+            )
         return _cut(rows, settings)
 
     def _mix(self, section: Section, settings: MixSettings) -> Mix:
@@ -223,4 +226,4 @@ class Recipe:
             raise DataError(f"{mention or settings.place}: {error}") from error
 
     def __repr__(self) -> str:
-        return f"Recipe({self._name!r}, sections: {', '.join(self._sections)})"
+        return f"Recipe({self._name!r}, sections: {', '.join(self.section_settings)})"
