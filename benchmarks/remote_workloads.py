@@ -106,7 +106,7 @@ def litdata_peer(root, workload, address):
             os.link(copy / old["filename"], links / new["filename"])
         (links / "index.json").write_text(json.dumps(index))
     # It has no option for a server without TLS.
-    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # noqa: SLF001
     options = {"max_cache_size": "1GB", "storage_options": {"endpoint_url": address}}
     return litdata_epoch(f"s3://{links.name}", workload, cache_dir=str(_copy_of(root, "fetched")), **options)
 

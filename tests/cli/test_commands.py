@@ -171,7 +171,7 @@ def test_the_demo_learns_without_extras_and_leaves_nothing(tmp_path):
 
 
 def test_the_demos_h5py_loop_does_the_loaders_work(tmp_path):
-    demo._write_digits(tmp_path / "digits.h5")
+    demo._write_digits(tmp_path / "digits.h5")  # noqa: SLF001
     train = bw.open(tmp_path / "digits.h5", split="train")
     padded = np.pad(train[:]["image"], ((0, 0), (1, 1), (1, 1))).astype(np.float32) / 16
     shifted = {
@@ -180,7 +180,7 @@ def test_the_demos_h5py_loop_does_the_loaders_work(tmp_path):
         for top, left in np.ndindex(3, 3)
     }
     with h5py.File(tmp_path / "digits.h5") as file:
-        for epoch in (demo._augmented_loader(train), demo._h5py_epoch(file["train"], np.random.default_rng(0))):
+        for epoch in (demo._augmented_loader(train), demo._h5py_epoch(file["train"], np.random.default_rng(0))):  # noqa: SLF001
             samples = [(image.tobytes(), label) for batch in epoch for image, label in zip(*batch, strict=True)]
             assert len(samples) == len(train)
             assert set(samples) <= shifted

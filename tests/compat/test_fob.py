@@ -158,7 +158,7 @@ def test_prepare_data_switches_cloud_access_off_before_it_calls_tfds(tmp_path, m
     cloud, calls = SimpleNamespace(_is_gcs_disabled=False), []
 
     def data_source(name, *, data_dir, download, try_gcs, builder_kwargs):
-        calls.append((cloud._is_gcs_disabled, os.environ["NO_GCE_CHECK"], try_gcs, download, builder_kwargs))
+        calls.append((cloud._is_gcs_disabled, os.environ["NO_GCE_CHECK"], try_gcs, download, builder_kwargs))  # noqa: SLF001
         shutil.copytree(PREPARED / name, data_dir / name)
 
     tfds = SimpleNamespace(data_source=data_source, core=SimpleNamespace(utils=SimpleNamespace(gcs_utils=cloud)))

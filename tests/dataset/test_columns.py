@@ -8,6 +8,7 @@ import pytest
 
 import batchwell as bw
 from batchwell import ext
+from batchwell.dataset.dataset import table_of
 from tests.support import assert_same, write_hdf5
 
 VALUES = np.random.default_rng(0).integers(0, 1000, (120, 9, 10, 3)).astype(">i2")
@@ -92,7 +93,7 @@ def test_a_damaged_chunk_among_many_files_is_named_by_its_own_file_and_row(tmp_p
 
 
 def column_of(dataset):
-    return dataset._table.columns["data"]
+    return table_of(dataset).columns["data"]
 
 
 def sources(folder, storage):

@@ -283,8 +283,8 @@ def test_an_archive_that_is_cut_short_or_changes(folder, tmp_path, kind):
 
 
 def test_an_archive_is_listed_once_is_let_go_and_is_never_written_over(folder, tmp_path, monkeypatch):
-    path, listed, members = packed(folder, tmp_path / "deflated.zip"), [], archives._zip_members
-    monkeypatch.setattr(archives, "_zip_members", lambda file: listed.append(file.path) or members(file))
+    path, listed, members = packed(folder, tmp_path / "deflated.zip"), [], archives.zip_members
+    monkeypatch.setattr(archives, "zip_members", lambda file: listed.append(file.path) or members(file))
     gc.collect()
     before = resources()
     with bw.open(path / "train.csv", root="images") as data:

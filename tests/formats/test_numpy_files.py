@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
+from batchwell.dataset.dataset import table_of
 from batchwell.formats.columns import npy_arrays
 from tests.formats.hdf5.layout_support import ramp
 from tests.support import assert_same, refused, run_python
@@ -101,7 +102,7 @@ def test_a_compressed_array_is_one_block_read_in_little_memory(tmp_path):
     array = np.zeros((64, 1 << 19), "u1")
     array[:, 0] = range(64)
     data = bw.open(save(tmp_path, "savez_compressed", array))
-    assert set(data._table.columns["data"].blocks(np.arange(64))) == {0}
+    assert set(table_of(data).columns["data"].blocks(np.arange(64))) == {0}
     tracemalloc.start()
     try:
         assert data[[63, 1]]["data"][:, 0].tolist() == [63, 1]

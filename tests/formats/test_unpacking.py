@@ -13,6 +13,7 @@ import pytest
 import xarray as xr
 
 import batchwell as bw
+from batchwell.dataset.dataset import table_of
 from tests.formats.zarr.support import FIXTURES, ramp, read_boxes, write
 from tests.support import assert_same, refused
 
@@ -193,8 +194,8 @@ def test_unpacking_keeps_blocks_storage_and_regions(tmp_path):
     with h5py.File(tmp_path / "a.nc", "w") as file:
         file.create_dataset("x", data=ramp(4, 800), chunks=(2, 100), compression=1).attrs["scale_factor"] = 2.0
     stored, unpacked = (bw.open(tmp_path / "a.nc", unpack=unpack) for unpack in (False, True))
-    assert unpacked._column("x").storage() == stored._column("x").storage()
-    assert unpacked._column("x").blocks(np.arange(4)).tolist() == [0, 0, 1, 1]
+    assert table_of(unpacked).columns["x"].storage() == table_of(stored).columns["x"].storage()
+    assert table_of(unpacked).columns["x"].blocks(np.arange(4)).tolist() == [0, 0, 1, 1]
     assert read_boxes(unpacked, "x", [3], [[5]], (9,))[1] < 400
     assert stored.cache(tmp_path / "cache")[0]["x"][0] * 2 == unpacked.cache(tmp_path / "cache")[0]["x"][0]
 

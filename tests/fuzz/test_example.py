@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
+from batchwell.dataset.dataset import table_of
 from tests.formats.tfds import writers
 from tests.formats.tfds.mutation import generator, mutated, rounds
 from tests.support import DATA
@@ -38,7 +39,7 @@ def count_sound_fields(data, row):
 @each_dataset
 def test_a_mutated_example_fits_its_fields_or_raises(tmp_path, folder):
     rng = generator()
-    records = writers.records_of(bw.open(folder, split="train")._table.columns["id"]._shards, range(4))
+    records = writers.records_of(table_of(bw.open(folder, split="train")).columns["id"].shards, range(4))
     features = json.loads((folder / "features.json").read_text())["featuresDict"]["features"]
     changed = [mutated(records[number % 4], rng, resize=rng.random() < 0.2) for number in rounds(100)]
     data = bw.open(writers.write(tmp_path, "tfrecord", features, changed))

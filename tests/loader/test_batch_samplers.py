@@ -9,6 +9,7 @@ import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
+from batchwell.dataset.dataset import source_of
 from batchwell.samplers import Buckets
 from tests.support import assert_same
 
@@ -164,6 +165,6 @@ def test_buckets_over_a_mix_keep_its_shares(texts):
 
 def test_a_recipe_names_buckets(texts):
     section = {"batch_sampler": {"Buckets": {"field": "tokens", "max_items": 2048}}, "output": "n"}
-    loader = bw.Recipe.load({"data": texts._source.name, "train": section}).loader("train")
+    loader = bw.Recipe.load({"data": source_of(texts).name, "train": section}).loader("train")
     assert lists(loader) == [rows.tolist() for _, rows in bucketed(texts)]
     assert bw.preview(loader, count=3).width

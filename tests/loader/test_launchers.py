@@ -41,11 +41,11 @@ def machine(monkeypatch, tmp_path):
             (tmp_path / name).write_text(text)
         monkeypatch.setattr(threads, "_CGROUPS", tmp_path)
         monkeypatch.setattr(threads, "_OWN_CGROUPS", tmp_path / "own")
-        threads._quota.cache_clear()
+        threads.cpu_quota.cache_clear()
         return bw.Loader(DATA, 1, shard=True, output="row")
 
     yield launch
-    threads._quota.cache_clear()
+    threads.cpu_quota.cache_clear()
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

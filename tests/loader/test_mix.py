@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchwell as bw
+from batchwell.dataset.dataset import source_of
 from tests.support import assert_same, write_hdf5
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mixes only")
@@ -141,7 +142,7 @@ def test_windows_that_do_not_fit_are_mixed_too(sources):
 
 
 def test_a_recipe_mixes(sources, tmp_path):
-    web, books = (sources[name]._source.name for name in ("web", "books"))
+    web, books = (source_of(sources[name]).name for name in ("web", "books"))
     (tmp_path / "r.yaml").write_text(
         f"train:\n  batch_size: 8\n  mix:\n    weights: [3, 1]\n    length: 40\n    sources:\n"
         f"      web: {{source: {web}, split: 'train[:10]'}}\n      books: {{source: {books}}}\n"

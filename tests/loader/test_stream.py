@@ -94,8 +94,8 @@ def test_a_batch_of_many_fields_does_not_search_the_pool_for_each(monkeypatch):
     loader = bw.Loader(bw.from_arrays({f"f{number}": x for number in range(1000)}), 256, num_workers=0)
     for _ in loader:
         pass
-    count = buffers._references
-    monkeypatch.setattr(buffers, "_references", lambda *buffer: tried.append(1) or count(*buffer))
+    count = buffers.reference_count
+    monkeypatch.setattr(buffers, "reference_count", lambda *buffer: tried.append(1) or count(*buffer))
     for _ in loader:
         pass
     assert 4 * 1000 <= len(tried) <= 3 * 4 * 1000

@@ -21,7 +21,7 @@ from tests.transforms.references import (
 torch = pytest.importorskip("torch")
 v2 = pytest.importorskip("torchvision.transforms.v2")
 
-OPERATIONS = list(v2.TrivialAugmentWide._AUGMENTATION_SPACE)
+OPERATIONS = list(v2.TrivialAugmentWide._AUGMENTATION_SPACE)  # noqa: SLF001
 GEOMETRIC = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 EXACT_IN_UINT8 = ("Identity", "TranslateX", "TranslateY", "Posterize", "Solarize", "Equalize")
 
@@ -38,11 +38,11 @@ def draws_for(name, strength, sign, bins=31):
 
 def torchvisions(policy, image, name, strength, sign):
     """Return what `policy` gives when it draws this operation."""
-    magnitudes, signed = policy._AUGMENTATION_SPACE[name]
+    magnitudes, signed = policy._AUGMENTATION_SPACE[name]  # noqa: SLF001
     table = magnitudes(policy.num_magnitude_bins, *image.shape[1:])
     magnitude = 0.0 if table is None else float(table[strength]) * (sign if signed else 1)
     tensor = torch.from_numpy(image)
-    return policy._apply_image_or_video_transform(tensor, name, magnitude, policy.interpolation, policy._fill).numpy()
+    return policy._apply_image_or_video_transform(tensor, name, magnitude, policy.interpolation, policy._fill).numpy()  # noqa: SLF001
 
 
 def assert_close(found, expected, name, interpolation):

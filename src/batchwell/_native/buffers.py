@@ -32,12 +32,13 @@ def release_freed_memory() -> None:
         ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)(trim)(0)
 
 
-def _references(buffers: list[tuple[Bytes, int]], index: int) -> int:
+def reference_count(buffers: list[tuple[Bytes, int]], index: int) -> int:
+    """Return the number of references to a pooled buffer."""
     return sys.getrefcount(buffers[index][0])
 
 
 # Measured, because the count of an object that only the pool holds differs between Python versions.
-_UNUSED = _references([(np.empty(0, np.uint8), 0)], 0)
+_UNUSED = reference_count([(np.empty(0, np.uint8), 0)], 0)
 
 
 class BufferPool:
@@ -63,7 +64,8 @@ class BufferPool:
         buffers, outgrown = self._buffers, None
         for ahead in range(min(len(buffers), _MOST_TRIED)):
             index = (self._latest + ahead) % len(buffers)
-            if size - size // 3 < len(buffers[index][0]) <= size + size // 2 and _references(buffers, index) == _UNUSED:
+            fits = size - size // 3 < len(buffers[index][0]) <= size + size // 2
+            if fits and reference_count(buffers, index) == _UNUSED:
                 if size <= len(buffers[index][0]):
                     self._latest = index
                     return buffers[index][0], buffers[index][1]

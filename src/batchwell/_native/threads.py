@@ -48,7 +48,7 @@ def _limits(controller: str, *names: str) -> Iterator[list[int]]:
 
 
 @functools.cache
-def _quota() -> float:
+def cpu_quota() -> float:
     """Return the cores that control groups allow, which a container's processor count does not show."""
     quotas = [*_limits("", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min((quota / period for quota, period in quotas if quota > 0), default=math.inf)
@@ -84,7 +84,7 @@ def core_share() -> int:
     own = _affinity(0)
     # A launcher that binds each rank to cores of its own has divided them already, and has all of them itself.
     shared = number_in("SLURM_CPUS_ON_NODE") or max(own, _affinity(os.getppid()))
-    return max(1, min(own, math.ceil(min(shared, _quota())) // local_ranks()))
+    return max(1, min(own, math.ceil(min(shared, cpu_quota())) // local_ranks()))
 
 
 def map_on_cores(work: Callable[[T], R], items: Sequence[T], is_worth_threads: bool) -> list[R]:

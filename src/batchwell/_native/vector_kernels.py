@@ -181,8 +181,8 @@ def _empty(_: object, shape: types.Integer | types.UniTuple, kind: types.NumberC
     rank = len(shape) if isinstance(shape, types.BaseTuple) else 1
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        array, sizes = arrayobj._parse_empty_args(context, builder, signature, arguments)
-        return arrayobj._empty_nd_impl(context, builder, array, sizes)._getvalue()
+        array, sizes = arrayobj._parse_empty_args(context, builder, signature, arguments)  # noqa: SLF001
+        return arrayobj._empty_nd_impl(context, builder, array, sizes)._getvalue()  # noqa: SLF001
 
     return types.Array(kind.dtype, rank, "C")(shape, kind), emit
 

@@ -215,7 +215,7 @@ class ChunkGrid:
             self._span, self.amplification = max(self._stride, _SPAN_BYTES), 1.0
             scattered = self._tiles > _FEW_PIECES
             self.block_rows = min(chunks[row_axis], -(-_LARGE_PIECE_BYTES // self._stride)) if scattered else 1
-        self._reader = ChunkReader(
+        self.reader = ChunkReader(
             files,
             table,
             np.array([layout_of(range(len(codecs)), shape, chunks, dtype.itemsize)], np.int64),
@@ -239,7 +239,7 @@ class ChunkGrid:
 
         out = self._blank((len(rows), *self._sample), context)
         runs, picks = plan_rows(rows, self.chunks[self.row_axis], self._tiles, self._stride, self.row_size, self._span)
-        self._reader.fill(out, runs, picks, context, lambda byte: locate(byte // self.row_size))
+        self.reader.fill(out, runs, picks, context, lambda byte: locate(byte // self.row_size))
         return made_native(out)
 
     @property
@@ -254,7 +254,7 @@ class ChunkGrid:
         out, ends = self._blank((int(counts.sum()), *self._sample), context), np.cumsum(counts) * self.row_size
         sizes = self.chunks[0] * self.row_size, self._span > 0
         runs, picks = plan_ranges(starts * self.row_size, counts * self.row_size, *sizes)
-        self._reader.fill(out, runs, picks, context, lambda byte: locate(int(np.searchsorted(ends, byte, "right"))))
+        self.reader.fill(out, runs, picks, context, lambda byte: locate(int(np.searchsorted(ends, byte, "right"))))
         return made_native(out)
 
     def ranges(self, rows: Rows) -> Sequence[Range]:
@@ -262,13 +262,13 @@ class ChunkGrid:
         from batchwell.codecs.chunk_kernels import plan_rows
 
         step = self.chunks[self.row_axis]
-        return self._reader.ranges(plan_rows(rows, step, self._tiles, self._stride, self.row_size, self._span)[0])
+        return self.reader.ranges(plan_rows(rows, step, self._tiles, self._stride, self.row_size, self._span)[0])
 
     def unwritten(self, rows: Rows) -> Array | None:
         """Mark the rows of which no chunk was written. Return None if the array has all its chunks."""
         if self._fill is None:
             return None
-        keys, first = self._reader.table[:, t.KEY], rows // self.chunks[self.row_axis] * self._tiles
+        keys, first = self.reader.table[:, t.KEY], rows // self.chunks[self.row_axis] * self._tiles
         return np.equal(np.searchsorted(keys, first), np.searchsorted(keys, first + self._tiles))
 
     def reads_boxes(self, rank: int) -> bool:
@@ -298,7 +298,7 @@ class ChunkGrid:
                 wanted.setdefault(cell, []).append(place)
         out, cells = context.empty((len(rows), *box, *self._dtype.shape), self.dtype), sorted(wanted)
         layout = layout_of(range(len(self._codecs)), self.chunks, self.chunks, self._dtype.itemsize)
-        reader, size = self._reader.with_layout(layout), layout[t.CHUNK_BYTES]
+        reader, size = self.reader.with_layout(layout), layout[t.CHUNK_BYTES]
         for first in range(0, len(cells), at_once := max(1, _ROUND_BYTES // size)):
             some = cells[first : first + at_once]
             keys = np.ravel_multi_index(tuple(np.transpose(some)), grid.tolist())
@@ -314,13 +314,14 @@ class ChunkGrid:
 
     def form(self) -> Hashable:
         """Return what grids must share to be joined. The length of their rows' axis is not part of it."""
-        store = self._reader.files[0].store
+        store = self.reader.files[0].store
         return store, self._sample, self.chunks, self.row_axis, self._dtype, self._codecs, self._fill
 
     @staticmethod
     def joined(grids: Sequence[ChunkGrid]) -> tuple[ChunkGrid, Rows]:
         """Join grids of one form. Each starts on a new chunk, so also return the row at which each starts."""
-        first, readers = grids[0], [grid._reader for grid in grids]
+        first: ChunkGrid = grids[0]
+        readers = [grid.reader for grid in grids]
         axis, step = first.row_axis, first.chunks[first.row_axis]
         starts = np.cumsum([0, *(-(-grid.shape[axis] // step) for grid in grids)])
         table = np.concatenate([reader.table for reader in readers])

@@ -62,7 +62,7 @@ class Generator:
         self.channel_last = channel_last
         self.x, self.y = x, y
         self.spe = -(-len(ids) // self.batch_size)
-        self._shuffle = _Shuffle()
+        self.shuffle_state = _Shuffle()
 
     @functools.cached_property
     def _stored(self) -> core.Dataset:
@@ -78,11 +78,12 @@ class Generator:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Generator, method)
 
     def _batches(self, rows: core.Dataset) -> Iterator[dict[str, Array]]:
-        with Loader(rows, self.batch_size, shuffle=not self.is_test, seed=self._shuffle.seed, shard=False) as loader:
+        seed = self.shuffle_state.seed
+        with Loader(rows, self.batch_size, shuffle=not self.is_test, seed=seed, shard=False) as loader:
             loader._config = dataclasses.replace(loader._config, keeps_rows=False)
             if not self.is_test:
-                loader.set_epoch(self._shuffle.epochs_begun)
-                self._shuffle.epochs_begun += 1
+                loader.set_epoch(self.shuffle_state.epochs_begun)
+                self.shuffle_state.epochs_begun += 1
             yield from loader
 
     def epoch(self) -> Iterator[Any]:
@@ -139,7 +140,7 @@ class Dataset:
         self.h5_path = h5_path or self._setting("data", "h5_path")
         self.channel_last = channel_last
         self.x = self.y = None
-        self._shuffle = _Shuffle(whole_number("data.seed", (self.config.get("data") or {}).get("seed") or 0))
+        self.shuffle_state = _Shuffle(whole_number("data.seed", (self.config.get("data") or {}).get("seed") or 0))
         with _open_rows(self.h5_path) as rows:
             if in_mem and not test_only:
                 self.x, self.y = rows[:].values()
@@ -180,7 +181,7 @@ class Dataset:
     def _generator(self, ids: list[int], group: str, in_order: bool) -> Generator:
         batch_size = self._setting(group, "batch_size")
         generator = Generator(ids, self.h5_path, batch_size, in_order, self.channel_last, self.x, self.y)
-        generator._shuffle = self._shuffle
+        generator.shuffle_state = self.shuffle_state
         return generator
 
     @property

@@ -52,7 +52,8 @@ class _Images(torch.utils.data.Dataset[dict[str, Any]]):
         """Take a list of Batchwell transforms, or a function of one uint8 array, height x width x 3."""
         self.transforms = transforms
 
-    def _stage(self) -> dict[str, Any]:
+    def loader_transforms(self) -> dict[str, Any]:
+        """Return the transforms in the form that Loader takes."""
         return {"image": T.PerSample(self.transforms) if callable(self.transforms) else self.transforms or []}
 
     def __len__(self) -> int:
@@ -66,7 +67,8 @@ class _Images(torch.utils.data.Dataset[dict[str, Any]]):
         may_draw = callable(self.transforms) or any(step.random for step in self.transforms or ())
         seed = int(torch.randint(1 << 62, ())) if may_draw else 0
         rows = self.data.subset(indices)
-        (batch,) = Loader(rows, len(rows), seed=seed, transforms=self._stage(), shard=False, num_workers=0, to="torch")
+        transforms = self.loader_transforms()
+        (batch,) = Loader(rows, len(rows), seed=seed, transforms=transforms, shard=False, num_workers=0, to="torch")
         return [{"image": x, "label": int(y)} for x, y in zip(batch["image"], batch["label"], strict=True)]
 
 
@@ -110,7 +112,7 @@ class ImagenetDataModule(BaseDataModule):
         except ImportError as error:
             raise self._not_prepared() from error
         if hasattr(tfds, "core"):
-            tfds.core.utils.gcs_utils._is_gcs_disabled = True
+            tfds.core.utils.gcs_utils._is_gcs_disabled = True  # noqa: SLF001
         layout = {"file_format": "array_record"}
         tfds.data_source(_NAME, data_dir=self.data_dir, download=True, try_gcs=False, builder_kwargs=layout)
 
@@ -141,7 +143,7 @@ class ImagenetDataModule(BaseDataModule):
         if self.collate_fn is not None:
             raise ValueError("Batches are made whole, so collate_fn must stay None. Use on_before_batch_transfer.")
         # Users may have put a dataset of their own in its place.
-        rows, stage = (data.data, data._stage()) if isinstance(data, _Images) else (data, None)
+        rows, stage = (data.data, data.loader_transforms()) if isinstance(data, _Images) else (data, None)
         return kind(
             rows,
             self.batch_size,

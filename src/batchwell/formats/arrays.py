@@ -15,7 +15,7 @@ from batchwell._native.arrays import Array, Rows
 from batchwell._native.hashing import digest
 from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.dataset.column import Column, Storage, Wrapper
-from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.dataset import Dataset, table_of
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import SAMPLED_ROWS, content_digest, memory_column
 from batchwell.dataset.table import Source, Table
@@ -100,7 +100,7 @@ def _column(name: str, values: Any, axes: str) -> Column:
     data = opening.open(
         values.file, fields={name: values.name}, axes=rows_first, decode=False, unpack=False, missing="fill"
     )
-    column = data._column(name)
+    column = table_of(data).columns[name]
     return _KnownByValues(column, Field(column.field.dtype, column.field.shape))
 
 

@@ -71,14 +71,14 @@ def open_zip(file: File) -> Iterator[zipfile.ZipFile]:
 
 def data_offsets(file: File, headers: Rows) -> Rows:
     """Return where the bytes of the members with these header offsets start. Only their own headers can tell."""
-    found, size = np.empty(len(headers), _LOCAL_HEADER), _LOCAL_HEADER.itemsize
+    records, size = np.empty(len(headers), _LOCAL_HEADER), _LOCAL_HEADER.itemsize
     if len(headers) == 1:  # This loads no kernel.
-        found = np.frombuffer(file.read(headers[0], size), _LOCAL_HEADER)
+        records = np.frombuffer(file.read(headers[0], size), _LOCAL_HEADER)
     else:
-        FileSet([file]).read_ranges(headers, np.full(len(headers), size), found.view(np.uint8), ReadContext())
-    if len(bad := headers[found["signature"] != b"PK\x03\x04"]):
+        FileSet([file]).read_ranges(headers, np.full(len(headers), size), records.view(np.uint8), ReadContext())
+    if len(bad := headers[records["signature"] != b"PK\x03\x04"]):
         raise DataError(f"{file.path}: the member at byte {bad[0]:,} is damaged. Restore the archive from its source.")
-    return np.asarray(headers + size + found["name_size"] + found["extra_size"])
+    return np.asarray(headers + size + records["name_size"] + records["extra_size"])
 
 
 def _method(member: zipfile.ZipInfo) -> int:
@@ -107,7 +107,8 @@ def _damaged(key: str) -> DataError:
     return DataError(f"{key}: the member is damaged, or fails its checksum. Restore the archive.")
 
 
-def _zip_members(file: File) -> tuple[Sequence[str], Rows]:
+def zip_members(file: File) -> tuple[Sequence[str], Rows]:
+    """Return the names of a zip's members, and their table."""
     with open_zip(file) as archive:
         members = archive.infolist()
         rows = [(m.header_offset, 0, m.compress_size, m.file_size, _method(m), m.CRC) for m in members]
@@ -125,7 +126,7 @@ def _tar_members(file: File) -> tuple[Sequence[str], Rows]:
 def open_archive(file: File) -> ArchiveStore | None:
     """List the members of a zip or a plain tar. Return None for any other file."""
     if file.read(0, min(file.size, 8)).startswith(_ZIP_SIGNATURES):
-        return ArchiveStore(file, *_zip_members(file), has_checksums=True)
+        return ArchiveStore(file, *zip_members(file), has_checksums=True)
     return ArchiveStore(file, *_tar_members(file), has_checksums=False) if tar_index.is_tar(file) else None
 
 
@@ -268,7 +269,7 @@ class ArchiveStore(Store):
                 self._count_inflation(number)
             if size < whole:
                 kept = [(number, data), *self._inflated][:_MOST_MEMBERS_KEPT]
-                totals = np.cumsum([len(one) for _, one in kept])
+                totals = np.cumsum([len(inflated) for _, inflated in kept])
                 self._inflated = kept[: np.searchsorted(totals, MOST_INFLATED_BYTES, side="right")]
         return data[offset : offset + size]
 
@@ -341,8 +342,8 @@ class ArchiveStore(Store):
         places = [place for place, key in enumerate(keys) if key in self._numbers]
         with contextlib.suppress(DataError):
             members = self._members(names := [keys[place] for place in places])
-            if (own := members[:, _SIZE].copy()).sum() <= len(out):
-                self._read(names, members, np.zeros_like(own), own, out[: own.sum()])
-                sizes[1:][places] = own
+            if (member_sizes := members[:, _SIZE].copy()).sum() <= len(out):
+                self._read(names, members, np.zeros_like(member_sizes), member_sizes, out[: member_sizes.sum()])
+                sizes[1:][places] = member_sizes
                 return np.cumsum(sizes)
         return super().read_whole(keys, out)

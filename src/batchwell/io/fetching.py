@@ -23,7 +23,7 @@ _FILES_AT_ONCE = 16
 
 
 class Traffic:
-    """This counts requests, with their retries, and the bytes of objects that they brought."""
+    """Counts of requests, with their retries, and of the bytes of objects that they brought."""
 
     _lock = threading.Lock()
 
@@ -55,7 +55,7 @@ def count_traffic(requests: int, size: int) -> None:
 
 
 class Fetched(NamedTuple):
-    """While this is held, reads find its bytes in memory or on their way. The figures are of what was new."""
+    """Bytes that reads find in memory, or on their way, while this is held. The figures count only new requests."""
 
     held: Sequence[object]
     requests: int
@@ -63,7 +63,7 @@ class Fetched(NamedTuple):
 
 
 class Fetcher(Store):
-    """This is a store whose reads are requests."""
+    """A store whose reads are requests."""
 
     reads_by_request = True
 
@@ -80,35 +80,35 @@ class Fetcher(Store):
 
 
 def _by_store(ranges: Iterable[Range], most_bytes: int) -> dict[Fetcher, list[Range]]:
-    found: dict[Fetcher, list[Range]] = {}
-    for one in ranges:
+    by_store: dict[Fetcher, list[Range]] = {}
+    for wanted in ranges:
         if most_bytes <= 0:
             break
-        if outer := one.file.store.range_in_remote_file(one):
+        if outer := wanted.file.store.range_in_remote_file(wanted):
             # The numbers come from files, and may be anything.
             stop = min(outer.stop, outer.file.size, outer.start + most_bytes)
             if 0 <= outer.start < stop:
-                found.setdefault(cast(Fetcher, outer.file.store), []).append(Range(outer.file, outer.start, stop))
+                by_store.setdefault(cast(Fetcher, outer.file.store), []).append(Range(outer.file, outer.start, stop))
                 most_bytes -= stop - outer.start
-    return found
+    return by_store
 
 
 def fetch(ranges: Iterable[Range], most_bytes: int = AHEAD_BYTES) -> Fetched:
     """Start to fetch those of some ranges that are remote, up to `most_bytes`. A fault shows when they are read."""
     parts: list[Fetched] = []
     with contextlib.suppress(DataError):
-        parts += [store.fetch(own) for store, own in _by_store(ranges, most_bytes).items()]
-    return Fetched(parts, sum(one.requests for one in parts), sum(one.size for one in parts))
+        parts += [store.fetch(store_ranges) for store, store_ranges in _by_store(ranges, most_bytes).items()]
+    return Fetched(parts, sum(part.requests for part in parts), sum(part.size for part in parts))
 
 
 def estimate(ranges: Iterable[Range]) -> tuple[int, int]:
     """Return how many requests and bytes some ranges would take, without fetching them."""
-    parts = [store.estimate(own) for store, own in _by_store(ranges, 1 << 62).items()]
+    parts = [store.estimate(store_ranges) for store, store_ranges in _by_store(ranges, 1 << 62).items()]
     return sum(requests for requests, _ in parts), sum(size for _, size in parts)
 
 
 class FetchAhead:
-    """This fetches for `count` parts that are read in about their order. `ranges_of` says what each part needs.
+    """A prefetcher for `count` parts that are read in about their order. `ranges_of` says what each part needs.
 
     It has no thread: each reader moves it on. What it holds beyond the parts being read stays near `most_bytes`.
     """
@@ -129,12 +129,12 @@ class FetchAhead:
         held = []
         with self._lock:
             while self._next < self._count and (self._next < parts.stop or self._has_room()):
-                self._parts[self._next] = one = fetch(self._ranges_of(self._next), self._most_bytes)
-                self._next, self._bytes = self._next + 1, self._bytes + one.size
-                self._requests += one.requests
+                self._parts[self._next] = fetched = fetch(self._ranges_of(self._next), self._most_bytes)
+                self._next, self._bytes = self._next + 1, self._bytes + fetched.size
+                self._requests += fetched.requests
             for part in parts:
-                held.append(one := self._parts.pop(part, Fetched((), 0, 0)))
-                self._bytes, self._requests = self._bytes - one.size, self._requests - one.requests
+                held.append(fetched := self._parts.pop(part, Fetched((), 0, 0)))
+                self._bytes, self._requests = self._bytes - fetched.size, self._requests - fetched.requests
         yield
 
     def close(self) -> None:

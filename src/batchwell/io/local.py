@@ -81,7 +81,7 @@ def _retried(file: File, action: str, attempt: Callable[[], T]) -> T:
 
 
 class _Descriptor:
-    """A descriptor closes with its last reference, so the pool can drop one that a thread is still reading."""
+    """A descriptor that closes with its last reference, so the pool can drop one that a thread is still reading."""
 
     def __init__(self, file: File) -> None:
         # Without O_NONBLOCK, a named pipe that has taken the file's place would wait for a writer.
@@ -110,7 +110,7 @@ class _Descriptor:
 
 
 class _Loan(NamedTuple):
-    """A loan is the whole pool in the form that a kernel searches. Its descriptors stay open while it is held."""
+    """The whole pool in the form that a kernel searches. Its descriptors stay open while it is held."""
 
     identities: Rows
     numbers: Rows
@@ -118,7 +118,7 @@ class _Loan(NamedTuple):
 
 
 class _Pool:
-    """The pool holds descriptors by the `id` of their File. It takes no lock, since a collection can change it."""
+    """Open descriptors, by the `id` of their File. The pool takes no lock, since a collection can change it."""
 
     def __init__(self) -> None:
         self.clear()
@@ -184,7 +184,7 @@ def _prepare(files: FileSet) -> tuple[Rows, Bytes]:
 
 
 class LocalStore(Store):
-    """This store has the files of local disks and mounts, by absolute path. A batch is read in one GIL-free call."""
+    """The files of local disks and mounts, by absolute path. A batch is read in one GIL-free call."""
 
     def __reduce__(self) -> str:
         return "LOCAL"
@@ -238,9 +238,9 @@ class LocalStore(Store):
         # no descriptor, since each worker's loan would keep the replaced ones open.
         starts = np.cumsum(sizes) - sizes
         for owner in np.unique(owners).tolist():
-            own = np.flatnonzero(owners == owner)[: 0 if done else None]
-            ranges = [*zip(offsets[own].tolist(), sizes[own].tolist(), strict=True)]
-            for start, data in zip(starts[own], self._read(keys[owner], ranges, makes_room=False), strict=True):
+            places = np.flatnonzero(owners == owner)[: 0 if done else None]
+            ranges = [*zip(offsets[places].tolist(), sizes[places].tolist(), strict=True)]
+            for start, data in zip(starts[places], self._read(keys[owner], ranges, makes_room=False), strict=True):
                 out[start : start + len(data)] = np.frombuffer(data, np.uint8)
 
     def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:

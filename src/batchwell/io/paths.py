@@ -32,7 +32,7 @@ _DOCUMENT_SUFFIXES = (".xlsx", ".xlsm", ".docx", ".pptx", ".ods", ".odt", ".npz"
 _ARCHIVE_SUFFIXES = (".zip", ".tar")
 
 _archives: weakref.WeakValueDictionary[tuple[Store, str, Stamp], ArchiveStore] = weakref.WeakValueDictionary()
-_found: contextvars.ContextVar[dict[Hashable, object] | None] = contextvars.ContextVar("found", default=None)
+_listings: contextvars.ContextVar[dict[Hashable, object] | None] = contextvars.ContextVar("listings", default=None)
 _remote: contextvars.ContextVar[Callable[[], RemoteStore]] = contextvars.ContextVar("remote")
 
 
@@ -54,21 +54,21 @@ def remote_store() -> RemoteStore:
 @contextlib.contextmanager
 def listing_once() -> Iterator[None]:
     """Within the block, have `listed_once` keep its results, since every format looks at the same folders."""
-    token = _found.set({})
+    token = _listings.set({})
     try:
         yield
     finally:
-        _found.reset(token)
+        _listings.reset(token)
 
 
 def listed_once(key: Hashable, find: Callable[[], T]) -> T:
     """Return what `find` gives. Within `listing_once`, it is called once for each key."""
-    found = _found.get()
-    if found is None:
+    listings = _listings.get()
+    if listings is None:
         return find()
-    if key not in found:
-        found[key] = find()
-    return cast(T, found[key])
+    if key not in listings:
+        listings[key] = find()
+    return cast(T, listings[key])
 
 
 def archive_in(file: File) -> ArchiveStore | None:

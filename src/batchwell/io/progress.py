@@ -15,7 +15,7 @@ _NOTEBOOK_SECONDS = 0.5
 
 
 class _NotebookBar:
-    """This bar appears only once the work has taken a while, and needs no widgets."""
+    """A bar that appears only once the work has taken a while, and needs no widgets."""
 
     def __init__(self, description: str, total: int) -> None:
         self._description, self._total, self._done = html.escape(printable(description)), total, 0

@@ -22,21 +22,21 @@ _DIGEST_SPOTS, _DIGEST_SPOT_BYTES = 16, 4096
 
 @dataclass(frozen=True)
 class Stamp:
-    """A stamp has a file's size, and a `version` that differs once the file has been written to or replaced."""
+    """A file's size, and a `version` that differs once the file has been written to or replaced."""
 
     size: int
     version: tuple[int | str, ...]
 
 
 class Entry(NamedTuple):
-    """An entry is a file or a folder in a listing."""
+    """A file or a folder in a listing."""
 
     key: str
     is_folder: bool
 
 
 class Range(NamedTuple):
-    """A range is some bytes of a file."""
+    """A range of bytes in a file."""
 
     file: File
     start: int
@@ -44,15 +44,15 @@ class Range(NamedTuple):
 
 
 class Denied(DataError):
-    """This says that the rights to read an object are lacking."""
+    """The caller has no right to read an object."""
 
 
 class Unlisted(DataError):
-    """This says that a server cannot, or may not, tell what lies in a folder."""
+    """A server cannot, or may not, tell what lies in a folder."""
 
 
 class Store(ABC):
-    """A store holds files by key: on local disks, in an archive or in a bucket. It is picklable and thread-safe."""
+    """Files by key: on local disks, in an archive or in a bucket. It is picklable and thread-safe."""
 
     # Whether each read is a request, which takes long enough to be worth making ahead and with others.
     reads_by_request = False
@@ -179,7 +179,7 @@ class File:
 
 
 class FileObject(io.RawIOBase):
-    """This is a File as the file object that other libraries want. Each has its own position."""
+    """A File as the file object that other libraries want. Each has its own position."""
 
     def __init__(self, file: File) -> None:
         self._file, self._position = file, 0
@@ -214,7 +214,7 @@ class FileObject(io.RawIOBase):
 
 
 class FileSet(tuple[File, ...]):
-    """A set numbers some files of one store, so that a batch over all of them is a single read."""
+    """Numbered files of one store, so that a batch over all of them is a single read."""
 
     # A store may keep here what it has worked out about the set. It is of no use in another process.
     prepared: object = None
@@ -224,7 +224,7 @@ class FileSet(tuple[File, ...]):
 
     @functools.cached_property
     def sizes(self) -> Rows:
-        """This is the size of each file."""
+        """The size of each file."""
         return np.array([file.size for file in self], np.int64)
 
     def read_ranges(

@@ -131,13 +131,13 @@ def for_each_tar(files: Sequence[File], use: Callable[[File, TarMembers], None])
     """Call `use` with each file's members in turn, so that the names of all are never in memory together."""
     what = os.path.basename(files[0].path) if len(files) == 1 else f"{len(files):,} tars"
     with progress(f"Indexing {what}, in MiB", sum(file.size // _MEBIBYTE for file in files)) as advance:
-        found = concurrently(lambda file: _members(file, advance), files, files[0].store.reads_by_request)
-        for file, members in zip(files, found, strict=True):
+        listings = concurrently(lambda file: _members(file, advance), files, files[0].store.reads_by_request)
+        for file, members in zip(files, listings, strict=True):
             use(file, members)
 
 
 def tar_members(file: File) -> TarMembers:
     """Return the members of one tar."""
-    found: list[TarMembers] = []
-    for_each_tar([file], lambda _, members: found.append(members))
-    return found[0]
+    listings: list[TarMembers] = []
+    for_each_tar([file], lambda _, members: listings.append(members))
+    return listings[0]

@@ -37,7 +37,7 @@ def divided(url: str) -> tuple[str, str]:
 
 
 class Address(NamedTuple):
-    """This is a URL as the user gave it, taken apart. Only `name` may ever be shown or saved."""
+    """A URL as the user gave it, taken apart. Only `name` may ever be shown or saved."""
 
     name: str
     login: str
@@ -59,9 +59,9 @@ class Address(NamedTuple):
 
 def _keeping_scheme(change: Callable[[str], str], path: str | os.PathLike[str]) -> str:
     text = os.fspath(path)
-    if not (found := _URL.match(text)):
+    if not (match := _URL.match(text)):
         return change(text)
-    origin, inner = divided(found[0] + text[found.end() :].lstrip("/"))
+    origin, inner = divided(match[0] + text[match.end() :].lstrip("/"))
     return origin + posixpath.normpath("/" + inner.lstrip("/")).rstrip("/")
 
 
@@ -87,7 +87,7 @@ else:
 
 
 class UrlPath(_ConcretePath):
-    """This is a URL with the methods that take a path apart. Those that look at a disk find nothing."""
+    """A URL with the methods that take a path apart. Those that look at a disk find nothing."""
 
     def __str__(self) -> str:
         return super().__str__().replace(os.sep, "/").replace(":/", "://", 1)

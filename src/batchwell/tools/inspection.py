@@ -16,7 +16,7 @@ from batchwell._native.arrays import Rows
 from batchwell._native.symbols import DISABLE_VARIABLE
 from batchwell.dataset.blocks import blocks_of
 from batchwell.dataset.column import Column, Storage
-from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.dataset import Dataset, source_of, table_of
 from batchwell.dataset.episodes import flat_steps
 from batchwell.dataset.field import PICTURE_KINDS, Field, channel_axis, is_text, summary
 from batchwell.dataset.rows import as_array
@@ -40,8 +40,10 @@ _TOLERABLE_AMPLIFICATION = 2
 
 def named_splits(dataset: Dataset) -> dict[str, Dataset]:
     """Return every split if none is chosen, and otherwise the chosen rows, without checking that they can be read."""
-    source, chosen = dataset._source, dataset._chosen
-    if chosen is None:
+    source = source_of(dataset)
+    try:
+        chosen = table_of(dataset)
+    except DataError:  # No split is chosen.
         tables = dict(source.splits)
         if source.table is not None:
             # Lists of rows need not cover them all, and the rest must not be lost.
@@ -54,7 +56,7 @@ def named_splits(dataset: Dataset) -> dict[str, Dataset]:
 
 def checked_table(split: str, dataset: Dataset) -> Table:
     """Return the table of a split, or raise DataError if it cannot be read."""
-    return dataset._table.checked(f"{dataset._source.name}, split {split!r}")
+    return table_of(dataset).checked(f"{source_of(dataset).name}, split {split!r}")
 
 
 def read_together(columns: Mapping[str, Column]) -> list[dict[str, Column]]:
@@ -229,7 +231,7 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Sourc
     splits = {}
     fields: dict[str, dict[str, Column]] = {}
     for split, dataset in datasets.items():
-        for name, column in dataset._table.columns.items():
+        for name, column in table_of(dataset).columns.items():
             fields.setdefault(name, {})[split] = column
         try:
             table = checked_table(split, dataset)
@@ -237,12 +239,12 @@ def inspect(datasets: Mapping[str, Dataset], memory: Mapping[str, int]) -> Sourc
         except DataError as error:
             splits[split] = SplitFacts(len(dataset), str(error))
     first = next(iter(datasets.values()))
-    source = first._source
+    source = source_of(first)
     if not fields:
         raise DataError(f"{source.name}: there are no fields to read.")
     facts = {name: _field_facts(found) for name, found in fields.items()}
-    sample = _sample(source.format, first._table, facts)
-    are_windows = first._table.episodes is not None
+    sample = _sample(source.format, table_of(first), facts)
+    are_windows = table_of(first).episodes is not None
     return SourceFacts(source.name, source.format, splits, facts, sample, are_windows, list(source.skipped))
 
 

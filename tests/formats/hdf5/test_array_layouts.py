@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
+from batchwell.dataset.dataset import table_of
 from batchwell.formats.layout.names import is_split_name, split_affix
 from tests.formats.hdf5.layout_support import ramp, write
 from tests.support import DATA, assert_same, refused, run_python
@@ -126,7 +127,7 @@ def test_row_lists_keep_their_order_and_the_rows_numbers():
     for split in ("train", "test"):
         data = bw.open(path, split=split)
         assert_same(data[:], {"x": expected["x"][expected[split]], "y": expected["y"][expected[split]]})
-        assert list(data._table.origin) == expected[split].tolist()
+        assert list(table_of(data).origin) == expected[split].tolist()
     assert_same(bw.open(path, fields={"x": "/data/x"})[:], {"x": expected["x"]})
     mixed = bw.open(path, split="test", fields={"x": "x", "y": "/data/y"})
     assert_same(mixed[:]["y"], expected["y"][expected["test"]])

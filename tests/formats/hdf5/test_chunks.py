@@ -133,8 +133,8 @@ def test_partial_chunks_left_unfiltered(tmp_path, monkeypatch, filters, can_ask)
 
 def test_offsets_that_leave_out_the_user_block_are_noticed(tmp_path, monkeypatch):
     write(tmp_path / "a.h5", VALUES, chunks=(10, 8), file_options={"userblock_size": 512})
-    listed = columns._list_chunks
-    monkeypatch.setattr(columns, "_list_chunks", lambda array, rank: listed(array, rank) - [512, 0, 0, 0, 0])
+    listed = columns.list_chunks
+    monkeypatch.setattr(columns, "list_chunks", lambda array, rank: listed(array, rank) - [512, 0, 0, 0, 0])
     column = column_of(tmp_path / "a.h5")
     assert "not where HDF5 says" in column.storage().fallback
     assert_reads(column, VALUES)

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
+from batchwell.dataset.dataset import table_of
 from tests.support import DATA, assert_same
 
 FUEL = DATA / "fuel"
@@ -23,7 +24,7 @@ def test_each_split_has_the_rows_of_its_table_in_stored_order(name):
             own = [line for line in lines if line["split"] == split and line["available"]]
             rows = {line["source"]: line["indices"] or list(range(line["start"], line["stop"])) for line in own}
             assert_same(data.split(split)[:], {source: file[source][:][rows[source]] for source in sorted(rows)})
-            origin, distinct = data.split(split)._table.origin, set(map(tuple, rows.values()))
+            origin, distinct = table_of(data.split(split)).origin, set(map(tuple, rows.values()))
             assert origin is None if len(distinct) > 1 else {tuple(origin)} == distinct
 
 

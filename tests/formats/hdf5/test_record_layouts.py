@@ -138,7 +138,7 @@ def test_attributes_and_plain_arrays_join_the_records(path):
         bw.open(path, fields=["age"])
 
 
-COUNT = record_tables._FEWEST_CACHED_RECORDS
+COUNT = record_tables.FEWEST_CACHED_RECORDS
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
+from batchwell.dataset.dataset import source_of
 from tests.formats.hdf5.layout_support import ramp, write
 from tests.formats.images.samples import make_images, values
 from tests.support import DATA, assert_same, refused
@@ -26,7 +27,7 @@ def whole(data):
 def test_what_describes_the_samples_is_skipped(saved, rows):
     data = bw.open(saved(rows | {"stats/mean": ramp(4), "class_names": ramp(3), "version": 2}))
     assert_same(whole(data)[:], whole(bw.open(saved(rows, "clean")))[:])
-    assert {"/stats/mean", "/class_names"} <= set(data._source.skipped)
+    assert {"/stats/mean", "/class_names"} <= set(source_of(data).skipped)
 
 
 def test_a_row_for_each_sample_beside_the_splits_is_refused(saved):
@@ -71,7 +72,7 @@ def test_fuels_table_says_which_arrays_are_fields(tmp_path):
     path = shutil.copy(DATA / "fuel" / "refs.hdf5", tmp_path)
     with h5py.File(path, "a") as file:
         file["weights"] = ramp(6)
-    assert bw.open(path)._source.skipped == ["/weights"]
+    assert source_of(bw.open(path)).skipped == ["/weights"]
 
 
 @pytest.mark.parametrize("name", ["cat/2.heic", "cat/2.CR2", "cat/IM0002", "cat/2.mp4", "2.dng", "emu/1.dcm"])

@@ -11,6 +11,7 @@ import batchwell as bw
 from batchwell import ext
 from batchwell._native.jit import kernel
 from batchwell.codecs import crc_kernels
+from batchwell.dataset.dataset import table_of
 from batchwell.formats.tfds import array_record, array_record_kernels
 from batchwell.formats.tfds import shards as tfrecord
 from batchwell.formats.tfds.array_record import ArrayRecordShards
@@ -75,7 +76,7 @@ def test_sixty_thousand_tiny_records(tmp_path, group):
     writers.write_with_library(path, records, f"group_size:{group}")
     data, rows = bw.open(tmp_path), np.random.default_rng(0).permutation(60_000)
     assert_same(data[rows]["id"], rows)
-    column = data._table.columns["id"]
+    column = table_of(data).columns["id"]
     blocks = column.blocks(rows)
     assert blocks is None if group == 1 else (blocks // group == rows // group).all()
     assert (column.storage().amplification, column.storage().filters) == (group, ("zstd",))
@@ -186,8 +187,8 @@ def test_more_shards_than_descriptors(tmp_path, env):
 
 def test_a_tfrecord_index_is_cached_until_the_shard_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(tfrecord, "_SMALLEST_CACHED", 0)
-    scans, scan = [], tfrecord._scan
-    monkeypatch.setattr(tfrecord, "_scan", lambda *arguments: scans.append(1) or scan(*arguments))
+    scans, scan = [], tfrecord.scan_edges
+    monkeypatch.setattr(tfrecord, "scan_edges", lambda *arguments: scans.append(1) or scan(*arguments))
     for records, total in (([b"a", b"bcd"], 1), ([b"abcd", b"e"], 2)):
         (tmp_path / "file").write_bytes(writers.tfrecord(records))
         for _ in range(2):

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
+from batchwell.dataset.dataset import table_of
 from batchwell.ext import ReadContext
 from tests.formats.tfds.writers import FORMS
 from tests.support import DATA, assert_same, run_python
@@ -106,7 +107,7 @@ def test_image_options_apply():
 
 @both_forms
 def test_one_read_serves_every_field(form):
-    columns = bw.open(TFDS / form / "kinds", split="train[1:]")._table.columns
+    columns = table_of(bw.open(TFDS / form / "kinds", split="train[1:]")).columns
     rows, one, every = np.array([4, 0]), ReadContext(), ReadContext()
     columns["id"].read(rows, one)
     for column in columns.values():

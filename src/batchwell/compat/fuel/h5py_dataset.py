@@ -95,7 +95,7 @@ class H5PYDataset(FuelDataset):
     """
 
     interface_version = "0.3"
-    _unpickled = (*FuelDataset._unpickled, "external_file_handle", "data_sources", "source_shapes")
+    not_pickled = (*FuelDataset.not_pickled, "external_file_handle", "data_sources", "source_shapes")
     external_file_handle: h5py.File | None = None
 
     def __init__(

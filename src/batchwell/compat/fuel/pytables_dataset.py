@@ -58,7 +58,7 @@ class PytablesDataset(FuelDataset):
         sources_in_file: The nodes' names, if they are not those of `sources`.
     """
 
-    _unpickled = (*FuelDataset._unpickled, "h5file")
+    not_pickled = (*FuelDataset.not_pickled, "h5file")
 
     def __init__(
         self,

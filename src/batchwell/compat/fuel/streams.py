@@ -104,7 +104,7 @@ class FuelDataset(ABC):
     # Each is a triple of a class, its arguments after the stream, and its keyword arguments.
     default_transformers: Sequence[tuple[Callable[..., Any], Sequence[object], Mapping[str, object]]] = ()
     # A pickle leaves these out, and they are made again on first use.
-    _unpickled: tuple[str, ...] = ("_stored", "_pool", "_threads")
+    not_pickled: tuple[str, ...] = ("_stored", "_pool", "_threads")
 
     provides_sources: tuple[str, ...]
     sources: tuple[str, ...]
@@ -139,7 +139,7 @@ class FuelDataset(ABC):
         return ReadContext(self._pool, self._threads)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in self._unpickled}
+        return {name: value for name, value in vars(self).items() if name not in self.not_pickled}
 
     def __len__(self) -> int:
         return self.num_examples

@@ -89,7 +89,7 @@ class ArrayFiles(Wrapper):
     ) -> None:
         """Read the files of `base`. `shapes` has each one's, if they vary and every header could be read."""
         super().__init__(base, field)
-        self._read_header, self._shapes = read_header, shapes
+        self._read_header, self.shapes = read_header, shapes
 
     @property
     def is_nifti(self) -> bool:
@@ -100,7 +100,7 @@ class ArrayFiles(Wrapper):
         return _OnGrid(self, images)
 
     def sizes_on_axis(self, axis: int) -> Rows | None:
-        return Column.sizes_on_axis(self, axis) if self._shapes is None else self._shapes[:, axis]
+        return Column.sizes_on_axis(self, axis) if self.shapes is None else self.shapes[:, axis]
 
     def _oriented(self, values: Array, stored: _Stored, row: int) -> Array:
         return values
@@ -150,7 +150,7 @@ class _OnGrid(ArrayFiles):
         shape = masks.field.shape
         self._spatial_rank = min(3, len(shape), len(images.field.shape))
         shape = images.field.shape[: self._spatial_rank] + shape[self._spatial_rank :]
-        super().__init__(masks.base, dataclasses.replace(masks.field, shape=shape), _nifti_header, masks._shapes)
+        super().__init__(masks.base, dataclasses.replace(masks.field, shape=shape), _nifti_header, masks.shapes)
         self._images = images
 
     def sizes_on_axis(self, axis: int) -> Rows | None:

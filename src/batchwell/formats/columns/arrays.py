@@ -52,7 +52,8 @@ class ContiguousColumn(ArrayColumn):
 
     def __init__(self, file: File, name: str, offset: int, shape: tuple[int, ...], dtype: DType) -> None:
         super().__init__(file, file.path, name, Field(dtype.newbyteorder("="), shape[1:]), shape[0])
-        self._files, self._offset, self._sample, self._stored = FileSet([file]), offset, shape[1:], dtype
+        self.array_files, self.array_offset = FileSet([file]), offset
+        self._sample, self._stored = shape[1:], dtype
         self._row_size = math.prod(shape[1:]) * dtype.itemsize
         if offset + shape[0] * self._row_size > file.size:
             raise DataError(
@@ -75,29 +76,29 @@ class ContiguousColumn(ArrayColumn):
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         owners = np.zeros(len(rows), np.int64)
-        return self._fetch(self._files, owners, rows * self._row_size + self._offset, context, region)
+        return self._fetch(self.array_files, owners, rows * self._row_size + self.array_offset, context, region)
 
     def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
         if region is not None:
             return super().read_runs(starts, counts, context, region)
         out = context.empty((int(counts.sum()), *self._sample), self._stored)
-        offsets = starts * self._row_size + self._offset
-        self._files.read_ranges(offsets, counts * self._row_size, as_bytes(out), context)
+        offsets = starts * self._row_size + self.array_offset
+        self.array_files.read_ranges(offsets, counts * self._row_size, as_bytes(out), context)
         return Ragged.of_lengths(made_native(out), counts)
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        return self._files.byte_ranges(rows * self._row_size + self._offset, self._row_size)
+        return self.array_files.byte_ranges(rows * self._row_size + self.array_offset, self._row_size)
 
     def stored_layout(self) -> Layout:
         return Layout((), False)
 
     def merge_key(self) -> Hashable:
-        return ContiguousColumn, self._files[0].store, self._stored, self._sample
+        return ContiguousColumn, self.array_files[0].store, self._stored, self._sample
 
     def merge(self, parts: Sequence[Column]) -> Read:
         arrays, starts = cast("Sequence[ContiguousColumn]", parts), starts_of(parts)
-        files, shifts = FileSet(one._files[0] for one in arrays), -starts[:-1]
-        firsts = np.array([one._offset for one in arrays], np.int64)
+        files, shifts = FileSet(array.array_files[0] for array in arrays), -starts[:-1]
+        firsts = np.array([array.array_offset for array in arrays], np.int64)
 
         def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
             owners, own = split_rows(starts, rows, shifts)
@@ -126,19 +127,19 @@ class ChunkedColumn(ArrayColumn):
     def __init__(self, origin: Origin, where: str, name: str, grid: ChunkGrid, storage: Storage) -> None:
         field = Field(grid.dtype, grid.sample_shape)
         super().__init__(origin, where, name, field, grid.shape[grid.row_axis], grid.row_axis)
-        self._grid, self._storage = grid, dataclasses.replace(storage, amplification=grid.amplification)
+        self.grid, self._storage = grid, dataclasses.replace(storage, amplification=grid.amplification)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         return self.read_region(rows, context, None)
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
-        return _read_grid(self._grid, rows, context, region, lambda place: self.locate(int(rows[place])))
+        return _read_grid(self.grid, rows, context, region, lambda place: self.locate(int(rows[place])))
 
     def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
         def locate(run: int) -> str:
             return self.locate(int(starts[run]))
 
-        grid, count = self._grid, int(counts[0])
+        grid, count = self.grid, int(counts[0])
         if region is None and grid.has_whole_rows and self.fixed_bytes and counts.mean() >= _LONG_RUN:
             return Ragged.of_lengths(grid.read_runs(starts, counts, context, locate), counts)
         if region is None or not grid.reads_boxes(len(region.shape)) or (counts != count).any():
@@ -148,24 +149,24 @@ class ChunkedColumn(ArrayColumn):
         return Ragged.of_lengths(boxes.reshape(len(starts) * count, *boxes.shape[2:]), counts)
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        return self._grid.ranges(rows)
+        return self.grid.ranges(rows)
 
     def stored_layout(self) -> Layout:
-        chunks, axis = self._grid.chunks, self._grid.row_axis
-        tile = chunks[:axis] + chunks[axis + 1 :] if self._grid.reads_boxes(0) else None
-        return Layout(tile, self._grid.block_rows > 1)
+        chunks, axis = self.grid.chunks, self.grid.row_axis
+        tile = chunks[:axis] + chunks[axis + 1 :] if self.grid.reads_boxes(0) else None
+        return Layout(tile, self.grid.block_rows > 1)
 
     def blocks(self, rows: Rows) -> Rows | None:
-        return rows // self._grid.block_rows if self._grid.block_rows > 1 else None
+        return rows // self.grid.block_rows if self.grid.block_rows > 1 else None
 
     def unwritten_rows(self, rows: Rows) -> Array | None:
-        return self._grid.unwritten(rows)
+        return self.grid.unwritten(rows)
 
     def merge_key(self) -> Hashable:
-        return ChunkedColumn, self._grid.form()
+        return ChunkedColumn, self.grid.form()
 
     def merge(self, parts: Sequence[Column]) -> Read:
-        grid, firsts = ChunkGrid.joined([one._grid for one in cast("Sequence[ChunkedColumn]", parts)])
+        grid, firsts = ChunkGrid.joined([part.grid for part in cast("Sequence[ChunkedColumn]", parts)])
         starts = starts_of(parts)
         shifts = firsts - starts[:-1]
 

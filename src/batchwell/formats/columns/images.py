@@ -103,10 +103,10 @@ class _ImageColumn(Conversion):
         # Whatever takes an encoded image counts on one page of real numbers.
         self.encoded = not pages and decoding.dtype.kind != "c"
         self.decoder = ImageDecoder(decoding) if self.encoded else None
-        self._decoding = decoding
+        self.decoding = decoding
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        base, decoding, locate = self.base, self._decoding, self.base.locate
+        base, decoding, locate = self.base, self.decoding, self.base.locate
         if isinstance(base, FileBytes):
             images = [
                 UnreadImage(base, decoding, row) if data is None else EncodedImage(data, decoding, locate, row)
@@ -121,7 +121,7 @@ class _ImageColumn(Conversion):
         return Column.sizes_on_axis(self, axis)
 
     def cache_key(self) -> str:
-        return f"{super().cache_key()} {self._decoding!r}"
+        return f"{super().cache_key()} {self.decoding!r}"
 
 
 def _first_pictures(base: Column, decoding: Decoding) -> Iterator[Picture]:
@@ -261,7 +261,7 @@ def image_column(base: Column, request: Request[ImageOptions], name: str, *, fie
 def with_size(images: Column, size: tuple[int, ...]) -> Column:
     """Return a column of `images_if_encoded` with a fixed height and width. An image of another size is an error."""
     assert isinstance(images, _ImageColumn)
-    decoding = dataclasses.replace(images._decoding, shape=size + images._decoding.shape[2:])
+    decoding = dataclasses.replace(images.decoding, shape=size + images.decoding.shape[2:])
     return _ImageColumn(images.base, decoding, images.field.kind or "image")
 
 

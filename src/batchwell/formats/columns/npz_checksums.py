@@ -52,7 +52,8 @@ class VerifiedColumn(Wrapper):
             crc = _crc32(self._member.file.read(offset, min(_PIECE_BYTES, stop - offset)), crc)
         return crc
 
-    def _count(self, rows: int) -> None:
+    def count_read(self, rows: int) -> None:
+        """Count rows as read, and verify the checksum once they add up to the whole array."""
         self._rows_read += rows
         if self._is_sound is None and self._rows_read >= len(self):
             file, start, stop = self._member
@@ -69,15 +70,15 @@ class VerifiedColumn(Wrapper):
         if is_all and self._is_sound is None and self._header_size is not None:
             header_crc = self._crc_up_to(self._member.start + self._header_size)
             self._is_sound = _crc32(as_bytes(cast(Array, values)), header_crc) == self._crc
-        self._count(len(rows))
+        self.count_read(len(rows))
         return values
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
-        self._count(len(rows))
+        self.count_read(len(rows))
         return self.base.read_region(rows, context, region)
 
     def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
-        self._count(int(counts.sum()))
+        self.count_read(int(counts.sum()))
         return self.base.read_runs(starts, counts, context, region)
 
     def merge_key(self) -> Hashable | None:
@@ -94,7 +95,7 @@ class VerifiedColumn(Wrapper):
                 owners = np.searchsorted(starts, rows, side="right") - 1
                 np.subtract.at(unread, owners, 1)
                 for owner in set(owners[(unread[owners] <= 0) & is_pending[owners]].tolist()):
-                    arrays[owner]._count(len(arrays[owner]))
+                    arrays[owner].count_read(len(arrays[owner]))
                     is_pending[owner] = False
             return read_unverified(rows, context, region)
 

@@ -74,7 +74,7 @@ def _library_function(name: str) -> Callable[..., int] | None:
 def _ask(name: str, identifier: int) -> int | None:
     """Call a function of HDF5 that h5py does not wrap. Return None if there is no answer."""
     function, answer = _library_function(name), ctypes.c_int()
-    with h5py._objects.phil:
+    with h5py._objects.phil:  # noqa: SLF001
         return answer.value if function and function(identifier, ctypes.byref(answer)) >= 0 else None
 
 
@@ -102,7 +102,7 @@ def _misreports_chunks(array: h5py.h5d.DatasetID) -> bool:
     return suspect and _ask("H5Dget_chunk_index_type", array.id) in (None, _EXTENSIBLE_ARRAY)
 
 
-def _list_chunks(array: h5py.h5d.DatasetID, rank: int) -> Rows:
+def list_chunks(array: h5py.h5d.DatasetID, rank: int) -> Rows:
     """Return each chunk's offset, size, skipped filters and position."""
     if not hasattr(array, "chunk_iter"):
         raise NeedsH5py("this build of HDF5 cannot list chunks")
@@ -122,7 +122,7 @@ def chunk_table(array: h5py.h5d.DatasetID, creation: h5py.h5p.PropDCID, itemsize
         raise NeedsH5py("it has too many chunks to number")
     if _misreports_chunks(array):
         raise NeedsH5py("HDF5 misreports where chunks lie when the one unlimited axis is not the first")
-    listed = _list_chunks(array, len(shape))
+    listed = list_chunks(array, len(shape))
     table = np.zeros((len(listed), 4), np.int64)
     table[:, OFFSET:] = listed[:, :3]
     partial = np.zeros(len(listed), bool)

@@ -369,12 +369,12 @@ class _FromHeap(_Variable):
 
     def __init__(self, base: Column, item: Element | None, heap: Heap) -> None:
         super().__init__(base, item)
-        self._reader, self._starts = HeapReader([heap]), starts_of([base])
+        self.heap_reader, self._starts = HeapReader([heap]), starts_of([base])
 
     def _resolve(self, elements: Array, rows: Rows, context: ReadContext) -> Sequence[object]:
         dtype = _BYTE if self._item is None or self._item.stored is None else self._item.stored
         owners = split_rows(self._starts, rows, self._starts[:-1])[0]
-        data, starts = self._reader.read(
+        data, starts = self.heap_reader.read(
             elements, owners, dtype.itemsize, context, lambda at: self.locate(int(rows[at]))
         )
         spans = zip((starts // dtype.itemsize).tolist(), elements["length"].tolist(), strict=True)
@@ -390,8 +390,8 @@ class _FromHeap(_Variable):
         return np.asarray(self.base.read(np.arange(len(self)), ReadContext()))["length"].astype(np.int64)
 
     def merge(self, parts: Sequence[Column]) -> Read:
-        merged = copy.copy(self)
-        merged._reader = HeapReader(part._reader.heaps[0] for part in cast("Sequence[_FromHeap]", parts))
+        merged: _FromHeap = copy.copy(self)
+        merged.heap_reader = HeapReader(part.heap_reader.heaps[0] for part in cast("Sequence[_FromHeap]", parts))
         merged._starts = starts_of(parts)
         return Conversion.merge(merged, parts)
 

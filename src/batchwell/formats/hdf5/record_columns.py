@@ -79,55 +79,55 @@ class _RecordColumn(FileColumn):
         storage: Storage,
     ) -> None:
         self._file, self._paths, self._element, self._storage = file, paths, element, storage
-        self._raw = None if raw is None else FileSet([raw])
-        self._joined: ConcatColumn | None = None  # After a merge, this has a part for each file in `_raw`.
-        self._stamps, self._shapes, self._blank = index["files"].tolist(), index["shapes"], index["unwritten"]
+        self.raw_files = None if raw is None else FileSet([raw])
+        self._joined: ConcatColumn | None = None  # After a merge, it has a part for each of `raw_files`.
+        self._stamps, self.shapes, self._blank = index["files"].tolist(), index["shapes"], index["unwritten"]
         stored = library_dtype(element) if raw is None or element.stored is None else element.stored
         self._dtype = item_form(element, stored)[0]
-        first, alike = self._shapes[0].tolist(), (self._shapes == self._shapes[0]).all(axis=0)
+        first, alike = self.shapes[0].tolist(), (self.shapes == self.shapes[0]).all(axis=0)
         shape = tuple(size if same else None for size, same in zip(first, alike, strict=True))
         super().__init__(file, Field(self._dtype.newbyteorder("="), shape), len(paths), paths.fingerprint())
         self._shape = None if None in shape else tuple(first)
-        self._counts = self._shapes.prod(axis=1)
-        self._values = self._chunks = self._chunked = None
+        self._counts = self.shapes.prod(axis=1)
+        self.held_values = self._chunks = self._chunked = None
         if "values" in index:
-            self._values = index["values"].view(self._dtype).reshape(len(paths), *first).astype(self.field.dtype)
+            self.held_values = index["values"].view(self._dtype).reshape(len(paths), *first).astype(self.field.dtype)
             return
-        self._offsets = np.full(len(paths), BY_H5PY) if raw is None else index["offsets"]
-        self._all_contiguous = bool((self._offsets >= 0).all())
-        if self._raw is not None and "chunked" in index:
+        self.offsets = np.full(len(paths), BY_H5PY) if raw is None else index["offsets"]
+        self._all_contiguous = bool((self.offsets >= 0).all())
+        if self.raw_files is not None and "chunked" in index:
             self._chunked = index["chunked"]
             self._chunks = ChunkReader(
-                self._raw, index["table"], index["layouts"], index["codecs"], -1, self._dtype.itemsize
+                self.raw_files, index["table"], index["layouts"], index["codecs"], -1, self._dtype.itemsize
             )
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        if self._values is not None:
-            return pick(self._values, rows, context)
+        if self.held_values is not None:
+            return pick(self.held_values, rows, context)
         counts = self._counts[rows] if self._shape is None else np.full(len(rows), self._counts[0])
         if self._shape is None and (size := int(counts.max()) * self._dtype.itemsize) > MOST_SAMPLE_BYTES:
             raise too_large(self.locate(int(rows[counts.argmax()])), size)
         total = int(counts.sum()) if self._shape is None else len(rows) * math.prod(self._shape)
         out = context.empty((total,), self._dtype)
-        if self._all_contiguous and self._raw is not None:
+        if self._all_contiguous and self.raw_files is not None:
             sizes = counts * self._dtype.itemsize
-            self._raw.read_ranges(self._offsets[rows], sizes, as_bytes(out), context, self._owners(rows))
+            self.raw_files.read_ranges(self.offsets[rows], sizes, as_bytes(out), context, self._owners(rows))
         else:
             self._read_mixed(rows, counts, out, context)
         out = made_native(out)
         if self._shape is not None:
             return out.reshape(len(rows), *self._shape)
-        spans = zip(counts.tolist(), counts.cumsum().tolist(), self._shapes[rows].tolist(), strict=True)
+        spans = zip(counts.tolist(), counts.cumsum().tolist(), self.shapes[rows].tolist(), strict=True)
         return [out[stop - count : stop].reshape(shape) for count, stop, shape in spans]
 
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         from batchwell.codecs.chunk_kernels import plan_wholes
 
-        if self._values is not None or self._raw is None:
+        if self.held_values is not None or self.raw_files is None:
             return
-        plain, chunked = rows[self._offsets[rows] >= 0], rows[self._offsets[rows] == CHUNKED]
+        plain, chunked = rows[self.offsets[rows] >= 0], rows[self.offsets[rows] == CHUNKED]
         counts = self._counts[plain if self._shape is None else np.zeros_like(plain)]
-        yield from self._raw.byte_ranges(self._offsets[plain], counts * self._dtype.itemsize)
+        yield from self.raw_files.byte_ranges(self.offsets[plain], counts * self._dtype.itemsize)
         if len(chunked) and self._chunks and self._chunked is not None:
             first_keys, counts, layouts = self._chunked[chunked].T.copy()
             yield from self._chunks.ranges(plan_wholes(first_keys, counts, layouts, np.zeros_like(chunked))[0])
@@ -136,18 +136,18 @@ class _RecordColumn(FileColumn):
         return None if self._joined is None else split_rows(self._joined.starts, rows, self._joined.starts[:-1])[0]
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
-        if self._values is not None:
+        if self.held_values is not None:
             return super().read_region(rows, context, region)
-        shapes = self._shapes if self._shape is not None else self._shapes[rows]
-        if self._raw is not None and (self._offsets[rows] >= 0).all():
-            return region.fetch(self._raw, self._owners(rows), self._offsets[rows], shapes, self._dtype, context)
+        shapes = self.shapes if self._shape is not None else self.shapes[rows]
+        if self.raw_files is not None and (self.offsets[rows] >= 0).all():
+            return region.fetch(self.raw_files, self._owners(rows), self.offsets[rows], shapes, self._dtype, context)
         region.check_each(shapes)
         boxes: list[Any] = [None] * len(rows)
         for row, places in by_number(rows):
             own = region.at(places)
-            if self._offsets[row] == CHUNKED:
+            if self.offsets[row] == CHUNKED:
                 found = self._chunked_boxes(row, own, context)
-            elif self._offsets[row] == BY_H5PY:
+            elif self.offsets[row] == BY_H5PY:
                 found = [self._read_by_h5py(row, context, corner, own.shape) for corner in own.corners.tolist()]
             else:
                 found = self.read_region(rows[places], context, own)
@@ -176,46 +176,49 @@ class _RecordColumn(FileColumn):
         return values if len(region.shape) == 1 else Region(corners, region.shape).crop(values)
 
     def sizes_on_axis(self, axis: int) -> Rows:
-        return np.broadcast_to(self._shapes[:, axis], len(self))
+        return np.broadcast_to(self.shapes[:, axis], len(self))
 
     def stored_layout(self) -> Layout:
         if self._chunks is None:
             return Layout(self._storage.chunks or (), False)
-        chunks = self._chunks.layouts[:, -self._shapes.shape[1] :]
+        chunks = self._chunks.layouts[:, -self.shapes.shape[1] :]
         most = chunks.max(axis=0)
         return Layout(tuple(np.where(chunks.min(axis=0) == most, most, most * _UNEVEN_CHUNKS).tolist()), False)
 
     def merge_key(self) -> Hashable | None:
-        if self._values is not None:
+        if self.held_values is not None:
             return _RecordColumn, self.field.dtype, self.field.shape
         return (
-            (_RecordColumn, self._raw[0].store, self._dtype, len(self.field.shape))
-            if self._raw and self._all_contiguous
+            (_RecordColumn, self.raw_files[0].store, self._dtype, len(self.field.shape))
+            if self.raw_files and self._all_contiguous
             else None
         )
 
     def merge(self, parts: Sequence[Column]) -> Read:
-        columns, merged = cast("Sequence[_RecordColumn]", parts), copy.copy(self)
-        if self._values is not None:
-            merged._values = np.concatenate([one._values for one in columns if one._values is not None])
+        columns = cast("Sequence[_RecordColumn]", parts)
+        merged: _RecordColumn = copy.copy(self)
+        if self.held_values is not None:
+            merged.held_values = np.concatenate([part.held_values for part in columns if part.held_values is not None])
             return merged.read
-        merged._raw = FileSet(file for one in columns for file in one._raw or ())
+        merged.raw_files = FileSet(file for part in columns for file in part.raw_files or ())
         merged._joined = ConcatColumn(parts, self.field)
-        merged._offsets = np.concatenate([one._offsets for one in columns])
-        shape = shared_shape(one.field.shape for one in columns)
+        merged.offsets = np.concatenate([part.offsets for part in columns])
+        shape = shared_shape(part.field.shape for part in columns)
         if None in shape:
             merged.field, merged._shape, merged.fixed_bytes = Field(self.field.dtype, shape), None, 0
-            merged._shapes = np.concatenate([np.broadcast_to(one._shapes, (len(one), len(shape))) for one in columns])
-            merged._counts = merged._shapes.prod(axis=1)
+            merged.shapes = np.concatenate([np.broadcast_to(part.shapes, (len(part), len(shape))) for part in columns])
+            merged._counts = merged.shapes.prod(axis=1)
         return merged.read
 
     def _read_mixed(self, rows: Rows, counts: Rows, out: Array, context: ReadContext) -> None:
-        offsets, starts = self._offsets[rows], counts.cumsum() - counts
+        offsets, starts = self.offsets[rows], counts.cumsum() - counts
         if (chosen := offsets == CHUNKED).any():
             self._read_chunked(rows[chosen], starts[chosen] * self._dtype.itemsize, out, context)
-        if (chosen := offsets >= 0).any() and self._raw is not None:
+        if (chosen := offsets >= 0).any() and self.raw_files is not None:
             packed = np.empty(int(counts[chosen].sum()), self._dtype)
-            self._raw.read_ranges(offsets[chosen], counts[chosen] * self._dtype.itemsize, as_bytes(packed), context)
+            self.raw_files.read_ranges(
+                offsets[chosen], counts[chosen] * self._dtype.itemsize, as_bytes(packed), context
+            )
             for start, piece in zip(starts[chosen], np.split(packed, counts[chosen].cumsum()[:-1]), strict=True):
                 out[start : start + len(piece)] = piece
         for place in np.flatnonzero((offsets == BY_H5PY) & (counts > 0)).tolist():
@@ -240,7 +243,7 @@ class _RecordColumn(FileColumn):
             require_in_library(where, list(external.filters))
             element = describe_array(array)
             dtype, inner = item_form(element, library_dtype(element))
-            shape = self._shapes[row if self._shape is None else 0].tolist()
+            shape = self.shapes[row if self._shape is None else 0].tolist()
             if meaning(element) != meaning(self._element) or [*(array.shape or ()), *inner] != shape:
                 raise DataError(f"{where}: the record was changed after the file was opened. Open it again.")
             rank, corner, box = array.rank, [*corner, *[0] * len(shape[len(box) :])], [*box, *shape[len(box) :]]

@@ -29,7 +29,7 @@ from batchwell.io import index_cache
 from batchwell.io.progress import progress
 
 # Fewer records are indexed in hundredths of a second.
-_FEWEST_CACHED_RECORDS = 256
+FEWEST_CACHED_RECORDS = 256
 _RECORDS_PER_UPDATE = 256
 _INDEX_VERSION = 6
 _PROBED_RECORDS = 8
@@ -155,7 +155,7 @@ def indexed_columns(
     if len(indexes) < len(kept):
         indexing = _Indexing(root, records, set(kept) - set(indexes))
         indexes |= indexing.indexes
-        if len(records.paths) >= _FEWEST_CACHED_RECORDS and not indexing.reaches_other_files:
+        if len(records.paths) >= FEWEST_CACHED_RECORDS and not indexing.reaches_other_files:
             cache.save_records(records)
             for origin, index in indexing.indexes.items():
                 cache.save(index, origin.path, origin.attribute)

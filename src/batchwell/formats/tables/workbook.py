@@ -86,7 +86,7 @@ def _fill_merged(book: Workbook, sheet: ReadOnlyWorksheet, rows: _Rows) -> None:
     from openpyxl.utils import range_boundaries
 
     # openpyxl gives merged ranges only when it loads every cell, and then it makes a cell for each that they cover.
-    ranges = _MERGED.findall(book._archive.read(sheet._worksheet_path))
+    ranges = _MERGED.findall(book._archive.read(sheet._worksheet_path))  # noqa: SLF001
     bottoms: dict[int, int] = {}
     last = max(rows, default=0)
     for left, top, _, bottom in sorted(range_boundaries(text.decode()) for text in ranges):

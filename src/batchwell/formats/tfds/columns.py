@@ -76,7 +76,7 @@ class _FeatureColumn(FileColumn):
 
     def __init__(self, records: _SplitRecords, leaf: Leaf) -> None:
         super().__init__(records.shards, _field(leaf), len(records.shards), leaf.name)
-        self._records, self._shards, self._leaf = records, records.shards, leaf
+        self._records, self.shards, self._leaf = records, records.shards, leaf
 
     def _reader(self, rows: Rows, context: ReadContext) -> FeatureReader:
         return FeatureReader(self._leaf, self._records.read(rows, context), context)
@@ -99,10 +99,10 @@ class _FeatureColumn(FileColumn):
         return list(values) if shape is None else values
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        return self._shards.ranges(rows)
+        return self.shards.ranges(rows)
 
     def blocks(self, rows: Rows) -> Rows | None:
-        return self._shards.blocks(rows)
+        return self.shards.blocks(rows)
 
     def row_bytes(self) -> int:
         size, record_bytes = sample_bytes(self.field), self._records.record_bytes
@@ -112,7 +112,7 @@ class _FeatureColumn(FileColumn):
         return min(record_bytes, _GUESSED_LIST_BYTES) if is_list else record_bytes
 
     def storage(self) -> Storage:
-        shards = self._shards
+        shards = self.shards
         group = shards.largest_group
         return Storage(
             shards.layout,
@@ -132,7 +132,7 @@ class _FeatureColumn(FileColumn):
             yield from map(str, [*folder.glob("*.json"), *folder.glob("*.labels.txt")])
 
     def locate(self, row: int) -> str:
-        return f"{self._shards.locate(row)}, feature {self._leaf.name!r}"
+        return f"{self.shards.locate(row)}, feature {self._leaf.name!r}"
 
 
 class _FileViews(_FeatureColumn):

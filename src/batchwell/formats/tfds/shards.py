@@ -213,7 +213,7 @@ class Shards(ABC):
             file.close()
 
 
-def _scan(file: File, length: int) -> Rows:
+def scan_edges(file: File, length: int) -> Rows:
     """Return the edges of a TFRecord file's records, found by hopping from each one's length to the next."""
     from batchwell.formats.tfds.record_kernels import find_edges
 
@@ -249,8 +249,10 @@ class TFRecordShards(Shards):
     def _read_edges(self, shard: int) -> Rows:
         file, length = self.files[shard], self.lengths[shard]
         if file.size < _SMALLEST_CACHED and not file.store.reads_by_request:
-            return _scan(file, length)
-        return index_cache.load_or_build(file, f"{_TOPIC} {length}", lambda: {"edges": _scan(file, length)})["edges"]
+            return scan_edges(file, length)
+        return index_cache.load_or_build(file, f"{_TOPIC} {length}", lambda: {"edges": scan_edges(file, length)})[
+            "edges"
+        ]
 
     def _read_pieces(self, pieces: Pieces, context: ReadContext) -> RecordBytes:
         from batchwell.codecs.crc_kernels import USE_INSTRUCTION

@@ -107,7 +107,7 @@ class _Grid(ChunkGrid):
         whole = chunk_files.are_small or not spec.is_plain
         stored = np.empty((0, 4), np.int64), shape, chunks, spec.dtype, spec.codecs
         super().__init__(where, FileSet(), *stored, row_axis=row_axis or 0, fill=spec.fill, whole_chunks=whole)
-        self._reader, self.chunk_files = _Reader(self._reader, chunk_files), chunk_files
+        self.reader, self.chunk_files = _Reader(self.reader, chunk_files), chunk_files
         self._where = where
         # Blocks of rows that were lately found to have a stored chunk.
         self._written: set[int] = set()
@@ -173,14 +173,14 @@ class _Grid(ChunkGrid):
 class _ArrayColumn(ChunkedColumn):
     """A Zarr array. The arrays of several stores are each read by themselves."""
 
-    _grid: _Grid
+    grid: _Grid
 
     def __init__(self, files: ChunkFiles, name: str, grid: _Grid, storage: Storage) -> None:
         super().__init__(files, files.source, name, grid, storage)
         self.gaps = grid.gaps()
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
-        values, grid = super().read_region(rows, context, region), self._grid
+        values, grid = super().read_region(rows, context, region), self.grid
         if self.gaps and not grid.chunk_files.has_gaps:
             grid.remember_written(rows // grid.chunks[grid.row_axis])
         return values
@@ -198,7 +198,7 @@ class _VariableColumn(_ArrayColumn):
         self.field = Field(TEXT, grid.sample_shape) if self._is_text else Field(np.dtype(np.uint8), (None,))
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
-        grid, files, axis = self._grid, self._grid.chunk_files, self._grid.row_axis
+        grid, files, axis = self.grid, self.grid.chunk_files, self.grid.row_axis
         grid.check_row_size()
         out = np.empty((len(rows), *grid.sample_shape), object)
         out.fill(files.spec.fill.decode() if self._is_text else files.spec.fill)

@@ -89,7 +89,7 @@ class ZarrArray:
                 f"{self._tree.where}: the array {self.name!r} holds {self.unusable}, which cannot be part of a batch. "
                 "Leave it out of the fields, or save it as numbers or text."
             )
-        self._tree._read.append(self)
+        self._tree.arrays_read.append(self)
         return ChunkFiles(self._tree.where, self._file, self._spec)
 
     def __getitem__(self, everything: tuple[()]) -> Array:
@@ -120,7 +120,7 @@ class ZarrTree(Tree):
 
     def __init__(self, store: Store, where: str, folder: str) -> None:
         self._store, self.where, self.folder = store, where, folder
-        self._read: list[ZarrArray] = []
+        self.arrays_read: list[ZarrArray] = []
         self._nodes: dict[str, ZarrGroup | ZarrArray | None] = {}
         top = self._node(folder)
         if top is None:
@@ -226,10 +226,10 @@ class ZarrTree(Tree):
         """Tell whether an array that was met but not read, and is no label or mask, is larger than all that were."""
         with contextlib.suppress(DataError, Unlisted):
             # Paths in `fields` lead straight to their arrays. Listing their groups pays only if chunks are absent.
-            for folder in {array.files.folder.rpartition("/")[0] for array in self._read if array.files.has_gaps}:
+            for folder in {array.files.folder.rpartition("/")[0] for array in self.arrays_read if array.files.has_gaps}:
                 for name in () if self._lone else self._folders(folder):
                     self._node(f"{folder}/{name}")
-        largest = max((array.size for array in self._read), default=0)
+        largest = max((array.size for array in self.arrays_read), default=0)
         arrays = (node for node in self._nodes.values() if isinstance(node, ZarrArray))
         return any(array.size > largest and not is_annotation(array.name) for array in arrays)
 

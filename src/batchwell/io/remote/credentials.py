@@ -52,7 +52,7 @@ def _of_profile(origin: str, options: dict[str, Any], profile: str | None) -> di
     boto3, provider = library("boto3"), library("obstore.auth.boto3").Boto3CredentialProvider
     try:
         session = boto3.Session(profile_name=profile)
-        endpoint = session._session.get_scoped_config().get("endpoint_url")
+        endpoint = session._session.get_scoped_config().get("endpoint_url")  # noqa: SLF001
         credentials = session.get_credentials()
         # An expired login fails here, with its own advice.
         credentials = credentials and credentials.get_frozen_credentials()

@@ -76,7 +76,7 @@ class FileSystemClient(Client):
         raise failure
 
     def _own_path(self, path: str) -> str:
-        return str(self._system._strip_protocol(f"{self._origin}/{path}"))
+        return str(self._system._strip_protocol(f"{self._origin}/{path}"))  # noqa: SLF001
 
     def _stamp(self, path: str) -> Stamp:
         if (info := self._system.info(path))["type"] == "directory":
@@ -89,7 +89,7 @@ class FileSystemClient(Client):
             size = (stamp or self._stamp(own)).size
             data = self._system.cat_file(own, start=start, end=min(stop, size)) if start < size else b""
             # It is asked after the read, so that a change before or during that shows.
-            self._system.invalidate_cache(self._system._parent(own))
+            self._system.invalidate_cache(self._system._parent(own))  # noqa: SLF001
             return self._stamp(own), np.frombuffer(data, np.uint8)
 
         return self._guarded(request)
@@ -141,7 +141,7 @@ class HubClient(FileSystemClient):
         self._addresses[url], self._queries[path] = address, address.query
         if origin not in self._hosts:
             # Small files lie on the Hub itself, and the token goes to no other host.
-            headers = self._api._build_hf_headers() if origin == divided(self._api.endpoint)[0] else {}
+            headers = self._api._build_hf_headers() if origin == divided(self._api.endpoint)[0] else {}  # noqa: SLF001
             self._hosts[origin] = WebClient(
                 origin, self._settings | {"headers": headers}, "", self._queries.__getitem__
             )

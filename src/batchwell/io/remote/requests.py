@@ -41,7 +41,7 @@ class Task(Generic[T]):
     def __init__(self, work: Callable[[Callable[[], object]], T]) -> None:
         """`work` is given a function whose result is true for as long as the task is wanted."""
         context = contextvars.copy_context()
-        self._work: Callable[..., T] | None = lambda is_wanted: context.run(work, is_wanted)
+        self.work: Callable[..., T] | None = lambda is_wanted: context.run(work, is_wanted)
         self._result: T | None = None
         self.error: BaseException | None = None
         self._running = threading.Lock()
@@ -49,7 +49,7 @@ class Task(Generic[T]):
 
     @property
     def is_done(self) -> bool:
-        return self._work is None
+        return self.work is None
 
     def result(self) -> T:
         """Wait for the result, or raise the error."""
@@ -64,16 +64,20 @@ class Task(Generic[T]):
             raise type(self.error)(*self.error.args)
         return cast(T, self._result)
 
+    def finish(self, result: T | None, error: BaseException | None) -> None:
+        """Record the outcome, and wake the threads that wait for it."""
+        self._result, self.error, self.work = result, error, None
+        self._running.release()
+
 
 def _run(wanted: weakref.ref[Task[Any]]) -> None:
-    work, result, error = getattr(wanted(), "_work", None), None, None
+    work, result, error = getattr(wanted(), "work", None), None, None
     try:
         result = work and work(wanted)
     except BaseException as caught:
         error = caught.with_traceback(None)
     if task := wanted():
-        task._result, task.error, task._work = result, error, None
-        task._running.release()
+        task.finish(result, error)
 
 
 class _Pool:

@@ -32,7 +32,7 @@ class Span(Task[Bytes]):
     def holding(cls, start: int, data: Bytes) -> Span:
         """Return a span of bytes that are here already."""
         span = cls(start, start + len(data), lambda _: data)
-        span._result, span._work = data, None
+        span.finish(data, None)
         return span
 
 
