@@ -108,19 +108,43 @@ class HeapReader:
                 )
 
         out, starts = context.empty((total,), np.uint8), np.zeros(len(sizes), np.int64)
-        walks, items, damaged = kernels.plan_walks(self._table, owners, collections, indices, sizes, total)
+        items, free = self._walk(owners, collections, indices, sizes, out, starts, locate)
+        ranges = kernels.remaining_ranges(items, owners, starts)
+        if free:
+            self._files.read_ranges(ranges[1], ranges[2], out[:free], ReadContext(), ranges[0])
         # The counter is of the items' bytes, without the headers and neighbours that a window brings along.
-        uncounted, free = ReadContext(), total
+        context.bytes_read += total
+        return out, starts
+
+    def offsets(self, references: Array, itemsize: int) -> Rows:
+        """Return the byte at which each item starts in the first file, or 0 for an empty one."""
+        lengths, collections, indices = (references[name].astype(np.int64) for name in references.dtype.names or ())
+        owners, offsets = np.zeros((2, len(lengths)), np.int64)
+        items = self._walk(owners, collections, indices, lengths * itemsize, np.empty(0, np.uint8), offsets, str)[0]
+        offsets[items[0]] = items[-1]
+        return offsets
+
+    def _walk(
+        self,
+        owners: Rows,
+        collections: Rows,
+        indices: Rows,
+        sizes: Rows,
+        out: Bytes,
+        starts: Rows,
+        locate: Callable[[int], str],
+    ) -> tuple[Rows, int]:
+        """Find the items, and copy those that come along into `out`. Return their table, and the room that is left."""
+        from batchwell.formats.hdf5 import heap_kernels as kernels
+
+        walks, items, damaged = kernels.plan_walks(self._table, owners, collections, indices, sizes, int(sizes.sum()))
+        free = len(out)
         while damaged < 0:
             chosen, ranges, size = kernels.next_windows(walks)
             if not size:
-                ranges = kernels.remaining_ranges(items, owners, starts)
-                if free:
-                    self._files.read_ranges(ranges[1], ranges[2], out[:free], uncounted, ranges[0])
-                context.bytes_read += total
-                return out, starts
+                return items, free
             windows = np.empty(size, np.uint8)
-            self._files.read_ranges(ranges[1], ranges[2], windows, uncounted, ranges[0])
+            self._files.read_ranges(ranges[1], ranges[2], windows, ReadContext(), ranges[0])
             free, damaged = kernels.walk_windows(self._table, walks, chosen, items, windows, out, free, starts)
         reference = (int(numbers[damaged]) for numbers in (collections, indices, sizes))
         cause = _damage(self.heaps[owners[damaged]], *reference)

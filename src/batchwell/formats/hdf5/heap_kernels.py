@@ -112,7 +112,7 @@ def next_windows(walks: Rows) -> tuple[Rows, Rows, int]:
 def walk_windows(
     heaps: Rows, walks: Rows, chosen: Rows, items: Rows, windows: Bytes, out: Bytes, free: int, starts: Rows
 ) -> tuple[int, int]:
-    """Advance the chosen walks, and copy each item that lies within a window to the end of `out[:free]`.
+    """Advance the chosen walks, and copy each item that lies within a window to the end of `out[:free]`, if it fits.
 
     Return how much of `out` is still free, and a damaged item's place or -1.
     """
@@ -140,7 +140,7 @@ def walk_windows(
                 if items[_SIZE, item] != size or items[_OFFSET, item]:
                     return free, items[_PLACE, item]
                 items[_OFFSET, item] = at
-                if at + size <= window_end:
+                if at + size <= window_end and size <= free:
                     free -= size
                     copy_memory(target + free, source + at + shift, size)
                     starts[items[_PLACE, item]], items[_OFFSET, item] = free, _COPIED
