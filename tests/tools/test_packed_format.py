@@ -48,8 +48,8 @@ def copy(tmp_path):
 
 def test_a_later_version_is_refused(copy):
     with h5py.File(copy, "r+") as file:
-        file.attrs["batchwell_format"] = 2
-    with pytest.raises(bw.DataError, match=r"format version 2.*Upgrade"):
+        file.attrs["batchwell_format"] = 3
+    with pytest.raises(bw.DataError, match=r"format version 3.*Upgrade"):
         bw.open(copy)
 
 
@@ -64,6 +64,16 @@ def test_a_description_that_does_not_fit_is_refused(source, key, value, copy):
         file.attrs["batchwell_fields"] = json.dumps(fields)
     with pytest.raises(bw.DataError, match="batchwell_fields"):
         bw.open(copy)
+
+
+def test_a_file_of_version_2_opens_with_the_right_values():
+    """It was written with the limit of the heap lowered to 64 bytes, so that a small sample counts as large."""
+    data = bw.open(DATA / "released/packed_version2.h5")
+    visits = np.array([("é", "2020-01-02"), ("abc", "NaT"), ("", "1969-12-31")], [("name", "U3"), ("day", "M8[D]")])
+    batch = data[:]
+    assert (batch["visit"].dtype, batch["visit"].tolist()) == (visits.dtype, visits.tolist())
+    assert [sample.tolist() for sample in batch["history"]] == [visits[:count].tolist() for count in (0, 3, 1)]
+    assert_identical(batch["steps"], [np.arange(2 * count, dtype=np.int32).reshape(-1, 2) for count in (2, 20, 0)])
 
 
 def test_tiffs_keep_the_values_that_they_were_packed_with():

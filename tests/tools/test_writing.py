@@ -7,7 +7,9 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
+from batchwell.dataset.dataset import table_of
 from batchwell.formats.columns.arrays import ChunkedColumn
+from batchwell.io.context import ReadContext
 from tests.support import DATA, advice_in, corpus_files
 from tests.tools.samples import (
     FIXTURES,
@@ -73,6 +75,49 @@ def test_every_type_round_trips_at_fixed_and_varying_shapes(dtype, out):
     data = bw.from_arrays({"fixed": values, "scalar": values[:, 0, 1], "ragged": ragged, "none": values[:, :0]})
     bw.write(out, data)
     assert_holds(out, {"all": data})
+
+
+def version_of(path):
+    with h5py.File(path) as file:
+        return file.attrs["batchwell_format"]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_structured_text_and_dates_round_trip_in_version_2(compression, out):
+    dtype = [("name", "U20"), ("when", [("days", "M8[D]", (2,))])]
+    visits = np.array([(f"é{row}", ([row, -row],)) for row in range(6)], dtype)
+    data = bw.from_arrays({"fixed": visits.reshape(3, 2), "ragged": [visits[:2], visits[:0], visits]})
+    bw.write(out, data, compression=compression)
+    packed = bw.open(out)
+    assert (packed.fields, version_of(out)) == (data.fields, 2)
+    assert_identical(packed[:], data[:])
+    assert_identical(packed.subset([2]).windows({"ragged": range(5)})[1]["ragged"], visits[1:])
+
+
+def test_a_sample_too_large_for_the_heap_gets_an_array_of_its_own(out, monkeypatch):
+    episodes = bw.from_arrays({"x": [noise(steps, 3) for steps in (5, 400, 9, 500)]})
+    bw.write(out, episodes)
+    assert version_of(out) == 1
+    monkeypatch.setattr("batchwell.formats.hdf5.packed_writer.MAX_ITEM_BYTES", 1000)
+    splits = {"train": episodes, "test": episodes.subset([1])}
+    bw.write(out, splits, overwrite=True)
+    assert version_of(out) == 2
+    assert_holds(out, splits)
+    assert_identical(bw.open(out, split="train").windows({"x": range(4)})[:], episodes.windows({"x": range(4)})[:])
+    with h5py.File(out, "r+") as file:
+        assert_identical(bw.open(file, split="train")[:], episodes[:])
+        del file["_batchwell/x/row_1"]
+    with pytest.raises(bw.DataError, match="damaged"):
+        bw.open(out)
+
+
+def test_a_window_of_a_varying_sample_reads_only_its_own_bytes(out):
+    episodes = bw.from_arrays({"x": [noise(steps, 10) for steps in (3, 9000, 4, 7000)]})
+    bw.write(out, episodes)
+    rows, context = np.array([0, 5000, 8999, 12000]), ReadContext()
+    windows = table_of(bw.open(out).windows({"x": range(3)})).columns["x"].read(rows, context)
+    assert_identical(windows, episodes.windows({"x": range(3)})[rows]["x"])
+    assert context.bytes_read == windows.nbytes
 
 
 def test_a_varying_field_stays_a_list_when_its_shapes_happen_to_agree(out):
@@ -229,7 +274,7 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path, out):
         ((out, {"": data}), {}, ValueError, "name of a split"),
         ((out, {1: data}), {}, TypeError, "must be text"),
         ((out, {"train": splits}), {}, bw.DataError, "has the splits"),
-        ((out, bw.from_arrays({"x": np.zeros(2, [("a", "U3")])})), {}, TypeError, "cannot hold"),
+        ((out, bw.from_arrays({"x": np.zeros(2, [("a", "O")])})), {}, TypeError, "cannot hold"),
         ((out, data), {"compression": "zip"}, ValueError, "gzip"),
         ((tmp_path, data), {"overwrite": True}, ValueError, "folder"),
         ((tmp_path / "no/out.h5", data), {}, FileNotFoundError, "does not exist"),

@@ -3,28 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import h5py
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Wrapper
-from batchwell.dataset.field import KINDS, Field, fits, is_text
-from batchwell.dataset.views import Conversion, with_field
+from batchwell.dataset.column import Column, Layout, Region, Wrapper
+from batchwell.dataset.field import KINDS, Field, fits, is_text, shared_shape
+from batchwell.dataset.rows import rows_of_runs
+from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_field
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import row_scale, with_images
-from batchwell.formats.hdf5.files import Hdf5File, attribute, text_of
+from batchwell.formats.hdf5.elements import describe_array
+from batchwell.formats.hdf5.files import Hdf5File, attribute, find, text_of
+from batchwell.formats.hdf5.heap import Heap, HeapReader
 from batchwell.io.context import ReadContext
+from batchwell.io.store import FileSet
 
-VERSION = 1
+VERSION = 2
+# This group holds the arrays that are not sources.
+EXTRAS_GROUP = "_batchwell"
 VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE = "batchwell_format", "batchwell_fields"
 # This starts a string that holds JSON in place of what HDF5's strings cannot hold.
 ESCAPE = "json:"
@@ -57,6 +64,9 @@ class PackedField:
     classes: tuple[str, ...] | None
     encoded: PackedImages | None
     escaped: bool
+    # Version 2: NumPy's description of a type that is stored as bytes, and the rows that are arrays of their own.
+    dtype: Any = None
+    large: tuple[int, ...] = ()
 
 
 def _is_list_of(value: object, *types: type) -> bool:
@@ -75,7 +85,9 @@ def _parse_image_options(entry: dict[str, Any]) -> PackedImages:
 
 
 def _parse_description(entry: dict[str, Any]) -> PackedField:
-    name, shape, axes, kind, classes, encoded, escaped = (entry[key.name] for key in dataclasses.fields(PackedField))
+    entry = {"dtype": None, "large": [], **entry}
+    keys = dataclasses.fields(PackedField)
+    name, shape, axes, kind, classes, encoded, escaped, dtype, large = (entry[key.name] for key in keys)
     if not (
         isinstance(name, str)
         and _is_list_of(shape, int, type(None))
@@ -84,10 +96,13 @@ def _parse_description(entry: dict[str, Any]) -> PackedField:
         and kind in (None, *KINDS)
         and (classes is None or _is_list_of(classes, str))
         and isinstance(escaped, bool)
+        and (dtype is None or not np.lib.format.descr_to_dtype(dtype).hasobject)
+        and _is_list_of(large, int)
     ):
         raise ValueError(f"bad entry {entry!r:.200}")
     images = None if encoded is None else _parse_image_options(encoded)
-    return PackedField(name, tuple(shape), axes, kind, None if classes is None else tuple(classes), images, escaped)
+    classes = None if classes is None else tuple(classes)
+    return PackedField(name, tuple(shape), axes, kind, classes, images, escaped, dtype, tuple(large))
 
 
 def read_descriptions(where: str, root: h5py.File) -> dict[str, PackedField]:
@@ -151,6 +166,81 @@ def _unflatten(flat: Array, numbers: Iterator[int], rank: int) -> tuple[object, 
     return items, flat
 
 
+class _InPlace(Wrapper):
+    """Samples of varying shape, read as ranges of the file so that a region costs only its own bytes.
+
+    A sample's offset is found in HDF5's heap when its collection is first read, and kept. Whatever is amiss is left to
+    `base`, whose errors name the row.
+    """
+
+    def __init__(self, base: Column, field: Field, references: Column, heap: Heap) -> None:
+        super().__init__(base, field)
+        self._references, self._heap, self._files = references, HeapReader([heap]), FileSet([heap.file])
+        self._shapes = np.column_stack([cast(Rows, base.sizes_on_axis(axis)) for axis in range(len(field.shape))])
+        self._offsets, self._is_remote = np.full(len(base), -1), base.is_remote()
+
+    @functools.cached_property
+    def _by_collection(self) -> tuple[Array, Rows, Rows]:
+        """Each row's heap reference, the rows in the order of their collections, and those collections."""
+        references = np.asarray(self._references.read(np.arange(len(self)), ReadContext()))
+        order = np.argsort(references["collection"], kind="stable")
+        return references, order, references["collection"][order]
+
+    def _find(self, rows: Rows) -> Rows | None:
+        """Return the byte at which each sample starts, or None if the file is damaged there."""
+        unknown = rows[self._offsets[rows] < 0]
+        if len(unknown):
+            references, order, collections = self._by_collection
+            wanted = np.unique(references["collection"][unknown])
+            firsts, stops = np.searchsorted(collections, wanted), np.searchsorted(collections, wanted, side="right")
+            neighbours = order[rows_of_runs(firsts, stops - firsts)]
+            shapes = self._shapes[neighbours]
+            if shapes.min() < 0 or (shapes.prod(axis=1, dtype=float) != references["length"][neighbours]).any():
+                return None
+            try:
+                self._offsets[neighbours] = self._heap.offsets(references[neighbours], self.field.dtype.itemsize)
+            except DataError:
+                return None
+        return self._offsets[rows]
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        # At a URL, the request that finds a small sample brings it too.
+        if self._is_remote or (offsets := self._find(rows)) is None:
+            return list(self.base.read(rows, context))
+        shapes, dtype = self._shapes[rows], self.field.dtype
+        sizes = shapes.prod(axis=1) * dtype.itemsize
+        data = context.empty((int(sizes.sum()),), np.uint8)
+        self._files.read_ranges(offsets, sizes, data, context)
+        starts = (np.cumsum(sizes) - sizes).tolist()
+        return [np.ndarray(shape, dtype, data, start) for shape, start in zip(shapes.tolist(), starts, strict=True)]
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
+        if (offsets := self._find(rows)) is None:
+            return super().read_region(rows, context, region)
+        return region.fetch(self._files, None, offsets, self._shapes[rows], self.field.dtype, context)
+
+    def sizes_on_axis(self, axis: int) -> Rows:
+        return self._shapes[:, axis]
+
+    def stored_layout(self) -> Layout:
+        return Layout((), False)
+
+
+class _FromBytes(Conversion):
+    """Elements of a type that HDF5 lacks, from their bytes along a last axis."""
+
+    def _restore(self, stored: Values) -> Any:
+        if isinstance(stored, list):
+            return list(map(self._restore, stored))
+        return stored.view(self.field.dtype)[..., 0]
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Any:
+        return self._restore(self.base.read(rows, context))
+
+    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Any:
+        return self._restore(self.base.read(rows, context, region))
+
+
 class _Varying(Wrapper):
     """This gives a batch as a list even if the shapes happen to agree. A row with a `nesting` is lists of arrays."""
 
@@ -201,24 +291,84 @@ def _images(files: Column, described: PackedField, stored: PackedImages, request
     return with_field(column, dataclasses.replace(column.field, axes=described.axes, classes=described.classes))
 
 
-def packed_column(
+def large_path(source: str, row: int) -> str:
+    """Return the path of the array that holds a sample too large for HDF5's heap."""
+    return f"{EXTRAS_GROUP}/{source}/row_{row}"
+
+
+def _with_large(file: Hdf5File, array: h5py.Dataset, column: Column, rows: tuple[int, ...]) -> Column | None:
+    """Return `column` with its large `rows` read from their own arrays, or None if those do not fit."""
+    arrays = [find(array.file, (large_path(text_of(array.name)[1:], row),)) for row in rows]
+    if not all(isinstance(large, h5py.Dataset) for large in arrays) or not 0 <= min(rows) <= max(rows) < len(column):
+        return None
+    parts = [array_column(file, large) for large in arrays]
+    if not all(len(part) == 1 and part.field.dtype == column.field.dtype for part in parts):
+        return None
+    places = np.arange(len(column))
+    places[list(rows)] = len(column) + np.arange(len(rows))
+    field = dataclasses.replace(column.field, shape=shared_shape([part.field.shape for part in (column, *parts)]))
+    # A split takes its rows from below a bare view.
+    return Wrapper(RowView(ConcatColumn([column, *parts], field), places, field), field)
+
+
+def _varying(
+    file: Hdf5File, array: h5py.Dataset, column: Column, field: Field, large: tuple[int, ...]
+) -> Column | None:
+    """Return the samples of a source whose shapes vary, or None if its parts do not agree."""
+    scale = row_scale(array, "nesting")
+    nesting = None if scale is None else array_column(file, scale)
+    if nesting is not None and (nesting.field != Field(np.dtype(np.int64), (None,)) or len(nesting) != len(column)):
+        return None
+    item = describe_array(array.id).item
+    has_references = row_scale(array, "shapes") is not None and file.holder(array) is file and array.ndim == 1
+    is_plain = nesting is None and item is not None and item.stored == field.dtype
+    if file.raw and has_references and is_plain and shared_shape([column.field.shape, field.shape]) == field.shape:
+        references = cast(Wrapper, array_column(file, array)).base
+        if not references.field.dtype.hasobject:
+            column = _InPlace(column, field, references, Heap.of(file.raw, h5py.h5i.get_file_id(array.id)))
+    whole = _with_large(file, array, column, large) if large else column
+    if whole is None or (isinstance(column, _InPlace) and whole.field == field):
+        return whole
+    return _Varying(whole, field, nesting)
+
+
+def _written(
     file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[ImageOptions]
-) -> Column:
-    """Return the field that was written, from `column`, which is the source as Fuel's layout gives it."""
+) -> Column | None:
     stored, shape = column.field, described.shape
     field = Field(stored.dtype, shape, described.axes, described.kind, described.classes)
     varies = None in shape
     if described.encoded:
-        if stored.dtype == np.uint8 and stored.shape == (None,):
-            return _images(column, described, described.encoded, request)
-    elif is_text(stored):
-        if stored.shape == (() if varies else shape):
-            return _Unescaped(column, field) if described.escaped or varies else with_field(column, field)
-    elif len(stored.shape) == len(shape) if varies else stored.shape == shape:
-        scale = row_scale(array, "nesting")
-        nesting = None if scale is None else array_column(file, scale)
-        if nesting is None or (nesting.field == Field(np.dtype(np.int64), (None,)) and len(nesting) == len(column)):
-            column = _Varying(column, field, nesting) if varies else with_field(column, field)
-            # Bytes that were written as bytes stay so, even if they are image files.
-            return with_images(column, request, described.name) if request.options.decode else column
-    raise DataError(f"{file.name}: {text_of(array.name)!r} is not what {FIELDS_ATTRIBUTE} says that it is. {_AGAIN}")
+        is_flat_bytes = stored.dtype == np.uint8 and stored.shape == (None,)
+        return _images(column, described, described.encoded, request) if is_flat_bytes else None
+    if is_text(stored):
+        if stored.shape != (() if varies else shape):
+            return None
+        return _Unescaped(column, field) if described.escaped or varies else with_field(column, field)
+    if described.dtype is not None:
+        field = dataclasses.replace(field, dtype=np.lib.format.descr_to_dtype(described.dtype))
+    form = field if described.dtype is None else as_bytes_field(field)
+    if stored.dtype != form.dtype or len(stored.shape) != len(form.shape) or not (varies or stored.shape == form.shape):
+        return None
+    samples = _varying(file, array, column, form, described.large) if varies else with_field(column, form)
+    if samples is not None and described.dtype is not None:
+        return _FromBytes(samples, field)
+    # Bytes that were written as bytes stay so, even if they are image files.
+    return with_images(samples, request, described.name) if samples is not None and request.options.decode else samples
+
+
+def as_bytes_field(field: Field) -> Field:
+    """Return the form in which a field is stored if HDF5 lacks its type."""
+    return Field(np.dtype(np.uint8), (*field.shape, field.dtype.itemsize))
+
+
+def packed_column(
+    file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[ImageOptions]
+) -> Column:
+    """Return the field that was written, from `column`, which is the source as Fuel's layout gives it."""
+    written = _written(file, array, column, described, request)
+    if written is None:
+        raise DataError(
+            f"{file.name}: {text_of(array.name)!r} is not what {FIELDS_ATTRIBUTE} says that it is. {_AGAIN}"
+        )
+    return written

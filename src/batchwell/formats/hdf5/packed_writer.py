@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -14,11 +15,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
-from batchwell._native.arrays import Array, DType, Rows, Values
+from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES
 from batchwell.codecs.image import image_decoding
 from batchwell.dataset.field import Field, fixed_shape, is_text, summary
@@ -28,13 +30,12 @@ from batchwell.formats.hdf5.fuel import SplitLine, split_array
 from batchwell.formats.hdf5.heap import MAX_ITEM_BYTES
 from batchwell.io.atomic import atomic_file
 
-# This group holds the arrays that are not sources.
-_SCALES_GROUP = "_batchwell"
 # The index entry of a chunk takes as much room as compressing a smaller row could save.
 _LEAST_COMPRESSED_ROW = 65
 _LABELS = {"h": "height", "w": "width", "c": "channel"}
 # This is the first version whose attributes may pass 64 KiB, as the split table of many fields does.
 _HDF5_VERSION = "v108"
+_VERSION_2_KEYS = {"dtype", "large"}
 
 
 def _axis_labels(field: Field) -> list[str]:
@@ -69,6 +70,8 @@ class _ArrayWriter(ABC):
 
     # Whether some text had to be escaped.
     escaped = False
+    # The rows that are too large for HDF5's heap.
+    large: tuple[int, ...] = ()
 
     def __init__(self, array: h5py.Dataset, labels: list[str]) -> None:
         self._array = array
@@ -107,7 +110,7 @@ class _TextWriter(_ArrayWriter):
             with contextlib.suppress(UnicodeEncodeError):
                 return item.encode()
         self.escaped = True
-        return (packed.ESCAPE + json.dumps(item)).encode()
+        return (packed.ESCAPE + json.dumps(item, default=np.ndarray.tolist)).encode()
 
     def put(self, rows: Rows, values: Values) -> None:
         items, rest = list(values), self._array.shape[1:]
@@ -127,8 +130,8 @@ class _FlatWriter(_ArrayWriter):
         largest = max(sample.nbytes for sample in values)
         if largest > MAX_ITEM_BYTES:
             raise ValueError(
-                f"A sample of {self._array.name!r} takes {largest:,} bytes, over the limit of {MAX_ITEM_BYTES:,} for "
-                "samples whose sizes vary. Leave it out with subset()."
+                f"An image file of {self._array.name!r} takes {largest:,} bytes, over the limit of {MAX_ITEM_BYTES:,}. "
+                "Leave it out with subset()."
             )
         _put(self._array, rows, _objects(list(map(np.ascontiguousarray, values)), self._array.dtype))
 
@@ -148,9 +151,10 @@ class _VaryingWriter(_FlatWriter):
     """This writes samples whose shapes vary as flat arrays, with their shapes in a dimension scale."""
 
     def __init__(self, file: h5py.File, name: str, field: Field, length: int) -> None:
-        self._dtype, self._rank = _storable(field.dtype), len(field.shape)
+        self._dtype, self._rank, self._source = _storable(field.dtype), len(field.shape), name
+        self._no_sample = np.empty([size or 0 for size in field.shape], self._dtype)
         super().__init__(file, name, self._dtype, length)
-        self._scales = file.create_group(f"{_SCALES_GROUP}/{name}")
+        self._scales = file.create_group(f"{packed.EXTRAS_GROUP}/{name}")
         self._shapes = self._scale("shapes", shape=(length, self._rank), dtype=np.int64)
         self._scale("shape_labels", data=np.array([label.encode() for label in _axis_labels(field)], "S"))
         self._nesting: h5py.Dataset | None = None
@@ -169,6 +173,11 @@ class _VaryingWriter(_FlatWriter):
                 _flatten(sample, nesting, pieces)
                 samples[place] = np.concatenate(pieces).reshape(*[1] * (self._rank - 1), -1)
                 nestings[place] = np.array(nesting, np.int64)
+            if samples[place].nbytes > MAX_ITEM_BYTES:
+                self.large += (int(rows[place]),)
+                path = packed.large_path(self._source, self.large[-1])
+                self._array.file.create_dataset(path, data=samples[place][None].view(self._dtype))
+                samples[place] = self._no_sample
         super().put(rows, [sample.reshape(-1).view(self._dtype) for sample in samples])
         _put(self._shapes, rows, np.array([sample.shape for sample in samples], np.int64))
         if nestings:
@@ -237,10 +246,13 @@ class _ShieldedFile(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def _output_file(path: Path, overwrite: bool) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
+def _output_file(path: Path, overwrite: bool, is_private: bool) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
     """Yield the file, and a function that raises once a write has failed."""
     try:
-        with atomic_file(path, overwrite=overwrite) as buffered, io.FileIO(buffered.fileno(), "r+", False) as raw:
+        with (
+            atomic_file(path, overwrite=overwrite, is_private=is_private) as buffered,
+            io.FileIO(buffered.fileno(), "r+", False) as raw,
+        ):
             shielded = _ShieldedFile(raw)
             with h5py.File(shielded, "w", libver=(_HDF5_VERSION, _HDF5_VERSION)) as file:
                 yield file, shielded.check
@@ -258,6 +270,17 @@ def _can_store(field: Field) -> bool:
         return False
 
 
+def _needs_bytes(field: Field) -> bool:
+    """Tell whether HDF5 lacks a field's type, or would give it back as another."""
+    return not _can_store(field) or (field.dtype.names is None and field.dtype.kind in "SV")
+
+
+def _bytes_of(values: Any) -> Any:
+    if isinstance(values, list):
+        return list(map(_bytes_of, values))
+    return as_bytes(np.ascontiguousarray(values)).reshape(*values.shape, values.dtype.itemsize)
+
+
 @dataclass
 class _PlannedSource:
     """This is one array of the file: a field, over all the splits in which it has the same description."""
@@ -268,6 +291,10 @@ class _PlannedSource:
     encoded: packed.PackedImages | None
     rows: dict[str, range] = dataclasses.field(default_factory=dict)
 
+    @functools.cached_property
+    def is_bytes(self) -> bool:
+        return _needs_bytes(self.field)
+
     @property
     def length(self) -> int:
         return sum(map(len, self.rows.values()))
@@ -277,7 +304,7 @@ def _array_path(name: str, taken: Collection[str]) -> str:
     """Return the field's own name where HDF5 allows it, and otherwise the nearest that is free."""
 
     def is_free(path: str) -> bool:
-        others = (*taken, _SCALES_GROUP)
+        others = (*taken, packed.EXTRAS_GROUP)
         return not any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in others)
 
     if name.isprintable() and not {"", "."} & set(name.split("/")) and is_free(name):
@@ -290,7 +317,7 @@ def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
     sources: dict[tuple[str, Field, packed.PackedImages | None], _PlannedSource] = {}
     for split, table in tables.items():
         for name, column in table.columns.items():
-            if not _can_store(column.field):
+            if column.field.dtype.hasobject and not _can_store(column.field):
                 raise TypeError(
                     f"The field {name!r} is {summary(column.field)}, which HDF5 cannot hold. Drop it with select()."
                 )
@@ -318,7 +345,8 @@ def _split_table(splits: Collection[str], sources: list[_PlannedSource]) -> Arra
 
 
 def _create_array(file: h5py.File, source: _PlannedSource, compression: str | None) -> _ArrayWriter:
-    name, field, length = source.path, source.field, source.length
+    name, length = source.path, source.length
+    field = packed.as_bytes_field(source.field) if source.is_bytes else source.field
     if source.encoded:
         return _FlatWriter(file, name, np.dtype(np.uint8), length)
     if is_text(field):
@@ -328,9 +356,18 @@ def _create_array(file: h5py.File, source: _PlannedSource, compression: str | No
     return _FixedWriter(file, name, field, length, compression)
 
 
+def _entry(source: _PlannedSource, writer: _ArrayWriter) -> dict[str, Any]:
+    """Return a source's entry in `batchwell_fields`, with the keys of version 2 only where it needs them."""
+    field = source.field
+    described = (source.name, field.shape, field.axes, field.kind, field.classes, source.encoded, writer.escaped)
+    dtype = np.lib.format.dtype_to_descr(field.dtype) if source.is_bytes else None
+    entry = dataclasses.asdict(packed.PackedField(*described, dtype, writer.large))
+    return {key: value for key, value in entry.items() if value or key not in _VERSION_2_KEYS}
+
+
 @contextlib.contextmanager
 def packed_file(
-    path: Path, tables: Mapping[str, Table], compression: str | None, overwrite: bool
+    path: Path, tables: Mapping[str, Table], compression: str | None, overwrite: bool, is_private: bool = False
 ) -> Iterator[Callable[[str, str, Rows, Values], None]]:
     """Lay out a file for the splits in `tables`, and yield `put(split, field, rows, values)`, which fills it.
 
@@ -340,20 +377,20 @@ def packed_file(
     sources = _plan_sources(tables)
     by_field = {(split, source.name): source for source in sources for split in source.rows}
     # HDF5 calls back into Python to write. On its own thread, Ctrl-C cannot land inside such a call.
-    with _output_file(path, overwrite) as (file, check), ThreadPoolExecutor(1, "batchwell-write") as thread:
+    with _output_file(path, overwrite, is_private) as (file, check), ThreadPoolExecutor(1, "batchwell-write") as thread:
         arrays = {source.path: _create_array(file, source, compression) for source in sources}
 
         def put(split: str, name: str, rows: Rows, values: Values) -> None:
             source = by_field[split, name]
+            values = _bytes_of(values) if source.is_bytes else values
             thread.submit(arrays[source.path].put, rows + source.rows[split].start, values).result()
             check()
 
         yield put
-        descriptions = {}
-        for one in sources:
-            field, escaped = one.field, arrays[one.path].escaped
-            entry = (one.name, field.shape, field.axes, field.kind, field.classes, one.encoded, escaped)
-            descriptions[one.path] = dataclasses.asdict(packed.PackedField(*entry))
+        entries = {source.path: _entry(source, arrays[source.path]) for source in sources}
         file.attrs["split"] = _split_table(tables, sources)
-        file.attrs[packed.FIELDS_ATTRIBUTE] = json.dumps(descriptions)
-        file.attrs[packed.VERSION_ATTRIBUTE] = packed.VERSION
+        file.attrs[packed.FIELDS_ATTRIBUTE] = json.dumps(entries)
+        # Earlier releases go on reading the files that need nothing new.
+        file.attrs[packed.VERSION_ATTRIBUTE] = (
+            2 if any(_VERSION_2_KEYS & set(entry) for entry in entries.values()) else 1
+        )
