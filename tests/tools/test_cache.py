@@ -36,6 +36,21 @@ def test_a_cache_holds_the_transformed_rows_without_the_source(path, folder):
     assert_same(pickle.loads(pickle.dumps(cached))[:], expected)
 
 
+def test_a_cache_is_a_packed_file_that_is_reused_whatever_its_times(path, tmp_path):
+    cached = bw.open(path).cache(tmp_path / "cache", transforms=CROP)[:]
+    (file,) = (tmp_path / "cache").iterdir()
+    assert_same(bw.open(file)[:], cached)
+    os.utime(file, (1, 1))
+    bw.open(path).cache(tmp_path / "cache", transforms=CROP)
+    assert file.stat().st_mtime == 1
+
+
+def test_opaque_elements_keep_their_type(tmp_path):
+    stage = {"x": [T.PerSample(lambda x: np.full(x, b"abc", "V3"))]}
+    cached = bw.from_arrays({"x": [1, 2]}).cache(tmp_path, transforms=stage)
+    assert [sample.tolist() for sample in cached[:]["x"]] == [[b"abc"], [b"abc"] * 2]
+
+
 def test_text_and_varying_shapes_survive(folder):
     data = bw.from_arrays({"t": ["é", "", "\udcff"], "r": [np.ones((n, 2), "f2") for n in (2, 0, 5)], "b": [True] * 3})
     cached = data.cache(folder)

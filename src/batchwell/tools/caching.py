@@ -1,202 +1,34 @@
-"""The work of `Dataset.cache`, in memory or in a file of raw samples, an index of them and a footer.
-
-A packed file would not do. It holds neither samples of over 1 GiB whose shapes vary nor structured types with text or
-dates, and its reader fetches a whole episode for each window.
-"""
+"""The work of `Dataset.cache`, in memory or in a packed file."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
-import json
+import itertools
 import os
-import struct
-import time
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values, as_bytes
+from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
 from batchwell._version import __version__
 from batchwell.dataset.blocks import scan
-from batchwell.dataset.column import Column, FileColumn, Layout, Region, Storage
+from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import Field, fixed_shape, no_values, owned, shared_shape, summary
-from batchwell.dataset.memory import SAMPLED_ROWS, MemoryColumn, content_digest
+from batchwell.dataset.memory import SAMPLED_ROWS, IndexColumn, MemoryColumn, content_digest
+from batchwell.dataset.ragged import Ragged
+from batchwell.dataset.table import Table
+from batchwell.dataset.views import with_field
 from batchwell.errors import DataError, listing
-from batchwell.io.atomic import atomic_file
+from batchwell.formats import hdf5
+from batchwell.formats.api import Location, Request
+from batchwell.formats.hdf5.packed_writer import packed_file
 from batchwell.io.context import ReadContext
-from batchwell.io.local import local_file
-from batchwell.io.store import File, FileSet
 from batchwell.transforms.pipeline import Pipeline, Stages
 
-# The offset of the index, the length of the description, their CRC, the file's modification time, and the magic.
-_FOOTER = struct.Struct("<qqIq8s")
-_MAGIC = b"bwcache1"
-# Stands for the shape of a sample that is text, or a list of arrays.
-_AS_JSON = -1
-
-
-class _CachedColumn(FileColumn):
-    """A field of a cache file. Each row of `index` has a sample's offset and size, then its shape if that varies."""
-
-    def __init__(self, file: File, name: str, field: Field, index: Array) -> None:
-        super().__init__(file, field, len(index), name)
-        self._files, self._index = FileSet([file]), index
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        offsets, sizes = self._index[:, 0][rows], self._index[:, 1][rows]
-        data = context.empty((int(sizes.sum()),), np.uint8)
-        self._files.read_ranges(offsets, sizes, data, context)
-        shape = fixed_shape(self.field)
-        if shape is not None:
-            return data.view(self.field.dtype).reshape(len(rows), *shape)
-        pieces = np.split(data, np.cumsum(sizes[:-1]))
-        return list(map(self._sample, pieces, self._index[rows, 2:].tolist()))
-
-    def _shapes(self) -> Rows | None:
-        """Return each sample's shape, or None if some are not plain arrays."""
-        if (shape := fixed_shape(self.field)) is not None:
-            return np.broadcast_to(np.array(shape, np.int64), (len(self), len(shape)))
-        return self._index[:, 2:] if self._are_arrays else None
-
-    @functools.cached_property
-    def _are_arrays(self) -> bool:
-        return bool((self._index[:, 2] != _AS_JSON).all())
-
-    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
-        if (shapes := self._shapes()) is None:
-            return super().read_region(rows, context, region)
-        return region.fetch(self._files, None, self._index[:, 0][rows], shapes[rows], self.field.dtype, context)
-
-    def sizes_on_axis(self, axis: int) -> Rows | None:
-        return super().sizes_on_axis(axis) if (shapes := self._shapes()) is None else shapes[:, axis]
-
-    def stored_layout(self) -> Layout:
-        return Layout(None if self._shapes() is None else (), False)
-
-    def _sample(self, data: Array, shape: list[int]) -> Any:
-        dtype = self.field.dtype
-        if shape[0] != _AS_JSON:
-            return data.view(dtype).reshape(shape)
-        return json.loads(
-            data.tobytes(), object_hook=lambda a: np.frombuffer(bytearray.fromhex(a["hex"]), dtype).reshape(a["shape"])
-        )
-
-    def row_bytes(self) -> int:
-        return int(self._index[:, 1].mean())
-
-    def storage(self) -> Storage:
-        return Storage("cache file")
-
-    def fingerprint(self) -> str:
-        rows = np.arange(0, len(self), max(1, len(self) // SAMPLED_ROWS))
-        return digest(len(self), content_digest(self.read(rows, ReadContext())))
-
-
-def _append_sample(file: BinaryIO, sample: Any, rank: int) -> list[int]:
-    if isinstance(sample, np.ndarray):
-        return [file.write(sample.tobytes()), *sample.shape]
-    text = json.dumps(sample, default=lambda array: {"shape": array.shape, "hex": array.tobytes().hex()})
-    return [file.write(text.encode())] + [_AS_JSON] * max(1, rank)
-
-
-def _append(file: BinaryIO, values: Values, rank: int) -> Array:
-    """Write samples, and return their rows of the index."""
-    start = file.tell()
-    if isinstance(values, np.ndarray):
-        file.write(as_bytes(values).data)
-        described = np.tile([values.nbytes // len(values), *values.shape[1:]], (len(values), 1))
-    else:
-        described = np.array([_append_sample(file, sample, rank) for sample in values])
-    return np.column_stack([start + np.cumsum(described[:, 0]) - described[:, 0], described]).astype("<i8")
-
-
-def _write(
-    file: BinaryIO,
-    batches: Iterable[tuple[Rows, Mapping[str, Values]]],
-    length: int,
-    fields: Callable[[], Mapping[str, Field]],
-) -> None:
-    indexes: dict[str, Array] = {}
-    for rows, batch in batches:
-        for name, values in batch.items():
-            entries = _append(file, values, len(fields()[name].shape))
-            if name not in indexes:
-                indexes[name] = np.empty((length, entries.shape[1]), "<i8")
-            indexes[name][rows] = entries
-    described, tail = [], bytearray()
-    for name, field in fields().items():
-        index = indexes[name] if fixed_shape(field) is None else indexes[name][:, :2]
-        tail += index.tobytes()
-        dtype = np.lib.format.dtype_to_descr(field.dtype)
-        described.append({**vars(field), "name": name, "dtype": dtype, "index": index.shape})
-    description = json.dumps(described).encode()
-    tail += description
-    # Any later write moves the time off this mark, which shows damage without reading the whole file. It is even,
-    # for file systems that keep no finer times.
-    mark = int(time.time()) // 2 * 2 - 2
-    file.write(tail + _FOOTER.pack(file.tell(), len(description), zlib.crc32(tail), mark, _MAGIC))
-    file.flush()
-    os.utime(file.fileno() if os.utime in os.supports_fd else file.name, (mark, mark))
-
-
-def _write_file(
-    path: Path,
-    batches: Iterable[tuple[Rows, Mapping[str, Values]]],
-    length: int,
-    fields: Callable[[], Mapping[str, Field]],
-) -> None:
-    """Write the cache of `length` rows. `fields` describes the batches seen so far."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            if _read_file(path) is None:
-                # Another user's cache is unreadable, but not damaged, so this raises instead of deleting it.
-                path.open("rb").close()
-                path.unlink()
-        # When two processes build one cache, the first to finish may already be reading it.
-        with contextlib.suppress(FileExistsError), atomic_file(path, overwrite=False, is_private=True) as file:
-            _write(file, batches, length, fields)
-    except OSError as error:
-        raise OSError(
-            error.errno,
-            f"{path.parent}: cannot write the cache: {error.strerror or error}. Make room, or use another folder.",
-        ) from error
-
-
-def _field(entry: dict[str, Any]) -> Field:
-    dtype = np.lib.format.descr_to_dtype(entry["dtype"])
-    classes = None if entry["classes"] is None else tuple(entry["classes"])
-    return Field(dtype, tuple(entry["shape"]), entry["axes"], entry["kind"], classes)
-
-
-def _read_file(path: Path) -> dict[str, Column] | None:
-    """Return the columns of a complete and untouched file, or else None."""
-    try:
-        file = local_file(path)
-        end = file.size - _FOOTER.size
-        start, description_size, crc, mark, magic = _FOOTER.unpack(file.read(end, _FOOTER.size))
-        if magic != _MAGIC or path.stat().st_mtime_ns != mark * 10**9:
-            return None
-        tail = file.read(start, end - start)
-    except (DataError, OSError):
-        return None
-    if zlib.crc32(tail) != crc:
-        return None
-    columns: dict[str, Column] = {}
-    offset = 0
-    for entry in json.loads(tail[-description_size:]):
-        index = np.frombuffer(tail, "<i8", entry["index"][0] * entry["index"][1], offset).reshape(entry["index"])
-        columns[entry["name"]] = _CachedColumn(file, entry["name"], _field(entry), index)
-        offset += index.nbytes
-    return columns
-
-
+_SPLIT = "all"
 _Batch = tuple[dict[str, Values], dict[str, Field]]
 _PROBED_ROWS = 16
 
@@ -252,7 +84,7 @@ class _Results:
                 f"A cache would freeze the draws of the random transforms {listing(random)}. Give those to the Loader."
             )
 
-    def __iter__(self) -> Iterator[tuple[Rows, dict[str, Values]]]:
+    def __iter__(self) -> Generator[tuple[Rows, dict[str, Values]]]:
         for rows, (batch, fields) in scan(self._columns.values(), self._make, "Caching"):
             if (self.fields and fields.keys() != self.fields.keys()) or any(
                 len(v) != len(rows) for v in batch.values()
@@ -282,6 +114,61 @@ def _in_memory(results: _Results) -> dict[str, Column]:
     }
 
 
+class _Cached(Wrapper):
+    """A field of a cache file. It is known by its values, so a saved state still fits once the file is rebuilt."""
+
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        return self.base.read_runs(starts, counts, context, region)
+
+    def fingerprint(self) -> str:
+        rows = np.arange(0, len(self), max(1, len(self) // SAMPLED_ROWS))
+        return digest(len(self), content_digest(self.read(rows, ReadContext())))
+
+
+def _read_file(path: Path) -> dict[str, Column] | None:
+    """Return the columns of a cache file, or None if there is none that opens."""
+    try:
+        table = hdf5.describe(Location(path), Request(hdf5.Options())).splits[_SPLIT].checked(str(path))
+    except (DataError, OSError, KeyError):
+        return None
+    return {name: _Cached(column, column.field) for name, column in table.columns.items()}
+
+
+class _ShapeChanged(Exception):
+    """Later results vary on an axis that the file was laid out to have fixed."""
+
+
+def _pack(path: Path, results: _Results) -> None:
+    with contextlib.closing(iter(results)) as batches:
+        first_batch, fields = next(batches), results.fields
+        layout = Table({name: with_field(IndexColumn(results.length), field) for name, field in fields.items()})
+        with packed_file(path, {_SPLIT: layout}, None, overwrite=False, is_private=True) as put:
+            for rows, batch in itertools.chain([first_batch], batches):
+                if results.fields != fields:
+                    raise _ShapeChanged
+                for name, values in batch.items():
+                    put(_SPLIT, name, rows, values)
+
+
+def _write_file(path: Path, results: _Results) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            if path.exists() and _read_file(path) is None:
+                # Another user's cache is unreadable, but not damaged, so this raises instead of deleting it.
+                path.open("rb").close()
+                path.unlink()
+        while not os.path.lexists(path):
+            # `results` remembers the wider shape. And another process that finished first may be reading its file.
+            with contextlib.suppress(_ShapeChanged, FileExistsError):
+                _pack(path, results)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{path.parent}: cannot write the cache: {error.strerror or error}. Make room, or use another folder.",
+        ) from error
+
+
 def cache(
     columns: Mapping[str, Column], directory: str | os.PathLike[str] | None, transforms: Stages, key: str | None
 ) -> dict[str, Column]:
@@ -298,10 +185,10 @@ def cache(
     sources = (f"{name} {column.field.classes} {column.cache_key()}" for name, column in columns.items())
     # The probe is compared with an earlier probe, not with the cached rows, since a result may depend on its batch.
     stem = digest(__version__, pipeline.cache_key(key), "" if transforms is None else results.probe(), *sources)
-    path = Path(directory).expanduser() / f"{stem}.batchwell-cache"
+    path = Path(directory).expanduser().absolute() / f"{stem}.batchwell-cache"
     cached = _read_file(path)
     if cached is None:
-        _write_file(path, results, results.length, lambda: results.fields)
+        _write_file(path, results)
         cached = _read_file(path)
     if cached is None:
         raise OSError(
