@@ -1,7 +1,9 @@
+import dataclasses
 import gc
 import importlib
 import sys
 import time
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,6 +49,57 @@ def test_torch_devices(digits):
     else:
         with pytest.raises(ValueError, match="device='cuda' cannot be used"):
             bw.Loader(digits, 4, to="torch", device="cuda")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Fields:
+    x: object
+    name: str
+
+
+class Holder:
+    def __init__(self, tensor):
+        self.tensors = [tensor]
+
+
+class MovesItself:
+    def __init__(self, device=None):
+        self.device = device
+
+    def to(self, device):
+        return MovesItself(device)
+
+
+def test_the_objects_of_a_collate_fn_reach_the_device(digits):
+    torch = pytest.importorskip("torch")
+
+    def collate(rows):
+        x = torch.stack([row["x"] for row in rows])
+        packed = torch.nn.utils.rnn.pack_sequence(list(x))
+        return OrderedDict(packed=[packed], fields=Fields(Holder(x), "a"), moving=MovesItself(), other=digits)
+
+    batch = next(iter(bw.Loader(digits, 4, to="torch", device="meta", collate_fn=collate)))
+    assert type(batch) is OrderedDict
+    assert (batch["packed"][0].data.is_meta, batch["packed"][0].batch_sizes.is_cpu) == (True, True)
+    assert (batch["fields"].x.tensors[0].is_meta, batch["fields"].name) == (True, "a")
+    assert (batch["moving"].device.type, batch["other"] is digits) == ("meta", True)
+
+
+@pytest.mark.parametrize(
+    ("to", "options", "name"),
+    [
+        ("numpy", {}, "float32"),
+        ("jax", {}, "bfloat16"),
+        ("torch", {}, "torch.bfloat16"),
+        ("torch", {"processes": True, "num_workers": 1}, "torch.bfloat16"),
+    ],
+)
+def test_bfloat16_samples_keep_their_type_where_the_framework_has_it(to, options, name):
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip(to)
+    samples = [(torch.full((2,), 1.5, dtype=torch.bfloat16), torch.ones(2))] * 2
+    ((halves, singles),) = bw.Loader(samples, 2, to=to, **options)
+    assert (str(halves.dtype), halves.tolist()) == (name, [[1.5, 1.5]] * 2)
+    assert str(singles.dtype).endswith("float32")
 
 
 def test_jax_trains(digits):

@@ -104,6 +104,10 @@ def test_the_transforms_of_pretrained_weights_are_fused():
     assert_close(batch["image"], torch.stack([pipeline(Image.fromarray(image)) for image in IMAGES]), 2 / 0.22)
 
 
+class Flipping(v2.RandomHorizontalFlip):
+    """A subclass may do anything, so it has no kernel."""
+
+
 class Negated(v2.RandomHorizontalFlip):
     def transform(self, inpt, params):
         return 255 - inpt
@@ -129,6 +133,152 @@ def test_other_steps_get_what_they_expect_and_are_named(steps, names):
     batch, unfused = run({"image": pipeline})
     assert unfused == names
     assert_close(batch["image"], torch.stack([pipeline(Image.fromarray(image)) for image in IMAGES]), 0)
+
+
+def to_tensor(image):
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
+
+
+def expects(kind):
+    """Return a step that passes only an image of exactly this class."""
+
+    def check(image):
+        assert type(image) is kind
+        return image
+
+    return check
+
+
+def assert_as_in_its_compose(steps, start=Image.fromarray, levels=0):
+    """Compare a pasted Compose with the same one called on each image, and return the steps that were not fused."""
+    pipeline = v2.Compose(steps)
+    batch, unfused = run({"image": pipeline})
+    assert_close(batch["image"], torch.stack([pipeline(start(image)) for image in IMAGES]), levels)
+    return unfused
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v2.CenterCrop(9), to_tensor, v2.Normalize(MEAN, STD)],
+        [v2.Resize(24, v2.InterpolationMode.NEAREST), to_tensor],
+        [to_tensor, v1.CenterCrop(9), expects(torch.Tensor), v1.RandomVerticalFlip(1)],
+        [lambda image: image.rotate(90), v2.CenterCrop(9), expects(Image.Image), to_tensor, v2.Normalize(MEAN, STD)],
+        [v1.PILToTensor(), v2.functional.to_pil_image, v2.CenterCrop(9), expects(Image.Image), v1.ToTensor()],
+        [v2.functional.to_image, v2.CenterCrop(9), expects(tv_tensors.Image), v2.ToPureTensor(), expects(torch.Tensor)],
+        [lambda image: np.array(image)[::-1].copy(), v1.ToTensor(), v1.CenterCrop(9)],
+        [v2.functional.pil_to_tensor, v2.Pad(2, {torch.Tensor: 7, "others": 1})],
+    ],
+)
+def test_an_unknown_step_gets_what_the_one_before_returned_and_known_ones_stay_fused(steps):
+    assert assert_as_in_its_compose(steps) == list(
+        dict.fromkeys(step.__name__ for step in steps if hasattr(step, "__name__"))
+    )
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [lambda image: image.convert("HSV"), v2.CenterCrop(9), lambda image: image.convert("RGB"), v1.ToTensor()],
+        [v1.ToTensor(), lambda tensor: tensor.permute(1, 2, 0).numpy(), v1.ToTensor()],
+        [lambda image: [image, image.rotate(90)], v2.PILToTensor(), torch.stack],
+        [lambda image: image if np.array_equal(image, IMAGES[0]) else v2.functional.to_image(image), v2.ToImage()],
+        [v2.RandomChoice([v2.Lambda(to_tensor), v2.Lambda(to_tensor)]), v2.CenterCrop(9), expects(torch.Tensor)],
+    ],
+)
+def test_what_no_field_can_hold_goes_on_through_torchvision(steps):
+    assert assert_as_in_its_compose(steps)
+
+
+def as_image(pixels):
+    return tv_tensors.Image(torch.from_numpy(pixels).permute(2, 0, 1))
+
+
+@pytest.mark.parametrize("step", [lambda tensor: tensor.flip(-1), Flipping(1)])
+def test_a_pipeline_that_never_converts_pil_images_gets_tensors(step):
+    steps = [v2.Pad(1, {tv_tensors.Image: 9}), step, v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+    assert len(assert_as_in_its_compose(steps, as_image)) == 1
+
+
+def test_a_step_that_fails_in_any_form_raises_its_own_error():
+    with pytest.raises(ZeroDivisionError):
+        run({"image": v2.Compose([lambda image: 1 / 0, v2.Normalize(MEAN, STD)])})
+
+
+def test_an_unknown_step_changes_no_draws_of_the_steps_after_it():
+    def after(first):
+        return run({"image": [v2.Compose([first, v2.RandomCrop(20), v2.ToImage()]), T.RandomCrop(5)]}, seed=1)[0]
+
+    assert torch.equal(after(lambda image: image)["image"], after(v2.Identity())["image"])
+
+
+@pytest.mark.parametrize(
+    ("steps", "start"),
+    [
+        ([v2.Pad(1, {Image.Image: 9, torch.Tensor: 5}), v2.ToImage()], Image.fromarray),
+        ([v2.ToImage(), v2.Pad(1, {torch.Tensor: 9, tv_tensors.Video: 7, "others": 5})], Image.fromarray),
+        ([v2.ToImage(), v2.ToPureTensor(), v2.Pad(1, {tv_tensors.Image: 9, torch.Tensor: 5})], Image.fromarray),
+        ([v2.PILToTensor(), v2.ToDtype({torch.Tensor: torch.float64, "others": None})], Image.fromarray),
+        ([v2.Pad(1, {torch.Tensor: 9})], lambda pixels: as_image(pixels).as_subclass(torch.Tensor)),
+    ],
+)
+def test_an_argument_that_is_keyed_by_class_follows_the_images_class(steps, start):
+    assert assert_as_in_its_compose(steps, start) == []
+
+
+def test_a_video_takes_the_argument_for_videos():
+    data = bw.from_arrays({"clip": IMAGES[None]}, axes={"clip": "thwc"})
+    (batch,) = bw.Loader(data, 1, transforms={"clip": v2.Pad(1, {tv_tensors.Video: 7, tv_tensors.Image: 9})})
+    assert batch["clip"][0, :, :, 0, 0].tolist() == [[7] * 3] * 4
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v2.ToImage(), v2.ToDtype(torch.bfloat16, scale=True), v2.Normalize(MEAN, STD), v2.CenterCrop(9)],
+        [v2.ToImage(), v2.ToDtype(torch.bfloat16), v2.RandomApply([v2.RandomVerticalFlip(1)], 1)],
+        [v1.ToTensor(), torch.Tensor.bfloat16, v1.RandomHorizontalFlip(1), lambda tensor: tensor / 3],
+        [v2.ToImage(), v2.ToDtype(torch.bfloat16), v2.ToDtype(torch.float32)],
+    ],
+)
+def test_bfloat16_is_kept(steps):
+    pipeline = v2.Compose(steps)
+    expected = torch.stack([pipeline(Image.fromarray(image)) for image in IMAGES])
+    torch.testing.assert_close(run({"image": pipeline})[0]["image"], expected, rtol=0, atol=0)
+
+
+def sanitized(steps):
+    boxes = [np.float32([[0, 0, 3, 3], [20, 15, 30, 22]])] * 4
+    arrays = {"image": IMAGES, "boxes": boxes, "labels": [np.array([1, 2])] * 4, "track": [np.array([3, 4])] * 4}
+    batch, _ = run(v2.Compose([v2.ToImage(), v2.CenterCrop(16), *steps]), arrays, {"boxes": "boxes"})
+    assert len(batch["boxes"][0]) == 1
+    return batch["labels"][0].tolist(), batch["track"][0].tolist()
+
+
+@pytest.mark.parametrize("before", [v2.Identity(), v2.ConvertBoundingBoxFormat("XYWH"), Flipping(0)], ids=repr)
+@pytest.mark.parametrize(
+    ("getter", "expected"),
+    [
+        ("default", ([2], [3, 4])),
+        (None, ([1, 2], [3, 4])),
+        (lambda sample: sample["track"], ([1, 2], [4])),
+        (lambda sample: (sample[1]["labels"], sample["target"]["track"]), ([2], [4])),
+        (lambda sample: sample[2], ([2], [3, 4])),
+    ],
+)
+def test_sanitising_drops_the_rows_that_its_labels_getter_names(before, getter, expected):
+    assert sanitized([before, v2.SanitizeBoundingBoxes(labels_getter=getter)]) == expected
+
+
+def test_a_labels_getter_that_names_no_field_is_refused():
+    with pytest.raises(ValueError, match="labels_getter"):
+        sanitized([v2.SanitizeBoundingBoxes(labels_getter=lambda sample: sample["tracks"])])
+
+
+def test_mixing_takes_the_labels_that_its_labels_getter_names():
+    arrays = {"image": IMAGES, "label": np.arange(4), "coarse": np.arange(4) % 2}
+    batch, _ = run(v2.CutMix(num_classes=2, labels_getter=lambda batch: batch["coarse"]), arrays)
+    assert (batch["label"].shape, batch["coarse"].shape) == ((4,), (4, 2))
 
 
 def test_an_unfused_step_repeats_with_the_seed_on_any_workers():
@@ -176,10 +326,6 @@ def test_a_mask_is_treated_as_torchvisions(fill, keyed):
         image, mask = pipeline(Image.fromarray(IMAGES[row]), tv_tensors.Mask(MASKS[row]))
         assert_close(batch["image"][row], image, 2)
         assert_close(batch["mask"][row], mask, 0)
-
-
-class Flipping(v2.RandomHorizontalFlip):
-    """A subclass may do anything, so it has no kernel."""
 
 
 @pytest.mark.parametrize(

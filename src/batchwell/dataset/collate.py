@@ -10,8 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import DType
 from batchwell.dataset.field import POINT_KINDS, TEXT, Field, owned, shared_shape, stack
 from batchwell.io.context import ReadContext
+
+# NumPy has no bfloat16. float32 holds each of its values, and the mark lets a tensor have the type back.
+_BFLOAT16 = np.dtype(np.float32, metadata={"stands_for": "bfloat16"})
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    """Tell whether this is the float32 that stands for bfloat16."""
+    return dtype.metadata == _BFLOAT16.metadata
 
 
 class Parts(list[Any]):
@@ -39,18 +48,17 @@ def sample_at(values: Any, index: int) -> Any:
     return [sample_at(part, index) for part in values] if is_nested(values) else values[index]
 
 
-def map_nested(batch: Any, convert: Callable[[Any], Any]) -> Any:
-    """Convert all that is not a dict, a list or a tuple, in any nesting of them."""
-    if isinstance(batch, dict):
-        return {name: map_nested(values, convert) for name, values in batch.items()}
-    if isinstance(batch, UserDict):
-        # A `collate_fn` may give one, as those of transformers do.
+def map_nested(batch: Any, convert: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """Convert all that is not a dict, a list or a tuple, in any nesting of them. `is_leaf` keeps a sequence whole."""
+    if isinstance(batch, dict | UserDict):
+        # A `collate_fn` may give a class of its own, as those of transformers do.
         mapped = copy.copy(batch)
-        mapped.data = map_nested(batch.data, convert)
+        for name, values in batch.items():
+            mapped[name] = map_nested(values, convert, is_leaf)
         return mapped
-    if not isinstance(batch, list | tuple):
+    if not isinstance(batch, list | tuple) or (is_leaf and is_leaf(batch)):
         return convert(batch)
-    items = [map_nested(values, convert) for values in batch]
+    items = [map_nested(values, convert, is_leaf) for values in batch]
     return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
 
 
@@ -61,8 +69,9 @@ def to_numpy(value: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         tensor = value.as_subclass(torch.Tensor)
-        # NumPy has no bfloat16, and float32 holds each of its values.
-        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+        if tensor.dtype == torch.bfloat16:
+            return tensor.float().numpy(force=True).view(_BFLOAT16)
+        return tensor.numpy(force=True)
     return np.asarray(value) if hasattr(value, "__array_interface__") or hasattr(value, "__array__") else value
 
 
@@ -107,7 +116,9 @@ def collate(samples: Sequence[Any], context: ReadContext) -> Any:
     if arrays[0].dtype.kind in "USO":
         return [array.tolist() for array in arrays]
     dtype = np.result_type(*{array.dtype for array in arrays}).newbyteorder("=")
-    arrays = [array.astype(dtype, copy=False) for array in arrays]
+    if dtype == np.float32:
+        dtype = _BFLOAT16 if all(is_bfloat16(array.dtype) for array in arrays) else np.dtype(np.float32)
+    arrays = [array.astype(dtype, copy=False).view(dtype) for array in arrays]
     return stack(arrays, context) if len({array.shape for array in arrays}) == 1 else [owned(array) for array in arrays]
 
 

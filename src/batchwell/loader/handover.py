@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import importlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell.dataset.collate import map_nested
+from batchwell.dataset.collate import is_bfloat16, map_nested
 from batchwell.errors import DataError, unknown
 from batchwell.order.plan import Steps
 
@@ -25,7 +26,7 @@ _WIDER_FOR_TORCH: dict[np.dtype[Any], np.dtype[Any]] = {
 
 def _map_numbers(batch: Any, convert: Callable[[Array], object]) -> Any:
     return map_nested(
-        batch, lambda one: convert(one) if isinstance(one, np.ndarray) and one.dtype.kind in "biufc" else one
+        batch, lambda value: convert(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biufc" else value
     )
 
 
@@ -71,6 +72,9 @@ class _ToTorch(Handover):
 
     def _tensor(self, array: Array) -> Any:
         dtype = _WIDER_FOR_TORCH.get(array.dtype, array.dtype)
+        if is_bfloat16(array.dtype):
+            bits = self._torch.from_numpy(array).bfloat16().view(self._torch.int16).numpy()
+            return self._tensor(bits).view(self._torch.bfloat16)
         if self._pins_on is None:
             return self._torch.from_numpy(array.astype(dtype, copy=False))
         kind = self._torch.from_numpy(np.empty(0, dtype)).dtype
@@ -80,21 +84,49 @@ class _ToTorch(Handover):
         np.copyto(tensor.numpy(), array)
         return tensor
 
-    def _map_tensors(self, batch: Any, convert: Callable[[Any], object]) -> Any:
-        return map_nested(batch, lambda value: convert(value) if isinstance(value, self._torch.Tensor) else value)
+    def _map_tensors(self, batch: Any, method: str, convert: Callable[[Any], object]) -> Any:
+        """Convert the tensors of a batch, and the objects that have a tensor's `method`, as a PackedSequence does.
+
+        A dataclass or another object that holds tensors is copied, with its attributes converted.
+        """
+
+        def has_method(value: object) -> bool:
+            return callable(getattr(type(value), method, None))
+
+        def visit(value: Any) -> Any:
+            if has_method(value):
+                return convert(value)
+            if dataclasses.is_dataclass(value):
+                attributes = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            else:
+                attributes = getattr(value, "__dict__", {})
+                leaves: list[object] = []
+                map_nested(dict(attributes), leaves.append)
+                if not any(map(has_method, leaves)):
+                    return value
+            converted = copy.copy(value)
+            for name, attribute in attributes.items():
+                object.__setattr__(converted, name, map_nested(attribute, visit, has_method))
+            return converted
+
+        return map_nested(batch, visit, has_method)
 
     def prepare(self, batch: Any) -> Any:
         if self._pins_on is not None:
             # Only a `collate_fn` gives tensors.
             with self._torch.cuda.device(self._pins_on):
-                batch = self._map_tensors(batch, lambda one: one.pin_memory() if one.is_cpu else one)
+                batch = self._map_tensors(
+                    batch, "pin_memory", lambda value: value.pin_memory() if getattr(value, "is_cpu", True) else value
+                )
         return _map_numbers(batch, self._tensor)
 
     def deliver(self, prepared: Any) -> Any:
-        return prepared if self._device is None else self._map_tensors(prepared, lambda one: one.to(self._device))
+        if self._device is None:
+            return prepared
+        return self._map_tensors(prepared, "to", lambda value: value.to(self._device))
 
 
-@dataclass
+@dataclasses.dataclass
 class _Transfer:
     """This is a pinned batch, or the batch on the GPU with the event that ends its copy."""
 
@@ -119,18 +151,29 @@ class _ToCuda(_ToTorch):
         return _Transfer(super().prepare(batch))
 
     def send(self, prepared: _Transfer) -> None:
+        def start_copy(value: Any) -> Any:
+            return value.to(self._device, non_blocking=True) if self._torch.is_tensor(value) else value
+
         if prepared.copied is None:
-            with self._torch.cuda.stream(self._stream):
-                prepared.batch = self._map_tensors(prepared.batch, lambda one: one.to(self._device, non_blocking=True))
+            # Leaving a stream selects the former device again, which would make a context on the first GPU.
+            with self._torch.cuda.device(self._device), self._torch.cuda.stream(self._stream):
+                prepared.batch = self._map_tensors(prepared.batch, "to", start_copy)
                 prepared.copied = self._stream.record_event()
 
     def deliver(self, prepared: _Transfer) -> Any:
         self.send(prepared)
         current = self._torch.cuda.current_stream(self._device)
         current.wait_event(prepared.copied)
-        # Otherwise the allocator would reuse the memory for a later copy while this stream still reads it.
-        self._map_tensors(prepared.batch, lambda tensor: tensor.record_stream(current))
-        return prepared.batch
+
+        def finish_copy(value: Any) -> Any:
+            if not self._torch.is_tensor(value):
+                # An object's tensors may be out of reach, so it moves itself, on the stream that will use them.
+                return value.to(self._device)
+            # Otherwise the allocator would reuse the memory for a later copy while this stream still reads it.
+            value.record_stream(current)
+            return value
+
+        return self._map_tensors(prepared.batch, "to", finish_copy)
 
 
 _copy_streams: dict[int, Any] = {}
@@ -176,6 +219,8 @@ class _ToJax(Handover):
                 )
 
     def _array(self, array: Array) -> Any:
+        if is_bfloat16(array.dtype):
+            array = array.astype(self._jax.numpy.bfloat16)
         narrow = self._jax.dtypes.canonicalize_dtype(array.dtype)
         if array.dtype.kind in "iu" and narrow != array.dtype and (array.astype(narrow) != array).any():
             raise DataError(

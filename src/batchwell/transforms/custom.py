@@ -19,7 +19,7 @@ from batchwell.errors import unknown
 from batchwell.transforms import recognition
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
 from batchwell.transforms.function_keys import function_key
-from batchwell.transforms.pasted.outline import TO_TENSOR, flattened, is_v2, own_name, starts_with_pil
+from batchwell.transforms.pasted.outline import TO_TENSOR, Form, first_form, flattened, is_v2, own_name
 from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 from batchwell.transforms.trial import as_in_trial
@@ -163,13 +163,13 @@ class PerSample(_Custom):
         steps = list(flattened([self.fn])) if recognition.is_transform(self.fn) else []
         if not steps or own_name(steps[0]) in (None, "Lambda"):
             return None
-        from batchwell.transforms.pasted.calling import Caller, Form
+        from batchwell.transforms.pasted.calling import Caller
 
         name, converts = next(iter(fields)), not set(TO_TENSOR).isdisjoint(map(own_name, steps))
         if not is_stage and fields[name].kind == "mask" and (converts or not all(map(is_v2, steps))):
             # Such steps were written for a mask that is a plain image.
             fields = {name: dataclasses.replace(fields[name], kind="image")}
-        form: Form = "pil" if self.input == "pil" or (self.input == "numpy" and starts_with_pil(steps)) else "tensor"
+        form: Form | None = first_form(steps) if self.input == "numpy" else "pil" if self.input == "pil" else "tensor"
         if self.input == "numpy" and own_name(steps[0]) in ("ToTensor", "ToImage", "ToPILImage"):
             form = "array"
 

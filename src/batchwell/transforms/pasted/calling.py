@@ -5,24 +5,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torchvision import tv_tensors
 
 from batchwell.codecs.encoded import Encoded
-from batchwell.dataset.collate import collate, infer_field, sample_at, to_numpy
-from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded
+from batchwell.dataset.collate import collate, infer_field, is_bfloat16, sample_at, to_numpy
+from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded, owned
 from batchwell.transforms.axes import USUAL_AXES, image_axes
+from batchwell.transforms.pasted.outline import Form, form_of
 from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
-from batchwell.transforms.transform import Batch, BatchContext, Fields
+from batchwell.transforms.transform import Batch, BatchContext, Fields, globals_restored
 from batchwell.transforms.trial import as_in_trial
 
-# Images go in as PIL images, as tensors, or as the arrays that ToTensor and its like take.
-Form: TypeAlias = Literal["pil", "tensor", "array"]
-
+# An array does not record that a PIL image had any other mode, such as HSV or a palette.
+_PLAIN_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "I;16")
 _DRAWING = {
     *(getattr(torch, name) for name in ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial")),
     *(getattr(torch.Tensor, name) for name in ("uniform_", "normal_", "random_", "bernoulli_", "multinomial")),
@@ -73,12 +73,16 @@ class _Passage:
         if not isinstance(sample, np.ndarray | np.number | np.bool_) or sample.dtype.kind not in "biufc":
             return sample
         sample = np.asarray(sample)
-        if self.kind == "image" and form != "tensor" and self.axes in USUAL_AXES:
+        if self.kind == "image" and form in ("pil", "array") and self.axes in USUAL_AXES:
             if form == "array":
                 return np.moveaxis(sample, 0, -1) if self.axes == "chw" else sample
             if pillow_axes(self.field):
                 return to_pillow(sample, self.axes)
         tensor = torch.from_numpy(np.require(in_order(sample, self.axes, self.tensor_axes), None, ["C", "W"]))
+        if is_bfloat16(sample.dtype):
+            tensor = tensor.bfloat16()
+        if self.kind == "image" and form == "plain":
+            return tensor
         if self.kind in PICTURE_KINDS:
             wrap = (
                 tv_tensors.Mask if self.kind == "mask" else tv_tensors.Image if tensor.ndim == 3 else tv_tensors.Video
@@ -138,8 +142,16 @@ def with_kinds(sample: dict[Any, Any], fields: Fields) -> dict[Any, Any]:
         is_picture = passage.kind in PICTURE_KINDS and passage.axes == passage.tensor_axes
         has_points = passage.kind == "boxes" or (passage.kind == "keypoints" and passage.field.shape[-1] == 2)
         if isinstance(sample[name], torch.Tensor) and (is_picture or (has_points and size)):
-            marked[name] = passage.there(sample[name].numpy(), "tensor", size)
+            marked[name] = passage.there(to_numpy(sample[name]), "tensor", size)
     return marked
+
+
+class Results(NamedTuple):
+    """The samples that a caller made, what changed in their fields, and the form that their images share, if any."""
+
+    samples: Sequence[Batch]
+    changes: dict[Any, dict[str, Any]]
+    form: Form | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +163,8 @@ class Caller:
     name: str
     fields: Fields
     stream: str
-    form: Form
+    # Without a form, a trial finds it.
+    form: Form | None
     # Whether pictures come back in the layout that they had, or else in that of tensors.
     keeps_layout: bool
 
@@ -161,16 +174,59 @@ class Caller:
         lead = next((name for name, one in self.fields.items() if one.kind is None and len(one.shape) > 1), None)
         return {name: _Passage.of(name, one, name == lead and not has_image) for name, one in self.fields.items()}
 
-    def _one(self, batch: Batch, context: BatchContext, found: dict[Any, dict[str, Any]], index: int) -> dict[Any, Any]:
+    def _called(self, batch: Batch, context: BatchContext, form: Form, index: int) -> tuple[Batch, Batch, Batch]:
+        """Return a sample as it was given, as `call` got it, and as that returned it."""
         given = {name: sample_at(values, index) for name, values in batch.items()}
         for name, sample in given.items():
             if isinstance(sample, Encoded):
                 given[name] = decoded([sample], self.fields[name], context)[0]
         size = size_in(given, self._passages)
-        inputs = {name: self._passages[name].there(sample, self.form, size) for name, sample in given.items()}
+        inputs = {name: self._passages[name].there(sample, form, size) for name, sample in given.items()}
         context._seed_globals(self.stream, index)
         with contextlib.nullcontext() if context.own_globals else _OwnDraws(context._global_seed(self.stream, index)):
-            results = dict(self.call(inputs))
+            return given, inputs, dict(self.call(inputs))
+
+    @functools.cached_property
+    def _image(self) -> Any:
+        """The name of the first image, or None if there is none."""
+        return next((name for name, passage in self._passages.items() if passage.kind == "image"), None)
+
+    def takes_pil(self, batch: Batch, context: BatchContext) -> bool | None:
+        """Try the first sample, and tell whether `call` converts PIL images or fails on tensors. None if both fail."""
+        if (
+            self._image is None
+            or self.fields[self._image].dtype.kind == "f"
+            or not pillow_axes(self.fields[self._image])
+        ):
+            return False
+        returned: dict[Form, Form | None] = {}
+        form: Form
+        for form in ("pil", "tensor"):
+            first = {name: [owned(sample_at(values, 0))] for name, values in batch.items()}
+            # A true error is met again when the batch is made.
+            with contextlib.suppress(Exception), globals_restored():
+                returned[form] = form_of(type(self._called(first, context, form, 0)[2][self._image]))
+            if returned.get("pil", "pil") != "pil":
+                return True
+        return "tensor" not in returned if returned else None
+
+    def _form_in(self, inputs: Batch, results: Batch, given_form: Form) -> Form | None:
+        """Return the form of a sample's image, or None if its array could not be given that form again."""
+        if self._image is None:
+            return given_form
+        image = results.get(self._image)
+        form = form_of(type(image))
+        if form == "pil":
+            return form if getattr(image, "mode", None) in _PLAIN_MODES else None
+        # An array that was made from a tensor may have its channels at either end.
+        return None if form == "array" and torch.is_tensor(inputs[self._image]) else form
+
+    def _sample(
+        self, batch: Batch, context: BatchContext, form: Form, changes: dict[Any, dict[str, Any]], index: int
+    ) -> tuple[Batch, Form | None]:
+        """Return a sample's results and the form of its image, and note the `changes` to its fields."""
+        given, inputs, results = self._called(batch, context, form, index)
+        returned = self._form_in(inputs, results, form)
         for name, result in results.items():
             passage = self._passages.get(name)
             if result is inputs.get(name) and passage and passage.kind is None:
@@ -178,24 +234,38 @@ class Caller:
             elif passage:
                 was_tensor = isinstance(inputs[name], torch.Tensor)
                 results[name], axes = passage.back(result, given[name], was_tensor, self.keeps_layout)
-                found[name] = {"axes": axes} if passage.axes else {}
+                changes[name] = {"axes": axes} if passage.axes else {}
                 if isinstance(result, tv_tensors.BoundingBoxes) and result.format.name != "XYXY":
-                    found[name] = {"kind": None}
-        return results
+                    changes[name] = {"kind": None}
+        return results, returned
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        found: dict[Any, dict[str, Any]] = {}
-        samples = each_sample(functools.partial(self._one, batch, context, found), self.name, context)
+        return self.collated(self.call_each(batch, context), context)
+
+    def call_each(self, batch: Batch, context: BatchContext) -> Results:
+        """Call `call` on each sample."""
+        form = self.form or ("tensor" if self.takes_pil(batch, context) is False else "pil")
+        changes: dict[Any, dict[str, Any]] = {}
+        called = each_sample(functools.partial(self._sample, batch, context, form, changes), self.name, context)
+        samples, forms = zip(*called, strict=True)
+        if len(set(forms)) == 1:
+            return Results(samples, changes, forms[0])
+        # Arithmetic unwraps a `tv_tensor`, so a step that does it by chance returns both kinds of tensor.
+        return Results(samples, changes, "tensor" if set(forms) == {"plain", "tensor"} else None)
+
+    def collated(self, called: Results, context: BatchContext) -> Batch:
+        """Join the samples into a batch, and describe its fields to `context`."""
+        samples, changes, _ = called
         results = {}
         for name in samples[0]:
-            before, own = self.fields.get(name), [sample[name] for sample in samples]
+            before, column = self.fields.get(name), [sample[name] for sample in samples]
             # A list of words for each object is one sample, and not several fields.
-            values = own if before and before.dtype.kind == "U" else collate(own, context)
+            values = column if before and before.dtype.kind == "U" else collate(column, context)
             field = infer_field(values, before)
             if before and before.kind is None and before.shape == (None,) and len(field.shape) == 1:
                 values, field = list(values), dataclasses.replace(before, dtype=field.dtype)
             if field.shape:
-                field = dataclasses.replace(field, **found.get(name, {}))
+                field = dataclasses.replace(field, **changes.get(name, {}))
             if before and before.kind in POINT_KINDS and field.shape:
                 values, field = list(values), dataclasses.replace(field, shape=(None, *field.shape[1:]))
             results[name] = as_in_trial(name, values, field, self.stream, context)

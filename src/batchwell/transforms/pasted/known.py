@@ -8,14 +8,18 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
 
 from batchwell.dataset.field import summary
+from batchwell.errors import unknown
 from batchwell.transforms import augment, boxes, colors, mixing, pixels, resize, values, warps
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import parse_interpolation
 from batchwell.transforms.axes import image_axes, with_usual_axes
 from batchwell.transforms.base import BindSite, EachField, FieldOp, FieldTransform
-from batchwell.transforms.pasted.outline import is_v2, own_name
+from batchwell.transforms.pasted.outline import Form, is_v2, own_name
 from batchwell.transforms.shapes import ChannelsFirst, Transpose
 from batchwell.transforms.transform import Fields, Transform
 
@@ -39,17 +43,14 @@ _EDITS: dict[str, tuple[int, str | float]] = {
     "RandomInvert": (codes.SOLARIZE, -np.inf),
     "RandomPosterize": (codes.POSTERIZE, "bits"),
 }
-_KINDS = {"Image": "image", "Video": "image", "Mask": "mask", "BoundingBoxes": "boxes", "KeyPoints": "keypoints"}
+_KINDS = {"Mask": "mask", "BoundingBoxes": "boxes", "KeyPoints": "keypoints", "others": "others"}
+_CLASSES = {"pil": Image.Image, "array": np.ndarray, "plain": torch.Tensor, "tensor": tv_tensors.Image}
 
 
-def _by_kind(given: Mapping[Any, Any], gets_pil: bool) -> dict[str, Any]:
-    """Return an argument that torchvision keys by type, keyed by kind. PIL's class is called Image too."""
-    found = {}
-    for key, value in given.items():
-        kind = "others" if key == "others" else _KINDS.get(key.__name__)
-        if kind and (kind != "image" or key.__module__.startswith("PIL") == gets_pil):
-            found[kind] = value
-    return found
+def _by_kind(given: Mapping[Any, Any], image_class: type) -> dict[str, Any]:
+    """Return an argument that torchvision looks up by an input's exact class, keyed by the kind of field."""
+    kinds = {key: "image" if key is image_class else _KINDS.get(getattr(key, "__name__", key)) for key in given}
+    return {kind: given[key] for key, kind in kinds.items() if kind}
 
 
 def _joined(first: FieldOp | None, second: FieldOp | None) -> FieldOp | None:
@@ -144,51 +145,76 @@ class _Unchanged(FieldTransform):
             raise ValueError("it changes the values of this type.")
 
 
-def _arguments(step: Any, kind: type, gets_pil: bool) -> dict[str, Any]:
-    found = {name: getattr(step, name) for name in inspect.signature(kind).parameters if hasattr(step, name)}
-    if (fill := found.get("fill")) is not None:
+def _arguments(step: Any, kind: type, image_class: type) -> dict[str, Any]:
+    arguments = {name: getattr(step, name) for name in inspect.signature(kind).parameters if hasattr(step, name)}
+    if (fill := arguments.get("fill")) is not None:
         # In torchvision, a plain fill is for masks too.
-        found["fill"] = _by_kind(fill, gets_pil) if isinstance(fill, Mapping) else {"others": fill}
+        arguments["fill"] = _by_kind(fill, image_class) if isinstance(fill, Mapping) else {"others": fill}
     if kind is pixels.RandomCrop and is_v2(step) and step.padding:
-        found["padding"] = [step.padding[side] for side in (0, 2, 1, 3)]
+        arguments["padding"] = [step.padding[side] for side in (0, 2, 1, 3)]
     if kind is augment.RandomErasing and step.value is None:
-        found["value"] = "random"
-    if gets_pil and "antialias" in found:
+        arguments["value"] = "random"
+    if image_class is Image.Image and "antialias" in arguments:
         # Pillow always antialiases, and its nearest pixel is the one under the middle.
-        name = parse_interpolation(found["interpolation"])
-        found |= {"antialias": True, "interpolation": "nearest-exact" if name == "nearest" else name}
-    return found
+        name = parse_interpolation(arguments["interpolation"])
+        arguments |= {"antialias": True, "interpolation": "nearest-exact" if name == "nearest" else name}
+    return arguments
 
 
-def _conversion(step: Any, name: str | None, gets_pil: bool, keeps_layout: bool) -> Transform | None:
+def _conversion(step: Any, name: str | None, image_class: type, keeps_layout: bool) -> Transform | None:
     if name in ("ToDtype", "ConvertImageDtype"):
-        given = (
-            _by_kind(step.dtype, False) if isinstance(step.dtype, Mapping) else {"image": step.dtype, "others": None}
-        )
+        given = {"image": step.dtype, "others": None}
+        if isinstance(step.dtype, Mapping):
+            given = _by_kind(step.dtype, image_class)
         types = {kind: dtype and np.dtype(str(dtype).removeprefix("torch.")).name for kind, dtype in given.items()}
         return _ToType(types, getattr(step, "scale", True), keeps_layout)
     if name in ("ToTensor", "PILToTensor"):
-        return _FromPil(name == "ToTensor" and gets_pil, keeps_layout)
+        return _FromPil(name == "ToTensor" and not issubclass(image_class, torch.Tensor), keeps_layout)
     if name == "ToPILImage" and step.mode is None:
         return _Unchanged("uint8")
     is_plain_format = name == "ConvertBoundingBoxFormat" and getattr(step.format, "name", step.format) == "XYXY"
     return _Unchanged() if is_plain_format or name in ("ToImage", "ToPureTensor", "Identity") else None
 
 
-def equivalent(step: Any, gets_pil: bool, keeps_layout: bool) -> Transform | None:
+def equivalent(step: Any, form: Form, keeps_layout: bool, is_video: bool = False) -> Transform | None:
     """Return our transform for a step, or None if there is none for its class or for its arguments."""
     name = own_name(step)
+    image_class = tv_tensors.Video if is_video and form == "tensor" else _CLASSES[form]
     try:
         if name in _ALIKE:
-            ours = _ALIKE[name](**_arguments(step, _ALIKE[name], gets_pil))
+            ours = _ALIKE[name](**_arguments(step, _ALIKE[name], image_class))
             if isinstance(ours, resize.Resize | resize.RandomResizedCrop):
-                ours._clips_between = gets_pil or is_v2(step)
+                ours._clips_between = form == "pil" or is_v2(step)
             return ours
         if name in _EDITS:
             code, amount = _EDITS[name]
             return colors.RandomEdit(code, getattr(step, amount) if isinstance(amount, str) else amount, step.p)
         if name == "ClampBoundingBoxes" and getattr(step, "clamping_mode", "auto") is not None:
             return boxes.ClampBoundingBoxes()
-        return _conversion(step, name, gets_pil, keeps_layout)
+        return _conversion(step, name, image_class, keeps_layout)
     except (AttributeError, TypeError, ValueError):
         return None
+
+
+class _StandIns(dict[Any, Any]):
+    """A sample that shows which fields a `labels_getter` takes. It passes for any nesting, as in `sample[1]["a"]`."""
+
+    last_missing: object = None
+
+    def __missing__(self, key: object) -> _StandIns:
+        self.last_missing = key
+        return self
+
+
+def named_labels(step: Any, fields: Fields) -> list[Any] | None:
+    """Return the fields that a step's `labels_getter` names, or None if they are to be found by their usual names."""
+    getter = getattr(step, "_labels_getter", None)
+    if getter is None or getattr(getter, "__name__", None) == "_find_labels_default_heuristic":
+        return None
+    sample = _StandIns({name: torch.empty(0) for name in fields})
+    if (labels := getter(sample)) is None:
+        return []
+    labels = labels if isinstance(labels, list | tuple) else [labels]
+    if isinstance(sample.last_missing, str) and any(label is sample for label in labels):
+        raise ValueError(unknown("field in labels_getter:", sample.last_missing, fields))
+    return [name for name, stand_in in sample.items() if any(label is stand_in for label in labels)] or None

@@ -1,11 +1,14 @@
-"""Lays a pipeline of torchvision's out flat, and tells which of its steps expect PIL images."""
+"""Lays a pipeline of torchvision's out flat, and follows the form of the image through torchvision's own steps."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 from batchwell.transforms.recognition import is_own_class, is_sequential
+
+# An image is a PIL image, an array, a plain tensor, or a "tensor" of the class `tv_tensors.Image` or `Video`.
+Form: TypeAlias = Literal["pil", "array", "plain", "tensor"]
 
 TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage")
 _OF_TENSORS = ("ToDtype", "ConvertImageDtype", "Normalize", "RandomErasing", "LinearTransformation", "GaussianNoise")
@@ -51,11 +54,54 @@ def flattened(steps: Iterable[Any]) -> Iterator[Any]:
             yield step
 
 
-def starts_with_pil(steps: Sequence[object]) -> bool:
-    """Tell whether flat steps were written for PIL images. Where none shows it, v1's were, and v2's were not."""
+def is_opaque(step: Any) -> bool:
+    """Tell whether only calling a step shows in which form it returns an image."""
+    if own_name(step) in (None, "Lambda"):
+        return callable(step)
+    inner = flattened(getattr(step, "transforms", ()))
+    return any(is_opaque(part) or own_name(part) in (*TO_TENSOR, "ToPILImage") for part in inner)
+
+
+def _through_marker(steps: Sequence[object]) -> Sequence[object]:
+    """Return the steps up to the first that shows its form, or that is one of ours."""
+    ends = (place for place, step in enumerate(steps) if own_name(step) in FORM_MARKERS or not callable(step))
+    return steps[: next(ends, len(steps)) + 1]
+
+
+def tried_steps(steps: Sequence[object]) -> Sequence[object]:
+    """Return the steps that a trial must call to find the first form: those up to an opaque one before any marker."""
+    return steps[: max((place + 1 for place, step in enumerate(_through_marker(steps)) if is_opaque(step)), default=0)]
+
+
+def first_form(steps: Sequence[object]) -> Form | None:
+    """Return the form for which flat steps were written, or None if only a trial tells."""
     marker = next((name for name in map(own_name, steps) if name in FORM_MARKERS), None)
-    return not any(map(is_v2, steps)) if marker is None else marker in TO_TENSOR
+    if marker in TO_TENSOR or (marker is None and not any(map(is_v2, steps))):
+        return "pil"
+    return None if tried_steps(steps) else keyed_form(steps)
 
 
-def gives_pil(step: object, gets_pil: bool) -> bool:
-    return own_name(step) == "ToPILImage" or (gets_pil and own_name(step) not in FORM_MARKERS)
+def keyed_form(steps: Sequence[object]) -> Form:
+    """Return the form that the first steps' arguments name, where those are keyed by class, or else "tensor"."""
+    arguments = (getattr(step, name, None) for step in _through_marker(steps) for name in ("fill", "dtype"))
+    named = {form_of(key) for keyed in arguments if isinstance(keyed, Mapping) for key in keyed if key != "others"}
+    forms: tuple[Form, ...] = ("tensor", "plain", "pil")
+    return next((form for form in forms if form in named), "tensor")
+
+
+def form_of(kind: type) -> Form | None:
+    """Return the form of the images of a class, or None if it is not one of images."""
+    if hasattr(kind, "getbands"):
+        return "pil"
+    forms: dict[str, Form] = {"Image": "tensor", "Video": "tensor", "Tensor": "plain", "ndarray": "array"}
+    return forms.get(kind.__name__)
+
+
+def form_after(step: object, form: Form) -> Form:
+    """Return the form in which a step that is not opaque returns an image."""
+    name = own_name(step)
+    if name in ("ToPILImage", "ToImage"):
+        return "pil" if name == "ToPILImage" else "tensor"
+    if form == "tensor":
+        return "plain" if name == "ToPureTensor" or (name and not is_v2(step)) else form
+    return "plain" if name in FORM_MARKERS else form

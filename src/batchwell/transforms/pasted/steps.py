@@ -6,24 +6,22 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from torchvision.transforms import v2
+
 from batchwell._native.arrays import Rows
+from batchwell.dataset.collate import is_bfloat16
 from batchwell.dataset.field import KINDS, summary
 from batchwell.errors import DataError, listing
 from batchwell.transforms.base import EachField, changed_fields
+from batchwell.transforms.boxes import SanitizeBoundingBoxes
+from batchwell.transforms.chain import Chain
 from batchwell.transforms.choice import RandomApply, RandomChoice
 from batchwell.transforms.function_keys import function_key
 from batchwell.transforms.mixing import Mixing
-from batchwell.transforms.pasted.calling import Caller, Form
-from batchwell.transforms.pasted.known import TensorLayout, equivalent
-from batchwell.transforms.pasted.outline import (
-    FORM_MARKERS,
-    flattened,
-    gives_pil,
-    is_v2,
-    own_name,
-    shown_name,
-    starts_with_pil,
-)
+from batchwell.transforms.pasted import outline
+from batchwell.transforms.pasted.calling import Caller
+from batchwell.transforms.pasted.known import TensorLayout, equivalent, named_labels
+from batchwell.transforms.pasted.outline import FORM_MARKERS, Form, flattened, is_opaque, is_v2, own_name, shown_name
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform, with_parts
 
 # What these give has no form as a field, so torchvision runs the steps after them too.
@@ -48,6 +46,10 @@ def _applied(step: Any, sample: dict[Any, Any], subjects: Sequence[Any]) -> dict
     """Call a step in the way that its kind is called. `subjects` names the fields that geometry would move."""
     if len(subjects) == 1 and (len(sample) == 1 or not is_v2(step) or own_name(step) == "Lambda"):
         return {**sample, subjects[0]: step(sample[subjects[0]])}
+    if own_name(step) == "SanitizeBoundingBoxes":
+        # The key has the fields that go with the boxes, and they are dropped as its kernel drops them.
+        others = [value for value in list(sample.values())[1:] if type(value).__name__ in ("Tensor", "KeyPoints")]
+        step = type(step)(step.min_size, step.min_area, lambda _: [value for value in others if value.ndim])
     if is_v2(step):
         return dict(step(sample))
     results = step(*sample.values())
@@ -61,7 +63,7 @@ class _CallOp(Op):
 
     _takes_encoded = True
 
-    def __init__(self, steps: Sequence[Any], gets_pil: bool, keeps_layout: bool, fields: Fields, stream: str) -> None:
+    def __init__(self, steps: Sequence[Any], form: Form, keeps_layout: bool, fields: Fields, stream: str) -> None:
         fields = {name: field for name, field in fields.items() if field is not ABSENT}
         self._steps, self._names = steps, list(map(shown_name, steps))
         self._subjects = [name for place, (name, field) in enumerate(fields.items()) if field.kind or not place]
@@ -74,10 +76,12 @@ class _CallOp(Op):
                     f"{shown_name(step)} of torchvision's first version takes one image, and cannot keep the fields "
                     f"{listing(self._subjects)} in step. Import it from torchvision.transforms.v2."
                 )
-        form: Form = "pil" if gets_pil else "tensor"
-        if gets_pil and lead.dtype.kind == "f":
+        if form == "pil" and lead.dtype.kind == "f":
             form = "array" if own_name(steps[0]) in FORM_MARKERS else "tensor"
-        self._caller = Caller(self._call, listing(self._names), fields, stream, form, keeps_layout)
+        if form == "plain" and sum(field.kind == "image" for field in fields.values()) > 1:
+            # Torchvision would take only the first plain tensor for an image, and leave the others behind.
+            form = "tensor"
+        self.caller = Caller(self._call, listing(self._names), fields, stream, form, keeps_layout)
 
     def _call(self, sample: dict[Any, Any]) -> Mapping[Any, Any]:
         for step in self._steps:
@@ -86,20 +90,21 @@ class _CallOp(Op):
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         context._unfused += self._names
-        return self._caller(batch, context)
+        return self.caller(batch, context)
 
 
 class _Pasted(Transform):
     """This transform stands for some steps of torchvision's."""
 
-    def __init__(self, steps: Sequence[Any], gets_pil: bool) -> None:
-        self._steps, self._gets_pil = steps, gets_pil
+    def __init__(self, steps: Sequence[Any], form: Form) -> None:
+        self._steps, self._form = steps, form
 
     def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         return super()._key(names or _chosen_fields(fields), fields)
 
     def _cache_key(self, has_key: bool) -> str:
-        return f"{self._gets_pil} {[function_key(step, has_key) for step in self._steps]}"
+        parts = [part._cache_key(has_key) for part in self._parts()]
+        return f"{self._form} {[function_key(step, has_key) for step in self._steps]} {parts}"
 
     def _name(self) -> str:
         return ", ".join(map(shown_name, self._steps))
@@ -113,14 +118,101 @@ class _Unfused(_Pasted):
 
     _runs_users_code = _stacks_results = True
 
-    def __init__(self, steps: Sequence[Any], gets_pil: bool, keeps_layout: bool) -> None:
-        super().__init__(steps, gets_pil)
+    def __init__(self, steps: Sequence[Any], form: Form, keeps_layout: bool) -> None:
+        super().__init__(steps, form)
         self._keeps_layout, self._unfused = keeps_layout, list(map(shown_name, steps))
         self.random = any(name and ("Random" in name or "Aug" in name) for name in map(own_name, steps))
 
-    def bind(self, fields: Fields, stream: str) -> Op:
+    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+        names = super()._key(names, fields)
+        for step in self._steps:
+            if isinstance(step, v2.SanitizeBoundingBoxes):
+                names = _Known(step, self._form, True, SanitizeBoundingBoxes())._key(names, fields)
+        return names
+
+    def bind(self, fields: Fields, stream: str) -> _CallOp:
         changed_fields(fields)
-        return _CallOp(self._steps, self._gets_pil, self._keeps_layout, fields, stream)
+        return _CallOp(self._steps, self._form, self._keeps_layout, fields, stream)
+
+
+class _Deferred(_Pasted):
+    """This transform runs steps whose form only a call tells: what the steps `before` return, or else a trial."""
+
+    def __init__(self, before: _Unfused | None, steps: Sequence[Any], form: Form, keeps_layout: bool) -> None:
+        super().__init__(steps, form)
+        self.before, self._keeps_layout = before, keeps_layout
+        # Whatever the form, the steps have the same traits, so those of one form stand for all.
+        self._likely = ([before] if before else []) + self.adapted(form)
+        self.random = any(part.random for part in self._likely)
+
+    def adapted(self, form: Form) -> list[Transform]:
+        """Return our transforms for the steps, if they get this form."""
+        return _adapted(self._steps, form, self._keeps_layout)
+
+    def unfused(self) -> _Unfused:
+        """Return the transform that calls all the steps, those `before` too."""
+        assert self.before is not None
+        return _Unfused([*self.before._steps, *self._steps], self.before._form, self._keeps_layout)
+
+    def in_place(self) -> list[Transform]:
+        """Return it with a blank for each further part, since a transform draws by its place in the list."""
+        return [self, *(_Blank() for _ in self._likely[1:])]
+
+    def _parts(self) -> Iterable[Transform]:
+        return self._likely
+
+    def _making(self, name: object) -> Iterable[Transform]:
+        return [maker for part in self._likely for maker in part._making(name)]
+
+    def bind(self, fields: Fields, stream: str) -> Op:
+        first = self.before or _Unfused(outline.tried_steps(self._steps), "tensor", False)
+        return _DeferredOp(self, first.bind(fields, stream).caller, stream)
+
+
+class _DeferredOp(Op):
+    """This operation finds the form of a batch's images, and runs the chain that is made for that form."""
+
+    _takes_encoded = True
+
+    def __init__(self, transform: _Deferred, caller: Caller, stream: str) -> None:
+        self._transform, self._caller, self._stream = transform, caller, stream
+        self._takes_pil: bool | None = None
+        self._chains: dict[Form, Chain] = {}
+
+    def _chain(self, form: Form) -> Chain:
+        if form not in self._chains:
+            transforms, (prefix, _, place) = self._transform.adapted(form), self._stream.rpartition("/")
+            places = itertools.count(int(place) + bool(self._transform.before))
+            streams = [f"{prefix}/{next(places)}" for _ in transforms]
+            self._chains[form] = Chain(tuple(self._caller.fields), transforms, streams)
+        return self._chains[form]
+
+    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        fields = dict(self._caller.fields)
+        if self._transform.before:
+            context._unfused += self._transform.before._unfused
+            results = self._caller.call_each(batch, context)
+            if results.form is None:
+                # No field can hold what the steps returned, so torchvision takes it through the later steps too.
+                return self._transform.unfused().bind(fields, self._stream)(batch, context)
+            batch, form = self._caller.collated(results, context), results.form
+            fields = {name: context._described.pop(name) for name in batch}
+        else:
+            if self._takes_pil is None:
+                self._takes_pil = self._caller.takes_pil(batch, context)
+            form = self._transform._form if self._takes_pil is False else "pil"
+        self._chain(form).run(batch, fields, context)
+        context._described |= fields
+        return batch
+
+
+class _Blank(Transform):
+    """This transform changes nothing."""
+
+    _fieldwise = _by_sample = True
+
+    def bind(self, fields: Fields, stream: str) -> Op:
+        return EachField(fields, {name: [] for name, field in fields.items() if field is not ABSENT}, fields)
 
 
 class _Known(_Pasted):
@@ -128,12 +220,19 @@ class _Known(_Pasted):
 
     _by_sample = True
 
-    def __init__(self, step: Any, gets_pil: bool, ours: Transform) -> None:
-        super().__init__([step], gets_pil)
+    def __init__(self, step: Any, form: Form, keeps_layout: bool, ours: Transform) -> None:
+        super().__init__([step], form)
+        self._keeps_layout = keeps_layout
         self._ours, self.random, self._fieldwise = ours, ours.random, ours._fieldwise
 
     def _parts(self) -> Iterable[Transform]:
         return [self._ours]
+
+    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+        labels = named_labels(self._steps[0], fields)
+        if labels is None:
+            return super()._key(names, fields)
+        return tuple(dict.fromkeys([*(names or _chosen_fields(fields)), *labels]))
 
     def _making(self, name: object) -> Iterable[Transform]:
         return self._ours._making(name)
@@ -145,53 +244,70 @@ class _Known(_Pasted):
         changed = changed_fields(fields)
         is_of_images = getattr(self._ours, "_changes_values", False) and own_name(self._steps[0]) not in _FROM_PIL
         if is_of_images and is_v2(self._steps[0]) and all(field.kind == "mask" for field in changed.values()):
-            return EachField(fields, {name: [] for name, field in fields.items() if field is not ABSENT}, fields)
+            return _Blank().bind(fields, stream)
+        is_video = any(len(field.shape) > 3 and field.kind != "mask" for field in changed.values())
+        ours = (is_video and equivalent(self._steps[0], self._form, self._keeps_layout, is_video)) or self._ours
+        mixes = any(isinstance(part, Mixing) for part in with_parts([ours]))
         try:
-            return self._ours.bind(fields, stream)
+            # No kernel rounds as bfloat16 does.
+            if mixes or not any(is_bfloat16(field.dtype) for field in changed.values()):
+                return ours.bind(fields, stream)
         except ValueError as error:
             # Torchvision can neither align sizes that differ, nor mix one sample at a time.
-            if isinstance(error, DataError) or any(isinstance(one, Mixing) for one in with_parts([self._ours])):
+            if isinstance(error, DataError) or mixes:
                 raise
-        return _CallOp(self._steps, self._gets_pil, True, fields, stream)
+        return _CallOp(self._steps, self._form, True, fields, stream)
 
 
-def _choice(step: Any, gets_pil: bool) -> Transform | None:
-    """Return our transform for RandomApply or RandomChoice, unless the form of the images changes within it."""
-    choices = [list(flattened([one])) for one in step.transforms]
-    inner = itertools.chain(*choices)
-    if any(own_name(one) in FORM_MARKERS and (gets_pil or own_name(one) == "ToPILImage") for one in inner):
+def _choice(step: Any, form: Form) -> Transform | None:
+    """Return our transform for RandomApply or RandomChoice, unless the form of the images may change within it."""
+    choices = [list(flattened([choice])) for choice in step.transforms]
+    markers = set(map(own_name, itertools.chain(*choices))).intersection(FORM_MARKERS)
+    if "ToPILImage" in markers or (markers and form in ("pil", "array")):
         return None
-    adapted = [_adapted(choice, gets_pil, True) for choice in choices]
     if own_name(step) == "RandomApply":
-        return RandomApply(list(itertools.chain(*adapted)), step.p)
-    return RandomChoice(adapted, step.p)
+        return RandomApply(_adapted(list(itertools.chain(*choices)), form, True), step.p)
+    if all(any(map(is_opaque, choice)) for choice in choices):
+        return None
+    return RandomChoice([_adapted(choice, form, True) for choice in choices], step.p)
 
 
-def _adapted(steps: Sequence[Any], gets_pil: bool, keeps_layout: bool) -> list[Transform]:
-    found: list[Transform] = []
+def _fused(step: Any, form: Form, keeps_layout: bool) -> Transform | None:
+    """Return the transform that runs a step as a kernel, if there is one."""
+    if isinstance(step, Transform):
+        return step
+    is_choice = own_name(step) in ("RandomApply", "RandomChoice")
+    ours = _choice(step, form) if is_choice else equivalent(step, form, keeps_layout)
+    return ours and _Known(step, form, keeps_layout, ours)
+
+
+def _adapted(steps: Sequence[Any], form: Form, keeps_layout: bool) -> list[Transform]:
+    transforms: list[Transform] = []
+    ends_as_pil = [name for name in map(own_name, steps) if name in FORM_MARKERS][-1:] == ["ToPILImage"]
     # These are the steps since the last known one, and the form in which the first of them gets its images.
     waiting: list[Any] = []
-    waiting_pil = gets_pil
-    for step in steps:
-        ours = step if isinstance(step, Transform) else None
-        if ours is None and not any(own_name(one) in _LAST_FUSED for one in waiting):
-            is_choice = own_name(step) in ("RandomApply", "RandomChoice")
-            known = _choice(step, gets_pil) if is_choice else equivalent(step, gets_pil, keeps_layout)
-            ours = known and _Known(step, gets_pil, known)
+    waiting_form = form
+    for place, step in enumerate(steps):
+        may_fuse = isinstance(step, Transform) or set(map(own_name, waiting)).isdisjoint(_LAST_FUSED)
+        ours = _fused(step, form, keeps_layout) if may_fuse else None
         if ours is None:
-            waiting_pil = waiting_pil if waiting else gets_pil
+            waiting_form = waiting_form if waiting else form
             waiting.append(step)
+        elif any(map(is_opaque, waiting)):
+            before = _Unfused(waiting, waiting_form, True)
+            return transforms + _Deferred(before, steps[place:], form, keeps_layout or ends_as_pil).in_place()
         else:
-            found += [_Unfused(waiting, waiting_pil, True), ours] if waiting else [ours]
+            transforms += [_Unfused(waiting, waiting_form, True), ours] if waiting else [ours]
             waiting = []
-        gets_pil = gives_pil(step, gets_pil)
-    ends_as_pil = gets_pil and "ToPILImage" in map(own_name, steps)
+        form = outline.form_after(step, form)
     if waiting:
-        return [*found, _Unfused(waiting, waiting_pil, keeps_layout or ends_as_pil)]
-    return found if keeps_layout or ends_as_pil else [*found, TensorLayout()]
+        return [*transforms, _Unfused(waiting, waiting_form, keeps_layout or ends_as_pil)]
+    return transforms if keeps_layout or ends_as_pil else [*transforms, TensorLayout()]
 
 
 def adapt(steps: list[object], keeps_layout: bool) -> list[Transform]:
     """Return our transforms for a run of torchvision's. Their images have tensors' layout, unless it is to be kept."""
     flat = list(flattened(steps))
-    return _adapted(flat, starts_with_pil(flat), keeps_layout)
+    if form := outline.first_form(flat):
+        return _adapted(flat, form, keeps_layout)
+    return _Deferred(None, flat, outline.keyed_form(flat), keeps_layout).in_place()
