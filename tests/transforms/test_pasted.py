@@ -247,6 +247,10 @@ def test_bfloat16_is_kept(steps):
     torch.testing.assert_close(run({"image": pipeline})[0]["image"], expected, rtol=0, atol=0)
 
 
+def test_a_cast_to_float32_ends_bfloat16():
+    assert run({"image": [v2.ToDtype(torch.bfloat16), T.Cast("float32")]})[0]["image"].dtype == torch.float32
+
+
 def sanitized(steps):
     boxes = [np.float32([[0, 0, 3, 3], [20, 15, 30, 22]])] * 4
     arrays = {"image": IMAGES, "boxes": boxes, "labels": [np.array([1, 2])] * 4, "track": [np.array([3, 4])] * 4}

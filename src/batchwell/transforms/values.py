@@ -128,7 +128,7 @@ class Cast(FieldTransform):
                 for value in (batch.min().item(), batch.max().item()):
                     if not limits.min - 1 < value < limits.max + 1:
                         raise DataError(f"Field {site.name!r}: {value} does not fit in {dtype}. Cast to a wider type.")
-            return batch.astype(dtype, copy=False)
+            return batch.astype(dtype, copy=False).view(dtype)  # The view drops the mark of bfloat16.
 
         return ArrayOp(dataclasses.replace(site.field, dtype=dtype), cast)
 
