@@ -121,13 +121,13 @@ case("foreign-list", lambda: list(numbers(13, 2)), sampler=[4, 4, 1, 12, 0, 7, 3
 # Transforms
 
 
-def pictures(rows=6, layout="hwc", dtype="uint8", varying=False):
+def pictures(rows=6, layout="hwc", dtype="uint8", varying=False, kind="mask"):
     images = [picture(row, 9 + varying * (row % 3), 11 - varying * (row % 2)) for row in range(rows)]
     masks = [image[..., 0] // 40 for image in images]
     images = [image if dtype == "uint8" else (image / 256).astype(dtype) for image in images]
     images = [{"hwc": image, "chw": image.transpose(2, 0, 1).copy(), "hw": image[..., 1]}[layout] for image in images]
     values = {"image": images, "mask": masks} if varying else {"image": np.stack(images), "mask": np.stack(masks)}
-    return bw.from_arrays({**values, "label": np.arange(rows) % 4 - 1}, axes={"image": layout}, kinds={"mask": "mask"})
+    return bw.from_arrays({**values, "label": np.arange(rows) % 4 - 1}, axes={"image": layout}, kinds={"mask": kind})
 
 
 def transform(name, steps, data=pictures, within=None, key="image", **options):
@@ -229,16 +229,22 @@ transform("jpeg-crop", [T.RandomCrop(20)], JPEG)
 transform("ranks", [T.RandomCrop(5), FLIP], partial(pictures, 13), batch_size=2, ranks=3)
 
 BOTH = ("image", "mask")
-transform("masks-crop-flip", [T.RandomCrop(8, padding=2, fill=5), FLIP, T.ToFloat(), T.ChannelsFirst()], key=BOTH)
-transform("masks-warp", [T.RandomResizedCrop(6), ROUNDED["affine"], ROUNDED["jitter"]], within=LEVEL, key=BOTH)
-transform("masks-augment", [T.RandAugment(), T.RandomErasing()], within=LEVEL, key=BOTH)
+transform(
+    "masks-crop-flip",
+    [T.RandomCrop(8, padding=2, fill={"image": 5, "mask": 0}), FLIP, T.ToFloat(), T.ChannelsFirst()],
+    key=BOTH,
+)
+AFFINE = T.RandomAffine((5, 40), shear=(-5, 5, -9, 9), interpolation="bilinear", fill={"mask": 0}, center=(3, 4))
+transform("masks-warp", [T.RandomResizedCrop(6), AFFINE, ROUNDED["jitter"]], within=LEVEL, key=BOTH)
+transform("masks-augment", [T.RandAugment(fill={"mask": 0}), T.RandomErasing()], within=LEVEL, key=BOTH)
 STAGES = [
     {"image": [FLIP], "mask": [FLIP]},
     {BOTH: [T.RandomCrop(6)]},
     T.PerBatch(noisy_batch),
     {"image": [T.PerSample(noisy), FLIP], "mask": [T.Cast("int64")], "label": [T.OneHot(3)]},
 ]
-case("stages", pictures, shuffle=True, transforms=STAGES)
+# The two fields draw apart here, which a mask never does.
+case("stages", partial(pictures, kind="image"), shuffle=True, transforms=STAGES)
 case("stage-per-sample", pictures, shuffle=True, transforms=T.PerSample(noisy_sample))
 case("stage-per-batch", MANY, 5, ranks=2, shuffle=True, transforms=T.PerBatch(noisy_batch))
-case("threads-stages", MANY, 4, shuffle=True, transforms=STAGES, num_workers=3)
+case("threads-stages", partial(MANY, kind="image"), 4, shuffle=True, transforms=STAGES, num_workers=3)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 
 import numpy as np
 
@@ -60,10 +59,8 @@ class Stream:
 def two_epochs(case):
     """Return the Stream of a case's first two epochs."""
     stream = Stream(case)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* fills the image with", UserWarning)
-        with case.loader() as loader:
-            for _ in range(2):
-                for batch in loader:
-                    stream.add(batch)
+    with case.loader() as loader:
+        for _ in range(2):
+            for batch in loader:
+                stream.add(batch)
     return stream

@@ -135,12 +135,12 @@ def test_draws_follow_torchvision(name):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int64"])
-def test_a_mask_gets_the_geometry_only_unblended_and_filled_with_zero(dtype):
+def test_a_mask_gets_the_geometry_only_unblended(dtype):
     labels = copies(picture(1), 14 * 3)
     names = OPERATIONS * 3
     draws = [draws_for(name, index % 30 + 1, (-1) ** index) for index, name in enumerate(names)]
     images = apply(TrivialAugmentWide(), labels, draws=draws)
-    transform = TrivialAugmentWide(interpolation="bilinear", fill=(1, 2, 3))
+    transform = TrivialAugmentWide(interpolation="bilinear", fill={"image": (1, 2, 3), "mask": 0})
     masks = apply(transform, labels.astype(dtype), "hw", kind="mask", draws=draws)
     for name, image, mask in zip(names, images, masks, strict=True):
         np.testing.assert_array_equal(mask, image if name in GEOMETRIC else labels[0])
@@ -152,7 +152,7 @@ def test_a_mask_stays_aligned_through_several_operations():
     draws = [[draw for name in row for draw in draws_for(name, 0, 1)] for row in names]
     pattern = noise((1, 30, 30), bool)
     images = apply(RandAugment(3, 3), copies(pattern.astype(np.uint8) * 200, 200), draws=draws)
-    masks = apply(RandAugment(3, 3), copies(pattern, 200), kind="mask", draws=draws)
+    masks = apply(RandAugment(3, 3, fill={"mask": 0}), copies(pattern, 200), kind="mask", draws=draws)
     assert (masks != pattern).any()
     np.testing.assert_array_equal(images > 100, masks)
 

@@ -65,6 +65,37 @@ def test_a_bad_argument_is_refused(kind, first, name, value):
         loader_of(T.ToFloat(), kind(**first, **{name: value}))
 
 
+@pytest.mark.parametrize("huge", [2**31, 2**63, 10**400], ids=["2**31", "2**63", "10**400"])
+@pytest.mark.parametrize(
+    ("kind", "others", "name"),
+    [
+        *((kind, {}, "size") for kind in (T.Resize, T.RandomResizedCrop, T.RandomCrop, T.CenterCrop)),
+        (T.Resize, {"size": None}, "max_size"),
+        (T.RandomResize, {"min_size": 4}, "max_size"),
+        (T.ScaleJitter, {}, "target_size"),
+        (T.Pad, {}, "padding"),
+        (T.RandomCrop, {"size": 8}, "padding"),
+        (T.GaussianBlur, {}, "kernel_size"),
+        (T.GaussianBlur, {"kernel_size": 3}, "sigma"),
+        (T.RandomAffine, {}, "degrees"),
+        (T.ColorJitter, {}, "contrast"),
+        (T.RandAugment, {}, "num_ops"),
+        (T.RandAugment, {}, "num_magnitude_bins"),
+        (T.OneHot, {}, "num_classes"),
+        (T.MixUp, {}, "num_classes"),
+    ],
+)
+def test_a_huge_argument_is_refused_by_name(kind, others, name, huge):
+    with pytest.raises(ValueError, match=f"{name} must be .*at most"):
+        kind(**others, **{name: huge})
+
+
+def test_a_size_is_bounded_by_its_pixels():
+    with pytest.raises(ValueError, match="pixels in size"):
+        T.RandomCrop((2**16, 2**16), pad_if_needed=True)
+    assert T.CenterCrop((1, 2**22)).size == (1, 2**22)
+
+
 def test_no_argument_of_any_transform_can_change():
     required = {"size": 8, "degrees": 5, "mean": 1, "std": 2, "dtype": "f4", "shape": -1, "fn": abs}
     required |= {"axes": "chw", "names": ["a", "b"], "into": "x", "field": 0, "views": {"a": []}}
@@ -160,7 +191,7 @@ def test_a_batch_that_is_not_as_declared_is_refused(change, transform):
 )
 @pytest.mark.parametrize("wrap", [Undeclared, T.PerBatch])
 def test_the_layout_in_memory_makes_no_difference(wrap, change, transform):
-    x = X.astype(np.float32)
+    x = X.astype(np.float32) / 255
     assert_same(np.stack(batch_of(wrap(change), transform, x=x)), batch_of(wrap(lambda x: x), transform, x=x))
 
 

@@ -15,6 +15,7 @@ tv_tensors = pytest.importorskip("torchvision.tv_tensors")
 BOXES = np.array([[4, 6, 20, 30], [0, 0, 50, 37], [30.5, 2.25, 48, 9.75], [22, 15, 27, 21]], np.float32)
 POINTS = np.array([[[10, 12], [25.5, 18]], [[30, 20], [20, 15.25]], [[40, 5], [33, 8]], [[24, 17], [25, 19]]], "f4")
 KINDS = {"boxes": "boxes", "keypoints": "keypoints"}
+FILL = {"mask": 0}
 KEY = ("image", "boxes", "keypoints")
 
 
@@ -88,21 +89,22 @@ def marked_images(count=200):
 @pytest.mark.parametrize(
     "steps",
     [
-        [T.RandomCrop(48, padding=4), T.RandomHorizontalFlip(), T.RandomVerticalFlip()],
+        [T.RandomCrop(48, padding=4, fill=FILL), T.RandomHorizontalFlip(), T.RandomVerticalFlip()],
         [T.RandomResizedCrop(64, (0.6, 1)), T.RandomHorizontalFlip()],
-        [T.ScaleJitter(64, (0.7, 1.4)), T.RandomCrop(80, pad_if_needed=True), T.RandomHorizontalFlip()],
-        [T.RandomAffine(30, (0.1, 0.1), (0.9, 1.2), 10)],
-        [T.RandomRotation(180, expand=True)],
+        [T.ScaleJitter(64, (0.7, 1.4)), T.RandomCrop(80, pad_if_needed=True, fill=FILL), T.RandomHorizontalFlip()],
+        [T.RandomAffine(30, (0.1, 0.1), (0.9, 1.2), 10, fill=FILL)],
+        [T.RandomRotation(180, expand=True, fill=FILL)],
         [T.RandomRotate90(), T.RandomResize(60, 90)],
-        [T.RandomApply([T.Pad(9), T.RandomRotate90()]), T.RandomChoice([T.Resize(70), T.RandomVerticalFlip(1)])],
-        [T.RandAugment(2, 4)],
+        [T.RandomApply([T.Pad(9, FILL), T.RandomRotate90()]), T.RandomChoice([T.Resize(70), T.RandomVerticalFlip(1)])],
+        [T.RandAugment(2, 4, fill=FILL)],
     ],
     ids=repr,
 )
-def test_boxes_and_keypoints_stay_on_their_object_whatever_is_drawn(steps):
+@pytest.mark.parametrize("key", ["image", (*KEY, "mask")])
+def test_boxes_and_keypoints_stay_on_their_object_whatever_is_drawn(key, steps):
     arrays = marked_images()
     arrays["mask"] = [image[..., 0] for image in arrays["image"]]
-    batch = one_batch(arrays, {(*KEY, "mask"): steps}, {**KINDS, "mask": "mask"})
+    batch = one_batch(arrays, {key: steps}, {**KINDS, "mask": "mask"})
     for mask, boxes, points in zip(batch["mask"], batch["boxes"], batch["keypoints"], strict=True):
         pixels = np.argwhere(mask)[:, ::-1]
         np.testing.assert_allclose(boxes[0], [*pixels.min(axis=0), *pixels.max(axis=0) + 1], atol=2.3)
@@ -162,15 +164,6 @@ def test_labels_that_are_out_of_step_name_their_row():
 def test_boxes_that_cannot_follow_are_refused(transforms, kinds, match):
     with pytest.raises(ValueError, match=match):
         one_batch({"image": noise((1, 37, 50, 3)), "boxes": [BOXES]}, transforms, kinds)
-
-
-@pytest.mark.parametrize("step", [T.Resize(8), v2.RandomApply([v2.RandomHorizontalFlip()])])
-def test_boxes_that_are_left_behind_are_warned_of(step):
-    data = bw.from_arrays({"image": noise((1, 37, 50, 3)), "boxes": [BOXES]}, kinds={"boxes": "boxes"})
-    with pytest.warns(UserWarning, match=r"'boxes' will not follow.*\('image', 'boxes'\)"):
-        bw.Loader(data, 1, transforms={"image": [step]})
-    bw.Loader(data, 1, transforms={"image": [step]}, output="image")
-    bw.Loader(data, 1, transforms={"image": [T.ColorJitter(0.2), T.Grayscale(), T.ToFloat(), T.ChannelsFirst()]})
 
 
 def test_a_packed_file_keeps_boxes(tmp_path):

@@ -123,10 +123,12 @@ def test_each_field_has_its_own_fill(make, fill):
 
 
 @pytest.mark.parametrize("make", [*FILLING, lambda fill: T.RandAugment(fill=fill)])
-def test_a_plain_fill_that_the_mask_will_not_get_warns(make):
-    with pytest.warns(UserWarning, match=r"\{'image': 128, 'mask': 255\}") as caught:
-        one_batch(PAIR, {("image", "mask"): [make(128)]}, {"mask": "mask"})
-    assert len(caught) == 1
+@pytest.mark.parametrize("key", ["image", ("image", "mask")])
+@pytest.mark.parametrize("fill", [None, 128, {"image": 128}])
+def test_padding_a_mask_needs_its_own_fill(make, key, fill):
+    data = bw.from_arrays(PAIR, kinds={"mask": "mask"})
+    with pytest.raises(ValueError, match=r"fill=\{'image': 0, 'mask': 255\}"):
+        bw.Loader(data, 8, transforms={key: [make(fill)]})
 
 
 def test_a_misspelt_field_in_a_fill_is_named():

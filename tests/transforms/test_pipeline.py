@@ -19,12 +19,10 @@ def batch_of(transforms, data=PAIRS, **options):
 
 
 def test_a_mask_shares_draws_and_keeps_its_values():
-    moves = [T.RandomCrop(6, 2), T.RandomHorizontalFlip()]
+    moves = [T.RandomCrop(6, 2, fill={"mask": 0}), T.RandomHorizontalFlip()]
     batch = batch_of({("image", "mask"): [*moves, T.ToFloat(), T.Normalize(0, 1 / 255)]})
     assert_same(batch["image"][..., 2].round().astype("u1"), batch["mask"])
     assert_same(batch_of({"image": moves})["image"][..., 2], batch["mask"])
-    apart = batch_of({"image": moves, "mask": moves})
-    assert (apart["image"][..., 2] != apart["mask"]).any()
 
 
 def test_sharing_needs_a_kind_and_equal_sizes():
@@ -35,7 +33,7 @@ def test_sharing_needs_a_kind_and_equal_sizes():
         with pytest.raises(bw.DataError, match="aligned"):
             bw.Loader(halved, 2, transforms={("image", "mask"): [first]})
     ragged = bw.from_arrays({"image": X[:2], "mask": [X[0, ..., 0], X[1, 1:, :, 0]]}, kinds={"mask": "mask"})
-    for before in ([], [T.ToFloat()], [T.PadToLongest()]):
+    for before in ([], [T.ToFloat()], [T.PadToLongest({"mask": 0})]):
         with pytest.raises(bw.DataError, match=r"Row 1.*aligned"):
             batch_of({("image", "mask"): [*before, T.RandomCrop(4)]}, ragged)
     assert batch_of({("image", "mask"): [T.Resize((6, 6)), T.RandomCrop(4)]}, halved)["mask"].shape == (12, 4, 4)

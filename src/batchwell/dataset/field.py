@@ -25,7 +25,8 @@ class Field:
 
     `shape` has None on an axis that varies. `axes` names the axes, a letter each. `kind` is "image", "mask", "boxes",
     "keypoints" or None. Either `classes[label]` is a label's name, or `classes` is None. The dtype of text is
-    `numpy.dtype(str)`.
+    `numpy.dtype(str)`. In a mirrored image, keypoint `i` of an object is what was its keypoint `flip_idx[i]`; it is
+    empty if the objects differ in that.
     """
 
     dtype: DType
@@ -33,6 +34,7 @@ class Field:
     axes: str | None = None
     kind: str | None = None
     classes: tuple[str, ...] | None = None
+    flip_idx: tuple[int, ...] | None = None
 
     def __repr__(self) -> str:
         return f"Field({summary(self)})"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from numbers import Real
-from typing import TypeAlias
+from types import MappingProxyType
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,7 +19,14 @@ Interpolation: TypeAlias = str | int | Enum
 # A fill is one value or one for each channel. A mapping gives those by a field's name, by its kind, or for "others".
 Fill: TypeAlias = float | Sequence[float] | Mapping[str, float | Sequence[float]]
 ParsedFill: TypeAlias = tuple[float, ...] | dict[str, tuple[float, ...]]
+# The default fill names no field, so images get 0 and masks are refused.
+NO_FILL: Mapping[str, float] = MappingProxyType({})
 
+# Kernels have no bounds checks, so every argument that reaches one has a limit. This is that of a number, and of the
+# pixels in an image.
+LARGEST = 1 << 30
+LARGEST_SQUARE_SIDE = math.isqrt(LARGEST)
+_WIDEST_PADDING = 1 << 14
 _INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
 _PILLOW_INTERPOLATIONS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
@@ -29,15 +38,33 @@ def _items(value: object) -> list[object]:
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
 
 
-def parse_numbers(name: str, value: object) -> tuple[float, ...]:
-    """Return an argument that is a finite number, or a sequence of them, as a tuple."""
+def check_limit(name: str, value: Any, most: float = LARGEST) -> None:
+    """Refuse an argument whose magnitude is above `most`, or which is NaN."""
+    if not -most <= value <= most:
+        raise ValueError(f"{name} must be finite and at most {most:,}, not {value}.")
+
+
+def parse_count(name: str, value: object, least: int = 0, most: int = LARGEST) -> int:
+    """Return an argument that is a whole number from `least` to `most`."""
+    count = whole_number(name, value, least)
+    check_limit(name, count, most)
+    return count
+
+
+def parse_numbers(name: str, value: object, most: float = LARGEST) -> tuple[float, ...]:
+    """Return an argument that is a number within `most` of 0, or a sequence of them, as a tuple."""
     items = _items(value)
-    numbers = tuple(float(item) for item in items if isinstance(item, Real) and not isinstance(item, bool))
+    numbers = [item for item in items if isinstance(item, Real) and not isinstance(item, bool)]
     if not items or len(numbers) < len(items):
         raise TypeError(f"{name} must be a number or a sequence of numbers, not {value!r}.")
-    if not all(map(math.isfinite, numbers)):
-        raise ValueError(f"{name} must be finite, not {value!r}.")
-    return numbers
+    for number in numbers:
+        check_limit(name, number, most)
+    return tuple(map(float, numbers))
+
+
+def parse_values(name: str, value: object) -> tuple[float, ...]:
+    """Return an argument that stands for values of a field, and so may be any finite numbers."""
+    return parse_numbers(name, value, sys.float_info.max)
 
 
 def parse_number(name: str, value: object) -> float:
@@ -55,17 +82,18 @@ def parse_range(name: str, value: object) -> tuple[float, float]:
     return numbers[0], numbers[1]
 
 
-def parse_size(size: object) -> tuple[int, int]:
+def parse_size(size: object, name: str = "size", most: int = LARGEST) -> tuple[int, int]:
     """Return `(height, width)`. One number gives a square."""
-    items = [whole_number("size", item, 1) for item in _items(size)]
+    items = [parse_count(name, item, 1, most) for item in _items(size)]
     if len(items) not in (1, 2):
-        raise ValueError(f"size must be one number or (height, width), not {size!r}.")
+        raise ValueError(f"{name} must be one number or (height, width), not {size!r}.")
+    check_limit(f"The number of pixels in {name}", items[0] * items[-1])
     return items[0], items[-1]
 
 
 def parse_padding(padding: object) -> tuple[int, int, int, int]:
     """Return `(left, top, right, bottom)`, from one, two or four numbers."""
-    items = [whole_number("padding", item) for item in _items(0 if padding is None else padding)]
+    items = [parse_count("padding", item, 0, _WIDEST_PADDING) for item in _items(0 if padding is None else padding)]
     if len(items) not in (1, 2, 4):
         raise ValueError(
             f"padding must be one number, (sides, top and bottom) or (left, top, right, bottom), not {padding!r}."
@@ -82,12 +110,12 @@ def parse_probability(p: object) -> float:
 
 
 def parse_fill(fill: object) -> ParsedFill:
-    """Return one value or one for each channel, or a dict of those by field. None stands for 0."""
+    """Return one value or one for each channel, or a dict of those by field."""
     if not isinstance(fill, Mapping):
-        return parse_numbers("fill", 0 if fill is None else fill)
+        return {} if fill is None else parse_values("fill", fill)
     if not all(isinstance(key, str | int) for key in fill):
         raise TypeError(f"fill must map fields or kinds to values, as in {{'image': 0, 'mask': 255}}, not {fill!r}.")
-    return {key: parse_numbers("fill", 0 if value is None else value) for key, value in fill.items()}
+    return {key: parse_values("fill", 0 if value is None else value) for key, value in fill.items()}
 
 
 def parse_interpolation(interpolation: Interpolation, allowed: Collection[str] = _INTERPOLATIONS) -> str:

@@ -9,21 +9,23 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
-from batchwell.errors import whole_number
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import (
     Fill,
     Interpolation,
+    parse_count,
     parse_fill,
     parse_interpolation,
-    parse_numbers,
     parse_probability,
     parse_range,
+    parse_values,
 )
 from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.edits import WARP_INTERPOLATIONS, EditOp
 from batchwell.transforms.image import ImageTable, ImageTransform, fill_values, stored_type
 from batchwell.transforms.transform import BatchContext
+
+_MOST_BINS, _MOST_OPERATIONS = 1 << 16, 1 << 10
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class _Policy(ImageTransform):
     random = True
 
     def __init__(self, num_magnitude_bins: int, interpolation: Interpolation, fill: Fill | None) -> None:
-        self.num_magnitude_bins = whole_number("num_magnitude_bins", num_magnitude_bins, 2)
+        self.num_magnitude_bins = parse_count("num_magnitude_bins", num_magnitude_bins, 2, _MOST_BINS)
         self.interpolation = parse_interpolation(interpolation, WARP_INTERPOLATIONS)
         self.fill = None if fill is None else parse_fill(fill)
 
@@ -138,8 +140,8 @@ class RandAugment(_Policy):
         interpolation: Interpolation = "nearest",
         fill: Fill | None = None,
     ) -> None:
-        self.num_ops = whole_number("num_ops", num_ops)
-        self.magnitude = whole_number("magnitude", magnitude)
+        self.num_ops = parse_count("num_ops", num_ops, 0, _MOST_OPERATIONS)
+        self.magnitude = parse_count("magnitude", magnitude)
         super().__init__(num_magnitude_bins, interpolation, fill)
         if self.magnitude >= self.num_magnitude_bins:
             raise ValueError(f"magnitude must be below num_magnitude_bins ({num_magnitude_bins}), not {magnitude}.")
@@ -185,7 +187,7 @@ class RandomErasing(ImageTransform):
         self.p = parse_probability(p)
         self.scale = parse_range("scale", scale)
         self.ratio = parse_range("ratio", ratio)
-        self.value = value if isinstance(value, str) else parse_numbers("value", value)
+        self.value = value if isinstance(value, str) else parse_values("value", value)
         if self.scale[0] < 0 or self.scale[1] > 1:
             raise ValueError(f"scale must be shares of the area, from 0 to 1, not {scale!r}.")
         if self.ratio[0] <= 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeAlias
 
@@ -13,11 +13,11 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.collate import OBJECTS
-from batchwell.dataset.field import KINDS, PICTURE_KINDS, POINT_KINDS, Field, decoded, fits, owned, summary
-from batchwell.errors import DataError, unknown
+from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded, fits, owned, summary
+from batchwell.errors import DataError
 from batchwell.transforms.arguments import ParsedFill
 from batchwell.transforms.axes import sample_sizes
-from batchwell.transforms.points import PointMap
+from batchwell.transforms.points import PointMap, check_boxes
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 
 _MISDECLARED = "The column or the transform that gave it must declare what it returns."
@@ -34,12 +34,22 @@ class BindSite:
     stream: str
     # Whether this is a mask under the same key as other fields, whose arguments for values are not meant for it.
     follows_image: bool = False
+    # Whether it stands in for a step of torchvision's, which pads masks with 0 and clips floats of any range.
+    is_pasted: bool = False
 
-    def own_fill(self, fill: ParsedFill) -> tuple[float, ...]:
-        """Return the values of a fill that are for this field."""
-        if isinstance(fill, dict):
-            return next((fill[key] for key in (self.name, self.field.kind or "image", "others") if key in fill), (0.0,))
-        return (0.0,) if self.follows_image else fill
+    def own_fill(self, fill: ParsedFill | None, argument: str = "fill") -> tuple[float, ...]:
+        """Return the values of a fill that are for this field. Only a mask has no default, as 0 may be a class."""
+        if isinstance(fill, tuple) and not self.follows_image:
+            return fill
+        for key in (self.name, self.field.kind or "image", "others"):
+            if isinstance(fill, dict) and key in fill:
+                return fill[key]
+        if self.field.kind == "mask" and not self.is_pasted:
+            raise ValueError(
+                f"it pads this mask, and has no fill for it. Give the label that the loss ignores, or that of the "
+                f"background, as in {argument}={{'image': 0, 'mask': 255}}."
+            )
+        return (0.0,)
 
 
 class FieldOp(ABC):
@@ -153,7 +163,11 @@ class EachField(Op):
         self._leaves_input = not steps and all(field_ops and field_ops[0].leaves_input for field_ops in ops.values())
 
     def _run_steps(self, batch: Batch, context: BatchContext) -> None:
-        pictures = [name for name in self.ops if self.inputs[name].kind not in POINT_KINDS]
+        for name in self.ops:
+            if self.inputs[name].kind == "boxes":
+                check_boxes(name, batch[name], context.rows)
+        kinds = enumerate((name, self.inputs[name].kind) for name in self.ops)
+        pictures = [name for place, (name, kind) in kinds if kind in PICTURE_KINDS or not (kind or place)]
         candidates = (sample_sizes(batch[name], self.inputs[name]) for name in pictures)
         sizes = next((sizes for sizes in candidates if sizes is not None), None)
         for step in self._steps:
@@ -180,16 +194,17 @@ class EachField(Op):
 
     def fuse(self, following: Op) -> Op | None:
         """Join the lists of each field, and fuse the operations where they meet."""
-        if not isinstance(following, EachField):
+        if not isinstance(following, EachField) or self.outputs is None or following.outputs is None:
             return None
         if following._steps and any(op.hides_size for field_ops in self.ops.values() for op in field_ops):
             return None
-        ops = {name: list(field_ops) for name, field_ops in self.ops.items()}
+        ops = {name: list(self.ops.get(name, ())) for name in [*self.ops, *following.ops]}
         for name, field_ops in ops.items():
-            for op in following.ops[name]:
+            for op in following.ops.get(name, ()):
                 fused = field_ops[-1].fuse(op) if field_ops else None
                 field_ops[len(field_ops) - bool(fused) :] = [fused or op]
-        return EachField(self.inputs, ops, following.outputs, [*self._steps, *following._steps])
+        inputs, outputs = {**following.inputs, **self.inputs}, {**self.outputs, **following.outputs}
+        return EachField(inputs, ops, outputs, [*self._steps, *following._steps])
 
 
 class FieldTransform(Transform):
@@ -203,20 +218,6 @@ class FieldTransform(Transform):
     def _bind_field(self, site: BindSite) -> FieldOp | None:
         """Return the operation for one field, if it needs one. Raise ValueError, with the fix, if it cannot apply."""
 
-    def _used_fill(self) -> ParsedFill | None:
-        """Return the fill with which it pads or warps, if it does."""
-        return getattr(self, "fill", None)
-
-    def _cautions(self, fields: Fields) -> Iterable[str]:
-        fill = self._used_fill()
-        masks = [name for name, field in fields.items() if field.kind == "mask"] if len(fields) > 1 else []
-        if masks and isinstance(fill, tuple) and any(fill):
-            shown = f"{fill[0]:g}" if len(fill) == 1 else fill
-            yield (
-                f"{type(self).__name__} fills the image with {shown}, but the mask {masks[0]!r} with 0, which may be a "
-                f"class. Give each its own, as in {{'image': {shown}, 'mask': 255}}."
-            )
-
     def bind(self, fields: Fields, stream: str) -> EachField:
         native = {
             name: field if field.dtype.isnative else replace(field, dtype=field.dtype.newbyteorder("="))
@@ -225,10 +226,6 @@ class FieldTransform(Transform):
         return self._bind_fields(native, stream)
 
     def _bind_fields(self, fields: Fields, stream: str) -> EachField:
-        fill = self._used_fill()
-        for key in fill if isinstance(fill, dict) else ():
-            if key not in (choices := [*fields, *KINDS, "others"]):
-                raise ValueError(f"{type(self).__name__}: {unknown('field in fill:', key, dict.fromkeys(choices))}")
         ops: dict[str, list[FieldOp]] = {name: [] for name, field in fields.items() if field is not ABSENT}
         outputs: dict[str, Field | None] = dict(fields)
         for name, field in changed_fields(fields).items():
@@ -236,7 +233,7 @@ class FieldTransform(Transform):
             if follows_image and self._changes_values:
                 continue
             try:
-                op = self._bind_field(BindSite(name, field, stream, follows_image))
+                op = self._bind_field(BindSite(name, field, stream, follows_image, self._is_pasted))
             except ValueError as error:
                 cause = _UNLIKE if field == OBJECTS else ""
                 raise ValueError(f"{type(self).__name__} on the field {name!r}: {error}{cause}") from None

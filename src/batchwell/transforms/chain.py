@@ -26,7 +26,8 @@ def _refuse_overwriting(name: object, existing: Collection[object]) -> None:
 class _Bound(NamedTuple):
     """The operations of a chain as far as its fields are known, and the transform at which they stop."""
 
-    ops: list[Op]
+    # Each operation, with the fields that it takes.
+    ops: list[tuple[Op, Fields]]
     stop: int
 
 
@@ -34,17 +35,19 @@ class Chain:
     """A chain is the list of transforms under one key.
 
     Its `names` are None if it takes the whole batch, and empty if its transforms choose their fields.
+    `followers` has, for each transform, the fields outside the key that it takes too.
     """
 
     def __init__(self, names: tuple[Any, ...] | None, transforms: Sequence[Transform], streams: Sequence[str]) -> None:
-        self.names, self._streams = names, streams
+        self.names, self.streams = names, list(streams)
+        self.followers: list[list[Any]] = [[] for _ in transforms]
         self.transforms = [transform._as_stage() for transform in transforms] if names is None else transforms
         self.random_transforms = [transform._name() for transform in transforms if transform.random]
         self._bound: dict[object, _Bound] = {}
         # `check` finds these.
-        self.cautions: list[str] = []
         self._checked_key: tuple[Any, ...] = ()
         self._needs_whole_key = False
+        self._moved_alone: set[Any] = set()
 
     @classmethod
     def within(cls, names: tuple[Any, ...], transforms: Sequence[Transform], stream: str) -> Chain:
@@ -52,6 +55,16 @@ class Chain:
         chain = cls(names, transforms, [f"{stream}/{index}" for index in range(len(transforms))])
         chain._checked_key = names
         return chain
+
+    def copy(self) -> Chain:
+        """Return the same chain without followers."""
+        chain = Chain(self.names or (), self.transforms, self.streams)
+        chain.names, chain._checked_key = self.names, self._checked_key
+        return chain
+
+    def declared_key(self) -> tuple[Any, ...]:
+        """Return its fields, as far as they are known without data."""
+        return self._checked_key or self.names or ()
 
     def key(self, fields: Fields) -> tuple[Any, ...]:
         """Return the fields that it takes among these: its `names`, and any that its transforms add."""
@@ -64,31 +77,47 @@ class Chain:
 
     def leaves_input(self, fields: Fields) -> bool:
         """Tell whether running it on such fields leaves their arrays as they are, and gives others."""
-        return any(op._leaves_input for op in self._bound_from(0, fields).ops[:1])
+        return any(op._leaves_input for op, _ in self._bound_from(0, fields).ops[:1])
+
+    def _outsiders(self) -> dict[Any, None]:
+        return dict.fromkeys(itertools.chain(*self.followers))
+
+    def _taken(self, index: int, fields: Fields) -> Fields:
+        """Return those of the chain's fields that the transform at `index` takes."""
+        if self.names and self.transforms[index]._takes_one_field:
+            return {name: field for name, field in fields.items() if name == self.names[0]}
+        idle = self._outsiders().keys() - self.followers[index]
+        return {name: field for name, field in fields.items() if name not in idle}
 
     def _bind_one(self, index: int, fields: Fields) -> Op:
         transform = self.transforms[index]
         try:
-            return transform.bind(fields, self._streams[index])
+            return transform.bind(fields, self.streams[index])
         except ValueError as error:
             if transform._fieldwise:  # It has said which field is at fault.
                 raise
             raise ValueError(f"{transform._name()} on {listing(fields)}: {error}") from None
 
     def _bind(self, start: int, fields: Fields) -> _Bound:
-        ops: list[Op] = []
+        ops: list[tuple[Op, Fields]] = []
         for index in range(start, len(self.transforms)):
-            op = self._bind_one(index, fields)
-            fused = ops[-1].fuse(op) if ops else None
-            ops[len(ops) - bool(fused) :] = [fused or op]
-            if op.outputs is None or op.outputs.keys() != fields.keys():
+            taken = self._taken(index, fields)
+            op = self._bind_one(index, taken)
+            if ops and (fused := ops[-1][0].fuse(op)):
+                ops[-1] = fused, {**taken, **ops[-1][1]}
+            else:
+                ops.append((op, taken))
+            if op.outputs is None or op.outputs.keys() != taken.keys():
                 return _Bound(ops, index + 1)
-            fields = op.outputs
+            fields = {**fields, **op.outputs}
         return _Bound(ops, len(self.transforms))
 
     def _bound_from(self, start: int, fields: Fields) -> _Bound:
         # Hashing a long class list for every batch would be slow.
-        key = (start, *((n, f.dtype, f.shape, f.axes, f.kind, len(f.classes or ())) for n, f in fields.items()))
+        key = (
+            start,
+            *((n, f.dtype, f.shape, f.axes, f.kind, f.flip_idx, len(f.classes or ())) for n, f in fields.items()),
+        )
         bound = self._bound.get(key)
         if bound is None:
             if len(self._bound) >= _MOST_BINDINGS:
@@ -106,9 +135,11 @@ class Chain:
         key = self._checked_key = self.key({name: field or ABSENT for name, field in known.items()})
         # Boxes move by the size of their image, even if that is not asked for.
         self._needs_whole_key = any((field := known[name]) is None or field.kind in POINT_KINDS for name in key)
+        if all(transform._fieldwise for transform in self.transforms):
+            self._moved_alone = {name for name in self._outsiders() if (known.get(name) or ABSENT).kind == "mask"}
         for index, transform in enumerate(self.transforms):
-            given = {name: known[name] or ABSENT for name in key if name in known}
-            self.cautions += transform._cautions(given)
+            given = {name: known[name] or ABSENT for name in [*key, *self.followers[index]] if name in known}
+            given = dict(self._taken(index, given))
             ready = (any if transform._fieldwise else all)(field is not ABSENT for field in given.values())
             outputs = self._bind_one(index, given).outputs if ready else None
             names = transform.output_names(list(given)) if outputs is None else list(outputs)
@@ -124,7 +155,10 @@ class Chain:
 
     def add_inputs(self, needed: set[str]) -> None:
         """Add to `needed` the fields from which the chain makes those in it."""
-        names = self._checked_key or self.names or ()
+        names = self.declared_key()
+        for name in needed.intersection(self._outsiders()):
+            if self._needs_whole_key or name not in self._moved_alone:
+                needed.update(names)
         for transform in reversed(self.transforms):
             is_apart = transform._fieldwise and not self._needs_whole_key
             for group in [[name] for name in names] if is_apart else [list(names)]:
@@ -157,26 +191,38 @@ class Chain:
 
     def run(self, batch: Batch, fields: dict[Any, Field], context: BatchContext) -> None:
         """Transform `batch` in place, and keep `fields` up to date."""
-        key, start = self.key(fields), 0
+        key, start = [*self.key(fields), *filter(batch.__contains__, self._outsiders())], 0
         self._check_samples(key, batch, len(context.positions))
         while start < len(self.transforms) and (inputs := self._inputs(key, start, batch, fields)):
             first, (ops, start) = start, self._bound_from(start, inputs)
             given = {name: batch[name] for name in inputs if name in batch}
-            names = list(given)
-            if len(names) > 1:
-                # The first transform that moves pixels decides, before any padding can hide a difference.
-                coming = itertools.takewhile(lambda step: step._fieldwise or step._parts(), self.transforms[first:])
-                any(transform._check_aligned(given, inputs, context.rows) for transform in coming)
-            before: Fields = inputs
-            after = before
-            for op in ops:
-                if not op._takes_encoded:
-                    given = {name: decoded(values, after[name], context) for name, values in given.items()}
-                given, before, after = op(given, context), after, op.outputs or {}
-            for name in names:
-                if self.names is None or name not in given:
-                    del batch[name], fields[name]
-            for name, values in given.items():
-                _refuse_overwriting(name, () if name in inputs else batch)
-                field = context._described.pop(name, None) or after.get(name) or infer_field(values, before.get(name))
-                batch[name], fields[name] = values, field
+            if len(given) > 1:
+                self._check_aligned(first, given, inputs, context)
+            for op, taken in ops:
+                self._run_op(op, taken, batch, fields, context)
+
+    def _check_aligned(self, start: int, batch: Batch, fields: Fields, context: BatchContext) -> None:
+        """Let the first transform that moves pixels compare the sizes, before any padding can hide a difference."""
+        for index, transform in enumerate(self.transforms[start:], start):
+            if transform._takes_one_field or not (transform._fieldwise or transform._parts()):
+                return
+            if transform._check_aligned(batch, self._taken(index, fields), context.rows):
+                return
+
+    def _run_op(self, op: Op, taken: Fields, batch: Batch, fields: dict[Any, Field], context: BatchContext) -> None:
+        given = {name: batch[name] for name in taken if name in batch}
+        names = list(given)
+        if not op._takes_encoded:
+            given = {name: decoded(values, taken[name], context) for name, values in given.items()}
+        results, outputs = op(given, context), op.outputs or {}
+        for name in names:
+            if self.names is None or name not in results:
+                del batch[name], fields[name]
+        for name, values in results.items():
+            _refuse_overwriting(name, () if name in taken else batch)
+            before = taken.get(name)
+            field = context._described.pop(name, None) or outputs.get(name) or infer_field(values, before)
+            # Users' code does not describe its results, but the same number of keypoints are taken for the same ones.
+            if before and before.flip_idx is not None and field.shape[-2:-1] == before.shape[-2:-1]:
+                field = dataclasses.replace(field, flip_idx=before.flip_idx)
+            batch[name], fields[name] = values, field

@@ -169,11 +169,11 @@ class GaussianBlur(ImageTransform):
     _changes_values = True
 
     def __init__(self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
-        self.kernel_size, sigmas = parse_size(kernel_size), parse_numbers("sigma", sigma)
+        self.kernel_size, sigmas = parse_size(kernel_size, "kernel_size", _WIDEST_BLUR), parse_numbers("sigma", sigma)
         self.sigma = parse_range("sigma", sigmas * 2 if len(sigmas) == 1 else sigmas)
         self.random = self.sigma[0] < self.sigma[1]
-        if not all(size % 2 and size <= _WIDEST_BLUR for size in self.kernel_size):
-            raise ValueError(f"kernel_size must be odd, and at most {_WIDEST_BLUR:,}, not {kernel_size!r}.")
+        if not all(size % 2 for size in self.kernel_size):
+            raise ValueError(f"kernel_size must be odd, not {kernel_size!r}.")
         if self.sigma[0] <= 0:
             raise ValueError(f"sigma must be above 0, not {sigma!r}.")
 

@@ -21,12 +21,30 @@ WARP_INTERPOLATIONS = ("nearest", "bilinear")
 # A warp finds pixels by float32 positions and 32-bit offsets.
 _LONGEST_WARPED_SIDE = 1 << 20
 _MOST_WARPED_PIXELS = 1 << 31
+# A bicubic resize takes floats almost this far outside 0..1 at a sharp edge.
+_OVERSHOOT = 0.5
 
 
 def _require_colors(field: Field) -> None:
     if field.dtype != np.uint8 and field.dtype.kind != "f":
         raise ValueError(f"it needs uint8, or floats in 0..1, not {field.dtype}. Put ToFloat(max=...) before it.")
     require_grey_or_rgb(field)
+
+
+def _check_range(name: str, images: Values, context: BatchContext) -> None:
+    """Refuse floats that are not on the scale from 0 to 1, which a change of colour would clip."""
+
+    def is_outside(pixels: Array) -> bool:
+        return bool(pixels.min(initial=0) < -_OVERSHOOT or pixels.max(initial=0) > 1 + _OVERSHOOT)
+
+    if isinstance(images, np.ndarray) and not is_outside(images):
+        return
+    for row, image in zip(context.rows, images, strict=True):
+        if is_outside(image):
+            raise DataError(
+                f"Field {name!r}, row {row}: a change of colour needs floats in 0..1, but these reach from "
+                f"{image.min():g} to {image.max():g}. Put ToFloat(max=...) before it, and Normalize after it."
+            )
 
 
 def check_warped_sizes(name: str, sizes: Rows, context: BatchContext) -> None:
@@ -61,8 +79,8 @@ class EditOp(FieldOp):
             _require_colors(field)
         self.output: Field = field
         self._name, self._plan = site.name, plan
-        values = (0.0,) if fill is None else site.own_fill(fill)
-        self._fill = fill_values("fill", values, field) if warps else None
+        self._fill = fill_values("fill", site.own_fill(fill), field) if warps else None
+        self._checks_range = recolors and field.dtype.kind == "f" and not site.is_pasted
         self._fades = fill is not None
         self._beyond_jitter = None if jitter_only else True
         self._one = real_one(field.dtype)
@@ -80,6 +98,8 @@ class EditOp(FieldOp):
     def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms.kernels.edit_kernels import run_edits
 
+        if self._checks_range:
+            _check_range(self._name, values, context)
         table = ImageTable(values, self.output)
         if self._fill is not None:
             check_warped_sizes(self._name, table.rows[:, 2:], context)

@@ -179,7 +179,7 @@ class ImageTransform(FieldTransform):
             found = " and ".join(f"{name!r} has the size {size}" for name, size in sizes.items())
             raise DataError(
                 f"{where}{found}, so {type(self).__name__} cannot keep them aligned. "
-                "Resize both to one (height, width)."
+                "Resize both to one (height, width), or leave one out of output=."
             )
 
     def _check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.field import Field, summary
-from batchwell.errors import listing, whole_number
+from batchwell.errors import listing
 from batchwell.transforms.arguments import parse_number
 from batchwell.transforms.axes import image_axes
 from batchwell.transforms.base import ArrayOp, BindSite, EachField, FieldOp
@@ -77,11 +77,11 @@ class _MixOp(Op):
 class Mixing(Transform):
     """This is the base of MixUp and CutMix."""
 
-    random = True
+    random = _moves_pixels = True
 
     def __init__(self, alpha: float = 1.0, num_classes: int | None = None) -> None:
         self.alpha = parse_number("alpha", alpha)
-        self.num_classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
+        self.num_classes = OneHot(num_classes).num_classes
         if self.alpha <= 0:
             raise ValueError(f"alpha must be above 0, not {alpha!r}.")
 
@@ -103,7 +103,9 @@ class Mixing(Transform):
 
     def _check_images(self, name: str, field: Field) -> None:
         if field.kind not in (None, "image"):
-            raise ValueError(f"it cannot mix {field.kind}, which {name!r} is. Leave that out of the key.")
+            raise ValueError(
+                f"it cannot mix {field.kind}, which {name!r} is. Leave that out of the key and of output=."
+            )
         if None in field.shape:
             raise ValueError(f"the images of {name!r} vary in size. Resize or crop them before it.")
 

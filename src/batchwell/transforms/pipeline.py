@@ -12,11 +12,12 @@ import numpy as np
 from batchwell._native.arrays import Rows
 from batchwell.dataset.collate import infer_field
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import POINT_KINDS, Field, decoded
+from batchwell.dataset.field import KINDS, Field, decoded
 from batchwell.errors import unknown
 from batchwell.transforms import recognition
 from batchwell.transforms.chain import Chain
-from batchwell.transforms.transform import Batch, BatchContext, Transform, globals_restored, with_parts
+from batchwell.transforms.following import with_followers
+from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Transform, globals_restored, with_parts
 from batchwell.transforms.trial import trial_rows
 
 # A stage maps a field's name, or a tuple of names, to its transforms; or it is one transform of the whole batch.
@@ -74,6 +75,14 @@ def _chains(stage: Mapping[Any, object], number: int) -> list[Chain]:
     return chains
 
 
+def _check_fill_keys(chain: Chain, fields: Fields) -> None:
+    choices = dict.fromkeys([*fields, *KINDS, "others"])
+    for step in with_parts(chain.transforms):
+        for key in step._fill_keys():
+            if key not in choices:
+                raise ValueError(f"{step._name()}: {unknown('field in fill:', key, choices)}")
+
+
 def parse_stages(transforms: Stages) -> list[Chain]:
     """Return everything that `transforms` asks for, in order."""
     if transforms is None:
@@ -105,12 +114,24 @@ class Pipeline:
     def __init__(self, transforms: Stages, fields: Mapping[str, Field] | None) -> None:
         self._given, self._chains = transforms, parse_stages(transforms)
         self.input_fields = None if fields is None else dict(fields)
-        known: dict[str, Field | None] = dict(fields or {})
+        # The fields before each chain, as they were last known.
+        self._fields_before: list[Fields] = []
         # None if only running tells which fields the result has. A value is None if only running describes it.
-        self.output_fields = known if fields is not None and all(c.check(known) for c in self._chains) else None
+        self.output_fields: dict[str, Field | None] | None = None if fields is None else dict(fields)
+        latest = dict(fields or {})
+        for chain in self._chains:
+            self._fields_before.append(latest)
+            if self.output_fields is not None:
+                _check_fill_keys(chain, latest)
+            if self.output_fields is not None and chain.check(self.output_fields):
+                latest = {name: field or latest.get(name, ABSENT) for name, field in self.output_fields.items()}
+            else:
+                self.output_fields = None
+        self._chains_by_inputs: dict[frozenset[str], list[Chain]] = {}
         every = list(with_parts(step for chain in self._chains for step in chain.transforms))
         for step in every:
             step._seal()
+        self._drops_boxes = any(step._drops_boxes for step in every)
         self.runs_users_code = any(step._runs_users_code for step in every)
         self.works_by_sample = all(step._by_sample for step in every)
         self.unfused = [name for step in every for name in step._unfused]
@@ -120,17 +141,27 @@ class Pipeline:
     def __reduce__(self) -> tuple[object, ...]:
         return Pipeline, (self._given, self.input_fields), {"_varying": self._varying}
 
+    def _chains_for(self, inputs: Collection[str]) -> list[Chain]:
+        """Return the chains, in which the masks, boxes and keypoints among `inputs` follow their images."""
+        used = frozenset(inputs if self.input_fields else ())
+        if used not in self._chains_by_inputs:
+            unread = (self.input_fields or {}).keys() - used
+            self._chains_by_inputs[used] = with_followers(self._chains, self._fields_before, unread)
+        return self._chains_by_inputs[used]
+
     def run_trial(self, columns: Mapping[str, Column]) -> None:
-        """Find, once, which results of users' code vary in shape, so that those are lists in every batch."""
-        chains = list(self._chains)
-        while chains and not any(step._stacks_results for step in with_parts(chains[-1].transforms)):
+        """Find, once, which results of users' code vary in shape, and which fields have a row for each box."""
+        chains = list(self._chains_for(columns))
+        while chains and not any(
+            step._stacks_results or step._drops_boxes for step in with_parts(chains[-1].transforms)
+        ):
             chains.pop()
         if self._varying is not None or not (chains and columns):
             return
         varying: dict[tuple[str, Any], tuple[int | None, ...]] = {}
         # An error is left for the batch that meets it.
         with contextlib.suppress(Exception), globals_restored():
-            rows = trial_rows(columns, even_if_alike=bool(self.unfused))
+            rows = trial_rows(columns, even_if_alike=bool(self.unfused) or self._drops_boxes)
             context = BatchContext(0, rows, rows, own_globals=True)
             context._varying, context._is_trial = varying, True
             batch = {name: column.read(rows, context) for name, column in columns.items() if len(rows)}
@@ -139,20 +170,14 @@ class Pipeline:
                 chain.run(batch, fields, context)
         self._varying = varying
 
+    def check_inputs(self, inputs: Collection[str]) -> None:
+        """Refuse masks, boxes and keypoints among the fields that are read, if they cannot follow their images."""
+        self._chains_for(inputs)
+
     def cautions(self, used: Collection[str]) -> list[str]:
-        """Return warnings about transforms that will not do what a user may expect, with these fields in use."""
-        cautions = [caution for chain in self._chains for caution in chain.cautions]
-        fields = self.input_fields or {}
-        keys = [chain.key(fields) for chain in self._chains if self.output_fields is not None]
-        for chain, key in zip(self._chains, keys, strict=False):
-            moving = next((step for step in with_parts(chain.transforms) if step._moves_pixels), None)
-            cautions += [
-                f"{moving._name()} moves the pixels of {key[0]!r}, but {name!r} will not follow. Put both under one "
-                f"key, as in {(key[0], name)}, or leave {name!r} out of output=."
-                for name in used
-                if moving and fields[name].kind in POINT_KINDS and not any(name in names for names in keys)
-            ]
-        return list(dict.fromkeys(cautions))
+        """Do as `check_inputs`, under the name that the loader calls. There is nothing to warn of."""
+        self.check_inputs(used)
+        return []
 
     def random_transforms(self) -> list[str]:
         """Return the names of the transforms that draw random numbers."""
@@ -164,22 +189,30 @@ class Pipeline:
             part
             for chain in self._chains
             for transform in chain.transforms
-            if name in (transform.output_names(chain._checked_key or chain.names or ()) or ())
+            if name in (transform.output_names(chain.declared_key()) or ())
             for part in transform._making(name)
         ]
 
     def inputs_for(self, outputs: Collection[str]) -> list[str]:
         """Return the fields that must be read to give `outputs`."""
+        if self.output_fields is None:
+            return list(self.input_fields or ())
         needed = set(outputs)
         for chain in reversed(self._chains):
             chain.add_inputs(needed)
-        return [name for name in self.input_fields or () if self.output_fields is None or name in needed]
+        # Boxes that follow an image need its size, and its key may hold further followers.
+        count = 0
+        while count < len(needed):
+            count = len(needed)
+            for chain in reversed(self._chains_for(needed)):
+                chain.add_inputs(needed)
+        return [name for name in self.input_fields or () if name in needed]
 
     def run(self, batch: Batch, context: BatchContext) -> tuple[Batch, dict[Any, Field]]:
         """Decode and transform a batch, which may lack fields that are not in use. Also describe the result."""
         declared, batch, context._varying = self.input_fields, dict(batch), self._varying or {}
         fields = {name: declared[name] if declared else infer_field(values, None) for name, values in batch.items()}
-        for chain in self._chains:
+        for chain in self._chains_for(batch):
             for name in chain.names or () if self.output_fields is None else ():
                 if name not in batch:
                     raise ValueError(unknown("field in transforms:", name, batch))
@@ -191,6 +224,8 @@ class Pipeline:
 
     def read(self, columns: Mapping[str, Column], rows: Rows, key: int = 0) -> tuple[Batch, dict[Any, Field]]:
         """Read and transform rows outside any epoch, so that each draws by its own number."""
+        if self._drops_boxes:
+            self.run_trial(columns)
         context = BatchContext(key, np.ascontiguousarray(rows), rows)
         return self.run({name: column.read(rows, context) for name, column in columns.items()}, context)
 

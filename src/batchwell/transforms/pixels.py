@@ -15,7 +15,15 @@ from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes
 from batchwell._native.buffers import STREAMED_BYTES
 from batchwell.dataset.field import Field, fits
 from batchwell.errors import DataError, unknown
-from batchwell.transforms.arguments import Fill, ParsedFill, parse_fill, parse_padding, parse_probability, parse_size
+from batchwell.transforms.arguments import (
+    NO_FILL,
+    Fill,
+    ParsedFill,
+    parse_fill,
+    parse_padding,
+    parse_probability,
+    parse_size,
+)
 from batchwell.transforms.axes import channel_count, image_size, resized
 from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform, fill_values
@@ -24,7 +32,6 @@ from batchwell.transforms.points import PointMap
 from batchwell.transforms.transform import BatchContext
 
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
-_WIDEST_PADDING = 1 << 14
 # Samples with their channels last are converted this many pixels at a time.
 _PIXELS_AT_ONCE = 256
 # A sample up to this size stays in a core's own cache between its conversion and its copy to the batch.
@@ -278,6 +285,11 @@ def _cropped(field: Field, crop: _Crop) -> FieldOp:
     return _moved(field, resized(field, *crop.size), crop)
 
 
+def _holds(field: Field, size: tuple[int, int]) -> bool:
+    """Tell whether every image of the field is at least of this size."""
+    return all(length and length >= least for length, least in zip(image_size(field), size, strict=True))
+
+
 def _parse_mode(padding_mode: str) -> str:
     if padding_mode not in _PADDING_MODES:
         raise ValueError(unknown("padding_mode", padding_mode, _PADDING_MODES))
@@ -291,11 +303,9 @@ class _Padded(ImageTransform):
     fill: ParsedFill
     padding_mode: str
 
-    def _used_fill(self) -> ParsedFill | None:
-        return self.fill if self.padding_mode == "constant" else None
-
     def _padding(self, site: BindSite) -> Padding:
-        return Padding(self.padding_mode, fill_values("fill", site.own_fill(self.fill), site.field))
+        fill = site.own_fill(self.fill) if self.padding_mode == "constant" else (0.0,)
+        return Padding(self.padding_mode, fill_values("fill", fill, site.field))
 
 
 class Pad(_Padded):
@@ -304,10 +314,8 @@ class Pad(_Padded):
     `fill` and `padding_mode` are as for RandomCrop.
     """
 
-    def __init__(self, padding: int | Sequence[int], fill: Fill = 0, padding_mode: str = "constant") -> None:
+    def __init__(self, padding: int | Sequence[int], fill: Fill = NO_FILL, padding_mode: str = "constant") -> None:
         self.padding, self.fill, self.padding_mode = parse_padding(padding), parse_fill(fill), _parse_mode(padding_mode)
-        if max(self.padding) > _WIDEST_PADDING:
-            raise ValueError(f"padding must be at most {_WIDEST_PADDING:,}, not {padding!r}.")
 
     def _bind_image(self, site: BindSite) -> FieldOp:
         (height, width), (left, top, right, bottom) = image_size(site.field), self.padding
@@ -319,7 +327,7 @@ class RandomCrop(_Padded):
     """Pad, then crop at a random place. `padding_mode` is "constant", "edge", "reflect" or "symmetric".
 
     `size` is one number or `(height, width)`, and `padding` is as for Pad.
-    `fill` is the image's, and a mask beside it gets 0; or it is by field, as in `{"image": 0, "mask": 255}`.
+    `fill` is the image's, by default 0. A mask needs its own, as in `{"image": 0, "mask": 255}`.
     """
 
     random = True
@@ -329,7 +337,7 @@ class RandomCrop(_Padded):
         size: int | Sequence[int],
         padding: int | Sequence[int] | None = None,
         pad_if_needed: bool = False,
-        fill: Fill = 0,
+        fill: Fill = NO_FILL,
         padding_mode: str = "constant",
     ) -> None:
         self.size = parse_size(size)
@@ -338,11 +346,9 @@ class RandomCrop(_Padded):
         self.fill = parse_fill(fill)
         self.padding_mode = _parse_mode(padding_mode)
 
-    def _used_fill(self) -> ParsedFill | None:
-        return super()._used_fill() if any(self.padding) or self.pad_if_needed else None
-
     def _bind_image(self, site: BindSite) -> FieldOp:
-        padding = self._padding(site) if any(self.padding) or self.pad_if_needed else None
+        may_grow = self.pad_if_needed and not _holds(site.field, self.size)
+        padding = self._padding(site) if any(self.padding) or may_grow else None
         crop = _Crop(site.name, self.size, site.stream, self.padding, self.pad_if_needed, padding)
         return _cropped(site.field, crop)
 
@@ -363,7 +369,7 @@ class PaddingCenterCrop(CenterCrop):
     """Crop the centre, and pad a smaller image with 0. It stands in for torchvision's CenterCrop."""
 
     def _bind_image(self, site: BindSite) -> FieldOp:
-        if all(have and have >= size for have, size in zip(image_size(site.field), self.size, strict=True)):
+        if _holds(site.field, self.size):
             return super()._bind_image(site)
         padding = Padding("constant", fill_values("fill", (0.0,), site.field))
         return _cropped(site.field, _Crop(site.name, self.size, pad_if_needed=True, padding=padding))

@@ -10,6 +10,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.dataset.field import Field
+from batchwell.errors import DataError
 
 
 class PointMap(NamedTuple):
@@ -23,6 +24,8 @@ class PointMap(NamedTuple):
     clamps: bool
     # Whether the step moves whole pixels. A keypoint then names a pixel, and stays on it when that is mirrored.
     moves_pixels: bool = False
+    # Whether a step that clamps may also cut off a part of the image.
+    cuts: bool = True
 
     @classmethod
     def along_axes(cls, scales: Array, offsets: Array, sizes: Rows, clamps: bool, moves_pixels: bool) -> PointMap:
@@ -45,6 +48,19 @@ def moved_type(field: Field) -> DType:
     return np.dtype(np.float32) if field.dtype.kind == "u" else field.dtype
 
 
+def check_boxes(name: str, samples: Values, rows: Rows) -> None:
+    """Refuse boxes that end before they start, as those in another format do."""
+    boxes = np.concatenate(samples)
+    if (is_reversed := (boxes[:, 2:] < boxes[:, :2]).any(axis=1)).any():
+        index = is_reversed.argmax()
+        raise DataError(
+            f"Field {name!r}, row {rows.repeat(list(map(len, samples)))[index]}: the box {boxes[index].tolist()} is "
+            "not (left, top, right, bottom). If it is x, y, width and height, convert it first, with "
+            "PerSample(lambda boxes: np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])) in an earlier stage, "
+            "and put the image and the boxes under one key."
+        )
+
+
 def _times(matrices: Array, points: Array) -> Array:
     product: Array = matrices[:, :, 0] * points[:, :1] + matrices[:, :, 1] * points[:, 1:2]
     return product
@@ -62,8 +78,13 @@ def _move_boxes(boxes: Array, owners: Rows, step: PointMap) -> None:
 def _move_keypoints(points: Array, owners: Rows, step: PointMap) -> None:
     matrices, middle = step.matrices[owners], 0.5 * step.moves_pixels
     moved = _times(matrices, points + middle) + matrices[:, :, 2] - middle
+    if points.shape[1] == 2:
+        points[:] = moved
+        return
     # A visibility of 0 marks a point that has no place.
-    points[:, :2] = np.where(points[:, 2:] == 0, points[:, :2], moved) if points.shape[1] == 3 else moved
+    points[:, :2] = np.where(points[:, 2:] == 0, points[:, :2], moved)
+    if step.clamps and step.cuts:
+        points[((moved < 0) | (moved >= step.sizes[owners, ::-1])).any(axis=1), 2] = 0
 
 
 def moved_points(samples: Values, field: Field, steps: Sequence[PointMap]) -> list[Array]:
@@ -77,4 +98,14 @@ def moved_points(samples: Values, field: Field, steps: Sequence[PointMap]) -> li
     # Integers drop their fractions, as in torchvision, and must not lose a whole pixel to rounding.
     flat = (flat.round(6) if dtype.kind == "i" else flat).astype(dtype)
     edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
-    return [flat[start:stop].reshape(sample.shape) for (start, stop), sample in zip(edges, samples, strict=True)]
+    moved = [flat[start:stop].reshape(sample.shape) for (start, stop), sample in zip(edges, samples, strict=True)]
+    if field.flip_idx is not None and steps:
+        is_mirrored = np.prod([np.linalg.det(step.matrices[:, :, :2]) for step in steps], axis=0) < 0
+        if not field.flip_idx and is_mirrored.any():
+            raise ValueError(
+                "The categories differ in which of their keypoints are left and right, so a flip cannot exchange "
+                "them. Leave out the flip, or give each skeleton a file of its own."
+            )
+        for index in np.flatnonzero(is_mirrored):
+            moved[index] = moved[index].take(field.flip_idx, axis=-2)
+    return moved

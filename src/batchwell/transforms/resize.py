@@ -14,8 +14,17 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.image import EncodedImage, spread_images
 from batchwell.dataset.field import Field, decoded, fixed_shape
-from batchwell.errors import DataError, whole_number
-from batchwell.transforms.arguments import Interpolation, parse_interpolation, parse_range, parse_size
+from batchwell.errors import DataError
+from batchwell.transforms.arguments import (
+    LARGEST,
+    LARGEST_SQUARE_SIDE,
+    Interpolation,
+    check_limit,
+    parse_count,
+    parse_interpolation,
+    parse_range,
+    parse_size,
+)
 from batchwell.transforms.axes import image_size, resized
 from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.image import ImageTransform
@@ -24,8 +33,6 @@ from batchwell.transforms.pixels import Move, PixelOp
 from batchwell.transforms.points import PointMap
 from batchwell.transforms.transform import BatchContext
 
-# Resizing by the shorter side can make a thin image huge.
-_MOST_RESIZED_PIXELS = 1 << 30
 # Each nearest-neighbour mode looks this far into its pixel.
 _CENTRES = {"nearest": 0.0, "nearest-exact": 0.5}
 # These are the factor, top and left by which the decoder has scaled an image down.
@@ -138,9 +145,10 @@ class _ResizeOp(FieldOp):
         for move in self.moves:
             move.apply(spans[0], spans[1], context)
         jobs[..., figures] = spans.transpose(2, 0, 1)
+        # Resizing by the shorter side can make a thin image huge.
         self._refuse(
-            down[:, SIZE] > _MOST_RESIZED_PIXELS // across[:, SIZE],
-            f"would be resized to over {_MOST_RESIZED_PIXELS:,} pixels. Give a smaller size, or max_size=",
+            down[:, SIZE] > LARGEST // across[:, SIZE],
+            f"would be resized to over {LARGEST:,} pixels. Give a smaller size, or max_size=",
             context,
         )
         return jobs
@@ -312,7 +320,11 @@ class Resize(_Resizing):
     ) -> None:
         self.size = None if size is None else parse_size(size)[: np.size(size)]
         self.interpolation = parse_interpolation(interpolation)
-        self.max_size = None if max_size is None else whole_number("max_size", max_size, 1)
+        self.max_size = (
+            None
+            if max_size is None
+            else parse_count("max_size", max_size, 1, LARGEST if self.size else LARGEST_SQUARE_SIDE)
+        )
         self.antialias = bool(antialias)
         if self.size is None and self.max_size is None:
             raise ValueError("With size=None, give max_size, the length of the longer side.")
@@ -392,7 +404,7 @@ class _RandomlySized(_Resizing):
     def _bind_image(self, site: BindSite) -> FieldOp:
         def plan(jobs: Rows, context: BatchContext) -> None:
             sizes = self._new_sizes(jobs[..., LENGTH], context.uniform(site.stream, 1))
-            jobs[..., RESIZED] = sizes.clip(1, _MOST_RESIZED_PIXELS)
+            jobs[..., RESIZED] = sizes.clip(1, LARGEST)
 
         return self._op(site, resized(site.field, None, None), plan)
 
@@ -403,8 +415,8 @@ class RandomResize(_RandomlySized):
     def __init__(
         self, min_size: int, max_size: int, interpolation: Interpolation = "bilinear", antialias: bool | None = True
     ) -> None:
-        self.min_size = whole_number("min_size", min_size, 1)
-        self.max_size = whole_number("max_size", max_size, self.min_size + 1)
+        self.min_size = parse_count("min_size", min_size, 1, LARGEST_SQUARE_SIDE)
+        self.max_size = parse_count("max_size", max_size, self.min_size + 1, LARGEST_SQUARE_SIDE)
         self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
 
     def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
@@ -426,10 +438,12 @@ class ScaleJitter(_RandomlySized):
         interpolation: Interpolation = "bilinear",
         antialias: bool | None = True,
     ) -> None:
-        self.target_size, self.scale_range = parse_size(target_size), parse_range("scale_range", scale_range)
+        self.target_size = parse_size(target_size, "target_size")
+        self.scale_range = parse_range("scale_range", scale_range)
         self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
         if self.scale_range[0] <= 0:
             raise ValueError(f"scale_range must be above 0, not {scale_range!r}.")
+        check_limit("scale_range times target_size", self.scale_range[1] * min(self.target_size), LARGEST_SQUARE_SIDE)
 
     def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
         least, most = self.scale_range
@@ -445,7 +459,8 @@ class RandomShortestSize(_RandomlySized):
     def __init__(
         self, min_size: Sequence[int], max_size: int | None, interpolation: Interpolation, antialias: bool | None
     ) -> None:
-        self.min_size, self.max_size = tuple(whole_number("min_size", size, 1) for size in min_size), max_size
+        self.min_size = tuple(parse_count("min_size", size, 1, LARGEST_SQUARE_SIDE) for size in min_size)
+        self.max_size = None if max_size is None else parse_count("max_size", max_size, 1)
         self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
 
     def _new_sizes(self, sizes: Rows, draws: Array) -> Array:

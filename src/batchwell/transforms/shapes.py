@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +13,7 @@ from batchwell._native.arrays import Array, Values
 from batchwell._native.buffers import copy_columns
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
 from batchwell.errors import DataError, whole_number
-from batchwell.transforms.arguments import ParsedFill, parse_numbers
+from batchwell.transforms.arguments import NO_FILL, ParsedFill, parse_values
 from batchwell.transforms.axes import frame_of, with_usual_axes
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.image import EachFrame
@@ -221,19 +221,19 @@ class _PadOp(FieldOp):
 class PadToLongest(FieldTransform):
     """Pad the end of each axis with `value` to the batch's longest, and add `NAME_shape`: each sample's own shape.
 
-    A mask beside an image gets 0, unless `value` is by field, as in `{"image": 0, "mask": 255}`.
+    `value` is by default 0. A mask needs its own, as in `{"image": 0, "mask": 255}`.
     """
 
     _by_sample = False
 
-    def __init__(self, value: float | Mapping[str, float] = 0) -> None:
+    def __init__(self, value: float | Mapping[str, float] = NO_FILL) -> None:
         def parsed(one: object) -> float:
-            return math.nan if one != one else parse_numbers("value", one)[0]
+            return math.nan if one != one else parse_values("value", one)[0]
 
         self.value = {key: parsed(one) for key, one in value.items()} if isinstance(value, Mapping) else parsed(value)
 
-    def _used_fill(self) -> ParsedFill:
-        return {key: (one,) for key, one in self.value.items()} if isinstance(self.value, dict) else (self.value,)
+    def _fill_keys(self) -> Iterable[str]:
+        return self.value if isinstance(self.value, dict) else ()
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
         return [*names, *(f"{name}_shape" for name in names)]
@@ -241,7 +241,10 @@ class PadToLongest(FieldTransform):
     def _bind_field(self, site: BindSite) -> FieldOp:
         dtype = site.field.dtype
         require_numbers(site.field, "biufc")
-        value = site.own_fill(self._used_fill())[0]
+        fill: ParsedFill = (
+            {key: (value,) for key, value in self.value.items()} if isinstance(self.value, dict) else (self.value,)
+        )
+        value = site.own_fill(fill, "value")[0] if None in site.field.shape else 0
         with np.errstate(invalid="ignore"):
             if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
                 raise ValueError(f"{dtype} cannot hold value={value}.")

@@ -46,7 +46,8 @@ class BatchContext(ReadContext):
         self.own_globals = own_globals
         # An operation whose outputs are not known ahead may describe them here, in place of what their values imply.
         self._described: dict[Any, Field] = {}
-        # The shapes of the results of users' code that vary, by stream and field. Only a trial adds to them.
+        # The shapes of the results of users' code that vary, and of the fields that have no row for each box, by
+        # stream and field. Only a trial adds to them.
         self._varying: dict[tuple[str, Any], tuple[int | None, ...]] = {}
         self._is_trial = False
         # The names of torchvision's steps that ran for each sample.
@@ -147,8 +148,12 @@ class Transform(ABC):
     _by_sample = False
     # Whether it calls a user's function, which may draw from the global generators.
     _runs_users_code = False
-    # Whether it changes where an image's pixels lie.
+    # Whether it changes where an image's pixels lie, so that masks, boxes and keypoints must follow.
     _moves_pixels = False
+    # Whether it drops boxes, so that a trial must tell which fields have a row for each.
+    _drops_boxes = False
+    # Whether it stands in for a step of torchvision's, and keeps that step's rules.
+    _is_pasted = False
     # Whether it cannot keep several fields in step.
     _takes_one_field = False
     # Whether it stacks results of one shape, so that only a trial tells which fields are lists.
@@ -196,9 +201,14 @@ class Transform(ABC):
             names = part._key(names, fields)
         return names
 
-    def _cautions(self, fields: Fields) -> Iterable[str]:
-        """Return warnings about arguments that will not have the effect on these fields that a user may expect."""
-        return (caution for part in self._parts() for caution in part._cautions(fields))
+    def _rows_to_drop(self, fields: Fields) -> Iterable[Any]:
+        """Return the fields, outside its key, that may have a row for each box that it drops."""
+        return ()
+
+    def _fill_keys(self) -> Iterable[Any]:
+        """Return the fields and kinds for which it has a fill."""
+        fill = getattr(self, "fill", None)
+        return fill if isinstance(fill, dict) and self._fieldwise else ()
 
     def _making(self, name: object) -> Iterable[Transform]:
         """Return the transforms, of itself and its parts, that every sample of the field `name` goes through."""

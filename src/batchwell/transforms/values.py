@@ -11,14 +11,15 @@ from numpy.typing import DTypeLike
 
 from batchwell._native.arrays import Array, DType, Values
 from batchwell.dataset.field import Field, channel_axis, summary
-from batchwell.errors import DataError, whole_number
-from batchwell.transforms.arguments import parse_numbers
+from batchwell.errors import DataError
+from batchwell.transforms.arguments import parse_count, parse_values
 from batchwell.transforms.axes import frame_of, require_grey_or_rgb, with_usual_axes
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.image import EachFrame, ImageTable, ImageTransform, real_one, stored_type
 from batchwell.transforms.pixels import PixelOp, Scaling, kernels_take
 from batchwell.transforms.transform import BatchContext
 
+_MOST_CLASSES = 1 << 24
 _Size = TypeVar("_Size", bound=int | None)
 
 
@@ -56,7 +57,7 @@ class ToFloat(FieldTransform):
     _changes_values = True
 
     def __init__(self, max: float | None = None) -> None:
-        numbers = () if max is None else parse_numbers("max", max)
+        numbers = () if max is None else parse_values("max", max)
         self.max = numbers[0] if numbers else None
         if len(numbers) > 1 or (self.max is not None and self.max <= 0):
             raise ValueError(f"max must be one number above 0, not {max!r}.")
@@ -80,8 +81,8 @@ class Normalize(FieldTransform):
     def __init__(
         self, mean: float | Sequence[float] | Array, std: float | Sequence[float] | Array, inplace: bool = False
     ) -> None:
-        self.mean = parse_numbers("mean", mean)
-        self.std = parse_numbers("std", std)
+        self.mean = parse_values("mean", mean)
+        self.std = parse_values("std", std)
         if 0 in self.std:
             raise ValueError(f"std has a zero, which would divide by zero: {self.std}.")
 
@@ -142,7 +143,7 @@ class OneHot(FieldTransform):
     _changes_values = True
 
     def __init__(self, num_classes: int | None = None) -> None:
-        self.num_classes = None if num_classes is None else whole_number("num_classes", num_classes, 1)
+        self.num_classes = None if num_classes is None else parse_count("num_classes", num_classes, 1, _MOST_CLASSES)
 
     def _bind_field(self, site: BindSite) -> FieldOp:
         field = site.field
@@ -199,7 +200,7 @@ class Grayscale(ImageTransform):
     _changes_values = True
 
     def __init__(self, num_output_channels: int = 1) -> None:
-        self.num_output_channels = whole_number("num_output_channels", num_output_channels)
+        self.num_output_channels = parse_count("num_output_channels", num_output_channels)
         if self.num_output_channels not in (1, 3):
             raise ValueError(f"num_output_channels must be 1 or 3, not {num_output_channels}.")
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from batchwell._native.arrays import Values
 from batchwell.dataset.field import Field, pick
-from batchwell.errors import DataError, unknown, whole_number
+from batchwell.errors import DataError, unknown
+from batchwell.transforms.arguments import parse_count
 from batchwell.transforms.chain import Chain
 from batchwell.transforms.pipeline import Step, as_transforms
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
@@ -87,8 +88,7 @@ class Views(Transform):
         for name, count in self.repeat.items():
             if name not in self.views:
                 raise ValueError(unknown("view in repeat:", name, self.views))
-            if whole_number("repeat", count, 1) > _MOST_REPEATS:
-                raise ValueError(f"repeat must be at most {_MOST_REPEATS:,}, not {count:,}.")
+            parse_count("repeat", count, 1, _MOST_REPEATS)
         self.random = any(part.random for part in self._parts())
 
     def _parts(self) -> Iterable[Transform]:

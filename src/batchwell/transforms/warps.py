@@ -12,6 +12,7 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.field import Field, fixed_shape
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import (
+    NO_FILL,
     Fill,
     Interpolation,
     ParsedFill,
@@ -67,7 +68,7 @@ class RandomAffine(ImageTransform):
         scale: Sequence[float] | None = None,
         shear: float | Sequence[float] | None = None,
         interpolation: Interpolation = "nearest",
-        fill: Fill | None = 0,
+        fill: Fill | None = NO_FILL,
         center: Sequence[float] | None = None,
     ) -> None:
         self.degrees = parse_range_about("degrees", degrees)
@@ -122,7 +123,7 @@ class _TurnOp(FieldOp):
         self.output: Field = site.field if by_quarters and height == width else resized(site.field, None, None)
         self._name, self._field, self._turns, self._by_quarters = site.name, site.field, turns, by_quarters
         self._code, self._fades = codes.BILINEAR if bilinear else codes.NEAREST, fill is not None
-        self._fill = fill_values("fill", (0.0,) if fill is None else site.own_fill(fill), site.field)
+        self._fill = fill_values("fill", (0.0,) if by_quarters else site.own_fill(fill), site.field)
 
     def _plan(self, sizes: Rows, context: BatchContext) -> tuple[Array, Array, Rows]:
         """Return the matrices of the turns, and as (x, y) the turned images' extents and their new sizes."""
@@ -139,7 +140,7 @@ class _TurnOp(FieldOp):
         matrices, extents, new = self._plan(sizes, context)
         # As in torchvision, points are measured from the turned corners, which are within a pixel of the edges.
         offsets = extents[..., None] / 2 - matrices @ sizes[:, ::-1, None] / 2
-        return [PointMap(np.concatenate([matrices, offsets], axis=2), new[:, ::-1], True, self._by_quarters)]
+        return [PointMap(np.concatenate([matrices, offsets], axis=2), new[:, ::-1], True, self._by_quarters, False)]
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms.kernels.edit_kernels import warp_into
@@ -179,7 +180,7 @@ class RandomRotation(ImageTransform):
         interpolation: Interpolation = "nearest",
         expand: bool = False,
         center: Sequence[float] | None = None,
-        fill: Fill | None = 0,
+        fill: Fill | None = NO_FILL,
     ) -> None:
         self.degrees = parse_range_about("degrees", degrees)
         self.interpolation = parse_interpolation(interpolation, WARP_INTERPOLATIONS)

@@ -129,6 +129,13 @@ def test_keypoints_are_in_pixels(folder):
         bw.open(folder)
 
 
+def test_flip_idx_describes_the_keypoints(folder):
+    (folder / "data.yaml").write_text(f"train: images/val\n{NAMES}kpt_shape: [2, 2]\nflip_idx: [1, 0]\n")
+    (folder / "labels/val/0.txt").write_text("1 0.5 0.5 0.5 0.5 0.25 0.5 0.75 0.5\n")
+    (folder / "labels/val/1.txt").unlink()
+    assert bw.open(folder, split="train").fields["keypoints"].flip_idx == (1, 0)
+
+
 def test_boxes_are_for_the_upright_image(folder):
     (folder / "images/val/0.png").unlink()
     exif = Image.Exif()
@@ -185,6 +192,7 @@ def test_labels_without_an_image_are_named_or_left_out(folder):
         (f"{SPLITS}nc: 3\n{NAMES}", "is 3, but there are 2 names"),
         (f"{SPLITS}names: {{1: a, 2: b}}\n", "each number from 0"),
         (f"{SPLITS}{NAMES}kpt_shape: [2]\n", "kpt_shape must be"),
+        (f"{SPLITS}{NAMES}kpt_shape: [2, 3]\nflip_idx: [1, 1]\n", "flip_idx must list"),
         (f"train: elsewhere\n{NAMES}", "none of 'elsewhere' is in .* as root="),
         (f"{SPLITS}names: [a, b\n", "not sound YAML.*line 3"),
         (f"{SPLITS}names: &all [*all]\n", "alias refers to itself"),

@@ -135,6 +135,7 @@ def _objects(path: str, index: dict[str, Array], missing: Missing) -> Objects:
         {name: index[name][kept] for name in ("keypoints", "iscrowd", "area") if name in index},
         lambda at: locate(kept[at]),
         index["sizes"],
+        tuple(index["flip_idx"].tolist()) if "flip_idx" in index else None,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ _SECTION = re.compile(rb'"(info|licenses|categories|images|annotations)"\s*:')
 _ENTRIES = [re.compile(rb'"(images|annotations)"\s*:\s*\[\s*\{'), re.compile(rb'"(file_name|image_id)"\s*:')]
 # In JSON Lines an object follows another with no comma.
 _NEXT_LINE = re.compile(rb"\}[ \t\r]*+\n\s*+\{")
+# A side is a whole word, as in left_eye, leftEye and eye.L, or a capital before another, as in LShoulder.
+_SIDE = re.compile(r"(?<![A-Za-z])(?:[LR](?=[A-Z][a-z])|[lrLR](?![a-z])(?!(?<=[LR])[A-Z]))|(?i:left|right)")
 
 
 def is_coco(path: str) -> bool:
@@ -162,6 +165,25 @@ def _category_names(path: str, document: dict[str, Any], used: tuple[int, ...]) 
     return list(names.items())
 
 
+def _mirrored(names: list[Any], count: int) -> tuple[int, ...]:
+    """Return, for each of `count` keypoints, the place of the one whose name differs only in left and right."""
+
+    def spelled(name: object, left: str, right: str) -> str:
+        return _SIDE.sub(lambda side: left if side[0][0] in "lL" else right, str(name))
+
+    places = {spelled(name, "<", ">"): place for place, name in enumerate(names[:count])}
+    order = [places.get(spelled(name, ">", "<"), place) for place, name in enumerate(names[:count])]
+    # Names that repeat tell nothing.
+    return (*order, *range(len(order), count)) if len(places) == len(order) else tuple(range(count))
+
+
+def _flip_idx(document: dict[str, Any], used: set[int], count: int) -> tuple[int, ...]:
+    """Return the order of the keypoints in a mirrored image, or () if the `used` categories differ in it."""
+    skeletons = [entry.get("keypoints") for entry in document.get("categories") or [] if _whole(entry, "id") in used]
+    orders = {_mirrored(names if isinstance(names, list) else [], count) for names in skeletons or [[]]}
+    return orders.pop() if len(orders) == 1 else ()
+
+
 def _object_index(path: str, document: dict[str, Any], rows: dict[str, int]) -> dict[str, Array]:
     entries = list(_each(path, document, "annotations", _annotation))
     ids, images, boxes, points, categories, crowds, areas = zip(*entries, strict=True) if entries else [()] * 7
@@ -181,6 +203,9 @@ def _object_index(path: str, document: dict[str, Any], rows: dict[str, int]) -> 
         index["keypoints"] = np.zeros((len(entries), most // 3, 3), np.float32)
         for target, values in zip(index["keypoints"].reshape(len(entries), -1), points, strict=True):
             target[: len(values)] = values
+        order = _flip_idx(document, set(itertools.compress(categories, points)), most // 3)
+        if order != tuple(range(most // 3)):
+            index["flip_idx"] = np.array(order, np.int64)
     return index
 
 
@@ -208,4 +233,4 @@ def _index(file: File) -> dict[str, Array]:
 def load_index(path: str) -> dict[str, Array]:
     """Return all that is used of a file, as arrays. It is parsed once, and then comes from the index cache."""
     file = file_at(path)
-    return index_cache.load_or_build(file, "coco index", functools.partial(_index, file))
+    return index_cache.load_or_build(file, "coco index with flip_idx", functools.partial(_index, file))

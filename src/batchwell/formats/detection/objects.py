@@ -99,6 +99,8 @@ class Objects:
     locate: Callable[[int], str]
     # The height and width for which each image was annotated, or zeros. None says that coordinates are shares of them.
     sizes: Rows | None
+    # Each keypoint's counterpart in a mirrored image, if the source says.
+    flip_idx: tuple[int, ...] | None = None
 
     def refuse(self, bad: Array | np.bool_, cause: Callable[[int], str]) -> None:
         """Raise an error about the first of the `bad` objects, if there is one."""
@@ -268,7 +270,8 @@ def detection_table(root: str, images: list[str], objects: Objects | None, reque
     def by_image(values: Array, kind: str | None = None, classes: Classes | None = None) -> Column:
         values = values[order]
         samples = [values[start:stop] for start, stop in itertools.pairwise(edges)]
-        return MemoryColumn(samples, Field(values.dtype, (None, *values.shape[1:]), kind=kind, classes=classes))
+        flip_idx = objects.flip_idx if kind == "keypoints" else None
+        return MemoryColumn(samples, Field(values.dtype, (None, *values.shape[1:]), None, kind, classes, flip_idx))
 
     numbers, classes = _labels(objects, options.classes, root)
     labels = by_image(numbers, classes=classes)

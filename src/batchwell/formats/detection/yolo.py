@@ -96,6 +96,7 @@ def _objects(layout: Layout, labels: dict[int, str]) -> Objects:
         {"keypoints": values[:, 5:].reshape(-1, count, each)} if count else {},
         lambda at: f"{labels[owners[at]]}, line {line_numbers[at]}",
         sizes=None,
+        flip_idx=layout.flip_idx,
     )
     return _named(objects, layout, {row: os.path.dirname(path) for row, path in labels.items()})
 

@@ -43,6 +43,7 @@ class Layout:
     names: tuple[str, ...] = ()
     # The number of keypoints of each object, and of numbers for each keypoint.
     keypoints: tuple[int, int] = (0, 2)
+    flip_idx: tuple[int, ...] | None = None
     # Without `names`, these are the classes of a folder that has no list of its own.
     shared_names: tuple[str, ...] = ()
 
@@ -122,12 +123,17 @@ def _names(path: str, config: dict[Any, Any]) -> tuple[str, ...]:
     return tuple(str(names[number]) for number in range(len(names)))
 
 
-def _keypoints(path: str, config: dict[Any, Any]) -> tuple[int, int]:
+def _keypoints(path: str, config: dict[Any, Any]) -> tuple[tuple[int, int], tuple[int, ...] | None]:
+    """Return the shape of an object's keypoints, and their order in a mirrored image."""
     match config.get("kpt_shape"):
         case None:
-            return 0, 2
+            return (0, 2), None
         case [int(count), int(each)] if 0 < count <= MOST_KEYPOINTS and each in (2, 3):
-            return count, each
+            if not (order := config.get("flip_idx")):
+                return (count, each), None
+            if not isinstance(order, list) or set(map(type, order)) != {int} or sorted(order) != list(range(count)):
+                raise DataError(f"{path}: flip_idx must list each number from 0 to {count - 1} once. Correct it.")
+            return (count, each), tuple(order)
     raise DataError(f"{path}: kpt_shape must be the number of points, up to {MOST_KEYPOINTS:,}, and then 2 or 3.")
 
 
@@ -155,9 +161,9 @@ def from_config(path: str, root: str | None, export: str | None = None) -> Layou
             split: [_resolved(entry, start) or joined(start, entry) for entry in entries[split]] for split in entries
         }
         if any(_has_content(place) for places in splits.values() for place in places):
-            return Layout(start, splits, names, keypoints)
+            return Layout(start, splits, names, *keypoints)
     if export:
-        return Layout(export, None, names, keypoints)
+        return Layout(export, None, names, *keypoints)
     raise DataError(
         f"{path}: none of {listing(entry for split in entries for entry in entries[split])} is in "
         f"{normalised(tried[0])}. Correct path there, or pass the folder at which they start as root=."
@@ -181,7 +187,7 @@ def from_folder(folder: str, root: str | None) -> Layout:
         return from_config(configs[0], root or folder, folder)
     if configs:
         config = _read_config(configs[0])
-        return Layout(folder, None, _names(configs[0], config), _keypoints(configs[0], config))
+        return Layout(folder, None, _names(configs[0], config), *_keypoints(configs[0], config))
     label_folders = [LABEL_FILES.folder_for(path) for _, (path,) in sorted(LABEL_FILES.image_folders(folder).items())]
     places = filter(None, [folder, f"{folder}/labels", *label_folders, export])
     return Layout(folder, shared_names=next(filter(None, (_listed_names(place, folder) for place in places)), ()))

@@ -67,6 +67,7 @@ class PackedField:
     # Version 2: NumPy's description of a type that is stored as bytes, and the rows that are arrays of their own.
     dtype: Any = None
     large: tuple[int, ...] = ()
+    flip_idx: tuple[int, ...] | None = None
 
 
 def _is_list_of(value: object, *types: type) -> bool:
@@ -85,9 +86,9 @@ def _parse_image_options(entry: dict[str, Any]) -> PackedImages:
 
 
 def _parse_description(entry: dict[str, Any]) -> PackedField:
-    entry = {"dtype": None, "large": [], **entry}
+    entry = {"dtype": None, "large": [], "flip_idx": None, **entry}
     keys = dataclasses.fields(PackedField)
-    name, shape, axes, kind, classes, encoded, escaped, dtype, large = (entry[key.name] for key in keys)
+    name, shape, axes, kind, classes, encoded, escaped, dtype, large, flip_idx = (entry[key.name] for key in keys)
     if not (
         isinstance(name, str)
         and _is_list_of(shape, int, type(None))
@@ -98,11 +99,12 @@ def _parse_description(entry: dict[str, Any]) -> PackedField:
         and isinstance(escaped, bool)
         and (dtype is None or not np.lib.format.descr_to_dtype(dtype).hasobject)
         and _is_list_of(large, int)
+        and (flip_idx is None or _is_list_of(flip_idx, int))
     ):
         raise ValueError(f"bad entry {entry!r:.200}")
     images = None if encoded is None else _parse_image_options(encoded)
-    classes = None if classes is None else tuple(classes)
-    return PackedField(name, tuple(shape), axes, kind, classes, images, escaped, dtype, tuple(large))
+    classes, flip_idx = (None if items is None else tuple(items) for items in (classes, flip_idx))
+    return PackedField(name, tuple(shape), axes, kind, classes, images, escaped, dtype, tuple(large), flip_idx)
 
 
 def read_descriptions(where: str, root: h5py.File) -> dict[str, PackedField]:
@@ -336,7 +338,7 @@ def _written(
     file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[ImageOptions]
 ) -> Column | None:
     stored, shape = column.field, described.shape
-    field = Field(stored.dtype, shape, described.axes, described.kind, described.classes)
+    field = Field(stored.dtype, shape, described.axes, described.kind, described.classes, described.flip_idx)
     varies = None in shape
     if described.encoded:
         is_flat_bytes = stored.dtype == np.uint8 and stored.shape == (None,)

@@ -361,7 +361,9 @@ def _entry(source: _PlannedSource, writer: _ArrayWriter) -> dict[str, Any]:
     field = source.field
     described = (source.name, field.shape, field.axes, field.kind, field.classes, source.encoded, writer.escaped)
     dtype = np.lib.format.dtype_to_descr(field.dtype) if source.is_bytes else None
-    entry = dataclasses.asdict(packed.PackedField(*described, dtype, writer.large))
+    entry = dataclasses.asdict(packed.PackedField(*described, dtype, writer.large, field.flip_idx))
+    if field.flip_idx is None:
+        del entry["flip_idx"]
     return {key: value for key, value in entry.items() if value or key not in _VERSION_2_KEYS}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, 
 
 # What these give has no form as a field, so torchvision runs the steps after them too.
 _LAST_FUSED = ("FiveCrop", "TenCrop", "ConvertBoundingBoxFormat", "SetClampingMode")
+_GEOMETRY = re.compile("Crop|Flip|Pad|Resize|Size|Scale|Zoom|Rotation|Affine|Perspective|Elastic")
 _FROM_PIL = ("ToTensor", "PILToTensor")
 
 
@@ -122,6 +124,7 @@ class _Unfused(_Pasted):
         super().__init__(steps, form)
         self._keeps_layout, self._unfused = keeps_layout, list(map(shown_name, steps))
         self.random = any(name and ("Random" in name or "Aug" in name) for name in map(own_name, steps))
+        self._moves_pixels = any(_GEOMETRY.search(name or "") for name in map(own_name, steps))
 
     def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         names = super()._key(names, fields)
@@ -224,6 +227,7 @@ class _Known(_Pasted):
         super().__init__([step], form)
         self._keeps_layout = keeps_layout
         self._ours, self.random, self._fieldwise = ours, ours.random, ours._fieldwise
+        ours._is_pasted = True
 
     def _parts(self) -> Iterable[Transform]:
         return [self._ours]
