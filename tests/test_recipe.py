@@ -256,19 +256,25 @@ def test_transforms_within_transforms_and_fill_by_field(load, folder):
         "    - [image, mask]:\n"
         "        - Pad: {padding: 1, fill: {image: [1, 2, 3], mask: 255}}\n"
         "        - RandomChoice: \n"
-        "            {transforms: [RandomRotate90, [RandomVerticalFlip, {RandomRotation: 30}]], p: [1, 2]}\n"
+        "            transforms: [RandomRotate90, [RandomVerticalFlip, {RandomRotation: {degrees: 30, fill: {mask: 9}}}]]\n"
+        "            p: [1, 2]\n"
         "    - Views:\n"
         "        field: image\n"
         "        views: {a: [ToFloat], b: [{RandomCrop: 4}, {RandomApply: {transforms: [{GaussianBlur: 3}]}}]}\n"
         "        repeat: {b: 2}\n"
-        "    - [a, label]: [{MixUp: {alpha: 0.4, num_classes: 2}}]\n",
+        "    - [a, label]: [{MixUp: {alpha: 0.4, num_classes: 2}}]\n"
+        "  output: [a, b, label]\n",
         data="",
     )
-    choice = T.RandomChoice([T.RandomRotate90(), [T.RandomVerticalFlip(), T.RandomRotation(30)]], [1, 2])
+    choice = T.RandomChoice(
+        [T.RandomRotate90(), [T.RandomVerticalFlip(), T.RandomRotation(30, fill={"mask": 9})]], [1, 2]
+    )
     stages = [
         {("image", "mask"): [T.Pad(1, {"image": (1, 2, 3), "mask": 255}), choice]},
         T.Views("image", {"a": [T.ToFloat()], "b": [T.RandomCrop(4), T.RandomApply([T.GaussianBlur(3)])]}, {"b": 2}),
         {("a", "label"): [T.MixUp(0.4, 2)]},
     ]
-    expected = bw.Loader(bw.open(folder / "a.npz", kinds={"mask": "mask"}), 5, transforms=stages)
+    expected = bw.Loader(
+        bw.open(folder / "a.npz", kinds={"mask": "mask"}), 5, transforms=stages, output=("a", "b", "label")
+    )
     assert_same(list(recipe.loader("train", shuffle=False)), list(expected))

@@ -133,6 +133,15 @@ def test_a_mask_follows_pasted_steps_with_their_fill(name):
     assert_same(alone, keyed)
 
 
+def test_pasted_code_of_the_users_is_not_given_the_mask():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    steps = [v2.Lambda(unchanged), v2.CenterCrop(6)]
+    with pytest.raises(ValueError, match="your code among the pasted steps"):
+        one_batch(PAIR, {"photo": steps}, KINDS)
+    batch = one_batch(PAIR, {"photo": steps, "parts": [T.CenterCrop(6)]}, KINDS)
+    assert_same(batch["parts"], batch["photo"][:, 0])
+
+
 @pytest.mark.parametrize("size", [1, 16])
 def test_every_row_of_an_object_is_dropped_with_its_box(size):
     # One image has as many words as boxes.

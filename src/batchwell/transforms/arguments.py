@@ -7,7 +7,6 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum
 from numbers import Real
-from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +19,7 @@ Interpolation: TypeAlias = str | int | Enum
 Fill: TypeAlias = float | Sequence[float] | Mapping[str, float | Sequence[float]]
 ParsedFill: TypeAlias = tuple[float, ...] | dict[str, tuple[float, ...]]
 # The default fill names no field, so images get 0 and masks are refused.
-NO_FILL: Mapping[str, float] = MappingProxyType({})
+NO_FILL: Mapping[str, float] = {}
 
 # Kernels have no bounds checks, so every argument that reaches one has a limit. This is that of a number, and of the
 # pixels in an image.

@@ -93,7 +93,7 @@ class SanitizeBoundingBoxes(_OfBoxes):
     def _rows_to_drop(self, fields: Fields) -> Iterable[Any]:
         for name, field in fields.items():
             is_undecided = field.kind != "boxes" and not _belongs_to_boxes(name, field)
-            if is_undecided and _may_have_a_row_for_each_box(field, False):
+            if is_undecided and not self._is_pasted and _may_have_a_row_for_each_box(field, False):
                 yield name
 
     def _step(self, boxes: str, fields: Fields, stream: str) -> tuple[Fields, ObjectStep]:
@@ -117,7 +117,7 @@ class SanitizeBoundingBoxes(_OfBoxes):
             kept &= (flat[:, 2:] <= sizes[:, ::-1].repeat(counts, axis=0)).all(axis=1)
         choices = np.split(kept, np.cumsum(counts[:-1], dtype=np.int64))
         for name, field in candidates.items():
-            if context._is_trial and not _belongs_to_boxes(name, field):
+            if context._is_trial and not self._is_pasted and not _belongs_to_boxes(name, field):
                 # One batch cannot tell, since an image may have as many captions as boxes by chance.
                 differs = np.not_equal(list(map(len, batch[name])), counts)
                 if differs.mean() > 0.5 or (field.shape[0] is not None and differs.any()):

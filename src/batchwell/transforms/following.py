@@ -26,12 +26,17 @@ class _Step(NamedTuple):
     place: int
     transform: Transform
 
+    def is_wrapped(self) -> bool:
+        """Tell whether it is one of a run at that place, and so has no stream of its own there."""
+        return self.chain.transforms[self.place] is not self.transform
+
 
 def _geometry(chain: Chain) -> list[_Step]:
     """Return the steps of a chain that move pixels."""
     return [
         _Step(chain, place, transform)
-        for place, transform in enumerate(chain.transforms)
+        for place, wrapper in enumerate(chain.transforms)
+        for transform in wrapper._sequence()
         if any(part._moves_pixels for part in with_parts([transform]))
     ]
 
@@ -43,13 +48,18 @@ def _arguments(transform: Transform) -> list[dict[str, Any]]:
     ]
 
 
+def _names(steps: list[_Step]) -> set[str]:
+    return {name for step in steps for name in step.transform._name().split(", ")}
+
+
 def _is_resize(step: _Step) -> bool:
     return step.transform._name() == "Resize"
 
 
-def _move_alike(first: Transform, second: Transform, same_scale: bool) -> bool:
-    """Tell whether two transforms keep their fields aligned, given the same draws."""
-    if first._name() != second._name():
+def _move_alike(step: _Step, twin: _Step, same_scale: bool) -> bool:
+    """Tell whether two steps can keep their fields aligned, given the same draws."""
+    first, second = step.transform, twin.transform
+    if first._name() != second._name() or (first.random and (step.is_wrapped() or twin.is_wrapped())):
         return False
     if _arguments(first) != _arguments(second):
         return not first.random
@@ -95,7 +105,7 @@ class _Follower:
             own_resizes = []
             while unpaired and _is_resize(unpaired[0]):
                 own_resizes.append(_arguments(unpaired.pop(0).transform))
-            if not unpaired or not _move_alike(step.transform, unpaired[0].transform, resizes == own_resizes):
+            if not unpaired or not _move_alike(step, unpaired[0], resizes == own_resizes):
                 cause = f"{self._name!r} has other geometry under a key of its own"
                 raise self._refusal(step, cause, ", with the steps around it")
             pairs.append((step, unpaired.pop(0)))
@@ -121,7 +131,7 @@ class _Follower:
         first, image = steps[0], self._images[steps[0].chain][0]
         if self._named_owner in fields and not self._is_owned(first, fields):
             return
-        if {step.transform._name() for step in steps} & {step.transform._name() for step in self._own_steps}:
+        if _names(steps) & _names(self._own_steps):
             for step, twin in self._pair(steps):
                 if step.transform.random and self._is_owned(step, fields):
                     twin.chain.streams[twin.place] = step.chain.streams[step.place]
@@ -137,8 +147,10 @@ class _Follower:
         # A function cannot repeat the image's draws, but it may repeat a fixed crop or resize.
         if self._has_function and not any(step.transform.random for step in steps):
             raise self._refusal(first, f"your function on {self._name!r} may do so too", ", and not in the function")
-        for step in steps:
-            step.chain.followers[step.place].append(self._name)
+        for place, step in {step.place: step for step in steps}.items():
+            if any(part._is_opaque for part in with_parts([step.chain.transforms[place]])):
+                raise self._refusal(step, f"your code among the pasted steps would get {self._name!r} too")
+            step.chain.followers[place].append(self._name)
 
 
 def with_followers(chains: Sequence[Chain], fields_before: Sequence[Fields], unread: Collection[Any]) -> list[Chain]:

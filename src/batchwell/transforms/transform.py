@@ -154,6 +154,8 @@ class Transform(ABC):
     _drops_boxes = False
     # Whether it stands in for a step of torchvision's, and keeps that step's rules.
     _is_pasted = False
+    # Whether it passes every field that it takes to code that may be meant for the image alone.
+    _is_opaque = False
     # Whether it cannot keep several fields in step.
     _takes_one_field = False
     # Whether it stacks results of one shape, so that only a trial tells which fields are lists.
@@ -166,6 +168,10 @@ class Transform(ABC):
     def _parts(self) -> Iterable[Transform]:
         """Return the transforms that the pipeline runs as parts of this one, and whose traits therefore count."""
         return ()
+
+    def _sequence(self) -> Iterable[Transform]:
+        """Return the transforms that it runs one after another: itself, unless it only wraps such a run."""
+        return [self]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -124,6 +124,7 @@ class _Unfused(_Pasted):
         super().__init__(steps, form)
         self._keeps_layout, self._unfused = keeps_layout, list(map(shown_name, steps))
         self.random = any(name and ("Random" in name or "Aug" in name) for name in map(own_name, steps))
+        self._is_opaque = any(map(is_opaque, steps))
         self._moves_pixels = any(_GEOMETRY.search(name or "") for name in map(own_name, steps))
 
     def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
@@ -163,6 +164,8 @@ class _Deferred(_Pasted):
 
     def _parts(self) -> Iterable[Transform]:
         return self._likely
+
+    _sequence = _parts
 
     def _making(self, name: object) -> Iterable[Transform]:
         return [maker for part in self._likely for maker in part._making(name)]
@@ -251,6 +254,7 @@ class _Known(_Pasted):
             return _Blank().bind(fields, stream)
         is_video = any(len(field.shape) > 3 and field.kind != "mask" for field in changed.values())
         ours = (is_video and equivalent(self._steps[0], self._form, self._keeps_layout, is_video)) or self._ours
+        ours._is_pasted = True
         mixes = any(isinstance(part, Mixing) for part in with_parts([ours]))
         try:
             # No kernel rounds as bfloat16 does.
