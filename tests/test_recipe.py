@@ -256,25 +256,34 @@ def test_transforms_within_transforms_and_fill_by_field(load, folder):
         "    - [image, mask]:\n"
         "        - Pad: {padding: 1, fill: {image: [1, 2, 3], mask: 255}}\n"
         "        - RandomChoice: \n"
-        "            transforms: [RandomRotate90, [RandomVerticalFlip, {RandomRotation: {degrees: 30, fill: {mask: 9}}}]]\n"
-        "            p: [1, 2]\n"
-        "    - Views:\n"
-        "        field: image\n"
-        "        views: {a: [ToFloat], b: [{RandomCrop: 4}, {RandomApply: {transforms: [{GaussianBlur: 3}]}}]}\n"
-        "        repeat: {b: 2}\n"
-        "    - [a, label]: [{MixUp: {alpha: 0.4, num_classes: 2}}]\n"
-        "  output: [a, b, label]\n",
+        "            transforms:\n"
+        "              [RandomRotate90, [RandomVerticalFlip, {RandomRotation: {degrees: 30, fill: {mask: 9}}}]]\n"
+        "            p: [1, 2]\n",
         data="",
     )
     choice = T.RandomChoice(
         [T.RandomRotate90(), [T.RandomVerticalFlip(), T.RandomRotation(30, fill={"mask": 9})]], [1, 2]
     )
+    stage = {("image", "mask"): [T.Pad(1, {"image": (1, 2, 3), "mask": 255}), choice]}
+    expected = bw.Loader(bw.open(folder / "a.npz", kinds={"mask": "mask"}), 5, transforms=stage)
+    assert_same(list(recipe.loader("train", shuffle=False)), list(expected))
+
+
+def test_views_and_mixing(load, folder):
+    recipe = load(
+        "train:\n"
+        "  batch_size: 5\n"
+        "  transforms:\n"
+        "    - Views:\n"
+        "        field: image\n"
+        "        views: {a: [ToFloat], b: [{RandomCrop: 4}, {RandomApply: {transforms: [{GaussianBlur: 3}]}}]}\n"
+        "        repeat: {b: 2}\n"
+        "    - [a, label]: [{MixUp: {alpha: 0.4, num_classes: 2}}]\n"
+        "  output: [a, b, label]\n"
+    )
     stages = [
-        {("image", "mask"): [T.Pad(1, {"image": (1, 2, 3), "mask": 255}), choice]},
         T.Views("image", {"a": [T.ToFloat()], "b": [T.RandomCrop(4), T.RandomApply([T.GaussianBlur(3)])]}, {"b": 2}),
         {("a", "label"): [T.MixUp(0.4, 2)]},
     ]
-    expected = bw.Loader(
-        bw.open(folder / "a.npz", kinds={"mask": "mask"}), 5, transforms=stages, output=("a", "b", "label")
-    )
+    expected = bw.Loader(bw.open(folder / "a.npz"), 5, transforms=stages, output=("a", "b", "label"))
     assert_same(list(recipe.loader("train", shuffle=False)), list(expected))

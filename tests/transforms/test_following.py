@@ -133,10 +133,36 @@ def test_a_mask_follows_pasted_steps_with_their_fill(name):
     assert_same(alone, keyed)
 
 
+def test_a_mask_is_never_left_behind_by_steps_without_a_kernel():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    flips = v2.RandomOrder([v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()])
+    batch = one_batch(PAIR, {"photo": flips}, KINDS)
+    assert_same(batch["parts"], batch["photo"][:, 0])
+    with pytest.raises(TypeError, match="Mask"):
+        one_batch(PAIR, {"photo": v2.AutoAugment()}, KINDS)
+    wrapped, elastic = T.PerSample(flips), v2.ElasticTransform()
+    for steps in ({"photo": wrapped}, {"photo": wrapped, "parts": wrapped}, {"photo": elastic, "parts": elastic}):
+        with pytest.raises(ValueError, match="moves the pixels of 'photo'"):
+            one_batch(PAIR, steps, KINDS)
+
+
+def test_fixed_geometry_in_a_per_sample_must_be_repeated_for_the_mask():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    crop = T.PerSample(v2.CenterCrop(6))
+    with pytest.raises(ValueError, match=r"\('photo', 'parts'\), without PerSample"):
+        one_batch(PAIR, {"photo": crop}, KINDS)
+    for own_crop in (crop, T.CenterCrop(6)):
+        batch = one_batch(PAIR, {"photo": crop, "parts": own_crop}, KINDS)
+        assert_same(batch["parts"], batch["photo"][..., 0])
+    sometimes = T.RandomApply([T.PerSample(v2.RandomVerticalFlip())])
+    with pytest.raises(ValueError, match="without PerSample"):
+        one_batch(PAIR, {"photo": sometimes, "parts": sometimes}, KINDS)
+
+
 def test_pasted_code_of_the_users_is_not_given_the_mask():
     v2 = pytest.importorskip("torchvision.transforms.v2")
     steps = [v2.Lambda(unchanged), v2.CenterCrop(6)]
-    with pytest.raises(ValueError, match="your code among the pasted steps"):
+    with pytest.raises(ValueError, match="meant for the image"):
         one_batch(PAIR, {"photo": steps}, KINDS)
     batch = one_batch(PAIR, {"photo": steps, "parts": [T.CenterCrop(6)]}, KINDS)
     assert_same(batch["parts"], batch["photo"][:, 0])
@@ -207,8 +233,14 @@ def test_the_sides_of_keypoints_survive_packing_and_caching(tmp_path):
 def test_skeletons_that_differ_cannot_be_flipped(tmp_path):
     data = poses(tmp_path, ["left", "right", "top"], ["top", "left", "right"])
     assert heights(data, T.Pad(1)) == [1, 2, 3]
-    with pytest.raises(ValueError, match="categories differ"):
+    with pytest.raises(ValueError, match="objects differ"):
         heights(data, T.RandomHorizontalFlip(1))
+
+
+def test_joined_datasets_whose_skeletons_differ_cannot_be_flipped(tmp_path):
+    parts = [poses(tmp_path, names) for names in (["left", "right", "top"], ["nose", "left_eye", "right_eye"])]
+    with pytest.raises(ValueError, match="objects differ"):
+        heights(bw.concat(parts), T.RandomHorizontalFlip(1))
 
 
 @pytest.mark.parametrize("step", [T.ColorJitter(hue=0.1), T.RandomSolarize(0.5), T.TrivialAugmentWide()])

@@ -66,9 +66,9 @@ def test_torchvision_code_runs_unchanged():
     torch, v2 = pytest.importorskip("torch"), pytest.importorskip("torchvision.transforms.v2")
     pipeline = v2.Compose([v2.Resize(4), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
     expected = np.stack([pipeline(Image.fromarray(image)).numpy() for image in X])
-    assert_same(batch_of({"image": [T.PerSample(pipeline, "pil")]})["image"], expected)
-    flipped = batch_of({"image": [T.ChannelsFirst(), T.PerSample(v2.RandomHorizontalFlip(1), "torch")]}, num_workers=0)
-    assert_same(flipped["image"], X.transpose(0, 3, 1, 2)[..., ::-1])
+    assert_same(batch_of({"image": [T.PerSample(pipeline, "pil")]}, output="image"), expected)
+    steps = [T.ChannelsFirst(), T.PerSample(v2.RandomHorizontalFlip(1), "torch")]
+    assert_same(batch_of({"image": steps}, output="image", num_workers=0), X.transpose(0, 3, 1, 2)[..., ::-1])
     both = batch_of([T.PerSample(v2.RandomVerticalFlip(1), "pil")], num_workers=0)
     assert_same(both, {"image": X[:, ::-1], "mask": X[:, ::-1, :, 2], "y": np.arange(12)})
 

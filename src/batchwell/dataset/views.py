@@ -383,7 +383,9 @@ def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
     if problem:
         raise DataError(f"{where}: the field {name!r} {problem}.")
     shape = shared_shape([first.shape, second.shape])
-    return dataclasses.replace(first, shape=shape, axes=first.axes or second.axes, kind=first.kind or second.kind)
+    orders = {first.flip_idx, second.flip_idx} - {None}
+    flip_idx = () if len(orders) > 1 else next(iter(orders), None)
+    return Field(first.dtype, shape, first.axes or second.axes, first.kind or second.kind, first.classes, flip_idx)
 
 
 def concatenate(name: str, columns: Sequence[Column], places: Sequence[str]) -> Column:

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from batchwell.errors import unknown
 from batchwell.transforms import recognition
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
 from batchwell.transforms.function_keys import function_key
+from batchwell.transforms.pasted import outline
 from batchwell.transforms.pasted.outline import TO_TENSOR, Form, first_form, flattened, is_v2, own_name
 from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
@@ -129,6 +130,14 @@ class PerSample(_Custom):
         if input not in _INPUTS:
             raise ValueError(unknown("input", input, _INPUTS))
         self.input = input
+        self._moves_pixels = self._is_opaque = any(map(outline.GEOMETRY.search, outline.nested_names([fn])))
+
+    def _sequence(self) -> Iterable[Transform]:
+        if not self._moves_pixels:
+            return [self]
+        from batchwell.transforms.pasted.steps import adapt
+
+        return [part for transform in adapt([self.fn], keeps_layout=True) for part in transform._sequence()]
 
     def _bind_field(self, site: BindSite) -> FieldOp:
         if self.input == "pil" and not pillow_axes(site.field):

@@ -59,7 +59,8 @@ def _is_resize(step: _Step) -> bool:
 def _move_alike(step: _Step, twin: _Step, same_scale: bool) -> bool:
     """Tell whether two steps can keep their fields aligned, given the same draws."""
     first, second = step.transform, twin.transform
-    if first._name() != second._name() or (first.random and (step.is_wrapped() or twin.is_wrapped())):
+    draws_apart = any(part._moves_pixels and part._runs_users_code for part in with_parts([first]))
+    if first._name() != second._name() or (first.random and (draws_apart or step.is_wrapped() or twin.is_wrapped())):
         return False
     if _arguments(first) != _arguments(second):
         return not first.random
@@ -88,6 +89,8 @@ class _Follower:
 
     def _refusal(self, step: _Step, cause: str, fix: str = "") -> ValueError:
         image = self._images[step.chain][0]
+        if any(part._takes_one_field and part._moves_pixels for part in with_parts(step.chain.transforms)):
+            fix = f", without PerSample{fix}"
         return ValueError(
             f"{step.transform._name()} moves the pixels of {image!r}, but {cause}. To move both, put it under the key "
             f"{(image, self._name)}{fix}. Or leave {self._name!r} out of output= or fields=."
@@ -149,7 +152,7 @@ class _Follower:
             raise self._refusal(first, f"your function on {self._name!r} may do so too", ", and not in the function")
         for place, step in {step.place: step for step in steps}.items():
             if any(part._is_opaque for part in with_parts([step.chain.transforms[place]])):
-                raise self._refusal(step, f"your code among the pasted steps would get {self._name!r} too")
+                raise self._refusal(step, f"code that is meant for the image would get {self._name!r} too")
             step.chain.followers[place].append(self._name)
 
 

@@ -103,8 +103,8 @@ def moved_points(samples: Values, field: Field, steps: Sequence[PointMap]) -> li
         is_mirrored = np.prod([np.linalg.det(step.matrices[:, :, :2]) for step in steps], axis=0) < 0
         if not field.flip_idx and is_mirrored.any():
             raise ValueError(
-                "The categories differ in which of their keypoints are left and right, so a flip cannot exchange "
-                "them. Leave out the flip, or give each skeleton a file of its own."
+                "The objects differ in which of their keypoints are left and right, so a flip cannot exchange "
+                "them. Leave out the flip, or give each skeleton a dataset of its own."
             )
         for index in np.flatnonzero(is_mirrored):
             moved[index] = moved[index].take(field.flip_idx, axis=-2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +15,9 @@ TO_TENSOR = ("ToTensor", "PILToTensor", "ToImage")
 _OF_TENSORS = ("ToDtype", "ConvertImageDtype", "Normalize", "RandomErasing", "LinearTransformation", "GaussianNoise")
 # Each of these steps shows in which form the images come to it.
 FORM_MARKERS = (*TO_TENSOR, *_OF_TENSORS, "ToPILImage")
+# The names of the steps that move pixels, and of those that draw, hold these words.
+GEOMETRY = re.compile("Crop|Flip|Pad|Resize|Size|Scale|Zoom|Rotation|Affine|Perspective|Elastic|Aug")
+RANDOM = re.compile("Random|Aug|Elastic|Jitter")
 
 
 def own_name(step: object) -> str | None:
@@ -52,6 +56,14 @@ def flattened(steps: Iterable[Any]) -> Iterator[Any]:
             yield from _of_weights(step)
         else:
             yield step
+
+
+def nested_names(steps: Iterable[Any]) -> Iterator[str]:
+    """Yield the names of torchvision's own steps among these, and within its containers."""
+    for step in flattened(steps):
+        if name := own_name(step):
+            yield name
+            yield from nested_names(getattr(step, "transforms", ()))
 
 
 def is_opaque(step: Any) -> bool:

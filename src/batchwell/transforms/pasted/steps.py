@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +26,6 @@ from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, 
 
 # What these give has no form as a field, so torchvision runs the steps after them too.
 _LAST_FUSED = ("FiveCrop", "TenCrop", "ConvertBoundingBoxFormat", "SetClampingMode")
-_GEOMETRY = re.compile("Crop|Flip|Pad|Resize|Size|Scale|Zoom|Rotation|Affine|Perspective|Elastic")
 _FROM_PIL = ("ToTensor", "PILToTensor")
 
 
@@ -123,9 +121,9 @@ class _Unfused(_Pasted):
     def __init__(self, steps: Sequence[Any], form: Form, keeps_layout: bool) -> None:
         super().__init__(steps, form)
         self._keeps_layout, self._unfused = keeps_layout, list(map(shown_name, steps))
-        self.random = any(name and ("Random" in name or "Aug" in name) for name in map(own_name, steps))
+        self.random = any(map(outline.RANDOM.search, outline.nested_names(steps)))
         self._is_opaque = any(map(is_opaque, steps))
-        self._moves_pixels = any(_GEOMETRY.search(name or "") for name in map(own_name, steps))
+        self._moves_pixels = any(map(outline.GEOMETRY.search, outline.nested_names(steps)))
 
     def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         names = super()._key(names, fields)
