@@ -142,6 +142,8 @@ def test_a_grouped_holdout_keeps_every_class(seed):
     assert set(np.bincount(held[:]["y"], minlength=10)) == {5, 10}
 
 
-def test_a_holdout_too_small_for_the_classes_says_so():
-    with pytest.warns(UserWarning, match="not stratified"):
-        assert len(SLICES.holdout(0.05, stratify="patient")[1]) == 7
+@pytest.mark.parametrize("seed", range(5))
+def test_a_holdout_too_small_for_the_classes_gives_each_its_share_rounded(seed):
+    labels = np.repeat(np.arange(21), [60, *[3] * 20])
+    held = bw.from_arrays({"y": labels}).holdout(0.1, stratify="y", seed=seed)[1][:]["y"]
+    assert sorted(np.unique(held, return_counts=True)[1]) == [1] * 6 + [6]

@@ -79,3 +79,19 @@ def test_a_file_of_version_2_opens_with_the_right_values():
 def test_tiffs_keep_the_values_that_they_were_packed_with():
     """The first release read these through Pillow, which changes some types and leaves out bands and pages."""
     assert_same(bw.open(DATA / "packed/version1_tiffs.h5")[0], dict(np.load(DATA / "packed/version1_tiffs.npz")))
+
+
+def test_stored_groups_keep_rows_together():
+    """`whole` holds two overlapping windows from each of three episodes, and `first` holds the first two again."""
+    data = bw.open(DATA / "packed/groups.h5", split="all")
+    assert data[:]["x"].tolist() == [[0, 1], [1, 2], [3, 4], [4, 5], [6, 7], [7, 8]]
+    assert sorted(val[:]["x"][:, 0].tolist() for _, val in data.kfold(3)) == [[0, 1], [3, 4], [6, 7]]
+
+
+@pytest.mark.parametrize("path", ["absent", "x", "_batchwell", 3])
+def test_groups_that_do_not_fit_are_refused(path, tmp_path):
+    copy = shutil.copy(DATA / "packed/groups.h5", tmp_path)
+    with h5py.File(copy, "r+") as file:
+        file.attrs["batchwell_groups"] = path
+    with pytest.raises(bw.DataError, match="batchwell_groups"):
+        bw.open(copy)

@@ -24,8 +24,8 @@ def test_short_episodes_are_counted_and_named(tmp_path):
 
 def test_fields_whose_lengths_disagree(tmp_path):
     data = demos(tmp_path, [5, 5, 5], [6, 6, 3])
-    with pytest.warns(UserWarning, match=r"demo_2.*'action' has 5 steps but 'state' has 3"):
-        assert len(data.windows({"action": 0, "state": 0})) == 13
+    with pytest.raises(bw.DataError, match=r"demo_2.*'action' has 5 steps but 'state' has 3"):
+        data.windows({"action": 0, "state": 0})
     assert len(data.subset([0, 1]).windows({"action": 0, "state": 0, "next": ("state", 1)})) == 10
 
 
@@ -35,17 +35,13 @@ def test_fields_whose_lengths_disagree(tmp_path):
         ([4, 3, 10], bw.DataError, "episode 1 ends at 3, which is not after its start at 4"),
         ([4, 4, 10], bw.DataError, "episode 1 ends at 4"),
         ([4, 11], bw.DataError, "episode 1 ends at 11, past the 10 rows"),
+        ([4, 9], bw.DataError, r"the last 1 rows.*add 1 to each.*subset\(slice\(9\)\)"),
         ([True] * 10, TypeError, "flatnonzero"),
     ],
 )
 def test_bad_ends(ends, error, message):
     with pytest.raises(error, match=message):
         bw.from_arrays({"x": np.arange(10)}).episodes(ends=ends)
-
-
-def test_rows_after_the_last_end_are_not_lost_silently():
-    with pytest.warns(UserWarning, match="the last 1 rows"):
-        assert len(bw.from_arrays({"x": np.arange(10)}).episodes(ends=[4, 9])) == 2
 
 
 @pytest.mark.parametrize(
@@ -94,3 +90,24 @@ def test_a_list_of_names_that_is_wrong_fails_only_its_split(tmp_path):
     assert (len(bw.open(paths, split="all")), len(bw.open(paths, split="train"))) == (24, 4)
     with pytest.raises(bw.DataError, match=r"/mask/valid.*position 0.*'demo_12'"):
         data.split("valid")
+
+
+@pytest.mark.parametrize("by", ["shop", np.arange(9) % 3])
+def test_series_that_interleave_are_refused_until_they_are_sorted(by):
+    sales = bw.from_arrays({"shop": ["a", "b", "c"] * 3, "x": np.arange(9)})
+    with pytest.raises(bw.DataError, match=r"row 3.*comes back.*argsort"):
+        sales.episodes(by)
+    in_order = sales.subset(np.argsort(sales[:]["shop"], kind="stable"))
+    assert in_order.episodes("shop")[:]["x"].tolist() == [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
+
+
+def test_only_time_may_have_a_step_more():
+    frames, shorter = np.zeros((1, 6, 8, 8)), np.zeros((1, 5, 8, 8))
+    assert len(bw.from_arrays({"a": frames, "b": shorter}).windows({"a": 0, "b": 0})) == 5
+    for data, offsets in [
+        (bw.from_arrays({"a": frames, "b": shorter}), (range(2), range(2))),
+        (bw.from_arrays({"a": frames, "b": shorter}, kinds={"b": "mask"}), 0),
+        (bw.from_arrays({"a": frames, "b": shorter}, axes={"a": "dhw"}), 0),
+    ]:
+        with pytest.raises(bw.DataError, match="out of step"):
+            data.windows({"a": offsets, "b": offsets})

@@ -22,6 +22,7 @@ from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.folds import FoldSource
 from batchwell.dataset.labels import RowLabels
+from batchwell.dataset.lineage import Beside, lineage_of
 from batchwell.dataset.memory import IndexColumn
 from batchwell.dataset.rows import as_array, out_of_range, parse_rows
 from batchwell.dataset.splits import select_split
@@ -151,7 +152,10 @@ class Dataset:
             raise ValueError(unknown("missing:", missing, ["error", "drop"]))
         (first, second), places, _ = _parts([self, table], "join")
         first, second = keys.joined(first, second, on, missing == "drop", (places[0], places[1]))
-        return self._view(_side_by_side(first, second, places[1]))
+        # Rows that look up the same few numbers, such as a class's weight, share no sample. A picture is one.
+        has_samples = any(len(column.field.shape) > 1 for column in second.columns.values())
+        whole = _side_by_side(first, second, places[1])
+        return self._view(whole if has_samples else dataclasses.replace(whole, lineage=first.lineage))
 
     def holdout(
         self, fraction: float, *, seed: int = 0, stratify: RowLabels | None = None, group: RowLabels | None = None
@@ -159,7 +163,7 @@ class Dataset:
         """Divide the rows into `(rest, held)`.
 
         `stratify` keeps the share of each class, and `group` keeps each group on one side. Each is a field's name or
-        an array with a value for every row. Windows are grouped by their episode.
+        an array with a value for every row. Rows that share a file, a stored row or an episode stay together.
         """
         rest, held = folds.holdout(self._table, fraction, seed, stratify, group)
         return self.subset(rest), self.subset(held)
@@ -178,15 +182,15 @@ class Dataset:
         A file (JSON, npz or pickle) holds `train_0`, `val_0`, ... as rows of the source, which must lie in this view.
         A splitter gets `stratify` as its `y`, and `group` as its `groups`.
         """
-        found = folds.without_leaks(self._table, folds.given_folds(self._table, source, stratify, group))
-        return [(self.subset(train), self.subset(val)) for train, val in found]
+        pairs = folds.given_folds(self._table, source, stratify, group)
+        return [(self.subset(train), self.subset(val)) for train, val in pairs]
 
     def episodes(self, by: RowLabels | None = None, *, ends: ArrayLike | None = None) -> Dataset:
         """Join flat rows into episodes, each of which is one row whose fields have a first axis of steps.
 
         Args:
-            by: A field's name, or a value for each row. Each run of equal values is an episode. A field's run also
-                ends with its dataset in a `concat`, and with its folder.
+            by: A field's name, or a value for each row. Each run of equal values is an episode, and no value may
+                come back. A field's values count anew in each dataset of a `concat`, and in each folder.
             ends: The row after each episode's last. With neither argument, all the rows are one episode.
         """
         seams = provenance.seams(self._table) if isinstance(by, str) and len(self) else None
@@ -343,7 +347,9 @@ def _side_by_side(first: Table, second: Table, where: str) -> Table:
             f"Rename or leave them out when opening, as in fields={{'other': {clashes[0]!r}}}."
         )
     columns = checked_against(first.columns, second.columns) | checked_against(second.columns, first.columns)
-    return dataclasses.replace(first, columns=columns, **second.hidden | first.hidden)
+    hidden = second.hidden | first.hidden
+    hidden["lineage"] = Beside([lineage_of(first), lineage_of(second)])
+    return dataclasses.replace(first, columns=columns, **hidden)
 
 
 def zip(*datasets: Dataset, by: Literal["name", "position"] | None = None) -> Dataset:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Layout, Region, Wrapper, joined_if_alike, too_large
 from batchwell.dataset.field import Field, channel_axis, decoded, fixed_shape, is_text
 from batchwell.dataset.labels import RowLabels, read_labels
+from batchwell.dataset.lineage import Episodes
 from batchwell.dataset.rows import as_array, rows_of_runs
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, shared_concat, starts_of, unwrap
@@ -152,16 +152,29 @@ def _given_ends(ends: ArrayLike, length: int, where: str) -> Rows:
             "last, and count through all the files. For lengths, pass np.cumsum(lengths)."
         )
     if edges[-1] < length:
-        warnings.warn(
-            f"{where}: the last {length - edges[-1]:,} rows lie after the end of the last episode, and are left out. "
-            f"To keep them, add {length} to ends. If ends has each episode's last row, add 1 to each.",
-            stacklevel=4,
+        raise DataError(
+            f"{where}: the last {length - edges[-1]:,} rows lie after the end of the last episode. If ends has each "
+            "episode's last row, add 1 to each; for lengths, pass np.cumsum(lengths). If those rows are an unfinished "
+            f"episode, add {length} to ends, or leave them out with subset(slice({edges[-1]}))."
         )
     return edges
 
 
+def _refuse_returning(labels: Array, firsts: Rows, parts: Rows, where: str) -> None:
+    """Refuse a label that starts two runs in one part, since the runs may be one episode or two."""
+    first_rows: dict[tuple[object, ...], int] = {}
+    for row, part, label in zip(firsts.tolist(), parts.tolist(), labels[firsts].tolist(), strict=True):
+        if (earlier := first_rows.setdefault((part, *label), row)) != row:
+            raise DataError(
+                f"{where}, row {row}: the episode {', '.join(map(repr, label))} of row {earlier} comes back after "
+                "another. If its rows are one series, sort them first, with subset(np.argsort(values, kind='stable')). "
+                "If each run is an episode, pass ends=; or, if each file counts its own, open the files one by one "
+                "and join them with batchwell.concat."
+            )
+
+
 def episodes(table: Table, where: str, by: RowLabels | None, ends: ArrayLike | None, seams: Array | None) -> Table:
-    """Return a table with a row for each episode. `seams` marks the rows from 1 on that start one in any case."""
+    """Return a table with a row for each episode. `seams` marks the rows from 1 on that start another source."""
     if by is not None and ends is not None:
         raise ValueError("Episodes are told either by a field or by their ends. Pass one of by and ends.")
     if not len(table):
@@ -174,5 +187,8 @@ def episodes(table: Table, where: str, by: RowLabels | None, ends: ArrayLike | N
             raise DataError(f"{where}, row {row}: the episode is NaN. Fill it in, or leave the row out with subset().")
         is_first = (labels[1:] != labels[:-1]).any(axis=1)
         edges = np.flatnonzero(np.concatenate([[True], is_first if seams is None else is_first | seams, [True]]))
+        parts = np.searchsorted([] if seams is None else np.flatnonzero(seams), edges[:-1])
+        _refuse_returning(labels, edges[:-1], parts, where)
     files = table.files and RowView(table.files, edges[:-1], table.files.field)
-    return Table({name: EpisodeColumn(column, edges) for name, column in table.columns.items()}, files=files)
+    columns = {name: EpisodeColumn(column, edges) for name, column in table.columns.items()}
+    return Table(columns, files=files, lineage=Episodes(table, edges))

@@ -14,6 +14,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.fold_files import read_folds
 from batchwell.dataset.labels import RowLabels, class_numbers, is_multilabel, read_labels
+from batchwell.dataset.lineage import share_data, sharing_groups
 from batchwell.dataset.provenance import episode_numbers
 from batchwell.dataset.rows import as_array, parse_rows
 from batchwell.dataset.table import Table
@@ -58,30 +59,38 @@ def _group_strata(strata: Rows, groups: Rows) -> Rows:
 
 
 def _groups(table: Table, group: RowLabels | None) -> Rows | None:
-    return _episodes(table) if group is None else class_numbers(read_labels(table, group, "group"), "group")
+    """Number the rows alike where they must stay together. Return None if none need to."""
+    if group is not None:
+        return sharing_groups(table, class_numbers(read_labels(table, group, "group"), "group"))
+    groups = sharing_groups(table, episode_numbers(table.episodes) if table.episodes else None, by_episode=True)
+    # A lone episode can still be divided wherever its windows do not overlap.
+    return groups if groups is None or groups.any() else sharing_groups(table)
 
 
-def _episodes(table: Table) -> Rows | None:
-    """Number the episodes of rows that are windows."""
-    if table.episodes is None:
-        return None
-    numbers = episode_numbers(table.episodes)
-    if not numbers.any():
+def _divisible_groups(table: Table, group: RowLabels | None) -> Rows | None:
+    groups = _groups(table, group)
+    if groups is not None and len(groups) > 1 and not groups.any() and sharing_groups(table) is not None:
         raise ValueError(
-            "These windows are all of one episode, so any division would put the same steps on both sides. Slice the "
-            "rows before episodes() and windows(), as in data.subset(slice(0, n)) and data.subset(slice(n, None))."
+            f"These {len(table):,} rows are all linked by {'' if group is None else 'their groups, or by '}the files "
+            "or steps that they share, so any division would put the same data on both sides. For windows of one "
+            "episode, slice the rows before episodes() and windows(), as in data.subset(slice(0, n)) and "
+            "data.subset(slice(n, None)). If the sharing is meant, choose each side's rows with subset()."
         )
-    return numbers
+    return groups
 
 
-def without_leaks(table: Table, folds: list[Fold]) -> list[Fold]:
-    """Return the folds, unless windows of one episode lie on both sides of any."""
-    episodes = _episodes(table)
-    if episodes is not None and any(np.isin(episodes[val], episodes[train]).any() for train, val in folds):
-        raise ValueError(
-            "This division puts windows of one episode on both sides, which share their steps. Divide the episodes, "
-            "and call windows() on each side."
-        )
+def _without_leaks(table: Table, folds: list[Fold], group: RowLabels | None = None) -> list[Fold]:
+    """Return the folds, unless they part shared data or, without `group`, one of several episodes."""
+    episodes = sharing_groups(table, by_episode=True)
+    if episodes is None:
+        return folds
+    for number, (train, val) in enumerate(folds):
+        if share_data(table.take(train), table.take(val), by_episode=group is None and bool(episodes.any())):
+            raise ValueError(
+                f"Fold {number} puts the same data on both sides: its rows share a file, or are windows of one "
+                "episode. Use kfold() or a splitter of groups, which keep such rows together; or "
+                "divide the episodes, and call windows() on each side."
+            )
     return folds
 
 
@@ -107,7 +116,20 @@ def _k_folds(length: int, k: int, seed: int, strata: Rows | None, groups: Rows |
 
 def kfold(table: Table, k: int, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> list[Fold]:
     k, seed = whole_number("k", k, 2), whole_number("seed", seed)
-    return without_leaks(table, _k_folds(len(table), k, seed, _strata(table, stratify), _groups(table, group)))
+    strata, groups = _strata(table, stratify), _divisible_groups(table, group)
+    if strata is None or groups is None or group is not None or table.episodes:
+        return _k_folds(len(table), k, seed, strata, groups)
+    # Repeated files make a great many small groups, over which StratifiedGroupKFold would take minutes.
+    folds = _k_folds(int(groups.max()) + 1, k, seed, _group_strata(strata, groups), None)
+    return [(np.flatnonzero(np.isin(groups, train)), np.flatnonzero(np.isin(groups, val))) for train, val in folds]
+
+
+def _systematic_sample(strata: Rows, count: int, seed: int) -> Rows:
+    """Draw `count` places, of which each class gets its share rounded up or down."""
+    random = np.random.RandomState(seed)
+    by_class = np.lexsort((random.permutation(len(strata)), random.permutation(strata.max() + 1)[strata]))
+    places: Rows = by_class[(np.arange(count) * len(strata) + random.randint(len(strata))) // count]
+    return places
 
 
 def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> Fold:
@@ -115,7 +137,7 @@ def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None
 
     if not isinstance(fraction, Real) or not 0 < fraction < 1:
         raise ValueError(f"fraction must be above 0 and below 1, not {fraction!r}.")
-    seed, strata, groups = whole_number("seed", seed), _strata(table, stratify), _groups(table, group)
+    seed, strata, groups = whole_number("seed", seed), _strata(table, stratify), _divisible_groups(table, group)
     unit_of, noun = (np.arange(len(table)), "rows") if groups is None else (groups, "groups")
     units = int(unit_of.max(initial=-1)) + 1
     if units < 2:
@@ -124,15 +146,13 @@ def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None
     if strata is not None and groups is not None:
         strata = _group_strata(strata, groups)
     if strata is not None and len(np.unique(strata)) > min(count, units - count):
-        warnings.warn(
-            f"Holding out {count:,} of {units:,} {noun} cannot put all {len(np.unique(strata)):,} classes on both "
-            "sides, so the holdout is not stratified. Change the fraction.",
-            stacklevel=3,
-        )
-        strata = None
-    splitter = model_selection.ShuffleSplit if strata is None else model_selection.StratifiedShuffleSplit
-    held = np.isin(unit_of, _split(splitter(1, test_size=count, random_state=seed), units, strata, None)[0][1])
-    return without_leaks(table, [(np.flatnonzero(~held), np.flatnonzero(held))])[0]
+        # scikit-learn refuses a side that is too small for every class.
+        held_units = _systematic_sample(strata, count, seed)
+    else:
+        splitter = model_selection.ShuffleSplit if strata is None else model_selection.StratifiedShuffleSplit
+        held_units = _split(splitter(1, test_size=count, random_state=seed), units, strata, None)[0][1]
+    is_held = np.isin(unit_of, held_units)
+    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
 def _from_column(table: Table, name: str) -> list[Fold]:
@@ -168,16 +188,23 @@ def given_folds(table: Table, source: FoldSource, stratify: RowLabels | None, gr
         if stratify is not None or group is not None:
             raise ValueError("stratify= and group= are for a splitter. A column or a file already fixes the folds.")
         if isinstance(source, str) and source in table.columns:
-            return _from_column(table, source)
-        if not os.path.isfile(source):
+            folds = _from_column(table, source)
+        elif os.path.isfile(source):
+            folds = _from_file(table, Path(source))
+        else:
             raise DataError(f"{os.fspath(source)!r} is neither a file nor one of the fields {listing(table.columns)}.")
-        return _from_file(table, Path(source))
+        # These name their rows, which is the user's choice. That windows overlap is not seen from their rows.
+        return _without_leaks(table, folds) if table.episodes else folds
     if not hasattr(source, "split"):
         raise TypeError(f"folds() takes a field's name, a file or a scikit-learn splitter, not {source!r:.60}.")
     labels = None if stratify is None else read_labels(table, stratify, "stratify")
-    folds = _split(source, len(table), labels, _groups(table, group))
+    with warnings.catch_warnings():
+        if group is None:
+            # The user gave no groups, and a splitter that ignores ours is checked below.
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")
+        folds = _split(source, len(table), labels, _groups(table, group))
     for number, (train, val) in enumerate(folds):
         both = np.intersect1d(parse_rows(train, len(table)), parse_rows(val, len(table)))
         if len(both):
             raise ValueError(f"In fold {number} of the splitter, train and val overlap: {listing(both.tolist(), 3)}.")
-    return folds
+    return _without_leaks(table, folds, group)

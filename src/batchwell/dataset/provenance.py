@@ -3,44 +3,38 @@
 from __future__ import annotations
 
 import os
+import uuid
 from collections.abc import Iterator
 from typing import cast
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
-from batchwell._native.hashing import derive_key, digest
-from batchwell.dataset.column import Column, ComputedColumn, Wrapper, read_decoded
-from batchwell.dataset.episodes import EpisodeColumn
-from batchwell.dataset.field import TEXT, Field
+from batchwell._native.hashing import digest
+from batchwell.dataset.column import Column, Wrapper, read_decoded
+from batchwell.dataset.field import Field
+from batchwell.dataset.lineage import StoredRows
 from batchwell.dataset.memory import IndexColumn, MemoryColumn
 from batchwell.dataset.rows import look_up, stop_of
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, by_number, concatenate, unwrap
 from batchwell.dataset.window_index import Wanted
-from batchwell.dataset.windows import EpisodeNumbers, WindowColumn
+from batchwell.dataset.windows import WindowColumn
 from batchwell.io.context import ReadContext
 from batchwell.io.urls import is_url
 
 _GLIMPSED_VALUES = 64
 
 
-class OneFile(ComputedColumn):
+class OneFile(StoredRows):
     """The same path for each of a file's rows. `part` tells apart the sets of rows that one path may stand for."""
 
-    field = Field(TEXT, ())
-
     def __init__(self, path: str, length: int, part: str = "") -> None:
-        self.path, self._length, self.part = path, length, part
-
-    def __len__(self) -> int:
-        return self._length
+        super().__init__((path, part), length)
+        self.path = path
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[str]:
         return [self.path] * len(rows)
-
-    def fingerprint(self) -> str:
-        return f"file {self._length}"
 
     def cache_key(self) -> str:
         return f"{self.path} {self._length}"
@@ -57,23 +51,31 @@ class FilePaths(Wrapper):
         return [os.path.join(self._root, path) for path in self.base.read_rows(rows, context)]
 
 
-def _glimpse(column: Column) -> str:
-    """Return a digest of a few of the values that a column holds in memory, whatever their size."""
-    held = column.values if isinstance(column, MemoryColumn) else []
-    arrays = map(np.asarray, [held] if isinstance(held, np.ndarray) else [*held[:1], *held[-1:]])
-    return digest(*(repr(array.flat[:: max(1, array.size // _GLIMPSED_VALUES)].tolist()) for array in arrays))
+def _array_identity(column: Column) -> str:
+    """Return text that is equal for two columns of the same arrays in memory, and for no others."""
+    base = unwrap(column)[0]
+    if not isinstance(base, MemoryColumn):
+        return uuid.uuid4().hex
+    parts = [str(len(base))]
+    for held in [base.values] if isinstance(base.values, np.ndarray) else [*base.values[:1], *base.values[-1:]]:
+        array = np.asarray(held)
+        # An address may be used again once its array is freed, so a few values go with it.
+        glimpse = array.flat[:: max(1, array.size // _GLIMPSED_VALUES)].tolist()
+        parts.append(repr((array.ctypes.data if array is held else id(held), array.strides, glimpse)))
+    return digest(*parts)
 
 
 def file_rows(path: str, table: Table, split: str = "") -> Column:
     """Return the `files` of a table whose rows all lie in one file, or in memory under a name such as "<arrays>"."""
-    if table.origin is not None:
-        return RowView(OneFile(path, stop_of(table.origin)), table.origin, OneFile.field)
-    is_stored = os.path.isabs(path) or is_url(path)
-    part = (
-        split if is_stored else digest(split, *sorted(map(_glimpse, list(table.columns.values())[:_GLIMPSED_VALUES])))
-    )
     # The fields of a split may still differ in length, until some are chosen.
-    return OneFile(path, max(map(len, table.columns.values()), default=0), part)
+    length = max(map(len, table.columns.values()), default=0)
+    # fields= may choose among sets of rows in one file, and those of other lengths cannot be the same.
+    part = f"{split} {length}" if table.origin is None else ""
+    if not (os.path.isabs(path) or is_url(path)):
+        part = digest(part, *sorted(map(_array_identity, list(table.columns.values())[:_GLIMPSED_VALUES])))
+    if table.origin is not None:
+        return RowView(OneFile(path, stop_of(table.origin), part), table.origin, OneFile.field)
+    return OneFile(path, length, part)
 
 
 class _FileRows(Wrapper):
@@ -130,7 +132,7 @@ def source_columns(table: Table, where: str) -> dict[str, Column]:
 def _trace(column: Column, rows: Rows, places: Rows) -> Iterator[tuple[Column, Rows, Rows]]:
     """Yield each column below the views that holds some of the rows, with their `places` and their rows in it.
 
-    A window stands for its episode, and an episode for its first step.
+    A window stands for its episode.
     """
     base, selection = unwrap(column)
     rows = look_up(selection, rows)
@@ -139,8 +141,6 @@ def _trace(column: Column, rows: Rows, places: Rows) -> Iterator[tuple[Column, R
             yield from _trace(base.parts[part], rows[at] - base.starts[part], places[at])
     elif isinstance(base, WindowColumn):
         yield from _trace(base.column, base.index.places(rows)[0], places)
-    elif isinstance(base, EpisodeColumn):
-        yield from _trace(base.base, base.edges[rows], places)
     else:
         yield base, places, rows
 
@@ -159,26 +159,10 @@ def seams(table: Table) -> Array:
     return is_seam
 
 
-def _identities(files: Column) -> Array:
-    """Return a number for each row that is equal wherever the same stored row appears, in any view or opening."""
-    rows, identities = np.arange(len(files)), np.empty(len(files), np.uint64)
-    for base, places, file_rows in _trace(files, rows, rows):
-        if isinstance(base, OneFile):
-            identities[places] = np.uint64(derive_key(0, base.path, base.part) % 2**64) + file_rows.astype(np.uint64)
-        else:
-            identities[places] = [derive_key(0, path) % 2**64 for path in base.read(file_rows, ReadContext())]
-    return identities
-
-
 def episode_numbers(episodes: Column) -> Rows:
-    """Number a table's hidden `episodes`: alike for the windows of one episode, however they came to be joined."""
+    """Number a table's hidden `episodes` from 0, in the order of the tables that the windows were cut from."""
     rows, numbers = np.arange(len(episodes)), np.empty(len(episodes), np.int64)
-    firsts: dict[int, int] = {}
-    identities = [np.empty(0, np.uint64)]
+    firsts: dict[Column, int] = {}
     for base, places, episode_rows in _trace(episodes, rows, rows):
-        if id(base) not in firsts:
-            firsts[id(base)] = sum(map(len, identities))
-            identities.append(_identities(cast(EpisodeNumbers, base).files or OneFile("", len(base))))
-        numbers[places] = firsts[id(base)] + episode_rows
-    _, first_numbers, distinct = np.unique(np.concatenate(identities), return_index=True, return_inverse=True)
-    return np.unique(first_numbers[distinct][numbers], return_inverse=True)[1]
+        numbers[places] = firsts.setdefault(base, sum(map(len, firsts))) + episode_rows
+    return np.unique(numbers, return_inverse=True)[1]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import re
 
 import numpy as np
 
+from batchwell.dataset.lineage import sharing_groups
 from batchwell.dataset.rows import as_array, join
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.errors import DataError, listing, unknown
@@ -15,6 +17,32 @@ from batchwell.errors import DataError, listing, unknown
 _TERM = re.compile(r"(?P<name>[^\[\]]+)(?:\[(?P<slice>[^\[\]]*)\])?")
 _BOUND = re.compile(r"(?P<number>-?[0-9]{1,18}(?:_[0-9]{1,18}){0,8}(?:\.[0-9]{1,18})?)(?P<unit>%|shard|)")
 _FORMS = "Write a split as train, train[:100], train[10%:50%], train[1shard] or all, and join several with +."
+# Windows and tokens may number billions, so only this many on each side of a cut are checked for shared data.
+_CHECKED_WINDOWS, _CHECKED_ROWS = 1 << 19, 1 << 24
+# A percentage moves by at most this share of the rows, to a place where it parts no rows that share data.
+_MOST_MOVED = 0.1
+
+
+def _clean_cut(table: Table, cut: int, reach: int) -> int | None:
+    """Return the nearest place within `reach` rows of `cut` across which no rows share data, if there is one.
+
+    The edge of an episode comes before a place between two of its windows.
+    """
+    if cut in (0, len(table)):
+        return cut
+    margin = _CHECKED_WINDOWS if table.episodes else _CHECKED_ROWS
+    near = range(max(0, cut - margin), min(len(table), cut + margin))
+    for by_episode in (True, False):
+        groups = sharing_groups(table.take(near), by_episode=by_episode)
+        if groups is None:
+            return cut
+        last_rows = np.zeros(len(groups), np.int64)
+        np.maximum.at(last_rows, groups, np.arange(len(groups)))
+        places = np.flatnonzero(np.maximum.accumulate(last_rows[groups])[:-1] == np.arange(len(groups) - 1))
+        distances = places + near.start + 1 - cut
+        if len(distances) and abs(distances).min() <= reach:
+            return cut + int(distances[abs(distances).argmin()])
+    return None
 
 
 def _slice_rows(text: str, table: Table) -> range:
@@ -53,7 +81,16 @@ def _slice_rows(text: str, table: Table) -> range:
         count = round(number * length / 100) if unit == "%" else int(number)
         return count + length if number < 0 else count
 
-    rows = range(row(numbers[0], 0), row(numbers[1], length))
+    reach = math.ceil(_MOST_MOVED * length) if unit == "%" else 0
+    start, stop = _clean_cut(table, row(numbers[0], 0), reach), row(numbers[1], length)
+    # Of two slices that would share data, it is enough to refuse the later.
+    if start is None:
+        raise ValueError(
+            f"[{text}] starts among rows that share a file or steps with the rows before it, so the same data would "
+            "lie on both sides. Use holdout(), which keeps such rows together, or slice a series before episodes() "
+            "and windows(). To take these very rows, use subset()."
+        )
+    rows = range(start, (_clean_cut(table, stop, reach) or stop) if reach else stop)
     if not rows:
         raise ValueError(f"[{text}] selects none of the {length:,} rows.")
     return rows
@@ -74,8 +111,8 @@ def _every_row_once(source: Source) -> list[tuple[str, Table]]:
     parts = [(name, _named(source, name)) for name in source.splits]
     seen = np.empty(0, np.int64)
     for index, (name, table) in enumerate(parts):
-        if table.origin is not None:
-            rows = as_array(table.origin)
+        if table.shared_numbers is not None:
+            rows = as_array(table.shared_numbers)
             fresh = np.flatnonzero(~np.isin(rows, seen))
             parts[index] = (name, table if len(fresh) == len(rows) else table.take(fresh))
             seen = np.concatenate([seen, rows])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from batchwell._native.arrays import Rows
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import Selection, compose
 from batchwell.dataset.schema import settled
@@ -14,7 +15,7 @@ from batchwell.dataset.views import RowView, concatenate, unwrap
 from batchwell.errors import DataError, listing
 
 # The columns of a table that are no fields. Every selection and join of rows carries them.
-_HIDDEN = ("stems", "files", "episodes", "datasets")
+_HIDDEN = ("stems", "files", "episodes", "datasets", "lineage")
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,14 @@ class Table:
     problem: str | None = None
     # The path of each row's file, for `with_source`. `open` fills it in, unless the format has a file for each row.
     files: Column | None = None
-    # The episode of each row, if the rows are windows. No episode may lie on both sides of a fold.
+    # The episode of each row, if the rows are windows. Folds are drawn by these numbers.
     episodes: Column | None = None
     # Which of the datasets of a `concat` each row is from. No episode runs from one into the next.
     datasets: Column | None = None
+    # Where each row's data came from, if that is more than `files` says. `lineage.py` traces it.
+    lineage: Column | None = None
+    # For a split whose rows are copies, a number for each that is equal in every split that has the row.
+    identities: Rows | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -44,6 +49,11 @@ class Table:
     def hidden(self) -> dict[str, Any]:
         """The hidden columns that the table has, by name."""
         return {name: column for name in _HIDDEN if (column := getattr(self, name)) is not None}
+
+    @property
+    def shared_numbers(self) -> Selection | None:
+        """Numbers that are equal where splits of one source have the same row, if they can have."""
+        return self.origin if self.identities is None else self.identities
 
     def checked(self, where: str) -> Table:
         """Return the table, or raise DataError if it cannot be read."""
@@ -140,6 +150,8 @@ def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
                 "them one by one and pair them with batchwell.zip."
             )
     parts = {name: settled(name, [table.columns[name] for table in tables], places) for name in names}
+    if any(table.lineage for table in tables):
+        tables = [dataclasses.replace(table, lineage=table.lineage or table.files) for table in tables]
     hidden: dict[str, Any] = {
         name: concatenate(name, [getattr(table, name) for table in tables], places)
         for name in _HIDDEN

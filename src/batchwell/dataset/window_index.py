@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -19,6 +20,8 @@ from batchwell.io.context import ReadContext
 
 LAST, ALL = "last", "all"
 Pad: TypeAlias = int | Literal["all"]
+# Past the end of any axis.
+WHOLE_AXIS = 1 << 60
 _MOST_OFFSETS = 1 << 26
 _FORMS = 'Give a range or a list of offsets, one offset, "last" or None; or a tuple of those for a patch.'
 
@@ -109,21 +112,35 @@ def parse_pad(pad: object) -> tuple[Pad, Pad]:
     return before, after  # type: ignore[return-value]
 
 
-def _warn_of_lengths(lengths: Mapping[str, Rows], column: Column) -> None:
-    """Warn unless the fields are equally long, or one has a step more throughout, as observations often do."""
-    (name, first), *others = lengths.items()
-    for other, own in others:
-        gaps, counts = np.unique(own - first, return_counts=True)
-        usual = min(zip(-counts, abs(gaps), gaps, strict=True))[2]
-        if len(odd := np.flatnonzero(own - first != (usual if abs(usual) <= 1 else 0))):
-            row = int(odd[0])
-            warnings.warn(
-                f"{column.locate(row)}: in episode {row}, {name!r} has {first[row]:,} steps but {other!r} has "
-                f"{own[row]:,}, so they may be out of step. Lengths disagree in {len(odd):,} episodes, whose windows "
-                "end with the shorter field. Mend them, or leave them out with subset().",
-                stacklevel=5,
-            )
-            return
+def _may_differ_by_one(first: Wanted, second: Wanted, anchor: int, is_patch: bool) -> bool:
+    """Tell whether two fields are cut along time, on which observations often have a step more than actions."""
+    fields = first.column.field, second.column.field
+    if "mask" in (field.kind for field in fields) and all(len(field.shape) > 2 for field in fields):
+        return False
+    letters = {
+        field.axes[cut.axis]
+        for field, wanted in zip(fields, (first, second), strict=True)
+        for cut in wanted.cuts
+        if field.axes and cut.anchor == anchor
+    }
+    return "t" in letters or not (is_patch or letters & set("dhw"))
+
+
+def _require_in_step(first: tuple[Wanted, Rows], second: tuple[Wanted, Rows], anchor: int, is_patch: bool) -> None:
+    """Refuse two fields unless they are equally long or, along time, one has a step more throughout."""
+    (wanted, lengths), (other, other_lengths) = first, second
+    gaps = other_lengths - lengths
+    is_odd = gaps != 0
+    if is_odd.any() and _may_differ_by_one(wanted, other, anchor, is_patch):
+        is_odd = min((gaps != gap for gap in (0, -1, 1)), key=np.count_nonzero)
+    if is_odd.any():
+        row = int(is_odd.argmax())
+        raise DataError(
+            f"{wanted.column.locate(row)}: in episode {row}, {wanted.source!r} has {lengths[row]:,} steps but "
+            f"{other.source!r} has {other_lengths[row]:,}, so their windows would be out of step. Lengths disagree in "
+            f"{is_odd.sum():,} episodes. Leave those out with subset(), or bring the fields to one length with "
+            "cache(transforms=...)."
+        )
 
 
 class WindowIndex:
@@ -147,20 +164,25 @@ class WindowIndex:
             key: sizes_of(column, key[1]) for key, column in {(o.source, c.axis): o.column for o, c in cuts}.items()
         }
         firsts, lasts, column = [], [], cuts[0][0].column
+        # For each anchor, the axis that it lies on, and the lowest and highest offset from it.
+        self._reaches: list[tuple[int, int, int]] = []
         for anchor in anchors:
-            own = [
-                (one.source, self.sizes[one.source, cut.axis], cut.offsets) for one, cut in cuts if cut.anchor == anchor
-            ]
-            low, high = min(int(one.min()) for *_, one in own), max(int(one.max()) for *_, one in own)
+            on_axis = [(field, cut, self.sizes[field.source, cut.axis]) for field, cut in cuts if cut.anchor == anchor]
+            offsets = np.concatenate([cut.offsets for _, cut, _ in on_axis])
+            low, high = int(offsets.min()), int(offsets.max())
             if any(isinstance(side, int) and side > high - low for side in pad):
                 raise ValueError(
                     f"pad={pad} would give windows with no real step, as they span {high - low + 1}. "
                     f"Pass at most {high - low}, or 'all'."
                 )
             firsts.append(-low - pad[0] if isinstance(pad[0], int) else 0)
-            ends = [sizes - 1 - (offsets.max() - pad[1] if isinstance(pad[1], int) else 0) for _, sizes, offsets in own]
+            ends = [
+                sizes - 1 - (cut.offsets.max() - pad[1] if isinstance(pad[1], int) else 0) for _, cut, sizes in on_axis
+            ]
             lasts.append(np.minimum.reduce(ends))
-            _warn_of_lengths({name: sizes for name, sizes, _ in own}, column)
+            self._reaches.append((on_axis[0][1].axis, low, high))
+            for first, second in itertools.combinations([(field, sizes) for field, _, sizes in on_axis], 2):
+                _require_in_step(first, second, anchor, len(anchors) > 1)
         self.firsts, self.lasts = np.array(firsts), np.column_stack(lasts)
         spans = self.lasts - self.firsts
         self.counts = np.where(spans < 0, 0, (spans + (self.strides - 1) * bool(cover)) // self.strides + 1)
@@ -205,3 +227,13 @@ class WindowIndex:
             return episodes, np.minimum(places * self.strides + self.firsts, self.lasts[episodes])
 
         return context.once(self, windows, anchored)
+
+    def boxes(self, windows: Rows) -> tuple[Rows, Rows]:
+        """Return the start and the stop of a box around each window: among the episodes, and then on their axes."""
+        episodes, anchors = self.find(windows, ReadContext())
+        shape = len(windows), max(self._reaches)[0] + 2
+        starts, stops = np.zeros(shape, np.int64), np.full(shape, WHOLE_AXIS)
+        starts[:, 0], stops[:, 0] = episodes, episodes + 1
+        for places, (axis, low, high) in zip(anchors.T, self._reaches, strict=True):
+            starts[:, axis + 1], stops[:, axis + 1] = np.maximum(places + low, 0), np.maximum(places + high, 0) + 1
+        return starts, stops

@@ -16,6 +16,7 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, ComputedColumn, Region, Storage
 from batchwell.dataset.episodes import as_sequence, axes_with_steps, flat_steps
 from batchwell.dataset.field import Field, fixed_shape, is_text, summary
+from batchwell.dataset.lineage import Windows
 from batchwell.dataset.memory import IndexColumn
 from batchwell.dataset.rows import Selection, look_up
 from batchwell.dataset.table import Table
@@ -67,14 +68,6 @@ class _OfWindows(ComputedColumn):
 
     def fingerprint(self) -> str:
         return self._identity
-
-
-class EpisodeNumbers(IndexColumn):
-    """The number of each episode that windows were cut from. `files` says where each is stored."""
-
-    def __init__(self, episodes: Table) -> None:
-        super().__init__(len(episodes))
-        self.files = episodes.files
 
 
 class _Anchors(_OfWindows):
@@ -384,5 +377,6 @@ def windows(
         raise ValueError(
             f"windows adds the field {name!r}. Give yours another name, as in {{'my_{name}': ({name!r}, offsets)}}."
         )
-    episodes = whole(EpisodeNumbers(table) if table.episodes is None else table.episodes)
-    return Table(columns | added, files=table.files and whole(table.files), episodes=episodes)
+    episodes = whole(IndexColumn(len(table)) if table.episodes is None else table.episodes)
+    files = table.files and whole(table.files)
+    return Table(columns | added, files=files, episodes=episodes, lineage=Windows(table, index))

@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import h5py
+import numpy as np
 
-from batchwell._native.arrays import Rows, Values
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.image import image_decoding
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.column import Column, read_decoded
-from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.dataset import Dataset, source_of, table_of
 from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.lineage import lineage_of, sharing_groups
+from batchwell.dataset.rows import Selection, as_array, selection_digest
 from batchwell.dataset.table import Table
+from batchwell.dataset.views import ConcatColumn, RowView, unwrap
 from batchwell.errors import unknown
 from batchwell.formats.columns.spans import Parsed
 from batchwell.formats.hdf5.packed_writer import packed_file
@@ -29,8 +33,8 @@ _COMPRESSIONS = ("gzip", "lzf")
 
 
 def _source_files(dataset: Dataset, every_file: bool) -> Iterator[str]:
-    yield dataset._source.name
-    for table in [*dataset._source.tables(), dataset._table]:
+    yield source_of(dataset).name
+    for table in [*source_of(dataset).tables(), table_of(dataset)]:
         for column in table.columns.values():
             yield from column.files_read() if every_file else column.paths()
 
@@ -88,11 +92,47 @@ class _AsJson(Parsed):
 
 
 def _table(split: str, dataset: Dataset) -> Table:
-    table = dataset._table
+    table = table_of(dataset)
     objects = {name: _AsJson(column) for name, column in table.columns.items() if column.field == OBJECTS}
     table = table.with_columns({**table.columns, **objects})
     # Fuel lets a split's sources differ in length. Some of them can still be opened together, so all are kept.
     return table if table.columns and not table.problem else checked_table(split, dataset)
+
+
+def _identities(datasets: Iterable[Dataset], lengths: list[int]) -> Rows:
+    """Number the rows of all the splits, alike where they are the same row of one dataset."""
+    views: dict[object, int] = {}
+    numbers = []
+    for dataset, length in zip(datasets, lengths, strict=True):
+        source, table = source_of(dataset), table_of(dataset)
+        bases, selections = zip(*map(unwrap, table.columns.values()), strict=True)
+        key: object = object()
+        rows: Selection = range(length)
+        is_numbered = source.splits and all(split.shared_numbers is not None for split in source.splits.values())
+        if is_numbered and table.shared_numbers is not None:
+            key, rows = (id(source), table.identities is None), table.shared_numbers
+        elif len(set(map(selection_digest, selections))) == 1:
+            key, rows = bases, selections[0]
+        numbers.append(as_array(rows) * len(lengths) + views.setdefault(key, len(views)))
+    return np.concatenate(numbers)
+
+
+def _groups(datasets: Collection[Dataset]) -> Array | None:
+    """Return each row's group by episode, its group by overlap and its identity, or None if no rows share data."""
+    tables = list(map(table_of, datasets))
+    lengths = [max(map(len, table.columns.values())) for table in tables]
+    lineages = [
+        RowView(lineage_of(table), range(length), Field(TEXT, ()))
+        for table, length in zip(tables, lengths, strict=True)
+    ]
+    lineage = ConcatColumn(lineages, lineages[0].field)
+    whole = Table({"rows": lineage}, lineage=lineage)
+    by_episode = sharing_groups(whole, by_episode=True)
+    if by_episode is None:
+        return None
+    by_overlap = sharing_groups(whole)
+    by_overlap = np.arange(len(whole)) if by_overlap is None else by_overlap
+    return np.column_stack([by_episode, by_overlap, _identities(datasets, lengths)])
 
 
 def _checked_splits(splits: object) -> Mapping[str, Dataset]:
@@ -141,7 +181,7 @@ def write(
     refuse_own_source(path, datasets.values())
     if os.path.lexists(path) and not overwrite:
         raise FileExistsError(f"{path} already exists. Pass overwrite=True to replace it.")
-    with packed_file(path, tables, compression, overwrite) as put:
+    with packed_file(path, tables, compression, overwrite, groups=_groups(datasets.values())) as put:
         for split, table in tables.items():
             for columns in read_together(table.columns):
                 for rows, batch in scan(columns.values(), functools.partial(_read, columns), f"Writing {split}"):

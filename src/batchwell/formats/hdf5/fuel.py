@@ -24,7 +24,7 @@ from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import dimension_labels, row_scale, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, attribute, bytes_of, find, text_of
-from batchwell.formats.hdf5.packed import PackedField, packed_column, read_descriptions
+from batchwell.formats.hdf5.packed import PackedField, packed_column, read_descriptions, with_groups
 from batchwell.formats.layout.array_layout import Tables
 from batchwell.formats.layout.dimensions import axes_of
 from batchwell.formats.layout.names import parts_of
@@ -238,9 +238,10 @@ def fuel_tables(file: Hdf5File, root: h5py.File, request: Request[ImageOptions])
             except DataError as error:
                 raise DataError(f"{file.name}: {error}") from None
             columns[source] = _source_column(file, array, name, packed.get(source), request)
-    tables: Tables = {}
+    tables, lengths = {}, []
     for split in dict.fromkeys(line.split for line in lines):
         own = {line.source: line for line in lines if line.split == split and line.available}
         wanted = {names[s]: column for s, column in columns.items() if s in own}
         tables[split] = _split_table(root, {names[s]: own[s] for s in names if s in own}, wanted)
-    return tables
+        lengths.append(max((line.stop - line.start for line in own.values()), default=0))
+    return dict(with_groups(file.name, root, tables, lengths).items())

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -17,7 +17,9 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Layout, Region, Wrapper
 from batchwell.dataset.field import KINDS, Field, fits, is_text, shared_shape
+from batchwell.dataset.lineage import StoredGroups
 from batchwell.dataset.rows import rows_of_runs
+from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_field
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
@@ -32,7 +34,7 @@ from batchwell.io.store import FileSet
 VERSION = 2
 # This group holds the arrays that are not sources.
 EXTRAS_GROUP = "_batchwell"
-VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE = "batchwell_format", "batchwell_fields"
+VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE, GROUPS_ATTRIBUTE = "batchwell_format", "batchwell_fields", "batchwell_groups"
 # This starts a string that holds JSON in place of what HDF5's strings cannot hold.
 ESCAPE = "json:"
 # In a row of the scale "nesting", this stands before an array's shape. Any other number is the length of a list.
@@ -123,6 +125,22 @@ def read_descriptions(where: str, root: h5py.File) -> dict[str, PackedField]:
         return {source: _parse_description(entry) for source, entry in entries.items()}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise DataError(f"{where}: the attribute {FIELDS_ATTRIBUTE} cannot be read ({error}). {_AGAIN}") from error
+
+
+def with_groups(where: str, root: h5py.File, tables: Mapping[str, Table], lengths: list[int]) -> dict[str, Table]:
+    """Return the splits with what the file records of rows that share data. `lengths` has the rows in each."""
+    path = attribute(root, GROUPS_ATTRIBUTE)
+    if path is None:
+        return dict(tables)
+    array = find(root, (text_of(path),))
+    is_array = isinstance(array, h5py.Dataset) and array.shape == (sum(lengths), 3) and array.dtype == np.int64
+    if not is_array or array.id.get_storage_size() != array.nbytes:
+        raise DataError(f"{where}: {GROUPS_ATTRIBUTE} does not name an array of 3 numbers for each row. {_AGAIN}")
+    parts = np.split(array[()], np.cumsum(lengths)[:-1])
+    return {
+        split: dataclasses.replace(table, lineage=StoredGroups(where, part[:, 0], part[:, 1]), identities=part[:, 2])
+        for (split, table), part in zip(tables.items(), parts, strict=True)
+    }
 
 
 def _is_text_of_rank(value: object, rank: int) -> bool:

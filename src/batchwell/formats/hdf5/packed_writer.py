@@ -369,12 +369,17 @@ def _entry(source: _PlannedSource, writer: _ArrayWriter) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def packed_file(
-    path: Path, tables: Mapping[str, Table], compression: str | None, overwrite: bool, is_private: bool = False
+    path: Path,
+    tables: Mapping[str, Table],
+    compression: str | None,
+    overwrite: bool,
+    is_private: bool = False,
+    groups: Array | None = None,
 ) -> Iterator[Callable[[str, str, Rows, Values], None]]:
     """Lay out a file for the splits in `tables`, and yield `put(split, field, rows, values)`, which fills it.
 
     Rows may come in any order. The values of a column that has a `decoding` are the bytes of its image files. The file
-    appears only if the block ends without an error.
+    appears only if the block ends without an error. `groups` is the array that `batchwell_groups` names.
     """
     sources = _plan_sources(tables)
     by_field = {(split, source.name): source for source in sources for split in source.rows}
@@ -390,6 +395,9 @@ def packed_file(
 
         yield put
         entries = {source.path: _entry(source, arrays[source.path]) for source in sources}
+        if groups is not None:
+            file.attrs[packed.GROUPS_ATTRIBUTE] = where = f"{packed.EXTRAS_GROUP}/{_array_path('groups', arrays)}"
+            file[where] = groups
         file.attrs["split"] = _split_table(tables, sources)
         file.attrs[packed.FIELDS_ATTRIBUTE] = json.dumps(entries)
         # Earlier releases go on reading the files that need nothing new.

@@ -12,6 +12,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.dataset.column import Column
+from batchwell.dataset.lineage import ListedFiles
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
@@ -91,7 +92,8 @@ def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelO
     columns = {} if request.only_schema else {"image": image_files(root, paths, request, "image")}
     if any(group.name for groups in layout.groups.values() for group in groups):
         columns["label"] = _labels(layout, classes, root)
-    whole = Table({**columns, "path": paths}, stems=stems, files=FilePaths(root, paths))
+    files = FilePaths(root, paths)
+    whole = Table({**columns, "path": paths}, stems=stems, files=files, lineage=ListedFiles(files))
     if not layout.has_splits:
         return {"": whole}
     tables, start = {}, 0

@@ -17,6 +17,7 @@ from batchwell._native.arrays import Rows
 from batchwell.codecs.decoding import MAX_PIXELS, image_format
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field
+from batchwell.dataset.lineage import Beside
 from batchwell.dataset.memory import MemoryColumn, TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
@@ -276,7 +277,8 @@ def describe(location: Location, request: Request[Options]) -> Source:
     columns |= _name_columns(root, rows, request)
     stems = columns[_ID] if isinstance(columns.get(_ID), TextColumn) else None
     stems = stems or TextColumn(os.path.splitext(path[path.rfind("/") + 1 :])[0] for path in rows.paths)
-    whole = Table(columns, stems=stems, files=FilePaths(root, paths[0]))
+    every_file = [FilePaths(root, field_paths) for field_paths in paths]
+    whole = Table(columns, stems=stems, files=every_file[0], lineage=Beside(every_file))
     if _SPLIT not in rows.values:
         whole = dataclasses.replace(whole, problem=_without_partner(alone, None, False))
         return Source(root, "patterns", whole, dropped=dropped)

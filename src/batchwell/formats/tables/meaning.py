@@ -14,7 +14,9 @@ import pyarrow as pa
 from batchwell._native.arrays import Rows
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.field import Field, is_text
+from batchwell.dataset.lineage import Beside
 from batchwell.dataset.memory import MemoryColumn, TextColumn
+from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import Request
@@ -195,7 +197,15 @@ class Meaning:
             # A row that is dropped is never read, but opening looks at the first files.
             stand_in = next(filter(None, files))
             files = [file or stand_in for file in files]
-        return image_files(piece.finder.root, TextColumn(files), self._request, field_name)
+        return image_files(piece.finder.root, self._noted_files(piece, files), self._request, field_name)
+
+    @staticmethod
+    def _noted_files(piece: Piece, files: Sequence[str]) -> TextColumn:
+        """Add a file for each row to the piece's lineage, so that rows which name the same one stay together."""
+        paths = TextColumn(files)
+        lineage = Beside([*filter(None, [piece.table.lineage]), FilePaths(piece.finder.root, paths)])
+        piece.table = dataclasses.replace(piece.table, lineage=lineage)
+        return paths
 
     def _make_images(self, piece: Piece) -> None:
         roles, path = self._roles, self._roles.path
@@ -215,6 +225,8 @@ class Meaning:
         piece.columns = {roles.field_name(name): column for name, column in piece.columns.items()}
         if self._request.wants("image") or not set(self._request.fields or ()) <= set(piece.columns):
             piece.columns = {"image": self._images(piece, paths, "image"), **piece.columns}
+        else:
+            self._noted_files(piece, paths)
 
     def source(self, name: str, format_name: str) -> Source:
         roles = self._roles

@@ -176,7 +176,8 @@ def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[Tex
         text = [leaf for leaf in roles.text if leaf in arrays or leaf.partition("/")[0] in arrays]
         plain_request = dataclasses.replace(request.with_options(text=text), fields=None)
         table = describe_in_hand(pa.table(arrays), plain_request).tables()[0]
-        table = dataclasses.replace(table, files=file_rows(part.name.partition(", sheet ")[0], table))
+        path, _, sheet = part.name.partition(", sheet ")
+        table = dataclasses.replace(table, files=file_rows(path, table, sheet))
         pieces.append(Piece(part.name, split, table, finder, part.locate))
     return Meaning(pieces, roles, request).source(name, format_name)
 
