@@ -123,7 +123,7 @@ def test_fields_under_one_key_share_their_draws_and_stages_run_in_order(load, ke
         data="data: {source: a.npz, kinds: {mask: mask}}\n",
     )
     (((image, mask), rows),) = recipe.loader("train")
-    assert (mask.shape, rows.tolist()) == ((ROWS, 3, 3), list(range(ROWS)))
+    assert (mask.shape, sorted(rows)) == ((ROWS, 3, 3), list(range(ROWS)))
     assert_same(image[:, 0], mask)
 
 
@@ -157,7 +157,7 @@ def test_samplers_by_name(load, folder, text, sampler):
 )
 def test_train_is_divided_as_the_methods_divide_it(load, folder, text, divide):
     (folder / "folds.json").write_text('{"train_0": [5, 2], "val_0": [7]}')
-    recipe = load(f"{text}\ntrain: {{split: 'all[2:]', batch_size: 4}}\nval: {{batch_size: 99}}\ntest: {{}}")
+    recipe = load(f"{text}\ntrain: {{split: 'all[2:]', batch_size: 4}}\nval: {{batch_size: 99}}\ntest: {{split: all}}")
     train, val = divide(bw.open(folder / "a.npz", split="all[2:]"))
     assert (ids(recipe.dataset("train")), len(recipe.dataset("test"))) == (ids(train), ROWS)
     assert [batch["id"].tolist() for batch in recipe.loader("val")] == [ids(val)]
@@ -201,7 +201,7 @@ def test_words_and_numbers_stay_text_where_text_is_meant(load, folder):
 def test_overrides_replace_settings_for_one_loader(load):
     recipe = load("train: {batch_size: 8, output: id}")
     assert (len(recipe.loader("train", batch_size=2)), len(recipe.loader("train"))) == (10, 3)
-    doubled = recipe.loader("train", transforms={"id": T.PerBatch(lambda rows: 2 * rows)})
+    doubled = recipe.loader("train", shuffle=False, transforms={"id": T.PerBatch(lambda rows: 2 * rows)})
     assert next(iter(doubled)).tolist() == list(range(0, 16, 2))
     with pytest.raises(TypeError, match="Did you mean 'shuffle'"):
         recipe.loader("train", shufle=True)

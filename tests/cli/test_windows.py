@@ -33,6 +33,7 @@ windows:
   fill: {{action: 0}}
 train:
   batch_size: 5
+  shuffle: false
   transforms:
     - Stack: {{names: [now, goal], into: x}}
     - img: [{{Transpose: tchw}}]
@@ -61,7 +62,7 @@ train:
 def test_the_ways_to_tell_episodes(episodes, lengths, tmp_path):
     arrays = {"run": np.repeat([7, 3, 5], [2, 3, 4]), "terminals": np.arange(9) == 2, "timeouts": np.arange(9) // 8}
     settings = {"data": str(write_hdf5(tmp_path / "d.h5", arrays)), "episodes": episodes}
-    loaded = bw.Recipe.load({**settings, "train": {"batch_size": 1}, "test": {"episodes": False}})
+    loaded = bw.Recipe.load({**settings, "train": {"batch_size": 1}, "test": {"split": "all", "episodes": False}})
     assert (list(map(len, loaded.dataset("train")[:]["run"])), len(loaded.dataset("test"))) == (lengths, 9)
 
 

@@ -376,7 +376,7 @@ def test_recipes_take_urls(root, server, tmp_path):
           storage_options: {{endpoint: "{server.address}", skip_signature: true, retry_config: {{max_retries: 2}}}}
           cache_dir: kept
           cache_size: 10MB
-        train: {{batch_size: 50}}
+        train: {{batch_size: 50, shuffle: false}}
         test: {{batch_size: 5, data: {{source: {DATA}/csv/train.csv, root: "s3://b/img"}}}}
         """
     )

@@ -6,6 +6,7 @@ import dataclasses
 import glob
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.dataset import Dataset, source_of, table_of
+from batchwell.dataset.lineage import share_data
 from batchwell.dataset.mix import Mix, mix
-from batchwell.dataset.table import like_training, with_one_schema
-from batchwell.errors import DataError, UnknownField, unknown
+from batchwell.dataset.table import Source, like_training, with_one_schema
+from batchwell.errors import DataError, LayoutWarning, UnknownField, unknown
 from batchwell.formats import opening
 from batchwell.formats.layout.siblings import needs_training_schema
 from batchwell.io.paths import exists
@@ -24,7 +26,7 @@ from batchwell.io.urls import is_url
 from batchwell.loader.loader import Loader
 from batchwell.recipe import document
 from batchwell.recipe.document import blaming
-from batchwell.recipe.settings import DataSettings, Division, MixSettings, Section, read_recipe
+from batchwell.recipe.settings import CHOOSING_ROWS, DataSettings, Division, MixSettings, Section, read_recipe
 from batchwell.transforms.pipeline import parse_stages
 
 _ONLY_FOR_TRAINING = ("shuffle", "sampler", "drop_last")
@@ -58,6 +60,12 @@ def _part(section: Section, data: DataSettings) -> Section:
 def _parts(section: Section) -> list[Section]:
     """Return a section for each source of a mix, or else the section itself."""
     return [section] if section.mix is None else [_part(section, data) for data in section.mix.all_data()]
+
+
+def _is_same(first: object, second: object) -> bool:
+    """Compare two settings. A source may be a DataFrame, which has no plain equality."""
+    is_plain = isinstance(first, str | tuple) and isinstance(second, str | tuple)
+    return first == second if is_plain else first is second
 
 
 def _cut(rows: Dataset, section: Section) -> Dataset:
@@ -134,14 +142,30 @@ class Recipe:
         """Return a section's rows, with the classes and types that the same fields have in train."""
         dataset, train = self._joined(section), self.section_settings.get("train")
         parts = _parts(train) if train else []
-        columns, has_classes = dataset._table.columns.items(), "classes" in section.data.arguments
+        columns, has_classes = table_of(dataset).columns.items(), "classes" in section.data.arguments
         # The splits of one source have one schema already.
         is_training = not parts or any(part.data is section.data and part.join is section.join for part in parts)
         if is_training or not any(needs_training_schema(name, column, has_classes) for name, column in columns):
             return dataset
         places = [part.place for part in parts]
-        training = with_one_schema([self._joined(part)._table for part in parts], places)[0]
-        return dataset._view(like_training(dataset._table, training, (section.place, f"train ({places[0]})")))
+        training = with_one_schema([table_of(self._joined(part)) for part in parts], places)[0]
+        table = like_training(table_of(dataset), training, (section.place, f"train ({places[0]})"))
+        return Dataset(Source(source_of(dataset).name, source_of(dataset).format, table))
+
+    def _refuse_training_rows(self, name: str, section: Section) -> None:
+        """Refuse a section for evaluation that has inherited rows which train has too."""
+        train = self.section_settings.get("train")
+        if name not in ("val", "test") or section.names_rows or train is None:
+            return
+        for part in _parts(train):
+            keys = CHOOSING_ROWS - {"split"}
+            is_same_data = all(_is_same(part.data.arguments.get(key), section.data.arguments.get(key)) for key in keys)
+            if is_same_data and share_data(table_of(self._joined(part)), table_of(self._joined(section))):
+                raise DataError(
+                    f"{section.place}: {name} names no rows of its own, so it would evaluate on those of train. Give "
+                    f"it a split or data{', or divide train with holdout: 0.1' if name == 'val' else ''}. If that is "
+                    f"meant, write split: {section.split or 'all'} in it."
+                )
 
     def _rows(self, section: Section) -> Dataset:
         dataset = self._like_training(section)
@@ -149,21 +173,26 @@ class Recipe:
             return dataset
         arguments = dict(section.episodes.arguments)
         ends = arguments.get("ends")
-        names = [one for one in (ends if isinstance(ends, tuple) else [ends]) if isinstance(one, str)]
+        names = [end for end in (ends if isinstance(ends, tuple) else [ends]) if isinstance(end, str)]
         with blaming(section.episodes.place):
             if names:
-                arguments["ends"] = self._stored_ends(section, names)
+                arguments["ends"], are_flags = self._stored_ends(section, names)
+                end = int(arguments["ends"].max(initial=0))
+                if are_flags and 0 < end < len(dataset):
+                    count = f"the last {len(dataset) - end:,} rows lie after the last flag, and are left out."
+                    warnings.warn(f"{section.episodes.place}: {count}", LayoutWarning, stacklevel=3)
+                    dataset = dataset.subset(slice(end))
             return dataset.episodes(**arguments)
 
-    def _stored_ends(self, section: Section, names: list[str]) -> Array:
-        """Return the ends that the source holds: in one array of them, or in flags that mark each last row."""
+    def _stored_ends(self, section: Section, names: list[str]) -> tuple[Array, bool]:
+        """Return the ends that the source holds, and whether it has them as flags that mark each last row."""
         shared = {key: value for key, value in section.data.arguments.items() if key not in ("axes", "kinds")}
         stored = self._open(DataSettings(section.data.place, shared | {"fields": names}))
         are_flags = len(names) > 1 or stored.fields[names[0]].dtype.kind in "bf"
         if not are_flags and (values := np.ravel(stored[:][names[0]])).max(initial=0) > 1:
-            return values
+            return values, False
         flags = (stored if section.split is None else stored.split(section.split))[:]
-        return np.flatnonzero(np.any([np.ravel(one) for one in flags.values()], axis=0)) + 1
+        return np.flatnonzero(np.any([np.ravel(marks) for marks in flags.values()], axis=0)) + 1, True
 
     def _divide(self, division: Division) -> tuple[Dataset, Dataset]:
         train, arguments = self._rows(self.section_settings["train"]), division.arguments
@@ -187,6 +216,7 @@ class Recipe:
             settings = self._section(section)
             if settings.mix:
                 return self._mix(settings, settings.mix)._rows
+            self._refuse_training_rows(section, settings)
             rows = self._rows(settings)
         else:
             self._divided = self._divided or self._divide(self.division)
@@ -216,6 +246,9 @@ class Recipe:
             if name not in known:
                 raise TypeError(unknown("argument of Loader:", name, known))
         arguments = {**settings.arguments, **overrides}
+        has_order = settings.mix or any(arguments.get(key) is not None for key in ("sampler", "batch_sampler"))
+        if section == "train" and not has_order:
+            arguments.setdefault("shuffle", True)
         if arguments.keys().isdisjoint(["batch_size", "batch_sampler"]):
             raise DataError(f"{settings.place}: {section} needs a batch_size.")
         dataset = self._mix(settings, settings.mix) if settings.mix else self.dataset(section)

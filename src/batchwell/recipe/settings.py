@@ -24,6 +24,8 @@ from batchwell.transforms.transform import Transform
 
 _VERSION = 1
 _SECTIONS = ("train", "val", "test", "predict")
+# These keys of `data` decide which rows it has.
+CHOOSING_ROWS = {"source", "root", "split", "fields", "records"}
 _TAKING_CODE = ("PerSample", "PerBatch")
 _TRANSFORMS: dict[str, type] = {
     name: getattr(transforms, name) for name in transforms.__all__ if name not in _TAKING_CODE
@@ -324,6 +326,8 @@ class Section:
     episodes: Cutting | None
     windows: Cutting | None
     mix: MixSettings | None
+    # Whether the section itself says which rows it has, and does not just inherit them.
+    names_rows: bool
 
 
 @dataclass(frozen=True)
@@ -361,6 +365,7 @@ def _section(
     }
     given = node.entries(name, readers)
     arguments = read_settings(node, name, readers)
+    names_rows = "split" in arguments or "mix" in arguments or bool(CHOOSING_ROWS & set(arguments.get("data", ())))
     data = (
         DataSettings(given["data"].place, shared.arguments | arguments.pop("data")) if "data" in arguments else shared
     )
@@ -379,7 +384,7 @@ def _section(
             raise given[other].error(f"{name} has both {one} and {other}. Keep one.")
     rows = {key: arguments.pop(key, at_top.get(key)) for key in [*_row_keys(folder), "mix"]}
     split = arguments.pop("split", data.arguments.get("split"))
-    return Section(place, data, split, arguments, _mentions(given), **rows)
+    return Section(place, data, split, arguments, _mentions(given), names_rows=names_rows, **rows)
 
 
 def _division(given: Mapping[str, RecipeNode]) -> Division | None:
