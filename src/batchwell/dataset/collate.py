@@ -24,7 +24,7 @@ def is_bfloat16(dtype: DType) -> bool:
 
 
 class Parts(list[Any]):
-    """This holds the collated items of samples that are sequences, as opposed to a list of samples."""
+    """The collated items of samples that are sequences, as opposed to a list of samples."""
 
 
 def is_nested(values: object) -> bool:

@@ -39,7 +39,7 @@ _ITERATION_ROWS, _MOST_SHOWN_FIELDS = 64, 100
 
 
 class Dataset:
-    """A dataset is rows of named fields. `open`, `from_arrays`, `concat` and `zip` make one.
+    """Rows of named fields. `open`, `from_arrays`, `concat` and `zip` make one.
 
     It is immutable and picklable, cheap to derive, and safe across threads, fork and spawn.
     """
@@ -72,7 +72,7 @@ class Dataset:
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        """This describes each field, by name. Before a split is chosen, it has the fields of all the splits."""
+        """Each field's description, by name. Before a split is chosen, the fields of all the splits."""
         fields: dict[str, Field] = {}
         for table in self._source.tables() if self._chosen is None else [self._chosen]:
             for name, column in table.columns.items():
@@ -81,7 +81,7 @@ class Dataset:
 
     @property
     def splits(self) -> tuple[str, ...]:
-        """These are the names of the source's splits. A subset has none."""
+        """The names of the source's splits. A subset has none."""
         return tuple(self._source.splits)
 
     def __getitem__(self, rows: Any) -> dict[str, Any]:
@@ -152,7 +152,7 @@ class Dataset:
             raise ValueError(unknown("missing:", missing, ["error", "drop"]))
         (first, second), places, _ = _parts([self, table], "join")
         first, second = keys.joined(first, second, on, missing == "drop", (places[0], places[1]))
-        # Rows that look up the same few numbers, such as a class's weight, share no sample. A picture is one.
+        # A joined picture links the rows that get it. A few joined numbers, such as a class's weight, do not.
         has_samples = any(len(column.field.shape) > 1 for column in second.columns.values())
         whole = _side_by_side(first, second, places[1])
         return self._view(whole if has_samples else dataclasses.replace(whole, lineage=first.lineage))
@@ -172,7 +172,8 @@ class Dataset:
         self, k: int, *, seed: int = 0, stratify: RowLabels | None = None, group: RowLabels | None = None
     ) -> list[tuple[Dataset, Dataset]]:
         """Return `k` pairs of `(train, val)`, in which every row is validated once. The options are `holdout`'s."""
-        return [(self.subset(a), self.subset(b)) for a, b in folds.kfold(self._table, k, seed, stratify, group)]
+        pairs = folds.kfold(self._table, k, seed, stratify, group)
+        return [(self.subset(train), self.subset(val)) for train, val in pairs]
 
     def folds(
         self, source: FoldSource, *, stratify: RowLabels | None = None, group: RowLabels | None = None
@@ -267,13 +268,14 @@ class Dataset:
     def _size(self) -> str:
         return "no split chosen" if self._chosen is None else f"{len(self):,} rows"
 
-    def _splits_line(self) -> str:
-        return "splits: " + ", ".join(f"{name!r} ({len(table):,})" for name, table in self._source.splits.items())
+    def _splits_lines(self) -> list[str]:
+        sizes = [f"{name!r} ({len(table):,})" for name, table in self._source.splits.items()]
+        return ["splits: " + ", ".join(sizes)] if sizes else []
 
     def __repr__(self) -> str:
         lines = [f"Dataset({self._source.name!r}, {self._source.format}, {self._size()})"]
         lines += [f"{name!r}: {summary(field)}" for name, field in self.fields.items()]
-        return "\n  ".join([*lines, *[self._splits_line()] * bool(self.splits)])
+        return "\n  ".join([*lines, *self._splits_lines()])
 
     def _repr_html_(self) -> str:
         """Show the fields as a table, in a notebook. No row is read."""
@@ -283,17 +285,13 @@ class Dataset:
             return f"<tr>{''.join(cells)}</tr>"
 
         rows = [row("th", ["field", "type", "shape", "axes", "kind", "classes"])]
-        for name, one in itertools.islice(self.fields.items(), _MOST_SHOWN_FIELDS):
-            classes = one.classes and f"{len(one.classes):,}: {listing(one.classes, 6)}"
-            rows.append(
-                row("td", [name, "text" if is_text(one) else one.dtype, one.shape, one.axes, one.kind, classes])
-            )
+        for name, field in itertools.islice(self.fields.items(), _MOST_SHOWN_FIELDS):
+            classes = field.classes and f"{len(field.classes):,}: {listing(field.classes, 6)}"
+            dtype = "text" if is_text(field) else field.dtype
+            rows.append(row("td", [name, dtype, field.shape, field.axes, field.kind, classes]))
         if (more := len(self.fields) - _MOST_SHOWN_FIELDS) > 0:
             rows.append(row("td", [f"and {more:,} more"]))
-        lines = [
-            f"{self._source.name}: {self._source.format}, {self._size()}",
-            *[self._splits_line()] * bool(self.splits),
-        ]
+        lines = [f"{self._source.name}: {self._source.format}, {self._size()}", *self._splits_lines()]
         # These classes keep a notebook from reading text between dollar signs as mathematics.
         heading = f'<div class="tex2jax_ignore mathjax_ignore"><p>{"<br>".join(map(_as_html, lines))}</p>'
         return f"{heading}<table>{''.join(rows)}</table></div>"
@@ -301,12 +299,12 @@ class Dataset:
 
 def table_of(dataset: Dataset) -> Table:
     """Return a dataset's columns, or raise DataError if no split is chosen. It is for use inside the package."""
-    return dataset._table
+    return dataset._table  # noqa: SLF001, RUF100
 
 
 def source_of(dataset: Dataset) -> Source:
     """Return what a dataset was opened from, with all its splits. It is for use inside the package."""
-    return dataset._source
+    return dataset._source  # noqa: SLF001, RUF100
 
 
 def _as_html(value: object) -> str:

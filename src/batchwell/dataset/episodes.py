@@ -40,7 +40,7 @@ def as_sequence(steps: Values, where: str) -> Array | list[object]:
     """Return the steps of one sample as one array, or as a list if they are text."""
     joined = steps if isinstance(steps, np.ndarray) else joined_if_alike(list(steps))
     if isinstance(joined, list) and isinstance(joined[0], np.ndarray):
-        other = next(place for place, one in enumerate(joined) if one.shape != joined[0].shape)
+        other = next(place for place, step in enumerate(joined) if step.shape != joined[0].shape)
         raise DataError(
             f"{where}: the steps do not form one array, as the first has the shape {joined[0].shape} and step {other} "
             f"after it {joined[other].shape}. Resize them first, with cache(transforms=...)."
@@ -49,7 +49,7 @@ def as_sequence(steps: Values, where: str) -> Array | list[object]:
 
 
 class EpisodeColumn(Wrapper):
-    """Row `i` of this column is the rows of `base` from `edges[i]` to `edges[i + 1]`."""
+    """Row `i` is the rows of `base` from `edges[i]` to `edges[i + 1]`."""
 
     def __init__(self, base: Column, edges: Rows) -> None:
         self.edges, self._lengths = edges, np.diff(edges)
@@ -130,11 +130,12 @@ def flat_steps(column: Column) -> tuple[Column, Rows] | None:
     if isinstance(base, EpisodeColumn):
         return base.base, base.edges[as_array(selection)]
     parts = list(map(flat_steps, base.parts)) if isinstance(base, ConcatColumn) else [None]
-    found = [part for part in parts if part]
-    if len(found) < len(parts) or len({steps.field for steps, _ in found}) > 1:
+    flat_parts = [part for part in parts if part]
+    if len(flat_parts) < len(parts) or len({steps.field for steps, _ in flat_parts}) > 1:
         return None
-    flats: Sequence[Column] = [steps for steps, _ in found]
-    firsts = np.concatenate([own + start for (_, own), start in zip(found, starts_of(flats), strict=False)])
+    flats: Sequence[Column] = [steps for steps, _ in flat_parts]
+    offsets = starts_of(flats)[:-1]
+    firsts = np.concatenate([starts + offset for (_, starts), offset in zip(flat_parts, offsets, strict=True)])
     return shared_concat(flats), firsts[as_array(selection)]
 
 

@@ -21,7 +21,7 @@ KINDS = PICTURE_KINDS + POINT_KINDS
 
 @dataclass(frozen=True, repr=False)
 class Field:
-    """A field describes one sample of a column of a dataset.
+    """Describes one sample of a column of a dataset.
 
     `shape` has None on an axis that varies. `axes` names the axes, a letter each. `kind` is "image", "mask", "boxes",
     "keypoints" or None. Either `classes[label]` is a label's name, or `classes` is None. The dtype of text is
@@ -66,7 +66,7 @@ def fits(shape: tuple[int, ...], field: Field) -> bool:
     """Tell whether a sample of the field may have this shape."""
     return shape == field.shape or (
         len(shape) == len(field.shape)
-        and all(size in (None, found) for size, found in zip(field.shape, shape, strict=True))
+        and all(size in (None, actual) for size, actual in zip(field.shape, shape, strict=True))
     )
 
 
@@ -141,8 +141,8 @@ def decoded(values: Values, field: Field, context: ReadContext) -> Values:
     with context.decoding():
         images = values[places[0]].decoder.decode([values[place] for place in places], context)
     if len(places) < len(values):
-        found = dict(zip(places, images, strict=True))
-        images = [found.get(place, sample) for place, sample in enumerate(values)]
+        by_place = dict(zip(places, images, strict=True))
+        images = [by_place.get(place, sample) for place, sample in enumerate(values)]
     if fixed_shape(field) is None:
         return list(images)
     return images if isinstance(images, np.ndarray) else stack(images, context)

@@ -24,7 +24,7 @@ Fold: TypeAlias = tuple[Rows, Rows]
 
 
 class Splitter(Protocol):
-    """A splitter is one of scikit-learn's, or anything that divides rows as they do."""
+    """One of scikit-learn's splitters, or anything that divides rows as they do."""
 
     def split(self, rows: Array, labels: Array | None, groups: Rows | None, /) -> Iterable[Fold]: ...
 
@@ -44,18 +44,18 @@ def _strata(table: Table, stratify: RowLabels | None) -> Rows | None:
 
 
 def _without_singles(strata: Rows) -> Rows:
-    """A class of one cannot be shared out, so it goes wherever chance takes it."""
+    """Move each class of a single row, which cannot be shared out, into the largest class."""
     counts = np.bincount(strata, minlength=1)
     return np.where(counts[strata] == 1, counts.argmax(), strata)
 
 
 def _group_strata(strata: Rows, groups: Rows) -> Rows:
-    """Each group stands for the class of whose rows it holds the greatest share."""
+    """Return for each group the class of whose rows it holds the greatest share."""
     classes = int(strata.max()) + 1
     pairs, sizes = np.unique(groups * classes + strata, return_counts=True)
-    owners, found = np.divmod(pairs, classes)
-    order = np.lexsort((-sizes / np.bincount(strata)[found], owners))
-    return _without_singles(found[order][np.unique(owners[order], return_index=True)[1]])
+    owners, pair_classes = np.divmod(pairs, classes)
+    order = np.lexsort((-sizes / np.bincount(strata)[pair_classes], owners))
+    return _without_singles(pair_classes[order][np.unique(owners[order], return_index=True)[1]])
 
 
 def _groups(table: Table, group: RowLabels | None) -> Rows | None:
@@ -96,12 +96,12 @@ def _without_leaks(table: Table, folds: list[Fold], group: RowLabels | None = No
 
 def _split(splitter: Splitter, length: int, strata: Array | None, groups: Rows | None) -> list[Fold]:
     try:
-        found: Iterable[Fold] = list(splitter.split(np.empty((length, 0)), strata, groups))
+        folds: Iterable[Fold] = list(splitter.split(np.empty((length, 0)), strata, groups))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{type(splitter).__name__} cannot divide these {length:,} rows: {error} Check stratify= and group=."
         ) from error
-    return [(np.sort(train), np.sort(val)) for train, val in found]
+    return [(np.sort(train), np.sort(val)) for train, val in folds]
 
 
 def _k_folds(length: int, k: int, seed: int, strata: Rows | None, groups: Rows | None) -> list[Fold]:
@@ -193,7 +193,7 @@ def given_folds(table: Table, source: FoldSource, stratify: RowLabels | None, gr
             folds = _from_file(table, Path(source))
         else:
             raise DataError(f"{os.fspath(source)!r} is neither a file nor one of the fields {listing(table.columns)}.")
-        # These name their rows, which is the user's choice. That windows overlap is not seen from their rows.
+        # Rows that the user names are obeyed. Windows are checked, since their numbers do not show that they overlap.
         return _without_leaks(table, folds) if table.episodes else folds
     if not hasattr(source, "split"):
         raise TypeError(f"folds() takes a field's name, a file or a scikit-learn splitter, not {source!r:.60}.")

@@ -18,7 +18,7 @@ from batchwell.dataset.views import ConcatColumn, unwrap
 from batchwell.errors import unknown
 from batchwell.io.context import ReadContext
 
-# This is a field's name, or a value for each row.
+# A field's name, or a value for each row.
 RowLabels: TypeAlias = str | ArrayLike
 
 

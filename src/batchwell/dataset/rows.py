@@ -136,8 +136,8 @@ def parse_rows(rows: object, length: int) -> range | Rows:
         return range(length)[rows]
     given = np.asarray(rows)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iub"):
-        found = repr(rows) if given.ndim == 0 else f"{given.dtype} of shape {given.shape}"
-        raise TypeError(f"Rows must be a slice, or a flat list or array of integers or booleans, not {found}.")
+        described = repr(rows) if given.ndim == 0 else f"{given.dtype} of shape {given.shape}"
+        raise TypeError(f"Rows must be a slice, or a flat list or array of integers or booleans, not {described}.")
     if given.dtype.kind == "b":
         if len(given) != length:
             raise IndexError(f"The mask has {len(given):,} entries, but the dataset has {length:,} rows.")
@@ -147,10 +147,10 @@ def parse_rows(rows: object, length: int) -> range | Rows:
     lowest, highest = int(given.min()), int(given.max())
     if lowest < -length or highest >= length:
         raise out_of_range(highest if highest >= length else lowest, length)
-    found_rows = given.astype(np.int64)
+    indices = given.astype(np.int64)
     if lowest < 0:
-        found_rows[found_rows < 0] += length
-    return found_rows
+        indices[indices < 0] += length
+    return indices
 
 
 def out_of_range(row: int, length: int) -> IndexError:

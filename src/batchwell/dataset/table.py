@@ -20,7 +20,7 @@ _HIDDEN = ("stems", "files", "episodes", "datasets", "lineage")
 
 @dataclass(frozen=True)
 class Table:
-    """A table is some named columns of equal length."""
+    """Named columns of equal length."""
 
     columns: Mapping[str, Column]
     # Which rows of the source these are, where a source numbers the rows of all its splits together.
@@ -88,7 +88,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Source:
-    """A source has `splits`, by name, or one `table`. If it has both, the splits are some rows of the table."""
+    """What was opened: `splits`, by name, or one `table`. If it has both, the splits are some rows of the table."""
 
     name: str  # the path, for messages
     format: str

@@ -43,7 +43,7 @@ def starts_of(parts: Sequence[Column]) -> Rows:
 
 
 class RowView(Wrapper):
-    """A view has some rows of `base`, possibly under another description."""
+    """Some rows of `base`, possibly under another description."""
 
     def __init__(self, base: Column, selection: Selection, field: Field) -> None:
         super().__init__(base, field)
@@ -87,10 +87,10 @@ class RowView(Wrapper):
     def merge(self, parts: Sequence[Column]) -> Read:
         bases, selections = zip(*map(unwrap, parts), strict=True)
         whole, starts = shared_concat(bases), starts_of(parts)
-        if not all(isinstance(one, range) and one.step == 1 for one in selections):
+        if not all(isinstance(selection, range) and selection.step == 1 for selection in selections):
             spans = itertools.starmap(range, itertools.pairwise(whole.starts.tolist()))
             return RowView(whole, join(list(map(compose, spans, selections))), whole.field).read
-        shifts = whole.starts[:-1] + [one.start for one in selections] - starts[:-1]
+        shifts = whole.starts[:-1] + [selection.start for selection in selections] - starts[:-1]
         if not shifts.any():
             return whole.read
         return lambda rows, context, region: whole.read(split_rows(starts, rows, shifts)[1], context, region)
@@ -119,7 +119,7 @@ def with_field(column: Column, field: Field) -> Column:
 
 
 class Conversion(Wrapper):
-    """A conversion makes its samples from those of `base` and from its `settings`, and from nothing else.
+    """Makes its samples from those of `base` and from its `settings`, and from nothing else.
 
     One conversion can therefore serve the same field of many files.
     """
@@ -158,7 +158,7 @@ def with_meaning(column: Column, meaning: Mapping[str, Hashable]) -> Column:
 
 
 class AsList(Conversion):
-    """This gives samples of one shape as a list, as if their first axis varied. A lone row gains that axis."""
+    """Gives samples of one shape as a list, as if their first axis varied. A lone row gains that axis."""
 
     def __init__(self, base: Column) -> None:
         shape = base.field.shape
@@ -169,7 +169,7 @@ class AsList(Conversion):
 
 
 class Member(Conversion):
-    """This is one member of a column of structured elements. All the members of a column share one read."""
+    """One member of a column of structured elements. All the members of a column share one read."""
 
     def __init__(self, base: Column, path: tuple[str, ...]) -> None:
         dtype, shape = base.field.dtype, base.field.shape
@@ -230,7 +230,7 @@ def put_samples(out: Values, places: Rows, values: Values) -> None:
 
 
 class ConcatColumn(Column):
-    """This has the rows of several columns, end to end. Parts that are stored alike are read in one call."""
+    """The rows of several columns, end to end. Parts that are stored alike are read in one call."""
 
     def __init__(self, parts: Sequence[Column], field: Field) -> None:
         self.parts, self.field, self.starts = tuple(parts), field, starts_of(parts)
@@ -270,9 +270,9 @@ class ConcatColumn(Column):
         shape = fixed_shape(field)
         if len(reads) == 1:
             return reads[0](rows, context, region)
-        parts, own = split_rows(self.starts, rows, shifts)
+        parts, shifted_rows = split_rows(self.starts, rows, shifts)
         groups = list(by_number(of_part[parts]))
-        pieces = ((at, reads[number](own[at], context, region and region.at(at))) for number, at in groups)
+        pieces = ((at, reads[number](shifted_rows[at], context, region and region.at(at))) for number, at in groups)
         if shape is None or self.encoded:
             samples: list[Any] = [None] * len(rows)
             for places, values in pieces:
@@ -318,9 +318,9 @@ class ConcatColumn(Column):
         parts = np.searchsorted(self.starts, rows, side="right") - 1
         numbers, grouped = rows - self.starts[parts], False
         for part, places in by_number(parts):
-            own = self.parts[part].blocks(numbers[places])
-            if own is not None:
-                numbers[places], grouped = own, True
+            part_blocks = self.parts[part].blocks(numbers[places])
+            if part_blocks is not None:
+                numbers[places], grouped = part_blocks, True
         return numbers * len(self.parts) + parts if grouped else None
 
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
@@ -330,8 +330,8 @@ class ConcatColumn(Column):
     def unwritten_rows(self, rows: Rows) -> Array | None:
         parts, marks = np.searchsorted(self.starts, rows, side="right") - 1, np.zeros(len(rows), bool)
         for part, places in by_number(parts):
-            if (own := self.parts[part].unwritten_rows(rows[places] - self.starts[part])) is not None:
-                marks[places] = own
+            if (part_marks := self.parts[part].unwritten_rows(rows[places] - self.starts[part])) is not None:
+                marks[places] = part_marks
         return marks if marks.any() else None
 
     def row_bytes(self) -> int:
@@ -340,7 +340,7 @@ class ConcatColumn(Column):
     def storage(self) -> Storage:
         """Describe the part that is slowest to read."""
         described = [part.storage() for part in self.parts]
-        return max(described, key=lambda one: (one.amplification, one.fallback is not None, not one.in_memory))
+        return max(described, key=lambda part: (part.amplification, part.fallback is not None, not part.in_memory))
 
     def fingerprint(self) -> str:
         return digest(*concurrently(lambda part: part.fingerprint(), self.parts, self.is_remote()))

@@ -27,7 +27,7 @@ _FORMS = 'Give a range or a list of offsets, one offset, "last" or None; or a tu
 
 
 class Cut(NamedTuple):
-    """A cut takes the steps at `offsets` on one axis of a field."""
+    """The steps at `offsets` on one axis of a field."""
 
     axis: int
     # They count from this coordinate of the window's anchor, or from the last step if it is None.
@@ -37,7 +37,7 @@ class Cut(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """This is one field of the windows: the episodes' column that it is cut from, and how."""
+    """One field of the windows: the episodes' column that it is cut from, and how."""
 
     source: str
     column: Column
@@ -91,7 +91,9 @@ def parse_fields(fields: object, columns: Mapping[str, Column], along: str | Non
         if source not in columns:
             raise ValueError(unknown("field in windows:", source, columns))
         given[name] = source, offsets
-    patches = [len(one) for _, one in given.values() if isinstance(one, list | tuple) and not _is_listed(one)]
+    patches = [
+        len(offsets) for _, offsets in given.values() if isinstance(offsets, list | tuple) and not _is_listed(offsets)
+    ]
     rank, wanted = max([*patches, len(along or "")]), {}
     for name, (source, offsets) in given.items():
         # Beside a patch of as many axes, a tuple of numbers is one place in it.
@@ -144,7 +146,7 @@ def _require_in_step(first: tuple[Wanted, Rows], second: tuple[Wanted, Rows], an
 
 
 class WindowIndex:
-    """An index gives each window's episode and anchor. Windows are in order of episode, and then of anchor.
+    """Gives each window's episode and anchor. Windows are in order of episode, and then of anchor.
 
     On each axis, episode `e` has `counts[e]` anchors. They go from `firsts` by `strides`, and none passes `lasts[e]`.
     """
@@ -152,17 +154,16 @@ class WindowIndex:
     def __init__(
         self, wanted: Mapping[str, Wanted], stride: int | Sequence[int], pad: tuple[Pad, Pad], cover: bool
     ) -> None:
-        cuts = [(one, cut) for one in wanted.values() for cut in one.cuts]
+        cuts = [(field, cut) for field in wanted.values() for cut in field.cuts]
         anchors = sorted({cut.anchor for _, cut in cuts if cut.anchor is not None})
         if not anchors or anchors[-1] >= len(anchors):
             raise ValueError("Some field needs offsets on each axis, such as range(4) or 0, to place the windows by.")
         strides = list(stride) if isinstance(stride, list | tuple) else [stride] * len(anchors)
         if len(strides) != len(anchors):
             raise ValueError(f"stride must be a number, or one for each of the {len(anchors)} axes, not {stride!r}.")
-        self.strides = np.array([whole_number("stride", one, 1) for one in strides])
-        self.sizes = {
-            key: sizes_of(column, key[1]) for key, column in {(o.source, c.axis): o.column for o, c in cuts}.items()
-        }
+        self.strides = np.array([whole_number("stride", step, 1) for step in strides])
+        columns = {(field.source, cut.axis): field.column for field, cut in cuts}
+        self.sizes = {(source, axis): sizes_of(column, axis) for (source, axis), column in columns.items()}
         firsts, lasts, column = [], [], cuts[0][0].column
         # For each anchor, the axis that it lies on, and the lowest and highest offset from it.
         self._reaches: list[tuple[int, int, int]] = []
@@ -185,7 +186,8 @@ class WindowIndex:
                 _require_in_step(first, second, anchor, len(anchors) > 1)
         self.firsts, self.lasts = np.array(firsts), np.column_stack(lasts)
         spans = self.lasts - self.firsts
-        self.counts = np.where(spans < 0, 0, (spans + (self.strides - 1) * bool(cover)) // self.strides + 1)
+        rounding = self.strides - 1 if cover else 0
+        self.counts = np.where(spans < 0, 0, (spans + rounding) // self.strides + 1)
         self.counts[np.minimum.reduce(list(self.sizes.values())) == 0] = 0
         self.starts = np.concatenate([[0], np.cumsum(self.counts.prod(axis=1))])
         self._require_windows(column, {name: sizes for (name, _), sizes in reversed(self.sizes.items())})

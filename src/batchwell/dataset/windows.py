@@ -58,7 +58,7 @@ def _window_axes(field: Field, cuts: Sequence[Cut]) -> str | None:
 
 
 class _OfWindows(ComputedColumn):
-    """This is a column with a row for each window of `index`."""
+    """A column with a row for each window of `index`."""
 
     def __init__(self, index: WindowIndex, field: Field, *settings: str | Array) -> None:
         self.index, self.field, self._identity = index, field, digest(index.digest(), *settings)
@@ -71,10 +71,11 @@ class _OfWindows(ComputedColumn):
 
 
 class _Anchors(_OfWindows):
-    """This is the field `step`."""
+    """The field `step`."""
 
     def __init__(self, index: WindowIndex) -> None:
-        super().__init__(index, Field(_INT64, (len(index.firsts),) * (len(index.firsts) > 1)), "step")
+        axes = len(index.firsts)
+        super().__init__(index, Field(_INT64, (axes,) if axes > 1 else ()), "step")
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Array:
         anchors = self.index.find(rows, context)[1]
@@ -91,7 +92,7 @@ def _spelt(cuts: Iterable[Cut]) -> list[str | Array]:
 
 
 class _RealSteps(_OfWindows):
-    """This marks the steps of a field that are real, and not padding."""
+    """Marks the steps of a field that are real, and not padding."""
 
     def __init__(self, index: WindowIndex, wanted: Wanted) -> None:
         self._cuts, self._lengths = wanted.cuts, [index.sizes[wanted.source, cut.axis] for cut in wanted.cuts]
@@ -103,13 +104,13 @@ class _RealSteps(_OfWindows):
         real = np.ones((len(rows), 1), bool)
         for cut, lengths in zip(self._cuts, self._lengths, strict=True):
             places = _places(cut, anchors, sizes := lengths[episodes])
-            own = (places >= 0) & (places < sizes[:, None])
-            real = (real[:, :, None] & own[:, None]).reshape(len(rows), -1)
+            is_inside = (places >= 0) & (places < sizes[:, None])
+            real = (real[:, :, None] & is_inside[:, None]).reshape(len(rows), -1)
         return real.reshape(len(rows), *(size or 0 for size in self.field.shape))
 
 
 class WindowColumn(_OfWindows):
-    """This has what `cuts` take of `column`, whose rows are the episodes. With no cuts, that is the whole value.
+    """What `cuts` take of `column`, whose rows are the episodes. With no cuts, that is the whole value.
 
     A window is read as boxes over the `depth` leading axes. They lie in `source`, in the row `origins[episode]`; or,
     if that is `flat`, in the rows from there on, which are then the first axis. Text, and steps whose shapes only
@@ -117,7 +118,8 @@ class WindowColumn(_OfWindows):
     """
 
     def __init__(self, index: WindowIndex, wanted: Wanted, fill: Fill = "edge") -> None:
-        self.column, self.cuts, self._fill = column, cuts, _ = wanted.column, wanted.cuts, fill
+        column, cuts = wanted.column, wanted.cuts
+        self.column, self.cuts, self._fill = column, cuts, fill
         whole, lengths = column.field, {cut.axis: len(cut.offsets) if cut.keeps_axis else 0 for cut in cuts}
         shape = tuple(lengths.get(axis, size) for axis, size in enumerate(whole.shape) if lengths.get(axis) != 0)
         field = dataclasses.replace(whole, shape=shape, axes=_window_axes(whole, cuts))
@@ -129,7 +131,8 @@ class WindowColumn(_OfWindows):
         is_cheap = not cuts and (column.encoded or self._varying or column.storage().in_memory)
         is_plain = not (is_text(whole) or whole.dtype.hasobject or is_unknown or is_cheap)
         flat = flat_steps(column) if is_plain and not any(self._varying) and None not in whole.shape[1:] else None
-        self.depth = max([*lengths, *self._varying * is_plain, 0 if flat else -1]) + 1
+        boxed_axes = [*lengths, *self._varying] if is_plain else lengths
+        self.depth = max([*boxed_axes, 0 if flat else -1]) + 1
         known = {cut.axis: index.sizes[wanted.source, cut.axis] for cut in cuts}
         self.sizes = np.empty((len(column), self.depth), np.int64)
         for axis in range(self.depth):
@@ -150,7 +153,7 @@ class WindowColumn(_OfWindows):
 
     @property
     def source_depth(self) -> int:
-        """This is how many axes of the samples of `source` the boxes have."""
+        """How many axes of the samples of `source` the boxes have."""
         return self.depth - self.flat
 
     @functools.cached_property
@@ -164,7 +167,7 @@ class WindowColumn(_OfWindows):
 
     @functools.cached_property
     def _slides(self) -> bool:
-        """This says whether a window is a run of small steps, whose padding shows no step from further in."""
+        """Whether a window is a run of small steps, whose padding shows no step from further in."""
         is_run = self.depth == 1 and self._are_runs == [True] and self._fill not in ("reflect", "wrap")
         return is_run and self.fixed_bytes < len(self.cuts[0].offsets) * _LARGE_STEP_BYTES
 
@@ -192,7 +195,7 @@ class WindowColumn(_OfWindows):
         """Read windows whose episodes have the same sizes on the axes that are not cut."""
         sizes = self.sizes[episodes]
         corners, shape = np.zeros_like(sizes), sizes[0].tolist()
-        # This has, for each window and axis, whether the steps are one run within the episode.
+        # For each window and axis, whether the steps are one run within the episode.
         whole = np.ones(sizes.shape, bool)
         for cut, is_run in zip(self.cuts, self._are_runs, strict=True):
             axis, count = cut.axis, len(cut.offsets)
@@ -247,16 +250,16 @@ class WindowColumn(_OfWindows):
         asked = [_places(cut, anchor, sizes[:, cut.axis])[0] for cut in self.cuts]
         shown = [_folded(places, sizes[:, cut.axis], self._fill) for cut, places in zip(self.cuts, asked, strict=True)]
         corner, shape = np.zeros_like(sizes), sizes[0].tolist()
-        for cut, own in zip(self.cuts, shown, strict=True):
-            corner[0, cut.axis], shape[cut.axis] = own.min(), int(own.max() - own.min()) + 1
+        for cut, steps in zip(self.cuts, shown, strict=True):
+            corner[0, cut.axis], shape[cut.axis] = steps.min(), int(steps.max() - steps.min()) + 1
         if self.source is None:
             window = np.array(self.column.read(episode, context, Region(corner, tuple(shape)))[0], object)
         else:
             window = self._boxes(episode, corner, shape, context)[0]
-        for cut, places, own in zip(self.cuts, asked, shown, strict=True):
-            window = window.take(own - own.min(), cut.axis)
+        for cut, places, steps in zip(self.cuts, asked, shown, strict=True):
+            window = window.take(steps - steps.min(), cut.axis)
             if self._fill not in _MODES:
-                window[(slice(None),) * cut.axis + (places != own,)] = self._fill
+                window[(slice(None),) * cut.axis + (places != steps,)] = self._fill
         return window
 
     def _read_samples(self, episodes: Rows, anchors: Rows, context: ReadContext) -> Values:
@@ -275,8 +278,9 @@ class WindowColumn(_OfWindows):
         distinct, which = np.unique(pairs, axis=0, return_inverse=True)
         steps = self.column.read(distinct[:, 0].copy(), context, Region(distinct[:, 1:], (1,)))
         samples: list[Any] = []
-        for episode, own, padding in zip(episodes.tolist(), which.reshape(places.shape), places != shown, strict=True):
-            window = as_sequence([steps[at][0] for at in own.tolist()], self.column.locate(episode))
+        step_numbers = which.reshape(places.shape)
+        for episode, numbers, padding in zip(episodes.tolist(), step_numbers, places != shown, strict=True):
+            window = as_sequence([steps[at][0] for at in numbers.tolist()], self.column.locate(episode))
             if self._fill not in _MODES and isinstance(window, np.ndarray):
                 window[padding] = self._fill
             samples.append(window if cut.keeps_axis else window[0])
@@ -315,7 +319,7 @@ def window_columns(column: Column) -> list[WindowColumn]:
     """Return the columns of windows of which `column` is a view or a join."""
     base = unwrap(column)[0]
     if isinstance(base, ConcatColumn):
-        return [one for part in base.parts for one in window_columns(part)]
+        return [windows for part in base.parts for windows in window_columns(part)]
     return [base] if isinstance(base, WindowColumn) else []
 
 
@@ -359,20 +363,20 @@ def windows(
     """Return a table with a row for each window."""
     wanted, sides = parse_fields(fields, table.columns, along), parse_pad(pad)
     for name in fill if isinstance(fill, Mapping) else ():
-        if name not in {*wanted, *(one.source for one in wanted.values())}:
+        if name not in {*wanted, *(field.source for field in wanted.values())}:
             raise ValueError(unknown("field in fill:", name, wanted))
-    anchored = {name: one for name, one in wanted.items() if any(cut.anchor is not None for cut in one.cuts)}
-    fills = {name: _fill_of(name, one, fill) for name, one in anchored.items()}
+    anchored = {name: field for name, field in wanted.items() if any(cut.anchor is not None for cut in field.cuts)}
+    fills = {name: _fill_of(name, field, fill) for name, field in anchored.items()}
     index = WindowIndex(wanted, stride, sides, cover)
 
     def whole(column: Column) -> Column:
         return WindowColumn(index, Wanted("", column, ()))
 
     columns: dict[str, Column] = {
-        name: WindowColumn(index, one, fills.get(name, "edge")) for name, one in wanted.items()
+        name: WindowColumn(index, field, fills.get(name, "edge")) for name, field in wanted.items()
     }
     added: dict[str, Column] = {"episode": whole(IndexColumn(len(table))), "step": _Anchors(index)}
-    added |= {f"{name}_valid": _RealSteps(index, one) for name, one in anchored.items() if sides != (0, 0)}
+    added |= {f"{name}_valid": _RealSteps(index, field) for name, field in anchored.items() if sides != (0, 0)}
     for name in added.keys() & columns.keys():
         raise ValueError(
             f"windows adds the field {name!r}. Give yours another name, as in {{'my_{name}': ({name!r}, offsets)}}."
