@@ -75,4 +75,5 @@ nav:
       - guarantees.md
       - performance.md
       - architecture.md
+      - development.md
       - glossary.md

@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import socket
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 
 from benchmarks.object_server import confine_clients
 
+# A shell starts a background job with SIGINT ignored, which the programs that the tests interrupt would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Set before any framework is imported: the tests need no accelerator and no network.
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")

@@ -18,6 +18,7 @@ RECIPE = """
 data: {source: pairs.rows, row_width: 4}
 train:
   batch_size: 25
+  shuffle: false
   transforms:
     left, right: [{RandomSwap: {p: 1}}]
 """

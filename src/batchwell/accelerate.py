@@ -10,7 +10,7 @@ import torch
 from accelerate.state import GradientState, PartialState
 from accelerate.utils import send_to_device
 
-from batchwell.loader.loader import Loader
+from batchwell.loader.loader import Loader, engine_of
 
 __all__ = ["prepare"]
 
@@ -28,17 +28,17 @@ def _batches(loader: Loader, skipped: int | None = None) -> Iterator[Any]:
     state = GradientState()
     if not (hasattr(state, "_add_dataloader") and hasattr(state, "_remove_dataloader")):
         raise ImportError("This version of accelerate cannot be told of a loader. Install accelerate 1.16.")
+    engine, progress = engine_of(loader), _Progress(-1)
     if skipped is not None:
-        loader._skip(skipped)
-    shard, progress = loader._own_shard(), _Progress(-1)
+        engine.skip(skipped)
     state._add_dataloader(progress)
     try:
-        before = loader._cursor.following(loader._asked()).position
+        before = engine.next_cursor().position
         for batch in loader:
-            if loader._cursor.finished:
+            if engine.cursor.finished:
                 progress.end_of_dataloader = True
-                progress.remainder = loader._cursor.position - before if shard.tail == "even" else -1
-            before = loader._cursor.position
+                progress.remainder = engine.cursor.position - before if engine.tail == "even" else -1
+            before = engine.cursor.position
             yield send_to_device(batch, PartialState().device)
     finally:
         state._remove_dataloader(progress)
@@ -68,7 +68,7 @@ class _Rows:
         self._loader = loader
 
     def __len__(self) -> int:
-        return self._loader._order.row_count
+        return engine_of(self._loader).ordering.length
 
     def __getitems__(self, ticket: tuple[list[Iterator[Any]], int]) -> Any:
         started, step = ticket
@@ -112,8 +112,9 @@ def prepare(loader: Loader) -> Any:
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"prepare takes a batchwell.Loader, not a {type(loader).__name__}.")
-    if loader._config.to != "torch":
+    engine = engine_of(loader)
+    if engine.config.to != "torch":
         raise ValueError("accelerate works with tensors. Make the loader with to='torch'.")
-    if loader._tail == "keep" and loader._order.mode == "none" and loader.batch_size:
-        loader._tail = "even"
+    if engine.tail == "keep" and engine.order.mode == "none" and loader.batch_size:
+        engine.tail = "even"
     return _Prepared(loader)

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from batchwell.loader.loader import Loader
+from batchwell.loader.loader import Loader, engine_of
 
 __all__ = ["Dataset"]
 
@@ -32,7 +32,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         if not isinstance(loader, Loader):
             raise TypeError(f"batchwell.keras.Dataset takes a Loader, not {type(loader).__name__}.")
         super().__init__()
-        loader._stop_pooling()
+        # JAX may still copy from a NumPy array that it no longer refers to.
+        engine_of(loader).configure(pooled=False)
         self._loader = loader
         self._pass: Iterator[object] = iter(loader)
         self._first: list[object] = []

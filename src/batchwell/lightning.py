@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from batchwell.loader.loader import Loader
+from batchwell.loader.loader import Loader, engine_of
 from batchwell.recipe.recipe import Recipe
 
 try:
@@ -179,7 +179,9 @@ class DataModule(BaseDataModule):
         settings, seed = self.recipe._section(section).arguments, os.environ.get("PL_GLOBAL_SEED", "0")
         asked = settings.get("shard", True)
         loader = self.recipe._make_loader(section, kind, {"to": "torch", "shard": shard if asked is True else asked})
-        is_random = loader._order.mode != "none" or loader._config.builder.pipeline.random_transforms()
+        is_random = (
+            engine_of(loader).order.mode != "none" or engine_of(loader).config.builder.pipeline.random_transforms()
+        )
         # Lightning's seed is not taken, since programs often give each rank its own, and the ranks need one order.
         if section == "train" and is_random and "seed" not in settings and seed != "0":
             warnings.warn(

@@ -159,8 +159,10 @@ def test_buckets_over_a_mix_keep_its_shares(texts):
     loader = bucketed(mixed)
     rows = np.concatenate([rows for _ in range(2) for _, rows in loader])
     assert (len(rows), len(set(rows[rows < 5000])), set(np.bincount(rows)[5000:])) == (4000, 2000, {2})
-    with pytest.warns(UserWarning, match=r"decodes \d+ rows for each.*Raise memory="):
-        assert_same(list(bucketed(mixed, memory="1MB")), list(bucketed(mixed)))
+    small = bucketed(mixed, memory="1MB")
+    rows = np.concatenate([rows for _, rows in small])
+    assert (len(rows), len(set(rows[rows < 5000])), small.stats()["shuffle"]) == (2000, 1000, "blocks")
+    assert small.stats()["bytes_decoded"] <= 1.5 * loader.stats()["bytes_decoded"]
 
 
 def test_a_recipe_names_buckets(texts):

@@ -67,14 +67,14 @@ def test_a_saved_state_of_a_long_epoch_resumes_its_own_shuffle(version):
     assert (kept["state"]["version"], rows + next(iter(second)).tolist()) == (version, kept["next"])
 
 
-def test_a_block_shuffle_resumes_with_its_saved_window_whatever_is_estimated_now(tmp_path, monkeypatch):
+def test_a_block_shuffle_resumes_with_its_saved_buffer_whatever_is_estimated_now(tmp_path, monkeypatch):
     data = bw.open(write_hdf5(tmp_path / "a.h5", {"x": numbered_images(900)}, chunks=(2, 8, 8, 3), compression="gzip"))
     first = bw.Loader(data, 10, shuffle=True, memory=60_000)
     stream = iter(first)
     next(stream)
     monkeypatch.setattr("batchwell.loader.budget._SCRATCH_CHUNKS", 20)
     second = bw.Loader(data, 10, shuffle=True, memory=60_000)
-    assert second.state_dict()["fingerprint"]["window"] != first.state_dict()["fingerprint"]["window"]
+    assert second.state_dict()["fingerprint"]["order"] != first.state_dict()["fingerprint"]["order"]
     second.load_state_dict(first.state_dict())
     assert_same(list(second), list(stream))
 

@@ -73,7 +73,7 @@ def test_block_shuffle_takes_another_batch_size(chunked):
     state = before.state_dict()
     assert_same(joined(resumed(lambda: augmented(chunked, 7, "blocks", shard=(1, 2)), state)), joined(stream))
     with pytest.raises(ValueError, match="not a loader state"):
-        before.load_state_dict(state | {"fingerprint": state["fingerprint"] | {"world_size": 0}})
+        before.load_state_dict(state | {"fingerprint": state["fingerprint"] | {"ranks": [[0, 0]]}})
     assert len(joined(resumed(lambda: augmented(chunked, 10, "blocks"), before.state_dict()))["row"]) == 203
 
 
@@ -108,7 +108,7 @@ def test_a_state_from_other_data_or_another_order_is_refused(chunked, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 3}, {"position": 999}, {"position": -1}, {"epoch": "1"}, {"fingerprint": 1}]
+    "change", [{"version": 4}, {"position": 999}, {"position": -1}, {"epoch": "1"}, {"fingerprint": 1}]
 )
 def test_a_damaged_state_is_refused(chunked, change):
     loader = bw.Loader(chunked, 10)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.order.plan import Shard, Steps
+from batchwell.order.steps import FixedSteps, RankSlice
 from tests.loader.streams import ORDERS, SMALL, augmented, joined
 from tests.support import assert_same, numbered_images, run_python
 
@@ -17,9 +17,9 @@ def test_steps_cover_every_position_once_with_no_rank_left_short(interleaved):
     for length, size, ranks in itertools.product(range(45), range(1, 7), range(1, 5)):
         if length % ranks and (length < ranks or size == 1):
             with pytest.raises(ValueError, match=r"pad_last.*drop_last"):
-                Steps(Shard(size, 0, ranks), length)
+                FixedSteps(RankSlice(size, 0, ranks), length)
             continue
-        plans = [Steps(Shard(size, rank, ranks, "keep"), length, 0, interleaved) for rank in range(ranks)]
+        plans = [FixedSteps(RankSlice(size, rank, ranks, "keep"), length, 0, interleaved) for rank in range(ranks)]
         (count,) = {len(plan) for plan in plans}
         delivered = []
         for step in range(count):

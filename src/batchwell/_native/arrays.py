@@ -15,6 +15,16 @@ Rows: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = Array | list[Any]
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide, and round up."""
+    return -(-dividend // divisor)
+
+
+def index_type(count: int) -> type[np.signedinteger[Any]]:
+    """Return a narrow type for numbers up to `count`. Arrays of them can otherwise rival small rows in size."""
+    return np.int32 if count < 2**31 else np.int64
+
+
 def as_bytes(array: Array) -> Bytes:
     """View the memory of a C-contiguous array as flat bytes."""
     return array.reshape(-1).view(np.uint8)

@@ -45,26 +45,26 @@ def shuffle(key: int, items: Rows) -> None:
 
 
 @kernel
-def drain(key: int, edges: Rows, capacity: int, turns: Array) -> None:
-    """Pass items through a window that gives up a random one each turn, and takes the next load whenever it fits.
+def drain(key: int, edges: Rows, capacity: int, items: Array) -> None:
+    """Shuffle in place, through a buffer that gives up a random item each turn and takes the next load when it fits.
 
-    Load `j` is items `edges[j]` to `edges[j + 1]`, and none exceeds `capacity`. Sets each item's turn.
+    Load `j` is `items[edges[j]:edges[j + 1]]`, and none exceeds `capacity`.
     """
-    window = np.empty(capacity, turns.dtype)
+    buffer = np.empty(capacity, items.dtype)
     held = load = 0
-    for turn in range(len(turns)):
+    for turn in range(len(items)):
         while load < len(edges) - 1 and held + edges[load + 1] - edges[load] <= capacity:
-            for item in range(edges[load], edges[load + 1]):
-                window[held] = item
+            for place in range(edges[load], edges[load + 1]):
+                buffer[held] = items[place]
                 held += 1
             load += 1
         # Unless a load comes in between, this is the slot of a later turn.
         coming = np.int64(uniform_at(key, turn + _TURNS_AHEAD) * (held - _TURNS_AHEAD))
-        prefetch(np.int64(window.ctypes.data) + coming * window.itemsize)
+        prefetch(np.int64(buffer.ctypes.data) + coming * buffer.itemsize)
         slot = np.int64(uniform_at(key, turn) * held)
-        turns[window[slot]] = turn
+        items[turn] = buffer[slot]
         held -= 1
-        window[slot] = window[held]
+        buffer[slot] = buffer[held]
 
 
 @brief_kernel

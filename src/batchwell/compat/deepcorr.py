@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import warnings
@@ -20,7 +19,7 @@ from batchwell.dataset.fold_files import read_folds
 from batchwell.errors import DataError, whole_number
 from batchwell.formats import opening
 from batchwell.formats.arrays import from_arrays
-from batchwell.loader.loader import Loader
+from batchwell.loader.loader import Loader, engine_of
 
 __all__ = ["Dataset", "Generator"]
 
@@ -80,7 +79,7 @@ class Generator:
     def _batches(self, rows: core.Dataset) -> Iterator[dict[str, Array]]:
         seed = self.shuffle_state.seed
         with Loader(rows, self.batch_size, shuffle=not self.is_test, seed=seed, shard=False) as loader:
-            loader._config = dataclasses.replace(loader._config, keeps_rows=False)
+            engine_of(loader).configure(keeps_rows=False)
             if not self.is_test:
                 loader.set_epoch(self.shuffle_state.epochs_begun)
                 self.shuffle_state.epochs_begun += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -14,7 +14,8 @@ from batchwell._native.arrays import Rows
 from batchwell._native.hashing import digest
 from batchwell._native.threads import core_share
 from batchwell.dataset.column import PLANNING_BYTES, Column, ranges_of
-from batchwell.dataset.rows import Selection, as_array, selection_digest
+from batchwell.dataset.rows import Selection, as_array, look_up, rows_of_runs, selection_digest
+from batchwell.dataset.views import unwrap
 from batchwell.errors import DataError
 from batchwell.io.fetching import AHEAD_BYTES, FetchAhead
 from batchwell.io.progress import progress
@@ -32,11 +33,22 @@ class Blocks:
     # The rows from `run_edges[k]` to `run_edges[k + 1]` are all of the block `run_blocks[k]`.
     run_edges: Rows
     run_blocks: Rows
+    # How they came about, for a saved state: the field that is stored so, and how many rows were joined into a run.
+    field: str | None = None
+    run_rows: int = 1
 
     @classmethod
     def even(cls, length: int, size: int) -> Blocks:
+        """Return blocks of `size` consecutive rows."""
         edges = np.append(np.arange(0, length, size), length)
-        return cls(range(length), edges, edges, np.arange(len(edges) - 1))
+        return cls(range(length), edges, edges, np.arange(len(edges) - 1), run_rows=size)
+
+    def cut(self, longest: int) -> Blocks:
+        """Return the blocks in pieces of at most `longest` rows, if each is one run."""
+        if not isinstance(self.rows, range) or self.largest <= longest:
+            return self
+        edges = cut_pieces(self.edges, longest)
+        return Blocks(self.rows, edges, edges, np.arange(len(edges) - 1))
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -49,12 +61,49 @@ class Blocks:
         """Return the rows at these places in block order."""
         return as_array(self.rows[start:stop])
 
+    def rows_of(self, blocks: Rows) -> Rows:
+        """Return all the rows of some blocks."""
+        return look_up(self.rows, rows_of_runs(self.edges[blocks], self.edges[blocks + 1] - self.edges[blocks]))
+
     def holding(self, rows: Rows) -> Rows:
         """Return the block of each row."""
         return self.run_blocks[np.searchsorted(self.run_edges, rows, side="right") - 1]
 
     def digest(self) -> str:
         return digest(selection_digest(self.rows), self.edges)
+
+
+def cut_pieces(edges: Rows, longest: int) -> Rows:
+    """Add edges so that no piece is longer than `longest`."""
+    long = np.flatnonzero(np.diff(edges) > longest)
+    if not len(long):
+        return edges
+    return np.sort(np.concatenate([edges, *(np.arange(edges[at] + longest, edges[at + 1], longest) for at in long)]))
+
+
+def merge_pieces(edges: Rows, longest: int) -> Rows:
+    """Drop edges, to join neighbouring pieces while they stay within `longest`."""
+    kept = [0]
+    while kept[-1] < len(edges) - 1:
+        reach = int(np.searchsorted(edges, edges[kept[-1]] + longest, side="right")) - 1
+        kept.append(max(reach, kept[-1] + 1))
+    return edges[kept]
+
+
+def in_runs(column: Column, name: str, stored: Blocks | None, run_rows: int) -> Blocks | None:
+    """Return the field `name` in runs of about `run_rows` neighbours, which keep its `stored` blocks whole."""
+    selection = unwrap(column)[1]
+    if run_rows < 2:
+        runs = stored
+    elif stored is not None:
+        edges = merge_pieces(stored.edges, run_rows)
+        run_blocks = np.searchsorted(edges, stored.edges[stored.run_blocks], side="right") - 1
+        runs = Blocks(stored.rows, edges, stored.run_edges, run_blocks)
+    elif isinstance(selection, range) and selection.step == 1:
+        runs = Blocks.even(len(column), run_rows)
+    else:
+        runs = numbered_blocks(len(column), lambda rows: look_up(selection, rows) // run_rows)
+    return runs and replace(runs, field=name, run_rows=max(1, run_rows))
 
 
 def blocks_of(column: Column) -> Blocks | None:

@@ -227,9 +227,6 @@ class Column(ABC):
         """Mark the rows that the file's writer never wrote, from metadata alone. Return None if there are none."""
         return None
 
-    def _held_array(self) -> Array | None:
-        return None
-
     def row_bytes(self) -> int:
         """Return about how much memory one row of a batch takes."""
         size = sample_bytes(self.field)

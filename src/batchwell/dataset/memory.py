@@ -60,7 +60,8 @@ class MemoryColumn(Column):
     def stored_layout(self) -> Layout:
         return Layout((), False)
 
-    def _held_array(self) -> Array | None:
+    def held_array(self) -> Array | None:
+        """Return all the rows if they are in one array, which must not be changed."""
         return self.values if isinstance(self.values, np.ndarray) else None
 
     def storage(self) -> Storage:

@@ -12,11 +12,14 @@ from batchwell._native.arrays import Array, Rows, as_bytes
 from batchwell._native.buffers import STREAMED_BYTES
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import blocks_of, scan
-from batchwell.dataset.column import Column, Region
-from batchwell.dataset.field import fixed_shape
+from batchwell.dataset.column import Column, Region, Wrapper
+from batchwell.dataset.field import Field, fixed_shape
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.dataset.views import unwrap
+from batchwell.dataset.rows import rows_of_runs
+from batchwell.dataset.views import by_number, put_samples, unwrap
+from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
+from batchwell.io.fetching import fetch
 
 # The system reads no less than this from a disk.
 _LEAST_TILE_BYTES = 4096
@@ -66,7 +69,7 @@ def item_bytes(column: Column, depth: int) -> int:
 
 
 class Tiling:
-    """A tiling cuts the rows at `row_edges`, and the leading axes, whose `sizes` may vary by row, into `cell`s.
+    """Cuts the rows at `row_edges`, and the leading axes, whose `sizes` may vary by row, into `cell`s.
 
     Tiles are numbered in C order. Each is held as a C-contiguous array, and is smaller where a sample ends.
     """
@@ -143,6 +146,35 @@ class Tiling:
         from batchwell._native.tile_kernels import copy_parts
 
         copy_parts(parts, addresses, shape, self.item, as_bytes(out), out.nbytes >= STREAMED_BYTES)
+
+
+class Tiles(Wrapper):
+    """The tiles of a column, one to a row."""
+
+    def __init__(self, base: Column, tiling: Tiling) -> None:
+        super().__init__(base, Field(base.field.dtype, (None,) * (len(base.field.shape) + 1)))
+        self._tiling, self.encoded, self.decoder = tiling, False, None
+        self._fetches_rows = base.is_remote() and bool((tiling.cell >= tiling.sizes).all())
+
+    def __len__(self) -> int:
+        return len(self._tiling)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> list[Array]:
+        corners, shapes = self._tiling.boxes(rows)
+        # Tiles of several shapes are read one shape after another, and each read may take several rounds.
+        fetched = fetch(self.base.byte_ranges(rows_of_runs(corners[:, 0], shapes[:, 0])) if self._fetches_rows else ())
+        tiles = [np.empty(0)] * len(rows)
+        for _, places in by_number(np.unique(shapes, axis=0, return_inverse=True)[1].ravel()):
+            count, *box = shapes[places[0]].tolist()
+            region = Region(corners[places, 1:], tuple(box)) if box else None
+            runs = self.base.read_runs(corners[places, 0], np.full(len(places), count), context, region)
+            # Kernels trust a tile's size and type, and a plug-in's column may not give what it declares.
+            expected = self._tiling.blank(0, shapes[places[0]], context)
+            if (runs.values.shape, runs.values.dtype) != ((len(places) * count, *expected.shape[2:]), expected.dtype):
+                raise DataError(f"{self.base.locate(int(corners[places[0], 0]))}: it is not {self.base.field}.")
+            put_samples(tiles, places, np.ascontiguousarray(runs.stacked()))
+        del fetched
+        return tiles
 
 
 class _HeldTiles:

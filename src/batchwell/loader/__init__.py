@@ -1,1 +1,1 @@
-"""Runs a plan: its workers, its memory, its state, and the hand-over to torch and JAX."""
+"""Runs the plans that `order` makes: the Loader with its workers, its cache, its saved state and the hand-over."""

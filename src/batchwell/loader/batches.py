@@ -21,7 +21,7 @@ from batchwell.dataset.field import Field, size_of
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
-from batchwell.loader.bundles import Bundle, RowBundle, bundles_of
+from batchwell.loader.bundles import bundles_of
 from batchwell.loader.handover import make_handover
 from batchwell.order.plan import PlannedBatch
 from batchwell.transforms.pipeline import Pipeline, Stages
@@ -30,13 +30,13 @@ from batchwell.transforms.transform import Batch, BatchContext
 VALID = "valid"
 _SUBSTITUTE_TRIES = 512
 
-# This is a field's name, or nested tuples of names, to yield in place of the dict.
+# A field's name, or nested tuples of names, to yield in place of the dict.
 Output: TypeAlias = str | int | Sequence["Output"]
 
 
 @dataclass
 class Costs:
-    """These are the time and bytes of one batch, or the sums of many. Seconds of work add up over the workers."""
+    """The time and bytes of one batch, or the sums of many. Seconds of work add up over the workers."""
 
     batches: int = 0
     samples: int = 0
@@ -65,11 +65,11 @@ class Costs:
 
 
 class ColumnReader:
-    """This reads the columns of a Dataset."""
+    """Reads the columns of a Dataset."""
 
-    def __init__(self, columns: Mapping[str, Column], length: int, bundles: Sequence[RowBundle] = ()) -> None:
+    def __init__(self, columns: Mapping[str, Column], length: int) -> None:
         self.columns, self.length = columns, length
-        self._bundles: list[Bundle | RowBundle] = [*bundles_of(columns), *bundles]
+        self._bundles = bundles_of(columns)
 
     def __reduce__(self) -> tuple[object, ...]:
         return ColumnReader, (self.columns, self.length)
@@ -85,7 +85,7 @@ class ColumnReader:
 
 
 class ObjectReader:
-    """This reads an existing torch Dataset, or anything like one. Unless it `collates`, it gives a list of samples."""
+    """Reads an existing torch Dataset, or anything like one. Unless it `collates`, it gives a list of samples."""
 
     def __init__(self, data: Any, collates: bool) -> None:
         if isinstance(data, str | bytes | Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
@@ -144,19 +144,19 @@ def _restore(batch: dict[Any, Any], collated: Any) -> Any:
 
 @dataclass
 class Result:
-    """A result is a finished batch, what it cost, and each row that was replaced, with its error's message."""
+    """A finished batch, what it cost, and each row that was replaced, with its error's message."""
 
     batch: Any
     samples: int
     costs: Costs | None = None
     skipped: Sequence[tuple[int, str]] = ()
-    # These are the steps of torchvision's that were called for each sample.
+    # The steps of torchvision's that were called for each sample.
     unfused: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Collation:
-    """A collation is the user's `collate_fn`, and whether the samples that it gets hold tensors."""
+    """The user's `collate_fn`, and whether the samples that it gets hold tensors."""
 
     function: Callable[[list[Any]], Any]
     takes_tensors: bool
@@ -164,7 +164,7 @@ class Collation:
 
 @dataclass(frozen=True)
 class BatchBuilder:
-    """A builder reads a planned batch, transforms it, replaces its bad rows, and gives it the form asked for."""
+    """Reads a planned batch, transforms it, replaces its bad rows, and gives it the form asked for."""
 
     reader: ColumnReader | ObjectReader
     pipeline: Pipeline
@@ -216,16 +216,16 @@ class BatchBuilder:
 
     @property
     def joins_steps(self) -> bool:
-        """This says whether several batches, made as one and then cut apart, equal those that are made alone."""
+        """Whether several batches, made as one and then cut apart, equal those that are made alone."""
         if self.pad_last or self.max_errors or self.collation or not self.pipeline.works_by_sample:
             return False
         # Whether samples whose shapes vary form an array can depend on the rest of their batch.
         fields = [column.field for column in self.reader.columns.values()]
         return bool(fields) and not any(None in field.shape for field in fields)
 
-    def with_columns(self, columns: Mapping[str, Column], bundles: Sequence[RowBundle] = ()) -> BatchBuilder:
-        """Return a builder that reads some fields from these columns, or these bundles, instead."""
-        reader = ColumnReader({**self.reader.columns, **columns}, self.reader.length, bundles)
+    def with_columns(self, columns: Mapping[str, Column]) -> BatchBuilder:
+        """Return a builder that reads some fields from these columns instead."""
+        reader = ColumnReader({**self.reader.columns, **columns}, self.reader.length)
         return replace(self, reader=reader) if columns else self
 
     def build(self, planned: PlannedBatch, ready: Mapping[str, Values], context: BatchContext) -> Result:
@@ -271,12 +271,10 @@ class BatchBuilder:
         context._seed_globals("collate_fn", 0)
         return collation.function(samples)
 
-    def build_several(
-        self, edges: Sequence[int], ready: Mapping[str, Values], context: BatchContext, costs: Costs
-    ) -> list[Result]:
+    def build_several(self, edges: Sequence[int], context: BatchContext, costs: Costs) -> list[Result]:
         """Make several batches at once, if `joins_steps` allows it, and cut them apart at `edges`."""
         cuts = list(map(slice, edges, edges[1:]))
-        batch, _, _ = self.transformed(context, ready, costs)
+        batch, _, _ = self.transformed(context, {}, costs)
         parts = {name: list(map(values.__getitem__, cuts)) for name, values in batch.items()}
         if self.output is None:
             batches: Iterable[Any] = map(dict, map(functools.partial(zip, parts), zip(*parts.values(), strict=True)))
@@ -285,7 +283,7 @@ class BatchBuilder:
         # The first batch bears the costs of all.
         size = size_of(batch if self.output is None else _arrange(batch, self.output))
         costs.count(context, size)
-        results = [Result(one, cut.stop - cut.start) for one, cut in zip(batches, cuts, strict=True)]
+        results = [Result(part, cut.stop - cut.start) for part, cut in zip(batches, cuts, strict=True)]
         results[0].costs, results[0].unfused = costs, context._unfused
         return results
 

@@ -1,38 +1,35 @@
-"""Divides `memory` among the fields, and chooses the order that it allows."""
+"""Divides `memory` among a loader's sources and fields."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 
 from batchwell._native.threads import memory_share
-from batchwell.dataset.blocks import Blocks, blocks_of
-from batchwell.dataset.column import PLANNING_BYTES, Column
-from batchwell.dataset.field import sample_bytes
-from batchwell.dataset.mix import Mix
-from batchwell.dataset.rows import as_array
-from batchwell.dataset.tiles import Tiling, held_tiles
+from batchwell.dataset.blocks import Blocks, blocks_of, cut_pieces, in_runs
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import size_of
 from batchwell.dataset.windows import WindowColumn, window_columns
+from batchwell.errors import DataError
+from batchwell.io.context import ReadContext
 from batchwell.io.fetching import AHEAD_BYTES
 from batchwell.loader.remote_runs import ALONE, RUN_BYTES, Sharing, remote_runs
-from batchwell.order.orders import BlockShuffled, Order, PoolShuffled, Shuffled, Stored, StoredInBlocks
-from batchwell.order.sortedness import one_sided_field
-from batchwell.order.window_blocks import FEWEST_BLOCKS, TiledSource, steps_decoded_per_step, window_blocks
+from batchwell.order.window_blocks import TiledSource, window_sources
 
-# Block shuffle's order depends on these, and saved states on the order.
+# States of versions 1 and 2 hold only a digest of what these gave. If one changes, `old_states` needs its old value.
 _LABEL_BYTES = 64  # reading a row this small costs more than keeping it
-_KEPT_SHARE = 4  # beside a window, other fields get a quarter of the memory
+_KEPT_SHARE = 4  # beside streamed fields, the others get a quarter of the memory
 _SCRATCH_CHUNKS = 2  # what decoding takes beside its result
-_SCHEDULE_BYTES = 12  # for each row; past an eighth of the memory they come out of the window
+_SCHEDULE_BYTES = 12  # for each row; past an eighth of the memory they come out of the room
 _PLAIN_BLOCKS_IN_ROOM = 256  # for shuffle="blocks" over rows that can be read alone
-_REMOTE_SHARE, _REMOTE_BLOCKS = 3, 96  # a window over URLs has a third of the room, if that holds so many blocks
+_REMOTE_SHARE, _REMOTE_BLOCKS = 3, 96  # rows from URLs have a third of the room, if that holds so many blocks
 _REMOTE_TILES = 512  # that fit, so that few of them lie in two blocks of windows
+LOADS_IN_ROOM = 48  # small blocks are loaded together, as this share of the room
 
 LOAD_BYTES = 8 << 20
 # An order that decodes more rows than this for each that it gives is warned of.
@@ -41,43 +38,70 @@ TOLERABLE_DECODES = 4
 _SMALL_ROW_BYTES = 1 << 16
 # Small rows are kept only within this share of the process's part of the machine's memory.
 _MACHINE_SHARE = 8
-_BLOCKS_TO_MIX_WELL = 32
+_OBJECT_BYTES = 64
+_MEASURED_PLACES, _MEASURED_ROWS = 3, 32
 _UNLIMITED = 1 << 62
-_WINDOW_REMEDIES = "Raise memory=, or store it uncompressed or in smaller chunks."
 
 
-def _size(size: int) -> str:
+def spelt_size(size: int) -> str:
+    """Spell a number of bytes for a message."""
     return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
+
+
+def held_bytes(sample: object) -> int:
+    """Return the memory that a sample takes as an object of its own."""
+    return _OBJECT_BYTES + size_of(sample)
+
+
+def estimated_row_bytes(column: Column) -> int:
+    """Return the size of a row as the column's metadata tells it."""
+    return column.row_bytes()
+
+
+def measured_row_bytes(column: Column) -> int:
+    """Return the size of a row. Where small rows vary and lie in blocks, some are read, as metadata can mislead."""
+    estimate = column.row_bytes()
+    if column.fixed_bytes or column.encoded or estimate > _SMALL_ROW_BYTES or not column.stored_layout().has_blocks:
+        return estimate
+    firsts = (2 * np.arange(_MEASURED_PLACES) + 1) * len(column) // (2 * _MEASURED_PLACES)
+    rows = np.unique(np.minimum(np.add.outer(firsts, np.arange(_MEASURED_ROWS)), len(column) - 1))
+    # The batch that has a bad row reports it.
+    with contextlib.suppress(DataError):
+        return max(estimate, sum(map(held_bytes, column.read(rows, ReadContext()))) // len(rows))
+    return estimate
 
 
 @dataclass
 class Budget:
-    """A budget gives each field its route to a batch: through the cache, through the window, or else direct."""
-
-    memory: int
-    # These fields are kept once they are decoded. Each has its blocks, or None if its rows are just small.
-    cached: dict[str, Blocks | None] = field(default_factory=dict)
-    windowed: list[str] = field(default_factory=list)
-    # This much of `memory` is left for more small rows.
-    spare: int = 0
-    # The rest describes the window: the blocks of its costliest field, the rows that fit, and the size of one.
-    blocks: Blocks | None = None
-    room: int = 0
-    row_bytes: int = 1
-    # These are the sources of windows whose tiles are costly to read again, the largest first.
-    tiled: list[TiledSource] = field(default_factory=list)
-    # Whether ranks keep to remote tiles of their own, even if all would fit.
-    apart: bool = False
-    # A mix has nothing but these.
-    sources: list[SourceBudget] = field(default_factory=list)
-
-
-class SourceBudget(NamedTuple):
-    """This is one source of a mix, with the columns that are read from it and its part of the memory."""
+    """What one source's fields do with their part of the memory. Those that it does not name are read directly."""
 
     columns: Mapping[str, Column]
     length: int
-    budget: Budget
+    memory: int
+    row_sizes: dict[str, int] = field(default_factory=dict)
+    # These fields are kept once they are decoded. Each has its blocks, or None if its rows are just small.
+    kept: dict[str, Blocks | None] = field(default_factory=dict)
+    # These do not fit, so the cache follows the plan. It has `room` rows, and the `blocks` of the last and costliest.
+    streamed: list[str] = field(default_factory=list)
+    blocks: Blocks | None = None
+    room: int = 0
+    # This much of `memory` is left for more small rows.
+    spare: int = 0
+    # The sources of windows whose tiles are costly to read again, the largest first.
+    tiled: list[TiledSource] = field(default_factory=list)
+    # Whether ranks keep to remote tiles of their own, even if all would fit.
+    apart: bool = False
+
+    def overflow(self, names: Sequence[str], blocks: Blocks) -> tuple[str, str]:
+        """Say that some fields do not fit, and what the remedies are."""
+        where = "".join(f"{path}: " for path in self.columns[names[-1]].paths()[:1])
+        size = sum(self.row_sizes[name] for name in names) * self.length
+        amount = spelt_size(size) if size > self.memory or names is self.streamed else "rows"
+        return (
+            f"{where}{names[-1]!r} is stored in chunks of up to {blocks.largest:,} rows, and its {amount} do not fit "
+            f"in memory={spelt_size(self.memory)}",
+            "Raise memory=, decode it once with dataset.cache(directory), or rewrite it with `batchwell pack`.",
+        )
 
 
 def ahead_bytes(memory: int) -> int:
@@ -85,90 +109,85 @@ def ahead_bytes(memory: int) -> int:
     return min(AHEAD_BYTES, max(memory // 8, RUN_BYTES))
 
 
+def load_rows(blocks: Blocks, room: int, pieces_in_room: int = 2) -> int:
+    """Return the most rows that are decoded at once: a piece of a block, or several small blocks."""
+    longest_piece = int(np.diff(cut_pieces(blocks.edges, max(1, room // pieces_in_room))).max())
+    return max(longest_piece, room // LOADS_IN_ROOM)
+
+
 def _chunk_bytes(column: Column) -> int:
     return math.prod(column.storage().chunks or (0,)) * column.field.dtype.itemsize
 
 
+def _room(budget: Budget, spare: int, is_remote: bool) -> int:
+    """Return how many rows of the streamed fields fit."""
+    memory, row_bytes = budget.memory, sum(budget.row_sizes[name] for name in budget.streamed)
+    free = memory - memory // _KEPT_SHARE + spare
+    scratch = _SCRATCH_CHUNKS * max(_chunk_bytes(budget.columns[name]) for name in budget.streamed)
+    schedule = max(0, _SCHEDULE_BYTES * budget.length - memory // 8)
+    room = max(2, (free - min(scratch + schedule, free // 2)) // row_bytes)
+    if not (is_remote and budget.blocks):
+        return room
+    # Each epoch waits for the room to fill, and the rest of the memory is for what is fetched ahead.
+    return min(room, max(room // _REMOTE_SHARE, _REMOTE_BLOCKS * budget.blocks.largest))
+
+
 def divide_memory(
-    columns: Mapping[str, Column], memory: int, blocks_wanted: bool = False, sharing: Sharing = ALONE
+    columns: Mapping[str, Column],
+    length: int,
+    memory: int,
+    blocks_wanted: bool = False,
+    sharing: Sharing = ALONE,
+    row_bytes: Callable[[Column], int] = estimated_row_bytes,
 ) -> Budget:
-    budget = Budget(memory)
-    length = len(next(iter(columns.values()), ()))
-    rows = {name: column for name, column in columns.items() if length and not window_columns(column)}
-    stored = {name: column for name, column in rows.items() if not column.storage().in_memory}
-    sizes = {name: max(1, column.row_bytes()) for name, column in stored.items()}
-    cheapest_first = sorted(stored, key=sizes.__getitem__)
-    blocks = {name: found for name in cheapest_first if (found := blocks_of(stored[name])) is not None}
-    runs = remote_runs(stored, sizes, blocks, memory, sharing)
-    blocks = {name: found for name in cheapest_first if (found := runs.blocks.get(name) or blocks.get(name))}
+    """Choose which of one source's fields are kept, which are streamed, and which have their tiles cached."""
+    of_rows = {name: column for name, column in columns.items() if length and not window_columns(column)}
+    stored = {name: column for name, column in of_rows.items() if not column.storage().in_memory}
+    sizes = {name: max(1, row_bytes(column)) for name, column in stored.items()}
+    budget, cheapest_first = Budget(columns, length, memory, sizes), sorted(stored, key=sizes.__getitem__)
+    as_stored = {name: in_runs(stored[name], name, blocks_of(stored[name]), 1) for name in cheapest_first}
+    runs = remote_runs(stored, sizes, {name: blocks for name, blocks in as_stored.items() if blocks}, memory, sharing)
+    blocks = {name: chosen for name in cheapest_first if (chosen := runs.blocks.get(name) or as_stored[name])}
     if blocks_wanted and not blocks and sum(sizes.values()) * length > memory:
-        run = max(1, memory // sum(sizes.values()) // _PLAIN_BLOCKS_IN_ROOM)
-        blocks = {cheapest_first[-1]: Blocks.even(length, run)}
-    needed = sum(sizes[name] for name in blocks) * length
-    spare = memory if needed <= memory and not runs.together else memory // _KEPT_SHARE
+        run_rows = max(1, memory // sum(sizes.values()) // _PLAIN_BLOCKS_IN_ROOM)
+        blocks = {cheapest_first[-1]: Blocks.even(length, run_rows)}
+    all_fit = sum(sizes[name] for name in blocks) * length <= memory and not runs.together
+    spare = memory if all_fit else memory // _KEPT_SHARE
     for name in blocks:
-        if name in runs.together:
-            budget.windowed.append(name)
-        elif sizes[name] * length <= spare:
+        if name not in runs.together and sizes[name] * length <= spare:
             spare -= sizes[name] * length
-            budget.cached[name] = blocks[name]
-        elif len(blocks[name]) < length or blocks_wanted:
-            budget.windowed.append(name)
+            budget.kept[name] = blocks[name]
+        elif name in runs.together or len(blocks[name]) < length or blocks_wanted:
+            budget.streamed.append(name)
     for name in cheapest_first:
-        small = sizes[name] <= _LABEL_BYTES and None not in stored[name].field.shape
-        if small and name not in blocks and (sizes[name] + 1) * length <= spare:
+        is_label = sizes[name] <= _LABEL_BYTES and None not in stored[name].field.shape
+        if is_label and name not in blocks and (sizes[name] + 1) * length <= spare:
             spare -= (sizes[name] + 1) * length
-            budget.cached[name] = None
-    if budget.windowed:
-        budget.blocks = blocks[budget.windowed[-1]]
-        budget.row_bytes = sum(sizes[name] for name in budget.windowed)
-        free = memory - memory // _KEPT_SHARE + spare
-        scratch = _SCRATCH_CHUNKS * max(_chunk_bytes(stored[name]) for name in budget.windowed)
-        schedule = max(0, _SCHEDULE_BYTES * length - memory // 8)
-        budget.room = max(2, (free - min(scratch + schedule, free // 2)) // budget.row_bytes)
-        if runs.together:
-            # Each epoch waits for its window to fill, and the rest of the memory is for what is fetched ahead.
-            budget.room = min(budget.room, max(budget.room // _REMOTE_SHARE, _REMOTE_BLOCKS * budget.blocks.largest))
-    else:
-        budget.spare = spare
-    tiled = [
-        _tiled(users, memory) for users in _window_sources(columns) if _is_costly(users[0]) or _is_remote(users[0])
-    ]
-    # A tile is a run, which only a block shuffle would use enough of unless all are kept.
-    needs_all = not sharing.in_blocks and (sharing.among_ranks or sum(source.size for source in tiled) > spare)
-    budget.tiled = _share_out([one for one in tiled if not needs_all or _is_costly(one.users[0])], spare)
-    budget.apart = sharing.among_ranks and sharing.in_blocks
-    budget.spare = max(0, budget.spare - sum(source.memory for source in budget.tiled))
+            budget.kept[name] = None
+    if budget.streamed:
+        budget.blocks = blocks[budget.streamed[-1]]
+        budget.room = _room(budget, spare, bool(runs.together))
+    budget.tiled, budget.apart = _costly_tiles(budget, spare, sharing), sharing.among_ranks and sharing.in_blocks
+    budget.spare = 0 if budget.streamed else max(0, spare - sum(source.memory for source in budget.tiled))
     return budget
 
 
-def divide_among_sources(
-    mix: Mix, names: Collection[str], memory: int, blocks_wanted: bool, sharing: Sharing
-) -> Budget:
+def memory_of_sources(
+    sources: Sequence[Mapping[str, Column]], shares: Sequence[Fraction], memory: int, row_bytes: Callable[[Column], int]
+) -> list[int]:
     """Give each source of a mix what its decoded rows take, or else its part of what the smaller ones leave."""
-    tables = [source._table for source in mix._sources.values()]
-    columns = [{name: table.columns[name] for name in names if name in table.columns} for table in tables]
-    needs = [_UNLIMITED - divide_memory(own, _UNLIMITED).spare for own in columns]
-    # A source that is drawn from faster needs more room to mix, but each needs room for a few blocks.
-    claims = {at: share + Fraction(1, len(tables)) if share else Fraction(0) for at, share in enumerate(mix._shares)}
-    given, left, claimed = [0] * len(tables), memory, sum(claims.values())
-    for at in sorted(filter(claims.get, claims), key=lambda at: needs[at] / claims[at]):
-        given[at] = min(needs[at], int(left * claims[at] / claimed))
-        left, claimed = left - given[at], claimed - claims[at]
-    budgets = [
-        divide_memory(own, max(1, size + left // len(tables)), blocks_wanted, sharing) if share else Budget(1)
-        for own, size, share in zip(columns, given, mix._shares, strict=True)
+    count, lengths = len(sources), [len(next(iter(columns.values()), ())) for columns in sources]
+    needs = [
+        _UNLIMITED - divide_memory(columns, length, _UNLIMITED, row_bytes=row_bytes).spare
+        for columns, length in zip(sources, lengths, strict=True)
     ]
-    return Budget(memory, sources=list(map(SourceBudget, columns, map(len, tables), budgets)))
-
-
-def _window_sources(columns: Mapping[str, Column]) -> list[list[WindowColumn]]:
-    """Group the columns of windows by the boxes that they read, unless those lie in memory already."""
-    groups: dict[tuple[int, int, bool], list[WindowColumn]] = {}
-    for user in (user for column in columns.values() for user in window_columns(column)):
-        if user.source is not None and held_tiles(user.source, user.source_depth) is None:
-            groups.setdefault((id(user.source), user.source_depth, user.flat), []).append(user)
-    return list(groups.values())
+    # A source that is drawn from faster needs more room to mix, but each needs room for a few blocks.
+    claims = {source: share + Fraction(1, count) for source, share in enumerate(shares) if share}
+    given, left, claimed = [0] * count, memory, sum(claims.values())
+    for source in sorted(claims, key=lambda source: needs[source] / claims[source]):
+        given[source] = min(needs[source], int(left * claims[source] / claimed))
+        left, claimed = left - given[source], claimed - claims[source]
+    return [max(1, size + left // count) for size in given]
 
 
 def _is_costly(user: WindowColumn) -> bool:
@@ -179,158 +198,61 @@ def _is_costly(user: WindowColumn) -> bool:
     return bool(user.source.storage().filters or has_blocks or is_read_whole)
 
 
-def _is_remote(user: WindowColumn) -> bool:
+def is_fetched(user: WindowColumn) -> bool:
+    """Tell whether windows are cut from remote data."""
     return user.source is not None and user.source.is_remote()
 
 
-def _tiled(users: list[WindowColumn], memory: int) -> TiledSource:
-    """Return the tiles of a source, with memory for all those that its episodes lie in."""
-    assert users[0].source is not None
-    least_bytes = min(RUN_BYTES, memory // _REMOTE_TILES) if _is_remote(users[0]) else 0
-    tiling = Tiling.as_stored(users[0].source, users[0].source_depth, least_bytes)
-    marks = np.zeros(len(tiling.row_edges), np.int64)
-    for user in users:
-        firsts = as_array(user.origins)
-        np.add.at(marks, np.searchsorted(tiling.row_edges, firsts, side="right") - 1, 1)
-        np.add.at(marks, np.searchsorted(tiling.row_edges, firsts + (user.sizes[:, 0] if user.flat else 1)), -1)
-    size = max(1, int(tiling.block_bytes()[np.cumsum(marks[:-1]) > 0].sum()))
-    return TiledSource(users, tiling, size, size)
-
-
-def _share_out(sources: list[TiledSource], memory: int) -> list[TiledSource]:
-    """Keep all the sources if they fit. Otherwise keep the smallest, and divide the rest of `memory` by size."""
+def _costly_tiles(budget: Budget, spare: int, sharing: Sharing) -> list[TiledSource]:
+    """Return the sources of windows that are compressed or remote, each with its part of `spare`."""
+    remote_tile_bytes = min(RUN_BYTES, budget.memory // _REMOTE_TILES)
+    sources = [
+        TiledSource.of(users, remote_tile_bytes if is_fetched(users[0]) else 0)
+        for users in window_sources(budget.columns)
+        if _is_costly(users[0]) or is_fetched(users[0])
+    ]
+    # Remote tiles are about 1 MB. Fetch whole ones only if all fit, or if the order visits a tile's windows together.
+    if not sharing.in_blocks and (sharing.among_ranks or sum(source.size for source in sources) > spare):
+        sources = [source for source in sources if _is_costly(source.users[0])]
     sources, kept = sorted(sources, key=lambda source: -source.size), list[TiledSource]()
-    if sum(source.size for source in sources) <= memory:
+    if sum(source.size for source in sources) <= spare:
         return sources
-    while sources[-1].size + sum(source.size for source in kept) <= memory // _KEPT_SHARE:
+    # The smallest are kept whole, and the others divide the rest by their sizes.
+    while sources[-1].size + sum(source.size for source in kept) <= spare // _KEPT_SHARE:
         kept.insert(0, sources.pop())
-    left, total = memory - sum(source.size for source in kept), sum(source.size for source in sources)
+    left, total = spare - sum(source.size for source in kept), sum(source.size for source in sources)
     return [replace(source, memory=max(1, left * source.size // total)) for source in sources] + kept
 
 
-def tiles_to_keep(budget: Budget, columns: Mapping[str, Column], world_size: int) -> list[TiledSource]:
-    """Choose the uncompressed sources of windows that are kept once read, as `rows_to_keep` does rows."""
-    left, kept = min(budget.spare, memory_share() / _MACHINE_SHARE), []
-    plain = [
-        (users, users[0].source)
-        for users in _window_sources(columns)
-        if not (_is_costly(users[0]) or _is_remote(users[0]))
-    ]
-    for size, users in sorted(((len(one) * one.row_bytes(), users) for users, one in plain if one), key=lambda x: x[0]):
-        if size * world_size <= left:
-            kept.append(_tiled(users, budget.memory))
-            left -= size * world_size
-    return kept
+def _cheapest(sizes: Sequence[int], memory: float, world_size: int) -> list[int]:
+    """Return the places of the smallest sizes that fit together.
 
-
-def rows_to_keep(budget: Budget, columns: Mapping[str, Column], world_size: int) -> list[str]:
-    """Choose the fields of small, uncompressed rows that are kept once read. No order depends on this.
-
-    A rank meets other rows in each epoch, and so would come to hold them all. The more ranks there are, the longer
-    that takes to pay and the more copies a machine holds, so a field counts once for each rank.
+    A rank meets other rows in each epoch, and so comes to hold them all. The more ranks there are, the longer that
+    takes to pay and the more copies a machine holds. So data is kept only if its size times the number of ranks fits.
     """
-    sizes = {name: (column.row_bytes() + 1) * len(column) for name, column in columns.items() if _is_small(column)}
-    labels = [name for name, blocks in budget.cached.items() if blocks is None]
-    sizes |= {name: (columns[name].row_bytes() + 1) * len(columns[name]) for name in labels}
-    left = min(budget.spare + sum(sizes[name] for name in labels), memory_share() / _MACHINE_SHARE)
-    kept = []
-    for name in sorted(sizes, key=sizes.__getitem__):
-        cost = sizes[name] * world_size
-        if budget.cached.get(name) is None and name not in budget.windowed and cost <= left:
-            kept.append(name)
-            left -= cost
-    return kept
+    order = np.argsort(sizes, kind="stable")
+    totals = np.cumsum(np.array(sizes, np.float64)[order]) * world_size
+    return list(order[totals <= min(memory, memory_share() / _MACHINE_SHARE)].tolist())
 
 
-def _is_small(column: Column) -> bool:
-    if window_columns(column):
-        return False
-    size, storage = sample_bytes(column.field), column.storage()
+def tiles_to_keep(budget: Budget, world_size: int) -> list[TiledSource]:
+    """Choose the local, uncompressed sources of windows that are kept once read. No order depends on this."""
+    plain = [users for users in window_sources(budget.columns) if not (_is_costly(users[0]) or is_fetched(users[0]))]
+    sizes = [len(source) * source.row_bytes() if (source := users[0].source) else _UNLIMITED for users in plain]
+    return [TiledSource.of(plain[place], 0) for place in _cheapest(sizes, budget.spare, world_size)]
+
+
+def rows_to_keep(budget: Budget, world_size: int) -> list[str]:
+    """Choose the fields of small, uncompressed rows that are kept once read. No order depends on this."""
+    labels = [name for name, blocks in budget.kept.items() if blocks is None]
+    others = [name for name in budget.row_sizes if name not in budget.kept and name not in budget.streamed]
+    names = [name for name in labels + others if _is_small(budget.columns[name], name in labels)]
+    sizes = {name: (budget.row_sizes[name] + 1) * budget.length for name in labels + others}
+    memory = budget.spare + sum(sizes[name] for name in labels)
+    return [names[place] for place in _cheapest([sizes[name] for name in names], memory, world_size)]
+
+
+def _is_small(column: Column, is_label: bool) -> bool:
     return (
-        size is not None and size <= _SMALL_ROW_BYTES and not (column.encoded or storage.filters or storage.in_memory)
+        0 < column.fixed_bytes <= _SMALL_ROW_BYTES and not column.encoded and (is_label or not column.storage().filters)
     )
-
-
-def overflow(budget: Budget, columns: Mapping[str, Column]) -> tuple[str, str]:
-    """Say what does not fit, and what the remedies are."""
-    assert budget.blocks is not None
-    name = budget.windowed[-1]
-    where = "".join(f"{path}: " for path in columns[name].paths()[:1])
-    size = budget.row_bytes * len(budget.blocks.rows)
-    return (
-        f"{where}{name!r} is stored in chunks of up to {budget.blocks.largest:,} rows, and its "
-        f"{_size(size)} do not fit in memory={_size(budget.memory)}",
-        "Raise memory=, decode it once with dataset.cache(directory), or rewrite it with `batchwell pack`.",
-    )
-
-
-def _windows_overflow(source: TiledSource, memory: int, columns: Mapping[str, Column]) -> tuple[str, str]:
-    """Return the field that is cut from `source`, and a sentence that says that the source does not fit."""
-    name = next(name for name, column in columns.items() if source.users[0] in window_columns(column))
-    where = "".join(f"{path}: " for path in columns[name].paths()[:1])
-    return name, f"{where}{name!r} is cut from {_size(source.size)}, which do not fit in memory={_size(memory)}"
-
-
-def warn_of_scattered_windows(budget: Budget, columns: Mapping[str, Column]) -> None:
-    """Warn if windows that come in any order would decode their chunks again and again."""
-    for source in budget.tiled:
-        if (ratio := steps_decoded_per_step(source)) > TOLERABLE_DECODES:
-            problem = _windows_overflow(source, budget.memory, columns)[1]
-            cost = f"windows in a random order decode about {ratio:,.0f} steps for each that they give"
-            warnings.warn(f"{problem}, so {cost}. {_WINDOW_REMEDIES}", stacklevel=5)
-            return
-
-
-def _order_of_windows(
-    shuffle: bool | str, seed: int, length: int, budget: Budget, columns: Mapping[str, Column]
-) -> Order:
-    sources = [
-        source
-        for source in budget.tiled
-        if source.memory < source.size or (budget.apart and _is_remote(source.users[0]))
-    ]
-    if shuffle == "full" or not sources:
-        warn_of_scattered_windows(budget, columns)
-        return Shuffled(length, seed)
-    name, problem = _windows_overflow(sources[0], budget.memory, columns)
-    order = PoolShuffled(window_blocks(columns[name], sources), seed)
-    if order.blocks_in_window < FEWEST_BLOCKS / 2 and sources[0].memory < sources[0].size:
-        warnings.warn(
-            f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of windows at a time. "
-            f"{_WINDOW_REMEDIES}",
-            stacklevel=5,
-        )
-    return order
-
-
-def choose_order(shuffle: bool | str, seed: int, length: int, budget: Budget, columns: Mapping[str, Column]) -> Order:
-    if budget.blocks is None and shuffle and length and any(map(window_columns, columns.values())):
-        return _order_of_windows(shuffle, seed, length, budget, columns)
-    if budget.blocks is None:
-        if shuffle == "blocks" and length:
-            # All rows fit in the window, so the blocks make no difference.
-            return BlockShuffled(Blocks.even(length, 1), 2 * length, budget.memory, seed)
-        return Shuffled(length, seed) if shuffle else Stored(length, seed)
-    if not shuffle:
-        return StoredInBlocks(
-            budget.blocks, budget.room, max(1, LOAD_BYTES // (PLANNING_BYTES + budget.row_bytes)), seed
-        )
-    if shuffle == "full":
-        return Shuffled(length, seed)
-    problem, remedies = overflow(budget, columns)
-    order = BlockShuffled(budget.blocks, budget.room, budget.memory, seed)
-    if order.blocks_in_window < _BLOCKS_TO_MIX_WELL and not order.mixes_everything:
-        # One seed stands for all, so that the seed does not decide whether a program runs.
-        trial = BlockShuffled(budget.blocks, budget.room, budget.memory, 0)
-        if shuffle is True and order.blocks_in_window < FEWEST_BLOCKS and (name := one_sided_field(columns, trial)):
-            raise ValueError(
-                f"{problem}. The rows are sorted by {name!r}, and the shuffle would mix only "
-                f"{order.blocks_in_window:.1f} blocks of them at a time. {remedies} Or pass shuffle='full', which "
-                "decodes each chunk several times, or shuffle='blocks' to accept one-sided batches."
-            )
-        warnings.warn(
-            f"{problem}. The shuffle mixes only {order.blocks_in_window:.1f} blocks of rows at a time, which is too "
-            f"few if the file is sorted. {remedies}",
-            stacklevel=4,
-        )
-    return order

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import copy_columns, gather_from
-from batchwell.dataset.column import Column, Storage, ranges_of
+from batchwell.dataset.column import Column, Storage, Wrapper, ranges_of
 from batchwell.dataset.field import Field, sample_bytes
+from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.rows import look_up
 from batchwell.dataset.views import unwrap
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Range
-from batchwell.loader.budget import Budget
+from batchwell.loader.cached_columns import BlockColumn, SmallRows
 
 _FEWEST_FIELDS, _MOST_ROW_BYTES = 4, 256
 _ALIGNMENT = 64
 
 
 class Bundle:
-    """A bundle has columns of one type and shape, which are the same rows of equally long arrays."""
+    """Columns of one type and shape, which are the same rows of equally long arrays."""
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
         self._names, self._bases = list(columns), [unwrap(column)[0] for column in columns.values()]
@@ -34,7 +34,7 @@ class Bundle:
         """Return the arrays and their addresses, once every column holds all its rows in one."""
         arrays = []
         for base in self._bases:
-            array = base._held_array()
+            array = base.held_array() if isinstance(base, MemoryColumn | BlockColumn | SmallRows) else None
             if array is None or not array.flags.c_contiguous or array.dtype != base.field.dtype:
                 return None
             arrays.append(array)
@@ -63,7 +63,7 @@ def bundles_of(columns: Mapping[str, Column]) -> list[Bundle]:
 
 
 class Interleaved(Column):
-    """This has the bytes of several columns side by side, so that a shuffled row costs one miss of the cache."""
+    """The bytes of several columns side by side, so that a shuffled row costs one miss of the processor's cache."""
 
     def __init__(self, columns: Mapping[str, Column]) -> None:
         self.columns = columns
@@ -77,20 +77,25 @@ class Interleaved(Column):
         columns = list(self.columns.values())
 
         def read(start: int, stop: int) -> tuple[list[Array], ReadContext]:
-            own = ReadContext(context.pool)
-            return [np.ascontiguousarray(one.read(rows, own), one.field.dtype) for one in columns[start:stop]], own
+            counts, part = ReadContext(context.pool), columns[start:stop]
+            return [np.ascontiguousarray(column.read(rows, counts), column.field.dtype) for column in part], counts
 
         out = context.empty((len(rows), sum(self._widths)), np.uint8)
         parts = context.spread(read, len(columns), out.nbytes)
-        arrays = [values for own, _ in parts for values in own]
+        arrays = [values for part, _ in parts for values in part]
 
         def join(start: int, stop: int) -> None:
             copy_columns(out[start:stop], [values[start:stop] for values in arrays], stop - start, into_rows=True)
 
         context.spread(join, len(rows), out.nbytes)
-        for _, own in parts:
-            context.add_counts(own)
+        for _, counts in parts:
+            context.add_counts(counts)
         return out
+
+    def fields_of(self, cached: Column) -> dict[str, Column]:
+        """Return each of the columns as a part of `cached`, which has the rows of this one."""
+        fetching = next((name for name, column in self.columns.items() if column.is_remote()), None)
+        return {name: _InterleavedField(self, cached, name, name == fetching) for name in self.columns}
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         return ranges_of(self.columns.values(), rows)
@@ -105,8 +110,8 @@ class Interleaved(Column):
         memory = context.empty((total,), np.uint8)
         fields = (column.field for column in self.columns.values())
         out: list[Array] = [
-            np.ndarray((len(rows), *one.shape), one.dtype, memory, start)  # type: ignore[arg-type]
-            for one, start in zip(fields, starts, strict=True)
+            np.ndarray((len(rows), *field.shape), field.dtype, memory, start)  # type: ignore[arg-type]
+            for field, start in zip(fields, starts, strict=True)
         ]
         copy_columns(rows, out, len(rows), into_rows=False)
         return dict(zip(self.columns, out, strict=True))
@@ -121,32 +126,26 @@ class Interleaved(Column):
         return " ".join(column.cache_key() for column in self.columns.values())
 
 
-@dataclasses.dataclass(frozen=True)
-class RowBundle:
-    """This bundle reads the rows of `joined` from `kept`, which is that column in the cache."""
+class _InterleavedField(Wrapper):
+    """One of the columns of an `Interleaved`. All of them share one read, whose bytes only one `fetches` ahead."""
 
-    joined: Interleaved
-    kept: Column
+    def __init__(self, joined: Interleaved, cached: Column, name: str, fetches: bool) -> None:
+        super().__init__(joined.columns[name], joined.columns[name].field)
+        self._joined, self._cached, self._name, self._fetches = joined, cached, name, fetches
 
-    def read(self, rows: Rows, context: ReadContext) -> dict[str, Values]:
-        return self.joined.apart(np.asarray(self.kept.read(rows, context)), context)
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        def apart() -> dict[str, Values]:
+            return self._joined.apart(np.asarray(self._cached.read_rows(rows, context)), context)
+
+        # Each result is given out once, since it is then the caller's to change.
+        values = context.once(self._joined, rows, apart).pop(self._name, None)
+        return self.base.read_rows(rows, context) if values is None else values
+
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return self._cached.byte_ranges(rows) if self._fetches else ()
 
 
-def interleaved(columns: Mapping[str, Column], budget: Budget) -> tuple[dict[str, Interleaved], Budget]:
-    """Join the small fields that are decoded together and then kept. Return them, and a budget for them."""
-    groups: dict[str | None, list[str]] = {None: budget.windowed}
-    for name, blocks in budget.cached.items():
-        if blocks is not None:
-            groups.setdefault(blocks.digest(), []).append(name)
-    joined, cached, windowed = {}, dict(budget.cached), budget.windowed
-    for digest, names in groups.items():
-        # Beside a large field, which may be cut from the same records, there would be little to gain.
-        sizes = (0 if columns[name].encoded else sample_bytes(columns[name].field) or 0 for name in names)
-        if len(names) < _FEWEST_FIELDS or not all(0 < size <= _MOST_ROW_BYTES for size in sizes):
-            continue
-        joined[key := f"\0{digest}"] = Interleaved({name: columns[name] for name in names})
-        if digest is None:
-            windowed = [key]
-        else:
-            cached = {name: own for name, own in cached.items() if name not in names} | {key: cached[names[0]]}
-    return joined, dataclasses.replace(budget, cached=cached, windowed=windowed)
+def interleaves(columns: Collection[Column]) -> bool:
+    """Tell whether columns that are cached together gain by lying side by side. Beside a large one they would not."""
+    are_small = (0 < column.fixed_bytes <= _MOST_ROW_BYTES and not column.encoded for column in columns)
+    return len(columns) >= _FEWEST_FIELDS and all(are_small)

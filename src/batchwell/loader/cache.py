@@ -1,190 +1,244 @@
-"""Keeps decoded rows in memory, below the views, so that each block of a source is decoded once."""
+"""Holds decoded data in memory. Whatever a loader keeps, for one batch more or for all epochs, is in a `Cache`."""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
+import itertools
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, index_type
 from batchwell._native.buffers import BufferPool, gather, scatter
 from batchwell.codecs.encoded import Encoded
-from batchwell.dataset.blocks import Blocks
-from batchwell.dataset.column import PLANNING_BYTES, Column, Region, Storage, Wrapper, ranges_of
-from batchwell.dataset.field import decoded, fixed_shape, owned
-from batchwell.dataset.rows import Selection, as_array
-from batchwell.dataset.views import RowView, unwrap
-from batchwell.errors import DataError
+from batchwell.dataset.blocks import Blocks, merge_pieces
+from batchwell.dataset.column import PLANNING_BYTES, Column, ranges_of
+from batchwell.dataset.field import fixed_shape, owned
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import FetchAhead
 from batchwell.io.store import Range
-from batchwell.loader.budget import LOAD_BYTES, Budget, ahead_bytes
-from batchwell.loader.remote_runs import blocks_in_runs
-from batchwell.order.plan import merge_pieces
+from batchwell.loader.budget import LOAD_BYTES, ahead_bytes, held_bytes
+
+# Making room frees this share of the memory besides, so that it is seldom needed.
+_FREED_SHARE = 32
 
 
-class Slots:
-    """This holds rows of one column in numbered slots, and takes memory only as they fill. Images stay encoded."""
+def _detached(sample: object) -> object:
+    """Copy a sample, since a view would keep the whole of its batch alive."""
+    return copy.deepcopy(sample) if isinstance(sample, Encoded) else owned(sample)
 
-    def __init__(self, column: Column, capacity: int, pool: BufferPool | None = None) -> None:
-        shape = None if column.encoded else fixed_shape(column.field)
-        self.is_list = shape is None
-        empty = ReadContext(pool).empty
-        self.rows = np.empty(capacity, object) if shape is None else empty((capacity, *shape), column.field.dtype)
 
-    def put(self, slots: Rows, values: Values) -> None:
-        if not self.is_list:
-            scatter(self.rows, slots, np.asarray(values))
-            return
-        # Copied, since a view would keep the whole of its batch alive.
-        for slot, sample in zip(slots.tolist(), values, strict=True):
-            self.rows[slot] = copy.deepcopy(sample) if isinstance(sample, Encoded) else owned(sample)
+class Cache:
+    """Decoded cells of some columns that are read together. A cell is one of their rows. Images stay encoded.
 
-    def blank(self, count: int, context: ReadContext) -> Values:
-        """Return a batch for `copy_out` to fill."""
-        return [None] * count if self.is_list else context.empty((count, *self.rows.shape[1:]), self.rows.dtype)
+    Each cell that is held has a slot. With a `capacity` below the number of cells, slots are lent and taken back, and
+    one thread at a time may use the cache. Otherwise each cell has its own, and any thread may read a cell that is
+    held. Memory is taken only as slots fill. `bytes` is the real size of those whose shapes vary.
+    """
 
-    def copy_out(self, slots: Rows, out: Values, start: int = 0) -> Values:
+    def __init__(self, columns: Sequence[Column], length: int, capacity: int, pool: BufferPool | None = None) -> None:
+        self.columns, self.bytes = columns, 0
+        self._lends = capacity < length
+        # With lent slots this has each cell's, and they count from 1.
+        self._held = np.zeros(length, index_type(capacity + 1) if self._lends else bool)
+        self._free = np.arange(capacity * self._lends, 0, -1, dtype=index_type(capacity + 1))
+        self._free_count, slots = len(self._free), capacity + 1 if self._lends else length
+        self.slots = [
+            np.empty(slots, object) if shape is None else ReadContext(pool).empty((slots, *shape), column.field.dtype)
+            for column, shape in zip(columns, map(array_shape, columns), strict=True)
+        ]
+        self.varies = any(values.dtype == object for values in self.slots)
+        self.sizes = np.zeros(slots * self.varies, np.int64)
+
+    def holds(self, cells: Rows) -> Array:
+        """Mark those of the cells that are held."""
+        return self._held[cells].astype(bool, copy=False)
+
+    def holds_all(self) -> bool:
+        """Tell whether every cell is held."""
+        return bool(self._held.all())
+
+    def _slots_of(self, cells: Rows) -> Rows:
+        return self._held[cells].astype(np.int64) if self._lends else cells
+
+    def put(self, cells: Rows, batches: Sequence[Values], is_own: bool = False) -> None:
+        """Hold some cells, given each column's batch of them. Samples are copied, unless each `is_own` already."""
+        slots = cells
+        if self._lends:
+            self._free_count -= len(cells)
+            slots = self._free[self._free_count : self._free_count + len(cells)].astype(np.int64)
+        for values, batch in zip(self.slots, batches, strict=True):
+            if values.dtype != object:
+                scatter(values, slots, np.asarray(batch))
+                continue
+            samples = np.fromiter(batch if is_own else map(_detached, batch), object, len(slots))
+            values[slots], sizes = samples, np.fromiter(map(held_bytes, samples), np.int64, len(slots))
+            self.sizes[slots] += sizes
+            self.bytes += int(sizes.sum())
+        self._held[cells] = slots if self._lends else True
+
+    def free(self, cells: Rows) -> None:
+        """Give up some distinct cells that are held."""
+        slots = self._slots_of(cells)
+        self._held[cells] = 0
+        if self._lends:
+            self._free[self._free_count : self._free_count + len(slots)] = slots
+            self._free_count += len(slots)
+        if self.varies:
+            self.bytes -= int(self.sizes[slots].sum())
+            self.sizes[slots] = 0
+            for values in self.slots:
+                if values.dtype == object:
+                    values[slots] = None
+
+    def blank(self, column: int, count: int, context: ReadContext) -> Values:
+        """Return a batch of one column for `copy` to fill."""
+        values = self.slots[column]
+        return [None] * count if values.dtype == object else context.empty((count, *values.shape[1:]), values.dtype)
+
+    def copy(self, column: int, cells: Rows, out: Values, start: int = 0, is_last_use: bool = False) -> Values:
+        """Put a column's cells, which must be held, into a batch from its place `start` on."""
+        values, slots = self.slots[column], self._slots_of(cells)
         if isinstance(out, list):
-            out[start : start + len(slots)] = map(owned, self.rows[slots])
+            out[start : start + len(slots)] = values[slots] if is_last_use else map(owned, values[slots])
         else:
-            gather(self.rows, slots, out[start : start + len(slots)])
+            gather(values, slots, out[start : start + len(slots)])
         return out
 
 
-class _BlockLoader:
-    """This decodes a block into the slots of all the columns that have it, when one of its rows is first wanted."""
+def array_shape(column: Column) -> tuple[int, ...] | None:
+    """Return the shape of a sample if the cache holds the column as one array, and otherwise None."""
+    return None if column.encoded else fixed_shape(column.field)
 
-    def __init__(self, blocks: Blocks, memory: int, threads: int) -> None:
-        self.columns: list[tuple[Column, Slots]] = []
+
+class OnDemand:
+    """Fills a cache with the block of each cell when that is first wanted, from any number of threads.
+
+    Each block is decoded by one thread, which the others wait for.
+    """
+
+    def __init__(self, columns: Sequence[Column], blocks: Blocks, memory: int, threads: int) -> None:
+        self.cache, self.is_complete = Cache(columns, len(blocks.rows), len(blocks.rows)), False
         self._blocks, self._memory, self._threads = blocks, memory, threads
-        self._missing, self.complete = np.ones(len(blocks), bool), False
-        self._unasked = self._missing.copy()
-        self._lock = threading.Lock()
+        self._remote = [column for column in columns if column.is_remote()]
+        self._row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column in columns)
+        self._is_missing = np.ones(len(blocks), bool)
+        self._is_claimed, self._is_requested = np.zeros((2, len(blocks)), bool)
+        self._changed = threading.Condition()
 
-    def _rows_of(self, blocks: Rows) -> Rows:
-        edges = self._blocks.edges
-        return np.concatenate([self._blocks.rows_in(edges[block], edges[block + 1]) for block in blocks])
+    def byte_ranges(self, cells: Rows) -> Iterator[Range]:
+        """Yield the bytes of those of the cells' blocks that no earlier batch has asked for."""
+        wanted = cells[:0] if self.is_complete else np.unique(self._blocks.holding(cells))
+        for block in wanted[self._is_missing[wanted] & ~self._is_requested[wanted]].tolist():
+            self._is_requested[block] = True
+            yield from ranges_of(self._remote, self._blocks.rows_of(np.array([block])))
 
-    def ranges(self, rows: Rows) -> Iterator[Range]:
-        """Yield the bytes of those of the rows' blocks that no earlier batch has asked for."""
-        wanted = np.unique(self._blocks.holding(rows)) if not self.complete else rows[:0]
-        for block in wanted[self._unasked[wanted] & self._missing[wanted]].tolist():
-            self._unasked[block] = False
-            yield from ranges_of((column for column, _ in self.columns), self._rows_of(np.array([block])))
+    def load(self, cells: Rows, most_bytes: int, context: ReadContext) -> bool:
+        """Hold some cells. Give up, and return False, once those whose shapes vary take more than `most_bytes`."""
+        while not (self.is_complete or self.cache.holds(cells).all()):
+            if self.cache.bytes > most_bytes:
+                return False
+            self._load_some(cells, None, most_bytes, context)
+        return self.cache.bytes <= most_bytes
 
-    def load(self, rows: Rows, context: ReadContext) -> None:
-        if not self.complete and self._missing[self._blocks.holding(rows)].any():
-            with self._lock:
-                wanted = np.unique(self._blocks.holding(rows))
-                self._load(wanted[self._missing[wanted]], context)
-                self.complete = not self._missing.any()
-
-    def _load(self, blocks: Rows, context: ReadContext) -> None:
-        row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column, _ in self.columns)
-        # A load is held twice for a moment, so a block that is much of the memory is read in parts.
-        most_rows = max(1, max(self._memory // 4, LOAD_BYTES) // row_bytes)
-        edges, pool = self._blocks.edges, BufferPool(len(self.columns))
-        ends = np.concatenate([[0], np.cumsum(edges[blocks + 1] - edges[blocks])])
-        groups = np.searchsorted(ends, merge_pieces(ends, max(1, min(LOAD_BYTES, self._memory // 16) // row_bytes)))
-        loads = np.split(blocks, groups[1:-1]) if len(blocks) else []
-        remote = [column for column, _ in self.columns if column.is_remote()]
-        size = ahead_bytes(self._memory)
-        ahead = FetchAhead(lambda at: ranges_of(remote, self._rows_of(loads[at])), len(loads) * bool(remote), size)
-        for at, group in enumerate(loads):
-            rows = self._rows_of(group)
-            with ahead.reading(range(at, at + 1)):
-                for part in np.split(rows, range(most_rows, len(rows), most_rows)):
-                    own = ReadContext(pool, self._threads)
-                    for column, slots in self.columns:
-                        slots.put(part, column.read(part, own))
-                    context.add_counts(own)
-            self._missing[group] = False
-
-
-class CachedColumn(Wrapper):
-    """This has the rows of `base`, and keeps each once it is read. It serves one loader in one process."""
-
-    def __init__(self, base: Column, loader: _BlockLoader | None) -> None:
-        super().__init__(base, base.field)
-        self._slots, self._loader = Slots(base, len(base)), loader
-        self._seen = np.zeros(0 if loader else len(base), bool)
-        self._complete, self._arrived = False, 0
-        if loader:
-            loader.columns.append((base, self._slots))
-
-    def _holds(self, rows: Rows, context: ReadContext) -> bool:
-        if self._loader is None:
-            return self._complete or bool(self._seen[rows].all())
+    def _load_some(self, cells: Rows, most_blocks: int | None, most_bytes: int, context: ReadContext) -> None:
+        """Load missing blocks of the cells that no other thread has claimed, or else wait for one of those."""
+        with self._changed:
+            missing = np.unique(self._blocks.holding(cells))
+            missing = missing[self._is_missing[missing]]
+            claimed = missing[~self._is_claimed[missing]][:most_blocks]
+            self._is_claimed[claimed] = True
+            if not len(claimed):
+                self._changed.wait(0.05 if len(missing) else 0)
+                return
         try:
-            self._loader.load(rows, context)
-        except DataError:
-            # The damage may lie in other rows of a block. Reading just these tells.
-            return False
-        return True
+            loads = self._loads(claimed)
+            count, size = len(loads) * bool(self._remote), ahead_bytes(self._memory)
+            ahead = FetchAhead(lambda at: ranges_of(self._remote, self._blocks.rows_of(loads[at])), count, size)
+            pool = BufferPool(len(self.cache.columns))
+            for at, blocks in enumerate(loads):
+                with ahead.reading(range(at, at + 1)):
+                    self._decode(blocks, pool, context)
+                if self.cache.bytes > most_bytes:
+                    break
+        finally:
+            with self._changed:
+                self._is_claimed[claimed] = False
+                self._changed.notify_all()
 
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        if self._holds(rows, context):
-            return self._slots.copy_out(rows, self._slots.blank(len(rows), context))
-        values = self.base.read_rows(rows, context)
-        if self._loader is None:
-            self._slots.put(rows, values)
-            self._seen[rows] = True
-            # The count only says when it is worth looking, so a race or a repeated row does no harm.
-            self._arrived += len(rows)
-            if self._arrived >= len(self._seen):
-                self._complete, self._arrived = bool(self._seen.all()), len(self._seen) - len(self._seen) // 16
-        return values
+    def _loads(self, blocks: Rows) -> list[Rows]:
+        """Group blocks, so that small ones are read together."""
+        ends = np.append(0, np.cumsum(self._blocks.edges[blocks + 1] - self._blocks.edges[blocks]))
+        most_rows = max(1, min(LOAD_BYTES, self._memory // 16) // self._row_bytes)
+        return np.split(blocks, np.searchsorted(ends, merge_pieces(ends, most_rows))[1:-1])
 
-    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        return self._loader.ranges(rows) if self._loader else ranges_of([self.base], rows[~self._seen[rows]])
-
-    def _held_array(self) -> Array | None:
-        is_whole = self._loader.complete if self._loader else self._complete
-        return self._slots.rows if is_whole and not self._slots.is_list else None
-
-    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
-        if not self._holds(rows, context):
-            return self.base.read_region(rows, context, region)
-        return region.crop(decoded([self._slots.rows[row] for row in rows.tolist()], self.field, context))
-
-    def storage(self) -> Storage:
-        return dataclasses.replace(self.base.storage(), in_memory=True)
-
-
-def _each_row_once(selections: Sequence[Selection]) -> tuple[Selection, list[Selection]]:
-    """Return the distinct rows of some selections, and each selection as places among those."""
-    first = selections[0]
-    if all(isinstance(one, range) for one in selections) and len(set(selections)) == 1:
-        return first, [range(len(first))] * len(selections)
-    rows = np.unique(np.concatenate([as_array(one) for one in selections]))
-    return rows, [np.searchsorted(rows, as_array(one)) for one in selections]
+    def _decode(self, blocks: Rows, pool: BufferPool, context: ReadContext) -> None:
+        # A load is held twice for a moment, so a block that is much of the memory is read in parts.
+        cells, most_rows = self._blocks.rows_of(blocks), max(1, max(self._memory // 4, LOAD_BYTES) // self._row_bytes)
+        for part in np.split(cells, range(most_rows, len(cells), most_rows)):
+            load_context = ReadContext(pool, self._threads)
+            batches = [column.read(part, load_context) for column in self.cache.columns]
+            context.add_counts(load_context)
+            with self._changed:
+                self.cache.put(part, batches)
+            del batches, load_context
+        with self._changed:
+            self._is_missing[blocks] = False
+            self.is_complete = not self._is_missing.any()
 
 
-def with_cache(
-    columns: Mapping[str, Column], budget: Budget, threads: int, small_rows: Collection[str]
-) -> dict[str, Column]:
-    """Put the cache below the columns that the budget keeps: those in blocks, and those named in `small_rows`."""
-    routed, views = dict(columns), dict[int, list[str]]()
-    for name, blocks in budget.cached.items():
-        if blocks is not None:
-            views.setdefault(id(unwrap(columns[name])[0]), []).append(name)
-    routed |= {name: CachedColumn(columns[name], None) for name in small_rows}
-    loaders: dict[str, _BlockLoader] = {}
-    distinct: dict[tuple[int | range, ...], tuple[Selection, list[Selection]]] = {}
-    for names in views.values():
-        bases, selections = zip(*(unwrap(columns[name]) for name in names), strict=True)
-        # Columns that shared one array of rows go on sharing one.
-        key = tuple(one if isinstance(one, range) else id(one) for one in selections)
-        rows, places = distinct[key] = distinct.get(key) or _each_row_once(selections)
-        used = columns[names[0]] if rows is selections[0] else RowView(bases[0], rows, bases[0].field)
-        blocks = budget.cached[names[0]] if used is columns[names[0]] else blocks_in_runs(used)
-        # Columns with the same blocks load together, since they may be cut from the same records.
-        loader = loaders.setdefault(blocks.digest(), _BlockLoader(blocks, budget.memory, threads)) if blocks else None
-        cached = CachedColumn(used, loader)
-        for name, own in zip(names, places, strict=True):
-            routed[name] = cached if isinstance(own, range) else RowView(cached, own, columns[name].field)
-    return routed
+class RecentlyUsed(OnDemand):
+    """Fills a cache with the tiles of one column, and frees those that were used longest ago once `memory` is full.
+
+    No plan lists tiles, since an epoch may have billions of windows. A shuffle of windows keeps to a pool of tiles
+    that fits, so those that it has not used for longest are those that it has done with.
+    """
+
+    def __init__(self, tiles: Column, tile_bytes: int, memory: int | None, threads: int) -> None:
+        super().__init__([tiles], Blocks.even(len(tiles), 1), memory or 1 << 62, threads)
+        self._most_tiles, self._frees = max(1, min(LOAD_BYTES, self._memory // 4) // tile_bytes), memory is not None
+        # An address of 0 means that the tile is not held.
+        self._addresses, self._last_used = np.zeros((2, len(tiles)), np.int64)
+        self._clock = itertools.count(1)
+        self._remote = []
+
+    def lend(self, tiles: Rows, context: ReadContext) -> tuple[object, Rows]:
+        """Return something that keeps the tiles alive, even if they are freed meanwhile, and their addresses."""
+        if not self._frees and (addresses := self._addresses[tiles]).all():
+            return None, addresses
+        arrays, addresses, waiting = np.empty(len(tiles), object), np.zeros_like(tiles), np.arange(len(tiles))
+        while True:
+            with self._changed:
+                wanted = tiles[waiting]
+                arrays[waiting], addresses[waiting] = self.cache.slots[0][wanted], self._addresses[wanted]
+                self._last_used[wanted] = next(self._clock)
+            if not len(waiting := waiting[addresses[waiting] == 0]):
+                return arrays, addresses
+            # Other workers take the rest, if they need them too.
+            self._load_some(tiles[waiting], self._most_tiles, 1 << 62, context)
+
+    def _loads(self, blocks: Rows) -> list[Rows]:
+        return [blocks]
+
+    def _decode(self, blocks: Rows, pool: BufferPool, context: ReadContext) -> None:
+        load_context = ReadContext(threads=self._threads if len(blocks) == 1 else 1)
+        arrays = self.cache.columns[0].read(blocks, load_context)
+        context.add_counts(load_context)
+        if self._frees and len(blocks) > 1:
+            arrays = [array.copy() for array in arrays]
+        with self._changed:
+            if self._frees:
+                self._make_room(sum(map(held_bytes, arrays)))
+            self.cache.put(blocks, [arrays], is_own=True)
+            self._addresses[blocks], self._is_missing[blocks] = [array.ctypes.data for array in arrays], False
+            self._last_used[blocks] = next(self._clock)
+
+    def _make_room(self, size: int) -> None:
+        if (excess := self.cache.bytes + size - self._memory) > 0:
+            held = np.flatnonzero(self._addresses)
+            held = held[np.argsort(self._last_used[held], kind="stable")]
+            sizes = np.cumsum(self.cache.sizes[held])
+            freed = held[: np.searchsorted(sizes, excess + self._memory // _FREED_SHARE) + 1]
+            self.cache.free(freed)
+            self._addresses[freed], self._is_missing[freed] = 0, True

@@ -15,7 +15,7 @@ import numpy as np
 from batchwell._native.arrays import Array
 from batchwell.dataset.collate import is_bfloat16, map_nested
 from batchwell.errors import DataError, unknown
-from batchwell.order.plan import Steps
+from batchwell.order.steps import Steps
 
 # torch can hold these, but can hardly compute with them.
 _WIDER_FOR_TORCH: dict[np.dtype[Any], np.dtype[Any]] = {
@@ -193,11 +193,11 @@ class _ToJax(Handover):
         self._spans_processes = not getattr(device, "is_fully_addressable", True)
 
     def check_steps(self, steps: Steps, has_collate_fn: bool) -> None:
-        shard = steps.shard
-        ranks = shard.world_size if self._spans_processes else 1
-        if self._spans_processes and not shard.batch_size:
+        part = steps.part
+        ranks = part.world_size if self._spans_processes else 1
+        if self._spans_processes and not part.batch_size:
             raise ValueError("One JAX array over several processes needs batches of one size. Pass a batch_size.")
-        if shard.tail == "keep" and (steps.length - steps.start) % ranks:
+        if part.tail == "keep" and (steps.length - steps.start) % ranks:
             raise ValueError(
                 f"The last step cannot give each of {ranks} processes equally many rows, which one "
                 "JAX array over all of them needs. Pass drop_last=True or pad_last=True."
@@ -209,9 +209,9 @@ class _ToJax(Handover):
         axes = row_axes if isinstance(row_axes, tuple) else (row_axes,)
         devices = math.prod(self._device.mesh.shape[axis] for axis in axes)
         # With a batch size, only the last two steps can differ from it.
-        checked = range(len(steps))[-3:] if shard.batch_size else range(len(steps))
+        checked = range(len(steps))[-3:] if part.batch_size else range(len(steps))
         for step in checked:
-            rows = ranks * (shard.batch_size if shard.tail == "pad" else len(steps.positions(step)))
+            rows = ranks * (part.batch_size if part.tail == "pad" else len(steps.positions(step)))
             if rows % devices:
                 raise ValueError(
                     f"A batch of this epoch has {rows} rows, which JAX cannot share among {devices} devices. Pass a "

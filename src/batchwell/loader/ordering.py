@@ -1,66 +1,272 @@
-"""Turns what a loader was asked for into its budget and its order, each of which bounds the other."""
+"""Chooses a loader's order from what it was asked for and what fits in memory, or makes a saved one again."""
 
 from __future__ import annotations
 
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
 from batchwell._native.hashing import derive_key
-from batchwell.dataset.mix import Mix
+from batchwell.dataset.blocks import Blocks, blocks_of, in_runs
+from batchwell.dataset.column import Column
+from batchwell.dataset.mix import MixParts
+from batchwell.dataset.rows import look_up
 from batchwell.dataset.table import Table
-from batchwell.loader.batches import ColumnReader, ObjectReader
-from batchwell.loader.budget import Budget, choose_order, divide_among_sources, divide_memory, warn_of_scattered_windows
+from batchwell.dataset.windows import window_columns
+from batchwell.loader.budget import (
+    TOLERABLE_DECODES,
+    Budget,
+    divide_memory,
+    estimated_row_bytes,
+    is_fetched,
+    load_rows,
+    measured_row_bytes,
+    memory_of_sources,
+    spelt_size,
+)
 from batchwell.loader.remote_runs import Sharing
-from batchwell.order.batched import SampledBatches
-from batchwell.order.buckets import Bucketed, BucketedInBlocks, Buckets
+from batchwell.order.batchers import Batcher, FixedBatches
+from batchwell.order.block_streams import BlockMap, BlockShuffled, PoolShuffled, WholeBlocks
+from batchwell.order.buckets import BucketBatches, Buckets, bucket_lengths
+from batchwell.order.listed import Listed, ListedBatches
 from batchwell.order.mixed import Mixed
-from batchwell.order.orders import Order
-from batchwell.order.samplers import Sampled
+from batchwell.order.samplers import Balanced, Weighted, WeightedStream, balanced_stream
+from batchwell.order.sortedness import one_sided_field
+from batchwell.order.streams import Shuffled, Spec, Stored, Stream
+from batchwell.order.window_blocks import (
+    FEWEST_BLOCKS,
+    TiledSource,
+    field_cut_from,
+    saved_window_blocks,
+    steps_decoded_per_step,
+    window_blocks,
+)
+
+# Above this, an array of the whole shuffle would take each rank more than 128 MiB.
+_MOST_LISTED_ROWS = 1 << 24
+_BLOCKS_TO_MIX_WELL = 32
+# The rest of the memory is for the tiles of the pool before, which workers may still be reading.
+_POOL_FILL = 0.85
+# Buckets cuts large blocks so that at least this many pieces fit.
+_PIECES_IN_POOL = 4
+_WINDOW_REMEDIES = "Raise memory=, or store it uncompressed or in smaller chunks."
 
 
-def _of_mix(mix: Mix, budget: Budget, seed: int, shuffle: bool | str, buckets: Buckets | None) -> Order:
-    orders = []
-    for name, (columns, length, own) in zip(mix._sources, budget.sources, strict=True):
-        # Buckets sorts the whole epoch, which undoes any order of blocks.
-        kind = "full" if buckets and own.windowed else shuffle or True
-        orders.append(choose_order(kind, derive_key(seed, "mix", name), length, own, columns))
-        if buckets:
-            warn_of_scattered_windows(own, columns)
-    mixed = Mixed(orders, mix._shares, mix._starts, len(mix), seed)
-    return Bucketed(buckets, mix._rows._table, seed, mixed) if buckets else mixed
+def _block_map(blocks: Blocks) -> BlockMap:
+    spec = {"field": blocks.field, "run_rows": blocks.run_rows, "digest": blocks.digest()}
+    return BlockMap(blocks.edges, functools.partial(look_up, blocks.rows), spec)
 
 
-def budget_and_order(
-    reader: ColumnReader | ObjectReader,
-    table: Table | None,
-    mix: Mix | None,
-    memory: int,
-    seed: int,
-    shuffle: bool | str,
-    sampler: object,
-    batch_sampler: object,
-    among_ranks: bool,
-) -> tuple[Budget, Order]:
-    """Divide `memory` among the fields that `reader` reads, and choose the order. `table` is None for foreign data."""
-    columns, length = reader.columns, reader.length
-    buckets = batch_sampler if isinstance(batch_sampler, Buckets) else None
-    is_sampled = sampler is not None or batch_sampler is not buckets
-    in_blocks = shuffle != "full" and not is_sampled and (buckets is None or mix is None)
-    # Ranks that read in order take turns at each run.
-    sharing = Sharing(in_blocks and (bool(shuffle or buckets or mix is not None) or not among_ranks), among_ranks)
-    if mix is not None:
-        if is_sampled:
-            raise ValueError("A mix gives the order itself, so it takes no sampler but Buckets. Sample from a concat.")
-        budget = divide_among_sources(mix, columns, memory, shuffle == "blocks", sharing)
-        return budget, _of_mix(mix, budget, seed, shuffle, buckets)
-    budget = divide_memory(columns, memory, shuffle == "blocks", sharing)
-    if buckets or is_sampled:
-        warn_of_scattered_windows(budget, columns)
-    if buckets:
-        if table is None:
+def _saved_block_map(columns: Mapping[str, Column], length: int, spec: Spec) -> BlockMap:
+    if "sources" in spec:
+        return saved_window_blocks(columns, spec)
+    name, run_rows = spec["field"], spec["run_rows"]
+    if name is None:
+        return _block_map(Blocks.even(length, run_rows))
+    blocks = in_runs(columns[name], name, blocks_of(columns[name]), run_rows)
+    if blocks is None:
+        raise ValueError(f"{name!r} is no longer stored in blocks.")
+    return _block_map(blocks)
+
+
+def _saved_stream(columns: Mapping[str, Column], length: int, spec: Spec, seed: int) -> Stream:
+    """Make the shuffle of one source from the numbers in its spec."""
+    if spec["kind"] in ("none", "full"):
+        return Stored(length, seed) if spec["kind"] == "none" else Shuffled(length, seed, bool(spec["listed"]))
+    blocks = _saved_block_map(columns, length, spec["blocks"])
+    if spec["kind"] == "pools":
+        return PoolShuffled(blocks, spec["fill"], seed)
+    if spec["kind"] == "blocks":
+        return BlockShuffled(blocks, spec["piece_rows"], spec["load_rows"], spec["buffer_rows"], seed)
+    return WholeBlocks(blocks, spec["piece_rows"], spec["pool_rows"], bool(spec["is_fixed"]), seed)
+
+
+def _block_shuffled(blocks: Blocks, room: int, seed: int) -> BlockShuffled:
+    """Return the block shuffle whose buffer, with the load that is being decoded, has `room` rows."""
+    most_load_rows = load_rows(blocks, room)
+    buffer_rows = max(most_load_rows, room - most_load_rows)
+    return BlockShuffled(_block_map(blocks), max(1, room // 2), most_load_rows, buffer_rows, seed)
+
+
+def _overflowing_tiles(budget: Budget) -> list[TiledSource]:
+    """Return the sources of windows whose tiles the order must keep to."""
+    return [
+        tiled for tiled in budget.tiled if tiled.memory < tiled.size or (budget.apart and is_fetched(tiled.users[0]))
+    ]
+
+
+def shuffled_stream(budget: Budget, shuffle: bool | str, seed: int, in_mix: bool = False) -> Stream:
+    """Return the shuffle that mixes one source best within its budget, unless `shuffle` names one."""
+    length, tiled = budget.length, _overflowing_tiles(budget)
+    if shuffle != "full" and budget.blocks is not None:
+        return _block_shuffled(budget.blocks, budget.room, seed)
+    if shuffle != "full" and tiled:
+        return PoolShuffled(window_blocks(budget.columns, tiled), _POOL_FILL, seed)
+    if shuffle == "blocks" and length and not any(map(window_columns, budget.columns.values())):
+        # All the rows fit in the buffer, so the blocks make no difference.
+        return _block_shuffled(Blocks.even(length, 1), 2 * length, seed)
+    return Shuffled(length, seed, listed=length <= _MOST_LISTED_ROWS and not in_mix)
+
+
+def _whole_blocks(budget: Budget, is_fixed: bool, seed: int) -> WholeBlocks | None:
+    """Return the stream of one source for Buckets to cut into pools, if the source does not fit."""
+    if budget.blocks is not None:
+        pool_rows = max(1, budget.room - 2 * load_rows(budget.blocks, budget.room, _PIECES_IN_POOL))
+        return WholeBlocks(_block_map(budget.blocks), max(1, budget.room // _PIECES_IN_POOL), pool_rows, is_fixed, seed)
+    if not (tiled := _overflowing_tiles(budget)):
+        return None
+    blocks = window_blocks(budget.columns, tiled)
+    # The blocks at a pool's two ends take their tiles too, though only some of their windows lie in it.
+    blocks_at_once = max(1, PoolShuffled(blocks, _POOL_FILL, seed).blocks_at_once - 2)
+    pool_rows = max(1, int(blocks_at_once * budget.length / (len(blocks.edges) - 1)))
+    return WholeBlocks(blocks, budget.length, pool_rows, is_fixed, seed)
+
+
+def _windows_overflow(tiled: TiledSource, budget: Budget) -> str:
+    name = field_cut_from(tiled, budget.columns)
+    where, memory = "".join(f"{path}: " for path in budget.columns[name].paths()[:1]), spelt_size(budget.memory)
+    return f"{where}{name!r} is cut from {spelt_size(tiled.size)}, which do not fit in memory={memory}"
+
+
+def _caution(stream: Stream, budget: Budget, is_chosen: bool) -> str | None:
+    """Say what is poor or costly about a source's stream. Raise ValueError if one that `is_chosen` would barely mix."""
+    if isinstance(stream, BlockShuffled) and budget.blocks is not None:
+        if stream.blocks_at_once >= _BLOCKS_TO_MIX_WELL or stream.buffer_rows >= stream.row_count:
+            return None
+        (problem, remedies), mixed = budget.overflow(budget.streamed, budget.blocks), f"{stream.blocks_at_once:.1f}"
+        # One seed stands for all, so that the seed does not decide whether a program runs.
+        trial = _block_shuffled(budget.blocks, budget.room, 0)
+        if is_chosen and stream.blocks_at_once < FEWEST_BLOCKS and (name := one_sided_field(budget.columns, trial)):
+            raise ValueError(
+                f"{problem}. The rows are sorted by {name!r}, and the shuffle would mix only {mixed} blocks of them at "
+                f"a time. {remedies} Or pass shuffle='full', which decodes each chunk several times, or "
+                "shuffle='blocks' to accept one-sided batches."
+            )
+        weakness = f"The shuffle mixes only {mixed} blocks of rows at a time, which is too few if the file is sorted"
+        return f"{problem}. {weakness}. {remedies}"
+    for tiled in (tiled for tiled in budget.tiled if tiled.memory < tiled.size):
+        if isinstance(stream, PoolShuffled) and stream.blocks_at_once < FEWEST_BLOCKS / 2:
+            mixing = f"The shuffle mixes only {stream.blocks_at_once:.1f} blocks of windows at a time"
+            return f"{_windows_overflow(tiled, budget)}. {mixing}. {_WINDOW_REMEDIES}"
+        if stream.mode not in ("none", "blocks") and (ratio := steps_decoded_per_step(tiled)) > TOLERABLE_DECODES:
+            cost = f"windows in a random order decode about {ratio:,.0f} steps for each that they give"
+            return f"{_windows_overflow(tiled, budget)}, so {cost}. {_WINDOW_REMEDIES}"
+    return None
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """What a loader's order is chosen from. `table` is None for foreign data, and `columns` are those that it reads."""
+
+    columns: Mapping[str, Column]
+    length: int
+    table: Table | None
+    mix: MixParts | None
+    memory: int
+    shuffle: bool | str
+    sampler: object
+    batch_sampler: object
+    among_ranks: bool
+
+    @property
+    def buckets(self) -> Buckets | None:
+        """The batch sampler, if it is a Buckets."""
+        return self.batch_sampler if isinstance(self.batch_sampler, Buckets) else None
+
+    @property
+    def is_sampled(self) -> bool:
+        """Whether a sampler or a batch sampler gives the rows."""
+        return self.sampler is not None or self.batch_sampler is not self.buckets
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether the order is one of our shuffles. Buckets and mixes always are."""
+        return not self.is_sampled and bool(self.shuffle or self.buckets or self.mix)
+
+    def budgets(self, row_bytes: Callable[[Column], int] | None = None) -> list[Budget]:
+        """Divide the memory among the sources, and each one's part among its fields."""
+        # Only the choice of a shuffle needs true sizes beforehand. The cache counts them as it goes.
+        row_bytes = row_bytes or functools.cache(measured_row_bytes if self.shuffles else estimated_row_bytes)
+        # Ranks that read in stored order take turns at each run of remote rows.
+        in_blocks = self.shuffle != "full" and not self.is_sampled and (self.shuffles or not self.among_ranks)
+        options = self.shuffle == "blocks", Sharing(in_blocks, self.among_ranks), row_bytes
+        if self.mix is None:
+            return [divide_memory(self.columns, self.length, self.memory, *options)]
+        tables, shares = self.mix.tables, self.mix.shares
+        sources = [{name: table.columns[name] for name in self.columns if name in table.columns} for table in tables]
+        parts = zip(
+            sources, map(len, tables), memory_of_sources(sources, shares, self.memory, row_bytes), shares, strict=True
+        )
+        return [
+            divide_memory(columns, length, memory, *options) if share else Budget(columns, length, 1)
+            for columns, length, memory, share in parts
+        ]
+
+    def source_seeds(self, seed: int) -> list[int]:
+        """Return the seed of each source's shuffle."""
+        return [derive_key(seed, "mix", name) for name in self.mix.names] if self.mix else [seed]
+
+    def joined(self, sources: Sequence[Stream], seed: int, pool_rows: int | None = None) -> Batcher:
+        """Return the order that has a stream for each source."""
+        stream = Mixed(sources, self.mix.shares, self.mix.length, seed) if self.mix else sources[0]
+        if self.buckets is None:
+            return FixedBatches(stream)
+        if self.table is None:
             raise TypeError("Buckets reads the lengths of a Batchwell Dataset. For other data, list the batches.")
-        if budget.blocks is None or shuffle == "full":
-            return budget, Bucketed(buckets, table, seed)
-        return budget, BucketedInBlocks(buckets, table, seed, budget.blocks, budget.room)
-    if not is_sampled:
-        return budget, choose_order(shuffle, seed, length, budget, columns)
-    if batch_sampler is None:
-        return budget, Sampled(sampler, table, length, seed)
-    return budget, SampledBatches(batch_sampler, length, seed)
+        return BucketBatches(stream, bucket_lengths(self.buckets, self.table), self.buckets.max_items, pool_rows)
+
+    def _sampled(self, seed: int) -> Batcher:
+        if self.mix:
+            raise ValueError("A mix gives the order itself, so it takes no sampler but Buckets. Sample from a concat.")
+        if self.sampler is None:
+            return ListedBatches(self.batch_sampler, self.length, seed)
+        if isinstance(self.sampler, Weighted):
+            return self.joined([WeightedStream(self.sampler, self.length, seed)], seed)
+        if not isinstance(self.sampler, Balanced):
+            return self.joined([Listed(self.sampler, self.length, seed)], seed)
+        if self.table is None:
+            raise TypeError("Balanced reads the labels of a Batchwell Dataset. For other data, use Weighted.")
+        return self.joined([balanced_stream(self.sampler, self.table, seed)], seed)
+
+    def choose(self, budgets: Sequence[Budget], seed: int) -> Batcher:
+        """Return the order that was asked for, with the best shuffle that the budgets allow."""
+        if not self.shuffles:
+            return self._sampled(seed) if self.is_sampled else FixedBatches(Stored(self.length, seed))
+        sources, in_mix = list(zip(budgets, self.source_seeds(seed), strict=True)), self.mix is not None
+        if self.buckets is None:
+            return self.joined([shuffled_stream(budget, self.shuffle, key, in_mix) for budget, key in sources], seed)
+        streams, pool_rows = list[Stream](), []
+        for (budget, key), share in zip(sources, self.mix.shares if self.mix else [Fraction(1)], strict=True):
+            # With the same pools, every epoch has equally many steps. Those of a mix differ in any case.
+            blocks = None if self.shuffle == "full" else _whole_blocks(budget, not in_mix, key)
+            streams.append(blocks or (Shuffled(budget.length, key, False) if in_mix else Stored(budget.length, key)))
+            pool_rows += [int(blocks.pool_rows / share)] if blocks else []
+        return self.joined(streams, seed, min(pool_rows, default=None))
+
+    def restore(self, spec: Spec, seed: int) -> Batcher:
+        """Return the order that a spec's numbers give, whatever the memory now is. The caller checks its spec."""
+        if not self.shuffles:
+            return self.choose([], seed)
+        stream = spec["stream"] if self.buckets else spec
+        tables = self.mix.tables if self.mix else [self.table]
+        sources = zip(tables, stream["sources"] if self.mix else [stream], self.source_seeds(seed), strict=True)
+        streams = [
+            _saved_stream(table.columns if table else {}, self.length if table is None else len(table), source, key)
+            for table, source, key in sources
+        ]
+        return self.joined(streams, seed, spec["pool_rows"] if self.buckets else None)
+
+    def budgets_for(self, order: Batcher) -> list[Budget]:
+        """Divide the memory for an order that was restored."""
+        return replace(self, shuffle="full" if self.shuffles and order.mode != "blocks" else self.shuffle).budgets()
+
+    def warn(self, order: Batcher, budgets: Sequence[Budget], may_refuse: bool) -> None:
+        """Warn of what is poor or costly about an order. With `may_refuse`, raise if it barely mixes sorted rows."""
+        streams = order.stream.sources if isinstance(order.stream, Mixed) else [order.stream]
+        for stream, budget in zip(streams, budgets, strict=True):
+            # Buckets scatters the rows of a stream that it does not cut into pools.
+            stream = Shuffled(0, 0, False) if order.mode == "buckets" else stream
+            if caution := _caution(stream, budget, may_refuse and self.shuffle != "blocks"):
+                warnings.warn(caution, stacklevel=4)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
+from batchwell._native.arrays import ceil_div
+
 T = TypeVar("T")
 
 # By default, the batches that are made ahead take about this much memory at most.
@@ -27,7 +29,7 @@ class Stopped(Exception):
 
 @dataclass
 class Pace:
-    """A pace decides how far workers run ahead, from the batches seen so far. No batch's values depend on it.
+    """Decides how far workers run ahead, from the batches seen so far. No batch's values depend on it.
 
     `prefetch` is the number of batches that the user asked for, if any. A job may make several, up to `job_bytes`.
     """
@@ -40,7 +42,7 @@ class Pace:
 
     @property
     def jobs(self) -> int:
-        """This is how many jobs may be under way or waiting."""
+        """How many jobs may be under way or waiting."""
         if self.prefetch is not None:
             return self.prefetch
         if self.batch_bytes is None:
@@ -49,7 +51,7 @@ class Pace:
 
     @property
     def threads(self) -> int:
-        """This is how many threads a job may use. Where few batches fit, each gets the cores of the idle workers."""
+        """How many threads a job may use. Where few batches fit, each gets the cores of the idle workers."""
         return max(1, self.workers // self.jobs)
 
     def observe(self, steps: int, seconds: float, size: int) -> bool:
@@ -91,7 +93,7 @@ def _work(
 
 
 class Prefetcher(Generic[T]):
-    """A prefetcher has `make(worker, steps, results)` add a result for each of `count` steps. Jobs start in order."""
+    """Has `make(worker, steps, results)` add a result for each of `count` steps. Jobs start in order."""
 
     def __init__(self, make: Callable[[int, range, list[T]], None], count: int, pace: Pace) -> None:
         self._make, self._count, self._pace, self._asked = make, count, pace, 0
@@ -110,7 +112,8 @@ class Prefetcher(Generic[T]):
             if self._started % pace.workers == 0:
                 # Each round has an equal job for every worker, so that they finish together.
                 left = self._count - self._asked
-                self._steps = -(-left // (-(-left // (pace.steps * pace.workers)) * pace.workers))
+                rounds = ceil_div(left, pace.steps * pace.workers)
+                self._steps = ceil_div(left, rounds * pace.workers)
             steps, self._started = min(self._steps, self._count - self._asked), self._started + 1
             self._pending.append(job := _Job[T](range(self._asked, self._asked + steps)))
             self._queue.put(job)
@@ -125,7 +128,9 @@ class Prefetcher(Generic[T]):
     def next(self) -> T:
         """Wait for the next step's result, or raise its error."""
         if os.getpid() != self._process:
-            raise RuntimeError("This pass began before the process forked, and has no workers here. Start a new one.")
+            raise RuntimeError(
+                "This iteration began before the process forked, and has no workers here. Start a new one."
+            )
         while not self._ready:
             job = self._pending[0]
             # The timeout lets Ctrl-C through on every platform.

@@ -5,22 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from batchwell.dataset.blocks import Blocks, blocks_of, numbered_blocks
+from batchwell.dataset.blocks import Blocks, in_runs
 from batchwell.dataset.column import Column
-from batchwell.dataset.rows import look_up
-from batchwell.dataset.views import unwrap
-from batchwell.order.plan import merge_pieces
 
-# Block shuffle's order depends on these, and saved states on the order.
+# As with those in `budget`, `old_states` depends on these.
 RUN_BYTES = 1 << 20
-_MOST_COMPRESSION = 4  # that makes a run longer, since the window holds it decoded
+_MOST_COMPRESSION = 4  # that makes a run longer, since the cache holds it decoded
 _FEWEST_RUNS = 128  # in memory, and among several ranks
 
 
 class Sharing(NamedTuple):
-    """This says how a loader may go about remote rows."""
+    """How a loader may go about remote rows."""
 
     # Whether its order may be one of blocks. A full shuffle's or a sampler's may not.
     in_blocks: bool = True
@@ -32,7 +27,7 @@ ALONE = Sharing()
 
 
 class Runs(NamedTuple):
-    """These are the runs of each field that has some. Those in `together` must all go through the window."""
+    """The runs of each field that has some. Those in `together` must all be streamed."""
 
     blocks: dict[str, Blocks]
     together: list[str]
@@ -42,26 +37,6 @@ def _rows_in_run(column: Column) -> int:
     storage = column.storage()
     size = RUN_BYTES * min(storage.compression, _MOST_COMPRESSION)
     return 1 if storage.neighbours == "none" else int(size // max(1, column.row_bytes()))
-
-
-def _runs(column: Column, stored: Blocks | None, rows: int) -> Blocks | None:
-    """Return runs of about `rows` neighbours, which keep whole the blocks that the column is `stored` in."""
-    if rows < 2:
-        return stored
-    if stored is not None:
-        edges = merge_pieces(stored.edges, rows)
-        return Blocks(
-            stored.rows, edges, stored.run_edges, np.searchsorted(edges, stored.edges[stored.run_blocks], "right") - 1
-        )
-    selection = unwrap(column)[1]
-    if isinstance(selection, range) and selection.step == 1:
-        return Blocks.even(len(column), rows)
-    return numbered_blocks(len(column), lambda some: look_up(selection, some) // rows)
-
-
-def blocks_in_runs(column: Column) -> Blocks | None:
-    """Return the blocks in which a column that is kept is loaded: runs if it is remote, and else as it is stored."""
-    return _runs(column, blocks_of(column), _rows_in_run(column) if column.is_remote() else 1)
 
 
 def remote_runs(
@@ -80,22 +55,22 @@ def remote_runs(
         return Runs({}, [])
     most = length if is_kept else min(memory // total, length if sharing.among_ranks else 1 << 62) // _FEWEST_RUNS
 
-    def own_runs(name: str, most: int) -> Blocks | None:
-        return _runs(columns[name], blocks.get(name), min(_rows_in_run(columns[name]), most))
+    def runs_of(name: str, most: int) -> Blocks | None:
+        return in_runs(columns[name], name, blocks.get(name), min(_rows_in_run(columns[name]), most))
 
-    lead = own_runs(largest, most) if largest in grouped else None
-    found, together = dict[str, Blocks](), []
+    lead = runs_of(largest, most) if largest in grouped else None
+    chosen, together = dict[str, Blocks](), []
     for name in grouped:
         # A field that lies among the largest one's bytes comes with them. A small one that lies apart is kept whole.
         is_minor = name != largest and sizes[name] * length <= memory // 16
         is_coarser = lead is not None and name in blocks and len(blocks[name]) < len(lead)
         lies_apart = neighbours[name] == "rows" and not (sharing.among_ranks and lead is not None)
         if is_minor and (is_coarser or lies_apart):
-            runs = own_runs(name, length)
+            runs = runs_of(name, length)
         elif lead is not None:
             runs = lead if name == largest else blocks.get(name) or lead
             together += [name] * (not is_kept)
         else:
             continue
-        found |= {name: runs} if runs else {}
-    return Runs(found, together)
+        chosen |= {name: runs} if runs else {}
+    return Runs(chosen, together)

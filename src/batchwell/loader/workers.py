@@ -1,4 +1,4 @@
-"""Runs a loader's batches ahead, on threads or in processes, for one pass over an epoch at a time."""
+"""Runs a loader's batches ahead, on threads or in processes, for one iteration over an epoch at a time."""
 
 from __future__ import annotations
 
@@ -13,11 +13,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from batchwell._native.arrays import Values
 from batchwell._native.buffers import BufferPool
-from batchwell.dataset.field import no_values, pick
+from batchwell.dataset.column import ranges_of
+from batchwell.dataset.field import no_values
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import DataError
 from batchwell.io.fetching import FetchAhead, Traffic, counting
@@ -25,7 +24,7 @@ from batchwell.loader.batches import BatchBuilder, Costs, Result
 from batchwell.loader.budget import Budget, ahead_bytes
 from batchwell.loader.handover import Handover
 from batchwell.loader.prefetch import Pace, Prefetcher, Stopped
-from batchwell.loader.routes import MixedRoutes, Routes, Window
+from batchwell.loader.routes import PlanReader, Routes
 from batchwell.order.plan import EpochPlan, PlannedBatch
 from batchwell.transforms.transform import BatchContext, globals_restored
 
@@ -34,16 +33,17 @@ if TYPE_CHECKING:
 
 # For each field of each batch under way: its result, and one step before it.
 _BUFFERS_PER_FIELD = 2
-# A pass that ends waits this long for workers that may be stuck. It cannot tell a `break` from Ctrl-C in the loop.
+# An iteration that ends waits this long for workers that may be stuck. It cannot tell a `break` from Ctrl-C.
 _PATIENCE_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
 class LoaderConfig:
-    """These are a loader's settings, as far as making batches needs them."""
+    """A loader's settings, as far as making batches needs them."""
 
     builder: BatchBuilder
-    budget: Budget
+    budgets: Sequence[Budget]
+    memory: int
     workers: int
     processes: bool
     prefetch: int | None
@@ -51,7 +51,7 @@ class LoaderConfig:
     device: object
     pin_memory: bool
     pooled: bool = True
-    # Keeping rows that are cheap to read pays only from the second pass on.
+    # Keeping rows that are cheap to read pays only from the second epoch on.
     keeps_rows: bool = True
 
 
@@ -61,7 +61,7 @@ def _stop_all(processes: list[WorkerProcess], owner: int) -> None:
 
 
 class Workers:
-    """This is what a loader holds in one process between passes: its buffers, its cache and its worker processes."""
+    """What a loader holds in one process between iterations: its buffers, its caches and its worker processes."""
 
     def __init__(self, config: LoaderConfig, pools: bool, world_size: int) -> None:
         self.config, self.process = config, os.getpid()
@@ -70,18 +70,14 @@ class Workers:
         self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * ((config.prefetch or config.workers + 2) + 2)
         self._pool = BufferPool(self._buffers) if config.pooled and pools else None
         keeps = config.keeps_rows and not self._in_processes
-        arguments = columns, config.budget, config.workers, world_size, keeps
-        self._routes = routes = (
-            MixedRoutes(*arguments) if config.budget.sources else Routes(*arguments, not self._in_processes)
-        )
+        self.routes = routes = Routes(columns, config.budgets, config.workers, world_size, keeps)
         # What is in memory here is sent batch by batch, so that worker processes do not each hold a copy. So is
         # what is fetched ahead here.
         self._sent = {
-            name: one
-            for name, one in routes.columns.items()
-            if self._in_processes and name in routes.in_memory | routes.remote
+            name: column
+            for name, column in routes.columns.items()
+            if self._in_processes and (name in routes.cached or name in routes.remote or column.storage().in_memory)
         }
-        self.is_remote = bool(routes.remote)
         self._processes: list[WorkerProcess] = []
         weakref.finalize(self, _stop_all, self._processes, self.process)
         self.use(config)
@@ -89,9 +85,9 @@ class Workers:
     def use(self, config: LoaderConfig) -> Workers:
         """Take up a config that reads the same columns. The cache stays."""
         self.stop_processes()
-        self.config, self._builder = config, config.builder.with_columns(self._routes.columns, self._routes.bundles)
+        self.config, self._builder = config, config.builder.with_columns(self.routes.columns)
         joins = self._builder.joins_steps and config.workers > 0 and not self._in_processes
-        self.pace = Pace(config.workers, config.prefetch, self._routes.job_bytes if joins else 0)
+        self.pace = Pace(config.workers, config.prefetch, self.routes.job_bytes if joins else 0)
         return self
 
     def start_processes(self) -> None:
@@ -109,39 +105,24 @@ class Workers:
     def stop_processes(self) -> None:
         _stop_all(self._processes, self.process)
 
-    def window(self, plan: EpochPlan) -> Window | None:
-        """Return a window for one pass, if any field needs one."""
-        return self._routes.window(plan)
-
     def fetching(self, plan: EpochPlan) -> FetchAhead | None:
-        """Return what fetches ahead of one pass's steps, if any field is remote."""
-        routes, size = self._routes, ahead_bytes(self.config.budget.memory)
-        if not routes.remote:
-            return None
-        return FetchAhead(lambda step: routes.ranges(plan.batch(step).rows, plan), len(plan), size)
+        """Return what fetches ahead of one iteration's steps, if any field is remote."""
+        remote, size = [self.routes.columns[name] for name in self.routes.remote], ahead_bytes(self.config.memory)
+        return FetchAhead(lambda step: ranges_of(remote, plan.batch(step).rows), len(plan), size) if remote else None
 
-    def _ready(
-        self, window: Window | None, steps: range, planned: PlannedBatch, context: BatchContext
-    ) -> dict[str, Values]:
-        """Return the fields that the builder does not read by itself."""
-        ready: dict[str, Values] = {}
-        # After damage, the builder reads just this batch's rows, which tells whether it affects them, and which.
-        with contextlib.suppress(DataError):
-            ready = window.take(steps, planned.rows[: planned.real], context) if window else {}
-        if planned.real < len(planned.rows):
-            repeats = np.arange(len(planned.rows)) % max(1, planned.real)
-            ready = {name: pick(values, repeats, context) for name, values in ready.items()}
+    def _read_for_process(self, planned: PlannedBatch, context: BatchContext) -> dict[str, Values]:
+        """Return the fields that a worker process does not read by itself."""
         try:
-            ready |= {name: one.read(planned.rows, context) for name, one in self._sent.items() if name not in ready}
+            return {name: column.read(planned.rows, context) for name, column in self._sent.items()}
         except DataError:
             if not self._builder.max_errors:
                 raise
-        return ready
+            return {}
 
     def make(
         self,
         plan: EpochPlan,
-        window: Window | None,
+        reader: PlanReader | None,
         handover: Handover,
         worker: int,
         steps: range,
@@ -149,17 +130,10 @@ class Workers:
     ) -> None:
         """Add the batches of `steps` to `results`. They are made on the calling thread, or through its process."""
         started, made = time.perf_counter(), None
-        if len(steps) > 1 and not (plan.steps.shard.tail == "even" and steps.stop == len(plan)):
-            planned, edges = plan.batches(steps)
-            context = BatchContext(planned.key, planned.positions, planned.rows, self._pool)
-            ready, window = self._ready(window, steps, planned, context) if window else {}, None
-            read_seconds = max(0.0, time.perf_counter() - started - context.decode_seconds) if ready else 0.0
-            # After an error the steps are made one by one, so that it is met at its own batch.
-            with contextlib.suppress(Exception):
-                made = self._builder.build_several(edges, ready, context, Costs(read_seconds=read_seconds))
-            del ready
+        if len(steps) > 1 and not (plan.steps.part.tail == "even" and steps.stop == len(plan)):
+            made, reader = self._make_several(plan, reader, steps), None
         size = 0
-        for result in made or (self._make_one(plan, window, worker, step) for step in steps):
+        for result in made or (self._make_one(plan, reader, worker, step) for step in steps):
             result.batch = handover.prepare(result.batch)
             results.append(result)
             size += result.costs.bytes_delivered if result.costs else 0
@@ -168,7 +142,18 @@ class Workers:
             # Its buffers fit jobs of the former size.
             self._pool = BufferPool(self._buffers)
 
-    def _make_one(self, plan: EpochPlan, window: Window | None, worker: int, step: int) -> Result:
+    def _make_several(self, plan: EpochPlan, reader: PlanReader | None, steps: range) -> list[Result] | None:
+        """Make several batches as one. Return None after an error, which each step alone then meets in its place."""
+        started, (planned, edges) = time.perf_counter(), plan.batches(steps)
+        context, costs = BatchContext(planned.key, planned.positions, planned.rows, self._pool), Costs()
+        if reader:
+            reader.take(steps, planned, context)
+            costs.read_seconds = max(0.0, time.perf_counter() - started - context.decode_seconds)
+        with contextlib.suppress(Exception):
+            return self._builder.build_several(edges, context, costs)
+        return None
+
+    def _make_one(self, plan: EpochPlan, reader: PlanReader | None, worker: int, step: int) -> Result:
         planned, workers, started = plan.batch(step), self.config.workers, time.perf_counter()
         if self._builder.max_errors:
             planned = plan.with_spare_rows(planned)
@@ -176,15 +161,15 @@ class Workers:
         threads = max(1, workers) if step == len(plan) - 1 else self.pace.threads
         own_globals = workers == 0 and self._builder.runs_users_code
         context = BatchContext(planned.key, planned.positions, planned.rows, self._pool, threads, own_globals)
-        ready = self._ready(window, range(step, step + 1), planned, context) if window or self._sent else {}
+        if reader:
+            reader.take(range(step, step + 1), planned, context)
+        ready = self._read_for_process(planned, context) if self._sent else {}
         read_seconds = max(0.0, time.perf_counter() - started - context.decode_seconds)
         if self._in_processes:
             result = self._processes[worker].run(planned, ready)
-        elif own_globals:
-            with globals_restored():
-                result = self._builder.build(planned, ready, context)
         else:
-            result = self._builder.build(planned, ready, context)
+            with globals_restored() if own_globals else contextlib.nullcontext():
+                result = self._builder.build(planned, ready, context)
         assert result.costs is not None
         result.costs.read_seconds += read_seconds
         if self._in_processes:
@@ -194,43 +179,46 @@ class Workers:
 
 def _fetching_first(
     make: Callable[[int, range, list[Result]], None],
-    ahead: FetchAhead | None,
+    ahead: FetchAhead,
     traffic: Sequence[Traffic],
     worker: int,
     steps: range,
     results: list[Result],
 ) -> None:
-    with counting(*traffic), ahead.reading(steps) if ahead else contextlib.nullcontext():
+    with counting(*traffic), ahead.reading(steps):
         make(worker, steps, results)
 
 
-def _stop(prefetcher: Prefetcher[Result] | None, window: Window | None, ahead: FetchAhead | None, owner: int) -> None:
+def _stop(
+    prefetcher: Prefetcher[Result] | None, reader: PlanReader | None, ahead: FetchAhead | None, owner: int
+) -> None:
     # At exit the threads are past stopping, and the modules that this would need may be gone.
     if sys is None or sys.is_finalizing() or os.getpid() != owner:
         return
-    # The garbage collector can end a pass from a worker, which may hold a lock that the others are waiting for.
+    # The garbage collector can end an iteration from a worker, which may hold a lock that the others are waiting for.
     on_worker = threading.current_thread().name.startswith("batchwell-")
     deadline = time.monotonic() + (0 if on_worker else _PATIENCE_SECONDS)
     if ahead:
         ahead.close()
-    if window:
-        window.close(deadline)
+    if reader:
+        reader.close(deadline)
     if prefetcher:
         prefetcher.stop(deadline)
 
 
-class EpochIterator:
-    """This is one pass over a plan. Its threads never refer to it, so that dropping it stops them."""
+class Iteration:
+    """One run through a plan. Its threads never refer to it, so that dropping it stops them."""
 
     def __init__(self, workers: Workers, plan: EpochPlan, handover: Handover, traffic: Sequence[Traffic]) -> None:
-        window, ahead = workers.window(plan), workers.fetching(plan)
+        self.reader = PlanReader(workers.routes, plan) if workers.routes.unsure_groups else None
+        ahead = workers.fetching(plan)
         workers.start_processes()
-        self._make: functools.partial[None] | None = functools.partial(workers.make, plan, window, handover)
-        if workers.is_remote:
+        self._make: functools.partial[None] | None = functools.partial(workers.make, plan, self.reader, handover)
+        if ahead:
             self._make = functools.partial(_fetching_first, self._make, ahead, traffic)
         self._prefetcher = Prefetcher[Result](self._make, len(plan), workers.pace) if workers.config.workers else None
         self._handover, self._step = handover, 0
-        self._finalizer = weakref.finalize(self, _stop, self._prefetcher, window, ahead, os.getpid())
+        self._finalizer = weakref.finalize(self, _stop, self._prefetcher, self.reader, ahead, os.getpid())
         if self._prefetcher:
             self._prefetcher.ask()
 
@@ -258,6 +246,6 @@ class EpochIterator:
         return batch
 
     def stop(self) -> None:
-        """Stop the threads, and free the window and the batches that were made ahead."""
-        self._make = self._prefetcher = None
+        """Stop the threads, and free the cache that follows the plan, and the batches that were made ahead."""
+        self._make = self._prefetcher = self.reader = None
         self._finalizer()

@@ -11,8 +11,8 @@ from batchwell._native.arrays import Rows
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.order.orders import Order, permutation
-from batchwell.order.plan import Shard
+from batchwell.order.shuffles import permutation
+from batchwell.order.streams import Stream
 
 _STRETCHES, _STRETCH_ROWS = 16, 256
 # Batches are one-sided if, beyond chance, they have gone this far from a fair sample towards one class each.
@@ -33,14 +33,14 @@ def _distance(labels: Rows) -> float:
     return float(np.abs(shares - whole).sum(axis=1).mean() / 2 / (1 - whole @ whole)) if len(whole) > 1 else 0.0
 
 
-def one_sided_field(columns: Mapping[str, Column], order: Order) -> str | None:
-    """Return a field of labels that the order shows one-sidedly, judged from a few stretches of its first epoch."""
+def one_sided_field(columns: Mapping[str, Column], stream: Stream) -> str | None:
+    """Return a field of labels that a stream shows one-sidedly, judged from a few stretches of its first epoch."""
     names = [name for name, column in columns.items() if _is_label(name, column)]
-    length = min(_STRETCH_ROWS, order.row_count // _STRETCHES)
+    length = min(_STRETCH_ROWS, stream.row_count // _STRETCHES)
     if not (names and length):
         return None
-    positions = np.add.outer(np.arange(_STRETCHES) * (order.row_count // _STRETCHES), np.arange(length)).ravel()
-    rows = order.plan(0, Shard(1)).rows_at(positions)
+    positions = np.add.outer(np.arange(_STRETCHES) * (stream.row_count // _STRETCHES), np.arange(length)).ravel()
+    rows = stream.epoch(0, 1).rows_at(positions)
     for name in names:
         try:
             labels = np.unique(np.ravel(read_decoded(columns[name], rows, ReadContext())), return_inverse=True)[1]

@@ -4,35 +4,68 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
+from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import as_array
-from batchwell.dataset.tiles import Tiling
+from batchwell.dataset.tiles import Tiling, held_tiles
 from batchwell.dataset.views import ConcatColumn, RowView, by_number
-from batchwell.dataset.windows import WindowColumn
+from batchwell.dataset.windows import WindowColumn, window_columns
+from batchwell.order.block_streams import BlockMap
+from batchwell.order.streams import Spec
 
 # Blocks are small enough for this many to fit. They grow, down to the fewest, while too many tiles lie in two.
 _BLOCKS_WANTED, FEWEST_BLOCKS, _TOLERABLE_OVERLAP = 32, 8, 1.15
-_WHOLE = 1 << 61
+# A side that no episode reaches, and that any reader of JSON keeps exactly.
+_WHOLE = 1 << 52
 
 
 @dataclass(frozen=True, eq=False)
 class TiledSource:
-    """This is a column from which the `users` cut their windows. Of its `size` in bytes, `memory` may be kept."""
+    """A column from which the `users` cut their windows. Of its `size` in bytes, `memory` may be cached."""
 
     users: Sequence[WindowColumn]
     tiling: Tiling
+    # Its tiles were grown to at least this size.
+    least_tile_bytes: int
     size: int
     memory: int
 
+    @classmethod
+    def of(cls, users: Sequence[WindowColumn], least_tile_bytes: int) -> TiledSource:
+        """Return the tiles of the users' source, with memory for all those that their episodes lie in."""
+        assert users[0].source is not None
+        tiling = Tiling.as_stored(users[0].source, users[0].source_depth, least_tile_bytes)
+        marks = np.zeros(len(tiling.row_edges), np.int64)
+        for user in users:
+            firsts = as_array(user.origins)
+            np.add.at(marks, np.searchsorted(tiling.row_edges, firsts, side="right") - 1, 1)
+            np.add.at(marks, np.searchsorted(tiling.row_edges, firsts + (user.sizes[:, 0] if user.flat else 1)), -1)
+        size = max(1, int(tiling.block_bytes()[np.cumsum(marks[:-1]) > 0].sum()))
+        return cls(users, tiling, least_tile_bytes, size, size)
 
-class WindowBlocks(Protocol):
+
+def window_sources(columns: Mapping[str, Column]) -> list[list[WindowColumn]]:
+    """Group the columns of windows by the boxes that they read, unless those lie in memory already."""
+    groups: dict[tuple[int, int, bool], list[WindowColumn]] = {}
+    for user in (user for column in columns.values() for user in window_columns(column)):
+        if user.source is not None and held_tiles(user.source, user.source_depth) is None:
+            groups.setdefault((id(user.source), user.source_depth, user.flat), []).append(user)
+    return list(groups.values())
+
+
+def field_cut_from(source: TiledSource, columns: Mapping[str, Column]) -> str:
+    """Return the first field whose windows are cut from a source."""
+    return next(name for name, column in columns.items() if source.users[0] in window_columns(column))
+
+
+class _WindowBlocks(Protocol):
     """Block `j` has the items from `edges[j]` to `edges[j + 1]`, and its tiles take `shares[j]` of the memory."""
 
     edges: Rows
@@ -43,14 +76,14 @@ class WindowBlocks(Protocol):
 
 
 class _Reach:
-    """This says how far some windows of one index reach in the tiles of their source."""
+    """How far some windows of one index reach in the tiles of their source."""
 
     def __init__(self, source: TiledSource, users: Sequence[WindowColumn]) -> None:
         self.first, tiling = users[0], source.tiling
         rows = int(np.diff(tiling.row_edges).max())
         self.cell = [rows] * self.first.flat + tiling.cell.tolist()
         self._share = tiling.item * (1 if self.first.flat else rows) / source.memory
-        # This has the anchor's coordinate, and the least and the most offset from it, by axis.
+        # The anchor's coordinate, and the least and the most offset from it, by axis.
         self.spans: dict[int, tuple[int, int, int]] = {}
         for axis, anchor, offsets, _ in (cut for user in users for cut in user.cuts):
             if anchor is not None:
@@ -113,15 +146,15 @@ def _ravelled(places: Rows, shapes: Rows) -> Rows:
 
 
 class _OfIndex:
-    """Here a block is the windows that start in one box of tiles. What one episode has of it is a piece."""
+    """Blocks of the windows that start in one box of tiles. What one episode has of it is a piece."""
 
-    def __init__(self, column: WindowColumn, sources: Sequence[TiledSource]) -> None:
+    def __init__(self, column: WindowColumn, sources: Sequence[TiledSource], sides: Rows | None) -> None:
         self._index = index = column.index
         users = [(source, [user for user in source.users if user.index is index]) for source in sources]
         reaches = [_Reach(source, own) for source, own in users if own]
-        count, self._sides = len(index.counts), _choose_sides(reaches, index.strides)
+        count, self.sides = len(index.counts), _choose_sides(reaches, index.strides) if sides is None else sides
         lead, origins = reaches[0], as_array(reaches[0].first.origins)
-        # This is where each episode's first window starts in the stored array.
+        # Where each episode's first window starts in the stored array.
         self._origins = np.zeros_like(index.counts)
         for axis, (anchor, low, _) in lead.spans.items():
             self._origins[:, anchor] = index.firsts[anchor] + low + (origins if lead.first.flat and not axis else 0)
@@ -135,7 +168,7 @@ class _OfIndex:
         episodes = np.repeat(np.arange(count), np.diff(self._first_pieces))
         within = _unravelled(np.arange(len(episodes)) - self._first_pieces[episodes], self._grids[episodes])
         cells = within + self._first_cells[episodes]
-        lows, highs = (-((self._origins[episodes] - one * self._sides) // index.strides) for one in (cells, cells + 1))
+        lows, highs = (-((self._origins[episodes] - one * self.sides) // index.strides) for one in (cells, cells + 1))
         lows, highs = lows * (within > 0), np.minimum(highs, index.counts[episodes])
         self._blocks = np.unique(np.column_stack([together[episodes], cells]), axis=0, return_inverse=True)[1].ravel()
         order = np.argsort(self._blocks, kind="stable")
@@ -143,11 +176,11 @@ class _OfIndex:
         self._starts = np.append(0, np.cumsum(self._shapes.prod(axis=1)))
         firsts = np.flatnonzero(np.diff(self._blocks[order], prepend=-1))
         self.edges = self._starts[np.append(firsts, len(order))]
-        shares = np.max([reach.shares(self._sides, reach.extents) for reach in reaches], axis=0)
+        shares = np.max([reach.shares(self.sides, reach.extents) for reach in reaches], axis=0)
         self.shares = np.maximum.reduceat(shares[self._episodes], firsts)
 
     def _cells(self, episodes: Rows, places: Rows) -> Rows:
-        cells: Rows = np.maximum(self._origins[episodes] + places * self._index.strides, 0) // self._sides
+        cells: Rows = np.maximum(self._origins[episodes] + places * self._index.strides, 0) // self.sides
         return cells
 
     def rows_of(self, items: Rows) -> Rows:
@@ -165,9 +198,9 @@ class _OfIndex:
 
 
 class _OfView:
-    """These are the blocks of some rows of other blocks. Like the view itself, they list each row."""
+    """The blocks of some rows of other blocks. Like the view itself, they list each row."""
 
-    def __init__(self, whole: WindowBlocks, rows: Rows) -> None:
+    def __init__(self, whole: _WindowBlocks, rows: Rows) -> None:
         used, self._blocks, counts = np.unique(whole.blocks_of(rows), return_inverse=True, return_counts=True)
         self.edges, self.shares = np.append(0, np.cumsum(counts)), whole.shares[used]
         self._rows = np.argsort(self._blocks, kind="stable")
@@ -180,9 +213,9 @@ class _OfView:
 
 
 class _OfParts:
-    """These are the blocks of several columns, end to end."""
+    """The blocks of several columns, end to end."""
 
-    def __init__(self, parts: Sequence[WindowBlocks]) -> None:
+    def __init__(self, parts: Sequence[_WindowBlocks]) -> None:
         self._parts, self._starts = parts, np.cumsum([0, *(part.edges[-1] for part in parts)])
         self._first_blocks = np.cumsum([0, *(len(part.shares) for part in parts)])
         self.edges = np.concatenate([[0], *(one.edges[1:] + at for one, at in zip(parts, self._starts, strict=False))])
@@ -202,7 +235,7 @@ class _OfParts:
 
 
 class _Free:
-    """These are rows that need no tiles kept, in blocks that are small enough to mix with others."""
+    """Rows that need no tiles cached, in blocks that are small enough to mix with others."""
 
     _ROWS = 1024
 
@@ -217,14 +250,42 @@ class _Free:
         return rows // self._ROWS
 
 
-def window_blocks(column: Column, sources: Sequence[TiledSource]) -> WindowBlocks:
-    """Return the blocks of a column's rows, for the sources that do not fit in memory. The costliest comes first."""
-    if isinstance(column, RowView):
-        whole = window_blocks(column.base, sources)
-        is_all = isinstance(column.selection, range) and column.selection == range(len(column.base))
-        return whole if is_all else _OfView(whole, as_array(column.selection))
-    if isinstance(column, ConcatColumn):
-        return _OfParts([window_blocks(part, sources) for part in column.parts])
-    if isinstance(column, WindowColumn) and any(user.index is column.index for one in sources for user in one.users):
-        return _OfIndex(column, sources)
-    return _Free(len(column))
+def window_blocks(columns: Mapping[str, Column], sources: Sequence[TiledSource], sides: Iterable[Any] = ()) -> BlockMap:
+    """Return the blocks of some fields' windows, for the sources that do not fit in memory, the costliest first.
+
+    `sides` has the blocks' sizes from a saved state. Without it they are chosen.
+    """
+    given_sides, used_sides = iter(sides), list[list[int]]()
+
+    def of_column(column: Column) -> _WindowBlocks:
+        if isinstance(column, RowView):
+            whole = of_column(column.base)
+            is_all = isinstance(column.selection, range) and column.selection == range(len(column.base))
+            return whole if is_all else _OfView(whole, as_array(column.selection))
+        if isinstance(column, ConcatColumn):
+            return _OfParts(list(map(of_column, column.parts)))
+        if not (isinstance(column, WindowColumn) and id(column.index) in indexes):
+            return _Free(len(column))
+        given = next(given_sides, None)
+        blocks = _OfIndex(column, sources, None if given is None else np.maximum(np.array(given, np.int64), 1))
+        used_sides.append(blocks.sides.tolist())
+        return blocks
+
+    indexes = {id(user.index) for source in sources for user in source.users}
+    blocks = of_column(columns[field_cut_from(sources[0], columns)])
+    numbers = {id(users[0]): number for number, users in enumerate(window_sources(columns))}
+    spec = {
+        "fields": [name for name, column in columns.items() if window_columns(column)],
+        "sources": [[numbers[id(source.users[0])], source.least_tile_bytes, source.memory] for source in sources],
+        "sides": used_sides,
+        "digest": digest(blocks.edges, blocks.shares),
+    }
+    return BlockMap(blocks.edges, blocks.rows_of, spec, blocks.shares)
+
+
+def saved_window_blocks(columns: Mapping[str, Column], spec: Spec) -> BlockMap:
+    """Return the blocks that have this spec."""
+    columns = {name: columns[name] for name in spec["fields"]}
+    groups = window_sources(columns)
+    sources = [replace(TiledSource.of(groups[number], least), memory=size) for number, least, size in spec["sources"]]
+    return window_blocks(columns, sources, spec["sides"])

@@ -16,7 +16,7 @@ import numpy as np
 from batchwell._native.arrays import Array
 from batchwell.dataset.dataset import Dataset, source_of, table_of
 from batchwell.dataset.lineage import share_data
-from batchwell.dataset.mix import Mix, mix
+from batchwell.dataset.mix import Mix, mix, rows_of
 from batchwell.dataset.table import Source, like_training, with_one_schema
 from batchwell.errors import DataError, LayoutWarning, UnknownField, unknown
 from batchwell.formats import opening
@@ -215,7 +215,7 @@ class Recipe:
         if self.division is None or section not in ("train", "val"):
             settings = self._section(section)
             if settings.mix:
-                return self._mix(settings, settings.mix)._rows
+                return rows_of(self._mix(settings, settings.mix))
             self._refuse_training_rows(section, settings)
             rows = self._rows(settings)
         else:

@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -23,8 +22,9 @@ from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, listing
-from batchwell.loader.budget import choose_order, divide_memory
-from batchwell.order.orders import BlockShuffled, PoolShuffled
+from batchwell.loader.budget import divide_memory
+from batchwell.loader.ordering import shuffled_stream
+from batchwell.order.block_streams import BlockShuffled, PoolShuffled
 from batchwell.tools.traffic import TrafficFigures, estimated_traffic
 
 # This is the name of rows that are not one of a source's splits.
@@ -172,10 +172,9 @@ def _shuffled(table: Table, memory: int) -> SplitFacts:
     chunk_bytes = length * sum(column.row_bytes() for column in table.columns.values() if _in_blocks(column))
     if length > _MOST_PLANNED_ROWS and table.episodes is None:
         return SplitFacts(length, None, "full" if chunk_bytes <= memory else None, chunk_bytes)
-    with warnings.catch_warnings(action="ignore"):  # the advice says the same
-        order = choose_order(True, 0, length, budget := divide_memory(table.columns, memory), table.columns)
-    mixed = order.blocks_in_window if isinstance(order, BlockShuffled | PoolShuffled) else None
-    return SplitFacts(length, None, order.mode, chunk_bytes, mixed, traffic=estimated_traffic(table.columns, budget))
+    stream = shuffled_stream(budget := divide_memory(table.columns, length, memory), True, 0)
+    mixed = stream.blocks_at_once if isinstance(stream, BlockShuffled | PoolShuffled) else None
+    return SplitFacts(length, None, stream.mode, chunk_bytes, mixed, traffic=estimated_traffic(table.columns, budget))
 
 
 def _field_facts(columns: Mapping[str, Column]) -> FieldFacts:

@@ -14,7 +14,8 @@ from batchwell.dataset.field import Field, channel_axis
 from batchwell.dataset.mix import Mix
 from batchwell.errors import whole_number
 from batchwell.loader.batches import Costs, output_names
-from batchwell.loader.loader import Loader
+from batchwell.loader.loader import Loader, engine_of
+from batchwell.order.steps import RankSlice
 from batchwell.transforms.pipeline import Pipeline
 from batchwell.transforms.transform import BatchContext
 from batchwell.transforms.values import Normalize
@@ -46,7 +47,7 @@ def _without_normalisation(name: Hashable, values: Values, field: Field, pipelin
 
 def _samples(loader: Loader, key: int, rows: Rows) -> tuple[dict[Hashable, Values], dict[Hashable, Field]]:
     """Return the values and descriptions of the fields that the loader would give for `rows`."""
-    builder = loader._config.builder
+    builder = engine_of(loader).config.builder
     samples: dict[Hashable, list[Any]] = {}
     fields: dict[Hashable, Field] = {}
     # The loader's own batches are kept, since a transform may depend on the whole batch.
@@ -81,7 +82,8 @@ def preview(data: Dataset | Mix | Loader, *, count: int = 16) -> Image:
         raise ValueError(f"count must be at most {_MOST_SAMPLES:,}, not {count:,}.")
     data = Loader(data, count) if isinstance(data, Mix) else data
     if isinstance(data, Loader):
-        plan = data._coming_plan()
+        engine = engine_of(data)
+        plan = engine.plan(engine.next_cursor().epoch, RankSlice(engine.batch_size))
         key, rows = plan.key, plan.rows_at(np.arange(min(count, plan.steps.length)))
         if not len(rows):
             raise ValueError(_NO_ROWS)

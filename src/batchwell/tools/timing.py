@@ -11,7 +11,7 @@ from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import PICTURE_KINDS, fixed_shape
 from batchwell.io.progress import progress
-from batchwell.loader.loader import Loader
+from batchwell.loader.loader import Loader, engine_of
 from batchwell.tools.traffic import TrafficFigures
 
 _STAGES = ("read", "decode", "transform")
@@ -59,7 +59,7 @@ def _peak_memory() -> int | None:
 
 
 def _advice(bottleneck: str, loader: Loader) -> list[str]:
-    columns, stats = loader._config.builder.reader.columns.values(), loader.stats()
+    columns, stats = engine_of(loader).config.builder.reader.columns.values(), loader.stats()
     storages = [column.storage() for column in columns]
     found = []
     if bottleneck == "overhead":
@@ -70,7 +70,9 @@ def _advice(bottleneck: str, loader: Loader) -> list[str]:
         found.append("The rows come from URLs. With cache_dir=, later epochs read them from a local disk.")
     elif any(storage.fallback for storage in storages):
         found.append("Some fields are read by one thread at a time. `batchwell pack` makes them direct.")
-    elif stats["shuffle"] == "blocks" or (loader._config.budget.windowed and bottleneck == "decode"):
+    elif stats["shuffle"] == "blocks" or (
+        any(budget.streamed for budget in engine_of(loader).config.budgets) and bottleneck == "decode"
+    ):
         found.append("Chunks of many rows are decoded again in each epoch. Raise memory=, or run `batchwell pack`.")
     elif bottleneck == "decode" and any(column.encoded for column in columns):
         found.append("Decode and shrink the images once, with dataset.cache(directory, transforms=...).")
@@ -112,7 +114,7 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
         bottleneck = max(stages, key=stages.__getitem__) if busy else "overhead"
         samples = after["samples"] - before["samples"]
         fetched = after["requests"], after["bytes_fetched"]
-        is_remote = any(column.is_remote() for column in loader._config.builder.reader.columns.values())
+        is_remote = any(column.is_remote() for column in engine_of(loader).config.builder.reader.columns.values())
         return Timing(
             samples_per_second=samples / elapsed,
             first_batch_seconds=first,
@@ -125,5 +127,7 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
             stage_seconds=stages,
             bottleneck=bottleneck,
             advice=_advice(bottleneck, loader),
-            traffic=TrafficFigures.of(*fetched, after["samples"], loader._order.row_count) if is_remote else None,
+            traffic=TrafficFigures.of(*fetched, after["samples"], engine_of(loader).ordering.length)
+            if is_remote
+            else None,
         )

@@ -48,7 +48,7 @@ def estimated_traffic(columns: Mapping[str, Column], budget: Budget) -> TrafficF
         return None
     # Fields that are read in the same blocks share their requests.
     groups: dict[str | None, list[str]] = {}
-    blocks = {name: budget.blocks if name in budget.windowed else budget.cached.get(name) for name in remote}
+    blocks = {name: budget.blocks if name in budget.streamed else budget.kept.get(name) for name in remote}
     for name, own in blocks.items():
         groups.setdefault(own.digest() if own else None, []).append(name)
     totals = np.zeros(2)

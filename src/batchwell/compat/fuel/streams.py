@@ -18,13 +18,13 @@ from batchwell.compat.fuel.schemes import IterationScheme, SequentialExampleSche
 from batchwell.compat.fuel.subsets import FuelRequest, is_single, positions_of
 from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.field import sample_bytes
+from batchwell.dataset.memory import MemoryColumn
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import is_boolean, with_booleans
 from batchwell.formats.hdf5.files import Hdf5File, bytes_of
 from batchwell.formats.hdf5.fuel import with_shapes
 from batchwell.formats.layout.names import NodePath
 from batchwell.io.context import ReadContext
-from batchwell.loader.cache import CachedColumn
 
 # Labels and the like are kept in memory: reading a few bytes costs a system call, as does reading an image.
 _LONGEST_KEPT_ROW = 64
@@ -72,10 +72,8 @@ class FuelSource:
         column, size = self._column, sample_bytes(self._column.field)
         if self._may_change or size is None or size > _LONGEST_KEPT_ROW or size * len(self) > _MOST_KEPT_BYTES:
             return column
-        cached = CachedColumn(column, None)
         # One read of everything decodes each chunk once, where shuffled requests would do so again and again.
-        read_decoded(cached, np.arange(len(self), dtype=np.int64), ReadContext())
-        return cached
+        return MemoryColumn(read_decoded(column, np.arange(len(self), dtype=np.int64), ReadContext()), column.field)
 
     def read(self, rows: Rows, context: ReadContext) -> Array:
         """Return rows in the form that h5py gave to Fuel."""

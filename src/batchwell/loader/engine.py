@@ -1,0 +1,263 @@
+"""Does the work of a Loader: settles where each iteration starts, runs it, and counts what it costs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from batchwell._native.hashing import derive_key, digest
+from batchwell.errors import printable
+from batchwell.io.fetching import Traffic
+from batchwell.loader.batches import Costs, too_many_errors
+from batchwell.loader.handover import Handover, make_handover
+from batchwell.loader.ordering import Ordering
+from batchwell.loader.prefetch import Stopped
+from batchwell.loader.ranks import ShardArgument, find_rank, launched_rank
+from batchwell.loader.state import STATE_VERSION, Cursor, load_state, require_same, save_state, version_of
+from batchwell.loader.workers import Iteration, LoaderConfig, Workers
+from batchwell.order.batchers import Batcher
+from batchwell.order.listed import Listed
+from batchwell.order.plan import Deals, EpochPlan
+from batchwell.order.steps import RankSlice, Tail
+from batchwell.transforms.transform import global_states
+
+_log = logging.getLogger("batchwell")
+_SHARED_GENERATORS = (
+    "The data or a transform draws from a global random generator, which worker threads share. The draws will not "
+    "repeat with the seed, and code that seeds it to keep an image and its mask in step will misalign them. Pass "
+    "processes=True or num_workers=0, or have a PerSample's function take `rng` and draw from that."
+)
+
+
+def _why_empty(length: int, part: RankSlice) -> str:
+    if not length:
+        return "This epoch has no batches, because the sampler gives no rows."
+    if not part.batch_size:
+        return f"This epoch has fewer batches than there are ranks ({part.world_size}), so drop_last=True leaves none."
+    return (
+        f"This epoch has no batches: its {length:,} rows do not fill one step of "
+        f"{part.batch_size * part.world_size:,}, which drop_last=True leaves out. Lower batch_size, or use pad_last."
+    )
+
+
+class Engine:
+    """The inside of a Loader, for the adapters and tools of this package. `engine_of(loader)` gives it."""
+
+    def __init__(
+        self,
+        ordering: Ordering,
+        order: Batcher,
+        config: LoaderConfig,
+        batch_size: int,
+        tail: Tail,
+        shard: ShardArgument,
+    ) -> None:
+        self.ordering, self.order, self.config = ordering, order, config
+        self.batch_size, self.tail, self.shard = batch_size, tail, shard
+        self.cursor = Cursor()
+        self.asked_epoch: int | None = None
+        self._costs, self._traffic, self._epoch_traffic = Costs(), Traffic(), Traffic()
+        self._unfused: dict[str, None] = {}
+        self._skipped: list[tuple[int, str]] = []
+        self._has_told_cost = False
+        self._workers: Workers | None = None
+        self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_workers": None, "_iterations": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _iterations=weakref.WeakSet())
+
+    def configure(self, **changes: Any) -> None:
+        """Change some of the config's settings, from the next iteration on."""
+        if changes.keys() != {"builder"}:
+            self.close()
+        self.config, self._unfused = dataclasses.replace(self.config, **changes), {}
+
+    @property
+    def _sampler(self) -> Listed | None:
+        return self.order.stream if isinstance(self.order.stream, Listed) else None
+
+    def _asked(self) -> int | None:
+        """Return the epoch that the user has set, on the loader or on a sampler of their own."""
+        return self._sampler.asked_epoch() if self.asked_epoch is None and self._sampler else self.asked_epoch
+
+    def _forget_asked(self) -> None:
+        self.asked_epoch = None
+        if self._sampler:
+            self._sampler.note_epoch()
+
+    def next_cursor(self) -> Cursor:
+        """Return where the next iteration starts."""
+        return self.cursor.following(self._asked())
+
+    def rank_slice(self) -> RankSlice:
+        """Return this process's part of each step."""
+        return RankSlice(self.batch_size, *find_rank(self.shard), self.tail)
+
+    def plan(self, epoch: int, part: RankSlice, start: int = 0, deals: Deals = ()) -> EpochPlan:
+        """Return a rank's batches from a position on. The loader keeps its place."""
+        if self._sampler and part.world_size > 1:
+            self._sampler.require_whole()
+        plan = self.order.plan(epoch, part, start, deals)
+        # Ranks that each have a sampler of their own count the same positions, and would draw the same numbers.
+        rank = self._sampler.draws_by_rank(launched_rank()[0]) if self._sampler and self.shard is False else 0
+        return dataclasses.replace(plan, key=derive_key(plan.key, "rank", rank)) if rank else plan
+
+    @property
+    def _is_running(self) -> bool:
+        return any(iteration.running for iteration in self._iterations)
+
+    def step_count(self) -> int:
+        """Return this rank's steps in the whole of the present or the coming epoch."""
+        return self.order.step_count((self.cursor if self._is_running else self.next_cursor()).epoch, self.rank_slice())
+
+    def skip(self, steps: int) -> None:
+        """Make the next iteration start this many steps into its epoch."""
+        self.asked_epoch = epoch = self.next_cursor().epoch
+        whole = self.plan(epoch, self.rank_slice())
+        self.cursor = Cursor(
+            epoch, whole.steps.delivered(steps - 1) if steps else 0, whole.steps.length, deals=whole.deals
+        )
+
+    def _begin(self) -> tuple[Cursor, EpochPlan | None]:
+        """Settle the next iteration. It has no plan if a state was loaded at the end of the epoch that is asked for."""
+        part, cursor = self.rank_slice(), self.next_cursor()
+        cursor, plan = dataclasses.replace(cursor, resumes=False, rows=None), None
+        if not (cursor.finished and cursor.length):
+            plan = self.plan(cursor.epoch, part, cursor.position, cursor.deals if cursor.under_way else ())
+            cursor.length, cursor.deals = plan.steps.length, plan.deals
+        self.cursor, self._skipped = cursor, []
+        self._forget_asked()
+        return cursor, plan
+
+    def _workers_for(self, handover: Handover, world_size: int) -> Workers:
+        # After a fork, the locks and the workers are the parent's.
+        workers = self._workers if self._workers and self._workers.process == os.getpid() else None
+        if workers and workers.config is not self.config:
+            # An iteration that is still open goes on with the transforms that it began with.
+            workers = None if self._is_running else workers.use(self.config)
+        self._workers = workers or Workers(self.config, handover.pools, world_size)
+        return self._workers
+
+    def batches(self) -> Iterator[Any]:
+        """Yield the batches of the next iteration. Nothing is done until the first is asked for."""
+        cursor, plan = self._begin()
+        if not plan:
+            if self.order.stream.row_count and not cursor.position:
+                warnings.warn(_why_empty(cursor.length or 0, self.rank_slice()), stacklevel=2)
+            cursor.position = cursor.length or 0
+            return
+        config, steps = self.config, plan.steps
+        handover = make_handover(config.to, config.device, config.pin_memory)
+        handover.check_steps(steps, has_collate_fn=config.builder.collation is not None)
+        config.builder.pipeline.run_trial(config.builder.reader.columns)
+        on_threads = config.workers and not config.processes
+        # This thread only waits until the first batch, so whatever draws meanwhile is a worker.
+        before = global_states() if on_threads and config.builder.runs_users_code and not self._costs.batches else None
+        workers, self._epoch_traffic = self._workers_for(handover, steps.part.world_size), Traffic()
+        iteration = Iteration(workers, plan, handover, (self._traffic, self._epoch_traffic))
+        self._iterations.add(iteration)
+        try:
+            for step in range(count := len(plan)):
+                ready = [self._take(iteration)]
+                if before and not step and before != global_states():
+                    warnings.warn(_SHARED_GENERATORS, stacklevel=2)
+                # A look at another iteration in the meantime does not move this one's place.
+                cursor.position, self.cursor = steps.delivered(step), cursor
+                # A caller that knows the length never asks again after the last batch.
+                if step == count - 1:
+                    iteration.stop()
+                yield ready.pop()
+        except Stopped:
+            return
+        except KeyboardInterrupt:
+            workers.stop_processes()
+            raise
+        finally:
+            iteration.stop()
+
+    def _take(self, iteration: Iteration) -> Any:
+        started, costs = time.perf_counter(), self._costs
+        result = iteration.next()
+        costs.wait_seconds += time.perf_counter() - started
+        if (reader := iteration.reader) and reader.warning and not self._has_told_cost:
+            self._has_told_cost = True
+            warnings.warn(reader.warning, stacklevel=3)
+        for row, message in result.skipped:
+            if len(self._skipped) >= self.config.builder.max_errors:
+                raise too_many_errors(message, len(self._skipped))
+            _log.warning("Skipped row %d: %s", row, printable(message))
+            self._skipped.append((row, message))
+        self._unfused |= dict.fromkeys(result.unfused)
+        costs.batches += 1
+        costs.samples += result.samples
+        if result.costs:
+            costs.add(result.costs)
+        return iteration.deliver(result)
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        length, table = self.ordering.length, self.ordering.table
+        # Of a foreign Dataset only the length is known.
+        if table is None:
+            return f"{length} items"
+        return digest(length, *(column.fingerprint() for column in table.columns.values()))
+
+    def state(self) -> dict[str, Any]:
+        """Return the place after the last batch taken."""
+        from batchwell.loader.old_states import as_version_2
+
+        cursor = self.cursor if self._asked() is None else self.next_cursor()
+        return as_version_2(save_state(cursor, self._fingerprint, self.order), self.order)
+
+    def load_state(self, state: Any) -> None:
+        """Make the next iteration go on from a state of any version, in the order that it was saved under."""
+        version = version_of(state)
+        require_same("seed", state["fingerprint"]["seed"], self.order.stream.seed)
+        if version < STATE_VERSION:
+            from batchwell.loader.old_states import migrated
+
+            state = migrated(state, self.ordering, self.order)
+        cursor, order = load_state(state, self._fingerprint, self.ordering, self.order)
+        if order.mode != self.order.mode:
+            self.configure(budgets=self.ordering.budgets_for(order))
+            self.ordering.warn(order, self.config.budgets, may_refuse=False)
+        self.cursor, self.order = cursor, order
+        self._forget_asked()
+
+    def stats(self) -> dict[str, Any]:
+        """Return the figures that `Loader.stats` gives."""
+        costs, traffic = self._costs, self._traffic
+        return {
+            "shuffle": self.order.mode,
+            "workers": self.config.workers,
+            **vars(costs),
+            "read_amplification": costs.bytes_read / max(1, costs.bytes_delivered),
+            "requests": traffic.requests,
+            "bytes_fetched": traffic.bytes,
+            "requests_per_sample": traffic.requests / max(1, costs.samples),
+            "bytes_fetched_per_sample": traffic.bytes / max(1, costs.samples),
+            "epoch_requests": self._epoch_traffic.requests,
+            "epoch_bytes_fetched": self._epoch_traffic.bytes,
+            "unfused": list(dict.fromkeys([*self.config.builder.pipeline.unfused, *self._unfused])),
+            "skipped_rows": [row for row, _ in self._skipped],
+        }
+
+    def close(self) -> None:
+        """End any iteration, stop the workers, and free memory and files."""
+        if self._workers:
+            self._workers.stop_processes()
+        for iteration in list(self._iterations):
+            iteration.stop()
+        self._workers = None
+        for column in self.config.builder.reader.columns.values():
+            column.close()

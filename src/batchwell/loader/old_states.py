@@ -1,0 +1,144 @@
+"""Migrates the loader states of versions 1 and 2. Nothing else in the package knows of them.
+
+They name their order by a digest, not by its numbers. So the orders that those releases could have chosen are made
+again, and the one with that name is taken. Their digests of the data are not compared, as those releases opened some
+files differently.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from batchwell._native.hashing import digest
+from batchwell.dataset.rows import selection_digest
+from batchwell.loader.budget import estimated_row_bytes
+from batchwell.loader.ordering import Ordering, shuffled_stream
+from batchwell.loader.state import Cursor, damaged, require_same, save_state
+from batchwell.order.batchers import Batcher, FixedBatches
+from batchwell.order.block_streams import BlockShuffled, PoolShuffled, WholeBlocks
+from batchwell.order.buckets import BucketBatches
+from batchwell.order.listed import Listed
+from batchwell.order.mixed import Mixed, MixNode
+from batchwell.order.samplers import WeightedStream
+from batchwell.order.streams import Shuffled, Stream
+
+
+def _tree_name(node: MixNode | int) -> str:
+    if isinstance(node, int):
+        return str(node)
+    return f"_Fork(share={node.share!r}, first={_tree_name(node.first)}, second={_tree_name(node.second)})"
+
+
+def _stream_name(stream: Stream) -> str:
+    if isinstance(stream, Mixed):
+        sources = (_stream_name(source) if source.by_rank else "full" for source in stream.sources)
+        return f"mix ({digest(_tree_name(stream.tree), stream.length(0), *sources)})"
+    if isinstance(stream, BlockShuffled):
+        blocks = (
+            f"{selection_digest(stream.blocks.rows_of(np.arange(stream.row_count)))}, {selection_digest(stream.edges)}"
+        )
+        return f"blocks ({blocks}) in a window of {stream.buffer_rows} rows, {stream.load_rows} at a time"
+    if isinstance(stream, PoolShuffled):
+        return f"pools of blocks ({digest(stream.edges, stream.costs)})"
+    return "full, computed by position" if isinstance(stream, Shuffled) and not stream.listed else stream.mode
+
+
+def _name(order: Batcher) -> str:
+    """Return what those releases called an order."""
+    stream = order.stream
+    if not isinstance(order, BucketBatches):
+        return _stream_name(stream)
+    name = (
+        f"buckets ({digest(order.max_items, order.lengths, _stream_name(stream) if isinstance(stream, Mixed) else '')})"
+    )
+    if isinstance(stream, WholeBlocks):
+        name += f" in pools of {order.pool_rows} rows ({digest(stream.pieces_in_order(0)[1])})"
+    return name
+
+
+def _with_saved_sizes(stream: BlockShuffled, fingerprint: Mapping[str, Any]) -> Stream:
+    """Return a block shuffle with the sizes in a state. Version 1 has only two of them, in the order's name."""
+    with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError):
+        rows, load = map(int, re.findall(r"window of (\d{1,18}) rows, (\d{1,18}) at", fingerprint["order"])[0])
+        piece = (fingerprint.get("window") or {"block": (rows + load) // 2})["block"]
+        return BlockShuffled(stream.blocks, piece, load, rows, stream.seed)
+    return stream
+
+
+def _possible_orders(ordering: Ordering, order: Batcher, fingerprint: Mapping[str, Any]) -> Iterator[Batcher]:
+    """Yield the orders that those releases chose among for a loader's arguments."""
+    seed, window = fingerprint["seed"], fingerprint.get("window")
+    if not ordering.shuffles:
+        yield order if order.stream.seed == seed else ordering.choose([], seed)
+        return
+    if not (ordering.mix or ordering.buckets):
+        yield from (FixedBatches(Shuffled(ordering.length, seed, listed)) for listed in (True, False))
+    memory = window.get("memory") if isinstance(window, Mapping) else None
+    ordering = replace(ordering, memory=memory if isinstance(memory, int) and memory > 0 else ordering.memory)
+    for shuffle, among_ranks in itertools.product((ordering.shuffle, "full"), (False, True)):
+        asked = replace(ordering, shuffle=shuffle, among_ranks=among_ranks)
+        if not (asked.mix and asked.buckets):
+            order = asked.choose(asked.budgets(estimated_row_bytes), seed)
+            stream = order.stream
+            yield FixedBatches(_with_saved_sizes(stream, fingerprint)) if isinstance(stream, BlockShuffled) else order
+            continue
+        # Buckets sorted a mix's whole epoch, and left the rows that did not fit to a full shuffle.
+        sources = zip(
+            replace(asked, shuffle="full").budgets(estimated_row_bytes), asked.source_seeds(seed), strict=True
+        )
+        streams = [
+            shuffled_stream(budget, "full" if budget.streamed else shuffle, key, True) for budget, key in sources
+        ]
+        yield asked.joined(streams, seed)
+
+
+def _rows_digest(stream: Stream, epoch: int, version: int) -> str | None:
+    """Return what those releases held of a sampler's rows."""
+    if isinstance(stream, WeightedStream) and (version == 1 or not stream.sampler.replacement):
+        return digest(stream.epoch(epoch, 1).rows_at(np.arange(stream.length(epoch))))
+    return stream.rows_digest(epoch)
+
+
+def migrated(state: Mapping[str, Any], ordering: Ordering, order: Batcher) -> dict[str, Any]:
+    """Return a state of version 1 or 2 as one of today's. `order` is the loader's own."""
+    fingerprint, ranks = state["fingerprint"], state["fingerprint"].get("world_size")
+    if not isinstance(fingerprint["data"], str):
+        raise damaged(state)
+    cursor = Cursor(state["epoch"], state["position"], fingerprint.get("length"), deals=((0, ranks),) if ranks else ())
+    # A sampler's length does not tell the data's, and listing it may use it up.
+    if cursor.length is not None and not isinstance(order.stream, Listed):
+        require_same("data", cursor.length, order.stream.length(cursor.epoch))
+    name = fingerprint.get("order")
+    saved = next(
+        (possible for possible in _possible_orders(ordering, order, fingerprint) if _name(possible) == name), None
+    )
+    # Between epochs, one block shuffle serves as well as another.
+    if saved is None and (cursor.under_way or not (ranks and ordering.shuffles)):
+        raise ValueError(
+            f"The loader state is from an earlier release, and another order: it has {name!r}, and this loader "
+            f"{_name(order)!r}. Pass the same shuffle, sampler and memory, and open netCDF or Zarr with unpack=False "
+            "if that run read the stored numbers."
+        )
+    saved = saved or order
+    if cursor.under_way:
+        require_same("rows", fingerprint.get("rows"), _rows_digest(saved.stream, cursor.epoch, state["version"]))
+    today = save_state(cursor, None, saved)
+    today["fingerprint"]["seed"] = fingerprint["seed"]
+    return today
+
+
+def as_version_2(state: dict[str, Any], order: Batcher) -> dict[str, Any]:
+    """Return a state in the form that loaders save."""
+    fingerprint = state["fingerprint"] | {"order": _name(order)}
+    deals = fingerprint.pop("ranks")
+    fingerprint["world_size"] = deals[-1][1] if deals else None
+    if fingerprint["rows"]:
+        fingerprint["rows"] = _rows_digest(order.stream, state["epoch"], 2)
+    return {**state, "version": 2, "fingerprint": fingerprint}
