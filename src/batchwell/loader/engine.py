@@ -214,10 +214,7 @@ class Engine:
 
     def state(self) -> dict[str, Any]:
         """Return the place after the last batch taken."""
-        from batchwell.loader.old_states import as_version_2
-
-        cursor = self.cursor if self._asked() is None else self.next_cursor()
-        return as_version_2(save_state(cursor, self._fingerprint, self.order), self.order)
+        return save_state(self.cursor if self._asked() is None else self.next_cursor(), self._fingerprint, self.order)
 
     def load_state(self, state: Any) -> None:
         """Make the next iteration go on from a state of any version, in the order that it was saved under."""

@@ -132,13 +132,3 @@ def migrated(state: Mapping[str, Any], ordering: Ordering, order: Batcher) -> di
     today = save_state(cursor, None, saved)
     today["fingerprint"]["seed"] = fingerprint["seed"]
     return today
-
-
-def as_version_2(state: dict[str, Any], order: Batcher) -> dict[str, Any]:
-    """Return a state in the form that loaders save."""
-    fingerprint = state["fingerprint"] | {"order": _name(order)}
-    deals = fingerprint.pop("ranks")
-    fingerprint["world_size"] = deals[-1][1] if deals else None
-    if fingerprint["rows"]:
-        fingerprint["rows"] = _rows_digest(order.stream, state["epoch"], 2)
-    return {**state, "version": 2, "fingerprint": fingerprint}
