@@ -100,7 +100,7 @@ class ObjectReader:
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> Any:
         samples = []
         for index, row in enumerate(context.rows.tolist()):
-            context._seed_globals("item", index)
+            context.seed_globals("item", index)
             try:
                 samples.append(self._data[row])
             except Exception as error:
@@ -255,7 +255,7 @@ class BatchBuilder:
             result = self._formed(batch, form)
             costs.count(context, size_of(result))
         skipped = [(int(planned.rows[place]), str(error)) for place, error in failed.items() if place < planned.real]
-        return Result(result, planned.real, costs, skipped, context._unfused)
+        return Result(result, planned.real, costs, skipped, context.unfused_names)
 
     def _formed(self, batch: Batch, form: object) -> Any:
         """Give a batch, or a sample, the form that `output` asks for, or else that in which it was read."""
@@ -268,7 +268,7 @@ class BatchBuilder:
         else:
             batch = make_handover("torch", None, False).prepare(batch) if collation.takes_tensors else batch
             samples = [self._formed(sample_at(batch, index), form) for index in range(len(context.rows))]
-        context._seed_globals("collate_fn", 0)
+        context.seed_globals("collate_fn", 0)
         return collation.function(samples)
 
     def build_several(self, edges: Sequence[int], context: BatchContext, costs: Costs) -> list[Result]:
@@ -284,7 +284,7 @@ class BatchBuilder:
         size = size_of(batch if self.output is None else _arrange(batch, self.output))
         costs.count(context, size)
         results = [Result(part, cut.stop - cut.start) for part, cut in zip(batches, cuts, strict=True)]
-        results[0].costs, results[0].unfused = costs, context._unfused
+        results[0].costs, results[0].unfused = costs, context.unfused_names
         return results
 
     def transformed(

@@ -121,7 +121,7 @@ class TrivialAugmentWide(_Policy):
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         full = _FullStrength(shear=0.99, shift=32, shifts_by_size=False, degrees=135, factor=0.99, bits_dropped=6)
         return self._choosing(site, full, 1, slice(None))
 
@@ -146,7 +146,7 @@ class RandAugment(_Policy):
         if self.magnitude >= self.num_magnitude_bins:
             raise ValueError(f"magnitude must be below num_magnitude_bins ({num_magnitude_bins}), not {magnitude}.")
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         full = _FullStrength(shear=0.3, shift=150 / 331, shifts_by_size=True, degrees=30, factor=0.9, bits_dropped=4)
         return self._choosing(site, full, self.num_ops, slice(self.magnitude, self.magnitude + 1))
 
@@ -172,7 +172,7 @@ class RandomErasing(ImageTransform):
     written for torchvision, and has no effect: the dataset is never changed.
     """
 
-    random = _changes_values = _per_plane = True
+    random = changes_values = per_plane = True
 
     def __init__(
         self,
@@ -193,7 +193,7 @@ class RandomErasing(ImageTransform):
         if self.ratio[0] <= 0:
             raise ValueError(f"ratio must be above 0, not {ratio!r}.")
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         field = site.field
         if not isinstance(self.value, str):
             fill = fill_values("value", self.value, field)

@@ -154,13 +154,13 @@ class EachField(Op):
     Its `steps` come first. They need only the images' sizes, so the images can stay encoded and their operations fuse.
     """
 
-    _takes_encoded = True
+    takes_encoded = True
 
     def __init__(
         self, inputs: Fields, ops: Mapping[str, list[FieldOp]], outputs: Fields | None, steps: Sequence[ObjectStep] = ()
     ) -> None:
-        self.inputs, self.ops, self.outputs, self._steps = inputs, ops, outputs, steps
-        self._leaves_input = not steps and all(field_ops and field_ops[0].leaves_input for field_ops in ops.values())
+        self.inputs, self.ops, self.outputs, self.steps = inputs, ops, outputs, steps
+        self.leaves_input = not steps and all(field_ops and field_ops[0].leaves_input for field_ops in ops.values())
 
     def _run_steps(self, batch: Batch, context: BatchContext) -> None:
         for name in self.ops:
@@ -170,11 +170,11 @@ class EachField(Op):
         pictures = [name for place, (name, kind) in kinds if kind in PICTURE_KINDS or not (kind or place)]
         candidates = (sample_sizes(batch[name], self.inputs[name]) for name in pictures)
         sizes = next((sizes for sizes in candidates if sizes is not None), None)
-        for step in self._steps:
+        for step in self.steps:
             sizes = step(batch, sizes, context)
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        if self._steps:
+        if self.steps:
             self._run_steps(batch, context)
         added: Batch = {}
         for name, ops in self.ops.items():
@@ -196,7 +196,7 @@ class EachField(Op):
         """Join the lists of each field, and fuse the operations where they meet."""
         if not isinstance(following, EachField) or self.outputs is None or following.outputs is None:
             return None
-        if following._steps and any(op.hides_size for field_ops in self.ops.values() for op in field_ops):
+        if following.steps and any(op.hides_size for field_ops in self.ops.values() for op in field_ops):
             return None
         ops = {name: list(self.ops.get(name, ())) for name in [*self.ops, *following.ops]}
         for name, field_ops in ops.items():
@@ -204,18 +204,18 @@ class EachField(Op):
                 fused = field_ops[-1].fuse(op) if field_ops else None
                 field_ops[len(field_ops) - bool(fused) :] = [fused or op]
         inputs, outputs = {**following.inputs, **self.inputs}, {**self.outputs, **following.outputs}
-        return EachField(inputs, ops, outputs, [*self._steps, *following._steps])
+        return EachField(inputs, ops, outputs, [*self.steps, *following.steps])
 
 
 class FieldTransform(Transform):
     """A transform that changes each field under its key by itself. The fields draw alike, so they stay aligned."""
 
-    _fieldwise = _by_sample = True
+    is_fieldwise = works_by_sample = True
     # Whether it changes values rather than places, and so passes over a mask that shares an image's transforms.
-    _changes_values: ClassVar[bool] = False
+    changes_values: ClassVar[bool] = False
 
     @abstractmethod
-    def _bind_field(self, site: BindSite) -> FieldOp | None:
+    def bind_field(self, site: BindSite) -> FieldOp | None:
         """Return the operation for one field, if it needs one. Raise ValueError, with the fix, if it cannot apply."""
 
     def bind(self, fields: Fields, stream: str) -> EachField:
@@ -223,17 +223,17 @@ class FieldTransform(Transform):
             name: field if field.dtype.isnative else replace(field, dtype=field.dtype.newbyteorder("="))
             for name, field in fields.items()
         }
-        return self._bind_fields(native, stream)
+        return self.bind_fields(native, stream)
 
-    def _bind_fields(self, fields: Fields, stream: str) -> EachField:
+    def bind_fields(self, fields: Fields, stream: str) -> EachField:
         ops: dict[str, list[FieldOp]] = {name: [] for name, field in fields.items() if field is not ABSENT}
         outputs: dict[str, Field | None] = dict(fields)
         for name, field in changed_fields(fields).items():
             follows_image = len(fields) > 1 and field.kind == "mask"
-            if follows_image and self._changes_values:
+            if follows_image and self.changes_values:
                 continue
             try:
-                op = self._bind_field(BindSite(name, field, stream, follows_image, self._is_pasted))
+                op = self.bind_field(BindSite(name, field, stream, follows_image, self.is_pasted))
             except ValueError as error:
                 cause = _UNLIKE if field == OBJECTS else ""
                 raise ValueError(f"{type(self).__name__} on the field {name!r}: {error}{cause}") from None

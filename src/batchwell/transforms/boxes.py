@@ -24,9 +24,9 @@ _USUAL_NAMES = ("labels", "iscrowd", "area")
 class _OfBoxes(Transform):
     """This transform changes the one field of boxes under its key, and leaves the images as they are."""
 
-    _fieldwise = _by_sample = True
+    is_fieldwise = works_by_sample = True
 
-    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+    def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         boxes = [name for name, field in fields.items() if field.kind == "boxes"]
         return (*names, *boxes) if len(boxes) == 1 and boxes[0] not in names else names
 
@@ -76,24 +76,24 @@ class SanitizeBoundingBoxes(_OfBoxes):
     Their rows of every field that has one for each box, such as labels and keypoints, go with them.
     """
 
-    _drops_boxes = True
+    drops_boxes = True
 
     def __init__(self, min_size: float = 1.0, min_area: float = 1.0) -> None:
         self.min_size, self.min_area = parse_number("min_size", min_size), parse_number("min_area", min_area)
         if min(self.min_size, self.min_area) < 0:
             raise ValueError(f"min_size and min_area must not be negative, but are {min_size} and {min_area}.")
 
-    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
-        names = super()._key(names, fields)
+    def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+        names = super().complete_key(names, fields)
         # With a second field of boxes in the data, the names do not tell whose labels these are.
         if sum(field.kind == "boxes" for field in fields.values()) > 1:
             return names
         return *names, *(name for name in fields if name not in names and _belongs_to_boxes(name, fields[name]))
 
-    def _rows_to_drop(self, fields: Fields) -> Iterable[Any]:
+    def rows_to_drop(self, fields: Fields) -> Iterable[Any]:
         for name, field in fields.items():
             is_undecided = field.kind != "boxes" and not _belongs_to_boxes(name, field)
-            if is_undecided and not self._is_pasted and _may_have_a_row_for_each_box(field, False):
+            if is_undecided and not self.is_pasted and _may_have_a_row_for_each_box(field, False):
                 yield name
 
     def _step(self, boxes: str, fields: Fields, stream: str) -> tuple[Fields, ObjectStep]:
@@ -117,15 +117,15 @@ class SanitizeBoundingBoxes(_OfBoxes):
             kept &= (flat[:, 2:] <= sizes[:, ::-1].repeat(counts, axis=0)).all(axis=1)
         choices = np.split(kept, np.cumsum(counts[:-1], dtype=np.int64))
         for name, field in candidates.items():
-            if context._is_trial and not self._is_pasted and not _belongs_to_boxes(name, field):
+            if context.is_trial and not self.is_pasted and not _belongs_to_boxes(name, field):
                 # One batch cannot tell, since an image may have as many captions as boxes by chance.
                 differs = np.not_equal(list(map(len, batch[name])), counts)
                 if differs.mean() > 0.5 or (field.shape[0] is not None and differs.any()):
-                    context._varying[stream, name] = field.shape
-            if (stream, name) in context._varying:
+                    context.varying_shapes[stream, name] = field.shape
+            if (stream, name) in context.varying_shapes:
                 continue
             if field.shape[0] is not None:
-                context._described[name] = _ragged(field)
+                context.described[name] = _ragged(field)
             samples = batch[name] = list(batch[name])
             for index, (sample, chosen) in enumerate(zip(samples, choices, strict=True)):
                 if len(sample) != len(chosen):

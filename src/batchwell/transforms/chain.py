@@ -41,8 +41,8 @@ class Chain:
     def __init__(self, names: tuple[Any, ...] | None, transforms: Sequence[Transform], streams: Sequence[str]) -> None:
         self.names, self.streams = names, list(streams)
         self.followers: list[list[Any]] = [[] for _ in transforms]
-        self.transforms = [transform._as_stage() for transform in transforms] if names is None else transforms
-        self.random_transforms = [transform._name() for transform in transforms if transform.random]
+        self.transforms = [transform.as_stage() for transform in transforms] if names is None else transforms
+        self.random_transforms = [transform.step_name() for transform in transforms if transform.random]
         self._bound: dict[object, _Bound] = {}
         # `check` finds these.
         self._checked_key: tuple[Any, ...] = ()
@@ -72,19 +72,19 @@ class Chain:
             return self._checked_key
         names = self.names
         for transform in self.transforms:
-            names = transform._key(names, fields)
+            names = transform.complete_key(names, fields)
         return names
 
     def leaves_input(self, fields: Fields) -> bool:
         """Tell whether running it on such fields leaves their arrays as they are, and gives others."""
-        return any(op._leaves_input for op, _ in self._bound_from(0, fields).ops[:1])
+        return any(op.leaves_input for op, _ in self._bound_from(0, fields).ops[:1])
 
     def _outsiders(self) -> dict[Any, None]:
         return dict.fromkeys(itertools.chain(*self.followers))
 
     def _taken(self, index: int, fields: Fields) -> Fields:
         """Return those of the chain's fields that the transform at `index` takes."""
-        if self.names and self.transforms[index]._takes_one_field:
+        if self.names and self.transforms[index].takes_one_field:
             return {name: field for name, field in fields.items() if name == self.names[0]}
         idle = self._outsiders().keys() - self.followers[index]
         return {name: field for name, field in fields.items() if name not in idle}
@@ -94,9 +94,9 @@ class Chain:
         try:
             return transform.bind(fields, self.streams[index])
         except ValueError as error:
-            if transform._fieldwise:  # It has said which field is at fault.
+            if transform.is_fieldwise:  # It has said which field is at fault.
                 raise
-            raise ValueError(f"{transform._name()} on {listing(fields)}: {error}") from None
+            raise ValueError(f"{transform.step_name()} on {listing(fields)}: {error}") from None
 
     def _bind(self, start: int, fields: Fields) -> _Bound:
         ops: list[tuple[Op, Fields]] = []
@@ -135,12 +135,12 @@ class Chain:
         key = self._checked_key = self.key({name: field or ABSENT for name, field in known.items()})
         # Boxes move by the size of their image, even if that is not asked for.
         self._needs_whole_key = any((field := known[name]) is None or field.kind in POINT_KINDS for name in key)
-        if all(transform._fieldwise for transform in self.transforms):
+        if all(transform.is_fieldwise for transform in self.transforms):
             self._moved_alone = {name for name in self._outsiders() if (known.get(name) or ABSENT).kind == "mask"}
         for index, transform in enumerate(self.transforms):
             given = {name: known[name] or ABSENT for name in [*key, *self.followers[index]] if name in known}
             given = dict(self._taken(index, given))
-            ready = (any if transform._fieldwise else all)(field is not ABSENT for field in given.values())
+            ready = (any if transform.is_fieldwise else all)(field is not ABSENT for field in given.values())
             outputs = self._bind_one(index, given).outputs if ready else None
             names = transform.output_names(list(given)) if outputs is None else list(outputs)
             if names is None:
@@ -160,7 +160,7 @@ class Chain:
             if self._needs_whole_key or name not in self._moved_alone:
                 needed.update(names)
         for transform in reversed(self.transforms):
-            is_apart = transform._fieldwise and not self._needs_whole_key
+            is_apart = transform.is_fieldwise and not self._needs_whole_key
             for group in [[name] for name in names] if is_apart else [list(names)]:
                 if not needed.isdisjoint([*group, *(transform.output_names(group) or needed)]):
                     needed.update(group)
@@ -185,7 +185,7 @@ class Chain:
                 given[name] = dataclasses.replace(field, shape=batch[name].shape[1:])
         if len(given) == len(key) or not given:
             return given
-        if all(transform._fieldwise for transform in self.transforms[start:]):
+        if all(transform.is_fieldwise for transform in self.transforms[start:]):
             return {name: given.get(name, ABSENT) for name in key}
         return given if start else {}
 
@@ -204,15 +204,15 @@ class Chain:
     def _check_aligned(self, start: int, batch: Batch, fields: Fields, context: BatchContext) -> None:
         """Let the first transform that moves pixels compare the sizes, before any padding can hide a difference."""
         for index, transform in enumerate(self.transforms[start:], start):
-            if transform._takes_one_field or not (transform._fieldwise or transform._parts()):
+            if transform.takes_one_field or not (transform.is_fieldwise or transform.inner_transforms()):
                 return
-            if transform._check_aligned(batch, self._taken(index, fields), context.rows):
+            if transform.check_aligned(batch, self._taken(index, fields), context.rows):
                 return
 
     def _run_op(self, op: Op, taken: Fields, batch: Batch, fields: dict[Any, Field], context: BatchContext) -> None:
         given = {name: batch[name] for name in taken if name in batch}
         names = list(given)
-        if not op._takes_encoded:
+        if not op.takes_encoded:
             given = {name: decoded(values, taken[name], context) for name, values in given.items()}
         results, outputs = op(given, context), op.outputs or {}
         for name in names:
@@ -221,7 +221,7 @@ class Chain:
         for name, values in results.items():
             _refuse_overwriting(name, () if name in taken else batch)
             before = taken.get(name)
-            field = context._described.pop(name, None) or outputs.get(name) or infer_field(values, before)
+            field = context.described.pop(name, None) or outputs.get(name) or infer_field(values, before)
             # Users' code does not describe its results, but the same number of keypoints are taken for the same ones.
             if before and before.flip_idx is not None and field.shape[-2:-1] == before.shape[-2:-1]:
                 field = dataclasses.replace(field, flip_idx=before.flip_idx)

@@ -53,7 +53,7 @@ def _part(values: Values, places: Rows, context: BatchContext) -> Values:
 class _ChoiceOp(Op):
     """An operation that takes each sample, or the whole batch, through one of its chains."""
 
-    _takes_encoded = True
+    takes_encoded = True
 
     def __init__(self, chains: Sequence[Chain], weights: Array, by_sample: bool, fields: Fields, stream: str) -> None:
         self._chains, self._by_sample, self._fields, self._stream = chains, by_sample, fields, stream
@@ -92,7 +92,7 @@ class _ChoiceOp(Op):
         if not self._by_sample:
             fields = dict(self._fields)
             self._chains[chosen[0]].run(batch, fields, context)
-            context._described |= fields
+            context.described |= fields
             return {name: decoded(values, fields[name], context) for name, values in batch.items()}
         parts: dict[str, list[tuple[Rows, Values]]] = {name: [] for name in batch}
         for number, chain in enumerate(self._chains):
@@ -102,7 +102,7 @@ class _ChoiceOp(Op):
                     {name: _part(values, places, context) for name, values in batch.items()},
                     dict(self._fields),
                 )
-                with context._with_samples(context.positions[places], context.rows[places]):
+                with context.with_samples(context.positions[places], context.rows[places]):
                     chain.run(part, fields, context)
                 for name, values in part.items():
                     parts[name].append((places, decoded(values, fields[name], context)))
@@ -112,27 +112,29 @@ class _ChoiceOp(Op):
 class _Choosing(Transform):
     """A transform that draws one of several lists for each sample, or for the whole batch if one mixes samples."""
 
-    random = _by_sample = True
+    random = works_by_sample = True
 
     @abstractmethod
     def _choices(self) -> tuple[list[list[Transform]], Sequence[float]]:
         """Check the arguments, and return the lists and their weights."""
 
-    def _parts(self) -> Iterable[Transform]:
+    def inner_transforms(self) -> Iterable[Transform]:
         return [transform for choice in self._choices()[0] for transform in choice]
 
     def bind(self, fields: Fields, stream: str) -> Op:
         choices, weights = self._choices()
         # Labels must be shares of the classes in a batch that is not mixed too.
-        encodings = [part._encoding() for part in with_parts(self._parts()) if isinstance(part, Mixing)][:1]
+        encodings = [part.label_encoding() for part in with_parts(self.inner_transforms()) if isinstance(part, Mixing)][
+            :1
+        ]
         chains = [
             Chain.within(tuple(fields), [*choice, *encodings], f"{stream}/{number}")
             for number, choice in enumerate(choices)
         ]
         return _ChoiceOp(chains, np.array(weights), not encodings, fields, stream)
 
-    def _cache_key(self, has_key: bool) -> str:
-        return f"{type(self).__name__} {[part._cache_key(has_key) for part in self._parts()]}"
+    def describe_for_cache(self, has_key: bool) -> str:
+        return f"{type(self).__name__} {[part.describe_for_cache(has_key) for part in self.inner_transforms()]}"
 
 
 def _listed(transforms: Any) -> tuple[Any, ...]:

@@ -51,7 +51,7 @@ class ColorJitter(ImageTransform):
     -0.5..0.5, or `x` for `(-x, x)`. It needs uint8 or floats in 0..1, with 1 or 3 channels.
     """
 
-    random = _changes_values = True
+    random = changes_values = True
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class ColorJitter(ImageTransform):
         if any(abs(turns) > 0.5 for turns in self.hue or ()):
             raise ValueError(f"hue must lie within -0.5..0.5 of a turn, not {hue!r}.")
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         ranges = {
             codes.BRIGHTNESS: self.brightness,
             codes.CONTRAST: self.contrast,
@@ -89,14 +89,14 @@ class ColorJitter(ImageTransform):
 class _OneEdit(ImageTransform):
     """This transform makes one change of colour with probability `p`."""
 
-    random = _changes_values = True
+    random = changes_values = True
     p: float
 
     @abstractmethod
     def _edit(self, field: Field) -> tuple[int, float]:
         """Return the code of the edit and its amount."""
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         code, amount = self._edit(site.field)
 
         def plan(table: Array, context: BatchContext) -> Array:
@@ -166,7 +166,7 @@ class GaussianBlur(ImageTransform):
     The image is reflected at its edges.
     """
 
-    _changes_values = True
+    changes_values = True
 
     def __init__(self, kernel_size: int | Sequence[int], sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
         self.kernel_size, sigmas = parse_size(kernel_size, "kernel_size", _WIDEST_BLUR), parse_numbers("sigma", sigma)
@@ -177,6 +177,6 @@ class GaussianBlur(ImageTransform):
         if self.sigma[0] <= 0:
             raise ValueError(f"sigma must be above 0, not {sigma!r}.")
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         require_numbers(site.field, "iuf")
         return _BlurOp(site, self.kernel_size, self.sigma)

@@ -31,8 +31,8 @@ _INPUTS = ("numpy", "pil", "torch")
 class _Custom(FieldTransform):
     """The base of PerSample and PerBatch, which apply to one field or, as a stage, to the whole dict."""
 
-    _by_sample = False
-    _runs_users_code = _takes_one_field = True
+    works_by_sample = False
+    runs_users_code = takes_one_field = True
 
     def __init__(self, fn: Callable[..., object]) -> None:
         if not callable(fn):
@@ -43,21 +43,21 @@ class _Custom(FieldTransform):
         except (TypeError, ValueError):
             self.random = False
 
-    def _is_argument(self, name: str) -> bool:
+    def is_argument(self, name: str) -> bool:
         # A user's subclass may keep what it likes beside these.
         return name in ("fn", "input")
 
     def _call(self, argument: object, context: BatchContext, stream: str, index: int) -> object:
-        context._seed_globals(stream, index)
+        context.seed_globals(stream, index)
         return self.fn(argument, rng=context.generator(stream, index)) if self.random else self.fn(argument)
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         return _CustomOp(self, site)
 
-    def _as_stage(self) -> Transform:
+    def as_stage(self) -> Transform:
         return _CustomStage(self)
 
-    def _cache_key(self, has_key: bool) -> str:
+    def describe_for_cache(self, has_key: bool) -> str:
         return f"{type(self).__name__} {getattr(self, 'input', '')} {function_key(self.fn, has_key)}"
 
     def _as_dict(self, result: object) -> Mapping[Any, Any]:
@@ -69,10 +69,10 @@ class _Custom(FieldTransform):
         return result
 
     @abstractmethod
-    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values: ...
+    def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values: ...
 
     @abstractmethod
-    def _on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch: ...
+    def on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch: ...
 
 
 class _CustomOp(FieldOp):
@@ -85,34 +85,34 @@ class _CustomOp(FieldOp):
         self._transform, self._site = transform, site
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
-        return self._transform._on_field(values, self._site, context)
+        return self._transform.on_field(values, self._site, context)
 
 
 class _CustomStage(Transform):
     """A PerSample or a PerBatch of the whole dict."""
 
-    _runs_users_code = True
+    runs_users_code = True
 
     def __init__(self, transform: _Custom) -> None:
-        self.transform, self._stacks_results = transform, transform._stacks_results
+        self.transform, self.stacks_results = transform, transform.stacks_results
 
     def bind(self, fields: Fields, stream: str) -> Op:
         return _StageOp(self.transform, fields, stream)
 
-    def _cache_key(self, has_key: bool) -> str:
-        return self.transform._cache_key(has_key)
+    def describe_for_cache(self, has_key: bool) -> str:
+        return self.transform.describe_for_cache(has_key)
 
 
 class _StageOp(Op):
     """An operation that calls a user's function on the whole dict."""
 
-    _takes_encoded = True
+    takes_encoded = True
 
     def __init__(self, transform: _Custom, fields: Fields, stream: str) -> None:
         self._transform, self._fields, self._stream = transform, fields, stream
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        return self._transform._on_dict(batch, self._fields, context, self._stream)
+        return self._transform.on_dict(batch, self._fields, context, self._stream)
 
 
 class PerSample(_Custom):
@@ -123,29 +123,29 @@ class PerSample(_Custom):
     expects, whatever `input` is.
     """
 
-    _stacks_results = True
+    stacks_results = True
 
     def __init__(self, fn: Callable[..., object], input: str = "numpy") -> None:
         super().__init__(fn)
         if input not in _INPUTS:
             raise ValueError(unknown("input", input, _INPUTS))
         self.input = input
-        self._moves_pixels = self._is_opaque = any(map(outline.GEOMETRY.search, outline.nested_names([fn])))
+        self.moves_pixels = self.is_opaque = any(map(outline.GEOMETRY.search, outline.nested_names([fn])))
 
-    def _sequence(self) -> Iterable[Transform]:
-        if not self._moves_pixels:
+    def steps_in_order(self) -> Iterable[Transform]:
+        if not self.moves_pixels:
             return [self]
         from batchwell.transforms.pasted.steps import adapt
 
-        return [part for transform in adapt([self.fn], keeps_layout=True) for part in transform._sequence()]
+        return [part for transform in adapt([self.fn], keeps_layout=True) for part in transform.steps_in_order()]
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         if self.input == "pil" and not pillow_axes(site.field):
             raise ValueError(
                 f"Pillow cannot hold {summary(site.field)}. It takes uint8 images of up to 4 channels: put this "
                 "before ToFloat, name the axes with axes=, or use input='numpy'."
             )
-        return super()._bind_field(site)
+        return super().bind_field(site)
 
     def _to_input(self, sample: Any, field: Field, axes: str | None, context: BatchContext) -> object:
         """Return a sample in the form that the function asks for. It has `axes` if that is a PIL image."""
@@ -189,10 +189,10 @@ class PerSample(_Custom):
             call, "PerSample", fields, stream, form, keeps_layout=not converts or own_name(steps[-1]) == "ToPILImage"
         )
 
-    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
+    def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
         if caller := self._of_torchvision({site.name: site.field}, site.stream, False):
             results: Values = caller({site.name: values}, context)[site.name]
-            context._described[site.name] = dataclasses.replace(context._described[site.name], kind=site.field.kind)
+            context.described[site.name] = dataclasses.replace(context.described[site.name], kind=site.field.kind)
             return results
         axes = pillow_axes(site.field) if self.input == "pil" else None
 
@@ -204,7 +204,7 @@ class PerSample(_Custom):
         settled: Values = as_in_trial(site.name, results, infer_field(results, site.field), site.stream, context)
         return settled
 
-    def _on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
+    def on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
         if caller := self._of_torchvision(fields, stream, True):
             return caller(batch, context)
         axes = {
@@ -249,14 +249,14 @@ class PerBatch(_Custom):
             return result
         return map_nested(result, lambda value: owned(to_numpy(value)))
 
-    def _on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
+    def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
         values = decoded(values, site.field, context)
         result: Values = self._owned_result(self._call(values, context, site.stream, 0), values)
         if not hasattr(result, "__len__") or getattr(result, "ndim", 1) == 0 or len(result) != len(values):
             raise ValueError(f"PerBatch on {site.name!r} must return a sample for each of the {len(values)} it gets.")
         return result
 
-    def _on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
+    def on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
         given = {name: decoded(values, fields[name], context) for name, values in batch.items()}
         result = self._as_dict(self._call(dict(given), context, stream, 0))
         return {name: self._owned_result(values, given.get(name)) for name, values in result.items()}

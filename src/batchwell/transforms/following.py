@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from batchwell.dataset.field import POINT_KINDS, Field
 from batchwell.errors import listing
 from batchwell.transforms.chain import Chain
-from batchwell.transforms.transform import Fields, Transform, with_parts
+from batchwell.transforms.transform import Fields, Transform, arguments_of, with_parts
 
 _FOLLOWER_KINDS = ("mask", *POINT_KINDS)
 # An image and its mask may differ in these arguments, and still move alike. The parts are compared one by one.
@@ -36,31 +36,33 @@ def _geometry(chain: Chain) -> list[_Step]:
     return [
         _Step(chain, place, transform)
         for place, wrapper in enumerate(chain.transforms)
-        for transform in wrapper._sequence()
-        if any(part._moves_pixels for part in with_parts([transform]))
+        for transform in wrapper.steps_in_order()
+        if any(part.moves_pixels for part in with_parts([transform]))
     ]
 
 
 def _arguments(transform: Transform) -> list[dict[str, Any]]:
     return [
-        {name: value for name, value in vars(part).items() if name[0] != "_" and name not in _FREE_ARGUMENTS}
+        {name: value for name, value in arguments_of(part).items() if name not in _FREE_ARGUMENTS}
         for part in with_parts([transform])
     ]
 
 
 def _names(steps: list[_Step]) -> set[str]:
-    return {name for step in steps for name in step.transform._name().split(", ")}
+    return {name for step in steps for name in step.transform.step_name().split(", ")}
 
 
 def _is_resize(step: _Step) -> bool:
-    return step.transform._name() == "Resize"
+    return step.transform.step_name() == "Resize"
 
 
 def _move_alike(step: _Step, twin: _Step, same_scale: bool) -> bool:
     """Tell whether two steps can keep their fields aligned, given the same draws."""
     first, second = step.transform, twin.transform
-    draws_apart = any(part._moves_pixels and part._runs_users_code for part in with_parts([first]))
-    if first._name() != second._name() or (first.random and (draws_apart or step.is_wrapped() or twin.is_wrapped())):
+    draws_apart = any(part.moves_pixels and part.runs_users_code for part in with_parts([first]))
+    if first.step_name() != second.step_name() or (
+        first.random and (draws_apart or step.is_wrapped() or twin.is_wrapped())
+    ):
         return False
     if _arguments(first) != _arguments(second):
         return not first.random
@@ -81,7 +83,7 @@ class _Follower:
         self._named_owner = next((images[chain][0] for chain in its_chains if images[chain]), None)
         apart = [chain for chain in its_chains if not images[chain]]
         self._own_steps = [step for chain in apart for step in _geometry(chain)]
-        self._has_function = any(part._runs_users_code for chain in apart for part in with_parts(chain.transforms))
+        self._has_function = any(part.runs_users_code for chain in apart for part in with_parts(chain.transforms))
         # For each image, the follower's own steps that none of the image's has been paired with.
         self._unpaired: dict[Any, list[_Step]] = {}
         # For each image, the arguments of its resizes since the last pair.
@@ -89,11 +91,11 @@ class _Follower:
 
     def _refusal(self, step: _Step, cause: str, fix: str = "") -> ValueError:
         image = self._images[step.chain][0]
-        if any(part._takes_one_field and part._moves_pixels for part in with_parts(step.chain.transforms)):
+        if any(part.takes_one_field and part.moves_pixels for part in with_parts(step.chain.transforms)):
             fix = f", without PerSample{fix}"
         return ValueError(
-            f"{step.transform._name()} moves the pixels of {image!r}, but {cause}. To move both, put it under the key "
-            f"{(image, self._name)}{fix}. Or leave {self._name!r} out of output= or fields=."
+            f"{step.transform.step_name()} moves the pixels of {image!r}, but {cause}. To move both, put it under "
+            f"the key {(image, self._name)}{fix}. Or leave {self._name!r} out of output= or fields=."
         )
 
     def _pair(self, steps: list[_Step]) -> list[tuple[_Step, _Step]]:
@@ -140,7 +142,7 @@ class _Follower:
                     twin.chain.streams[twin.place] = step.chain.streams[step.place]
             return
         self._is_owned(first, fields)
-        if any(step.transform._stage_fields() for step in steps):
+        if any(step.transform.stage_fields() for step in steps):
             raise ValueError(
                 f"{self._name!r} cannot follow the several views of {image!r}. Leave it out of output= or fields=, or "
                 "move the image before Views."
@@ -151,7 +153,7 @@ class _Follower:
         if self._has_function and not any(step.transform.random for step in steps):
             raise self._refusal(first, f"your function on {self._name!r} may do so too", ", and not in the function")
         for place, step in {step.place: step for step in steps}.items():
-            if any(part._is_opaque for part in with_parts([step.chain.transforms[place]])):
+            if any(part.is_opaque for part in with_parts([step.chain.transforms[place]])):
                 raise self._refusal(step, f"code that is meant for the image would get {self._name!r} too")
             step.chain.followers[place].append(self._name)
 
@@ -180,7 +182,7 @@ def with_followers(chains: Sequence[Chain], fields_before: Sequence[Fields], unr
             if name in outside and images[chain] and (steps := _geometry(chain)):
                 follower.join(steps, fields)
         for place, transform in enumerate(chain.transforms):
-            chain.followers[place] += [name for part in with_parts([transform]) for name in part._rows_to_drop(outside)]
+            chain.followers[place] += [name for part in with_parts([transform]) for name in part.rows_to_drop(outside)]
     known: dict[str, Field | None] = dict(fields_before[0]) if chains else {}
     for chain in copies if known else ():
         if not chain.check(known):

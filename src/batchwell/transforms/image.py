@@ -62,15 +62,15 @@ class _Rearranged(FieldOp):
         field = site.field
         others = [axis for axis, letter in enumerate(axes) if letter not in "hw"]
         sizes = [size for size in (field.shape[axis] for axis in others) if size is not None]
-        if len(sizes) < len(others) or not (transform._per_plane or [axes[axis] for axis in others] in ([], ["c"])):
+        if len(sizes) < len(others) or not (transform.per_plane or [axes[axis] for axis in others] in ([], ["c"])):
             raise ValueError(f"it needs one image a sample, with a fixed number of channels, not {summary(field)}.")
         order = [*others, axes.index("h"), axes.index("w")]
         planar = dataclasses.replace(field, shape=(math.prod(sizes), *image_size(field)), axes="chw")
-        self._inner = transform._bind_image(dataclasses.replace(site, field=planar))
+        self._inner = transform.bind_image(dataclasses.replace(site, field=planar))
         result = self._inner.output
         assert result is not None
         # A transform that mixes channels may change their number.
-        if sizes and not transform._per_plane:
+        if sizes and not transform.per_plane:
             sizes = [result.shape[0] or 1]
         elif result.shape[0] != planar.shape[0]:
             raise ValueError(f"the axes {axes!r} have no channel. Put ChannelsFirst or ChannelsLast before it.")
@@ -98,12 +98,12 @@ class EachFrame(FieldOp):
         assert field.axes is not None
         assert inner.output is not None
         letters = field.axes.rstrip("hwc")
-        self._field, self._inner, self._lead = field, inner, cast("tuple[int, ...]", field.shape[: len(letters)])
+        self._field, self.inner, self._lead = field, inner, cast("tuple[int, ...]", field.shape[: len(letters)])
         shape, axes = self._lead + inner.output.shape, letters + (inner.output.axes or "")
         self.output: Field = dataclasses.replace(inner.output, shape=shape, axes=axes)
 
     def fuse(self, following: FieldOp) -> FieldOp | None:
-        fused = self._inner.fuse(following._inner) if isinstance(following, EachFrame) else None
+        fused = self.inner.fuse(following.inner) if isinstance(following, EachFrame) else None
         return fused and EachFrame(self._field, fused)
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
@@ -113,8 +113,8 @@ class EachFrame(FieldOp):
             frames = values.reshape(len(values) * count, *values.shape[1 + depth :])
         else:
             frames = [frame for sample in values for frame in sample.reshape(count, *sample.shape[depth:])]
-        with context._with_samples(context.positions.repeat(count), context.rows.repeat(count)):
-            out = self._inner(frames, context)
+        with context.with_samples(context.positions.repeat(count), context.rows.repeat(count)):
+            out = self.inner(frames, context)
         if isinstance(out, np.ndarray):
             return out.reshape(len(values), *self._lead, *out.shape[1:])
         samples = (np.stack(out[first : first + count]) for first in range(0, len(out), count))
@@ -125,14 +125,14 @@ class ImageTransform(FieldTransform):
     """An image transform works on axes in any order, and keeps that order."""
 
     # Whether it treats all channels alike, so that any further axis, such as time, can count as channels.
-    _per_plane: ClassVar[bool] = False
+    per_plane: ClassVar[bool] = False
     # Whether it only moves whole pixels, and so can take complex values.
-    _takes_complex: ClassVar[bool] = False
+    takes_complex: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        cls._moves_pixels = not cls._changes_values
+        cls.moves_pixels = not cls.changes_values
 
-    def _bind_fields(self, fields: Fields, stream: str) -> EachField:
+    def bind_fields(self, fields: Fields, stream: str) -> EachField:
         points = {name: field for name, field in fields.items() if field.kind in POINT_KINDS}
         if len(points) == len(fields):
             raise ValueError(
@@ -140,12 +140,12 @@ class ImageTransform(FieldTransform):
                 f"same key, as in {('image', *points)}."
             )
         pictures = changed_fields(fields)
-        if self._moves_pixels and len(pictures) > 1:
+        if self.moves_pixels and len(pictures) > 1:
             images = {name: with_usual_axes(field) for name, field in pictures.items()}
             sizes = {name: image_size(image) for name, image in images.items() if image}
-            self._require_aligned({name: size for name, size in sizes.items() if None not in size})
-        op = super()._bind_fields(fields, stream)
-        if self._changes_values or not points or op.outputs is None:
+            self.require_aligned({name: size for name, size in sizes.items() if None not in size})
+        op = super().bind_fields(fields, stream)
+        if self.changes_values or not points or op.outputs is None:
             return op
         moved = {name: dataclasses.replace(field, dtype=moved_type(field)) for name, field in points.items()}
         step = self._following(next(iter(pictures), ""), points, stream)
@@ -162,7 +162,7 @@ class ImageTransform(FieldTransform):
             )
         unfilled = copy.copy(self)
         vars(unfilled)["fill"] = (0.0,)
-        geometry = unfilled._bind_image(BindSite(lead, _ANY_MASK, stream))
+        geometry = unfilled.bind_image(BindSite(lead, _ANY_MASK, stream))
 
         def follow(batch: Batch, sizes: Rows | None, context: BatchContext) -> Rows | None:
             if sizes is None:
@@ -173,7 +173,7 @@ class ImageTransform(FieldTransform):
 
         return follow
 
-    def _require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
+    def require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
         """Refuse fields of different sizes, in which shared draws would pick different pixels."""
         if len(set(sizes.values())) > 1:
             found = " and ".join(f"{name!r} has the size {size}" for name, size in sizes.items())
@@ -182,30 +182,30 @@ class ImageTransform(FieldTransform):
                 "Resize both to one (height, width), or leave one out of output=."
             )
 
-    def _check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
-        if self._changes_values:
+    def check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
+        if self.changes_values:
             return False
         pictures = {name: sample_sizes(batch[name], one) for name, one in changed_fields(fields).items()}
         sizes = {name: own for name, own in pictures.items() if own is not None}
         if len(sizes) > 1 and (differs := np.ptp(list(sizes.values()), axis=0).any(axis=1)).any():
             at = differs.argmax()
-            self._require_aligned({name: tuple(own[at].tolist()) for name, own in sizes.items()}, f"Row {rows[at]}: ")
+            self.require_aligned({name: tuple(own[at].tolist()) for name, own in sizes.items()}, f"Row {rows[at]}: ")
         return True
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         axes = image_axes(site.field, site.name)
         site = dataclasses.replace(site, field=dataclasses.replace(site.field, axes=axes))
-        require_numbers(site.field, "biufc" if self._takes_complex else "biuf")
+        require_numbers(site.field, "biufc" if self.takes_complex else "biuf")
         if axes in USUAL_AXES:
-            return self._bind_image(site)
+            return self.bind_image(site)
         # Noise must differ from frame to frame, and an argument may have a value for each plane.
-        if (frame := frame_of(site.field)) and not (self._per_plane and self._changes_values):
-            with contextlib.suppress(*[ValueError] * self._per_plane):
-                return EachFrame(site.field, self._bind_image(dataclasses.replace(site, field=frame)))
+        if (frame := frame_of(site.field)) and not (self.per_plane and self.changes_values):
+            with contextlib.suppress(*[ValueError] * self.per_plane):
+                return EachFrame(site.field, self.bind_image(dataclasses.replace(site, field=frame)))
         return _Rearranged(self, site, axes)
 
     @abstractmethod
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         """Return the operation for a numeric field whose axes are "hw", "hwc" or "chw"."""
 
 

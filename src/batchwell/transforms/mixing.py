@@ -36,7 +36,7 @@ def _encoder(name: str, field: Field, num_classes: int | None) -> list[FieldOp]:
         if not (num_classes or field.classes):
             raise ValueError(f"{name!r} has no class list. Give their number, as in num_classes=10.")
         scalar = dataclasses.replace(field, shape=(), axes=None)
-        return [ArrayOp(scalar, np.ravel), OneHot(num_classes)._bind_field(BindSite(name, scalar, ""))]
+        return [ArrayOp(scalar, np.ravel), OneHot(num_classes).bind_field(BindSite(name, scalar, ""))]
     if num_classes not in (None, field.shape[0]):
         raise ValueError(f"num_classes is {num_classes}, but {name!r} is {summary(field)}.")
     shares = dataclasses.replace(field, dtype=np.dtype(np.float32))
@@ -77,7 +77,7 @@ class _MixOp(Op):
 class Mixing(Transform):
     """This is the base of MixUp and CutMix."""
 
-    random = _moves_pixels = True
+    random = moves_pixels = True
 
     def __init__(self, alpha: float = 1.0, num_classes: int | None = None) -> None:
         self.alpha = parse_number("alpha", alpha)
@@ -85,11 +85,11 @@ class Mixing(Transform):
         if self.alpha <= 0:
             raise ValueError(f"alpha must be above 0, not {alpha!r}.")
 
-    def _encoding(self) -> Transform:
+    def label_encoding(self) -> Transform:
         """Return the transform that gives labels the form that mixing does."""
         return _Encoding(self.num_classes)
 
-    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+    def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         if any(fields[name] is ABSENT or _may_be_label(fields[name]) for name in names[1:]):
             return names
         others = [name for name, field in fields.items() if name not in names and _may_be_label(field)]

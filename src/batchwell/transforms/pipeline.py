@@ -63,7 +63,7 @@ def _chains(stage: Mapping[Any, object], number: int) -> list[Chain]:
             raise ValueError(f"The key {key!r} must name one or more different fields.")
         transforms = as_transforms(given)
         for transform in with_parts(transforms):
-            if transform._takes_one_field and len(names) > 1:
+            if transform.takes_one_field and len(names) > 1:
                 raise ValueError(
                     f"{type(transform).__name__} cannot keep the fields {key!r} in step. Make it a stage of its own, "
                     "where its function takes and returns the whole dict."
@@ -78,9 +78,9 @@ def _chains(stage: Mapping[Any, object], number: int) -> list[Chain]:
 def _check_fill_keys(chain: Chain, fields: Fields) -> None:
     choices = dict.fromkeys([*fields, *KINDS, "others"])
     for step in with_parts(chain.transforms):
-        for key in step._fill_keys():
+        for key in step.fill_keys():
             if key not in choices:
-                raise ValueError(f"{step._name()}: {unknown('field in fill:', key, choices)}")
+                raise ValueError(f"{step.step_name()}: {unknown('field in fill:', key, choices)}")
 
 
 def parse_stages(transforms: Stages) -> list[Chain]:
@@ -99,7 +99,7 @@ def parse_stages(transforms: Stages) -> list[Chain]:
             if isinstance(stage, Mapping):
                 chains += _chains(stage, number)
             elif isinstance(stage, Transform):
-                chains.append(Chain(stage._stage_fields(), [stage], [str(number)]))
+                chains.append(Chain(stage.stage_fields(), [stage], [str(number)]))
             else:
                 raise _refusal(stage)
     return chains
@@ -130,11 +130,11 @@ class Pipeline:
         self._chains_by_inputs: dict[frozenset[str], list[Chain]] = {}
         every = list(with_parts(step for chain in self._chains for step in chain.transforms))
         for step in every:
-            step._seal()
-        self._drops_boxes = any(step._drops_boxes for step in every)
-        self.runs_users_code = any(step._runs_users_code for step in every)
-        self.works_by_sample = all(step._by_sample for step in every)
-        self.unfused = [name for step in every for name in step._unfused]
+            step.seal_arguments()
+        self.drops_boxes = any(step.drops_boxes for step in every)
+        self.runs_users_code = any(step.runs_users_code for step in every)
+        self.works_by_sample = all(step.works_by_sample for step in every)
+        self.unfused = [name for step in every for name in step.unfused_names]
         # What the trial found, or None before it.
         self._varying: dict[tuple[str, Any], tuple[int | None, ...]] | None = None
 
@@ -152,18 +152,16 @@ class Pipeline:
     def run_trial(self, columns: Mapping[str, Column]) -> None:
         """Find, once, which results of users' code vary in shape, and which fields have a row for each box."""
         chains = list(self._chains_for(columns))
-        while chains and not any(
-            step._stacks_results or step._drops_boxes for step in with_parts(chains[-1].transforms)
-        ):
+        while chains and not any(step.stacks_results or step.drops_boxes for step in with_parts(chains[-1].transforms)):
             chains.pop()
         if self._varying is not None or not (chains and columns):
             return
         varying: dict[tuple[str, Any], tuple[int | None, ...]] = {}
         # An error is left for the batch that meets it.
         with contextlib.suppress(Exception), globals_restored():
-            rows = trial_rows(columns, even_if_alike=bool(self.unfused) or self._drops_boxes)
+            rows = trial_rows(columns, even_if_alike=bool(self.unfused) or self.drops_boxes)
             context = BatchContext(0, rows, rows, own_globals=True)
-            context._varying, context._is_trial = varying, True
+            context.varying_shapes, context.is_trial = varying, True
             batch = {name: column.read(rows, context) for name, column in columns.items() if len(rows)}
             fields = {name: column.field for name, column in columns.items()}
             for chain in chains if batch else ():
@@ -190,7 +188,7 @@ class Pipeline:
             for chain in self._chains
             for transform in chain.transforms
             if name in (transform.output_names(chain.declared_key()) or ())
-            for part in transform._making(name)
+            for part in transform.transforms_making(name)
         ]
 
     def inputs_for(self, outputs: Collection[str]) -> list[str]:
@@ -210,7 +208,7 @@ class Pipeline:
 
     def run(self, batch: Batch, context: BatchContext) -> tuple[Batch, dict[Any, Field]]:
         """Decode and transform a batch, which may lack fields that are not in use. Also describe the result."""
-        declared, batch, context._varying = self.input_fields, dict(batch), self._varying or {}
+        declared, batch, context.varying_shapes = self.input_fields, dict(batch), self._varying or {}
         fields = {name: declared[name] if declared else infer_field(values, None) for name, values in batch.items()}
         for chain in self._chains_for(batch):
             for name in chain.names or () if self.output_fields is None else ():
@@ -224,12 +222,12 @@ class Pipeline:
 
     def read(self, columns: Mapping[str, Column], rows: Rows, key: int = 0) -> tuple[Batch, dict[Any, Field]]:
         """Read and transform rows outside any epoch, so that each draws by its own number."""
-        if self._drops_boxes:
+        if self.drops_boxes:
             self.run_trial(columns)
         context = BatchContext(key, np.ascontiguousarray(rows), rows)
         return self.run({name: column.read(rows, context) for name, column in columns.items()}, context)
 
     def cache_key(self, key: str | None) -> str:
         """Return text that differs whenever the results might."""
-        chains = [(c.names, [step._cache_key(key is not None) for step in c.transforms]) for c in self._chains]
+        chains = [(c.names, [step.describe_for_cache(key is not None) for step in c.transforms]) for c in self._chains]
         return repr([key, *chains])

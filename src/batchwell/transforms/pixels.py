@@ -215,7 +215,7 @@ class _Flip(Move):
     def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
         from batchwell.transforms.kernels import pixel_kernels as k
 
-        k.flip(context._stream_key(self.stream), context.positions, self.p, across if self.horizontal else down)
+        k.flip(context.stream_key(self.stream), context.positions, self.p, across if self.horizontal else down)
 
 
 @dataclass(frozen=True)
@@ -246,7 +246,7 @@ class _Crop(Move):
         from batchwell.transforms.kernels import pixel_kernels as k
 
         left, top, right, bottom = self.margins
-        key = -1 if self.stream is None else context._stream_key(self.stream)
+        key = -1 if self.stream is None else context.stream_key(self.stream)
         heights = down[k.SIZE].copy()
         at = k.crop(key, context.positions, 0, self.size[0], top, bottom, self.pad_if_needed, down)
         if at < 0:
@@ -299,7 +299,7 @@ def _parse_mode(padding_mode: str) -> str:
 class _Padded(ImageTransform):
     """This is the base of the transforms that pad."""
 
-    _per_plane = _takes_complex = True
+    per_plane = takes_complex = True
     fill: ParsedFill
     padding_mode: str
 
@@ -317,7 +317,7 @@ class Pad(_Padded):
     def __init__(self, padding: int | Sequence[int], fill: Fill = NO_FILL, padding_mode: str = "constant") -> None:
         self.padding, self.fill, self.padding_mode = parse_padding(padding), parse_fill(fill), _parse_mode(padding_mode)
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         (height, width), (left, top, right, bottom) = image_size(site.field), self.padding
         size = None if height is None else height + top + bottom, None if width is None else width + left + right
         return _moved(site.field, resized(site.field, *size), _Pad(self.padding, self._padding(site)))
@@ -346,7 +346,7 @@ class RandomCrop(_Padded):
         self.fill = parse_fill(fill)
         self.padding_mode = _parse_mode(padding_mode)
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         may_grow = self.pad_if_needed and not _holds(site.field, self.size)
         padding = self._padding(site) if any(self.padding) or may_grow else None
         crop = _Crop(site.name, self.size, site.stream, self.padding, self.pad_if_needed, padding)
@@ -356,33 +356,33 @@ class RandomCrop(_Padded):
 class CenterCrop(ImageTransform):
     """Crop the centre. An image smaller than `size` is an error."""
 
-    _per_plane = _takes_complex = True
+    per_plane = takes_complex = True
 
     def __init__(self, size: int | Sequence[int]) -> None:
         self.size = parse_size(size)
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         return _cropped(site.field, _Crop(site.name, self.size))
 
 
 class PaddingCenterCrop(CenterCrop):
     """Crop the centre, and pad a smaller image with 0. It stands in for torchvision's CenterCrop."""
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         if _holds(site.field, self.size):
-            return super()._bind_image(site)
+            return super().bind_image(site)
         padding = Padding("constant", fill_values("fill", (0.0,), site.field))
         return _cropped(site.field, _Crop(site.name, self.size, pad_if_needed=True, padding=padding))
 
 
 class _RandomFlip(ImageTransform):
-    random = _per_plane = _takes_complex = True
+    random = per_plane = takes_complex = True
     _horizontal: ClassVar[bool]
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = parse_probability(p)
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         return _moved(site.field, site.field, _Flip(self._horizontal, self.p, site.stream))
 
 

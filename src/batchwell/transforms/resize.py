@@ -288,12 +288,16 @@ class _ResizeOp(FieldOp):
 class _Resizing(ImageTransform):
     """This is the base of the transforms that resize. It sees to it that a mask's values are never blended."""
 
-    _per_plane = True
+    per_plane = True
     _crops = False
-    # Whether bicubic bytes are clipped after the first axis. Torchvision's first version does not do so with tensors.
+    # Whether bicubic bytes are clipped after the first axis.
     _clips_between = True
     interpolation: str
     antialias: bool
+
+    def clip_only_at_the_end(self) -> None:
+        """Clip bicubic bytes after both axes, as torchvision's first version does with tensors."""
+        self._clips_between = False
 
     def _op(self, site: BindSite, output: Field, plan: Callable[[Rows, BatchContext], None]) -> FieldOp:
         interpolation = self.interpolation
@@ -331,10 +335,10 @@ class Resize(_Resizing):
         if self.size and self.max_size and (len(self.size) == 2 or self.max_size <= self.size[0]):
             raise ValueError(f"max_size={max_size} needs size to be None or one number below it, not {size!r}.")
 
-    def _require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
+    def require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
         # A height and a width make any sizes equal.
         if len(self.size or ()) < 2:
-            super()._require_aligned(sizes, where)
+            super().require_aligned(sizes, where)
 
     def _new_size(self, height: int, width: int) -> tuple[int, ...]:
         if self.size and len(self.size) == 2:
@@ -349,7 +353,7 @@ class Resize(_Resizing):
     def _plan(self, jobs: Rows, context: BatchContext) -> None:
         jobs[..., RESIZED] = [self._new_size(*size) for size in jobs[..., LENGTH].tolist()]
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         height, width = image_size(site.field)
         known = (height and width) or len(self.size or ()) == 2
         size = self._new_size(height or 0, width or 0) if known else (None, None)
@@ -382,7 +386,7 @@ class RandomResizedCrop(_Resizing):
         if self.ratio[0] <= 0:
             raise ValueError(f"ratio must be above 0, not {ratio!r}.")
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         def plan(jobs: Rows, context: BatchContext) -> None:
             from batchwell.transforms.kernels.resize_kernels import draw_windows
 
@@ -401,7 +405,7 @@ class _RandomlySized(_Resizing):
     def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
         """Return a height and a width for each of `sizes`, by one draw for each. Their fractions are dropped."""
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         def plan(jobs: Rows, context: BatchContext) -> None:
             sizes = self._new_sizes(jobs[..., LENGTH], context.uniform(site.stream, 1))
             jobs[..., RESIZED] = sizes.clip(1, LARGEST)

@@ -40,7 +40,7 @@ class Reshape(FieldTransform):
         settled = tuple(size // known if one == -1 else one for one in self.shape)
         return settled if math.prod(settled) == size else None
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         require_numbers(site.field, "biufc")
         fixed = fixed_shape(site.field)
         shape = tuple(None if size == -1 else size for size in self.shape) if fixed is None else self._settled(fixed)
@@ -61,7 +61,7 @@ class Reshape(FieldTransform):
 class _ChannelOrder(FieldTransform):
     _first: ClassVar[bool]
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         field = site.field
         require_numbers(field, "biufc")
         image = with_usual_axes(field)
@@ -105,7 +105,7 @@ class Transpose(FieldTransform):
             raise ValueError(f"axes must be the letters of different axes, such as 'tchw', not {axes!r}.")
         self.axes = axes
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         require_numbers(site.field, "biufc")
         field = with_usual_axes(site.field) or site.field
         # A mask has the image's axes, but for its channels.
@@ -160,14 +160,14 @@ class Stack(Transform):
     a pressure, gives a channel for each place on its last axis.
     """
 
-    _by_sample = True
+    works_by_sample = True
 
     def __init__(self, names: Sequence[str], into: str) -> None:
         self.names, self.into = () if isinstance(names, str) else tuple(names), into
         if not self.names or len(set(self.names)) < len(self.names) or not isinstance(into, str):
             raise ValueError(f"Stack takes a list of different fields and a name, not {names!r:.60} and {into!r}.")
 
-    def _stage_fields(self) -> tuple[str, ...]:
+    def stage_fields(self) -> tuple[str, ...]:
         return self.names
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
@@ -224,7 +224,7 @@ class PadToLongest(FieldTransform):
     `value` is by default 0. A mask needs its own, as in `{"image": 0, "mask": 255}`.
     """
 
-    _by_sample = False
+    works_by_sample = False
 
     def __init__(self, value: float | Mapping[str, float] = NO_FILL) -> None:
         def parsed(one: object) -> float:
@@ -232,13 +232,13 @@ class PadToLongest(FieldTransform):
 
         self.value = {key: parsed(one) for key, one in value.items()} if isinstance(value, Mapping) else parsed(value)
 
-    def _fill_keys(self) -> Iterable[str]:
+    def fill_keys(self) -> Iterable[str]:
         return self.value if isinstance(self.value, dict) else ()
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
         return [*names, *(f"{name}_shape" for name in names)]
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         dtype = site.field.dtype
         require_numbers(site.field, "biufc")
         fill: ParsedFill = (

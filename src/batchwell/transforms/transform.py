@@ -45,16 +45,16 @@ class BatchContext(ReadContext):
         # Whether no other thread uses the global random generators, so that they can be seeded for users' code.
         self.own_globals = own_globals
         # An operation whose outputs are not known ahead may describe them here, in place of what their values imply.
-        self._described: dict[Any, Field] = {}
+        self.described: dict[Any, Field] = {}
         # The shapes of the results of users' code that vary, and of the fields that have no row for each box, by
         # stream and field. Only a trial adds to them.
-        self._varying: dict[tuple[str, Any], tuple[int | None, ...]] = {}
-        self._is_trial = False
+        self.varying_shapes: dict[tuple[str, Any], tuple[int | None, ...]] = {}
+        self.is_trial = False
         # The names of torchvision's steps that ran for each sample.
-        self._unfused: list[str] = []
+        self.unfused_names: list[str] = []
 
     @contextlib.contextmanager
-    def _with_samples(self, positions: Rows, rows: Rows) -> Iterator[None]:
+    def with_samples(self, positions: Rows, rows: Rows) -> Iterator[None]:
         """Let the block transform other samples, such as a part of the batch."""
         previous = self.positions, self.rows
         self.positions, self.rows = positions, rows
@@ -63,7 +63,7 @@ class BatchContext(ReadContext):
         finally:
             self.positions, self.rows = previous
 
-    def _stream_key(self, stream: str) -> int:
+    def stream_key(self, stream: str) -> int:
         """Return the key from which a kernel draws for `stream`."""
         return derive_key(self.key, stream)
 
@@ -72,20 +72,20 @@ class BatchContext(ReadContext):
         from batchwell._native.random_kernels import fill_uniform
 
         out = np.empty((len(self.positions), count))
-        fill_uniform(self._stream_key(stream), self.positions, out)
+        fill_uniform(self.stream_key(stream), self.positions, out)
         return out
 
     def generator(self, stream: str, index: int) -> np.random.Generator:
         """Return a generator for the batch's sample at `index`."""
         return np.random.Generator(np.random.PCG64(derive_key(self.key, stream, int(self.positions[index]))))
 
-    def _global_seed(self, stream: str, index: int) -> int:
+    def global_seed(self, stream: str, index: int) -> int:
         return derive_key(self.key, stream, int(self.positions[index]), "globals")
 
-    def _seed_globals(self, stream: str, index: int) -> None:
+    def seed_globals(self, stream: str, index: int) -> None:
         """Key the global generators of Python, NumPy and torch by a sample's position, if nothing else uses them."""
         if self.own_globals:
-            key = self._global_seed(stream, index)
+            key = self.global_seed(stream, index)
             random.seed(key)
             np.random.seed(key >> 31)
             if "torch" in sys.modules:
@@ -118,9 +118,9 @@ class Op(ABC):
     # The fields that it returns, or None if they are known only after a batch has run.
     outputs: Fields | None = None
     # Whether it decodes `Encoded` samples itself. Otherwise it never meets one.
-    _takes_encoded: ClassVar[bool] = False
+    takes_encoded: ClassVar[bool] = False
     # Whether it leaves the arrays that it gets as they are, and returns others.
-    _leaves_input = False
+    leaves_input = False
 
     @abstractmethod
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
@@ -143,33 +143,33 @@ class Transform(ABC):
     # Whether it draws random numbers.
     random: bool = False
     # Whether it changes each field by itself, so that those that are not in use can be `ABSENT`.
-    _fieldwise = False
+    is_fieldwise = False
     # Whether a sample's result is the same in any batch, as far as the transform itself goes and not those within it.
-    _by_sample = False
+    works_by_sample = False
     # Whether it calls a user's function, which may draw from the global generators.
-    _runs_users_code = False
+    runs_users_code = False
     # Whether it changes where an image's pixels lie, so that masks, boxes and keypoints must follow.
-    _moves_pixels = False
+    moves_pixels = False
     # Whether it drops boxes, so that a trial must tell which fields have a row for each.
-    _drops_boxes = False
+    drops_boxes = False
     # Whether it stands in for a step of torchvision's, and keeps that step's rules.
-    _is_pasted = False
+    is_pasted = False
     # Whether it passes every field that it takes to code that may be meant for the image alone.
-    _is_opaque = False
+    is_opaque = False
     # Whether it cannot keep several fields in step.
-    _takes_one_field = False
+    takes_one_field = False
     # Whether it stacks results of one shape, so that only a trial tells which fields are lists.
-    _stacks_results = False
+    stacks_results = False
     # The names of torchvision's steps that it always runs for each sample.
-    _unfused: Sequence[str] = ()
+    unfused_names: Sequence[str] = ()
     # Ours are sealed from the start. A plug-in's constructor may assign twice, so it is sealed when it is first used.
     _is_sealed = False
 
-    def _parts(self) -> Iterable[Transform]:
+    def inner_transforms(self) -> Iterable[Transform]:
         """Return the transforms that the pipeline runs as parts of this one, and whose traits therefore count."""
         return ()
 
-    def _sequence(self) -> Iterable[Transform]:
+    def steps_in_order(self) -> Iterable[Transform]:
         """Return the transforms that it runs one after another: itself, unless it only wraps such a run."""
         return [self]
 
@@ -177,21 +177,22 @@ class Transform(ABC):
         super().__init_subclass__()
         cls._is_sealed |= cls.__module__.startswith("batchwell.")
 
-    def _seal(self) -> None:
+    def seal_arguments(self) -> None:
         """Refuse any further change to the arguments."""
         self._is_sealed = True
 
     def __setattr__(self, name: str, value: object) -> None:
         # Kernels have no bounds checks, and trust the arguments that the constructor has checked.
-        if self._is_sealed and name in vars(self) and self._is_argument(name):
+        if self._is_sealed and name in vars(self) and self.is_argument(name):
             raise AttributeError(
                 f"{type(self).__name__} is immutable, so its {name} cannot be assigned again. Make a new transform, "
                 "and assign loader.transforms = {...} between epochs."
             )
         super().__setattr__(name, value)
 
-    def _is_argument(self, name: str) -> bool:
-        return not name.startswith("_")
+    def is_argument(self, name: str) -> bool:
+        """Tell whether an attribute that it has is an argument, and so cannot be assigned again."""
+        return name in arguments_of(self)
 
     @abstractmethod
     def bind(self, fields: Fields, stream: str) -> Op:
@@ -201,51 +202,56 @@ class Transform(ABC):
         """Return the fields that the operation gives for these, or None if only running it tells."""
         return names
 
-    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+    def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         """Return the `names` of its key, with any others among `fields` that must stay in step with them."""
-        for part in self._parts():
-            names = part._key(names, fields)
+        for part in self.inner_transforms():
+            names = part.complete_key(names, fields)
         return names
 
-    def _rows_to_drop(self, fields: Fields) -> Iterable[Any]:
+    def rows_to_drop(self, fields: Fields) -> Iterable[Any]:
         """Return the fields, outside its key, that may have a row for each box that it drops."""
         return ()
 
-    def _fill_keys(self) -> Iterable[Any]:
+    def fill_keys(self) -> Iterable[Any]:
         """Return the fields and kinds for which it has a fill."""
         fill = getattr(self, "fill", None)
-        return fill if isinstance(fill, dict) and self._fieldwise else ()
+        return fill if isinstance(fill, dict) and self.is_fieldwise else ()
 
-    def _making(self, name: object) -> Iterable[Transform]:
+    def transforms_making(self, name: object) -> Iterable[Transform]:
         """Return the transforms, of itself and its parts, that every sample of the field `name` goes through."""
         return [self]
 
-    def _check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
+    def check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
         """Refuse fields whose sizes this transform cannot keep in step. Return False if it moves no pixels."""
         return False
 
-    def _stage_fields(self) -> tuple[str, ...] | None:
+    def stage_fields(self) -> tuple[str, ...] | None:
         """Return the fields that it takes when it stands by itself, or None for the whole batch."""
         return None
 
-    def _as_stage(self) -> Transform:
+    def as_stage(self) -> Transform:
         """Return the transform that this one is when it stands by itself, and so takes the whole batch."""
         raise TypeError(f"Say which field {type(self).__name__} applies to: transforms={{'name': [{self!r}]}}.")
 
-    def _name(self) -> str:
+    def step_name(self) -> str:
         return type(self).__name__
 
-    def _cache_key(self, has_key: bool) -> str:
+    def describe_for_cache(self, has_key: bool) -> str:
         """Return text that differs whenever the results might. With `has_key`, the user answers for what it cannot."""
         return f"{type(self).__module__}.{self!r}"
 
     def __repr__(self) -> str:
-        shown = [f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and name != "random"]
+        shown = [f"{name}={value!r}" for name, value in arguments_of(self).items()]
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def arguments_of(transform: Transform) -> dict[str, Any]:
+    """Return a transform's public attributes, without the traits that `Transform` declares."""
+    return {name: value for name, value in vars(transform).items() if name[0] != "_" and name not in vars(Transform)}
 
 
 def with_parts(transforms: Iterable[Transform]) -> Iterator[Transform]:
     """Yield each transform, and then its parts."""
     for transform in transforms:
         yield transform
-        yield from with_parts(transform._parts())
+        yield from with_parts(transform.inner_transforms())

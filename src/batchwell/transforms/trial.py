@@ -42,10 +42,10 @@ def trial_rows(columns: Mapping[str, Column], even_if_alike: bool) -> Rows:
 
 def as_in_trial(name: Any, values: Any, field: Field, stream: str, context: BatchContext) -> Any:
     """Return what users' code gave for a field, as a list if its shapes varied in the trial, and note what it is."""
-    if context._is_trial and None in field.shape:
-        context._varying[stream, name] = field.shape
-    shape = (None, *field.shape[1:]) if field.kind in POINT_KINDS else context._varying.get((stream, name))
+    if context.is_trial and None in field.shape:
+        context.varying_shapes[stream, name] = field.shape
+    shape = (None, *field.shape[1:]) if field.kind in POINT_KINDS else context.varying_shapes.get((stream, name))
     if shape and len(shape) == len(field.shape):
         values, field = list(values), dataclasses.replace(field, shape=shared_shape([shape, field.shape]))
-    context._described[name] = field
+    context.described[name] = field
     return values

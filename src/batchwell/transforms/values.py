@@ -54,7 +54,7 @@ class ToFloat(FieldTransform):
     By default `max` is 255 for uint8, and 1 for floats and booleans. Other integers must give it.
     """
 
-    _changes_values = True
+    changes_values = True
 
     def __init__(self, max: float | None = None) -> None:
         numbers = () if max is None else parse_values("max", max)
@@ -62,7 +62,7 @@ class ToFloat(FieldTransform):
         if len(numbers) > 1 or (self.max is not None and self.max <= 0):
             raise ValueError(f"max must be one number above 0, not {max!r}.")
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         dtype = site.field.dtype
         require_numbers(site.field)
         if self.max is None and dtype.kind in "iu" and dtype != np.uint8:
@@ -76,7 +76,7 @@ class ToFloat(FieldTransform):
 class Normalize(FieldTransform):
     """Compute `(value - mean) / std` of floats, with one figure or one for each channel. `inplace` has no effect."""
 
-    _changes_values = True
+    changes_values = True
 
     def __init__(
         self, mean: float | Sequence[float] | Array, std: float | Sequence[float] | Array, inplace: bool = False
@@ -86,7 +86,7 @@ class Normalize(FieldTransform):
         if 0 in self.std:
             raise ValueError(f"std has a zero, which would divide by zero: {self.std}.")
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         field = site.field
         if field.dtype.kind != "f":
             raise ValueError(f"it needs floats, but the field is {summary(field)}. Put ToFloat() before it.")
@@ -109,7 +109,7 @@ class Cast(FieldTransform):
     Fractions are cut off, and a value outside an integer type's range is an error.
     """
 
-    _changes_values = True
+    changes_values = True
 
     def __init__(self, dtype: DTypeLike) -> None:
         # torch's types are known by their names.
@@ -118,7 +118,7 @@ class Cast(FieldTransform):
             raise ValueError(f"Cast needs a numeric type, such as 'int64' or 'float32', not {dtype!r}.")
         self.dtype = parsed.name
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         dtype = np.dtype(self.dtype)
         require_numbers(site.field, "biufc" if dtype.kind == "c" else "biuf")
         narrows = dtype.kind in "iu" and not np.can_cast(site.field.dtype, dtype)
@@ -140,12 +140,12 @@ class OneHot(FieldTransform):
     By default that is the number of the field's classes. The label -1 gives zeros.
     """
 
-    _changes_values = True
+    changes_values = True
 
     def __init__(self, num_classes: int | None = None) -> None:
         self.num_classes = None if num_classes is None else parse_count("num_classes", num_classes, 1, _MOST_CLASSES)
 
-    def _bind_field(self, site: BindSite) -> FieldOp:
+    def bind_field(self, site: BindSite) -> FieldOp:
         field = site.field
         if field.dtype.kind not in "biu":
             raise ValueError(
@@ -197,14 +197,14 @@ class _GreyOp(FieldOp):
 class Grayscale(ImageTransform):
     """Compute 0.2989 red + 0.587 green + 0.114 blue, in one channel or repeated in three."""
 
-    _changes_values = True
+    changes_values = True
 
     def __init__(self, num_output_channels: int = 1) -> None:
         self.num_output_channels = parse_count("num_output_channels", num_output_channels)
         if self.num_output_channels not in (1, 3):
             raise ValueError(f"num_output_channels must be 1 or 3, not {num_output_channels}.")
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         require_grey_or_rgb(site.field)
         if site.field.dtype.kind == "b":
             raise ValueError("it needs numbers, not bool. Put Cast('float32') before it.")

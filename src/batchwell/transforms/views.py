@@ -49,7 +49,7 @@ class _ViewsOp(Op):
             values = [values[place] for place in places.tolist()]
         positions = (context.positions[:, None] * count + np.arange(count)).ravel()
         batch = {self._source: values}
-        with context._with_samples(positions, context.rows[places]):
+        with context.with_samples(positions, context.rows[places]):
             chain.run(batch, fields, context)
         values, field = batch[self._source], _repeated(fields[self._source], self._repeat.get(name))
         if name not in self._repeat:
@@ -64,7 +64,7 @@ class _ViewsOp(Op):
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         views = {name: self._view(name, batch[self._source], context) for name in self._chains}
-        context._described |= {name: field for name, (_, field) in views.items()}
+        context.described |= {name: field for name, (_, field) in views.items()}
         return {name: values for name, (values, _) in views.items()}
 
 
@@ -75,7 +75,7 @@ class Views(Transform):
     on a new axis after the batch's.
     """
 
-    _by_sample = True
+    works_by_sample = True
 
     def __init__(
         self, field: str, views: Mapping[str, Step | Sequence[Step]], repeat: Mapping[str, int] | None = None
@@ -89,18 +89,18 @@ class Views(Transform):
             if name not in self.views:
                 raise ValueError(unknown("view in repeat:", name, self.views))
             parse_count("repeat", count, 1, _MOST_REPEATS)
-        self.random = any(part.random for part in self._parts())
+        self.random = any(part.random for part in self.inner_transforms())
 
-    def _parts(self) -> Iterable[Transform]:
+    def inner_transforms(self) -> Iterable[Transform]:
         return [transform for given in self.views.values() for transform in as_transforms(given)]
 
-    def _making(self, name: Any) -> Iterable[Transform]:
-        return [part for transform in as_transforms(self.views[name]) for part in transform._making(name)]
+    def transforms_making(self, name: Any) -> Iterable[Transform]:
+        return [part for transform in as_transforms(self.views[name]) for part in transform.transforms_making(name)]
 
-    def _stage_fields(self) -> tuple[str, ...]:
+    def stage_fields(self) -> tuple[str, ...]:
         return (self.field,)
 
-    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+    def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         return names
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
@@ -115,6 +115,9 @@ class Views(Transform):
         }
         return _ViewsOp(self.field, fields[self.field], chains, self.repeat)
 
-    def _cache_key(self, has_key: bool) -> str:
-        views = {name: [one._cache_key(has_key) for one in as_transforms(given)] for name, given in self.views.items()}
+    def describe_for_cache(self, has_key: bool) -> str:
+        views = {
+            name: [one.describe_for_cache(has_key) for one in as_transforms(given)]
+            for name, given in self.views.items()
+        }
         return f"Views {self.field!r} {views} {self.repeat}"

@@ -59,7 +59,7 @@ class RandomAffine(ImageTransform):
     middle. `interpolation` is "nearest" or "bilinear". `fill` is as for RandomCrop.
     """
 
-    random = _per_plane = True
+    random = per_plane = True
 
     def __init__(
         self,
@@ -83,7 +83,7 @@ class RandomAffine(ImageTransform):
         if self.scale is not None and self.scale[0] <= 0:
             raise ValueError(f"scale must be above 0, not {scale!r}.")
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         across, down = self.translate or (0, 0)
         shear = (*(self.shear or ()), 0, 0, 0, 0)
         ranges = np.array(
@@ -172,7 +172,7 @@ class RandomRotation(ImageTransform):
     With `expand`, the result is large enough to hold the whole image, so sizes vary. The rest is as for RandomAffine.
     """
 
-    random = _per_plane = True
+    random = per_plane = True
 
     def __init__(
         self,
@@ -192,11 +192,11 @@ class RandomRotation(ImageTransform):
                 "With expand=True the result holds the whole image, whatever the centre. Leave center out."
             )
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         least, most = self.degrees
         if not self.expand:
             affine = RandomAffine((-most, -least), interpolation=self.interpolation, fill=self.fill, center=self.center)
-            return affine._bind_image(site)
+            return affine.bind_image(site)
 
         def turns(context: BatchContext) -> tuple[Array, Array]:
             angles = np.radians(least + context.uniform(site.stream, 1)[:, 0] * (most - least))
@@ -212,12 +212,12 @@ class RandomRotate90(ImageTransform):
     Images that are not square then vary in size.
     """
 
-    random = _per_plane = True
+    random = per_plane = True
 
     def __init__(self, p: float = 1.0) -> None:
         self.p = parse_probability(p)
 
-    def _bind_image(self, site: BindSite) -> FieldOp:
+    def bind_image(self, site: BindSite) -> FieldOp:
         def turns(context: BatchContext) -> tuple[Array, Array]:
             draws = context.uniform(site.stream, 2)
             quarters = (draws[:, 1] * 4).astype(np.int64) * (draws[:, 0] < self.p)

@@ -23,10 +23,10 @@ from batchwell.transforms.trial import as_in_trial
 
 # An array does not record that a PIL image had any other mode, such as HSV or a palette.
 _PLAIN_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "I;16")
+_SAMPLERS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "_sample_dirichlet")
 _DRAWING = {
-    *(getattr(torch, name) for name in ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial")),
+    *(getattr(torch, name) for name in _SAMPLERS),
     *(getattr(torch.Tensor, name) for name in ("uniform_", "normal_", "random_", "bernoulli_", "multinomial")),
-    torch._sample_dirichlet,
 }
 _DRAWING_ALIKE = {torch.rand_like: torch.Tensor.uniform_, torch.randn_like: torch.Tensor.normal_}
 
@@ -182,8 +182,8 @@ class Caller:
                 given[name] = decoded([sample], self.fields[name], context)[0]
         size = size_in(given, self._passages)
         inputs = {name: self._passages[name].there(sample, form, size) for name, sample in given.items()}
-        context._seed_globals(self.stream, index)
-        with contextlib.nullcontext() if context.own_globals else _OwnDraws(context._global_seed(self.stream, index)):
+        context.seed_globals(self.stream, index)
+        with contextlib.nullcontext() if context.own_globals else _OwnDraws(context.global_seed(self.stream, index)):
             return given, inputs, dict(self.call(inputs))
 
     @functools.cached_property

@@ -64,7 +64,7 @@ def _joined(first: FieldOp | None, second: FieldOp | None) -> FieldOp | None:
 class TensorLayout(FieldTransform):
     """This transform puts the channels of pictures before their height, as tensors have them."""
 
-    def _bind_field(self, site: BindSite) -> FieldOp | None:
+    def bind_field(self, site: BindSite) -> FieldOp | None:
         field = site.field
         if field.kind not in (None, "image", "mask") or field.dtype.kind not in "biuf" or len(field.shape) < 2:
             return None
@@ -72,10 +72,10 @@ class TensorLayout(FieldTransform):
             return None
         axes = image_axes(field, site.name)
         if "c" not in axes:
-            return ChannelsFirst()._bind_field(site) if field.kind != "mask" and axes == "hw" else None
+            return ChannelsFirst().bind_field(site) if field.kind != "mask" and axes == "hw" else None
         wanted = "".join(letter for letter in axes if letter not in "chw") + "chw"
         named = dataclasses.replace(site, field=dataclasses.replace(field, axes=axes))
-        return None if wanted == axes else Transpose(wanted)._bind_field(named)
+        return None if wanted == axes else Transpose(wanted).bind_field(named)
 
 
 class _ToType(FieldTransform):
@@ -90,13 +90,13 @@ class _ToType(FieldTransform):
         name = self.types.get(kind, self.types.get("others"))
         return None if name is None else np.dtype(name)
 
-    def _bind_fields(self, fields: Fields, stream: str) -> EachField:
+    def bind_fields(self, fields: Fields, stream: str) -> EachField:
         for field in fields.values():
             if field.kind in ("boxes", "keypoints") and (self._type_of(field.kind) or field.dtype) != field.dtype:
                 raise ValueError(f"no kernel converts {field.kind}.")
-        return super()._bind_fields(fields, stream)
+        return super().bind_fields(fields, stream)
 
-    def _bind_field(self, site: BindSite) -> FieldOp | None:
+    def bind_field(self, site: BindSite) -> FieldOp | None:
         field = site.field
         dtype = self._type_of(field.kind or "image")
         if dtype is None or dtype == field.dtype:
@@ -104,43 +104,43 @@ class _ToType(FieldTransform):
         if not self.scale or field.kind == "mask" or field.dtype.kind == dtype.kind == "f":
             if not (dtype.kind == "f" or np.can_cast(field.dtype, dtype)):
                 raise ValueError("torchvision wraps the values that do not fit.")
-            return values.Cast(dtype)._bind_field(site)
+            return values.Cast(dtype).bind_field(site)
         if dtype != np.float32 or field.dtype.kind not in "iu":
             raise ValueError(f"no kernel scales {summary(field)} to {dtype}.")
-        scaling = values.ToFloat(np.iinfo(field.dtype).max)._bind_field(site)
+        scaling = values.ToFloat(np.iinfo(field.dtype).max).bind_field(site)
         if self.keeps_layout or scaling.output is None or with_usual_axes(field) is None:
             return scaling
         # Changing the layout in the same pass spares one over the floats.
-        return _joined(scaling, TensorLayout()._bind_field(dataclasses.replace(site, field=scaling.output)))
+        return _joined(scaling, TensorLayout().bind_field(dataclasses.replace(site, field=scaling.output)))
 
 
 class _FromPil(FieldTransform):
     """This transform does as ToTensor does, or without `scales` as PILToTensor. A mask by itself counts as an image."""
 
-    _changes_values = True
+    changes_values = True
 
     def __init__(self, scales: bool, keeps_layout: bool) -> None:
         self.scales, self.keeps_layout = scales, keeps_layout
 
-    def _bind_field(self, site: BindSite) -> FieldOp | None:
+    def bind_field(self, site: BindSite) -> FieldOp | None:
         field = site.field
         if self.scales and field.dtype != np.uint8 and field.dtype.kind != "f":
             raise ValueError("what it does depends on the image's mode.")
         as_image = dataclasses.replace(site, field=dataclasses.replace(field, kind="image"))
         if self.scales and field.dtype == np.uint8:
-            return _ToType({"image": "float32"}, True, self.keeps_layout)._bind_field(as_image)
-        return TensorLayout()._bind_field(as_image) if field.kind == "mask" and not self.keeps_layout else None
+            return _ToType({"image": "float32"}, True, self.keeps_layout).bind_field(as_image)
+        return TensorLayout().bind_field(as_image) if field.kind == "mask" and not self.keeps_layout else None
 
 
 class _Unchanged(FieldTransform):
     """This transform stands for a step that changes only the form of an image, provided that it has `dtype`."""
 
-    _changes_values = True
+    changes_values = True
 
     def __init__(self, dtype: str | None = None) -> None:
         self.dtype = dtype
 
-    def _bind_field(self, site: BindSite) -> None:
+    def bind_field(self, site: BindSite) -> None:
         if self.dtype not in (None, site.field.dtype.name):
             raise ValueError("it changes the values of this type.")
 
@@ -183,8 +183,8 @@ def equivalent(step: Any, form: Form, keeps_layout: bool, is_video: bool = False
     try:
         if name in _ALIKE:
             ours = _ALIKE[name](**_arguments(step, _ALIKE[name], image_class))
-            if isinstance(ours, resize.Resize | resize.RandomResizedCrop):
-                ours._clips_between = form == "pil" or is_v2(step)
+            if isinstance(ours, resize.Resize | resize.RandomResizedCrop) and form != "pil" and not is_v2(step):
+                ours.clip_only_at_the_end()
             return ours
         if name in _EDITS:
             code, amount = _EDITS[name]

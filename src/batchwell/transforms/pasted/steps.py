@@ -61,7 +61,7 @@ def _applied(step: Any, sample: dict[Any, Any], subjects: Sequence[Any]) -> dict
 class _CallOp(Op):
     """This operation runs some steps for each sample."""
 
-    _takes_encoded = True
+    takes_encoded = True
 
     def __init__(self, steps: Sequence[Any], form: Form, keeps_layout: bool, fields: Fields, stream: str) -> None:
         fields = {name: field for name, field in fields.items() if field is not ABSENT}
@@ -89,7 +89,7 @@ class _CallOp(Op):
         return sample
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        context._unfused += self._names
+        context.unfused_names += self._names
         return self.caller(batch, context)
 
 
@@ -99,14 +99,14 @@ class _Pasted(Transform):
     def __init__(self, steps: Sequence[Any], form: Form) -> None:
         self._steps, self._form = steps, form
 
-    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
-        return super()._key(names or _chosen_fields(fields), fields)
+    def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+        return super().complete_key(names or _chosen_fields(fields), fields)
 
-    def _cache_key(self, has_key: bool) -> str:
-        parts = [part._cache_key(has_key) for part in self._parts()]
+    def describe_for_cache(self, has_key: bool) -> str:
+        parts = [part.describe_for_cache(has_key) for part in self.inner_transforms()]
         return f"{self._form} {[function_key(step, has_key) for step in self._steps]} {parts}"
 
-    def _name(self) -> str:
+    def step_name(self) -> str:
         return ", ".join(map(shown_name, self._steps))
 
     def __repr__(self) -> str:
@@ -116,21 +116,25 @@ class _Pasted(Transform):
 class _Unfused(_Pasted):
     """This transform calls steps that have no kernel."""
 
-    _runs_users_code = _stacks_results = True
+    runs_users_code = stacks_results = True
 
     def __init__(self, steps: Sequence[Any], form: Form, keeps_layout: bool) -> None:
         super().__init__(steps, form)
-        self._keeps_layout, self._unfused = keeps_layout, list(map(shown_name, steps))
+        self._keeps_layout, self.unfused_names = keeps_layout, list(map(shown_name, steps))
         self.random = any(map(outline.RANDOM.search, outline.nested_names(steps)))
-        self._is_opaque = any(map(is_opaque, steps))
-        self._moves_pixels = any(map(outline.GEOMETRY.search, outline.nested_names(steps)))
+        self.is_opaque = any(map(is_opaque, steps))
+        self.moves_pixels = any(map(outline.GEOMETRY.search, outline.nested_names(steps)))
 
-    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
-        names = super()._key(names, fields)
+    def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+        names = super().complete_key(names, fields)
         for step in self._steps:
             if isinstance(step, v2.SanitizeBoundingBoxes):
-                names = _Known(step, self._form, True, SanitizeBoundingBoxes())._key(names, fields)
+                names = _Known(step, self._form, True, SanitizeBoundingBoxes()).complete_key(names, fields)
         return names
+
+    def followed_by(self, steps: Sequence[Any], keeps_layout: bool) -> _Unfused:
+        """Return the transform that calls its steps and then these."""
+        return _Unfused([*self._steps, *steps], self._form, keeps_layout)
 
     def bind(self, fields: Fields, stream: str) -> _CallOp:
         changed_fields(fields)
@@ -154,32 +158,32 @@ class _Deferred(_Pasted):
     def unfused(self) -> _Unfused:
         """Return the transform that calls all the steps, those `before` too."""
         assert self.before is not None
-        return _Unfused([*self.before._steps, *self._steps], self.before._form, self._keeps_layout)
+        return self.before.followed_by(self._steps, self._keeps_layout)
 
     def in_place(self) -> list[Transform]:
         """Return it with a blank for each further part, since a transform draws by its place in the list."""
         return [self, *(_Blank() for _ in self._likely[1:])]
 
-    def _parts(self) -> Iterable[Transform]:
+    def inner_transforms(self) -> Iterable[Transform]:
         return self._likely
 
-    _sequence = _parts
+    steps_in_order = inner_transforms
 
-    def _making(self, name: object) -> Iterable[Transform]:
-        return [maker for part in self._likely for maker in part._making(name)]
+    def transforms_making(self, name: object) -> Iterable[Transform]:
+        return [maker for part in self._likely for maker in part.transforms_making(name)]
 
     def bind(self, fields: Fields, stream: str) -> Op:
         first = self.before or _Unfused(outline.tried_steps(self._steps), "tensor", False)
-        return _DeferredOp(self, first.bind(fields, stream).caller, stream)
+        return _DeferredOp(self, self._form, first.bind(fields, stream).caller, stream)
 
 
 class _DeferredOp(Op):
     """This operation finds the form of a batch's images, and runs the chain that is made for that form."""
 
-    _takes_encoded = True
+    takes_encoded = True
 
-    def __init__(self, transform: _Deferred, caller: Caller, stream: str) -> None:
-        self._transform, self._caller, self._stream = transform, caller, stream
+    def __init__(self, transform: _Deferred, form: Form, caller: Caller, stream: str) -> None:
+        self._transform, self._form, self._caller, self._stream = transform, form, caller, stream
         self._takes_pil: bool | None = None
         self._chains: dict[Form, Chain] = {}
 
@@ -194,26 +198,26 @@ class _DeferredOp(Op):
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         fields = dict(self._caller.fields)
         if self._transform.before:
-            context._unfused += self._transform.before._unfused
+            context.unfused_names += self._transform.before.unfused_names
             results = self._caller.call_each(batch, context)
             if results.form is None:
                 # No field can hold what the steps returned, so torchvision takes it through the later steps too.
                 return self._transform.unfused().bind(fields, self._stream)(batch, context)
             batch, form = self._caller.collated(results, context), results.form
-            fields = {name: context._described.pop(name) for name in batch}
+            fields = {name: context.described.pop(name) for name in batch}
         else:
             if self._takes_pil is None:
                 self._takes_pil = self._caller.takes_pil(batch, context)
-            form = self._transform._form if self._takes_pil is False else "pil"
+            form = self._form if self._takes_pil is False else "pil"
         self._chain(form).run(batch, fields, context)
-        context._described |= fields
+        context.described |= fields
         return batch
 
 
 class _Blank(Transform):
     """This transform changes nothing."""
 
-    _fieldwise = _by_sample = True
+    is_fieldwise = works_by_sample = True
 
     def bind(self, fields: Fields, stream: str) -> Op:
         return EachField(fields, {name: [] for name, field in fields.items() if field is not ABSENT}, fields)
@@ -222,37 +226,37 @@ class _Blank(Transform):
 class _Known(_Pasted):
     """This transform runs ours in a step's place. Where ours cannot apply to the fields, it calls the step."""
 
-    _by_sample = True
+    works_by_sample = True
 
     def __init__(self, step: Any, form: Form, keeps_layout: bool, ours: Transform) -> None:
         super().__init__([step], form)
         self._keeps_layout = keeps_layout
-        self._ours, self.random, self._fieldwise = ours, ours.random, ours._fieldwise
-        ours._is_pasted = True
+        self._ours, self.random, self.is_fieldwise = ours, ours.random, ours.is_fieldwise
+        ours.is_pasted = True
 
-    def _parts(self) -> Iterable[Transform]:
+    def inner_transforms(self) -> Iterable[Transform]:
         return [self._ours]
 
-    def _key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
+    def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         labels = named_labels(self._steps[0], fields)
         if labels is None:
-            return super()._key(names, fields)
+            return super().complete_key(names, fields)
         return tuple(dict.fromkeys([*(names or _chosen_fields(fields)), *labels]))
 
-    def _making(self, name: object) -> Iterable[Transform]:
-        return self._ours._making(name)
+    def transforms_making(self, name: object) -> Iterable[Transform]:
+        return self._ours.transforms_making(name)
 
-    def _check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
-        return self._ours._check_aligned(batch, fields, rows)
+    def check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
+        return self._ours.check_aligned(batch, fields, rows)
 
     def bind(self, fields: Fields, stream: str) -> Op:
         changed = changed_fields(fields)
-        is_of_images = getattr(self._ours, "_changes_values", False) and own_name(self._steps[0]) not in _FROM_PIL
+        is_of_images = getattr(self._ours, "changes_values", False) and own_name(self._steps[0]) not in _FROM_PIL
         if is_of_images and is_v2(self._steps[0]) and all(field.kind == "mask" for field in changed.values()):
             return _Blank().bind(fields, stream)
         is_video = any(len(field.shape) > 3 and field.kind != "mask" for field in changed.values())
         ours = (is_video and equivalent(self._steps[0], self._form, self._keeps_layout, is_video)) or self._ours
-        ours._is_pasted = True
+        ours.is_pasted = True
         mixes = any(isinstance(part, Mixing) for part in with_parts([ours]))
         try:
             # No kernel rounds as bfloat16 does.
