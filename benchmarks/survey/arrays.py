@@ -3,9 +3,12 @@
 import h5py
 import hdf5plugin
 import numpy as np
+import zarr
 
 import batchwell as bw
-from benchmarks.survey.cases import case, first_epoch, plain_epoch, smooth
+from batchwell.compat import fuel
+from batchwell.compat.records import H5Dataset
+from benchmarks.survey.cases import case, first_epoch, plain_epoch, shuffled_batches, smooth
 
 
 def hdf5_epoch(root, values, batch_size=64, **storage):
@@ -86,3 +89,81 @@ def npz_file_per_sample(root, rng):
             return file["x"] + file["y"]
 
     return first_epoch(str(root / "*.npz"), 32, {"records": "/"}), plain_epoch(sample, 800, 32)
+
+
+@case
+def stored_npz_file_per_sample(root, rng):
+    for row in range(800):
+        np.savez(root / f"{row}.npz", x=smooth(rng, rng.integers(20, 60), 100), y=row)
+
+    def sample(row):
+        with np.load(root / f"{row}.npz") as file:
+            return file["x"], file["y"]
+
+    return first_epoch(str(root / "*.npz"), 32, {"records": "/"}), plain_epoch(sample, 800, 32, list)
+
+
+@case
+def small_compressed_npz(root, rng):
+    """Data of the size of MNIST's test set, opened once for an epoch."""
+    images = rng.integers(0, 256, (10000, 28, 28), "u1") * (rng.random((10000, 28, 28)) < 0.2)
+    np.savez_compressed(root / "data.npz", x=images, y=rng.integers(0, 10, 10000))
+    batches = shuffled_batches(10000, 128)
+
+    def plain():
+        with np.load(root / "data.npz") as file:
+            x, y = file["x"], file["y"]
+        return [len(x[rows]) + len(y[rows]) for rows in batches]
+
+    return first_epoch(root / "data.npz", 128), plain
+
+
+@case
+def zarr_chunk_per_sample(root, rng):
+    zarr.open_group(root / "data.zarr", mode="w").create_array("x", data=smooth(rng, 600, 64, 64), chunks=(1, 64, 64))
+    batches = shuffled_batches(600, 32)
+
+    def plain():
+        stored = zarr.open_group(root / "data.zarr", mode="r")["x"]
+        return [len(stored.oindex[rows]) for rows in batches]
+
+    return first_epoch(root / "data.zarr", 32), plain
+
+
+@case
+def iterate_over_hdf5(root, rng):
+    hdf5_epoch(root, smooth(rng, 20000, 256))
+    data, stored = bw.open(root / "data.h5"), h5py.File(root / "data.h5")["x"]
+    return lambda: sum(1 for _ in data), lambda: sum(1 for _ in stored)
+
+
+@case
+def compat_records(root, rng):
+    with h5py.File(root / "data.h5", "w") as file:
+        for row in range(1000):
+            file[f"{row}/data"], file[f"{row}/target"] = rng.integers(0, 255, (32, 32, 3), "u1"), row % 10
+
+    def plain():
+        with h5py.File(root / "data.h5") as file:
+            return plain_epoch(lambda row: (file[f"{row}/data"][()], file[f"{row}/target"][()]), 1000, 32, list)()
+
+    return lambda: plain_epoch(H5Dataset(root / "data.h5").__getitem__, 1000, 32, list)(), plain
+
+
+@case
+def compat_fuel(root, rng):
+    arrays = {"features": rng.integers(0, 255, (10000, 3, 32, 32), "u1"), "targets": rng.integers(0, 10, (10000, 1))}
+    bw.write(root / "data.h5", {"train": bw.from_arrays(arrays)})
+    batches = shuffled_batches(10000, 128)
+
+    def ours():
+        train = fuel.H5PYDataset(root / "data.h5", which_sets=("train",))
+        stream = fuel.DataStream(train, iteration_scheme=fuel.ShuffledScheme(train.num_examples, 128))
+        return sum(1 for _ in stream.get_epoch_iterator())
+
+    def plain():
+        with h5py.File(root / "data.h5") as file:
+            stored = [file[name] for name in arrays]
+            return [len(array[np.sort(rows)]) for rows in batches for array in stored]
+
+    return ours, plain

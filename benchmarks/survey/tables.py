@@ -1,10 +1,14 @@
 """Cases about tables."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.json
 import pyarrow.parquet as pq
+import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import batchwell as bw
 from benchmarks.survey.cases import case, first_epoch, shuffled_batches
@@ -60,3 +64,48 @@ def parquet_text(root, rng):
 @case
 def parquet_embeddings(root, rng):
     return parquet_epoch(root, pa.FixedSizeListArray.from_arrays(rng.random(20000 * 384, "f4"), 384))
+
+
+@case
+def small_csv(root, rng):
+    """A table of the size of iris, opened for an epoch, twenty times over."""
+    frame(rng, 150).to_csv(root / "t.csv", index=False)
+    ours = first_epoch(root / "t.csv", 32, to="torch")
+
+    def plain():
+        table = pd.read_csv(root / "t.csv")
+        table["label"] = pd.factorize(table["label"], sort=True)[0]
+        data = TensorDataset(*(torch.tensor(table[name].to_numpy()) for name in table))
+        return sum(1 for _ in DataLoader(data, 32, shuffle=True))
+
+    return lambda: [ours() for _ in range(20)], lambda: [plain() for _ in range(20)]
+
+
+@case
+def open_chats(root, rng):
+    def chat(row):
+        turns = [{"role": role, "content": "word " * rng.integers(5, 200)} for role in ("user", "assistant") * 2]
+        return json.dumps({"id": row, "messages": turns})
+
+    (root / "t.jsonl").write_text("".join(f"{chat(row)}\n" for row in range(10000)))
+
+    def plain():
+        with open(root / "t.jsonl") as lines:
+            return list(map(json.loads, lines))
+
+    return lambda: bw.open(root / "t.jsonl"), plain
+
+
+@case
+def parquet_shards(root, rng):
+    for shard in range(100):
+        frame(rng, 1000).to_parquet(root / f"part-{shard}.parquet")
+    batches = shuffled_batches(100_000, 1024)
+
+    def plain():
+        table = pd.read_parquet(root, use_threads=False)
+        table["label"] = pd.factorize(table["label"], sort=True)[0]
+        columns = [table[name].to_numpy() for name in table]
+        return [len(column[rows]) for rows in batches for column in columns]
+
+    return first_epoch(root, 1024), plain
