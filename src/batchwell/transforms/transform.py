@@ -50,6 +50,8 @@ class BatchContext(ReadContext):
         # stream and field. Only a trial adds to them.
         self.varying_shapes: dict[tuple[str, Any], tuple[int | None, ...]] = {}
         self.is_trial = False
+        # The windows that a crop has drawn by a batch's boxes, by stream, for its images to take.
+        self.windows: dict[str, Rows] = {}
         # The names of torchvision's steps that ran for each sample.
         self.unfused_names: list[str] = []
 
