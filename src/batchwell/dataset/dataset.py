@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+import functools
 import html
 import itertools
 import os
@@ -67,8 +68,12 @@ class Dataset:
             raise ValueError(f"{self._source.name}: {unknown('field', name, self._table.columns)}")
         return self._table.columns[name]
 
-    def __len__(self) -> int:
+    @functools.cached_property
+    def _length(self) -> int:
         return len(self._table)
+
+    def __len__(self) -> int:
+        return self._length
 
     @property
     def fields(self) -> Mapping[str, Field]:
@@ -89,11 +94,13 @@ class Dataset:
         table = self._table
         if isinstance(rows, str):
             raise TypeError(f"A dataset is indexed by row. For a field, write d.select({rows!r})[:][{rows!r}].")
-        if hasattr(rows, "__index__") and np.ndim(rows) == 0 and np.asarray(rows).dtype.kind in "iuO":
-            if not -len(table) <= rows < len(table):
-                raise out_of_range(int(rows), len(table))
-            return self.__getitems__([int(rows)])[0]
-        wanted = as_array(parse_rows(rows, len(table)))
+        if type(rows) is int or _is_integer(rows):
+            row, length = int(rows), self._length
+            if not -length <= row < length:
+                raise out_of_range(row, length)
+            wanted, context = np.array([row % length], np.int64), ReadContext()
+            return {name: read_decoded(column, wanted, context)[0] for name, column in table.columns.items()}
+        wanted = as_array(parse_rows(rows, self._length))
         context = ReadContext(threads=core_share() if len(wanted) > 1 else 1)
         return {name: read_decoded(column, wanted, context) for name, column in table.columns.items()}
 
@@ -305,6 +312,13 @@ def table_of(dataset: Dataset) -> Table:
 def source_of(dataset: Dataset) -> Source:
     """Return what a dataset was opened from, with all its splits. It is for use inside the package."""
     return dataset._source  # noqa: SLF001, RUF100
+
+
+def _is_integer(value: Any) -> bool:
+    """Tell whether `value` is one whole number, such as NumPy's or a tensor without axes, and not a bool."""
+    return isinstance(value, np.integer) or (
+        hasattr(value, "__index__") and np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iuO"
+    )
 
 
 def _as_html(value: object) -> str:

@@ -23,6 +23,8 @@ from batchwell.io.store import Entry, File, FileSet, Stamp, Store
 T = TypeVar("T")
 
 _MOST_DESCRIPTORS = 1024
+# Opening a file takes about as long as listing this many descriptors for a kernel.
+_LENT_PER_OPENING = 16
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET)
 # These are the seconds before each further try. With a bad sector, each row that is looked at waits for all of them.
 _PAUSES = (0.0, 0.02, 0.1, 0.5)
@@ -50,26 +52,27 @@ class _LocalStamp(Stamp):
     inode: int = field(repr=False)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _LocalStamp) or (self.size, self.version) != (other.size, other.version):
-            return False
-        return self.inode == other.inode or self.status_changed == other.status_changed
+        return isinstance(other, _LocalStamp) and self.matches(
+            other.size, other.version[0], other.status_changed, other.inode
+        )
+
+    def matches(self, size: int, modified: object, status_changed: int, inode: int) -> bool:
+        """Tell whether a file with this status is the one that was stamped, unchanged."""
+        is_same_file = inode == self.inode or status_changed == self.status_changed
+        return is_same_file and size == self.size and modified == self.version[0]
 
     def __hash__(self) -> int:
         return hash((self.size, self.version))
 
 
-def _stamp(status: os.stat_result) -> Stamp:
-    return _LocalStamp(status.st_size, (status.st_mtime_ns,), status.st_ctime_ns, status.st_ino)
-
-
-def _retried(file: File, action: str, attempt: Callable[[], T]) -> T:
+def _retried(file: File, action: str, attempt: Callable[..., T], *arguments: object) -> T:
     """Call `attempt`, and again with a new descriptor after an error of the kind that a mount recovers from."""
-    pauses = list(_PAUSES)
+    failures = 0
     while True:
         try:
-            return attempt()
+            return attempt(*arguments)
         except OSError as error:
-            if not pauses or error.errno not in _PASSING_ERRORS:
+            if failures == len(_PAUSES) or error.errno not in _PASSING_ERRORS:
                 fix = (
                     "Check the disk or the mount"
                     if error.errno in _PASSING_ERRORS
@@ -77,7 +80,8 @@ def _retried(file: File, action: str, attempt: Callable[[], T]) -> T:
                 )
                 raise DataError(f"{file.path}: cannot {action}: {error.strerror}. {fix}.") from error
         _pool.drop(id(file))
-        time.sleep(pauses.pop(0))
+        time.sleep(_PAUSES[failures])
+        failures += 1
 
 
 class _Descriptor:
@@ -86,27 +90,30 @@ class _Descriptor:
     def __init__(self, file: File) -> None:
         # Without O_NONBLOCK, a named pipe that has taken the file's place would wait for a writer.
         flags = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
-        self.number = _retried(file, "open the file", lambda: os.open(file.path, flags))
+        self.number = _retried(file, "open the file", os.open, file.path, flags)
         weakref.finalize(self, os.close, self.number).atexit = False
         # At exit, a file may outlive this module's names.
         identity, drop = id(file), _pool.drop
         self._watch = weakref.ref(file, lambda _: drop(identity))
         self._seek_lock = threading.Lock()
+        self._has_pread = hasattr(os, "pread") and not disabled("pread")
 
-    def read(self, offset: int, size: int) -> bytes:
-        """Return `size` bytes, or fewer if the file ends."""
-        pieces = []
-        while size > 0 and (piece := self._read_some(offset, size)):
-            pieces.append(piece)
-            offset, size = offset + len(piece), size - len(piece)
-        return b"".join(pieces)
+    def read(self, file: File, offset: int, size: int) -> bytes:
+        """Return `size` bytes of the file, which must still have its stamp."""
+        read_some = os.pread if self._has_pread else self._seek_and_read
+        data = read_some(self.number, size, offset) if size > 0 else b""
+        while len(data) < size and (piece := read_some(self.number, size - len(data), offset + len(data))):
+            data += piece
+        # Checked after the read: a change before or during it shows either way.
+        now, stamp = os.fstat(self.number), cast(_LocalStamp, file.stamp)
+        if len(data) < size or not stamp.matches(now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino):
+            raise file.changed_error()
+        return data
 
-    def _read_some(self, offset: int, size: int) -> bytes:
-        if hasattr(os, "pread") and not disabled("pread"):
-            return os.pread(self.number, size, offset)
+    def _seek_and_read(self, number: int, size: int, offset: int) -> bytes:
         with self._seek_lock:
-            os.lseek(self.number, offset, os.SEEK_SET)
-            return os.read(self.number, size)
+            os.lseek(number, offset, os.SEEK_SET)
+            return os.read(number, size)
 
 
 class _Loan(NamedTuple):
@@ -115,6 +122,9 @@ class _Loan(NamedTuple):
     identities: Rows
     numbers: Rows
     descriptors: list[_Descriptor]
+
+
+_NO_LOAN = _Loan(np.zeros(0, np.int64), np.zeros(0, np.int64), [])
 
 
 class _Pool:
@@ -126,6 +136,7 @@ class _Pool:
     def clear(self) -> None:
         self._open: OrderedDict[int, _Descriptor] = OrderedDict()
         self._loan: list[_Loan] = []
+        self._unserved_ranges = 0
 
     def drop(self, identity: int) -> None:
         if self._open.pop(identity, None):
@@ -133,9 +144,11 @@ class _Pool:
 
     def take(self, file: File, *, makes_room: bool = True) -> _Descriptor:
         """Return the file's descriptor. In a full pool a new one replaces the longest unused, or else is not kept."""
-        with contextlib.suppress(KeyError):
+        try:
             self._open.move_to_end(id(file))
             return self._open[id(file)]
+        except KeyError:
+            pass
         if not makes_room and len(self._open) >= pool_limit():
             return _Descriptor(file)
         with contextlib.suppress(KeyError):
@@ -155,10 +168,16 @@ class _Pool:
                 with contextlib.suppress(DataError):
                     self.take(file)
 
-    def lend(self) -> _Loan:
+    def lend(self, range_count: int) -> _Loan:
+        """Return the descriptors for reading some ranges. The kernel opens any file that the loan lacks."""
         # A change to the pool replaces this list, so a loan that was made meanwhile is not kept.
         kept = self._loan
         if not kept:
+            # Small reads of a pool that keeps changing would spend more time on loans than on opening their files.
+            self._unserved_ranges += range_count
+            if self._unserved_ranges * _LENT_PER_OPENING < len(self._open):
+                return _NO_LOAN
+            self._unserved_ranges = 0
             held = dict(sorted(dict.copy(self._open).items()))
             numbers = np.array([descriptor.number for descriptor in held.values()], np.int64)
             kept.append(_Loan(np.array(list(held), np.int64), numbers, list(held.values())))
@@ -183,6 +202,16 @@ def _prepare(files: FileSet) -> tuple[Rows, Bytes]:
     return cast("tuple[Rows, Bytes]", files.prepared)
 
 
+def _read_range(file: File, offset: int, size: int) -> bytes:
+    return _pool.take(file).read(file, offset, size)
+
+
+def _read_ranges(file: File, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    """Read some ranges without replacing a descriptor, since each worker's loan would keep the replaced one open."""
+    descriptor = _pool.take(file, makes_room=False)
+    return [descriptor.read(file, offset, size) for offset, size in ranges]
+
+
 class LocalStore(Store):
     """The files of local disks and mounts, by absolute path. A batch is read in one GIL-free call."""
 
@@ -190,7 +219,8 @@ class LocalStore(Store):
         return "LOCAL"
 
     def stat(self, key: str) -> Stamp:
-        return _stamp(os.stat(key))
+        status = os.stat(key)
+        return _LocalStamp(status.st_size, (status.st_mtime_ns,), status.st_ctime_ns, status.st_ino)
 
     def list(self, prefix: str) -> Iterator[Entry]:
         with os.scandir(prefix) as entries:
@@ -203,21 +233,8 @@ class LocalStore(Store):
         _pool.drop(id(file))
 
     def read(self, file: File, offset: int, size: int) -> bytes:
-        return self._read(file, [(offset, size)])[0]
-
-    def _read(self, file: File, ranges: Sequence[tuple[int, int]], *, makes_room: bool = True) -> Sequence[bytes]:
-        def attempt() -> Sequence[bytes]:
-            descriptor = _pool.take(file, makes_room=makes_room)
-            pieces = [descriptor.read(offset, size) for offset, size in ranges]
-            # Checked after the read: a change before or during it shows either way.
-            short = any(len(piece) < size for piece, (_, size) in zip(pieces, ranges, strict=True))
-            if short or _stamp(os.fstat(descriptor.number)) != file.stamp:
-                raise file.changed_error()
-            return pieces
-
-        for offset, size in ranges:
-            file.check_within_file(offset, size)
-        return _retried(file, "read the file", attempt)
+        file.check_within_file(offset, size)
+        return _retried(file, "read the file", _read_range, file, offset, size)
 
     def read_many(self, keys: FileSet, owners: Rows, offsets: Rows, sizes: Rows, out: Bytes) -> None:
         from batchwell.io import local_kernels as kernels
@@ -226,7 +243,7 @@ class LocalStore(Store):
             raise ValueError("Each range needs an owner, an offset and a size.")
         done = checked = opened = False
         if kernels.CAN_READ:
-            loan, abilities = _pool.lend(), (kernels.CAN_ADVISE, kernels.CAN_CHECK)
+            loan, abilities = _pool.lend(len(sizes)), (kernels.CAN_ADVISE, kernels.CAN_CHECK)
             done, checked, opened = kernels.read_ranges(
                 loan.identities, loan.numbers, *_prepare(keys), owners, offsets, sizes, out, *abilities
             )
@@ -234,13 +251,16 @@ class LocalStore(Store):
             if opened:
                 _pool.admit(keys, owners)
             return
-        # This loop serves platforms that lack the kernel's calls, and finds out why the kernel stopped. It replaces
-        # no descriptor, since each worker's loan would keep the replaced ones open.
+        # This loop serves platforms that lack the kernel's calls, and finds out why the kernel stopped.
         starts = np.cumsum(sizes) - sizes
         for owner in np.unique(owners).tolist():
-            places = np.flatnonzero(owners == owner)[: 0 if done else None]
-            ranges = [*zip(offsets[places].tolist(), sizes[places].tolist(), strict=True)]
-            for start, data in zip(starts[places], self._read(keys[owner], ranges, makes_room=False), strict=True):
+            file, places = keys[owner], np.flatnonzero(owners == owner)
+            # If the kernel has read all, an empty range checks the stamp.
+            ranges = [(0, 0)] if done else [*zip(offsets[places].tolist(), sizes[places].tolist(), strict=True)]
+            for offset, size in ranges:
+                file.check_within_file(offset, size)
+            pieces = _retried(file, "read the file", _read_ranges, file, ranges)
+            for start, data in zip(starts[places], pieces, strict=False):
                 out[start : start + len(data)] = np.frombuffer(data, np.uint8)
 
     def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:

@@ -33,6 +33,8 @@ from batchwell.io.store import File, FileSet, Range
 
 # From this many rows on, a run in chunks costs less as a range than row by row.
 _LONG_RUN = 32
+# Up to this size, a lone row costs less to copy than the call that reads a batch takes to set up.
+_SMALL_ROW_BYTES = 1 << 16
 
 
 class ArrayColumn(FileColumn):
@@ -72,7 +74,11 @@ class ContiguousColumn(ArrayColumn):
         return made_native(out)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        return self.read_region(rows, context, None)
+        if len(rows) > 1 or self._row_size > _SMALL_ROW_BYTES:
+            return self.read_region(rows, context, None)
+        data = self.array_files[0].read(self.array_offset + rows.item() * self._row_size, self._row_size)
+        context.bytes_read += len(data)
+        return np.ndarray((1, *self._sample), self._stored, data).astype(self.field.dtype)
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         owners = np.zeros(len(rows), np.int64)
