@@ -95,17 +95,15 @@ def _not_finite_in(sample: Values) -> Array:
     return np.array([np.isnan(sample).sum(), np.isinf(sample).sum()], np.int64)
 
 
-def _count_not_finite(field: Field, values: Values) -> Array:
-    """Return, for each sample, how many NaNs and how many infinities it has."""
-    counts = np.zeros((len(values), 2), np.int64)
-    if field.dtype.kind not in "fc" and not field.dtype.names:
-        return counts
-    suspects: range | Rows = range(len(values))
-    if isinstance(values, np.ndarray) and not field.dtype.names:
+def _count_not_finite(field: Field, values: Values) -> tuple[Rows, Array]:
+    """Return the places of the samples that have NaNs or infinities, and a row for each with how many of either."""
+    suspects = np.arange(len(values) if field.dtype.kind in "fc" or field.dtype.names else 0)
+    if len(suspects) and isinstance(values, np.ndarray) and not field.dtype.names:
         suspects = np.flatnonzero(~np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
-    for place in suspects:
-        counts[place] = _not_finite_in(values[place])
-    return counts
+        rows = values[suspects].reshape(len(suspects), values[0].size)
+        return suspects, np.column_stack([np.isnan(rows).sum(axis=1), np.isinf(rows).sum(axis=1)])
+    counts = np.array([_not_finite_in(values[place]) for place in suspects], np.int64).reshape(-1, 2)
+    return suspects[counts.any(axis=1)], counts[counts.any(axis=1)]
 
 
 def _numbers(values: Values) -> Array:
@@ -127,9 +125,9 @@ def _count_classes(field: Field, values: Values) -> Counter[int] | None:
     if not field.classes and width != 1:
         return None
     if numbers.dtype.kind == "f":
-        numbers = numbers[np.isfinite(numbers)]
-        if (numbers != np.floor(numbers)).any():
+        if (np.floor(numbers) < numbers).any():
             return None
+        numbers = numbers[np.isfinite(numbers)]
     labels, counts = np.unique(numbers, return_counts=True)
     return Counter(dict(zip(map(int, labels.tolist()), counts.tolist(), strict=True)))
 
@@ -182,7 +180,7 @@ class _Tally:
 
     name: str
     rows: Rows
-    not_finite: Array
+    not_finite: tuple[Rows, Array]
     classes: Counter[int] | None
     hashes: Array | None
 
@@ -249,9 +247,10 @@ def _check_split(split: str, table: Table, compared: Collection[str], report: Ch
                         whole[result.rows] = False
                     continue
                 name, odd = result.name, not_finite[result.name]
-                odd.nan += int(result.not_finite[:, 0].sum())
-                odd.infinite += int(result.not_finite[:, 1].sum())
-                odd.rows += result.rows[result.not_finite.any(axis=1)].tolist()
+                places, amounts = result.not_finite
+                odd.nan += int(amounts[:, 0].sum())
+                odd.infinite += int(amounts[:, 1].sum())
+                odd.rows += result.rows[places].tolist()
                 if name in classes:
                     classes[name].update(result.classes)
                     too_many = len(classes[name]) > len(columns[name].field.classes or ()) + _MOST_UNNAMED_CLASSES

@@ -98,7 +98,7 @@ class ParquetShard(FileShard):
         return sum(_unpacked_sizes(self._chunks(leaf), leaf).tolist())
 
     def codecs(self, leaf: Leaf) -> set[str]:
-        return {name for number, name in enumerate(CODECS) if number and number in self._chunks(leaf)["codec"]}
+        return {CODECS[number] for number in self._chunks(leaf)["codec"].tolist() if 0 < number < len(CODECS)}
 
     def extent(self, group: int, leaf: Leaf) -> tuple[int, int]:
         start, size = self._all_chunks[group, leaf.number][["start", "size"]].tolist()
