@@ -1,7 +1,8 @@
-"""Many HDF5 files open a second time from the index cache."""
+"""Many HDF5 or NumPy files open a second time from the index cache."""
 
 import os
 import pickle
+import zipfile
 
 import h5py
 import numpy as np
@@ -92,3 +93,20 @@ def test_a_description_that_holds_anything_but_our_classes_is_not_loaded(folder,
     opened.clear()
     assert len(bw.open(folder)) == 3 * COUNT
     assert len(set(opened)) == COUNT
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_many_npz_files_are_remembered_and_still_verified(tmp_path, monkeypatch, save):
+    arrays = np.random.default_rng(0).random((COUNT, 20, 40))
+    for number, array in enumerate(arrays):
+        save(tmp_path / f"{number}.npz", x=np.asfortranarray(array) if number % 2 else array)
+    bw.open(tmp_path, records="/")
+    with monkeypatch.context() as patch:
+        patch.delattr(zipfile, "ZipFile")
+        data = bw.open(tmp_path, records="/")
+        np.testing.assert_array_equal(data[10:]["x"], arrays[10:])
+    damaged = bytearray((tmp_path / "9.npz").read_bytes())
+    damaged[damaged.rindex(b"PK\1\2") + 16] ^= 1  # in the checksum
+    (tmp_path / "9.npz").write_bytes(damaged)
+    with pytest.raises(bw.DataError, match=r"9\.npz"):
+        bw.open(tmp_path, records="/")[9]

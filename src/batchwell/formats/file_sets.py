@@ -82,7 +82,9 @@ def expand(source: object) -> list[object]:
 
 def names_each_file(source: object) -> bool:
     """Tell whether the user listed the files, so that neither their order nor their number is ours to judge."""
-    return isinstance(source, list | tuple) or bool(_NUMBER_RANGE.search(str(source)))
+    if isinstance(source, str | os.PathLike):
+        return bool(_NUMBER_RANGE.search(str(source)))
+    return isinstance(source, list | tuple)
 
 
 def _type_of(name: str) -> str:

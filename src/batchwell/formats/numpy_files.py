@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -32,6 +33,9 @@ from batchwell.io.archives import open_zip
 from batchwell.io.context import ReadContext
 from batchwell.io.store import FileObject
 
+# `open` remembers the descriptions of many files, for as long as this stays the same.
+LIBRARY_VERSION = np.__version__
+
 
 @dataclass(frozen=True)
 class Options:
@@ -45,13 +49,14 @@ def recognises(location: Location) -> bool:
     """Tell whether this is a .npy file, or an archive of them."""
     if location.path is None or not location.starts_with(b"PK"):
         return location.starts_with(NPY_MAGIC)
+    # A truncated archive has lost its list of members, but should still be reported as one.
+    if location.path.suffix.lower() == ".npz":
+        return True
     with contextlib.suppress(DataError), open_zip(location.file()) as archive:
         # A zip of images opens as a folder, whatever arrays lie beside them.
         names = archive.namelist()
-        if any(map(is_array_member, names)) and not any(map(is_image_name, names)):
-            return True
-    # A truncated archive has lost its list of members, but should still be reported as one.
-    return location.path.suffix.lower() == ".npz"
+        return any(map(is_array_member, names)) and not any(map(is_image_name, names))
+    return False
 
 
 class _Array:
@@ -59,7 +64,7 @@ class _Array:
 
     def __init__(self, stored: StoredArray) -> None:
         self.stored, self.shape, self.dtype = stored, stored.header.shape, stored.header.dtype
-        self.size = int(np.prod(self.shape))
+        self.size = math.prod(self.shape)
         self.attrs: dict[str, object] = {}
 
     def __getitem__(self, whole: tuple[()]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import warnings
@@ -36,13 +37,19 @@ from batchwell.formats.reaching import Reach
 from batchwell.formats.registry import find_format, formats
 from batchwell.formats.remembered import FEWEST_FILES, describe_all
 from batchwell.io.fetching import concurrently
-from batchwell.io.paths import is_file, is_folder, listing_once
+from batchwell.io.paths import is_file, is_folder, listed_once, listing_once
 from batchwell.io.store import Unlisted
 from batchwell.io.urls import as_path, is_url
 
 _MOST_COUNTS = 5
 _ARCHIVES = (".zip", ".tar")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".csv.gz", ".tsv.gz", ".jsonl.gz")
+
+
+def _format_of(item: object, name: str | None, has_dtype: bool = False) -> tuple[str, Format]:
+    """Do `find_format`, once for each path, since every format may look into a folder."""
+    find = functools.partial(find_format, Location(item), name, has_dtype)
+    return listed_once(("format", str(item), name, has_dtype), find) if isinstance(item, Path) else find()
 
 
 def _lone_file(folder: str) -> str | None:
@@ -74,7 +81,7 @@ class _Opening:
     only_schema: bool = False
 
     def _reader(self, item: object, file_set: FileSetKind) -> tuple[str, Format, Request[object]]:
-        name, reader = find_format(Location(item), self.format, self.options.get("dtype") is not None)
+        name, reader = _format_of(item, self.format, self.options.get("dtype") is not None)
         options = dict(self.options)
         # Absent shards are `open`'s own concern, whatever the format.
         if options.get("missing") == "drop" and "missing" not in declared_options(reader.Options):
@@ -91,7 +98,7 @@ class _Opening:
         with contextlib.suppress(PermissionError, Unlisted):
             if self.format not in (None, "hdf5", "numpy", "table", "list") or not is_folder(item):
                 return [item], []
-            name = find_format(Location(item), None)[0]
+            name = _format_of(item, None)[0]
             lone = _lone_file(str(item)) if is_file(item) and name == "folder" else None
             if lone and not is_image_name(lone):
                 return [as_path(lone)], []
@@ -136,7 +143,7 @@ class _Opening:
                     file_sets.require_one_name(paths)
         if are_paths and (len(paths) >= FEWEST_FILES or is_url(paths[0])) and is_file(paths[0]):
             _, reader, request = self._reader(paths[0], file_set)
-            if library := getattr(reader, "_LIBRARY", None):
+            if library := getattr(reader, "LIBRARY_VERSION", None):
                 return describe_all(paths, [library, self.format, list(formats()), self.naming, request], describe)
         return list(concurrently(describe, items, is_url(items[0])))
 
@@ -161,11 +168,12 @@ class _Opening:
         if self.sort and all(isinstance(item, Path) for item in given):
             given.sort(key=lambda path: natural_key(str(path)))
         first = Location(given[0])
-        # To look into each of a thousand shards would take as long as reading them.
+        # To look into each of a thousand shards or images would take as long as reading them.
         are_tars = len(given) > 1 and first.path and first.path.suffix == ".tar"
+        are_images = len(given) > 1 and all(isinstance(item, Path) and is_image_name(item.name) for item in given)
         try:
             inside: list[tuple[list[object], list[str]]] = [(given, [])]
-            if not (are_tars and find_format(first, self.format)[0] == "tar"):
+            if not (are_images or (are_tars and find_format(first, self.format)[0] == "tar")):
                 inside = list(map(self._inside, given))
             sources = self._describe_each([file for files, _ in inside for file in files])
             (files, others), *_ = inside

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import io
 import lzma
 import stat
 import struct
@@ -26,7 +27,7 @@ from batchwell.io.store import Entry, File, FileObject, FileSet, Range, Stamp, S
 # A deflated member is held whole while it is read. Those that are read in parts are kept, up to as much in all.
 MOST_INFLATED_BYTES = 1 << 30
 _MOST_MEMBERS_KEPT, _MOST_DEPTH = 256, 256
-_GUESSED_HEADER_BYTES = 512
+_GUESSED_HEADER_BYTES, _SMALL_ZIP_BYTES = 512, 1 << 16
 _LARGE_BYTES, _MANY_INFLATIONS = 1 << 22, 16
 _LOCAL_HEADER = np.dtype([("signature", "S4"), ("rest", "V22"), ("name_size", "<u2"), ("extra_size", "<u2")])
 _ZIP_ERRORS = (
@@ -65,7 +66,9 @@ def open_zip(file: File) -> Iterator[zipfile.ZipFile]:
             f"{file.path}: the archive cannot be read: {error}. It is truncated or damaged; restore it from its source."
         )
 
-    with as_data_error(_ZIP_ERRORS, message), zipfile.ZipFile(FileObject(file)) as archive:
+    # zipfile makes several small reads for the archive, and several more for each member.
+    content = io.BytesIO(file.read(0, file.size)) if file.size <= _SMALL_ZIP_BYTES else FileObject(file)
+    with as_data_error(_ZIP_ERRORS, message), zipfile.ZipFile(content) as archive:
         yield archive
 
 
@@ -105,6 +108,17 @@ def _name(member: zipfile.ZipInfo) -> str:
 
 def _damaged(key: str) -> DataError:
     return DataError(f"{key}: the member is damaged, or fails its checksum. Restore the archive.")
+
+
+def inflate(stored: bytes, size: int, crc: int) -> bytes | None:
+    """Return the content of a deflated member, or None unless it has this size and checksum."""
+    import imagecodecs
+
+    try:
+        data = bytes(imagecodecs.deflate_decode(stored, raw=True, out=size + 1)) if stored else b""
+    except imagecodecs.DeflateError:
+        return None
+    return data if len(data) == size and imagecodecs.deflate_crc32(data) == crc else None
 
 
 def zip_members(file: File) -> tuple[Sequence[str], Rows]:
@@ -256,14 +270,10 @@ class ArchiveStore(Store):
             )
 
     def _inflate(self, key: str, member: Rows, offset: int, size: int) -> bytes:
-        import imagecodecs
-
         number, whole = self._numbers[key], int(member[_SIZE])
         if (data := dict(self._inflated).get(number)) is None:
-            stored = self.file.read(member[_START], member[_STORED_SIZE])
-            with contextlib.suppress(imagecodecs.DeflateError):
-                data = bytes(imagecodecs.deflate_decode(stored, raw=True, out=whole + 1)) if stored else b""
-            if data is None or len(data) != whole or imagecodecs.deflate_crc32(data) != member[_CRC]:
+            data = inflate(self.file.read(member[_START], member[_STORED_SIZE]), whole, member[_CRC])
+            if data is None:
                 raise _damaged(key)
             if size < whole >= _LARGE_BYTES:
                 self._count_inflation(number)

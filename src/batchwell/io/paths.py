@@ -177,10 +177,11 @@ def scan(path: AnyPath, *, only_readable: bool = False) -> Iterator[tuple[str, b
     with os.scandir(path) as entries:
         for entry in entries:
             # Only a link costs a system call. Unlike the entry's own method, isdir takes a loop of links for no folder.
-            is_link = entry.is_symlink()
-            if os.path.isdir(entry.path) if is_link else entry.is_dir():
+            if entry.is_file(follow_symlinks=False):
+                yield entry.name, False
+            elif entry.is_dir(follow_symlinks=False) or os.path.isdir(entry.path):
                 yield entry.name, True
-            elif not only_readable or (os.path.isfile(entry.path) if is_link else entry.is_file()):
+            elif not only_readable or os.path.isfile(entry.path):
                 yield entry.name, False
 
 

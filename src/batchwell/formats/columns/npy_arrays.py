@@ -8,7 +8,7 @@ import math
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Literal
 
 import numpy as np
 
@@ -19,9 +19,16 @@ from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ContiguousColumn
 from batchwell.formats.columns.npy_header import NpyHeader, read_npy_header
 from batchwell.formats.columns.npz_checksums import VerifiedColumn
-from batchwell.io.archives import data_offsets, open_zip
+from batchwell.io.archives import data_offsets, inflate, open_zip
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet, Range
+
+# libdeflate is several times as fast as zlib, but takes only whole arrays. It gets those of up to this size.
+_MOST_BYTES_AT_ONCE = 1 << 23
+# This much of a larger array is in memory at once while rows are picked from it.
+_PIECE_BYTES = 1 << 20
+# A read call costs about as much as copying this many bytes.
+_CALL_BYTES = 4096
 
 
 def read_header(where: str, read: Callable[[int], bytes], file_size: int) -> NpyHeader:
@@ -51,12 +58,22 @@ class StoredArray:
     member: str = ""  # its name in the archive
     stored_size: int = 0  # of that member, compressed
     crc: int = 0  # of that member
+    deflated_at: int | None = None  # where the member starts in the file, if it is deflated
     is_record: bool = False
 
     def as_record(self) -> StoredArray:
         """Return the whole array as one row. An axis of length 1 moves no value, in either order."""
         header = dataclasses.replace(self.header, shape=(1, *self.header.shape))
         return dataclasses.replace(self, header=header, is_record=True)
+
+    def inflated_at_once(self) -> Array | None:
+        """Return a small deflated array, read-only. For any other, or a damaged one, None leaves it to `inflated`."""
+        header, size = self.header, self.header.size + self.header.data_size
+        if self.deflated_at is None or max(size, self.stored_size) > _MOST_BYTES_AT_ONCE:
+            return None
+        data = inflate(self.file.read(self.deflated_at, self.stored_size), size, self.crc)
+        order: Literal["F", "C"] = "F" if header.fortran_order else "C"
+        return None if data is None else np.ndarray(header.shape, header.dtype, data, header.size, order=order)
 
     @contextlib.contextmanager
     def inflated(self) -> Iterator[IO[bytes]]:
@@ -79,15 +96,11 @@ def arrays_in_archive(file: File) -> list[StoredArray]:
             with archive.open(member) as stream:
                 size = min(member.file_size, member.compress_size, file.size) if plain else member.file_size
                 header = read_header(f"{file.path}, array {short!r}", stream.read, size)
-            offset = int(data_offsets(file, np.array([member.header_offset]))[0]) + header.size if plain else None
-            arrays.append(StoredArray(file, short, header, offset, name, member.compress_size, member.CRC))
+            start = int(data_offsets(file, np.array([member.header_offset]))[0])
+            offset = start + header.size if plain else None
+            deflated_at = start if member.compress_type == zipfile.ZIP_DEFLATED else None
+            arrays.append(StoredArray(file, short, header, offset, name, member.compress_size, member.CRC, deflated_at))
     return arrays
-
-
-# This much of an array is in memory at once while rows are picked from it.
-_PIECE_BYTES = 1 << 20
-# A read call costs about as much as copying this many bytes.
-_CALL_BYTES = 4096
 
 
 class StridedColumn(FileColumn):
@@ -109,6 +122,13 @@ class StridedColumn(FileColumn):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Array:
         header, axis = self._array.header, self._stored_axis
+        with context.decoding():
+            whole = self._array.inflated_at_once()
+        if whole is not None:
+            context.bytes_read += self._array.stored_size
+            context.bytes_decoded += whole.nbytes
+            by_rows = np.moveaxis(whole, self._axis, 0) if self._axis else whole
+            return np.ascontiguousarray(by_rows.take(rows, 0), self.field.dtype)
         stored = np.empty((*self._shape[:axis], len(rows), *self._shape[axis + 1 :]), header.dtype)
         if stored.nbytes:
             runs = as_bytes(stored).reshape(self._planes, len(rows), self._run)

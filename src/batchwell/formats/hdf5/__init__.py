@@ -13,7 +13,7 @@ from batchwell.formats.api import FieldLabelOptions, Location, Request, Variable
 from batchwell.io.urls import is_url
 
 # Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.
-_LIBRARY = h5py.__version__, h5py.version.hdf5_version
+LIBRARY_VERSION = h5py.__version__, h5py.version.hdf5_version
 
 
 @dataclass(frozen=True)

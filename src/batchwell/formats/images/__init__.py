@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from batchwell._native.arrays import Rows
-from batchwell.dataset.column import Column
+from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.lineage import ListedFiles
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.provenance import FilePaths
@@ -26,6 +27,7 @@ from batchwell.formats.layout.metadata_files import described_folder
 from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name, is_left_by_tools, split_words
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.words import HUB_SPLITS
+from batchwell.io.context import ReadContext
 
 Options = LabelOptions
 
@@ -77,18 +79,35 @@ def _labels(layout: Layout, given: Classes, root: str) -> Column:
     return folder_labels([group.name for group in groups], codes, given or _classes_of(layout, root), error)
 
 
-def _stems(groups: list[ClassFolder], prefix: str) -> list[str]:
-    """Return bare stems, so that class folders pair with a flat folder. If any repeat, keep their folders."""
-    paths = [path.rpartition(".")[0] for group in groups for path in group.files]
-    bare = [path[path.rfind("/") + 1 :] for path in paths]
-    return bare if len(set(bare)) == len(bare) else [path[len(prefix) :] for path in paths]
+class _Stems(Wrapper):
+    """Bare stems, so that class folders pair with a flat folder. If any repeat in a split, it keeps their folders.
+
+    Only `zip` reads them, so they are worked out then. `splits` has each split's folder and its number of rows.
+    """
+
+    def __init__(self, paths: TextColumn, splits: Sequence[tuple[str, int]]) -> None:
+        super().__init__(paths, paths.field)
+        self._splits = splits
+
+    @functools.cached_property
+    def _stems(self) -> TextColumn:
+        every_path = iter(self.base.read_rows(np.arange(len(self)), ReadContext()))
+        stems = []
+        for prefix, count in self._splits:
+            paths = [path.rpartition(".")[0] for path in itertools.islice(every_path, count)]
+            bare = [path[path.rfind("/") + 1 :] for path in paths]
+            stems += bare if len(set(bare)) == count else [path[len(prefix) :] for path in paths]
+        return TextColumn(stems)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> list[str]:
+        return self._stems.read_rows(rows, context)
 
 
 def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelOptions]) -> dict[str, Table]:
     """Return the table of each split in the layout."""
     paths = TextColumn(layout.files())
-    prefixes = {name: folder.prefix for name, folder in layout.folders.items()}
-    stems = TextColumn(text for name, some in layout.groups.items() for text in _stems(some, prefixes[name]))
+    counts = {split: sum(len(group.files) for group in groups) for split, groups in layout.groups.items()}
+    stems = _Stems(paths, [(layout.folders[split].prefix, count) for split, count in counts.items()])
     columns = {} if request.only_schema else {"image": image_files(root, paths, request, "image")}
     if any(group.name for groups in layout.groups.values() for group in groups):
         columns["label"] = _labels(layout, classes, root)
@@ -98,7 +117,7 @@ def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelO
         return {"": whole}
     tables, start = {}, 0
     for split, some in layout.groups.items():
-        rows = range(start, start := start + sum(len(group.files) for group in some))
+        rows = range(start, start := start + counts[split])
         table = whole.take(rows)
         labelled = any(group.name for group in some)
         tables[split] = table.with_columns({k: v for k, v in table.columns.items() if labelled or k != "label"})

@@ -120,18 +120,19 @@ def _partner_files(names: Sequence[str]) -> tuple[str, str] | None:
     if len(names) > _PROBED_NAMES:
         # Partners are neighbours if they differ by their ends, and far apart if by their starts.
         names = [*names[: _PROBED_NAMES // 2], *names[-_PROBED_NAMES // 2 :]]
-    templates = Counter(template_of(_stem(name)) for name in names)
+    stems = list(map(_stem, names))
+    templates = Counter(map(template_of, stems))
     marks = {template for template in templates if has_word(template, words.ANNOTATION)}
     if marks and len(names) <= 4 * sum(templates[template] for template in marks) <= 3 * len(names):
-        marked = [template_of(_stem(name)) in marks for name in names]
+        marked = [template_of(stem) in marks for stem in stems]
         second = names[marked.index(True)]
         firsts = [name for name, is_marked in zip(names, marked, strict=True) if not is_marked]
         return next((name for name in firsts if _numbers_in(name) == _numbers_in(second)), firsts[0]), second
-    first_of = {_stem(name): name for name in reversed(names)}
+    first_of = dict(zip(reversed(stems), reversed(names), strict=True))
     pairs = [
         (first, name)
-        for name in names
-        for stem in dict.fromkeys([_stem(name), _LAST_WORD.sub("", _stem(name))])
+        for name, whole in zip(names, stems, strict=True)
+        for stem in dict.fromkeys([whole, _LAST_WORD.sub("", whole)])
         if (first := first_of.get(stem, name)) != name
     ]
     return pairs[0] if 3 * len(pairs) >= len(names) and len(pairs) > 1 else None
@@ -155,9 +156,12 @@ def _partner_folders(folder: Folder, classes: Classes) -> tuple[str, str] | None
     second = next(iter(annotations or [name for name in names if has_word(name, words.TARGET)]), names[1])
     first = next(name for name in names if name != second)
     files = [list(folder.folders[name].files()) for name in (first, second)]
-    stems, numbers = [list(map(_stem, some)) for some in files], [[_numbers_in(p)[:1] for p in some] for some in files]
-    if len(names) <= 3 and (annotations or has_word(second, words.TARGET)) and numbers[0] == numbers[1]:
+    if len(files[0]) != len(files[1]):
+        return None
+    are_numbered_alike = (_numbers_in(a)[:1] == _numbers_in(b)[:1] for a, b in zip(*files, strict=True))
+    if len(names) <= 3 and (annotations or has_word(second, words.TARGET)) and all(are_numbered_alike):
         return first, second
+    stems = [list(map(_stem, some)) for some in files]
     # Names that only count files recur in classes by chance.
     are_distinctive = stems[0] == stems[1] and len({re.sub(r"[0-9]+|\b[a-z]\b", "", stem) for stem in stems[0]}) > 2
     return (first, second) if are_distinctive else None

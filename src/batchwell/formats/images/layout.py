@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
 from collections import Counter
@@ -36,10 +37,9 @@ class Folder:
     is_empty: bool = False
 
     def files(self) -> Iterator[str]:
-        """Yield the path of each image at any depth."""
-        yield from (self.prefix + name for name in self.images)
-        for folder in self.folders.values():
-            yield from folder.files()
+        """Return the path of each image at any depth."""
+        inside = itertools.chain.from_iterable(map(Folder.files, self.folders.values()))
+        return itertools.chain(map(self.prefix.__add__, self.images), inside)
 
 
 def scan(path: str, others: list[str], *, glances: bool, prefix: str = "", above: tuple[str, ...] = ()) -> Folder:
@@ -187,7 +187,7 @@ class Layout(NamedTuple):
 
     def files(self) -> list[str]:
         """Return the path of each image, in the order of the rows."""
-        return [path for groups in self.groups.values() for group in groups for path in group.files]
+        return list(itertools.chain.from_iterable(group.files for groups in self.groups.values() for group in groups))
 
 
 def read_layout(tree: Folder, classes: Classes, with_labels: bool) -> Layout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import os
 import re
@@ -39,19 +40,15 @@ class FolderContents(NamedTuple):
 
 def list_folder(path: str, *, until_image: bool = False) -> FolderContents:
     """Return what a folder holds, without hidden entries and those that tools leave behind."""
-    images, folders, other_files = [], [], []
+    contents = FolderContents([], [], [])
     for name, is_folder in scan(path):
-        if name[0] == "." or name in _LEFT_BY_TOOLS:
-            continue
-        if is_folder:
-            folders.append(name)
-        elif is_image_name(name):
-            images.append(name)
+        if not is_folder and name[0] != "." and is_image_name(name):
+            contents.images.append(name)
             if until_image:
                 break
-        else:
-            other_files.append(name)
-    return FolderContents(images, folders, other_files)
+        elif not is_left_by_tools(name):
+            (contents.folders if is_folder else contents.other_files).append(name)
+    return contents
 
 
 def lone_entry(path: str) -> tuple[str, bool] | None:
@@ -78,19 +75,20 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
     return parts, name
 
 
-def _shared_start(names: list[str]) -> int:
-    """Return how many characters all the names start with, not counting a last run of digits."""
-    return len(os.path.commonprefix(names).rstrip(string.digits))  # noqa: RUF071 (characters are what is wanted)
-
-
 def in_natural_order(names: list[str]) -> list[str]:
     """Return the names sorted by `natural_key`."""
     names = sorted(names)
+    if len(names) < 2:
+        return names
     # Most names differ only in one number, and then need no key of several parts, which is slow.
-    start, stop = _shared_start(names), -_shared_start([name[::-1] for name in names]) or None
-    numbers = [name[start:stop] for name in names]
-    if all(numbers) and (digits := "".join(numbers)).isascii() and digits.isdigit():
-        return [name for _, name in sorted(zip(map(int, numbers), names, strict=True))]
+    start = os.path.commonprefix([names[0], names[-1]]).rstrip(string.digits)  # noqa: RUF071 (of characters)
+    end = names[0][len(start) :].lstrip(string.digits)
+    numbers = "\0".join([end, *names, start]).split(f"{end}\0{start}")[1:-1]
+    if len(numbers) == len(names) and all(numbers) and (digits := "".join(numbers)).isascii() and digits.isdigit():
+        # A longer number is larger, unless it starts with a zero. Those that do come first.
+        padded = numbers[: bisect.bisect(numbers, False, key=lambda number: number[0] != "0")]
+        if max(map(len, padded), default=0) <= min(map(len, numbers)):
+            return sorted(names, key=len)
     return sorted(names, key=natural_key)
 
 

@@ -108,6 +108,8 @@ def split_of_each(names: Sequence[str], *, by_hub_names: bool) -> list[str] | No
     training data. A word that every file has, as in `eval-train` and `eval-val`, says nothing where another tells them
     apart. Files beside the splits are splits under their own names, so that none is left out or trained on by mistake.
     """
+    if not (by_hub_names or split_words("/".join(names))):
+        return None
     levels = list(map(_words_by_level, names))
     shared = set.intersection(*(in_folders | in_name for in_folders, in_name in levels))
     splits: list[str | None] = []
