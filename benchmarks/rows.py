@@ -193,8 +193,16 @@ ROWS = {
             },
             (target("batchwell", 2.5, "torch", "torch, on tensors"),),
         )
-        for job in vision_workloads.BATCHES
+        for job in ("classification", "segmentation", "detection", "dino")
     },
+    "timm": Row(
+        "imagenet",
+        {
+            "batchwell": peer(functools.partial(vision_workloads.ours, job="timm"), "timm"),
+            "torch": peer(functools.partial(vision_workloads.dataloader_peer, job="timm"), "timm"),
+        },
+        (target("batchwell", 2.5, "torch"),),
+    ),
     "parquet_images": Row(
         "parquet_images",
         {

@@ -1,4 +1,4 @@
-"""Four of torchvision's pipelines, each given as it is to Batchwell and to DataLoader.
+"""Four of torchvision's pipelines and one of timm's, each given as it is to Batchwell and to DataLoader.
 
 `ours` and `dataloader_peer` return an epoch: a function that yields the size of each batch.
 """
@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from benchmarks.timing import BATCH, MEAN, STD, WORKERS
 
 # These are what such jobs give one device.
-BATCHES = {"classification": BATCH, "segmentation": 16, "detection": 16, "dino": 64}
+BATCHES = {"classification": BATCH, "segmentation": 16, "detection": 16, "dino": 64, "timm": BATCH}
 LOCAL_VIEWS = 8
 
 
@@ -46,6 +46,11 @@ def pipelines(job):
     from torchvision import tv_tensors
     from torchvision.transforms import InterpolationMode, v2
 
+    if job == "timm":
+        from timm.data import create_transform
+
+        options = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+        return (create_transform(224, is_training=True, interpolation="bicubic", **options),)
     flip, as_floats = v2.RandomHorizontalFlip(), [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
     normalised = [*as_floats, v2.Normalize(MEAN.tolist(), STD.tolist())]
     if job == "classification":
@@ -75,6 +80,8 @@ def loader(root, job, **options):
     steps = pipelines(job)
     if job == "classification":
         data, transforms = bw.open(root), [{"image": steps[0]}, {("image", "label"): steps[1]}]
+    elif job == "timm":
+        data, transforms = bw.open(root), {"image": steps[0]}
     elif job == "segmentation":
         data = bw.open({"image": "images/{id}.jpg", "mask": "masks/{id}.png"}, root=root, kinds={"mask": "mask"})
         transforms = {("image", "mask"): steps[0]}
@@ -124,6 +131,8 @@ def dataloader_peer(root, workload, job, as_tensors=False):
         steps[0] = v2.Compose([first, steps[0]])
     if job == "classification":
         data, collate = datasets.ImageFolder(root, steps[0]), lambda samples: steps[1](*stack(samples))
+    elif job == "timm":
+        data, collate = datasets.ImageFolder(root, steps[0]), stack
     elif job == "segmentation":
         data, collate = _Masked(root, steps[0]), stack
     elif job == "detection":

@@ -19,6 +19,7 @@ from tests.transforms.references import (
 )
 
 torch = pytest.importorskip("torch")
+v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
 
 OPERATIONS = list(v2.TrivialAugmentWide._AUGMENTATION_SPACE)  # noqa: SLF001
@@ -117,21 +118,43 @@ def test_equalize_puts_floats_out_of_range_in_the_end_levels():
     np.testing.assert_array_equal(found[0], found[1])
 
 
-@pytest.mark.parametrize("name", ["TrivialAugmentWide", "RandAugment"])
+def pasted(step, images):
+    """Return what a step of torchvision's makes of some images, as a kernel."""
+    loader = bw.Loader(bw.from_arrays({"x": images}), len(images), transforms=v2.Compose([v2.ToImage(), step]), seed=0)
+    (batch,) = loader
+    assert loader.stats()["unfused"] == []
+    return batch["x"]
+
+
+@pytest.mark.parametrize(("module", "attribute"), [(v1, "policies"), (v2, "_policies")], ids=["v1", "v2"])
+@pytest.mark.parametrize("name", [*OPERATIONS[1:], "Invert"])
+def test_every_auto_augment_operation_matches_torchvision(module, attribute, name):
+    image, step = picture(), module.AutoAugment(interpolation=module.InterpolationMode.BILINEAR, fill=[9, 99, 199])
+    torch.manual_seed(0)
+    for strength in (None,) if name in ("AutoContrast", "Equalize", "Invert") else (0, 3, 6, 9):
+        setattr(step, attribute, [((name, 1.0, strength), ("Invert", 0.0, None))])
+        found, expected = pasted(step, copies(image, 12)), [step(torch.from_numpy(image)) for _ in range(12)]
+        # There is a variant for each sign.
+        errors = np.array([[difference(ours, theirs).max() for theirs in expected] for ours in found])
+        assert max(errors.min(axis=0).max(), errors.min(axis=1).max()) <= (name not in EXACT_IN_UINT8), strength
+
+
+@pytest.mark.parametrize("name", ["TrivialAugmentWide", "RandAugment", "IMAGENET", "CIFAR10", "SVHN"])
 def test_draws_follow_torchvision(name):
     image = picture(size=(24, 40))
 
     def figures(images):
         images = images.astype(np.float64)
         halves = [images[:, :, :12], images[:, :, :, :20]]
-        parts = [images, np.abs(images - image), images == 0, np.abs(np.diff(images, axis=1)), *halves]
-        return np.round(np.stack([part.mean(axis=(1, 2, 3)) for part in parts], axis=1), 1)
+        parts = [images, np.abs(images - image), 255 * (images == 0), np.abs(np.diff(images, axis=1)), *halves]
+        means = np.stack([part.mean(axis=(1, 2, 3)) for part in parts], axis=1)
+        # The noise hides the rounding in which a result that is drawn often may differ.
+        return means + noise(means.shape, np.float64, len(images))
 
     torch.manual_seed(0)
-    reference = getattr(v2, name)()
+    reference = v2.AutoAugment(v2.AutoAugmentPolicy[name]) if name.isupper() else getattr(v2, name)()
     expected = np.stack([reference(torch.from_numpy(image)) for _ in range(2000)])
-    transform = TrivialAugmentWide() if name == "TrivialAugmentWide" else RandAugment()
-    assert_same_distribution(figures(apply(transform, copies(image, 4000))), figures(expected))
+    assert_same_distribution(figures(pasted(reference, copies(image, 4000))), figures(expected))
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int64"])

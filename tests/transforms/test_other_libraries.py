@@ -1,6 +1,4 @@
-"""The pipelines of timm, albumentations and transformers give what they give sample by sample, as under DataLoader."""
-
-import random
+"""The pipelines of albumentations and transformers give what they give sample by sample, as under DataLoader."""
 
 import numpy as np
 import pytest
@@ -9,13 +7,11 @@ from PIL import Image
 import batchwell as bw
 from batchwell import transforms as T
 from tests.support import assert_same
-from tests.transforms.references import assert_same_distribution, copies, noise
+from tests.transforms.references import noise
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("torchvision")
 IMAGES = noise((4, 37, 50, 3))
-# Two grey levels, after ImageNet's normalisation.
-TOLERANCE = 2 / 255 / 0.224 + 1e-4
 
 
 def run(transforms, images=IMAGES, **options):
@@ -27,48 +23,6 @@ def run(transforms, images=IMAGES, **options):
 
 def sample_by_sample(pipeline, images=IMAGES):
     return torch.utils.data.default_collate([pipeline(Image.fromarray(image)) for image in images])
-
-
-@pytest.mark.parametrize(
-    ("options", "unfused"),
-    [
-        ({}, ["MaybeToTensor"]),
-        ({"interpolation": "bicubic", "crop_mode": "squash"}, ["MaybeToTensor"]),
-        ({"crop_mode": "border"}, ["ResizeKeepRatio", "CenterCropOrPad", "MaybeToTensor"]),
-        ({"normalize": False}, ["MaybePILToTensor"]),
-        ({"use_prefetcher": True}, ["MaybePILToTensor"]),
-    ],
-)
-def test_timms_validation_pipeline(options, unfused):
-    pipeline = pytest.importorskip("timm.data").create_transform(24, **options)
-    expected = sample_by_sample(pipeline)
-    tolerance = TOLERANCE if expected.is_floating_point() else 2
-    images, names = run(pipeline)
-    assert names == unfused
-    torch.testing.assert_close(images, expected, rtol=0, atol=tolerance)
-    torch.testing.assert_close(run({"image": T.PerSample(pipeline, "pil")})[0], expected, rtol=0, atol=0)
-
-
-def test_timms_validation_pipeline_under_per_sample():
-    pipeline = pytest.importorskip("timm.data").create_transform(24)
-    torch.testing.assert_close(run({"image": T.PerSample(pipeline)})[0], sample_by_sample(pipeline), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("policy", [None, "rand-m9-mstd0.5-inc1", "original"])
-def test_timms_training_pipeline_draws_as_it_does_alone(policy):
-    create_transform = pytest.importorskip("timm.data").create_transform
-    pipeline = create_transform(16, is_training=True, auto_augment=policy, re_prob=0.5, re_mode="pixel")
-    images = copies(np.asarray(Image.fromarray(noise((3, 4, 3))).resize((50, 37))), 600)
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
-    expected = sample_by_sample(pipeline, images)
-    batch, unfused = run(pipeline, images, seed=0, num_workers=0)
-    assert (batch.shape, batch.dtype) == (expected.shape, expected.dtype)
-    assert {"RandomHorizontalFlip", "ColorJitter", "Normalize"}.isdisjoint(unfused)
-    assert_same_distribution(
-        *(torch.cat([x.mean((2, 3)), x.std((2, 3)), x[:, :, 6, 2]], 1).numpy() for x in (batch, expected))
-    )
 
 
 def test_an_albumentations_compose_moves_images_and_masks():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import (
     Fill,
     Interpolation,
+    ParsedFill,
     parse_count,
     parse_fill,
     parse_interpolation,
@@ -21,11 +23,11 @@ from batchwell.transforms.arguments import (
     parse_values,
 )
 from batchwell.transforms.base import BindSite, FieldOp
-from batchwell.transforms.edits import WARP_INTERPOLATIONS, EditOp
+from batchwell.transforms.edits import WARP_INTERPOLATIONS, EditOp, warp_code
 from batchwell.transforms.image import ImageTable, ImageTransform, fill_values, stored_type
 from batchwell.transforms.transform import BatchContext
 
-_MOST_BINS, _MOST_OPERATIONS = 1 << 16, 1 << 10
+_MOST_BINS, MOST_OPERATIONS = 1 << 16, 1 << 10
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,10 @@ class _FullStrength:
     bits_dropped: int
 
 
+_TRIVIAL_AUGMENT = _FullStrength(shear=0.99, shift=32, shifts_by_size=False, degrees=135, factor=0.99, bits_dropped=6)
+RAND_AUGMENT = _FullStrength(shear=0.3, shift=150 / 331, shifts_by_size=True, degrees=30, factor=0.9, bits_dropped=4)
+
+
 def _ramp(first: float, last: float, bins: int) -> Array:
     """Return evenly spaced float32 values, counted from both ends as in torch: the last bit decides whole pixels."""
     first, last = float(np.float32(first)), float(np.float32(last))
@@ -49,8 +55,8 @@ def _ramp(first: float, last: float, bins: int) -> Array:
     return ramp.astype(np.float32).astype(np.float64)
 
 
-def _operations(full: _FullStrength, bins: int) -> dict[int, Array]:
-    """Return each operation's amounts by strength and sign, in torchvision's order."""
+def operation_table(full: _FullStrength, bins: int) -> dict[str, tuple[int, Array]]:
+    """Return each operation's code, and its amounts by strength and sign, with torchvision's names and order."""
 
     def signed(most: float) -> Array:
         return _ramp(0, most, bins)[:, None] * [-1, 1]
@@ -61,21 +67,36 @@ def _operations(full: _FullStrength, bins: int) -> dict[int, Array]:
     nothing, factors = signed(0), 1 + signed(full.factor)
     bits = np.rint(8 - np.arange(bins, dtype=np.float32) / np.float32((bins - 1) / full.bits_dropped))
     return {
-        codes.IDENTITY: nothing,
-        codes.SHEAR_X: signed(full.shear),
-        codes.SHEAR_Y: signed(full.shear),
-        codes.TRANSLATE_X: signed(full.shift),
-        codes.TRANSLATE_Y: signed(full.shift),
-        codes.ROTATE: signed(full.degrees),
-        codes.BRIGHTNESS: factors,
-        codes.SATURATION: factors,
-        codes.CONTRAST: factors,
-        codes.SHARPNESS: factors,
-        codes.POSTERIZE: unsigned(bits),
-        codes.SOLARIZE: unsigned(_ramp(1, 0, bins)),
-        codes.AUTOCONTRAST: nothing,
-        codes.EQUALIZE: nothing,
+        "Identity": (codes.IDENTITY, nothing),
+        "ShearX": (codes.SHEAR_X, signed(full.shear)),
+        "ShearY": (codes.SHEAR_Y, signed(full.shear)),
+        "TranslateX": (codes.TRANSLATE_X_RELATIVE if full.shifts_by_size else codes.TRANSLATE_X, signed(full.shift)),
+        "TranslateY": (codes.TRANSLATE_Y_RELATIVE if full.shifts_by_size else codes.TRANSLATE_Y, signed(full.shift)),
+        "Rotate": (codes.ROTATE, signed(full.degrees)),
+        "Brightness": (codes.BRIGHTNESS, factors),
+        "Color": (codes.SATURATION, factors),
+        "Contrast": (codes.CONTRAST, factors),
+        "Sharpness": (codes.SHARPNESS, factors),
+        "Posterize": (codes.POSTERIZE, unsigned(bits)),
+        "Solarize": (codes.SOLARIZE, unsigned(_ramp(1, 0, bins))),
+        "AutoContrast": (codes.AUTOCONTRAST, nothing),
+        "Equalize": (codes.EQUALIZE, nothing),
     }
+
+
+def policy_op(
+    site: BindSite, choose: Callable[[BatchContext], Array], fill: ParsedFill | None, as_pillow: bool = False
+) -> FieldOp:
+    """Return the operation that runs the edits that `choose` gives, as `edit_kernels.plan_warps` takes them."""
+
+    def plan(table: Array, context: BatchContext) -> Array:
+        from batchwell.transforms.kernels.edit_kernels import plan_warps
+
+        edits = choose(context)
+        plan_warps(table, edits)
+        return edits
+
+    return EditOp(site, plan, warps=True, recolors=site.field.kind != "mask", fill=fill, as_pillow=as_pillow)
 
 
 class _Policy(ImageTransform):
@@ -90,21 +111,17 @@ class _Policy(ImageTransform):
 
     def _choosing(self, site: BindSite, full: _FullStrength, count: int, strengths: slice) -> FieldOp:
         """Return the operation that makes `count` choices, each at one of the `strengths`."""
-        choices = _operations(full, self.num_magnitude_bins)
-        operations = np.array(list(choices), np.int64)
-        amounts = np.stack([amount[strengths] for amount in choices.values()])
-        is_mask = site.field.kind == "mask"
-        bilinear = self.interpolation == "bilinear" and not is_mask
+        operations = operation_table(full, self.num_magnitude_bins).values()
+        amounts = np.stack([amount[strengths] for _, amount in operations])
+        edits = np.full((*amounts.shape, codes.EDIT_SIZE), float(warp_code(self.interpolation, site.field)))
+        edits[..., 0], edits[..., 1] = np.reshape([code for code, _ in operations], (-1, 1, 1)), amounts
 
-        def plan(table: Array, context: BatchContext) -> Array:
-            from batchwell.transforms.kernels.edit_kernels import plan_augment
+        def choose(context: BatchContext) -> Array:
+            draws = context.uniform(site.stream, 3 * count).reshape(len(context.positions), count, 3)
+            picks = (draws * amounts.shape).astype(np.intp)
+            return np.ascontiguousarray(edits[picks[..., 0], picks[..., 1], picks[..., 2]])
 
-            edits = np.empty((len(context.positions), count, codes.EDIT_SIZE))
-            draws = context.uniform(site.stream, 3 * count)
-            plan_augment(table, draws, operations, amounts, full.shifts_by_size, bilinear, edits)
-            return edits
-
-        return EditOp(site, plan, warps=True, recolors=not is_mask, fill=self.fill)
+        return policy_op(site, choose, self.fill)
 
 
 class TrivialAugmentWide(_Policy):
@@ -122,8 +139,7 @@ class TrivialAugmentWide(_Policy):
         super().__init__(num_magnitude_bins, interpolation, fill)
 
     def bind_image(self, site: BindSite) -> FieldOp:
-        full = _FullStrength(shear=0.99, shift=32, shifts_by_size=False, degrees=135, factor=0.99, bits_dropped=6)
-        return self._choosing(site, full, 1, slice(None))
+        return self._choosing(site, _TRIVIAL_AUGMENT, 1, slice(None))
 
 
 class RandAugment(_Policy):
@@ -140,28 +156,27 @@ class RandAugment(_Policy):
         interpolation: Interpolation = "nearest",
         fill: Fill | None = None,
     ) -> None:
-        self.num_ops = parse_count("num_ops", num_ops, 0, _MOST_OPERATIONS)
+        self.num_ops = parse_count("num_ops", num_ops, 0, MOST_OPERATIONS)
         self.magnitude = parse_count("magnitude", magnitude)
         super().__init__(num_magnitude_bins, interpolation, fill)
         if self.magnitude >= self.num_magnitude_bins:
             raise ValueError(f"magnitude must be below num_magnitude_bins ({num_magnitude_bins}), not {magnitude}.")
 
     def bind_image(self, site: BindSite) -> FieldOp:
-        full = _FullStrength(shear=0.3, shift=150 / 331, shifts_by_size=True, degrees=30, factor=0.9, bits_dropped=4)
-        return self._choosing(site, full, self.num_ops, slice(self.magnitude, self.magnitude + 1))
+        return self._choosing(site, RAND_AUGMENT, self.num_ops, slice(self.magnitude, self.magnitude + 1))
 
 
 class _EraseOp(FieldOp):
-    def __init__(self, site: BindSite, p: float, ranges: Array, fill: Array) -> None:
+    def __init__(self, site: BindSite, p: float, ranges: Array, fill: Array, noise_by_pixel: bool) -> None:
         self.output: Field = site.field
-        self._stream, self._p, self.byte_ranges, self._fill = site.stream, p, ranges, fill
+        self._stream, self._settings = site.stream, (p, ranges, fill, noise_by_pixel)
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
         from batchwell.transforms.kernels.image_kernels import erase
 
         table = ImageTable(values, self.output)
         draws = context.uniform(self._stream, 4 + 2 * codes.ATTEMPTS)
-        erase(table.rows, table.like, table.channels_last, draws, self._p, self.byte_ranges, self._fill)
+        erase(table.rows, table.like, table.channels_last, draws, *self._settings)
         return table.values()
 
 
@@ -173,6 +188,7 @@ class RandomErasing(ImageTransform):
     """
 
     random = changes_values = per_plane = True
+    _noise_by_pixel: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -201,4 +217,10 @@ class RandomErasing(ImageTransform):
             raise ValueError("value='random' needs numbers, not bool. Put Cast('float32') before it.")
         else:
             fill = np.empty(0, stored_type(field.dtype))
-        return _EraseOp(site, self.p, np.array([self.scale, np.log(self.ratio)]), fill)
+        return _EraseOp(site, self.p, np.array([self.scale, np.log(self.ratio)]), fill, self._noise_by_pixel)
+
+
+class RandomColorErasing(RandomErasing):
+    """Erase as RandomErasing does, but draw one random value for each channel. It stands in for timm's mode "rand"."""
+
+    _noise_by_pixel = False

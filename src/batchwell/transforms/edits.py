@@ -17,12 +17,18 @@ from batchwell.transforms.image import ImageTable, fill_values, real_one
 from batchwell.transforms.points import PointMap, inverted
 from batchwell.transforms.transform import BatchContext
 
-WARP_INTERPOLATIONS = ("nearest", "bilinear")
+# The code of the warp for each interpolation.
+WARP_INTERPOLATIONS = {"nearest": codes.NEAREST, "bilinear": codes.BILINEAR}
 # A warp finds pixels by float32 positions and 32-bit offsets.
 _LONGEST_WARPED_SIDE = 1 << 20
 _MOST_WARPED_PIXELS = 1 << 31
 # A bicubic resize takes floats almost this far outside 0..1 at a sharp edge.
 _OVERSHOOT = 0.5
+
+
+def warp_code(interpolation: str, field: Field) -> int:
+    """Return the code of the warp for a field. A mask is never blended."""
+    return codes.NEAREST if field.kind == "mask" else WARP_INTERPOLATIONS[interpolation]
 
 
 def _require_colors(field: Field) -> None:
@@ -61,7 +67,7 @@ class EditOp(FieldOp):
     """This operation runs the edits that `plan(table, context)` gives, as an array of (samples, edits, EDIT_SIZE).
 
     It runs warps only if `warps`, and colour changes only if `recolors`; what does not run is not compiled. A `fill` of
-    None is 0, with edges that do not fade into it.
+    None is 0, with edges that do not fade into it. With `as_pillow`, the warps are Pillow's and not torchvision's.
     """
 
     def __init__(
@@ -73,15 +79,18 @@ class EditOp(FieldOp):
         recolors: bool,
         jitter_only: bool = False,
         fill: ParsedFill | None = None,
+        as_pillow: bool = False,
     ) -> None:
         field = site.field
         if recolors:
             _require_colors(field)
+        if as_pillow and field.dtype != np.uint8:
+            raise ValueError(f"Pillow's warps need uint8, not {field.dtype}.")
         self.output: Field = field
         self._name, self._plan = site.name, plan
         self._fill = fill_values("fill", site.own_fill(fill), field) if warps else None
         self._checks_range = recolors and field.dtype.kind == "f" and not site.is_pasted
-        self._fades = fill is not None
+        self._fades, self._as_pillow = fill is not None, as_pillow
         self._beyond_jitter = None if jitter_only else True
         self._one = real_one(field.dtype)
         self._white = self._one * (255 if field.dtype == np.uint8 else 1) if recolors else None
@@ -104,6 +113,7 @@ class EditOp(FieldOp):
         if self._fill is not None:
             check_warped_sizes(self._name, table.rows[:, 2:], context)
         edits = self._plan(table.rows, context)
-        settings = self._fill, self._fades, self._white, self._beyond_jitter
+        fill, pillow_fill = (None, self._fill) if self._as_pillow else (self._fill, None)
+        settings = fill, self._fades, pillow_fill, self._white, self._beyond_jitter
         run_edits(table.rows, table.like, table.channels_last, edits, self._one, *settings)
         return table.values()

@@ -52,6 +52,8 @@ class Move(ABC):
     padding: Padding | None = None
     # Whether it changes the image's edges.
     crops = False
+    # Whether it gives images of one size different sizes.
+    varies_size = False
 
     @abstractmethod
     def apply(self, down: Rows, across: Rows, context: BatchContext) -> None:
@@ -111,7 +113,10 @@ class PixelOp(FieldOp):
         if self.padding is None or self.padding.mode != "constant":
             return np.empty(0, np.uint8)
         fill = np.broadcast_to(self.padding.fill.astype(self.field.dtype), self._channels)
-        return as_bytes(fill.repeat(area) if self.field.axes == "chw" else np.tile(fill, area))
+        if self.field.axes == "chw":
+            return as_bytes(fill.repeat(area))
+        # Repeating bytes doubles the copied part each time, where np.tile copies pixel by pixel.
+        return np.frombuffer(bytearray(fill.tobytes()) * area, np.uint8)
 
     @functools.cached_property
     def _fixed_blank(self) -> Array | None:
@@ -193,7 +198,8 @@ class PixelOp(FieldOp):
         if isinstance(values, np.ndarray):
             values = np.ascontiguousarray(values)
         jobs = self._jobs(values, context)
-        if isinstance(values, np.ndarray) or None not in self.output.shape:
+        stays_array = isinstance(values, np.ndarray) and not any(move.varies_size for move in self.moves)
+        if stays_array or None not in self.output.shape:
             height, width = int(jobs[k.OUT_HEIGHT, 0]), int(jobs[k.OUT_WIDTH, 0])
             out = context.empty((len(values), *self._shape(height, width)), self.output.dtype)
             self._fill(out, jobs, height, width)
@@ -272,7 +278,8 @@ class _Pad(Move):
             span[k.SIZE] += before + after
 
 
-def _moved(field: Field, output: Field, move: Move) -> FieldOp:
+def moved_by(field: Field, output: Field, move: Move) -> FieldOp:
+    """Return the operation that makes one move."""
     if channel_count(field) is None:
         raise ValueError("the number of channels varies. Open the images with mode='RGB' or 'L'.")
     return PixelOp(field, output, (move,))
@@ -282,7 +289,7 @@ def _cropped(field: Field, crop: _Crop) -> FieldOp:
     misfit = crop.misfit(*image_size(field))
     if misfit:
         raise ValueError(misfit)
-    return _moved(field, resized(field, *crop.size), crop)
+    return moved_by(field, resized(field, *crop.size), crop)
 
 
 def _holds(field: Field, size: tuple[int, int]) -> bool:
@@ -296,7 +303,7 @@ def _parse_mode(padding_mode: str) -> str:
     return padding_mode
 
 
-class _Padded(ImageTransform):
+class Padded(ImageTransform):
     """This is the base of the transforms that pad."""
 
     per_plane = takes_complex = True
@@ -308,7 +315,7 @@ class _Padded(ImageTransform):
         return Padding(self.padding_mode, fill_values("fill", fill, site.field))
 
 
-class Pad(_Padded):
+class Pad(Padded):
     """Pad by one number of pixels, by `(sides, top and bottom)`, or by `(left, top, right, bottom)`.
 
     `fill` and `padding_mode` are as for RandomCrop.
@@ -320,10 +327,10 @@ class Pad(_Padded):
     def bind_image(self, site: BindSite) -> FieldOp:
         (height, width), (left, top, right, bottom) = image_size(site.field), self.padding
         size = None if height is None else height + top + bottom, None if width is None else width + left + right
-        return _moved(site.field, resized(site.field, *size), _Pad(self.padding, self._padding(site)))
+        return moved_by(site.field, resized(site.field, *size), _Pad(self.padding, self._padding(site)))
 
 
-class RandomCrop(_Padded):
+class RandomCrop(Padded):
     """Pad, then crop at a random place. `padding_mode` is "constant", "edge", "reflect" or "symmetric".
 
     `size` is one number or `(height, width)`, and `padding` is as for Pad.
@@ -383,7 +390,7 @@ class _RandomFlip(ImageTransform):
         self.p = parse_probability(p)
 
     def bind_image(self, site: BindSite) -> FieldOp:
-        return _moved(site.field, site.field, _Flip(self._horizontal, self.p, site.stream))
+        return moved_by(site.field, site.field, _Flip(self._horizontal, self.p, site.stream))
 
 
 class RandomHorizontalFlip(_RandomFlip):

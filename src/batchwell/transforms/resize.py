@@ -50,15 +50,15 @@ class _Resampler:
         # An import within the code that runs for each image would take a measurable time.
         from batchwell.transforms.kernels.resize_kernels import pick, resample
 
-        self.interpolation, self.antialias, self._clips_between = interpolation, antialias, clips_between
+        self.interpolation, self.antialias, is_cubic = interpolation, antialias, interpolation == "bicubic"
+        # These are the kernels' `cubic`, `antialias` and `clips_between`.
+        self.filtering = is_cubic, antialias, (is_cubic and clips_between) or None
         self._pick_kernel, self._resample_kernel = pick, resample
 
     def __call__(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
         if self.interpolation in _CENTRES:
             pixel, centre = channels * out.itemsize, _CENTRES[self.interpolation]
             self._pick_kernel(source.view(np.uint8), pixel, jobs, centre, out.view(np.uint8))
-        elif self.interpolation == "bicubic" and out.dtype == np.uint8 and self._clips_between:
-            self._resample_in_two(source, channels, shrunk, jobs, out)
         elif out.dtype.char in "?eg":
             # The kernels have no bool, float16 or long double.
             exact = np.empty(out.shape)
@@ -69,25 +69,7 @@ class _Resampler:
 
     def _resample(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
         zero = _SINGLE_ZERO if out.itemsize <= 2 or out.dtype == np.float32 else 0.0
-        cubic = self.interpolation == "bicubic"
-        self._resample_kernel(source, channels, shrunk, jobs, cubic, self.antialias, zero, out)
-
-    def _resample_in_two(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
-        """Resize the width and then the height. Torchvision and Pillow clip in between, which shows at edges."""
-        factor, top, left = shrunk
-        first, second = jobs.copy(), jobs.copy()
-        # Each pass leaves the other axis as it is. The first keeps only as many rows as the tallest window covers.
-        start = (jobs[:, 0, START] + top) // factor
-        rows = int((-(-(jobs[:, 0, START] + top + jobs[:, 0, LENGTH]) // factor) - start).max())
-        start = np.minimum(start, source.shape[2] - rows)
-        for job, size in ((first[:, 0], rows), (second[:, 1], out.shape[3] // channels)):
-            job[:] = 0
-            job[:, LENGTH], job[:, RESIZED], job[:, STEP] = size * factor, size, 1
-        first[:, 0, START] = start * factor
-        second[:, 0, START] -= start * factor
-        between = np.empty((*out.shape[:2], rows, out.shape[3]), np.uint8)
-        self._resample(source, channels, (factor, 0, left), first, between)
-        self._resample(between, channels, (factor, top, 0), second, out)
+        self._resample_kernel(source, channels, shrunk, jobs, *self.filtering, zero, out)
 
 
 @dataclass(frozen=True)
@@ -178,7 +160,7 @@ class _ResizeOp(FieldOp):
         self, samples: list[Any], shrink: list[float], jobs: Rows, outs: Values, places: range
     ) -> tuple[set[int], int]:
         """Resize the plain JPEGs among `places` in one call. Return the places done and the bytes decoded."""
-        if self.resampler.interpolation != "bilinear":
+        if self.resampler.interpolation in _CENTRES:
             return set(), 0
         files = {
             place: figures
@@ -201,7 +183,7 @@ class _ResizeOp(FieldOp):
             np.empty(max(sizes), np.uint8),
             channels,
             jobs[list(files)],
-            self.resampler.antialias,
+            *self.resampler.filtering,
             np.array([outs[place].ctypes.data for place in files], np.int64),
             done,
         )
@@ -303,7 +285,7 @@ class _Resizing(ImageTransform):
         interpolation = self.interpolation
         if site.field.kind == "mask" and interpolation != "nearest-exact":
             interpolation = "nearest"
-        resampler = _Resampler(interpolation, self.antialias, self._clips_between)
+        resampler = _Resampler(interpolation, self.antialias, self._clips_between and site.field.dtype == np.uint8)
         return _ResizeOp(site.name, site.field, output, plan, resampler, self._crops)
 
 

@@ -25,7 +25,7 @@ from batchwell.transforms.arguments import (
 )
 from batchwell.transforms.axes import image_size, resized
 from batchwell.transforms.base import BindSite, FieldOp
-from batchwell.transforms.edits import WARP_INTERPOLATIONS, EditOp, check_warped_sizes
+from batchwell.transforms.edits import WARP_INTERPOLATIONS, EditOp, check_warped_sizes, warp_code
 from batchwell.transforms.image import ImageTable, ImageTransform, fill_values, real_one
 from batchwell.transforms.points import PointMap
 from batchwell.transforms.transform import BatchContext
@@ -90,13 +90,13 @@ class RandomAffine(ImageTransform):
             [self.degrees, (-across, across), (-down, down), self.scale or (1, 1), shear[:2], shear[2:4]], np.float64
         )
         center = np.array(self.center or (), np.float64)
-        bilinear = self.interpolation == "bilinear" and site.field.kind != "mask"
+        code = warp_code(self.interpolation, site.field)
 
         def plan(table: Array, context: BatchContext) -> Array:
             from batchwell.transforms.kernels.edit_kernels import plan_affine
 
             edits = np.empty((len(context.positions), 1, codes.EDIT_SIZE))
-            plan_affine(table, context.uniform(site.stream, len(ranges)), ranges, center, bilinear, edits)
+            plan_affine(table, context.uniform(site.stream, len(ranges)), ranges, center, code, edits)
             return edits
 
         return EditOp(site, plan, warps=True, recolors=False, fill=self.fill)
@@ -116,13 +116,13 @@ class _TurnOp(FieldOp):
         turns: Callable[[BatchContext], tuple[Array, Array]],
         *,
         by_quarters: bool,
-        bilinear: bool = False,
+        code: int = codes.NEAREST,
         fill: ParsedFill | None = None,
     ) -> None:
         height, width = image_size(site.field)
         self.output: Field = site.field if by_quarters and height == width else resized(site.field, None, None)
         self._name, self._field, self._turns, self._by_quarters = site.name, site.field, turns, by_quarters
-        self._code, self._fades = codes.BILINEAR if bilinear else codes.NEAREST, fill is not None
+        self._code, self._fades = code, fill is not None
         self._fill = fill_values("fill", (0.0,) if by_quarters else site.own_fill(fill), site.field)
 
     def _plan(self, sizes: Rows, context: BatchContext) -> tuple[Array, Array, Rows]:
@@ -202,8 +202,7 @@ class RandomRotation(ImageTransform):
             angles = np.radians(least + context.uniform(site.stream, 1)[:, 0] * (most - least))
             return np.cos(angles), np.sin(angles)
 
-        bilinear = self.interpolation == "bilinear" and site.field.kind != "mask"
-        return _TurnOp(site, turns, by_quarters=False, bilinear=bilinear, fill=self.fill)
+        return _TurnOp(site, turns, by_quarters=False, code=warp_code(self.interpolation, site.field), fill=self.fill)
 
 
 class RandomRotate90(ImageTransform):

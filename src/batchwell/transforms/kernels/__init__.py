@@ -17,7 +17,8 @@ START, LENGTH, RESIZED, SIZE, ORIGIN, STEP, JOB_SIZE = range(7)
 
 # An edit is one of these codes and its numbers: six for a warp's matrix, two for a shift, at most one for the rest.
 EDIT_SIZE = 7
-IDENTITY, SHIFT, NEAREST, BILINEAR = range(4)
-BRIGHTNESS, CONTRAST, SATURATION, HUE, SHARPNESS, POSTERIZE, SOLARIZE, AUTOCONTRAST, EQUALIZE = range(4, 13)
-# These operations of a policy become warps once the image's size is known.
-SHEAR_X, SHEAR_Y, TRANSLATE_X, TRANSLATE_Y, ROTATE = range(-5, 0)
+IDENTITY, SHIFT, NEAREST, BILINEAR, PILLOW_BILINEAR, PILLOW_BICUBIC = range(6)
+BRIGHTNESS, CONTRAST, SATURATION, HUE, SHARPNESS, POSTERIZE, SOLARIZE, AUTOCONTRAST, EQUALIZE = range(6, 15)
+SOLARIZE_ADD, PERMUTE_CHANNELS = range(15, 17)
+# These operations of a policy become warps once the image's size is known. A relative shift is a share of that size.
+SHEAR_X, SHEAR_Y, TRANSLATE_X, TRANSLATE_Y, TRANSLATE_X_RELATIVE, TRANSLATE_Y_RELATIVE, ROTATE = range(-7, 0)

@@ -144,6 +144,26 @@ def solarize(planes: Array, share: Real, white: Real) -> None:
 
 
 @subroutine
+def brighten_shadows(planes: Array, levels: Real, white: Real) -> None:
+    """Add some of the 255 grey levels to the values below mid-grey."""
+    real = type(white)
+    gain, middle = levels * white / real(255), white / real(2)
+    flat = flat_view(planes)
+    for at in range(len(flat)):
+        value = real(flat[at])
+        flat[at] = _clamp(value + gain, white) if value < middle else value
+
+
+@subroutine
+def permute_channels(planes: Array, order: np.int64) -> None:
+    """Put three planes in one of their six orders, by Fisher and Yates's two swaps."""
+    for last in range(1, len(planes)):
+        first, second = planes[last], planes[order % (last + 1)]
+        for at in range(len(first)):
+            first[at], second[at] = second[at], first[at]
+
+
+@subroutine
 def stretch_contrast(planes: Array, white: Real) -> None:
     real = type(white)
     for channel in range(len(planes)):

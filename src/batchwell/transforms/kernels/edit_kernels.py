@@ -16,23 +16,26 @@ from batchwell.transforms import kernels as codes
 from batchwell.transforms.kernels import Real
 from batchwell.transforms.kernels import color_kernels as color
 from batchwell.transforms.kernels.image_kernels import image_at, merge_planes, size_at, split_planes
-from batchwell.transforms.kernels.warp_kernels import shift, warp
+from batchwell.transforms.kernels.warp_kernels import shift, warp, warp_as_pillow
 
 
 @inline
 def _set_warp(
     edit: Array,
-    bilinear: bool,
+    code: int,
     center: tuple[float, float],
     degrees: float,
     shift: tuple[float, float],
     scale: float,
     shear: tuple[float, float],
 ) -> None:
-    """Make `edit` shear (in radians), rotate clockwise and scale about `center`, then shift by whole pixels.
+    """Make `edit` the warp `code`, which shears (in radians), rotates clockwise and scales about `center`, then shifts.
 
     Pairs are (x, y). The matrix is the inverse: it takes an output pixel's column and row to those of the source.
+    As in torchvision, a shift is by whole pixels, unless the warp is Pillow's.
     """
+    if code <= codes.BILINEAR:
+        shift = np.trunc(shift[0]), np.trunc(shift[1])
     angle = math.radians(degrees)
     slant = math.tan(shear[0])
     across = math.cos(angle - shear[1]) / math.cos(shear[1])
@@ -43,13 +46,13 @@ def _set_warp(
     x, y = center[0] - 0.5, center[1] - 0.5
     edit[1], edit[2], edit[3] = xx, xy, x - xx * (x + shift[0]) - xy * (y + shift[1])
     edit[4], edit[5], edit[6] = yx, yy, y - yx * (x + shift[0]) - yy * (y + shift[1])
-    edit[0] = codes.BILINEAR if bilinear else codes.NEAREST
-    if xx == 1 and xy == 0 and yx == 0 and yy == 1:
+    edit[0] = code
+    if code <= codes.BILINEAR and xx == 1 and xy == 0 and yx == 0 and yy == 1:
         edit[0], edit[1], edit[2] = codes.SHIFT, shift[0], shift[1]
 
 
 @brief_kernel
-def plan_affine(table: Array, draws: Array, ranges: Array, center: Array, bilinear: bool, edits: Array) -> None:
+def plan_affine(table: Array, draws: Array, ranges: Array, center: Array, code: int, edits: Array) -> None:
     """Give each sample one warp, within `ranges` of the angle, the shifts, the scale and the shears.
 
     The shifts are shares of the size. An empty `center` stands for the middle.
@@ -61,7 +64,7 @@ def plan_affine(table: Array, draws: Array, ranges: Array, center: Array, biline
             drawn[which] = ranges[which, 0] + drawn[which] * (ranges[which, 1] - ranges[which, 0])
         _set_warp(
             edits[index, 0],
-            bilinear,
+            code,
             (center[0], center[1]) if len(center) else (width / 2, height / 2),
             drawn[0],
             (np.rint(drawn[1] * width), np.rint(drawn[2] * height)),
@@ -87,29 +90,24 @@ def plan_jitter(draws: Array, changes: Array, edits: Array) -> None:
 
 
 @brief_kernel
-def plan_augment(
-    table: Array, draws: Array, operations: Array, amounts: Array, shifts_by_size: bool, bilinear: bool, edits: Array
-) -> None:
-    """Choose each edit from `amounts[operation, strength, sign]`, by three draws."""
+def plan_warps(table: Array, edits: Array) -> None:
+    """Turn a policy's shears, shifts and rotations into warps. Each has its amount, and then the code of its warp."""
     for index in range(len(edits)):
         height, width = size_at(table, index)
         for number in range(edits.shape[1]):
-            which = np.int64(draws[index, 3 * number] * len(operations))
-            strength = np.int64(draws[index, 3 * number + 1] * amounts.shape[1])
-            operation, amount = operations[which], amounts[which, strength, np.int64(draws[index, 3 * number + 2] * 2)]
             edit = edits[index, number]
+            operation, amount = edit[0], edit[1]
             if operation >= 0:
-                edit[0], edit[1] = operation, amount
                 continue
-            shift_x = amount * (width if shifts_by_size else 1) if operation == codes.TRANSLATE_X else 0.0
-            shift_y = amount * (height if shifts_by_size else 1) if operation == codes.TRANSLATE_Y else 0.0
+            across = width if operation == codes.TRANSLATE_X_RELATIVE else np.int64(operation == codes.TRANSLATE_X)
+            down = height if operation == codes.TRANSLATE_Y_RELATIVE else np.int64(operation == codes.TRANSLATE_Y)
             slant = math.atan(amount)
             _set_warp(
                 edit,
-                bilinear,
+                int(edit[2]),
                 (width / 2, height / 2) if operation == codes.ROTATE else (0.0, 0.0),
                 -amount if operation == codes.ROTATE else 0.0,
-                (np.trunc(shift_x), np.trunc(shift_y)),
+                (amount * across, amount * down),
                 1.0,
                 (slant if operation == codes.SHEAR_X else 0.0, slant if operation == codes.SHEAR_Y else 0.0),
             )
@@ -121,7 +119,7 @@ def _changes(edits: Array, warps: bool, recolors: bool) -> bool:
     found = False
     for index in range(len(edits)):
         code = edits[index, 0]
-        found |= recolors if code > codes.BILINEAR else warps and code != codes.IDENTITY
+        found |= recolors if code >= codes.BRIGHTNESS else warps and code != codes.IDENTITY
     return found
 
 
@@ -134,16 +132,19 @@ def run_edits(
     one: Real,
     fill: Array | None,
     fades: bool,
+    pillow_fill: Array | None,
     white: Real | None,
     beyond_jitter: bool | None,
 ) -> None:
-    """Take image `i` through `edits[i]`. Without `fill` warps are skipped, and without `white` colour changes.
+    """Take image `i` through `edits[i]`. What is skipped is not compiled.
 
-    Without `beyond_jitter`, so are the colour changes after HUE. What is skipped is not compiled.
+    Without `fill` torchvision's warps are skipped, without `pillow_fill` Pillow's, without `white` the colour changes,
+    and without `beyond_jitter` those after HUE.
     """
+    warps = fill is not None or pillow_fill is not None
     for index in range(len(edits)):
         image, height, width = image_at(table, like, index)
-        if image.size == 0 or not _changes(edits[index], fill is not None, white is not None):
+        if image.size == 0 or not _changes(edits[index], warps, white is not None):
             continue
         interleaved = channels_last and len(image) > 1
         planes = split_planes(image) if interleaved else image
@@ -154,6 +155,8 @@ def run_edits(
                 shift(planes, height, width, np.int64(edit[1]), np.int64(edit[2]), fill)
             if fill is not None and (code == codes.NEAREST or code == codes.BILINEAR):
                 warp((planes, height, width), (planes, height, width), edit, fill, fades, one)
+            if pillow_fill is not None and (code == codes.PILLOW_BILINEAR or code == codes.PILLOW_BICUBIC):
+                warp_as_pillow(planes, height, width, edit, pillow_fill)
             if white is not None:
                 amount = type(one)(edit[1])
                 if code == codes.BRIGHTNESS:
@@ -176,6 +179,10 @@ def run_edits(
                     color.stretch_contrast(planes, white)
                 elif code == codes.EQUALIZE:
                     color.equalize(planes, white)
+                elif code == codes.SOLARIZE_ADD:
+                    color.brighten_shadows(planes, amount, white)
+                elif code == codes.PERMUTE_CHANNELS:
+                    color.permute_channels(planes, np.int64(amount))
         if interleaved:
             merge_planes(planes, image)
 

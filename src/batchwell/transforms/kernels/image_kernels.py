@@ -131,8 +131,10 @@ def _normal_pair(key: int, counter: int) -> tuple[float, float]:
 
 
 @kernel
-def erase(table: Array, like: Array, channels_last: bool, draws: Array, p: float, ranges: Array, fill: Array) -> None:
-    """Overwrite a rectangle of each image with `fill`, or with noise if that is empty.
+def erase(
+    table: Array, like: Array, channels_last: bool, draws: Array, p: float, ranges: Array, fill: Array, by_pixel: bool
+) -> None:
+    """Overwrite a rectangle of each image with `fill`, or if that is empty with noise, by pixel or by channel.
 
     `ranges` bounds the share of the area and the logarithm of the ratio. A sample's draws decide whether to erase, the
     top, the left and the noise's key, and then there are two for each attempt.
@@ -155,9 +157,11 @@ def erase(table: Array, like: Array, channels_last: bool, draws: Array, p: float
                     for column in range(columns):
                         flat[np.uint64(start + column * pixel_stride)] = value
                     continue
+                if not by_pixel:
+                    spare = _normal_pair(key, 2 * channel)[0]
                 for column in range(columns):
                     noise = spare
-                    if column % 2 == 0:
+                    if by_pixel and column % 2 == 0:
                         noise, spare = _normal_pair(key, (channel * rows + row) * (columns + 1) + column)
                     if holds_integers(flat):
                         flat[start + column * pixel_stride] = int(noise)

@@ -23,11 +23,13 @@ def resample_jpegs(
     scratch: Bytes,
     channels: int,
     jobs: Rows,
+    cubic: bool,
     antialias: bool,
+    clips_between: bool | None,
     outs: Rows,
     done: Array,
 ) -> None:
-    """Resize bilinearly to the addresses `outs`, setting `done` where a file decodes. `scratch` holds any image."""
+    """Resize to the addresses `outs`, setting `done` where a file decodes. `scratch` holds any image."""
     state = empty(STATE_WORDS, np.int64)
     address: Any = np.int64(scratch.ctypes.data)
     for index in range(len(files)):
@@ -44,6 +46,7 @@ def resample_jpegs(
             height, width = -(-height // factor), -(-width // factor)
             source = carray(pointer(address, np.uint8), (1, 1, height, width * channels))
             out = carray(pointer(outs[index], np.uint8), (1, 1, job[0, SIZE], job[1, SIZE] * channels))
+            shrunk, zero = (factor, above, before), np.float32(0)
             resample_images(
-                source, channels, (factor, above, before), jobs[index : index + 1], False, antialias, np.float32(0), out
+                source, channels, shrunk, jobs[index : index + 1], cubic, antialias, clips_between, zero, out
             )

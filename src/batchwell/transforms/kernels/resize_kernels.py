@@ -13,7 +13,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel, subroutine, unrolled
 from batchwell._native.vector_kernels import Vector, empty, lanes, load, multiply_add, store, transpose
-from batchwell.transforms.kernels import ATTEMPTS, LENGTH, ORIGIN, RESIZED, START, STEP, Real
+from batchwell.transforms.kernels import ATTEMPTS, JOB_SIZE, LENGTH, ORIGIN, RESIZED, START, STEP, Real
 
 _GROUP = 8
 _WIDE = 32
@@ -83,6 +83,12 @@ def _filter(distance: float, cubic: bool, antialias: bool) -> float:
     return (((distance - 5.0) * distance + 8.0) * distance - 4.0) * a if distance < 2.0 else 0.0
 
 
+@inline
+def _only_copies(job: Rows, factor: int, pad: int) -> bool:
+    """Tell whether a job takes the source's pixels along its axis as they are, and in their order."""
+    return job[LENGTH] == job[RESIZED] * factor and (job[START] + pad) % factor == 0 and job[STEP] == 1  # type: ignore[no-any-return]
+
+
 @subroutine
 def _weigh(
     job: Rows, factor: int, pad: int, cubic: bool, antialias: bool, taps: Rows, weights: Array
@@ -97,7 +103,7 @@ def _weigh(
     # The decoder's scaling has blurred the image already, by as much as this takes off the filter's variance.
     blurred = 0.5 if factor > 1 else 0.0
     stretch = math.sqrt(max(scale * scale - blurred, 1.0)) if antialias else 1.0
-    reach, squeeze = stretch * (2.0 if cubic else 1.0), 1.0 / stretch
+    reach, squeeze = stretch * (2.0 if cubic and not _only_copies(job, factor, pad) else 1.0), 1.0 / stretch
     lowest, highest = high, low
     for place in range(len(taps)):
         centre = start + (job[ORIGIN] + place * job[STEP] + 0.5) * scale - 0.5
@@ -161,7 +167,7 @@ def _room(jobs: Rows, axis: int, factor: int) -> int:
 
 
 @subroutine
-def resample_images(
+def _resample_both_axes(
     source: Array,
     channels: int,
     shrunk: tuple[int, int, int],
@@ -171,10 +177,6 @@ def resample_images(
     zero: Real | np.float32,
     out: Array,
 ) -> None:
-    """Resize by a linear or a cubic filter. Both arrays are (samples, planes, height, width * channels).
-
-    Sums have the type of `zero`. `shrunk` is the factor, top and left of a source that the decoder has scaled down.
-    """
     factor, top, left = shrunk
     planes, height, length = out.shape[1], out.shape[2], out.shape[3]
     stride = source.shape[3]
@@ -194,7 +196,7 @@ def resample_images(
     for index in range(len(out)):
         _weigh(jobs[index, 0], factor, top, cubic, antialias, down, down_weights)
         lowest, highest = _weigh(jobs[index, 1], factor, left, cubic, antialias, across, across_weights)
-        used = (highest - lowest) * channels
+        used, blends_columns = (highest - lowest) * channels, not _only_copies(jobs[index, 1], factor, left)
         for plane in range(index * planes, (index + 1) * planes):
             for group in range(0, height, _GROUP):
                 count = min(_GROUP, height - group)
@@ -209,19 +211,22 @@ def resample_images(
                             # The last vector overlaps the one before.
                             x = min(x, used - _WIDE)
                             store(scratch, to + x, _blend(source, at + x, stride, taps, down_weights, place, wide))
-                for x in range(0, used, _GROUP):
-                    transpose(scratch, rows + x, pitch, scratch, columns + x * _GROUP, _GROUP)
-                gap = channels * _GROUP
-                for place in range(len(across)):
-                    at, taps = columns + (across[place, 0] - lowest) * gap, across[place, 1]
-                    to = blended + place * gap
-                    if channels == 3:
-                        _blend_colours(scratch, at, to, taps, across_weights, place, narrow)
-                    else:
-                        for x in range(0, gap, _GROUP):
-                            store(scratch, to + x, _blend(scratch, at + x, gap, taps, across_weights, place, narrow))
-                for x in range(0, length, _GROUP):
-                    transpose(scratch, blended + x * _GROUP, _GROUP, scratch, rows + x, pitch)
+                if blends_columns:
+                    for x in range(0, used, _GROUP):
+                        transpose(scratch, rows + x, pitch, scratch, columns + x * _GROUP, _GROUP)
+                    gap = channels * _GROUP
+                    for place in range(len(across)):
+                        at, taps = columns + (across[place, 0] - lowest) * gap, across[place, 1]
+                        to = blended + place * gap
+                        if channels == 3:
+                            _blend_colours(scratch, at, to, taps, across_weights, place, narrow)
+                        else:
+                            for x in range(0, gap, _GROUP):
+                                store(
+                                    scratch, to + x, _blend(scratch, at + x, gap, taps, across_weights, place, narrow)
+                                )
+                    for x in range(0, length, _GROUP):
+                        transpose(scratch, blended + x * _GROUP, _GROUP, scratch, rows + x, pitch)
                 for row in range(count):
                     at, to = rows + row * pitch, (plane * height + group + row) * length
                     if length < _WIDE:
@@ -233,6 +238,52 @@ def resample_images(
                             store(out, to + x, load(scratch, at + x, wide))
 
 
+@inline
+def _one_axis(job: Rows, axis: int, start: int, size: int, factor: int) -> Rows:
+    """Return the jobs of one image that do as `job` does along `axis`, and copy `size` pixels along the other."""
+    jobs: Rows = empty((1, 2, JOB_SIZE), np.int64)
+    for figure in range(JOB_SIZE):
+        jobs[0, axis, figure] = job[axis, figure]
+    other = jobs[0, 1 - axis]
+    other[START], other[LENGTH], other[RESIZED], other[ORIGIN], other[STEP] = start * factor, size * factor, size, 0, 1
+    return jobs
+
+
+@inline
+def resample_images(
+    source: Array,
+    channels: int,
+    shrunk: tuple[int, int, int],
+    jobs: Rows,
+    cubic: bool,
+    antialias: bool,
+    clips_between: bool | None,
+    zero: Real | np.float32,
+    out: Array,
+) -> None:
+    """Resize by a linear or a cubic filter. Both arrays are (samples, planes, height, width * channels).
+
+    Sums have the type of `zero`. `shrunk` is the factor, top and left of a source that the decoder has scaled down.
+    Unless `clips_between` is None, the width is resized first and stored in the type of `out`. Torchvision and Pillow
+    do so, and with a cubic filter it shows at sharp edges.
+    """
+    factor, top, left = shrunk
+    if clips_between is None:
+        _resample_both_axes(source, channels, shrunk, jobs, cubic, antialias, zero, out)
+        return
+    for index in range(len(out)):
+        start = jobs[index, 0, START] + top
+        first_row = start // factor
+        rows = (start + jobs[index, 0, LENGTH] + factor - 1) // factor - first_row
+        between = empty((1, out.shape[1], rows, out.shape[3]), out.dtype)
+        across = _one_axis(jobs[index], 1, first_row, rows, factor)
+        down = _one_axis(jobs[index], 0, 0, out.shape[3] // channels, factor)
+        down[0, 0, START] -= first_row * factor
+        image, result = source[index : index + 1], out[index : index + 1]
+        _resample_both_axes(image, channels, (factor, 0, left), across, cubic, antialias, zero, between)
+        _resample_both_axes(between, channels, (factor, top, 0), down, cubic, antialias, zero, result)
+
+
 @kernel
 def resample(
     source: Array,
@@ -241,7 +292,8 @@ def resample(
     jobs: Rows,
     cubic: bool,
     antialias: bool,
+    clips_between: bool | None,
     zero: Real | np.float32,
     out: Array,
 ) -> None:
-    resample_images(source, channels, shrunk, jobs, cubic, antialias, zero, out)
+    resample_images(source, channels, shrunk, jobs, cubic, antialias, clips_between, zero, out)

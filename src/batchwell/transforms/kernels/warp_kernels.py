@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import carray, types
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
@@ -18,12 +18,26 @@ from numba.extending import intrinsic
 from batchwell._native.arrays import Array
 from batchwell._native.jit import inline, subroutine, unrolled
 from batchwell._native.memory_kernels import copy_memory
-from batchwell._native.vector_kernels import Arguments, Declared, empty
-from batchwell.transforms.kernels import BILINEAR, Real
+from batchwell._native.vector_kernels import (
+    Arguments,
+    Declared,
+    Vector,
+    empty,
+    lanes,
+    load,
+    multiply_add,
+    pointer,
+    store,
+)
+from batchwell.transforms.kernels import BILINEAR, PILLOW_BICUBIC, Real
 from batchwell.transforms.kernels.image_kernels import address_of, flat_view, holds_integers
 
 # The source gets a border this wide. Positions beyond it move onto it, where all four neighbours are outside.
 _BORDER = 2
+# The bytes in a word of uint8 channels.
+_WORD = 4
+# Pillow rounds down, and `store` to the nearest. The margin keeps a flat area's value, whatever the sums' errors.
+_ROUND_DOWN = np.float32(-0.499)
 # A line says where an output row comes from: x at its start and the slope of x, then the same for y.
 _Line: TypeAlias = tuple[float, float, float, float]
 # This is an image as a flat row for each channel, with its height and width.
@@ -60,7 +74,7 @@ _from_word = intrinsic(_declare_from_word)
 
 
 @inline
-def _bordered_words(planes: Array, height: int, width: int, first: int, stop: int, border: float, out: Array) -> None:
+def _bordered_words(planes: Array, height: int, width: int, first: int, stop: int, border: Any, out: Array) -> None:
     """Put the planes from `first` to `stop` in `out`, within a border."""
     for pixel in range(len(out)):
         out[pixel] = border
@@ -161,9 +175,9 @@ def warp(image: Planes, result: Planes, edit: Array, fill: Array, fades: bool, o
     real, word = type(one), type(_to_word(fill[0], 0, 0))
     source, words = empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), empty(4 * out_width, word)
     offsets, weights = empty(out_width, np.uint32), empty((3, out_width), real)
-    lanes = source.itemsize // planes.itemsize
-    for first in range(0, len(planes), lanes):
-        stop = first + lanes if first + lanes < len(planes) else len(planes)
+    per_word = source.itemsize // planes.itemsize
+    for first in range(0, len(planes), per_word):
+        stop = first + per_word if first + per_word < len(planes) else len(planes)
         border = word(0)
         for channel in range(first, first if bilinear else stop):
             border = _to_word(fill[channel % len(fill)], channel - first, border)
@@ -181,6 +195,73 @@ def warp(image: Planes, result: Planes, edit: Array, fill: Array, fades: bool, o
                 else:
                     for column in range(out_width):
                         out[column] = _from_word(words[column], channel - first, out)
+
+
+@inline
+def _weigh_four(start: float, slope: float, size: int, cubic: bool, firsts: Array, weights: Array) -> None:
+    """Along one axis, give each pixel of a row the first of four neighbours in the bordered source, and their weights.
+
+    The first is -1 if the pixel comes from outside the image.
+    """
+    one = np.float32(1)
+    for column in range(len(firsts)):
+        position = start + slope * np.float64(np.int32(column))
+        whole = np.floor(position)
+        firsts[column] = whole + (_BORDER - 1) if (position >= -0.5) & (position < size - 0.5) else -1.0
+        after = np.float32(position - whole)
+        before = one - after
+        # Pillow's cubic is the line between the two nearest pixels, bent by the differences to their neighbours.
+        bend = before * after if cubic else one - one
+        weights[0, column], weights[1, column] = -bend * before, before + bend * before
+        weights[2, column], weights[3, column] = after + bend * after, -bend * after
+
+
+@inline
+def _blend_four(source: Array, at: int, stride: int, weights: Array, column: int, total: Vector) -> Vector:
+    """Add four vectors that lie `stride` apart to `total`, by a column of `weights`."""
+    total = multiply_add(load(source, at, total), weights[0, column], total)
+    total = multiply_add(load(source, at + stride, total), weights[1, column], total)
+    total = multiply_add(load(source, at + 2 * stride, total), weights[2, column], total)
+    return multiply_add(load(source, at + 3 * stride, total), weights[3, column], total)  # type: ignore[no-any-return]
+
+
+@subroutine
+def warp_as_pillow(planes: Array, height: int, width: int, edit: Array, fill: Array) -> None:
+    """Resample up to four planes of bytes in place, as Pillow's affine transform does.
+
+    A pixel whose middle comes from outside the image gets the fill. For any other, the image's edges repeat.
+    """
+    pitch, cubic = width + 2 * _BORDER, edit[0] == PILLOW_BICUBIC
+    # A view does not keep its memory alive, so the array that is used last must be the one that owns it.
+    source = empty((height + 2 * _BORDER) * pitch * _WORD, np.uint8)
+    words = carray(pointer(address_of(source), np.uint32), len(source) // _WORD)
+    _bordered_words(planes, height, width, 0, len(planes), np.uint32(0), words)
+    for row in range(height + 2 * _BORDER):
+        line, nearest = words[row * pitch :], words[min(max(row, _BORDER), height + _BORDER - 1) * pitch :]
+        for column in range(0 if _BORDER <= row < height + _BORDER else pitch):
+            line[column] = nearest[column]
+        for column in range(_BORDER):
+            line[column], line[pitch - 1 - column] = line[_BORDER], line[pitch - 1 - _BORDER]
+    lefts, across = empty(width, np.int32), empty((4, width), np.float32)
+    tops, down = empty(width, np.int32), empty((4, width), np.float32)
+    sums, results = empty(4 * _WORD * width, np.float32), empty(width, np.uint32)
+    result_bytes = carray(pointer(address_of(results), np.uint8), width * _WORD)
+    for row in range(height):
+        _weigh_four(edit[2] * row + edit[3], edit[1], width, cubic, lefts, across)
+        _weigh_four(edit[5] * row + edit[6], edit[4], height, cubic, tops, down)
+        # One vector holds all the channels of four neighbours, which are blended down and then across.
+        for column in range(width):
+            corner = (max(tops[column], 0) * pitch + max(lefts[column], 0)) * _WORD
+            neighbours = _blend_four(source, corner, pitch * _WORD, down, column, lanes(np.float32(0), 16))
+            store(sums, 4 * _WORD * column, neighbours)
+        for column in range(width):
+            pixel = _blend_four(sums, 4 * _WORD * column, _WORD, across, column, lanes(_ROUND_DOWN, _WORD))
+            store(result_bytes, _WORD * column, pixel)
+        for channel in range(len(planes)):
+            out, outside = planes[channel, row * width :], fill[channel % len(fill)]
+            for column in range(width):
+                value = _from_word(results[column], channel, out)
+                out[column] = outside if (lefts[column] | tops[column]) < 0 else value
 
 
 @subroutine

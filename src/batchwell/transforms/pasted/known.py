@@ -14,12 +14,13 @@ from torchvision import tv_tensors
 
 from batchwell.dataset.field import summary
 from batchwell.errors import unknown
-from batchwell.transforms import augment, boxes, colors, mixing, pixels, resize, values, warps
+from batchwell.transforms import augment, boxes, colors, mixing, pixels, resize, ssd, values, warps
 from batchwell.transforms import kernels as codes
 from batchwell.transforms.arguments import parse_interpolation
 from batchwell.transforms.axes import image_axes, with_usual_axes
 from batchwell.transforms.base import BindSite, EachField, FieldOp, FieldTransform
-from batchwell.transforms.pasted.outline import Form, is_v2, own_name
+from batchwell.transforms.pasted import policies, timm_steps
+from batchwell.transforms.pasted.outline import Form, is_timms, is_v2, own_name
 from batchwell.transforms.shapes import ChannelsFirst, Transpose
 from batchwell.transforms.transform import Fields, Transform
 
@@ -32,7 +33,8 @@ _ALIKE: dict[str, type[Transform]] = {
         *(warps.RandomAffine, warps.RandomRotation, augment.RandAugment, augment.TrivialAugmentWide),
         *(colors.ColorJitter, colors.RandomGrayscale, colors.RandomSolarize, colors.GaussianBlur),
         *(augment.RandomErasing, values.Normalize, values.Grayscale, mixing.MixUp, mixing.CutMix),
-        boxes.SanitizeBoundingBoxes,
+        *(ssd.RandomPhotometricDistort, ssd.RandomZoomOut, ssd.RandomIoUCrop),
+        *(boxes.SanitizeBoundingBoxes, policies.AutoAugment),
     )
 } | {"CenterCrop": pixels.PaddingCenterCrop}
 # Each of these is one edit, whose amount is an attribute or a constant.
@@ -154,6 +156,8 @@ def _arguments(step: Any, kind: type, image_class: type) -> dict[str, Any]:
         arguments["padding"] = [step.padding[side] for side in (0, 2, 1, 3)]
     if kind is augment.RandomErasing and step.value is None:
         arguments["value"] = "random"
+    if kind is policies.AutoAugment and is_v2(step):
+        arguments["policies"] = step._policies
     if image_class is Image.Image and "antialias" in arguments:
         # Pillow always antialiases, and its nearest pixel is the one under the middle.
         name = parse_interpolation(arguments["interpolation"])
@@ -181,6 +185,9 @@ def equivalent(step: Any, form: Form, keeps_layout: bool, is_video: bool = False
     name = own_name(step)
     image_class = tv_tensors.Video if is_video and form == "tensor" else _CLASSES[form]
     try:
+        if name in _ALIKE and is_timms(step):
+            # On tensors its policies fail, and its crop clips differently.
+            return timm_steps.equivalent(step, name) if (form == "pil") != (name == "RandomErasing") else None
         if name in _ALIKE:
             ours = _ALIKE[name](**_arguments(step, _ALIKE[name], image_class))
             if isinstance(ours, resize.Resize | resize.RandomResizedCrop) and form != "pil" and not is_v2(step):
@@ -192,7 +199,7 @@ def equivalent(step: Any, form: Form, keeps_layout: bool, is_video: bool = False
         if name == "ClampBoundingBoxes" and getattr(step, "clamping_mode", "auto") is not None:
             return boxes.ClampBoundingBoxes()
         return _conversion(step, name, image_class, keeps_layout)
-    except (AttributeError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         return None
 
 

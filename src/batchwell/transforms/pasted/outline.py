@@ -18,10 +18,25 @@ FORM_MARKERS = (*TO_TENSOR, *_OF_TENSORS, "ToPILImage")
 # The names of the steps that move pixels, and of those that draw, hold these words.
 GEOMETRY = re.compile("Crop|Flip|Pad|Resize|Size|Scale|Zoom|Rotation|Affine|Perspective|Elastic|Aug")
 RANDOM = re.compile("Random|Aug|Elastic|Jitter")
+_TIMM_STEPS = {
+    "RandomResizedCropAndInterpolation": "RandomResizedCrop",
+    "MaybeToTensor": "ToTensor",
+    "MaybePILToTensor": "PILToTensor",
+    **{name: name for name in ("RandAugment", "AutoAugment", "RandomErasing")},
+}
+
+
+def is_timms(step: object) -> bool:
+    return type(step).__module__.startswith("timm.data.")
 
 
 def own_name(step: object) -> str | None:
-    """Return the name of a step's class if torchvision defines it. A subclass may do anything."""
+    """Return the name of a step's class if torchvision defines it, or that of its like there if it is one of timm's.
+
+    A subclass may do anything, so it has none.
+    """
+    if is_timms(step):
+        return _TIMM_STEPS.get(type(step).__name__)
     return type(step).__name__ if is_own_class(type(step)) else None
 
 

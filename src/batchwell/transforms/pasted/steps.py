@@ -72,8 +72,9 @@ class _CallOp(Op):
             raise ValueError(f"{listing(self._names)} of torchvision cannot apply to {summary(lead)}.")
         for step in steps if len(self._subjects) > 1 else ():
             if own_name(step) and not is_v2(step):
+                library = "timm" if outline.is_timms(step) else "torchvision's first version"
                 raise ValueError(
-                    f"{shown_name(step)} of torchvision's first version takes one image, and cannot keep the fields "
+                    f"{shown_name(step)} of {library} takes one image, and cannot keep the fields "
                     f"{listing(self._subjects)} in step. Import it from torchvision.transforms.v2."
                 )
         if form == "pil" and lead.dtype.kind == "f":
