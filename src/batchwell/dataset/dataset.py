@@ -98,8 +98,10 @@ class Dataset:
             row, length = int(rows), self._length
             if not -length <= row < length:
                 raise out_of_range(row, length)
-            wanted, context = np.array([row % length], np.int64), ReadContext()
-            return {name: read_decoded(column, wanted, context)[0] for name, column in table.columns.items()}
+            wanted, context, sample = np.array([row % length], np.int64), ReadContext(), {}
+            for name, column in table.columns.items():
+                sample[name] = read_decoded(column, wanted, context)[0]
+            return sample
         wanted = as_array(parse_rows(rows, self._length))
         context = ReadContext(threads=core_share() if len(wanted) > 1 else 1)
         return {name: read_decoded(column, wanted, context) for name, column in table.columns.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import os
 import re
@@ -46,7 +47,9 @@ def _matching(pattern: str) -> list[object]:
         with contextlib.suppress(OSError, Unlisted):
             for name, _ in scan(folder or "."):
                 refuse_versioned_table(folder, name)
-    return [as_path(path).absolute() for path in paths]
+    # To parse a whole path takes several times as long as to add a name to its folder's.
+    folder_path = functools.cache(lambda folder: as_path(folder).absolute())
+    return [folder_path(folder) / name for folder, name in map(os.path.split, paths)]
 
 
 def expand(source: object) -> list[object]:

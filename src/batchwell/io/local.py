@@ -95,7 +95,7 @@ class _Descriptor:
         # At exit, a file may outlive this module's names.
         identity, drop = id(file), _pool.drop
         self._watch = weakref.ref(file, lambda _: drop(identity))
-        self._seek_lock = threading.Lock()
+        self._stamp, self._seek_lock = cast(_LocalStamp, file.stamp), threading.Lock()
         self._has_pread = hasattr(os, "pread") and not disabled("pread")
 
     def read(self, file: File, offset: int, size: int) -> bytes:
@@ -105,7 +105,7 @@ class _Descriptor:
         while len(data) < size and (piece := read_some(self.number, size - len(data), offset + len(data))):
             data += piece
         # Checked after the read: a change before or during it shows either way.
-        now, stamp = os.fstat(self.number), cast(_LocalStamp, file.stamp)
+        now, stamp = os.fstat(self.number), self._stamp
         if len(data) < size or not stamp.matches(now.st_size, now.st_mtime_ns, now.st_ctime_ns, now.st_ino):
             raise file.changed_error()
         return data

@@ -31,13 +31,12 @@ _CACHED_FOOTER_BYTES = 1 << 14
 
 def varint(data: bytes, at: int) -> tuple[int, int]:
     """Return the number at `at`, and where it ends."""
-    value = 0
-    for shift in range(0, 64, 7):
-        byte, at = data[at], at + 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, at
-    raise ValueError("a number is too long")
+    value = shift = 0
+    while (byte := data[at]) > 0x7F:
+        value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1
+        if shift > 63:
+            raise ValueError("a number is too long")
+    return value | byte << shift, at + 1
 
 
 def _value(data: bytes, at: int, kind: int, depth: int) -> tuple[Any, int]:
@@ -65,11 +64,13 @@ def _value(data: bytes, at: int, kind: int, depth: int) -> tuple[Any, int]:
 def _struct(data: bytes, at: int, depth: int = 0) -> tuple[Struct, int]:
     fields: Struct = {}
     number = 0
-    while (head := data[at]) & 15:
+    while kind := (head := data[at]) & 15:
         number, at = (number + (head >> 4), at + 1) if head >> 4 else _value(data, at + 1, _INTEGERS[0], depth)
-        # A field's truth is in its type.
-        if head & 15 > _FALSE:
-            fields[number], at = _value(data, at, head & 15, depth)
+        # Most fields are numbers of one byte, which are not worth a call.
+        if kind in _INTEGERS and (byte := data[at]) < 0x80:
+            fields[number], at = byte >> 1 ^ -(byte & 1), at + 1
+        elif kind > _FALSE:  # A field's truth is in its type.
+            fields[number], at = _value(data, at, kind, depth)
     return fields, at + 1
 
 

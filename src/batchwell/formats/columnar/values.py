@@ -187,6 +187,7 @@ def samples_of(column: pa.Array, leaf: Leaf) -> Values:
     if leaf.content == "bytes":
         return _bytes(array)
     if leaf.content == "text":
-        return _nested([text or "" for text in array.to_pylist()], lengths)
+        texts = array.to_pylist()
+        return _nested([text or "" for text in texts] if array.null_count else texts, lengths)
     flat = _numbers(array, leaf, lengths)
     return _shaped(flat, leaf, lengths) if lengths else flat

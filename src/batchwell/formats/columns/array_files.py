@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import gzip
 import io
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
@@ -58,19 +57,17 @@ def _nifti_header(stream: IO[bytes]) -> _Stored:
     return _Stored(header.get_data_shape(), header.get_data_dtype(), "F", offset, scale, header)
 
 
-@contextlib.contextmanager
-def _unpacked(file: IO[bytes], where: Callable[[], str]) -> Iterator[IO[bytes]]:
-    """Yield a file's content, decompressed if need be. An error in its format becomes a DataError."""
+def _unpacked(file: IO[bytes]) -> IO[bytes]:
+    """Return a file's content, decompressed if need be."""
     is_packed = file.read(2) == _GZIP_MAGIC
     file.seek(0)
-    try:
-        yield gzip.GzipFile(fileobj=file) if is_packed else file  # type: ignore[misc]
-    except DataError:
-        raise
-    except _FORMAT_ERRORS as error:
-        raise DataError(
-            f"{where()}: cannot read the array: {error!s:.200}. Replace the file, or move it away."
-        ) from None
+    return cast("IO[bytes]", gzip.GzipFile(fileobj=file)) if is_packed else file
+
+
+def _unreadable(where: str, error: Exception) -> DataError:
+    if isinstance(error, DataError):
+        return error
+    return DataError(f"{where}: cannot read the array: {error!s:.200}. Replace the file, or move it away.")
 
 
 def _checked(stored: _Stored) -> _Stored:
@@ -106,7 +103,8 @@ class ArrayFiles(Wrapper):
         return values
 
     def _decode(self, data: Array, row: int) -> Array:
-        with _unpacked(io.BytesIO(data.data), functools.partial(self.locate, row)) as stream:
+        try:
+            stream = _unpacked(io.BytesIO(data.data))
             stored = _checked(self._read_header(stream))
             size = math.prod(stored.shape) * stored.dtype.itemsize
             stream.seek(stored.offset)
@@ -118,6 +116,8 @@ class ArrayFiles(Wrapper):
             values = self._oriented(
                 values.reshape(stored.shape, order="F" if stored.order == "F" else "C"), stored, row
             )
+        except _FORMAT_ERRORS as error:
+            raise _unreadable(self.locate(row), error) from None
         if not fits(values.shape, self.field) or not np.can_cast(stored.result_type, self.field.dtype):
             raise DataError(
                 f"{self.locate(row)}: the array is {stored.dtype} {stored.shape}, unlike the {summary(self.field)} "
@@ -177,14 +177,17 @@ def _header_at(files: Column, read_header: Callable[[IO[bytes]], _Stored], row: 
         opened = files.open(row)
     else:
         opened = io.BytesIO(files.read(np.array([row]), ReadContext())[0].data)
-    with opened as file, _unpacked(file, functools.partial(files.locate, row)) as stream:
-        return _checked(read_header(stream))
+    with opened as file:
+        try:
+            return _checked(read_header(_unpacked(file)))
+        except _FORMAT_ERRORS as error:
+            raise _unreadable(files.locate(row), error) from None
 
 
 def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:
     for row in range(min(len(files), _PROBED_ROWS)):
-        with contextlib.suppress(DataError), files.open(row) as file, _unpacked(file, str) as stream:
-            start = stream.read(len(NPY_MAGIC))
+        with contextlib.suppress(*_FORMAT_ERRORS), files.open(row) as file:
+            start = _unpacked(file).read(len(NPY_MAGIC))
             if start == NPY_MAGIC or start[:4] in nifti.VERSIONS:
                 return _npy_header if start == NPY_MAGIC else _nifti_header
     return None

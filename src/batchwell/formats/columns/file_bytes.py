@@ -79,8 +79,11 @@ class FileBytes(Column):
 
     def _member(self, row: int) -> tuple[Store, str] | None:
         """Return the archive or the bucket that would hold a row's file, and its key there, or None if a disk would."""
-        store, key = self._store, normalised(path := self._path_of(row))
-        if not (store.has_file(key) if isinstance(store, ArchiveStore) else store is LOCAL and os.path.exists(path)):
+        store, path = self._store, self._path_of(row)
+        if store is LOCAL and os.path.exists(path):
+            return None
+        key = normalised(path)
+        if not (isinstance(store, ArchiveStore) and store.has_file(key)):
             store, key = self._located(path)
             self._other_stores.add(store)
         return None if store is LOCAL else (store, key)
@@ -110,15 +113,15 @@ class FileBytes(Column):
                 f"{self.locate(row)}: cannot read the file: {cause}. Check that it is in place and readable."
             ) from error
 
-    @contextlib.contextmanager
-    def _open_on_disk(self, row: int) -> Iterator[BinaryIO]:
-        with open(self._path_of(row), "rb", opener=_without_waiting) as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                raise DataError(f"{self.locate(row)}: not a regular file. Replace it or leave it out.")
-            if status.st_size > self._largest:
-                raise self._too_large(row, status.st_size)
-            yield file
+    def _open_on_disk(self, row: int) -> BinaryIO:
+        file = open(self._path_of(row), "rb", opener=_without_waiting)  # noqa: SIM115 (it is returned)
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and status.st_size <= self._largest:
+            return file
+        file.close()
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(f"{self.locate(row)}: not a regular file. Replace it or leave it out.")
+        raise self._too_large(row, status.st_size)
 
     def _too_large(self, row: int, size: int) -> DataError:
         return DataError(

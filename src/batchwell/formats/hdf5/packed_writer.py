@@ -47,10 +47,7 @@ def _storable(dtype: DType) -> DType:
 
 
 def _objects(items: Sequence[object], dtype: DType) -> Array:
-    objects = np.empty(len(items), dtype)
-    for place, item in enumerate(items):
-        objects[place] = item
-    return objects
+    return np.fromiter(items, dtype, len(items))
 
 
 def _put(array: h5py.Dataset, rows: Rows, values: Array) -> None:

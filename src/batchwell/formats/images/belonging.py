@@ -33,7 +33,7 @@ def _name(path: str) -> str:
 
 
 def _stem(path: str) -> str:
-    return _name(path).rpartition(".")[0]
+    return path.rpartition("/")[2].rpartition(".")[0]
 
 
 def _braced(text: str) -> str:

@@ -102,9 +102,10 @@ class ImageFinder:
         return [folder.prefix + file for file in folder.matches(base)]
 
     def _has_as_written(self, name: str) -> bool:
-        with contextlib.suppress(PermissionError):
+        try:
             return any(map(is_image_name, self.matches(name)))
-        return False
+        except PermissionError:
+            return False
 
     def has(self, cell: str) -> bool:
         """Tell whether any cell at all names an image, if need be without the prefix of another machine."""
