@@ -113,13 +113,14 @@ class _Policy(ImageTransform):
         """Return the operation that makes `count` choices, each at one of the `strengths`."""
         operations = operation_table(full, self.num_magnitude_bins).values()
         amounts = np.stack([amount[strengths] for _, amount in operations])
-        edits = np.full((*amounts.shape, codes.EDIT_SIZE), float(warp_code(self.interpolation, site.field)))
-        edits[..., 0], edits[..., 1] = np.reshape([code for code, _ in operations], (-1, 1, 1)), amounts
+        operation_codes, warp = np.array([code for code, _ in operations]), warp_code(self.interpolation, site.field)
 
         def choose(context: BatchContext) -> Array:
-            draws = context.uniform(site.stream, 3 * count).reshape(len(context.positions), count, 3)
-            picks = (draws * amounts.shape).astype(np.intp)
-            return np.ascontiguousarray(edits[picks[..., 0], picks[..., 1], picks[..., 2]])
+            from batchwell.transforms.kernels.edit_kernels import pick_edits
+
+            edits = np.empty((len(context.positions), count, codes.EDIT_SIZE))
+            pick_edits(context.uniform(site.stream, 3 * count), operation_codes, amounts, warp, edits)
+            return edits
 
         return policy_op(site, choose, self.fill)
 

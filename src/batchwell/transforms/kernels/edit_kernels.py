@@ -90,6 +90,16 @@ def plan_jitter(draws: Array, changes: Array, edits: Array) -> None:
 
 
 @brief_kernel
+def pick_edits(draws: Array, operations: Array, amounts: Array, warp_code: int, edits: Array) -> None:
+    """Choose each edit for `plan_warps` from `amounts[operation, strength, sign]`, by three draws."""
+    for index in range(len(edits)):
+        for number in range(edits.shape[1]):
+            drawn, edit = draws[index, 3 * number :], edits[index, number]
+            which, strength = int(drawn[0] * len(operations)), int(drawn[1] * amounts.shape[1])
+            edit[0], edit[1], edit[2] = operations[which], amounts[which, strength, int(drawn[2] * 2)], warp_code
+
+
+@brief_kernel
 def plan_warps(table: Array, edits: Array) -> None:
     """Turn a policy's shears, shifts and rotations into warps. Each has its amount, and then the code of its warp."""
     for index in range(len(edits)):
