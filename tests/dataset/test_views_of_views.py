@@ -1,5 +1,6 @@
 """Tests that selections stay small over any number of rows, and that episodes keep apart through joins."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -52,6 +53,24 @@ def test_views_of_ten_billion_tokens_list_none(tmp_path):
     assert batch["file_row"].tolist() == [half - 1] * 4
     assert windows[ends[:3] - 1]["data"].tolist() == [[0, 1, 0], [0, 2, 0], [0, 1, 0]]
     assert windows[ends - 2]["data"].tolist() == [[0, 0, 1], [0, 0, 2], [0, 0, 1], [0, 0, 2]]
+
+
+def test_a_range_selects_what_its_list_does():
+    data = bw.from_arrays({"row": np.arange(6)})
+    for start, stop, step in itertools.product(range(-8, 9), range(-8, 9), (-3, -1, 1, 2)):
+        rows = range(start, stop, step)
+        if all(-6 <= row < 6 for row in rows):
+            assert data.subset(rows)[:]["row"].tolist() == [row % 6 for row in rows]
+        else:
+            with pytest.raises(IndexError, match="out of range"):
+                data.subset(rows)
+
+
+def test_a_range_of_billions_is_not_listed(tmp_path):
+    with open(tmp_path / "a.bin", "wb") as file:
+        file.truncate(10**10)
+    data = bw.open(tmp_path / "a.bin", dtype="uint8").with_index().subset(range(10**10 - 1, 0, -2))
+    assert data[[0, -1]]["index"].tolist() == [10**10 - 1, 1]
 
 
 def test_datasets_may_be_added_one_at_a_time():

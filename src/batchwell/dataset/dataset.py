@@ -120,7 +120,7 @@ class Dataset:
         return Dataset(self._source, select_split(self._source, expression))
 
     def subset(self, rows: Any) -> Dataset:
-        """Return a view of a slice, list, array or mask of rows, in that order."""
+        """Return a view of a slice, range, list, array or mask of rows, in that order."""
         return self._view(self._table.take(parse_rows(rows, len(self))))
 
     def select(self, *names: str) -> Dataset:

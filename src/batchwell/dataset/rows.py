@@ -131,9 +131,14 @@ def selection_digest(selection: Selection) -> str:
 
 
 def parse_rows(rows: object, length: int) -> range | Rows:
-    """Check a slice, list, array or mask of rows, and count negative rows from the end."""
+    """Check a slice, range, list, array or mask of rows, and count negative rows from the end."""
     if isinstance(rows, slice):
         return range(length)[rows]
+    if isinstance(rows, range) and rows:
+        first, last = parse_rows([rows[0], rows[-1]], length)
+        # One that passes from negative rows to others is two runs, and is listed.
+        if last - first == rows[-1] - rows[0]:
+            return range(first, last + (1 if rows.step > 0 else -1), rows.step)
     given = np.asarray(rows)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iub"):
         described = repr(rows) if given.ndim == 0 else f"{given.dtype} of shape {given.shape}"
