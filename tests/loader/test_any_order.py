@@ -105,6 +105,15 @@ def test_a_block_shuffle_resumes_in_mid_epoch_on_any_ranks_again_and_again(data,
     assert _rows_given(running[0], 5) == _rows_given(fresh, 5)
 
 
+@pytest.mark.filterwarnings("ignore:.*mixes only")
+def test_buckets_give_each_rank_rows_though_a_few_have_most_of_the_items(data):
+    lengths = np.where(np.arange(ROWS) < 3, 9000, 1)
+    data, buckets = bw.zip(data, bw.from_arrays({"length": lengths})), bw.samplers.Buckets("length", 9000)
+    loaders = [bw.Loader(data, batch_sampler=buckets, seed=0, memory=MEMORY, shard=(rank, 4)) for rank in range(4)]
+    assert len({len(loader) for loader in loaders}) == 1
+    assert sorted(row for loader in loaders for row in _rows_given(loader)) == list(range(ROWS))
+
+
 def _decodes(loader):
     list(loader)
     return loader.stats()["bytes_decoded"] / X.nbytes
@@ -146,6 +155,28 @@ def test_a_shuffle_that_would_barely_mix_sorted_rows_is_refused(tmp_path, classe
         bw.Loader(data, 60, shuffle=True, memory=MEMORY)
     pinned = bw.Loader(data, 60, shuffle="blocks", memory=MEMORY)
     assert (np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < 0.7 * min(classes, 60)) == is_sorted
+
+
+def _labelled(path, labels):
+    table = {"x": pa.FixedSizeListArray.from_arrays(X.ravel(), WIDTH), "label": labels}
+    pq.write_table(pa.table(table), path, row_group_size=500)
+    return bw.open(path)
+
+
+@pytest.mark.parametrize("form", ["float", "one-hot"])
+def test_sorted_labels_are_noticed_in_other_forms(tmp_path, form):
+    classes = np.arange(ROWS) // 500
+    one_hot = pa.FixedSizeListArray.from_arrays(np.eye(6, dtype="u1")[classes].ravel(), 6)
+    data = _labelled(tmp_path / "a.parquet", classes / 1 if form == "float" else one_hot)
+    with pytest.raises(ValueError, match="sorted by 'label'"):
+        bw.Loader(data, 60, shuffle=True, seed=0, memory=MEMORY)
+
+
+def test_a_few_rows_of_a_rare_class_do_not_make_a_file_sorted(tmp_path):
+    for first in range(0, ROWS, 300):
+        data = _labelled(tmp_path / f"{first}.parquet", np.isin(np.arange(ROWS) - first, [0, 9, 20]).astype("i8"))
+        with pytest.warns(UserWarning, match="mixes only"):
+            bw.Loader(data, 60, shuffle=True, seed=0, memory=MEMORY)
 
 
 def _fails_every_tenth(sample):

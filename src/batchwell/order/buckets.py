@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from typing import NamedTuple
 
@@ -145,12 +146,18 @@ class BucketBatches(VaryingBatches):
         if not (self.pool_rows and len(rows)):
             whole = np.unique([0, len(rows)])
             return _Cuts(rows, np.array([0, len(rows)]), whole, self._batch_edges(rows, whole))
-        # Shares with equally many items have about equally many batches.
-        totals = np.cumsum(self.lengths[rows])
+        # Shares with equally many items have about equally many batches. But one of long rows may have too few rows
+        # to make as many batches as the others.
+        with contextlib.suppress(ValueError):
+            return self._cut_in_shares(rows, np.cumsum(self.lengths[rows]), ranks, self.pool_rows)
+        return self._cut_in_shares(rows, positions + 1, ranks, self.pool_rows)
+
+    def _cut_in_shares(self, rows: Rows, totals: Rows, ranks: int, pool_rows: int) -> _Cuts:
+        """Give each rank an equal part of the running `totals`, in equally many batches."""
         shares = np.append(0, np.searchsorted(totals, np.arange(1, ranks + 1) * totals[-1] // ranks, side="right"))
         pools = [0]
         for start, stop in itertools.pairwise(shares.tolist()):
-            count = ceil_div(stop - start, self.pool_rows)
+            count = ceil_div(stop - start, pool_rows)
             pools += [start + (stop - start) * (number + 1) // count for number in range(count)]
         batches = self._batch_edges(rows, np.array(pools))
         by_share = [_within(batches, start, stop) for start, stop in itertools.pairwise(shares.tolist())]
