@@ -196,6 +196,14 @@ def _halves(rows: Rows) -> Sequence[Rows]:
     return np.array_split(rows, 2) if len(rows) > 1 else ()
 
 
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Free the frames of an error and of those that led to it, which hold the buffers of the work that failed."""
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        _drop_tracebacks(error.__cause__)
+        _drop_tracebacks(error.__context__)
+
+
 def bad_rows(
     rows: Rows, work: Callable[[Rows], object], divide: Callable[[Rows], Sequence[Rows]] = _halves
 ) -> Iterator[tuple[Rows, DataError]]:
@@ -203,8 +211,8 @@ def bad_rows(
     try:
         work(rows)
     except DataError as caught:
-        # Its traceback would keep the failed batch in memory while the parts are tried.
-        error = caught.with_traceback(None)
+        error = caught
+        _drop_tracebacks(error)
     else:
         return
     parts = divide(rows)

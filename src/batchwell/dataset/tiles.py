@@ -141,6 +141,13 @@ class Tiling:
         """Return a result for `copy` to fill."""
         return context.empty((runs, *shape.tolist(), *self._rest), self._dtype)
 
+    def runs_of(self, parts: Rows, out: Array) -> Rows:
+        """Return the run in `out` that each part belongs to."""
+        from batchwell._native.tile_kernels import TARGET
+
+        runs: Rows = parts[:, TARGET] // out[0].nbytes
+        return runs
+
     def copy(self, parts: Rows, addresses: Rows, shape: Rows, out: Array) -> None:
         """Copy parts into `out`. The caller must hold the tiles at `addresses`, of which there is one a part."""
         from batchwell._native.tile_kernels import copy_parts

@@ -15,6 +15,7 @@ from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import Blocks, merge_pieces
 from batchwell.dataset.column import PLANNING_BYTES, Column, ranges_of
 from batchwell.dataset.field import fixed_shape, owned
+from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import FetchAhead
 from batchwell.io.store import Range
@@ -112,6 +113,25 @@ def array_shape(column: Column) -> tuple[int, ...] | None:
     return None if column.encoded else fixed_shape(column.field)
 
 
+class Salvage(threading.local):
+    """The sound rows of the batch that this thread is making, if that met damage.
+
+    Its bad rows are found by reading its parts again, which would otherwise decode a block for each row each time.
+    """
+
+    cache: Cache | None = None
+
+    def keep(self, columns: Sequence[Column], rows: Rows, batches: Sequence[Values]) -> None:
+        """Hold the samples with which each column's batch starts, which are those of `rows`."""
+        self._cells = {row: cell for cell, row in enumerate(rows.tolist())}
+        self.cache = Cache(columns, len(rows), len(rows))
+        self.cache.put(np.arange(len(rows)), [batch[: len(rows)] for batch in batches])
+
+    def cells_of(self, rows: Rows) -> Rows:
+        """Return the cell of each row, or -1 if it is not held."""
+        return np.array([self._cells.get(row, -1) for row in rows.tolist()], np.int64)
+
+
 class OnDemand:
     """Fills a cache with the block of each cell when that is first wanted, from any number of threads.
 
@@ -124,7 +144,7 @@ class OnDemand:
         self._remote = [column for column in columns if column.is_remote()]
         self._row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column in columns)
         self._is_missing = np.ones(len(blocks), bool)
-        self._is_claimed, self._is_requested = np.zeros((2, len(blocks)), bool)
+        self._is_claimed, self._is_requested, self._is_damaged = np.zeros((3, len(blocks)), bool)
         self._changed = threading.Condition()
 
     def byte_ranges(self, cells: Rows) -> Iterator[Range]:
@@ -139,6 +159,8 @@ class OnDemand:
         while not (self.is_complete or self.cache.holds(cells).all()):
             if self.cache.bytes > most_bytes:
                 return False
+            if self._is_damaged[self._blocks.holding(cells)].any():
+                raise DataError("A block of these rows could not be decoded.")
             self._load_some(cells, None, most_bytes, context)
         return self.cache.bytes <= most_bytes
 
@@ -162,6 +184,10 @@ class OnDemand:
                     self._decode(blocks, pool, context)
                 if self.cache.bytes > most_bytes:
                     break
+        except DataError:
+            # A block that fails by itself is not decoded again for each of its rows and columns.
+            self._is_damaged[claimed] = len(claimed) == 1
+            raise
         finally:
             with self._changed:
                 self._is_claimed[claimed] = False

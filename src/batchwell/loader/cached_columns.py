@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.column import Column, Region, Storage, Wrapper, ranges_of
 from batchwell.dataset.tiles import Tiles, read_boxes
-from batchwell.dataset.views import by_number
+from batchwell.dataset.views import by_number, put_samples
 from batchwell.dataset.windows import window_columns, with_window_columns
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
@@ -42,6 +43,13 @@ class BlockGroup:
                 self.kept = None
         return None
 
+    def sound_cells(self, rows: Rows) -> tuple[Cache | None, Rows]:
+        """Return a cache that may have some rows of a batch that met damage, and the cell of each row or -1."""
+        if kept := self.kept:
+            return kept.cache, np.where(kept.cache.holds(rows), rows, -1)
+        salvage = self.allowance.salvage
+        return salvage.cache, salvage.cells_of(rows) if salvage.cache else np.full(len(rows), -1)
+
     def taken(self, rows: Rows, context: ReadContext) -> dict[int, Values]:
         """Return where the batches of these rows wait, by column, once they are taken from a plan's cache."""
         return context.once(self, rows, dict)
@@ -63,7 +71,19 @@ class BlockColumn(_InMemory):
         if cache := self._group.holding(rows, context):
             return cache.copy(self._number, rows, cache.blank(self._number, len(rows), context))
         taken = self._group.taken(rows, context).pop(self._number, None)
-        return self.base.read_rows(rows, context) if taken is None else taken
+        return self._read_around_damage(rows, context) if taken is None else taken
+
+    def _read_around_damage(self, rows: Rows, context: ReadContext) -> Values:
+        """Read from storage only the rows that no cache has, since each may cost a block."""
+        cache, cells = self._group.sound_cells(rows)
+        missing = np.flatnonzero(cells < 0)
+        if cache is None or len(missing) == len(rows):
+            return self.base.read_rows(rows, context)
+        cells[missing] = cells.max()
+        batch = cache.copy(self._number, cells, cache.blank(self._number, len(rows), context))
+        if len(missing):
+            put_samples(batch, missing, self.base.read_rows(rows[missing], context))
+        return batch
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         kept = self._group.kept
@@ -120,14 +140,20 @@ class _CachedBoxes:
             is_missing = ~self._tiles.cache.holds(parts[:, 0])
             turns = np.unique(parts[:, 0] + len(self._tiling) * is_missing, return_inverse=True)[1]
             groups = [parts[places] for _, places in by_number(turns // self._most_lent)]
-        try:
+        with contextlib.suppress(DataError):
             for group in groups:
                 tiles, addresses = self._tiles.lend(group[:, 0], context)
                 self._tiling.copy(group, addresses, shape, out)
                 del tiles
-        except DataError:
-            # The damage may lie in other steps of a tile. Reading just these tells.
-            return read_boxes(self._column, starts, count, context, region)
+            return out
+        # The damage may lie in other steps of a tile, which reading just its boxes tells. Each of those costs a tile,
+        # so the other boxes still come from the cache.
+        lacks_tile = np.zeros(len(starts), bool)
+        lacks_tile[self._tiling.runs_of(parts[~self._tiles.cache.holds(parts[:, 0])], out)] = True
+        for places, read in ((lacks_tile, functools.partial(read_boxes, self._column)), (~lacks_tile, self)):
+            if places.any():
+                corners = region and Region(region.corners[places], region.shape)
+                out[places] = read(starts[places], count, context, corners)
         return out
 
 

@@ -9,11 +9,11 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Values
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import BufferPool, release_freed_memory
 from batchwell.dataset.blocks import Blocks
 from batchwell.dataset.column import Column, ranges_of
@@ -21,7 +21,7 @@ from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import FetchAhead
 from batchwell.io.store import Range
-from batchwell.loader.cache import Cache
+from batchwell.loader.cache import Cache, Salvage
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.schedule import Schedule, first_schedule, whole_schedule
 
@@ -51,6 +51,7 @@ class Allowance:
     threads: int
     loads: BufferPool
     slots: BufferPool | None
+    salvage: Salvage = field(default_factory=Salvage)
 
     def overflowed(self, rows: int, size: int) -> None:
         """Learn that `rows` rows took `size` bytes."""
@@ -68,6 +69,8 @@ class _Stretch:
         self.schedule, self._columns, self._allowance = schedule, columns, allowance
         self.cache = Cache(columns, len(schedule.rows), schedule.capacity, allowance.slots)
         self.is_damaged = np.zeros(len(schedule.rows), bool)
+        # The turns of failed loads whose blocks have yet to be tried one by one.
+        self.untried: Rows = np.zeros(0, np.int64)
         self.turn = self.loaded = 0
         self.ahead: deque[Future[_Load]] = deque()
         self.load_count = len(schedule.edges) - 1
@@ -127,9 +130,14 @@ class Follower:
         return self._stretch
 
     def take(self, count: int, context: ReadContext) -> list[Values] | None:
-        """Return each column's batch of the next `count` rows, or None if one of their blocks is damaged."""
+        """Return each column's batch of the next `count` rows, or None if one of their blocks is damaged.
+
+        The sound ones among them are then left in the allowance's `salvage`.
+        """
         batches: list[Values] = []
-        done, is_sound = 0, True
+        sound_rows: list[Array] = []
+        done = filled = 0
+        self._allowance.salvage.cache = None
         while done < count:
             if self._is_closed:
                 raise Stopped
@@ -137,15 +145,24 @@ class Follower:
                 self._next_stretch()
             assert self._stretch is not None
             batches = batches or [self._stretch.cache.blank(at, count, context) for at in range(len(self._columns))]
-            given, were_sound = self._give(self._stretch, batches, done, count - done, context)
-            done, is_sound = done + given, is_sound and were_sound
-        return batches if is_sound else None
+            given, rows = self._give(self._stretch, batches, filled, count - done, context)
+            done, filled = done + given, filled + len(rows)
+            sound_rows.append(rows)
+        if filled == count:
+            return batches
+        self._allowance.salvage.keep(self._columns, np.concatenate(sound_rows), batches)
+        return None
 
     def _give(
         self, stretch: _Stretch, batches: list[Values], start: int, most: int, context: ReadContext
-    ) -> tuple[int, bool]:
-        """Give up the next rows as far as they are loaded, and then make a load if more are wanted."""
+    ) -> tuple[int, Array]:
+        """Give up the next rows as far as they are loaded, and then make a load if more are wanted.
+
+        Return how many turns that took, and the rows that were sound.
+        """
         turns = np.arange(stretch.turn, min(stretch.turn + most, len(stretch.schedule.rows)))
+        if len(stretch.untried):
+            self._load_alone(stretch, turns, context)
         is_damaged = stretch.is_damaged[stretch.turn : stretch.turn + len(turns)]
         is_ready = stretch.cache.holds(turns) | is_damaged
         ready = len(turns) if is_ready.all() else int(is_ready.argmin())
@@ -156,7 +173,24 @@ class Follower:
         stretch.turn += ready
         if ready < len(turns):
             self._load(stretch, context)
-        return ready, len(sound) == ready
+        return ready, stretch.schedule.rows[sound]
+
+    def _load_alone(self, stretch: _Stretch, due: Rows, context: ReadContext) -> None:
+        """Load one by one the blocks of a failed load that some turns need, as most of them may be sound."""
+        stretch.untried = untried = stretch.untried[stretch.untried >= stretch.turn]
+        rows = stretch.schedule.rows[untried].astype(np.int64)
+        blocks = self._blocks.holding(rows)
+        for block in np.unique(blocks[untried <= due[-1]]):
+            turns, load_context = untried[blocks == block], ReadContext(threads=self._threads)
+            stretch.untried = np.setdiff1d(stretch.untried, turns, assume_unique=True)
+            try:
+                stretch.cache.put(turns, [column.read(rows[blocks == block], load_context) for column in self._columns])
+            except DataError:
+                # The source may be out of reach altogether, and then each further try would delay the error.
+                return
+            finally:
+                context.add_counts(load_context)
+            stretch.is_damaged[turns] = False
 
     def _load(self, stretch: _Stretch, context: ReadContext) -> None:
         waiting = int(stretch.schedule.edges[stretch.loaded]) - stretch.turn
@@ -179,6 +213,7 @@ class Follower:
             stretch.cache.put(turns, batches)
         else:
             stretch.is_damaged[turns] = True
+            stretch.untried = np.append(stretch.untried, turns)
         stretch.loaded += 1
         # Its buffer must be free before the next load asks for one.
         del batches, load_context
