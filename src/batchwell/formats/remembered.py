@@ -10,6 +10,7 @@ import os
 import pickle
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,28 +47,36 @@ def _allowed(module: str, name: str) -> object:
     raise pickle.UnpicklingError(f"A description may not hold {module}.{name}.")
 
 
+class _OwnFile:
+    """Stands in a pickle for the file that is described."""
+
+
 class _Packer(pickle.Pickler):
-    """This pickles a description without its file, and refuses one that depends on any other file."""
+    """Pickles a description without its file, and refuses one that depends on any other file."""
 
     file: File
 
-    def persistent_id(self, value: object) -> int | None:
+    # Unlike `persistent_id`, this is not called for each number and string.
+    def reducer_override(self, value: object) -> Any:
         if isinstance(value, File) and (value.path, value.stamp) == (self.file.path, self.file.stamp):
-            return 0
+            return _OwnFile, ()
         # A remote store holds the user's secrets.
         if isinstance(value, File | Stamp) or (isinstance(value, Store) and value.reads_by_request):
             raise pickle.PicklingError("The description depends on another file.")
-        return None
+        return NotImplemented
 
 
 class _Unpacker(pickle.Unpickler):
-    """This makes a description of its file as that is now."""
+    """Makes a description of its file as that is now."""
 
     file: File
-    find_class = staticmethod(_allowed)
 
-    def persistent_load(self, _: object) -> File:
-        return self.file
+    def find_class(self, module: str, name: str) -> object:
+        if (kind := _allowed(module, name)) is not _OwnFile:
+            return kind
+        # To refer to `self` would make a cycle through the unpickler's memo.
+        file = self.file
+        return lambda: file
 
 
 def _packed(source: Source, file: File) -> bytes | None:
