@@ -31,13 +31,16 @@ def test_two_ranks_train_evaluate_and_resume_exactly(tmp_path, free_port):
             assert resumed["seen"] == found["stream"][7:]
             assert resumed["weights"] == whole["weights"]
             assert whole["gathered"] == [list(range(43)), list(range(9))]
-        assert found["Trainer"][0]["error"] < 1e-5
+        assert max(found["Trainer"][0]["error"], *found["loss errors"]) < 1e-5
+        assert found["unseeded"][1]["seen"] == found["unseeded"][0]["seen"][7:]
+        assert found["parallel rows"] == json.loads((tmp_path / "0.json").read_text())["parallel rows"]
+        assert len(set(found["parallel rows"])) == 40
 
 
 def test_skipping_starts_within_the_epoch_that_was_set():
     from batchwell.accelerate import prepare
 
-    whole, loader = (prepare(bw.Loader(DATA, 4, shuffle=True, to="torch", output="row")) for _ in range(2))
+    whole, loader = (prepare(bw.Loader(DATA, 4, shuffle=True, to="torch", output="row", seed=0)) for _ in range(2))
     expected = [batch.tolist() for _ in range(3) for batch in whole]
     loader.set_epoch(1)
     assert [batch.tolist() for batch in [*accelerate.skip_first_batches(loader, 2), *loader]] == expected[7:]

@@ -143,7 +143,8 @@ HOOKS = [
 ]
 WAYS = {
     "bare": {"bare": True},
-    "plain": {},
+    "bare and estimates": {"bare": True, "estimates": True},
+    "bare and max_steps": {"bare": True, "max_steps": STEPS * EPOCHS},
     "estimates": {"estimates": True},
     "max_steps": {"max_steps": STEPS * EPOCHS},
     "max_steps and estimates": {"max_steps": STEPS * EPOCHS, "estimates": True},
@@ -165,20 +166,15 @@ def test_resuming_from_any_checkpoint_continues_the_stream(settings, tmp_path, k
         assert module.trained == expected[done:], f"after {done} batches"
 
 
-@pytest.mark.parametrize(
-    ("options", "runs"),
-    # A bare loader cannot mend what Lightning miscounts after a resume from an epoch's last step.
-    [({"bare": True}, [1, 1, 2, 1, 2]), ({}, [1] * 7), ({"max_steps": STEPS * EPOCHS}, [1] * 7)],
-    ids=str,
-)
-def test_resuming_many_times_in_a_row(settings, tmp_path, options, runs):
+@pytest.mark.parametrize("options", [{"bare": True}, {}, {"bare": True, "max_steps": STEPS * EPOCHS}], ids=str)
+def test_resuming_many_times_in_a_row(settings, tmp_path, options):
     trained, resume = [], None
-    for number, steps in enumerate(runs):
+    for number in range(7):
         (folder := tmp_path / str(number)).mkdir()
-        module, saves = Evaluates(estimates="bare" not in options), Saves(folder, "on_train_batch_end")
+        module, saves = Evaluates(estimates=True), Saves(folder, "on_train_batch_end")
         fit(settings, module, resume=resume, callbacks=[saves], **options)
         assert trained + module.trained == stream(settings)
-        trained, resume = trained + module.trained[:steps], saves.saved[steps - 1][0]
+        trained, resume = trained + module.trained[:1], saves.saved[0][0]
 
 
 @pytest.mark.parametrize("kind", [Trains, Evaluates])
@@ -233,14 +229,11 @@ def test_one_data_module_serves_a_second_run_from_the_start(settings, tmp_path):
         trainer.test(module, data, ckpt_path=saves.saved[0][0], verbose=False)
 
 
-def test_without_a_trainer_it_pickles_and_resumes(settings):
+def test_without_a_trainer_it_pickles_and_loads(settings):
     data = pickle.loads(pickle.dumps(DataModule(settings)))
     loader = data.train_dataloader()
     assert isinstance(loader, bw.Loader)
-    next(iter(loader))
-    resumed = DataModule(settings)
-    resumed.load_state_dict(json.loads(json.dumps(data.state_dict())))
-    assert list(map(digest, resumed.train_dataloader())) == stream(settings, 1)[1:]
+    assert list(map(digest, loader)) == stream(settings, 1)
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -265,8 +258,13 @@ TWO_RANKS = """
     from tests.test_lightning import QUIET, DataModule, Evaluates, Saves, pl, stream
 
     class Reports(Evaluates):
+        def validation_step(self, batch, index):
+            super().validation_step(batch, index)
+            self.log("mean", batch["id"].float().mean(), sync_dist=True)
+
         def on_train_end(self):
-            (folder / f"{self.name}{self.global_rank}.json").write_text(json.dumps([self.trained, self.evaluated]))
+            report = [self.trained, self.evaluated, float(self.trainer.callback_metrics["mean"])]
+            (folder / f"{self.name}{self.global_rank}.json").write_text(json.dumps(report))
 
     folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
     # Loads the optimiser's modules and the kernels once, and not in each rank.
@@ -288,23 +286,28 @@ def test_two_ranks_train_on_and_validate_each_row_once(settings, tmp_path):
     whole, resumed = (
         [json.loads((tmp_path / f"{name}{rank}.json").read_text()) for rank in (0, 1)] for name in ("whole", "resumed")
     )
-    assert sorted(row for trained, _ in whole for rows, _ in trained for row in rows) == list(range(ROWS))
+    assert sorted(row for trained, *_ in whole for rows, _ in trained for row in rows) == list(range(ROWS))
     assert sorted(whole[0][1] + whole[1][1]) == list(range(7))
-    assert [trained for trained, _ in resumed] == [trained[1:] for trained, _ in whole]
+    assert whole[0][2] == whole[1][2] == pytest.approx(3)
+    assert [trained for trained, *_ in resumed] == [trained[1:] for trained, *_ in whole]
 
 
-def test_a_seed_that_only_lightning_has_is_said(tmp_path, monkeypatch):
-    np.save(tmp_path / "rows.npy", np.arange(8))
-    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
-    train = {"batch_size": 8, "shuffle": True}
-    with pytest.warns(UserWarning, match="seed: 7"):
-        DataModule({"data": str(tmp_path / "rows.npy"), "train": train}).train_dataloader()
-    assert len(DataModule({"data": str(tmp_path / "rows.npy"), "train": train | {"seed": 7}}).train_dataloader()) == 1
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("reloads", [0, 1])
+def test_a_run_with_no_seed_resumes_in_its_own_order(settings, tmp_path, bare, reloads):
+    del settings["train"]["seed"]
+    first, saves = Trains(), Saves(tmp_path, "on_train_batch_end")
+    fit(settings, first, bare=bare, callbacks=[saves], reload_dataloaders_every_n_epochs=reloads)
+    for path, done in saves.saved[1:4]:
+        resumed = Trains()
+        fit(settings, resumed, bare=bare, resume=path, reload_dataloaders_every_n_epochs=reloads)
+        assert resumed.trained == first.trained[done:]
 
 
 def test_a_lightning_without_its_counters_is_refused(settings):
-    module = DataModule(settings)
-    module.trainer = pl.Trainer(**QUIET)
-    del module.trainer.fit_loop.epoch_progress
-    with pytest.raises(RuntimeError, match=r"has no trainer\.fit_loop\.epoch_progress"):
-        module.train_dataloader()
+    class Forgets(Trains):
+        def on_train_epoch_start(self):
+            del self.trainer.fit_loop._combined_loader_states_to_load  # noqa: SLF001
+
+    with pytest.raises(RuntimeError, match="has no _combined_loader_states_to_load"):
+        fit(settings, Forgets())

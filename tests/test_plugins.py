@@ -86,11 +86,11 @@ PAIRS = bw.from_arrays({"a": np.zeros((200, 2), np.uint8), "b": np.ones((200, 2)
 
 def test_a_transform_of_several_fields_gets_them_all_even_if_one_is_wanted():
     transforms = {("a", "b"): [RandomSwap()], "a": [T.Cast("int32")]}
-    (both,) = bw.Loader(PAIRS, 200, transforms=transforms)
+    (both,) = bw.Loader(PAIRS, 200, transforms=transforms, seed=0)
     assert_same(both["a"] + both["b"], np.ones((200, 2), np.int32))
     assert 60 < both["a"][:, 0].sum() < 140
-    assert_same(np.concatenate(list(bw.Loader(PAIRS, 7, transforms=transforms, output="a"))), both["a"])
-    assert_same(np.concatenate(list(bw.Loader(PAIRS, 7, transforms=transforms, output="c"))), np.arange(200))
+    assert_same(np.concatenate(list(bw.Loader(PAIRS, 7, transforms=transforms, output="a", seed=0))), both["a"])
+    assert_same(np.concatenate(list(bw.Loader(PAIRS, 7, transforms=transforms, output="c", seed=0))), np.arange(200))
 
 
 def test_a_transform_is_refused_as_the_loader_is_made_and_by_a_cache():

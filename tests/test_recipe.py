@@ -138,8 +138,8 @@ def test_fields_under_one_key_share_their_draws_and_stages_run_in_order(load, ke
     ids=range(4),
 )
 def test_samplers_by_name(load, folder, text, sampler):
-    found = load(f"train: {{batch_size: 8, output: id, sampler: {text}}}").loader("train")
-    assert_same(list(found), list(bw.Loader(bw.open(folder / "a.npz"), 8, output="id", sampler=sampler)))
+    found = load(f"train: {{batch_size: 8, output: id, sampler: {text}}}").loader("train", seed=0)
+    assert_same(list(found), list(bw.Loader(bw.open(folder / "a.npz"), 8, output="id", sampler=sampler, seed=0)))
 
 
 @pytest.mark.parametrize(
@@ -265,8 +265,8 @@ def test_transforms_within_transforms_and_fill_by_field(load, folder):
         [T.RandomRotate90(), [T.RandomVerticalFlip(), T.RandomRotation(30, fill={"mask": 9})]], [1, 2]
     )
     stage = {("image", "mask"): [T.Pad(1, {"image": (1, 2, 3), "mask": 255}), choice]}
-    expected = bw.Loader(bw.open(folder / "a.npz", kinds={"mask": "mask"}), 5, transforms=stage)
-    assert_same(list(recipe.loader("train", shuffle=False)), list(expected))
+    expected = bw.Loader(bw.open(folder / "a.npz", kinds={"mask": "mask"}), 5, transforms=stage, seed=0)
+    assert_same(list(recipe.loader("train", shuffle=False, seed=0)), list(expected))
 
 
 def test_views_and_mixing(load, folder):
@@ -285,5 +285,5 @@ def test_views_and_mixing(load, folder):
         T.Views("image", {"a": [T.ToFloat()], "b": [T.RandomCrop(4), T.RandomApply([T.GaussianBlur(3)])]}, {"b": 2}),
         {("a", "label"): [T.MixUp(0.4, 2)]},
     ]
-    expected = bw.Loader(bw.open(folder / "a.npz"), 5, transforms=stages, output=("a", "b", "label"))
-    assert_same(list(recipe.loader("train", shuffle=False)), list(expected))
+    expected = bw.Loader(bw.open(folder / "a.npz"), 5, transforms=stages, output=("a", "b", "label"), seed=0)
+    assert_same(list(recipe.loader("train", shuffle=False, seed=0)), list(expected))

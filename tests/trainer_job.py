@@ -20,12 +20,12 @@ DATA = bw.from_arrays({"x": X, "labels": np.arange(ROWS)})
 AUGMENT = {"x": [T.RandomCrop(4, padding=1)]}
 
 
-def training(shard=True):
-    return bw.Loader(DATA, 4, shuffle=True, transforms=AUGMENT, drop_last=True, to="torch", shard=shard)
+def training(shard=True, seed=0):
+    return bw.Loader(DATA, 4, shuffle=True, seed=seed, transforms=AUGMENT, drop_last=True, to="torch", shard=shard)
 
 
-def evaluation(rows):
-    return bw.Loader(DATA.subset(range(rows)), 4, to="torch", shard=True)
+def evaluation(rows, batch_size=4):
+    return bw.Loader(DATA.subset(range(rows)), batch_size, to="torch", shard=True)
 
 
 class Model(torch.nn.Module):
@@ -48,7 +48,7 @@ class Trainer(transformers.Trainer):
     get_eval_dataloader = get_test_dataloader = lambda self, loader=None: prepare(loader or self.eval_dataset)
 
 
-def under_trainer(folder, resume=None):
+def under_trainer(folder, resume=None, seed=0):
     arguments = transformers.TrainingArguments(
         folder, num_train_epochs=EPOCHS, save_steps=7, learning_rate=0.01, use_cpu=True, disable_tqdm=True
     )
@@ -59,7 +59,7 @@ def under_trainer(folder, resume=None):
         return {}
 
     trainer = Trainer(
-        model, arguments, train_dataset=training(), eval_dataset=evaluation(ROWS), compute_metrics=metrics
+        model, arguments, train_dataset=training(seed=seed), eval_dataset=evaluation(ROWS), compute_metrics=metrics
     )
     trainer.train(resume_from_checkpoint=resume)
     outcome = model.outcome()
@@ -67,6 +67,26 @@ def under_trainer(folder, resume=None):
     predicted = trainer.predict(evaluation(9)).predictions
     error = np.abs(predicted - model.layers(torch.from_numpy(X[:9]).flatten(1)).detach().numpy()).max()
     return {**outcome, "gathered": gathered, "error": float(error)}
+
+
+def evaluation_errors(folder):
+    """Compare the loss of each evaluation set with that of one pass over all its rows."""
+    sets = {f"{rows}by{size}": evaluation(rows, size) for rows, size in [(43, 4), (43, 8), (10, 5), (5, 1), (1, 3)]}
+    model = Model().eval()
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, disable_tqdm=True)
+    metrics = Trainer(model, arguments, eval_dataset=sets).evaluate()
+    exact = {
+        name: model(**next(iter(bw.Loader(loader.dataset, ROWS, to="torch", shard=False))))
+        for name, loader in sets.items()
+    }
+    return [abs(metrics[f"eval_{name}_loss"] - exact[name]["loss"].item()) for name in sets]
+
+
+def rows_under_tensor_parallelism():
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.device_mesh = torch.distributed.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    torch.manual_seed(accelerator.process_index)
+    return [row for batch in prepare(training(seed=None)) for row in batch["labels"].tolist()]
 
 
 def under_accelerate(folder, resumes=False):
@@ -97,6 +117,12 @@ if __name__ == "__main__":
         "Trainer": [under_trainer(top / "first"), under_trainer(top / "second", top / "first/checkpoint-7")],
         "accelerate": [under_accelerate(top / "state"), under_accelerate(top / "state", True)],
     }
+    found["unseeded"] = [
+        under_trainer(top / "third", seed=None),
+        under_trainer(top / "fourth", top / "third/checkpoint-7", None),
+    ]
+    found["loss errors"] = evaluation_errors(top / "evaluation")
+    found["parallel rows"] = rows_under_tensor_parallelism()
     own = training((int(os.environ["RANK"]), 2))
     found["stream"] = [[one["labels"].tolist(), one["x"].sum().item()] for _ in range(EPOCHS) for one in own]
     (top / f"{os.environ['RANK']}.json").write_text(json.dumps(found))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 
+from batchwell.dataset.collate import map_nested
 from batchwell.loader.loader import Loader, engine_of
 
 __all__ = ["Dataset"]
@@ -22,8 +23,22 @@ _MOST_PEEKED = 3
 _END = object()
 
 
+def _unpadded(loader: Loader) -> Iterator[object]:
+    """Yield an iteration without the rows that `pad_last` adds, which Keras would count in its loss and metrics."""
+    engine = engine_of(loader)
+    # Devices that share a batch need equal parts of it.
+    is_trimmed = engine.tail == "pad" and keras.distribution.distribution() is None
+    for batch in loader:
+        is_short = is_trimmed and 0 < engine.real_rows < engine.batch_size
+        yield map_nested(batch, _first_rows(engine.real_rows)) if is_short else batch
+
+
+def _first_rows(count: int) -> Callable[[Any], Any]:
+    return lambda values: values[:count] if getattr(values, "ndim", 0) else values
+
+
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
-    """This gives a loader's batches, epoch after epoch. Give the loader `output=("x", "y")`, as Keras takes tuples.
+    """Gives a loader's batches, epoch after epoch. Give the loader `output=("x", "y")`, as Keras takes tuples.
 
     The loader sets the order: whichever index Keras asks for, it gets the next batch.
     """
@@ -35,7 +50,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         # JAX may still copy from a NumPy array that it no longer refers to.
         engine_of(loader).configure(pooled=False)
         self._loader = loader
-        self._pass: Iterator[object] = iter(loader)
+        self._batches: Iterator[object] = _unpadded(loader)
         self._first: list[object] = []
         self._taken = 0
         self._may_peek = True
@@ -52,7 +67,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             peeked = self._may_peek and self._taken <= _MOST_PEEKED and self._taken < len(self)
             if not peeked:
                 self._first = []
-                self._pass = self._pass if self._straddling else iter(self._loader)
+                self._batches = self._batches if self._straddling else _unpadded(self._loader)
             self._taken, self._may_peek = 0, False
         return len(self)
 
@@ -62,10 +77,10 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         if self._taken < len(self._first):
             batch = self._first[self._taken]
         else:
-            batch = next(self._pass, _END)
+            batch = next(self._batches, _END)
             if batch is _END:
-                self._pass, self._straddling = iter(self._loader), True
-                batch = next(self._pass)
+                self._batches, self._straddling = _unpadded(self._loader), True
+                batch = next(self._batches)
             if self._may_peek and self._taken < _MOST_PEEKED:
                 self._first.append(batch)
         self._taken += 1

@@ -45,7 +45,7 @@ def test_every_command_takes_a_recipe(batchwell, recipe):
     assert batchwell("check", "recipe.yaml", "--json").json["rows"] == {"train": 3, "val": 3}
     batchwell("preview", "recipe.yaml", "--output", "grid.png")
     with Image.open("grid.png") as picture:
-        np.testing.assert_array_equal(picture, bw.preview(recipe.loader("train")))
+        np.testing.assert_array_equal(picture, bw.preview(recipe.loader("train", seed=0)))
     timing = batchwell("bench", "recipe.yaml", "--seconds", 0.05, "--json").json
     assert (timing["split"], timing["batch_size"], timing["stage_seconds"]["transform"] > 0) == ("train", 2, True)
     batchwell("pack", "recipe.yaml", "out.h5")

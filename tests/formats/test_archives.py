@@ -300,11 +300,11 @@ def test_large_members_that_are_inflated_again_and_again_are_said(tmp_path, monk
         with h5py.File(tmp_path / f"set/part{number}.h5", "w") as file:
             file["x"] = np.zeros((600, 1000))
     data = bw.open(packed(tmp_path / "set", tmp_path / "deflated.zip"))
-    assert len(list(bw.Loader(data, 50, shuffle=True, memory="1MB"))) == 24
+    assert len(list(bw.Loader(data, 50, shuffle=True, memory="1MB", seed=0))) == 24
     monkeypatch.setattr(archives, "MOST_INFLATED_BYTES", 6 << 20)
     data.close()
     with pytest.warns(UserWarning, match="inflated again and again"):
-        list(bw.Loader(data, 50, shuffle=True, memory="1MB", num_workers=0))
+        list(bw.Loader(data, 50, shuffle=True, memory="1MB", num_workers=0, prefetch=1, seed=0))
 
 
 def test_worker_processes_read_an_archive_and_the_program_ends_cleanly(folder, tmp_path):

@@ -53,7 +53,7 @@ def test_the_second_time_opens_no_file_and_gives_the_same(folder, opened, argume
     assert not opened
     assert second.fields == first.fields
     assert_same(second.with_source()[:], first.with_source()[:])
-    assert bw.Loader(second, 4).state_dict() == bw.Loader(first, 4).state_dict()
+    assert bw.Loader(second, 4, seed=0).state_dict() == bw.Loader(first, 4, seed=0).state_dict()
     assert_same(pickle.loads(pickle.dumps(second))[:], first[:])
 
 

@@ -70,8 +70,7 @@ class Sources:
         self.damages = rng.random() < 0.3
         self.offsets = pick(rng, None, None, None, range(3), [-2, 0], [4, 0, 0])
         self.pad, self.fill, self.stride = pick(rng, 0, "all"), pick(rng, "edge", 0), pick(rng, 1, 1, 3)
-        # A block shuffle follows the zipped field, so the tiles of windows beside it have no bound on their decoding.
-        self.zips = rng.random() < 0.3 and not (is_large and self.offsets)
+        self.zips = rng.random() < 0.3
         self.damaged_rows, self.count, self.stored_bytes, self.chunk_bytes = [], 0, 0, 0
         self.notes = [f"width {self.width}", *self.varying, *["remote"] * bool(self.url), *["sorted"] * self.is_sorted]
 

@@ -18,7 +18,7 @@ ORDERS = {
 
 
 def augmented(data, batch_size, order, **options):
-    return bw.Loader(data, batch_size, transforms=AUGMENT, **{"num_workers": 0, **ORDERS[order], **options})
+    return bw.Loader(data, batch_size, transforms=AUGMENT, **{"num_workers": 0, "seed": 0, **ORDERS[order], **options})
 
 
 def joined(batches):

@@ -83,7 +83,7 @@ def test_a_block_shuffle_resumes_in_mid_epoch_on_any_ranks_again_and_again(data,
 
     def loaders(count, state=None):
         made = [
-            bw.Loader(data, memory=MEMORY, shard=(rank, count), num_workers=rank % 2, **options)
+            bw.Loader(data, memory=MEMORY, shard=(rank, count), num_workers=rank % 2, seed=0, **options)
             for rank in range(count)
         ]
         for loader in made if state else ():
@@ -152,8 +152,8 @@ def test_a_shuffle_that_would_barely_mix_sorted_rows_is_refused(tmp_path, classe
     pq.write_table(pa.table(table), tmp_path / "a.parquet", row_group_size=group_rows)
     data = bw.open(tmp_path / "a.parquet")
     with pytest.raises(ValueError, match=r"by 'label'.*shuffle='full'.*'blocks'") if is_sorted else nullcontext():
-        bw.Loader(data, 60, shuffle=True, memory=MEMORY)
-    pinned = bw.Loader(data, 60, shuffle="blocks", memory=MEMORY)
+        bw.Loader(data, 60, shuffle=True, memory=MEMORY, seed=0)
+    pinned = bw.Loader(data, 60, shuffle="blocks", memory=MEMORY, seed=0)
     assert (np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < 0.7 * min(classes, 60)) == is_sorted
 
 

@@ -104,7 +104,7 @@ def texts(tmp_path_factory):
 
 def bucketed(data, field="tokens", **options):
     padded = {"transforms": {"tokens": [T.PadToLongest(-1)]}, "output": ("tokens", "n")}
-    return bw.Loader(data, batch_sampler=Buckets(field, 2048), **padded, **options)
+    return bw.Loader(data, batch_sampler=Buckets(field, 2048), **{"seed": 0, **padded, **options})
 
 
 @pytest.mark.parametrize(("memory", "shuffle"), [("1GiB", "buckets"), ("1MB", "blocks")])
@@ -167,6 +167,6 @@ def test_buckets_over_a_mix_keep_its_shares(texts):
 
 def test_a_recipe_names_buckets(texts):
     section = {"batch_sampler": {"Buckets": {"field": "tokens", "max_items": 2048}}, "output": "n"}
-    loader = bw.Recipe.load({"data": source_of(texts).name, "train": section}).loader("train")
+    loader = bw.Recipe.load({"data": source_of(texts).name, "train": section}).loader("train", seed=0)
     assert lists(loader) == [rows.tolist() for _, rows in bucketed(texts)]
     assert bw.preview(loader, count=3).width

@@ -39,8 +39,8 @@ def test_a_collate_fn_gets_the_transformed_samples_in_the_form_of_output():
 
 def test_torchs_own_collation_gives_the_batch_that_a_loader_does():
     data = bw.from_arrays({"x": np.ones((6, 2), "f4"), "y": np.arange(6), "name": list("abcdef")})
-    collated = bw.Loader(data, 4, True, to="torch", collate_fn=torch.utils.data.default_collate)
-    assert_same(list(collated), list(bw.Loader(data, 4, True, to="torch")))
+    collated = bw.Loader(data, 4, True, to="torch", collate_fn=torch.utils.data.default_collate, seed=0)
+    assert_same(list(collated), list(bw.Loader(data, 4, True, to="torch", seed=0)))
 
 
 def test_the_attributes_are_those_of_a_dataloader():

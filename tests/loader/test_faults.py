@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -37,7 +38,9 @@ def test_an_error_in_a_worker_is_raised_at_its_own_batch(chunked, workers):
 
 @pytest.mark.parametrize("order", ["full", "blocks"])
 def test_threads_end_with_each_pass_however_it_ends(chunked, order):
-    loader, before = augmented(chunked, 60, order, num_workers=3), resources()[0]
+    # An epoch that takes next to no time would be made inline.
+    slow = T.PerBatch(lambda batch: time.sleep(0.001) or batch, thread_safe=True)
+    loader, before = bw.Loader(chunked, 60, transforms=slow, num_workers=3, **ORDERS[order]), resources()[0]
     gc.disable()
     try:
         for _ in range(200):
@@ -159,17 +162,17 @@ def damaged(chunked_file, tmp_path):
 @pytest.mark.parametrize("order", ORDERS)
 def test_max_errors_replaces_whole_rows_by_position(damaged, chunked, order, caplog):
     with pytest.raises(bw.DataError, match=r"damaged\.h5"):
-        list(bw.Loader(damaged, 16, **ORDERS[order]))
+        list(bw.Loader(damaged, 16, seed=0, **ORDERS[order]))
     with pytest.raises(bw.DataError, match=r"damaged\.h5.*max_errors=2"):
-        list(bw.Loader(damaged, 16, max_errors=2, **ORDERS[order]))
+        list(bw.Loader(damaged, 16, max_errors=2, seed=0, **ORDERS[order]))
     caplog.clear()
-    loader = bw.Loader(damaged, 16, max_errors=3, **ORDERS[order])
-    found, intact = joined(loader), joined(bw.Loader(chunked, 16, **ORDERS[order]))
+    loader = bw.Loader(damaged, 16, max_errors=3, seed=0, **ORDERS[order])
+    found, intact = joined(loader), joined(bw.Loader(chunked, 16, seed=0, **ORDERS[order]))
     assert sorted(intact["row"][~found["valid"]]) == sorted(loader.stats()["skipped_rows"]) == [30, 31, 32]
     assert_same(found["row"][found["valid"]], intact["row"][found["valid"]])
     assert_same(found["x"], X[found["row"]])
     assert ["damaged.h5" in record.message for record in caplog.records] == [True] * 3
-    assert_same(joined(bw.Loader(damaged, 5, max_errors=3, num_workers=0, **ORDERS[order])), found)
+    assert_same(joined(bw.Loader(damaged, 5, max_errors=3, num_workers=0, seed=0, **ORDERS[order])), found)
     assert len(joined(loader)["row"]) == 203
 
 

@@ -140,7 +140,7 @@ def test_keras_fits_on_whole_epochs_in_the_loaders_order(digits):
             return batch
 
     def loader(**options):
-        return bw.Loader(digits, 64, output=("x", "y"), transforms={"y": [T.Cast("int32")]}, **options)
+        return bw.Loader(digits, 64, output=("x", "y"), transforms={"y": [T.Cast("int32")]}, seed=0, **options)
 
     seen = []
     keras.utils.set_random_seed(0)
@@ -193,7 +193,8 @@ def test_rows_that_do_not_divide_among_jax_devices_are_refused_before_the_first_
         def sizes(spec, *batch_size, **options):
             sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*spec))
             data = bw.from_arrays({"x": np.zeros((22, 2), "f4")})
-            return map(len, bw.Loader(data, *batch_size, to="jax", device=sharding, output="x", **options))
+            loader = bw.Loader(data, *batch_size, to="jax", device=sharding, **options)
+            return (len(jax.tree.leaves(batch)[0]) for batch in loader)
         both = [("a", "b")]
         for refused in sizes(both, 8), sizes(["a"], 3, drop_last=True), sizes(["a"], batch_sampler=[[0, 1], [2]]):
             with pytest.raises(ValueError, match="drop_last=True"):
@@ -224,3 +225,16 @@ def test_a_sharding_over_jax_processes_gives_one_array_of_all_their_rows(free_po
         "[((8,), [0, 1, 2, 3]), ((8,), [8, 9, 10, 11])]",
         "[((8,), [4, 5, 6, 7]), ((8,), [12, 13, 14, 15])]",
     ]
+
+
+@pytest.mark.parametrize("options", [{"output": ("x", "y")}, {"output": ("x", "y", "valid"), "pad_last": True}])
+def test_keras_evaluates_each_row_once(options):
+    keras = pytest.importorskip("keras")
+    from batchwell.keras import Dataset
+
+    x = np.arange(10, dtype=np.float32)[:, None]
+    model = keras.Sequential([keras.layers.Identity()])
+    model.compile(loss="mae", metrics=["mse"])
+    batches = Dataset(bw.Loader(bw.from_arrays({"x": x, "y": 0 * x}), 4, **options))
+    assert model.evaluate(batches, verbose=0) == pytest.approx([4.5, 28.5])
+    assert_same(model.predict(batches, verbose=0), x)

@@ -22,7 +22,9 @@ def numbers(count):
 
 
 def shuffled(count, batch_size, **options):
-    return bw.Loader(numbers(count), batch_size, **{"shuffle": True, "output": "index", "num_workers": 0, **options})
+    return bw.Loader(
+        numbers(count), batch_size, **{"seed": 0, "shuffle": True, "output": "index", "num_workers": 0, **options}
+    )
 
 
 def chi_squared_is_plausible(counts):
@@ -135,7 +137,7 @@ def test_small_batches_that_are_made_together_are_the_same_and_the_callers_own(s
     data = bw.from_arrays({"x": numbered_images(3001), "text": list(map(str, range(3001)))})
     transforms = {"x": [T.RandomCrop(8, 2), T.RandomHorizontalFlip(), T.ToFloat()]}
     one, several = (
-        bw.Loader(data, 5, shuffle=True, transforms=transforms, shard=shard, output=output, num_workers=workers)
+        bw.Loader(data, 5, shuffle=True, transforms=transforms, shard=shard, output=output, num_workers=workers, seed=0)
         for workers in (0, 2)
     )
     expected, found = [*one, *one], [*several, *several]
@@ -188,7 +190,9 @@ def test_batches_larger_than_the_processors_cache_hold_the_right_rows(shape):
 def test_a_large_batch_is_transformed_as_its_parts_are(layout):
     data = bw.from_arrays({"x": numbered_images(1200, (27, 25, 3))})
     steps = [T.RandomCrop(23, padding=2), T.RandomHorizontalFlip(), T.ToFloat(), T.Normalize(0.5, 0.2), *layout]
-    whole, parts = (list(bw.Loader(data, size, transforms={"x": steps}, output="x", prefetch=1)) for size in (1200, 50))
+    whole, parts = (
+        list(bw.Loader(data, size, transforms={"x": steps}, output="x", prefetch=1, seed=0)) for size in (1200, 50)
+    )
     assert_same(whole[0], np.concatenate(parts))
 
 

@@ -73,9 +73,11 @@ def test_the_quota_of_any_control_group_above_is_shared_among_the_ranks(machine,
     assert machine(LAUNCHERS["torchrun"][0], groups=groups, files=files).stats()["workers"] == 4
 
 
-def test_the_tasks_of_srun_may_be_separate_runs(machine):
+def test_the_tasks_of_srun_must_say_whether_they_share_the_rows(machine):
     machine(SRUN)
-    assert len(bw.Loader(DATA, 1)) == 64
+    with pytest.raises(ValueError, match=r"rank 11 of 16.*shard=True.*shard=False"):
+        next(iter(bw.Loader(DATA, 1)))
+    assert len(bw.Loader(DATA, 1, shard=False)) == 64
 
 
 def test_a_jax_that_is_merely_imported_does_no_harm(machine, monkeypatch):

@@ -108,10 +108,10 @@ def test_a_resume_is_exact_whatever_the_workers(sources, memory, options):
 
 def test_in_memory_the_order_does_not_depend_on_the_ranks(sources):
     mixed = bw.mix(sources, [3, 2, 1], 960)
-    whole, halves = bw.Loader(mixed, 32), [bw.Loader(mixed, 16, shard=(rank, 2)) for rank in range(2)]
+    whole, halves = bw.Loader(mixed, 32, seed=0), [bw.Loader(mixed, 16, shard=(rank, 2), seed=0) for rank in range(2)]
     assert_same(values([batch for step in zip(*halves, strict=True) for batch in step]), values(list(whole)))
     with pytest.raises(ValueError, match="another order"):
-        bw.Loader(bw.mix(sources, [3, 2, 2], 960), 32).load_state_dict(whole.state_dict())
+        bw.Loader(bw.mix(sources, [3, 2, 2], 960), 32, seed=0).load_state_dict(whole.state_dict())
 
 
 def test_by_default_an_epoch_has_every_row_once(sources):
@@ -149,9 +149,9 @@ def test_a_recipe_mixes(sources, tmp_path):
     )
     recipe = bw.Recipe.load(tmp_path / "r.yaml")
     mixed = bw.mix({"web": sources["web"].split("train[:10]"), "books": sources["books"]}, [3, 1], 40)
-    assert_same(list(recipe.loader("train")), list(bw.Loader(mixed, 8)))
+    assert_same(list(recipe.loader("train", seed=0)), list(bw.Loader(mixed, 8, seed=0)))
     assert len(recipe.dataset("train")) == 813
-    assert bw.preview(mixed).size == bw.preview(recipe.loader("train")).size
+    assert bw.preview(mixed).size == bw.preview(recipe.loader("train", seed=0)).size
 
 
 @pytest.mark.parametrize(

@@ -33,15 +33,15 @@ def test_too_few_blocks_warn(chunked):
 
 
 def test_either_word_pins_the_shuffle(chunked, tmp_path):
-    pinned = bw.Loader(chunked, 16, shuffle="full", memory=SMALL)
-    assert_same(list(pinned), list(bw.Loader(chunked, 16, shuffle=True)))
+    pinned = bw.Loader(chunked, 16, shuffle="full", memory=SMALL, seed=0)
+    assert_same(list(pinned), list(bw.Loader(chunked, 16, shuffle=True, seed=0)))
     plain = bw.open(write_hdf5(tmp_path / "d.h5", {"row": np.arange(50_000)}))
     for memory in (40_000, "1GiB"):
-        loader = bw.Loader(plain, 500, shuffle="blocks", memory=memory)
+        loader = bw.Loader(plain, 500, shuffle="blocks", memory=memory, seed=0)
         rows = joined(loader)["row"]
         assert loader.stats()["shuffle"] == "blocks"
         assert sorted(rows) == list(range(50_000)) != rows.tolist()
-    assert bw.Loader(plain, 500, shuffle=True, memory=40_000).stats()["shuffle"] == "full"
+    assert bw.Loader(plain, 500, shuffle=True, memory=40_000, seed=0).stats()["shuffle"] == "full"
 
 
 @pytest.mark.filterwarnings("ignore:.*mixes only")

@@ -1,5 +1,4 @@
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -31,15 +30,6 @@ def test_processes_give_the_same_stream(chunked, order):
     with augmented(chunked, 100, order, pad_last=True, num_workers=2, processes=True) as loader:
         assert_same([*loader, *loader], [*reference, *reference])
         assert loader.stats()["bytes_decoded"] == reference.stats()["bytes_decoded"]
-
-
-def test_global_generators_are_keyed_by_position():
-    noise = {"n": [T.PerSample(lambda n: random.random() + np.random.random())]}
-    with bw.Loader(NUMBERS, 4, transforms=noise, num_workers=2, processes=True, output="n") as loader:
-        found = np.concatenate([*loader, *loader])
-    inline = bw.Loader(NUMBERS, 40, transforms=noise, num_workers=0, output="n")
-    assert_same(found, np.concatenate([*inline, *inline]))
-    assert len(set(found)) == 80
 
 
 @pytest.mark.parametrize("missing", ["", "memfd_create"])

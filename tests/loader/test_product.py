@@ -186,9 +186,6 @@ class Case:
         for steps in (max(1, len(rest[0]) // 8), None):
             ranks = pick(rng, *{1, 2, 3, 4} - {len(loaders)})
             memory = pick(rng, self.options["memory"], self.options["memory"], self.options["memory"] * 2)
-            if self.options.get("shuffle") == "blocks" and self.sources.offsets:
-                # Windows that have come to fit refuse the state of a block shuffle, if that was asked for by name.
-                memory = self.options["memory"]
             try:
                 loaders = self.loaders(ranks, state, num_workers=pick(rng, 0, 2), memory=memory)
                 batches = self.run(loaders, steps)

@@ -92,7 +92,7 @@ def test_set_epoch_wins_over_a_state_of_another_epoch(chunked):
 
 
 def test_a_state_from_other_data_or_another_order_is_refused(chunked, tmp_path):
-    loader = bw.Loader(chunked, 10, shuffle=True)
+    loader = bw.Loader(chunked, 10, shuffle=True, seed=0)
     next(iter(loader))
     other = write_hdf5(tmp_path / "o.h5", {"x": 255 - numbered_images(203), "row": np.arange(203)})
     for data, options, message in [
@@ -208,7 +208,7 @@ def test_a_table_of_absolute_paths_resumes_on_a_copy_in_another_folder(tmp_path)
         for path in paths:
             Image.new("RGB", (4, 4)).save(path)
         (tmp_path / "table.csv").write_text("file,label\n" + "".join(f"{one},{n}\n" for n, one in enumerate(paths)))
-        return bw.Loader(bw.open(tmp_path / "table.csv"), 1, shuffle=True, output="label")
+        return bw.Loader(bw.open(tmp_path / "table.csv"), 1, shuffle=True, output="label", seed=0)
 
     first, moved = loader("job1"), loader("scratch/job22")
     whole = [int(batch[0]) for batch in loader("job1")]

@@ -45,12 +45,13 @@ def test_ranks_deliver_each_row_once_in_equal_steps(chunked, seed):
     memory = "1MiB" if "sampler" in order else int(rng.choice([1000, 5000, SMALL, 10**6]))
     options = {"memory": memory, "num_workers": seed % 7 // 3, **order, **tail}
     loaders = [bw.Loader(chunked.subset(rows), size, shard=(rank, ranks), **options) for rank in range(ranks)]
-    streams = [list(loader) for loader in loaders]
-    assert len({*map(len, streams), *map(len, loaders)}) == 1
     expected = len(rows) // (size * ranks) * size * ranks if "drop_last" in tail else len(rows)
     if not expected:
-        assert not any(streams)
+        with pytest.raises(ValueError, match="no batches"):
+            next(iter(loaders[-1]))
         return
+    streams = [list(loader) for loader in loaders]
+    assert len({*map(len, streams), *map(len, loaders)}) == 1
     found = joined(itertools.chain(*streams))
     assert_same(found["x"], numbered_images(203)[found["row"]])
     real = found["row"][found.get("valid", ...)].tolist()

@@ -82,7 +82,9 @@ def test_what_the_caller_keeps_never_changes(tmp_path, keep):
 
 
 def test_buffers_that_nothing_refers_to_are_reused():
-    loader = bw.Loader(bw.from_arrays({"x": numbered_images(600, (64, 64, 3))}), 10, output="x", num_workers=0)
+    loader = bw.Loader(
+        bw.from_arrays({"x": numbered_images(600, (64, 64, 3))}), 10, output="x", num_workers=0, prefetch=1
+    )
     # Weak references, since a freed buffer's id and address would be used again without any pool.
     buffers = [weakref.ref(batch.base) for batch in loader]
     assert all(buffer() is not None for buffer in buffers)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -19,16 +18,22 @@ from tests.support import assert_same, numbered_images, run_python, write_hdf5
 ROWS = bw.from_arrays({"row": np.arange(20)})
 
 
-@pytest.mark.parametrize(
-    ("data", "options", "cause"),
-    [
-        (ROWS, {"drop_last": True}, "20 rows do not fill one step of 32"),
-        (ROWS, {"sampler": []}, "gives no rows"),
-    ],
-)
-def test_an_empty_epoch_says_why(data, options, cause):
-    with pytest.warns(UserWarning, match=cause):
-        assert list(bw.Loader(data, 32, **options)) == []
+def test_an_epoch_that_drop_last_would_empty_is_refused():
+    loader = bw.Loader(ROWS, 32, drop_last=True)
+    for use in (len, lambda loader: next(iter(loader))):
+        with pytest.raises(ValueError, match="20 rows do not fill one step of 32"):
+            use(loader)
+
+
+def test_a_sampler_that_gives_no_rows_is_said():
+    with pytest.warns(UserWarning, match="gives no rows"):
+        assert list(bw.Loader(ROWS, 32, sampler=[])) == []
+
+
+def test_padding_that_nothing_would_mark_is_refused():
+    with pytest.raises(ValueError, match="'valid'"):
+        bw.Loader(ROWS, 8, pad_last=True, output="row")
+    assert [int(valid.sum()) for _, valid in bw.Loader(ROWS, 8, pad_last=True, output=("row", "valid"))] == [8, 8, 4]
 
 
 def test_an_epoch_that_is_set_on_the_sampler_holds():
@@ -55,23 +60,13 @@ def test_ranks_with_samplers_of_their_own_draw_differently(monkeypatch):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", "3")
         noise = {"row": [T.PerSample(lambda row, rng: rng.random())]}
-        return {float(x) for batch in bw.Loader(ROWS, 20, transforms=noise, output="row", **options) for x in batch}
+        return {
+            float(x) for batch in bw.Loader(ROWS, 20, transforms=noise, output="row", seed=0, **options) for x in batch
+        }
 
     own = [draws(rank, sampler=range(20), shard=False) for rank in range(3)]
     assert len(set.union(*own)) == 60
     assert own[0] == draws(1, sampler=range(20), shard=(0, 1)) == draws(2, shard=False)
-
-
-@pytest.mark.parametrize("draw", [random.random, np.random.random])
-def test_draws_from_a_global_generator_on_threads_are_said_once(draw):
-    noisy = {"row": [T.PerSample(lambda row: draw())]}
-    loader = bw.Loader(ROWS, 4, transforms=noisy, num_workers=2)
-    with pytest.warns(UserWarning, match="processes=True"):
-        list(loader)
-    list(loader)
-    list(bw.Loader(ROWS, 4, transforms=noisy, num_workers=0))
-    for _ in bw.Loader(ROWS, 4, transforms={"row": [T.PerSample(lambda row, rng: rng.random())]}, num_workers=2):
-        draw()
 
 
 def test_a_skipped_row_is_logged_without_control_codes(tmp_path, caplog):
@@ -191,12 +186,12 @@ def test_a_copy_with_the_same_size_and_time_is_still_another_file(tmp_path):
 def test_new_transforms_apply_from_the_next_pass_as_in_a_new_loader(options):
     data = bw.from_arrays({"x": numbered_images(40)})
     small, large = ({"x": [T.RandomResizedCrop(size)]} for size in (4, 12))
-    with bw.Loader(data, 4, shuffle=True, transforms=small, **options) as loader:
+    with bw.Loader(data, 4, shuffle=True, transforms=small, seed=0, **options) as loader:
         stream = iter(loader)
         first = [next(stream)]
         loader.transforms = large
-        assert_same(first + list(stream), list(bw.Loader(data, 4, shuffle=True, transforms=small)))
-        fresh = bw.Loader(data, 4, shuffle=True, transforms=large)
+        assert_same(first + list(stream), list(bw.Loader(data, 4, shuffle=True, transforms=small, seed=0)))
+        fresh = bw.Loader(data, 4, shuffle=True, transforms=large, seed=0)
         fresh.set_epoch(1)
         assert_same(list(loader), list(fresh))
 

@@ -15,7 +15,9 @@ from tests.released.recording import recorded, two_epochs, values_path
 from tests.released.states import EPOCH, ORDERED, SMALL_FOR_NETCDF, chunked, loaders_of, netcdf, netcdf_windows, rows_of
 
 STREAMS, BEHAVIOURS = recorded("streams"), recorded("pickles")
-STATES = {f"v{version}-{key}": run for version in (1, 2, 3) for key, run in recorded(f"states_version{version}").items()}
+STATES = {
+    f"v{version}-{key}": run for version in (1, 2, 3) for key, run in recorded(f"states_version{version}").items()
+}
 
 
 @pytest.fixture(autouse=True)

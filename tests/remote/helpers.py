@@ -48,8 +48,8 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def stream(data, batch_size=50, **options):
-    with bw.Loader(data, batch_size, **options) as loader:
+def stream(data, batch_size=50, seed=0, **options):
+    with bw.Loader(data, batch_size, seed=seed, **options) as loader:
         return list(loader)
 
 
@@ -60,4 +60,4 @@ def assert_same_data(remote, local):
         assert dict(found.fields) == dict(expected.fields)
         assert_same(found[:], expected[:])
         assert_same(stream(found, 3, shuffle=True), stream(expected, 3, shuffle=True))
-        assert bw.Loader(found, 3).state_dict() == bw.Loader(expected, 3).state_dict()
+        assert bw.Loader(found, 3, seed=0).state_dict() == bw.Loader(expected, 3, seed=0).state_dict()

@@ -85,7 +85,7 @@ def _assert_rows(batches, local):
 def test_small_rows_come_in_runs_and_each_rank_fetches_only_its_own(root, server, kind):
     WRITERS[kind](root)
     data, local, size = _open("s3://b", kind), _open(root, kind), size_of(root)
-    loader = bw.Loader(data, 50, shuffle=True)
+    loader = bw.Loader(data, 50, shuffle=True, seed=0)
     batches, requests, fetched = _cost(server, lambda: list(loader))
     assert_same(batches, stream(local, shuffle=True))
     assert requests <= (60 if kind != "parquet" else 170)
@@ -101,7 +101,7 @@ def test_small_rows_come_in_runs_and_each_rank_fetches_only_its_own(root, server
 
     for options in ({"memory": "8MiB"}, {"shard": 2}, {"shard": 3, "memory": "8MiB"}):
         ranks = options.pop("shard", 1)
-        loaders = [bw.Loader(data, 50, shuffle=True, shard=(rank, ranks), **options) for rank in range(ranks)]
+        loaders = [bw.Loader(data, 50, shuffle=True, shard=(rank, ranks), seed=0, **options) for rank in range(ranks)]
         batches, _, fetched = _cost(server, lambda: [batch for one in loaders for batch in one])  # noqa: B023
         _assert_rows(batches, local)
         assert loaders[0].stats()["shuffle"] == "blocks"
@@ -394,7 +394,7 @@ torch.distributed.init_process_group("gloo")
 rank, folder, stop = torch.distributed.get_rank(), sys.argv[1], int(sys.argv[2])
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2000, 1))
 optimizer = torch.optim.SGD(model.parameters(), 1e-9)
-loader = bw.Loader(bw.open("s3://b/a.h5"), 100, shuffle=True, shard=True, to="torch", num_workers=1)
+loader = bw.Loader(bw.open("s3://b/a.h5"), 100, shuffle=True, shard=True, seed=0, to="torch", num_workers=1)
 if os.path.exists(f"{folder}/state.json"):
     loader.load_state_dict(json.load(open(f"{folder}/state.json")))
 for step, batch in enumerate(batch for _ in range(2) for batch in loader):
@@ -430,7 +430,7 @@ def test_a_torchrun_job_is_killed_and_resumes_the_same_stream(root, server, tmp_
     subprocess.run([*command, "0"], env=environment, check=True, timeout=200)
     data = bw.open("s3://b/a.h5")
     for rank in range(2):
-        loader = bw.Loader(data, 100, shuffle=True, shard=(rank, 2))
+        loader = bw.Loader(data, 100, shuffle=True, shard=(rank, 2), seed=0)
         expected = [batch for _ in range(3) for batch in loader]
         found = list(map(json.loads, (tmp_path / f"{rank}.log").read_text().splitlines()))
         assert found == [[one["y"].tolist(), hashlib.sha256(one["x"]).hexdigest()] for one in expected]

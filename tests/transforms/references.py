@@ -126,5 +126,5 @@ def assert_independent_of_the_batch(transform, axes):
 def one_batch(arrays, transforms, kinds=None, **options):
     """Return all the rows of some arrays as a loader gives them."""
     data = bw.from_arrays(arrays, kinds=kinds)
-    (batch,) = bw.Loader(data, len(data), transforms=transforms, num_workers=0, **options)
+    (batch,) = bw.Loader(data, len(data), transforms=transforms, num_workers=0, **{"seed": 0, **options})
     return batch

@@ -188,7 +188,9 @@ def test_a_loader_augments_repeats_of_a_row_apart_and_leaves_the_data(sizes):
 
     def epoch(batch_size):
         options = {"transforms": {"x": [RandAugment()]}, "output": "x", "num_workers": 0}
-        return [image for batch in bw.Loader(data.subset([0, 0, 1] * 6), batch_size, **options) for image in batch]
+        return [
+            image for batch in bw.Loader(data.subset([0, 0, 1] * 6), batch_size, seed=0, **options) for image in batch
+        ]
 
     assert_same(epoch(18), epoch(1))
     assert_same(list(data[:]["x"]), before)

@@ -115,7 +115,9 @@ def test_boxes_and_keypoints_stay_on_their_object_whatever_is_drawn(key, steps):
 
 def test_boxes_alone_are_those_of_the_whole_batch():
     data, steps = bw.from_arrays(marked_images(8), kinds=KINDS), {KEY: [T.RandomResizedCrop(32)]}
-    whole, alone = (next(iter(bw.Loader(data, 8, transforms=steps, output=output))) for output in (None, "boxes"))
+    whole, alone = (
+        next(iter(bw.Loader(data, 8, transforms=steps, output=output, seed=0))) for output in (None, "boxes")
+    )
     assert_same(alone, whole["boxes"])
 
 

@@ -17,7 +17,7 @@ FORMS = [one.tolist() for one in (IMAGE, IMAGE[:, ::-1], IMAGE[::-1], IMAGE[::-1
 
 
 def whole_epoch(data, transforms, size, **options):
-    batches = list(bw.Loader(data, size, shuffle=True, transforms=transforms, **options))
+    batches = list(bw.Loader(data, size, shuffle=True, transforms=transforms, seed=0, **options))
     return {name: [sample for batch in batches for sample in batch[name]] for name in batches[0]}
 
 
@@ -95,7 +95,7 @@ def mixed(transform, batches, size=2):
     data = bw.from_arrays(
         {"image": np.ones((1, 3, 20, 30), "f4") * labels.astype("f4")[:, None, None, None], "label": labels}
     )
-    return list(bw.Loader(data, size, transforms={("image", "label"): [transform]}, output=("image", "label")))
+    return list(bw.Loader(data, size, transforms={("image", "label"): [transform]}, output=("image", "label"), seed=0))
 
 
 @pytest.mark.parametrize("name", ["MixUp", "CutMix"])

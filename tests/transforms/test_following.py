@@ -65,8 +65,8 @@ def test_a_mask_may_keep_a_size_of_its_own():
 def test_followers_do_not_break_fusion():
     fields = with_boxes().fields
     steps = [T.RandomCrop(8, 2, fill={"mask": 255}), FLIP, T.ToFloat(), T.Normalize(0.5, 2), T.ChannelsFirst()]
-    (chain,) = Pipeline({"photo": steps}, fields)._chains_for(fields)
-    ((op, _),) = chain._bound_from(0, fields).ops
+    (chain,) = Pipeline({"photo": steps}, fields)._chains_for(fields)  # noqa: SLF001
+    ((op, _),) = chain._bound_from(0, fields).ops  # noqa: SLF001
     assert {name: len(ops) for name, ops in op.ops.items()} == {"photo": 1, "parts": 1, "boxes": 0}
 
 

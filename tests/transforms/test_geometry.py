@@ -143,7 +143,9 @@ def test_a_resize_fused_with_a_padded_crop_equals_the_steps_apart(fill, axes):
     steps = [T.ScaleJitter((24, 24), (0.2, 2)), T.RandomCrop(24, 1, True, fill), T.RandomHorizontalFlip()]
     nothing = [T.Cast("uint8"), T.PerBatch(lambda batch: batch)]
     data = bw.from_arrays({"x": images}, axes={"x": axes})
-    fused, apart = (next(iter(bw.Loader(data, 24, transforms={"x": [steps[0], one, *steps[1:]]}))) for one in nothing)
+    fused, apart = (
+        next(iter(bw.Loader(data, 24, transforms={"x": [steps[0], one, *steps[1:]]}, seed=0))) for one in nothing
+    )
     assert_same(fused, apart)
 
 

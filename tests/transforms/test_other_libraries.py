@@ -16,7 +16,9 @@ IMAGES = noise((4, 37, 50, 3))
 
 def run(transforms, images=IMAGES, **options):
     """Return the one batch of images, and the steps that were not fused."""
-    loader = bw.Loader(bw.from_arrays({"image": images}), len(images), transforms=transforms, to="torch", **options)
+    loader = bw.Loader(
+        bw.from_arrays({"image": images}), len(images), transforms=transforms, to="torch", seed=0, **options
+    )
     (batch,) = loader
     return batch["image"], loader.stats()["unfused"]
 
@@ -34,7 +36,7 @@ def test_an_albumentations_compose_moves_images_and_masks():
 
     masks, pasted, alone = IMAGES[..., 0] // 64, pipeline(), pipeline()
     data = bw.from_arrays({"image": IMAGES, "mask": masks}, kinds={"mask": "mask"})
-    (batch,) = bw.Loader(data, 4, transforms=T.PerSample(lambda sample: pasted(**sample)))
+    (batch,) = bw.Loader(data, 4, transforms=T.PerSample(lambda sample: pasted(**sample)), seed=0)
     samples = [alone(image=image, mask=mask) for image, mask in zip(IMAGES, masks, strict=True)]
     assert_same(batch, {name: np.stack([sample[name] for sample in samples]) for name in ("image", "mask")})
 

@@ -21,7 +21,7 @@ MEAN, STD = (0.5, 0.4, 0.3), (0.5, 1, 2)
 def run(transforms, arrays=None, kinds=None, **options):
     """Return the one batch of tensors, and the steps that were not fused."""
     data = bw.from_arrays(arrays or {"image": IMAGES}, kinds=kinds)
-    loader = bw.Loader(data, len(data), transforms=transforms, to="torch", **options)
+    loader = bw.Loader(data, len(data), transforms=transforms, to="torch", **{"seed": 0, **options})
     (batch,) = loader
     return batch, loader.stats()["unfused"]
 

@@ -15,7 +15,7 @@ PAIRS = bw.from_arrays({"image": X, "mask": X[..., 2], "y": np.arange(12)}, kind
 
 
 def batch_of(transforms, data=PAIRS, **options):
-    return next(iter(bw.Loader(data, 12, transforms=transforms, **options)))
+    return next(iter(bw.Loader(data, 12, transforms=transforms, **{"seed": 0, **options})))
 
 
 def test_a_mask_shares_draws_and_keeps_its_values():
@@ -77,9 +77,11 @@ def test_rng_is_keyed_by_position():
     noise = {"y": [T.PerSample(lambda y, rng: rng.random())]}
     whole = batch_of(noise)["y"]
     assert len(set(whole)) == 12
-    assert_same(np.concatenate(list(bw.Loader(PAIRS, 5, transforms=noise, output="y"))), whole)
+    assert_same(np.concatenate(list(bw.Loader(PAIRS, 5, transforms=noise, output="y", seed=0))), whole)
     assert not np.isin(batch_of(noise, seed=1)["y"], whole).any()
-    shifted = bw.Loader(PAIRS, 6, transforms={"y": [T.PerBatch(lambda y, rng: y * 0 + rng.random())]}, output="y")
+    shifted = bw.Loader(
+        PAIRS, 6, transforms={"y": [T.PerBatch(lambda y, rng: y * 0 + rng.random())]}, output="y", seed=0
+    )
     assert len({batch[0] for _ in range(2) for batch in shifted}) == 4
 
 

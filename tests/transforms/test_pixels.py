@@ -17,7 +17,9 @@ MEAN, STD = (0.4, 0.5, 0.6), (0.2, 0.3, 0.4)
 
 def transformed(x, transforms, axes=None, **options):
     data = bw.from_arrays({"x": x}, axes=axes and {"x": axes})
-    return next(iter(bw.Loader(data, len(x), transforms={"x": transforms}, output="x", num_workers=0, **options)))
+    return next(
+        iter(bw.Loader(data, len(x), transforms={"x": transforms}, output="x", num_workers=0, seed=0, **options))
+    )
 
 
 def windows(padded, height, width):

@@ -73,7 +73,7 @@ def stored(tmp_path):
 
 
 def loader_of(transforms, data, workers=0):
-    return bw.Loader(data, len(data), transforms={"x": transforms}, output="x", num_workers=workers)
+    return bw.Loader(data, len(data), transforms={"x": transforms}, output="x", num_workers=workers, seed=0)
 
 
 def apply(transforms, values, axes="hwc"):
@@ -243,7 +243,7 @@ def test_a_mask_keeps_its_values_and_follows_its_image():
     labels = (noise(8, 6, 8) % 2).repeat(10, 1).repeat(10, 2)
     data = bw.from_arrays({"x": labels * np.uint8(255), "y": labels * np.int64(2**60 + 1)}, kinds={"y": "mask"})
     transforms = {("x", "y"): [RandomResizedCrop(48), RandomHorizontalFlip()]}
-    ((image, mask),) = bw.Loader(data, 8, transforms=transforms, output=("x", "y"))
+    ((image, mask),) = bw.Loader(data, 8, transforms=transforms, output=("x", "y"), seed=0)
     assert set(np.unique(mask).tolist()) == {0, 2**60 + 1}
     assert ((image > 127) == (mask > 0)).mean() > 0.95
 

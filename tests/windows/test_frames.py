@@ -57,7 +57,7 @@ def test_episodes_may_differ_in_the_size_of_their_frames(tmp_path):
 
 
 def transformed(values, axes, steps):
-    (batch,) = bw.Loader(bw.from_arrays({"x": values}, axes={"x": axes}), len(values), transforms={"x": steps})
+    (batch,) = bw.Loader(bw.from_arrays({"x": values}, axes={"x": axes}), len(values), transforms={"x": steps}, seed=0)
     return batch["x"]
 
 

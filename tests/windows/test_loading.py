@@ -43,11 +43,11 @@ def firsts(batches):
 @pytest.mark.parametrize(("memory", "shuffle"), [("1GiB", "full"), (SMALL, "blocks")])
 def test_each_window_comes_once_well_mixed_and_each_chunk_is_decoded_about_once(runs, memory, shuffle):
     windows = runs.windows({"x": range(8), "next": ("x", 8)})
-    loader = bw.Loader(windows, 64, shuffle=True, memory=memory, num_workers=2)
+    loader = bw.Loader(windows, 64, shuffle=True, memory=memory, num_workers=2, seed=0)
     batches = list(loader)
     assert loader.stats()["shuffle"] == shuffle
     # With workers, how often a chunk is decoded again also depends on their timing.
-    inline = bw.Loader(windows, 64, shuffle=True, memory=memory, num_workers=0)
+    inline = bw.Loader(windows, 64, shuffle=True, memory=memory, num_workers=0, seed=0)
     assert_same(firsts(inline), firsts(batches))
     assert steps().nbytes <= inline.stats()["bytes_decoded"] < 1.3 * steps().nbytes
     assert_same(np.sort(firsts(batches)), np.flatnonzero(np.arange(STEPS) % 400 < 392).astype("i4"))
@@ -82,8 +82,8 @@ def test_a_state_is_refused_by_other_windows(runs):
 
 def test_worker_processes_give_the_same_windows(runs):
     windows = runs.windows({"x": range(8)}, stride=9)
-    with bw.Loader(windows, 100, shuffle=True, memory=SMALL, num_workers=2, processes=True) as loader:
-        assert_same(list(loader), list(bw.Loader(windows, 100, shuffle=True, memory=SMALL)))
+    with bw.Loader(windows, 100, shuffle=True, memory=SMALL, num_workers=2, processes=True, seed=0) as loader:
+        assert_same(list(loader), list(bw.Loader(windows, 100, shuffle=True, memory=SMALL, seed=0)))
 
 
 @pytest.mark.parametrize("chunks", [None, (1, 64, 64)])

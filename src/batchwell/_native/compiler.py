@@ -81,8 +81,8 @@ class _HelperCode(_KernelCode):
 
 @functools.cache
 def _announce() -> None:
-    """Say why the program pauses, once. Worker processes share their parent's stderr, and keep quiet."""
-    if sys.stderr and not os.environ.get("BATCHWELL_QUIET") and "batchwell.loader.worker_process" not in sys.modules:
+    """Say why the program pauses, once."""
+    if sys.stderr and not os.environ.get("BATCHWELL_QUIET"):
         with contextlib.suppress(OSError, ValueError):
             print("Batchwell is compiling its kernels. This takes some seconds, once.", file=sys.stderr, flush=True)
 

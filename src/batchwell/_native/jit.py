@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import pickle
 import sys
@@ -25,6 +26,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # A kernel can take a constant from any of our sources, so all of them count.
 _BUILD = digest(numba.__version__, llvmlite.__version__, code_digest())
+# The kernels that this process has loaded, each as `load_kernel` takes it.
+loaded_kernels: list[bytes] = []
 
 
 class _CodeFiles:
@@ -80,11 +83,19 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with contextlib.suppress(Exception):
+            loaded_kernels.append(pickle.dumps((self._py_func.__module__, self._py_func.__qualname__, sig)))
             return super().load_overload(sig, target_context)
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(Exception):
             super().save_overload(sig, data)
+
+
+def load_kernel(description: bytes) -> None:
+    """Load a kernel that another process has used, so that processes which are forked from this one need not."""
+    module, name, signature = pickle.loads(description)
+    if dispatcher := getattr(importlib.import_module(module), name, None):
+        dispatcher.compile(signature)
 
 
 def _compiled(function: F, *, nogil: bool) -> F:

@@ -123,6 +123,8 @@ class CommandInput:
         """Return the recipe's loader, or else a shuffled one."""
         if self._settings(name).keys().isdisjoint(["batch_size", "batch_sampler"]):
             overrides.setdefault("batch_size", usual_batch_size(dataset))
+        # A command is one process, even where a launcher has started several, and always shows the same rows.
+        overrides = {"shard": False, "seed": self._settings(name).get("seed", 0), **overrides}
         return self.recipe.loader(name, **overrides) if self.recipe else Loader(dataset, shuffle=True, **overrides)
 
 

@@ -137,14 +137,14 @@ class ImagenetDataModule(BaseDataModule):
         if not self.batch_size or self.batch_size < 1:
             raise NotImplementedError(f"batch_size must be at least 1, not {self.batch_size!r}. Set it in the config.")
 
-    def _make_loader(self, section: str, kind: Callable[..., Loader], shard: bool | tuple[int, int]) -> Loader:
+    def _make_loader(self, section: str, shard: bool | tuple[int, int]) -> Loader:
         data = getattr(self, f"data_{section}")
         self.check_dataset(data)
         if self.collate_fn is not None:
             raise ValueError("Batches are made whole, so collate_fn must stay None. Use on_before_batch_transfer.")
         # Users may have put a dataset of their own in its place.
         rows, stage = (data.data, data.loader_transforms()) if isinstance(data, _Images) else (data, None)
-        return kind(
+        return Loader(
             rows,
             self.batch_size,
             shuffle=section == "train",

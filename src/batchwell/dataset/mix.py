@@ -73,7 +73,7 @@ class MixParts(NamedTuple):
 
 def parts_of(mix: Mix) -> MixParts:
     """Return the inside of a mix. It is for use inside the package."""
-    return mix._parts
+    return mix._parts  # noqa: SLF001
 
 
 def rows_of(mix: Mix) -> Dataset:

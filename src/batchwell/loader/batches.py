@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from batchwell._native.arrays import Rows, Values
+from batchwell._native.generators import Generators, held_generators
 from batchwell._native.hashing import derive_key
 from batchwell.dataset.blocks import bad_rows
 from batchwell.dataset.collate import Parts, collate, plain, sample_at
@@ -67,6 +68,8 @@ class Costs:
 class ColumnReader:
     """Reads the columns of a Dataset."""
 
+    runs_users_code = False
+
     def __init__(self, columns: Mapping[str, Column], length: int) -> None:
         self.columns, self.length = columns, length
         self._bundles = bundles_of(columns)
@@ -87,7 +90,7 @@ class ColumnReader:
 class ObjectReader:
     """Reads an existing torch Dataset, or anything like one. Unless it `collates`, it gives a list of samples."""
 
-    def __init__(self, data: Any, collates: bool) -> None:
+    def __init__(self, data: Any, collates: bool, is_thread_safe: bool) -> None:
         if isinstance(data, str | bytes | Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
             raise TypeError(
                 f"data must be a Dataset or an object with __len__ and __getitem__, not {type(data).__name__}. "
@@ -95,18 +98,33 @@ class ObjectReader:
             )
         self.columns: Mapping[str, Column] = {}
         self.length = len(data)
-        self._data, self.collates = data, collates
+        self.data, self.collates = data, collates
+        self.runs_users_code = not is_thread_safe and type(data) not in (list, tuple, range, np.ndarray)
+
+    def _samples(self, rows: list[int]) -> list[Any]:
+        # DataLoader asks for a whole batch where it can.
+        if read_batch := getattr(self.data, "__getitems__", None):
+            return read_batch(rows)  # type: ignore[no-any-return]
+        samples: list[Any] = []
+        try:
+            samples.extend(map(self.data.__getitem__, rows))
+            # `extend` takes a StopIteration for the end of the rows.
+            if len(samples) < len(rows):
+                raise RuntimeError("__getitem__ raised StopIteration.")
+        except Exception as error:
+            error.add_note(f"Raised while reading row {rows[len(samples)]} of the {type(self.data).__name__}.")
+            raise
+        return samples
 
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> Any:
-        samples = []
-        for index, row in enumerate(context.rows.tolist()):
-            context.seed_globals("item", index)
-            try:
-                samples.append(self._data[row])
-            except Exception as error:
-                error.add_note(f"Raised while reading row {row} of the {type(self._data).__name__}.")
-                raise
-        return collate(samples, context) if self.collates else samples
+        """Return the batch at `context.rows`."""
+
+        def read_batch() -> Any:
+            # A sample may lie in a buffer that the next call uses again, so it is collated in the same turn.
+            samples = self._samples(context.rows.tolist())
+            return collate(samples, context) if self.collates else samples
+
+        return context.call_users_code("item", read_batch, not self.runs_users_code)
 
 
 def output_names(output: Output) -> list[Any]:
@@ -142,6 +160,11 @@ def _restore(batch: dict[Any, Any], collated: Any) -> Any:
     return type(collated)(*batch.values()) if named else list(batch.values())
 
 
+def _clock(context: BatchContext) -> float:
+    """Return a time that stands still while the batch is being decoded, or waits to run users' code."""
+    return time.perf_counter() - context.decode_seconds - context.waited_seconds
+
+
 @dataclass
 class Result:
     """A finished batch, what it cost, and each row that was replaced, with its error's message."""
@@ -152,6 +175,9 @@ class Result:
     skipped: Sequence[tuple[int, str]] = ()
     # The steps of torchvision's that were called for each sample.
     unfused: Sequence[str] = ()
+    # As in `BatchContext`.
+    users_seconds: float = 0.0
+    waited_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -182,15 +208,20 @@ class BatchBuilder:
         pad_last: bool,
         max_errors: int,
         collation: Collation | None,
+        data_is_thread_safe: bool,
     ) -> BatchBuilder:
         """Check a loader's arguments against its data, a Table or a foreign Dataset, and choose the fields to read."""
         names = None if output is None else output_names(output)
+        if pad_last and names is not None and VALID not in names:
+            raise ValueError(
+                f"pad_last fills the last batch with copies of rows, which only the field {VALID!r} marks. Add it to "
+                f"output and leave those rows out of metrics, or pass drop_last=True."
+            )
         if not isinstance(data, Table):
             # A `collate_fn` is there for samples that may not collate in the usual way.
             collates = collation is None or transforms is not None or output is not None or pad_last
-            return cls(
-                ObjectReader(data, collates), Pipeline(transforms, None), output, pad_last, max_errors, collation
-            )
+            objects = ObjectReader(data, collates, data_is_thread_safe)
+            return cls(objects, Pipeline(transforms, None), output, pad_last, max_errors, collation)
         pipeline = Pipeline(transforms, {name: column.field for name, column in data.columns.items()})
         if pipeline.output_fields is not None:
             offered = list(pipeline.output_fields)
@@ -205,6 +236,7 @@ class BatchBuilder:
                 if name not in offered:
                     raise UnknownField(unknown("field in output:", name, offered), name)
         used = list(data.columns) if names is None else pipeline.inputs_for(names)
+        pipeline.check_inputs(used)
         reader = ColumnReader({name: data.columns[name] for name in used}, len(data))
         for column in reader.columns.values() if len(data) else ():
             column.check_size()
@@ -212,7 +244,22 @@ class BatchBuilder:
 
     @property
     def runs_users_code(self) -> bool:
+        """Whether it has a foreign Dataset, or a function of the user's."""
         return isinstance(self.reader, ObjectReader) or self.pipeline.runs_users_code or self.collation is not None
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """Whether all of its code may run on several threads at once."""
+        return not (self.reader.runs_users_code or self.collation) and self.pipeline.is_thread_safe
+
+    @functools.cached_property
+    def held_generators(self) -> Generators:
+        """The random generators that users' code holds."""
+        code = self.pipeline.given, self.collation, getattr(self.reader, "data", None)
+        return held_generators(code if self.runs_users_code else ())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "held_generators"}
 
     @property
     def joins_steps(self) -> bool:
@@ -255,7 +302,9 @@ class BatchBuilder:
             result = self._formed(batch, form)
             costs.count(context, size_of(result))
         skipped = [(int(planned.rows[place]), str(error)) for place, error in failed.items() if place < planned.real]
-        return Result(result, planned.real, costs, skipped, context.unfused_names)
+        return Result(
+            result, planned.real, costs, skipped, context.unfused_names, context.users_seconds, context.waited_seconds
+        )
 
     def _formed(self, batch: Batch, form: object) -> Any:
         """Give a batch, or a sample, the form that `output` asks for, or else that in which it was read."""
@@ -268,8 +317,7 @@ class BatchBuilder:
         else:
             batch = make_handover("torch", None, False).prepare(batch) if collation.takes_tensors else batch
             samples = [self._formed(sample_at(batch, index), form) for index in range(len(context.rows))]
-        context.seed_globals("collate_fn", 0)
-        return collation.function(samples)
+        return context.call_users_code("collate_fn", lambda: collation.function(samples))
 
     def build_several(self, edges: Sequence[int], context: BatchContext, costs: Costs) -> list[Result]:
         """Make several batches at once, if `joins_steps` allows it, and cut them apart at `edges`."""
@@ -291,16 +339,18 @@ class BatchBuilder:
         self, context: BatchContext, ready: Mapping[str, Values], costs: Costs
     ) -> tuple[Batch, dict[Any, Field], object]:
         """Return the transformed fields, their descriptions, and the batch as read, which has its samples' form."""
-        started, decoded = time.perf_counter(), context.decode_seconds
+        started = _clock(context)
         form = self.reader.read(context, ready)
-        read, decoded_while_reading = time.perf_counter(), context.decode_seconds
+        read = _clock(context)
         batch, fields = self.pipeline.run(_as_fields(form), context)
-        costs.read_seconds += read - started - (decoded_while_reading - decoded)
-        costs.transform_seconds += time.perf_counter() - read - (context.decode_seconds - decoded_while_reading)
+        costs.read_seconds += read - started
+        costs.transform_seconds += _clock(context) - read
         return batch, fields, form
 
     def _try(self, context: BatchContext, positions: Rows, rows: Rows) -> None:
-        self.transformed(BatchContext(context.key, positions, rows, own_globals=context.own_globals), {}, Costs())
+        attempt = BatchContext(context.key, positions, rows)
+        attempt.call_alone = context.call_alone
+        self.transformed(attempt, {}, Costs())
 
     def _failures(self, context: BatchContext, real: int) -> dict[int, DataError]:
         """Return the error of each place in the batch whose row is bad by itself."""

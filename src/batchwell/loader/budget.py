@@ -164,11 +164,11 @@ def divide_memory(
         if is_label and name not in blocks and (sizes[name] + 1) * length <= spare:
             spare -= (sizes[name] + 1) * length
             budget.kept[name] = None
+    budget.tiled, budget.apart = _costly_tiles(budget, spare, sharing), sharing.among_ranks and sharing.in_blocks
+    budget.spare = max(0, spare - sum(source.memory for source in budget.tiled))
     if budget.streamed:
         budget.blocks = blocks[budget.streamed[-1]]
-        budget.room = _room(budget, spare, bool(runs.together))
-    budget.tiled, budget.apart = _costly_tiles(budget, spare, sharing), sharing.among_ranks and sharing.in_blocks
-    budget.spare = 0 if budget.streamed else max(0, spare - sum(source.memory for source in budget.tiled))
+        budget.room, budget.spare = _room(budget, budget.spare, bool(runs.together)), 0
     return budget
 
 

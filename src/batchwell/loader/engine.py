@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -17,34 +18,34 @@ from batchwell.errors import printable
 from batchwell.io.fetching import Traffic
 from batchwell.loader.batches import Costs, too_many_errors
 from batchwell.loader.handover import Handover, make_handover
+from batchwell.loader.iteration import Iteration
 from batchwell.loader.ordering import Ordering
 from batchwell.loader.prefetch import Stopped
-from batchwell.loader.ranks import ShardArgument, find_rank, launched_rank
+from batchwell.loader.ranks import ShardArgument, count_of_ranks, find_rank, launched_rank
+from batchwell.loader.seeds import SeedSource
 from batchwell.loader.state import STATE_VERSION, Cursor, load_state, require_same, save_state, version_of
-from batchwell.loader.workers import Iteration, LoaderConfig, Workers
+from batchwell.loader.workers import LoaderConfig, Workers
 from batchwell.order.batchers import Batcher
 from batchwell.order.listed import Listed
 from batchwell.order.plan import Deals, EpochPlan
 from batchwell.order.steps import RankSlice, Tail
-from batchwell.transforms.transform import global_states
 
 _log = logging.getLogger("batchwell")
-_SHARED_GENERATORS = (
-    "The data or a transform draws from a global random generator, which worker threads share. The draws will not "
-    "repeat with the seed, and code that seeds it to keep an image and its mask in step will misalign them. Pass "
-    "processes=True or num_workers=0, or have a PerSample's function take `rng` and draw from that."
-)
 
 
-def _why_empty(length: int, part: RankSlice) -> str:
-    if not length:
-        return "This epoch has no batches, because the sampler gives no rows."
-    if not part.batch_size:
-        return f"This epoch has fewer batches than there are ranks ({part.world_size}), so drop_last=True leaves none."
-    return (
-        f"This epoch has no batches: its {length:,} rows do not fill one step of "
-        f"{part.batch_size * part.world_size:,}, which drop_last=True leaves out. Lower batch_size, or use pad_last."
-    )
+def _refuse_empty(length: int, part: RankSlice) -> None:
+    """Raise ValueError if it is `drop_last` that has left an epoch with no batches."""
+    if length and not part.batch_size:
+        raise ValueError(
+            f"This epoch has fewer batches than there are ranks ({part.world_size}), so drop_last=True leaves none. "
+            "Make the batches smaller, or leave drop_last out."
+        )
+    if length:
+        raise ValueError(
+            f"This epoch has no batches: its {length:,} rows do not fill one step of "
+            f"{part.batch_size * part.world_size:,}, which drop_last=True leaves out. Lower batch_size, or use "
+            "pad_last."
+        )
 
 
 class Engine:
@@ -54,24 +55,27 @@ class Engine:
         self,
         ordering: Ordering,
         order: Batcher,
+        seeds: SeedSource,
         config: LoaderConfig,
         batch_size: int,
         tail: Tail,
         shard: ShardArgument,
     ) -> None:
-        self.ordering, self.order, self.config = ordering, order, config
+        self.ordering, self.order, self.seeds, self.config = ordering, order, seeds, config
         self.batch_size, self.tail, self.shard = batch_size, tail, shard
         self.cursor = Cursor()
         self.asked_epoch: int | None = None
         self._costs, self._traffic, self._epoch_traffic = Costs(), Traffic(), Traffic()
         self._unfused: dict[str, None] = {}
         self._skipped: list[tuple[int, str]] = []
-        self._has_told_cost = False
+        self._has_told_cost = self._in_processes = False
+        # Of the latest batch, not counting padding.
+        self.real_rows = 0
         self._workers: Workers | None = None
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_workers": None, "_iterations": None}
+        return {**vars(self), "seeds": copy.copy(self.seeds), "_workers": None, "_iterations": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterations=weakref.WeakSet())
@@ -95,6 +99,34 @@ class Engine:
         if self._sampler:
             self._sampler.note_epoch()
 
+    def _order_with(self, seed: int) -> Batcher:
+        """Return the present order under a seed."""
+        order = self.order if seed == self.order.stream.seed else self.ordering.restore(self.order.spec(), seed)
+        if isinstance(order.stream, Listed):
+            order.stream.is_shared = count_of_ranks(self.shard) > 1
+        return order
+
+    def seed(self) -> int:
+        """Return the seed, which is settled from now on."""
+        if not self._is_running:
+            builder = self.config.builder
+            matters = self.order.mode != "none" or builder.runs_users_code or builder.pipeline.random_transforms()
+            self.order = self._order_with(self.seeds.settle(self.order.stream.seed, bool(matters)))
+        return self.order.stream.seed
+
+    def adopt_seed(self, seed: int) -> None:
+        """Take this seed from now on, unless the loader was given one or has adopted one."""
+        if self.seeds.is_open:
+            self.order, self.seeds.is_open = self._order_with(seed), False
+
+    def _compare_with_ranks(self, epoch: int, part: RankSlice) -> None:
+        if store := self.seeds.store_to_compare_in():
+            stream = self.order.stream
+            # In stored order, seeds that differ do harm only where ranks share their rows.
+            seed = stream.seed if self.order.mode != "none" or part.world_size < store.world_size else None
+            facts = {"data": self._fingerprint, "seed": seed, "batch_size": self.batch_size, "order": self.order.spec()}
+            self.seeds.compare(store, {**facts, "sampler's rows": stream.rows_digest(epoch)})
+
     def next_cursor(self) -> Cursor:
         """Return where the next iteration starts."""
         return self.cursor.following(self._asked())
@@ -105,6 +137,7 @@ class Engine:
 
     def plan(self, epoch: int, part: RankSlice, start: int = 0, deals: Deals = ()) -> EpochPlan:
         """Return a rank's batches from a position on. The loader keeps its place."""
+        self.seed()
         if self._sampler and part.world_size > 1:
             self._sampler.require_whole()
         plan = self.order.plan(epoch, part, start, deals)
@@ -118,7 +151,13 @@ class Engine:
 
     def step_count(self) -> int:
         """Return this rank's steps in the whole of the present or the coming epoch."""
-        return self.order.step_count((self.cursor if self._is_running else self.next_cursor()).epoch, self.rank_slice())
+        if self.ordering.is_sampled or self.ordering.buckets:
+            self.seed()
+        epoch, part = (self.cursor if self._is_running else self.next_cursor()).epoch, self.rank_slice()
+        # A framework that learns of an empty epoch skips it without a word.
+        if not (count := self.order.step_count(epoch, part)):
+            _refuse_empty(self.order.stream.length(epoch), part)
+        return count
 
     def skip(self, steps: int) -> None:
         """Make the next iteration start this many steps into its epoch."""
@@ -135,6 +174,7 @@ class Engine:
         if not (cursor.finished and cursor.length):
             plan = self.plan(cursor.epoch, part, cursor.position, cursor.deals if cursor.under_way else ())
             cursor.length, cursor.deals = plan.steps.length, plan.deals
+            self._compare_with_ranks(cursor.epoch, part)
         self.cursor, self._skipped = cursor, []
         self._forget_asked()
         return cursor, plan
@@ -153,24 +193,20 @@ class Engine:
         cursor, plan = self._begin()
         if not plan:
             if self.order.stream.row_count and not cursor.position:
-                warnings.warn(_why_empty(cursor.length or 0, self.rank_slice()), stacklevel=2)
+                _refuse_empty(cursor.length or 0, self.rank_slice())
+                warnings.warn("This epoch has no batches, because the sampler gives no rows.", stacklevel=3)
             cursor.position = cursor.length or 0
             return
         config, steps = self.config, plan.steps
         handover = make_handover(config.to, config.device, config.pin_memory)
         handover.check_steps(steps, has_collate_fn=config.builder.collation is not None)
         config.builder.pipeline.run_trial(config.builder.reader.columns)
-        on_threads = config.workers and not config.processes
-        # This thread only waits until the first batch, so whatever draws meanwhile is a worker.
-        before = global_states() if on_threads and config.builder.runs_users_code and not self._costs.batches else None
         workers, self._epoch_traffic = self._workers_for(handover, steps.part.world_size), Traffic()
         iteration = Iteration(workers, plan, handover, (self._traffic, self._epoch_traffic))
         self._iterations.add(iteration)
         try:
             for step in range(count := len(plan)):
                 ready = [self._take(iteration)]
-                if before and not step and before != global_states():
-                    warnings.warn(_SHARED_GENERATORS, stacklevel=2)
                 # A look at another iteration in the meantime does not move this one's place.
                 cursor.position, self.cursor = steps.delivered(step), cursor
                 # A caller that knows the length never asks again after the last batch.
@@ -189,15 +225,16 @@ class Engine:
         started, costs = time.perf_counter(), self._costs
         result = iteration.next()
         costs.wait_seconds += time.perf_counter() - started
-        if (reader := iteration.reader) and reader.warning and not self._has_told_cost:
+        if not self._has_told_cost and (warning := iteration.warning):
             self._has_told_cost = True
-            warnings.warn(reader.warning, stacklevel=3)
+            warnings.warn(warning, stacklevel=4)
         for row, message in result.skipped:
             if len(self._skipped) >= self.config.builder.max_errors:
                 raise too_many_errors(message, len(self._skipped))
             _log.warning("Skipped row %d: %s", row, printable(message))
             self._skipped.append((row, message))
         self._unfused |= dict.fromkeys(result.unfused)
+        self.real_rows, self._in_processes = result.samples, iteration.place in ("forked", "spawned")
         costs.batches += 1
         costs.samples += result.samples
         if result.costs:
@@ -214,21 +251,24 @@ class Engine:
 
     def state(self) -> dict[str, Any]:
         """Return the place after the last batch taken."""
+        self.seed()
         return save_state(self.cursor if self._asked() is None else self.next_cursor(), self._fingerprint, self.order)
 
     def load_state(self, state: Any) -> None:
         """Make the next iteration go on from a state of any version, in the order that it was saved under."""
         version = version_of(state)
-        require_same("seed", state["fingerprint"]["seed"], self.order.stream.seed)
+        if self.seeds.given is not None:
+            require_same("seed", state["fingerprint"]["seed"], self.seeds.given)
+        order = self._order_with(state["fingerprint"]["seed"])
         if version < STATE_VERSION:
             from batchwell.loader.old_states import migrated
 
-            state = migrated(state, self.ordering, self.order)
-        cursor, order = load_state(state, self._fingerprint, self.ordering, self.order)
+            state = migrated(state, self.ordering, order)
+        cursor, order = load_state(state, self._fingerprint, self.ordering, order)
         if order.mode != self.order.mode:
             self.configure(budgets=self.ordering.budgets_for(order))
             self.ordering.warn(order, self.config.budgets, may_refuse=False)
-        self.cursor, self.order = cursor, order
+        self.cursor, self.order, self.seeds.is_open = cursor, order, False
         self._forget_asked()
 
     def stats(self) -> dict[str, Any]:
@@ -236,7 +276,8 @@ class Engine:
         costs, traffic = self._costs, self._traffic
         return {
             "shuffle": self.order.mode,
-            "workers": self.config.workers,
+            "workers": self.config.workers.count,
+            "processes": self._in_processes,
             **vars(costs),
             "read_amplification": costs.bytes_read / max(1, costs.bytes_delivered),
             "requests": traffic.requests,

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -14,11 +14,14 @@ from batchwell._native.threads import core_share
 from batchwell.dataset.dataset import Dataset, table_of
 from batchwell.dataset.mix import Mix, parts_of
 from batchwell.errors import parse_bytes, whole_number
+from batchwell.loader import lightning_loop
 from batchwell.loader.batches import BatchBuilder, Collation, Output
 from batchwell.loader.engine import Engine
 from batchwell.loader.handover import check_target
 from batchwell.loader.ordering import Ordering
-from batchwell.loader.ranks import launched_rank, parse_shard
+from batchwell.loader.placement import WorkerOptions
+from batchwell.loader.ranks import ShardArgument, count_of_ranks, parse_shard
+from batchwell.loader.seeds import SeedSource
 from batchwell.loader.torch_arguments import check_torch_arguments
 from batchwell.loader.workers import LoaderConfig
 from batchwell.order.buckets import Buckets
@@ -42,13 +45,15 @@ def _check_beside_batch_sampler(
         raise ValueError(f"A batch_sampler gives the order and the size of the batches itself. Leave {name} out.")
 
 
-def _warn_of_cautions(builder: BatchBuilder) -> None:
-    for caution in builder.pipeline.cautions(builder.reader.columns):
-        warnings.warn(caution, stacklevel=3)
+def _seed_source(seed: object, data: object, ordering: Ordering, batch_size: int, shard: ShardArgument) -> SeedSource:
+    fields = ordering.table.columns.items() if ordering.table else ()
+    schema = str([(name, column.field.dtype.name) for name, column in fields] or type(data).__name__)
+    kind = str((schema, ordering.shuffles, ordering.is_sampled, bool(batch_size)))
+    return SeedSource(None if seed is None else whole_number("seed", seed), kind, f"{ordering.length} {schema}", shard)
 
 
 class Loader:
-    """Gives batches of `data`, made ahead on worker threads. Each iteration is the next epoch.
+    """Gives batches of `data`, made ahead by workers. Each iteration is the next epoch.
 
     A batch depends only on the seed, the epoch and its positions in that epoch, and belongs to the caller.
 
@@ -56,7 +61,8 @@ class Loader:
         data: A Dataset, a mix, or any object with `__len__` and `__getitem__`.
         batch_size: Rows in a batch, for each rank.
         shuffle: True picks "full" or "blocks" by what a row costs to read; either word pins it.
-        seed: Keys the order and every random transform. It must be the same on all ranks.
+        seed: Keys the order and every random transform. By default each loader has one of its own, which repeats with
+            the program and with the seed that torch was given, and is the same on all ranks.
         sampler: Gives the order instead: a Balanced, a Weighted, a function `(rng, epoch) -> rows`, or an iterable.
         batch_sampler: Gives whole batches, in place of `batch_size`: a Buckets, or an iterable of lists of rows.
         transforms: A stage `{field: [transform, ...]}`, or a list of stages.
@@ -65,7 +71,8 @@ class Loader:
         pad_last: Fill a short last batch, and add the bool field `valid` to every batch.
         shard: True for this process's rank in torch.distributed or JAX, False for all rows, or `(index, count)`.
         num_workers: By default this process's share of the cores; 0 works inline.
-        processes: Work in processes, for Python code that holds the GIL.
+        processes: By default the loader chooses. True always works in new processes. False never does, and says that
+            the data is thread-safe.
         prefetch: How many batches are made ahead. By default enough for every worker, within 1 GiB.
         memory: Bytes, or a size such as "512MiB". It bounds the decoded data that is cached.
         to: "numpy", "torch" or "jax".
@@ -88,7 +95,7 @@ class Loader:
         batch_size: int | None = None,
         shuffle: bool | Literal["full", "blocks"] = False,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         sampler: Any = None,
         batch_sampler: Any = None,
         transforms: Stages = None,
@@ -97,7 +104,7 @@ class Loader:
         pad_last: bool = False,
         shard: bool | tuple[int, int] | None = None,
         num_workers: int | None = None,
-        processes: bool = False,
+        processes: bool | None = None,
         prefetch: int | None = None,
         memory: int | str = "2GiB",
         to: Literal["numpy", "torch", "jax"] = "numpy",
@@ -117,7 +124,7 @@ class Loader:
         if drop_last and pad_last:
             raise ValueError("A short last batch is either dropped or padded. Pass one of drop_last and pad_last.")
         if processes and os.name != "posix":
-            raise ValueError("processes=True needs Linux or macOS. Leave it out to work on threads.")
+            raise ValueError("processes=True needs Linux or macOS. Leave it out.")
         check_target(to, device)
         if batch_sampler is not None:
             _check_beside_batch_sampler(batch_sampler, batch_size, shuffle, sampler, pad_last)
@@ -126,31 +133,43 @@ class Loader:
             raise TypeError("A Loader needs a batch_size, or a batch_sampler in its place.")
         rows_in_batch = 0 if batch_size is None else whole_number("batch_size", batch_size, 1)
         tail: Tail = "drop" if drop_last else "pad" if pad_last else "keep"
-        shard, seed = parse_shard(shard), whole_number("seed", seed)
-        workers = core_share() if num_workers is None else whole_number("num_workers", num_workers)
-        ahead = None if prefetch is None else whole_number("prefetch", prefetch, 1)
-        mix = parts_of(data) if isinstance(data, Mix) else None
-        table = mix.rows if mix else table_of(data) if isinstance(data, Dataset) else None
-        self._rows_from, self._transforms = data if table is None else table, transforms
-        collation, max_errors = (
-            collate_fn and Collation(collate_fn, to == "torch"),
+        shard, memory, max_errors = (
+            parse_shard(shard),
+            parse_bytes("memory", memory),
             whole_number("max_errors", max_errors),
         )
-        builder = BatchBuilder.of(self._rows_from, transforms, output, pad_last, max_errors, collation)
-        reader, memory = builder.reader, parse_bytes("memory", memory)
-        ranks = shard[1] if isinstance(shard, tuple) else launched_rank()[1] if shard else 1
-        ordering = Ordering(
-            reader.columns, reader.length, table, mix, memory, shuffle, sampler, batch_sampler, ranks > 1
+        workers = WorkerOptions(
+            count=core_share() if num_workers is None else whole_number("num_workers", num_workers),
+            count_is_given=num_workers is not None,
+            processes=None if processes is None else bool(processes),
+            persistent=bool(torch_arguments.get("persistent_workers")),
+            prefetch=None if prefetch is None else whole_number("prefetch", prefetch, 1),
         )
-        budgets = ordering.budgets()
-        order = ordering.choose(budgets, seed)
+        mix = parts_of(data) if isinstance(data, Mix) else None
+        table = mix.rows if mix else table_of(data) if isinstance(data, Dataset) else None
+        self._transforms, self._builder_for = (
+            transforms,
+            functools.partial(
+                BatchBuilder.of,
+                data if table is None else table,
+                output=output,
+                pad_last=pad_last,
+                max_errors=max_errors,
+                collation=collate_fn and Collation(collate_fn, to == "torch"),
+                data_is_thread_safe=workers.processes is False,
+            ),
+        )
+        builder, among_ranks = self._builder_for(transforms), count_of_ranks(shard) > 1
+        columns, length = builder.reader.columns, builder.reader.length
+        ordering = Ordering(columns, length, table, mix, memory, shuffle, sampler, batch_sampler, among_ranks)
+        seeds, budgets = _seed_source(seed, data, ordering, rows_in_batch, shard), ordering.budgets()
+        order = ordering.choose(budgets, seeds.derived() if seeds.given is None else seeds.given)
         ordering.warn(order, budgets, may_refuse=True)
-        _warn_of_cautions(builder)
         # These are as on a DataLoader. A user's subclass may have set its own.
-        for name, value in (("dataset", data), ("num_workers", workers), ("drop_last", bool(drop_last))):
+        for name, value in (("dataset", data), ("num_workers", workers.count), ("drop_last", bool(drop_last))):
             vars(self).setdefault(name, value)
-        config = LoaderConfig(builder, budgets, memory, workers, processes, ahead, to, device, pin_memory)
-        self._engine = Engine(ordering, order, config, rows_in_batch, tail, shard)
+        config = LoaderConfig(builder, budgets, memory, workers, to, device, pin_memory)
+        self._engine = Engine(ordering, order, seeds, config, rows_in_batch, tail, shard)
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -188,18 +207,20 @@ class Loader:
         if "_engine" not in vars(self):
             self._transforms = transforms  # a subclass keeps its argument before it calls ours
             return
-        old = self._engine.config.builder
-        new = BatchBuilder.of(self._rows_from, transforms, old.output, old.pad_last, old.max_errors, old.collation)
-        if new.reader.columns.keys() != old.reader.columns.keys():
+        builder = self._builder_for(transforms)
+        if builder.reader.columns.keys() != self._engine.config.builder.reader.columns.keys():
             raise ValueError("These transforms need other fields than the present ones do. Make a new Loader.")
-        _warn_of_cautions(new)
         self._transforms = transforms
-        self._engine.configure(builder=new)
+        self._engine.configure(builder=builder)
 
     @property
     def sampler(self) -> Any:
         """Where Lightning, and code written for torch's DataLoader, look for `set_epoch`."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
+        return SimpleNamespace(set_epoch=self._set_epoch_of_sampler)
+
+    def _set_epoch_of_sampler(self, epoch: int) -> None:
+        if not lightning_loop.is_set_by_lightning(self):
+            self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration this epoch. A loaded state's position applies only if it is of the same epoch."""
@@ -211,7 +232,8 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator does nothing until its first batch is asked for. Lightning relies on that.
-        return self._engine.batches()
+        lightning_loop.begin_iteration(self, self._engine)
+        yield from self._engine.batches()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch taken. It is small, JSON-able, and the same on every rank."""
@@ -224,6 +246,7 @@ class Loader:
             ValueError: The state is from other data or another order.
         """
         self._engine.load_state(state)
+        lightning_loop.note_state(self, state)
 
     def stats(self) -> dict[str, Any]:
         """Return figures for all the batches taken so far, and the latest iteration's requests and skipped rows."""
@@ -246,7 +269,7 @@ class Loader:
 
 def engine_of(loader: Loader) -> Engine:
     """Return the inside of a loader. It is for use inside the package."""
-    return loader._engine
+    return loader._engine  # noqa: SLF001
 
 
 _ARGUMENTS = list(inspect.signature(Loader).parameters)[:-1]

@@ -29,6 +29,8 @@ from batchwell.order.mixed import Mixed, MixNode
 from batchwell.order.samplers import WeightedStream
 from batchwell.order.streams import Shuffled, Stream
 
+_MOST_RANKS = 1 << 20
+
 
 def _tree_name(node: MixNode | int) -> str:
     if isinstance(node, int):
@@ -76,7 +78,7 @@ def _possible_orders(ordering: Ordering, order: Batcher, fingerprint: Mapping[st
     """Yield the orders that those releases chose among for a loader's arguments."""
     seed, window = fingerprint["seed"], fingerprint.get("window")
     if not ordering.shuffles:
-        yield order if order.stream.seed == seed else ordering.choose([], seed)
+        yield order
         return
     if not (ordering.mix or ordering.buckets):
         yield from (FixedBatches(Shuffled(ordering.length, seed, listed)) for listed in (True, False))
@@ -85,7 +87,11 @@ def _possible_orders(ordering: Ordering, order: Batcher, fingerprint: Mapping[st
     for shuffle, among_ranks in itertools.product((ordering.shuffle, "full"), (False, True)):
         asked = replace(ordering, shuffle=shuffle, among_ranks=among_ranks)
         if not (asked.mix and asked.buckets):
-            order = asked.choose(asked.budgets(estimated_row_bytes), seed)
+            # Beside rows in blocks, windows had no say in the order.
+            budgets = [
+                replace(budget, tiled=[]) if budget.blocks else budget for budget in asked.budgets(estimated_row_bytes)
+            ]
+            order = asked.choose(budgets, seed)
             stream = order.stream
             yield FixedBatches(_with_saved_sizes(stream, fingerprint)) if isinstance(stream, BlockShuffled) else order
             continue
@@ -107,9 +113,11 @@ def _rows_digest(stream: Stream, epoch: int, version: int) -> str | None:
 
 
 def migrated(state: Mapping[str, Any], ordering: Ordering, order: Batcher) -> dict[str, Any]:
-    """Return a state of version 1 or 2 as one of today's. `order` is the loader's own."""
+    """Return a state of version 1 or 2 as one of today's. `order` is the loader's own, under the state's seed."""
     fingerprint, ranks = state["fingerprint"], state["fingerprint"].get("world_size")
-    if not isinstance(fingerprint["data"], str):
+    if not isinstance(fingerprint["data"], str) or not (
+        ranks is None or (type(ranks) is int and 0 < ranks <= _MOST_RANKS)
+    ):
         raise damaged(state)
     cursor = Cursor(state["epoch"], state["position"], fingerprint.get("length"), deals=((0, ranks),) if ranks else ())
     # A sampler's length does not tell the data's, and listing it may use it up.
@@ -129,6 +137,4 @@ def migrated(state: Mapping[str, Any], ordering: Ordering, order: Batcher) -> di
     saved = saved or order
     if cursor.under_way:
         require_same("rows", fingerprint.get("rows"), _rows_digest(saved.stream, cursor.epoch, state["version"]))
-    today = save_state(cursor, None, saved)
-    today["fingerprint"]["seed"] = fingerprint["seed"]
-    return today
+    return save_state(cursor, None, saved)

@@ -100,10 +100,11 @@ def _overflowing_tiles(budget: Budget) -> list[TiledSource]:
 def shuffled_stream(budget: Budget, shuffle: bool | str, seed: int, in_mix: bool = False) -> Stream:
     """Return the shuffle that mixes one source best within its budget, unless `shuffle` names one."""
     length, tiled = budget.length, _overflowing_tiles(budget)
-    if shuffle != "full" and budget.blocks is not None:
-        return _block_shuffled(budget.blocks, budget.room, seed)
+    # The cache of rows can follow any order, but that of tiles needs its own.
     if shuffle != "full" and tiled:
         return PoolShuffled(window_blocks(budget.columns, tiled), _POOL_FILL, seed)
+    if shuffle != "full" and budget.blocks is not None:
+        return _block_shuffled(budget.blocks, budget.room, seed)
     if shuffle == "blocks" and length and not any(map(window_columns, budget.columns.values())):
         # All the rows fit in the buffer, so the blocks make no difference.
         return _block_shuffled(Blocks.even(length, 1), 2 * length, seed)
@@ -184,6 +185,13 @@ class Ordering:
     def shuffles(self) -> bool:
         """Whether the order is one of our shuffles. Buckets and mixes always are."""
         return not self.is_sampled and bool(self.shuffle or self.buckets or self.mix)
+
+    @property
+    def pins_shuffle(self) -> bool:
+        """Whether the kind of shuffle is the same in any memory. Windows that fit are never shuffled in blocks."""
+        return self.shuffle == "full" or (
+            self.shuffle == "blocks" and not any(map(window_columns, self.columns.values()))
+        )
 
     def budgets(self, row_bytes: Callable[[Column], int] | None = None) -> list[Budget]:
         """Divide the memory among the sources, and each one's part among its fields."""

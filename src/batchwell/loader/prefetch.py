@@ -8,9 +8,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from queue import SimpleQueue
-from typing import Generic, TypeVar
+from queue import Empty, SimpleQueue
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from batchwell._native.arrays import ceil_div
 
@@ -69,88 +70,157 @@ class Pace:
 
 class _Job(Generic[T]):
     def __init__(self, steps: range) -> None:
-        self.steps = steps
+        self.steps, self.is_done = steps, False
         # An error follows the results of the steps before its own.
         self.results: list[T] = []
         self.error: BaseException | None = None
-        self.done = threading.Lock()
-        self.done.acquire()
 
 
-def _work(
-    make: Callable[[int, range, list[T]], None], worker: int, queue: SimpleQueue[_Job[T] | None], stop: threading.Event
-) -> None:
+class Inbox:
+    """Wakes the consuming thread when a job is done, and lets workers have calls made on that thread.
+
+    Code that is called this way is never called twice at once, nor beside the training program. So it can use the
+    global random generators, which that program draws from too.
+    """
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self.is_closed = False
+
+    def wake(self) -> None:
+        """End the consuming thread's wait."""
+        self._calls.put(None)
+
+    def call(self, work: Callable[[], T]) -> T:
+        """On a worker, return what `work` gives on the consuming thread."""
+        future = Future[T]()
+        self._calls.put((work, future))
+        if self.is_closed:
+            raise Stopped
+        return future.result()
+
+    def serve(self, seconds: float) -> None:
+        """On the consuming thread, make the calls that are waiting. Wait up to `seconds` for news first."""
+        while seconds or not self._calls.empty():
+            try:
+                waiting, seconds = self._calls.get(timeout=seconds), 0
+            except Empty:
+                return
+            if waiting:
+                self._make_call(*waiting)
+
+    def _make_call(self, work: Callable[[], T], future: Future[T]) -> None:
+        try:
+            if not self.is_closed:
+                future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+        finally:
+            if not future.done():
+                future.set_exception(Stopped())
+
+    def close(self) -> None:
+        """Turn away all calls."""
+        self.is_closed = True
+        self.serve(0)
+
+
+Make: TypeAlias = Callable[[int, range, list[T]], None]
+
+
+def _work(make: Make[T], worker: int, queue: SimpleQueue[_Job[T] | None], inbox: Inbox) -> None:
     while job := queue.get():
         try:
-            if stop.is_set():
+            if inbox.is_closed:
                 raise Stopped
             make(worker, job.steps, job.results)
         except BaseException as error:
             job.error = error
-        job.done.release()
+        job.is_done = True
         # Holding it while waiting for the next would keep the batch's buffer from being reused.
         del job
+        inbox.wake()
 
 
 class Prefetcher(Generic[T]):
-    """Has `make(worker, steps, results)` add a result for each of `count` steps. Jobs start in order."""
+    """Has `make(worker, steps, results)` add a result for each of `count` steps. Jobs start in order.
 
-    def __init__(self, make: Callable[[int, range, list[T]], None], count: int, pace: Pace) -> None:
-        self._make, self._count, self._pace, self._asked = make, count, pace, 0
-        self._started, self._steps = 0, 1
+    Until `start_threads` is called, the consuming thread makes each job itself.
+    """
+
+    def __init__(self, make: Make[T], count: int, pace: Pace, inbox: Inbox) -> None:
+        self._make, self._count, self._pace, self._inbox = make, count, pace, inbox
+        self._asked_steps, self._started_jobs, self._job_steps, self._workers = 0, 0, 1, 0
         self._queue: SimpleQueue[_Job[T] | None] = SimpleQueue()
         self._pending: deque[_Job[T]] = deque()
         self._ready: deque[T] = deque()
-        self._stop = threading.Event()
         self._process = os.getpid()
         self._threads: list[threading.Thread] = []
 
-    def ask(self) -> None:
-        """Start as many jobs as the pace allows."""
-        pace = self._pace
-        while self._asked < self._count and len(self._pending) < pace.jobs:
-            if self._started % pace.workers == 0:
-                # Each round has an equal job for every worker, so that they finish together.
-                left = self._count - self._asked
-                rounds = ceil_div(left, pace.steps * pace.workers)
-                self._steps = ceil_div(left, rounds * pace.workers)
-            steps, self._started = min(self._steps, self._count - self._asked), self._started + 1
-            self._pending.append(job := _Job[T](range(self._asked, self._asked + steps)))
-            self._queue.put(job)
-            self._asked += steps
-            if len(self._threads) < min(pace.workers, len(self._pending)):
-                arguments = (self._make, len(self._threads), self._queue, self._stop)
-                self._threads.append(
-                    threading.Thread(target=_work, args=arguments, name="batchwell-worker", daemon=True)
-                )
+    def _next_job(self) -> _Job[T]:
+        workers, left = max(1, self._workers), self._count - self._asked_steps
+        if self._started_jobs % workers == 0:
+            # Each round has an equal job for every worker, so that they finish together.
+            rounds = ceil_div(left, self._pace.steps * workers)
+            self._job_steps = ceil_div(left, rounds * workers)
+        job = _Job[T](range(self._asked_steps, self._asked_steps + min(self._job_steps, left)))
+        self._asked_steps, self._started_jobs = job.steps.stop, self._started_jobs + 1
+        self._pending.append(job)
+        return job
+
+    def start_threads(self) -> None:
+        """Make the remaining steps ahead, on the pace's workers."""
+        self._workers, self._started_jobs = self._pace.workers, 0
+        self._start_jobs()
+
+    def _start_jobs(self) -> None:
+        while self._workers and self._asked_steps < self._count and len(self._pending) < self._pace.jobs:
+            self._queue.put(self._next_job())
+            if len(self._threads) < min(self._workers, len(self._pending)):
+                arguments = self._make, len(self._threads), self._queue, self._inbox
+                self._threads.append(threading.Thread(None, _work, "batchwell-worker", arguments, daemon=True))
                 self._threads[-1].start()
 
-    def next(self) -> T:
-        """Wait for the next step's result, or raise its error."""
+    def _finished_job(self) -> _Job[T]:
+        if not self._pending:
+            job = self._next_job()
+            try:
+                self._make(0, job.steps, job.results)
+            except Exception as error:
+                job.error = error
+            job.is_done = True
+        job = self._pending[0]
+        self._inbox.serve(0)
+        while not job.is_done:
+            # The timeout lets Ctrl-C through on every platform.
+            self._inbox.serve(0.25)
+            if self._inbox.is_closed:
+                raise Stopped
+        return job
+
+    def take(self) -> deque[T]:
+        """Return the results that are due, of which there is at least one, or raise the next step's error.
+
+        The caller removes each as it uses it.
+        """
         if os.getpid() != self._process:
             raise RuntimeError(
                 "This iteration began before the process forked, and has no workers here. Start a new one."
             )
         while not self._ready:
-            job = self._pending[0]
-            # The timeout lets Ctrl-C through on every platform.
-            while not job.done.acquire(timeout=0.25):
-                if self._stop.is_set():
-                    raise Stopped
+            job = self._finished_job()
             self._ready.extend(job.results)
             job.results = []
             if job.error is None:
                 self._pending.popleft()
-                self.ask()
-            elif self._ready:
-                job.done.release()
-            else:
+                self._start_jobs()
+            elif not self._ready:
                 error, job.error = job.error, None
                 try:
                     raise error
                 finally:
                     del error
-        return self._ready.popleft()
+        return self._ready
 
     def peek(self) -> T | None:
         """Return the next step's result if it is there already, without taking it."""
@@ -159,7 +229,8 @@ class Prefetcher(Generic[T]):
 
     def stop(self, deadline: float) -> None:
         """Start no more jobs, and wait for those under way until `deadline` on the monotonic clock."""
-        self._stop.set()
+        self._inbox.close()
+        self._ready.clear()
         for _ in self._threads:
             self._queue.put(None)
         for thread in self._threads:

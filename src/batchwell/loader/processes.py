@@ -12,15 +12,19 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from mmap import MAP_PRIVATE
 
 import cloudpickle
 
 from batchwell._native.arrays import Values
+from batchwell._native.hashing import digest
 from batchwell.loader.batches import BatchBuilder, Result
+from batchwell.loader.forking import fork
 from batchwell.loader.shared_memory import map_memory, receive, send
+from batchwell.loader.worker_process import Job, Reply, serve
 from batchwell.order.plan import PlannedBatch
 
 # A new interpreter inherits no locks, threads or GPU state as a fork would, and unlike multiprocessing's spawn it does
@@ -33,6 +37,12 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 
 _forks = [0]
 os.register_at_fork(before=lambda: _forks.__setitem__(0, _forks[0] + 1))
+# The kernels that forked workers have had to load. This process loads them before it forks again.
+_wanted_kernels: set[bytes] = set()
+
+
+class CannotSend(TypeError):
+    """The data or a transform cannot be pickled."""
 
 
 def _give_back(given_back: deque[tuple[int, bool]], number: int, forks: int) -> None:
@@ -40,29 +50,45 @@ def _give_back(given_back: deque[tuple[int, bool]], number: int, forks: int) -> 
     given_back.append((number, forks == _forks[0]))
 
 
+class _Forked:
+    """A forked process, with the methods of `subprocess.Popen` that are used here."""
+
+    def __init__(self, descriptor: int, buffers: int, builder: BatchBuilder) -> None:
+        self._process = fork(functools.partial(serve, descriptor, os.getpid(), buffers, builder))
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self) -> int:
+        self._process.join()
+        return self._process.exitcode or 0
+
+
+def _spawned(descriptor: int, buffers: int) -> subprocess.Popen[bytes]:
+    arguments = [json.dumps(list(map(str, sys.path))), str(descriptor), str(os.getpid()), str(buffers)]
+    command, variables = [sys.executable, "-P", "-c", _BOOT, *arguments], {**os.environ, **_ONE_THREAD}
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], env=variables)
+
+
 class WorkerProcess:
-    def __init__(self, buffers: int) -> None:
+    """One process, which may keep that many `buffers` for reuse. It is forked if it is to inherit a `builder`."""
+
+    def __init__(self, buffers: int, builder: BatchBuilder | None) -> None:
         self._connection, theirs = socket.socketpair()
         self._connection.setblocking(True)
         with theirs:
-            arguments = [json.dumps(list(map(str, sys.path))), str(theirs.fileno()), str(os.getpid()), str(buffers)]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ONE_THREAD},
-            )
+            descriptor = theirs.fileno()
+            self._process = _Forked(descriptor, buffers, builder) if builder else _spawned(descriptor, buffers)
         self._given_back: deque[tuple[int, bool]] = deque()
         self._lock = threading.Lock()
+        # The pickled builder that goes with the next job.
+        self.next_builder: bytes | None = None
 
     @property
-    def usable(self) -> bool:
+    def is_alive(self) -> bool:
+        """Whether the process can still take jobs."""
         return self._process.poll() is None
-
-    def prepare(self, pickled: bytes) -> None:
-        # If it is dead already, its first job says so.
-        with contextlib.suppress(ConnectionError):
-            send(self._connection, pickled)
 
     def _death(self) -> RuntimeError:
         status = self._process.wait()
@@ -72,63 +98,95 @@ class WorkerProcess:
             "crashed in a transform; num_workers=0 runs the same work inline."
         )
 
-    def run(self, planned: PlannedBatch, ready: Mapping[str, Values]) -> Result:
+    def run(self, planned: PlannedBatch, ready: Mapping[str, Values]) -> Result | BaseException:
+        """Return a batch, or the error that making it raised. Raise RuntimeError if the process dies."""
         with self._lock:
             given_back = [self._given_back.popleft() for _ in range(len(self._given_back))]
+            job, self.next_builder = Job(planned, ready, given_back, self.next_builder), None
             try:
-                send(self._connection, pickle.dumps((given_back, planned, ready), 5))
+                send(self._connection, pickle.dumps(job, 5))
                 message, descriptors = receive(self._connection)
             except (EOFError, OSError):
                 self._process.kill()
                 raise self._death() from None
         try:
-            sizes, parts, body = pickle.loads(message)
-            if len(descriptors) < len(sizes):
+            reply: Reply = pickle.loads(message)
+            if len(descriptors) < len(reply.buffer_sizes):
                 raise OSError("Too many open files to take a batch from a worker process. Raise `ulimit -n`.")
-            forks = _forks[0]
             # The mapping is private, so that a forked child does not see what is written to a batch afterwards.
             buffers = {
                 number: map_memory(
-                    descriptor, size, functools.partial(_give_back, self._given_back, number, forks), MAP_PRIVATE
+                    descriptor, size, functools.partial(_give_back, self._given_back, number, _forks[0]), MAP_PRIVATE
                 )
-                for (number, size), descriptor in zip(sizes, descriptors, strict=True)
+                for (number, size), descriptor in zip(reply.buffer_sizes, descriptors, strict=True)
             }
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        result: Result | BaseException = pickle.loads(
-            body, buffers=[buffers[n][at : at + size] for n, at, size in parts]
-        )
-        if isinstance(result, BaseException):
-            raise result
+        _wanted_kernels.update(reply.kernels)
+        arrays = [buffers[number][start : start + size] for number, start, size in reply.arrays]
+        result: Result | BaseException = pickle.loads(reply.pickled, buffers=arrays)
         return result
 
-    def stop(self) -> None:
-        """Kill the process, which holds nothing that needs saving."""
+    def kill(self) -> None:
+        """Start to end the process, which holds nothing that needs saving."""
         self._process.kill()
+
+    def wait(self) -> None:
+        """Wait for the end of a process that was killed."""
         self._process.wait()
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
         self._connection.close()
 
 
-def start_workers(count: int, builder: BatchBuilder, buffers: int) -> list[WorkerProcess]:
-    """Start `count` processes, each of which may keep that many `buffers` for reuse."""
+def _stop_all(workers: Sequence[WorkerProcess], owner: int) -> None:
+    if os.getpid() == owner:
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.wait()
+
+
+def _pickled(builder: BatchBuilder) -> bytes:
     try:
-        pickled = cloudpickle.dumps(builder)
+        # Code that imports torch only when it is called would miss the seeding of its first batch.
+        return bytes(cloudpickle.dumps((builder, sys.modules.get("torch") if builder.runs_users_code else None)))
     except Exception as error:
-        raise TypeError(
-            f"processes=True sends the data and the transforms to the workers, but they cannot be pickled: {error}. "
-            "Open files and locks lazily, or use threads."
-        ) from error
-    workers: list[WorkerProcess] = []
-    try:
+        raise CannotSend(f"the data or the transforms cannot be pickled: {error}.") from error
+
+
+class ProcessPool:
+    """A loader's worker processes. They end with `stop()`, or when the pool is dropped.
+
+    Forked ones inherit the builder as it is now, and spawned ones are sent a pickle of it.
+    """
+
+    def __init__(self, count: int, builder: BatchBuilder, buffers: int, forks: bool) -> None:
+        self.workers, self.is_forked, self._sent_digest = list[WorkerProcess](), forks, ""
+        self.stop = weakref.finalize(self, _stop_all, self.workers, os.getpid())
+        pickled = None if forks else _pickled(builder)
+        if forks and _wanted_kernels:
+            from batchwell._native.jit import load_kernel
+
+            while _wanted_kernels:
+                load_kernel(_wanted_kernels.pop())
         for _ in range(count):
-            workers.append(WorkerProcess(buffers))
-        for worker in workers:
-            worker.prepare(pickled)
-    except BaseException:
-        for worker in workers:
-            worker.stop()
-        raise
-    return workers
+            self.workers.append(WorkerProcess(buffers, builder if forks else None))
+        if pickled:
+            self._send(pickled)
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether all the processes can still take jobs."""
+        return self.stop.alive and all(worker.is_alive for worker in self.workers)
+
+    def _send(self, pickled: bytes) -> None:
+        if (pickle_digest := digest(pickled)) != self._sent_digest:
+            self._sent_digest = pickle_digest
+            for worker in self.workers:
+                worker.next_builder = pickled
+
+    def update(self, builder: BatchBuilder) -> None:
+        """Send spawned processes the builder again if it has changed, as a Dataset may between epochs."""
+        self._send(_pickled(builder))

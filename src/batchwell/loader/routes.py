@@ -115,8 +115,10 @@ class Routes:
             for budget, rows in zip(budgets, edges, strict=True)
         ]
         self.columns = dict(columns)
-        self.cached = {name for source in self.sources for name in source.columns}
-        for name in self.cached:
+        cached = [(name, column) for source in self.sources for name, column in source.columns.items()]
+        # Worker processes cannot read these by themselves, or would each decode every block again.
+        self.private = {name for name, column in cached if not isinstance(column, SmallRows)}
+        for name in dict(cached):
             parts = [source.columns.get(name, source.budget.columns[name]) for source in self.sources]
             self.columns[name] = parts[0] if len(parts) == 1 else ConcatColumn(parts, columns[name].field)
         self.remote = [name for name, column in columns.items() if column.is_remote()]

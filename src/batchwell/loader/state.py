@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from batchwell._native.hashing import digest
 from batchwell.loader.ordering import Ordering
 from batchwell.order.batchers import Batcher
 from batchwell.order.plan import Deals
 
 STATE_VERSION = 3
-_MOST_RANKS = 1 << 20
 _DIFFERENCES = {
     "data": "other data: the files, fields or rows differ. Open the same source, split and subset",
     "seed": "another order: it has seed={saved}, and this loader seed={own}. Pass the same seed, or none",
@@ -53,6 +53,11 @@ class Cursor:
         return self if self.resumes and not self.finished else Cursor(self.epoch + 1)
 
 
+def _check_of(fingerprint: Mapping[str, Any]) -> str:
+    """Return a digest of the numbers from which an order is made. Kernels trust them, so an edit must show."""
+    return digest(json.dumps([fingerprint.get("order"), fingerprint.get("ranks")], sort_keys=True, default=str))
+
+
 def save_state(cursor: Cursor, data: str | None, order: Batcher) -> dict[str, Any]:
     """Return the state for a place in the stream of the data that has the fingerprint `data`."""
     rows, deals = None, []
@@ -60,6 +65,7 @@ def save_state(cursor: Cursor, data: str | None, order: Batcher) -> dict[str, An
         rows, deals = cursor.rows or order.stream.rows_digest(cursor.epoch), list(map(list, cursor.deals))
     fingerprint: dict[str, Any] = {"data": data, "seed": order.stream.seed, "order": order.spec()}
     fingerprint |= {"length": cursor.length, "rows": rows, "ranks": deals}
+    fingerprint["check"] = _check_of(fingerprint)
     return {"version": STATE_VERSION, "epoch": cursor.epoch, "position": cursor.position, "fingerprint": fingerprint}
 
 
@@ -95,41 +101,31 @@ def version_of(state: Any) -> int:
     return int(state["version"])
 
 
-def _deals_of(state: Mapping[str, Any]) -> Deals:
-    try:
-        deals = tuple((position, ranks) for position, ranks in state["fingerprint"]["ranks"])
-    except (KeyError, TypeError, ValueError):
-        raise damaged(state) from None
-    if not all(_is_count(position) and _is_count(ranks) and 0 < ranks <= _MOST_RANKS for position, ranks in deals):
-        raise damaged(state)
-    positions = [*(position for position, _ in deals), state["position"]]
-    if (deals and positions[0]) or any(first > second for first, second in itertools.pairwise(positions)):
-        raise damaged(state)
-    return deals
-
-
-def _saved_order(spec: Any, seed: int, ordering: Ordering, order: Batcher) -> Batcher:
+def _saved_order(spec: Any, ordering: Ordering, order: Batcher) -> Batcher:
     """Return the order that a state was saved under. With `shuffle=True` that may be any shuffle."""
-    if (spec, seed) == (order.spec(), order.stream.seed):
+    if spec == order.spec():
         return order
     try:
-        saved = ordering.restore(spec, seed)
+        saved = ordering.restore(spec, order.stream.seed)
     except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError):
         saved = order
-    is_allowed = saved.mode == order.mode or (ordering.shuffle not in ("full", "blocks") and saved.mode != "none")
+    is_allowed = saved.mode == order.mode or (saved.mode != "none" and not ordering.pins_shuffle)
     require_same("order", spec, saved.spec() if is_allowed and saved.spec() == spec else order.spec())
     return saved
 
 
 def load_state(state: Mapping[str, Any], data: str, ordering: Ordering, order: Batcher) -> tuple[Cursor, Batcher]:
-    """Return the place and the order that a state of today's version holds. Raise ValueError if they do not fit."""
+    """Return the place and the order in a state of today's version, given an order that has its seed."""
     fingerprint = state["fingerprint"]
-    cursor = Cursor(state["epoch"], state["position"], fingerprint.get("length"), deals=_deals_of(state))
+    if fingerprint.get("check") != _check_of(fingerprint):
+        raise damaged(state)
+    deals = tuple((position, ranks) for position, ranks in fingerprint["ranks"])
+    cursor = Cursor(state["epoch"], state["position"], fingerprint.get("length"), deals=deals)
     # A state that was migrated has none.
     require_same("data", fingerprint["data"] or data, data)
-    order = _saved_order(fingerprint.get("order"), fingerprint["seed"], ordering, order)
+    order = _saved_order(fingerprint.get("order"), ordering, order)
     if cursor.under_way:
-        if order.stream.by_rank and not cursor.deals:
+        if order.stream.by_rank and not (deals and deals[-1][0] <= cursor.position):
             raise damaged(state)
         cursor.rows = order.stream.rows_digest(cursor.epoch)
         require_same("rows", fingerprint.get("rows"), cursor.rows)

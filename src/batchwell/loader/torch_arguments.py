@@ -6,17 +6,17 @@ from collections.abc import Collection, Mapping
 
 from batchwell.errors import unknown
 
-# No value of these could change a batch. Workers persist and batches come in order in any case.
+# No value of these could change a batch. Batches come in order in any case.
 _HARMLESS = ("persistent_workers", "prefetch_factor", "in_order", "pin_memory_device")
 # These are harmless only when they ask for nothing.
 _EQUIVALENTS = {
     "dataset": "Pass the data first, with no name, or as data=.",
     "generator": "Pass seed=, such as seed=generator.initial_seed(), which keys the order and every random transform.",
     "worker_init_fn": (
-        "Leave it out if it seeds the workers: seed= keys the draws of each sample, and with processes=True the global "
+        "Leave it out if it seeds the workers: seed= keys the draws of each sample, and the global "
         "generators too. Do any other set-up on first use, in the dataset or the transform."
     ),
-    "multiprocessing_context": "Workers are threads, or with processes=True new processes, which are never forked.",
+    "multiprocessing_context": "Leave it out. Workers are forked where that is safe, and with processes=True never.",
     "timeout": "Leave it out. A worker that dies is an error at once, and requests to a URL have their own limits.",
 }
 

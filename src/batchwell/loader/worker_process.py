@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import itertools
 import os
 import pickle
+import signal
 import socket
+import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from batchwell._native.arrays import Bytes
+from batchwell._native.arrays import Bytes, Values, ceil_div
 from batchwell._native.buffers import SMALLEST_POOLED
+from batchwell.loader.batches import BatchBuilder
 from batchwell.loader.shared_memory import MOST_DESCRIPTORS, SharedPool, descriptor_of, receive, send
+from batchwell.order.plan import PlannedBatch
 from batchwell.transforms.transform import BatchContext
 
 # Each costs a descriptor here. Past this the caller is keeping batches, and the oldest becomes its own for good.
@@ -24,8 +31,59 @@ _MOST_LENT = 32
 _ALIGNMENT = 64
 
 
+class Job(NamedTuple):
+    """What a loader asks of a worker: a batch, of which some fields are `ready`."""
+
+    planned: PlannedBatch
+    ready: Mapping[str, Values]
+    # The buffers that the caller has done with, by number, and whether each may be used again.
+    given_back: list[tuple[int, bool]]
+    # A pickled builder, to use from now on.
+    builder: bytes | None
+
+
+class Reply(NamedTuple):
+    """A pickled result or error. Its large arrays lie in shared buffers, whose descriptors come with it."""
+
+    pickled: bytes
+    # Each buffer's number and size, and each array's buffer, start and size.
+    buffer_sizes: list[tuple[int, int]]
+    arrays: list[tuple[int, int, int]]
+    # The kernels that the worker has loaded since its last reply.
+    kernels: list[bytes]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles tensors as arrays, which can then go through shared memory."""
+
+    def __init__(self, file: io.BytesIO, stays_inside: Callable[[pickle.PickleBuffer], bool]) -> None:
+        super().__init__(file, 5, stays_inside)
+        self._torch = sys.modules.get("torch")
+
+    def reducer_override(self, value: Any) -> Any:
+        if self._torch and type(value) is self._torch.Tensor:
+            # NumPy refuses other devices, layouts and types.
+            with contextlib.suppress(RuntimeError, TypeError):
+                return _as_tensor, (value.contiguous().numpy(),)
+        # A forked worker has the script's own classes, of which cloudpickle would send the loader copies.
+        if isinstance(value, type) and getattr(sys.modules["__main__"], value.__name__, None) is value:
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+def _as_tensor(array: object) -> object:
+    import torch
+
+    return torch.from_numpy(array)
+
+
+def _take_loaded_kernels() -> list[bytes]:
+    jit = sys.modules.get("batchwell._native.jit")
+    return [jit.loaded_kernels.pop() for _ in range(len(jit.loaded_kernels))] if jit else []
+
+
 class _Lender:
-    """A lender hands large arrays over in shared memory, which it does not reuse until the loader gives it back."""
+    """Hands large arrays over in shared memory, which it does not reuse until the loader gives it back."""
 
     def __init__(self, buffers: int) -> None:
         self.pool = SharedPool(min(max(buffers, 2), 2 * _MOST_LENT))
@@ -34,9 +92,9 @@ class _Lender:
         self._numbers = itertools.count()
 
     def give_back(self, returned: list[tuple[int, bool]]) -> None:
-        for number, reusable in returned:
+        for number, is_reusable in returned:
             buffer = self._lent.pop(number, None)
-            if buffer is not None and not reusable:
+            if buffer is not None and not is_reusable:
                 self.pool.forget(buffer)
 
     def _share(self, arrays: list[Bytes]) -> list[tuple[Bytes, int]]:
@@ -44,19 +102,17 @@ class _Lender:
         places = [self.pool.holding(array) for array in arrays]
         if len({id(place[0]) for place in places if place}) >= MOST_DESCRIPTORS:
             places = [None] * len(arrays)
-        room = [0 if place else -(-len(a) // _ALIGNMENT) * _ALIGNMENT for a, place in zip(arrays, places, strict=True)]
-        spill = self.pool.empty((sum(room),), np.uint8)
-        found = []
-        for array, place, start in zip(arrays, places, itertools.accumulate(room, initial=0), strict=False):
-            if place is None:
-                spill[start : start + len(array)] = array
-                place = self.pool.holding(spill[start : start + len(array)])
-            assert place is not None
-            found.append(place)
-        return found
+        copied = [number for number, place in enumerate(places) if place is None]
+        sizes = [ceil_div(len(arrays[number]), _ALIGNMENT) * _ALIGNMENT for number in copied]
+        buffer = self.pool.empty((sum(sizes),), np.uint8)
+        for number, start in zip(copied, itertools.accumulate(sizes, initial=0), strict=False):
+            copy = buffer[start : start + len(arrays[number])]
+            copy[:] = arrays[number]
+            places[number] = self.pool.holding(copy)
+        return list(filter(None, places))
 
     def send(self, connection: socket.socket, value: object) -> None:
-        arrays: list[Bytes] = []
+        arrays, pickled = list[Bytes](), io.BytesIO()
 
         def stays_inside(buffer: pickle.PickleBuffer) -> bool:
             data = np.frombuffer(buffer.raw(), np.uint8)
@@ -64,13 +120,16 @@ class _Lender:
                 arrays.append(data)
             return len(data) < SMALLEST_POOLED
 
-        body = cloudpickle.dumps(value, 5, buffer_callback=stays_inside)
-        places = self._share(arrays)
-        buffers = {id(buffer): (next(self._numbers), buffer) for buffer, _ in places}
-        parts = [(buffers[id(buffer)][0], at, len(array)) for (buffer, at), array in zip(places, arrays, strict=True)]
-        sizes = [(number, len(buffer)) for number, buffer in buffers.values()]
-        send(connection, pickle.dumps((sizes, parts, body)), [descriptor_of(b) for _, b in buffers.values()])
-        self._lent.update(buffers.values())
+        _Pickler(pickled, stays_inside).dump(value)
+        places = self._share(arrays) if arrays else []
+        lent = {id(buffer): (next(self._numbers), buffer) for buffer, _ in places}
+        parts = [
+            (lent[id(buffer)][0], start, len(array)) for (buffer, start), array in zip(places, arrays, strict=True)
+        ]
+        sizes = [(number, len(buffer)) for number, buffer in lent.values()]
+        reply = Reply(pickled.getvalue(), sizes, parts, _take_loaded_kernels())
+        send(connection, pickle.dumps(reply), [descriptor_of(buffer) for _, buffer in lent.values()])
+        self._lent.update(lent.values())
         while len(self._lent) > self._most_lent:
             self.pool.forget(self._lent.pop(next(iter(self._lent))))
 
@@ -79,11 +138,11 @@ def _portable(error: BaseException) -> BaseException:
     """Return the error with its traceback as a note, or a stand-in if it would not survive pickling."""
     note = "In a worker process:\n" + "".join(traceback.format_tb(error.__traceback__))
     try:
-        copy: BaseException = pickle.loads(cloudpickle.dumps(error))
+        pickle.loads(cloudpickle.dumps(error))
     except Exception:
-        copy = RuntimeError(f"{type(error).__name__}: {error}")
-    copy.add_note(note)
-    return copy
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(note)
+    return error
 
 
 def _exit_with(parent: int) -> None:
@@ -93,21 +152,36 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def serve(descriptor: int, parent: int, buffers: int) -> None:
+def _flush_output() -> None:
+    """Write out what users' code has printed, since a worker ends by being killed."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def serve(descriptor: int, parent: int, buffers: int, builder: BatchBuilder | None = None) -> None:
+    """Make batches for the loader at the other end of a socket. A spawned worker is sent its builder."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["BATCHWELL_QUIET"] = "1"
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    lender, builder = _Lender(buffers), None
+    lender, pickled = _Lender(buffers), None
+    _take_loaded_kernels()
     with socket.socket(fileno=descriptor) as connection, contextlib.suppress(EOFError, ConnectionError):
         connection.setblocking(True)
-        pickled = receive(connection)[0]
         while True:
             message = receive(connection)[0]
             try:
-                if builder is None:
-                    builder, pickled = pickle.loads(pickled), bytearray()
-                given_back, planned, ready = pickle.loads(message)
+                planned, ready, given_back, next_builder = pickle.loads(message)
                 lender.give_back(given_back)
-                context = BatchContext(planned.key, planned.positions, planned.rows, lender.pool, own_globals=True)
-                lender.send(connection, builder.build(planned, ready, context))
-                del context, ready
+                if pickled := next_builder or pickled:
+                    builder, pickled = pickle.loads(pickled)[0], None
+                assert builder is not None
+                builder.held_generators.seed(planned.batch_key)
+                result = builder.build(
+                    planned, ready, BatchContext(planned.key, planned.positions, planned.rows, lender.pool)
+                )
+                _flush_output()
+                lender.send(connection, result)
+                del result, ready
             except BaseException as error:
                 lender.send(connection, _portable(error))

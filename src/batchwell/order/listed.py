@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Rows, ceil_div
+from batchwell._native.generators import global_generators
 from batchwell._native.hashing import derive_key, digest
 from batchwell.order.batchers import Batches, VaryingBatches
 from batchwell.order.steps import RankSlice
 from batchwell.order.streams import Epoch, Stream
 
+_NOT_ROWS = "The sampler must give one integer for each row; a batch sampler will not do."
 # The epoch at which any loader last left each sampler, by its `id`. Any other epoch was set by the user.
 _epochs_left: dict[int, int] = {}
 
@@ -37,6 +39,8 @@ class Listed(Stream):
                 f"such as a torch Sampler, not {sampler!r:.60}."
             )
         self.sampler = sampler
+        # Whether several ranks divide its rows, so that each must list the same ones.
+        self.is_shared = False
         self._latest: tuple[int, Rows] | None = None
         self._digest: str | None = None
 
@@ -49,6 +53,18 @@ class Listed(Stream):
             self.sampler.set_epoch(epoch)
         return self.sampler
 
+    def _listed_rows(self, epoch: int) -> Rows:
+        generators = global_generators()
+        with generators.restored() if self.is_shared else contextlib.nullcontext():
+            if self.is_shared:
+                # Ranks are often seeded apart, and torch's RandomSampler draws from the global generator.
+                generators.seed(derive_key(self.seed, epoch, "sampler"))
+            listed = self._list(epoch)
+            try:
+                return np.asarray(listed if hasattr(listed, "__array__") else list(listed))
+            except (TypeError, ValueError) as error:
+                raise TypeError(_NOT_ROWS) from error
+
     def has_listed(self, epoch: int) -> bool:
         """Tell whether an epoch's rows are at hand. Listing early would use up random numbers."""
         return self._latest is not None and self._latest[0] == epoch
@@ -56,14 +72,9 @@ class Listed(Stream):
     def rows(self, epoch: int) -> Rows:
         """Return all the rows of an epoch."""
         if self._latest is None or not self.has_listed(epoch):
-            listed = self._list(epoch)
-            problem = "The sampler must give one integer for each row; a batch sampler will not do."
-            try:
-                rows = np.asarray(listed if hasattr(listed, "__array__") else list(listed))
-            except (TypeError, ValueError) as error:
-                raise TypeError(problem) from error
+            rows = self._listed_rows(epoch)
             if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
-                raise TypeError(f"{problem} It gave {rows.dtype} of shape {rows.shape}.")
+                raise TypeError(f"{_NOT_ROWS} It gave {rows.dtype} of shape {rows.shape}.")
             if len(outside := np.flatnonzero((rows < 0) | (rows >= self.row_count))):
                 raise IndexError(
                     f"The sampler gave row {rows[outside[0]]} at position {outside[0]} of epoch {epoch}, which is out "

@@ -35,6 +35,11 @@ class PlannedBatch(NamedTuple):
     # Where the substitute for a bad row is looked for: in each of these in turn.
     spare_rows: Sequence[Rows] = ()
 
+    @property
+    def batch_key(self) -> int:
+        """A random key for the batch as a whole."""
+        return derive_key(self.key, "batch", int(self.positions[0]))
+
 
 @dataclass(frozen=True)
 class EpochPlan:

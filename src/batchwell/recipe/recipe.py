@@ -7,7 +7,7 @@ import glob
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -238,9 +238,6 @@ class Recipe:
 
     def loader(self, section: str, **overrides: Any) -> Loader:
         """Return a new Loader for a section. `overrides` are Loader's arguments, and replace the recipe's."""
-        return self._make_loader(section, Loader, overrides)
-
-    def _make_loader(self, section: str, kind: Callable[..., Loader], overrides: Mapping[str, object]) -> Loader:
         settings, known = self._section(section), list(inspect.signature(Loader).parameters)[1:]
         for name in overrides:
             if name not in known:
@@ -253,7 +250,7 @@ class Recipe:
             raise DataError(f"{settings.place}: {section} needs a batch_size.")
         dataset = self._mix(settings, settings.mix) if settings.mix else self.dataset(section)
         try:
-            return kind(dataset, **arguments)
+            return Loader(dataset, **arguments)
         except ValueError as error:
             mention = settings.mentions.get(str(error.name)) if isinstance(error, UnknownField) else None
             raise DataError(f"{mention or settings.place}: {error}") from error

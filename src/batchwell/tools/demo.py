@@ -53,7 +53,9 @@ def _write_digits(path: Path) -> None:
 
 def _augmented_loader(train: Dataset) -> Loader:
     transforms = {"image": [T.RandomCrop(_SIDE, padding=1), T.ToFloat(max=_DARKEST)]}
-    return Loader(train, _BATCH_SIZE, shuffle=True, transforms=transforms, output=("image", "label"))
+    return Loader(
+        train, _BATCH_SIZE, shuffle=True, seed=0, shard=False, transforms=transforms, output=("image", "label")
+    )
 
 
 def _h5py_epoch(group: h5py.Group, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:

@@ -80,7 +80,7 @@ def preview(data: Dataset | Mix | Loader, *, count: int = 16) -> Image:
 
     if whole_number("count", count, 1) > _MOST_SAMPLES:
         raise ValueError(f"count must be at most {_MOST_SAMPLES:,}, not {count:,}.")
-    data = Loader(data, count) if isinstance(data, Mix) else data
+    data = Loader(data, count, seed=0, shard=False) if isinstance(data, Mix) else data
     if isinstance(data, Loader):
         engine = engine_of(data)
         plan = engine.plan(engine.next_cursor().epoch, RankSlice(engine.batch_size))

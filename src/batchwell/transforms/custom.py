@@ -34,10 +34,10 @@ class _Custom(FieldTransform):
     works_by_sample = False
     runs_users_code = takes_one_field = True
 
-    def __init__(self, fn: Callable[..., object]) -> None:
+    def __init__(self, fn: Callable[..., object], *, thread_safe: bool = False) -> None:
         if not callable(fn):
             raise TypeError(f"{type(self).__name__} takes a function, not {fn!r}.")
-        self.fn = fn
+        self.fn, self.thread_safe = fn, bool(thread_safe)
         try:
             self.random = "rng" in inspect.signature(getattr(fn, "forward", fn)).parameters
         except (TypeError, ValueError):
@@ -45,10 +45,9 @@ class _Custom(FieldTransform):
 
     def is_argument(self, name: str) -> bool:
         # A user's subclass may keep what it likes beside these.
-        return name in ("fn", "input")
+        return name in ("fn", "input", "thread_safe")
 
     def _call(self, argument: object, context: BatchContext, stream: str, index: int) -> object:
-        context.seed_globals(stream, index)
         return self.fn(argument, rng=context.generator(stream, index)) if self.random else self.fn(argument)
 
     def bind_field(self, site: BindSite) -> FieldOp:
@@ -95,6 +94,7 @@ class _CustomStage(Transform):
 
     def __init__(self, transform: _Custom) -> None:
         self.transform, self.stacks_results = transform, transform.stacks_results
+        self.thread_safe = transform.thread_safe
 
     def bind(self, fields: Fields, stream: str) -> Op:
         return _StageOp(self.transform, fields, stream)
@@ -120,13 +120,13 @@ class PerSample(_Custom):
 
     A `fn` with an `rng` parameter gets a NumPy generator keyed by the sample's position. As a stage, `fn` takes and
     returns a dict, in which `input="pil"` applies to images and masks. A transform of torchvision's gets what it
-    expects, whatever `input` is.
+    expects, whatever `input` is. Unless it is `thread_safe`, `fn` is never called on two threads at once.
     """
 
     stacks_results = True
 
-    def __init__(self, fn: Callable[..., object], input: str = "numpy") -> None:
-        super().__init__(fn)
+    def __init__(self, fn: Callable[..., object], input: str = "numpy", *, thread_safe: bool = False) -> None:
+        super().__init__(fn, thread_safe=thread_safe)
         if input not in _INPUTS:
             raise ValueError(unknown("input", input, _INPUTS))
         self.input = input
@@ -189,6 +189,9 @@ class PerSample(_Custom):
             call, "PerSample", fields, stream, form, keeps_layout=not converts or own_name(steps[-1]) == "ToPILImage"
         )
 
+    def _each_sample(self, convert: Callable[[int], Any], stream: str, context: BatchContext) -> list[Any]:
+        return context.call_users_code(stream, lambda: each_sample(convert, "PerSample", context), self.thread_safe)
+
     def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
         if caller := self._of_torchvision({site.name: site.field}, site.stream, False):
             results: Values = caller({site.name: values}, context)[site.name]
@@ -200,7 +203,7 @@ class PerSample(_Custom):
             result = self._call(self._to_input(values[index], site.field, axes, context), context, site.stream, index)
             return self._from_output(result, axes)
 
-        results = collate(each_sample(convert, "PerSample", context), context)
+        results = collate(self._each_sample(convert, site.stream, context), context)
         settled: Values = as_in_trial(site.name, results, infer_field(results, site.field), site.stream, context)
         return settled
 
@@ -230,7 +233,7 @@ class PerSample(_Custom):
                 for name, value in result.items()
             }
 
-        results: Batch = collate(each_sample(convert, "PerSample", context), context)
+        results: Batch = collate(self._each_sample(convert, stream, context), context)
         return {
             name: as_in_trial(name, values, infer_field(values, fields.get(name)), stream, context)
             for name, values in results.items()
@@ -238,7 +241,11 @@ class PerSample(_Custom):
 
 
 class PerBatch(_Custom):
-    """Call `fn` on each batch. A `fn` with an `rng` parameter gets a NumPy generator keyed by the batch's position."""
+    """Call `fn` on each batch.
+
+    A `fn` with an `rng` parameter gets a NumPy generator keyed by the batch's position. Unless it is `thread_safe`,
+    `fn` is never called on two threads at once.
+    """
 
     @staticmethod
     def _owned_result(result: object, given: object) -> Any:
@@ -251,12 +258,20 @@ class PerBatch(_Custom):
 
     def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
         values = decoded(values, site.field, context)
-        result: Values = self._owned_result(self._call(values, context, site.stream, 0), values)
+
+        def convert() -> Any:
+            return self._owned_result(self._call(values, context, site.stream, 0), values)
+
+        result: Values = context.call_users_code(site.stream, convert, self.thread_safe)
         if not hasattr(result, "__len__") or getattr(result, "ndim", 1) == 0 or len(result) != len(values):
             raise ValueError(f"PerBatch on {site.name!r} must return a sample for each of the {len(values)} it gets.")
         return result
 
     def on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
         given = {name: decoded(values, fields[name], context) for name, values in batch.items()}
-        result = self._as_dict(self._call(dict(given), context, stream, 0))
-        return {name: self._owned_result(values, given.get(name)) for name, values in result.items()}
+
+        def convert() -> Batch:
+            result = self._as_dict(self._call(dict(given), context, stream, 0))
+            return {name: self._owned_result(values, given.get(name)) for name, values in result.items()}
+
+        return context.call_users_code(stream, convert, self.thread_safe)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -17,7 +18,7 @@ from batchwell.errors import unknown
 from batchwell.transforms import recognition
 from batchwell.transforms.chain import Chain
 from batchwell.transforms.following import with_followers
-from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Transform, globals_restored, with_parts
+from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Transform, with_parts
 from batchwell.transforms.trial import trial_rows
 
 # A stage maps a field's name, or a tuple of names, to its transforms; or it is one transform of the whole batch.
@@ -112,7 +113,7 @@ class Pipeline:
     """
 
     def __init__(self, transforms: Stages, fields: Mapping[str, Field] | None) -> None:
-        self._given, self._chains = transforms, parse_stages(transforms)
+        self.given, self._chains = transforms, parse_stages(transforms)
         self.input_fields = None if fields is None else dict(fields)
         # The fields before each chain, as they were last known.
         self._fields_before: list[Fields] = []
@@ -133,13 +134,15 @@ class Pipeline:
             step.seal_arguments()
         self.drops_boxes = any(step.drops_boxes for step in every)
         self.runs_users_code = any(step.runs_users_code for step in every)
+        self.is_thread_safe = all(step.thread_safe for step in every if step.runs_users_code)
+        self._reading = threading.RLock()
         self.works_by_sample = all(step.works_by_sample for step in every)
         self.unfused = [name for step in every for name in step.unfused_names]
         # What the trial found, or None before it.
         self._varying: dict[tuple[str, Any], tuple[int | None, ...]] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Pipeline, (self._given, self.input_fields), {"_varying": self._varying}
+        return Pipeline, (self.given, self.input_fields), {"_varying": self._varying}
 
     def _chains_for(self, inputs: Collection[str]) -> list[Chain]:
         """Return the chains, in which the masks, boxes and keypoints among `inputs` follow their images."""
@@ -158,9 +161,9 @@ class Pipeline:
             return
         varying: dict[tuple[str, Any], tuple[int | None, ...]] = {}
         # An error is left for the batch that meets it.
-        with contextlib.suppress(Exception), globals_restored():
+        with contextlib.suppress(Exception):
             rows = trial_rows(columns, even_if_alike=bool(self.unfused) or self.drops_boxes)
-            context = BatchContext(0, rows, rows, own_globals=True)
+            context = BatchContext(0, rows, rows)
             context.varying_shapes, context.is_trial = varying, True
             batch = {name: column.read(rows, context) for name, column in columns.items() if len(rows)}
             fields = {name: column.field for name, column in columns.items()}
@@ -171,11 +174,6 @@ class Pipeline:
     def check_inputs(self, inputs: Collection[str]) -> None:
         """Refuse masks, boxes and keypoints among the fields that are read, if they cannot follow their images."""
         self._chains_for(inputs)
-
-    def cautions(self, used: Collection[str]) -> list[str]:
-        """Do as `check_inputs`, under the name that the loader calls. There is nothing to warn of."""
-        self.check_inputs(used)
-        return []
 
     def random_transforms(self) -> list[str]:
         """Return the names of the transforms that draw random numbers."""
@@ -225,7 +223,12 @@ class Pipeline:
         if self.drops_boxes:
             self.run_trial(columns)
         context = BatchContext(key, np.ascontiguousarray(rows), rows)
+        context.call_alone = self._call_alone
         return self.run({name: column.read(rows, context) for name, column in columns.items()}, context)
+
+    def _call_alone(self, work: Callable[[], Any]) -> Any:
+        with self._reading:
+            return work()
 
     def cache_key(self, key: str | None) -> str:
         """Return text that differs whenever the results might."""

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
-import random
-import sys
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
 from batchwell._native.buffers import BufferPool
+from batchwell._native.generators import global_generators
 from batchwell._native.hashing import derive_key
 from batchwell.dataset.field import Field
 from batchwell.io.context import ReadContext
+
+T = TypeVar("T")
 
 # The samples of a foreign Dataset may be tuples, whose items are then fields under their numbers.
 Batch: TypeAlias = dict[Any, Any]
@@ -36,14 +37,15 @@ class BatchContext(ReadContext):
         rows: Rows,
         pool: BufferPool | None = None,
         threads: int = 1,
-        own_globals: bool = False,
     ) -> None:
         super().__init__(pool, threads)
         self.key = key  # of the seed and the epoch
         self.positions = positions  # in the epoch, by which each sample draws
         self.rows = rows  # in the dataset, for messages
-        # Whether no other thread uses the global random generators, so that they can be seeded for users' code.
-        self.own_globals = own_globals
+        # Where other threads make batches too, this calls a function while no other code of the user's runs.
+        self.call_alone: Callable[[Callable[[], Any]], Any] | None = None
+        # The time spent in users' code that is not thread-safe, and in waiting for a turn to run it.
+        self.users_seconds = self.waited_seconds = 0.0
         # An operation whose outputs are not known ahead may describe them here, in place of what their values imply.
         self.described: dict[Any, Field] = {}
         # The shapes of the results of users' code that vary, and of the fields that have no row for each box, by
@@ -82,36 +84,28 @@ class BatchContext(ReadContext):
         return np.random.Generator(np.random.PCG64(derive_key(self.key, stream, int(self.positions[index]))))
 
     def global_seed(self, stream: str, index: int) -> int:
+        """Return a seed for the global generators, for the batch's sample at `index`."""
         return derive_key(self.key, stream, int(self.positions[index]), "globals")
 
-    def seed_globals(self, stream: str, index: int) -> None:
-        """Key the global generators of Python, NumPy and torch by a sample's position, if nothing else uses them."""
-        if self.own_globals:
-            key = self.global_seed(stream, index)
-            random.seed(key)
-            np.random.seed(key >> 31)
-            if "torch" in sys.modules:
-                sys.modules["torch"].default_generator.manual_seed(key)
+    def call_users_code(self, stream: str, work: Callable[[], T], is_thread_safe: bool = False) -> T:
+        """Return what `work` gives when it runs alone, with the global generators keyed by the batch's position."""
 
+        def seeded_work() -> T:
+            started, generators = time.perf_counter(), global_generators()
+            with generators.restored():
+                generators.seed(self.global_seed(stream, 0))
+                result = work()
+            self.users_seconds += 0 if is_thread_safe else time.perf_counter() - started
+            return result
 
-def global_states() -> bytes:
-    """Return the states of the global generators, to tell whether anything has drawn from them."""
-    torch = sys.modules.get("torch")
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy().tobytes()))
-
-
-@contextlib.contextmanager
-def globals_restored() -> Iterator[None]:
-    """Let the block seed the global generators without disturbing the training program's draws."""
-    torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(), torch and torch.default_generator.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if torch:
-            torch.default_generator.set_state(states[2])
+        if self.call_alone is None:
+            return seeded_work()
+        if is_thread_safe:
+            return work()
+        started = time.perf_counter() - self.users_seconds
+        result: T = self.call_alone(seeded_work)
+        self.waited_seconds += time.perf_counter() - self.users_seconds - started
+        return result
 
 
 class Op(ABC):
@@ -150,6 +144,8 @@ class Transform(ABC):
     works_by_sample = False
     # Whether it calls a user's function, which may draw from the global generators.
     runs_users_code = False
+    # Whether the user says that this function may be called on several threads at once.
+    thread_safe = False
     # Whether it changes where an image's pixels lie, so that masks, boxes and keypoints must follow.
     moves_pixels = False
     # Whether it drops boxes, so that a trial must tell which fields have a row for each.

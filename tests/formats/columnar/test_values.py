@@ -114,12 +114,12 @@ def test_a_wide_table_becomes_one_matrix(tmp_path, memory, workers):
     data = bw.open(saved(tmp_path / "a.parquet", columns, row_group_size=500)).with_index()
     options = {"shuffle": True, "memory": memory, "num_workers": workers, "pad_last": True}
     seen = []
-    for batch in bw.Loader(data.subset(slice(5, None)), 700, **options):
+    for batch in bw.Loader(data.subset(slice(5, None)), 700, seed=0, **options):
         seen += batch["index"][batch.pop("valid")].tolist()
         assert_rows(batch, columns, batch.pop("index"))
     assert sorted(seen) == list(range(5, 9000))
-    loader = bw.Loader(data, 700, transforms=T.Stack(list(columns), "x"), output=("x", "index"), **options)
-    for x, index in loader:
+    loader = bw.Loader(data, 700, transforms=T.Stack(list(columns), "x"), output=("x", "index", "valid"), **options)
+    for x, index, _ in loader:
         assert_same(x, np.column_stack(list(columns.values()))[index])
     assert loader.stats()["shuffle"] == ("full" if memory == "1GiB" else "blocks")
 

@@ -23,7 +23,7 @@ _MOST_IN_FLIGHT, _IDLE_SECONDS = 128, 2.0
 # For this long after a request has used up its retries, those to the same origin get none. Readers look again at what
 # failed, to find the row, and each look would otherwise take as long.
 _GIVEN_UP_SECONDS = 5.0
-_EXECUTORS = ("batchwell-window", "batchwell-decode", "batchwell-scan")
+_EXECUTORS = ("batchwell-reader", "batchwell-decode", "batchwell-scan")
 
 
 class Abandoned(BaseException):
@@ -124,7 +124,7 @@ def check_process(url: str) -> None:
         raise RuntimeError(
             f"{url}: this process was forked after its parent had read from a URL, and the network libraries hang in "
             "such a process. Start it with multiprocessing's 'spawn' method, as with "
-            "DataLoader(multiprocessing_context='spawn'), or use batchwell.Loader, which does not fork."
+            "DataLoader(multiprocessing_context='spawn'), or use batchwell.Loader, which reads URLs in its own process."
         )
 
 

@@ -18,33 +18,11 @@ from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded, 
 from batchwell.transforms.axes import USUAL_AXES, image_axes
 from batchwell.transforms.pasted.outline import Form, form_of
 from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
-from batchwell.transforms.transform import Batch, BatchContext, Fields, globals_restored
+from batchwell.transforms.transform import Batch, BatchContext, Fields
 from batchwell.transforms.trial import as_in_trial
 
 # An array does not record that a PIL image had any other mode, such as HSV or a palette.
 _PLAIN_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "I;16")
-_SAMPLERS = ("rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "_sample_dirichlet")
-_DRAWING = {
-    *(getattr(torch, name) for name in _SAMPLERS),
-    *(getattr(torch.Tensor, name) for name in ("uniform_", "normal_", "random_", "bernoulli_", "multinomial")),
-}
-_DRAWING_ALIKE = {torch.rand_like: torch.Tensor.uniform_, torch.randn_like: torch.Tensor.normal_}
-
-
-class _OwnDraws(torch.overrides.TorchFunctionMode):
-    """Within this mode, the thread draws what it would from torch's global generator with this seed."""
-
-    def __init__(self, seed: int) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(seed)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _DRAWING and kwargs.get("generator") is None:
-            return func(*args, **{**kwargs, "generator": self._generator})
-        if func in _DRAWING_ALIKE and "generator" not in kwargs:
-            return _DRAWING_ALIKE[func](torch.empty_like(*args, **kwargs), generator=self._generator)
-        return func(*args, **kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,9 +160,9 @@ class Caller:
                 given[name] = decoded([sample], self.fields[name], context)[0]
         size = size_in(given, self._passages)
         inputs = {name: self._passages[name].there(sample, form, size) for name, sample in given.items()}
-        context.seed_globals(self.stream, index)
-        with contextlib.nullcontext() if context.own_globals else _OwnDraws(context.global_seed(self.stream, index)):
-            return given, inputs, dict(self.call(inputs))
+        # The draws of torchvision's steps are keyed by each sample, as those of ours are.
+        torch.default_generator.manual_seed(context.global_seed(self.stream, index))
+        return given, inputs, dict(self.call(inputs))
 
     @functools.cached_property
     def _image(self) -> Any:
@@ -204,8 +182,9 @@ class Caller:
         for form in ("pil", "tensor"):
             first = {name: [owned(sample_at(values, 0))] for name, values in batch.items()}
             # A true error is met again when the batch is made.
-            with contextlib.suppress(Exception), globals_restored():
-                returned[form] = form_of(type(self._called(first, context, form, 0)[2][self._image]))
+            with contextlib.suppress(Exception):
+                called = context.call_users_code(self.stream, functools.partial(self._called, first, context, form, 0))
+                returned[form] = form_of(type(called[2][self._image]))
             if returned.get("pil", "pil") != "pil":
                 return True
         return "tensor" not in returned if returned else None
@@ -246,7 +225,8 @@ class Caller:
         """Call `call` on each sample."""
         form = self.form or ("tensor" if self.takes_pil(batch, context) is False else "pil")
         changes: dict[Any, dict[str, Any]] = {}
-        called = each_sample(functools.partial(self._sample, batch, context, form, changes), self.name, context)
+        convert = functools.partial(self._sample, batch, context, form, changes)
+        called = context.call_users_code(self.stream, lambda: each_sample(convert, self.name, context))
         samples, forms = zip(*called, strict=True)
         if len(set(forms)) == 1:
             return Results(samples, changes, forms[0])

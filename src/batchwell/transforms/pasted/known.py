@@ -157,7 +157,7 @@ def _arguments(step: Any, kind: type, image_class: type) -> dict[str, Any]:
     if kind is augment.RandomErasing and step.value is None:
         arguments["value"] = "random"
     if kind is policies.AutoAugment and is_v2(step):
-        arguments["policies"] = step._policies
+        arguments["policies"] = step._policies  # noqa: SLF001
     if image_class is Image.Image and "antialias" in arguments:
         # Pillow always antialiases, and its nearest pixel is the one under the middle.
         name = parse_interpolation(arguments["interpolation"])

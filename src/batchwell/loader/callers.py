@@ -1,0 +1,15 @@
+"""Finds the framework's object that is driving a loader, where the framework gives a loader no way to ask."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+
+def calling_object(package: str, method: str) -> Any:
+    """Return `self` of the nearest caller in `package` whose qualified name starts with `method`, or None."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_qualname.startswith(method) and package in frame.f_globals.get("__name__", ""):
+            return frame.f_locals.get("self")
+    return None
