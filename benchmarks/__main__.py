@@ -11,12 +11,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.rows import ROWS
-from benchmarks.workloads import build
+from benchmarks.catalog import ROWS
+from benchmarks.ours import CACHE, FILES
+from benchmarks.workloads import fuel
 
 HERE = Path(__file__).parent
 BASELINE = "baseline: "
 _TRAFFIC = ("requests", "bytes")
+_LEGEND = """\
+Batchwell "from files" reads and decodes in every epoch. "From the cache" has default settings, and is timed from its
+second epoch on. "First epoch" is a new default loader for each epoch. Names that mention no cache are from files.
+FFCV reads its own converted copy (not timed), with a crop and a resize that are not quite torchvision's.
+DALI runs on the CPU. Peak memory is that of the main process alone."""
 
 
 def installed(module):
@@ -56,12 +62,13 @@ def started(data, row, name, source=None):
 def measure(data, row, rounds, only, baseline):
     """Each contender's medians over the rounds."""
     contenders = ROWS[row].contenders
-    names = [name for name, one in contenders.items() if installed(one.needs) and (not only or name in only)]
+    wanted = {*only, FILES, CACHE} if only and "batchwell" in only else only or contenders
+    names = [name for name, contender in contenders.items() if name in wanted and installed(contender.needs)]
     for name in names:
-        build(data, contenders[name].workload or ROWS[row].workload)
+        ROWS[row].data_of(name).build(data)
     with contextlib.ExitStack() as stack:
         trials = {name: stack.enter_context(started(data, row, name)) for name in names}
-        for name in names if baseline else ():
+        for name in names if baseline and ROWS[row].has_baseline else ():
             if contenders[name].is_ours:
                 trials[BASELINE + name] = stack.enter_context(started(data, row, name, baseline))
         runs = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
@@ -80,38 +87,41 @@ def verdict(met):
     return "met" if met else "MISSED"
 
 
-def report(row, found):
-    print(f"\n{row}")
-    limits = ROWS[row].seconds
-    for name in ROWS[row].contenders:
-        figures = found.get(name)
-        if figures is None:
-            print(f"  {name:24} not run")
-        elif limits:
-            seconds, most = 1 / figures["rate"], limits[name]
-            goal = f"   target under {most} s: {verdict(seconds < most)}" if most else ""
-            print(f"  {name:24} {seconds:10.3f} s {figures['cpu']:10.3f} CPU s{goal}")
-        else:
-            print(
-                f"  {name:24} {figures['rate']:10,.0f} samples/s {figures['cpu'] * 1e6:10,.1f} CPU s per million"
-                f" {figures['peak_memory'] / 2**20:8,.1f} MiB peak"
-            )
+def describe(row, name, figures, rates):
+    """Return a contender's line of the table, after its name."""
+    if row.time_limits is not None:
+        seconds, limit = 1 / figures["rate"], row.time_limits.get(name)
+        goal = f"   target under {limit} s: {verdict(seconds < limit)}" if limit else ""
+        return f"{seconds:10.3f} s {figures['cpu']:10.3f} CPU s{goal}"
+    best_peer = row.contenders[name].is_ours and row.fastest(rates)
+    ratio = f" {figures['rate'] / rates[best_peer]:9,.2f}x {best_peer}" if best_peer else ""
+    return (
+        f"{figures['rate']:10,.0f} samples/s {figures['cpu'] * 1e6:10,.1f} CPU s per million"
+        f" {figures['peak_memory'] / 2**20:8,.1f} MiB peak{ratio}"
+    )
+
+
+def report(title, results):
+    print(f"\n{title}")
+    row, rates = ROWS[title], {name: figures["rate"] for name, figures in results.items()}
+    for name in row.contenders:
+        figures = results.get(name)
+        print(f"  {name:26} {describe(row, name, figures, rates) if figures else 'not run'}")
         if figures and figures["requests"]:
-            print(f"  {'':24} {figures['requests']:10.4g} requests and {figures['bytes'] / 1000:,.1f} kB for each")
-    for target in ROWS[row].targets:
-        against = [name for name in target.against if name in found]
-        if target.ours in found and against:
-            best = max(against, key=lambda name: found[name]["rate"])
-            ratio = found[target.ours]["rate"] / found[best]["rate"]
+            print(f"  {'':26} {figures['requests']:10.4g} requests and {figures['bytes'] / 1000:,.1f} kB for each")
+    for target in row.targets:
+        if target.name in rates and (best := row.fastest(rates, target.against)):
+            ratio = rates[target.name] / rates[best]
             goal = f"   target {target.ratio:.4g}x: {verdict(ratio >= target.ratio)}" if target.ratio else ""
-            print(f"  {target.ours} / {best}: {ratio:,.2f}x{goal}", flush=True)
-    for name in found:
-        if BASELINE + name in found:
-            print(f"  {name} / its baseline: {found[name]['rate'] / found[BASELINE + name]['rate']:,.2f}x", flush=True)
-    if row == "ten_times" and found.keys() >= ROWS[row].contenders.keys():
-        small, large = (found[name]["peak_memory"] for name in ROWS[row].contenders)
-        growth = (large - small) / 450_000
+            print(f"  {target.name} / {best}: {ratio:,.2f}x{goal}")
+    for name in rates:
+        if BASELINE + name in rates:
+            print(f"  {name} / its baseline: {rates[name] / rates[BASELINE + name]:,.2f}x")
+    if title == "ten_times" and results.keys() >= row.contenders.keys():
+        small, large = (results[name]["peak_memory"] for name in row.contenders)
+        growth = (large - small) / (fuel.LARGE_LENGTH - fuel.LENGTH)
         print(f"  peak memory grows by {growth:.0f} bytes a row   target 64: {verdict(growth <= 64)}")
+    sys.stdout.flush()
 
 
 def main():
@@ -125,8 +135,7 @@ def main():
     arguments = parser.parse_args()
     for row in set(arguments.rows) - set(ROWS):
         parser.error(f"unknown row {row!r}")
-    print("FFCV reads its own converted copy (not timed), with a crop and a resize that are not quite torchvision's.")
-    print("DALI runs on the CPU. Peak memory is that of the main process alone.")
+    print(_LEGEND)
     results = {}
     for row in arguments.rows or ROWS:
         results[row] = measure(arguments.data.absolute(), row, arguments.rounds, arguments.only, arguments.baseline)

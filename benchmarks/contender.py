@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.rows import ROWS
+from benchmarks.catalog import ROWS
 from benchmarks.timing import settle, warm
 
 
@@ -24,13 +24,12 @@ def main(data, row, name):
     # Peers print progress; only the answers may reach the parent.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    contender = ROWS[row].contenders[name]
-    workload = contender.workload or ROWS[row].workload
-    trial = contender.prepare(Path(data, workload), workload)
+    root = Path(data, ROWS[row].data_of(name).name)
+    trial = ROWS[row].contenders[name].prepare(root)
     settle()
     print("ready", file=answers)
     for _ in sys.stdin:
-        warm(Path(data, workload))
+        warm(root)
         measured = dataclasses.asdict(trial())
         settle()
         print(json.dumps({**measured, "peak_memory": peak_memory()}), file=answers)

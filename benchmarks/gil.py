@@ -11,11 +11,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import ours
+from benchmarks.ours import CACHE, FILES, NO_CACHE
 from benchmarks.timing import warm
-from benchmarks.workloads import build
+from benchmarks.workloads import fuel, gzip_auto, records, tfds
 
-TARGETS = {"fuel": 0.12, "records": 0.12, "gzip_auto": 0.12, "tfds": 0.06}
+# Each workload, the options of its loader, and the largest share that it should have.
+TARGETS = ((fuel, {}, 0.08), (records, {}, 0.08), (gzip_auto, {}, 0.08), (tfds, NO_CACHE, 0.05))
 SAMPLER = """
 #include <signal.h>
 #include <sys/time.h>
@@ -60,11 +61,12 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gil", description=__doc__)
     parser.add_argument("--data", type=Path, default=Path(__file__).parent / "data", help="where workloads are kept")
     data, sampler = parser.parse_args().data.absolute(), load_sampler()
-    for workload, target in TARGETS.items():
-        build(data, workload)
-        warm(data / workload)
-        found = share(sampler, ours.loader(data / workload, workload), 5)
-        print(f"{workload:10} {found:5.1%}   target {target:.0%}: {'met' if found <= target else 'MISSED'}", flush=True)
+    for workload, options, target in TARGETS:
+        root = workload.data.build(data)
+        warm(root)
+        held = share(sampler, workload.task(root).epoch(**options), 5)
+        source, verdict = FILES if options else CACHE, "met" if held <= target else "MISSED"
+        print(f"{root.name:10} {source:15} {held:5.1%}   target {target:.0%}: {verdict}", flush=True)
 
 
 if __name__ == "__main__":

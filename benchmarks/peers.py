@@ -1,264 +1,153 @@
-"""The other loaders. Each function returns an epoch: a function that yields the size of each batch."""
+"""What the peers of several workloads share. A peer is a function from the data's folder to an epoch.
 
-import csv
-import io
-import json
+Each imports its library when it is called, since the library may be absent, and would add to others' memory.
+"""
+
+import functools
 import os
+from pathlib import Path
 
+import h5py
 import numpy as np
+from PIL import Image
 
-from benchmarks.timing import BATCH, MEAN, STD, WORKERS
+from benchmarks.rows import Contender
+from benchmarks.timing import BATCH, WORKERS, steady
 
-
-def image_files(root, workload):
-    if workload == "planet":
-        rows = csv.DictReader((root / "train.csv").read_text().splitlines())
-        return [str(root / "train-jpg" / (row["image_name"] + ".jpg")) for row in rows]
-    return sorted(map(str, root.glob("*/*.JPEG")))
-
-
-def tfds_item(record):
-    """The PNG inside a generated record; skips TFDS's own parsing, which favours the peers."""
-    from PIL import Image
-
-    return np.array(Image.open(io.BytesIO(record[record.index(b"\x89PNG") :])))
+# These peers would otherwise call their makers' servers.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", AWS_EC2_METADATA_DISABLED="true")
 
 
-def tfds_augment():
+def peer(make_epoch, needs=None):
+    return Contender(lambda root: steady(make_epoch(root)), needs, is_peer=True)
+
+
+def converted_copy(root, library):
+    """Return the folder for a library's own copy of the data."""
+    return Path(os.environ.get("BENCHMARK_COPIES", root.parent), f"{root.name}.{library}")
+
+
+def sorted_batches(rng, length):
+    """Return an epoch's shuffled batches of rows, each one sorted."""
+    return map(np.sort, np.array_split(rng.permutation(length), length // BATCH))
+
+
+def data_loader(dataset, batch_size=BATCH, counted=0, **options):
+    """DataLoader, with persistent workers. A batch's size is the length of its item `counted`."""
     import torch
-    from torchvision.transforms import v2
-
-    return v2.Compose(
-        [
-            v2.ToImage(),
-            v2.RandomCrop(64, padding=4, padding_mode="reflect"),
-            v2.RandomHorizontalFlip(),
-            v2.TrivialAugmentWide(interpolation=v2.InterpolationMode.BILINEAR),
-            v2.ToDtype(torch.float, scale=True),
-            v2.Normalize(MEAN, STD),
-            v2.ToPureTensor(),
-        ]
-    )
-
-
-def pil_pipeline(workload):
-    from torchvision.transforms import v2
-
-    steps = [v2.Resize(32)] if workload == "planet" else [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
-    return v2.Compose([*steps, v2.PILToTensor()])
-
-
-def torch_peer(root, workload):
-    """A per-sample Dataset under DataLoader, with persistent workers."""
-    import h5py
-    import torch
-    from PIL import Image
-    from torchvision.transforms import v2
 
     torch.set_num_threads(1)
-    held = {}
-
-    def lazily(key, make):
-        if key not in held:
-            held[key] = make()
-        return held[key]
-
-    def h5(name):
-        return lazily(name, lambda: lazily("file", lambda: h5py.File(root / "data.h5"))[name])
-
-    if workload == "fuel":
-        t = v2.Compose(
-            [
-                v2.RandomCrop(32, padding=4),
-                v2.RandomHorizontalFlip(),
-                v2.ToDtype(torch.float, scale=True),
-                v2.Normalize(MEAN, STD),
-            ]
-        )
-        size, item = len(h5("features")), lambda i: (t(torch.from_numpy(h5("features")[i])), h5("targets")[i])
-    elif workload == "records":
-
-        def item(i):
-            group = h5("/")[str(i)]
-            return group["data"][()], group["target"][()]
-
-        size = len(h5("/"))
-    elif workload.startswith("gzip"):
-        size, item = len(h5("data/x")), lambda i: (h5("data/x")[i], h5("data/y")[i])
-    elif workload == "tfds":
-        from array_record.python.array_record_data_source import ArrayRecordDataSource
-
-        paths, t = sorted(map(str, root.rglob("*-train.array_record*"))), tfds_augment()
-        # A reader opened before the fork crashes the workers, so the length comes from the metadata.
-        info = json.loads(next(root.rglob("dataset_info.json")).read_text())
-        size = sum(map(int, info["splits"][0]["shardLengths"]))
-
-        def item(i):
-            return t(tfds_item(lazily("s", lambda: ArrayRecordDataSource(paths))[i])), 0
-    else:
-        paths = image_files(root, workload)
-        t = pil_pipeline(workload)
-        size, item = len(paths), lambda i: (t(Image.open(paths[i]).convert("RGB")), 0)
-    held.clear()
-    data = type("Data", (), {"__len__": lambda _: size, "__getitem__": lambda _, i: item(i)})()
-    batch = 8 if workload == "gzip_auto" else BATCH  # a batch of 256 takes minutes there
-    loader = torch.utils.data.DataLoader(data, batch, shuffle=True, num_workers=WORKERS, persistent_workers=True)
-    return lambda: (len(b[0]) for b in loader)
+    loader = torch.utils.data.DataLoader(dataset, batch_size, num_workers=WORKERS, persistent_workers=True, **options)
+    return lambda: (len(batch[counted]) for batch in loader)
 
 
-def h5py_peer(root, workload):
-    """The usual advice for h5py: one sorted fancy read per batch."""
-    import h5py
+def per_sample(length, sample, batch_size=BATCH):
+    """A shuffled DataLoader over a Dataset whose items are `sample(row)`."""
 
+    class Samples:
+        def __len__(self):
+            return length
+
+        def __getitem__(self, row):
+            return sample(row)
+
+    return data_loader(Samples(), batch_size, shuffle=True)
+
+
+def per_image(paths, pipeline):
+    return per_sample(len(paths), lambda row: (pipeline(Image.open(paths[row]).convert("RGB")), 0))
+
+
+def hdf5_objects(root):
+    """Return a function that gives an array or a group by name. Each worker opens it at its first use."""
+    return functools.cache(lambda name: h5py.File(root / "data.h5")[name])
+
+
+def sorted_h5py(root, samples="data/x", labels="data/y"):
+    """The usual advice for h5py: one sorted read for each batch, with the labels in memory."""
     file, rng = h5py.File(root / "data.h5"), np.random.default_rng(0)
-    names = ("features", "targets") if workload == "fuel" else ("data/x", "data/y")
-    x, y = file[names[0]], file[names[1]][:]
-
-    def epoch():
-        for rows in np.array_split(rng.permutation(len(y)), len(y) // BATCH):
-            rows.sort()
-            yield len((x[rows], y[rows])[0])
-
-    return epoch
+    x, y = file[samples], file[labels][:]
+    return lambda: (min(len(x[rows]), len(y[rows])) for rows in sorted_batches(rng, len(y)))
 
 
-def scan_peer(root, workload):
-    """Not shuffled: h5py reading the whole array in file order."""
-    import h5py
-
-    x = h5py.File(root / "data.h5", rdcc_nbytes=0)["data/x"]
-    return lambda: [len(x[:])]
-
-
-def ffcv_peer(root, workload):
-    """FFCV on its own converted copy (conversion not timed)."""
-    import h5py
-    from ffcv import transforms as T
+def ffcv(root, read_images, steps, **storage):
+    """FFCV on its own converted copy of what `read_images` returns. The conversion is not timed."""
     from ffcv.fields import IntField, RGBImageField
-    from ffcv.fields import decoders as D
+    from ffcv.fields.decoders import IntDecoder
     from ffcv.loader import Loader, OrderOption
     from ffcv.writer import DatasetWriter
-    from PIL import Image
 
-    beton = root.parent / f"{workload}.beton"
+    beton = root.with_suffix(".beton")
     if not beton.exists():
-        field = RGBImageField(write_mode="raw")
-        if workload == "fuel":
-            images = np.ascontiguousarray(h5py.File(root / "data.h5")["features"][:].transpose(0, 2, 3, 1))
-        elif workload == "records":
-            images = [g["data"][()] for g in h5py.File(root / "data.h5").values()]
-        else:
-            images = [np.array(Image.open(p)) for p in image_files(root, workload)]
-            field = RGBImageField(write_mode="jpg", jpeg_quality=85 if workload == "planet" else 95)
-        DatasetWriter(str(beton), {"image": field, "label": IntField()}, num_workers=2).from_indexed_dataset(
-            [(image, 0) for image in images]
-        )
-    steps = {
-        "fuel": lambda: [
-            D.SimpleRGBImageDecoder(),
-            T.RandomTranslate(4),
-            T.RandomHorizontalFlip(),
-            T.NormalizeImage(MEAN * 255, STD * 255, np.float32),
-        ],
-        "records": lambda: [D.SimpleRGBImageDecoder()],
-        "planet": lambda: [D.CenterCropRGBImageDecoder((32, 32), 1.0)],
-        "imagenet": lambda: [D.RandomResizedCropRGBImageDecoder((224, 224)), T.RandomHorizontalFlip()],
-    }[workload]()
-    loader = Loader(
-        str(beton),
-        BATCH,
-        num_workers=WORKERS,
-        order=OrderOption.RANDOM,
-        os_cache=True,
-        drop_last=False,
-        pipelines={"image": steps, "label": [D.IntDecoder()]},
-    )
+        writer = DatasetWriter(str(beton), {"image": RGBImageField(**storage), "label": IntField()}, num_workers=2)
+        writer.from_indexed_dataset([(image, 0) for image in read_images()])
+    options = {"num_workers": WORKERS, "order": OrderOption.RANDOM, "os_cache": True, "drop_last": False}
+    loader = Loader(str(beton), BATCH, pipelines={"image": steps, "label": [IntDecoder()]}, **options)
     for _ in loader:
         pass
-    return lambda: (len(b[0]) for b in loader)
+    return lambda: (len(batch[0]) for batch in loader)
 
 
-def dali_peer(root, workload):
-    """DALI on the CPU, on the original files."""
+def ffcv_jpegs(root, paths, steps, quality):
+    images = (np.array(Image.open(path)) for path in paths)
+    return ffcv(root, lambda: images, steps, write_mode="jpg", jpeg_quality=quality)
+
+
+def dali(read, decode, batches):
+    """DALI on the CPU. `read` and `decode` take its module `fn`; `decode` also takes the JPEGs that `read` gives."""
     from nvidia.dali import fn, pipeline_def
 
-    paths = image_files(root, workload)
-
     @pipeline_def(batch_size=BATCH, num_threads=WORKERS, device_id=None)
-    def pipeline():
-        data, label = fn.readers.file(files=paths, labels=[0] * len(paths), shuffle_after_epoch=True)
-        if workload == "planet":
-            return fn.resize(fn.decoders.image(data, device="cpu"), size=[32, 32]), label
-        image = fn.decoders.image_random_crop(data, device="cpu", random_area=[0.08, 1.0])
-        return fn.flip(fn.resize(image, size=[224, 224]), horizontal=fn.random.coin_flip()), label
+    def graph():
+        jpegs, labels = read(fn)
+        return decode(fn, jpegs), labels
 
-    pipe = pipeline()
-    pipe.build()
-    return lambda: (len(pipe.run()[0].as_array()) for _ in range(len(paths) // BATCH))
+    pipeline = graph()
+    pipeline.build()
+    return lambda: (len(pipeline.run()[0].as_array()) for _ in range(batches))
 
 
-def mlx_peer(root, workload):
+def dali_files(paths, decode):
+    options = {"files": paths, "labels": [0] * len(paths), "shuffle_after_epoch": True}
+    return dali(lambda fn: fn.readers.file(**options), decode, len(paths) // BATCH)
+
+
+def mlx_buffer(buffer, transform, from_memory=False):
+    """mlx-data over a buffer of images. `transform` adds its steps to the stream of decoded ones."""
+
+    def epoch():
+        stream = transform(buffer.shuffle().to_stream().load_image("image", from_memory=from_memory))
+        return (len(batch["image"]) for batch in stream.batch(BATCH).prefetch(4, WORKERS))
+
+    return epoch
+
+
+def mlx_files(paths, transform):
     import mlx.data as dx
 
-    buffer = dx.buffer_from_vector([{"image": p.encode(), "label": 0} for p in image_files(root, workload)])
+    return mlx_buffer(dx.buffer_from_vector([{"image": path.encode(), "label": 0} for path in paths]), transform)
+
+
+def hugging_face(root, **options):
+    """Return the Parquet shards as `datasets` loads them. Unless it streams, it first converts them to Arrow files."""
+    import datasets
+
+    files, cache = str(root / "data/train-*"), str(converted_copy(root, "datasets"))
+    return datasets.load_dataset("parquet", data_files=files, split="train", cache_dir=cache, **options)
+
+
+def shuffled_stream(stream, buffer_size):
+    # By default one buffer would take every shard, and leave a worker idle.
+    return stream.shuffle(0, buffer_size=buffer_size, max_buffer_input_shards=4)
+
+
+def streaming_loader(stream, batch_size, **options):
+    """DataLoader over a stream of `datasets`, which must be told of each epoch."""
+    batches = data_loader(stream, batch_size, "label", **options)
 
     def epoch():
-        stream = buffer.shuffle().to_stream().load_image("image")
-        if workload == "imagenet":
-            stream = stream.image_random_area_crop("image", (0.08, 1.0), (0.75, 4 / 3)).image_resize("image", 224, 224)
-            stream = stream.image_random_h_flip("image", 0.5)
-        else:
-            stream = stream.image_resize("image", 32, 32)
-        return (len(b["image"]) for b in stream.batch(BATCH).prefetch(4, WORKERS))
-
-    return epoch
-
-
-def grain_peer(root, workload):
-    import grain
-    import torch
-    from absl import flags
-
-    flags.FLAGS(["peers"])
-    torch.set_num_threads(1)
-    source, t = (
-        grain.sources.ArrayRecordDataSource(sorted(map(str, root.rglob("*-train.array_record*")))),
-        tfds_augment(),
-    )
-    data = grain.MapDataset.source(source).shuffle(0).repeat().map(lambda r: t(tfds_item(r)).numpy())
-    data = data.to_iter_dataset(grain.ReadOptions(0, 0)).batch(BATCH)
-    batches = iter(data.mp_prefetch(grain.MultiprocessingOptions(WORKERS)))
-    return lambda: map(len, batches)
-
-
-def pread_peer(root, workload):
-    """A plain loop of one pread for each record's pixels, from offsets that are already known."""
-    import h5py
-
-    with h5py.File(root / "data.h5") as file:
-        spans = [(group["data"].nbytes, group["data"].id.get_offset()) for group in file.values()]
-    descriptor, rng = os.open(root / "data.h5", os.O_RDONLY), np.random.default_rng(0)
-
-    def epoch():
-        for rows in np.array_split(rng.permutation(len(spans)), len(spans) // BATCH):
-            yield len([os.pread(descriptor, *spans[row]) for row in rows])
-
-    return epoch
-
-
-def reopening_peer(root, workload):
-    """Opens the file again for every sample."""
-    import h5py
-
-    with h5py.File(root / "data.h5") as file:
-        rows = file["indices/test"][:]
-
-    def sample(row):
-        with h5py.File(root / "data.h5") as file:
-            return file["data/x"][row], file["data/y"][row]
-
-    def epoch():
-        for batch in np.array_split(rows, len(rows) // BATCH):
-            yield len(np.array([sample(row)[0] for row in batch]))
+        stream.set_epoch(stream.epoch + 1)
+        return batches()
 
     return epoch

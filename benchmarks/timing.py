@@ -1,4 +1,7 @@
-"""How a rate is measured. A trial is a function that runs for a while and returns a Measurement."""
+"""How a rate is measured.
+
+An epoch is a function that yields the size of each batch. A trial is a function that returns a Measurement.
+"""
 
 import contextlib
 import itertools
@@ -61,6 +64,19 @@ def steady(epoch, seconds=2.0, wrap=lambda trial: trial):
 
     window(0.5, 2)
     return trial
+
+
+def whole_epochs(epoch, seconds=2.0):
+    """A trial that starts and ends between epochs, for a loader whose rate changes within one."""
+
+    def run():
+        stop, samples = time.perf_counter() + seconds, 0
+        while time.perf_counter() < stop:
+            samples += sum(epoch())
+        return samples
+
+    sum(epoch())
+    return lambda: timed(run)
 
 
 def cold(epoch, path):

@@ -1,24 +1,30 @@
-"""The Zarr workload and its peers. Each peer returns an epoch: a function that yields the size of each batch."""
+"""The flows of gzip_rows in Zarr 3 with its default codec, zstd: a chunk for each row, and 1,000 chunks in a shard."""
 
 import numpy as np
 
-from benchmarks.timing import BATCH, WORKERS
+import batchwell as bw
+from benchmarks.ours import Task, batchwell
+from benchmarks.peers import peer, sorted_batches
+from benchmarks.rows import Row, Target, generated
+from benchmarks.timing import WORKERS
+from benchmarks.workloads.gzip_rows import flows
 
 
-def write(out, x, y):
-    """Version 3 with zarr-python's default codec, zstd: a chunk for each row, and 1,000 chunks in a shard."""
+@generated("zarr")
+def data(out, rng):
     import zarr
 
+    x, y = flows(rng)
     group = zarr.open_group(out / "data.zarr", mode="w", zarr_format=3)
     group.create_array("x", data=x, chunks=(1, *x.shape[1:]), shards=(1000, *x.shape[1:]))
     group.create_array("y", data=y, chunks=y.shape)
 
 
-def _sorted_batches(rng, count):
-    return map(np.sort, np.array_split(rng.permutation(count), count // BATCH))
+def task(root):
+    return Task(bw.open(root / "data.zarr"), output=("x", "y"))
 
 
-def tensorstore_peer(root, workload):
+def tensorstore_peer(root):
     """One read for each batch, with four under way. The cache holds the shards' indexes, but few chunks."""
     import tensorstore as ts
 
@@ -35,7 +41,7 @@ def tensorstore_peer(root, workload):
 
     def epoch():
         reads = []
-        for rows in _sorted_batches(rng, len(y)):
+        for rows in sorted_batches(rng, len(y)):
             reads.append((x[rows].read(), y[rows]))
             if len(reads) > 3:
                 yield len(reads.pop(0)[0].result())
@@ -44,10 +50,15 @@ def tensorstore_peer(root, workload):
     return epoch
 
 
-def zarr_peer(root, workload):
+def zarr_peer(root):
     """One sorted read for each batch, with the labels in memory."""
     import zarr
 
     group, rng = zarr.open_group(root / "data.zarr", mode="r"), np.random.default_rng(0)
     x, y = group["x"], group["y"][:]
-    return lambda: (min(len(x.oindex[rows]), len(y[rows])) for rows in _sorted_batches(rng, len(y)))
+    return lambda: (min(len(x.oindex[rows]), len(y[rows])) for rows in sorted_batches(rng, len(y)))
+
+
+PEERS = {"tensorstore": peer(tensorstore_peer, "tensorstore"), "zarr-python": peer(zarr_peer, "zarr")}
+TARGETS = (Target("batchwell", 1.7, "tensorstore"), Target("batchwell", None, "zarr-python"))
+ROWS = {"zarr": Row(data, {"batchwell": batchwell(task), **PEERS}, TARGETS)}
