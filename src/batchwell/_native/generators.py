@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import functools
 import gc
 import itertools
@@ -10,15 +10,19 @@ import random
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from batchwell._native.hashing import derive_key, digest
 
+T = TypeVar("T")
+
 # The search for held generators is breadth-first, so these limits cut off only data and the depths of libraries.
 _MOST_OBJECTS, _MOST_ITEMS = 5000, 100
+# A Mersenne Twister has 624 words and a position.
+_TWISTER_BYTES = 4 * 625
 
 
 class _Access(NamedTuple):
@@ -29,16 +33,26 @@ class _Access(NamedTuple):
     seed: Callable[[int], object]
 
 
-def _access_to_legacy(generator: Any) -> _Access:
-    def set_state(state: dict[str, Any]) -> None:
-        # NumPy reads a list three times as fast as an array.
-        if state["bit_generator"] == "MT19937":
-            state["state"]["key"] = state["state"]["key"].tolist()
-        generator.set_state(state)
+class _LegacyState:
+    """Reads the state of NumPy's global generator, which is slow, again only if that has changed."""
 
-    return _Access(
-        functools.partial(generator.get_state, legacy=False), set_state, lambda key: generator.seed(key >> 31)
-    )
+    def __init__(self) -> None:
+        self._memory: bytes | None = None
+        self._state: dict[str, Any] = {}
+
+    def __call__(self) -> dict[str, Any]:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        memory = (
+            ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
+        )
+        # A spare normal deviate lies outside that memory, and is used up without a change to it.
+        if memory is None or memory != self._memory or self._state["has_gauss"]:
+            state: Any = np.random.get_state(legacy=False)
+            if memory:
+                # NumPy sets a list three times as fast as an array.
+                state["state"]["key"] = state["state"]["key"].tolist()
+            self._memory, self._state = memory, state
+        return self._state
 
 
 def _access_to(value: Any) -> _Access | None:
@@ -46,7 +60,9 @@ def _access_to(value: Any) -> _Access | None:
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return _Access(value.getstate, value.setstate, value.seed)
     if issubclass(kind, np.random.RandomState):
-        return _access_to_legacy(value)
+        return _Access(
+            functools.partial(value.get_state, legacy=False), value.set_state, lambda key: value.seed(key >> 31)
+        )
     if issubclass(kind, np.random.Generator):
         bits = value.bit_generator
         set_state = functools.partial(setattr, bits, "state")
@@ -70,12 +86,12 @@ class Generators:
         for access, salt in zip(self._accesses, self._salts, strict=True):
             access.seed(key ^ salt)
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """Let the block seed them, or draw from them, without disturbing the rest of the program."""
+    def call(self, key: int, work: Callable[[], T]) -> T:
+        """Return what `work` gives when they are seeded from `key`. The rest of the program's draws are undisturbed."""
         states = [access.get_state() for access in self._accesses]
         try:
-            yield
+            self.seed(key)
+            return work()
         finally:
             for access, state in zip(self._accesses, states, strict=True):
                 access.set_state(state)
@@ -83,7 +99,8 @@ class Generators:
 
 @functools.cache
 def _global_generators(torch: Any) -> Generators:
-    accesses = [_Access(random.getstate, random.setstate, random.seed), _access_to_legacy(np.random)]
+    of_numpy = _Access(_LegacyState(), np.random.set_state, lambda key: np.random.seed(key >> 31))
+    accesses = [_Access(random.getstate, random.setstate, random.seed), of_numpy]
     accesses += filter(None, [torch and _access_to(torch.default_generator)])
     return Generators(accesses, [0] * len(accesses))
 
@@ -133,5 +150,6 @@ def held_generators(code: Iterable[object]) -> Generators:
             else:
                 waiting.extend(_reachable_from(value))
     states = (access.get_state() for access in accesses)
+    # The repr of a long array leaves most of it out.
     plain_states = (state.tolist() if hasattr(state, "tolist") else state for state in states)
     return Generators(accesses, [derive_key(digest(repr(state))) for state in plain_states])

@@ -101,4 +101,10 @@ def memory_share() -> float:
     limits += [limit for (limit,) in _limits("memory", "memory.limit_in_bytes")]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    return min(limits, default=math.inf) / local_ranks()
+    share = min(limits, default=math.inf) / local_ranks()
+    with contextlib.suppress(ImportError):
+        import resource
+
+        own_limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+        share = min([share, *(limit for limit in own_limits if limit != resource.RLIM_INFINITY)])
+    return share

@@ -16,6 +16,9 @@ class Decoder(Protocol):
     def decode(self, samples: Sequence[Any], context: ReadContext) -> Array | list[Array]:
         """Decode a batch to one array, or to a list of them. Its samples may come from other decoders of this type."""
 
+    def is_exact(self) -> bool:
+        """Tell whether a transform gives the same for a decoded sample as for one that it decodes itself."""
+
     def for_any_size(self) -> Decoder:
         """Return the decoder without its samples' sizes. Parts of a field are decoded alike if these are equal."""
 

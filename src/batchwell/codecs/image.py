@@ -242,6 +242,9 @@ class ImageDecoder:
         context.bytes_decoded += sum(pixels.nbytes for pixels in batch) if isinstance(batch, list) else batch.nbytes
         return batch
 
+    def is_exact(self) -> bool:
+        return not self.decoding.fast_jpeg
+
     def for_any_size(self) -> ImageDecoder:
         return ImageDecoder(self.decoding.for_any_size())
 

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
+import operator
 import sys
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from batchwell._native.arrays import DType
+from batchwell._native.arrays import Array, DType
 from batchwell.dataset.field import POINT_KINDS, TEXT, Field, owned, shared_shape, stack
 from batchwell.io.context import ReadContext
 
 # NumPy has no bfloat16. float32 holds each of its values, and the mark lets a tensor have the type back.
 _BFLOAT16 = np.dtype(np.float32, metadata={"stands_for": "bfloat16"})
+# Up to this size, the Python for each sample costs more than copying it.
+_SMALL_SAMPLE_BYTES = 1 << 14
+_NUMBERS, _DTYPE = (int, float, np.number, np.bool_), operator.attrgetter("dtype")
 
 
 def is_bfloat16(dtype: DType) -> bool:
@@ -75,20 +81,54 @@ def to_numpy(value: Any) -> Any:
     return np.asarray(value) if hasattr(value, "__array_interface__") or hasattr(value, "__array__") else value
 
 
-def _in_one_mode(images: Sequence[Any]) -> Sequence[Any]:
-    """Convert PIL images to RGB if their modes differ. Those of one band are left, as they may be masks."""
+def _in_one_mode(images: Sequence[Any], others_have_colour: Callable[[], bool]) -> Sequence[Any]:
+    """Convert PIL images to RGB if their modes differ. Those of one band may be masks, unless others have colour."""
     modes = {image.mode for image in images}
-    if len(modes) == 1 or all(len(image.getbands()) == 1 for image in images):
-        return images
+    has_one_band = all(len(image.getbands()) == 1 for image in images)
     # Pillow would clip deeper values to 255.
-    return images if any(mode[0] in "IF" for mode in modes) else [image.convert("RGB") for image in images]
+    if any(mode[0] in "IF" for mode in modes) or not (others_have_colour() if has_one_band else len(modes) > 1):
+        return images
+    return [image.convert("RGB") for image in images]
 
 
-def collate(samples: Sequence[Any], context: ReadContext) -> Any:
+def _has_colour_at(place: tuple[Any, ...], samples: Sequence[Any]) -> bool:
+    """Tell whether any sample has an RGB image under these keys."""
+    for sample in samples:
+        with contextlib.suppress(AttributeError, LookupError, TypeError):
+            if functools.reduce(operator.getitem, place, sample).mode == "RGB":
+                return True
+    return False
+
+
+def _small_batch(samples: Sequence[Any]) -> Array | None:
+    """Stack small arrays or tensors that are all alike in one call, or return None."""
+    first, torch = samples[0], sys.modules.get("torch")
+    if not (type(first) is np.ndarray or (torch and type(first) is torch.Tensor and first.layout is torch.strided)):
+        return None
+    if first.nbytes > _SMALL_SAMPLE_BYTES or len(set(map(type, samples))) > 1 or len(set(map(_DTYPE, samples))) > 1:
+        return None
+    # Either call refuses shapes that differ.
+    with contextlib.suppress(RuntimeError, ValueError):
+        if type(first) is not np.ndarray:
+            return cast(Array, to_numpy(sys.modules["torch"].stack(tuple(samples))))
+        if first.dtype.kind in "biufc" and first.dtype.isnative and not first.dtype.metadata:
+            return np.array(samples, first.dtype, order="C")
+    return None
+
+
+def collate(
+    samples: Sequence[Any],
+    context: ReadContext,
+    examples: Callable[[], Sequence[Any]] = tuple,
+    place: tuple[Any, ...] = (),
+) -> Any:
     """Mappings give a dict, named tuples the same kind, and other sequences a list, each collated item by item.
 
     Numbers and arrays of one shape give an array. Text, arrays whose shapes vary and other objects give a list.
+    `examples` gives other samples of the same data, within which these lie under the keys `place`.
     """
+    if (stacked := _small_batch(samples)) is not None:
+        return stacked
     first = samples[0]
     if isinstance(first, str | bytes):
         return list(samples)
@@ -98,18 +138,20 @@ def collate(samples: Sequence[Any], context: ReadContext) -> Any:
                 raise ValueError(
                     f"Samples must have the same keys, but one has {list(first)} and another is {sample!r:.80}."
                 )
-        return {key: collate([sample[key] for sample in samples], context) for key in first}
+        return {key: collate([sample[key] for sample in samples], context, examples, (*place, key)) for key in first}
     if isinstance(first, list | tuple):
         if len(set(map(len, samples))) > 1:
             raise ValueError(
                 "Samples hold sequences of different lengths. Return arrays for values whose length varies."
             )
-        items = [collate(item, context) for item in zip(*samples, strict=True)]
+        items = [
+            collate(item, context, examples, (*place, number)) for number, item in enumerate(zip(*samples, strict=True))
+        ]
         return type(first)(*items) if hasattr(first, "_fields") else Parts(items)
-    if all(isinstance(sample, int | float | np.number | np.bool_) for sample in samples):
+    if all(issubclass(kind, _NUMBERS) for kind in set(map(type, samples))):
         return np.array(samples)
     if all(hasattr(sample, "getbands") for sample in samples):
-        samples = _in_one_mode(samples)
+        samples = _in_one_mode(samples, lambda: _has_colour_at(place, examples()))
     arrays = [to_numpy(sample) for sample in samples]
     if not all(isinstance(array, np.ndarray) for array in arrays):
         return list(samples)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
-from batchwell._native.buffers import gather
+from batchwell._native.buffers import SMALLEST_POOLED, gather
 from batchwell.codecs.encoded import Encoded
 from batchwell.io.context import ReadContext
 
@@ -115,13 +116,24 @@ def owned(sample: Any) -> Any:
     return [owned(item) for item in sample] if isinstance(sample, list) else sample
 
 
+def all_owned(samples: Collection[Any]) -> list[Any]:
+    """Return `owned` of each sample, with no Python for each where all are text or all are plain arrays."""
+    kinds = set(map(type, samples))
+    if kinds == {np.ndarray} and all(dtype.isnative for dtype in set(map(attrgetter("dtype"), samples))):
+        return list(map(np.ndarray.copy, samples))
+    return list(samples if kinds == {str} else map(owned, samples))
+
+
 def pick(values: Values, rows: Rows, context: ReadContext) -> Values:
     """Copy the samples at `rows`."""
     if isinstance(values, np.ndarray):
+        # For a small batch, NumPy's call costs less than a kernel's.
+        if values.flags.c_contiguous and values.dtype.isnative and len(rows) * values.strides[0] < SMALLEST_POOLED:
+            return values.take(rows, 0)
         out = context.empty((len(rows), *values.shape[1:]), values.dtype.newbyteorder("="))
         gather(values, rows, out)
         return out
-    return [owned(values[row]) for row in rows.tolist()]
+    return all_owned(list(map(values.__getitem__, rows.tolist())))
 
 
 def stack(samples: Sequence[Array], context: ReadContext) -> Array:
@@ -148,6 +160,12 @@ def decoded(values: Values, field: Field, context: ReadContext) -> Values:
     return images if isinstance(images, np.ndarray) else stack(images, context)
 
 
+def sizes_of(samples: Collection[Any]) -> Iterator[int]:
+    """Return `size_of` each sample, with no Python for each where all are text or all are arrays."""
+    kinds = set(map(type, samples))
+    return map(len if kinds == {str} else attrgetter("nbytes") if kinds == {np.ndarray} else size_of, samples)
+
+
 def size_of(values: object) -> int:
     """Count the bytes of data in an array, a list of samples, or any nesting of them."""
     if isinstance(values, np.ndarray):
@@ -157,5 +175,5 @@ def size_of(values: object) -> int:
     if isinstance(values, dict):
         values = list(values.values())
     if isinstance(values, list | tuple):
-        return sum(map(size_of, values))
+        return sum(sizes_of(values))
     return len(values) if isinstance(values, str | bytes) else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,24 +13,26 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values
-from batchwell._native.generators import Generators, held_generators
+from batchwell._native.arrays import Rows, Values, ceil_div
+from batchwell._native.generators import Generators, global_generators, held_generators
 from batchwell._native.hashing import derive_key
 from batchwell.dataset.blocks import bad_rows
-from batchwell.dataset.collate import Parts, collate, plain, sample_at
+from batchwell.dataset.collate import Parts, collate, plain, sample_at, to_numpy
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import Field, size_of
+from batchwell.dataset.field import Field, pick, size_of
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
 from batchwell.loader.bundles import bundles_of
 from batchwell.loader.handover import make_handover
+from batchwell.loader.sample_cache import CachedSamples
 from batchwell.order.plan import PlannedBatch
 from batchwell.transforms.pipeline import Pipeline, Stages
+from batchwell.transforms.samples import map_samples
 from batchwell.transforms.transform import Batch, BatchContext
 
 VALID = "valid"
-_SUBSTITUTE_TRIES = 512
+_SUBSTITUTE_TRIES, _EXAMPLES = 512, 8
 
 # A field's name, or nested tuples of names, to yield in place of the dict.
 Output: TypeAlias = str | int | Sequence["Output"]
@@ -73,18 +76,38 @@ class ColumnReader:
     def __init__(self, columns: Mapping[str, Column], length: int) -> None:
         self.columns, self.length = columns, length
         self._bundles = bundles_of(columns)
+        self._cached = {name: column for name, column in columns.items() if isinstance(column, CachedSamples)}
+        prefixes = {name: column.plan.prefix for name, column in self._cached.items()}
+        # What the pipeline need not do again.
+        self.done = {name: (prefix.length, prefix.output) for name, prefix in prefixes.items() if prefix.length}
 
     def __reduce__(self) -> tuple[object, ...]:
         return ColumnReader, (self.columns, self.length)
 
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> dict[str, Values]:
-        """Return the batch at `context.rows`, of which some fields are `ready`."""
+        """Return the batch at `context.rows`, of which some fields are `ready` as they are stored."""
+        for name in self._cached.keys() & ready.keys() if ready else ():
+            ready = {**ready, name: self._cached[name].from_stored(context.rows, ready[name], context)}
         for bundle in self._bundles:
             ready = {**bundle.read(context.rows, context), **ready}
         return {
             name: ready[name] if name in ready else column.read(context.rows, context)
             for name, column in self.columns.items()
         }
+
+
+def _is_of_tensors(data: Any) -> bool:
+    """Tell whether this is torch's own TensorDataset, in the CPU's memory, whose rows can be gathered as a batch."""
+    torch = sys.modules.get("torch")
+    if not (torch and type(data) is torch.utils.data.TensorDataset):
+        return False
+    return all(
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.dtype != torch.bfloat16
+        for tensor in data.tensors
+    )
 
 
 class ObjectReader:
@@ -98,31 +121,38 @@ class ObjectReader:
             )
         self.columns: Mapping[str, Column] = {}
         self.length = len(data)
-        self.data, self.collates = data, collates
-        self.runs_users_code = not is_thread_safe and type(data) not in (list, tuple, range, np.ndarray)
+        self.data, self.collates, self.done = data, collates, None
+        self.runs_users_code = not (
+            is_thread_safe or type(data) in (list, tuple, range, np.ndarray) or _is_of_tensors(data)
+        )
 
     def _samples(self, rows: list[int]) -> list[Any]:
         # DataLoader asks for a whole batch where it can.
         if read_batch := getattr(self.data, "__getitems__", None):
             return read_batch(rows)  # type: ignore[no-any-return]
-        samples: list[Any] = []
-        try:
-            samples.extend(map(self.data.__getitem__, rows))
-            # `extend` takes a StopIteration for the end of the rows.
-            if len(samples) < len(rows):
-                raise RuntimeError("__getitem__ raised StopIteration.")
-        except Exception as error:
-            error.add_note(f"Raised while reading row {rows[len(samples)]} of the {type(self.data).__name__}.")
-            raise
-        return samples
+        kind = type(self.data).__name__
+        return map_samples(
+            self.data.__getitem__, rows, lambda index: f"Raised while reading row {rows[index]} of the {kind}."
+        )
+
+    @functools.cached_property
+    def _examples(self) -> list[Any]:
+        """A few samples from all over, which tell whether images that are all grey lie among colour ones."""
+        examples, generators = [], global_generators()
+        for row in range(0, self.length, ceil_div(self.length, _EXAMPLES)):
+            with contextlib.suppress(Exception):
+                examples.append(generators.call(row, functools.partial(self.data.__getitem__, row)))
+        return examples
 
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> Any:
         """Return the batch at `context.rows`."""
+        if self.collates and _is_of_tensors(self.data):
+            return Parts(pick(to_numpy(tensor), context.rows, context) for tensor in self.data.tensors)
 
         def read_batch() -> Any:
             # A sample may lie in a buffer that the next call uses again, so it is collated in the same turn.
             samples = self._samples(context.rows.tolist())
-            return collate(samples, context) if self.collates else samples
+            return collate(samples, context, lambda: self._examples) if self.collates else samples
 
         return context.call_users_code("item", read_batch, not self.runs_users_code)
 
@@ -342,7 +372,7 @@ class BatchBuilder:
         started = _clock(context)
         form = self.reader.read(context, ready)
         read = _clock(context)
-        batch, fields = self.pipeline.run(_as_fields(form), context)
+        batch, fields = self.pipeline.run(_as_fields(form), context, self.reader.done)
         costs.read_seconds += read - started
         costs.transform_seconds += _clock(context) - read
         return batch, fields, form

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
 
-from batchwell._native.threads import memory_share
+from batchwell._native.arrays import Rows
+from batchwell._native.threads import local_ranks, memory_share
 from batchwell.dataset.blocks import Blocks, blocks_of, cut_pieces, in_runs
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import size_of
+from batchwell.dataset.field import sizes_of
 from batchwell.dataset.windows import WindowColumn, window_columns
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
@@ -35,8 +36,8 @@ LOAD_BYTES = 8 << 20
 # An order that decodes more rows than this for each that it gives is warned of.
 TOLERABLE_DECODES = 4
 # A row up to this size costs about twice as much from the page cache as from this process's own memory.
-_SMALL_ROW_BYTES = 1 << 16
-# Small rows are kept only within this share of the process's part of the machine's memory.
+SMALL_ROW_BYTES = 1 << 16
+# Samples are cached only within this share of the process's part of the machine's memory.
 _MACHINE_SHARE = 8
 _OBJECT_BYTES = 64
 _MEASURED_PLACES, _MEASURED_ROWS = 3, 32
@@ -48,9 +49,9 @@ def spelt_size(size: int) -> str:
     return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,} bytes"
 
 
-def held_bytes(sample: object) -> int:
-    """Return the memory that a sample takes as an object of its own."""
-    return _OBJECT_BYTES + size_of(sample)
+def held_bytes(samples: Collection[object]) -> Rows:
+    """Return the memory that each sample takes as an object of its own."""
+    return _OBJECT_BYTES + np.fromiter(sizes_of(samples), np.int64, len(samples))
 
 
 def estimated_row_bytes(column: Column) -> int:
@@ -61,13 +62,13 @@ def estimated_row_bytes(column: Column) -> int:
 def measured_row_bytes(column: Column) -> int:
     """Return the size of a row. Where small rows vary and lie in blocks, some are read, as metadata can mislead."""
     estimate = column.row_bytes()
-    if column.fixed_bytes or column.encoded or estimate > _SMALL_ROW_BYTES or not column.stored_layout().has_blocks:
+    if column.fixed_bytes or column.encoded or estimate > SMALL_ROW_BYTES or not column.stored_layout().has_blocks:
         return estimate
     firsts = (2 * np.arange(_MEASURED_PLACES) + 1) * len(column) // (2 * _MEASURED_PLACES)
     rows = np.unique(np.minimum(np.add.outer(firsts, np.arange(_MEASURED_ROWS)), len(column) - 1))
     # The batch that has a bad row reports it.
     with contextlib.suppress(DataError):
-        return max(estimate, sum(map(held_bytes, column.read(rows, ReadContext()))) // len(rows))
+        return max(estimate, int(held_bytes(column.read(rows, ReadContext())).sum()) // len(rows))
     return estimate
 
 
@@ -224,35 +225,20 @@ def _costly_tiles(budget: Budget, spare: int, sharing: Sharing) -> list[TiledSou
     return [replace(source, memory=max(1, left * source.size // total)) for source in sources] + kept
 
 
-def _cheapest(sizes: Sequence[int], memory: float, world_size: int) -> list[int]:
-    """Return the places of the smallest sizes that fit together.
-
-    A rank meets other rows in each epoch, and so comes to hold them all. The more ranks there are, the longer that
-    takes to pay and the more copies a machine holds. So data is kept only if its size times the number of ranks fits.
-    """
-    order = np.argsort(sizes, kind="stable")
-    totals = np.cumsum(np.array(sizes, np.float64)[order]) * world_size
-    return list(order[totals <= min(memory, memory_share() / _MACHINE_SHARE)].tolist())
+def cache_limit(is_shared: bool) -> float:
+    """Return the most that is cached only to be faster in later epochs, whatever `memory` is."""
+    return memory_share() * (local_ranks() if is_shared else 1) / _MACHINE_SHARE
 
 
 def tiles_to_keep(budget: Budget, world_size: int) -> list[TiledSource]:
-    """Choose the local, uncompressed sources of windows that are kept once read. No order depends on this."""
+    """Choose the local, uncompressed sources of windows that are kept once read. No order depends on this.
+
+    Each rank comes to hold a copy of its own, so a source is kept only if its size times the number of ranks fits.
+    """
     plain = [users for users in window_sources(budget.columns) if not (_is_costly(users[0]) or is_fetched(users[0]))]
-    sizes = [len(source) * source.row_bytes() if (source := users[0].source) else _UNLIMITED for users in plain]
-    return [TiledSource.of(plain[place], 0) for place in _cheapest(sizes, budget.spare, world_size)]
-
-
-def rows_to_keep(budget: Budget, world_size: int) -> list[str]:
-    """Choose the fields of small, uncompressed rows that are kept once read. No order depends on this."""
-    labels = [name for name, blocks in budget.kept.items() if blocks is None]
-    others = [name for name in budget.row_sizes if name not in budget.kept and name not in budget.streamed]
-    names = [name for name in labels + others if _is_small(budget.columns[name], name in labels)]
-    sizes = {name: (budget.row_sizes[name] + 1) * budget.length for name in labels + others}
-    memory = budget.spare + sum(sizes[name] for name in labels)
-    return [names[place] for place in _cheapest([sizes[name] for name in names], memory, world_size)]
-
-
-def _is_small(column: Column, is_label: bool) -> bool:
-    return (
-        0 < column.fixed_bytes <= _SMALL_ROW_BYTES and not column.encoded and (is_label or not column.storage().filters)
+    sizes = np.array(
+        [len(source) * source.row_bytes() if (source := users[0].source) else math.inf for users in plain], float
     )
+    order = np.argsort(sizes, kind="stable")
+    fit = np.cumsum(sizes[order]) * world_size <= min(budget.spare, cache_limit(False))
+    return [TiledSource.of(plain[place], 0) for place in order[fit].tolist()]

@@ -16,7 +16,8 @@ from batchwell.dataset.rows import look_up
 from batchwell.dataset.views import unwrap
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Range
-from batchwell.loader.cached_columns import BlockColumn, SmallRows
+from batchwell.loader.cached_columns import BlockColumn
+from batchwell.loader.sample_cache import CachedSamples
 
 _FEWEST_FIELDS, _MOST_ROW_BYTES = 4, 256
 _ALIGNMENT = 64
@@ -34,7 +35,7 @@ class Bundle:
         """Return the arrays and their addresses, once every column holds all its rows in one."""
         arrays = []
         for base in self._bases:
-            array = base.held_array() if isinstance(base, MemoryColumn | BlockColumn | SmallRows) else None
+            array = base.held_array() if isinstance(base, MemoryColumn | BlockColumn | CachedSamples) else None
             if array is None or not array.flags.c_contiguous or array.dtype != base.field.dtype:
                 return None
             arrays.append(array)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import itertools
+import os
 import threading
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 
@@ -14,20 +16,31 @@ from batchwell._native.buffers import BufferPool, gather, scatter
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import Blocks, merge_pieces
 from batchwell.dataset.column import PLANNING_BYTES, Column, ranges_of
-from batchwell.dataset.field import fixed_shape, owned
+from batchwell.dataset.field import all_owned, fixed_shape, size_of
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import FetchAhead
 from batchwell.io.store import Range
 from batchwell.loader.budget import LOAD_BYTES, ahead_bytes, held_bytes
+from batchwell.loader.cache_memory import CacheMemory
 
 # Making room frees this share of the memory besides, so that it is seldom needed.
 _FREED_SHARE = 32
+# A buffer is held as it is if it is at most this much larger than its samples.
+_MOST_SLACK = 1.1
 
 
-def _detached(sample: object) -> object:
-    """Copy a sample, since a view would keep the whole of its batch alive."""
-    return copy.deepcopy(sample) if isinstance(sample, Encoded) else owned(sample)
+def _detached(samples: Values, stay_together: bool) -> Values:
+    """Copy samples, since a view keeps the whole of its batch alive. That is no waste if they fill it and stay."""
+    kinds = set(map(type, samples))
+    if any(issubclass(kind, Encoded) for kind in kinds):
+        return list(map(copy.deepcopy, samples))
+    if stay_together and kinds == {np.ndarray}:
+        bases = {id(base): base for base in map(attrgetter("base"), samples)}.values()
+        own_memory = all(type(base) is np.ndarray and base.flags.owndata for base in bases)
+        if own_memory and size_of(list(bases)) <= _MOST_SLACK * size_of(samples):
+            return samples
+    return all_owned(samples)
 
 
 class Cache:
@@ -52,13 +65,16 @@ class Cache:
         self.varies = any(values.dtype == object for values in self.slots)
         self.sizes = np.zeros(slots * self.varies, np.int64)
 
+    def share(self, memory: CacheMemory, label: str) -> None:
+        """Move an empty cache, whose cells all have slots of one shape, to memory that other processes may fill too."""
+        self._held = memory.zeros(f"{label} marks", self._held.shape, bool)
+        self.slots = [
+            memory.zeros(f"{label} {number}", values.shape, values.dtype) for number, values in enumerate(self.slots)
+        ]
+
     def holds(self, cells: Rows) -> Array:
         """Mark those of the cells that are held."""
         return self._held[cells].astype(bool, copy=False)
-
-    def holds_all(self) -> bool:
-        """Tell whether every cell is held."""
-        return bool(self._held.all())
 
     def _slots_of(self, cells: Rows) -> Rows:
         return self._held[cells].astype(np.int64) if self._lends else cells
@@ -73,8 +89,8 @@ class Cache:
             if values.dtype != object:
                 scatter(values, slots, np.asarray(batch))
                 continue
-            samples = np.fromiter(batch if is_own else map(_detached, batch), object, len(slots))
-            values[slots], sizes = samples, np.fromiter(map(held_bytes, samples), np.int64, len(slots))
+            samples = np.fromiter(batch if is_own else _detached(batch, not self._lends), object, len(slots))
+            values[slots], sizes = samples, held_bytes(samples)
             self.sizes[slots] += sizes
             self.bytes += int(sizes.sum())
         self._held[cells] = slots if self._lends else True
@@ -102,7 +118,7 @@ class Cache:
         """Put a column's cells, which must be held, into a batch from its place `start` on."""
         values, slots = self.slots[column], self._slots_of(cells)
         if isinstance(out, list):
-            out[start : start + len(slots)] = values[slots] if is_last_use else map(owned, values[slots])
+            out[start : start + len(slots)] = values[slots] if is_last_use else all_owned(values[slots].tolist())
         else:
             gather(values, slots, out[start : start + len(slots)])
         return out
@@ -135,7 +151,7 @@ class Salvage(threading.local):
 class OnDemand:
     """Fills a cache with the block of each cell when that is first wanted, from any number of threads.
 
-    Each block is decoded by one thread, which the others wait for.
+    Each block is decoded by one thread, which the others wait for. So do other processes, once it is shared.
     """
 
     def __init__(self, columns: Sequence[Column], blocks: Blocks, memory: int, threads: int) -> None:
@@ -145,11 +161,17 @@ class OnDemand:
         self._row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column in columns)
         self._is_missing = np.ones(len(blocks), bool)
         self._is_claimed, self._is_requested, self._is_damaged = np.zeros((3, len(blocks)), bool)
-        self._changed = threading.Condition()
+        self._changed, self._shared = threading.Condition(), CacheMemory()
+
+    def share(self, memory: CacheMemory, label: str) -> None:
+        """Fill one copy together with the other processes that have this memory, unless the cells' shapes vary."""
+        if not self.cache.varies:
+            self.cache.share(memory, label)
+            self._shared = memory
 
     def byte_ranges(self, cells: Rows) -> Iterator[Range]:
         """Yield the bytes of those of the cells' blocks that no earlier batch has asked for."""
-        wanted = cells[:0] if self.is_complete else np.unique(self._blocks.holding(cells))
+        wanted = cells[:0] if self.is_complete else np.unique(self._blocks.holding(cells[~self.cache.holds(cells)]))
         for block in wanted[self._is_missing[wanted] & ~self._is_requested[wanted]].tolist():
             self._is_requested[block] = True
             yield from ranges_of(self._remote, self._blocks.rows_of(np.array([block])))
@@ -176,11 +198,14 @@ class OnDemand:
                 return
         try:
             loads = self._loads(claimed)
+            if self._shared.is_shared:
+                # Ranks that want the same blocks begin with different ones.
+                loads = [loads[place] for place in np.random.default_rng(os.getpid()).permutation(len(loads))]
             count, size = len(loads) * bool(self._remote), ahead_bytes(self._memory)
             ahead = FetchAhead(lambda at: ranges_of(self._remote, self._blocks.rows_of(loads[at])), count, size)
             pool = BufferPool(len(self.cache.columns))
             for at, blocks in enumerate(loads):
-                with ahead.reading(range(at, at + 1)):
+                with ahead.reading(range(at, at + 1)), self._shared.claiming(int(blocks[0]), int(np.ptp(blocks)) + 1):
                     self._decode(blocks, pool, context)
                 if self.cache.bytes > most_bytes:
                     break
@@ -202,7 +227,8 @@ class OnDemand:
     def _decode(self, blocks: Rows, pool: BufferPool, context: ReadContext) -> None:
         # A load is held twice for a moment, so a block that is much of the memory is read in parts.
         cells, most_rows = self._blocks.rows_of(blocks), max(1, max(self._memory // 4, LOAD_BYTES) // self._row_bytes)
-        for part in np.split(cells, range(most_rows, len(cells), most_rows)):
+        cells = cells[~self.cache.holds(cells)]
+        for part in np.split(cells, range(most_rows, len(cells), most_rows)) if len(cells) else ():
             load_context = ReadContext(pool, self._threads)
             batches = [column.read(part, load_context) for column in self.cache.columns]
             context.add_counts(load_context)
@@ -255,7 +281,7 @@ class RecentlyUsed(OnDemand):
             arrays = [array.copy() for array in arrays]
         with self._changed:
             if self._frees:
-                self._make_room(sum(map(held_bytes, arrays)))
+                self._make_room(int(held_bytes(arrays).sum()))
             self.cache.put(blocks, [arrays], is_own=True)
             self._addresses[blocks], self._is_missing[blocks] = [array.ctypes.data for array in arrays], False
             self._last_used[blocks] = next(self._clock)

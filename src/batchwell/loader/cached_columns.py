@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.blocks import Blocks
-from batchwell.dataset.column import Column, Region, Storage, Wrapper, ranges_of
+from batchwell.dataset.column import Column, Region, Storage, Wrapper
 from batchwell.dataset.tiles import Tiles, read_boxes
 from batchwell.dataset.views import by_number, put_samples
 from batchwell.dataset.windows import window_columns, with_window_columns
@@ -55,12 +55,7 @@ class BlockGroup:
         return context.once(self, rows, dict)
 
 
-class _InMemory(Wrapper):
-    def storage(self) -> Storage:
-        return dataclasses.replace(self.base.storage(), in_memory=True)
-
-
-class BlockColumn(_InMemory):
+class BlockColumn(Wrapper):
     """One column of a group."""
 
     def __init__(self, group: BlockGroup, number: int) -> None:
@@ -89,37 +84,13 @@ class BlockColumn(_InMemory):
         kept = self._group.kept
         return kept.byte_ranges(rows) if kept else ()
 
+    def storage(self) -> Storage:
+        return dataclasses.replace(self.base.storage(), in_memory=True)
+
     def held_array(self) -> Array | None:
         """Return all the rows if they are in one array, which must not be changed."""
         kept = self._group.kept
         return kept.cache.slots[self._number] if kept and kept.is_complete else None
-
-
-class SmallRows(_InMemory):
-    """A column of small rows of one shape that can each be read alone, and are kept once they have been."""
-
-    def __init__(self, base: Column) -> None:
-        super().__init__(base, base.field)
-        self._cache, self._is_complete, self._arrived = Cache([base], len(base), len(base)), False, 0
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        cache = self._cache
-        if self._is_complete or cache.holds(rows).all():
-            return cache.copy(0, rows, cache.blank(0, len(rows), context))
-        values = self.base.read_rows(rows, context)
-        cache.put(rows, [values])
-        # The count only says when it is worth looking, so a race or a repeated row does no harm.
-        self._arrived += len(rows)
-        if self._arrived >= len(self):
-            self._is_complete, self._arrived = cache.holds_all(), len(self) - len(self) // 16
-        return values
-
-    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        return ranges_of([self.base], rows[~self._cache.holds(rows)])
-
-    def held_array(self) -> Array | None:
-        """Return all the rows if they are in one array, which must not be changed."""
-        return self._cache.slots[0] if self._is_complete else None
 
 
 class _CachedBoxes:

@@ -179,13 +179,13 @@ class Engine:
         self._forget_asked()
         return cursor, plan
 
-    def _workers_for(self, handover: Handover, world_size: int) -> Workers:
+    def _workers_for(self, handover: Handover, part: RankSlice) -> Workers:
         # After a fork, the locks and the workers are the parent's.
         workers = self._workers if self._workers and self._workers.process == os.getpid() else None
         if workers and workers.config is not self.config:
             # An iteration that is still open goes on with the transforms that it began with.
             workers = None if self._is_running else workers.use(self.config)
-        self._workers = workers or Workers(self.config, handover.pools, world_size)
+        self._workers = workers or Workers(self.config, handover.pools, part)
         return self._workers
 
     def batches(self) -> Iterator[Any]:
@@ -201,7 +201,7 @@ class Engine:
         handover = make_handover(config.to, config.device, config.pin_memory)
         handover.check_steps(steps, has_collate_fn=config.builder.collation is not None)
         config.builder.pipeline.run_trial(config.builder.reader.columns)
-        workers, self._epoch_traffic = self._workers_for(handover, steps.part.world_size), Traffic()
+        workers, self._epoch_traffic = self._workers_for(handover, steps.part), Traffic()
         iteration = Iteration(workers, plan, handover, (self._traffic, self._epoch_traffic))
         self._iterations.add(iteration)
         try:

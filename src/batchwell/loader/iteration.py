@@ -39,10 +39,8 @@ class _Maker:
         self._workers, self._plan, self._handover, self._traffic = workers, plan, handover, traffic
         self._builder, self._pace, self._placement = workers.builder, workers.pace, workers.placement
         self.reader = PlanReader(workers.routes, plan) if workers.routes.unsure_groups else None
-        remote, size = (
-            [workers.routes.columns[name] for name in workers.routes.remote],
-            ahead_bytes(workers.config.memory),
-        )
+        self._remote = remote = [workers.builder.reader.columns[name] for name in workers.routes.remote]
+        size = ahead_bytes(workers.config.memory)
         self._ahead = (
             FetchAhead(lambda step: ranges_of(remote, plan.batch(step).rows), len(plan), size) if remote else None
         )
@@ -53,6 +51,8 @@ class _Maker:
     def start_processes(self, forks: bool) -> None:
         """Make the remaining batches in worker processes."""
         self._processes, self._sent = self._workers.start_processes(forks), self._workers.sent_columns(forks)
+        # Remote rows are sent as they are stored, whether or not their samples are cached.
+        self._remote[:] = [self._sent[name] for name in self._workers.routes.remote]
 
     def __call__(self, worker: int, steps: range, results: list[Result]) -> None:
         """Add the batches of `steps` to `results`."""

@@ -5,23 +5,26 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from batchwell._native.buffers import BufferPool
+from batchwell._native.hashing import digest
 from batchwell.dataset.blocks import Blocks, blocks_of, in_runs
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import pick
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.views import ConcatColumn, RowView, unwrap
 from batchwell.io.context import ReadContext
-from batchwell.loader.budget import TOLERABLE_DECODES, Budget, ahead_bytes, rows_to_keep, tiles_to_keep
+from batchwell.loader.budget import TOLERABLE_DECODES, Budget, ahead_bytes, tiles_to_keep
 from batchwell.loader.bundles import Interleaved, interleaves
 from batchwell.loader.cache import OnDemand, array_shape
-from batchwell.loader.cached_columns import BlockColumn, BlockGroup, SmallRows, with_cached_tiles
+from batchwell.loader.cache_memory import CacheMemory
+from batchwell.loader.cached_columns import BlockColumn, BlockGroup, with_cached_tiles
 from batchwell.loader.following import Allowance, Follower, loads_ahead
 from batchwell.loader.prefetch import JOB_BYTES, Stopped
+from batchwell.loader.sample_budget import identity_of
 from batchwell.order.plan import EpochPlan, PlannedBatch
 
 _JOBS_IN_MEMORY = 40
@@ -46,10 +49,8 @@ class _SourceRoutes:
     def __init__(self, budget: Budget, rows: range, workers: int, world_size: int, keeps_cheap: bool) -> None:
         self.budget, self.rows, self._workers = budget, rows, workers
         self.groups: dict[BlockGroup, list[str]] = {}
-        small = rows_to_keep(budget, world_size) if keeps_cheap else []
         tiled = budget.tiled + (tiles_to_keep(budget, world_size) if keeps_cheap else [])
         self.columns = with_cached_tiles(budget.columns, tiled, max(1, workers))
-        self.columns |= {name: SmallRows(budget.columns[name]) for name in small}
         for names in _overlapping_views(budget):
             self._add_shared(names)
         # Fields with the same blocks load together, since they may be cut from the same records.
@@ -115,10 +116,8 @@ class Routes:
             for budget, rows in zip(budgets, edges, strict=True)
         ]
         self.columns = dict(columns)
-        cached = [(name, column) for source in self.sources for name, column in source.columns.items()]
-        # Worker processes cannot read these by themselves, or would each decode every block again.
-        self.private = {name for name, column in cached if not isinstance(column, SmallRows)}
-        for name in dict(cached):
+        self.cached = {name for source in self.sources for name in source.columns}
+        for name in self.cached:
             parts = [source.columns.get(name, source.budget.columns[name]) for source in self.sources]
             self.columns[name] = parts[0] if len(parts) == 1 else ConcatColumn(parts, columns[name].field)
         self.remote = [name for name, column in columns.items() if column.is_remote()]
@@ -130,6 +129,19 @@ class Routes:
             for group in source.groups
             if group.kept is None or group.kept.cache.varies
         ]
+
+    def share(self, memory_for: Callable[[str], CacheMemory]) -> None:
+        """Have the ranks of this machine fill one copy of the blocks that are kept."""
+        groups = [(source, names, group.kept) for source in self.sources for group, names in source.groups.items()]
+        labels = {
+            kept: digest(*(identity_of(source.budget.columns[name]) for name in names))
+            for source, names, kept in groups
+            if kept and not kept.cache.varies
+        }
+        if labels:
+            memory = memory_for(digest(*labels.values()))
+            for kept, label in labels.items():
+                kept.share(memory, label)
 
 
 class PlanReader:

@@ -61,18 +61,20 @@ def _unmap(address: int, size: int, afterwards: Callable[[], object]) -> None:
 
 
 class _Mapping:
-    def __init__(self, descriptor: int, size: int, afterwards: Callable[[], object], flags: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    def __init__(self, descriptor: int, size: int, afterwards: Callable[[], object], flags: int, offset: int) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, offset)
         if address == -1:
-            raise MemoryError(f"Cannot map {size:,} bytes for a batch: {os.strerror(ctypes.get_errno())}.")
+            raise MemoryError(f"Cannot map {size:,} bytes of shared memory: {os.strerror(ctypes.get_errno())}.")
         self.descriptor = descriptor
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
         weakref.finalize(self, _unmap, address, size, afterwards).atexit = False
 
 
-def map_memory(descriptor: int, size: int, afterwards: Callable[[], object], flags: int = mmap.MAP_SHARED) -> Bytes:
+def map_memory(
+    descriptor: int, size: int, afterwards: Callable[[], object], flags: int = mmap.MAP_SHARED, offset: int = 0
+) -> Bytes:
     """Map the memory behind `descriptor`, which may then be closed. `afterwards` runs once nothing refers to it."""
-    return np.asarray(_Mapping(descriptor, size, afterwards, flags))
+    return np.asarray(_Mapping(descriptor, size, afterwards, flags, offset))
 
 
 def _anonymous_file() -> int:
@@ -88,7 +90,7 @@ def descriptor_of(buffer: Bytes) -> int:
 
 
 class SharedPool(BufferPool):
-    """This pool has buffers that another process can map, so that a batch is made where the caller will read it."""
+    """A pool of buffers that another process can map, so that a batch is made where the caller will read it."""
 
     def _allocate(self, size: int) -> Bytes:
         descriptor = _anonymous_file()

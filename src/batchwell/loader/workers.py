@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from batchwell._native.buffers import BufferPool
+from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import no_values
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.loader.batches import BatchBuilder
-from batchwell.loader.budget import Budget
+from batchwell.loader.budget import Budget, cache_limit
+from batchwell.loader.cache_memory import CacheMemory, can_share, memory_for_workers, memory_of_ranks
 from batchwell.loader.placement import Placement, WorkerOptions
 from batchwell.loader.prefetch import Pace
+from batchwell.loader.ranks import launched_rank
 from batchwell.loader.routes import Routes
+from batchwell.loader.sample_budget import identity_of, plan_samples
+from batchwell.loader.sample_cache import CachedSamples, SamplePlan
+from batchwell.order.steps import RankSlice
 
 if TYPE_CHECKING:
     from batchwell.loader.processes import ProcessPool
@@ -40,26 +47,59 @@ class LoaderConfig:
     keeps_rows: bool = True
 
 
+def _stored_as(plan: SamplePlan) -> tuple[str, int]:
+    return plan.label, plan.size
+
+
 class Workers:
     """What a loader holds in one process. `builder` is the config's, reading through the caches."""
 
-    def __init__(self, config: LoaderConfig, pools: bool, world_size: int) -> None:
+    def __init__(self, config: LoaderConfig, pools: bool, part: RankSlice) -> None:
         self.config, self.process, options = config, os.getpid(), config.workers
         columns = config.builder.reader.columns
         self._buffers = _BUFFERS_PER_FIELD * max(2, len(columns)) * ((options.prefetch or options.count + 2) + 2)
         self.pool = BufferPool(self._buffers) if config.pooled and pools else None
-        self.routes = Routes(columns, config.budgets, options.count, world_size, config.keeps_rows)
+        self.routes = Routes(columns, config.budgets, options.count, part.world_size, config.keeps_rows)
+        # Ranks that shard by a sampler of their own share a machine too.
+        rank, count = max(launched_rank(), (part.rank, part.world_size), key=lambda place: place[1])
+        self._memory_of_ranks = functools.partial(memory_of_ranks, rank=rank) if count > 1 and can_share() else None
+        if self._memory_of_ranks:
+            self.routes.share(self._memory_of_ranks)
+        self._samples: dict[str, CachedSamples] = {}
         self._processes: ProcessPool | None = None
         self.use(config)
 
     def use(self, config: LoaderConfig) -> Workers:
-        """Take up a config that reads the same columns. The cache stays."""
+        """Take up a config that reads the same columns. The caches stay, as far as they fit its transforms."""
         self.stop_processes()
-        self.config, self.builder = config, config.builder.with_columns(self.routes.columns)
+        self.config = config
+        if config.keeps_rows:
+            self._cache_samples()
+        self.builder = config.builder.with_columns(self.routes.columns | self._samples)
         joins_steps = self.builder.joins_steps and not config.workers.processes
         self.pace = Pace(config.workers.count, config.workers.prefetch, self.routes.job_bytes if joins_steps else 0)
         self.placement = Placement(config.workers, config.builder)
         return self
+
+    def _cache_samples(self) -> None:
+        config, columns = self.config, self.config.builder.reader.columns
+        limit = cache_limit(self._memory_of_ranks is not None)
+        plans = plan_samples(columns, self.routes.cached, config.builder.pipeline, config.budgets, limit)
+        if {name: _stored_as(plan) for name, plan in plans.items()} == {
+            name: _stored_as(column.plan) for name, column in self._samples.items()
+        }:
+            for name, plan in plans.items():
+                self._samples[name] = self._samples[name].over(self.routes.columns[name], plan)
+            return
+        if self._memory_of_ranks and plans:
+            memory = self._memory_of_ranks(
+                digest(*(f"{identity_of(columns[name])} {_stored_as(plan)}" for name, plan in plans.items()))
+            )
+        else:
+            # Memory of its own has larger pages, and so fills faster.
+            may_use_processes = config.workers.count and (config.workers.processes or not config.builder.is_thread_safe)
+            memory = memory_for_workers() if plans and may_use_processes else CacheMemory()
+        self._samples = {name: CachedSamples(self.routes.columns[name], plan, memory) for name, plan in plans.items()}
 
     def renew_pool(self) -> None:
         """Drop the buffers, which fit jobs of another size."""
@@ -70,7 +110,7 @@ class Workers:
         return {
             name: self.routes.columns[name]
             for name, column in self.config.builder.reader.columns.items()
-            if name in self.routes.private or name in self.routes.remote or (column.storage().in_memory and not forks)
+            if name in self.routes.cached or name in self.routes.remote or (column.storage().in_memory and not forks)
         }
 
     def start_processes(self, forks: bool) -> ProcessPool:
@@ -81,12 +121,17 @@ class Workers:
         # Replacing a bad row takes any other row, so then a process needs every field for itself.
         sent = {} if builder.max_errors else self.sent_columns(forks)
         hollow = {name: MemoryColumn(no_values(column.field), column.field) for name, column in sent.items()}
+        # A process fills the cache of samples itself, from the columns that it reads or is sent.
+        stored = {**builder.reader.columns, **hollow}
+        builder = builder.with_columns(
+            hollow | {name: column.over(stored[name], column.plan) for name, column in self._samples.items()}
+        )
         if self._processes and self._processes.is_alive and self._processes.is_forked == forks:
             if builder.runs_users_code and not options.persistent:
-                self._processes.update(builder.with_columns(hollow))
+                self._processes.update(builder)
             return self._processes
         self.stop_processes()
-        processes = ProcessPool(options.count, builder.with_columns(hollow), self._buffers if self.pool else 0, forks)
+        processes = ProcessPool(options.count, builder, self._buffers if self.pool else 0, forks)
         if options.persistent or not forks:
             self._processes = processes
         return processes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
@@ -54,16 +55,11 @@ class Listed(Stream):
         return self.sampler
 
     def _listed_rows(self, epoch: int) -> Rows:
-        generators = global_generators()
-        with generators.restored() if self.is_shared else contextlib.nullcontext():
-            if self.is_shared:
-                # Ranks are often seeded apart, and torch's RandomSampler draws from the global generator.
-                generators.seed(derive_key(self.seed, epoch, "sampler"))
-            listed = self._list(epoch)
-            try:
-                return np.asarray(listed if hasattr(listed, "__array__") else list(listed))
-            except (TypeError, ValueError) as error:
-                raise TypeError(_NOT_ROWS) from error
+        listed = self._list(epoch)
+        try:
+            return np.asarray(listed if hasattr(listed, "__array__") else list(listed))
+        except (TypeError, ValueError) as error:
+            raise TypeError(_NOT_ROWS) from error
 
     def has_listed(self, epoch: int) -> bool:
         """Tell whether an epoch's rows are at hand. Listing early would use up random numbers."""
@@ -72,7 +68,9 @@ class Listed(Stream):
     def rows(self, epoch: int) -> Rows:
         """Return all the rows of an epoch."""
         if self._latest is None or not self.has_listed(epoch):
-            rows = self._listed_rows(epoch)
+            # Ranks are often seeded apart, and torch's RandomSampler draws from the global generator.
+            work = functools.partial(self._listed_rows, epoch)
+            rows = global_generators().call(derive_key(self.seed, epoch, "sampler"), work) if self.is_shared else work()
             if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
                 raise TypeError(f"{_NOT_ROWS} It gave {rows.dtype} of shape {rows.shape}.")
             if len(outside := np.flatnonzero((rows < 0) | (rows >= self.row_count))):

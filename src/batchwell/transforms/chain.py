@@ -189,9 +189,9 @@ class Chain:
             return {name: given.get(name, ABSENT) for name in key}
         return given if start else {}
 
-    def run(self, batch: Batch, fields: dict[Any, Field], context: BatchContext) -> None:
-        """Transform `batch` in place, and keep `fields` up to date."""
-        key, start = [*self.key(fields), *filter(batch.__contains__, self._outsiders())], 0
+    def run(self, batch: Batch, fields: dict[Any, Field], context: BatchContext, start: int = 0) -> None:
+        """Transform `batch` in place, from the transform at `start` on, and keep `fields` up to date."""
+        key = [*self.key(fields), *filter(batch.__contains__, self._outsiders())]
         self._check_samples(key, batch, len(context.positions))
         while start < len(self.transforms) and (inputs := self._inputs(key, start, batch, fields)):
             first, (ops, start) = start, self._bound_from(start, inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import sys
 from abc import abstractmethod
@@ -189,8 +190,11 @@ class PerSample(_Custom):
             call, "PerSample", fields, stream, form, keeps_layout=not converts or own_name(steps[-1]) == "ToPILImage"
         )
 
-    def _each_sample(self, convert: Callable[[int], Any], stream: str, context: BatchContext) -> list[Any]:
-        return context.call_users_code(stream, lambda: each_sample(convert, "PerSample", context), self.thread_safe)
+    def _each_sample(
+        self, convert: Callable[[Any], Any], stream: str, context: BatchContext, samples: Values | None = None
+    ) -> list[Any]:
+        work = functools.partial(each_sample, convert, "PerSample", context, samples)
+        return context.call_users_code(stream, work, self.thread_safe)
 
     def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
         if caller := self._of_torchvision({site.name: site.field}, site.stream, False):
@@ -200,10 +204,16 @@ class PerSample(_Custom):
         axes = pillow_axes(site.field) if self.input == "pil" else None
 
         def convert(index: int) -> object:
-            result = self._call(self._to_input(values[index], site.field, axes, context), context, site.stream, index)
-            return self._from_output(result, axes)
+            return self._call(self._to_input(values[index], site.field, axes, context), context, site.stream, index)
 
-        results = collate(self._each_sample(convert, site.stream, context), context)
+        # Where the function needs nothing but the sample, no Python of ours runs between its calls.
+        if self.input == "numpy" and not self.random and isinstance(values, np.ndarray):
+            samples = self._each_sample(self.fn, site.stream, context, values)
+        else:
+            samples = self._each_sample(convert, site.stream, context)
+        if set(map(type, samples)) != {np.ndarray}:
+            samples = each_sample(functools.partial(self._from_output, axes=axes), "PerSample", context, samples)
+        results = collate(samples, context)
         settled: Values = as_in_trial(site.name, results, infer_field(results, site.field), site.stream, context)
         return settled
 

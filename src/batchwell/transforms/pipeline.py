@@ -175,6 +175,14 @@ class Pipeline:
         """Refuse masks, boxes and keypoints among the fields that are read, if they cannot follow their images."""
         self._chains_for(inputs)
 
+    def own_chain(self, inputs: Collection[str], name: str) -> Chain | None:
+        """Return the first chain that takes a field, if it takes no other."""
+        for chain in self._chains_for(inputs):
+            taken = {*chain.declared_key(), *itertools.chain(*chain.followers)}
+            if name in taken or not chain.declared_key():
+                return chain if taken == {name} else None
+        return None
+
     def random_transforms(self) -> list[str]:
         """Return the names of the transforms that draw random numbers."""
         return [name for chain in self._chains for name in chain.random_transforms]
@@ -204,15 +212,23 @@ class Pipeline:
                 chain.add_inputs(needed)
         return [name for name in self.input_fields or () if name in needed]
 
-    def run(self, batch: Batch, context: BatchContext) -> tuple[Batch, dict[Any, Field]]:
-        """Decode and transform a batch, which may lack fields that are not in use. Also describe the result."""
+    def run(
+        self, batch: Batch, context: BatchContext, done: Mapping[str, tuple[int, Field]] | None = None
+    ) -> tuple[Batch, dict[Any, Field]]:
+        """Decode and transform a batch, which may lack fields that are not in use. Also describe the result.
+
+        `done` has, for some fields, how many transforms of their `own_chain` they have been through, and their field.
+        """
         declared, batch, context.varying_shapes = self.input_fields, dict(batch), self._varying or {}
         fields = {name: declared[name] if declared else infer_field(values, None) for name, values in batch.items()}
+        starts = {}
+        for name, (count, field) in (done or {}).items():
+            starts[(name,)], fields[name] = count, field
         for chain in self._chains_for(batch):
             for name in chain.names or () if self.output_fields is None else ():
                 if name not in batch:
                     raise ValueError(unknown("field in transforms:", name, batch))
-            chain.run(batch, fields, context)
+            chain.run(batch, fields, context, starts.pop(chain.declared_key(), 0))
         for name, values in batch.items():
             if isinstance(values, list):
                 batch[name] = decoded(values, fields[name], context)

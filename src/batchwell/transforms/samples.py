@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -48,13 +48,25 @@ def as_sample(result: object) -> object:
     return np.asarray(result) if isinstance(result, list | tuple) else result
 
 
-def each_sample(convert: Callable[[int], T], name: str, context: BatchContext) -> list[T]:
-    """Call `convert` with each sample's index. An error gains a note with the transform's `name` and the row."""
-    results = []
-    for index in range(len(context.positions)):
-        try:
-            results.append(convert(index))
-        except Exception as error:
-            error.add_note(f"Raised in {name}, at row {context.rows[index]} of the dataset.")
-            raise
+def map_samples(convert: Callable[[Any], T], samples: Collection[Any], note: Callable[[int], str]) -> list[T]:
+    """Call `convert` on each sample. An error gains the `note` for its sample's index."""
+    results: list[T] = []
+    try:
+        results.extend(map(convert, samples))
+        # `extend` takes that for the end of the samples.
+        if len(results) < len(samples):
+            raise RuntimeError("The code raised StopIteration.")
+    except Exception as error:
+        error.add_note(note(len(results)))
+        raise
     return results
+
+
+def each_sample(
+    convert: Callable[[Any], T], name: str, context: BatchContext, samples: Collection[Any] | None = None
+) -> list[T]:
+    """Call `convert` on each of a batch's samples, or with its index. An error names the transform and the row."""
+    samples = range(len(context.positions)) if samples is None else samples
+    return map_samples(
+        convert, samples, lambda index: f"Raised in {name}, at row {context.rows[index]} of the dataset."
+    )

@@ -91,10 +91,8 @@ class BatchContext(ReadContext):
         """Return what `work` gives when it runs alone, with the global generators keyed by the batch's position."""
 
         def seeded_work() -> T:
-            started, generators = time.perf_counter(), global_generators()
-            with generators.restored():
-                generators.seed(self.global_seed(stream, 0))
-                result = work()
+            started = time.perf_counter()
+            result = global_generators().call(self.global_seed(stream, 0), work)
             self.users_seconds += 0 if is_thread_safe else time.perf_counter() - started
             return result
 
