@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from batchwell.dataset.collate import map_nested
+from batchwell.loader.batches import VALID
 from batchwell.loader.loader import Loader, engine_of
 
 __all__ = ["Dataset"]
@@ -26,11 +27,14 @@ _END = object()
 def _unpadded(loader: Loader) -> Iterator[object]:
     """Yield an iteration without the rows that `pad_last` adds, which Keras would count in its loss and metrics."""
     engine = engine_of(loader)
+    output = engine.config.builder.output
     # Devices that share a batch need equal parts of it.
     is_trimmed = engine.tail == "pad" and keras.distribution.distribution() is None
     for batch in loader:
         is_short = is_trimmed and 0 < engine.real_rows < engine.batch_size
-        yield map_nested(batch, _first_rows(engine.real_rows)) if is_short else batch
+        batch = map_nested(batch, _first_rows(engine.real_rows)) if is_short else batch
+        # Keras takes inputs, targets and weights, and `valid` has nothing left to say.
+        yield batch[:3] if is_trimmed and isinstance(output, tuple | list) and list(output[3:]) == [VALID] else batch
 
 
 def _first_rows(count: int) -> Callable[[Any], Any]:

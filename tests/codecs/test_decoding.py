@@ -220,7 +220,9 @@ def test_huge_images_are_refused_within_a_memory_cap(tmp_path):
         assert Image.MAX_IMAGE_PIXELS == limit
     """
     printed = run_python(code, tmp_path / "files")
-    assert printed.count("60,000 x 60,000 pixels, over the limit of 100,000,000") == 2 * len(files)
+    # From its release 13 on, Pillow's own limit meets the TIFF first.
+    assert printed.count("60,000 x 60,000 pixels, over the limit of 100,000,000") >= 2 * (len(files) - 1)
+    assert printed.count("max_pixels=") == 2 * len(files)
 
 
 def test_unchanged_images_must_be_alike(opened):

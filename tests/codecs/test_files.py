@@ -82,7 +82,7 @@ def resized(data):
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])
 
-    loader = bw.Loader(data, len(data), shuffle=False, num_workers=0, transforms={"image": [T.Resize((8, 8))]})
+    loader = bw.Loader(data, len(data), memory=1, num_workers=0, transforms={"image": [T.Resize((8, 8))]})
     # The first epoch loads modules and kernels.
     list(loader)
     before = bytes_read()

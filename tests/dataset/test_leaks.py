@@ -223,3 +223,11 @@ def test_any_chain_of_views_is_divided_without_a_leak_or_refused(seed):
             divisions.append((data.split("all[:60%]"), data.split("all[60%:]")))
     assert divisions
     assert all(values(train).isdisjoint(values(val)) for train, val in divisions)
+
+
+def test_a_list_that_repeats_its_images_keeps_each_on_one_side(tmp_path):
+    paths = [tmp_path / f"p{row}.png" for row in range(10)]
+    for row, path in enumerate(paths):
+        Image.new("L", (2, 2), row).save(path)
+    train, val = ({int(image.max()) for image in side[:]["image"]} for side in bw.open(paths * 3).holdout(0.3))
+    assert (len(train), len(val), train & val) == (7, 3, set())

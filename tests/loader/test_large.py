@@ -163,11 +163,11 @@ def test_an_error_among_batches_that_are_made_together_is_raised_at_its_own():
     [
         ({}, {}, True),
         ({}, {"memory": 300 * 192}, False),
-        ({}, {"memory": 300 * 400, "shard": (0, 4)}, False),
-        ({"chunks": (1, 8, 8, 3), "compression": "gzip"}, {}, False),
+        ({}, {"memory": 300 * 400, "shard": (0, 4)}, True),
+        ({"chunks": (1, 8, 8, 3), "compression": "gzip"}, {}, True),
     ],
 )
-def test_small_uncompressed_rows_are_read_once_if_they_fit(tmp_path, storage, options, kept):
+def test_small_rows_are_read_once_if_they_fit(tmp_path, storage, options, kept):
     data = bw.open(write_hdf5(tmp_path / "d.h5", {"x": numbered_images(300)}, **storage)).with_index()
     loader, read = bw.Loader(data, 25, **options), []
     for _ in range(2):

@@ -63,7 +63,7 @@ def test_resuming_reads_no_skipped_item():
 
     first = bw.Loader(Counting(), 90, shuffle=True)
     done, data = next(iter(first)), Counting()
-    second = bw.Loader(data, 4, shuffle=True)
+    second = bw.Loader(data, 4, shuffle=True, num_workers=0)
     second.load_state_dict(first.state_dict())
     list(second)
     assert sorted([*done, *data.read]) == list(range(100))

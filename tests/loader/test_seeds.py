@@ -80,7 +80,8 @@ RANK = """
     early = bw.Loader(data, 5, shuffle=True, shard=True)
     torch.distributed.init_process_group("gloo", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
     if rank == 0:
-        bw.Loader(data, 5, shuffle=True, shard=True)
+        next(iter(bw.Loader(data.subset(slice(20)), 5, shuffle=True, shard=True)))
+        next(iter(early))
     own_generator = torch.utils.data.RandomSampler(data, generator=torch.Generator().manual_seed(rank))
     loaders = {
         "early": early,
@@ -88,13 +89,15 @@ RANK = """
         "stored": bw.Loader(data, 5, seed=rank, shard=True),
         "seed": bw.Loader(data, 5, shuffle=True, seed=rank, shard=True),
         "data": bw.Loader(data.subset(slice(rank, 30 + rank)), 5, shard=True),
+        "data of a split": bw.Loader(torch.utils.data.random_split(range(40), [30, 10])[0], 5, shard=True),
         "batch_size": bw.Loader(data, 5 + rank, shard=True),
         "sampler's rows": bw.Loader(data, 5, sampler=own_generator, shard=True),
     }
     outcomes = {}
     for name, loader in loaders.items():
         try:
-            outcomes[name] = [row for batch in loader for row in batch["n"].tolist()]
+            outcomes[name] = [row for batch in loader for row in (batch["n"] if loader.dataset is data else [0])]
+            outcomes[name] = list(map(int, outcomes[name]))
         except ValueError as error:
             outcomes[name] = str(error)
     print(json.dumps(outcomes))
@@ -111,6 +114,6 @@ def test_the_ranks_of_a_process_group_agree_or_are_refused(tmp_path):
         first, second = map(json.loads, printed)
     for name in ("early", "late", "stored"):
         assert sorted(first[name] + second[name]) == list(range(40))
-    for name in ("seed", "data", "batch_size", "sampler's rows"):
+    for name in ("seed", "data", "data of a split", "batch_size", "sampler's rows"):
         (message,) = (outcome for outcome in (first[name], second[name]) if isinstance(outcome, str))
-        assert f"differ in their loaders' {name}" in message
+        assert f"differ in their loaders' {name.split()[0]}" in message

@@ -1,5 +1,6 @@
 """Users' code is never raced, its draws repeat with the seed, and the loader chooses where it runs."""
 
+import collections
 import logging
 import os
 import random
@@ -15,8 +16,8 @@ from batchwell.loader import placement
 from tests.support import assert_same, run_python
 
 ROWS = bw.from_arrays({"n": np.arange(48)})
-# In this process JAX may be running, which rules forking out. So the tests of forked workers start their own.
-forks = pytest.mark.skipif("sys.platform != 'linux' or sys.version_info >= (3, 14)", reason="workers are not forked")
+# In this process JAX may be running, which bears on forking. So the tests of forked workers start their own.
+forks = pytest.mark.skipif("sys.platform != 'linux'", reason="workers are not forked")
 
 
 class Overlaps:
@@ -121,7 +122,7 @@ def test_generators_that_the_code_holds_repeat_no_draw_and_stay_in_step():
             return np.concatenate([np.stack(batch) for _ in range(2) for batch in loader], axis=1)
 
     in_processes = draws(num_workers=2, processes=True)
-    assert_same(draws(num_workers=1), in_processes)
+    assert_same(draws(num_workers=1, processes=True), in_processes)
     assert_same(in_processes[0], in_processes[1])
     assert len(set(in_processes[0])) == 32
     plain = Jitter()
@@ -183,6 +184,7 @@ def test_forked_workers_behave_as_a_dataloaders():
             def __len__(self):
                 return 64
             def __getitem__(self, row):
+                assert torch.utils.data.get_worker_info().num_workers == 2
                 self.file.seek(8 * row)
                 time.sleep(0.001)
                 return torch.frombuffer(bytearray(self.file.read(8)), dtype=torch.int64) + self.shift
@@ -265,3 +267,50 @@ def test_a_dataset_is_asked_for_a_whole_batch_where_it_can_be():
             return [len(rows)] * len(rows)
 
     assert np.concatenate(list(bw.Loader(Batched(), 3, num_workers=0))).tolist() == [3, 3, 3, 1]
+
+
+def test_a_dataset_may_change_its_length_between_epochs():
+    rows = [0, 1, 2]
+    loader = bw.Loader(rows, 2, shuffle=True)
+    for length in (3, 6, 1):
+        rows[:] = range(length)
+        assert (len(loader), sorted(np.concatenate(list(loader)))) == ((length + 1) // 2, rows)
+
+
+def test_a_batch_is_a_mapping_of_its_samples_kind():
+    for kind in (collections.OrderedDict, collections.UserDict):
+        (batch,) = bw.Loader([kind(n=1), kind(n=2)], 2)
+        assert (type(batch), batch["n"].tolist()) == (kind, [1, 2])
+
+
+@forks
+def test_beside_jax_only_a_dataset_with_workers_of_the_users_is_forked():
+    pytest.importorskip("jax")
+    code = """
+        import os, time, jax, numpy as np, batchwell as bw
+        from batchwell import transforms as T
+        jax.numpy.zeros(1)
+        class Rows(list):
+            def __getitem__(self, row):
+                return time.sleep(0.02) or os.getpid()
+        uses_jax = T.PerBatch(lambda batch: time.sleep(0.02) or {0: jax.numpy.full(1, os.getpid())})
+        rows = [0] * 8
+        for data, options in (Rows(rows), {"num_workers": 2}), (Rows(rows), {}), (rows, {"transforms": uses_jax}):
+            loader = bw.Loader(data, 1, **options)
+            print(set(np.concatenate([*loader, *loader])) == {os.getpid()})
+    """
+    assert run_python(code).split() == ["False", "True", "True"]
+
+
+def test_a_mask_that_users_code_makes_follows_its_image():
+    tv_tensors = pytest.importorskip("torchvision.tv_tensors")
+    mask = np.tri(5, 6, dtype=np.uint8)
+    image, flip = np.stack([mask] * 3, -1), [T.RandomHorizontalFlip(1)]
+    adds_mask = T.PerSample(lambda sample: {**sample, "seg": sample["image"][..., 0].copy()})
+    for data, transforms, name in [
+        ([{"image": image, "mask": mask}], {"image": flip}, "mask"),
+        ([(image, tv_tensors.Mask(mask))], {0: flip}, 1),
+        (bw.from_arrays({"image": image[None]}), [adds_mask, {"image": flip}], "seg"),
+    ]:
+        (batch,) = bw.Loader(data, 1, transforms=transforms)
+        assert_same(batch[name][0], mask[:, ::-1])

@@ -18,6 +18,8 @@ from batchwell.io.context import ReadContext
 TEXT: DType = np.dtype(str)
 PICTURE_KINDS, POINT_KINDS = ("image", "mask"), ("boxes", "keypoints")
 KINDS = PICTURE_KINDS + POINT_KINDS
+# A field that is named by one of these words is a mask.
+MASK_WORDS = "(mask|seg|segmentation|trimap)s?|gt|ground_?truth"
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,26 +12,26 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Rows, Values, ceil_div
-from batchwell._native.generators import Generators, global_generators, held_generators
+from batchwell._native.arrays import Rows, Values
+from batchwell._native.generators import Generators, held_generators
 from batchwell._native.hashing import derive_key
 from batchwell.dataset.blocks import bad_rows
-from batchwell.dataset.collate import Parts, collate, plain, sample_at, to_numpy
+from batchwell.dataset.collate import Parts, plain, sample_at
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import Field, pick, size_of
+from batchwell.dataset.field import Field, size_of
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
 from batchwell.loader.bundles import bundles_of
+from batchwell.loader.foreign import Collated, ObjectReader
 from batchwell.loader.handover import make_handover
 from batchwell.loader.sample_cache import CachedSamples
 from batchwell.order.plan import PlannedBatch
 from batchwell.transforms.pipeline import Pipeline, Stages
-from batchwell.transforms.samples import map_samples
 from batchwell.transforms.transform import Batch, BatchContext
 
 VALID = "valid"
-_SUBSTITUTE_TRIES, _EXAMPLES = 512, 8
+_SUBSTITUTE_TRIES = 512
 
 # A field's name, or nested tuples of names, to yield in place of the dict.
 Output: TypeAlias = str | int | Sequence["Output"]
@@ -96,67 +95,6 @@ class ColumnReader:
         }
 
 
-def _is_of_tensors(data: Any) -> bool:
-    """Tell whether this is torch's own TensorDataset, in the CPU's memory, whose rows can be gathered as a batch."""
-    torch = sys.modules.get("torch")
-    if not (torch and type(data) is torch.utils.data.TensorDataset):
-        return False
-    return all(
-        type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and tensor.dtype != torch.bfloat16
-        for tensor in data.tensors
-    )
-
-
-class ObjectReader:
-    """Reads an existing torch Dataset, or anything like one. Unless it `collates`, it gives a list of samples."""
-
-    def __init__(self, data: Any, collates: bool, is_thread_safe: bool) -> None:
-        if isinstance(data, str | bytes | Mapping) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-            raise TypeError(
-                f"data must be a Dataset or an object with __len__ and __getitem__, not {type(data).__name__}. "
-                "Open a path with batchwell.open, and a mapping of arrays with batchwell.from_arrays."
-            )
-        self.columns: Mapping[str, Column] = {}
-        self.length = len(data)
-        self.data, self.collates, self.done = data, collates, None
-        self.runs_users_code = not (
-            is_thread_safe or type(data) in (list, tuple, range, np.ndarray) or _is_of_tensors(data)
-        )
-
-    def _samples(self, rows: list[int]) -> list[Any]:
-        # DataLoader asks for a whole batch where it can.
-        if read_batch := getattr(self.data, "__getitems__", None):
-            return read_batch(rows)  # type: ignore[no-any-return]
-        kind = type(self.data).__name__
-        return map_samples(
-            self.data.__getitem__, rows, lambda index: f"Raised while reading row {rows[index]} of the {kind}."
-        )
-
-    @functools.cached_property
-    def _examples(self) -> list[Any]:
-        """A few samples from all over, which tell whether images that are all grey lie among colour ones."""
-        examples, generators = [], global_generators()
-        for row in range(0, self.length, ceil_div(self.length, _EXAMPLES)):
-            with contextlib.suppress(Exception):
-                examples.append(generators.call(row, functools.partial(self.data.__getitem__, row)))
-        return examples
-
-    def read(self, context: BatchContext, ready: Mapping[str, Values]) -> Any:
-        """Return the batch at `context.rows`."""
-        if self.collates and _is_of_tensors(self.data):
-            return Parts(pick(to_numpy(tensor), context.rows, context) for tensor in self.data.tensors)
-
-        def read_batch() -> Any:
-            # A sample may lie in a buffer that the next call uses again, so it is collated in the same turn.
-            samples = self._samples(context.rows.tolist())
-            return collate(samples, context, lambda: self._examples) if self.collates else samples
-
-        return context.call_users_code("item", read_batch, not self.runs_users_code)
-
-
 def output_names(output: Output) -> list[Any]:
     if isinstance(output, tuple | list) and output:
         return [name for part in output for name in output_names(part)]
@@ -182,6 +120,10 @@ def _as_fields(collated: Any) -> dict[Any, Any]:
 
 def _restore(batch: dict[Any, Any], collated: Any) -> Any:
     """Give the fields the form of `collated` again."""
+    if isinstance(collated, Collated):
+        # As in torch, a class that cannot be made from a dict gives way to one.
+        with contextlib.suppress(TypeError):
+            return collated.kind(batch)
     if isinstance(collated, dict):
         return batch
     if not isinstance(collated, Parts | tuple) and len(batch) == 1:

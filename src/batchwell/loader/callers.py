@@ -1,4 +1,4 @@
-"""Finds the framework's object that is driving a loader, where the framework gives a loader no way to ask."""
+"""Looks at who is calling a loader, where a framework or a program gives it no way to ask."""
 
 from __future__ import annotations
 
@@ -13,3 +13,11 @@ def calling_object(package: str, method: str) -> Any:
         if frame.f_code.co_qualname.startswith(method) and package in frame.f_globals.get("__name__", ""):
             return frame.f_locals.get("self")
     return None
+
+
+def calling_line() -> int:
+    """Return the number of the line outside this package that has led to this call."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("batchwell."):
+        frame = frame.f_back
+    return frame.f_lineno if frame else 0

@@ -17,6 +17,7 @@ from batchwell._native.hashing import derive_key, digest
 from batchwell.errors import printable
 from batchwell.io.fetching import Traffic
 from batchwell.loader.batches import Costs, too_many_errors
+from batchwell.loader.foreign import chosen_rows_digest
 from batchwell.loader.handover import Handover, make_handover
 from batchwell.loader.iteration import Iteration
 from batchwell.loader.ordering import Ordering
@@ -63,7 +64,7 @@ class Engine:
     ) -> None:
         self.ordering, self.order, self.seeds, self.config = ordering, order, seeds, config
         self.batch_size, self.tail, self.shard = batch_size, tail, shard
-        self.cursor = Cursor()
+        self.cursor, self._first_cursor = Cursor(), Cursor()
         self.asked_epoch: int | None = None
         self._costs, self._traffic, self._epoch_traffic = Costs(), Traffic(), Traffic()
         self._unfused: dict[str, None] = {}
@@ -121,15 +122,34 @@ class Engine:
 
     def _compare_with_ranks(self, epoch: int, part: RankSlice) -> None:
         if store := self.seeds.store_to_compare_in():
-            stream = self.order.stream
+            stream, rows = self.order.stream, chosen_rows_digest(getattr(self.config.builder.reader, "data", None))
             # In stored order, seeds that differ do harm only where ranks share their rows.
             seed = stream.seed if self.order.mode != "none" or part.world_size < store.world_size else None
-            facts = {"data": self._fingerprint, "seed": seed, "batch_size": self.batch_size, "order": self.order.spec()}
+            facts = {
+                "data": [self._fingerprint, rows],
+                "seed": seed,
+                "batch_size": self.batch_size,
+                "order": self.order.spec(),
+            }
             self.seeds.compare(store, {**facts, "sampler's rows": stream.rows_digest(epoch)})
+
+    def _follow_length(self) -> None:
+        """Take up the length that a foreign Dataset has now, as DataLoader does for each epoch."""
+        length = self.config.builder.reader.length
+        if length != self.ordering.length and not self._is_running:
+            self.ordering = dataclasses.replace(self.ordering, length=length)
+            self.configure(budgets=self.ordering.budgets())
+            self.order = self.ordering.choose(self.config.budgets, self.order.stream.seed)
+            vars(self).pop("_fingerprint", None)
 
     def next_cursor(self) -> Cursor:
         """Return where the next iteration starts."""
-        return self.cursor.following(self._asked())
+        asked = self._asked()
+        # Often one rank alone looks at a first batch, and would be an epoch ahead of the others from then on.
+        was_a_look = self._costs.batches == 1 and self.shard and launched_rank()[1] > 1
+        if was_a_look and asked is None and not (self.cursor.resumes or self.cursor.finished):
+            return dataclasses.replace(self._first_cursor)
+        return self.cursor.following(asked)
 
     def rank_slice(self) -> RankSlice:
         """Return this process's part of each step."""
@@ -151,6 +171,7 @@ class Engine:
 
     def step_count(self) -> int:
         """Return this rank's steps in the whole of the present or the coming epoch."""
+        self._follow_length()
         if self.ordering.is_sampled or self.ordering.buckets:
             self.seed()
         epoch, part = (self.cursor if self._is_running else self.next_cursor()).epoch, self.rank_slice()
@@ -169,7 +190,10 @@ class Engine:
 
     def _begin(self) -> tuple[Cursor, EpochPlan | None]:
         """Settle the next iteration. It has no plan if a state was loaded at the end of the epoch that is asked for."""
+        self._follow_length()
         part, cursor = self.rank_slice(), self.next_cursor()
+        if not self._costs.batches:
+            self._first_cursor = cursor
         cursor, plan = dataclasses.replace(cursor, resumes=False, rows=None), None
         if not (cursor.finished and cursor.length):
             plan = self.plan(cursor.epoch, part, cursor.position, cursor.deals if cursor.under_way else ())

@@ -11,6 +11,7 @@ import signal
 import socket
 import stat
 import sys
+import warnings
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -20,11 +21,16 @@ _HANGING_AFTER_FORK = ("polars", "tensorflow")
 
 
 def can_fork() -> bool:
-    """Tell whether forking is both the program's way to start processes, and safe."""
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    jax_is_running = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)()
-    would_hang = jax_is_running or any(map(sys.modules.get, _HANGING_AFTER_FORK))
-    return sys.platform == "linux" and method == "fork" and not (would_hang or multiprocessing.current_process().daemon)
+    """Tell whether this platform forks safely, and the program has not asked for another way to start processes."""
+    is_allowed = multiprocessing.get_start_method(allow_none=True) in (None, "fork")
+    return sys.platform == "linux" and is_allowed and not multiprocessing.current_process().daemon
+
+
+def hanging_library() -> str | None:
+    """Return the name of a library in use that would hang in a forked process, if its code were called there."""
+    if getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)():
+        return "jax"
+    return next(filter(sys.modules.get, _HANGING_AFTER_FORK), None)
 
 
 @functools.lru_cache(maxsize=1)
@@ -81,5 +87,8 @@ def fork(work: Callable[[], None]) -> BaseProcess:
     """Start a copy of this process that calls `work`."""
     arguments = work, _openmp_libraries(len(sys.modules))
     process = multiprocessing.get_context("fork").Process(target=_in_child, args=arguments, daemon=True)
-    process.start()
+    with warnings.catch_warnings():
+        # Python and JAX warn of any fork beside threads. The caller has weighed that, and our own locks allow it.
+        warnings.filterwarnings("ignore", ".*fork")
+        process.start()
     return process

@@ -16,6 +16,7 @@ from batchwell.dataset.mix import Mix, parts_of
 from batchwell.errors import parse_bytes, whole_number
 from batchwell.loader import lightning_loop
 from batchwell.loader.batches import BatchBuilder, Collation, Output
+from batchwell.loader.callers import calling_line
 from batchwell.loader.engine import Engine
 from batchwell.loader.handover import check_target
 from batchwell.loader.ordering import Ordering
@@ -48,7 +49,7 @@ def _check_beside_batch_sampler(
 def _seed_source(seed: object, data: object, ordering: Ordering, batch_size: int, shard: ShardArgument) -> SeedSource:
     fields = ordering.table.columns.items() if ordering.table else ()
     schema = str([(name, column.field.dtype.name) for name, column in fields] or type(data).__name__)
-    kind = str((schema, ordering.shuffles, ordering.is_sampled, bool(batch_size)))
+    kind = str((schema, ordering.shuffles, ordering.is_sampled, bool(batch_size), calling_line()))
     return SeedSource(None if seed is None else whole_number("seed", seed), kind, f"{ordering.length} {schema}", shard)
 
 
@@ -229,6 +230,10 @@ class Loader:
     def __len__(self) -> int:
         """Return this rank's steps in a whole epoch, even after a resume."""
         return self._engine.step_count()
+
+    def __bool__(self) -> bool:
+        # `loader or other` must not need the length, which depends on the ranks.
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         # A generator does nothing until its first batch is asked for. Lightning relies on that.

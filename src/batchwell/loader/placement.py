@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from batchwell.loader.batches import BatchBuilder
-from batchwell.loader.forking import can_fork
+from batchwell.loader.forking import can_fork, hanging_library
 
 # A "trial" makes one batch inline, to learn what it costs. Processes are "forked" or "spawned".
 Place: TypeAlias = Literal["trial", "inline", "threads", "forked", "spawned"]
@@ -65,6 +65,12 @@ class Placement:
         self.batches, self.seconds, self.users_seconds = 0, 0.0, 0.0
         return place
 
+    @property
+    def _reads_urls(self) -> bool:
+        """Whether a worker process would, as it does for the row that replaces a bad one."""
+        builder = self.builder
+        return bool(builder.max_errors) and any(column.is_remote() for column in builder.reader.columns.values())
+
     def _best(self, steps: int) -> Place:
         options, builder = self.options, self.builder
         if options.processes:
@@ -74,22 +80,23 @@ class Placement:
         if builder.is_thread_safe:
             return threads
         if options.processes is None and self.can_send:
-            # A replaced row may be any row, which a worker reads by itself. The network libraries hang after a fork.
-            reads_urls = builder.max_errors and any(column.is_remote() for column in builder.reader.columns.values())
-            processes: Place = "forked" if can_fork() and not reads_urls else "spawned"
-            # Generators that the code holds are seeded only in processes, so for them timing must not decide.
+            processes: Place = "forked" if can_fork() else "spawned"
+            if builder.reader.runs_users_code and options.count_is_given:
+                return processes
             if builder.held_generators:
-                return (
-                    processes if steps > 1 or (builder.reader.runs_users_code and options.count_is_given) else "inline"
-                )
-            # A Dataset may expect, as under DataLoader, that no row has been read before the fork.
-            if builder.reader.runs_users_code and (
-                options.count_is_given or (processes == "forked" and not self.batches)
-            ):
-                return processes
-            if not self.batches:
+                # They are seeded only in processes, so timing must not decide.
+                is_wanted = steps > 1
+            elif self.batches:
+                is_wanted = users_seconds > _SENDING_SECONDS and users_seconds * steps > _START_SECONDS[processes]
+            elif builder.reader.runs_users_code and processes == "forked":
+                # A Dataset may expect, as under DataLoader, that no row has been read before the fork.
+                is_wanted = not hanging_library()
+            else:
                 return "trial"
-            if users_seconds > _SENDING_SECONDS and users_seconds * steps > _START_SECONDS[processes]:
+            library = "network" if self._reads_urls else hanging_library()
+            if is_wanted and not (library and processes == "forked"):
                 return processes
+            if is_wanted:
+                self.keep_in_process(f"{library} code would hang after a fork. Pass processes=True for new processes.")
         # Threads would draw from held generators in any order.
         return "inline" if builder.held_generators or 2 * users_seconds > seconds else threads

@@ -53,8 +53,8 @@ def _give_back(given_back: deque[tuple[int, bool]], number: int, forks: int) -> 
 class _Forked:
     """A forked process, with the methods of `subprocess.Popen` that are used here."""
 
-    def __init__(self, descriptor: int, buffers: int, builder: BatchBuilder) -> None:
-        self._process = fork(functools.partial(serve, descriptor, os.getpid(), buffers, builder))
+    def __init__(self, arguments: tuple[int, int, int, int, int], builder: BatchBuilder) -> None:
+        self._process = fork(functools.partial(serve, *arguments, builder=builder))
         self.pid, self.kill = self._process.pid, self._process.kill
 
     def poll(self) -> int | None:
@@ -65,21 +65,22 @@ class _Forked:
         return self._process.exitcode or 0
 
 
-def _spawned(descriptor: int, buffers: int) -> subprocess.Popen[bytes]:
-    arguments = [json.dumps(list(map(str, sys.path))), str(descriptor), str(os.getpid()), str(buffers)]
-    command, variables = [sys.executable, "-P", "-c", _BOOT, *arguments], {**os.environ, **_ONE_THREAD}
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], env=variables)
+def _spawned(arguments: Sequence[int]) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-c", _BOOT, json.dumps(list(map(str, sys.path))), *map(str, arguments)]
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, pass_fds=arguments[:1], env={**os.environ, **_ONE_THREAD}
+    )
 
 
 class WorkerProcess:
-    """One process, which may keep that many `buffers` for reuse. It is forked if it is to inherit a `builder`."""
+    """One of `count` processes, which may keep that many `buffers`. It is forked if it is to inherit a `builder`."""
 
-    def __init__(self, buffers: int, builder: BatchBuilder | None) -> None:
+    def __init__(self, number: int, count: int, buffers: int, builder: BatchBuilder | None) -> None:
         self._connection, theirs = socket.socketpair()
         self._connection.setblocking(True)
         with theirs:
-            descriptor = theirs.fileno()
-            self._process = _Forked(descriptor, buffers, builder) if builder else _spawned(descriptor, buffers)
+            arguments = theirs.fileno(), os.getpid(), buffers, number, count
+            self._process = _Forked(arguments, builder) if builder else _spawned(arguments)
         self._given_back: deque[tuple[int, bool]] = deque()
         self._lock = threading.Lock()
         # The pickled builder that goes with the next job.
@@ -171,8 +172,8 @@ class ProcessPool:
 
             while _wanted_kernels:
                 load_kernel(_wanted_kernels.pop())
-        for _ in range(count):
-            self.workers.append(WorkerProcess(buffers, builder if forks else None))
+        for number in range(count):
+            self.workers.append(WorkerProcess(number, count, buffers, builder if forks else None))
         if pickled:
             self._send(pickled)
 

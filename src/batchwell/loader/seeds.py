@@ -50,7 +50,8 @@ class SeedSource:
 
     Args:
         given: The loader's argument.
-        kind: Describes the loader, apart from its length. The ranks match their loaders by it, in the order of use.
+        kind: Describes the loader and the line that made it, but not its length. Ranks match their loaders by this,
+            in the order of their first use.
         data: Describes the data.
         shard: The loader's argument.
     """

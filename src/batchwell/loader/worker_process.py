@@ -22,6 +22,7 @@ import numpy as np
 from batchwell._native.arrays import Bytes, Values, ceil_div
 from batchwell._native.buffers import SMALLEST_POOLED
 from batchwell.loader.batches import BatchBuilder
+from batchwell.loader.foreign import worker_place
 from batchwell.loader.shared_memory import MOST_DESCRIPTORS, SharedPool, descriptor_of, receive, send
 from batchwell.order.plan import PlannedBatch
 from batchwell.transforms.transform import BatchContext
@@ -159,8 +160,11 @@ def _flush_output() -> None:
             stream.flush()
 
 
-def serve(descriptor: int, parent: int, buffers: int, builder: BatchBuilder | None = None) -> None:
+def serve(
+    descriptor: int, parent: int, buffers: int, number: int, count: int, builder: BatchBuilder | None = None
+) -> None:
     """Make batches for the loader at the other end of a socket. A spawned worker is sent its builder."""
+    worker_place[:] = number, count
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["BATCHWELL_QUIET"] = "1"
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()

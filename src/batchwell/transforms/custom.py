@@ -171,7 +171,7 @@ class PerSample(_Custom):
     ) -> Callable[[Batch, BatchContext], Batch] | None:
         """Return what calls the function with the inputs that it expects, if it is torchvision's."""
         steps = list(flattened([self.fn])) if recognition.is_transform(self.fn) else []
-        if not steps or own_name(steps[0]) in (None, "Lambda"):
+        if not steps or (own_name(steps[0]) in (None, "Lambda") and not outline.is_timms(steps[0])):
             return None
         from batchwell.transforms.pasted.calling import Caller
 

@@ -6,10 +6,11 @@ those transforms, it is moved there instead, so nothing is applied twice.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from batchwell.dataset.field import POINT_KINDS, Field
+from batchwell.dataset.field import MASK_WORDS, POINT_KINDS, Field
 from batchwell.errors import listing
 from batchwell.transforms.chain import Chain
 from batchwell.transforms.transform import Fields, Transform, arguments_of, with_parts
@@ -156,6 +157,12 @@ class _Follower:
             if any(part.is_opaque for part in with_parts([step.chain.transforms[place]])):
                 raise self._refusal(step, f"code that is meant for the image would get {self._name!r} too")
             step.chain.followers[place].append(self._name)
+
+
+def is_named_as_mask(name: object, field: Field) -> bool:
+    """Tell whether a field that users' code has made, and so has no kind, is a mask by its name and its one channel."""
+    has_one_channel = len(field.shape) == 2 or (len(field.shape) == 3 and 1 in field.shape[::2])
+    return has_one_channel and field.kind is None and bool(re.fullmatch(MASK_WORDS, str(name), re.IGNORECASE))
 
 
 def with_followers(chains: Sequence[Chain], fields_before: Sequence[Fields], unread: Collection[Any]) -> list[Chain]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,7 +18,7 @@ from batchwell.dataset.field import KINDS, Field, decoded
 from batchwell.errors import unknown
 from batchwell.transforms import recognition
 from batchwell.transforms.chain import Chain
-from batchwell.transforms.following import with_followers
+from batchwell.transforms.following import is_named_as_mask, with_followers
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Transform, with_parts
 from batchwell.transforms.trial import trial_rows
 
@@ -129,6 +130,7 @@ class Pipeline:
             else:
                 self.output_fields = None
         self._chains_by_inputs: dict[frozenset[str], list[Chain]] = {}
+        self._chains_with_new_masks: dict[object, list[Chain]] = {}
         every = list(with_parts(step for chain in self._chains for step in chain.transforms))
         for step in every:
             step.seal_arguments()
@@ -224,15 +226,37 @@ class Pipeline:
         starts = {}
         for name, (count, field) in (done or {}).items():
             starts[(name,)], fields[name] = count, field
-        for chain in self._chains_for(batch):
-            for name in chain.names or () if self.output_fields is None else ():
-                if name not in batch:
-                    raise ValueError(unknown("field in transforms:", name, batch))
-            chain.run(batch, fields, context, starts.pop(chain.declared_key(), 0))
+        chains = list(self._chains_for(batch))
+        for place in range(len(chains)):
+            if self.output_fields is None:
+                for name in chains[place].names or ():
+                    if name not in batch:
+                        raise ValueError(unknown("field in transforms:", name, batch))
+                if chains[place].names is not None and self._mark_new_masks(place, fields, context):
+                    chains[place:] = self._chains_from(place, fields)
+            chains[place].run(batch, fields, context, starts.pop(chains[place].declared_key(), 0))
         for name, values in batch.items():
             if isinstance(values, list):
                 batch[name] = decoded(values, fields[name], context)
         return batch, fields
+
+    def _mark_new_masks(self, place: int, fields: dict[Any, Field], context: BatchContext) -> bool:
+        """Give their kind to the masks that users' code has made before a chain. Tell whether there are any."""
+        known, marked = self._fields_before[place], False
+        for name, field in fields.items():
+            is_marked_by_class = name in context.masks and field.kind is None and len(field.shape) > 1
+            if name not in known and (is_marked_by_class or is_named_as_mask(name, field)):
+                fields[name], marked = dataclasses.replace(field, kind="mask"), True
+        return marked
+
+    def _chains_from(self, place: int, fields: Fields) -> list[Chain]:
+        """Return the chains from `place` on, in which the followers among these fields follow their images."""
+        # Users' code may give a new shape with every batch.
+        key = place, *((name, field.kind, len(field.shape)) for name, field in fields.items())
+        if key not in self._chains_with_new_masks:
+            rest = self._chains[place:]
+            self._chains_with_new_masks[key] = with_followers(rest, [dict(fields)] * len(rest), ())
+        return self._chains_with_new_masks[key]
 
     def read(self, columns: Mapping[str, Column], rows: Rows, key: int = 0) -> tuple[Batch, dict[Any, Field]]:
         """Read and transform rows outside any epoch, so that each draws by its own number."""

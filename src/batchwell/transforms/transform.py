@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
@@ -52,6 +52,8 @@ class BatchContext(ReadContext):
         # stream and field. Only a trial adds to them.
         self.varying_shapes: dict[tuple[str, Any], tuple[int | None, ...]] = {}
         self.is_trial = False
+        # The parts of a foreign Dataset's samples that are torchvision's masks.
+        self.masks: Collection[Any] = ()
         # The windows that a crop has drawn by a batch's boxes, by stream, for its images to take.
         self.windows: dict[str, Rows] = {}
         # The names of torchvision's steps that ran for each sample.

@@ -100,9 +100,11 @@ def test_transposed_chunks_name_the_extra(transposed, monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_the_library_reads_in_a_forked_child(transposed):
     code = """
-        import os, signal, sys, batchwell as bw
+        import os, signal, sys, time, batchwell as bw
         data = bw.open(sys.argv[1])
         expected = data[:]["id"].tolist()
+        # The library has just started its threads, and one that is not yet idle may hold a lock.
+        time.sleep(0.5)
         if not os.fork():
             signal.alarm(60)
             os._exit(data[:]["id"].tolist() != expected)

@@ -206,6 +206,8 @@ def describe_together(locations: Sequence[Location], request: Request[LabelOptio
             layout = plain
     tables = _tables(root, layout, classes, request)
     for name, some in layout.groups.items():
+        # A list may name a file twice, so its rows are traced by their paths.
+        tables[name] = dataclasses.replace(tables[name], lineage=None)
         listed = [path for group in some for path in group.files]
         if listed != paths:
             tables[name] = dataclasses.replace(tables[name].take(_places(paths, listed)), origin=None)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from batchwell.dataset.field import MASK_WORDS
+
 
 def _any_of(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
@@ -33,7 +35,7 @@ FIELD = _any_of(
     "reward|token|id|value|signal)s?|obs|class|classes"
 )
 LABEL = _any_of("labels?|class|cls|target|category")
-MASK = _any_of("(mask|seg|segmentation|trimap)s?|gt|ground_?truth")
+MASK = _any_of(MASK_WORDS)
 # An array with one of these names, and a picture's shape, is one picture.
 PICTURE = _any_of("image|img|picture|photo|rgb|depth|mask|seg")
 # An array or a group with one of these words describes the samples, and is none of theirs.
