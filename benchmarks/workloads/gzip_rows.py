@@ -7,7 +7,7 @@ import numpy as np
 
 import batchwell as bw
 from benchmarks import floors, peers
-from benchmarks.ours import Task, batchwell
+from benchmarks.ours import FILES, Task, files_and_cache, from_files
 from benchmarks.rows import Contender, Data, Row, Target
 from benchmarks.timing import BATCH, busy, steady
 
@@ -52,18 +52,18 @@ ROWS = {
     "gzip_rows": Row(
         data,
         {
-            "batchwell": batchwell(task),
-            "1 worker": batchwell(task, num_workers=1),
+            **files_and_cache(task),
+            "1 worker": from_files(task, num_workers=1),
             "torch": peers.peer(torch_peer, "torchvision"),
             "sorted h5py": peers.peer(peers.sorted_h5py),
             "floor": floors.floor(floor),
         },
-        (Target("batchwell", 4, "torch"), Target("batchwell", 1.7, "1 worker"), Target("batchwell", None, "floor")),
+        (Target(FILES, 4, "torch"), Target(FILES, 1.7, "1 worker"), Target(FILES, None, "floor")),
     ),
     "busy_consumer": Row(
         data,
         {
-            "batchwell": Contender(lambda root: steady(busy(task(root).epoch())), is_ours=True),
+            "batchwell": Contender(lambda root: steady(busy(task(root).epoch(memory=1))), is_ours=True),
             "consumer alone": Contender(lambda root: steady(busy(lambda: [BATCH] * 100))),
         },
         (Target("batchwell", 0.9, "consumer alone"),),

@@ -6,7 +6,7 @@ import h5py
 
 import batchwell as bw
 from benchmarks import remote
-from benchmarks.ours import Task, batchwell
+from benchmarks.ours import Task, from_files
 from benchmarks.peers import per_sample
 from benchmarks.rows import Row, Target, generated
 from benchmarks.workloads import gzip_rows
@@ -42,7 +42,7 @@ def s3fs_peer(root, address):
 
 CONTENDERS = {
     **remote.both_shuffles(task),
-    "from local disk": batchwell(gzip_rows.task).on(gzip_rows.data),
+    "from local disk": from_files(gzip_rows.task).on(gzip_rows.data),
     "h5py over s3fs": remote.peer(s3fs_peer, "s3fs"),
 }
 ROWS = {"s3_hdf5": Row(data, CONTENDERS, (Target("batchwell", 0.7, "from local disk"),))}

@@ -3,7 +3,7 @@
 import numpy as np
 
 import batchwell as bw
-from benchmarks.ours import Task, batchwell
+from benchmarks.ours import FILES, Task, files_and_cache
 from benchmarks.peers import peer, sorted_batches
 from benchmarks.rows import Row, Target, generated
 from benchmarks.timing import WORKERS
@@ -60,5 +60,5 @@ def zarr_peer(root):
 
 
 PEERS = {"tensorstore": peer(tensorstore_peer, "tensorstore"), "zarr-python": peer(zarr_peer, "zarr")}
-TARGETS = (Target("batchwell", 1.7, "tensorstore"), Target("batchwell", None, "zarr-python"))
-ROWS = {"zarr": Row(data, {"batchwell": batchwell(task), **PEERS}, TARGETS)}
+TARGETS = (Target(FILES, 1.7, "tensorstore"), Target(FILES, None, "zarr-python"))
+ROWS = {"zarr": Row(data, files_and_cache(task, in_blocks=True) | PEERS, TARGETS)}
