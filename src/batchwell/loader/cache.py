@@ -11,7 +11,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values, index_type
+from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import BufferPool, gather, scatter
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import Blocks, merge_pieces
@@ -55,8 +55,9 @@ class Cache:
         self.columns, self.bytes = columns, 0
         self._lends = capacity < length
         # With lent slots this has each cell's, and they count from 1.
-        self._held = np.zeros(length, index_type(capacity + 1) if self._lends else bool)
-        self._free = np.arange(capacity * self._lends, 0, -1, dtype=index_type(capacity + 1))
+        slot_type = np.min_scalar_type(capacity + 1)
+        self._held = np.zeros(length, slot_type if self._lends else bool)
+        self._free = np.arange(capacity * self._lends, 0, -1, dtype=slot_type)
         self._free_count, slots = len(self._free), capacity + 1 if self._lends else length
         self.slots = [
             np.empty(slots, object) if shape is None else ReadContext(pool).empty((slots, *shape), column.field.dtype)

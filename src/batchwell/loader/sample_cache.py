@@ -91,6 +91,8 @@ class _VaryingSamples:
     def put(self, rows: Rows, samples: Values) -> None:
         is_wanted = self.has_room(rows) & ~self.holds(rows)
         arrivals = {row: samples[place] for place, row in enumerate(rows.tolist()) if is_wanted[place]}
+        # A sample that is ragged in itself is a list of arrays, and is read each time.
+        arrivals = {row: sample for row, sample in arrivals.items() if isinstance(sample, np.ndarray)}
         sizes = [sample.nbytes + -sample.nbytes % _ALIGNMENT for sample in arrivals.values()]
         with self._memory.locked():
             start = max(_ALIGNMENT, int(self._used[0]))
