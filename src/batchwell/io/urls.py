@@ -14,8 +14,11 @@ from urllib.parse import unquote
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
 _HARMLESS_OPTIONS = re.compile(
     r"(aws_|azure_|azure_storage_|google_)?((default_)?region(_name)?|profile|anon|skip_signature|account_name|"
-    r"request_payer|virtual_hosted_style_request|endpoint(_url)?|base_url|allow_http|\w*timeout|max_retries)"
+    r"request_payer|virtual_hosted_style_request|endpoint(_url)?|base_url|allow_\w+|\w*timeout|max_retries|"
+    r"\w+_backoff|base|user_agent|\w+_certificate)"
 )
+# A password may have any characters, a slash among them. Digits up to a slash are a port.
+_LOGIN = r"[^\s/?#@:\[]*:(?![0-9]+(?:[/?#\s]|$))[^@\s]*(?:@[^/?#@\s]*)*"
 HIDDEN = "***"
 
 
@@ -42,11 +45,14 @@ class Address(NamedTuple):
     name: str
     login: str
     query: str
+    # The name with its escapes.
+    typed: str
 
     @classmethod
     def of(cls, url: str) -> Address:
         scheme, _, rest = url.partition("://")
-        query = ""
+        password = re.match(f"({_LOGIN})@", rest)
+        rest, query = rest[password.end() :] if password else rest, ""
         # Elsewhere a question mark is a glob's, unless an argument follows it.
         if is_web(url) or re.search(r"\?[\w-]+=", rest):
             rest, _, query = (rest.partition("#")[0] if is_web(url) else rest).partition("?")
@@ -54,7 +60,9 @@ class Address(NamedTuple):
         login, _, bare = host.rpartition("@")
         # Azure writes its container before the "@".
         login, host = (login, bare) if is_web(url) or ":" in login else ("", host)
-        return cls(f"{scheme.lower()}://{host}/{unquote(path) if is_web(url) else path}", login, query)
+        origin = f"{scheme.lower()}://{host}"
+        name = f"{origin}/{unquote(path) if is_web(url) else path}"
+        return cls(name, password[1] if password else login, query, f"{origin}/{path}")
 
 
 def _keeping_scheme(change: Callable[[str], str], path: str | os.PathLike[str]) -> str:
@@ -116,11 +124,16 @@ def without_secrets(value: Any, name: str = "") -> Any:
         return {key: without_secrets(item, key) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(without_secrets, value))
-    if is_url(value) and (address := Address.of(str(value)))[1:] != ("", ""):
+    if is_url(value) and (address := Address.of(str(value)))[1:3] != ("", ""):
         return address.name
     return value
 
 
+def has_secrets(arguments: Mapping[str, Any]) -> bool:
+    """Tell whether arguments of `open` hold anything that may not be shown."""
+    return bool(without_secrets(arguments) != arguments)
+
+
 def scrubbed(text: str) -> str:
     """Return text without the logins and the queries of the URLs in it."""
-    return re.sub(r"(://[^\s?'\"]*)\?[\w-]+=[^\s'\"]*", r"\1", re.sub(r"://[^\s/@:]*:[^\s/@]*@", "://", text))
+    return re.sub(r"(://[^\s?'\"]*)\?[\w-]+=[^\s'\"]*", r"\1", re.sub(f"://{_LOGIN}@", "://", text))

@@ -21,6 +21,7 @@ import cloudpickle
 
 from batchwell._native.arrays import Values
 from batchwell._native.hashing import digest
+from batchwell._native.secrets import sending_to_workers
 from batchwell.loader.batches import BatchBuilder, Result
 from batchwell.loader.forking import fork
 from batchwell.loader.shared_memory import map_memory, receive, send
@@ -152,7 +153,9 @@ def _stop_all(workers: Sequence[WorkerProcess], owner: int) -> None:
 def _pickled(builder: BatchBuilder) -> bytes:
     try:
         # Code that imports torch only when it is called would miss the seeding of its first batch.
-        return bytes(cloudpickle.dumps((builder, sys.modules.get("torch") if builder.runs_users_code else None)))
+        torch = sys.modules.get("torch") if builder.runs_users_code else None
+        with sending_to_workers():
+            return bytes(cloudpickle.dumps((builder, torch)))
     except Exception as error:
         raise CannotSend(f"the data or the transforms cannot be pickled: {error}.") from error
 

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from batchwell._native.arrays import Array
+from batchwell._native.hashing import digest
+from batchwell._native.secrets import WITHHELD
 from batchwell.dataset.dataset import Dataset, source_of, table_of
 from batchwell.dataset.lineage import share_data
 from batchwell.dataset.mix import Mix, mix, rows_of
@@ -112,7 +114,9 @@ class Recipe:
         raise ValueError(f"{self._name}: {unknown('section', name, self.section_settings)}")
 
     def _open(self, data: DataSettings) -> Dataset:
-        key = f"{data.place} {list(data.arguments.items())!r}"
+        if data.lacks_secrets:
+            raise DataError(f"{data.place}: {WITHHELD}.")
+        key = digest(data.place, repr(list(data.arguments.items())))
         if key not in self._opened:
             arguments = {name: value for name, value in data.arguments.items() if name != "split"}
             arguments["source"] = _locate(arguments["source"], self._folder)
@@ -187,7 +191,7 @@ class Recipe:
     def _stored_ends(self, section: Section, names: list[str]) -> tuple[Array, bool]:
         """Return the ends that the source holds, and whether it has them as flags that mark each last row."""
         shared = {key: value for key, value in section.data.arguments.items() if key not in ("axes", "kinds")}
-        stored = self._open(DataSettings(section.data.place, shared | {"fields": names}))
+        stored = self._open(dataclasses.replace(section.data, arguments=shared | {"fields": names}))
         are_flags = len(names) > 1 or stored.fields[names[0]].dtype.kind in "bf"
         if not are_flags and (values := np.ravel(stored[:][names[0]])).max(initial=0) > 1:
             return values, False

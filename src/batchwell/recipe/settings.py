@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from batchwell import transforms
+from batchwell._native.secrets import may_pickle_secrets
 from batchwell.errors import DataError, parse_bytes
 from batchwell.formats.registry import TRANSFORM_GROUP, installed, load
+from batchwell.io.urls import has_secrets, without_secrets
 from batchwell.loader.ranks import parse_shard
 from batchwell.order.buckets import Buckets
 from batchwell.order.samplers import Balanced, Weighted
@@ -247,10 +249,19 @@ def _data(node: RecipeNode, name: str, folder: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class DataSettings:
-    """These are the arguments of `open`, and their place in the recipe."""
+    """The arguments of `open`, and their place in the recipe."""
 
     place: str
     arguments: dict[str, Any]
+    lacks_secrets: bool = False
+
+    def __getstate__(self) -> dict[str, object]:
+        if may_pickle_secrets() or not has_secrets(self.arguments):
+            return vars(self)
+        return vars(self) | {"arguments": without_secrets(self.arguments), "lacks_secrets": True}
+
+    def __deepcopy__(self, memo: object) -> DataSettings:
+        return self
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import re
 import threading
-import urllib.error
-import urllib.request
+import warnings
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,35 +14,45 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwell._native.arrays import Bytes
-from batchwell.io.remote.client import NOTHING, Client, Failed, Failure, Listed, failure_of, in_safe_words, library
-from batchwell.io.remote.credentials import endpoint_of, identities
+from batchwell.errors import LayoutWarning
+from batchwell.io.remote.client import (
+    BROKEN,
+    NOTHING,
+    PAST_THE_END,
+    UNTRUSTED,
+    Client,
+    Failed,
+    Failure,
+    Listed,
+    failure_of,
+    in_safe_words,
+    library,
+    stamp_of,
+)
+from batchwell.io.remote.connections import Connections
+from batchwell.io.remote.credentials import endpoint_of, identities, s3_client
 from batchwell.io.store import Stamp
 
 T = TypeVar("T")
 
 # A request fails when nothing arrives for a while. obstore's own limit is on the whole body, which a slow line exceeds.
 _TIMEOUTS = {"read_timeout": "20s", "timeout": "10m"}
-# obstore fetches all the pages of a listing in one call, so it must itself try a page again.
-_RETRIES_OF_A_PAGE = {
+# One call of obstore fetches all the pages of a listing, or an identity and then an object, so it must try again.
+_BRIEF_RETRIES = {
     "max_retries": 4,
     "backoff": {"init_backoff": timedelta(milliseconds=20), "max_backoff": timedelta(seconds=1), "base": 2},
     "retry_timeout": timedelta(seconds=10),
 }
 _ABOUT_CREDENTIALS = re.compile(r"token request|/latest/(api/token|meta-data)|/v[12]/credentials|Action=AssumeRole")
 _WRONG_REGION = re.compile("redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint")
-NO_RANGES, NO_LENGTH, OTHER_REGION = -1, -2, -3
-PAST_THE_END = 416
+_OTHER_REGION, _ODD_KEY = -1, -2
 
 
-def stamp_in(meta: Mapping[str, Any]) -> Stamp:
-    """Return the stamp that obstore's description gives. Only a strong ETag is text by itself."""
-    tag, seconds = meta["e_tag"] or "", int(meta["last_modified"].timestamp())
-    if tag and not tag.startswith("W/"):
-        return Stamp(meta["size"], (tag.strip('"'),))
-    return Stamp(meta["size"], (seconds, tag) if tag or seconds else ())
+def _stamp_in(meta: Mapping[str, Any]) -> Stamp:
+    return stamp_of(meta["size"], meta["e_tag"], int(meta["last_modified"].timestamp()))
 
 
-def translated(error: Exception, options: object) -> Failed:
+def _translated(error: Exception, options: object) -> Failed:
     """Say what one of obstore's errors means. Only its text has the details."""
     text = str(error).partition("\n\nDebug source")[0]
     status, code = re.search(r"status code: ([0-9]{3})", text), re.search(r"<Code>(\w{1,40})</Code>", text)
@@ -51,35 +61,41 @@ def translated(error: Exception, options: object) -> Failed:
         return Failed(Failure.PASSING, "no credentials could be had from the machine's identity or role", 401)
     if _WRONG_REGION.search(text):
         cause = "the bucket is in another region. Name it, as in storage_options={'region': 'eu-west-1'}"
-        return Failed(Failure.OTHER, cause, OTHER_REGION)
+        return Failed(Failure.OTHER, cause, _OTHER_REGION)
     if status:
         return failure_of(int(status[1]), code[1] if code else "")
     if isinstance(error, FileNotFoundError):
         return failure_of(404)
-    if re.search("Range request not supported|non-partial response", text):
-        return Failed(Failure.OTHER, "the server ignores Range, so no part of a file can be read alone", NO_RANGES)
-    if "Content-Length" in text:
-        return Failed(Failure.OTHER, "the server does not say how long the file is. Download it", NO_LENGTH)
+    if re.search("Range request not supported|non-partial response|Content-Length", text):
+        cause = "the server will not send a part of it, as Google does not for an object with `Content-Encoding: gzip`"
+        return Failed(Failure.OTHER, f"{cause}. Download it, or upload it again without that encoding")
+    if re.search("empty path segment|illegal character sequence", text):
+        cause = "a key there has `//` or a control character, which cannot be read. Rename it, or name the files"
+        return Failed(Failure.OTHER, cause, _ODD_KEY)
+    if "InvalidCertificate" in str(error):
+        return Failed(Failure.OTHER, UNTRUSTED)
     if "HTTP error" in text:
-        return Failed(Failure.PASSING, "the connection failed, broke off or stalled")
+        return Failed(Failure.PASSING, BROKEN)
     return Failed(Failure.OTHER, in_safe_words(error, options))
 
 
-def new_store(url: str, options: Mapping[str, Any], *, for_listing: bool = False) -> Any:
-    """Return an obstore store that makes one attempt at each request."""
+def _new_store(url: str, options: Mapping[str, Any], *, tries_again: bool = False) -> Any:
+    """Return an obstore store, which by default makes one attempt at each request."""
     given = dict(options.get("client_options") or {})
     is_plain = (endpoint_of(url, options) or url).startswith("http://")
     defaults = {"allow_http": is_plain, **({} if "timeout" in given else _TIMEOUTS)}
-    retries = _RETRIES_OF_A_PAGE if for_listing else {"max_retries": 0}
-    from_url = library("obstore.store").from_url
+    retries = _BRIEF_RETRIES if tries_again else {"max_retries": 0}
+    stores = library("obstore.store")
+    # `from_url` cannot take the one name of S3's endpoint that wins over the environment.
+    make, place = (stores.S3Store, url.partition("://")[2]) if url.startswith("s3") else (stores.from_url, url)
     try:
-        return from_url(url, **{**options, "client_options": defaults | given, "retry_config": retries})
+        return make(place, **{**options, "client_options": defaults | given, "retry_config": retries})
     except Exception as error:
         cause = in_safe_words(error, options)
     raise Failed(Failure.OTHER, f"{cause}. Check storage_options=")
 
 
-def get_range(store: Any, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
+def _get_range(store: Any, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
     """Do `Client.get` with an obstore store, and raise its errors."""
     options: dict[str, object] = {"range": (start, stop)}
     if stamp and len(stamp.version) == 1:
@@ -87,14 +103,14 @@ def get_range(store: Any, path: str, start: int, stop: int, stamp: Stamp | None)
     try:
         answer = store.get(path, options=options)
     except Exception as error:
-        if translated(error, None).status != PAST_THE_END:
+        if _translated(error, None).status != PAST_THE_END:
             raise
-        return stamp_in(store.head(path)), NOTHING
-    return stamp_in(answer.meta), np.frombuffer(answer.bytes(), np.uint8)
+        return _stamp_in(store.head(path)), NOTHING
+    return _stamp_in(answer.meta), np.frombuffer(answer.bytes(), np.uint8)
 
 
 class BucketClient(Client):
-    """This client tries each identity that may have the rights, and finds an S3 bucket's region if it must."""
+    """Tries each identity that may have the rights, and finds an S3 bucket's region if it must."""
 
     def __init__(self, origin: str, options: Mapping[str, Any]) -> None:
         self._origin, self._lock = origin, threading.Lock()
@@ -103,20 +119,16 @@ class BucketClient(Client):
         self._has_moved = False
 
     def _use(self, options: Mapping[str, Any]) -> None:
-        stores = new_store(self._origin, options), new_store(self._origin, options, for_listing=True)
+        stores = _new_store(self._origin, options), _new_store(self._origin, options, tries_again=True)
         self._options, self._stores = options, stores
 
     def _region(self) -> str | None:
         bucket, endpoint = self._origin.partition("://")[2], endpoint_of(self._origin, self._options)
-        request = urllib.request.Request(f"{(endpoint or 'https://s3.amazonaws.com').rstrip('/')}/{bucket}")
-        request.method = "HEAD"
-        with contextlib.suppress(OSError):
-            try:
-                answer = urllib.request.urlopen(request, timeout=10)
-            except urllib.error.HTTPError as refusal:
-                answer = refusal
-            with answer:
-                return str(answer.headers.get("x-amz-bucket-region") or "") or None
+        url = f"{(endpoint or 'https://s3.amazonaws.com').rstrip('/')}/{bucket}"
+        with contextlib.suppress(Failed):
+            connections = Connections(url, self._options.get("client_options") or {}, {})
+            with connections.request("HEAD", url, {}) as (_, response):
+                return response.headers.get("x-amz-bucket-region")
         return None
 
     def _recovers(self, failure: Failed, used: object, request: Callable[[Any, Any], object]) -> bool:
@@ -124,7 +136,7 @@ class BucketClient(Client):
         with self._lock:
             if used is not self._stores:
                 return True
-            if failure.status == OTHER_REGION and not self._has_moved and (region := self._region()):
+            if failure.status == _OTHER_REGION and not self._has_moved and (region := self._region()):
                 self._has_moved = True
                 own, *self._untried = ({**one, "region": region} for one in [self._options, *self._untried])
                 self._use(own)
@@ -133,9 +145,9 @@ class BucketClient(Client):
             while self._untried and (failure.kind is Failure.DENIED or "ResourceNotFound" in str(failure)):
                 other = self._untried.pop(0)
                 try:
-                    request(store := new_store(self._origin, other), store)
+                    request(store := _new_store(self._origin, other, tries_again=True), store)
                 except Exception as error:
-                    if isinstance(error, Failed) or translated(error, other).status in (0, 401):
+                    if isinstance(error, Failed) or _translated(error, other).status in (0, 401):
                         continue
                 self._use(other)
                 return True
@@ -149,7 +161,7 @@ class BucketClient(Client):
             except Failed:
                 raise
             except Exception as error:
-                failure = translated(error, self._options)
+                failure = _translated(error, self._options)
             if self._recovers(failure, stores, request):
                 continue
             if failure.kind is not Failure.DENIED:
@@ -164,7 +176,7 @@ class BucketClient(Client):
             raise Failed(Failure.DENIED, f"access is denied ({failure}). {fix}", failure.status)
 
     def get(self, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
-        return self._request(lambda store, _: get_range(store, path, start, stop, stamp))
+        return self._request(lambda store, _: _get_range(store, path, start, stop, stamp))
 
     def list(self, folder: str, most_below: int = 0) -> list[Listed]:
         def request(_: Any, store: Any) -> list[Listed]:
@@ -177,7 +189,31 @@ class BucketClient(Client):
                     raise Failed(Failure.UNLISTED, "the folder has too many files")
             cut = len(folder) + bool(folder)
             # A console marks a folder with an empty object of the folder's own name.
-            files: list[Listed] = [(one["path"][cut:], stamp_in(one)) for one in objects if one["path"] != folder]
+            files: list[Listed] = [(one["path"][cut:], _stamp_in(one)) for one in objects if one["path"] != folder]
             return files + [(f"{one[cut:]}/", None) for one in folders]
 
-        return self._request(request)
+        try:
+            return self._request(request)
+        except Failed as failure:
+            if failure.status != _ODD_KEY or not self._origin.startswith("s3"):
+                raise
+        if most_below:
+            raise Failed(Failure.UNLISTED, "obstore cannot list all of the folder's keys")
+        return self._list_odd_keys(f"{folder}/" * bool(folder))
+
+    def _list_odd_keys(self, prefix: str) -> builtins.list[Listed]:
+        """List a folder of S3 through boto3. One key such as macOS's `Icon\\r` makes obstore refuse a whole page."""
+        listed: builtins.list[Listed] = []
+        try:
+            pages = s3_client(self._origin, self._options).get_paginator("list_objects_v2")
+            for page in pages.paginate(Bucket=self._origin.partition("://")[2], Prefix=prefix, Delimiter="/"):
+                listed += [(folder["Prefix"], None) for folder in page.get("CommonPrefixes", ())]
+                listed += [(file["Key"], stamp_of(file["Size"], file["ETag"], 0)) for file in page.get("Contents", ())]
+        except Exception as error:
+            cause = in_safe_words(error, self._options)
+        else:
+            if (f"{prefix}/", None) in listed:
+                message = f"{self._origin}/{prefix}/: keys with `//` cannot be read, and are left out. Rename them."
+                warnings.warn(message, LayoutWarning, stacklevel=2)
+            return [(key[len(prefix) :], stamp) for key, stamp in listed if key not in (prefix, f"{prefix}/")]
+        raise Failed(Failure.OTHER, cause)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import itertools
@@ -94,6 +95,10 @@ class Catalog:
             found = self._service.get(url, 0, max(1, size), None, is_wanted)
         except FileNotFoundError:
             found = None
+        # Some tools mark a folder with an empty object of the same name.
+        with contextlib.suppress(Denied, Unlisted):
+            if found and not found[0].size and self._service.list(url, 0, is_wanted):
+                found = None
         return found if self._met.setdefault(url, found and found[0]) == (found and found[0]) else None
 
     def meet(self, urls: Sequence[str], size: int) -> Iterator[tuple[str, Stamp, Bytes]]:

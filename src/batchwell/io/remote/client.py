@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from enum import Enum, auto
 from types import ModuleType
 from typing import TypeAlias
@@ -21,7 +23,13 @@ Listed: TypeAlias = tuple[str, Stamp | None]
 
 NOTHING: Bytes = np.empty(0, np.uint8)
 CHANGED = "the object was changed or replaced after it was opened. Open it again"
-_SHORTEST_SECRET = 6
+BROKEN = "the connection failed, broke off or stalled"
+UNTRUSTED = (
+    "the server's certificate is not trusted. If it comes from a private authority, name that one's PEM file in the "
+    "variable SSL_CERT_FILE"
+)
+MOST_IN_FLIGHT, PAST_THE_END, REQUEST_THREAD = 128, 416, "batchwell-request"
+_SHORTEST_SECRET, _LONGEST_WAIT = 6, 600.0
 
 
 class Failure(Enum):
@@ -42,7 +50,22 @@ class Failed(Exception):
         self.kind, self.status, self.wait = kind, status, wait
 
 
-def failure_of(status: int, code: str = "", wait: float = 0.0) -> Failed:
+def stamp_of(size: int, etag: str | None, modified: int) -> Stamp:
+    """Return the stamp of an object from its headers. Only a strong ETag is a version by itself."""
+    if etag and not etag.startswith("W/"):
+        return Stamp(size, (etag.strip('"'),))
+    return Stamp(size, (modified, etag or "") if etag or modified else ())
+
+
+def _asked_wait(headers: Mapping[str, str]) -> float:
+    """Return the seconds that a server asks for, in Retry-After or, as the Hub does, in RateLimit."""
+    asked = headers.get("Retry-After") or headers.get("RateLimit", "")
+    if date := parsedate_tz(asked):
+        return mktime_tz(date) - time.time()
+    return float(seconds[1]) if (seconds := re.search(r"(?:^|\bt=)([0-9]+)", asked)) else 0.0
+
+
+def failure_of(status: int, code: str = "", headers: Mapping[str, str] | None = None) -> Failed:
     """Return what an HTTP status means. `code` is the word for it in the body of a cloud's answer."""
     answer = f"the server answered {status} {code}".strip()
     if code in ("NoSuchBucket", "ContainerNotFound"):
@@ -51,10 +74,10 @@ def failure_of(status: int, code: str = "", wait: float = 0.0) -> Failed:
         return Failed(Failure.ABSENT, answer, status)
     if status == 412:
         return Failed(Failure.OTHER, CHANGED, status)
-    if status in (401, 403):
+    if status in (401, 403) or code in ("ExpiredToken", "PublicAccessNotPermitted"):
         return Failed(Failure.DENIED, answer, status)
     if status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout":
-        return Failed(Failure.PASSING, answer, status, wait)
+        return Failed(Failure.PASSING, answer, status, min(_LONGEST_WAIT, _asked_wait(headers or {})))
     return Failed(Failure.OTHER, f"{answer}. Check the URL and storage_options=", status)
 
 

@@ -69,6 +69,9 @@ class DiskCache:
         self._used: set[bytes] = set()
 
     def _connect(self) -> sqlite3.Connection:
+        # The bytes may have taken a key to fetch. SQLite gives its journal the file's own mode.
+        self._path.touch(0o600)
+        self._path.chmod(0o600)
         connection = sqlite3.connect(
             self._path, timeout=_PATIENCE_SECONDS, check_same_thread=False, isolation_level="IMMEDIATE"
         )
@@ -96,9 +99,9 @@ class DiskCache:
             try:
                 self._connection = self._connection or self._connect()
                 return work(self._connection)
-            except sqlite3.Error as error:
+            except (sqlite3.Error, OSError) as error:
                 problem = error
-            if problem.sqlite_errorname.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            if getattr(problem, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
                 self._close()
                 self._connection, self._used = None, set()
                 with contextlib.suppress(OSError):

@@ -14,7 +14,7 @@ from batchwell._native.arrays import Bytes
 from batchwell.io.remote.client import NOTHING, Client, Failed, Failure, Listed, failure_of, in_safe_words, library
 from batchwell.io.remote.web import WebClient
 from batchwell.io.store import Stamp
-from batchwell.io.urls import Address, divided
+from batchwell.io.urls import divided
 
 T = TypeVar("T")
 
@@ -32,10 +32,7 @@ def _translated(error: Exception, options: object) -> Failed:
     # The Hub's library gives FileNotFoundError for a repository that it was not let into.
     response: Any = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     if isinstance(status := getattr(response, "status_code", None), int) and status >= 400:
-        wait = re.search(
-            r"(?:^|t=)([0-9]+)", response.headers.get("Retry-After") or response.headers.get("RateLimit", "")
-        )
-        failure = failure_of(status, wait=float(wait[1]) if wait else 0.0)
+        failure = failure_of(status, headers=response.headers)
         return _translated(PermissionError(), None) if failure.kind is Failure.DENIED else failure
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
         return Failed(Failure.ABSENT, "it is not found")
@@ -118,10 +115,11 @@ class HubClient(FileSystemClient):
         super().__init__(origin, options)
         self._lock, self._pinning, self._pins = contextlib.nullcontext(), threading.Lock(), pins
         self._api = library("huggingface_hub").HfApi(options.get("endpoint"), options.get("token"))
-        self._settings = {"client_options": options.get("client_options")}
-        self._addresses: dict[str, Address] = {}
-        self._hosts: dict[str, WebClient] = {}
-        self._queries: dict[str, str] = {}
+        # Small files lie on the Hub itself, and the token goes to no other host.
+        headers = self._api._build_hf_headers()  # noqa: SLF001
+        settings = {"client_options": options.get("client_options"), "headers": headers}
+        self._addresses: dict[str, str] = {}
+        self._web = WebClient(divided(self._api.endpoint)[0], settings, "", self._address)
 
     def _own_path(self, path: str) -> str:
         if not (found := _HUB_PATH.fullmatch(super()._own_path(path))):
@@ -133,22 +131,17 @@ class HubClient(FileSystemClient):
                 self._pins[name] = self._api.repo_info(own.repo_id, revision=own.revision, repo_type=own.repo_type).sha
         return f"{repository}@{self._pins[name]}/{inner}".rstrip("/")
 
-    def _read(self, url: str, start: int, stop: int) -> Bytes:
+    def _address(self, url: str) -> str:
         if (address := self._addresses.get(url)) is None:
-            location = self._api.get_hf_file_metadata(url=url).location
-            address = Address.of(location)
-        origin, path = divided(address.name)
-        self._addresses[url], self._queries[path] = address, address.query
-        if origin not in self._hosts:
-            # Small files lie on the Hub itself, and the token goes to no other host.
-            headers = self._api._build_hf_headers() if origin == divided(self._api.endpoint)[0] else {}  # noqa: SLF001
-            self._hosts[origin] = WebClient(
-                origin, self._settings | {"headers": headers}, "", self._queries.__getitem__
-            )
+            address = self._addresses[url] = self._api.get_hf_file_metadata(url=url).location
+        return address
+
+    def _read(self, url: str, start: int, stop: int) -> Bytes:
+        is_signed = "?" in self._address(url)
         try:
-            return self._hosts[origin].get(path, start, stop, None)[1]
+            return self._web.get(url, start, stop, None)[1]
         except Failed as failure:
-            if failure.kind not in (Failure.DENIED, Failure.ABSENT) or not address.query:
+            if failure.kind not in (Failure.DENIED, Failure.ABSENT) or not is_signed:
                 raise
         self._addresses.pop(url, None)
         raise Failed(Failure.PASSING, "the address that the Hub gave for it has expired")

@@ -15,11 +15,11 @@ from datetime import timedelta
 from typing import Any, Generic, TypeVar, cast
 
 from batchwell.io.local import pool_limit
-from batchwell.io.remote.client import Failed, Failure
+from batchwell.io.remote.client import MOST_IN_FLIGHT, REQUEST_THREAD, Failed, Failure
 
 T = TypeVar("T")
 
-_MOST_IN_FLIGHT, _IDLE_SECONDS = 128, 2.0
+_IDLE_SECONDS = 2.0
 # For this long after a request has used up its retries, those to the same origin get none. Readers look again at what
 # failed, to find the row, and each look would otherwise take as long.
 _GIVEN_UP_SECONDS = 5.0
@@ -87,7 +87,7 @@ class _Pool:
         self._waiting: deque[weakref.ref[Task[Any]]] = deque()
         self._changed = threading.Condition()
         self._threads = self._idle = 0
-        self._most = max(4, min(_MOST_IN_FLIGHT, pool_limit()))
+        self._most = max(4, min(MOST_IN_FLIGHT, pool_limit()))
         self.process: int | None = None
 
     def start(self, task: Task[T], is_urgent: bool) -> Task[T]:
@@ -98,7 +98,7 @@ class _Pool:
             is_short = len(self._waiting) > self._idle and self._threads < self._most
             self._threads += is_short
         if is_short:
-            threading.Thread(target=self._serve, name="batchwell-request", daemon=True).start()
+            threading.Thread(target=self._serve, name=REQUEST_THREAD, daemon=True).start()
         return task
 
     def _serve(self) -> None:

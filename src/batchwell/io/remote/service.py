@@ -7,10 +7,11 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote, unquote
 
 from batchwell._native.arrays import Bytes
 from batchwell._native.hashing import digest
+from batchwell._native.secrets import WITHHELD, may_pickle_secrets
 from batchwell.errors import DataError
 from batchwell.io.fetching import Traffic, count_traffic
 from batchwell.io.remote.buckets import BucketClient
@@ -20,15 +21,28 @@ from batchwell.io.remote.file_systems import FileSystemClient, HubClient
 from batchwell.io.remote.requests import Retries
 from batchwell.io.remote.web import WebClient
 from batchwell.io.store import Denied, Stamp, Unlisted
-from batchwell.io.urls import Address, divided, is_web, normalised
+from batchwell.io.urls import Address, divided, has_secrets, is_web, normalised
 
 T = TypeVar("T")
 
-# These arguments of a query only grant access. Any other may choose the file.
-_SIGNING = re.compile(
-    "x-amz-.*|x-goog-.*|s[a-z]{1,4}|.*(signature|token|accesskeyid|accessid)|expires|policy|key-pair-id"
-)
+# By an argument that marks a cloud's signature, the arguments that only grant access. Any other may choose the file.
+_SIGNING = {
+    "x-amz-signature": "x-amz-.*",
+    "x-goog-signature": "x-goog-.*",
+    "sv": "sig|s[vsrpeti]|srt|sip|spr|sdd|ses|sk(oid|tid|[tesv])|s[au]oid|scid",
+    **dict.fromkeys(
+        ("awsaccesskeyid", "googleaccessid", "key-pair-id"),
+        "awsaccesskeyid|googleaccessid|key-pair-id|signature|expires|policy|x-amz-security-token",
+    ),
+}
 _PAGE_ENTRIES = 1000
+
+
+def _nearest(known: Mapping[str, str], url: str) -> str:
+    """Return the URL itself or the nearest folder above it that is `known`, or else nothing."""
+    while url and url not in known:
+        url = url.rpartition("/")[0]
+    return url
 
 
 class Service:
@@ -38,12 +52,22 @@ class Service:
         self._options, self._retries = dict(options), Retries.of(options.get("retry_config") or {})
         self._logins: dict[str, str] = {}
         self._queries: dict[str, str] = {}
+        # These are URLs and folders as the user escaped them, since `%2F` is no slash and a signature covers the text.
+        self._typed: dict[str, str] = {}
         self._pins: dict[str, str] = {}
+        self._lacks_secrets = False
         self.traffic = Traffic()
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("_clients", "_lock")}
+        state = {name: value for name, value in vars(self).items() if name not in ("_clients", "_lock")}
+        is_secret = self._logins or any(self._queries.values()) or has_secrets({"storage_options": self._options})
+        if is_secret and not may_pickle_secrets():
+            state |= {"_options": {}, "_logins": {}, "_queries": {}, "_lacks_secrets": True}
+        return state
+
+    def __deepcopy__(self, memo: object) -> Service:
+        return self
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
@@ -68,19 +92,33 @@ class Service:
                 raise ValueError(f"{name}: two URLs differ only in their queries. Open each, and use batchwell.concat.")
             if address.query or start == name:
                 self._queries[start] = address.query
+            typed = re.match(r"(?i)(.*?(?:/|%2F))(?:(?!%2F)[^/])*[*{]|.*", address.typed)
+            assert typed is not None
+            if "%" in typed[0] or quote(typed[0], "/:") != typed[0]:
+                self._typed[normalised(unquote(typed[1] or typed[0]))] = typed[1] or typed[0]
         return name
 
     def _query_of(self, url: str) -> str:
-        while url not in self._queries and "/" in url:
-            url = url.rpartition("/")[0]
-        return self._queries.get(url, "")
+        if self._lacks_secrets:
+            raise DataError(f"{url}: {WITHHELD}.")
+        return self._queries.get(_nearest(self._queries, url), "")
+
+    def _whole_url(self, url: str) -> str:
+        """Return what to ask a web server for."""
+        start = _nearest(self._typed, url) or divided(url)[0]
+        typed, rest, query = self._typed.get(start, start), quote(url[len(start) :]), self._query_of(url)
+        return typed + (rest[1:] if typed.upper().endswith(("/", "%2F")) else rest) + "?" * bool(query) + query
 
     def identity(self, url: str) -> str:
         """Return text that tells this object from any other, and has no secret."""
-        choosing = [pair for pair in parse_qsl(self._query_of(url), True) if not _SIGNING.fullmatch(pair[0].lower())]
+        pairs = parse_qsl(self._query_of(url), keep_blank_values=True)
+        signing = "|".join(_SIGNING[name.lower()] for name, _ in pairs if name.lower() in _SIGNING)
+        choosing = [pair for pair in pairs if not re.fullmatch(signing, pair[0].lower())]
         return f"{url} {digest(repr(choosing))}" if choosing else url
 
     def _client(self, origin: str) -> Client:
+        if self._lacks_secrets:
+            raise Failed(Failure.OTHER, WITHHELD)
         with self._lock:
             if origin not in self._clients:
                 scheme, login = origin.partition(":")[0], self._logins.get(origin, "")
@@ -90,7 +128,7 @@ class Service:
                 if scheme in CLOUDS:
                     client: Client = BucketClient(origin.replace("gcs://", "gs://"), options)
                 elif is_web(origin):
-                    client = WebClient(origin, options, login, lambda path: self._query_of(f"{origin}/{path}"))
+                    client = WebClient(origin, options, login, lambda path: self._whole_url(f"{origin}/{path}"))
                 elif scheme == "hf":
                     client = HubClient(origin, options, self._pins)
                 else:

@@ -1,125 +1,127 @@
-"""Makes requests of a web server through obstore, and takes its index pages for listings."""
+"""Reads the files of a web server, and takes its index pages for listings."""
 
 from __future__ import annotations
 
 import base64
-import functools
-import http.client
-import urllib.error
-import urllib.request
+import re
 from collections.abc import Callable, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from html.parser import HTMLParser
-from typing import Any
-from urllib.parse import quote, unquote, urljoin
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urljoin, urlsplit
 
 import numpy as np
 
 from batchwell._native.arrays import Bytes
-from batchwell.io.remote.buckets import NO_LENGTH, NO_RANGES, get_range, new_store, stamp_in, translated
-from batchwell.io.remote.client import Client, Failed, Failure, Listed, failure_of
+from batchwell.io.remote.client import NOTHING, PAST_THE_END, Client, Failed, Failure, Listed, failure_of, stamp_of
+from batchwell.io.remote.connections import Connections
 from batchwell.io.store import Stamp
+
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
 
 # From a server that ignores Range, a file up to this size is fetched whole whenever a part of it is wanted.
 MOST_WHOLE_BYTES = 16 << 20
 _MOST_PAGE_BYTES = 256 << 20
-# Each signed URL needs a store of its own, which holds connections.
-_MOST_STORES = 32
-_IS_A_PAGE = "this is a web page"
+_LOG_IN = "If the URL is signed, it may have expired. A token goes in storage_options={'headers': {...}}"
 
 
 class _Links(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.links: list[str] = []
+        self.asks_for_password = False
 
     def handle_starttag(self, tag: str, attributes: list[tuple[str, str | None]]) -> None:
         self.links += [value for name, value in attributes if (tag, name) == ("a", "href") and value]
+        self.asks_for_password |= ("type", "password") in attributes
 
 
-def _with_advice(failure: Failed) -> Failed:
-    if failure.kind is not Failure.DENIED:
-        return failure
-    fix = "If the URL is signed, it may have expired. A token goes in storage_options={'headers': {...}}"
-    return Failed(Failure.DENIED, f"access is denied ({failure}). {fix}", failure.status)
+def _path(url: str) -> str:
+    return unquote(urlsplit(url).path)
+
+
+def _is_page(response: BaseHTTPResponse) -> bool:
+    return response.status == 200 and response.headers.get("Content-Type", "").startswith("text/html")
+
+
+def _stamp(response: BaseHTTPResponse, size: int) -> Stamp:
+    modified = parsedate_tz(response.headers.get("Last-Modified", ""))
+    return stamp_of(size, response.headers.get("ETag"), mktime_tz(modified) if modified else 0)
+
+
+def _check_status(response: BaseHTTPResponse) -> None:
+    if response.status not in (200, 206):
+        code = re.search(rb"<Code>(\w{1,40})</Code>", response.read(4096))
+        failure = failure_of(response.status, code[1].decode() if code else "", response.headers)
+        if failure.kind is Failure.DENIED:
+            raise Failed(Failure.DENIED, f"access is denied ({failure}). {_LOG_IN}", failure.status)
+        raise failure
+
+
+def _body(response: BaseHTTPResponse, most_bytes: int) -> bytes | None:
+    """Return all of an answer, or None if that is too long."""
+    if (size := response.length_remaining) is not None:
+        return response.read() if size <= most_bytes else None
+    return body if len(body := response.read(most_bytes + 1)) <= most_bytes else None
 
 
 class WebClient(Client):
-    """This client reads the files of one host. `query_of` gives the query that goes with a path."""
+    """Reads the files of one host. `url_of` gives the whole URL of a path, with its query."""
 
-    def __init__(self, origin: str, options: Mapping[str, Any], login: str, query_of: Callable[[str], str]) -> None:
-        self._origin, self._query_of = origin, query_of
-        settings = dict(options.get("client_options") or {})
-        self._headers = {**settings.get("default_headers", {}), **options.get("headers", {})}
+    def __init__(self, origin: str, options: Mapping[str, Any], login: str, url_of: Callable[[str], str]) -> None:
+        self._url_of, headers = url_of, dict(options.get("headers", {}))
         if login:
             pair = unquote(login if ":" in login else f"{login}:")
-            self._headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
-        self._options = {"client_options": settings | {"default_headers": self._headers}}
-        self._store = functools.lru_cache(_MOST_STORES)(self._new_store)
-
-    def _new_store(self, query: str) -> Any:
-        return new_store(f"{self._origin}/?{query}" if query else self._origin, self._options)
-
-    def _get_whole(self, store: Any, path: str, start: int, stop: int) -> tuple[Stamp, Bytes]:
-        answer = store.get(path)
-        # A folder's address leads to its index page, which no server sends in parts.
-        if answer.attributes.get("Content-Type", "").startswith("text/html"):
-            raise Failed(Failure.ABSENT, _IS_A_PAGE)
-        if (stamp := stamp_in(answer.meta)).size > MOST_WHOLE_BYTES:
-            raise Failed(
-                Failure.OTHER,
-                f"the server ignores Range, so no part of these {stamp.size:,} bytes can be read alone; the limit for "
-                f"such a file is {MOST_WHOLE_BYTES:,}. Download it, or serve it with nginx or another server that "
-                "honours Range",
-            )
-        return stamp, np.frombuffer(answer.bytes(), np.uint8)[start:stop].copy()
+            headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
+        self._connections = Connections(origin, options.get("client_options") or {}, headers)
 
     def get(self, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
-        store = self._store(self._query_of(path))
-        try:
-            try:
-                return get_range(store, path, start, stop, stamp)
-            except Exception as error:
-                if translated(error, self._options).status != NO_RANGES:
-                    raise
-            return self._get_whole(store, path, start, stop)
-        except Failed:
-            raise
-        except Exception as error:
-            failure = translated(error, self._options)
-        if failure.status == NO_LENGTH and self._page(path) is not None:
-            raise Failed(Failure.ABSENT, _IS_A_PAGE)
-        raise _with_advice(failure)
+        url, headers = self._url_of(path), {"Range": f"bytes={start}-{stop - 1}"}
+        if stamp and len(stamp.version) == 1:
+            headers["If-Match"] = f'"{stamp.version[0]}"'
+        with self._connections.request("GET", url, headers) as (last_url, response):
+            if response.status == PAST_THE_END:
+                # The file is empty, or else shorter than its stamp says.
+                return _stamp(response, 0), NOTHING
+            _check_status(response)
+            if _path(last_url) == _path(url).rstrip("/") + "/":
+                raise Failed(Failure.ABSENT, "it is a folder")
+            if _is_page(response) and not path.lower().endswith((".html", ".htm")):
+                raise Failed(Failure.DENIED, f"the server sent a web page in place of the file. {_LOG_IN}")
+            if response.status == 206:
+                sent = re.fullmatch(rf"bytes {start}-[0-9]+/([0-9]+)", response.headers.get("Content-Range", ""))
+                if not sent or (part := _body(response, stop - start)) is None:
+                    raise Failed(Failure.OTHER, "the server sent other bytes than those asked for. Download the file")
+                return _stamp(response, int(sent[1])), np.frombuffer(part, np.uint8)
+            if (whole := _body(response, MOST_WHOLE_BYTES)) is None:
+                raise Failed(
+                    Failure.OTHER,
+                    "the server ignores Range, so no part of the file can be read alone, and it is over the limit of "
+                    f"{MOST_WHOLE_BYTES:,} bytes for such a file. Download it, or serve it with nginx or another "
+                    "server that honours Range",
+                )
+            return _stamp(response, len(whole)), np.frombuffer(whole, np.uint8)[start:stop].copy()
 
-    def _page(self, folder: str) -> str | None:
-        """Return a folder's index page, if it has one. obstore cannot ask for it, nor read one of unknown length."""
-        query = self._query_of(folder)
-        request = urllib.request.Request(
-            f"{self._origin}/{quote(folder)}{'/' * bool(folder)}{'?' * bool(query)}{query}"
-        )
-        for name, value in self._headers.items():
-            request.add_unredirected_header(name, value)
-        try:
-            with urllib.request.urlopen(request, timeout=20) as answer:
-                if answer.headers.get_content_type() != "text/html":
-                    return None
-                page: bytes = answer.read(_MOST_PAGE_BYTES)
-                if not (answer.length or answer.read(1)):
-                    return page.decode(errors="replace")
-            failure = Failed(Failure.PASSING, "the index page was cut short, or is too long")
-        except urllib.error.HTTPError as refusal:
-            with refusal:
-                failure = failure_of(refusal.code)
-        except (OSError, http.client.HTTPException):
-            failure = Failed(Failure.PASSING, "the connection failed, broke off or stalled")
-        if failure.kind is Failure.PASSING:
-            raise failure
-        return None
+    def _index_page(self, url: str) -> str:
+        """Return the page at a folder's URL, or nothing if there is none or the server leads elsewhere."""
+        with self._connections.request("GET", url, {}) as (last_url, response):
+            if (failure := failure_of(response.status, headers=response.headers)).kind is Failure.PASSING:
+                raise failure
+            # A link such as `latest/` may lead to another folder, but a login page is no folder.
+            if not (_is_page(response) and _path(last_url).endswith("/")):
+                return ""
+            return (_body(response, _MOST_PAGE_BYTES) or b"").decode(errors="replace")
 
     def list(self, folder: str, most_below: int = 0) -> list[Listed]:
-        if most_below or (page := self._page(folder)) is None:
-            raise Failed(Failure.UNLISTED, "the server has no index page for it")
-        parser, base = _Links(), f"{self._origin}/{quote(folder)}".rstrip("/") + "/"
-        parser.feed(page)
+        address, mark, query = self._url_of(folder).partition("?")
+        base, parser = address.rstrip("/") + "/", _Links()
+        parser.feed(page := "" if most_below else self._index_page(base + mark + query))
         urls = (unquote(urljoin(base, link)) for link in parser.links if not set(link) & set("?#"))
-        names = (url.removeprefix(unquote(base)) for url in urls)
-        return [(name, None) for name in dict.fromkeys(names) if name and "/" not in name.removesuffix("/")]
+        names = [url.removeprefix(unquote(base)) for url in urls]
+        names = [name for name in dict.fromkeys(names) if name and "/" not in name.removesuffix("/")]
+        # Any other page would pass for an empty folder, and its files for absent ones.
+        is_index = names or re.search(r"(?i)index of|directory listing|href=.\.\.", page)
+        if parser.asks_for_password or not is_index:
+            raise Failed(Failure.UNLISTED, "the server has no index page for it")
+        return [(name, None) for name in names]
