@@ -54,6 +54,8 @@ class Request:
     path: str
     query: dict
     headers: dict
+    # The path and the query as they were sent.
+    target: str
 
     @property
     def is_listing(self):
@@ -77,7 +79,7 @@ class Server:
         self.fault = lambda request: None
         self.page, self.serves_ranges, self.has_index_pages, self.checks_conditions = 1000, True, True, True
         self.etag = _etag
-        self.requests = self.bytes = self.in_flight = self.most_in_flight = 0
+        self.requests = self.connections = self.bytes = self.in_flight = self.most_in_flight = 0
 
     def _entries(self, bucket, query, after):
         """One page of keys, each with its status or None for a folder, and the key after which the next page starts."""
@@ -186,7 +188,7 @@ class Server:
         method, target, _ = first.split()
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
         url = urlsplit(target)
-        request = Request(method, unquote(url.path), dict(parse_qsl(url.query)), headers)
+        request = Request(method, unquote(url.path), dict(parse_qsl(url.query)), headers, target)
         await reader.readexactly(int(headers.get("content-length", 0)))
         if url.path == "/_counts":
             await self._send(writer, request, (200, {}, json.dumps([self.requests, self.bytes]).encode()), False)
@@ -208,6 +210,7 @@ class Server:
         return fault != "short"
 
     async def _connection(self, reader, writer):
+        self.connections += 1
         with contextlib.suppress(OSError, EOFError, RuntimeError), contextlib.closing(writer):
             try:
                 while await self._exchange(reader, writer):

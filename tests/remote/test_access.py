@@ -1,9 +1,12 @@
 """Credentials come from their usual places, and are never shown or saved."""
 
 import base64
+import copy
 import json
 import logging
+import pickle
 import sys
+import time
 import traceback
 
 import pytest
@@ -12,7 +15,7 @@ import batchwell as bw
 from batchwell.cli import main
 from benchmarks.object_server import refusal
 from tests.remote.helpers import assert_same_data, impatient, stream, write_rows, write_tars
-from tests.support import DATA
+from tests.support import DATA, run_python
 
 SECRET = "s3cr3t-VALUE"
 
@@ -73,6 +76,43 @@ def test_aws_profiles(seen, server, no_keys, monkeypatch, tmp_path):
         signer(profile="wrok")
 
 
+def test_options_win_over_the_environment(seen, server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:9")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "of-another-account")
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    for more, token in [({}, None), ({"aws_session_token": "given"}, "given")]:
+        seen.clear()
+        bw.open("s3://b/a.h5", storage_options=impatient(endpoint=server.address, key="own", secret=SECRET, **more))
+        assert {signer.partition("/")[0] for signer in _signers(seen)} == {"own"}
+        assert {request.headers.get("x-amz-security-token") for request in seen} == {token}
+
+
+def test_a_containers_keys_are_renewed_before_they_expire(seen, server, no_keys, monkeypatch):
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{server.address}/keys")
+    monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN", "dummy")
+    current = ["first"]
+
+    def answer(request):
+        if request.path != "/keys":
+            return None if request.headers["x-amz-security-token"] == current[0] else refusal(400, "ExpiredToken")
+        end = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 60))
+        keys = {"AccessKeyId": "container", "SecretAccessKey": "x", "Token": current[0], "Expiration": end}
+        return 200, {}, json.dumps(keys).encode()
+
+    server.fault = answer
+    data, current[0] = bw.open("s3://b/a.h5"), "second"
+    time.sleep(1.2)
+    assert data[150]["y"] == 150
+
+
+def test_a_login_of_gcloud_that_obstore_cannot_read(seen, server, no_keys, tmp_path):
+    (folder := tmp_path / ".config/gcloud").mkdir(parents=True)
+    (folder / "application_default_credentials.json").write_text('{"type": "external_account"}')
+    with pytest.raises(bw.DataError, match=r"the login of gcloud cannot be used.*'skip_signature': True"):
+        bw.open("gs://b/a.h5", storage_options={"base_url": server.address})
+    assert bw.open("gs://b/a.h5", storage_options={"base_url": server.address, "skip_signature": True})[7]["y"] == 7
+
+
 def test_a_public_bucket_needs_no_credentials_and_a_private_one_takes_the_machines(seen, server, no_keys, monkeypatch):
     monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", server.address)
@@ -91,6 +131,9 @@ def test_a_public_bucket_needs_no_credentials_and_a_private_one_takes_the_machin
         )
 
     server.fault = private
+    assert bw.open("s3://b/a.h5")[100]["y"] == 100
+    hiccups = [refusal(503)]
+    server.fault = lambda request: hiccups.pop() if hiccups and "/latest/" in request.path else private(request)
     assert bw.open("s3://b/a.h5")[100]["y"] == 100
     server.fault = lambda request: private(request, False)
     with pytest.raises(bw.DataError, match=r"access is denied.*No credentials were used"):
@@ -195,6 +238,57 @@ def test_secrets_are_in_no_message_log_state_repr_or_cache_file(root, server, tm
     assert len(saved) > 2
     assert not any(SECRET.encode() in one for one in saved)
     assert SECRET not in "".join([*shown, caplog.text])
+
+
+@pytest.mark.parametrize("way", range(4))
+def test_a_pickle_holds_no_secret_and_says_so(root, server, way):
+    write_rows(root / "a.h5", 200)
+    url, options = _sources(server.address)[way]
+    data = bw.open(url.format("a.h5"), storage_options=options)
+    settings = {"data": {"source": url.format("a.h5"), "storage_options": options}, "train": {"batch_size": 2}}
+    for value, read in [
+        (data, lambda data: data[150]),
+        (bw.Loader(data, 2), list),
+        (bw.Recipe.load(settings), lambda recipe: list(recipe.loader("train"))),
+    ]:
+        assert read(value)
+        assert read(copy.deepcopy(value))
+        assert SECRET.encode() not in pickle.dumps(value)
+    for value, read in [
+        (data, lambda data: data[150]),
+        (bw.Recipe.load(settings), lambda recipe: recipe.loader("train")),
+    ]:
+        restored = pickle.loads(pickle.dumps(value))
+        with pytest.raises(bw.DataError, match=r"a pickle holds no keys.*Open the data again"):
+            read(restored)
+
+
+def test_our_workers_and_those_of_torch_get_the_secrets(root, server):
+    write_rows(root / "a.h5", 200)
+    server.fault = lambda request: None if request.query.get("key") == SECRET else refusal(403)
+    code = f"""
+        import torch, batchwell as bw
+        data = bw.open("{server.address}/b/a.h5?key={SECRET}")
+        theirs = torch.utils.data.DataLoader(data, 100, num_workers=1, multiprocessing_context="spawn")
+        for loader in (theirs, bw.Loader(data, 100, processes=True, num_workers=1, memory=1)):
+            print(sum(int(batch["y"].sum()) for batch in loader))
+    """
+    assert run_python(code, timeout=100).split() == ["19900"] * 2
+
+
+@pytest.mark.parametrize("password", ["se/cret", "/secret", "se?cr#et", "se/c@ret", "12ab/secret"])
+def test_a_password_may_have_any_characters(seen, server, password):
+    url = server.address.replace("://", f"://me:{password}@")
+    assert "cret" not in repr(bw.open(f"{url}/b/a.h5")).replace("c@r", "cr")
+    assert {request.headers["authorization"] for request in seen} == {
+        "Basic " + base64.b64encode(f"me:{password}".encode()).decode()
+    }
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no modes")
+def test_only_its_owner_can_read_the_disk_cache(seen, tmp_path):
+    bw.open("s3://b/a.h5", cache_dir=tmp_path / "kept")[:]
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "kept").iterdir()} == {0o600}
 
 
 @pytest.mark.parametrize("way", range(4))

@@ -196,6 +196,22 @@ def test_a_wrong_region_is_corrected_or_named(root, server, tells):
     assert len(bw.open("s3://b/a.h5", storage_options=None if tells else {"region": "eu-west-3"})[:]["y"]) == 20
 
 
+def test_an_empty_object_that_marks_a_folder_is_no_file(root, server):
+    (root / "data").mkdir()
+    write_rows(root / "data/a.h5", 20)
+    (root / "empty").touch()
+    server.fault = lambda request: server.answer_with(request, root / "empty") if request.path == "/b/data" else None
+    assert len(bw.open("s3://b/data")) == 20
+
+
+def test_a_key_that_obstore_refuses_does_not_hide_its_folder(root, server):
+    write_rows(root / "a.h5", 20)
+    (root / "Icon\t").touch()
+    assert bw.open("s3://b/*.h5")[7]["y"] == 7
+    with pytest.raises(bw.DataError, match=r"a control character, which cannot be read\. Rename it, or name the files"):
+        bw.open("gs://b/*.h5", storage_options={"base_url": server.address, "skip_signature": True})
+
+
 def test_a_listing_of_many_pages(root, server):
     for number in range(1200):
         (root / f"{number}.bin").write_bytes(number.to_bytes(2, "little"))

@@ -1,0 +1,169 @@
+"""Web servers: redirects, escapes, pages in place of files, rate limits and TLS."""
+
+import email.utils
+import functools
+import http.server
+import shutil
+import ssl
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pytest
+import zarr
+
+import batchwell as bw
+from benchmarks.object_server import Server, refusal
+from tests.remote.helpers import impatient, noise, stream, write_rows, write_tars
+from tests.support import assert_same
+
+LOGIN_PAGES = [b"<html>Sign in</html>", b'<form><input type="password"><a href="help.html">Help</a></form>']
+
+
+@pytest.mark.parametrize("source", ["a.h5", "*.h5"])
+def test_headers_logins_and_queries_stay_with_their_host(root, server, source):
+    write_rows(root / "a.h5", 200)
+    at_home, elsewhere = [], []
+
+    def redirect(request):
+        at_home.append(request.headers.get("x-key"))
+        is_first = request.path.startswith("/old")
+        return 307, {"Location": request.path.removeprefix("/old") if is_first else other.address + request.path}, b""
+
+    with Server(root.parent) as other:
+        server.fault, other.fault = redirect, elsewhere.append
+        url = f"{server.address.replace('://', '://me:secret@')}/old/b/{source}?key=secret"
+        assert bw.open(url, storage_options={"headers": {"X-Key": "secret"}})[150]["y"] == 150
+    assert set(at_home) == {"secret"}
+    assert "secret" not in repr(elsewhere)
+    assert not any("authorization" in request.headers for request in elsewhere)
+
+
+def test_redirects_that_do_not_end_are_an_error(server):
+    server.fault = lambda request: (302, {"Location": request.path}, b"")
+    with pytest.raises(bw.DataError, match=r"b/a\.h5: the server's redirects do not end"):
+        bw.open(f"{server.address}/b/a.h5")
+
+
+@pytest.mark.parametrize("name", ["x=1%2Ftrain-000.tar", "x=1%2Ftrain-{000..001}.tar"])
+def test_a_path_is_sent_as_it_was_typed(root, server, name):
+    (root / "x=1").mkdir()
+    write_tars(root / "x=1", 2, 5)
+    server.fault = lambda request: None if request.target.startswith("/b/x=1%2Ftrain-00") else refusal(404)
+    assert stream(bw.open(f"{server.address}/b/{name}"), output="cls")[0][:5].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("query", "is_one_object"),
+    [
+        ("shard={}", False),
+        ("token={}", False),
+        ("se={}", False),
+        ("sv=2025&sig=x&split={}", False),
+        ("sv=2025&se={0}&sig={0}", True),
+        ("X-Amz-Date={0}&X-Amz-Signature={0}", True),
+        ("Key-Pair-Id=k&Expires={0}&Signature={0}", True),
+    ],
+)
+def test_only_a_clouds_signature_is_left_out_of_what_is_cached(root, server, tmp_path, query, is_one_object):
+    write_rows(root / "a.h5", 200)
+    for number in (1, 2):
+        server.bytes = 0
+        bw.open(f"{server.address}/b/a.h5?{query.format(number)}", cache_dir=tmp_path / "kept")[:]
+    assert (server.bytes < 400_000) == is_one_object
+
+
+@pytest.mark.parametrize("page", LOGIN_PAGES)
+@pytest.mark.parametrize("redirects", [False, True])
+@pytest.mark.parametrize("has_index_pages", [False, True])
+def test_a_login_page_is_no_absent_chunk_and_no_empty_folder(root, server, page, redirects, has_index_pages):
+    zarr.create_array(root / "a.zarr", data=noise(64, 100), chunks=(8, 100), compressors=None, zarr_format=2)
+    server.has_index_pages = has_index_pages
+
+    def log_in(request):
+        if redirects and not request.path.startswith("/login") and "/.z" not in request.path:
+            return 302, {"Location": "/login/"}, b""
+        is_chunk = request.path.endswith((".0", "/"))
+        return (200, {"Content-Type": "text/html"}, page) if is_chunk else None
+
+    server.fault = log_in
+    with pytest.raises(bw.DataError, match="a web page in place of the file"):
+        bw.open(f"{server.address}/b/a.zarr", missing="fill")[:]
+
+
+def test_other_bytes_than_those_asked_for_are_an_error(root, server):
+    path = write_rows(root / "a.h5", 200)
+    data = bw.open(f"{server.address}/b/a.h5", fields=["x"])
+
+    def from_the_start(request):
+        first, last = map(int, request.headers["range"].removeprefix("bytes=").split("-"))
+        request.headers["range"] = f"bytes=0-{last - first}"
+        return server.answer_with(request, path)
+
+    server.fault = from_the_start
+    with pytest.raises(bw.DataError, match="other bytes than those asked for"):
+        data[150]
+
+
+@pytest.mark.parametrize("form", ["seconds", "date", "hub"])
+def test_a_server_that_says_how_long_to_wait_is_obeyed(root, server, monkeypatch, form):
+    write_rows(root / "a.h5", 200)
+    data, pauses = bw.open(f"{server.address}/b/a.h5", fields=["x"]), []
+    headers = {
+        "seconds": {"Retry-After": 200},
+        "date": {"Retry-After": email.utils.formatdate(time.time() + 200, usegmt=True)},
+        "hub": {"RateLimit": '"resolvers";r=0;t=200'},
+    }[form]
+    server.fault = lambda request: None if pauses else refusal(429, headers=headers)
+    monkeypatch.setattr("batchwell.io.remote.requests.time.sleep", pauses.append)
+    assert_same(data[150]["x"], noise(200, 2000)[150])
+    assert pauses == [pytest.approx(200, abs=60)]
+
+
+def test_many_signed_urls_share_their_connections(root, server):
+    for number in range(50):
+        np.save(root / f"{number}.npy", np.arange(20_000))
+    data = bw.open([f"{server.address}/b/{number}.npy?sig={number}" for number in range(50)], along=0)
+    server.connections = server.requests = 0
+    assert {data[number * 20_000 + 19_000]["data"] for number in range(50)} == {19_000}
+    assert server.requests == 50
+    assert server.connections < 5
+
+
+def test_a_presigned_link_goes_through_the_proxy_as_it_is(root, server):
+    write_rows(root / "a.h5", 20)
+    seen = []
+    server.fault = seen.append
+    url = "http://127.0.0.2:9/b/a.h5?X-Amz-Signature=1"
+    assert bw.open(url, storage_options={"client_options": {"proxy_url": server.address}})[7]["y"] == 7
+    assert {(request.target, request.headers.get("authorization")) for request in seen} == {(url, None)}
+
+
+@pytest.mark.filterwarnings("ignore:Unverified HTTPS request")
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_with_a_private_authority(root, tmp_path):
+    write_rows(root / "a.h5", 20)
+    new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+    for arguments in (
+        "-subj /CN=authority -addext keyUsage=keyCertSign -keyout authority.key -out authority.pem",
+        "-subj /CN=server -CA authority.pem -CAkey authority.key -addext basicConstraints=CA:FALSE "
+        "-addext subjectAltName=IP:127.0.0.1 -keyout server.key -out server.pem",
+    ):
+        subprocess.run(f"{new} {arguments}".split(), cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.pem", tmp_path / "server.key")
+    handler = type("Quiet", (http.server.SimpleHTTPRequestHandler,), {"log_message": lambda *_: None})
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(handler, directory=root.parent)) as server:
+        server.socket, server.handle_error = context.wrap_socket(server.socket, server_side=True), lambda *_: None
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            top = f"https://127.0.0.1:{server.server_port}"
+            for url, options in [(f"{top}/b/a.h5", {}), ("s3://b/a.h5", {"endpoint": top})]:
+                with pytest.raises(bw.DataError, match=r"a\.h5: the server's certificate is not trusted"):
+                    bw.open(url, storage_options=impatient(**options))
+            authority = (tmp_path / "authority.pem").read_bytes()
+            for trust in ({"root_certificate": authority}, {"allow_invalid_certificates": True}):
+                assert bw.open(f"{top}/b/*.h5", storage_options={"client_options": trust})[7]["y"] == 7
+        finally:
+            server.shutdown()
