@@ -114,3 +114,28 @@ def test_disabling_numba_applies_only_to_the_users_functions(tmp_path):
         assert numba.njit(plain := lambda: 0) is plain
     """
     run_python(code, cwd=tmp_path, env={"NUMBA_DISABLE_JIT": "1", "NUMBA_CACHE_DIR": str(tmp_path / "kernels")})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_helper_compiles_the_last_transform_and_ends_with_the_first_batch(tmp_path):
+    code = """
+        import glob, os, time, numpy as np, batchwell as bw
+        from pathlib import Path
+        from batchwell import transforms as T
+
+        def wait_for_the_helper(batch):
+            deadline = time.monotonic() + 100
+            while not glob.glob("kernels/*/*transforms*.nbc") and time.monotonic() < deadline:
+                time.sleep(0.05)
+            print(len(glob.glob("kernels/*/*transforms*.nbc")) > 0)
+            return batch
+
+        images = np.arange(4 * 8 * 8 * 3, dtype="u1").reshape(4, 8, 8, 3)
+        steps = [{"y": T.PerBatch(wait_for_the_helper, thread_safe=True)}, {"x": T.RandomHorizontalFlip(1.0)}]
+        np.savez("a.npz", x=images, y=np.arange(4))
+        data = bw.open("a.npz", axes={"x": "nhwc"})
+        batch = next(iter(bw.Loader(data, 4, shuffle=True, transforms=steps, num_workers=2, processes=False)))
+        print((batch["x"] == images[batch["y"], :, ::-1]).all())
+        print("".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")) == "")
+    """
+    assert run_python(code, cwd=tmp_path, env={"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}).split() == ["True"] * 3

@@ -18,6 +18,7 @@ from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import CPUDispatcher
 
+from batchwell._native import cold_start
 from batchwell._native.compiler import Compiler, register_helper
 from batchwell._native.hashing import code_digest, digest
 from batchwell._native.threads import LIBRARY_LOCK
@@ -84,11 +85,25 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         with contextlib.suppress(Exception):
             loaded_kernels.append(pickle.dumps((self._py_func.__module__, self._py_func.__qualname__, sig)))
-            return super().load_overload(sig, target_context)
+            if (compiled := super().load_overload(sig, target_context)) is not None:
+                return compiled
+        # Other processes can help only by way of this cache.
+        while cold_start.before_compiling and os.access(self.cache_path, os.W_OK):
+            with contextlib.suppress(IndexError):
+                cold_start.before_compiling.pop()()
+        return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
         with contextlib.suppress(Exception):
             super().save_overload(sig, data)
+
+
+class _Dispatcher(CPUDispatcher):  # type: ignore[misc]
+    """Waits for a kernel that a helper process is compiling, and then finds it in the cache."""
+
+    def compile(self, sig: Any) -> Any:
+        with global_compiler_lock, cold_start.turn_at(f"{self.py_func.__module__}.{self.py_func.__qualname__}"):
+            return super().compile(sig)
 
 
 def load_kernel(description: bytes) -> None:
@@ -101,7 +116,7 @@ def load_kernel(description: bytes) -> None:
 def _compiled(function: F, *, nogil: bool) -> F:
     # `njit` would obey NUMBA_DISABLE_JIT, which people set to debug their own functions.
     options = {"nopython": True, "nogil": nogil, "error_model": "numpy", "no_cfunc_wrapper": True, "boundscheck": None}
-    dispatcher = CPUDispatcher(function, targetoptions=options, pipeline_class=Compiler)
+    dispatcher = _Dispatcher(function, targetoptions=options, pipeline_class=Compiler)
     # Numba raises here when neither the package nor the home folder is writable.
     with contextlib.suppress(RuntimeError, OSError):
         dispatcher._cache = _KernelCache(function)

@@ -17,6 +17,7 @@ from batchwell._native.hashing import derive_key, digest
 from batchwell.errors import printable
 from batchwell.io.fetching import Traffic
 from batchwell.loader.batches import Costs, too_many_errors
+from batchwell.loader.compiling import compiling_side_by_side
 from batchwell.loader.foreign import chosen_rows_digest
 from batchwell.loader.handover import Handover, make_handover
 from batchwell.loader.iteration import Iteration
@@ -246,8 +247,12 @@ class Engine:
             iteration.stop()
 
     def _take(self, iteration: Iteration) -> Any:
-        started, costs = time.perf_counter(), self._costs
-        result = iteration.next()
+        started, costs, builder = time.perf_counter(), self._costs, self.config.builder
+        if costs.batches:
+            result = iteration.next()
+        else:
+            with compiling_side_by_side(builder.pipeline, builder.reader.columns, self.config.workers.count):
+                result = iteration.next()
         costs.wait_seconds += time.perf_counter() - started
         if not self._has_told_cost and (warning := iteration.warning):
             self._has_told_cost = True

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
 import pickle
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import weakref
@@ -21,20 +19,13 @@ import cloudpickle
 
 from batchwell._native.arrays import Values
 from batchwell._native.hashing import digest
+from batchwell._native.interpreters import new_interpreter
 from batchwell._native.secrets import sending_to_workers
 from batchwell.loader.batches import BatchBuilder, Result
 from batchwell.loader.forking import fork
 from batchwell.loader.shared_memory import map_memory, receive, send
 from batchwell.loader.worker_process import Job, Reply, serve
 from batchwell.order.plan import PlannedBatch
-
-# A new interpreter inherits no locks, threads or GPU state as a fork would, and unlike multiprocessing's spawn it does
-# not run the user's script again. Ctrl-C is the loader's to handle.
-_BOOT = (
-    "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = json.loads(sys.argv[1]); "
-    "from batchwell.loader.worker_process import serve; serve(*map(int, sys.argv[2:]))"
-)
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 _forks = [0]
 os.register_at_fork(before=lambda: _forks.__setitem__(0, _forks[0] + 1))
@@ -66,13 +57,6 @@ class _Forked:
         return self._process.exitcode or 0
 
 
-def _spawned(arguments: Sequence[int]) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-c", _BOOT, json.dumps(list(map(str, sys.path))), *map(str, arguments)]
-    return subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, pass_fds=arguments[:1], env={**os.environ, **_ONE_THREAD}
-    )
-
-
 class WorkerProcess:
     """One of `count` processes, which may keep that many `buffers`. It is forked if it is to inherit a `builder`."""
 
@@ -81,7 +65,11 @@ class WorkerProcess:
         self._connection.setblocking(True)
         with theirs:
             arguments = theirs.fileno(), os.getpid(), buffers, number, count
-            self._process = _Forked(arguments, builder) if builder else _spawned(arguments)
+            self._process = (
+                _Forked(arguments, builder)
+                if builder
+                else new_interpreter(serve.__module__, arguments, pass_fds=arguments[:1])
+            )
         self._given_back: deque[tuple[int, bool]] = deque()
         self._lock = threading.Lock()
         # The pickled builder that goes with the next job.

@@ -77,7 +77,11 @@ class Chain:
 
     def leaves_input(self, fields: Fields) -> bool:
         """Tell whether running it on such fields leaves their arrays as they are, and gives others."""
-        return any(op.leaves_input for op, _ in self._bound_from(0, fields).ops[:1])
+        return any(op.leaves_input for op, _ in self.operations(fields)[:1])
+
+    def operations(self, fields: Fields) -> list[tuple[Op, Fields]]:
+        """Return its operations on such fields, as far as those are known without data, each with what it takes."""
+        return self._bound_from(0, fields).ops
 
     def _outsiders(self) -> dict[Any, None]:
         return dict.fromkeys(itertools.chain(*self.followers))

@@ -29,6 +29,11 @@ Stage: TypeAlias = Mapping[Any, Step | Sequence[Step]] | Step
 Stages: TypeAlias = Stage | Sequence[Stage] | None
 
 
+def is_built_in(transform: Transform) -> bool:
+    """Tell whether a transform's class is Batchwell's, and not a user's subclass."""
+    return type(transform).__module__.startswith("batchwell.")
+
+
 def _refusal(given: object) -> TypeError:
     if isinstance(given, type) and issubclass(given, Transform):
         return TypeError(f"{given.__name__} is a class. Make a transform of it: {given.__name__}(...).")
@@ -184,6 +189,15 @@ class Pipeline:
             if name in taken or not chain.declared_key():
                 return chain if taken == {name} else None
         return None
+
+    def built_in_chains(self, inputs: Collection[str]) -> list[tuple[Sequence[Transform], Fields]]:
+        """Return the transforms of each chain that has only Batchwell's own, with the fields that they take."""
+        return [
+            (chain.transforms, {name: fields[name] for name in chain.declared_key()})
+            for chain, fields in zip(self._chains, self._fields_before, strict=True)
+            if fields.keys() >= set(chain.declared_key()) and not set(chain.declared_key()).isdisjoint(inputs)
+            if all(is_built_in(part) and not part.runs_users_code for part in with_parts(chain.transforms))
+        ]
 
     def random_transforms(self) -> list[str]:
         """Return the names of the transforms that draw random numbers."""

@@ -13,7 +13,7 @@ from batchwell.dataset.field import Field, sample_bytes
 from batchwell.io.context import ReadContext
 from batchwell.transforms.base import EachField
 from batchwell.transforms.chain import Chain
-from batchwell.transforms.pipeline import Pipeline
+from batchwell.transforms.pipeline import Pipeline, is_built_in
 from batchwell.transforms.transform import BatchContext, Transform, with_parts
 
 
@@ -57,8 +57,7 @@ class Prefix:
 def _repeats(transform: Transform) -> bool:
     """Tell whether a transform is ours, and gives a sample the same result whenever it meets it."""
     return transform.is_fieldwise and all(
-        part.works_by_sample and not part.random and type(part).__module__.startswith("batchwell.")
-        for part in with_parts([transform])
+        part.works_by_sample and not part.random and is_built_in(part) for part in with_parts([transform])
     )
 
 
