@@ -157,6 +157,28 @@ def test_a_shuffle_that_would_barely_mix_sorted_rows_is_refused(tmp_path, classe
     assert (np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < 0.7 * min(classes, 60)) == is_sorted
 
 
+@pytest.mark.filterwarnings("ignore:.*mixes only")
+@pytest.mark.parametrize("order", ["buckets", "windows"])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_buckets_and_windows_that_would_barely_mix_are_refused_too(tmp_path, order, is_sorted):
+    labels = np.arange(ROWS) // 250
+    labels = labels if is_sorted else np.random.default_rng(0).permutation(labels)
+    if order == "buckets":
+        table = pa.table({"x": [row[: WIDTH - row[0] % 9] for row in X], "label": labels})
+        pq.write_table(table, tmp_path / "a.parquet", row_group_size=250)
+        data, options = bw.open(tmp_path / "a.parquet"), {"batch_sampler": bw.samplers.Buckets("x", 60 * WIDTH)}
+    else:
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            file.create_dataset("x", data=X, chunks=(250, WIDTH), compression="gzip")
+            file["label"] = labels
+        data = bw.open(tmp_path / "a.h5").episodes().windows({"x": range(4), "label": 0})
+        options = {"batch_size": 60, "shuffle": True}
+    with pytest.raises(ValueError, match=r"by 'label'.*shuffle='full'.*'blocks'") if is_sorted else nullcontext():
+        bw.Loader(data, memory=MEMORY, seed=0, **options)
+    pinned = bw.Loader(data, memory=MEMORY, seed=0, **options | {"shuffle": "blocks"})
+    assert (np.mean([len(set(batch["label"].tolist())) for batch in pinned]) < 6) == is_sorted
+
+
 def _labelled(path, labels):
     table = {"x": pa.FixedSizeListArray.from_arrays(X.ravel(), WIDTH), "label": labels}
     pq.write_table(pa.table(table), path, row_group_size=500)

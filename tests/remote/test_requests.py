@@ -21,7 +21,7 @@ import zarr
 import batchwell as bw
 from batchwell.cli import main
 from tests.remote.helpers import noise, size_of, stream, write_rows, write_tars
-from tests.support import DATA, ROOT, assert_same
+from tests.support import DATA, ROOT, assert_same, write_hdf5
 
 ROWS, SIZE = 8000, 2000
 
@@ -176,6 +176,33 @@ def test_windows_come_in_runs_and_ranks_keep_apart(root, server):
         assert (values == values[:, :1] + np.arange(1000)).all()
         assert fetched <= 1.2 * share * 80_000_000
         assert requests < (1000 if "memory" in options else 200)
+
+
+@pytest.mark.parametrize("layout", ["flat", "records"])
+def test_windows_are_fetched_ahead(root, server, layout):
+    steps = noise(2000, 10_000)
+    arrays = {"x": steps} if layout == "flat" else {f"{n}/x": steps[n * 50 : n * 50 + 50] for n in range(40)}
+    write_hdf5(root / "a.h5", arrays)
+    data = bw.open("s3://b/a.h5", fields=["x"])
+    windows, before = (
+        (data.episodes() if layout == "flat" else data).windows({"x": range(-1, 3)}, pad=(1, 2)),
+        server.bytes,
+    )
+    batches = iter(bw.Loader(windows, 8, num_workers=0, output="x"))
+    first = next(batches)
+    deadline = time.monotonic() + 20
+    while server.bytes - before < 4 << 20 and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert server.bytes - before >= 4 << 20
+    assert_same(np.concatenate([batch[:, 1] for batch in (first, *batches)]), steps)
+    assert server.bytes - before < 1.1 * steps.nbytes
+
+
+def test_large_members_are_not_fetched_to_index_a_tar(root, server):
+    write_tars(root, 1, 60, 700_000)
+    data, _, fetched = _cost(server, lambda: bw.open("s3://b/train-000.tar"))
+    assert len(data) == 60
+    assert fetched < 0.15 * size_of(root)
 
 
 def test_mixes_buckets_folds_and_processes(root, server):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeAlias, cast
 
 import numpy as np
@@ -20,12 +20,15 @@ from batchwell.dataset.views import by_number, put_samples, unwrap
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import fetch
+from batchwell.io.store import Range
 
 # The system reads no less than this from a disk.
 _LEAST_TILE_BYTES = 4096
 
 # It reads `count` rows from each of some starts, or a region of those with a corner for each start, as one array.
 BoxReader: TypeAlias = Callable[[Rows, int, ReadContext, Region | None], Array]
+# It gives the stored bytes that such a read would still need.
+BoxRanges: TypeAlias = Callable[[Rows, int, Region | None], Iterable[Range]]
 
 
 def read_boxes(column: Column, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
@@ -166,10 +169,17 @@ class Tiles(Wrapper):
     def __len__(self) -> int:
         return len(self._tiling)
 
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        # A tile that is part of a sample would bring all of that.
+        if not self._fetches_rows:
+            return ()
+        corners, shapes = self._tiling.boxes(rows)
+        return self.base.byte_ranges(rows_of_runs(corners[:, 0], shapes[:, 0]))
+
     def read_rows(self, rows: Rows, context: ReadContext) -> list[Array]:
         corners, shapes = self._tiling.boxes(rows)
         # Tiles of several shapes are read one shape after another, and each read may take several rounds.
-        fetched = fetch(self.base.byte_ranges(rows_of_runs(corners[:, 0], shapes[:, 0])) if self._fetches_rows else ())
+        fetched = fetch(self.byte_ranges(rows))
         tiles = [np.empty(0)] * len(rows)
         for _, places in by_number(np.unique(shapes, axis=0, return_inverse=True)[1].ravel()):
             count, *box = shapes[places[0]].tolist()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any, TypeAlias, cast
 
@@ -20,11 +20,12 @@ from batchwell.dataset.lineage import Windows
 from batchwell.dataset.memory import IndexColumn
 from batchwell.dataset.rows import Selection, look_up
 from batchwell.dataset.table import Table
-from batchwell.dataset.tiles import BoxReader, held_tiles, item_bytes, read_boxes, sizes_of
+from batchwell.dataset.tiles import BoxRanges, BoxReader, held_tiles, item_bytes, read_boxes, sizes_of
 from batchwell.dataset.views import ConcatColumn, RowView, by_number, unwrap
 from batchwell.dataset.window_index import Cut, Wanted, WindowIndex, parse_fields, parse_pad
 from batchwell.errors import unknown
 from batchwell.io.context import ReadContext
+from batchwell.io.store import Range
 
 Fill: TypeAlias = str | float
 _MODES = ("edge", "reflect", "wrap")
@@ -117,6 +118,8 @@ class WindowColumn(_OfWindows):
     reading tells, have no `source` and are read from `column`.
     """
 
+    _box_ranges: BoxRanges | None = None
+
     def __init__(self, index: WindowIndex, wanted: Wanted, fill: Fill = "edge") -> None:
         column, cuts = wanted.column, wanted.cuts
         self.column, self.cuts, self._fill = column, cuts, fill
@@ -143,12 +146,12 @@ class WindowColumn(_OfWindows):
             self.source, self.origins = flat or unwrap(column)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_reader"}
+        return {name: value for name, value in vars(self).items() if name not in ("_reader", "_box_ranges")}
 
-    def reading_with(self, reader: BoxReader) -> WindowColumn:
+    def reading_with(self, reader: BoxReader, ranges: BoxRanges) -> WindowColumn:
         """Return the same windows, with the boxes of `source` taken from `reader`."""
         other = copy.copy(self)
-        vars(other)["_reader"] = reader
+        vars(other).update(_reader=reader, _box_ranges=ranges)
         return other
 
     @property
@@ -184,12 +187,39 @@ class WindowColumn(_OfWindows):
                 samples[place] = sample
         return samples
 
-    def _boxes(self, episodes: Rows, corners: Rows, shape: Sequence[int], context: ReadContext) -> Array:
+    def _in_source(self, episodes: Rows, corners: Rows, shape: Sequence[int]) -> tuple[Rows, int, Region | None]:
+        """Return some boxes of episodes as the starts, the length and the region of runs of `source`."""
         starts = look_up(self.origins, episodes)
         if self.flat:
-            region = Region(corners[:, 1:], tuple(shape[1:])) if len(shape) > 1 else None
-            return self._reader(starts + corners[:, 0], shape[0], context, region)
-        return self._reader(starts, 1, context, Region(corners, tuple(shape)) if shape else None)[:, 0]
+            return starts + corners[:, 0], shape[0], Region(corners[:, 1:], tuple(shape[1:])) if shape[1:] else None
+        return starts, 1, Region(corners, tuple(shape)) if shape else None
+
+    def _boxes(self, episodes: Rows, corners: Rows, shape: Sequence[int], context: ReadContext) -> Array:
+        starts, count, region = self._in_source(episodes, corners, shape)
+        runs = self._reader(starts, count, context, region)
+        return runs if self.flat else runs[:, 0]
+
+    def byte_ranges(self, rows: Rows) -> Iterator[Range]:
+        episodes, anchors = self.index.find(rows, ReadContext())
+        if self.source is None and not self.cuts:
+            yield from self.column.byte_ranges(np.unique(episodes))
+        if self._box_ranges is None:
+            return
+        # Each window lies in the box from its first step to its last, but for padding that wraps around.
+        sizes = self.sizes[episodes]
+        corners, shapes = np.zeros_like(sizes), sizes.copy()
+        for cut in self.cuts:
+            lengths = sizes[:, cut.axis]
+            anchor = lengths - 1 if cut.anchor is None else anchors[:, cut.anchor]
+            first, last = (
+                np.clip(anchor + offset, 0, lengths - 1) for offset in (cut.offsets.min(), cut.offsets.max())
+            )
+            corners[:, cut.axis], shapes[:, cut.axis] = first, last + 1 - first
+        for _, places in by_number(np.unique(shapes, axis=0, return_inverse=True)[1].reshape(-1)):
+            if sizes[places].all():
+                yield from self._box_ranges(
+                    *self._in_source(episodes[places], corners[places], shapes[places[0]].tolist())
+                )
 
     def _read_alike(self, episodes: Rows, anchors: Rows, context: ReadContext) -> Array:
         """Read windows whose episodes have the same sizes on the axes that are not cut."""

@@ -254,7 +254,6 @@ class RecentlyUsed(OnDemand):
         # An address of 0 means that the tile is not held.
         self._addresses, self._last_used = np.zeros((2, len(tiles)), np.int64)
         self._clock = itertools.count(1)
-        self._remote = []
 
     def lend(self, tiles: Rows, context: ReadContext) -> tuple[object, Rows]:
         """Return something that keeps the tiles alive, even if they are freed meanwhile, and their addresses."""
@@ -294,4 +293,4 @@ class RecentlyUsed(OnDemand):
             sizes = np.cumsum(self.cache.sizes[held])
             freed = held[: np.searchsorted(sizes, excess + self._memory // _FREED_SHARE) + 1]
             self.cache.free(freed)
-            self._addresses[freed], self._is_missing[freed] = 0, True
+            self._addresses[freed], self._is_missing[freed], self._is_requested[freed] = 0, True, False

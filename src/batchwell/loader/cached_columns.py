@@ -103,6 +103,10 @@ class _CachedBoxes:
         self._tiles = RecentlyUsed(Tiles(self._column, self._tiling), max(1, tile_bytes), memory, threads)
         self._most_lent = memory and max(1, memory // _LENT_SHARE // max(1, tile_bytes))
 
+    def byte_ranges(self, starts: Rows, count: int, region: Region | None) -> Iterable[Range]:
+        """Return the bytes of those of some boxes' tiles that are neither held nor asked for yet."""
+        return self._tiles.byte_ranges(self._tiling.parts(starts, count, region)[0][:, 0])
+
     def __call__(self, starts: Rows, count: int, context: ReadContext, region: Region | None) -> Array:
         parts, shape = self._tiling.parts(starts, count, region)
         out, groups = self._tiling.blank(len(starts), shape, context), [parts]
@@ -133,7 +137,7 @@ def with_cached_tiles(columns: Mapping[str, Column], sources: Sequence[TiledSour
     cached: dict[int, Column] = {}
     for source in sources:
         reader = _CachedBoxes(source, threads)
-        cached |= {id(user): user.reading_with(reader) for user in source.users}
+        cached |= {id(user): user.reading_with(reader, reader.byte_ranges) for user in source.users}
     return {
         name: with_window_columns(column, lambda user: cached.get(id(user), user))
         for name, column in columns.items()

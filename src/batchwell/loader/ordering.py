@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -131,20 +132,31 @@ def _windows_overflow(tiled: TiledSource, budget: Budget) -> str:
     return f"{where}{name!r} is cut from {spelt_size(tiled.size)}, which do not fit in memory={memory}"
 
 
-def _caution(stream: Stream, budget: Budget, is_chosen: bool) -> str | None:
-    """Say what is poor or costly about a source's stream. Raise ValueError if one that `is_chosen` would barely mix."""
+def _refuse_if_one_sided(stream: Stream, budget: Budget) -> None:
+    """Raise ValueError if a source is sorted by a label, and its stream mixes too few blocks to make up for that."""
+    if not isinstance(stream, BlockShuffled | PoolShuffled | WholeBlocks) or stream.blocks_at_once >= FEWEST_BLOCKS:
+        return
+    # One seed stands for all, so that the seed does not decide whether a program runs.
+    trial = copy.copy(stream)
+    trial.seed = 0
+    if name := one_sided_field(budget.columns, trial, trial.pool_rows if isinstance(trial, WholeBlocks) else 0):
+        if budget.blocks is not None:
+            problem, remedies = budget.overflow(budget.streamed, budget.blocks)
+        else:
+            problem, remedies = _windows_overflow(_overflowing_tiles(budget)[0], budget), _WINDOW_REMEDIES
+        raise ValueError(
+            f"{problem}. The rows are sorted by {name!r}, and the shuffle would mix only {stream.blocks_at_once:.1f} "
+            f"blocks of them at a time. {remedies} Or pass shuffle='full', which decodes each chunk several times, or "
+            "shuffle='blocks' to accept one-sided batches."
+        )
+
+
+def _caution(stream: Stream, budget: Budget) -> str | None:
+    """Say what is poor or costly about a source's stream."""
     if isinstance(stream, BlockShuffled) and budget.blocks is not None:
         if stream.blocks_at_once >= _BLOCKS_TO_MIX_WELL or stream.buffer_rows >= stream.row_count:
             return None
         (problem, remedies), mixed = budget.overflow(budget.streamed, budget.blocks), f"{stream.blocks_at_once:.1f}"
-        # One seed stands for all, so that the seed does not decide whether a program runs.
-        trial = _block_shuffled(budget.blocks, budget.room, 0)
-        if is_chosen and stream.blocks_at_once < FEWEST_BLOCKS and (name := one_sided_field(budget.columns, trial)):
-            raise ValueError(
-                f"{problem}. The rows are sorted by {name!r}, and the shuffle would mix only {mixed} blocks of them at "
-                f"a time. {remedies} Or pass shuffle='full', which decodes each chunk several times, or "
-                "shuffle='blocks' to accept one-sided batches."
-            )
         weakness = f"The shuffle mixes only {mixed} blocks of rows at a time, which is too few if the file is sorted"
         return f"{problem}. {weakness}. {remedies}"
     for tiled in (tiled for tiled in budget.tiled if tiled.memory < tiled.size):
@@ -274,7 +286,9 @@ class Ordering:
         """Warn of what is poor or costly about an order. With `may_refuse`, raise if it barely mixes sorted rows."""
         streams = order.stream.sources if isinstance(order.stream, Mixed) else [order.stream]
         for stream, budget in zip(streams, budgets, strict=True):
+            if may_refuse and self.shuffle != "blocks":
+                _refuse_if_one_sided(stream, budget)
             # Buckets scatters the rows of a stream that it does not cut into pools.
             stream = Shuffled(0, 0, False) if order.mode == "buckets" else stream
-            if caution := _caution(stream, budget, may_refuse and self.shuffle != "blocks"):
+            if caution := _caution(stream, budget):
                 warnings.warn(caution, stacklevel=4)

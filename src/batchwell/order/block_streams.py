@@ -174,6 +174,11 @@ class WholeBlocks(_BlockStream):
         super().__init__(blocks, cut_pieces(blocks.edges, piece_rows), seed)
         self._piece_rows, self.pool_rows, self.is_fixed = piece_rows, pool_rows, is_fixed
 
+    @property
+    def blocks_at_once(self) -> float:
+        """How many pieces a pool has."""
+        return self.pool_rows * (len(self.edges) - 1) / self.row_count
+
     def pieces_in_order(self, epoch: int) -> tuple[Rows, Rows]:
         """Return an epoch's pieces, and their edges when they are laid end to end."""
         key = derive_key(self.seed, "pools") if self.is_fixed else derive_key(self.seed, epoch, "pools")

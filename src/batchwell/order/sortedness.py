@@ -43,13 +43,21 @@ def _distance(labels: Rows) -> float:
     return float(np.abs(shares - whole).sum(axis=1).mean() / 2 / (1 - whole @ whole)) if len(whole) > 1 else 0.0
 
 
-def one_sided_field(columns: Mapping[str, Column], stream: Stream) -> str | None:
-    """Return a field of labels that a stream shows one-sidedly, judged from a few stretches of its first epoch."""
+def one_sided_field(columns: Mapping[str, Column], stream: Stream, pool_rows: int = 0) -> str | None:
+    """Return a field of labels that a stream shows one-sidedly, judged from a few stretches of its first epoch.
+
+    With `pool_rows`, so many of its rows at a time are yet to be shuffled.
+    """
     names = [name for name, column in columns.items() if _is_label(name, column)]
     length = min(_STRETCH_ROWS, stream.row_count // _STRETCHES)
     if not (names and length):
         return None
-    positions = np.add.outer(np.arange(_STRETCHES) * (stream.row_count // _STRETCHES), np.arange(length)).ravel()
+    starts, width = (
+        np.arange(_STRETCHES) * (stream.row_count // _STRETCHES),
+        min(max(pool_rows, length), stream.row_count),
+    )
+    starts = np.minimum(starts, stream.row_count - width)
+    positions = np.add.outer(starts, np.arange(length) * width // length).ravel()
     rows = stream.epoch(0, 1).rows_at(positions)
     for name in names:
         try:
