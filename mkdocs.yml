@@ -47,6 +47,7 @@ nav:
       - guides/windows.md
       - guides/frameworks.md
       - guides/distributed.md
+      - guides/ray.md
       - guides/object-storage.md
       - guides/recipes.md
       - guides/command-line.md

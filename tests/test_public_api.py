@@ -15,6 +15,7 @@ EXTRAS = {
     "batchwell.accelerate": "accelerate",
     "batchwell.keras": "keras",
     "batchwell.lightning": "lightning",
+    "batchwell.ray": "ray",
 }
 
 

@@ -33,8 +33,8 @@ _FILE_BYTES = 1 << 46
 _MOST_ARRAYS = 4096
 _DIRECTORY_BYTES = 16 * _MOST_ARRAYS
 _CONNECTION_TRIES = 20
-# Between them, these tell one job from another under torchrun, Lightning, SLURM and MPI.
-_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
+# Between them, these tell one job from another under torchrun, Lightning, SLURM, MPI and Ray.
+_JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "RAY_JOB_ID")
 
 # How many times each rank of this process has made each cache. A later one must not find an earlier one's rows.
 _made = Counter[tuple[str, int]]()

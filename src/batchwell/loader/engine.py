@@ -10,8 +10,8 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 from batchwell._native.hashing import derive_key, digest
 from batchwell.errors import printable
@@ -20,7 +20,7 @@ from batchwell.loader.batches import Costs, too_many_errors
 from batchwell.loader.compiling import compiling_side_by_side
 from batchwell.loader.foreign import chosen_rows_digest
 from batchwell.loader.handover import Handover, make_handover
-from batchwell.loader.iteration import Iteration
+from batchwell.loader.iteration import Iteration, LocalIteration
 from batchwell.loader.ordering import Ordering
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.ranks import ShardArgument, count_of_ranks, find_rank, launched_rank
@@ -50,6 +50,18 @@ def _refuse_empty(length: int, part: RankSlice) -> None:
         )
 
 
+class Cluster(Protocol):
+    """Makes a loader's batches on other machines, by `readers` that take the steps in turn. A copy has its own."""
+
+    readers: int
+
+    def iterate(self, engine: Engine, plan: EpochPlan, handover: Handover, traffic: Sequence[Traffic]) -> Iteration:
+        """Start on the plan of the engine's present epoch."""
+
+    def close(self) -> None:
+        """Give up the machines, until the next iteration."""
+
+
 class Engine:
     """The inside of a Loader, for the adapters and tools of this package. `engine_of(loader)` gives it."""
 
@@ -73,11 +85,13 @@ class Engine:
         self._has_told_cost = self._in_processes = False
         # Of the latest batch, not counting padding.
         self.real_rows = 0
+        self.cluster: Cluster | None = None
         self._workers: Workers | None = None
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "seeds": copy.copy(self.seeds), "_workers": None, "_iterations": None}
+        copies = {"seeds": copy.copy(self.seeds), "cluster": copy.copy(self.cluster)}
+        return {**vars(self), **copies, "_workers": None, "_iterations": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterations=weakref.WeakSet())
@@ -154,7 +168,8 @@ class Engine:
 
     def rank_slice(self) -> RankSlice:
         """Return this process's part of each step."""
-        return RankSlice(self.batch_size, *find_rank(self.shard), self.tail)
+        readers = self.cluster.readers if self.cluster and self.order.mode == "blocks" else 1
+        return RankSlice(self.batch_size, *find_rank(self.shard), self.tail, readers)
 
     def plan(self, epoch: int, part: RankSlice, start: int = 0, deals: Deals = ()) -> EpochPlan:
         """Return a rank's batches from a position on. The loader keeps its place."""
@@ -226,8 +241,13 @@ class Engine:
         handover = make_handover(config.to, config.device, config.pin_memory)
         handover.check_steps(steps, has_collate_fn=config.builder.collation is not None)
         config.builder.pipeline.run_trial(config.builder.reader.columns)
-        workers, self._epoch_traffic = self._workers_for(handover, steps.part), Traffic()
-        iteration = Iteration(workers, plan, handover, (self._traffic, self._epoch_traffic))
+        self._epoch_traffic = Traffic()
+        workers, traffic = None, (self._traffic, self._epoch_traffic)
+        if self.cluster:
+            iteration = self.cluster.iterate(self, plan, handover, traffic)
+        else:
+            workers = self._workers_for(handover, steps.part)
+            iteration = LocalIteration(workers, plan, handover, traffic)
         self._iterations.add(iteration)
         try:
             for step in range(count := len(plan)):
@@ -241,7 +261,8 @@ class Engine:
         except Stopped:
             return
         except KeyboardInterrupt:
-            workers.stop_processes()
+            if workers:
+                workers.stop_processes()
             raise
         finally:
             iteration.stop()
@@ -325,6 +346,8 @@ class Engine:
             self._workers.stop_processes()
         for iteration in list(self._iterations):
             iteration.stop()
+        if self.cluster:
+            self.cluster.close()
         self._workers = None
         for column in self.config.builder.reader.columns.values():
             column.close()

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from batchwell._native.arrays import Values
 from batchwell.dataset.column import Column, ranges_of
@@ -19,7 +19,7 @@ from batchwell.loader.batches import Costs, Result
 from batchwell.loader.budget import ahead_bytes
 from batchwell.loader.handover import Handover
 from batchwell.loader.placement import Place
-from batchwell.loader.prefetch import Inbox, Prefetcher, Stopped
+from batchwell.loader.prefetch import Inbox, Pace, Prefetcher, Stopped
 from batchwell.loader.routes import PlanReader
 from batchwell.loader.workers import Workers
 from batchwell.order.plan import EpochPlan, PlannedBatch
@@ -30,6 +30,22 @@ if TYPE_CHECKING:
 
 # An iteration that ends waits this long for workers that may be stuck. It cannot tell a `break` from Ctrl-C.
 _PATIENCE_SECONDS = 1.5
+
+
+class Maker(Protocol):
+    """Gives the batches of one plan to the workers of a `Prefetcher`."""
+
+    inbox: Inbox
+
+    @property
+    def warning(self) -> str | None:
+        """What the order costs, once that is seen to be much."""
+
+    def __call__(self, worker: int, steps: range, results: list[Result]) -> None:
+        """Add the batches of `steps` to `results`."""
+
+    def stop(self, prefetcher: Prefetcher[Result], deadline: float) -> None:
+        """Stop all work, waiting for what is under way until `deadline` on the monotonic clock."""
 
 
 class _Maker:
@@ -48,6 +64,10 @@ class _Maker:
         self._processes: ProcessPool | None = None
         self._sent: Mapping[str, Column] = {}
 
+    @property
+    def warning(self) -> str | None:
+        return self.reader.warning if self.reader else None
+
     def start_processes(self, forks: bool) -> None:
         """Make the remaining batches in worker processes."""
         self._processes, self._sent = self._workers.start_processes(forks), self._workers.sent_columns(forks)
@@ -55,7 +75,6 @@ class _Maker:
         self._remote[:] = [self._sent[name] for name in self._workers.routes.remote]
 
     def __call__(self, worker: int, steps: range, results: list[Result]) -> None:
-        """Add the batches of `steps` to `results`."""
         if self._ahead:
             with counting(*self._traffic), self._ahead.reading(steps):
                 self._make(worker, steps, results)
@@ -147,7 +166,6 @@ class _Maker:
         return result
 
     def stop(self, prefetcher: Prefetcher[Result], deadline: float) -> None:
-        """Stop all work, waiting for what is under way until `deadline` on the monotonic clock."""
         if self._ahead:
             self._ahead.close()
         if self.reader:
@@ -157,7 +175,7 @@ class _Maker:
             self._processes.stop()
 
 
-def _stop(maker: _Maker, prefetcher: Prefetcher[Result], owner: int) -> None:
+def _stop(maker: Maker, prefetcher: Prefetcher[Result], owner: int) -> None:
     # At exit the threads are past stopping, and the modules that this would need may be gone.
     if sys is None or sys.is_finalizing() or os.getpid() != owner:
         return
@@ -169,30 +187,17 @@ def _stop(maker: _Maker, prefetcher: Prefetcher[Result], owner: int) -> None:
 class Iteration:
     """One run through a plan. Its threads never refer to it, so that dropping it stops them."""
 
-    def __init__(self, workers: Workers, plan: EpochPlan, handover: Handover, traffic: Sequence[Traffic]) -> None:
-        maker = _Maker(workers, plan, handover, traffic)
-        prefetcher = Prefetcher[Result](maker, len(plan), workers.pace, maker.inbox)
-        self._work: tuple[_Maker, Prefetcher[Result]] | None = maker, prefetcher
-        self._placement, self._handover, self._step_count = workers.placement, handover, len(plan)
-        self._finalizer = weakref.finalize(self, _stop, maker, prefetcher, os.getpid())
-        self.place = self._start(maker, prefetcher, len(plan))
+    place: Place = "inline"
 
-    def _start(self, maker: _Maker, prefetcher: Prefetcher[Result], steps: int) -> Place:
-        place = self._placement.choose(steps)
-        if place in ("forked", "spawned"):
-            from batchwell.loader.processes import CannotSend
+    def __init__(self, maker: Maker, step_count: int, pace: Pace, handover: Handover) -> None:
+        prefetcher = Prefetcher[Result](maker, step_count, pace, maker.inbox)
+        self._work: tuple[Maker, Prefetcher[Result]] | None = maker, prefetcher
+        self._handover, self._finalizer = handover, weakref.finalize(self, _stop, maker, prefetcher, os.getpid())
 
-            try:
-                maker.start_processes(place == "forked")
-            except CannotSend as error:
-                if self._placement.options.processes:
-                    raise TypeError(f"processes=True cannot be used, since {error} Leave it out.") from error
-                self._placement.keep_in_process(str(error))
-                return self._start(maker, prefetcher, steps)
-        if place not in ("trial", "inline"):
-            maker.on_threads = True
-            prefetcher.start_threads()
-        return place
+    def start_threads(self) -> None:
+        """Have the maker called ahead, on threads."""
+        if self._work:
+            self._work[1].start_threads()
 
     @property
     def running(self) -> bool:
@@ -202,16 +207,13 @@ class Iteration:
     @property
     def warning(self) -> str | None:
         """What the order costs, once that is seen to be much."""
-        return self._work[0].reader.warning if self._work and self._work[0].reader else None
+        return self._work[0].warning if self._work else None
 
     def next(self) -> Result:
         """Wait for the next step's result."""
         if not (work := self._work):
             raise Stopped
-        result = work[1].take().popleft()
-        if self.place == "trial":
-            self.place = self._start(*work, self._step_count - 1)
-        return result
+        return work[1].take().popleft()
 
     def deliver(self, result: Result) -> Any:
         """Return a result's batch in the framework's form, and start the next on its way to the device."""
@@ -224,3 +226,36 @@ class Iteration:
         """Stop the workers, and free the cache that follows the plan, and the batches that were made ahead."""
         self._work = None
         self._finalizer()
+
+
+class LocalIteration(Iteration):
+    """An iteration whose batches are made on this machine."""
+
+    def __init__(self, workers: Workers, plan: EpochPlan, handover: Handover, traffic: Sequence[Traffic]) -> None:
+        maker = _Maker(workers, plan, handover, traffic)
+        super().__init__(maker, len(plan), workers.pace, handover)
+        self._placement, self._step_count = workers.placement, len(plan)
+        self.place = self._start(maker, len(plan))
+
+    def _start(self, maker: _Maker, steps: int) -> Place:
+        place = self._placement.choose(steps)
+        if place in ("forked", "spawned"):
+            from batchwell.loader.processes import CannotSend
+
+            try:
+                maker.start_processes(place == "forked")
+            except CannotSend as error:
+                if self._placement.options.processes:
+                    raise TypeError(f"processes=True cannot be used, since {error} Leave it out.") from error
+                self._placement.keep_in_process(str(error))
+                return self._start(maker, steps)
+        if place not in ("trial", "inline"):
+            maker.on_threads = True
+            self.start_threads()
+        return place
+
+    def next(self) -> Result:
+        result = super().next()
+        if self.place == "trial" and (work := self._work):
+            self.place = self._start(cast(_Maker, work[0]), self._step_count - 1)
+        return result

@@ -40,6 +40,15 @@ def _of_frameworks() -> tuple[int, int] | None:
     return None
 
 
+def _of_ray_train() -> tuple[int, int] | None:
+    if get_context := getattr(sys.modules.get("ray.train"), "get_context", None):
+        # It raises the first outside a training function, and the second in one of Ray Tune's.
+        with contextlib.suppress(RuntimeError, DeprecationWarning):
+            if (count := get_context().get_world_size() or 1) > 1:
+                return get_context().get_world_rank(), count
+    return None
+
+
 def _in_variables(rank_variable: str, count_variable: str) -> tuple[int, int] | None:
     rank, count = number_in(rank_variable), number_in(count_variable)
     return (rank, count) if rank is not None and count and rank < count else None
@@ -57,6 +66,7 @@ def launched_rank() -> tuple[int, int]:
     """Return the rank and the world size that a framework or a launcher gives this process."""
     return (
         _of_frameworks()
+        or _of_ray_train()
         or _in_variables("RANK", "WORLD_SIZE")
         or _of_lightning()
         or _in_variables("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")

@@ -119,7 +119,7 @@ def load_state(state: Mapping[str, Any], data: str, ordering: Ordering, order: B
     fingerprint = state["fingerprint"]
     if fingerprint.get("check") != _check_of(fingerprint):
         raise damaged(state)
-    deals = tuple((position, ranks) for position, ranks in fingerprint["ranks"])
+    deals = tuple(map(tuple, fingerprint["ranks"]))
     cursor = Cursor(state["epoch"], state["position"], fingerprint.get("length"), deals=deals)
     # A state that was migrated has none.
     require_same("data", fingerprint["data"] or data, data)

@@ -78,6 +78,20 @@ def _as_tensor(array: object) -> object:
     return torch.from_numpy(array)
 
 
+def pickled_apart(value: object) -> tuple[bytes, list[Bytes]]:
+    """Return a pickle without its large arrays, and the bytes of those, which `pickle.loads` takes as `buffers`."""
+    arrays, pickled = list[Bytes](), io.BytesIO()
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        data = np.frombuffer(buffer.raw(), np.uint8)
+        if len(data) >= SMALLEST_POOLED:
+            arrays.append(data)
+        return len(data) < SMALLEST_POOLED
+
+    _Pickler(pickled, stays_inside).dump(value)
+    return pickled.getvalue(), arrays
+
+
 def _take_loaded_kernels() -> list[bytes]:
     jit = sys.modules.get("batchwell._native.jit")
     return [jit.loaded_kernels.pop() for _ in range(len(jit.loaded_kernels))] if jit else []
@@ -113,29 +127,21 @@ class _Lender:
         return list(filter(None, places))
 
     def send(self, connection: socket.socket, value: object) -> None:
-        arrays, pickled = list[Bytes](), io.BytesIO()
-
-        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-            data = np.frombuffer(buffer.raw(), np.uint8)
-            if len(data) >= SMALLEST_POOLED:
-                arrays.append(data)
-            return len(data) < SMALLEST_POOLED
-
-        _Pickler(pickled, stays_inside).dump(value)
+        pickled, arrays = pickled_apart(value)
         places = self._share(arrays) if arrays else []
         lent = {id(buffer): (next(self._numbers), buffer) for buffer, _ in places}
         parts = [
             (lent[id(buffer)][0], start, len(array)) for (buffer, start), array in zip(places, arrays, strict=True)
         ]
         sizes = [(number, len(buffer)) for number, buffer in lent.values()]
-        reply = Reply(pickled.getvalue(), sizes, parts, _take_loaded_kernels())
+        reply = Reply(pickled, sizes, parts, _take_loaded_kernels())
         send(connection, pickle.dumps(reply), [descriptor_of(buffer) for _, buffer in lent.values()])
         self._lent.update(lent.values())
         while len(self._lent) > self._most_lent:
             self.pool.forget(self._lent.pop(next(iter(self._lent))))
 
 
-def _portable(error: BaseException) -> BaseException:
+def portable(error: BaseException) -> BaseException:
     """Return the error with its traceback as a note, or a stand-in if it would not survive pickling."""
     note = "In a worker process:\n" + "".join(traceback.format_tb(error.__traceback__))
     try:
@@ -188,4 +194,4 @@ def serve(
                 lender.send(connection, result)
                 del result, ready
             except BaseException as error:
-                lender.send(connection, _portable(error))
+                lender.send(connection, portable(error))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,18 +53,68 @@ def _between(runs: Sequence[range], start: int, stop: int) -> list[range]:
     return list(filter(None, parts))
 
 
-def _dealt(length: int, deals: Deals) -> list[list[range]]:
-    """Return the positions in the stream that each rank takes after the last deal.
+def _joined(runs: Iterable[range]) -> list[range]:
+    """Return ranges that all have one step, with each joined to the one before if it goes on from there."""
+    joined: list[range] = []
+    for run in runs:
+        goes_on = joined and joined[-1][-1] + run.step == run.start
+        joined.append(range(joined.pop().start, run.stop, run.step) if goes_on else run)
+    return joined
 
-    A deal lays what each rank had left end to end, and gives each new rank an equal run of that. So a rank still
-    keeps to blocks of its own, and each row keeps its position and with it its random draws.
+
+class Deal(NamedTuple):
+    """Gives the rest of an epoch to the readers of all ranks. Each gets a hand: some runs of the stream's positions.
+
+    From the position `start` on the ranks take turns, and a rank takes `batch_size` turns from each hand in rotation.
     """
-    hands = [[range(rank, length, deals[0][1])] for rank in range(deals[0][1])]
-    for (start, ranks), (stop, new_ranks) in itertools.pairwise(deals):
-        taken = (len(range(start + rank, stop, ranks)) for rank in range(ranks))
-        left = [run for hand, count in zip(hands, taken, strict=True) for run in _between(hand, count, length)]
-        sizes = (len(range(stop + rank, length, new_ranks)) for rank in range(new_ranks))
-        hands = [_between(left, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+    start: int
+    ranks: int
+    readers: int = 1
+    batch_size: int = sys.maxsize
+
+    @staticmethod
+    def numbers(start: int, part: RankSlice) -> tuple[int, ...]:
+        """Return a deal as a state has it."""
+        return (start, part.world_size, *([part.readers, part.batch_size] if part.readers > 1 else []))
+
+    @property
+    def hands(self) -> int:
+        """How many hands there are."""
+        return self.ranks * self.readers
+
+    def taken(self, stop: int) -> list[int]:
+        """Return how many positions each hand has given before the position `stop`."""
+        size, counts = self.batch_size, []
+        for rank in range(self.ranks):
+            rounds, rest = divmod(len(range(self.start + rank, stop, self.ranks)), self.readers * size)
+            counts += [rounds * size + min(size, max(0, rest - reader * size)) for reader in range(self.readers)]
+        return counts
+
+    def runs_at(self, hands: Sequence[Sequence[range]], positions: range) -> Iterator[range]:
+        """Yield the runs of the stream's positions that stand at some consecutive turns of one rank."""
+        turn, rank = divmod(positions.start - self.start, self.ranks)
+        stop = turn + len(positions)
+        while turn < stop:
+            batch, offset = divmod(turn, self.batch_size)
+            rounds, reader = divmod(batch, self.readers)
+            first, count = rounds * self.batch_size + offset, min(stop - turn, self.batch_size - offset)
+            yield from _between(hands[rank * self.readers + reader], first, first + count)
+            turn += count
+
+
+def _dealt(runs: list[range], length: int, deals: Sequence[Deal]) -> list[list[range]]:
+    """Return the hands of the last deal, given the runs that the stream has for those of the first.
+
+    A deal lays what each hand had left end to end, and cuts that into the new hands. So a hand still keeps to blocks
+    of its own, and each row keeps its position and with it its random draws.
+    """
+    for deal, next_deal in itertools.zip_longest(deals, deals[1:]):
+        ends = itertools.pairwise(itertools.accumulate(deal.taken(length), initial=0))
+        hands = [_between(runs, start, stop) for start, stop in ends]
+        if next_deal:
+            taken = deal.taken(next_deal.start)
+            runs = [run for hand, count in zip(hands, taken, strict=True) for run in _between(hand, count, length)]
     return hands
 
 
@@ -79,24 +130,32 @@ class FixedBatches(Batcher):
         steps = FixedSteps(part, length, start, stream.by_rank)
         if not stream.by_rank:
             return EpochPlan(key, steps, stream.epoch(epoch, ranks).rows_at, range(length))
-        deals = deals or ((0, ranks),)
-        if deals[-1][1] != ranks or (start - deals[-1][0]) % ranks:
-            deals += ((start, ranks),)
-        first, hand = deals[-1][0], _dealt(length, deals)[part.rank]
-        rows_at, stretches = stream.epoch(epoch, deals[0][1])
+        deals = deals or (Deal.numbers(0, part),)
+        if deals[-1][1:] != Deal.numbers(start, part)[1:] or (start - deals[-1][0]) % ranks:
+            deals += (Deal.numbers(start, part),)
+        first_deal, deal = Deal(*deals[0]), Deal(*deals[-1])
+        count, sizes = first_deal.hands, first_deal.taken(length)
+        # A reader's hand has whole batches. Cut from equal runs, it would reach into the next reader's blocks.
+        if first_deal.readers > 1 and (divided := stream.divided(sizes)):
+            stream, runs = divided, [range(hand, hand + size * count, count) for hand, size in enumerate(sizes)]
+        else:
+            runs = [range(hand, length, count) for hand in range(count)]
+        hands = _dealt(runs, length, list(itertools.starmap(Deal, deals)))
+        rows_at, stretches = stream.epoch(epoch, count)
 
         def in_stream(positions: range) -> Rows:
-            turn = (positions.start - first) // ranks
-            return np.concatenate(list(map(as_array, _between(hand, turn, turn + len(positions)) or [range(0)])))
+            return np.concatenate(list(map(as_array, list(deal.runs_at(hands, positions)) or [range(0)])))
 
-        def block_stretches(source: int) -> Iterator[Array] | None:
-            runs = _between(hand, (start - first) // ranks, length)
+        def block_stretches(source: int, chosen: range) -> Iterator[Array] | None:
+            rest = range(steps.positions(chosen.start).start, length, ranks)
+            turns = [rest] if chosen.step == 1 else map(steps.positions, chosen)
+            runs = _joined(run for positions in turns for run in deal.runs_at(hands, positions))
             parts = [stretches(run, source) if stretches else None for run in runs]
             return None if None in parts else itertools.chain.from_iterable(filter(None, parts))
 
-        known = (hand[0] if hand else range(0)) or range(length)
+        known = (hands[part.rank * part.readers] or runs)[0]
         plan = EpochPlan(key, steps, rows_at, known[:_MOST_KNOWN_TURNS], deals, block_stretches=block_stretches)
-        return plan if len(deals) == 1 else dataclasses.replace(plan, in_stream=in_stream)
+        return plan if deals == ((0, ranks),) else dataclasses.replace(plan, in_stream=in_stream)
 
 
 class Batches(NamedTuple):
@@ -117,12 +176,13 @@ def rearranged(items: Rows, edges: Rows, order: Rows) -> tuple[Rows, Rows]:
 def _dealt_batches(batches: Batches, deals: Deals) -> tuple[Rows | None, Rows]:
     """Return the stream's position for each position, if they differ, and the edges of the last deal's batches."""
     edges, positions = batches.edges, None
-    for (_, ranks), (start, new_ranks) in itertools.pairwise(deals):
+    for deal, new_deal in itertools.pairwise(itertools.starmap(Deal, deals)):
+        start = new_deal.start
         edges = np.append(start, edges[edges > start])
         if batches.pools is not None:
             positions = np.arange(edges[-1]) if positions is None else positions
             numbers, order = np.arange(len(edges) - 1), np.empty(len(edges) - 1, np.int64)
-            order[np.argsort(numbers % new_ranks, kind="stable")] = np.argsort(numbers % ranks, kind="stable")
+            order[np.argsort(numbers % new_deal.hands, kind="stable")] = np.argsort(numbers % deal.hands, kind="stable")
             positions[start:], edges = rearranged(positions, edges, order)
             edges += start
     return positions, edges
@@ -139,14 +199,17 @@ class VaryingBatches(Batcher):
         """Return the batches of an epoch that `world_size` ranks begin."""
 
     def step_count(self, epoch: int, part: RankSlice) -> int:
-        return (len(evened(self.batches(epoch, part.world_size).edges, part)) - 1) // part.world_size
+        batches = self.batches(epoch, part.world_size * part.readers)
+        return (len(evened(batches.edges, part)) - 1) // part.world_size
 
     def plan(self, epoch: int, part: RankSlice, start: int = 0, deals: Deals = ()) -> EpochPlan:
-        ranks = part.world_size
-        deals = deals or ((0, ranks),)
-        batches = self.batches(epoch, deals[0][1])
-        if deals[-1][1] != ranks or start not in evened(_dealt_batches(batches, deals)[1], part)[::ranks]:
-            deals += ((start, ranks),)
+        deals, deal = deals or (Deal.numbers(0, part),), Deal.numbers(start, part)
+        batches = self.batches(epoch, Deal(*deals[0]).hands)
+        if (
+            deals[-1][1:] != deal[1:]
+            or start not in evened(_dealt_batches(batches, deals)[1], part)[:: part.world_size]
+        ):
+            deals += (deal,)
         positions, edges = _dealt_batches(batches, deals)
         edges, (rows, _, pools) = evened(edges, part), batches
         steps = BatchSteps(part, len(rows), edges[edges >= start])
@@ -154,10 +217,10 @@ class VaryingBatches(Batcher):
         def in_stream(run: range) -> Rows:
             return as_array(run) if positions is None else positions[run.start : run.stop].copy()
 
-        def block_stretches(source: int) -> Iterator[Array] | None:
+        def block_stretches(source: int, chosen: range) -> Iterator[Array] | None:
             if pools is None:
                 return None
-            taken = np.concatenate([in_stream(steps.positions(step)) for step in range(len(steps))])
+            taken = np.concatenate([in_stream(steps.positions(step)) for step in chosen])
             first, stop = self.stream.source_starts[source : source + 2]
             taken = taken[(first <= rows[taken]) & (rows[taken] < stop)]
             return iter(np.split(rows[taken] - first, np.flatnonzero(np.diff(pools[taken])) + 1))

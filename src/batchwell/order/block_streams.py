@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,8 @@ class _BlockStream(Stream):
     """A stream that shuffles pieces of blocks, which lie between `edges`."""
 
     mode = "blocks"
+    # The length of each rank's run, unless they are equal.
+    run_sizes: Sequence[int] = ()
 
     def __init__(self, blocks: BlockMap, edges: Rows, seed: int) -> None:
         super().__init__(int(edges[-1]), seed)
@@ -51,9 +54,16 @@ class _BlockStream(Stream):
         return self.blocks.rows_of(places - starts[at] + self.edges[pieces[at]])
 
     def _run_of(self, rank: int, world_size: int) -> tuple[int, int]:
-        """Return where a rank's equal run of the shuffled rows starts, and its length."""
+        """Return where a rank's run of the shuffled rows starts, and its length."""
+        if self.run_sizes:
+            return sum(self.run_sizes[:rank]), self.run_sizes[rank]
         each, extra = divmod(self.row_count, world_size)
         return rank * each + min(rank, extra), each + (rank < extra)
+
+    def divided(self, sizes: Sequence[int]) -> Stream:
+        stream = copy.copy(self)
+        stream.run_sizes = sizes
+        return stream
 
 
 def _by_rank(rows_of_rank: Callable[[int, Rows], Array], world_size: int, positions: Rows) -> Rows:

@@ -21,8 +21,8 @@ _SPARE_ROWS = 4096
 # The rows to come are listed in parts of at most this many rows and steps, and a stretch has at most this many parts.
 _PART_ROWS, _PART_STEPS, _MOST_PARTS = 1 << 18, 2048, 256
 
-# The number of ranks that an epoch has had, from each position on at which the rest of it was dealt out anew.
-Deals: TypeAlias = tuple[tuple[int, int], ...]
+# The numbers of a `batchers.Deal`, for an epoch's start and for each position at which its rest was dealt out anew.
+Deals: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 class PlannedBatch(NamedTuple):
@@ -53,20 +53,28 @@ class EpochPlan:
     deals: Deals = ()
     # The positions in the stream that those of a step stand for. They differ once the rest was dealt out anew.
     in_stream: Callable[[range], Rows] = as_array
-    # As `Epoch.stretches`, for all of this rank's steps.
-    block_stretches: Callable[[int], Iterator[Array] | None] | None = None
+    # As `Epoch.stretches`, given the number of a source and some of this rank's steps.
+    block_stretches: Callable[[int, range], Iterator[Array] | None] | None = None
     # The length of each row, if a batch's size depends on its longest.
     lengths: Rows | None = None
+    # The plan has every `stride`-th of the steps from `first` on, and numbers those from 0.
+    first: int = 0
+    stride: int = 1
+
+    @functools.cached_property
+    def _chosen(self) -> range:
+        return range(self.first, len(self.steps), self.stride)
 
     def __len__(self) -> int:
-        return len(self.steps)
+        return len(self._chosen)
 
     def batch(self, step: int) -> PlannedBatch:
         """Return the batch of a step. Padding repeats its rows, at positions past the epoch's end."""
-        steps, part, positions = self.steps, self.steps.part, self.in_stream(self.steps.positions(step))
+        steps, part, step = self.steps, self.steps.part, self.first + step * self.stride
+        positions = self.in_stream(steps.positions(step))
         rows, real = self.rows_at(positions), len(positions)
         size = part.batch_size if part.tail == "pad" else real
-        if part.tail == "even" and step == len(self) - 1:
+        if part.tail == "even" and step == len(steps) - 1:
             size = ceil_div(steps.length - (steps.delivered(step - 1) if step else steps.start), part.world_size)
         if real < size:
             rows = np.resize(rows if real else self.rows_at(as_array(self.known_positions[:1])), size)
@@ -76,7 +84,7 @@ class EpochPlan:
 
     def batches(self, steps: range) -> tuple[PlannedBatch, list[int]]:
         """Return the batches of several steps as one, with no padding, and the edges between them."""
-        runs = list(map(self.steps.positions, steps))
+        runs = list(map(self.steps.positions, self._chosen[steps.start : steps.stop]))
         edges = [0, *itertools.accumulate(map(len, runs))]
         if runs[0].step == 1 and runs[-1].stop - runs[0].start == edges[-1]:
             positions = self.in_stream(range(runs[0].start, runs[-1].stop))
@@ -104,7 +112,7 @@ class EpochPlan:
 
         Unless the stream knows better places to cut, a stretch has at least `least` rows.
         """
-        known = self.block_stretches(source) if self.block_stretches and not first_step else None
+        known = self.block_stretches(source, self._chosen) if self.block_stretches and not first_step else None
         if known is not None:
             yield from known
             return

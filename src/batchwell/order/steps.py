@@ -19,13 +19,15 @@ Tail = Literal["keep", "drop", "pad", "even"]
 class RankSlice:
     """One rank's part of every step. `tail` says what becomes of a short last step.
 
-    `batch_size` is 0 if a batch sampler gives the sizes.
+    `batch_size` is 0 if a batch sampler gives the sizes. With several `readers`, which share no cache and make the
+    rank's batches in turn, a block shuffle gives each of them blocks of its own.
     """
 
     batch_size: int
     rank: int = 0
     world_size: int = 1
     tail: Tail = "keep"
+    readers: int = 1
 
 
 class Steps(Protocol):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from batchwell._native.arrays import Array, Rows
@@ -42,6 +42,10 @@ class Stream(ABC):
     @abstractmethod
     def epoch(self, epoch: int, world_size: int) -> Epoch:
         """Return an epoch that `world_size` ranks begin."""
+
+    def divided(self, sizes: Sequence[int]) -> Stream | None:
+        """Return the stream in which each rank has so many turns, or None if all must have equally many."""
+        return None
 
     def spec(self) -> Spec:
         """Return the numbers from which the stream can be made again."""
