@@ -263,6 +263,19 @@ def test_a_pickle_holds_no_secret_and_says_so(root, server, way):
             read(restored)
 
 
+def test_options_that_are_none_or_end_with_a_newline(seen):
+    data = bw.open("s3://b/a.h5", storage_options={"key": None, "secret": None, "client_kwargs": None})
+    assert pickle.loads(pickle.dumps(data))[150]["y"] == 150
+    bw.open("s3://b/a.h5", storage_options={"key": "id\n", "secret": SECRET, "token": "given\n"})
+    assert seen[-1].headers["x-amz-security-token"] == "given"
+
+
+def test_a_recipe_does_not_quote_misplaced_secrets():
+    with pytest.raises(bw.DataError, match="storage_options must be a mapping") as caught:
+        bw.Recipe.load({"data": {"source": "s3://b", "storage_options": f"key={SECRET}"}, "train": {"batch_size": 2}})
+    assert SECRET not in str(caught.value)
+
+
 def test_our_workers_and_those_of_torch_get_the_secrets(root, server):
     write_rows(root / "a.h5", 200)
     server.fault = lambda request: None if request.query.get("key") == SECRET else refusal(403)

@@ -121,6 +121,34 @@ def test_a_server_that_says_how_long_to_wait_is_obeyed(root, server, monkeypatch
     assert pauses == [pytest.approx(200, abs=60)]
 
 
+def test_a_wait_beyond_the_timeout_is_an_error_at_once(server):
+    server.fault = lambda request: refusal(429, headers={"Retry-After": 3600})
+    with pytest.raises(bw.DataError, match="the server answered 429"):
+        bw.open(f"{server.address}/b/a.h5")
+    assert server.requests < 5
+
+
+@pytest.mark.parametrize("elsewhere", [refusal(403), (200, {"Content-Type": "text/html"}, b"<html>Home</html>")])
+@pytest.mark.parametrize("name", ["rows.csv", "test.csv"])
+def test_a_link_to_a_table_needs_no_right_to_its_folder(root, server, elsewhere, name):
+    (root / name).write_text("x,note,label\n1.5,first,cat\n2.5,second,dog\n")
+    server.fault = lambda request: None if request.path == f"/b/{name}" else elsewhere
+    assert bw.open(f"{server.address}/b/{name}?sig=1")[:]["x"].tolist() == [1.5, 2.5]
+
+
+def test_bare_index_pages_with_empty_folders_and_other_links(root, server):
+    (root / "full").mkdir()
+    write_rows(root / "full/a.h5", 20)
+    links = {"/b/": ["full/", "empty/"], "/b/full/": ["a.h5", "mailto:b.h5"], "/b/empty/": []}
+
+    def index(request):
+        page = "".join(f'<a href="{link}">.</a>' for link in links.get(request.path, ()))
+        return (200, {"Content-Type": "text/html"}, f"<pre>\n{page}</pre>".encode()) if request.path in links else None
+
+    server.fault = index
+    assert len(bw.open(f"{server.address}/b/*/*.h5")) == 20
+
+
 def test_many_signed_urls_share_their_connections(root, server):
     for number in range(50):
         np.save(root / f"{number}.npy", np.arange(20_000))

@@ -116,7 +116,7 @@ def without_secrets(value: Any, name: str = "") -> Any:
             key: without_secrets(item, name)
             if isinstance(item, Mapping)
             else without_secrets(item)
-            if _HARMLESS_OPTIONS.fullmatch(str(key).lower())
+            if item is None or _HARMLESS_OPTIONS.fullmatch(str(key).lower())
             else HIDDEN
             for key, item in value.items()
         }

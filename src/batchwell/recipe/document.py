@@ -73,7 +73,8 @@ class RecipeNode:
         return DataError(f"{self.place}: {message}")
 
     def mismatch(self, name: str, expected: str) -> DataError:
-        found = "a list" if self.is_list else "a mapping" if self.is_mapping else f"{self.content!r:.80}"
+        quoted = "a single value" if "storage_options" in name else f"{self.content!r:.80}"  # it may be a secret
+        found = "a list" if self.is_list else "a mapping" if self.is_mapping else quoted
         hint = " Write a list in square brackets." if found.startswith("'(") else ""
         return self.error(f"{name} must be {expected}, not {'empty' if self.is_null else found}.{hint}")
 

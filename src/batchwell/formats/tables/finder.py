@@ -14,7 +14,7 @@ from pathlib import Path
 from batchwell.errors import DataError, listing
 from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name, is_left_by_tools, wrapper_in_archive
 from batchwell.io.paths import is_file, is_folder, is_within, scan
-from batchwell.io.store import Unlisted
+from batchwell.io.store import Denied, Unlisted
 from batchwell.io.urls import absolute, is_url, joined, normalised
 
 _MOST_FOLDERS_TRIED, _GLANCED_ENTRIES = 50, 256
@@ -104,7 +104,7 @@ class ImageFinder:
     def _has_as_written(self, name: str) -> bool:
         try:
             return any(map(is_image_name, self.matches(name)))
-        except PermissionError:
+        except (PermissionError, Denied):
             return False
 
     def has(self, cell: str) -> bool:

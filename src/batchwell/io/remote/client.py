@@ -29,7 +29,7 @@ UNTRUSTED = (
     "variable SSL_CERT_FILE"
 )
 MOST_IN_FLIGHT, PAST_THE_END, REQUEST_THREAD = 128, 416, "batchwell-request"
-_SHORTEST_SECRET, _LONGEST_WAIT = 6, 600.0
+_SHORTEST_SECRET = 6
 
 
 class Failure(Enum):
@@ -77,7 +77,7 @@ def failure_of(status: int, code: str = "", headers: Mapping[str, str] | None = 
     if status in (401, 403) or code in ("ExpiredToken", "PublicAccessNotPermitted"):
         return Failed(Failure.DENIED, answer, status)
     if status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout":
-        return Failed(Failure.PASSING, answer, status, min(_LONGEST_WAIT, _asked_wait(headers or {})))
+        return Failed(Failure.PASSING, answer, status, _asked_wait(headers or {}))
     return Failed(Failure.OTHER, f"{answer}. Check the URL and storage_options=", status)
 
 

@@ -44,11 +44,12 @@ def _has_file(variable: str, usual: str) -> bool:
 
 
 def _in_obstores_words(cloud: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    options = {name.lower(): value for name, value in {**given, **given.get("config", {})}.items()}
-    options |= options.pop("client_kwargs", {})
+    options = {name.lower(): value for name, value in {**given, **(given.get("config") or {})}.items()}
+    options |= options.pop("client_kwargs", None) or {}
     if options.pop("anon", False) or options.get("token") == "anon":
         options = {**options, "skip_signature": True, "token": None}
-    options = {name: str(value) if type(value) in (int, float) else value for name, value in options.items()}
+    # A key that was read from a file often ends with a newline.
+    options = {name: str(value).strip() if type(value) in (int, float, str) else value for name, value in options.items()}
     options = {name: value for name, value in options.items() if value is not None and name != "config"}
     return _above_the_environment(options) if cloud == "aws" else options
 

@@ -140,7 +140,8 @@ class Retries:
     """These are the settings of obstore's `retry_config`, which here apply to every scheme and every fault."""
 
     max_retries: float = 10
-    retry_timeout: float = 180.0
+    # The Hub counts requests in windows of five minutes.
+    retry_timeout: float = 330.0
     init_backoff: float = 0.1
     max_backoff: float = 15.0
     base: float = 2.0
@@ -169,7 +170,8 @@ class Retries:
             else:
                 self._given_up.pop(origin, None)
                 return result
-            if not has_retries or tries > self.max_retries or time.monotonic() - started > self.retry_timeout:
+            is_late = time.monotonic() + failure.wait - started > self.retry_timeout
+            if not has_retries or tries > self.max_retries or is_late:
                 self._given_up[origin] = time.monotonic() + _GIVEN_UP_SECONDS
                 fix = "Check the network and the service; storage_options={'retry_config': ...} allows more tries"
                 raise Failed(Failure.PASSING, f"{failure}{f', in {tries} tries' * (tries > 1)}. {fix}")

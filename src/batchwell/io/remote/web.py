@@ -70,7 +70,7 @@ class WebClient(Client):
     """Reads the files of one host. `url_of` gives the whole URL of a path, with its query."""
 
     def __init__(self, origin: str, options: Mapping[str, Any], login: str, url_of: Callable[[str], str]) -> None:
-        self._url_of, headers = url_of, dict(options.get("headers", {}))
+        self._url_of, headers = url_of, dict(options.get("headers") or {})
         if login:
             pair = unquote(login if ":" in login else f"{login}:")
             headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
@@ -118,10 +118,10 @@ class WebClient(Client):
         base, parser = address.rstrip("/") + "/", _Links()
         parser.feed(page := "" if most_below else self._index_page(base + mark + query))
         urls = (unquote(urljoin(base, link)) for link in parser.links if not set(link) & set("?#"))
-        names = [url.removeprefix(unquote(base)) for url in urls]
+        names = [url.removeprefix(unquote(base)) for url in urls if url.startswith(unquote(base))]
         names = [name for name in dict.fromkeys(names) if name and "/" not in name.removesuffix("/")]
         # Any other page would pass for an empty folder, and its files for absent ones.
-        is_index = names or re.search(r"(?i)index of|directory listing|href=.\.\.", page)
+        is_index = names or re.search(r"(?i)index of|directory listing|href=.\.\.|<pre>\s*</pre>", page)
         if parser.asks_for_password or not is_index:
             raise Failed(Failure.UNLISTED, "the server has no index page for it")
         return [(name, None) for name in names]
