@@ -15,8 +15,11 @@ from tests.released.recording import recorded, two_epochs, values_path
 from tests.released.states import EPOCH, ORDERED, SMALL_FOR_NETCDF, chunked, loaders_of, netcdf, netcdf_windows, rows_of
 
 STREAMS, BEHAVIOURS = recorded("streams"), recorded("pickles")
+# The last were saved by `batchwell.ray.Loader(..., actors=3)`, under which each actor has blocks of its own.
 STATES = {
-    f"v{version}-{key}": run for version in (1, 2, 3) for key, run in recorded(f"states_version{version}").items()
+    f"v{version}-{key}": run
+    for version in (1, 2, 3, "3_of_actors")
+    for key, run in recorded(f"states_version{version}").items()
 }
 
 
