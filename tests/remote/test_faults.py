@@ -212,6 +212,33 @@ def test_a_key_that_obstore_refuses_does_not_hide_its_folder(root, server):
         bw.open("gs://b/*.h5", storage_options={"base_url": server.address, "skip_signature": True})
 
 
+@pytest.mark.parametrize("stray", ["log.txt", "b.h5"])
+def test_a_key_with_two_slashes_is_passed_over_only_if_it_is_no_data(root, server, stray):
+    (root / "d").mkdir()
+    write_rows(root / "d/a.h5", 20)
+    facts = "<Size>1</Size><LastModified>2024-01-01T00:00:00.000Z</LastModified><ETag>e</ETag>"
+
+    def with_stray(request):
+        if request.query.get("prefix") == "d//":
+            return (
+                200,
+                {},
+                f"<ListBucketResult><Contents><Key>d//{stray}</Key>{facts}</Contents></ListBucketResult>".encode(),
+            )
+        if request.query.get("prefix") == "d/":
+            status, headers, listing = server.answer(request, None)
+            folder = b"<CommonPrefixes><Prefix>d//</Prefix></CommonPrefixes>"
+            return status, headers, listing.replace(b"<Contents>", folder + b"<Contents>")
+        return None
+
+    server.fault = with_stray
+    if stray == "log.txt":
+        assert bw.open("s3://b/d/*.h5")[7]["y"] == 7
+    else:
+        with pytest.raises(bw.DataError, match=r"'d//b\.h5' has `//`, and cannot be read"):
+            bw.open("s3://b/d/*.h5")
+
+
 def test_a_listing_of_many_pages(root, server):
     for number in range(1200):
         (root / f"{number}.bin").write_bytes(number.to_bytes(2, "little"))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import posixpath
 import re
 import threading
-import warnings
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from batchwell._native.arrays import Bytes
-from batchwell.errors import LayoutWarning
 from batchwell.io.remote.client import (
     BROKEN,
     NOTHING,
@@ -206,14 +205,18 @@ class BucketClient(Client):
         listed: builtins.list[Listed] = []
         try:
             pages = s3_client(self._origin, self._options).get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=self._origin.partition("://")[2], Prefix=prefix, Delimiter="/"):
+            bucket = self._origin.partition("://")[2]
+            for page in pages.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
                 listed += [(folder["Prefix"], None) for folder in page.get("CommonPrefixes", ())]
                 listed += [(file["Key"], stamp_of(file["Size"], file["ETag"], 0)) for file in page.get("Contents", ())]
+            doubled = pages.paginate(Bucket=bucket, Prefix=f"{prefix}/") if (f"{prefix}/", None) in listed else ()
+            unreadable = [file["Key"] for page in doubled for file in page.get("Contents", ())]
         except Exception as error:
             cause = in_safe_words(error, self._options)
         else:
-            if (f"{prefix}/", None) in listed:
-                message = f"{self._origin}/{prefix}/: keys with `//` cannot be read, and are left out. Rename them."
-                warnings.warn(message, LayoutWarning, stacklevel=2)
-            return [(key[len(prefix) :], stamp) for key, stamp in listed if key not in (prefix, f"{prefix}/")]
+            # A key with `//` is passed over only if it is unlike the folder's files, as a log beside arrays is.
+            suffixes = {posixpath.splitext(key)[1] for key, stamp in listed if stamp and key != prefix}
+            if not (lost := [key for key in unreadable if not suffixes or posixpath.splitext(key)[1] in suffixes]):
+                return [(key[len(prefix) :], stamp) for key, stamp in listed if key not in (prefix, f"{prefix}/")]
+            cause = f"the key {lost[0]!r} has `//`, and cannot be read. Rename it, or name the other files"
         raise Failed(Failure.OTHER, cause)

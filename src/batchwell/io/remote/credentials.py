@@ -49,7 +49,9 @@ def _in_obstores_words(cloud: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if options.pop("anon", False) or options.get("token") == "anon":
         options = {**options, "skip_signature": True, "token": None}
     # A key that was read from a file often ends with a newline.
-    options = {name: str(value).strip() if type(value) in (int, float, str) else value for name, value in options.items()}
+    options = {
+        name: str(value).strip() if type(value) in (int, float, str) else value for name, value in options.items()
+    }
     options = {name: value for name, value in options.items() if value is not None and name != "config"}
     return _above_the_environment(options) if cloud == "aws" else options
 
