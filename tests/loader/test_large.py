@@ -88,12 +88,13 @@ def test_one_rank_of_many_takes_no_memory_for_the_rows_of_the_others(tmp_path):
         from tests.support import resident_bytes
         np.lib.format.open_memmap("x.npy", "w+", "uint8", (10**9,))
         data = bw.open("x.npy")
-        list(itertools.islice(bw.Loader(data.subset(slice(2**25)), 256, shuffle=True, shard=(0, 512)), 9))
+        list(bw.Loader(data.subset(slice(2**25)), 256, shuffle=True, shard=(0, 512), memory=1))
         before = resident_bytes("VmHWM")
         list(itertools.islice(bw.Loader(data, 256, shuffle=True, shard=(3, 512)), 20))
         print(resident_bytes("VmHWM") - before)
     """
-    assert int(run_python(code, cwd=tmp_path)) < 8 << 20
+    # The first run may have to compile, which takes memory too.
+    assert [int(run_python(code, cwd=tmp_path)) for _ in range(2)][1] < 8 << 20
 
 
 def test_a_weighted_epoch_is_never_listed():
