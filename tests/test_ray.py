@@ -25,8 +25,6 @@ from benchmarks.object_server import Server, refusal
 from tests.loader.streams import joined
 from tests.support import ROOT, assert_same, numbered_images, write_hdf5
 
-if not is_offline():
-    pytest.skip("Ray is started only through `python -m benchmarks.local_ray`", allow_module_level=True)
 confine_ray()
 ray = pytest.importorskip("ray")
 
@@ -41,6 +39,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pyte
 
 @pytest.fixture(scope="module")
 def cluster():
+    if not is_offline():
+        pytest.skip("Ray is started only through `python -m benchmarks.local_ray`")
     # By default Ray takes about 20 seconds to give up on a node.
     impatient = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 3}
     with local_cluster(num_cpus=0, resources={"training": 2}, _system_config=impatient) as cluster:
