@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import urllib.request
+import weakref
 from dataclasses import dataclass
 from email.utils import formatdate
 from http import HTTPStatus
@@ -210,25 +211,31 @@ class Server:
         return fault != "short"
 
     async def _connection(self, reader, writer):
-        self.connections += 1
-        with contextlib.suppress(OSError, EOFError, RuntimeError), contextlib.closing(writer):
-            try:
-                while await self._exchange(reader, writer):
-                    pass
-            except asyncio.CancelledError:
-                # The server is stopping, and closing would wait for bytes that no client reads.
-                writer.transport.abort()
+        with contextlib.suppress(OSError, EOFError, RuntimeError, asyncio.CancelledError), contextlib.closing(writer):
+            while await self._exchange(reader, writer):
+                pass
 
     async def _serve(self, ready):
-        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
-        server = await asyncio.start_server(self._connection, "127.0.0.1", 0, backlog=4096)
+        self._loop, self._stopping, transports = asyncio.get_running_loop(), asyncio.Event(), weakref.WeakSet()
+
+        def accept(reader, writer):
+            self.connections += 1
+            transports.add(writer.transport)
+            return self._connection(reader, writer)
+
+        server = await asyncio.start_server(accept, "127.0.0.1", 0, backlog=4096)
         self.address = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         ready.set()
         await self._stopping.wait()
-        server.close()
-        # A connection that was just accepted takes a few turns of the loop to reach the code that closes it.
+        # Closing the server would strand the connections that it is accepting, which takes a few turns of the loop.
+        self._loop.remove_reader(server.sockets[0].fileno())
         for _ in range(8):
             await asyncio.sleep(0)
+        server.close()
+        # Closing a connection would wait for bytes that no client reads.
+        for transport in list(transports):
+            transport.abort()
+        await asyncio.sleep(0)
 
     def __enter__(self):
         ready = threading.Event()

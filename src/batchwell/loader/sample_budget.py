@@ -21,6 +21,8 @@ from batchwell.transforms.pipeline import Pipeline
 from batchwell.transforms.prefixes import Prefix, smallest_prefix
 
 _USUAL_IMAGE_SIZE = (375, 500)
+# More ranks than this span many machines, each of which would fill a whole copy and seldom meet a row again.
+_MOST_RANKS_FOR_PLAIN_ROWS = 16
 
 
 def identity_of(column: Column) -> str:
@@ -56,6 +58,7 @@ def plan_samples(
     pipeline: Pipeline,
     budgets: Sequence[Budget],
     limit: float,
+    world_size: int,
 ) -> dict[str, SamplePlan]:
     """Return the plan of each field that is worth caching, within `limit` bytes. No batch depends on this.
 
@@ -78,7 +81,7 @@ def plan_samples(
             continue
         if prefix.length or _is_costly(column):
             costly[name] = prefix, size
-        elif 0 < column.fixed_bytes <= SMALL_ROW_BYTES:
+        elif 0 < column.fixed_bytes <= SMALL_ROW_BYTES and world_size <= _MOST_RANKS_FOR_PLAIN_ROWS:
             plain[name] = prefix, size
     sizes = {}
     for name in sorted(plain, key=lambda name: plain[name][1]):

@@ -67,6 +67,7 @@ class Workers:
             self.routes.share(self._memory_of_ranks)
         self._samples: dict[str, CachedSamples] = {}
         self._processes: ProcessPool | None = None
+        self._world_size = part.world_size
         self.use(config)
 
     def use(self, config: LoaderConfig) -> Workers:
@@ -84,7 +85,9 @@ class Workers:
     def _cache_samples(self) -> None:
         config, columns = self.config, self.config.builder.reader.columns
         limit = cache_limit(self._memory_of_ranks is not None)
-        plans = plan_samples(columns, self.routes.cached, config.builder.pipeline, config.budgets, limit)
+        plans = plan_samples(
+            columns, self.routes.cached, config.builder.pipeline, config.budgets, limit, self._world_size
+        )
         if {name: _stored_as(plan) for name, plan in plans.items()} == {
             name: _stored_as(column.plan) for name, column in self._samples.items()
         }:
