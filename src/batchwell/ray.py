@@ -14,7 +14,6 @@ import math
 import os
 import pickle
 import socket
-import sys
 import threading
 import time
 import weakref
@@ -22,13 +21,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-import cloudpickle
 import numpy as np
 import ray
 
 from batchwell._native.arrays import Bytes
 from batchwell._native.buffers import BufferPool
-from batchwell._native.secrets import sending_to_workers
 from batchwell.errors import DataError, whole_number
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import Traffic
@@ -39,7 +36,7 @@ from batchwell.loader.handover import Handover
 from batchwell.loader.iteration import Iteration, LocalIteration
 from batchwell.loader.placement import WorkerOptions
 from batchwell.loader.prefetch import Inbox, Pace, Prefetcher, Stopped
-from batchwell.loader.worker_process import pickled_apart, portable
+from batchwell.loader.worker_process import pickled_apart, pickled_for_workers, portable
 from batchwell.loader.workers import LoaderConfig, Workers
 from batchwell.order.listed import Listed
 from batchwell.order.plan import EpochPlan
@@ -75,7 +72,7 @@ class _Actor:
     def _begin(self, job: _Job, step: int) -> None:
         if self._iteration:
             self._iteration.stop()
-        self._plan: EpochPlan = pickle.loads(ray.get(job.plan))()
+        self._plan: EpochPlan = pickle.loads(ray.get(job.plan))[0]()
         if self._workers is None or job.config != self._config:
             paths, pickled = ray.get(job.config)
             # Otherwise `max_errors` would take this for bad rows, and Zarr for chunks that were never written.
@@ -84,7 +81,7 @@ class _Actor:
                     f"{unseen[0]}: the Ray node {socket.gethostname()} cannot see this path. Mount the data at the "
                     "same path on every node, or open it by a URL."
                 )
-            config, part = pickle.loads(pickled)[-1], self._plan.steps.part
+            config, part = pickle.loads(pickled)[0], self._plan.steps.part
             # Counted as ranks, the actors of one node share their caches.
             part = replace(part, world_size=part.world_size * job.actors)
             self._workers = self._workers.use(config) if self._workers else Workers(config, True, part)
@@ -159,10 +156,9 @@ class _Receiver:
         prefetcher.stop(deadline)
 
 
-def _pickled(value: object) -> bytes:
+def _pickled(value: object, runs_users_code: bool = False) -> bytes:
     try:
-        with sending_to_workers():
-            return bytes(cloudpickle.dumps(value))
+        return pickled_for_workers(value, runs_users_code)
     except Exception as error:
         raise TypeError(f"The data or the transforms cannot be pickled for Ray's actors: {error}.") from error
 
@@ -177,9 +173,7 @@ def _put_config(config: LoaderConfig) -> Any:
     """Store the local paths that a config reads, and the config as an actor uses it."""
     paths = {path for column in config.builder.reader.columns.values() for path in column.paths()}
     config = replace(config, workers=WorkerOptions(_threads(config), True, False, False, None), device=None)
-    # Code that imports torch only when it is called would miss the seeding of its first batch.
-    torch = sys.modules.get("torch") if config.builder.runs_users_code else None
-    return ray.put((sorted(filter(os.path.exists, paths)), _pickled((torch, config))))
+    return ray.put((sorted(filter(os.path.exists, paths)), _pickled(config, config.builder.runs_users_code)))
 
 
 def _put_plan(engine: Engine, plan: EpochPlan) -> Any:

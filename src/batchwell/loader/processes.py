@@ -8,23 +8,19 @@ import os
 import pickle
 import signal
 import socket
-import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
 from mmap import MAP_PRIVATE
 
-import cloudpickle
-
 from batchwell._native.arrays import Values
 from batchwell._native.hashing import digest
 from batchwell._native.interpreters import new_interpreter
-from batchwell._native.secrets import sending_to_workers
 from batchwell.loader.batches import BatchBuilder, Result
 from batchwell.loader.forking import fork
 from batchwell.loader.shared_memory import map_memory, receive, send
-from batchwell.loader.worker_process import Job, Reply, serve
+from batchwell.loader.worker_process import Job, Reply, pickled_for_workers, serve
 from batchwell.order.plan import PlannedBatch
 
 _forks = [0]
@@ -140,10 +136,7 @@ def _stop_all(workers: Sequence[WorkerProcess], owner: int) -> None:
 
 def _pickled(builder: BatchBuilder) -> bytes:
     try:
-        # Code that imports torch only when it is called would miss the seeding of its first batch.
-        torch = sys.modules.get("torch") if builder.runs_users_code else None
-        with sending_to_workers():
-            return bytes(cloudpickle.dumps((builder, torch)))
+        return pickled_for_workers(builder, builder.runs_users_code)
     except Exception as error:
         raise CannotSend(f"the data or the transforms cannot be pickled: {error}.") from error
 

@@ -21,6 +21,7 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes, Values, ceil_div
 from batchwell._native.buffers import SMALLEST_POOLED
+from batchwell._native.secrets import sending_to_workers
 from batchwell.loader.batches import BatchBuilder
 from batchwell.loader.foreign import worker_place
 from batchwell.loader.shared_memory import MOST_DESCRIPTORS, SharedPool, descriptor_of, receive, send
@@ -76,6 +77,14 @@ def _as_tensor(array: object) -> object:
     import torch
 
     return torch.from_numpy(array)
+
+
+def pickled_for_workers(value: object, runs_users_code: bool) -> bytes:
+    """Return a pickle, with any secrets, of a pair whose first item is `value`."""
+    # Code that imports torch only when it is called would miss the seeding of its first batch.
+    torch = sys.modules.get("torch") if runs_users_code else None
+    with sending_to_workers():
+        return bytes(cloudpickle.dumps((value, torch)))
 
 
 def pickled_apart(value: object) -> tuple[bytes, list[Bytes]]:
