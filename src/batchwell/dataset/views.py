@@ -30,7 +30,7 @@ from batchwell.dataset.rows import (
 )
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.io.fetching import concurrently
+from batchwell.io.fetching import FILES_AT_ONCE, concurrently
 from batchwell.io.store import Range
 
 # From this many rows on, a run costs less as a range of its own file than as rows of all the files.
@@ -343,7 +343,8 @@ class ConcatColumn(Column):
         return max(described, key=lambda part: (part.amplification, part.fallback is not None, not part.in_memory))
 
     def fingerprint(self) -> str:
-        return digest(*concurrently(lambda part: part.fingerprint(), self.parts, self.is_remote()))
+        at_once = FILES_AT_ONCE if self.is_remote() else 1
+        return digest(*concurrently(lambda part: part.fingerprint(), self.parts, at_once))
 
     def cache_key(self) -> str:
         return digest(*(part.cache_key() for part in self.parts))

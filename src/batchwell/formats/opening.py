@@ -37,7 +37,7 @@ from batchwell.formats.reaching import Reach
 from batchwell.formats.registry import find_format, formats
 from batchwell.formats.remembered import FEWEST_FILES, describe_all
 from batchwell.io.fetching import concurrently
-from batchwell.io.paths import is_file, is_folder, listed_once, listing_once
+from batchwell.io.paths import is_file, is_folder, listed_once, listing_once, outer_store
 from batchwell.io.store import Unlisted
 from batchwell.io.urls import as_path, is_url
 
@@ -141,11 +141,12 @@ class _Opening:
                 file_sets.require_one_field(paths)
                 if self.options.get("along") is None and not self.naming.marks_rows():
                     file_sets.require_one_name(paths)
-        if are_paths and (len(paths) >= FEWEST_FILES or is_url(paths[0])) and is_file(paths[0]):
+        store = outer_store(items[0])
+        if are_paths and (len(paths) >= FEWEST_FILES or store.reads_by_request) and is_file(paths[0]):
             _, reader, request = self._reader(paths[0], file_set)
             if library := getattr(reader, "LIBRARY_VERSION", None):
                 return describe_all(paths, [library, self.format, list(formats()), self.naming, request], describe)
-        return list(concurrently(describe, items, is_url(items[0])))
+        return list(concurrently(describe, items, store.files_at_once))
 
     def _with_whole_shards(self, source: Source) -> Source:
         """Refuse each split whose shards are of two exports, or count more than there are."""

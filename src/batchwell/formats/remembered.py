@@ -20,10 +20,9 @@ from batchwell.dataset.table import Source
 from batchwell.errors import DataError
 from batchwell.io import index_cache
 from batchwell.io.fetching import concurrently
-from batchwell.io.paths import file_at, remote_store
+from batchwell.io.paths import file_at, outer_store, remote_store
 from batchwell.io.progress import progress
 from batchwell.io.store import File, Stamp, Store
-from batchwell.io.urls import is_url
 
 # Fewer files than this are described about as fast as they are looked up.
 FEWEST_FILES = 64
@@ -125,13 +124,13 @@ def describe_all(paths: Sequence[Path], asked: object, describe: Callable[[Path]
                 new[file.path] = version, packed
         return source
 
-    sources, is_remote = [], is_url(paths[0])
+    sources, store = [], outer_store(paths[0])
     with progress("Opening files", len(paths)) as advance:
-        for source in concurrently(remembered, paths, is_remote):
+        for source in concurrently(remembered, paths, store.files_at_once):
             sources.append(source)
             advance(1)
     # A description that met a fault of the network may lack what could not be read.
-    if new and not (is_remote and remote_store().service.outage):
-        present = {path: one for path, one in known.items() if is_remote or os.path.exists(path)}
+    if new and not (store.reads_by_request and remote_store().service.outage):
+        present = {path: one for path, one in known.items() if store.reads_by_request or os.path.exists(path)}
         index_cache.save_bytes(name, state, pickle.dumps(present | new))
     return sources

@@ -156,7 +156,7 @@ class ArchiveStore(Store):
         self._has_checksums = has_checksums
         # For each reader of a stored member: how far it has come without a gap, and the checksum up to there.
         self._streams = weakref.WeakKeyDictionary[File, tuple[int, int]]()
-        self.reads_by_request = file.store.reads_by_request
+        self.reads_by_request, self.files_at_once = file.store.reads_by_request, file.store.files_at_once
         self._numbers: dict[str, int] = {}
         self._empty_folders: list[str] = []
         self._inflated: list[tuple[int, bytes]] = []

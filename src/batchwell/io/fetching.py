@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 AHEAD_BYTES = 128 << 20
 _MOST_REQUESTS_AHEAD, _MOST_PARTS_AHEAD = 2048, 128
-_FILES_AT_ONCE = 16
+FILES_AT_ONCE = 16
 
 
 class Traffic:
@@ -66,6 +66,7 @@ class Fetcher(Store):
     """A store whose reads are requests."""
 
     reads_by_request = True
+    files_at_once = FILES_AT_ONCE
 
     def range_in_remote_file(self, wanted: Range) -> Range:
         return wanted
@@ -142,12 +143,12 @@ class FetchAhead:
         self._count, self._parts = 0, {}
 
 
-def concurrently(work: Callable[[T], R], items: Sequence[T], is_remote: bool) -> Iterator[R]:
-    """Yield `work` of each item in order. For remote items, several are worked on at once, since each mostly waits.
+def concurrently(work: Callable[[T], R], items: Sequence[T], at_once: int) -> Iterator[R]:
+    """Yield `work` of each item in order, with up to `at_once` under way: as many as the items' store asks for.
 
     Unlike an executor's, its threads are not waited for after an error, after Ctrl-C or at exit.
     """
-    if not is_remote or len(items) < 2:
+    if min(at_once, len(items)) < 2:
         yield from map(work, items)
         return
 
@@ -162,7 +163,7 @@ def concurrently(work: Callable[[T], R], items: Sequence[T], is_remote: bool) ->
         running.append(Future())
         arguments = run, item, running[-1]
         threading.Thread(None, contextvars.copy_context().run, "batchwell-open", arguments, daemon=True).start()
-        if len(running) == _FILES_AT_ONCE:
+        if len(running) == at_once:
             yield running.popleft().result()
     while running:
         yield running.popleft().result()

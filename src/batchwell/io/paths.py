@@ -51,6 +51,11 @@ def remote_store() -> RemoteStore:
     return _remote.get()()
 
 
+def outer_store(path: object) -> Store:
+    """Return the store in which a path starts, which says what a read costs. Unlike `locate`, it reads nothing."""
+    return remote_store() if is_url(path) else LOCAL
+
+
 @contextlib.contextmanager
 def listing_once() -> Iterator[None]:
     """Within the block, have `listed_once` keep its results, since every format looks at the same folders."""

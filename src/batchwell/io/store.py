@@ -56,6 +56,8 @@ class Store(ABC):
 
     # Whether each read is a request, which takes long enough to be worth making ahead and with others.
     reads_by_request = False
+    # How many files are worth looking into at once, since each mostly waits.
+    files_at_once = 1
 
     @abstractmethod
     def stat(self, key: str) -> Stamp:

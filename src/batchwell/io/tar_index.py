@@ -131,7 +131,7 @@ def for_each_tar(files: Sequence[File], use: Callable[[File, TarMembers], None])
     """Call `use` with each file's members in turn, so that the names of all are never in memory together."""
     what = os.path.basename(files[0].path) if len(files) == 1 else f"{len(files):,} tars"
     with progress(f"Indexing {what}, in MiB", sum(file.size // _MEBIBYTE for file in files)) as advance:
-        listings = concurrently(lambda file: _members(file, advance), files, files[0].store.reads_by_request)
+        listings = concurrently(lambda file: _members(file, advance), files, files[0].store.files_at_once)
         for file, members in zip(files, listings, strict=True):
             use(file, members)
 

@@ -213,7 +213,7 @@ class WholeValues(SpanColumn):
                 if self._spans is None:
                     self._spans = np.empty((2, len(self)), np.int64)
                 with progress(f"Indexing {self._name}", len(missing)) as advance:
-                    indexes = concurrently(self._spans_of, missing, self._group.is_remote)
+                    indexes = concurrently(self._spans_of, missing, self._group.files_at_once)
                     for owner, spans in zip(missing, indexes, strict=True):
                         self._spans[:, slice(*self._group.starts[owner : owner + 2])] = spans
                         self._indexed[owner] = True

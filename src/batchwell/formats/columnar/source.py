@@ -25,10 +25,9 @@ from batchwell.formats.columns.labels import folder_labels
 from batchwell.formats.columns.spans import FileGroup
 from batchwell.formats.layout.shards import source_of_splits
 from batchwell.io.fetching import concurrently
-from batchwell.io.paths import file_at
+from batchwell.io.paths import file_at, outer_store
 from batchwell.io.progress import progress
 from batchwell.io.store import File
-from batchwell.io.urls import is_url
 
 _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 
@@ -62,7 +61,9 @@ def describe_files(
     results: dict[str, FileShard | DataError] = {}
     paths = list(dict.fromkeys(path for split_paths in layout.splits.values() for path in split_paths))
     with progress("Opening files", len(paths)) as advance:
-        for path, shard in zip(paths, concurrently(shard_at, paths, is_url(layout.root)), strict=True):
+        for path, shard in zip(
+            paths, concurrently(shard_at, paths, outer_store(layout.root).files_at_once), strict=True
+        ):
             results[path] = shard
             advance(1)
     opened = {path: shard for path, shard in results.items() if not isinstance(shard, DataError)}

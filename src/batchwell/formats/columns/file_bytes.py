@@ -53,6 +53,7 @@ class FileBytes(Column):
         self._largest = max_pixels * _BYTES_PER_PIXEL + _METADATA_BYTES
         self._remote = remote or (paths.remote_store() if is_url(root) else None)
         self._store = self._located(self._path_of(0) if len(names) else root)[0]
+        self.files_at_once = self._store.files_at_once
         # Names may lead through several archives, each of which would otherwise be listed for every row.
         self._other_stores: set[object] = set()
         self._mean_and_largest: tuple[int, int] | None = None

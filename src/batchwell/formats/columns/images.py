@@ -193,7 +193,7 @@ def _sampled_contents(base: Column, decoding: Decoding, first_files: Sequence[By
     read = functools.partial(_header_at, base, dataclasses.replace(decoding, exif=False), first_files)
     sampled: list[Contents | None] = []
     for some in (set(rows[::3]), set(rows) - set(rows[::3])):
-        headers = concurrently(read, sorted(some), isinstance(base, FileBytes) and base.is_remote())
+        headers = concurrently(read, sorted(some), base.files_at_once if isinstance(base, FileBytes) else 1)
         sampled += [header.contents for header in headers if header]
         if sampled and not any(sampled):
             break

@@ -32,7 +32,7 @@ class FileGroup:
         self.files, self.lengths = FileSet(files), tuple(lengths)
         self.starts = np.cumsum([0, *lengths], dtype=np.int64)
         self._in_one_store = len({id(file.store) for file in files}) == 1
-        self.is_remote = any(file.store.reads_by_request for file in files)
+        self.files_at_once = max((file.store.files_at_once for file in files), default=1)
 
     def owners(self, rows: Rows) -> Rows:
         """Return the number of each row's file."""
@@ -62,7 +62,7 @@ class FileGroup:
         return Table(columns, shards=self.lengths, files=files, stems=stems)
 
     def fingerprint(self) -> str:
-        return digest(*concurrently(File.fingerprint, self.files, self.is_remote), self.starts)
+        return digest(*concurrently(File.fingerprint, self.files, self.files_at_once), self.starts)
 
     def cache_key(self) -> str:
         return digest(*(file.cache_key() for file in self.files), self.starts)

@@ -29,7 +29,7 @@ from batchwell.formats.columns.labels import Classes, class_indices, column_name
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
-from batchwell.io.paths import is_folder
+from batchwell.io.paths import is_folder, outer_store
 from batchwell.io.progress import progress
 from batchwell.io.urls import absolute, is_url
 
@@ -133,7 +133,7 @@ def _image_sizes(root: str, paths: TextColumn, options: Options) -> Rows:
 
     sizes = np.empty((len(paths), 2), np.int64)
     with progress("Reading the sizes of the images", len(paths)) as advance:
-        for row, size in enumerate(concurrently(size_of, range(len(paths)), is_url(root))):
+        for row, size in enumerate(concurrently(size_of, range(len(paths)), outer_store(root).files_at_once)):
             sizes[row] = size
             advance(1)
     if sizes.all():

@@ -10,7 +10,7 @@ import h5py
 
 from batchwell.dataset.table import Source
 from batchwell.formats.api import FieldLabelOptions, Location, Request, VariableOptions, option
-from batchwell.io.urls import is_url
+from batchwell.io.paths import outer_store
 
 # Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.
 LIBRARY_VERSION = h5py.__version__, h5py.version.hdf5_version
@@ -47,6 +47,6 @@ def describe(location: Location, request: Request[Options]) -> Source:
     source = location.value
     if not isinstance(source, Path | h5py.File):
         raise TypeError(f"format='hdf5' takes a path or an open h5py.File, not a {type(source).__name__}.")
-    with metadata_ahead(location.file() if is_url(source) and location.is_file() else None):
+    with metadata_ahead(location.file() if outer_store(source).reads_by_request and location.is_file() else None):
         described = without_absent_rows(describe_file(source, request), request.options.missing)
     return with_categories_in_order(described, request.options.classes)

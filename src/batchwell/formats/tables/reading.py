@@ -33,7 +33,7 @@ from batchwell.formats.tables.roles import Roles
 from batchwell.formats.tables.text_file import NoRows, TextFile, first_lines, is_frame, is_json_lines, is_workbook
 from batchwell.formats.tables.workbook import read_workbook
 from batchwell.io.fetching import concurrently
-from batchwell.io.urls import is_url
+from batchwell.io.paths import outer_store
 
 _JUDGED_COLUMNS = 256
 # pyarrow keeps the memory that text took. That speeds up the next small file, but wastes much after a large one.
@@ -199,7 +199,7 @@ def describe_files(locations: Sequence[Location], request: Request[TextOptions],
             empty.append((split, error))
             return None
 
-    placed = list(filter(None, concurrently(read, locations, is_url(locations[0].path))))
+    placed = list(filter(None, concurrently(read, locations, outer_store(locations[0].path).files_at_once)))
     # Spark writes parts without rows. A split needs some, and a lone line that is not its header may be anything.
     for split, error in empty:
         if not any(split == other and {*error.args[1:]} <= {"", *part.columns} for part, other, _ in placed):

@@ -210,8 +210,8 @@ class ArrayRecordShards(Shards):
                 # TFDS writes a chunk for each record, which two small reads show.
                 return 1 if _find_footer(file)[1] == lengths[shard] else _read_footer(file, lengths[shard])[1]
 
-        is_remote = any(file.store.reads_by_request for file in files[:1])
-        super().__init__(files, lengths, list(concurrently(group_of, range(len(files)), is_remote)))
+        at_once = files[0].store.files_at_once if files else 1
+        super().__init__(files, lengths, list(concurrently(group_of, range(len(files)), at_once)))
         # This is a guess at a decoded record's size, which each batch corrects. Only speed depends on it.
         self._record_bytes = 0
 

@@ -128,7 +128,7 @@ class Shards(ABC):
             if not missing:
                 return
             with progress(f"Indexing {os.path.basename(self.files[missing[0]].path)}", len(missing)) as advance:
-                found = concurrently(self._read_edges, missing, self.files[0].store.reads_by_request)
+                found = concurrently(self._read_edges, missing, self.files[0].store.files_at_once)
                 for shard, edges in zip(missing, found, strict=True):
                     start, stop = self._edge_starts[shard : shard + 2]
                     self._edges[start:stop] = edges

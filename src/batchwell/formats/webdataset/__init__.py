@@ -17,9 +17,9 @@ from batchwell.formats.webdataset.members import Options, table_of
 from batchwell.formats.webdataset.recognition import is_shard
 from batchwell.formats.webdataset.samples import Samples, image_alternatives
 from batchwell.io.fetching import concurrently
-from batchwell.io.paths import file_at
+from batchwell.io.paths import file_at, outer_store
 from batchwell.io.tar_index import is_tar
-from batchwell.io.urls import as_path, is_url
+from batchwell.io.urls import as_path
 
 
 def recognises(location: Location) -> bool:
@@ -34,7 +34,7 @@ def recognises(location: Location) -> bool:
 def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]) -> Source:
     every = [path for paths in splits.values() for path in paths]
     for path, is_plain in zip(
-        every, concurrently(lambda path: is_tar(file_at(path)), every, is_url(name)), strict=True
+        every, concurrently(lambda path: is_tar(file_at(path)), every, outer_store(name).files_at_once), strict=True
     ):
         if not is_plain:
             cause = foreign(as_path(path)) or "this is not a tar, or is cut short. Fetch it again."
