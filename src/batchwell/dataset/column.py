@@ -137,6 +137,8 @@ class Region:
 
 # `Column.read`, or what reads several columns as if they were one.
 Read: TypeAlias = Callable[[Rows, ReadContext, Region | None], Values]
+# The same for `Column.read_runs`, of whole rows.
+ReadRuns: TypeAlias = Callable[[Rows, Rows, ReadContext], Ragged]
 
 
 class Column(ABC):
@@ -239,6 +241,10 @@ class Column(ABC):
     def merge(self, parts: Sequence[Column]) -> Read:
         """Return one reader for `parts` end to end, so that a batch over many files costs little more than over one."""
         raise NotImplementedError(f"{type(self).__name__} has a merge_key, so it must define merge.")
+
+    def merge_runs(self, parts: Sequence[Column]) -> ReadRuns | None:
+        """Do as `merge` does for runs that each lie within one part, if that is cheaper than a read of each part."""
+        return None
 
     @abstractmethod
     def storage(self) -> Storage:

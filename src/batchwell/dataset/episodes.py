@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from batchwell._native.arrays import Array, Rows, Values
-from batchwell._native.hashing import digest
-from batchwell.dataset.column import MOST_SAMPLE_BYTES, Column, Layout, Region, Wrapper, joined_if_alike, too_large
-from batchwell.dataset.field import Field, channel_axis, decoded, fixed_shape, is_text
+from batchwell._native.arrays import Array, Rows
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import Field, channel_axis, is_text
 from batchwell.dataset.labels import RowLabels, read_labels
 from batchwell.dataset.lineage import Episodes
-from batchwell.dataset.rows import as_array, rows_of_runs
+from batchwell.dataset.ragged_column import RaggedColumn, as_one_ragged
+from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
-from batchwell.dataset.views import ConcatColumn, RowView, shared_concat, starts_of, unwrap
+from batchwell.dataset.views import RowView
 from batchwell.errors import DataError
-from batchwell.io.context import ReadContext
-from batchwell.io.store import Range
-
-# Listing more steps than this would take more memory than fetching them ahead is worth.
-_MOST_STEPS_AHEAD = 1 << 22
 
 
 def axes_with_steps(step: Field) -> str | None:
@@ -36,107 +29,24 @@ def axes_with_steps(step: Field) -> str | None:
         return None
 
 
-def as_sequence(steps: Values, where: str) -> Array | list[object]:
-    """Return the steps of one sample as one array, or as a list if they are text."""
-    joined = steps if isinstance(steps, np.ndarray) else joined_if_alike(list(steps))
-    if isinstance(joined, list) and isinstance(joined[0], np.ndarray):
-        other = next(place for place, step in enumerate(joined) if step.shape != joined[0].shape)
-        raise DataError(
-            f"{where}: the steps do not form one array, as the first has the shape {joined[0].shape} and step {other} "
-            f"after it {joined[other].shape}. Resize them first, with cache(transforms=...)."
-        )
-    return joined
-
-
-class EpisodeColumn(Wrapper):
-    """Row `i` is the rows of `base` from `edges[i]` to `edges[i + 1]`."""
+class EpisodeColumn(RaggedColumn):
+    """Episodes of the rows of `base`. If all are equally long, a batch of them is one array."""
 
     def __init__(self, base: Column, edges: Rows) -> None:
-        self.edges, self._lengths = edges, np.diff(edges)
-        step, length = base.field, int(self._lengths[0]) if len(set(self._lengths.tolist())) == 1 else None
+        step, lengths = base.field, np.diff(edges)
+        length = int(lengths[0]) if len(lengths) and lengths.min() == lengths.max() else None
         axes = None if is_text(step) else axes_with_steps(step)
-        super().__init__(base, dataclasses.replace(step, shape=(length, *step.shape), axes=axes))
-        self.encoded, self.decoder = False, None
-
-    def __len__(self) -> int:
-        return len(self._lengths)
-
-    def _read(self, rows: Rows, firsts: Rows, counts: Rows, context: ReadContext, region: Region | None) -> list[Any]:
-        """Read `counts[i]` steps of each episode, from its step `firsts[i]` on."""
-        field, starts = self.base.field, self.edges[rows] + firsts
-        nothing = np.empty((0, *(size or 0 for size in field.shape)), field.dtype)
-        if not counts.any():
-            return [nothing] * len(rows)
-        if fixed_shape(field) is not None:
-            return self.base.read_runs(starts, counts, context, region).samples()
-        steps = self.base.read(rows_of_runs(starts, counts), context, region and region.repeated(counts))
-        steps, edges = decoded(steps, field, context), [0, *np.cumsum(counts).tolist()]
-        return [
-            as_sequence(steps[start:stop], self.locate(row)) if start < stop else nothing
-            for row, start, stop in zip(rows.tolist(), edges, edges[1:], strict=False)
-        ]
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        lengths = self._lengths[rows]
-        if (size := int(lengths.max()) * self.base.fixed_bytes) > MOST_SAMPLE_BYTES:
-            raise too_large(self.locate(int(rows[lengths.argmax()])), size)
-        if fixed_shape(self.field) is not None:
-            return self.base.read_runs(self.edges[rows], lengths, context).stacked()
-        return self._read(rows, np.zeros_like(rows), lengths, context, None)
-
-    def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
-        firsts, counts = region.corners[:, 0], np.full(len(rows), region.shape[0])
-        if (firsts + counts > self._lengths[rows]).any():
-            raise IndexError(f"A region of shape {region.shape} lies outside its episode.")
-        within = Region(region.corners[:, 1:], region.shape[1:]) if len(region.shape) > 1 else None
-        if fixed_shape(self.base.field) is not None:
-            return self.base.read_runs(self.edges[rows] + firsts, counts, context, within).stacked()
-        return joined_if_alike(self._read(rows, firsts, counts, context, within))
-
-    def sizes_on_axis(self, axis: int) -> Rows | None:
-        return Column.sizes_on_axis(self, axis) if axis else self._lengths
-
-    def stored_layout(self) -> Layout:
-        tile, has_blocks = self.base.stored_layout()
-        return Layout((1, *([size or 1 << 62 for size in self.base.field.shape] if tile is None else tile)), has_blocks)
-
-    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        if not self._lengths[rows].any() or int(self._lengths[rows].sum()) > _MOST_STEPS_AHEAD:
-            return ()
-        return self.base.byte_ranges(rows_of_runs(self.edges[rows], self._lengths[rows]))
-
-    def blocks(self, rows: Rows) -> Rows | None:
-        return self.base.blocks(self.edges[rows])
-
-    def unwritten_rows(self, rows: Rows) -> Array | None:
-        return self.base.unwritten_rows(self.edges[rows + 1] - 1)
-
-    def row_bytes(self) -> int:
-        return max(self.base.row_bytes(), self.base.fixed_bytes) * int(self.edges[-1]) // len(self)
-
-    def fingerprint(self) -> str:
-        return digest(self.base.fingerprint(), "episodes", self.edges)
-
-    def cache_key(self) -> str:
-        return digest(self.base.cache_key(), "episodes", self.edges)
+        super().__init__(base, edges, dataclasses.replace(step, shape=(length, *step.shape), axes=axes))
 
     def locate(self, row: int) -> str:
-        return f"{self.base.locate(int(self.edges[row]))} on (episode {row})"
+        first_step = min(int(self.offsets[np.array([row])][0]), len(self.base) - 1)
+        return f"{self.base.locate(first_step)} on (episode {row})"
 
 
 def flat_steps(column: Column) -> tuple[Column, Rows] | None:
-    """If `column` has episodes of flat rows, return those rows, and the one at which each episode starts."""
-    base, selection = unwrap(column)
-    if isinstance(base, EpisodeColumn):
-        return base.base, base.edges[as_array(selection)]
-    parts = list(map(flat_steps, base.parts)) if isinstance(base, ConcatColumn) else [None]
-    flat_parts = [part for part in parts if part]
-    if len(flat_parts) < len(parts) or len({steps.field for steps, _ in flat_parts}) > 1:
-        return None
-    flats: Sequence[Column] = [steps for steps, _ in flat_parts]
-    offsets = starts_of(flats)[:-1]
-    firsts = np.concatenate([starts + offset for (_, starts), offset in zip(flat_parts, offsets, strict=True)])
-    return shared_concat(flats), firsts[as_array(selection)]
+    """If the rows of `column` are runs of flat rows, return those, and the one at which each run starts."""
+    flat = as_one_ragged(column)
+    return flat and (flat[0].base, flat[0].offsets[as_array(flat[1])])
 
 
 def _given_ends(ends: ArrayLike, length: int, where: str) -> Rows:

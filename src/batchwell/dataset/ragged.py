@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Rows, Values
+from batchwell.io.context import ReadContext
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,21 @@ class Ragged:
         offsets = np.zeros(len(lengths) + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
         return cls(values, offsets)
+
+    @classmethod
+    def of_samples(cls, samples: Values, context: ReadContext) -> Ragged:
+        """Join one or more samples that differ only in their length."""
+        if isinstance(samples, np.ndarray):
+            values = samples.reshape(len(samples) * samples.shape[1], *samples.shape[2:])
+            return cls(values, np.arange(len(samples) + 1) * samples.shape[1])
+        lengths = np.fromiter(map(len, samples), np.int64, len(samples))
+        out = context.empty((int(lengths.sum()), *samples[0].shape[1:]), samples[0].dtype)
+        return cls.of_lengths(np.concatenate(samples, out=out), lengths)
+
+    @property
+    def lengths(self) -> Rows:
+        """The length of each sample."""
+        return self.offsets[1:] - self.offsets[:-1]
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -16,7 +16,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Layout, Read, Region, Storage, Wrapper
+from batchwell.dataset.column import Column, Layout, Read, ReadRuns, Region, Storage, Wrapper
 from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.rows import (
@@ -94,6 +94,14 @@ class RowView(Wrapper):
         if not shifts.any():
             return whole.read
         return lambda rows, context, region: whole.read(split_rows(starts, rows, shifts)[1], context, region)
+
+    def merge_runs(self, parts: Sequence[Column]) -> ReadRuns | None:
+        bases, selections = zip(*map(unwrap, parts), strict=True)
+        if not all(isinstance(selection, range) and selection.step == 1 for selection in selections):
+            return None
+        whole, starts = shared_concat(bases), starts_of(parts)
+        shifts = whole.starts[:-1] + [selection.start for selection in selections] - starts[:-1]
+        return lambda firsts, counts, context: whole.read_runs(split_rows(starts, firsts, shifts)[1], counts, context)
 
     def locate(self, row: int) -> str:
         return self.base.locate(int(self.selection[row]))
@@ -240,7 +248,7 @@ class ConcatColumn(Column):
         self.meaning = dict(parts[0].meaning)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_readers"}
+        return {name: value for name, value in vars(self).items() if name not in ("_readers", "_read_merged_runs")}
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -285,12 +293,21 @@ class ConcatColumn(Column):
             put_samples(out, places, values)
         return out
 
+    @functools.cached_property
+    def _read_merged_runs(self) -> ReadRuns | None:
+        keys = {part.merge_key() for part in self.parts}
+        return self.parts[0].merge_runs(self.parts) if len(keys) == 1 and None not in keys else None
+
     def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        parts = np.searchsorted(self.starts[:-1], starts, side="right") - 1
+        is_crossing = starts + counts > self.starts[parts + 1]
+        if region is None and self._read_merged_runs and not is_crossing.any():
+            # An empty run may start after the last row.
+            return self._read_merged_runs(np.minimum(starts, len(self) - 1), counts, context)
         if counts.mean() < _LONG_RUN:
             return super().read_runs(starts, counts, context, region)
-        parts = np.searchsorted(self.starts[:-1], starts, side="right") - 1
         # A run that crosses into the next part is read row by row.
-        parts[starts + counts > self.starts[parts + 1]] = len(self.parts)
+        parts[is_crossing] = len(self.parts)
         runs: list[Any] = [None] * len(starts)
         filled = np.flatnonzero(counts)
         for part, at in by_number(parts[filled]):

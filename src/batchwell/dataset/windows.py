@@ -14,10 +14,11 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, ComputedColumn, Region, Storage
-from batchwell.dataset.episodes import as_sequence, axes_with_steps, flat_steps
+from batchwell.dataset.episodes import axes_with_steps, flat_steps
 from batchwell.dataset.field import Field, fixed_shape, is_text, summary
 from batchwell.dataset.lineage import Windows
 from batchwell.dataset.memory import IndexColumn
+from batchwell.dataset.ragged_column import as_sequence
 from batchwell.dataset.rows import Selection, look_up
 from batchwell.dataset.table import Table
 from batchwell.dataset.tiles import BoxRanges, BoxReader, held_tiles, item_bytes, read_boxes, sizes_of

@@ -19,6 +19,7 @@ from batchwell.dataset.column import (
     Layout,
     Origin,
     Read,
+    ReadRuns,
     Region,
     Storage,
     too_large,
@@ -87,9 +88,13 @@ class ContiguousColumn(ArrayColumn):
     def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
         if region is not None:
             return super().read_runs(starts, counts, context, region)
+        return self._fetch_runs(self.array_files, None, starts * self._row_size + self.array_offset, counts, context)
+
+    def _fetch_runs(
+        self, files: FileSet, owners: Rows | None, offsets: Rows, counts: Rows, context: ReadContext
+    ) -> Ragged:
         out = context.empty((int(counts.sum()), *self._sample), self._stored)
-        offsets = starts * self._row_size + self.array_offset
-        self.array_files.read_ranges(offsets, counts * self._row_size, as_bytes(out), context)
+        files.read_ranges(offsets, counts * self._row_size, as_bytes(out), context, owners)
         return Ragged.of_lengths(made_native(out), counts)
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
@@ -101,16 +106,25 @@ class ContiguousColumn(ArrayColumn):
     def merge_key(self) -> Hashable:
         return ContiguousColumn, self.array_files[0].store, self._stored, self._sample
 
-    def merge(self, parts: Sequence[Column]) -> Read:
+    def _addresses(self, parts: Sequence[Column]) -> Callable[[Rows], tuple[FileSet, Rows, Rows]]:
+        """Return what gives the files of `parts`, and the file and the byte at which each of their rows starts."""
         arrays, starts = cast("Sequence[ContiguousColumn]", parts), starts_of(parts)
         files, shifts = FileSet(array.array_files[0] for array in arrays), -starts[:-1]
         firsts = np.array([array.array_offset for array in arrays], np.int64)
 
-        def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
-            owners, own = split_rows(starts, rows, shifts)
-            return self._fetch(files, owners, own * self._row_size + firsts[owners], context, region)
+        def addresses(rows: Rows) -> tuple[FileSet, Rows, Rows]:
+            owners, file_rows = split_rows(starts, rows, shifts)
+            return files, owners, file_rows * self._row_size + firsts[owners]
 
-        return read
+        return addresses
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        addresses = self._addresses(parts)
+        return lambda rows, context, region: self._fetch(*addresses(rows), context, region)
+
+    def merge_runs(self, parts: Sequence[Column]) -> ReadRuns:
+        addresses = self._addresses(parts)
+        return lambda starts, counts, context: self._fetch_runs(*addresses(starts), counts, context)
 
     def storage(self) -> Storage:
         return Storage("contiguous", neighbours="rows")
@@ -125,6 +139,28 @@ def _read_grid(
         raise too_large(locate(0), grid.row_size)
     values = grid.read(rows, context, locate)
     return values if region is None else region.crop(values)
+
+
+class _JoinedGrids:
+    """Reads the rows of several chunked columns of one form, end to end, as those of one grid."""
+
+    def __init__(self, parts: Sequence[Column]) -> None:
+        self._parts, self._starts = parts, starts_of(parts)
+        self._grid, firsts = ChunkGrid.joined([part.grid for part in cast("Sequence[ChunkedColumn]", parts)])
+        self._shifts = firsts - self._starts[:-1]
+
+    def _in_grid(self, rows: Rows) -> tuple[Rows, Callable[[int], str]]:
+        """Return the rows as the grid numbers them, and what names the row at a place among them."""
+        owners, grid_rows = split_rows(self._starts, rows, self._shifts)
+        return grid_rows, lambda at: self._parts[owners[at]].locate(int(rows[at] - self._starts[owners[at]]))
+
+    def read(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
+        grid_rows, locate = self._in_grid(rows)
+        return _read_grid(self._grid, grid_rows, context, region, locate)
+
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext) -> Ragged:
+        grid_starts, locate = self._in_grid(starts)
+        return Ragged.of_lengths(self._grid.read_runs(grid_starts, counts, context, locate), counts)
 
 
 class ChunkedColumn(ArrayColumn):
@@ -172,19 +208,10 @@ class ChunkedColumn(ArrayColumn):
         return ChunkedColumn, self.grid.form()
 
     def merge(self, parts: Sequence[Column]) -> Read:
-        grid, firsts = ChunkGrid.joined([part.grid for part in cast("Sequence[ChunkedColumn]", parts)])
-        starts = starts_of(parts)
-        shifts = firsts - starts[:-1]
+        return _JoinedGrids(parts).read
 
-        def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
-            owners, padded = split_rows(starts, rows, shifts)
-
-            def locate(place: int) -> str:
-                return parts[int(owners[place])].locate(int(rows[place] - starts[owners[place]]))
-
-            return _read_grid(grid, padded, context, region, locate)
-
-        return read
+    def merge_runs(self, parts: Sequence[Column]) -> ReadRuns | None:
+        return _JoinedGrids(parts).read_runs if self.grid.has_whole_rows and self.fixed_bytes else None
 
     def storage(self) -> Storage:
         return self._storage
