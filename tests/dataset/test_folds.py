@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from sklearn.model_selection import GroupKFold, PredefinedSplit, TimeSeriesSplit
+from sklearn.model_selection import GroupKFold, PredefinedSplit, StratifiedShuffleSplit, TimeSeriesSplit
 
 import batchwell as bw
 from tests.support import DATA
@@ -147,3 +147,23 @@ def test_a_holdout_too_small_for_the_classes_gives_each_its_share_rounded(seed):
     labels = np.repeat(np.arange(21), [60, *[3] * 20])
     held = bw.from_arrays({"y": labels}).holdout(0.1, stratify="y", seed=seed)[1][:]["y"]
     assert sorted(np.unique(held, return_counts=True)[1]) == [1] * 6 + [6]
+
+
+def test_a_seed_holds_out_the_rows_that_scikit_learn_does():
+    rng = np.random.default_rng(0)
+    for seed in range(300):
+        # Classes of equal sizes have equal remainders, among which lots are drawn.
+        sizes = rng.choice(rng.integers(2, 60, 4), rng.integers(1, 12))
+        labels = rng.permutation(np.repeat(rng.choice(40, len(sizes), replace=False), sizes))
+        count = int(rng.integers(len(sizes), len(labels) - len(sizes) + 1))
+        _, expected = next(StratifiedShuffleSplit(1, test_size=count, random_state=seed).split(labels, labels))
+        data = bw.from_arrays({"label": labels}).with_index()
+        _, held = data.holdout(count / len(labels), seed=seed, stratify="label")
+        assert rows(held).tolist() == sorted(expected)
+
+
+def test_a_seed_gives_the_grouped_folds_that_scikit_learn_does():
+    groups = np.random.default_rng(0).integers(0, 300, 400)
+    expected = GroupKFold(5, shuffle=True, random_state=3).split(groups, groups=groups)
+    folds = bw.from_arrays({"group": groups}).with_index().kfold(5, seed=3, group="group")
+    assert [[rows(side).tolist() for side in fold] for fold in folds] == [[a.tolist(), b.tolist()] for a, b in expected]

@@ -1,4 +1,4 @@
-"""Divides rows into training and validation sets, on scikit-learn's splitters."""
+"""Divides rows into training and validation sets, as scikit-learn's splitters do."""
 
 from __future__ import annotations
 
@@ -96,32 +96,49 @@ def _without_leaks(table: Table, folds: list[Fold], group: RowLabels | None = No
 
 def _split(splitter: Splitter, length: int, strata: Array | None, groups: Rows | None) -> list[Fold]:
     try:
-        folds: Iterable[Fold] = list(splitter.split(np.empty((length, 0)), strata, groups))
+        return list(splitter.split(np.empty((length, 0)), strata, groups))
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{type(splitter).__name__} cannot divide these {length:,} rows: {error} Check stratify= and group=."
         ) from error
-    return [(np.sort(train), np.sort(val)) for train, val in folds]
 
 
-def _k_folds(length: int, k: int, seed: int, strata: Rows | None, groups: Rows | None) -> list[Fold]:
+def _both_sides(is_validated: Array) -> Fold:
+    return np.flatnonzero(~is_validated), np.flatnonzero(is_validated)
+
+
+def _units(table: Table, groups: Rows | None) -> tuple[int, str]:
+    """Return how many things there are to divide, and what they are."""
+    return (len(table), "rows") if groups is None else (int(groups.max(initial=-1)) + 1, "groups")
+
+
+def _fold_numbers(length: int, k: int, seed: int, strata: Rows | None, groups: Rows | None) -> Array:
+    """Return the fold in which each row is validated."""
     from sklearn import model_selection
 
-    units, noun = (length, "rows") if groups is None else (len(np.unique(groups)), "groups")
-    if k > units:
-        raise ValueError(f"There are more folds ({k}) than {noun} ({units:,}). Ask for fewer folds.")
     name = f"{'' if strata is None else 'Stratified'}{'' if groups is None else 'Group'}KFold"
-    return _split(getattr(model_selection, name)(k, shuffle=True, random_state=seed), length, strata, groups)
+    splitter = getattr(model_selection, name)(k, shuffle=True, random_state=seed)
+    numbers = np.empty(length, np.min_scalar_type(k))
+    for number, (_, val) in enumerate(_split(splitter, length, strata, groups)):
+        numbers[val] = number
+    return numbers
 
 
 def kfold(table: Table, k: int, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> list[Fold]:
     k, seed = whole_number("k", k, 2), whole_number("seed", seed)
     strata, groups = _strata(table, stratify), _divisible_groups(table, group)
-    if strata is None or groups is None or group is not None or table.episodes:
-        return _k_folds(len(table), k, seed, strata, groups)
-    # Repeated files make a great many small groups, over which StratifiedGroupKFold would take minutes.
-    folds = _k_folds(int(groups.max()) + 1, k, seed, _group_strata(strata, groups), None)
-    return [(np.flatnonzero(np.isin(groups, train)), np.flatnonzero(np.isin(groups, val))) for train, val in folds]
+    units, noun = _units(table, groups)
+    if k > units:
+        raise ValueError(f"There are more folds ({k}) than {noun} ({units:,}). Ask for fewer folds.")
+    if groups is not None and strata is None:
+        # GroupKFold deals out the groups whatever their sizes, so one row of each will do.
+        numbers = _fold_numbers(units, k, seed, None, np.arange(units))[groups]
+    elif groups is not None and strata is not None and group is None and not table.episodes:
+        # Repeated files make a great many small groups, over which StratifiedGroupKFold would take minutes.
+        numbers = _fold_numbers(units, k, seed, _group_strata(strata, groups), None)[groups]
+    else:
+        numbers = _fold_numbers(len(table), k, seed, strata, groups)
+    return [_both_sides(numbers == number) for number in range(k)]
 
 
 def _systematic_sample(strata: Rows, count: int, seed: int) -> Rows:
@@ -132,27 +149,50 @@ def _systematic_sample(strata: Rows, count: int, seed: int) -> Rows:
     return places
 
 
-def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> Fold:
-    from sklearn import model_selection
+def _apportioned(total: int, sizes: Rows, random: np.random.RandomState) -> Rows:
+    """Share out `total` in proportion to `sizes`, by the method of largest remainders. Lots decide among equals."""
+    remainders, shares = np.modf(sizes / sizes.sum() * total)
+    for remainder in np.unique(remainders)[::-1]:
+        if (left := total - int(shares.sum())) > 0:
+            equals = np.flatnonzero(remainders == remainder)
+            shares[random.choice(equals, min(left, len(equals)), replace=False)] += 1
+    return np.asarray(shares, np.int64)
 
+
+def _stratified_sample(strata: Rows, count: int, seed: int) -> Rows:
+    """Draw the `count` places that scikit-learn's StratifiedShuffleSplit tests on, without its Python for each row."""
+    random, sizes = np.random.RandomState(seed), np.bincount(strata)
+    sizes = sizes[sizes > 0]
+    kept = _apportioned(len(strata) - count, sizes, random)
+    # This can only give the rest, but scikit-learn may draw lots for it.
+    _apportioned(count, sizes - kept, random)
+    # NumPy sorts narrow integers in linear time.
+    by_class = np.argsort(strata.astype(np.min_scalar_type(strata.max())), kind="stable")
+    classes = np.split(by_class, np.cumsum(sizes)[:-1])
+    return np.concatenate([random.permutation(places)[start:] for places, start in zip(classes, kept, strict=True)])
+
+
+def holdout(table: Table, fraction: float, seed: int, stratify: RowLabels | None, group: RowLabels | None) -> Fold:
     if not isinstance(fraction, Real) or not 0 < fraction < 1:
         raise ValueError(f"fraction must be above 0 and below 1, not {fraction!r}.")
     seed, strata, groups = whole_number("seed", seed), _strata(table, stratify), _divisible_groups(table, group)
-    unit_of, noun = (np.arange(len(table)), "rows") if groups is None else (groups, "groups")
-    units = int(unit_of.max(initial=-1)) + 1
+    units, noun = _units(table, groups)
     if units < 2:
         raise ValueError(f"Holding some {noun} out takes at least 2, and there are {units}.")
     count = min(max(1, round(fraction * units)), units - 1)
     if strata is not None and groups is not None:
         strata = _group_strata(strata, groups)
-    if strata is not None and len(np.unique(strata)) > min(count, units - count):
-        # scikit-learn refuses a side that is too small for every class.
+    if strata is None:
+        # As scikit-learn's ShuffleSplit draws them.
+        held_units = np.random.RandomState(seed).permutation(units)[:count]
+    elif np.count_nonzero(np.bincount(strata)) > min(count, units - count):
+        # A side is too small for every class.
         held_units = _systematic_sample(strata, count, seed)
     else:
-        splitter = model_selection.ShuffleSplit if strata is None else model_selection.StratifiedShuffleSplit
-        held_units = _split(splitter(1, test_size=count, random_state=seed), units, strata, None)[0][1]
-    is_held = np.isin(unit_of, held_units)
-    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        held_units = _stratified_sample(strata, count, seed)
+    is_held = np.zeros(units, bool)
+    is_held[held_units] = True
+    return _both_sides(is_held if groups is None else is_held[groups])
 
 
 def _from_column(table: Table, name: str) -> list[Fold]:
@@ -162,7 +202,7 @@ def _from_column(table: Table, name: str) -> list[Fold]:
     validated = np.unique(numbers[labels != -1] if labels.ndim == 1 and labels.dtype.kind in "if" else numbers)
     if labels.ndim > 1 or not len(validated) or not numbers.any():
         raise ValueError(f"The fold column {name!r} must hold one fold a row, and at least two different ones.")
-    return [(np.flatnonzero(numbers != fold), np.flatnonzero(numbers == fold)) for fold in validated]
+    return [_both_sides(numbers == fold) for fold in validated]
 
 
 def _from_file(table: Table, path: Path) -> list[Fold]:
@@ -202,7 +242,8 @@ def given_folds(table: Table, source: FoldSource, stratify: RowLabels | None, gr
         if group is None:
             # The user gave no groups, and a splitter that ignores ours is checked below.
             warnings.filterwarnings("ignore", "The groups parameter is ignored")
-        folds = _split(source, len(table), labels, _groups(table, group))
+        unsorted = _split(source, len(table), labels, _groups(table, group))
+    folds = [(np.sort(train), np.sort(val)) for train, val in unsorted]
     for number, (train, val) in enumerate(folds):
         both = np.intersect1d(parse_rows(train, len(table)), parse_rows(val, len(table)))
         if len(both):

@@ -16,6 +16,7 @@ from batchwell.dataset.field import is_text, summary
 from batchwell.dataset.labels import read_labels
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
+from batchwell.io.context import ReadContext
 
 _KEY_NAME = re.compile(r"id|path|(file|image|img)[-_ ]?(name|id|path)", re.IGNORECASE)
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}(\.gz)?$")
@@ -23,9 +24,13 @@ _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}(\.gz)?$")
 
 def _values(table: Table, name: str) -> list[Any]:
     """Return a field's values as keys. Labels stand for their names, and a blank is None."""
-    field = table.columns[name].field
+    column = table.columns[name]
+    field = column.field
     if field.shape:
         raise ValueError(f"{name!r} is {summary(field)}, but a key is one number or text for each row.")
+    if is_text(field) and len(column) and column.storage().in_memory:
+        texts: list[Any] = list(column.read(np.arange(len(column)), ReadContext()))
+        return texts if all(texts) else [text or None for text in texts]
     values = read_labels(table, name, "a key").tolist()
     if field.classes:
         return [field.classes[label] if label >= 0 else None for label in values]
@@ -52,11 +57,17 @@ def _spellings(ours: list[Any], theirs: list[Any]) -> Iterator[tuple[list[Any], 
                 yield left, right
 
 
-def _partner_rows(ours: list[Any], theirs: list[Any]) -> Rows:
+def _rows_by_key(keys: list[Any]) -> dict[Any, int]:
+    row_of = dict(zip(keys, itertools.count()))
+    row_of.pop(None, None)
+    return row_of
+
+
+def _partner_rows(ours: list[Any], theirs: list[Any], their_rows: dict[Any, int]) -> Rows:
     """Return the row of `theirs` for each of our keys, or -1, under the spelling that finds the most."""
     best = np.full(len(ours), -1, np.int64)
     for left, right in _spellings(ours, theirs):
-        row_of = {key: row for row, key in enumerate(right) if key is not None}
+        row_of = their_rows if right is theirs else _rows_by_key(right)
         rows = np.fromiter(map(row_of.get, left, itertools.repeat(-1)), np.int64, len(left))
         best = max(best, rows, key=lambda partners: np.count_nonzero(partners >= 0))
         if (best >= 0).all():
@@ -115,7 +126,7 @@ def paired(first: Table, second: Table, places: tuple[str, str]) -> Table:
             ours, theirs = _as_numbers(ours), _as_numbers(theirs)
         if ours == theirs:
             return second
-        rows = _partner_rows(ours, theirs)
+        rows = _partner_rows(ours, theirs, _rows_by_key(theirs))
         causes.append(_mismatch(ours, theirs, rows, places))
         if causes[-1] is None:
             return second.take(rows)
@@ -149,9 +160,10 @@ def joined(first: Table, second: Table, on: object, drops: bool, places: tuple[s
             f"holds text. Open the table with text={names[numbers]!r}."
         )
     ours, theirs = _values(first, names[0]), _values(second, names[1])
-    if repeated := _repeated(theirs):
+    their_rows = _rows_by_key(theirs)
+    if len(their_rows) < len(theirs) and (repeated := _repeated(theirs)):
         raise DataError(f"{places[1]}: several rows share the keys {listing(repeated, 3)}. Keep one row for each.")
-    rows = _partner_rows(ours, theirs)
+    rows = _partner_rows(ours, theirs, their_rows)
     alone = np.flatnonzero(rows < 0)
     if len(alone):
         count = f"{places[0]}: {len(alone):,} of {len(ours):,} rows have no partner in {places[1]}"
