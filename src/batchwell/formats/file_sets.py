@@ -15,7 +15,7 @@ from pathlib import Path
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import FileSetKind
-from batchwell.formats.layout.names import in_split_order, natural_key, without_split_words
+from batchwell.formats.layout.names import in_natural_order, in_split_order, is_image_name, without_split_words
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.shards import folder_files, folder_of_given, names_of_given, split_of_each
 from batchwell.formats.layout.signatures import refuse_versioned_table
@@ -41,7 +41,7 @@ def _numbered(text: str) -> list[str]:
 
 
 def _matching(pattern: str) -> list[object]:
-    paths = sorted(matches(pattern), key=natural_key)
+    paths = in_natural_order(matches(pattern))
     if paths and paths[0].endswith(".parquet"):
         folder = re.sub("(/[^/]*=[^/]*)+$", "", os.path.dirname(paths[0]))  # above any partitions
         with contextlib.suppress(OSError, Unlisted):
@@ -50,6 +50,21 @@ def _matching(pattern: str) -> list[object]:
     # To parse a whole path takes several times as long as to add a name to its folder's.
     folder_path = functools.cache(lambda folder: as_path(folder).absolute())
     return [folder_path(folder) / name for folder, name in map(os.path.split, paths)]
+
+
+def globbed_images(source: object) -> list[str]:
+    """Return the matches of a local glob such as `*/*.jpg` as absolute text, and none for any other source.
+
+    There may be millions, and to make a Path of each takes longer than all else that opening them does.
+    """
+    if not isinstance(source, str | os.PathLike) or is_url(source):
+        return []
+    pattern = os.path.expanduser(os.fspath(source))
+    if not (glob.has_magic(pattern) and is_image_name(pattern)) or exists(pattern):
+        return []
+    paths = in_natural_order(matches(str(Path(pattern))))
+    start = "" if os.path.isabs(pattern) else os.path.join(os.getcwd(), "")
+    return [(start + path.removeprefix("./")).replace(os.sep, "/") for path in paths]
 
 
 def expand(source: object) -> list[object]:

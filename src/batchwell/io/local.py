@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import sys
 import threading
 import time
 import weakref
@@ -25,6 +26,8 @@ T = TypeVar("T")
 _MOST_DESCRIPTORS = 1024
 # Opening a file takes about as long as listing this many descriptors for a kernel.
 _LENT_PER_OPENING = 16
+# Each of many small files is read too seldom to be worth keeping open.
+_FEW_FILES, _SMALL_FILE_BYTES = 8, 1 << 18
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.ETIMEDOUT, errno.ENOTCONN, errno.ECONNRESET)
 # These are the seconds before each further try. With a bad sector, each row that is looked at waits for all of them.
 _PAUSES = (0.0, 0.02, 0.1, 0.5)
@@ -161,9 +164,10 @@ class _Pool:
 
     def admit(self, files: FileSet, owners: Rows) -> None:
         """Keep files open while there is room. Shuffled reads of more files would only push each other out."""
-        room = pool_limit() - len(self._open)
+        room, least_size = pool_limit() - len(self._open), _SMALL_FILE_BYTES if len(files) > _FEW_FILES else 0
         if room > 0:
-            missing = [files[owner] for owner in set(owners.tolist()) if id(files[owner]) not in self._open]
+            wanted = map(files.__getitem__, set(owners.tolist()))
+            missing = [file for file in wanted if id(file) not in self._open and file.size >= least_size]
             for file in missing[:room]:
                 with contextlib.suppress(DataError):
                     self.take(file)
@@ -264,12 +268,16 @@ class LocalStore(Store):
                 out[start : start + len(data)] = np.frombuffer(data, np.uint8)
 
     def read_whole(self, keys: Sequence[str], out: Bytes) -> Rows:
+        return self.read_starts(keys, sys.maxsize, out)
+
+    def read_starts(self, keys: Sequence[str], size: int, out: Bytes) -> Rows:
+        """Do as `read_whole` does, with up to `size` bytes of each file."""
         from batchwell.io import local_kernels as kernels
 
         paths, edges = bytearray(os.fsencode("\0".join(keys) + "\0")), np.zeros(len(keys) + 1, np.int64)
         # Otherwise all are left empty, for the caller to read one by one, which holds no descriptor in the pool.
         if kernels.CAN_READ and paths.count(0) == len(keys):
-            kernels.read_whole(np.frombuffer(paths, np.uint8), out, edges)
+            kernels.read_starts(np.frombuffer(paths, np.uint8), size, out, edges)
         return edges
 
 

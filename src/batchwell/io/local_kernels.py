@@ -157,13 +157,13 @@ def read_ranges(
 
 
 @kernel
-def read_whole(paths: Bytes, out: Bytes, edges: Rows) -> None:
-    """Read file `i` of `paths`, each of which ends with a zero, into `out[edges[i]:edges[i + 1]]`."""
+def read_starts(paths: Bytes, most: int, out: Bytes, edges: Rows) -> None:
+    """Read up to `most` bytes of file `i` into `out[edges[i]:edges[i + 1]]`. Each of `paths` ends with a zero."""
     at = filled = 0
     for index in range(1, len(edges)):
         descriptor = _open(_address(paths) + at, _FLAGS)
         if descriptor >= 0:
-            size = _lseek(descriptor, 0, _SEEK_END)
+            size = min(most, _lseek(descriptor, 0, _SEEK_END))
             if 0 < size <= len(out) - filled and _read_exactly(descriptor, _address(out) + filled, size, 0):
                 filled += size
             _close(descriptor)

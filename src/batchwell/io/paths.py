@@ -108,6 +108,8 @@ def locate(path: AnyPath) -> tuple[Store, str]:
     """Return the store that would hold `path`, and its key there. No `..` leads out of an archive."""
     if is_url(text := os.fspath(path)):
         store, key, inner = _in_remote_store(text)
+    elif os.path.isfile(text):
+        return LOCAL, os.path.abspath(text)
     else:
         store, key = LOCAL, os.path.abspath(outer := on_disk(text))
         inner = posixpath.normpath(text[len(outer) :].replace(os.sep, "/").lstrip("/"))
@@ -167,6 +169,11 @@ def folder_in_store(path: AnyPath) -> tuple[Store, str]:
     )
 
 
+def _leads_to_folder(entry: os.DirEntry[str]) -> bool:
+    # Only a link costs a system call. Unlike the entry's own method, isdir takes a loop of links for no folder.
+    return entry.is_dir(follow_symlinks=False) or os.path.isdir(entry.path)
+
+
 def scan(path: AnyPath, *, only_readable: bool = False) -> Iterator[tuple[str, bool]]:
     """Yield the name of each entry of a folder, and whether it is a folder. An archive among them counts as a file.
 
@@ -181,13 +188,26 @@ def scan(path: AnyPath, *, only_readable: bool = False) -> Iterator[tuple[str, b
     # The store's listing takes longer, which shows in a folder of 100,000 files.
     with os.scandir(path) as entries:
         for entry in entries:
-            # Only a link costs a system call. Unlike the entry's own method, isdir takes a loop of links for no folder.
             if entry.is_file(follow_symlinks=False):
                 yield entry.name, False
-            elif entry.is_dir(follow_symlinks=False) or os.path.isdir(entry.path):
+            elif _leads_to_folder(entry):
                 yield entry.name, True
             elif not only_readable or os.path.isfile(entry.path):
                 yield entry.name, False
+
+
+def files_and_folders(path: AnyPath) -> tuple[list[str], list[str]]:
+    """Return the names that `scan` gives, of files and of folders, in less time for each."""
+    if not os.path.isdir(path):
+        listed = list(scan(path))
+        return [name for name, is_folder in listed if not is_folder], [name for name, is_folder in listed if is_folder]
+    files, folders = list[str](), list[str]()
+    with os.scandir(path) as entries:
+        for entry in entries:
+            (files if entry.is_file(follow_symlinks=False) or not _leads_to_folder(entry) else folders).append(
+                entry.name
+            )
+    return files, folders
 
 
 def open_binary(path: AnyPath) -> BinaryIO:
@@ -241,7 +261,16 @@ def matches(pattern: str) -> list[str]:
         return list(dict.fromkeys(_matching(str(folder), whole.relative_to(folder).parts)))
     if glob.has_magic(str(folder)):
         pattern = os.path.join(glob.escape(str(folder)), whole.relative_to(folder))
-    return glob.glob(pattern, recursive=True)
+    above, last = os.path.split(pattern)
+    if not glob.has_magic(last) or last == "**" or not above.strip("*/"):
+        return glob.glob(pattern, recursive=True)
+    # The last folders hold nearly all the names, and glob spends several times as long on each as listing it takes.
+    paths: list[str] = []
+    for prefix in glob.glob(os.path.join(above, ""), recursive=True):
+        with contextlib.suppress(OSError):
+            names = fnmatch.filter(os.listdir(prefix), last)
+            paths += [prefix + name for name in names if name[0] != "." or last[0] == "."]
+    return paths
 
 
 def read_small(path: AnyPath, limit: int) -> bytes:

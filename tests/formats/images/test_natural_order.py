@@ -15,3 +15,10 @@ def test_the_shortcut_agrees_with_the_key():
         ]
         names = list(dict.fromkeys(f"{start}{number}{rng.choice(ends)}" for number in numbers))
         assert in_natural_order(names) == sorted(names, key=natural_key)
+
+
+def test_names_of_any_form_are_in_the_order_of_the_key():
+    rng = np.random.default_rng(0)
+    for _ in range(1000):
+        names = ["".join(rng.choice(list("0019a/-. é"), rng.integers(7))) for _ in range(8)]
+        assert in_natural_order(names) == sorted(names, key=natural_key)

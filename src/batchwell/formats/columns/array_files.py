@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gzip
 import io
 import math
@@ -25,6 +26,8 @@ from batchwell.io.progress import progress
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PROBED_ROWS, _PROBED_MEMBERS = 8, 32
+# This much of a .npy file holds the header of any plain array. This many such starts are read in one call.
+_NPY_START_BYTES, _STARTS_AT_ONCE = 128, 1024
 _FORMAT_ERRORS = (ValueError, TypeError, OverflowError, EOFError, OSError, zlib.error)
 
 
@@ -78,6 +81,14 @@ def _checked(stored: _Stored) -> _Stored:
     return stored
 
 
+@functools.lru_cache(maxsize=1024)
+def _plain_npy_header(start: bytes) -> _Stored | None:
+    """Return the header at the start of an uncompressed .npy file, or None unless it is whole and sound."""
+    with contextlib.suppress(*_FORMAT_ERRORS):
+        return _checked(_npy_header(io.BytesIO(start)))
+    return None
+
+
 class ArrayFiles(Wrapper):
     """The array in each row's file."""
 
@@ -102,23 +113,29 @@ class ArrayFiles(Wrapper):
     def _oriented(self, values: Array, stored: _Stored, row: int) -> Array:
         return values
 
+    def _header_and_content(self, data: Array) -> tuple[_Stored, Array | bytes]:
+        if not self.is_nifti and (stored := _plain_npy_header(data[:_NPY_START_BYTES].tobytes())):
+            return stored, data[stored.offset :]
+        stream = _unpacked(io.BytesIO(data.data))
+        stored = _checked(self._read_header(stream))
+        stream.seek(stored.offset)
+        # Asking for a byte more reaches the checksum of a compressed file.
+        return stored, stream.read(math.prod(stored.shape) * stored.dtype.itemsize + 1)
+
     def _decode(self, data: Array, row: int) -> Array:
         try:
-            stream = _unpacked(io.BytesIO(data.data))
-            stored = _checked(self._read_header(stream))
+            stored, content = self._header_and_content(data)
             size = math.prod(stored.shape) * stored.dtype.itemsize
-            stream.seek(stored.offset)
-            # Asking for a byte more reaches the checksum of a compressed file.
-            content = stream.read(size + 1)
             if len(content) < size:
                 raise ValueError(f"it is truncated, with {len(content):,} of {size:,} bytes of values")
-            values = np.frombuffer(content, stored.dtype, math.prod(stored.shape))
-            values = self._oriented(
-                values.reshape(stored.shape, order="F" if stored.order == "F" else "C"), stored, row
-            )
+            values = np.ndarray(stored.shape, stored.dtype, content, order="F" if stored.order == "F" else "C")
+            values = self._oriented(values, stored, row)
         except _FORMAT_ERRORS as error:
             raise _unreadable(self.locate(row), error) from None
-        if not fits(values.shape, self.field) or not np.can_cast(stored.result_type, self.field.dtype):
+        has_type = (stored.dtype == self.field.dtype and not stored.scale) or np.can_cast(
+            stored.result_type, self.field.dtype
+        )
+        if not (has_type and fits(values.shape, self.field)):
             raise DataError(
                 f"{self.locate(row)}: the array is {stored.dtype} {stored.shape}, unlike the {summary(self.field)} "
                 "of its field. If it was changed after the data was opened, open it again; otherwise save all alike."
@@ -236,14 +253,17 @@ def array_files(files: FileBytes, kind: str | None = None) -> Column | None:
     kinds: dict[tuple[tuple[int, ...], DType], int] = {}
     first_error, first_rows = None, np.zeros(len(files), np.int64)
     with progress("Reading headers", len(files)) as advance:
-        for row in range(len(files)):
-            # A bad file does not stop the data from opening. Reading its row raises again.
-            try:
-                stored = _header_at(files, read_header, row)
-                first_rows[row] = kinds.setdefault((stored.shape, stored.result_type), row)
-            except DataError as error:
-                first_error = first_error or error
-            advance(1)
+        for first in range(0, len(files), _STARTS_AT_ONCE):
+            rows = np.arange(first, min(first + _STARTS_AT_ONCE, len(files)))
+            starts = files.read_starts(rows, _NPY_START_BYTES) if read_header is _npy_header else [b""] * len(rows)
+            for row, start in enumerate(starts, first):
+                # A bad file does not stop the data from opening. Reading its row raises again.
+                try:
+                    stored = _plain_npy_header(start) or _header_at(files, read_header, row)
+                    first_rows[row] = kinds.setdefault((stored.shape, stored.result_type), row)
+                except DataError as error:
+                    first_error = first_error or error
+                advance(1)
     if first_error and not kinds:
         raise first_error
     field, shapes = _shared_field(files, kinds), None

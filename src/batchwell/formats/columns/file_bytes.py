@@ -90,7 +90,12 @@ class FileBytes(Column):
         return None if store is LOCAL else (store, key)
 
     def _keys(self, rows: Rows) -> list[str]:
-        keys = [os.path.join(self._root, name) for name in self._names.read_rows(rows, ReadContext())]
+        # Adding to a prefix is much faster than a join, and the same for a name that starts with no root or drive.
+        prefix = os.path.join(self._root, "")
+        keys = [
+            prefix + name if name[:1].isalnum() and name[1:2] != ":" else os.path.join(prefix, name)
+            for name in self._names.read_rows(rows, ReadContext())
+        ]
         return keys if self._store is LOCAL else list(map(normalised, keys))
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
@@ -153,6 +158,14 @@ class FileBytes(Column):
         edges = self._store.read_whole(self._keys(rows), buffer).tolist()
         context.bytes_read += edges[-1]
         return [buffer[start:stop] if stop > start else None for start, stop in itertools.pairwise(edges)]
+
+    def read_starts(self, rows: Rows, size: int) -> list[bytes]:
+        """Return up to `size` bytes from the start of each file, in one call. Those not on disk are left empty."""
+        if self._store is not LOCAL:
+            return [b""] * len(rows)
+        buffer = np.empty(len(rows) * size, np.uint8)
+        edges, data = LOCAL.read_starts(self._keys(rows), size, buffer).tolist(), buffer.tobytes()
+        return [data[start:stop] for start, stop in itertools.pairwise(edges)]
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[Bytes]:
         files = []

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import math
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Literal
@@ -59,6 +60,7 @@ class StoredArray:
     stored_size: int = 0  # of that member, compressed
     crc: int = 0  # of that member
     deflated_at: int | None = None  # where the member starts in the file, if it is deflated
+    header_crc: int = 0  # of the bytes before the values, if the member is not compressed
     is_record: bool = False
 
     def as_record(self) -> StoredArray:
@@ -99,7 +101,9 @@ def arrays_in_archive(file: File) -> list[StoredArray]:
             start = int(data_offsets(file, np.array([member.header_offset]))[0])
             offset = start + header.size if plain else None
             deflated_at = start if member.compress_type == zipfile.ZIP_DEFLATED else None
-            arrays.append(StoredArray(file, short, header, offset, name, member.compress_size, member.CRC, deflated_at))
+            header_crc = zlib.crc32(file.read(start, header.size)) if plain else 0
+            stored = name, member.compress_size, member.CRC, deflated_at, header_crc
+            arrays.append(StoredArray(file, short, header, offset, *stored))
     return arrays
 
 
@@ -205,4 +209,4 @@ def stored_column(array: StoredArray, axis: int) -> Column:
         return column
     member = Range(array.file, offset - header.size, offset - header.size + array.stored_size)
     is_as_stored = is_contiguous and header.dtype.isnative and member.stop == offset + header.data_size
-    return VerifiedColumn(column, array.name, member, array.crc, header.size if is_as_stored else None)
+    return VerifiedColumn(column, array.name, member, array.crc, array.header_crc if is_as_stored else None)

@@ -37,20 +37,25 @@ class VerifiedColumn(Wrapper):
         name: The array's name, for messages.
         member: Where the member lies, with its header.
         crc: The checksum that the archive has for it.
-        header_size: The bytes before the values, or None if the rows are not simply the bytes that follow.
+        header_crc: That of the bytes before the values, or None if the rows are not simply the bytes that follow.
     """
 
-    def __init__(self, base: Column, name: str, member: Range, crc: int, header_size: int | None) -> None:
+    def __init__(self, base: Column, name: str, member: Range, crc: int, header_crc: int | None) -> None:
         super().__init__(base, base.field)
-        self._name, self._member, self._crc, self._header_size = name, member, crc, header_size
+        self._name, self._member, self._crc, self._header_crc = name, member, crc, header_crc
         self._rows_read = 0
         self._is_sound: bool | None = None
 
-    def _crc_up_to(self, stop: int) -> int:
-        crc = 0
-        for offset in range(self._member.start, stop, _PIECE_BYTES):
-            crc = _crc32(self._member.file.read(offset, min(_PIECE_BYTES, stop - offset)), crc)
+    def _crc_of_member(self) -> int:
+        crc, (file, start, stop) = 0, self._member
+        for offset in range(start, stop, _PIECE_BYTES):
+            crc = _crc32(file.read(offset, min(_PIECE_BYTES, stop - offset)), crc)
         return crc
+
+    def verify(self, values: Array) -> None:
+        """Take the checksum from all the values in order, where that spares reading them again."""
+        if self._is_sound is None and self._header_crc is not None:
+            self._is_sound = _crc32(as_bytes(values), self._header_crc) == self._crc
 
     def count_read(self, rows: int) -> None:
         """Count rows as read, and verify the checksum once they add up to the whole array."""
@@ -58,7 +63,7 @@ class VerifiedColumn(Wrapper):
         if self._is_sound is None and self._rows_read >= len(self):
             file, start, stop = self._member
             if stop - start <= _MOST_REREAD_BYTES and not file.store.reads_by_request:
-                self._is_sound = self._crc_up_to(stop) == self._crc
+                self._is_sound = self._crc_of_member() == self._crc
         if self._is_sound is False:
             raise DataError(
                 f"{self._member.file.path}: the array {self._name!r} fails its checksum. Restore it from its source."
@@ -66,10 +71,8 @@ class VerifiedColumn(Wrapper):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         values = self.base.read_rows(rows, context)
-        is_all = len(rows) == len(self) and (np.diff(rows) == 1).all()
-        if is_all and self._is_sound is None and self._header_size is not None:
-            header_crc = self._crc_up_to(self._member.start + self._header_size)
-            self._is_sound = _crc32(as_bytes(cast(Array, values)), header_crc) == self._crc
+        if len(rows) == len(self) and (len(rows) == 1 or (np.diff(rows) == 1).all()):
+            self.verify(cast(Array, values))
         self.count_read(len(rows))
         return values
 
@@ -91,12 +94,16 @@ class VerifiedColumn(Wrapper):
         unread, is_pending = np.diff(starts), np.ones(len(arrays), bool)
 
         def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
+            values = read_unverified(rows, context, region)
             if is_pending.any():
                 owners = np.searchsorted(starts, rows, side="right") - 1
                 np.subtract.at(unread, owners, 1)
-                for owner in set(owners[(unread[owners] <= 0) & is_pending[owners]].tolist()):
-                    arrays[owner].count_read(len(arrays[owner]))
+                places = np.flatnonzero((unread[owners] <= 0) & is_pending[owners]).tolist()
+                for owner, place in dict(zip(owners[places].tolist(), places, strict=True)).items():
+                    if (length := len(arrays[owner])) == 1 and region is None:
+                        arrays[owner].verify(np.asarray(values[place : place + 1]))
+                    arrays[owner].count_read(length)
                     is_pending[owner] = False
-            return read_unverified(rows, context, region)
+            return values
 
         return read

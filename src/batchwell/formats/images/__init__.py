@@ -182,17 +182,21 @@ def describe_together(locations: Sequence[Location], request: Request[LabelOptio
     is_image = [is_image_name(path[path.rfind("/") + 1 :]) for path in given]
     if not any(is_image):
         raise DataError(f"{given[0]}: this is not a folder or an image. Leave format= out to have the format found.")
-    parents = {path[: path.rfind("/") + 1] for path in itertools.compress(given, is_image)}
-    shared = os.path.commonprefix(list(parents))  # noqa: RUF071 (it is cut back to a whole folder)
+    rest = [path for path, wanted in zip(given, is_image, strict=True) if not wanted]
+    return describe_files(list(itertools.compress(given, is_image)), rest, request)
+
+
+def describe_files(images: list[str], rest: list[str], request: Request[LabelOptions]) -> Source:
+    """Do `describe_together`, given the absolute paths of the images and of the other files, with forward slashes."""
+    shared = os.path.commonprefix(images)  # noqa: RUF071 (it is cut back to a whole folder)
     shared = shared[: shared.rfind("/") + 1]
     root = shared.rstrip("/") or "/"
-    paths = [path[len(shared) :] for path in itertools.compress(given, is_image)]
+    paths = [path.removeprefix(shared) for path in images]
     # A recursive glob also matches the folders above the images.
+    parents = {path[: path.rfind("/") + 1] for path in images} if rest else ()
     above = {parent[:end] for parent in parents for end, letter in enumerate(parent) if letter == "/"}
     others = [
-        path.removeprefix(shared)
-        for path, wanted in zip(given, is_image, strict=True)
-        if not (wanted or is_left_by_tools(os.path.basename(path)) or path in above)
+        path.removeprefix(shared) for path in rest if not (is_left_by_tools(os.path.basename(path)) or path in above)
     ]
     classes, tree = _given_classes(request, root), tree_of(root, paths)
     if not request.format_given:

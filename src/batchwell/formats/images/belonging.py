@@ -121,7 +121,7 @@ def _partner_files(names: Sequence[str]) -> tuple[str, str] | None:
         # Partners are neighbours if they differ by their ends, and far apart if by their starts.
         names = [*names[: _PROBED_NAMES // 2], *names[-_PROBED_NAMES // 2 :]]
     stems = list(map(_stem, names))
-    templates = Counter(map(template_of, stems))
+    templates = Counter(template_of("/".join(stems)).split("/") if stems else ())
     marks = {template for template in templates if has_word(template, words.ANNOTATION)}
     if marks and len(names) <= 4 * sum(templates[template] for template in marks) <= 3 * len(names):
         marked = [template_of(stem) in marks for stem in stems]
@@ -129,6 +129,8 @@ def _partner_files(names: Sequence[str]) -> tuple[str, str] | None:
         firsts = [name for name, is_marked in zip(names, marked, strict=True) if not is_marked]
         return next((name for name in firsts if _numbers_in(name) == _numbers_in(second)), firsts[0]), second
     first_of = dict(zip(reversed(stems), reversed(names), strict=True))
+    if len(first_of) == len(stems) and not any(map(_LAST_WORD.search, stems)):
+        return None
     pairs = [
         (first, name)
         for name, whole in zip(names, stems, strict=True)

@@ -12,12 +12,13 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple, TypeAlias
 
 from batchwell.formats.layout.words import SPLIT_STAGES
-from batchwell.io.paths import is_file, scan
+from batchwell.io.paths import files_and_folders, is_file, scan
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm"}
     | {"avif", "jp2", "j2k"}
 )
+_LONGEST_ENDING = 1 + max(map(len, IMAGE_EXTENSIONS))
 _LEFT_BY_TOOLS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 
 NUMBER_MARK = "\0"  # no name holds one
@@ -38,17 +39,26 @@ class FolderContents(NamedTuple):
     other_files: list[str]
 
 
+def _up_to_an_image(path: str) -> tuple[list[str], list[str]]:
+    files, folders = list[str](), list[str]()
+    for name, is_folder in scan(path):
+        (folders if is_folder else files).append(name)
+        if not is_folder and name[0] != "." and is_image_name(name):
+            break
+    return files, folders
+
+
 def list_folder(path: str, *, until_image: bool = False) -> FolderContents:
     """Return what a folder holds, without hidden entries and those that tools leave behind."""
-    contents = FolderContents([], [], [])
-    for name, is_folder in scan(path):
-        if not is_folder and name[0] != "." and is_image_name(name):
-            contents.images.append(name)
-            if until_image:
-                break
-        elif not is_left_by_tools(name):
-            (contents.folders if is_folder else contents.other_files).append(name)
-    return contents
+    files, folders = _up_to_an_image(path) if until_image else files_and_folders(path)
+    # Most files of a folder end alike, so each ending is judged once.
+    endings = {name[-_LONGEST_ENDING:] for name in files}
+    if all(is_image_name(f"_{ending}") for ending in endings) and "\0." not in "\0".join(["", *files]):
+        images, files = files, []
+    else:
+        images = [name for name in files if name[0] != "." and is_image_name(name)]
+        files = [name for name in files if not (is_left_by_tools(name) or is_image_name(name))]
+    return FolderContents(images, list(itertools.filterfalse(is_left_by_tools, folders)), files)
 
 
 def lone_entry(path: str) -> tuple[str, bool] | None:
@@ -89,7 +99,14 @@ def in_natural_order(names: list[str]) -> list[str]:
         padded = numbers[: bisect.bisect(numbers, False, key=lambda number: number[0] != "0")]
         if max(map(len, padded), default=0) <= min(map(len, numbers)):
             return sorted(names, key=len)
-    return sorted(names, key=natural_key)
+    if NUMBER_MARK in "".join(names):
+        return sorted(names, key=natural_key)
+    # Once all numbers have one width, names compare as text. The mark puts a number before any other character.
+    parts = _DIGITS.split("\0\0".join(names))
+    width = max(map(len, parts[1::2]), default=0)
+    parts[1::2] = [NUMBER_MARK + number.zfill(width) for number in parts[1::2]]
+    keys = "".join(parts).split("\0\0")
+    return [names[place] for place in sorted(range(len(names)), key=keys.__getitem__)]
 
 
 # A path inside a source, as the names along it.
