@@ -4,10 +4,13 @@ import dataclasses
 import enum
 import math
 import os
+from collections import UserDict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from batchwell._version import __version__
 from batchwell.cli.arguments import CommandInput, SourceCommand
@@ -21,13 +24,37 @@ from batchwell.tools.inspection import size_text
 from batchwell.tools.timing import time_loader
 from batchwell.tools.writing import check_destination, refuse_own_source, write
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode="rich",
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_SETTINGS: dict[str, Any] = {
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": "rich",
+    "context_settings": {"help_option_names": ["-h", "--help"]},
+}
+
+
+class _Commands(UserDict[str, Any]):
+    """The commands by name. Each is built when it is asked for, since its flags come from every format."""
+
+    def add(self, function: Callable[..., None]) -> None:
+        self[function.__name__] = function
+
+    def __getitem__(self, name: str) -> Any:
+        lone = typer.Typer(**_SETTINGS)
+        lone.command()(self.data[name])
+        return typer.main.get_command(lone)
+
+
+class _Group(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = _commands
+
+    def list_commands(self, ctx: object) -> list[str]:
+        return list(_commands)
+
+
+_commands = _Commands()
+app = typer.Typer(cls=_Group, no_args_is_help=True, **_SETTINGS)
 
 _PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
@@ -56,14 +83,14 @@ def batchwell(
     """See, check, time and repack training data."""
 
 
-@app.command()
+@_commands.add
 @SourceCommand
 def info(given: CommandInput, memory: _Memory = None, as_json: _Json = False) -> None:
     """Show what a sample is, what was skipped, the splits, fields and storage. Reads only metadata."""
     show_info(given, memory, as_json)
 
 
-@app.command()
+@_commands.add
 @SourceCommand
 def preview(
     given: CommandInput,
@@ -85,7 +112,7 @@ def preview(
     say(f"Wrote {output}, with samples of {name}")
 
 
-@app.command()
+@_commands.add
 @SourceCommand
 def bench(
     given: CommandInput,
@@ -112,7 +139,7 @@ def bench(
         show_timing(name, timing)
 
 
-@app.command()
+@_commands.add
 @SourceCommand
 def check(given: CommandInput, as_json: _Json = False) -> None:
     """Read every sample: report unreadable and unwritten ones, NaNs, class counts, and samples shared between splits.
@@ -129,7 +156,7 @@ def check(given: CommandInput, as_json: _Json = False) -> None:
         raise typer.Exit(1)
 
 
-@app.command()
+@_commands.add
 @SourceCommand
 def pack(
     given: CommandInput,
@@ -149,7 +176,7 @@ def pack(
         say(f"Wrote {out}: {size_text(size)}, {', '.join(f'{name} {count:,} rows' for name, count in rows.items())}")
 
 
-@app.command()
+@_commands.add
 def demo(as_json: _Json = False) -> None:
     """Train a small classifier on handwritten digits from an HDF5 file. Needs no network."""
     if as_json:

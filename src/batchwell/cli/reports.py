@@ -54,7 +54,10 @@ def say(text: str = "", style: str = "", *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "ascii"
     text = _inert(text).encode(encoding, "backslashreplace").decode(encoding)
-    Console(file=stream, soft_wrap=True).print(Text(text, style))
+    if style:
+        Console(file=stream, soft_wrap=True).print(Text(text, style))
+    else:
+        print(text, file=stream, flush=True)
 
 
 def _heading(text: str) -> None:

@@ -144,16 +144,17 @@ T = TypeVar("T")
 
 _RUN_BYTES = 8 << 20
 _MOST_RUN_BYTES = 512 << 20
-_MOST_ENCODED_ROWS = 64
+# The size of an encoded row is only a guess, and says still less about that of its samples.
+_MOST_ENCODED_ROWS, _MOST_DECODED_ROWS = 1024, 64
 
 
-def _runs(columns: Collection[Column]) -> list[Rows]:
+def _runs(columns: Collection[Column], decodes: bool) -> list[Rows]:
     """Cut the rows into runs of a few megabytes that keep the costliest column's blocks whole."""
     length = len(next(iter(columns)))
     row_bytes = PLANNING_BYTES + sum(column.row_bytes() for column in columns)
     size = max(1, _RUN_BYTES // row_bytes)
     if any(column.encoded for column in columns):
-        size = min(size, _MOST_ENCODED_ROWS)
+        size = min(size, _MOST_DECODED_ROWS if decodes else _MOST_ENCODED_ROWS)
     by_cost = sorted(columns, key=lambda column: -column.row_bytes())
     blocks = next((found for found in map(blocks_of, by_cost) if found is not None), None)
     if blocks is None:
@@ -167,9 +168,16 @@ def _runs(columns: Collection[Column]) -> list[Rows]:
     return found
 
 
-def scan(columns: Collection[Column], work: Callable[[Rows], T], description: str) -> Iterator[tuple[Rows, T]]:
+def scan(
+    columns: Collection[Column], work: Callable[[Rows], T], description: str, *, decodes: bool = True
+) -> Iterator[tuple[Rows, T]]:
     """Call `work` on threads for each run of rows, and yield the runs with their results in a fixed order."""
-    runs, remote = _runs(columns), [column for column in columns if column.is_remote()]
+    runs, remote = _runs(columns, decodes), [column for column in columns if column.is_remote()]
+    if len(runs) == 1 and not remote:
+        with progress(description, len(runs[0])) as advance:
+            yield runs[0], work(runs[0])
+            advance(len(runs[0]))
+        return
     run_bytes = max(map(len, runs), default=0) * sum(column.row_bytes() for column in columns)
     threads = max(1, min(core_share(), 2 * _MOST_RUN_BYTES // max(1, run_bytes)))
     ahead = FetchAhead(lambda run: ranges_of(remote, runs[run]), len(runs) * bool(remote), AHEAD_BYTES)

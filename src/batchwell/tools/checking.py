@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -14,10 +15,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
+from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import bad_rows, scan
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
-from batchwell.dataset.field import Field, decoded, fixed_shape, is_text
+from batchwell.dataset.field import PICTURE_KINDS, Field, decoded, fixed_shape, is_text
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
@@ -25,6 +27,7 @@ from batchwell.tools.inspection import checked_table, read_together, unwritten_r
 
 # If this many rows spread over one block all fail, the block is bad. Trying each row would decode it for each.
 _PROBED_ROWS = 8
+_PIXELS_AT_ONCE = 1 << 20
 _MOST_EXAMPLES = 10
 _MOST_LABEL_VALUES = 16
 _LEAST_IDENTIFIERS = 11
@@ -99,7 +102,10 @@ def _count_not_finite(field: Field, values: Values) -> tuple[Rows, Array]:
     """Return the places of the samples that have NaNs or infinities, and a row for each with how many of either."""
     suspects = np.arange(len(values) if field.dtype.kind in "fc" or field.dtype.names else 0)
     if len(suspects) and isinstance(values, np.ndarray) and not field.dtype.names:
-        suspects = np.flatnonzero(~np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
+        is_finite = np.isfinite(values)
+        suspects = (
+            suspects[:0] if is_finite.all() else np.flatnonzero(~is_finite.all(axis=tuple(range(1, values.ndim))))
+        )
         rows = values[suspects].reshape(len(suspects), values[0].size)
         return suspects, np.column_stack([np.isnan(rows).sum(axis=1), np.isinf(rows).sum(axis=1)])
     counts = np.array([_not_finite_in(values[place]) for place in suspects], np.int64).reshape(-1, 2)
@@ -125,7 +131,8 @@ def _count_classes(field: Field, values: Values) -> Counter[int] | None:
     if not field.classes and width != 1:
         return None
     if numbers.dtype.kind == "f":
-        if (np.floor(numbers) < numbers).any():
+        # The first few mostly settle it.
+        if any((np.floor(some) < some).any() for some in (numbers[:_PROBED_ROWS], numbers)):
             return None
         numbers = numbers[np.isfinite(numbers)]
     labels, counts = np.unique(numbers, return_counts=True)
@@ -185,6 +192,15 @@ class _Tally:
     hashes: Array | None
 
 
+def _decoded_at_once(samples: Values, field: Field) -> int:
+    """Return how many encoded samples to decode together. A whole run of photographs would take gigabytes."""
+    if field.kind in PICTURE_KINDS:
+        with contextlib.suppress(DataError):
+            pixels = (math.prod(sample.size()) for sample in samples if isinstance(sample, Encoded))
+            return max(1, _PIXELS_AT_ONCE // max([1, *pixels]))
+    return 1
+
+
 def _examine_column(
     split: str, name: str, column: Column, is_compared: bool, run: Rows, context: ReadContext
 ) -> list[_Tally | Unreadable]:
@@ -200,12 +216,14 @@ def _examine_column(
         if not column.encoded:
             tally(rows, values)
             return
-        # Images are decoded one at a time: each has its own errors, and a run of photographs would take gigabytes.
-        for place in range(len(rows)):
-            try:
-                tally(rows[place : place + 1], decoded(values[place : place + 1], column.field, ReadContext()))
-            except DataError as error:
-                found.append(Unreadable(split, name, [int(rows[place])], str(error)))
+
+        def decode(places: Rows) -> None:
+            tally(rows[places], decoded([values[place] for place in places], column.field, ReadContext()))
+
+        count = _decoded_at_once(values, column.field)
+        for start in range(0, len(rows), count):
+            for places, error in bad_rows(np.arange(start, min(start + count, len(rows))), decode):
+                found.append(Unreadable(split, name, rows[places].tolist(), str(error)))
 
     for rows, error in bad_rows(run, read, functools.partial(_halves, column)):
         found.append(Unreadable(split, name, rows.tolist(), str(error)))

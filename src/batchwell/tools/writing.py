@@ -19,7 +19,8 @@ from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.dataset import Dataset, source_of, table_of
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.lineage import lineage_of, sharing_groups
-from batchwell.dataset.rows import Selection, as_array, selection_digest
+from batchwell.dataset.memory import MemoryColumn
+from batchwell.dataset.rows import Selection, as_array, look_up, selection_digest
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, unwrap
 from batchwell.errors import unknown
@@ -64,13 +65,23 @@ def check_destination(path: Path) -> None:
         raise FileNotFoundError(f"{path}: the folder {path.parent} does not exist. Make it first.")
 
 
+def _held(column: Column, rows: Rows) -> Values | None:
+    """Return consecutive rows that lie in memory without a copy, or else None."""
+    base, selection = unwrap(column)
+    if type(base) is not MemoryColumn or base.field.dtype != getattr(base.values, "dtype", base.field.dtype):
+        return None
+    stored = look_up(selection, rows)
+    return base.values[stored[0] : stored[-1] + 1] if (np.diff(stored) == 1).all() else None
+
+
 def _read(columns: Mapping[str, Column], rows: Rows) -> dict[str, Values]:
     """Read rows as they are to be written. Image files stay encoded."""
     context = ReadContext()
     batch: dict[str, Values] = {}
     for name, column in columns.items():
         if (decoding := image_decoding(column.decoder)) is None:
-            batch[name] = read_decoded(column, rows, context)
+            held = _held(column, rows)
+            batch[name] = read_decoded(column, rows, context) if held is None else held
             continue
         images = column.read(rows, context)
         if not decoding.convert:
@@ -184,6 +195,7 @@ def write(
     with packed_file(path, tables, compression, overwrite, groups=_groups(datasets.values())) as put:
         for split, table in tables.items():
             for columns in read_together(table.columns):
-                for rows, batch in scan(columns.values(), functools.partial(_read, columns), f"Writing {split}"):
+                read = functools.partial(_read, columns)
+                for rows, batch in scan(columns.values(), read, f"Writing {split}", decodes=False):
                     for name, values in batch.items():
                         put(split, name, rows, values)

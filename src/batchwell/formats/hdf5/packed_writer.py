@@ -9,6 +9,7 @@ import io
 import itertools
 import json
 import math
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -35,6 +36,7 @@ _LEAST_COMPRESSED_ROW = 65
 _LABELS = {"h": "height", "w": "width", "c": "channel"}
 # This is the first version whose attributes may pass 64 KiB, as the split table of many fields does.
 _HDF5_VERSION = "v108"
+_NBYTES, _SHAPE = operator.attrgetter("nbytes"), operator.attrgetter("shape")
 _VERSION_2_KEYS = {"dtype", "large"}
 
 
@@ -104,8 +106,10 @@ class _TextWriter(_ArrayWriter):
 
     def _stored(self, item: object) -> bytes:
         if isinstance(item, str) and "\0" not in item and not item.startswith(packed.ESCAPE):
-            with contextlib.suppress(UnicodeEncodeError):
+            try:
                 return item.encode()
+            except UnicodeEncodeError:
+                pass
         self.escaped = True
         return (packed.ESCAPE + json.dumps(item, default=np.ndarray.tolist)).encode()
 
@@ -124,13 +128,13 @@ class _FlatWriter(_ArrayWriter):
         super().__init__(file.create_dataset(name, (length,), h5py.vlen_dtype(dtype)), [])
 
     def put(self, rows: Rows, values: Values) -> None:
-        largest = max(sample.nbytes for sample in values)
+        largest = max(map(_NBYTES, values))
         if largest > MAX_ITEM_BYTES:
             raise ValueError(
                 f"An image file of {self._array.name!r} takes {largest:,} bytes, over the limit of {MAX_ITEM_BYTES:,}. "
                 "Leave it out with subset()."
             )
-        _put(self._array, rows, _objects(list(map(np.ascontiguousarray, values)), self._array.dtype))
+        _put(self._array, rows, _objects(list(map(np.ndarray.ravel, values)), self._array.dtype))
 
 
 def _flatten(sample: Array | list[Array], nesting: list[int], pieces: list[Array]) -> None:
@@ -164,7 +168,8 @@ class _VaryingWriter(_FlatWriter):
 
     def put(self, rows: Rows, values: Values) -> None:
         samples, nestings = list(values), {}
-        for place, sample in enumerate(samples):
+        are_plain = list not in set(map(type, samples)) and max(map(_NBYTES, samples)) <= MAX_ITEM_BYTES
+        for place, sample in enumerate([] if are_plain else samples):
             if isinstance(sample, list):
                 nesting, pieces = list[int](), [np.empty(0, self._dtype)]
                 _flatten(sample, nesting, pieces)
@@ -175,8 +180,9 @@ class _VaryingWriter(_FlatWriter):
                 path = packed.large_path(self._source, self.large[-1])
                 self._array.file.create_dataset(path, data=samples[place][None].view(self._dtype))
                 samples[place] = self._no_sample
-        super().put(rows, [sample.reshape(-1).view(self._dtype) for sample in samples])
-        _put(self._shapes, rows, np.array([sample.shape for sample in samples], np.int64))
+        super().put(rows, [sample.view(self._dtype) for sample in samples] if self._dtype.kind in "Mm" else samples)
+        sizes = np.fromiter(itertools.chain.from_iterable(map(_SHAPE, samples)), np.int64)
+        _put(self._shapes, rows, sizes.reshape(len(rows), self._rank))
         if nestings:
             if self._nesting is None:
                 self._nesting = self._scale("nesting", shape=self._array.shape, dtype=h5py.vlen_dtype(np.int64))
