@@ -6,10 +6,12 @@ Fresh large buffers cost page faults, so those that nothing refers to are reused
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import sys
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,6 +24,8 @@ SMALLEST_POOLED = 1 << 16
 # A result this large will have left the processor's cache before it is used, so it is written past it.
 STREAMED_BYTES = 6 << 20
 _ALIGNMENT = 64
+# To copy this many rows, however small, takes long enough to release the GIL for.
+_MANY_ROWS = 2048
 # Searching further would make a batch of many fields cost their square.
 _MOST_TRIED = 64
 
@@ -90,17 +94,22 @@ class BufferPool:
             self._buffers[:] = [entry for entry in self._buffers if entry[0] is not buffer]
 
 
-def _copy(table: Array, rows: Rows, packed: Array, gather: bool) -> None:
+@functools.cache
+def _kernels() -> Any:
+    """Import Numba only once a copy needs it. An import statement in each call would cost as much as a small copy."""
     from batchwell._native import memory_kernels
 
-    if gather and packed.nbytes >= SMALLEST_POOLED:
+    return memory_kernels
+
+
+def _copy(table: Array, rows: Rows, packed: Array, gather: bool) -> None:
+    is_brief = packed.nbytes < SMALLEST_POOLED and len(rows) < _MANY_ROWS
+    if packed.size and gather and not is_brief:
         gather_from(np.array([table.ctypes.data]), len(table), rows, packed)
     elif packed.size:
         arguments = table.ctypes.data, len(table), np.ascontiguousarray(rows), as_bytes(packed)
-        if packed.nbytes < SMALLEST_POOLED:
-            _require_rows(memory_kernels.copy_few_rows(*arguments, gather), len(table))
-        else:
-            _require_rows(memory_kernels.scatter_rows(*arguments), len(table))
+        all_exist = _kernels().copy_few_rows(*arguments, gather) if is_brief else _kernels().scatter_rows(*arguments)
+        _require_rows(all_exist, len(table))
 
 
 def _require_rows(all_exist: bool, length: int) -> None:
@@ -110,10 +119,8 @@ def _require_rows(all_exist: bool, length: int) -> None:
 
 def gather_from(addresses: Rows, length: int, rows: Rows, out: Array) -> None:
     """Fill `out` with the rows of the first C-contiguous table of `length` rows, then with the second's, and so on."""
-    from batchwell._native.memory_kernels import gather_rows
-
     streams = out.nbytes >= STREAMED_BYTES
-    _require_rows(gather_rows(addresses, length, np.ascontiguousarray(rows), as_bytes(out), streams), length)
+    _require_rows(_kernels().gather_rows(addresses, length, np.ascontiguousarray(rows), as_bytes(out), streams), length)
 
 
 def _alike(table: Array, rows: Rows, packed: Array) -> bool:
@@ -141,18 +148,15 @@ def scatter(table: Array, rows: Rows, values: Array) -> None:
 
 def copy_columns(rows: Array, columns: Sequence[Array], count: int, *, into_rows: bool) -> None:
     """Copy between `count` rows and some columns that lie side by side in them. All are C-contiguous."""
-    from batchwell._native import memory_kernels
-
     widths = np.array([column.nbytes // max(1, count) for column in columns], np.int64)
     if rows.nbytes != count * widths.sum() or not all(one.flags.c_contiguous for one in (rows, *columns)):
         raise ValueError("The columns do not fill the rows.")
     if rows.size:
         addresses = np.array([column.ctypes.data for column in columns], np.int64)
-        memory_kernels.copy_columns(as_bytes(rows), count, addresses, widths, into_rows)
+        _kernels().copy_columns(as_bytes(rows), count, addresses, widths, into_rows)
 
 
 def split_rows(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:
     """For parts that begin at `starts`, return each row's part, and the row plus that part's entry of `shifts`."""
-    from batchwell._native import memory_kernels
-
-    return memory_kernels.find_parts(starts, np.ascontiguousarray(rows), shifts)
+    parts: tuple[Rows, Rows] = _kernels().find_parts(starts, np.ascontiguousarray(rows), shifts)
+    return parts

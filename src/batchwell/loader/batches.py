@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -137,7 +138,7 @@ def _clock(context: BatchContext) -> float:
     return time.perf_counter() - context.decode_seconds - context.waited_seconds
 
 
-@dataclass
+@dataclass(slots=True)
 class Result:
     """A finished batch, what it cost, and each row that was replaced, with its error's message."""
 
@@ -303,7 +304,7 @@ class BatchBuilder:
         # The first batch bears the costs of all.
         size = size_of(batch if self.output is None else _arrange(batch, self.output))
         costs.count(context, size)
-        results = [Result(part, cut.stop - cut.start) for part, cut in zip(batches, cuts, strict=True)]
+        results = list(map(Result, batches, map(operator.sub, edges[1:], edges)))
         results[0].costs, results[0].unfused = costs, context.unfused_names
         return results
 

@@ -10,13 +10,14 @@ import os
 import time
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from batchwell._native.hashing import derive_key, digest
 from batchwell.errors import printable
 from batchwell.io.fetching import Traffic
-from batchwell.loader.batches import Costs, too_many_errors
+from batchwell.loader.batches import Costs, Result, too_many_errors
 from batchwell.loader.compiling import compiling_side_by_side
 from batchwell.loader.foreign import chosen_rows_digest
 from batchwell.loader.handover import Handover, make_handover
@@ -249,9 +250,13 @@ class Engine:
             workers = self._workers_for(handover, steps.part)
             iteration = LocalIteration(workers, plan, handover, traffic)
         self._iterations.add(iteration)
+        due, process = deque[Result](), os.getpid()
         try:
             for step in range(count := len(plan)):
-                ready = [self._take(iteration)]
+                # After a fork, asking again raises.
+                if not due or os.getpid() != process:
+                    due = self._wait(iteration)
+                ready = [iteration.deliver(self._counted(due.popleft()))]
                 # A look at another iteration in the meantime does not move this one's place.
                 cursor.position, self.cursor = steps.delivered(step), cursor
                 # A caller that knows the length never asks again after the last batch.
@@ -267,29 +272,36 @@ class Engine:
         finally:
             iteration.stop()
 
-    def _take(self, iteration: Iteration) -> Any:
+    def _wait(self, iteration: Iteration) -> deque[Result]:
+        """Return the results that are due. Stopping the iteration empties them."""
         started, costs, builder = time.perf_counter(), self._costs, self.config.builder
         if costs.batches:
-            result = iteration.next()
+            due = iteration.take()
         else:
             with compiling_side_by_side(builder.pipeline, builder.reader.columns, self.config.workers.count):
-                result = iteration.next()
+                due = iteration.take()
         costs.wait_seconds += time.perf_counter() - started
+        self._in_processes = iteration.place in ("forked", "spawned")
         if not self._has_told_cost and (warning := iteration.warning):
             self._has_told_cost = True
             warnings.warn(warning, stacklevel=4)
-        for row, message in result.skipped:
-            if len(self._skipped) >= self.config.builder.max_errors:
-                raise too_many_errors(message, len(self._skipped))
-            _log.warning("Skipped row %d: %s", row, printable(message))
-            self._skipped.append((row, message))
-        self._unfused |= dict.fromkeys(result.unfused)
-        self.real_rows, self._in_processes = result.samples, iteration.place in ("forked", "spawned")
+        return due
+
+    def _counted(self, result: Result) -> Result:
+        costs = self._costs
+        # Of batches that were made as one, only the first has more to tell than its size.
+        if result.costs:
+            for row, message in result.skipped:
+                if len(self._skipped) >= self.config.builder.max_errors:
+                    raise too_many_errors(message, len(self._skipped))
+                _log.warning("Skipped row %d: %s", row, printable(message))
+                self._skipped.append((row, message))
+            self._unfused |= dict.fromkeys(result.unfused)
+            costs.add(result.costs)
+        self.real_rows = result.samples
         costs.batches += 1
         costs.samples += result.samples
-        if result.costs:
-            costs.add(result.costs)
-        return iteration.deliver(result)
+        return result
 
     @functools.cached_property
     def _fingerprint(self) -> str:

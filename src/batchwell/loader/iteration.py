@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
@@ -209,11 +210,15 @@ class Iteration:
         """What the order costs, once that is seen to be much."""
         return self._work[0].warning if self._work else None
 
-    def next(self) -> Result:
-        """Wait for the next step's result."""
+    def take(self) -> deque[Result]:
+        """Wait for the next step's result, and return all that are due. The caller removes each as it uses it."""
         if not (work := self._work):
             raise Stopped
-        return work[1].take().popleft()
+        return work[1].take()
+
+    def next(self) -> Result:
+        """Wait for the next step's result."""
+        return self.take().popleft()
 
     def deliver(self, result: Result) -> Any:
         """Return a result's batch in the framework's form, and start the next on its way to the device."""
@@ -254,8 +259,8 @@ class LocalIteration(Iteration):
             self.start_threads()
         return place
 
-    def next(self) -> Result:
-        result = super().next()
+    def take(self) -> deque[Result]:
+        results = super().take()
         if self.place == "trial" and (work := self._work):
-            self.place = self._start(cast(_Maker, work[0]), self._step_count - 1)
-        return result
+            self.place = self._start(cast(_Maker, work[0]), self._step_count - len(results))
+        return results

@@ -20,7 +20,9 @@ T = TypeVar("T")
 # By default, the batches that are made ahead take about this much memory at most.
 _AHEAD_BYTES = 1 << 30
 # Small batches are made several to a job, until the job is long enough for its Python not to matter, or this large.
-_JOB_SECONDS, JOB_BYTES, _MOST_JOB_STEPS = 0.016, 64 << 20, 32
+_JOB_SECONDS, JOB_BYTES, _MOST_JOB_STEPS = 0.016, 64 << 20, 128
+# With no workers nothing waits for the GIL, and a job gains more from staying in the processor's cache.
+_INLINE_JOB_BYTES = 4 << 20
 _JOBS_BEFORE_THE_FIRST_SIZE = 4
 
 
@@ -59,11 +61,11 @@ class Pace:
         """Learn from a job that made `steps` whole batches of `size` bytes in all. Tell whether jobs change size."""
         self.batch_bytes, before = size // steps, self.steps
         if self.job_bytes and self.prefetch is None:
-            room = min(self.job_bytes, _AHEAD_BYTES // (self.workers + 2))
+            room = min(self.job_bytes, _AHEAD_BYTES // (self.workers + 2) if self.workers else _INLINE_JOB_BYTES)
             fitting, quick = room / max(size, 1) * steps, _JOB_SECONDS / max(seconds, 1e-6) * steps
-            wanted = 2 ** int(math.log2(max(1, min(fitting, quick, _MOST_JOB_STEPS))))
+            wanted = max(1, min(int(fitting), 2 ** int(math.log2(max(1, quick))), _MOST_JOB_STEPS))
             # The size changes seldom, so that buffers can be used again.
-            if wanted > before or fitting < before or 8 * quick < before:
+            if wanted > 1.2 * before or fitting < before or 8 * quick < before:
                 self.steps = wanted
         return self.steps != before
 
