@@ -154,3 +154,21 @@ def test_axes_survive_a_change_of_channels():
         4,
         2,
     )
+
+
+@pytest.mark.parametrize("texts", [["a bb", "", "ccc a dddd"], ["a bb", "bb a", "ccc a"]])
+@pytest.mark.parametrize("is_stage", [False, True])
+def test_lists_of_numbers_from_a_batch_function_can_be_padded(texts, is_stage):
+    def tokenize(batch):
+        return [[len(word) for word in text.split()] for text in batch]
+
+    first = T.PerBatch(lambda batch: {"x": tokenize(batch["x"])}) if is_stage else {"x": [T.PerBatch(tokenize)]}
+    (batch,) = bw.Loader(bw.from_arrays({"x": texts}), 3, transforms=[first, {"x": [T.PadToLongest(-1)]}])
+    assert batch["x"].dtype == np.int64
+    assert [row[row >= 0].tolist() for row in batch["x"]] == tokenize(texts)
+
+
+def test_lists_of_words_from_a_batch_function_stay_lists():
+    split = T.PerBatch(lambda texts: [text.split() for text in texts])
+    (batch,) = bw.Loader(bw.from_arrays({"x": ["a b", ""]}), 2, transforms={"x": [split]})
+    assert batch["x"] == [["a", "b"], []]

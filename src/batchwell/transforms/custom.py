@@ -8,11 +8,12 @@ import inspect
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from batchwell._native.arrays import Values
+from batchwell._native.arrays import Array, Values
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.collate import collate, infer_field, is_nested, map_nested, sample_at, to_numpy
 from batchwell.dataset.field import PICTURE_KINDS, Field, decoded, owned, summary
@@ -250,27 +251,41 @@ class PerSample(_Custom):
         }
 
 
+def _rows_of_numbers(samples: list[Any]) -> list[Array]:
+    """Return an array for each of some lists of numbers, all of one type. Other samples give none."""
+    if not all(type(sample) is list and (not sample or isinstance(sample[0], Number)) for sample in samples):
+        return []
+    rows = list(map(np.array, samples))
+    # An empty list has no type of its own.
+    dtype = np.result_type(*{row.dtype for row in rows if row.size} or [np.int64])
+    return [row.astype(dtype, copy=False) for row in rows] if dtype.kind in "biufc" else []
+
+
 class PerBatch(_Custom):
     """Call `fn` on each batch.
 
-    A `fn` with an `rng` parameter gets a NumPy generator keyed by the batch's position. Unless it is `thread_safe`,
-    `fn` is never called on two threads at once.
+    Results that are lists of numbers become arrays, which are stacked if they have one length. A `fn` with an `rng`
+    parameter gets a NumPy generator keyed by the batch's position. Unless it is `thread_safe`, `fn` is never called on
+    two threads at once.
     """
 
     @staticmethod
-    def _owned_result(result: object, given: object) -> Any:
+    def _owned_result(result: object, given: object, context: BatchContext) -> Any:
         """Return a result that the caller owns, since the function may hold on to what it returns."""
         if result is None:
             raise TypeError("The function of PerBatch returned None. It must return the changed batch.")
         if result is given and isinstance(result, np.ndarray):
             return result
+        # A tokenizer gives its ids so.
+        if isinstance(result, list) and (rows := _rows_of_numbers(result)):
+            return collate(rows, context)
         return map_nested(result, lambda value: owned(to_numpy(value)))
 
     def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
         values = decoded(values, site.field, context)
 
         def convert() -> Any:
-            return self._owned_result(self._call(values, context, site.stream, 0), values)
+            return self._owned_result(self._call(values, context, site.stream, 0), values, context)
 
         result: Values = context.call_users_code(site.stream, convert, self.thread_safe)
         if not hasattr(result, "__len__") or getattr(result, "ndim", 1) == 0 or len(result) != len(values):
@@ -282,6 +297,6 @@ class PerBatch(_Custom):
 
         def convert() -> Batch:
             result = self._as_dict(self._call(dict(given), context, stream, 0))
-            return {name: self._owned_result(values, given.get(name)) for name, values in result.items()}
+            return {name: self._owned_result(values, given.get(name), context) for name, values in result.items()}
 
         return context.call_users_code(stream, convert, self.thread_safe)
