@@ -19,7 +19,7 @@ def by_kernel(files, shapes, indices=False):
 
 @pytest.mark.parametrize("filters", [[0], [1], [2], [3], [4], range(5)])
 def test_every_filter_matches_pillow(filters):
-    shapes = list(itertools.product([1, 2, 9], [1, 2, 7, 8, 11, 32, 33, 100], [1, 2, 3, 4]))
+    shapes = list(itertools.product([1, 2, 9, 26], [1, 2, 7, 8, 11, 32, 33, 100], [1, 2, 3, 4]))
     files = [random_png(*shape, seed=seed, filters=filters) for seed, shape in enumerate(shapes)]
     left, outs = by_kernel(files, shapes)
     assert left == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from batchwell._native.arrays import Bytes, Rows
+from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
 
 
@@ -206,10 +207,23 @@ def find_parts(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:
     return parts, shifted
 
 
+# In NumPy's binary interface, an array's address follows the header that every object has.
+_ADDRESS_OFFSET = object.__basicsize__
+
+
 @brief_kernel
-def address_of_bytes(data: Bytes) -> int:
-    """Return `data.ctypes.data`, which takes Python ten times as long."""
-    return data.ctypes.data
+def _replace_by_addresses(objects: Rows) -> None:
+    for index in range(len(objects)):
+        copy_memory(np.int64(objects.ctypes.data) + 8 * index, objects[index] + _ADDRESS_OFFSET, 8)
+
+
+def addresses_of(arrays: Sequence[Array]) -> Rows:
+    """Return `ctypes.data` of each array, which takes Python twenty times as long."""
+    if not all(issubclass(kind, np.ndarray) for kind in set(map(type, arrays))):
+        raise TypeError("Only NumPy's arrays have an address.")
+    addresses = np.fromiter(map(id, arrays), np.int64, len(arrays))
+    _replace_by_addresses(addresses)
+    return addresses
 
 
 # The rows of a tile stay in the processor's first cache while each column is copied.

@@ -20,7 +20,7 @@ from PIL import features
 
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import inline, kernel, subroutine
-from batchwell._native.memory_kernels import address_of_bytes
+from batchwell._native.memory_kernels import addresses_of
 from batchwell._native.symbols import external
 from batchwell._native.vector_kernels import empty, pointer
 from batchwell.codecs.decoding import COLUMNS_REVERSED, ROWS_REVERSED, TRANSPOSED
@@ -69,7 +69,9 @@ _TILE = 32
 
 def table_of(files: Sequence[Bytes], figures: Sequence[tuple[int, ...]]) -> Rows:
     """Return a row of figures for each file, given all but its address."""
-    return np.array([(address_of_bytes(file), *rest) for file, rest in zip(files, figures, strict=True)], np.int64)
+    table = np.array([(0, *rest) for rest in figures], np.int64)
+    table[:, ADDRESS] = addresses_of(files)
+    return table
 
 
 def _declare_handler(_: object, of_messages: types.Type) -> object:

@@ -10,15 +10,16 @@ from collections.abc import Sequence
 import numpy as np
 from llvmlite import ir
 from numba import carray, types
+from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic
 
 from batchwell._native.arrays import Array, Bytes, Rows
 from batchwell._native.jit import inline, kernel
-from batchwell._native.memory_kernels import address_of_bytes
+from batchwell._native.memory_kernels import addresses_of
 from batchwell._native.symbols import external
-from batchwell._native.vector_kernels import constant, lanes, load, pointer, store
+from batchwell._native.vector_kernels import Arguments, Declared, Vector, constant, empty, lanes, load, pointer, store
 
 _LIBRARY = "imagecodecs._deflate"
 _new_inflater = external("libdeflate_alloc_decompressor", "intp()", _LIBRARY)
@@ -30,8 +31,11 @@ CAN_DECODE: bool = all(function.found for function in (_new_inflater, _free_infl
 
 # These are the rows of `jobs`, which has a column for each image. _FILE and _OUT are addresses.
 _FILE, _FILE_SIZE, _OUT, _HEIGHT, _WIDTH, _CHANNELS, _FIGURES = range(7)
-# This is the widest vector, by which reads and writes may pass the end of a row.
-_MARGIN = 32
+# The filters of a band of rows are undone together, in a vector that has a pixel of four lanes from each row.
+_BAND, _PIXEL = 8, 4
+_LANES = _BAND * _PIXEL
+# Reads and writes may pass either end of a row by up to a vector.
+_MARGIN = 2 * _LANES
 
 _IHDR, _PLTE, _IDAT, _IEND, _ACTL = (int.from_bytes(name) for name in (b"IHDR", b"PLTE", b"IDAT", b"IEND", b"acTL"))
 _TRNS, _EXIF = int.from_bytes(b"tRNS"), int.from_bytes(b"eXIf")
@@ -44,37 +48,85 @@ _RGB, _PALETTE = 2, 3
 # These are by the number of channels.
 _COLOUR_TYPES = (-1, 0, 4, 2, 6)
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
+_WORDS, _BYTES = ir.VectorType(cgutils.int32_t, _BAND), ir.VectorType(cgutils.int8_t, _LANES)
 
 
-def _add_bytes(_: object, first: types.Type, second: types.Type) -> object:
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
-        return builder.and_(builder.add(*arguments), constant(arguments[0], 255))
+def _add_bytes(_: object, first: Vector, second: Vector, mask: Vector) -> Declared:
+    """Declare `_add(first, second, mask)`, which is `(first + second) & mask`."""
 
-    return first(first, first), emit
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        return builder.and_(builder.add(*arguments[:2]), arguments[2])
 
-
-def _mean_of(_: object, left: types.Type, above: types.Type) -> object:
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
-        return builder.lshr(builder.add(*arguments), constant(arguments[0], 1))
-
-    return left(left, left), emit
+    return first(first, first, first), emit
 
 
-def _paeth_of(_: object, left: types.Type, above: types.Type, corner: types.Type) -> object:
+def _paeth(builder: ir.IRBuilder, left: ir.Value, above: ir.Value, corner: ir.Value) -> ir.Value:
     """Choose the neighbour nearest to `left + above - corner`. Each pixel waits for `left`, so little follows it."""
-
-    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
-        a, b, c = arguments
-        threshold = builder.sub(builder.sub(builder.mul(c, constant(c, 3)), b), a)
-        ordered = builder.icmp_signed("<", a, b)
-        low, high = builder.select(ordered, a, b), builder.select(ordered, b, a)
-        unless_high = builder.select(builder.icmp_signed(">", high, threshold), c, low)
-        return builder.select(builder.icmp_signed(">", threshold, low), unless_high, high)
-
-    return left(left, left, left), emit
+    threshold = builder.sub(builder.sub(builder.mul(corner, constant(corner, 3)), above), left)
+    ordered = builder.icmp_signed("<", left, above)
+    low, high = builder.select(ordered, left, above), builder.select(ordered, above, left)
+    unless_high = builder.select(builder.icmp_signed(">", high, threshold), corner, low)
+    return builder.select(builder.icmp_signed(">", threshold, low), unless_high, high)
 
 
-_add, _mean, _paeth = map(intrinsic, (_add_bytes, _mean_of, _paeth_of))
+def _prediction(_: object, filters: Vector, left: Vector, above: Vector, corner: Vector) -> Declared:
+    """Declare `_predict(filters, left, above, corner)`, which is what each lane's filter has subtracted."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        filters, left, above, corner = arguments
+        mean, chosen = builder.lshr(builder.add(left, above), constant(left, 1)), constant(left, 0)
+        for kind, value in {
+            _SUB: left,
+            _UP: above,
+            _AVERAGE: mean,
+            _PAETH: _paeth(builder, left, above, corner),
+        }.items():
+            chosen = builder.select(builder.icmp_signed("==", filters, constant(filters, kind)), value, chosen)
+        return chosen
+
+    return left(left, left, left, left), emit
+
+
+def _one_row_down(_: object, first: Vector, band: Vector) -> Declared:
+    """Declare `_move_down(first, band)`, which puts the first pixel of `first` above those of `band`."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        picks = [*range(_PIXEL), *range(_LANES, 2 * _LANES - _PIXEL)]
+        return builder.shuffle_vector(*arguments, ir.Constant(ir.VectorType(cgutils.int32_t, _LANES), picks))
+
+    return band(band, band), emit
+
+
+def _pixel_pointers(builder: ir.IRBuilder, address: ir.Value, stride: ir.Value) -> list[ir.Value]:
+    addresses = (builder.add(address, builder.mul(stride, stride.type(row))) for row in range(_BAND))
+    return [builder.inttoptr(each, cgutils.int32_t.as_pointer()) for each in addresses]
+
+
+def _pixels_at(_: object, address: types.Integer, stride: types.Integer) -> Declared:
+    """Declare `_load_pixels(address, stride)`, which takes a pixel from each row of a band."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
+        words = ir.Constant(_WORDS, ir.Undefined)
+        for row, pixel in enumerate(_pixel_pointers(builder, *arguments)):
+            words = builder.insert_element(words, builder.load(pixel, align=1), cgutils.int32_t(row))
+        return builder.zext(builder.bitcast(words, _BYTES), context.get_value_type(signature.return_type))
+
+    return Vector(types.int16, _LANES)(types.intp, types.intp), emit
+
+
+def _pixels_to(_: object, address: types.Integer, stride: types.Integer, band: Vector) -> Declared:
+    """Declare `_store_pixels(address, stride, band)`, the reverse of `_load_pixels`."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> None:
+        words = builder.bitcast(builder.trunc(arguments[2], _BYTES), _WORDS)
+        for row, pixel in enumerate(_pixel_pointers(builder, *arguments[:2])):
+            builder.store(builder.extract_element(words, cgutils.int32_t(row)), pixel, align=1)
+
+    return types.void(types.intp, types.intp, band), emit
+
+
+_add, _predict, _move_down = map(intrinsic, (_add_bytes, _prediction, _one_row_down))
+_load_pixels, _store_pixels = intrinsic(_pixels_at), intrinsic(_pixels_to)
 
 
 @inline
@@ -130,44 +182,62 @@ def _gather_stream(data: Bytes, stream: Bytes, leaves_tagged: bool) -> int:
 
 
 @inline
-def _unfilter(scratch: Bytes, height: int, length: int, channels: int) -> bool:
-    """Undo the filters of the rows at `length + _MARGIN`, and move them end to end, to follow a row of zeros."""
-    zeros, wide = lanes(np.int16(0), 4), lanes(np.uint8(0), _MARGIN)
-    for x in range(length):
-        scratch[x] = 0
+def _unfilter_band(source: int, filters: Vector, length: int, channels: int, band: Bytes) -> None:
+    """Undo the filters of the rows at the address `source` into `band`, which starts with the row above them.
+
+    A pixel waits for those to its left and above it. So each row keeps one pixel behind the row above, and a step
+    does a pixel of every row. Those that lie outside their rows go to the margins.
+    """
+    pitch, every_bit = length + _MARGIN, lanes(np.int16(255), _LANES)
+    target = np.int64(band.ctypes.data) + pitch
+    left = corner = begun = lanes(np.int16(0), _LANES)
+    for x in range(0, length + (_BAND - 1) * channels, channels):
+        above, begun = _move_down(load(band, x, left), left), _move_down(every_bit, begun)
+        stored = _load_pixels(source + x, length + 1 - channels)
+        left, corner = _add(stored, _predict(filters, left, above, corner), begun), above
+        _store_pixels(target + x, pitch - channels, left)
+
+
+@inline
+def _unfilter(rows: Bytes, height: int, length: int, channels: int, band: Bytes, out: Bytes) -> bool:
+    """Undo the filters of `rows` into `out`. Return False if one is unknown."""
+    wide, filters, pitch = lanes(np.uint8(255), _LANES), empty(_LANES, np.int16), length + _MARGIN
     for row in range(height):
-        over, to, at = row * length, (row + 1) * length, length + _MARGIN + row * (length + 1) + 1
-        kind = scratch[at - 1]
-        left = corner = zeros
-        if kind == _PAETH:
-            for x in range(0, length, channels):
-                above = load(scratch, over + x, zeros)
-                left, corner = _add(load(scratch, at + x, zeros), _paeth(left, above, corner)), above
-                store(scratch, to + x, left)
-        elif kind == _AVERAGE:
-            for x in range(0, length, channels):
-                left = _add(load(scratch, at + x, zeros), _mean(left, load(scratch, over + x, zeros)))
-                store(scratch, to + x, left)
-        elif kind == _SUB:
-            for x in range(0, length, channels):
-                left = _add(load(scratch, at + x, zeros), left)
-                store(scratch, to + x, left)
-        elif kind == _UP:
-            for x in range(0, length, _MARGIN):
-                store(scratch, to + x, _add(load(scratch, at + x, wide), load(scratch, over + x, wide)))
-        elif kind == _NONE:
-            for x in range(0, length, _MARGIN):
-                store(scratch, to + x, load(scratch, at + x, wide))
-        else:
+        if rows[row * (length + 1)] > _PAETH:
             return False
+    for x in range(length):
+        band[x] = 0
+    row = 0
+    while row < height:
+        at, count = row * (length + 1) + 1, 1
+        if rows[at - 1] == _NONE:
+            _copy(rows[at : at + length], band)
+        elif rows[at - 1] == _UP:
+            for x in range(0, length, _LANES):
+                store(band, x, _add(load(rows, at + x, wide), load(band, x, wide), wide))
+        else:
+            count = min(_BAND, height - row)
+            for lane in range(_LANES):
+                filters[lane] = rows[at - 1 + lane // _PIXEL * (length + 1)]
+            _unfilter_band(
+                np.int64(rows.ctypes.data) + at, load(filters, 0, lanes(np.int16(0), _LANES)), length, channels, band
+            )
+            for place in range(1, count):
+                _copy(band[place * pitch : place * pitch + length], out[(row + place - 1) * length :])
+            _copy(band[count * pitch : count * pitch + length], band)
+        row += count
+        _copy(band[:length], out[(row - 1) * length :])
     return True
 
 
 @kernel
-def _decode(jobs: Rows, indices: bool, leaves_tagged: bool, stream: Bytes, scratch: Bytes, done: Array) -> None:
+def _decode(
+    jobs: Rows, indices: bool, leaves_tagged: bool, stream: Bytes, rows: Bytes, band: Bytes, done: Array
+) -> None:
     """Decode the images of `jobs`, and set `done` for each that decodes.
 
-    `stream` has room for any file, and `scratch` for any image's filtered rows, one more row and two margins.
+    `stream` has room for any file, `rows` for any image's filtered rows with a band and a margin more, and `band` for
+    a band and one more row, each with a margin.
     """
     inflater = _new_inflater()
     if not inflater:
@@ -179,15 +249,11 @@ def _decode(jobs: Rows, indices: bool, leaves_tagged: bool, stream: Bytes, scrat
         if not _has_header(data, height, jobs[_WIDTH, index], channels, indices):
             continue
         size = _gather_stream(data, stream, leaves_tagged)
-        rows = np.int64(scratch.ctypes.data) + length + _MARGIN
+        source, target = np.int64(stream.ctypes.data), np.int64(rows.ctypes.data)
         # Given no place to report a size, libdeflate accepts only a stream that exactly fills the rows.
-        if size == 0 or _inflate(inflater, np.int64(stream.ctypes.data), size, rows, height * (length + 1), 0):
-            continue
-        if _unfilter(scratch, height, length, channels):
-            _copy(
-                scratch[length : (height + 1) * length], carray(pointer(jobs[_OUT, index], np.uint8), height * length)
-            )
-            done[index] = True
+        if size and not _inflate(inflater, source, size, target, height * (length + 1), 0):
+            out = carray(pointer(jobs[_OUT, index], np.uint8), height * length)
+            done[index] = _unfilter(rows, height, length, channels, band, out)
     _free_inflater(inflater)
 
 
@@ -202,16 +268,17 @@ def decode_into(
     if not CAN_DECODE:
         return list(range(len(files)))
     jobs = np.empty((_FIGURES, len(files)), np.int64)
-    jobs[_FILE] = list(map(address_of_bytes, files))
+    jobs[_FILE] = addresses_of(files)
     jobs[_FILE_SIZE] = sizes = list(map(len, files))
     if isinstance(outs, np.ndarray):
         jobs[_OUT] = np.arange(len(outs)) * outs[0].nbytes + outs.ctypes.data
         shapes = [(*outs.shape[1:], 1)[:3]]
     else:
-        jobs[_OUT] = [out.ctypes.data for out in outs]
+        jobs[_OUT] = addresses_of(outs)
         shapes = [(*out.shape, 1)[:3] for out in outs]
     jobs[_HEIGHT], jobs[_WIDTH], jobs[_CHANNELS] = zip(*shapes, strict=True)
-    room = max((height + 1) * (width * channels + 1) for height, width, channels in shapes) + 2 * _MARGIN
+    rows = max((height + _BAND) * (width * channels + 1) for height, width, channels in shapes) + _MARGIN
+    band = (_BAND + 1) * (max(width * channels for _, width, channels in shapes) + _MARGIN)
     done = np.zeros(len(files), np.bool_)
-    _decode(jobs, indices, leaves_tagged, np.empty(max(sizes), np.uint8), np.empty(room, np.uint8), done)
-    return [place for place, finished in enumerate(done.tolist()) if not finished]
+    _decode(jobs, indices, leaves_tagged, *(np.empty(size, np.uint8) for size in (max(sizes), rows, band)), done)
+    return np.flatnonzero(~done).tolist()

@@ -20,7 +20,7 @@ T = TypeVar("T")
 # By default, the batches that are made ahead take about this much memory at most.
 _AHEAD_BYTES = 1 << 30
 # Small batches are made several to a job, until the job is long enough for its Python not to matter, or this large.
-_JOB_SECONDS, JOB_BYTES, _MOST_JOB_STEPS = 0.016, 64 << 20, 128
+_JOB_SECONDS, JOB_BYTES, _MOST_JOB_STEPS = 0.032, 64 << 20, 128
 # With no workers nothing waits for the GIL, and a job gains more from staying in the processor's cache.
 _INLINE_JOB_BYTES = 4 << 20
 _JOBS_BEFORE_THE_FIRST_SIZE = 4
