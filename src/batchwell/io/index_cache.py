@@ -22,6 +22,7 @@ from batchwell.io.atomic import atomic_file
 from batchwell.io.store import File
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_LARGE_FILE_BYTES = 1 << 26
 
 
 def _folder() -> Path:
@@ -88,16 +89,17 @@ def save(file: File, topic: str, arrays: Mapping[str, Array]) -> None:
 
 @contextlib.contextmanager
 def _turn(file: File, topic: str) -> Iterator[bool]:
-    """Let one process of a machine at a time index a remote file, since that may fetch all of it."""
+    """Let one process of a machine at a time index a remote or large file, since that may read all of it."""
+    is_costly = file.store.reads_by_request or file.size >= _LARGE_FILE_BYTES
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, ImportError):
-            if file.store.reads_by_request:
+            if is_costly:
                 import fcntl
 
                 path = _path(_name_and_state(file, topic)[0]).with_suffix(".lock")
                 path.parent.mkdir(parents=True, exist_ok=True)
                 fcntl.flock(stack.enter_context(path.open("ab")), fcntl.LOCK_EX)
-        yield file.store.reads_by_request
+        yield is_costly
 
 
 def load_or_build(file: File, topic: str, build: Callable[[], dict[str, Array]]) -> dict[str, Array]:

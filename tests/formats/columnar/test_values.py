@@ -140,7 +140,6 @@ def test_categories_have_one_numbering_in_every_split(tmp_path):
 @pytest.mark.parametrize(
     ("values", "cause", "text"),
     [
-        (pa.array([[[1], [2]], [[1, 2], [3]]]), "lists differ in length", "[[1, 2], [3]]"),
         (pa.array([[1], [2, None]]), "a null lies among whole numbers", "[2, null]"),
         (pa.array([[1, 2], None], pa.list_(pa.int8(), 2)), "is null", "[]"),
         (pa.array([None, 2**53 + 1]), "no float holds this number", str(2**53 + 1)),
@@ -156,8 +155,9 @@ def test_a_value_that_no_array_holds_is_named_and_can_be_had_as_text(tmp_path, n
 
 
 def test_a_column_that_no_field_holds_is_refused_and_one_of_nulls_is_nan(tmp_path):
-    path = saved(tmp_path / "a.parquet", {"n": [1], "frames": [[b"a"]], "nothing": [None]})
-    (others,) = refused(path, "'frames' holds list of binary")
+    span = pa.array([(1, 2, 3)], pa.month_day_nano_interval())
+    path = saved(tmp_path / "a.arrow", {"n": [1], "span": span, "nothing": [None]})
+    (others,) = refused(path, "'span' holds month_day_nano_interval")
     assert_same(others[:], {"n": np.array([1]), "nothing": np.array([np.nan])})
     with pytest.raises(ValueError, match=r"Unknown field 'm'.*'n'"):
         bw.open(path, fields=["m"])

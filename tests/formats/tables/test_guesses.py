@@ -148,9 +148,11 @@ def test_a_table_beside_images_can_be_read_without_them(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["top", "nested", "listed", "after a blank"])
-def test_sparse_json_is_refused_before_it_is_laid_out(tmp_path, layout):
+def test_sparse_json_among_other_tables_is_refused_before_it_is_laid_out(tmp_path, layout):
     objects = [{f"k{n % 2000}": 1} for n in range(5000)]
     nested = [{"w": item} for item in objects]
     rows = {"top": objects, "nested": nested, "listed": [{"w": objects}], "after a blank": [{"w": "NA"}, *nested]}
     with pytest.raises(bw.DataError, match="rows times keys is over its limit of 4,194,304"):
-        bw.open(saved(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows[layout]))))
+        bw.open(
+            [saved(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows[layout]))), saved(tmp_path / "b.csv", "w\n1")]
+        )

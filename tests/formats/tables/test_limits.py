@@ -34,7 +34,7 @@ def test_long_cells_and_wide_tables(tmp_path):
     (tmp_path / "sound.csv").write_text("id,x\na,1\n")
     (tmp_path / "quote.csv").write_text('id,x\na,1\nb,"' + ("x" * 99 + "\n") * 50_000)
     (tmp_path / "wide.csv").write_text("id" + ",x" * 70_000 + "\na.png" + ",1" * 70_000)
-    (tmp_path / "keys.jsonl").write_text("".join(f'{{"a": {{"{row}": 1}}}}\n' for row in range(50_000)))
+    (tmp_path / "keys.jsonl").write_text("".join(f'{{"{row}": 1}}\n' for row in range(50_000)))
     quote, wide, keys = refusals(tmp_path, "sound.csv", "quote.csv", "wide.csv", "keys.jsonl")
     assert "line 3: a quote" in quote
     assert "more keys than the limit of 4,096" in keys

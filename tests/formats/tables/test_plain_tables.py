@@ -219,8 +219,10 @@ def test_json_keeps_its_text_and_gives_arrays_and_nested_names(tmp_path):
         "ids": [np.array([1, 2]), np.zeros(0, int)],
         "v": [np.array([0.5, 1]), np.array([2.0, 3])],
     }
-    expected |= {"meta/ok": np.array([True, False]), "turns/role": [["me"], []], "odd": ["[[1], 2]", ""]}
-    assert_same(bw.open(path)[:], expected)
+    expected |= {"meta/ok": np.array([True, False]), "turns/role": [["me"], []]}
+    batch = bw.open(path)[:]
+    assert batch.pop("odd") == [[[1], 2], None]
+    assert_same(batch, expected)
 
 
 @pytest.mark.parametrize("line", [b'{"x": 2', b"[1]", b'{"x": "\xff"}', b'{"x": ' + b"[" * 9999])

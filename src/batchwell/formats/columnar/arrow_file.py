@@ -240,6 +240,10 @@ class ArrowShard(FileShard):
         yield array
 
     def has_nulls(self, leaf: Leaf) -> bool:
+        # The index also counts a list that is null, which has no values.
+        return self._is_marked_null(leaf) and (not leaf.shape or self.scan_for_nulls(leaf))
+
+    def _is_marked_null(self, leaf: Leaf) -> bool:
         return bool(self.lengths and self._nulls[leaf.number])
 
     def stored_bytes(self, leaf: Leaf) -> int:
@@ -255,7 +259,7 @@ class ArrowShard(FileShard):
     def stores_whole(self, leaf: Leaf) -> bool:
         if not self.lengths:
             return True
-        if self._is_compressed or self.has_nulls(leaf) or None in leaf.shape[1:] or 0 in leaf.shape:
+        if self._is_compressed or self._is_marked_null(leaf) or None in leaf.shape[1:] or 0 in leaf.shape:
             return False
         kind = storage_type(self.schema.field(leaf.steps[0]).type)
         for step in leaf.steps[1:]:

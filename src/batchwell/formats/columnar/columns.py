@@ -258,7 +258,8 @@ class ImageBytes(Wrapper):
 
     @functools.cached_property
     def _all_names(self) -> TextColumn:
-        return TextColumn(self._names.read_rows(np.arange(len(self)), ReadContext()))
+        names = self._names.read_rows(np.arange(len(self)), ReadContext())
+        return TextColumn(itertools.chain.from_iterable(names) if self._names.field.shape else names)
 
     def _leads_outside(self, name: str) -> bool:
         return self._root is not None and ("://" in name or not is_within(self._root, os.path.join(self._root, name)))
@@ -269,11 +270,10 @@ class ImageBytes(Wrapper):
 
     def _named_files(self) -> FileBytes:
         """Return every file that a row might be read from."""
-        names = self._all_names.read_rows(np.arange(len(self)), ReadContext()) if self._has_nulls() else []
+        names = self._all_names.read_rows(np.arange(len(self._all_names)), ReadContext()) if self._has_nulls() else []
         return self._files(name for name in names if name and not self._leads_outside(name))
 
-    def _from_files(self, rows: Rows, context: ReadContext) -> Values:
-        names = self._all_names.read_rows(rows, context)
+    def _from_files(self, rows: Rows, names: Sequence[str], context: ReadContext) -> Values:
         for row, name in zip(rows.tolist(), names, strict=True):
             if not name:
                 raise DataError(f"{self.locate(row)}: the image is null. Leave the row out, or pass max_errors.")
@@ -286,9 +286,10 @@ class ImageBytes(Wrapper):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         images = self.base.read_rows(rows, context)
-        places = [place for place, data in enumerate(images) if not len(data)]
-        for place, data in zip(places, self._from_files(rows[places], context) if places else (), strict=True):
-            images[place] = data
+        if places := [place for place, data in enumerate(images) if not len(data)]:
+            files = self._from_files(rows[places], self._all_names.read_rows(rows[places], context), context)
+            for place, data in zip(places, files, strict=True):
+                images[place] = data
         return images
 
     def sizes_on_axis(self, axis: int) -> Rows | None:
@@ -300,3 +301,17 @@ class ImageBytes(Wrapper):
 
     def files_read(self) -> Iterable[str]:
         return [*super().files_read(), *self._named_files().files_read()]
+
+
+class ImageListBytes(ImageBytes):
+    """The same for a column that has a list of images in each row."""
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        lists = self.base.read_rows(rows, context)
+        blanks = [(place, at) for place, images in enumerate(lists) for at, data in enumerate(images) if not len(data)]
+        if blanks:
+            paths = self._names.read_rows(rows, context)
+            owners, names = rows[[place for place, _ in blanks]], [paths[place][at] for place, at in blanks]
+            for (place, at), data in zip(blanks, self._from_files(owners, names, context), strict=True):
+                lists[place][at] = data
+        return lists

@@ -18,8 +18,10 @@ from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.schema import refuse_other_spellings
 from batchwell.errors import DataError
 from batchwell.formats.api import Request
-from batchwell.formats.columnar.columns import ArrowText, GroupColumn, ImageBytes, WholeValues
-from batchwell.formats.columnar.schema import Leaf, leaves_of
+from batchwell.formats.columnar.columns import ArrowText, GroupColumn, ImageBytes, ImageListBytes, WholeValues
+from batchwell.formats.columnar.image_lists import image_lists
+from batchwell.formats.columnar.nesting import with_whole_values
+from batchwell.formats.columnar.schema import Leaf, image_of, leaves_of
 from batchwell.formats.columnar.shards import FileShard, Shard
 from batchwell.formats.columnar.unify import unified, with_nulls_typed
 from batchwell.formats.columns.class_names import with_classes
@@ -45,14 +47,6 @@ def _leaves_by_shard(shards: Sequence[Shard], features: Mapping[str, Any]) -> di
     return {shard: typed[place] for shard, place in zip(shards, places, strict=True)}
 
 
-def _image_of(leaf: Leaf, leaves: Mapping[str, Leaf]) -> str | None:
-    """Return the name of the struct of `bytes` and `path` that a leaf belongs to, if that may be an image."""
-    parent, _, member = leaf.name.rpartition("/")
-    stored, path = leaves.get(f"{parent}/bytes"), leaves.get(f"{parent}/path")
-    is_pair = stored and path and stored.content == "bytes" and member in ("bytes", "path")
-    return parent if is_pair and leaf.declared in ("Image", None) else None
-
-
 def _has_nulls(shards: Sequence[Shard], leaves: Sequence[Leaf]) -> bool:
     return any(shard.has_nulls(leaf) for shard, leaf in zip(shards, leaves, strict=True))
 
@@ -63,7 +57,9 @@ def _stored_column(shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup
     is_whole_number = first.dtype.kind in "iub" and first.content == "numbers" and not first.shape
     if is_whole_number and not (first.classes or first.as_text) and _has_nulls(shards, leaves):
         leaves = [replace(leaf, dtype=np.dtype(np.float64)) for leaf in leaves]
-    is_as_stored = not any(leaf.as_text or leaf.is_converted for leaf in leaves)
+    if (own_column := shards[0].own_column(leaves[0])) is not None:
+        return own_column
+    is_as_stored = not any(leaf.as_text or leaf.is_converted or leaf.content == "objects" for leaf in leaves)
     if files is None:
         if is_as_stored and first.field == ArrowText.field and not shards[0].is_mapped:
             return ArrowText(shards[0].arrays(first))
@@ -81,6 +77,16 @@ def _stored_column(shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup
         return GroupColumn(shards, leaves, files)
     whole = WholeValues(stored, leaves, files)
     return Utf8(whole) if first.content == "text" else whole
+
+
+def _images(column: Column, leaf: Leaf, request: Request[Any], name: str) -> Column:
+    """Return the images in a column of bytes or of lists of them, if it is declared to hold some or starts so."""
+    decode = functools.partial(
+        image_column if leaf.declared == "Image" else images_if_encoded, request=request, name=name
+    )
+    if len(leaf.shape) > 1:
+        return column
+    return image_lists(column, decode) if leaf.shape else decode(column)
 
 
 def _range_index(shards: Sequence[Shard]) -> dict[str, Column]:
@@ -115,13 +121,14 @@ class Fields:
     def __init__(
         self, request: Request[Any], shards: Sequence[Shard], features: Mapping[str, Any], root: str | None
     ) -> None:
-        self._request, self._root, self._leaves = request, root, _leaves_by_shard(shards, features)
+        self._request, self._root = request, root
+        self._leaves = with_whole_values(_leaves_by_shard(shards, features), request)
         self._names = dict.fromkeys(name for leaves in self._leaves.values() for name in leaves)
         self._asked = None if request.fields is None else set(request.fields)
 
     def _wanted(self, offered: Mapping[str, Leaf]) -> list[str]:
         """Return the leaves that the fields asked for are made from, or all of them if a name is unknown."""
-        images = {name: _image_of(leaf, offered) for name, leaf in offered.items()}
+        images = {name: image_of(leaf, offered) for name, leaf in offered.items()}
         if self._asked is None or not self._asked <= {*offered, *images.values()}:
             return list(offered)
         return [name for name in offered if name in self._asked or images[name] in self._asked]
@@ -141,8 +148,8 @@ class Fields:
             else:
                 agreeing[name] = leaves
         for name, (where, cause) in faults.items():
-            if self._asked is None or {name, _image_of(offered[name], offered)} & self._asked:
-                others = dict.fromkeys(_image_of(offered[other], offered) or other for other in agreeing)
+            if self._asked is None or {name, image_of(offered[name], offered)} & self._asked:
+                others = dict.fromkeys(image_of(offered[other], offered) or other for other in agreeing)
                 raise Refusal(where, cause, [({"fields": list(others)}, "the other fields")] if others else [])
         return agreeing
 
@@ -164,9 +171,10 @@ class Fields:
         request, leaves = self._request, agreeing[f"{name}/bytes"]
         stored, paths = (_stored_column(shards, agreeing[f"{name}/{part}"], files) for part in ("bytes", "path"))
         has_nulls = functools.partial(_has_nulls, shards, leaves)
-        encoded = ImageBytes(stored, paths, has_nulls, self._root, request.options.max_pixels or MAX_PIXELS)
+        with_files = ImageListBytes if leaves[0].shape else ImageBytes
+        encoded = with_files(stored, paths, has_nulls, self._root, request.options.max_pixels or MAX_PIXELS)
         if leaves[0].declared != "Image":
-            column = images_if_encoded(encoded, request, name)
+            column = _images(encoded, leaves[0], request, name)
             return {name: column} if column is not encoded or name in (self._asked or ()) else {}
         if (mode := leaves[0].image_mode) and request.options.mode is None and request.options.decodes:
             if mode not in ("RGB", "L"):
@@ -174,7 +182,7 @@ class Fields:
                 cause = f"`datasets` converts the images {name!r} to the mode {mode!r}, which Batchwell does not."
                 raise Refusal(shards[0].name, cause, choices)
             request = request.with_options(mode=mode)
-        return {name: image_column(encoded, request, name)}
+        return {name: _images(encoded, leaves[0], request, name)}
 
     def _column(self, shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup | None, as_text: bool) -> Column:
         first, name = leaves[0], leaves[0].name
@@ -206,14 +214,14 @@ class Fields:
         offered, asked = self._leaves[shards[0]], self._asked or set()
         columns: dict[str, Column] = {}
         for name, leaves in agreeing.items():
-            image = _image_of(leaves[0], offered)
+            image = image_of(leaves[0], offered)
             if name == f"{image}/bytes" and f"{image}/path" in agreeing:
                 columns |= self._image(str(image), shards, agreeing, files)
             if image in columns and name not in asked:
                 continue
             columns[name] = self._column(shards, leaves, files, name in text)
             if leaves[0].content == "bytes" and not image and name not in text:
-                columns[name] = images_if_encoded(columns[name], request, name)
+                columns[name] = _images(columns[name], leaves[0], request, name)
         return columns | {name: index for name, index in _range_index(shards).items() if name not in offered}
 
 

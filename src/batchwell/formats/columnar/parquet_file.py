@@ -70,29 +70,34 @@ class ParquetShard(FileShard):
             idle.append(reader)
 
     def _chunks(self, leaf: Leaf) -> Array:
-        chunks: Array = self._all_chunks[:, leaf.number]
+        chunks: Array = self._all_chunks[:, leaf.number : leaf.number + leaf.width]
         return chunks[chunks["rows"] > 0]
 
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         if not self.lengths[group]:
             return
-        chunk = self._all_chunks[group, leaf.number]
-        size = int(_unpacked_sizes(chunk, leaf))
+        numbers = range(leaf.number, leaf.number + leaf.width)
+        chunks = self._all_chunks[group, numbers.start : numbers.stop]
+        size = sum(_unpacked_sizes(chunks, leaf).tolist())
         check_unpacked_size(f"{self.name}, row group {group}, {leaf.name!r}", size)
         count = self.lengths[group] * _PIECE_BYTES // max(size, _PIECE_BYTES)
-        if leaf.content != "numbers" and chunk["encodings"] & _DICTIONARY_ENCODINGS:
-            count = min(count, _MOST_PIECE_BYTES // max(1, dictionary_size(self.file, int(chunk["start"]))))
-        context.bytes_read += int(chunk["size"])
+        if leaf.content != "numbers":
+            for start in chunks["start"][chunks["encodings"] & _DICTIONARY_ENCODINGS != 0].tolist():
+                count = min(count, _MOST_PIECE_BYTES // max(1, dictionary_size(self.file, start)))
+        context.bytes_read += sum(chunks["size"].tolist())
         context.bytes_decoded += size
         with self._reader(_BUFFER_BYTES if size > _PIECE_BYTES else 0) as reader:
-            for batch in reader.iter_batches(max(1, count), [group], [leaf.number], use_threads=False):
+            for batch in reader.iter_batches(max(1, count), [group], numbers, use_threads=False):
                 yield batch.column(0)
 
     def has_nulls(self, leaf: Leaf) -> bool:
         if not self._metadata.schema.column(leaf.number).max_definition_level:
             return False
-        counts = self._chunks(leaf)["nulls"]
-        return bool((counts > 0).any() or (counts.any() and super().has_nulls(leaf)))
+        counts = self._all_chunks[:, leaf.number]["nulls"] * (np.array(self.lengths) > 0)
+        # An empty list is counted as a null too.
+        if (counts > 0).any() and not leaf.shape:
+            return True
+        return bool(counts.any()) and self.scan_for_nulls(leaf, np.flatnonzero(counts).tolist())
 
     def stored_bytes(self, leaf: Leaf) -> int:
         return sum(_unpacked_sizes(self._chunks(leaf), leaf).tolist())
@@ -101,8 +106,8 @@ class ParquetShard(FileShard):
         return {CODECS[number] for number in self._chunks(leaf)["codec"].tolist() if 0 < number < len(CODECS)}
 
     def extent(self, group: int, leaf: Leaf) -> tuple[int, int]:
-        start, size = self._all_chunks[group, leaf.number][["start", "size"]].tolist()
-        return start, start + max(size, _PAGE_HEADER_BYTES)
+        chunks = self._all_chunks[group, leaf.number : leaf.number + leaf.width][["start", "size"]].tolist()
+        return min(chunks)[0], max(start + max(size, _PAGE_HEADER_BYTES) for start, size in chunks)
 
     def stores_whole(self, leaf: Leaf) -> bool:
         # To find the values of a remote file, all of it would have to be fetched before the first batch.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,15 +16,18 @@ import pyarrow as pa
 from pyarrow import types
 
 from batchwell._native.arrays import DType
+from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.field import TEXT, Field, summary
 from batchwell.errors import DataError
 from batchwell.formats.columns.spans import BYTES
 
 # A step leads into a member of a struct, by its name, or into a list, by its length if that is fixed.
 Step: TypeAlias = str | int | None
-Content: TypeAlias = Literal["numbers", "text", "bytes", "unreadable"]
+Content: TypeAlias = Literal["numbers", "text", "bytes", "objects", "unreadable"]
 
-_MOST_DEPTH = 32
+MOST_DEPTH = 32
+# The type that stands in a schema for values which share none, and so are read as Python's objects.
+ANY_VALUE = pa.struct([])
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Leaf:
     # Whether the stored values are not those of the field, and the classes that they stand for if those differ.
     is_converted: bool = False
     stored_classes: tuple[str, ...] | None = None
+    # How many of the stored leaves it is made of, from `number` on. Only a nested value that is read whole has several.
+    width: int = 1
 
     @functools.cached_property
     def name(self) -> str:
@@ -59,9 +65,16 @@ class Leaf:
         return [step for step in self.steps if not isinstance(step, str)]
 
     @property
+    def outer_list(self) -> str:
+        """The name of the outermost list that it lies in, or else its own."""
+        return "/".join(map(str, itertools.takewhile(lambda step: isinstance(step, str), self.steps)))
+
+    @property
     def field(self) -> Field:
         if self.as_text:
             return Field(TEXT, ())
+        if self.content == "objects" or (self.content == "bytes" and self.shape):
+            return OBJECTS
         return BYTES if self.content == "bytes" else Field(self.dtype, self.shape, classes=self.classes)
 
     def with_shape(self, shape: tuple[int | None, ...]) -> Leaf:
@@ -88,6 +101,8 @@ def content_of(kind: pa.DataType) -> tuple[Content, DType]:
     """Return what the values of a type that is not nested are read as."""
     if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
         return "text", TEXT
+    if kind == ANY_VALUE:
+        return "objects", OBJECTS.dtype
     binaries = (types.is_binary, types.is_large_binary, types.is_binary_view, types.is_fixed_size_binary)
     if any(check(kind) for check in binaries):
         return "bytes", BYTES.dtype
@@ -131,12 +146,12 @@ def _leaves(
     kind: pa.DataType, feature: Any, steps: tuple[Step, ...], shape: tuple[int | None, ...], parent: Any = None
 ) -> Iterator[Leaf]:
     """Yield the leaves of a type. `parent` is the feature of the struct that it is a member of."""
-    if len(steps) > _MOST_DEPTH:
-        raise ValueError(f"the column {steps[0]!r} is nested over {_MOST_DEPTH} deep")
+    if len(steps) > MOST_DEPTH:
+        raise ValueError(f"the column {steps[0]!r} is nested over {MOST_DEPTH} deep")
     tensor = tuple(kind.shape) if isinstance(kind, pa.FixedShapeTensorType) else None
     is_in_order = tensor and list(kind.permutation or ()) == sorted(kind.permutation or ())
     kind = storage_type(kind)
-    if types.is_struct(kind):
+    if types.is_struct(kind) and kind.num_fields:
         for member in kind:
             yield from _leaves(
                 member.type, _member_feature(feature, member.name), (*steps, member.name), shape, feature
@@ -156,13 +171,14 @@ def _leaves(
             steps,
             0,
             value_type,
-            "unreadable" if content == "bytes" and shape else content,
+            content,
             dtype,
             shape,
             classes=tuple(map(str, names or ())) if is_label else None,
             is_categorical=types.is_dictionary(kind) and content == "text" and not shape,
             declared=_type_of(parent),
             image_mode=mode if isinstance(mode, str) else None,
+            width=int(content != "objects"),
         )
 
 
@@ -185,4 +201,24 @@ def leaves_of(schema: pa.Schema, given_features: Mapping[str, Any], where: str) 
     for names in (schema.names, [leaf.name for leaf in leaves]):
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise DataError(f"{where}: several columns are named {repeated[0]!r}. Write the table with distinct names.")
-    return {leaf.name: replace(leaf, number=number) for number, leaf in enumerate(leaves)}
+    numbers = itertools.accumulate((leaf.width for leaf in leaves), initial=0)
+    return {leaf.name: replace(leaf, number=number) for number, leaf in zip(numbers, leaves, strict=False)}
+
+
+def whole_values(leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:
+    """Return, by the name of each nested value at any level, the leaf that reads it as Python's lists and dicts."""
+    wholes: dict[str, Leaf] = {}
+    for leaf in leaves.values():
+        for depth in (depth for depth, step in enumerate(leaf.steps[:-1], 1) if isinstance(step, str)):
+            whole = Leaf(leaf.steps[:depth], leaf.number, ANY_VALUE, "objects", OBJECTS.dtype, ())
+            first = wholes.get(whole.name, whole)
+            wholes[whole.name] = replace(first, width=leaf.number + leaf.width - first.number)
+    return wholes
+
+
+def image_of(leaf: Leaf, leaves: Mapping[str, Leaf]) -> str | None:
+    """Return the name of the struct of `bytes` and `path` that a leaf belongs to, if that may be an image."""
+    parent, _, member = leaf.name.rpartition("/")
+    stored, path = leaves.get(f"{parent}/bytes"), leaves.get(f"{parent}/path")
+    is_pair = stored and path and stored.content == "bytes" and len(stored.shape) < 2 and member in ("bytes", "path")
+    return parent if is_pair and leaf.declared in ("Image", None) else None

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Array, Rows
+from batchwell.dataset.column import Column
 from batchwell.errors import DataError, as_data_error
+from batchwell.formats.columnar.python_values import PythonValues
 from batchwell.formats.columnar.schema import Leaf
-from batchwell.formats.columnar.values import descend
+from batchwell.formats.columnar.values import are_uneven, descend, holds_nulls
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File
 
+T = TypeVar("T")
+
 # One column of one group of rows may unpack to this much.
 MOST_GROUP_BYTES = 1 << 32
 MOST_GROUP_ROWS = 1 << 30
+# This many of the first values show whether the inner lists of a column form arrays.
+_PROBED_VALUES = 1 << 20
 
 
 def reporting(where: str) -> contextlib.AbstractContextManager[None]:
@@ -59,18 +65,34 @@ class Shard(ABC):
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         """Yield a group's rows of the leaf's column in order, in one piece or several. It may lack other leaves."""
 
-    def _descended(self, leaf: Leaf) -> Iterator[tuple[list[Rows], pa.Array]]:
+    def own_column(self, leaf: Leaf) -> Column | None:
+        """Return the leaf's column, if the shard has a truer or quicker way to it than `read`."""
+        return None
+
+    def _scan(
+        self, work: Callable[[pa.Array, Leaf], T], leaf: Leaf, groups: Iterable[int] | None = None
+    ) -> Iterator[T]:
         with reporting(self.name):
-            for group in range(len(self.lengths)):
-                yield from (descend(piece, leaf) for piece in self.read(group, leaf, ReadContext()))
+            for group in range(len(self.lengths)) if groups is None else groups:
+                yield from (work(piece, leaf) for piece in self.read(group, leaf, ReadContext()))
 
     def arrays(self, leaf: Leaf) -> Iterator[pa.Array]:
-        """Yield all the values of a leaf that is in no list."""
-        return (array for _, array in self._descended(leaf))
+        """Yield all the values of a leaf, without the lists that they lie in."""
+        return (array for _, array in self._scan(descend, leaf))
 
     def has_nulls(self, leaf: Leaf) -> bool:
-        """Tell whether a leaf that is in no list has any null."""
-        return any(array.null_count for array in self.arrays(leaf))
+        """Tell whether a leaf has a null in some row or, if it lies in lists, within the outermost one."""
+        return any(self._scan(holds_nulls, leaf))
+
+    def is_uneven(self, leaf: Leaf) -> bool:
+        """Tell whether one of the first rows has inner lists that differ in length."""
+        count = 0
+        for lengths, array in self._scan(descend, leaf):
+            if are_uneven(lengths):
+                return True
+            if (count := count + len(array)) > _PROBED_VALUES:
+                break
+        return False
 
     def categories(self, leaf: Leaf) -> list[str]:
         """Return the names in the dictionaries of a categorical leaf, in order."""
@@ -79,7 +101,7 @@ class Shard(ABC):
 
     def first_length(self, leaf: Leaf) -> int | None:
         """Return the length of the first innermost list of a leaf, if there is one."""
-        return next((int(lengths[-1][0]) for lengths, _ in self._descended(leaf) if len(lengths[-1])), None)
+        return next((int(lengths[-1][0]) for lengths, _ in self._scan(descend, leaf) if len(lengths[-1])), None)
 
     @abstractmethod
     def stored_bytes(self, leaf: Leaf) -> int:
@@ -100,6 +122,14 @@ class FileShard(Shard):
                     f"{self.name}: a group has {length:,} rows, and the limit is {MOST_GROUP_ROWS:,}. If the file is "
                     "sound, write it with smaller groups."
                 )
+
+    def scan_for_nulls(self, leaf: Leaf, groups: Iterable[int] | None = None) -> bool:
+        """Do `has_nulls` where the metadata does not tell, by reading the `groups` that may have some, once."""
+
+        def scan() -> dict[str, Array]:
+            return {"any": np.array(any(self._scan(holds_nulls, leaf, groups)))}
+
+        return bool(index_cache.load_or_build(self.file, f"nulls of {leaf.steps!r}", scan)["any"])
 
     def categories(self, leaf: Leaf) -> list[str]:
         build = super().categories
@@ -125,13 +155,21 @@ class FileShard(Shard):
 
 
 class MemoryShard(Shard):
-    """A table that is in hand. Its groups are its chunks."""
+    """A table that is in hand. Its groups are its chunks.
+
+    `originals` has the Python values that nested columns were made from, in which a null differs from an absent key.
+    """
 
     groups_are = "memory"
 
-    def __init__(self, name: str, table: pa.Table, is_mapped: bool) -> None:
+    def __init__(self, name: str, table: pa.Table, is_mapped: bool, originals: Mapping[str, list[Any]]) -> None:
+        self._originals = originals
         self.name, self.schema, self.is_mapped, self._batches = name, table.schema, is_mapped, table.to_batches()
         self.lengths = [batch.num_rows for batch in self._batches]
+
+    def own_column(self, leaf: Leaf) -> Column | None:
+        values = self._originals.get(str(leaf.steps[0]))
+        return PythonValues(values, leaf) if values is not None and leaf.content == "objects" else None
 
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         yield self._batches[group].column(leaf.steps[0])

@@ -87,22 +87,25 @@ def describe_files(
     return dataclasses.replace(source, skipped=layout.skipped)
 
 
-def _shard_in(name: str, value: Any) -> MemoryShard:
+def _shard_in(name: str, value: Any, originals: Mapping[str, list[Any]]) -> MemoryShard:
     if isinstance(value, pa.Table | pa.RecordBatch):
-        return MemoryShard(name, pa.table(value), is_mapped=False)
+        return MemoryShard(name, pa.table(value), is_mapped=False, originals=originals)
     if value.format["type"] == "custom":
         raise DataError(
             f"{name}: the dataset has a transform, which reading its table would skip. Open "
             "`dataset.with_format(None)`, and give the function to the loader in transforms=[T.PerBatch(...)]."
         )
     table = value.data.table.replace_schema_metadata(value.features.arrow_schema.metadata)
-    return MemoryShard(name, table, is_mapped=bool(value.cache_files))
+    return MemoryShard(name, table, is_mapped=bool(value.cache_files), originals=originals)
 
 
-def describe_in_hand(value: Any, request: Request[Any]) -> Source:
-    """Return the source of a pyarrow table, or of a Dataset or DatasetDict of `datasets`. Images are not copied."""
+def describe_in_hand(value: Any, request: Request[Any], originals: Mapping[str, list[Any]] | None = None) -> Source:
+    """Return the source of a pyarrow table, or of a Dataset or DatasetDict of `datasets`. Images are not copied.
+
+    `originals` is as for `MemoryShard`.
+    """
     name, parts = f"<{type(value).__name__}>", dict(value) if isinstance(value, Mapping) else {"": value}
-    shards = {split: _shard_in(name, part) for split, part in parts.items()}
+    shards = {split: _shard_in(name, part, originals or {}) for split, part in parts.items()}
     # The paths of images in hand are the user's own, so they may lead anywhere.
     fields = Fields(request, list(shards.values()), {}, root=None)
     tables = {split: Table(fields.columns([shard], None)) for split, shard in shards.items()}

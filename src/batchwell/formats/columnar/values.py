@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from batchwell._native.arrays import Array, Rows, Values
-from batchwell.formats.columnar.schema import Leaf, content_of
+from batchwell.formats.columnar.schema import Leaf, Step, content_of
 from batchwell.formats.columns.labels import BLANK, Classes, class_name
 
 _NO_FLOAT = "the column is read as floats, but no float holds this number. Name it in text=."
@@ -52,6 +53,13 @@ def descend(column: pa.Array, leaf: Leaf) -> tuple[list[Rows], pa.Array]:
     return lengths, array
 
 
+def holds_nulls(column: pa.Array, leaf: Leaf) -> bool:
+    """Tell whether a leaf's value is null in some row or, if it lies in lists, anything within the outermost one."""
+    first = next((depth for depth, step in enumerate(leaf.steps, 1) if not isinstance(step, str)), len(leaf.steps))
+    levels = (replace(leaf, steps=leaf.steps[:depth]) for depth in range(first, len(leaf.steps) + 1))
+    return any(descend(column, level)[1].null_count for level in levels)
+
+
 def take(array: pa.Array, places: Rows) -> pa.Array:
     """Return the rows at `places`."""
     try:
@@ -72,10 +80,46 @@ def _row_of(place: int, lengths: list[Rows]) -> int:
     return place
 
 
-def _nested(items: list[Any], lengths: list[Rows]) -> list[Any]:
+def nested(items: list[Any], lengths: list[Rows]) -> list[Any]:
+    """Put items back into the lists of each level."""
     for level in reversed(lengths):
         items = [items[start:stop] for start, stop in itertools.pairwise(_edges(level).tolist())]
     return items
+
+
+def are_uneven(lengths: list[Rows]) -> bool:
+    """Tell whether the inner lists of some row differ in length, so that the row is no array."""
+    rows = np.arange(len(lengths[0]))
+    for outer, inner in itertools.pairwise(lengths):
+        rows = rows.repeat(outer)
+        if ((np.diff(inner) != 0) & (np.diff(rows) == 0)).any():
+            return True
+    return False
+
+
+def as_text(value: Any) -> str | None:
+    """Spell any value as text, and a nested one as JSON. None stays None."""
+
+    def plain(item: Any) -> Any:
+        return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
+
+    if isinstance(value, list | tuple | dict | np.ndarray):
+        return json.dumps(value, ensure_ascii=False, default=plain)
+    return None if value is None else str(value)
+
+
+def whole_samples(values: list[Any], leaf: Leaf) -> list[Any]:
+    """Return each row's value as it is, or as text if the leaf asks for that."""
+    return [as_text(value) or "" for value in values] if leaf.as_text else values
+
+
+def members(values: list[Any], steps: Sequence[Step]) -> list[Any]:
+    """Return what lies at the end of some steps from each of Python's values, or None where they lead nowhere."""
+    if not steps:
+        return values
+    if isinstance(steps[0], str):
+        return members([value.get(steps[0]) if isinstance(value, dict) else None for value in values], steps[1:])
+    return [members(value, steps[1:]) if isinstance(value, list) else None for value in values]
 
 
 def _bytes(array: pa.Array) -> list[Array]:
@@ -175,19 +219,20 @@ def _class_numbers(array: pa.Array, classes: Classes) -> Array:
 
 def samples_of(column: pa.Array, leaf: Leaf) -> Values:
     """Return a sample for each row. A single array may be a view of `column`; the samples of a list are new."""
-    lengths, array = descend(column, leaf)
+    return samples_below(*descend(column, leaf), leaf)
+
+
+def samples_below(lengths: list[Rows], array: pa.Array, leaf: Leaf) -> Values:
+    """Do `samples_of`, given what `descend` gives."""
     if leaf.content == "text" and leaf.classes:
         return _class_numbers(array, leaf.classes)
     array = array.dictionary_decode() if types.is_dictionary(array.type) else array
-    if leaf.as_text:
-        items = _nested(array.to_pylist(), lengths)
-        if lengths:
-            return [json.dumps(item, ensure_ascii=False, default=str) for item in items]
-        return ["" if item is None else str(item) for item in items]
+    if leaf.as_text or leaf.content == "objects":
+        return whole_samples(nested(array.to_pylist(), lengths), leaf)
     if leaf.content == "bytes":
-        return _bytes(array)
+        return nested(_bytes(array), lengths)
     if leaf.content == "text":
         texts = array.to_pylist()
-        return _nested([text or "" for text in texts] if array.null_count else texts, lengths)
+        return nested([text or "" for text in texts] if array.null_count else texts, lengths)
     flat = _numbers(array, leaf, lengths)
     return _shaped(flat, leaf, lengths) if lengths else flat

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwell.formats.columns.labels import MISSING_MARKS, is_missing
-from batchwell.formats.layout.refusal import Choice
-from batchwell.formats.tables.part import is_string
+from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.tables.part import is_string, shown
 
 _SAMPLED_CELLS = 32
 _GROUPING = "\u00a0\u202f\u2009'\u2019"
@@ -45,6 +45,12 @@ class BadCell(Exception):
     def __init__(self, is_bad: pa.Array, problem: str, choices: Sequence[Choice] = ()) -> None:
         self.row: int = pc.index(is_bad, True).as_py()
         self.problem, self.choices = problem, choices
+
+    def refusal(self, where: str, name: str, cells: pa.Array, text: Sequence[str]) -> Refusal:
+        """Return the error for the column `name`, which has `cells`. `text` is what the option of that name has."""
+        choices: list[Choice] = [*self.choices, ({"text": [*text, name]}, "keeps it as written")]
+        fix = "Correct it, or pass classes= or multilabel= if the column holds labels or tags."
+        return Refusal(where, f"{shown(cells[self.row].as_py())} in {name!r} {self.problem} {fix}", choices)
 
 
 def sample_of(cells: pa.Array) -> list[str]:
@@ -136,7 +142,8 @@ def _numbers(cells: pa.Array, marks: dict[str, str], has_ids: bool) -> pa.Array 
     return numbers
 
 
-def _without_missing(cells: pa.Array) -> pa.Array:
+def without_missing(cells: pa.Array) -> pa.Array:
+    """Return text with a null for each mark of a blank, such as "NA"."""
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING_MARKS))), None, cells)
 
 
@@ -146,12 +153,25 @@ def _is_regular(times: pa.Array) -> bool:
     return len(steps) >= 5 and bool(steps.max() / steps.min() < 1.2)
 
 
+def seem_dates(sample: list[str]) -> bool:
+    """Tell whether most of a few cells have the form of a date."""
+    return 2 * sum(bool(_DATE.fullmatch(cell)) for cell in sample) > sum(not is_missing(cell) for cell in sample)
+
+
+def iso_type(sample: list[str]) -> pa.DataType | None:
+    """Return the type of a few cells, if they are dates or times as ISO 8601 spells them."""
+    for kind in _ISO_TYPES if seem_dates(sample) else ():
+        with contextlib.suppress(pa.ArrowInvalid):
+            return pa.array(filter(_DATE.fullmatch, sample), pa.string()).cast(kind).type
+    return None
+
+
 def as_dates(cells: pa.Array, sample: list[str], order: str | None) -> pa.Array | None:
     """Return dates or times, or None unless most of `sample` has the form of one."""
-    dated = pa.array(filter(_DATE.fullmatch, sample), pa.string())
-    if 2 * len(dated) <= sum(not is_missing(cell) for cell in sample):
+    if not seem_dates(sample):
         return None
-    cells = _without_missing(cells)
+    dated = pa.array(filter(_DATE.fullmatch, sample), pa.string())
+    cells = without_missing(cells)
     for kind in _ISO_TYPES:
         with contextlib.suppress(pa.ArrowInvalid):
             dated.cast(kind)  # A cast that fails is slow, so a few cells go first.
@@ -190,7 +210,7 @@ def as_typed(cells: pa.Array, sample: list[str], marks: dict[str, str], is_list:
     filled = [cell for cell in sample if not is_missing(cell)]
     if 4 * sum(bool(_TYPED.match(cell)) for cell in filled) < len(filled):
         return cells
-    values = _without_missing(cells)
+    values = without_missing(cells)
     if values.null_count == len(values):
         return pa.nulls(len(values), pa.float64())
     if marks.get(".") == "." and (numbers := _plain_numbers(values, filled)) is not None:

@@ -15,6 +15,8 @@ from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError
 from batchwell.formats.columns.class_names import label_texts
+from batchwell.formats.tables.json_columns import JsonColumn
+from batchwell.formats.tables.part import shown
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 
@@ -31,11 +33,6 @@ class Distinct(NamedTuple):
         """Return the error about the first cell that holds `text`, which is the subject of the sentence `problem`."""
         row = int(np.argmax(self.codes == self.texts.index(text)))
         return DataError(f"{self.locate(row)}: {shown(text)} in {self.name!r} {problem}")
-
-
-def shown(cell: str | None) -> str:
-    """Quote a cell for a message."""
-    return f"{cell!r:.200}" if cell else "a blank cell"
 
 
 def _arrow_text(column: TextColumn) -> pa.Array:
@@ -80,6 +77,7 @@ def stored_names(column: Column, name: str) -> Distinct:
     entry, state = ["names", name, column.paths()], column.cache_key()
     content = index_cache.load_bytes(entry, state) if column.paths() else None
     if content is None:
+        column = column.with_blanks_for_faults() if isinstance(column, JsonColumn) else column
         names = {text for _, (texts, _) in _runs(column, name) for text in texts}
         content = json.dumps(sorted(names)).encode()
         if column.paths():

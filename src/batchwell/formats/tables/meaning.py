@@ -28,9 +28,10 @@ from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.layout.refusal import MOST_CHOICES, Choice, Refusal
 from batchwell.formats.layout.words import LABEL
 from batchwell.formats.tables import tags
-from batchwell.formats.tables.distinct import Distinct, read_distinct, read_paths, shown, stored_names
+from batchwell.formats.tables.distinct import Distinct, read_distinct, read_paths, stored_names
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.options import TableOptions
+from batchwell.formats.tables.part import shown
 from batchwell.formats.tables.roles import Roles
 from batchwell.io.context import ReadContext
 

@@ -1,33 +1,32 @@
-"""Reads the tables whose values have types already: JSON Lines and pandas DataFrames."""
+"""Makes parts of the tables whose values have types already: pandas DataFrames, and JSON that is read whole."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import math
 import operator
-import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.json
 
-from batchwell._native.arrays import Rows
 from batchwell.errors import DataError
 from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.tables.header import check_names
+from batchwell.formats.tables.json_parsing import parse_record, repaired
 from batchwell.formats.tables.part import Part, arrow_array
-from batchwell.formats.tables.text_file import NoRows, TextFile
+from batchwell.formats.tables.records import place_of
+from batchwell.formats.tables.splitting import chunks_of, form_of
+from batchwell.formats.tables.text_file import NoRows
+from batchwell.io.store import File
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 _MOST_KEYS, _MOST_DEPTH = 4096, 32
 _MOST_CELLS, _MOST_CELLS_PER_BYTE = 1 << 22, 8
-_HEAD_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 20
 
 
 def _check_size(rows: list[Any], where: str, most_cells: float = math.inf) -> None:
@@ -50,88 +49,27 @@ def _check_size(rows: list[Any], where: str, most_cells: float = math.inf) -> No
             pending.append((itertools.chain.from_iterable(alike), sum(map(len, alike)), depth + 1))
 
 
-def _parse_lines(file: TextFile, most_cells: int, count: int | None = None) -> tuple[dict[str, pa.Array], list[int]]:
-    """Parse the first `count` lines in Python. Return a column for each key, and the line of each row."""
-    rows: list[dict[str, Any]] = []
-    lines: list[int] = []
-    keys: dict[str, Any] = {}
-    for number, line in enumerate(itertools.islice(file.lines(), count), 1):
-        if not line.strip():
-            continue
-        try:
-            if not isinstance(row := json.loads(line), dict):
-                raise ValueError("it is not an object in braces")
-            if "\\ud" in line or "\\uD" in line:
-                # Text that was cut within an emoji has half of a surrogate pair, which is no character.
-                row = json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(row, ensure_ascii=False)))
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            raise DataError(
-                f"{file.name}, line {number}: the line cannot be read as JSON: {cause}. Write one whole object on each "
-                "line. If the file was cut short, fetch it again."
-            ) from None
-        keys.update(row)
-        rows.append(row)
-        lines.append(number)
-    _check_size(rows, file.name, most_cells)
-    return {key: arrow_array([row.get(key) for row in rows]) for key in keys}, lines
+def read_json(file: File, encoding: str | None) -> Part:
+    """Read all of a JSON file into memory, as the metadata of a folder and a file among other tables have to be."""
+    form, rows, numbers = form_of(file, encoding, is_json=True), list[dict[str, Any]](), list[int]()
+    for chunk in chunks_of(file, form):
+        for record, number in zip(chunk.records, chunk.numbers.tolist(), strict=True):
+            numbers.append(number)
+            try:
+                rows.append(parse_record(repaired(record)))
+            except ValueError as error:
+                raise DataError(f"{file.path}, {place_of(form, number)}: {error}") from None
+    _check_size(rows, file.path, max(_MOST_CELLS, _MOST_CELLS_PER_BYTE * file.size))
+    values = {key: [row.get(key) for row in rows] for key in dict.fromkeys(itertools.chain.from_iterable(rows))}
+    if not values:
+        raise NoRows(file.path)
+    columns = {key: arrow_array(cells) for key, cells in values.items()}
+    originals = {key: cells for key, cells in values.items() if pa.types.is_nested(columns[key].type)}
+    return Part(file.path, columns, lambda row: place_of(form, numbers[row]), "dates", originals=originals)
 
 
-def _most_cells(kind: pa.DataType, length: int, file_size: int) -> int:
-    """Return how many cells `_check_size` could count in `length` values of a type."""
-    if pa.types.is_struct(kind):
-        return sum(length + _most_cells(member.type, length, file_size) for member in kind)
-    return _most_cells(kind.value_type, file_size // len("{},"), file_size) if pa.types.is_list(kind) else 0
-
-
-def _has_exact_floats(cells: pa.Array) -> bool:
-    """Tell whether all the floats, at any depth, are finite and too small to be whole numbers that were rounded."""
-    if pa.types.is_struct(cells.type):
-        return all(map(_has_exact_floats, cells.flatten()))
-    if pa.types.is_list(cells.type):
-        return _has_exact_floats(cells.flatten())
-    return not pa.types.is_floating(cells.type) or bool((abs(cells.drop_null().to_numpy()) < 1 << 53).all())
-
-
-def _parse_like_head(file: TextFile, most_cells: int) -> tuple[dict[str, pa.Array], Rows] | None:
-    """Do what `_parse_lines` does, through pyarrow, if all the lines have the keys and types of the first ones.
-
-    Left to find the types itself, pyarrow would take text for dates, and set no limit on the keys.
-    """
-    data = file.data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in file.data else file.data
-    letters = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(letters == ord("\n"))
-    starts = np.append(0, ends[:-1] + 1)
-    filled = np.flatnonzero(starts < ends)
-    # pyarrow would let an object run over several lines.
-    if (letters[starts[filled]] != ord("{")).any() or (letters[ends[filled] - 1] != ord("}")).any():
-        return None
-    try:
-        head, _ = _parse_lines(file, most_cells, int(np.searchsorted(starts, _HEAD_BYTES)))
-        schema = pa.schema({key: cells.type for key, cells in head.items()})
-        if not head or _most_cells(pa.struct(schema), len(filled), len(data)) > most_cells:
-            return None
-        table = pa.json.read_json(
-            pa.BufferReader(data),
-            pa.json.ReadOptions(use_threads=False, block_size=max(_BLOCK_BYTES, 2 * int((ends - starts).max()))),
-            pa.json.ParseOptions(schema, unexpected_field_behavior="error"),
-        )
-        table.validate(full=True)
-        columns = {key: table[key].combine_chunks() for key in head}
-    except (DataError, pa.ArrowException, OverflowError):
-        return None
-    is_exact = len(table) == len(filled) and all(map(_has_exact_floats, columns.values()))
-    return (columns, filled + 1) if is_exact else None
-
-
-def read_json_lines(file: TextFile) -> Part:
-    """Return a column for each key. pyarrow refuses a key whose values differ in type, so Python reads such files."""
-    most_cells = max(_MOST_CELLS, _MOST_CELLS_PER_BYTE * len(file.data))
-    is_long = len(file.data) > 2 * _HEAD_BYTES
-    columns, lines = (is_long and _parse_like_head(file, most_cells)) or _parse_lines(file, most_cells)
-    if not columns:
-        raise NoRows(file.name)
-    return Part(file.name, columns, lambda row: f"line {lines[row]}", "dates")
+def _values_of(series: Series) -> list[Any]:
+    return [None if blank else value for value, blank in zip(series.tolist(), series.isna(), strict=True)]
 
 
 def _array_of(series: Series, where: str) -> pa.Array:
@@ -145,7 +83,7 @@ def _array_of(series: Series, where: str) -> pa.Array:
         with contextlib.suppress(pa.ArrowException):  # such as complex numbers
             array = pa.array(series.sparse.to_dense() if hasattr(series, "sparse") else series)
             return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-    values: list[Any] = [None if blank else value for value, blank in zip(series.tolist(), series.isna(), strict=True)]
+    values = _values_of(series)
     if all(isinstance(value, np.ndarray) and value.dtype.kind in "iuf" and value.ndim > 1 for value in values):
         if len({value.shape for value in values}) == 1:
             return pa.FixedShapeTensorArray.from_numpy_ndarray(np.stack(values))
@@ -164,4 +102,11 @@ def read_frame(frame: DataFrame) -> Part:
         raise NoRows("DataFrame")
     check_names(list(map(str, frame.columns)), "DataFrame")
     columns = {str(name): _array_of(series, f"DataFrame, {name!r}") for name, series in frame.items()}
-    return Part("DataFrame", columns, "row {}".format, "text", incidental=frozenset(set(frame.columns) - named))
+    nested = [
+        name
+        for name, kind in frame.dtypes.items()
+        if kind.name == "object" and pa.types.is_nested(columns[str(name)].type)
+    ]
+    originals = {str(name): _values_of(frame[name]) for name in nested}
+    incidental = frozenset(set(frame.columns) - named)
+    return Part("DataFrame", columns, "row {}".format, "text", incidental=incidental, originals=originals)

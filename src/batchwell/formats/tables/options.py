@@ -12,6 +12,8 @@ import numpy as np
 
 from batchwell.formats.api import FieldLabelOptions, option
 
+_ENCODING_HELP = "Tables, lists and text: the encoding, such as cp1251."
+
 
 @dataclass(frozen=True)
 class TableOptions(FieldLabelOptions):
@@ -36,13 +38,30 @@ class HubOptions(TableOptions):
     config: str | None = option("Hugging Face folders: the configuration to read.", metavar="NAME")
 
 
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except (LookupError, TypeError):
+        raise ValueError(f"encoding must name one, such as 'utf-8' or 'cp1251', not {encoding!r}.") from None
+
+
+@dataclass(frozen=True)
+class EncodingOptions:
+    """The options of plain text."""
+
+    encoding: str | None = option(_ENCODING_HELP, metavar="NAME")
+
+    def __post_init__(self) -> None:
+        _check_encoding(self.encoding)
+
+
 @dataclass(frozen=True)
 class TextOptions(TableOptions):
     """The options of text files, workbooks and DataFrames."""
 
     decimal: Literal[".", ","] | None = option("Tables: the decimal mark.", metavar="MARK")
     date_order: Literal["dmy", "mdy"] | None = option("Tables: dmy or mdy, for 1/2/2024.", metavar="ORDER")
-    encoding: str | None = option("Tables and lists: the text's encoding, such as cp1251.", metavar="NAME")
+    encoding: str | None = option(_ENCODING_HELP, metavar="NAME")
     separator: str | None = option("Tables and lists: the character between cells.", metavar="MARK")
     header: int | bool | Sequence[str] | None = option(
         "Tables and lists: the header's line from 1, false if there is none, or names for the columns.", metavar="LINE"
@@ -51,10 +70,7 @@ class TextOptions(TableOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        try:
-            "a".encode(self.encoding or "utf-8")
-        except (LookupError, TypeError):
-            raise ValueError(f"encoding must name one, such as 'utf-8' or 'cp1251', not {self.encoding!r}.") from None
+        _check_encoding(self.encoding)
         if self.separator == "\\t":  # as a shell passes it
             object.__setattr__(self, "separator", "\t")
         if self.separator is not None and not re.fullmatch(r'[^"\r\n\0]', str(self.separator)):

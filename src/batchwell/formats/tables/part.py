@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwell._native.arrays import Rows
+from batchwell.formats.columnar.schema import ANY_VALUE
+from batchwell.formats.columnar.values import as_text
 from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.tables.header import Header
 
@@ -38,6 +39,8 @@ class Part:
     incidental: frozenset[str] = frozenset()
     # The fractions that each column of a workbook stores as numbers. Among text, their point is still a decimal point.
     fractions: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    # Python's values for each column of lists or objects, from which such a value is read whole.
+    originals: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -48,7 +51,8 @@ class Part:
     def take(self, rows: Rows) -> Part:
         columns = {name: cells.take(rows) for name, cells in self.columns.items()}
         place = self.place
-        return dataclasses.replace(self, columns=columns, place=lambda row: place(int(rows[row])))
+        originals = {name: [values[row] for row in rows.tolist()] for name, values in self.originals.items()}
+        return dataclasses.replace(self, columns=columns, originals=originals, place=lambda row: place(int(rows[row])))
 
 
 def headed_part(
@@ -89,6 +93,11 @@ def _ends_with_totals(part: Part) -> bool:
     return False
 
 
+def shown(cell: str | None) -> str:
+    """Quote a cell for a message."""
+    return f"{cell!r:.200}" if cell else "a blank cell"
+
+
 def is_string(kind: pa.DataType) -> bool:
     """Tell whether a column holds text, in any of Arrow's forms."""
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
@@ -97,18 +106,9 @@ def is_string(kind: pa.DataType) -> bool:
 
 def leaf_names(name: str, kind: pa.DataType) -> list[str]:
     """Return the names of the fields that a column gives, as in "objects/bbox" for a member of a struct."""
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(kind) and kind.num_fields:
         return [leaf for member in kind for leaf in leaf_names(f"{name}/{member.name}", member.type)]
     return leaf_names(name, kind.field(0).type) if kind.num_fields else [name]
-
-
-def _as_text(value: Any) -> str | None:
-    def plain(item: Any) -> Any:
-        return item.tolist() if isinstance(item, np.ndarray | np.generic) else str(item)
-
-    if isinstance(value, list | tuple | dict | np.ndarray):
-        return json.dumps(value, ensure_ascii=False, default=plain)
-    return None if value is None else str(value)
 
 
 def _family(kind: type) -> type:
@@ -118,8 +118,16 @@ def _family(kind: type) -> type:
     return list if issubclass(kind, list | tuple | set | np.ndarray) else kind
 
 
+def any_values(length: int) -> pa.Array:
+    """Return what stands in a table for a column whose values share no type."""
+    return pa.array([{}] * length, ANY_VALUE)
+
+
 def arrow_array(values: Sequence[Any]) -> pa.Array:
-    """Return Python's values, in which None is a blank, in the type that they share, or else as text."""
+    """Return Python's values, in which None is a blank, in the type that they share.
+
+    Single values that share none become text. Nested ones get ANY_VALUE, and so have to be read from `originals`.
+    """
     families = set(map(_family, set(map(type, values)) - {type(None)}))
     if len(families) > 1 and all(is_missing(value) for value in values if isinstance(value, str)):
         values = [None if isinstance(value, str) else value for value in values]
@@ -127,4 +135,6 @@ def arrow_array(values: Sequence[Any]) -> pa.Array:
     if len(families) == 1:
         with contextlib.suppress(pa.ArrowException, OverflowError):
             return pa.array(values)
-    return pa.array(map(_as_text, values), pa.string()) if families else pa.nulls(len(values))
+    if families & {list, dict}:
+        return any_values(len(values))
+    return pa.array(map(as_text, values), pa.string()) if families else pa.nulls(len(values))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -18,19 +19,19 @@ from batchwell.dataset.provenance import file_rows
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
+from batchwell.formats.columnar.schema import ANY_VALUE
 from batchwell.formats.columnar.source import describe_in_hand
-from batchwell.formats.layout.refusal import Choice, Refusal
-from batchwell.formats.layout.shards import names_of_given, split_of_each, splits_of_given
+from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.tables import cell_types
 from batchwell.formats.tables.delimited import read_delimited
-from batchwell.formats.tables.distinct import shown
 from batchwell.formats.tables.finder import ImageFinder, root_of
 from batchwell.formats.tables.meaning import Meaning, Piece
-from batchwell.formats.tables.objects import read_frame, read_json_lines
+from batchwell.formats.tables.objects import read_frame, read_json
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.part import THREADED_ROWS, Part, leaf_names
+from batchwell.formats.tables.part import THREADED_ROWS, Part, any_values, leaf_names
+from batchwell.formats.tables.placing import by_split, name_of
 from batchwell.formats.tables.roles import Roles
-from batchwell.formats.tables.text_file import NoRows, TextFile, first_lines, is_frame, is_json_lines, is_workbook
+from batchwell.formats.tables.text_file import NoRows, TextFile, first_lines, is_frame, is_json, is_workbook
 from batchwell.formats.tables.workbook import read_workbook
 from batchwell.io.fetching import concurrently
 from batchwell.io.paths import outer_store
@@ -43,7 +44,7 @@ PlacedPart: TypeAlias = tuple[Part, str | None, ImageFinder]
 
 
 def read_part(location: Location, finder: ImageFinder, options: TextOptions, is_list: bool = False) -> Part:
-    """Read a DataFrame, a workbook, JSON Lines or delimited text."""
+    """Read a DataFrame, a workbook, JSON or delimited text."""
     value: Any = location.value
     if is_frame(value):
         options.refuse(("encoding", "separator", "header", "sheet"), "a DataFrame")
@@ -54,22 +55,24 @@ def read_part(location: Location, finder: ImageFinder, options: TextOptions, is_
     if not (location.is_file() if options.encoding else first_lines(location) is not None):
         raise DataError(f"{value}: this is not a text file. Leave format= out to have the format found.")
     options.refuse(("sheet",), "a text file")
-    file = TextFile(value, options.encoding)
-    if is_json_lines(file.name, file.first_lines()):
-        options.refuse(("separator", "header"), "JSON Lines")
-        return read_json_lines(file)
-    return read_delimited(file, finder, options, is_list)
+    if is_json(str(value), first_lines(location) or []):
+        options.refuse(("separator", "header"), "JSON")
+        with contextlib.closing(location.file()) as file:
+            return read_json(file, options.encoding)
+    return read_delimited(TextFile(value, options.encoding), finder, options, is_list)
 
 
 def _joined(arrays: list[pa.Array]) -> pa.Array:
-    """Return one column of several parts in a type that holds them all, which at worst is text."""
+    """Return one column of several parts in a type that holds them all, which at worst is text or ANY_VALUE."""
     if len(arrays) == 1:
         return arrays[0]
-    try:
-        tables = [pa.table([array], ["cells"]) for array in arrays]
-        return pa.concat_tables(tables, promote_options="permissive").column(0).combine_chunks()
-    except pa.ArrowException:
-        return pa.array((None if value is None else str(value) for a in arrays for value in a.to_pylist()), pa.string())
+    with contextlib.suppress(pa.ArrowException):
+        if all(array.type != ANY_VALUE for array in arrays):
+            tables = [pa.table([array], ["cells"]) for array in arrays]
+            return pa.concat_tables(tables, promote_options="permissive").column(0).combine_chunks()
+    if any(types.is_nested(array.type) for array in arrays):
+        return any_values(sum(map(len, arrays)))
+    return pa.array((None if value is None else str(value) for a in arrays for value in a.to_pylist()), pa.string())
 
 
 def _counts_rows(cells: pa.Array, parts: Sequence[Part]) -> bool:
@@ -89,7 +92,7 @@ class _Columns:
         self.cells = columns = {name: _joined([part.columns[name] for part in self._having(name)]) for name in names}
         # To refer to `self` would make a cycle, and keep the whole text in memory until the next collection.
         self.sample = functools.cache(lambda name: cell_types.sample_of(columns[name]) if name in columns else [])
-        leaves = [leaf for name, cells in self.cells.items() for leaf in leaf_names(name, cells.type) or [name]]
+        leaves = [leaf for name, cells in self.cells.items() for leaf in leaf_names(name, cells.type)]
         self.roles = Roles(where, leaves, self.sample, request)
 
     def _having(self, name: str) -> list[Part]:
@@ -111,14 +114,12 @@ class _Columns:
         return cell_types.decimal_marks(samples, self._parts[0].separator)
 
     def _refusal(self, name: str, error: cell_types.BadCell) -> Refusal:
-        row, text = error.row, self.cells[name][error.row].as_py()
+        row = error.row
         for part in self._having(name):
             if row < len(part):
                 break
             row -= len(part)
-        choices: list[Choice] = [*error.choices, ({"text": [*self.roles.text, name]}, "keeps it as written")]
-        fix = "Correct it, or pass classes= or multilabel= if the column holds labels or tags."
-        return Refusal(part.locate(row), f"{shown(text)} in {name!r} {error.problem} {fix}", choices)
+        return error.refusal(part.locate(row), name, self.cells[name], self.roles.text)
 
     def _parsed(self, name: str) -> pa.Array:
         cells, roles, spelling = self.cells[name], self.roles, self._having(name)[0].spelling
@@ -159,7 +160,7 @@ def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[Tex
     roles.find_images(finders[0], columns.cells)
     roles.find_lone_label(incidental)
     needed = roles.needed()
-    needed = needed if set(needed or ()) <= set(roles.names) else None
+    needed = needed if set(needed or ()) <= {*roles.names, *roles.parents} else None
     wanted = {part for leaf in needed or () for part in (leaf, leaf.partition("/")[0])}
     names = [column for column in columns.cells if needed is None or column in wanted]
     typed = dict(zip(names, map_on_cores(columns.typed, names, sum(map(len, parts)) >= THREADED_ROWS), strict=True))
@@ -174,8 +175,13 @@ def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[Tex
         }
         starts |= {column: starts[column] + len(part) for column in arrays}
         text = [leaf for leaf in roles.text if leaf in arrays or leaf.partition("/")[0] in arrays]
-        plain_request = dataclasses.replace(request.with_options(text=text), fields=None)
-        table = describe_in_hand(pa.table(arrays), plain_request).tables()[0]
+        fields = needed and tuple(leaf for leaf in needed if leaf in arrays or leaf.partition("/")[0] in arrays)
+        plain_request = dataclasses.replace(request.with_options(text=text), fields=fields)
+        untyped = (
+            column for column, cells in arrays.items() if cells.type == ANY_VALUE and column not in part.originals
+        )
+        originals = part.originals | {column: part.columns[column].to_pylist() for column in untyped}
+        table = describe_in_hand(pa.table(arrays), plain_request, originals).tables()[0]
         path, _, sheet = part.name.partition(", sheet ")
         table = dataclasses.replace(table, files=file_rows(path, table, sheet))
         pieces.append(Piece(part.name, split, table, finder, part.locate))
@@ -186,8 +192,7 @@ def describe_files(locations: Sequence[Location], request: Request[TextOptions],
     """Return the source that some tables or lists make together."""
     finder_at = functools.cache(ImageFinder)
     paths = [str(location.path) for location in locations]
-    has_splits = len(paths) > 1 and split_of_each(names_of_given(paths), by_hub_names=True) is not None
-    splits = {path: split for split, files in splits_of_given(paths).items() for path in files} if has_splits else {}
+    splits = {path: split for split, files in by_split(paths).items() for path in files}
     empty: list[tuple[str | None, NoRows]] = []
 
     def read(location: Location) -> PlacedPart | None:
@@ -206,8 +211,9 @@ def describe_files(locations: Sequence[Location], request: Request[TextOptions],
             raise error
     order = list(dict.fromkeys([*splits.values(), None]))
     placed.sort(key=lambda item: order.index(item[1]))
-    name = str(locations[0].path or placed[0][0].name) + (f" and {len(locations) - 1:,} more" if locations[1:] else "")
-    source = describe_parts(name, placed, request, "list" if placed[0][0].spelling == "list" else format_name)
+    source = describe_parts(
+        name_of(locations), placed, request, "list" if placed[0][0].spelling == "list" else format_name
+    )
     if sum(cells.nbytes for part, _, _ in placed for cells in part.columns.values()) > _MOST_RETAINED_BYTES:
         placed.clear()
         pa.default_memory_pool().release_unused()

@@ -46,7 +46,9 @@ class Roles:
             self.split = next((name for name in headed if any(map(is_split_name, sample(name)))), None)
         # The columns that seem to name images as much as the path column does.
         self.seeming: list[str] = []
-        self.text = named(options.text, "text")
+        # The nested values that can be read whole, as `messages` can where there is `messages/role`.
+        self.parents = {name[: slash.start()]: None for name in names for slash in re.finditer("/", name)}
+        self.text = columns_named(options.text, "text", self.names | self.parents, where)
         self.tags = [] if isinstance(multilabel, Mapping) else named(multilabel, "multilabel")
         flags = multilabel if isinstance(multilabel, Mapping) else {}
         self.flags = {name: named(columns, "multilabel") for name, columns in flags.items()}
@@ -70,7 +72,7 @@ class Roles:
     def asks_for_images(self) -> bool:
         """Whether the arguments say that the table names images."""
         request, options = self._request, self._request.options
-        wants_image = "image" in (*(request.fields or ()), *request.kinds) and "image" not in self.names
+        wants_image = "image" in (*(request.fields or ()), *request.kinds) and "image" not in self.names | self.parents
         return options.root is not None or options.path_column is not None or wants_image or bool(self.files)
 
     def find_images(self, finder: ImageFinder, candidates: Collection[str], must_exist: bool = False) -> None:

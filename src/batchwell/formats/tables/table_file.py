@@ -1,4 +1,4 @@
-"""The format "table": CSV, TSV, JSON Lines, xlsx, a pandas DataFrame, or a folder of images with metadata."""
+"""The format "table": CSV, TSV, JSON, xlsx, a pandas DataFrame, or a folder of images with metadata."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from batchwell.formats.layout.names import is_image_name
 from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables import text_file
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, first_lines, is_frame, is_json_lines, is_workbook
+from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, first_lines, is_frame, is_json, is_workbook
 
 Options = TextOptions
 
 
 def recognises(location: Location) -> bool:
-    """Tell whether `location` is a DataFrame, a workbook, text in columns, JSON Lines, or a folder with metadata."""
+    """Tell whether `location` is a DataFrame, a workbook, text in columns, JSON rows, or a folder with metadata."""
     if is_frame(location.value) or is_workbook(location):
         return True
     name = str(location.path)
@@ -26,7 +26,7 @@ def recognises(location: Location) -> bool:
         return described_folder(name) is not None
     if (lines := first_lines(location)) is None:
         return False
-    if name.lower().endswith(DELIMITED_SUFFIXES) or is_json_lines(name, lines):
+    if name.lower().endswith(DELIMITED_SUFFIXES) or is_json(name, lines):
         return True
     if not lines or lines[0][0] in "{[<":  # JSON, XML and HTML have commas too
         return False
@@ -44,8 +44,18 @@ def describe(location: Location, request: Request[TextOptions]) -> Source:
     return describe_together([location], request)
 
 
+def _is_json(location: Location) -> bool:
+    return location.is_file() and is_json(str(location.path), first_lines(location) or [])
+
+
 def describe_together(locations: Sequence[Location], request: Request[TextOptions]) -> Source:
     """Return the rows of several tables, in the order given, with one type for each column."""
+    # Shards are named alike, and to look into each might take a request.
+    examples = {re.sub("[0-9]+", "", str(location.path)): location for location in reversed(locations)}
+    if all(map(_is_json, examples.values())):
+        from batchwell.formats.tables.json_tables import describe_json
+
+        return describe_json(locations, request)
     from batchwell.formats.tables.reading import describe_files
 
     return describe_files(locations, request, "table")

@@ -5,40 +5,44 @@ from __future__ import annotations
 import codecs
 import contextlib
 import csv
-import gzip
 import io
 import itertools
 import json
 import re
 import sys
 import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
-from batchwell.errors import DataError
+from batchwell.errors import DataError, as_data_error
 from batchwell.formats.api import Location
 from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name
 from batchwell.formats.layout.words import is_path_heading
-from batchwell.io.paths import open_binary
+from batchwell.io.paths import listed_once, open_binary
 
 # The number of a line or row, and its cells.
 NumberedRow: TypeAlias = tuple[int, list[str]]
 
 # The header lies within this many rows that are not blank.
 HEAD_ROWS = 50
+# This much of a file shows how it is written.
+HEAD_BYTES = 1 << 16
 MOST_CELL_CHARACTERS = 1 << 22
 MOST_UNPACKED_BYTES = 1 << 29
 EXCEL_HINT = re.compile(r'"?sep=([^"\w])"?\s*', re.IGNORECASE)
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
+_JSON_NAME = re.compile(r".*\.((jsonl|ndjson)(\.gz|\.zstd?)?)", re.IGNORECASE | re.DOTALL)
+_PACKED_JSON_NAME = re.compile(r".*\.json\.(gz|zstd?)", re.IGNORECASE | re.DOTALL)
+_LIST_OF_OBJECTS = re.compile(r'\[\s*\{\s*"')
+# A Zstandard file may start with a frame that is to be skipped, as those of pzstd do.
+_COMPRESSIONS = {"gzip": re.compile(rb"\x1f\x8b"), "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")}
 _GAP = r"(?P<gap>)(?=[\s,;]|$) *+(?P<separator>[\t,;]?)"
 _AFTER_EXTENSION = re.compile(rf"\.(?i:{'|'.join(sorted(IMAGE_EXTENSIONS))}){_GAP}")
 _WITHOUT_EXTENSION = re.compile(rf'(?:"[^"]*"|[^\t]+(?=\t)|[^\s,;]*){_GAP}')
-_HEAD_BYTES = 1 << 16
+_PIECE_BYTES = 1 << 22
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
 _ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # Any bytes pass for Windows-1252. Other scripts then give runs of accents, and UTF-8 gives pairs such as Ã©.
@@ -59,22 +63,38 @@ class NoRows(DataError):
         return f"{self.args[0]}: there are no rows{' below the header' if self.args[1:] else ''}. Add some."
 
 
+def compression_of(start: bytes) -> str | None:
+    """Return pyarrow's name for the compression of a file with these first four bytes, if it has one."""
+    return next((name for name, signature in _COMPRESSIONS.items() if signature.match(start)), None)
+
+
+def unpacked(file: BinaryIO, compression: str, where: str, piece_bytes: int) -> Iterator[bytes]:
+    """Yield the content of a compressed file in pieces."""
+    import pyarrow as pa
+
+    with as_data_error(
+        (OSError, pa.ArrowException),
+        lambda error: f"{where}: the {compression} file is damaged or cut short ({error}). Fetch it again.",
+    ):
+        stream = pa.CompressedInputStream(file, compression)
+        while piece := stream.read(piece_bytes):
+            yield piece
+
+
 def _read(path: Path, size: int | None = None) -> bytes:
     """Return the unpacked bytes of a file, or the first `size` of them."""
     with open_binary(path) as file:
-        is_packed = file.read(2) == b"\x1f\x8b"
+        compression = compression_of(file.read(4))
         file.seek(0)
-        if not is_packed:
+        if compression is None:
             # With its size given, the file is read without a copy.
             length = file.seek(0, io.SEEK_END)
             file.seek(0)
             return file.read(size or length)
-        try:
-            data = gzip.GzipFile(fileobj=file).read(size or MOST_UNPACKED_BYTES + 1)
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise DataError(f"{path}: the gzip file is damaged or cut short ({error}). Fetch it again.") from error
+        pieces = unpacked(file, compression, str(path), size or _PIECE_BYTES)
+        data = b"".join(itertools.islice(pieces, 1 if size else MOST_UNPACKED_BYTES // _PIECE_BYTES + 1))
     if len(data) > MOST_UNPACKED_BYTES:
-        raise DataError(f"{path}: the file unpacks to over the limit of {MOST_UNPACKED_BYTES:,} bytes. Run gunzip.")
+        raise DataError(f"{path}: the file unpacks to over the limit of {MOST_UNPACKED_BYTES:,} bytes. Unpack it.")
     return data
 
 
@@ -93,17 +113,31 @@ def _is_wide(head: bytes) -> bool:
     return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or head.count(0) > len(head) // 5
 
 
+def encoding_of(head: bytes) -> str:
+    """Return the encoding of a file by its first bytes. UTF-8 with a few bad bytes is still UTF-8."""
+    if not _is_wide(head):
+        with contextlib.suppress(UnicodeError):
+            codecs.getincrementaldecoder("utf-8")().decode(head)
+            return "utf-8"
+        if _GARBLED.search(head.decode("cp1252", "replace")):
+            return "utf-8"
+    return _find_encoding(head)
+
+
 def first_lines(location: Location) -> list[str] | None:
     """Return roughly the first lines of a text file that are not blank, or None for anything else."""
-    if location.path is None or not location.is_file():
-        return None
-    head = _read(location.path, _HEAD_BYTES)
+    path = location.path
+    return listed_once((first_lines, path), lambda: _first_lines(path)) if path and location.is_file() else None
+
+
+def _first_lines(path: Path) -> list[str] | None:
+    head = _read(path, HEAD_BYTES)
     text = head.decode(_find_encoding(head) if _is_wide(head) else "utf-8", "replace").lstrip("\ufeff")
     if len(_CONTROL.findall(text)) > 1 + len(text) // 100:
         return None
     lines = [line[0].strip() for line in itertools.islice(re.finditer(r"\S[^\r\n]*", text), HEAD_ROWS + 1)]
     # The last may be cut short.
-    return lines[:-1] if len(head) == _HEAD_BYTES and len(lines) > 1 else lines
+    return lines[:-1] if len(head) == HEAD_BYTES and len(lines) > 1 and lines[-1][0] not in '{"' else lines
 
 
 def _as_utf8(data: bytes, given_encoding: str | None, where: str) -> bytes:
@@ -111,11 +145,11 @@ def _as_utf8(data: bytes, given_encoding: str | None, where: str) -> bytes:
         line = len(re.split("\r\n?|\n", before))
         return DataError(f"{where}, line {line}: {cause}. Save the file as UTF-8, or name its encoding with encoding=.")
 
-    if given_encoding is None and not _is_wide(data[:_HEAD_BYTES]):
+    if given_encoding is None and not _is_wide(data[:HEAD_BYTES]):
         with contextlib.suppress(UnicodeError):
             if data.isascii() or data.decode():
                 return data
-    encoding = given_encoding or _find_encoding(data[:_HEAD_BYTES])
+    encoding = given_encoding or _find_encoding(data[:HEAD_BYTES])
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as cause:
@@ -175,12 +209,14 @@ def is_workbook(location: Location) -> bool:
         return location.path.suffix.lower() == ".xlsx"
 
 
-def is_json_lines(name: str, lines: list[str]) -> bool:
-    """Tell whether a file is named for JSON Lines, or starts with two lines of them."""
-    if name.lower().endswith(_JSON_SUFFIXES):
+def is_json(name: str, lines: list[str]) -> bool:
+    """Tell whether a file is JSON Lines or a list of objects, by its name or its first `lines`."""
+    if _JSON_NAME.fullmatch(name) or _LIST_OF_OBJECTS.match("".join(line[:8] for line in lines[:3])):
+        return True
+    if len(lines) == 1 and lines[0][0] == "{" and _PACKED_JSON_NAME.fullmatch(name):
         return True
     with contextlib.suppress(ValueError, RecursionError):
-        return len(lines) > 1 and all(isinstance(json.loads(line), dict) for line in lines[:2])
+        return len(lines) > 1 and isinstance(json.loads(lines[0]), dict) and lines[1][0] == "{"
     return False
 
 
