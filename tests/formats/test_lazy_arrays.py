@@ -5,7 +5,6 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
-import scipy.sparse
 import tables
 
 import batchwell as bw
@@ -43,8 +42,3 @@ def test_arrays_of_h5py_outlive_their_file_object(path):
     with h5py.File(path) as file:
         data = bw.from_arrays({"x": file["x"], "y": file["y"]})
     assert_same(data[[7, 500]], {"x": VALUES[[7, 500]], "y": np.array([7, 500])})
-
-
-def test_a_sparse_matrix_is_named():
-    with pytest.raises(TypeError, match=r"sparse.*toarray"):
-        bw.from_arrays({"x": scipy.sparse.eye(3).tocsr()})

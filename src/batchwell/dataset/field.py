@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from batchwell.codecs.encoded import Encoded
 from batchwell.io.context import ReadContext
 
 TEXT: DType = np.dtype(str)
+# Larger whole numbers may be rounded in a float64.
+LARGEST_EXACT_INTEGER = 1 << 53
 PICTURE_KINDS, POINT_KINDS = ("image", "mask"), ("boxes", "keypoints")
 KINDS = PICTURE_KINDS + POINT_KINDS
 # A field that is named by one of these words is a mask.
@@ -29,7 +32,7 @@ class Field:
     `shape` has None on an axis that varies. `axes` names the axes, a letter each. `kind` is "image", "mask", "boxes",
     "keypoints" or None. Either `classes[label]` is a label's name, or `classes` is None. The dtype of text is
     `numpy.dtype(str)`. In a mirrored image, keypoint `i` of an object is what was its keypoint `flip_idx[i]`; it is
-    empty if the objects differ in that.
+    empty if the objects differ in that. If the samples are the rows of a matrix, `columns` may name its columns.
     """
 
     dtype: DType
@@ -38,6 +41,8 @@ class Field:
     kind: str | None = None
     classes: tuple[str, ...] | None = None
     flip_idx: tuple[int, ...] | None = None
+    # Fields are hashed for each batch, and there may be 60,000 of these.
+    columns: tuple[str, ...] | None = dataclasses.field(default=None, hash=False)
 
     def __repr__(self) -> str:
         return f"Field({summary(self)})"
@@ -88,6 +93,8 @@ def summary(field: Field) -> str:
     words = ["text" if is_text(field) else str(field.dtype), str(field.shape), field.axes, field.kind]
     if field.classes is not None:
         words.append(f"{len(field.classes):,} classes")
+    if field.columns is not None:
+        words.append(f"{len(field.columns):,} named columns")
     return " ".join(word for word in words if word)
 
 

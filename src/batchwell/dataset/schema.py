@@ -1,4 +1,4 @@
-"""Gives the parts of a field one meaning: the same number for each class, one type, and the same units."""
+"""Gives the parts of a field one meaning: the same number for each class and column, one type, and the same units."""
 
 from __future__ import annotations
 
@@ -10,16 +10,17 @@ import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Region, read_decoded
-from batchwell.dataset.field import Field, summary
-from batchwell.dataset.views import Conversion, with_field, with_meaning
+from batchwell.dataset.column import Column, Read, Region, read_decoded
+from batchwell.dataset.field import LARGEST_EXACT_INTEGER, Field, summary
+from batchwell.dataset.matrices import is_sparse, leaves, with_leaves, with_same_columns
+from batchwell.dataset.sparse import SparseColumn
+from batchwell.dataset.views import Conversion, shared_concat, with_field, with_meaning
 from batchwell.errors import DataError, listing
 from batchwell.io.context import ReadContext
 
 BLANK = -1
 # The key in `Column.meaning` of the (code, name) pairs of an enumeration that does not count from 0.
 _ENUMERATION = "enumeration"
-_LARGEST_EXACT_INTEGER = 1 << 53
 
 
 class _Elementwise(Conversion):
@@ -54,7 +55,7 @@ class _Widened(_Elementwise):
     def convert(self, values: Array, rows: Rows) -> Array:
         widened = values.astype(self.field.dtype)
         if values.dtype.kind in "iu" and widened.dtype.kind == "f":
-            rounded = np.argwhere(np.abs(widened) > _LARGEST_EXACT_INTEGER)
+            rounded = np.argwhere(np.abs(widened) > LARGEST_EXACT_INTEGER)
             if len(rounded):
                 raise DataError(
                     f"{self.locate(int(rows[rounded[0][0]]))}: {values[tuple(rounded[0])]} would be rounded, as the "
@@ -69,16 +70,46 @@ class _Relabelled(_Elementwise):
     def __init__(self, base: Column, labels: Mapping[int, int], classes: tuple[str, ...]) -> None:
         pairs = tuple(sorted({BLANK: BLANK, **labels}.items()))
         super().__init__(base, dataclasses.replace(base.field, dtype=np.dtype(np.int64), classes=classes), pairs)
-        self._codes, self._labels = np.array(pairs, np.int64).T
+        self.codes, self.labels = np.array(pairs, np.int64).T
         self.meaning = {key: value for key, value in base.meaning.items() if key != _ENUMERATION}
 
     def convert(self, values: Array, rows: Rows) -> Array:
-        places = np.minimum(np.searchsorted(self._codes, values), len(self._codes) - 1)
-        unnamed = np.argwhere(self._codes[places] != values)
-        if len(unnamed):
-            where = self.locate(int(rows[unnamed[0][0]]))
-            raise DataError(f"{where}: the code {values[tuple(unnamed[0])]} has no name. Correct the file.")
-        return np.asarray(self._labels[places])
+        places = np.minimum(np.searchsorted(self.codes, values), len(self.codes) - 1)
+        if (is_unnamed := self.codes[places] != values).any():
+            raise _unnamed_code(self, values, is_unnamed, rows)
+        return np.asarray(self.labels[places])
+
+    def merge_key(self) -> Hashable | None:
+        # Codes that count from 0 index a table, so files are read together even if their categories differ.
+        counts_from_0 = self.codes[0] == BLANK and self.codes[-1] == len(self.codes) - 2
+        if counts_from_0 and not self.field.shape and self.base.field.dtype.kind == "i":
+            return _Relabelled, self.base.field.dtype
+        return super().merge_key()
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        if self.merge_key() == super().merge_key():
+            return super().merge(parts)
+        relabelled_parts = cast("Sequence[_Relabelled]", parts)
+        codes, tables = (
+            shared_concat([part.base for part in relabelled_parts]),
+            [part.labels for part in relabelled_parts],
+        )
+        labels, counts = np.concatenate(tables), np.array([len(table) - 1 for table in tables])
+        places_of_0 = np.cumsum(counts + 1) - counts
+
+        def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
+            values, owners = np.asarray(codes.read(rows, context)), np.searchsorted(codes.starts, rows, "right") - 1
+            if (is_unnamed := (values < BLANK) | (values >= counts[owners])).any():
+                raise _unnamed_code(codes, values, is_unnamed, rows)
+            return np.asarray(labels[places_of_0[owners] + values])
+
+        return read
+
+
+def _unnamed_code(column: Column, codes: Array, is_unnamed: Array, rows: Rows) -> DataError:
+    place = np.argwhere(is_unnamed)[0]
+    where = column.locate(int(rows[place[0]]))
+    return DataError(f"{where}: the code {codes[tuple(place)]} has no name. Correct the file.")
 
 
 class _RelabelledTags(Conversion):
@@ -108,6 +139,11 @@ def with_code_names(column: Column, names: Mapping[int, str]) -> Column:
     return with_field(column, dataclasses.replace(column.field, classes=tuple(name for _, name in pairs)))
 
 
+def as_labels(codes: Column, classes: tuple[str, ...]) -> Column:
+    """Return codes that count from 0 as int64 labels. Reading one that is neither a class nor a blank is an error."""
+    return _Relabelled(codes, {code: code for code in range(len(classes))}, classes)
+
+
 def code_names(column: Column) -> dict[int, str]:
     """Return the name of each of a column's codes. Plain numbers have none."""
     pairs = cast("tuple[tuple[int, str], ...] | None", column.meaning.get(_ENUMERATION))
@@ -120,6 +156,9 @@ def relabelled(column: Column, labels: Mapping[int, int], classes: tuple[str, ..
         places = tuple(labels[code] for code in range(len(labels)))
         if places != tuple(range(len(classes))):
             return _RelabelledTags(column, places, classes)
+    elif isinstance(column, _Relabelled):
+        pairs = zip(column.codes.tolist(), column.labels.tolist(), strict=True)
+        return _Relabelled(column.base, {code: labels.get(label, BLANK) for code, label in pairs}, classes)
     elif any(code != label for code, label in labels.items()):
         return _Relabelled(column, labels, classes)
     return with_field(column, dataclasses.replace(column.field, classes=classes))
@@ -155,7 +194,8 @@ def _with_shared_classes(name: str, columns: Sequence[Column], places: Sequence[
     parts = list(map(code_names, columns))
     known = {class_name for part in parts for class_name in part.values()}
     for place, column in enumerate(columns):
-        names = parts[place] or _numbers_as_names(column, known)
+        has_names = parts[place] or column.field.classes is not None
+        names = parts[place] if has_names else _numbers_as_names(column, known)
         if names is None:
             raise DataError(
                 f"{places[place]}: the field {name!r} has no classes, but another part has {listing(sorted(known))}. "
@@ -200,7 +240,7 @@ def _require_same_pixels(name: str, columns: Sequence[Column], places: Sequence[
     """Refuse pictures whose range or, if they are files, whose number of channels differs from the first part's."""
     first = columns[0].field
     for column, where in zip(columns, places, strict=True):
-        field, are_files = column.field, column.decoder and columns[0].decoder
+        field, are_files = column.field, column.decoder and columns[0].decoder and not is_sparse(column)
         is_decoded_apart = are_files and (field.dtype, field.shape[2:]) != (first.dtype, first.shape[2:])
         is_scaled_apart = len(field.shape) > 1 and {field.dtype.kind, first.dtype.kind} == {"u", "f"}
         if field.kind != "mask" and (is_decoded_apart or is_scaled_apart):
@@ -208,18 +248,33 @@ def _require_same_pixels(name: str, columns: Sequence[Column], places: Sequence[
             raise DataError(f"{where}: {name!r} is {summary(field)}, but {summary(first)} in {places[0]}. {fix}.")
 
 
+def _widened(column: Column, dtype: DType) -> Column:
+    if not is_sparse(column):
+        return _Widened(column, dtype)
+    field = dataclasses.replace(column.field, dtype=dtype)
+
+    def widened(leaf: Column) -> Column:
+        return SparseColumn(leaf.matrix, field, leaf.table) if isinstance(leaf, SparseColumn) else _Widened(leaf, dtype)
+
+    return with_leaves(column, field, widened)
+
+
+def _can_widen(column: Column) -> bool:
+    return not column.encoded or all(isinstance(leaf, SparseColumn) or not leaf.encoded for leaf in leaves(column))
+
+
 def settled(name: str, columns: Sequence[Column], places: Sequence[str]) -> list[Column]:
-    """Return the parts of the field `name` with one list of classes, in which the first part's lead, and one type.
+    """Return the parts of the field `name` with one type, and one order of classes and of columns, led by the first.
 
     `places` says where each part comes from. Types that cannot be united stay as they are.
 
     Raises:
         DataError: The parts differ in their units, coordinates or column names, or in the spelling of a class.
     """
-    columns = _with_shared_classes(name, columns, places)
+    columns = with_same_columns(name, _with_shared_classes(name, columns, places), places)
     _require_same_meaning(name, columns, places)
     _require_same_pixels(name, columns, places)
-    if len({column.field.dtype for column in columns}) == 1 or any(column.encoded for column in columns):
+    if len({column.field.dtype for column in columns}) == 1 or not all(map(_can_widen, columns)):
         return columns
     dtype = _common_type([column.field for column in columns])
-    return [column if dtype is None or column.field.dtype == dtype else _Widened(column, dtype) for column in columns]
+    return [column if dtype is None or column.field.dtype == dtype else _widened(column, dtype) for column in columns]

@@ -204,6 +204,20 @@ class FieldLabelOptions(LabelOptions):
         return dataclasses.replace(self, classes={names.get(name, name): own for name, own in self.classes.items()})
 
 
+_Columns: TypeAlias = Sequence[str | int] | Literal["shared", "all"]
+
+
+@dataclass(frozen=True)
+class MatrixOptions:
+    """The options of every format that can hold a sparse matrix. `open` applies them, to all the files together."""
+
+    columns: _Columns | Mapping[str, _Columns] | None = option(
+        "Matrices: the columns to keep, by name or number; or those that are shared by the files, or all.",
+        metavar="NAMES",
+    )
+    sparse: bool | None = option("Matrices: give each row's stored values and their columns, not a dense row.")
+
+
 @dataclass(frozen=True)
 class VariableOptions(ImageOptions):
     """These are the options of every format whose arrays may be the variables of netCDF or xarray."""

@@ -15,9 +15,11 @@ from batchwell._native.arrays import Array, Rows
 from batchwell._native.hashing import digest
 from batchwell._native.threads import LIBRARY_LOCK
 from batchwell.dataset.column import Column, Storage, Wrapper
+from batchwell.dataset.csr import CsrMatrix
 from batchwell.dataset.dataset import Dataset, table_of
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import SAMPLED_ROWS, content_digest, memory_column
+from batchwell.dataset.sparse import sparse_column
 from batchwell.dataset.table import Source, Table
 from batchwell.formats import opening
 from batchwell.formats.naming import Naming
@@ -86,9 +88,21 @@ def _is_large_and_lazy(values: Any) -> bool:
     return bool(math.prod(getattr(values, "shape", ())) * dtype.itemsize > _MOST_LOADED_BYTES)
 
 
+def _sparse_column(name: str, values: Any, axes: str) -> Column:
+    if len(values.shape) != 2:
+        raise ValueError(f"The field {name!r} is sparse with the shape {values.shape}, but needs rows and columns.")
+    matrix = (values.T if axes[1:] == "n" else values).tocsr()
+    # SciPy may keep spare room after the last entry.
+    stored = (memory_column(name, array[: matrix.indptr[-1]]) for array in (matrix.data, matrix.indices))
+    values_column, indices_column = stored
+    # The offsets are checked once, so they are copied.
+    offsets = np.array(matrix.indptr)
+    return sparse_column(CsrMatrix(f"The field {name!r}", values_column, indices_column, offsets, matrix.shape[1]))
+
+
 def _column(name: str, values: Any, axes: str) -> Column:
     if hasattr(values, "tocsr"):
-        raise TypeError(f"The field {name!r} is a sparse matrix, which cannot be read by rows. Pass its .toarray().")
+        return _sparse_column(name, values, axes)
     if not _is_large_and_lazy(values) or "n" in axes[1:]:
         return memory_column(name, values, axes)
     if "h5py" not in sys.modules or not isinstance(values, sys.modules["h5py"].Dataset):
@@ -107,9 +121,10 @@ def _column(name: str, values: Any, axes: str) -> Column:
 def from_arrays(
     mapping: Mapping[str, Any], *, axes: Mapping[str, str] | None = None, kinds: Mapping[str, str] | None = None
 ) -> Dataset:
-    """Return a Dataset over arrays, lists of arrays whose shapes vary, or lists of text.
+    """Return a Dataset over arrays, SciPy's sparse matrices, lists of arrays whose shapes vary, or lists of text.
 
     Arrays are not copied. One of over 16 MiB that is not in memory, as from h5py or Zarr, is read as rows are needed.
+    A sparse matrix is kept as CSR, and its rows are made dense as they are read.
     """
     if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping):
         raise TypeError("from_arrays takes a mapping of field name to array, such as {'x': x, 'y': y}.")

@@ -10,10 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from batchwell.dataset.column import Column
+from batchwell._native.arrays import Array, Rows
+from batchwell.dataset.column import Column, Region, Wrapper
+from batchwell.dataset.ragged import Ragged
+from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.api import Location, Request, option
+from batchwell.formats.api import Location, MatrixOptions, Request, option
 from batchwell.formats.columns.arrays import TextOrMember
 from batchwell.formats.columns.npy_arrays import (
     StoredArray,
@@ -35,10 +38,11 @@ from batchwell.io.store import FileObject
 
 # `open` remembers the descriptions of many files, for as long as this stays the same.
 LIBRARY_VERSION = np.__version__
+_PIECE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(MatrixOptions):
     """The options of NumPy files."""
 
     records: str | None = option("NumPy: '/' if each file is one record, or '*' if each array is.", metavar="PATTERN")
@@ -114,6 +118,41 @@ class _NumpyTree(Tree):
         return id(group)
 
 
+class _CompressedRuns(Wrapper):
+    """A flat, compressed array, from which any number of runs are read in one pass."""
+
+    def __init__(self, base: Column, array: StoredArray) -> None:
+        super().__init__(base, base.field)
+        self._array = array
+
+    def _stream_runs(self, starts: Rows, runs: list[Array]) -> None:
+        """Fill each of `runs` from its start. Two runs are the same or do not overlap, as are the rows of a matrix."""
+        header, previous = self._array.header, None
+        with self._array.inflated() as stream:
+            for place in np.argsort(starts, kind="stable").tolist():
+                run = runs[place]
+                if len(run) and previous is not None and starts[previous] == starts[place]:
+                    run[...] = runs[previous]
+                elif len(run):
+                    stream.seek(header.size + int(starts[place]) * header.dtype.itemsize)
+                    if len(data := stream.read(run.nbytes)) < run.nbytes:
+                        raise EOFError(f"the array {self._array.name!r} ends early")
+                    run[...], previous = np.frombuffer(data, header.dtype), place
+            while stream.read(_PIECE_BYTES):  # only the end of the member brings its checksum
+                pass
+
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        runs = Ragged.of_lengths(context.empty((int(counts.sum()),), self.field.dtype), counts)
+        with context.decoding():
+            if (whole := self._array.inflated_at_once()) is not None:
+                runs.values[...] = whole[rows_of_runs(starts, counts)]
+            else:
+                self._stream_runs(starts, runs.samples())
+        context.bytes_read += self._array.stored_size
+        context.bytes_decoded += self._array.header.data_size
+        return runs
+
+
 class _NumpyReader(TreeReader):
     format_name = "numpy"
 
@@ -132,6 +171,10 @@ class _NumpyReader(TreeReader):
         if (path, axis) not in self._stored:
             self._stored[path, axis] = self._column(self.tree.find(path).stored, axis)
         return _with_text(self._stored[path, axis], array.member)
+
+    def flat_array(self, path: NodePath) -> Column:
+        column, stored = super().flat_array(path), self.tree.find(path).stored
+        return _CompressedRuns(column, stored) if stored.offset is None else column
 
     def sample_of(self, node: Node, name: str) -> Column:
         return _with_text(self._column(node.value.stored.as_record(), 0), ())

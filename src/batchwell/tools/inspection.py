@@ -19,6 +19,7 @@ from batchwell.dataset.dataset import Dataset, source_of, table_of
 from batchwell.dataset.episodes import flat_steps
 from batchwell.dataset.field import PICTURE_KINDS, Field, channel_axis, is_text, summary
 from batchwell.dataset.rows import as_array
+from batchwell.dataset.sparse import SPARSE
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, listing
@@ -311,7 +312,9 @@ def _about_platform(facts: SourceFacts) -> list[Advice]:
     from batchwell.io import local_kernels
 
     fields = facts.fields.values()
-    has_filters = any(field.storage.layout in ("chunked", "records") and field.storage.filters for field in fields)
+    has_filters = any(
+        field.storage.layout in ("chunked", "records", SPARSE) and field.storage.filters for field in fields
+    )
     has_pictures = any(field.field.kind in PICTURE_KINDS for field in fields)
     is_off = {
         "reading local files": not local_kernels.CAN_READ,

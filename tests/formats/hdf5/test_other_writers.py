@@ -1,4 +1,4 @@
-"""Sparse matrices and pandas stores are named with a way round, and category codes keep their meaning."""
+"""What cannot be read by rows is named with a way round, and category codes keep their meaning."""
 
 import re
 
@@ -37,13 +37,12 @@ def parts(matrix, prefix, names=("data", "indices", "indptr")):
 @pytest.mark.parametrize(
     ("arrays", "attributes"),
     [
-        (parts(scipy.sparse.csr_matrix(DENSE), "X/"), {"encoding-type": "csr_matrix", "shape": (4, 6)}),
+        (parts(scipy.sparse.csr_matrix(DENSE), "X/"), {"encoding-type": "csr_matrix"}),
         (parts(scipy.sparse.csc_matrix(DENSE), "X/"), {"encoding-type": "csc_matrix", "shape": (4, 6)}),
         (parts(scipy.sparse.csc_matrix(DENSE), "X/"), {"h5sparse_format": "csc", "h5sparse_shape": (4, 6)}),
-        (parts(scipy.sparse.csc_matrix(DENSE.T), "X/") | {"X/shape": [6, 4], "X/barcodes": list("abcd")}, {}),
         (parts(scipy.sparse.csc_matrix(DENSE), "X/", ("data", "ir", "jc")), {"MATLAB_sparse": 4}),
     ],
-    ids=["csr", "csc", "h5sparse", "10x", "matlab"],
+    ids=["no shape", "csc", "h5sparse", "matlab"],
 )
 def test_a_sparse_matrix_in_hdf5(tmp_path, arrays, attributes):
     path = write(tmp_path / "a.h5", arrays | {"obs/label": ramp(4)})
@@ -52,10 +51,10 @@ def test_a_sparse_matrix_in_hdf5(tmp_path, arrays, attributes):
     assert [len(data) for data in assert_named_sparse(path)] == [4]
 
 
-@pytest.mark.parametrize("kind", ["csr", "csc", "coo", "bsr", "dia", "by hand"])
+@pytest.mark.parametrize("kind", ["csc", "coo", "bsr", "dia", "by hand"])
 def test_a_sparse_matrix_in_npz(tmp_path, kind):
     if kind == "by hand":
-        np.savez(tmp_path / "a.npz", **parts(scipy.sparse.csr_matrix(DENSE), "adj_"), adj_shape=(4, 6), y=ramp(4))
+        np.savez(tmp_path / "a.npz", **parts(scipy.sparse.csc_matrix(DENSE), "adj_"), adj_shape=(4, 6), y=ramp(4))
     else:
         scipy.sparse.save_npz(tmp_path / "a.npz", scipy.sparse.csr_matrix(DENSE).asformat(kind))
     assert_named_sparse(tmp_path / "a.npz")

@@ -110,6 +110,6 @@ def test_ome_zarr_gives_its_full_resolution(tmp_path, version):
 
 def test_a_sparse_matrix_is_named(tmp_path):
     parts = {"X/data": ramp(5), "X/indices": ramp(5), "X/indptr": ramp(4), "label": ramp(3)}
-    write(tmp_path, parts, attributes={"X": {"encoding-type": "csr_matrix", "shape": [3, 9]}})
+    write(tmp_path, parts, attributes={"X": {"encoding-type": "csc_matrix", "shape": [3, 3]}})
     (labels,) = refused(tmp_path, "'X' is a sparse matrix")
     assert list(labels.fields) == ["label"]

@@ -1,13 +1,15 @@
-"""Applies `classes=` to the categories that an HDF5 file or a Zarr store names for its codes."""
+"""Applies `classes=` to the categories that an HDF5 file or a Zarr store names for its codes, and to its text."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from batchwell.dataset.column import Column
+from batchwell.dataset.field import is_text
 from batchwell.dataset.schema import code_names, relabelled
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing, unknown
+from batchwell.formats.columns.class_names import with_classes
 from batchwell.formats.columns.labels import class_indices, parse_classes
 
 
@@ -15,22 +17,28 @@ def with_categories_in_order(source: Source, given: object) -> Source:
     """Return the source with its categories numbered as `given`, the value of `classes=`, lists them."""
     if given is None:
         return source
-    columns = (item for table in source.tables() for item in table.columns.items())
-    named = list(dict.fromkeys(name for name, column in columns if code_names(column)))
-    if not named:
+    columns = [item for table in source.tables() for item in table.columns.items()]
+    named = list(dict.fromkeys(name for name, column in columns if code_names(column) or column.field.classes == ()))
+    # AnnData stores a column as text in one file and as a categorical in another, by how often its values repeat.
+    texts = list(dict.fromkeys(name for name, column in columns if is_text(column.field) and not column.field.shape))
+    if not named and not texts:
         raise ValueError(f"{source.name}: no field has named categories for classes= to number. Leave it out.")
     if not isinstance(given, Mapping):
-        if len(named) > 1:
-            raise ValueError(f"{source.name}: {listing(named)} have classes, so map each field to its own in classes=.")
-        given = {named[0]: given}
-    for name in given.keys() - named:
-        raise ValueError(f"{source.name}: {unknown('field with categories in classes=:', name, named)}")
+        if len(named or texts) > 1:
+            raise ValueError(
+                f"{source.name}: {listing(named or texts)} have classes, so map each field to its own in classes=."
+            )
+        given = {(named or texts)[0]: given}
+    for name in given.keys() - {*named, *texts}:
+        raise ValueError(f"{source.name}: {unknown('field with categories in classes=:', name, [*named, *texts])}")
     wanted = {name: parse_classes(classes) for name, classes in given.items()}
 
     def renumbered(name: str, column: Column) -> Column:
         def error(text: str, rest: str) -> DataError:
             return DataError(f"{source.name}: the class {text!r} of the field {name!r} {rest}")
 
+        if is_text(column.field):
+            return with_classes(column, wanted[name])
         names = code_names(column)
         labels, _ = class_indices(list(names.values()), wanted[name], error)
         return relabelled(column, dict(zip(names, labels, strict=True)), wanted[name])

@@ -9,7 +9,7 @@ from typing import Literal
 import h5py
 
 from batchwell.dataset.table import Source
-from batchwell.formats.api import FieldLabelOptions, Location, Request, VariableOptions, option
+from batchwell.formats.api import FieldLabelOptions, Location, MatrixOptions, Request, VariableOptions, option
 from batchwell.io.paths import outer_store
 
 # Describing a file is slow, so `open` remembers the descriptions of many, for as long as this stays the same.
@@ -17,7 +17,7 @@ LIBRARY_VERSION = h5py.__version__, h5py.version.hdf5_version
 
 
 @dataclass(frozen=True)
-class Options(FieldLabelOptions, VariableOptions):
+class Options(MatrixOptions, FieldLabelOptions, VariableOptions):
     """The options of HDF5 files."""
 
     records: str | None = option(
@@ -25,7 +25,8 @@ class Options(FieldLabelOptions, VariableOptions):
         metavar="PATTERN",
     )
     missing: Literal["error", "fill", "drop"] | None = option(
-        "HDF5 and Zarr: error, fill or drop, for rows that have no stored chunk.", metavar="WHAT"
+        "HDF5 and Zarr: error, fill or drop, for rows that have no stored chunk; fill for absent columns.",
+        metavar="WHAT",
     )
 
 

@@ -403,6 +403,9 @@ class Hdf5Tree(Tree):
     def identity(self, group: h5py.Group) -> int:
         return hash(group.id)
 
+    def attribute(self, value: h5py.HLObject, name: str) -> Any:
+        return attribute(value, name)
+
     def text(self, value: h5py.HLObject, name: str) -> str:
         text = attribute(value, name)
         return text_of(text) if isinstance(text, str | bytes) else ""

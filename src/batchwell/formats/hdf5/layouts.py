@@ -15,6 +15,7 @@ from batchwell.dataset.views import with_field
 from batchwell.errors import DataError
 from batchwell.formats.api import Request, VariableOptions
 from batchwell.formats.columns.cf_decoding import cf_decoded
+from batchwell.formats.columns.flat_chunks import with_joinable_runs
 from batchwell.formats.hdf5 import conventions
 from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.columns import array_column, member_columns
@@ -132,6 +133,9 @@ class _Hdf5Reader(TreeReader):
             column = with_field(column, dataclasses.replace(column.field, axes=axes_of(labels)))
         column = conventions.with_images(column, self.request, name, conventions.with_text(column, stored))
         return self._decoded(column, Node(path, stored))
+
+    def flat_array(self, path: NodePath) -> Column:
+        return with_joinable_runs(super().flat_array(path), self.tree.find(path).dtype)
 
     def sample_of(self, node: Node, name: str) -> Column:
         indexer = RecordIndexer()

@@ -16,9 +16,11 @@ import numpy as np
 from batchwell._native.arrays import Rows, Values
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import is_text
+from batchwell.dataset.matrices import is_sparse
 from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.schema import code_names
+from batchwell.dataset.sparse import SparseColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import ConcatColumn
 from batchwell.errors import DataError, listing
@@ -48,8 +50,17 @@ def _gaps(column: Column) -> Iterator[Gaps]:
     elif isinstance(column, ConcatColumn):
         for part in column.parts:
             yield from _gaps(part)
+    elif isinstance(column, SparseColumn):
+        # A matrix does not store its zeros, so it has no chunks of them to leave out.
+        for array in (column.matrix.values, column.matrix.indices):
+            yield from (dataclasses.replace(gaps, may_be_meant=False) for gaps in _gaps(array))
     elif gaps := getattr(column, "gaps", None):
         yield gaps
+
+
+def has_gaps(column: Column) -> bool:
+    """Tell whether a column may lack chunks."""
+    return any(_gaps(column))
 
 
 def is_annotation(name: str) -> bool:
@@ -60,7 +71,7 @@ def is_annotation(name: str) -> bool:
 def _values_in_row(column: Column) -> int:
     if is_text(column.field):
         return math.prod(size or 1 for size in column.field.shape)
-    return column.row_bytes() // max(1, column.field.dtype.itemsize)
+    return (column.fixed_bytes or column.row_bytes()) // max(1, column.field.dtype.itemsize)
 
 
 def _main_fields(table: Table) -> list[str]:
@@ -135,7 +146,8 @@ def _guarded(where: str, table: Table) -> Table:
                 "If the data is still being written or copied, wait for that to end."
             )
             raise Refusal(where, cause, [_FILL, _DROP] if length <= _MOST_ROWS_TO_DROP_FROM else [_FILL])
-        if count < length and not code_names(column):
+        # A sparse matrix checks its own reads.
+        if count < length and not code_names(column) and not is_sparse(column):
             columns[name] = _Guarded(column, group)
     return table.with_columns(columns)
 

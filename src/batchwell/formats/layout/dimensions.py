@@ -7,12 +7,21 @@ from collections.abc import Collection
 
 from batchwell.errors import listing, unknown
 from batchwell.formats.layout.evidence import ArrayInfo
+from batchwell.formats.layout.names import NodePath, parts_of
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import SAMPLE_DIMENSION, SPACE_DIMENSION, TIME_DIMENSION, has_word
 
 _AXIS_LETTERS = {"channel": "c", "channels": "c", "height": "h", "width": "w"}
 # The parts of AnnData that have a row for each observation, with the group that names their columns, if any.
-_ANNDATA_PARTS = {("X",): "var", ("layers",): "var", ("raw", "X"): "raw/var", ("obs",): "", ("obsm",): ""}
+_ANNDATA_PARTS = {
+    ("X",): "var",
+    ("layers",): "var",
+    ("raw", "X"): "raw/var",
+    ("raw.X",): "raw.var",
+    ("obs",): "",
+    ("obsm",): "",
+    ("obsp",): "obs",
+}
 
 
 def axes_of(labels: tuple[str, ...]) -> str | None:
@@ -29,6 +38,12 @@ def with_anndata_dimensions(array: ArrayInfo) -> ArrayInfo:
     describes = columns is None or "categories" in path[2:] or "__categories" in path
     first = "other" if describes else "obs"
     return dataclasses.replace(array, dimensions=(first, *[columns or "column"] * (len(array.shape) - 1)))
+
+
+def anndata_column_table(array: ArrayInfo) -> NodePath | None:
+    """Return the path of the table whose index names the columns of one of AnnData's matrices, if it has one."""
+    is_matrix = array.row_axis == 0 and len(array.dimensions) == 2 and array.dimensions[0] == "obs"
+    return parts_of(array.dimensions[1]) if is_matrix and array.dimensions[1] in _ANNDATA_PARTS.values() else None
 
 
 def _is_named(array: ArrayInfo) -> bool:

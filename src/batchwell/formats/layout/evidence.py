@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from batchwell._native.arrays import DType
 from batchwell.formats.layout.names import NodePath, template_of
+from batchwell.formats.layout.sparse import SparseLayout
 from batchwell.formats.layout.words import DESCRIPTION, FIELD, PICTURE, has_word
 
 # The sides of a picture or a volume are at least this long, and differ by at most this factor.
@@ -28,6 +29,7 @@ class ArrayInfo:
     unusable: str | None = None  # what it holds, if that cannot be part of a batch
     dtype: DType | None = None  # of a plain array
     dimensions: tuple[str, ...] = ()  # the names of the axes, if any has one
+    matrix: SparseLayout | None = None  # if it is no stored array, but a sparse matrix
 
     @property
     def path(self) -> NodePath:

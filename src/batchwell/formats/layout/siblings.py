@@ -53,7 +53,7 @@ def with_shared_schema(source: Source) -> Source:
 
 def needs_training_schema(name: str, column: Column, has_given_classes: bool) -> bool:
     """Tell whether a field could mean something else than it does in the training data."""
-    if column.meaning:
+    if column.meaning or column.field.columns is not None:
         return True
     is_label = bool(LABEL.fullmatch(name)) and column.field.dtype.kind == "i" and column.storage().in_memory
     return not has_given_classes and (column.field.classes is not None or is_label)

@@ -11,6 +11,7 @@ from batchwell.dataset.rows import stop_of
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import with_meaning
 from batchwell.formats.layout import meanings, row_lists
+from batchwell.formats.layout.anndata import anndata_tables
 from batchwell.formats.layout.array_layout import (
     EACH_FILE,
     WHOLE_FILE,
@@ -64,7 +65,7 @@ def _of_arrays(reader: TreeReader, survey: Survey, are_paths: bool) -> Tables:
     tables: Tables = {
         split: Table(
             {
-                name: with_meaning(reader.column(array, name), meaning)
+                name: with_meaning(reader.column(array, name), {} if array.matrix else meaning)
                 for name, array in some.items()
                 if not array.unusable
             },
@@ -89,10 +90,14 @@ def _by_layout(reader: TreeReader) -> Tables:
         return tables
     wanted = reader.request.fields or ()
     by_attributes = reader.pattern is None and any(name.startswith("@") for name in wanted)
+    if reader.pattern is None and not by_attributes and reader.along in (None, 0, "obs") and reader.is_anndata:
+        return anndata_tables(reader)
     records = reader.kept_records([reader.pattern, by_attributes])
     if reader.pattern is not None:
         return tables_of_records(reader, records or matching_records(reader.where, reader.tree, reader.pattern))
-    are_paths = bool(wanted) and all(reader.tree.is_array(reader.tree.find(parts_of(name))) for name in wanted)
+    are_paths = bool(wanted) and all(
+        reader.tree.is_array(reader.tree.find(path)) or reader.composite_at(path) for path in map(parts_of, wanted)
+    )
     if records is None or are_paths:
         survey = Survey(reader.where, reader.tree, by_attributes)
         if are_paths and not survey.is_complete and not any(map(survey.holds_in_records, map(parts_of, wanted))):

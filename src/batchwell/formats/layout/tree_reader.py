@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,18 +13,19 @@ from typing import Any
 import numpy as np
 
 from batchwell.dataset.column import Column
+from batchwell.dataset.matrices import is_matrix
 from batchwell.dataset.memory import memory_column
 from batchwell.dataset.schema import settled
-from batchwell.dataset.views import concatenate, with_meaning
+from batchwell.dataset.views import concatenate, with_field, with_meaning
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.api import Request
-from batchwell.formats.layout import meanings
+from batchwell.formats.layout import composites, meanings
 from batchwell.formats.layout.array_layout import (
     ArrayLayout,
     Tables,
     fields_by_length,
 )
-from batchwell.formats.layout.dimensions import with_anndata_dimensions
+from batchwell.formats.layout.dimensions import anndata_column_table, with_anndata_dimensions
 from batchwell.formats.layout.evidence import ArrayInfo
 from batchwell.formats.layout.names import NodePath, absolute, parts_of
 from batchwell.formats.layout.record_fields import (
@@ -31,11 +34,15 @@ from batchwell.formats.layout.record_fields import (
 )
 from batchwell.formats.layout.record_groups import RecordGroups
 from batchwell.formats.layout.refusal import Refusal
-from batchwell.formats.layout.sparse import sparse_matrices
+from batchwell.formats.layout.sparse import SparseLayout, how_to_convert, matrix_in_group, sparse_matrices
 from batchwell.formats.layout.trees import Node, Tree
 from batchwell.io.context import ReadContext
 
 _MOST_LISTED = 1000
+
+
+def _matrix_info(matrix: SparseLayout) -> ArrayInfo:
+    return ArrayInfo(matrix.path, matrix.shape or (0, 0), dimensions=("row", "column"), matrix=matrix)
 
 
 class TreeReader(ABC):
@@ -59,6 +66,7 @@ class TreeReader(ABC):
         self.skipped: list[str] = []
         self.start: float | None = None  # the time of the first row
         self.is_declared = False  # whether the layout is the writer's own
+        self._names: dict[NodePath, tuple[str, ...] | None] = {}  # of columns, which several matrices may share
 
     @abstractmethod
     def describe_array(self, node: Node, unread: list[str]) -> list[ArrayInfo]:
@@ -71,6 +79,22 @@ class TreeReader(ABC):
     @abstractmethod
     def sample_of(self, node: Node, name: str) -> Column:
         """Return a whole array as one row of the field `name`."""
+
+    def flat_array(self, path: NodePath) -> Column:
+        """Return one of the arrays of a sparse matrix, of a categorical or of a nullable column."""
+        array = self.describe_array(Node(path, self.tree.find(path)), [])[0]
+        if array.unusable or array.member:
+            raise DataError(
+                f"{self.where}: {absolute(path)!r} holds {array.unusable or 'compound elements'}, not plain values. "
+                "The file is damaged; restore it from its source."
+            )
+        return self.rows_of(dataclasses.replace(array, row_axis=0), path[-1])
+
+    @functools.cached_property
+    def is_anndata(self) -> bool:
+        """Whether the source is AnnData, which did not always say so."""
+        is_declared = self.tree.text(self.tree.root, "encoding-type") == "anndata"
+        return is_declared or all(self.tree.has((part,)) for part in ("X", "obs", "var"))
 
     def attribute_of(self, value: Any, name: str) -> object:
         """Return an attribute as a sample, or None if the node lacks it."""
@@ -117,12 +141,18 @@ class TreeReader(ABC):
                 [({"fields": list(fields)}, "only these")] if fields else [],
             )
 
-    def _foreign(self, arrays: Sequence[ArrayInfo]) -> Iterator[tuple[str, set[NodePath]]]:
-        """Yield a sentence about each sparse matrix or pandas store, with the arrays that are its parts."""
+    def _how_to_convert(self, matrix: SparseLayout) -> str:
+        return how_to_convert(matrix, self.where, self.format_name, self.is_anndata)
+
+    def _foreign(self, arrays: Sequence[ArrayInfo], are_rows: bool) -> Iterator[tuple[str, set[NodePath]]]:
+        """Yield a sentence about each pandas store, and each sparse matrix that cannot be read, with its arrays."""
+        for matrix in filter(None, (array.matrix for array in arrays)):
+            if not matrix.is_by_rows:
+                yield self._how_to_convert(matrix), {matrix.path}
+            elif not are_rows:
+                fix = "Save the records as the rows of one matrix, or name its arrays in fields=."
+                yield f"each record has a sparse matrix of its own, such as {absolute(matrix.path)!r}. {fix}", set()
         paths = dict.fromkeys(array.array_path for array in arrays)
-        for name, parts in sparse_matrices(paths):
-            fix = "Load it with SciPy or the library that wrote it, and pass its .toarray() to batchwell.from_arrays."
-            yield f"{name!r} is a sparse matrix, whose stored arrays are not its rows. {fix}", parts
         for group in dict.fromkeys(path[:-1] for path in paths if path[-1] in ("table", "axis0", "values")):
             parts = {path for path in paths if path[: len(group)] == group}
             # A table with every column under its own name is read as it is.
@@ -134,8 +164,8 @@ class TreeReader(ABC):
                 yield f"{absolute(group)!r} is a pandas store, which keeps its columns in blocks. Use `{call}`.", parts
 
     def refuse_foreign(self, arrays: Sequence[ArrayInfo], *, offers_others: bool) -> None:
-        """Refuse arrays that are the parts of a sparse matrix or of a pandas store."""
-        if foreign := list(self._foreign(arrays)):
+        """Refuse a pandas store, or a sparse matrix that cannot be read. Only arrays of rows have others to offer."""
+        if foreign := list(self._foreign(arrays, are_rows=offers_others)):
             parts = {path for _, paths in foreign for path in paths}
             others = {
                 "/".join(array.path): array for array in arrays if offers_others and array.array_path not in parts
@@ -143,15 +173,54 @@ class TreeReader(ABC):
             raise Refusal(self.where, foreign[0][0], fields_by_length(others, by_path=True))
 
     def described(self, nodes: Sequence[Node], unread: list[str]) -> list[ArrayInfo]:
-        """Describe arrays and their members, with the dimensions that AnnData implies."""
-        arrays = [array for node in nodes for array in self.describe_array(node, unread)]
-        is_anndata = self.tree.text(self.tree.root, "encoding-type") == "anndata"
-        if is_anndata or all(self.tree.has((part,)) for part in ("X", "obs", "var")):
-            return list(map(with_anndata_dimensions, arrays))
-        return arrays
+        """Describe arrays, their members and the sparse matrices among them, with the dimensions of AnnData."""
+        matrices = list(sparse_matrices(self.tree, dict.fromkeys(node.path for node in nodes)))
+        plain = (node for node in nodes if not any(matrix.holds(node.path) for matrix in matrices))
+        arrays = [array for node in plain for array in self.describe_array(node, unread)]
+        return self._with_dimensions([*map(_matrix_info, matrices), *arrays])
+
+    def _with_dimensions(self, arrays: list[ArrayInfo]) -> list[ArrayInfo]:
+        return list(map(with_anndata_dimensions, arrays)) if self.is_anndata else arrays
+
+    def _matrix(self, matrix: SparseLayout, row_axis: int | None) -> Column:
+        if not matrix.is_by_rows:
+            raise Refusal(self.where, self._how_to_convert(matrix))
+        if row_axis:
+            raise ValueError(
+                f"{self.where}: {absolute(matrix.path)!r} is a sparse matrix, whose rows lie along its first axis "
+                "only. Leave along= and the n of axes= out, or save it transposed."
+            )
+        fills_gaps = getattr(self.request.options, "missing", None) == "fill"
+        return composites.matrix_column(self.where, self.tree, matrix, self.flat_array, fills_gaps)
+
+    def _with_column_names(self, column: Column, array: ArrayInfo, path: NodePath) -> Column:
+        if path not in self._names:
+            self._names[path] = composites.names_at(self.where, self.tree, path)
+        names = self._names[path]
+        if names is None or not is_matrix(column):
+            return column
+        if column.field.shape != (len(names),):
+            raise DataError(
+                f"{self.where}: {absolute(array.path)!r} has {column.field.shape[0]:,} columns, but {absolute(path)!r} "
+                f"names {len(names):,}. Correct the file or, to read the columns without names, pass along=0."
+            )
+        return with_field(column, dataclasses.replace(column.field, axes="c", columns=names))
 
     def column(self, array: ArrayInfo, name: str) -> Column:
         """Return the rows of an array, with what the same field of other files must agree on."""
+        names_path = anndata_column_table(array) if self.is_anndata else None
+        if array.matrix:
+            column = self._matrix(array.matrix, array.row_axis)
+            names_path = None if self.along == 0 else names_path or array.matrix.gene_ids
+        elif values_path := composites.values_of_table_column(self.tree, array.array_path):
+            column = composites.table_column(self.where, self.tree, values_path, self.flat_array)
+        elif names_path or (self.is_anndata and len(array.shape) == 1):
+            column = self.rows_of(array, name)
+        else:
+            column = self._with_coordinates(array, name)
+        return self._with_column_names(column, array, names_path) if names_path else column
+
+    def _with_coordinates(self, array: ArrayInfo, name: str) -> Column:
         meaning = meanings.coordinates(self.tree, array)
         units = self.tree.text(self.tree.find(array.array_path), "units")
         if units and " since " not in units and not self._gives_stored_values:
@@ -170,14 +239,35 @@ class TreeReader(ABC):
         column = self.rows_of(self.describe_array(times, [])[0], times.path[-1])
         return float(np.asarray(column.read(np.zeros(1, np.int64), ReadContext())).astype(np.float64)[0])
 
-    def at_paths(self, names: Sequence[str]) -> dict[str, Column]:
-        """Return the columns that paths from the top of the file name."""
-        arrays = {name: self._array_at(name) for name in names}
+    def at_paths(self, names: Sequence[str], paths: Mapping[str, NodePath] | None = None) -> dict[str, Column]:
+        """Return the columns that paths from the top of the file name, or that `paths` has for the names."""
+        arrays = {name: self._array_at(absolute(paths[name]) if paths else name) for name in names}
         chosen = ArrayLayout(self.where, [], self.request, self.along).chosen(arrays)
         return {name: self.column(array, name) for name, array in chosen.items()}
 
+    def composite_at(self, path: NodePath) -> ArrayInfo | None:
+        """Describe a group that is one field: a sparse matrix, a categorical or a nullable column."""
+        if not path or not self.tree.is_group(self.tree.find(path)):
+            return None
+        if values_path := composites.values_of_table_column(self.tree, path):
+            return self._with_dimensions([ArrayInfo(path, self.tree.find(values_path).shape)])[0]
+        matrix = matrix_in_group(self.tree, path)
+        return self._with_dimensions([_matrix_info(matrix)])[0] if matrix else None
+
+    def why_unreadable(self, path: NodePath) -> str | None:
+        """Say why what lies at a path cannot be a field, if it cannot."""
+        try:
+            array = self._array_at(absolute(path))
+        except ValueError:
+            return f"{absolute(path)!r} belongs to the samples, but cannot be read as a field of theirs."
+        if array.matrix and not array.matrix.is_by_rows:
+            return self._how_to_convert(array.matrix)
+        return array.unusable and f"{absolute(path)!r} holds {array.unusable}, which cannot be part of a batch."
+
     def _array_at(self, name: str) -> ArrayInfo:
         where, tree, path = self.where, self.tree, parts_of(name)
+        if composite := self.composite_at(path):
+            return composite
         depth = next(depth for depth in range(len(path), -1, -1) if tree.find(path[:depth]) is not None)
         node = Node(path[:depth], tree.find(path[:depth]))
         if not tree.is_array(node.value):

@@ -52,9 +52,13 @@ class Tree(ABC):
     def identity(self, group: Any) -> Hashable:
         """Return what is equal for a group by whichever link it was reached."""
 
+    def attribute(self, value: Any, name: str) -> Any:
+        """Return an attribute, or None if there is none that can be read."""
+        return value.attrs.get(name)
+
     def text(self, value: Any, name: str) -> str:
         """Return an attribute that is text, and otherwise ""."""
-        text = value.attrs.get(name)
+        text = self.attribute(value, name)
         return text if isinstance(text, str) else ""
 
     def is_own_path(self, path: NodePath) -> bool:

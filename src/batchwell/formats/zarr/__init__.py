@@ -9,19 +9,20 @@ from typing import Literal
 
 from batchwell.dataset.table import Source
 from batchwell.errors import DataError
-from batchwell.formats.api import FieldLabelOptions, Location, Request, VariableOptions, option
+from batchwell.formats.api import FieldLabelOptions, Location, MatrixOptions, Request, VariableOptions, option
 from batchwell.formats.layout.names import is_left_by_tools
 from batchwell.formats.zarr.metadata import FILE_NAMES
 from batchwell.io import paths
 
 
 @dataclass(frozen=True)
-class Options(FieldLabelOptions, VariableOptions):
+class Options(MatrixOptions, FieldLabelOptions, VariableOptions):
     """The options of Zarr stores."""
 
     records: str | None = option("Zarr: the groups that each hold a record, or '/'.", metavar="PATTERN")
     missing: Literal["error", "fill", "drop"] | None = option(
-        "HDF5 and Zarr: error, fill or drop, for rows that have no stored chunk.", metavar="WHAT"
+        "HDF5 and Zarr: error, fill or drop, for rows that have no stored chunk; fill for absent columns.",
+        metavar="WHAT",
     )
 
 
