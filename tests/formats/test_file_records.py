@@ -116,3 +116,18 @@ def test_an_array_that_does_not_open_is_not_dropped(tmp_path):
         file["x"], file["y"] = image(1), h5py.ExternalLink("gone.h5", "y")
     (data,) = refused(tmp_path / "a.h5", "'y' is damaged, or a link", records="/")
     np.testing.assert_array_equal(data[0]["x"], image(1))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_damage_to_one_of_many_npz_records_is_found(tmp_path, save):
+    values = np.random.default_rng(0).random((12, 40, 50))
+    for row, sample in enumerate(values):
+        save(tmp_path / f"{row}.npz", x=np.asfortranarray(sample) if row == 3 else sample)
+    content = bytearray((tmp_path / "7.npz").read_bytes())
+    content[-1000] ^= 1
+    (tmp_path / "7.npz").write_bytes(content)
+    data, sound = bw.open(f"{tmp_path}/*.npz", records="/"), [11, 3, 0, 3, 8]
+    np.testing.assert_array_equal(data[sound]["x"], values[sound])
+    for _ in range(2):
+        with pytest.raises(bw.DataError, match=r"7\.npz"):
+            data[[1, 7, 2]]

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import io
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Literal
+from typing import IO, Literal, cast
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, Rows, as_bytes
-from batchwell.dataset.column import Column, FileColumn, Storage
+from batchwell._native.arrays import Array, Bytes, Rows, Values, as_bytes
+from batchwell.dataset.column import Column, FileColumn, Read, Region, Storage
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ContiguousColumn
@@ -68,12 +69,20 @@ class StoredArray:
         header = dataclasses.replace(self.header, shape=(1, *self.header.shape))
         return dataclasses.replace(self, header=header, is_record=True)
 
+    @property
+    def is_small(self) -> bool:
+        return max(self.header.size + self.header.data_size, self.stored_size) <= _MOST_BYTES_AT_ONCE
+
     def inflated_at_once(self) -> Array | None:
         """Return a small deflated array, read-only. For any other, or a damaged one, None leaves it to `inflated`."""
-        header, size = self.header, self.header.size + self.header.data_size
-        if self.deflated_at is None or max(size, self.stored_size) > _MOST_BYTES_AT_ONCE:
+        if self.deflated_at is None or not self.is_small:
             return None
-        data = inflate(self.file.read(self.deflated_at, self.stored_size), size, self.crc)
+        return self.inflated_from(self.file.read(self.deflated_at, self.stored_size))
+
+    def inflated_from(self, stored: bytes) -> Array | None:
+        """Do as `inflated_at_once` does, given the member as it is stored."""
+        header = self.header
+        data = inflate(stored, header.size + header.data_size, self.crc)
         order: Literal["F", "C"] = "F" if header.fortran_order else "C"
         return None if data is None else np.ndarray(header.shape, header.dtype, data, header.size, order=order)
 
@@ -184,6 +193,31 @@ class StridedColumn(FileColumn):
             while stream.read(_PIECE_BYTES):  # only the end of the member brings its checksum
                 pass
         context.bytes_read += array.stored_size
+
+    def merge_key(self) -> Hashable | None:
+        array = self._array
+        is_small_record = array.is_record and array.deflated_at is not None and array.is_small
+        return (StridedColumn, array.file.store, self.field.dtype, self.field.shape) if is_small_record else None
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        arrays = [part._array for part in cast("Sequence[StridedColumn]", parts)]  # noqa: SLF001
+        files = FileSet(array.file for array in arrays)
+        starts, sizes = np.array([(array.deflated_at, array.stored_size) for array in arrays], np.int64).T
+
+        def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
+            stored = context.empty((int(sizes[rows].sum()),), np.uint8)
+            files.read_ranges(starts[rows], sizes[rows], stored, context, rows)
+            stream = io.BytesIO(stored.data)
+            out = context.empty((len(rows), *arrays[0].header.shape[1:]), self.field.dtype)
+            with context.decoding():
+                for place, row in enumerate(rows.tolist()):
+                    values = arrays[row].inflated_from(stream.read(arrays[row].stored_size))
+                    # Read alone, a damaged one raises the error that names it.
+                    out[place] = (parts[row].read(np.zeros(1, np.int64), context) if values is None else values)[0]
+            context.bytes_decoded += out.nbytes
+            return out if region is None else region.crop(out)
+
+        return read
 
     def blocks(self, rows: Rows) -> Rows | None:
         return np.zeros(len(rows), np.int64) if self._array.offset is None and not self._array.is_record else None
