@@ -25,8 +25,8 @@ _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 def number_in(variable: str) -> int | None:
     """Return the number that an environment variable starts with. SLURM writes lists such as "8(x3),4"."""
-    found = re.match("[0-9]+", os.environ.get(variable, ""))
-    return int(found[0]) if found else None
+    digits = variable in os.environ and re.match("[0-9]+", os.environ[variable])
+    return int(digits[0]) if digits else None
 
 
 def in_srun() -> bool:

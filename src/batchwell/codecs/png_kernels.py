@@ -182,7 +182,7 @@ def _gather_stream(data: Bytes, stream: Bytes, leaves_tagged: bool) -> int:
 
 
 @inline
-def _unfilter_band(source: int, filters: Vector, length: int, channels: int, band: Bytes) -> None:
+def _unfilter_band(source: int | np.int64, filters: Vector, length: int, channels: int, band: Bytes) -> None:
     """Undo the filters of the rows at the address `source` into `band`, which starts with the row above them.
 
     A pixel waits for those to its left and above it. So each row keeps one pixel behind the row above, and a step
@@ -280,5 +280,6 @@ def decode_into(
     rows = max((height + _BAND) * (width * channels + 1) for height, width, channels in shapes) + _MARGIN
     band = (_BAND + 1) * (max(width * channels for _, width, channels in shapes) + _MARGIN)
     done = np.zeros(len(files), np.bool_)
-    _decode(jobs, indices, leaves_tagged, *(np.empty(size, np.uint8) for size in (max(sizes), rows, band)), done)
+    stream = np.empty(max(sizes), np.uint8)
+    _decode(jobs, indices, leaves_tagged, stream, np.empty(rows, np.uint8), np.empty(band, np.uint8), done)
     return np.flatnonzero(~done).tolist()

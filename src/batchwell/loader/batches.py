@@ -21,6 +21,7 @@ from batchwell.dataset.collate import Parts, plain, sample_at
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, size_of
 from batchwell.dataset.table import Table
+from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, UnknownField, unknown
 from batchwell.io.context import ReadContext
 from batchwell.loader.bundles import bundles_of
@@ -239,9 +240,15 @@ class BatchBuilder:
         """Whether several batches, made as one and then cut apart, equal those that are made alone."""
         if self.pad_last or self.max_errors or self.collation or not self.pipeline.works_by_sample:
             return False
-        # Whether samples whose shapes vary form an array can depend on the rest of their batch.
-        fields = [column.field for column in self.reader.columns.values()]
-        return bool(fields) and not any(None in field.shape for field in fields)
+        columns, outputs = self.reader.columns, self.pipeline.output_fields
+        varying = [column for column in columns.values() if None in column.field.shape]
+        # After windows or transforms, whether samples that vary form an array can depend on the rest of their batch.
+        if any(map(window_columns, varying)):
+            return False
+        if varying and self.pipeline.given and outputs is not None:
+            fields = [outputs.get(name) for name in (outputs if self.output is None else output_names(self.output))]
+            return all(field and None not in field.shape for field in fields)
+        return bool(columns) and not (varying and self.pipeline.given)
 
     def with_columns(self, columns: Mapping[str, Column]) -> BatchBuilder:
         """Return a builder that reads some fields from these columns instead."""
@@ -250,7 +257,8 @@ class BatchBuilder:
 
     def build(self, planned: PlannedBatch, ready: Mapping[str, Values], context: BatchContext) -> Result:
         """Make a batch, of which some fields are `ready`."""
-        costs, failed = Costs(), dict[int, DataError]()
+        costs = Costs()
+        failed: dict[int, DataError] = {}
         try:
             batch, _, form = self.transformed(context, ready, costs)
         except DataError:

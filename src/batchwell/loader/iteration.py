@@ -94,7 +94,7 @@ class _Maker:
         seconds = time.perf_counter() - started
         self._placement.observe(len(steps), seconds - results[0].waited_seconds, results[0].users_seconds)
         is_whole = steps.stop < len(plan) or self._pace.batch_bytes is None
-        if is_whole and self._pace.observe(len(steps), seconds, size):
+        if is_whole and self._pace.observe(len(steps), results[0].samples, seconds, size):
             self._workers.renew_pool()
 
     def _make_several(self, steps: range) -> list[Result] | None:
@@ -191,7 +191,7 @@ class Iteration:
     place: Place = "inline"
 
     def __init__(self, maker: Maker, step_count: int, pace: Pace, handover: Handover) -> None:
-        prefetcher = Prefetcher[Result](maker, step_count, pace, maker.inbox)
+        prefetcher = Prefetcher(maker, step_count, pace, maker.inbox)
         self._work: tuple[Maker, Prefetcher[Result]] | None = maker, prefetcher
         self._handover, self._finalizer = handover, weakref.finalize(self, _stop, maker, prefetcher, os.getpid())
 

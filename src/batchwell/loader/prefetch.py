@@ -20,7 +20,10 @@ T = TypeVar("T")
 # By default, the batches that are made ahead take about this much memory at most.
 _AHEAD_BYTES = 1 << 30
 # Small batches are made several to a job, until the job is long enough for its Python not to matter, or this large.
-_JOB_SECONDS, JOB_BYTES, _MOST_JOB_STEPS = 0.032, 64 << 20, 128
+_JOB_SECONDS, JOB_BYTES, _MOST_JOB_STEPS = 0.024, 64 << 20, 128
+# Each sample of a list takes far more memory than its bytes, so a job's rows are bounded too. Batches that are only
+# arrays may always be joined this many at a time.
+_JOB_ROWS, _STEPS_OF_ARRAYS = 1 << 14, 32
 # With no workers nothing waits for the GIL, and a job gains more from staying in the processor's cache.
 _INLINE_JOB_BYTES = 4 << 20
 _JOBS_BEFORE_THE_FIRST_SIZE = 4
@@ -40,6 +43,7 @@ class Pace:
     workers: int
     prefetch: int | None
     job_bytes: int
+    has_lists: bool = False
     batch_bytes: int | None = None
     steps: int = 1  # in a job
 
@@ -57,13 +61,14 @@ class Pace:
         """How many threads a job may use. Where few batches fit, each gets the cores of the idle workers."""
         return max(1, self.workers // self.jobs)
 
-    def observe(self, steps: int, seconds: float, size: int) -> bool:
-        """Learn from a job that made `steps` whole batches of `size` bytes in all. Tell whether jobs change size."""
+    def observe(self, steps: int, rows: int, seconds: float, size: int) -> bool:
+        """Learn from a job that made `steps` batches of `rows` each, and `size` bytes. Tell if jobs change size."""
         self.batch_bytes, before = size // steps, self.steps
         if self.job_bytes and self.prefetch is None:
             room = min(self.job_bytes, _AHEAD_BYTES // (self.workers + 2) if self.workers else _INLINE_JOB_BYTES)
             fitting, quick = room / max(size, 1) * steps, _JOB_SECONDS / max(seconds, 1e-6) * steps
-            wanted = max(1, min(int(fitting), 2 ** int(math.log2(max(1, quick))), _MOST_JOB_STEPS))
+            most = min(_MOST_JOB_STEPS, max(_JOB_ROWS // max(1, rows), 1 if self.has_lists else _STEPS_OF_ARRAYS))
+            wanted = max(1, min(int(fitting), 2 ** int(math.log2(max(1, quick))), most))
             # The size changes seldom, so that buffers can be used again.
             if wanted > 1.2 * before or fitting < before or 8 * quick < before:
                 self.steps = wanted
@@ -165,7 +170,7 @@ class Prefetcher(Generic[T]):
             # Each round has an equal job for every worker, so that they finish together.
             rounds = ceil_div(left, self._pace.steps * workers)
             self._job_steps = ceil_div(left, rounds * workers)
-        job = _Job[T](range(self._asked_steps, self._asked_steps + min(self._job_steps, left)))
+        job: _Job[T] = _Job(range(self._asked_steps, self._asked_steps + min(self._job_steps, left)))
         self._asked_steps, self._started_jobs = job.steps.stop, self._started_jobs + 1
         self._pending.append(job)
         return job

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from batchwell._native.buffers import BufferPool
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import no_values
+from batchwell.dataset.field import fixed_shape, no_values
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.loader.batches import BatchBuilder
 from batchwell.loader.budget import Budget, cache_limit
@@ -78,7 +78,9 @@ class Workers:
             self._cache_samples()
         self.builder = config.builder.with_columns(self.routes.columns | self._samples)
         joins_steps = self.builder.joins_steps and not config.workers.processes
-        self.pace = Pace(config.workers.count, config.workers.prefetch, self.routes.job_bytes if joins_steps else 0)
+        has_lists = any(fixed_shape(column.field) is None for column in self.builder.reader.columns.values())
+        job_bytes = self.routes.job_bytes if joins_steps else 0
+        self.pace = Pace(config.workers.count, config.workers.prefetch, job_bytes, has_lists)
         self.placement = Placement(config.workers, config.builder)
         return self
 

@@ -131,7 +131,7 @@ class PerSample(_Custom):
         super().__init__(fn, thread_safe=thread_safe)
         if input not in _INPUTS:
             raise ValueError(unknown("input", input, _INPUTS))
-        self.input = input
+        self.input, self._is_torchvisions = input, recognition.is_transform(fn)
         self.moves_pixels = self.is_opaque = any(map(outline.GEOMETRY.search, outline.nested_names([fn])))
 
     def steps_in_order(self) -> Iterable[Transform]:
@@ -171,7 +171,7 @@ class PerSample(_Custom):
         self, fields: Fields, stream: str, is_stage: bool
     ) -> Callable[[Batch, BatchContext], Batch] | None:
         """Return what calls the function with the inputs that it expects, if it is torchvision's."""
-        steps = list(flattened([self.fn])) if recognition.is_transform(self.fn) else []
+        steps = list(flattened([self.fn])) if self._is_torchvisions else []
         if not steps or (own_name(steps[0]) in (None, "Lambda") and not outline.is_timms(steps[0])):
             return None
         from batchwell.transforms.pasted.calling import Caller
