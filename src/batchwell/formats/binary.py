@@ -14,6 +14,7 @@ from batchwell.errors import DataError, whole_number
 from batchwell.formats.api import Location, Request, option
 from batchwell.formats.columns.arrays import ContiguousColumn
 from batchwell.formats.layout.array_layout import UNNAMED
+from batchwell.formats.layout.signatures import token_format
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Options:
 
     dtype: str | None = option("A file with no header: the type of its numbers, as uint16 or >f4.", metavar="TYPE")
     shape: int | Sequence[int] = option("A file with no header: the shape of one row.", default=(), metavar="SIZES")
-    offset: int = option("A file with no header: the bytes to skip at its start.", default=0, metavar="BYTES")
+    offset: int | None = option("A file with no header: the bytes to skip at its start.", metavar="BYTES")
 
 
 def recognises(location: Location) -> bool:
@@ -42,7 +43,12 @@ def _number_type(given: str | None) -> DType:
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the file's rows as one field."""
     file, options = location.file(), request.options
-    dtype, offset = _number_type(options.dtype), whole_number("offset", options.offset)
+    dtype, offset = _number_type(options.dtype), whole_number("offset", 0 if options.offset is None else options.offset)
+    if options.offset is None and (name := token_format(file.path)):
+        raise DataError(
+            f"{file.path}: the file has a header, which dtype= would read as tokens. Leave dtype= out, to open it with "
+            f"format={name!r}. To read it as bare numbers regardless, say where they start with offset=."
+        )
     sizes = options.shape if isinstance(options.shape, Sequence) else [options.shape]
     shape = tuple(whole_number("each size in shape", size, 1) for size in sizes)
     if "n" in request.axes.get(UNNAMED, "")[1:]:

@@ -23,6 +23,11 @@ _BUILT_IN = {
     "arrow": "batchwell.formats.tables.arrow",
     "parquet": "batchwell.formats.tables.parquet",
     "tar": "batchwell.formats.webdataset",
+    "mds": "batchwell.formats.mds",
+    "tfrecord": "batchwell.formats.tfds.record_files:TFRecord",
+    "array_record": "batchwell.formats.tfds.record_files:ArrayRecord",
+    "llmc": "batchwell.formats.tokens:LlmC",
+    "megatron": "batchwell.formats.tokens:Megatron",
     "coco": "batchwell.formats.detection.coco",
     "yolo": "batchwell.formats.detection.yolo",
     "voc": "batchwell.formats.detection.voc",
@@ -34,6 +39,8 @@ _BUILT_IN = {
 }
 # Arbitrary numbers can pass for the short signature of an image, or for text.
 _EASILY_MISTAKEN = ("folder", "list", "table")
+# Their tokens can be read as bare numbers too, and "binary" sees to it that their headers are not.
+_TOKEN_FILES = ("llmc", "megatron")
 
 
 @functools.cache
@@ -105,7 +112,7 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
             raise ValueError(unknown("format", name, formats()))
         return name, _format(name)
     for found, candidate in _usable_formats():
-        if has_dtype and found in _EASILY_MISTAKEN and location.is_file():
+        if has_dtype and found in _TOKEN_FILES + _EASILY_MISTAKEN and location.is_file():
             return "binary", _format("binary")
         if (
             found == _EASILY_MISTAKEN[0]
@@ -128,9 +135,9 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
         raise DataError(f"{path}: {known}")
     what = "the file is empty" if location.is_file() and not location.file().size else "the content is not recognised"
     raise DataError(
-        f"{path}: {what}. Batchwell reads HDF5, Zarr, .npy and .npz, Parquet, Arrow, tar shards and images; folders, "
-        "globs, zips and plain tars of any of these; tables, list files, COCO, YOLO, VOC and TFDS folders; and path "
-        "patterns, such as {'image': '{label}/{id}.png'} with root=. For a file with no header, give the type of "
-        "its numbers, as in dtype='uint16'. "
+        f"{path}: {what}. Batchwell reads HDF5, Zarr, .npy and .npz, Parquet, Arrow, tar shards, TFRecord, "
+        "ArrayRecord, MDS, token files and images; folders, globs, zips and plain tars of any of these; tables, list "
+        "files, COCO, YOLO, VOC and TFDS folders; and path patterns, such as {'image': '{label}/{id}.png'} with root=. "
+        "For a file with no header, give the type of its numbers, as in dtype='uint16'. "
         f"To force a format, pass format= with one of {listing(formats())}."
     )

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.tfds import columns
+from batchwell.formats.columns import records as record_columns
 from tests.formats.tfds import writers
 from tests.formats.tfds.writers import field, image, node, raw_example, sequence, tensor, text, varint
 from tests.support import assert_same
@@ -174,7 +174,7 @@ def test_a_small_field_of_many_records_is_read_in_parts(tmp_path, monkeypatch):
     data = bw.open(writers.write(tmp_path, "tfrecord", features, records))
     rows = np.random.default_rng(0).integers(20, size=30)
     expected = data[rows]
-    monkeypatch.setattr(columns, "_MOST_AT_ONCE", 0)
-    monkeypatch.setattr(columns, "_PART_BYTES", 20_000)
+    monkeypatch.setattr(record_columns, "_MOST_AT_ONCE", 0)
+    monkeypatch.setattr(record_columns, "_PART_BYTES", 20_000)
     assert_same(data[rows], expected)
     assert_same(expected["id"], rows)

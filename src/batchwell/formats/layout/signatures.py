@@ -1,4 +1,4 @@
-"""Names files that no format reads, by their first bytes, and says how to get at their data."""
+"""Names files by their first bytes. For those that no format reads, it says how to get at their data."""
 
 from __future__ import annotations
 
@@ -7,12 +7,17 @@ import importlib
 import os
 import re
 import shlex
+import struct
 from pathlib import Path
 
 from batchwell.errors import DataError
-from batchwell.io.paths import is_file, open_binary
+from batchwell.io.paths import is_file, listed_once, open_binary
 
 _HEAD_BYTES = 1024
+
+MEGATRON_SIGNATURE = b"MMIDIDX\0\0"
+# llm.c's files start with a magic number and a version, which tell the type of their tokens.
+LLMC_TYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 20240801, 7): "<u4"}
 
 # Each entry has a pattern for the first bytes, what such a file is, and the way round. In that, {path} is the path
 # for Python and {word} for the shell. The first match counts.
@@ -82,12 +87,23 @@ _VERSION_MARKS = tuple(mark for mark, _, _ in _VERSIONED_TABLES)
 _COMPRESSED_CONTENTS = {b"\x89HDF": "an HDF5 file", b"\x93NUMPY": "a NumPy file"}
 
 
-def _head(path: Path, module: str | None = "io") -> bytes:
+def _head(path: Path | str, module: str | None = "io") -> bytes:
     """Return a file's first bytes as `module` opens it, or none if it cannot."""
     # Each decompressor has errors of its own, and any of them only means that the file stays unnamed.
     with contextlib.suppress(Exception), open_binary(path) as file:
         return bytes((file if module == "io" else importlib.import_module(module or "").open(file)).read(_HEAD_BYTES))
     return b""
+
+
+def head_of(path: Path | str) -> bytes:
+    """Return a file's first bytes, or none if it cannot be read. All formats share one read of them."""
+    return listed_once((head_of, str(path)), lambda: _head(path))
+
+
+def token_format(path: Path | str) -> str | None:
+    """Return the format of a file that starts with the header of some token files."""
+    head = head_of(path)
+    return "megatron" if head.startswith(MEGATRON_SIGNATURE) else "llmc" if head.startswith(tuple(LLMC_TYPES)) else None
 
 
 def _by_signature(path: Path, head: bytes) -> str | None:
@@ -157,7 +173,7 @@ def family_member(path: Path) -> str | None:
 
 def known_file(path: Path) -> str | None:
     """Do `foreign` for the files with sure signatures, which no guess at text or an image may take for its own."""
-    head = _head(path)
+    head = head_of(path)
     # A table may start as JSON or a pickle does, and archives open as folders.
     is_weak = re.match(rb"\s*\[|\(|\x80|PK|.{257}ustar", head, re.DOTALL)
     return None if is_weak else _by_signature(path, head)
@@ -167,5 +183,5 @@ def foreign(path: Path) -> str | None:
     """Say what `path` is and how to get at its data, to follow the path in an error. Return None if it is unknown."""
     if not is_file(path):
         return None
-    head = _head(path)
+    head = head_of(path)
     return family_member(path) or _by_signature(path, head) or _compressed(path, head)

@@ -5,13 +5,22 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
 from batchwell.errors import DataError
-from batchwell.formats.tfds.metadata import LARGEST_RECORD, TOO_LARGE
-from batchwell.formats.tfds.shards import RESTORE, Pieces, RecordBytes, Shards, wrong_length
+from batchwell.formats.columns.records import (
+    LARGEST_RECORD,
+    RESTORE,
+    TOO_LARGE,
+    Pieces,
+    RecordBytes,
+    Shards,
+    index_each,
+)
+from batchwell.formats.tfds.shards import wrong_length
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
 from batchwell.io.store import File
@@ -129,8 +138,16 @@ def _find_footer(file: File) -> tuple[int, int]:
     return offset, chunks
 
 
-def _read_footer(file: File, length: int) -> tuple[Rows, int]:
-    """Return the edges of the chunks, and how many records each but the last holds. There must be `length` in all."""
+class _Footer(NamedTuple):
+    """The edges of a shard's chunks, how many records each but the last holds, and how many all do."""
+
+    edges: Rows
+    group: int
+    length: int
+
+
+def _read_footer(file: File, length: int | None = None) -> _Footer:
+    """Return a shard's index. If `length` is given, it must have that many records."""
     from batchwell.formats.tfds.array_record_kernels import read_numbers
 
     offset, chunks = _find_footer(file)
@@ -151,9 +168,9 @@ def _read_footer(file: File, length: int) -> tuple[Rows, int]:
         raise _bad_footer(file, "its chunks are out of order")
     if chunks and not (0 < counts[-1] <= group <= LARGEST_RECORD and (counts[:-1] == group).all()):
         raise _bad_footer(file, "its chunks differ in length")
-    if counts.sum() != length:
+    if length is not None and counts.sum() != length:
         raise wrong_length(file, f"{counts.sum():,} records", length)
-    return edges, group
+    return _Footer(edges, group, int(counts.sum()))
 
 
 def _waves(pieces: Pieces) -> Iterator[Pieces]:
@@ -202,26 +219,35 @@ def _read_with_library(file: File, records: list[int]) -> list[bytes]:
 class ArrayRecordShards(Shards):
     """Each of these shards ends with its index, the footer: a chunk with a record for every other chunk."""
 
-    layout = "ArrayRecord"
+    layout, library = "ArrayRecord", "array-record"
 
-    def __init__(self, files: Sequence[File], lengths: Sequence[int]) -> None:
+    def __init__(self, files: Sequence[File], lengths: Sequence[int], groups: Sequence[int] | None = None) -> None:
         def group_of(shard: int) -> int:
             with contextlib.closing(files[shard]) as file:
                 # TFDS writes a chunk for each record, which two small reads show.
-                return 1 if _find_footer(file)[1] == lengths[shard] else _read_footer(file, lengths[shard])[1]
+                return 1 if _find_footer(file)[1] == lengths[shard] else _read_footer(file, lengths[shard]).group
 
         at_once = files[0].store.files_at_once if files else 1
-        super().__init__(files, lengths, list(concurrently(group_of, range(len(files)), at_once)))
+        super().__init__(files, lengths, groups or list(concurrently(group_of, range(len(files)), at_once)))
         # This is a guess at a decoded record's size, which each batch corrects. Only speed depends on it.
         self._record_bytes = 0
 
+    @classmethod
+    def counted(cls, files: Sequence[File]) -> Shards:
+        """Return shards whose lengths nothing lists."""
+        indexes, groups, lengths = zip(*index_each(files, lambda shard: _read_footer(files[shard])), strict=True)
+        shards = cls(files, lengths, groups)
+        shards.keep_edges(range(len(files)), indexes)
+        return shards
+
     def _read_edges(self, shard: int) -> Rows:
-        edges, group = _read_footer(self.files[shard], self.lengths[shard])
+        edges, group, _ = _read_footer(self.files[shard], self.lengths[shard])
         if group != self._groups[shard]:
             raise self.files[shard].changed_error()
         return edges
 
-    def _read_pieces(self, pieces: Pieces, context: ReadContext) -> RecordBytes:
+    def read(self, rows: Rows, context: ReadContext) -> RecordBytes:
+        pieces = self._pieces(rows)
         guess = len(pieces.slots) * self._record_bytes
         if self.largest_group == 1:
             guess = max(guess, pieces.stored_bytes)

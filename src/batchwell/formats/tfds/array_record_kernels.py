@@ -17,7 +17,7 @@ from batchwell._native.jit import brief_kernel, inline, kernel, subroutine
 from batchwell._native.memory_kernels import copy_memory, little_endian
 from batchwell._native.symbols import external
 from batchwell._native.vector_kernels import empty
-from batchwell.formats.tfds.metadata import LARGEST_RECORD
+from batchwell.formats.columns.records import LARGEST_RECORD
 from batchwell.formats.tfds.record_kernels import VARINT, read_field, read_varint
 
 # Chunks are hashed with the 64-bit HighwayHash, whose state is four vectors of four 64-bit lanes (v0, v1, mul0, mul1).

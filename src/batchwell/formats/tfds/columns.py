@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -11,13 +11,14 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, FileColumn, Storage, read_decoded
-from batchwell.dataset.field import TEXT, Field, fixed_shape, sample_bytes
+from batchwell.dataset.column import Column, read_decoded
+from batchwell.dataset.field import TEXT, Field, sample_bytes
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, unknown
 from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.columns.images import image_column, images_if_encoded
+from batchwell.formats.columns.records import RESTORE, RecordColumn, Shards, sound_first_rows
 from batchwell.formats.tfds.array_record import ArrayRecordShards
 from batchwell.formats.tfds.examples import Examples, FeatureKeys, FeatureReader, FlatLists, place_of
 from batchwell.formats.tfds.metadata import (
@@ -31,14 +32,10 @@ from batchwell.formats.tfds.metadata import (
     read_splits,
     version_folder,
 )
-from batchwell.formats.tfds.shards import FRAMING, RESTORE, Shards, TFRecordShards
+from batchwell.formats.tfds.shards import FRAMING, TFRecordShards
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import file_at, is_file
-from batchwell.io.store import Range
 
-# A small field of more records than this, such as every label of a dataset, is read a part at a time.
-_MOST_AT_ONCE = 256 << 20
-_PART_BYTES = 32 << 20
 _GUESSED_LIST_BYTES = 1024
 # This many records show whether a string tensor holds text.
 _PROBED_RECORDS = 16
@@ -48,7 +45,7 @@ _UINT8 = np.dtype(np.uint8)
 
 
 @dataclasses.dataclass(frozen=True)
-class _SplitRecords:
+class SplitRecords:
     """These are the records of a split, which all its columns share. `record_bytes` is about how large one is."""
 
     shards: Shards
@@ -71,38 +68,18 @@ def _field(leaf: Leaf) -> Field:
     return Field(leaf.dtype, leaf.lengths + leaf.shape, classes=leaf.classes)
 
 
-class _FeatureColumn(FileColumn):
+class _FeatureColumn(RecordColumn):
     """This is a leaf as it is stored, so images are the bytes of their files."""
 
-    def __init__(self, records: _SplitRecords, leaf: Leaf) -> None:
-        super().__init__(records.shards, _field(leaf), len(records.shards), leaf.name)
-        self._records, self.shards, self._leaf = records, records.shards, leaf
+    def __init__(self, records: SplitRecords, leaf: Leaf) -> None:
+        super().__init__(records.shards, _field(leaf), leaf.name, records.record_bytes)
+        self._records, self._leaf = records, leaf
 
     def _reader(self, rows: Rows, context: ReadContext) -> FeatureReader:
         return FeatureReader(self._leaf, self._records.read(rows, context), context)
 
-    def _read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_part(self, rows: Rows, context: ReadContext) -> Values:
         return self._reader(rows, context).read()
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        record_bytes = self._records.record_bytes
-        if len(rows) * record_bytes <= _MOST_AT_ONCE or 4 * self.row_bytes() > record_bytes:
-            return self._read(rows, context)
-        shape, count = fixed_shape(self.field), max(1, _PART_BYTES // record_bytes)
-        values = np.empty(len(rows), object) if shape is None else np.empty((len(rows), *shape), self.field.dtype)
-        for places in np.split(np.argsort(rows, kind="stable"), range(count, len(rows), count)):
-            # The part has its own context, so that nothing keeps its records.
-            own = ReadContext()
-            part = self._read(rows[places], own)
-            values[places] = np.fromiter(part, object, len(part)) if shape is None else part
-            context.add_counts(own)
-        return list(values) if shape is None else values
-
-    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        return self.shards.ranges(rows)
-
-    def blocks(self, rows: Rows) -> Rows | None:
-        return self.shards.blocks(rows)
 
     def row_bytes(self) -> int:
         size, record_bytes = sample_bytes(self.field), self._records.record_bytes
@@ -110,18 +87,6 @@ class _FeatureColumn(FileColumn):
             return size
         is_list = self._leaf.dtype == TEXT or (self._leaf.encoding == "none" and self._leaf.dtype != STRING)
         return min(record_bytes, _GUESSED_LIST_BYTES) if is_list else record_bytes
-
-    def storage(self) -> Storage:
-        shards = self.shards
-        group = shards.largest_group
-        return Storage(
-            shards.layout,
-            (group,) if group > 1 else None,
-            shards.filters(),
-            shards.fallback(),
-            float(group),
-            library="array-record",
-        )
 
     def cache_key(self) -> str:
         return f"{super().cache_key()} {digest(repr(self._leaf))}"
@@ -138,7 +103,7 @@ class _FeatureColumn(FileColumn):
 class _FileViews(_FeatureColumn):
     """This has an image file in each row, as a view of the batch's records, since a decoder only reads it."""
 
-    def _read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_part(self, rows: Rows, context: ReadContext) -> Values:
         return self._reader(rows, context).strings().values
 
 
@@ -159,7 +124,7 @@ class _BatchFiles(MemoryColumn):
 class _DecodedImages(_FeatureColumn):
     """This has sequences of images, or float32 images, each of which is stored as the RGBA image of its bytes."""
 
-    def __init__(self, records: _SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> None:
+    def __init__(self, records: SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> None:
         super().__init__(records, leaf)
         self._stored = Field(leaf.dtype, leaf.shape)
         self._request = request
@@ -180,7 +145,7 @@ class _DecodedImages(_FeatureColumn):
         floats = pixels.view(np.float32)
         return floats if len(self._leaf.shape) == 3 else floats[..., 0]
 
-    def _read(self, rows: Rows, context: ReadContext) -> Values:
+    def read_part(self, rows: Rows, context: ReadContext) -> Values:
         reader = self._reader(rows, context)
         files, edges = reader.strings()
         decoder = self._decoder(_BatchFiles(files, lambda item: self.locate(rows[place_of(item, edges)])))
@@ -197,7 +162,7 @@ class _DecodedImages(_FeatureColumn):
         return f"{super().cache_key()} {self._request.options} {self._request.kinds.get(self._leaf.name)}"
 
 
-def _image_feature(records: _SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> Column:
+def _image_feature(records: SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> Column:
     if not request.options.decodes:
         return image_column(_FeatureColumn(records, leaf), request, leaf.name)
     if leaf.kind == "mask":
@@ -224,12 +189,11 @@ def _wanted(folder: Path, leaves: list[Leaf], request: Request[ImageOptions]) ->
     return wanted
 
 
-def _first_strings(records: _SplitRecords, leaf: Leaf) -> Iterator[Bytes]:
-    for row in range(min(len(records.shards), _PROBED_RECORDS)):
-        # Opening does not depend on the records being sound. Reading them raises again.
-        with contextlib.suppress(DataError):
-            context = ReadContext()
-            yield from FeatureReader(leaf, records.read(np.array([row], np.int64), context), context).strings().values
+def _first_strings(records: SplitRecords, leaf: Leaf, count: int) -> Iterator[Bytes]:
+    def read(rows: Rows, context: ReadContext) -> Values:
+        return FeatureReader(leaf, records.read(rows, context), context).strings().values
+
+    return itertools.chain(*sound_first_rows(read, min(len(records.shards), count)))
 
 
 def _is_text(data: Bytes) -> bool:
@@ -239,7 +203,9 @@ def _is_text(data: Bytes) -> bool:
         return False
 
 
-def _columns(leaf: Leaf, splits: Mapping[str, _SplitRecords], request: Request[ImageOptions]) -> dict[str, Column]:
+def feature_columns(
+    leaf: Leaf, splits: Mapping[str, SplitRecords], request: Request[ImageOptions], probed_count: int = _PROBED_RECORDS
+) -> dict[str, Column]:
     """Return the leaf's column in each split."""
     is_image = leaf.encoding == "image"
     if leaf.dtype == STRING:
@@ -250,7 +216,7 @@ def _columns(leaf: Leaf, splits: Mapping[str, _SplitRecords], request: Request[I
         is_image = single and (
             leaf.name in request.kinds or images_if_encoded(stored, request, leaf.name) is not stored
         )
-        if not is_image and all(map(_is_text, _first_strings(probed, leaf))):
+        if not is_image and all(map(_is_text, _first_strings(probed, leaf, probed_count))):
             leaf = dataclasses.replace(leaf, dtype=TEXT)
     return {
         name: _image_feature(records, leaf, request) if is_image else _FeatureColumn(records, leaf)
@@ -295,8 +261,8 @@ def describe_folder(path: Path, request: Request[ImageOptions]) -> Source:
         except DataError as error:
             shards, problems[split.name] = TFRecordShards([], []), str(error)
         record_bytes = max(split.size, shards.stored_bytes) // max(1, len(shards))
-        records[split.name] = _SplitRecords(shards, keys, max(1, record_bytes))
-    columns = {leaf.name: _columns(leaf, records, request) for leaf in leaves}
+        records[split.name] = SplitRecords(shards, keys, max(1, record_bytes))
+    columns = {leaf.name: feature_columns(leaf, records, request) for leaf in leaves}
     tables = {
         name: Table(
             {field: by_split[name] for field, by_split in columns.items()},

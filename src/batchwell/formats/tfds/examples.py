@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, SupportsInt
 
 import numpy as np
@@ -16,8 +16,8 @@ import numpy as np
 from batchwell._native.arrays import Array, Bytes, DType, Rows, Values, as_bytes
 from batchwell.dataset.field import TEXT
 from batchwell.errors import DataError
-from batchwell.formats.tfds.metadata import LARGEST_RECORD, STRING, TOO_LARGE, Leaf, Shape
-from batchwell.formats.tfds.shards import RecordBytes
+from batchwell.formats.columns.records import LARGEST_RECORD, TOO_LARGE, RecordBytes
+from batchwell.formats.tfds.metadata import STRING, Leaf, Shape
 from batchwell.io.context import ReadContext
 
 # Copying fewer values, or counting the integers in fewer bytes, takes less time than getting the GIL back would.
@@ -25,6 +25,9 @@ _MOST_BRIEF_VALUES, _MOST_BRIEF_COUNTED = 1 << 14, 1 << 18
 _INFLATED_AT_ONCE = 16 << 20
 _NO_BYTES = np.empty(0, np.uint8)
 _INT64 = np.dtype(np.int64)
+_AGAINST_METADATA = (
+    "The record does not match features.json: prepare the dataset again, or leave the feature out with fields=."
+)
 
 
 def _stored_keys(leaf: Leaf) -> tuple[str, str | None, list[str]]:
@@ -37,9 +40,13 @@ def _stored_keys(leaf: Leaf) -> tuple[str, str | None, list[str]]:
 
 
 class FeatureKeys:
-    """These are the keys under which records store some leaves, in the form that a kernel searches."""
+    """These are the keys under which records store some leaves, in the form that a kernel searches.
 
-    def __init__(self, leaves: Iterable[Leaf]) -> None:
+    Every record must have the `required` ones, even if it has no values there. `advice` ends the error of a misfit.
+    """
+
+    def __init__(self, leaves: Iterable[Leaf], required: Collection[str] = (), advice: str = _AGAINST_METADATA) -> None:
+        self.required, self.advice = required, advice
         names = (name for items, shapes, levels in map(_stored_keys, leaves) for name in (items, shapes, *levels))
         self.numbers = {name: number for number, name in enumerate(dict.fromkeys(n for n in names if n is not None))}
         encoded = [name.encode("utf-8", "replace") for name in self.numbers]
@@ -81,10 +88,7 @@ class Examples:
 
     def error(self, place: int, key: str, problem: str) -> DataError:
         """Return the error for a feature of the record at `place`."""
-        return DataError(
-            f"{self._locate(place)}: the feature {key!r} {problem}. The record does not match features.json: "
-            "prepare the dataset again, or leave the feature out with fields=."
-        )
+        return DataError(f"{self._locate(place)}: the feature {key!r} {problem}. {self._keys.advice}")
 
     def numbers(self, key: str, dtype: DType, count: int | None, context: ReadContext) -> FlatLists:
         """Return the records' numbers in one flat array. `count` is how many each must have, if that is fixed."""
@@ -105,6 +109,8 @@ class Examples:
 
         kind = {"byte strings": kernels.STRINGS, "floats": kernels.FLOATS, "integers": kernels.INTEGERS}[what]
         spans, edges = self._spans[self._keys.numbers[key]], np.empty(len(self) + 1, np.int64)
+        if key in self._keys.required and not spans[:, 1].all():
+            raise self.error(int(spans[:, 1].argmin()), key, "is missing")
         arguments = self._data, spans, kind, -1 if count is None else count, dtype.itemsize, *_limits(dtype), edges
         # Counting first means that no memory is taken on the word of features.json.
         counted = (len(self._data) if count is None else count * len(self)) if kind == kernels.INTEGERS else 0
@@ -274,6 +280,8 @@ class FeatureReader:
         """Restore the axes that the items, an array or a list, were flattened from."""
         if self._count is not None:
             return _shaped(items.values, [len(self._examples), *(size or 0 for size in self._axes)])
+        if self._axes == (None,):
+            return _cut(items.values, items.edges.tolist())
         levels = [self._examples.numbers(key, _INT64, None, self._context) for key in self._level_keys]
         lengths = [_cut(np.asarray(values).tolist(), edges.tolist()) for values, edges in levels]
         batch: list[Values] = []

@@ -17,13 +17,11 @@ import numpy as np
 from batchwell._native.arrays import DType
 from batchwell.dataset.field import TEXT
 from batchwell.errors import DataError, listing
+from batchwell.formats.columns.records import LARGEST_RECORD
 from batchwell.io.paths import exists, is_file, is_folder, read_small, scan
 
 INFO = "dataset_info.json"
 _LARGEST_METADATA = 256 << 20
-# This is the most that a record, or a chunk of them, may take, stored or decoded.
-LARGEST_RECORD = 1 << 30
-TOO_LARGE = f"it is over the limit of {LARGEST_RECORD >> 30} GiB for a record or a chunk of records"
 
 _VERSION = re.compile(r"[0-9]{1,9}\.[0-9]{1,9}\.[0-9]{1,9}")
 _SHARD = re.compile(r".+\.(tfrecord|array_record)-[0-9]+-of-[0-9]+")
@@ -68,7 +66,7 @@ def _is_version(folder: Path) -> bool:
 def holds_dataset(path: Path) -> bool:
     """Tell whether a prepared dataset lies at or under `path`, in a time that does not grow with the folder."""
     if not is_folder(path):
-        return path.name == INFO or bool(_SHARD.fullmatch(path.name))
+        return path.name == INFO or bool(_SHARD.fullmatch(path.name) and is_file(path.parent / INFO))
     # Other tools write a dataset_info.json as well, beside images.
     if is_file(path / INFO):
         if is_file(path / "features.json"):
@@ -121,7 +119,8 @@ def version_folder(path: Path) -> Path:
             return path.parent
         raise DataError(
             f"{path}: a TFDS shard cannot be read without the {INFO} and features.json that describe it. "
-            f"Open their folder, such as {str(path.parent)!r}, and choose shards with split='train[0shard]'."
+            f"Open their folder, such as {str(path.parent)!r}, and choose shards with split='train[0shard]'. For "
+            "its records as they are stored, pass format='tfrecord' or format='array_record'."
         )
     if is_file(path / INFO):
         return path

@@ -1,4 +1,4 @@
-"""Finds records in shards, checks TFRecord's framing, and parses tf.train.Example.
+"""Finds and checks TFRecord's framing, and parses tf.train.Example.
 
 A TFRecord is an 8-byte length and its checksum, then the record and its checksum. The checksum is CRC-32C.
 An Example is a protocol buffer that maps names to lists of byte strings, of floats or of integers.
@@ -10,20 +10,18 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
-from batchwell._native.memory_kernels import copy_memory, last_not_above, little_endian, sorted_order
+from batchwell._native.memory_kernels import copy_memory, little_endian
 from batchwell.codecs.crc_kernels import crc32c
 
 _HEADER, _FRAMING = 12, 16
 # These are the low three bits of a field's tag.
-VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_FIRST_FIELD, _SECOND_FIELD = 1 << 3 | _DELIMITED, 2 << 3 | _DELIMITED
+VARINT, _FIXED64, DELIMITED, _FIXED32 = 0, 1, 2, 5
+_FIRST_FIELD, _SECOND_FIELD = 1 << 3 | DELIMITED, 2 << 3 | DELIMITED
 
 # These are the field numbers of the three kinds of list.
 STRINGS, FLOATS, INTEGERS = 1, 2, 3
 # These say what became of a record's list.
 DONE, MALFORMED, OTHER_KIND, OTHER_COUNT, OUT_OF_RANGE = range(5)
-# These are the arrays of a `Pieces`, as the rows of one table.
-_SHARDS, _OFFSETS, _SIZES, _RECORDS, _POSITIONS, _ENTRIES, _SLOTS, _PLACES = range(8)
 
 
 @inline
@@ -50,54 +48,13 @@ def read_field(data: Bytes, at: int, stop: int) -> tuple[int, int, int]:
         return tag, start, -1
     if wire == VARINT:
         return tag, start, read_varint(data, start, stop)[1]
-    if wire == _DELIMITED:
+    if wire == DELIMITED:
         size, start = read_varint(data, start, stop)
     elif wire == _FIXED32:
         size = 4
     elif wire == _FIXED64:
         size = 8
     return tag, start, (start + size if start >= 0 and 0 <= size <= stop - start else -1)
-
-
-@brief_kernel
-def _plan_pieces(
-    rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, edges: Rows, table: Rows
-) -> tuple[int, int]:
-    """Fill `table`. Return the number of pieces and the size of the largest."""
-    slots = sorted_order(rows)
-    shard = count = largest = table[_POSITIONS, 0] = table[_ENTRIES, 0] = 0
-    current = -1
-    for entry in range(len(rows)):
-        table[_SLOTS, entry] = slot = slots[entry]
-        row = rows[slot]
-        if entry == 0 or row >= first_rows[shard + 1]:
-            shard = last_not_above(first_rows, row)
-        if not 0 <= shard < len(groups) or first_edges[shard] < 0:
-            return 0, -1
-        record = row - first_rows[shard]
-        edge = first_edges[shard] + record // groups[shard]
-        table[_PLACES, entry] = place = record % groups[shard]
-        if edge != current:
-            current, size = edge, edges[edge + 1] - edges[edge]
-            table[_SHARDS, count] = shard
-            table[_OFFSETS, count] = edges[edge]
-            table[_SIZES, count] = size
-            table[_RECORDS, count] = record - place
-            table[_POSITIONS, count + 1] = table[_POSITIONS, count] + size
-            count += 1
-            largest = size if size > largest else largest
-        table[_ENTRIES, count] = entry + 1
-    return count, largest
-
-
-def plan_pieces(rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, edges: Rows) -> tuple[list[Rows], int]:
-    """Return the arrays of a `Pieces`, and the size of the largest. NumPy would give up the GIL several times for this.
-
-    The size is -1 if a row is out of range, or in a shard that has no edges yet (its `first_edges` is -1).
-    """
-    table = np.empty((_PLACES + 1, len(rows) + 1), np.int64)
-    count, largest = _plan_pieces(rows, first_rows, groups, first_edges, edges, table)
-    return [*table[:_POSITIONS, :count], *table[_POSITIONS:_SLOTS, : count + 1], *table[_SLOTS:, :-1]], largest
 
 
 @inline
@@ -199,7 +156,7 @@ def _read_lists(
     Integers are stored in `width` bytes and must be from `low` to `high`. A string is stored as its start and stop.
     """
     fill, count = len(out) > 0, 0
-    single = 1 << 3 | (_FIXED32 if kind == FLOATS else VARINT if kind == INTEGERS else _DELIMITED)
+    single = 1 << 3 | (_FIXED32 if kind == FLOATS else VARINT if kind == INTEGERS else DELIMITED)
     edges[0] = 0
     for record in range(len(spans)):
         list_stop = spans[record, 0]
@@ -207,7 +164,7 @@ def _read_lists(
             tag, stop, list_stop = read_field(data, list_stop, spans[record, 1])
             if list_stop < 0:
                 return MALFORMED, record
-            if tag != kind << 3 | _DELIMITED:
+            if tag != kind << 3 | DELIMITED:
                 return OTHER_KIND, record
             while stop < list_stop:
                 # Numbers come packed in runs, or one to a field; the content reads the same either way.

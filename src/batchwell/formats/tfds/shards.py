@@ -1,73 +1,62 @@
-"""Reads the files of a split by record number, and reads TFRecord shards in particular.
-
-The unit of reading is a piece: a TFRecord's record, or an ArrayRecord's chunk of records.
-"""
+"""Reads TFRecord shards, plain or compressed as a whole."""
 
 from __future__ import annotations
 
-import os
-import threading
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import contextlib
+import math
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, Rows
-from batchwell._native.hashing import digest
+from batchwell._native.arrays import Bytes, Rows
+from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
-from batchwell.formats.tfds.metadata import LARGEST_RECORD, TOO_LARGE
+from batchwell.formats.columns.records import (
+    LARGEST_RECORD,
+    RESTORE,
+    TOO_LARGE,
+    RecordBytes,
+    Shards,
+    index_each,
+)
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
-from batchwell.io.fetching import concurrently
-from batchwell.io.progress import progress
-from batchwell.io.store import File, FileSet, Range
-
-RESTORE = "Restore the shard from its source, or prepare the dataset again."
-
-# Workers that start together need the same shards: one indexes them, under one progress bar, while the others wait.
-_indexing = [threading.Lock()]
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _indexing.__setitem__(0, threading.Lock()))
+from batchwell.io.store import File
 
 # These bytes lie around each TFRecord: its length and two checksums.
 FRAMING = 16
+_LENGTH_AND_CHECKSUM = struct.Struct("<8sI")
 # The index of a smaller shard is as quick to make as to load.
-_SMALLEST_CACHED = 8 << 20
-_TOPIC = "tfrecord edges"
+_SMALLEST_CACHED = 1 << 20
 # A scan fetches this much at a time, unless records are so long that fetching just their lengths is quicker.
 _SCANNED_BYTES, _LONG_RECORD = 256 << 10, 32 << 10
+# A request takes as long as fetching many times more.
+_REMOTE_FACTOR = 16
+_INFLATED_AT_ONCE = 1 << 20
+_GZIP_OR_ZLIB = zlib.MAX_WBITS + 32
+_CUT_SHORT = "it runs past the end of the shard, which is truncated or damaged"
+_BAD_CRC = "its CRC does not match, so the data is damaged"
 
 
-class Pieces(NamedTuple):
-    """These are the pieces that a batch needs, and an entry for each of its rows. Both are in stored order."""
-
-    shards: Rows
-    offsets: Rows
-    sizes: Rows
-    records: Rows  # the number, in its shard, of each piece's first record
-    positions: Rows  # the edges of the pieces when they lie end to end
-    entries: Rows  # piece `i` holds the entries from `entries[i]` up to `entries[i + 1]`
-    slots: Rows  # each entry's place in the batch
-    places: Rows  # each entry's place among the records of its piece
-
-    @property
-    def stored_bytes(self) -> int:
-        return int(self.positions[-1] - self.positions[0])
-
-    def part(self, start: int, stop: int) -> Pieces:
-        """Return some of the pieces. The entries keep their numbers."""
-        own, edges = slice(start, stop), slice(start, stop + 1)
-        ranges = self.shards[own], self.offsets[own], self.sizes[own], self.records[own]
-        return Pieces(*ranges, self.positions[edges], self.entries[edges], self.slots, self.places)
+def starts_with_record(head: bytes) -> bool:
+    """Tell whether some bytes start with a length and its checksum. This loads no kernel, as any file may be asked."""
+    if len(head) < _LENGTH_AND_CHECKSUM.size:
+        return False
+    length, checksum = _LENGTH_AND_CHECKSUM.unpack_from(head)
+    crc = int.from_bytes(length, "little") ^ 0xFFFFFFFF
+    for _ in range(64):
+        crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    crc ^= 0xFFFFFFFF
+    return bool(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF == checksum)
 
 
-class RecordBytes(NamedTuple):
-    """Record `i` of a batch is `data[starts[i]:stops[i]]`."""
-
-    data: Bytes
-    starts: Rows
-    stops: Rows
+def is_compressed(head: bytes) -> bool:
+    """Tell whether a file's first bytes are those of TFRecords in gzip or zlib."""
+    with contextlib.suppress(zlib.error):
+        return starts_with_record(zlib.decompressobj(_GZIP_OR_ZLIB).decompress(head, FRAMING))
+    return False
 
 
 def wrong_length(file: File, found: str, expected: int) -> DataError:
@@ -78,161 +67,44 @@ def wrong_length(file: File, found: str, expected: int) -> DataError:
     )
 
 
-class Shards(ABC):
-    """These are files of `lengths` records each, stored `groups` to a piece. They are the origin of a split's columns.
-
-    A shard's index, the edges of its pieces, is loaded when it is first needed, and is not pickled.
-    """
-
-    layout: str
-
-    def __init__(self, files: Sequence[File], lengths: Sequence[int], groups: Sequence[int]) -> None:
-        self.files = FileSet(files)
-        self.lengths = tuple(lengths)
-        self.largest_group = max(groups, default=1)
-        self.stored_bytes = sum(file.size for file in files)
-        self._groups = np.array(groups, np.int64)
-        self._first_rows = np.cumsum([0, *lengths], dtype=np.int64)
-        counts = (-(-length // group) + 1 for length, group in zip(lengths, groups, strict=True))
-        self._edge_starts = np.cumsum([0, *counts], dtype=np.int64)
-        self._cache_key: str | None = None
-        self._start_index()
-
-    def _start_index(self) -> None:
-        # The pages of shards that are never read are never touched.
-        self._edges = np.empty(self._edge_starts[-1], np.int64)
-        self._first_edges = np.full(len(self.files), -1, np.int64)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name not in ("_edges", "_first_edges")}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self._start_index()
-
-    def __len__(self) -> int:
-        return int(self._first_rows[-1])
-
-    @abstractmethod
-    def _read_edges(self, shard: int) -> Rows:
-        """Return where each piece of a shard starts and the last one stops. The edges rise, within the file."""
-
-    @abstractmethod
-    def _read_pieces(self, pieces: Pieces, context: ReadContext) -> RecordBytes:
-        """Fetch and check the pieces, and return the records that their entries ask for."""
-
-    def index(self, shards: Iterable[int]) -> None:
-        """Load the index of each of these shards that has none yet."""
-        with _indexing[0]:
-            missing = [shard for shard in shards if self._first_edges[shard] < 0]
-            if not missing:
-                return
-            with progress(f"Indexing {os.path.basename(self.files[missing[0]].path)}", len(missing)) as advance:
-                found = concurrently(self._read_edges, missing, self.files[0].store.files_at_once)
-                for shard, edges in zip(missing, found, strict=True):
-                    start, stop = self._edge_starts[shard : shard + 2]
-                    self._edges[start:stop] = edges
-                    self._first_edges[shard] = start
-                    self.files[shard].close()
-                    advance(1)
-
-    def read(self, rows: Rows, context: ReadContext) -> RecordBytes:
-        """Return the records at `rows`, checked against the file's checksums. Repeated rows share their bytes."""
-        return self._read_pieces(self._pieces(rows), context)
-
-    def ranges(self, rows: Rows) -> list[Range]:
-        """Return the bytes that `read` would fetch."""
-        pieces = self._pieces(rows)
-        return self.files.byte_ranges(pieces.offsets, pieces.sizes, pieces.shards)
-
-    def _pieces(self, rows: Rows) -> Pieces:
-        from batchwell.formats.tfds.record_kernels import plan_pieces
-
-        arguments = rows, self._first_rows, self._groups, self._first_edges, self._edges
-        arrays, largest = plan_pieces(*arguments)
-        if largest < 0:
-            if rows.min() < 0 or rows.max() >= len(self):
-                raise IndexError(f"A row is outside the {len(self):,} records.")
-            self.index(np.unique(self._shard_of(rows)).tolist())
-            arrays, largest = plan_pieces(*arguments)
-        pieces = Pieces(*arrays)
-        if largest > LARGEST_RECORD:
-            raise self._damaged(pieces, int(pieces.sizes.argmax()), TOO_LARGE)
-        return pieces
-
-    def _fetch(self, pieces: Pieces, context: ReadContext) -> Bytes:
-        """Return the pieces, end to end."""
-        out = context.empty((pieces.stored_bytes,), np.uint8)
-        self.files.read_ranges(pieces.offsets, pieces.sizes, out, context, pieces.shards)
-        return out
-
-    def _damaged(self, pieces: Pieces, piece: int, cause: str) -> DataError:
-        shard, record = pieces.shards[piece], pieces.records[piece]
-        last = min(record + self._groups[shard], self.lengths[shard]) - 1
-        which = f"record {record}" if last == record else f"records {record} to {last}"
-        return DataError(f"{self.files[shard].path}, {which}: {cause}. {RESTORE}")
-
-    def _shard_of(self, rows: Rows | int) -> Array:
-        return np.asarray(np.searchsorted(self._first_rows, rows, "right") - 1)
-
-    def blocks(self, rows: Rows) -> Rows | None:
-        """Return the first row of each row's piece, or None if each row has its own."""
-        if self.largest_group == 1:
-            return None
-        shards = self._shard_of(rows)
-        return np.asarray(rows - (rows - self._first_rows[shards]) % self._groups[shards])
-
-    def filters(self) -> tuple[str, ...]:
-        """Return the name of the codec that the records are compressed with, if any."""
-        return ()
-
-    def fallback(self) -> str | None:
-        """Say why a general library reads the records, if one does."""
-        return None
-
-    def locate(self, row: int) -> str:
-        """Say which shard and record a row is."""
-        shard = int(self._shard_of(row))
-        return f"{self.files[shard].path}, record {row - self._first_rows[shard]}"
-
-    def fingerprint(self) -> str:
-        # Only the first and the last shard are read, as there may be thousands.
-        sizes = np.array([self.lengths, self.files.sizes], np.int64)
-        return digest(sizes, *(file.fingerprint() for file in self.files[:1] + self.files[-1:]))
-
-    def cache_key(self) -> str:
-        if self._cache_key is None:
-            self._cache_key = digest(repr(self.lengths), *(file.cache_key() for file in self.files))
-        return self._cache_key
-
-    def paths(self) -> list[str]:
-        return [file.path for file in self.files]
-
-    def close(self) -> None:
-        for file in self.files:
-            file.close()
-
-
-def scan_edges(file: File, length: int) -> Rows:
-    """Return the edges of a TFRecord file's records, found by hopping from each one's length to the next."""
+def _edges_in(window: Bytes, start: int, end: int) -> Rows:
+    """Return the edges of the records whose lengths lie in a window from byte `start`, and which stop by `end`."""
     from batchwell.formats.tfds.record_kernels import find_edges
 
-    edges, record, in_windows = np.zeros(length + 1, np.int64), 0, file.size < length * _LONG_RECORD
-    while record < length:
-        at = int(edges[record])
-        if at == file.size:
-            raise wrong_length(file, f"{record:,} records", length)
-        window = file.read(at, min(_SCANNED_BYTES if in_windows else 8, file.size - at))
-        reached = find_edges(np.frombuffer(window, np.uint8), file.size, edges, record)
-        if reached == record:
-            raise DataError(
-                f"{file.path}, record {record}: it runs past the end of the shard, which is truncated or damaged. "
-                f"{RESTORE}"
-            )
-        record = reached
-    if edges[-1] != file.size:
-        raise wrong_length(file, f"{file.size - edges[-1]:,} more bytes after {length:,} records", length)
-    return edges
+    edges = np.empty(len(window) // FRAMING + 2, np.int64)
+    edges[0] = start
+    return edges[: find_edges(window, end, edges, 0) + 1].copy()
+
+
+def scan_edges(file: File, expected_count: int = 0) -> Rows:
+    """Return the edges of a TFRecord file's records, found by hopping from each one's length to the next."""
+    factor = _REMOTE_FACTOR if file.store.reads_by_request else 1
+    parts, at, count = [np.zeros(1, np.int64)], 0, 0
+    while at < file.size:
+        mean_size = file.size / expected_count if expected_count else at / max(1, count)
+        size = _SCANNED_BYTES * factor if mean_size < _LONG_RECORD * factor else 8
+        parts.append(_edges_in(np.frombuffer(file.read(at, min(size, file.size - at)), np.uint8), at, file.size)[1:])
+        if not len(parts[-1]):
+            raise DataError(f"{file.path}, record {count}: {_CUT_SHORT}. {RESTORE}")
+        at, count = int(parts[-1][-1]), count + len(parts[-1])
+    return np.concatenate(parts)
+
+
+def _remembered(file: File, topic: str, scan: Callable[[File], Rows]) -> Rows:
+    """Return what `scan` finds in a file, from the cache folder if that is quicker."""
+    if file.size < _SMALLEST_CACHED and not file.store.reads_by_request:
+        return scan(file)
+    return index_cache.load_or_build(file, f"tfrecord {topic}", lambda: {topic: scan(file)})[topic]
+
+
+def _checked(stored: Bytes, positions: Rows, entries: Rows, slots: Rows) -> tuple[RecordBytes, int]:
+    """Return the records within their framing, and the place of the first whose checksums fail, or -1."""
+    from batchwell.codecs.crc_kernels import USE_INSTRUCTION
+    from batchwell.formats.tfds.record_kernels import check_records
+
+    spans = np.empty((2, len(slots)), np.int64)
+    bad = check_records(stored, positions, entries, slots, spans, USE_INSTRUCTION)
+    return RecordBytes(stored, spans[0], spans[1]), bad
 
 
 class TFRecordShards(Shards):
@@ -246,20 +118,115 @@ class TFRecordShards(Shards):
                 raise wrong_length(file, f"{file.size:,} bytes, too few for its records", length)
         super().__init__(files, lengths, [1] * len(files))
 
+    @classmethod
+    def counted(cls, files: Sequence[File]) -> Shards:
+        """Return shards whose lengths nothing lists."""
+        indexes = list(index_each(files, lambda shard: _remembered(files[shard], "edges", scan_edges)))
+        shards = cls(files, [len(edges) - 1 for edges in indexes])
+        shards.keep_edges(range(len(files)), indexes)
+        return shards
+
     def _read_edges(self, shard: int) -> Rows:
         file, length = self.files[shard], self.lengths[shard]
-        if file.size < _SMALLEST_CACHED and not file.store.reads_by_request:
-            return scan_edges(file, length)
-        return index_cache.load_or_build(file, f"{_TOPIC} {length}", lambda: {"edges": scan_edges(file, length)})[
-            "edges"
-        ]
+        edges = _remembered(file, "edges", lambda file: scan_edges(file, length))
+        if len(edges) - 1 != length:
+            raise wrong_length(file, f"{len(edges) - 1:,} records", length)
+        return edges
 
-    def _read_pieces(self, pieces: Pieces, context: ReadContext) -> RecordBytes:
-        from batchwell.codecs.crc_kernels import USE_INSTRUCTION
-        from batchwell.formats.tfds.record_kernels import check_records
-
-        stored, spans = self._fetch(pieces, context), np.empty((2, len(pieces.slots)), np.int64)
-        bad = check_records(stored, pieces.positions, pieces.entries, pieces.slots, spans, USE_INSTRUCTION)
+    def read(self, rows: Rows, context: ReadContext) -> RecordBytes:
+        pieces = self._pieces(rows)
+        records, bad = _checked(self._fetch(pieces, context), pieces.positions, pieces.entries, pieces.slots)
         if bad >= 0:
-            raise self._damaged(pieces, bad, "its CRC does not match, so the data is damaged")
-        return RecordBytes(stored, spans[0], spans[1])
+            raise self._damaged(pieces, bad, _BAD_CRC)
+        return records
+
+
+def _inflated(file: File, context: ReadContext) -> Iterator[bytes]:
+    """Yield the content of a file in bounded parts. A plain one may lie among the compressed."""
+    inflater, is_plain = zlib.decompressobj(_GZIP_OR_ZLIB), False
+    step = _SCANNED_BYTES * (_REMOTE_FACTOR if file.store.reads_by_request else 1)
+    for offset in range(0, file.size, step):
+        stored = file.read(offset, min(step, file.size - offset))
+        context.bytes_read += len(stored)
+        if is_plain := is_plain or (not offset and starts_with_record(stored)):
+            yield stored
+        while stored and not is_plain:
+            # Files that were joined with `cat` have a stream each.
+            inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if inflater.eof else inflater
+            yield inflater.decompress(stored, _INFLATED_AT_ONCE)
+            stored = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+    if file.size and not is_plain and not inflater.eof:
+        raise zlib.error("it ends early")
+
+
+def _runs_of_records(file: File, context: ReadContext) -> Iterator[tuple[int, Bytes, Rows]]:
+    """Yield the whole of a compressed file as runs: the first record's number, the bytes, and the records' edges."""
+    count, waiting, lacking = 0, list[bytes](), 0
+    try:
+        for part in _inflated(file, context):
+            waiting.append(part)
+            context.bytes_decoded += len(part)
+            if (lacking := lacking - len(part)) > 0:
+                continue
+            window = np.frombuffer(b"".join(waiting), np.uint8)
+            edges = _edges_in(window, 0, len(window))
+            yield count, window, edges
+            count, waiting = count + len(edges) - 1, [window[edges[-1] :].tobytes()]
+            lacking = int.from_bytes(waiting[0][:8], "little") + FRAMING - len(waiting[0])
+            if lacking > LARGEST_RECORD:
+                raise DataError(f"{file.path}, record {count}: its length is damaged, or {TOO_LARGE}. {RESTORE}")
+    except zlib.error as error:
+        raise DataError(
+            f"{file.path}, record {count} or after: the compressed data is truncated or damaged ({error}). {RESTORE}"
+        ) from None
+    if any(waiting):
+        raise DataError(f"{file.path}, record {count}: {_CUT_SHORT}. {RESTORE}")
+
+
+def _count_and_size(file: File) -> Rows:
+    """Return the number of records in a compressed file, and their bytes."""
+    sizes = [(len(edges) - 1, edges[-1]) for _, _, edges in _runs_of_records(file, ReadContext())]
+    return np.sum([(0, 0), *sizes], axis=0, dtype=np.int64)
+
+
+class CompressedTFRecordShards(Shards):
+    """Each of these shards is one stream, and so one piece. It is inflated as far as the last record that is wanted."""
+
+    layout = "TFRecord"
+    # A shard is never in memory all at once.
+    largest_piece = math.inf
+
+    def __init__(self, files: Sequence[File]) -> None:
+        totals = np.array(list(index_each(files, lambda shard: _remembered(files[shard], "totals", _count_and_size))))
+        lengths = totals[:, 0].tolist()
+        super().__init__(files, lengths, [max(1, length) for length in lengths])
+        self.unpacked_bytes = int(totals[:, 1].sum())
+
+    def _read_edges(self, shard: int) -> Rows:
+        return np.array([0, self.files[shard].size] if self.lengths[shard] else [0], np.int64)
+
+    def _framed(self, shard: int, wanted: Rows, context: ReadContext) -> Iterator[bytes]:
+        """Yield some records of a shard, whose numbers rise."""
+        for first, window, edges in _runs_of_records(self.files[shard], context):
+            count = np.searchsorted(wanted, first + len(edges) - 1)
+            places, wanted = wanted[:count] - first, wanted[count:]
+            yield from map(bytes, map(window.data.__getitem__, map(slice, edges[places], edges[places + 1])))
+            if not len(wanted):
+                return
+
+    def read(self, rows: Rows, context: ReadContext) -> RecordBytes:
+        slots = np.argsort(rows, kind="stable")
+        distinct, entries = np.unique(rows[slots], return_index=True)
+        framed: list[bytes] = []
+        with context.decoding():
+            for shard, places in by_number(self._shard_of(distinct)):
+                framed += self._framed(shard, distinct[places] - self._first_rows[shard], context)
+        positions = np.cumsum([0, *map(len, framed)], dtype=np.int64)
+        stored = np.frombuffer(bytearray().join(framed), np.uint8)
+        records, bad = _checked(stored, positions, np.append(entries, len(rows)), slots)
+        if bad >= 0:
+            raise DataError(f"{self.locate(distinct[bad])}: {_BAD_CRC}. {RESTORE}")
+        return records
+
+    def filters(self) -> tuple[str, ...]:
+        return ("gzip",)

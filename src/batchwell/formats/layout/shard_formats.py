@@ -1,0 +1,129 @@
+"""Finds the files of the formats that are known by their first bytes, and whose files are all shards of rows."""
+
+from __future__ import annotations
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from batchwell.dataset.table import Source, Table
+from batchwell.errors import DataError
+from batchwell.formats.api import Location, Request
+from batchwell.formats.layout.names import without_split_words
+from batchwell.formats.layout.shards import (
+    folder_files,
+    names_of_given,
+    source_of_splits,
+    split_of_each,
+    splits_in_folder,
+)
+from batchwell.formats.layout.words import NOTE_FILE, TEXT_FILE
+from batchwell.io.fetching import concurrently
+from batchwell.io.paths import folder_in_store, listed_once
+from batchwell.io.store import Unlisted
+
+# Every folder is asked about, so recognising looks into only so many files of so many types.
+_GLANCED_TYPES, _GLANCED_FILES = 8, 2
+# TensorBoard's logs are TFRecords.
+_LOG_MARK = ".tfevents."
+
+# A function of each split's paths, which returns the function that gives the table of a split.
+Opener = Callable[[Mapping[str, list[str]]], Callable[[str], Table]]
+
+
+def paths_of(locations: Sequence[Location], format_name: str) -> list[str]:
+    """Return the paths of some locations, none of which may be an object."""
+    for location in locations:
+        if location.path is None:
+            raise TypeError(f"format={format_name!r} takes a path, not a {type(location.value).__name__}.")
+    return [str(location.path) for location in locations]
+
+
+def unclaimed_files(folder: str) -> list[str]:
+    """Return the names of a folder's files at any depth, or none if it holds images, arrays, Parquet or tars."""
+    try:
+        data, others = folder_files(folder)
+    except (PermissionError, Unlisted):
+        return []
+    return others if all(NOTE_FILE.fullmatch(os.path.basename(name)) for name in data) else []
+
+
+def source_of_shards(given: Sequence[str], shards: Sequence[str], format_name: str, opener: Opener) -> Source:
+    """Return the source of the `shards` that the `given` paths stand for, in the splits that their names speak of."""
+    name = given[0] + (f" and {len(given) - 1:,} more" if len(given) > 1 else "")
+    if not shards:
+        raise DataError(f"{name}: there is no file of the format {format_name!r} here. Check the path.")
+    inside = os.path.join(given[0], "")
+    is_folder = all(path.startswith(inside) for path in shards)
+    names = [path.removeprefix(inside) for path in shards] if is_folder else names_of_given(shards)
+    # A folder's own name may still say which split it is, among the others of a glob.
+    if not split_of_each(names, by_hub_names=True):
+        return Source(name, format_name, opener({"": list(shards)})(""))
+    path_of = dict(zip(names, shards, strict=True))
+    splits = {split: [path_of[name] for name in some] for split, some in splits_in_folder("", names).items()}
+    return source_of_splits(name, format_name, {split: split for split in splits}, opener(splits))
+
+
+def _glanced(names: Sequence[str]) -> list[str]:
+    """Return a few names of each type of file."""
+    types: dict[str, list[str]] = {}
+    for name in names:
+        types.setdefault(re.sub("[0-9]", "", os.path.splitext(name)[1]), []).append(name)
+    commonest = sorted(types.values(), key=len, reverse=True)[:_GLANCED_TYPES]
+    return [name for some in commonest for name in dict.fromkeys([*some[:_GLANCED_FILES], some[-1]])]
+
+
+def _candidates(names: Sequence[str]) -> list[str]:
+    return [name for name in names if not TEXT_FILE.fullmatch(name) and _LOG_MARK not in name]
+
+
+def _without_numbering(name: str) -> str:
+    return re.sub("[^a-z]", "", without_split_words(os.path.basename(name)))
+
+
+class ShardFormat(ABC):
+    """A format whose files may have any names, and are opened by one, by glob, by list or by folder."""
+
+    name: str
+
+    @abstractmethod
+    def is_shard(self, path: str) -> bool:
+        """Tell whether a file is of this format, or is surely meant to be."""
+
+    @abstractmethod
+    def open_splits(self, splits: Mapping[str, list[str]], request: Request[Any]) -> Callable[[str], Table]:
+        """Return what gives the table of each split, or raises DataError for one whose files are at fault."""
+
+    def recognises(self, location: Location) -> bool:
+        """Tell whether this is a shard, or a folder with some."""
+        path = str(location.path)
+        if not location.is_folder():
+            return location.is_file() and self.is_shard(path)
+        names = listed_once((_glanced, path), lambda: _glanced(_candidates(unclaimed_files(path))))
+        return any(self.is_shard(os.path.join(path, name)) for name in names)
+
+    def _shards_in(self, folder: str) -> tuple[list[str], list[str]]:
+        """Return the paths of a folder's shards, and the names of its other files."""
+        data, others = folder_files(folder, despite_images=True)
+        names, at_once = _candidates(others), folder_in_store(folder)[0].files_at_once
+        are_shards = concurrently(self.is_shard, [os.path.join(folder, name) for name in names], at_once)
+        # A file that is named like a shard is one, even if its start is damaged.
+        kinds = {_without_numbering(name) for name, is_shard in zip(names, are_shards, strict=True) if is_shard}
+        chosen = [name for name in names if _without_numbering(name) in kinds]
+        return [os.path.join(folder, name) for name in chosen], sorted({*data, *others}.difference(chosen))
+
+    def describe(self, location: Location, request: Request[Any]) -> Source:
+        """Return the rows of one shard, or of all those in a folder."""
+        return self.describe_together([location], request)
+
+    def describe_together(self, locations: Sequence[Location], request: Request[Any]) -> Source:
+        """Return the rows of some shards, in the order given."""
+        given, shards, skipped = paths_of(locations, self.name), list[str](), list[str]()
+        for location, path in zip(locations, given, strict=True):
+            inside, others = ([path], []) if os.path.isfile(path) or not location.is_folder() else self._shards_in(path)
+            shards, skipped = shards + inside, skipped + others
+        source = source_of_shards(given, shards, self.name, lambda splits: self.open_splits(splits, request))
+        return replace(source, skipped=skipped)

@@ -1,0 +1,102 @@
+"""Reads the MDS shards of Mosaic's streaming library, as their `index.json` lists them. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from batchwell.dataset.table import Source, Table
+from batchwell.errors import DataError
+from batchwell.formats.api import ImageOptions, Location, Request
+from batchwell.formats.layout.shard_formats import paths_of, source_of_shards, unclaimed_files
+from batchwell.formats.layout.shards import folder_files
+from batchwell.formats.layout.signatures import head_of
+from batchwell.formats.mds.index import INDEX, ShardEntry, read_index
+from batchwell.io.paths import is_file
+
+Options = ImageOptions
+
+# The name of a compressed shard goes on after that of the plain one.
+_SHARD = re.compile(r"(.*\.mds)(\.\w+)?")
+_INDEX_START = re.compile(rb'\s*\{\s*("version"\s*:\s*[0-9]+\s*,\s*)?"shards"\s*:\s*\[')
+
+
+def _is_index(path: str) -> bool:
+    return os.path.basename(path) == INDEX and is_file(path) and bool(_INDEX_START.match(head_of(path)))
+
+
+def recognises(location: Location) -> bool:
+    """Tell whether this is an index, a shard, or a folder with either."""
+    path = str(location.path)
+    if not location.is_folder():
+        return location.is_file() and (bool(_SHARD.fullmatch(path)) or _is_index(path))
+    return any(map(_SHARD.fullmatch, unclaimed_files(path))) or _is_index(os.path.join(path, INDEX))
+
+
+def _entry_of(path: str) -> ShardEntry:
+    """Return what the nearest index says of a shard."""
+    shard, folder = _SHARD.fullmatch(path), path
+    while shard and folder != (folder := os.path.dirname(folder)):
+        if _is_index(index := os.path.join(folder, INDEX)):
+            if entry := read_index(index).get(shard[1]):
+                return entry
+            break
+    raise DataError(
+        f"{path}: no {INDEX} beside it or above it lists this as a shard, so its writer may not have finished. Fetch "
+        "the index, or open a glob that leaves the file out."
+    )
+
+
+def _entries_in(folder: str) -> list[ShardEntry]:
+    """Return the shards of a folder's own index, or else of the highest ones below it."""
+    if is_file(index := os.path.join(folder, INDEX)):
+        return list(read_index(index).values())
+    names = folder_files(folder, despite_images=True).others
+    indexed = {os.path.dirname(name) for name in names if os.path.basename(name) == INDEX}
+
+    def is_below_index(name: str) -> bool:
+        return bool(parent := os.path.dirname(name)) and (parent in indexed or is_below_index(parent))
+
+    entries: list[ShardEntry] = []
+    for name in names:
+        if os.path.basename(name) == INDEX and not is_below_index(os.path.dirname(name)):
+            entries += read_index(os.path.join(folder, name)).values()
+        elif _SHARD.fullmatch(name) and not is_below_index(name):
+            entries.append(_entry_of(os.path.join(folder, name)))
+    return entries
+
+
+def _entries_at(location: Location, path: str) -> list[ShardEntry]:
+    if os.path.basename(path) == INDEX:
+        return list(read_index(path).values())
+    return [_entry_of(path)] if _SHARD.fullmatch(path) or not location.is_folder() else _entries_in(path)
+
+
+def describe(location: Location, request: Request[Options]) -> Source:
+    """Return the samples of a folder, of an index or of one shard."""
+    (path,) = paths_of([location], "mds")
+    if request.file_set != "alone" and os.path.basename(path) == INDEX:
+        raise DataError(
+            f"{path}: this index may list the shards of the folders that are opened with it, whose rows would then "
+            f"come twice. Open {os.path.dirname(path)!r} alone."
+        )
+    return describe_together([location], request)
+
+
+def describe_together(locations: Sequence[Location], request: Request[Options]) -> Source:
+    """Return the samples of some shards, each once, in the order given."""
+    from batchwell.formats.mds.encodings import sample_columns
+    from batchwell.formats.mds.shards import MdsShards
+
+    given = paths_of(locations, "mds")
+    entries = {entry.plain.path: entry for some in map(_entries_at, locations, given) for entry in some}
+
+    def open_splits(splits: Mapping[str, list[str]]) -> Callable[[str], Table]:
+        def table_of(split: str) -> Table:
+            shards = MdsShards([entries[path] for path in splits[split]])
+            return shards.table(sample_columns(shards, request))
+
+        return table_of
+
+    return source_of_shards(given, list(entries), "mds", open_splits)
