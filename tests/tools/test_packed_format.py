@@ -48,8 +48,8 @@ def copy(tmp_path):
 
 def test_a_later_version_is_refused(copy):
     with h5py.File(copy, "r+") as file:
-        file.attrs["batchwell_format"] = 3
-    with pytest.raises(bw.DataError, match=r"format version 3.*Upgrade"):
+        file.attrs["batchwell_format"] = 4
+    with pytest.raises(bw.DataError, match=r"format version 4.*Upgrade"):
         bw.open(copy)
 
 
