@@ -122,7 +122,8 @@ def test_patches_of_a_volume_that_is_far_larger_than_memory(store, tmp_path):
     loader = bw.Loader(patches, 4, memory="8MiB", sampler=lambda rng, _: [marked, *rng.integers(len(patches), size=40)])
     batches = list(loader)
     assert_same(batches[0]["data"][0], mark[40:56, 5:21, 48:])
-    assert loader.stats()["bytes_read"] + loader.stats()["bytes_decoded"] < 8 << 20
+    # The lines of a plain array are read with the gaps between them.
+    assert loader.stats()["bytes_read"] + loader.stats()["bytes_decoded"] < (24 if store == "npy" else 8) << 20
     (drawn,) = bw.Loader(patches, 8, memory="8MiB", sampler=bw.samplers.Balanced("episode", 8))
     assert len(np.unique(drawn["step"], axis=0)) == 8
 

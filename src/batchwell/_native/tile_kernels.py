@@ -76,20 +76,27 @@ def copy_parts(parts: Rows, addresses: Rows, shape: Rows, item: int, out: Bytes,
     for index in range(len(parts)):
         ahead, following = min(index + _PARTS_AHEAD, last), min(index + 1, last)
         prefetch(addresses[ahead] + parts[ahead, SOURCE])
-        size, lines = parts[index, LENGTHS + rank - 1] * item, 1
-        for axis in range(rank - 1):
-            lines *= parts[index, LENGTHS + axis]
-        for line in range(lines):
+        size, planes = parts[index, LENGTHS + rank - 1] * item, 1
+        for axis in range(rank - 2):
+            planes *= parts[index, LENGTHS + axis]
+        lines, source_step = (parts[index, LENGTHS + rank - 2], parts[index, -2]) if rank > 1 else (1, 0)
+        target_step, plane_step = shape[rank - 1] * item, parts[index, -3] if planes > 1 else 0
+        for plane in range(planes):
             source, target = addresses[index] + parts[index, SOURCE], np.int64(out.ctypes.data) + parts[index, TARGET]
-            rest, stride = line, item
-            for axis in range(rank - 2, -1, -1):
+            rest, stride = plane, target_step
+            for axis in range(rank - 3, -1, -1):
                 stride *= shape[axis + 1]
                 further = _over(rest, parts[index, LENGTHS + axis])
                 place, rest = rest - further * parts[index, LENGTHS + axis], further
                 source += place * parts[index, LENGTHS + rank + axis]
                 target += place * stride
-            if streams and size >= _SHORTEST_STREAMED:
-                stream_memory(target, source, size, addresses[following] + parts[following, SOURCE])
-            else:
-                copy_memory(target, source, size)
+            for _ in range(lines):
+                if streams and size >= _SHORTEST_STREAMED:
+                    stream_memory(target, source, size, addresses[following] + parts[following, SOURCE])
+                else:
+                    # The processor does not foresee the jump to the next plane.
+                    prefetch(source + plane_step)
+                    prefetch(source + plane_step + size - 1)
+                    copy_memory(target, source, size)
+                source, target = source + source_step, target + target_step
     finish_streaming()
