@@ -31,6 +31,23 @@ from batchwell.io.context import ReadContext
 _SINCE_A_DATE = re.compile(r"\s*\w+ +since +[-+]?\d")
 _REAL_CALENDARS = ("standard", "gregorian", "proleptic_gregorian")
 _NOT_A_TIME = np.int64(-(2**63))
+# netCDF's default fill values. Its guide says to assume none for bytes, whose range is too small to spare one.
+_NETCDF_FILLS = {
+    "i2": -32767,
+    "u2": 65535,
+    "i4": -2147483647,
+    "u4": 4294967295,
+    "i8": -9223372036854775806,
+    "u8": 18446744073709551614,
+    "f4": 9.969209968386869e36,
+    "f8": 9.969209968386869e36,
+}
+
+
+def netcdf_fill(dtype: DType) -> Any:
+    """Return what netCDF writes for a gap in a variable that has no `_FillValue`, or None if that marks no gap."""
+    fill = _NETCDF_FILLS.get(dtype.str[1:])
+    return None if fill is None else dtype.type(fill)
 
 
 def _text(attribute: Any) -> str:
