@@ -45,6 +45,7 @@ _PILLOWS_COMPRESSIONS = frozenset(
         "ZSTD",
     ]
 )
+_NODATA_TAG = 42113
 
 
 @contextlib.contextmanager
@@ -183,8 +184,27 @@ def _planes(page: TiffPage, decoding: Decoding) -> Array:
     return np.moveaxis(values, 0, -1).reshape(*values.shape[1:4], -1)
 
 
+def _with_gaps(pixels: Array, page: TiffPage) -> Array:
+    """Turn the floats that GDAL's tag marks as no data into NaN, in place."""
+    text = page.tags.valueof(_NODATA_TAG) if pixels.dtype.kind == "f" else None
+    if text is None:
+        return pixels
+    try:
+        nodata = float(str(text).replace(",", "."))
+    except ValueError:
+        raise ValueError(f"its value for no data is {text!r:.40}, which is not a number") from None
+    # The extremes of a type are often written with too few digits, as -3.40282e+38 is.
+    largest = float(np.finfo(pixels.dtype).max)
+    with np.errstate(over="ignore"):
+        is_gap = pixels == pixels.dtype.type(nodata)
+    if math.isclose(abs(nodata), largest, rel_tol=1e-5):
+        is_gap |= pixels == math.copysign(largest, nodata)
+    pixels[is_gap] = np.nan
+    return pixels
+
+
 def decode(data: Bytes, decoding: Decoding, *, leave_to_pillow: bool = True) -> Picture | None:
-    """Return the values as they are stored, with the bands last, or None for an ordinary picture of one page."""
+    """Return the values as stored but for gaps, with the bands last, or None for an ordinary picture of one page."""
     with _opened(io.BytesIO(data.data)) as file:
         pages, count = _wanted(file, decoding)
         first = pages[0]
@@ -198,6 +218,7 @@ def decode(data: Bytes, decoding: Decoding, *, leave_to_pillow: bool = True) -> 
             planes = _planes(first, decoding)[: 1 if decoding.pages is None else None]
         else:
             planes = np.concatenate([_planes(page, decoding) for page in pages])
+        planes = _with_gaps(planes, first)
         pixels = np.moveaxis(upright(np.moveaxis(planes, 0, -1), _orientation(first)), -1, 0)
     count = len(pixels)
     pixels = pixels[..., 0] if pixels.shape[-1] == 1 else pixels
