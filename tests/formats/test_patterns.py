@@ -246,7 +246,7 @@ def test_nifti_gives_what_nibabel_gives(tmp_path, kind, suffix):
         scan.set_data_dtype("i2")  # so that it is stored scaled
         scan.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"scan"))
         scan.to_filename(tmp_path / f"ct_{number}.{suffix}")
-        kind(rng.integers(0, 4, (4, 5, 3), "u1"), np.eye(4)).to_filename(tmp_path / f"pet_{number}.{suffix}")
+        kind(rng.integers(0, 4, (4, 5, 3 + number), "u1"), np.eye(4)).to_filename(tmp_path / f"pet_{number}.{suffix}")
     found = bw.open({name: f"{name}_{{id}}.{suffix}" for name in ("ct", "pet")}, root=tmp_path)[:]
     for name in ("ct", "pet"):
         assert_same(found[name], [nibabel.load(tmp_path / f"{name}_{n}.{suffix}").dataobj[...] for n in range(3)])

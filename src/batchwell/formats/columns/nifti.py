@@ -10,8 +10,8 @@ from batchwell._native.arrays import Array
 
 # A NIfTI file starts with the size of its header, which tells its version.
 VERSIONS = {size.to_bytes(4, order): version for version, size in ((1, 348), (2, 540)) for order in ("little", "big")}
-# Two grids are the same if their corners lie within this part of a voxel.
-_TOLERANCE = 0.1
+# Two grids are the same if no entry of their affines differs by more than this.
+_TOLERANCE = 0.001
 
 
 def read_header(stream: IO[bytes]) -> Any:
@@ -37,12 +37,12 @@ def read_header(stream: IO[bytes]) -> Any:
     return header
 
 
-def _affine(header: Any) -> Array | None:
-    """Return the map from voxels to places, or None if the header records none."""
+def affine(header: Any) -> Array:
+    """Return the map from voxels to places. Where a header records none, nibabel makes one from the voxels' sizes."""
     # The field for the handedness may be left at 0, which stands for 1.
     header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
     header["pixdim"][1:4] = np.abs(header["pixdim"][1:4])
-    return header.get_best_affine() if header["sform_code"] or header["qform_code"] else None
+    return np.asarray(header.get_best_affine(), np.float64)
 
 
 def reoriented(values: Array, header: Any, reference: Any) -> Array | None:
@@ -51,14 +51,10 @@ def reoriented(values: Array, header: Any, reference: Any) -> Array | None:
 
     rank, wanted = values.ndim, (*reference.get_data_shape(), 1, 1)[:3]
     values = values.reshape(values.shape + (1,) * (3 - rank))
-    affine, reference_affine = _affine(header), _affine(reference)
-    if affine is not None and reference_affine is not None and not np.array_equal(affine, reference_affine):
-        to_reference = np.linalg.solve(reference_affine, affine)
-        turn = io_orientation(to_reference)
-        if np.isnan(turn).any():
-            return None
-        drift = to_reference @ inv_ornt_aff(turn, values.shape) - np.eye(4)
-        if (np.abs(drift) @ (*wanted, 1)).max() > _TOLERANCE:
+    are_placed = all(stored["sform_code"] or stored["qform_code"] for stored in (header, reference))
+    if are_placed and not np.array_equal(given := affine(header), needed := affine(reference)):
+        turn = io_orientation(np.linalg.solve(needed, given))
+        if np.isnan(turn).any() or not np.allclose(given @ inv_ornt_aff(turn, values.shape), needed, 0, _TOLERANCE):
             return None
         values = apply_orientation(values, turn)
     return values.reshape(values.shape[:rank]) if values.shape[:3] == wanted else None
