@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from batchwell.dataset.field import MASK_WORDS, POINT_KINDS, Field
 from batchwell.errors import listing
 from batchwell.transforms.chain import Chain
+from batchwell.transforms.flips import RandomFlip
 from batchwell.transforms.transform import Fields, Transform, arguments_of, with_parts
 
 _FOLLOWER_KINDS = ("mask", *POINT_KINDS)
@@ -159,6 +160,26 @@ class _Follower:
             step.chain.followers[place].append(self._name)
 
 
+def _partners(chain: Chain, fields: Fields) -> list[Any]:
+    """Return the fields, other than masks, that a RandomFlip in a chain takes to lie on the grid of one in its key."""
+    flips = [part for part in with_parts(chain.transforms) if isinstance(part, RandomFlip)]
+    keyed = [name for name in chain.declared_key() if name in fields]
+    partners = dict.fromkeys(partner for flip in flips for name in keyed for partner in flip.partners(name, fields))
+    return [name for name in partners if fields[name].kind not in _FOLLOWER_KINDS]
+
+
+def _join_partner(name: Any, image: Any, chain: Chain) -> None:
+    """Make another volume follow the geometry of a chain. Unlike a mask, it would not pass over other steps."""
+    for place in {step.place for step in _geometry(chain)}:
+        wrapper = chain.transforms[place]
+        if not all(part.moves_pixels or part.inner_transforms() for part in with_parts([wrapper])):
+            raise ValueError(
+                f"{name!r} lies on the grid of {image!r}, and must be flipped with it, but {wrapper.step_name()} also "
+                f"changes values. Give the flip a step of its own, or leave {name!r} out of output= or fields=."
+            )
+        chain.followers[place].append(name)
+
+
 def is_named_as_mask(name: object, field: Field) -> bool:
     """Tell whether a field that users' code has made, and so has no kind, is a mask by its name and its one channel."""
     has_one_channel = len(field.shape) == 2 or (len(field.shape) == 3 and 1 in field.shape[::2])
@@ -182,6 +203,14 @@ def with_followers(chains: Sequence[Chain], fields_before: Sequence[Fields], unr
         ]
         for chain, key in keys.items()
     }
+    moved = {name for chain, key in keys.items() if _geometry(chain) for name in key}
+    for chain, fields in copies.items():
+        for name in _partners(chain, fields) if images[chain] else ():
+            # A volume that has geometry under a key of its own is left to that.
+            if name not in moved and name not in unread:
+                _join_partner(name, images[chain][0], chain)
+            if name not in images[chain] and (name in keys[chain] or name not in moved):
+                images[chain].append(name)
     followers = {name: _Follower(name, images, keys) for name in names if name not in unread}
     for chain, fields in copies.items():
         outside = {name: field for name, field in fields.items() if name not in keys[chain] and name not in unread}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +21,50 @@ from batchwell.transforms.transform import BatchContext
 
 _MOST_CLASSES = 1 << 24
 _Size = TypeVar("_Size", bound=int | None)
+
+
+class _ScaleOp(ArrayOp):
+    """Applies a `scaling` with NumPy. Its figures are one for all, or one for each place on the axis `channel`."""
+
+    def __init__(
+        self, output: Field, function: Callable[[Array], Array], scaling: Scaling, channel: int | None
+    ) -> None:
+        super().__init__(output, function)
+        self.scaling, self.channel = scaling, channel
+
+
+def scaling_of(op: FieldOp) -> tuple[Scaling, int | None] | None:
+    """Return the scaling of an operation that does nothing else, and its axis if it has figures for each channel."""
+    if isinstance(op, _ScaleOp):
+        return op.scaling, op.channel
+    inner = op.inner if isinstance(op, EachFrame) else op
+    if not (isinstance(inner, PixelOp) and inner.scaling) or inner.moves or inner.field.axes != inner.output.axes:
+        return None
+    assert op.output is not None
+    by_channel = len(inner.scaling.mean) > 1 or len(inner.scaling.std) > 1
+    return inner.scaling, channel_axis(op.output, "") if by_channel else None
+
+
+def require_floats(field: Field, conversion: str) -> None:
+    """Refuse a field that is not of floats, and advise the `conversion`."""
+    if field.dtype.kind != "f":
+        raise ValueError(f"it needs floats, but the field is {summary(field)}. Put {conversion} before it.")
+
+
+def axis_of_figures(site: BindSite, **arguments: Sequence[float]) -> int | None:
+    """Return the axis of channels if some argument has a figure for each, and None if all have one figure."""
+    field, counts = site.field, {len(figures) for figures in arguments.values()} - {1}
+    if not counts:
+        return None
+    channel = 0 if len(field.shape) == 1 else channel_axis(field, site.name)
+    channels = 1 if channel is None else field.shape[channel]
+    if counts != {channels}:
+        (first, figures), (second, others) = arguments.items()
+        raise ValueError(
+            f"{first} has {len(figures)} values and {second} {len(others)}, but {summary(field)} has {channels} "
+            "channels. Give one for each, or mark the channel axis with a c in axes=."
+        )
+    return channel
 
 
 def _scaled(field: Field, dtype: DType, scaling: Scaling, channel: int | None = None) -> FieldOp:
@@ -45,7 +89,7 @@ def _scaled(field: Field, dtype: DType, scaling: Scaling, channel: int | None = 
             out /= std
         return out.astype(dtype, copy=False)
 
-    return ArrayOp(dataclasses.replace(field, dtype=dtype, classes=None), scale)
+    return _ScaleOp(dataclasses.replace(field, dtype=dtype, classes=None), scale, scaling, channel)
 
 
 class ToFloat(FieldTransform):
@@ -87,20 +131,9 @@ class Normalize(FieldTransform):
             raise ValueError(f"std has a zero, which would divide by zero: {self.std}.")
 
     def bind_field(self, site: BindSite) -> FieldOp:
-        field = site.field
-        if field.dtype.kind != "f":
-            raise ValueError(f"it needs floats, but the field is {summary(field)}. Put ToFloat() before it.")
-        channel = None
-        counts = {len(self.mean), len(self.std)} - {1}
-        if counts:
-            channel = 0 if len(field.shape) == 1 else channel_axis(field, site.name)
-            channels = 1 if channel is None else field.shape[channel]
-            if counts != {channels}:
-                raise ValueError(
-                    f"mean has {len(self.mean)} values and std {len(self.std)}, but {summary(field)} has {channels} "
-                    "channels. Give one for each, or mark the channel axis with a c in axes=."
-                )
-        return _scaled(field, field.dtype, Scaling(1.0, self.mean, self.std), channel)
+        require_floats(site.field, "ToFloat()")
+        channel = axis_of_figures(site, mean=self.mean, std=self.std)
+        return _scaled(site.field, site.field.dtype, Scaling(1.0, self.mean, self.std), channel)
 
 
 class Cast(FieldTransform):
