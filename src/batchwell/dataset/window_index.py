@@ -18,8 +18,9 @@ from batchwell.dataset.tiles import sizes_of
 from batchwell.errors import DataError, unknown, whole_number
 from batchwell.io.context import ReadContext
 
-LAST, ALL = "last", "all"
+LAST, ALL, FIT = "last", "all", "fit"
 Pad: TypeAlias = int | Literal["all"]
+Padding: TypeAlias = tuple[Pad, Pad] | Literal["fit"]
 # Past the end of any axis.
 WHOLE_AXIS = 1 << 60
 _MOST_OFFSETS = 1 << 26
@@ -42,6 +43,22 @@ class Wanted(NamedTuple):
     source: str
     column: Column
     cuts: tuple[Cut, ...]
+
+
+def unravelled(numbers: Rows, shapes: Rows) -> Rows:
+    """Return the coordinates of flat indices, each in its own row of `shapes`."""
+    places = np.empty_like(shapes)
+    for axis in reversed(range(shapes.shape[1])):
+        numbers, places[:, axis] = np.divmod(numbers, shapes[:, axis])
+    return places
+
+
+def ravelled(places: Rows, shapes: Rows) -> Rows:
+    """Return the flat indices of coordinates, each in its own row of `shapes`."""
+    numbers = places[:, 0]
+    for axis in range(1, shapes.shape[1]):
+        numbers = numbers * shapes[:, axis] + places[:, axis]
+    return numbers
 
 
 def _is_number(value: object) -> bool:
@@ -105,11 +122,13 @@ def parse_fields(fields: object, columns: Mapping[str, Column], along: str | Non
     return wanted
 
 
-def parse_pad(pad: object) -> tuple[Pad, Pad]:
-    """Return how many steps may hang over the start, and over the end."""
+def parse_pad(pad: object) -> Padding:
+    """Return how many steps may hang over the start and over the end, or else "fit"."""
+    if isinstance(pad, str) and pad == FIT:
+        return "fit"
     sides = list(pad) if isinstance(pad, list | tuple) else [pad, pad]
-    if len(sides) != 2:
-        raise ValueError(f'pad must be a number, "all", or (before, after), not {pad!r}.')
+    if len(sides) != 2 or any(isinstance(side, str) and side != ALL for side in sides):
+        raise ValueError(f'pad must be a number, "all", (before, after) of those, or "fit", not {pad!r}.')
     before, after = (ALL if isinstance(side, str) and side == ALL else whole_number("pad", side) for side in sides)
     return before, after  # type: ignore[return-value]
 
@@ -149,11 +168,13 @@ class WindowIndex:
     """Gives each window's episode and anchor. Windows are in order of episode, and then of anchor.
 
     On each axis, episode `e` has `counts[e]` anchors. They go from `firsts` by `strides`, and none passes `lasts[e]`.
+    So the one anchor of an axis that is padded to fit is its `lasts`, which lies before `firsts`.
     """
 
     def __init__(
-        self, wanted: Mapping[str, Wanted], stride: int | Sequence[int], pad: tuple[Pad, Pad], cover: bool
+        self, wanted: Mapping[str, Wanted], stride: int | Sequence[int], padding: Padding, cover: bool
     ) -> None:
+        pad = (0, 0) if isinstance(padding, str) else padding
         cuts = [(field, cut) for field in wanted.values() for cut in field.cuts]
         anchors = sorted({cut.anchor for _, cut in cuts if cut.anchor is not None})
         if not anchors or anchors[-1] >= len(anchors):
@@ -188,6 +209,9 @@ class WindowIndex:
         spans = self.lasts - self.firsts
         rounding = self.strides - 1 if cover else 0
         self.counts = np.where(spans < 0, 0, (spans + rounding) // self.strides + 1)
+        if padding == FIT:
+            self.counts[spans < 0] = 1
+            self.lasts = np.where(spans < 0, self.firsts - -spans // 2, self.lasts)
         self.counts[np.minimum.reduce(list(self.sizes.values())) == 0] = 0
         self.starts = np.concatenate([[0], np.cumsum(self.counts.prod(axis=1))])
         self._require_windows(column, {name: sizes for (name, _), sizes in reversed(self.sizes.items())})
@@ -201,7 +225,7 @@ class WindowIndex:
         row = int(short[0])
         steps = min(int(sizes[row]) for sizes in lengths.values())
         cause = f"{column.locate(row)}: episode {row} has {steps:,} steps, which is too short for a window"
-        fix = "Use nearer offsets, or let windows hang over the ends with pad=."
+        fix = "Use nearer offsets, or let windows hang over the ends with pad=, as in pad='fit'."
         if not len(self):
             raise DataError(f"{cause}, and so is every other. {fix}")
         warnings.warn(f"{cause}. {len(short):,} of {len(self.counts):,} episodes give none. {fix}", stacklevel=5)
@@ -220,6 +244,15 @@ class WindowIndex:
             rest, places[:, axis] = np.divmod(rest, self.counts[episodes, axis])
         places[:, 0] = rest
         return episodes, places
+
+    def nearest(self, episodes: Rows, axis: int, coordinates: Rows) -> Rows:
+        """Return the number of each episode's anchor that lies nearest to a coordinate, on one axis of anchors."""
+        first, stride, last = self.firsts[axis], self.strides[axis], self.counts[episodes, axis] - 1
+        before = np.clip((coordinates - first) // stride, 0, last)
+        after = np.minimum(before + 1, last)
+        low, high = (np.minimum(first + number * stride, self.lasts[episodes, axis]) for number in (before, after))
+        numbers: Rows = np.where(high - coordinates < coordinates - low, after, before)
+        return numbers
 
     def find(self, windows: Rows, context: ReadContext) -> tuple[Rows, Rows]:
         """Return each window's episode and anchor. The fields of a batch share both arrays."""

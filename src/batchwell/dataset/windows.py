@@ -99,7 +99,14 @@ class _RealSteps(_OfWindows):
     def __init__(self, index: WindowIndex, wanted: Wanted) -> None:
         self._cuts, self._lengths = wanted.cuts, [index.sizes[wanted.source, cut.axis] for cut in wanted.cuts]
         shape = tuple(len(cut.offsets) for cut in wanted.cuts if cut.keeps_axis)
-        super().__init__(index, Field(np.dtype(bool), shape), "valid", *_spelt(wanted.cuts), *self._lengths)
+        axes = None
+        if letters := _window_axes(wanted.column.field, wanted.cuts):
+            dropped = [cut.axis for cut in wanted.cuts if not cut.keeps_axis]
+            kept = (cut.axis for cut in wanted.cuts if cut.keeps_axis)
+            axes = "".join(letters[axis - sum(other < axis for other in dropped)] for axis in kept) or None
+        # As a mask, that of a patch follows the patch's flips and crops.
+        field = Field(np.dtype(bool), shape, axes, "mask" if {"h", "w"} <= set(axes or "") else None)
+        super().__init__(index, field, "valid", *_spelt(wanted.cuts), *self._lengths)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Array:
         episodes, anchors = self.index.find(rows, context)
@@ -288,7 +295,8 @@ class WindowColumn(_OfWindows):
         else:
             window = self._boxes(episode, corner, shape, context)[0]
         for cut, places, steps in zip(self.cuts, asked, shown, strict=True):
-            window = window.take(steps - steps.min(), cut.axis)
+            if not np.array_equal(steps, np.arange(steps[0], steps[0] + window.shape[cut.axis])):
+                window = window.take(steps - steps.min(), cut.axis)
             if self._fill not in _MODES:
                 window[(slice(None),) * cut.axis + (places != steps,)] = self._fill
         return window

@@ -1,8 +1,9 @@
-"""Defines the samplers that draw rows by weight."""
+"""Defines the base of Batchwell's samplers, and those that draw rows by weight."""
 
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +18,15 @@ from batchwell.order.shuffles import uniform_at
 from batchwell.order.streams import Epoch, Stream
 
 
-class Weighted:
+class Sampler(ABC):
+    """A sampler whose draws are a pure function of the seed, the epoch and the position, and so need no list."""
+
+    @abstractmethod
+    def stream(self, table: Table | None, row_count: int, seed: int) -> Stream:
+        """Return its draws over some data. `table` is None unless that is a Batchwell Dataset."""
+
+
+class Weighted(Sampler):
     """Draws `num_samples` rows an epoch, each with a chance in proportion to its weight.
 
     By default an epoch is as long as the data; without replacement, as long as the number of weights above zero.
@@ -50,8 +59,11 @@ class Weighted:
     def __len__(self) -> int:
         return self.num_samples
 
+    def stream(self, table: Table | None, row_count: int, seed: int) -> Stream:
+        return WeightedStream(self, row_count, seed)
 
-class Balanced:
+
+class Balanced(Sampler):
     """Draws with replacement so that every class of `field` is as likely. It skips blank labels.
 
     For a multi-hot field, a draw picks a tag and then a row that has it; having no tag counts as one more.
@@ -62,6 +74,11 @@ class Balanced:
             raise TypeError(f"Balanced takes the name of the label field, not {field!r:.60}. For weights use Weighted.")
         self.field = field
         self.num_samples = None if num_samples is None else whole_number("num_samples", num_samples, 1)
+
+    def stream(self, table: Table | None, row_count: int, seed: int) -> Stream:
+        if table is None:
+            raise TypeError("Balanced reads the labels of a Batchwell Dataset. For other data, use Weighted.")
+        return balanced_stream(self, table, seed)
 
 
 class WeightedStream(Stream):

@@ -16,6 +16,7 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.tiles import Tiling, held_tiles
 from batchwell.dataset.views import ConcatColumn, RowView, by_number
+from batchwell.dataset.window_index import ravelled, unravelled
 from batchwell.dataset.windows import WindowColumn, window_columns
 from batchwell.order.block_streams import BlockMap
 from batchwell.order.streams import Spec
@@ -131,20 +132,6 @@ def _choose_sides(reaches: Sequence[_Reach], strides: Rows) -> Rows:
     return sides
 
 
-def _unravelled(numbers: Rows, shapes: Rows) -> Rows:
-    places = np.empty_like(shapes)
-    for axis in reversed(range(shapes.shape[1])):
-        numbers, places[:, axis] = np.divmod(numbers, shapes[:, axis])
-    return places
-
-
-def _ravelled(places: Rows, shapes: Rows) -> Rows:
-    numbers = places[:, 0]
-    for axis in range(1, shapes.shape[1]):
-        numbers = numbers * shapes[:, axis] + places[:, axis]
-    return numbers
-
-
 class _OfIndex:
     """Blocks of the windows that start in one box of tiles. What one episode has of it is a piece."""
 
@@ -166,7 +153,7 @@ class _OfIndex:
         self._grids = (self._cells(np.arange(count), index.counts - 1) - self._first_cells + 1) * (index.counts > 0)
         self._first_pieces = np.append(0, np.cumsum(self._grids.prod(axis=1)))
         episodes = np.repeat(np.arange(count), np.diff(self._first_pieces))
-        within = _unravelled(np.arange(len(episodes)) - self._first_pieces[episodes], self._grids[episodes])
+        within = unravelled(np.arange(len(episodes)) - self._first_pieces[episodes], self._grids[episodes])
         cells = within + self._first_cells[episodes]
         lows, highs = (-((self._origins[episodes] - one * self.sides) // index.strides) for one in (cells, cells + 1))
         lows, highs = lows * (within > 0), np.minimum(highs, index.counts[episodes])
@@ -185,15 +172,15 @@ class _OfIndex:
 
     def rows_of(self, items: Rows) -> Rows:
         pieces = np.searchsorted(self._starts, items, side="right") - 1
-        places = _unravelled(items - self._starts[pieces], self._shapes[pieces]) + self._lows[pieces]
+        places = unravelled(items - self._starts[pieces], self._shapes[pieces]) + self._lows[pieces]
         episodes = self._episodes[pieces]
-        rows: Rows = self._index.starts[episodes] + _ravelled(places, self._index.counts[episodes])
+        rows: Rows = self._index.starts[episodes] + ravelled(places, self._index.counts[episodes])
         return rows
 
     def blocks_of(self, rows: Rows) -> Rows:
         episodes, places = self._index.places(rows)
         within = self._cells(episodes, places) - self._first_cells[episodes]
-        pieces: Rows = self._first_pieces[episodes] + _ravelled(within, self._grids[episodes])
+        pieces: Rows = self._first_pieces[episodes] + ravelled(within, self._grids[episodes])
         return self._blocks[pieces]
 
 

@@ -74,7 +74,7 @@ def preview(data: Dataset | Mix | Loader, *, count: int = 16) -> Image:
     Of a Dataset it shows rows from all over, the same each time. Of a Loader it shows the start of the next epoch,
     after the transforms and with Normalize undone; the loader keeps its place. Masks, boxes with their labels, and
     keypoints are laid over their images, and signals are drawn as plots or heat maps. A window shows as a strip of
-    frames, and a patch by its middle slices.
+    frames, and a volume or a patch by three slices, which pass through what its mask labels.
     """
     from batchwell.tools.drawing import draw_grid
 
