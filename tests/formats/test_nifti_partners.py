@@ -24,6 +24,7 @@ def test_partners_are_turned_to_the_first_volume_and_share_its_affine(tmp_path):
     save(tmp_path, [nibabel.Nifti1Image(series, AFFINE).as_reoriented(turn) for turn in turns])
     batch = bw.open(PATTERNS, root=tmp_path, fields=["ct", "pet", "ct_affine", "pet_affine"])[:]
     assert_same(batch["pet"], np.stack([series] * 2))
+    assert bw.open(PATTERNS, root=tmp_path).fields["pet"].axes == "dhwc"
     for name in ("ct_affine", "pet_affine"):
         assert_same(batch[name], np.stack([nibabel.load(tmp_path / "ct0.nii").affine] * 2))
     alone = bw.open(PATTERNS, root=tmp_path, fields={"volume": "pet", "affine": "pet_affine"})[1]

@@ -230,6 +230,13 @@ def test_packed_volumes_give_the_same_patches(scans, tmp_path):
     assert draws(packed.windows({"label": BOX}), 50) == draws(data.windows({"label": BOX}), 50)
 
 
+def test_whole_volumes_take_the_steps_of_their_patches(scans, tmp_path):
+    steps = [T.RandomFlip("dhw"), T.ToFloat(max=1), T.Clip(0, 100, to=(0, 1)), T.ChannelsFirst()]
+    (batch,) = bw.Loader(bw.open(scans, root=tmp_path), 3, transforms={("image", "label"): steps})
+    assert batch["image"][1].shape == (1, 17, 22, 7)
+    assert_same(batch["image"], [(label > 0).astype("f4") for label in batch["label"]])
+
+
 def test_a_preview_slices_a_volume_through_its_mask(scans, tmp_path):
     pixels = np.asarray(bw.preview(bw.open(scans, root=tmp_path).subset([0])), int)
     is_red = (pixels[..., 0] - pixels[..., 1] > 60).any(axis=0)

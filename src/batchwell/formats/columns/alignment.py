@@ -56,6 +56,13 @@ def _holds_labels(name: str, request: Request[Any]) -> bool:
     return is_mask(name, request) or (is_label and name not in request.kinds)
 
 
+def _described(field: Field, holds_labels: bool) -> Field:
+    """Give a volume its kind, and name its axes unless its shape is that of a picture with channels."""
+    is_picture = len(field.shape) == 3 and any(size in (1, 3, 4) for size in field.shape[::2])
+    axes = None if is_picture else {3: "dhw", 4: "dhwc"}.get(len(field.shape))
+    return dataclasses.replace(field, axes=axes, kind="mask" if holds_labels and len(field.shape) > 1 else field.kind)
+
+
 def with_masks_on_grid(columns: Mapping[str, Column], request: Request[Any]) -> dict[str, Column]:
     """Return the columns of a table, with its NIfTI volumes in the orientation of the first that is no label.
 
@@ -73,9 +80,7 @@ def with_masks_on_grid(columns: Mapping[str, Column], request: Request[Any]) -> 
     first = volumes[min(volumes, key=lambda name: (name in masks, has_word(name, _TARGET)))]
     for name, volume in volumes.items():
         column = volume if volume is first else volume.on_grid_of(first)
-        if name in masks and len(column.field.shape) > 1:
-            column = with_field(column, dataclasses.replace(column.field, kind="mask"))
-        aligned[name] = column
+        aligned[name] = with_field(column, _described(column.field, name in masks))
         if name + _AFFINE in (request.fields or ()):
             aligned.setdefault(name + _AFFINE, _Affines(first))
     return aligned
