@@ -8,7 +8,7 @@ import functools
 import html
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -17,17 +17,20 @@ from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
-from batchwell.dataset import episodes, folds, keys, provenance, windows
+from batchwell.dataset import episodes, folds, keys, provenance, scanning, sequences, windows
 from batchwell.dataset.alignment import checked_against
 from batchwell.dataset.column import Column, read_decoded
+from batchwell.dataset.episode_edges import TimeStep
 from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.folds import FoldSource
 from batchwell.dataset.labels import RowLabels
 from batchwell.dataset.lineage import Beside, lineage_of
 from batchwell.dataset.memory import IndexColumn
+from batchwell.dataset.packing import Long
 from batchwell.dataset.rows import as_array, out_of_range, parse_rows
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, join_tables
+from batchwell.dataset.views import as_named
 from batchwell.dataset.window_index import Pad
 from batchwell.dataset.windows import Fill
 from batchwell.errors import DataError, listing, printable, unknown
@@ -93,7 +96,7 @@ class Dataset:
         """Read one sample for an integer, or a batch, in the order asked, for a slice, list, array or mask."""
         table = self._table
         if isinstance(rows, str):
-            raise TypeError(f"A dataset is indexed by row. For a field, write d.select({rows!r})[:][{rows!r}].")
+            raise TypeError(f"A dataset is indexed by row. For a field, write d.column({rows!r}).")
         if type(rows) is int or _is_integer(rows):
             row, length = int(rows), self._length
             if not -length <= row < length:
@@ -128,6 +131,46 @@ class Dataset:
         if not names or not all(isinstance(name, str) for name in names):
             raise TypeError(f"select() takes one or more field names, such as select({next(iter(self.fields))!r}).")
         return self._view(self._table.with_columns({name: self._column(name) for name in names}))
+
+    def rename(self, mapping: Mapping[str, str]) -> Dataset:
+        """Return a view in which some fields have new names, as in `rename({"content": "text"})`."""
+        if not isinstance(mapping, Mapping) or not all(isinstance(name, str) for name in mapping.values()):
+            raise TypeError(f"rename() takes a mapping of old name to new name, not {mapping!r:.60}.")
+        renamed = {old: as_named(new, self._column(old)) for old, new in mapping.items()}
+        columns = {mapping.get(name, name): renamed.get(name, column) for name, column in self._table.columns.items()}
+        if len(columns) < len(self._table.columns):
+            names = [mapping.get(name, name) for name in self._table.columns]
+            raise ValueError(
+                f"{self._source.name}: several fields would be called {max(names, key=names.count)!r}. Rename the "
+                "other too, or leave it out with select()."
+            )
+        return self._view(self._table.with_columns(columns))
+
+    def column(self, name: str) -> Any:
+        """Read one field of all the rows: as an array, or as a list if it is text or its shape varies."""
+        return scanning.read_column(name, self._column(name))
+
+    def filter(self, fn: Callable[[dict[str, Any]], Any], fields: str | Sequence[str]) -> Dataset:
+        """Return a view of the rows for which `fn` is true, as in `filter(lambda b: b["score"] > 0.5, "score")`.
+
+        `fn` is called now, on batches that have only `fields`, and returns one bool for each row.
+        """
+        if not callable(fn):
+            raise TypeError(f"filter() takes a function of a batch, not {fn!r:.60}. For a mask, use subset().")
+        names = [fields] if isinstance(fields, str) else fields
+        passes = scanning.passing_rows(table_of(self.select(*names)).columns, fn)
+        if not passes.any():
+            raise ValueError(f"{self._source.name}: filter() leaves none of the {len(self):,} rows.")
+        return self.subset(slice(None) if passes.all() else passes)
+
+    def map(self, transforms: Stages) -> Dataset:
+        """Return a view whose rows go through `transforms` as they are read. Random transforms are refused.
+
+        A few rows are transformed now, to learn the new fields. `cache` does the same for all the rows, once.
+        """
+        from batchwell.tools import mapping
+
+        return self._view(self._table.with_columns(mapping.mapped(self._table.columns, transforms)))
 
     def _with_more(self, columns: Mapping[str, Column]) -> Dataset:
         for name in columns.keys() & self._table.columns.keys():
@@ -195,16 +238,31 @@ class Dataset:
         pairs = folds.given_folds(self._table, source, stratify, group)
         return [(self.subset(train), self.subset(val)) for train, val in pairs]
 
-    def episodes(self, by: RowLabels | None = None, *, ends: ArrayLike | None = None) -> Dataset:
+    def episodes(
+        self,
+        by: RowLabels | None = None,
+        *,
+        ends: ArrayLike | None = None,
+        start: int | None = None,
+        end: int | None = None,
+        step: TimeStep | None = None,
+    ) -> Dataset:
         """Join flat rows into episodes, each of which is one row whose fields have a first axis of steps.
+
+        With no argument, all the rows are one episode. That is refused if they lie along a time that has gaps.
 
         Args:
             by: A field's name, or a value for each row. Each run of equal values is an episode, and no value may
                 come back. A field's values count anew in each dataset of a `concat`, and in each folder.
-            ends: The row after each episode's last. With neither argument, all the rows are one episode.
+            ends: The row after each episode's last.
+            start: The value with which each episode begins, such as a token. It is looked for once, in the field
+                `by` or else the only one.
+            end: The same for the value with which each episode closes.
+            step: The difference between neighbouring values of `by`, such as "6h", "1month" or a number. Any other
+                difference starts an episode.
         """
-        seams = provenance.seams(self._table) if isinstance(by, str) and len(self) else None
-        return self._view(episodes.episodes(self._table, self._source.name, by, ends, seams))
+        ways = by, ends, start, end, step
+        return self._view(episodes.episodes(self._table, self._source.name, *ways, provenance.seams))
 
     def windows(
         self,
@@ -232,6 +290,35 @@ class Dataset:
             along: The letters of the axes to cut. By default they are the leading ones.
         """
         return self._view(windows.windows(self._table, fields, stride, pad, fill, cover, along))
+
+    def sequences(
+        self,
+        fields: str | Sequence[str],
+        length: int,
+        *,
+        whole: bool = False,
+        long: Long = "split",
+        overlap: int = 0,
+        fill: float | Mapping[str, float] = 0,
+        seed: int | None = 0,
+    ) -> Dataset:
+        """Pack documents, one to a row, into rows of `length` tokens. They gain the fields `position` and `segment`.
+
+        `position` restarts at 0 with each piece of a document. `segment` counts a row's pieces from 1, and is 0 in
+        padding. Only the tokens of a row are read, and other fields are left out.
+
+        Args:
+            fields: A name, or several whose lengths agree in each row, such as `["input_ids", "labels"]`.
+            length: The tokens in a row.
+            whole: False lays the documents end to end and cuts them, and leaves out a short tail. True fits whole
+                documents into rows, longest first into the tightest gap, and pads the rest.
+            long: With `whole`, what becomes of a document over `length`. "cut" and "drop" warn of the tokens lost.
+            overlap: How many tokens each row gains from the next one's start. With 1 it holds inputs and targets.
+            fill: What padding holds, or a mapping of field to that.
+            seed: Keys the order of the documents, which is the same in every epoch. None keeps the stored order.
+        """
+        arguments = fields, length, whole, long, overlap, fill, seed
+        return self._view(sequences.sequences(self._table, self._source.name, *arguments))
 
     def mean_std(self, field: str, *, transforms: Stages = None, skip_nan: bool = False) -> tuple[Array, Array]:
         """Measure each channel's mean and standard deviation after a list of `transforms`, streamed, in float64.

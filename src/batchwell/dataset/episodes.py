@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.column import Column
+from batchwell.dataset.episode_edges import (
+    TimeStep,
+    edges_at_gaps,
+    edges_of_labels,
+    given_edges,
+    marked_rows,
+    refuse_gaps,
+)
 from batchwell.dataset.field import Field, channel_axis, is_text
 from batchwell.dataset.labels import RowLabels, read_labels
 from batchwell.dataset.lineage import Episodes
 from batchwell.dataset.ragged_column import RaggedColumn, as_one_ragged
 from batchwell.dataset.rows import as_array
+from batchwell.dataset.scanning import read_column
 from batchwell.dataset.table import Table
-from batchwell.dataset.views import RowView
-from batchwell.errors import DataError
+from batchwell.dataset.views import ConcatColumn, RowView
+from batchwell.errors import DataError, listing, whole_number
 
 
 def axes_with_steps(step: Field) -> str | None:
@@ -49,57 +59,68 @@ def flat_steps(column: Column) -> tuple[Column, Rows] | None:
     return flat and (flat[0].base, flat[0].offsets[as_array(flat[1])])
 
 
-def _given_ends(ends: ArrayLike, length: int, where: str) -> Rows:
-    given = np.asarray(ends)
-    if given.ndim != 1 or not given.size or given.dtype.kind not in "iu":
-        fix = " For flags, pass np.flatnonzero(flags) + 1." if given.dtype.kind in "bf" else ""
-        raise TypeError(f"ends must be whole numbers, each the row after an episode's last, not {ends!r:.60}.{fix}")
-    edges = np.concatenate([[0], given.astype(np.int64)])
-    if len(wrong := np.flatnonzero((np.diff(edges) <= 0) | (edges[1:] > length))):
-        episode, end = int(wrong[0]), int(given[wrong[0]])
-        cause = f"past the {length:,} rows" if end > length else f"which is not after its start at {edges[episode]:,}"
-        raise DataError(
-            f"{where}: episode {episode} ends at {end:,}, {cause}. ends must rise, each the row after an episode's "
-            "last, and count through all the files. For lengths, pass np.cumsum(lengths)."
+def _marked_edges(table: Table, by: RowLabels | None, start: int | None, end: int | None) -> Rows:
+    """Return the edges of episodes that begin with the value `start`, or close with the value `end`."""
+    name = next(iter(table.columns)) if by is None and len(table.columns) == 1 else by
+    if not isinstance(name, str) or name not in table.columns:
+        raise ValueError(
+            f"start and end are looked for in one of the fields {listing(table.columns)}. Name it first, as in "
+            "episodes('tokens', end=0)."
         )
-    if edges[-1] < length:
-        raise DataError(
-            f"{where}: the last {length - edges[-1]:,} rows lie after the end of the last episode. If ends has each "
-            "episode's last row, add 1 to each; for lengths, pass np.cumsum(lengths). If those rows are an unfinished "
-            f"episode, add {length} to ends, or leave them out with subset(slice({edges[-1]}))."
-        )
-    return edges
+    marker = whole_number("end", end, -(2**63)) if start is None else whole_number("start", start, -(2**63))
+    firsts = marked_rows(name, table.columns[name], marker) + (start is None)
+    # The shards of one folder may be cut anywhere, but no episode runs from one dataset of a `concat` into the next.
+    joined = table.datasets
+    seams = joined.starts if isinstance(joined, ConcatColumn) else np.array([0, len(table)])
+    places = np.searchsorted(firsts, seams := np.unique(seams))
+    is_new = firsts[np.minimum(places, len(firsts) - 1)] != seams
+    return np.insert(firsts, places[is_new], seams[is_new])
 
 
-def _refuse_returning(labels: Array, firsts: Rows, parts: Rows, where: str) -> None:
-    """Refuse a label that starts two runs in one part, since the runs may be one episode or two."""
-    first_rows: dict[tuple[object, ...], int] = {}
-    for row, part, label in zip(firsts.tolist(), parts.tolist(), labels[firsts].tolist(), strict=True):
-        if (earlier := first_rows.setdefault((part, *label), row)) != row:
-            raise DataError(
-                f"{where}, row {row}: the episode {', '.join(map(repr, label))} of row {earlier} comes back after "
-                "another. If its rows are one series, sort them first, with subset(np.argsort(values, kind='stable')). "
-                "If each run is an episode, pass ends=; or, if each file counts its own, open the files one by one "
-                "and join them with batchwell.concat."
-            )
+def _refuse_uneven_times(table: Table, where: str) -> None:
+    """Refuse to make one episode of rows that lie along a time with gaps: a coordinate, or a sorted field of dates."""
+    dates = [
+        name for name, column in table.columns.items() if column.field.dtype.kind == "M" and not column.field.shape
+    ]
+    for name in dates:
+        times = read_labels(table, name, "episodes")
+        if (times[1:] >= times[:-1]).all():
+            refuse_gaps(times, name, True, where)
+            return
+    if table.times is not None:
+        times = np.asarray(read_column("time", table.times))
+        refuse_gaps(times, dates[0] if dates else "time", bool(dates), where)
 
 
-def episodes(table: Table, where: str, by: RowLabels | None, ends: ArrayLike | None, seams: Array | None) -> Table:
-    """Return a table with a row for each episode. `seams` marks the rows from 1 on that start another source."""
-    if by is not None and ends is not None:
-        raise ValueError("Episodes are told either by a field or by their ends. Pass one of by and ends.")
+def episodes(
+    table: Table,
+    where: str,
+    by: RowLabels | None,
+    ends: ArrayLike | None,
+    start: int | None,
+    end: int | None,
+    step: TimeStep | None,
+    find_seams: Callable[[Table], Array],
+) -> Table:
+    """Return a table with a row for each episode. `find_seams` marks the rows from 1 on that start another source."""
+    ways = {"ends": ends, "start": start, "end": end, "step": step}
+    given = [name for name, value in ways.items() if value is not None]
+    if len(given) > 1 or (by is not None and ends is not None):
+        raise ValueError(f"Episodes are told in one way. Pass one of {' and '.join(['by', *given][-2:])}.")
+    if step is not None and by is None:
+        raise ValueError("step is that of a field of times. Name it first, as in episodes('time', step='6h').")
     if not len(table):
         raise DataError(f"{where}: there are no rows to make an episode of.")
-    edges = np.array([0, len(table)]) if ends is None else _given_ends(ends, len(table), where)
-    if by is not None:
-        labels = read_labels(table, by, "by").reshape(len(table), -1)
-        if labels.dtype.kind == "f" and np.isnan(labels).any():
-            row = int(np.isnan(labels).any(axis=1).argmax())
-            raise DataError(f"{where}, row {row}: the episode is NaN. Fill it in, or leave the row out with subset().")
-        is_first = (labels[1:] != labels[:-1]).any(axis=1)
-        edges = np.flatnonzero(np.concatenate([[True], is_first if seams is None else is_first | seams, [True]]))
-        parts = np.searchsorted([] if seams is None else np.flatnonzero(seams), edges[:-1])
-        _refuse_returning(labels, edges[:-1], parts, where)
-    files = table.files and RowView(table.files, edges[:-1], table.files.field)
+    if ends is not None:
+        edges = given_edges(ends, len(table), where)
+    elif start is not None or end is not None:
+        edges = _marked_edges(table, by, start, end)
+    elif by is not None:
+        labels, seams = read_labels(table, by, "by"), find_seams(table) if isinstance(by, str) else None
+        edges = edges_of_labels(labels, seams, where) if step is None else edges_at_gaps(labels, step, seams, where)
+    else:
+        _refuse_uneven_times(table, where)
+        edges = np.array([0, len(table)])
+    files = table.files and RowView(table.files, np.minimum(edges[:-1], len(table) - 1), table.files.field)
     columns = {name: EpisodeColumn(column, edges) for name, column in table.columns.items()}
     return Table(columns, files=files, lineage=Episodes(table, edges))

@@ -74,7 +74,8 @@ def _divisible_groups(table: Table, group: RowLabels | None) -> Rows | None:
             f"These {len(table):,} rows are all linked by {'' if group is None else 'their groups, or by '}the files "
             "or steps that they share, so any division would put the same data on both sides. For windows of one "
             "episode, slice the rows before episodes() and windows(), as in data.subset(slice(0, n)) and "
-            "data.subset(slice(n, None)). If the sharing is meant, choose each side's rows with subset()."
+            "data.subset(slice(n, None)). For sequences, divide the documents and then pack each side. If the sharing "
+            "is meant, choose each side's rows with subset()."
         )
     return groups
 

@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from batchwell._native.arrays import Array, Rows
-from batchwell.dataset.blocks import scan
-from batchwell.dataset.column import Column, read_decoded
+from batchwell.dataset.column import Column
 from batchwell.dataset.field import is_text, summary
 from batchwell.dataset.memory import LabelsWithBlanks, MemoryColumn
 from batchwell.dataset.rows import as_array
+from batchwell.dataset.scanning import read_column
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, unwrap
 from batchwell.errors import unknown
-from batchwell.io.context import ReadContext
 
 # A field's name, or a value for each row.
 RowLabels: TypeAlias = str | ArrayLike
@@ -28,11 +27,7 @@ def _read_field(table: Table, name: str, argument: str) -> Array:
     column = table.columns[name]
     if None in column.field.shape or sum(size != 1 for size in column.field.shape) > 1:
         raise ValueError(f"{argument} needs a label for each row, but {name!r} is {summary(column.field)}.")
-    shape = [size for size in column.field.shape if size is not None]
-    labels = np.empty((len(column), *shape), object if is_text(column.field) else column.field.dtype)
-    for rows, values in scan([column], lambda rows: read_decoded(column, rows, ReadContext()), f"Reading {name}"):
-        labels[rows] = values
-    return labels
+    return np.asarray(read_column(name, column), object if is_text(column.field) else None)
 
 
 def read_labels(table: Table, given: RowLabels, argument: str) -> Array:

@@ -1,8 +1,8 @@
 """Finds the rows of a table that share data, so that no split parts them.
 
 A table's lineage is a hidden column that every view carries. It is never read. Instead, rows are traced down through
-its views, episodes and windows to boxes of stored rows, and rows whose boxes overlap share data. Runs of rows are
-traced whole, so an episode of a billion steps costs no more than one of ten.
+its views to boxes of stored rows, and rows whose boxes overlap share data. Runs of rows are traced whole, so an episode
+of a billion steps costs no more than one of ten.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import numpy as np
 from batchwell._native.arrays import Rows, Values
 from batchwell.dataset.column import Column, ComputedColumn
 from batchwell.dataset.field import TEXT, Field
+from batchwell.dataset.packing import CutDocuments, PackingPlan
 from batchwell.dataset.rows import Runs, as_array, look_up, rows_of_runs
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, by_number
@@ -91,6 +92,14 @@ class Windows(_Node):
     def __init__(self, episodes: Table, index: WindowIndex) -> None:
         super().__init__(len(index))
         self.base, self.index = lineage_of(episodes), index
+
+
+class Sequences(_Node):
+    """The rows into which `plan` packs those of `documents`."""
+
+    def __init__(self, documents: Table, plan: PackingPlan) -> None:
+        super().__init__(plan.row_count)
+        self.base, self.plan = lineage_of(documents), plan
 
 
 def lineage_of(table: Table) -> Column:
@@ -169,7 +178,8 @@ class _Tracer:
             for side in column.parts:
                 self.trace(side, boxes)
         elif isinstance(column, Episodes):
-            owners, lows, highs = boxes.with_rank(2)
+            has_steps = column.edges[boxes.lows[:, 0]] < column.edges[boxes.highs[:, 0]]
+            owners, lows, highs = boxes.at(np.flatnonzero(has_steps)).with_rank(2)
             # Padding shows the nearest step.
             ends = column.edges[highs[:, 0]]
             starts = np.minimum(column.edges[lows[:, 0]] + lows[:, 1], ends - 1)
@@ -182,8 +192,23 @@ class _Tracer:
             windows = _Boxes(boxes.owners, lows[:, :rank], highs[:, :rank])
             # Once overlapping windows are merged, each step is traced once.
             self.trace(column.base, self._merged(np.zeros_like(rows), windows))
+        elif isinstance(column, Sequences):
+            self._trace_sequences(column, boxes)
         else:
             self._stored.append((column, boxes))
+
+    def _trace_sequences(self, sequences: Sequences, boxes: _Boxes) -> None:
+        if isinstance(sequences.plan, CutDocuments):
+            # A document runs on from one row into the next, so every row stands for all of them.
+            owners = boxes.owners.repeat(np.minimum(boxes.highs[:, 0] - boxes.lows[:, 0], 2))
+            documents = _Boxes.of_runs(owners, np.zeros_like(owners), np.full(len(owners), len(sequences.base)))
+        else:
+            boxes, rows = boxes.row_by_row()
+            pieces = sequences.plan.pieces(rows, ReadContext())
+            documents = _Boxes.of_runs(
+                boxes.owners.repeat(np.diff(pieces.row_edges)), pieces.documents, pieces.documents + 1
+            )
+        self.trace(sequences.base, self._merged(np.zeros_like(documents.owners), documents))
 
     def _trace_view(self, view: RowView, boxes: _Boxes) -> None:
         selection = view.selection

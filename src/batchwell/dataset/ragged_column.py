@@ -1,9 +1,8 @@
-"""Cuts a flat column into rows that vary in length, and reads any number of such rows into one buffer."""
+"""Cuts a flat column into rows that vary in length."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -19,7 +18,6 @@ from batchwell.dataset.column import (
     Region,
     Wrapper,
     joined_if_alike,
-    read_decoded,
     too_large,
 )
 from batchwell.dataset.field import Field, decoded, fixed_shape
@@ -32,8 +30,6 @@ from batchwell.io.store import Range
 
 # Listing more values than this would take more memory than fetching them ahead is worth.
 _MOST_VALUES_AHEAD = 1 << 22
-# A slice is read by itself, where the format allows, if its row is longer by this many bytes.
-_MOST_SPARE_BYTES = 1 << 18
 
 
 class Offsets(Protocol):
@@ -237,73 +233,3 @@ def as_one_ragged(column: Column) -> tuple[RaggedColumn, Selection] | None:
     starts = joined.part_starts.tolist()
     chosen = [compose(range(*starts[part : part + 2]), rows) for part, (_, rows) in enumerate(parts)]
     return joined, compose(join(chosen), selection)
-
-
-class RaggedReader:
-    """Reads rows of numbers that vary only in their length, or slices of them, into one buffer.
-
-    Rows that are runs of flat columns take one read, through any views and across files. Others are read and joined.
-    """
-
-    def __init__(self, column: Column) -> None:
-        self.column = column
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return RaggedReader, (self.column,)
-
-    @functools.cached_property
-    def _flat(self) -> tuple[RaggedColumn, Selection] | None:
-        flat = as_one_ragged(self.column)
-        return flat if flat and fixed_shape(flat[0].base.field) is not None else None
-
-    @property
-    def has_offsets(self) -> bool:
-        """Whether `lengths` applies."""
-        return self._flat is not None
-
-    def lengths(self, rows: Rows) -> Rows:
-        """Return the rows' lengths, from their offsets."""
-        assert self._flat is not None
-        return self._flat[0].spans(look_up(self._flat[1], rows))[1]
-
-    def read(self, rows: Rows, context: ReadContext) -> Ragged:
-        """Read one or more whole rows."""
-        if self._flat is None:
-            return Ragged.of_samples(read_decoded(self.column, rows, context), context)
-        ragged, selection = self._flat
-        return ragged.read_spans(*ragged.checked_spans(look_up(selection, rows)), context)
-
-    def read_slices(self, rows: Rows, firsts: Rows, counts: Rows, lengths: Rows, context: ReadContext) -> Array:
-        """Read `counts[i]` items of each row, from its item `firsts[i]` on, end to end. None of them may be empty.
-
-        `lengths` are those that the rows were known to have.
-        """
-        if self._flat is not None:
-            ragged, selection = self._flat
-            return ragged.read_spans(ragged.offsets[look_up(selection, rows)] + firsts, counts, context).values
-        column, slices = self.column, [np.empty(0)] * len(rows)
-        is_alone = (lengths - counts) * column.field.dtype.itemsize > _MOST_SPARE_BYTES
-        if is_alone.any() and (column.stored_layout().tile is None or len(np.unique(rows)) < len(rows) // 2):
-            is_alone[:] = False
-        for place in np.flatnonzero(is_alone).tolist():
-            region = Region(firsts[place : place + 1, None], (int(counts[place]),))
-            slices[place] = column.read(rows[place : place + 1], context, region)[0]
-        places = np.flatnonzero(~is_alone)
-        distinct, which = np.unique(rows[places], return_inverse=True)
-        samples = read_decoded(column, distinct, context)
-        spans = zip(places.tolist(), which.tolist(), firsts[places].tolist(), counts[places].tolist(), strict=True)
-        for place, sample, first, count in spans:
-            if len(samples[sample]) != lengths[place]:
-                raise DataError(
-                    f"{column.locate(int(rows[place]))}: it has {len(samples[sample]):,} items, but had "
-                    f"{lengths[place]:,} when it was measured. Open the data again."
-                )
-            slices[place] = samples[sample][first : first + count]
-        return Ragged.of_samples(slices, context).values
-
-    def ranges_of_slices(self, rows: Rows, firsts: Rows, counts: Rows) -> Iterable[Range]:
-        """Return the stored bytes that `read_slices` takes."""
-        if self._flat is None:
-            return self.column.byte_ranges(np.unique(rows))
-        ragged, selection = self._flat
-        return ragged.ranges_of_spans(ragged.offsets[look_up(selection, rows)] + firsts, counts)

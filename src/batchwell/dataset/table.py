@@ -15,7 +15,7 @@ from batchwell.dataset.views import RowView, concatenate, unwrap
 from batchwell.errors import DataError, listing
 
 # The columns of a table that are no fields. Every selection and join of rows carries them.
-_HIDDEN = ("stems", "files", "episodes", "datasets", "lineage")
+_HIDDEN = ("stems", "files", "episodes", "datasets", "times", "lineage")
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Table:
     episodes: Column | None = None
     # Which of the datasets of a `concat` each row is from. No episode runs from one into the next.
     datasets: Column | None = None
+    # The time of each row, if the source has a coordinate for it. No episode reaches across a gap unasked.
+    times: Column | None = None
     # Where each row's data came from, if that is more than `files` says. `lineage.py` traces it.
     lineage: Column | None = None
     # For a split whose rows are copies, a number for each that is equal in every split that has the row.

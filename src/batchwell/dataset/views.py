@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Layout, Read, ReadRuns, Region, Storage, Wrapper
-from batchwell.dataset.field import Field, fixed_shape, shared_shape, summary
+from batchwell.dataset.field import MASK_WORDS, Field, fixed_shape, shared_shape, summary
 from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.rows import (
     Selection,
@@ -124,6 +125,13 @@ def unwrap(column: Column) -> tuple[Column, Selection]:
 def with_field(column: Column, field: Field) -> Column:
     """Return the same values with other axes, kind or classes."""
     return column if field == column.field else RowView(*unwrap(column), field)
+
+
+def as_named(name: str, column: Column) -> Column:
+    """Take arrays of two or more axes for masks if they are called that. An "attention_mask" is not."""
+    field = column.field
+    is_mask = field.kind is None and len(field.shape) > 1 and re.fullmatch(MASK_WORDS, name.rpartition("/")[2], re.I)
+    return with_field(column, dataclasses.replace(field, kind="mask")) if is_mask else column
 
 
 class Conversion(Wrapper):

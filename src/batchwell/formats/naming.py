@@ -7,13 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import KINDS, POINT_KINDS, Field, check_points, fixed_shape
+from batchwell.dataset.field import KINDS, POINT_KINDS, check_points, fixed_shape
 from batchwell.dataset.provenance import file_rows
 from batchwell.dataset.table import Source, Table
-from batchwell.dataset.views import AsList, with_field
+from batchwell.dataset.views import AsList, as_named, with_field
 from batchwell.errors import listing, unknown
 from batchwell.formats.api import Request
-from batchwell.formats.layout.words import MASK
 
 
 def _parse_fields(fields: Any) -> dict[str, str] | None:
@@ -33,11 +32,6 @@ def _parse_mapping(argument: str, given: Any, example: str) -> dict[str, str]:
     if not isinstance(given, Mapping) or not all(isinstance(value, str) for value in given.values()):
         raise TypeError(f"{argument} must map field names to text, such as {example}, not {given!r}.")
     return dict(given)
-
-
-def _kind_by_name(name: str, field: Field) -> str | None:
-    """Take an array of two or more axes for a mask if it is called one. An "attention_mask" is not."""
-    return "mask" if len(field.shape) > 1 and MASK.fullmatch(name.rpartition("/")[2]) else None
 
 
 class Naming:
@@ -121,8 +115,8 @@ class Naming:
                     "Give one letter for each axis."
                 )
             field = dataclasses.replace(field, axes=letters.replace("n", "") or None)
-        kind = self._kinds.get(new, self._kinds.get(old, field.kind or _kind_by_name(new, field)))
-        column = with_field(column, dataclasses.replace(field, kind=kind))
+        kind = self._kinds.get(new, self._kinds.get(old, field.kind))
+        column = as_named(new, with_field(column, dataclasses.replace(field, kind=kind)))
         if kind in POINT_KINDS:
             column = AsList(column) if field.shape and fixed_shape(field) else column
             check_points(new, column.field)

@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ from batchwell.dataset.blocks import bad_rows
 from batchwell.dataset.collate import Parts, plain, sample_at
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, size_of
+from batchwell.dataset.ragged_reader import RaggedReader
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError, UnknownField, unknown
@@ -70,12 +71,15 @@ class Costs:
 
 
 class ColumnReader:
-    """Reads the columns of a Dataset."""
+    """Reads the columns of a Dataset. Those that are `ragged` come as one buffer, and not as a list."""
 
     runs_users_code = False
 
-    def __init__(self, columns: Mapping[str, Column], length: int) -> None:
-        self.columns, self.length = columns, length
+    def __init__(self, columns: Mapping[str, Column], length: int, ragged: Collection[str] = ()) -> None:
+        self.columns, self.length, self.ragged = columns, length, ragged
+        self._reads: dict[str, Callable[[Rows, ReadContext], Any]] = {
+            name: RaggedReader(column).read if name in ragged else column.read for name, column in columns.items()
+        }
         self._bundles = bundles_of(columns)
         self._cached = {name: column for name, column in columns.items() if isinstance(column, CachedSamples)}
         prefixes = {name: column.plan.prefix for name, column in self._cached.items()}
@@ -83,7 +87,7 @@ class ColumnReader:
         self.done = {name: (prefix.length, prefix.output) for name, prefix in prefixes.items() if prefix.length}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ColumnReader, (self.columns, self.length)
+        return ColumnReader, (self.columns, self.length, self.ragged)
 
     def read(self, context: BatchContext, ready: Mapping[str, Values]) -> dict[str, Values]:
         """Return the batch at `context.rows`, of which some fields are `ready` as they are stored."""
@@ -92,8 +96,7 @@ class ColumnReader:
         for bundle in self._bundles:
             ready = {**bundle.read(context.rows, context), **ready}
         return {
-            name: ready[name] if name in ready else column.read(context.rows, context)
-            for name, column in self.columns.items()
+            name: ready[name] if name in ready else read(context.rows, context) for name, read in self._reads.items()
         }
 
 
@@ -211,7 +214,7 @@ class BatchBuilder:
                     raise UnknownField(unknown("field in output:", name, offered), name)
         used = list(data.columns) if names is None else pipeline.inputs_for(names)
         pipeline.check_inputs(used)
-        reader = ColumnReader({name: data.columns[name] for name in used}, len(data))
+        reader = ColumnReader({name: data.columns[name] for name in used}, len(data), pipeline.ragged_inputs(used))
         for column in reader.columns.values() if len(data) else ():
             column.check_size()
         return cls(reader, pipeline, output, pad_last, max_errors, collation)
@@ -252,13 +255,15 @@ class BatchBuilder:
 
     def with_columns(self, columns: Mapping[str, Column]) -> BatchBuilder:
         """Return a builder that reads some fields from these columns instead."""
-        reader = ColumnReader({**self.reader.columns, **columns}, self.reader.length)
-        return replace(self, reader=reader) if columns else self
+        if not (columns and isinstance(reader := self.reader, ColumnReader)):
+            return self
+        return replace(self, reader=ColumnReader({**reader.columns, **columns}, reader.length, reader.ragged))
 
     def build(self, planned: PlannedBatch, ready: Mapping[str, Values], context: BatchContext) -> Result:
         """Make a batch, of which some fields are `ready`."""
         costs = Costs()
         failed: dict[int, DataError] = {}
+        context.filler_rows = len(planned.rows) - planned.real if self.pad_last else 0
         try:
             batch, _, form = self.transformed(context, ready, costs)
         except DataError:

@@ -11,7 +11,7 @@ import numpy as np
 from batchwell._native.hashing import digest
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import Field, sample_bytes
+from batchwell.dataset.field import Field, is_text, sample_bytes
 from batchwell.dataset.windows import window_columns
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
@@ -21,6 +21,8 @@ from batchwell.transforms.pipeline import Pipeline
 from batchwell.transforms.prefixes import Prefix, smallest_prefix
 
 _USUAL_IMAGE_SIZE = (375, 500)
+# Text gives at most a token for each byte. Memory is taken only as samples arrive.
+_TOKEN_BYTES = 4
 # More ranks than this span many machines, each of which would fill a whole copy and seldom meet a row again.
 _MOST_RANKS_FOR_PLAIN_ROWS = 16
 
@@ -44,6 +46,11 @@ def _example(column: Column) -> Field:
             size = sample.size() if isinstance(sample, Encoded) else size
     sides = iter(size)
     return dataclasses.replace(column.field, shape=tuple(side or next(sides, 1) for side in column.field.shape))
+
+
+def _growth(column: Column) -> int:
+    """Return how many times larger than a stored sample one of no fixed shape may come to be."""
+    return _TOKEN_BYTES if is_text(column.field) else 1
 
 
 def _is_costly(column: Column) -> bool:
@@ -71,10 +78,12 @@ def plan_samples(
     plain, costly = dict[str, tuple[Prefix, int]](), dict[str, tuple[Prefix, int]]()
     for name, column in columns.items():
         is_stored = any(name in budget.row_sizes for budget in budgets) and not window_columns(column)
-        if not (is_stored and left and column.field.dtype.kind in "biufcmM" and len(column)):
+        if not ((is_stored or is_text(column.field)) and left and len(column)):
             continue
         prefix, example = smallest_prefix(pipeline, columns, name, _example(column))
-        size = ((sample_bytes(example) or column.row_bytes()) + 1) * len(column)
+        size = ((sample_bytes(example) or column.row_bytes() * _growth(column)) + 1) * len(column)
+        if prefix.output.dtype.kind not in "biufcmM":
+            continue
         if any(name in budget.streamed for budget in budgets) or (
             name in in_blocks and not (column.encoded or prefix.length)
         ):

@@ -10,12 +10,11 @@ import numpy as np
 
 from batchwell._native.arrays import Rows, ceil_div
 from batchwell._native.hashing import derive_key, digest
-from batchwell.dataset.column import Column, read_decoded
+from batchwell.dataset.column import read_decoded
 from batchwell.dataset.field import is_text, summary
+from batchwell.dataset.lengths import lengths_of
 from batchwell.dataset.table import Table
-from batchwell.dataset.tiles import measured_sizes
 from batchwell.errors import unknown, whole_number
-from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.order.batchers import Batches, VaryingBatches, rearranged
 from batchwell.order.shuffles import permutation
@@ -24,18 +23,6 @@ from batchwell.order.streams import Spec, Stream
 
 # Lengths within this many percent count as alike, and are shuffled. A batch ends before it is less full than this.
 _ALIKE_PERCENT, _LEAST_FILLED_PERCENT = 3, 92
-
-
-def _lengths_of(column: Column) -> Rows:
-    """Return each sample's length on its first axis, from an index if there is one, and otherwise from a scan."""
-    if column.field.shape and (known := column.sizes_on_axis(0)) is not None:
-        return known
-    if column.storage().in_memory:
-        return measured_sizes(column, 0)
-    entry = ["lengths", column.paths(), column.fingerprint()], column.cache_key()
-    if (kept := index_cache.load_bytes(*entry)) is None:
-        index_cache.save_bytes(*entry, kept := measured_sizes(column, 0).tobytes())
-    return np.frombuffer(kept, np.int64)
 
 
 class Buckets:
@@ -58,7 +45,7 @@ def bucket_lengths(buckets: Buckets, table: Table) -> Rows:
         raise ValueError(unknown("field for Buckets:", name, table.columns))
     column = table.columns[name]
     if column.field.shape or is_text(column.field):
-        lengths = _lengths_of(column)
+        lengths = lengths_of(column)
     elif column.field.dtype.kind in "iu":
         lengths = np.asarray(read_decoded(column, np.arange(len(column)), ReadContext()), np.int64)
     else:

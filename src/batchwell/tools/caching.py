@@ -51,7 +51,7 @@ def _widened(name: str, known: Field, latest: Field) -> Field:
     return dataclasses.replace(known, shape=shared_shape([known.shape, latest.shape]))
 
 
-class _Results:
+class Results:
     """The transformed values of each run of rows. Iterating learns their `fields`."""
 
     def __init__(self, columns: Mapping[str, Column], pipeline: Pipeline) -> None:
@@ -72,7 +72,8 @@ class _Results:
         """Return a digest of a few evenly spaced results, which shows a change in a file that a transform reads."""
         return self._digest(np.linspace(0, self.length - 1, min(self.length, _PROBED_ROWS), dtype=np.int64))
 
-    def refuse_random(self) -> None:
+    def refuse_random(self, what: str) -> None:
+        """Raise ValueError, which says that `what` would freeze them, if the transforms draw random numbers."""
         random = self._pipeline.random_transforms()
         if not random and self._pipeline.runs_users_code and self.length:
             # A function shows that it draws from a global generator only by its results.
@@ -81,7 +82,7 @@ class _Results:
                 random = self._pipeline.unfused or ["PerSample or PerBatch"]
         if random:
             raise ValueError(
-                f"A cache would freeze the draws of the random transforms {listing(random)}. Give those to the Loader."
+                f"{what} would freeze the draws of the random transforms {listing(random)}. Give those to the Loader."
             )
 
     def __iter__(self) -> Generator[tuple[Rows, dict[str, Values]]]:
@@ -94,7 +95,7 @@ class _Results:
             yield rows, batch
 
 
-def _in_memory(results: _Results) -> dict[str, Column]:
+def _in_memory(results: Results) -> dict[str, Column]:
     held: dict[str, Values] = {}
     for rows, batch in results:
         for name, values in batch.items():
@@ -138,7 +139,7 @@ class _ShapeChanged(Exception):
     """Later results vary on an axis that the file was laid out to have fixed."""
 
 
-def _pack(path: Path, results: _Results) -> None:
+def _pack(path: Path, results: Results) -> None:
     with contextlib.closing(iter(results)) as batches:
         first_batch, fields = next(batches), results.fields
         layout = Table({name: with_field(IndexColumn(results.length), field) for name, field in fields.items()})
@@ -150,7 +151,7 @@ def _pack(path: Path, results: _Results) -> None:
                     put(_SPLIT, name, rows, values)
 
 
-def _write_file(path: Path, results: _Results) -> None:
+def _write_file(path: Path, results: Results) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):
@@ -176,8 +177,8 @@ def cache(
     if not isinstance(key, str | None):
         raise TypeError(f"key must be text, such as 'v1', not {key!r}.")
     pipeline = Pipeline(transforms, {name: column.field for name, column in columns.items()})
-    results = _Results(columns, pipeline)
-    results.refuse_random()
+    results = Results(columns, pipeline)
+    results.refuse_random("A cache")
     if not results.length:
         return {name: MemoryColumn(no_values(column.field), column.field) for name, column in columns.items()}
     if directory is None:

@@ -4,11 +4,15 @@ from batchwell.transforms.augment import RandAugment, RandomErasing, TrivialAugm
 from batchwell.transforms.boxes import SanitizeBoundingBoxes
 from batchwell.transforms.choice import RandomApply, RandomChoice
 from batchwell.transforms.colors import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
+from batchwell.transforms.concatenation import Concatenate
 from batchwell.transforms.custom import PerBatch, PerSample
 from batchwell.transforms.mixing import CutMix, MixUp
+from batchwell.transforms.next_token import NextToken
+from batchwell.transforms.padding import PadToLongest
 from batchwell.transforms.pixels import CenterCrop, Pad, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
 from batchwell.transforms.resize import RandomResize, RandomResizedCrop, Resize, ScaleJitter
-from batchwell.transforms.shapes import ChannelsFirst, ChannelsLast, PadToLongest, Reshape, Stack, Transpose
+from batchwell.transforms.shapes import ChannelsFirst, ChannelsLast, Reshape, Stack, Transpose
+from batchwell.transforms.tokenizing import Tokenize
 from batchwell.transforms.values import Cast, Grayscale, Normalize, OneHot, ToFloat
 from batchwell.transforms.views import Views
 from batchwell.transforms.warps import RandomAffine, RandomRotate90, RandomRotation
@@ -19,10 +23,12 @@ __all__ = [
     "ChannelsFirst",
     "ChannelsLast",
     "ColorJitter",
+    "Concatenate",
     "CutMix",
     "GaussianBlur",
     "Grayscale",
     "MixUp",
+    "NextToken",
     "Normalize",
     "OneHot",
     "Pad",
@@ -49,6 +55,7 @@ __all__ = [
     "ScaleJitter",
     "Stack",
     "ToFloat",
+    "Tokenize",
     "Transpose",
     "TrivialAugmentWide",
     "Views",

@@ -13,7 +13,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.collate import OBJECTS
-from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded, fits, owned, summary
+from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded, fits, is_text, owned, summary
 from batchwell.errors import DataError
 from batchwell.transforms.arguments import ParsedFill
 from batchwell.transforms.axes import sample_sizes
@@ -185,7 +185,7 @@ class EachField(Op):
                         f"Each sample of {name!r} is a list of arrays, not one array. Join them in a PerSample."
                     )
                 values = values if op.takes_encoded else decoded(values, field, context)
-                if op is ops[0] and op.output:
+                if op is ops[0] and op.output and not is_text(field):
                     values = _as_declared(name, values, field, context.rows)
                 added |= op.added(values)
                 values, field = op(values, context), op.output or field

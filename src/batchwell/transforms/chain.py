@@ -196,7 +196,8 @@ class Chain:
     def run(self, batch: Batch, fields: dict[Any, Field], context: BatchContext, start: int = 0) -> None:
         """Transform `batch` in place, from the transform at `start` on, and keep `fields` up to date."""
         key = [*self.key(fields), *filter(batch.__contains__, self._outsiders())]
-        self._check_samples(key, batch, len(context.positions))
+        if not all(transform.takes_joined and transform.runs_users_code for transform in self.transforms):
+            self._check_samples(key, batch, len(context.positions))
         while start < len(self.transforms) and (inputs := self._inputs(key, start, batch, fields)):
             first, (ops, start) = start, self._bound_from(start, inputs)
             given = {name: batch[name] for name in inputs if name in batch}

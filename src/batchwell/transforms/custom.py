@@ -96,7 +96,7 @@ class _CustomStage(Transform):
 
     def __init__(self, transform: _Custom) -> None:
         self.transform, self.stacks_results = transform, transform.stacks_results
-        self.thread_safe = transform.thread_safe
+        self.thread_safe, self.takes_joined = transform.thread_safe, transform.takes_joined
 
     def bind(self, fields: Fields, stream: str) -> Op:
         return _StageOp(self.transform, fields, stream)
@@ -268,6 +268,8 @@ class PerBatch(_Custom):
     parameter gets a NumPy generator keyed by the batch's position. Unless it is `thread_safe`, `fn` is never called on
     two threads at once.
     """
+
+    takes_joined = True
 
     @staticmethod
     def _owned_result(result: object, given: object, context: BatchContext) -> Any:

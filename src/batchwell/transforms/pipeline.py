@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -112,6 +112,18 @@ def parse_stages(transforms: Stages) -> list[Chain]:
     return chains
 
 
+def _check_after_joining(transforms: Iterable[Transform]) -> None:
+    """Refuse a transform of samples that comes after they were joined."""
+    joiner = None
+    for step in transforms:
+        if joiner and not step.takes_joined:
+            raise ValueError(
+                f"{step.step_name()} cannot follow {joiner.step_name()}, which joins the samples of a batch. Put it "
+                "in an earlier stage, or use PerBatch."
+            )
+        joiner = joiner or (step if step.joins_samples else None)
+
+
 class Pipeline:
     """A pipeline runs stages of transforms. Making one raises every error that can be known without data.
 
@@ -120,6 +132,7 @@ class Pipeline:
 
     def __init__(self, transforms: Stages, fields: Mapping[str, Field] | None) -> None:
         self.given, self._chains = transforms, parse_stages(transforms)
+        _check_after_joining(step for chain in self._chains for step in chain.transforms)
         self.input_fields = None if fields is None else dict(fields)
         # The fields before each chain, as they were last known.
         self._fields_before: list[Fields] = []
@@ -182,13 +195,27 @@ class Pipeline:
         """Refuse masks, boxes and keypoints among the fields that are read, if they cannot follow their images."""
         self._chains_for(inputs)
 
-    def own_chain(self, inputs: Collection[str], name: str) -> Chain | None:
-        """Return the first chain that takes a field, if it takes no other."""
+    def _first_chain(self, inputs: Collection[str], name: str) -> tuple[Chain | None, set[Any]]:
+        """Return the first chain that may take a field, and the fields that it is known to take."""
         for chain in self._chains_for(inputs):
             taken = {*chain.declared_key(), *itertools.chain(*chain.followers)}
             if name in taken or not chain.declared_key():
-                return chain if taken == {name} else None
-        return None
+                return chain, taken
+        return None, set()
+
+    def own_chain(self, inputs: Collection[str], name: str) -> Chain | None:
+        """Return the first chain that takes a field, if it takes no other."""
+        chain, taken = self._first_chain(inputs, name)
+        return chain if taken == {name} else None
+
+    def ragged_inputs(self, inputs: Collection[str]) -> list[str]:
+        """Return the fields that vary in length alone, and whose first transform takes a `Ragged`."""
+        fields, chains = self.input_fields or {}, {name: self._first_chain(inputs, name)[0] for name in inputs}
+        return [
+            name
+            for name, chain in chains.items()
+            if chain and chain.transforms and chain.transforms[0].takes_ragged and None not in fields[name].shape[1:]
+        ]
 
     def built_in_chains(self, inputs: Collection[str]) -> list[tuple[Sequence[Transform], Fields]]:
         """Return the transforms of each chain that has only Batchwell's own, with the fields that they take."""

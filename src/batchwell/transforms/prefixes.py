@@ -77,14 +77,15 @@ def _outputs(transforms: Sequence[Transform], name: str, field: Field) -> list[F
 def smallest_prefix(pipeline: Pipeline, inputs: Collection[str], name: str, example: Field) -> tuple[Prefix, Field]:
     """Return the shortest prefix after which a field is smallest, and what it makes of an `example` of the field.
 
-    A field that others follow has none, since they need its original size.
+    It has every costly transform that it can. A field that others follow has none, since they need its original size.
     """
     field = (pipeline.input_fields or {})[name]
     chain = pipeline.own_chain(inputs, name)
     if chain is None:
         return Prefix(name, field, field), example
     steps = list(zip(_outputs(chain.transforms, name, field), _outputs(chain.transforms, name, example), strict=False))
-    length = min(range(len(steps)), key=lambda count: sample_bytes(steps[count][1]) or math.inf)
+    least = max((count for count in range(1, len(steps)) if chain.transforms[count - 1].is_costly), default=0)
+    length = min(range(least, len(steps)), key=lambda count: sample_bytes(steps[count][1]) or math.inf)
     prefix = Prefix(name, field, steps[length][0], chain.transforms[:length])
     rest = Chain.within((name,), chain.transforms[length:], "rest")
     return replace(prefix, is_left_unchanged=rest.leaves_input({name: prefix.output})), steps[length][1]

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Values
+from batchwell._native.arrays import Array
 from batchwell._native.buffers import copy_columns
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
 from batchwell.errors import DataError, whole_number
-from batchwell.transforms.arguments import NO_FILL, ParsedFill, parse_values
 from batchwell.transforms.axes import frame_of, with_usual_axes
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.image import EachFrame
@@ -191,61 +190,3 @@ class Stack(Transform):
         axes = "c" if not depth else first.axes + "c" if first.axes and "c" not in first.axes else None
         dtype = np.result_type(*(field.dtype for field in fields.values()))
         return _StackOp(places, self.into, Field(dtype, (*first.shape, count), axes, first.kind))
-
-
-class _PadOp(FieldOp):
-    """This operation pads the samples of a list into one array, and adds a field of their shapes."""
-
-    hides_size = True
-
-    def __init__(self, site: BindSite, value: float) -> None:
-        self.output: Field = site.field
-        self._name, self._value = f"{site.name}_shape", value
-        self.adds = {self._name: Field(np.dtype(np.int64), (len(site.field.shape),))}
-
-    def added(self, values: Values) -> dict[str, Values]:
-        return {self._name: np.array([sample.shape for sample in values], np.int64)}
-
-    def __call__(self, values: Values, context: BatchContext) -> Values:
-        if isinstance(values, np.ndarray):
-            return values
-        out = context.empty(
-            (len(values), *map(max, zip(*(sample.shape for sample in values), strict=True))), self.output.dtype
-        )
-        out.fill(self._value)
-        for padded, sample in zip(out, values, strict=True):
-            padded[tuple(map(slice, sample.shape))] = sample
-        return out
-
-
-class PadToLongest(FieldTransform):
-    """Pad the end of each axis with `value` to the batch's longest, and add `NAME_shape`: each sample's own shape.
-
-    `value` is by default 0. A mask needs its own, as in `{"image": 0, "mask": 255}`.
-    """
-
-    works_by_sample = False
-
-    def __init__(self, value: float | Mapping[str, float] = NO_FILL) -> None:
-        def parsed(one: object) -> float:
-            return math.nan if one != one else parse_values("value", one)[0]
-
-        self.value = {key: parsed(one) for key, one in value.items()} if isinstance(value, Mapping) else parsed(value)
-
-    def fill_keys(self) -> Iterable[str]:
-        return self.value if isinstance(self.value, dict) else ()
-
-    def output_names(self, names: Sequence[str]) -> Sequence[str]:
-        return [*names, *(f"{name}_shape" for name in names)]
-
-    def bind_field(self, site: BindSite) -> FieldOp:
-        dtype = site.field.dtype
-        require_numbers(site.field, "biufc")
-        fill: ParsedFill = (
-            {key: (value,) for key, value in self.value.items()} if isinstance(self.value, dict) else (self.value,)
-        )
-        value = site.own_fill(fill, "value")[0] if None in site.field.shape else 0
-        with np.errstate(invalid="ignore"):
-            if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
-                raise ValueError(f"{dtype} cannot hold value={value}.")
-        return _PadOp(site, value)

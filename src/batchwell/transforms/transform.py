@@ -42,6 +42,8 @@ class BatchContext(ReadContext):
         self.key = key  # of the seed and the epoch
         self.positions = positions  # in the epoch, by which each sample draws
         self.rows = rows  # in the dataset, for messages
+        # How many of the last rows are copies that `pad_last` has added.
+        self.filler_rows = 0
         # Where other threads make batches too, this calls a function while no other code of the user's runs.
         self.call_alone: Callable[[Callable[[], Any]], Any] | None = None
         # The time spent in users' code that is not thread-safe, and in waiting for a turn to run it.
@@ -156,6 +158,13 @@ class Transform(ABC):
     is_opaque = False
     # Whether it cannot keep several fields in step.
     takes_one_field = False
+    # Whether it costs far more than reading does, so that its results are cached even if they are larger.
+    is_costly = False
+    # Whether its results no longer have a sample for each row, so that only transforms that `take_joined` may follow.
+    joins_samples = False
+    takes_joined = False
+    # Whether it takes a `Ragged` in place of a list of samples.
+    takes_ragged = False
     # Whether it stacks results of one shape, so that only a trial tells which fields are lists.
     stacks_results = False
     # The names of torchvision's steps that it always runs for each sample.
