@@ -20,9 +20,13 @@ def chunked():
     return bw.open("released/chunked.h5", fields=["x", "label", "length"]).with_index()
 
 
-def mixed():
+def mixed(then=None):
     rows = chunked()
-    return bw.mix({"first": rows.subset(slice(45)), "second": rows.subset(slice(45, None))}, [2, 1], length=50)
+    return bw.mix({"first": rows.subset(slice(45)), "second": rows.subset(slice(45, None))}, [2, 1], 50, then)
+
+
+def sequences(**options):
+    return chunked().episodes(ends=[3, 4, 15, 22, 40, 41, 47, 62]).sequences("index", 2, **options)
 
 
 def cities():
@@ -74,6 +78,9 @@ UNORDERED = {
     "buckets-in-blocks": bucketed(chunked, memory=SMALL),
     "mix": loader(mixed, shuffle=True),
     "mix-of-blocks": loader(mixed, shuffle=True, memory=SMALL),
+    "phases-of-blocks": loader(lambda: mixed({61: [1, 3], 95: [1, 0]}), shuffle=True, memory=SMALL),
+    "sequences": loader(sequences, shuffle=True),
+    "whole-sequences": loader(lambda: sequences(whole=True), shuffle=True),
     "buckets-over-a-mix": bucketed(mixed),
     "netcdf-blocks": loader(netcdf, shuffle=True, memory=SMALL_FOR_NETCDF),
 }

@@ -18,7 +18,7 @@ STREAMS, BEHAVIOURS = recorded("streams"), recorded("pickles")
 # The last were saved by `batchwell.ray.Loader(..., actors=3)`, under which each actor has blocks of its own.
 STATES = {
     f"v{version}-{key}": run
-    for version in (1, 2, 3, "3_of_actors")
+    for version in (1, 2, 3, 4, "3_of_actors")
     for key, run in recorded(f"states_version{version}").items()
 }
 

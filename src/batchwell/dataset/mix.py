@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from types import MappingProxyType
 from typing import NamedTuple
@@ -43,11 +43,14 @@ class _SourceColumn(ComputedColumn):
         return digest(self._starts, *self.field.classes or ())
 
 
-def _shares(weights: object, sizes: Mapping[str, int]) -> list[Fraction]:
+def _shares(weights: object, sizes: Mapping[str, int], later: Collection[str] = ()) -> list[Fraction]:
+    """Return each source's share. A mapping may leave out the `later` sources, which a later phase brings in."""
     if isinstance(weights, Mapping):
-        if weights.keys() != sizes.keys():
-            raise ValueError(f"weights names {listing(weights)}, but the sources are {listing(sizes)}.")
-        weights = [weights[name] for name in sizes]
+        if not sizes.keys() - later <= weights.keys() <= sizes.keys():
+            raise ValueError(
+                f"weights names {listing(weights)}, but the sources are {listing(sizes)}. Give each a weight."
+            )
+        weights = [weights.get(name, 0) for name in sizes]
     given = list(weights) if isinstance(weights, Iterable) else []
     if len(given) != len(sizes) or not all(isinstance(weight, numbers.Real) for weight in given):
         raise ValueError(f"weights must hold a number for each of the sources {listing(sizes)}, not {weights!r:.60}.")
@@ -61,14 +64,39 @@ def _shares(weights: object, sizes: Mapping[str, int]) -> list[Fraction]:
     return [weight / total for weight in exact]
 
 
+class Phase(NamedTuple):
+    """Each source's share of the rows from the position `start` on, which counts through all the epochs."""
+
+    start: int
+    shares: Sequence[Fraction]
+
+
+def _phases(weights: object, then: object, sizes: Mapping[str, int]) -> list[Phase]:
+    if not isinstance(then, Mapping | None):
+        raise TypeError(f"then must map a number of rows to weights, as in then={{50_000: [1, 3]}}, not {then!r:.60}.")
+    given = {whole_number("A position in then", start, 1): value for start, value in (then or {}).items()}
+    given[0] = list(sizes.values()) if weights is None else weights
+    # A source comes in with the first phase that names it, and must be named from then on.
+    phases, later = [], set(sizes)
+    for start in sorted(given):
+        later -= set(given[start] if isinstance(given[start], Mapping) else sizes)
+        phases.append(Phase(start, _shares(given[start], sizes, () if start == max(given) else later)))
+    return phases
+
+
 class MixParts(NamedTuple):
     """The inside of a mix. `rows` has those of all the sources end to end, by whose numbers a loader knows them."""
 
     names: tuple[str, ...]
     tables: Sequence[Table]
-    shares: Sequence[Fraction]
+    phases: Sequence[Phase]
     length: int
     rows: Table
+
+    @property
+    def shares(self) -> list[Fraction]:
+        """The greatest share that each source has in any phase."""
+        return [max(shares) for shares in zip(*(phase.shares for phase in self.phases), strict=True)]
 
 
 def parts_of(mix: Mix) -> MixParts:
@@ -88,7 +116,10 @@ def _flattened(sources: Mapping[str, Dataset | Mix], shares: Sequence[Fraction])
         if isinstance(source, Dataset):
             flat.append((name, (table_of(source), share)))
         else:
-            inner = zip(*parts_of(source)[:3], strict=True)
+            parts = parts_of(source)
+            if len(parts.phases) > 1:
+                raise ValueError(f"The source {name!r} is a mix with phases. Give then= to the outermost mix.")
+            inner = zip(parts.names, parts.tables, parts.shares, strict=True)
             flat += [(f"{name}/{part}", (table, share * fraction)) for part, table, fraction in inner]
     if repeated := [name for name, count in Counter(name for name, _ in flat).items() if count > 1]:
         raise ValueError(f"Several sources come to be called {listing(repeated)}. Rename them.")
@@ -98,7 +129,7 @@ def _flattened(sources: Mapping[str, Dataset | Mix], shares: Sequence[Fraction])
 class Mix:
     """Data for a Loader, which draws from each source in turn. `batchwell.mix` makes one."""
 
-    def __init__(self, given: Mapping[str, Dataset | Mix], weights: object, length: int | None) -> None:
+    def __init__(self, given: Mapping[str, Dataset | Mix], weights: object, length: int | None, then: object) -> None:
         if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) for name in given):
             raise TypeError(
                 "mix takes a mapping of name to Dataset, as in mix({'web': a, 'books': b}, weights=[3, 1])."
@@ -107,20 +138,23 @@ class Mix:
             if not isinstance(source, Dataset | Mix):
                 raise TypeError(f"The source {name!r} must be a Dataset or a mix, not {type(source).__name__}.")
         sizes = {name: len(source) for name, source in given.items()}
-        flat = _flattened(given, _shares(list(sizes.values()) if weights is None else weights, sizes))
+        phases = []
+        for start, shares in _phases(weights, then, sizes):
+            flat = _flattened(given, shares)
+            phases.append(Phase(start, [share for _, share in flat.values()]))
         places = [f"The source {name!r}" for name in flat]
         tables = with_one_schema([table for table, _ in flat.values()], places)
         # Joining no rows checks the fields. Joining all would list the rows of sources that are parts of one.
         joined = join_tables([table.take(range(0)) for table in tables], places)
         if SOURCE in joined.columns:
-            raise ValueError(f"{places[0]} already has a field {SOURCE!r}. Rename it with fields=, or leave it out.")
+            raise ValueError(f"{places[0]} already has a field {SOURCE!r}. Call rename(), or leave it out.")
         columns: dict[str, Column] = {
             name: ConcatColumn([table.columns[name] for table in tables], column.field)
             for name, column in joined.columns.items()
         }
         columns[SOURCE] = _SourceColumn(tuple(flat), np.cumsum([0, *map(len, tables)], dtype=np.int64))
         length = sum(sizes.values()) if length is None else whole_number("length", length, 1)
-        self._parts = MixParts(tuple(flat), tables, [share for _, share in flat.values()], length, Table(columns))
+        self._parts = MixParts(tuple(flat), tables, phases, length, Table(columns))
 
     def __len__(self) -> int:
         """Return the number of rows in an epoch."""
@@ -132,15 +166,18 @@ class Mix:
         return MappingProxyType({name: column.field for name, column in self._parts.rows.columns.items()})
 
     def __repr__(self) -> str:
-        sources = zip(*self._parts[:3], strict=True)
+        names, tables, (first, *later), *_ = self._parts
+        sources = zip(names, tables, first.shares, strict=True)
         parts = ", ".join(f"{name!r}: {float(share):.1%} from {len(table):,}" for name, table, share in sources)
-        return f"Mix({parts}; {len(self):,} rows an epoch)"
+        changes = "".join(f"; other shares from row {phase.start:,}" for phase in later)
+        return f"Mix({parts}; {len(self):,} rows an epoch{changes})"
 
 
 def mix(
     sources: Mapping[str, Dataset | Mix],
     weights: Sequence[float] | Mapping[str, float] | None = None,
     length: int | None = None,
+    then: Mapping[int, Sequence[float] | Mapping[str, float]] | None = None,
 ) -> Mix:
     """Return data for a Loader that draws from several datasets with the same fields. It adds the field `source`.
 
@@ -151,5 +188,7 @@ def mix(
         sources: A Dataset for each name, or a mix, whose sources then divide its share.
         weights: Each source's share of the rows, in any unit. By default they follow the sources' sizes.
         length: The number of rows in an epoch. By default it is the sources' total.
+        then: Other weights from some positions on, which count the rows of all epochs and ranks. A loader's state
+            still fits once phases that begin after it are added, with any new sources that they draw from.
     """
-    return Mix(sources, weights, length)
+    return Mix(sources, weights, length, then)

@@ -14,7 +14,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from batchwell._native.hashing import derive_key, digest
+import numpy as np
+
+from batchwell._native.hashing import derive_key
+from batchwell.dataset.rows import as_array, parse_rows
 from batchwell.errors import printable
 from batchwell.io.fetching import Traffic
 from batchwell.loader.batches import Costs, Result, too_many_errors
@@ -26,12 +29,22 @@ from batchwell.loader.ordering import Ordering
 from batchwell.loader.prefetch import Stopped
 from batchwell.loader.ranks import ShardArgument, count_of_ranks, find_rank, launched_rank
 from batchwell.loader.seeds import SeedSource
-from batchwell.loader.state import STATE_VERSION, Cursor, load_state, require_same, save_state, version_of
+from batchwell.loader.state import (
+    STATE_VERSION,
+    Cursor,
+    DataDigest,
+    digest_of,
+    load_state,
+    require_same,
+    save_state,
+    version_of,
+)
 from batchwell.loader.workers import LoaderConfig, Workers
 from batchwell.order.batchers import Batcher
 from batchwell.order.listed import Listed
-from batchwell.order.plan import Deals, EpochPlan
+from batchwell.order.plan import Deals, EpochPlan, PlannedBatch
 from batchwell.order.steps import RankSlice, Tail
+from batchwell.transforms.transform import BatchContext
 
 _log = logging.getLogger("batchwell")
 
@@ -213,7 +226,9 @@ class Engine:
             self._first_cursor = cursor
         cursor, plan = dataclasses.replace(cursor, resumes=False, rows=None), None
         if not (cursor.finished and cursor.length):
-            plan = self.plan(cursor.epoch, part, cursor.position, cursor.deals if cursor.under_way else ())
+            place = cursor.epoch, part, cursor.position, cursor.deals if cursor.under_way else ()
+            plan = self.plan(*place)
+            self.order = self.order.as_dealt(*place)
             cursor.length, cursor.deals = plan.steps.length, plan.deals
             self._compare_with_ranks(cursor.epoch, part)
         self.cursor, self._skipped = cursor, []
@@ -303,13 +318,30 @@ class Engine:
         costs.samples += result.samples
         return result
 
+    def batch_of(self, rows: object) -> Any:
+        """Make a batch of some rows, which draw as if they began the present epoch."""
+        config, builder = self.config, self.config.builder
+        chosen = as_array(parse_rows(rows, builder.reader.length))
+        if not len(chosen):
+            raise ValueError("A batch needs at least one row.")
+        key, positions = derive_key(self.order.stream.seed, self.cursor.epoch), np.arange(len(chosen))
+        builder.pipeline.run_trial(builder.reader.columns)
+        # The field `valid` stays.
+        marks_valid = builder.pad_last or bool(builder.max_errors and (self.ordering.table or builder.output))
+        builder = dataclasses.replace(builder, max_errors=0, pad_last=marks_valid)
+        result = builder.build(
+            PlannedBatch(key, positions, chosen, len(chosen)), {}, BatchContext(key, positions, chosen)
+        )
+        handover = make_handover(config.to, config.device, config.pin_memory)
+        return handover.deliver(handover.prepare(result.batch))
+
     @functools.cached_property
-    def _fingerprint(self) -> str:
-        length, table = self.ordering.length, self.ordering.table
+    def _fingerprint(self) -> DataDigest:
+        table, mix = self.ordering.table, self.ordering.mix
+        if mix:
+            return dict(zip(mix.names, map(digest_of, mix.tables), strict=True))
         # Of a foreign Dataset only the length is known.
-        if table is None:
-            return f"{length} items"
-        return digest(length, *(column.fingerprint() for column in table.columns.values()))
+        return f"{self.ordering.length} items" if table is None else digest_of(table)
 
     def state(self) -> dict[str, Any]:
         """Return the place after the last batch taken."""

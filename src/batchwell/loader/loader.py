@@ -240,6 +240,13 @@ class Loader:
         lightning_loop.begin_iteration(self, self._engine)
         yield from self._engine.batches()
 
+    def batch(self, rows: Any) -> Any:
+        """Return the batch of a slice, list or array of rows, made on this thread so that a debugger can stop in it.
+
+        A bad row raises, whatever `max_errors` is. The loader's place does not move.
+        """
+        return self._engine.batch_of(rows)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last batch taken. It is small, JSON-able, and the same on every rank."""
         return self._engine.state()

@@ -1,13 +1,14 @@
-"""Migrates the loader states of versions 1 and 2. Nothing else in the package knows of them.
+"""Migrates the loader states of versions 1 to 3. Nothing else in the package knows of them.
 
-They name their order by a digest, not by its numbers. So the orders that those releases could have chosen are made
-again, and the one with that name is taken. Their digests of the data are not compared, as those releases opened some
-files differently.
+Version 3 differs from today's only for a mix. Versions 1 and 2 name their order by a digest, not by its numbers. So
+the orders that those releases could have chosen are made again, and the one with that name is taken. Their digests of
+the data are not compared, as those releases opened some files differently.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -20,12 +21,12 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.rows import selection_digest
 from batchwell.loader.budget import estimated_row_bytes
 from batchwell.loader.ordering import Ordering, shuffled_stream
-from batchwell.loader.state import Cursor, damaged, require_same, save_state
+from batchwell.loader.state import Cursor, check_of, damaged, digest_of, require_same, save_state
 from batchwell.order.batchers import Batcher, FixedBatches
 from batchwell.order.block_streams import BlockShuffled, PoolShuffled, WholeBlocks
 from batchwell.order.buckets import BucketBatches
 from batchwell.order.listed import Listed
-from batchwell.order.mixed import Mixed, MixNode
+from batchwell.order.mixed import Mixed, MixNode, tree_of
 from batchwell.order.samplers import WeightedStream
 from batchwell.order.streams import Shuffled, Stream
 
@@ -41,7 +42,7 @@ def _tree_name(node: MixNode | int) -> str:
 def _stream_name(stream: Stream) -> str:
     if isinstance(stream, Mixed):
         sources = (_stream_name(source) if source.by_rank else "full" for source in stream.sources)
-        return f"mix ({digest(_tree_name(stream.tree), stream.length(0), *sources)})"
+        return f"mix ({digest(_tree_name(tree_of(stream.phases[0].shares)), stream.length(0), *sources)})"
     if isinstance(stream, BlockShuffled):
         blocks = (
             f"{selection_digest(stream.blocks.rows_of(np.arange(stream.row_count)))}, {selection_digest(stream.edges)}"
@@ -112,8 +113,27 @@ def _rows_digest(stream: Stream, epoch: int, version: int) -> str | None:
     return stream.rows_digest(epoch)
 
 
+def _from_version_3(state: Mapping[str, Any], ordering: Ordering) -> dict[str, Any]:
+    """Give a mix the names, phases and deals that its spec lacked. It had one digest for all its sources."""
+    state = copy.deepcopy(dict(state))
+    fingerprint = state["fingerprint"]
+    if fingerprint.get("check") != check_of(fingerprint) or not isinstance(fingerprint.get("order"), dict):
+        raise damaged(state)
+    spec = fingerprint["order"].get("stream", fingerprint["order"])
+    if spec["kind"] == "mix" and ordering.mix:
+        require_same("data", fingerprint["data"], digest_of(ordering.mix.rows))
+        shares = spec.pop("shares")
+        streams = (source["kind"] for source, share in zip(spec["sources"], shares, strict=True) if share)
+        deals = [] if {"blocks", "pools"} & set(streams) else [[0, 1]]
+        spec |= {"names": list(ordering.mix.names), "phases": [[0, shares]], "deals": deals}
+        fingerprint |= {"data": None, "check": check_of(fingerprint)}
+    return state
+
+
 def migrated(state: Mapping[str, Any], ordering: Ordering, order: Batcher) -> dict[str, Any]:
-    """Return a state of version 1 or 2 as one of today's. `order` is the loader's own, under the state's seed."""
+    """Return a state of an earlier version as one of today's. `order` is the loader's own, under the state's seed."""
+    if state["version"] == 3:
+        return _from_version_3(state, ordering)
     fingerprint, ranks = state["fingerprint"], state["fingerprint"].get("world_size")
     if not isinstance(fingerprint["data"], str) or not (
         ranks is None or (type(ranks) is int and 0 < ranks <= _MOST_RANKS)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ from batchwell.loader.remote_runs import Sharing
 from batchwell.order.batchers import Batcher, FixedBatches
 from batchwell.order.block_streams import BlockMap, BlockShuffled, PoolShuffled, WholeBlocks
 from batchwell.order.buckets import BucketBatches, Buckets, bucket_lengths
+from batchwell.order.deals import Deal
 from batchwell.order.listed import Listed, ListedBatches
 from batchwell.order.mixed import Mixed
 from batchwell.order.samplers import Balanced, Weighted, WeightedStream, balanced_stream
@@ -228,11 +230,18 @@ class Ordering:
         """Return the seed of each source's shuffle."""
         return [derive_key(seed, "mix", name) for name in self.mix.names] if self.mix else [seed]
 
-    def joined(self, sources: Sequence[Stream], seed: int, pool_rows: int | None = None) -> Batcher:
-        """Return the order that has a stream for each source."""
-        stream = Mixed(sources, self.mix.shares, self.mix.length, seed) if self.mix else sources[0]
+    def joined(
+        self, sources: Sequence[Stream], seed: int, pool_rows: int | None = None, deals: Sequence[Deal] = ()
+    ) -> Batcher:
+        """Return the order that has a stream for each source. `deals` are those that a mix has had."""
+        stream = Mixed(sources, self.mix, seed, deals) if self.mix else sources[0]
         if self.buckets is None:
             return FixedBatches(stream)
+        if self.mix and any(phase.start % self.mix.length for phase in self.mix.phases):
+            raise ValueError(
+                f"Buckets shuffles an epoch's rows as a whole, so weights can change only between epochs. Make each "
+                f"position in then a multiple of the mix's length, {self.mix.length:,}."
+            )
         if self.table is None:
             raise TypeError("Buckets reads the lengths of a Batchwell Dataset. For other data, list the batches.")
         return BucketBatches(stream, bucket_lengths(self.buckets, self.table), self.buckets.max_items, pool_rows)
@@ -276,7 +285,8 @@ class Ordering:
             _saved_stream(table.columns if table else {}, self.length if table is None else len(table), source, key)
             for table, source, key in sources
         ]
-        return self.joined(streams, seed, spec["pool_rows"] if self.buckets else None)
+        deals = list(itertools.starmap(Deal, stream.get("deals", ())))
+        return self.joined(streams, seed, spec["pool_rows"] if self.buckets else None, deals)
 
     def budgets_for(self, order: Batcher) -> list[Budget]:
         """Divide the memory for an order that was restored."""

@@ -5,18 +5,26 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from batchwell._native.hashing import digest
+from batchwell.dataset.table import Table
 from batchwell.loader.ordering import Ordering
 from batchwell.order.batchers import Batcher
+from batchwell.order.deals import is_in_order
 from batchwell.order.plan import Deals
+from batchwell.order.streams import Spec
 
-STATE_VERSION = 3
+STATE_VERSION = 4
+# A digest of the data or, for a mix, of each source by its name.
+DataDigest: TypeAlias = str | dict[str, str]
 _DIFFERENCES = {
     "data": "other data: the files, fields or rows differ. Open the same source, split and subset",
     "seed": "another order: it has seed={saved}, and this loader seed={own}. Pass the same seed, or none",
     "order": "another order: it has {saved!r:.300}, and this loader {own!r:.300}. Pass the same shuffle and sampler",
+    "source": "other data: the files, fields or rows of the mix's source {saved!r} differ. Open it as it was",
+    "phases": "another order: so far its mix has the shares {saved!r:.300}, and this one {own!r:.300}. Keep those",
+    "length": "another order: its mix has length={saved}, and this one {own}. That can change only in the first epoch",
     "rows": "another order: the sampler now lists other rows for that epoch. Seed it as it was, by the epoch alone",
 }
 
@@ -53,19 +61,24 @@ class Cursor:
         return self if self.resumes and not self.finished else Cursor(self.epoch + 1)
 
 
-def _check_of(fingerprint: Mapping[str, Any]) -> str:
+def check_of(fingerprint: Mapping[str, Any]) -> str:
     """Return a digest of the numbers from which an order is made. Kernels trust them, so an edit must show."""
     return digest(json.dumps([fingerprint.get("order"), fingerprint.get("ranks")], sort_keys=True, default=str))
 
 
-def save_state(cursor: Cursor, data: str | None, order: Batcher) -> dict[str, Any]:
+def digest_of(table: Table) -> str:
+    """Return a digest of a table's rows and fields."""
+    return digest(len(table), *(column.fingerprint() for column in table.columns.values()))
+
+
+def save_state(cursor: Cursor, data: DataDigest | None, order: Batcher) -> dict[str, Any]:
     """Return the state for a place in the stream of the data that has the fingerprint `data`."""
     rows, deals = None, []
     if cursor.under_way:
         rows, deals = cursor.rows or order.stream.rows_digest(cursor.epoch), list(map(list, cursor.deals))
     fingerprint: dict[str, Any] = {"data": data, "seed": order.stream.seed, "order": order.spec()}
     fingerprint |= {"length": cursor.length, "rows": rows, "ranks": deals}
-    fingerprint["check"] = _check_of(fingerprint)
+    fingerprint["check"] = check_of(fingerprint)
     return {"version": STATE_VERSION, "epoch": cursor.epoch, "position": cursor.position, "fingerprint": fingerprint}
 
 
@@ -114,18 +127,63 @@ def _saved_order(spec: Any, ordering: Ordering, order: Batcher) -> Batcher:
     return saved
 
 
-def load_state(state: Mapping[str, Any], data: str, ordering: Ordering, order: Batcher) -> tuple[Cursor, Batcher]:
+def _begun_phases(mix: Spec, position: int) -> dict[int, dict[str, float]]:
+    """Return the shares of the sources that are drawn from, by the start of each phase that began before a position."""
+    return {
+        start: {name: share for name, share in zip(mix["names"], shares, strict=True) if share}
+        for start, shares in mix["phases"]
+        if start < max(1, position)
+    }
+
+
+def _continued_mix(saved: Spec, own: Spec, cursor: Cursor, in_order: bool) -> tuple[Spec, list[str]]:
+    """Return the spec of a mix that has the past of `saved` and the future of `own`, and the sources of that past.
+
+    Unless the epoch went `in_order`, rows from any part of it may have been delivered.
+    """
+    may_grow = cursor.epoch == 0 and in_order and cursor.position <= own["length"]
+    require_same("length", saved["length"], saved["length"] if may_grow else own["length"])
+    past = cursor.epoch * saved["length"] + (cursor.position if in_order or not cursor.position else saved["length"])
+    phases, own_phases = _begun_phases(saved, past), _begun_phases(own, past)
+    require_same("phases", phases, own_phases)
+    # Which source comes at which position depends on their order.
+    require_same("phases", list(map(list, phases.values())), list(map(list, own_phases.values())))
+    drawn = list(dict.fromkeys(name for shares in phases.values() for name in shares))
+    streams = dict(zip(saved["names"], saved["sources"], strict=True))
+    sources = [streams[name] if name in drawn else new for name, new in zip(own["names"], own["sources"], strict=True)]
+    return own | {"sources": sources, "deals": saved["deals"]}, drawn
+
+
+def _spec_to_resume(fingerprint: Mapping[str, Any], cursor: Cursor, data: DataDigest, order: Batcher) -> Any:
+    """Check that a state is of this data, and return its order. That of a mix may have gained phases and sources."""
+    spec, own, saved_data = fingerprint["order"], order.spec(), fingerprint["data"]
+    # Buckets has its stream within its spec.
+    saved_mix, own_mix = (whole.get("stream", whole) if isinstance(whole, dict) else {} for whole in (spec, own))
+    if not (isinstance(data, dict) and saved_mix.get("kind") == own_mix["kind"] == "mix"):
+        # A state that was migrated has no digest.
+        require_same("data", saved_data or data, data)
+        return spec
+    continued, drawn = _continued_mix(saved_mix, own_mix, cursor, saved_mix is spec and is_in_order(cursor.deals))
+    for name in drawn if saved_data else ():
+        if not isinstance(saved_data, Mapping) or saved_data.get(name) != data[name]:
+            require_same("source", name, None)
+    cursor.length = cursor.length and continued["length"]
+    return continued if saved_mix is spec else {**spec, "stream": continued}
+
+
+def load_state(
+    state: Mapping[str, Any], data: DataDigest, ordering: Ordering, order: Batcher
+) -> tuple[Cursor, Batcher]:
     """Return the place and the order in a state of today's version, given an order that has its seed."""
     fingerprint = state["fingerprint"]
-    if fingerprint.get("check") != _check_of(fingerprint):
+    if "order" not in fingerprint or fingerprint.get("check") != check_of(fingerprint):
         raise damaged(state)
     deals = tuple(map(tuple, fingerprint["ranks"]))
     cursor = Cursor(state["epoch"], state["position"], fingerprint.get("length"), deals=deals)
-    # A state that was migrated has none.
-    require_same("data", fingerprint["data"] or data, data)
-    order = _saved_order(fingerprint.get("order"), ordering, order)
+    order = _saved_order(_spec_to_resume(fingerprint, cursor, data, order), ordering, order)
     if cursor.under_way:
-        if order.stream.by_rank and not (deals and deals[-1][0] <= cursor.position):
+        needs_deals = order.stream.by_rank and not order.stream.deals_itself
+        if deals[-1][0] > cursor.position if deals else needs_deals:
             raise damaged(state)
         cursor.rows = order.stream.rows_digest(cursor.epoch)
         require_same("rows", fingerprint.get("rows"), cursor.rows)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell._native.hashing import derive_key
 from batchwell.dataset.rows import as_array, rows_of_runs
+from batchwell.order.deals import Deal, dealt_hands, is_in_order, joined_runs
 from batchwell.order.plan import Deals, EpochPlan
 from batchwell.order.steps import BatchSteps, FixedSteps, RankSlice, evened
 from batchwell.order.streams import Spec, Stream
@@ -41,81 +41,13 @@ class Batcher(ABC):
     def step_count(self, epoch: int, part: RankSlice) -> int:
         """Return how many batches a rank gets in the whole epoch."""
 
+    def as_dealt(self, epoch: int, part: RankSlice, start: int, deals: Deals) -> Batcher:
+        """Return the order from that plan on. It differs if later epochs depend on the ranks that this one has."""
+        return self
+
     def spec(self) -> Spec:
         """Return the numbers from which the order can be made again."""
         return self.stream.spec()
-
-
-def _between(runs: Sequence[range], start: int, stop: int) -> list[range]:
-    """Return the items from `start` to `stop` of some ranges laid end to end."""
-    edges = itertools.accumulate(map(len, runs), initial=0)
-    parts = (run[max(0, start - edge) : max(0, stop - edge)] for run, edge in zip(runs, edges, strict=False))
-    return list(filter(None, parts))
-
-
-def _joined(runs: Iterable[range]) -> list[range]:
-    """Return ranges that all have one step, with each joined to the one before if it goes on from there."""
-    joined: list[range] = []
-    for run in runs:
-        goes_on = joined and joined[-1][-1] + run.step == run.start
-        joined.append(range(joined.pop().start, run.stop, run.step) if goes_on else run)
-    return joined
-
-
-class Deal(NamedTuple):
-    """Gives the rest of an epoch to the readers of all ranks. Each gets a hand: some runs of the stream's positions.
-
-    From the position `start` on the ranks take turns, and a rank takes `batch_size` turns from each hand in rotation.
-    """
-
-    start: int
-    ranks: int
-    readers: int = 1
-    batch_size: int = sys.maxsize
-
-    @staticmethod
-    def numbers(start: int, part: RankSlice) -> tuple[int, ...]:
-        """Return a deal as a state has it."""
-        return (start, part.world_size, *([part.readers, part.batch_size] if part.readers > 1 else []))
-
-    @property
-    def hands(self) -> int:
-        """How many hands there are."""
-        return self.ranks * self.readers
-
-    def taken(self, stop: int) -> list[int]:
-        """Return how many positions each hand has given before the position `stop`."""
-        size, counts = self.batch_size, []
-        for rank in range(self.ranks):
-            rounds, rest = divmod(len(range(self.start + rank, stop, self.ranks)), self.readers * size)
-            counts += [rounds * size + min(size, max(0, rest - reader * size)) for reader in range(self.readers)]
-        return counts
-
-    def runs_at(self, hands: Sequence[Sequence[range]], positions: range) -> Iterator[range]:
-        """Yield the runs of the stream's positions that stand at some consecutive turns of one rank."""
-        turn, rank = divmod(positions.start - self.start, self.ranks)
-        stop = turn + len(positions)
-        while turn < stop:
-            batch, offset = divmod(turn, self.batch_size)
-            rounds, reader = divmod(batch, self.readers)
-            first, count = rounds * self.batch_size + offset, min(stop - turn, self.batch_size - offset)
-            yield from _between(hands[rank * self.readers + reader], first, first + count)
-            turn += count
-
-
-def _dealt(runs: list[range], length: int, deals: Sequence[Deal]) -> list[list[range]]:
-    """Return the hands of the last deal, given the runs that the stream has for those of the first.
-
-    A deal lays what each hand had left end to end, and cuts that into the new hands. So a hand still keeps to blocks
-    of its own, and each row keeps its position and with it its random draws.
-    """
-    for deal, next_deal in itertools.zip_longest(deals, deals[1:]):
-        ends = itertools.pairwise(itertools.accumulate(deal.taken(length), initial=0))
-        hands = [_between(runs, start, stop) for start, stop in ends]
-        if next_deal:
-            taken = deal.taken(next_deal.start)
-            runs = [run for hand, count in zip(hands, taken, strict=True) for run in _between(hand, count, length)]
-    return hands
 
 
 class FixedBatches(Batcher):
@@ -124,23 +56,39 @@ class FixedBatches(Batcher):
     def step_count(self, epoch: int, part: RankSlice) -> int:
         return len(FixedSteps(part, self.stream.length(epoch)))
 
+    def _dealt(self, epoch: int, part: RankSlice, start: int, deals: Deals) -> tuple[Stream, Deals]:
+        """Return the stream and the epoch's deals, once these ranks have taken over at `start`."""
+        stream, deal = self.stream, Deal.numbers(start, part)
+        if not stream.by_rank:
+            return stream.dealt(epoch, start, 1), ()
+        deals = deals or (deal if stream.deals_itself else Deal.numbers(0, part),)
+        first = Deal(*deals[0])
+        stream = stream.dealt(epoch, first.start, first.hands)
+        if deals[-1][1:] == deal[1:] and not (start - deals[-1][0]) % part.world_size:
+            return stream, deals
+        # A stream can take over only where all the positions before `start` are behind, and no others.
+        if stream.deals_itself and is_in_order(deals):
+            return stream.dealt(epoch, start, Deal(*deal).hands), (deal,)
+        return stream, (*deals, deal)
+
+    def as_dealt(self, epoch: int, part: RankSlice, start: int, deals: Deals) -> Batcher:
+        stream = self._dealt(epoch, part, start, deals)[0]
+        return self if stream is self.stream else FixedBatches(stream)
+
     def plan(self, epoch: int, part: RankSlice, start: int = 0, deals: Deals = ()) -> EpochPlan:
-        stream, ranks, key = self.stream, part.world_size, derive_key(self.stream.seed, epoch)
-        length = stream.begin(epoch)
+        (stream, deals), ranks = self._dealt(epoch, part, start, deals), part.world_size
+        length, key = stream.begin(epoch), derive_key(stream.seed, epoch)
         steps = FixedSteps(part, length, start, stream.by_rank)
         if not stream.by_rank:
             return EpochPlan(key, steps, stream.epoch(epoch, ranks).rows_at, range(length))
-        deals = deals or (Deal.numbers(0, part),)
-        if deals[-1][1:] != Deal.numbers(start, part)[1:] or (start - deals[-1][0]) % ranks:
-            deals += (Deal.numbers(start, part),)
         first_deal, deal = Deal(*deals[0]), Deal(*deals[-1])
         count, sizes = first_deal.hands, first_deal.taken(length)
         # A reader's hand has whole batches. Cut from equal runs, it would reach into the next reader's blocks.
         if first_deal.readers > 1 and (divided := stream.divided(sizes)):
             stream, runs = divided, [range(hand, hand + size * count, count) for hand, size in enumerate(sizes)]
         else:
-            runs = [range(hand, length, count) for hand in range(count)]
-        hands = _dealt(runs, length, list(itertools.starmap(Deal, deals)))
+            runs = [range(first_deal.start + hand, length, count) for hand in range(count)]
+        hands = dealt_hands(runs, length, list(itertools.starmap(Deal, deals)))
         rows_at, stretches = stream.epoch(epoch, count)
 
         def in_stream(positions: range) -> Rows:
@@ -149,13 +97,13 @@ class FixedBatches(Batcher):
         def block_stretches(source: int, chosen: range) -> Iterator[Array] | None:
             rest = range(steps.positions(chosen.start).start, length, ranks)
             turns = [rest] if chosen.step == 1 else map(steps.positions, chosen)
-            runs = _joined(run for positions in turns for run in deal.runs_at(hands, positions))
+            runs = joined_runs(run for positions in turns for run in deal.runs_at(hands, positions))
             parts = [stretches(run, source) if stretches else None for run in runs]
             return None if None in parts else itertools.chain.from_iterable(filter(None, parts))
 
         known = (hands[part.rank * part.readers] or runs)[0]
         plan = EpochPlan(key, steps, rows_at, known[:_MOST_KNOWN_TURNS], deals, block_stretches=block_stretches)
-        return plan if deals == ((0, ranks),) else dataclasses.replace(plan, in_stream=in_stream)
+        return plan if is_in_order(deals) else dataclasses.replace(plan, in_stream=in_stream)
 
 
 class Batches(NamedTuple):

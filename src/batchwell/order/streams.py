@@ -31,6 +31,8 @@ class Stream(ABC):
     mode: str
     # Whether each rank has rows of its own: those at every n-th position. The order then depends on their number.
     by_rank = False
+    # Whether it gives its rest to another number of ranks by itself, in `dealt`.
+    deals_itself = False
     # Whether all epochs are alike.
     is_fixed = False
 
@@ -46,6 +48,10 @@ class Stream(ABC):
     def divided(self, sizes: Sequence[int]) -> Stream | None:
         """Return the stream in which each rank has so many turns, or None if all must have equally many."""
         return None
+
+    def dealt(self, epoch: int, start: int, hands: int) -> Stream:
+        """Return the stream in which so many take turns from this position of an epoch on."""
+        return self
 
     def spec(self) -> Spec:
         """Return the numbers from which the stream can be made again."""
