@@ -68,6 +68,8 @@ class RecipeNode:
     place: str
     # Whether it is a scalar written without quotes.
     bare: bool = False
+    # Where a scalar starts, if it is a relative path.
+    folder: Path = Path()
 
     def error(self, message: str) -> DataError:
         return DataError(f"{self.place}: {message}")
@@ -130,6 +132,10 @@ class RecipeNode:
         if not isinstance(self.content, str | Integral) or (self.bare and not self.content):
             raise self.mismatch(name, "text")
         return str(self.content)
+
+    def path(self, name: str) -> Path:
+        """Return a local path, which starts at the recipe's folder."""
+        return self.folder / Path(self.text(name)).expanduser()
 
     def flag(self, name: str, words: Collection[str] = ()) -> bool | str:
         """Return True, False or one of `words`."""
@@ -247,7 +253,7 @@ class _Composer:
     """A composer builds nodes from the events of the YAML parser."""
 
     def __init__(self, path: Path, events: Iterator[Any]) -> None:
-        self._path, self._events = path, events
+        self._path, self._folder, self._events = path, path.absolute().parent, events
         self._limits = _Limits()
         # This holds each anchor's node, its number of values and its height.
         self._anchors: dict[str, tuple[RecipeNode, int, int]] = {}
@@ -278,7 +284,8 @@ class _Composer:
             raise DataError(f"{place}: the tag {event.tag!r:.80} is refused. A recipe holds plain values, never code.")
         if isinstance(event, yaml.ScalarEvent):
             self._limits.admit(place, depth, 1 + len(event.value) // _CHARACTERS_PER_VALUE)
-            node, height = RecipeNode(event.value, place, not event.style and event.tag != "tag:yaml.org,2002:str"), 0
+            is_bare = not event.style and event.tag != "tag:yaml.org,2002:str"
+            node, height = RecipeNode(event.value, place, is_bare, self._folder), 0
         else:
             self._limits.admit(place, depth)
             node, height = self._collection(isinstance(event, yaml.MappingStartEvent), place, depth)
@@ -330,7 +337,7 @@ def from_file(path: Path) -> RecipeNode:
 
 def from_mapping(mapping: Mapping[str, object]) -> RecipeNode:
     """Return the root node of a copy of `mapping`."""
-    limits = _Limits()
+    limits, folder = _Limits(), Path.cwd()
 
     def convert(value: object, place: str, depth: int) -> RecipeNode:
         limits.admit(place, depth)
@@ -344,6 +351,6 @@ def from_mapping(mapping: Mapping[str, object]) -> RecipeNode:
             return RecipeNode(
                 [convert(item, f"{place}[{index}]", depth + 1) for index, item in enumerate(value)], place
             )
-        return RecipeNode(value, place)
+        return RecipeNode(value, place, folder=folder)
 
     return convert(mapping, "recipe", 1)

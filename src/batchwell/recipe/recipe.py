@@ -7,7 +7,7 @@ import glob
 import inspect
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from batchwell.loader.loader import Loader
 from batchwell.recipe import document
 from batchwell.recipe.document import blaming
 from batchwell.recipe.settings import CHOOSING_ROWS, DataSettings, Division, MixSettings, Section, read_recipe
+from batchwell.recipe.views import AFTER_DIVISION
 from batchwell.transforms.pipeline import parse_stages
 
 _ONLY_FOR_TRAINING = ("shuffle", "sampler", "drop_last")
@@ -56,7 +57,8 @@ def _implied_val(train: Section) -> dict[str, Section]:
 
 def _part(section: Section, data: DataSettings) -> Section:
     """Return the section for one source of its mix."""
-    return dataclasses.replace(section, place=data.place, data=data, split=data.arguments.get("split", section.split))
+    split, views = data.arguments.get("split", section.split), {**section.views, **data.views}
+    return dataclasses.replace(section, place=data.place, data=data, split=split, views=views)
 
 
 def _parts(section: Section) -> list[Section]:
@@ -70,11 +72,20 @@ def _is_same(first: object, second: object) -> bool:
     return first == second if is_plain else first is second
 
 
-def _cut(rows: Dataset, section: Section) -> Dataset:
-    if section.windows is None:
-        return rows
-    with blaming(section.windows.place):
-        return rows.windows(**section.windows.arguments)
+def _share_a_field(first: DataSettings, second: DataSettings) -> bool:
+    """Tell whether two choices of fields from one source overlap. Others, such as x_train and x_test, may not."""
+    given = [data.arguments.get("fields") for data in (first, second)]
+    stored = [set(names.values() if isinstance(names, Mapping) else names) for names in given if names]
+    return len(stored) < 2 or bool(stored[0] & stored[1])
+
+
+def _viewed(rows: Dataset, section: Section, methods: Iterable[str]) -> Dataset:
+    """Call those of some methods of Dataset for which a section has settings."""
+    for method in methods:
+        if settings := section.views[method]:
+            with blaming(settings.place):
+                rows = getattr(rows, method)(**settings.arguments)
+    return rows
 
 
 class Recipe:
@@ -164,6 +175,7 @@ class Recipe:
         for part in _parts(train):
             keys = CHOOSING_ROWS - {"split"}
             is_same_data = all(_is_same(part.data.arguments.get(key), section.data.arguments.get(key)) for key in keys)
+            is_same_data = is_same_data and _share_a_field(part.data, section.data)
             if is_same_data and share_data(table_of(self._joined(part)), table_of(self._joined(section))):
                 raise DataError(
                     f"{section.place}: {name} names no rows of its own, so it would evaluate on those of train. Give "
@@ -172,19 +184,19 @@ class Recipe:
                 )
 
     def _rows(self, section: Section) -> Dataset:
-        dataset = self._like_training(section)
-        if section.episodes is None:
+        dataset = _viewed(self._like_training(section), section, ("rename", "map", "cache"))
+        if (episodes := section.views["episodes"]) is None:
             return dataset
-        arguments = dict(section.episodes.arguments)
+        arguments = dict(episodes.arguments)
         ends = arguments.get("ends")
         names = [end for end in (ends if isinstance(ends, tuple) else [ends]) if isinstance(end, str)]
-        with blaming(section.episodes.place):
+        with blaming(episodes.place):
             if names:
                 arguments["ends"], are_flags = self._stored_ends(section, names)
                 end = int(arguments["ends"].max(initial=0))
                 if are_flags and 0 < end < len(dataset):
                     count = f"the last {len(dataset) - end:,} rows lie after the last flag, and are left out."
-                    warnings.warn(f"{section.episodes.place}: {count}", LayoutWarning, stacklevel=3)
+                    warnings.warn(f"{episodes.place}: {count}", LayoutWarning, stacklevel=3)
                     dataset = dataset.subset(slice(end))
             return dataset.episodes(**arguments)
 
@@ -213,8 +225,8 @@ class Recipe:
     def dataset(self, section: str) -> Dataset:
         """Return the samples of "train", "val", "test" or "predict", before transforms.
 
-        The split is chosen, joined with any table, grouped into episodes, divided by any holdout or fold, and cut.
-        A mix gives the rows of all its sources, end to end.
+        The split is chosen, joined with any table, renamed, mapped, cached, grouped into episodes, divided by any
+        holdout or fold, and cut into windows or sequences. A mix gives the rows of all its sources, end to end.
         """
         if self.division is None or section not in ("train", "val"):
             settings = self._section(section)
@@ -228,7 +240,7 @@ class Recipe:
                 self.section_settings.get(section, self.section_settings["train"]),
                 self._divided[section == "val"],
             )
-        return _cut(rows, settings)
+        return _viewed(rows, settings, AFTER_DIVISION)
 
     def _mix(self, section: Section, settings: MixSettings) -> Mix:
         sources: dict[str, Dataset | Mix] = {}
@@ -236,7 +248,8 @@ class Recipe:
             if isinstance(part, MixSettings):
                 sources[name] = self._mix(section, part)
             else:
-                sources[name] = _cut(self._rows(_part(section, part)), section)
+                own_section = _part(section, part)
+                sources[name] = _viewed(self._rows(own_section), own_section, AFTER_DIVISION)
         with blaming(settings.place):
             return mix(sources, **settings.arguments)
 
