@@ -109,11 +109,12 @@ def report(title, results):
         print(f"  {name:26} {describe(row, name, figures, rates) if figures else 'not run'}")
         if figures and figures["requests"]:
             print(f"  {'':26} {figures['requests']:10.4g} requests and {figures['bytes'] / 1000:,.1f} kB for each")
+    speeds = {name: 1 / figures["cpu"] for name, figures in results.items()} if row.by_cpu_time else rates
     for target in row.targets:
-        if target.name in rates and (best := row.fastest(rates, target.against)):
-            ratio = rates[target.name] / rates[best]
+        if target.name in rates and (best := row.fastest(speeds, target.against)):
+            ratio, unit = speeds[target.name] / speeds[best], " in CPU time" * row.by_cpu_time
             goal = f"   target {target.ratio:.4g}x: {verdict(ratio >= target.ratio)}" if target.ratio else ""
-            print(f"  {target.name} / {best}: {ratio:,.2f}x{goal}")
+            print(f"  {target.name} / {best}: {ratio:,.2f}x{unit}{goal}")
     for name in rates:
         if BASELINE + name in rates:
             print(f"  {name} / its baseline: {rates[name] / rates[BASELINE + name]:,.2f}x")

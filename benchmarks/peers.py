@@ -33,12 +33,14 @@ def sorted_batches(rng, length):
     return map(np.sort, np.array_split(rng.permutation(length), length // BATCH))
 
 
-def data_loader(dataset, batch_size=BATCH, counted=0, **options):
+def data_loader(dataset, batch_size=BATCH, counted=0, workers=WORKERS, **options):
     """DataLoader, with persistent workers. A batch's size is the length of its item `counted`."""
     import torch
 
     torch.set_num_threads(1)
-    loader = torch.utils.data.DataLoader(dataset, batch_size, num_workers=WORKERS, persistent_workers=True, **options)
+    loader = torch.utils.data.DataLoader(
+        dataset, batch_size, num_workers=workers, persistent_workers=workers > 0, **options
+    )
     return lambda: (len(batch[counted]) for batch in loader)
 
 

@@ -62,6 +62,8 @@ class Row:
     # A row that has these shows seconds in place of rates. They are the most that some contenders may take.
     time_limits: dict[str, float] | None = None
     has_baseline: bool = True
+    # Whether its targets are ratios of CPU time, and not of rates.
+    by_cpu_time: bool = False
 
     def data_of(self, name):
         return self.contenders[name].data or self.data

@@ -117,7 +117,7 @@ def row(name, compression, ratio):
         "annbatch": peers.peer(annbatch, "annbatch"),
     }
     targets = Target(FILES, ratio, "scDataset"), Target(FILES, None, "annbatch")
-    return Row(Data(name, partial(write, compression=compression)), contenders, targets)
+    return Row(Data(name, partial(write, compression=compression)), contenders, targets, by_cpu_time=True)
 
 
 ROWS = {"cells": row("cells", None, 3), "cells_gzip": row("cells_gzip", "gzip", 2)}
