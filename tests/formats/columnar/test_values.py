@@ -13,7 +13,7 @@ import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
-from batchwell.formats.columnar import arrow_file, parquet_file, shards
+from batchwell.formats.columnar import arrow_file, parquet_file, parquet_metadata, shards
 from tests.formats.columnar.tables import WRITERS, random_table
 from tests.support import assert_same, refused
 
@@ -111,6 +111,8 @@ def test_compressed_groups_are_blocks_and_only_the_columns_in_use_are_read(tmp_p
 def test_a_wide_table_becomes_one_matrix(tmp_path, memory, workers):
     rng = np.random.default_rng(0)
     columns = {f"c{n}": rng.integers(100, size=9000).astype(["f4", "i2", "f8", "u1", "bool"][n % 5]) for n in range(15)}
+    # Neighbouring columns of four bytes are copied four at a time.
+    columns |= {f"f{n}": rng.random(9000, "f4") for n in range(9)}
     data = bw.open(saved(tmp_path / "a.parquet", columns, row_group_size=500)).with_index()
     options = {"shuffle": True, "memory": memory, "num_workers": workers, "pad_last": True}
     seen = []
@@ -278,6 +280,21 @@ def test_checksums_are_verified_for_values_that_are_read_one_by_one(tmp_path, ve
     path.write_bytes(path.read_bytes().replace(b"sentence 7", b"sentence 8"))
     with pytest.raises(bw.DataError, match="checksum"):
         bw.open(path)[7]
+
+
+def test_footers_are_parsed_again_only_for_the_files_that_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_metadata, "_CACHED_FOOTER_BYTES", 1)
+    for number in range(3):
+        saved(tmp_path / f"{number}.parquet", {"x": [number] * 3, "y": [0.5] * 3}, row_group_size=1 + number)
+    bw.open(tmp_path)
+    saved(tmp_path / "1.parquet", {"x": [None, 7], "y": [0.5] * 2})
+    parsed, parse = [], parquet_metadata._read_chunks  # noqa: SLF001
+    monkeypatch.setattr(
+        parquet_metadata, "_read_chunks", lambda file, *sizes: parsed.append(file.path) or parse(file, *sizes)
+    )
+    for _ in range(2):
+        assert_same(bw.open(tmp_path)[:]["x"], np.array([0, 0, 0, np.nan, 7, 2, 2, 2]))
+    assert parsed == [str(tmp_path / "1.parquet")]
 
 
 def test_a_footer_s_total_may_be_zero_but_not_wrong(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -55,32 +56,39 @@ class GroupColumn(Column):
     def __init__(self, shards: Sequence[Shard], leaves: Sequence[Leaf], files: FileGroup | None) -> None:
         self.field, self._shards, self._leaves, self._files = leaves[0].field, shards, leaves, files
         self._starts = np.cumsum([0, *(length for shard in shards for length in shard.lengths)], dtype=np.int64)
-        self._first_groups = np.cumsum([0, *(len(shard.lengths) for shard in shards)], dtype=np.int64)
+        self._first_groups = [0, *itertools.accumulate(len(shard.lengths) for shard in shards)]
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def _decode(self, group: int, rows: Rows, are_distinct: bool, context: ReadContext) -> Iterator[Values]:
         """Yield the samples of some of a group's rows, which are in rising order, piece by piece."""
-        owner = int(np.searchsorted(self._first_groups, group, side="right")) - 1
-        shard, leaf, local_group = self._shards[owner], self._leaves[owner], group - int(self._first_groups[owner])
+        owner = bisect.bisect(self._first_groups, group) - 1
+        shard, leaf, local_group = self._shards[owner], self._leaves[owner], group - self._first_groups[owner]
         start, done, size = int(self._starts[group]), 0, 0
-        with reporting(f"{self.locate(int(rows[0]))}, or near it"):
+        is_whole_group = are_distinct and len(rows) == shard.lengths[local_group]
+        with reporting(lambda: f"{self.locate(int(rows[0]))}, or near it"):
             for piece in shard.read(local_group, leaf, context):
-                stop = int(np.searchsorted(rows, start + len(piece)))
+                end = start + len(piece)
+                stop = done + len(piece) if is_whole_group else int(rows.searchsorted(end))
+                if stop > len(rows):
+                    raise ValueError("a column has more rows than its group")
                 if stop > done:
-                    is_run = are_distinct and rows[stop - 1] - rows[done] == stop - 1 - done
-                    picked = (
-                        piece.slice(rows[done] - start, stop - done) if is_run else take(piece, rows[done:stop] - start)
-                    )
+                    if not is_whole_group:
+                        is_run = are_distinct and rows[stop - 1] - rows[done] == stop - 1 - done
+                        piece = (
+                            piece.slice(rows[done] - start, stop - done)
+                            if is_run
+                            else take(piece, rows[done:stop] - start)
+                        )
                     try:
-                        samples = samples_of(picked, leaf)
+                        samples = samples_of(piece, leaf)
                     except BadValue as error:
                         raise DataError(f"{self.locate(int(rows[done + error.place]))}: {error}") from None
                     if isinstance(samples, list) and self._files:
-                        check_unpacked_size(self.locate(int(rows[0])), size := size + picked.nbytes)
+                        check_unpacked_size(f"{shard.name}, {leaf.name!r}", size := size + piece.nbytes)
                     yield samples
-                start, done = start + len(piece), stop
+                start, done = end, stop
                 if done == len(rows):
                     return
             raise ValueError("a column has fewer rows than its group")
@@ -90,8 +98,8 @@ class GroupColumn(Column):
         ordered, shape = rows if order is None else rows[order], fixed_shape(self.field)
         out: Any = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
         are_distinct = order is None or bool((ordered[1:] > ordered[:-1]).all())
-        edges = np.searchsorted(ordered, self._starts)
-        groups = np.flatnonzero(np.diff(edges)).tolist()
+        edges = ordered.searchsorted(self._starts)
+        groups = np.flatnonzero(edges[1:] != edges[:-1]).tolist()
 
         def work(first: int, last: int) -> None:
             for group in groups[first:last]:
@@ -110,9 +118,9 @@ class GroupColumn(Column):
 
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         for group in np.unique(np.searchsorted(self._starts, rows, side="right") - 1).tolist() if self._files else ():
-            owner = int(np.searchsorted(self._first_groups, group, side="right")) - 1
+            owner = bisect.bisect(self._first_groups, group) - 1
             shard = cast(FileShard, self._shards[owner])
-            yield Range(shard.file, *shard.extent(group - int(self._first_groups[owner]), self._leaves[owner]))
+            yield Range(shard.file, *shard.extent(group - self._first_groups[owner], self._leaves[owner]))
 
     @functools.cached_property
     def _stored_bytes(self) -> int:
@@ -135,7 +143,12 @@ class GroupColumn(Column):
         return self._row_bytes if fixed_shape(self.field) is None else super().row_bytes()
 
     def blocks(self, rows: Rows) -> Rows | None:
-        return np.searchsorted(self._starts, rows, side="right") - 1 if self.stored_layout().has_blocks else None
+        if self._files is None:
+            return None
+        if len(rows) > len(self._starts) and (rows[1:] >= rows[:-1]).all():
+            # A loader asks about every row in turn, and this takes a search for each group instead.
+            return np.arange(len(self._starts) - 1).repeat(np.diff(rows.searchsorted(self._starts)))
+        return np.searchsorted(self._starts, rows, side="right") - 1
 
     def stored_layout(self) -> Layout:
         return Layout(None, self._files is not None)

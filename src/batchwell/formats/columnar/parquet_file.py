@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwell._native.arrays import Array, Rows
-from batchwell.formats.columnar.parquet_metadata import CODECS, chunks_of
+from batchwell.formats.columnar.parquet_metadata import CODECS, ChunkTables
 from batchwell.formats.columnar.parquet_pages import dictionary_size, value_spans
 from batchwell.formats.columnar.schema import Leaf
 from batchwell.formats.columnar.shards import FileShard, check_unpacked_size, reporting
@@ -25,11 +24,10 @@ _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _PLAIN_ENCODINGS = 1 << 0 | 1 << 3 | 1 << 4 | _DICTIONARY_ENCODINGS
 
 
-def _unpacked_sizes(chunks: Array, leaf: Leaf) -> Rows:
+def _unpacked_size(chunks: Iterable[tuple[int, ...]], leaf: Leaf) -> int:
     # Text and bytes take four bytes for the offset of each value.
     value_bytes = leaf.dtype.itemsize if leaf.content == "numbers" else 4
-    sizes: Rows = np.maximum(chunks["unpacked"], chunks["values"] * value_bytes)
-    return sizes
+    return sum(max(unpacked, values * value_bytes) for _, _, _, unpacked, values, *_ in chunks)
 
 
 class ParquetShard(FileShard):
@@ -37,70 +35,68 @@ class ParquetShard(FileShard):
 
     groups_are = "row groups"
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, tables: ChunkTables) -> None:
         super().__init__(file)
         with reporting(file.path):
-            reader = pq.ParquetFile(FileObject(file), pre_buffer=False)
+            reader = self._new_reader(0, None)
             self._metadata, self.schema = reader.metadata, reader.schema_arrow
-            self._all_chunks = chunks_of(file, self._metadata.serialized_size, self._metadata.num_columns)
+            # Listing the columns' paths also finds a name that is not UTF-8.
+            self._all_chunks = tables.of(file, self._metadata.serialized_size, len(reader.column_paths))
             self.lengths = self._all_chunks["rows"][:, :1].ravel().tolist()
             self.check_lengths()
             # Some writers leave the total at 0.
             if self._metadata.num_rows not in (0, sum(self.lengths)):
                 raise ValueError("its row groups do not add up to its rows")
         # To open a reader takes time for every column, so readers are reused. They are listed by their buffer's size.
-        self._idle_readers: dict[int, list[pq.ParquetReader]] = {}
+        self._idle_readers = {0: [reader]}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_idle_readers": {}}
 
-    @contextlib.contextmanager
-    def _reader(self, buffer_size: int) -> Iterator[pq.ParquetReader]:
-        """Lend a reader that no other thread has."""
-        idle = self._idle_readers.setdefault(buffer_size, [])
-        try:
-            reader = idle.pop()
-        except IndexError:
-            reader = pq.ParquetReader()
-            options = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
-            reader.open(FileObject(self.file), metadata=self._metadata, **options)
-        try:
-            yield reader
-        finally:
-            idle.append(reader)
+    def _new_reader(self, buffer_size: int, metadata: pq.FileMetaData | None) -> pq.ParquetReader:
+        reader = pq.ParquetReader()
+        options = {"pre_buffer": False, "page_checksum_verification": True, "arrow_extensions_enabled": True}
+        reader.open(FileObject(self.file), metadata=metadata, buffer_size=buffer_size, **options)
+        return reader
 
     def _chunks(self, leaf: Leaf) -> Array:
         chunks: Array = self._all_chunks[:, leaf.number : leaf.number + leaf.width]
-        return chunks[chunks["rows"] > 0]
+        return (chunks if all(self.lengths) else chunks[chunks["rows"] > 0]).ravel()
 
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         if not self.lengths[group]:
             return
-        numbers = range(leaf.number, leaf.number + leaf.width)
-        chunks = self._all_chunks[group, numbers.start : numbers.stop]
-        size = sum(_unpacked_sizes(chunks, leaf).tolist())
+        chunks = self._all_chunks[group, leaf.number : leaf.number + leaf.width].tolist()
+        size = _unpacked_size(chunks, leaf)
         check_unpacked_size(f"{self.name}, row group {group}, {leaf.name!r}", size)
         count = self.lengths[group] * _PIECE_BYTES // max(size, _PIECE_BYTES)
-        if leaf.content != "numbers":
-            for start in chunks["start"][chunks["encodings"] & _DICTIONARY_ENCODINGS != 0].tolist():
+        for _, start, stored_size, *_, encodings in chunks:
+            context.bytes_read += stored_size
+            if leaf.content != "numbers" and encodings & _DICTIONARY_ENCODINGS:
                 count = min(count, _MOST_PIECE_BYTES // max(1, dictionary_size(self.file, start)))
-        context.bytes_read += sum(chunks["size"].tolist())
         context.bytes_decoded += size
-        with self._reader(_BUFFER_BYTES if size > _PIECE_BYTES else 0) as reader:
+        idle = self._idle_readers.setdefault(buffer_size := _BUFFER_BYTES if size > _PIECE_BYTES else 0, [])
+        try:
+            reader = idle.pop()
+        except IndexError:
+            reader = self._new_reader(buffer_size, self._metadata)
+        try:
+            numbers = range(leaf.number, leaf.number + leaf.width)
             for batch in reader.iter_batches(max(1, count), [group], numbers, use_threads=False):
                 yield batch.column(0)
+        finally:
+            idle.append(reader)
 
     def has_nulls(self, leaf: Leaf) -> bool:
-        if not self._metadata.schema.column(leaf.number).max_definition_level:
+        counts = self._all_chunks["nulls"][:, leaf.number].tolist()
+        groups = [group for group, count in enumerate(counts) if count and self.lengths[group]]
+        if not (groups and self._metadata.schema.column(leaf.number).max_definition_level):
             return False
-        counts = self._all_chunks[:, leaf.number]["nulls"] * (np.array(self.lengths) > 0)
         # An empty list is counted as a null too.
-        if (counts > 0).any() and not leaf.shape:
-            return True
-        return bool(counts.any()) and self.scan_for_nulls(leaf, np.flatnonzero(counts).tolist())
+        return (not leaf.shape and any(counts[group] > 0 for group in groups)) or self.scan_for_nulls(leaf, groups)
 
     def stored_bytes(self, leaf: Leaf) -> int:
-        return sum(_unpacked_sizes(self._chunks(leaf), leaf).tolist())
+        return _unpacked_size(self._chunks(leaf).tolist(), leaf)
 
     def codecs(self, leaf: Leaf) -> set[str]:
         return {CODECS[number] for number in self._chunks(leaf)["codec"].tolist() if 0 < number < len(CODECS)}

@@ -5,11 +5,14 @@ pyarrow has the latter too, but aborts the process when it is asked about a dama
 
 from __future__ import annotations
 
+import io
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from batchwell._native.arrays import Array
+from batchwell._native.hashing import derive_key, digest
 from batchwell.io import index_cache
 from batchwell.io.store import File
 
@@ -25,7 +28,7 @@ CODECS = ("uncompressed", "snappy", "gzip", "lzo", "brotli", "lz4", "zstd", "lz4
 _TRUE, _FALSE, _BYTE, _INTEGERS, _DOUBLE, _BINARY, _LISTS, _STRUCT = 1, 2, 3, (4, 5, 6), 7, 8, (9, 10), 12
 _MOST_DEPTH = 16
 _HEADER_BYTES = (1 << 8, 1 << 14, 1 << 24)
-# A smaller footer is parsed faster than it is looked up.
+# Less than this is parsed faster than it is looked up.
 _CACHED_FOOTER_BYTES = 1 << 14
 
 
@@ -114,15 +117,33 @@ def _read_chunks(file: File, footer_size: int, columns: int) -> Array:
     groups = _items(_struct(file.read(file.size - 8 - footer_size, footer_size), 0)[0], 4)
     if any(len(_items(group, 1)) != columns for group in groups):
         raise ValueError("a row group has other columns than the schema")
-    chunks = np.array([_chunk(count_in(group, 3), chunk) for group in groups for chunk in group[1]], CHUNK)
-    return chunks.reshape(len(groups), columns)
+    return np.array([_chunk(count_in(group, 3), chunk) for group in groups for chunk in group[1]], CHUNK)
 
 
-def chunks_of(file: File, footer_size: int, columns: int) -> Array:
-    """Return a CHUNK for each row group and column."""
-    if footer_size < _CACHED_FOOTER_BYTES:
-        return _read_chunks(file, footer_size, columns)
-    index = index_cache.load_or_build(
-        file, "column chunks", lambda: {"chunks": _read_chunks(file, footer_size, columns)}
-    )
-    return index["chunks"]
+class ChunkTables:
+    """The CHUNK of each row group and column of some files. Those of all the files are one entry in the index cache."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self._entry, self._parsed_bytes = ["column chunks", digest(*paths)], 0
+        self._cached: dict[int, Array] = {}
+        self._in_use: dict[int, Array] = {}
+        if content := index_cache.load_bytes(self._entry, None):
+            with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+                tables = np.split(arrays["chunks"], arrays["ends"][:-1])
+                self._cached = dict(zip(arrays["keys"].tolist(), tables, strict=True))
+
+    def of(self, file: File, footer_size: int, columns: int) -> Array:
+        """Return a row for each of a file's row groups."""
+        if (chunks := self._cached.get(key := derive_key(file.cache_key()))) is None:
+            chunks = _read_chunks(file, footer_size, columns)
+            self._parsed_bytes += footer_size
+        self._in_use[key] = chunks
+        return chunks.reshape(-1 if columns else 0, columns)
+
+    def save(self) -> None:
+        """Keep the tables, if that will save time."""
+        if self._parsed_bytes >= _CACHED_FOOTER_BYTES:
+            tables, content = list(self._in_use.values()), io.BytesIO()
+            ends = np.cumsum(list(map(len, tables)))
+            np.savez(content, keys=np.array(list(self._in_use)), ends=ends, chunks=np.concatenate(tables))
+            index_cache.save_bytes(self._entry, None, content.getvalue())

@@ -59,6 +59,13 @@ class Leaf:
     def name(self) -> str:
         return "/".join(step for step in self.steps if isinstance(step, str))
 
+    @functools.cached_property
+    def is_plain_number(self) -> bool:
+        """Whether it is a column of single numbers that are read as they are stored."""
+        is_number = types.is_integer(self.type) or types.is_floating(self.type)
+        is_changed = self.as_text or self.is_converted or self.stored_classes or self.dtype != content_of(self.type)[1]
+        return len(self.steps) == 1 and is_number and not is_changed
+
     @property
     def list_lengths(self) -> list[int | None]:
         """The length of each level of lists. This is the shape, unless a list is a tensor of several axes."""

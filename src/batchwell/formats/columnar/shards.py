@@ -29,13 +29,13 @@ MOST_GROUP_ROWS = 1 << 30
 _PROBED_VALUES = 1 << 20
 
 
-def reporting(where: str) -> contextlib.AbstractContextManager[None]:
-    """Turn pyarrow's errors, and those of our own indexers, into DataError."""
+def reporting(where: str | Callable[[], str]) -> contextlib.AbstractContextManager[None]:
+    """Turn pyarrow's errors, and those of our own indexers, into DataError. A function is only called for one."""
     return as_data_error(
         (pa.ArrowException, OSError, ValueError, IndexError, KeyError, OverflowError, RecursionError),
         lambda error: (
-            f"{where}: the file is truncated or damaged ({' '.join(str(error).split()):.200}). Fetch it "
-            "again, or wait until it is written."
+            f"{where() if callable(where) else where}: the file is truncated or damaged "
+            f"({' '.join(str(error).split()):.200}). Fetch it again, or wait until it is written."
         ),
     )
 

@@ -44,7 +44,10 @@ def unified(leaves: Sequence[Leaf]) -> list[Leaf] | None:
 
     Classes are joined by name, in the order in which they first appear.
     """
-    distinct = list({(leaf.content, leaf.field): leaf for leaf in dict.fromkeys(leaves)}.values())
+    # Thousands of shards may share one leaf, which is slow to hash.
+    distinct = list(
+        {(leaf.content, leaf.field): leaf for leaf in {id(leaf): leaf for leaf in leaves}.values()}.values()
+    )
     if len(distinct) == 1:
         return list(leaves)
     if len(set(map(_form, distinct))) > 1:

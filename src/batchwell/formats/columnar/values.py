@@ -219,6 +219,8 @@ def _class_numbers(array: pa.Array, classes: Classes) -> Array:
 
 def samples_of(column: pa.Array, leaf: Leaf) -> Values:
     """Return a sample for each row. A single array may be a view of `column`; the samples of a list are new."""
+    if leaf.is_plain_number and not column.null_count and column.type == leaf.type:
+        return np.asarray(column.to_numpy())
     return samples_below(*descend(column, leaf), leaf)
 
 

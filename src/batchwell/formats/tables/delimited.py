@@ -41,7 +41,8 @@ def _has_quotes(file: TextFile, separator: str) -> bool:
 
 def _pieces(data: bytes, start: int) -> list[memoryview]:
     """Cut text that has no quotes, from `start` on, into whole lines for each core."""
-    count = max(1, min(core_share(), (len(data) - start) // _LEAST_PIECE_BYTES))
+    most = (len(data) - start) // _LEAST_PIECE_BYTES
+    count = min(core_share(), most) if most else 1
     cuts = (data.find(b"\n", start + (len(data) - start) * piece // count) + 1 for piece in range(1, count))
     edges = sorted({start, *filter(None, cuts), len(data)})
     return [memoryview(data)[first:last] for first, last in itertools.pairwise(edges)]
@@ -68,7 +69,7 @@ def _parse(data: bytes, start: int, width: int, separator: str, has_quotes: bool
         )
 
     pieces = [memoryview(data)[start:]] if has_quotes else _pieces(data, start)
-    table = pa.concat_tables(map_on_cores(parse, pieces, True))
+    table = pa.concat_tables(map_on_cores(parse, pieces, len(pieces) > 1))
     return map_on_cores(lambda cells: _tidied(cells.combine_chunks()), table.columns, len(table) >= THREADED_ROWS)
 
 

@@ -58,6 +58,10 @@ class _Folder:
                 images.setdefault(stem, []).append(name)
         return images
 
+    @functools.cached_property
+    def may_have_images(self) -> bool:
+        return self.is_unlisted or any(map(is_image_name, self.files))
+
     def matches(self, name: str) -> list[str]:
         """Return the files that `name` may stand for, with or without its extension."""
         for spelling in _spellings(name):
@@ -107,9 +111,19 @@ class ImageFinder:
         except (PermissionError, Denied):
             return False
 
+    @functools.cached_property
+    def has_images_at_top(self) -> bool:
+        """Whether a name without a folder could be that of an image."""
+        try:
+            return (self._folders.get("") or self._list("")).may_have_images
+        except (PermissionError, Denied):
+            return False
+
     def has(self, cell: str) -> bool:
         """Tell whether any cell at all names an image, if need be without the prefix of another machine."""
         name = cell.replace("\\", "/")
+        if "/" not in name and not self.has_images_at_top:
+            return False
         return "://" not in name[1:] and any(self._has_as_written(name[cut:]) for cut in [0, *_prefix_ends(name)])
 
     def _without_foreign_prefix(self, names: Sequence[str], locate: Callable[[int], str]) -> Sequence[str]:

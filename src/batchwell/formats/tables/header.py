@@ -76,7 +76,10 @@ class HeaderFinder:
         for place, column in enumerate(columns[:_JUDGED_COLUMNS]):
             cells = [cell for cell in column if not is_missing(cell)]
             for test, places in ((NUMERIC.fullmatch, self.number_columns), (names_image, self.image_columns)):
-                if cells and 2 * sum(bool(test(cell)) for cell in cells) >= len(cells):
+                # Numbers name images only if a folder has some. Other tables would ask about each of their cells.
+                if place in self._tests and not (finder.has_images_at_top or "/" in "".join(cells)):
+                    continue
+                if cells and 2 * sum(map(bool, map(test, cells))) >= len(cells):
                     self._tests.setdefault(place, test)
                     places.append(place)
         # A list's first image is no heading, however many of the others are missing.
@@ -93,8 +96,9 @@ class HeaderFinder:
             # NumPy writes the header as a comment.
             return len(cells) != self._width
         filled = 1 + sum(map(bool, cells[1:]))
-        is_full_length = len(cells) == self._width > 1 and any(fit := self._fit(cells)) and all(fit)
-        return 2 * filled <= self._filled_width and not is_full_length and self._width > 1
+        if 2 * filled > self._filled_width or self._width == 1:
+            return False
+        return not (len(cells) == self._width and any(fit := self._fit(cells)) and all(fit))
 
     def _is_data(self, cells: list[str]) -> bool:
         fit = self._fit(cells)
@@ -128,11 +132,11 @@ class HeaderFinder:
 
     def _is_header_of_words(self, line: int, cells: list[str]) -> bool:
         """Tell whether a row that does not fit the data, or has nothing to fit, is its header."""
-        pairs = [(cell, [row[at] for row in self._body if at < len(row)]) for at, cell in enumerate(cells)]
         above_numbers = (cells[at] for at in self.number_columns if at < len(cells))
         if _usual_headings(cells) or any(not (is_missing(cell) or NUMERIC.fullmatch(cell)) for cell in above_numbers):
             return True
-        for cell, names in (pairs[at] for at in self.image_columns if at < len(pairs)):
+        for at in (at for at in self.image_columns if at < len(cells)):
+            cell, names = cells[at], [row[at] for row in self._body if at < len(row)]
             # A row whose image is missing would have the extension or the digits that the other names have.
             marks = [mark for mark in ("[.]", "[0-9]") if all(re.search(mark, name) for name in names)]
             if cell in ("", "0") or not all(re.search(mark, cell) for mark in marks):

@@ -47,10 +47,12 @@ def _has_count(head: list[tuple[int, str, str, str]], finder: ImageFinder) -> bo
 
 def starts_with_paths(file: TextFile, finder: ImageFinder, options: TextOptions, need_extension: bool = False) -> bool:
     """Tell whether the lines read as a path and then one label, a vector or tags."""
-    head = list(itertools.islice(_entries(file, finder), HEAD_ROWS))
+    entries = itertools.islice(_entries(file, finder), HEAD_ROWS)
+    head = list(itertools.islice(entries, 2))
     head = head[1:] if _has_count(head, finder) else head
     if not head or (need_extension and not is_image_name(head[0][1])):
         return False
+    head += entries
     several = (cells for _, _, separator, labels in head if len(cells := _cells(labels, separator)) > 1)
     if not options.multilabel and any(cell and not NUMERIC.fullmatch(cell) for cell in next(several, ())):
         return False

@@ -29,7 +29,11 @@ def describe(location: Location, request: Request[Options]) -> Source:
 def describe_together(locations: Sequence[Location], request: Request[Options]) -> Source:
     """Return the columns and splits of some files, in the order given."""
     from batchwell.formats.columnar.parquet_file import ParquetShard
+    from batchwell.formats.columnar.parquet_metadata import ChunkTables
     from batchwell.formats.tables.stored import describe_files
 
     layout = hub.read_layout(locations, PARQUET_SUFFIXES, request.options.config)
-    return describe_files(layout, "parquet", ParquetShard, request)
+    tables = ChunkTables([path for paths in layout.splits.values() for path in paths])
+    source = describe_files(layout, "parquet", lambda file: ParquetShard(file, tables), request)
+    tables.save()
+    return source

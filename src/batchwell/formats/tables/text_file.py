@@ -52,7 +52,7 @@ _GARBLED = re.compile(f"[^\x00-\x7f]{{4}}|[Â-ß][{_FOLLOWING}]|[à-ï][{_FOLLOW
 _SEPARATORS = "\t;,|"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _ONE_VALUE = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+)(,\d+)?|[^\t;,|]*")
-_OPEN_QUOTE = re.compile(rf'(?<![^{_SEPARATORS}\s])"')
+_OPEN_QUOTE = re.compile(rf'"(?<![^{_SEPARATORS}\s]")')
 _QUOTED = re.compile(rf'{_OPEN_QUOTE.pattern}(?:[^"]|"")*+"')
 
 
@@ -232,7 +232,7 @@ class TextFile:
     """The whole of a text file, as UTF-8 in `data`. It ends with a line end."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.name = str(path)
+        self.name, self._first_lines = str(path), dict[int, list[str]]()
         data = _as_utf8(_read(path), encoding, self.name).removeprefix(codecs.BOM_UTF8)
         if codecs.BOM_UTF8[0] in data:
             # Files that were joined end to end have a mark at each start.
@@ -251,7 +251,10 @@ class TextFile:
 
     def first_lines(self, start: int = 1) -> list[str]:
         """Return the first lines from number `start` on that are not blank."""
-        return list(itertools.islice((line.strip(" \n") for line in self.lines(start) if line.strip()), HEAD_ROWS))
+        if start not in self._first_lines:
+            lines = (line.strip(" \n") for line in self.lines(start) if line.strip())
+            self._first_lines[start] = list(itertools.islice(lines, HEAD_ROWS))
+        return self._first_lines[start]
 
     def rows(self, separator: str, has_quotes: bool = True, start: int = 1) -> Iterator[NumberedRow]:
         """Yield the rows that are not blank, each with the line on which it starts. This is slower than pyarrow."""
