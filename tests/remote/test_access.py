@@ -202,7 +202,7 @@ def _echo(status):
 
 @pytest.mark.parametrize("way", range(4))
 def test_secrets_are_in_no_message_log_state_repr_or_cache_file(root, server, tmp_path, way, caplog):
-    write_rows(root / "a.h5", 600)
+    write_rows(root / "a.h5", 3000)
     write_tars(root, 1, 5)
     (root / "odd.dat").write_bytes(bytes(range(256)))
     caplog.set_level(logging.DEBUG)
@@ -229,7 +229,7 @@ def test_secrets_are_in_no_message_log_state_repr_or_cache_file(root, server, tm
     data = opened("a.h5")
     for fault in (_echo(400), _echo(403), _echo(503), lambda request: "drop"):
         server.fault = fault
-        fails(lambda: data[300])
+        fails(lambda: data[2000])
         fails(lambda: opened("a.h5"))
         fails(lambda: list(bw.Loader(data, 1, max_errors=1, memory=10_000)))
     saved = [
@@ -301,7 +301,7 @@ def test_a_password_may_have_any_characters(seen, server, password):
 @pytest.mark.skipif(sys.platform == "win32", reason="has no modes")
 def test_only_its_owner_can_read_the_disk_cache(seen, tmp_path):
     bw.open("s3://b/a.h5", cache_dir=tmp_path / "kept")[:]
-    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "kept").iterdir()} == {0o600}
+    assert {path.stat().st_mode & 0o777 for path in (tmp_path / "kept").iterdir()} == {0o700}
 
 
 @pytest.mark.parametrize("way", range(4))

@@ -12,7 +12,7 @@ import pytest
 import zarr
 
 import batchwell as bw
-from benchmarks.object_server import refusal
+from benchmarks.object_server import Server, refusal
 from tests.remote.helpers import FAULTS, a_tenth_failing, impatient, noise, stream, write_rows, write_tars
 from tests.support import DATA, ROOT, assert_same, run_python
 
@@ -28,7 +28,7 @@ def test_a_fault_is_retried_and_then_named_with_the_url(root, server, fault, sch
     server.fault = lambda request: fault if next(tries) < 3 else None
     assert_same(data[100]["x"], noise(200, 2000)[100])
     server.fault, server.requests = lambda request: fault, 0
-    with pytest.raises(bw.DataError, match=f"{url}: .*, in 3 tries. Check the network"):
+    with pytest.raises(bw.DataError, match=f"{url}: .*. Check the network"):
         data[150]
     assert server.requests == 3
     with pytest.raises(bw.DataError, match=url):
@@ -39,13 +39,84 @@ def test_a_fault_is_retried_and_then_named_with_the_url(root, server, fault, sch
 
 def test_the_pauses_between_tries_grow(root, server, monkeypatch):
     write_rows(root / "a.h5", 200)
-    data, pauses = bw.open("s3://b/a.h5", fields=["x"]), []
+    data, pauses = bw.open(f"{server.address}/b/a.h5", fields=["x"]), []
     server.fault = lambda request: refusal(503)
-    monkeypatch.setattr("batchwell.io.remote.requests.time.sleep", pauses.append)
-    with pytest.raises(bw.DataError, match="503 Refused, in 11 tries"):
+    monkeypatch.setattr("urllib3.util.retry.time.sleep", pauses.append)
+    with pytest.raises(bw.DataError, match="503 Refused"):
         data[100]
     most = [min(15, 0.1 * 2**step) for step in range(10)]
     assert all(limit / 2 <= pause <= limit for pause, limit in zip(pauses, most, strict=True))
+
+
+def test_obstores_retries_outlast_its_own_short_schedule(root, server):
+    write_rows(root / "a.h5", 200)
+    a_tenth_of_the_pauses = {"retry_config": {"backoff": {"init_backoff": 0.01, "max_backoff": 1.5}}}
+    data, started = bw.open("s3://b/a.h5", fields=["x"], storage_options=a_tenth_of_the_pauses), time.monotonic()
+    server.fault = lambda request: refusal(503) if time.monotonic() < started + 0.35 else None
+    assert_same(data[100]["x"], noise(200, 2000)[100])
+
+
+@pytest.mark.parametrize("backoff", [{"init_backoff": 0}, {"base": 1}, {"init_backoff": 1, "max_backoff": 0}])
+def test_pauses_that_do_not_grow_are_allowed(root, server, backoff):
+    write_rows(root / "a.h5", 200)
+    data = bw.open("s3://b/a.h5", fields=["x"], storage_options={"retry_config": {"backoff": backoff}})
+    faults = [refusal(503)] * 2
+    server.fault = lambda request: faults.pop() if faults else None
+    assert_same(data[100]["x"], noise(200, 2000)[100])
+
+
+def test_after_an_outage_the_next_requests_are_tried_once(root, server):
+    write_rows(root / "a.h5", 200)
+    data = bw.open("s3://b/a.h5", fields=["x"], storage_options=impatient(3))
+    server.fault, server.requests = lambda request: refusal(503), 0
+    for row in (100, 150):
+        with pytest.raises(bw.DataError, match="503"):
+            data[row]
+    assert server.requests == 3 + 1
+
+
+def test_a_listing_that_breaks_off_is_asked_for_again(root, server):
+    write_rows(root / "a.h5", 20)
+    faults = ["short"] * 2
+    server.fault = lambda request: faults.pop() if faults and request.is_listing else None
+    assert len(bw.open("s3://b/*.h5", storage_options=impatient(3))) == 20
+    assert not faults
+
+
+def test_a_fault_under_fsspec_is_retried_and_then_named(root, monkeypatch):
+    system = pytest.importorskip("fsspec").filesystem("memory")
+    system.put(str(write_rows(root / "a.h5", 200)), "/flaky/a.h5")
+    data, cat_file = bw.open("memory://flaky/a.h5", fields=["x"], storage_options=impatient(3)), type(system).cat_file
+    faults = [ConnectionResetError("reset")] * 5
+
+    def flaky(*arguments, **options):
+        if faults:
+            raise faults.pop()
+        return cat_file(*arguments, **options)
+
+    monkeypatch.setattr(type(system), "cat_file", flaky)
+    with pytest.raises(bw.DataError, match=r"memory://flaky/a\.h5: reset\. Check the network"):
+        data[100]
+    assert len(faults) == 2
+    data = bw.open("memory://flaky/a.h5", fields=["x"], storage_options=impatient(3))
+    assert_same(data[100]["x"], noise(200, 2000)[100])
+
+
+def test_a_closed_loader_of_a_stalled_server_holds_up_no_other_server(root, server):
+    write_rows(root / "a.h5", 6000)
+    # With these options the requests would never end by themselves.
+    data = bw.open(
+        "s3://b/a.h5", storage_options={"client_options": {"timeout": "1h"}, "retry_config": {"max_retries": 0}}
+    )
+    first, stalled = server.bytes, []
+    server.fault = lambda request: (stalled.append(1) or "stall") if server.bytes - first > 500_000 else None
+    with bw.Loader(data, 20, shuffle="full", memory="4MiB", output="x") as loader, Server(root.parent) as other:
+        batches = iter(loader)
+        next(batches)
+        while len(stalled) < 32:
+            time.sleep(0.02)
+        loader.close()
+        assert bw.open(f"{other.address}/b/a.h5")[3000]["y"] == 3000
 
 
 @pytest.mark.parametrize("options", [{"shuffle": "full"}, {"shuffle": True}, {}])
@@ -284,13 +355,16 @@ _WORK = {
 }
 
 
-@pytest.mark.parametrize("work", _WORK)
-def test_ctrl_c_and_exit_do_not_wait_for_a_stalled_server(root, server, work):
+@pytest.mark.parametrize(
+    ("work", "fault"), [*((work, "stall") for work in _WORK), ("a window", "drop"), ("exit", "drop")]
+)
+def test_ctrl_c_and_exit_do_not_wait_for_a_stalled_server_or_for_retries(root, server, work, fault):
     write_rows(root / "a.h5", 6000)
     # With these options the requests would never end by themselves.
     code = f"""
 import batchwell as bw
-data = bw.open("s3://b/a.h5", storage_options={{"client_options": {{"timeout": "1h"}}}})
+patience = {{"client_options": {{"timeout": "1h"}}, "retry_config": {{"max_retries": 1000, "retry_timeout": 3600}}}}
+data = bw.open("s3://b/a.h5", storage_options=patience)
 data[0], print(flush=True), input()
 {_WORK[work]}
 """
@@ -300,7 +374,7 @@ data[0], print(flush=True), input()
             process.stdout.readline()
             first, stalled = server.bytes, []
             allowed = 2_000_000 * (work == "exit")
-            server.fault = lambda request: (stalled.append(1) or "stall") if server.bytes - first >= allowed else None
+            server.fault = lambda request: (stalled.append(1) or fault) if server.bytes - first >= allowed else None
             print(file=process.stdin, flush=True)
             if work != "exit":
                 while not stalled and process.poll() is None:

@@ -307,12 +307,16 @@ def test_the_disk_cache_keeps_within_its_size_and_makes_room_for_new_data(root, 
         assert fetched < ROWS * SIZE - size / 2
 
 
+# diskcache leaves its connection to the collector if it cannot open the database.
+@pytest.mark.filterwarnings("ignore:unclosed database:ResourceWarning")
 @pytest.mark.parametrize("damage", ["data", "header", "cut"])
 def test_a_damaged_disk_cache_never_gives_wrong_data(root, server, tmp_path, damage):
     write_rows(root / "a.h5", 2000)
     stream(bw.open("s3://b/a.h5", cache_dir=tmp_path / "kept"))
-    gc.collect()
-    (path,) = (tmp_path / "kept").glob("*.sqlite")
+    # SQLite's log goes with the last connection.
+    while any((tmp_path / "kept").rglob("*-wal")):
+        time.sleep(0.05)
+    path = max((tmp_path / "kept").rglob("*.db"), key=os.path.getsize)
     content = np.fromfile(path, np.uint8)
     content[{"data": slice(50_000, None, 50_001), "header": slice(100), "cut": slice(0)}[damage]] ^= 0x55
     content[: len(content) // (2 if damage == "cut" else 1)].tofile(path)
@@ -321,6 +325,56 @@ def test_a_damaged_disk_cache_never_gives_wrong_data(root, server, tmp_path, dam
         batches, requests, _ = _cost(server, lambda: stream(data))
         assert_same(batches, stream(bw.open(root / "a.h5")))
     assert requests == 0
+
+
+def test_nothing_in_the_disk_cache_is_unpickled(root, server, tmp_path):
+    import diskcache
+
+    class Telltale:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    write_rows(root / "a.h5", 2000)
+    expected = stream(bw.open("s3://b/a.h5", cache_dir=tmp_path / "kept"))
+    for path in (tmp_path / "kept").rglob("*.db"):
+        with diskcache.Cache(path.parent) as cache:
+            for key in list(cache):
+                cache[key] = Telltale()
+    # The smaller limit has the times of use read, too.
+    for size in ("20MB", "2MB"):
+        assert_same(stream(bw.open("s3://b/a.h5", cache_dir=tmp_path / "kept", cache_size=size)), expected)
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_kill_while_the_disk_cache_fills_loses_nothing_else(root, server, tmp_path):
+    write_rows(root / "a.h5", ROWS, SIZE)
+    code = "import sys, batchwell as bw; list(bw.Loader(bw.open('s3://b/a.h5', cache_dir=sys.argv[1]), 50))"
+    server.fault = lambda request: "stall" if server.bytes > 12_000_000 else None
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "kept"]) as process:
+        while process.poll() is None and _size_while_written(tmp_path / "kept") < 9_000_000:
+            time.sleep(0.001)
+        process.kill()
+    server.fault = lambda request: None
+    batches, _, fetched = _cost(server, lambda: stream(bw.open("s3://b/a.h5", cache_dir=tmp_path / "kept")))
+    assert_same(batches, stream(bw.open(root / "a.h5")))
+    assert fetched < ROWS * SIZE
+
+
+def _size_while_written(folder):
+    try:
+        return size_of(folder)
+    except FileNotFoundError:
+        return 0
+
+
+def test_a_disk_cache_that_cannot_be_written_warns_once(root, server, tmp_path):
+    write_rows(root / "a.h5", 2000)
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept" / "batchwell-fetched-2").touch()
+    with pytest.warns(UserWarning, match="the cache cannot be used") as caught:
+        batches = stream(bw.open("s3://b/a.h5", cache_dir=tmp_path / "kept"))
+    assert len(caught) == 1
+    assert_same(batches, stream(bw.open(root / "a.h5")))
 
 
 def test_processes_share_the_disk_cache(root, server, tmp_path):

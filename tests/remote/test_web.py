@@ -116,7 +116,7 @@ def test_a_server_that_says_how_long_to_wait_is_obeyed(root, server, monkeypatch
         "hub": {"RateLimit": '"resolvers";r=0;t=200'},
     }[form]
     server.fault = lambda request: None if pauses else refusal(429, headers=headers)
-    monkeypatch.setattr("batchwell.io.remote.requests.time.sleep", pauses.append)
+    monkeypatch.setattr("urllib3.util.retry.time.sleep", pauses.append)
     assert_same(data[150]["x"], noise(200, 2000)[150])
     assert pauses == [pytest.approx(200, abs=60)]
 

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _USUAL_CACHE_SIZE, _SMALLEST_CACHE = "20GiB", 1 << 20
 
 
-class Reach:
-    """This makes the store only when a URL is met, so that local data loads none of it."""
+class RemoteAccess:
+    """The options for URLs. It makes their store only when a URL is met, so that local data imports none of it."""
 
     def __init__(self, storage_options: object = None, cache_dir: object = None, cache_size: Any = None) -> None:
         if not isinstance(storage_options, Mapping | None):
@@ -32,16 +32,27 @@ class Reach:
         self._size = parse_bytes("cache_size", _USUAL_CACHE_SIZE if cache_size is None else cache_size, _SMALLEST_CACHE)
         self._options, self._folder = storage_options or {}, cache_dir and Path(cache_dir).expanduser().absolute()
         self._lock = threading.Lock()
-        self.made: RemoteStore | None = None
+        self._store: RemoteStore | None = None
 
     def store(self) -> RemoteStore:
-        from batchwell.io.remote.disk_cache import DiskCache
+        """Return the store of URLs, which the first call makes."""
+        with self._lock:
+            self._store = self._store or self._new_store()
+            return self._store
+
+    def _new_store(self) -> RemoteStore:
+        from batchwell.io.remote.client import library
+
+        # These modules subclass their libraries, so a missing one is named before they are imported.
+        library("urllib3")
         from batchwell.io.remote.store import RemoteStore
 
-        with self._lock:
-            if self.made is None:
-                self.made = RemoteStore(self._options, DiskCache(self._folder, self._size) if self._folder else None)
-            return self.made
+        if not self._folder:
+            return RemoteStore(self._options, None)
+        library("diskcache")
+        from batchwell.io.remote.disk_cache import DiskCache
+
+        return RemoteStore(self._options, DiskCache(self._folder, self._size))
 
     def admitted(self, value: Any) -> Any:
         """Return a source or a path with each URL in it bare. The store keeps their logins and queries."""
@@ -64,11 +75,14 @@ class Reach:
             with reaching(self.store):
                 yield
         except (ValueError, OSError):
-            if not (self.made and self.made.service.outage):
+            if not (self._store and self._store.service.outage):
                 raise
         finally:
-            if self.made:
-                self.made.settle()
+            if self._store:
+                self._store.settle()
         # Formats pass over a file that they cannot read, and would take the data for something else.
-        if self.made and self.made.service.outage:
-            raise DataError(self.made.service.outage)
+        if self._store and self._store.service.outage:
+            raise DataError(self._store.service.outage)
+
+
+Reach = RemoteAccess

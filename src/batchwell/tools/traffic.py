@@ -20,7 +20,7 @@ _SAMPLED_BLOCKS, _SAMPLED_ROWS = 4, 16
 
 @dataclass(frozen=True)
 class TrafficFigures:
-    """These are the requests and the bytes of a sample, and those of an epoch."""
+    """The requests and the bytes of a sample, and those of an epoch."""
 
     requests_per_sample: float
     bytes_per_sample: float
@@ -48,18 +48,18 @@ def estimated_traffic(columns: Mapping[str, Column], budget: Budget) -> TrafficF
         return None
     # Fields that are read in the same blocks share their requests.
     groups: dict[str | None, list[str]] = {}
-    blocks = {name: budget.blocks if name in budget.streamed else budget.kept.get(name) for name in remote}
-    for name, own in blocks.items():
-        groups.setdefault(own.digest() if own else None, []).append(name)
+    blocks_of = {name: budget.blocks if name in budget.streamed else budget.kept.get(name) for name in remote}
+    for name, blocks in blocks_of.items():
+        groups.setdefault(blocks.digest() if blocks else None, []).append(name)
     totals = np.zeros(2)
     with contextlib.suppress(DataError):
         for names in groups.values():
-            if (own := blocks[names[0]]) is None:
+            if (blocks := blocks_of[names[0]]) is None:
                 parts = [np.array([row]) for row in _spread(length, _SAMPLED_ROWS)]
             else:
-                parts = [own.rows_in(*own.edges[at : at + 2]) for at in _spread(len(own), _SAMPLED_BLOCKS)]
+                parts = [blocks.rows_in(*blocks.edges[at : at + 2]) for at in _spread(len(blocks), _SAMPLED_BLOCKS)]
             costs = [estimate(ranges_of(map(remote.__getitem__, names), rows)) for rows in parts]
             requests, size = np.sum(costs, axis=0)
-            totals += requests * len(own or range(length)) / len(parts), size * length / sum(map(len, parts))
+            totals += requests * len(blocks or range(length)) / len(parts), size * length / sum(map(len, parts))
         return TrafficFigures.of(totals[0].item(), totals[1].item(), length, length)
     return None

@@ -1,222 +1,218 @@
-"""Makes requests of S3, Google Cloud Storage and Azure, through obstore."""
+"""Reads S3, Google Cloud Storage and Azure through obstore, which signs, retries and keeps the connections."""
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import posixpath
 import re
 import threading
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import numpy as np
 
 from batchwell._native.arrays import Bytes
+from batchwell.errors import DataError
 from batchwell.io.remote.client import (
     BROKEN,
-    NOTHING,
-    PAST_THE_END,
+    NO_BYTES,
     UNTRUSTED,
     Client,
-    Failed,
-    Failure,
     Listed,
-    failure_of,
-    in_safe_words,
+    Outage,
     library,
+    redacted,
     stamp_of,
+    status_error,
+    strong_etag,
 )
 from batchwell.io.remote.connections import Connections
-from batchwell.io.remote.credentials import endpoint_of, identities, s3_client
-from batchwell.io.store import Stamp
+from batchwell.io.remote.credentials import Options, boto3_client, endpoint_of, identities
+from batchwell.io.remote.retries import Interrupted, Retry, RetryConfig
+from batchwell.io.store import Denied, Stamp, Unlisted
 
 T = TypeVar("T")
 
 # A request fails when nothing arrives for a while. obstore's own limit is on the whole body, which a slow line exceeds.
 _TIMEOUTS = {"read_timeout": "20s", "timeout": "10m"}
-# One call of obstore fetches all the pages of a listing, or an identity and then an object, so it must try again.
-_BRIEF_RETRIES = {
-    "max_retries": 4,
-    "backoff": {"init_backoff": timedelta(milliseconds=20), "max_backoff": timedelta(seconds=1), "base": 2},
-    "retry_timeout": timedelta(seconds=10),
-}
-_ABOUT_CREDENTIALS = re.compile(r"token request|/latest/(api/token|meta-data)|/v[12]/credentials|Action=AssumeRole")
-_WRONG_REGION = re.compile("redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint")
-_OTHER_REGION, _ODD_KEY = -1, -2
+_NO_RETRIES = RetryConfig(max_retries=0)
+# Most machines have no identity, and should not take minutes to say so.
+_BRIEF_RETRIES = RetryConfig(max_retries=4, retry_timeout=10, init_backoff=0.02, max_backoff=0.2)
+
+_NO_CREDENTIALS = "no credentials could be had from the machine's identity or role"
+_WRONG_REGION = "the bucket is in another region. Name it, as in storage_options={'region': 'eu-west-1'}"
+_ODD_KEY = "a key there has `//` or a control character, which cannot be read. Rename it, or name the files"
+_NO_RANGES = (
+    "the server will not send a part of it, as Google does not for an object with `Content-Encoding: gzip`. Download "
+    "it, or upload it again without that encoding"
+)
+# Only the text of obstore's errors has the details. The first pattern that matches counts.
+_MEANINGS = [
+    (r"token request|/latest/(api/token|meta-data)|/v[12]/credentials|Action=AssumeRole", Outage, _NO_CREDENTIALS),
+    ("get-access-token|azure cli", Outage, _NO_CREDENTIALS),
+    ("redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint", DataError, _WRONG_REGION),
+    ("Range request not supported|non-partial response|Content-Length Header", DataError, _NO_RANGES),
+    ("empty path segment|illegal character sequence", DataError, _ODD_KEY),
+    ("list response body: HTTP error", Interrupted, BROKEN),
+    ("HTTP error: ", Outage, BROKEN),
+]
+
+
+def _translated(error: Exception, options: Options) -> Exception:
+    """Return what one of obstore's errors means."""
+    if isinstance(error, DataError):
+        return error
+    text, _, details = str(error).partition("\n\nDebug source")
+    if "InvalidCertificate" in details:
+        return DataError(UNTRUSTED)
+    for pattern, kind, cause in _MEANINGS:
+        if re.search(pattern, text):
+            return kind(cause)
+    if status := re.search(r"status code: ([0-9]{3})", text):
+        return status_error(int(status[1]), text)
+    return status_error(404) if isinstance(error, FileNotFoundError) else DataError(redacted(error, options))
+
+
+def _new_store(origin: str, options: Options, retries: RetryConfig) -> Any:
+    given = options.get("client_options") or {}
+    is_plain = (endpoint_of(origin, options) or origin).startswith("http://")
+    client_options = {"allow_http": is_plain, **({} if "timeout" in given else _TIMEOUTS), **given}
+    arguments = options | {"client_options": client_options, "retry_config": retries.for_obstore()}
+    stores = library("obstore.store")
+    try:
+        # `from_url` cannot take the one name of S3's endpoint that wins over the environment.
+        if origin.startswith("s3"):
+            return stores.S3Store(origin.partition("://")[2], **arguments)
+        return stores.from_url(origin, **arguments)
+    except Exception as error:
+        raise DataError(f"{redacted(error, options)}. Check storage_options=") from None
 
 
 def _stamp_in(meta: Mapping[str, Any]) -> Stamp:
     return stamp_of(meta["size"], meta["e_tag"], int(meta["last_modified"].timestamp()))
 
 
-def _translated(error: Exception, options: object) -> Failed:
-    """Say what one of obstore's errors means. Only its text has the details."""
-    text = str(error).partition("\n\nDebug source")[0]
-    status, code = re.search(r"status code: ([0-9]{3})", text), re.search(r"<Code>(\w{1,40})</Code>", text)
-    # A 404 from the service that gives out credentials says nothing of the object.
-    if _ABOUT_CREDENTIALS.search(text):
-        return Failed(Failure.PASSING, "no credentials could be had from the machine's identity or role", 401)
-    if _WRONG_REGION.search(text):
-        cause = "the bucket is in another region. Name it, as in storage_options={'region': 'eu-west-1'}"
-        return Failed(Failure.OTHER, cause, _OTHER_REGION)
-    if status:
-        return failure_of(int(status[1]), code[1] if code else "")
-    if isinstance(error, FileNotFoundError):
-        return failure_of(404)
-    if re.search("Range request not supported|non-partial response|Content-Length", text):
-        cause = "the server will not send a part of it, as Google does not for an object with `Content-Encoding: gzip`"
-        return Failed(Failure.OTHER, f"{cause}. Download it, or upload it again without that encoding")
-    if re.search("empty path segment|illegal character sequence", text):
-        cause = "a key there has `//` or a control character, which cannot be read. Rename it, or name the files"
-        return Failed(Failure.OTHER, cause, _ODD_KEY)
-    if "InvalidCertificate" in str(error):
-        return Failed(Failure.OTHER, UNTRUSTED)
-    if "HTTP error" in text:
-        return Failed(Failure.PASSING, BROKEN)
-    return Failed(Failure.OTHER, in_safe_words(error, options))
+def _region(origin: str, options: Options) -> str | None:
+    """Ask S3 for a bucket's region, which obstore cannot do."""
+    endpoint = endpoint_of(origin, options) or "https://s3.amazonaws.com"
+    url = f"{endpoint.rstrip('/')}/{origin.partition('://')[2]}"
+    with contextlib.suppress(DataError):
+        connections = Connections(url, options.get("client_options") or {}, {})
+        with connections.request("HEAD", url, {}, Retry(_BRIEF_RETRIES)) as response:
+            return response.headers.get("x-amz-bucket-region")
+    return None
 
 
-def _new_store(url: str, options: Mapping[str, Any], *, tries_again: bool = False) -> Any:
-    """Return an obstore store, which by default makes one attempt at each request."""
-    given = dict(options.get("client_options") or {})
-    is_plain = (endpoint_of(url, options) or url).startswith("http://")
-    defaults = {"allow_http": is_plain, **({} if "timeout" in given else _TIMEOUTS)}
-    retries = _BRIEF_RETRIES if tries_again else {"max_retries": 0}
-    stores = library("obstore.store")
-    # `from_url` cannot take the one name of S3's endpoint that wins over the environment.
-    make, place = (stores.S3Store, url.partition("://")[2]) if url.startswith("s3") else (stores.from_url, url)
+def _list_with_boto3(origin: str, options: Options, prefix: str) -> Listed:
+    """List a folder of S3 in which one key, such as macOS's `Icon\\r`, makes obstore refuse a whole page."""
     try:
-        return make(place, **{**options, "client_options": defaults | given, "retry_config": retries})
-    except Exception as error:
-        cause = in_safe_words(error, options)
-    raise Failed(Failure.OTHER, f"{cause}. Check storage_options=")
-
-
-def _get_range(store: Any, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
-    """Do `Client.get` with an obstore store, and raise its errors."""
-    options: dict[str, object] = {"range": (start, stop)}
-    if stamp and len(stamp.version) == 1:
-        options["if_match"] = f'"{stamp.version[0]}"'
-    try:
-        answer = store.get(path, options=options)
-    except Exception as error:
-        if _translated(error, None).status != PAST_THE_END:
-            raise
-        return _stamp_in(store.head(path)), NOTHING
-    return _stamp_in(answer.meta), np.frombuffer(answer.bytes(), np.uint8)
+        paginator, bucket = boto3_client(origin, options).get_paginator("list_objects_v2"), origin.partition("://")[2]
+        entries = paginator.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/").build_full_result()
+        folders = [folder["Prefix"] for folder in entries.get("CommonPrefixes", ())]
+        doubled = paginator.paginate(Bucket=bucket, Prefix=f"{prefix}/") if f"{prefix}/" in folders else ()
+        unreadable = [file["Key"] for page in doubled for file in page.get("Contents", ())]
+    except Exception:
+        raise DataError(_ODD_KEY) from None
+    listed: Listed = {file["Key"]: stamp_of(file["Size"], file["ETag"], 0) for file in entries.get("Contents", ())}
+    # A key with `//` is passed over only if it is unlike the folder's files, as a log beside arrays is.
+    suffixes = {posixpath.splitext(key)[1] for key in listed if key != prefix}
+    for key in unreadable:
+        if not suffixes or posixpath.splitext(key)[1] in suffixes:
+            raise DataError(f"the key {key!r} has `//`, and cannot be read. Rename it, or name the other files")
+    listed |= dict.fromkeys(folders)
+    return {key[len(prefix) :]: stamp for key, stamp in listed.items() if key not in (prefix, f"{prefix}/")}
 
 
 class BucketClient(Client):
-    """Tries each identity that may have the rights, and finds an S3 bucket's region if it must."""
+    """Reads one bucket. It tries each identity that may have the rights, and corrects S3's region."""
 
-    def __init__(self, origin: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, origin: str, options: Options) -> None:
         self._origin, self._lock = origin, threading.Lock()
-        first, *self._untried = identities(origin, options)
-        self._use(first)
-        self._has_moved = False
+        self._options, *self._untried = identities(origin, options)
+        self._stores: dict[RetryConfig, Any] = {}
+        self._has_moved = self._has_tried = False
 
-    def _use(self, options: Mapping[str, Any]) -> None:
-        stores = _new_store(self._origin, options), _new_store(self._origin, options, tries_again=True)
-        self._options, self._stores = options, stores
-
-    def _region(self) -> str | None:
-        bucket, endpoint = self._origin.partition("://")[2], endpoint_of(self._origin, self._options)
-        url = f"{(endpoint or 'https://s3.amazonaws.com').rstrip('/')}/{bucket}"
-        with contextlib.suppress(Failed):
-            connections = Connections(url, self._options.get("client_options") or {}, {})
-            with connections.request("HEAD", url, {}) as (_, response):
-                return response.headers.get("x-amz-bucket-region")
-        return None
-
-    def _recovers(self, failure: Failed, used: object, request: Callable[[Any, Any], object]) -> bool:
-        """Change the region or the identity if that may help, and tell whether to make the request again."""
-        with self._lock:
-            if used is not self._stores:
-                return True
-            if failure.status == _OTHER_REGION and not self._has_moved and (region := self._region()):
-                self._has_moved = True
-                own, *self._untried = ({**one, "region": region} for one in [self._options, *self._untried])
-                self._use(own)
-                return True
-            # Azure hides a private container behind a 404.
-            while self._untried and (failure.kind is Failure.DENIED or "ResourceNotFound" in str(failure)):
-                other = self._untried.pop(0)
-                try:
-                    request(store := _new_store(self._origin, other, tries_again=True), store)
-                except Exception as error:
-                    if isinstance(error, Failed) or _translated(error, other).status in (0, 401):
-                        continue
-                self._use(other)
-                return True
-        return False
-
-    def _request(self, request: Callable[[Any, Any], T]) -> T:
-        while True:
-            stores = self._stores
+    def _adapt(self, fault: Exception, request: Callable[[Any], object]) -> None:
+        """Change the region or the identity, if that may help."""
+        if str(fault) == _WRONG_REGION and not self._has_moved and (region := _region(self._origin, self._options)):
+            moved = [options | {"region": region} for options in (self._options, *self._untried)]
+            self._options, self._untried, self._stores, self._has_moved = moved[0], moved[1:], {}, True
+        # Azure hides a private container behind a 404.
+        while self._untried and (isinstance(fault, Denied) or "ResourceNotFound" in str(fault)):
+            options = self._untried.pop(0)
             try:
-                return request(*stores)
-            except Failed:
-                raise
+                request(_new_store(self._origin, options, _BRIEF_RETRIES))
             except Exception as error:
-                failure = _translated(error, self._options)
-            if self._recovers(failure, stores, request):
-                continue
-            if failure.kind is not Failure.DENIED:
-                raise failure
-            if self._options.get("skip_signature"):
-                fix = "No credentials were used. Log in with the cloud's own tool, or pass keys in storage_options="
+                if str(_translated(error, options)) == _NO_CREDENTIALS:
+                    continue
+            self._options, self._stores = options, {}
+            return
+
+    def _request(self, request: Callable[[Any], T], retry: Retry) -> T:
+        """Call `request` with an obstore store, and translate its errors."""
+        # obstore would spend all its retries on a certificate that is not trusted, so the very first try has none.
+        is_first = not self._has_tried
+        retries = _NO_RETRIES if is_first else retry.config
+        with self._lock:
+            if retries not in self._stores:
+                self._stores[retries] = _new_store(self._origin, self._options, retries)
+            store, options = self._stores[retries], self._options
+        try:
+            return request(store)
+        except Exception as error:
+            fault = _translated(error, options)
+        finally:
+            self._has_tried = True
+        with self._lock:
+            if self._options is options:
+                self._adapt(fault, request)
+        if self._options is not options:
+            return self._request(request, retry)
+        if isinstance(fault, Denied) and options.get("skip_signature"):
+            fix = "Log in with the cloud's own tool, or pass keys in storage_options="
+            raise Denied(f"{fault}. No credentials were used. {fix}")
+        if isinstance(fault, Denied):
+            fix = "For a public bucket, pass storage_options={'skip_signature': True}"
+            raise Denied(f"{fault}. Check that the credentials are current, and may read and list it. {fix}")
+        raise Interrupted(str(fault)) if is_first and isinstance(fault, Outage) else fault
+
+    def get(self, path: str, start: int, stop: int, stamp: Stamp | None, retry: Retry) -> tuple[Stamp, Bytes]:
+        conditions = {"if_match": etag} if (etag := strong_etag(stamp)) else {}
+
+        def request(store: Any) -> tuple[Stamp, Bytes]:
+            try:
+                answer = store.get(path, options={"range": (start, stop), **conditions})
+            except Exception as error:
+                if "status code: 416" not in str(error):
+                    raise
+                # The object is empty, or else shorter than its stamp says.
+                return _stamp_in(store.head(path)), NO_BYTES
+            return _stamp_in(answer.meta), np.frombuffer(answer.bytes(), np.uint8)
+
+        return self._request(request, retry)
+
+    def list(self, folder: str, most_below: int, retry: Retry) -> Listed:
+        prefix = f"{folder}/" if folder else ""
+
+        def request(store: Any) -> Listed:
+            if most_below:
+                objects, folders = [], []
+                for page in store.list(folder, chunk_size=1000):
+                    objects += page
+                    if len(objects) > most_below:
+                        raise Unlisted("the folder has too many files")
             else:
-                fix = (
-                    "Check that the credentials are current, and may read and list it. For a public bucket, pass "
-                    "storage_options={'skip_signature': True}"
-                )
-            raise Failed(Failure.DENIED, f"access is denied ({failure}). {fix}", failure.status)
-
-    def get(self, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
-        return self._request(lambda store, _: _get_range(store, path, start, stop, stamp))
-
-    def list(self, folder: str, most_below: int = 0) -> list[Listed]:
-        def request(_: Any, store: Any) -> list[Listed]:
-            objects, folders = [], []
-            if not most_below:
-                found = store.list_with_delimiter(folder)
-                objects, folders = found["objects"], found["common_prefixes"]
-            for page in store.list(folder, chunk_size=1000) if most_below else ():
-                if len(objects := objects + page) > most_below:
-                    raise Failed(Failure.UNLISTED, "the folder has too many files")
-            cut = len(folder) + bool(folder)
+                entries = store.list_with_delimiter(folder)
+                objects, folders = entries["objects"], entries["common_prefixes"]
             # A console marks a folder with an empty object of the folder's own name.
-            files: list[Listed] = [(one["path"][cut:], _stamp_in(one)) for one in objects if one["path"] != folder]
-            return files + [(f"{one[cut:]}/", None) for one in folders]
+            files = {meta["path"][len(prefix) :]: _stamp_in(meta) for meta in objects if meta["path"] != folder}
+            return {**files, **{f"{name[len(prefix) :]}/": None for name in folders}}
 
         try:
-            return self._request(request)
-        except Failed as failure:
-            if failure.status != _ODD_KEY or not self._origin.startswith("s3"):
+            return self._request(request, retry)
+        except DataError as error:
+            if str(error) != _ODD_KEY or not self._origin.startswith("s3"):
                 raise
         if most_below:
-            raise Failed(Failure.UNLISTED, "obstore cannot list all of the folder's keys")
-        return self._list_odd_keys(f"{folder}/" * bool(folder))
-
-    def _list_odd_keys(self, prefix: str) -> builtins.list[Listed]:
-        """List a folder of S3 through boto3. One key such as macOS's `Icon\\r` makes obstore refuse a whole page."""
-        listed: builtins.list[Listed] = []
-        try:
-            pages = s3_client(self._origin, self._options).get_paginator("list_objects_v2")
-            bucket = self._origin.partition("://")[2]
-            for page in pages.paginate(Bucket=bucket, Prefix=prefix, Delimiter="/"):
-                listed += [(folder["Prefix"], None) for folder in page.get("CommonPrefixes", ())]
-                listed += [(file["Key"], stamp_of(file["Size"], file["ETag"], 0)) for file in page.get("Contents", ())]
-            doubled = pages.paginate(Bucket=bucket, Prefix=f"{prefix}/") if (f"{prefix}/", None) in listed else ()
-            unreadable = [file["Key"] for page in doubled for file in page.get("Contents", ())]
-        except Exception as error:
-            cause = in_safe_words(error, self._options)
-        else:
-            # A key with `//` is passed over only if it is unlike the folder's files, as a log beside arrays is.
-            suffixes = {posixpath.splitext(key)[1] for key, stamp in listed if stamp and key != prefix}
-            if not (lost := [key for key in unreadable if not suffixes or posixpath.splitext(key)[1] in suffixes]):
-                return [(key[len(prefix) :], stamp) for key, stamp in listed if key not in (prefix, f"{prefix}/")]
-            cause = f"the key {lost[0]!r} has `//`, and cannot be read. Rename it, or name the other files"
-        raise Failed(Failure.OTHER, cause)
+            raise Unlisted(_ODD_KEY)
+        return _list_with_boto3(self._origin, self._options, prefix)

@@ -1,84 +1,88 @@
-"""Defines the client, which makes single requests of one bucket or host, and the ways in which a request fails."""
+"""Defines the client, which makes the requests to one bucket or host, and the ways in which a request fails."""
 
 from __future__ import annotations
 
 import importlib
 import re
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from email.utils import mktime_tz, parsedate_tz
-from enum import Enum, auto
 from types import ModuleType
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from batchwell._native.arrays import Bytes
-from batchwell.io.store import Stamp
-from batchwell.io.urls import scrubbed
+from batchwell.errors import DataError
+from batchwell.io.store import Denied, Stamp
+from batchwell.io.urls import HIDDEN, scrubbed
 
-# This is a name below a folder, with a file's stamp. A folder's name ends with a slash. Index pages give no stamps.
-Listed: TypeAlias = tuple[str, Stamp | None]
+if TYPE_CHECKING:
+    from batchwell.io.remote.retries import Retry
 
-NOTHING: Bytes = np.empty(0, np.uint8)
+# Stamps by the names below a folder. A folder's name ends with a slash. It has no stamp, nor has an index page's file.
+Listed: TypeAlias = dict[str, Stamp | None]
+
+NO_BYTES: Bytes = np.empty(0, np.uint8)
+TRANSIENT_STATUSES = frozenset([408, 429, *range(500, 600)]) - {501}
 CHANGED = "the object was changed or replaced after it was opened. Open it again"
 BROKEN = "the connection failed, broke off or stalled"
 UNTRUSTED = (
     "the server's certificate is not trusted. If it comes from a private authority, name that one's PEM file in the "
     "variable SSL_CERT_FILE"
 )
-MOST_IN_FLIGHT, PAST_THE_END, REQUEST_THREAD = 128, 416, "batchwell-request"
 _SHORTEST_SECRET = 6
 
 
-class Failure(Enum):
-    ABSENT = auto()
-    DENIED = auto()
-    # Only such a request is tried again.
-    PASSING = auto()
-    UNLISTED = auto()
-    OTHER = auto()
+class Outage(DataError):
+    """A fault that may pass has outlasted the retries."""
 
 
-class Failed(Exception):
-    """This says why a request failed, in our own words: those of a library or a server may quote keys and tokens."""
+class Client(ABC):
+    """Reads the objects of one origin by their paths. It is thread-safe.
 
-    def __init__(self, kind: Failure, cause: str, status: int = 0, wait: float = 0.0) -> None:
-        super().__init__(cause)
-        # A server may say how many seconds to `wait`.
-        self.kind, self.status, self.wait = kind, status, wait
+    It raises FileNotFoundError or a DataError. The message gives the cause without the URL, and in our own words,
+    since those of a library or a server may quote keys and tokens.
+    """
+
+    @abstractmethod
+    def get(self, path: str, start: int, stop: int, stamp: Stamp | None, retry: Retry) -> tuple[Stamp, Bytes]:
+        """Return an object's present stamp and a range of it, which may be cut short by its end.
+
+        With a `stamp`, the server is asked to refuse any other version.
+        """
+
+    @abstractmethod
+    def list(self, folder: str, most_below: int, retry: Retry) -> Listed:
+        """Return what lies directly in a folder or, with `most_below`, all its files. Raise Unlisted if it has more."""
 
 
-def stamp_of(size: int, etag: str | None, modified: int) -> Stamp:
-    """Return the stamp of an object from its headers. Only a strong ETag is a version by itself."""
+def stamp_of(size: int, etag: str | None, modified: object) -> Stamp:
+    """Return the stamp of an object. A strong ETag is a version by itself, and any other version is marked as weak."""
     if etag and not etag.startswith("W/"):
         return Stamp(size, (etag.strip('"'),))
-    return Stamp(size, (modified, etag or "") if etag or modified else ())
+    return Stamp(size, (f"W/{modified} {etag}",) if etag or modified else ())
 
 
-def _asked_wait(headers: Mapping[str, str]) -> float:
-    """Return the seconds that a server asks for, in Retry-After or, as the Hub does, in RateLimit."""
-    asked = headers.get("Retry-After") or headers.get("RateLimit", "")
-    if date := parsedate_tz(asked):
-        return mktime_tz(date) - time.time()
-    return float(seconds[1]) if (seconds := re.search(r"(?:^|\bt=)([0-9]+)", asked)) else 0.0
+def strong_etag(stamp: Stamp | None) -> str | None:
+    """Return the value of If-Match that asks for a stamp's version, if there is one."""
+    return f'"{stamp.version[0]}"' if stamp and stamp.version and not str(stamp.version[0]).startswith("W/") else None
 
 
-def failure_of(status: int, code: str = "", headers: Mapping[str, str] | None = None) -> Failed:
-    """Return what an HTTP status means. `code` is the word for it in the body of a cloud's answer."""
+def status_error(status: int, body: str = "") -> Exception:
+    """Return the error that an HTTP status means. A cloud's answer has a word for it in its `body`."""
+    code = match[1] if (match := re.search(r"<Code>(\w{1,40})</Code>", body)) else ""
     answer = f"the server answered {status} {code}".strip()
     if code in ("NoSuchBucket", "ContainerNotFound"):
-        return Failed(Failure.OTHER, f"there is no such bucket ({answer}). Check its name and the endpoint", status)
+        return DataError(f"there is no such bucket ({answer}). Check its name and the endpoint")
     if status == 404:
-        return Failed(Failure.ABSENT, answer, status)
+        return FileNotFoundError(answer)
     if status == 412:
-        return Failed(Failure.OTHER, CHANGED, status)
+        return DataError(CHANGED)
     if status in (401, 403) or code in ("ExpiredToken", "PublicAccessNotPermitted"):
-        return Failed(Failure.DENIED, answer, status)
-    if status in (408, 429) or (status >= 500 and status != 501) or code == "RequestTimeout":
-        return Failed(Failure.PASSING, answer, status, _asked_wait(headers or {}))
-    return Failed(Failure.OTHER, f"{answer}. Check the URL and storage_options=", status)
+        return Denied(f"access is denied ({answer})")
+    if status in TRANSIENT_STATUSES:
+        return Outage(answer)
+    return DataError(f"{answer}. Check the URL and storage_options=")
 
 
 def _texts_in(value: object) -> Iterator[str]:
@@ -89,12 +93,12 @@ def _texts_in(value: object) -> Iterator[str]:
         yield value
 
 
-def in_safe_words(error: Exception, options: object) -> str:
+def redacted(error: Exception, options: object) -> str:
     """Return the first line of a library's message, without any value of `options` or what may be a secret."""
     text = re.sub(r"<\?xml.*|<Error>.*|\{.*", "", scrubbed(str(error).partition("\n")[0]))
     for value in _texts_in(options):
-        text = text.replace(value, "***")
-    return re.sub(r"[\w+=%-]{20,}", "***", text)[:300].strip(" .:") or type(error).__name__
+        text = text.replace(value, HIDDEN)
+    return re.sub(r"[\w+=%-]{20,}", HIDDEN, text)[:300].strip(" .:") or type(error).__name__
 
 
 def library(name: str) -> ModuleType:
@@ -102,22 +106,5 @@ def library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"Reading a URL needs {name.partition('.')[0]}. Install it with: pip install 'batchwell[cloud]'",
-            name=error.name,
-        ) from None
-
-
-class Client(ABC):
-    """A client reaches the objects of one origin by their paths. It is thread-safe, and raises only `Failed`."""
-
-    @abstractmethod
-    def get(self, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
-        """Return an object's present stamp and a range of it, which may be cut short by its end.
-
-        With a `stamp`, the server is asked to refuse any other version.
-        """
-
-    @abstractmethod
-    def list(self, folder: str, most_below: int = 0) -> list[Listed]:
-        """Return what lies directly in a folder. With `most_below`, return all its files, if they are no more."""
+        message = f"Reading a URL needs {name.partition('.')[0]}. Install it with: pip install 'batchwell[cloud]'"
+        raise ModuleNotFoundError(message, name=error.name) from None

@@ -1,170 +1,174 @@
-"""Keeps fetched bytes on local disk, in one SQLite file that the processes of a machine share.
+"""Keeps fetched bytes on a local disk, through diskcache, whose SQLite files the processes of a machine can share.
 
 The cache is only ever a shortcut: what is damaged counts as absent, and what cannot be written is not kept.
 """
 
 from __future__ import annotations
 
-import contextlib
+import os
+import shutil
 import sqlite3
-import threading
 import time
 import warnings
-import weakref
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import diskcache
 import numpy as np
 
 from batchwell._native.arrays import Bytes
-from batchwell.io.remote.spans import Extent, united
+from batchwell._native.hashing import digest
+from batchwell.io.remote.pool import Pool, Task
+from batchwell.io.store import File
 
 T = TypeVar("T")
 
-# Bytes are kept in pieces of up to this size, each of which is read and verified whole.
-_PIECE_BYTES = 128 << 10
-_PAGE_BYTES = 4096
-# The journal takes some room too.
-_JOURNAL_SHARE, _MOST_JOURNAL_BYTES = 16, 8 << 20
-_PATIENCE_SECONDS = 30
-_SCHEMA = """
-    PRAGMA page_size = 4096; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA synchronous = OFF; PRAGMA secure_delete = OFF;
-    PRAGMA journal_mode = TRUNCATE;
-    CREATE TABLE IF NOT EXISTS objects (name BLOB PRIMARY KEY, used REAL);
-    CREATE TABLE IF NOT EXISTS pieces (name BLOB, start INTEGER, stop INTEGER, checksum INTEGER, data BLOB);
-    CREATE UNIQUE INDEX IF NOT EXISTS places ON pieces (name, start, stop);
-"""
-_REACHING = "FROM pieces WHERE name = ? AND start > ? AND start < ? AND stop > ? ORDER BY start"
+_BLOCK_BYTES, _CHECKSUM_BYTES, _PAGE_BYTES = 64 << 10, 4, 4096
+_MOST_LOG_BYTES = 4 << 20
 
 
-def _checksum(name: bytes, start: int, data: Bytes | bytes) -> int:
-    return zlib.crc32(memoryview(data), zlib.crc32(b"%s %d" % (name, start)))  # type: ignore[arg-type]
+class _WithoutPickle(diskcache.Disk):  # type: ignore[misc]
+    """Gives keys and values as SQLite has them. diskcache's own would unpickle whatever an entry says is a pickle."""
+
+    def get(self, key: object, raw: bool) -> object:
+        return key
+
+    def fetch(self, mode: int, filename: str | None, value: object, read: bool) -> object:
+        return value
 
 
-def _reaching(name: bytes, start: int, stop: int) -> tuple[object, ...]:
-    return name, start - _PIECE_BYTES, stop, start
+def _checksum(key: str, block: bytes | memoryview) -> bytes:
+    return zlib.crc32(block, zlib.crc32(key.encode())).to_bytes(_CHECKSUM_BYTES)
+
+
+def _verified(key: str, entry: object) -> Bytes | None:
+    if isinstance(entry, bytes) and entry[:_CHECKSUM_BYTES] == _checksum(key, memoryview(entry)[_CHECKSUM_BYTES:]):
+        return np.frombuffer(entry, np.uint8, offset=_CHECKSUM_BYTES)
+    return None
 
 
 class DiskCache:
-    """A cache has pieces of objects, each of which goes by a digest of its URL and its stamp.
+    """Aligned blocks of objects, which go by a digest of their object's URL and stamp.
 
-    When it is full, it drops the objects that have not been used since it was opened. It never drops the others:
-    epochs go round all the data, so each piece would be dropped just before it is wanted again.
+    When it is full, it evicts the objects that have not been used since it was opened. It never evicts the others:
+    epochs go round all the data, so under LRU each block would be gone just before it is wanted again.
     """
+
+    block_bytes = _BLOCK_BYTES
 
     def __init__(self, folder: Path, size: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._path, self._size, self._opened = folder / "batchwell-fetched-1.sqlite", size, time.time()
+        # diskcache would expand variables in the path, and so write outside the folder that is made private.
+        self._folder = Path(os.path.expandvars(folder)) / "batchwell-fetched-2"
+        self._size, self._opened = size, time.time()
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, object]:
-        return {"_path": self._path, "_size": self._size, "_opened": self._opened}
+        return {"_folder": self._folder, "_size": self._size, "_opened": self._opened}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._lock, self._is_full, self._has_warned = threading.Lock(), False, False
-        self._connection: sqlite3.Connection | None = None
-        self._used: set[bytes] = set()
+        # diskcache opens a connection for each thread that calls it.
+        self._thread = Pool(1, self._disconnect)
+        self._log_bytes = min(self._size // 64, _MOST_LOG_BYTES)
+        self._is_full = self._has_warned = False
+        self._caches: list[Any] = []
 
-    def _connect(self) -> sqlite3.Connection:
-        # The bytes may have taken a key to fetch. SQLite gives its journal the file's own mode.
-        self._path.touch(0o600)
-        self._path.chmod(0o600)
-        connection = sqlite3.connect(
-            self._path, timeout=_PATIENCE_SECONDS, check_same_thread=False, isolation_level="IMMEDIATE"
-        )
-        self._close = weakref.finalize(self, connection.close)
-        self._close.atexit = False
-        connection.executescript(_SCHEMA)
-        most = (self._size - min(self._size // _JOURNAL_SHARE, _MOST_JOURNAL_BYTES)) // _PAGE_BYTES
-        # The file may have been filled under a larger limit.
-        while connection.execute(f"PRAGMA max_page_count = {most}").fetchone()[0] > most and self._drop(connection):
-            connection.executescript("PRAGMA incremental_vacuum")
-        return connection
+    def _disconnect(self) -> None:
+        """Close this thread's connections."""
+        for cache in self._caches:
+            cache.close()
 
-    def _drop(self, connection: sqlite3.Connection) -> bool:
-        """Drop the object that was used longest ago, and tell whether any could be."""
-        with connection:
-            query = "SELECT name FROM objects WHERE used < ? ORDER BY used LIMIT 1"
-            for found in connection.execute(query, [self._opened]).fetchall():
-                connection.execute("DELETE FROM pieces WHERE name = ?", found)
-                connection.execute("DELETE FROM objects WHERE name = ?", found)
-                return True
-        return False
+    def _connect(self) -> None:
+        # The bytes may have taken a key to fetch.
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        self._folder.chmod(0o700)
+        settings = {
+            # Values lie in the database, so that a kill leaves no stray file.
+            "disk_min_file_size": 2 * _BLOCK_BYTES,
+            "cull_limit": 0,
+            "eviction_policy": "none",
+            "tag_index": True,
+            "sqlite_journal_size_limit": self._log_bytes,
+            "sqlite_wal_autocheckpoint": self._log_bytes // _PAGE_BYTES,
+            "sqlite_mmap_size": 0,
+            "sqlite_synchronous": 0,
+        }
+        for name in ("blocks", "uses"):
+            self._caches.append(diskcache.Cache(self._folder / name, disk=_WithoutPickle, **settings))
+        # `uses` has the time at which each object was last used, with the earliest first.
+        (self._blocks, self._uses), self._used = self._caches, set[str]()
+        # The cache may have been filled under a larger limit.
+        self._make_room(0)
 
-    def _using(self, work: Callable[[sqlite3.Connection], T]) -> T | None:
-        with self._lock:
-            try:
-                self._connection = self._connection or self._connect()
-                return work(self._connection)
-            except (sqlite3.Error, OSError) as error:
-                problem = error
-            if getattr(problem, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-                self._close()
-                self._connection, self._used = None, set()
-                with contextlib.suppress(OSError):
-                    self._path.unlink()
-                    return None
-            is_new, self._has_warned = not self._has_warned, True
-        if is_new:
-            warnings.warn(f"{self._path}: the cache cannot be used: {problem}. Check cache_dir=.", stacklevel=2)
+    def _guarded(self, work: Callable[..., T], *arguments: object) -> T | None:
+        """Call `work` with the cache open. Return None after a fault, and start anew if that shows damage."""
+        try:
+            if not self._caches:
+                self._connect()
+            return work(*arguments)
+        except (OSError, sqlite3.Error, diskcache.Timeout, LookupError, TypeError, ValueError) as error:
+            self._disconnect()
+            self._caches = []
+            if not isinstance(error, OSError | sqlite3.OperationalError | diskcache.Timeout):
+                shutil.rmtree(self._folder, ignore_errors=True)
+            elif not self._has_warned:
+                self._has_warned = True
+                warnings.warn(f"{self._folder}: the cache cannot be used: {error!r}. Check cache_dir=.", stacklevel=1)
         return None
 
-    def _mark(self, connection: sqlite3.Connection, name: bytes) -> None:
-        if name not in self._used:
-            connection.execute("INSERT OR REPLACE INTO objects VALUES (?, ?)", [name, time.time()])
+    def _run(self, work: Callable[..., T], *arguments: object) -> T | None:
+        return self._thread.submit(Task(self._guarded, work, *arguments)).result()
 
-    def extents(self, name: bytes, start: int, stop: int) -> list[Extent]:
-        """Return the stretches of an object that are kept, and that reach into a range."""
-        query = f"SELECT start, stop {_REACHING}"
-        return united(self._using(lambda own: own.execute(query, _reaching(name, start, stop)).fetchall()) or [])
+    def _mark_used(self, name: str) -> None:
+        with self._uses.transact():
+            self._uses.delete(name)
+            self._uses[name] = time.time()
+        self._used.add(name)
 
-    def read(self, name: bytes, start: int, stop: int) -> Bytes | None:
-        """Return a range, or None unless all of it is kept and sound."""
+    def _make_room(self, size: int) -> bool:
+        """Evict until `size` more bytes fit, and tell whether they do."""
+        while self._blocks.volume() + self._uses.volume() + size + 4 * self._log_bytes > self._size:
+            name, used_at = self._uses.peekitem(last=False) if len(self._uses) else (None, self._opened)
+            if used_at >= self._opened:
+                return False
+            self._blocks.evict(name)
+            self._uses.delete(name)
+        return True
 
-        def select(connection: sqlite3.Connection) -> list[tuple[int, int, int, bytes]]:
-            query = f"SELECT rowid, start, checksum, data {_REACHING}"
-            if (
-                pieces := connection.execute(query, _reaching(name, start, stop)).fetchall()
-            ) and name not in self._used:
-                with connection:
-                    self._mark(connection, name)
-                self._used.add(name)
-            return pieces
+    def _load(self, name: str, keys: list[str]) -> list[object]:
+        entries = list(map(self._blocks.get, keys))
+        if any(entries) and name not in self._used:
+            self._mark_used(name)
+        return entries
 
-        out, done = np.empty(stop - start, np.uint8), start
-        for number, first, checksum, data in self._using(select) or ():
-            if not isinstance(data, bytes) or _checksum(name, first, data) != checksum:
-                self._using(lambda own: own.executescript(f"DELETE FROM pieces WHERE rowid = {int(number)}"))  # noqa: B023
-            elif first <= done < (end := min(stop, first + len(data))):
-                out[done - start : end - start] = np.frombuffer(data, np.uint8)[done - first : end - first]
-                done = end
-        return out if done == stop else None
+    def _store(self, name: str, entries: dict[str, bytes]) -> None:
+        self._mark_used(name)
+        self._is_full = not self._make_room(sum(map(len, entries.values())))
+        if not self._is_full:
+            with self._blocks.transact():
+                for key, entry in entries.items():
+                    self._blocks.set(key, entry, tag=name)
 
-    def write(self, name: bytes, start: int, data: Bytes) -> None:
-        """Keep those of some bytes that are new, if there is room."""
-
-        def insert(connection: sqlite3.Connection) -> None:
-            while not self._is_full:
-                try:
-                    with connection:
-                        self._mark(connection, name)
-                        connection.executemany("INSERT OR IGNORE INTO pieces VALUES (?, ?, ?, ?, ?)", rows)
-                except sqlite3.OperationalError as error:
-                    if error.sqlite_errorname != "SQLITE_FULL":
-                        raise
-                    self._is_full = not self._drop(connection)
-                else:
-                    self._used.add(name)
-                    return
-
-        rows, done, stop = [], start, start + len(data)
-        for first, last in [] if self._is_full else [*self.extents(name, start, stop), (stop, stop)]:
-            for at in range(done, first, _PIECE_BYTES):
-                piece = data[at - start : min(at + _PIECE_BYTES, first) - start]
-                rows.append((name, at, at + len(piece), _checksum(name, at, piece), piece.data))
-            done = last
-        if rows:
-            self._using(insert)
+    def read(self, file: File, start: int, stop: int, fetch: Callable[[int, int], Bytes]) -> Bytes:
+        """Return a range of a file. What the disk lacks takes one call of `fetch`, in whole blocks if there is room."""
+        name, offsets = digest(file.cache_key()), range(start - start % _BLOCK_BYTES, stop, _BLOCK_BYTES)
+        keys = {offset: f"{name} {offset}" for offset in offsets}
+        entries = self._run(self._load, name, list(keys.values())) or [None] * len(keys)
+        blocks = {offset: _verified(keys[offset], entry) for offset, entry in zip(offsets, entries, strict=True)}
+        parts = {offset: block for offset, block in blocks.items() if block is not None}
+        if missing := [offset for offset in offsets if offset not in parts]:
+            first, last = missing[0], min(missing[-1] + _BLOCK_BYTES, file.size)
+            if self._is_full:
+                parts[max(first, start)] = fetch(max(first, start), min(last, stop))
+            else:
+                parts[first] = fetch(first, last)
+                new = {keys[offset]: parts[first].data[offset - first :][:_BLOCK_BYTES] for offset in missing}
+                self._run(self._store, name, {key: _checksum(key, block) + block for key, block in new.items()})
+        out = np.empty(stop - start, np.uint8)
+        for offset, part in parts.items():
+            wanted = part[max(0, start - offset) : stop - offset]
+            out[max(0, offset - start) :][: len(wanted)] = wanted
+        return out

@@ -1,155 +1,146 @@
-"""Makes requests through fsspec, for the schemes that obstore lacks."""
+"""Reads through fsspec, for the schemes that obstore lacks, the Hugging Face Hub's among them."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
+import urllib3
 
 from batchwell._native.arrays import Bytes
-from batchwell.io.remote.client import NOTHING, Client, Failed, Failure, Listed, failure_of, in_safe_words, library
+from batchwell.errors import DataError
+from batchwell.io.remote.client import NO_BYTES, Client, Listed, Outage, library, redacted, stamp_of, status_error
+from batchwell.io.remote.retries import Interrupted, Retry
 from batchwell.io.remote.web import WebClient
-from batchwell.io.store import Stamp
+from batchwell.io.store import Denied, Stamp, Unlisted
 from batchwell.io.urls import divided
-
-T = TypeVar("T")
 
 # Each file system has its own word for what changes with a file's content.
 _VERSION_KEYS = ("blob_id", "ETag", "etag", "generation", "md5Hash", "sha", "mtime", "modify", "modificationTime")
 _HUB_PATH = re.compile(r"((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?/?(.*)")
+_DENIED = "access is denied. Check the name, and log in or pass storage_options="
 
 
 def _stamp_in(info: Mapping[str, Any]) -> Stamp:
-    version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
-    return Stamp(int(info["size"]), (0, version) if version else ())
+    return stamp_of(int(info["size"]), None, next(filter(None, map(info.get, _VERSION_KEYS)), None))
 
 
-def _translated(error: Exception, options: object) -> Failed:
-    # The Hub's library gives FileNotFoundError for a repository that it was not let into.
+def _translated(error: Exception, secrets: object) -> Exception:
+    # The Hub's library gives FileNotFoundError for a repository that it was not let into, so the status comes first.
     response: Any = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     if isinstance(status := getattr(response, "status_code", None), int) and status >= 400:
-        failure = failure_of(status, headers=response.headers)
-        return _translated(PermissionError(), None) if failure.kind is Failure.DENIED else failure
+        fault = status_error(status)
+        if isinstance(fault, Outage):
+            fault = Interrupted(str(fault))
+            fault.response = urllib3.HTTPResponse(headers=dict(response.headers), status=status)
+        return Denied(_DENIED) if isinstance(fault, Denied) else fault
     if isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
-        return Failed(Failure.ABSENT, "it is not found")
+        return FileNotFoundError()
     if isinstance(error, PermissionError):
-        return Failed(Failure.DENIED, "access is denied. Check the name, and log in or pass storage_options=")
-    is_passing = isinstance(error, OSError | EOFError) or re.search("Timeout|Connect|Protocol|Read", repr(type(error)))
-    return Failed(Failure.PASSING if is_passing else Failure.OTHER, in_safe_words(error, options))
+        return Denied(_DENIED)
+    if isinstance(error, OSError | EOFError) or re.search("Timeout|Connect|Protocol|Read", repr(type(error))):
+        return Interrupted(redacted(error, secrets))
+    return DataError(f"{redacted(error, secrets)}. Check the URL and the options")
 
 
 class FileSystemClient(Client):
-    """This client reads one host's files through fsspec, which cannot ask for one version of a file."""
+    """Reads one host's files through fsspec, which neither retries nor can ask for one version of a file."""
 
     def __init__(self, origin: str, options: Mapping[str, Any], login: str = "") -> None:
-        self._origin, self._options = origin, (options, login, login.partition(":")[2])
-        url = origin.replace("://", f"://{login}@") if login else origin
-        own = {name: value for name, value in options.items() if name != "retry_config"}
-        to_file_system = library("fsspec.core").url_to_fs
-        try:
-            self._system = to_file_system(url, skip_instance_cache=True, **own)[0]
-        except (ImportError, ValueError, TypeError) as error:
-            failure = Failed(Failure.OTHER, f"{in_safe_words(error, self._options)}. Check the URL and the options")
-        except Exception as error:
-            failure = _translated(error, self._options)
-        else:
-            # The others, such as FTP, have one connection.
-            self._lock = contextlib.nullcontext() if self._system.async_impl else threading.Lock()
-            return
-        raise failure
+        self._origin, self._secrets = origin, (options, login, login.partition(":")[2])
+        self._lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+        url, fsspec = origin.replace("://", f"://{login}@") if login else origin, library("fsspec.core")
+        with self._requesting():
+            self._system = fsspec.url_to_fs(url, skip_instance_cache=True, **options)[0]
+        # Such a file system, as FTP's, has one connection.
+        if not self._system.async_impl and not origin.startswith("hf:"):
+            self._lock = threading.Lock()
 
-    def _guarded(self, request: Callable[[], T]) -> T:
+    @contextlib.contextmanager
+    def _requesting(self) -> Iterator[None]:
         try:
             with self._lock:
-                return request()
-        except Failed:
+                yield
+        except DataError:
             raise
         except Exception as error:
-            failure = _translated(error, self._options)
-        raise failure
+            raise _translated(error, self._secrets) from None
 
-    def _own_path(self, path: str) -> str:
+    def _full_path(self, path: str) -> str:
         return str(self._system._strip_protocol(f"{self._origin}/{path}"))  # noqa: SLF001
 
-    def _stamp(self, path: str) -> Stamp:
-        if (info := self._system.info(path))["type"] == "directory":
+    def _stamp(self, full_path: str) -> Stamp:
+        if (info := self._system.info(full_path))["type"] == "directory":
             raise IsADirectoryError
         return _stamp_in(info)
 
-    def get(self, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
-        def request() -> tuple[Stamp, Bytes]:
-            own = self._own_path(path)
-            size = (stamp or self._stamp(own)).size
-            data = self._system.cat_file(own, start=start, end=min(stop, size)) if start < size else b""
-            # It is asked after the read, so that a change before or during that shows.
-            self._system.invalidate_cache(self._system._parent(own))  # noqa: SLF001
-            return self._stamp(own), np.frombuffer(data, np.uint8)
+    def get(self, path: str, start: int, stop: int, stamp: Stamp | None, retry: Retry) -> tuple[Stamp, Bytes]:
+        with self._requesting():
+            full_path = self._full_path(path)
+            size = (stamp or self._stamp(full_path)).size
+            data = self._system.cat_file(full_path, start=start, end=min(stop, size)) if start < size else b""
+            # The stamp is taken after the read, so that a change before or during that shows.
+            self._system.invalidate_cache(self._system._parent(full_path))  # noqa: SLF001
+            return self._stamp(full_path), np.frombuffer(data, np.uint8)
 
-        return self._guarded(request)
-
-    def list(self, folder: str, most_below: int = 0) -> list[Listed]:
-        def request() -> list[Listed]:
-            own, found = self._own_path(folder).rstrip("/"), list[Listed]()
-            for info in self._system.ls(own or "/", detail=True):
-                if (name := info["name"].rstrip("/")) != own:
-                    name = name.rpartition("/")[2]
-                    found.append((f"{name}/", None) if info["type"] == "directory" else (name, _stamp_in(info)))
-            return found
-
+    def list(self, folder: str, most_below: int, retry: Retry) -> Listed:
         if most_below:
-            raise Failed(Failure.UNLISTED, "fsspec cannot stop a listing that is too long")
-        return self._guarded(request)
+            raise Unlisted("fsspec cannot stop a listing that is too long")
+        listed: Listed = {}
+        with self._requesting():
+            full_path = self._full_path(folder).rstrip("/")
+            for info in self._system.ls(full_path or "/", detail=True):
+                if (child := info["name"].rstrip("/")) != full_path:
+                    name = child.rpartition("/")[2]
+                    listed |= {f"{name}/": None} if info["type"] == "directory" else {name: _stamp_in(info)}
+        return listed
 
 
 class HubClient(FileSystemClient):
-    """This client reads the Hugging Face Hub at the commits in `pins`, to which it adds each repository that it meets.
+    """Reads the Hugging Face Hub at the `commits`, to which it adds that of each repository that it meets.
 
     The Hub allows few requests for a file's address, so each address is used until it expires.
     """
 
-    def __init__(self, origin: str, options: Mapping[str, Any], pins: dict[str, str]) -> None:
+    def __init__(self, origin: str, options: Mapping[str, Any], commits: dict[str, str]) -> None:
         super().__init__(origin, options)
-        self._lock, self._pinning, self._pins = contextlib.nullcontext(), threading.Lock(), pins
+        self._commits, self._commits_lock = commits, threading.Lock()
+        self._addresses: dict[str, str] = {}
         self._api = library("huggingface_hub").HfApi(options.get("endpoint"), options.get("token"))
         # Small files lie on the Hub itself, and the token goes to no other host.
         headers = self._api._build_hf_headers()  # noqa: SLF001
-        settings = {"client_options": options.get("client_options"), "headers": headers}
-        self._addresses: dict[str, str] = {}
-        self._web = WebClient(divided(self._api.endpoint)[0], settings, "", self._address)
+        web_options = {"client_options": options.get("client_options"), "headers": headers}
+        self._web = WebClient(divided(self._api.endpoint)[0], web_options, "", lambda address: address)
 
-    def _own_path(self, path: str) -> str:
-        if not (found := _HUB_PATH.fullmatch(super()._own_path(path))):
-            raise Failed(Failure.OTHER, "it names no repository. Write it as hf://datasets/OWNER/NAME/PATH")
-        repository, revision, inner = found.groups()
-        with self._pinning:
-            if (name := f"{repository}@{revision}") not in self._pins:
-                own = self._system.resolve_path(repository + f"@{revision}" * bool(revision))
-                self._pins[name] = self._api.repo_info(own.repo_id, revision=own.revision, repo_type=own.repo_type).sha
-        return f"{repository}@{self._pins[name]}/{inner}".rstrip("/")
+    def _full_path(self, path: str) -> str:
+        if not (match := _HUB_PATH.fullmatch(super()._full_path(path))):
+            raise DataError("it names no repository. Write it as hf://datasets/OWNER/NAME/PATH")
+        repository, revision, inner = match.groups()
+        name = f"{repository}@{revision}" if revision else repository
+        with self._commits_lock:
+            if name not in self._commits:
+                place = self._system.resolve_path(name)
+                info = self._api.repo_info(place.repo_id, revision=place.revision, repo_type=place.repo_type)
+                self._commits[name] = info.sha
+        return f"{repository}@{self._commits[name]}/{inner}".rstrip("/")
 
-    def _address(self, url: str) -> str:
-        if (address := self._addresses.get(url)) is None:
-            address = self._addresses[url] = self._api.get_hf_file_metadata(url=url).location
-        return address
-
-    def _read(self, url: str, start: int, stop: int) -> Bytes:
-        is_signed = "?" in self._address(url)
+    def get(self, path: str, start: int, stop: int, stamp: Stamp | None, retry: Retry) -> tuple[Stamp, Bytes]:
+        with self._requesting():
+            full_path = self._full_path(path)
+            stamp = stamp or self._stamp(full_path)
+            if start >= stamp.size:
+                return stamp, NO_BYTES
+            if (address := self._addresses.get(path)) is None:
+                metadata = self._api.get_hf_file_metadata(url=self._system.url(full_path))
+                address = self._addresses[path] = metadata.location
         try:
-            return self._web.get(url, start, stop, None)[1]
-        except Failed as failure:
-            if failure.kind not in (Failure.DENIED, Failure.ABSENT) or not is_signed:
+            return stamp, self._web.get(address, start, stop, None, retry)[1]
+        except (Denied, FileNotFoundError):
+            if "?" not in address:
                 raise
-        self._addresses.pop(url, None)
-        raise Failed(Failure.PASSING, "the address that the Hub gave for it has expired")
-
-    def get(self, path: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
-        def request() -> tuple[Stamp, Bytes]:
-            own = self._own_path(path)
-            found = stamp or self._stamp(own)
-            return found, self._read(self._system.url(own), start, stop) if start < found.size else NOTHING
-
-        return self._guarded(request)
+            self._addresses.pop(path, None)
+            raise Interrupted("the address that the Hub gave for it has expired") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote
@@ -13,14 +14,14 @@ from batchwell._native.arrays import Bytes
 from batchwell._native.hashing import digest
 from batchwell._native.secrets import WITHHELD, may_pickle_secrets
 from batchwell.errors import DataError
-from batchwell.io.fetching import Traffic, count_traffic
+from batchwell.io.fetching import count_traffic
 from batchwell.io.remote.buckets import BucketClient
-from batchwell.io.remote.client import CHANGED, Client, Failed, Failure, Listed
+from batchwell.io.remote.client import CHANGED, Client, Listed, Outage
 from batchwell.io.remote.credentials import CLOUDS
 from batchwell.io.remote.file_systems import FileSystemClient, HubClient
-from batchwell.io.remote.requests import Retries
+from batchwell.io.remote.retries import Interrupted, Retry, RetryConfig, retrying
 from batchwell.io.remote.web import WebClient
-from batchwell.io.store import Denied, Stamp, Unlisted
+from batchwell.io.store import Stamp
 from batchwell.io.urls import Address, divided, has_secrets, is_web, normalised
 
 T = TypeVar("T")
@@ -35,7 +36,10 @@ _SIGNING = {
         "awsaccesskeyid|googleaccessid|key-pair-id|signature|expires|policy|x-amz-security-token",
     ),
 }
-_PAGE_ENTRIES = 1000
+_ENTRIES_PER_PAGE = 1000
+# For this long after a request has used up its retries, those to the same origin get none. Readers look again at what
+# failed, to find the row, and each look would otherwise take as long.
+_FAIL_FAST_SECONDS = 5.0
 
 
 def _nearest(known: Mapping[str, str], url: str) -> str:
@@ -46,17 +50,17 @@ def _nearest(known: Mapping[str, str], url: str) -> str:
 
 
 class Service:
-    """A service makes the requests of one call of `open`. Its methods block, and run on the pool's threads."""
+    """Makes the requests of one call of `open`, and alone holds its secrets. It runs on the pool's threads."""
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self._options, self._retries = dict(options), Retries.of(options.get("retry_config") or {})
+    def __init__(self, storage_options: Mapping[str, Any]) -> None:
+        self._options = dict(storage_options)
+        self._retries = RetryConfig.of(self._options.pop("retry_config", None) or {})
         self._logins: dict[str, str] = {}
         self._queries: dict[str, str] = {}
-        # These are URLs and folders as the user escaped them, since `%2F` is no slash and a signature covers the text.
+        # URLs and folders as the user escaped them, since `%2F` is no slash and a signature covers the text.
         self._typed: dict[str, str] = {}
-        self._pins: dict[str, str] = {}
+        self._hub_commits: dict[str, str] = {}
         self._lacks_secrets = False
-        self.traffic = Traffic()
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, object]:
@@ -73,18 +77,18 @@ class Service:
         vars(self).update(state)
         self._clients: dict[str, Client] = {}
         self._lock = threading.Lock()
-        # This is the message of the latest request that used up its retries.
+        self._fail_fast_until: dict[str, float] = {}
+        # The message of the latest request that used up its retries.
         self.outage: str | None = None
 
     def admit(self, url: str) -> str:
         """Keep the secrets of a URL that the user gave, and return it without them."""
         address = Address.of(url)
         name = normalised(address.name)
-        origin = divided(name)[0]
         if address.query and not is_web(name):
             raise ValueError(f"{name}: only an http(s) URL takes a query. Pass a token in storage_options=.")
         if address.login:
-            self._logins[origin] = address.login
+            self._logins[divided(name)[0]] = address.login
         if is_web(name):
             # The query of a pattern goes with all that lies in the folder where the pattern starts.
             start = re.sub(r"/[^/]*[*{].*", "", name)
@@ -92,99 +96,101 @@ class Service:
                 raise ValueError(f"{name}: two URLs differ only in their queries. Open each, and use batchwell.concat.")
             if address.query or start == name:
                 self._queries[start] = address.query
-            typed = re.match(r"(?i)(.*?(?:/|%2F))(?:(?!%2F)[^/])*[*{]|.*", address.typed)
-            assert typed is not None
-            if "%" in typed[0] or quote(typed[0], "/:") != typed[0]:
-                self._typed[normalised(unquote(typed[1] or typed[0]))] = typed[1] or typed[0]
+            typed_start = re.sub(r"(?i)(/|%2F)(?:(?!%2F)[^/])*[*{].*", r"\1", address.typed)
+            if quote(typed_start, "/:") != typed_start:
+                self._typed[normalised(unquote(typed_start))] = typed_start
         return name
 
-    def _query_of(self, url: str) -> str:
+    def _check_secrets(self, url: str) -> None:
         if self._lacks_secrets:
             raise DataError(f"{url}: {WITHHELD}.")
+
+    def _query_of(self, url: str) -> str:
         return self._queries.get(_nearest(self._queries, url), "")
 
     def _whole_url(self, url: str) -> str:
         """Return what to ask a web server for."""
         start = _nearest(self._typed, url) or divided(url)[0]
         typed, rest, query = self._typed.get(start, start), quote(url[len(start) :]), self._query_of(url)
-        return typed + (rest[1:] if typed.upper().endswith(("/", "%2F")) else rest) + "?" * bool(query) + query
+        address = typed + (rest[1:] if typed.upper().endswith(("/", "%2F")) else rest)
+        return f"{address}?{query}" if query else address
 
     def identity(self, url: str) -> str:
         """Return text that tells this object from any other, and has no secret."""
-        pairs = parse_qsl(self._query_of(url), keep_blank_values=True)
-        signing = "|".join(_SIGNING[name.lower()] for name, _ in pairs if name.lower() in _SIGNING)
-        choosing = [pair for pair in pairs if not re.fullmatch(signing, pair[0].lower())]
+        self._check_secrets(url)
+        arguments = parse_qsl(self._query_of(url), keep_blank_values=True)
+        signing = "|".join(_SIGNING[name.lower()] for name, _ in arguments if name.lower() in _SIGNING)
+        choosing = [(name, value) for name, value in arguments if not re.fullmatch(signing, name.lower())]
         return f"{url} {digest(repr(choosing))}" if choosing else url
 
-    def _client(self, origin: str) -> Client:
-        if self._lacks_secrets:
-            raise Failed(Failure.OTHER, WITHHELD)
-        with self._lock:
-            if origin not in self._clients:
-                scheme, login = origin.partition(":")[0], self._logins.get(origin, "")
-                options = {name: value for name, value in self._options.items() if name != "retry_config"}
-                if scheme in CLOUDS and login:
-                    raise Failed(Failure.OTHER, "a bucket's URL takes no login. Pass the keys in storage_options=")
-                if scheme in CLOUDS:
-                    client: Client = BucketClient(origin.replace("gcs://", "gs://"), options)
-                elif is_web(origin):
-                    client = WebClient(origin, options, login, lambda path: self._whole_url(f"{origin}/{path}"))
-                elif scheme == "hf":
-                    client = HubClient(origin, options, self._pins)
-                else:
-                    client = FileSystemClient(origin, options, login)
-                self._clients[origin] = client
-            return self._clients[origin]
+    def _new_client(self, origin: str) -> Client:
+        scheme, login = origin.partition(":")[0], self._logins.get(origin, "")
+        if scheme in CLOUDS and login:
+            raise DataError("a bucket's URL takes no login. Pass the keys in storage_options=")
+        if scheme in CLOUDS:
+            return BucketClient(origin.replace("gcs://", "gs://"), self._options)
+        if is_web(origin):
+            return WebClient(origin, self._options, login, lambda path: self._whole_url(f"{origin}/{path}"))
+        if scheme == "hf":
+            return HubClient(origin, self._options, self._hub_commits)
+        return FileSystemClient(origin, self._options, login)
 
-    def _count(self, requests: int, size: int) -> None:
-        self.traffic.add(requests, size)
-        count_traffic(requests, size)
-
-    def _request(self, url: str, request: Callable[[Client, str], T], is_wanted: Callable[[], object]) -> T:
+    def _request(self, url: str, request: Callable[[Client, str, Retry], T]) -> T:
+        """Call `request` with the URL's client and path, and name the URL in any error."""
+        self._check_secrets(url)
         origin, path = divided(url)
 
-        def attempt() -> T:
-            client = self._client(origin)
-            self._count(1, 0)
-            return request(client, path)
+        def attempt(retry: Retry) -> T:
+            with self._lock:
+                if origin not in self._clients:
+                    self._clients[origin] = self._new_client(origin)
+            count_traffic(1, 0)
+            return request(self._clients[origin], path, retry)
 
+        fails_fast = time.monotonic() < self._fail_fast_until.get(origin, 0.0)
+        fault: Exception
         try:
-            return self._retries.run(origin, attempt, is_wanted)
-        except Failed as failure:
-            kind, message = failure.kind, f"{url}: {failure}."
-        if kind is Failure.ABSENT:
-            raise FileNotFoundError(errno.ENOENT, "there is no such object", url)
-        if kind is Failure.PASSING:
-            self.outage = message
-        raise {Failure.DENIED: Denied, Failure.UNLISTED: Unlisted}.get(kind, DataError)(message)
+            result = retrying(attempt, self._retries._replace(max_retries=0) if fails_fast else self._retries)
+        except FileNotFoundError:
+            fault = FileNotFoundError(errno.ENOENT, "there is no such object", url)
+        except Outage as error:
+            self._fail_fast_until[origin] = time.monotonic() + _FAIL_FAST_SECONDS
+            fix = "Check the network and the service; storage_options={'retry_config': ...} allows more tries"
+            self.outage = f"{url}: {error}. {fix}."
+            fault = DataError(self.outage)
+        except DataError as error:
+            fault = type(error)(f"{url}: {error}.")
+        else:
+            self._fail_fast_until.pop(origin, None)
+            return result
+        # Out here it has no context, in which a library's error may quote a secret.
+        raise fault
 
-    def get(
-        self, url: str, start: int, stop: int, stamp: Stamp | None, is_wanted: Callable[[], object]
-    ) -> tuple[Stamp, Bytes]:
+    def get(self, url: str, start: int, stop: int, stamp: Stamp | None) -> tuple[Stamp, Bytes]:
         """Return an object's stamp and a range of it. Raise DataError unless it has `stamp`, if that is given."""
 
-        def request(client: Client, path: str) -> tuple[Stamp, Bytes]:
-            found, data = client.get(path, start, stop, stamp)
-            self._count(0, len(data))
+        def request(client: Client, path: str, retry: Retry) -> tuple[Stamp, Bytes]:
+            present, data = client.get(path, start, stop, stamp, retry)
+            count_traffic(0, len(data))
             # Not every server heeds If-Match.
-            if stamp and found != stamp:
-                raise Failed(Failure.OTHER, CHANGED)
-            if len(data) != min(stop, found.size) - start:
-                raise Failed(Failure.PASSING, "the answer was cut short")
-            return found, data
+            if stamp and present != stamp:
+                raise DataError(CHANGED)
+            if len(data) != min(stop, present.size) - start:
+                raise Interrupted("the answer was cut short")
+            return present, data
 
         try:
-            return self._request(url, request, is_wanted)
+            return self._request(url, request)
         except FileNotFoundError:
             if stamp is None:
                 raise
         raise DataError(f"{url}: the object was removed after it was opened. Restore it, or open the data again.")
 
-    def list(self, url: str, most_below: int, is_wanted: Callable[[], object]) -> list[Listed]:
+    def list(self, url: str, most_below: int = 0) -> Listed:
         """Do `Client.list`. A folder that does not exist is empty."""
         try:
-            found = self._request(url, lambda client, path: client.list(path, most_below), is_wanted)
+            listed = self._request(url, lambda client, path, retry: client.list(path, most_below, retry))
         except FileNotFoundError:
-            return []
-        self._count(max(0, len(found) - 1) // _PAGE_ENTRIES, 0)
-        return found
+            return {}
+        count_traffic(max(0, len(listed) - 1) // _ENTRIES_PER_PAGE, 0)
+        return listed
