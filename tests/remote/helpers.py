@@ -1,8 +1,10 @@
 """What the tests of URLs share."""
 
+import contextvars
 import io
 import random
 import tarfile
+import time
 
 import numpy as np
 
@@ -18,6 +20,14 @@ def impatient(tries=3, **options):
     backoff = {"init_backoff": 0.001, "max_backoff": 0.01}
     retries = {"max_retries": tries - 1, "backoff": backoff}
     return {"retry_config": retries, "client_options": {"read_timeout": "400ms"}, **options}
+
+
+def skipped_pauses(monkeypatch):
+    """A list that takes the place of this test's sleeps. The abandoned requests of earlier tests go on sleeping."""
+    pauses, sleep = [], contextvars.ContextVar("sleep", default=time.sleep)
+    sleep.set(pauses.append)
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleep.get()(seconds))
+    return pauses
 
 
 def a_tenth_failing(faults=FAULTS[:-1]):

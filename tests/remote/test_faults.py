@@ -13,7 +13,16 @@ import zarr
 
 import batchwell as bw
 from benchmarks.object_server import Server, refusal
-from tests.remote.helpers import FAULTS, a_tenth_failing, impatient, noise, stream, write_rows, write_tars
+from tests.remote.helpers import (
+    FAULTS,
+    a_tenth_failing,
+    impatient,
+    noise,
+    skipped_pauses,
+    stream,
+    write_rows,
+    write_tars,
+)
 from tests.support import DATA, ROOT, assert_same, run_python
 
 IDS = ["503", "429", "500", "drop", "short", "stall"]
@@ -39,9 +48,8 @@ def test_a_fault_is_retried_and_then_named_with_the_url(root, server, fault, sch
 
 def test_the_pauses_between_tries_grow(root, server, monkeypatch):
     write_rows(root / "a.h5", 200)
-    data, pauses = bw.open(f"{server.address}/b/a.h5", fields=["x"]), []
+    data, pauses = bw.open(f"{server.address}/b/a.h5", fields=["x"]), skipped_pauses(monkeypatch)
     server.fault = lambda request: refusal(503)
-    monkeypatch.setattr("urllib3.util.retry.time.sleep", pauses.append)
     with pytest.raises(bw.DataError, match="503 Refused"):
         data[100]
     most = [min(15, 0.1 * 2**step) for step in range(10)]

@@ -15,7 +15,7 @@ import zarr
 
 import batchwell as bw
 from benchmarks.object_server import Server, refusal
-from tests.remote.helpers import impatient, noise, stream, write_rows, write_tars
+from tests.remote.helpers import impatient, noise, skipped_pauses, stream, write_rows, write_tars
 from tests.support import assert_same
 
 LOGIN_PAGES = [b"<html>Sign in</html>", b'<form><input type="password"><a href="help.html">Help</a></form>']
@@ -109,14 +109,13 @@ def test_other_bytes_than_those_asked_for_are_an_error(root, server):
 @pytest.mark.parametrize("form", ["seconds", "date", "hub"])
 def test_a_server_that_says_how_long_to_wait_is_obeyed(root, server, monkeypatch, form):
     write_rows(root / "a.h5", 200)
-    data, pauses = bw.open(f"{server.address}/b/a.h5", fields=["x"]), []
+    data, pauses = bw.open(f"{server.address}/b/a.h5", fields=["x"]), skipped_pauses(monkeypatch)
     headers = {
         "seconds": {"Retry-After": 200},
         "date": {"Retry-After": email.utils.formatdate(time.time() + 200, usegmt=True)},
         "hub": {"RateLimit": '"resolvers";r=0;t=200'},
     }[form]
     server.fault = lambda request: None if pauses else refusal(429, headers=headers)
-    monkeypatch.setattr("urllib3.util.retry.time.sleep", pauses.append)
     assert_same(data[150]["x"], noise(200, 2000)[150])
     assert pauses == [pytest.approx(200, abs=60)]
 

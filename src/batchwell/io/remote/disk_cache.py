@@ -26,7 +26,8 @@ from batchwell.io.store import File
 T = TypeVar("T")
 
 _BLOCK_BYTES, _CHECKSUM_BYTES, _PAGE_BYTES = 64 << 10, 4, 4096
-_MOST_LOG_BYTES = 4 << 20
+# Each database has a log, which may grow beyond its limit for a while, and an index of that.
+_MOST_LOG_BYTES, _LOG_INDEX_BYTES = 4 << 20, 32 << 10
 
 
 class _WithoutPickle(diskcache.Disk):  # type: ignore[misc]
@@ -130,7 +131,8 @@ class DiskCache:
 
     def _make_room(self, size: int) -> bool:
         """Evict until `size` more bytes fit, and tell whether they do."""
-        while self._blocks.volume() + self._uses.volume() + size + 4 * self._log_bytes > self._size:
+        overhead = 2 * (2 * self._log_bytes + _LOG_INDEX_BYTES) + size // 32
+        while self._blocks.volume() + self._uses.volume() + size + overhead > self._size:
             name, used_at = self._uses.peekitem(last=False) if len(self._uses) else (None, self._opened)
             if used_at >= self._opened:
                 return False
