@@ -36,6 +36,8 @@ def test_every_command_and_a_recipe(batchwell, tmp_path, name, source):
 def test_every_encoding_of_mds_is_described_checked_and_shown(batchwell):
     for command in ("info", "check", "preview"):
         batchwell(command, "mds/kinds")
+    batchwell("pack", "mds/kinds", "packed.h5", "--fields", "pil,png,tokens,fixed,text")
+    assert_same(bw.open("packed.h5")[:], bw.open("mds/kinds", fields=["pil", "png", "tokens", "fixed", "text"])[:])
 
 
 def test_check_names_a_damaged_record(batchwell, tmp_path):

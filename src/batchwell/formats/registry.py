@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.api import Declared, Format, Location, declared_options
+from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.signatures import foreign, known_file
 
 FORMAT_GROUP, TRANSFORM_GROUP = "batchwell.formats", "batchwell.transforms"
@@ -41,6 +42,8 @@ _BUILT_IN = {
 _EASILY_MISTAKEN = ("folder", "list", "table")
 # Their tokens can be read as bare numbers too, and "binary" sees to it that their headers are not.
 _TOKEN_FILES = ("llmc", "megatron")
+# Each of these finds its own files in a folder, whatever else lies there.
+_FOUND_IN_FOLDERS = ("mds", "tfrecord", "array_record", *_TOKEN_FILES)
 
 
 @functools.cache
@@ -102,6 +105,15 @@ def all_options() -> dict[str, list[Declared]]:
     return found
 
 
+def _refuse_rivals(location: Location, name: str) -> None:
+    """Refuse a folder that holds the shards of another format too, which would be left out in silence."""
+    if name in _FOUND_IN_FOLDERS and location.is_folder():
+        names = [other for other in _FOUND_IN_FOLDERS if _format(other).recognises(location)]
+        if len(names) > 1:
+            cause = f"it holds shards of several formats ({listing(names)}), so it is unclear which hold the samples."
+            raise Refusal(str(location.path), cause, [({"format": other}, "only these") for other in names])
+
+
 def find_format(location: Location, name: str | None, has_dtype: bool = False) -> tuple[str, Format]:
     """Return the format called `name` or, without one, the first that recognises `location`.
 
@@ -124,6 +136,7 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
         # Numbers that start as a zip does would be reported as a damaged one.
         with contextlib.suppress(*[DataError] * has_dtype):
             if candidate.recognises(location):
+                _refuse_rivals(location, found)
                 return found, candidate
     path = location.path
     if path is None:

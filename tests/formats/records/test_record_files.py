@@ -11,7 +11,7 @@ import batchwell as bw
 from batchwell.formats.tfds import shards
 from tests.formats.records.samples import COUNT, FOLDER, example, pixels
 from tests.formats.tfds import writers
-from tests.support import DATA, assert_same
+from tests.support import DATA, assert_same, refused
 
 PLAIN = FOLDER / "tfrecord/plain"
 SIGNATURE = (FOLDER / "array_record/examples.array_record").read_bytes()[:24]
@@ -71,6 +71,12 @@ def test_a_folder_has_splits_and_keeps_its_other_files_apart(tmp_path):
     assert bw.open(folder, split="validation")[:]["label"].tolist() == [-1, 0]
     assert bw.open(folder, split="train[1shard]")[:]["label"].tolist() == [2, 3]
     assert bw.open(folder, split="train").with_source()[3:5]["file_row"].tolist() == [3, 0]
+
+
+def test_a_folder_of_several_formats_is_refused(tmp_path):
+    for name in ("tfrecord/gzip", "mds/zstd", "array_record"):
+        shutil.copytree(FOLDER / name, tmp_path / name)
+    assert [len(data) for data in refused(tmp_path, "several formats")] == [COUNT] * 3
 
 
 def test_a_shard_that_is_absent_or_has_a_damaged_start_is_not_skipped(tmp_path):

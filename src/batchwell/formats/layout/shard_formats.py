@@ -25,8 +25,8 @@ from batchwell.io.fetching import concurrently
 from batchwell.io.paths import folder_in_store, listed_once
 from batchwell.io.store import Unlisted
 
-# Every folder is asked about, so recognising looks into only so many files of so many types.
-_GLANCED_TYPES, _GLANCED_FILES = 8, 2
+# Every folder is asked about, so recognising looks into only a few files of this many types.
+_GLANCED_TYPES = 8
 # TensorBoard's logs are TFRecords.
 _LOG_MARK = ".tfevents."
 
@@ -40,6 +40,11 @@ def paths_of(locations: Sequence[Location], format_name: str) -> list[str]:
         if location.path is None:
             raise TypeError(f"format={format_name!r} takes a path, not a {type(location.value).__name__}.")
     return [str(location.path) for location in locations]
+
+
+def holds_files(location: Location) -> bool:
+    """Tell whether this is a folder, or is named as an archive. To look into a file may take a request."""
+    return not location.is_file() or str(location.path).lower().endswith((".zip", ".tar"))
 
 
 def unclaimed_files(folder: str) -> list[str]:
@@ -68,12 +73,12 @@ def source_of_shards(given: Sequence[str], shards: Sequence[str], format_name: s
 
 
 def _glanced(names: Sequence[str]) -> list[str]:
-    """Return a few names of each type of file."""
+    """Return the first, middle and last names of each type of file."""
     types: dict[str, list[str]] = {}
     for name in names:
         types.setdefault(re.sub("[0-9]", "", os.path.splitext(name)[1]), []).append(name)
     commonest = sorted(types.values(), key=len, reverse=True)[:_GLANCED_TYPES]
-    return [name for some in commonest for name in dict.fromkeys([*some[:_GLANCED_FILES], some[-1]])]
+    return [name for some in commonest for name in dict.fromkeys([some[0], some[len(some) // 2], some[-1]])]
 
 
 def _candidates(names: Sequence[str]) -> list[str]:
@@ -123,7 +128,8 @@ class ShardFormat(ABC):
         """Return the rows of some shards, in the order given."""
         given, shards, skipped = paths_of(locations, self.name), list[str](), list[str]()
         for location, path in zip(locations, given, strict=True):
-            inside, others = ([path], []) if os.path.isfile(path) or not location.is_folder() else self._shards_in(path)
-            shards, skipped = shards + inside, skipped + others
+            inside, others = self._shards_in(path) if holds_files(location) else ([path], [])
+            shards += inside
+            skipped += others
         source = source_of_shards(given, shards, self.name, lambda splits: self.open_splits(splits, request))
         return replace(source, skipped=skipped)

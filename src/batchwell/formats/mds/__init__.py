@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Location, Request
-from batchwell.formats.layout.shard_formats import paths_of, source_of_shards, unclaimed_files
+from batchwell.formats.layout.shard_formats import holds_files, paths_of, source_of_shards, unclaimed_files
 from batchwell.formats.layout.shards import folder_files
 from batchwell.formats.layout.signatures import head_of
 from batchwell.formats.mds.index import INDEX, ShardEntry, read_index
-from batchwell.io.paths import is_file
+from batchwell.io.fetching import concurrently
+from batchwell.io.paths import folder_in_store, is_file
 
 Options = ImageOptions
 
@@ -34,6 +35,13 @@ def recognises(location: Location) -> bool:
     return any(map(_SHARD.fullmatch, unclaimed_files(path))) or _is_index(os.path.join(path, INDEX))
 
 
+def _unlisted(path: str) -> DataError:
+    return DataError(
+        f"{path}: no {INDEX} beside it or above it lists this as a shard, so its writer may not have finished. Fetch "
+        "the index, or open a glob that leaves the file out."
+    )
+
+
 def _entry_of(path: str) -> ShardEntry:
     """Return what the nearest index says of a shard."""
     shard, folder = _SHARD.fullmatch(path), path
@@ -42,10 +50,7 @@ def _entry_of(path: str) -> ShardEntry:
             if entry := read_index(index).get(shard[1]):
                 return entry
             break
-    raise DataError(
-        f"{path}: no {INDEX} beside it or above it lists this as a shard, so its writer may not have finished. Fetch "
-        "the index, or open a glob that leaves the file out."
-    )
+    raise _unlisted(path)
 
 
 def _entries_in(folder: str) -> list[ShardEntry]:
@@ -58,19 +63,18 @@ def _entries_in(folder: str) -> list[ShardEntry]:
     def is_below_index(name: str) -> bool:
         return bool(parent := os.path.dirname(name)) and (parent in indexed or is_below_index(parent))
 
-    entries: list[ShardEntry] = []
-    for name in names:
-        if os.path.basename(name) == INDEX and not is_below_index(os.path.dirname(name)):
-            entries += read_index(os.path.join(folder, name)).values()
-        elif _SHARD.fullmatch(name) and not is_below_index(name):
-            entries.append(_entry_of(os.path.join(folder, name)))
-    return entries
+    for name in filter(_SHARD.fullmatch, names):
+        if not is_below_index(name):
+            raise _unlisted(os.path.join(folder, name))
+    highest = [name for name in names if os.path.basename(name) == INDEX and not is_below_index(os.path.dirname(name))]
+    paths, at_once = [os.path.join(folder, name) for name in highest], folder_in_store(folder)[0].files_at_once
+    return [entry for index in concurrently(read_index, paths, at_once) for entry in index.values()]
 
 
 def _entries_at(location: Location, path: str) -> list[ShardEntry]:
     if os.path.basename(path) == INDEX:
         return list(read_index(path).values())
-    return [_entry_of(path)] if _SHARD.fullmatch(path) or not location.is_folder() else _entries_in(path)
+    return _entries_in(path) if holds_files(location) else [_entry_of(path)]
 
 
 def describe(location: Location, request: Request[Options]) -> Source:

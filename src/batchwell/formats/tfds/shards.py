@@ -186,7 +186,7 @@ def _runs_of_records(file: File, context: ReadContext) -> Iterator[tuple[int, By
 def _count_and_size(file: File) -> Rows:
     """Return the number of records in a compressed file, and their bytes."""
     sizes = [(len(edges) - 1, edges[-1]) for _, _, edges in _runs_of_records(file, ReadContext())]
-    return np.sum([(0, 0), *sizes], axis=0, dtype=np.int64)
+    return np.array([sum(count for count, _ in sizes), sum(size for _, size in sizes)], np.int64)
 
 
 class CompressedTFRecordShards(Shards):
