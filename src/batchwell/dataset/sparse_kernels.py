@@ -30,13 +30,20 @@ def select_entries(
     for row in range(len(widths)):
         width, table_start = np.uint64(widths[row]), table_starts[row]
         kept_offsets[row] = count
-        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            index = np.int64(indices[entry])
+        start, stop, largest = np.uint64(offsets[row]), np.uint64(offsets[row + 1]), np.uint64(0)
+        for entry in range(start, stop):
             # A negative index is a huge one when unsigned.
-            if np.uint64(index) >= width:
+            largest = max(largest, np.uint64(np.int64(indices[entry])))
+        for entry in range(start, stop if largest >= width else start):
+            if np.uint64(np.int64(indices[entry])) >= width:
                 return int(np.int64(entry))
-            if table_start >= 0:
-                index = tables[np.uint64(table_start + index)]
+        if table_start < 0:
+            for entry in range(start, stop):
+                kept_values[count], kept_indices[count] = values[entry], indices[entry]
+                count += np.uint64(1)
+            continue
+        for entry in range(start, stop):
+            index = tables[np.uint64(table_start + np.int64(indices[entry]))]
             # Whether a column is wanted cannot be predicted, so an unwanted entry is written and then overwritten.
             kept_values[count], kept_indices[count] = values[entry], index
             count += np.uint64(index >= 0)

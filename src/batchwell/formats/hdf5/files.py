@@ -382,11 +382,20 @@ class Hdf5Tree(Tree):
 
     def __init__(self, root: h5py.Group) -> None:
         super().__init__(root)
+        self._recent: dict[NodePath, h5py.HLObject] = {}
         if root.file.driver == "fileobj":
             self.dead_end += ", or to another file, which can be followed only on a disk"
 
     def below(self, group: h5py.Group, path: NodePath) -> h5py.HLObject:
         return find(group, path)
+
+    def find(self, path: NodePath) -> h5py.HLObject:
+        # The layout rules ask for the same few nodes many times, and h5py is slow to open one.
+        if path not in self._recent:
+            if len(self._recent) >= _MOST_ARRAYS:
+                self._recent.clear()
+            self._recent[path] = find(self.root, path)
+        return self._recent[path]
 
     def child_names(self, group: h5py.Group) -> list[str]:
         return child_names(group)
