@@ -141,3 +141,11 @@ def test_a_mapped_index_is_checked_once_and_never_read_after_a_change(pair, monk
     os.truncate(pair[1], 0)
     with pytest.raises(bw.DataError, match=r"web\.idx: the file was changed"):
         documents(data)
+
+
+def test_documents_pack_into_sequences_across_pairs(pair, tmp_path):
+    for path in pair:
+        shutil.copy(path, tmp_path / f"books{path.suffix}")
+    packed = bw.open(tmp_path).sequences("tokens", 8, seed=None)[:]
+    assert packed["tokens"].ravel().tolist() == 2 * TOKENS
+    assert packed["position"][0].tolist() == [0, 1, 2, 0, 0, 1, 2, 3]
