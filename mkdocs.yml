@@ -58,6 +58,7 @@ nav:
       - formats/hdf5-storage.md
       - formats/numpy.md
       - formats/zarr.md
+      - formats/netcdf.md
       - formats/images.md
       - formats/decoding.md
       - formats/patterns.md

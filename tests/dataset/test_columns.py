@@ -124,9 +124,9 @@ def test_a_region_is_that_part_of_each_sample(tmp_path, storage, shape):
 
 
 @pytest.mark.parametrize(
-    ("storage", "counter", "size"), [("contiguous", "bytes_read", 36), ("tiles", "bytes_decoded", 192)]
+    ("storage", "counter", "size"), [("contiguous", "bytes_read", 78), ("tiles", "bytes_decoded", 192)]
 )
-def test_a_region_costs_only_its_own_bytes_or_chunks(tmp_path, storage, counter, size):
+def test_a_region_costs_only_its_own_span_or_chunks(tmp_path, storage, counter, size):
     context = ext.ReadContext()
     column_of(bw.open(in_files(tmp_path, storage))).read(
         np.array([50]), context, ext.Region(np.array([[4, 3]]), (2, 3))

@@ -65,15 +65,6 @@ def test_a_pytorch_file_is_named(tmp_path, zipped):
     np.testing.assert_array_equal(bw.from_arrays(eval(advice(tmp_path / "a.pt", "PyTorch")))[:]["x"], X)
 
 
-@pytest.mark.parametrize("arguments", [{}, {"format": "hdf5"}])
-def test_netcdf_3_is_named(tmp_path, arguments):
-    with scipy.io.netcdf_file(tmp_path / "a.nc", "w") as file:
-        file.createDimension("time", 3)
-        file.createVariable("t", "f", ("time",))[:] = 1
-    with pytest.raises(bw.DataError, match=r"netCDF-3.*nccopy -k nc4"):
-        bw.open(tmp_path / "a.nc", **arguments)
-
-
 def test_a_json_list_is_loaded(tmp_path):
     (tmp_path / "a.json").write_text('[\n {"x": 1},\n {"x": 2}\n]')
     assert pasted(advice(tmp_path / "a.json", "one JSON list"))[:]["x"].tolist() == [1, 2]

@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes, made_native
+from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.codecs.encoded import Decoder
+from batchwell.dataset.box_reads import read_boxes_of_samples
 from batchwell.dataset.field import Field, decoded, no_values, sample_bytes
 from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.rows import rows_of_runs
@@ -113,26 +114,7 @@ class Region:
     ) -> Values:
         """Read the boxes from C-ordered samples of `shapes`, which lie at the bytes `starts` of the files `owners`."""
         self.check_each(shapes)
-        rank, count = len(self.shape), len(starts)
-        rests = shapes[:, rank:]
-        # A box is one range for each place on the axes before the last that it cuts.
-        while rank > 1 and (shapes[:, rank - 1] == self.shape[rank - 1]).all():
-            rank -= 1
-        strides = np.column_stack([shapes[:, axis + 1 :].prod(axis=1) for axis in range(rank)]) * dtype.itemsize
-        offsets = (starts + (self.corners[:, :rank] * strides).sum(axis=1))[:, None]
-        for axis, length in enumerate(self.shape[: rank - 1]):
-            offsets = (offsets[:, :, None] + strides[:, axis, None, None] * np.arange(length)).reshape(count, -1)
-        each = offsets.shape[1]
-        sizes = np.broadcast_to(strides[:, -1] * self.shape[rank - 1], count).repeat(each)
-        out = context.empty((int(sizes.sum()) // dtype.itemsize,), dtype)
-        files.read_ranges(
-            offsets.ravel(), sizes, as_bytes(out), context, owners if owners is None else owners.repeat(each)
-        )
-        out = made_native(out)
-        if (rests == rests[0]).all():
-            return out.reshape(count, *self.shape, *rests[0].tolist())
-        boxes = np.split(out, np.cumsum(sizes[::each] * each // dtype.itemsize)[:-1])
-        return [box.reshape(*self.shape, *rest) for box, rest in zip(boxes, rests.tolist(), strict=True)]
+        return read_boxes_of_samples(files, owners, starts, shapes, self.corners, self.shape, dtype, context)
 
 
 # `Column.read`, or what reads several columns as if they were one.

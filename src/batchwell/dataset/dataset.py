@@ -31,7 +31,7 @@ from batchwell.dataset.rows import as_array, out_of_range, parse_rows
 from batchwell.dataset.splits import select_split
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.dataset.views import as_named
-from batchwell.dataset.window_index import Pad
+from batchwell.dataset.window_index import Pad, Padding
 from batchwell.dataset.windows import Fill
 from batchwell.errors import DataError, listing, printable, unknown
 from batchwell.io.context import ReadContext
@@ -269,7 +269,7 @@ class Dataset:
         fields: Mapping[str, Any],
         *,
         stride: int | Sequence[int] = 1,
-        pad: Pad | tuple[Pad, Pad] = 0,
+        pad: Pad | Padding = 0,
         fill: Fill | Mapping[str, Fill] = "edge",
         cover: bool = False,
         along: str | None = None,
@@ -284,6 +284,7 @@ class Dataset:
                 tuple of those, one for each axis.
             stride: The steps between anchors, or that number for each axis.
             pad: How many steps may hang over each end, or `(before, after)`. "all" makes every real step an anchor.
+                "fit" pads only the axes that are shorter than the window, equally at both ends.
                 Each field that is cut then gains the bool `NAME_valid`, which is true at its real steps.
             fill: What padding shows: "edge", "reflect", "wrap" or a number, or a mapping of field to one of those.
             cover: Whether to add a last anchor flush with the end, where `stride` misses it.

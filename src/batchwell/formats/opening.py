@@ -96,7 +96,7 @@ class _Opening:
             return [item], []
         # If the folder cannot be read, its format says so.
         with contextlib.suppress(PermissionError, Unlisted):
-            if self.format not in (None, "hdf5", "numpy", "table", "list") or not is_folder(item):
+            if self.format not in (None, "hdf5", "netcdf3", "numpy", "table", "list") or not is_folder(item):
                 return [item], []
             name = _format_of(item, None)[0]
             lone = _lone_file(str(item)) if is_file(item) and name == "folder" else None
@@ -104,7 +104,7 @@ class _Opening:
                 return [as_path(lone)], []
             if self.format is None and name in ("folder", "parquet", "arrow", "tar") and not self._is_shard(item, name):
                 file_sets.require_one_type(item)
-            if name == "folder" or (self.format in ("hdf5", "numpy") and not is_file(item)):
+            if name == "folder" or (self.format in ("hdf5", "netcdf3", "numpy") and not is_file(item)):
                 files, others = _files_of(item)
                 return files or [item], others
         return [item], []

@@ -20,6 +20,7 @@ _BUILT_IN = {
     "hdf5": "batchwell.formats.hdf5",
     "zarr": "batchwell.formats.zarr",
     "numpy": "batchwell.formats.numpy_files",
+    "netcdf3": "batchwell.formats.netcdf3",
     "tfds": "batchwell.formats.tfds",
     "arrow": "batchwell.formats.tables.arrow",
     "parquet": "batchwell.formats.tables.parquet",

@@ -64,7 +64,7 @@ class Loader:
         shuffle: True picks "full" or "blocks" by what a row costs to read; either word pins it.
         seed: Keys the order and every random transform. By default each loader has one of its own, which repeats with
             the program and with the seed that torch was given, and is the same on all ranks.
-        sampler: Gives the order instead: a Balanced, a Weighted, a function `(rng, epoch) -> rows`, or an iterable.
+        sampler: Gives the order instead: one of `bw.samplers`, a function `(rng, epoch) -> rows`, or an iterable.
         batch_sampler: Gives whole batches, in place of `batch_size`: a Buckets, or an iterable of lists of rows.
         transforms: A stage `{field: [transform, ...]}`, or a list of stages.
         output: A field's name, or nested tuples of names, to yield instead of the dict.

@@ -35,7 +35,7 @@ from batchwell.order.buckets import BucketBatches, Buckets, bucket_lengths
 from batchwell.order.deals import Deal
 from batchwell.order.listed import Listed, ListedBatches
 from batchwell.order.mixed import Mixed
-from batchwell.order.samplers import Balanced, Weighted, WeightedStream, balanced_stream
+from batchwell.order.samplers import Sampler
 from batchwell.order.sortedness import one_sided_field
 from batchwell.order.streams import Shuffled, Spec, Stored, Stream
 from batchwell.order.window_blocks import (
@@ -251,13 +251,9 @@ class Ordering:
             raise ValueError("A mix gives the order itself, so it takes no sampler but Buckets. Sample from a concat.")
         if self.sampler is None:
             return ListedBatches(self.batch_sampler, self.length, seed)
-        if isinstance(self.sampler, Weighted):
-            return self.joined([WeightedStream(self.sampler, self.length, seed)], seed)
-        if not isinstance(self.sampler, Balanced):
-            return self.joined([Listed(self.sampler, self.length, seed)], seed)
-        if self.table is None:
-            raise TypeError("Balanced reads the labels of a Batchwell Dataset. For other data, use Weighted.")
-        return self.joined([balanced_stream(self.sampler, self.table, seed)], seed)
+        if isinstance(self.sampler, Sampler):
+            return self.joined([self.sampler.stream(self.table, self.length, seed)], seed)
+        return self.joined([Listed(self.sampler, self.length, seed)], seed)
 
     def choose(self, budgets: Sequence[Budget], seed: int) -> Batcher:
         """Return the order that was asked for, with the best shuffle that the budgets allow."""

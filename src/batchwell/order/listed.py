@@ -36,7 +36,7 @@ class Listed(Stream):
         super().__init__(row_count, seed)
         if isinstance(sampler, str | type) or not (isinstance(sampler, Iterable) or callable(sampler)):
             raise TypeError(
-                "sampler must be a Balanced, a Weighted, a function (rng, epoch) -> rows, or an iterable of rows "
+                "sampler must be one of batchwell.samplers, a function (rng, epoch) -> rows, or an iterable of rows "
                 f"such as a torch Sampler, not {sampler!r:.60}."
             )
         self.sampler = sampler

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,21 +77,25 @@ def _implied_axes(field: Field, sample: Array) -> str | None:
     return "hw" if is_picture else None
 
 
-def _as_hwc(sample: Array, axes: str) -> Array:
-    """Return the middle frame or slice, with the axes height, width and channels."""
+def _as_hwc(sample: Array, axes: str, depth: int | None = None) -> Array:
+    """Return the slice at `depth`, or else the middle slice or frame, with the axes height, width and channels."""
     index = tuple(
-        slice(None) if letter in "hwc" else size // 2 for letter, size in zip(axes, sample.shape, strict=True)
+        slice(None) if letter in "hwc" else size // 2 if depth is None or letter != "d" else depth
+        for letter, size in zip(axes, sample.shape, strict=True)
     )
     kept = [letter for letter in axes if letter in "hwc"]
     image = sample[index].transpose([kept.index(letter) for letter in "hwc" if letter in kept])
     return image if image.ndim == 3 else image[..., None]
 
 
-def _views(sample: Array, axes: str) -> list[Array]:
-    """Return some frames of a window, the three middle slices of a patch, or else one image."""
+def _views(sample: Array, axes: str, place: Mapping[str, int]) -> list[Array]:
+    """Return some frames of a window, the three slices of a volume that meet at `place`, or else one image."""
     if axes.count("d") == 1:
-        turns: list[dict[str, str]] = [{}, {"d": "h", "h": "d"}, {"d": "h", "h": "w", "w": "d"}]
-        return [_as_hwc(sample, "".join(turn.get(letter, letter) for letter in axes)) for turn in turns]
+        turns = {"d": "dhw", "h": "hdw", "w": "hwd"}
+        return [
+            _as_hwc(sample, axes.translate(str.maketrans("dhw", turn)), place.get(across))
+            for across, turn in turns.items()
+        ]
     if axes.count("t") == 1:
         axis = axes.index("t")
         steps = np.linspace(0, sample.shape[axis] - 1, min(sample.shape[axis], _MOST_FRAMES)).round().astype(int)
@@ -138,8 +142,10 @@ def _depict_signal(name: str, samples: list[Array]) -> Depiction:
     return Depiction(name, Style.PLOT if is_signal and min(height, width) <= _MOST_LINES else Style.HEAT_MAP, matrices)
 
 
-def depict(name: str, field: Field, samples: Sequence[Any]) -> Depiction:
-    """Decide how a field is shown, from its description and from the samples at hand."""
+def depict(
+    name: str, field: Field, samples: Sequence[Any], places: Sequence[Mapping[str, int]] | None = None
+) -> Depiction:
+    """Decide how a field is shown, from its description and its samples. Volumes are sliced at their `places`."""
     caption = Depiction(name, Style.CAPTION, samples, field.classes)
     numeric = all(isinstance(sample, np.ndarray) and sample.dtype.kind in "biufc" for sample in samples)
     if not numeric or len({sample.ndim for sample in samples}) > 1:
@@ -165,7 +171,7 @@ def depict(name: str, field: Field, samples: Sequence[Any]) -> Depiction:
     axes = _implied_axes(field, largest)
     if axes is None:
         return _depict_signal(name, arrays)
-    views = [_views(sample, axes) for sample in arrays]
+    views = [_views(sample, axes, place) for sample, place in zip(arrays, places or [{}] * len(arrays), strict=True)]
     images, frames = list(map(_strip, views)), max(map(len, views))
     if field.kind == "mask":
         return Depiction(name, Style.MASK, list(map(_as_mask, images)), frames=frames)

@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
 from batchwell.tools.depiction import Depiction, Style, depict, is_tags
+from batchwell.tools.slices import slice_places, with_volume_axes
 
 _MOST_ITEMS = 16
 _HEIGHT = 160
@@ -264,11 +265,13 @@ def _columns(count: int, width: int, height: int) -> int:
 def draw_grid(rows: Sequence[int], batch: Mapping[Hashable, Values], fields: Mapping[Hashable, Field]) -> Image.Image:
     """Return one picture of the samples in `batch`, which are titled by their `rows`."""
     counts = [[(len(boxes),) for boxes in batch[name]] for name in batch if fields[name].kind == "boxes"]
-    depictions = []
+    fields = with_volume_axes(batch, fields)
+    depictions, places = [], slice_places(batch, fields)
     for name, values in batch.items():
         # A value for each box is written out, and is neither a signal nor a row of tags.
         is_by_box = [getattr(sample, "shape", None) for sample in values] in counts
-        depictions.append(depict(str(name), fields[name], [one.tolist() if is_by_box else one for one in values]))
+        samples = [sample.tolist() if is_by_box else sample for sample in values]
+        depictions.append(depict(str(name), fields[name], samples, places.get(name)))
     panels = _panels(depictions)
     widths = [max(_HEIGHT, *(picture.width for picture in pictures)) for pictures in panels.values()]
     width = sum(widths) + _GAP // 2 * (len(widths) - 1) if panels else _TEXT_ONLY_WIDTH

@@ -202,6 +202,7 @@ _SAMPLES = {
     "patterns": "one file for each pattern, paired by name",
     "hdf5": "one row of each array",
     "numpy": "one row of each array",
+    "netcdf3": "one row of each array",
     "zarr": "one row of each array",
     "binary": "one row of the file",
     "coco": "one image, with its objects",
@@ -219,7 +220,7 @@ def _sample(format_name: str, table: Table, fields: Mapping[str, FieldFacts]) ->
         what = "one episode"
     elif any(facts.storage.layout == "records" for facts in fields.values()):
         what = "one record, which has a name of its own"
-    elif format_name in ("hdf5", "numpy", "zarr") and table.stems is not None:
+    elif format_name in ("hdf5", "netcdf3", "numpy", "zarr") and table.stems is not None:
         what = "one whole file, group or array"
     held = [f"{name!r} is {summary(one.field)}" for name, one in list(fields.items())[:_MOST_NAMED_FIELDS]]
     more = f"; and there are {len(fields) - len(held):,} more fields" if len(fields) > len(held) else ""

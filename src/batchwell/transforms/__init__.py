@@ -3,9 +3,11 @@
 from batchwell.transforms.augment import RandAugment, RandomErasing, TrivialAugmentWide
 from batchwell.transforms.boxes import SanitizeBoundingBoxes
 from batchwell.transforms.choice import RandomApply, RandomChoice
+from batchwell.transforms.clipping import Clip
 from batchwell.transforms.colors import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from batchwell.transforms.concatenation import Concatenate
 from batchwell.transforms.custom import PerBatch, PerSample
+from batchwell.transforms.flips import RandomFlip
 from batchwell.transforms.mixing import CutMix, MixUp
 from batchwell.transforms.next_token import NextToken
 from batchwell.transforms.padding import PadToLongest
@@ -22,6 +24,7 @@ __all__ = [
     "CenterCrop",
     "ChannelsFirst",
     "ChannelsLast",
+    "Clip",
     "ColorJitter",
     "Concatenate",
     "CutMix",
@@ -41,6 +44,7 @@ __all__ = [
     "RandomChoice",
     "RandomCrop",
     "RandomErasing",
+    "RandomFlip",
     "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResize",

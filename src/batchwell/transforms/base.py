@@ -82,6 +82,10 @@ class FieldOp(ABC):
         """Return one operation with the result of this one and then `following`, if that saves a pass over memory."""
         return None
 
+    def fuse_after(self, preceding: FieldOp) -> FieldOp | None:
+        """Do as `preceding.fuse` would, where only this operation knows how."""
+        return None
+
 
 class ArrayOp(FieldOp):
     """An operation that applies a function of a batch array. Where shapes vary, each sample is a batch of its own."""
@@ -201,7 +205,7 @@ class EachField(Op):
         ops = {name: list(self.ops.get(name, ())) for name in [*self.ops, *following.ops]}
         for name, field_ops in ops.items():
             for op in following.ops.get(name, ()):
-                fused = field_ops[-1].fuse(op) if field_ops else None
+                fused = (field_ops[-1].fuse(op) or op.fuse_after(field_ops[-1])) if field_ops else None
                 field_ops[len(field_ops) - bool(fused) :] = [fused or op]
         inputs, outputs = {**following.inputs, **self.inputs}, {**self.outputs, **following.outputs}
         return EachField(inputs, ops, outputs, [*self.steps, *following.steps])

@@ -104,8 +104,12 @@ class ArrayFiles(Wrapper):
         return self._read_header is _nifti_header
 
     def on_grid_of(self, images: ArrayFiles) -> Column:
-        """Return these NIfTI masks, each in the orientation of its row's image."""
+        """Return these NIfTI volumes, each in the orientation of its row's image."""
         return _OnGrid(self, images)
+
+    def nifti_header(self, row: int) -> Any:
+        """Read nibabel's header of a row's file."""
+        return _header_at(self.base, _nifti_header, row).nifti_header
 
     def sizes_on_axis(self, axis: int) -> Rows | None:
         return Column.sizes_on_axis(self, axis) if self.shapes is None else self.shapes[:, axis]
@@ -161,7 +165,7 @@ class ArrayFiles(Wrapper):
 
 
 class _OnGrid(ArrayFiles):
-    """NIfTI masks, with their axes ordered and directed as those of their images."""
+    """NIfTI masks or other volumes, with their axes ordered and directed as those of their images."""
 
     def __init__(self, masks: ArrayFiles, images: ArrayFiles) -> None:
         shape = masks.field.shape
@@ -178,9 +182,10 @@ class _OnGrid(ArrayFiles):
         turned = nifti.reoriented(values, stored.nifti_header, image.nifti_header)
         if turned is None:
             raise DataError(
-                f"{self.locate(row)}: the mask {stored.shape} does not lie on the grid of its image {image.shape}, "
-                f"{self._images.locate(row)}. Resample it with nibabel.processing.resample_from_to(mask, image, "
-                "order=0), or save it with the image's affine if only its header is wrong."
+                f"{self.locate(row)}: the volume {stored.shape} does not lie on the grid of its image {image.shape}, "
+                f"{self._images.locate(row)}. Resample it with nibabel.processing.resample_from_to(volume, image), "
+                "with order=0 for a mask, or save it with the image's affine if only its header is wrong. If the grids "
+                "are meant to differ, open each pattern by itself and pair them with batchwell.zip."
             )
         return turned
 

@@ -14,23 +14,11 @@ from batchwell.dataset.field import TEXT, Field, is_text
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
-from batchwell.formats.columns.cf_decoding import CfEncoding
+from batchwell.formats.columns.cf_decoding import CfEncoding, netcdf_fill
 from batchwell.formats.hdf5.elements import raw_bytes_column
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, attribute, bytes_of, holds_values, text_of
 from batchwell.formats.layout.names import NodePath, parts_of
 from batchwell.io.context import ReadContext
-
-# netCDF's default fill values. Its guide says to assume none for bytes, whose range is too small to spare one.
-_NETCDF_FILLS = {
-    "i2": -32767,
-    "u2": 65535,
-    "i4": -2147483647,
-    "u4": 4294967295,
-    "i8": -9223372036854775806,
-    "u8": 18446744073709551614,
-    "f4": 9.969209968386869e36,
-    "f8": 9.969209968386869e36,
-}
 
 
 def _word(array: h5py.Dataset, name: str) -> str:
@@ -153,11 +141,11 @@ def dimension_names(array: h5py.Dataset, known: dict[int, str]) -> tuple[str, ..
 
 def _default_fill(array: h5py.Dataset, dtype: DType) -> object:
     """Return what netCDF writes for a gap if there is no `_FillValue`, or None for any other writer's array."""
-    fill = _NETCDF_FILLS.get(dtype.str[1:])
+    fill = netcdf_fill(dtype)
     if fill is None or array.id.get_type().get_class() not in (h5py.h5t.INTEGER, h5py.h5t.FLOAT):
         return None
     is_netcdf = "_Netcdf4Coordinates" in array.attrs or "_Netcdf4Dimid" in array.attrs or array.fillvalue == fill
-    return dtype.type(fill) if is_netcdf else None
+    return fill if is_netcdf else None
 
 
 def cf_encoding_of(array: h5py.Dataset, dtype: DType) -> CfEncoding:

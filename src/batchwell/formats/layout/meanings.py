@@ -38,7 +38,8 @@ def _in_brief(values: np.ndarray) -> str:
     """Return text that differs whenever the values do, by more than the rounding of a float32."""
     if values.dtype.kind in "iuf":
         labels = [f"{value:.7g}" for value in values[[0, -1]].tolist()]
-        whole = digest(values.astype(np.float32) + 0)  # adding 0 turns -0.0 into 0.0
+        with np.errstate(over="ignore", invalid="ignore"):
+            whole = digest(values.astype(np.float32) + 0)  # adding 0 turns -0.0 into 0.0
     else:
         texts = [
             value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values.tolist()

@@ -28,8 +28,8 @@ _SIGNATURES = (
         "Run `git lfs pull` in its repository",
     ),
     (
-        rb"CDF[\x01\x02\x05]",
-        "a netCDF-3 file, and only netCDF-4 is HDF5",
+        rb"CDF\x05",
+        "a CDF-5 file, the one version of netCDF that is not read",
         "Convert it with `nccopy -k nc4 {word} {word}4`, or with "
         "`xarray.open_dataset({path}).to_netcdf({path} + '4', format='NETCDF4')`",
     ),
