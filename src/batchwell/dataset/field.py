@@ -20,7 +20,9 @@ TEXT: DType = np.dtype(str)
 # Larger whole numbers may be rounded in a float64.
 LARGEST_EXACT_INTEGER = 1 << 53
 PICTURE_KINDS, POINT_KINDS = ("image", "mask"), ("boxes", "keypoints")
-KINDS = PICTURE_KINDS + POINT_KINDS
+# Time is the first axis of these.
+TIMED_KINDS = ("audio", "video")
+KINDS = PICTURE_KINDS + POINT_KINDS + TIMED_KINDS
 # A field that is named by one of these words is a mask.
 MASK_WORDS = "(mask|seg|segmentation|trimap)s?|gt|ground_?truth"
 
@@ -30,9 +32,10 @@ class Field:
     """Describes one sample of a column of a dataset.
 
     `shape` has None on an axis that varies. `axes` names the axes, a letter each. `kind` is "image", "mask", "boxes",
-    "keypoints" or None. Either `classes[label]` is a label's name, or `classes` is None. The dtype of text is
-    `numpy.dtype(str)`. In a mirrored image, keypoint `i` of an object is what was its keypoint `flip_idx[i]`; it is
-    empty if the objects differ in that. If the samples are the rows of a matrix, `columns` may name its columns.
+    "keypoints", "audio", "video" or None. Either `classes[label]` is a label's name, or `classes` is None. The dtype of
+    text is `numpy.dtype(str)`. In a mirrored image, keypoint `i` of an object is what was its keypoint `flip_idx[i]`;
+    it is empty if the objects differ in that. If the samples are the rows of a matrix, `columns` may name its columns.
+    `rate` is the samples or frames in a second of audio or video, or None if that varies.
     """
 
     dtype: DType
@@ -43,6 +46,7 @@ class Field:
     flip_idx: tuple[int, ...] | None = None
     # Fields are hashed for each batch, and there may be 60,000 of these.
     columns: tuple[str, ...] | None = dataclasses.field(default=None, hash=False)
+    rate: float | None = None
 
     def __repr__(self) -> str:
         return f"Field({summary(self)})"
@@ -95,6 +99,8 @@ def summary(field: Field) -> str:
         words.append(f"{len(field.classes):,} classes")
     if field.columns is not None:
         words.append(f"{len(field.columns):,} named columns")
+    if field.rate is not None:
+        words.append(f"at {field.rate:g} a second")
     return " ".join(word for word in words if word)
 
 
