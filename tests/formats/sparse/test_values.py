@@ -201,3 +201,12 @@ def test_zarr_may_leave_out_indices_that_are_all_zero(tmp_path):
     path = write_anndata(tmp_path / "a", matrix, "zarr3")
     (path / "X/indices/c/0").unlink()
     assert_same(bw.open(path)[:]["X"], matrix.toarray())
+
+
+@pytest.mark.parametrize("container", ["chunked", "gzip"])
+def test_concatenated_entries_are_csr(tmp_path, container):
+    matrix = random_matrix(np.random.default_rng(0), 30, 9)
+    data = bw.open(write_anndata(tmp_path / "a", matrix, container), sparse=True)
+    for batch in bw.Loader(data, 8, shuffle=True, transforms=bw.transforms.Concatenate(["X", "X_columns"])):
+        joined = scipy.sparse.csr_array((batch["X"], batch["X_columns"], batch["X_ptr"]), (len(batch["obs/row"]), 9))
+        assert_same(joined.toarray(), matrix.toarray()[batch["obs/row"]])
