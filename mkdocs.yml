@@ -59,6 +59,7 @@ nav:
       - formats/numpy.md
       - formats/zarr.md
       - formats/netcdf.md
+      - formats/sparse.md
       - formats/images.md
       - formats/decoding.md
       - formats/patterns.md

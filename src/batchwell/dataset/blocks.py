@@ -159,10 +159,10 @@ def _runs(columns: Collection[Column], decodes: bool) -> list[Rows]:
     blocks = next((found for found in map(blocks_of, by_cost) if found is not None), None)
     if blocks is None:
         return [np.arange(start, min(start + size, length)) for start in range(0, length, size)]
-    found, start = [], 0
+    found, start, decoded_bytes = [], 0, max(row_bytes, sum(column.fixed_bytes for column in columns))
     while start < length:
         stop = int(blocks.edges[np.searchsorted(blocks.edges, min(start + size, length))])
-        stop = min(stop, start + max(1, _MOST_RUN_BYTES // row_bytes))
+        stop = min(stop, start + max(1, _MOST_RUN_BYTES // decoded_bytes))
         found.append(blocks.rows_in(start, stop))
         start = stop
     return found

@@ -411,7 +411,8 @@ def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
     shape = shared_shape([first.shape, second.shape])
     orders = {first.flip_idx, second.flip_idx} - {None}
     flip_idx = () if len(orders) > 1 else next(iter(orders), None)
-    return Field(first.dtype, shape, first.axes or second.axes, first.kind or second.kind, first.classes, flip_idx)
+    axes, kind = first.axes or second.axes, first.kind or second.kind
+    return dataclasses.replace(first, shape=shape, axes=axes, kind=kind, flip_idx=flip_idx)
 
 
 def concatenate(name: str, columns: Sequence[Column], places: Sequence[str]) -> Column:

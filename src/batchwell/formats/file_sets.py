@@ -132,6 +132,8 @@ def require_one_type(folder: Path) -> None:
 
 def require_one_field(paths: Sequence[Path]) -> None:
     """Refuse files that are named for different fields, as `train_input.h5` and `train_target.h5` are."""
+    if all(path.suffix == ".h5ad" for path in paths):  # each has all its fields, whatever it is called
+        return
     names = names_of_given(list(map(str, paths)))
     kinds = {tuple(re.findall("[a-z]+", without_split_words(name))): name for name in reversed(names)}
     shared = set.intersection(*map(set, kinds))

@@ -21,6 +21,7 @@ from batchwell.formats import file_sets
 from batchwell.formats.api import FileSetKind, Format, Location, Request, declared_options, make_options
 from batchwell.formats.columns.alignment import with_masks_on_grid
 from batchwell.formats.layout import shards
+from batchwell.formats.layout.column_choice import with_chosen_columns, with_entries
 from batchwell.formats.layout.names import is_image_name, lone_entry, natural_key, without_split_words
 from batchwell.formats.layout.outline import outline_of_paths
 from batchwell.formats.layout.refusal import Refusal
@@ -177,6 +178,7 @@ class _Opening:
             if not (are_images or (are_tars and find_format(first, self.format)[0] == "tar")):
                 inside = list(map(self._inside, given))
             sources = self._describe_each([file for files, _ in inside for file in files])
+            sources = with_chosen_columns(sources, self.options, self.naming.request(None).new_names, self.only_schema)
             (files, others), *_ = inside
             if len(given) == 1 and files != given and first.path and self.format is None and self.naming.takes_all:
                 names = [os.path.relpath(str(file), first.path) for file in files]
@@ -288,6 +290,8 @@ def open(
         options = {name: reach.admitted(value) if is_url(value) else value for name, value in options.items()}
         opening, source = _Opening(format, naming, options, sort), reach.admitted(source)
         described = opening.like_training_sibling(source, opening.describe(source))
+    if options.get("sparse"):
+        described = with_entries(described)
     if described.dropped:
         counts = list(dict.fromkeys(described.dropped))
         more = f" So it is in {len(counts) - _MOST_COUNTS:,} more places." if len(counts) > _MOST_COUNTS else ""

@@ -19,12 +19,14 @@ from batchwell.dataset.column import Column, read_decoded
 from batchwell.dataset.dataset import Dataset, source_of, table_of
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.lineage import lineage_of, sharing_groups
+from batchwell.dataset.matrices import is_sparse
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.rows import Selection, as_array, look_up, selection_digest
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, RowView, unwrap
 from batchwell.errors import unknown
 from batchwell.formats.columns.spans import Parsed
+from batchwell.formats.hdf5.packed_matrices import MatrixToPack
 from batchwell.formats.hdf5.packed_writer import packed_file
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import on_disk
@@ -105,7 +107,8 @@ class _AsJson(Parsed):
 def _table(split: str, dataset: Dataset) -> Table:
     table = table_of(dataset)
     objects = {name: _AsJson(column) for name, column in table.columns.items() if column.field == OBJECTS}
-    table = table.with_columns({**table.columns, **objects})
+    matrices = {name: MatrixToPack(column) for name, column in table.columns.items() if is_sparse(column)}
+    table = table.with_columns({**table.columns, **objects, **matrices})
     # Fuel lets a split's sources differ in length. Some of them can still be opened together, so all are kept.
     return table if table.columns and not table.problem else checked_table(split, dataset)
 

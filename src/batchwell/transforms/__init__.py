@@ -6,6 +6,7 @@ from batchwell.transforms.choice import RandomApply, RandomChoice
 from batchwell.transforms.clipping import Clip
 from batchwell.transforms.colors import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from batchwell.transforms.concatenation import Concatenate
+from batchwell.transforms.counts import Log1p
 from batchwell.transforms.custom import PerBatch, PerSample
 from batchwell.transforms.flips import RandomFlip
 from batchwell.transforms.mixing import CutMix, MixUp
@@ -30,6 +31,7 @@ __all__ = [
     "CutMix",
     "GaussianBlur",
     "Grayscale",
+    "Log1p",
     "MixUp",
     "NextToken",
     "Normalize",

@@ -18,6 +18,7 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Layout, Region, Wrapper
 from batchwell.dataset.field import KINDS, Field, fits, is_text, shared_shape
 from batchwell.dataset.lineage import StoredGroups
+from batchwell.dataset.matrices import column_names
 from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_field
@@ -28,10 +29,11 @@ from batchwell.formats.hdf5.conventions import row_scale, with_images
 from batchwell.formats.hdf5.elements import describe_array
 from batchwell.formats.hdf5.files import Hdf5File, attribute, find, text_of
 from batchwell.formats.hdf5.heap import Heap, HeapReader
+from batchwell.formats.hdf5.packed_matrices import packed_matrix
 from batchwell.io.context import ReadContext
 from batchwell.io.store import FileSet
 
-VERSION = 2
+VERSION = 3
 # This group holds the arrays that are not sources.
 EXTRAS_GROUP = "_batchwell"
 VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE, GROUPS_ATTRIBUTE = "batchwell_format", "batchwell_fields", "batchwell_groups"
@@ -70,6 +72,9 @@ class PackedField:
     dtype: Any = None
     large: tuple[int, ...] = ()
     flip_idx: tuple[int, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    # Version 3: whether the samples are the rows of a matrix at `matrix_path`.
+    sparse: bool = False
 
 
 def _is_list_of(value: object, *types: type) -> bool:
@@ -88,9 +93,10 @@ def _parse_image_options(entry: dict[str, Any]) -> PackedImages:
 
 
 def _parse_description(entry: dict[str, Any]) -> PackedField:
-    entry = {"dtype": None, "large": [], "flip_idx": None, **entry}
+    entry = {"dtype": None, "large": [], "flip_idx": None, "columns": None, "sparse": False, **entry}
     keys = dataclasses.fields(PackedField)
-    name, shape, axes, kind, classes, encoded, escaped, dtype, large, flip_idx = (entry[key.name] for key in keys)
+    name, shape, axes, kind, classes, encoded, escaped, *later = (entry[key.name] for key in keys)
+    dtype, large, flip_idx, columns, sparse = later
     if not (
         isinstance(name, str)
         and _is_list_of(shape, int, type(None))
@@ -102,11 +108,14 @@ def _parse_description(entry: dict[str, Any]) -> PackedField:
         and (dtype is None or not np.lib.format.descr_to_dtype(dtype).hasobject)
         and _is_list_of(large, int)
         and (flip_idx is None or _is_list_of(flip_idx, int))
+        and (columns is None or _is_list_of(columns, str))
+        and isinstance(sparse, bool)
     ):
         raise ValueError(f"bad entry {entry!r:.200}")
     images = None if encoded is None else _parse_image_options(encoded)
     classes, flip_idx = (None if items is None else tuple(items) for items in (classes, flip_idx))
-    return PackedField(name, tuple(shape), axes, kind, classes, images, escaped, dtype, tuple(large), flip_idx)
+    later = [dtype, tuple(large), flip_idx, None if columns is None else column_names(columns), sparse]
+    return PackedField(name, tuple(shape), axes, kind, classes, images, escaped, *later)
 
 
 def read_descriptions(where: str, root: h5py.File) -> dict[str, PackedField]:
@@ -316,6 +325,11 @@ def large_path(source: str, row: int) -> str:
     return f"{EXTRAS_GROUP}/{source}/row_{row}"
 
 
+def matrix_path(source: str) -> str:
+    """Return the path of the group that holds a sparse source."""
+    return f"{EXTRAS_GROUP}/{source}"
+
+
 def _with_large(file: Hdf5File, array: h5py.Dataset, column: Column, rows: tuple[int, ...]) -> Column | None:
     """Return `column` with its large `rows` read from their own arrays, or None if those do not fit."""
     arrays = [find(array.file, (large_path(text_of(array.name)[1:], row),)) for row in rows]
@@ -357,7 +371,13 @@ def _written(
 ) -> Column | None:
     stored, shape = column.field, described.shape
     field = Field(stored.dtype, shape, described.axes, described.kind, described.classes, described.flip_idx)
-    varies = None in shape
+    field, varies = dataclasses.replace(field, columns=described.columns), None in shape
+    if described.sparse:
+        matrix = packed_matrix(file, array.file, matrix_path(text_of(array.name)[1:]))
+        expected = (len(column), field.dtype, shape)
+        if matrix is None or (len(matrix), matrix.field.dtype, matrix.field.shape) != expected:
+            return None
+        return with_field(matrix, field)
     if described.encoded:
         is_flat_bytes = stored.dtype == np.uint8 and stored.shape == (None,)
         return _images(column, described, described.encoded, request) if is_flat_bytes else None

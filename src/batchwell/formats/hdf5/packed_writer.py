@@ -29,6 +29,7 @@ from batchwell.dataset.table import Table
 from batchwell.formats.hdf5 import packed
 from batchwell.formats.hdf5.fuel import SplitLine, split_array
 from batchwell.formats.hdf5.heap import MAX_ITEM_BYTES
+from batchwell.formats.hdf5.packed_matrices import MatrixToPack, MatrixWriter
 from batchwell.io.atomic import atomic_file
 
 # The index entry of a chunk takes as much room as compressing a smaller row could save.
@@ -37,7 +38,8 @@ _LABELS = {"h": "height", "w": "width", "c": "channel"}
 # This is the first version whose attributes may pass 64 KiB, as the split table of many fields does.
 _HDF5_VERSION = "v108"
 _NBYTES, _SHAPE = operator.attrgetter("nbytes"), operator.attrgetter("shape")
-_VERSION_2_KEYS = {"dtype", "large"}
+# The keys of an entry that earlier readers cannot do without, each with the version that brought it.
+_KEY_VERSIONS = {"dtype": 2, "large": 2, "sparse": 3}
 
 
 def _axis_labels(field: Field) -> list[str]:
@@ -94,6 +96,17 @@ class _FixedWriter(_ArrayWriter):
     def put(self, rows: Rows, values: Values) -> None:
         values = np.ascontiguousarray(values)
         _put(self._array, rows, values.view(self._dtype) if values.dtype.kind in "Mm" else values)
+
+
+class _SparseWriter(_ArrayWriter):
+    """Writes a sparse matrix beside its source, whose rows are empty."""
+
+    def __init__(self, file: h5py.File, name: str, parts: Sequence[MatrixToPack]) -> None:
+        super().__init__(file.create_dataset(name, (sum(map(len, parts)), 0), parts[0].field.dtype), [""])
+        self._matrix = MatrixWriter(file, packed.matrix_path(name), parts)
+
+    def put(self, rows: Rows, values: Values) -> None:
+        self._matrix.put(rows, values)
 
 
 class _TextWriter(_ArrayWriter):
@@ -292,7 +305,9 @@ class _PlannedSource:
     name: str
     field: Field
     encoded: packed.PackedImages | None
+    is_sparse: bool
     rows: dict[str, range] = dataclasses.field(default_factory=dict)
+    matrices: list[MatrixToPack] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def is_bytes(self) -> bool:
@@ -317,7 +332,7 @@ def _array_path(name: str, taken: Collection[str]) -> str:
 
 
 def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
-    sources: dict[tuple[str, Field, packed.PackedImages | None], _PlannedSource] = {}
+    sources: dict[tuple[str, Field, packed.PackedImages | None, bool], _PlannedSource] = {}
     for split, table in tables.items():
         for name, column in table.columns.items():
             if column.field.dtype.hasobject and not _can_store(column.field):
@@ -328,13 +343,15 @@ def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
             if how := image_decoding(column.decoder):
                 without_mode = how.convert and how.keeps_all
                 images = packed.PackedImages(how.dtype.name, how.convert, how.exif, how.max_pixels, without_mode)
-            key = (name, column.field, images)
+            key = (name, column.field, images, isinstance(column, MatrixToPack))
             if key not in sources:
                 sources[key] = _PlannedSource(_array_path(name, [source.path for source in sources.values()]), *key)
             start = sources[key].length
             sources[key].rows[split] = range(start, start + len(column))
+            if isinstance(column, MatrixToPack):
+                sources[key].matrices.append(column)
     # Fields keep their order, however many arrays each has.
-    order = {name: place for place, name in enumerate(dict.fromkeys(name for name, _, _ in sources))}
+    order = {name: place for place, name in enumerate(dict.fromkeys(name for name, *_ in sources))}
     return sorted(sources.values(), key=lambda source: order[source.name])
 
 
@@ -350,6 +367,8 @@ def _split_table(splits: Collection[str], sources: list[_PlannedSource]) -> Arra
 def _create_array(file: h5py.File, source: _PlannedSource, compression: str | None) -> _ArrayWriter:
     name, length = source.path, source.length
     field = packed.as_bytes_field(source.field) if source.is_bytes else source.field
+    if source.is_sparse:
+        return _SparseWriter(file, name, source.matrices)
     if source.encoded:
         return _FlatWriter(file, name, np.dtype(np.uint8), length)
     if is_text(field):
@@ -360,14 +379,16 @@ def _create_array(file: h5py.File, source: _PlannedSource, compression: str | No
 
 
 def _entry(source: _PlannedSource, writer: _ArrayWriter) -> dict[str, Any]:
-    """Return a source's entry in `batchwell_fields`, with the keys of version 2 only where it needs them."""
+    """Return a source's entry in `batchwell_fields`, with the keys of later versions only where it needs them."""
     field = source.field
     described = (source.name, field.shape, field.axes, field.kind, field.classes, source.encoded, writer.escaped)
     dtype = np.lib.format.dtype_to_descr(field.dtype) if source.is_bytes else None
-    entry = dataclasses.asdict(packed.PackedField(*described, dtype, writer.large, field.flip_idx))
-    if field.flip_idx is None:
-        del entry["flip_idx"]
-    return {key: value for key, value in entry.items() if value or key not in _VERSION_2_KEYS}
+    later = (dtype, writer.large, field.flip_idx, None, source.is_sparse)
+    entry = dataclasses.asdict(packed.PackedField(*described, *later)) | {"columns": field.columns}
+    for key in ("flip_idx", "columns"):
+        if entry[key] is None:
+            del entry[key]
+    return {key: value for key, value in entry.items() if value or key not in _KEY_VERSIONS}
 
 
 @contextlib.contextmanager
@@ -404,6 +425,5 @@ def packed_file(
         file.attrs["split"] = _split_table(tables, sources)
         file.attrs[packed.FIELDS_ATTRIBUTE] = json.dumps(entries)
         # Earlier releases go on reading the files that need nothing new.
-        file.attrs[packed.VERSION_ATTRIBUTE] = (
-            2 if any(_VERSION_2_KEYS & set(entry) for entry in entries.values()) else 1
-        )
+        versions = (_KEY_VERSIONS.get(key, 1) for entry in entries.values() for key in entry)
+        file.attrs[packed.VERSION_ATTRIBUTE] = max(versions, default=1)
