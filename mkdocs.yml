@@ -68,6 +68,8 @@ nav:
       - formats/parquet.md
       - formats/archives.md
       - formats/tfds.md
+      - formats/records.md
+      - formats/tokens.md
       - formats/packed-files.md
   - Reference:
       - reference/dataset.md

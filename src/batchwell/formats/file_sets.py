@@ -91,6 +91,9 @@ def expand(source: object) -> list[object]:
         return paths
     elif numbered := _numbered(text):
         return expand(numbered)
+    # Megatron names a pair of files by what their names start with.
+    if not re.search(r"\{\w+\}|\*", text) and exists(text + ".idx"):
+        return expand(text + ".idx")
     if re.search(r"\{\w+\}", text):
         raise Refusal(text, "a pattern with names needs a field.", [({"source": {"image": text}}, "a row a file")])
     cause = "no file matches this pattern" if glob.has_magic(text) else "no such file or folder"

@@ -8,6 +8,7 @@ from batchwell.transforms.colors import ColorJitter, GaussianBlur, RandomGraysca
 from batchwell.transforms.concatenation import Concatenate
 from batchwell.transforms.counts import Log1p
 from batchwell.transforms.custom import PerBatch, PerSample
+from batchwell.transforms.decode import Decode
 from batchwell.transforms.flips import RandomFlip
 from batchwell.transforms.mixing import CutMix, MixUp
 from batchwell.transforms.next_token import NextToken
@@ -29,6 +30,7 @@ __all__ = [
     "ColorJitter",
     "Concatenate",
     "CutMix",
+    "Decode",
     "GaussianBlur",
     "Grayscale",
     "Log1p",

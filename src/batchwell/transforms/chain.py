@@ -43,6 +43,7 @@ class Chain:
         self.followers: list[list[Any]] = [[] for _ in transforms]
         self.transforms = [transform.as_stage() for transform in transforms] if names is None else transforms
         self.random_transforms = [transform.step_name() for transform in transforms if transform.random]
+        self.decodes = any(transform.decodes for transform in transforms)
         self._bound: dict[object, _Bound] = {}
         # `check` finds these.
         self._checked_key: tuple[Any, ...] = ()

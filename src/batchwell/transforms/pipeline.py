@@ -64,7 +64,7 @@ def as_transforms(given: object, keeps_layout: bool = False) -> list[Transform]:
 
 def _chains(stage: Mapping[Any, object], number: int) -> list[Chain]:
     chains: list[Chain] = []
-    for key, given in stage.items():
+    for position, (key, given) in enumerate(stage.items()):
         names = key if isinstance(key, tuple) else (key,)
         if not names or len(set(names)) < len(names):
             raise ValueError(f"The key {key!r} must name one or more different fields.")
@@ -75,8 +75,14 @@ def _chains(stage: Mapping[Any, object], number: int) -> list[Chain]:
                     f"{type(transform).__name__} cannot keep the fields {key!r} in step. Make it a stage of its own, "
                     "where its function takes and returns the whole dict."
                 )
+        if count := max((index + 1 for index, step in enumerate(transforms) if step.decodes), default=0):
+            # Decoding comes as early in its stage as it can, so that a mask is one by the time that its image moves.
+            sharing = (place + 1 for place, chain in enumerate(chains) if set(names) & set(chain.names or ()))
+            streams = [f"{number}/decode/{position}/{index}" for index in range(count)]
+            chains.insert(max(sharing, default=0), Chain(names, transforms[:count], streams))
+            transforms = transforms[count:]
         # Saved states depend on these names. Fields draw by the first of a key, so a mask changes no image's draws.
-        earlier = sum(chain.names is not None and chain.names[0] == names[0] for chain in chains)
+        earlier = sum(chain.names is not None and chain.names[0] == names[0] and not chain.decodes for chain in chains)
         streams = [f"{number}/{names[0]}/{earlier}/{index}" for index in range(len(transforms))]
         chains.append(Chain(names, transforms, streams))
     return chains
@@ -273,7 +279,8 @@ class Pipeline:
                 for name in chains[place].names or ():
                     if name not in batch:
                         raise ValueError(unknown("field in transforms:", name, batch))
-                if chains[place].names is not None and self._mark_new_masks(place, fields, context):
+                has_new_images = place and chains[place - 1].decodes
+                if chains[place].names is not None and (self._mark_new_masks(place, fields, context) or has_new_images):
                     chains[place:] = self._chains_from(place, fields)
             chains[place].run(batch, fields, context, starts.pop(chains[place].declared_key(), 0))
         for name, values in batch.items():

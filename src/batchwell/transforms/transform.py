@@ -150,6 +150,8 @@ class Transform(ABC):
     thread_safe = False
     # Whether it changes where an image's pixels lie, so that masks, boxes and keypoints must follow.
     moves_pixels = False
+    # Whether it makes images of bytes, so that only then can their sizes and their masks be known.
+    decodes = False
     # Whether it drops boxes, so that a trial must tell which fields have a row for each.
     drops_boxes = False
     # Whether it stands in for a step of torchvision's, and keeps that step's rules.
