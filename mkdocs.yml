@@ -64,6 +64,7 @@ nav:
       - formats/decoding.md
       - formats/patterns.md
       - formats/tables.md
+      - formats/json.md
       - formats/detection.md
       - formats/parquet.md
       - formats/archives.md

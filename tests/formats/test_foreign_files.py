@@ -15,6 +15,7 @@ import h5py
 import nibabel
 import numpy as np
 import pandas
+import pyarrow as pa
 import pytest
 import scipy.io
 
@@ -47,7 +48,7 @@ def run(command, folder):
         (b"\x0e\x03\x13\x01\x00\xc8", "HDF4.*h4toh5"),
         (bytes(128) + b"DICM", "DICOM"),
         (pickle.dumps({"x": X}), "a pickle"),
-        (b"\x28\xb5\x2f\xfd", "zstd -dk"),
+        (pa.compress(bytes(range(256)), "zstd", asbytes=True), "zstd"),
         (b"\x1f\x8b\x08 damaged", "gzip"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -63,11 +64,6 @@ def test_a_pytorch_file_is_named(tmp_path, zipped):
     torch = pytest.importorskip("torch")
     torch.save({"x": torch.from_numpy(X)}, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
     np.testing.assert_array_equal(bw.from_arrays(eval(advice(tmp_path / "a.pt", "PyTorch")))[:]["x"], X)
-
-
-def test_a_json_list_is_loaded(tmp_path):
-    (tmp_path / "a.json").write_text('[\n {"x": 1},\n {"x": 2}\n]')
-    assert pasted(advice(tmp_path / "a.json", "one JSON list"))[:]["x"].tolist() == [1, 2]
 
 
 def test_an_old_matlab_file_is_loaded(tmp_path):

@@ -108,6 +108,22 @@ def test_mutated_lines(tmp_path):
         check(path, is_comparable and (lambda row: json.loads(lines[row])))  # noqa: B023
 
 
+def test_mutated_token_lists(tmp_path):
+    rng = random.Random(SEED)
+    rows = [{"ids": [n, -100, 10**17] * 5, "x": {"ids": '\\"]'}, "labels": [7] * n * 4} for n in range(6)]
+    text = "\n".join(json.dumps(row, separators=rng.choice([(",", ":"), (" ,\t", " : ")])) for row in rows).encode()
+    for round_number in range(3 * ROUNDS):
+        (path := tmp_path / f"{round_number}.jsonl").write_bytes(data := mutated(text, rng) if round_number else text)
+        try:
+            batch = bw.open(path, fields=["ids", "labels"])[:]
+        except ValueError:
+            assert round_number
+            continue
+        objects = [json.loads(line) for line in data.splitlines() if line.strip()] if data.isascii() else []
+        for name, samples in batch.items():
+            assert all(agrees(sample, row.get(name)) for sample, row in zip(samples, objects, strict=False))
+
+
 def test_mutated_lists(tmp_path):
     rng = random.Random(SEED)
     for round_number in range(ROUNDS):

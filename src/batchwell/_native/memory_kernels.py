@@ -246,17 +246,61 @@ def _copy_strided(
             copy_memory(target + index * target_step, source + index * source_step, width)
 
 
+def _declare_transpose(_: Any, targets: Any, sources: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        word = ir.IntType(32)
+        vector = ir.VectorType(word, 4).as_pointer()
+        targets, sources = (
+            [builder.inttoptr(at, vector) for at in cgutils.unpack_tuple(builder, four)] for four in arguments
+        )
+
+        def picked(first: Any, second: Any, places: Sequence[int]) -> Any:
+            return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(word, len(places)), list(places)))
+
+        lines = [builder.load(source, align=1) for source in sources]
+        upper, lower = picked(lines[0], lines[1], range(8)), picked(lines[2], lines[3], range(8))
+        for place, target in enumerate(targets):
+            builder.store(picked(upper, lower, range(place, 16, 4)), target, align=1)
+
+    four = types.UniTuple(types.int64, 4)
+    return types.void(four, four), generate
+
+
+# _transpose(targets, sources) copies a square of 4-byte values, whose lines lie at four addresses, across its diagonal.
+_transpose: Any = intrinsic(_declare_transpose)
+
+
+@inline
+def _copy_four_columns(
+    in_row: int | np.int64, size: int, addresses: Rows, first: int, count: int, into_rows: bool
+) -> None:
+    """Copy a multiple of four rows of four columns whose values take 4 bytes."""
+    a, b, c, d = addresses[0], addresses[1], addresses[2], addresses[3]
+    for index in range(0, count, 4):
+        row, at = in_row + index * size, 4 * (first + index)
+        in_rows, in_columns = (row, row + size, row + 2 * size, row + 3 * size), (a + at, b + at, c + at, d + at)
+        if into_rows:
+            _transpose(in_rows, in_columns)
+        else:
+            _transpose(in_columns, in_rows)
+
+
 @kernel
 def copy_columns(rows: Bytes, count: int, addresses: Rows, widths: Rows, into_rows: bool) -> None:
     """Copy between `count` rows and the columns at `addresses`, of which each row has `widths` bytes, side by side."""
     size = len(rows) // count
-    tile = max(16, _TILE_BYTES // size)
+    tile = max(1, _TILE_BYTES // size // 16) * 16
     for first in range(0, count, tile):
         in_row = np.int64(rows.ctypes.data) + first * size
-        for column in range(len(widths)):
-            width = widths[column]
+        length, column = min(tile, count - first), 0
+        while column < len(widths):
+            width, is_square = widths[column], length % 4 == 0 and column + 4 <= len(widths)
+            if is_square and width == widths[column + 1] == widths[column + 2] == widths[column + 3] == 4:
+                _copy_four_columns(in_row, size, addresses[column:], first, length, into_rows)
+                in_row, column = in_row + 16, column + 4
+                continue
             in_column = addresses[column] + first * width
             target, source = (in_row, in_column) if into_rows else (in_column, in_row)
             target_step, source_step = (size, width) if into_rows else (width, size)
-            _copy_strided(target, target_step, source, source_step, min(tile, count - first), width)
-            in_row += width
+            _copy_strided(target, target_step, source, source_step, length, width)
+            in_row, column = in_row + width, column + 1

@@ -128,6 +128,8 @@ def owned(sample: Any) -> Any:
     """Return a sample that can be changed without changing `sample`."""
     if isinstance(sample, np.ndarray):
         return np.array(sample, sample.dtype.newbyteorder("="), order="C")
+    if type(sample) is dict:
+        return {key: owned(item) for key, item in sample.items()}
     return [owned(item) for item in sample] if isinstance(sample, list) else sample
 
 

@@ -36,6 +36,7 @@ _BUILT_IN = {
     "folder": "batchwell.formats.images",
     "list": "batchwell.formats.tables.list_file",
     "table": "batchwell.formats.tables.table_file",
+    "text": "batchwell.formats.tables.plain_text",
     "patterns": "batchwell.formats.patterns",
     "binary": "batchwell.formats.binary",
 }

@@ -195,6 +195,7 @@ _SAMPLES = {
     "folder": "one image file",
     "list": "one line of the list, with the image that it names",
     "table": "one row of the table, with any images that it names",
+    "text": "one line",
     "parquet": "one row of the table",
     "arrow": "one row of the table",
     "tar": "the neighbouring members that share a key",

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
+from batchwell.codecs.encoded import Encoded
 from batchwell.codecs.image import image_decoding
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.collate import OBJECTS
@@ -101,7 +102,13 @@ class _AsJson(Parsed):
         super().__init__(base, Field(TEXT, ()))
 
     def parse(self, sample: object) -> str:
-        return json.dumps(sample, ensure_ascii=False)
+        return json.dumps(sample, ensure_ascii=False, default=_as_plain_value)
+
+
+def _as_plain_value(value: object) -> object:
+    if isinstance(value, bytes | Encoded):
+        raise ValueError("a packed file cannot hold lists of images, or bytes within objects. Leave the field out.")
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def _table(split: str, dataset: Dataset) -> Table:

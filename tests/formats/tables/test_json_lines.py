@@ -247,6 +247,24 @@ def test_a_folder_has_splits_and_may_mix_plain_and_compressed_files(tmp_path):
     assert batch["text"] == [rows[row]["text"] for row in batch["n"]]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        ' { "other" : {"ids": [5], "a": "\\"}"}, "ids" : [ -1 ,0, 999999999999999999 ] } ',
+        '{"ids": [1], "ids": [2, 3]}',
+        '{"i\\u0064s": [4]}',
+        '{"ids": [9223372036854775807]}',
+        '{"idsx": [1]}',
+        '{"ids": null}',
+        '{"ids": []}',
+    ],
+)
+def test_token_ids_are_those_of_python_s_parser(tmp_path, line):
+    (path := tmp_path / "a.jsonl").write_text(as_lines([{"ids": [7] * 99}] * COUNT) + line)
+    expected = [np.array(json.loads(line).get("ids") or [], np.int64), np.full(99, 7)]
+    assert_same(bw.open(path, fields=["ids"])[[COUNT, 0]]["ids"], expected)
+
+
 def test_buckets_find_the_lengths_of_lists(tmp_path):
     data = bw.open(saved(tmp_path / "a.jsonl", [{"input_ids": [7] * (1 + row % 2 * 99)} for row in range(40)]))
     batches = list(bw.Loader(data, batch_sampler=bw.samplers.Buckets("input_ids", 400)))

@@ -50,11 +50,6 @@ _SIGNATURES = (
         "a pickle, which is never loaded since that can run code",
         "If you trust it, load it with pickle.load, and pass its arrays by name to bw.from_arrays",
     ),
-    (
-        rb'\s*\[\s*\{\s*"',
-        "one JSON list, and only JSON Lines is read as a table",
-        "Load it: `bw.open(pandas.read_json({path}))`",
-    ),
     (rb".{257}ustar", "a tar archive", "Leave format= out, to open what it holds"),
     (rb"PK\x03\x04", "a zip archive", "Leave format= out, to open what it holds"),
     (

@@ -19,7 +19,13 @@ from batchwell.formats.columnar.shards import Shard
 from batchwell.formats.columnar.values import BadValue, as_text, descend, members, nested, samples_below, whole_samples
 from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.tables.cell_types import without_missing
-from batchwell.formats.tables.json_parsing import parse_as_arrow, parse_record, parse_sound_records, repaired
+from batchwell.formats.tables.json_parsing import (
+    parse_as_arrow,
+    parse_integer_lists,
+    parse_record,
+    parse_sound_records,
+    repaired,
+)
 from batchwell.formats.tables.json_types import Summary
 from batchwell.formats.tables.records import RecordColumn, Records
 from batchwell.io.context import ReadContext
@@ -120,6 +126,12 @@ class JsonShard(Shard):
             return None
         return pa.schema({key: place.type() for key, place in places.items()})
 
+    @functools.cached_property
+    def _integer_lists(self) -> list[str]:
+        """The keys in use, if all of them hold lists of whole numbers."""
+        are_all = all(leaf.steps[1:] == (None,) and leaf.type == pa.int64() for leaf in self._leaves_in_use)
+        return list(self._arrow_schema.names) if are_all and self._arrow_schema else []
+
     def objects(self, rows: Rows, records: list[bytes], faults: list[DataError]) -> list[dict[str, Any]]:
         """Parse the records of some rows. One that holds no object gives an empty one, and adds to `faults`."""
         if self._is_sound:
@@ -134,9 +146,11 @@ class JsonShard(Shard):
         return objects
 
     def parse(self, rows: Rows, context: ReadContext) -> tuple[Any, list[DataError]]:
-        """Return some rows as a list of objects, or as Arrow arrays by key, and the faults of those that are bad."""
+        """Return some rows as a list of objects, or by key as Arrow arrays or samples, and the faults of bad ones."""
         records, faults = self.records.read(rows, context), list[DataError]()
         with context.decoding():
+            if self._integer_lists and (samples := parse_integer_lists(records, self._integer_lists)):
+                return samples, faults
             is_long = len(rows) * self.records.record_bytes >= _LEAST_ARROW_BYTES
             columns = is_long and self._arrow_schema and parse_as_arrow(records, self._arrow_schema, "ignore")
             return columns or self.objects(rows, records, faults), faults
@@ -193,6 +207,8 @@ class JsonColumn(RecordColumn):
     def _samples(self, rows: Rows, parsed: Any) -> Values:
         key = self._leaf.steps[0]
         is_arrow = isinstance(parsed, dict)
+        if is_arrow and isinstance(parsed[key], list):
+            return list(parsed[key])
         cells: Any = parsed[key] if is_arrow else list(map(dict.get, parsed, itertools.repeat(key)))
         try:
             return self._of_arrow(*descend(cells, self._leaf)) if is_arrow else self._of_python(cells)

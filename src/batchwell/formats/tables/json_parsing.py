@@ -1,15 +1,19 @@
-"""Parses records of JSON: with Python's parser, which says what they mean, or with pyarrow's where that agrees."""
+"""Parses records of JSON: with Python's parser, which says what they mean, or by a faster way that agrees."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
+
+from batchwell._native.arrays import Bytes, Rows
 
 # Text that was cut within an emoji has half of a surrogate pair, which is no character. Only that fills the group.
 _SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
@@ -46,6 +50,25 @@ def parse_sound_records(records: Sequence[bytes]) -> list[dict[str, Any]]:
     """Return the objects in records that are each known to hold one, by a single call."""
     objects: list[dict[str, Any]] = _DECODER.decode(f"[{str(b','.join(records), 'utf-8')}]")
     return objects
+
+
+def _joined(texts: Sequence[bytes]) -> tuple[Bytes, Rows]:
+    return np.frombuffer(b"".join(texts), np.uint8), np.array([0, *itertools.accumulate(map(len, texts))], np.int64)
+
+
+def parse_integer_lists(records: Sequence[bytes], keys: Sequence[str]) -> dict[str, list[Rows]] | None:
+    """Return an array for each key of each sound record, or None unless all are lists of whole numbers or absent."""
+    from batchwell.formats.tables.json_kernels import read_integer_lists
+
+    data, edges = _joined(records)
+    # A number takes at least a digit and a comma.
+    values, spans = np.empty(len(data) // 2, np.int64), np.zeros((len(keys), 2, len(records)), np.int64)
+    if (count := read_integer_lists(data, edges, *_joined([key.encode() for key in keys]), values, spans)) < 0:
+        return None
+    values.resize(count, refcheck=False)
+    return {
+        key: list(map(values.__getitem__, map(slice, *ends))) for key, ends in zip(keys, spans.tolist(), strict=True)
+    }
 
 
 def _has_exact_floats(cells: pa.Array) -> bool:
