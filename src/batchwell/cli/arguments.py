@@ -19,7 +19,7 @@ from batchwell.dataset.dataset import Dataset
 from batchwell.errors import parse_bytes
 from batchwell.formats.detection.yolo_layout import is_config
 from batchwell.formats.opening import open as open_dataset
-from batchwell.formats.reaching import Reach
+from batchwell.formats.reaching import RemoteAccess
 from batchwell.io.urls import is_url
 from batchwell.loader.loader import Loader
 from batchwell.recipe import Recipe
@@ -81,7 +81,9 @@ class CommandInput:
     @property
     def reach(self) -> dict[str, Any]:
         """The arguments that say how URLs are reached, which hold whatever is opened."""
-        return {name: self.arguments[name] for name in inspect.signature(Reach).parameters if name in self.arguments}
+        return {
+            name: self.arguments[name] for name in inspect.signature(RemoteAccess).parameters if name in self.arguments
+        }
 
     def _sections(self, recipe: Recipe) -> list[str]:
         if self.split is not None:

@@ -68,4 +68,12 @@ def class_numbers(labels: Array, argument: str, *, whole: bool = False) -> Rows:
             raise ValueError(
                 f"{argument} needs classes, but row {bad[0]} has {labels[bad[0]]}. Fill in blanks; bin measurements."
             )
+    if (
+        labels.ndim == 1
+        and labels.dtype.kind in "iu"
+        and 0 <= labels.min(initial=0) <= labels.max(initial=0) < len(labels)
+    ):
+        # Counting is several times as fast as sorting.
+        labels = labels.astype(np.int64, copy=False)
+        return (np.cumsum(np.bincount(labels) > 0) - 1).take(labels)
     return np.unique(labels, axis=0 if labels.ndim > 1 else None, return_inverse=True)[1].reshape(-1).astype(np.int64)

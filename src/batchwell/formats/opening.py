@@ -10,7 +10,7 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from batchwell.dataset.alignment import checked_against
 from batchwell.dataset.dataset import Dataset
@@ -34,7 +34,7 @@ from batchwell.formats.layout.siblings import (
 from batchwell.formats.layout.signatures import known_file
 from batchwell.formats.layout.words import NOTE_FILE
 from batchwell.formats.naming import Naming
-from batchwell.formats.reaching import Reach
+from batchwell.formats.reaching import RemoteAccess
 from batchwell.formats.registry import find_format, formats
 from batchwell.formats.remembered import FEWEST_FILES, describe_all
 from batchwell.io.fetching import concurrently
@@ -44,7 +44,7 @@ from batchwell.io.urls import as_path, is_url
 
 _MOST_COUNTS = 5
 _ARCHIVES = (".zip", ".tar")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".csv.gz", ".tsv.gz", ".jsonl.gz")
+_TABLE_FILE = re.compile(r".*\.(csv|tsv|jsonl?|ndjson)(\.gz|\.zstd?)?", re.IGNORECASE | re.DOTALL)
 
 
 def _format_of(item: object, name: str | None, has_dtype: bool = False) -> tuple[str, Format]:
@@ -63,7 +63,7 @@ def _files_of(folder: Path) -> tuple[list[object], list[str]]:
     data, others = shards.folder_files(str(folder))
     chosen = list(filter(shards.is_array_file, data))
     rest = [name for name in others if not NOTE_FILE.fullmatch(os.path.basename(name))]
-    if not data and all(name.lower().endswith(_TABLE_SUFFIXES) for name in rest):
+    if not data and all(map(_TABLE_FILE.fullmatch, rest)):
         # Tables under unlike names, or in unlike folders, are seldom parts of one.
         kinds = {re.sub("[^a-z]", "", without_split_words(re.sub("-[0-9a-f-]{36}", "", name))) for name in rest}
         has_splits = rest and "/" not in "".join(rest) and shards.split_of_each(rest, by_hub_names=True)
@@ -164,8 +164,23 @@ class _Opening:
 
         return dataclasses.replace(source.with_tables(checked), dropped=dropped)
 
+    def _describe_images(self, paths: list[str]) -> Source | None:
+        """Return the images that a glob has matched, unless they are for another format than that of folders."""
+        if len(paths) < 2 or not is_file(paths[0]):
+            return None
+        try:
+            name, reader, request = self._reader(Path(paths[0]), "unnamed")
+            if name != "folder":
+                return None
+            return with_shared_schema(self._finished(cast(Any, reader).describe_files(paths, [], request), request))
+        except (DataError, PermissionError):
+            # The way that any files take meets this again, and says more about it.
+            return None
+
     def describe(self, source: object) -> Source:
         """Return all that `source` stands for, joined, with one schema for its splits."""
+        if images := self._describe_images(file_sets.globbed_images(source)):
+            return images
         given, is_listed = file_sets.expand(source), file_sets.names_each_file(source)
         if self.sort and all(isinstance(item, Path) for item in given):
             given.sort(key=lambda path: natural_key(str(path)))
@@ -285,7 +300,7 @@ def open(
     """
     if not isinstance(sort, bool | None):
         raise TypeError(f"sort must be True or False, not {sort!r}.")
-    naming, reach = Naming(fields, axes, kinds), Reach(storage_options, cache_dir, cache_size)
+    naming, reach = Naming(fields, axes, kinds), RemoteAccess(storage_options, cache_dir, cache_size)
     with listing_once(), reach.opening():
         options = {name: reach.admitted(value) if is_url(value) else value for name, value in options.items()}
         opening, source = _Opening(format, naming, options, sort), reach.admitted(source)

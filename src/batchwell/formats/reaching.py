@@ -83,6 +83,3 @@ class RemoteAccess:
         # Formats pass over a file that they cannot read, and would take the data for something else.
         if self._store and self._store.service.outage:
             raise DataError(self._store.service.outage)
-
-
-Reach = RemoteAccess

@@ -23,7 +23,7 @@ FILES_AT_ONCE = 16
 
 
 class Traffic:
-    """Counts of requests, with their retries, and of the bytes of objects that they brought."""
+    """Counts of requests, and of the bytes of objects that they brought."""
 
     _lock = threading.Lock()
 
