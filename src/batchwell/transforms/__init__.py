@@ -4,6 +4,7 @@ from batchwell.transforms.augment import RandAugment, RandomErasing, TrivialAugm
 from batchwell.transforms.boxes import SanitizeBoundingBoxes
 from batchwell.transforms.choice import RandomApply, RandomChoice
 from batchwell.transforms.clipping import Clip
+from batchwell.transforms.clips import CenterClip, RandomClip, SampleFrames
 from batchwell.transforms.colors import ColorJitter, GaussianBlur, RandomGrayscale, RandomSolarize
 from batchwell.transforms.concatenation import Concatenate
 from batchwell.transforms.counts import Log1p
@@ -23,6 +24,7 @@ from batchwell.transforms.warps import RandomAffine, RandomRotate90, RandomRotat
 
 __all__ = [
     "Cast",
+    "CenterClip",
     "CenterCrop",
     "ChannelsFirst",
     "ChannelsLast",
@@ -46,6 +48,7 @@ __all__ = [
     "RandomAffine",
     "RandomApply",
     "RandomChoice",
+    "RandomClip",
     "RandomCrop",
     "RandomErasing",
     "RandomFlip",
@@ -59,6 +62,7 @@ __all__ = [
     "RandomVerticalFlip",
     "Reshape",
     "Resize",
+    "SampleFrames",
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "Stack",

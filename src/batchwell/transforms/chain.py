@@ -121,7 +121,10 @@ class Chain:
         # Hashing a long class list for every batch would be slow.
         key = (
             start,
-            *((n, f.dtype, f.shape, f.axes, f.kind, f.flip_idx, len(f.classes or ())) for n, f in fields.items()),
+            *(
+                (name, f.dtype, f.shape, f.axes, f.kind, f.flip_idx, f.rate, len(f.classes or ()))
+                for name, f in fields.items()
+            ),
         )
         bound = self._bound.get(key)
         if bound is None:
