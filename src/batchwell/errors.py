@@ -7,11 +7,22 @@ import difflib
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, SupportsInt
 
 
 class DataError(ValueError):
-    """This says that data is bad or ambiguous. It names the file, the row or line, the cause and the fix."""
+    """The data is bad or ambiguous. The message names the file, the row or line, the cause and the fix."""
+
+
+class RowError(DataError):
+    """A transform has met a bad row. It knows only the row's number, so the loader adds where that is stored."""
+
+    def __init__(self, row: SupportsInt, cause: str) -> None:
+        super().__init__(row, cause)
+        self.row = int(row)
+
+    def __str__(self) -> str:
+        return f"Row {self.row}: {self.args[1]}"
 
 
 class LayoutWarning(UserWarning):
@@ -19,7 +30,7 @@ class LayoutWarning(UserWarning):
 
 
 class UnknownField(ValueError):
-    """This says that a loader's transforms or output name a field, `name`, that the data lacks."""
+    """A loader's transforms or output name a field, `name`, that the data lacks."""
 
     def __init__(self, message: str, name: object = None) -> None:
         super().__init__(message)

@@ -137,7 +137,6 @@ def _as_timedelta(step: TimeStep) -> np.timedelta64:
 
 def _follows(times: Array, step: TimeStep) -> Array:
     """Mark the times from 1 on that come one `step` after the one before."""
-    is_next: Array
     if times.dtype.kind in "mM":
         delta = _as_timedelta(step)
         unit = np.datetime_data(delta.dtype)[0]
@@ -149,7 +148,7 @@ def _follows(times: Array, step: TimeStep) -> Array:
         is_next = np.abs(np.diff(times.astype(stored_as)) - step) <= rounding
     else:
         raise ValueError(f"These times are plain numbers, so step must be a number in their unit, not {step!r}.")
-    return is_next
+    return np.asarray(is_next)
 
 
 def _usual_step(times: Array) -> str | float:
@@ -180,13 +179,13 @@ def edges_at_gaps(times: Array, step: TimeStep, seams: Array | None, where: str)
     return _edges(~is_next, seams)
 
 
-def refuse_gaps(times: Array, name: str, is_field: bool, where: str) -> None:
+def refuse_gaps(times: Array, name: str, where: str) -> None:
     """Raise DataError unless the times are evenly spaced, since a window would reach across a gap."""
     if len(times) < 3 or (is_next := _follows(times, step := _usual_step(times))).all():
         return
-    row, keep = int(is_next.argmin()) + 1, "" if is_field else f"Open the data with {name!r} among its fields. "
+    row = int(is_next.argmin()) + 1
     raise DataError(
         f"{where}, row {row}: {name!r} goes from {times[row - 1]} to {times[row]}, but its usual step is {step!r}, so "
-        f"windows of one episode would reach across gaps. {keep}Call episodes({name!r}, step={step!r}) to start an "
+        f"windows of one episode would reach across gaps. Call episodes({name!r}, step={step!r}) to start an "
         f"episode after each gap or, if the rows do form one series, episodes(ends=[{len(times)}])."
     )

@@ -85,11 +85,17 @@ def _refuse_uneven_times(table: Table, where: str) -> None:
     for name in dates:
         times = read_labels(table, name, "episodes")
         if (times[1:] >= times[:-1]).all():
-            refuse_gaps(times, name, True, where)
+            refuse_gaps(times, name, where)
             return
     if table.times is not None:
-        times = np.asarray(read_column("time", table.times))
-        refuse_gaps(times, dates[0] if dates else "time", bool(dates), where)
+        refuse_gaps(np.asarray(read_column("time", table.times)), str(table.times.meaning["name"]), where)
+
+
+def _with_times(table: Table) -> Table:
+    """Return the table with its coordinate of time as a field, unless a field has that name."""
+    if table.times is None:
+        return table
+    return table.with_columns({str(table.times.meaning["name"]): table.times, **table.columns})
 
 
 def episodes(
@@ -116,7 +122,7 @@ def episodes(
     elif start is not None or end is not None:
         edges = _marked_edges(table, by, start, end)
     elif by is not None:
-        labels, seams = read_labels(table, by, "by"), find_seams(table) if isinstance(by, str) else None
+        labels, seams = read_labels(_with_times(table), by, "by"), find_seams(table) if isinstance(by, str) else None
         edges = edges_of_labels(labels, seams, where) if step is None else edges_at_gaps(labels, step, seams, where)
     else:
         _refuse_uneven_times(table, where)

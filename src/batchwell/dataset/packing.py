@@ -207,7 +207,7 @@ class WholeDocuments(PackingPlan):
         )
 
     def _first_positions(self, rows: Rows) -> Rows:
-        return self._row_positions[rows]
+        return np.asarray(self._row_positions[rows])
 
     def _pieces(self, rows: Rows) -> Pieces:
         firsts = self._row_edges[rows]

@@ -37,7 +37,7 @@ class Table:
     episodes: Column | None = None
     # Which of the datasets of a `concat` each row is from. No episode runs from one into the next.
     datasets: Column | None = None
-    # The time of each row, if the source has a coordinate for it. No episode reaches across a gap unasked.
+    # The time of each row, from a coordinate whose "name" is in its `meaning`. No episode reaches across a gap unasked.
     times: Column | None = None
     # Where each row's data came from, if that is more than `files` says. `lineage.py` traces it.
     lineage: Column | None = None
@@ -154,6 +154,9 @@ def join_tables(tables: Sequence[Table], places: Sequence[str]) -> Table:
     parts = {name: settled(name, [table.columns[name] for table in tables], places) for name in names}
     if any(table.lineage for table in tables):
         tables = [dataclasses.replace(table, lineage=table.lineage or table.files) for table in tables]
+    if len({table.times and table.times.field for table in tables}) > 1:
+        # Dates and the plain numbers of a model's calendar cannot be compared.
+        tables = [dataclasses.replace(table, times=None) for table in tables]
     hidden: dict[str, Any] = {
         name: concatenate(name, [getattr(table, name) for table in tables], places)
         for name in _HIDDEN

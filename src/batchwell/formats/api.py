@@ -209,13 +209,16 @@ _Columns: TypeAlias = Sequence[str | int] | Literal["shared", "all"]
 
 @dataclass(frozen=True)
 class MatrixOptions:
-    """The options of every format that can hold a sparse matrix. `open` applies them, to all the files together."""
+    """The options of every format that can hold a sparse matrix, or an array of samples that vary in length."""
 
     columns: _Columns | Mapping[str, _Columns] | None = option(
         "Matrices: the columns to keep, by name or number; or those that are shared by the files, or all.",
         metavar="NAMES",
     )
     sparse: bool | None = option("Matrices: give each row's stored values and their columns, not a dense row.")
+    offsets: Mapping[str, str] | None = option(
+        "Arrays: for a field that holds samples end to end, the array of their offsets or ends.", metavar="FIELD=NAME"
+    )
 
 
 @dataclass(frozen=True)

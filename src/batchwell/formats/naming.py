@@ -109,6 +109,9 @@ class Naming:
         old = new if self._names and old in self._names else old
         letters = self._axes.get(new, self._axes.get(old))
         if letters is not None:
+            # An axis that offsets cut into rows stays in the samples, as their first.
+            if "n" in letters and len(letters) == len(field.shape) and field.shape[0] is None:
+                letters = "t" + letters
             if len(letters.replace("n", "")) != len(field.shape):
                 raise ValueError(
                     f"{where}: axes {letters!r} does not fit {new!r}, whose samples have the shape {field.shape}. "

@@ -23,7 +23,7 @@ from batchwell.dataset.field import Field, size_of
 from batchwell.dataset.ragged_reader import RaggedReader
 from batchwell.dataset.table import Table
 from batchwell.dataset.windows import window_columns
-from batchwell.errors import DataError, UnknownField, unknown
+from batchwell.errors import DataError, RowError, UnknownField, unknown
 from batchwell.io.context import ReadContext
 from batchwell.loader.bundles import bundles_of
 from batchwell.loader.foreign import Collated, ObjectReader
@@ -328,7 +328,12 @@ class BatchBuilder:
         started = _clock(context)
         form = self.reader.read(context, ready)
         read = _clock(context)
-        batch, fields = self.pipeline.run(_as_fields(form), context, self.reader.done)
+        try:
+            batch, fields = self.pipeline.run(_as_fields(form), context, self.reader.done)
+        except RowError as error:
+            for column in filter(lambda column: column.paths(), self.reader.columns.values()):
+                raise DataError(f"{error} It is stored at {column.locate(error.row)}.") from None
+            raise
         costs.read_seconds += read - started
         costs.transform_seconds += _clock(context) - read
         return batch, fields, form

@@ -158,7 +158,8 @@ def _spec_to_resume(fingerprint: Mapping[str, Any], cursor: Cursor, data: DataDi
     """Check that a state is of this data, and return its order. That of a mix may have gained phases and sources."""
     spec, own, saved_data = fingerprint["order"], order.spec(), fingerprint["data"]
     # Buckets has its stream within its spec.
-    saved_mix, own_mix = (whole.get("stream", whole) if isinstance(whole, dict) else {} for whole in (spec, own))
+    saved_mix: dict[str, Any] = spec.get("stream", spec) if isinstance(spec, dict) else {}
+    own_mix = own.get("stream", own)
     if not (isinstance(data, dict) and saved_mix.get("kind") == own_mix["kind"] == "mix"):
         # A state that was migrated has no digest.
         require_same("data", saved_data or data, data)

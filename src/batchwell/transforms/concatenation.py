@@ -10,7 +10,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field, summary
 from batchwell.dataset.ragged import Ragged
-from batchwell.errors import DataError
+from batchwell.errors import RowError
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 
 _NUMBER = Field(np.dtype(np.int64), ())
@@ -21,9 +21,10 @@ def _joined(name: str, values: Values | Ragged, context: BatchContext) -> Ragged
     if isinstance(values, list):
         for row, sample in zip(context.rows.tolist(), values, strict=True):
             if sample.shape[1:] != values[0].shape[1:]:
-                raise DataError(
-                    f"Row {row}: {name!r} has the shape {sample.shape}, but {values[0].shape} in row "
-                    f"{context.rows[0]}. Concatenate needs samples that differ on their first axis alone."
+                raise RowError(
+                    row,
+                    f"{name!r} has the shape {sample.shape}, but {values[0].shape} in row "
+                    f"{context.rows[0]}. Concatenate needs samples that differ on their first axis alone.",
                 )
     ragged = values if isinstance(values, Ragged) else Ragged.of_samples(values, context)
     if context.filler_rows:
@@ -41,9 +42,10 @@ def _shifted(name: str, indices: Ragged, target_name: str, target: Ragged, conte
     width = int(np.prod(out.shape[1:]))
     if (wrong := shift_indices(out.reshape(-1), indices.offsets * width, target.offsets)) >= 0:
         place = int(np.searchsorted(indices.offsets * width, wrong, side="right")) - 1
-        raise DataError(
-            f"Row {context.rows[place]}: {name!r} holds {indices.values.flat[wrong]}, but {target_name!r} has "
-            f"{target.lengths[place]:,} items in that row. Indices must count from 0 within their own row."
+        raise RowError(
+            context.rows[place],
+            f"{name!r} holds {indices.values.flat[wrong]}, but {target_name!r} has "
+            f"{target.lengths[place]:,} items in that row. Indices must count from 0 within their own row.",
         )
     return out
 
@@ -58,9 +60,10 @@ class _ConcatenateOp(Op):
         lengths = (first := joined[first_name]).lengths
         for name in others:
             for place in np.flatnonzero(joined[name].lengths != lengths).tolist():
-                raise DataError(
-                    f"Row {context.rows[place]}: {name!r} has the length {joined[name].lengths[place]:,}, but "
-                    f"{first_name!r} has {lengths[place]:,}. Give fields whose lengths differ a Concatenate each."
+                raise RowError(
+                    context.rows[place],
+                    f"{name!r} has the length {joined[name].lengths[place]:,}, but "
+                    f"{first_name!r} has {lengths[place]:,}. Give fields whose lengths differ a Concatenate each.",
                 )
         results = {name: joined[name].values for name in self._names}
         results[f"{first_name}_ptr"] = first.offsets

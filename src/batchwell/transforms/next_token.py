@@ -12,7 +12,7 @@ from batchwell.dataset.field import Field, summary
 from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.sequences import POSITION, SEGMENT
-from batchwell.errors import DataError
+from batchwell.errors import RowError
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 
 # The label that torch's cross entropy passes over.
@@ -63,7 +63,11 @@ class _NextTokenOp(Op):
         rows = ids, labels, np.ascontiguousarray(positions[:, inputs])
         if transform.flat:
             return _flattened(*rows)
-        kept = {_ATTENTION_MASK: np.ascontiguousarray(is_real[:, inputs])} if _ATTENTION_MASK in batch else {}
+        kept = (
+            {_ATTENTION_MASK: np.ascontiguousarray(batch[_ATTENTION_MASK][:, inputs])}
+            if _ATTENTION_MASK in batch
+            else {}
+        )
         return dict(zip(_ROW_FIELDS, rows, strict=True)) | kept
 
     @staticmethod
@@ -75,9 +79,10 @@ class _NextTokenOp(Op):
     def _refuse_unlike(self, tokens: Values, targets: Values, context: BatchContext) -> None:
         for row, ids, labels in zip(context.rows.tolist(), tokens, targets, strict=True):
             if len(ids) != len(labels):
-                raise DataError(
-                    f"Row {row}: {self._transform.labels!r} has the length {len(labels):,}, but "
-                    f"{self._transform.field!r} has {len(ids):,}. NextToken needs a label for each token."
+                raise RowError(
+                    row,
+                    f"{self._transform.labels!r} has the length {len(labels):,}, but "
+                    f"{self._transform.field!r} has {len(ids):,}. NextToken needs a label for each token.",
                 )
 
     def _of_documents(self, tokens: Values, targets: Values, context: BatchContext) -> tuple[Array, Array, Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -98,7 +98,7 @@ class _PadTogether(Op):
         self.outputs |= {name: field for op in ops.values() for name, field in op.adds.items()}
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        longest, results = max(max(map(len, batch[name])) for name in self._ops), {}
+        longest, results = max(max(map(len, batch[name])) for name in self._ops), dict[str, Any]()
         for name, op in self._ops.items():
             results |= {name: op(batch[name], context, longest), **op.added(batch[name], longest)}
         return results

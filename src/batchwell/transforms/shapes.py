@@ -12,7 +12,7 @@ import numpy as np
 from batchwell._native.arrays import Array
 from batchwell._native.buffers import copy_columns
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
-from batchwell.errors import DataError, whole_number
+from batchwell.errors import DataError, RowError, whole_number
 from batchwell.transforms.axes import frame_of, with_usual_axes
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.image import EachFrame
@@ -134,7 +134,7 @@ class _StackOp(Op):
         """Stack arrays that must agree on their first `depth` axes."""
         shapes = {name: np.shape(part)[:depth] for name, part in zip(self._places, parts, strict=True)}
         if len(set(shapes.values())) > 1:
-            raise DataError(f"Row {row}: Stack needs fields of one shape, but they have {shapes}. Pad or resize them.")
+            raise RowError(row, f"Stack needs fields of one shape, but they have {shapes}. Pad or resize them.")
         out = context.empty((*np.shape(parts[0])[:depth], self._output.shape[-1] or 0), self._output.dtype)
         if len(parts) >= _MANY_FIELDS:
             columns = [np.ascontiguousarray(part, out.dtype) for part in parts]

@@ -11,7 +11,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.field import Field, is_text, summary
-from batchwell.errors import DataError, whole_number
+from batchwell.errors import RowError, whole_number
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
 from batchwell.transforms.transform import BatchContext
 
@@ -58,9 +58,10 @@ class _TokenizeOp(FieldOp):
         except (TypeError, UnicodeError):
             for row, text in zip(context.rows.tolist(), values, strict=True):
                 if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
-                    raise DataError(
-                        f"Row {row}: {text!r:.60} cannot be tokenised, as it is not valid Unicode text. Mend it, or "
-                        "leave it out with filter()."
+                    raise RowError(
+                        row,
+                        f"{text!r:.60} cannot be tokenised, as it is not valid Unicode text. Mend it, or "
+                        "leave it out with filter().",
                     ) from None
             raise
         return [np.array(encoding.ids + self._end, np.int32) for encoding in encodings]

@@ -26,7 +26,7 @@ from batchwell.dataset.column import (
 )
 from batchwell.dataset.field import TEXT, Field
 from batchwell.dataset.ragged import Ragged
-from batchwell.dataset.views import Member, starts_of
+from batchwell.dataset.views import Member, shared_concat, starts_of
 from batchwell.errors import DataError
 from batchwell.formats.layout.names import NodePath
 from batchwell.io.context import ReadContext
@@ -125,6 +125,61 @@ class ContiguousColumn(ArrayColumn):
     def merge_runs(self, parts: Sequence[Column]) -> ReadRuns:
         addresses = self._addresses(parts)
         return lambda starts, counts, context: self._fetch_runs(*addresses(starts), counts, context)
+
+    def storage(self) -> Storage:
+        return Storage("contiguous", neighbours="rows")
+
+
+class PlanarColumn(ArrayColumn):
+    """A C-ordered array by its rows along the second axis, such as 2 x E edges. A run takes a read in each plane."""
+
+    def __init__(self, file: File, name: str, offset: int, shape: tuple[int, ...], dtype: DType) -> None:
+        self._planes, length, *inner = shape
+        self.items = ContiguousColumn(file, name, offset, (self._planes * length, *inner), dtype)
+        super().__init__(file, file.path, name, Field(self.items.field.dtype, (self._planes, *inner)), length, 1)
+
+    def _in_planes(self, rows: Rows, lengths: Rows | int) -> Rows:
+        return np.ravel(rows + lengths * np.arange(self._planes)[:, None])
+
+    def _fetch(self, items: Column, starts: Rows, counts: Rows, context: ReadContext) -> Ragged:
+        planes = items.read_runs(starts, np.tile(counts, self._planes), context).values
+        out = context.empty((len(planes) // self._planes, *self.field.shape), self.field.dtype)  # type: ignore[arg-type]
+        for plane in range(self._planes):
+            out[:, plane] = planes[plane * len(out) : (plane + 1) * len(out)]
+        return Ragged.of_lengths(out, counts)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return self.read_runs(rows, np.ones_like(rows), context).values
+
+    def read_runs(self, starts: Rows, counts: Rows, context: ReadContext, region: Region | None = None) -> Ragged:
+        if region is not None:
+            return super().read_runs(starts, counts, context, region)
+        return self._fetch(self.items, self._in_planes(starts, len(self)), counts, context)
+
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return self.items.byte_ranges(self._in_planes(rows, len(self)))
+
+    def merge_key(self) -> Hashable:
+        return PlanarColumn, self._planes, self.items.merge_key()
+
+    def merge(self, parts: Sequence[Column]) -> Read:
+        read_runs = self.merge_runs(parts)
+
+        def read(rows: Rows, context: ReadContext, region: Region | None) -> Values:
+            values = read_runs(rows, np.ones_like(rows), context).values
+            return values if region is None else region.crop(values)
+
+        return read
+
+    def merge_runs(self, parts: Sequence[Column]) -> ReadRuns:
+        items, edges = shared_concat([part.items for part in cast("Sequence[PlanarColumn]", parts)]), starts_of(parts)
+        lengths, shifts = np.diff(edges), items.starts[:-1] - edges[:-1]
+
+        def read_runs(starts: Rows, counts: Rows, context: ReadContext) -> Ragged:
+            owners, firsts = split_rows(edges, starts, shifts)
+            return self._fetch(items, self._in_planes(firsts, lengths[owners]), counts, context)
+
+        return read_runs
 
     def storage(self) -> Storage:
         return Storage("contiguous", neighbours="rows")

@@ -37,7 +37,7 @@ from batchwell.codecs.filters import (
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.views import Member
 from batchwell.errors import listing
-from batchwell.formats.columns.arrays import ChunkedColumn, ContiguousColumn
+from batchwell.formats.columns.arrays import ChunkedColumn, ContiguousColumn, PlanarColumn
 from batchwell.formats.hdf5.elements import (
     Element,
     ElementKind,
@@ -54,6 +54,7 @@ from batchwell.formats.layout.absent import Gaps
 from batchwell.io.store import File, FileSet
 
 _ALL_SKIPPED = 0xFFFFFFFF
+_MOST_PLANES = 4
 
 # This is how bitshuffle's parameters name the compression of its blocks.
 _BITSHUFFLE_CODECS = {0: 0, 2: LZ4, 3: ZSTD}
@@ -382,6 +383,8 @@ class _DirectArray:
         by_first_axis = ContiguousColumn(self.raw, self.location.name, offset, shape + dtype.shape, dtype.base)
         if axis == 0:
             return by_first_axis
+        if axis == 1 and len(shape) == 2 and shape[0] <= _MOST_PLANES and not dtype.shape:
+            return PlanarColumn(self.raw, self.location.name, offset, shape, dtype)
         # Each position on the earlier axes starts a stretch that has a piece of every row: in effect, a chunk.
         table = np.zeros((math.prod(shape[:axis]), 4), np.int64)
         table[:, KEY], table[:, SIZE] = np.arange(len(table)), size // len(table)

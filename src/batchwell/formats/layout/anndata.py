@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from batchwell.dataset.table import Table
 from batchwell.errors import unknown
 from batchwell.formats.layout import row_lists
 from batchwell.formats.layout.array_layout import Tables, resolve
@@ -71,10 +70,10 @@ def anndata_tables(reader: TreeReader) -> Tables:
         descriptions = [(name,) for name in ("var", "varm", "varp", "uns") if reader.tree.child_count(name)]
         reader.skipped += map(absolute, [*_other_paths(reader.tree), *descriptions])
     paths = usual if wanted is None else {name: _path_of(reader, name, usual) for name in wanted}
-    table = Table(reader.at_paths(list(paths), paths))
+    table = reader.at_paths(list(paths), paths)
     for name, path in usual.items():
         if row_lists.is_split_column(path) and not reader.why_unreadable(path):
-            column = reader.at_paths([name])[name]
+            column = reader.at_paths([name]).columns[name]
             if {len(column)} == set(map(len, table.columns.values())):
                 return row_lists.split_by_column(table, column)
     return {None: table}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -21,6 +22,7 @@ UNNAMED = "data"
 WHOLE_FILE = "/"
 EACH_FILE: Choice = {"records": WHOLE_FILE}, "each file is one sample"
 _MOST_OFFERED_FIELDS, _MOST_OFFERED_LENGTHS = 40, 3
+_OFFSETS = re.compile("(.*_)?(ptr|indptr|offsets|row_splits|cumulative_length)", re.IGNORECASE)
 _MEANINGLESS_AXES = "abdefgijklmopqrstuvxyz" * 2
 
 # Each of these is keyed by split. The one key is None in a file without splits.
@@ -289,7 +291,9 @@ class ArrayLayout:
         for arrays in fields.values():
             largest = max(arrays.values(), key=lambda array: (not evidence.is_description(array.path), array.size))
             main = [array for array in arrays.values() if array.length == largest.length]
-            is_backed = len(main) > 1 or evidence.may_be_field(largest.path)
+            # Beside offsets, an array of any length may hold more items of the samples.
+            has_items = any(array.offsets or _OFFSETS.fullmatch(array.path[-1]) for array in arrays.values())
+            is_backed = not has_items and (len(main) > 1 or evidence.may_be_field(largest.path))
             for name, array in arrays.items():
                 is_doubtful = not is_backed and not evidence.is_description(array.path) and array.size > 1
                 belongs = array.length == largest.length or is_doubtful or evidence.belongs_to_rows(array, main)
@@ -315,12 +319,15 @@ class ArrayLayout:
         if len(fields) > 2 and (are_alike or 2 * len(evidence.in_series(fields.values())) > len(fields)):
             choices.insert(0, _records_choice(fields.values()))
         cause = f"the arrays differ in length, so it is unclear which are the fields: {', '.join(shown)}."
+        if offsets := [name for name, array in fields.items() if _OFFSETS.fullmatch(array.path[-1])]:
+            cause += f" If {offsets[0]!r} cuts an array into samples, say which, as in offsets={{'x': {offsets[0]!r}}}."
         return Refusal(self._where, cause, [*choices, EACH_FILE])
 
     def _is_settled(self, arrays: Collection[ArrayInfo]) -> bool:
         """Tell whether the user, or a dimension of time or of samples, says what a row is."""
         named = (array.dimensions[array.row_axis or 0] for array in arrays if array.dimensions)
-        return self._along is not None or self._is_marked or any(map(dimensions.counts_samples, named))
+        is_said = self._along is not None or self._is_marked or any(array.offsets for array in arrays)
+        return is_said or any(map(dimensions.counts_samples, named))
 
     def _one_sample_refusal(self, arrays: Collection[ArrayInfo], why: str) -> Refusal:
         first = next(iter(arrays))

@@ -30,6 +30,7 @@ class ArrayInfo:
     dtype: DType | None = None  # of a plain array
     dimensions: tuple[str, ...] = ()  # the names of the axes, if any has one
     matrix: SparseLayout | None = None  # if it is no stored array, but a sparse matrix
+    offsets: NodePath | None = None  # the array that cuts it into rows, which `shape` then counts in place of its items
 
     @property
     def path(self) -> NodePath:
@@ -63,8 +64,8 @@ def may_be_field(path: NodePath) -> bool:
 
 def belongs_to_rows(array: ArrayInfo, fields: Sequence[ArrayInfo]) -> bool:
     """Tell whether an array that is not among `fields` may still be of their samples, unlike a mean or a land mask."""
-    if is_description(array.path):
-        return False
+    if array.offsets or is_description(array.path):
+        return bool(array.offsets)
     fits_a_sample = any(field.sample_shape[-len(array.shape) :] == array.shape for field in fields)
     if fits_a_sample and len(array.shape) > 1:
         return False

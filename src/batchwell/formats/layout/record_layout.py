@@ -75,7 +75,8 @@ def tables_of_records(reader: TreeReader, records: RecordGroups) -> Tables:
     origins = field_origins(reader.where, reader.tree, records, dataclasses.replace(reader.request, fields=wanted))
     names = record_names(records)
     columns = reader.record_columns(records, {name: origin for name, origin in origins.items() if origin != OWN_NAME})
-    table = Table({name: columns.get(name, names) for name in origins} | reader.at_paths(joined), stems=names)
+    fields = {name: columns.get(name, names) for name in origins}
+    table = Table({**fields, **reader.at_paths(joined).columns}, stems=names)
     if "split" in table.columns and not (has_splits or number_lists or name_lists):
         return row_lists.split_by_column(table, table.columns["split"])
     if number_lists:

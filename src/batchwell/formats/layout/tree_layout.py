@@ -40,10 +40,10 @@ def _of_arrays(reader: TreeReader, survey: Survey, are_paths: bool) -> Tables:
     if len(listed) == len(nodes) or not listed.isdisjoint(map(parts_of, wanted or ())):
         lists, listed = {}, set()
     unread = [*survey.dead_links, *reader.unreadable(survey.arrays)]
-    arrays = reader.described([node for node in nodes if node.path not in listed], unread)
+    arrays = reader.offsets.applied(reader.described([node for node in nodes if node.path not in listed], unread))
     layout = ArrayLayout(reader.where, arrays, reader.request, reader.along)
     if wanted and are_paths and not layout.has_fields(wanted):
-        return {None: Table(reader.at_paths(wanted))}  # among them is one that is skipped unasked
+        return {None: reader.at_paths(wanted)}  # among them is one that is skipped unasked
     if not arrays:
         reader.refuse_unread(unread, [])
         cause = "the file holds no arrays of rows. If each group is a record, name them, as with records='*'."
@@ -62,17 +62,13 @@ def _of_arrays(reader: TreeReader, survey: Survey, are_paths: bool) -> Tables:
         reader.refuse_unread(unread, list(next(iter(fields.values()))))
         reader.skipped += layout.skipped
     meaning = meanings.listed_names(reader.tree, nodes) if reader.along != 0 else {}
-    tables: Tables = {
-        split: Table(
-            {
-                name: with_meaning(reader.column(array, name), {} if array.matrix else meaning)
-                for name, array in some.items()
-                if not array.unusable
-            },
-            problem=layout.problems.get(split),
-        )
-        for split, some in fields.items()
-    }
+    tables: Tables = {}
+    for split, some in fields.items():
+        table = reader.table({name: array for name, array in some.items() if not array.unusable})
+        columns = {
+            name: with_meaning(table.columns[name], {} if some[name].matrix else meaning) for name in table.columns
+        }
+        tables[split] = dataclasses.replace(table, columns=columns, problem=layout.problems.get(split))
     if None not in tables:
         return tables
     if lists:
@@ -98,11 +94,11 @@ def _by_layout(reader: TreeReader) -> Tables:
     are_paths = bool(wanted) and all(
         reader.tree.is_array(reader.tree.find(path)) or reader.composite_at(path) for path in map(parts_of, wanted)
     )
-    if records is None or are_paths:
+    if records is None or are_paths or reader.offsets:
         survey = Survey(reader.where, reader.tree, by_attributes)
         if are_paths and not survey.is_complete and not any(map(survey.holds_in_records, map(parts_of, wanted))):
-            return {None: Table(reader.at_paths(wanted))}
-        if (records := survey.records()) is None:
+            return {None: reader.at_paths(wanted)}
+        if reader.offsets or (records := survey.records()) is None:
             return _of_arrays(reader, survey, are_paths)
     return tables_of_records(reader, records)
 
@@ -124,16 +120,17 @@ def _tables(reader: TreeReader) -> Tables:
     wanted = reader.request.fields
     plain = reader.at_paths([name for name in wanted or () if name.startswith("/")])
     if wanted is not None:
-        reader.request = dataclasses.replace(reader.request, fields=tuple(n for n in wanted if n not in plain))
+        reader.request = dataclasses.replace(reader.request, fields=tuple(n for n in wanted if n not in plain.columns))
     if reader.request.fields == ():
-        return {None: Table(plain)}
-    return {split: _with_columns(table, plain) for split, table in _by_layout(reader).items()}
+        return {None: plain}
+    return {split: _with_columns(table, plain.columns) for split, table in _by_layout(reader).items()}
 
 
 def describe_tree(reader: TreeReader) -> Source:
     """Return the fields and splits that the request asks for, or that the rules find."""
     with outlining(reader.tree):
         tables = {None: file_as_record(reader)} if reader.pattern == WHOLE_FILE else _tables(reader)
+    reader.offsets.require_used([name for table in tables.values() for name in table.columns])
     splits = {name: table for name, table in tables.items() if name is not None}
     notes: dict[str, Any] = {"skipped": reader.skipped, "start": reader.start, "is_declared": reader.is_declared}
     return Source(reader.where, reader.format_name, tables.get(None), splits, **notes)

@@ -16,6 +16,7 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.matrices import is_matrix
 from batchwell.dataset.memory import memory_column
 from batchwell.dataset.schema import settled
+from batchwell.dataset.table import Table
 from batchwell.dataset.views import concatenate, with_field, with_meaning
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.api import Request
@@ -28,6 +29,7 @@ from batchwell.formats.layout.array_layout import (
 from batchwell.formats.layout.dimensions import anndata_column_table, with_anndata_dimensions
 from batchwell.formats.layout.evidence import ArrayInfo
 from batchwell.formats.layout.names import NodePath, absolute, parts_of
+from batchwell.formats.layout.offsets import Offsets
 from batchwell.formats.layout.record_fields import (
     FieldOrigin,
     OneValue,
@@ -64,6 +66,7 @@ class TreeReader(ABC):
             raise TypeError(f"along must be the name of a dimension, or 0, not {self.along!r}.")
         self.request = request
         self.skipped: list[str] = []
+        self.offsets = Offsets(where, tree, request)
         self.start: float | None = None  # the time of the first row
         self.is_declared = False  # whether the layout is the writer's own
         self._names: dict[NodePath, tuple[str, ...] | None] = {}  # of columns, which several matrices may share
@@ -209,6 +212,9 @@ class TreeReader(ABC):
     def column(self, array: ArrayInfo, name: str) -> Column:
         """Return the rows of an array, with what the same field of other files must agree on."""
         names_path = anndata_column_table(array) if self.is_anndata else None
+        if array.offsets:
+            is_flat = len(array.shape) == 1 and not array.member
+            return self.offsets.column(array, self.flat_array(array.path) if is_flat else self.rows_of(array, name))
         if array.matrix:
             column = self._matrix(array.matrix, array.row_axis)
             names_path = None if self.along == 0 else names_path or array.matrix.gene_ids
@@ -225,25 +231,32 @@ class TreeReader(ABC):
         units = self.tree.text(self.tree.find(array.array_path), "units")
         if units and " since " not in units and not self._gives_stored_values:
             meaning["units"] = repr(units)
-        if self.start is None and self.request.file_set != "alone" and not self._gives_stored_values:
-            # A time that NumPy cannot hold leaves the files in the order of their names.
-            with contextlib.suppress(DataError):
-                self.start = self._first_time(array)
         return with_meaning(self.rows_of(array, name), meaning)
 
-    def _first_time(self, array: ArrayInfo) -> float | None:
-        """Return the time of an array's first row, if a coordinate gives one."""
-        times = array.dimensions and meanings.coordinate(self.tree, array, array.row_axis or 0)
-        if not times or not array.length or " since " not in self.tree.text(times.value, "units"):
+    def _times(self, array: ArrayInfo) -> Column | None:
+        """Return the time of each of an array's rows, if a coordinate gives it. Note the first as `start`."""
+        node = array.dimensions and meanings.coordinate(self.tree, array, array.row_axis or 0)
+        if not node or not array.length or " since " not in self.tree.text(node.value, "units"):
             return None
-        column = self.rows_of(self.describe_array(times, [])[0], times.path[-1])
-        return float(np.asarray(column.read(np.zeros(1, np.int64), ReadContext())).astype(np.float64)[0])
+        times = with_meaning(self.rows_of(self.describe_array(node, [])[0], node.path[-1]), {"name": node.path[-1]})
+        if self.start is None and self.request.file_set != "alone" and not self._gives_stored_values:
+            self.start = float(np.asarray(times.read(np.zeros(1, np.int64), ReadContext())).astype(np.float64)[0])
+        return times
 
-    def at_paths(self, names: Sequence[str], paths: Mapping[str, NodePath] | None = None) -> dict[str, Column]:
-        """Return the columns that paths from the top of the file name, or that `paths` has for the names."""
+    def table(self, arrays: Mapping[str, ArrayInfo]) -> Table:
+        """Return the table of some arrays, by their names as fields."""
+        columns, times = {name: self.column(array, name) for name, array in arrays.items()}, None
+        # A time that NumPy cannot hold leaves the files in the order of their names.
+        with contextlib.suppress(DataError):
+            times = next((times for times in map(self._times, arrays.values()) if times is not None), None)
+        return Table(columns, times=times)
+
+    def at_paths(self, names: Sequence[str], paths: Mapping[str, NodePath] | None = None) -> Table:
+        """Return the table that paths from the top of the file name, or that `paths` has for the names."""
         arrays = {name: self._array_at(absolute(paths[name]) if paths else name) for name in names}
-        chosen = ArrayLayout(self.where, [], self.request, self.along).chosen(arrays)
-        return {name: self.column(array, name) for name, array in chosen.items()}
+        cut = {array.path: array for array in self.offsets.applied(list(arrays.values()))}
+        arrays = {name: cut.get(array.path, array) for name, array in arrays.items()}
+        return self.table(ArrayLayout(self.where, [], self.request, self.along).chosen(arrays))
 
     def composite_at(self, path: NodePath) -> ArrayInfo | None:
         """Describe a group that is one field: a sparse matrix, a categorical or a nullable column."""
