@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,12 @@ Rows: TypeAlias = NDArray[np.int64]
 Values: TypeAlias = Array | list[Any]
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    """Divide, and round up."""
+@overload
+def ceil_div(dividend: int, divisor: int) -> int: ...
+@overload
+def ceil_div(dividend: Rows, divisor: int | Rows) -> Rows: ...
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    """Divide whole numbers, and round up."""
     return -(-dividend // divisor)
 
 

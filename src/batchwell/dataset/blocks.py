@@ -116,11 +116,11 @@ def numbered_blocks(length: int, numbers_of: Callable[[Rows], Rows | None]) -> B
     starts: list[Selection] = []
     numbers: list[Rows | None] = []
     for first in range(0, length, _PART_ROWS):
-        found = numbers_of(np.arange(first, min(first + _PART_ROWS, length), dtype=np.int64))
-        if found is not None:
-            changes = np.concatenate([[0], np.flatnonzero(found[1:] != found[:-1]) + 1])
+        part = numbers_of(np.arange(first, min(first + _PART_ROWS, length), dtype=np.int64))
+        if part is not None:
+            changes = np.concatenate([[0], np.flatnonzero(part[1:] != part[:-1]) + 1])
             starts.append(changes + first)
-            numbers.append(found[changes])
+            numbers.append(part[changes])
         else:
             starts.append(range(first, min(first + _PART_ROWS, length)))
             numbers.append(None)
@@ -156,16 +156,16 @@ def _runs(columns: Collection[Column], decodes: bool) -> list[Rows]:
     if any(column.encoded for column in columns):
         size = min(size, _MOST_DECODED_ROWS if decodes else _MOST_ENCODED_ROWS)
     by_cost = sorted(columns, key=lambda column: -column.row_bytes())
-    blocks = next((found for found in map(blocks_of, by_cost) if found is not None), None)
+    blocks = next((blocks for blocks in map(blocks_of, by_cost) if blocks is not None), None)
     if blocks is None:
         return [np.arange(start, min(start + size, length)) for start in range(0, length, size)]
-    found, start, decoded_bytes = [], 0, max(row_bytes, sum(column.fixed_bytes for column in columns))
+    runs, start, decoded_bytes = [], 0, max(row_bytes, sum(column.fixed_bytes for column in columns))
     while start < length:
         stop = int(blocks.edges[np.searchsorted(blocks.edges, min(start + size, length))])
         stop = min(stop, start + max(1, _MOST_RUN_BYTES // decoded_bytes))
-        found.append(blocks.rows_in(start, stop))
+        runs.append(blocks.rows_in(start, stop))
         start = stop
-    return found
+    return runs
 
 
 def scan(
@@ -180,7 +180,7 @@ def scan(
         return
     run_bytes = max(map(len, runs), default=0) * sum(column.row_bytes() for column in columns)
     threads = max(1, min(core_share(), 2 * _MOST_RUN_BYTES // max(1, run_bytes)))
-    ahead = FetchAhead(lambda run: ranges_of(remote, runs[run]), len(runs) * bool(remote), AHEAD_BYTES)
+    ahead = FetchAhead(lambda run: ranges_of(remote, runs[run]), len(runs) if remote else 0, AHEAD_BYTES)
 
     def work_on(run: int) -> T:
         with ahead.reading(range(run, run + 1)):

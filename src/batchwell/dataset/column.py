@@ -40,7 +40,7 @@ def too_large(where: str, size: int) -> DataError:
 
 def joined_if_alike(samples: list[Any]) -> Values:
     """Return samples as one array if they are arrays of one shape."""
-    alike = len({getattr(one, "shape", None) for one in samples}) == 1 and isinstance(samples[0], np.ndarray)
+    alike = len({getattr(sample, "shape", None) for sample in samples}) == 1 and isinstance(samples[0], np.ndarray)
     return np.stack(samples) if alike else samples
 
 

@@ -29,7 +29,7 @@ def content_digest(values: Values | str) -> str:
 
 
 class MemoryColumn(Column):
-    """This holds an array of rows, or a list of samples: arrays whose shapes vary, or text."""
+    """An array of rows, or a list of samples: arrays whose shapes vary, or text."""
 
     def __init__(self, values: Values, field: Field) -> None:
         self.values, self.field = values, field
@@ -80,7 +80,7 @@ class LabelsWithBlanks(MemoryColumn):
 
 
 class IndexColumn(ComputedColumn):
-    """This gives each row's own number."""
+    """Each row's own number."""
 
     field = Field(np.dtype(np.int64), ())
 
@@ -98,7 +98,7 @@ class IndexColumn(ComputedColumn):
 
 
 class TextColumn(Column):
-    """This holds text in two flat arrays, where row `i` is the UTF-8 in `data[edges[i]:edges[i + 1]]`.
+    """Text in two flat arrays, where row `i` is the UTF-8 in `data[edges[i]:edges[i + 1]]`.
 
     Forked workers would each copy a list of strings, just by counting references.
     """

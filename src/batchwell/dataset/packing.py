@@ -190,7 +190,7 @@ class WholeDocuments(PackingPlan):
         self.token_count += int(lengths.sum())
         self.lost_tokens += int((lengths - kept).sum())
         self.long_documents += int(is_long.sum())
-        chunk_counts = -(-kept // self.width)
+        chunk_counts = ceil_div(kept, self.width)
         owners = np.arange(len(kept)).repeat(chunk_counts)
         chunks = rows_of_runs(np.zeros_like(kept), chunk_counts)
         counts, pools = np.minimum(kept[owners] - chunks * self.width, self.width), pools[owners]

@@ -8,7 +8,7 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, as_bytes
+from batchwell._native.arrays import Array, Rows, as_bytes, ceil_div
 from batchwell._native.buffers import STREAMED_BYTES
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import blocks_of, scan
@@ -53,9 +53,12 @@ def measured_sizes(column: Column, axis: int) -> Rows:
             sample = cast("list[object]", sample)[0]
         return len(sample) if isinstance(sample, list | str) else cast(Array, sample).shape[axis]
 
+    def measure(rows: Rows) -> list[int]:
+        return list(map(size, column.read(rows, ReadContext())))
+
     sizes = np.empty(len(column), np.int64)
-    for rows, found in scan([column], lambda rows: list(map(size, column.read(rows, ReadContext()))), "Measuring rows"):
-        sizes[rows] = found
+    for rows, measured in scan([column], measure, "Measuring rows"):
+        sizes[rows] = measured
     return sizes
 
 
@@ -81,7 +84,7 @@ class Tiling:
         self.row_edges, self.sizes, self.cell = row_edges, sizes, np.maximum(cell, 1)
         self.item = item_bytes(column, len(cell))
         self._dtype, self._rest = column.field.dtype, cast("tuple[int, ...]", column.field.shape[len(cell) :])
-        counts = np.broadcast_to((-(-sizes // self.cell)).prod(axis=1), len(row_edges) - 1)
+        counts = np.broadcast_to(ceil_div(sizes, self.cell).prod(axis=1), len(row_edges) - 1)
         self.first_tiles = np.concatenate([[0], np.cumsum(counts)])
 
     @classmethod
@@ -93,11 +96,11 @@ class Tiling:
         blocks = blocks_of(column) if len(sizes) == 1 else None
         size = max(1, item_bytes(column, depth)) * (blocks.largest if blocks else 1)
         for axis in reversed(range(depth)):
-            cell[axis] = min(largest[axis], cell[axis] * -(-least // (size * int(cell.prod()))))
+            cell[axis] = min(largest[axis], cell[axis] * ceil_div(least, size * int(cell.prod())))
         if blocks:
             step = max(1, least_bytes // (size * int(cell.prod())))
             return cls(column, np.append(blocks.run_edges[:-1:step], len(column)), sizes, cell)
-        rows = -(-least // (size * int(cell.prod()))) if len(sizes) == 1 else 1
+        rows = ceil_div(least, size * int(cell.prod())) if len(sizes) == 1 else 1
         return cls(column, np.append(np.arange(0, len(column), rows), len(column)), sizes, cell)
 
     def __len__(self) -> int:
@@ -118,7 +121,7 @@ class Tiling:
         sizes, rest = self.sizes[np.minimum(blocks, len(self.sizes) - 1)], tiles - self.first_tiles[blocks]
         corners = np.empty_like(sizes)
         for axis in reversed(range(len(self.cell))):
-            rest, corners[:, axis] = np.divmod(rest, -(-sizes[:, axis] // self.cell[axis]))
+            rest, corners[:, axis] = np.divmod(rest, ceil_div(sizes[:, axis], self.cell[axis]))
         corners *= self.cell
         rows = self.row_edges[blocks]
         shapes = [self.row_edges[blocks + 1] - rows, np.minimum(self.cell, sizes - corners)]
@@ -129,16 +132,16 @@ class Tiling:
         from batchwell._native import tile_kernels
 
         boxes = np.column_stack([starts, region.corners]) if region else np.ascontiguousarray(starts).reshape(-1, 1)
-        shape, found, room = np.array([count, *(region.shape if region else ())]), 2 * len(starts), 0
+        shape, part_count, room = np.array([count, *(region.shape if region else ())]), 2 * len(starts), 0
         if boxes.shape[1] != len(shape) or len(shape) != len(self.cell) + 1:
             raise IndexError(f"The region must have {len(self.cell)} axes.")
-        while found > room:
-            parts = np.empty((room := found, tile_kernels.LENGTHS + 2 * len(shape)), np.int64)
+        while part_count > room:
+            parts = np.empty((room := part_count, tile_kernels.LENGTHS + 2 * len(shape)), np.int64)
             geometry = self.row_edges, self.sizes, self.cell, self.first_tiles, self.item
-            found = tile_kernels.list_parts(boxes, shape, *geometry, parts)
-        if found < 0:
+            part_count = tile_kernels.list_parts(boxes, shape, *geometry, parts)
+        if part_count < 0:
             raise IndexError(f"A box of shape {tuple(shape.tolist())} lies outside its rows.")
-        return parts[:found], shape
+        return parts[:part_count], shape
 
     def blank(self, runs: int, shape: Rows, context: ReadContext) -> Array:
         """Return a result for `copy` to fill."""
@@ -215,7 +218,8 @@ def held_tiles(column: Column, depth: int) -> BoxReader | None:
         return None
     values = base.values[rows.start : rows.stop]
     arrays = [values] if isinstance(values, np.ndarray) else values
-    if not all(type(one) is np.ndarray and one.flags.c_contiguous and one.dtype == base.field.dtype for one in arrays):
+    dtype = base.field.dtype
+    if not all(type(array) is np.ndarray and array.flags.c_contiguous and array.dtype == dtype for array in arrays):
         return None
     if isinstance(values, np.ndarray) != (fixed_shape(base.field) is not None) or not item_bytes(column, depth):
         return None

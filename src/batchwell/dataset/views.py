@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, ceil_div
 from batchwell._native.buffers import scatter, split_rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Layout, Read, ReadRuns, Region, Storage, Wrapper
@@ -360,7 +360,7 @@ class ConcatColumn(Column):
         return marks if marks.any() else None
 
     def row_bytes(self) -> int:
-        return -(-sum(part.row_bytes() * len(part) for part in self.parts) // max(1, len(self)))
+        return ceil_div(sum(part.row_bytes() * len(part) for part in self.parts), max(1, len(self)))
 
     def storage(self) -> Storage:
         """Describe the part that is slowest to read."""

@@ -1,1 +1,4 @@
-"""Runs the plans that `order` makes: the Loader with its workers, its cache, its saved state and the hand-over."""
+"""The Loader, which runs the plans that `order` makes: its workers, cache, saved state and hand-over to frameworks.
+
+It knows no format. It may import `order`, `transforms`, `dataset` and the packages below those.
+"""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, ceil_div
 from batchwell._native.buffers import copy_columns, gather_from
 from batchwell.dataset.column import Column, Storage, Wrapper, ranges_of
 from batchwell.dataset.field import Field, sample_bytes
@@ -106,7 +106,7 @@ class Interleaved(Column):
 
     def apart(self, rows: Array, context: ReadContext) -> dict[str, Values]:
         """Return the batch of each column, from rows that this one gave."""
-        sizes = (-(-len(rows) * width // _ALIGNMENT) * _ALIGNMENT for width in self._widths)
+        sizes = (ceil_div(len(rows) * width, _ALIGNMENT) * _ALIGNMENT for width in self._widths)
         *starts, total = itertools.accumulate(sizes, initial=0)
         memory = context.empty((total,), np.uint8)
         fields = (column.field for column in self.columns.values())

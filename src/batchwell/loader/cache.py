@@ -202,7 +202,7 @@ class OnDemand:
             if self._shared.is_shared:
                 # Ranks that want the same blocks begin with different ones.
                 loads = [loads[place] for place in np.random.default_rng(os.getpid()).permutation(len(loads))]
-            count, size = len(loads) * bool(self._remote), ahead_bytes(self._memory)
+            count, size = len(loads) if self._remote else 0, ahead_bytes(self._memory)
             ahead = FetchAhead(lambda at: ranges_of(self._remote, self._blocks.rows_of(loads[at])), count, size)
             pool = BufferPool(len(self.cache.columns))
             for at, blocks in enumerate(loads):

@@ -76,7 +76,7 @@ class _Stretch:
         self.load_count = len(schedule.edges) - 1
         # It must not refer to the stretch, which would then wait for the collector to be freed.
         ranges = functools.partial(_ranges_of_load, columns, schedule)
-        self.fetching = FetchAhead(ranges, self.load_count * bool(allowance.ahead_bytes), allowance.ahead_bytes)
+        self.fetching = FetchAhead(ranges, self.load_count if allowance.ahead_bytes else 0, allowance.ahead_bytes)
 
     def read(self, load: int, threads: int) -> _Load:
         context, rows = ReadContext(self._allowance.loads, threads), self.schedule.rows_of(load)

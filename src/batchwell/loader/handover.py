@@ -40,7 +40,7 @@ def _framework(name: str) -> ModuleType:
 
 
 class Handover:
-    """This gives NumPy arrays as they are. One is made for each pass, on the thread that takes the batches.
+    """Gives NumPy arrays as they are. One is made for each iteration, on the thread that takes the batches.
 
     Only `prepare` runs on a worker. Devices are touched by the consuming thread alone, whose settings they follow.
     """
@@ -128,7 +128,7 @@ class _ToTorch(Handover):
 
 @dataclasses.dataclass
 class _Transfer:
-    """This is a pinned batch, or the batch on the GPU with the event that ends its copy."""
+    """A pinned batch, or the batch on the GPU with the event that ends its copy."""
 
     batch: Any
     copied: Any = None
@@ -239,14 +239,14 @@ def _torch_device(device: object) -> Any:
     """Check a device without starting CUDA, since the program may not yet have chosen its GPU."""
     torch = _framework("torch")
     try:
-        found = torch.device(device)
-        if found.type != "cuda":
-            torch.empty(0, device=found)
-        elif (found.index or 0) >= torch.cuda.device_count():
+        checked = torch.device(device)
+        if checked.type != "cuda":
+            torch.empty(0, device=checked)
+        elif (checked.index or 0) >= torch.cuda.device_count():
             raise RuntimeError(f"torch finds {torch.cuda.device_count()} CUDA devices.")
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"device={device!r} cannot be used: {error}") from error
-    return found
+    return checked
 
 
 def check_target(to: str, device: object) -> None:
@@ -265,5 +265,5 @@ def make_handover(to: str, device: object, pin_memory: bool) -> Handover:
     """Return the hand-over for one pass."""
     if to != "torch":
         return _ToJax(device) if to == "jax" else Handover()
-    found = None if device is None else _torch_device(device)
-    return _ToCuda(found) if found and found.type == "cuda" else _ToTorch(found, pin_memory)
+    target = None if device is None else _torch_device(device)
+    return _ToCuda(target) if target and target.type == "cuda" else _ToTorch(target, pin_memory)

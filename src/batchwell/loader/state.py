@@ -20,11 +20,15 @@ STATE_VERSION = 4
 DataDigest: TypeAlias = str | dict[str, str]
 _DIFFERENCES = {
     "data": "other data: the files, fields or rows differ. Open the same source, split and subset",
-    "seed": "another order: it has seed={saved}, and this loader seed={own}. Pass the same seed, or none",
-    "order": "another order: it has {saved!r:.300}, and this loader {own!r:.300}. Pass the same shuffle and sampler",
+    "seed": "another order: it has seed={saved}, and this loader seed={current}. Pass the same seed, or none",
+    "order": (
+        "another order: it has {saved!r:.300}, and this loader {current!r:.300}. Pass the same shuffle and sampler"
+    ),
     "source": "other data: the files, fields or rows of the mix's source {saved!r} differ. Open it as it was",
-    "phases": "another order: so far its mix has the shares {saved!r:.300}, and this one {own!r:.300}. Keep those",
-    "length": "another order: its mix has length={saved}, and this one {own}. That can change only in the first epoch",
+    "phases": "another order: so far its mix has the shares {saved!r:.300}, and this one {current!r:.300}. Keep those",
+    "length": (
+        "another order: its mix has length={saved}, and this one {current}. That can change only in the first epoch"
+    ),
     "rows": "another order: the sampler now lists other rows for that epoch. Seed it as it was, by the epoch alone",
 }
 
@@ -82,10 +86,10 @@ def save_state(cursor: Cursor, data: DataDigest | None, order: Batcher) -> dict[
     return {"version": STATE_VERSION, "epoch": cursor.epoch, "position": cursor.position, "fingerprint": fingerprint}
 
 
-def require_same(what: str, saved: Any, own: Any) -> None:
+def require_same(what: str, saved: Any, current: Any) -> None:
     """Raise ValueError, which says how a state differs from the loader, unless two values are equal."""
-    if saved != own:
-        raise ValueError(f"The loader state is from {_DIFFERENCES[what].format(saved=saved, own=own)}.")
+    if saved != current:
+        raise ValueError(f"The loader state is from {_DIFFERENCES[what].format(saved=saved, current=current)}.")
 
 
 def damaged(state: object) -> ValueError:
@@ -136,35 +140,37 @@ def _begun_phases(mix: Spec, position: int) -> dict[int, dict[str, float]]:
     }
 
 
-def _continued_mix(saved: Spec, own: Spec, cursor: Cursor, in_order: bool) -> tuple[Spec, list[str]]:
+def _continued_mix(saved: Spec, current: Spec, cursor: Cursor, in_order: bool) -> tuple[Spec, list[str]]:
     """Return the spec of a mix that has the past of `saved` and the future of `own`, and the sources of that past.
 
     Unless the epoch went `in_order`, rows from any part of it may have been delivered.
     """
-    may_grow = cursor.epoch == 0 and in_order and cursor.position <= own["length"]
-    require_same("length", saved["length"], saved["length"] if may_grow else own["length"])
+    may_grow = cursor.epoch == 0 and in_order and cursor.position <= current["length"]
+    require_same("length", saved["length"], saved["length"] if may_grow else current["length"])
     past = cursor.epoch * saved["length"] + (cursor.position if in_order or not cursor.position else saved["length"])
-    phases, own_phases = _begun_phases(saved, past), _begun_phases(own, past)
-    require_same("phases", phases, own_phases)
+    phases, current_phases = _begun_phases(saved, past), _begun_phases(current, past)
+    require_same("phases", phases, current_phases)
     # Which source comes at which position depends on their order.
-    require_same("phases", list(map(list, phases.values())), list(map(list, own_phases.values())))
+    require_same("phases", list(map(list, phases.values())), list(map(list, current_phases.values())))
     drawn = list(dict.fromkeys(name for shares in phases.values() for name in shares))
     streams = dict(zip(saved["names"], saved["sources"], strict=True))
-    sources = [streams[name] if name in drawn else new for name, new in zip(own["names"], own["sources"], strict=True)]
-    return own | {"sources": sources, "deals": saved["deals"]}, drawn
+    sources = [
+        streams[name] if name in drawn else new for name, new in zip(current["names"], current["sources"], strict=True)
+    ]
+    return current | {"sources": sources, "deals": saved["deals"]}, drawn
 
 
 def _spec_to_resume(fingerprint: Mapping[str, Any], cursor: Cursor, data: DataDigest, order: Batcher) -> Any:
     """Check that a state is of this data, and return its order. That of a mix may have gained phases and sources."""
-    spec, own, saved_data = fingerprint["order"], order.spec(), fingerprint["data"]
+    spec, current, saved_data = fingerprint["order"], order.spec(), fingerprint["data"]
     # Buckets has its stream within its spec.
     saved_mix: dict[str, Any] = spec.get("stream", spec) if isinstance(spec, dict) else {}
-    own_mix = own.get("stream", own)
-    if not (isinstance(data, dict) and saved_mix.get("kind") == own_mix["kind"] == "mix"):
+    current_mix = current.get("stream", current)
+    if not (isinstance(data, dict) and saved_mix.get("kind") == current_mix["kind"] == "mix"):
         # A state that was migrated has no digest.
         require_same("data", saved_data or data, data)
         return spec
-    continued, drawn = _continued_mix(saved_mix, own_mix, cursor, saved_mix is spec and is_in_order(cursor.deals))
+    continued, drawn = _continued_mix(saved_mix, current_mix, cursor, saved_mix is spec and is_in_order(cursor.deals))
     for name in drawn if saved_data else ():
         if not isinstance(saved_data, Mapping) or saved_data.get(name) != data[name]:
             require_same("source", name, None)

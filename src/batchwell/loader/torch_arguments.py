@@ -21,10 +21,10 @@ _EQUIVALENTS = {
 }
 
 
-def check_torch_arguments(given: Mapping[str, object], own: Collection[str]) -> None:
+def check_torch_arguments(given: Mapping[str, object], known: Collection[str]) -> None:
     """Raise TypeError, with what to do instead, unless these further arguments can be ignored."""
     for name, value in given.items():
         if name not in _HARMLESS and name not in _EQUIVALENTS:
-            raise TypeError(unknown("argument of Loader:", name, own))
+            raise TypeError(unknown("argument of Loader:", name, known))
         if name in _EQUIVALENTS and not (value is None or (name == "timeout" and value == 0)):
             raise TypeError(f"A Loader has no {name}=, as torch's DataLoader does. {_EQUIVALENTS[name]}")

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows
+from batchwell._native.arrays import Array, Rows, ceil_div
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import as_array
@@ -98,7 +98,7 @@ class _Reach:
         """Return the share of memory that a block with `sides` may take, in episodes of `extents`."""
         most = np.full(len(self.cell), _WHOLE)
         for axis, (anchor, low, high) in self.spans.items():
-            most[axis] = (-(-(sides[anchor] + high - low) // self.cell[axis]) + 1) * self.cell[axis]
+            most[axis] = (ceil_div(sides[anchor] + high - low, self.cell[axis]) + 1) * self.cell[axis]
         shares: Array = np.minimum(extents, most).prod(axis=1, dtype=np.float64) * self._share
         return shares
 
@@ -122,7 +122,7 @@ def _choose_sides(reaches: Sequence[_Reach], strides: Rows) -> Rows:
             cell = lead.cell[axis]
             side = math.ceil(max(2 ** (power / 3) * max(high - low, cell), strides[anchor]) / cell) * cell
             if side < largest[0][0, axis]:
-                sides[anchor], new_overlap = side, new_overlap * (1 + -(-(high - low) // cell) * cell / side)
+                sides[anchor], new_overlap = side, new_overlap * (1 + ceil_div(high - low, cell) * cell / side)
         share = max(reach.shares(sides, extents)[0] for reach, extents in zip(reaches, largest, strict=True))
         if chosen is not None and share * (FEWEST_BLOCKS if overlap > _TOLERABLE_OVERLAP else _BLOCKS_WANTED) > 1:
             return chosen
@@ -137,8 +137,8 @@ class _OfIndex:
 
     def __init__(self, column: WindowColumn, sources: Sequence[TiledSource], sides: Rows | None) -> None:
         self._index = index = column.index
-        users = [(source, [user for user in source.users if user.index is index]) for source in sources]
-        reaches = [_Reach(source, own) for source, own in users if own]
+        sources = [source for source in sources if any(user.index is index for user in source.users)]
+        reaches = [_Reach(source, [user for user in source.users if user.index is index]) for source in sources]
         count, self.sides = len(index.counts), _choose_sides(reaches, index.strides) if sides is None else sides
         lead, origins = reaches[0], as_array(reaches[0].first.origins)
         # Where each episode's first window starts in the stored array.
@@ -148,14 +148,15 @@ class _OfIndex:
         if lead.first.flat:
             together = np.arange(count) * (0 not in lead.spans)
         else:
-            together = np.searchsorted(next(one for one, own in users if own).tiling.row_edges, origins, side="right")
+            together = np.searchsorted(sources[0].tiling.row_edges, origins, side="right")
         self._first_cells = self._cells(np.arange(count), np.zeros_like(index.counts))
         self._grids = (self._cells(np.arange(count), index.counts - 1) - self._first_cells + 1) * (index.counts > 0)
         self._first_pieces = np.append(0, np.cumsum(self._grids.prod(axis=1)))
         episodes = np.repeat(np.arange(count), np.diff(self._first_pieces))
         within = unravelled(np.arange(len(episodes)) - self._first_pieces[episodes], self._grids[episodes])
         cells = within + self._first_cells[episodes]
-        lows, highs = (-((self._origins[episodes] - one * self.sides) // index.strides) for one in (cells, cells + 1))
+        starts = cells * self.sides - self._origins[episodes]
+        lows, highs = ceil_div(starts, index.strides), ceil_div(starts + self.sides, index.strides)
         lows, highs = lows * (within > 0), np.minimum(highs, index.counts[episodes])
         self._blocks = np.unique(np.column_stack([together[episodes], cells]), axis=0, return_inverse=True)[1].ravel()
         order = np.argsort(self._blocks, kind="stable")
@@ -205,14 +206,15 @@ class _OfParts:
     def __init__(self, parts: Sequence[_WindowBlocks]) -> None:
         self._parts, self._starts = parts, np.cumsum([0, *(part.edges[-1] for part in parts)])
         self._first_blocks = np.cumsum([0, *(len(part.shares) for part in parts)])
-        self.edges = np.concatenate([[0], *(one.edges[1:] + at for one, at in zip(parts, self._starts, strict=False))])
+        ends = (part.edges[1:] + start for part, start in zip(parts, self._starts, strict=False))
+        self.edges = np.concatenate([[0], *ends])
         self.shares = np.concatenate([part.shares for part in parts])
 
     def _by_part(self, numbers: Rows, method: str, shifts: Rows) -> Rows:
-        found = np.empty_like(numbers)
+        results = np.empty_like(numbers)
         for part, at in by_number(np.searchsorted(self._starts, numbers, side="right") - 1):
-            found[at] = getattr(self._parts[part], method)(numbers[at] - self._starts[part]) + shifts[part]
-        return found
+            results[at] = getattr(self._parts[part], method)(numbers[at] - self._starts[part]) + shifts[part]
+        return results
 
     def rows_of(self, items: Rows) -> Rows:
         return self._by_part(items, "rows_of", self._starts)
