@@ -73,14 +73,18 @@ def sample_sizes(values: Values, field: Field) -> Rows | None:
     height, width = axes.index("h"), axes.index("w")
     if isinstance(values, np.ndarray):
         return np.tile(np.array([values.shape[1 + height], values.shape[1 + width]], np.int64), (len(values), 1))
-    sizes = [one.size() if isinstance(one, Encoded) else (one.shape[height], one.shape[width]) for one in values]
+    sizes = [
+        sample.size()[-2:] if isinstance(sample, Encoded) else (sample.shape[height], sample.shape[width])
+        for sample in values
+    ]
     return np.array(sizes, np.int64)
 
 
 def frame_of(field: Field) -> Field | None:
-    """Return one frame of a field that is a fixed number of images of a usual layout, such as "thwc"."""
+    """Return one frame of a video, or of a field that is a fixed number of images of a usual layout, such as "thwc"."""
     axes = field.axes or ""
     lead = len(axes.rstrip("hwc"))
-    if not lead or len(axes) != len(field.shape) or set(axes[:lead]) & set("hwc") or not all(field.shape[:lead]):
+    is_counted = field.kind == "video" or all(field.shape[:lead])
+    if not (lead and is_counted) or len(axes) != len(field.shape) or set(axes[:lead]) & set("hwc"):
         return None
     return with_usual_axes(dataclasses.replace(field, shape=field.shape[lead:], axes=axes[lead:]))

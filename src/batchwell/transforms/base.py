@@ -136,9 +136,11 @@ def changed_fields(fields: Fields) -> dict[Any, Field]:
     has_picture = any(
         field is ABSENT or (len(field.shape) > 1 and field.kind not in POINT_KINDS) for field in fields.values()
     )
+    # Beside a video, a sound is left too.
+    changed_kinds = *PICTURE_KINDS, "video" if any(field.kind == "video" for field in fields.values()) else "audio"
     changed = {}
     for place, (name, field) in enumerate(fields.items()):
-        if field.kind in PICTURE_KINDS or (field.kind is None and not place):
+        if field.kind in changed_kinds or (field.kind is None and not place):
             changed[name] = field
         elif field.kind is None and not (has_picture and len(field.shape) < 2):
             raise ValueError(

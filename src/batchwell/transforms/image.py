@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar, cast
+from typing import Any, ClassVar
 
 import numpy as np
 
 from batchwell._native.arrays import Array, DType, Rows, Values
-from batchwell.dataset.field import POINT_KINDS, Field, check_points, summary
+from batchwell.codecs.encoded import Encoded
+from batchwell.codecs.video.frames import Clip
+from batchwell.dataset.field import POINT_KINDS, Field, check_points, decoded, summary
 from batchwell.errors import DataError, listing
 from batchwell.transforms.axes import (
     USUAL_AXES,
@@ -98,27 +101,42 @@ class EachFrame(FieldOp):
         assert field.axes is not None
         assert inner.output is not None
         letters = field.axes.rstrip("hwc")
-        self._field, self.inner, self._lead = field, inner, cast("tuple[int, ...]", field.shape[: len(letters)])
-        shape, axes = self._lead + inner.output.shape, letters + (inner.output.axes or "")
+        self._field, self.inner, self._depth = field, inner, len(letters)
+        shape, axes = field.shape[: self._depth] + inner.output.shape, letters + (inner.output.axes or "")
         self.output: Field = dataclasses.replace(inner.output, shape=shape, axes=axes)
+        self.takes_encoded = inner.takes_encoded
 
     def fuse(self, following: FieldOp) -> FieldOp | None:
         fused = self.inner.fuse(following.inner) if isinstance(following, EachFrame) else None
         return fused and EachFrame(self._field, fused)
 
-    def __call__(self, values: Values, context: BatchContext) -> Values:
-        count, depth = math.prod(self._lead), len(self._lead)
-        frames: Values
+    def _frames(self, values: Values, context: BatchContext) -> tuple[Values, list[tuple[int, ...]]]:
+        """Return the frames of all the samples, and each sample's leading shape. A clip's are not yet converted."""
+        depth = self._depth
         if isinstance(values, np.ndarray):
-            frames = values.reshape(len(values) * count, *values.shape[1 + depth :])
-        else:
-            frames = [frame for sample in values for frame in sample.reshape(count, *sample.shape[depth:])]
-        with context.with_samples(context.positions.repeat(count), context.rows.repeat(count)):
+            leading = values.shape[1 : 1 + depth]
+            return values.reshape(len(values) * math.prod(leading), *values.shape[1 + depth :]), [leading] * len(values)
+        frames, shapes = list[Any](), []
+        for sample in values:
+            if isinstance(sample, Clip):
+                frames += sample.frames()
+                shapes.append(sample.size()[:1])
+            else:
+                (array,) = decoded([sample], self._field, context) if isinstance(sample, Encoded) else [sample]
+                shapes.append(array.shape[:depth])
+                frames += list(array.reshape(math.prod(shapes[-1]), *array.shape[depth:]))
+        return frames, shapes
+
+    def __call__(self, values: Values, context: BatchContext) -> Values:
+        frames, shapes = self._frames(values, context)
+        counts = list(map(math.prod, shapes))
+        with context.with_samples(context.positions.repeat(counts), context.rows.repeat(counts)):
             out = self.inner(frames, context)
-        if isinstance(out, np.ndarray):
-            return out.reshape(len(values), *self._lead, *out.shape[1:])
-        samples = (np.stack(out[first : first + count]) for first in range(0, len(out), count))
-        return [sample.reshape(*self._lead, *sample.shape[1:]) for sample in samples]
+        if isinstance(out, np.ndarray) and None not in self.output.shape[: self._depth]:
+            return out.reshape(len(values), *shapes[0], *out.shape[1:])
+        edges = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        samples = (np.asarray(out[start:stop]) for start, stop in edges)
+        return [sample.reshape(*shape, *sample.shape[1:]) for sample, shape in zip(samples, shapes, strict=True)]
 
 
 class ImageTransform(FieldTransform):

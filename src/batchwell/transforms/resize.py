@@ -12,7 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
+from batchwell.codecs.encoded import Encoded
 from batchwell.codecs.image import EncodedImage, spread_images
+from batchwell.codecs.video.frames import Frame
 from batchwell.dataset.field import Field, decoded, fixed_shape
 from batchwell.errors import DataError
 from batchwell.transforms.arguments import (
@@ -110,9 +112,7 @@ class _ResizeOp(FieldOp):
     def _jobs(self, values: Values, context: BatchContext) -> Rows:
         if isinstance(values, np.ndarray):
             return self._planned([self._size(values.shape[1:])], context)
-        return self._planned(
-            [s.size() if isinstance(s, EncodedImage) else self._size(s.shape) for s in values], context
-        )
+        return self._planned([s.size() if isinstance(s, Encoded) else self._size(s.shape) for s in values], context)
 
     def _planned(self, sizes: Rows | Sequence[tuple[int, ...]], context: BatchContext) -> Rows:
         jobs = np.zeros((len(context.rows), 2, JOB_SIZE), np.int64)
@@ -241,6 +241,9 @@ class _ResizeOp(FieldOp):
                 if isinstance(pixels, EncodedImage):
                     pixels, shrunk = pixels.shrunk(shrink[place])
                     size += pixels.nbytes
+                elif isinstance(pixels, Frame):
+                    (top, left), (height, width) = jobs[place][:, [START, LENGTH]].T.tolist()
+                    pixels = pixels.pixels((top, left, top + height, left + width))
                 self._resize(pixels[None], shrunk, jobs[place : place + 1], outs[place][None])
             return size
 

@@ -1,18 +1,21 @@
-"""Defines Views, which makes several views of an image that is decoded once."""
+"""Defines Views, which makes several views of a sample that is decoded once."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from batchwell._native.arrays import Values
-from batchwell.dataset.field import Field, pick
+from batchwell._native.arrays import Rows, Values
+from batchwell.codecs.timed import Recording, Steps
+from batchwell.dataset.field import TIMED_KINDS, Field, decoded, pick
 from batchwell.errors import DataError, unknown
 from batchwell.transforms.arguments import parse_count
 from batchwell.transforms.chain import Chain
+from batchwell.transforms.clips import ClipOp
 from batchwell.transforms.pipeline import Step, as_transforms
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 
@@ -27,52 +30,93 @@ def _repeated(field: Field, count: int | None) -> Field:
 
 
 class _ViewsOp(Op):
-    """This operation runs each view's chain on the field `source`. The repeats of a view are one long batch."""
+    """Runs each view's chain on the field `source`. The repeats of a view are one long batch."""
+
+    takes_encoded = True
 
     def __init__(self, source: str, field: Field, chains: Mapping[str, Chain], repeat: Mapping[str, int]) -> None:
         self._source, self._field, self._chains, self._repeat = source, field, chains, repeat
-        outputs = {}
+        outputs: dict[str, Field | None] = {}
         for name, chain in chains.items():
             known: dict[str, Field | None] = {source: field}
-            if not chain.check(known) or list(known) != [source]:
+            if not chain.check(known) or known.keys() - {f"{source}_valid"} != {source}:
                 raise ValueError(f"the view {name!r} must not add or remove fields. Do that in a later stage.")
-            if result := known[source]:
-                outputs[name] = _repeated(result, repeat.get(name))
-        self.outputs = outputs if len(outputs) == len(chains) else None
+            for result_name, result in known.items():
+                outputs[self._renamed(result_name, name)] = result and _repeated(result, repeat.get(name))
+        described = {name: field for name, field in outputs.items() if field}
+        self.outputs = described if len(described) == len(outputs) else None
 
-    def _view(self, name: str, values: Values, context: BatchContext) -> tuple[Values, Field]:
-        chain, count, fields = self._chains[name], self._repeat.get(name, 1), {self._source: self._field}
-        places = np.arange(len(values)).repeat(count)
-        if not chain.leaves_input(fields):
-            values = pick(values, places, context)
-        elif count > 1:
-            values = [values[place] for place in places.tolist()]
-        positions = (context.positions[:, None] * count + np.arange(count)).ravel()
-        batch = {self._source: values}
-        with context.with_samples(positions, context.rows[places]):
-            chain.run(batch, fields, context)
-        values, field = batch[self._source], _repeated(fields[self._source], self._repeat.get(name))
-        if name not in self._repeat:
-            return values, field
+    def _renamed(self, result_name: str, view: str) -> str:
+        return view if result_name == self._source else f"{view}_valid"
+
+    @contextlib.contextmanager
+    def _repeating(self, name: str, context: BatchContext) -> Iterator[Rows]:
+        """Let the block draw for each repeat of a view. Yield the place in the batch of each repeat's sample."""
+        count = self._repeat.get(name, 1)
+        places = np.arange(len(context.rows)).repeat(count)
+        with context.with_samples(
+            (context.positions[:, None] * count + np.arange(count)).ravel(), context.rows[places]
+        ):
+            yield places
+
+    def _decoded_once(self, values: Values, context: BatchContext) -> Values:
+        """Decode the samples. If every view starts with a clip, only the steps of those are decoded."""
+        steps: list[list[Steps]] = [[] for _ in values] if self._field.kind in TIMED_KINDS else []
+        for name, chain in self._chains.items():
+            first_op = next((op for op, _ in chain.operations({self._source: self._field})), None)
+            if not (steps and isinstance(first_op, ClipOp)):
+                return decoded(values, self._field, context)
+            with self._repeating(name, context) as places:
+                clips = first_op.wanted_steps(self._source, [values[place] for place in places], context)
+            for place, clip in zip(places, clips, strict=True):
+                steps[place].append(clip)
+        with context.decoding():
+            return [
+                sample.preloaded(clips, context) if isinstance(sample, Recording) else sample
+                for sample, clips in zip(values, steps, strict=True)
+            ]
+
+    def _grouped(self, name: str, values: Values, context: BatchContext) -> Values:
+        """Put the repeats of each sample on a new axis."""
+        count = self._repeat[name]
         if isinstance(values, np.ndarray):
-            return values.reshape(len(context.rows), count, *values.shape[1:]), field
+            return values.reshape(len(context.rows), count, *values.shape[1:])
         samples = [values[first : first + count] for first in range(0, len(values), count)]
         for row, views in zip(context.rows, samples, strict=True):
             if len({np.shape(view) for view in views}) > 1:
                 raise DataError(f"Row {row}: the repeats of the view {name!r} differ in size. End it with a crop.")
-        return list(map(np.stack, samples)), field
+        return list(map(np.stack, samples))
+
+    def _view(self, name: str, values: Values, context: BatchContext) -> dict[str, tuple[Values, Field]]:
+        """Return a view and, if it is a clip, the marks of its real steps."""
+        chain, fields = self._chains[name], {self._source: self._field}
+        with self._repeating(name, context) as places:
+            if not chain.leaves_input(fields):
+                values = pick(values, places, context)
+            elif len(places) > len(values):
+                values = [values[place] for place in places.tolist()]
+            chain.run(batch := {self._source: values}, fields, context)
+        results = {}
+        for result_name, values in batch.items():
+            new_name, values = self._renamed(result_name, name), decoded(values, fields[result_name], context)
+            values = self._grouped(name, values, context) if name in self._repeat else values
+            results[new_name] = values, _repeated(fields[result_name], self._repeat.get(name))
+        return results
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        views = {name: self._view(name, batch[self._source], context) for name in self._chains}
-        context.described |= {name: field for name, (_, field) in views.items()}
-        return {name: values for name, (values, _) in views.items()}
+        values, results = self._decoded_once(batch[self._source], context), dict[str, tuple[Values, Field]]()
+        for name in self._chains:
+            results |= self._view(name, values, context)
+        context.described |= {name: field for name, (_, field) in results.items()}
+        return {name: values for name, (values, _) in results.items()}
 
 
 class Views(Transform):
     """Replace the field `field` with a field for each of `views`, which maps a name to its transforms. This is a stage.
 
     Each image is decoded once, and each view has its own draws. `repeat` maps a view to how many of it a sample gets,
-    on a new axis after the batch's.
+    on a new axis after the batch's. If every view starts with a clip, a video decodes just the frames of them all, and
+    a view that is a `RandomClip` or a `CenterClip` adds `VIEW_valid`.
     """
 
     works_by_sample = True
@@ -95,7 +139,9 @@ class Views(Transform):
         return [transform for given in self.views.values() for transform in as_transforms(given)]
 
     def transforms_making(self, name: Any) -> Iterable[Transform]:
-        return [part for transform in as_transforms(self.views[name]) for part in transform.transforms_making(name)]
+        return [
+            part for transform in as_transforms(self.views.get(name, [])) for part in transform.transforms_making(name)
+        ]
 
     def stage_fields(self) -> tuple[str, ...]:
         return (self.field,)
@@ -104,7 +150,11 @@ class Views(Transform):
         return names
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
-        return list(self.views)
+        clips = [name for name, given in self.views.items() if any(map(self._marks_steps, as_transforms(given)))]
+        return [*self.views, *(f"{name}_valid" for name in clips)]
+
+    def _marks_steps(self, transform: Transform) -> bool:
+        return f"{self.field}_valid" in (transform.output_names([self.field]) or ())
 
     def bind(self, fields: Fields, stream: str) -> Op:
         if list(fields) != [self.field]:
