@@ -97,7 +97,17 @@ def test_a_size_is_bounded_by_its_pixels():
 
 
 def test_no_argument_of_any_transform_can_change():
-    required = {"size": 8, "degrees": 5, "mean": 1, "std": 2, "dtype": "f4", "shape": -1, "fn": abs}
+    required = {
+        "size": 8,
+        "degrees": 5,
+        "mean": 1,
+        "std": 2,
+        "dtype": "f4",
+        "shape": -1,
+        "fn": abs,
+        "length": 4,
+        "count": 4,
+    }
     required |= {"axes": "chw", "names": ["a", "b"], "into": "x", "field": 0, "views": {"a": []}}
     required |= {"kernel_size": 3, "padding": 2, "threshold": 0.5, "target_size": 6, "transforms": [T.ToFloat()]}
     for kind in (getattr(T, name) for name in T.__all__):

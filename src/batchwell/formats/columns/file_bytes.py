@@ -22,7 +22,7 @@ from batchwell.io import paths
 from batchwell.io.archives import ArchiveStore
 from batchwell.io.context import ReadContext
 from batchwell.io.local import LOCAL
-from batchwell.io.store import Range, Store
+from batchwell.io.store import File, Range, Store
 from batchwell.io.urls import is_url, normalised
 
 if TYPE_CHECKING:
@@ -101,6 +101,10 @@ class FileBytes(Column):
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         files = self._store.whole_file_ranges(self._keys(rows), self._largest)
         return [whole for whole in files if whole and whole.stop <= self._largest]
+
+    def file(self, row: int) -> File:
+        """Return a row's file, to read only parts of it."""
+        return File(*(self._member(row) or (LOCAL, self._path_of(row))))
 
     @contextlib.contextmanager
     def open(self, row: int) -> Iterator[BinaryIO]:
