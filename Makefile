@@ -21,7 +21,8 @@ lint: .venv/installed
 	.venv/bin/lint-imports
 
 docs: .venv/installed
-	.venv/bin/mkdocs build
+	.venv/bin/python docs/assemble.py
+	.venv/bin/zensical build --clean --strict
 
 bench: .venv/installed
 	.venv/bin/pip install --quiet --editable ".[bench]"

@@ -1,10 +1,11 @@
+# Zensical reads this file.
 site_name: Batchwell
-strict: true
+# docs/assemble.py fills this folder.
+docs_dir: build/docs
 site_dir: build/site
 # The pages then open from their files too. Only the search needs a server.
 use_directory_urls: false
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, search.highlight]
 plugins:
@@ -22,33 +23,26 @@ plugins:
             show_bases: false
             show_root_heading: true
             show_source: false
-hooks: [docs/hooks.py]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
-validation:
-  omitted_files: warn
-  anchors: warn
-  unrecognized_links: warn
-exclude_docs: |
-  hooks.py
-  __pycache__/
-not_in_nav: examples/
 nav:
-  - index.md
+  - Start: index.md
+  - tutorial.md
   - Guides:
       - guides/opening.md
-      - guides/rules.md
       - guides/datasets.md
       - guides/loading.md
       - guides/transforms.md
       - guides/torchvision.md
-      - guides/windows.md
       - guides/frameworks.md
       - guides/distributed.md
-      - guides/ray.md
+      - guides/windows.md
+      - guides/language-models.md
+      - guides/science.md
       - guides/object-storage.md
+      - guides/ray.md
       - guides/recipes.md
       - guides/command-line.md
       - guides/migrating.md
@@ -73,13 +67,14 @@ nav:
       - formats/tokens.md
       - formats/packed-files.md
   - Reference:
+      - guides/rules.md
+      - guarantees.md
       - reference/dataset.md
       - reference/loader.md
       - reference/transforms.md
       - reference/options.md
       - reference/extensions.md
-      - guarantees.md
+      - reference/limits.md
       - performance.md
       - architecture.md
       - development.md
-      - glossary.md
