@@ -8,6 +8,7 @@ use_directory_urls: false
 theme:
   font: false
   features: [content.code.copy, navigation.sections, search.highlight]
+extra_css: [style.css]
 plugins:
   - search
   - mkdocstrings:
