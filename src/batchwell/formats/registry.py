@@ -18,6 +18,7 @@ FORMAT_GROUP, TRANSFORM_GROUP = "batchwell.formats", "batchwell.transforms"
 # These are in the order in which they are asked. Each is imported only when its turn comes.
 _BUILT_IN = {
     "hdf5": "batchwell.formats.hdf5",
+    "lerobot": "batchwell.formats.lerobot",
     "zarr": "batchwell.formats.zarr",
     "numpy": "batchwell.formats.numpy_files",
     "netcdf3": "batchwell.formats.netcdf3",
@@ -151,8 +152,9 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
     what = "the file is empty" if location.is_file() and not location.file().size else "the content is not recognised"
     raise DataError(
         f"{path}: {what}. Batchwell reads HDF5, Zarr, .npy and .npz, Parquet, Arrow, tar shards, TFRecord, "
-        "ArrayRecord, MDS, token files and images; folders, globs, zips and plain tars of any of these; tables, list "
-        "files, COCO, YOLO, VOC and TFDS folders; and path patterns, such as {'image': '{label}/{id}.png'} with root=. "
+        "ArrayRecord, MDS, token files, images, sounds and videos; folders, globs, zips and plain tars of any of "
+        "these; tables, list files, COCO, YOLO, VOC, TFDS and LeRobot folders; and path patterns, such as "
+        "{'image': '{label}/{id}.png'} with root=. "
         "For a file with no header, give the type of its numbers, as in dtype='uint16'. "
         f"To force a format, pass format= with one of {listing(formats())}."
     )

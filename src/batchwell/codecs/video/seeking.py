@@ -57,18 +57,21 @@ def _decoder_for(index: VideoIndex, max_pixels: int) -> Iterator[Any]:
         del _idle_decoders[:-_MOST_IDLE_DECODERS]
 
 
+def _span(index: VideoIndex, packets: slice) -> tuple[int, int]:
+    offsets = index.offsets[packets]
+    return int(offsets.min()), int((offsets + index.sizes[packets]).max())
+
+
 def _packets(file: VideoFile, index: VideoIndex, run: range, context: ReadContext) -> Iterator[Any]:
     """Yield consecutive packets, each with its frame's number as its time."""
     av = import_av()
     for first in run[::_PACKETS_IN_A_READ]:
         chosen = slice(first, min(first + _PACKETS_IN_A_READ, run.stop))
-        offsets, sizes = index.offsets[chosen], index.sizes[chosen]
-        start = int(offsets.min())
-        data = memoryview(file.read(start, int((offsets + sizes).max()) - start))
+        start, stop = _span(index, chosen)
+        data = memoryview(file.read(start, stop - start))
         context.bytes_read += len(data)
-        for offset, size, number in zip(
-            (offsets - start).tolist(), sizes.tolist(), index.numbers[chosen].tolist(), strict=True
-        ):
+        figures = index.offsets[chosen] - start, index.sizes[chosen], index.numbers[chosen]
+        for offset, size, number in zip(*map(np.ndarray.tolist, figures), strict=True):
             # A packet of its own memory has the padding that decoders read into.
             packet = av.Packet(size)
             packet.update(data[offset : offset + size])
@@ -76,12 +79,25 @@ def _packets(file: VideoFile, index: VideoIndex, run: range, context: ReadContex
             yield packet
 
 
+def _runs(index: VideoIndex, frames: Rows) -> Iterator[tuple[range, Rows]]:
+    """Yield the runs of packets that some sorted frames need, each from a key frame on, with its frames."""
+    keys, lasts = index.keys[index.groups_of(frames)], np.maximum.accumulate(index.packets[frames])
+    # A frame joins the run before it, unless that would decode packets in between for nothing.
+    edges = [0, *(np.flatnonzero(keys[1:] > lasts[:-1] + 1) + 1).tolist(), len(frames)]
+    for start, stop in itertools.pairwise(edges):
+        yield range(int(keys[start]), int(lasts[stop - 1]) + 1), frames[start:stop]
+
+
+def byte_spans(index: VideoIndex, frames: Rows) -> list[tuple[int, int]]:
+    """Return where the bytes start and stop that some sorted frames need, as far as the index tells."""
+    return [_span(index, slice(run.start, run.stop)) for run, _ in _runs(index, frames)] if index.is_seekable else []
+
+
 def _decode_run(
-    file: VideoFile, index: VideoIndex, group: int, frames: Rows, max_pixels: int, context: ReadContext
+    file: VideoFile, index: VideoIndex, run: range, frames: Rows, max_pixels: int, context: ReadContext
 ) -> Iterator[tuple[int, Any]]:
-    """Decode from the key frame of `group` up to the last packet of `frames`, and yield those."""
-    missing, first_shown = set(frames.tolist()), int(index.key_frames[group])
-    run = range(int(index.keys[group]), int(index.packets[frames].max()) + 1)
+    """Decode a run of packets, and yield those of its frames that are wanted."""
+    missing, first_shown = set(frames.tolist()), int(index.numbers[run.start])
     # In HEVC a frame that is marked as no reference can still be one for a higher temporal layer.
     may_skip = index.codec == "h264"
     with reporting_damage(), _decoder_for(index, max_pixels) as decoder:
@@ -120,8 +136,5 @@ def decode_frames(
     if not index.is_seekable:
         yield from _counted_frames(file, index, frames, max_pixels)
         return
-    groups = index.groups_of(frames)
-    # A frame joins the run before it, unless its key frame lies past the packet after that run's last.
-    is_apart = index.keys[groups[1:]] > np.maximum.accumulate(index.packets[frames])[:-1] + 1
-    for start, stop in itertools.pairwise([0, *(np.flatnonzero(is_apart) + 1).tolist(), len(frames)]):
-        yield from _decode_run(file, index, int(groups[start]), frames[start:stop], max_pixels, context)
+    for run, its_frames in _runs(index, frames):
+        yield from _decode_run(file, index, run, its_frames, max_pixels, context)

@@ -14,6 +14,7 @@ from batchwell._native.arrays import Rows, Values, as_bytes
 from batchwell.codecs.decoding import MAX_PIXELS, UINT8
 from batchwell.codecs.video.container import BadVideoError, MemoryFile, VideoFile, import_av
 from batchwell.codecs.video.frames import blank_frames, pixel_type
+from batchwell.codecs.video.index import VideoIndex
 from batchwell.codecs.video.index_store import index_of
 from batchwell.codecs.video.recording import EncodedVideo, VideoSettings
 from batchwell.dataset.blocks import scan
@@ -22,7 +23,7 @@ from batchwell.dataset.field import Field
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
 from batchwell.formats.columns.file_bytes import FileBytes
-from batchwell.io import index_cache, paths
+from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 
 VIDEO_SUFFIXES = (
@@ -63,17 +64,35 @@ class Survey(NamedTuple):
 def _files(base: Column, rows: Rows, context: ReadContext) -> list[VideoFile]:
     """Return the rows' files. Those that have paths are not read."""
     if isinstance(base, FileBytes):
-        return [paths.file_at(base.locate(row).rpartition(", row ")[0]) for row in rows.tolist()]
+        return [base.file(row) for row in rows.tolist()]
     return [MemoryFile(as_bytes(sample)) for sample in base.read(rows, context)]
+
+
+def first_index(base: Column, max_pixels: int) -> VideoIndex:
+    """Return the index of the first video that opens in a column of bytes. If none soon does, raise DataError."""
+    errors = []
+    for row in range(min(len(base), _PROBED_ROWS)):
+        try:
+            return index_of(_files(base, np.array([row]), ReadContext())[0], max_pixels)
+        except (DataError, BadVideoError) as error:
+            errors.append(str(error) if isinstance(error, DataError) else f"{base.locate(row)}: {error}")
+    raise DataError(next(iter(errors), "There are no videos."))
+
+
+def group_length(index: VideoIndex, fps: float | None = None) -> int:
+    """Return how many steps are decoded and cached together: a usual group of pictures, or a part of a long one."""
+    steps = round(index.key_distance * (fps * index.seconds() / len(index) if fps else 1))
+    return max(1, min(steps, _MOST_TILE_BYTES // (3 * index.appearance.height * index.appearance.width)))
 
 
 class VideoColumn(Wrapper):
     """The rows of a column of bytes as videos, which stay encoded. A group of pictures is a tile."""
 
-    def __init__(self, base: Column, settings: VideoSettings, rate: float | None) -> None:
+    def __init__(self, base: Column, settings: VideoSettings, rate: float | None, tile_steps: int) -> None:
         shape = None, *settings.size, 3 if settings.dtype == UINT8 else 1
         super().__init__(base, Field(settings.dtype, shape, "thwc", "video", rate=rate))
         self.settings, self.encoded, self.decoder = settings, True, settings.decoder()
+        self._tile_steps = tile_steps
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[EncodedVideo]:
         files = zip(rows.tolist(), _files(self.base, rows, context), strict=True)
@@ -134,17 +153,6 @@ class VideoColumn(Wrapper):
     def stored_layout(self) -> Layout:
         return Layout((self._tile_steps, _ANY_SIZE, _ANY_SIZE, _ANY_SIZE), self.base.stored_layout().has_blocks)
 
-    @functools.cached_property
-    def _tile_steps(self) -> int:
-        """The steps in a group of pictures of the first videos."""
-        for row in range(min(len(self), _PROBED_ROWS)):
-            with contextlib.suppress(DataError):
-                video = self._video_at(row)
-                steps, height, width = video.size()
-                in_group = round(video.index.key_distance * steps / len(video.index))
-                return max(1, min(in_group, _MOST_TILE_BYTES // (3 * height * width)))
-        return 1
-
     def storage(self) -> Storage:
         storage = self.base.storage()
         layout = "video files" if isinstance(self.base, FileBytes) else storage.layout
@@ -159,29 +167,27 @@ def _shared(values: Rows) -> float | None:
     return float(values[0]) if len(values) and values[0] and (values == values[0]).all() else None
 
 
-def _with_first_type(base: Column, settings: VideoSettings) -> VideoSettings:
-    """Tell depth from colour by the first video that opens."""
-    for row in range(min(len(base), _PROBED_ROWS)):
-        with contextlib.suppress(DataError, BadVideoError):
-            index = index_of(_files(base, np.array([row]), ReadContext())[0], settings.max_pixels)
-            return dataclasses.replace(settings, dtype=pixel_type(index.appearance)[0])
-    return settings
-
-
 def video_column(base: Column, *, fps: float | None = None, max_pixels: int | None = None) -> Column:
     """Decode a column of bytes as videos. With `fps`, step `k` is the frame on show `k / fps` seconds after the first.
 
     The field has the height, the width and the rate that all the videos share, unless they are too many to look at.
     """
     import_av()
-    settings = _with_first_type(base, VideoSettings(fps, int(max_pixels or MAX_PIXELS)))
-    column = VideoColumn(base, settings, fps)
+    settings, tile_steps = VideoSettings(fps, int(max_pixels or MAX_PIXELS)), 1
+    # If no video opens, each is an error of its own row.
+    with contextlib.suppress(DataError):
+        first = first_index(base, settings.max_pixels)
+        settings = dataclasses.replace(settings, dtype=pixel_type(first.appearance)[0])
+        tile_steps = group_length(first, fps)
+    column = VideoColumn(base, settings, fps, tile_steps)
     most_bytes = _MOST_FETCHED_BYTES if base.is_remote() else _MOST_SURVEYED_BYTES
     if len(base) > _MOST_SURVEYED_ROWS or len(base) * base.row_bytes() > most_bytes:
         return column
     survey = column.survey
     is_sound = survey.steps > 0
     size = tuple(int(_shared(sides[is_sound]) or 0) or None for sides in (survey.heights, survey.widths))
-    settled = VideoColumn(base, dataclasses.replace(settings, size=size), fps or _shared(survey.rates[is_sound]))
+    settled = VideoColumn(
+        base, dataclasses.replace(settings, size=size), fps or _shared(survey.rates[is_sound]), tile_steps
+    )
     vars(settled)["survey"] = survey
     return settled

@@ -1,0 +1,189 @@
+"""Reads LeRobot datasets of versions 2 and 3: a row for each frame, with its cameras, its task and its split."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from batchwell._native.arrays import Array, Rows
+from batchwell.codecs.decoding import MAX_PIXELS
+from batchwell.dataset.column import Column
+from batchwell.dataset.memory import TextColumn
+from batchwell.dataset.rows import rows_of_runs
+from batchwell.dataset.scanning import read_column
+from batchwell.dataset.table import Source, Table
+from batchwell.dataset.views import RowView
+from batchwell.errors import DataError, unknown
+from batchwell.formats.api import ImageOptions, LabelOptions, Location, Request, option
+from batchwell.formats.lerobot.metadata import INFO, Episode, Metadata, read_metadata
+from batchwell.io import paths
+from batchwell.io.urls import is_url
+
+_DROP = "or pass missing='drop' to leave such episodes out"
+
+
+@dataclass(frozen=True)
+class Options(ImageOptions):
+    """The options of LeRobot. Those of images apply to the cameras that are stored as images."""
+
+    missing: Literal["error", "drop"] | None = option(
+        "LeRobot: error, or drop the episodes whose files or rows are absent.", metavar="WAY"
+    )
+
+
+@dataclass(frozen=True)
+class _ParquetOptions(LabelOptions):
+    """What the columns of Parquet ask for."""
+
+    text: None = None
+    multilabel: None = None
+
+
+def recognises(location: Location) -> bool:
+    """Tell whether this is a folder with LeRobot's `meta/info.json`."""
+    if location.path is None or not location.is_folder() or not paths.is_file(location.path / INFO):
+        return False
+    with paths.open_binary(location.path / INFO) as file:
+        return b'"codebase_version"' in file.read(1 << 20)
+
+
+def _is_present(episode: Episode, cameras: Sequence[str], known: dict[str, bool], drops: bool) -> bool:
+    """Tell whether an episode has all its files. Unless it is to be dropped, one that lacks any is an error."""
+    for path in (episode.data_path, *(episode.takes[name].path for name in cameras)):
+        if path not in known:
+            known[path] = paths.is_file(path)
+        if not (known[path] or drops):
+            raise DataError(f"{path}: the file of episode {episode.number} is absent. Fetch it, {_DROP}.")
+        if not known[path]:
+            return False
+    return True
+
+
+def _stored_table(root: str, episodes: Sequence[Episode], request: Request[Options]) -> Table:
+    """Return the rows of the episodes' Parquet files."""
+    from batchwell.formats.columnar.hub import Layout
+    from batchwell.formats.columnar.parquet_file import ParquetShard
+    from batchwell.formats.columnar.parquet_metadata import ChunkTables
+    from batchwell.formats.columnar.source import describe_files
+
+    files = list(dict.fromkeys(episode.data_path for episode in episodes))
+    options = {field.name: getattr(request.options, field.name) for field in dataclasses.fields(ImageOptions)}
+    of_parquet = Request(_ParquetOptions(**options), None, request.axes, request.kinds, request.new_names)
+    chunks = ChunkTables(files)
+    source = describe_files(
+        Layout(root, root, {"": files}), "lerobot", lambda file: ParquetShard(file, chunks), of_parquet
+    )
+    chunks.save()
+    return source.tables()[0]
+
+
+def _numbers(table: Table, name: str, root: str) -> Array:
+    column = table.columns.get(name)
+    if column is None or column.field.shape not in ((), (1,)) or column.field.dtype.kind not in "iuf":
+        raise DataError(f"{root}: its data files lack a number {name!r} for each row. Restore them from their source.")
+    return np.ravel(read_column(name, column))
+
+
+def _whole_episodes(table: Table, episodes: list[Episode], root: str, drops: bool) -> tuple[Table, list[Episode]]:
+    """Return the rows of the episodes that have as many as the metadata says, and those episodes."""
+    numbers = _numbers(table, "episode_index", root)
+    order, wanted = np.argsort(numbers, kind="stable"), [episode.number for episode in episodes]
+    starts, stops = (np.searchsorted(numbers[order], wanted, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    is_whole = stops - starts == [episode.length for episode in episodes]
+    if not (drops or is_whole.all()):
+        episode, count = episodes[is_whole.argmin()], (stops - starts)[is_whole.argmin()]
+        raise DataError(
+            f"{episode.data_path}: episode {episode.number} has {count:,} rows, but its length is {episode.length:,}. "
+            f"Restore the file from its source, {_DROP}."
+        )
+    rows = order[rows_of_runs(starts[is_whole], (stops - starts)[is_whole])]
+    if len(rows) < len(table) and not drops:
+        row = int(np.setdiff1d(order, rows)[0])
+        where = table.columns["episode_index"].locate(row)
+        raise DataError(f"{where}: the metadata lacks episode {numbers[row]}. Restore it from its source, {_DROP}.")
+    kept = table if np.array_equal(rows, np.arange(len(table))) else dataclasses.replace(table.take(rows), origin=None)
+    return kept, [episode for episode, whole in zip(episodes, is_whole, strict=True) if whole]
+
+
+def _timing_problems(table: Table, edges: Rows, fps: float, root: str) -> dict[int, str]:
+    """Say why the rows of some episodes, by place, are not one for each frame."""
+    steps = np.arange(len(table)) - edges[:-1].repeat(np.diff(edges))
+    frames, times = (_numbers(table, name, root) for name in ("frame_index", "timestamp"))
+    strays = np.flatnonzero((frames != steps) | ~(np.abs(times - steps / fps) < 0.5 / fps))
+    places, firsts = np.unique(np.searchsorted(edges, strays, side="right") - 1, return_index=True)
+    return {
+        place: f"the episode's row {steps[row]:,} has frame_index {frames[row]:,} and the timestamp {times[row]:.3f}, "
+        f"but its frame is at {steps[row] / fps:.3f} s."
+        for place, row in zip(places.tolist(), strays[firsts].tolist(), strict=True)
+    }
+
+
+def _text_column(table: Table, name: str, texts: dict[int, str], root: str) -> Column:
+    numbers, places = np.unique(_numbers(table, f"{name}_index", root), return_inverse=True)
+    for number in set(numbers.tolist()) - texts.keys():
+        raise DataError(f"{root}: the metadata has no text for {name}_index {number}. Restore it from its source.")
+    column = TextColumn(texts[number] for number in numbers.tolist())
+    return RowView(column, places.astype(np.int64), column.field)
+
+
+def _cameras(
+    table: Table, names: list[str], episodes: list[Episode], fps: float, root: str, options: Options
+) -> dict[str, Column]:
+    if not names:
+        return {}
+    from batchwell.formats.lerobot.camera import Camera
+
+    if not options.decodes or options.mode == "L":
+        raise ValueError(
+            f"{root}: the frames of {names[0]!r} lie in videos, and come only decoded and as they are. Leave out "
+            "decode= and mode=, or leave the cameras out with fields=."
+        )
+    edges = np.cumsum([0, *(episode.length for episode in episodes)])
+    timing = edges, fps, _timing_problems(table, edges, fps, root)
+    return {
+        name: Camera(root, [episode.takes[name] for episode in episodes], *timing, options.max_pixels or MAX_PIXELS)
+        for name in names
+    }
+
+
+def _with_splits(table: Table, metadata: Metadata, episodes: list[Episode], root: str) -> Source:
+    """Return the source in which each split has the rows of its episodes."""
+    numbers, edges = [episode.number for episode in episodes], np.cumsum([0, *(episode.length for episode in episodes)])
+    spans = {
+        name: range(*edges[np.searchsorted(numbers, [span.start, span.stop])].tolist())
+        for name, span in metadata.splits.items()
+    }
+    if list(spans.values()) == [range(len(table))]:
+        return Source(root, "lerobot", splits=dict.fromkeys(spans, table))
+    return Source(root, "lerobot", table, {name: table.take(rows) for name, rows in spans.items()})
+
+
+def describe(location: Location, request: Request[Options]) -> Source:
+    """Return the frames of a dataset. Of its videos, only the first of each camera is read."""
+    root, drops = os.fspath(location.path or ""), request.options.missing == "drop"
+    if getattr(request.options, "fps", None) is not None:
+        raise TypeError("fps= has no meaning for LeRobot, whose rows are its frames. Space the offsets of windows().")
+    metadata, known = read_metadata(root), dict[str, bool]()
+    cameras = list(filter(request.wants, metadata.cameras))
+    if is_url(root):
+        paths.survey(list({episode.takes[name].path for episode in metadata.episodes for name in cameras}))
+    if episodes := [episode for episode in metadata.episodes if _is_present(episode, cameras, known, drops)]:
+        table, episodes = _whole_episodes(_stored_table(root, episodes, request), episodes, root, drops)
+    if not episodes:
+        raise DataError(f"{root}: none of its episodes is whole. Fetch its files.")
+    columns = {**table.columns, **_cameras(table, cameras, episodes, metadata.fps, root, request.options)}
+    for name, texts in metadata.texts.items():
+        if request.wants(name) and f"{name}_index" in columns:
+            columns[name] = _text_column(table, name, texts, root)
+    for name in set(request.fields or ()) - columns.keys():
+        raise ValueError(f"{root}: {unknown('field', name, dict.fromkeys([*metadata.cameras, *columns, 'task']))}")
+    in_order = {name: columns[name] for name in [*metadata.features, *columns] if name in columns}
+    source = _with_splits(table.with_columns(in_order), metadata, episodes, root)
+    if count := len(metadata.episodes) - len(episodes):
+        return dataclasses.replace(source, dropped=[f"{count:,} episodes lack files or rows, and are left out."])
+    return source
