@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 # Each name's module loads on first use, so that a program pays only for what it calls.
-_HOMES = {
+_MODULE_OF = {
     "Dataset": "dataset.dataset",
     "Field": "dataset.field",
     "Loader": "loader.loader",
@@ -58,9 +58,10 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name in ("ext", "samplers", "transforms"):
             return _importlib.import_module(f"batchwell.{name}")
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'batchwell' has no attribute {name!r}")
-        return globals().setdefault(name, getattr(_importlib.import_module(f"batchwell.{_HOMES[name]}"), name))
+        module = _importlib.import_module(f"batchwell.{_MODULE_OF[name]}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return sorted(__all__)

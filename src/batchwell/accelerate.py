@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +25,8 @@ __all__ = ["prepare"]
 class _Progress:
     """What accelerate asks of an iteration, to trim the padding of its last step and to end an accumulation there."""
 
-    remainder: int
+    # The real rows of the last step, over all ranks, or -1 if there is no padding to trim.
+    remainder: int = -1
     end_of_dataloader: bool = False
 
 
@@ -35,20 +37,28 @@ class _ExactGather:
     """
 
     def __init__(self, trainer: Any, engine: Engine) -> None:
-        self._accelerator, self._loss_repeats, self._engine = trainer.accelerator, trainer.args.eval_batch_size, engine
+        self._accelerator = trainer.accelerator
+        self._loss_repeats = trainer.args.eval_batch_size
+        self._engine = engine
+        # The loss, if there is one, is the first thing that the Trainer gathers in a step.
         self.expects_loss = True
 
-    def _gather(self, tensor: Any) -> Any:
-        rows, tensor = self._engine.real_rows, tensor if tensor.ndim else tensor[None]
+    def _real_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a result with an entry for each of this rank's real rows."""
+        count = self._engine.real_rows
         if self.expects_loss and tensor.shape == (self._loss_repeats,):
-            tensor = tensor[torch.arange(rows) % len(tensor)]
-        elif self._engine.tail == "pad" or not rows:
-            tensor = tensor[:rows]
-        self.expects_loss, accelerator = False, self._accelerator
-        sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+            return tensor[torch.arange(count) % len(tensor)]
+        return tensor[:count] if self._engine.tail == "pad" or not count else tensor
+
+    def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = self._real_rows(torch.atleast_1d(tensor))
+        self.expects_loss = False
+        sizes = self._accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
         padded = torch.cat([tensor, tensor.new_zeros((max(sizes) - len(tensor), *tensor.shape[1:]))])
-        parts = accelerator.gather(padded).tensor_split(len(sizes))
-        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)][:: ranks_in_replica()])
+        parts = self._accelerator.gather(padded).tensor_split(len(sizes))
+        rank_results = [part[:size] for part, size in zip(parts, sizes, strict=True)]
+        # The ranks that share one model's tensors have the same rows.
+        return torch.cat(rank_results[:: ranks_in_replica()])
 
     def __call__(self, results: Any) -> Any:
         return recursively_apply(self._gather, results)
@@ -68,27 +78,28 @@ def _batches(loader: Loader, skipped: int | None = None) -> Iterator[Any]:
     state = GradientState()
     if not (hasattr(state, "_add_dataloader") and hasattr(state, "_remove_dataloader")):
         raise ImportError("This version of accelerate cannot be told of a loader. Install accelerate 1.16.")
-    engine, progress, gather = engine_of(loader), _Progress(-1), None
+    engine = engine_of(loader)
     usual_tail = engine.tail
+    progress = _Progress()
+    gather = None
     if trainer := calling_object("transformers", "Trainer.evaluation_loop"):
         # The loop puts its own function back when it ends.
         trainer.gather_function = gather = _ExactGather(trainer, engine)
         engine.tail = _unpadded_tail(engine)
     elif trainer := calling_object("transformers", "Trainer.train"):
-        arguments = trainer.args
-        engine.adopt_seed(
-            engine.seeds.of_trainer(arguments.seed if arguments.data_seed is None else arguments.data_seed)
-        )
+        seed = trainer.args.seed if trainer.args.data_seed is None else trainer.args.data_seed
+        engine.adopt_seed(engine.seeds.of_trainer(seed))
     if skipped is not None:
         engine.skip(skipped)
     state._add_dataloader(progress)  # noqa: SLF001
     try:
-        before = engine.next_cursor().position
+        step_start = engine.next_cursor().position
         for batch in loader:
             if engine.cursor.finished:
                 progress.end_of_dataloader = True
-                progress.remainder = engine.cursor.position - before if engine.tail == "even" else -1
-            before = engine.cursor.position
+                if engine.tail == "even":
+                    progress.remainder = engine.cursor.position - step_start
+            step_start = engine.cursor.position
             if gather:
                 gather.expects_loss = True
             yield send_to_device(batch, PartialState().device)
@@ -97,25 +108,39 @@ def _batches(loader: Loader, skipped: int | None = None) -> Iterator[Any]:
         state._remove_dataloader(progress)  # noqa: SLF001
 
 
+@dataclass
+class _LateStart:
+    """An iteration that starts at the first step that is asked of it."""
+
+    loader: Loader
+    batches: Iterator[Any] | None = None
+
+    def batch(self, step: int) -> Any:
+        if self.batches is None:
+            self.batches = _batches(self.loader, skipped=step)
+        return next(self.batches)
+
+
 class _Steps:
     """The batch sampler from which `skip_first_batches` makes a DataLoader.
 
-    It gives a ticket for each step, which costs nothing to skip. The first that is used starts the iteration.
+    For each step it gives a function that returns the batch, so a step that is skipped costs nothing.
     """
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self.set_epoch = loader, loader.set_epoch
+        self._loader = loader
+        self.set_epoch = loader.set_epoch
 
-    def __iter__(self) -> Iterator[tuple[list[Iterator[Any]], int]]:
-        started: list[Iterator[Any]] = []
-        return ((started, step) for step in range(len(self)))
+    def __iter__(self) -> Iterator[Callable[[], Any]]:
+        iteration = _LateStart(self._loader)
+        return (functools.partial(iteration.batch, step) for step in range(len(self)))
 
     def __len__(self) -> int:
         return len(self._loader)
 
 
 class _Rows:
-    """The dataset of that DataLoader, which gives a whole batch for a ticket."""
+    """The dataset of that DataLoader, which gets those functions in place of indices."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
@@ -123,11 +148,8 @@ class _Rows:
     def __len__(self) -> int:
         return engine_of(self._loader).ordering.length
 
-    def __getitems__(self, ticket: tuple[list[Iterator[Any]], int]) -> Any:
-        started, step = ticket
-        if not started:
-            started.append(_batches(self._loader, step))
-        return next(started[0])
+    def __getitems__(self, get_batch: Callable[[], Any]) -> Any:
+        return get_batch()
 
 
 class _Prepared:
@@ -136,13 +158,13 @@ class _Prepared:
     sampler = prefetch_factor = None
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self.batch_size = loader, loader.batch_size
-        self.dataset, self.batch_sampler = _Rows(loader), _Steps(loader)
-        self.set_epoch, self.state_dict, self.load_state_dict = (
-            loader.set_epoch,
-            loader.state_dict,
-            loader.load_state_dict,
-        )
+        self._loader = loader
+        self.batch_size = loader.batch_size
+        self.dataset = _Rows(loader)
+        self.batch_sampler = _Steps(loader)
+        self.set_epoch = loader.set_epoch
+        self.state_dict = loader.state_dict
+        self.load_state_dict = loader.load_state_dict
         # A DataLoader without one would take a draw from the model's generator, and only in a resumed run.
         self.generator = torch.Generator()
 

@@ -1,4 +1,4 @@
-"""Offers what another package needs to add a format or a transform. The manual has a guide.
+"""The names that another package needs to add a format or a transform. The manual has a guide.
 
 A package names each in an entry point of the group `batchwell.formats` or `batchwell.transforms`. `open`, recipes and
 the command line then know it.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -20,7 +21,7 @@ if not hasattr(getattr(keras.utils, "PyDataset", None), "num_batches"):
     )
 
 # Keras looks at up to this many batches to build a model, and then starts over.
-_MOST_PEEKED = 3
+_MAX_PEEKED = 3
 _END = object()
 
 
@@ -30,15 +31,16 @@ def _unpadded(loader: Loader) -> Iterator[object]:
     output = engine.config.builder.output
     # Devices that share a batch need equal parts of it.
     is_trimmed = engine.tail == "pad" and keras.distribution.distribution() is None
+    # Keras takes inputs, targets and weights, and after trimming `valid` has nothing left to say.
+    drops_valid = is_trimmed and isinstance(output, tuple | list) and list(output[3:]) == [VALID]
     for batch in loader:
-        is_short = is_trimmed and 0 < engine.real_rows < engine.batch_size
-        batch = map_nested(batch, _first_rows(engine.real_rows)) if is_short else batch
-        # Keras takes inputs, targets and weights, and `valid` has nothing left to say.
-        yield batch[:3] if is_trimmed and isinstance(output, tuple | list) and list(output[3:]) == [VALID] else batch
+        if is_trimmed and 0 < engine.real_rows < engine.batch_size:
+            batch = map_nested(batch, functools.partial(_first_rows, engine.real_rows))
+        yield batch[:3] if drops_valid else batch
 
 
-def _first_rows(count: int) -> Callable[[Any], Any]:
-    return lambda values: values[:count] if getattr(values, "ndim", 0) else values
+def _first_rows(count: int, values: Any) -> Any:
+    return values[:count] if getattr(values, "ndim", 0) else values
 
 
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
@@ -55,7 +57,9 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         engine_of(loader).configure(pooled=False)
         self._loader = loader
         self._batches: Iterator[object] = _unpadded(loader)
-        self._first: list[object] = []
+        # The first batches, which are given again if Keras turns out to have only peeked at them.
+        self._peeked: list[object] = []
+        # Batches that Keras has taken since it last started over.
         self._taken = 0
         self._may_peek = True
         # After a resume in mid-epoch, Keras's epochs straddle the loader's.
@@ -68,24 +72,27 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
     def num_batches(self) -> int:
         # Keras reads this whenever it starts over. Its epoch hooks cannot tell a peek from `steps_per_epoch`.
         if self._taken:
-            peeked = self._may_peek and self._taken <= _MOST_PEEKED and self._taken < len(self)
-            if not peeked:
-                self._first = []
-                self._batches = self._batches if self._straddling else _unpadded(self._loader)
-            self._taken, self._may_peek = 0, False
+            was_peek = self._may_peek and self._taken <= _MAX_PEEKED and self._taken < len(self)
+            if not was_peek:
+                self._peeked = []
+                if not self._straddling:
+                    self._batches = _unpadded(self._loader)
+            self._taken = 0
+            self._may_peek = False
         return len(self)
 
     def __getitem__(self, index: int) -> Any:
         if not 0 <= index < len(self):
             raise IndexError(f"Batch {index} is out of range: an epoch has {len(self):,}.")
-        if self._taken < len(self._first):
-            batch = self._first[self._taken]
+        if self._taken < len(self._peeked):
+            batch = self._peeked[self._taken]
         else:
             batch = next(self._batches, _END)
             if batch is _END:
-                self._batches, self._straddling = _unpadded(self._loader), True
+                self._straddling = True
+                self._batches = _unpadded(self._loader)
                 batch = next(self._batches)
-            if self._may_peek and self._taken < _MOST_PEEKED:
-                self._first.append(batch)
+            if self._may_peek and self._taken < _MAX_PEEKED:
+                self._peeked.append(batch)
         self._taken += 1
         return batch

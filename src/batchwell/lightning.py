@@ -1,4 +1,4 @@
-"""Provides a Lightning data module over a recipe."""
+"""A Lightning data module over a recipe."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from batchwell.loader.loader import Loader
-from batchwell.recipe.recipe import Recipe
+from batchwell import Loader, Recipe
 
 try:
     from lightning.pytorch import LightningDataModule
@@ -92,6 +91,8 @@ class DataModule(BaseDataModule):
             self.recipe.dataset(_SECTION_OF_STAGE[stage])
 
     def _make_loader(self, section: str, shard: bool | tuple[int, int]) -> Loader:
-        arguments = self.recipe.section_settings[section].arguments if section in self.recipe.section_settings else {}
-        asked = arguments.get("shard", True)
-        return self.recipe.loader(section, to="torch", shard=shard if asked is True else asked)
+        settings = self.recipe.section_settings.get(section)
+        # The trainer's ranks apply unless the recipe turns sharding off, or names a rank itself.
+        if settings and settings.arguments.get("shard", True) is not True:
+            shard = settings.arguments["shard"]
+        return self.recipe.loader(section, to="torch", shard=shard)

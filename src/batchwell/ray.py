@@ -47,7 +47,9 @@ _log = logging.getLogger("batchwell")
 
 # The retries outlast Ray's wait for a silent node, but end for a batch that crashes its actor every time.
 _ACTOR_OPTIONS = {"max_restarts": -1, "max_task_retries": 20, "scheduling_strategy": "DEFAULT"}
-_CALLS_PER_ACTOR, _RECEIVING_THREADS, _RECEIVING_BUFFERS = 2, 2, 16
+_CALLS_PER_ACTOR = 2
+_RECEIVING_THREADS = 2
+_RECEIVING_BUFFERS = 16
 _QUIET_SECONDS = 60
 
 
@@ -67,7 +69,9 @@ class _Actor:
         self._workers: Workers | None = None
         self._iteration: Iteration | None = None
         self._expected: tuple[_Job, int] | None = None
-        self._traffic, self._counted = Traffic(), (0, 0)
+        self._traffic = Traffic()
+        # The requests and bytes that earlier calls have reported.
+        self._reported = (0, 0)
 
     def _begin(self, job: _Job, step: int) -> None:
         if self._iteration:
@@ -76,18 +80,19 @@ class _Actor:
         if self._workers is None or job.config != self._config:
             paths, pickled = ray.get(job.config)
             # Otherwise `max_errors` would take this for bad rows, and Zarr for chunks that were never written.
-            if unseen := [path for path in paths if not os.path.exists(path)]:
+            if missing := [path for path in paths if not os.path.exists(path)]:
                 raise DataError(
-                    f"{unseen[0]}: the Ray node {socket.gethostname()} cannot see this path. Mount the data at the "
+                    f"{missing[0]}: the Ray node {socket.gethostname()} cannot see this path. Mount the data at the "
                     "same path on every node, or open it by a URL."
                 )
-            config, part = pickle.loads(pickled)[0], self._plan.steps.part
+            config = pickle.loads(pickled)[0]
+            rank_slice = self._plan.steps.part
             # Counted as ranks, the actors of one node share their caches.
-            part = replace(part, world_size=part.world_size * job.actors)
-            self._workers = self._workers.use(config) if self._workers else Workers(config, True, part)
+            rank_slice = replace(rank_slice, world_size=rank_slice.world_size * job.actors)
+            self._workers = self._workers.use(config) if self._workers else Workers(config, True, rank_slice)
             self._config = job.config
-        own_steps = replace(self._plan, first=step, stride=job.actors)
-        self._iteration = LocalIteration(self._workers, own_steps, Handover(), [self._traffic])
+        actor_plan = replace(self._plan, first=step, stride=job.actors)
+        self._iteration = LocalIteration(self._workers, actor_plan, Handover(), [self._traffic])
 
     def make(self, job: _Job, step: int) -> tuple[bytes, list[Bytes]]:
         """Return a step's result or error, the order's warning, and the requests and bytes since the last call."""
@@ -101,12 +106,14 @@ class _Actor:
             if generators := self._workers.config.builder.held_generators:
                 generators.seed(self._plan.batch(step).batch_key)
             result, warning = self._iteration.next(), self._iteration.warning
-            before, self._counted = self._counted, (self._traffic.requests, self._traffic.bytes)
+            totals = self._traffic.requests, self._traffic.bytes
+            new_traffic = np.subtract(totals, self._reported).tolist()
+            self._reported = totals
             if step + job.actors < len(self._plan):
                 self._expected = job, step + job.actors
             else:
                 self._iteration.stop()
-            return pickled_apart((result, warning, np.subtract(self._counted, before).tolist()))
+            return pickled_apart((result, warning, new_traffic))
         except Exception as error:
             # Raised here, it would reach the caller wrapped in a class of Ray's.
             return pickled_apart((portable(error), None, (0, 0)))
@@ -118,17 +125,25 @@ class _Receiver:
     def __init__(
         self, calls: Iterator[Any], ahead: int, pool: BufferPool | None, handover: Handover, traffic: Sequence[Traffic]
     ) -> None:
-        self._calls, self._ahead, self._handover, self._traffic = enumerate(calls), ahead, handover, traffic
-        self._context, self._lock, self.inbox = ReadContext(pool), threading.Lock(), Inbox()
+        self._calls = enumerate(calls)
+        self._ahead = ahead
+        self._handover = handover
+        self._traffic = traffic
+        self._context = ReadContext(pool)
+        self._lock = threading.Lock()
+        # Ray's reference to the reply, for each step that has been called for but not yet awaited.
         self._replies: dict[int, Any] = {}
         self._called = 0
+        self.inbox = Inbox()
         self.warning: str | None = None
 
     def _wait_for(self, step: int) -> Any:
         # An actor is quick only if its calls come in order.
         with self._lock:
-            self._replies.update(itertools.islice(self._calls, max(0, step + self._ahead - self._called)))
-            reply, self._called = self._replies.pop(step), max(self._called, step + self._ahead)
+            new_calls = max(0, step + self._ahead - self._called)
+            self._replies.update(itertools.islice(self._calls, new_calls))
+            self._called += new_calls
+            reply = self._replies.pop(step)
         warn_at = time.monotonic() + _QUIET_SECONDS
         while not (self.inbox.is_closed or ray.wait([reply], timeout=0.25)[0]):
             if time.monotonic() > warn_at:
@@ -144,12 +159,13 @@ class _Receiver:
             copies = [self._context.empty(array.shape, array.dtype) for array in arrays]
             for copy, array in zip(copies, arrays, strict=True):
                 copy[:] = array
-            result, warning, requests = pickle.loads(pickled, buffers=copies)
+            result, warning, new_traffic = pickle.loads(pickled, buffers=copies)
             if isinstance(result, BaseException):
                 raise result
             for traffic in self._traffic:
-                traffic.add(*requests)
-            result.batch, self.warning = self._handover.prepare(result.batch), self.warning or warning
+                traffic.add(*new_traffic)
+            result.batch = self._handover.prepare(result.batch)
+            self.warning = self.warning or warning
             results.append(result)
 
     def stop(self, prefetcher: Prefetcher[Result], deadline: float) -> None:
@@ -184,9 +200,9 @@ def _put_plan(engine: Engine, plan: EpochPlan) -> Any:
     return ray.put(_pickled(functools.partial(engine.order.plan, *arguments)))
 
 
-def _kill(handles: list[Any], owner: int) -> None:
+def _kill(handles: list[Any], owner_pid: int) -> None:
     # Once Ray has shut down the actors are gone, and a call would start it again.
-    while handles and os.getpid() == owner and ray.is_initialized():
+    while handles and os.getpid() == owner_pid and ray.is_initialized():
         with contextlib.suppress(Exception):
             ray.kill(handles.pop())
 
@@ -195,8 +211,11 @@ class _Actors:
     """The `Cluster` of a loader. Its actors start with the first iteration, and end with `close` or with the loader."""
 
     def __init__(self, readers: int, options: Mapping[str, Any]) -> None:
-        self.readers, self._options, self._pool = readers, options, BufferPool(_RECEIVING_BUFFERS)
+        self.readers = readers
+        self._options = options
+        self._pool = BufferPool(_RECEIVING_BUFFERS)
         self._handles: list[Any] = []
+        # The latest config, and Ray's reference to its pickle.
         self._sent: tuple[LoaderConfig, Any] | None = None
         weakref.finalize(self, _kill, self._handles, os.getpid()).atexit = False
 
@@ -219,7 +238,8 @@ class _Actors:
             handle.make.remote(job, step) for step, handle in zip(range(len(plan)), itertools.cycle(self._handles))
         )
         ahead = config.workers.prefetch or _CALLS_PER_ACTOR * self.readers
-        receiver = _Receiver(calls, ahead, self._pool if config.pooled and handover.pools else None, handover, traffic)
+        pool = self._pool if config.pooled and handover.pools else None
+        receiver = _Receiver(calls, ahead, pool, handover, traffic)
         iteration = Iteration(receiver, len(plan), Pace(_RECEIVING_THREADS, _RECEIVING_THREADS, 0), handover)
         iteration.start_threads()
         return iteration
@@ -227,7 +247,8 @@ class _Actors:
     def close(self) -> None:
         _kill(self._handles, os.getpid())
         self._handles.clear()
-        self._sent, self._pool = None, BufferPool(_RECEIVING_BUFFERS)
+        self._sent = None
+        self._pool = BufferPool(_RECEIVING_BUFFERS)
 
 
 class Loader(local.Loader):

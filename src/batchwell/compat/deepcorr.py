@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,32 +13,30 @@ from typing import Any
 
 import numpy as np
 import yaml
+from numpy.typing import NDArray
 
-from batchwell._native.arrays import Array
-from batchwell.dataset import dataset as core
+import batchwell as bw
 from batchwell.dataset.fold_files import read_folds
 from batchwell.errors import DataError, whole_number
-from batchwell.formats import opening
-from batchwell.formats.arrays import from_arrays
-from batchwell.loader.loader import Loader, engine_of
+from batchwell.loader.loader import engine_of
 
 __all__ = ["Dataset", "Generator"]
 
 
-def _open_rows(h5_path: str | os.PathLike[str] | None) -> core.Dataset:
-    return opening.open(h5_path, format="hdf5", fields={"x": "/data/x", "y": "/data/y"})
+def _open_rows(h5_path: str | os.PathLike[str] | None) -> bw.Dataset:
+    return bw.open(h5_path, format="hdf5", fields={"x": "/data/x", "y": "/data/y"})
 
 
 @dataclass
 class _Shuffle:
-    """A Dataset's generators share this, so that asking for a new one does not repeat an order."""
+    """The shuffle's state, which a Dataset's generators share so that a new one does not repeat an order."""
 
     seed: int = 0
     epochs_begun: int = 0
 
 
 class Generator:
-    """A generator gives batches `(x, y)` of the rows `ids`, from the arrays `x` and `y` or else from the file.
+    """Batches `(x, y)` of the rows `ids`, from the arrays `x` and `y` or else from the file.
 
     Each `epoch()` has a new order, unless `is_test`, which keeps that of `ids`. `spe` is its number of batches.
     """
@@ -49,8 +48,8 @@ class Generator:
         batch_size: int,
         is_test: bool = False,
         channel_last: bool = True,
-        x: Array | None = None,
-        y: Array | None = None,
+        x: NDArray[Any] | None = None,
+        y: NDArray[Any] | None = None,
     ) -> None:
         if (x is None) != (y is None):
             raise ValueError("Pass both x and y, or neither to read them from h5_path.")
@@ -60,25 +59,26 @@ class Generator:
         self.is_test = is_test
         self.channel_last = channel_last
         self.x, self.y = x, y
-        self.spe = -(-len(ids) // self.batch_size)
+        self.spe = math.ceil(len(ids) / self.batch_size)
         self.shuffle_state = _Shuffle()
 
     @functools.cached_property
-    def _stored(self) -> core.Dataset:
+    def _stored(self) -> bw.Dataset:
         return _open_rows(self.h5_path)
 
-    def _with_channel(self, x: Array) -> Array:
+    def _with_channel(self, x: NDArray[Any]) -> NDArray[Any]:
         """Add the channel axis to a batch, unless the arrays were given with one."""
         if x.ndim > 3:
             return x
         return x[..., None] if self.channel_last else x[:, None]
 
-    def _replaced(self, method: str) -> bool:
+    def _is_overridden(self, method: str) -> bool:
         return getattr(getattr(self, method), "__func__", None) is not getattr(Generator, method)
 
-    def _batches(self, rows: core.Dataset) -> Iterator[dict[str, Array]]:
+    def _batches(self, rows: bw.Dataset) -> Iterator[dict[str, NDArray[Any]]]:
         seed = self.shuffle_state.seed
-        with Loader(rows, self.batch_size, shuffle=not self.is_test, seed=seed, shard=False) as loader:
+        with bw.Loader(rows, self.batch_size, shuffle=not self.is_test, seed=seed, shard=False) as loader:
+            # This loader lasts one epoch, so rows that it cached would never be used again.
             engine_of(loader).configure(keeps_rows=False)
             if not self.is_test:
                 loader.set_epoch(self.shuffle_state.epochs_begun)
@@ -87,17 +87,21 @@ class Generator:
 
     def epoch(self) -> Iterator[Any]:
         """Yield every row once. The last batch may be short."""
-        if self._replaced("append"):
-            for batch in self._batches(from_arrays({"ids": np.asarray(self.ids)})):
-                lists: tuple[list[Any], list[Any]] = [], []
-                for row in batch["ids"]:
-                    self.append(*lists, row)
-                yield self.feed(*lists)
+        if self._is_overridden("append"):
+            yield from self._epoch_by_row()
             return
-        rows = self._stored if self.x is None else from_arrays({"x": self.x, "y": self.y})
+        rows = self._stored if self.x is None else bw.from_arrays({"x": self.x, "y": self.y})
         for batch in self._batches(rows.subset(np.asarray(self.ids))):
             x, y = self._with_channel(batch["x"]), batch["y"]
-            yield self.feed(list(x), list(y)) if self._replaced("feed") else (x, y)
+            yield self.feed(list(x), list(y)) if self._is_overridden("feed") else (x, y)
+
+    def _epoch_by_row(self) -> Iterator[Any]:
+        for batch in self._batches(bw.from_arrays({"ids": np.asarray(self.ids)})):
+            x: list[Any] = []
+            y: list[Any] = []
+            for row in batch["ids"]:
+                self.append(x, y, row)
+            yield self.feed(x, y)
 
     def append(self, x: list[Any], y: list[Any], i: int) -> None:
         """Add row `i` to two lists. Where a subclass replaces this, batches are built through it, row by row."""
@@ -111,7 +115,7 @@ class Generator:
 
 
 class Dataset:
-    """This has the three generators of one fold.
+    """The training, validation and test generators of one fold.
 
     Args:
         cf: The config.yml. Paths in it start at the working folder.
@@ -139,7 +143,8 @@ class Dataset:
         self.h5_path = h5_path or self._setting("data", "h5_path")
         self.channel_last = channel_last
         self.x = self.y = None
-        self.shuffle_state = _Shuffle(whole_number("data.seed", (self.config.get("data") or {}).get("seed") or 0))
+        data_settings = self.config.get("data") or {}
+        self.shuffle_state = _Shuffle(whole_number("data.seed", data_settings.get("seed") or 0))
         with _open_rows(self.h5_path) as rows:
             if in_mem and not test_only:
                 self.x, self.y = rows[:].values()
@@ -193,5 +198,5 @@ class Dataset:
 
     @property
     def test_generator(self) -> Generator:
-        with opening.open(self.h5_path, format="hdf5", fields={"ids": "/indices/test"}) as listed:
-            return self._generator(listed[:]["ids"].tolist(), "test", in_order=True)
+        with bw.open(self.h5_path, format="hdf5", fields={"ids": "/indices/test"}) as test_rows:
+            return self._generator(test_rows[:]["ids"].tolist(), "test", in_order=True)

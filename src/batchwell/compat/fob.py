@@ -8,43 +8,41 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from numpy.typing import NDArray
 
+import batchwell as bw
 from batchwell import transforms as T
-from batchwell._native.arrays import Array
 from batchwell._native.threads import core_share
-from batchwell.dataset.dataset import Dataset
 from batchwell.errors import DataError, unknown
-from batchwell.formats import opening
+from batchwell.ext import Transform
 from batchwell.formats.tfds.metadata import holds_dataset
 from batchwell.lightning import BaseDataModule
-from batchwell.loader.loader import Loader
-from batchwell.transforms.transform import Transform
 
 __all__ = ["ImagenetDataModule"]
 
 _NAME = "imagenet_resized/64x64"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_MOST_WORKERS = 16
-_SECTIONS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
-_Transforms: TypeAlias = Sequence[Transform] | Callable[[Array], Any] | None
+_MAX_WORKERS = 16
+_SECTIONS_OF_STAGE = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_Transforms: TypeAlias = Sequence[Transform] | Callable[[NDArray[Any]], Any] | None
 
 
 def _augmentations(settings: Any) -> list[Transform]:
     crop, flip = settings.random_crop, settings.horizontal_flip
-    chosen: list[Transform] = []
+    steps: list[Transform] = []
     if crop.use:
-        chosen.append(T.RandomCrop(crop.size, padding=crop.padding, padding_mode=crop.padding_mode))
+        steps.append(T.RandomCrop(crop.size, padding=crop.padding, padding_mode=crop.padding_mode))
     if flip.use:
-        chosen.append(T.RandomHorizontalFlip(flip.p))
+        steps.append(T.RandomHorizontalFlip(flip.p))
     if settings.trivial_augment.use:
-        chosen.append(T.TrivialAugmentWide(interpolation="bilinear"))
-    return chosen
+        steps.append(T.TrivialAugmentWide(interpolation="bilinear"))
+    return steps
 
 
 class _Images(torch.utils.data.Dataset[dict[str, Any]]):
-    """This is one split, whose items are `{"image", "label"}`."""
+    """One split as a torch dataset, whose items are `{"image", "label"}`."""
 
-    def __init__(self, rows: Dataset, transforms: _Transforms) -> None:
+    def __init__(self, rows: bw.Dataset, transforms: _Transforms) -> None:
         self.data = rows
         self.transforms = transforms
 
@@ -54,7 +52,9 @@ class _Images(torch.utils.data.Dataset[dict[str, Any]]):
 
     def loader_transforms(self) -> dict[str, Any]:
         """Return the transforms in the form that Loader takes."""
-        return {"image": T.PerSample(self.transforms) if callable(self.transforms) else self.transforms or []}
+        if callable(self.transforms):
+            return {"image": T.PerSample(self.transforms)}
+        return {"image": self.transforms or []}
 
     def __len__(self) -> int:
         return len(self.data)
@@ -68,12 +68,12 @@ class _Images(torch.utils.data.Dataset[dict[str, Any]]):
         seed = int(torch.randint(1 << 62, ())) if may_draw else 0
         rows = self.data.subset(indices)
         transforms = self.loader_transforms()
-        (batch,) = Loader(rows, len(rows), seed=seed, transforms=transforms, shard=False, num_workers=0, to="torch")
+        (batch,) = bw.Loader(rows, len(rows), seed=seed, transforms=transforms, shard=False, num_workers=0, to="torch")
         return [{"image": x, "label": int(y)} for x, y in zip(batch["image"], batch["label"], strict=True)]
 
 
 class ImagenetDataModule(BaseDataModule):
-    """This gives batches `{"image": float32 (B, 3, 64, 64), "label": int64 (B,)}` of TFDS's imagenet_resized/64x64.
+    """Batches `{"image": float32 (B, 3, 64, 64), "label": int64 (B,)}` of TFDS's imagenet_resized/64x64.
 
     `config` is FOB's task config, read by attribute. Test and predict use the validation split, as there is no other.
     """
@@ -81,7 +81,7 @@ class ImagenetDataModule(BaseDataModule):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
-        self.workers = min(config.workers, _MOST_WORKERS)
+        self.workers = min(config.workers, _MAX_WORKERS)
         self.data_dir = Path(config.data_dir) / config.name
         self.batch_size = config.batch_size
         self.collate_fn = None
@@ -120,14 +120,15 @@ class ImagenetDataModule(BaseDataModule):
         if not self._is_prepared():
             raise self._not_prepared()
         split = "train" if section == "train" else "validation"
-        rows = opening.open(self.data_dir / _NAME, split=split, fields=["image", "label"])
+        rows = bw.open(self.data_dir / _NAME, split=split, fields=["image", "label"])
         return _Images(rows, self.train_transforms if section == "train" else self.val_transforms)
 
     def setup(self, stage: str | None = None) -> None:
         """Set the `data_` attributes that a stage uses; with None, all four."""
-        if stage is not None and stage not in _SECTIONS:
-            raise ValueError(unknown("stage", stage, _SECTIONS))
-        for section in ("train", "val", "test", "predict") if stage is None else _SECTIONS[stage]:
+        if stage is not None and stage not in _SECTIONS_OF_STAGE:
+            raise ValueError(unknown("stage", stage, _SECTIONS_OF_STAGE))
+        sections = ("train", "val", "test", "predict") if stage is None else _SECTIONS_OF_STAGE[stage]
+        for section in sections:
             setattr(self, f"data_{section}", self._open(section))
 
     def check_dataset(self, data: object) -> None:
@@ -137,20 +138,20 @@ class ImagenetDataModule(BaseDataModule):
         if not self.batch_size or self.batch_size < 1:
             raise NotImplementedError(f"batch_size must be at least 1, not {self.batch_size!r}. Set it in the config.")
 
-    def _make_loader(self, section: str, shard: bool | tuple[int, int]) -> Loader:
+    def _make_loader(self, section: str, shard: bool | tuple[int, int]) -> bw.Loader:
         data = getattr(self, f"data_{section}")
         self.check_dataset(data)
         if self.collate_fn is not None:
             raise ValueError("Batches are made whole, so collate_fn must stay None. Use on_before_batch_transfer.")
         # Users may have put a dataset of their own in its place.
-        rows, stage = (data.data, data.loader_transforms()) if isinstance(data, _Images) else (data, None)
-        return Loader(
+        rows, transforms = (data.data, data.loader_transforms()) if isinstance(data, _Images) else (data, None)
+        return bw.Loader(
             rows,
             self.batch_size,
             shuffle=section == "train",
             # FOB's engine passes its seed to Lightning's seed_everything, which leaves it here for every rank.
             seed=int(os.environ.get("PL_GLOBAL_SEED", 0)),
-            transforms=stage,
+            transforms=transforms,
             shard=shard,
             num_workers=min(self.workers, core_share()),
             to="torch",

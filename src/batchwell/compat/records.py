@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from batchwell.formats import opening
+import batchwell as bw
 
 __all__ = ["H5Dataset"]
 
 
 class H5Dataset(torch.utils.data.Dataset[Any]):
-    """This gives `(x, y)` tensors from the groups "0", "1", ... of an HDF5 file, each with `data` and `target`.
+    """Pairs of tensors `(x, y)` from the groups "0", "1", ... of an HDF5 file, each with `data` and `target`.
 
     `transform` gets `x` as a PIL image. The dataset can be pickled at any time, and shared with forked workers.
     """
@@ -26,7 +26,7 @@ class H5Dataset(torch.utils.data.Dataset[Any]):
     ) -> None:
         self.h5_path = h5_path
         self.transform = transform
-        self._records = opening.open(h5_path, format="hdf5", records="[0-9]*", fields=["data", "target"], decode=False)
+        self._records = bw.open(h5_path, format="hdf5", records="[0-9]*", fields=["data", "target"], decode=False)
         self.length = len(self._records)
 
     def __len__(self) -> int:
@@ -34,7 +34,9 @@ class H5Dataset(torch.utils.data.Dataset[Any]):
 
     def _pair(self, record: Mapping[str, object]) -> tuple[object, torch.Tensor]:
         x, y = np.asarray(record["data"]), torch.from_numpy(np.asarray(record["target"]))
-        return torch.from_numpy(x) if self.transform is None else self.transform(Image.fromarray(x)), y
+        if self.transform is None:
+            return torch.from_numpy(x), y
+        return self.transform(Image.fromarray(x)), y
 
     def __getitem__(self, index: SupportsIndex | slice) -> Any:
         """Return one pair, or a list of them for a slice."""

@@ -1,5 +1,6 @@
-"""Provides Fuel's HDF5 datasets, data stream and iteration schemes.
+"""Fuel's HDF5 datasets, data stream and iteration schemes.
 
+They read through the HDF5 format's columns, and not through `open`, since they give Fuel's own types and errors.
 Pickles name these classes' modules and attributes, so none of those may be renamed.
 """
 

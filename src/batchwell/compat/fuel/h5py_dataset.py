@@ -1,4 +1,4 @@
-"""Provides Fuel's H5PYDataset, with its static helpers that write and query a split table."""
+"""Fuel's H5PYDataset, with its static helpers that write and query a split table."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ import h5py
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows
-from batchwell.compat.fuel.streams import FuelDataset, FuelSource, names_in, object_array
+from batchwell.compat.fuel.sources import FuelSource, object_array
+from batchwell.compat.fuel.streams import FuelDataset, parse_names
 from batchwell.compat.fuel.subsets import FuelRequest, Subset, is_single, positions_of, sorted_union, subset_positions
 from batchwell.dataset.field import owned
 from batchwell.dataset.rows import Selection, as_array, compose, look_up
@@ -76,12 +77,15 @@ def _check_lengths(h5file: h5py.File, splits: Sequence[str], sources: Sequence[s
 
 
 def _copied(values: Array, positions: Rows) -> Array:
+    """Return a batch that shares no memory with `values`, even if its samples are arrays of their own."""
     batch: Array = values[positions]
-    return object_array([owned(sample) for sample in batch]) if batch.dtype == object and batch.ndim == 1 else batch
+    if batch.dtype == object and batch.ndim == 1:
+        return object_array([owned(sample) for sample in batch])
+    return batch
 
 
 class H5PYDataset(FuelDataset):
-    """This dataset has the examples of one or more splits of a file in Fuel's layout.
+    """The examples of one or more splits of a file in Fuel's layout.
 
     Args:
         file_or_path: A path, or an open h5py.File.
@@ -110,7 +114,7 @@ class H5PYDataset(FuelDataset):
         sources: Iterable[str] | None = None,
         axis_labels: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        self.which_sets = names_in("which_sets", which_sets)
+        self.which_sets = parse_names("which_sets", which_sets)
         if isinstance(file_or_path, h5py.File):
             self.external_file_handle = file_or_path
             file_or_path = file_or_path.filename
@@ -125,9 +129,9 @@ class H5PYDataset(FuelDataset):
             self.vlen_sources = self.get_vlen_sources(root)
             self.default_axis_labels = self.get_axis_labels(root)
             _check_lengths(root, self.which_sets, self.sources)
-            whole = self.get_subsets(root, self.which_sets, self.sources)
-            positions = subset_positions(self.user_given_subset, whole[0].num_examples)
-            self.subsets = [Subset(compose(one.rows, positions), one.original_num_examples) for one in whole]
+            unions = self.get_subsets(root, self.which_sets, self.sources)
+            positions = subset_positions(self.user_given_subset, unions[0].num_examples)
+            self.subsets = [Subset(compose(union.rows, positions), union.original_num_examples) for union in unions]
             self._stored = self._sources_in(file)
         self.axis_labels = self.default_axis_labels if axis_labels is None else axis_labels
         self.num_examples = len(positions)
@@ -139,10 +143,10 @@ class H5PYDataset(FuelDataset):
         if not shared:
             raise ValueError(f"{self.path}: the splits {listing(self.which_sets)} have no source in common.")
         self.provides_sources = tuple(sorted(shared))
-        self.sources = self.provides_sources if wanted is None else names_in("sources", wanted)
-        if not shared.issuperset(self.sources):
+        self.sources = self.provides_sources if wanted is None else parse_names("sources", wanted)
+        if missing := [source for source in self.sources if source not in shared]:
             raise ValueError(
-                f"{self.path}: unable to provide the sources {listing(s for s in self.sources if s not in shared)}. "
+                f"{self.path}: unable to provide the sources {listing(missing)}. "
                 f"In {listing(self.which_sets)} there are {listing(self.provides_sources)}."
             )
 
@@ -164,7 +168,7 @@ class H5PYDataset(FuelDataset):
 
     @functools.cached_property
     def data_sources(self) -> tuple[Array, ...] | None:
-        """This is every example of each source, or None without `load_in_memory`."""
+        """Every example of each source, or None without `load_in_memory`."""
         if not self.load_in_memory:
             return None
         loaded = self._read(np.arange(self.num_examples, dtype=np.int64), ReadContext(threads=self._threads))
@@ -173,7 +177,7 @@ class H5PYDataset(FuelDataset):
 
     @functools.cached_property
     def source_shapes(self) -> tuple[Array | None, ...] | None:
-        """This is the shape of every example of each source whose shapes vary, or None without `load_in_memory`."""
+        """The shape of every example of each source whose shapes vary, or None without `load_in_memory`."""
         if self.data_sources is None:
             return None
         return tuple(
@@ -210,13 +214,12 @@ class H5PYDataset(FuelDataset):
         """
         sources = sorted({source for split in split_dict.values() for source in split})
         lines = []
-        for (split, given), source in itertools.product(split_dict.items(), sources):
-            entry = tuple(given.get(source, (0, 0)))
+        for (split, entries), source in itertools.product(split_dict.items(), sources):
+            entry = tuple(entries.get(source, (0, 0)))
             if not 2 <= len(entry) <= 4:
                 raise ValueError(f"Give {source!r} in {split!r} as (start, stop[, indices[, comment]]), not {entry}.")
-            start, stop, *rest = entry
-            indices, comment = (*rest, None, None)[:2]
-            lines.append(SplitLine(split, source, start, stop, indices, source in given, comment or "."))
+            start, stop, indices, comment = (*entry, None, None)[:4]
+            lines.append(SplitLine(split, source, start, stop, indices, source in entries, comment or "."))
         return split_array(lines)
 
     @staticmethod
@@ -237,13 +240,13 @@ class H5PYDataset(FuelDataset):
     @staticmethod
     def get_vlen_sources(h5file: h5py.File) -> list[str]:
         """Return the sources that are stored flat, with their shapes in a dimension scale."""
-        found = {source: array for source, array in _arrays(h5file).items() if row_scale(array, "shapes") is not None}
-        for source, array in found.items():
+        flat = {source: array for source, array in _arrays(h5file).items() if row_scale(array, "shapes") is not None}
+        for source, array in flat.items():
             if array.ndim > 1:
                 raise ValueError(
                     f"{h5file.filename}: {source!r} has shapes, so it must have one axis, not {array.ndim}."
                 )
-        return list(found)
+        return list(flat)
 
     @staticmethod
     def get_axis_labels(h5file: h5py.File) -> dict[str, tuple[str, ...]]:
@@ -262,10 +265,11 @@ class H5PYDataset(FuelDataset):
             except ValueError:
                 if source in sources:
                     raise
-        paired: dict[tuple[int, ...], list[str]] = {}
+        # Sources that have equally many rows in each split form examples together.
+        sources_by_lengths: dict[tuple[int, ...], list[str]] = {}
         for source, parts in rows.items():
-            paired.setdefault(tuple(map(len, parts)), []).append(source)
+            sources_by_lengths.setdefault(tuple(map(len, parts)), []).append(source)
         unions: dict[str, Selection] = {}
-        for names in paired.values():
+        for names in sources_by_lengths.values():
             unions.update(zip(names, sorted_union([rows[name] for name in names]), strict=True))
         return [Subset(unions[source], len(_array_of(h5file, source))) for source in sources]

@@ -1,4 +1,4 @@
-"""Provides Fuel's PytablesDataset, without the PyTables package."""
+"""Fuel's PytablesDataset, without the PyTables package."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import h5py
 import numpy as np
 
 from batchwell._native.arrays import Rows
-from batchwell.compat.fuel.streams import FuelDataset, FuelSource, names_in
+from batchwell.compat.fuel.sources import FuelSource
+from batchwell.compat.fuel.streams import FuelDataset, parse_names
 from batchwell.compat.fuel.subsets import FuelRequest, is_single, positions_of
 from batchwell.dataset.rows import as_array, parse_rows
 from batchwell.errors import DataError, unknown, whole_number
@@ -21,11 +22,11 @@ from batchwell.io.context import ReadContext
 
 
 class NoSuchNodeError(DataError, AttributeError, LookupError):
-    """This error is named after PyTables' own, and is caught by the same built-in types."""
+    """A missing node. It has the name and the built-in bases of PyTables' error."""
 
 
 class _PytablesNode(FuelSource):
-    """This stands in for a PyTables node. It has `len`, `nrows`, `shape` and `dtype`, and is indexed by row."""
+    """A stand-in for a PyTables node. It has `len`, `nrows`, `shape` and `dtype`, and is indexed by row."""
 
     def __init__(self, file: Hdf5File, array: h5py.Dataset) -> None:
         super().__init__(file, array)
@@ -47,7 +48,7 @@ class _PytablesNode(FuelSource):
 
 
 class PytablesDataset(FuelDataset):
-    """This dataset has the rows `start` to `stop` of nodes in a PyTables file.
+    """The rows `start` to `stop` of nodes in a PyTables file.
 
     Args:
         path: The file.
@@ -69,13 +70,15 @@ class PytablesDataset(FuelDataset):
         data_node: str = "Data",
         sources_in_file: Iterable[str] | None = None,
     ) -> None:
-        self.sources = self.provides_sources = names_in("sources", sources)
-        self.sources_in_file = self.sources if sources_in_file is None else names_in("sources_in_file", sources_in_file)
+        self.sources = self.provides_sources = self.sources_in_file = parse_names("sources", sources)
+        if sources_in_file is not None:
+            self.sources_in_file = parse_names("sources_in_file", sources_in_file)
         if len(self.sources_in_file) != len(self.sources):
             raise ValueError(f"sources_in_file must name a node for each of {self.sources}.")
         self.path, self.data_node, self.axis_labels = path, data_node, None
         self._absolute_path = os.path.abspath(path)
-        self.start, self.stop = whole_number("start", start), 0
+        self.start = whole_number("start", start)
+        self.stop = 0  # opening the nodes checks their lengths against it
         self.stop = len(self.nodes[0]) if stop is None else whole_number("stop", stop)
         if self.start > self.stop:
             raise ValueError(f"{path}: start is {self.start:,}, but the rows stop at {self.stop:,}.")
@@ -94,9 +97,12 @@ class PytablesDataset(FuelDataset):
         array = find(root, path)
         if isinstance(array, h5py.Dataset) and array.shape:
             return array
-        depth = max(d for d in range(max(1, len(path))) if isinstance(find(root, path[:d]), h5py.Group))
-        others = [absolute((*path[:depth], child)) for child in sorted(child_names(find(root, path[:depth])))]
-        raise NoSuchNodeError(f"{self.path}: {unknown('array', absolute(path), others)}")
+        # The choices are the children of the deepest group on the path.
+        group = path[:-1]
+        while not isinstance(find(root, group), h5py.Group):
+            group = group[:-1]
+        choices = [absolute((*group, child)) for child in sorted(child_names(find(root, group)))]
+        raise NoSuchNodeError(f"{self.path}: {unknown('array', absolute(path), choices)}")
 
     def _open_sources(self) -> list[FuelSource]:
         file = Hdf5File(self._absolute_path)
@@ -111,7 +117,7 @@ class PytablesDataset(FuelDataset):
 
     @functools.cached_property
     def h5file(self) -> h5py.File:
-        """This is the file as an h5py.File, opened on first use. Reading examples does not need it."""
+        """The file as an h5py.File, opened on first use. Reading examples does not need it."""
         return open_for_reading(self._absolute_path)
 
     def open_file(self, path: str | os.PathLike[str]) -> None:

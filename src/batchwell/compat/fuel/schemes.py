@@ -1,4 +1,4 @@
-"""Provides the iteration schemes, which give the requests of an epoch. Their iterators can be pickled at any point."""
+"""Fuel's iteration schemes, which give the requests of an epoch. Their iterators can be pickled at any point."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _Generator: TypeAlias = np.random.RandomState | np.random.Generator
 
 
 class IterationScheme(Protocol):
-    """A scheme gives the requests of an epoch, each for one example or for a batch."""
+    """Gives the requests of an epoch, each for one example or for a batch."""
 
     requests_examples: bool
 
@@ -22,6 +22,8 @@ class IterationScheme(Protocol):
 
 
 class _Batches(Iterator[list[int]]):
+    """Cuts indices into batches. Unlike a generator, it can be pickled."""
+
     def __init__(self, indices: Sequence[int], size: int, sort: bool = False) -> None:
         self._indices, self._size, self._sort = indices, size, sort
         self._start = 0
@@ -51,7 +53,7 @@ def _shuffled(indices: Sequence[int], rng: _Generator) -> list[int]:
 
 
 class SequentialScheme:
-    """This asks for batches of `examples`, a count or the indices themselves, in order. The last may be short."""
+    """Asks for batches of `examples`, a count or the indices themselves, in order. The last may be short."""
 
     requests_examples = False
 
@@ -64,7 +66,7 @@ class SequentialScheme:
 
 
 class ShuffledScheme(SequentialScheme):
-    """This asks for batches in a new order each epoch, drawn from `rng`. `sorted_indices` sorts within each batch."""
+    """Asks for batches in a new order each epoch, drawn from `rng`. `sorted_indices` sorts within each batch."""
 
     def __init__(
         self,
@@ -83,7 +85,7 @@ class ShuffledScheme(SequentialScheme):
 
 
 class SequentialExampleScheme:
-    """This asks for one example at a time, in order."""
+    """Asks for one example at a time, in order."""
 
     requests_examples = True
 
@@ -95,7 +97,7 @@ class SequentialExampleScheme:
 
 
 class ShuffledExampleScheme(SequentialExampleScheme):
-    """This asks for one example at a time, in a new order each epoch, drawn from `rng`."""
+    """Asks for one example at a time, in a new order each epoch, drawn from `rng`."""
 
     def __init__(self, examples: int | Iterable[int], *, rng: _Generator | None = None) -> None:
         super().__init__(examples)
@@ -123,7 +125,7 @@ def cross_validation(
             "folds differ in size."
         )
     for fold in range(num_folds):
-        held = range(num_examples * fold // num_folds, num_examples * (fold + 1) // num_folds)
-        rest = [*range(held.start), *range(held.stop, num_examples)]
-        schemes = scheme_class(rest, **kwargs), scheme_class(held, **kwargs)
-        yield schemes if strict else (*schemes, len(held))
+        val = range(num_examples * fold // num_folds, num_examples * (fold + 1) // num_folds)
+        train = [*range(val.start), *range(val.stop, num_examples)]
+        schemes = scheme_class(train, **kwargs), scheme_class(val, **kwargs)
+        yield schemes if strict else (*schemes, len(val))

@@ -1,4 +1,4 @@
-"""Leads from a stored array to an epoch: through a source, what Fuel's datasets have in common, and a stream."""
+"""The base of Fuel's datasets, and the stream that iterates over one."""
 
 from __future__ import annotations
 
@@ -8,96 +8,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import h5py
-import numpy as np
-
-from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.buffers import BufferPool
 from batchwell._native.threads import core_share
 from batchwell.compat.fuel.schemes import IterationScheme, SequentialExampleScheme
+from batchwell.compat.fuel.sources import FuelSource
 from batchwell.compat.fuel.subsets import FuelRequest, is_single, positions_of
-from batchwell.dataset.column import Column, read_decoded
-from batchwell.dataset.field import sample_bytes
-from batchwell.dataset.memory import MemoryColumn
-from batchwell.formats.hdf5.columns import array_column
-from batchwell.formats.hdf5.conventions import is_boolean, with_booleans
-from batchwell.formats.hdf5.files import Hdf5File, bytes_of
-from batchwell.formats.hdf5.fuel import with_shapes
-from batchwell.formats.layout.names import NodePath
 from batchwell.io.context import ReadContext
 
-# Labels and the like are kept in memory: reading a few bytes costs a system call, as does reading an image.
-_LONGEST_KEPT_ROW = 64
-_MOST_KEPT_BYTES = 1 << 24
 _POOLED_BUFFERS = 8
 
 
-def object_array(samples: Values) -> Array:
-    """Return the samples on one axis of objects, even if their shapes agree."""
-    return np.fromiter(samples, object, len(samples))
-
-
-def _encoded(text: Values | str) -> object:
-    return bytes_of(text) if isinstance(text, str) else [_encoded(item) for item in text]
-
-
-def _with_boolean_members(dtype: DType, array: h5py.Dataset, member: NodePath = ()) -> DType:
-    base: DType
-    if dtype.base.names:
-        names = dtype.base.names
-        base = np.dtype([(name, _with_boolean_members(dtype.base[name], array, (*member, name))) for name in names])
-    else:
-        base = np.dtype(bool) if dtype.base == np.uint8 and is_boolean(array, member) else dtype.base
-    return np.dtype((base, dtype.shape)) if dtype.shape else base
-
-
-class FuelSource:
-    """A source has all the rows of one array. Make it inside `file.opened()`."""
-
-    def __init__(self, file: Hdf5File, array: h5py.Dataset) -> None:
-        self.shape: tuple[int, ...] = array.shape
-        self._column = with_shapes(file.name, with_booleans(array_column(file, array), array), array)
-        self._may_change = file.raw is None
-        self.dtype = self._column.field.dtype
-        if array.dtype.base.kind in "SO":
-            self.dtype = np.dtype(array.dtype.base.str)
-        elif self.dtype.names:
-            self.dtype = _with_boolean_members(self.dtype, array)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    @functools.cached_property
-    def _fastest(self) -> Column:
-        column, size = self._column, sample_bytes(self._column.field)
-        if self._may_change or size is None or size > _LONGEST_KEPT_ROW or size * len(self) > _MOST_KEPT_BYTES:
-            return column
-        # One read of everything decodes each chunk once, where shuffled requests would do so again and again.
-        return MemoryColumn(read_decoded(column, np.arange(len(self), dtype=np.int64), ReadContext()), column.field)
-
-    def read(self, rows: Rows, context: ReadContext) -> Array:
-        """Return rows in the form that h5py gave to Fuel."""
-        values = read_decoded(self._fastest, rows, context)
-        if self.dtype.kind == "S":
-            return np.array(_encoded(values), self.dtype)
-        if self.dtype.kind == "O" and len(self.shape) == 1:
-            return object_array(values)
-        return np.asarray(values, self.dtype)
-
-    def close(self) -> None:
-        self._column.close()
-
-
-def names_in(argument: str, given: Iterable[str]) -> tuple[str, ...]:
-    """Return the names given for an argument, which must be one or more strings."""
-    names = () if isinstance(given, str) or not isinstance(given, Iterable) else tuple(given)
+def parse_names(argument: str, value: Iterable[str]) -> tuple[str, ...]:
+    """Return the value of an argument that must be one or more strings."""
+    names = () if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
     if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError(f"{argument} should be an iterable of one or more strings, such as a tuple, not {given!r}.")
+        raise ValueError(f"{argument} should be an iterable of one or more strings, such as a tuple, not {value!r}.")
     return names
 
 
 class FuelDataset(ABC):
-    """This is the base of Fuel's datasets. They need no state to read, so the state is always None."""
+    """The base of Fuel's datasets. They need no state to read, so the state is always None."""
 
     # Each is a triple of a class, its arguments after the stream, and its keyword arguments.
     default_transformers: Sequence[tuple[Callable[..., Any], Sequence[object], Mapping[str, object]]] = ()
@@ -179,18 +109,19 @@ class FuelDataset(ABC):
 
 
 class _Epoch(Iterator[Any]):
-    """An epoch can be pickled at any point, which saves its place along with its stream."""
+    """An iterator over one epoch. It can be pickled at any point, which saves its place along with its stream."""
 
     def __init__(self, data_stream: DataStream, request_iterator: Iterator[FuelRequest] | None, as_dict: bool) -> None:
         self.data_stream, self.request_iterator, self.as_dict = data_stream, request_iterator, as_dict
 
     def __next__(self) -> Any:
-        data = self.data_stream.get_data(None if self.request_iterator is None else next(self.request_iterator))
+        request = None if self.request_iterator is None else next(self.request_iterator)
+        data = self.data_stream.get_data(request)
         return dict(zip(self.data_stream.sources, data, strict=True)) if self.as_dict else data
 
 
 class DataStream:
-    """A stream passes each request of `iteration_scheme` to `dataset`."""
+    """Passes each request of `iteration_scheme` to `dataset`."""
 
     def __init__(
         self,
@@ -205,7 +136,7 @@ class DataStream:
         if axis_labels is None and dataset.axis_labels:
             axis_labels = dict(dataset.axis_labels)
         if axis_labels and iteration_scheme is not None and self.produces_examples:
-            axis_labels = {name: tuple(a for a in labels if a != "batch") for name, labels in axis_labels.items()}
+            axis_labels = {name: tuple(axis for axis in axes if axis != "batch") for name, axes in axis_labels.items()}
         self.axis_labels = axis_labels
         self.data_state = dataset.open()
         self._fresh = True

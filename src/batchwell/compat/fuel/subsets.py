@@ -11,7 +11,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.rows import Selection, as_array, compose
 
-# This is what Fuel calls a request.
+# What a scheme asks a dataset for: one example, or a batch of them.
 FuelRequest: TypeAlias = SupportsIndex | slice | Sequence[int] | Array
 
 
@@ -21,9 +21,11 @@ def is_single(request: Any) -> TypeGuard[SupportsIndex]:
 
 
 def _sliced(request: slice, length: int, out_of_range: type[Exception]) -> range:
-    start, stop, step = request.start or 0, length if request.stop is None else request.stop, request.step or 1
+    start, step = request.start or 0, request.step or 1
+    stop = length if request.stop is None else request.stop
     # Unlike Python's, Fuel's slices are never clipped or empty; but all of an empty set may be asked for.
-    if step < 0 or not (0 <= start < stop <= length or (start, request.stop, length) == (0, None, 0)):
+    is_all_of_empty_set = length == 0 and start == 0 and request.stop is None
+    if step < 0 or not (0 <= start < stop <= length or is_all_of_empty_set):
         raise out_of_range(f"{request} must select at least one of the examples 0 to {length - 1:,}, and no others.")
     return range(start, stop, step)
 
@@ -46,6 +48,7 @@ def positions_of(request: object, length: int, out_of_range: type[Exception] = V
 
 
 def _compact(rows: Rows) -> Selection:
+    """Return rows as a range if they are consecutive."""
     return range(int(rows[0]), int(rows[-1]) + 1) if len(rows) and (np.diff(rows) == 1).all() else rows
 
 
@@ -66,12 +69,14 @@ def sorted_union(by_source: Sequence[Sequence[Selection]]) -> list[Selection]:
     """
     first = by_source[0]
     only_ranges = all(isinstance(part, range) for parts in by_source for part in parts)
-    if only_ranges and all(parts == first for parts in by_source) and (union := _union_of_ranges(first)) is not None:
-        return [union] * len(by_source)
+    if only_ranges and all(parts == first for parts in by_source):
+        union = _union_of_ranges(first)
+        if union is not None:
+            return [union] * len(by_source)
     rows = np.stack([np.concatenate([as_array(part) for part in parts]) for parts in by_source])
     rows = rows[:, np.lexsort(rows[::-1])]
-    fresh = np.diff(rows, axis=1, prepend=-1).any(axis=0)
-    return [_compact(own[fresh]) for own in rows]
+    is_new_example = np.diff(rows, axis=1, prepend=-1).any(axis=0)
+    return [_compact(source_rows[is_new_example]) for source_rows in rows]
 
 
 def subset_positions(subset: FuelRequest, length: int) -> Selection:
@@ -84,7 +89,7 @@ def subset_positions(subset: FuelRequest, length: int) -> Selection:
 
 @dataclass(frozen=True, eq=False)
 class Subset:
-    """A subset has the rows that a dataset takes from one source."""
+    """The rows that a dataset takes from one source."""
 
     rows: Selection
     original_num_examples: int
@@ -104,8 +109,9 @@ class Subset:
     @property
     def list_or_slice(self) -> list[int] | slice:
         rows = self.rows
-        consecutive = isinstance(rows, range) and rows.step == 1 and len(rows)
-        return slice(int(rows[0]), int(rows[-1]) + 1) if consecutive else self.get_list_representation()
+        if isinstance(rows, range) and rows.step == 1 and len(rows):
+            return slice(rows.start, rows.stop)
+        return self.get_list_representation()
 
     def get_list_representation(self) -> list[int]:
         return list(as_array(self.rows).tolist())
