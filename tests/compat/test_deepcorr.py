@@ -35,9 +35,9 @@ def rows_of(batches):
     """The file's row behind each sample, whose label must be that row's."""
     rows = []
     for x, y in batches:
-        found = [int(np.flatnonzero((sample.reshape(8, 300) == X).all(axis=(1, 2)))[0]) for sample in x]
-        assert_same(y, Y[found])
-        rows += found
+        batch_rows = [int(np.flatnonzero((sample.reshape(8, 300) == X).all(axis=(1, 2)))[0]) for sample in x]
+        assert_same(y, Y[batch_rows])
+        rows += batch_rows
     return rows
 
 
@@ -71,9 +71,9 @@ def test_training_on_all_rows_warns():
 def test_the_configs_seed_alone_sets_a_new_order_each_epoch():
     def orders(config, keep_generator, **options):
         dataset = Dataset(config, **options)
-        kept = dataset.train_generator
+        generator = dataset.train_generator
         list(dataset.val_generator.epoch())
-        return [rows_of((kept if keep_generator else dataset.train_generator).epoch()) for _ in range(3)]
+        return [rows_of((generator if keep_generator else dataset.train_generator).epoch()) for _ in range(3)]
 
     state, first = random.getstate(), orders("config.yml", True)
     assert random.getstate() == state

@@ -202,5 +202,5 @@ def test_pytables_values_are_those_of_pytables(tmp_path):
             array = file.create_vlarray("/Data", name, atom)
             array.append(value)
             array.append(value * 2)
-    found = PytablesDataset(tmp_path / "a.h5", ("table", "raw", "text")).get_data(None, [1, 0])
-    assert_same(found, [rows[::-1], [b"\xff\xff", b"\xff"], ["éé", "é"]])
+    batch = PytablesDataset(tmp_path / "a.h5", ("table", "raw", "text")).get_data(None, [1, 0])
+    assert_same(batch, [rows[::-1], [b"\xff\xff", b"\xff"], ["éé", "é"]])

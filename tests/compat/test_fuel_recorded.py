@@ -45,17 +45,17 @@ def revived(value):
     return {"slice": lambda parts: slice(*parts), "ndarray": np.array, "tuple": tuple}[kind](items)
 
 
-def assert_recorded(found, expected):
+def assert_recorded(actual, expected):
     if "items" in expected or "pylist" in expected:
-        assert isinstance(found, list) if "pylist" in expected else (found.dtype, found.ndim) == (object, 1)
-        for one, other in zip(found, expected.get("items") or expected["pylist"], strict=True):
-            assert_recorded(one, other)
+        assert isinstance(actual, list) if "pylist" in expected else (actual.dtype, actual.ndim) == (object, 1)
+        for item, expected_item in zip(actual, expected.get("items") or expected["pylist"], strict=True):
+            assert_recorded(item, expected_item)
         return
-    assert (str(found.dtype), list(found.shape)) == (expected["dtype"], expected["shape"])
+    assert (str(actual.dtype), list(actual.shape)) == (expected["dtype"], expected["shape"])
     if "sha256" in expected:
-        assert hashlib.sha256(found.tobytes()).hexdigest() == expected["sha256"]
+        assert hashlib.sha256(actual.tobytes()).hexdigest() == expected["sha256"]
     else:
-        assert json.loads(json.dumps(found.tolist(), default=bytes.decode)) == expected["data"]
+        assert json.loads(json.dumps(actual.tolist(), default=bytes.decode)) == expected["data"]
 
 
 def assert_result(dataset, result, expected):
@@ -82,9 +82,11 @@ def assert_rows(dataset, name, rows):
 
 @cases(H5PY_FILES)
 def test_h5py_dataset(name, case):
-    given = case["kwargs"]
-    arguments = {key: revived(value) for key, value in given.items()}
-    corrected = CORRECTED.get((name, *given["which_sets"], *([str(given["subset"])] if "subset" in given else [])))
+    arguments = case["kwargs"]
+    arguments = {key: revived(value) for key, value in arguments.items()}
+    corrected = CORRECTED.get(
+        (name, *arguments["which_sets"], *([str(arguments["subset"])] if "subset" in arguments else []))
+    )
     if corrected is ValueError or (corrected is None and "error" in case):
         with pytest.raises(ValueError, match=r"\w") as caught:
             H5PYDataset(FUEL / f"{name}.hdf5", **arguments)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from batchwell import samplers, transforms
+from batchwell.ext import Transform
 from batchwell.formats.registry import TRANSFORM_GROUP, installed, load
-from batchwell.recipe.document import Reader, RecipeNode, blaming, one_or_list, read_value
+from batchwell.recipe.nodes import Reader, RecipeNode, blaming, one_or_list, read_value
 from batchwell.transforms.pipeline import Stage, parse_stages
-from batchwell.transforms.transform import Transform
 
 _TAKING_CODE = ("PerSample", "PerBatch")
 _TRANSFORMS: dict[str, type] = {
@@ -31,14 +31,14 @@ def _untyped(node: RecipeNode, name: str) -> object:
     """Read a value by its looks, where no annotation says what it is."""
     if node.is_mapping:
         return {key.text(name): read_value(value, name, one_or_list(_untyped)) for key, value in node.pairs(name)}
-    is_flag = isinstance(node.content, bool) or (node.bare and node.content.lower() in ("true", "false"))
-    return node.flag(name) if is_flag else node.number_or_text(name)
+    is_boolean = isinstance(node.content, bool) or (node.is_unquoted and node.content.lower() in ("true", "false"))
+    return node.boolean(name) if is_boolean else node.number_or_text(name)
 
 
 def _steps(node: RecipeNode, name: str) -> list[object]:
     """Read a list of transforms, in which a list stands for those that RandomChoice takes as one."""
     items = [] if node.is_null else node.items()
-    return [_steps(item, name) if item.is_list else _make(item, "transform", _transform_class) for item in items]
+    return [_steps(item, name) if item.is_list else _make_transform(item) for item in items]
 
 
 def _argument(node: RecipeNode, name: str, parameter: inspect.Parameter) -> object:
@@ -48,43 +48,41 @@ def _argument(node: RecipeNode, name: str, parameter: inspect.Parameter) -> obje
     words = set(re.findall(r"(\w+)\b(?!\.)", text))
     if node.is_null and (parameter.default is None or words & {"None", "Optional"}):
         return None
+    if {"Step", "Mapping"} <= words:
+        return {key.text(name): _steps(value, name) for key, value in node.pairs(name)}
     if "Step" in words:
-        return (
-            {key.text(name): _steps(own, name) for key, own in node.pairs(name)}
-            if "Mapping" in words
-            else _steps(node, name)
-        )
+        return _steps(node, name)
     if "PathLike" in words:
         return read_value(node, name, RecipeNode.path)
     scalars = words - _NO_TYPE - _LIST_TYPES
     reader: Reader = _untyped
     if scalars == {"bool"}:
-        reader = RecipeNode.flag
+        reader = RecipeNode.boolean
     elif scalars in ({"str"}, {"DTypeLike"}):
         reader = RecipeNode.text
     elif scalars and scalars <= _NUMBER_TYPES:
         reader = RecipeNode.number
-    is_single = reader in (RecipeNode.flag, RecipeNode.text) and not words & _LIST_TYPES
+    is_single = reader in (RecipeNode.boolean, RecipeNode.text) and not words & _LIST_TYPES
     return read_value(node, name, reader if is_single else one_or_list(reader))
 
 
-def _arguments(node: RecipeNode, name: str, made: type) -> dict[str, object]:
+def _arguments(node: RecipeNode, name: str, cls: type) -> dict[str, object]:
     """Read the arguments of a class. Its signature says what each is, so a new transform needs nothing here."""
     parameters = {
         argument: parameter
-        for argument, parameter in inspect.signature(made).parameters.items()
+        for argument, parameter in inspect.signature(cls).parameters.items()
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
     if node.is_mapping or node.is_null:
-        given = node.entries(name, parameters, "argument")
+        entries = node.entries(name, parameters, "argument")
     elif parameters:
-        given = {next(iter(parameters)): node}
+        entries = {next(iter(parameters)): node}
     else:
         raise node.error(f"{name} takes no arguments. Write its name alone.")
     arguments = {}
     for argument, parameter in parameters.items():
-        if argument in given:
-            arguments[argument] = _argument(given[argument], f"{argument} of {name}", parameter)
+        if argument in entries:
+            arguments[argument] = _argument(entries[argument], f"{argument} of {name}", parameter)
         elif parameter.default is parameter.empty:
             raise node.error(f"{name} needs {argument}, as in {{{name}: {{{argument}: ...}}}}.")
     return arguments
@@ -96,12 +94,12 @@ def _transform_class(key: RecipeNode) -> type:
         return _TRANSFORMS[key.content]
     plug_ins = installed(TRANSFORM_GROUP)
     entry = plug_ins[key.choice("transform", _TRANSFORMS | plug_ins)]
-    found = load(entry)
-    if not (isinstance(found, type) and issubclass(found, Transform)):
+    cls = load(entry)
+    if not (isinstance(cls, type) and issubclass(cls, Transform)):
         raise key.error(
             f"the plug-in {entry.name!r} names {entry.value}, which is not a subclass of batchwell.ext.Transform."
         )
-    return found
+    return cls
 
 
 def _make(node: RecipeNode, what: str, find_class: Callable[[RecipeNode], type]) -> object:
@@ -114,17 +112,21 @@ def _make(node: RecipeNode, what: str, find_class: Callable[[RecipeNode], type])
             f"expected one {what}: a name, or {{Name: {{argument: value}}}}. Indent arguments further than their "
             "name, and write several transforms as a list."
         )
-    key, given = pairs[0]
+    key, value = pairs[0]
     name = key.text(f"A {what}")
     if name in _TAKING_CODE:
         raise key.error(
             f"{name} runs a function, and a recipe cannot name code. Pass it from Python: "
             "recipe.loader(section, transforms=...)."
         )
-    made = find_class(key)
-    arguments = _arguments(given, name, made)
+    cls = find_class(key)
+    arguments = _arguments(value, name, cls)
     with blaming(f"{key.place}: {name}"):
-        return made(**arguments)
+        return cls(**arguments)
+
+
+def _make_transform(node: RecipeNode) -> object:
+    return _make(node, "transform", _transform_class)
 
 
 def read_sampler(node: RecipeNode, name: str) -> object:
@@ -155,7 +157,7 @@ def _stage(node: RecipeNode) -> Any:
     if node.is_object:
         return node.content
     if _is_one_transform(node):
-        return _make(node, "transform", _transform_class)
+        return _make_transform(node)
     if not node.is_mapping:
         raise node.mismatch("A stage of transforms", "a mapping of field to transforms, such as image: [ToFloat]")
     stage: dict[str | tuple[str, ...], list[object]] = {}
@@ -166,7 +168,7 @@ def _stage(node: RecipeNode) -> Any:
             raise key.error(f"duplicate key {fields!r}. Keep one, or write a list of stages.")
         if fields in _TRANSFORMS and fields != "Views":
             raise key.error(f"say which field {fields} applies to, as in image: [{fields}].")
-        stage[fields] = [] if value.is_null else [_make(item, "transform", _transform_class) for item in value.items()]
+        stage[fields] = [] if value.is_null else [_make_transform(item) for item in value.items()]
     return stage
 
 
@@ -178,14 +180,13 @@ def read_transforms(node: RecipeNode, name: str) -> list[Stage]:
     return stages
 
 
-def mentioned_fields(given: Mapping[str, RecipeNode]) -> dict[str, str]:
+def mentioned_fields(section: Mapping[str, RecipeNode]) -> dict[str, str]:
     """Return the place at which a section's transforms or output first name each field."""
-    stages = given["transforms"].items() if "transforms" in given else []
-    keys = [
-        key
-        for stage in stages
-        if stage.is_mapping and not _is_one_transform(stage)
-        for key, _ in stage.pairs("transforms")
-    ]
-    keys += [item for item in given["output"].items() if item.is_text] if "output" in given else []
-    return {name: key.place for key in reversed(keys) for name in _field_names(key)}
+    mentions: list[RecipeNode] = []
+    if "transforms" in section:
+        for stage in section["transforms"].items():
+            if stage.is_mapping and not _is_one_transform(stage):
+                mentions += [key for key, _ in stage.pairs("transforms")]
+    if "output" in section:
+        mentions += [item for item in section["output"].items() if item.is_text]
+    return {name: mention.place for mention in reversed(mentions) for name in _field_names(mention)}

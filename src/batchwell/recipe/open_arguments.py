@@ -15,21 +15,21 @@ from batchwell.dataset.field import KINDS
 from batchwell.formats.api import alternatives
 from batchwell.formats.registry import all_options, formats
 from batchwell.io.urls import is_url
-from batchwell.recipe.document import RecipeNode, read_value
+from batchwell.recipe.nodes import RecipeNode, read_value
 
 
 @dataclass(frozen=True)
 class OptionType:
-    """This says which values an annotation allows, as far as a recipe or a flag can spell them."""
+    """The values that an annotation allows, as far as a recipe or a flag can spell them. It is false if none."""
 
-    # These are some of bool, int, float and str. A path counts as str.
-    scalars: frozenset[type]
-    # These are the members of its Literals, by their spelling.
-    choices: Mapping[str, object]
-    is_path: bool
-    # These are the types of a list's items and of a mapping's values, if it may be either.
-    items: OptionType | None
-    values: OptionType | None
+    # Some of bool, int, float and str. A path counts as str.
+    scalars: frozenset[type] = frozenset()
+    # The members of its Literals, by their spelling.
+    choices: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    is_path: bool = False
+    # The types of a list's items and of a mapping's values, if it may be either.
+    items: OptionType | None = None
+    values: OptionType | None = None
 
     @classmethod
     def of(cls, kinds: Iterable[object]) -> OptionType:
@@ -51,12 +51,17 @@ class OptionType:
                 scalars.add(str)
                 is_path = True
             elif origin in (Sequence, list, tuple):
-                items += [one for item in inner for one in alternatives(item)]
+                items += [alternative for item in inner for alternative in alternatives(item)]
             elif origin in (Mapping, dict) and inner[:1] == (str,):
                 values += alternatives(inner[-1])
-        return cls(
-            frozenset(scalars), choices, is_path, *(cls.of(one) or None if one else None for one in (items, values))
-        )
+        return cls(frozenset(scalars), choices, is_path, cls._nested(items), cls._nested(values))
+
+    @classmethod
+    def _nested(cls, kinds: Sequence[object]) -> OptionType | None:
+        """Return the type of a container's members, or None if none of them can be spelt."""
+        if not kinds:
+            return None
+        return cls.of(kinds) or None
 
     def __bool__(self) -> bool:
         return bool(self.scalars or self.choices or self.items or self.values)
@@ -72,10 +77,10 @@ class OptionType:
             return self.choices[str(node.content)]
         if str in self.scalars:
             return node.text(name)
-        if self.scalars & {int, float} and (bool not in self.scalars or not node.is_flag):
-            return node.number(name) if float in self.scalars else node.whole(name, None)
+        if self.scalars & {int, float} and (bool not in self.scalars or not node.is_boolean):
+            return node.number(name) if float in self.scalars else node.integer(name, None)
         if bool in self.scalars:
-            return node.flag(name, self.choices)
+            return node.boolean(name, self.choices)
         if self.choices:
             return node.choice(f"value for {name}:", self.choices)
         raise node.error(f"{name} cannot be written in a recipe's file. Give Recipe.load a mapping that holds it.")
@@ -90,15 +95,17 @@ class OptionType:
         return folder / os.path.expanduser(cast(str, value)) if is_path and not is_url(value) else value
 
 
-class _Setting(OptionType):
-    """This is a value of `storage_options`, whose type only the library that takes it knows."""
+class _StorageSetting(OptionType):
+    """A value of `storage_options`, whose type only the library that takes it knows."""
 
     def read(self, node: RecipeNode, name: str) -> object:
         if node.is_mapping:
             return {key.text(name): self.read(value, name) for key, value in node.pairs(name)}
         if node.is_list:
             return [self.read(item, name) for item in node.items()]
-        return None if node.is_null else _typed(node.content) if node.bare else node.content
+        if node.is_null:
+            return None
+        return _typed(node.content) if node.is_unquoted else node.content
 
 
 def _typed(text: str) -> object:
@@ -108,11 +115,11 @@ def _typed(text: str) -> object:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
-_STORAGE_OPTIONS = OptionType(frozenset(), {}, False, None, _Setting(frozenset([str, bool]), {}, False, None, None))
+_STORAGE_OPTIONS = OptionType(values=_StorageSetting(scalars=frozenset([str, bool])))
 
 
 class OpenArgument(NamedTuple):
-    """This is an argument of `open`, from which a recipe's key and a flag are both made."""
+    """An argument of `open`, from which a recipe's key and a flag are both made."""
 
     type: OptionType
     help: str
@@ -124,9 +131,10 @@ class OpenArgument(NamedTuple):
 def common_arguments() -> dict[str, OpenArgument]:
     """Return the arguments of `open` that hold for every format, other than `source` and `split`."""
     *others, last = formats()
-    names, by_field = OptionType.of([Sequence[str], Mapping[str, str]]), OptionType.of([Mapping[str, str]])
+    names = OptionType.of([Sequence[str], Mapping[str, str]])
     known = OptionType.of([Literal[(*others, last)]])
-    kinds = dataclasses.replace(by_field, values=OptionType.of([Literal[KINDS]]))
+    by_field = OptionType.of([Mapping[str, str]])
+    kinds = OptionType(values=OptionType.of([Literal[KINDS]]))
     return {
         "fields": OpenArgument(names, "The fields to keep, as a,b; or to rename, as x=/data/x,y=/data/y.", "NAMES"),
         "format": OpenArgument(known, f"Override the format that is found: {', '.join(others)} or {last}.", "NAME"),
@@ -141,12 +149,12 @@ def common_arguments() -> dict[str, OpenArgument]:
 
 def open_arguments() -> dict[str, OpenArgument]:
     """Return the arguments of `open` other than `source` and `split`. This imports every format."""
-    found = common_arguments()
+    arguments = common_arguments()
     for name, declarations in all_options().items():
-        if name not in ("source", "split", *found):
+        if name not in ("source", "split", *arguments):
             first = declarations[0]
             united = OptionType.of(kind for declared in declarations for kind in declared.kinds)
             # A plug-in that shares an option's name cannot turn it into a path, or give its switch a value.
             united = dataclasses.replace(united, is_path=OptionType.of(first.kinds).is_path)
-            found[name] = OpenArgument(united, first.help, first.metavar, first.kinds == (bool,))
-    return found
+            arguments[name] = OpenArgument(united, first.help, first.metavar, is_switch=first.kinds == (bool,))
+    return arguments

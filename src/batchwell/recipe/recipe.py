@@ -1,4 +1,4 @@
-"""Defines the Recipe, which makes datasets and loaders from checked settings."""
+"""The Recipe, which makes datasets and loaders from checked settings."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ from batchwell.io.paths import exists
 from batchwell.io.urls import is_url
 from batchwell.loader.loader import Loader
 from batchwell.recipe import document
-from batchwell.recipe.document import blaming
+from batchwell.recipe.nodes import RecipeNode, blaming
 from batchwell.recipe.settings import CHOOSING_ROWS, DataSettings, Division, MixSettings, Section, read_recipe
-from batchwell.recipe.views import AFTER_DIVISION
+from batchwell.recipe.views import AFTER_DIVISION, BEFORE_EPISODES, ViewSettings
 from batchwell.transforms.pipeline import parse_stages
 
 _ONLY_FOR_TRAINING = ("shuffle", "sampler", "drop_last")
@@ -46,18 +46,19 @@ def _locate(source: object, folder: Path) -> object:
     return os.path.join(folder if exists(folder / text) else glob.escape(str(folder)), text)
 
 
-def _implied_val(train: Section) -> dict[str, Section]:
-    """Return a val section that loads as `train` does, but in order, or none if `train` has random transforms."""
+def _implied_val(train: Section) -> Section | None:
+    """Return a val section that loads as `train` does, but in order, or None if `train` has random transforms."""
     chains = parse_stages(train.arguments.get("transforms"))
     if any(chain.names is None or chain.random_transforms for chain in chains):
-        return {}
+        return None
     arguments = {name: value for name, value in train.arguments.items() if name not in _ONLY_FOR_TRAINING}
-    return {"val": dataclasses.replace(train, arguments=arguments)}
+    return dataclasses.replace(train, arguments=arguments)
 
 
 def _part(section: Section, data: DataSettings) -> Section:
     """Return the section for one source of its mix."""
-    split, views = data.arguments.get("split", section.split), {**section.views, **data.views}
+    split = data.arguments.get("split", section.split)
+    views = {**section.views, **data.views}
     return dataclasses.replace(section, place=data.place, data=data, split=split, views=views)
 
 
@@ -72,15 +73,22 @@ def _is_same(first: object, second: object) -> bool:
     return first == second if is_plain else first is second
 
 
-def _share_a_field(first: DataSettings, second: DataSettings) -> bool:
-    """Tell whether two choices of fields from one source overlap. Others, such as x_train and x_test, may not."""
-    given = [data.arguments.get("fields") for data in (first, second)]
-    stored = [set(names.values() if isinstance(names, Mapping) else names) for names in given if names]
-    return len(stored) < 2 or bool(stored[0] & stored[1])
+def _stored_names(data: DataSettings) -> set[str]:
+    """Return the source's names for the fields that are chosen. It is empty if all are."""
+    fields = data.arguments.get("fields") or ()
+    return set(fields.values() if isinstance(fields, Mapping) else fields)
 
 
-def _viewed(rows: Dataset, section: Section, methods: Iterable[str]) -> Dataset:
-    """Call those of some methods of Dataset for which a section has settings."""
+def _open_same_data(first: DataSettings, second: DataSettings) -> bool:
+    """Tell whether two settings open one source, and a field of it in common. x_train and x_test are unrelated."""
+    if not all(_is_same(first.arguments.get(key), second.arguments.get(key)) for key in CHOOSING_ROWS - {"split"}):
+        return False
+    first_names, second_names = _stored_names(first), _stored_names(second)
+    return not first_names or not second_names or not first_names.isdisjoint(second_names)
+
+
+def _with_views(rows: Dataset, section: Section, methods: Iterable[str]) -> Dataset:
+    """Call each of some methods of Dataset in turn, if the section has settings for it."""
     for method in methods:
         if settings := section.views[method]:
             with blaming(settings.place):
@@ -89,15 +97,15 @@ def _viewed(rows: Dataset, section: Section, methods: Iterable[str]) -> Dataset:
 
 
 class Recipe:
-    """A recipe holds the data, splits, folds, loaders and transforms of one YAML file. `Recipe.load` makes one."""
+    """The data, splits, folds, loaders and transforms of one YAML file. `Recipe.load` makes one."""
 
-    def __init__(self, name: str, folder: Path, root: document.RecipeNode) -> None:
+    def __init__(self, name: str, folder: Path, root: RecipeNode) -> None:
         self._name, self._folder = name, folder
         sections, self.division = read_recipe(root, folder)
-        if self.division and "val" not in sections:
-            sections = sections | _implied_val(sections["train"])
+        if self.division and "val" not in sections and (val := _implied_val(sections["train"])):
+            sections["val"] = val
         self.section_settings = sections
-        # These are keyed by their settings and place, so that sections share one listing of the files.
+        # Keyed by their settings and place, so that sections share one listing of the files.
         self._opened: dict[str, Dataset] = {}
         self._divided: tuple[Dataset, Dataset] | None = None
 
@@ -137,7 +145,7 @@ class Recipe:
                 self._opened[key] = opening.open(**arguments)
         return self._opened[key]
 
-    def _chosen(self, data: DataSettings, split: str | None, place: str) -> Dataset:
+    def _open_split(self, data: DataSettings, split: str | None, place: str) -> Dataset:
         dataset = self._open(data)
         with blaming(place):
             dataset = dataset if split is None else dataset.split(split)
@@ -145,22 +153,26 @@ class Recipe:
         return dataset
 
     def _joined(self, section: Section) -> Dataset:
-        dataset = self._chosen(section.data, section.split, section.place)
+        dataset = self._open_split(section.data, section.split, section.place)
         if section.join is None:
             return dataset
         settings = section.join.table
-        table = self._chosen(settings, settings.arguments.get("split"), settings.place)
+        table = self._open_split(settings, settings.arguments.get("split"), settings.place)
         with blaming(settings.place):
             return dataset.join(table, **section.join.arguments)
 
     def _like_training(self, section: Section) -> Dataset:
         """Return a section's rows, with the classes and types that the same fields have in train."""
-        dataset, train = self._joined(section), self.section_settings.get("train")
-        parts = _parts(train) if train else []
-        columns, has_classes = table_of(dataset).columns.items(), "classes" in section.data.arguments
+        dataset = self._joined(section)
+        if "train" not in self.section_settings:
+            return dataset
+        parts = _parts(self.section_settings["train"])
         # The splits of one source have one schema already.
-        is_training = not parts or any(part.data is section.data and part.join is section.join for part in parts)
-        if is_training or not any(needs_training_schema(name, column, has_classes) for name, column in columns):
+        if any(part.data is section.data and part.join is section.join for part in parts):
+            return dataset
+        has_classes = "classes" in section.data.arguments
+        columns = table_of(dataset).columns
+        if not any(needs_training_schema(name, column, has_classes) for name, column in columns.items()):
             return dataset
         places = [part.place for part in parts]
         training = with_one_schema([table_of(self._joined(part)) for part in parts], places)[0]
@@ -173,45 +185,55 @@ class Recipe:
         if name not in ("val", "test") or section.names_rows or train is None:
             return
         for part in _parts(train):
-            keys = CHOOSING_ROWS - {"split"}
-            is_same_data = all(_is_same(part.data.arguments.get(key), section.data.arguments.get(key)) for key in keys)
-            is_same_data = is_same_data and _share_a_field(part.data, section.data)
-            if is_same_data and share_data(table_of(self._joined(part)), table_of(self._joined(section))):
+            if not _open_same_data(part.data, section.data):
+                continue
+            if share_data(table_of(self._joined(part)), table_of(self._joined(section))):
+                or_holdout = ", or divide train with holdout: 0.1" if name == "val" else ""
                 raise DataError(
                     f"{section.place}: {name} names no rows of its own, so it would evaluate on those of train. Give "
-                    f"it a split or data{', or divide train with holdout: 0.1' if name == 'val' else ''}. If that is "
-                    f"meant, write split: {section.split or 'all'} in it."
+                    f"it a split or data{or_holdout}. If that is meant, write split: {section.split or 'all'} in it."
                 )
 
     def _rows(self, section: Section) -> Dataset:
-        dataset = _viewed(self._like_training(section), section, ("rename", "map", "cache"))
-        if (episodes := section.views["episodes"]) is None:
-            return dataset
-        arguments = dict(episodes.arguments)
-        ends = arguments.get("ends")
-        names = [end for end in (ends if isinstance(ends, tuple) else [ends]) if isinstance(end, str)]
-        with blaming(episodes.place):
-            if names:
-                arguments["ends"], are_flags = self._stored_ends(section, names)
-                end = int(arguments["ends"].max(initial=0))
-                if are_flags and 0 < end < len(dataset):
-                    count = f"the last {len(dataset) - end:,} rows lie after the last flag, and are left out."
-                    warnings.warn(f"{episodes.place}: {count}", LayoutWarning, stacklevel=3)
-                    dataset = dataset.subset(slice(end))
-            return dataset.episodes(**arguments)
+        """Return a section's rows as they are before any division."""
+        dataset = _with_views(self._like_training(section), section, BEFORE_EPISODES)
+        if episodes := section.views["episodes"]:
+            with blaming(episodes.place):
+                return self._episodes(dataset, section, episodes)
+        return dataset
+
+    def _episodes(self, dataset: Dataset, section: Section, settings: ViewSettings) -> Dataset:
+        """Group rows into episodes. Unlike in Python, `ends` may name arrays of the source."""
+        ends = settings.arguments.get("ends")
+        listed_ends = ends if isinstance(ends, tuple) else [ends]
+        names = [end for end in listed_ends if isinstance(end, str)]
+        if not names:
+            return dataset.episodes(**settings.arguments)
+        ends, are_flags = self._stored_ends(section, names)
+        last_end = int(ends.max(initial=0))
+        if are_flags and 0 < last_end < len(dataset):
+            message = f"the last {len(dataset) - last_end:,} rows lie after the last flag, and are left out."
+            warnings.warn(f"{settings.place}: {message}", LayoutWarning, stacklevel=5)
+            dataset = dataset.subset(slice(last_end))
+        return dataset.episodes(**settings.arguments | {"ends": ends})
 
     def _stored_ends(self, section: Section, names: list[str]) -> tuple[Array, bool]:
         """Return the ends that the source holds, and whether it has them as flags that mark each last row."""
         shared = {key: value for key, value in section.data.arguments.items() if key not in ("axes", "kinds")}
         stored = self._open(dataclasses.replace(section.data, arguments=shared | {"fields": names}))
-        are_flags = len(names) > 1 or stored.fields[names[0]].dtype.kind in "bf"
-        if not are_flags and (values := np.ravel(stored[:][names[0]])).max(initial=0) > 1:
-            return values, False
-        flags = (stored if section.split is None else stored.split(section.split))[:]
-        return np.flatnonzero(np.any([np.ravel(marks) for marks in flags.values()], axis=0)) + 1, True
+        if len(names) == 1 and stored.fields[names[0]].dtype.kind not in "bf":
+            values = np.ravel(stored[:][names[0]])
+            # Integers that are all 0 or 1 are flags too.
+            if values.max(initial=0) > 1:
+                return values, False
+        if section.split is not None:
+            stored = stored.split(section.split)
+        is_last_row = np.any([np.ravel(flags) for flags in stored[:].values()], axis=0)
+        return np.flatnonzero(is_last_row) + 1, True
 
     def _divide(self, division: Division) -> tuple[Dataset, Dataset]:
-        train, arguments = self._rows(self.section_settings["train"]), division.arguments
+        train = self._rows(self.section_settings["train"])
+        arguments = division.arguments
         if division.method == "folds" and arguments["source"] not in train.fields:
             arguments = {"source": _locate(arguments["source"], self._folder)}
         with blaming(division.place):
@@ -228,34 +250,35 @@ class Recipe:
         The split is chosen, joined with any table, renamed, mapped, cached, grouped into episodes, divided by any
         holdout or fold, and cut into windows or sequences. A mix gives the rows of all its sources, end to end.
         """
-        if self.division is None or section not in ("train", "val"):
-            settings = self._section(section)
-            if settings.mix:
-                return rows_of(self._mix(settings, settings.mix))
-            self._refuse_training_rows(section, settings)
-            rows = self._rows(settings)
-        else:
-            self._divided = self._divided or self._divide(self.division)
-            settings, rows = (
-                self.section_settings.get(section, self.section_settings["train"]),
-                self._divided[section == "val"],
-            )
-        return _viewed(rows, settings, AFTER_DIVISION)
+        if self.division and section in ("train", "val"):
+            if self._divided is None:
+                self._divided = self._divide(self.division)
+            train, val = self._divided
+            settings = self.section_settings.get(section, self.section_settings["train"])
+            return _with_views(train if section == "train" else val, settings, AFTER_DIVISION)
+        settings = self._section(section)
+        if settings.mix:
+            return rows_of(self._mix(settings, settings.mix))
+        self._refuse_training_rows(section, settings)
+        return self._undivided(settings)
+
+    def _undivided(self, section: Section) -> Dataset:
+        return _with_views(self._rows(section), section, AFTER_DIVISION)
 
     def _mix(self, section: Section, settings: MixSettings) -> Mix:
         sources: dict[str, Dataset | Mix] = {}
-        for name, part in settings.sources.items():
-            if isinstance(part, MixSettings):
-                sources[name] = self._mix(section, part)
+        for name, source in settings.sources.items():
+            if isinstance(source, MixSettings):
+                sources[name] = self._mix(section, source)
             else:
-                own_section = _part(section, part)
-                sources[name] = _viewed(self._rows(own_section), own_section, AFTER_DIVISION)
+                sources[name] = self._undivided(_part(section, source))
         with blaming(settings.place):
             return mix(sources, **settings.arguments)
 
     def loader(self, section: str, **overrides: Any) -> Loader:
         """Return a new Loader for a section. `overrides` are Loader's arguments, and replace the recipe's."""
-        settings, known = self._section(section), list(inspect.signature(Loader).parameters)[1:]
+        settings = self._section(section)
+        known = list(inspect.signature(Loader).parameters)[1:]  # all but the data
         for name in overrides:
             if name not in known:
                 raise TypeError(unknown("argument of Loader:", name, known))

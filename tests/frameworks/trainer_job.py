@@ -54,8 +54,8 @@ def under_trainer(folder, resume=None, seed=0):
     )
     model, gathered = Model(), []
 
-    def metrics(found):
-        gathered.append(found.label_ids.tolist())
+    def metrics(evaluation):
+        gathered.append(evaluation.label_ids.tolist())
         return {}
 
     trainer = Trainer(
@@ -113,18 +113,18 @@ def under_accelerate(folder, resumes=False):
 
 if __name__ == "__main__":
     top = Path(sys.argv[1])
-    found = {
+    results = {
         "Trainer": [under_trainer(top / "first"), under_trainer(top / "second", top / "first/checkpoint-7")],
         "accelerate": [under_accelerate(top / "state"), under_accelerate(top / "state", True)],
     }
-    found["unseeded"] = [
+    results["unseeded"] = [
         under_trainer(top / "third", seed=None),
         under_trainer(top / "fourth", top / "third/checkpoint-7", None),
     ]
-    found["loss errors"] = evaluation_errors(top / "evaluation")
-    found["parallel rows"] = rows_under_tensor_parallelism()
-    own = training((int(os.environ["RANK"]), 2))
-    found["stream"] = [[one["labels"].tolist(), one["x"].sum().item()] for _ in range(EPOCHS) for one in own]
-    (top / f"{os.environ['RANK']}.json").write_text(json.dumps(found))
+    results["loss errors"] = evaluation_errors(top / "evaluation")
+    results["parallel rows"] = rows_under_tensor_parallelism()
+    loader = training((int(os.environ["RANK"]), 2))
+    results["stream"] = [[batch["labels"].tolist(), batch["x"].sum().item()] for _ in range(EPOCHS) for batch in loader]
+    (top / f"{os.environ['RANK']}.json").write_text(json.dumps(results))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

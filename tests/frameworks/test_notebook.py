@@ -21,7 +21,7 @@ def run(tmp_path_factory):
         messages = []
         reply = client.execute_interactive(code, output_hook=messages.append, timeout=120)
         assert reply["content"]["status"] == "ok", reply["content"]
-        return [one["content"]["data"]["text/html"] for one in messages if "data" in one["content"]]
+        return [message["content"]["data"]["text/html"] for message in messages if "data" in message["content"]]
 
     run("import time, numpy as np, batchwell as bw")
     yield run

@@ -1,3 +1,5 @@
+"""A recipe gives the datasets and batches that the same calls in Python give."""
+
 import inspect
 import json
 import pickle
@@ -90,8 +92,12 @@ def test_every_argument_of_open_and_loader_has_a_key():
         "data",
         "mix",
         "join",
+        "rename",
+        "map",
+        "cache",
         "episodes",
         "windows",
+        "sequences",
         *loader_arguments,
     ]
     named = set(inspect.signature(bw.open).parameters) - {"options"}
@@ -138,8 +144,8 @@ def test_fields_under_one_key_share_their_draws_and_stages_run_in_order(load, ke
     ids=range(4),
 )
 def test_samplers_by_name(load, folder, text, sampler):
-    found = load(f"train: {{batch_size: 8, output: id, sampler: {text}}}").loader("train", seed=0)
-    assert_same(list(found), list(bw.Loader(bw.open(folder / "a.npz"), 8, output="id", sampler=sampler, seed=0)))
+    loader = load(f"train: {{batch_size: 8, output: id, sampler: {text}}}").loader("train", seed=0)
+    assert_same(list(loader), list(bw.Loader(bw.open(folder / "a.npz"), 8, output="id", sampler=sampler, seed=0)))
 
 
 @pytest.mark.parametrize(

@@ -255,7 +255,7 @@ def test_no_worker_outlives_the_run(settings, fails):
 TWO_RANKS = """
     import json, sys
     from pathlib import Path
-    from tests.test_lightning import QUIET, DataModule, Evaluates, Saves, pl, stream
+    from tests.frameworks.test_lightning import QUIET, DataModule, Evaluates, Saves, pl, stream
 
     class Reports(Evaluates):
         def validation_step(self, batch, index):

@@ -19,22 +19,22 @@ DATA = bw.from_arrays({"row": np.arange(20)})
 
 def test_two_ranks_train_evaluate_and_resume_exactly(tmp_path, free_port):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={free_port}", ROOT / "tests/trainer_job.py", tmp_path]
+    command += [f"--master-port={free_port}", ROOT / "tests/frameworks/trainer_job.py", tmp_path]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     for rank in range(2):
-        found = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert len(found["stream"]) == 15
-        for whole, resumed in (found["Trainer"], found["accelerate"]):
-            assert whole["seen"] == found["stream"]
-            assert resumed["seen"] == found["stream"][7:]
+        results = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert len(results["stream"]) == 15
+        for whole, resumed in (results["Trainer"], results["accelerate"]):
+            assert whole["seen"] == results["stream"]
+            assert resumed["seen"] == results["stream"][7:]
             assert resumed["weights"] == whole["weights"]
             assert whole["gathered"] == [list(range(43)), list(range(9))]
-        assert max(found["Trainer"][0]["error"], *found["loss errors"]) < 1e-5
-        assert found["unseeded"][1]["seen"] == found["unseeded"][0]["seen"][7:]
-        assert found["parallel rows"] == json.loads((tmp_path / "0.json").read_text())["parallel rows"]
-        assert len(set(found["parallel rows"])) == 40
+        assert max(results["Trainer"][0]["error"], *results["loss errors"]) < 1e-5
+        assert results["unseeded"][1]["seen"] == results["unseeded"][0]["seen"][7:]
+        assert results["parallel rows"] == json.loads((tmp_path / "0.json").read_text())["parallel rows"]
+        assert len(set(results["parallel rows"])) == 40
 
 
 def test_skipping_starts_within_the_epoch_that_was_set():

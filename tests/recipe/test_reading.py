@@ -61,8 +61,8 @@ def on_top(text):
     ],
 )
 def test_a_setting_gives_its_value_a_type(load, text, expected):
-    (found,) = arguments_of(load(in_train(text)), "train").values()
-    assert (found, type(found)) == (expected, type(expected))
+    (value,) = arguments_of(load(in_train(text)), "train").values()
+    assert (value, type(value)) == (expected, type(expected))
 
 
 @pytest.mark.parametrize(
