@@ -82,11 +82,10 @@ def assert_rows(dataset, name, rows):
 
 @cases(H5PY_FILES)
 def test_h5py_dataset(name, case):
-    arguments = case["kwargs"]
-    arguments = {key: revived(value) for key, value in arguments.items()}
-    corrected = CORRECTED.get(
-        (name, *arguments["which_sets"], *([str(arguments["subset"])] if "subset" in arguments else []))
-    )
+    recorded = case["kwargs"]
+    arguments = {key: revived(value) for key, value in recorded.items()}
+    subset = [str(recorded["subset"])] if "subset" in recorded else []
+    corrected = CORRECTED.get((name, *recorded["which_sets"], *subset))
     if corrected is ValueError or (corrected is None and "error" in case):
         with pytest.raises(ValueError, match=r"\w") as caught:
             H5PYDataset(FUEL / f"{name}.hdf5", **arguments)

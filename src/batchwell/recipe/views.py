@@ -111,9 +111,9 @@ def _unless_false(read_arguments: Reader) -> Reader:
     """Return a reader of a view's settings. With false, a section does without one that stands at the top."""
 
     def read(node: RecipeNode, name: str) -> ViewSettings | None:
-        return (
-            None if node.is_boolean and not node.boolean(name) else ViewSettings(node.place, read_arguments(node, name))
-        )
+        if node.is_boolean and not node.boolean(name):
+            return None
+        return ViewSettings(node.place, read_arguments(node, name))
 
     return read
 
