@@ -16,7 +16,8 @@ from tests.support import DATA, assert_same
 
 SAMPLE = DATA / "recipes" / "imagenet64.yaml"
 ROWS = 20
-ARRAY_OPTIONS = ["unpack", "along", "dtype", "shape", "offset"]
+ARRAY_OPTIONS = ["unpack", "along", "dtype", "shape", "offset", "columns", "sparse", "offsets"]
+RECORD_OPTIONS = ["config", "varying", "parse"]
 FORMAT_OPTIONS = [
     *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "date_order", "sheet"],
     *["mode", "exif", "jpeg", "decode", "max_pixels", "records"],
@@ -51,7 +52,7 @@ def ids(dataset):
     return dataset[:]["id"].tolist()
 
 
-def test_the_kept_sample_reproduces_fobs_validation_batch():
+def test_the_sample_recipe_reproduces_fobs_validation_batch():
     (batch,) = Recipe.load(SAMPLE).loader("test")
     with np.load(DATA / "fob" / "val_batch.expected.npz") as expected:
         assert_same(batch["label"], expected["label"])
@@ -59,7 +60,7 @@ def test_the_kept_sample_reproduces_fobs_validation_batch():
         np.testing.assert_allclose(batch["image"].mean((2, 3)), expected["channel_mean"], atol=1e-5)
 
 
-def test_the_kept_sample_equals_the_same_in_python():
+def test_the_sample_recipe_equals_the_same_in_python():
     recipe = pickle.loads(pickle.dumps(Recipe.load(str(SAMPLE))))
     train, val = bw.open(DATA / "tfds/array_record/imagenet_resized/64x64", split="train").holdout(0.2, seed=1)
     steps = [
@@ -101,10 +102,10 @@ def test_every_argument_of_open_and_loader_has_a_key():
         *loader_arguments,
     ]
     named = set(inspect.signature(bw.open).parameters) - {"options"}
-    assert set(keys_offered({"data": {"?": 1}})) == {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS, "config"}
+    assert set(keys_offered({"data": {"?": 1}})) == {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS, *RECORD_OPTIONS}
 
 
-NEEDED = {"dtype": "int32", "size": 4, "mean": [0.5], "std": [2.0], "degrees": 10, "shape": [-1]}
+NEEDED = {"dtype": "int32", "size": 4, "mean": [0.5], "std": [2.0], "degrees": 10, "shape": [-1], "low": 0, "high": 9}
 NEEDED |= {"axes": "tchw", "names": ["a", "b"], "into": "x", "length": 4, "count": 4}
 NEEDED |= {"kernel_size": 3, "padding": 2, "min_size": 4, "max_size": 9, "threshold": 0.5, "target_size": [4, 6]}
 # These hold transforms, and have a test of their own.
@@ -112,9 +113,14 @@ HOLDERS = {"RandomApply", "RandomChoice", "Views"}
 
 
 @pytest.mark.parametrize("name", sorted(set(T.__all__) - {"PerSample", "PerBatch", *HOLDERS}))
-def test_every_argument_of_every_transform_can_be_written(load, name):
+def test_every_argument_of_every_transform_can_be_written(load, folder, name):
+    needed = NEEDED
+    if name == "Tokenize":
+        tokenizers = pytest.importorskip("tokenizers")
+        needed = {"tokenizer": str(folder / "tokenizer.json")}
+        tokenizers.Tokenizer(tokenizers.models.BPE()).save(needed["tokenizer"])
     parameters = inspect.signature(getattr(T, name)).parameters
-    arguments = {key: NEEDED[key] if p.default is p.empty else p.default for key, p in parameters.items()}
+    arguments = {key: needed[key] if p.default is p.empty else p.default for key, p in parameters.items()}
     recipe = load(f"train: {{transforms: {{image: [{json.dumps({name: arguments})}]}}}}")
     assert repr(arguments_of(recipe, "train")["transforms"]) == repr([{"image": [getattr(T, name)(**arguments)]}])
 
@@ -199,7 +205,7 @@ def test_words_and_numbers_stay_text_where_text_is_meant(load, folder):
     data = (
         f"data:\n  source: tables/t.csv\n  root: 010\n  split_column: off\n  classes:\n    yes: [{', '.join(names)}]\n"
     )
-    recipe = load("train: {split: no, batch_size: 2, output: yes}\nval: {split: 010}", data)
+    recipe = load("train: {split: no, batch_size: 2, shuffle: off, output: yes}\nval: {split: 010}", data)
     assert recipe.dataset("train").fields["yes"].classes == tuple(names)
     assert (next(iter(recipe.loader("train"))).tolist(), len(recipe.dataset("val"))) == ([1, 3], 1)
 
