@@ -51,7 +51,7 @@ class _ExactGather:
         return tensor[:count] if self._engine.tail == "pad" or not count else tensor
 
     def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = self._real_rows(torch.atleast_1d(tensor))
+        tensor = self._real_rows(tensor if tensor.ndim else tensor[None])
         self.expects_loss = False
         sizes = self._accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
         padded = torch.cat([tensor, tensor.new_zeros((max(sizes) - len(tensor), *tensor.shape[1:]))])

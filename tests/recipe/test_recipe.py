@@ -102,7 +102,13 @@ def test_every_argument_of_open_and_loader_has_a_key():
         *loader_arguments,
     ]
     named = set(inspect.signature(bw.open).parameters) - {"options"}
-    assert set(keys_offered({"data": {"?": 1}})) == {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS, *RECORD_OPTIONS}
+    keys = {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS, *RECORD_OPTIONS}
+    # An error cuts so long a list short, so each key is tried as well.
+    offered = set(keys_offered({"data": {"?": 1}}))
+    assert offered <= keys
+    with pytest.raises(bw.DataError, match=f" and {len(keys - offered)} more"):
+        Recipe.load({"data": {"?": 1}})
+    Recipe.load({"data": dict.fromkeys(keys) | {"source": "a.h5"}, "train": {}})
 
 
 NEEDED = {"dtype": "int32", "size": 4, "mean": [0.5], "std": [2.0], "degrees": 10, "shape": [-1], "low": 0, "high": 9}

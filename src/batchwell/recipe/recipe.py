@@ -215,7 +215,8 @@ class Recipe:
             message = f"the last {len(dataset) - last_end:,} rows lie after the last flag, and are left out."
             warnings.warn(f"{settings.place}: {message}", LayoutWarning, stacklevel=5)
             dataset = dataset.subset(slice(last_end))
-        return dataset.episodes(**settings.arguments | {"ends": ends})
+        arguments: dict[str, Any] = {**settings.arguments, "ends": ends}
+        return dataset.episodes(**arguments)
 
     def _stored_ends(self, section: Section, names: list[str]) -> tuple[Array, bool]:
         """Return the ends that the source holds, and whether it has them as flags that mark each last row."""

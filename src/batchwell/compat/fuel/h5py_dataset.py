@@ -218,7 +218,9 @@ class H5PYDataset(FuelDataset):
             entry = tuple(entries.get(source, (0, 0)))
             if not 2 <= len(entry) <= 4:
                 raise ValueError(f"Give {source!r} in {split!r} as (start, stop[, indices[, comment]]), not {entry}.")
-            start, stop, indices, comment = (*entry, None, None)[:4]
+            start, stop = entry[:2]
+            indices = entry[2] if len(entry) > 2 else None
+            comment = entry[3] if len(entry) > 3 else None
             lines.append(SplitLine(split, source, start, stop, indices, source in entries, comment or "."))
         return split_array(lines)
 
