@@ -45,23 +45,23 @@ def constant(like: ir.Value, value: float) -> ir.Value:
     return ir.Constant(like.type, [value] * like.type.count)
 
 
-def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, picks: list[int]) -> ir.Value:
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, picks: list[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INDEX, len(picks)), picks))
 
 
-def _splat(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> ir.Value:
+def splat(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> ir.Value:
     blank = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
-    return _shuffle(builder, builder.insert_element(blank, scalar, _INDEX(0)), blank, [0] * count)
+    return shuffle(builder, builder.insert_element(blank, scalar, _INDEX(0)), blank, [0] * count)
 
 
-def _call(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
+def vector_call(builder: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
     kind = arguments[0].type
     name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * len(arguments)), name)
     return builder.call(function, arguments)
 
 
-def _address(
+def vector_address(
     context: BaseContext, builder: ir.IRBuilder, kind: types.Array, array: ir.Value, index: ir.Value, count: int
 ) -> ir.Value:
     array = context.make_array(kind)(context, builder, array)
@@ -85,14 +85,14 @@ def _convert(
         return builder.zext(vector, kind) if target.bitwidth > source.bitwidth else builder.trunc(vector, kind)
     vector = builder.fadd(vector, constant(vector, 0.5))
     if target.signed:
-        vector = _call(builder, "floor", vector)
+        vector = vector_call(builder, "floor", vector)
     if target.bitwidth < 32:
         # They are clamped as integers, which narrowing instructions do at no cost.
         vector = builder.fptosi(vector, ir.VectorType(_INDEX, kind.count))
-        vector = _call(builder, "smax", vector, constant(vector, target.minval))
-        return builder.trunc(_call(builder, "smin", vector, constant(vector, target.maxval)), kind)
-    vector = _call(builder, "maxnum", vector, constant(vector, float(target.minval)))
-    vector = _call(builder, "minnum", vector, constant(vector, float(np.nextafter(float(target.maxval + 1), 0))))
+        vector = vector_call(builder, "smax", vector, constant(vector, target.minval))
+        return builder.trunc(vector_call(builder, "smin", vector, constant(vector, target.maxval)), kind)
+    vector = vector_call(builder, "maxnum", vector, constant(vector, float(target.minval)))
+    vector = vector_call(builder, "minnum", vector, constant(vector, float(np.nextafter(float(target.maxval + 1), 0))))
     return builder.fptosi(vector, kind) if target.signed else builder.fptoui(vector, kind)
 
 
@@ -102,7 +102,7 @@ def _lanes(_: object, scalar: types.Number, count: types.Integer) -> Declared | 
         return None
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        return _splat(builder, arguments[0], count.literal_value)
+        return splat(builder, arguments[0], count.literal_value)
 
     return Vector(scalar, count.literal_value)(scalar, count), emit
 
@@ -111,7 +111,7 @@ def _load(_: object, array: types.Array, index: types.Integer, like: Vector) -> 
     """Declare `load(array, index, like)`, the elements from `index` on as a vector of the type of `like`."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        stored = builder.load(_address(context, builder, array, arguments[0], arguments[1], like.count), align=1)
+        stored = builder.load(vector_address(context, builder, array, arguments[0], arguments[1], like.count), align=1)
         return _convert(context, builder, stored, array.dtype, like.element)
 
     return like(array, types.intp, like), emit
@@ -122,7 +122,9 @@ def _store(_: object, array: types.Array, index: types.Integer, vector: Vector) 
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> None:
         converted = _convert(context, builder, arguments[2], vector.element, array.dtype)
-        builder.store(converted, _address(context, builder, array, arguments[0], arguments[1], vector.count), align=1)
+        builder.store(
+            converted, vector_address(context, builder, array, arguments[0], arguments[1], vector.count), align=1
+        )
 
     return types.void(array, types.intp, vector), emit
 
@@ -131,7 +133,7 @@ def _multiply_add(_: object, vector: Vector, scalar: types.Float, total: Vector)
     """Declare `multiply_add(vector, scalar, total)`, which is `vector * scalar + total` in floats."""
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> ir.Value:
-        return _call(builder, "fmuladd", arguments[0], _splat(builder, arguments[1], vector.count), arguments[2])
+        return vector_call(builder, "fmuladd", arguments[0], splat(builder, arguments[1], vector.count), arguments[2])
 
     return vector(vector, vector.element, vector), emit
 
@@ -151,7 +153,7 @@ def _transpose(
         def row(array_type: types.Array, block: Arguments, number: int) -> ir.Value:
             array, first, pitch = block
             index = builder.add(first, builder.mul(pitch, pitch.type(number)))
-            return _address(context, builder, array_type, array, index, 8)
+            return vector_address(context, builder, array_type, array, index, 8)
 
         rows = [builder.load(row(source, arguments[:3], number), align=1) for number in range(8)]
         # Interleave elements, then pairs, then halves: each is one instruction on x86 and on Arm.
@@ -160,7 +162,7 @@ def _transpose(
             ((0, 1, 4, 5), 2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
             ((0, 1, 2, 3), 4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
         ):
-            rows = [_shuffle(builder, rows[at], rows[at + apart], picks) for at in firsts for picks in (low, high)]
+            rows = [shuffle(builder, rows[at], rows[at + apart], picks) for at in firsts for picks in (low, high)]
         for at, column in enumerate(rows):
             builder.store(column, row(target, arguments[3:], at // 2 + at % 2 * 4), align=1)
 
