@@ -19,7 +19,7 @@ from batchwell.formats.layout.signatures import token_format
 
 @dataclass(frozen=True)
 class Options:
-    """These are the options of files with no header."""
+    """The options of files with no header."""
 
     dtype: str | None = option("A file with no header: the type of its numbers, as uint16 or >f4.", metavar="TYPE")
     shape: int | Sequence[int] = option("A file with no header: the shape of one row.", default=(), metavar="SIZES")
@@ -31,13 +31,13 @@ def recognises(location: Location) -> bool:
     return False
 
 
-def _number_type(given: str | None) -> DType:
+def _number_type(name: str | None) -> DType:
     try:
-        if given is not None and (dtype := np.dtype(given)).kind in "biufc":
+        if name is not None and (dtype := np.dtype(name)).kind in "biufc":
             return dtype
     except (TypeError, SyntaxError):
         pass
-    raise ValueError(f"dtype must be a type of number, such as 'uint16' or '>f4', not {given!r}.")
+    raise ValueError(f"dtype must be a type of number, such as 'uint16' or '>f4', not {name!r}.")
 
 
 def describe(location: Location, request: Request[Options]) -> Source:
@@ -56,9 +56,11 @@ def describe(location: Location, request: Request[Options]) -> Source:
     row_size = math.prod(shape) * dtype.itemsize
     count, spare = divmod(file.size - offset, row_size)
     if count < 0 or spare:
-        found = f"{count:,} rows of {row_size:,} bytes and {spare:,} more" if count >= 0 else "fewer than offset= skips"
+        content = f"{count:,} rows of {row_size:,} bytes and {spare:,} more"
+        if count < 0:
+            content = "fewer than offset= skips"
         raise DataError(
-            f"{file.path}: its {file.size:,} bytes are {found}, with dtype={str(dtype)!r}, shape={shape} and "
+            f"{file.path}: its {file.size:,} bytes are {content}, with dtype={str(dtype)!r}, shape={shape} and "
             f"offset={offset}. Correct those or, if the file is truncated, restore it from its source."
         )
     # The name goes into fingerprints and cache keys, which must tell one reading of the file from another.

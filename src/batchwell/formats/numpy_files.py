@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -31,7 +31,7 @@ from batchwell.formats.layout.evidence import ArrayInfo
 from batchwell.formats.layout.names import NodePath, is_image_name, parts_of
 from batchwell.formats.layout.tree_layout import describe_tree
 from batchwell.formats.layout.tree_reader import TreeReader
-from batchwell.formats.layout.trees import Node, Tree
+from batchwell.formats.layout.trees import Group, MemoryTree, Node
 from batchwell.io.archives import open_zip
 from batchwell.io.context import ReadContext
 from batchwell.io.store import FileObject
@@ -75,47 +75,16 @@ class _Array:
         return np.asarray(stored_column(self.stored.as_record(), 0).read(np.zeros(1, np.int64), ReadContext()))[0]
 
 
-@dataclass
-class _Group:
-    """The arrays whose names start alike, up to a slash."""
-
-    children: dict[str, _Group | _Array] = field(default_factory=dict)
-    attrs: dict[str, object] = field(default_factory=dict)
-
-
-class _NumpyTree(Tree):
-    def __init__(self, arrays: Sequence[StoredArray]) -> None:
-        super().__init__(_Group())
-        # Shorter names come first, so that "x/mean" stays one name beside an array "x".
-        for array in sorted(arrays, key=lambda array: array.name.count("/")):
-            group, path = self.root, list(parts_of(array.name)) or [UNNAMED]
-            while len(path) > 1 and self.is_group(group.children.setdefault(path[0], _Group())):
-                group = group.children[path.pop(0)]
-            group.children["/".join(path)] = _Array(array)
-
-    def below(self, group: Any, path: NodePath) -> Any:
-        for depth, name in enumerate(path):
-            if not self.is_group(group):
-                return None
-            if (rest := "/".join(path[depth:])) in group.children:
-                return group.children[rest]
-            group = group.children.get(name)
-        return group
-
-    def child_names(self, group: _Group) -> list[str]:
-        return list(group.children)
-
-    def is_array(self, value: Any) -> bool:
-        return isinstance(value, _Array)
-
-    def is_group(self, value: Any) -> bool:
-        return isinstance(value, _Group)
-
-    def holds_values(self, array: _Array) -> bool:
-        return True
-
-    def identity(self, group: _Group) -> Hashable:
-        return id(group)
+def _tree_of(arrays: Sequence[StoredArray]) -> MemoryTree:
+    """Put arrays in groups by the slashes in their names."""
+    root = Group()
+    # Shorter names come first, so that "x/mean" stays one name beside an array "x".
+    for array in sorted(arrays, key=lambda array: array.name.count("/")):
+        group, path = root, list(parts_of(array.name)) or [UNNAMED]
+        while len(path) > 1 and isinstance(group.children.setdefault(path[0], Group()), Group):
+            group = group.children[path.pop(0)]
+        group.children["/".join(path)] = _Array(array)
+    return MemoryTree(root)
 
 
 class _CompressedRuns(Wrapper):
@@ -157,7 +126,7 @@ class _NumpyReader(TreeReader):
     format_name = "numpy"
 
     def __init__(self, where: str, arrays: Sequence[StoredArray], request: Request[Options]) -> None:
-        super().__init__(where, _NumpyTree(arrays), request)
+        super().__init__(where, _tree_of(arrays), request)
         # The members of a structured array share what is read for them.
         self._stored: dict[tuple[NodePath, int], Column] = {}
 

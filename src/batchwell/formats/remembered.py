@@ -1,4 +1,4 @@
-"""Keeps the descriptions of many files in the index cache, so that opening them again costs a `stat` for each."""
+"""Caches the descriptions of many files, so that opening them again costs a `stat` for each."""
 
 from __future__ import annotations
 
@@ -40,17 +40,17 @@ _PLAIN_NAMES = {
 def _allowed(module: str, name: str) -> object:
     is_plain = name in _PLAIN_NAMES.get(module, ())
     if is_plain or module.startswith("batchwell."):
-        found = getattr(importlib.import_module(module), name, None)
-        if is_plain or (isinstance(found, type) and found.__module__ == module):
-            return found
+        value = getattr(importlib.import_module(module), name, None)
+        if is_plain or (isinstance(value, type) and value.__module__ == module):
+            return value
     raise pickle.UnpicklingError(f"A description may not hold {module}.{name}.")
 
 
-class _OwnFile:
+class _DescribedFile:
     """Stands in a pickle for the file that is described."""
 
 
-class _Packer(pickle.Pickler):
+class _Pickler(pickle.Pickler):
     """Pickles a description without its file, and refuses one that depends on any other file."""
 
     file: File
@@ -58,40 +58,40 @@ class _Packer(pickle.Pickler):
     # Unlike `persistent_id`, this is not called for each number and string.
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, File) and (value.path, value.stamp) == (self.file.path, self.file.stamp):
-            return _OwnFile, ()
+            return _DescribedFile, ()
         # A remote store holds the user's secrets.
         if isinstance(value, File | Stamp) or (isinstance(value, Store) and value.reads_by_request):
             raise pickle.PicklingError("The description depends on another file.")
         return NotImplemented
 
 
-class _Unpacker(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
     """Makes a description of its file as that is now."""
 
     file: File
 
     def find_class(self, module: str, name: str) -> object:
-        if (kind := _allowed(module, name)) is not _OwnFile:
+        if (kind := _allowed(module, name)) is not _DescribedFile:
             return kind
         # To refer to `self` would make a cycle through the unpickler's memo.
         file = self.file
         return lambda: file
 
 
-def _packed(source: Source, file: File) -> bytes | None:
-    packer = _Packer(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    packer.file = file
+def _pickled(source: Source, file: File) -> bytes | None:
+    pickler = _Pickler(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.file = file
     with contextlib.suppress(pickle.PicklingError):
-        packer.dump(source)
+        pickler.dump(source)
         return content.getvalue()
     return None
 
 
-def _unpacked(content: bytes, file: File) -> Source | None:
-    unpacker = _Unpacker(io.BytesIO(content))
-    unpacker.file = file
+def _unpickled(content: bytes, file: File) -> Source | None:
+    unpickler = _Unpickler(io.BytesIO(content))
+    unpickler.file = file
     with contextlib.suppress(pickle.UnpicklingError):
-        source: Source = unpacker.load()
+        source: Source = unpickler.load()
         return source
     return None
 
@@ -106,7 +106,7 @@ def describe_all(paths: Sequence[Path], asked: object, describe: Callable[[Path]
     name = [str(paths[0].parent), topic]
     state = [code_digest(), np.__version__, os.environ.get(DISABLE_VARIABLE)]
     entry = index_cache.load_bytes(name, state)
-    known: dict[str, tuple[str, bytes]] = _Unpacker(io.BytesIO(entry)).load() if entry else {}
+    cached: dict[str, tuple[str, bytes]] = _Unpickler(io.BytesIO(entry)).load() if entry else {}
     new: dict[str, tuple[str, bytes]] = {}
 
     def remembered(path: Path) -> Source:
@@ -116,12 +116,12 @@ def describe_all(paths: Sequence[Path], asked: object, describe: Callable[[Path]
             return describe(path)
         # A local path is looked up as it is, which saves following its links.
         version = file.cache_key() if file.store.reads_by_request else repr(file.stamp)
-        kept, content = known.get(file.path, ("", b""))
-        source = _unpacked(content, file) if kept == version else None
+        cached_version, content = cached.get(file.path, ("", b""))
+        source = _unpickled(content, file) if cached_version == version else None
         if source is None:
             source = describe(path)
-            if packed := _packed(source, file):
-                new[file.path] = version, packed
+            if pickled := _pickled(source, file):
+                new[file.path] = version, pickled
         return source
 
     sources, store = [], outer_store(paths[0])
@@ -131,6 +131,8 @@ def describe_all(paths: Sequence[Path], asked: object, describe: Callable[[Path]
             advance(1)
     # A description that met a fault of the network may lack what could not be read.
     if new and not (store.reads_by_request and remote_store().service.outage):
-        present = {path: one for path, one in known.items() if store.reads_by_request or os.path.exists(path)}
+        present = {
+            path: description for path, description in cached.items() if store.reads_by_request or os.path.exists(path)
+        }
         index_cache.save_bytes(name, state, pickle.dumps(present | new))
     return sources

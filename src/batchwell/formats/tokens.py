@@ -131,7 +131,7 @@ class _MegatronIndex:
             )
         self.dtype = np.dtype(_MEGATRON_TYPES[type_code])
         self.token_count = tokens_file.size // self.dtype.itemsize
-        # `check` finds these.
+        # `offsets` sets these.
         self._document_count, self._has_sentences = 0, False
 
     def _arrays(self, content: Bytes) -> tuple[Array, Rows, Rows]:
@@ -165,8 +165,9 @@ class _MegatronIndex:
                 cause = f"the document has the sequences {start:,} to {stop:,}, of {count:,}"
                 raise self._error(first + int(is_wrong.argmax()), cause)
             has_sentences = has_sentences or bool((np.diff(part) != 1).any())
-        is_unended = bool(edges[-1] < count)
-        return len(edges) - 1 + is_unended, has_sentences or is_unended
+        if edges[-1] < count:  # the last document was never ended
+            return len(edges), True
+        return len(edges) - 1, has_sentences
 
     def _check_sequences(self, lengths: Array, starts: Rows, edges: Rows) -> None:
         """Refuse sequences that do not lie end to end and fill the `.bin`."""
@@ -218,11 +219,13 @@ class _MegatronIndex:
             self._document_count, self._has_sentences = self._checked(content)["documents"].tolist()
             return {"offsets": self._offsets_in(content, np.arange(len(self)))}
 
-        is_remote = file.store.reads_by_request
-        return (index_cache.load_or_build(file, topic, read_whole) if is_remote else read_whole())["offsets"]
+        if file.store.reads_by_request:
+            return index_cache.load_or_build(file, topic, read_whole)["offsets"]
+        return read_whole()["offsets"]
 
     def _offsets_in(self, content: Bytes, places: Rows) -> Rows:
-        (_, starts, edges), count = self._arrays(content), self._sequence_count
+        _, starts, edges = self._arrays(content)
+        count = self._sequence_count
         if not count:
             return np.zeros_like(places)
         if self._has_sentences:
@@ -273,7 +276,7 @@ class Megatron(_TokenFormat):
 
     def tokens_in(self, path: str) -> Column:
         index_path = path.removesuffix(".bin") + ".idx"
-        for missing in (name for name in (index_path, path) if not is_file(name)):
+        if missing := next((name for name in (index_path, path) if not is_file(name)), None):
             raise DataError(
                 f"{missing}: the file is missing, and Megatron's tokens take both a .bin and an .idx. Fetch it, or "
                 "open a glob that leaves the pair out. A .bin alone opens as bare numbers, with dtype=."

@@ -13,7 +13,7 @@ import pytest
 from batchwell import DataError
 from batchwell._native.symbols import address_of
 from batchwell.ext import ReadContext
-from batchwell.formats.hdf5 import columns
+from batchwell.formats.hdf5 import chunk_listing
 from tests.formats.hdf5.column_support import (
     FILTERS,
     assert_reads,
@@ -125,7 +125,7 @@ def test_partial_chunks_left_unfiltered(tmp_path, monkeypatch, filters, can_ask)
     values[32:, 16:] = 0  # so that the last chunk cannot show it
     write(tmp_path / "a.h5", values, dcpl=creation, file_options={"libver": "latest"})
     if not can_ask:
-        monkeypatch.setattr(columns, "_library_function", lambda name: None)
+        monkeypatch.setattr(chunk_listing, "_library_function", lambda name: None)
     column = column_of(tmp_path / "a.h5")
     assert (column.storage().fallback is None) == can_ask
     assert_reads(column, values)
@@ -133,8 +133,8 @@ def test_partial_chunks_left_unfiltered(tmp_path, monkeypatch, filters, can_ask)
 
 def test_offsets_that_leave_out_the_user_block_are_noticed(tmp_path, monkeypatch):
     write(tmp_path / "a.h5", VALUES, chunks=(10, 8), file_options={"userblock_size": 512})
-    listed = columns.list_chunks
-    monkeypatch.setattr(columns, "list_chunks", lambda array, rank: listed(array, rank) - [512, 0, 0, 0, 0])
+    listed = chunk_listing.list_chunks
+    monkeypatch.setattr(chunk_listing, "list_chunks", lambda array, rank: listed(array, rank) - [512, 0, 0, 0, 0])
     column = column_of(tmp_path / "a.h5")
     assert "not where HDF5 says" in column.storage().fallback
     assert_reads(column, VALUES)
@@ -142,7 +142,7 @@ def test_offsets_that_leave_out_the_user_block_are_noticed(tmp_path, monkeypatch
 
 def test_a_decoder_that_disagrees_with_h5py_is_not_used(tmp_path, monkeypatch):
     write(tmp_path / "a.h5", VALUES, chunks=(10, 8), compression="gzip")
-    monkeypatch.setattr("batchwell.formats.hdf5.columns._unfiltered", lambda *arguments: bytes(10 * 8 * 4))
+    monkeypatch.setattr("batchwell.formats.hdf5.spot_check._unfiltered", lambda *arguments: bytes(10 * 8 * 4))
     column = column_of(tmp_path / "a.h5")
     assert "differs from h5py" in column.storage().fallback
     assert_reads(column, VALUES)

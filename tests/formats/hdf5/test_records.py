@@ -10,7 +10,8 @@ import pytest
 from batchwell import DataError
 from batchwell.dataset.field import TEXT
 from batchwell.dataset.memory import TextColumn
-from batchwell.formats.hdf5.elements import UnsupportedArray, raw_bytes_column
+from batchwell.formats.hdf5.element_columns import raw_bytes_column
+from batchwell.formats.hdf5.elements import UnsupportedArray
 from batchwell.formats.hdf5.files import Hdf5File
 from batchwell.formats.hdf5.record_columns import record_column
 from batchwell.formats.hdf5.record_index import RecordIndexer

@@ -10,7 +10,7 @@ from h5py import h5t
 import batchwell as bw
 from batchwell.dataset.field import TEXT
 from batchwell.ext import ReadContext
-from batchwell.formats.hdf5.elements import raw_bytes_column
+from batchwell.formats.hdf5.element_columns import raw_bytes_column
 from tests.formats.hdf5.column_support import (
     assert_reads,
     column_of,

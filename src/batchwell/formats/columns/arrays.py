@@ -39,10 +39,10 @@ _SMALL_ROW_BYTES = 1 << 16
 
 
 class ArrayColumn(FileColumn):
-    """This is the array `name` of a file, by its rows along the stored axis `row_axis`."""
+    """The array `name` of a file, by its rows along the stored axis `row_axis`."""
 
     def __init__(self, origin: Origin, where: str, name: str, field: Field, length: int, row_axis: int = 0) -> None:
-        # These are the same whichever column reads the array, so that a saved state does not depend on that.
+        # The fingerprint is the same whichever subclass reads the array, so that a saved state fits any of them.
         super().__init__(origin, field, length, name, *([row_axis] if row_axis else []))
         self.where = f"{where}, {name}"
 
@@ -51,7 +51,7 @@ class ArrayColumn(FileColumn):
 
 
 class ContiguousColumn(ArrayColumn):
-    """This is a C-ordered array of `shape`, rows included, whose first byte is at `offset` of a file."""
+    """A C-ordered array of `shape`, rows included, whose first byte is at `offset` of a file."""
 
     def __init__(self, file: File, name: str, offset: int, shape: tuple[int, ...], dtype: DType) -> None:
         super().__init__(file, file.path, name, Field(dtype.newbyteorder("="), shape[1:]), shape[0])
@@ -207,7 +207,12 @@ class _JoinedGrids:
     def _in_grid(self, rows: Rows) -> tuple[Rows, Callable[[int], str]]:
         """Return the rows as the grid numbers them, and what names the row at a place among them."""
         owners, grid_rows = split_rows(self._starts, rows, self._shifts)
-        return grid_rows, lambda at: self._parts[owners[at]].locate(int(rows[at] - self._starts[owners[at]]))
+
+        def locate(place: int) -> str:
+            owner = int(owners[place])
+            return self._parts[owner].locate(int(rows[place] - self._starts[owner]))
+
+        return grid_rows, locate
 
     def read(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
         grid_rows, locate = self._in_grid(rows)
@@ -219,7 +224,7 @@ class _JoinedGrids:
 
 
 class ChunkedColumn(ArrayColumn):
-    """This is an array in a grid of chunks."""
+    """An array in a grid of chunks."""
 
     def __init__(self, origin: Origin, where: str, name: str, grid: ChunkGrid, storage: Storage) -> None:
         field = Field(grid.dtype, grid.sample_shape)
@@ -279,7 +284,7 @@ def _text(value: object) -> object:
 
 
 class TextOrMember(Member):
-    """This is one member of a structured array, or all of a plain one, with strings as text."""
+    """One member of a structured array, or all of a plain one, with strings as text."""
 
     def __init__(self, base: Column, member: NodePath) -> None:
         super().__init__(base, member)

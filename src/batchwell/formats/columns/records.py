@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, Rows, Values
+from batchwell._native.arrays import Array, Bytes, Rows, Values, ceil_div
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, FileColumn, Storage
 from batchwell.dataset.field import Field, fixed_shape
@@ -29,7 +29,7 @@ from batchwell.io.store import File, FileSet, Range
 T = TypeVar("T")
 
 RESTORE = "Restore the shard from its source, or prepare the dataset again."
-# This is the most that a record, or a chunk of them, may take, stored or decoded.
+# The most that a record, or a chunk of them, may take, stored or decoded.
 LARGEST_RECORD = 1 << 30
 TOO_LARGE = f"it is over the limit of {LARGEST_RECORD >> 30} GiB for a record or a chunk of records"
 
@@ -44,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Pieces(NamedTuple):
-    """These are the pieces that a batch needs, and an entry for each of its rows. Both are in stored order."""
+    """The pieces that a batch needs, and an entry for each of its rows. Both are in stored order."""
 
     shards: Rows
     offsets: Rows
@@ -61,8 +61,8 @@ class Pieces(NamedTuple):
 
     def part(self, start: int, stop: int) -> Pieces:
         """Return some of the pieces. The entries keep their numbers."""
-        own, edges = slice(start, stop), slice(start, stop + 1)
-        ranges = self.shards[own], self.offsets[own], self.sizes[own], self.records[own]
+        pieces, edges = slice(start, stop), slice(start, stop + 1)
+        ranges = self.shards[pieces], self.offsets[pieces], self.sizes[pieces], self.records[pieces]
         return Pieces(*ranges, self.positions[edges], self.entries[edges], self.slots, self.places)
 
 
@@ -104,7 +104,7 @@ def sound_first_rows(read: Callable[[Rows, ReadContext], T], count: int) -> list
 
 
 class Shards(ABC):
-    """These are files of `lengths` records each, stored `groups` to a piece. They are the origin of a split's columns.
+    """Files of `lengths` records each, stored `groups` to a piece, from which a split's columns read.
 
     A shard's index, the edges of its pieces, is loaded when it is first needed, and is not pickled.
     """
@@ -123,7 +123,7 @@ class Shards(ABC):
         self.unpacked_bytes = self.stored_bytes
         self._groups = np.array(groups, np.int64)
         self._first_rows = np.cumsum([0, *lengths], dtype=np.int64)
-        counts = (-(-length // group) + 1 for length, group in zip(lengths, groups, strict=True))
+        counts = (ceil_div(length, group) + 1 for length, group in zip(lengths, groups, strict=True))
         self._edge_starts = np.cumsum([0, *counts], dtype=np.int64)
         self._cache_key: str | None = None
         self._start_index()

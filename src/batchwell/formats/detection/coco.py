@@ -16,9 +16,10 @@ from batchwell.dataset.memory import MemoryColumn, memory_column
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
+from batchwell.formats.columns.json_arrays import unpack_json
 from batchwell.formats.columns.labels import parse_integer
 from batchwell.formats.detection import folders, yolo
-from batchwell.formats.detection.coco_file import entry_name, is_coco, load_index, unpacked
+from batchwell.formats.detection.coco_file import entry_name, is_coco, load_index
 from batchwell.formats.detection.objects import Missing, Objects, RootOptions, detection_table, wants_only_labels
 from batchwell.formats.layout.names import is_split_name, split_affix
 from batchwell.formats.layout.refusal import Refusal
@@ -40,8 +41,9 @@ def _task_and_split(path: str) -> tuple[str, str]:
     name = folders.stem(os.path.basename(path))
     if match := _TASK_AND_SPLIT.fullmatch(name):
         return match[1], match[2] or ""
-    affix = split_affix(name)
-    return "instances", affix[1] if affix else next(filter(is_split_name, re.split("[-_. ]", name)), "")
+    if affix := split_affix(name):
+        return "instances", affix[1]
+    return "instances", next(filter(is_split_name, re.split("[-_. ]", name)), "")
 
 
 def _files_in(folder: str) -> list[str]:
@@ -91,13 +93,14 @@ def _several_files(folder: str, paths: list[str]) -> Refusal:
     return Refusal(folder, cause, [({"source": path}, "only this file") for path in paths])
 
 
-def _root(path: str, names: list[str], given: str | None) -> str:
-    """Return the folder that has the images: the one given, or one of those in which COCO's tools put them."""
+def _root(path: str, names: list[str], root_option: str | None) -> str:
+    """Return the folder that has the images: that of `root=`, or one of those in which COCO's tools put them."""
     folder, name = os.path.dirname(path), folders.stem(os.path.basename(path))
     # The images of instances_train2017.json lie in train2017.
     parts = [name, name.rpartition("_")[2], _task_and_split(path)[1]]
     inner = ["", "images", "JPEGImages", "data", *parts, *(f"images/{part}" for part in parts)]
-    tried = [given] if given else [normalised(f"{top}/{end}") for top in (folder, f"{folder}/..") for end in inner]
+    usual = [normalised(f"{top}/{end}") for top in (folder, f"{folder}/..") for end in inner]
+    tried = [root_option] if root_option else usual
     for image in names[:_TRIED_IMAGES]:
         roots = [root for root in dict.fromkeys(tried) if is_file(joined(root, image))]
         if len({os.path.realpath(joined(root, image)) for root in roots}) > 1:
@@ -105,9 +108,10 @@ def _root(path: str, names: list[str], given: str | None) -> str:
             raise Refusal(path, cause, [({"root": root}, "the images there") for root in roots])
         if roots:
             return next((root for root in roots if is_within(root, joined(root, image))), roots[0])
+    place = root_option or "this folder, or in the usual ones near it"
     raise DataError(
-        f"{path}, images[0]: {names[0]!r:.200} is not in {given or 'this folder, or in the usual ones near it'}. Pass "
-        "the folder at which each file_name starts as root=."
+        f"{path}, images[0]: {names[0]!r:.200} is not in {place}. Pass the folder at which each file_name starts as "
+        "root=."
     )
 
 
@@ -122,20 +126,20 @@ def _check_within(path: str, names: list[str], root: str) -> None:
 
 def _objects(path: str, index: dict[str, Array], missing: Missing) -> Objects:
     def locate(place: int) -> str:
-        return f"{path}, {entry_name('annotations', place, unpacked(index['ids'])[place])}"
+        return f"{path}, {entry_name('annotations', place, unpack_json(index['ids'])[place])}"
 
     if len(orphans := np.flatnonzero(index["owners"] < 0)):
         missing.report(len(orphans), "annotations whose image is not among the 'images'", locate(orphans[0]))
-    kept = np.flatnonzero(index["owners"] >= 0)
+    with_image = np.flatnonzero(index["owners"] >= 0)
     return Objects(
-        index["owners"][kept],
-        index["boxes"][kept],
-        index["categories"][kept],
-        dict(unpacked(index["names"])) if "names" in index else None,
-        {name: index[name][kept] for name in ("keypoints", "iscrowd", "area") if name in index},
-        lambda at: locate(kept[at]),
-        index["sizes"],
-        tuple(index["flip_idx"].tolist()) if "flip_idx" in index else None,
+        owners=index["owners"][with_image],
+        boxes=index["boxes"][with_image],
+        categories=index["categories"][with_image],
+        names=dict(unpack_json(index["names"])) if "names" in index else None,
+        others={name: index[name][with_image] for name in ("keypoints", "iscrowd", "area") if name in index},
+        locate=lambda place: locate(with_image[place]),
+        sizes=index["sizes"],
+        flip_idx=tuple(index["flip_idx"].tolist()) if "flip_idx" in index else None,
     )
 
 
@@ -158,17 +162,18 @@ def _image_ids(texts: list[str]) -> Column:
 def _table(paths: list[str], request: Request[Options], missing: Missing) -> Table:
     """Return a row for each image of the first file, in its order. The last file gives the captions."""
     path, index = paths[0], load_index(paths[0])
-    names = unpacked(index["paths"])
+    names = unpack_json(index["paths"])
     objects = _objects(path, index, missing) if "owners" in index else None
     if objects and wants_only_labels(request):
         return detection_table(os.path.dirname(path), names, objects, request)
     root = _root(path, names, request.options.given_root())
     _check_within(path, names, root)
     table = detection_table(root, names, objects, request)
-    columns = {**table.columns, "image_id": _image_ids(unpacked(index["image_id"]))}
-    if (captions := (load_index(paths[-1]) if len(paths) > 1 else index).get("captions")) is not None:
-        columns["captions"] = _captions(paths[-1], unpacked(captions), names, missing)
-    columns["path"] = columns.pop("path")
+    columns = {**table.columns, "image_id": _image_ids(unpack_json(index["image_id"]))}
+    captions_index = load_index(paths[-1]) if len(paths) > 1 else index
+    if (captions := captions_index.get("captions")) is not None:
+        columns["captions"] = _captions(paths[-1], unpack_json(captions), names, missing)
+    columns["path"] = columns.pop("path")  # it comes last
     return table.with_columns({name: columns[name] for name in columns if request.fields or name not in _ON_REQUEST})
 
 

@@ -7,12 +7,13 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.errors import DataError
+from batchwell.formats.columns.json_arrays import pack_json
 from batchwell.formats.columns.labels import class_name, parse_integer
 from batchwell.formats.detection.objects import MOST_KEYPOINTS
 from batchwell.io import index_cache
@@ -67,7 +68,7 @@ def entry_name(key: str, place: int, identity: object) -> str:
     return f"{key}[{place}]" + ("" if identity in (None, "") else f" (id {identity})")
 
 
-def _each(path: str, document: dict[str, Any], key: str, read: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+def _entries(path: str, document: dict[str, Any], key: str, read: Callable[[dict[str, Any]], T]) -> Iterator[T]:
     """Yield what `read` gives for each entry of a list. It raises KeyError, or ValueError with a cause and a fix."""
     if not isinstance(entries := document.get(key) or [], list):
         raise DataError(f"{path}: {key!r} is not a list. Give it an object for each entry, in square brackets.")
@@ -81,7 +82,7 @@ def _each(path: str, document: dict[str, Any], key: str, read: Callable[[dict[st
             raise DataError(f"{path}, {entry_name(key, place, entry.get('id'))}: {cause}") from None
 
 
-def _whole(entry: dict[str, Any], key: str, default: int | None = None) -> int:
+def _whole_number(entry: dict[str, Any], key: str, default: int | None = None) -> int:
     """Return a whole number, which some tools write as text or as a float."""
     value = entry[key] if default is None else entry.get(key) or default
     number = int(value) if isinstance(value, int) and abs(value) < 2**62 else parse_integer(str(value))
@@ -105,13 +106,18 @@ def _identity(value: object) -> str:
 def _image(entry: dict[str, Any]) -> tuple[str, str, tuple[int, int]]:
     if not (isinstance(name := entry["file_name"], str) and name and "\0" not in name):
         raise ValueError(f"file_name is {name!r:.60}, which is not a path. Correct it.")
-    return _identity(entry["id"]), name.replace("\\", "/"), (_whole(entry, "height", 0), _whole(entry, "width", 0))
+    return (
+        _identity(entry["id"]),
+        name.replace("\\", "/"),
+        (_whole_number(entry, "height", 0), _whole_number(entry, "width", 0)),
+    )
 
 
 def _category(entry: dict[str, Any]) -> tuple[int, str, str]:
     """Return a category's id, its name, for which the id stands in if it is blank, and its supercategory."""
+    number = _whole_number(entry, "id")
     name = "" if entry.get("name") is None else class_name(str(entry["name"]))
-    return (number := _whole(entry, "id")), name or str(number), class_name(str(entry.get("supercategory")))
+    return number, name or str(number), class_name(str(entry.get("supercategory")))
 
 
 def _caption(entry: dict[str, Any]) -> tuple[str, str]:
@@ -120,7 +126,17 @@ def _caption(entry: dict[str, Any]) -> tuple[str, str]:
     return _identity(entry["image_id"]), entry["caption"]
 
 
-def _annotation(entry: dict[str, Any]) -> tuple[Any, ...]:
+class _Annotation(NamedTuple):
+    id: str
+    image_id: str
+    box: list[float]  # left, top, width and height
+    keypoints: list[float]
+    category: int
+    is_crowd: bool
+    area: float
+
+
+def _annotation(entry: dict[str, Any]) -> _Annotation:
     box, points = _numbers("bbox", entry["bbox"]), _numbers("keypoints", entry.get("keypoints") or [])
     if len(box) != 4:
         raise ValueError(f"bbox has {len(box)} numbers. Give it the left, the top, the width and the height.")
@@ -130,8 +146,8 @@ def _annotation(entry: dict[str, Any]) -> tuple[Any, ...]:
             f"{MOST_KEYPOINTS:,} points."
         )
     area = _numbers("area", entry.get("area") or box[2] * box[3])[0]
-    figures = _whole(entry, "category_id"), _whole(entry, "iscrowd", 0) != 0, area
-    return str(entry.get("id", "")), _identity(entry["image_id"]), box, points, *figures
+    category, is_crowd = _whole_number(entry, "category_id"), _whole_number(entry, "iscrowd", 0) != 0
+    return _Annotation(str(entry.get("id", "")), _identity(entry["image_id"]), box, points, category, is_crowd, area)
 
 
 def _places(path: str, key: str, identities: list[Any]) -> dict[Any, int]:
@@ -144,19 +160,9 @@ def _places(path: str, key: str, identities: list[Any]) -> dict[Any, int]:
     return places
 
 
-def _packed(value: object) -> Array:
-    """Return texts as the bytes of JSON. In an array of strings, each would take the room of the longest."""
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
-
-
-def unpacked(array: Array) -> Any:
-    """Return the texts that an entry of the index holds."""
-    return json.loads(array.tobytes())
-
-
 def _category_names(path: str, document: dict[str, Any], used: tuple[int, ...]) -> list[tuple[int, str]]:
     """Return each category's id and name."""
-    categories = list(_each(path, document, "categories", _category))
+    categories = list(_entries(path, document, "categories", _category))
     _places(path, "categories", [number for number, _, _ in categories])
     names = {number: name for number, name, _ in categories}
     # Roboflow adds the category 0 as the supercategory of all the others. It is no class, and may share one's name.
@@ -179,16 +185,19 @@ def _mirrored(names: list[Any], count: int) -> tuple[int, ...]:
 
 def _flip_idx(document: dict[str, Any], used: set[int], count: int) -> tuple[int, ...]:
     """Return the order of the keypoints in a mirrored image, or () if the `used` categories differ in it."""
-    skeletons = [entry.get("keypoints") for entry in document.get("categories") or [] if _whole(entry, "id") in used]
+    skeletons = [
+        entry.get("keypoints") for entry in document.get("categories") or [] if _whole_number(entry, "id") in used
+    ]
     orders = {_mirrored(names if isinstance(names, list) else [], count) for names in skeletons or [[]]}
     return orders.pop() if len(orders) == 1 else ()
 
 
 def _object_index(path: str, document: dict[str, Any], rows: dict[str, int]) -> dict[str, Array]:
-    entries = list(_each(path, document, "annotations", _annotation))
-    ids, images, boxes, points, categories, crowds, areas = zip(*entries, strict=True) if entries else [()] * 7
+    entries = list(_entries(path, document, "annotations", _annotation))
+    by_member = zip(*entries, strict=True) if entries else [()] * len(_Annotation._fields)
+    ids, images, boxes, points, categories, crowds, areas = by_member
     index = {
-        "ids": _packed(ids),
+        "ids": pack_json(ids),
         "owners": np.array([rows.get(image, -1) for image in images], np.int64),
         "boxes": np.array(boxes, np.float64).reshape(-1, 4),
         "categories": np.array(categories, np.int64),
@@ -197,7 +206,7 @@ def _object_index(path: str, document: dict[str, Any], rows: dict[str, int]) -> 
     }
     index["boxes"][:, 2:] += index["boxes"][:, :2]
     if "categories" in document:
-        index["names"] = _packed(_category_names(path, document, categories))
+        index["names"] = pack_json(_category_names(path, document, categories))
     if most := max(map(len, points), default=0):
         # The points that an object lacks have a visibility of 0.
         index["keypoints"] = np.zeros((len(entries), most // 3, 3), np.float32)
@@ -211,18 +220,18 @@ def _object_index(path: str, document: dict[str, Any], rows: dict[str, int]) -> 
 
 def _index(file: File) -> dict[str, Array]:
     path, document = file.path, _parsed(file)
-    identities, paths, sizes = zip(*_each(path, document, "images", _image), strict=True)
+    identities, paths, sizes = zip(*_entries(path, document, "images", _image), strict=True)
     rows = _places(path, "images", list(identities))
-    index = {"image_id": _packed(identities), "paths": _packed(paths), "sizes": np.array(sizes, np.int64).clip(0)}
-    first = next(_each(path, document, "annotations", dict), None)
+    index = {"image_id": pack_json(identities), "paths": pack_json(paths), "sizes": np.array(sizes, np.int64).clip(0)}
+    first = next(_entries(path, document, "annotations", dict), None)
     if first is not None and "bbox" not in first:
         if "caption" not in first:
             raise DataError(
                 f"{path}, annotations[0]: there is no 'bbox' or 'caption'. Open a file of instances or captions, or "
                 "the folder of images with format='folder'."
             )
-        captions = _each(path, document, "annotations", _caption)
-        index["captions"] = _packed([(paths[rows[image]] if image in rows else "", text) for image, text in captions])
+        captions = _entries(path, document, "annotations", _caption)
+        index["captions"] = pack_json([(paths[rows[image]] if image in rows else "", text) for image, text in captions])
     elif "annotations" in document:
         # Numbers that overflow are refused with the others that are not finite.
         with np.errstate(invalid="ignore", over="ignore"):

@@ -122,8 +122,8 @@ def _image_sizes(root: str, paths: TextColumn, options: Options) -> Rows:
     files = FileBytes(root, paths, limit)
     decoding = Decoding(shape=(None, None, 3), exif=options.exif is None or bool(options.exif), max_pixels=limit)
     name, state = ["image sizes", root, paths.cache_key()], [files.cache_key(), repr(decoding)]
-    if (kept := index_cache.load_bytes(name, state)) is not None:
-        return np.frombuffer(kept, np.int64).reshape(-1, 2)
+    if (cached := index_cache.load_bytes(name, state)) is not None:
+        return np.frombuffer(cached, np.int64).reshape(-1, 2)
 
     def size_of(row: int) -> tuple[int, int]:
         # A bad file raises when its row is read.
@@ -171,10 +171,10 @@ class _ScaledPoints(Wrapper):
         self._is_known, self._files = is_known, files
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        for row in rows[~self._is_known[rows]].tolist():
+        if len(unknown := rows[~self._is_known[rows]]):
             raise DataError(
-                f"{self._files.locate(row)}: the image's size cannot be read, so its objects cannot be placed. "
-                "Restore the file, or remove it and its labels."
+                f"{self._files.locate(int(unknown[0]))}: the image's size cannot be read, so its objects cannot be "
+                "placed. Restore the file, or remove it and its labels."
             )
         return self.base.read_rows(rows, context)
 
@@ -186,7 +186,7 @@ def _boxes(objects: Objects, sizes: Rows, clips: bool) -> Array:
 
     def refuse(bad: Array, cause: str) -> None:
         shown = "the box from ({:g}, {:g}) to ({:g}, {:g})"
-        objects.refuse(bad.any(axis=1), lambda at: f"{shown.format(*boxes[at])} {cause.format(*limits[at])}")
+        objects.refuse(bad.any(axis=1), lambda first: f"{shown.format(*boxes[first])} {cause.format(*limits[first])}")
 
     refuse(~(np.abs(boxes) <= _LARGEST_COORDINATE), "is not finite. Correct or remove it.")
     starts, stops = boxes[:, :2], boxes[:, 2:]
@@ -219,28 +219,28 @@ def _keypoints(objects: Objects, sizes: Rows) -> Array:
     return points
 
 
-def _labels(objects: Objects, given: object, where: str) -> tuple[Rows, Classes | None]:
-    """Return each object's label, and the classes. Given only their number, the source's own numbers are kept."""
-    if isinstance(given, Mapping):
-        given = {column_named(key, "classes", ["labels"], where): value for key, value in given.items()}.get("labels")
+def _labels(objects: Objects, option: object, where: str) -> tuple[Rows, Classes | None]:
+    """Return each object's label, and the classes. Given only their number, the source's numbers are the labels."""
+    if isinstance(option, Mapping):
+        option = {column_named(key, "classes", ["labels"], where): value for key, value in option.items()}.get("labels")
     categories, names = objects.categories, objects.names
     if names is not None:
         known = listing(sorted(names))
         objects.refuse(
             ~np.isin(categories, list(names)),
-            lambda at: f"the category {categories[at]} is not among those listed: {known}. Correct it, or list it.",
+            lambda bad: f"the category {categories[bad]} is not among those listed: {known}. Correct it, or list it.",
         )
-    if given is None and names is None:
+    if option is None and names is None:
         return categories, None
     name_of = names or {}
-    if given is None:
+    if option is None:
         numbers = sorted(name_of)
         return np.searchsorted(numbers, categories), tuple(name_of[number] for number in numbers)
-    classes = parse_classes(given)
-    if isinstance(given, int | np.integer):
+    classes = parse_classes(option)
+    if isinstance(option, int | np.integer):
         objects.refuse(
             (categories < 0) | (categories >= len(classes)),
-            lambda at: f"the category {categories[at]} is not a number below classes={given}. Raise that number.",
+            lambda bad: f"the category {categories[bad]} is not a number below classes={option}. Raise that number.",
         )
         return categories, tuple(name_of.get(number, name) for number, name in enumerate(classes))
     used, firsts, places = np.unique(categories, return_index=True, return_inverse=True)

@@ -15,6 +15,7 @@ from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
 from batchwell.formats.columns.labels import class_name, parse_integer
 from batchwell.formats.detection import folders
+from batchwell.formats.detection.label_files import LabelFiles
 from batchwell.formats.detection.objects import Objects, Options
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.io.paths import is_file
@@ -22,7 +23,7 @@ from batchwell.io.paths import is_file
 __all__ = ["Options", "describe", "recognises"]
 
 _SIGNATURE = re.compile(r"<annotation[\s>].*<(bndbox|height)>", re.DOTALL)
-LABEL_FILES = folders.LabelFiles("voc", ".xml", ("annotations", "labels"), _SIGNATURE, is_required=True)
+LABEL_FILES = LabelFiles("voc", ".xml", ("annotations", "labels"), _SIGNATURE, is_required=True)
 _YEAR_FOLDER = re.compile("VOC[0-9]{4}")
 
 
@@ -49,7 +50,7 @@ def recognises(location: Location) -> bool:
 
 
 def _parsed(path: str, data: bytes) -> tuple[list[int], list[_Object]]:
-    """Return the height and width in an XML file, or zeros, and its objects. Their parts, such as hands, are none."""
+    """Return the height and width in an XML file, or zeros, and its objects. Parts, such as hands, do not count."""
     from xml.etree import ElementTree
 
     # Entities can make a small file expand, and no tool writes them here.
@@ -78,7 +79,8 @@ def _parsed(path: str, data: bytes) -> tuple[list[int], list[_Object]]:
 
 def _listed_classes(folder: str) -> list[str]:
     """Return the classes in CVAT's `labelmap.txt`, without the background that it adds for masks."""
-    lines = folders.read_lines(path) if is_file(path := f"{folder}/labelmap.txt") else []
+    path = f"{folder}/labelmap.txt"
+    lines = folders.read_lines(path) if is_file(path) else []
     names = (class_name(line.rsplit(":", 3)[0]) for line in lines if not line.startswith("#"))
     return [name for name in names if name not in ("", "background")]
 
@@ -93,14 +95,18 @@ def _objects(folder: str, labels: dict[int, str], image_count: int) -> Objects:
         objects += in_image
     classes = dict.fromkeys([*_listed_classes(folder), *sorted({entry.name for entry in objects})])
     numbers = {name: number for number, name in enumerate(classes)}
+
+    def locate(place: int) -> str:
+        return f"{labels[owners[place]]}, object {place - owners.index(owners[place]) + 1}"
+
     return Objects(
-        np.array(owners, np.int64),
-        np.array([entry.box for entry in objects]).reshape(-1, 4),
-        np.array([numbers[entry.name] for entry in objects], np.int64),
-        dict(enumerate(classes)),
-        {"difficult": np.array([entry.difficult for entry in objects], bool)},
-        lambda at: f"{labels[owners[at]]}, object {at - owners.index(owners[at]) + 1}",
-        sizes.clip(0),
+        owners=np.array(owners, np.int64),
+        boxes=np.array([entry.box for entry in objects]).reshape(-1, 4),
+        categories=np.array([numbers[entry.name] for entry in objects], np.int64),
+        names=dict(enumerate(classes)),
+        others={"difficult": np.array([entry.difficult for entry in objects], bool)},
+        locate=locate,
+        sizes=sizes.clip(0),
     )
 
 

@@ -42,14 +42,14 @@ def recognises(location: Location) -> bool:
 
 def _numbers(words: list[str], keypoints: tuple[int, int]) -> tuple[float, ...]:
     """Return a line's class, the middle and size of its box, and its keypoints. Raise ValueError if it is bad."""
-    count, each = keypoints
+    count, per_point = keypoints
     is_outline = not count and len(words) > 6 and len(words) % 2 == 1
-    if len(words) != 5 + count * each and not is_outline:
-        wanted = f", and {each} for each of the {count} keypoints" if count else ""
+    if len(words) != 5 + count * per_point and not is_outline:
+        wanted = f", and {per_point} for each of the {count} keypoints" if count else ""
         fix = "Correct the line." if count or len(words) < 7 else "For keypoints, set kpt_shape in data.yaml."
         raise ValueError(
-            f"the line has {len(words)} values, but needs {5 + count * each}: the class, the x and y of the middle, "
-            f"the width and the height{wanted}, with spaces between them. {fix}"
+            f"the line has {len(words)} values, but needs {5 + count * per_point}: the class, the x and y of the "
+            f"middle, the width and the height{wanted}, with spaces between them. {fix}"
         )
     try:
         numbers = tuple(map(float, words))
@@ -83,18 +83,18 @@ def _objects(layout: Layout, labels: dict[int, str]) -> Objects:
         owners += [row] * len(first_lines)
         line_numbers += first_lines.values()
         entries += first_lines
-    count, each = layout.keypoints
-    values = np.array(entries).reshape(-1, 5 + count * each)
+    count, per_point = layout.keypoints
+    values = np.array(entries).reshape(-1, 5 + count * per_point)
     middles, halves = values[:, 1:3], values[:, 3:5] / 2
     with np.errstate(invalid="ignore", over="ignore"):
         boxes = np.hstack([middles - halves, middles + halves])
     objects = Objects(
-        np.array(owners, np.int64),
-        boxes,
-        values[:, 0].astype(np.int64),
-        None,
-        {"keypoints": values[:, 5:].reshape(-1, count, each)} if count else {},
-        lambda at: f"{labels[owners[at]]}, line {line_numbers[at]}",
+        owners=np.array(owners, np.int64),
+        boxes=boxes,
+        categories=values[:, 0].astype(np.int64),
+        names=None,
+        others={"keypoints": values[:, 5:].reshape(-1, count, per_point)} if count else {},
+        locate=lambda place: f"{labels[owners[place]]}, line {line_numbers[place]}",
         sizes=None,
         flip_idx=layout.flip_idx,
     )

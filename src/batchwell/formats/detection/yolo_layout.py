@@ -12,6 +12,7 @@ from typing import Any
 from batchwell.errors import DataError, listing
 from batchwell.formats.columns.labels import MOST_CLASSES, parse_integer
 from batchwell.formats.detection import folders
+from batchwell.formats.detection.label_files import LabelFiles
 from batchwell.formats.detection.objects import MOST_KEYPOINTS
 from batchwell.formats.layout.names import is_split_name
 from batchwell.formats.layout.refusal import Refusal
@@ -22,7 +23,7 @@ from batchwell.io.urls import joined, normalised
 
 # A line starts with a class and four shares of the image's size. Notes, and KITTI's labels, have words or pixels.
 _LINE_START = re.compile(r"\A[0-9]+(\.0*)?([ \t]+(-?[01]|-?[01]?\.[0-9]*|[0-9.]+[eE]-[0-9]+)(?!\S)){4}")
-LABEL_FILES = folders.LabelFiles("yolo", ".txt", ("labels",), _LINE_START)
+LABEL_FILES = LabelFiles("yolo", ".txt", ("labels",), _LINE_START)
 
 _NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels")
 _CONFIG_SUFFIXES, _MOST_CONFIG_BYTES = (".yaml", ".yml", ".data"), 1 << 22
@@ -110,13 +111,16 @@ def _read_config(path: str) -> dict[Any, Any]:
 
 
 def _names(path: str, config: dict[Any, Any]) -> tuple[str, ...]:
-    given, count = config["names"], config.get("nc")
+    written, count = config["names"], config.get("nc")
     count = parse_integer(str(count)) if isinstance(count, int | str) else None
-    if not given:
+    if not written:
         return tuple(map(str, range(min(count or 0, MOST_CLASSES))))
-    pairs = given.items() if isinstance(given, dict) else enumerate(given if isinstance(given, list) else [None])
-    names = {parse_integer(str(number)): name for number, name in pairs}
-    if names.keys() != set(range(len(given))) or not all(isinstance(name, str) for name in names.values()):
+    names: dict[int | None, object] = {}
+    if isinstance(written, dict):
+        names = {parse_integer(str(number)): name for number, name in written.items()}
+    elif isinstance(written, list):
+        names = dict(enumerate(written))
+    if names.keys() != set(range(len(written))) or not all(isinstance(name, str) for name in names.values()):
         raise DataError(f"{path}: names must be a list of the classes, or map each number from 0 upwards to its class.")
     if count not in (None, len(names)):
         raise DataError(f"{path}: the count of classes is {count}, but there are {len(names)} names. Correct either.")
@@ -178,12 +182,12 @@ def configs_in(folder: str) -> list[str]:
 def from_folder(folder: str, root: str | None) -> Layout:
     """Describe an export, or one split's folder, whose classes the export around it may name."""
     export = folders.export_around(folder)
-    own_configs = configs_in(folder)
-    configs = own_configs or (configs_in(export) if export else [])
+    inner_configs = configs_in(folder)
+    configs = inner_configs or (configs_in(export) if export else [])
     if len(configs) > 1:
         cause = "several files describe the data."
         raise Refusal(folder, cause, [({"source": path}, "as it says") for path in configs])
-    if own_configs:
+    if inner_configs:
         return from_config(configs[0], root or folder, folder)
     if configs:
         config = _read_config(configs[0])

@@ -1,4 +1,10 @@
-"""Reads HDF5 files in any layout. `layouts` is the way in, and `columns` says how one array is read."""
+"""Reads HDF5 files in any layout, and writes packed files.
+
+`layouts` presents a file to the layout rules. `columns` reads one array, straight from the file's bytes where it can
+and otherwise through `h5py_reader`. The `record_*` modules read files with a group for each sample, and `fuel` and the
+`packed*` modules Fuel's layout and our additions to it. The package imports `formats.columns`, `formats.layout` and
+the core, but no other format.
+"""
 
 from __future__ import annotations
 

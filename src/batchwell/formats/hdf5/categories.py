@@ -7,7 +7,7 @@ import h5py
 from batchwell.dataset.column import Column
 from batchwell.dataset.schema import with_code_names
 from batchwell.formats.columns.labels import MOST_CLASSES
-from batchwell.formats.hdf5.files import attribute, find, text_of
+from batchwell.formats.hdf5.files import attribute, find, innermost_type, text_of
 from batchwell.formats.layout.names import NodePath, parts_of
 
 
@@ -30,11 +30,7 @@ def with_categories(column: Column, array: h5py.Dataset, member: NodePath = ()) 
     """Return `column`, which is `array` or its `member`, with the names of its codes if the file has any."""
     if column.field.dtype.kind not in "iu":
         return column
-    stored = array.id.get_type()
-    for name in member:
-        stored = stored.get_member_type(stored.get_member_index(name.encode("utf-8", "surrogateescape")))
-    while stored.get_class() in (h5py.h5t.ARRAY, h5py.h5t.VLEN):
-        stored = stored.get_super()
+    stored = innermost_type(array, member)
     if stored.get_class() == h5py.h5t.ENUM:
         members = h5py.check_enum_dtype(stored.dtype) or {}
         return with_code_names(column, {code: text_of(name) for name, code in members.items()}) if members else column

@@ -6,270 +6,41 @@ inside `Hdf5File.opened`.
 
 from __future__ import annotations
 
-import array as flat
-import ctypes
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import h5py
 import numpy as np
 
-from batchwell._native.arrays import Array, DType, Rows
-from batchwell._native.symbols import address_of
-from batchwell.codecs.chunk_tables import KEY, OFFSET, SIZE, SKIPPED
-from batchwell.codecs.chunks import ChunkGrid, check_chunk_size, corner_of, grid_of, key_order
+from batchwell._native.arrays import DType, Rows
+from batchwell.codecs.chunk_tables import KEY, OFFSET, SIZE
+from batchwell.codecs.chunks import ChunkGrid, check_chunk_size, corner_of, grid_of
 from batchwell.codecs.filters import (
-    BITSHUFFLE,
-    FLETCHER32,
-    GZIP,
-    LZ4,
-    LZF,
-    NAMES,
-    SHUFFLE,
-    ZSTD,
     Codec,
-    call_library,
-    room_for,
 )
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.views import Member
 from batchwell.errors import listing
 from batchwell.formats.columns.arrays import ChunkedColumn, ContiguousColumn, PlanarColumn
-from batchwell.formats.hdf5.elements import (
-    Element,
-    ElementKind,
-    UnsupportedType,
-    describe_array,
-    sample_column,
-    sequence_items,
-    unsupported,
-)
-from batchwell.formats.hdf5.files import LIBRARY_ERRORS, ArrayLocation, Hdf5File, reporting
-from batchwell.formats.hdf5.h5py_reader import Filter, H5pyColumn, filters_of, gaps_of, read_box
-from batchwell.formats.hdf5.heap import DamagedHeap, Heap
+from batchwell.formats.hdf5.chunk_listing import NeedsH5py, chunk_table, codecs_of, misreports_chunks
+from batchwell.formats.hdf5.element_columns import sample_column
+from batchwell.formats.hdf5.elements import Element, ElementKind, UnsupportedType, describe_array, unsupported
+from batchwell.formats.hdf5.files import ArrayLocation, Hdf5File, reporting
+from batchwell.formats.hdf5.filters import filters_of
+from batchwell.formats.hdf5.h5py_reader import H5pyColumn, gaps_of, read_box
+from batchwell.formats.hdf5.heap import Heap
+from batchwell.formats.hdf5.spot_check import SpotCheck
 from batchwell.formats.layout.absent import Gaps
 from batchwell.io.store import File, FileSet
 
-_ALL_SKIPPED = 0xFFFFFFFF
 _MOST_PLANES = 4
-
-# This is how bitshuffle's parameters name the compression of its blocks.
-_BITSHUFFLE_CODECS = {0: 0, 2: LZ4, 3: ZSTD}
-_EXTENSIBLE_ARRAY = 4
-_DONT_FILTER_PARTIAL_CHUNKS = 2
-
-
-class NeedsH5py(Exception):
-    """This is raised where an array must be read through h5py. Its message says why."""
-
-
-@functools.cache
-def _library_function(name: str) -> Callable[..., int] | None:
-    address = address_of(name, "h5py.h5p")
-    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.POINTER(ctypes.c_int))(address) if address else None
-
-
-def _ask(name: str, identifier: int) -> int | None:
-    """Call a function of HDF5 that h5py does not wrap. Return None if there is no answer."""
-    function, answer = _library_function(name), ctypes.c_int()
-    with h5py._objects.phil:  # noqa: SLF001
-        return answer.value if function and function(identifier, ctypes.byref(answer)) >= 0 else None
-
-
-def _codec_of(one: Filter) -> Codec:
-    parameters = (*one.parameters, 0, 0, 0, 0, 0)
-    if one.number == SHUFFLE:
-        return Codec(SHUFFLE, parameters[0])
-    if one.number == BITSHUFFLE:
-        width, block, codec = parameters[2:5]
-        if width and block % 8 == 0 and codec in _BITSHUFFLE_CODECS:
-            return Codec(BITSHUFFLE, width, block, _BITSHUFFLE_CODECS[codec])
-    elif one.number in NAMES:
-        return Codec(one.number)
-    raise NeedsH5py(f"only HDF5 decodes {one.name}")
-
-
-def codecs_of(filters: Sequence[Filter]) -> tuple[Codec, ...]:
-    """Return the codec that undoes each filter, or raise NeedsH5py."""
-    return tuple(map(_codec_of, filters))
-
-
-def _misreports_chunks(array: h5py.h5d.DatasetID) -> bool:
-    unlimited = [axis for axis, size in enumerate(array.get_space().get_simple_extent_dims(True)) if size >= 1 << 63]
-    suspect = len(unlimited) == 1 and unlimited != [0]
-    return suspect and _ask("H5Dget_chunk_index_type", array.id) in (None, _EXTENSIBLE_ARRAY)
-
-
-def list_chunks(array: h5py.h5d.DatasetID, rank: int) -> Rows:
-    """Return each chunk's offset, size, skipped filters and position."""
-    if not hasattr(array, "chunk_iter"):
-        raise NeedsH5py("this build of HDF5 cannot list chunks")
-    numbers = flat.array("Q")
-    array.chunk_iter(lambda one: numbers.extend((one.byte_offset or 0, one.size, one.filter_mask, *one.chunk_offset)))
-    return np.frombuffer(numbers, np.int64).reshape(-1, 3 + rank)
-
-
-def chunk_table(array: h5py.h5d.DatasetID, creation: h5py.h5p.PropDCID, itemsize: int, row_axis: int) -> Rows:
-    """List the chunks that were written, or raise NeedsH5py where HDF5's answers are known to be wrong.
-
-    Offsets and sizes are as the file gives them, so they may be anything.
-    """
-    shape, chunks = array.shape, creation.get_chunk()
-    grid = grid_of(shape, chunks)
-    if math.prod(grid) >= 1 << 62:
-        raise NeedsH5py("it has too many chunks to number")
-    if _misreports_chunks(array):
-        raise NeedsH5py("HDF5 misreports where chunks lie when the one unlimited axis is not the first")
-    listed = list_chunks(array, len(shape))
-    table = np.zeros((len(listed), 4), np.int64)
-    table[:, OFFSET:] = listed[:, :3]
-    partial = np.zeros(len(listed), bool)
-    for axis in key_order(len(shape), row_axis):
-        starts = listed[:, 3 + axis]
-        if ((starts < 0) | (starts >= shape[axis]) | (starts % chunks[axis] != 0)).any():
-            raise NeedsH5py("HDF5 lists chunks that lie outside it")
-        table[:, KEY] = table[:, KEY] * grid[axis] + starts // chunks[axis]
-        partial |= starts > shape[axis] - chunks[axis]
-    # A writer can ask for partial chunks to be left unfiltered, and their masks do not show it.
-    if creation.get_nfilters() and partial.any() and (table[partial, SIZE] == math.prod(chunks) * itemsize).all():
-        options = _ask("H5Pget_chunk_opts", creation.id)
-        if options is None and not table[partial, SKIPPED].all():
-            raise NeedsH5py("its partial chunks may be unfiltered")
-        if options and options & _DONT_FILTER_PARTIAL_CHUNKS:
-            table[partial, SKIPPED] = _ALL_SKIPPED
-    del listed
-    if (np.diff(table[:, KEY]) <= 0).any():
-        table = table[np.argsort(table[:, KEY])]
-        if (np.diff(table[:, KEY]) == 0).any():
-            raise NeedsH5py("HDF5 lists a chunk twice")
-    return table
 
 
 def _first_unwritten(table: Rows) -> int:
     """Return the lowest key that `table` lacks."""
     gaps = np.flatnonzero(table[:, KEY] != np.arange(len(table)))
     return int(gaps[0]) if len(gaps) else len(table)
-
-
-_MOST_DECODED_BYTES = 1 << 18
-_MOST_STORED_BYTES = 1 << 22
-_CONTIGUOUS_BYTES = 4096
-
-
-def _unfiltered(data: bytes, codecs: Sequence[Codec], skipped: int, size: int) -> bytes | None:
-    """Undo h5py's built-in filters without a kernel. Return None for any other filter, and for a damaged chunk."""
-    chunk, room = np.frombuffer(data, np.uint8), room_for(size)
-    for codec in reversed([codec for index, codec in enumerate(codecs) if not skipped >> index & 1]):
-        if codec.number == FLETCHER32:
-            chunk = chunk[:-4]
-        elif codec.number == SHUFFLE and codec.width and len(chunk) % codec.width == 0:
-            chunk = chunk.reshape(codec.width, -1).T.ravel()
-        elif codec.number in (GZIP, LZF) and len(chunk):
-            target = np.empty(room, np.uint8)
-            chunk = target[: max(0, call_library(codec.number, chunk, target))]
-        else:
-            return None
-    return chunk.tobytes() if len(chunk) == size else None
-
-
-@dataclass(frozen=True)
-class SpotCheck:
-    """Compares a little of an array, read directly, with what h5py gives. It loads no kernel.
-
-    A difference raises NeedsH5py. Damage does not: it is reported, with its row, by the read that meets it.
-    """
-
-    file: File
-    array: h5py.h5d.DatasetID
-    element: Element
-    stored: DType
-
-    def contiguous(self, offset: int) -> None:
-        """Compare the last elements."""
-        shape, size = self.array.shape, self.stored.itemsize
-        count = min(shape[-1], max(1, _CONTIGUOUS_BYTES // size))
-        end = offset + math.prod(shape) * size
-        if size <= _MOST_STORED_BYTES and end <= self.file.size:
-            box = (*[1] * (len(shape) - 1), count)
-            values = np.ndarray(box, self.stored, self.file.read(end - count * size, count * size))
-            self._compare(values, [whole - part for whole, part in zip(shape, box, strict=True)], box)
-
-    def chunked(self, table: Rows, chunks: tuple[int, ...], filters: Sequence[Filter], row_axis: int) -> None:
-        """Compare the last chunk, which is the likeliest to be partial or misplaced."""
-        key, offset, size, skipped = table[-1].tolist()
-        shape, chunk_bytes = self.array.shape, math.prod(chunks) * self.stored.itemsize
-        corner = corner_of(key, shape, chunks, row_axis)
-        # Some releases of HDF5 leave the user block out of chunk offsets, so with one the check is never skipped.
-        shifted = h5py.h5i.get_file_id(self.array).get_create_plist().get_userblock()
-        if not 0 < size <= self.file.size - offset or offset < 0 or (size > _MOST_STORED_BYTES and not shifted):
-            return
-        data = self.file.read(offset, size)
-        try:
-            expected = self.array.read_direct_chunk(corner)[1]
-        except LIBRARY_ERRORS:
-            expected = None
-        if data != expected:
-            raise NeedsH5py("a chunk is not where HDF5 says it is")
-        if chunk_bytes <= _MOST_DECODED_BYTES and (raw := _unfiltered(data, codecs_of(filters), skipped, chunk_bytes)):
-            box = [min(side, whole - start) for side, whole, start in zip(chunks, shape, corner, strict=True)]
-            self._compare(np.ndarray(chunks, self.stored, raw)[tuple(map(slice, box))], corner, box)
-
-    def _compare(self, values: Array, corner: Sequence[int], box: Sequence[int]) -> None:
-        if self.element.on_heap:
-            box = [1] * len(box)
-            values = values[tuple(map(slice, box))]
-        try:
-            # Ours first: HDF5 can hang on a damaged heap.
-            ours = self._ours(values, self.element)
-            theirs = _theirs(read_box(self.array, self.element, corner, box), self.element)
-        except (DamagedHeap, *LIBRARY_ERRORS):
-            return
-        if ours != theirs:
-            raise NeedsH5py("a sample read directly differs from h5py's")
-
-    def _ours(self, values: Array, element: Element) -> list[object]:
-        if element.kind is ElementKind.COMPOUND:
-            return [self._ours(values[name], member) for name, member in element.members.items()]
-        if not element.on_heap:
-            return _comparable(values, element)
-        # h5py will follow every reference of the element, so each must be sound.
-        data, *_ = [self._item(element, *reference) for reference in values.reshape(-1).tolist()]
-        if element.item is None:
-            return [data.partition(b"\0")[0]]
-        return _comparable_items(np.frombuffer(data, element.item.stored), element.item)
-
-    def _item(self, element: Element, length: int, collection: int, index: int) -> bytes:
-        size = length * (element.item.converted.itemsize if element.item else 1)
-        if size > _MOST_STORED_BYTES:
-            raise DamagedHeap("it is too large to check quickly")
-        heap = Heap.of(self.file, h5py.h5i.get_file_id(self.array))
-        return heap.item(collection, index, size, for_hdf5=True) if size or collection else b""
-
-
-def _comparable(values: Array, element: Element) -> list[object]:
-    # Beside a variable-length member, h5py changes the padding of text.
-    return (
-        [] if element.kind is ElementKind.FIXED_TEXT and element.padding != h5py.h5t.STR_NULLPAD else [values.tobytes()]
-    )
-
-
-def _comparable_items(items: Array, item: Element) -> list[object]:
-    comparable = item.kind is ElementKind.NUMBER
-    return [items.astype(items.dtype.newbyteorder("=")).tobytes() if comparable else len(items)]
-
-
-def _theirs(values: Array, element: Element) -> list[object]:
-    if element.kind is ElementKind.COMPOUND:
-        return [_theirs(values[name], member) for name, member in element.members.items()]
-    if not element.on_heap:
-        return _comparable(values, element)
-    first = values.reshape(-1)[0]
-    return (
-        [first or b""] if element.item is None else _comparable_items(sequence_items(first, element.item), element.item)
-    )
 
 
 _LAYOUTS = {
@@ -291,7 +62,11 @@ def storage_of(creation: h5py.h5p.PropDCID) -> Storage:
     layout = "external" if creation.get_external_count() else _LAYOUTS[creation.get_layout()]
     chunks = creation.get_chunk() if layout == "chunked" else None
     return Storage(
-        layout, chunks, tuple(one.name for one in filters_of(creation)), _NOT_DIRECT.get(layout), library="h5py"
+        layout,
+        chunks,
+        tuple(hdf5_filter.name for hdf5_filter in filters_of(creation)),
+        _NOT_DIRECT.get(layout),
+        library="h5py",
     )
 
 
@@ -315,10 +90,11 @@ def _stored_column(
         return direct.contiguous() if storage.chunks is None else direct.chunked(storage.chunks)
     except NeedsH5py as reason:
         storage = dataclasses.replace(storage, fallback=str(reason))
-        return H5pyColumn(location, array, element, storage, bool(storage.chunks) and not _misreports_chunks(array))
+        return H5pyColumn(location, array, element, storage, bool(storage.chunks) and not misreports_chunks(array))
 
 
 def _has_fill_text(creation: h5py.h5p.PropDCID) -> bool:
+    """Tell whether an array of variable-length text has a fill value other than ""."""
     value = np.zeros(1, h5py.string_dtype())
     creation.get_fill_value(value)
     return bool(value[0])
@@ -343,12 +119,14 @@ class _DirectArray:
     storage: Storage
 
     def _column(self, table: Rows, chunks: tuple[int, ...], codecs: Sequence[Codec], fill: bytes | None) -> Column:
-        location, stored = self.location, (FileSet([self.raw]), table, self.array.shape, chunks, self.dtype, codecs)
-        grid = ChunkGrid(location.where, *stored, row_axis=location.row_axis, fill=fill)
-        decoded, kept = len(table) * math.prod(chunks) * self.dtype.itemsize, table[:, SIZE].sum(dtype=float)
-        storage = dataclasses.replace(
-            self.storage, neighbours="rows", compression=max(1.0, decoded / max(1.0, float(kept)))
+        location, files, shape = self.location, FileSet([self.raw]), self.array.shape
+        grid = ChunkGrid(
+            location.where, files, table, shape, chunks, self.dtype, codecs, row_axis=location.row_axis, fill=fill
         )
+        decoded_bytes = len(table) * math.prod(chunks) * self.dtype.itemsize
+        stored_bytes = max(1.0, float(table[:, SIZE].sum(dtype=float)))
+        compression = max(1.0, decoded_bytes / stored_bytes)
+        storage = dataclasses.replace(self.storage, neighbours="rows", compression=compression)
         column = _ChunkedArray(location.file, location.file.name, location.name, grid, storage)
         if fill is not None:
             column.gaps = gaps_of(self.creation)
@@ -373,8 +151,7 @@ class _DirectArray:
         if written == 0:
             # The offset means nothing then: behind a user block it is not even None.
             chunks = tuple(1 if other == axis else length for other, length in enumerate(shape))
-            nothing, fill = np.empty((0, 4), np.int64), self._fill((0,) * len(shape))
-            return self._column(nothing, chunks, (), fill)
+            return self._column(np.empty((0, 4), np.int64), chunks, (), self._fill((0,) * len(shape)))
         offset = self.array.get_offset()
         if offset is None or written != size:
             raise NeedsH5py("its stored size does not match its shape and type")
@@ -433,8 +210,8 @@ def array_column(file: Hdf5File, array: h5py.Dataset, row_axis: int = 0) -> Colu
     if _left_out(element):
         raise unsupported(location.where, f"references or times in the members {listing(_left_out(element))}")
     with reporting(location.where):
-        objects = element.kind is ElementKind.COMPOUND and element.on_heap
-        stored = _stored_column(location, array.id, element, "its rows hold Python objects" if objects else None)
+        holds_objects = element.kind is ElementKind.COMPOUND and element.on_heap
+        stored = _stored_column(location, array.id, element, "its rows hold Python objects" if holds_objects else None)
         return sample_column(stored, element, _heap(location, array, element))
 
 
@@ -444,9 +221,9 @@ def member_columns(file: Hdf5File, array: h5py.Dataset, row_axis: int = 0) -> di
     with reporting(location.where):
         stored, heap = _stored_column(location, array.id, element), _heap(location, array, element)
 
-    def below(parent: Element, path: tuple[str, ...]) -> dict[str, Column]:
+    def below(compound: Element, path: tuple[str, ...]) -> dict[str, Column]:
         columns = {}
-        for name, member in parent.members.items():
+        for name, member in compound.members.items():
             if member.kind is ElementKind.COMPOUND:
                 columns.update(below(member, (*path, name)))
             else:

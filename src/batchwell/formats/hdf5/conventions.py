@@ -15,20 +15,20 @@ from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.columns.cf_decoding import CfEncoding, netcdf_fill
-from batchwell.formats.hdf5.elements import raw_bytes_column
-from batchwell.formats.hdf5.files import LIBRARY_ERRORS, attribute, bytes_of, holds_values, text_of
+from batchwell.formats.hdf5.element_columns import raw_bytes_column
+from batchwell.formats.hdf5.files import LIBRARY_ERRORS, attribute, holds_values, innermost_type, text_of
 from batchwell.formats.layout.names import NodePath, parts_of
 from batchwell.io.context import ReadContext
 
 
-def _word(array: h5py.Dataset, name: str) -> str:
+def _text_attribute(array: h5py.Dataset, name: str) -> str:
     value = attribute(array, name)
     return "" if value is None else text_of(value[0] if np.shape(value) == (1,) else value)
 
 
 def default_row_axis(array: h5py.Dataset) -> int | None:
     """Return the axis along which a PyTables EArray grows, else the first. For MATLAB it could be any: return None."""
-    if _word(array, "MATLAB_class"):
+    if _text_attribute(array, "MATLAB_class"):
         return None
     growing = attribute(array, "EXTDIM")
     return int(growing) if isinstance(growing, np.integer) and 0 < growing < array.ndim else 0
@@ -36,7 +36,7 @@ def default_row_axis(array: h5py.Dataset) -> int | None:
 
 def is_matlab_scalar(array: h5py.Dataset) -> bool:
     """Tell whether this is a MATLAB number, stored as 1 x 1, or a string or empty array, stored as codes."""
-    kind = _word(array, "MATLAB_class")
+    kind = _text_attribute(array, "MATLAB_class")
     return bool(kind) and (array.size == 1 or kind == "char" or "MATLAB_empty" in array.attrs)
 
 
@@ -46,7 +46,7 @@ def has_rows(array: h5py.Dataset) -> bool:
 
 
 class _Booleans(Conversion):
-    """This gives bytes as booleans."""
+    """Bytes, read as booleans."""
 
     def __init__(self, base: Column) -> None:
         super().__init__(base, dataclasses.replace(base.field, dtype=np.dtype(bool)))
@@ -60,7 +60,7 @@ class _Booleans(Conversion):
 
 
 class _CodedText(Conversion):
-    """This gives text that is stored as a sequence of codes for each row."""
+    """Text that is stored as a sequence of character codes for each row."""
 
     def __init__(self, base: Column, decode: Callable[[Array], str]) -> None:
         super().__init__(base, Field(TEXT, ()), decode)
@@ -88,14 +88,10 @@ def _from_code_points(codes: Array) -> str:
 
 def is_boolean(array: h5py.Dataset, member: NodePath) -> bool:
     """Tell whether PyTables or MATLAB means the bytes of an array, or of its `member`, as booleans."""
-    if _word(array, "MATLAB_class") == "logical":
+    if _text_attribute(array, "MATLAB_class") == "logical":
         return True
-    kind = array.id.get_type()
-    for name in member:
-        kind = kind.get_member_type(kind.get_member_index(bytes_of(name)))
-    while kind.get_class() in (h5py.h5t.ARRAY, h5py.h5t.VLEN):
-        kind = kind.get_super()
-    return kind.get_class() == h5py.h5t.BITFIELD and _word(array, "CLASS").endswith(("ARRAY", "TABLE"))
+    is_pytables = _text_attribute(array, "CLASS").endswith(("ARRAY", "TABLE"))
+    return is_pytables and innermost_type(array, member).get_class() == h5py.h5t.BITFIELD
 
 
 def with_booleans(column: Column, array: h5py.Dataset, member: NodePath = ()) -> Column:
@@ -105,15 +101,15 @@ def with_booleans(column: Column, array: h5py.Dataset, member: NodePath = ()) ->
 
 def with_text(column: Column, array: h5py.Dataset) -> Column:
     """Return a PyTables VLArray of strings as text. One of Python objects stays as its bytes, never unpickled."""
-    decode = {"vlstring": _from_bytes, "vlunicode": _from_code_points}.get(_word(array, "PSEUDOATOM"))
+    decode = {"vlstring": _from_bytes, "vlunicode": _from_code_points}.get(_text_attribute(array, "PSEUDOATOM"))
     return _CodedText(column, decode) if decode and column.field.shape == (None,) else column
 
 
 def dimension_labels(array: h5py.Dataset) -> tuple[str, ...]:
     """Return a label for each axis, or "". HDF5 can crash on labels that are not text, so that is checked first."""
     name = "DIMENSION_LABELS"
-    is_text = name in array.attrs and array.attrs.get_id(name).get_type().get_class() == h5py.h5t.STRING
-    labels = attribute(array, name) if is_text else ()
+    holds_text = name in array.attrs and array.attrs.get_id(name).get_type().get_class() == h5py.h5t.STRING
+    labels = attribute(array, name) if holds_text else ()
     return tuple(map(text_of, labels)) if np.shape(labels) == (array.ndim,) else ("",) * array.ndim
 
 
@@ -121,22 +117,22 @@ def _scales(array: h5py.Dataset) -> list[h5py.Dataset]:
     """Return the scale of each axis if each has just one, which is flat, as in netCDF. Otherwise return none."""
     attached = attribute(array, "DIMENSION_LIST")
     if not isinstance(attached, np.ndarray) or attached.shape != (array.ndim,):
-        return [array] if array.ndim == 1 and _word(array, "CLASS") == "DIMENSION_SCALE" else []
+        return [array] if array.ndim == 1 and _text_attribute(array, "CLASS") == "DIMENSION_SCALE" else []
     try:
-        scales = [array.file[one] for (one,) in attached if isinstance(one, h5py.Reference)]
+        scales = [array.file[reference] for (reference,) in attached if isinstance(reference, h5py.Reference)]
     except LIBRARY_ERRORS:
         return []
     are_flat = all(isinstance(scale, h5py.Dataset) and scale.ndim == 1 for scale in scales)
     return scales if are_flat and len(scales) == array.ndim else []
 
 
-def dimension_names(array: h5py.Dataset, known: dict[int, str]) -> tuple[str, ...]:
-    """Return netCDF's name for each axis, or none. `known` keeps them, as HDF5 searches the file for each."""
+def dimension_names(array: h5py.Dataset, name_cache: dict[int, str]) -> tuple[str, ...]:
+    """Return netCDF's name for each axis, or none. They are cached, as HDF5 searches the file for each."""
     scales = _scales(array)
     for scale in scales:
-        if hash(scale.id) not in known:
-            known[hash(scale.id)] = text_of(scale.name or "").rpartition("/")[2]
-    return tuple(known[hash(scale.id)] for scale in scales)
+        if hash(scale.id) not in name_cache:
+            name_cache[hash(scale.id)] = text_of(scale.name or "").rpartition("/")[2]
+    return tuple(name_cache[hash(scale.id)] for scale in scales)
 
 
 def _default_fill(array: h5py.Dataset, dtype: DType) -> object:
@@ -149,25 +145,31 @@ def _default_fill(array: h5py.Dataset, dtype: DType) -> object:
 
 
 def cf_encoding_of(array: h5py.Dataset, dtype: DType) -> CfEncoding:
-    """Return how an array's attributes say that its values, of `dtype`, are packed."""
+    """Return the CF encoding that an array's attributes give its values, which are of `dtype`."""
     if array.shape and not len(array.attrs):
         return CfEncoding(dtype)
 
-    def own_or_inherited(name: str) -> object:
+    def cf_attribute(name: str) -> object:
         value = attribute(array, name)
         if value is None and name in ("units", "calendar") and array.shape[1:] == (2,):
             # The bounds of times have the units of those times.
-            owners = [scale for scale in _scales(array) if _word(scale, "bounds") == parts_of(text_of(array.name))[-1]]
+            owners = [
+                scale
+                for scale in _scales(array)
+                if _text_attribute(scale, "bounds") == parts_of(text_of(array.name))[-1]
+            ]
             return attribute(owners[0], name) if owners else None
         return value
 
-    return CfEncoding.of(dtype, own_or_inherited, _default_fill(array, dtype))
+    return CfEncoding.of(dtype, cf_attribute, _default_fill(array, dtype))
 
 
 def row_scale(array: h5py.Dataset, name: str) -> h5py.Dataset | None:
     """Return the dimension scale called `name` on the axis of rows. Its own path may be anything."""
     attached = attribute(array, "DIMENSION_LIST")
-    for reference in np.ravel(attached[0]) if isinstance(attached, np.ndarray) and attached.ndim == 1 else ():
+    if not isinstance(attached, np.ndarray) or attached.ndim != 1:
+        return None
+    for reference in np.ravel(attached[0]):
         try:
             scale = array.file[reference]
         except LIBRARY_ERRORS as error:

@@ -1,37 +1,26 @@
-"""Describes the elements of an HDF5 array, and turns them from their stored form into samples."""
+"""Describes the elements of an HDF5 array: their kind, their bytes in the file, and what h5py converts them to."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import dataclasses
 import enum
 import functools
 import io
-import itertools
-import math
-from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import h5py
 import numpy as np
 from h5py import h5t
 
-from batchwell._native.arrays import Array, Bytes, DType, Rows, Values
-from batchwell._native.buffers import split_rows
-from batchwell.dataset.column import Column, Layout, Read, Region
-from batchwell.dataset.field import TEXT, Field, size_of
-from batchwell.dataset.views import Conversion, starts_of, with_field
+from batchwell._native.arrays import Array, DType
 from batchwell.errors import DataError
 from batchwell.formats.hdf5.files import text_of
-from batchwell.formats.hdf5.heap import Heap, HeapReader
-from batchwell.io.context import ReadContext
 
 
 class UnsupportedArray(DataError):
-    """This error is for an array that is sound, but cannot be part of a batch."""
+    """An array is sound, but cannot be part of a batch."""
 
 
 def unsupported(where: str, what: object) -> UnsupportedArray:
@@ -45,7 +34,7 @@ _BITFIELDS.append(h5t.decode(h5t.STD_B8LE.encode()[:-2] + b"\1\0"))
 
 
 class ElementKind(enum.Enum):
-    """These are the kinds of element that a batch can hold."""
+    """The kinds of element that a batch can hold."""
 
     NUMBER = enum.auto()
     OPAQUE = enum.auto()
@@ -56,12 +45,12 @@ class ElementKind(enum.Enum):
 
 
 class UnsupportedType(Exception):
-    """This is raised for a type that no batch can hold. Its message completes "it holds ..."."""
+    """No batch can hold this type. The message completes "it holds ..."."""
 
 
 @dataclass(frozen=True)
 class Element:
-    """This describes one element of an array. An HDF5 array type shows only as the shape of the dtypes."""
+    """One element of an array. An HDF5 array type shows only as the shape of the dtypes."""
 
     kind: ElementKind
     converted: DType  # what h5py converts it to
@@ -114,7 +103,7 @@ def _number(type_id: h5t.TypeID, dtype: DType) -> Element:
 
 def _compound(type_id: h5t.TypeID, address_size: int) -> Element:
     members, offsets, left_out = {}, {}, []
-    exact, growth = True, 0
+    is_exact, growth = True, 0
     # HDF5 reports the offsets in memory, where a variable-length member has another size than in the file.
     for index in sorted(range(type_id.get_nmembers()), key=type_id.get_member_offset):
         name, member_type = text_of(type_id.get_member_name(index)), type_id.get_member_type(index)
@@ -122,29 +111,31 @@ def _compound(type_id: h5t.TypeID, address_size: int) -> Element:
             member = _describe_type(member_type, address_size)
         except UnsupportedType:
             left_out.append(name)
-            exact = exact and member_type.get_class() == h5t.TIME
+            is_exact = is_exact and member_type.get_class() == h5t.TIME
             continue
         members[index], offsets[name] = (name, member), type_id.get_member_offset(index) + growth
         if member.stored is None:
-            exact = False
+            is_exact = False
         else:
             growth += member.stored.itemsize - member_type.get_size()
     if not members:
         raise UnsupportedType("a compound type with no member that can be read")
-    named = dict(members[index] for index in sorted(members))
-    in_memory = {name: type_id.get_member_offset(index) for index, (name, _) in members.items()}
-    converted = np.dtype([(name, member.converted) for name, member in named.items()])
+    by_name = dict(members[index] for index in sorted(members))
+    memory_offsets = {name: type_id.get_member_offset(index) for index, (name, _) in members.items()}
+    converted = np.dtype([(name, member.converted) for name, member in by_name.items()])
     stored = None
-    if exact:
-        stored = _structure(named, "stored", offsets, type_id.get_size() + growth)
-        converted = _structure(named, "converted", in_memory, type_id.get_size())
-    return Element(ElementKind.COMPOUND, converted, stored, members=named, left_out=tuple(left_out))
+    if is_exact:
+        stored_types = {name: member.stored for name, member in by_name.items()}
+        converted_types = {name: member.converted for name, member in by_name.items()}
+        stored = _structure(stored_types, offsets, type_id.get_size() + growth)
+        converted = _structure(converted_types, memory_offsets, type_id.get_size())
+    return Element(ElementKind.COMPOUND, converted, stored, members=by_name, left_out=tuple(left_out))
 
 
-def _structure(members: Mapping[str, Element], form: str, offsets: Mapping[str, int], size: int) -> DType:
-    formats = [getattr(member, form) for member in members.values()]
-    places = [offsets[name] for name in members]
-    return np.dtype({"names": list(members), "formats": formats, "offsets": places, "itemsize": size})
+def _structure(types: Mapping[str, DType | None], offsets: Mapping[str, int], size: int) -> DType:
+    places = [offsets[name] for name in types]
+    formats: list[Any] = list(types.values())
+    return np.dtype({"names": list(types), "formats": formats, "offsets": places, "itemsize": size})
 
 
 def _sequence(type_id: h5t.TypeID, address_size: int) -> Element:
@@ -207,218 +198,3 @@ def sequence_items(sequence: Array | None, item: Element) -> Array:
     if dtype.names is None and not dtype.base.isnative and _mislabels_byte_order():
         return sequence.view(dtype.base)
     return sequence
-
-
-_BYTE = np.dtype(np.uint8)
-_SAMPLED_ROWS = 16
-_OBJECT_BYTES = 64
-# Rows are read alone while decoding their references costs no more than this many times their own size.
-_TOLERABLE_OVERHEAD = 8
-
-
-def _byte_view(values: Array) -> Bytes:
-    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(*values.shape, values.dtype.itemsize)
-
-
-def _unpadded(data: bytes, padding: int) -> bytes:
-    if padding == h5py.h5t.STR_NULLTERM:
-        return data.partition(b"\0")[0]
-    return (data.rstrip(b" ") if padding == h5py.h5t.STR_SPACEPAD else data).rstrip(b"\0")
-
-
-def _nested(items: Sequence[object], shape: tuple[int, ...]) -> Any:
-    if len(shape) <= 1:
-        return items if shape else items[0]
-    size = math.prod(shape[1:])
-    return [_nested(items[index * size : (index + 1) * size], shape[1:]) for index in range(shape[0])]
-
-
-def _strings(values: Bytes, padding: int) -> Iterator[bytes]:
-    data, size = values.tobytes(), values.shape[-1]
-    return (_unpadded(data[start : start + size], padding) for start in range(0, len(data), size))
-
-
-def _texts(values: Bytes, padding: int) -> Any:
-    texts = [text_of(string) for string in _strings(values, padding)]
-    return _nested(texts, values.shape[:-1])
-
-
-def _tidy(values: Array, element: Element) -> None:
-    """Make the members of a structured array what h5py means them to be, in place."""
-    for name, member in element.members.items():
-        _tidy(values[name], member)
-    if element.kind is ElementKind.FIXED_TEXT and element.padding != h5py.h5t.STR_NULLPAD:
-        values[...] = np.array(list(_strings(_byte_view(values), element.padding)), values.dtype).reshape(values.shape)
-    if element.item is not None:
-        for index in np.ndindex(values.shape):
-            values[index] = _items(sequence_items(values[index], element.item), element.item, own=True)
-
-
-def _items(values: Array, item: Element, *, own: bool = False) -> Values:
-    """Return the stored items of variable-length arrays in the form of a sample. With `own`, they are a copy."""
-    if item.kind is ElementKind.FIXED_TEXT:
-        return list(_texts(_byte_view(values), item.padding))
-    values = values.astype(_item_field(item).dtype if item.kind is not ElementKind.OPAQUE else values.dtype, copy=own)
-    _tidy(values, item)
-    return _byte_view(values) if item.kind is ElementKind.OPAQUE else values
-
-
-def _item_field(item: Element) -> Field:
-    dtype = item.converted if item.stored is None else item.stored
-    if item.kind is ElementKind.OPAQUE:
-        return Field(_BYTE, (*dtype.shape, dtype.base.itemsize))
-    return Field(TEXT if item.kind is ElementKind.FIXED_TEXT else dtype.base.newbyteorder("="), dtype.shape)
-
-
-class _ElementBytes(Conversion):
-    """This gives opaque or text elements as bytes along a last axis."""
-
-    def __init__(self, base: Column) -> None:
-        super().__init__(base, Field(_BYTE, (*base.field.shape, base.field.dtype.itemsize)))
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Array:
-        return _byte_view(np.asarray(self.base.read(rows, context)))
-
-
-class _FixedText(Conversion):
-    """This gives padded bytes as text."""
-
-    def __init__(self, base: Column, padding: int) -> None:
-        super().__init__(base, Field(TEXT, base.field.shape[:-1]), padding)
-        self._padding = padding
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        return self.read_region(rows, context, None)
-
-    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
-        values = self.base.read(rows, context, region)
-        if isinstance(values, list):
-            return [_texts(sample, self._padding) for sample in values]
-        return list(_texts(values, self._padding))
-
-    def row_bytes(self) -> int:
-        return self.base.row_bytes() + _OBJECT_BYTES * math.prod(size or 1 for size in self.field.shape)
-
-
-class _Structured(Conversion):
-    """This gives compound elements whole, with their text and sequences as h5py means them."""
-
-    def __init__(self, base: Column, element: Element) -> None:
-        super().__init__(base, base.field, element)
-        self._element = element
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values = self.base.read(rows, context)
-        for part in values if isinstance(values, list) else [values]:
-            _tidy(part, self._element)
-        return values
-
-
-class _Variable(Conversion):
-    """This gives variable-length text or arrays. Where a row holds several, its sample is nested lists of them."""
-
-    def __init__(self, base: Column, item: Element | None) -> None:
-        field = Field(TEXT, base.field.shape)
-        if item is not None:
-            own = _item_field(item)
-            field = Field(own.dtype, (*base.field.shape, None, *own.shape))
-        super().__init__(base, field, item)
-        self._item = item
-
-    @abstractmethod
-    def _resolve(self, elements: Array, rows: Rows, context: ReadContext) -> Sequence[object]:
-        """Return what each of the flat `elements` stands for. `rows` has the row of each."""
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        return self.read_region(rows, context, None)
-
-    def read_region(self, rows: Rows, context: ReadContext, region: Region | None) -> Values:
-        if region is not None and len(region.shape) > len(self.base.field.shape):
-            return super().read_region(rows, context, region)
-        values = self.base.read(rows, context, region)
-        if isinstance(values, np.ndarray) and values.ndim == 1:
-            return list(self._resolve(values, rows, context))
-        counts = [sample.size for sample in values]
-        flat = np.concatenate([sample.reshape(-1) for sample in values])
-        items = iter(self._resolve(flat, np.repeat(rows, counts), context))
-        return [_nested(list(itertools.islice(items, sample.size)), sample.shape) for sample in values]
-
-    def stored_layout(self) -> Layout:
-        layout = self.base.stored_layout()
-        return layout if self.base.field.shape else layout._replace(tile=None)
-
-    @functools.cached_property
-    def _typical_bytes(self) -> int:
-        rows = np.unique(np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_ROWS), dtype=np.int64))
-        with contextlib.suppress(DataError):
-            return size_of(self.read(rows, ReadContext())) // len(rows) if len(rows) else 0
-        return 0
-
-    def row_bytes(self) -> int:
-        return self._typical_bytes + _OBJECT_BYTES
-
-    def blocks(self, rows: Rows) -> Rows | None:
-        # Filters apply only to the references. A chunk of those is little beside, say, one encoded image.
-        blocks = self.base.blocks(rows)
-        overhead = self.base.storage().amplification * self.base.row_bytes()
-        return None if blocks is None or overhead <= _TOLERABLE_OVERHEAD * self._typical_bytes else blocks
-
-
-class _FromHeap(_Variable):
-    """This follows heap references. Rows from `_starts[i]` on belong to the reader's heap `i`."""
-
-    def __init__(self, base: Column, item: Element | None, heap: Heap) -> None:
-        super().__init__(base, item)
-        self.heap_reader, self._starts = HeapReader([heap]), starts_of([base])
-
-    def _resolve(self, elements: Array, rows: Rows, context: ReadContext) -> Sequence[object]:
-        dtype = _BYTE if self._item is None or self._item.stored is None else self._item.stored
-        owners = split_rows(self._starts, rows, self._starts[:-1])[0]
-        data, starts = self.heap_reader.read(
-            elements, owners, dtype.itemsize, context, lambda at: self.locate(int(rows[at]))
-        )
-        spans = zip((starts // dtype.itemsize).tolist(), elements["length"].tolist(), strict=True)
-        if self._item is None:
-            text = data.tobytes()
-            return [text[at : at + size].partition(b"\0")[0].decode("utf-8", "surrogateescape") for at, size in spans]
-        items = _items(data.view(dtype.base).reshape(-1, *dtype.shape), self._item)
-        return [items[at : at + size] for at, size in spans]
-
-    def sizes_on_axis(self, axis: int) -> Rows | None:
-        if axis or self.base.field.shape or not len(self):
-            return super().sizes_on_axis(axis)
-        return np.asarray(self.base.read(np.arange(len(self)), ReadContext()))["length"].astype(np.int64)
-
-    def merge(self, parts: Sequence[Column]) -> Read:
-        merged: _FromHeap = copy.copy(self)
-        merged.heap_reader = HeapReader(part.heap_reader.heaps[0] for part in cast("Sequence[_FromHeap]", parts))
-        merged._starts = starts_of(parts)
-        return Conversion.merge(merged, parts)
-
-
-class _FromObjects(_Variable):
-    """This converts the Python objects that h5py gives."""
-
-    def _resolve(self, elements: Array, rows: Rows, context: ReadContext) -> Sequence[object]:
-        if self._item is None:
-            return [(text or b"").decode("utf-8", "surrogateescape") for text in elements.tolist()]
-        return [_items(sequence_items(one, self._item), self._item, own=True) for one in elements.tolist()]
-
-
-def sample_column(base: Column, element: Element, heap: Heap | None) -> Column:
-    """Return the samples that the elements in `base` stand for. Text and opaque ones may already be bytes."""
-    if element.kind is ElementKind.COMPOUND:
-        return _Structured(base, element)
-    if element.kind is ElementKind.NUMBER:
-        return with_field(base, dataclasses.replace(base.field, classes=element.names))
-    if element.on_heap:
-        if base.field.dtype.hasobject or heap is None:
-            return _FromObjects(base, element.item)
-        return _FromHeap(base, element.item, heap)
-    data = base if base.field.dtype == _BYTE else _ElementBytes(base)
-    return data if element.kind is ElementKind.OPAQUE else _FixedText(data, element.padding)
-
-
-def raw_bytes_column(column: Column) -> Column | None:
-    """Return a column of fixed-size strings as bytes, with their padding. Return None for any other column."""
-    return column.base if isinstance(column, _FixedText) else None

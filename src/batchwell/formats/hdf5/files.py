@@ -29,8 +29,8 @@ from batchwell.io.urls import absolute, as_path, is_url
 LIBRARY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-# All opens of a file in one process must agree on these, and some file systems cannot lock at all.
-_WAYS: tuple[dict[str, bool | str], ...] = (
+# These are tried in turn: all opens of a file in one process must agree, and some file systems cannot lock at all.
+_OPEN_SETTINGS: tuple[dict[str, bool | str], ...] = (
     {},
     {"locking": False},
     {"locking": True},
@@ -40,28 +40,32 @@ _WAYS: tuple[dict[str, bool | str], ...] = (
 )
 
 
-def _held(error: OSError) -> bool:
+def _is_held_by_writer(error: OSError) -> bool:
     return error.errno == errno.EAGAIN or "already open for write" in str(error)
 
 
 def opening_error(path: str, error: OSError) -> DataError:
     """Return the error that says why HDF5 would not open `path`."""
-    if _held(error):
+    if _is_held_by_writer(error):
         return DataError(
             f"{path}: a writer holds the file, so its content may be incomplete. Close it in the program that writes "
             "it. If that program crashed, run `h5clear -s` on the file."
         )
-    if known := (foreign if "signature not found" in str(error) else family_member)(as_path(path)):
-        return DataError(f"{path}: {known}")
+    lacks_signature = "signature not found" in str(error)
+    if diagnosis := foreign(as_path(path)) if lacks_signature else family_member(as_path(path)):
+        return DataError(f"{path}: {diagnosis}")
     if "truncated file" in str(error):
         return DataError(f"{path}: the file is truncated. Copy or download it again. HDF5 says: {error}")
-    if "signature not found" in str(error):
+    if lacks_signature:
         return DataError(f"{path}: this is not an HDF5 file. Check the path, or name its format with format=.")
     return DataError(f"{path}: cannot open the file. Check that it is whole and readable. HDF5 says: {error}")
 
 
 class _OneFile(FileObject):
-    """HDF5 would follow a link to another file into this same object, and give the wrong array without a word."""
+    """A file object that refuses external links.
+
+    HDF5 would follow a link to another file into this same object, and silently give the wrong array.
+    """
 
     is_open = False
 
@@ -72,7 +76,7 @@ class _OneFile(FileObject):
         return size
 
 
-def _open_somehow(path: str, despite_writer: bool, raw: File | None) -> h5py.File:
+def _open_with_any_lock(path: str, despite_writer: bool, raw: File | None) -> h5py.File:
     if is_url(path) or on_disk(path) != path:
         try:
             file = h5py.File(content := _OneFile(raw or file_at(path)), "r")
@@ -81,13 +85,13 @@ def _open_somehow(path: str, despite_writer: bool, raw: File | None) -> h5py.Fil
         content.is_open = True
         return file
     errors = []
-    for way in _WAYS:
+    for settings in _OPEN_SETTINGS:
         try:
-            return h5py.File(path, "r", **way)
+            return h5py.File(path, "r", **settings)
         except OSError as error:
             errors.append(error)
             about_locks = "lock" in str(error).replace(path, "").replace("block", "") or "SWMR read" in str(error)
-            if not about_locks or (_held(error) and not despite_writer):
+            if not about_locks or (_is_held_by_writer(error) and not despite_writer):
                 break
     raise opening_error(path, errors[-1]) from errors[-1]
 
@@ -95,7 +99,7 @@ def _open_somehow(path: str, despite_writer: bool, raw: File | None) -> h5py.Fil
 def open_for_reading(path: str, *, despite_writer: bool = False, raw: File | None = None) -> h5py.File:
     """Open a file whatever locks it. Pass `despite_writer` if its writer is the user, who handed it over."""
     with reporting_damage(path):
-        file = _open_somehow(path, despite_writer, raw)
+        file = _open_with_any_lock(path, despite_writer, raw)
     # Within one process HDF5 shares the writer's state instead of refusing, and the bytes on disk may lag behind it.
     if file.mode != "r" and not despite_writer:
         file.close()
@@ -113,7 +117,7 @@ _DISK_DRIVERS = ("sec2", "stdio", "windows", "direct")
 
 
 class _PooledFile:
-    """This file is open for reads through h5py. It closes with its last reference."""
+    """A file that is open for reads through h5py. It closes with its last reference."""
 
     def __init__(self, file: h5py.File) -> None:
         self.file = file
@@ -146,21 +150,22 @@ def _path_of(file: h5py.File) -> str | None:
     path: str = os.path.abspath(file.filename)
     try:
         status = os.stat(path)
-        moved = file.driver == "sec2" and os.name == "posix"
-        moved = moved and not os.path.samestat(status, os.fstat(file.id.get_vfd_handle()))
+        has_descriptor = file.driver == "sec2" and os.name == "posix"
+        if has_descriptor and not os.path.samestat(status, os.fstat(file.id.get_vfd_handle())):
+            return None
     except OSError:
         return None
-    return None if moved else path
+    return path
 
 
 class Hdf5File:
-    """This is an HDF5 source: a path, or a file that the user opened and keeps owning.
+    """An HDF5 source: a path, or a file that the user opened and still owns.
 
     `raw` has the file's bytes. It is None where they may differ from what h5py gives: in memory, or open for writing.
     """
 
     def __init__(self, source: str | os.PathLike[str] | h5py.File) -> None:
-        self._users: h5py.File | None = None
+        self._user_file: h5py.File | None = None
         self._path: str | None
         if isinstance(source, h5py.File):
             with LIBRARY_LOCK:
@@ -169,11 +174,11 @@ class Hdf5File:
                 self.name: str = source.filename
                 self._path = _path_of(source)
                 if self._path is None or source.mode != "r" or source.driver == "core" or source.swmr_mode:
-                    self._users = source
+                    self._user_file = source
         else:
             self.name = os.fspath(source)
             self._path = absolute(source)
-        self.raw = file_at(self._path) if self._path and self._users is None else None
+        self.raw = file_at(self._path) if self._path and self._user_file is None else None
         self._identity = uuid.uuid4().hex
         self._linked: dict[str, Hdf5File] = {}
         self._join_pool()
@@ -191,9 +196,9 @@ class Hdf5File:
                 "Write it to disk, or copy the data into memory with cache()."
             )
         with LIBRARY_LOCK:
-            if self._users and self._users.mode != "r":
-                self._users.flush()
-        return {**self.__dict__, "_users": None, "_open": None}
+            if self._user_file and self._user_file.mode != "r":
+                self._user_file.flush()
+        return {**self.__dict__, "_user_file": None, "_open": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
@@ -222,8 +227,8 @@ class Hdf5File:
     def opened(self) -> Iterator[h5py.File]:
         """Hold the lock and yield the open file. What is taken from it is valid only inside the block."""
         with LIBRARY_LOCK, reporting_damage(self.name):
-            if self._users or self._open:
-                yield self._users or self._open
+            if self._user_file or self._open:
+                yield self._user_file or self._open
                 return
             with self._open_path() as self._open:
                 try:
@@ -241,8 +246,8 @@ class Hdf5File:
         return pooled
 
     def _array(self, name: bytes, keep: bool) -> h5py.h5d.DatasetID:
-        if self._users:
-            return h5py.h5d.open(self._users.id, name)
+        if self._user_file:
+            return h5py.h5d.open(self._user_file.id, name)
         if self.raw is None:
             # The user may write to this file again, so it is not held.
             return h5py.h5d.open(self._open_path().id, name)
@@ -316,7 +321,7 @@ def reporting(where: str) -> contextlib.AbstractContextManager[None]:
 
 @dataclass(frozen=True)
 class ArrayLocation:
-    """This says which array of which file a column reads, and which of its axes holds the rows."""
+    """The array that a column reads, its file, and the axis that holds its rows."""
 
     file: Hdf5File
     path: bytes
@@ -363,6 +368,16 @@ def attribute(node: h5py.HLObject, name: str) -> Any:
         return None
 
 
+def innermost_type(array: h5py.Dataset, member: NodePath) -> h5py.h5t.TypeID:
+    """Return the stored type of the scalars in an array or its `member`, within any array or variable-length type."""
+    type_id = array.id.get_type()
+    for name in member:
+        type_id = type_id.get_member_type(type_id.get_member_index(bytes_of(name)))
+    while type_id.get_class() in (h5py.h5t.ARRAY, h5py.h5t.VLEN):
+        type_id = type_id.get_super()
+    return type_id
+
+
 def child_names(group: h5py.Group) -> list[str]:
     """List a group's children in no set order, without opening them."""
     names: list[bytes] = []
@@ -378,7 +393,7 @@ def holds_values(array: h5py.Dataset) -> bool:
 
 
 class Hdf5Tree(Tree):
-    """This is the tree of an open HDF5 file."""
+    """The groups and arrays of an open HDF5 file."""
 
     def __init__(self, root: h5py.Group) -> None:
         super().__init__(root)

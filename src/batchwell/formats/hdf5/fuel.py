@@ -24,7 +24,8 @@ from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import dimension_labels, row_scale, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, attribute, bytes_of, find, text_of
-from batchwell.formats.hdf5.packed import PackedField, packed_column, read_descriptions, with_groups
+from batchwell.formats.hdf5.packed import packed_column, with_groups
+from batchwell.formats.hdf5.packed_format import PackedField, read_descriptions
 from batchwell.formats.layout.array_layout import Tables
 from batchwell.formats.layout.dimensions import axes_of
 from batchwell.formats.layout.names import parts_of
@@ -36,7 +37,7 @@ _COLUMNS = {"split": "SO", "source": "SO", "start": "iu", "stop": "iu"}
 
 @dataclass(frozen=True)
 class SplitLine:
-    """A line of the split table says which rows of one source are in one split."""
+    """One line of the split table: the rows of one source that are in one split."""
 
     split: str
     source: str
@@ -78,9 +79,9 @@ def split_array(lines: Sequence[SplitLine]) -> Array:
     for line in lines:
         split, source, comment = map(bytes_of, (line.split, line.source, line.comment))
         rows.append((split, source, line.start, line.stop, line.indices or h5py.Reference(), line.available, comment))
-    text = [f"S{max([1, *(len(row[column]) for row in rows)])}" for column in (0, 1, 6)]
-    members = {"split": text[0], "source": text[1], "start": np.int64, "stop": np.int64}
-    members |= {"indices": h5py.ref_dtype, "available": np.bool_, "comment": text[2]}
+    split_type, source_type, comment_type = (f"S{max([1, *(len(row[place]) for row in rows)])}" for place in (0, 1, 6))
+    members = {"split": split_type, "source": source_type, "start": np.int64, "stop": np.int64}
+    members |= {"indices": h5py.ref_dtype, "available": np.bool_, "comment": comment_type}
     return np.array(rows, list(members.items()))
 
 
@@ -120,12 +121,13 @@ _MOST_AXES = 32
 def axis_labels(array: h5py.Dataset) -> tuple[str, ...]:
     """Return a label, or "", for the axis of rows and for each axis of a sample."""
     scale = row_scale(array, "shape_labels")
-    usable = scale is not None and scale.ndim == 1 and len(scale) <= _MOST_AXES
-    return dimension_labels(array) + (tuple(map(text_of, scale[()])) if usable and scale is not None else ())
+    if scale is None or scale.ndim != 1 or len(scale) > _MOST_AXES:
+        return dimension_labels(array)
+    return dimension_labels(array) + tuple(map(text_of, scale[()]))
 
 
 class _Reshaped(Wrapper):
-    """This gives flat samples their recorded shapes."""
+    """Flat samples, given their recorded shapes."""
 
     def __init__(self, base: Column, shapes: Array) -> None:
         shape = tuple(int(sizes[0]) if len(sizes) and (sizes == sizes[0]).all() else None for sizes in shapes.T)
@@ -184,16 +186,16 @@ def _source_column(
     return with_images(column, request, name)
 
 
-def _same(one: Selection, other: Selection) -> bool:
-    if isinstance(one, range) and isinstance(other, range):
-        return one == other
-    return len(one) == len(other) and np.array_equal(as_array(one), as_array(other))
+def _are_same_rows(first: Selection, second: Selection) -> bool:
+    if isinstance(first, range) and isinstance(second, range):
+        return first == second
+    return len(first) == len(second) and np.array_equal(as_array(first), as_array(second))
 
 
 def _split_table(root: h5py.File, lines: Mapping[str, SplitLine], columns: Mapping[str, Column]) -> Table:
     """Return one split's table. `lines` has all its sources, and `columns` the wanted ones, each by field name."""
     distinct: list[Selection] = []
-    taken: dict[str, Column] = {}
+    views: dict[str, Column] = {}
     problem = None
     for name, line in lines.items():
         try:
@@ -203,21 +205,26 @@ def _split_table(root: h5py.File, lines: Mapping[str, SplitLine], columns: Mappi
             if name in columns:
                 problem = problem or str(error)
         # Sources with the same rows share one array of them.
-        distinct += [] if any(_same(rows, known) for known in distinct) else [rows]
+        shared = next((known for known in distinct if _are_same_rows(rows, known)), None)
+        if shared is None:
+            shared = rows
+            distinct.append(rows)
         if name in columns:
-            shared = next(known for known in distinct if _same(rows, known))
-            taken[name] = RowView(unwrap(columns[name])[0], shared, columns[name].field)
-    return Table(taken, origin=distinct[0] if len(distinct) == 1 else None, problem=problem)
+            views[name] = RowView(unwrap(columns[name])[0], shared, columns[name].field)
+    return Table(views, origin=distinct[0] if len(distinct) == 1 else None, problem=problem)
 
 
 def beside_sources(root: h5py.File) -> list[str]:
     """Return the paths of the arrays at the top of the file that the split table does not use."""
     lines, tree = read_lines(root), Hdf5Tree(root)
     others = set(tree.child_names(root)) - {line.source for line in lines if line.available}
+    if not others:
+        return []
     lists = set()
-    for line in lines if others else ():
-        with contextlib.suppress(*LIBRARY_ERRORS):
-            lists |= {root[line.indices].id} if line.indices else set()
+    for line in lines:
+        if line.indices:
+            with contextlib.suppress(*LIBRARY_ERRORS):
+                lists.add(root[line.indices].id)
     arrays = {name: node for name in sorted(others) if isinstance(node := find(root, (name,)), h5py.Dataset)}
     return [f"/{name}" for name, array in arrays.items() if tree.holds_values(array) and array.id not in lists]
 
@@ -240,8 +247,9 @@ def fuel_tables(file: Hdf5File, root: h5py.File, request: Request[ImageOptions])
             columns[source] = _source_column(file, array, name, packed.get(source), request)
     tables, lengths = {}, []
     for split in dict.fromkeys(line.split for line in lines):
-        own = {line.source: line for line in lines if line.split == split and line.available}
-        wanted = {names[s]: column for s, column in columns.items() if s in own}
-        tables[split] = _split_table(root, {names[s]: own[s] for s in names if s in own}, wanted)
-        lengths.append(max((line.stop - line.start for line in own.values()), default=0))
+        line_of = {line.source: line for line in lines if line.split == split and line.available}
+        split_lines = {name: line_of[source] for source, name in names.items() if source in line_of}
+        split_columns = {names[source]: column for source, column in columns.items() if source in line_of}
+        tables[split] = _split_table(root, split_lines, split_columns)
+        lengths.append(max((line.stop - line.start for line in line_of.values()), default=0))
     return dict(with_groups(file.name, root, tables, lengths).items())

@@ -7,13 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
 import itertools
 import math
-import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -21,185 +17,18 @@ import numpy as np
 from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.codecs.chunks import amplification, check_chunk_size
-from batchwell.codecs.filters import BITSHUFFLE, BLOSC, FLETCHER32, GZIP, LZ4, LZF, SHUFFLE, ZSTD
 from batchwell.dataset.column import Layout, Region, Storage
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ArrayColumn
 from batchwell.formats.hdf5.elements import Element, describe_array
-from batchwell.formats.hdf5.files import ArrayLocation, bytes_of, opening_error
+from batchwell.formats.hdf5.external_files import (
+    ExternalFiles,
+)
+from batchwell.formats.hdf5.files import ArrayLocation
+from batchwell.formats.hdf5.filters import require_in_library
 from batchwell.formats.layout.absent import Gaps
 from batchwell.io.context import ReadContext
-from batchwell.io.local import LOCAL
-from batchwell.io.store import Stamp
-
-_BUILT_IN = {GZIP: "gzip", SHUFFLE: "shuffle", FLETCHER32: "fletcher32", 4: "szip", 5: "nbit", 6: "scaleoffset"}
-_PLUGINS = {
-    307: "bzip2",
-    BLOSC: "blosc",
-    LZ4: "lz4",
-    BITSHUFFLE: "bitshuffle",
-    32013: "zfp",
-    ZSTD: "zstd",
-    32017: "sz",
-    32018: "fcidecomp",
-    32024: "sz3",
-    32026: "blosc2",
-    32028: "sperr",
-}
-_NAMES = {**_BUILT_IN, LZF: "lzf", 305: "lzo", **_PLUGINS}
-
-
-class Filter(NamedTuple):
-    """This is one of an array's filters, as HDF5 numbers it."""
-
-    number: int
-    parameters: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        return _NAMES.get(self.number, f"filter {self.number}")
-
-
-def filters_of(creation: h5py.h5p.PropDCID) -> tuple[Filter, ...]:
-    """Return an array's filters, in the order in which they were applied."""
-    found = (creation.get_filter(index) for index in range(creation.get_nfilters()))
-    return tuple(Filter(number, tuple(parameters)) for number, _, parameters, _ in found)
-
-
-def library_has(filters: Sequence[Filter]) -> bool:
-    """Tell whether h5py can undo `filters` with the plugins that are loaded now."""
-    return all(h5py.h5z.filter_avail(one.number) for one in filters)
-
-
-def require_in_library(where: str, filters: Sequence[Filter]) -> None:
-    """Make sure that h5py can undo `filters`, in this process."""
-    if not library_has(filters):
-        with contextlib.suppress(ImportError):
-            importlib.import_module("hdf5plugin")
-    for one in filters:
-        if not library_has([one]):
-            fix = "Put its plugin in a folder named by HDF5_PLUGIN_PATH, or rewrite the file with gzip."
-            if one.number in _PLUGINS:
-                fix = "Install the package that has it: pip install hdf5plugin"
-            elif one.number not in _BUILT_IN:
-                fix = f"The package hdf5plugin does not have it either. {fix}"
-            raise DataError(
-                f"{where}: it needs the HDF5 filter {one.name!r} (id {one.number}), which h5py lacks. {fix}"
-            )
-
-
-_ONLY_ON_DISK = "which HDF5 cannot reach from a URL, an archive or a file object. Put them on a disk, and pass a path."
-_MOST_NESTING = 16
-
-
-def _prefixes(variable: str, folder: str) -> list[str]:
-    return [part.replace("${ORIGIN}", folder) for part in os.environ.get(variable, "").split(os.pathsep) if part]
-
-
-@dataclass(frozen=True)
-class _NamedFile:
-    """This is a file as an array in the file at `parent` names it."""
-
-    name: str
-    parent: str
-    virtual: bool
-
-    def find(self, where: str) -> str:
-        """Return the file's path, having looked where HDF5 does and in its order."""
-        folder, name = os.path.dirname(self.parent), self.name
-        if self.virtual:
-            folders = [
-                *_prefixes("HDF5_VDS_PREFIX", folder),
-                folder,
-                "",
-                os.path.dirname(os.path.realpath(self.parent)),
-            ]
-            places = [name] if os.path.isabs(name) else []
-            places += [os.path.join(one, os.path.basename(name) if os.path.isabs(name) else name) for one in folders]
-            fix = f"Put it back, or beside {self.parent}"
-        else:
-            places = [os.path.join(one, name) for one in _prefixes("HDF5_EXTFILE_PREFIX", folder)[:1] or [""]]
-            fix = "HDF5 looks in the working folder, unless HDF5_EXTFILE_PREFIX names another"
-        for place in places:
-            if os.path.isfile(place):
-                return os.path.abspath(place)
-        kind = "virtual array's source" if self.virtual else "array's external"
-        raise DataError(f"{where}: the {kind} file {name!r} is missing. {fix}.")
-
-
-@dataclass
-class ExternalFiles:
-    """These are the files that a virtual or external array reads. HDF5 silently fills in for a missing one."""
-
-    files: dict[_NamedFile, tuple[str, Stamp]] = field(default_factory=dict)
-    filters: set[Filter] = field(default_factory=set)
-    chunks: tuple[int, ...] | None = None  # of the first filtered source
-
-    def check_unchanged(self, where: str) -> None:
-        """Raise DataError unless each file is as it was when surveyed."""
-        for named, (_, stamp) in self.files.items():
-            path = named.find(where)
-            if LOCAL.stat(path) != stamp:
-                raise DataError(f"{where}: its source {path} was changed or replaced after opening. Open it again.")
-
-    def _note(self, where: str, named: _NamedFile) -> tuple[str, Stamp]:
-        if named not in self.files:
-            path = named.find(where)
-            self.files[named] = path, LOCAL.stat(path)
-        return self.files[named]
-
-    def survey(self, where: str, array: h5py.h5d.DatasetID, depth: int = 0) -> None:
-        """Add what `array` needs, and raise DataError if any of it is missing."""
-        if depth > _MOST_NESTING:
-            raise DataError(f"{where}: the virtual array is its own source, or nested too deeply. Rebuild it.")
-        creation, file = array.get_create_plist(), h5py.h5i.get_file_id(array)
-        parent = os.path.abspath(os.fsdecode(file.name))
-        self.filters.update(filters_of(creation))
-        if creation.get_nfilters() and self.chunks is None:
-            self.chunks = creation.get_chunk()
-        remaining = math.prod(array.shape or ()) * array.get_type().get_size()
-        if creation.get_external_count() and h5py.File(file).driver == "fileobj":
-            raise DataError(f"{where}: the array lies in other files, {_ONLY_ON_DISK}")
-        for index in range(creation.get_external_count()):
-            name, offset, size = creation.get_external(index)
-            size = min(size, remaining)
-            remaining -= size
-            if size and self._note(where, _NamedFile(os.fsdecode(name), parent, False))[1].size < offset + size:
-                raise DataError(f"{where}: the external file {os.fsdecode(name)!r} is truncated. Restore it.")
-        if creation.get_layout() == h5py.h5d.VIRTUAL:
-            count = creation.get_virtual_count()
-            names = [(creation.get_virtual_filename(i), creation.get_virtual_dsetname(i)) for i in range(count)]
-            for file_name, array_name in dict.fromkeys(names):
-                source = self._open_source(where, file, parent, _first_match(file_name), _first_match(array_name))
-                self.survey(where, source, depth + 1)
-
-    def _open_source(
-        self, where: str, file: h5py.h5f.FileID, parent: str, file_name: str, array_name: str
-    ) -> h5py.h5d.DatasetID:
-        path = parent
-        if file_name != ".":
-            if h5py.File(file).driver == "fileobj":
-                raise DataError(f"{where}: the virtual array's sources are other files, {_ONLY_ON_DISK}")
-            path = self._note(where, _NamedFile(file_name, parent, True))[0]
-            try:
-                # With the settings that HDF5 will use, so that this fails whenever HDF5 would.
-                file = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, file.get_access_plist())
-            except OSError as error:
-                raise DataError(
-                    f"{where}: cannot read the virtual array's source {opening_error(path, error)}"
-                ) from error
-        try:
-            return h5py.h5d.open(file, bytes_of(array_name))
-        except (KeyError, ValueError) as error:
-            raise DataError(
-                f"{where}: the virtual array's source {array_name!r} is missing from {path}. Restore that file."
-            ) from error
-
-
-def _first_match(pattern: str) -> str:
-    """Return a source's first name. It may hold %b, for a series that ends at the first missing number."""
-    return "%".join(part.replace("%b", "0") for part in pattern.split("%%"))
 
 
 def library_dtype(element: Element) -> DType:
@@ -244,9 +73,8 @@ def _read_rows(array: h5py.h5d.DatasetID, element: Element, rows: Rows, row_axis
     selection = array.get_space()
     selection.select_none()
     starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
-    for corner[row_axis], shape[row_axis] in zip(
-        rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True
-    ):
+    for start, count in zip(rows[starts].tolist(), np.diff(starts, append=len(rows)).tolist(), strict=True):
+        corner[row_axis], shape[row_axis] = start, count
         selection.select_hyperslab(tuple(corner), tuple(shape), op=h5py.h5s.SELECT_OR)
     shape[row_axis] = len(rows)
     return np.moveaxis(_read(array, element, selection, shape), row_axis, 0)
@@ -254,8 +82,10 @@ def _read_rows(array: h5py.h5d.DatasetID, element: Element, rows: Rows, row_axis
 
 def never_written(array: h5py.h5d.DatasetID, creation: h5py.h5p.PropDCID) -> bool:
     """Tell whether an array has values, and no space in the file was ever given to them."""
-    own = creation.get_layout() in (h5py.h5d.CONTIGUOUS, h5py.h5d.CHUNKED) and not creation.get_external_count()
-    return own and 0 not in array.shape and not array.get_storage_size()
+    is_in_this_file = (
+        creation.get_layout() in (h5py.h5d.CONTIGUOUS, h5py.h5d.CHUNKED) and not creation.get_external_count()
+    )
+    return is_in_this_file and 0 not in array.shape and not array.get_storage_size()
 
 
 def gaps_of(creation: h5py.h5p.PropDCID) -> Gaps:
@@ -313,9 +143,10 @@ class H5pyColumn(ArrayColumn):
             raise DataError(f"{location.file.name}: an array without a name cannot be read when {storage.fallback}.")
         self._element, self._external = element, ExternalFiles()
         self._external.survey(location.where, array)
-        require_in_library(location.where, list(self._external.filters))
+        require_in_library(location.where, self._external.filters)
         self._row_size = max(1, math.prod(self._sample) * self._stored.itemsize)
-        self._block_rows, self._spare_rows = 1, 0 if element.on_heap else _SPARE_BYTES // self._row_size
+        self._block_rows = 1
+        self._spare_rows = 0 if element.on_heap else _SPARE_BYTES // self._row_size
         chunks = self._external.chunks
         if chunks is not None and len(chunks) == len(self._shape):
             chunk_bytes = math.prod(chunks) * self._stored.itemsize
@@ -386,7 +217,7 @@ class H5pyColumn(ArrayColumn):
     def _opened(self, where: str, context: ReadContext) -> Iterator[h5py.h5d.DatasetID]:
         location = self._location
         with context.decoding(), location.file.array(location.path, where, keep=not self._external.files) as array:
-            require_in_library(location.where, list(self._external.filters))
+            require_in_library(location.where, self._external.filters)
             if location.file.raw is None:
                 self._check_alike(array)
             yield array
@@ -395,16 +226,18 @@ class H5pyColumn(ArrayColumn):
     def _read(self, rows: Rows, context: ReadContext) -> Array:
         location = self._location
         order = np.argsort(rows, kind="stable")
-        wanted, firsts, which = np.unique(rows[order], return_index=True, return_inverse=True)
+        wanted, firsts, inverse = np.unique(rows[order], return_index=True, return_inverse=True)
         firsts = np.append(firsts, len(rows))
         out = context.empty((len(rows), *self._sample, *self._stored.shape), self.field.dtype)
         for start, stop in itertools.pairwise(self._calls(wanted)):
-            where = self.locate(int(wanted[start])) + (f" or another up to {wanted[stop - 1]}" * (stop - start > 1))
+            where = self.locate(int(wanted[start]))
+            if stop - start > 1:
+                where += f" or another up to {wanted[stop - 1]}"
             with self._opened(where, context) as array:
                 values = _read_rows(array, self._element, wanted[start:stop], location.row_axis, self._spare_rows)
                 del array
             asked = slice(firsts[start], firsts[stop])
-            out[order[asked]] = values if len(wanted) == len(rows) else values[which[asked] - start]
+            out[order[asked]] = values if len(wanted) == len(rows) else values[inverse[asked] - start]
         context.bytes_read += len(wanted) * self._row_size
         if self._external.filters:
             context.bytes_decoded += len(np.unique(wanted // self._block_rows)) * self._block_rows * self._row_size

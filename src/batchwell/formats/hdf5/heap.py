@@ -12,7 +12,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, Rows
+from batchwell._native.arrays import Array, Bytes, Rows, ceil_div
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet
@@ -23,11 +23,11 @@ _WINDOW_BYTES = 1 << 15
 
 
 class DamagedHeap(Exception):
-    """This is raised for a damaged item. Its message says what is wrong."""
+    """An item on the heap is damaged. The message says how."""
 
 
 class Heap(NamedTuple):
-    """This is the global heap of one file. Its methods need no kernel, so they serve at open and to explain damage."""
+    """The global heap of one file. Its methods need no kernel, so they serve while opening and to explain damage."""
 
     file: File
     base: int  # Unlike the offsets that h5py reports, heap addresses count from the end of the user block.
@@ -44,8 +44,8 @@ class Heap(NamedTuple):
 
         `for_hdf5` also checks the free space, on which HDF5 loops for ever if its size is wrong.
         """
-        offset, found = self._objects(collection, for_hdf5).get(index, (0, None))
-        if found != size:
+        offset, stored_size = self._objects(collection, for_hdf5).get(index, (0, None))
+        if stored_size != size:
             raise DamagedHeap(f"its heap collection has no object {index} of {size:,} bytes")
         return self.file.read(offset, size)
 
@@ -59,19 +59,20 @@ class Heap(NamedTuple):
         if not window.startswith(b"GCOL\x01") or end > self.file.size:
             raise DamagedHeap(f"there is no heap collection at byte {start:,}")
         objects: dict[int, tuple[int, int]] = {}
-        at = start + _HEADER_BYTES
-        while at + _HEADER_BYTES <= end:
-            if at + _HEADER_BYTES > start + len(window):
-                start, window = at, self.file.read(at, min(_WINDOW_BYTES, end - at))
-            index, size = int.from_bytes(window[at - start : at - start + 2], "little"), self._size(window, at - start)
+        position = start + _HEADER_BYTES
+        while position + _HEADER_BYTES <= end:
+            if position + _HEADER_BYTES > start + len(window):
+                start, window = position, self.file.read(position, min(_WINDOW_BYTES, end - position))
+            index = int.from_bytes(window[position - start : position - start + 2], "little")
+            size = self._size(window, position - start)
             if index == 0:
-                if for_hdf5 and size != end - at:
+                if for_hdf5 and size != end - position:
                     raise DamagedHeap("the free space in its heap collection has the wrong size")
                 break
-            if size > end - at - _HEADER_BYTES or index in objects:
-                raise DamagedHeap(f"the heap object at byte {at:,} has an impossible size or index")
-            objects[index] = (at + _HEADER_BYTES, size)
-            at += _HEADER_BYTES + -(-size // 8) * 8
+            if size > end - position - _HEADER_BYTES or index in objects:
+                raise DamagedHeap(f"the heap object at byte {position:,} has an impossible size or index")
+            objects[index] = (position + _HEADER_BYTES, size)
+            position += _HEADER_BYTES + ceil_div(size, 8) * 8
         return objects
 
     def _size(self, window: bytes, header: int) -> int:
@@ -79,7 +80,7 @@ class Heap(NamedTuple):
 
 
 class HeapReader:
-    """A reader fetches a batch of items from the heaps of some files of one store, in a few calls of that store."""
+    """Fetches a batch of items from the heaps of some files of one store, in a few calls of that store."""
 
     def __init__(self, heaps: Iterable[Heap]) -> None:
         self.heaps = tuple(heaps)
@@ -93,19 +94,14 @@ class HeapReader:
         from batchwell.formats.hdf5 import heap_kernels as kernels
 
         lengths, collections, indices = (references[name].astype(np.int64) for name in references.dtype.names or ())
-        sizes, total, large, crowded = kernels.measure(self._table, owners, lengths, itemsize, MAX_ITEM_BYTES)
-        if large >= 0:
+        sizes, total, too_large, exceed_file = kernels.measure(self._table, owners, lengths, itemsize, MAX_ITEM_BYTES)
+        if too_large >= 0:
             raise DataError(
-                f"{locate(large)}: a variable-length item claims {int(lengths[large]) * itemsize:,} bytes, more than "
-                f"the file holds or than the limit of {MAX_ITEM_BYTES:,}. If the file is damaged, restore it."
+                f"{locate(too_large)}: a variable-length item claims {int(lengths[too_large]) * itemsize:,} bytes, "
+                f"more than the file holds or than the limit of {MAX_ITEM_BYTES:,}. If the file is damaged, restore it."
             )
-        # Repeated rows can rightly add up to more than their file.
-        for owner in np.unique(owners).tolist() if crowded else ():
-            if int(np.unique(references[owners == owner])["length"].sum()) * itemsize > self._files[owner].size:
-                raise DataError(
-                    f"{locate(int((lengths * (owners == owner)).argmax()))}: this and other variable-length items "
-                    "claim more bytes than the file holds. It is damaged; restore it from its source."
-                )
+        if exceed_file:
+            self._refuse_excess(references, owners, itemsize, locate)
 
         out, starts = context.empty((total,), np.uint8), np.zeros(len(sizes), np.int64)
         items, free = self._walk(owners, collections, indices, sizes, out, starts, locate)
@@ -115,6 +111,16 @@ class HeapReader:
         # The counter is of the items' bytes, without the headers and neighbours that a window brings along.
         context.bytes_read += total
         return out, starts
+
+    def _refuse_excess(self, references: Array, owners: Rows, itemsize: int, locate: Callable[[int], str]) -> None:
+        """Refuse distinct items that add up to more than their file. Repeated rows can rightly do so."""
+        for owner in np.unique(owners).tolist():
+            if int(np.unique(references[owners == owner])["length"].sum()) * itemsize > self._files[owner].size:
+                longest = int(np.where(owners == owner, references["length"], 0).argmax())
+                raise DataError(
+                    f"{locate(longest)}: this and other variable-length items claim more bytes than the file holds. "
+                    "It is damaged; restore it from its source."
+                )
 
     def offsets(self, references: Array, itemsize: int) -> Rows:
         """Return the byte at which each item starts in the first file, or 0 for an empty one."""

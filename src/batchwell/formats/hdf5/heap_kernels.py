@@ -25,7 +25,7 @@ _BASE, _WIDTH, _FILE_SIZE = range(3)
 # A walk goes through the collection from _START to _END, of which it wants the window of _REACH bytes at _AT next. It
 # has passed _PASSED objects in _WINDOWS windows, and has yet to find _LEFT of the items from _FIRST to _STOP.
 _OWNER, _START, _END, _AT, _REACH, _PASSED, _WINDOWS, _LEFT, _FIRST, _STOP = range(10)
-# These are the rows of a table of items. _OFFSET is 0 until the item is found, and _COPIED once it is in the output.
+# The rows of a table of items. _OFFSET is 0 until the item is found, and _COPIED once it is in the output.
 _PLACE, _INDEX, _SIZE, _OFFSET = range(4)
 _COPIED = -1
 
@@ -102,9 +102,9 @@ def next_windows(walks: Rows) -> tuple[Rows, Rows, int]:
             count += 1
             total += walks[number, _REACH]
     ranges = np.empty((3, count), np.int64)
-    for at in range(count):
-        walk = walks[chosen[at]]
-        ranges[0, at], ranges[1, at], ranges[2, at] = walk[_OWNER], walk[_AT], walk[_REACH]
+    for slot in range(count):
+        walk = walks[chosen[slot]]
+        ranges[0, slot], ranges[1, slot], ranges[2, slot] = walk[_OWNER], walk[_AT], walk[_REACH]
     return chosen[:count], ranges, total
 
 
@@ -119,39 +119,42 @@ def walk_windows(
     source, target, used = np.int64(windows.ctypes.data), np.int64(out.ctypes.data), 0
     for number in chosen:
         walk = walks[number]
-        at, end, first, width = walk[_AT], walk[_END], walk[_FIRST], heaps[walk[_OWNER], _WIDTH]
-        # The byte at `at` of the file is at `at + shift` of the windows.
-        shift, window_end, wanted = used - at, at + walk[_REACH], items[_INDEX, first : walk[_STOP]]
+        position, end, first = walk[_AT], walk[_END], walk[_FIRST]
+        width = heaps[walk[_OWNER], _WIDTH]
+        # The byte at `position` of the file is at `position + shift` of the windows.
+        shift, window_end, wanted = used - position, position + walk[_REACH], items[_INDEX, first : walk[_STOP]]
         used += walk[_REACH]
         if not walk[_WINDOWS]:
-            size = little_endian(windows, at + shift + 8, width)
-            if little_endian(windows, at + shift, 5) != _SIGNATURE or not 0 <= size <= end - at:
+            size = little_endian(windows, position + shift + 8, width)
+            if little_endian(windows, position + shift, 5) != _SIGNATURE or not 0 <= size <= end - position:
                 return free, items[_PLACE, first]
-            at, end = at + _HEADER_BYTES, at + size
+            position, end = position + _HEADER_BYTES, position + size
         left, passed, sound = walk[_LEFT], walk[_PASSED], True
-        while left and at + _HEADER_BYTES <= min(end, window_end):
-            index, size = little_endian(windows, at + shift, 2), little_endian(windows, at + shift + 8, width)
-            at, passed = at + _HEADER_BYTES, passed + 1
-            if index == 0 or not 0 <= size <= end - at or passed >= _INDICES:
+        while left and position + _HEADER_BYTES <= min(end, window_end):
+            index = little_endian(windows, position + shift, 2)
+            size = little_endian(windows, position + shift + 8, width)
+            position, passed = position + _HEADER_BYTES, passed + 1
+            if index == 0 or not 0 <= size <= end - position or passed >= _INDICES:
                 sound = False
                 break
             item = first + last_not_above(wanted, index) if index >= wanted[0] else -1
             while item >= first and items[_INDEX, item] == index:
                 if items[_SIZE, item] != size or items[_OFFSET, item]:
                     return free, items[_PLACE, item]
-                items[_OFFSET, item] = at
-                if at + size <= window_end and size <= free:
+                items[_OFFSET, item] = position
+                if position + size <= window_end and size <= free:
                     free -= size
-                    copy_memory(target + free, source + at + shift, size)
+                    copy_memory(target + free, source + position + shift, size)
                     starts[items[_PLACE, item]], items[_OFFSET, item] = free, _COPIED
                 item, left = item - 1, left - 1
-            at += (size + 7) // 8 * 8
-        if left and not (sound and at + _HEADER_BYTES <= end):
+            position += (size + 7) // 8 * 8
+        if left and not (sound and position + _HEADER_BYTES <= end):
             while items[_OFFSET, first]:
                 first += 1
             return free, items[_PLACE, first]
-        walk[_AT], walk[_END], walk[_LEFT], walk[_PASSED], walk[_WINDOWS] = at, end, left, passed, walk[_WINDOWS] + 1
-        _aim(walk, wanted[-1], (at - walk[_START]) // max(1, passed))
+        walk[_AT], walk[_END], walk[_LEFT], walk[_PASSED] = position, end, left, passed
+        walk[_WINDOWS] += 1
+        _aim(walk, wanted[-1], (position - walk[_START]) // max(1, passed))
     return free, -1
 
 
@@ -161,10 +164,10 @@ def remaining_ranges(items: Rows, owners: Rows, starts: Rows) -> Rows:
     count = filled = 0
     for offset in items[_OFFSET]:
         count += offset > 0
-    ranges, at = np.empty((3, count), np.int64), 0
+    ranges, slot = np.empty((3, count), np.int64), 0
     for item in range(items.shape[1]):
         place, offset, size = items[_PLACE, item], items[_OFFSET, item], items[_SIZE, item]
         if offset > 0:
-            ranges[0, at], ranges[1, at], ranges[2, at], starts[place] = owners[place], offset, size, filled
-            at, filled = at + 1, filled + size
+            ranges[0, slot], ranges[1, slot], ranges[2, slot], starts[place] = owners[place], offset, size, filled
+            slot, filled = slot + 1, filled + size
     return ranges

@@ -56,6 +56,8 @@ def _unread_members(path: NodePath, element: Element) -> Iterator[str]:
 
 
 class _Hdf5Reader(TreeReader):
+    """Reads the arrays of an open HDF5 file as the layout rules ask for them."""
+
     format_name = "hdf5"
 
     def __init__(self, file: Hdf5File, root: h5py.File, request: Request[VariableOptions]) -> None:
@@ -65,7 +67,7 @@ class _Hdf5Reader(TreeReader):
         # Members share what is read for them, so each compound array is described once.
         self._compounds: dict[tuple[NodePath, int], dict[str, Column]] = {}
 
-    def own_layout(self) -> Tables | None:
+    def declared_layout(self) -> Tables | None:
         if not is_fuel(self._root):
             return None
         self.refuse_along()
@@ -75,8 +77,8 @@ class _Hdf5Reader(TreeReader):
             self.skipped += beside_sources(self._root)
         return tables
 
-    def kept_records(self, finding: object) -> RecordGroups | None:
-        self._cache = RecordCache(self._file, finding)
+    def cached_records(self, search_key: object) -> RecordGroups | None:
+        self._cache = RecordCache(self._file, search_key)
         return self._cache.load_records()
 
     def record_columns(self, records: RecordGroups, origins: Mapping[str, FieldOrigin]) -> dict[str, Column]:

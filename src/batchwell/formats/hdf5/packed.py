@@ -1,4 +1,4 @@
-"""Reads what `write` adds to Fuel's layout. docs/formats/packed-files.md describes the format."""
+"""Reads the fields of a packed file as they were written, from the sources of Fuel's layout and their descriptions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, cast
 
 import h5py
@@ -16,9 +15,8 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Layout, Region, Wrapper
-from batchwell.dataset.field import KINDS, Field, fits, is_text, shared_shape
+from batchwell.dataset.field import Field, fits, is_text, shared_shape
 from batchwell.dataset.lineage import StoredGroups
-from batchwell.dataset.matrices import column_names
 from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_field
@@ -29,111 +27,21 @@ from batchwell.formats.hdf5.conventions import row_scale, with_images
 from batchwell.formats.hdf5.elements import describe_array
 from batchwell.formats.hdf5.files import Hdf5File, attribute, find, text_of
 from batchwell.formats.hdf5.heap import Heap, HeapReader
+from batchwell.formats.hdf5.packed_format import (
+    ARRAY_FOLLOWS,
+    ESCAPE,
+    FIELDS_ATTRIBUTE,
+    GROUPS_ATTRIBUTE,
+    WRITE_AGAIN,
+    PackedField,
+    PackedImages,
+    as_bytes_field,
+    large_path,
+    matrix_path,
+)
 from batchwell.formats.hdf5.packed_matrices import packed_matrix
 from batchwell.io.context import ReadContext
 from batchwell.io.store import FileSet
-
-VERSION = 3
-# This group holds the arrays that are not sources.
-EXTRAS_GROUP = "_batchwell"
-VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE, GROUPS_ATTRIBUTE = "batchwell_format", "batchwell_fields", "batchwell_groups"
-# This starts a string that holds JSON in place of what HDF5's strings cannot hold.
-ESCAPE = "json:"
-# In a row of the scale "nesting", this stands before an array's shape. Any other number is the length of a list.
-ARRAY_FOLLOWS = -1
-
-_AGAIN = "The file is damaged; write it again."
-
-
-@dataclass(frozen=True)
-class PackedImages:
-    """This says how a source's image files decode to the values that were written."""
-
-    dtype: str
-    convert: bool
-    exif: bool
-    max_pixels: int
-    # Whether they were opened without a mode, so that transparency shows and nothing is cut. Older files lack it.
-    without_mode: bool
-
-
-@dataclass(frozen=True)
-class PackedField:
-    """This is one source's entry in the attribute `batchwell_fields`."""
-
-    name: str
-    shape: tuple[int | None, ...]
-    axes: str | None
-    kind: str | None
-    classes: tuple[str, ...] | None
-    encoded: PackedImages | None
-    escaped: bool
-    # Version 2: NumPy's description of a type that is stored as bytes, and the rows that are arrays of their own.
-    dtype: Any = None
-    large: tuple[int, ...] = ()
-    flip_idx: tuple[int, ...] | None = None
-    columns: tuple[str, ...] | None = None
-    # Version 3: whether the samples are the rows of a matrix at `matrix_path`.
-    sparse: bool = False
-
-
-def _is_list_of(value: object, *types: type) -> bool:
-    return isinstance(value, list) and all(type(item) in types for item in value)
-
-
-def _parse_image_options(entry: dict[str, Any]) -> PackedImages:
-    entry = {"without_mode": False, **entry}
-    options = PackedImages(*(entry[field.name] for field in dataclasses.fields(PackedImages)))
-    types = [type(value) for value in dataclasses.astuple(options)]
-    if types != [str, bool, bool, int, bool] or options.max_pixels < 1 or not options.dtype.isalnum():
-        raise ValueError(f"bad image options {entry!r:.200}")
-    if np.dtype(options.dtype).kind not in "biuf":
-        raise ValueError(f"no image has the type {options.dtype!r}")
-    return options
-
-
-def _parse_description(entry: dict[str, Any]) -> PackedField:
-    entry = {"dtype": None, "large": [], "flip_idx": None, "columns": None, "sparse": False, **entry}
-    keys = dataclasses.fields(PackedField)
-    name, shape, axes, kind, classes, encoded, escaped, *later = (entry[key.name] for key in keys)
-    dtype, large, flip_idx, columns, sparse = later
-    if not (
-        isinstance(name, str)
-        and _is_list_of(shape, int, type(None))
-        and all(size is None or size >= 0 for size in shape)
-        and (axes is None or (isinstance(axes, str) and len(axes) == len(shape)))
-        and kind in (None, *KINDS)
-        and (classes is None or _is_list_of(classes, str))
-        and isinstance(escaped, bool)
-        and (dtype is None or not np.lib.format.descr_to_dtype(dtype).hasobject)
-        and _is_list_of(large, int)
-        and (flip_idx is None or _is_list_of(flip_idx, int))
-        and (columns is None or _is_list_of(columns, str))
-        and isinstance(sparse, bool)
-    ):
-        raise ValueError(f"bad entry {entry!r:.200}")
-    images = None if encoded is None else _parse_image_options(encoded)
-    classes, flip_idx = (None if items is None else tuple(items) for items in (classes, flip_idx))
-    later = [dtype, tuple(large), flip_idx, None if columns is None else column_names(columns), sparse]
-    return PackedField(name, tuple(shape), axes, kind, classes, images, escaped, *later)
-
-
-def read_descriptions(where: str, root: h5py.File) -> dict[str, PackedField]:
-    """Return each source's entry, in the fields' order. There are none in a file that another program wrote."""
-    version = attribute(root, VERSION_ATTRIBUTE)
-    if version is None:
-        return {}
-    if not isinstance(version, np.integer) or version < 1:
-        raise DataError(f"{where}: {VERSION_ATTRIBUTE} is {version!r:.40}, which is not a format version. {_AGAIN}")
-    if version > VERSION:
-        raise DataError(
-            f"{where}: the file has format version {version}, and this Batchwell reads up to {VERSION}. Upgrade it."
-        )
-    try:
-        entries = json.loads(text_of(attribute(root, FIELDS_ATTRIBUTE)))
-        return {source: _parse_description(entry) for source, entry in entries.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise DataError(f"{where}: the attribute {FIELDS_ATTRIBUTE} cannot be read ({error}). {_AGAIN}") from error
 
 
 def with_groups(where: str, root: h5py.File, tables: Mapping[str, Table], lengths: list[int]) -> dict[str, Table]:
@@ -144,7 +52,7 @@ def with_groups(where: str, root: h5py.File, tables: Mapping[str, Table], length
     array = find(root, (text_of(path),))
     is_array = isinstance(array, h5py.Dataset) and array.shape == (sum(lengths), 3) and array.dtype == np.int64
     if not is_array or array.id.get_storage_size() != array.nbytes:
-        raise DataError(f"{where}: {GROUPS_ATTRIBUTE} does not name an array of 3 numbers for each row. {_AGAIN}")
+        raise DataError(f"{where}: {GROUPS_ATTRIBUTE} does not name an array of 3 numbers for each row. {WRITE_AGAIN}")
     parts = np.split(array[()], np.cumsum(lengths)[:-1])
     return {
         split: dataclasses.replace(table, lineage=StoredGroups(where, part[:, 0], part[:, 1]), identities=part[:, 2])
@@ -159,7 +67,7 @@ def _is_text_of_rank(value: object, rank: int) -> bool:
 
 
 class _Unescaped(Conversion):
-    """This restores text that was stored as JSON."""
+    """Text that was stored as JSON, restored."""
 
     def _restore(self, stored: str | list[Any]) -> object:
         if isinstance(stored, list):
@@ -174,7 +82,7 @@ class _Unescaped(Conversion):
             except (ValueError, RecursionError):
                 samples.append(None)
             if not _is_text_of_rank(samples[-1], len(self.field.shape)):
-                raise DataError(f"{self.locate(row)}: the escaped text cannot be read. {_AGAIN}")
+                raise DataError(f"{self.locate(row)}: the escaped text cannot be read. {WRITE_AGAIN}")
         return samples
 
 
@@ -198,8 +106,8 @@ def _unflatten(flat: Array, numbers: Iterator[int], rank: int) -> tuple[object, 
 class _InPlace(Wrapper):
     """Samples of varying shape, read as ranges of the file so that a region costs only its own bytes.
 
-    A sample's offset is found in HDF5's heap when its collection is first read, and kept. Whatever is amiss is left to
-    `base`, whose errors name the row.
+    A sample's offset is found in HDF5's heap when its collection is first read, and cached. Whatever is amiss is left
+    to `base`, whose errors name the row.
     """
 
     def __init__(self, base: Column, field: Field, references: Column, heap: Heap) -> None:
@@ -271,7 +179,7 @@ class _FromBytes(Conversion):
 
 
 class _Varying(Wrapper):
-    """This gives a batch as a list even if the shapes happen to agree. A row with a `nesting` is lists of arrays."""
+    """Samples as a list, even if their shapes happen to agree. A row with a `nesting` is lists of arrays."""
 
     def __init__(self, base: Column, field: Field, nesting: Column | None) -> None:
         super().__init__(base, field)
@@ -287,10 +195,12 @@ class _Varying(Wrapper):
                 return sample
         except (ValueError, StopIteration):
             pass
-        raise DataError(f"{self.locate(row)}: the sample does not have its recorded shape. {_AGAIN}")
+        raise DataError(f"{self.locate(row)}: the sample does not have its recorded shape. {WRITE_AGAIN}")
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        nestings = [one.tolist() for one in self._nesting.read(rows, context)] if self._nesting else [[]] * len(rows)
+        nestings = (
+            [nesting.tolist() for nesting in self._nesting.read(rows, context)] if self._nesting else [[]] * len(rows)
+        )
         return list(map(self._sample, rows.tolist(), self.base.read(rows, context), nestings))
 
     def sizes_on_axis(self, axis: int) -> Rows | None:
@@ -309,25 +219,18 @@ def _images(files: Column, described: PackedField, stored: PackedImages, request
     name, kind = described.name, described.kind or "image"
     # A file may not lift the limit that guards against it.
     options: dict[str, object] = {"exif": stored.exif, "max_pixels": min(stored.max_pixels, MAX_PIXELS)}
-    options |= {} if stored.convert else {"mode": "unchanged"}
-    unasked = {option: value for option, value in options.items() if getattr(request.options, option) is None}
-    asked = dataclasses.replace(request.with_options(**unasked), kinds={name: kind, **request.kinds})
-    now_unchanged = stored.convert and (asked.options.mode == "unchanged" or asked.kinds[name] == "mask")
+    if not stored.convert:
+        options["mode"] = "unchanged"
+    defaults = {option: value for option, value in options.items() if getattr(request.options, option) is None}
+    with_defaults = dataclasses.replace(request.with_options(**defaults), kinds={name: kind, **request.kinds})
+    now_unchanged = stored.convert and (
+        with_defaults.options.mode == "unchanged" or with_defaults.kinds[name] == "mask"
+    )
     declared = None if now_unchanged or stored.without_mode else Field(np.dtype(stored.dtype), described.shape)
-    column = image_column(files, asked, name, field=declared)
+    column = image_column(files, with_defaults, name, field=declared)
     if column.field.shape != described.shape or not column.encoded:
         return column
     return with_field(column, dataclasses.replace(column.field, axes=described.axes, classes=described.classes))
-
-
-def large_path(source: str, row: int) -> str:
-    """Return the path of the array that holds a sample too large for HDF5's heap."""
-    return f"{EXTRAS_GROUP}/{source}/row_{row}"
-
-
-def matrix_path(source: str) -> str:
-    """Return the path of the group that holds a sparse source."""
-    return f"{EXTRAS_GROUP}/{source}"
 
 
 def _with_large(file: Hdf5File, array: h5py.Dataset, column: Column, rows: tuple[int, ...]) -> Column | None:
@@ -366,12 +269,21 @@ def _varying(
     return _Varying(whole, field, nesting)
 
 
-def _written(
+def _as_written(
     file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[ImageOptions]
 ) -> Column | None:
+    """Return the field that `described` tells of, or None if the stored `column` does not fit that."""
     stored, shape = column.field, described.shape
-    field = Field(stored.dtype, shape, described.axes, described.kind, described.classes, described.flip_idx)
-    field, varies = dataclasses.replace(field, columns=described.columns), None in shape
+    field = Field(
+        stored.dtype,
+        shape,
+        axes=described.axes,
+        kind=described.kind,
+        classes=described.classes,
+        flip_idx=described.flip_idx,
+        columns=described.columns,
+    )
+    varies = None in shape
     if described.sparse:
         matrix = packed_matrix(file, array.file, matrix_path(text_of(array.name)[1:]))
         expected = (len(column), field.dtype, shape)
@@ -397,18 +309,13 @@ def _written(
     return with_images(samples, request, described.name) if samples is not None and request.options.decode else samples
 
 
-def as_bytes_field(field: Field) -> Field:
-    """Return the form in which a field is stored if HDF5 lacks its type."""
-    return Field(np.dtype(np.uint8), (*field.shape, field.dtype.itemsize))
-
-
 def packed_column(
     file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[ImageOptions]
 ) -> Column:
     """Return the field that was written, from `column`, which is the source as Fuel's layout gives it."""
-    written = _written(file, array, column, described, request)
+    written = _as_written(file, array, column, described, request)
     if written is None:
         raise DataError(
-            f"{file.name}: {text_of(array.name)!r} is not what {FIELDS_ATTRIBUTE} says that it is. {_AGAIN}"
+            f"{file.name}: {text_of(array.name)!r} is not what {FIELDS_ATTRIBUTE} says that it is. {WRITE_AGAIN}"
         )
     return written

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import h5py
 import numpy as np
@@ -22,23 +22,28 @@ from batchwell.formats.layout.sparse import matrix_in_group
 from batchwell.io.context import ReadContext
 
 
+def consecutive_spans(rows: Rows) -> Iterable[tuple[int, int]]:
+    """Return the start and stop, among `rows`, of each stretch of consecutive ones."""
+    return itertools.pairwise([0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)])
+
+
 class MatrixToPack(Wrapper):
     """A sparse field as it is written: each sample is a pair of its values and their columns."""
 
     def __init__(self, base: Column) -> None:
         super().__init__(base, base.field)
         self.encoded, self.decoder, self.fixed_bytes = False, None, 0
-        self._halves = entry_columns(base)
+        self._entry_columns = entry_columns(base)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        return list(zip(*(half.read(rows, context) for half in self._halves), strict=True))
+        return list(zip(*(part.read(rows, context) for part in self._entry_columns), strict=True))
 
     def row_bytes(self) -> int:
-        return sum(half.row_bytes() for half in self._halves)
+        return sum(part.row_bytes() for part in self._entry_columns)
 
     def entry_counts(self) -> Rows:
-        """Return how many entries each row has. That takes a pass over the rows if only some columns are kept."""
-        return sizes_of(self._halves[0], 0)
+        """Return how many entries each row has. That reads every row if only some columns are chosen."""
+        return sizes_of(self._entry_columns[0], 0)
 
 
 class MatrixWriter:
@@ -55,8 +60,7 @@ class MatrixWriter:
 
     def put(self, rows: Rows, samples: Values) -> None:
         """Write the samples that a `MatrixToPack` gave, each stretch of consecutive rows in one call."""
-        edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
-        for first, stop in itertools.pairwise(edges):
+        for first, stop in consecutive_spans(rows):
             start, end = self._offsets[rows[first]], self._offsets[rows[stop - 1] + 1]
             for array, pieces in zip(self._arrays, zip(*samples[first:stop], strict=True), strict=True):
                 items = np.concatenate(pieces, dtype=array.dtype)

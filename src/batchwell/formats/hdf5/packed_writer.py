@@ -26,16 +26,16 @@ from batchwell.codecs.chunks import MAX_CHUNK_BYTES
 from batchwell.codecs.image import image_decoding
 from batchwell.dataset.field import Field, fixed_shape, is_text, summary
 from batchwell.dataset.table import Table
-from batchwell.formats.hdf5 import packed
+from batchwell.formats.hdf5 import packed_format
 from batchwell.formats.hdf5.fuel import SplitLine, split_array
 from batchwell.formats.hdf5.heap import MAX_ITEM_BYTES
-from batchwell.formats.hdf5.packed_matrices import MatrixToPack, MatrixWriter
+from batchwell.formats.hdf5.packed_matrices import MatrixToPack, MatrixWriter, consecutive_spans
 from batchwell.io.atomic import atomic_file
 
 # The index entry of a chunk takes as much room as compressing a smaller row could save.
 _LEAST_COMPRESSED_ROW = 65
 _LABELS = {"h": "height", "w": "width", "c": "channel"}
-# This is the first version whose attributes may pass 64 KiB, as the split table of many fields does.
+# The first version whose attributes may pass 64 KiB, as the split table of many fields does.
 _HDF5_VERSION = "v108"
 _NBYTES, _SHAPE = operator.attrgetter("nbytes"), operator.attrgetter("shape")
 # The keys of an entry that earlier readers cannot do without, each with the version that brought it.
@@ -59,15 +59,14 @@ def _put(array: h5py.Dataset, rows: Rows, values: Array) -> None:
     if not values.size:
         return
     space, rest = array.id.get_space(), array.shape[1:]
-    edges = [0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]
-    for start, stop in itertools.pairwise(edges):
+    for start, stop in consecutive_spans(rows):
         shape = (stop - start, *rest)
         space.select_hyperslab((int(rows[start]), *[0] * len(rest)), shape)
         array.id.write(h5py.h5s.create_simple(shape), space, values[start:stop])
 
 
 class _ArrayWriter(ABC):
-    """An array writer fills one source of the file, in any order."""
+    """Fills one source of the file, with its rows in any order."""
 
     # Whether some text had to be escaped.
     escaped = False
@@ -83,7 +82,7 @@ class _ArrayWriter(ABC):
 
 
 class _FixedWriter(_ArrayWriter):
-    """This writes samples of one shape, each as a chunk of its own if they are compressed."""
+    """Writes samples of one shape, each as a chunk of its own if they are compressed."""
 
     def __init__(self, file: h5py.File, name: str, field: Field, length: int, compression: str | None) -> None:
         shape, layout = fixed_shape(field) or (), {}
@@ -103,14 +102,14 @@ class _SparseWriter(_ArrayWriter):
 
     def __init__(self, file: h5py.File, name: str, parts: Sequence[MatrixToPack]) -> None:
         super().__init__(file.create_dataset(name, (sum(map(len, parts)), 0), parts[0].field.dtype), [""])
-        self._matrix = MatrixWriter(file, packed.matrix_path(name), parts)
+        self._matrix = MatrixWriter(file, packed_format.matrix_path(name), parts)
 
     def put(self, rows: Rows, values: Values) -> None:
         self._matrix.put(rows, values)
 
 
 class _TextWriter(_ArrayWriter):
-    """This writes text, and escapes as JSON what HDF5's strings cannot hold."""
+    """Writes text, and escapes as JSON what HDF5's strings cannot hold."""
 
     def __init__(self, file: h5py.File, name: str, field: Field, length: int) -> None:
         varies = None in field.shape
@@ -118,13 +117,11 @@ class _TextWriter(_ArrayWriter):
         super().__init__(file.create_dataset(name, shape, h5py.string_dtype()), [] if varies else _axis_labels(field))
 
     def _stored(self, item: object) -> bytes:
-        if isinstance(item, str) and "\0" not in item and not item.startswith(packed.ESCAPE):
-            try:
+        if isinstance(item, str) and "\0" not in item and not item.startswith(packed_format.ESCAPE):
+            with contextlib.suppress(UnicodeEncodeError):
                 return item.encode()
-            except UnicodeEncodeError:
-                pass
         self.escaped = True
-        return (packed.ESCAPE + json.dumps(item, default=np.ndarray.tolist)).encode()
+        return (packed_format.ESCAPE + json.dumps(item, default=np.ndarray.tolist)).encode()
 
     def put(self, rows: Rows, values: Values) -> None:
         items, rest = list(values), self._array.shape[1:]
@@ -135,7 +132,7 @@ class _TextWriter(_ArrayWriter):
 
 
 class _FlatWriter(_ArrayWriter):
-    """This writes a flat array of any length in each row."""
+    """Writes a flat array of any length in each row."""
 
     def __init__(self, file: h5py.File, name: str, dtype: DType, length: int) -> None:
         super().__init__(file.create_dataset(name, (length,), h5py.vlen_dtype(dtype)), [])
@@ -157,18 +154,18 @@ def _flatten(sample: Array | list[Array], nesting: list[int], pieces: list[Array
         for item in sample:
             _flatten(item, nesting, pieces)
     else:
-        nesting += [packed.ARRAY_FOLLOWS, *np.shape(sample)]
+        nesting += [packed_format.ARRAY_FOLLOWS, *np.shape(sample)]
         pieces.append(np.ravel(sample))
 
 
 class _VaryingWriter(_FlatWriter):
-    """This writes samples whose shapes vary as flat arrays, with their shapes in a dimension scale."""
+    """Writes samples whose shapes vary as flat arrays, with their shapes in a dimension scale."""
 
     def __init__(self, file: h5py.File, name: str, field: Field, length: int) -> None:
         self._dtype, self._rank, self._source = _storable(field.dtype), len(field.shape), name
         self._no_sample = np.empty([size or 0 for size in field.shape], self._dtype)
         super().__init__(file, name, self._dtype, length)
-        self._scales = file.create_group(f"{packed.EXTRAS_GROUP}/{name}")
+        self._scales = file.create_group(f"{packed_format.EXTRAS_GROUP}/{name}")
         self._shapes = self._scale("shapes", shape=(length, self._rank), dtype=np.int64)
         self._scale("shape_labels", data=np.array([label.encode() for label in _axis_labels(field)], "S"))
         self._nesting: h5py.Dataset | None = None
@@ -179,10 +176,10 @@ class _VaryingWriter(_FlatWriter):
         self._array.dims[0].attach_scale(scale)
         return scale
 
-    def put(self, rows: Rows, values: Values) -> None:
-        samples, nestings = list(values), {}
-        are_plain = list not in set(map(type, samples)) and max(map(_NBYTES, samples)) <= MAX_ITEM_BYTES
-        for place, sample in enumerate([] if are_plain else samples):
+    def _make_plain(self, rows: Rows, samples: list[Any]) -> dict[int, Array]:
+        """Flatten nested samples and write out the large ones, in place. Return the nestings by their places."""
+        nestings = {}
+        for place, sample in enumerate(samples):
             if isinstance(sample, list):
                 nesting, pieces = list[int](), [np.empty(0, self._dtype)]
                 _flatten(sample, nesting, pieces)
@@ -190,9 +187,15 @@ class _VaryingWriter(_FlatWriter):
                 nestings[place] = np.array(nesting, np.int64)
             if samples[place].nbytes > MAX_ITEM_BYTES:
                 self.large += (int(rows[place]),)
-                path = packed.large_path(self._source, self.large[-1])
+                path = packed_format.large_path(self._source, self.large[-1])
                 self._array.file.create_dataset(path, data=samples[place][None].view(self._dtype))
                 samples[place] = self._no_sample
+        return nestings
+
+    def put(self, rows: Rows, values: Values) -> None:
+        samples = list(values)
+        are_plain = list not in set(map(type, samples)) and max(map(_NBYTES, samples)) <= MAX_ITEM_BYTES
+        nestings = {} if are_plain else self._make_plain(rows, samples)
         super().put(rows, [sample.view(self._dtype) for sample in samples] if self._dtype.kind in "Mm" else samples)
         sizes = np.fromiter(itertools.chain.from_iterable(map(_SHAPE, samples)), np.int64)
         _put(self._shapes, rows, sizes.reshape(len(rows), self._rank))
@@ -203,7 +206,7 @@ class _VaryingWriter(_FlatWriter):
 
 
 class _ShieldedFile(io.RawIOBase):
-    """This file's writes never fail, since HDF5 cannot close a file after that, and may crash.
+    """A file whose writes never fail, since HDF5 cannot close a file after a failure, and may crash.
 
     From the first failure on they are kept in memory, where HDF5 can read them back, until `check` is called.
     """
@@ -211,7 +214,7 @@ class _ShieldedFile(io.RawIOBase):
     def __init__(self, file: io.FileIO) -> None:
         self._file = file
         self._position = 0
-        self.unwritten_rows: list[tuple[int, bytes]] = []
+        self._failed_writes: list[tuple[int, bytes]] = []
         # An exception's frames would hold HDF5's objects, which hold this one, in a cycle that is never freed.
         self._errno: int | None = None
 
@@ -226,9 +229,9 @@ class _ShieldedFile(io.RawIOBase):
         start, stop = self._position, self._position + len(buffer)
         self._file.seek(start)
         data = bytearray(self._file.read(stop - start).ljust(stop - start, b"\0"))
-        for offset, kept in self.unwritten_rows:
-            if (first := max(start, offset)) < (last := min(stop, offset + len(kept))):
-                data[first - start : last - start] = kept[first - offset : last - offset]
+        for offset, content in self._failed_writes:
+            if (first := max(start, offset)) < (last := min(stop, offset + len(content))):
+                data[first - start : last - start] = content[first - offset : last - offset]
         memoryview(buffer).cast("B")[:] = data
         self._position = stop
         return stop - start
@@ -247,7 +250,7 @@ class _ShieldedFile(io.RawIOBase):
             while rest and self._errno is None:
                 rest = rest[self._file.write(rest) :]
         if rest:
-            self.unwritten_rows.append((self._position, bytes(data)))
+            self._failed_writes.append((self._position, bytes(data)))
         self._position += len(data)
         return len(data)
 
@@ -299,12 +302,12 @@ def _bytes_of(values: Any) -> Any:
 
 @dataclass
 class _PlannedSource:
-    """This is one array of the file: a field, over all the splits in which it has the same description."""
+    """One array of the file: a field, over all the splits in which it has the same description."""
 
     path: str
     name: str
     field: Field
-    encoded: packed.PackedImages | None
+    encoded: packed_format.PackedImages | None
     is_sparse: bool
     rows: dict[str, range] = dataclasses.field(default_factory=dict)
     matrices: list[MatrixToPack] = dataclasses.field(default_factory=list)
@@ -322,7 +325,7 @@ def _array_path(name: str, taken: Collection[str]) -> str:
     """Return the field's own name where HDF5 allows it, and otherwise the nearest that is free."""
 
     def is_free(path: str) -> bool:
-        others = (*taken, packed.EXTRAS_GROUP)
+        others = (*taken, packed_format.EXTRAS_GROUP)
         return not any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in others)
 
     if name.isprintable() and not {"", "."} & set(name.split("/")) and is_free(name):
@@ -332,7 +335,7 @@ def _array_path(name: str, taken: Collection[str]) -> str:
 
 
 def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
-    sources: dict[tuple[str, Field, packed.PackedImages | None, bool], _PlannedSource] = {}
+    sources: dict[tuple[str, Field, packed_format.PackedImages | None, bool], _PlannedSource] = {}
     for split, table in tables.items():
         for name, column in table.columns.items():
             if column.field.dtype.hasobject and not _can_store(column.field):
@@ -340,9 +343,11 @@ def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
                     f"The field {name!r} is {summary(column.field)}, which HDF5 cannot hold. Drop it with select()."
                 )
             images = None
-            if how := image_decoding(column.decoder):
-                without_mode = how.convert and how.keeps_all
-                images = packed.PackedImages(how.dtype.name, how.convert, how.exif, how.max_pixels, without_mode)
+            if decoding := image_decoding(column.decoder):
+                without_mode = decoding.convert and decoding.keeps_all
+                images = packed_format.PackedImages(
+                    decoding.dtype.name, decoding.convert, decoding.exif, decoding.max_pixels, without_mode
+                )
             key = (name, column.field, images, isinstance(column, MatrixToPack))
             if key not in sources:
                 sources[key] = _PlannedSource(_array_path(name, [source.path for source in sources.values()]), *key)
@@ -366,7 +371,7 @@ def _split_table(splits: Collection[str], sources: list[_PlannedSource]) -> Arra
 
 def _create_array(file: h5py.File, source: _PlannedSource, compression: str | None) -> _ArrayWriter:
     name, length = source.path, source.length
-    field = packed.as_bytes_field(source.field) if source.is_bytes else source.field
+    field = packed_format.as_bytes_field(source.field) if source.is_bytes else source.field
     if source.is_sparse:
         return _SparseWriter(file, name, source.matrices)
     if source.encoded:
@@ -381,10 +386,21 @@ def _create_array(file: h5py.File, source: _PlannedSource, compression: str | No
 def _entry(source: _PlannedSource, writer: _ArrayWriter) -> dict[str, Any]:
     """Return a source's entry in `batchwell_fields`, with the keys of later versions only where it needs them."""
     field = source.field
-    described = (source.name, field.shape, field.axes, field.kind, field.classes, source.encoded, writer.escaped)
-    dtype = np.lib.format.dtype_to_descr(field.dtype) if source.is_bytes else None
-    later = (dtype, writer.large, field.flip_idx, None, source.is_sparse)
-    entry = dataclasses.asdict(packed.PackedField(*described, *later)) | {"columns": field.columns}
+    described = packed_format.PackedField(
+        name=source.name,
+        shape=field.shape,
+        axes=field.axes,
+        kind=field.kind,
+        classes=field.classes,
+        encoded=source.encoded,
+        escaped=writer.escaped,
+        dtype=np.lib.format.dtype_to_descr(field.dtype) if source.is_bytes else None,
+        large=writer.large,
+        flip_idx=field.flip_idx,
+        sparse=source.is_sparse,
+    )
+    # `asdict` would rebuild the names of the columns, which are no plain tuple.
+    entry = dataclasses.asdict(described) | {"columns": field.columns}
     for key in ("flip_idx", "columns"):
         if entry[key] is None:
             del entry[key]
@@ -420,10 +436,12 @@ def packed_file(
         yield put
         entries = {source.path: _entry(source, arrays[source.path]) for source in sources}
         if groups is not None:
-            file.attrs[packed.GROUPS_ATTRIBUTE] = where = f"{packed.EXTRAS_GROUP}/{_array_path('groups', arrays)}"
+            file.attrs[packed_format.GROUPS_ATTRIBUTE] = where = (
+                f"{packed_format.EXTRAS_GROUP}/{_array_path('groups', arrays)}"
+            )
             file[where] = groups
         file.attrs["split"] = _split_table(tables, sources)
-        file.attrs[packed.FIELDS_ATTRIBUTE] = json.dumps(entries)
+        file.attrs[packed_format.FIELDS_ATTRIBUTE] = json.dumps(entries)
         # Earlier releases go on reading the files that need nothing new.
         versions = (_KEY_VERSIONS.get(key, 1) for entry in entries.values() for key in entry)
-        file.attrs[packed.VERSION_ATTRIBUTE] = max(versions, default=1)
+        file.attrs[packed_format.VERSION_ATTRIBUTE] = max(versions, default=1)

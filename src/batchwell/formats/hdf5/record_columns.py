@@ -32,30 +32,18 @@ from batchwell.dataset.field import Field, pick, shared_shape
 from batchwell.dataset.memory import TextColumn, memory_column
 from batchwell.dataset.views import ConcatColumn, by_number
 from batchwell.errors import DataError
-from batchwell.formats.hdf5.columns import (
-    NOT_ON_DISK,
-    NeedsH5py,
-    SpotCheck,
-    storage_of,
-)
-from batchwell.formats.hdf5.elements import (
-    Element,
-    ElementKind,
-    describe_array,
-    sample_column,
-)
+from batchwell.formats.columns.json_arrays import unpack_json
+from batchwell.formats.hdf5.chunk_listing import NeedsH5py
+from batchwell.formats.hdf5.columns import NOT_ON_DISK, storage_of
+from batchwell.formats.hdf5.element_columns import sample_column
+from batchwell.formats.hdf5.elements import Element, ElementKind, describe_array
+from batchwell.formats.hdf5.external_files import ExternalFiles
 from batchwell.formats.hdf5.files import Hdf5File, bytes_of, reporting
-from batchwell.formats.hdf5.h5py_reader import (
-    ExternalFiles,
-    filters_of,
-    gaps_of,
-    library_dtype,
-    read_box,
-    read_whole,
-    require_in_library,
-)
+from batchwell.formats.hdf5.filters import filters_of, require_in_library
+from batchwell.formats.hdf5.h5py_reader import gaps_of, library_dtype, read_box, read_whole
 from batchwell.formats.hdf5.heap import Heap
-from batchwell.formats.hdf5.record_index import BY_H5PY, CHUNKED, item_form, meaning, unpack_json
+from batchwell.formats.hdf5.record_index import BY_H5PY, CHUNKED, item_form, meaning
+from batchwell.formats.hdf5.spot_check import SpotCheck
 from batchwell.formats.layout.absent import Gaps
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileSet, Range
@@ -81,7 +69,7 @@ class _RecordColumn(FileColumn):
         self._file, self._paths, self._element, self._storage = file, paths, element, storage
         self.raw_files = None if raw is None else FileSet([raw])
         self._joined: ConcatColumn | None = None  # After a merge, it has a part for each of `raw_files`.
-        self._stamps, self.shapes, self._blank = index["files"].tolist(), index["shapes"], index["unwritten"]
+        self._stamps, self.shapes, self._unwritten = index["files"].tolist(), index["shapes"], index["unwritten"]
         stored = library_dtype(element) if raw is None or element.stored is None else element.stored
         self._dtype = item_form(element, stored)[0]
         first, alike = self.shapes[0].tolist(), (self.shapes == self.shapes[0]).all(axis=0)
@@ -144,16 +132,18 @@ class _RecordColumn(FileColumn):
         region.check_each(shapes)
         boxes: list[Any] = [None] * len(rows)
         for row, places in by_number(rows):
-            own = region.at(places)
+            row_region = region.at(places)
             if self.offsets[row] == CHUNKED:
-                found = self._chunked_boxes(row, own, context)
+                row_boxes = self._chunked_boxes(row, row_region, context)
             elif self.offsets[row] == BY_H5PY:
-                found = [self._read_by_h5py(row, context, corner, own.shape) for corner in own.corners.tolist()]
+                row_boxes = [
+                    self._read_by_h5py(row, context, corner, row_region.shape) for corner in row_region.corners.tolist()
+                ]
             else:
-                found = self.read_region(rows[places], context, own)
-            if len(places) == len(rows) and isinstance(found, np.ndarray):
-                return found
-            for place, box in zip(places.tolist(), found, strict=True):
+                row_boxes = self.read_region(rows[places], context, row_region)
+            if len(places) == len(rows) and isinstance(row_boxes, np.ndarray):
+                return row_boxes
+            for place, box in zip(places.tolist(), row_boxes, strict=True):
                 boxes[place] = box.astype(self.field.dtype, copy=False)
         return joined_if_alike(boxes)
 
@@ -169,7 +159,7 @@ class _RecordColumn(FileColumn):
             )[:, 0]
         steps = np.add.outer(region.corners[:, 0], np.arange(region.shape[0]))
         values = grid_of_row(as_one_row=False).read(
-            steps.ravel(), context, lambda at: f"{where}, step {steps.flat[at]}"
+            steps.ravel(), context, lambda place: f"{where}, step {steps.flat[place]}"
         )
         values = values.reshape(*steps.shape, *values.shape[1:])
         corners = np.column_stack([np.zeros(count, np.int64), region.corners[:, 1:]])
@@ -188,11 +178,9 @@ class _RecordColumn(FileColumn):
     def merge_key(self) -> Hashable | None:
         if self.held_values is not None:
             return _RecordColumn, self.field.dtype, self.field.shape
-        return (
-            (_RecordColumn, self.raw_files[0].store, self._dtype, len(self.field.shape))
-            if self.raw_files and self._all_contiguous
-            else None
-        )
+        if not (self.raw_files and self._all_contiguous):
+            return None
+        return _RecordColumn, self.raw_files[0].store, self._dtype, len(self.field.shape)
 
     def merge(self, parts: Sequence[Column]) -> Read:
         columns = cast("Sequence[_RecordColumn]", parts)
@@ -240,13 +228,14 @@ class _RecordColumn(FileColumn):
         where, external = self.locate(row), ExternalFiles()
         with context.decoding(), self._file.array(bytes_of(self._paths.at(row)), where, keep=False) as array:
             external.survey(where, array)
-            require_in_library(where, list(external.filters))
+            require_in_library(where, external.filters)
             element = describe_array(array)
             dtype, inner = item_form(element, library_dtype(element))
             shape = self.shapes[row if self._shape is None else 0].tolist()
             if meaning(element) != meaning(self._element) or [*(array.shape or ()), *inner] != shape:
                 raise DataError(f"{where}: the record was changed after the file was opened. Open it again.")
-            rank, corner, box = array.rank, [*corner, *[0] * len(shape[len(box) :])], [*box, *shape[len(box) :]]
+            rank, whole_axes = array.rank, shape[len(box) :]
+            corner, box = [*corner, *[0] * len(whole_axes)], [*box, *whole_axes]
             values = read_box(array, element, corner[:rank], box[:rank]) if rank else read_whole(array, element)
             del array
         context.bytes_read += values.nbytes
@@ -256,7 +245,7 @@ class _RecordColumn(FileColumn):
         return values[(slice(None),) * rank + tuple(cuts)] if cuts else values
 
     def unwritten_rows(self, rows: Rows) -> Array | None:
-        return np.isin(rows, self._blank) if len(self._blank) else None
+        return np.isin(rows, self._unwritten) if len(self._unwritten) else None
 
     def row_bytes(self) -> int:
         return int(self._counts.mean() * self._dtype.itemsize)
@@ -311,7 +300,7 @@ def _direct_file(
 
 def record_column(file: Hdf5File, index: Mapping[str, Array], paths: TextColumn) -> Column:
     """Return the column whose row `i` is the array at the absolute path `paths.at(i)`, from those arrays' index."""
-    model_path = paths.at(int(index.get("model", 0)))
+    model_path = paths.at(int(index["model"]))
     with file.opened() as root, reporting(f"{file.name}, {model_path}"):
         first = h5py.h5d.open(root.id, bytes_of(model_path))
         element, storage = describe_array(first), storage_of(first.get_create_plist())
@@ -320,8 +309,10 @@ def record_column(file: Hdf5File, index: Mapping[str, Array], paths: TextColumn)
             raw = _direct_file(file, root, index, paths, first, element)
         except NeedsH5py as error:
             reason = str(error)
-        kept = "values" in index
-        storage = dataclasses.replace(storage, layout="records", fallback=None if kept else reason, in_memory=kept)
+        is_in_index = "values" in index
+        storage = dataclasses.replace(
+            storage, layout="records", fallback=None if is_in_index else reason, in_memory=is_in_index
+        )
         heap = Heap.of(raw, root.id) if raw and element.on_heap else None
         column = _RecordColumn(file, raw, index, paths, element, storage)
         if len(index["unwritten"]):
@@ -333,9 +324,9 @@ def attribute_column(name: str, index: dict[str, Array]) -> Column:
     """Return the values that an `AttributeIndexer` collected, as a column in memory."""
     if "text" in index:
         texts = unpack_json(index["text"])
-        return (
-            TextColumn(texts) if isinstance(texts[0], str) else memory_column(name, [np.array(t, str) for t in texts])
-        )
+        if isinstance(texts[0], str):
+            return TextColumn(texts)
+        return memory_column(name, [np.array(text, str) for text in texts])
     flat, shapes = index["flat"], index["shapes"]
     if (shapes == shapes[0]).all():
         return memory_column(name, flat.reshape(len(shapes), *shapes[0]))

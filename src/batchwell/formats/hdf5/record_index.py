@@ -14,10 +14,8 @@ The index of an array holds these arrays:
 from __future__ import annotations
 
 import array as flat
-import json
 import math
 import os
-from typing import Any
 
 import h5py
 import numpy as np
@@ -27,12 +25,9 @@ from batchwell.codecs.chunk_tables import KEY
 from batchwell.codecs.chunks import check_chunk_size, grid_of, layout_of
 from batchwell.codecs.filters import Codec
 from batchwell.errors import DataError
-from batchwell.formats.hdf5.columns import (
-    NeedsH5py,
-    chunk_table,
-    codecs_of,
-    storage_of,
-)
+from batchwell.formats.columns.json_arrays import pack_json
+from batchwell.formats.hdf5.chunk_listing import NeedsH5py, chunk_table, codecs_of
+from batchwell.formats.hdf5.columns import storage_of
 from batchwell.formats.hdf5.elements import (
     Element,
     ElementKind,
@@ -40,19 +35,15 @@ from batchwell.formats.hdf5.elements import (
     describe_array,
     unsupported,
 )
+from batchwell.formats.hdf5.external_files import ExternalFiles
 from batchwell.formats.hdf5.files import text_of
-from batchwell.formats.hdf5.h5py_reader import (
-    ExternalFiles,
-    filters_of,
-    library_dtype,
-    never_written,
-    require_in_library,
-)
+from batchwell.formats.hdf5.filters import filters_of, require_in_library
+from batchwell.formats.hdf5.h5py_reader import library_dtype, never_written
 from batchwell.io.local import LOCAL
 from batchwell.io.store import Stamp
 
 BY_H5PY, CHUNKED = -1, -2
-# Keeping labels and the like saves a system call for each row of each batch.
+# Holding labels and the like in the index saves a system call for each row of each batch.
 _TINY_BYTES = 16
 
 
@@ -85,11 +76,12 @@ def _describe(array: h5py.h5d.DatasetID) -> Element:
 def _in_words(element: Element, rank: int) -> str:
     plain = element.kind in (ElementKind.NUMBER, ElementKind.COMPOUND)
     kind = element.converted if plain else element.kind.name.lower().replace("_", " ")
-    return f"{kind}{f' of {element.item.converted}' if element.item else ''} with {rank} axes"
+    items = f" of {element.item.converted}" if element.item else ""
+    return f"{kind}{items} with {rank} axes"
 
 
 class RecordIndexer:
-    """An indexer notes where one array of every record is stored."""
+    """Collects where one array of every record is stored, and checks that the records agree in type."""
 
     def __init__(self) -> None:
         self._shapes, self._offsets, self._chunked, self._table = (flat.array("q") for _ in range(4))
@@ -97,13 +89,13 @@ class RecordIndexer:
         self._layouts: dict[tuple[int, ...], int] = {}
         self._codec_lists: dict[tuple[Codec, ...], range] = {}
         self._files: dict[bytes, Stamp] = {}
-        self.unwritten_rows: list[int] = []
+        self._unwritten: list[int] = []
         self._empty_shapes: dict[int, tuple[int, ...]] = {}
         self._reason = ""
 
     def _start(self, array: h5py.h5d.DatasetID) -> None:
         self._first, self._type, self._element = _record_name(array), array.get_type().copy(), _describe(array)
-        self._first_shape, self._home = array.shape or (), h5py.h5f.get_name(array)
+        self._first_shape, self._file_name = array.shape or (), h5py.h5f.get_name(array)
         self._form, self._model = self._form_of(self._element), len(self._offsets)
         self._buffer = np.zeros(_TINY_BYTES, np.uint8)
 
@@ -128,20 +120,20 @@ class RecordIndexer:
             self._empty_shapes[len(self._offsets)], self._values = shape, None
             self._offsets.append(self._locate(array, shape, (), 0, alike=True))
             return
-        usual = array.get_type() == self._type
-        element = self._element if usual else _describe(array)
-        if len(shape) != len(self._first_shape) or (not usual and meaning(element) != meaning(self._element)):
+        has_first_type = array.get_type() == self._type
+        element = self._element if has_first_type else _describe(array)
+        if len(shape) != len(self._first_shape) or (not has_first_type and meaning(element) != meaning(self._element)):
             raise DataError(
                 f"{_record_name(array)} is {_in_words(element, len(shape))}, but {self._first} is "
                 f"{_in_words(self._element, len(self._first_shape))}. All records must agree in type and in axes."
             )
-        inner, itemsize, alike = self._form if usual else self._form_of(element)
+        inner, itemsize, alike = self._form if has_first_type else self._form_of(element)
         size = math.prod(shape) * itemsize
-        self._keep_if_tiny(array, size, usual and alike and shape == self._first_shape)
+        self._copy_if_tiny(array, size, has_first_type and alike and shape == self._first_shape)
         self._offsets.append(self._locate(array, shape, inner, itemsize, alike))
         self._shapes.extend(shape + inner)
 
-    def _keep_if_tiny(self, array: h5py.h5d.DatasetID, size: int, like_first: bool) -> None:
+    def _copy_if_tiny(self, array: h5py.h5d.DatasetID, size: int, like_first: bool) -> None:
         if self._values is not None and like_first and 0 < size <= _TINY_BYTES and not self._element.on_heap:
             self._buffer[:] = 0
             try:
@@ -163,15 +155,15 @@ class RecordIndexer:
             return 0
         offset: int | None = array.get_offset()
         # Where there is no offset, a file with a user block gives its size, a power of two, less one.
-        if alike and file == self._home and offset and offset & (offset + 1) and array.get_storage_size() == size:
+        if alike and file == self._file_name and offset and offset & (offset + 1) and array.get_storage_size() == size:
             return offset
         creation = array.get_create_plist()
         if never_written(array, creation):
-            self.unwritten_rows.append(len(self._offsets))
+            self._unwritten.append(len(self._offsets))
         try:
             if not alike:
                 raise NeedsH5py("HDF5 must convert its type")
-            if file != self._home:
+            if file != self._file_name:
                 raise NeedsH5py("it is in another file")
             if creation.get_layout() == h5py.h5d.CHUNKED:
                 self._add_chunks(array, creation, inner, itemsize)
@@ -181,7 +173,7 @@ class RecordIndexer:
         except NeedsH5py as reason:
             external = ExternalFiles()
             external.survey(_record_name(array), array)
-            require_in_library(_record_name(array), list(external.filters))
+            require_in_library(_record_name(array), external.filters)
             self._files.update((os.fsencode(path), stamp) for path, stamp in external.files.values())
             self._reason = self._reason or f"for {_record_name(array)}, {reason}"
             return BY_H5PY
@@ -221,7 +213,7 @@ class RecordIndexer:
         index: dict[str, Array] = {
             "shapes": shapes[:1].copy() if (shapes == shapes[:1]).all() else shapes,
             "offsets": offsets,
-            "unwritten": np.array(self.unwritten_rows, np.int64),
+            "unwritten": np.array(self._unwritten, np.int64),
             "model": np.array(self._model),
             "reason": np.array(self._reason),
             "files": np.array([repr(stamp) for stamp in self._files.values()]),
@@ -233,19 +225,9 @@ class RecordIndexer:
             index["chunked"][offsets == CHUNKED] = np.array(self._chunked, np.int64).reshape(-1, 3)
             index["table"] = np.array(self._table, np.int64).reshape(-1, 4)
             index["layouts"] = np.array(list(self._layouts), np.int64)
-            codecs = [codec for own in self._codec_lists for codec in own]
+            codecs = [codec for chain in self._codec_lists for codec in chain]
             index["codecs"] = np.array(codecs, np.int64).reshape(-1, len(Codec._fields))
         return index
-
-
-def pack_json(value: object) -> Array:
-    """Return a value as JSON in an array of bytes, which the index cache can keep."""
-    return np.frombuffer(json.dumps(value).encode(), np.uint8)
-
-
-def unpack_json(packed: Array) -> Any:
-    """Undo `pack_json`."""
-    return json.loads(packed.tobytes())
 
 
 def attribute_value(value: object) -> Array:
@@ -259,7 +241,7 @@ def attribute_value(value: object) -> Array:
 
 
 class AttributeIndexer:
-    """An indexer collects one attribute of every record."""
+    """Collects one attribute of every record."""
 
     def __init__(self) -> None:
         self._values: list[Array] = []

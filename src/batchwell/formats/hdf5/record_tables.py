@@ -1,4 +1,4 @@
-"""Indexes the records of a file, keeps that index across runs, and makes their columns."""
+"""Indexes the records of a file, caches that index across runs, and makes their columns."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from batchwell.dataset.views import RowView, concatenate
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import Request, VariableOptions
 from batchwell.formats.columns.cf_decoding import CfEncoding, cf_decoded
+from batchwell.formats.columns.json_arrays import pack_json, unpack_json
 from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.conventions import cf_encoding_of, with_frames, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, bytes_of, find
 from batchwell.formats.hdf5.record_columns import attribute_column, record_column
-from batchwell.formats.hdf5.record_index import AttributeIndexer, RecordIndexer, pack_json, unpack_json
+from batchwell.formats.hdf5.record_index import AttributeIndexer, RecordIndexer
 from batchwell.formats.layout.names import parts_of
 from batchwell.formats.layout.record_fields import FieldOrigin
 from batchwell.formats.layout.record_groups import RecordGroups
@@ -36,14 +37,14 @@ _PROBED_RECORDS = 8
 
 
 class RecordCache:
-    """This keeps indexes across runs, for one file and one way of finding its records."""
+    """The entries in the index cache for one file, and for the way of finding its records that `search_key` names."""
 
-    def __init__(self, file: Hdf5File, finding: object) -> None:
+    def __init__(self, file: Hdf5File, search_key: object) -> None:
         self._raw = file.raw
-        self._finding = finding
+        self._search_key = search_key
 
     def _topic(self, *about: object) -> str:
-        return json.dumps([_INDEX_VERSION, h5py.version.hdf5_version, self._finding, *about])
+        return json.dumps([_INDEX_VERSION, h5py.version.hdf5_version, self._search_key, *about])
 
     def load(self, *about: object) -> dict[str, Array] | None:
         return None if self._raw is None else index_cache.load(self._raw, self._topic(*about))
@@ -53,10 +54,10 @@ class RecordCache:
             index_cache.save(self._raw, self._topic(*about), index)
 
     def load_records(self) -> RecordGroups | None:
-        kept = self.load()
-        if kept is None:
+        entry = self.load()
+        if entry is None:
             return None
-        paths, splits, arrays, beside, unread = unpack_json(kept["records"])
+        paths, splits, arrays, beside, unread = unpack_json(entry["records"])
         return RecordGroups(paths, [(name, count) for name, count in splits], list(map(tuple, arrays)), beside, unread)
 
     def save_records(self, records: RecordGroups) -> None:
@@ -64,12 +65,12 @@ class RecordCache:
 
 
 class _Indexing:
-    """This is one pass over the records, for all the fields whose index is not in the cache."""
+    """Visits the records once, to index all the fields whose index is not in the cache."""
 
     def __init__(self, root: h5py.File, records: RecordGroups, origins: set[FieldOrigin]) -> None:
         self.problems: dict[FieldOrigin, str] = {}
         self.reaches_other_files = False
-        self._root, self._own_name = root.id, h5py.h5f.get_name(root.id)
+        self._root, self._file_name = root.id, h5py.h5f.get_name(root.id)
         indexers: dict[FieldOrigin, RecordIndexer | AttributeIndexer] = {
             origin: AttributeIndexer() if origin.attribute is not None else RecordIndexer() for origin in origins
         }
@@ -84,7 +85,7 @@ class _Indexing:
         for origin, index in self.indexes.items():
             if origin.attribute is None:
                 first = h5py.h5d.open(self._root, bytes_of(records.paths[0] + origin.suffix))
-                self.reaches_other_files |= len(index["files"]) > 1 or h5py.h5f.get_name(first) != self._own_name
+                self.reaches_other_files |= len(index["files"]) > 1 or h5py.h5f.get_name(first) != self._file_name
 
     def _add(self, paths: list[str], origin: FieldOrigin, indexer: RecordIndexer | AttributeIndexer) -> None:
         suffix = origin.suffix
@@ -94,7 +95,7 @@ class _Indexing:
                     indexer.add(h5py.h5d.open(self._root, bytes_of(path + suffix)))
                 else:
                     node = h5py.h5o.open(self._root, bytes_of(path + suffix))
-                    self.reaches_other_files |= h5py.h5f.get_name(node) != self._own_name
+                    self.reaches_other_files |= h5py.h5f.get_name(node) != self._file_name
                     indexer.add(h5py.HLObject(node).attrs[bytes_of(origin.attribute)])
             except LIBRARY_ERRORS as error:
                 what = repr(path + suffix)
@@ -133,8 +134,8 @@ def _decoded_records(where: str, root: h5py.File, column: Column, paths: TextCol
         return cf_decoded(column, where, paths.at(0), runs[0][0], unpack)
     parts, places, start = [], [], 0
     for encoding, count in runs:
-        own = RowView(column, range(start, start + count), column.field)
-        parts.append(cf_decoded(own, where, paths.at(start), encoding, unpack))
+        run = RowView(column, range(start, start + count), column.field)
+        parts.append(cf_decoded(run, where, paths.at(start), encoding, unpack))
         places.append(f"{where}, {paths.at(start)}")
         start += count
     name = parts_of(paths.at(0))[-1]
@@ -150,10 +151,10 @@ def indexed_columns(
     request: Request[VariableOptions],
 ) -> dict[str, Column]:
     """Return a column with a row for each record, for each field."""
-    kept = {origin: cache.load(origin.path, origin.attribute) for origin in origins.values()}
-    indexes = {origin: index for origin, index in kept.items() if index is not None}
-    if len(indexes) < len(kept):
-        indexing = _Indexing(root, records, set(kept) - set(indexes))
+    cached = {origin: cache.load(origin.path, origin.attribute) for origin in origins.values()}
+    indexes = {origin: index for origin, index in cached.items() if index is not None}
+    if len(indexes) < len(cached):
+        indexing = _Indexing(root, records, set(cached) - set(indexes))
         indexes |= indexing.indexes
         if len(records.paths) >= FEWEST_CACHED_RECORDS and not indexing.reaches_other_files:
             cache.save_records(records)
@@ -169,7 +170,7 @@ def indexed_columns(
             continue
         suffix = origin.suffix
         paths = TextColumn(f"/{path}{suffix}" for path in records.paths)
-        first = find(root, parts_of(paths.at(int(indexes[origin].get("model", 0)))))
+        first = find(root, parts_of(paths.at(int(indexes[origin]["model"]))))
         column = with_categories(record_column(file, indexes[origin], paths), first)
         column = with_frames(with_images(column, request, name), request, name)
         columns[name] = _decoded_records(file.name, root, column, paths, request.options.unpack)

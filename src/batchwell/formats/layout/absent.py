@@ -95,8 +95,9 @@ def _deciding_fields(table: Table) -> list[dict[str, Column]]:
 def _absent(group: Mapping[str, Column], rows: Rows) -> Rows:
     """Return those of `rows` that every column of the group lacks."""
     for column in group.values():
-        marks = column.unwritten_rows(rows) if len(rows) else None
-        rows = rows[:0] if marks is None else rows[marks]
+        if not len(rows) or (is_unwritten := column.unwritten_rows(rows)) is None:
+            return rows[:0]
+        rows = rows[is_unwritten]
     return rows
 
 
@@ -134,9 +135,9 @@ def _guarded(where: str, table: Table) -> Table:
     """Raise if the rows that are cheap to look up include absent ones. Leave the others to be checked when read."""
     columns, length = dict(table.columns), len(table)
     for group in _deciding_fields(table):
-        (name, column), *_ = group.items()
+        name, column = next(iter(group.items()))
         count = min(length, *(max(gaps.rows_to_probe for gaps in _gaps(member)) for member in group.values()))
-        # These are spread evenly and end at the last row, which is the likeliest to be absent.
+        # The probes are spread evenly and end at the last row, which is the likeliest to be absent.
         probed = length - 1 - np.arange(count)[::-1] * (length / max(1, count))
         if len(absent := _absent(group, np.clip(probed.astype(np.int64), 0, length - 1))):
             amount = f"{len(absent):,}" if count == length else f"about {len(absent) * length // count:,}"
@@ -181,9 +182,9 @@ def without_absent_rows(source: Source, missing: str | None) -> Source:
         # One bad split does not keep the others from opening.
         guarded = _guarded_split if source.splits else _guarded
         return source.with_tables(lambda table: guarded(source.name, table))
-    kept = source.with_tables(lambda table: _present_rows(source.name, table))
-    before, after = sum(map(len, source.tables())), sum(map(len, kept.tables()))
+    present = source.with_tables(lambda table: _present_rows(source.name, table))
+    before, after = sum(map(len, source.tables())), sum(map(len, present.tables()))
     if before == after:
         return source
     sentence = f"missing='drop' left out {before - after:,} of the {before:,} rows of {source.name}, which are absent."
-    return dataclasses.replace(kept, dropped=[*source.dropped, sentence])
+    return dataclasses.replace(present, dropped=[*source.dropped, sentence])

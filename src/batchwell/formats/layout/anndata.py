@@ -8,7 +8,7 @@ from batchwell.errors import unknown
 from batchwell.formats.layout import row_lists
 from batchwell.formats.layout.array_layout import Tables, resolve
 from batchwell.formats.layout.names import NodePath, absolute, natural_key, parts_of
-from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.tree_reader import TreeReader
 from batchwell.formats.layout.trees import Node, Tree
 
@@ -22,7 +22,7 @@ def _children(tree: Tree, name: str) -> list[NodePath]:
     return [(name, child) for child in sorted(names, key=natural_key)]
 
 
-def _usual_paths(reader: TreeReader) -> list[NodePath]:
+def _default_paths(reader: TreeReader) -> list[NodePath]:
     """Return the paths of `X` and of the columns of `obs`."""
     tree, table = reader.tree, reader.tree.find(("obs",))
     # Before version 0.7, a table was a compound array.
@@ -40,38 +40,40 @@ def _by_name(paths: list[NodePath]) -> dict[str, NodePath]:
     return {"/".join(path): path for path in paths}
 
 
-def _path_of(reader: TreeReader, name: str, usual: Mapping[str, NodePath]) -> NodePath:
+def _path_of(reader: TreeReader, name: str, defaults: Mapping[str, NodePath]) -> NodePath:
     """Return the path that a name in `fields` means: the whole of it, or an end that only one path has."""
     tree = reader.tree
-    if name in usual or tree.find(parts_of(name)) is not None:
+    if name in defaults or tree.find(parts_of(name)) is not None:
         return parts_of(name)
-    offered = {**usual, **_by_name(_other_paths(tree))}
-    path = resolve(name, usual) or resolve(name, offered)
-    if path := path or resolve(name, _by_name([node.path for node in tree.arrays()])):
+    offered = {**defaults, **_by_name(_other_paths(tree))}
+    if path := resolve(name, defaults) or resolve(name, offered):
+        return path
+    if path := resolve(name, _by_name([node.path for node in tree.arrays()])):
         return path
     raise ValueError(f"{reader.where}: {unknown('field', name, offered)}")
 
 
-def _refuse_unreadable(reader: TreeReader, usual: Mapping[str, NodePath]) -> None:
-    """Refuse to leave out any of the usual fields, and offer those that can be read."""
-    causes = {name: cause for name, path in usual.items() if (cause := reader.why_unreadable(path))}
+def _refuse_unreadable(reader: TreeReader, defaults: Mapping[str, NodePath]) -> None:
+    """Refuse to leave out any of the default fields, and offer those that can be read."""
+    causes = {name: cause for name, path in defaults.items() if (cause := reader.why_unreadable(path))}
     if causes:
-        others = [name for name in usual if name not in causes]
-        raise Refusal(reader.where, next(iter(causes.values())), [({"fields": others}, "only these")] * bool(others))
-    if not usual:
+        others = [name for name in defaults if name not in causes]
+        choices: list[Choice] = [({"fields": others}, "only these")] if others else []
+        raise Refusal(reader.where, next(iter(causes.values())), choices)
+    if not defaults:
         raise Refusal(reader.where, "it has neither 'X' nor 'obs'. Name the arrays to read in fields=.")
 
 
 def anndata_tables(reader: TreeReader) -> Tables:
     """Return the fields that are asked for, or else `X` and the columns of `obs`, in any splits that `obs` names."""
-    usual, wanted = _by_name(_usual_paths(reader)), reader.request.fields
+    defaults, wanted = _by_name(_default_paths(reader)), reader.request.fields
     if wanted is None:
-        _refuse_unreadable(reader, usual)
+        _refuse_unreadable(reader, defaults)
         descriptions = [(name,) for name in ("var", "varm", "varp", "uns") if reader.tree.child_count(name)]
         reader.skipped += map(absolute, [*_other_paths(reader.tree), *descriptions])
-    paths = usual if wanted is None else {name: _path_of(reader, name, usual) for name in wanted}
+    paths = defaults if wanted is None else {name: _path_of(reader, name, defaults) for name in wanted}
     table = reader.at_paths(list(paths), paths)
-    for name, path in usual.items():
+    for name, path in defaults.items():
         if row_lists.is_split_column(path) and not reader.why_unreadable(path):
             column = reader.at_paths([name]).columns[name]
             if {len(column)} == set(map(len, table.columns.values())):

@@ -62,6 +62,10 @@ def resolve(name: str, names: Mapping[str, NodePath]) -> NodePath | None:
     return matches[0] if len(matches) == 1 else None
 
 
+def _without_splits(arrays: Iterable[ArrayInfo]) -> _Paths:
+    return {None: {array.path: array for array in arrays}}
+
+
 def _field_names(layout: _Paths) -> dict[str, NodePath]:
     return short_names(dict.fromkeys(path for arrays in layout.values() for path in arrays))
 
@@ -100,6 +104,10 @@ def _records_choice(arrays: Collection[ArrayInfo]) -> Choice:
 class ArrayLayout:
     """Decides which of a file's arrays form which fields and splits, and which of their axes holds the rows.
 
+    With `fields=`, `named_fields` only resolves the names. Without it, `arrays_with_rows` drops the arrays that lack
+    the dimension of the rows, and `default_fields` groups the others by the split words in their paths, skips those
+    that merely describe the samples, and refuses unless the rest agree in length and `evidence` shows them to be rows.
+
     Args:
         where: The file, for messages.
         arrays: All of its arrays that have an axis.
@@ -111,22 +119,22 @@ class ArrayLayout:
         self, where: str, arrays: Sequence[ArrayInfo], request: Request[object], along: str | int | None
     ) -> None:
         self._where, self._request, self._along = where, request, along
-        self._is_marked = any("n" in letters for letters in request.axes.values())
+        self._has_marked_axes = any("n" in letters for letters in request.axes.values())
         self._arrays = arrays
         self.skipped: list[str] = []
         # Why a split cannot be used, while others can.
         self.problems: dict[str | None, str] = {}
 
-    def _placed(self, fields: Mapping[str, ArrayInfo]) -> tuple[dict[str, ArrayInfo], str | None]:
+    def _with_row_dimension(self, fields: Mapping[str, ArrayInfo]) -> tuple[dict[str, ArrayInfo], str | None]:
         """Put the rows of each array on the axis that the user or its dimensions name. Also return that dimension."""
         if self._along == 0:
             return {name: dataclasses.replace(array, row_axis=0, dimensions=()) for name, array in fields.items()}, None
         dimension = self._along if isinstance(self._along, str) else None
-        if dimension is None and not self._is_marked:
+        if dimension is None and not self._has_marked_axes:
             dimension = dimensions.row_dimension(self._where, fields.values())
         return {name: dimensions.along_dimension(array, dimension) for name, array in fields.items()}, dimension
 
-    def _marked(self, fields: Mapping[str, ArrayInfo]) -> dict[str, ArrayInfo]:
+    def _with_marked_axes(self, fields: Mapping[str, ArrayInfo]) -> dict[str, ArrayInfo]:
         """Apply each "n" in `axes`, and refuse arrays whose writer does not say which axis holds the rows."""
         marked = dict(fields)
         for name, array in fields.items():
@@ -142,20 +150,24 @@ class ArrayLayout:
             marked[name] = dataclasses.replace(array, row_axis=letters.index("n"))
         if any(array.row_axis is None for array in marked.values()):
             axes = {name: _MEANINGLESS_AXES[: len(array.shape) - 1] + "n" for name, array in fields.items()}
-            ends: dict[int, Choice] = {-1: ({"axes": axes}, "MATLAB's first axis"), 0: ({"along": 0}, "its last")}
+            choices: list[Choice] = []
+            if len({array.shape[-1] for array in fields.values()}) == 1:
+                choices.append(({"axes": axes}, "MATLAB's first axis"))
+            if len({array.shape[0] for array in fields.values()}) == 1:
+                choices.append(({"along": 0}, "its last"))
             raise Refusal(
                 self._where,
                 "MATLAB stores an array with its axes reversed and does not say which holds the rows, so axes= must "
                 "give a letter for each stored axis, with n for the rows.",
-                [choice for end, choice in ends.items() if len({array.shape[end] for array in fields.values()}) == 1],
+                choices,
             )
         return marked
 
-    def chosen(self, fields: Mapping[str, ArrayInfo]) -> dict[str, ArrayInfo]:
+    def checked_choice(self, fields: Mapping[str, ArrayInfo]) -> dict[str, ArrayInfo]:
         """Return arrays that the user named, each with its axis of rows."""
         if isinstance(self._along, str) and fields:
             dimensions.require_known(self._where, fields.values(), self._along)
-        fields, dimension = self._placed(fields)
+        fields, dimension = self._with_row_dimension(fields)
         for name, array in fields.items():
             if dimensions.lacks(array, dimension) and "n" not in self._request.axes.get(name, ""):
                 raise Refusal(
@@ -168,7 +180,7 @@ class ArrayLayout:
                     f"{self._where}: the array {name!r} holds {array.unusable}, which cannot be part of a batch. "
                     "Leave it out of the fields, or save it as numbers or text."
                 )
-        fields = self._marked(fields)
+        fields = self._with_marked_axes(fields)
         # The arrays that were not chosen are evidence too, if the whole file agrees in length.
         agrees = len({array.shape[:1] for array in (*self._arrays, *fields.values())}) == 1
         self._refuse_pictures([*fields.values(), *(self._arrays if agrees else ())])
@@ -184,8 +196,10 @@ class ArrayLayout:
             if array.array_path in places:
                 split, rest = places[array.array_path]
                 splits[split][rest + array.member] = array
-        claim_one_field = sum(map(len, splits.values())) + len(outside) < len(arrays)
-        return ({}, arrays) if claim_one_field else (splits, outside)
+        if sum(map(len, splits.values())) + len(outside) < len(arrays):
+            # Two arrays would be the same field of the same split, so the names are not those of splits.
+            return {}, arrays
+        return splits, outside
 
     def _are_splits(self, splits: _Paths, outside: Sequence[ArrayInfo]) -> bool | None:
         """Tell whether names that look like splits are, or return None if that is unclear.
@@ -207,8 +221,9 @@ class ArrayLayout:
         return None if others else True
 
     def _layouts(self, arrays: Sequence[ArrayInfo]) -> list[_Paths]:
+        """Return the arrays by split and without splits, the likelier reading first."""
         splits, outside = self._by_split(arrays)
-        layouts: list[_Paths] = [splits, {None: {array.path: array for array in arrays}}]
+        layouts: list[_Paths] = [splits, _without_splits(arrays)]
         return layouts[::-1] if self._are_splits(splits, outside) is False else layouts
 
     def has_fields(self, wanted: Sequence[str]) -> bool:
@@ -216,7 +231,7 @@ class ArrayLayout:
         spellings = map(_field_names, self._layouts(self._arrays))
         return any(all(resolve(name, names) is not None for name in wanted) for names in spellings)
 
-    def asked(self, wanted: Sequence[str]) -> Fields:
+    def named_fields(self, wanted: Sequence[str]) -> Fields:
         """Return the fields of these names."""
         layouts = self._layouts(self._arrays)
         for layout in layouts:
@@ -224,10 +239,12 @@ class ArrayLayout:
             paths = {name: resolve(name, names) for name in wanted}
             if None not in paths.values():
                 return {
-                    split: self.chosen({name: arrays[path] for name, path in paths.items() if path in arrays})
+                    split: self.checked_choice({name: arrays[path] for name, path in paths.items() if path in arrays})
                     for split, arrays in layout.items()
                 }
-        names = max(map(_field_names, layouts), key=lambda known: sum(resolve(n, known) is not None for n in wanted))
+        # The error speaks of the reading that knows the most of the names.
+        spellings = map(_field_names, layouts)
+        names = max(spellings, key=lambda known: sum(resolve(name, known) is not None for name in wanted))
         missing = next(name for name in wanted if resolve(name, names) is None)
         raise ValueError(f"{self._where}: {unknown('field', missing, names)}")
 
@@ -241,7 +258,7 @@ class ArrayLayout:
                 cause = f"{absolute(array.path)!r} may be a field, but has the other dimensions {array.dimensions}."
                 raise Refusal(self._where, cause, [along, *fields_by_length(rows, by_path=True)])
 
-    def with_rows(self) -> list[ArrayInfo]:
+    def arrays_with_rows(self) -> list[ArrayInfo]:
         """Return the arrays less those whose named dimensions lack that of the rows. Each split may have its own."""
         if isinstance(self._along, str):
             dimensions.require_known(self._where, self._arrays, self._along)
@@ -250,7 +267,7 @@ class ArrayLayout:
         has_splits = self._are_splits(splits, outside) is not False
         placed: dict[NodePath, ArrayInfo] = {}
         for group in [*groups, outside] if has_splits else [self._arrays]:
-            fields, dimension = self._placed({absolute(array.path): array for array in group})
+            fields, dimension = self._with_row_dimension({absolute(array.path): array for array in group})
             rows = {name: array for name, array in fields.items() if not dimensions.lacks(array, dimension)}
             placed |= {array.path: array for array in rows.values()}
             if self._along is None:
@@ -258,8 +275,8 @@ class ArrayLayout:
         self.skipped += [absolute(array.path) for array in self._arrays if array.path not in placed]
         return [placed[array.path] for array in self._arrays if array.path in placed]
 
-    def unasked(self, arrays: Sequence[ArrayInfo], *, has_one_label: bool) -> Fields:
-        """Return the fields among `arrays`, which come from `with_rows`. Refuse to guess, or to leave any out.
+    def default_fields(self, arrays: Sequence[ArrayInfo], *, has_one_label: bool) -> Fields:
+        """Return the fields among `arrays`, which come from `arrays_with_rows`. Refuse to guess or to omit any.
 
         `has_one_label` says that the file as a whole has a label, as one sample would.
         """
@@ -271,14 +288,15 @@ class ArrayLayout:
                 f"{listing(absolute(array.path) for array in outside)} lie beside the splits {listing(splits)}, and "
                 "may be more of their rows or fields.",
                 fields_by_length(next(iter(_with_names(splits).values())))[:1]
-                + fields_by_length(_with_names({None: {array.path: array for array in outside}})[None], by_path=True),
+                + fields_by_length(_with_names(_without_splits(outside))[None], by_path=True),
             )
         if are_splits:
             self.skipped += [absolute(array.path) for array in outside]
         else:
-            splits = {None: {array.path: array for array in arrays}}
-        fields = self._without_descriptions({split: self._marked(some) for split, some in _with_names(splits).items()})
-        refusals = {split: self._refusal(some) for split, some in fields.items()}
+            splits = _without_splits(arrays)
+        named = _with_names(splits)
+        fields = self._without_descriptions({split: self._with_marked_axes(named[split]) for split in named})
+        refusals = {split: self._refusal(fields[split]) for split in fields}
         if all(refusals.values()):
             raise next(filter(None, refusals.values()))
         self.problems = {split: str(error).partition(": ")[2] for split, error in refusals.items() if error}
@@ -287,23 +305,25 @@ class ArrayLayout:
 
     def _without_descriptions(self, fields: Fields) -> Fields:
         """Skip the arrays that have no row for each sample and do not belong to them. The first split decides."""
-        is_kept: dict[str, bool] = {}
+        is_field: dict[str, bool] = {}
         for arrays in fields.values():
             largest = max(arrays.values(), key=lambda array: (not evidence.is_description(array.path), array.size))
             main = [array for array in arrays.values() if array.length == largest.length]
             # Beside offsets, an array of any length may hold more items of the samples.
             has_items = any(array.offsets or _OFFSETS.fullmatch(array.path[-1]) for array in arrays.values())
-            is_backed = not has_items and (len(main) > 1 or evidence.may_be_field(largest.path))
+            are_rows_evident = not has_items and (len(main) > 1 or evidence.may_be_field(largest.path))
             for name, array in arrays.items():
-                is_doubtful = not is_backed and not evidence.is_description(array.path) and array.size > 1
-                belongs = array.length == largest.length or is_doubtful or evidence.belongs_to_rows(array, main)
-                is_kept.setdefault(name, belongs)
-        kept = {split: [array for name, array in arrays.items() if is_kept[name]] for split, arrays in fields.items()}
-        self.skipped += [absolute(a.path) for arrays in fields.values() for n, a in arrays.items() if not is_kept[n]]
+                is_ambiguous = not are_rows_evident and not evidence.is_description(array.path) and array.size > 1
+                belongs = array.length == largest.length or is_ambiguous or evidence.belongs_to_rows(array, main)
+                is_field.setdefault(name, belongs)
+        remaining: Fields = {}
+        for split, arrays in fields.items():
+            remaining[split] = {name: array for name, array in arrays.items() if is_field[name]}
+            self.skipped += [absolute(array.path) for name, array in arrays.items() if not is_field[name]]
         if None in fields and not self._request.axes:
             # What is skipped has no say in which group the fields share.
-            return _with_names({None: {array.path: array for array in kept[None]}})
-        return {split: {n: array for n, array in arrays.items() if is_kept[n]} for split, arrays in fields.items()}
+            return _with_names(_without_splits(remaining[None].values()))
+        return remaining
 
     def _refusal(self, fields: Mapping[str, ArrayInfo]) -> Refusal | None:
         """Say why the arrays of one split are not its fields as they stand, if they are not."""
@@ -323,19 +343,19 @@ class ArrayLayout:
             cause += f" If {offsets[0]!r} cuts an array into samples, say which, as in offsets={{'x': {offsets[0]!r}}}."
         return Refusal(self._where, cause, [*choices, EACH_FILE])
 
-    def _is_settled(self, arrays: Collection[ArrayInfo]) -> bool:
+    def _are_rows_stated(self, arrays: Collection[ArrayInfo]) -> bool:
         """Tell whether the user, or a dimension of time or of samples, says what a row is."""
         named = (array.dimensions[array.row_axis or 0] for array in arrays if array.dimensions)
-        is_said = self._along is not None or self._is_marked or any(array.offsets for array in arrays)
-        return is_said or any(map(dimensions.counts_samples, named))
+        is_stated = self._along is not None or self._has_marked_axes or any(array.offsets for array in arrays)
+        return is_stated or any(map(dimensions.counts_samples, named))
 
-    def _one_sample_refusal(self, arrays: Collection[ArrayInfo], why: str) -> Refusal:
+    def _one_sample_refusal(self, arrays: Collection[ArrayInfo], reason: str) -> Refusal:
         first = next(iter(arrays))
-        cause = f"{why}: {'/'.join(first.path)!r} has the shape {first.shape}, whose first axis need not be rows."
+        cause = f"{reason}: {'/'.join(first.path)!r} has the shape {first.shape}, whose first axis need not be rows."
         return Refusal(self._where, cause, [EACH_FILE, ({"along": 0}, "the first axis holds the rows")])
 
     def _refuse_pictures(self, arrays: Collection[ArrayInfo]) -> None:
-        if not arrays or self._is_settled(arrays):
+        if not arrays or self._are_rows_stated(arrays):
             return
         is_among_others = self._request.file_set in ("splits", "unnamed")
         if evidence.is_one_picture(arrays) or (is_among_others and evidence.could_be_one_sample(arrays)):
@@ -343,17 +363,19 @@ class ArrayLayout:
 
     def _require_evidence(self, fields: Fields, has_one_label: bool) -> None:
         arrays = list(next(iter(fields.values())).values())
-        if self._is_settled(arrays):
+        if self._are_rows_stated(arrays):
             return
         # Names that recur in every split are those of fields.
-        recur = len(fields) > 1 and len(set(map(frozenset, fields.values()))) == 1 and not evidence.in_series(arrays)
+        names_recur = (
+            len(fields) > 1 and len(set(map(frozenset, fields.values()))) == 1 and not evidence.in_series(arrays)
+        )
         has_dimensions = all(array.dimensions for array in arrays)
-        if len(arrays) > 1 and not (recur or has_dimensions or evidence.shows_rows(arrays)):
-            every = [array for some in fields.values() for array in some.values()]
+        if len(arrays) > 1 and not (names_recur or has_dimensions or evidence.shows_rows(arrays)):
+            all_arrays = [array for split_fields in fields.values() for array in split_fields.values()]
             raise Refusal(
                 self._where,
                 f"the arrays {listing(next(iter(fields.values())), 4)} are alike, so they may be samples or fields.",
-                [_records_choice(every), ({"along": 0}, "each is a field, with its rows on the first axis")],
+                [_records_choice(all_arrays), ({"along": 0}, "each is a field, with its rows on the first axis")],
             )
         self._refuse_pictures(arrays)
         if self._request.file_set == "unnamed" and None in fields:

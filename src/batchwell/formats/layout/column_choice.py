@@ -37,21 +37,21 @@ def _matrices(tables: Iterable[Table]) -> dict[str, Column]:
     return {name: column for name, column in columns if column.field.columns is not None or is_sparse(column)}
 
 
-def _choices(sources: Sequence[Source], given: Any, new_names: Mapping[str, str], is_partial: bool) -> dict[str, Any]:
+def _choices(sources: Sequence[Source], option: Any, new_names: Mapping[str, str], is_partial: bool) -> dict[str, Any]:
     """Return what `columns=` says of each matrix, which may be None."""
     tables = [table for source in sources for table in source.tables()]
     matrices = _matrices(tables)
     choices = dict.fromkeys(matrices)
-    if not isinstance(given, Mapping):
-        if given is not None and not matrices and not is_partial:
+    if not isinstance(option, Mapping):
+        if option is not None and not matrices and not is_partial:
             raise ValueError(
                 f"{sources[0].name}: no field is sparse or has named columns. Leave columns= out, or say which field "
                 "it is for, as in columns={'x': [0, 2]}."
             )
         named = [name for name, column in matrices.items() if column.field.columns is not None]
-        return choices | dict.fromkeys(named or matrices, given)
+        return choices | dict.fromkeys(named or matrices, option)
     offered = {name: None for table in tables for name, column in table.columns.items() if is_matrix(column)}
-    for key, choice in given.items():
+    for key, choice in option.items():
         if (name := key if key in offered else new_names.get(key)) in offered:
             choices[name] = choice
         elif not is_partial:
@@ -62,8 +62,8 @@ def _choices(sources: Sequence[Source], given: Any, new_names: Mapping[str, str]
 def _shared_and_all(parts: Sequence[_Part]) -> dict[str, list[str]]:
     lists = [part.names or () for part in parts]
     shared = set(lists[0]).intersection(*lists[1:])
-    every = list(dict.fromkeys(itertools.chain.from_iterable(lists)))
-    return {_SHARED: [name for name in every if name in shared], _ALL: every}
+    union = list(dict.fromkeys(itertools.chain.from_iterable(lists)))
+    return {_SHARED: [name for name in union if name in shared], _ALL: union}
 
 
 def _refuse_if_unlike(name: str, parts: Sequence[_Part]) -> None:

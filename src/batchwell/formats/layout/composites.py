@@ -19,9 +19,9 @@ from batchwell.errors import DataError
 from batchwell.formats.layout.absent import has_gaps
 from batchwell.formats.layout.names import NodePath, absolute, parts_of
 from batchwell.formats.layout.sparse import SparseLayout
-from batchwell.formats.layout.trees import Tree
+from batchwell.formats.layout.trees import Tree, as_text
 
-# These are read whole while opening, and a small file can claim any number.
+# Names and offsets are read whole while opening, and a small file can claim any number.
 _MOST_NAMES, _MOST_ROWS = 1 << 24, 1 << 30
 _DAMAGED = "The file is damaged or unfinished; restore it from its source."
 # AnnData's `encoding-type` of the groups that are a column of a table, with the array that has a value for each row.
@@ -42,7 +42,7 @@ def _texts(values: Array) -> tuple[str, ...]:
         names = ColumnNames(b"\0".join([*items, b""]).decode("utf-8", "surrogateescape"))
         if len(names) == len(items):
             return names
-    return column_names([item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in items])
+    return column_names([as_text(item) for item in items])
 
 
 def names_at(where: str, tree: Tree, path: NodePath) -> tuple[str, ...] | None:
@@ -73,7 +73,8 @@ def names_at(where: str, tree: Tree, path: NodePath) -> tuple[str, ...] | None:
 def matrix_column(where: str, tree: Tree, layout: SparseLayout, flat: FlatReader, fills_gaps: bool) -> Column:
     """Return the rows of a matrix that `is_by_rows`. With `fills_gaps`, a chunk that is absent is no error."""
     assert layout.shape is not None
-    (height, width), where = layout.shape, f"{where}, {absolute(layout.path)}"
+    height, width = layout.shape
+    where = f"{where}, {absolute(layout.path)}"
     if height > _MOST_ROWS:
         raise DataError(f"{where}: it has {height:,} rows, over the limit of {_MOST_ROWS:,}. Save it as several files.")
     shapes = {part: tree.find(layout.part(part)).shape for part in layout.parts}

@@ -10,7 +10,7 @@ import numpy as np
 from batchwell._native.hashing import digest
 from batchwell.formats.layout.evidence import ArrayInfo
 from batchwell.formats.layout.names import parts_of
-from batchwell.formats.layout.trees import Node, Tree
+from batchwell.formats.layout.trees import Node, Tree, as_text
 from batchwell.formats.layout.words import NAME_LIST
 
 # A coordinate is read whole while opening.
@@ -26,7 +26,8 @@ def coordinate(tree: Tree, array: ArrayInfo, axis: int) -> Node | None:
         value: Any = tree.find(path) if array.dimensions[axis] else None
         if tree.is_group(value):
             path += parts_of(tree.text(value, "_index"))
-            path += ("values",) if tree.is_group(tree.find(path)) else ()
+            if tree.is_group(tree.find(path)):
+                path += ("values",)
             value = tree.find(path)
         if tree.is_array(value) and value.shape == (array.shape[axis],):
             is_usable = not value.dtype.names and not tree.text(value, "NAME").startswith(_NO_COORDINATE)
@@ -34,18 +35,16 @@ def coordinate(tree: Tree, array: ArrayInfo, axis: int) -> Node | None:
     return None
 
 
-def _in_brief(values: np.ndarray) -> str:
+def _summary(values: np.ndarray) -> str:
     """Return text that differs whenever the values do, by more than the rounding of a float32."""
     if values.dtype.kind in "iuf":
-        labels = [f"{value:.7g}" for value in values[[0, -1]].tolist()]
+        ends = [f"{value:.7g}" for value in values[[0, -1]].tolist()]
         with np.errstate(over="ignore", invalid="ignore"):
-            whole = digest(values.astype(np.float32) + 0)  # adding 0 turns -0.0 into 0.0
+            checksum = digest(values.astype(np.float32) + 0)  # adding 0 turns -0.0 into 0.0
     else:
-        texts = [
-            value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values.tolist()
-        ]
-        labels, whole = [repr(texts[0]), repr(texts[-1])], digest("\0".join(texts))
-    return f"{labels[0]} to {labels[1]} ({len(values):,} values, digest {whole[:8]})"
+        texts = list(map(as_text, values.tolist()))
+        ends, checksum = [repr(texts[0]), repr(texts[-1])], digest("\0".join(texts))
+    return f"{ends[0]} to {ends[1]} ({len(values):,} values, digest {checksum[:8]})"
 
 
 def coordinates(tree: Tree, array: ArrayInfo) -> dict[str, Hashable]:
@@ -56,7 +55,7 @@ def coordinates(tree: Tree, array: ArrayInfo) -> dict[str, Hashable]:
         is_short = axis != array.row_axis and 0 < array.shape[axis] <= _LONGEST_COORDINATE
         if is_short and (labels := coordinate(tree, array, axis)):
             if labels.path not in tree.summaries:
-                tree.summaries[labels.path] = _in_brief(np.asarray(labels.value[()]))
+                tree.summaries[labels.path] = _summary(np.asarray(labels.value[()]))
             meaning[f"coordinates along {dimension!r}"] = tree.summaries[labels.path]
     return meaning
 
@@ -65,7 +64,7 @@ def listed_names(tree: Tree, nodes: Sequence[Node]) -> dict[str, Hashable]:
     """Return a summary of each list of names at the top of a file, such as `class_names`, for `Column.meaning`."""
     lists = (node for node in nodes if len(node.path) == 1 and NAME_LIST.fullmatch(node.path[0]))
     return {
-        f"names in {node.path[0]!r}": _in_brief(np.asarray(node.value[()]))
+        f"names in {node.path[0]!r}": _summary(np.asarray(node.value[()]))
         for node in lists
         if len(node.value.shape) == 1
         and 0 < node.value.size <= _LONGEST_NAME_LIST

@@ -28,11 +28,13 @@ class Offsets:
     """The user's `offsets`, for one file. Each key is a field's name, or the end of an array's path."""
 
     def __init__(self, where: str, tree: Tree, request: Request[Any]) -> None:
-        given = getattr(request.options, "offsets", None) or {}
-        if not isinstance(given, Mapping) or not all(isinstance(name, str) for item in given.items() for name in item):
-            raise TypeError(f"offsets must map a field to an array's name, as in {{'x': 'ptr'}}, not {given!r:.80}.")
+        option = getattr(request.options, "offsets", None) or {}
+        if not isinstance(option, Mapping) or not all(
+            isinstance(name, str) for item in option.items() for name in item
+        ):
+            raise TypeError(f"offsets must map a field to an array's name, as in {{'x': 'ptr'}}, not {option!r:.80}.")
         source_names = {new: old for old, new in request.new_names.items()}
-        self._names: dict[str, str] = {source_names.get(field) or field: name for field, name in given.items()}
+        self._names: dict[str, str] = {source_names.get(field) or field: name for field, name in option.items()}
         self._where, self._tree, self._request = where, tree, request
         self._unused = set(self._names)
         self._stored: dict[NodePath, Rows] = {}
@@ -46,7 +48,8 @@ class Offsets:
         if field is None:
             return None
         self._unused.discard(field)
-        name, group = self._names[field], () if self._names[field].startswith("/") else array.array_path[:-1]
+        name = self._names[field]
+        group = () if name.startswith("/") else array.array_path[:-1]
         for path in (group[:depth] + parts_of(name) for depth in range(len(group), -1, -1)):
             if self._tree.is_array(self._tree.find(path)):
                 return path
@@ -66,7 +69,8 @@ class Offsets:
 
     def _row_count(self, path: NodePath, other_lengths: set[int]) -> int:
         """Count the rows. A leading 0 is the start of the first, unless the other fields show it to be an empty row."""
-        count = len(values := self._read(path))
+        values = self._read(path)
+        count = len(values)
         are_ends = not count or values[0] != 0 or (count in other_lengths and count - 1 not in other_lengths)
         return count if are_ends else count - 1
 
@@ -87,7 +91,8 @@ class Offsets:
 
         def cut(array: ArrayInfo) -> ArrayInfo:
             path, axis = paths[array.path], self._letters(array).find("n")
-            axis = axis if 0 <= axis < len(array.shape) else array.row_axis or 0
+            if not 0 <= axis < len(array.shape):
+                axis = array.row_axis or 0
             shape = (*array.shape[:axis], self._row_count(path, lengths), *array.shape[axis + 1 :])
             return dataclasses.replace(array, shape=shape, row_axis=axis, dimensions=(), offsets=path)
 
@@ -102,7 +107,8 @@ class Offsets:
         stored_shape = self._tree.find(array.array_path).shape
         if offsets[-1] != len(items) and offsets[-1] in stored_shape[1:] and "n" not in self._letters(array):
             name = "/".join(array.path[-1:])
-            letters = "".join("n" if size == offsets[-1] else "cx"[axis > 1] for axis, size in enumerate(stored_shape))
+            others = "cc".ljust(len(stored_shape), "x")
+            letters = "".join("n" if size == offsets[-1] else others[axis] for axis, size in enumerate(stored_shape))
             raise DataError(
                 f"{where}: the offsets end at {offsets[-1]:,}, but {name!r} has the shape {stored_shape}. To cut it "
                 f"along that later axis, pass axes={{{name!r}: {letters!r}}}."

@@ -38,7 +38,8 @@ def _files_by_type(names: Sequence[str]) -> Iterator[str]:
 
 def _folder_lines(folder: str, depth: int) -> Iterator[str]:
     entries = [entry for entry in scan(folder) if not is_left_by_tools(entry[0])]
-    files, folders = ([name for name, has_entries in entries if has_entries == wanted] for wanted in (False, True))
+    files = [name for name, has_entries in entries if not has_entries]
+    folders = [name for name, has_entries in entries if has_entries]
     indent = "  " * depth
     yield from (indent + line for line in _files_by_type(in_natural_order(files)))
     shown = in_natural_order(folders)[: max(1, _MOST_FOLDERS - depth)]

@@ -45,7 +45,7 @@ class FieldOrigin:
         return "".join(f"/{part}" for part in self.path)
 
 
-OWN_NAME = FieldOrigin((), "")
+NAME_ORIGIN = FieldOrigin((), "")
 
 
 class OneValue(MemoryColumn):

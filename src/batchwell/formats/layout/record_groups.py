@@ -6,6 +6,7 @@ import dataclasses
 import fnmatch
 import functools
 import glob
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -64,7 +65,7 @@ class _Family:
         return [prefix + name for name in self.names]
 
     def probes(self) -> list[NodePath]:
-        return [(*self.parent, name) for name in _spread(self.names)]
+        return [(*self.parent, name) for name in _evenly_spaced(self.names)]
 
 
 @dataclass(frozen=True)
@@ -85,15 +86,16 @@ def _families_of(parent: NodePath, names: Sequence[str]) -> list[_Family]:
     return [_Family(parent, sorted(members, key=natural_key)) for members in by_template.values()]
 
 
-def _spread(items: Sequence[T]) -> list[T]:
+def _evenly_spaced(items: Sequence[T]) -> list[T]:
     """Return a few of the items, from the first to the last."""
     places = {(len(items) - 1) * probe // (_PROBED_RECORDS - 1) for probe in range(_PROBED_RECORDS)}
     return [items[place] for place in sorted(places)] if items else []
 
 
-def _own_children(tree: Tree, group: Node, names: list[str]) -> list[str]:
+def _record_children(tree: Tree, group: Node, names: list[str]) -> list[str]:
     """Leave out links to other groups, such as to the next record, which are no part of a record."""
-    return [n for n in names if tree.is_hard_link(group.value, n) or tree.is_array(tree.below(group.value, (n,)))]
+    parent = group.value
+    return [name for name in names if tree.is_hard_link(parent, name) or tree.is_array(tree.below(parent, (name,)))]
 
 
 def _contents_of(tree: Tree, path: NodePath) -> _Contents:
@@ -102,18 +104,18 @@ def _contents_of(tree: Tree, path: NodePath) -> _Contents:
         return {(): node.shape} if tree.holds_values(node) else {}
     if not tree.is_group(node):
         return {}
-    nodes = tree.walk(path, functools.partial(_own_children, tree))
+    nodes = tree.walk(path, functools.partial(_record_children, tree))
     arrays = (below for below in nodes if tree.is_array(below.value))
     return {array.path[len(path) :]: array.value.shape for array in arrays if tree.holds_values(array.value)}
 
 
 def _all_arrays(tree: Tree, paths: Sequence[str], probed: set[NodePath]) -> list[NodePath]:
     """Add the arrays that only some records hold. Only a record with more children than usual is looked into."""
-    arrays, usual, visits = set(probed), len({path[:1] for path in probed}), 0
-    for path in paths if len(paths) > _PROBED_RECORDS and () not in probed else ():
-        if visits < _MOST_LOOKED_INTO and tree.child_count(path) > usual:
+    arrays, usual_count = set(probed), len({path[:1] for path in probed})
+    if len(paths) > _PROBED_RECORDS and () not in probed:
+        larger = (path for path in paths if tree.child_count(path) > usual_count)
+        for path in itertools.islice(larger, _MOST_LOOKED_INTO):
             arrays.update(_contents_of(tree, parts_of(path)))
-            visits += 1
     return sorted(arrays, key=lambda path: natural_key("/".join(path)))
 
 
@@ -122,16 +124,18 @@ def _gathered(tree: Tree, families: Sequence[_Family]) -> RecordGroups:
     places = find_splits([family.template for family in families])
     by_split: dict[str, list[_Family]] = {}
     for family in families:
-        by_split.setdefault(places[family.template][0] if len(places) == len(families) else "", []).append(family)
+        split = places[family.template][0] if len(places) == len(families) else ""
+        by_split.setdefault(split, []).append(family)
     paths: list[str] = []
     splits: list[tuple[str | None, int]] = []
     arrays: set[NodePath] = set()
     for split in in_split_order(by_split):
         members = [path for family in by_split[split] for path in family.paths()]
-        members = members if len(by_split[split]) == 1 else sorted(members, key=natural_key)
+        if len(by_split[split]) > 1:
+            members.sort(key=natural_key)
         paths += members
         splits.append((split or None, len(members)))
-        arrays.update(array for path in _spread(members) for array in _contents_of(tree, parts_of(path)))
+        arrays.update(array for path in _evenly_spaced(members) for array in _contents_of(tree, parts_of(path)))
     return RecordGroups(paths, splits, _all_arrays(tree, paths, arrays))
 
 
@@ -163,18 +167,20 @@ def matching_records(where: str, tree: Tree, pattern: str) -> RecordGroups:
             f"{where}: records={pattern!r} matches nothing. A * stands for part of one name, as in 'data/*'; the top "
             f"of the file holds {listing(absolute((name,)) for name in sorted(top, key=natural_key))}."
         )
-    probes = _spread([path for family in matched for path in family.paths()])
+    probes = _evenly_spaced([path for family in matched for path in family.paths()])
     votes = Counter(frozenset(_contents_of(tree, parts_of(path))) for path in probes if not is_description((path,)))
     # Groups of arrays are more likely records than are lone arrays, however many.
-    usual = max(votes, key=lambda arrays: (bool(arrays - {()}), votes[arrays]), default=frozenset())
+    usual_arrays = max(votes, key=lambda arrays: (bool(arrays - {()}), votes[arrays]), default=frozenset())
 
     def is_record(path: NodePath) -> bool:
         node = tree.find(path)
-        if () in usual or not usual:
-            return tree.is_array(node) if usual else tree.is_group(node)
+        if not usual_arrays:
+            return tree.is_group(node)
+        if () in usual_arrays:
+            return tree.is_array(node)
         # An empty group is a record that was never written, which must be reported.
         is_empty = tree.is_group(node) and not tree.child_count("/".join(path)) and not len(node.attrs)
-        return is_empty or any(tree.has(path + array) for array in usual)
+        return is_empty or any(tree.has(path + array) for array in usual_arrays)
 
     families: list[_Family] = []
     beside, unread = [], []
@@ -200,7 +206,9 @@ def _all_in(parent: NodePath) -> str:
 class Survey:
     """Looks through a file whose layout the user has not named, without opening each of its records.
 
-    With `by_attributes`, numbered groups are records even if they hold no arrays.
+    Sibling groups whose names differ only by numbers are a family, of which a few are probed. A family that looks like
+    samples is set aside, and the rest of the file is walked. With `by_attributes`, numbered groups are records even if
+    they hold no arrays.
     """
 
     def __init__(self, where: str, tree: Tree, by_attributes: bool) -> None:
@@ -232,9 +240,11 @@ class Survey:
         """Tell whether numbered groups are samples. A few that are called "robot0" may be parts of the same rows."""
         groups = [path for path in family.probes() if self._tree.is_group(self._tree.find(path))]
         contents = [_contents_of(self._tree, path) for path in groups]
+        if self._by_attributes:
+            return bool(groups)
         counts = Counter(array for arrays in contents for array in arrays)
-        if self._by_attributes or max(counts.values(), default=0) < min(2, len(family.names)):
-            return self._by_attributes and bool(groups)
+        if max(counts.values(), default=0) < min(2, len(family.names)):
+            return False
         word = re.sub("[^a-z]+", " ", without_split_words(family.names[0])).strip()
         if len(family.names) > FEW_GROUPS or not word or has_word(word, SAMPLE):
             return True
@@ -275,11 +285,11 @@ class Survey:
 
     def _refuse_rivals(self, largest: _Family, main: list[_Family]) -> None:
         """Refuse numbered groups within the records, and other groups that could be records as well."""
-        first, usual = largest.probes()[0], self._first_contents(largest)
+        first, usual_arrays = largest.probes()[0], self._first_contents(largest)
         inner = _families_of(first, self._tree.child_names(self._tree.find(first)))
         if inner and all(len(family.names) > 1 and self._are_records(family) for family in inner):
             choices: list[Choice] = [({"records": f"{_all_in(largest.parent)}/*"}, "a row for each inner group")]
-            if all(set(_contents_of(self._tree, path)) == usual for path in largest.probes()):
+            if all(set(_contents_of(self._tree, path)) == usual_arrays for path in largest.probes()):
                 choices.append(({"records": largest.pattern}, "a row for each outer group"))
             cause = "the numbered groups hold numbered groups, and either could be the records."
             raise Refusal(self._where, cause, choices)
@@ -290,18 +300,18 @@ class Survey:
             if node.path[:-1] == largest.parent
             and self._tree.is_hard_link(self._tree.find(largest.parent), node.path[-1])
         ]
-        rivals = [family for family in siblings if usual and self._first_contents(family) == usual]
+        rivals = [family for family in siblings if usual_arrays and self._first_contents(family) == usual_arrays]
         rivals += [
             family
             for family in self._families
-            if usual & self._first_contents(family) or 2 * len(family.names) > len(largest.names)
+            if usual_arrays & self._first_contents(family) or 2 * len(family.names) > len(largest.names)
         ]
         rivals = [family for family in rivals if family.template not in templates]
         if rivals:
             candidates = [largest, *rivals]
             choices = [({"records": family.pattern}, f"only these {len(family.names):,}") for family in candidates]
             depths = {len(family.parent) for family in candidates}
-            if len(depths) == 1 and all(self._first_contents(family) == usual for family in rivals):
+            if len(depths) == 1 and all(self._first_contents(family) == usual_arrays for family in rivals):
                 is_one_group = len({family.parent for family in candidates}) == 1
                 together = _all_in(largest.parent if is_one_group else ("train",) * depths.pop())
                 choices.insert(0, ({"records": together}, "all of them together"))

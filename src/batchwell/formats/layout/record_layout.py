@@ -11,13 +11,10 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError, unknown
 from batchwell.formats.layout import evidence, row_lists
-from batchwell.formats.layout.array_layout import (
-    Tables,
-    short_names,
-)
+from batchwell.formats.layout.array_layout import Tables, short_names
 from batchwell.formats.layout.names import NodePath, absolute, natural_key, parts_of
 from batchwell.formats.layout.record_fields import (
-    OWN_NAME,
+    NAME_ORIGIN,
     RECORD_NAME,
     FieldOrigin,
     OneValue,
@@ -71,17 +68,23 @@ def tables_of_records(reader: TreeReader, records: RecordGroups) -> Tables:
         arrays = [node for node in nodes if reader.tree.is_array(node.value) and reader.has_rows(node.value)]
         reader.refuse_foreign(reader.described(arrays, []), offers_others=False)
     joined = _beside_records(reader, records, [path for path in map(parts_of, records.beside) if path not in listed])
-    wanted = reader.request.fields and tuple(name for name in reader.request.fields if name not in joined)
+    wanted = reader.request.fields
+    if wanted:
+        wanted = tuple(name for name in wanted if name not in joined)
     origins = field_origins(reader.where, reader.tree, records, dataclasses.replace(reader.request, fields=wanted))
     names = record_names(records)
-    columns = reader.record_columns(records, {name: origin for name, origin in origins.items() if origin != OWN_NAME})
+    columns = reader.record_columns(
+        records, {name: origin for name, origin in origins.items() if origin != NAME_ORIGIN}
+    )
     fields = {name: columns.get(name, names) for name in origins}
     table = Table({**fields, **reader.at_paths(joined).columns}, stems=names)
     if "split" in table.columns and not (has_splits or number_lists or name_lists):
         return row_lists.split_by_column(table, table.columns["split"])
     if number_lists:
         return row_lists.split_by_lists(reader.where, table, number_lists)
-    return row_lists.split_by_names(table, records.paths, name_lists) if name_lists else split_records(records, table)
+    if name_lists:
+        return row_lists.split_by_names(table, records.paths, name_lists)
+    return split_records(records, table)
 
 
 def _field_of_file(reader: TreeReader, name: str, arrays: Mapping[str, NodePath]) -> Column:

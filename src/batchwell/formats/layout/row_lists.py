@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,9 +84,11 @@ def read_row_list(array: Any, length: int, what: str, *, integer_masks: bool = F
 def _without_leaks(tables: Tables) -> Tables:
     """Refuse each split for evaluation that lists rows of the training split."""
     training = next((tables[name] for name in tables if HUB_SPLITS.get(str(name).lower()) == "train"), None)
+    if training is None or training.origin is None:
+        return tables
     for name, table in tables.items():
         is_for_evaluation = HUB_SPLITS.get(str(name).lower(), "train") != "train"
-        if training is None or training.origin is None or table.origin is None or not is_for_evaluation:
+        if table.origin is None or not is_for_evaluation:
             continue
         shared = np.intersect1d(as_array(training.origin), as_array(table.origin))
         if len(shared):
@@ -98,22 +100,31 @@ def _without_leaks(tables: Tables) -> Tables:
     return tables
 
 
-def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Tables:
+def _listed_splits(table: Table, lists: Mapping[str, Node], rows_in: Callable[[Node], Rows]) -> Tables:
     """Return a table for each list. A bad list fails only its own split, when that is used."""
-    table.checked(where)
     tables: Tables = {}
     for name, node in lists.items():
         try:
-            what = f"the row list {absolute(node.path)!r}"
-            tables[name] = table.take(read_row_list(node.value, len(table), what, integer_masks=True))
+            tables[name] = table.take(rows_in(node))
         except DataError as error:
             tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
     return _without_leaks(tables)
 
 
+def split_by_lists(where: str, table: Table, lists: Mapping[str, Node]) -> Tables:
+    """Return a table for each list of row numbers, or mask."""
+
+    def rows_in(node: Node) -> Rows:
+        return read_row_list(node.value, len(table), f"the row list {absolute(node.path)!r}", integer_masks=True)
+
+    table.checked(where)
+    return _listed_splits(table, lists, rows_in)
+
+
 def is_split_column(path: NodePath) -> bool:
     """Tell whether an array is named as the split of each row. AnnData keeps its numbers under "codes"."""
-    return path[-2 if path[-1] == "codes" and len(path) > 1 else -1].lower() == "split"
+    name = path[-2] if path[-1] == "codes" and len(path) > 1 else path[-1]
+    return name.lower() == "split"
 
 
 def split_by_column(table: Table, column: Column) -> Tables:
@@ -132,9 +143,9 @@ def name_lists_beside(tree: Tree, parent: NodePath) -> dict[str, Node]:
     """Return by split the flat arrays of text in a group such as "mask", in `parent` or at the top of the file."""
     for place in ((*top, name) for top in dict.fromkeys([parent, ()]) for name in _NAME_GROUPS):
         nodes = list(tree.arrays(place)) if tree.is_group(tree.find(place)) else []
-        flat = {"/".join(one.path[len(place) :]): one for one in nodes if len(one.value.shape or ()) == 1}
-        if any(one.value.dtype.kind in "OSUT" for one in flat.values()):
-            names = [name for name, one in flat.items() if one.value.dtype.kind in "OSUT" or not one.value.size]
+        flat = {"/".join(node.path[len(place) :]): node for node in nodes if len(node.value.shape or ()) == 1}
+        if any(node.value.dtype.kind in "OSUT" for node in flat.values()):
+            names = [name for name, node in flat.items() if node.value.dtype.kind in "OSUT" or not node.value.size]
             return {name: flat[name] for name in in_split_order(names) if name != "all"}
     return {}
 
@@ -156,11 +167,6 @@ def split_by_names(table: Table, paths: Sequence[str], lists: Mapping[str, Node]
     """Return `table`, whose rows are the records at `paths`, and those of its rows that each list names, in order."""
     records = {path: row for row, path in enumerate(paths)}
     short = {parts_of(path)[-1]: row for row, path in enumerate(paths)}
-    records |= short if len(short) == len(paths) else {}
-    tables: Tables = {None: table}
-    for name, node in lists.items():
-        try:
-            tables[name] = table.take(_named_rows(node, records))
-        except DataError as error:
-            tables[name] = dataclasses.replace(table.take(range(0)), problem=str(error))
-    return _without_leaks(tables)
+    if len(short) == len(paths):
+        records |= short
+    return {None: table, **_listed_splits(table, lists, lambda node: _named_rows(node, records))}

@@ -56,19 +56,19 @@ def unclaimed_files(folder: str) -> list[str]:
     return others if all(NOTE_FILE.fullmatch(os.path.basename(name)) for name in data) else []
 
 
-def source_of_shards(given: Sequence[str], shards: Sequence[str], format_name: str, opener: Opener) -> Source:
-    """Return the source of the `shards` that the `given` paths stand for, in the splits that their names speak of."""
-    name = given[0] + (f" and {len(given) - 1:,} more" if len(given) > 1 else "")
+def source_of_shards(sources: Sequence[str], shards: Sequence[str], format_name: str, opener: Opener) -> Source:
+    """Return the source of the `shards` that the paths `sources` stand for, in the splits that their names speak of."""
+    name = sources[0] + (f" and {len(sources) - 1:,} more" if len(sources) > 1 else "")
     if not shards:
         raise DataError(f"{name}: there is no file of the format {format_name!r} here. Check the path.")
-    inside = os.path.join(given[0], "")
+    inside = os.path.join(sources[0], "")
     is_folder = all(path.startswith(inside) for path in shards)
     names = [path.removeprefix(inside) for path in shards] if is_folder else names_of_given(shards)
     # A folder's own name may still say which split it is, among the others of a glob.
     if not split_of_each(names, by_hub_names=True):
         return Source(name, format_name, opener({"": list(shards)})(""))
     path_of = dict(zip(names, shards, strict=True))
-    splits = {split: [path_of[name] for name in some] for split, some in splits_in_folder("", names).items()}
+    splits = {split: [path_of[name] for name in members] for split, members in splits_in_folder("", names).items()}
     return source_of_splits(name, format_name, {split: split for split in splits}, opener(splits))
 
 
@@ -78,7 +78,7 @@ def _glanced(names: Sequence[str]) -> list[str]:
     for name in names:
         types.setdefault(re.sub("[0-9]", "", os.path.splitext(name)[1]), []).append(name)
     commonest = sorted(types.values(), key=len, reverse=True)[:_GLANCED_TYPES]
-    return [name for some in commonest for name in dict.fromkeys([some[0], some[len(some) // 2], some[-1]])]
+    return [name for alike in commonest for name in dict.fromkeys([alike[0], alike[len(alike) // 2], alike[-1]])]
 
 
 def _candidates(names: Sequence[str]) -> list[str]:
@@ -126,10 +126,10 @@ class ShardFormat(ABC):
 
     def describe_together(self, locations: Sequence[Location], request: Request[Any]) -> Source:
         """Return the rows of some shards, in the order given."""
-        given, shards, skipped = paths_of(locations, self.name), list[str](), list[str]()
-        for location, path in zip(locations, given, strict=True):
+        sources, shards, skipped = paths_of(locations, self.name), list[str](), list[str]()
+        for location, path in zip(locations, sources, strict=True):
             inside, others = self._shards_in(path) if holds_files(location) else ([path], [])
             shards += inside
             skipped += others
-        source = source_of_shards(given, shards, self.name, lambda splits: self.open_splits(splits, request))
+        source = source_of_shards(sources, shards, self.name, lambda splits: self.open_splits(splits, request))
         return replace(source, skipped=skipped)

@@ -116,11 +116,14 @@ def split_of_each(names: Sequence[str], *, by_hub_names: bool) -> list[str] | No
     for name, (in_folders, in_name) in zip(names, levels, strict=True):
         if not by_hub_names and in_name - shared and all(HUB_SPLITS.get(word) == "train" for word in in_folders):
             in_folders = set()
-        words = in_folders - shared or in_name - shared or in_folders or in_name
-        words = {HUB_SPLITS.get(word, word) for word in words} if by_hub_names else words
+        words = (in_folders - shared) or (in_name - shared) or in_folders or in_name
+        if by_hub_names:
+            words = {HUB_SPLITS.get(word, word) for word in words}
         folder, base = os.path.split(name)
-        shard = NUMBERED_SHARD.fullmatch(base) if by_hub_names and folder == "data" else None
-        splits.append(shard[1] if shard else min(words) if len(words) == 1 else None)
+        if by_hub_names and folder == "data" and (shard := NUMBERED_SHARD.fullmatch(base)):
+            splits.append(shard[1])
+        else:
+            splits.append(min(words) if len(words) == 1 else None)
     if not any(splits):
         return None
     folds = {match[0]: name for name in names if (match := _FOLD.search(name))}
@@ -131,10 +134,10 @@ def split_of_each(names: Sequence[str], *, by_hub_names: bool) -> list[str] | No
         )
     start = len(os.path.dirname(os.path.commonprefix(list(names))))  # noqa: RUF071 (it is cut back to a whole folder)
     heads = (re.split("[/.]", name[start:].lstrip("/"))[0] for name in names)
-    own_names = [_NUMBERING.sub("", head) or "other" for head in heads]
-    if len({name for name, split in zip(own_names, splits, strict=True) if not split}) > _MOST_OTHER_SPLITS:
-        own_names = ["other"] * len(names)
-    return [split or name for split, name in zip(splits, own_names, strict=True)]
+    fallbacks = [_NUMBERING.sub("", head) or "other" for head in heads]
+    if len({name for name, split in zip(fallbacks, splits, strict=True) if not split}) > _MOST_OTHER_SPLITS:
+        fallbacks = ["other"] * len(names)
+    return [split or name for split, name in zip(splits, fallbacks, strict=True)]
 
 
 def folder_of_given(paths: Sequence[str]) -> str:
@@ -213,7 +216,8 @@ def absent_shards(paths: Sequence[str]) -> str | None:
                 beside = _counted_shards([os.path.join(folder, name) for name, _ in scan(folder)])
                 numbers = numbers | beside.get(start, {}).get(total, set())
         if len(numbers) < total:
-            first = next(number for number in itertools.count(int(total in numbers)) if number not in numbers)
+            lowest = 1 if total in numbers else 0
+            first = next(number for number in itertools.count(lowest) if number not in numbers)
             count, name = total - len(numbers), os.path.basename(start)
             return f"{count:,} of the {total:,} shards {name}* are absent, such as number {first}."
     return None

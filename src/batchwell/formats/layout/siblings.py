@@ -33,17 +33,17 @@ def with_shared_schema(source: Source) -> Source:
         return source
     splits = dict(source.splits)
 
-    def shared(chosen: list[str]) -> None:
+    def share_schema(chosen: list[str]) -> None:
         tables = with_one_schema([source.splits[name] for name in chosen], [f"the split {name!r}" for name in chosen])
         splits.update(zip(chosen, tables, strict=True))
 
     try:
-        shared(names)
+        share_schema(names)
     except DataError:
         fitting = names[:1]
         for name in names[1:]:
             try:
-                shared([*fitting, name])
+                share_schema([*fitting, name])
                 fitting.append(name)
             except DataError as error:
                 if not source.is_declared:
@@ -60,8 +60,12 @@ def needs_training_schema(name: str, column: Column, has_given_classes: bool) ->
 
 
 def _for_training(text: str, word: str, depth: int) -> str:
+    """Put `word` in place of an evaluation split's name in the last `depth` parts of a path, in the same case."""
+
     def in_same_case(match: re.Match[str]) -> str:
-        return word.upper() if match[0].isupper() else word.title() if match[0][0].isupper() else word
+        if match[0].isupper():
+            return word.upper()
+        return word.title() if match[0][0].isupper() else word
 
     head, *tail = text.rstrip("/").rsplit("/", depth)
     if len(tail) < depth:
@@ -76,7 +80,7 @@ def shares_a_class(table: Table, other: Table) -> bool:
 
 
 def _listed_siblings(path: str) -> Iterator[str]:
-    """Yield what lies beside a path with a name such as `KDDTest+.csv` and has "train" in its own, the likest first."""
+    """Yield the siblings with "train" in their names of a path such as `KDDTest+.csv`, the most similar first."""
     parts = path.rstrip("/").split("/")
     for place in reversed(range(max(0, len(parts) - _NAMED_PARTS), len(parts))):
         if re.search("(?i)test|val|dev", parts[place]) and "train" not in parts[place].lower():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from batchwell.formats.layout.names import NodePath
-from batchwell.formats.layout.trees import Tree
+from batchwell.formats.layout.trees import Tree, as_text
 
 _COMPRESSED = ("data", "indices", "indptr")
 # The last part of each form is its mark. Coordinates could be any three columns, unless a shape lies beside them.
@@ -81,8 +81,7 @@ def _described(tree: Tree, group: NodePath, prefix: str, parts: tuple[str, ...])
         stored_as = tree.text(node, "encoding-type").removesuffix("_matrix") or tree.text(node, "h5sparse_format")
     shape = shape or _shape(_small_array(tree, (*group, f"{prefix}shape")))
     if not stored_as and (word := _small_array(tree, (*group, f"{prefix}format"))) is not None:
-        word = np.ravel(word)[0]
-        stored_as = word.decode(errors="replace") if isinstance(word, bytes) else str(word)
+        stored_as = as_text(np.ravel(word)[0])
     if stored_as or parts != _COMPRESSED or shape is None:
         return SparseLayout(group, prefix, parts, shape, stored_as or None)
     if not prefix and tree.has((*group, "barcodes")):
@@ -114,12 +113,13 @@ def matrix_in_group(tree: Tree, group: NodePath) -> SparseLayout | None:
 def how_to_convert(matrix: SparseLayout, where: str, format_name: str, is_anndata: bool) -> str:
     """Say why a matrix cannot be read by rows, with the line that converts it if its writer is known."""
     name, path = "/".join(matrix.path), matrix.path
-    how = f"in the format {matrix.format.upper():.20}" if matrix.format not in (None, "csr") else None
+    stored_as = f"in the format {matrix.format.upper():.20}" if matrix.format not in (None, "csr") else None
     unknown = "whose shape and format the file does not tell"
-    cause = f"{name!r} is a sparse matrix {how or unknown}, so it cannot be read by rows."
-    if format_name == "numpy" and how and not (matrix.group or matrix.prefix):
+    cause = f"{name!r} is a sparse matrix {stored_as or unknown}, so it cannot be read by rows."
+    if format_name == "numpy" and stored_as and not (matrix.group or matrix.prefix):
         return f"{cause} Convert it: `scipy.sparse.save_npz('csr.npz', scipy.sparse.load_npz({where!r}).tocsr())`."
-    if not (is_anndata and how and len(path) == (1 if path[0] == "X" else 2)):
+    is_whole_slot = len(path) == (1 if path[0] == "X" else 2)  # as are X, raw/X and layers/counts
+    if not (is_anndata and stored_as and is_whole_slot):
         return f"{cause} Load it with SciPy or the library that wrote it, and pass it to batchwell.from_arrays."
     store = f"zarr.open_group(zarr.storage.ZipStore({where!r}), mode='r')" if where.endswith(".zip") else repr(where)
     read = f"anndata.read_h5ad({where!r})" if format_name == "hdf5" else f"anndata.read_zarr({store})"

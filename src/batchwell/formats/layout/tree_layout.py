@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from batchwell.dataset.column import Column
 from batchwell.dataset.rows import stop_of
@@ -12,13 +11,8 @@ from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import with_meaning
 from batchwell.formats.layout import meanings, row_lists
 from batchwell.formats.layout.anndata import anndata_tables
-from batchwell.formats.layout.array_layout import (
-    EACH_FILE,
-    WHOLE_FILE,
-    ArrayLayout,
-    Tables,
-)
-from batchwell.formats.layout.evidence import is_description, may_be_field
+from batchwell.formats.layout.array_layout import EACH_FILE, WHOLE_FILE, ArrayLayout, Tables
+from batchwell.formats.layout.evidence import ArrayInfo, is_description, may_be_field
 from batchwell.formats.layout.names import parts_of
 from batchwell.formats.layout.outline import outlining
 from batchwell.formats.layout.record_groups import Survey, matching_records
@@ -28,11 +22,18 @@ from batchwell.formats.layout.tree_reader import TreeReader
 from batchwell.formats.layout.words import LABEL
 
 
-def _top_attributes(reader: TreeReader) -> list[str]:
-    return list(map(str, reader.tree.root.attrs)) if reader.request.file_set == "unnamed" else []
+def _has_one_label(reader: TreeReader, survey: Survey, arrays: Sequence[ArrayInfo]) -> bool:
+    """Tell whether a scalar or an attribute labels the whole file, as it would one sample."""
+    names = [node.path[-1] for node in survey.arrays if node.value.shape == () and not is_description(node.path)]
+    if names and not any(may_be_field(array.path) for array in arrays):
+        return True
+    if reader.request.file_set == "unnamed":
+        names += map(str, reader.tree.root.attrs)
+    return any(LABEL.fullmatch(name) or name == "y" for name in names)
 
 
-def _of_arrays(reader: TreeReader, survey: Survey, are_paths: bool) -> Tables:
+def _tables_of_arrays(reader: TreeReader, survey: Survey, are_paths: bool) -> Tables:
+    """Return the tables of a tree whose arrays hold rows. `are_paths` says that each name in `fields` is a path."""
     wanted = reader.request.fields
     nodes = [node for node in survey.arrays if reader.has_rows(node.value)]
     lists = row_lists.find_row_lists(nodes)
@@ -43,30 +44,27 @@ def _of_arrays(reader: TreeReader, survey: Survey, are_paths: bool) -> Tables:
     arrays = reader.offsets.applied(reader.described([node for node in nodes if node.path not in listed], unread))
     layout = ArrayLayout(reader.where, arrays, reader.request, reader.along)
     if wanted and are_paths and not layout.has_fields(wanted):
-        return {None: reader.at_paths(wanted)}  # among them is one that is skipped unasked
+        return {None: reader.at_paths(wanted)}  # one of them is skipped by default
     if not arrays:
         reader.refuse_unread(unread, [])
         cause = "the file holds no arrays of rows. If each group is a record, name them, as with records='*'."
         has_scalars = any(reader.tree.holds_values(node.value) for node in survey.arrays)
         raise Refusal(reader.where, cause, [EACH_FILE] if has_scalars else [])
     if wanted:
-        fields = layout.asked(wanted)
+        fields = layout.named_fields(wanted)
     else:
-        reader.refuse_foreign(with_rows := layout.with_rows(), offers_others=True)
-        scalars = [node.path for node in survey.arrays if node.value.shape == () and not is_description(node.path)]
-        names = [*(path[-1] for path in scalars), *_top_attributes(reader)]
-        has_one_label = any(LABEL.fullmatch(name) or name == "y" for name in names) or (
-            bool(scalars) and not any(may_be_field(array.path) for array in with_rows)
-        )
-        fields = layout.unasked(with_rows, has_one_label=has_one_label)
+        with_rows = layout.arrays_with_rows()
+        reader.refuse_foreign(with_rows, offers_others=True)
+        fields = layout.default_fields(with_rows, has_one_label=_has_one_label(reader, survey, with_rows))
         reader.refuse_unread(unread, list(next(iter(fields.values()))))
         reader.skipped += layout.skipped
     meaning = meanings.listed_names(reader.tree, nodes) if reader.along != 0 else {}
     tables: Tables = {}
-    for split, some in fields.items():
-        table = reader.table({name: array for name, array in some.items() if not array.unusable})
+    for split, split_fields in fields.items():
+        table = reader.table({name: array for name, array in split_fields.items() if not array.unusable})
         columns = {
-            name: with_meaning(table.columns[name], {} if some[name].matrix else meaning) for name in table.columns
+            name: with_meaning(table.columns[name], {} if split_fields[name].matrix else meaning)
+            for name in table.columns
         }
         tables[split] = dataclasses.replace(table, columns=columns, problem=layout.problems.get(split))
     if None not in tables:
@@ -81,14 +79,14 @@ def _of_arrays(reader: TreeReader, survey: Survey, are_paths: bool) -> Tables:
 
 def _by_layout(reader: TreeReader) -> Tables:
     """Return the tables of the fields that are not named by absolute paths."""
-    if reader.pattern is None and (tables := reader.own_layout()) is not None:
+    if reader.pattern is None and (tables := reader.declared_layout()) is not None:
         reader.is_declared = True
         return tables
     wanted = reader.request.fields or ()
     by_attributes = reader.pattern is None and any(name.startswith("@") for name in wanted)
     if reader.pattern is None and not by_attributes and reader.along in (None, 0, "obs") and reader.is_anndata:
         return anndata_tables(reader)
-    records = reader.kept_records([reader.pattern, by_attributes])
+    records = reader.cached_records([reader.pattern, by_attributes])
     if reader.pattern is not None:
         return tables_of_records(reader, records or matching_records(reader.where, reader.tree, reader.pattern))
     are_paths = bool(wanted) and all(
@@ -99,7 +97,7 @@ def _by_layout(reader: TreeReader) -> Tables:
         if are_paths and not survey.is_complete and not any(map(survey.holds_in_records, map(parts_of, wanted))):
             return {None: reader.at_paths(wanted)}
         if reader.offsets or (records := survey.records()) is None:
-            return _of_arrays(reader, survey, are_paths)
+            return _tables_of_arrays(reader, survey, are_paths)
     return tables_of_records(reader, records)
 
 
@@ -120,7 +118,8 @@ def _tables(reader: TreeReader) -> Tables:
     wanted = reader.request.fields
     plain = reader.at_paths([name for name in wanted or () if name.startswith("/")])
     if wanted is not None:
-        reader.request = dataclasses.replace(reader.request, fields=tuple(n for n in wanted if n not in plain.columns))
+        others = tuple(name for name in wanted if name not in plain.columns)
+        reader.request = dataclasses.replace(reader.request, fields=others)
     if reader.request.fields == ():
         return {None: plain}
     return {split: _with_columns(table, plain.columns) for split, table in _by_layout(reader).items()}
@@ -132,5 +131,12 @@ def describe_tree(reader: TreeReader) -> Source:
         tables = {None: file_as_record(reader)} if reader.pattern == WHOLE_FILE else _tables(reader)
     reader.offsets.require_used([name for table in tables.values() for name in table.columns])
     splits = {name: table for name, table in tables.items() if name is not None}
-    notes: dict[str, Any] = {"skipped": reader.skipped, "start": reader.start, "is_declared": reader.is_declared}
-    return Source(reader.where, reader.format_name, tables.get(None), splits, **notes)
+    return Source(
+        reader.where,
+        reader.format_name,
+        tables.get(None),
+        splits,
+        skipped=reader.skipped,
+        start=reader.start,
+        is_declared=reader.is_declared,
+    )

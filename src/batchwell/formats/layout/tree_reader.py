@@ -21,19 +21,12 @@ from batchwell.dataset.views import concatenate, with_field, with_meaning
 from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.api import Request
 from batchwell.formats.layout import composites, meanings
-from batchwell.formats.layout.array_layout import (
-    ArrayLayout,
-    Tables,
-    fields_by_length,
-)
+from batchwell.formats.layout.array_layout import ArrayLayout, Tables, fields_by_length
 from batchwell.formats.layout.dimensions import anndata_column_table, with_anndata_dimensions
 from batchwell.formats.layout.evidence import ArrayInfo
 from batchwell.formats.layout.names import NodePath, absolute, parts_of
 from batchwell.formats.layout.offsets import Offsets
-from batchwell.formats.layout.record_fields import (
-    FieldOrigin,
-    OneValue,
-)
+from batchwell.formats.layout.record_fields import FieldOrigin, OneValue
 from batchwell.formats.layout.record_groups import RecordGroups
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.sparse import SparseLayout, how_to_convert, matrix_in_group, sparse_matrices
@@ -69,7 +62,7 @@ class TreeReader(ABC):
         self.offsets = Offsets(where, tree, request)
         self.start: float | None = None  # the time of the first row
         self.is_declared = False  # whether the layout is the writer's own
-        self._names: dict[NodePath, tuple[str, ...] | None] = {}  # of columns, which several matrices may share
+        self._column_names: dict[NodePath, tuple[str, ...] | None] = {}  # of columns, which several matrices may share
 
     @abstractmethod
     def describe_array(self, node: Node, unread: list[str]) -> list[ArrayInfo]:
@@ -111,8 +104,8 @@ class TreeReader(ABC):
         """Return the paths of those of `arrays` that may be data, although they have no rows to read."""
         return []
 
-    def kept_records(self, finding: object) -> RecordGroups | None:
-        """Return the records that an earlier run found in the same way, for a format that keeps them."""
+    def cached_records(self, search_key: object) -> RecordGroups | None:
+        """Return the records that an earlier run found in the same way, for a format that caches them."""
         return None
 
     def record_columns(self, records: RecordGroups, origins: Mapping[str, FieldOrigin]) -> dict[str, Column]:
@@ -126,7 +119,7 @@ class TreeReader(ABC):
                 columns[name] = self.in_memory(name, parts)
         return columns
 
-    def own_layout(self) -> Tables | None:
+    def declared_layout(self) -> Tables | None:
         """Return the tables if the file's writer says what they are, as Fuel does."""
         return None
 
@@ -197,9 +190,9 @@ class TreeReader(ABC):
         return composites.matrix_column(self.where, self.tree, matrix, self.flat_array, fills_gaps)
 
     def _with_column_names(self, column: Column, array: ArrayInfo, path: NodePath) -> Column:
-        if path not in self._names:
-            self._names[path] = composites.names_at(self.where, self.tree, path)
-        names = self._names[path]
+        if path not in self._column_names:
+            self._column_names[path] = composites.names_at(self.where, self.tree, path)
+        names = self._column_names[path]
         if names is None or not is_matrix(column):
             return column
         if column.field.shape != (len(names),):
@@ -235,7 +228,7 @@ class TreeReader(ABC):
 
     def _times(self, array: ArrayInfo) -> Column | None:
         """Return the time of each of an array's rows, if a coordinate gives it. Note the first as `start`."""
-        node = array.dimensions and meanings.coordinate(self.tree, array, array.row_axis or 0)
+        node = meanings.coordinate(self.tree, array, array.row_axis or 0) if array.dimensions else None
         if not node or not array.length or " since " not in self.tree.text(node.value, "units"):
             return None
         times = with_meaning(self.rows_of(self.describe_array(node, [])[0], node.path[-1]), {"name": node.path[-1]})
@@ -245,7 +238,8 @@ class TreeReader(ABC):
 
     def table(self, arrays: Mapping[str, ArrayInfo]) -> Table:
         """Return the table of some arrays, by their names as fields."""
-        columns, times = {name: self.column(array, name) for name, array in arrays.items()}, None
+        columns = {name: self.column(array, name) for name, array in arrays.items()}
+        times = None
         # A time that NumPy cannot hold leaves the files in the order of their names.
         with contextlib.suppress(DataError):
             times = next((times for times in map(self._times, arrays.values()) if times is not None), None)
@@ -256,7 +250,7 @@ class TreeReader(ABC):
         arrays = {name: self._array_at(absolute(paths[name]) if paths else name) for name in names}
         cut = {array.path: array for array in self.offsets.applied(list(arrays.values()))}
         arrays = {name: cut.get(array.path, array) for name, array in arrays.items()}
-        return self.table(ArrayLayout(self.where, [], self.request, self.along).chosen(arrays))
+        return self.table(ArrayLayout(self.where, [], self.request, self.along).checked_choice(arrays))
 
     def composite_at(self, path: NodePath) -> ArrayInfo | None:
         """Describe a group that is one field: a sparse matrix, a categorical or a nullable column."""
@@ -307,9 +301,9 @@ class TreeReader(ABC):
         node = Node(record + origin.path, self.tree.find(record + origin.path))
         if origin.attribute is None and self.tree.is_array(node.value):
             return self.sample_of(node, name)
-        value = (
-            None if origin.attribute is None or node.value is None else self.attribute_of(node.value, origin.attribute)
-        )
+        value = None
+        if origin.attribute is not None and node.value is not None:
+            value = self.attribute_of(node.value, origin.attribute)
         if value is None:
             raise DataError(
                 f"{self.where}: the record {absolute(record)!r} lacks {name!r}. Leave that out of fields=, or narrow "

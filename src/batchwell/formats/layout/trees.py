@@ -5,15 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from batchwell.formats.layout.names import NodePath, absolute, is_split_name, natural_key
 
 
+def as_text(value: object) -> str:
+    """Return a stored name or label as text, whether it is bytes or not."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
 @dataclass(frozen=True)
 class Node:
-    """A node is an open group or array, with the path by which it was reached.
+    """An open group or array, with the path by which it was reached.
 
     As in h5py, the `value` has `attrs`. An array also has `shape`, `size` and `dtype`, and `[()]` reads it whole.
     """
@@ -23,7 +28,10 @@ class Node:
 
 
 class Tree(ABC):
-    """A tree finds the groups and arrays of one open source. Wherever it takes a node's value, that may be None."""
+    """Finds the groups and arrays of one open source. Wherever a method takes a node's value, that may be None."""
+
+    # What a child that is listed, but does not open, is called in a message.
+    dead_end = "a broken link"
 
     def __init__(self, root: Any) -> None:
         self.root = root
@@ -71,14 +79,10 @@ class Tree(ABC):
             dtype = array.dtype
         except (TypeError, ValueError):
             return "a type that NumPy lacks"
+        if dtype.names:
+            return f"compound of {len(dtype.names)}"
         is_h5py_text = (dtype.metadata or {}).get("vlen") in (str, bytes)
-        return (
-            f"compound of {len(dtype.names)}"
-            if dtype.names
-            else "text"
-            if dtype.kind in "SUT" or is_h5py_text
-            else str(dtype)
-        )
+        return "text" if dtype.kind in "SUT" or is_h5py_text else str(dtype)
 
     def find(self, path: NodePath) -> Any:
         """Return what lies at `path` from the top, or None."""
@@ -126,10 +130,44 @@ class Tree(ABC):
         """Yield the arrays below the group `top`, nearest first."""
         return (node for node in self.walk(top) if self.is_array(node.value))
 
-    # What a child that is listed, but does not open, is called in a message.
-    dead_end = "a broken link"
-
     def dead_links(self, paths: Sequence[NodePath], reached: Sequence[Node]) -> list[str]:
         """Return those of `paths` that a walk has not `reached` because they lead nowhere."""
         known = {node.path for node in reached}
-        return [f"{absolute(one)} ({self.dead_end})" for one in paths if one not in known and self.find(one) is None]
+        dead = (path for path in paths if path not in known and self.find(path) is None)
+        return [f"{absolute(path)} ({self.dead_end})" for path in dead]
+
+
+@dataclass
+class Group:
+    """A group of a `MemoryTree`. Each of its children that is no group is an array."""
+
+    children: dict[str, Any] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+class MemoryTree(Tree):
+    """The tree of a format whose header lists all its arrays. A child's name may hold slashes."""
+
+    def below(self, group: Any, path: NodePath) -> Any:
+        for depth, name in enumerate(path):
+            if not self.is_group(group):
+                return None
+            if (rest := "/".join(path[depth:])) in group.children:
+                return group.children[rest]
+            group = group.children.get(name)
+        return group
+
+    def child_names(self, group: Group) -> list[str]:
+        return list(group.children)
+
+    def is_array(self, value: Any) -> bool:
+        return value is not None and not self.is_group(value)
+
+    def is_group(self, value: Any) -> bool:
+        return isinstance(value, Group)
+
+    def holds_values(self, array: Any) -> bool:
+        return True
+
+    def identity(self, group: Group) -> Hashable:
+        return id(group)

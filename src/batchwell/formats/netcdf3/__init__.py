@@ -1,4 +1,8 @@
-"""Reads netCDF-3 files, classic and with 64-bit offsets, by the same rules as netCDF-4. `layout` is the way in."""
+"""Reads netCDF-3 files, classic and with 64-bit offsets, by the same rules as netCDF-4.
+
+`header` finds the variables, `columns` reads one, and `layout` presents them to the layout rules. The package imports
+`formats.columns`, `formats.layout` and the core, but no other format.
+"""
 
 from __future__ import annotations
 

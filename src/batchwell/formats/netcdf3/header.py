@@ -56,7 +56,7 @@ class _Entry(NamedTuple):
     shape: tuple[int | None, ...]
     attrs: dict[str, Any]
     typecode: str
-    item: int
+    itemsize: int
     dtype: str
     offset: int
     stated_size: int
@@ -68,7 +68,7 @@ class _Entry(NamedTuple):
     @property
     def stored_size(self) -> int:
         """The bytes of its values, or of one record of them, without padding."""
-        return math.prod(length or 1 for length in self.shape) * self.item
+        return math.prod(length or 1 for length in self.shape) * self.itemsize
 
 
 class _HeaderStream(io.BufferedReader):
@@ -107,13 +107,14 @@ def _name(text: str) -> str:
         return text
 
 
+def _attribute(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value.astype(value.dtype.newbyteorder("="))
+
+
 def _attributes(stored: dict[str, Any]) -> dict[str, Any]:
-    return {
-        _name(name): value.decode(errors="replace")
-        if isinstance(value, bytes)
-        else value.astype(value.dtype.newbyteorder("="))
-        for name, value in stored.items()
-    }
+    return {_name(name): _attribute(value) for name, value in stored.items()}
 
 
 def _padded(size: int) -> int:
@@ -122,7 +123,8 @@ def _padded(size: int) -> int:
 
 def _check(entry: _Entry, header: _Header) -> None:
     """Raise ValueError unless what the header says of a variable agrees with itself."""
-    if len(entry.shape) > _MOST_AXES or any((length or 0) <= 0 for length in entry.shape[entry.has_records :]):
+    fixed_lengths = entry.shape[1:] if entry.has_records else entry.shape
+    if len(entry.shape) > _MOST_AXES or any((length or 0) <= 0 for length in fixed_lengths):
         raise ValueError(f"{entry.name!r} has the shape {entry.shape}")
     if entry.has_records and not header.record_count:
         return
@@ -143,11 +145,13 @@ def _placed(entries: Sequence[_Entry], record_count: int, file_size: int) -> lis
     variables = []
     for entry in entries:
         shape = tuple(record_count if length is None else length for length in entry.shape)
-        strides = [math.prod(shape[axis + 1 :]) * entry.item for axis in range(len(shape))]
-        strides[: entry.has_records] = [record_size] * entry.has_records
+        strides = [math.prod(shape[axis + 1 :]) * entry.itemsize for axis in range(len(shape))]
+        if entry.has_records:
+            strides[0] = record_size
         dtype = np.dtype("S1" if entry.typecode == "c" else entry.dtype)
-        names = _name(entry.name), tuple(map(_name, entry.dimensions))
-        variables.append(Variable(*names, shape, dtype, _attributes(entry.attrs), int(entry.offset), tuple(strides)))
+        dimensions, attrs = tuple(map(_name, entry.dimensions)), _attributes(entry.attrs)
+        variable = Variable(_name(entry.name), dimensions, shape, dtype, attrs, int(entry.offset), tuple(strides))
+        variables.append(variable)
     return variables
 
 

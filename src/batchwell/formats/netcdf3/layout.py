@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from batchwell.formats.layout.evidence import ArrayInfo
 from batchwell.formats.layout.names import NodePath, absolute
 from batchwell.formats.layout.tree_layout import describe_tree
 from batchwell.formats.layout.tree_reader import TreeReader
-from batchwell.formats.layout.trees import Node, Tree
+from batchwell.formats.layout.trees import Group, MemoryTree, Node
 from batchwell.formats.netcdf3.columns import VariableColumn
 from batchwell.formats.netcdf3.header import Variable, read_header
 from batchwell.io.context import ReadContext
@@ -36,33 +35,9 @@ class _Array:
         return values
 
 
-class _Root(NamedTuple):
-    """The file's one group."""
-
-    attrs: dict[str, Any]
-    arrays: dict[str, _Array]
-
-
-class _NetcdfTree(Tree):
-    def below(self, group: Any, path: NodePath) -> Any:
-        if not path:
-            return group
-        return group.arrays.get(path[0]) if self.is_group(group) and len(path) == 1 else None
-
-    def child_names(self, group: _Root) -> list[str]:
-        return list(group.arrays)
-
-    def is_array(self, value: Any) -> bool:
-        return isinstance(value, _Array)
-
-    def is_group(self, value: Any) -> bool:
-        return isinstance(value, _Root)
-
+class _NetcdfTree(MemoryTree):
     def holds_values(self, array: _Array) -> bool:
         return array.variable.dimensions != (array.variable.name,)
-
-    def identity(self, group: _Root) -> Hashable:
-        return id(group)
 
 
 class _NetcdfReader(TreeReader):
@@ -97,5 +72,5 @@ class _NetcdfReader(TreeReader):
 def describe_file(file: File, request: Request[VariableOptions]) -> Source:
     """Return a file's columns and splits."""
     attrs, variables = read_header(file)
-    root = _Root(attrs, {variable.name: _Array(file, variable) for variable in variables})
+    root = Group({variable.name: _Array(file, variable) for variable in variables}, attrs)
     return describe_tree(_NetcdfReader(file.path, _NetcdfTree(root), request))

@@ -1,4 +1,9 @@
-"""Reads Zarr stores of versions 2 and 3, in a folder or an archive. `layout` is the way in."""
+"""Reads Zarr stores of versions 2 and 3, in a folder or an archive.
+
+`nodes` finds the arrays and `metadata` parses each one's. `chunk_files` finds its chunks, `columns` and `decoding` read
+them, and `layout` presents the store to the layout rules. The package imports `formats.columns`, `formats.layout` and
+the core, but no other format.
+"""
 
 from __future__ import annotations
 
@@ -33,10 +38,10 @@ def _top_in_archive(path: str) -> str | None:
         entries = {entry.key.rpartition("/")[2]: entry for entry in store.list(folder)}
         if not entries.keys().isdisjoint(FILE_NAMES):
             return folder
-        kept = [entry for name, entry in entries.items() if not is_left_by_tools(name)]
-        if len(kept) != 1 or not kept[0].is_folder:
+        contents = [entry for name, entry in entries.items() if not is_left_by_tools(name)]
+        if len(contents) != 1 or not contents[0].is_folder:
             return None
-        folder = kept[0].key
+        folder = contents[0].key
 
 
 def recognises(location: Location) -> bool:

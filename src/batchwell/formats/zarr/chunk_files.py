@@ -26,8 +26,8 @@ from batchwell.io.store import File, FileSet, Range, Stamp, Store
 _MOST_PROBED = 1024
 # The file of a chunk up to this size is read whole, with no stamp or descriptor kept for it.
 _SMALL_CHUNK_BYTES = 1 << 18
-# What is known of larger files, and of shards with their indexes, is kept within this much memory.
-_KEPT_BYTES, _BYTES_PER_FILE = 128 << 20, 1024
+# What is known of larger files, and of shards with their indexes, is cached within this much memory.
+_CACHE_BYTES, _BYTES_PER_FILE = 128 << 20, 1024
 _MOST_TABLED_CHUNKS = 1 << 20
 _ENTRY_BYTES, _ABSENT = 16, -1
 _FINGERPRINT_BYTES = 4096
@@ -46,15 +46,15 @@ def stamp_of(store: Store, key: str) -> Stamp | None:
         raise DataError(f"{key}: cannot open the file: {error.strerror}. Check the disk and permissions.") from error
 
 
-class _Holder(NamedTuple):
+class _ChunkFile(NamedTuple):
     """A file, and the offset and size of each chunk in it."""
 
     file: File
     ranges: Rows
 
 
-class Found(NamedTuple):
-    """Some chunks that were written, in the form that a ChunkReader takes."""
+class ChunkLocations(NamedTuple):
+    """Where some written chunks lie, in the form that a ChunkReader takes."""
 
     files: FileSet
     table: Rows
@@ -74,28 +74,27 @@ class ChunkFiles:
         self._inner = spec.shard.chunks if spec.shard else (1,) * len(spec.chunks)
         self._file_grid = grid_of(self._grid, self._inner)
         self._chunk_bytes = math.prod(spec.chunks) * spec.dtype.itemsize
-        self._holders: dict[int, _Holder] = {}
-        self._tables: dict[int, Found] = {}
+        self._cached_files: dict[int, _ChunkFile] = {}
+        self._tables: dict[int, ChunkLocations] = {}
         self._fingerprint = ""
         self.count = math.prod(self._file_grid)
         probed = np.arange(min(self.count, _MOST_PROBED))
         if self.count > _MOST_PROBED:
-            # These never fall in step with the grid, and a copy most often lacks the end. Fingerprints use them.
-            spread = (one * _GOLDEN_RATIO % 2**64 * self.count >> 64 for one in probed.tolist())
+            # These probes never fall in step with the grid, and a copy most often lacks the end. Fingerprints use them.
+            spread = (probe * _GOLDEN_RATIO % 2**64 * self.count >> 64 for probe in probed.tolist())
             probed = np.unique([*spread, self.count - 1])
         keys = self.keys(probed)
         self._store.survey_folder(self.folder, self.count, keys)
-        there = np.array([stamp_of(self._store, key) is not None for key in keys], bool)
-        self._seen, self.is_surveyed = probed[there], len(probed) == self.count
+        exist = np.array([stamp_of(self._store, key) is not None for key in keys], bool)
+        self._seen, self.is_surveyed = probed[exist], len(probed) == self.count
         # Whether a chunk was found to be absent, while opening or by a read since.
-        self.has_gaps = not there.all()
-        store = self._store
-        self.are_in_archive = isinstance(store, ArchiveStore)
-        self.are_compressed = isinstance(store, ArchiveStore) and any(map(store.is_compressed, keys))
+        self.has_gaps = not exist.all()
+        self.are_in_archive = isinstance(self._store, ArchiveStore)
+        self.are_compressed = isinstance(self._store, ArchiveStore) and any(map(self._store.is_compressed, keys))
         self.are_small = not spec.shard and not spec.foreign and self._chunk_bytes <= _SMALL_CHUNK_BYTES
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_holders": {}, "_tables": {}}
+        return vars(self) | {"_cached_files": {}, "_tables": {}}
 
     def keys(self, numbers: Rows) -> list[str]:
         """Return the keys in the store of the files with these numbers."""
@@ -133,13 +132,14 @@ class ChunkFiles:
 
     @staticmethod
     def _index_range(file: File, shard: Shard) -> Range:
-        stored = _ENTRY_BYTES * math.prod(shard.chunks) + 4 * shard.has_checksum
+        stored = _ENTRY_BYTES * math.prod(shard.chunks) + (4 if shard.has_checksum else 0)
         return Range(file, 0, stored) if shard.index_first else Range(file, file.size - stored, file.size)
 
     def _index(self, file: File, shard: Shard) -> Rows:
         from batchwell.codecs.crc_kernels import crc_matches
 
-        size, (_, start, stop) = _ENTRY_BYTES * math.prod(shard.chunks), self._index_range(file, shard)
+        size = _ENTRY_BYTES * math.prod(shard.chunks)
+        _, start, stop = self._index_range(file, shard)
         try:
             if stop - start > min(file.size, MAX_CHUNK_BYTES):
                 raise DamagedChunk(f"it takes {stop - start:,} bytes, and the file has {file.size:,}")
@@ -152,48 +152,50 @@ class ChunkFiles:
                 f"{file.path}: the shard's index is damaged: {damage}. Restore the file, or wait for its copy to end."
             ) from damage
 
-    def _holders_of(self, numbers: list[int]) -> list[_Holder | None]:
-        shard, kept = self.spec.shard, self._holders
-        found = [kept.get(number) for number in numbers]
-        new = [place for place, holder in enumerate(found) if holder is None]
+    def _files_numbered(self, numbers: list[int]) -> list[_ChunkFile | None]:
+        shard, cache = self.spec.shard, self._cached_files
+        chunk_files = [cache.get(number) for number in numbers]
+        new = [place for place, chunk_file in enumerate(chunk_files) if chunk_file is None]
         keys = self.keys(np.take(numbers, new))
         self._store.survey_folder(self.folder, 0, keys)
         files = [self._open(numbers[place], key) for place, key in zip(new, keys, strict=True)]
         indexes = fetch(self._index_range(file, shard) for file in files if file and shard)
         for place, file in zip(new, files, strict=True):
             if file:
-                holder = _Holder(file, self._index(file, shard) if shard else np.array([[0, file.size]]))
-                if len(kept) * (_BYTES_PER_FILE + holder.ranges.nbytes) < _KEPT_BYTES:
-                    kept[numbers[place]] = holder
-                found[place] = holder
+                chunk_file = _ChunkFile(file, self._index(file, shard) if shard else np.array([[0, file.size]]))
+                if len(cache) * (_BYTES_PER_FILE + chunk_file.ranges.nbytes) < _CACHE_BYTES:
+                    cache[numbers[place]] = chunk_file
+                chunk_files[place] = chunk_file
         del indexes
         if new:
             self._check_unchanged()
-        return found
+        return chunk_files
 
-    def find(self, chunks: Rows, row_axis: int) -> Found:
+    def find(self, chunks: Rows, row_axis: int) -> ChunkLocations:
         """Say where the chunks with these ascending keys lie. Those that were not written are left out."""
         numbers, places = self.places(chunks, row_axis)
         groups = list(by_number(numbers))
         table, owners = np.full((len(chunks), 4), _ABSENT), np.empty(len(chunks), np.int64)
         table[:, t.KEY], table[:, t.SKIPPED] = chunks, 0
         files: list[File] = []
-        for (_, own), holder in zip(groups, self._holders_of([number for number, _ in groups]), strict=True):
-            if holder:
-                table[own, t.OFFSET : t.SIZE + 1], owners[own] = holder.ranges[places[own]], len(files)
-                files.append(holder.file)
+        for (_, members), chunk_file in zip(
+            groups, self._files_numbered([number for number, _ in groups]), strict=True
+        ):
+            if chunk_file:
+                table[members, t.OFFSET : t.SIZE + 1], owners[members] = chunk_file.ranges[places[members]], len(files)
+                files.append(chunk_file.file)
         written = (table[:, t.OFFSET] != _ABSENT) | (table[:, t.SIZE] != _ABSENT)
         if not written.all():
             self.has_gaps = True
         if self.spec.is_plain and not self.spec.codecs:
             # Such a chunk may be read only in part, so one of the wrong size gets an offset that the reader refuses.
             table[table[:, t.SIZE] != self._chunk_bytes, t.OFFSET] = _ABSENT
-        return Found(FileSet(files), table[written], owners[written])
+        return ChunkLocations(FileSet(files), table[written], owners[written])
 
-    def find_all(self, row_axis: int) -> Found | None:
+    def find_all(self, row_axis: int) -> ChunkLocations | None:
         """Say where every chunk lies, once reads have met every file. A batch then needs no table of its own."""
         count = math.prod(self._grid)
-        if row_axis not in self._tables and 0 < len(self._holders) == self.count and count <= _MOST_TABLED_CHUNKS:
+        if row_axis not in self._tables and 0 < len(self._cached_files) == self.count and count <= _MOST_TABLED_CHUNKS:
             self._tables[row_axis] = self.find(np.arange(count), row_axis)
         return self._tables.get(row_axis)
 
@@ -201,8 +203,8 @@ class ChunkFiles:
         """Tell whether every chunk is known to be written, so that no read will need the fill value."""
         if not self.spec.shard:
             return self.is_surveyed and not self.has_gaps
-        found = self.find_all(row_axis)
-        return found is not None and len(found.table) == math.prod(self._grid)
+        locations = self.find_all(row_axis)
+        return locations is not None and len(locations.table) == math.prod(self._grid)
 
     def whole_files(self, numbers: Rows) -> list[Range]:
         """Return those of some files that exist, to be fetched ahead."""
@@ -237,7 +239,8 @@ class ChunkFiles:
     def fingerprint(self) -> str:
         """Return a digest of the array's form and of a few of its files. It is equal for a copy, zipped or not."""
         if not self._fingerprint:
-            spec, spots = self.spec, [0, len(self._seen) // 2, -1] if len(self._seen) else []
+            spec = self.spec
+            spots = [0, len(self._seen) // 2, -1] if len(self._seen) else []
             files = [File(self._store, key) for key in self.keys(self._seen[spots])]
             parts: list[str | bytes] = [
                 f"{spec.shape} {spec.chunks} {spec.dtype.str} {[file.size for file in files]}",
@@ -261,6 +264,6 @@ class ChunkFiles:
         return [self.source]
 
     def close(self) -> None:
-        files: Sequence[File] = [self.metadata, *(holder.file for holder in [*self._holders.values()])]
+        files: Sequence[File] = [self.metadata, *(chunk_file.file for chunk_file in [*self._cached_files.values()])]
         for file in files:
             file.close()

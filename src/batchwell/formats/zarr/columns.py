@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
 from batchwell.formats.columns.arrays import ChunkedColumn
 from batchwell.formats.layout.absent import ROWS_AT_ONCE, Gaps
-from batchwell.formats.zarr.chunk_files import ChunkFiles, Found
+from batchwell.formats.zarr.chunk_files import ChunkFiles, ChunkLocations
 from batchwell.formats.zarr.decoding import chunk_values
 from batchwell.formats.zarr.metadata import VLEN_TEXT
 from batchwell.io.context import ReadContext
@@ -35,30 +36,32 @@ _MOST_REMEMBERED_BLOCKS = 1 << 16
 class _Reader(ChunkReader):
     """A reader with no table of all the chunks. A copy of it serves each read, with the table of that read."""
 
-    def __init__(self, like: ChunkReader, chunk_files: ChunkFiles) -> None:
-        super().__init__(like.files, like.table, like.layouts, like.codecs, like.row_axis, like.itemsize)
-        self._chunk_files, self._key_axis = chunk_files, like.row_axis
+    def __init__(self, template: ChunkReader, chunk_files: ChunkFiles) -> None:
+        super().__init__(
+            template.files, template.table, template.layouts, template.codecs, template.row_axis, template.itemsize
+        )
+        self._chunk_files, self._key_axis = chunk_files, template.row_axis
 
     def fill(self, out: Array, runs: Rows, picks: Rows, context: ReadContext, locate: Callable[[int], str]) -> None:
-        own = copy.copy(self)
-        own.files, own.table, own.owners = self._chunk_files.find_all(self._key_axis) or self._find(runs)
-        ChunkReader.fill(own, out, runs, picks, context, locate)
+        reader = copy.copy(self)
+        reader.files, reader.table, reader.owners = self._chunk_files.find_all(self._key_axis) or self._find(runs)
+        ChunkReader.fill(reader, out, runs, picks, context, locate)
 
     def ranges(self, runs: Rows) -> Sequence[Range]:
-        own, files = copy.copy(self), self._chunk_files
-        own.files, own.table, own.owners = files.find_all(self._key_axis) or self._find(runs)
+        reader, files = copy.copy(self), self._chunk_files
+        reader.files, reader.table, reader.owners = files.find_all(self._key_axis) or self._find(runs)
         if files.are_small:
-            return files.whole_files(files.places(own.table[:, t.KEY], self._key_axis)[0])
-        return ChunkReader.ranges(own, runs)
+            return files.whole_files(files.places(reader.table[:, t.KEY], self._key_axis)[0])
+        return ChunkReader.ranges(reader, runs)
 
-    def _find(self, runs: Rows) -> Found:
+    def _find(self, runs: Rows) -> ChunkLocations:
         chunks = np.unique(runs[:-1, t.FIRST_KEY, None] + np.arange(runs[0, t.KEY_COUNT]))
         if not self._chunk_files.are_small:
             return self._chunk_files.find(chunks, self._key_axis)
         # Until a file is read, its size is taken to be the most that it may have.
         table = np.zeros((len(chunks), 4), np.int64)
         table[:, t.KEY], table[:, t.SIZE] = chunks, room_for(self._largest)
-        return Found(self.files, table, self.owners)
+        return ChunkLocations(self.files, table, self.owners)
 
     def _name(self, entry: int) -> str:
         return self._chunk_files.name(int(self.table[entry, t.KEY]), self._key_axis)
@@ -81,19 +84,19 @@ class _Reader(ChunkReader):
     ) -> tuple[int, BaseException | None, int]:
         from batchwell.codecs.chunk_kernels import scatter_chunk
 
-        spec, layout, at = self._chunk_files.spec, self.layouts[0], 2 * room
+        spec, layout, position = self._chunk_files.spec, self.layouts[0], 2 * room
         if spec.is_plain:
             return super()._decode(jobs, span, runs, picks, room, memory, out)
         for job in span:
             size, run, entry = jobs[t.JOB_SIZE :, job]
             try:
-                chunk = np.ascontiguousarray(chunk_values(spec, memory[at : at + size].tobytes()))
+                chunk = np.ascontiguousarray(chunk_values(spec, memory[position : position + size].tobytes()))
             except DamagedChunk as damage:
                 return job, damage, 0
             tile = self.table[entry, t.KEY] - runs[run, t.FIRST_KEY]
             run_picks = picks[runs[run, t.FIRST_PICK] : runs[run + 1, t.FIRST_PICK]]
             scatter_chunk(chunk.ctypes.data, tile, layout, self.row_axis, self.itemsize, run_picks, out.ctypes.data)
-            at += size
+            position += size
         return span.stop, None, len(span) * self._largest if spec.codecs else 0
 
 
@@ -104,9 +107,18 @@ class _Grid(ChunkGrid):
         spec, chunks = chunk_files.spec, chunk_files.spec.chunks[: len(shape)]
         if row_axis is None:
             shape, chunks = (1, *shape), (1, *chunks)
-        whole = chunk_files.are_small or not spec.is_plain
-        stored = np.empty((0, 4), np.int64), shape, chunks, spec.dtype, spec.codecs
-        super().__init__(where, FileSet(), *stored, row_axis=row_axis or 0, fill=spec.fill, whole_chunks=whole)
+        super().__init__(
+            where,
+            FileSet(),
+            np.empty((0, 4), np.int64),
+            shape,
+            chunks,
+            spec.dtype,
+            spec.codecs,
+            row_axis=row_axis or 0,
+            fill=spec.fill,
+            whole_chunks=chunk_files.are_small or not spec.is_plain,
+        )
         self.reader, self.chunk_files = _Reader(self.reader, chunk_files), chunk_files
         self._where = where
         # Blocks of rows that were lately found to have a stored chunk.
@@ -202,7 +214,8 @@ class _VariableColumn(_ArrayColumn):
         grid.check_row_size()
         out = np.empty((len(rows), *grid.sample_shape), object)
         out.fill(files.spec.fill.decode() if self._is_text else files.spec.fill)
-        for block, places in by_number(rows // grid.chunks[axis]) if out.size else ():
+        blocks = by_number(rows // grid.chunks[axis]) if out.size else ()
+        for block, places in blocks:
             chunks = files.find(grid.chunks_of(block), axis)
             for (chunk, offset, size, _), owner in zip(chunks.table.tolist(), chunks.owners.tolist(), strict=True):
                 stored = chunks.files[owner].read(offset, size)
@@ -225,18 +238,24 @@ class _VariableColumn(_ArrayColumn):
         return super().stored_layout()._replace(tile=None)
 
 
+def _storage(files: ChunkFiles, chunks: tuple[int, ...]) -> Storage:
+    spec, filters = files.spec, files.spec.names
+    if spec.shard:
+        filters += ("sharded",)
+    if files.are_compressed:
+        filters += ("zip",)
+    fallback = "only zarr-python decodes its chunks" if spec.foreign else None
+    storage = Storage("chunked", chunks, filters, fallback, library="zarr-python", neighbours="rows")
+    if spec.shard:
+        return storage
+    return dataclasses.replace(storage, neighbours="any" if files.are_in_archive else "none")
+
+
 def array_column(files: ChunkFiles, name: str, shape: tuple[int, ...], row_axis: int | None) -> Column:
     """Return the stored elements of the array `name` by their rows along `row_axis`, or as one row if that is None."""
     spec, where = files.spec, f"{files.source}, {name}"
     grid = _Grid(where, files, shape, row_axis)
-    storage = Storage(
-        "chunked",
-        grid.chunks,
-        (*spec.names, *["sharded"] * bool(spec.shard), *["zip"] * files.are_compressed),
-        "only zarr-python decodes its chunks" if spec.foreign else None,
-        library="zarr-python",
-        neighbours="rows" if spec.shard else "any" if files.are_in_archive else "none",
-    )
+    storage = _storage(files, grid.chunks)
     if not spec.vlen:
         return _ArrayColumn(files, name, grid, storage)
     if spec.vlen != VLEN_TEXT and grid.sample_shape:

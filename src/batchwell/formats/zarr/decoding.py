@@ -32,12 +32,14 @@ def _by_library(foreign: str, data: bytes, rank: int) -> Array:
 
 def _items(data: bytes, count: int, is_text: bool) -> Array:
     """Split the bytes of a chunk whose elements each start with their length."""
-    items, at = [], 4
+    items, stop = [], 4
     with contextlib.suppress(struct.error, UnicodeDecodeError):
-        for _ in range(count if struct.unpack_from("<I", data)[0] == count else 0):
-            start, at = at + 4, at + 4 + struct.unpack_from("<I", data, at)[0]
-            items.append(data[start:at].decode() if is_text else data[start:at])
-    if len(items) != count or at != len(data):
+        if struct.unpack_from("<I", data)[0] == count:
+            for _ in range(count):
+                start = stop + 4
+                stop = start + struct.unpack_from("<I", data, stop)[0]
+                items.append(data[start:stop].decode() if is_text else data[start:stop])
+    if len(items) != count or stop != len(data):
         raise DamagedChunk(f"it does not hold {count:,} {'texts in UTF-8' if is_text else 'strings of bytes'}")
     return np.array(items, object)
 

@@ -34,7 +34,7 @@ class _ZarrReader(TreeReader):
         # Members share what is read for them, so each structured array is described once.
         self._stored: dict[tuple[NodePath, int | None], Column] = {}
 
-    def own_layout(self) -> Tables | None:
+    def declared_layout(self) -> Tables | None:
         """Take an OME-Zarr image that has no axis of time for one sample."""
         image = self.tree.find((OME_IMAGE,))
         is_still = isinstance(image, ZarrArray) and image.image is not None and "t" not in image.dimensions

@@ -12,7 +12,7 @@ import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,13 @@ def _parsing(key: str) -> contextlib.AbstractContextManager[None]:
         return f"{key}: this is not sound Zarr metadata: {cause}. Restore it from its source."
 
     return as_data_error(_METADATA_ERRORS, message)
+
+
+class _Document(NamedTuple):
+    """A file of metadata, and the JSON object in it."""
+
+    file: File
+    content: dict[str, Any]
 
 
 @dataclass
@@ -144,18 +151,20 @@ class ZarrTree(Tree):
                     "or open each array by its own URL and pair them with batchwell.zip."
                 ) from None
             start = f"{folder}/"
-            yield from {one[len(start) :].partition("/")[0] for one in self._consolidated if one.startswith(start)}
+            below = (path.removeprefix(start) for path in self._consolidated if path.startswith(start))
+            yield from {path.partition("/")[0] for path in below}
 
     @functools.cached_property
     def _consolidated(self) -> list[str]:
         """The nodes that the store's top lists. That can be stale, so a listing comes first."""
-        if found := self._json(f"{self.folder}/zarr.json"):
-            with _parsing(found[0].path):
-                names = list((found[1].get("consolidated_metadata") or {}).get("metadata", ()))
-        elif found := self._json(f"{self.folder}/.zmetadata"):
-            with _parsing(found[0].path):
-                names = [key.rpartition("/")[0] for key in found[1]["metadata"]]
-        return [f"{self.folder}/{name}" for name in (names if found else ()) if name]
+        names = []
+        if document := self._json(f"{self.folder}/zarr.json"):
+            with _parsing(document.file.path):
+                names = list((document.content.get("consolidated_metadata") or {}).get("metadata", ()))
+        elif document := self._json(f"{self.folder}/.zmetadata"):
+            with _parsing(document.file.path):
+                names = [key.rpartition("/")[0] for key in document.content["metadata"]]
+        return [f"{self.folder}/{name}" for name in names if name]
 
     def has_folders(self, folder: str) -> bool:
         """Tell whether the first few entries of a folder include another."""
@@ -164,7 +173,7 @@ class ZarrTree(Tree):
             return any(is_folder and os.path.basename(key).isdigit() for key, is_folder in first)
         return False
 
-    def _json(self, key: str) -> tuple[File, dict[str, Any]] | None:
+    def _json(self, key: str) -> _Document | None:
         if stamp_of(self._store, key) is None:
             return None
         file = File(self._store, key)
@@ -173,30 +182,36 @@ class ZarrTree(Tree):
                 raise ValueError(f"it has {file.size:,} bytes, and the limit is {_MOST_METADATA_BYTES:,}")
             if not isinstance(content := json.loads(file.read(0, file.size)), dict):
                 raise TypeError("it is not a JSON object")
-        return file, content
+        return _Document(file, content)
 
     def _holds_metadata(self, folder: str, depth: int) -> bool:
         inside = [f"{folder}/{name}" for name in itertools.islice(self._folders(folder), _PROBED_FOLDERS)]
-        marks = (f"{one}/{mark}" for one in inside for mark in FILE_NAMES)
+        marks = (f"{inner}/{mark}" for inner in inside for mark in FILE_NAMES)
         if any(stamp_of(self._store, key) for key in marks):
             return True
-        return depth > 1 and any(self._holds_metadata(one, depth - 1) for one in inside)
+        return depth > 1 and any(self._holds_metadata(inner, depth - 1) for inner in inside)
 
     def _load(self, folder: str) -> ZarrGroup | ZarrArray | None:
-        found = None if os.path.isfile(folder) and folder != self.folder else self._first_json(folder)
-        if found is None:
+        document = None if os.path.isfile(folder) and folder != self.folder else self._first_json(folder)
+        if document is None:
             return ZarrGroup(folder, {}) if self._holds_metadata(folder, _PROBED_DEPTH) else None
-        (file, meta), is_version_3 = found, found[0].path.endswith(".json")
+        file, meta = document
+        version = 3 if file.path.endswith(".json") else 2
         with _parsing(file.path):
-            if meta["zarr_format"] != 2 + is_version_3:
+            if meta["zarr_format"] != version:
                 raise ValueError(f"its version is {meta['zarr_format']!r:.20}")
-            beside = None if is_version_3 else self._json(f"{folder}/.zattrs")
-            attrs = dict((meta.get("attributes") if is_version_3 else beside and beside[1]) or {})
-            if {"array": True, "group": False}[meta["node_type"]] if is_version_3 else file.path.endswith(".zarray"):
+            if version == 3:
+                attrs = dict(meta.get("attributes") or {})
+                is_array = {"array": True, "group": False}[meta["node_type"]]
+            else:
+                zattrs = self._json(f"{folder}/.zattrs")
+                attrs = zattrs.content if zattrs else {}
+                is_array = file.path.endswith(".zarray")
+            if is_array:
                 return ZarrArray(self, file, meta, attrs)
         return ZarrGroup(folder, attrs, *_ome_levels(attrs))
 
-    def _first_json(self, folder: str) -> tuple[File, dict[str, Any]] | None:
+    def _first_json(self, folder: str) -> _Document | None:
         return next(filter(None, (self._json(f"{folder}/{name}") for name in FILE_NAMES)), None)
 
     def _node(self, folder: str) -> ZarrGroup | ZarrArray | None:
@@ -212,22 +227,28 @@ class ZarrTree(Tree):
     def _child(self, group: ZarrGroup, name: str) -> ZarrGroup | ZarrArray | None:
         if self._lone:
             return self._lone if name == UNNAMED else None
-        name = group.levels[0] if group.levels and name == OME_IMAGE else name
+        if group.levels and name == OME_IMAGE:
+            name = group.levels[0]
         # A name comes from the user or from metadata, and may not lead out of the store.
         if {"", ".", ".."} & set(name.replace("\\", "/").split("/")) or "\0" in name:
             return None
         child = self._node(f"{group.folder}/{name}")
         if isinstance(child, ZarrArray) and name in group.levels:
             axes = group.axes or tuple("tczyx"[-len(child.shape) :])
-            child.image, child.dimensions = group, axes if len(axes) == len(child.shape) else child.dimensions
+            child.image = group
+            if len(axes) == len(child.shape):
+                child.dimensions = axes
         return child
 
     def has_larger_unread_array(self) -> bool:
         """Tell whether an array that was met but not read, and is no label or mask, is larger than all that were."""
+        if self._lone:
+            return False
+        # Paths in `fields` lead straight to their arrays. Listing their groups pays only if chunks are absent.
         with contextlib.suppress(DataError, Unlisted):
-            # Paths in `fields` lead straight to their arrays. Listing their groups pays only if chunks are absent.
-            for folder in {array.files.folder.rpartition("/")[0] for array in self.arrays_read if array.files.has_gaps}:
-                for name in () if self._lone else self._folders(folder):
+            groups = {array.files.folder.rpartition("/")[0] for array in self.arrays_read if array.files.has_gaps}
+            for folder in groups:
+                for name in self._folders(folder):
                     self._node(f"{folder}/{name}")
         largest = max((array.size for array in self.arrays_read), default=0)
         arrays = (node for node in self._nodes.values() if isinstance(node, ZarrArray))
@@ -242,8 +263,8 @@ class ZarrTree(Tree):
         if self._lone:
             return [UNNAMED]
         levels = {path.partition("/")[0] for path in group.levels}
-        own = sorted(name for name in self._folders(group.folder) if name not in levels)
-        return list(dict.fromkeys([OME_IMAGE] * bool(levels) + own))
+        names = sorted(name for name in self._folders(group.folder) if name not in levels)
+        return list(dict.fromkeys([OME_IMAGE, *names])) if levels else names
 
     def is_array(self, value: object) -> bool:
         return isinstance(value, ZarrArray)
