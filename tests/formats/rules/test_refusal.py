@@ -54,7 +54,7 @@ def test_a_git_lfs_pointer_is_named(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "content", "words"),
-    [("scan.dcm", bytes(128) + b"DICM" + bytes(99), "DICOM"), ("old.nc", b"CDF\x01" + bytes(28), "netCDF")],
+    [("scan.dcm", bytes(128) + b"DICM" + bytes(99), "DICOM"), ("large.nc", b"CDF\x05" + bytes(28), "netCDF")],
 )
 def test_a_sound_file_of_another_format_is_not_called_damaged(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
