@@ -30,7 +30,7 @@ def test_each_hdf5_file_is_a_row(tmp_path, storage):
     assert data.fields["kspace"].shape == (None, 3)
     rows = [10, 2, 0, 2]
     batch = data[rows]
-    assert [one.tolist() for one in batch["kspace"]] == [image(row, 2 + row % 3).tolist() for row in rows]
+    assert [array.tolist() for array in batch["kspace"]] == [image(row, 2 + row % 3).tolist() for row in rows]
     assert batch["header"] == ["<xml/>" * (row + 1) for row in rows]
     assert batch["meta/age"].tolist() == [40, 32, 30, 32]
 
@@ -63,7 +63,7 @@ def test_each_archive_is_a_row(tmp_path, save, order):
         save(tmp_path / f"s{number}.npz", x=x, label=number, note="n" * (number + 1), x_train=[number])
     data = bw.open(str(tmp_path / "*.npz"), records="/")
     batch = data[[2, 0]]
-    assert [one.tolist() for one in batch["x"]] == [image(2, 4).tolist(), image(0, 2).tolist()]
+    assert [array.tolist() for array in batch["x"]] == [image(2, 4).tolist(), image(0, 2).tolist()]
     assert (batch["label"].tolist(), batch["note"], batch["x_train"].tolist()) == ([2, 0], ["nnn", "n"], [[2], [0]])
     assert len(next(iter(bw.Loader(data, 3, shuffle=True, to="numpy")))["x"]) == 3
 

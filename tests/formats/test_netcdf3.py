@@ -68,8 +68,11 @@ def test_files_join_in_order_of_time_and_windows_cross_them(tmp_path):
     data = bw.open(tmp_path / "*.nc", fields=["rain", "t2m"])
     assert_same(data[:]["rain"], rain)
     np.testing.assert_allclose(data[:]["t2m"], rain, atol=0.26)
-    for source, values in [(data, rain), (bw.open(tmp_path / "d.nc"), rain[:7])]:
-        windows = source.episodes().windows({"rain": (range(3), range(2), range(2))})
+    # Each file has one week of its year, so the user must say that they are one series.
+    with pytest.raises(bw.DataError, match="reach across gaps"):
+        data.episodes()
+    for episodes, values in [(data.episodes(ends=[28]), rain), (bw.open(tmp_path / "d.nc").episodes(), rain[:7])]:
+        windows = episodes.windows({"rain": (range(3), range(2), range(2))})
         expected = np.lib.stride_tricks.sliding_window_view(values, (3, 2, 2)).reshape(-1, 3, 2, 2)
         assert_same(windows[:]["rain"], expected)
         assert_same(np.concatenate(list(bw.Loader(windows, 50, output="rain"))), expected)

@@ -88,7 +88,7 @@ def test_a_file_that_links_to_another_follows_that(folder):
 
 def test_a_description_that_holds_anything_but_our_classes_is_not_loaded(folder, opened, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(remembered, "_packed", lambda *_: pickle.dumps(os.getcwd))
+        patch.setattr(remembered, "_pickled", lambda *_: pickle.dumps(os.getcwd))
         bw.open(folder)
     opened.clear()
     assert len(bw.open(folder)) == 3 * COUNT

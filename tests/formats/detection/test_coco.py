@@ -51,12 +51,12 @@ def test_rows_equal_those_of_pycocotools(edited):
     assert {len(boxes) for boxes in data[:]["boxes"]} == {0, 1, 2, 3}
     for row in map(data.__getitem__, range(len(data))):
         entries = reference.imgToAnns[row["image_id"]]
-        boxes = np.array([one["bbox"] for one in entries], np.float32).reshape(-1, 4)
+        boxes = np.array([annotation["bbox"] for annotation in entries], np.float32).reshape(-1, 4)
         assert_same(row["boxes"], np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]))
-        names = [reference.cats[one["category_id"]]["name"] for one in entries]
+        names = [reference.cats[annotation["category_id"]]["name"] for annotation in entries]
         assert [data.fields["labels"].classes[label] for label in row["labels"]] == names
-        assert_same(row["iscrowd"], np.array([one["iscrowd"] for one in entries], bool))
-        assert row["area"].tolist() == [one["area"] for one in entries]
+        assert_same(row["iscrowd"], np.array([annotation["iscrowd"] for annotation in entries], bool))
+        assert row["area"].tolist() == [annotation["area"] for annotation in entries]
         with Image.open(path.parent.parent / "images/train" / reference.imgs[row["image_id"]]["file_name"]) as image:
             assert_same(row["image"], np.asarray(image))
 
@@ -102,9 +102,8 @@ def test_keypoints_follow_the_image_and_those_that_are_lacking_are_not_visible(e
 
 def test_a_file_without_annotations_gives_the_images(edited):
     assert list(bw.open(edited(lambda document: document.pop("annotations"))).fields) == ["image", "path"]
-    assert [boxes.shape for boxes in bw.open(edited(lambda one: one["annotations"].clear()))[:]["boxes"]] == [
-        (0, 4)
-    ] * 6
+    data = bw.open(edited(lambda document: document["annotations"].clear()))
+    assert [boxes.shape for boxes in data[:]["boxes"]] == [(0, 4)] * 6
 
 
 @pytest.mark.parametrize(

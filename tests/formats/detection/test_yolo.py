@@ -19,11 +19,11 @@ def folder(tmp_path):
 
 
 def assert_as_coco(data, split="train", classes=("square", "disc")):
-    found, expected = data[:], bw.open(DATA / f"detection/annotations/instances_{split}.json")[:]
-    assert list(found) == ["image", "boxes", "labels", "path"]
+    actual, expected = data[:], bw.open(DATA / f"detection/annotations/instances_{split}.json")[:]
+    assert list(actual) == ["image", "boxes", "labels", "path"]
     assert (data.fields["labels"].classes, data.fields["boxes"].kind) == (classes, "boxes")
-    assert_same([found["image"], found["labels"]], [expected["image"], expected["labels"]])
-    for boxes, wanted in zip(found["boxes"], expected["boxes"], strict=True):
+    assert_same([actual["image"], actual["labels"]], [expected["image"], expected["labels"]])
+    for boxes, wanted in zip(actual["boxes"], expected["boxes"], strict=True):
         np.testing.assert_allclose(boxes, wanted, atol=1e-3, strict=True)
 
 

@@ -45,28 +45,28 @@ def _plain(value):
     return value.decode("utf-8", "surrogateescape") if isinstance(value, bytes) else value
 
 
-def assert_equal(found, expected):
-    """`found` is a batch that holds what h5py gave as `expected`."""
+def assert_equal(actual, expected):
+    """`actual` is a batch that holds what h5py gave as `expected`."""
     expected = _plain(expected)
     if isinstance(expected, list):
-        assert isinstance(found, list)
-        assert len(found) == len(expected)
-        for one, other in zip(found, expected, strict=True):
-            assert_equal(one, other)
+        assert isinstance(actual, list)
+        assert len(actual) == len(expected)
+        for actual_item, expected_item in zip(actual, expected, strict=True):
+            assert_equal(actual_item, expected_item)
     elif isinstance(expected, str):
-        assert found == expected
+        assert actual == expected
     elif expected.dtype.names:
-        assert found.dtype.names == expected.dtype.names
+        assert actual.dtype.names == expected.dtype.names
         for name in expected.dtype.names:
-            own = found[name]
-            assert_equal(_plain(own) if own.dtype.kind in "OS" else np.array(own, order="C"), expected[name])
+            member = actual[name]
+            assert_equal(_plain(member) if member.dtype.kind in "OS" else np.array(member, order="C"), expected[name])
     else:
-        assert found.flags.c_contiguous
-        assert found.flags.writeable
-        assert found.dtype.isnative
+        assert actual.flags.c_contiguous
+        assert actual.flags.writeable
+        assert actual.dtype.isnative
         # Random bytes hold signalling NaNs, of which NumPy's own comparison may warn.
         with np.errstate(invalid="ignore"):
-            np.testing.assert_array_equal(found, expected.astype(expected.dtype.newbyteorder("=")), strict=True)
+            np.testing.assert_array_equal(actual, expected.astype(expected.dtype.newbyteorder("=")), strict=True)
 
 
 def assert_reads(column, expected, rows=None, context=None):
@@ -76,10 +76,10 @@ def assert_reads(column, expected, rows=None, context=None):
         rng = np.random.default_rng(len(expected))
         rows = rng.permutation(np.concatenate([np.arange(len(expected)), np.arange(len(expected))[:3]]))
     if len(rows):
-        found = read(column, rows, context)
-        assert_equal(found, expected[rows] if isinstance(expected, np.ndarray) else [expected[row] for row in rows])
+        actual = read(column, rows, context)
+        assert_equal(actual, expected[rows] if isinstance(expected, np.ndarray) else [expected[row] for row in rows])
         if fixed_shape(column.field) is not None:
-            assert (found.dtype, found.shape[1:]) == (column.field.dtype, column.field.shape)
+            assert (actual.dtype, actual.shape[1:]) == (column.field.dtype, column.field.shape)
 
 
 def overwrite(path, offset, data):
@@ -148,16 +148,16 @@ def mutated(data, rng, resize=False):
     """`data` with a few bytes changed, most often near its start, where the headers are."""
     data = bytearray(data)
     for _ in range(rng.integers(1, 4)):
-        at, how = rng.integers(min(len(data), rng.choice([24, len(data)]))), rng.integers(6 if resize else 4)
-        if how == 0:
-            data[at] ^= 1 << rng.integers(8)
-        elif how == 1:
-            data[at] = rng.integers(256)
-        elif how < 4:
-            span = len(data[at : at + rng.choice([1, 2, 4, 8])])
-            data[at : at + span] = (b"\xff" if how == 2 else b"\0") * span
-        elif how == 4:
-            del data[at + 1 : at + 1 + rng.choice([1, 4, len(data)])]
+        position, damage = rng.integers(min(len(data), rng.choice([24, len(data)]))), rng.integers(6 if resize else 4)
+        if damage == 0:
+            data[position] ^= 1 << rng.integers(8)
+        elif damage == 1:
+            data[position] = rng.integers(256)
+        elif damage < 4:
+            span = len(data[position : position + rng.choice([1, 2, 4, 8])])
+            data[position : position + span] = (b"\xff" if damage == 2 else b"\0") * span
+        elif damage == 4:
+            del data[position + 1 : position + 1 + rng.choice([1, 4, len(data)])]
         else:
-            data[at:at] = rng.bytes(rng.choice([1, 4, 3000]))
+            data[position:position] = rng.bytes(rng.choice([1, 4, 3000]))
     return bytes(data)

@@ -105,8 +105,7 @@ def test_compound_arrays_may_be_splits_but_their_members_are_not(path):
 
 def test_rows_outside_the_splits_are_an_ambiguity(path):
     write(path, {"x": X, "y": Y, "test/x": X[:2], "test/y": Y[:2]})
-    found = [(data.splits, len(data)) for data in refused(path)]
-    assert found == [(("test",), 2), ((), 6)]
+    assert [(data.splits, len(data)) for data in refused(path)] == [(("test",), 2), ((), 6)]
 
 
 def test_an_uneven_split_leaves_the_others_usable(path):

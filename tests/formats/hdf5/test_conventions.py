@@ -45,6 +45,15 @@ def test_pytables_nodes_read_as_pytables_reads_them(path):
     assert_same(batch, expected | {"table/id": rows["id"], "table/ok": FLAGS, "unicode": texts})
 
 
+def test_pytables_booleans_in_records_stay_booleans(path):
+    tables = pytest.importorskip("tables")
+    flags = np.array([np.roll(FLAGS, row) for row in range(3)])
+    with tables.open_file(path, "w") as file:
+        for row in range(3):
+            file.create_array(f"/demo_{row}", "done", flags[row], createparents=True)
+    assert_same(bw.open(path, records="*")[:], {"done": flags})
+
+
 def test_a_recorded_pytables_file_needs_no_pytables():
     data = refused(DATA / "fuel" / "pytables_plain.h5")[1]
     assert set(data.fields) == {"X", "flag", "flat", "ragged", "table/a", "table/b", "y"}

@@ -15,9 +15,9 @@ _NOT_DIRECT = {"szip", "nbit", "scaleoffset", "blosc2", "bzip2"}
 
 
 def arrays_in(root):
-    found = []
-    root.visititems(lambda _, node: found.append(node) if isinstance(node, h5py.Dataset) and node.shape else None)
-    return found
+    arrays = []
+    root.visititems(lambda _, node: arrays.append(node) if isinstance(node, h5py.Dataset) and node.shape else None)
+    return arrays
 
 
 def member(values, name):
@@ -45,6 +45,6 @@ def test_every_array_equals_h5py(path):
             if array.ndim > 1:
                 assert_reads(array_column(file, array, array.ndim - 1), np.moveaxis(expected, array.ndim - 1, 0))
             if array.dtype.names:
-                for name, one in member_columns(file, array).items():
-                    assert one.storage().fallback is None or _NOT_DIRECT & set(storage.filters)
-                    assert_reads(one, member(expected, name))
+                for name, member_column in member_columns(file, array).items():
+                    assert member_column.storage().fallback is None or _NOT_DIRECT & set(storage.filters)
+                    assert_reads(member_column, member(expected, name))

@@ -21,9 +21,9 @@ def test_a_damaged_byte_is_reported_with_the_path(tmp_path, name, arguments):
         file[name] = np.ones((4, 2))
     data, errors = (tmp_path / "sound.h5").read_bytes(), []
     root, tree = int.from_bytes(data[64:72], "little"), data.rindex(b"TREE")
-    for at in [52, *range(root, root + 40), *range(tree, tree + 24)]:
-        path = tmp_path / f"{at}.h5"
-        path.write_bytes(data[:at] + bytes([data[at] ^ 0x99]) + data[at + 1 :])
+    for offset in [52, *range(root, root + 40), *range(tree, tree + 24)]:
+        path = tmp_path / f"{offset}.h5"
+        path.write_bytes(data[:offset] + bytes([data[offset] ^ 0x99]) + data[offset + 1 :])
         try:
             read_all(str(path), arguments)
         except bw.DataError as error:

@@ -21,8 +21,8 @@ def test_each_split_has_the_rows_of_its_table_in_stored_order(name):
     assert set(data.splits) == {line["split"] for line in lines}
     with h5py.File(FUEL / f"{name}.hdf5") as file:
         for split in set(data.splits) - {"unequal"}:
-            own = [line for line in lines if line["split"] == split and line["available"]]
-            rows = {line["source"]: line["indices"] or list(range(line["start"], line["stop"])) for line in own}
+            split_lines = [line for line in lines if line["split"] == split and line["available"]]
+            rows = {line["source"]: line["indices"] or list(range(line["start"], line["stop"])) for line in split_lines}
             assert_same(data.split(split)[:], {source: file[source][:][rows[source]] for source in sorted(rows)})
             origin, distinct = table_of(data.split(split)).origin, set(map(tuple, rows.values()))
             assert origin is None if len(distinct) > 1 else {tuple(origin)} == distinct

@@ -90,8 +90,8 @@ def test_record_groups_in_many_files(tmp_path, calls, monkeypatch, make, most):
     expected, empty = [make(row) for row in rows], ReadContext.empty
     monkeypatch.setattr(ReadContext, "empty", lambda *arguments: reads.append(1) or empty(*arguments))
     calls.clear()
-    found = data[rows]["x"]
-    assert_equal(found, expected if isinstance(found, list) else np.array(expected))
+    actual = data[rows]["x"]
+    assert_equal(actual, expected if isinstance(actual, list) else np.array(expected))
     assert len(calls) <= most
     assert len(reads) <= 2
 

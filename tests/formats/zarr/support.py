@@ -20,10 +20,10 @@ def write(path, arrays, version=3, attributes=None, **options):
         group = zarr.open_group(path, mode="a", zarr_format=version)
         for name, values in arrays.items():
             values = np.asarray(values)
-            own = {"dtype": values.dtype, "config": {"write_empty_chunks": True}, **options}
-            group.create_array(name, shape=values.shape, **own)[...] = values
-        for name, own in (attributes or {}).items():
-            (group[name] if name else group).attrs.update(own)
+            settings = {"dtype": values.dtype, "config": {"write_empty_chunks": True}, **options}
+            group.create_array(name, shape=values.shape, **settings)[...] = values
+        for name, node_attributes in (attributes or {}).items():
+            (group[name] if name else group).attrs.update(node_attributes)
     return path
 
 

@@ -45,7 +45,7 @@ def outcome(path, arguments):
         except ValueError as error:
             return str(error).replace(str(path), "")
     rows = {split: data.split(split)[:] for split in data.splits or ["all"]}
-    return rows, [str(one.message).replace(str(path), "") for one in caught]
+    return rows, [str(warning.message).replace(str(path), "") for warning in caught]
 
 
 @pytest.mark.parametrize(("number", "case"), list(enumerate(LAYOUTS)))
@@ -54,8 +54,8 @@ def test_the_same_tree_opens_alike_in_hdf5(tmp_path, number, case):
     attributes = ATTRIBUTES if arrays is PEOPLE else {}
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.update(arrays)
-        for name, own in attributes.items():
-            file[name or "/"].attrs.update(own)
+        for name, node_attributes in attributes.items():
+            file[name or "/"].attrs.update(node_attributes)
     path = write(tmp_path / "a.zarr", arrays, 2 + number % 2, attributes)
     for source in (path, zipped(path, zipfile.ZIP_DEFLATED, "a.zarr/")):
         assert_same(outcome(source, arguments), outcome(tmp_path / "a.h5", arguments))

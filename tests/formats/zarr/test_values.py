@@ -28,10 +28,10 @@ def native(values):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_the_recorded_stores(version):
-    found = bw.open(FIXTURES / f"zarr_v{version}.zarr", missing="fill")[:]
-    assert found.pop("name") == [f"naïve {row}" for row in range(11)]
+    actual = bw.open(FIXTURES / f"zarr_v{version}.zarr", missing="fill")[:]
+    assert actual.pop("name") == [f"naïve {row}" for row in range(11)]
     expected = np.load(FIXTURES / f"zarr_v{version}.expected.npz")
-    assert_same(dict(sorted(found.items())), {name: native(expected[name]) for name in sorted(expected)})
+    assert_same(dict(sorted(actual.items())), {name: native(expected[name]) for name in sorted(expected)})
 
 
 def test_a_replay_buffer_in_a_zip():
@@ -95,13 +95,16 @@ def test_any_array_reads_as_in_zarr_python(tmp_path, monkeypatch, seed):
     for again in (data, pickle.loads(pickle.dumps(data))):
         assert_same(again[rows]["data"], expected[rows])
     whole = bw.open(source, missing="fill", records="/")
-    for one, values, chosen in [(data, expected, rows), (whole, native(array[...])[None], [0, 0])]:
+    for dataset, values, chosen in [(data, expected, rows), (whole, native(array[...])[None], [0, 0])]:
         if values.ndim > 1:
             sample = values.shape[1 : 1 + rng.integers(1, values.ndim)]
             box = tuple(int(rng.integers(1, size + 1)) for size in sample)
             corners = rng.integers(np.subtract(sample, box) + 1, size=(len(chosen), len(box)))
-            boxes = [values[row][tuple(map(slice, at, at + box))] for row, at in zip(chosen, corners, strict=True)]
-            assert_same(read_boxes(one, "data", chosen, corners, box)[0], np.stack(boxes))
+            boxes = [
+                values[row][tuple(map(slice, corner, corner + box))]
+                for row, corner in zip(chosen, corners, strict=True)
+            ]
+            assert_same(read_boxes(dataset, "data", chosen, corners, box)[0], np.stack(boxes))
 
 
 @either_path
@@ -135,7 +138,7 @@ def test_strings_of_bytes_may_be_images(tmp_path):
         files[row] = (tmp_path / "a.png").read_bytes()
     path = write(tmp_path / "a.zarr", {"x": files}, dtype="variable_length_bytes", chunks=(2,))
     assert_same(bw.open(path)[:]["x"], list(pictures))
-    assert [one.tobytes() for one in bw.open(path, decode=False)[:]["x"]] == files.tolist()
+    assert [content.tobytes() for content in bw.open(path, decode=False)[:]["x"]] == files.tolist()
 
 
 @pytest.mark.parametrize(
@@ -153,11 +156,11 @@ def test_every_spelling_of_a_fill_value(tmp_path, version, dtype, fill):
         file = tmp_path / ("zarr.json" if version == 3 else ".zarray")
         file.write_text(json.dumps(json.loads(file.read_text()) | {"fill_value": fill}))
         expected = zarr.open_array(tmp_path)[:]
-    found = bw.open(tmp_path, missing="fill")[:]
-    for name, values in found.items():
-        own = expected if name == "data" else expected[name.rpartition("/")[2]]
-        own = own.astype(str) if own.dtype.kind == "S" else own
-        assert_same(values, own.tolist() if own.dtype.kind in "UT" else native(own))
+    actual = bw.open(tmp_path, missing="fill")[:]
+    for name, values in actual.items():
+        expected_field = expected if name == "data" else expected[name.rpartition("/")[2]]
+        expected_field = expected_field.astype(str) if expected_field.dtype.kind == "S" else expected_field
+        assert_same(values, expected_field.tolist() if expected_field.dtype.kind in "UT" else native(expected_field))
 
 
 def test_other_codecs_go_through_zarr_python(tmp_path, monkeypatch):

@@ -96,7 +96,9 @@ class ExternalFiles:
                 raise DataError(f"{where}: the external file {os.fsdecode(name)!r} is truncated. Restore it.")
         if creation.get_layout() == h5py.h5d.VIRTUAL:
             count = creation.get_virtual_count()
-            names = [(creation.get_virtual_filename(i), creation.get_virtual_dsetname(i)) for i in range(count)]
+            names = [
+                (creation.get_virtual_filename(place), creation.get_virtual_dsetname(place)) for place in range(count)
+            ]
             for file_name, array_name in dict.fromkeys(names):
                 source = self._open_source(where, file, parent, _first_match(file_name), _first_match(array_name))
                 self.survey(where, source, depth + 1)

@@ -24,7 +24,7 @@ from batchwell.formats.hdf5.files import NODE_ERRORS, Hdf5File, Hdf5Tree, bytes_
 from batchwell.formats.hdf5.fuel import beside_sources, fuel_tables, is_fuel
 from batchwell.formats.hdf5.record_columns import record_column
 from batchwell.formats.hdf5.record_index import RecordIndexer, attribute_value
-from batchwell.formats.hdf5.record_tables import RecordCache, indexed_columns
+from batchwell.formats.hdf5.record_tables import RecordCache, indexed_columns, with_record_conventions
 from batchwell.formats.layout.array_layout import Tables, array_infos
 from batchwell.formats.layout.dimensions import axes_of
 from batchwell.formats.layout.evidence import ArrayInfo, is_description
@@ -146,6 +146,4 @@ class _Hdf5Reader(TreeReader):
         except DataError as error:
             raise DataError(f"{self.where}: {error}") from error
         column = record_column(self._file, indexer.finish(), TextColumn([absolute(node.path)]))
-        column = with_categories(conventions.with_booleans(column, node.value), node.value)
-        column = conventions.with_frames(conventions.with_images(column, self.request, name), self.request, name)
-        return self._decoded(column, node)
+        return self._decoded(with_record_conventions(column, node.value, self.request, name), node)

@@ -18,7 +18,7 @@ from batchwell.formats.api import Request, VariableOptions
 from batchwell.formats.columns.cf_decoding import CfEncoding, cf_decoded
 from batchwell.formats.columns.json_arrays import pack_json, unpack_json
 from batchwell.formats.hdf5.categories import with_categories
-from batchwell.formats.hdf5.conventions import cf_encoding_of, with_frames, with_images
+from batchwell.formats.hdf5.conventions import cf_encoding_of, with_booleans, with_frames, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, bytes_of, find
 from batchwell.formats.hdf5.record_columns import attribute_column, record_column
 from batchwell.formats.hdf5.record_index import AttributeIndexer, RecordIndexer
@@ -142,6 +142,14 @@ def _decoded_records(where: str, root: h5py.File, column: Column, paths: TextCol
     return concatenate(name, settled(name, parts, places), places)
 
 
+def with_record_conventions(
+    column: Column, model: h5py.Dataset, request: Request[VariableOptions], name: str
+) -> Column:
+    """Return whole arrays like `model` as the booleans, categories, images or frames that they stand for, if any."""
+    column = with_categories(with_booleans(column, model), model)
+    return with_frames(with_images(column, request, name), request, name)
+
+
 def indexed_columns(
     file: Hdf5File,
     root: h5py.File,
@@ -171,7 +179,6 @@ def indexed_columns(
         suffix = origin.suffix
         paths = TextColumn(f"/{path}{suffix}" for path in records.paths)
         first = find(root, parts_of(paths.at(int(indexes[origin]["model"]))))
-        column = with_categories(record_column(file, indexes[origin], paths), first)
-        column = with_frames(with_images(column, request, name), request, name)
+        column = with_record_conventions(record_column(file, indexes[origin], paths), first, request, name)
         columns[name] = _decoded_records(file.name, root, column, paths, request.options.unpack)
     return columns
