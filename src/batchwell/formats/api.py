@@ -8,6 +8,7 @@ import types
 import typing
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar, cast
 
@@ -18,6 +19,8 @@ from batchwell.errors import DataError, unknown, whole_number
 from batchwell.io import paths
 from batchwell.io.store import File
 from batchwell.io.urls import is_url
+
+_MOST_RATE = 1_000_000
 
 OptionsT = TypeVar("OptionsT", covariant=True)
 # A file is "alone", or one of several. Their names mark them as "shards", put several in each of some "splits", or
@@ -165,19 +168,32 @@ def make_options(format_name: str, options: type[OptionsT], given: Mapping[str, 
 
 @dataclass(frozen=True)
 class ImageOptions:
-    """These are the options of every format that can hold image files."""
+    """These are the options of every format that can hold images, sounds or videos."""
 
     mode: Literal["RGB", "L", "unchanged"] | None = option("Images: RGB, L or unchanged.", metavar="MODE")
     exif: bool | None = option("Images: apply the EXIF orientation.")
     jpeg: Literal["exact", "fast"] | None = option(
         "Images: exact, or fast to decode less before a resize.", metavar="QUALITY"
     )
-    decode: bool | None = option("Images: decode them, or give their bytes.")
+    decode: bool | None = option("Images, sounds and videos: decode them, or give their bytes.")
     max_pixels: int | None = option("Images: the most pixels that one may have.", metavar="N")
+    sample_rate: int | None = option("Sounds: resample to this many samples a second.", metavar="HZ")
+    channels: int | Literal["unchanged"] | None = option(
+        "Sounds: 1 for the mean of the channels, 2 for stereo, or unchanged.", metavar="N"
+    )
+    fps: float | None = option("Videos: give this many frames a second.", metavar="RATE")
 
     def __post_init__(self) -> None:
         if self.max_pixels is not None:
             whole_number("max_pixels", self.max_pixels, 1)
+        if self.sample_rate is not None and whole_number("sample_rate", self.sample_rate, 1) > _MOST_RATE:
+            raise ValueError(f"sample_rate must be at most {_MOST_RATE:,}, not {self.sample_rate:,}.")
+        if isinstance(self.channels, bool) or self.channels not in (None, 1, 2, "unchanged"):
+            raise ValueError(f"channels must be 1, 2 or 'unchanged', not {self.channels!r}.")
+        if self.fps is not None and (isinstance(self.fps, bool) or not isinstance(self.fps, Real)):
+            raise TypeError(f"fps must be a number, not {self.fps!r}.")
+        if self.fps is not None and not 0 < self.fps <= _MOST_RATE:
+            raise ValueError(f"fps must be above 0 and at most {_MOST_RATE:,}, not {self.fps}.")
 
     @property
     def decodes(self) -> bool:

@@ -257,7 +257,7 @@ class WholeValues(SpanColumn):
 
 
 class ImageBytes(Wrapper):
-    """The `bytes` of a column of images or, where those are null, the file at its `path` under `root`."""
+    """The `bytes` of a column of media or, where those are null, the file at its `path` under `root`."""
 
     def __init__(
         self, stored: Column, names: Column, has_nulls: Callable[[], bool], root: str | None, max_pixels: int
@@ -289,11 +289,11 @@ class ImageBytes(Wrapper):
     def _from_files(self, rows: Rows, names: Sequence[str], context: ReadContext) -> Values:
         for row, name in zip(rows.tolist(), names, strict=True):
             if not name:
-                raise DataError(f"{self.locate(row)}: the image is null. Leave the row out, or pass max_errors.")
+                raise DataError(f"{self.locate(row)}: the file is null. Leave the row out, or pass max_errors.")
             if self._leads_outside(name):
                 raise DataError(
-                    f"{self.locate(row)}: the image is only the path {name!r:.200}, which leads outside {self._root}. "
-                    "Store the images' bytes in the table, as `datasets` does when it saves or pushes one."
+                    f"{self.locate(row)}: the file is only the path {name!r:.200}, which leads outside {self._root}. "
+                    "Store the files' bytes in the table, as `datasets` does when it saves or pushes one."
                 )
         return self._files(names).read_rows(np.arange(len(rows)), context)
 

@@ -13,7 +13,7 @@ from pyarrow import types
 
 from batchwell.codecs.decoding import MAX_PIXELS
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import POINT_KINDS, Field, sample_bytes
+from batchwell.dataset.field import POINT_KINDS, TIMED_KINDS, Field, sample_bytes
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.schema import refuse_other_spellings
 from batchwell.errors import DataError
@@ -21,12 +21,13 @@ from batchwell.formats.api import Request
 from batchwell.formats.columnar.columns import ArrowText, GroupColumn, ImageBytes, ImageListBytes, WholeValues
 from batchwell.formats.columnar.image_lists import image_lists
 from batchwell.formats.columnar.nesting import with_whole_values
-from batchwell.formats.columnar.schema import Leaf, image_of, leaves_of
+from batchwell.formats.columnar.schema import DECLARED_KINDS, Leaf, leaves_of, media_of
 from batchwell.formats.columnar.shards import FileShard, Shard
 from batchwell.formats.columnar.unify import unified, with_nulls_typed
 from batchwell.formats.columns.class_names import with_classes
 from batchwell.formats.columns.images import image_column, images_if_encoded
 from batchwell.formats.columns.labels import Classes, class_name, columns_named
+from batchwell.formats.columns.media import media_column, media_if_encoded
 from batchwell.formats.columns.spans import FileGroup, Utf8
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.io.context import ReadContext
@@ -79,14 +80,16 @@ def _stored_column(shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup
     return Utf8(whole) if first.content == "text" else whole
 
 
-def _images(column: Column, leaf: Leaf, request: Request[Any], name: str) -> Column:
-    """Return the images in a column of bytes or of lists of them, if it is declared to hold some or starts so."""
-    decode = functools.partial(
-        image_column if leaf.declared == "Image" else images_if_encoded, request=request, name=name
-    )
-    if len(leaf.shape) > 1:
+def _media(column: Column, leaf: Leaf, request: Request[Any], name: str) -> Column:
+    """Return the media in a column of bytes, or the images in lists of them, if it is declared or starts as such."""
+    kind = DECLARED_KINDS.get(leaf.declared or "")
+    if not leaf.shape:
+        return media_column(column, request, name, kind) if kind else media_if_encoded(column, request, name)
+    if len(leaf.shape) > 1 or kind in TIMED_KINDS:
         return column
-    return image_lists(column, decode) if leaf.shape else decode(column)
+    return image_lists(
+        column, functools.partial(image_column if kind else images_if_encoded, request=request, name=name)
+    )
 
 
 def _range_index(shards: Sequence[Shard]) -> dict[str, Column]:
@@ -128,7 +131,7 @@ class Fields:
 
     def _wanted(self, offered: Mapping[str, Leaf]) -> list[str]:
         """Return the leaves that the fields asked for are made from, or all of them if a name is unknown."""
-        images = {name: image_of(leaf, offered) for name, leaf in offered.items()}
+        images = {name: media_of(leaf, offered) for name, leaf in offered.items()}
         if self._asked is None or not self._asked <= {*offered, *images.values()}:
             return list(offered)
         return [name for name in offered if name in self._asked or images[name] in self._asked]
@@ -148,8 +151,8 @@ class Fields:
             else:
                 agreeing[name] = leaves
         for name, (where, cause) in faults.items():
-            if self._asked is None or {name, image_of(offered[name], offered)} & self._asked:
-                others = dict.fromkeys(image_of(offered[other], offered) or other for other in agreeing)
+            if self._asked is None or {name, media_of(offered[name], offered)} & self._asked:
+                others = dict.fromkeys(media_of(offered[other], offered) or other for other in agreeing)
                 raise Refusal(where, cause, [({"fields": list(others)}, "the other fields")] if others else [])
         return agreeing
 
@@ -164,17 +167,19 @@ class Fields:
             refuse_other_spellings(name, list(parts.values()), list(parts))
         return tuple(filter(None, dict.fromkeys(text for part in parts.values() for text in part.values())))
 
-    def _image(
+    def _struct_of_files(
         self, name: str, shards: Sequence[Shard], agreeing: Mapping[str, list[Leaf]], files: FileGroup | None
     ) -> dict[str, Column]:
-        """Return the column of a struct of `bytes` and `path`, unless it turns out not to hold images."""
+        """Return the column of a struct of `bytes` and `path`, unless it turns out not to hold media."""
         request, leaves = self._request, agreeing[f"{name}/bytes"]
         stored, paths = (_stored_column(shards, agreeing[f"{name}/{part}"], files) for part in ("bytes", "path"))
         has_nulls = functools.partial(_has_nulls, shards, leaves)
         with_files = ImageListBytes if leaves[0].shape else ImageBytes
         encoded = with_files(stored, paths, has_nulls, self._root, request.options.max_pixels or MAX_PIXELS)
-        if leaves[0].declared != "Image":
-            column = _images(encoded, leaves[0], request, name)
+        if leaves[0].sample_rate and request.options.sample_rate is None:
+            request = request.with_options(sample_rate=leaves[0].sample_rate)
+        if leaves[0].declared is None or (leaves[0].shape and leaves[0].declared != "Image"):
+            column = _media(encoded, leaves[0], request, name)
             return {name: column} if column is not encoded or name in (self._asked or ()) else {}
         if (mode := leaves[0].image_mode) and request.options.mode is None and request.options.decodes:
             if mode not in ("RGB", "L"):
@@ -182,7 +187,7 @@ class Fields:
                 cause = f"`datasets` converts the images {name!r} to the mode {mode!r}, which Batchwell does not."
                 raise Refusal(shards[0].name, cause, choices)
             request = request.with_options(mode=mode)
-        return {name: _images(encoded, leaves[0], request, name)}
+        return {name: _media(encoded, leaves[0], request, name)}
 
     def _column(self, shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup | None, as_text: bool) -> Column:
         first, name = leaves[0], leaves[0].name
@@ -214,14 +219,14 @@ class Fields:
         offered, asked = self._leaves[shards[0]], self._asked or set()
         columns: dict[str, Column] = {}
         for name, leaves in agreeing.items():
-            image = image_of(leaves[0], offered)
+            image = media_of(leaves[0], offered)
             if name == f"{image}/bytes" and f"{image}/path" in agreeing:
-                columns |= self._image(str(image), shards, agreeing, files)
+                columns |= self._struct_of_files(str(image), shards, agreeing, files)
             if image in columns and name not in asked:
                 continue
             columns[name] = self._column(shards, leaves, files, name in text)
             if leaves[0].content == "bytes" and not image and name not in text:
-                columns[name] = _images(columns[name], leaves[0], request, name)
+                columns[name] = _media(columns[name], leaves[0], request, name)
         return columns | {name: index for name, index in _range_index(shards).items() if name not in offered}
 
 

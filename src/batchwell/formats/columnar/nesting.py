@@ -8,7 +8,7 @@ from typing import Any
 
 from batchwell.errors import DataError
 from batchwell.formats.api import Request
-from batchwell.formats.columnar.schema import Leaf, image_of, whole_values
+from batchwell.formats.columnar.schema import Leaf, media_of, whole_values
 from batchwell.formats.columnar.shards import Shard
 
 # The lists in this many of the shards show whether a column's rows are arrays.
@@ -57,7 +57,7 @@ def _replacements(
     divided = {leaf.outer_list for name, leaf in offered.items() if name.casefold() in named}
     replacements, whole_lists = {}, set()
     for name, leaf in offered.items():
-        if not leaf.shape or not request.wants(name) or leaf.outer_list in whole_lists or image_of(leaf, offered):
+        if not leaf.shape or not request.wants(name) or leaf.outer_list in whole_lists or media_of(leaf, offered):
             continue
         may_be_uneven = leaf.content == "numbers" and None in leaf.list_lengths[1:] and name.casefold() not in named
         if leaf.content == "objects" or (may_be_uneven and _is_uneven(name, leaves)):
@@ -66,7 +66,7 @@ def _replacements(
         if is_member and (name in replacements or _has_nulls(name, leaves)):
             whole_lists.add(leaf.outer_list)
     # Images are only decoded in a field of their own.
-    members = (name for name, leaf in offered.items() if leaf.outer_list in whole_lists and not image_of(leaf, offered))
+    members = (name for name, leaf in offered.items() if leaf.outer_list in whole_lists and not media_of(leaf, offered))
     replacements |= {name: offered[name].outer_list for name in members}
     for parent in (name for name in whole_values(offered) if name.casefold() in text and name not in offered):
         replacements |= {name: parent for name in offered if name.startswith(f"{parent}/")}
@@ -78,7 +78,7 @@ def with_whole_values(leaves: Mapping[Shard, dict[str, Leaf]], request: Request[
     schemas = {id(schema): schema for schema in leaves.values()}
     offered = {name: leaf for schema in schemas.values() for name, leaf in schema.items()}
     replacements = _replacements(leaves, offered, request)
-    images = {image_of(leaf, offered) for leaf in offered.values()}
+    images = {media_of(leaf, offered) for leaf in offered.values()}
 
     def changed(schema: dict[str, Leaf]) -> dict[str, Leaf]:
         wholes, chosen = whole_values(schema), {}

@@ -26,6 +26,8 @@ Step: TypeAlias = str | int | None
 Content: TypeAlias = Literal["numbers", "text", "bytes", "objects", "unreadable"]
 
 MOST_DEPTH = 32
+# The features of `datasets` that are structs of `bytes` and `path`, and the kind of each.
+DECLARED_KINDS = {"Image": "image", "Audio": "audio", "Video": "video"}
 # The type that stands in a schema for values which share none, and so are read as Python's objects.
 ANY_VALUE = pa.struct([])
 
@@ -45,9 +47,10 @@ class Leaf:
     classes: tuple[str, ...] | None = None
     # Whether its text is kept in a dictionary, as that of a Categorical is.
     is_categorical: bool = False
-    # What `datasets` declares of the struct that it is a member of, such as "Image", and an image's mode.
+    # What `datasets` declares of the struct that it is a member of, such as "Image", and a mode or a rate.
     declared: str | None = None
     image_mode: str | None = None
+    sample_rate: int | None = None
     as_text: bool = False
     # Whether the stored values are not those of the field, and the classes that they stand for if those differ.
     is_converted: bool = False
@@ -174,6 +177,7 @@ def _leaves(
         names = feature.get("names") if _type_of(feature) == "ClassLabel" else None
         is_label = isinstance(names, list) and names and (dtype.kind in "iu" or (content == "text" and not shape))
         mode = parent.get("mode") if _type_of(parent) == "Image" else None
+        rate = parent.get("sampling_rate") if _type_of(parent) == "Audio" else None
         yield Leaf(
             steps,
             0,
@@ -185,6 +189,7 @@ def _leaves(
             is_categorical=types.is_dictionary(kind) and content == "text" and not shape,
             declared=_type_of(parent),
             image_mode=mode if isinstance(mode, str) else None,
+            sample_rate=rate if type(rate) is int else None,
             width=int(content != "objects"),
         )
 
@@ -223,9 +228,9 @@ def whole_values(leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:
     return wholes
 
 
-def image_of(leaf: Leaf, leaves: Mapping[str, Leaf]) -> str | None:
-    """Return the name of the struct of `bytes` and `path` that a leaf belongs to, if that may be an image."""
+def media_of(leaf: Leaf, leaves: Mapping[str, Leaf]) -> str | None:
+    """Return the name of the struct of `bytes` and `path` that a leaf belongs to, if that may be a media file."""
     parent, _, member = leaf.name.rpartition("/")
     stored, path = leaves.get(f"{parent}/bytes"), leaves.get(f"{parent}/path")
     is_pair = stored and path and stored.content == "bytes" and len(stored.shape) < 2 and member in ("bytes", "path")
-    return parent if is_pair and leaf.declared in ("Image", None) else None
+    return parent if is_pair and leaf.declared in (*DECLARED_KINDS, None) else None

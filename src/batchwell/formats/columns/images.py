@@ -81,7 +81,7 @@ def _file_at(base: Column, row: int) -> Bytes:
     return _files_of(base.read(np.array([row], np.int64), ReadContext()))[0]
 
 
-def _first_files(base: Column, count: int) -> list[Bytes]:
+def first_files(base: Column, count: int = _PROBED_ROWS) -> list[Bytes]:
     """Return the first rows, or none if they cannot be read. Reading them later raises again."""
     try:
         return _files_of(base.read(np.arange(min(len(base), count), dtype=np.int64), ReadContext()))
@@ -164,11 +164,11 @@ def _as_first_images(base: Column, decoding: Decoding, mode: str | None) -> Deco
     )
 
 
-def _header_at(base: Column, decoding: Decoding, first_files: Sequence[Bytes], row: int) -> Header | None:
+def _header_at(base: Column, decoding: Decoding, probed: Sequence[Bytes], row: int) -> Header | None:
     """Return a row's header, or None for a bad file, which raises when it is read."""
     with contextlib.suppress(DataError, BadImageError):
         if not isinstance(base, FileBytes):
-            return read_header(first_files[row] if row < len(first_files) else _file_at(base, row), decoding)
+            return read_header(probed[row] if row < len(probed) else _file_at(base, row), decoding)
         if base.ends_with(row, _ORDINARY_ENDINGS):
             return Header(height=0, width=0)
         with base.open(row) as file:
@@ -178,19 +178,19 @@ def _header_at(base: Column, decoding: Decoding, first_files: Sequence[Bytes], r
     return None
 
 
-def _sampled_contents(base: Column, decoding: Decoding, first_files: Sequence[Bytes]) -> list[Contents | None]:
+def _sampled_contents(base: Column, decoding: Decoding, probed: Sequence[Bytes]) -> list[Contents | None]:
     """Return what a few files spread over a column hold. None stands for an ordinary picture."""
     span = len(base)
     if not isinstance(base, FileBytes):
         # Each further row might cost a whole block, such as a row group of Parquet.
         is_costly = base.blocks(np.zeros(1, np.int64)) is not None
-        first_files = first_files or _first_files(base, _PROBED_ROWS if is_costly else 1)
+        probed = probed or first_files(base, _PROBED_ROWS if is_costly else 1)
         # Photographs are not mixed with deeper images.
-        if first_files and image_format(first_files[0]) == "JPEG":
+        if probed and image_format(probed[0]) == "JPEG":
             return [None]
-        span = len(first_files) if is_costly else span
+        span = len(probed) if is_costly else span
     rows = np.linspace(0, span - 1, _SAMPLED_ROWS).round().astype(int).tolist() if span else []
-    read = functools.partial(_header_at, base, dataclasses.replace(decoding, exif=False), first_files)
+    read = functools.partial(_header_at, base, dataclasses.replace(decoding, exif=False), probed)
     sampled: list[Contents | None] = []
     for some in (set(rows[::3]), set(rows) - set(rows[::3])):
         headers = concurrently(read, sorted(some), base.files_at_once if isinstance(base, FileBytes) else 1)
@@ -200,9 +200,9 @@ def _sampled_contents(base: Column, decoding: Decoding, first_files: Sequence[By
     return sampled
 
 
-def _settled(base: Column, decoding: Decoding, first_files: Sequence[Bytes]) -> Decoding:
+def _settled(base: Column, decoding: Decoding, probed: Sequence[Bytes]) -> Decoding:
     """Return a decoding that keeps the depth, bands and pages of most of the sampled files."""
-    sampled = _sampled_contents(base, decoding, first_files)
+    sampled = _sampled_contents(base, decoding, probed)
     # An animation is an error of its row in any field. Stacks of any length count as one form.
     stills = [held for held in sampled if not (held and held.is_animated)]
     forms = collections.Counter(held and held._replace(pages=min(held.pages, 2)) for held in stills)
@@ -235,9 +235,9 @@ def _as_declared(field: Field, decoding: Decoding, options: ImageOptions, name: 
 
 
 def _images(
-    base: Column, request: Request[ImageOptions], name: str, field: Field | None, first_files: Sequence[Bytes] = ()
+    base: Column, request: Request[ImageOptions], name: str, field: Field | None, probed: Sequence[Bytes] = ()
 ) -> Column:
-    """Do the work of `image_column`. `first_files` has the first rows, if they have been read already."""
+    """Do the work of `image_column`. `probed` has the first rows, if they have been read already."""
     decoding, mode = _decoding(request.options), request.options.mode
     kind = "mask" if is_mask(name, request) else request.kinds.get(name, "image")
     if kind == "mask":
@@ -249,7 +249,7 @@ def _images(
         return _ImageColumn(base, _as_declared(field, decoding, request.options, name), kind)
     is_as_stored = not decoding.convert
     if decoding.keeps_all and len(base):
-        decoding = _settled(base, decoding, first_files)
+        decoding = _settled(base, decoding, probed)
     return _ImageColumn(base, _as_first_images(base, decoding, mode) if is_as_stored else decoding, kind)
 
 
@@ -265,7 +265,8 @@ def with_size(images: Column, size: tuple[int, ...]) -> Column:
     return _ImageColumn(images.base, decoding, images.field.kind or "image")
 
 
-def _holds_bytes(column: Column) -> bool:
+def holds_bytes(column: Column) -> bool:
+    """Tell whether each row of a column could be a file."""
     dtype, shape = column.field.dtype, column.field.shape
     if dtype.kind == "V":
         return dtype.names is None and len(shape) <= 1 and column.row_bytes() <= _LONGEST_PADDED_ROW
@@ -274,9 +275,13 @@ def _holds_bytes(column: Column) -> bool:
 
 def images_if_encoded(column: Column, request: Request[ImageOptions], name: str) -> Column:
     """Return the images in `column` if its rows are image files, and otherwise `column` itself."""
-    if not (request.options.decodes and len(column) and _holds_bytes(column)):
+    if not (request.options.decodes and len(column) and holds_bytes(column)):
         return column
-    files = _first_files(column, _PROBED_ROWS)
+    return images_if_signed(column, request, name, first_files(column))
+
+
+def images_if_signed(column: Column, request: Request[ImageOptions], name: str, files: Sequence[Bytes]) -> Column:
+    """Do `images_if_encoded` for a column of bytes, given its first rows."""
     signed = [data for data in files if image_format(data)]
     if not signed:
         return column

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from batchwell.dataset.views import Conversion, by_number, concatenate
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
-from batchwell.io.store import File, FileSet, Range
+from batchwell.io.store import File, FileObject, FileSet, Range
 
 BYTES = Field(UINT8, (None,))
 
@@ -75,11 +77,23 @@ class FileGroup:
             file.close()
 
 
+class _Span(NamedTuple):
+    """A range of a file, which reads as a whole file does."""
+
+    file: File
+    offset: int
+    size: int
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self.file.read(self.offset + offset, size)
+
+
 class SpanColumn(Column):
     """A column whose values each lie whole in a file of `group`: bytes, or numbers of the field's type and shape."""
 
     def __init__(self, group: FileGroup, name: str, field: Field) -> None:
         self.field, self._group, self._name = field, group, name
+        self.files_at_once = group.files_at_once
 
     @abstractmethod
     def spans(self, rows: Rows) -> tuple[Rows, Rows]:
@@ -101,6 +115,13 @@ class SpanColumn(Column):
             return flat.reshape(len(rows), length, *inner)
         steps = flat.reshape(-1, *inner)
         return Ragged.of_lengths(steps, sizes // (flat.itemsize * math.prod(steps.shape[1:]))).samples()
+
+    def open(self, row: int) -> BinaryIO:
+        """Open a row's bytes, to read only parts of them."""
+        rows = np.array([row])
+        (offset,), (size,) = self.spans(rows)
+        span = _Span(self._group.files[self._group.owners(rows)[0]], int(offset), int(size))
+        return io.BufferedReader(FileObject(cast(File, span)))
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         return self._group.files.byte_ranges(*self.spans(rows), self._group.owners(rows))

@@ -1,4 +1,4 @@
-"""Reads folders of images, flat or with a folder for each class and split, and globs or lists of image files."""
+"""Reads folders of images, sounds or videos, flat or by class and split, and globs or lists of such files."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -19,12 +20,21 @@ from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
 from batchwell.formats.api import LabelOptions, Location, Request
-from batchwell.formats.columns.images import image_files
 from batchwell.formats.columns.labels import Classes, class_name, column_named, folder_labels, is_integer, parse_classes
-from batchwell.formats.images import belonging
-from batchwell.formats.images.layout import ClassFolder, Layout, read_layout, scan, tree_of
+from batchwell.formats.columns.media import media_files
+from batchwell.formats.images import belonging, librispeech
+from batchwell.formats.images.layout import ClassFolder, Folder, Layout, read_layout, scan, tree_of
+from batchwell.formats.layout.corpora import corpus_tables
 from batchwell.formats.layout.metadata_files import described_folder
-from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name, is_left_by_tools, split_words
+from batchwell.formats.layout.names import (
+    IMAGE_EXTENSIONS,
+    MEDIA_EXTENSIONS,
+    count_kinds,
+    is_left_by_tools,
+    is_media_name,
+    media_kind,
+    split_words,
+)
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.words import HUB_SPLITS
 from batchwell.io.context import ReadContext
@@ -33,10 +43,12 @@ Options = LabelOptions
 
 
 def recognises(location: Location) -> bool:
-    """Tell whether `location` is a folder that has no table of metadata, or a file with the extension of an image."""
+    """Tell whether `location` is a folder that has no table of metadata, or is named as a media file is."""
     if location.path is None:
         return False
-    return described_folder(str(location.path)) is None if location.is_folder() else is_image_name(location.path.name)
+    if location.is_folder():
+        return described_folder(str(location.path)) is None and not corpus_tables(str(location.path))
+    return is_media_name(location.path.name)
 
 
 def _given_classes(request: Request[LabelOptions], source: str) -> Classes:
@@ -108,7 +120,8 @@ def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelO
     paths = TextColumn(layout.files())
     counts = {split: sum(len(group.files) for group in groups) for split, groups in layout.groups.items()}
     stems = _Stems(paths, [(layout.folders[split].prefix, count) for split, count in counts.items()])
-    columns = {} if request.only_schema else {"image": image_files(root, paths, request, "image")}
+    kind = layout.top.kind
+    columns = {} if request.only_schema else {kind: media_files(root, paths, request, kind, kind)}
     if any(group.name for groups in layout.groups.values() for group in groups):
         columns["label"] = _labels(layout, classes, root)
     files = FilePaths(root, paths)
@@ -131,7 +144,7 @@ def _source(root: str, tables: dict[str, Table], skipped: Sequence[str]) -> Sour
 
 def _no_images(root: str, others: Sequence[str]) -> DataError:
     types = ", ".join(sorted(IMAGE_EXTENSIONS))
-    cause = f"the folder holds no images ({types}), and no data files that open together."
+    cause = f"the folder holds no images ({types}), sounds or videos, and no data files that open together."
     if not others:
         return DataError(f"{root}: {cause} Check the path.")
     return Refusal(
@@ -141,21 +154,38 @@ def _no_images(root: str, others: Sequence[str]) -> DataError:
     )
 
 
+def _chosen_kind(counts: Counter[str], request: Request[LabelOptions]) -> str:
+    """Return the kind of the samples: the one that `fields` asks for, or else that of most files."""
+    return max([kind for kind in counts if request.wants(kind)] or counts, key=counts.__getitem__)
+
+
+def _scanned(root: str, request: Request[LabelOptions]) -> tuple[Folder, list[str]]:
+    """Return the tree of the files of one kind, and the paths of all other files."""
+    others: list[str] = []
+    tree = scan(root, MEDIA_EXTENSIONS, others, glances=request.only_schema)
+    if len(counts := count_kinds(tree.files())) > 1:
+        tree = scan(root, [_chosen_kind(counts, request)], others := [], glances=request.only_schema)
+    return tree, others
+
+
 def describe(location: Location, request: Request[LabelOptions]) -> Source:
     """Return the images in a folder, with their paths and any labels and splits."""
     root = str(location.value)
     if not location.is_folder():
         if not recognises(location):
-            raise DataError(f"{root}: this is not a folder or an image. Leave format= out to have the format found.")
+            raise DataError(f"{root}: this is no folder or media file. Leave format= out to have the format found.")
         return describe_together([location], request)
     classes, with_labels = _given_classes(request, root), request.wants("label")
-    others: list[str] = []
-    tree = scan(root, others, glances=request.only_schema)
+    tree, others = _scanned(root, request)
     if not tree.images and not tree.folders:
         if request.only_schema:
             return Source(root, "folder", Table({}))
         raise _no_images(root, others)
     is_checked = not (request.format_given or request.only_schema)
+    transcripts = [path for path in others if path.endswith(librispeech.TRANSCRIPT_SUFFIX)]
+    if is_checked and transcripts and tree.kind == "audio":
+        tables = librispeech.utterance_tables(root, list(tree.files()), transcripts, request)
+        return _source(root, tables, sorted(set(others) - set(transcripts)))
     if is_checked:
         belonging.refuse_pairs(tree, classes)
     layout = read_layout(tree, classes, with_labels)
@@ -179,15 +209,19 @@ def _places(paths: list[str], listed: list[str]) -> Rows:
 def describe_together(locations: Sequence[Location], request: Request[LabelOptions]) -> Source:
     """Return some image files in the order given, with the labels and splits that their folders plainly give."""
     given = [str(location.value).replace(os.sep, "/") for location in locations]
-    is_image = [is_image_name(path[path.rfind("/") + 1 :]) for path in given]
+    is_image = [is_media_name(path[path.rfind("/") + 1 :]) for path in given]
     if not any(is_image):
-        raise DataError(f"{given[0]}: this is not a folder or an image. Leave format= out to have the format found.")
+        raise DataError(f"{given[0]}: this is no folder or media file. Leave format= out to have the format found.")
     rest = [path for path, wanted in zip(given, is_image, strict=True) if not wanted]
     return describe_files(list(itertools.compress(given, is_image)), rest, request)
 
 
 def describe_files(images: list[str], rest: list[str], request: Request[LabelOptions]) -> Source:
     """Do `describe_together`, given the absolute paths of the images and of the other files, with forward slashes."""
+    if len(counts := count_kinds(images)) > 1:
+        kind = _chosen_kind(counts, request)
+        rest = [*rest, *(path for path in images if media_kind(path) != kind)]
+        images = [path for path in images if media_kind(path) == kind]
     shared = os.path.commonprefix(images)  # noqa: RUF071 (it is cut back to a whole folder)
     shared = shared[: shared.rfind("/") + 1]
     root = shared.rstrip("/") or "/"
@@ -200,7 +234,7 @@ def describe_files(images: list[str], rest: list[str], request: Request[LabelOpt
     ]
     classes, tree = _given_classes(request, root), tree_of(root, paths)
     if not request.format_given:
-        belonging.refuse_unread_samples(root, others, -1, len(paths))
+        belonging.refuse_unread_samples(root, others, -1, len(paths), tree.kind)
         belonging.refuse_pairs(tree, classes)
     layout = Layout(tree, {"": tree}, {"": [ClassFolder("", "", paths)]})
     with contextlib.suppress(Refusal):

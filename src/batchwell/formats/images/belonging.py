@@ -10,22 +10,22 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from batchwell.codecs.decoding import image_format
 from batchwell.errors import listing
 from batchwell.formats.columns.labels import Classes
-from batchwell.formats.images.layout import AS_IT_LIES, UNLABELLED, Folder, Layout, is_split, is_wrapper
+from batchwell.formats.columns.media import SIGNATURE_BYTES, kind_by_signature
+from batchwell.formats.images.layout import AS_IT_LIES, Folder, Layout, is_split, is_wrapper
 from batchwell.formats.layout import words
-from batchwell.formats.layout.names import split_affix, template_of, without_split_words
+from batchwell.formats.layout.names import PLURALS, split_affix, template_of, without_split_words
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import has_word
 from batchwell.io.paths import open_binary
 
 # Pairs are looked for in this many folders at each depth, and among this many names in each.
 _PROBED_FOLDERS, _PROBED_NAMES = 4, 2048
-_STRAY_SHARE, _MOST_STRAY_FILES, _SIGNATURE_BYTES = 0.02, 64, 132
+_STRAY_SHARE, _MOST_STRAY_FILES = 0.02, 64
 _LAST_WORD = re.compile(r"[-_. ][0-9]*[A-Za-z]+$")
-_ONLY_IMAGES: Choice = AS_IT_LIES, "only the images, as they lie"
-_EACH_IMAGE: Choice = AS_IT_LIES, "each image is a sample"
+_ONLY_IMAGES: Choice = AS_IT_LIES, "only the images, sounds or videos, as they lie"
+_EACH_IMAGE: Choice = AS_IT_LIES, "each file is a sample"
 
 
 def _name(path: str) -> str:
@@ -97,11 +97,11 @@ def _pairs_refusal(tree: Folder, folder: Folder, firsts: Iterable[str], second: 
             + _file_pattern(name, shared)
         )
 
-    is_mask = has_word(second, words.ANNOTATION) and "target" not in second.lower()
-    patterns = {"image": pattern(first), "mask" if is_mask else "target": pattern(second)}
+    is_mask = tree.kind == "image" and has_word(second, words.ANNOTATION) and "target" not in second.lower()
+    patterns = {tree.kind: pattern(first), "mask" if is_mask else "target": pattern(second)}
     pairs: Choice = {"source": patterns, "root": tree.path}, "a row for each pair"
     # Images that lie beside a folder have no class.
-    each = UNLABELLED if folder.images and folder.folders else _EACH_IMAGE
+    each = tree.unlabelled() if folder.images and folder.folders else _EACH_IMAGE
     choices = [pairs, each] if all("{id}" in text for text in patterns.values()) else [each]
     return Refusal(folder.path, f"{cause} Path patterns, such as {{'mask': '{{id}}_mask.png'}}, pair files.", choices)
 
@@ -201,9 +201,12 @@ def refuse_nested(tree: Folder, layout: Layout) -> None:
         pattern = _folder_pattern(tree, f"{folders}/") + _file_pattern(name, _stem(name))
         raise Refusal(
             tree.path,
-            f"the images lie in folders within folders, such as {inner.prefix!r}, and either could be the classes.",
+            f"the files lie in folders within folders, such as {inner.prefix!r}, and either could be the classes.",
             [
-                ({"source": {"image": pattern}, "root": tree.path}, "the inner folders are the classes or the splits"),
+                (
+                    {"source": {tree.kind: pattern}, "root": tree.path},
+                    "the inner folders are the classes or the splits",
+                ),
                 (AS_IT_LIES, "the outer folders are the classes"),
             ],
         )
@@ -213,34 +216,36 @@ def _left_out(where: str, paths: Sequence[str], cause: str, choices: Sequence[Ch
     return Refusal(where, f"{listing(paths, 3)} {cause}", [*choices, _ONLY_IMAGES])
 
 
-def _is_picture(path: str) -> bool:
+def _is_of_kind(path: str, kind: str) -> bool:
     with contextlib.suppress(OSError), open_binary(path) as file:
-        head = file.read(_SIGNATURE_BYTES)
-        return bool(image_format(np.frombuffer(head, np.uint8))) or head[128:132] == b"DICM"
+        head = file.read(SIGNATURE_BYTES)
+        return kind == ("image" if head[128:132] == b"DICM" else kind_by_signature([np.frombuffer(head, np.uint8)]))
     return False
 
 
-def refuse_unread_samples(where: str, others: Sequence[str], top_depth: int, image_count: int) -> None:
+def refuse_unread_samples(where: str, others: Sequence[str], top_depth: int, image_count: int, kind: str) -> None:
     """Refuse files that lie among the images and may be samples, but are of a type that is not read.
 
-    Down to `top_depth` lie lists, weights and archives beside the class folders, so only a picture counts there. So it
-    does among a few stray files.
+    Down to `top_depth` lie lists, weights and archives beside the class folders, so only a file of `kind` counts
+    there. So it does among a few stray files.
     """
     files = [path for path in others if not words.NOTE_FILE.fullmatch(_name(path))]
     unknown = [path for path in files if path.count("/") > top_depth and not words.TEXT_FILE.fullmatch(path)]
     if len(unknown) <= min(_STRAY_SHARE * image_count, _MOST_STRAY_FILES):
-        unknown = [path for path in unknown if _is_picture(f"{where}/{path}")]
+        unknown = [path for path in unknown if _is_of_kind(f"{where}/{path}", kind)]
     if unread := list(dict.fromkeys([*filter(words.UNREAD_PICTURE.fullmatch, files), *unknown])):
-        cause = "may be samples, but cannot be read as images. Save them as PNG or TIFF, or move them away."
+        usual = {"image": "PNG or TIFF", "audio": "WAV or FLAC", "video": "MP4"}[kind]
+        cause = f"may be samples, but cannot be read as {PLURALS[kind]}. Save them as {usual}, or move them away."
         raise _left_out(where, unread, cause)
 
 
 def unread_labels(layout: Layout, others: Sequence[str]) -> dict[str, str]:
     """Return the problem of each split that has no class folders, but holds a file that may be its labels."""
     files = [path for path in others if words.TEXT_FILE.fullmatch(path) and not words.NOTE_FILE.fullmatch(_name(path))]
+    what = PLURALS[layout.top.kind]
     return {
-        split: f"{listing(inside, 3)} may hold the labels of its images. Open that file, with root= for their folder, "
-        "or pass format='folder' for only the images."
+        split: f"{listing(inside, 3)} may hold the labels of its {what}. Open that file, with root= for their folder, "
+        f"or pass format='folder' for only the {what}."
         for split, groups in layout.groups.items()
         if not any(group.name for group in groups)
         and (inside := [path for path in files if path.startswith(f"{layout.top.prefix}{split}/")])
@@ -249,18 +254,18 @@ def unread_labels(layout: Layout, others: Sequence[str]) -> dict[str, str]:
 
 def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None:
     """Refuse to leave out files that are of the samples' kind, are there for each, or may be their only labels."""
-    top = layout.top
+    top, what = layout.top, PLURALS[tree.kind]
     if layout.has_splits and top.images:
-        raise _left_out(top.path, top.images, "lie beside the split folders, and are images of no split.")
+        raise _left_out(top.path, top.images, f"lie beside the split folders, and are {what} of no split.")
     files = [path for path in others if not words.NOTE_FILE.fullmatch(_name(path))]
     images = layout.files() if files else []
     stems = set(map(_stem, images))
     partners = [path for path in files if _stem(path) in stems and not words.UNREAD_PICTURE.fullmatch(path)]
     if 2 * len(partners) >= len(images) > 0:
-        cause = "are named as the images are, so they belong to them. Path patterns pair files of any kind."
+        cause = f"are named as the {what} are, so they belong to them. Path patterns pair files of any kind."
         raise _left_out(tree.path, partners, cause)
     inside = [path for path in files if path.startswith(top.prefix) or words.UNREAD_PICTURE.fullmatch(path)]
-    refuse_unread_samples(tree.path, inside, top.prefix.count("/") if top.folders else -1, len(images))
+    refuse_unread_samples(tree.path, inside, top.prefix.count("/") if top.folders else -1, len(images), tree.kind)
     has_labels = len({group.name for groups in layout.groups.values() for group in groups} - {""}) > 1
     files = [path for path in files if _stem(path) not in stems]
     labels = [path for path in files if words.TEXT_FILE.fullmatch(path) or words.ARRAY_FILE.fullmatch(path)]
@@ -268,6 +273,6 @@ def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None
         tables = [path for path in labels if words.TEXT_FILE.fullmatch(path)][:3]
         root = {"root": next(iter(layout.folders.values())).path}
         choices: list[Choice] = [
-            ({"source": f"{tree.path}/{path}", **root}, "if it names the images") for path in tables
+            ({"source": f"{tree.path}/{path}", **root}, f"if it names the {what}") for path in tables
         ]
-        raise _left_out(tree.path, labels, "may hold the labels of the images, which have no class folders.", choices)
+        raise _left_out(tree.path, labels, f"may hold the labels of the {what}, which have no class folders.", choices)

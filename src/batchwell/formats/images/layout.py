@@ -1,4 +1,7 @@
-"""Lists a folder of images as a tree, and tells which of its folders are splits and which are classes."""
+"""Lists a folder of images as a tree, and tells which of its folders are splits and which are classes.
+
+Sounds and videos lie in folders just as images do, so the word "images" stands for them too in this package.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,20 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchwell.errors import DataError, listing
 from batchwell.formats.columns.labels import Classes, is_integer
-from batchwell.formats.layout.names import in_natural_order, is_split_name, list_folder, split_affix
+from batchwell.formats.layout.names import (
+    PLURALS,
+    in_natural_order,
+    is_split_name,
+    list_folder,
+    media_kind,
+    split_affix,
+)
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import IMAGE_FOLDER
 
@@ -22,7 +32,6 @@ _LONG_WORD = re.compile("[a-z]{2,}")
 _SPLIT_PART = re.compile(r"[-_ ]*[0-9]+$|(?<=[a-z])[-_ ]?[AB]$")
 # To name the format says that the folder is to be read as it lies.
 AS_IT_LIES: dict[str, object] = {"format": "folder"}
-UNLABELLED: Choice = {"fields": ["image", "path"], **AS_IT_LIES}, "every image, without labels"
 
 
 @dataclass(frozen=True)
@@ -41,11 +50,28 @@ class Folder:
         inside = itertools.chain.from_iterable(map(Folder.files, self.folders.values()))
         return itertools.chain(map(self.prefix.__add__, self.images), inside)
 
+    @property
+    def kind(self) -> str:
+        """Whether its files are each an "image", "audio" or "video", which is also the name of their field."""
+        return media_kind(next(self.files(), "")) or "image"
 
-def scan(path: str, others: list[str], *, glances: bool, prefix: str = "", above: tuple[str, ...] = ()) -> Folder:
+    def unlabelled(self) -> Choice:
+        """Return the choice to take its folders for no classes."""
+        return {"fields": [self.kind, "path"], **AS_IT_LIES}, f"all the {PLURALS[self.kind]}, without labels"
+
+
+def scan(
+    path: str,
+    kinds: Collection[str],
+    others: list[str],
+    *,
+    glances: bool,
+    prefix: str = "",
+    above: tuple[str, ...] = (),
+) -> Folder:
     """List a folder at every depth, or if it `glances` only up to each folder's first image.
 
-    The paths of the files that are not images are added to `others`.
+    The paths of the files that are not of these `kinds` are added to `others`.
     """
     real = os.path.realpath(path)
     if real in above or len(above) > _MOST_DEPTH:
@@ -53,10 +79,12 @@ def scan(path: str, others: list[str], *, glances: bool, prefix: str = "", above
             f"{path}: the folders form a loop, or are over {_MOST_DEPTH} deep. Remove the link that does it."
         )
     # A split's own folder is listed whole, as an image may lie beside its class folders.
-    images, names, other_files = list_folder(path, until_image=glances and bool(above))
+    images, names, other_files = list_folder(path, kinds, until_image=glances and bool(above))
     others += [prefix + name for name in other_files]
     inside = {
-        name: scan(os.path.join(path, name), others, glances=glances, prefix=f"{prefix}{name}/", above=(*above, real))
+        name: scan(
+            os.path.join(path, name), kinds, others, glances=glances, prefix=f"{prefix}{name}/", above=(*above, real)
+        )
         for name in in_natural_order(names)
     }
     return Folder(
@@ -158,13 +186,14 @@ def _groups(folder: Folder, classes: Classes, with_labels: bool) -> list[ClassFo
     if not folder.folders or not with_labels:
         return [ClassFolder(folder.prefix, "", list(folder.files()))]
     if folder.images:
+        what = PLURALS[folder.kind]
         raise Refusal(
             folder.path,
-            f"{len(folder.images):,} images (first: {folder.images[0]!r}) lie beside folders of images "
+            f"{len(folder.images):,} {what} (first: {folder.images[0]!r}) lie beside folders of {what} "
             f"(first: {next(iter(folder.folders))!r}), so their class is unknown.",
             [
-                ({"source": f"{glob.escape(folder.path)}/*/**/*.*"}, "only the images in the folders"),
-                UNLABELLED,
+                ({"source": f"{glob.escape(folder.path)}/*/**/*.*"}, f"only the {what} in the folders"),
+                folder.unlabelled(),
             ],
         )
     filled = [ClassFolder(inner.prefix, name, list(inner.files())) for name, inner in folder.folders.items()]

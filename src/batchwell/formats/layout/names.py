@@ -1,9 +1,10 @@
-"""Reads meaning from names: which are images and which mark splits, and their natural order, with 2 before 10."""
+"""Reads meaning from names: which are images, sounds or videos and which mark splits, and their natural order."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 import os
 import re
 import string
@@ -18,46 +19,95 @@ IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm", "pnm"}
     | {"avif", "jp2", "j2k"}
 )
-_LONGEST_ENDING = 1 + max(map(len, IMAGE_EXTENSIONS))
+# The kinds of file that are each one sample. `columns/media.py` makes their columns.
+MEDIA_EXTENSIONS = {
+    "image": IMAGE_EXTENSIONS,
+    "audio": frozenset(
+        {
+            "wav",
+            "flac",
+            "mp3",
+            "ogg",
+            "oga",
+            "opus",
+            "m4a",
+            "aac",
+            "mka",
+            "aif",
+            "aiff",
+            "aifc",
+            "au",
+            "caf",
+            "sph",
+            "w64",
+            "wma",
+        }
+    ),
+    "video": frozenset(
+        {"mp4", "m4v", "mov", "3gp", "mkv", "webm", "avi", "ts", "mts", "m2ts", "mpg", "mpeg", "flv", "wmv", "ogv"}
+    ),
+}
+PLURALS = {"image": "images", "audio": "sounds", "video": "videos"}
+KIND_OF_EXTENSION = {extension: kind for kind, extensions in MEDIA_EXTENSIONS.items() for extension in extensions}
+_LONGEST_ENDING = 1 + max(map(len, KIND_OF_EXTENSION))
 _LEFT_BY_TOOLS = frozenset({"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found"})
 
 NUMBER_MARK = "\0"  # no name holds one
 _DIGITS = re.compile(r"([0-9]{1,100})")
 
 
+def media_kind(name: str) -> str | None:
+    """Return "image", "audio" or "video" if `name` ends with the extension of such a file."""
+    stem, _, extension = name.rpartition(".")
+    return KIND_OF_EXTENSION.get(extension.lower()) if stem else None
+
+
+def is_media_name(name: str) -> bool:
+    """Tell whether `name` ends with the extension of an image, a sound or a video."""
+    return media_kind(name) is not None
+
+
 def is_image_name(name: str) -> bool:
     """Tell whether `name` ends with the extension of an image."""
-    stem, _, extension = name.rpartition(".")
-    return bool(stem) and extension.lower() in IMAGE_EXTENSIONS
+    return media_kind(name) == "image"
+
+
+def count_kinds(names: Iterable[str]) -> Counter[str]:
+    """Count the images, sounds and videos among `names`, in that order."""
+    counts = Counter(dict.fromkeys(MEDIA_EXTENSIONS, 0))
+    for ending, count in Counter(map(operator.itemgetter(slice(-_LONGEST_ENDING, None)), names)).items():
+        if kind := media_kind(f"_{ending}"):
+            counts[kind] += count
+    return +counts
 
 
 class FolderContents(NamedTuple):
-    """The names of what lies directly in a folder, in no order."""
+    """The names of what lies directly in a folder, in no order. `images` has the files of the wanted kinds."""
 
     images: list[str]
     folders: list[str]
     other_files: list[str]
 
 
-def _up_to_an_image(path: str) -> tuple[list[str], list[str]]:
+def _up_to_a_sample(path: str, kinds: Collection[str]) -> tuple[list[str], list[str]]:
     files, folders = list[str](), list[str]()
     for name, is_folder in scan(path):
         (folders if is_folder else files).append(name)
-        if not is_folder and name[0] != "." and is_image_name(name):
+        if not is_folder and name[0] != "." and media_kind(name) in kinds:
             break
     return files, folders
 
 
-def list_folder(path: str, *, until_image: bool = False) -> FolderContents:
+def list_folder(path: str, kinds: Collection[str] = ("image",), *, until_image: bool = False) -> FolderContents:
     """Return what a folder holds, without hidden entries and those that tools leave behind."""
-    files, folders = _up_to_an_image(path) if until_image else files_and_folders(path)
+    files, folders = _up_to_a_sample(path, kinds) if until_image else files_and_folders(path)
     # Most files of a folder end alike, so each ending is judged once.
     endings = {name[-_LONGEST_ENDING:] for name in files}
-    if all(is_image_name(f"_{ending}") for ending in endings) and "\0." not in "\0".join(["", *files]):
+    if all(media_kind(f"_{ending}") in kinds for ending in endings) and "\0." not in "\0".join(["", *files]):
         images, files = files, []
     else:
-        images = [name for name in files if name[0] != "." and is_image_name(name)]
-        files = [name for name in files if not (is_left_by_tools(name) or is_image_name(name))]
+        images = [name for name in files if name[0] != "." and media_kind(name) in kinds]
+        files = [name for name in files if not (is_left_by_tools(name) or media_kind(name) in kinds)]
     return FolderContents(images, list(itertools.filterfalse(is_left_by_tools, folders)), files)
 
 

@@ -46,7 +46,7 @@ DESCRIPTION = _any_of(
 NAME_LIST = _any_of("(list_)?classes|(class|label|target|feature|column|channel)_?names")
 
 # A folder with one of these names holds the samples, and is no class.
-IMAGE_FOLDER = _any_of("images?|imgs?|jpegimages|unknown|unlabell?ed|unsorted")
+IMAGE_FOLDER = _any_of("images?|imgs?|jpegimages|audios?|sounds|wavs?|clips|videos?|unknown|unlabell?ed|unsorted")
 # A folder or a file with one of these words holds the inputs of pairs, and with one of the next their annotations.
 INPUT = _any_of("(image|img|input|frame|photo)s?|jpegimages|rgb|leftimg8bit")
 ANNOTATION = _any_of(f"{MASK.pattern}|(label|ann|annotation|target)s?|gtfine|depth")
@@ -59,6 +59,7 @@ ARRAY_FILE = _any_of(r".*\.(parquet|arrow|mat|np[yz]|h5|hdf5|pkl|tar)")
 NOTE_FILE = _any_of(
     r"(readme|licen[sc]e|copying|copyright|notice|notes|authors|citation|change(s|log)|version|requirements|makefile|"
     r"dockerfile|manifest|_success|(md5|sha[0-9]*|check)sums?|mean|std|dataset[-_]\w+)(?![a-z]).*|"
+    r"(cover|folder|albumart.*)\.(jpe?g|png)|"
     r".*\.(md|rst|pdf|docx?|rtf|html?|bib|cff|tex|log|ya?ml|toml|ini|cfg|conf|names|idx|cache|lock|db|url|lnk|md5|"
     r"sha[0-9]+|sfv|sig|asc|torrent|dvc|pyc?|ipynb|sh|bat|m|r|js|css|zip|7z|rar|xmp|aae|[tjp]?[fg]w|wld|prj|ovr|"
     r"aux\.xml|bak|\w+:zone\.identifier)"
@@ -73,6 +74,8 @@ _PATH_HEADING = _any_of(
     "(# ?)?(((image|img|file|photo|picture|pic|frame)s?[-_. ]?){1,2}(name|id|path)?|(rel(ative)?|full)?[-_ ]?path|"
     "f?name|id)s?"
 )
+# These head sounds or videos, but as often mere ids, so they count only together with the cells.
+RECORDING_HEADING = _any_of("(audio|sound|wav|video|clip)s?([-_. ]?(file[-_. ]?)?(name|id|path)?)s?")
 GENERAL_HEADING = _any_of("(id|name|frame|frame[-_. ]?id)s?")
 QUALIFIED_LABEL = _any_of("(.*[-_ ])?labels?[-_ ]?[0-9]*")
 TEXT_HEADING = _any_of(

@@ -22,7 +22,8 @@ from batchwell.dataset.field import Field, fits, summary
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
-from batchwell.formats.columns.images import image_column, images_if_encoded, is_mask
+from batchwell.formats.columns.images import image_column, is_mask
+from batchwell.formats.columns.media import media_if_encoded
 from batchwell.formats.columns.records import RESTORE, RecordBytes, RecordColumn, sound_first_rows
 from batchwell.formats.columns.spans import BYTES, Parsed, Utf8
 from batchwell.formats.mds.index import INDEX
@@ -258,7 +259,7 @@ def _column(shards: MdsShards, place: int, request: Request[ImageOptions]) -> Co
         case "jpeg" | "png":
             return image_column(lent, request, name) if request.options.decodes else stored
         case "bytes":
-            return images_if_encoded(stored, request, name)
+            return media_if_encoded(stored, request, name)
     # A pickle is never loaded, and an encoding of the writer's own cannot be.
     return stored
 

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from batchwell._native.arrays import Rows
-from batchwell.codecs.decoding import MAX_PIXELS, image_format
+from batchwell.codecs.decoding import MAX_PIXELS
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field
 from batchwell.dataset.lineage import Beside
@@ -25,9 +25,10 @@ from batchwell.errors import DataError, listing
 from batchwell.formats.api import LabelOptions, Location, Request, option
 from batchwell.formats.columns.array_files import array_files
 from batchwell.formats.columns.file_bytes import FileBytes
-from batchwell.formats.columns.images import image_files, is_mask
+from batchwell.formats.columns.images import is_mask
 from batchwell.formats.columns.labels import Classes, column_named, folder_labels, is_integer, parse_classes
-from batchwell.formats.layout.names import in_split_order, is_image_name, wrapper_in_archive
+from batchwell.formats.columns.media import SIGNATURE_BYTES, given_kind, kind_by_signature, media_files
+from batchwell.formats.layout.names import in_split_order, media_kind, wrapper_in_archive
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.patterns.matching import Matches, Pattern, find_files
 from batchwell.io.paths import is_folder
@@ -35,7 +36,6 @@ from batchwell.io.urls import absolute
 
 _SPLIT, _ID = "split", "id"
 _DECIMAL = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
-_SIGNATURE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -196,19 +196,19 @@ def _without_partner(alone: Sequence[_Alone], split: str | None, is_all: bool) -
 
 
 def _file_column(root: str, pattern: Pattern, paths: TextColumn, request: Request[Options]) -> Column:
-    """Return the value in each file, which its content shows to be an image or an array."""
+    """Return the value in each file, which its content shows to be an image, a sound, a video or an array."""
     files = FileBytes(root, paths, request.options.max_pixels or MAX_PIXELS)
     if arrays := array_files(files, "mask" if is_mask(pattern.field, request) else None):
         return arrays
-    is_image = is_image_name(paths.at(0)) or not request.options.decodes
+    kind = given_kind(request, pattern.field) or media_kind(paths.at(0))
     with contextlib.suppress(DataError), files.open(0) as file:
-        is_image = is_image or bool(image_format(np.frombuffer(file.read(_SIGNATURE_BYTES), np.uint8)))
-    if not is_image:
+        kind = kind or kind_by_signature([np.frombuffer(file.read(SIGNATURE_BYTES), np.uint8)])
+    if kind is None and request.options.decodes:
         raise DataError(
-            f"{files.locate(0)}: this file of {pattern.field!r} is not an image, a .npy file or a NIfTI file. Narrow "
-            "the pattern, or pass decode=False for the files' bytes."
+            f"{files.locate(0)}: this file of {pattern.field!r} is not an image, a sound, a video, a .npy file or a "
+            "NIfTI file. Narrow the pattern, or pass decode=False for the files' bytes."
         )
-    return image_files(root, paths, request, pattern.field)
+    return media_files(root, paths, request, pattern.field, kind) if kind else files
 
 
 def _numbered(values: list[str]) -> tuple[list[str], Rows]:

@@ -17,23 +17,26 @@ import pyarrow.csv
 
 from batchwell._native.threads import core_share, map_on_cores
 from batchwell.errors import DataError
-from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.layout.names import is_media_name
 from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables import lists, text_file
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import Header, HeaderFinder
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import THREADED_ROWS, Part, headed_part
+from batchwell.formats.tables.sound_corpora import COMMON_VOICE_HEADER
 from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, EXCEL_HINT, HEAD_ROWS, NoRows, NumberedRow, TextFile
 
 # A row must fit in one block. Small blocks stay in the processor's cache, but each costs time for each column.
 _BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN = 1 << 28, 1 << 14
-_LEAST_PIECE_BYTES = 1 << 19
+_LEAST_PIECE_BYTES, _HEADER_BYTES = 1 << 19, 256
 _STRAY_QUOTE = re.compile(rb'"(?<![^\t\r\n]")(?!(?:[^"\t\r\n]|"")*+" *+[\t\r\n])')
 
 
 def _has_quotes(file: TextFile, separator: str) -> bool:
     """Tell whether quotes enclose cells. Most programs that write tabs leave quotes in the text as they are."""
+    if separator == "\t" and COMMON_VOICE_HEADER in file.data[:_HEADER_BYTES]:
+        return False
     if separator != "\t" or not _STRAY_QUOTE.search(file.data):
         return True
     return len({line.count(b"\t") for line in file.data.splitlines() if b"\t" in line}) > 1
@@ -109,7 +112,7 @@ def _with_whole_paths(rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
     """Join the words of each path that has spaces. Paths start where the shortest of the first ones does."""
 
     def end_of_path(words: list[str]) -> int:
-        return next((place + 1 for place, word in enumerate(words) if is_image_name(word)), 0)
+        return next((place + 1 for place, word in enumerate(words) if is_media_name(word)), 0)
 
     head = list(itertools.islice(rows, HEAD_ROWS))
     shortest_end = min(filter(None, (end_of_path(words) for _, words in head)), default=0)

@@ -1,4 +1,4 @@
-"""Looks up the images that the cells of a table name."""
+"""Looks up the images, sounds or videos that the cells of a table name."""
 
 from __future__ import annotations
 
@@ -11,15 +11,27 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from batchwell.dataset.field import TIMED_KINDS
 from batchwell.errors import DataError, listing
-from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name, is_left_by_tools, wrapper_in_archive
+from batchwell.formats.layout.names import (
+    KIND_OF_EXTENSION,
+    is_left_by_tools,
+    is_media_name,
+    media_kind,
+    wrapper_in_archive,
+)
 from batchwell.io.paths import is_file, is_folder, is_within, scan
 from batchwell.io.store import Denied, Unlisted
 from batchwell.io.urls import absolute, is_url, joined, normalised
 
 _MOST_FOLDERS_TRIED, _GLANCED_ENTRIES = 50, 256
 _LONGEST_PREFIX = 1024
+_SOUND_FOLDERS = ("clips", "audio", "wavs")
 _ABSOLUTE = re.compile("(?:[A-Za-z]:|~|file:)?/")
+
+
+def _is_recording(name: str) -> bool:
+    return media_kind(name) in TIMED_KINDS
 
 
 def _spellings(name: str) -> tuple[str, ...]:
@@ -38,10 +50,13 @@ class _Folder:
     def __init__(self, root: str, prefix: str, is_confined: bool) -> None:
         self.prefix, self.path = prefix, os.path.join(root, prefix)
         self.files: set[str] = set()
+        self.folders: list[str] = []
         self.is_unlisted = False
         try:
             if not is_confined or is_within(root, self.path):
-                self.files = {name for name, has_entries in scan(self.path, only_readable=True) if not has_entries}
+                entries = list(scan(self.path, only_readable=True))
+                self.files = {name for name, has_entries in entries if not has_entries}
+                self.folders = [name for name, has_entries in entries if has_entries]
         except Unlisted:
             self.is_unlisted = True
         except (PermissionError, DataError):
@@ -54,13 +69,13 @@ class _Folder:
         images: dict[str, list[str]] = {}
         for name in self.files:
             stem, _, extension = name.rpartition(".")
-            if stem and extension.lower() in IMAGE_EXTENSIONS:
+            if stem and extension.lower() in KIND_OF_EXTENSION:
                 images.setdefault(stem, []).append(name)
         return images
 
     @functools.cached_property
     def may_have_images(self) -> bool:
-        return self.is_unlisted or any(map(is_image_name, self.files))
+        return self.is_unlisted or any(map(is_media_name, self.files))
 
     def matches(self, name: str) -> list[str]:
         """Return the files that `name` may stand for, with or without its extension."""
@@ -70,7 +85,7 @@ class _Folder:
             if spelling in self._by_stem:
                 return self._by_stem[spelling]
         # Without a listing, a name is taken on trust until it is read. Whether case matters is up to the file system.
-        is_there = is_image_name(name) and (self.is_unlisted or (self.files and os.path.isfile(self.path + name)))
+        is_there = is_media_name(name) and (self.is_unlisted or (self.files and os.path.isfile(self.path + name)))
         return [name] if is_there else []
 
 
@@ -97,17 +112,28 @@ class ImageFinder:
                 break
         return folder
 
+    @functools.cached_property
+    def _sound_folders(self) -> list[_Folder]:
+        """The folders in which collections of sound keep the files that their tables name without a folder."""
+        top = self._folders.get("") or self._list("")
+        prefixes = [f"{name}/" for name in _SOUND_FOLDERS if name in top.folders]
+        if os.path.basename(self.root) == "meta":
+            prefixes.append("../audio/")
+        return [folder for folder in map(self._list, prefixes) if any(map(_is_recording, folder.files))]
+
     def matches(self, name: str) -> list[str]:
         """Return the paths from `root` of the files that `name` may stand for."""
         cut = name.rfind("/") + 1
         folder, base = self._folders.get(name[:cut]) or self._list(name[:cut]), name[cut:]
         if base in folder.files:
             return [folder.prefix + base]
-        return [folder.prefix + file for file in folder.matches(base)]
+        if (files := folder.matches(base)) or cut:
+            return [folder.prefix + file for file in files]
+        return [inner.prefix + file for inner in self._sound_folders for file in inner.matches(base)]
 
     def _has_as_written(self, name: str) -> bool:
         try:
-            return any(map(is_image_name, self.matches(name)))
+            return any(map(is_media_name, self.matches(name)))
         except (PermissionError, Denied):
             return False
 
@@ -115,7 +141,7 @@ class ImageFinder:
     def has_images_at_top(self) -> bool:
         """Whether a name without a folder could be that of an image."""
         try:
-            return (self._folders.get("") or self._list("")).may_have_images
+            return (self._folders.get("") or self._list("")).may_have_images or bool(self._sound_folders)
         except (PermissionError, Denied):
             return False
 
@@ -168,7 +194,7 @@ class ImageFinder:
                 if folder != parent:
                     inside = (name for name, has_entries in entries if has_entries and not is_left_by_tools(name))
                     folders += [os.path.join(folder, name) for name in inside]
-                suffixes = {"", *(os.path.splitext(name)[1] for name, _ in entries if is_image_name(name))}
+                suffixes = {"", *(os.path.splitext(name)[1] for name, _ in entries if is_media_name(name))}
                 has_first = any(is_file(os.path.join(folder, names[0].lstrip("/") + suffix)) for suffix in suffixes)
                 if has_first and all(map(ImageFinder(folder).has, names)):
                     roots.append(folder)

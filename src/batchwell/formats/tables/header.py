@@ -12,7 +12,7 @@ import numpy as np
 
 from batchwell.errors import DataError, listing
 from batchwell.formats.columns.labels import is_missing
-from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.layout.names import is_media_name
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import LABEL, SAMPLE, is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
@@ -71,7 +71,7 @@ class HeaderFinder:
         self.number_columns, self.image_columns = list[int](), list[int]()
 
         def names_image(cell: str) -> bool:
-            return is_image_name(cell) or finder.has(cell)
+            return is_media_name(cell) or finder.has(cell)
 
         for place, column in enumerate(columns[:_JUDGED_COLUMNS]):
             cells = [cell for cell in column if not is_missing(cell)]

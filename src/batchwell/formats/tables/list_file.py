@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
-from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.layout.names import is_media_name
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.text_file import first_lines, split_line
 
@@ -16,7 +16,7 @@ Options = TextOptions
 def recognises(location: Location) -> bool:
     """Tell whether `location` is text whose first line has an image's name."""
     lines = first_lines(location) or []
-    return any(line[0] not in "#{[<" and is_image_name(split_line(line)[0]) for line in lines[:1])
+    return any(line[0] not in "#{[<" and is_media_name(split_line(line)[0]) for line in lines[:1])
 
 
 def describe(location: Location, request: Request[TextOptions]) -> Source:

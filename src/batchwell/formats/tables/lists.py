@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.csv
 
-from batchwell.formats.layout.names import is_image_name, is_split_name
+from batchwell.formats.layout.names import is_media_name, is_split_name
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.tables import text_file
 from batchwell.formats.tables.finder import ImageFinder
@@ -25,7 +25,7 @@ def _entries(file: TextFile, finder: ImageFinder) -> Iterator[tuple[int, str, st
     """Yield the number, path, separator and labels of each line that is neither blank nor a comment."""
     for number, line in enumerate(file.lines(), 1):
         path, separator, labels = text_file.split_line(line.strip())
-        is_comment = line[0] == "#" and (line[1] == " " or not (is_image_name(path) or finder.has(path)))
+        is_comment = line[0] == "#" and (line[1] == " " or not (is_media_name(path) or finder.has(path)))
         if (path or labels.strip(",; ")) and not is_comment and not (number == 1 and EXCEL_HINT.fullmatch(line)):
             yield number, path, separator, labels
 
@@ -50,7 +50,7 @@ def starts_with_paths(file: TextFile, finder: ImageFinder, options: TextOptions,
     entries = itertools.islice(_entries(file, finder), HEAD_ROWS)
     head = list(itertools.islice(entries, 2))
     head = head[1:] if _has_count(head, finder) else head
-    if not head or (need_extension and not is_image_name(head[0][1])):
+    if not head or (need_extension and not is_media_name(head[0][1])):
         return False
     head += entries
     several = (cells for _, _, separator, labels in head if len(cells := _cells(labels, separator)) > 1)
@@ -61,9 +61,9 @@ def starts_with_paths(file: TextFile, finder: ImageFinder, options: TextOptions,
         return True
     # What precedes an extension may be a cell of its own, or the start of a missing file's name.
     first = head[0][1]
-    if is_image_name(first):
+    if is_media_name(first):
         return not re.search(r"[\t,;|]|^[0-9]+ ", first) and not finder.has(first.partition(" ")[2])
-    return bool(present) and not any(is_image_name(word) for word in re.split(r"[\s,;|]", head[0][3]))
+    return bool(present) and not any(is_media_name(word) for word in re.split(r"[\s,;|]", head[0][3]))
 
 
 def check_count(count: str, rows: int, where: str) -> None:

@@ -22,9 +22,9 @@ from batchwell.errors import DataError, listing
 from batchwell.formats.api import Request
 from batchwell.formats.columnar.columns import ArrowText
 from batchwell.formats.columns.class_names import with_classes
-from batchwell.formats.columns.images import image_files
 from batchwell.formats.columns.labels import Classes, class_indices, class_name, parse_classes, spelling_key
-from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.columns.media import given_kind, media_files
+from batchwell.formats.layout.names import PLURALS, is_media_name
 from batchwell.formats.layout.refusal import MOST_CHOICES, Choice, Refusal
 from batchwell.formats.layout.words import LABEL
 from batchwell.formats.tables import tags
@@ -33,6 +33,7 @@ from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.options import TableOptions
 from batchwell.formats.tables.part import shown
 from batchwell.formats.tables.roles import Roles
+from batchwell.formats.tables.sound_corpora import NEMO_PATH, cut_by_manifest
 from batchwell.io.context import ReadContext
 
 _MOST_CLASSES_OFFERED = 30
@@ -64,7 +65,7 @@ class _Stems(Wrapper):
         super().__init__(paths, TextColumn.field)
 
     def read_rows(self, rows: Rows, context: ReadContext) -> list[str]:
-        paths = [path.rpartition(".")[0] if is_image_name(path) else path for path in read_paths(self.base)]
+        paths = [path.rpartition(".")[0] if is_media_name(path) else path for path in read_paths(self.base)]
         stems = [path[path.rfind("/") + 1 :] for path in paths]
         # As in a folder of images, stems that repeat keep their folders.
         if len(set(stems)) < len(set(paths)):
@@ -150,7 +151,7 @@ class Meaning:
         if classes is None:
             names = cells or [stored_names(piece.columns[name], name) for piece in pieces]
             texts = [text for column in names for text in column.texts if text]
-            if all(map(is_image_name, texts)):
+            if all(map(is_media_name, texts)):
                 return
             classes = self._find_classes(name, self._training_texts(names), texts)
         for piece, column in itertools.zip_longest(pieces, cells):
@@ -173,32 +174,33 @@ class Meaning:
         for piece, column in zip(pieces, cells, strict=True):
             piece.columns[name] = tags.tag_column(column, tags_of, classes)
 
-    def _missing_images(self, piece: Piece, names: Sequence[str], missing: list[int]) -> Refusal:
+    def _missing_images(self, piece: Piece, names: Sequence[str], missing: list[int], what: str) -> Refusal:
         examples = "; ".join(f"{shown(names[row])}, {piece.locate(row).rpartition(', ')[2]}" for row in missing[:3])
-        cause = f"{len(missing):,} of {len(names):,} images are missing under {piece.finder.root} (first: {examples})."
+        cause = f"{len(missing):,} of {len(names):,} {what} are missing under {piece.finder.root} (first: {examples})."
         if piece.finder.is_unlisted:
             return Refusal(piece.name, f"{cause} The folder cannot be listed, so each name needs its extension.")
         choices: list[Choice] = [({"missing": "drop"}, "leaves their rows out")]
         if len(missing) == len(names):
-            choices = [({"root": root}, "has the images") for root in piece.finder.roots_with(names[:8])]
+            choices = [({"root": root}, f"has the {what}") for root in piece.finder.roots_with(names[:8])]
             if not self._roles.asks_for_images:
-                plain: Choice = {"text": [*self._roles.text, *self._roles.seeming]}, "reads the table without images"
+                plain: Choice = {"text": [*self._roles.text, *self._roles.seeming]}, f"reads the table without {what}"
                 choices = [*choices[: MOST_CHOICES - 1], plain]
         return Refusal(piece.name, f"{cause} Pass root= if they are elsewhere. Case and leading zeros matter.", choices)
 
-    def _images(self, piece: Piece, names: Sequence[str], field_name: str) -> Column:
-        """Return the images that `names` stand for. With missing="drop", take the rows without one from the piece."""
+    def _images(self, piece: Piece, names: Sequence[str], field_name: str, kind: str) -> Column:
+        """Return the files that `names` stand for. With missing="drop", take the rows without one from the piece."""
         files = piece.finder.files(names, piece.locate)
         if missing := [row for row, file in enumerate(files) if not file]:
             if self._request.options.missing != "drop" or len(missing) == len(names):
-                raise self._missing_images(piece, names, missing)
-            self._dropped.append(f"{len(missing):,} rows of {piece.name} are left out, as their images are missing.")
+                raise self._missing_images(piece, names, missing, PLURALS[kind])
+            left_out = f"{len(missing):,} rows of {piece.name} are left out"
+            self._dropped.append(f"{left_out}, as their {PLURALS[kind]} are missing.")
             for split, rows in piece.rows.items():
                 piece.rows[split] = np.setdiff1d(np.arange(len(names)) if rows is None else rows, missing)
             # A row that is dropped is never read, but opening looks at the first files.
             stand_in = next(filter(None, files))
             files = [file or stand_in for file in files]
-        return image_files(piece.finder.root, self._noted_files(piece, files), self._request, field_name)
+        return media_files(piece.finder.root, self._noted_files(piece, files), self._request, field_name, kind)
 
     @staticmethod
     def _noted_files(piece: Piece, files: Sequence[str]) -> TextColumn:
@@ -212,20 +214,23 @@ class Meaning:
         roles, path = self._roles, self._roles.path
         for name in roles.files:
             if name in piece.columns:
-                piece.columns[name] = self._images(piece, read_paths(piece.table.columns[name]), name)
+                paths, kind = read_paths(piece.table.columns[name]), given_kind(self._request, name) or "image"
+                piece.columns[name] = self._images(piece, paths, name, kind)
         if path is None or path not in piece.columns:
             return
-        if clash := {"image", roles.field_name(path)} & (set(piece.columns) - {path}):
+        if clash := {roles.kind, roles.field_name(path)} & (set(piece.columns) - {path}):
             raise DataError(
-                f"{piece.name}: the column {min(clash)!r} has the name of a field that is made from the images' "
-                f"column, {path!r}. Rename it, or name the images' column with path_column=."
+                f"{piece.name}: the column {min(clash)!r} has the name of a field that is made from the files' "
+                f"column, {path!r}. Rename it, or name the files' column with path_column=."
             )
         paths = read_paths(piece.table.columns[path])
         piece.columns[path] = ArrowText([pa.array(paths, pa.large_string())])
         piece.table = dataclasses.replace(piece.table, stems=piece.columns[path])
         piece.columns = {roles.field_name(name): column for name, column in piece.columns.items()}
-        if self._request.wants("image") or not set(self._request.fields or ()) <= set(piece.columns):
-            piece.columns = {"image": self._images(piece, paths, "image"), **piece.columns}
+        if self._request.wants(roles.kind) or not set(self._request.fields or ()) <= set(piece.columns):
+            media = self._images(piece, paths, roles.kind, roles.kind)
+            media = cut_by_manifest(media, piece.table.columns) if path == NEMO_PATH else media
+            piece.columns = {roles.kind: media, **piece.columns}
         else:
             self._noted_files(piece, paths)
 

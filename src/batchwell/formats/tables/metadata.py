@@ -1,4 +1,4 @@
-"""Reads a folder of images by its `metadata.csv` or `metadata.jsonl`, or by one of those in each split's folder."""
+"""Reads a folder of media by its `metadata.csv` or `metadata.jsonl`, or by one of those in each split's folder."""
 
 from __future__ import annotations
 
@@ -14,7 +14,16 @@ from batchwell.dataset.table import Source
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import Location, Request
 from batchwell.formats.layout.metadata_files import metadata_in, split_folders
-from batchwell.formats.layout.names import in_natural_order, in_split_order, is_image_name, is_split_name, list_folder
+from batchwell.formats.layout.names import (
+    MEDIA_EXTENSIONS,
+    PLURALS,
+    in_natural_order,
+    in_split_order,
+    is_media_name,
+    is_split_name,
+    list_folder,
+    media_kind,
+)
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables.finder import ImageFinder
@@ -28,11 +37,11 @@ _FILE_COLUMN = "file_name"
 _MOST_DEPTH = 64
 
 
-def _images(root: str, prefix: str) -> Iterator[str]:
-    contents = list_folder(os.path.join(root, prefix))
+def _images(root: str, prefix: str, kind: str) -> Iterator[str]:
+    contents = list_folder(os.path.join(root, prefix), [kind])
     yield from (prefix + name for name in in_natural_order(contents.images))
     for name in in_natural_order(contents.folders) if prefix.count("/") < _MOST_DEPTH else ():
-        yield from _images(root, f"{prefix}{name}/")
+        yield from _images(root, f"{prefix}{name}/", kind)
 
 
 def _read_table(root: str, prefix: str, options: TextOptions) -> Part | None:
@@ -46,10 +55,14 @@ def _read_table(root: str, prefix: str, options: TextOptions) -> Part | None:
 def _path_column(part: Part) -> str:
     """Return the column of the images, which Hugging Face calls `file_name`."""
     names = [name for name in part.columns if is_path_heading(name) or name.endswith(_FILE_COLUMN)]
-    names = [name for name in names if is_image_name(str(part.columns[name][0]))] or names
+    names = [name for name in names if is_media_name(str(part.columns[name][0]))] or names
     if not names:
         raise DataError(f"{part.name}: there is no column {_FILE_COLUMN!r}, but {listing(part.columns)}. Add one.")
     return _FILE_COLUMN if _FILE_COLUMN in names else names[0]
+
+
+def _kind_in(part: Part, column: str) -> str:
+    return media_kind(str(part.columns[column][0])) or "image"
 
 
 def _from_top(part: Part, prefix: str, main: str) -> Part:
@@ -60,7 +73,7 @@ def _from_top(part: Part, prefix: str, main: str) -> Part:
             names = (str(cell or "").replace("\\", "/") for cell in cells.to_pylist())
             cells = pa.array([name and posixpath.normpath(posixpath.join(prefix, name)) for name in names], pa.string())
             short = name.removesuffix(f"_{_FILE_COLUMN}")
-            name = name if name == main or short in ("image", *part.columns) else short
+            name = name if name == main or short in (*MEDIA_EXTENSIONS, *part.columns) else short
         columns[name] = cells
     return dataclasses.replace(part, columns=columns)
 
@@ -88,7 +101,9 @@ def describe_folder(name: str, root: str, request: Request[TextOptions]) -> Sour
     prefixes = [""] if metadata_in(root) else [f"{split}/" for split in in_split_order(split_folders(root))]
     tables = {prefix: _read_table(root, prefix, options) for prefix in prefixes}
     first = next(table for table in tables.values() if table is not None)
-    main, images = _path_column(first), {prefix: list(_images(root, prefix)) for prefix in prefixes}
+    main = _path_column(first)
+    kind = _kind_in(first, main)
+    images = {prefix: list(_images(root, prefix, kind)) for prefix in prefixes}
     parts = []
     for prefix, table in tables.items():
         if table is not None:
@@ -102,7 +117,7 @@ def describe_folder(name: str, root: str, request: Request[TextOptions]) -> Sour
     named = [cell for part in parts for column in (main, *files) for cell in part.columns.get(column, [])]
     listed = {file for cell in named for file in finder.matches(str(cell))}
     unlisted = [path for paths in images.values() for path in paths if path not in listed]
-    left_out = f"{len(unlisted):,} images are not in the metadata (first: {listing(unlisted[:1])})."
+    left_out = f"{len(unlisted):,} {PLURALS[kind]} are not in the metadata (first: {listing(unlisted[:1])})."
     if unlisted and options.missing != "drop" and not request.format_given:
         choices: list[Choice] = [
             ({"missing": "drop"}, "only those that it lists"),
@@ -113,14 +128,14 @@ def describe_folder(name: str, root: str, request: Request[TextOptions]) -> Sour
     folders = [list(map(_class_folder, part.columns[main].to_pylist())) for part in parts]
     has_labels = any(has_label_heading(column) for part in parts for column in part.columns)
     has_class_folders = not has_labels and len({folder for some in folders for folder in some} - {None}) > 1
-    adds_path = "path" not in first.columns and main != "image"
+    adds_path = "path" not in first.columns and main != kind
     placed = []
     for part, labels in zip(parts, folders, strict=True):
         added = {"label": pa.array(labels, pa.string())} if has_class_folders and any(labels) else {}
         added |= {"path": part.columns[main]} if adds_path else {}
         part = dataclasses.replace(part, columns=part.columns | added, incidental=part.incidental | set(added))
         placed += [(rows, split, finder) for split, rows in _by_split(part, main)]
-    kinds = dict.fromkeys(files, "image") | dict(request.kinds)
+    kinds = {column: _kind_in(parts[0], column) for column in files} | dict(request.kinds)
     source = describe_parts(
         name, placed, dataclasses.replace(request.with_options(path_column=main), kinds=kinds), "table"
     )

@@ -21,7 +21,7 @@ from batchwell.formats.columnar import source as columnar
 from batchwell.formats.columnar.hub import Layout
 from batchwell.formats.columnar.shards import FileShard
 from batchwell.formats.columns.class_names import label_texts
-from batchwell.formats.layout.words import GENERAL_HEADING, is_path_heading
+from batchwell.formats.layout.words import GENERAL_HEADING, RECORDING_HEADING, is_path_heading
 from batchwell.formats.tables.finder import ImageFinder, root_of
 from batchwell.formats.tables.meaning import Meaning, Piece
 from batchwell.formats.tables.options import HubOptions
@@ -65,7 +65,7 @@ def _with_meaning(
     # A table from elsewhere may not name files outside its own folder, unless the user says where they are.
     is_confined = home is not None and not roles.asks_for_images
     finder = ImageFinder(root_of(home, request.options.root), is_confined)
-    headed = [column for column in kinds if is_path_heading(column)]
+    headed = [column for column in kinds if is_path_heading(column) or RECORDING_HEADING.fullmatch(column)]
     if roles.asks_for_images:
         roles.find_images(finder, [column for column in kinds if column in headed or is_string(kinds[column])])
     elif not images and ("image" not in kinds or is_string(kinds["image"])):

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
+from batchwell.formats.layout.corpora import corpus_tables
 from batchwell.formats.layout.metadata_files import described_folder
-from batchwell.formats.layout.names import is_image_name
+from batchwell.formats.layout.names import is_media_name, wrapper_in_archive
 from batchwell.formats.layout.words import is_path_heading
 from batchwell.formats.tables import text_file
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, first_lines, is_frame, is_json, is_workbook
+from batchwell.io.urls import as_path
 
 Options = TextOptions
 
@@ -23,14 +26,14 @@ def recognises(location: Location) -> bool:
         return True
     name = str(location.path)
     if location.is_folder():
-        return described_folder(name) is not None
+        return described_folder(name) is not None or bool(corpus_tables(name))
     if (lines := first_lines(location)) is None:
         return False
     if name.lower().endswith(DELIMITED_SUFFIXES) or is_json(name, lines):
         return True
     if not lines or lines[0][0] in "{[<":  # JSON, XML and HTML have commas too
         return False
-    if any(map(is_image_name, re.split(r"[^\w.]", lines[-1]))) or any(map(is_path_heading, lines[0].split(","))):
+    if any(map(is_media_name, re.split(r"[^\w.]", lines[-1]))) or any(map(is_path_heading, lines[0].split(","))):
         return True
     return len(lines) > 1 and text_file.find_separator(lines) is not None
 
@@ -41,6 +44,10 @@ def describe(location: Location, request: Request[TextOptions]) -> Source:
         from batchwell.formats.tables.metadata import describe_folder
 
         return describe_folder(str(location.path), folder, request)
+    if location.is_folder() and (tables := corpus_tables(str(location.path))):
+        root = request.options.root or wrapper_in_archive(str(location.path)) or location.path
+        source = describe_together([Location(as_path(table)) for table in tables], request.with_options(root=root))
+        return dataclasses.replace(source, name=str(location.path))
     return describe_together([location], request)
 
 

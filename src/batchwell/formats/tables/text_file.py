@@ -18,7 +18,7 @@ from typing import BinaryIO, TypeAlias
 
 from batchwell.errors import DataError, as_data_error
 from batchwell.formats.api import Location
-from batchwell.formats.layout.names import IMAGE_EXTENSIONS, is_image_name
+from batchwell.formats.layout.names import KIND_OF_EXTENSION, is_media_name
 from batchwell.formats.layout.words import is_path_heading
 from batchwell.io.paths import listed_once, open_binary
 
@@ -40,7 +40,7 @@ _LIST_OF_OBJECTS = re.compile(r'\[\s*\{\s*"')
 # A Zstandard file may start with a frame that is to be skipped, as those of pzstd do.
 _COMPRESSIONS = {"gzip": re.compile(rb"\x1f\x8b"), "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")}
 _GAP = r"(?P<gap>)(?=[\s,;]|$) *+(?P<separator>[\t,;]?)"
-_AFTER_EXTENSION = re.compile(rf"\.(?i:{'|'.join(sorted(IMAGE_EXTENSIONS))}){_GAP}")
+_AFTER_EXTENSION = re.compile(rf"\.(?i:{'|'.join(sorted(KIND_OF_EXTENSION))}){_GAP}")
 _WITHOUT_EXTENSION = re.compile(rf'(?:"[^"]*"|[^\t]+(?=\t)|[^\s,;]*){_GAP}')
 _PIECE_BYTES = 1 << 22
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
@@ -184,7 +184,7 @@ def find_separator(lines: list[str], names_image: Callable[[str], bool] | None =
     if evidence(best)[0] and not has_decimal_commas:
         return best
     width, count = Counter(len(line.split()) for line in lines).most_common(1)[0]
-    if names_image and not any(map(is_image_name, words := lines[-1].split())):
+    if names_image and not any(map(is_media_name, words := lines[-1].split())):
         has_values = any(_NUMBER.fullmatch(word) or names_image(word) for word in words)
         width = width if has_values and len(lines[0].split()) >= len(words) else 1
     if evidence(best)[0] or width == 1 or any(map(is_path_heading, lines)):

@@ -12,12 +12,13 @@ import numpy as np
 from batchwell._native.arrays import Array, Bytes, Rows, Values
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, read_decoded
-from batchwell.dataset.field import TEXT, Field, sample_bytes
+from batchwell.dataset.field import TEXT, TIMED_KINDS, Field, sample_bytes
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, unknown
 from batchwell.formats.api import ImageOptions, Request
-from batchwell.formats.columns.images import image_column, images_if_encoded
+from batchwell.formats.columns.images import image_column
+from batchwell.formats.columns.media import media_column, media_if_encoded
 from batchwell.formats.columns.records import RESTORE, RecordColumn, Shards, sound_first_rows
 from batchwell.formats.tfds.array_record import ArrayRecordShards
 from batchwell.formats.tfds.examples import Examples, FeatureKeys, FeatureReader, FlatLists, place_of
@@ -207,21 +208,24 @@ def feature_columns(
     leaf: Leaf, splits: Mapping[str, SplitRecords], request: Request[ImageOptions], probed_count: int = _PROBED_RECORDS
 ) -> dict[str, Column]:
     """Return the leaf's column in each split."""
-    is_image = leaf.encoding == "image"
+    kind = "image" if leaf.encoding == "image" else None
     if leaf.dtype == STRING:
         # The metadata does not say what a string tensor holds. One split's records decide for all.
         probed = max(splits.values(), key=lambda records: len(records.shards))
-        single = not leaf.lengths and not leaf.shape
-        stored = _FeatureColumn(probed, leaf)
-        is_image = single and (
-            leaf.name in request.kinds or images_if_encoded(stored, request, leaf.name) is not stored
-        )
-        if not is_image and all(map(_is_text, _first_strings(probed, leaf, probed_count))):
+        if leaf.lengths or leaf.shape:
+            kind = None
+        else:
+            kind = request.kinds.get(leaf.name)
+            kind = kind or media_if_encoded(_FeatureColumn(probed, leaf), request, leaf.name).field.kind
+        if not kind and all(map(_is_text, _first_strings(probed, leaf, probed_count))):
             leaf = dataclasses.replace(leaf, dtype=TEXT)
-    return {
-        name: _image_feature(records, leaf, request) if is_image else _FeatureColumn(records, leaf)
-        for name, records in splits.items()
-    }
+
+    def column_of(records: SplitRecords) -> Column:
+        if kind in TIMED_KINDS:
+            return media_column(_FeatureColumn(records, leaf), request, leaf.name, kind)
+        return _image_feature(records, leaf, request) if kind else _FeatureColumn(records, leaf)
+
+    return {name: column_of(records) for name, records in splits.items()}
 
 
 def _open_shards(folder: Path, split: SplitInfo, file_format: str) -> Shards:

@@ -15,7 +15,7 @@ from batchwell.formats.layout.shards import only_files, source_of_splits, splits
 from batchwell.formats.layout.signatures import foreign
 from batchwell.formats.webdataset.members import Options, table_of
 from batchwell.formats.webdataset.recognition import is_shard
-from batchwell.formats.webdataset.samples import Samples, image_alternatives
+from batchwell.formats.webdataset.samples import Samples, media_alternatives
 from batchwell.io.fetching import concurrently
 from batchwell.io.paths import file_at, outer_store
 from batchwell.io.tar_index import is_tar
@@ -49,7 +49,7 @@ def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]
     for paths in splits.values():
         with contextlib.suppress(DataError):
             sound_splits.append(samples_in(*paths))
-    images = image_alternatives(sound_splits)
+    images = media_alternatives(sound_splits)
 
     def table_in(paths: list[str]) -> Table:
         samples = samples_in(*paths)

@@ -24,15 +24,15 @@ from batchwell.errors import DataError, unknown
 from batchwell.formats.api import FieldLabelOptions, LabelOptions, Request, option
 from batchwell.formats.columns.array_files import array_members
 from batchwell.formats.columns.class_names import with_given_classes
-from batchwell.formats.columns.images import image_column
 from batchwell.formats.columns.labels import columns_named
+from batchwell.formats.columns.media import given_kind, media_column
 from batchwell.formats.columns.spans import BYTES, FileGroup, Parsed, SpanColumn, Utf8
-from batchwell.formats.layout.names import IMAGE_EXTENSIONS
+from batchwell.formats.layout.names import MEDIA_EXTENSIONS
 from batchwell.formats.webdataset.samples import INTEGER_EXTENSIONS, KEY, Samples
 from batchwell.io.context import ReadContext
 
 _EXTENSIONS = {
-    "image": IMAGE_EXTENSIONS,
+    **MEDIA_EXTENSIONS,
     "npy": {"npy"},
     "nii": {"nii"},
     "integer": INTEGER_EXTENSIONS,
@@ -179,9 +179,9 @@ def _column(
     if is_packed and not (request.options.decodes or as_text or json_keys):
         return members
     unpacked = _Gunzipped(members) if is_packed else members
+    if content in MEDIA_EXTENSIONS or given_kind(request, name):
+        return media_column(unpacked, request, name, content)
     match content:
-        case "image":
-            return image_column(unpacked, request, name)
         case "integer":
             return _Integers(unpacked)
         case "json":

@@ -10,13 +10,13 @@ from batchwell.errors import listing
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.shards import named_split
 from batchwell.formats.layout.words import SHARD, has_word
-from batchwell.formats.webdataset.samples import IMAGE, INTEGER_EXTENSIONS, is_image_field, key_and_field
+from batchwell.formats.webdataset.samples import INTEGER_EXTENSIONS, key_and_field, kind_of_field
 from batchwell.io.paths import file_at
 from batchwell.io.tar_index import FOLDER, is_tar, tar_members
 
 _SHARD_NAME = re.compile(r"(.*[-_.])?[0-9]{3,}\.tar")
 # Files of these kinds may each be one sample, and no format reads a folder of them.
-_LONE_SAMPLE = re.compile(r"(txt|text|transcript|caption|json|jsn|wav|flac|mp3|ogg|opus|mp4|webm|pkl|pyd|pth)(\.gz)?")
+_LONE_SAMPLE = re.compile(r"(txt|text|transcript|caption|json|jsn|pkl|pyd|pth)(\.gz)?")
 
 
 def _usual_fields(members: set[tuple[str, str]], key_count: int) -> list[str]:
@@ -24,9 +24,9 @@ def _usual_fields(members: set[tuple[str, str]], key_count: int) -> list[str]:
     # The images cat.1.jpg and cat.2.jpg are of one kind.
     counts = Counter(field for _, field in {(key, field.lstrip("0123456789.")) for key, field in members})
     usual = [field for field, count in counts.items() if 2 * count > key_count]
-    if not any(map(is_image_field, usual)):
-        images = sum(count for field, count in counts.items() if is_image_field(field))
-        return [*usual, IMAGE] if 2 * images > key_count else usual
+    if not any(map(kind_of_field, usual)):
+        images = sum(count for field, count in counts.items() if kind_of_field(field))
+        return [*usual, "media"] if 2 * images > key_count else usual
     return usual
 
 
@@ -48,18 +48,18 @@ def is_shard(path: str) -> bool:
     key_count = len({key for key, _ in members})
     usual = _usual_fields(members, key_count)
     has_label = not INTEGER_EXTENSIONS.isdisjoint(usual)
-    has_images = any(is_image_field(field) for _, field in members)
-    is_lone_kind = len(usual) == 1 and not has_images and _LONE_SAMPLE.fullmatch(usual[0])
+    has_media = any(kind_of_field(field) for _, field in members)
+    is_lone_kind = len(usual) == 1 and not has_media and _LONE_SAMPLE.fullmatch(usual[0])
     if not (has_label or (key_count > 1 and (len(usual) > 1 or is_lone_kind))):
         return False
     choices: list[Choice] = [({"format": "tar"}, "a sample for each key, and a field for each extension")]
     if is_lone_kind and not any(_is_numbered_sample(key) for key, field in members if field in usual):
         cause = f"each .{usual[0]} member may be one sample or hold many. To read one file, add its name to the path."
         raise Refusal(path, cause, choices)
-    folders = sorted({key.rpartition("/")[0] for key, field in members if field in usual or is_image_field(field)})
+    folders = sorted({key.rpartition("/")[0] for key, field in members if field in usual or kind_of_field(field)})
     if len(folders) > 1 and (not has_label or len(set(map(named_split, folders))) > 1):
-        if has_images:
-            choices.append(({"format": "folder"}, "the images, by their folders"))
+        if has_media:
+            choices.append(({"format": "folder"}, "the images, sounds or videos, by their folders"))
         cause = (
             f"the members form samples by their names, but the folders {listing(folders, 3)} may be classes or splits."
         )

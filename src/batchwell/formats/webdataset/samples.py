@@ -12,12 +12,12 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError, listing
-from batchwell.formats.layout.names import IMAGE_EXTENSIONS
+from batchwell.formats.layout.names import KIND_OF_EXTENSION, MEDIA_EXTENSIONS
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.io.store import File
 from batchwell.io.tar_index import FOLDER, HARD_LINK, REGULAR, TarMembers, for_each_tar
 
-KEY, IMAGE = "key", "image"
+KEY = "key"
 INTEGER_EXTENSIONS = frozenset({"cls", "cls2", "class", "count", "index", "inx", "id"})
 
 _MOST_FIELDS = 256
@@ -34,9 +34,9 @@ def key_and_field(name: str) -> tuple[str, str] | None:
     return name[:dot], name[dot + 1 :].lower()
 
 
-def is_image_field(field: str) -> bool:
-    """Tell whether a field, such as "jpg" or "seg.png", holds images."""
-    return field.rpartition(".")[2] in IMAGE_EXTENSIONS
+def kind_of_field(field: str) -> str | None:
+    """Return "image", "audio" or "video" if a field, such as "flac" or "seg.png", holds those."""
+    return KIND_OF_EXTENSION.get(field.rpartition(".")[2])
 
 
 class _Shard(NamedTuple):
@@ -62,8 +62,8 @@ class _Shard(NamedTuple):
 
 def _without_notes(file: File, keys: list[str], spans: dict[str, Rows], rows_with: dict[str, list[int]]) -> _Shard:
     """Leave out each key, such as that of README.md, that has no image and shares no field with another."""
-    lone_rows = {field: rows[0] for field, rows in rows_with.items() if len(rows) == 1 and not is_image_field(field)}
-    if len({IMAGE if is_image_field(field) else field for field in spans.keys() - lone_rows.keys()}) < 2:
+    lone_rows = {field: rows[0] for field, rows in rows_with.items() if len(rows) == 1 and not kind_of_field(field)}
+    if len({kind_of_field(field) or field for field in spans.keys() - lone_rows.keys()}) < 2:
         # A lone table or list may hold the only labels of such samples.
         lone_rows = {field: row for field, row in lone_rows.items() if field == "md"}
     is_sample = np.zeros(len(keys), bool)
@@ -93,7 +93,7 @@ def _grouped(file: File, members: TarMembers) -> _Shard:
                 file.path,
                 f"a key ends at the first dot of a name, so {members.names[place]!r} gives the field {field!r}, which "
                 f"is reserved or is over the limit of {_MOST_FIELDS} fields. Rename the members.",
-                [({"format": "folder"}, "reads the tar as a folder")] if is_image_field(field) else [],
+                [({"format": "folder"}, "reads the tar as a folder")] if kind_of_field(field) else [],
             )
         rows.append(len(keys) - 1)
         places.append(place)
@@ -152,10 +152,11 @@ class Samples:
             choices.append(({"missing": "drop"}, f"the {kept:,} samples that have every member"))
         if shared := self.complete(wanted):
             choices.append(({"fields": [*shared, KEY]}, "every sample, with what they all have"))
-        images = ";".join(filter(is_image_field, wanted))
-        if images not in wanted and not any(map(is_image_field, shared)) and self.complete([images]):
-            fields = {IMAGE: images, **{field: field for field in [*shared, KEY]}}
-            choices.append(({"fields": fields}, "every sample, with the first of these images that it has"))
+        for kind in MEDIA_EXTENSIONS:
+            alike = ";".join(field for field in wanted if kind_of_field(field) == kind)
+            if alike not in wanted and kind not in map(kind_of_field, shared) and self.complete([alike]):
+                fields = {kind: alike, **{field: field for field in [*shared, KEY]}}
+                choices.append(({"fields": fields}, f"every sample, with the first of these {kind} files that it has"))
         return Refusal(
             shard.file.path,
             f"the sample {shard.keys.at(row)!r} has no member for {listing(lacking)}; {len(self) - kept:,} of "
@@ -185,12 +186,13 @@ class Samples:
         return [len(rows) for _, rows in kept], keys, spans
 
 
-def image_alternatives(splits: Collection[Samples]) -> dict[str, str]:
-    """Return names such as "image" and "left.image", each for the image extensions of which no sample has two."""
+def media_alternatives(splits: Collection[Samples]) -> dict[str, str]:
+    """Return names such as "audio" and "left.image", each for extensions of that kind of which no sample has two."""
     by_name: dict[str, list[str]] = {}
     fields = dict.fromkeys(field for samples in splits for field in samples.fields)
-    for field in filter(is_image_field, fields):
-        by_name.setdefault(field[: field.rfind(".") + 1] + IMAGE, []).append(field)
+    for field in fields:
+        if kind := kind_of_field(field):
+            by_name.setdefault(field[: field.rfind(".") + 1] + kind, []).append(field)
     return {
         name: ";".join(alternatives)
         for name, alternatives in by_name.items()

@@ -1,0 +1,227 @@
+"""Decodes sounds through soundfile and PyAV, and refuses what they would pass over in silence."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from batchwell._native.arrays import Array
+from batchwell.codecs.sound.stored import BadSoundError, StoredSound, check_size, damaged_sound
+
+# libsndfile shortens a sound to what its file holds, and only logs that.
+_CUT_SHORT = re.compile(r"(?im)^ *(?:SSND|data|Data size) *: *(\d+) \(should be (\d+)\)")
+_LONGEST_OGG_PAGE, _LAST_PAGE_FLAG = 65_307, 4
+# FFmpeg reads a short Matroska file as far as it goes. A live recording has all ones for its size.
+_MATROSKA_SIZE, _MATROSKA_HEAD_BYTES = re.compile(rb"(?s)\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67\x01(\0.{6})"), 128
+_UNKNOWN_LENGTH = (1 << 63) - 1
+# A container's duration may count an encoder's priming and padding, but no more seconds than this.
+_MOST_PADDING_SECONDS = 0.25
+# Other demuxers, such as those of playlists, would follow references to further files and hosts.
+_DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,aac,flac,mp3,wav,amr,wv,ac3,eac3"
+_CONTAINER_OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+_SAMPLE_TYPES = {"u8": np.uint8, "s16": np.int16, "s32": np.int32, "flt": np.float32, "dbl": np.float64}
+
+
+@functools.cache
+def _sound_file_class() -> Any:
+    try:
+        import soundfile
+    except ImportError:
+        raise ImportError(
+            "Sounds other than plain WAV need soundfile. Install it with: pip install 'batchwell[audio]'. Or pass "
+            "decode=False for the files' bytes."
+        ) from None
+
+    class ForwardFile(soundfile.SoundFile):  # type: ignore[misc]
+        """After each read, soundfile seeks to where it is already, which in FLAC decodes several frames."""
+
+        def seekable(self) -> bool:
+            return False
+
+    return ForwardFile
+
+
+@contextlib.contextmanager
+def _opened_by_soundfile(file: BinaryIO) -> Iterator[Any]:
+    sound_file = _sound_file_class()
+    # With a path, libsndfile reads without calling back into Python.
+    is_on_disk = isinstance(getattr(file, "raw", None), io.FileIO)
+    file.seek(0)
+    try:
+        with sound_file(file.name if is_on_disk else file) as sound:
+            yield sound
+    except RuntimeError as error:
+        raise damaged_sound(getattr(error, "error_string", str(error)).strip(". ")) from None
+
+
+def read_with_soundfile(file: BinaryIO, start: int, stop: int) -> Array:
+    """Return up to these samples, as float32 of (samples, channels)."""
+    with _opened_by_soundfile(file) as sound:
+        if start:
+            sound.seek(start)
+        samples: Array = sound.read(stop - start, "float32", always_2d=True)
+    return samples
+
+
+@dataclass(frozen=True)
+class _SeekableSound(StoredSound):
+    """FLAC, or plain samples in a container other than WAV."""
+
+    def read(self, file: BinaryIO, start: int, stop: int) -> Array:
+        samples = read_with_soundfile(file, start, stop)
+        if samples.shape != (stop - start, self.channels):
+            raise damaged_sound(f"it ends after {start + len(samples):,} of its {self.length:,} samples")
+        return samples
+
+
+@dataclass(frozen=True)
+class _SequentialSound(_SeekableSound):
+    """A sound whose decoder keeps a state. It is read whole, since only the count shows that a page was lost."""
+
+    seeks = False
+
+    def read(self, file: BinaryIO, start: int, stop: int) -> Array:
+        check_size(self.length, self.channels)
+        return super().read(file, 0, self.length)[start:stop]
+
+
+def _has_last_ogg_page(file: BinaryIO, file_size: int) -> bool:
+    file.seek(max(file_size - _LONGEST_OGG_PAGE, 0))
+    tail = file.read()
+    for page in re.finditer(rb"(?s)OggS\0(.).{20}(.)", tail):
+        segments = tail[page.end() : page.end() + ord(page[2])]
+        if ord(page[1]) & _LAST_PAGE_FLAG and page.end() + ord(page[2]) + sum(segments) <= len(tail):
+            return True
+    return False
+
+
+def inspect_with_soundfile(file: BinaryIO, file_size: int) -> StoredSound:
+    """Describe a file that libsndfile reads."""
+    with _opened_by_soundfile(file) as sound:
+        rate, channels, length = sound.samplerate, sound.channels, sound.frames
+        container, subtype, log = sound.format, sound.subtype, sound.extra_info
+    if (sizes := _CUT_SHORT.search(log)) and int(sizes[1]) > int(sizes[2]):
+        raise damaged_sound(f"its header counts {int(sizes[1]):,} bytes of samples, but {int(sizes[2]):,} follow")
+    if container == "OGG" and not _has_last_ogg_page(file, file_size):
+        raise damaged_sound("its last page is missing")
+    if length == _UNKNOWN_LENGTH:  # as in a FLAC file that was written to a pipe
+        return inspect_with_pyav(file, file_size)
+    is_seekable = subtype.startswith(("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW"))
+    return (_SeekableSound if is_seekable else _SequentialSound)(rate, channels, length)
+
+
+@contextlib.contextmanager
+def _pyav() -> Iterator[Any]:
+    """Give the module, and take its errors for damage."""
+    try:
+        import av
+    except ImportError:
+        raise ImportError(
+            "AAC and the sound of videos need PyAV. Install it with: pip install 'batchwell[video]'. Or pass "
+            "decode=False for the files' bytes."
+        ) from None
+    try:
+        yield av
+    except av.FFmpegError as error:
+        raise damaged_sound(error.strerror) from None
+
+
+def _joined(frames: Iterable[Any], rate: int, channels: int) -> Array:
+    """Return PyAV's frames end to end, as (samples, channels)."""
+    planes: list[list[bytes | memoryview]] = []
+    sample_format, length = None, 0
+    for frame in frames:
+        if sample_format is None:
+            sample_format, planes = frame.format, [[] for _ in frame.planes]
+            step_bytes = sample_format.bytes * channels // len(planes)
+        if frame.is_corrupt:
+            raise damaged_sound("a packet does not decode")
+        if (frame.sample_rate, frame.layout.nb_channels, frame.format.name) != (rate, channels, sample_format.name):
+            raise BadSoundError("the sound changes its rate or its channels midway. Save it again with one of each.")
+        check_size(length := length + frame.samples, channels)
+        for pieces, plane in zip(planes, frame.planes, strict=True):
+            pieces.append(memoryview(plane)[: frame.samples * step_bytes])
+    if sample_format is None:
+        return np.empty((0, channels), np.float32)
+    dtype = _SAMPLE_TYPES.get(sample_format.packed.name)
+    if dtype is None:
+        raise BadSoundError(f"its samples are of the type {sample_format.name}, which is not read. Save it as FLAC.")
+    samples = np.column_stack([np.frombuffer(b"".join(pieces), dtype) for pieces in planes]).reshape(-1, channels)
+    if dtype is np.uint8:
+        return (samples.astype(np.int16) - 128) << 8
+    return samples.astype(np.float32) if dtype is np.float64 else samples
+
+
+def decode_mp3_frames(data: bytes, rate: int, channels: int) -> Array:
+    """Decode a run of whole MP3 frames. Those whose data starts before the run give silence."""
+    with _pyav() as av:
+        decoder = av.CodecContext.create("mp3float", "r")
+        return _joined(decoder.decode(av.Packet(data)), rate, channels)
+
+
+@contextlib.contextmanager
+def _sound_track(file: BinaryIO) -> Iterator[Any]:
+    file.seek(0)
+    with _pyav() as av, av.open(file, "r", container_options=_CONTAINER_OPTIONS) as container:
+        if not container.streams.audio:
+            raise BadSoundError("the file has no sound track. Leave it out, or pass max_errors.")
+        track = container.streams.best("audio") or container.streams.audio[0]
+        if track.codec_context is None:
+            raise BadSoundError("PyAV has no decoder for its sound. Save it as FLAC.")
+        track.codec_context.thread_count = 1
+        track.codec_context.options = {"err_detect": "crccheck+explode"}
+        yield track
+
+
+def _packets(track: Any) -> Iterator[Any]:
+    for packet in track.container.demux(track):
+        if packet.is_corrupt:
+            raise damaged_sound("a packet is incomplete")
+        yield packet
+
+
+def _frames(track: Any) -> Iterator[Any]:
+    return (frame for packet in _packets(track) for frame in packet.decode())
+
+
+@dataclass(frozen=True)
+class _TrackSound(StoredSound):
+    """A track in one of FFmpeg's containers. AAC fills bands with noise that depends on all the frames before."""
+
+    seeks = False
+
+    def read(self, file: BinaryIO, start: int, stop: int) -> Array:
+        check_size(self.length, self.channels)
+        with _sound_track(file) as track:
+            samples = _joined(_frames(track), self.rate, self.channels)
+        if len(samples) < self.length:
+            raise damaged_sound(f"it ends after {len(samples):,} of its {self.length:,} samples")
+        return samples[start:stop]
+
+
+def inspect_with_pyav(file: BinaryIO, file_size: int) -> StoredSound:
+    """Describe the sound track of a file that PyAV reads. Only in MP4 do the packets tell its length."""
+    file.seek(0)
+    segment = _MATROSKA_SIZE.match(file.read(_MATROSKA_HEAD_BYTES))
+    if segment and (size := segment.end() + int.from_bytes(segment[1])) > file_size:
+        raise damaged_sound(f"its header counts {size:,} bytes, but it has {file_size:,}")
+    with _sound_track(file) as track:
+        rate, channels, container = track.codec_context.sample_rate, track.codec_context.channels, track.container
+        if "mp4" in container.format.name and track.duration:
+            ends = (packet.pts + (packet.duration or 0) for packet in _packets(track) if packet.pts is not None)
+            declared = track.duration * track.time_base
+            seconds = min((max(ends, default=0) - (track.start_time or 0)) * track.time_base, declared)
+            length = max(round(seconds * rate), 0)
+        else:
+            declared, length = 0, sum(frame.samples for frame in _frames(track))
+    sound = _TrackSound(rate, channels, length)
+    if declared - length / rate > _MOST_PADDING_SECONDS:
+        raise damaged_sound(f"it ends after {length / rate:.2f} of its {float(declared):.2f} seconds")
+    return sound

@@ -1,0 +1,95 @@
+"""Makes columns of images, sounds and videos. Every format finds them through this one table of kinds.
+
+The extensions of each kind are `MEDIA_EXTENSIONS`, and the kind is also the name that its field has by default.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from batchwell._native.arrays import Bytes
+from batchwell.codecs.decoding import MAX_PIXELS, image_format
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import TIMED_KINDS
+from batchwell.dataset.memory import TextColumn
+from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.file_bytes import FileBytes
+from batchwell.formats.columns.images import first_files, holds_bytes, image_column, images_if_signed
+
+# This much of a file shows its kind.
+SIGNATURE_BYTES = 4096
+# Only parts of a recording are read, so its file may be as large as one of so many pixels.
+_ANY_PIXELS = 1 << 48
+
+
+def _is_sound(data: Bytes) -> bool:
+    from batchwell.codecs.sound.decoding import is_sound
+
+    return is_sound(data[:SIGNATURE_BYTES].tobytes())
+
+
+def _sounds(base: Column, request: Request[ImageOptions], name: str) -> Column:
+    from batchwell.formats.columns.sounds import sound_column
+
+    return sound_column(base, request.options)
+
+
+def _is_video(data: Bytes) -> bool:
+    from batchwell.formats.columns.video import is_video
+
+    return is_video(data[:SIGNATURE_BYTES].tobytes())
+
+
+def _videos(base: Column, request: Request[ImageOptions], name: str) -> Column:
+    from batchwell.formats.columns.video import video_column
+
+    return video_column(base, fps=request.options.fps, max_pixels=request.options.max_pixels)
+
+
+class _Kind(NamedTuple):
+    has_signature: Callable[[Bytes], object]
+    make_column: Callable[[Column, Request[ImageOptions], str], Column]
+
+
+_KINDS = {
+    "image": _Kind(image_format, image_column),
+    "audio": _Kind(_is_sound, _sounds),
+    "video": _Kind(_is_video, _videos),
+}
+
+
+def kind_by_signature(files: Sequence[Bytes]) -> str | None:
+    """Return the first kind whose signature one of some files starts with."""
+    return next((kind for kind, traits in _KINDS.items() if any(map(traits.has_signature, files))), None)
+
+
+def given_kind(request: Request[Any], name: str) -> str | None:
+    """Return "audio" or "video" if `kinds` says that of a field, which counts before what its files seem to be."""
+    return kind if (kind := request.kinds.get(name)) in TIMED_KINDS else None
+
+
+def media_column(base: Column, request: Request[ImageOptions], name: str, kind: str) -> Column:
+    """Decode a column of bytes that holds files of `kind`, as the request says."""
+    return (
+        _KINDS[given_kind(request, name) or kind].make_column(base, request, name) if request.options.decodes else base
+    )
+
+
+def media_if_encoded(column: Column, request: Request[ImageOptions], name: str) -> Column:
+    """Return the images, sounds or videos in `column` if its rows are such files, and otherwise `column` itself."""
+    if not (request.options.decodes and len(column) and holds_bytes(column)):
+        return column
+    files = [] if given_kind(request, name) else first_files(column)
+    kind = given_kind(request, name) or kind_by_signature(files)
+    if kind == "image":
+        # Raw pixels may start with the short signature of an image.
+        return images_if_signed(column, request, name, files)
+    return media_column(column, request, name, kind) if kind else column
+
+
+def media_files(root: str, names: TextColumn, request: Request[ImageOptions], name: str, kind: str) -> Column:
+    """Return a column of the files of `kind` at `names`, which are absolute or relative to the absolute path `root`."""
+    is_recording = (given_kind(request, name) or kind) in TIMED_KINDS and request.options.decodes
+    files = FileBytes(root, names, _ANY_PIXELS if is_recording else request.options.max_pixels or MAX_PIXELS)
+    return media_column(files, request, name, kind)

@@ -1,0 +1,79 @@
+"""Reads LibriSpeech: `SPLIT/SPEAKER/CHAPTER/ID.flac`, with a `.trans.txt` of ids and texts in each chapter."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import Field
+from batchwell.dataset.lineage import ListedFiles
+from batchwell.dataset.memory import MemoryColumn, TextColumn
+from batchwell.dataset.provenance import FilePaths
+from batchwell.dataset.table import Table
+from batchwell.errors import DataError
+from batchwell.formats.api import LabelOptions, Request
+from batchwell.formats.columns.media import media_files
+from batchwell.formats.layout.refusal import Refusal
+from batchwell.io.fetching import concurrently
+from batchwell.io.paths import outer_store, read_small
+
+TRANSCRIPT_SUFFIX = ".trans.txt"
+_ID = re.compile(r"([0-9]{1,18})-([0-9]{1,18})-[0-9]+")
+_LARGEST_TRANSCRIPT = 1 << 24
+
+
+def _entries(root: str, transcript: str) -> list[tuple[str, str]]:
+    """Return the path without its extension, and the text, of each utterance in a chapter's transcript."""
+    path, folder = os.path.join(root, transcript), transcript[: transcript.rfind("/") + 1]
+    try:
+        lines = read_small(path, _LARGEST_TRANSCRIPT).decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise DataError(f"{path}: the text is not UTF-8 (at byte {error.start}). Save it as that.") from None
+    entries: dict[str, str] = {}
+    for number, line in enumerate(lines, 1):
+        if words := line.split(maxsplit=1):
+            if not _ID.fullmatch(words[0]) or folder + words[0] in entries:
+                raise DataError(
+                    f"{path}, line {number}: {words[0]!r:.60} is no new id such as 19-198-0001. Correct it."
+                )
+            entries[folder + words[0]] = "".join(words[1:]).strip()
+    return list(entries.items())
+
+
+def _texts(root: str, stems: Sequence[str], transcripts: Sequence[str]) -> Iterator[str]:
+    """Return the text of each sound. Refuse a sound without one, and a text without its sound."""
+    chapters = concurrently(functools.partial(_entries, root), transcripts, outer_store(root).files_at_once)
+    texts = {stem: text for chapter in chapters for stem, text in chapter}
+    for lacking, what in ((set(stems) - texts.keys(), "transcript"), (texts.keys() - set(stems), "sound file")):
+        if lacking:
+            cause = f"{len(lacking):,} utterances have no {what} (first: {min(lacking)!r}). Fetch the data again."
+            raise Refusal(root, cause, [({"format": "folder", "fields": ["audio", "path"]}, "only the sounds")])
+    return map(texts.__getitem__, stems)
+
+
+def utterance_tables(
+    root: str, sounds: Sequence[str], transcripts: Sequence[str], request: Request[LabelOptions]
+) -> dict[str, Table]:
+    """Return the table of each split, or of the whole under "". The paths start at `root`."""
+    paths, stems = TextColumn(sounds), [path.rpartition(".")[0] for path in sounds]
+    columns: dict[str, Column] = {
+        "audio": media_files(root, paths, request, "audio", "audio"),
+        "text": TextColumn(_texts(root, stems, transcripts)),
+    }
+    ids = [stem[stem.rfind("/") + 1 :] for stem in stems]
+    for place, name in enumerate(("speaker", "chapter")):
+        numbers = np.array([int(utterance.split("-")[place]) for utterance in ids], np.int64)
+        columns[name] = MemoryColumn(numbers, Field(numbers.dtype, ()))
+    if "path" in (request.fields or ()):
+        columns["path"] = paths
+    files = FilePaths(root, paths)
+    whole = Table(columns, stems=TextColumn(ids), files=files, lineage=ListedFiles(files))
+    rows_of: dict[str, list[int]] = {}
+    for row, path in enumerate(sounds):
+        rows_of.setdefault("".join(path.split("/")[-4:-3]), []).append(row)
+    return {split: whole.take(np.array(rows)) for split, rows in rows_of.items()} if "" not in rows_of else {"": whole}
