@@ -26,28 +26,36 @@ _PLAIN_MODES = ("1", "L", "LA", "RGB", "RGBA", "I", "I;16")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Passage:
-    """A passage takes the samples of one field to torchvision, and brings the results back."""
+class _Converter:
+    """Converts the samples of one field to torchvision's inputs, and its results back to samples."""
 
     field: Field
-    # This is the field's kind, or "image" for the picture that leads a key.
+    # The field's kind, or "image" for the picture that leads a key.
     kind: str | None
-    # These are the picture's axes, and their order in a tensor. They are empty if they are not known.
+    # A picture's axes, and their order in a tensor. They are empty if they are not known.
     axes: str = ""
     tensor_axes: str = ""
 
     @classmethod
-    def of(cls, name: str, field: Field, leads: bool) -> _Passage:
-        kind = field.kind or ("image" if leads and len(field.shape) > 1 and field.dtype.kind in "biuf" else None)
-        # A mask with a plane for each object has no fixed number of channels, and is in tensors' order already.
-        with contextlib.suppress(*[ValueError] * (kind == "mask")):
-            if kind in PICTURE_KINDS:
-                axes = image_axes(field, name)
-                lead = "".join(letter for letter in axes if letter not in "chw")
-                return cls(field, kind, axes, lead + ("chw" if "c" in axes or kind == "image" else "hw"))
-        return cls(field, kind)
+    def of(cls, name: str, field: Field, leads: bool) -> _Converter:
+        """Return the converter for a field. An array of numbers that `leads` its key is an image, even if unmarked."""
+        kind = field.kind
+        if kind is None and leads and len(field.shape) > 1 and field.dtype.kind in "biuf":
+            kind = "image"
+        if kind not in PICTURE_KINDS:
+            return cls(field, kind)
+        try:
+            axes = image_axes(field, name)
+        except ValueError:
+            if kind != "mask":
+                raise
+            # A mask with a plane for each object has no fixed number of channels, and is in tensors' order already.
+            return cls(field, kind)
+        outer_axes = "".join(letter for letter in axes if letter not in "chw")
+        return cls(field, kind, axes, outer_axes + ("chw" if "c" in axes or kind == "image" else "hw"))
 
-    def there(self, sample: Any, form: Form, size: tuple[int, ...] | None) -> object:
+    def to_input(self, sample: Any, form: Form, size: tuple[int, ...] | None) -> object:
+        """Return a sample as torchvision takes it. `size` is that of the picture on which boxes or keypoints lie."""
         if not isinstance(sample, np.ndarray | np.number | np.bool_) or sample.dtype.kind not in "biufc":
             return sample
         sample = np.asarray(sample)
@@ -61,11 +69,10 @@ class _Passage:
             tensor = tensor.bfloat16()
         if self.kind == "image" and form == "plain":
             return tensor
+        if self.kind == "mask":
+            return tv_tensors.Mask(tensor)
         if self.kind in PICTURE_KINDS:
-            wrap = (
-                tv_tensors.Mask if self.kind == "mask" else tv_tensors.Image if tensor.ndim == 3 else tv_tensors.Video
-            )
-            return wrap(tensor)
+            return tv_tensors.Image(tensor) if tensor.ndim == 3 else tv_tensors.Video(tensor)
         if self.kind not in POINT_KINDS:
             return tensor
         if size is None:
@@ -74,19 +81,22 @@ class _Passage:
             return tv_tensors.BoundingBoxes(tensor, format="XYXY", canvas_size=size)
         return tv_tensors.KeyPoints(tensor[..., :2].clone(), canvas_size=size)
 
-    def back(self, result: object, given: Any, was_tensor: bool, keeps_layout: bool) -> tuple[object, str | None]:
-        """Return a result as a sample, and its axes if it is a picture."""
-        if self.kind == "keypoints" and given.shape[-1] == 3:
-            points = to_numpy(result)
-            if points.shape[:-1] != given.shape[:-1]:
+    def to_sample(
+        self, result: object, original: Any, was_tensor: bool, keeps_layout: bool
+    ) -> tuple[object, str | None]:
+        """Return the result for the `original` sample as a sample again, and its axes if it is a picture."""
+        if self.kind == "keypoints" and original.shape[-1] == 3:
+            points, visibility = to_numpy(result), original[..., 2:]
+            if points.shape[:-1] != original.shape[:-1]:
                 raise ValueError("A step of torchvision's drops keypoints, and not their visibility. Give it (x, y).")
-            return np.where(given[..., 2:] == 0, given, np.concatenate([points, given[..., 2:]], axis=-1)), None
+            return np.where(visibility == 0, original, np.concatenate([points, visibility], axis=-1)), None
         if not self.axes:
             return as_sample(result), None
         if isinstance(result, list | tuple):
             # FiveCrop and TenCrop give these.
-            views = [self.back(one, given, was_tensor, keeps_layout) for one in result]
-            return np.stack([np.asarray(view) for view, _ in views]), views[0][1] and "v" + views[0][1]
+            views = [self.to_sample(view, original, was_tensor, keeps_layout) for view in result]
+            view_axes = views[0][1]
+            return np.stack([np.asarray(view) for view, _ in views]), f"v{view_axes}" if view_axes else None
         pixels = to_numpy(as_sample(result))
         is_pil, is_tensor = hasattr(result, "getbands"), isinstance(result, torch.Tensor)
         axes = self.tensor_axes if is_tensor or (was_tensor and not is_pil) else "hwc"[: np.ndim(pixels)]
@@ -101,26 +111,27 @@ class _Passage:
         return in_order(pixels, axes, wanted), wanted
 
 
-def size_in(sample: Mapping[Any, Any], passages: Mapping[Any, _Passage]) -> tuple[int, ...] | None:
+def _picture_size(sample: Mapping[Any, Any], converters: Mapping[Any, _Converter]) -> tuple[int, ...] | None:
     """Return the height and width of a sample's first picture, if it has one."""
-    for name, passage in passages.items():
-        if passage.axes:
-            return tuple(np.shape(sample[name])[passage.axes.index(letter)] for letter in "hw")
+    for name, converter in converters.items():
+        if converter.axes:
+            return tuple(np.shape(sample[name])[converter.axes.index(letter)] for letter in "hw")
     return None
 
 
 def with_kinds(sample: dict[Any, Any], fields: Fields) -> dict[Any, Any]:
     """Mark the tensors of a sample as torchvision's images, masks and boxes, where their layout is torchvision's."""
-    passages = {}
+    converters = {}
     for name, field in fields.items():
         with contextlib.suppress(ValueError):
-            passages[name] = _Passage.of(name, field, False)
-    size, marked = size_in(sample, passages), dict(sample)
-    for name, passage in passages.items():
-        is_picture = passage.kind in PICTURE_KINDS and passage.axes == passage.tensor_axes
-        has_points = passage.kind == "boxes" or (passage.kind == "keypoints" and passage.field.shape[-1] == 2)
+            converters[name] = _Converter.of(name, field, leads=False)
+    size = _picture_size(sample, converters)
+    marked = dict(sample)
+    for name, converter in converters.items():
+        is_picture = converter.kind in PICTURE_KINDS and converter.axes == converter.tensor_axes
+        has_points = converter.kind == "boxes" or (converter.kind == "keypoints" and converter.field.shape[-1] == 2)
         if isinstance(sample[name], torch.Tensor) and (is_picture or (has_points and size)):
-            marked[name] = passage.there(to_numpy(sample[name]), "tensor", size)
+            marked[name] = converter.to_input(to_numpy(sample[name]), "tensor", size)
     return marked
 
 
@@ -134,10 +145,10 @@ class Results(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Caller:
-    """A caller gives `call` each sample of a batch as a dict, and collates the dicts that it returns."""
+    """Gives `call` each sample of a batch as a dict, and collates the dicts that it returns."""
 
     call: Callable[[dict[Any, Any]], Mapping[Any, Any]]
-    # This is what to call it in an error's note.
+    # What an error's note calls it.
     name: str
     fields: Fields
     stream: str
@@ -147,52 +158,56 @@ class Caller:
     keeps_layout: bool
 
     @functools.cached_property
-    def _passages(self) -> dict[Any, _Passage]:
+    def _converters(self) -> dict[Any, _Converter]:
         has_image = any(field.kind == "image" for field in self.fields.values())
-        lead = next((name for name, one in self.fields.items() if one.kind is None and len(one.shape) > 1), None)
-        return {name: _Passage.of(name, one, name == lead and not has_image) for name, one in self.fields.items()}
+        unmarked = [name for name, field in self.fields.items() if field.kind is None and len(field.shape) > 1]
+        leading = [] if has_image else unmarked[:1]
+        return {name: _Converter.of(name, field, leads=name in leading) for name, field in self.fields.items()}
 
-    def _called(self, batch: Batch, context: BatchContext, form: Form, index: int) -> tuple[Batch, Batch, Batch]:
-        """Return a sample as it was given, as `call` got it, and as that returned it."""
-        given = {name: sample_at(values, index) for name, values in batch.items()}
-        for name, sample in given.items():
-            if isinstance(sample, Encoded):
-                given[name] = decoded([sample], self.fields[name], context)[0]
-        size = size_in(given, self._passages)
-        inputs = {name: self._passages[name].there(sample, form, size) for name, sample in given.items()}
+    def _call_one(self, batch: Batch, context: BatchContext, form: Form, index: int) -> tuple[Batch, Batch, Batch]:
+        """Return a sample as the batch has it, as `call` got it, and as that returned it."""
+        sample = {name: sample_at(values, index) for name, values in batch.items()}
+        for name, value in sample.items():
+            if isinstance(value, Encoded):
+                sample[name] = decoded([value], self.fields[name], context)[0]
+        size = _picture_size(sample, self._converters)
+        inputs = {name: self._converters[name].to_input(value, form, size) for name, value in sample.items()}
         # The draws of torchvision's steps are keyed by each sample, as those of ours are.
         torch.default_generator.manual_seed(context.global_seed(self.stream, index))
-        return given, inputs, dict(self.call(inputs))
+        return sample, inputs, dict(self.call(inputs))
 
     @functools.cached_property
     def _image(self) -> Any:
         """The name of the first image, or None if there is none."""
-        return next((name for name, passage in self._passages.items() if passage.kind == "image"), None)
+        return next((name for name, converter in self._converters.items() if converter.kind == "image"), None)
 
     def takes_pil(self, batch: Batch, context: BatchContext) -> bool | None:
         """Try the first sample, and tell whether `call` converts PIL images or fails on tensors. None if both fail."""
-        if (
-            self._image is None
-            or self.fields[self._image].dtype.kind == "f"
-            or not pillow_axes(self.fields[self._image])
-        ):
+        if self._image is None:
             return False
+        field = self.fields[self._image]
+        if field.dtype.kind == "f" or not pillow_axes(field):
+            return False
+        # The form of the result, for each form of input that works.
         returned: dict[Form, Form | None] = {}
         form: Form
         for form in ("pil", "tensor"):
             first = {name: [owned(sample_at(values, 0))] for name, values in batch.items()}
+            trial = functools.partial(self._call_one, first, context, form, 0)
             # A true error is met again when the batch is made.
             with contextlib.suppress(Exception):
-                called = context.call_users_code(self.stream, functools.partial(self._called, first, context, form, 0))
-                returned[form] = form_of(type(called[2][self._image]))
-            if returned.get("pil", "pil") != "pil":
+                _, _, results = context.call_users_code(self.stream, trial)
+                returned[form] = form_of(type(results[self._image]))
+            if "pil" in returned and returned["pil"] != "pil":
                 return True
-        return "tensor" not in returned if returned else None
+        if not returned:
+            return None
+        return "tensor" not in returned
 
-    def _form_in(self, inputs: Batch, results: Batch, given_form: Form) -> Form | None:
+    def _result_form(self, inputs: Batch, results: Batch, input_form: Form) -> Form | None:
         """Return the form of a sample's image, or None if its array could not be given that form again."""
         if self._image is None:
-            return given_form
+            return input_form
         image = results.get(self._image)
         form = form_of(type(image))
         if form == "pil":
@@ -204,26 +219,30 @@ class Caller:
         self, batch: Batch, context: BatchContext, form: Form, changes: dict[Any, dict[str, Any]], index: int
     ) -> tuple[Batch, Form | None]:
         """Return a sample's results and the form of its image, and note the `changes` to its fields."""
-        given, inputs, results = self._called(batch, context, form, index)
-        returned = self._form_in(inputs, results, form)
+        sample, inputs, results = self._call_one(batch, context, form, index)
+        result_form = self._result_form(inputs, results, form)
         for name, result in results.items():
-            passage = self._passages.get(name)
-            if result is inputs.get(name) and passage and passage.kind is None:
-                results[name] = given[name]
-            elif passage:
-                was_tensor = isinstance(inputs[name], torch.Tensor)
-                results[name], axes = passage.back(result, given[name], was_tensor, self.keeps_layout)
-                changes[name] = {"axes": axes} if passage.axes else {}
-                if isinstance(result, tv_tensors.BoundingBoxes) and result.format.name != "XYXY":
-                    changes[name] = {"kind": None}
-        return results, returned
+            converter = self._converters.get(name)
+            if converter is None:
+                continue
+            if result is inputs.get(name) and converter.kind is None:
+                results[name] = sample[name]
+                continue
+            was_tensor = isinstance(inputs[name], torch.Tensor)
+            results[name], axes = converter.to_sample(result, sample[name], was_tensor, self.keeps_layout)
+            changes[name] = {"axes": axes} if converter.axes else {}
+            if isinstance(result, tv_tensors.BoundingBoxes) and result.format.name != "XYXY":
+                changes[name] = {"kind": None}
+        return results, result_form
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         return self.collated(self.call_each(batch, context), context)
 
     def call_each(self, batch: Batch, context: BatchContext) -> Results:
         """Call `call` on each sample."""
-        form = self.form or ("tensor" if self.takes_pil(batch, context) is False else "pil")
+        form = self.form
+        if form is None:
+            form = "tensor" if self.takes_pil(batch, context) is False else "pil"
         changes: dict[Any, dict[str, Any]] = {}
         convert = functools.partial(self._sample, batch, context, form, changes)
         called = context.call_users_code(self.stream, lambda: each_sample(convert, self.name, context))
@@ -233,20 +252,23 @@ class Caller:
         # Arithmetic unwraps a `tv_tensor`, so a step that does it by chance returns both kinds of tensor.
         return Results(samples, changes, "tensor" if set(forms) == {"plain", "tensor"} else None)
 
-    def collated(self, called: Results, context: BatchContext) -> Batch:
+    def collated(self, results: Results, context: BatchContext) -> Batch:
         """Join the samples into a batch, and describe its fields to `context`."""
-        samples, changes, _ = called
-        results = {}
-        for name in samples[0]:
-            before, column = self.fields.get(name), [sample[name] for sample in samples]
+        batch = {}
+        for name in results.samples[0]:
+            old_field = self.fields.get(name)
+            column = [sample[name] for sample in results.samples]
             # A list of words for each object is one sample, and not several fields.
-            values = column if before and before.dtype.kind == "U" else collate(column, context)
-            field = infer_field(values, before)
-            if before and before.kind is None and before.shape == (None,) and len(field.shape) == 1:
-                values, field = list(values), dataclasses.replace(before, dtype=field.dtype)
+            values = column if old_field and old_field.dtype.kind == "U" else collate(column, context)
+            field = infer_field(values, old_field)
+            # What varied in length stays a list, even where the samples of this batch happen to agree.
+            if old_field and old_field.kind is None and old_field.shape == (None,) and len(field.shape) == 1:
+                values = list(values)
+                field = dataclasses.replace(old_field, dtype=field.dtype)
             if field.shape:
-                field = dataclasses.replace(field, **changes.get(name, {}))
-            if before and before.kind in POINT_KINDS and field.shape:
-                values, field = list(values), dataclasses.replace(field, shape=(None, *field.shape[1:]))
-            results[name] = as_in_trial(name, values, field, self.stream, context)
-        return results
+                field = dataclasses.replace(field, **results.changes.get(name, {}))
+            if old_field and old_field.kind in POINT_KINDS and field.shape:
+                values = list(values)
+                field = dataclasses.replace(field, shape=(None, *field.shape[1:]))
+            batch[name] = as_in_trial(name, values, field, self.stream, context)
+        return batch

@@ -49,10 +49,10 @@ _KINDS = {"Mask": "mask", "BoundingBoxes": "boxes", "KeyPoints": "keypoints", "o
 _CLASSES = {"pil": Image.Image, "array": np.ndarray, "plain": torch.Tensor, "tensor": tv_tensors.Image}
 
 
-def _by_kind(given: Mapping[Any, Any], image_class: type) -> dict[str, Any]:
+def _by_kind(by_class: Mapping[Any, Any], image_class: type) -> dict[str, Any]:
     """Return an argument that torchvision looks up by an input's exact class, keyed by the kind of field."""
-    kinds = {key: "image" if key is image_class else _KINDS.get(getattr(key, "__name__", key)) for key in given}
-    return {kind: given[key] for key, kind in kinds.items() if kind}
+    kinds = {key: "image" if key is image_class else _KINDS.get(getattr(key, "__name__", key)) for key in by_class}
+    return {kind: by_class[key] for key, kind in kinds.items() if kind}
 
 
 def _joined(first: FieldOp | None, second: FieldOp | None) -> FieldOp | None:
@@ -64,7 +64,7 @@ def _joined(first: FieldOp | None, second: FieldOp | None) -> FieldOp | None:
 
 
 class TensorLayout(FieldTransform):
-    """This transform puts the channels of pictures before their height, as tensors have them."""
+    """Put the channels of pictures before their height, as tensors have them."""
 
     def bind_field(self, site: BindSite) -> FieldOp | None:
         field = site.field
@@ -81,7 +81,7 @@ class TensorLayout(FieldTransform):
 
 
 class _ToType(FieldTransform):
-    """This transform gives each kind of field a type, and may scale images, as ToDtype does."""
+    """Give each kind of field a type, and with `scale` bring images to 0..1, as ToDtype does."""
 
     def __init__(self, types: Mapping[str, str | None], scale: bool, keeps_layout: bool) -> None:
         self.types, self.scale, self.keeps_layout = dict(types), scale, keeps_layout
@@ -117,7 +117,7 @@ class _ToType(FieldTransform):
 
 
 class _FromPil(FieldTransform):
-    """This transform does as ToTensor does, or without `scales` as PILToTensor. A mask by itself counts as an image."""
+    """Do as ToTensor does, or without `scales` as PILToTensor. A mask by itself counts as an image."""
 
     changes_values = True
 
@@ -130,12 +130,12 @@ class _FromPil(FieldTransform):
             raise ValueError("what it does depends on the image's mode.")
         as_image = dataclasses.replace(site, field=dataclasses.replace(field, kind="image"))
         if self.scales and field.dtype == np.uint8:
-            return _ToType({"image": "float32"}, True, self.keeps_layout).bind_field(as_image)
+            return _ToType({"image": "float32"}, scale=True, keeps_layout=self.keeps_layout).bind_field(as_image)
         return TensorLayout().bind_field(as_image) if field.kind == "mask" and not self.keeps_layout else None
 
 
 class _Unchanged(FieldTransform):
-    """This transform stands for a step that changes only the form of an image, provided that it has `dtype`."""
+    """Stand in for a step that changes only the form of an image, provided that the image has `dtype`."""
 
     changes_values = True
 
@@ -148,12 +148,14 @@ class _Unchanged(FieldTransform):
 
 
 def _arguments(step: Any, kind: type, image_class: type) -> dict[str, Any]:
+    """Return the arguments with which our transform of class `kind` does what a step does."""
     arguments = {name: getattr(step, name) for name in inspect.signature(kind).parameters if hasattr(step, name)}
     if (fill := arguments.get("fill")) is not None:
         # In torchvision, a plain fill is for masks too.
         arguments["fill"] = _by_kind(fill, image_class) if isinstance(fill, Mapping) else {"others": fill}
     if kind is pixels.RandomCrop and is_v2(step) and step.padding:
-        arguments["padding"] = [step.padding[side] for side in (0, 2, 1, 3)]
+        left, right, top, bottom = step.padding
+        arguments["padding"] = [left, top, right, bottom]
     if kind is augment.RandomErasing and step.value is None:
         arguments["value"] = "random"
     if kind is policies.AutoAugment and is_v2(step):
@@ -165,12 +167,17 @@ def _arguments(step: Any, kind: type, image_class: type) -> dict[str, Any]:
     return arguments
 
 
+def _numpy_name(dtype: torch.dtype) -> str:
+    return np.dtype(str(dtype).removeprefix("torch.")).name
+
+
 def _conversion(step: Any, name: str | None, image_class: type, keeps_layout: bool) -> Transform | None:
+    """Return our transform for a step that changes only a type or a form, or None for any other step."""
     if name in ("ToDtype", "ConvertImageDtype"):
-        given = {"image": step.dtype, "others": None}
+        dtypes = {"image": step.dtype, "others": None}
         if isinstance(step.dtype, Mapping):
-            given = _by_kind(step.dtype, image_class)
-        types = {kind: dtype and np.dtype(str(dtype).removeprefix("torch.")).name for kind, dtype in given.items()}
+            dtypes = _by_kind(step.dtype, image_class)
+        types = {kind: None if dtype is None else _numpy_name(dtype) for kind, dtype in dtypes.items()}
         return _ToType(types, getattr(step, "scale", True), keeps_layout)
     if name in ("ToTensor", "PILToTensor"):
         return _FromPil(name == "ToTensor" and not issubclass(image_class, torch.Tensor), keeps_layout)
@@ -186,8 +193,9 @@ def equivalent(step: Any, form: Form, keeps_layout: bool, is_video: bool = False
     image_class = tv_tensors.Video if is_video and form == "tensor" else _CLASSES[form]
     try:
         if name in _ALIKE and is_timms(step):
-            # On tensors its policies fail, and its crop clips differently.
-            return timm_steps.equivalent(step, name) if (form == "pil") != (name == "RandomErasing") else None
+            # Only its erasing is for tensors: on those its policies fail, and its crop clips differently.
+            suits_form = form != "pil" if name == "RandomErasing" else form == "pil"
+            return timm_steps.equivalent(step, name) if suits_form else None
         if name in _ALIKE:
             ours = _ALIKE[name](**_arguments(step, _ALIKE[name], image_class))
             if isinstance(ours, resize.Resize | resize.RandomResizedCrop) and form != "pil" and not is_v2(step):

@@ -91,13 +91,16 @@ def is_opaque(step: Any) -> bool:
 
 def _through_marker(steps: Sequence[object]) -> Sequence[object]:
     """Return the steps up to the first that shows its form, or that is one of ours."""
-    ends = (place for place, step in enumerate(steps) if own_name(step) in FORM_MARKERS or not callable(step))
-    return steps[: next(ends, len(steps)) + 1]
+    for count, step in enumerate(steps, 1):
+        if own_name(step) in FORM_MARKERS or not callable(step):
+            return steps[:count]
+    return steps
 
 
 def tried_steps(steps: Sequence[object]) -> Sequence[object]:
     """Return the steps that a trial must call to find the first form: those up to an opaque one before any marker."""
-    return steps[: max((place + 1 for place, step in enumerate(_through_marker(steps)) if is_opaque(step)), default=0)]
+    counts = [count for count, step in enumerate(_through_marker(steps), 1) if is_opaque(step)]
+    return steps[: max(counts, default=0)]
 
 
 def first_form(steps: Sequence[object]) -> Form | None:
@@ -127,8 +130,10 @@ def form_of(kind: type) -> Form | None:
 def form_after(step: object, form: Form) -> Form:
     """Return the form in which a step that is not opaque returns an image."""
     name = own_name(step)
-    if name in ("ToPILImage", "ToImage"):
-        return "pil" if name == "ToPILImage" else "tensor"
+    if name == "ToPILImage":
+        return "pil"
+    if name == "ToImage":
+        return "tensor"
     if form == "tensor":
         return "plain" if name == "ToPureTensor" or (name and not is_v2(step)) else form
     return "plain" if name in FORM_MARKERS else form

@@ -48,10 +48,11 @@ def _drawn_edits(operations: Array, warps: Sequence[int], draws: Array) -> Array
     """Return an edit for each of `operations`. Their last axis has the figures of an `Operation`."""
     code, start, slope, is_signed, step, least, most, p, level, std, is_uniform, top = np.moveaxis(operations, -1, 0)
     chance, sign, warp, radius, angle = np.moveaxis(draws, -1, 0)
-    # This is Box and Muller's method.
+    # The Box-Muller transform.
     normal = np.sqrt(-2 * np.log(1 - radius)) * np.cos(2 * np.pi * angle)
     change = slope * np.where(is_uniform, level * radius, level + std * normal).clip(0, top)
-    change = np.where(step, step * np.trunc(change), change) * np.where(sign < is_signed / 2, -1, 1)
+    change = np.where(step, step * np.trunc(change), change)
+    change = np.where(np.logical_and(is_signed, sign < 0.5), -change, change)
     edits = np.empty((*code.shape, codes.EDIT_SIZE))
     edits[..., 0] = np.where(chance < p, code, codes.IDENTITY)
     edits[..., 1] = (start + change).clip(least, most)
@@ -76,8 +77,10 @@ class ListedPolicy(ImageTransform):
         weights: Sequence[float] | None = None,
     ) -> None:
         length = parse_count("The length of a sub-policy", max(map(len, sub_policies)), 1, MOST_OPERATIONS)
+        # Short sub-policies are padded with the identity.
         self.sub_policies = tuple((*listed, *[Operation()] * (length - len(listed))) for listed in sub_policies)
-        self.warps, self.fill = tuple(warps), None if fill is None else parse_fill(fill)
+        self.warps = tuple(warps)
+        self.fill = None if fill is None else parse_fill(fill)
         self.count = parse_count("num_layers", count, 1, MOST_OPERATIONS // length)
         self.weights = None if weights is None else tuple(map(float, weights))
         if self.weights and (

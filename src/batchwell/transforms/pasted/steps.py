@@ -1,4 +1,9 @@
-"""Turns a run of torchvision's transforms into ours, each of which is a kernel where it can be."""
+"""Turns a run of torchvision's transforms into ours, each of which is a kernel where it can be.
+
+A step with an equivalent of ours becomes a `_Known`, and the steps between those become an `_Unfused`, which calls
+them. After code of the user's nobody knows the image's form, so the later steps become a `_Deferred`, which is
+translated once a batch has shown the form.
+"""
 
 from __future__ import annotations
 
@@ -32,14 +37,17 @@ _FROM_PIL = ("ToTensor", "PILToTensor")
 def _chosen_fields(fields: Fields) -> tuple[Any, ...]:
     """Return the fields for a pipeline that was given with no key: the images, and what follows them."""
     marked = [name for kind in KINDS for name, field in fields.items() if field.kind == kind]
-    doubtful = [name for name, one in fields.items() if one is ABSENT or (one.kind is None and len(one.shape) > 1)]
+    ambiguous = [
+        name for name, field in fields.items() if field is ABSENT or (field.kind is None and len(field.shape) > 1)
+    ]
+    # Unless the images are marked, exactly one field must look like one.
     has_image = any(field.kind == "image" for field in fields.values())
-    if len(doubtful) + has_image != 1 or any(fields[name] is ABSENT for name in doubtful):
+    if len(ambiguous) != (0 if has_image else 1) or any(fields[name] is ABSENT for name in ambiguous):
         raise ValueError(
             "Say which fields torchvision's transforms apply to, as in transforms={'image': ...} or "
             f"{{('image', 'mask'): ...}}. The fields are {listing(fields)}."
         )
-    return *doubtful, *marked
+    return *ambiguous, *marked
 
 
 def _applied(step: Any, sample: dict[Any, Any], subjects: Sequence[Any]) -> dict[Any, Any]:
@@ -58,25 +66,31 @@ def _applied(step: Any, sample: dict[Any, Any], subjects: Sequence[Any]) -> dict
     return dict(zip(sample, results, strict=True))
 
 
+def _refuse_single_image_steps(steps: Sequence[Any], subjects: Sequence[Any]) -> None:
+    for step in steps:
+        if own_name(step) and not is_v2(step):
+            library = "timm" if outline.is_timms(step) else "torchvision's first version"
+            raise ValueError(
+                f"{shown_name(step)} of {library} takes one image, and cannot keep the fields "
+                f"{listing(subjects)} in step. Import it from torchvision.transforms.v2."
+            )
+
+
 class _CallOp(Op):
-    """This operation runs some steps for each sample."""
+    """Calls some steps on each sample."""
 
     takes_encoded = True
 
     def __init__(self, steps: Sequence[Any], form: Form, keeps_layout: bool, fields: Fields, stream: str) -> None:
         fields = {name: field for name, field in fields.items() if field is not ABSENT}
-        self._steps, self._names = steps, list(map(shown_name, steps))
-        self._subjects = [name for place, (name, field) in enumerate(fields.items()) if field.kind or not place]
+        self._steps = steps
+        self._names = list(map(shown_name, steps))
+        self._subjects = [name for place, (name, field) in enumerate(fields.items()) if place == 0 or field.kind]
         lead = next(iter(fields.values()))
         if lead.dtype.kind not in "biufc":
             raise ValueError(f"{listing(self._names)} of torchvision cannot apply to {summary(lead)}.")
-        for step in steps if len(self._subjects) > 1 else ():
-            if own_name(step) and not is_v2(step):
-                library = "timm" if outline.is_timms(step) else "torchvision's first version"
-                raise ValueError(
-                    f"{shown_name(step)} of {library} takes one image, and cannot keep the fields "
-                    f"{listing(self._subjects)} in step. Import it from torchvision.transforms.v2."
-                )
+        if len(self._subjects) > 1:
+            _refuse_single_image_steps(steps, self._subjects)
         if form == "pil" and lead.dtype.kind == "f":
             form = "array" if own_name(steps[0]) in FORM_MARKERS else "tensor"
         if form == "plain" and sum(field.kind == "image" for field in fields.values()) > 1:
@@ -95,7 +109,7 @@ class _CallOp(Op):
 
 
 class _Pasted(Transform):
-    """This transform stands for some steps of torchvision's."""
+    """The base of the transforms that stand for some steps of torchvision's, the first of which gets `form`."""
 
     def __init__(self, steps: Sequence[Any], form: Form) -> None:
         self._steps, self._form = steps, form
@@ -115,13 +129,14 @@ class _Pasted(Transform):
 
 
 class _Unfused(_Pasted):
-    """This transform calls steps that have no kernel."""
+    """Calls steps that have no kernel."""
 
     runs_users_code = stacks_results = True
 
     def __init__(self, steps: Sequence[Any], form: Form, keeps_layout: bool) -> None:
         super().__init__(steps, form)
-        self._keeps_layout, self.unfused_names = keeps_layout, list(map(shown_name, steps))
+        self._keeps_layout = keeps_layout
+        self.unfused_names = list(map(shown_name, steps))
         self.random = any(map(outline.RANDOM.search, outline.nested_names(steps)))
         self.is_opaque = any(map(is_opaque, steps))
         self.moves_pixels = any(map(outline.GEOMETRY.search, outline.nested_names(steps)))
@@ -143,13 +158,13 @@ class _Unfused(_Pasted):
 
 
 class _Deferred(_Pasted):
-    """This transform runs steps whose form only a call tells: what the steps `before` return, or else a trial."""
+    """Runs steps whose form only a call tells: that of the steps `before`, or else a trial."""
 
     def __init__(self, before: _Unfused | None, steps: Sequence[Any], form: Form, keeps_layout: bool) -> None:
         super().__init__(steps, form)
         self.before, self._keeps_layout = before, keeps_layout
         # Whatever the form, the steps have the same traits, so those of one form stand for all.
-        self._likely = ([before] if before else []) + self.adapted(form)
+        self._likely = [before, *self.adapted(form)] if before else self.adapted(form)
         self.random = any(part.random for part in self._likely)
 
     def adapted(self, form: Form) -> list[Transform]:
@@ -179,20 +194,25 @@ class _Deferred(_Pasted):
 
 
 class _DeferredOp(Op):
-    """This operation finds the form of a batch's images, and runs the chain that is made for that form."""
+    """Finds the form of a batch's images, and runs the chain that is made for that form."""
 
     takes_encoded = True
 
     def __init__(self, transform: _Deferred, form: Form, caller: Caller, stream: str) -> None:
-        self._transform, self._form, self._caller, self._stream = transform, form, caller, stream
+        self._transform = transform
+        self._form = form
+        self._caller = caller
+        self._stream = stream
         self._takes_pil: bool | None = None
         self._chains: dict[Form, Chain] = {}
 
     def _chain(self, form: Form) -> Chain:
         if form not in self._chains:
-            transforms, (prefix, _, place) = self._transform.adapted(form), self._stream.rpartition("/")
-            places = itertools.count(int(place) + bool(self._transform.before))
-            streams = [f"{prefix}/{next(places)}" for _ in transforms]
+            transforms = self._transform.adapted(form)
+            # Each part draws as it would in its own place in the list, which `in_place` has kept free for it.
+            prefix, _, place = self._stream.rpartition("/")
+            first_place = int(place) + 1 if self._transform.before else int(place)
+            streams = [f"{prefix}/{first_place + offset}" for offset in range(len(transforms))]
             self._chains[form] = Chain(tuple(self._caller.fields), transforms, streams)
         return self._chains[form]
 
@@ -216,7 +236,7 @@ class _DeferredOp(Op):
 
 
 class _Blank(Transform):
-    """This transform changes nothing."""
+    """Changes nothing."""
 
     is_fieldwise = works_by_sample = True
 
@@ -225,14 +245,16 @@ class _Blank(Transform):
 
 
 class _Known(_Pasted):
-    """This transform runs ours in a step's place. Where ours cannot apply to the fields, it calls the step."""
+    """Runs our transform in a step's place. Where ours cannot apply to the fields, it calls the step."""
 
     works_by_sample = True
 
     def __init__(self, step: Any, form: Form, keeps_layout: bool, ours: Transform) -> None:
         super().__init__([step], form)
         self._keeps_layout = keeps_layout
-        self._ours, self.random, self.is_fieldwise = ours, ours.random, ours.is_fieldwise
+        self._ours = ours
+        self.random = ours.random
+        self.is_fieldwise = ours.is_fieldwise
         ours.is_pasted = True
 
     def inner_transforms(self) -> Iterable[Transform]:
@@ -255,9 +277,10 @@ class _Known(_Pasted):
         is_of_images = getattr(self._ours, "changes_values", False) and own_name(self._steps[0]) not in _FROM_PIL
         if is_of_images and is_v2(self._steps[0]) and all(field.kind == "mask" for field in changed.values()):
             return _Blank().bind(fields, stream)
-        is_video = any(len(field.shape) > 3 and field.kind != "mask" for field in changed.values())
-        ours = (is_video and equivalent(self._steps[0], self._form, self._keeps_layout, is_video)) or self._ours
-        ours.is_pasted = True
+        ours = self._ours
+        if any(len(field.shape) > 3 and field.kind != "mask" for field in changed.values()):
+            ours = equivalent(self._steps[0], self._form, self._keeps_layout, is_video=True) or ours
+            ours.is_pasted = True
         mixes = any(isinstance(part, Mixing) for part in with_parts([ours]))
         try:
             # No kernel rounds as bfloat16 does.
@@ -289,31 +312,38 @@ def _fused(step: Any, form: Form, keeps_layout: bool) -> Transform | None:
         return step
     is_choice = own_name(step) in ("RandomApply", "RandomChoice")
     ours = _choice(step, form) if is_choice else equivalent(step, form, keeps_layout)
-    return ours and _Known(step, form, keeps_layout, ours)
+    return None if ours is None else _Known(step, form, keeps_layout, ours)
 
 
 def _adapted(steps: Sequence[Any], form: Form, keeps_layout: bool) -> list[Transform]:
+    """Return our transforms for flat steps, the first of which gets `form`."""
+    markers = [name for name in map(own_name, steps) if name in FORM_MARKERS]
+    ends_in_stored_layout = keeps_layout or markers[-1:] == ["ToPILImage"]
     transforms: list[Transform] = []
-    ends_as_pil = [name for name in map(own_name, steps) if name in FORM_MARKERS][-1:] == ["ToPILImage"]
-    # These are the steps since the last known one, and the form in which the first of them gets its images.
-    waiting: list[Any] = []
-    waiting_form = form
+    # The steps since the last known one, and the form in which the first of them gets its images.
+    unknown_steps: list[Any] = []
+    unknown_form = form
     for place, step in enumerate(steps):
-        may_fuse = isinstance(step, Transform) or set(map(own_name, waiting)).isdisjoint(_LAST_FUSED)
+        may_fuse = isinstance(step, Transform) or set(map(own_name, unknown_steps)).isdisjoint(_LAST_FUSED)
         ours = _fused(step, form, keeps_layout) if may_fuse else None
         if ours is None:
-            waiting_form = waiting_form if waiting else form
-            waiting.append(step)
-        elif any(map(is_opaque, waiting)):
-            before = _Unfused(waiting, waiting_form, True)
-            return transforms + _Deferred(before, steps[place:], form, keeps_layout or ends_as_pil).in_place()
+            if not unknown_steps:
+                unknown_form = form
+            unknown_steps.append(step)
         else:
-            transforms += [_Unfused(waiting, waiting_form, True), ours] if waiting else [ours]
-            waiting = []
+            if unknown_steps:
+                unfused = _Unfused(unknown_steps, unknown_form, keeps_layout=True)
+                if unfused.is_opaque:
+                    return transforms + _Deferred(unfused, steps[place:], form, ends_in_stored_layout).in_place()
+                transforms.append(unfused)
+                unknown_steps = []
+            transforms.append(ours)
         form = outline.form_after(step, form)
-    if waiting:
-        return [*transforms, _Unfused(waiting, waiting_form, keeps_layout or ends_as_pil)]
-    return transforms if keeps_layout or ends_as_pil else [*transforms, TensorLayout()]
+    if unknown_steps:
+        transforms.append(_Unfused(unknown_steps, unknown_form, ends_in_stored_layout))
+    elif not ends_in_stored_layout:
+        transforms.append(TensorLayout())
+    return transforms
 
 
 def adapt(steps: list[object], keeps_layout: bool) -> list[Transform]:

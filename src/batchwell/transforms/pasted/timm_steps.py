@@ -14,7 +14,7 @@ from batchwell.transforms.pasted.policies import INVERT, ListedPolicy, Operation
 from batchwell.transforms.resize import RandomResizedCrop
 from batchwell.transforms.transform import Transform
 
-# This magnitude is the level 1.
+# The magnitude of timm's that is an `Operation`'s level 1.
 _FULL_MAGNITUDE = 10
 _MOST_RECTANGLES = 32
 _GREY_LEVEL = 1 / 255
@@ -55,17 +55,25 @@ def _options(interpolation: Any) -> tuple[Any, ...]:
     return tuple(interpolation) if isinstance(interpolation, list | tuple) else (interpolation,)
 
 
+def _level(magnitude: float) -> float:
+    return parse_number("magnitude", magnitude) / _FULL_MAGNITUDE
+
+
 def _operation(op: Any) -> Operation:
     """Return the operation for an `AugmentOp`. Raise KeyError if there is none."""
     operation = _OPERATIONS[op.name]
     if op.name.startswith("Translate"):
-        reach = op.hparams.get("translate_pct", 0.45) if op.name.endswith("Rel") else op.hparams["translate_const"]
+        shift = op.hparams.get("translate_pct", 0.45) if op.name.endswith("Rel") else op.hparams["translate_const"]
         # Pillow's shift is that of the source.
-        operation = operation._replace(slope=-parse_number("the shift", reach))
+        operation = operation._replace(slope=-parse_number("the shift", shift))
     is_uniform = op.magnitude_std == math.inf
-    magnitudes = op.magnitude, 0 if is_uniform else max(op.magnitude_std, 0), op.magnitude_max or _FULL_MAGNITUDE
-    level, std, top = (parse_number("magnitude", magnitude) / _FULL_MAGNITUDE for magnitude in magnitudes)
-    return operation._replace(p=op.prob, level=level, level_std=std, is_uniform=is_uniform, top_level=max(top, 0))
+    return operation._replace(
+        p=op.prob,
+        level=_level(op.magnitude),
+        level_std=_level(0 if is_uniform else max(op.magnitude_std, 0)),
+        is_uniform=is_uniform,
+        top_level=max(_level(op.magnitude_max or _FULL_MAGNITUDE), 0),
+    )
 
 
 def _policy(sub_policies: list[Any], count: int = 1, weights: Any = None) -> Transform | None:
@@ -92,9 +100,9 @@ def _erasing(step: Any) -> Transform:
     if step.min_count == step.max_count == 1:
         return kind(step.probability, (step.min_area, step.max_area), ratio, value)
     # Several rectangles share the area of one.
-    counts = range(
-        parse_count("min_count", step.min_count, 1), parse_count("max_count", step.max_count, 1, _MOST_RECTANGLES) + 1
-    )
+    min_count = parse_count("min_count", step.min_count, 1)
+    max_count = parse_count("max_count", step.max_count, 1, _MOST_RECTANGLES)
+    counts = range(min_count, max_count + 1)
     choices = [[kind(1, (step.min_area / count, step.max_area / count), ratio, value)] * count for count in counts]
     return RandomApply([RandomChoice(choices)], step.probability)
 
