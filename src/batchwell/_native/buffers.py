@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from batchwell._native.arrays import Array, Bytes, Rows, as_bytes
+from batchwell._native.arrays import Array, Bytes, Rows, as_bytes, ceil_div
 from batchwell._native.symbols import address_of
 
 # Below this the C allocator reuses memory by itself.
@@ -46,7 +46,10 @@ _UNUSED = reference_count([(np.empty(0, np.uint8), 0)], 0)
 
 
 class BufferPool:
-    """A pool keeps up to `limit` buffers. One is free when its reference count shows that no view or tensor has it."""
+    """Lends arrays out of up to `limit` buffers.
+
+    Nothing is ever given back: a buffer is free when its reference count shows that no view or tensor has it.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -55,6 +58,7 @@ class BufferPool:
         self._lock = threading.Lock()
 
     def empty(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
+        """Return an array as `np.empty` does. One that is large enough to be pooled starts on a cache line."""
         dtype = np.dtype(dtype)
         size = math.prod(shape) * dtype.itemsize
         if size < SMALLEST_POOLED or dtype.hasobject:
@@ -64,13 +68,16 @@ class BufferPool:
         return np.ndarray(shape, dtype, buffer, start)
 
     def _claim(self, size: int) -> tuple[Bytes, int]:
+        """Return a free buffer of at least `size` bytes, or else a new one, and the offset of its aligned start."""
         # The buffers form a ring in the order of their use, so those after the latest are the likeliest to be free.
         buffers, outgrown = self._buffers, None
         for ahead in range(min(len(buffers), _MOST_TRIED)):
             index = (self._latest + ahead) % len(buffers)
-            fits = size - size // 3 < len(buffers[index][0]) <= size + size // 2
-            if fits and reference_count(buffers, index) == _UNUSED:
-                if size <= len(buffers[index][0]):
+            # A local name for the buffer would count as a reference to it.
+            capacity = len(buffers[index][0])
+            is_similar = size - size // 3 < capacity <= size + size // 2
+            if is_similar and reference_count(buffers, index) == _UNUSED:
+                if size <= capacity:
                     self._latest = index
                     return buffers[index][0], buffers[index][1]
                 # The new buffer can take this one's place, so batches whose sizes vary do not fill the pool.
@@ -80,7 +87,7 @@ class BufferPool:
             del buffers[self._latest]
         # Rounding up lets requests of slightly different sizes share a buffer.
         grain = 1 << (size.bit_length() - 5)
-        buffer = self._allocate(-(-size // grain) * grain)
+        buffer = self._allocate(ceil_div(size, grain) * grain)
         start = -buffer.ctypes.data % _ALIGNMENT
         buffers.insert(self._latest, (buffer, start))
         return buffer, start
@@ -103,13 +110,16 @@ def _kernels() -> Any:
 
 
 def _copy(table: Array, rows: Rows, packed: Array, gather: bool) -> None:
+    """Copy `rows` of `table` into `packed` if `gather`, or else the other way."""
+    if not packed.size:
+        return
     is_brief = packed.nbytes < SMALLEST_POOLED and len(rows) < _MANY_ROWS
-    if packed.size and gather and not is_brief:
+    if gather and not is_brief:
         gather_from(np.array([table.ctypes.data]), len(table), rows, packed)
-    elif packed.size:
-        arguments = table.ctypes.data, len(table), np.ascontiguousarray(rows), as_bytes(packed)
-        all_exist = _kernels().copy_few_rows(*arguments, gather) if is_brief else _kernels().scatter_rows(*arguments)
-        _require_rows(all_exist, len(table))
+        return
+    arguments = table.ctypes.data, len(table), np.ascontiguousarray(rows), as_bytes(packed)
+    all_exist = _kernels().copy_few_rows(*arguments, gather) if is_brief else _kernels().scatter_rows(*arguments)
+    _require_rows(all_exist, len(table))
 
 
 def _require_rows(all_exist: bool, length: int) -> None:
@@ -120,7 +130,8 @@ def _require_rows(all_exist: bool, length: int) -> None:
 def gather_from(addresses: Rows, length: int, rows: Rows, out: Array) -> None:
     """Fill `out` with the rows of the first C-contiguous table of `length` rows, then with the second's, and so on."""
     streams = out.nbytes >= STREAMED_BYTES
-    _require_rows(_kernels().gather_rows(addresses, length, np.ascontiguousarray(rows), as_bytes(out), streams), length)
+    all_exist = _kernels().gather_rows(addresses, length, np.ascontiguousarray(rows), as_bytes(out), streams)
+    _require_rows(all_exist, length)
 
 
 def _alike(table: Array, rows: Rows, packed: Array) -> bool:
@@ -149,7 +160,7 @@ def scatter(table: Array, rows: Rows, values: Array) -> None:
 def copy_columns(rows: Array, columns: Sequence[Array], count: int, *, into_rows: bool) -> None:
     """Copy between `count` rows and some columns that lie side by side in them. All are C-contiguous."""
     widths = np.array([column.nbytes // max(1, count) for column in columns], np.int64)
-    if rows.nbytes != count * widths.sum() or not all(one.flags.c_contiguous for one in (rows, *columns)):
+    if rows.nbytes != count * widths.sum() or not all(array.flags.c_contiguous for array in (rows, *columns)):
         raise ValueError("The columns do not fill the rows.")
     if rows.size:
         addresses = np.array([column.ctypes.data for column in columns], np.int64)

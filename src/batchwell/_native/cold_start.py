@@ -16,9 +16,11 @@ lock_folders: list[Path] = []
 def turn_at(kernel: str) -> Iterator[None]:
     """Wait until none of those processes is compiling a kernel, and keep them from it during the block."""
     with contextlib.ExitStack() as stack:
-        for folder in lock_folders[:1]:
+        if lock_folders:
             import fcntl
 
-            with contextlib.suppress(OSError):
-                fcntl.flock(stack.enter_context((folder / kernel).open("ab")), fcntl.LOCK_EX)
+            # Another thread may empty the list meanwhile, or remove the folder.
+            with contextlib.suppress(IndexError, OSError):
+                lock_file = stack.enter_context((lock_folders[0] / kernel).open("ab"))
+                fcntl.flock(lock_file, fcntl.LOCK_EX)
         yield

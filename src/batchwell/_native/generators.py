@@ -20,7 +20,8 @@ from batchwell._native.hashing import derive_key, digest
 T = TypeVar("T")
 
 # The search for held generators is breadth-first, so these limits cut off only data and the depths of libraries.
-_MOST_OBJECTS, _MOST_ITEMS = 5000, 100
+_MOST_OBJECTS = 5000
+_MOST_ITEMS = 100
 # A Mersenne Twister has 624 words and a position.
 _TWISTER_BYTES = 4 * 625
 
@@ -42,9 +43,9 @@ class _LegacyState:
 
     def __call__(self) -> dict[str, Any]:
         bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        memory = (
-            ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES) if type(bits) is np.random.MT19937 else None
-        )
+        memory = None
+        if type(bits) is np.random.MT19937:
+            memory = ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
         # A spare normal deviate lies outside that memory, and is used up without a change to it.
         if memory is None or memory != self._memory or self._state["has_gauss"]:
             state: Any = np.random.get_state(legacy=False)
@@ -56,13 +57,14 @@ class _LegacyState:
 
 
 def _access_to(value: Any) -> _Access | None:
+    """Return how to save, restore and seed a generator, or None if `value` is not one."""
     kind, torch = type(value), sys.modules.get("torch")
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return _Access(value.getstate, value.setstate, value.seed)
     if issubclass(kind, np.random.RandomState):
-        return _Access(
-            functools.partial(value.get_state, legacy=False), value.set_state, lambda key: value.seed(key >> 31)
-        )
+        get_state = functools.partial(value.get_state, legacy=False)
+        # Its seeds have 32 bits, and a key has 63.
+        return _Access(get_state, value.set_state, lambda key: value.seed(key >> 31))
     if issubclass(kind, np.random.Generator):
         bits = value.bit_generator
         set_state = functools.partial(setattr, bits, "state")
@@ -101,7 +103,8 @@ class Generators:
 def _global_generators(torch: Any) -> Generators:
     of_numpy = _Access(_LegacyState(), np.random.set_state, lambda key: np.random.seed(key >> 31))
     accesses = [_Access(random.getstate, random.setstate, random.seed), of_numpy]
-    accesses += filter(None, [torch and _access_to(torch.default_generator)])
+    if torch and (of_torch := _access_to(torch.default_generator)):
+        accesses.append(of_torch)
     return Generators(accesses, [0] * len(accesses))
 
 
@@ -137,10 +140,11 @@ def held_generators(code: Iterable[object]) -> Generators:
     Copies of these in worker processes would all draw the same numbers, in every epoch. Each is salted with its
     present state, so two that were seeded alike to stay in step go on doing so.
     """
-    torch = sys.modules.get("torch")
-    global_ones = random.random.__self__, np.random.random.__self__, torch and torch.default_generator  # type: ignore[attr-defined]
+    torch_generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    global_ones = random.random.__self__, np.random.random.__self__, torch_generator  # type: ignore[attr-defined]
     seen: dict[int, object] = {id(generator): generator for generator in global_ones}
-    waiting, accesses = deque(code), list[_Access]()
+    waiting = deque(code)
+    accesses: list[_Access] = []
     while waiting and len(seen) < _MOST_OBJECTS:
         value = waiting.popleft()
         if id(value) not in seen and type(value) not in (str, bytes, int, float):

@@ -35,4 +35,5 @@ def derive_key(*parts: int | str) -> int:
 def code_digest() -> str:
     """Return a digest of all the package's sources, for caches whose content any of them may shape."""
     package = Path(__file__).parent.parent
-    return digest(*(digest(str(one.relative_to(package)), one.read_bytes()) for one in sorted(package.rglob("*.py"))))
+    paths = sorted(package.rglob("*.py"))
+    return digest(*(digest(str(path.relative_to(package)), path.read_bytes()) for path in paths))

@@ -70,6 +70,8 @@ class _ChosenFolder(CompileResultCacheImpl._locator_classes[0]):  # type: ignore
 
 
 class _Folders(CompileResultCacheImpl):  # type: ignore[misc]
+    """Numba's search for a cache folder, with `_ChosenFolder` as its first step."""
+
     _locator_classes = (_ChosenFolder, *CompileResultCacheImpl._locator_classes[1:])
 
 

@@ -28,14 +28,15 @@ copy_memory: Any = intrinsic(_declare_copy)
 
 
 @inline
-def little_endian(data: Bytes, at: int, size: int) -> int:
-    """Return the number in the `size` bytes at `at`."""
+def little_endian(data: Bytes, offset: int, size: int) -> int:
+    """Return the number in the `size` bytes at `offset`."""
     value = 0
     for index in range(size):
-        value |= int(np.int64(data[np.uint64(at + index)])) << (8 * index)
+        value |= int(np.int64(data[np.uint64(offset + index)])) << (8 * index)
     return value
 
 
+# The bytes of a line of the processor's cache.
 _LINE = 64
 # A small row is asked for this many rows ahead, which is about as many loads as a core has under way.
 _ROWS_AHEAD = 16
@@ -97,26 +98,27 @@ def _all_within(rows: Rows, length: int) -> bool:
 
 
 @inline
-def _gather(table: int, rows: Rows, target: int | np.int64, size: int) -> None:
+def _gather(table: int, rows: Rows, packed: int | np.int64, size: int) -> None:
+    """Copy rows of `size` bytes from the address `table` to the address `packed`, and prefetch those to come."""
     last = len(rows) - 1
     for index in range(len(rows)):
-        to, at = target + index * size, table + rows[index] * size
+        target, source = packed + index * size, table + rows[index] * size
         if size <= 4 * _LINE:
             prefetch(table + rows[min(index + _ROWS_AHEAD, last)] * size)
         # With a constant size, a copy compiles to a move instead of a call.
         if size == 4:
-            copy_memory(to, at, 4)
+            copy_memory(target, source, 4)
         elif size == 8:
-            copy_memory(to, at, 8)
+            copy_memory(target, source, 8)
         elif size <= 4 * _LINE:
-            copy_memory(to, at, size)
+            copy_memory(target, source, size)
         else:
             coming, done = table + rows[min(index + 1, last)] * size, 0
             while done + _LINE <= size:
                 prefetch(coming + done)
-                copy_memory(to + done, at + done, _LINE)
+                copy_memory(target + done, source + done, _LINE)
                 done += _LINE
-            copy_memory(to + done, at + done, size - done)
+            copy_memory(target + done, source + done, size - done)
 
 
 @kernel
@@ -143,8 +145,8 @@ def _copy_rows(table: int, length: int, rows: Rows, packed: Bytes, gather: bool)
     for index in range(len(rows)):
         if not 0 <= rows[index] < length:
             return False
-        own, stored = np.int64(packed.ctypes.data) + index * size, table + rows[index] * size
-        copy_memory(own if gather else stored, stored if gather else own, size)
+        in_packed, in_table = np.int64(packed.ctypes.data) + index * size, table + rows[index] * size
+        copy_memory(in_packed if gather else in_table, in_table if gather else in_packed, size)
     return True
 
 
@@ -156,14 +158,16 @@ def scatter_rows(table: int, length: int, rows: Rows, packed: Bytes) -> bool:
 
 @brief_kernel
 def copy_few_rows(table: int, length: int, rows: Rows, packed: Bytes, gather: bool) -> bool:
+    """Gather or scatter `rows` of the table without giving up the GIL. Return whether all exist."""
     return _copy_rows(table, length, rows, packed, gather)
 
 
 @inline
 def sorted_order(keys: Rows) -> Rows:
-    """Return `np.argsort(keys, kind="stable")`. Numba's own sort takes seconds to compile."""
+    """Return `np.argsort(keys, kind="stable")`, by a bottom-up merge sort. Numba's sort takes seconds to compile."""
     count = len(keys)
     order, spare = np.empty(count, np.int64), np.empty(count, np.int64)
+    # The length of the runs that are known to be sorted.
     width = count
     for index in range(count):
         order[index] = index
@@ -200,6 +204,7 @@ def last_not_above(ordered: Rows, value: int) -> int:
 
 @brief_kernel
 def find_parts(starts: Rows, rows: Rows, shifts: Rows) -> tuple[Rows, Rows]:
+    """For parts that begin at `starts`, return each row's part, and the row plus that part's entry of `shifts`."""
     parts, shifted = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
     for index in range(len(rows)):
         parts[index] = part = min(max(last_not_above(starts, rows[index]), 0), len(shifts) - 1)
@@ -251,7 +256,7 @@ def _declare_transpose(_: Any, targets: Any, sources: Any) -> Any:
         word = ir.IntType(32)
         vector = ir.VectorType(word, 4).as_pointer()
         targets, sources = (
-            [builder.inttoptr(at, vector) for at in cgutils.unpack_tuple(builder, four)] for four in arguments
+            [builder.inttoptr(address, vector) for address in cgutils.unpack_tuple(builder, four)] for four in arguments
         )
 
         def picked(first: Any, second: Any, places: Sequence[int]) -> Any:
@@ -277,8 +282,9 @@ def _copy_four_columns(
     """Copy a multiple of four rows of four columns whose values take 4 bytes."""
     a, b, c, d = addresses[0], addresses[1], addresses[2], addresses[3]
     for index in range(0, count, 4):
-        row, at = in_row + index * size, 4 * (first + index)
-        in_rows, in_columns = (row, row + size, row + 2 * size, row + 3 * size), (a + at, b + at, c + at, d + at)
+        row, offset = in_row + index * size, 4 * (first + index)
+        in_rows = row, row + size, row + 2 * size, row + 3 * size
+        in_columns = a + offset, b + offset, c + offset, d + offset
         if into_rows:
             _transpose(in_rows, in_columns)
         else:
@@ -294,7 +300,9 @@ def copy_columns(rows: Bytes, count: int, addresses: Rows, widths: Rows, into_ro
         in_row = np.int64(rows.ctypes.data) + first * size
         length, column = min(tile, count - first), 0
         while column < len(widths):
-            width, is_square = widths[column], length % 4 == 0 and column + 4 <= len(widths)
+            width = widths[column]
+            # Four columns of 4-byte values are copied together, as squares of 4 x 4.
+            is_square = length % 4 == 0 and column + 4 <= len(widths)
             if is_square and width == widths[column + 1] == widths[column + 2] == widths[column + 3] == 4:
                 _copy_four_columns(in_row, size, addresses[column:], first, length, into_rows)
                 in_row, column = in_row + 16, column + 4

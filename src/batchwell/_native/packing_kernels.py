@@ -29,7 +29,9 @@ def best_fit(sizes: Rows, pool_edges: Rows, capacity: int) -> Rows:
                 row_count += 1
             gaps[best] -= size
             rows[item] = best
-            first_open += size == capacity
+            # Items that fill a row come first, so the full rows lead the pool and need not be searched.
+            if size == capacity:
+                first_open += 1
     return rows
 
 

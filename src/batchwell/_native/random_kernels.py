@@ -10,11 +10,15 @@ from batchwell._native.arrays import Array, Rows
 from batchwell._native.jit import brief_kernel, inline, kernel
 from batchwell._native.memory_kernels import prefetch
 
-_FEISTEL_PAIRS, _TURNS_AHEAD = 4, 16
+# Pairs of rounds in the Feistel network of `shuffled_at`.
+_FEISTEL_PAIRS = 4
+# How far ahead `drain` prefetches.
+_TURNS_AHEAD = 16
 
 
 @inline
 def bits_at(key: Any, counter: Any) -> Any:
+    """Return output number `counter` of the generator that is seeded with `key`, as a uint64."""
     value = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -74,10 +78,10 @@ def shuffled_at(key: int, length: int, positions: Rows, out: Rows) -> None:
     A Feistel network shuffles the numbers of as many bits, and is applied again to any that it puts past the end.
     """
     bits = 2
-    while length - 1 >> bits:
+    while (length - 1) >> bits:
         bits += 1
     low_bits = bits // 2
-    low_mask, high_mask = (1 << low_bits) - 1, (1 << bits - low_bits) - 1
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
     keys = np.empty((_FEISTEL_PAIRS, 2), np.uint64)
     for pair in range(_FEISTEL_PAIRS):
         keys[pair, 0], keys[pair, 1] = bits_at(key, 2 * pair), bits_at(key, 2 * pair + 1)

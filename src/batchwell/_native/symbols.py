@@ -12,6 +12,7 @@ DISABLE_VARIABLE = "BATCHWELL_NO_NATIVE"
 
 
 def disabled(name: str) -> bool:
+    """Tell whether the environment turns off the C function of this name."""
     setting = os.environ.get(DISABLE_VARIABLE, "")
     return setting == "1" or name in setting.split(",")
 

@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from batchwell._native.arrays import ceil_div
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -20,12 +22,14 @@ R = TypeVar("R")
 # it, but it is never taken under the compiler's lock.
 LIBRARY_LOCK = threading.RLock()
 
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_USUAL_DEVICES_PER_NODE = 8
 
 
 def number_in(variable: str) -> int | None:
     """Return the number that an environment variable starts with. SLURM writes lists such as "8(x3),4"."""
-    digits = variable in os.environ and re.match("[0-9]+", os.environ[variable])
+    digits = re.match("[0-9]+", os.environ.get(variable, ""))
     return int(digits[0]) if digits else None
 
 
@@ -35,13 +39,19 @@ def in_srun() -> bool:
 
 
 def _limits(controller: str, *names: str) -> Iterator[list[int]]:
-    """Yield the numbers in the files `names`, for this process's control group and for each above it that has them."""
+    """Yield the numbers in the files `names`, for this process's control group and for each above it that has them.
+
+    The `controller` is that of cgroup v1, or "" for v2.
+    """
     lines: list[str] = []
     with contextlib.suppress(OSError):
         lines = _OWN_CGROUPS.read_text().splitlines()
-    for _, controllers, path in (line.split(":", 2) for line in [*lines, f"0:{controller}:/"]):
-        own = Path(path.lstrip("/"))
-        for folder in [own, *own.parents] if controller in controllers.split(",") else ():
+    for line in [*lines, f"0:{controller}:/"]:
+        _, controllers, path = line.split(":", 2)
+        if controller not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in [group, *group.parents]:
             with contextlib.suppress(OSError, ValueError):
                 texts = [(_CGROUPS / controller / folder / name).read_text() for name in names]
                 yield [int(word) for word in " ".join(texts).split()]
@@ -65,11 +75,16 @@ def local_ranks() -> int:
     world_size = number_in("WORLD_SIZE") or 1
     if world_size == 1:
         return 1
-    # Lightning's launcher gives only the total. One machine has no more ranks than devices.
-    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1
-    nodes = number_in("SLURM_NNODES") or number_in("NNODES")
-    guess = -(-world_size // nodes) if nodes else min(world_size, devices if devices > 1 else 8)
-    return number_in("SLURM_NTASKS_PER_NODE") or max(guess, (number_in("LOCAL_RANK") or 0) + 1)
+    # Lightning's launcher gives only the total.
+    if tasks := number_in("SLURM_NTASKS_PER_NODE"):
+        return tasks
+    if nodes := number_in("SLURM_NNODES") or number_in("NNODES"):
+        guess = ceil_div(world_size, nodes)
+    else:
+        # One machine has no more ranks than devices.
+        devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1
+        guess = min(world_size, devices if devices > 1 else _USUAL_DEVICES_PER_NODE)
+    return max(guess, (number_in("LOCAL_RANK") or 0) + 1)
 
 
 def _affinity(process: int) -> int:
@@ -81,10 +96,11 @@ def _affinity(process: int) -> int:
 
 def core_share() -> int:
     """Return this process's part of the cores that the training processes on this machine have between them."""
-    own = _affinity(0)
+    process_cores = _affinity(0)
     # A launcher that binds each rank to cores of its own has divided them already, and has all of them itself.
-    shared = number_in("SLURM_CPUS_ON_NODE") or max(own, _affinity(os.getppid()))
-    return max(1, min(own, math.ceil(min(shared, cpu_quota())) // local_ranks()))
+    job_cores = number_in("SLURM_CPUS_ON_NODE") or max(process_cores, _affinity(os.getppid()))
+    share = math.ceil(min(job_cores, cpu_quota())) // local_ranks()
+    return max(1, min(process_cores, share))
 
 
 def map_on_cores(work: Callable[[T], R], items: Sequence[T], is_worth_threads: bool) -> list[R]:
@@ -97,14 +113,16 @@ def map_on_cores(work: Callable[[T], R], items: Sequence[T], is_worth_threads: b
 
 def memory_share() -> float:
     """Return this process's part of the machine's memory, or of its container's."""
-    limits: list[float] = [*(limit for (limit,) in _limits("", "memory.max"))]
-    limits += [limit for (limit,) in _limits("memory", "memory.limit_in_bytes")]
+    group_limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    limits: list[float] = [limit for (limit,) in group_limits]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     share = min(limits, default=math.inf) / local_ranks()
     with contextlib.suppress(ImportError):
         import resource
 
-        own_limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-        share = min([share, *(limit for limit in own_limits if limit != resource.RLIM_INFINITY)])
+        for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA):
+            soft_limit, _ = resource.getrlimit(kind)
+            if soft_limit != resource.RLIM_INFINITY:
+                share = min(share, soft_limit)
     return share

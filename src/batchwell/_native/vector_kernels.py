@@ -26,7 +26,7 @@ _INDEX = ir.IntType(32)
 
 
 class Vector(types.Type):  # type: ignore[misc]
-    """This is Numba's type for `count` numbers that are worked on at once."""
+    """Numba's type for `count` numbers that are worked on at once."""
 
     def __init__(self, element: types.Number, count: int) -> None:
         self.element = element
@@ -141,10 +141,10 @@ def _multiply_add(_: object, vector: Vector, scalar: types.Float, total: Vector)
 def _transpose(
     _: object,
     source: types.Array,
-    start: types.Integer,
-    stride: types.Integer,
+    source_start: types.Integer,
+    source_stride: types.Integer,
     target: types.Array,
-    to: types.Integer,
+    target_start: types.Integer,
     target_stride: types.Integer,
 ) -> Declared:
     """Declare `transpose`, which copies a block of 8 x 8 elements so that its rows become columns."""
@@ -162,9 +162,10 @@ def _transpose(
             ((0, 1, 4, 5), 2, [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
             ((0, 1, 2, 3), 4, [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]),
         ):
-            rows = [shuffle(builder, rows[at], rows[at + apart], picks) for at in firsts for picks in (low, high)]
-        for at, column in enumerate(rows):
-            builder.store(column, row(target, arguments[3:], at // 2 + at % 2 * 4), align=1)
+            pairs = [(rows[first], rows[first + apart]) for first in firsts]
+            rows = [shuffle(builder, upper, lower, picks) for upper, lower in pairs for picks in (low, high)]
+        for number, column in zip((0, 4, 1, 5, 2, 6, 3, 7), rows, strict=True):
+            builder.store(column, row(target, arguments[3:], number), align=1)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 
