@@ -101,7 +101,7 @@ class _MelOp(FieldOp):
 
     def _rescale(self, spectrogram: Array) -> None:
         if self._mel.log is not None:
-            np.log(np.maximum(spectrogram, self._mel.log, out=spectrogram), out=spectrogram)
+            np.log(spectrogram.clip(self._mel.log, np.inf, out=spectrogram), out=spectrogram)
 
     def _fill(self, sound: Array, out: Array) -> None:
         from batchwell.transforms.kernels.mel_kernels import FRAMES, mel_spectrogram
@@ -155,7 +155,7 @@ class _WhisperOp(_MelOp):
         return np.pad(sound[: self._pad_to], (0, max(self._pad_to - len(sound), 0))) if self._pad_to else sound
 
     def _rescale(self, spectrogram: Array) -> None:
-        np.maximum(spectrogram, max(float(spectrogram.max()) * 1e-8, 1e-10), out=spectrogram)
+        spectrogram.clip(max(float(spectrogram.max()) * 1e-8, 1e-10), np.inf, out=spectrogram)
         # NumPy's natural logarithm is several times as fast as its log10.
         np.log(spectrogram, out=spectrogram)
         spectrogram *= 1 / (4 * math.log(10))

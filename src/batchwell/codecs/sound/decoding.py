@@ -53,6 +53,9 @@ def _mix(samples: Array, out: Array) -> None:
     if out.ndim > 1:
         with np.errstate(invalid="ignore"):
             np.multiply(samples, scale, out=out, dtype=np.float32)
+    elif samples.strides[0] < samples.strides[1]:  # FFmpeg's decoders give one channel after another.
+        samples.sum(axis=1, dtype=np.float32, out=out)
+        out *= scale / samples.shape[1]
     else:
         from batchwell.codecs.sound.sound_kernels import mix_down
 
@@ -95,16 +98,20 @@ class SoundDecoding:
 
     def read(self, sound: StoredSound, file: BinaryIO, start: int, stop: int) -> Array:
         """Return some samples that exist. They are those of the whole sound, after it has been resampled."""
-        if sound.rate == self.rate or start == stop:
-            return self._padded(sound, file, range(start, stop))
+        span = range(start, stop)
+        if sound.rate == self.rate or not span:
+            return self._padded(sound, file, span)
         from batchwell.codecs.sound.resampling import resampler_for
 
-        check_size(stop - start, self.channels or 1)
+        check_size(len(span), self.channels or 1)
         try:
             resampler = resampler_for(sound.rate, self.rate)
         except ValueError as error:
-            raise BadSoundError(f"{error}. Save the file at a usual rate, or pass another sample_rate=.") from None
-        inputs = self._padded(sound, file, resampler.inputs_for(start, stop))
+            raise BadSoundError(
+                f"{sound.rate:,} Hz cannot be resampled to {self.rate:,} Hz, as {error}. Save the file at a usual "
+                "rate, or pass another sample_rate=."
+            ) from None
+        inputs = self._padded(sound, file, resampler.inputs_for(span))
         if inputs.ndim == 1:
-            return resampler.resample(inputs, start, stop)
-        return np.column_stack([resampler.resample(np.ascontiguousarray(plane), start, stop) for plane in inputs.T])
+            return resampler.resample(inputs, span)
+        return np.column_stack([resampler.resample(np.ascontiguousarray(plane), span) for plane in inputs.T])

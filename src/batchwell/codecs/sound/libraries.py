@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,11 +14,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell.codecs.sound.stored import BadSoundError, StoredSound, check_size, damaged_sound
+from batchwell.codecs.sound.ogg import check_pages
+from batchwell.codecs.sound.stored import BadSoundError, StoredSound, as_signed, check_size, damaged_sound
 
 # libsndfile shortens a sound to what its file holds, and only logs that.
 _CUT_SHORT = re.compile(r"(?im)^ *(?:SSND|data|Data size) *: *(\d+) \(should be (\d+)\)")
-_LONGEST_OGG_PAGE, _LAST_PAGE_FLAG = 65_307, 4
 # FFmpeg reads a short Matroska file as far as it goes. A live recording has all ones for its size.
 _MATROSKA_SIZE, _MATROSKA_HEAD_BYTES = re.compile(rb"(?s)\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67\x01(\0.{6})"), 128
 _UNKNOWN_LENGTH = (1 << 63) - 1
@@ -26,7 +27,8 @@ _MOST_PADDING_SECONDS = 0.25
 # Other demuxers, such as those of playlists, would follow references to further files and hosts.
 _DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,aac,flac,mp3,wav,amr,wv,ac3,eac3"
 _CONTAINER_OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
-_SAMPLE_TYPES = {"u8": np.uint8, "s16": np.int16, "s32": np.int32, "flt": np.float32, "dbl": np.float64}
+_SAMPLE_TYPES = {"u8": np.uint8, "s16": np.int16, "s32": np.int32, "flt": np.float32, "dbl": np.float32}
+_CHANGES_MIDWAY = "the sound changes its rate or its channels midway. Save it again with one of each."
 
 
 @functools.cache
@@ -55,7 +57,7 @@ def _opened_by_soundfile(file: BinaryIO) -> Iterator[Any]:
     is_on_disk = isinstance(getattr(file, "raw", None), io.FileIO)
     file.seek(0)
     try:
-        with sound_file(file.name if is_on_disk else file) as sound:
+        with sound_file(os.fsencode(file.name) if is_on_disk else file) as sound:
             yield sound
     except RuntimeError as error:
         raise damaged_sound(getattr(error, "error_string", str(error)).strip(". ")) from None
@@ -83,7 +85,7 @@ class _SeekableSound(StoredSound):
 
 @dataclass(frozen=True)
 class _SequentialSound(_SeekableSound):
-    """A sound whose decoder keeps a state. It is read whole, since only the count shows that a page was lost."""
+    """A sound that is read whole, since its decoder keeps a state, as those of ADPCM and GSM do."""
 
     seeks = False
 
@@ -92,14 +94,13 @@ class _SequentialSound(_SeekableSound):
         return super().read(file, 0, self.length)[start:stop]
 
 
-def _has_last_ogg_page(file: BinaryIO, file_size: int) -> bool:
-    file.seek(max(file_size - _LONGEST_OGG_PAGE, 0))
-    tail = file.read()
-    for page in re.finditer(rb"(?s)OggS\0(.).{20}(.)", tail):
-        segments = tail[page.end() : page.end() + ord(page[2])]
-        if ord(page[1]) & _LAST_PAGE_FLAG and page.end() + ord(page[2]) + sum(segments) <= len(tail):
-            return True
-    return False
+@dataclass(frozen=True)
+class _OggSound(_SeekableSound):
+    """Vorbis or Opus. After a seek, Opus takes a while to give exactly what it gives from the start."""
+
+    def read(self, file: BinaryIO, start: int, stop: int) -> Array:
+        first = max(start - self.rate, 0)
+        return super().read(file, first, stop)[start - first :]
 
 
 def inspect_with_soundfile(file: BinaryIO, file_size: int) -> StoredSound:
@@ -109,8 +110,9 @@ def inspect_with_soundfile(file: BinaryIO, file_size: int) -> StoredSound:
         container, subtype, log = sound.format, sound.subtype, sound.extra_info
     if (sizes := _CUT_SHORT.search(log)) and int(sizes[1]) > int(sizes[2]):
         raise damaged_sound(f"its header counts {int(sizes[1]):,} bytes of samples, but {int(sizes[2]):,} follow")
-    if container == "OGG" and not _has_last_ogg_page(file, file_size):
-        raise damaged_sound("its last page is missing")
+    if container == "OGG":
+        check_pages(file)
+        return _OggSound(rate, channels, length)
     if length == _UNKNOWN_LENGTH:  # as in a FLAC file that was written to a pipe
         return inspect_with_pyav(file, file_size)
     is_seekable = subtype.startswith(("PCM", "FLOAT", "DOUBLE", "ULAW", "ALAW"))
@@ -135,28 +137,25 @@ def _pyav() -> Iterator[Any]:
 
 def _joined(frames: Iterable[Any], rate: int, channels: int) -> Array:
     """Return PyAV's frames end to end, as (samples, channels)."""
-    planes: list[list[bytes | memoryview]] = []
-    sample_format, length = None, 0
-    for frame in frames:
-        if sample_format is None:
-            sample_format, planes = frame.format, [[] for _ in frame.planes]
-            step_bytes = sample_format.bytes * channels // len(planes)
-        if frame.is_corrupt:
-            raise damaged_sound("a packet does not decode")
-        if (frame.sample_rate, frame.layout.nb_channels, frame.format.name) != (rate, channels, sample_format.name):
-            raise BadSoundError("the sound changes its rate or its channels midway. Save it again with one of each.")
-        check_size(length := length + frame.samples, channels)
-        for pieces, plane in zip(planes, frame.planes, strict=True):
-            pieces.append(memoryview(plane)[: frame.samples * step_bytes])
-    if sample_format is None:
-        return np.empty((0, channels), np.float32)
-    dtype = _SAMPLE_TYPES.get(sample_format.packed.name)
-    if dtype is None:
-        raise BadSoundError(f"its samples are of the type {sample_format.name}, which is not read. Save it as FLAC.")
-    samples = np.column_stack([np.frombuffer(b"".join(pieces), dtype) for pieces in planes]).reshape(-1, channels)
-    if dtype is np.uint8:
-        return (samples.astype(np.int16) - 128) << 8
-    return samples.astype(np.float32) if dtype is np.float64 else samples
+    with _pyav() as av:
+        queue = av.AudioFifo()
+        for frame in frames:
+            if frame.is_corrupt:
+                raise damaged_sound("a packet does not decode")
+            check_size(queue.samples, channels)
+            frame.pts = None
+            try:
+                queue.write(frame)
+            except ValueError:
+                raise BadSoundError(_CHANGES_MIDWAY) from None
+        if (whole := queue.read()) is None:
+            return np.empty((0, channels), np.float32)
+    if (whole.sample_rate, whole.layout.nb_channels) != (rate, channels):
+        raise BadSoundError(_CHANGES_MIDWAY)
+    if (dtype := _SAMPLE_TYPES.get(whole.format.packed.name)) is None:
+        raise BadSoundError(f"its samples are of the type {whole.format.name}, which is not read. Save it as FLAC.")
+    samples: Array = whole.to_ndarray().T if whole.format.is_planar else whole.to_ndarray().reshape(-1, channels)
+    return as_signed(samples) if dtype is np.uint8 else samples.astype(dtype, copy=False)
 
 
 def decode_mp3_frames(data: bytes, rate: int, channels: int) -> Array:

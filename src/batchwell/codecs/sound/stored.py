@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
+import numpy as np
+
 from batchwell._native.arrays import Array
 
 _MOST_RATE, _MOST_CHANNELS = 1 << 22, 1 << 10
@@ -22,12 +24,17 @@ def damaged_sound(cause: object) -> BadSoundError:
     return BadSoundError(f"the sound is truncated or damaged ({cause}). Restore it from its source.")
 
 
+def as_signed(samples: Array) -> Array:
+    """Return unsigned samples of 8 bits as int16."""
+    return (samples.astype(np.int16) - 128) << 8
+
+
 def check_size(length: int, channels: int) -> None:
     """Refuse to decode more at once than the limit."""
     if length * channels > MOST_VALUES:
         raise BadSoundError(
             f"{length:,} samples of {channels} channel(s) are over the limit of {MOST_VALUES:,} values at once. Take "
-            "parts of a WAV, FLAC or MP3 file with windows() or RandomClip, or cut the file."
+            "parts of a WAV, FLAC, Ogg or MP3 file with windows() or RandomClip, or cut the file."
         )
 
 
@@ -48,7 +55,7 @@ class StoredSound(ABC):
 
     @abstractmethod
     def read(self, file: BinaryIO, start: int, stop: int) -> Array:
-        """Return exactly these samples, of which there are some, as a C-ordered array of (samples, channels).
+        """Return exactly these samples, of which there are some, as an array of (samples, channels).
 
         The type is int16, int32 or float32. Integers span their type's whole range.
         """

@@ -10,7 +10,7 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from batchwell._native.arrays import Array
-from batchwell.codecs.sound.stored import StoredSound, damaged_sound
+from batchwell.codecs.sound.stored import StoredSound, as_signed, damaged_sound
 
 _CHUNK, _FORMAT = struct.Struct("<4sI"), struct.Struct("<HHIIHH")
 _FIRST_CHUNK, _MOST_CHUNKS = 12, 1024
@@ -36,7 +36,7 @@ class WavSound(StoredSound):
             raise damaged_sound("it has become shorter")
         match self.stored_as:
             case "u1":
-                return (samples.astype(np.int16) - 128) << 8
+                return as_signed(samples)
             case "V3":
                 widened = np.zeros(samples.shape, [("low", "u1"), ("high", "V3")])
                 widened["high"] = samples

@@ -103,25 +103,32 @@ class SoundColumn(Wrapper):
     def __init__(self, base: Column, decoding: SoundDecoding, examples: list[StoredSound]) -> None:
         shape = (None,) if decoding.channels is None else (None, decoding.channels)
         super().__init__(base, Field(_FLOAT32, shape, "tc"[: len(shape)], "audio", rate=decoding.rate))
-        self._usual_seconds = statistics.fmean([sound.length / sound.rate for sound in examples] or [1])
+        self.decoding, self.encoded = decoding, True
         self._seeks = isinstance(base, FileBytes | SpanColumn) and all(sound.seeks for sound in examples)
-        is_worth_keeping = self._usual_seconds <= _LONGEST_KEPT_SECONDS or not self._seeks
-        self.decoding, self.encoded, self.decoder = decoding, True, RecordingDecoder(decoding, is_worth_keeping)
+        self.expect(statistics.fmean([sound.length / sound.rate for sound in examples] or [1]))
         # To inspect an MP3 file takes a pass over it. The key has the file's size, in case that is replaced.
-        self._remembered: dict[tuple[int, int], StoredSound] = {}
+        self._remembered: dict[tuple[object, int], StoredSound] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return {**{name: value for name, value in vars(self).items() if name != "_lengths"}, "_remembered": {}}
+
+    def expect(self, usual_seconds: float) -> None:
+        """Take note of how long a row usually is, which says how much memory it takes and if it is worth caching."""
+        self._usual_seconds = usual_seconds
+        self.decoder = RecordingDecoder(self.decoding, usual_seconds <= _LONGEST_KEPT_SECONDS or not self._seeks)
 
     def cut(self, seconds: Array) -> SoundColumn:
         """Return the part of each sound at an offset and of a duration. A NaN for the duration means all the rest."""
         column = copy.copy(self)
         column.seconds = seconds
+        if (durations := seconds[:, 1][seconds[:, 1] > 0]).size:
+            column.expect(float(durations.mean()))
         return column
 
     def inspect(self, row: int, file: BinaryIO) -> tuple[StoredSound, range]:
         """Return what a row's file holds, and which of its samples at the field's rate the row is."""
-        key = row, file.seek(0, os.SEEK_END)
+        # The rows of a manifest may share a file.
+        key = getattr(file, "name", row), file.seek(0, os.SEEK_END)
         if (sound := self._remembered.get(key)) is None:
             if len(self._remembered) >= _REMEMBERED_ROWS:
                 self._remembered.clear()

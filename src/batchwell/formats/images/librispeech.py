@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -30,8 +31,9 @@ _LARGEST_TRANSCRIPT = 1 << 24
 def _entries(root: str, transcript: str) -> list[tuple[str, str]]:
     """Return the path without its extension, and the text, of each utterance in a chapter's transcript."""
     path, folder = os.path.join(root, transcript), transcript[: transcript.rfind("/") + 1]
+    content = read_small(path, _LARGEST_TRANSCRIPT)
     try:
-        lines = read_small(path, _LARGEST_TRANSCRIPT).decode("utf-8-sig").splitlines()
+        lines = content.decode(json.detect_encoding(content)).splitlines()
     except UnicodeDecodeError as error:
         raise DataError(f"{path}: the text is not UTF-8 (at byte {error.start}). Save it as that.") from None
     entries: dict[str, str] = {}
