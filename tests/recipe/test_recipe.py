@@ -18,6 +18,7 @@ SAMPLE = DATA / "recipes" / "imagenet64.yaml"
 ROWS = 20
 ARRAY_OPTIONS = ["unpack", "along", "dtype", "shape", "offset", "columns", "sparse", "offsets"]
 RECORD_OPTIONS = ["config", "varying", "parse"]
+MEDIA_OPTIONS = ["sample_rate", "channels", "fps"]
 FORMAT_OPTIONS = [
     *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "date_order", "sheet"],
     *["mode", "exif", "jpeg", "decode", "max_pixels", "records"],
@@ -102,7 +103,7 @@ def test_every_argument_of_open_and_loader_has_a_key():
         *loader_arguments,
     ]
     named = set(inspect.signature(bw.open).parameters) - {"options"}
-    keys = {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS, *RECORD_OPTIONS}
+    keys = {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS, *RECORD_OPTIONS, *MEDIA_OPTIONS}
     # An error cuts so long a list short, so each key is tried as well.
     offered = set(keys_offered({"data": {"?": 1}}))
     assert offered <= keys
