@@ -155,8 +155,9 @@ def test_a_red_of_bt709_stays_that_red(tmp_path, pix_fmt, is_full_range):
     assert np.abs(whole(path).astype(int) - (224, 32, 48)).max() <= 2
 
 
-def test_an_odd_size_is_kept(tmp_path):
-    path = write_video(tmp_path / "v.mkv", [picture(number, 33, 47) for number in range(3)], ("ffv1", {}))
+@pytest.mark.parametrize("size", [(33, 47), (9, 7), (16, 16), (20, 50)])
+def test_an_odd_or_small_size_is_kept(tmp_path, size):
+    path = write_video(tmp_path / "v.mkv", [picture(number, *size) for number in range(3)], ("ffv1", {}))
     assert np.abs(whole(path) - [by_formula(frame) for frame in decoded_from_start(path)]).max() < 1
 
 

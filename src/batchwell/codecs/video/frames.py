@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from batchwell.codecs.timed import Recording, RecordingDecoder
 from batchwell.codecs.video.container import import_av
 from batchwell.codecs.video.index import Appearance
 from batchwell.io.context import ReadContext
+
+# The top, left, bottom and right of some pixels.
+Box: TypeAlias = tuple[int, int, int, int]
 
 # The shares of red and blue in luma, and swscale's name, for the matrices as ITU-T H.273 numbers them.
 _BT601 = 0.299, 0.114, "ITU601"
@@ -55,6 +58,20 @@ def _planes(frame: Any) -> list[Bytes]:
     return [np.ndarray((plane.height, plane.line_size), UINT8, plane) for plane in frame.planes]
 
 
+def _by_kernel(frame: Any, appearance: Appearance, out: Array | None = None, box: Box | None = None) -> Array:
+    """Convert at least a box of a frame as it is stored, into `out` if the kernel can write there."""
+    from batchwell.codecs.video.yuv_kernels import PIXELS_AT_ONCE, yuv_to_rgb
+
+    (height, width), planes = appearance[:2], _planes(frame)
+    padding = max(width % 2, PIXELS_AT_ONCE - width)
+    if padding:
+        planes = [np.pad(plane, ((0, 0), (0, padding))) for plane in planes]
+    pixels = np.empty((height, width + padding, 3), UINT8) if out is None or padding else out
+    factors = _factors(appearance.matrix, appearance.is_full_range)
+    yuv_to_rgb((*planes, pixels.reshape(height, -1)), factors, box or (0, 0, height, width))
+    return pixels[:, :width] if padding else pixels
+
+
 def _by_swscale(frame: Any, appearance: Appearance) -> Array:
     flags = import_av().video.reformatter.Interpolation
     pixels: Array = frame.to_ndarray(
@@ -68,19 +85,16 @@ def _by_swscale(frame: Any, appearance: Appearance) -> Array:
     return pixels
 
 
-def convert_frame(frame: Any, appearance: Appearance, out: Array, box: tuple[int, int, int, int] | None = None) -> None:
-    """Write a frame into `out`, upright. Given a `box` (top, left, bottom, right), the rest may be left unwritten."""
-    height, width = appearance[:2]
+def convert_frame(frame: Any, appearance: Appearance, out: Array, box: Box | None = None) -> None:
+    """Write a frame into `out`, upright. Given a `box`, the rest may be left unwritten."""
     if appearance.is_depth:
-        pixels = _planes(frame)[0].view(">u2" if appearance.pixel_format.endswith("be") else "<u2")[:, :width, None]
+        pixels = _planes(frame)[0].view(">u2" if appearance.pixel_format.endswith("be") else "<u2")[
+            :, : appearance.width, None
+        ]
     elif appearance.pixel_format in _KERNEL_FORMATS:
-        from batchwell.codecs.video.yuv_kernels import yuv_to_rgb
-
-        is_upright = appearance.orientation == 1
-        pixels = out if is_upright else np.empty((height, width, 3), UINT8)
-        (luma, blue, red), factors = _planes(frame), _factors(appearance.matrix, appearance.is_full_range)
-        box = box if box and is_upright else (0, 0, height, width)
-        yuv_to_rgb(luma, blue, red, factors, box, pixels.reshape(height, -1))
+        pixels = (
+            _by_kernel(frame, appearance, out, box) if appearance.orientation == 1 else _by_kernel(frame, appearance)
+        )
     else:
         pixels = _by_swscale(frame, appearance)
     if pixels is not out:
@@ -109,8 +123,8 @@ class Frame(Encoded):
     def shape(self) -> tuple[int, ...]:
         return *self.size(), pixel_type(self._appearance)[1]
 
-    def pixels(self, box: tuple[int, int, int, int] | None = None) -> Array:
-        """Return an image of which at least the `box` (top, left, bottom, right), or else all, is written."""
+    def pixels(self, box: Box | None = None) -> Array:
+        """Return an image of which at least the `box`, or else all, is written."""
         image = np.empty(self.shape, pixel_type(self._appearance)[0])
         convert_frame(self._frame, self._appearance, image, box)
         return image

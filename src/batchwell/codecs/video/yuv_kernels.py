@@ -1,56 +1,83 @@
-"""Converts 8-bit 4:2:0 YUV to RGB."""
+"""Converts 8-bit 4:2:0 YUV to RGB. The vectors are written out, since LLVM's own are ten times slower."""
 
 from __future__ import annotations
 
-import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
+from numba.extending import intrinsic
 
 from batchwell._native.arrays import Bytes
-from batchwell._native.jit import inline, kernel
-from batchwell._native.vector_kernels import empty
+from batchwell._native.jit import kernel
+from batchwell._native.vector_kernels import Arguments, Declared, constant, shuffle, splat, vector_address, vector_call
 
 # Factors have this many bits after the point, and sums this many. Both then fit in 16 bits, which doubles the lanes.
 FACTOR_BITS, _SUM_BITS = 13, 5
+PIXELS_AT_ONCE = 32
+_SHORT, _INT = ir.IntType(16), ir.IntType(32)
 
 
-@inline
-def _scaled(value: np.int16, factor: int) -> np.int16:
-    """Multiply a signed byte by a factor. Processors have one instruction for the high half of such a product."""
-    return np.int16(np.int32(np.int32(np.int16(value << 8)) * np.int32(np.int16(factor))) >> 16)
+def _scaled(builder: ir.IRBuilder, samples: ir.Value, factor: ir.Value) -> ir.Value:
+    """Return `(samples - 128) * factor` as the high half of a product, which is one instruction on x86."""
+    shorts, ints = (ir.VectorType(kind, samples.type.count) for kind in (_SHORT, _INT))
+    signed = builder.zext(builder.xor(samples, constant(samples, 128)), shorts)
+    operands = builder.shl(signed, constant(signed, 8)), splat(builder, builder.trunc(factor, _SHORT), shorts.count)
+    product = builder.mul(*(builder.sext(operand, ints) for operand in operands))
+    return builder.trunc(builder.lshr(product, constant(product, 16)), shorts)
 
 
-@inline
-def _byte(total: np.int16) -> np.uint8:
-    return np.uint8(min(max(np.int16(np.int16(total) >> _SUM_BITS), np.int16(0)), np.int16(255)))
+def _convert_pixels(
+    _: object, planes: types.UniTuple, places: types.UniTuple, factors: types.UniTuple, offset: types.Integer
+) -> Declared:
+    """Declare `convert_pixels`. `planes` are luma, both chromas and the result, and `places` an index in each."""
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Arguments) -> None:
+        arrays, indices, weights = (cgutils.unpack_tuple(builder, argument) for argument in arguments[:3])
+        pairs = PIXELS_AT_ONCE // 2
+        *sources, target = (
+            vector_address(context, builder, planes.dtype, array, index, count)
+            for array, index, count in zip(arrays, indices, (2 * pairs, pairs, pairs, 6 * pairs), strict=True)
+        )
+        y, u, v = (builder.load(source, align=1) for source in sources)
+        luma, middle = _scaled(builder, y, weights[0]), splat(builder, builder.trunc(arguments[3], _SHORT), pairs)
+        in_green = builder.add(_scaled(builder, v, weights[2]), _scaled(builder, u, weights[3]))
+        channels = []
+        for chroma in (_scaled(builder, v, weights[1]), in_green, _scaled(builder, u, weights[4])):
+            added = builder.add(chroma, middle)
+            total = builder.add(luma, shuffle(builder, added, added, [pixel // 2 for pixel in range(2 * pairs)]))
+            level = vector_call(builder, "smax", builder.ashr(total, constant(total, _SUM_BITS)), constant(total, 0))
+            channels.append(builder.trunc(vector_call(builder, "smin", level, constant(total, 255)), y.type))
+        halves = [shuffle(builder, *two, list(range(4 * pairs))) for two in (channels[:2], [channels[2]] * 2)]
+        interleaved = [channel * 2 * pairs + pixel for pixel in range(2 * pairs) for channel in range(3)]
+        builder.store(shuffle(builder, *halves, interleaved), target, align=1)
+
+    return types.void(planes, places, factors, types.intp), emit
+
+
+convert_pixels = intrinsic(_convert_pixels)
 
 
 @kernel
-def yuv_to_rgb(
-    luma: Bytes, blue: Bytes, red: Bytes, factors: tuple[int, ...], box: tuple[int, int, int, int], out: Bytes
-) -> None:
-    """Convert the `box` (top, left, bottom, right) of three planes into the same box of `out`, (height, 3 * width).
+def yuv_to_rgb(planes: tuple[Bytes, ...], factors: tuple[int, ...], box: tuple[int, int, int, int]) -> None:
+    """Convert at least the `box` (top, left, bottom, right) of a frame. Each pixel takes its nearest chroma.
 
-    `factors` has that of luma, of red chroma in red and green, and of blue chroma in green and blue; and then the level
-    to which luma 128 goes. Each pixel takes its nearest chroma.
+    `planes` are luma, blue and red chroma, and the result as (height, 3 * width). The width is even, and no less than
+    `PIXELS_AT_ONCE`. `factors` has that of luma, of red chroma in red and green, and of blue chroma in green and blue;
+    and then the level to which luma 128 goes.
     """
-    top, left, bottom, right = box
-    left -= left % 2
-    width, pairs = right - left, (right - left + 1) // 2
-    # What chroma adds to each channel of each pixel. Two rows share it.
-    added = empty((3, 2 * pairs), np.int16)
-    to_red, to_green, to_blue = added[0], added[1], added[2]
+    (top, left, bottom, right), (luma, blue, red, out) = box, planes
+    last_column = out.shape[1] // 3 - PIXELS_AT_ONCE
     # Each product is rounded down, and so is their sum.
-    middle = (factors[5] >> FACTOR_BITS - _SUM_BITS) + (1 << _SUM_BITS - 1) + 1
+    offset = (factors[5] >> FACTOR_BITS - _SUM_BITS) + (1 << _SUM_BITS - 1) + 1
     for row in range(top, bottom):
-        if row == top or row % 2 == 0:
-            blue_row, red_row = blue[row // 2, left // 2 :], red[row // 2, left // 2 :]
-            for pair in range(pairs):
-                u, v = np.int16(blue_row[pair]) - 128, np.int16(red_row[pair]) - 128
-                to_red[2 * pair] = to_red[2 * pair + 1] = middle + _scaled(v, factors[1])
-                to_green[2 * pair] = to_green[2 * pair + 1] = middle + _scaled(v, factors[2]) + _scaled(u, factors[3])
-                to_blue[2 * pair] = to_blue[2 * pair + 1] = middle + _scaled(u, factors[4])
-        luma_row, out_row = luma[row, left:], out[row, 3 * left :]
-        for place in range(width):
-            y = _scaled(np.int16(luma_row[place]) - 128, factors[0])
-            out_row[3 * place] = _byte(y + to_red[place])
-            out_row[3 * place + 1] = _byte(y + to_green[place])
-            out_row[3 * place + 2] = _byte(y + to_blue[place])
+        for start in range(left - left % 2, right, PIXELS_AT_ONCE):
+            column = min(start, last_column)
+            places = (
+                row * luma.shape[1] + column,
+                row // 2 * blue.shape[1] + column // 2,
+                row // 2 * red.shape[1] + column // 2,
+                row * out.shape[1] + 3 * column,
+            )
+            convert_pixels(planes, places, factors, offset)
