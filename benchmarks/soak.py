@@ -1,6 +1,7 @@
-"""Runs many epochs over windows, a mix and a remote source, and checks that the process does not grow."""
+"""Runs many epochs over windows, a mix, a remote source and videos, and checks that the process does not grow."""
 
 import argparse
+import importlib.util
 import os
 import statistics
 import sys
@@ -14,11 +15,13 @@ import psutil
 
 import batchwell as bw
 from batchwell import transforms as T
-from benchmarks import object_server
+from benchmarks import films, object_server
 from benchmarks.timing import WORKERS
 
 # None of the sources fits in this, so each epoch decodes or fetches all of it again.
 MEMORY = "16MiB"
+# Their indexes do not all fit in memory either.
+VIDEOS = 8000
 # The last quarter of the epochs may exceed the second by this much.
 SLACK = {"MiB": 8, "descriptors": 0, "sockets": 0, "threads": 0}
 
@@ -30,13 +33,28 @@ def write(path, rows, chunk):
         file["run"] = np.arange(rows) // 100
 
 
+def video_files(folder):
+    """Write many short videos of 24 widths, which take more kinds of decoder than are kept."""
+    rng = np.random.default_rng(0)
+    (folder / "a").mkdir(parents=True)
+    scenes = (films.scene(rng, width, 32, 24) for width in range(32, 80, 2))
+    takes = [films.encoded(scene, "libx264", {"g": "8"}) for scene in scenes]
+    for number in range(VIDEOS):
+        (folder / f"a/{number}.mp4").write_bytes(takes[number % len(takes)])
+    return bw.open(folder, fields={"x": "video"})
+
+
 def sources(folder):
+    """Yield a name, a dataset, its transforms, and how many times longer than usual an epoch takes."""
+    steps = [T.RandomCrop(12), T.RandomHorizontalFlip(), T.ToFloat()]
     write(folder / "a.h5", 40_000, 50)
     write(folder / "b.h5", 2_000, 1)
     large, small = bw.open(folder / "a.h5"), bw.open(folder / "b.h5")
-    yield "windows", large.episodes("run").windows({"x": range(4)}, stride=4)
-    yield "a mix", bw.mix({"large": large, "small": small}, weights=[3, 1])
-    yield "a remote source", bw.open(f"s3://{folder.name}/a.h5")
+    yield "windows", large.episodes("run").windows({"x": range(4)}, stride=4), steps, 1
+    yield "a mix", bw.mix({"large": large, "small": small}, weights=[3, 1]), steps, 1
+    yield "a remote source", bw.open(f"s3://{folder.name}/a.h5"), steps, 1
+    if importlib.util.find_spec("av"):
+        yield "videos", video_files(folder / "videos"), [T.RandomClip(4, stride=2), T.RandomResizedCrop(12)], 10
 
 
 def usage():
@@ -52,10 +70,9 @@ def usage():
     }
 
 
-def soak(name, data, epochs):
+def soak(name, data, steps, epochs):
     """Print the median use in each quarter of the epochs, and tell whether it is flat."""
-    steps = {"x": [T.RandomCrop(12), T.RandomHorizontalFlip(), T.ToFloat()]}
-    with bw.Loader(data, 256, shuffle=True, transforms=steps, memory=MEMORY, num_workers=WORKERS) as loader:
+    with bw.Loader(data, 256, shuffle=True, transforms={"x": steps}, memory=MEMORY, num_workers=WORKERS) as loader:
         found = [usage() for _ in range(epochs) if sum(1 for _ in loader)]
         print(f"{name}: {loader.stats()['samples']:,} samples, {loader.stats()['requests']:,} requests")
     is_flat = True
@@ -75,7 +92,7 @@ def main():
         (folder := Path(top, "bucket")).mkdir()
         os.environ["AWS_ENDPOINT_URL"], server = object_server.in_own_process(top, 0.005)
         with server:
-            results = [soak(name, data, epochs) for name, data in sources(folder)]
+            results = [soak(*source, max(4, epochs // cost)) for *source, cost in sources(folder)]
     sys.exit(not all(results))
 
 
