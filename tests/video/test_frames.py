@@ -6,9 +6,11 @@ import pytest
 import batchwell as bw
 from batchwell import transforms as T
 
-av = pytest.importorskip("av")
+pytest.importorskip("av")
 
-from tests.video.films import (  # noqa: E402
+import av
+
+from tests.video.films import (
     AV1,
     H264,
     by_formula,
@@ -20,7 +22,6 @@ from tests.video.films import (  # noqa: E402
     picture,
     write_video,
 )
-from tests.video.tmp_open import open_videos  # noqa: E402
 
 UNEVEN_TIMES = np.cumsum([0, *np.random.default_rng(0).choice([10, 30, 90], 59)]).tolist()
 
@@ -75,7 +76,7 @@ FILES = {
 
 
 def whole(path, **options):
-    return np.asarray(open_videos(path, **options)[0]["video"])
+    return np.asarray(bw.open(path, **options)[0]["video"])
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -85,7 +86,7 @@ def test_each_frame_read_alone_is_that_of_a_decode_from_the_start(tmp_path, name
     np.testing.assert_array_equal(numbers_in(frames), range(7 if name == "edit_list.mp4" else 0, 60))
     expected = [by_formula(frame, is_full_range=name == "mjpeg.avi") for frame in decoded_from_start(path)]
     assert np.abs(frames - expected).max() < 1
-    data = open_videos(path)
+    data = bw.open(path)
     assert data.fields["video"].shape == (None, 64, 96, 3)
     assert data.fields["video"].rate == (None if name == "variable_rate.mp4" else 30)
     alone = data.windows({"video": 0})
@@ -108,7 +109,7 @@ def test_fps_gives_the_frame_on_show_at_each_tick(tmp_path, name, fps):
             shown, np.searchsorted(UNEVEN_TIMES, np.arange(len(shown)) * 1000 / fps, "right") - 1
         )
         assert UNEVEN_TIMES[-1] <= len(shown) * 1000 / fps <= UNEVEN_TIMES[-1] + 90 + 1000 / fps
-    assert open_videos(path, fps=fps).fields["video"].rate == fps
+    assert bw.open(path, fps=fps).fields["video"].rate == fps
 
 
 @pytest.mark.parametrize(("degrees", "is_mirrored"), [(90, False), (180, False), (-90, False), (0, True), (90, True)])
@@ -119,7 +120,7 @@ def test_frames_come_upright(tmp_path, degrees, is_mirrored):
     )
     expected = np.rot90(stored, degrees // 90, axes=(1, 2))[:, :, :: -1 if is_mirrored else 1]
     np.testing.assert_array_equal(whole(path), expected)
-    data = open_videos(path)
+    data = bw.open(path)
     assert data.fields["video"].shape[1:] == expected.shape[1:]
     (batch,) = bw.Loader(data, 1, transforms={"video": [T.CenterClip(4), T.Resize(expected.shape[1:3])]})
     np.testing.assert_array_equal(batch["video"][0], expected)
@@ -190,7 +191,7 @@ def test_a_damaged_packet_is_an_error_of_the_frames_that_need_it(tmp_path, codec
     path = write_video(tmp_path / "hurt.mp4", codec=codec)
     expected = whole(path)
     damage_packet(path, 24)
-    frames = open_videos(path).windows({"video": 0})
+    frames = bw.open(path).windows({"video": 0})
     for number in (24, 25):
         with pytest.raises(bw.DataError, match=r"hurt\.mp4.*damaged"):
             frames[number]

@@ -216,6 +216,8 @@ def _field_report(facts: FieldFacts) -> _Report:
         "axes": field.axes,
         "kind": field.kind,
         "classes": field.classes,
+        "rate": field.rate,
+        "recordings": dataclasses.asdict(facts.recordings) if facts.recordings else None,
         "splits": facts.splits,
         "row_bytes": facts.row_bytes,
         "unwritten_rows": facts.unwritten,
@@ -271,6 +273,25 @@ def _shuffle(split: _Report) -> str:
     return f"full{kept}" if split["shuffle"] else "not known"
 
 
+def _spread(figures: list[float]) -> str:
+    """Spell the least, the median and the most of some figures."""
+    spelt = [f"{round(figure, 2):,g}" for figure in figures]
+    if len(set(spelt)) < 2:
+        return "".join(spelt[:1])
+    return f"{spelt[0]} to {spelt[2]}, median {spelt[1]}"
+
+
+def _show_recordings(recordings: Mapping[str, _Report]) -> None:
+    if not recordings:
+        return
+    _heading("Recordings")
+    lines = []
+    for name, facts in recordings.items():
+        rates, seconds, distances = (_spread(facts[key]) for key in ("rates", "seconds", "key_distances"))
+        lines.append((name, f"{facts['measured']:,}", rates or "varies", seconds, distances))
+    _table(lines, ("name", "measured", "rate", "seconds", "frames between key frames"), _MOST_LINES)
+
+
 def _show_opened(report: _Report, facts: SourceFacts) -> None:
     fields, splits = report["fields"], report["splits"]
     _paragraph(report["sample"])
@@ -293,6 +314,7 @@ def _show_opened(report: _Report, facts: SourceFacts) -> None:
             notes.append(f"(only in {', '.join(field['splits'])})")
         lines.append((name, field["dtype"], str(field["shape"]), " ".join(filter(None, notes))))
     _table(lines, ("name", "type", "shape", ""), _MOST_LINES)
+    _show_recordings({name: field["recordings"] for name, field in fields.items() if field["recordings"]})
     _heading("Storage")
     lines = [
         (name, _layout(fields[name]["storage"]), _reader(one.storage), f"{one.storage.amplification:,.1f}")

@@ -16,6 +16,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.encoded import Encoded
+from batchwell.codecs.video.recording import EncodedVideo
 from batchwell.dataset.blocks import bad_rows, scan
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
@@ -201,6 +202,14 @@ def _decoded_at_once(samples: Values, field: Field) -> int:
     return 1
 
 
+def _verified(sample: object, is_compared: bool) -> object:
+    """Decode every frame of a video, which may not fit in memory, and let its bytes stand for it. Others stay."""
+    if not isinstance(sample, EncodedVideo):
+        return sample
+    sample.visit_frames(np.arange(len(sample.index)), lambda number, frame: None, ReadContext())
+    return sample.data if is_compared else np.zeros(0, np.uint8)
+
+
 def _examine_column(
     split: str, name: str, column: Column, is_compared: bool, run: Rows, context: ReadContext
 ) -> list[_Tally | Unreadable]:
@@ -218,7 +227,8 @@ def _examine_column(
             return
 
         def decode(places: Rows) -> None:
-            tally(rows[places], decoded([values[place] for place in places], column.field, ReadContext()))
+            samples = [_verified(values[place], is_compared) for place in places]
+            tally(rows[places], decoded(samples, column.field, ReadContext()))
 
         count = _decoded_at_once(values, column.field)
         for start in range(0, len(rows), count):

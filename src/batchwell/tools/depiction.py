@@ -17,7 +17,8 @@ _MOST_LINES = 8
 # An array this many times longer than wide is a signal, not a picture.
 _SIGNAL_ASPECT = 4
 # A window shows this many of its frames, and may have this many lines in its plot.
-_MOST_FRAMES, _MOST_WINDOW_LINES = 5, 16
+MOST_FRAMES, _MOST_WINDOW_LINES = 5, 16
+_SPECTRA, _SPECTRUM_SAMPLES = 256, 512
 
 
 class Style(enum.Enum):
@@ -98,7 +99,7 @@ def _views(sample: Array, axes: str, place: Mapping[str, int]) -> list[Array]:
         ]
     if axes.count("t") == 1:
         axis = axes.index("t")
-        steps = np.linspace(0, sample.shape[axis] - 1, min(sample.shape[axis], _MOST_FRAMES)).round().astype(int)
+        steps = np.linspace(0, sample.shape[axis] - 1, min(sample.shape[axis], MOST_FRAMES)).round().astype(int)
         return [_as_hwc(sample.take(step, axis), axes.replace("t", "")) for step in steps]
     return [_as_hwc(sample, axes)]
 
@@ -129,6 +130,16 @@ def _as_matrix(sample: Array, turned: bool) -> Array:
     while sample.ndim > 2:
         sample = sample[len(sample) // 2]
     return np.atleast_2d(sample.T if turned else sample)
+
+
+def _spectrogram(sound: Array) -> Array:
+    """Return the logarithm of the power in evenly spaced pieces of a sound, with the highest frequency on top."""
+    mono = sound.reshape(len(sound), -1).mean(axis=1)
+    pieces = np.lib.stride_tricks.sliding_window_view(np.pad(mono, _SPECTRUM_SAMPLES // 2), _SPECTRUM_SAMPLES)
+    chosen = pieces[np.linspace(0, len(pieces) - 1, _SPECTRA).astype(int)]
+    power = np.abs(np.fft.rfft(chosen * np.hanning(_SPECTRUM_SAMPLES))) ** 2
+    logarithms: Array = np.log10(np.maximum(power, power.max() * 1e-8 + 1e-20))
+    return logarithms.T[::-1]
 
 
 def _depict_signal(name: str, samples: list[Array]) -> Depiction:
@@ -165,6 +176,8 @@ def depict(
     # An empty sample is drawn as one blank value.
     blank = np.zeros((1,) * largest.ndim, largest.dtype)
     arrays = [blank if not one.size else np.abs(one) if one.dtype.kind == "c" else one for one in samples]
+    if field.kind == "audio" and field.axes in ("t", "tc"):
+        return Depiction(name, Style.HEAT_MAP, list(map(_spectrogram, arrays)))
     if field.axes in ("t", "tc", "ct") and len(field.axes) == largest.ndim:
         lines = [_as_matrix(sample, field.axes == "tc") for sample in arrays]
         return Depiction(name, Style.PLOT if max(map(len, lines)) <= _MOST_WINDOW_LINES else Style.HEAT_MAP, lines)

@@ -17,7 +17,7 @@ from batchwell.dataset.blocks import blocks_of
 from batchwell.dataset.column import Column, Storage
 from batchwell.dataset.dataset import Dataset, source_of, table_of
 from batchwell.dataset.episodes import flat_steps
-from batchwell.dataset.field import PICTURE_KINDS, Field, channel_axis, is_text, summary
+from batchwell.dataset.field import PICTURE_KINDS, TIMED_KINDS, Field, channel_axis, is_text, summary
 from batchwell.dataset.rows import as_array
 from batchwell.dataset.sparse import SPARSE
 from batchwell.dataset.table import Table
@@ -26,6 +26,7 @@ from batchwell.errors import DataError, listing
 from batchwell.loader.budget import divide_memory
 from batchwell.loader.ordering import shuffled_stream
 from batchwell.order.block_streams import BlockShuffled, PoolShuffled
+from batchwell.tools.recordings import RecordingFacts, recording_facts
 from batchwell.tools.traffic import TrafficFigures, estimated_traffic
 
 # This is the name of rows that are not one of a source's splits.
@@ -89,6 +90,7 @@ class FieldFacts:
     splits: tuple[str, ...]
     # How many rows were never written, in all its splits, or None if there are too many rows to look.
     unwritten: int | None
+    recordings: RecordingFacts | None
 
 
 @dataclass(frozen=True)
@@ -186,13 +188,21 @@ def _field_facts(columns: Mapping[str, Column]) -> FieldFacts:
     unwritten = None
     if sum(map(len, columns.values())) <= _MOST_PLANNED_ROWS:
         unwritten = sum(len(rows) for column in columns.values() for rows in unwritten_rows(column))
+    recordings = recording_facts(slowest)
     return FieldFacts(
-        slowest.field, slowest.storage(), slowest.row_bytes(), _in_blocks(slowest), tuple(columns), unwritten
+        slowest.field,
+        slowest.storage(),
+        slowest.row_bytes(),
+        _in_blocks(slowest),
+        tuple(columns),
+        unwritten,
+        recordings,
     )
 
 
 _SAMPLES = {
     "folder": "one image file",
+    "lerobot": "one frame of an episode",
     "list": "one line of the list, with the image that it names",
     "table": "one row of the table, with any images that it names",
     "text": "one line",
@@ -226,6 +236,8 @@ def _sample(format_name: str, table: Table, fields: Mapping[str, FieldFacts]) ->
         what = "one episode"
     elif any(facts.storage.layout == "records" for facts in fields.values()):
         what = "one record, which has a name of its own"
+    elif format_name == "folder" and any(facts.field.kind in TIMED_KINDS for facts in fields.values()):
+        what = "one recording"
     elif format_name in ("hdf5", "netcdf3", "numpy", "zarr") and table.stems is not None:
         what = "one whole file, group or array"
     held = [f"{name!r} is {summary(one.field)}" for name, one in list(fields.items())[:_MOST_NAMED_FIELDS]]
@@ -298,6 +310,8 @@ def _about_blocks(facts: SourceFacts) -> list[Advice]:
         effect = f"The {size} of decoded rows do not fit in memory, so a loader can shuffle only blocks of them."
     else:
         effect = f"To shuffle fully, a loader decodes it all once and keeps {size} in memory."
+    if major[worst].storage.layout == "video":
+        return [Advice(f"The frames of {listing(major, 5)} are decoded in groups of pictures. {effect}")]
     also = f" The same goes for {listing(others, 5)}." if others else ""
     return [Advice(f"{_grouping(worst, major[worst])}{also} {effect}", repack=True)]
 
@@ -348,6 +362,8 @@ def _about_field(name: str, facts: FieldFacts) -> list[Advice]:
     field, found = facts.field, []
     if None in field.shape and not is_text(field):
         remedy = "Resize or RandomResizedCrop" if field.kind in PICTURE_KINDS else "PadToLongest"
+        if field.kind == "video":
+            remedy = "RandomClip or SampleFrames" + (", and then a resize," if None in field.shape[1:] else "")
         found.append(Advice(f"The shape of {name!r} may vary, so a batch of it is a list. {remedy} makes it an array."))
     try:
         if len(field.shape) == 3 and not is_text(field):

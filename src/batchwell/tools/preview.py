@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchwell._native.arrays import Rows, Values
-from batchwell.dataset.dataset import Dataset
+from batchwell.dataset.dataset import Dataset, table_of
 from batchwell.dataset.field import Field, channel_axis
 from batchwell.dataset.mix import Mix
 from batchwell.errors import whole_number
 from batchwell.loader.batches import Costs, output_names
 from batchwell.loader.loader import Loader, engine_of
 from batchwell.order.steps import RankSlice
+from batchwell.tools.depiction import MOST_FRAMES
+from batchwell.transforms.clips import SampleFrames
 from batchwell.transforms.pipeline import Pipeline
 from batchwell.transforms.transform import BatchContext
 from batchwell.transforms.values import Normalize
@@ -73,8 +75,8 @@ def preview(data: Dataset | Mix | Loader, *, count: int = 16) -> Image:
 
     Of a Dataset it shows rows from all over, the same each time. Of a Loader it shows the start of the next epoch,
     after the transforms and with Normalize undone; the loader keeps its place. Masks, boxes with their labels, and
-    keypoints are laid over their images, and signals are drawn as plots or heat maps. A window shows as a strip of
-    frames, and a volume or a patch by three slices, which pass through what its mask labels.
+    keypoints are laid over their images, and signals are drawn as plots or heat maps. A window or a video shows as a
+    strip of frames, a sound as a spectrogram, and a volume or a patch by three slices through what its mask labels.
     """
     from batchwell.tools.drawing import draw_grid
 
@@ -93,4 +95,7 @@ def preview(data: Dataset | Mix | Loader, *, count: int = 16) -> Image:
     if not len(data):
         raise ValueError(_NO_ROWS)
     rows = np.sort(np.random.default_rng(0).choice(len(data), min(count, len(data)), replace=False))
-    return draw_grid(rows.tolist(), dict(data[rows].items()), dict(data.fields.items()))
+    # Only the frames that are shown are decoded.
+    clips = {name: SampleFrames(MOST_FRAMES) for name, field in data.fields.items() if field.kind == "video"}
+    samples = Pipeline(clips, data.fields).read(table_of(data).columns, rows)[0] if clips else data[rows]
+    return draw_grid(rows.tolist(), {name: samples[name] for name in data.fields}, dict(data.fields.items()))

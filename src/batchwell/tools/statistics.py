@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,9 +14,11 @@ from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import Field, channel_axis, summary
 from batchwell.dataset.labels import blank_rows
+from batchwell.dataset.tiles import sizes_of
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.transforms.pipeline import Pipeline, Stages
+from batchwell.transforms.clips import Clipping
+from batchwell.transforms.pipeline import Pipeline, Stages, parse_stages
 
 # Values are widened to float64 this many at a time.
 _PIECE = 1 << 20
@@ -97,8 +100,13 @@ class _Slabs(Wrapper):
 def _in_slabs(column: Column) -> Column:
     """Return the column, in slabs if its rows are long sequences or volumes."""
     field, grain, size = column.field, column.stored_layout().tile, column.row_bytes()
-    if size <= 4 * _SLAB_BYTES or grain is None or (lengths := column.sizes_on_axis(0)) is None:
+    # A video is far larger than its file.
+    if (size <= 4 * _SLAB_BYTES and field.kind != "video") or grain is None:
         return column
+    if (lengths := column.sizes_on_axis(0)) is None or not len(lengths):
+        return column
+    if field.kind == "video":
+        size = int(math.prod(sizes_of(column, axis).mean() for axis in range(len(field.shape))))
     # The first axis of a picture may be its channels, or be resized.
     if (field.axes[0] in "chw") if field.axes else len(field.shape) == 3 and not {1, 3, 4}.isdisjoint(field.shape):
         return column
@@ -126,7 +134,9 @@ def _measure(name: str, column: Column, transforms: Stages, skip_nan: bool) -> _
         isinstance(transforms, list) and any(isinstance(item, Mapping) for item in transforms)
     )
     stages: Any = transforms if is_stage or transforms is None else {name: transforms}
-    pieces = _in_slabs(column)
+    # A clip is taken of a whole row, and decodes only itself.
+    has_clip = any(isinstance(step, Clipping) for chain in parse_stages(stages) for step in chain.transforms)
+    pieces = column if has_clip else _in_slabs(column)
     pipeline = Pipeline(stages, {name: pieces.field})
 
     def measure(rows: Rows) -> _Figures | None:

@@ -41,6 +41,8 @@ class Timing:
 
 def usual_batch_size(dataset: Dataset) -> int:
     """Return a batch size that suits the data. Photographs at their full size are large."""
+    if any(field.kind == "video" for field in dataset.fields.values()):
+        return 4
     pictures = (field for field in dataset.fields.values() if field.kind in PICTURE_KINDS)
     return 32 if None in map(fixed_shape, pictures) else 256
 
@@ -70,6 +72,10 @@ def _advice(bottleneck: str, loader: Loader) -> list[str]:
         found.append("The rows come from URLs. With cache_dir=, later epochs read them from a local disk.")
     elif any(storage.fallback for storage in storages):
         found.append("Some fields are read by one thread at a time. `batchwell pack` makes them direct.")
+    elif bottleneck == "decode" and any("video" in (storage.layout, *storage.filters) for storage in storages):
+        found.append("Decode fewer frames: put the clip first, take several from a video with Views, or raise memory=.")
+    elif bottleneck == "decode" and any(column.field.kind == "audio" for column in columns):
+        found.append("Decode and resample the sounds once, with dataset.cache(directory).")
     elif stats["shuffle"] == "blocks" or (
         any(budget.streamed for budget in engine_of(loader).config.budgets) and bottleneck == "decode"
     ):

@@ -58,7 +58,7 @@ class ClipOp(Op):
 
     takes_encoded = leaves_input = True
 
-    def __init__(self, transform: _Clipping, tracks: Mapping[Any, _Track], stream: str) -> None:
+    def __init__(self, transform: Clipping, tracks: Mapping[Any, _Track], stream: str) -> None:
         self._transform, self._tracks, self._stream = transform, tracks, stream
         self._clips = {name: transform.clip_field(track) for name, track in tracks.items()}
         masks = {f"{name}_valid": Field(np.dtype(bool), (track.length,), "t") for name, track in tracks.items()}
@@ -131,7 +131,7 @@ class ClipOp(Op):
         return results
 
 
-class _Clipping(Transform):
+class Clipping(Transform):
     """The base of the transforms that take steps. The first field of a key sets them for the others."""
 
     works_by_sample = True
@@ -168,7 +168,7 @@ class _Clipping(Transform):
         return ClipOp(self, tracks, stream)
 
 
-class _EvenClip(_Clipping):
+class _EvenClip(Clipping):
     """The base of the clips whose steps are evenly spaced."""
 
     marks_padding = True
@@ -225,7 +225,7 @@ class CenterClip(_EvenClip):
         return latest // 2
 
 
-class SampleFrames(_Clipping):
+class SampleFrames(Clipping):
     """Take the middle frame of each of `count` equal parts of a sample or, with `jitter`, a random one of each.
 
     A sample with fewer frames than that repeats some.

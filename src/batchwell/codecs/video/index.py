@@ -54,7 +54,7 @@ class Appearance(NamedTuple):
     @property
     def is_depth(self) -> bool:
         """Whether it has one channel of more than 8 bits, whose values are measurements."""
-        return self.pixel_format.startswith("gray1") or self.pixel_format.startswith("gray9")
+        return self.pixel_format.startswith(("gray9", "gray1"))
 
     def upright_size(self) -> tuple[int, int]:
         return (self.width, self.height) if self.orientation in TRANSPOSED else (self.height, self.width)

@@ -28,6 +28,13 @@ MOST_DECODED_BYTES = 1 << 32
 
 
 @dataclass(frozen=True)
+class VideoDecoder(RecordingDecoder):
+    """Decodes whole videos. Its `settings` are the limit on pixels."""
+
+    fps: float | None = None
+
+
+@dataclass(frozen=True)
 class VideoSettings:
     """What every video of a field must become. Where `size` has None, any height or width will do."""
 
@@ -37,7 +44,7 @@ class VideoSettings:
     size: tuple[int | None, ...] = (None, None)
 
     def decoder(self) -> RecordingDecoder:
-        return RecordingDecoder((self.fps, self.max_pixels))
+        return VideoDecoder(self.max_pixels, fps=self.fps)
 
 
 class EncodedVideo(Recording):

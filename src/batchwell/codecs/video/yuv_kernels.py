@@ -49,9 +49,10 @@ def _convert_pixels(
             total = builder.add(luma, shuffle(builder, added, added, [pixel // 2 for pixel in range(2 * pairs)]))
             level = vector_call(builder, "smax", builder.ashr(total, constant(total, _SUM_BITS)), constant(total, 0))
             channels.append(builder.trunc(vector_call(builder, "smin", level, constant(total, 255)), y.type))
-        halves = [shuffle(builder, *two, list(range(4 * pairs))) for two in (channels[:2], [channels[2]] * 2)]
+        (red, green, blue), both = channels, list(range(4 * pairs))
+        red_and_green, blue_twice = shuffle(builder, red, green, both), shuffle(builder, blue, blue, both)
         interleaved = [channel * 2 * pairs + pixel for pixel in range(2 * pairs) for channel in range(3)]
-        builder.store(shuffle(builder, *halves, interleaved), target, align=1)
+        builder.store(shuffle(builder, red_and_green, blue_twice, interleaved), target, align=1)
 
     return types.void(planes, places, factors, types.intp), emit
 

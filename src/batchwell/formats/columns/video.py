@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from batchwell.errors import DataError
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
+from batchwell.io.store import Range
 
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi"),
@@ -42,6 +44,8 @@ _SIGNATURES = re.compile(
 # A column up to this size is indexed when it is opened, so that its field can tell the size and the rate.
 _MOST_SURVEYED_ROWS, _MOST_SURVEYED_BYTES, _MOST_FETCHED_BYTES = 4096, 1 << 30, 1 << 26
 _PROBED_ROWS = 8
+# Longer files are not fetched ahead whole. A clip asks for its own packets.
+_LONG_FILE_BYTES = 1 << 24
 # Longer groups of pictures are cached in parts.
 _MOST_TILE_BYTES, _ANY_SIZE = 1 << 26, 1 << 30
 
@@ -149,6 +153,13 @@ class VideoColumn(Wrapper):
             self._video_at(0).size()
         # A bad video must still be drawn, and have windows, so that reading it raises and `max_errors` can apply.
         return np.where(sizes > 0, sizes, sizes.max(initial=0))
+
+    @functools.cached_property
+    def _has_long_files(self) -> bool:
+        return isinstance(self.base, FileBytes) and self.base.row_bytes() > _LONG_FILE_BYTES
+
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return () if self._has_long_files else self.base.byte_ranges(rows)
 
     def stored_layout(self) -> Layout:
         return Layout((self._tile_steps, _ANY_SIZE, _ANY_SIZE, _ANY_SIZE), self.base.stored_layout().has_blocks)

@@ -93,7 +93,7 @@ def _whole_episodes(table: Table, episodes: list[Episode], root: str, drops: boo
     """Return the rows of the episodes that have as many as the metadata says, and those episodes."""
     numbers = _numbers(table, "episode_index", root)
     order, wanted = np.argsort(numbers, kind="stable"), [episode.number for episode in episodes]
-    starts, stops = (np.searchsorted(numbers[order], wanted, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    starts, stops = (np.searchsorted(numbers[order], wanted, side) for side in ("left", "right"))
     is_whole = stops - starts == [episode.length for episode in episodes]
     if not (drops or is_whole.all()):
         episode, count = episodes[is_whole.argmin()], (stops - starts)[is_whole.argmin()]
@@ -125,8 +125,8 @@ def _timing_problems(table: Table, edges: Rows, fps: float, root: str) -> dict[i
 
 def _text_column(table: Table, name: str, texts: dict[int, str], root: str) -> Column:
     numbers, places = np.unique(_numbers(table, f"{name}_index", root), return_inverse=True)
-    for number in set(numbers.tolist()) - texts.keys():
-        raise DataError(f"{root}: the metadata has no text for {name}_index {number}. Restore it from its source.")
+    if absent := set(numbers.tolist()) - texts.keys():
+        raise DataError(f"{root}: the metadata has no text for {name}_index {min(absent)}. Restore it from its source.")
     column = TextColumn(texts[number] for number in numbers.tolist())
     return RowView(column, places.astype(np.int64), column.field)
 
@@ -166,7 +166,7 @@ def _with_splits(table: Table, metadata: Metadata, episodes: list[Episode], root
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the frames of a dataset. Of its videos, only the first of each camera is read."""
     root, drops = os.fspath(location.path or ""), request.options.missing == "drop"
-    if getattr(request.options, "fps", None) is not None:
+    if request.options.fps is not None:
         raise TypeError("fps= has no meaning for LeRobot, whose rows are its frames. Space the offsets of windows().")
     metadata, known = read_metadata(root), dict[str, bool]()
     cameras = list(filter(request.wants, metadata.cameras))
@@ -180,8 +180,9 @@ def describe(location: Location, request: Request[Options]) -> Source:
     for name, texts in metadata.texts.items():
         if request.wants(name) and f"{name}_index" in columns:
             columns[name] = _text_column(table, name, texts, root)
-    for name in set(request.fields or ()) - columns.keys():
-        raise ValueError(f"{root}: {unknown('field', name, dict.fromkeys([*metadata.cameras, *columns, 'task']))}")
+    if absent := set(request.fields or ()) - columns.keys():
+        choices = dict.fromkeys([*metadata.cameras, *columns, *metadata.texts])
+        raise ValueError(f"{root}: {unknown('field', min(absent), choices)}")
     in_order = {name: columns[name] for name in [*metadata.features, *columns] if name in columns}
     source = _with_splits(table.with_columns(in_order), metadata, episodes, root)
     if count := len(metadata.episodes) - len(episodes):

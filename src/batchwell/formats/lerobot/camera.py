@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -46,11 +47,11 @@ class Camera(Column):
         self, root: str, takes: Sequence[Take], edges: Rows, fps: float, problems: Mapping[int, str], max_pixels: int
     ) -> None:
         places = {path: place for place, path in enumerate(dict.fromkeys(take.path for take in takes))}
-        self._paths = TextColumn(places)
-        self._files = FileBytes(root, self._paths, max_pixels)
+        self._root, self._names = root, TextColumn(path.removeprefix(os.path.join(root, "")) for path in places)
+        self._files = FileBytes(root, self._names, max_pixels)
         self._file_numbers = np.array([places[take.path] for take in takes], np.int64)
         self._seconds = np.array([take.seconds or (0, math.inf) for take in takes], np.float64)
-        self._edges, self._fps, self._problems = edges, fps, problems
+        self.edges, self.fps, self._problems = edges, fps, problems
         # The first frame of each episode in its file, or -1 until it has been found.
         self._first_frames = np.full(len(takes), -1)
         # Declared shapes are often in another order, or wrong.
@@ -61,7 +62,7 @@ class Camera(Column):
         self.field = Field(dtype, (*size, channels), "hwc", "image")
 
     def __len__(self) -> int:
-        return int(self._edges[-1])
+        return int(self.edges[-1])
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_video_at"}
@@ -78,25 +79,25 @@ class Camera(Column):
         return video_at
 
     def _episodes_of(self, rows: Rows) -> Rows:
-        return np.searchsorted(self._edges, rows, side="right") - 1
+        return np.searchsorted(self.edges, rows, side="right") - 1
 
     def _matched(self, episode: int, index: VideoIndex) -> int:
         """Return an episode's first frame, or raise DataError unless its frames and its rows agree."""
-        where, length = self.locate(int(self._edges[episode])), int(np.diff(self._edges[episode : episode + 2])[0])
+        where, length = self.locate(int(self.edges[episode])), int(np.diff(self.edges[episode : episode + 2])[0])
         if episode in self._problems:
             raise DataError(f"{where}: {self._problems[episode]} {_FIX}")
         # The last of these is the end of the file.
-        times, half_frame = index.times * index.seconds_per_tick, 0.5 / self._fps
+        times, half_frame = index.times * index.seconds_per_tick, 0.5 / self.fps
         first, stop = np.searchsorted(times, self._seconds[episode] - half_frame).clip(0, len(index)).tolist()
         if stop - first != length:
             raise DataError(f"{where}: the episode has {length:,} rows, but {stop - first:,} frames. {_FIX}")
-        lags = np.abs(times[first:stop] - self._seconds[episode, 0] - np.arange(length) / self._fps)
+        lags = np.abs(times[first:stop] - self._seconds[episode, 0] - np.arange(length) / self.fps)
         if not (lags < half_frame).all():
             raise DataError(
                 f"{where}: the episode's frame {lags.argmax():,} is {lags.max():.3f} s from its time at "
-                f"{self._fps:g} frames a second. {_FIX}"
+                f"{self.fps:g} frames a second. {_FIX}"
             )
-        return first
+        return int(first)
 
     def _by_episode(self, rows: Rows) -> Iterator[tuple[EncodedVideo, Rows, Rows]]:
         """Yield the video of each episode among the rows, the frames that are wanted of it, and their places."""
@@ -104,7 +105,7 @@ class Camera(Column):
             video = self._video_at(int(self._file_numbers[episode]))
             if self._first_frames[episode] < 0:
                 self._first_frames[episode] = self._matched(episode, video.index)
-            yield video, rows[places] + (self._first_frames[episode] - self._edges[episode]), places
+            yield video, rows[places] + (self._first_frames[episode] - self.edges[episode]), places
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Array:
         images = context.empty((len(rows), *(size or 0 for size in self.field.shape)), self.field.dtype)
@@ -117,7 +118,7 @@ class Camera(Column):
         if self._group_length == 1:
             return None
         # Every episode starts with a key frame. Where later ones come irregularly, blocks only cost more to decode.
-        starts = self._edges[self._episodes_of(rows)]
+        starts = self.edges[self._episodes_of(rows)]
         first_rows: Rows = rows - (rows - starts) % self._group_length
         return first_rows
 
@@ -140,10 +141,10 @@ class Camera(Column):
 
     def fingerprint(self) -> str:
         # The files' names have the camera's in them.
-        return digest(self._files.fingerprint(), self._edges, self._file_numbers, self._seconds)
+        return digest(self._files.fingerprint(), self.edges, self._file_numbers, self._seconds)
 
     def cache_key(self) -> str:
-        return digest(self._files.cache_key(), repr(self._settings), self._edges, self._file_numbers, self._seconds)
+        return digest(self._files.cache_key(), repr(self._settings), self.edges, self._file_numbers, self._seconds)
 
     def paths(self) -> list[str]:
         return self._files.paths()
@@ -152,7 +153,8 @@ class Camera(Column):
         return self._files.files_read()
 
     def locate(self, row: int) -> str:
-        return f"{self._paths.at(int(self._file_numbers[self._episodes_of(np.array([row]))[0]]))}, row {row}"
+        number = int(self._file_numbers[self._episodes_of(np.array([row]))[0]])
+        return f"{os.path.join(self._root, self._names.at(number))}, row {row}"
 
     def close(self) -> None:
         vars(self).pop("_video_at", None)
