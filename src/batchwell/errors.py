@@ -17,9 +17,9 @@ class DataError(ValueError):
 class RowError(DataError):
     """A transform has met a bad row. It knows only the row's number, so the loader adds where that is stored."""
 
-    def __init__(self, row: SupportsInt, cause: str) -> None:
-        super().__init__(row, cause)
-        self.row = int(row)
+    def __init__(self, row: SupportsInt, cause: str, field: object = None) -> None:
+        super().__init__(row, cause, field)
+        self.row, self.field = int(row), field
 
     def __str__(self) -> str:
         return f"Row {self.row}: {self.args[1]}"

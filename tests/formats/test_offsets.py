@@ -153,3 +153,21 @@ def test_graphs_survive_packing_and_recipes(tmp_path):
     (batch,) = bw.Recipe.load(tmp_path / "recipe.yaml").loader("train")
     assert_same(batch["edge_index"], expected["edge_index"])
     assert_same(batch["x"], flat(graphs)["x"])
+
+
+@pytest.mark.parametrize(("edge_counts", "axes"), [((3, 3, 3), None), ((3, 1, 4), None), ((2, 2, 2), "ct")])
+def test_edges_of_two_by_e_in_a_group_for_each_graph_are_joined_by_edge(edge_counts, axes, tmp_path):
+    edges = [np.arange(2 * count).reshape(2, count) % 3 for count in edge_counts]
+    arrays = {f"mol_{n}/edge_index": part for n, part in enumerate(edges)}
+    path = write(tmp_path / "a.h5", arrays | {f"mol_{n}/x": np.zeros((3, 4)) for n in range(3)})
+    (batch,) = bw.Loader(bw.open(path, axes=axes and {"edge_index": axes}), 3, transforms=JOIN)
+    assert_same(batch["edge_index"].T, np.concatenate([part + 3 * n for n, part in enumerate(edges)], axis=1))
+    if axes:
+        with pytest.raises(ValueError, match="2 x 2, which may"):
+            bw.Loader(bw.open(path), 3, transforms=JOIN)
+
+
+@pytest.mark.parametrize("arrays", [{"stops": [0, 2, 5], "id": [7, 8, 9]}, {"cumulative_length": [0, 2, 5]}])
+def test_the_choice_of_fields_does_not_change_the_rows(arrays, tmp_path):
+    path = write(tmp_path / "a.h5", {"x": np.arange(5.0), **arrays})
+    assert list(map(len, bw.open(path, fields=["x"], offsets={"x": next(iter(arrays))}).column("x"))) == [0, 2, 3]

@@ -104,7 +104,7 @@ def test_a_gap_between_files_is_refused_even_if_time_is_no_field(fields, tmp_pat
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"by": "time", "step": "1h"}, "commonest step is '6h'"),
+        ({"by": "time", "step": "1h"}, "usual step is '6h'"),
         ({"by": "time", "step": "6 parsecs"}, "such as '15min'"),
         ({"by": "time", "step": 6}, "such as '15min'"),
         ({"by": "x", "step": "6h"}, "plain numbers"),
@@ -118,3 +118,28 @@ def test_a_gap_between_files_is_refused_even_if_time_is_no_field(fields, tmp_pat
 def test_bad_arguments(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         bw.from_arrays({"time": HOURS, "x": np.arange(6)}).episodes(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("frequency", "step", "calendar", "encoding"),
+    [
+        ("h", "1h", "standard", {"units": "days since 1900-01-01", "dtype": "f8"}),
+        ("10min", "10min", "standard", {"units": "hours since 1900-01-01", "dtype": "f8"}),
+        ("h", "1h", "standard", {"units": "days since 2020-01-01", "dtype": "f4"}),
+        ("MS", "1month", "noleap", {}),
+        ("MS", "1month", "360_day", {}),
+        ("6h", "6h", "noleap", {}),
+    ],
+)
+def test_only_real_gaps_count_in_any_encoding_of_time_and_after_packing(frequency, step, calendar, encoding, tmp_path):
+    xr = pytest.importorskip("xarray")
+    times = xr.date_range("2020-03-01", periods=30, freq=frequency, calendar=calendar)
+    series = xr.Dataset({"air": (("time", "lat"), np.ones((30, 2)))}, {"time": times})
+    series.to_netcdf(tmp_path / "even.nc", encoding={"time": encoding})
+    series.drop_isel(time=[10]).to_netcdf(tmp_path / "gap.nc", encoding={"time": encoding})
+    assert len(bw.open(tmp_path / "even.nc").episodes()) == 1
+    bw.write(tmp_path / "packed.h5", bw.open(tmp_path / "gap.nc"))
+    for data in map(bw.open, [tmp_path / "gap.nc", tmp_path / "packed.h5"]):
+        assert list(map(len, data.episodes("time", step=step).column("air"))) == [10, 19]
+        with pytest.raises(bw.DataError, match=r"row 10: .*episodes\('time', step="):
+            data.episodes()

@@ -242,3 +242,9 @@ def test_a_preview_slices_a_volume_through_its_mask(scans, tmp_path):
     is_red = (pixels[..., 0] - pixels[..., 1] > 60).any(axis=0)
     # The mask lies away from the middle, and shows once in each of three slices.
     assert np.count_nonzero(np.diff(is_red.astype(int)) == 1) == 3
+
+
+def test_a_mask_does_not_repeat_its_edge_beside_an_image_that_is_filled():
+    cases = bw.from_arrays({name: np.ones((1, 4, 4, 4), "u1") for name in ("image", "mask")})
+    with pytest.raises(ValueError, match="mask 'mask' needs a fill"):
+        cases.windows(dict.fromkeys(cases.fields, (range(8),) * 3), pad="fit", fill={"image": 0})

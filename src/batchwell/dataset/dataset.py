@@ -25,6 +25,7 @@ from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.folds import FoldSource
 from batchwell.dataset.labels import RowLabels
 from batchwell.dataset.lineage import Beside, lineage_of
+from batchwell.dataset.matrices import with_origin_of_columns
 from batchwell.dataset.memory import IndexColumn
 from batchwell.dataset.packing import Long
 from batchwell.dataset.rows import as_array, out_of_range, parse_rows
@@ -170,7 +171,10 @@ class Dataset:
         """
         from batchwell.tools import mapping
 
-        return self._view(self._table.with_columns(mapping.mapped(self._table.columns, transforms)))
+        return self._transformed(mapping.mapped(self._table.columns, transforms))
+
+    def _transformed(self, columns: Mapping[str, Column]) -> Dataset:
+        return self._view(self._table.with_columns(with_origin_of_columns(columns, self._table.columns)))
 
     def _with_more(self, columns: Mapping[str, Column]) -> Dataset:
         for name in columns.keys() & self._table.columns.keys():
@@ -347,8 +351,7 @@ class Dataset:
         """
         from batchwell.tools import caching
 
-        columns = caching.cache(self._table.columns, directory, transforms, key)
-        return self._view(dataclasses.replace(self._table, columns=columns))
+        return self._transformed(caching.cache(self._table.columns, directory, transforms, key))
 
     def close(self) -> None:
         """Release the files. They open again if this dataset, or another view of them, is read later."""

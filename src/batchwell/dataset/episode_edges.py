@@ -37,7 +37,8 @@ _UNITS = {
     "ns": "ns",
 }
 # Times that are stored as fractions are off by a little.
-_STEP_TOLERANCE = 1e-3
+_STEP_TOLERANCE = 0.01
+_DAY, _MEAN_DAYS_IN_MONTH = np.timedelta64(1, "D"), 30.4
 
 
 def given_edges(ends: ArrayLike, length: int, where: str) -> Rows:
@@ -130,40 +131,53 @@ def _as_timedelta(step: TimeStep) -> np.timedelta64:
     if isinstance(step, datetime.timedelta | np.timedelta64):
         return np.timedelta64(step)
     for unit, spellings in _UNITS.items():
-        if match := re.fullmatch(rf"\s*([0-9]{{0,12}})\s*(?:{spellings})\s*", str(step), re.IGNORECASE):
+        if match := re.fullmatch(rf"\s*(-?[0-9]{{1,18}})?\s*(?:{spellings})\s*", str(step), re.IGNORECASE):
             return np.timedelta64(int(match[1] or 1), unit)  # type: ignore[call-overload, no-any-return]
     raise ValueError(f"A step between times must be one such as '15min', '6h', '1day' or '1month', not {step!r}.")
+
+
+def _are_months(differences: Array, months: int) -> Array:
+    """Mark the differences of so many months, in any calendar and from any day of the month."""
+    days = differences / _DAY
+    return np.asarray((29.5 * months - 2 <= days) & (days <= 31 * months + 0.5))
 
 
 def _follows(times: Array, step: TimeStep) -> Array:
     """Mark the times from 1 on that come one `step` after the one before."""
     if times.dtype.kind in "mM":
         delta = _as_timedelta(step)
-        unit = np.datetime_data(delta.dtype)[0]
-        # Months and years differ in length, so they are counted in the calendar.
-        is_next = np.diff(times.astype(f"{times.dtype.kind}8[{unit}]") if unit in "YM" else times) == delta
-    elif isinstance(step, Real) and not isinstance(step, np.timedelta64):
-        stored_as = np.float64 if times.dtype.kind == "f" else np.int64
-        rounding = 2 * np.spacing(np.abs(times[1:])) + _STEP_TOLERANCE * abs(step) if times.dtype.kind == "f" else 0
-        is_next = np.abs(np.diff(times.astype(stored_as)) - step) <= rounding
-    else:
+        if np.datetime_data(times.dtype)[0] in "YM":
+            times = times.astype(f"{times.dtype.kind}8[D]")
+        if np.datetime_data(delta.dtype)[0] in "YM":
+            return _are_months(np.diff(times), int(delta / np.timedelta64(1, "M")))
+        return np.asarray(np.abs(np.diff(times) - delta) / _DAY <= _STEP_TOLERANCE * abs(delta / _DAY))
+    if not isinstance(step, Real) or isinstance(step, np.timedelta64):
         raise ValueError(f"These times are plain numbers, so step must be a number in their unit, not {step!r}.")
-    return np.asarray(is_next)
+    if times.dtype.kind != "f":
+        return np.asarray(np.diff(times.astype(np.int64)) == step)
+    rounding = 2 * np.spacing(np.abs(times[1:])) + _STEP_TOLERANCE * abs(step)
+    return np.asarray(np.abs(np.diff(times.astype(np.float64)) - step) <= rounding)
 
 
 def _usual_step(times: Array) -> str | float:
-    """Return the commonest difference between neighbouring times, as `step` spells it."""
-    differences, counts = np.unique(np.diff(times), return_counts=True)
-    usual = differences[counts.argmax()]
+    """Return the median difference between neighbouring times, as `step` spells it, in the longest unit that fits."""
+    if times.dtype.kind in "mM" and np.datetime_data(times.dtype)[0] in "YM":
+        times = times.astype(f"{times.dtype.kind}8[D]")
+    usual = np.sort(np.diff(times))[(len(times) - 2) // 2]
     if times.dtype.kind not in "mM":
         return float(f"{usual:.6g}") if times.dtype.kind == "f" else int(usual)
-    days = usual / np.timedelta64(1, "D")
-    if times.dtype.kind == "M" and days >= 28 and 28 <= days / (months := round(days / 30.4)) <= 31:
-        by_days, by_months = _follows(times, usual).sum(), _follows(times, f"{months}month").sum()
-        if by_months > by_days:
-            return f"{months}month"
-    units = ("D", "day"), ("h", "h"), ("m", "min"), ("s", "s"), ("ms", "ms"), ("us", "us"), ("ns", "ns")
-    return next(f"{whole.astype(int)}{word}" for unit, word in units if (whole := usual.astype(f"m8[{unit}]")) == usual)
+    months = round(usual / _DAY / _MEAN_DAYS_IN_MONTH)
+    if (
+        months > 0
+        and _are_months(usual, months)
+        and _follows(times, f"{months}month").sum() > _follows(times, usual).sum()
+    ):
+        return f"{months}month"
+    for unit, word in ("D", "day"), ("h", "h"), ("m", "min"), ("s", "s"), ("ms", "ms"), ("us", "us"):
+        exact = usual / np.timedelta64(1, unit)
+        if abs(exact - round(exact)) < _STEP_TOLERANCE * abs(exact) / 4:
+            return f"{round(exact)}{word}"
+    return f"{usual // np.timedelta64(1, 'ns')}ns"
 
 
 def edges_at_gaps(times: Array, step: TimeStep, seams: Array | None, where: str) -> Rows:
@@ -174,7 +188,7 @@ def edges_at_gaps(times: Array, step: TimeStep, seams: Array | None, where: str)
     is_next = _follows(times, step)
     if len(is_next) and not is_next.any():
         raise DataError(
-            f"{where}: no time comes {step!r} after the one before. The commonest step is {_usual_step(times)!r}."
+            f"{where}: no time comes {step!r} after the one before. The usual step is {_usual_step(times)!r}."
         )
     return _edges(~is_next, seams)
 
@@ -185,7 +199,7 @@ def refuse_gaps(times: Array, name: str, where: str) -> None:
         return
     row = int(is_next.argmin()) + 1
     raise DataError(
-        f"{where}, row {row}: {name!r} goes from {times[row - 1]} to {times[row]}, but its usual step is {step!r}, so "
-        f"windows of one episode would reach across gaps. Call episodes({name!r}, step={step!r}) to start an "
+        f"{where}, row {row}: {name!r} advances by {_usual_step(times[row - 1 : row + 1])!r}, but usually by {step!r}, "
+        f"so windows of one episode would reach across gaps. Call episodes({name!r}, step={step!r}) to start an "
         f"episode after each gap or, if the rows do form one series, episodes(ends=[{len(times)}])."
     )

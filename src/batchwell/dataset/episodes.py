@@ -92,10 +92,10 @@ def _refuse_uneven_times(table: Table, where: str) -> None:
 
 
 def _with_times(table: Table) -> Table:
-    """Return the table with its coordinate of time as a field, unless a field has that name."""
+    """Return the table with its coordinate of time as a field, in place of a model calendar's plain seconds."""
     if table.times is None:
         return table
-    return table.with_columns({str(table.times.meaning["name"]): table.times, **table.columns})
+    return table.with_columns({**table.columns, str(table.times.meaning["name"]): table.times})
 
 
 def episodes(

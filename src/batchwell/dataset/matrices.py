@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Self, cast
 
 import numpy as np
@@ -17,7 +17,7 @@ from batchwell.dataset.csr import CsrReader
 from batchwell.dataset.field import Field, fixed_shape
 from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.sparse import SparseColumn, shared_reader
-from batchwell.dataset.views import ConcatColumn, Conversion, RowView
+from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_meaning
 from batchwell.errors import DataError, listing
 from batchwell.io.context import ReadContext
 
@@ -166,8 +166,8 @@ def _other_columns(name: str, column: Column, where: str, first: Column, first_p
         )
     return DataError(
         f"{where}: {name!r} has other columns than in {first_place}, or another order. It has {len(names):,} and that "
-        f"has {len(first_names):,}, of which they share {len(set(names) & set(first_names)):,}. Open them together "
-        "with columns='shared' or columns='all', or each with the same list in columns=."
+        f"has {len(first_names):,}, of which they share {len(set(names) & set(first_names)):,}. Give both the same "
+        "list of names in columns=. 'shared' and 'all' settle only the files that are opened together, in one call."
     )
 
 
@@ -187,6 +187,17 @@ def with_same_columns(name: str, columns: Sequence[Column], places: Sequence[str
             column = with_picks(column, picks[names])
         ordered.append(column)
     return ordered
+
+
+def with_origin_of_columns(results: Mapping[str, Column], sources: Mapping[str, Column]) -> dict[str, Column]:
+    """Make each transformed matrix that has lost its columns' names join only with one that had the same names."""
+    marked = dict(results)
+    for name, result in results.items():
+        names = sources[name].field.columns if name in sources else None
+        if names and result.field.columns is None and is_matrix(result):
+            origin = f"{listing(names, 2)} ({len(names):,} names, digest {digest(*names)[:8]})"
+            marked[name] = with_meaning(result, {"columns before the transforms": origin})
+    return marked
 
 
 def _nonzero_entries(column: Column, rows: Rows, context: ReadContext) -> tuple[list[Array], list[Array]]:

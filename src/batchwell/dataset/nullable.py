@@ -33,7 +33,7 @@ class Nullable(Wrapper):
         if values.dtype.kind in "iu" and (is_rounded := np.abs(numbers) >= LARGEST_EXACT_INTEGER).any():
             raise DataError(
                 f"{self.locate(int(rows[is_rounded][0]))}: {values[is_rounded][0]} would be rounded, as the column may "
-                "hold blanks. Name its arrays 'values' and 'mask' in fields= instead."
+                "hold blanks. Name its two arrays in fields= instead, as its path and '/values' or '/mask'."
             )
         return numbers
 

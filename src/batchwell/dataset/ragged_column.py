@@ -30,6 +30,7 @@ from batchwell.io.store import Range
 
 # Listing more values than this would take more memory than fetching them ahead is worth.
 _MOST_VALUES_AHEAD = 1 << 22
+_DAMAGED = "The file is damaged or unfinished; restore it from its source."
 
 
 class Offsets(Protocol):
@@ -39,11 +40,10 @@ class Offsets(Protocol):
     def __getitem__(self, places: Rows, /) -> Rows: ...
 
 
-def checked_offsets(offsets: Array, value_count: int, where: str) -> Rows:
+def checked_offsets(offsets: Array, value_count: int, where: str, fix: str = _DAMAGED) -> Rows:
     """Return stored offsets as int64. Raise DataError unless they run from 0 to `value_count`, and never fall."""
     if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not len(offsets):
         raise DataError(f"{where}: offsets must be a list of whole numbers, not {offsets.dtype} {offsets.shape}.")
-    fix = "The file is damaged or unfinished; restore it from its source."
     if offsets[0] != 0:
         raise DataError(f"{where}, row 0: it starts at {offsets[0]:,}, but offsets must start at 0. {fix}")
     is_wrong = (offsets[1:] < offsets[:-1]) | (offsets[1:] > value_count)

@@ -406,6 +406,10 @@ def windows(
             raise ValueError(unknown("field in fill:", name, wanted))
     anchored = {name: field for name, field in wanted.items() if any(cut.anchor is not None for cut in field.cuts)}
     fills = {name: _fill_of(name, field, fill) for name, field in anchored.items()}
+    if isinstance(fill, Mapping) and sides != (0, 0) and set(fills.values()) != {"edge"}:
+        for name, field in anchored.items():
+            if field.column.field.kind == "mask" and name not in fill and field.source not in fill:
+                raise ValueError(f"Padding the mask {name!r} needs a fill of its own, as in fill={{{name!r}: 0, ...}}.")
     index = WindowIndex(wanted, stride, sides, cover)
 
     def whole(column: Column) -> Column:

@@ -331,9 +331,11 @@ class BatchBuilder:
         try:
             batch, fields = self.pipeline.run(_as_fields(form), context, self.reader.done)
         except RowError as error:
-            for column in filter(lambda column: column.paths(), self.reader.columns.values()):
-                raise DataError(f"{error} It is stored at {column.locate(error.row)}.") from None
-            raise
+            stored = {name: column for name, column in self.reader.columns.items() if column.paths()}
+            if not stored:
+                raise
+            column = stored[error.field] if error.field in stored else next(iter(stored.values()))
+            raise DataError(f"{error} It is stored at {column.locate(error.row)}.") from None
         costs.read_seconds += read - started
         costs.transform_seconds += _clock(context) - read
         return batch, fields, form

@@ -128,7 +128,7 @@ def _whole_rows(column: Column, name: str) -> list[tuple[WindowColumn, int]]:
     if not isinstance(column, RowView):
         raise ValueError(
             f"Foreground draws patches, but {name!r} is not cut into any. Pass the loader what windows() gives, as in "
-            f"windows({{{name!r}: (range(64),) * 3, ...}})."
+            f"windows({{{name!r}: (range(64),) * 3, ...}}). Call map() and cache() before windows()."
         )
     every = _whole_rows(column.base, name)
     starts, chosen, place = _first_windows(every), [], 0

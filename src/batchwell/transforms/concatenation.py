@@ -16,6 +16,20 @@ from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Tran
 _NUMBER = Field(np.dtype(np.int64), ())
 
 
+def _lies_along_last_axis(name: str, field: Field) -> bool:
+    """Tell whether a field of indices has its items along the last of two axes, as PyG's 2 x E edges do."""
+    if len(field.shape) != 2:
+        return False
+    if field.axes and "t" in field.axes:
+        return field.axes[1] == "t"
+    if field.shape == (2, 2):
+        raise ValueError(
+            f"{name!r} is 2 x 2, which may have an edge in each row or in each column. Open it with "
+            f"axes={{{name!r}: 'tc'}} for rows, or 'ct' for columns."
+        )
+    return field.shape[0] == 2 or (field.shape[0] is not None and field.shape[1] is None)
+
+
 def _joined(name: str, values: Values | Ragged, context: BatchContext) -> Ragged:
     """Return a field's samples in one buffer. Those of rows that only fill a last batch are empty."""
     if isinstance(values, list):
@@ -25,6 +39,7 @@ def _joined(name: str, values: Values | Ragged, context: BatchContext) -> Ragged
                     row,
                     f"{name!r} has the shape {sample.shape}, but {values[0].shape} in row "
                     f"{context.rows[0]}. Concatenate needs samples that differ on their first axis alone.",
+                    name,
                 )
     ragged = values if isinstance(values, Ragged) else Ragged.of_samples(values, context)
     if context.filler_rows:
@@ -46,15 +61,21 @@ def _shifted(name: str, indices: Ragged, target_name: str, target: Ragged, conte
             context.rows[place],
             f"{name!r} holds {indices.values.flat[wrong]}, but {target_name!r} has "
             f"{target.lengths[place]:,} items in that row. Indices must count from 0 within their own row.",
+            name,
         )
     return out
 
 
 class _ConcatenateOp(Op):
-    def __init__(self, names: Sequence[str], indices: Mapping[str, str], outputs: Fields) -> None:
-        self._names, self._indices, self.outputs = names, indices, outputs
+    def __init__(
+        self, names: Sequence[str], indices: Mapping[str, str], transposed: Sequence[str], outputs: Fields
+    ) -> None:
+        self._names, self._indices, self._transposed, self.outputs = names, indices, transposed, outputs
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        for name in self._transposed:
+            samples = batch[name].samples() if isinstance(batch[name], Ragged) else batch[name]
+            batch[name] = [sample.T for sample in samples]
         joined = {name: _joined(name, values, context) for name, values in batch.items()}
         first_name, *others = self._names
         lengths = (first := joined[first_name]).lengths
@@ -84,7 +105,7 @@ class Concatenate(Transform):
     Args:
         names: Fields whose lengths agree in each row.
         indices: Maps each field of indices to the one among `names` that they point into. It is joined too, gains a
-            `NAME_ptr`, and becomes int64 indices into the joined target.
+            `NAME_ptr`, and becomes int64 indices into the joined target. Samples of 2 x E are transposed first.
     """
 
     joins_samples = takes_joined = takes_ragged = True
@@ -111,11 +132,14 @@ class Concatenate(Transform):
         if set(fields) != set(self.stage_fields()):
             raise ValueError("it is a stage of its own, as in transforms=[Concatenate(names)].")
         outputs = dict.fromkeys(self.output_names(list(fields)), _NUMBER)
+        transposed = [name for name in self.indices if _lies_along_last_axis(name, fields[name])]
         for name, field in fields.items():
             is_index = name in self.indices
+            if name in transposed:
+                field = dataclasses.replace(field, shape=field.shape[::-1], axes=field.axes and field.axes[::-1])
             if not field.shape or field.dtype.kind not in ("iu" if is_index else "biufcmM"):
                 wanted = "whole numbers" if is_index else "numbers"
                 raise ValueError(f"it needs {wanted} along a first axis, but {name!r} is {summary(field)}.")
             dtype, axes = _NUMBER.dtype if is_index else field.dtype, field.axes and (field.axes[1:] or None)
             outputs[name] = dataclasses.replace(field, dtype=dtype, shape=field.shape[1:], axes=axes, kind=None)
-        return _ConcatenateOp(self.names, self.indices, outputs)
+        return _ConcatenateOp(self.names, self.indices, transposed, outputs)

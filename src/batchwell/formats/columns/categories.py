@@ -21,7 +21,9 @@ def with_categories_in_order(source: Source, given: object) -> Source:
     named = list(dict.fromkeys(name for name, column in columns if code_names(column) or column.field.classes == ()))
     # AnnData stores a column as text in one file and as a categorical in another, by how often its values repeat.
     texts = list(dict.fromkeys(name for name, column in columns if is_text(column.field) and not column.field.shape))
-    if not named and not texts:
+    # So it does with whole numbers, which become labels only when they are named.
+    numbers = [name for name, column in columns if column.field.dtype.kind in "iu" and not column.field.shape]
+    if not named and not texts and not (numbers and isinstance(given, Mapping)):
         raise ValueError(f"{source.name}: no field has named categories for classes= to number. Leave it out.")
     if not isinstance(given, Mapping):
         if len(named or texts) > 1:
@@ -29,7 +31,7 @@ def with_categories_in_order(source: Source, given: object) -> Source:
                 f"{source.name}: {listing(named or texts)} have classes, so map each field to its own in classes=."
             )
         given = {(named or texts)[0]: given}
-    for name in given.keys() - {*named, *texts}:
+    for name in given.keys() - {*named, *texts, *numbers}:
         raise ValueError(f"{source.name}: {unknown('field with categories in classes=:', name, [*named, *texts])}")
     wanted = {name: parse_classes(classes) for name, classes in given.items()}
 
@@ -37,7 +39,7 @@ def with_categories_in_order(source: Source, given: object) -> Source:
         def error(text: str, rest: str) -> DataError:
             return DataError(f"{source.name}: the class {text!r} of the field {name!r} {rest}")
 
-        if is_text(column.field):
+        if name not in named:
             return with_classes(column, wanted[name])
         names = code_names(column)
         labels, _ = class_indices(list(names.values()), wanted[name], error)

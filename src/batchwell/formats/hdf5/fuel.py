@@ -24,7 +24,7 @@ from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import dimension_labels, row_scale, with_images
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, Hdf5File, Hdf5Tree, attribute, bytes_of, find, text_of
-from batchwell.formats.hdf5.packed import packed_column, with_groups
+from batchwell.formats.hdf5.packed import packed_column, with_groups, with_times
 from batchwell.formats.hdf5.packed_format import PackedField, read_descriptions
 from batchwell.formats.layout.array_layout import Tables
 from batchwell.formats.layout.dimensions import axes_of
@@ -252,4 +252,4 @@ def fuel_tables(file: Hdf5File, root: h5py.File, request: Request[ImageOptions])
         split_columns = {names[source]: column for source, column in columns.items() if source in line_of}
         tables[split] = _split_table(root, split_lines, split_columns)
         lengths.append(max((line.stop - line.start for line in line_of.values()), default=0))
-    return dict(with_groups(file.name, root, tables, lengths).items())
+    return dict(with_times(file.name, root, with_groups(file.name, root, tables, lengths), lengths).items())

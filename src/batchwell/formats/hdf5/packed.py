@@ -17,9 +17,10 @@ from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column, Layout, Region, Wrapper
 from batchwell.dataset.field import Field, fits, is_text, shared_shape
 from batchwell.dataset.lineage import StoredGroups
+from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.table import Table
-from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_field
+from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_field, with_meaning
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.hdf5.columns import array_column
@@ -32,6 +33,7 @@ from batchwell.formats.hdf5.packed_format import (
     ESCAPE,
     FIELDS_ATTRIBUTE,
     GROUPS_ATTRIBUTE,
+    TIMES_ATTRIBUTE,
     WRITE_AGAIN,
     PackedField,
     PackedImages,
@@ -56,6 +58,24 @@ def with_groups(where: str, root: h5py.File, tables: Mapping[str, Table], length
     parts = np.split(array[()], np.cumsum(lengths)[:-1])
     return {
         split: dataclasses.replace(table, lineage=StoredGroups(where, part[:, 0], part[:, 1]), identities=part[:, 2])
+        for (split, table), part in zip(tables.items(), parts, strict=True)
+    }
+
+
+def with_times(where: str, root: h5py.File, tables: Mapping[str, Table], lengths: list[int]) -> dict[str, Table]:
+    """Return the splits with the time of each row, if the file records it. `lengths` has the rows in each."""
+    path = attribute(root, TIMES_ATTRIBUTE)
+    if path is None:
+        return dict(tables)
+    array = find(root, (text_of(path),))
+    is_array = isinstance(array, h5py.Dataset) and array.shape == (sum(lengths),) and array.dtype == np.int64
+    dtype = text_of(attribute(array, "dtype") or "") if is_array else ""
+    if dtype not in ("<M8[ns]", "<m8[ms]") or array.id.get_storage_size() != array.nbytes:
+        raise DataError(f"{where}: {TIMES_ATTRIBUTE} does not name an array of a time for each row. {WRITE_AGAIN}")
+    meaning = {"name": text_of(attribute(array, "name") or "time")}
+    parts = np.split(array[()].view(dtype), np.cumsum(lengths)[:-1])
+    return {
+        split: dataclasses.replace(table, times=with_meaning(MemoryColumn(part, Field(part.dtype, ())), meaning))
         for (split, table), part in zip(tables.items(), parts, strict=True)
     }
 

@@ -19,6 +19,7 @@ VERSION = 3
 # The group of the arrays that are not sources.
 EXTRAS_GROUP = "_batchwell"
 VERSION_ATTRIBUTE, FIELDS_ATTRIBUTE, GROUPS_ATTRIBUTE = "batchwell_format", "batchwell_fields", "batchwell_groups"
+TIMES_ATTRIBUTE = "batchwell_times"
 # Starts a string that holds JSON in place of what HDF5's strings cannot hold.
 ESCAPE = "json:"
 # In a row of the scale "nesting", it stands before an array's shape. Any other number is the length of a list.

@@ -25,6 +25,7 @@ from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES
 from batchwell.codecs.image import image_decoding
 from batchwell.dataset.field import Field, fixed_shape, is_text, summary
+from batchwell.dataset.scanning import read_column
 from batchwell.dataset.table import Table
 from batchwell.formats.hdf5 import packed_format
 from batchwell.formats.hdf5.fuel import SplitLine, split_array
@@ -407,6 +408,17 @@ def _entry(source: _PlannedSource, writer: _ArrayWriter) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if value or key not in _KEY_VERSIONS}
 
 
+def _write_times(file: h5py.File, path: str, tables: Sequence[Table]) -> None:
+    """Record the time of each row if all the splits have one, so that a gap still shows."""
+    columns = [table.times for table in tables if table.times is not None]
+    kinds = {column.field.dtype.kind for column in columns}
+    if len(columns) == len(tables) and kinds in ({"M"}, {"m"}):
+        dtype = "<M8[ns]" if kinds == {"M"} else "<m8[ms]"
+        file[path] = np.concatenate([read_column("time", column) for column in columns]).astype(dtype).view(np.int64)
+        file[path].attrs.update({"dtype": dtype, "name": columns[0].meaning["name"]})
+        file.attrs[packed_format.TIMES_ATTRIBUTE] = path
+
+
 @contextlib.contextmanager
 def packed_file(
     path: Path,
@@ -440,6 +452,7 @@ def packed_file(
                 f"{packed_format.EXTRAS_GROUP}/{_array_path('groups', arrays)}"
             )
             file[where] = groups
+        _write_times(file, f"{packed_format.EXTRAS_GROUP}/{_array_path('times', arrays)}", list(tables.values()))
         file.attrs["split"] = _split_table(tables, sources)
         file.attrs[packed_format.FIELDS_ATTRIBUTE] = json.dumps(entries)
         # Earlier releases go on reading the files that need nothing new.

@@ -23,11 +23,11 @@ def _children(tree: Tree, name: str) -> list[NodePath]:
 
 
 def _default_paths(reader: TreeReader) -> list[NodePath]:
-    """Return the paths of `X` and of the columns of `obs`."""
+    """Return the paths of `X`, or without it the layers, and of the columns of `obs`."""
     tree, table = reader.tree, reader.tree.find(("obs",))
     # Before version 0.7, a table was a compound array.
     members = reader.describe_array(Node(("obs",), table), []) if tree.is_array(table) and table.shape else []
-    matrix: list[NodePath] = [("X",)] if "X" in tree.child_names(tree.root) else []
+    matrix: list[NodePath] = [("X",)] if "X" in tree.child_names(tree.root) else _children(tree, "layers")
     return [*matrix, *_children(tree, "obs"), *(member.path for member in members)]
 
 
@@ -70,7 +70,8 @@ def anndata_tables(reader: TreeReader) -> Tables:
     if wanted is None:
         _refuse_unreadable(reader, defaults)
         descriptions = [(name,) for name in ("var", "varm", "varp", "uns") if reader.tree.child_count(name)]
-        reader.skipped += map(absolute, [*_other_paths(reader.tree), *descriptions])
+        others = [path for path in _other_paths(reader.tree) if path not in defaults.values()]
+        reader.skipped += map(absolute, [*others, *descriptions])
     paths = defaults if wanted is None else {name: _path_of(reader, name, defaults) for name in wanted}
     table = reader.at_paths(list(paths), paths)
     for name, path in defaults.items():

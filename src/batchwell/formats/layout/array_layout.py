@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -22,7 +21,6 @@ UNNAMED = "data"
 WHOLE_FILE = "/"
 EACH_FILE: Choice = {"records": WHOLE_FILE}, "each file is one sample"
 _MOST_OFFERED_FIELDS, _MOST_OFFERED_LENGTHS = 40, 3
-_OFFSETS = re.compile("(.*_)?(ptr|indptr|offsets|row_splits|cumulative_length)", re.IGNORECASE)
 _MEANINGLESS_AXES = "abdefgijklmopqrstuvxyz" * 2
 
 # Each of these is keyed by split. The one key is None in a file without splits.
@@ -310,7 +308,7 @@ class ArrayLayout:
             largest = max(arrays.values(), key=lambda array: (not evidence.is_description(array.path), array.size))
             main = [array for array in arrays.values() if array.length == largest.length]
             # Beside offsets, an array of any length may hold more items of the samples.
-            has_items = any(array.offsets or _OFFSETS.fullmatch(array.path[-1]) for array in arrays.values())
+            has_items = any(array.offsets or evidence.is_named_as_offsets(array.path) for array in arrays.values())
             are_rows_evident = not has_items and (len(main) > 1 or evidence.may_be_field(largest.path))
             for name, array in arrays.items():
                 is_ambiguous = not are_rows_evident and not evidence.is_description(array.path) and array.size > 1
@@ -339,8 +337,8 @@ class ArrayLayout:
         if len(fields) > 2 and (are_alike or 2 * len(evidence.in_series(fields.values())) > len(fields)):
             choices.insert(0, _records_choice(fields.values()))
         cause = f"the arrays differ in length, so it is unclear which are the fields: {', '.join(shown)}."
-        if offsets := [name for name, array in fields.items() if _OFFSETS.fullmatch(array.path[-1])]:
-            cause += f" If {offsets[0]!r} cuts an array into samples, say which, as in offsets={{'x': {offsets[0]!r}}}."
+        if any(array.offsets or evidence.is_named_as_offsets(array.path) for array in fields.values()):
+            cause += " Name each array that holds samples end to end in offsets={array: its offsets, counted from 0}."
         return Refusal(self._where, cause, [*choices, EACH_FILE])
 
     def _are_rows_stated(self, arrays: Collection[ArrayInfo]) -> bool:

@@ -91,7 +91,12 @@ def _refuse_if_unlike(name: str, parts: Sequence[_Part]) -> None:
 
 def _listed(choice: Any, parts: Sequence[_Part]) -> list[str] | list[int]:
     """Return the names or the numbers that the user listed."""
-    if isinstance(choice, str | bytes | Set | Mapping) or not isinstance(choice, Iterable):
+    if isinstance(choice, str):
+        choice = [choice]
+    # A pandas mask such as `var.highly_variable` says by its index which column each mark is for.
+    if getattr(choice, "dtype", None) == np.bool_ and hasattr(choice, "index") and isinstance(choice.index[0], str):
+        choice = choice.index[choice]
+    if isinstance(choice, bytes | Set | Mapping) or not isinstance(choice, Iterable):
         raise TypeError(f"columns must be a list of names or of numbers, 'shared' or 'all', not {choice!r:.80}.")
     items = [item.item() if isinstance(item, np.generic) else item for item in choice]
     if items and all(type(item) is bool for item in items):

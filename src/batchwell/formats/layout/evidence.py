@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from batchwell.formats.layout.words import DESCRIPTION, FIELD, PICTURE, has_word
 # The sides of a picture or a volume are at least this long, and differ by at most this factor.
 _SHORTEST_SIDE, _MOST_ASPECT = 16, 2.5
 _MOST_CHANNELS = 4
+_OFFSETS = re.compile("(.*_)?(ptr|indptr|offsets|row_splits|cumulative_length)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ def is_description(path: NodePath) -> bool:
     if has_word(path[-1], DESCRIPTION):
         return True
     return not has_word(path[-1], FIELD) and any(has_word(part, DESCRIPTION) for part in path)
+
+
+def is_named_as_offsets(path: NodePath) -> bool:
+    """Tell whether an array's name says that it cuts another into samples, as "edge_ptr" does."""
+    return bool(_OFFSETS.fullmatch(path[-1]))
 
 
 def may_be_field(path: NodePath) -> bool:

@@ -7,11 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
+from batchwell.dataset.column import Column
+from batchwell.dataset.field import Field
+from batchwell.dataset.views import Conversion
 from batchwell.formats.layout.evidence import ArrayInfo
 from batchwell.formats.layout.names import parts_of
 from batchwell.formats.layout.trees import Node, Tree, as_text
 from batchwell.formats.layout.words import NAME_LIST
+from batchwell.io.context import ReadContext
 
 # A coordinate is read whole while opening.
 _LONGEST_COORDINATE, _LONGEST_NAME_LIST = 1 << 22, 1 << 16
@@ -70,3 +75,13 @@ def listed_names(tree: Tree, nodes: Sequence[Node]) -> dict[str, Hashable]:
         and 0 < node.value.size <= _LONGEST_NAME_LIST
         and tree.type_name(node.value) == "text"
     }
+
+
+class Durations(Conversion):
+    """The seconds of a model's calendar as timedelta64, so that a step such as "6h" applies to them."""
+
+    def __init__(self, base: Column) -> None:
+        super().__init__(base, Field(np.dtype("m8[ms]"), ()))
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        return np.rint(np.asarray(self.base.read_rows(rows, context)) * 1000).astype(self.field.dtype)

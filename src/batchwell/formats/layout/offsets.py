@@ -13,10 +13,16 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.ragged_column import RaggedColumn, checked_offsets
 from batchwell.errors import DataError, unknown
 from batchwell.formats.api import Request
-from batchwell.formats.layout.evidence import ArrayInfo
+from batchwell.formats.layout.evidence import ArrayInfo, is_named_as_offsets
 from batchwell.formats.layout.names import NodePath, absolute, parts_of
 from batchwell.formats.layout.row_lists import MOST_LISTED_ROWS
 from batchwell.formats.layout.trees import Tree
+
+_ENDS_IN_LH5 = "cumulative_length"
+_FIX = (
+    "offsets= takes n + 1 offsets from 0, or n ends. If these are lengths or starts, save the offsets beside them; "
+    "otherwise the file is damaged or unfinished."
+)
 
 
 def _is_called(path: NodePath, name: str) -> bool:
@@ -71,7 +77,9 @@ class Offsets:
         """Count the rows. A leading 0 is the start of the first, unless the other fields show it to be an empty row."""
         values = self._read(path)
         count = len(values)
-        are_ends = not count or values[0] != 0 or (count in other_lengths and count - 1 not in other_lengths)
+        are_ends = not count or values[0] != 0
+        if count - 1 not in other_lengths:
+            are_ends |= count in other_lengths or path[-1] == _ENDS_IN_LH5
         return count if are_ends else count - 1
 
     def _letters(self, array: ArrayInfo) -> str:
@@ -81,12 +89,9 @@ class Offsets:
         """Return the arrays less those of offsets. Each that is cut then has its number of rows for its length."""
         paths = {array.path: path for array in arrays if (path := self._path_for(array))}
         fields = [array for array in arrays if array.path not in paths.values()]
-        wanted = self._request.fields
-        lengths = {
-            array.length
-            for array in fields
-            if array.path not in paths and (wanted is None or any(_is_called(array.path, name) for name in wanted))
-        }
+        # Arrays that were not asked for count too, so that the choice of fields does not change the rows.
+        plain = (array for array in fields if array.path not in paths and not is_named_as_offsets(array.path))
+        lengths = {array.length for array in plain}
         lengths |= {len(values) for values in map(self._read, paths.values()) if values[:1].any()}
 
         def cut(array: ArrayInfo) -> ArrayInfo:
@@ -113,7 +118,7 @@ class Offsets:
                 f"{where}: the offsets end at {offsets[-1]:,}, but {name!r} has the shape {stored_shape}. To cut it "
                 f"along that later axis, pass axes={{{name!r}: {letters!r}}}."
             )
-        return RaggedColumn(items, checked_offsets(offsets, len(items), where))
+        return RaggedColumn(items, checked_offsets(offsets, len(items), where, _FIX))
 
     def require_used(self, fields: Sequence[str]) -> None:
         """Raise ValueError for a key that is no array of rows."""

@@ -202,9 +202,19 @@ class TreeReader(ABC):
             )
         return with_field(column, dataclasses.replace(column.field, axes="c", columns=names))
 
+    def _inner_column_table(self, array: ArrayInfo) -> NodePath | None:
+        """Return the table that names a matrix's columns if that lies in AnnData within the file, as in MuData."""
+        for depth in range(1, len(array.path) if self.along is None else 0):
+            group = array.path[:depth]
+            if self.tree.text(self.tree.find(group), "encoding-type") == "anndata":
+                inner = dataclasses.replace(array, array_path=array.path[depth:], member=())
+                table = anndata_column_table(with_anndata_dimensions(inner))
+                return table and group + table
+        return None
+
     def column(self, array: ArrayInfo, name: str) -> Column:
         """Return the rows of an array, with what the same field of other files must agree on."""
-        names_path = anndata_column_table(array) if self.is_anndata else None
+        names_path = anndata_column_table(array) if self.is_anndata else self._inner_column_table(array)
         if array.offsets:
             is_flat = len(array.shape) == 1 and not array.member
             return self.offsets.column(array, self.flat_array(array.path) if is_flat else self.rows_of(array, name))
@@ -231,7 +241,10 @@ class TreeReader(ABC):
         node = meanings.coordinate(self.tree, array, array.row_axis or 0) if array.dimensions else None
         if not node or not array.length or " since " not in self.tree.text(node.value, "units"):
             return None
-        times = with_meaning(self.rows_of(self.describe_array(node, [])[0], node.path[-1]), {"name": node.path[-1]})
+        times = self.rows_of(self.describe_array(node, [])[0], node.path[-1])
+        if times.field.dtype.kind == "f" and not self._gives_stored_values:
+            times = meanings.Durations(times)
+        times = with_meaning(times, {"name": node.path[-1]})
         if self.start is None and self.request.file_set != "alone" and not self._gives_stored_values:
             self.start = float(np.asarray(times.read(np.zeros(1, np.int64), ReadContext())).astype(np.float64)[0])
         return times

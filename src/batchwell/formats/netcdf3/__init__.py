@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from batchwell.dataset.table import Source
-from batchwell.formats.api import FieldLabelOptions, Location, Request, VariableOptions, option
+from batchwell.formats.api import FieldLabelOptions, Location, MatrixOptions, Request, VariableOptions, option
 
 
 @dataclass(frozen=True)
-class Options(FieldLabelOptions, VariableOptions):
+class Options(MatrixOptions, FieldLabelOptions, VariableOptions):
     """The options of netCDF-3 files. They are those of netCDF-4, since one glob may match both."""
 
     records: str | None = option("netCDF-3: '/' if each file is one record.", metavar="PATTERN")
