@@ -115,6 +115,7 @@ def test_every_argument_of_open_and_loader_has_a_key():
 NEEDED = {"dtype": "int32", "size": 4, "mean": [0.5], "std": [2.0], "degrees": 10, "shape": [-1], "low": 0, "high": 9}
 NEEDED |= {"axes": "tchw", "names": ["a", "b"], "into": "x", "length": 4, "count": 4}
 NEEDED |= {"kernel_size": 3, "padding": 2, "min_size": 4, "max_size": 9, "threshold": 0.5, "target_size": [4, 6]}
+NEEDED |= {"time_mask_param": 3, "freq_mask_param": 3}
 # These hold transforms, and have a test of their own.
 HOLDERS = {"RandomApply", "RandomChoice", "Views"}
 

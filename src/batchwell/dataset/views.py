@@ -406,13 +406,16 @@ def _shared_field(name: str, first: Field, second: Field, where: str) -> Field:
         problem = f"is {summary(second)}, but {summary(first)} before. Leave it out with fields= or select()"
     elif len({first.axes, second.axes} - {None}) > 1 or len({first.kind, second.kind} - {None}) > 1:
         problem = f"is {summary(second)}, but {summary(first)} before. Open each with the same axes= and kinds="
+    elif first.rate != second.rate and "audio" in (first.kind, second.kind):
+        problem = f"is {summary(second)}, but {summary(first)} before. Open each with the same sample_rate="
     if problem:
         raise DataError(f"{where}: the field {name!r} {problem}.")
     shape = shared_shape([first.shape, second.shape])
     orders = {first.flip_idx, second.flip_idx} - {None}
     flip_idx = () if len(orders) > 1 else next(iter(orders), None)
     axes, kind = first.axes or second.axes, first.kind or second.kind
-    return dataclasses.replace(first, shape=shape, axes=axes, kind=kind, flip_idx=flip_idx)
+    rate = first.rate if first.rate == second.rate else None
+    return dataclasses.replace(first, shape=shape, axes=axes, kind=kind, flip_idx=flip_idx, rate=rate)
 
 
 def concatenate(name: str, columns: Sequence[Column], places: Sequence[str]) -> Column:

@@ -15,7 +15,7 @@ from pathlib import Path
 from batchwell.dataset.table import Source, Table, join_tables
 from batchwell.errors import DataError, listing
 from batchwell.formats.api import FileSetKind
-from batchwell.formats.layout.names import in_natural_order, in_split_order, is_image_name, without_split_words
+from batchwell.formats.layout.names import in_natural_order, in_split_order, is_media_name, without_split_words
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.shards import folder_files, folder_of_given, names_of_given, split_of_each
 from batchwell.formats.layout.signatures import refuse_versioned_table
@@ -60,7 +60,7 @@ def globbed_images(source: object) -> list[str]:
     if not isinstance(source, str | os.PathLike) or is_url(source):
         return []
     pattern = os.path.expanduser(os.fspath(source))
-    if not (glob.has_magic(pattern) and is_image_name(pattern)) or exists(pattern):
+    if not (glob.has_magic(pattern) and is_media_name(pattern)) or exists(pattern):
         return []
     paths = in_natural_order(matches(str(Path(pattern))))
     start = "" if os.path.isabs(pattern) else os.path.join(os.getcwd(), "")

@@ -22,7 +22,7 @@ from batchwell.formats.api import FileSetKind, Format, Location, Request, declar
 from batchwell.formats.columns.alignment import with_masks_on_grid
 from batchwell.formats.layout import shards
 from batchwell.formats.layout.column_choice import with_chosen_columns, with_entries
-from batchwell.formats.layout.names import is_image_name, lone_entry, natural_key, without_split_words
+from batchwell.formats.layout.names import is_media_name, lone_entry, natural_key, without_split_words
 from batchwell.formats.layout.outline import outline_of_paths
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.layout.siblings import (
@@ -101,7 +101,7 @@ class _Opening:
                 return [item], []
             name = _format_of(item, None)[0]
             lone = _lone_file(str(item)) if is_file(item) and name == "folder" else None
-            if lone and not is_image_name(lone):
+            if lone and not is_media_name(lone):
                 return [as_path(lone)], []
             if self.format is None and name in ("folder", "parquet", "arrow", "tar") and not self._is_shard(item, name):
                 file_sets.require_one_type(item)
@@ -132,11 +132,11 @@ class _Opening:
 
         if are_paths and len(paths) > 1:
             # A glob of images may start with a sidecar or a folder.
-            images = (path for path in paths if is_image_name(path.name) and is_file(path))
+            images = (path for path in paths if is_media_name(path.name) and is_file(path))
             first = next(images, paths[0]) if self.format in (None, "folder") else paths[0]
             name, reader, request = self._reader(first, file_set)
             together = getattr(reader, "describe_together", None)
-            if together and is_file(first) and (name != "folder" or is_image_name(first.name) or not is_folder(first)):
+            if together and is_file(first) and (name != "folder" or is_media_name(first.name) or not is_folder(first)):
                 return [self._finished(together(list(map(Location, items)), request), request)]
             if not self.options.get("records"):
                 file_sets.require_one_field(paths)
@@ -187,7 +187,7 @@ class _Opening:
         first = Location(given[0])
         # To look into each of a thousand shards or images would take as long as reading them.
         are_tars = len(given) > 1 and first.path and first.path.suffix == ".tar"
-        are_images = len(given) > 1 and all(isinstance(item, Path) and is_image_name(item.name) for item in given)
+        are_images = len(given) > 1 and all(isinstance(item, Path) and is_media_name(item.name) for item in given)
         try:
             inside: list[tuple[list[object], list[str]]] = [(given, [])]
             if not (are_images or (are_tars and find_format(first, self.format)[0] == "tar")):

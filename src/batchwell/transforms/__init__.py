@@ -11,12 +11,14 @@ from batchwell.transforms.counts import Log1p
 from batchwell.transforms.custom import PerBatch, PerSample
 from batchwell.transforms.decode import Decode
 from batchwell.transforms.flips import RandomFlip
+from batchwell.transforms.masking import FrequencyMasking, TimeMasking
 from batchwell.transforms.mixing import CutMix, MixUp
 from batchwell.transforms.next_token import NextToken
 from batchwell.transforms.padding import PadToLongest
 from batchwell.transforms.pixels import CenterCrop, Pad, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
 from batchwell.transforms.resize import RandomResize, RandomResizedCrop, Resize, ScaleJitter
 from batchwell.transforms.shapes import ChannelsFirst, ChannelsLast, Reshape, Stack, Transpose
+from batchwell.transforms.spectrograms import MelSpectrogram, WhisperLogMel
 from batchwell.transforms.tokenizing import Tokenize
 from batchwell.transforms.values import Cast, Grayscale, Normalize, OneHot, ToFloat
 from batchwell.transforms.views import Views
@@ -33,9 +35,11 @@ __all__ = [
     "Concatenate",
     "CutMix",
     "Decode",
+    "FrequencyMasking",
     "GaussianBlur",
     "Grayscale",
     "Log1p",
+    "MelSpectrogram",
     "MixUp",
     "NextToken",
     "Normalize",
@@ -66,9 +70,11 @@ __all__ = [
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "Stack",
+    "TimeMasking",
     "ToFloat",
     "Tokenize",
     "Transpose",
     "TrivialAugmentWide",
     "Views",
+    "WhisperLogMel",
 ]

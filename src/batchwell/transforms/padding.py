@@ -145,6 +145,10 @@ class PadToLongest(FieldTransform):
             raise TypeError(f"mask must be a name such as 'attention_mask', or map fields to names, not {mask!r:.60}.")
         self.side, self.mask = side, dict(mask) if isinstance(mask, Mapping) else mask
 
+    @property
+    def pads_to_batch(self) -> bool:  # type: ignore[override]
+        return self.length is None
+
     def fill_keys(self) -> Iterable[str]:
         return [key for given in (self.value, self.mask) if isinstance(given, dict) for key in given]
 

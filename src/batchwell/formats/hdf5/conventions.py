@@ -205,15 +205,15 @@ def with_images(column: Column, request: Request[ImageOptions], name: str, other
     stored = raw_bytes_column(column) if is_text(column.field) else column
     if stored is None or not _could_hold_files(stored):
         return otherwise
-    from batchwell.formats.columns.images import images_if_encoded
+    from batchwell.formats.columns.media import media_if_encoded
 
-    images = images_if_encoded(stored, request, name)
+    images = media_if_encoded(stored, request, name)
     if images is not stored or stored is otherwise:
         return images
     if not request.options.decodes:
         # Images left as they are must not pass for text.
         decoding = request.with_options(decode=True)
-        if images_if_encoded(stored, decoding, name) is not stored:
+        if media_if_encoded(stored, decoding, name) is not stored:
             return stored
     return otherwise
 

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 
-from batchwell.formats.layout.names import is_image_name, is_split_name, wrapper_in_archive
+from batchwell.formats.layout.names import is_media_name, is_split_name, wrapper_in_archive
 from batchwell.formats.layout.words import is_path_heading
 from batchwell.io.paths import is_file, is_folder, open_binary, scan
 
@@ -29,7 +29,7 @@ def metadata_in(folder: str) -> list[str]:
         with open_binary(path) as file:
             head = file.read(_HEAD_BYTES).decode("ascii", "ignore").replace("\0", "")
         cells = [cell.strip() for cell in re.split(r'[\r\n\t,;|"]', head)]
-        images = list(itertools.islice(filter(is_image_name, cells), _GLANCED_IMAGES))
+        images = list(itertools.islice(filter(is_media_name, cells), _GLANCED_IMAGES))
         # Under any heading but Hugging Face's, only the files show that the table is about this folder.
         if (images and "file_name" in head) or (
             any(map(is_path_heading, cells)) and any(is_file(os.path.join(folder, image)) for image in images)

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, listing
-from batchwell.formats.layout.names import in_split_order, is_image_name, is_left_by_tools, natural_key, split_words
+from batchwell.formats.layout.names import in_split_order, is_left_by_tools, is_media_name, natural_key, split_words
 from batchwell.formats.layout.signatures import refuse_versioned_table
 from batchwell.formats.layout.words import HUB_SPLITS
 from batchwell.io.paths import listed_once, scan
@@ -73,7 +73,7 @@ def _walk(folder: str, despite_images: bool) -> FolderFiles:
                 data.append(prefix + name)
             elif is_folder:
                 waiting.append(f"{prefix}{name}/")
-            elif is_image_name(name) and not despite_images:
+            elif is_media_name(name) and not despite_images:
                 return FolderFiles([], [])
             else:
                 others.append(prefix + name)

@@ -63,9 +63,9 @@ class _ZarrReader(TreeReader):
         if member or array.dtype.kind in "US":
             return TextOrMember(column, member)
         if column.field.shape == (None,):
-            from batchwell.formats.columns.images import images_if_encoded
+            from batchwell.formats.columns.media import media_if_encoded
 
-            return images_if_encoded(column, self.request, name)
+            return media_if_encoded(column, self.request, name)
         if categories := self._categories(path):
             return with_code_names(column, dict(enumerate(categories)))
         labels = [label for place, label in enumerate(array.dimensions) if place != axis]
