@@ -9,6 +9,7 @@ WORKLOADS = (
     "packing", "cells", "graphs", "patches",
     "planet", "imagenet", "tfds", "classification", "segmentation", "detection", "dino", "timm",
     "parquet_images", "parquet_table", "tar", "s3_tar", "s3_hdf5", "small_rows", "deepcorr",
+    "robot_video", "kinetics",
 )  # fmt: skip
 _MODULES = [*(importlib.import_module(f"benchmarks.workloads.{name}") for name in WORKLOADS), startup]
 ROWS = {name: row for module in _MODULES for name, row in module.ROWS.items()}

@@ -14,6 +14,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.encoded import Encoded
 from batchwell.codecs.image import image_decoding
+from batchwell.codecs.video.recording import VideoDecoder
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.column import Column, read_decoded
@@ -78,10 +79,13 @@ def _held(column: Column, rows: Rows) -> Values | None:
 
 
 def _read(columns: Mapping[str, Column], rows: Rows) -> dict[str, Values]:
-    """Read rows as they are to be written. Image files stay encoded."""
+    """Read rows as they are to be written. Images and videos stay encoded."""
     context = ReadContext()
     batch: dict[str, Values] = {}
     for name, column in columns.items():
+        if isinstance(column.decoder, VideoDecoder):
+            batch[name] = [video.data for video in column.read(rows, context)]
+            continue
         if (decoding := image_decoding(column.decoder)) is None:
             held = _held(column, rows)
             batch[name] = read_decoded(column, rows, context) if held is None else held
@@ -183,8 +187,8 @@ def write(
 ) -> None:
     """Stream datasets into one HDF5 file, in Fuel's layout, from which any row can be read alone.
 
-    Opening the file gives the same splits, fields and values. Encoded images are copied as they are. The file appears
-    only when it is complete.
+    Opening the file gives the same splits, fields and values. Encoded images and videos are copied as they are, and
+    sounds are stored decoded. The file appears only when it is complete.
 
     Args:
         path: The file to write. It may not be one that the datasets read.

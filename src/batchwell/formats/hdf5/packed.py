@@ -23,6 +23,7 @@ from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_field, with_meaning
 from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.columns.media import media_column
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import row_scale, with_images
 from batchwell.formats.hdf5.elements import describe_array
@@ -302,6 +303,7 @@ def _as_written(
         classes=described.classes,
         flip_idx=described.flip_idx,
         columns=described.columns,
+        rate=described.rate,
     )
     varies = None in shape
     if described.sparse:
@@ -311,8 +313,12 @@ def _as_written(
             return None
         return with_field(matrix, field)
     if described.encoded:
-        is_flat_bytes = stored.dtype == np.uint8 and stored.shape == (None,)
-        return _images(column, described, described.encoded, request) if is_flat_bytes else None
+        if stored.dtype != np.uint8 or stored.shape != (None,):
+            return None
+        if isinstance(described.encoded, PackedImages):
+            return _images(column, described, described.encoded, request)
+        at_rate = request.with_options(fps=request.options.fps or described.encoded.fps)
+        return media_column(column, at_rate, described.name, "video")
     if is_text(stored):
         if stored.shape != (() if varies else shape):
             return None

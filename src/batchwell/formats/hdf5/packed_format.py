@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,13 @@ class PackedImages:
 
 
 @dataclass(frozen=True)
+class PackedVideos:
+    """How a source's video files decode to the frames that were written."""
+
+    fps: float | None
+
+
+@dataclass(frozen=True)
 class PackedField:
     """One source's entry in the attribute `batchwell_fields`."""
 
@@ -48,7 +56,7 @@ class PackedField:
     axes: str | None
     kind: str | None
     classes: tuple[str, ...] | None
-    encoded: PackedImages | None
+    encoded: PackedImages | PackedVideos | None
     escaped: bool
     # Version 2: NumPy's description of a type that is stored as bytes, and the rows that are arrays of their own.
     dtype: Any = None
@@ -57,13 +65,20 @@ class PackedField:
     columns: tuple[str, ...] | None = None
     # Version 3: whether the samples are the rows of a matrix at `matrix_path`.
     sparse: bool = False
+    rate: float | None = None
 
 
 def _is_list_of(value: object, *types: type) -> bool:
     return isinstance(value, list) and all(type(item) in types for item in value)
 
 
-def _parse_image_options(entry: dict[str, Any]) -> PackedImages:
+def _is_rate(value: Any) -> bool:
+    return value is None or (type(value) in (int, float) and 0 < value < math.inf)
+
+
+def _parse_decoding(entry: dict[str, Any]) -> PackedImages | PackedVideos:
+    if "fps" in entry and _is_rate(entry["fps"]):
+        return PackedVideos(entry["fps"])
     entry = {"without_mode": False, **entry}
     options = PackedImages(*(entry[field.name] for field in dataclasses.fields(PackedImages)))
     types = [type(value) for value in dataclasses.astuple(options)]
@@ -86,13 +101,14 @@ def _is_sound(entry: dict[str, Any]) -> bool:
         and all(entry[key] is None or _is_list_of(entry[key], item) for key, item in optional_lists.items())
         and isinstance(entry["escaped"], bool)
         and isinstance(entry["sparse"], bool)
+        and _is_rate(entry["rate"])
         and (dtype is None or not np.lib.format.descr_to_dtype(dtype).hasobject)
         and _is_list_of(entry["large"], int)
     )
 
 
 def _parse_description(entry: dict[str, Any]) -> PackedField:
-    entry = {"dtype": None, "large": [], "flip_idx": None, "columns": None, "sparse": False, **entry}
+    entry = {"dtype": None, "large": [], "flip_idx": None, "columns": None, "sparse": False, "rate": None, **entry}
     if not _is_sound(entry):
         raise ValueError(f"bad entry {entry!r:.200}")
     return PackedField(
@@ -101,13 +117,14 @@ def _parse_description(entry: dict[str, Any]) -> PackedField:
         axes=entry["axes"],
         kind=entry["kind"],
         classes=None if entry["classes"] is None else tuple(entry["classes"]),
-        encoded=None if entry["encoded"] is None else _parse_image_options(entry["encoded"]),
+        encoded=None if entry["encoded"] is None else _parse_decoding(entry["encoded"]),
         escaped=entry["escaped"],
         dtype=entry["dtype"],
         large=tuple(entry["large"]),
         flip_idx=None if entry["flip_idx"] is None else tuple(entry["flip_idx"]),
         columns=None if entry["columns"] is None else column_names(entry["columns"]),
         sparse=entry["sparse"],
+        rate=entry["rate"],
     )
 
 

@@ -24,6 +24,7 @@ import numpy as np
 from batchwell._native.arrays import Array, DType, Rows, Values, as_bytes
 from batchwell.codecs.chunks import MAX_CHUNK_BYTES
 from batchwell.codecs.image import image_decoding
+from batchwell.codecs.video.recording import VideoDecoder
 from batchwell.dataset.field import Field, fixed_shape, is_text, summary
 from batchwell.dataset.scanning import read_column
 from batchwell.dataset.table import Table
@@ -40,7 +41,8 @@ _LABELS = {"h": "height", "w": "width", "c": "channel"}
 _HDF5_VERSION = "v108"
 _NBYTES, _SHAPE = operator.attrgetter("nbytes"), operator.attrgetter("shape")
 # The keys of an entry that earlier readers cannot do without, each with the version that brought it.
-_KEY_VERSIONS = {"dtype": 2, "large": 2, "sparse": 3}
+_KEY_VERSIONS = {"dtype": 2, "large": 2, "sparse": 3, "rate": 3}
+_Decoding = packed_format.PackedImages | packed_format.PackedVideos
 
 
 def _axis_labels(field: Field) -> list[str]:
@@ -308,7 +310,7 @@ class _PlannedSource:
     path: str
     name: str
     field: Field
-    encoded: packed_format.PackedImages | None
+    encoded: _Decoding | None
     is_sparse: bool
     rows: dict[str, range] = dataclasses.field(default_factory=dict)
     matrices: list[MatrixToPack] = dataclasses.field(default_factory=list)
@@ -336,20 +338,22 @@ def _array_path(name: str, taken: Collection[str]) -> str:
 
 
 def _plan_sources(tables: Mapping[str, Table]) -> list[_PlannedSource]:
-    sources: dict[tuple[str, Field, packed_format.PackedImages | None, bool], _PlannedSource] = {}
+    sources: dict[tuple[str, Field, _Decoding | None, bool], _PlannedSource] = {}
     for split, table in tables.items():
         for name, column in table.columns.items():
             if column.field.dtype.hasobject and not _can_store(column.field):
                 raise TypeError(
                     f"The field {name!r} is {summary(column.field)}, which HDF5 cannot hold. Drop it with select()."
                 )
-            images = None
-            if decoding := image_decoding(column.decoder):
+            encoded: _Decoding | None = None
+            if isinstance(column.decoder, VideoDecoder):
+                encoded = packed_format.PackedVideos(column.decoder.fps and float(column.decoder.fps))
+            elif decoding := image_decoding(column.decoder):
                 without_mode = decoding.convert and decoding.keeps_all
-                images = packed_format.PackedImages(
+                encoded = packed_format.PackedImages(
                     decoding.dtype.name, decoding.convert, decoding.exif, decoding.max_pixels, without_mode
                 )
-            key = (name, column.field, images, isinstance(column, MatrixToPack))
+            key = (name, column.field, encoded, isinstance(column, MatrixToPack))
             if key not in sources:
                 sources[key] = _PlannedSource(_array_path(name, [source.path for source in sources.values()]), *key)
             start = sources[key].length
@@ -399,6 +403,7 @@ def _entry(source: _PlannedSource, writer: _ArrayWriter) -> dict[str, Any]:
         large=writer.large,
         flip_idx=field.flip_idx,
         sparse=source.is_sparse,
+        rate=field.rate and float(field.rate),
     )
     # `asdict` would rebuild the names of the columns, which are no plain tuple.
     entry = dataclasses.asdict(described) | {"columns": field.columns}
