@@ -34,8 +34,9 @@ _ORIENTATIONS = {
     (0, -1, -1, 0): 7,
     (0, -1, 1, 0): 8,
 }
-# Types of NAL units: H.264's slices, and each codec's parameter sets.
-_SLICE, _IDR, _PARAMETER_SETS = 1, 5, {"h264": (7, 8), "hevc": (32, 33, 34)}
+# Types of NAL units: some of H.264's, and each codec's parameter sets.
+_SLICE, _IDR, _END_OF_SEQUENCE = 1, 5, 10
+_PARAMETER_SETS = {"h264": (7, 8), "hevc": (32, 33, 34)}
 _SEGMENT_ID, _TS_PACKET_SIZES = b"\x18\x53\x80\x67", (188, 192, 204)
 
 
@@ -84,6 +85,8 @@ class VideoIndex:
     offsets: Rows
     sizes: Rows
     numbers: Rows
+    # 0 if no other frame depends on the packet, and otherwise 1.
+    is_reference: Rows
     # The packets at which decoding can start.
     keys: Rows
 
@@ -204,10 +207,15 @@ def _is_whole_picture(units: list[tuple[int, bytes]]) -> bool:
     return kind == _IDR or header >> 4 == 0b1011 or header == 0b10001000
 
 
+def _affects_others(units: list[tuple[int, bytes]]) -> bool:
+    """Tell whether other frames of H.264 may depend on a packet: whether any of its units has a `nal_ref_idc`."""
+    return not units or any(unit[:1] >= b"\x20" or kind == _END_OF_SEQUENCE for kind, unit in units)
+
+
 class _Packets(NamedTuple):
     """A row for each packet in decoding order, and what else listing them showed."""
 
-    # The columns are the offset, size, time and duration, and whether the packet is a key and is hidden.
+    # The columns are the offset, size, time and duration, and whether the packet is a key, a reference, and hidden.
     table: Rows
     first_frame: Any
     changes_decoder: bool
@@ -231,20 +239,22 @@ def _list_packets(file: VideoFile, stream: Any) -> _Packets | None:
             raise damaged_video(f"packet {len(rows):,} is incomplete")
         if packet.pts is None or packet.pos is None or packet.has_sidedata("new_extradata"):
             return None
-        offset, is_key = packet.pos, packet.is_keyframe
+        offset = packet.pos
         # An MP4's own table has the offsets, which need no comparing.
         if container != "mov":
             around = file.read(offset, min(packet.size + _MOST_BLOCK_HEADER_BYTES, file.size - offset))
             if (header_bytes := around.find(bytes(packet))) < 0:
                 return None
             offset += header_bytes
-        if is_key and has_parameter_sets:
-            units = list(_units(bytes(packet), codec, extradata))
-            parameter_sets = [unit for kind, unit in units if kind in _PARAMETER_SETS[codec]]
-            changes_decoder |= any(unit not in extradata for unit in parameter_sets)
-            # After a change, a key frame that does not repeat it cannot be decoded alone.
-            is_key = (len(parameter_sets) > 1 or not changes_decoder) and (codec != "h264" or _is_whole_picture(units))
-        rows.append((offset, packet.size, packet.pts, packet.duration or 0, is_key, packet.is_discard))
+        units = list(_units(bytes(packet), codec, extradata)) if has_parameter_sets else []
+        parameter_sets = [unit for kind, unit in units if kind in _PARAMETER_SETS[codec]]
+        changes_decoder |= any(unit not in extradata for unit in parameter_sets)
+        # After a change, a key frame that does not repeat it cannot be decoded alone.
+        is_key = packet.is_keyframe and (len(parameter_sets) > 1 or not changes_decoder)
+        # In HEVC, a frame that is marked as no reference can still be one for a higher temporal layer.
+        is_reference = codec != "h264" or _affects_others(units)
+        is_key = is_key and (codec != "h264" or _is_whole_picture(units))
+        rows.append((offset, packet.size, packet.pts, packet.duration or 0, is_key, is_reference, packet.is_discard))
     return _Packets(np.array(rows, np.int64), frames[0], changes_decoder) if frames else None
 
 
@@ -263,12 +273,12 @@ def _index(stream: Any, appearance: Appearance, starts: Rows, last_duration: int
     end = times[-1] + (last_duration if last_duration > 0 else max(1, times[-1] // max(1, len(times) - 1)))
     decoder = context.name, (context.extradata or b"").hex(), context.reorder_depth, False
     timing = _even_rate(stream, times), float(stream.time_base), np.append(times, end)
-    return VideoIndex(appearance, *decoder, *timing, nothing, nothing, nothing, nothing)
+    return VideoIndex(appearance, *decoder, *timing, nothing, nothing, nothing, nothing, nothing)
 
 
 def _seekable_index(stream: Any, packets: _Packets) -> VideoIndex | None:
     """Number the frames by their packets' times, or return None if those do not tell which frames are shown."""
-    offsets, sizes, times, durations, is_key, is_hidden = packets.table.T.copy()
+    offsets, sizes, times, durations, is_key, is_reference, is_hidden = packets.table.T.copy()
     order = np.argsort(times)
     shown = np.flatnonzero(is_hidden[order] == 0)
     if not (len(shown) and is_key[0] and np.diff(times[order]).all() and np.ptp(shown) + 1 == len(shown)):
@@ -278,7 +288,7 @@ def _seekable_index(stream: Any, packets: _Packets) -> VideoIndex | None:
     if numbers[0] > 0 or (np.diff(numbers[keys]) < 0).any():
         return None
     index = _index(stream, _appearance(packets.first_frame), times[order[shown]], durations[order[shown[-1]]])
-    tables = {"offsets": offsets, "sizes": sizes, "numbers": numbers, "keys": keys}
+    tables = {"offsets": offsets, "sizes": sizes, "numbers": numbers, "is_reference": is_reference, "keys": keys}
     return dataclasses.replace(index, changes_decoder=packets.changes_decoder, **tables)
 
 

@@ -11,7 +11,7 @@ from batchwell.io import index_cache
 
 _MOST_BYTES = 32 << 20
 # An index takes about this much for each frame, and this much besides.
-_FRAME_BYTES, _OBJECT_BYTES = 48, 4096
+_FRAME_BYTES, _OBJECT_BYTES = 56, 4096
 
 
 class _RecentIndexes:
@@ -40,7 +40,7 @@ def index_of(file: VideoFile, max_pixels: int) -> VideoIndex:
     """Return a video's index, which is built once for each state of its file."""
     state = file.cache_key()
     if (index := _recent.get(state)) is None:
-        name = ["video", state if isinstance(file, MemoryFile) else file.store.canonical(file.path)]
+        name = ["video frames", state if isinstance(file, MemoryFile) else file.store.canonical(file.path)]
         if (content := index_cache.load_bytes(name, state)) is None:
             index_cache.save_bytes(name, state, content := build_index(file, max_pixels).to_bytes())
         _recent.put(state, index := VideoIndex.from_bytes(content))

@@ -57,16 +57,16 @@ def _decoder_for(index: VideoIndex, max_pixels: int) -> Iterator[Any]:
         del _idle_decoders[:-_MOST_IDLE_DECODERS]
 
 
-def _span(index: VideoIndex, packets: slice) -> tuple[int, int]:
+def _span(index: VideoIndex, packets: slice | Rows) -> tuple[int, int]:
     offsets = index.offsets[packets]
     return int(offsets.min()), int((offsets + index.sizes[packets]).max())
 
 
-def _packets(file: VideoFile, index: VideoIndex, run: range, context: ReadContext) -> Iterator[Any]:
-    """Yield consecutive packets, each with its frame's number as its time."""
+def _packets(file: VideoFile, index: VideoIndex, packets: Rows, context: ReadContext) -> Iterator[Any]:
+    """Yield some packets that lie close together, each with its frame's number as its time."""
     av = import_av()
-    for first in run[::_PACKETS_IN_A_READ]:
-        chosen = slice(first, min(first + _PACKETS_IN_A_READ, run.stop))
+    for first in range(0, len(packets), _PACKETS_IN_A_READ):
+        chosen = packets[first : first + _PACKETS_IN_A_READ]
         start, stop = _span(index, chosen)
         data = memoryview(file.read(start, stop - start))
         context.bytes_read += len(data)
@@ -96,14 +96,12 @@ def byte_spans(index: VideoIndex, frames: Rows) -> list[tuple[int, int]]:
 def _decode_run(
     file: VideoFile, index: VideoIndex, run: range, frames: Rows, max_pixels: int, context: ReadContext
 ) -> Iterator[tuple[int, Any]]:
-    """Decode a run of packets, and yield those of its frames that are wanted."""
+    """Yield the wanted frames of a run of packets. Of the others, only those that are references are decoded."""
     missing, first_shown = set(frames.tolist()), int(index.numbers[run.start])
-    # In HEVC a frame that is marked as no reference can still be one for a higher temporal layer.
-    may_skip = index.codec == "h264"
+    is_needed = index.is_reference[run.start : run.stop].astype(bool)
+    is_needed[0] = is_needed[index.packets[frames] - run.start] = True
     with reporting_damage(), _decoder_for(index, max_pixels) as decoder:
-        for packet in itertools.chain(_packets(file, index, run, context), [None]):
-            if may_skip and packet is not None:
-                decoder.skip_frame = "DEFAULT" if packet.pts in missing else "NONREF"
+        for packet in itertools.chain(_packets(file, index, run.start + np.flatnonzero(is_needed), context), [None]):
             for frame in decoder.decode(packet):
                 # The leading frames of an open group lack their references, and no later frame refers to them.
                 if frame.pts >= first_shown:
