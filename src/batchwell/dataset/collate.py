@@ -157,7 +157,8 @@ def collate(
         return list(samples)
     if arrays[0].dtype.kind in "USO":
         return [array.tolist() for array in arrays]
-    dtype = np.result_type(*{array.dtype for array in arrays}).newbyteorder("=")
+    typed = [array for array in arrays if array.size] or arrays
+    dtype = np.result_type(*{array.dtype for array in typed}).newbyteorder("=")
     if dtype == np.float32:
         dtype = _BFLOAT16 if all(is_bfloat16(array.dtype) for array in arrays) else np.dtype(np.float32)
     arrays = [array.astype(dtype, copy=False).view(dtype) for array in arrays]

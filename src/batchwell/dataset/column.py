@@ -28,6 +28,8 @@ _GUESSED_ROW_BYTES = 1024
 PLANNING_BYTES = 128
 MOST_SAMPLE_BYTES = 1 << 32
 _CROPPED_BYTES = 64 << 20
+# The `meaning` of bytes that may hold anything, unlike numbers that are stored as uint8.
+OPAQUE = {"contents": "bytes of no stated type"}
 
 
 def too_large(where: str, size: int) -> DataError:

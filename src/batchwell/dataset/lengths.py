@@ -16,7 +16,17 @@ def lengths_of(column: Column) -> Rows:
         return known
     if column.storage().in_memory:
         return measured_sizes(column, 0)
-    entry = ["lengths", column.paths(), column.fingerprint()], column.cache_key()
-    if (kept := index_cache.load_bytes(*entry)) is None:
-        index_cache.save_bytes(*entry, kept := measured_sizes(column, 0).tobytes())
-    return np.frombuffer(kept, np.int64)
+    name, state = _entry_name(column), column.cache_key()
+    if (content := index_cache.load_bytes(name, state)) is None:
+        content = measured_sizes(column, 0).tobytes()
+        index_cache.save_bytes(name, state, content)
+    return np.frombuffer(content, np.int64)
+
+
+def forget_lengths(column: Column) -> None:
+    """Have a column's rows measured again, once they have proved to differ from the cached scan."""
+    index_cache.save_bytes(_entry_name(column), None, b"")
+
+
+def _entry_name(column: Column) -> object:
+    return ["lengths", column.paths(), column.fingerprint()]

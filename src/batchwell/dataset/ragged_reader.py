@@ -10,7 +10,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.column import Column, Region, read_decoded
 from batchwell.dataset.field import fixed_shape
-from batchwell.dataset.lengths import lengths_of
+from batchwell.dataset.lengths import forget_lengths, lengths_of
 from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.ragged_column import RaggedColumn, as_one_ragged
 from batchwell.dataset.rows import Selection, look_up
@@ -80,9 +80,11 @@ class RaggedReader:
         """Read whole rows, which must have the lengths that they were known to have."""
         samples, known = read_decoded(self.column, rows, context), self.lengths(rows)
         for place in np.flatnonzero(np.fromiter(map(len, samples), np.int64, len(rows)) != known).tolist():
+            forget_lengths(self.column)
             raise DataError(
                 f"{self.column.locate(int(rows[place]))}: it has the length {len(samples[place]):,}, but had "
-                f"{known[place]:,} when it was measured. Its source must give the same values at every read."
+                f"{known[place]:,} when it was measured. Its source must give the same values at every read. If "
+                "that has changed since, run the program again, which measures the rows anew."
             )
         return samples
 

@@ -14,7 +14,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, as_bytes
 from batchwell._native.hashing import digest
 from batchwell.dataset.blocks import Blocks, blocks_of, in_runs
-from batchwell.dataset.column import Column, ComputedColumn, Layout, Wrapper
+from batchwell.dataset.column import OPAQUE, Column, ComputedColumn, Layout, Wrapper
 from batchwell.dataset.field import Field, is_text, summary
 from batchwell.dataset.lineage import Sequences
 from batchwell.dataset.packing import CutDocuments, DocumentOrder, Long, PackingPlan, WholeDocuments
@@ -115,6 +115,8 @@ def _documents(table: Table, name: object) -> Column:
         fix = f"sequences adds a field of that name, so rename it first, as in rename({{{name!r}: 'my_{name}'}})"
     elif is_text(field):
         fix = f"tokenise it first, as in cache(folder, transforms={{{name!r}: [T.Tokenize(tokenizer)]}})"
+    elif table.columns[name].meaning == OPAQUE:
+        fix = f"say what its bytes hold, as in map({{{name!r}: T.PerSample(lambda data: data.view('int64'))}})"
     elif not field.shape:
         fix = "join its rows into documents first, as in episodes(end=token), or episodes() for a single one"
     elif field.dtype.kind not in "biufc" or None in field.shape[1:]:

@@ -53,6 +53,7 @@ class NoOptions:
 
 class _TokenFormat(ShardFormat):
     Options = NoOptions
+    suffixes = (".bin",)
 
     @abstractmethod
     def tokens_in(self, path: str) -> Column:

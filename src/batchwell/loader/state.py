@@ -27,7 +27,8 @@ _DIFFERENCES = {
     "source": "other data: the files, fields or rows of the mix's source {saved!r} differ. Open it as it was",
     "phases": "another order: so far its mix has the shares {saved!r:.300}, and this one {current!r:.300}. Keep those",
     "length": (
-        "another order: its mix has length={saved}, and this one {current}. That can change only in the first epoch"
+        "another order: its mix has length={saved}, and this one {current}. It can change only in the first epoch, "
+        "and not to fewer rows than were delivered"
     ),
     "rows": "another order: the sampler now lists other rows for that epoch. Seed it as it was, by the epoch alone",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import json
 import os
 from collections.abc import Generator, Mapping
 from pathlib import Path
@@ -37,8 +38,13 @@ def _refuse_objects(name: str, field: Field) -> None:
     if field.dtype.hasobject:
         raise DataError(
             f"A cache needs samples of one type and number of axes, but {name!r} gave Python objects. Leave it out "
-            "with select(), or make it numbers or text."
+            "with select(), or make it numbers or text. Opening with text= gives nested values as JSON."
         )
+
+
+def _as_json(value: object) -> object:
+    """Spell what JSON cannot. The repr of an object may be its address, which differs between calls."""
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else type(value).__name__
 
 
 def _widened(name: str, known: Field, latest: Field) -> Field:
@@ -64,9 +70,8 @@ class Results:
 
     def _digest(self, rows: Rows, key: int = 0) -> str:
         batch, fields = self._make(rows, key)
-        for name, field in fields.items():
-            _refuse_objects(name, field)
-        return digest(repr(fields), content_digest(list(batch.values())))
+        objects = {name: [json.dumps(batch[name], default=_as_json)] for name in batch if fields[name].dtype.hasobject}
+        return digest(repr(fields), content_digest(list((batch | objects).values())))
 
     def probe(self) -> str:
         """Return a digest of a few evenly spaced results, which shows a change in a file that a transform reads."""

@@ -131,7 +131,7 @@ def _as_declared(name: str, values: Values, field: Field, rows: Rows) -> Values:
 
 def changed_fields(fields: Fields) -> dict[Any, Field]:
     """Return the fields of a key to which transforms apply. Labels beside a picture are left, and points follow it."""
-    if len(fields) == 1:
+    if len(fields) == 1 or all(map(is_text, fields.values())):
         return {name: field for name, field in fields.items() if field is not ABSENT}
     has_picture = any(
         field is ABSENT or (len(field.shape) > 1 and field.kind not in POINT_KINDS) for field in fields.values()

@@ -12,7 +12,7 @@ import numpy as np
 from batchwell.dataset.collate import infer_field, is_nested
 from batchwell.dataset.field import POINT_KINDS, Field, decoded
 from batchwell.errors import UnknownField, listing, unknown
-from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform, with_parts
+from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 
 # Users' functions may give a new shape with every batch.
 _MOST_BINDINGS = 64
@@ -140,12 +140,6 @@ class Chain:
         for name in self.names:
             if name not in known:
                 raise UnknownField(unknown("field in transforms:", name, known), name)
-        padded = itertools.dropwhile(lambda transform: not transform.pads_to_batch, with_parts(self.transforms))
-        if late := next((transform for transform in padded if transform.needs_real_length), None):
-            raise ValueError(
-                f"{late.step_name()} would take padding for a part of each sample, so its values would depend on the "
-                "batch. Put PadToLongest after it."
-            )
         key = self._checked_key = self.key({name: field or ABSENT for name, field in known.items()})
         # Boxes move by the size of their image, even if that is not asked for.
         self._needs_whole_key = any((field := known[name]) is None or field.kind in POINT_KINDS for name in key)

@@ -15,7 +15,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Values
 from batchwell.codecs.encoded import Encoded
-from batchwell.dataset.collate import collate, infer_field, is_nested, map_nested, sample_at, to_numpy
+from batchwell.dataset.collate import OBJECTS, collate, infer_field, is_nested, map_nested, sample_at, to_numpy
 from batchwell.dataset.field import PICTURE_KINDS, Field, decoded, owned, summary
 from batchwell.errors import unknown
 from batchwell.transforms import recognition
@@ -228,7 +228,9 @@ class PerSample(_Custom):
             and (field.kind in PICTURE_KINDS or (not field.kind and field.dtype == np.uint8 and len(field.shape) > 1))
         }
 
-        def convert(index: int) -> object:
+        unconverted = {name for name in batch if is_nested(batch[name]) or fields[name] == OBJECTS}
+
+        def convert(index: int) -> dict[Any, Any]:
             sample = {
                 name: self._to_input(sample_at(batch[name], index), fields[name], axes.get(name), context)
                 for name in batch
@@ -240,11 +242,20 @@ class PerSample(_Custom):
                 sample = with_kinds(sample, fields)
             result = self._as_dict(self._call(sample, context, stream, index))
             return {
-                name: value if is_nested(batch.get(name)) else self._from_output(value, axes.get(name))
+                name: value if name in unconverted else self._from_output(value, axes.get(name))
                 for name, value in result.items()
             }
 
-        results: Batch = collate(self._each_sample(convert, stream, context), context)
+        samples = self._each_sample(convert, stream, context)
+        # Parsed JSON, such as a chat, is one value. Collation would take it apart.
+        whole = {
+            name: [sample[name] for sample in samples]
+            for name in unconverted
+            if not is_nested(batch[name])
+            and all(isinstance(sample.get(name, 0), list | dict | None) for sample in samples)
+        }
+        results: Batch = collate([sample | dict.fromkeys(whole) for sample in samples] if whole else samples, context)
+        results |= whole
         return {
             name: as_in_trial(name, values, infer_field(values, fields.get(name)), stream, context)
             for name, values in results.items()

@@ -13,7 +13,7 @@ from batchwell._native.arrays import Bytes, as_bytes
 from batchwell.codecs.decoding import MAX_PIXELS, UINT8, Decoding
 from batchwell.codecs.image import EncodedImage
 from batchwell.dataset.collate import OBJECTS
-from batchwell.dataset.field import MASK_WORDS, Field, summary
+from batchwell.dataset.field import MASK_WORDS, Field, is_text, summary
 from batchwell.errors import DataError, unknown, whole_number
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 
@@ -29,6 +29,8 @@ def _may_hold_bytes(field: Field) -> bool:
 
 
 def _file_of(sample: object, name: object, row: int) -> Bytes:
+    if isinstance(sample, str):  # `from_arrays` and HDF5 give bytes as text, with escapes for what is not UTF-8
+        sample = sample.encode("utf-8", "surrogateescape")
     if isinstance(sample, bytes | bytearray | memoryview):
         return np.frombuffer(sample, np.uint8)
     if isinstance(sample, np.ndarray | np.void) and (sample.dtype.kind == "V" or sample.dtype.itemsize == 1):
@@ -93,7 +95,12 @@ class Decode(Transform):
 
     def bind(self, fields: Fields, stream: str) -> Op:
         known = {name: field for name, field in fields.items() if field is not ABSENT}
-        decodings = {name: self._decoding(name, field) for name, field in known.items() if _may_hold_bytes(field)}
+        files = {
+            name: field
+            for name, field in known.items()
+            if _may_hold_bytes(field) or (is_text(field) and len(fields) == 1)
+        }
+        decodings = {name: self._decoding(name, field) for name, field in files.items()}
         if not decodings and len(known) == len(fields):
             name, field = next(iter(fields.items()))
             raise ValueError(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from batchwell.dataset.ragged import Ragged
 from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.sequences import POSITION, SEGMENT
 from batchwell.errors import RowError
+from batchwell.transforms.padding import PadToLongest
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 
 # The label that torch's cross entropy passes over.
@@ -48,27 +50,27 @@ class _NextTokenOp(Op):
             return _flattened(*self._of_documents(tokens, targets, context))
         if np.shape(targets[0]) != tokens.shape[1:] or not isinstance(targets, np.ndarray):
             self._refuse_unlike(tokens, targets, context)
-        is_real = batch.get(SEGMENT, batch.get(_ATTENTION_MASK))
+        marks = [batch[name] != 0 for name in (SEGMENT, _ATTENTION_MASK) if name in batch]
+        is_real = functools.reduce(np.logical_and, marks) if marks else None
         if POSITION in batch:
             positions = batch[POSITION].astype(np.int64, copy=False)
         else:
-            counted = np.ones(tokens.shape, bool) if is_real is None else is_real != 0
+            counted = np.ones(tokens.shape, bool) if is_real is None else is_real
             positions = np.maximum(np.cumsum(counted, axis=1, dtype=np.int64) - 1, 0)
         inputs, outputs = (slice(-1), slice(1, None)) if transform.shift else (slice(None), slice(None))
         ids, labels = (self._as_int64(array, context) for array in (tokens[:, inputs], targets[:, outputs]))
         is_ignored = positions[:, outputs] == 0
         if is_real is not None:
-            is_ignored |= is_real[:, outputs] == 0
+            is_ignored |= ~is_real[:, outputs]
+        is_ignored[len(is_ignored) - context.filler_rows :] = True
         np.copyto(labels, IGNORED, where=is_ignored)
         rows = ids, labels, np.ascontiguousarray(positions[:, inputs])
         if transform.flat:
             return _flattened(*rows)
-        kept = (
-            {_ATTENTION_MASK: np.ascontiguousarray(batch[_ATTENTION_MASK][:, inputs])}
-            if _ATTENTION_MASK in batch
-            else {}
-        )
-        return dict(zip(_ROW_FIELDS, rows, strict=True)) | kept
+        results = dict(zip(_ROW_FIELDS, rows, strict=True))
+        if _ATTENTION_MASK in batch:
+            results[_ATTENTION_MASK] = np.ascontiguousarray(batch[_ATTENTION_MASK][:, inputs])
+        return results
 
     @staticmethod
     def _as_int64(array: Array, context: BatchContext) -> Array:
@@ -89,6 +91,7 @@ class _NextTokenOp(Op):
         self._refuse_unlike(tokens, targets, context)
         documents = Ragged.of_samples(tokens, context)
         ids, labels = documents.values.astype(np.int64), Ragged.of_samples(targets, context).values.astype(np.int64)
+        labels[documents.offsets[-1 - context.filler_rows] :] = IGNORED
         positions = rows_of_runs(np.zeros(len(documents), np.int64), documents.lengths)
         if not self._transform.shift:
             return ids, np.where(positions == 0, IGNORED, labels), positions
@@ -99,8 +102,8 @@ class _NextTokenOp(Op):
 class NextToken(Transform):
     """Give int64 `input_ids`, `labels` and `position_ids` in place of tokens, `position` and `segment`. It is a stage.
 
-    Labels are -100 in padding and at the start of each piece, which nothing before it predicts. Rows that do not come
-    from `Dataset.sequences` are one document each, and an `attention_mask` marks their padding.
+    Labels are -100 in padding, in rows of `pad_last`, and at the start of each piece, which nothing before it predicts.
+    Rows that do not come from `Dataset.sequences` are one document each, and an `attention_mask` marks their padding.
 
     Args:
         field: The field of tokens.
@@ -123,8 +126,17 @@ class NextToken(Transform):
 
     def complete_key(self, names: tuple[Any, ...], fields: Fields) -> tuple[Any, ...]:
         is_packed = POSITION in fields and SEGMENT in fields
-        padding = (POSITION, SEGMENT) if is_packed else (_ATTENTION_MASK, f"{self.field}_shape")
-        return tuple(dict.fromkeys([*names, *filter(fields.__contains__, padding)]))
+        others = [*((POSITION, SEGMENT) if is_packed else [f"{self.field}_shape"]), _ATTENTION_MASK, "labels"]
+        return tuple(dict.fromkeys([*names, *filter(fields.__contains__, others)]))
+
+    def check_after(self, earlier: Transform, shares_a_field: bool) -> None:
+        super().check_after(earlier, shares_a_field)
+        if shares_a_field and isinstance(earlier, PadToLongest):
+            masks = earlier.mask.values() if isinstance(earlier.mask, Mapping) else [earlier.mask]
+            if earlier.mask is not None and _ATTENTION_MASK not in masks:
+                raise ValueError(
+                    f"NextToken finds the padding by its name. Pass mask={_ATTENTION_MASK!r} to PadToLongest."
+                )
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
         return [*_ROW_FIELDS, *(_FLAT_FIELDS if self.flat else {_ATTENTION_MASK}.intersection(names))]
@@ -136,10 +148,12 @@ class NextToken(Transform):
         for name in names:
             if fields[name].dtype.kind not in "iu" or len(fields[name].shape) != 1:
                 raise ValueError(f"it needs a row of whole numbers, but {name!r} is {summary(fields[name])}.")
+        if "labels" in fields and "labels" not in names:
+            raise ValueError("the data has a field 'labels'. Pass labels='labels' to use it, or leave it out.")
         if f"{self.field}_shape" in fields:
             raise ValueError("it cannot tell the padding from tokens. Pass mask='attention_mask' to PadToLongest.")
         (length,) = fields[self.field].shape
-        if self.flat and _ATTENTION_MASK in fields:
+        if self.flat and _ATTENTION_MASK in fields and SEGMENT not in fields:
             raise ValueError("flat=True takes documents as they are. Leave out the padding and its attention_mask.")
         if length is None and not (self.flat or _ATTENTION_MASK in fields):
             raise ValueError(
@@ -148,6 +162,6 @@ class NextToken(Transform):
             )
         shape = (None if self.flat or length is None else length - self.shift,)
         outputs = {name: Field(np.dtype(np.int64), shape) for name in _ROW_FIELDS}
-        if _ATTENTION_MASK in fields:
+        if _ATTENTION_MASK in fields and not self.flat:
             outputs[_ATTENTION_MASK] = Field(fields[_ATTENTION_MASK].dtype, shape)
         return _NextTokenOp(self, outputs | _FLAT_FIELDS if self.flat else outputs)

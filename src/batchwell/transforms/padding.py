@@ -134,6 +134,7 @@ class PadToLongest(FieldTransform):
             return math.nan if number != number else parse_values("value", number)[0]
 
         self.value = {key: parsed(item) for key, item in value.items()} if isinstance(value, Mapping) else parsed(value)
+        self._has_default_value = value is NO_FILL
         self.multiple = whole_number("multiple", multiple, 1)
         self.length = None if length is None else whole_number("length", length, 1)
         if (self.length or 0) % self.multiple:
@@ -165,6 +166,8 @@ class PadToLongest(FieldTransform):
         read = {name: field for name, field in fields.items() if field is not ABSENT}
         if len(fields) == 1 or any(len(field.shape) != 1 or field.kind for field in read.values()):
             return super().bind(fields, stream)
+        if "labels" in read and self._has_default_value:
+            raise ValueError("0 would be a real label in the padding of 'labels'. Pass value={'labels': -100}.")
         ops = {}
         for name, field in read.items():
             site = BindSite(name, dataclasses.replace(field, shape=(None,)), stream)

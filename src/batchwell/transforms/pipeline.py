@@ -118,16 +118,11 @@ def parse_stages(transforms: Stages) -> list[Chain]:
     return chains
 
 
-def _check_after_joining(transforms: Iterable[Transform]) -> None:
-    """Refuse a transform of samples that comes after they were joined."""
-    joiner = None
-    for step in transforms:
-        if joiner and not step.takes_joined:
-            raise ValueError(
-                f"{step.step_name()} cannot follow {joiner.step_name()}, which joins the samples of a batch. Put it "
-                "in an earlier stage, or use PerBatch."
-            )
-        joiner = joiner or (step if step.joins_samples else None)
+def _check_order(chains: Iterable[Chain]) -> None:
+    """Let each transform refuse those before it."""
+    steps = [(set(chain.names or ()), step) for chain in chains for step in with_parts(chain.transforms)]
+    for (earlier_names, earlier), (names, step) in itertools.combinations(steps, 2):
+        step.check_after(earlier, not names.isdisjoint(earlier_names))
 
 
 class Pipeline:
@@ -138,7 +133,7 @@ class Pipeline:
 
     def __init__(self, transforms: Stages, fields: Mapping[str, Field] | None) -> None:
         self.given, self._chains = transforms, parse_stages(transforms)
-        _check_after_joining(step for chain in self._chains for step in chain.transforms)
+        _check_order(self._chains)
         self.input_fields = None if fields is None else dict(fields)
         # The fields before each chain, as they were last known.
         self._fields_before: list[Fields] = []

@@ -45,7 +45,10 @@ def as_sample(result: object) -> object:
     """Return a result as one value of a field. Collation would take a list for several fields."""
     if result is None:
         raise TypeError("The function of PerSample returned None. It must return the changed sample.")
-    return np.asarray(result) if isinstance(result, list | tuple) else result
+    if not isinstance(result, list | tuple):
+        return result
+    # NumPy would make floats of an empty list of token ids.
+    return np.asarray(result) if result else np.empty(0, np.int64)
 
 
 def map_samples(convert: Callable[[Any], T], samples: Collection[Any], note: Callable[[int], str]) -> list[T]:

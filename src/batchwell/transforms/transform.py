@@ -219,6 +219,19 @@ class Transform(ABC):
             names = part.complete_key(names, fields)
         return names
 
+    def check_after(self, earlier: Transform, shares_a_field: bool) -> None:
+        """Raise ValueError if it cannot come after an `earlier` transform of the pipeline."""
+        if earlier.joins_samples and not self.takes_joined:
+            raise ValueError(
+                f"{self.step_name()} cannot follow {earlier.step_name()}, which joins the samples of a batch. Put it "
+                "in an earlier stage, or use PerBatch."
+            )
+        if shares_a_field and earlier.pads_to_batch and self.needs_real_length:
+            raise ValueError(
+                f"{self.step_name()} would take padding for a part of each sample, so its values would depend on the "
+                "batch. Put PadToLongest after it."
+            )
+
     def rows_to_drop(self, fields: Fields) -> Iterable[Any]:
         """Return the fields, outside its key, that may have a row for each box that it drops."""
         return ()

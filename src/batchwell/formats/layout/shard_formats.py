@@ -93,6 +93,8 @@ class ShardFormat(ABC):
     """A format whose files may have any names, and are opened by one, by glob, by list or by folder."""
 
     name: str
+    # In a folder of shards, a file with one of these is meant to be one too.
+    suffixes: tuple[str, ...] = ()
 
     @abstractmethod
     def is_shard(self, path: str) -> bool:
@@ -117,7 +119,7 @@ class ShardFormat(ABC):
         are_shards = concurrently(self.is_shard, [os.path.join(folder, name) for name in names], at_once)
         # A file that is named like a shard is one, even if its start is damaged.
         kinds = {_without_numbering(name) for name, is_shard in zip(names, are_shards, strict=True) if is_shard}
-        chosen = [name for name in names if _without_numbering(name) in kinds]
+        chosen = [name for name in names if _without_numbering(name) in kinds or name.endswith(self.suffixes)]
         return [os.path.join(folder, name) for name in chosen], sorted({*data, *others}.difference(chosen))
 
     def describe(self, location: Location, request: Request[Any]) -> Source:

@@ -17,7 +17,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Bytes, DType, Rows, Values
 from batchwell.codecs.decoding import MAX_PIXELS, UINT8, BadImageError, Decoding
 from batchwell.dataset.collate import OBJECTS
-from batchwell.dataset.column import Column, read_decoded
+from batchwell.dataset.column import OPAQUE, Column, read_decoded
 from batchwell.dataset.field import Field, fits, summary
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import DataError
@@ -245,6 +245,7 @@ def _column(shards: MdsShards, place: int, request: Request[ImageOptions]) -> Co
     if encoding in _IMAGE_LISTS:
         return _image_lists(lent, encoding, request, name)
     stored = _Stored(shards, place)
+    stored.meaning = OPAQUE
     match encoding:
         case "str" | "str_decimal":
             return Utf8(lent)

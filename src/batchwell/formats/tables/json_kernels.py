@@ -74,9 +74,10 @@ def _read_numbers(data: Bytes, at: int, stop: int, values: Rows, count: int) -> 
         if byte == _CLOSE_LIST:
             return at + 1, count
         start = at = at + int(byte == _MINUS)
-        value = 0
-        while 0 <= (digit := _byte(data, at, stop) - _ZERO) <= 9:
+        value, digit = 0, _byte(data, at, stop) - _ZERO
+        while 0 <= digit <= 9:
             value, at = 10 * value + digit, at + 1
+            digit = _byte(data, at, stop) - _ZERO
         if not 0 < at - start <= _MOST_DIGITS or count == len(values):
             return at, -1
         values[np.uint64(count)] = -value if byte == _MINUS else value
