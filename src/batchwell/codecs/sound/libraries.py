@@ -64,11 +64,11 @@ def _opened_by_soundfile(file: BinaryIO) -> Iterator[Any]:
 
 
 def read_with_soundfile(file: BinaryIO, start: int, stop: int) -> Array:
-    """Return up to these samples, as float32 of (samples, channels)."""
+    """Return up to these samples, as (samples, channels)."""
     with _opened_by_soundfile(file) as sound:
         if start:
             sound.seek(start)
-        samples: Array = sound.read(stop - start, "float32", always_2d=True)
+        samples: Array = sound.read(stop - start, "int16" if sound.subtype == "PCM_16" else "float32", always_2d=True)
     return samples
 
 

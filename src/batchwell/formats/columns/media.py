@@ -5,7 +5,7 @@ The extensions of each kind are `MEDIA_EXTENSIONS`, and the kind is also the nam
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from batchwell._native.arrays import Bytes
@@ -59,9 +59,9 @@ _KINDS = {
 }
 
 
-def kind_by_signature(files: Sequence[Bytes]) -> str | None:
-    """Return the first kind whose signature one of some files starts with."""
-    return next((kind for kind, traits in _KINDS.items() if any(map(traits.has_signature, files))), None)
+def kind_by_signature(head: Bytes) -> str | None:
+    """Return the kind of a file that starts with these bytes, if they show one."""
+    return next((kind for kind, traits in _KINDS.items() if traits.has_signature(head)), None)
 
 
 def given_kind(request: Request[Any], name: str) -> str | None:
@@ -80,12 +80,16 @@ def media_if_encoded(column: Column, request: Request[ImageOptions], name: str) 
     """Return the images, sounds or videos in `column` if its rows are such files, and otherwise `column` itself."""
     if not (request.options.decodes and len(column) and holds_bytes(column)):
         return column
-    files = [] if given_kind(request, name) else first_files(column)
-    kind = given_kind(request, name) or kind_by_signature(files)
-    if kind == "image":
-        # Raw pixels may start with the short signature of an image.
-        return images_if_signed(column, request, name, files)
-    return media_column(column, request, name, kind) if kind else column
+    if kind := given_kind(request, name):
+        return media_column(column, request, name, kind)
+    # Raw values may start as a file does by chance. An image is parsed to make sure, which needs no extra. Recordings
+    # must vary in size, and be most of the first rows.
+    files = first_files(column)
+    if (images := images_if_signed(column, request, name, files)) is not column or column.field.shape != (None,):
+        return images
+    kinds = list(map(kind_by_signature, files))
+    usual = next((kind for kind in TIMED_KINDS if 2 * kinds.count(kind) > len(kinds)), None)
+    return media_column(column, request, name, usual) if usual else column
 
 
 def media_files(root: str, names: TextColumn, request: Request[ImageOptions], name: str, kind: str) -> Column:

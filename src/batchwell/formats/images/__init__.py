@@ -28,7 +28,6 @@ from batchwell.formats.layout.corpora import corpus_tables
 from batchwell.formats.layout.metadata_files import described_folder
 from batchwell.formats.layout.names import (
     IMAGE_EXTENSIONS,
-    MEDIA_EXTENSIONS,
     count_kinds,
     is_left_by_tools,
     is_media_name,
@@ -162,9 +161,10 @@ def _chosen_kind(counts: Counter[str], request: Request[LabelOptions]) -> str:
 def _scanned(root: str, request: Request[LabelOptions]) -> tuple[Folder, list[str]]:
     """Return the tree of the files of one kind, and the paths of all other files."""
     others: list[str] = []
-    tree = scan(root, MEDIA_EXTENSIONS, others, glances=request.only_schema)
-    if len(counts := count_kinds(tree.files())) > 1:
-        tree = scan(root, [_chosen_kind(counts, request)], others := [], glances=request.only_schema)
+    tree = scan(root, "image", others, glances=request.only_schema)
+    if count_kinds(others) and (kind := _chosen_kind(count_kinds([*tree.files(), *others]), request)) != "image":
+        others.clear()
+        tree = scan(root, kind, others, glances=request.only_schema)
     return tree, others
 
 

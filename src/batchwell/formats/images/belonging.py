@@ -219,7 +219,7 @@ def _left_out(where: str, paths: Sequence[str], cause: str, choices: Sequence[Ch
 def _is_of_kind(path: str, kind: str) -> bool:
     with contextlib.suppress(OSError), open_binary(path) as file:
         head = file.read(SIGNATURE_BYTES)
-        return kind == ("image" if head[128:132] == b"DICM" else kind_by_signature([np.frombuffer(head, np.uint8)]))
+        return kind == ("image" if head[128:132] == b"DICM" else kind_by_signature(np.frombuffer(head, np.uint8)))
     return False
 
 

@@ -10,7 +10,7 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -62,7 +62,7 @@ class Folder:
 
 def scan(
     path: str,
-    kinds: Collection[str],
+    kind: str,
     others: list[str],
     *,
     glances: bool,
@@ -71,7 +71,7 @@ def scan(
 ) -> Folder:
     """List a folder at every depth, or if it `glances` only up to each folder's first image.
 
-    The paths of the files that are not of these `kinds` are added to `others`.
+    The paths of the files that are not of this `kind` are added to `others`.
     """
     real = os.path.realpath(path)
     if real in above or len(above) > _MOST_DEPTH:
@@ -79,11 +79,11 @@ def scan(
             f"{path}: the folders form a loop, or are over {_MOST_DEPTH} deep. Remove the link that does it."
         )
     # A split's own folder is listed whole, as an image may lie beside its class folders.
-    images, names, other_files = list_folder(path, kinds, until_image=glances and bool(above))
+    images, names, other_files = list_folder(path, kind, until_image=glances and bool(above))
     others += [prefix + name for name in other_files]
     inside = {
         name: scan(
-            os.path.join(path, name), kinds, others, glances=glances, prefix=f"{prefix}{name}/", above=(*above, real)
+            os.path.join(path, name), kind, others, glances=glances, prefix=f"{prefix}{name}/", above=(*above, real)
         )
         for name in in_natural_order(names)
     }

@@ -82,32 +82,32 @@ def count_kinds(names: Iterable[str]) -> Counter[str]:
 
 
 class FolderContents(NamedTuple):
-    """The names of what lies directly in a folder, in no order. `images` has the files of the wanted kinds."""
+    """The names of what lies directly in a folder, in no order. `images` has the files of the wanted kind."""
 
     images: list[str]
     folders: list[str]
     other_files: list[str]
 
 
-def _up_to_a_sample(path: str, kinds: Collection[str]) -> tuple[list[str], list[str]]:
+def _up_to_a_sample(path: str, kind: str) -> tuple[list[str], list[str]]:
     files, folders = list[str](), list[str]()
     for name, is_folder in scan(path):
         (folders if is_folder else files).append(name)
-        if not is_folder and name[0] != "." and media_kind(name) in kinds:
+        if not is_folder and name[0] != "." and media_kind(name) == kind:
             break
     return files, folders
 
 
-def list_folder(path: str, kinds: Collection[str] = ("image",), *, until_image: bool = False) -> FolderContents:
+def list_folder(path: str, kind: str = "image", *, until_image: bool = False) -> FolderContents:
     """Return what a folder holds, without hidden entries and those that tools leave behind."""
-    files, folders = _up_to_a_sample(path, kinds) if until_image else files_and_folders(path)
+    files, folders = _up_to_a_sample(path, kind) if until_image else files_and_folders(path)
     # Most files of a folder end alike, so each ending is judged once.
     endings = {name[-_LONGEST_ENDING:] for name in files}
-    if all(media_kind(f"_{ending}") in kinds for ending in endings) and "\0." not in "\0".join(["", *files]):
+    if all(media_kind(f"_{ending}") == kind for ending in endings) and "\0." not in "\0".join(["", *files]):
         images, files = files, []
     else:
-        images = [name for name in files if name[0] != "." and media_kind(name) in kinds]
-        files = [name for name in files if not (is_left_by_tools(name) or media_kind(name) in kinds)]
+        images = [name for name in files if name[0] != "." and media_kind(name) == kind]
+        files = [name for name in files if not (is_left_by_tools(name) or media_kind(name) == kind)]
     return FolderContents(images, list(itertools.filterfalse(is_left_by_tools, folders)), files)
 
 

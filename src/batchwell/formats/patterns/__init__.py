@@ -202,7 +202,7 @@ def _file_column(root: str, pattern: Pattern, paths: TextColumn, request: Reques
         return arrays
     kind = given_kind(request, pattern.field) or media_kind(paths.at(0))
     with contextlib.suppress(DataError), files.open(0) as file:
-        kind = kind or kind_by_signature([np.frombuffer(file.read(SIGNATURE_BYTES), np.uint8)])
+        kind = kind or kind_by_signature(np.frombuffer(file.read(SIGNATURE_BYTES), np.uint8))
     if kind is None and request.options.decodes:
         raise DataError(
             f"{files.locate(0)}: this file of {pattern.field!r} is not an image, a sound, a video, a .npy file or a "

@@ -38,7 +38,7 @@ _MOST_DEPTH = 64
 
 
 def _images(root: str, prefix: str, kind: str) -> Iterator[str]:
-    contents = list_folder(os.path.join(root, prefix), [kind])
+    contents = list_folder(os.path.join(root, prefix), kind)
     yield from (prefix + name for name in in_natural_order(contents.images))
     for name in in_natural_order(contents.folders) if prefix.count("/") < _MOST_DEPTH else ():
         yield from _images(root, f"{prefix}{name}/", kind)
