@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.survey import arrays, images, loading, records, tables, tools, transforms, volumes  # noqa: F401
+from benchmarks.survey import arrays, audio, images, loading, records, tables, tools, transforms, volumes  # noqa: F401
 from benchmarks.survey.cases import CASES
 
 TRIALS, MOST_SECONDS = 3, 6
