@@ -40,6 +40,7 @@ nav:
       - guides/frameworks.md
       - guides/distributed.md
       - guides/windows.md
+      - guides/audio.md
       - guides/video.md
       - guides/language-models.md
       - guides/science.md
