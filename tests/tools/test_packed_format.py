@@ -95,3 +95,23 @@ def test_groups_that_do_not_fit_are_refused(path, tmp_path):
         file.attrs["batchwell_groups"] = path
     with pytest.raises(bw.DataError, match="batchwell_groups"):
         bw.open(copy)
+
+
+def test_stored_recordings_keep_their_rates_and_values():
+    """The videos have 6 and 9 numbered frames at 30 a second, and were opened with fps=10."""
+    pytest.importorskip("av")
+    from tests.video.films import numbers_in
+
+    data = bw.open(DATA / "packed/version3_recordings.h5")
+    assert {name: (field.kind, field.rate) for name, field in data.fields.items()} == {
+        "video": ("video", 10),
+        "audio": ("audio", 8000),
+    }
+    assert [numbers_in(video).tolist() for video in data[:]["video"]] == [[0, 3], [0, 3, 6]]
+    assert_same(list(data[:]["audio"]), [np.arange(length, dtype=np.float32) / 128 for length in (40, 41)])
+
+
+def test_stored_times_keep_windows_from_crossing_a_gap():
+    """The rows are at 0, 6, 12, 48 and 54 hours."""
+    episodes = bw.open(DATA / "packed/version1_times.h5").episodes("time", step="6h")
+    assert episodes.windows({"x": [0, 1]}).column("x").tolist() == [[0, 1], [1, 2], [3, 4]]
