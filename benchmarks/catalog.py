@@ -6,7 +6,7 @@ from benchmarks import startup
 
 WORKLOADS = (
     "fuel", "records", "gzip_rows", "gzip_auto", "zarr", "episodes", "tokens", "documents",
-    "packing", "cells", "graphs", "patches",
+    "packing", "cells", "graphs", "patches", "speech", "sound_crops",
     "planet", "imagenet", "tfds", "classification", "segmentation", "detection", "dino", "timm",
     "parquet_images", "parquet_table", "tar", "s3_tar", "s3_hdf5", "small_rows", "deepcorr",
     "robot_video", "kinetics",
