@@ -1,5 +1,6 @@
 """Tests that LibriSpeech, Common Voice, ESC-50 and NeMo's manifests open as they lie."""
 
+import csv
 import json
 import shutil
 
@@ -62,6 +63,9 @@ def test_common_voice_has_its_splits_and_keeps_its_quotes(tmp_path, sentences):
         assert data[:]["sentence"] == sentences
         np.testing.assert_allclose(data[3]["audio"], pyav_reads(first)[:, 0], atol=1e-6)
     assert len(bw.open(tmp_path / "en", split="test")) == 2
+    with open(tmp_path / "en" / "resaved.tsv", "w", newline="") as file:
+        csv.writer(file, "excel-tab").writerows(line.split("\t")[:3] for line in ["client_id\tpath\tsentence", *rows])
+    assert bw.open(file.name)[:]["sentence"] == sentences
 
 
 @pytest.mark.parametrize("source", ["ESC-50", "ESC-50/meta/esc50.csv", "ESC-50.zip"])

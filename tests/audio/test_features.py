@@ -79,6 +79,12 @@ def test_whispers_features_are_those_of_transformers(mels, pad_to):
         np.testing.assert_allclose(result, expected, atol=1e-4, strict=True)
 
 
+def test_the_logarithm_is_numpys_at_every_scale():
+    sounds = [SOUND * np.float32(10.0**power) for power in range(-18, 12, 3)] + [SOUND * np.float32("nan")]
+    plain, logs = (transformed(sounds, T.MelSpectrogram(n_mels=9, log=log, sample_rate=8000)) for log in (None, 1e-30))
+    np.testing.assert_allclose(logs, np.log(np.maximum(plain, 1e-30)), rtol=1e-6, atol=1e-6)
+
+
 def test_the_rate_comes_from_the_field(tmp_path):
     data = bw.open(put(tmp_path / "a.wav", wav(voice(4000), 8000)))
     (result,) = next(iter(bw.Loader(data, 1, transforms={"audio": [T.MelSpectrogram(n_mels=10)]})))["audio"]

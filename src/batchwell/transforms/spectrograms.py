@@ -19,6 +19,7 @@ _FLOAT32 = np.dtype(np.float32)
 _LARGEST_FFT, _MOST_MELS, _LONGEST_PADDING = 1 << 16, 1 << 11, 1 << 27
 # torch's names for the ways to pad, and NumPy's.
 _PAD_MODES = {"reflect": "reflect", "constant": "constant", "replicate": "edge", "circular": "wrap"}
+_LEAST_FLOOR = 1e-37  # float32 loses digits below about this
 _WHISPER_RATE = 16_000
 # Slaney's scale is linear up to 1,000 Hz, which is 15 mels, and then gains 27 mels for each factor of 6.4.
 _KNEE_HERTZ, _KNEE_MELS, _MELS_PER_LOG = 1000, 15, 27 / math.log(6.4)
@@ -66,6 +67,12 @@ def _fft_plan(size: int) -> tuple[Rows, Array, Rows]:
     return np.array(radices, np.int64), roots.view(np.float32).reshape(size, 2), places
 
 
+def _take_log(spectrogram: Array, floor: float, scale: float = 1.0, offset: float = 0.0) -> None:
+    from batchwell.transforms.kernels.mel_kernels import scaled_log
+
+    scaled_log(spectrogram.reshape(-1), floor, scale, offset)
+
+
 def _rate_of(field: Field, given: int | None) -> float:
     """Return the rate of a field, which must hold sounds."""
     if field.dtype.kind != "f" or not (len(field.shape) == 1 or (len(field.shape) == 2 and field.axes == "tc")):
@@ -101,7 +108,7 @@ class _MelOp(FieldOp):
 
     def _rescale(self, spectrogram: Array) -> None:
         if self._mel.log is not None:
-            np.log(spectrogram.clip(self._mel.log, np.inf, out=spectrogram), out=spectrogram)
+            _take_log(spectrogram, self._mel.log)
 
     def _fill(self, sound: Array, out: Array) -> None:
         from batchwell.transforms.kernels.mel_kernels import FRAMES, mel_spectrogram
@@ -155,11 +162,7 @@ class _WhisperOp(_MelOp):
         return np.pad(sound[: self._pad_to], (0, max(self._pad_to - len(sound), 0))) if self._pad_to else sound
 
     def _rescale(self, spectrogram: Array) -> None:
-        spectrogram.clip(max(float(spectrogram.max()) * 1e-8, 1e-10), np.inf, out=spectrogram)
-        # NumPy's natural logarithm is several times as fast as its log10.
-        np.log(spectrogram, out=spectrogram)
-        spectrogram *= 1 / (4 * math.log(10))
-        spectrogram += 1
+        _take_log(spectrogram, max(float(spectrogram.max()) * 1e-8, 1e-10), 1 / (4 * math.log(10)), 1.0)
 
 
 def _choice(name: str, value: Any, choices: list[Any]) -> Any:
@@ -207,8 +210,8 @@ class MelSpectrogram(FieldTransform):
         self.f_min, self.f_max = parse_number("f_min", f_min), None if f_max is None else parse_number("f_max", f_max)
         self.pad = parse_count("pad", pad, 0, _LONGEST_PADDING)
         self.power, self.log = parse_number("power", power), None if log is None else parse_number("log", log)
-        if self.f_min < 0 or self.power <= 0 or (self.log is not None and self.log <= 0):
-            raise ValueError("f_min cannot be negative, and power and log must be above 0.")
+        if self.f_min < 0 or self.power <= 0 or (self.log is not None and self.log < _LEAST_FLOOR):
+            raise ValueError(f"f_min cannot be negative, power must be above 0, and log at least {_LEAST_FLOOR}.")
         self.normalized = bool(_choice("normalized", normalized, [False, True]))
         self.center = bool(center)
         self.pad_mode: str = _choice("pad_mode", pad_mode, list(_PAD_MODES))

@@ -30,13 +30,15 @@ from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, EXCEL_HINT, H
 # A row must fit in one block. Small blocks stay in the processor's cache, but each costs time for each column.
 _BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN = 1 << 28, 1 << 14
 _LEAST_PIECE_BYTES, _HEADER_BYTES = 1 << 19, 256
+_CELL_WITH_DOUBLED_QUOTES = re.compile(rb'\t"[^"\t\r\n]*+(?:""[^"\t\r\n]*+)++"(?=[\t\r\n])')
 _STRAY_QUOTE = re.compile(rb'"(?<![^\t\r\n]")(?!(?:[^"\t\r\n]|"")*+" *+[\t\r\n])')
 
 
 def _has_quotes(file: TextFile, separator: str) -> bool:
     """Tell whether quotes enclose cells. Most programs that write tabs leave quotes in the text as they are."""
     if separator == "\t" and COMMON_VOICE_HEADER in file.data[:_HEADER_BYTES]:
-        return False
+        # Its quotes are plain text, unless pandas or a spreadsheet has saved it again and so doubled them all.
+        return b'"' not in _CELL_WITH_DOUBLED_QUOTES.sub(b"", file.data)
     if separator != "\t" or not _STRAY_QUOTE.search(file.data):
         return True
     return len({line.count(b"\t") for line in file.data.splitlines() if b"\t" in line}) > 1

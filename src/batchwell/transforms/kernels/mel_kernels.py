@@ -18,7 +18,8 @@ from batchwell._native.vector_kernels import empty, lanes, load, multiply_add, s
 Complex: TypeAlias = tuple[Any, Any]
 
 FRAMES, _PAIRS = 16, 8
-_ONE = np.float32(1)
+_ONE, _LN_2 = np.float32(1), np.float32(np.log(2))
+_BITS_OF_ROOT_HALF = np.float32(0.5**0.5).view(np.int32)
 _COS_1, _COS_2 = np.cos([0.4 * np.pi, 0.8 * np.pi]).astype(np.float32)
 _SIN_1, _SIN_2 = np.sin([0.4 * np.pi, 0.8 * np.pi]).astype(np.float32)
 
@@ -182,3 +183,25 @@ def mel_spectrogram(
             row, lane = out[first + frame], energies[frame // 2 + frame % 2 * _PAIRS :]
             for mel in range(mels):
                 row[mel] = lane[np.uint64(mel * FRAMES)]
+
+
+@kernel
+def scaled_log(values: Array, floor: float, scale: float, offset: float) -> None:
+    """Replace each float32 with `scale * ln(max(value, floor)) + offset`. `floor` is a positive normal number.
+
+    A call of `log` would not be vectorised. So a value is split into a power of 2 and a factor near 1, and the
+    logarithm of that is four terms of the series of artanh.
+    """
+    least, gain, shift = np.float32(floor), np.float32(scale), np.float32(offset)
+    for at in range(len(values)):
+        value = least if values[at] < least else values[at]
+        bits = np.float32(value).view(np.int32)
+        exponent = np.int32(bits - _BITS_OF_ROOT_HALF) >> 23
+        factor = np.int32(bits - (exponent << 23)).view(np.float32)
+        ratio = (factor - _ONE) / (factor + _ONE)
+        square = ratio * ratio
+        series = np.float32(2) + square * (
+            np.float32(2 / 3) + square * (np.float32(2 / 5) + square * np.float32(2 / 7))
+        )
+        logarithm = ratio * series + np.float32(np.int32(exponent)) * _LN_2
+        values[at] = gain * logarithm + shift if value < np.float32(np.inf) else value
