@@ -140,7 +140,10 @@ def test_other_tracks_are_as_pyav_decodes_them_up_to_their_duration(tmp_path, na
     path = by_pyav(tmp_path / name, STEREO, rate, codec)
     data, expected = bw.open({"audio": name}, root=tmp_path, kinds={"audio": "audio"}, channels=2), pyav_reads(path)
     expected = expected / (1 if expected.dtype.kind == "f" else 2.0 ** (8 * expected.itemsize - 1))
-    expected = expected[: len(STEREO) if name.endswith("m4a") else None]
+    if name.endswith("m4a"):
+        # Older muxers round the duration down to a millisecond.
+        assert len(STEREO) - rate / 1000 < len(data[0]["audio"]) <= len(STEREO)
+        expected = expected[: len(data[0]["audio"])]
     np.testing.assert_allclose(data[0]["audio"], expected, atol=1e-5)
     assert_crops_are_slices(data, expected, 1e-5)
 
