@@ -97,8 +97,15 @@ def test_a_block_shuffle_resumes_in_mid_epoch_on_any_ranks_again_and_again(data,
         rows += [row for loader in running for row in _rows_given(loader, steps)]
         state = running[0].state_dict()
         assert all(loader.state_dict() == state for loader in running)
+    if kind == "mix":
+        # A source's pass outlasts the epoch. None gives a row again before it has given all the others.
+        rows += [row for loader in running for row in _rows_given(loader)]
+        most, few = np.split(np.bincount(rows, minlength=ROWS), [2800])
+        assert (np.ptp(most), np.ptp(few), len(rows)) == (1, 1, 2 * ROWS)
+        assert abs(few.sum() - len(rows) / 4) <= 8
+        return
     assert sorted(rows) == sorted(expected)
-    assert len(set(rows)) == len(data) or kind == "mix"
+    assert len(set(rows)) == len(data)
     # The next epoch is laid out for the ranks that there now are.
     fresh = loaders(ranks[-1])[0]
     fresh.set_epoch(1)

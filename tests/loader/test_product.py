@@ -182,6 +182,8 @@ class Case:
         rest = [batches[stop:] for batches in expected]
         assert self.run(self.loaders(self.ranks, state, num_workers=pick(rng, 0, 2))) == rest
 
+        # Under other ranks, such a mix may end the epoch with other rows. test_any_order.py checks which.
+        may_differ = self.is_mix and loaders[0].stats()["shuffle"] == "blocks"
         given = Counter()
         for steps in (max(1, len(rest[0]) // 8), None):
             ranks = pick(rng, *{1, 2, 3, 4} - {len(loaders)})
@@ -196,9 +198,12 @@ class Case:
                 raise
             given += _count(batches)
             state = _shared_state(loaders)
-            if given == _count(rest):
+            if state["position"] == state["fingerprint"]["length"]:
                 break
-        assert given == _count(rest), "a resume on other ranks changes the rows or their draws"
+        if not may_differ:
+            assert given == _count(rest), "a resume on other ranks changes the rows or their draws"
+        elif not self.sources.damaged_rows:
+            assert given.total() == _count(rest).total()
 
 
 def _count(ranks):

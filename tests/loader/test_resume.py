@@ -108,7 +108,7 @@ def test_a_state_from_other_data_or_another_order_is_refused(chunked, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [{"version": 4}, {"position": 999}, {"position": -1}, {"epoch": "1"}, {"fingerprint": 1}]
+    "change", [{"version": 99}, {"position": 999}, {"position": -1}, {"epoch": "1"}, {"fingerprint": 1}]
 )
 def test_a_damaged_state_is_refused(chunked, change):
     loader = bw.Loader(chunked, 10)

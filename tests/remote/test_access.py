@@ -8,12 +8,13 @@ import pickle
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 
 import batchwell as bw
 from batchwell.cli import main
-from benchmarks.object_server import refusal
+from benchmarks.object_server import Server, refusal
 from tests.remote.helpers import assert_same_data, impatient, stream, write_rows, write_tars
 from tests.support import DATA, run_python
 
@@ -384,3 +385,35 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'batchwell\[cloud\]'"):
         bw.open("s3://b/a.h5")
+
+
+@pytest.mark.parametrize(
+    ("url", "options", "is_refused"),
+    [
+        ("s3://b/a.h5", {"key": "k", "secret": SECRET}, False),
+        ("s3://b/a.h5", {"key": "k", "secret": "s", "token": SECRET}, True),
+        ("s3://b/a.h5", {"anon": True, "client_options": {"default_headers": {"X-Key": SECRET}}}, True),
+        ("az://b/a.h5", {"account_name": "a", "sas_key": f"sv=1&sig={SECRET}"}, True),
+    ],
+)
+def test_no_secret_follows_an_endpoints_redirect_to_another_host(root, server, url, options, is_refused):
+    write_rows(root / "a.h5", 200)
+    options, elsewhere = {**options, "endpoint": server.address}, []
+    with Server(root.parent) as other:
+        address, other.fault = other.address.replace("127.0.0.1", "localhost"), elsewhere.append
+        server.fault = lambda request: (307, {"Location": address + request.path}, b"")
+        if is_refused:
+            with pytest.raises(bw.DataError, match=r"redirects to another host.*proxy_excludes"):
+                bw.open(url, storage_options=options)
+            assert not elsewhere
+            options["client_options"] = {**options.get("client_options", {}), "proxy_excludes": "localhost"}
+        assert bw.open(url, storage_options=options)[150]["y"] == 150
+    assert is_refused or SECRET not in repr(elsewhere)
+
+
+def test_mistyped_urls_and_endpoints_are_named_without_their_secrets(server):
+    with pytest.raises(bw.DataError, match="must start with http://"):
+        bw.open("s3://b/a.h5", storage_options={"endpoint": server.address.removeprefix("http://")})
+    with pytest.raises(TypeError, match="Pass the URL as a str") as caught:
+        bw.open(Path(f"{server.address}/b/a.h5?key={SECRET}"))
+    assert SECRET not in str(caught.value)

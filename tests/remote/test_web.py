@@ -12,6 +12,7 @@ import time
 import numpy as np
 import pytest
 import zarr
+from PIL import Image
 
 import batchwell as bw
 from benchmarks.object_server import Server, refusal
@@ -194,3 +195,24 @@ def test_tls_with_a_private_authority(root, tmp_path):
                 assert bw.open(f"{top}/b/*.h5", storage_options={"client_options": trust})[7]["y"] == 7
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize("fault", [refusal(503), "drop"])
+@pytest.mark.parametrize("path", ["/b/pets/cat/", "/b/pets/"])
+def test_an_index_page_counts_when_it_comes_at_the_second_try(root, server, fault, path):
+    for name in ("cat/a", "dog/b"):
+        (root / "pets" / name).parent.mkdir(parents=True)
+        Image.new("L", (4, 4)).save(root / "pets" / f"{name}.png")
+    faults = [fault]
+    server.fault = lambda request: faults.pop() if faults and request.path == path else None
+    assert bw.open(f"{server.address}/b/pets").column("label").tolist() == [0, 1]
+    assert not faults
+
+
+@pytest.mark.parametrize("start", ["s3://b", "{}/b"])
+def test_patterns_may_be_urls(root, server, start):
+    for name, shade in [("image/a", 1), ("mask/a", 2)]:
+        (root / name).parent.mkdir()
+        Image.new("L", (4, 4), shade).save(root / f"{name}.png")
+    data = bw.open({name: f"{start.format(server.address)}/{name}/{{id}}.png" for name in ("image", "mask")})
+    assert [data[0][name].max() for name in ("image", "mask")] == [1, 2]

@@ -137,6 +137,15 @@ def test_nearest_picks_torchvisions_pixels(reference, interpolation):
         assert_same(apply([Resize(after, interpolation)], batch), reference(batch, after, interpolation))
 
 
+def test_nearest_picks_pillows_pixels_even_on_an_edge():
+    sizes = np.random.default_rng(0).integers(1, 150, (100, 2, 2)).tolist()
+    for before, after in [((256, 2), (224, 7)), *SIZES, *sizes]:
+        image, resize = noise(*before, 3), Resize(after, "nearest-pillow")
+        expected = np.asarray(Image.fromarray(image).resize(after[::-1], Image.Resampling.NEAREST))
+        assert_same(apply([resize], image[None])[0], expected)
+        assert_same(apply([resize, RandomHorizontalFlip(1)], image[None])[0], expected[:, ::-1])
+
+
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 @pytest.mark.parametrize(("before", "after"), SIZES)
 def test_antialiased_filters_match_pillow(before, after, interpolation):

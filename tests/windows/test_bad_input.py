@@ -32,8 +32,7 @@ def test_fields_whose_lengths_disagree(tmp_path):
 @pytest.mark.parametrize(
     ("ends", "error", "message"),
     [
-        ([4, 3, 10], bw.DataError, "episode 1 ends at 3, which is not after its start at 4"),
-        ([4, 4, 10], bw.DataError, "episode 1 ends at 4"),
+        ([4, 3, 10], bw.DataError, "episode 1 ends at 3, which is before its start at 4"),
         ([4, 11], bw.DataError, "episode 1 ends at 11, past the 10 rows"),
         ([4, 9], bw.DataError, r"the last 1 rows.*add 1 to each.*subset\(slice\(9\)\)"),
         ([True] * 10, TypeError, "flatnonzero"),

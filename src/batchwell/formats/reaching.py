@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -60,6 +61,8 @@ class RemoteAccess:
             return list(map(self.admitted, value))
         if type(value) is dict:
             return {name: self.admitted(item) if is_url(item) else item for name, item in value.items()}
+        if isinstance(value, Path) and re.match(r"[a-z][a-z0-9]+:/[^/]", str(value)) and not value.exists():
+            raise TypeError("A Path cannot hold a URL, since it drops a slash. Pass the URL as a str.")
         if not is_url(value):
             return value
         if str(value).lower().startswith("file://"):

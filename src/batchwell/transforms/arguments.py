@@ -26,7 +26,7 @@ NO_FILL: Mapping[str, float] = {}
 LARGEST = 1 << 30
 LARGEST_SQUARE_SIDE = math.isqrt(LARGEST)
 _WIDEST_PADDING = 1 << 14
-_INTERPOLATIONS = ("nearest", "nearest-exact", "bilinear", "bicubic")
+_INTERPOLATIONS = ("nearest", "nearest-exact", "nearest-pillow", "bilinear", "bicubic")
 _PILLOW_INTERPOLATIONS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 
 

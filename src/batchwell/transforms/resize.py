@@ -36,7 +36,7 @@ from batchwell.transforms.points import PointMap
 from batchwell.transforms.transform import BatchContext
 
 # Each nearest-neighbour mode looks this far into its pixel.
-_CENTRES = {"nearest": 0.0, "nearest-exact": 0.5}
+_CENTRES = {"nearest": 0.0, "nearest-exact": 0.5, "nearest-pillow": 0.5}
 # These are the factor, top and left by which the decoder has scaled an image down.
 _Shrunk: TypeAlias = tuple[int, int, int]
 _FULL_SIZE: _Shrunk = (1, 0, 0)
@@ -60,7 +60,8 @@ class _Resampler:
     def __call__(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
         if self.interpolation in _CENTRES:
             pixel, centre = channels * out.itemsize, _CENTRES[self.interpolation]
-            self._pick_kernel(source.view(np.uint8), pixel, jobs, centre, out.view(np.uint8))
+            as_pillow = self.interpolation == "nearest-pillow"
+            self._pick_kernel(source.view(np.uint8), pixel, jobs, centre, as_pillow, out.view(np.uint8))
         elif out.dtype.char in "?eg":
             # The kernels have no bool, float16 or long double.
             exact = np.empty(out.shape)
@@ -286,7 +287,7 @@ class _Resizing(ImageTransform):
 
     def _op(self, site: BindSite, output: Field, plan: Callable[[Rows, BatchContext], None]) -> FieldOp:
         interpolation = self.interpolation
-        if site.field.kind == "mask" and interpolation != "nearest-exact":
+        if site.field.kind == "mask" and interpolation not in _CENTRES:
             interpolation = "nearest"
         resampler = _Resampler(interpolation, self.antialias, self._clips_between and site.field.dtype == np.uint8)
         return _ResizeOp(site.name, site.field, output, plan, resampler, self._crops)
@@ -295,9 +296,9 @@ class _Resizing(ImageTransform):
 class Resize(_Resizing):
     """Resize to `(height, width)`, or the shorter side to one number while the longer stays within `max_size`.
 
-    With `size=None` the longer side becomes `max_size`. `interpolation` is "bilinear", "bicubic", "nearest" or
-    "nearest-exact"; a mask gets "nearest" in place of the first two. Results are within 2 grey levels of
-    torchvision's.
+    With `size=None` the longer side becomes `max_size`. `interpolation` is "bilinear", "bicubic", "nearest",
+    "nearest-exact", or "nearest-pillow" for exactly Pillow's pixels; a mask gets "nearest" in place of the first two.
+    Results are within 2 grey levels of torchvision's.
     """
 
     def __init__(

@@ -32,7 +32,7 @@ from batchwell.formats.layout.names import in_split_order, media_kind, wrapper_i
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.patterns.matching import Matches, Pattern, find_files
 from batchwell.io.paths import is_folder
-from batchwell.io.urls import absolute
+from batchwell.io.urls import absolute, divided, is_url
 
 _SPLIT, _ID = "split", "id"
 _DECIMAL = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
@@ -249,7 +249,13 @@ def _name_columns(root: str, rows: Matches, request: Request[Options]) -> dict[s
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return a row for each file of the first pattern, with its partners and with the names in their paths."""
-    patterns, root = _patterns(location.value), _root(request.options.root)
+    patterns = _patterns(location.value)
+    if origins := {divided(pattern.text)[0] for pattern in patterns if is_url(pattern.text)}:
+        if len(origins) > 1 or not all(is_url(pattern.text) for pattern in patterns):
+            raise ValueError("The patterns must lie in one bucket or on one host. Open each, and use batchwell.zip.")
+        patterns, root = [Pattern(pattern.field, divided(pattern.text)[1]) for pattern in patterns], origins.pop()
+    else:
+        root = _root(request.options.root)
     try:
         matches = _match(root, patterns, request)
     except DataError as error:

@@ -6,8 +6,10 @@ import contextlib
 import posixpath
 import re
 import threading
+import urllib.request
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -27,9 +29,10 @@ from batchwell.io.remote.client import (
     strong_etag,
 )
 from batchwell.io.remote.connections import Connections
-from batchwell.io.remote.credentials import Options, boto3_client, endpoint_of, identities
+from batchwell.io.remote.credentials import Options, boto3_client, endpoint_of, has_loose_secret, identities
 from batchwell.io.remote.retries import Interrupted, Retry, RetryConfig
 from batchwell.io.store import Denied, Stamp, Unlisted
+from batchwell.io.urls import is_web
 
 T = TypeVar("T")
 
@@ -39,6 +42,13 @@ _NO_RETRIES = RetryConfig(max_retries=0)
 # Most machines have no identity, and should not take minutes to say so.
 _BRIEF_RETRIES = RetryConfig(max_retries=4, retry_timeout=10, init_backoff=0.02, max_backoff=0.2)
 
+# A proxy at which nothing can listen.
+_DEAD_END = "127.0.0.1:0"
+
+_LEADS_AWAY = (
+    "the endpoint redirects to another host, which would be sent your token or headers. If you trust that host, name "
+    "it in storage_options={'client_options': {'proxy_excludes': HOST}}"
+)
 _NO_CREDENTIALS = "no credentials could be had from the machine's identity or role"
 _WRONG_REGION = "the bucket is in another region. Name it, as in storage_options={'region': 'eu-west-1'}"
 _ODD_KEY = "a key there has `//` or a control character, which cannot be read. Rename it, or name the files"
@@ -65,6 +75,8 @@ def _translated(error: Exception, options: Options) -> Exception:
     text, _, details = str(error).partition("\n\nDebug source")
     if "InvalidCertificate" in details:
         return DataError(UNTRUSTED)
+    if _DEAD_END in details:
+        return DataError(_LEADS_AWAY)
     for pattern, kind, cause in _MEANINGS:
         if re.search(pattern, text):
             return kind(cause)
@@ -73,11 +85,24 @@ def _translated(error: Exception, options: Options) -> Exception:
     return status_error(404) if isinstance(error, FileNotFoundError) else DataError(redacted(error, options))
 
 
-def _new_store(origin: str, options: Options, retries: RetryConfig) -> Any:
-    given = options.get("client_options") or {}
-    is_plain = (endpoint_of(origin, options) or origin).startswith("http://")
+def _client_options(origin: str, options: Options) -> Options:
+    given, endpoint = options.get("client_options") or {}, endpoint_of(origin, options)
+    if endpoint and not is_web(endpoint):
+        raise DataError("the endpoint must start with http:// or https://. Check storage_options= and the environment")
+    is_plain = (endpoint or "").startswith("http://")
     client_options = {"allow_http": is_plain, **({} if "timeout" in given else _TIMEOUTS), **given}
-    arguments = options | {"client_options": client_options, "retry_config": retries.for_obstore()}
+    if not endpoint or not has_loose_secret(options) or "proxy_url" in given:
+        return client_options
+    # obstore follows every redirect, and has no option against that. So all other hosts are put behind a dead proxy.
+    host, proxies = urlsplit(endpoint).hostname or "", urllib.request.getproxies()
+    if proxies.keys() & {urlsplit(endpoint).scheme, "all"} and not urllib.request.proxy_bypass(host):
+        return client_options
+    allowed = ",".join(filter(None, [host, given.get("proxy_excludes")]))
+    return client_options | {"proxy_url": f"http://{_DEAD_END}", "proxy_excludes": allowed}
+
+
+def _new_store(origin: str, options: Options, retries: RetryConfig) -> Any:
+    arguments = options | {"client_options": _client_options(origin, options), "retry_config": retries.for_obstore()}
     stores = library("obstore.store")
     try:
         # `from_url` cannot take the one name of S3's endpoint that wins over the environment.

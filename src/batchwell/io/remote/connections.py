@@ -107,6 +107,8 @@ class Connections:
                 )
                 try:
                     if not (location := response.get_redirect_location()):
+                        # urllib3 forgets the URL of a request that it has retried.
+                        response.url = url
                         yield response
                         return
                 finally:

@@ -9,7 +9,7 @@ import re
 import shutil
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from batchwell.errors import DataError
 from batchwell.io.remote.client import library, redacted
@@ -20,7 +20,6 @@ Options: TypeAlias = dict[str, Any]
 CLOUDS = {"s3": "aws", "s3a": "aws", "gs": "google", "gcs": "google", "az": "azure", "abfs": "azure", "abfss": "azure"}
 # People know these spellings from pandas.
 _S3FS_NAMES = {"key": "access_key_id", "secret": "secret_access_key", "session_token": "token", "region_name": "region"}
-_KEY_NAMES = ("access_key_id", "secret_access_key", "token")
 _GIVES_IDENTITY = re.compile("key|secret|token|service_account|credential|client_id|role_arn|skip_signature|use_[ae]")
 _ENDPOINT_VARIABLES = {
     "aws": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
@@ -32,6 +31,28 @@ _KEYS_LAST = timedelta(minutes=5, seconds=1)
 _UNSIGNED = {"skip_signature": True}
 # With any provider, obstore leaves gcloud's login unread. It would refuse some kinds even for unsigned requests.
 _UNSIGNED_GOOGLE = {"skip_signature": True, "credential_provider": dict}
+
+
+class _FixedKeys(NamedTuple):
+    """A provider of keys for S3 that are never renewed."""
+
+    access_key_id: str
+    secret_access_key: str
+    token: str | None
+
+    def __call__(self) -> Options:
+        return self._asdict() | {"expires_at": None}
+
+
+def has_loose_secret(options: Options) -> bool:
+    """Tell whether requests may have a secret outside the header Authorization, which alone stays with its host."""
+    if "default_headers" in (options.get("client_options") or {}):
+        return True
+    if options.get("skip_signature"):
+        return False
+    if provider := options.get("credential_provider"):
+        return not isinstance(provider, _FixedKeys) or bool(provider.token)
+    return any("sas_" in name for name in options) or _has_variable("AWS_SESSION_TOKEN|AZURE_STORAGE_SAS_.*")
 
 
 def identities(origin: str, storage_options: Options) -> list[Options]:
@@ -63,7 +84,7 @@ def boto3_client(origin: str, options: Options) -> Any:
     keys = options["credential_provider"]() if "credential_provider" in options else {}
     signing = {"signature_version": library("botocore").UNSIGNED} if options.get("skip_signature") else {}
     config = library("botocore.config").Config(region_name=options.get("region"), **signing)
-    session = library("boto3").Session(*map(keys.get, _KEY_NAMES))
+    session = library("boto3").Session(*map(keys.get, _FixedKeys._fields))
     return session.client("s3", endpoint_url=endpoint_of(origin, options), config=config)
 
 
@@ -96,8 +117,8 @@ def _above_the_environment(given: Options) -> Options:
     if endpoints := [options.pop(name) for name in ("endpoint_url_s3", "endpoint_url", "endpoint") if name in options]:
         options["aws_endpoint_url_s3"] = endpoints[0]
     if {"access_key_id", "secret_access_key"} <= options.keys():
-        keys = {name: options.pop(name, None) for name in _KEY_NAMES} | {"expires_at": None}
-        options = {"credential_provider": lambda: keys, "skip_signature": False, **options}
+        keys = _FixedKeys(*(options.pop(name, None) for name in _FixedKeys._fields))
+        options = {"credential_provider": keys, "skip_signature": False, **options}
     return options
 
 

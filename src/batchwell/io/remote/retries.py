@@ -30,6 +30,8 @@ class RetryConfig(NamedTuple):
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> RetryConfig:
         """Check and flatten what the user gave."""
+        if not isinstance(given, Mapping):
+            raise TypeError("retry_config must be a mapping, such as {'max_retries': 3}.")
         settings = {name: value for name, value in {**given, **given.get("backoff", {})}.items() if name != "backoff"}
         for name, value in settings.items():
             if name not in cls._fields:

@@ -75,7 +75,11 @@ class WebClient(Client):
     """Reads the files of one host. `url_of` gives the whole URL of a path, with its query."""
 
     def __init__(self, origin: str, options: Mapping[str, Any], login: str, url_of: Callable[[str], str]) -> None:
-        self._url_of, headers = url_of, dict(options.get("headers") or {})
+        headers = options.get("headers") or {}
+        if not isinstance(headers, Mapping) or not all(isinstance(value, str) for value in headers.values()):
+            raise DataError("headers in storage_options= must map each name to text")
+        # A token that was read from a file often ends with a newline.
+        self._url_of, headers = url_of, {name: value.strip() for name, value in headers.items()}
         if login:
             pair = unquote(login if ":" in login else f"{login}:")
             headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()

@@ -45,11 +45,21 @@ def draw_windows(draws: Array, scale: tuple[float, float], ratio: tuple[float, f
 
 
 @inline
-def _nearest(jobs: Rows, index: int, axis: int, place: int, centre: float) -> int:
-    # This is float32, as in torch: float64 would round differently where a place falls on a pixel's edge.
-    scale = np.float32(jobs[index, axis, LENGTH]) / np.float32(jobs[index, axis, RESIZED])
-    at = np.float32(jobs[index, axis, ORIGIN] + place * jobs[index, axis, STEP] + centre)
-    return jobs[index, axis, START] + min(int(at * scale), jobs[index, axis, LENGTH] - 1)  # type: ignore[no-any-return]
+def _find_nearest(job: Rows, centre: float, as_pillow: bool, sources: Rows) -> None:
+    """Find the source pixel of each place on one axis. The arithmetic of torch or Pillow decides on a pixel's edge."""
+    origin, step, last = job[ORIGIN], job[STEP], job[LENGTH] - 1
+    if as_pillow:
+        scale = job[LENGTH] / job[RESIZED]
+        coordinate = centre * scale
+        for resized in range(max(origin, origin + (len(sources) - 1) * step) + 1):
+            place = (resized - origin) * step
+            if 0 <= place < len(sources):
+                sources[place] = job[START] + min(int(coordinate), last)
+            coordinate += scale
+    else:
+        single_scale = np.float32(job[LENGTH]) / np.float32(job[RESIZED])
+        for place in range(len(sources)):
+            sources[place] = job[START] + min(int(np.float32(origin + place * step + centre) * single_scale), last)
 
 
 @unrolled
@@ -59,18 +69,19 @@ def _pick_row(source: Bytes, columns: Array, out: Bytes) -> None:
 
 
 @kernel
-def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, out: Bytes) -> None:
+def pick(source: Bytes, pixel: int, jobs: Rows, centre: float, as_pillow: bool, out: Bytes) -> None:
     """Resize by nearest neighbours. Both arrays are (samples, planes, height, width * `pixel` bytes)."""
     columns = empty(out.shape[3], np.uint64)
+    down, across = empty(out.shape[2], np.int64), empty(out.shape[3] // pixel, np.int64)
     for index in range(len(out)):
-        for place in range(out.shape[3] // pixel):
-            first = _nearest(jobs, index, 1, place, centre) * pixel
+        _find_nearest(jobs[index, 0], centre, as_pillow, down)
+        _find_nearest(jobs[index, 1], centre, as_pillow, across)
+        for place in range(len(across)):
             for byte in range(pixel):
-                columns[place * pixel + byte] = first + byte
+                columns[place * pixel + byte] = across[place] * pixel + byte
         for plane in range(out.shape[1]):
             for place in range(out.shape[2]):
-                row = _nearest(jobs, index, 0, place, centre)
-                _pick_row(source[index, plane, row], columns, out[index, plane, place])
+                _pick_row(source[index, plane, down[place]], columns, out[index, plane, place])
 
 
 @inline

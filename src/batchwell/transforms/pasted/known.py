@@ -161,9 +161,9 @@ def _arguments(step: Any, kind: type, image_class: type) -> dict[str, Any]:
     if kind is policies.AutoAugment and is_v2(step):
         arguments["policies"] = step._policies  # noqa: SLF001
     if image_class is Image.Image and "antialias" in arguments:
-        # Pillow always antialiases, and its nearest pixel is the one under the middle.
+        # Pillow always antialiases, and has only one rule for the nearest pixel.
         name = parse_interpolation(arguments["interpolation"])
-        arguments |= {"antialias": True, "interpolation": "nearest-exact" if name == "nearest" else name}
+        arguments |= {"antialias": True, "interpolation": "nearest-pillow" if name.startswith("nearest") else name}
     return arguments
 
 

@@ -87,8 +87,7 @@ def _policy(sub_policies: list[Any], count: int = 1, weights: Any = None) -> Tra
 
 def _crop(step: Any) -> Transform:
     names = map(parse_interpolation, _options(step.interpolation))
-    # Pillow's nearest pixel is the one under the middle.
-    exact = ["nearest-exact" if name == "nearest" else name for name in names]
+    exact = ["nearest-pillow" if name == "nearest" else name for name in names]
     crops = [RandomResizedCrop(step.size, step.scale, step.ratio, name) for name in exact]
     return crops[0] if len(crops) == 1 else RandomChoice(crops)
 
