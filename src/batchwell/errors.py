@@ -60,7 +60,7 @@ def unknown(what: str, name: object, choices: Iterable[object]) -> str:
     choices = list(choices)
     close = difflib.get_close_matches(str(name), list(map(str, choices[:10_000])), n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
-    return f"Unknown {what} {name!r}.{guess} The choices are: {listing(choices, 40)}."
+    return f"Unknown {what} {name!r}.{guess} The choices are: {listing(choices, 60)}."
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:

@@ -174,7 +174,7 @@ def _usual_step(times: Array) -> str | float:
     ):
         return f"{months}month"
     for unit, word in ("D", "day"), ("h", "h"), ("m", "min"), ("s", "s"), ("ms", "ms"), ("us", "us"):
-        exact = usual / np.timedelta64(1, unit)
+        exact = usual / np.array(1, f"m8[{unit}]")
         if abs(exact - round(exact)) < _STEP_TOLERANCE * abs(exact) / 4:
             return f"{round(exact)}{word}"
     return f"{usual // np.timedelta64(1, 'ns')}ns"

@@ -84,4 +84,5 @@ class Durations(Conversion):
         super().__init__(base, Field(np.dtype("m8[ms]"), ()))
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        return np.rint(np.asarray(self.base.read_rows(rows, context)) * 1000).astype(self.field.dtype)
+        milliseconds: np.ndarray = np.rint(np.asarray(self.base.read_rows(rows, context)) * 1000)
+        return milliseconds.astype(self.field.dtype)

@@ -204,7 +204,7 @@ class TreeReader(ABC):
 
     def _inner_column_table(self, array: ArrayInfo) -> NodePath | None:
         """Return the table that names a matrix's columns if that lies in AnnData within the file, as in MuData."""
-        for depth in range(1, len(array.path) if self.along is None else 0):
+        for depth in range(1, len(array.array_path) if self.along is None else 0):
             group = array.path[:depth]
             if self.tree.text(self.tree.find(group), "encoding-type") == "anndata":
                 inner = dataclasses.replace(array, array_path=array.path[depth:], member=())
