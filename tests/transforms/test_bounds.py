@@ -110,7 +110,9 @@ def test_no_argument_of_any_transform_can_change():
     }
     required |= {"axes": "chw", "names": ["a", "b"], "into": "x", "field": "x", "views": {"a": []}}
     required |= {"kernel_size": 3, "padding": 2, "threshold": 0.5, "target_size": 6, "transforms": [T.ToFloat()]}
-    required |= {"time_mask_param": 3, "freq_mask_param": 3, "low": 0, "high": 1, "tokenizer": abs}
+    required |= {"time_mask_param": 3, "freq_mask_param": 3, "low": 0, "high": 1}
+    tokenizers = pytest.importorskip("tokenizers")
+    required["tokenizer"] = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
     for kind in (getattr(T, name) for name in T.__all__):
         parameters = inspect.signature(kind).parameters
         arguments = {name: value for name, value in required.items() if name in parameters}
