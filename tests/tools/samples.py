@@ -93,3 +93,12 @@ def assert_holds(path, splits):
 
 def splits_of(dataset):
     return {name: dataset.split(name) for name in dataset.splits or ["all"]}
+
+
+def write_graphs(path):
+    """Write paths of 3, 2 and 4 nodes end to end, and return the words of a command that open them."""
+    with h5py.File(path, "w") as file:
+        file["x"], file["ptr"] = noise(9, 5) / 255, [0, 3, 5, 9]
+        file["edge_index"], file["edge_ptr"] = [[0, 1, 0, 0, 1, 2], [1, 2, 1, 1, 2, 3]], [0, 2, 3, 6]
+        file["edge_attr"], file["y"] = np.arange(6.0), [0, 1, 0]
+    return [path, "--offsets", "x=ptr,edge_index=edge_ptr,edge_attr=edge_ptr", "--axes", "edge_index=cn"]

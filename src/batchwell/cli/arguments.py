@@ -24,8 +24,10 @@ from batchwell.io.urls import is_url
 from batchwell.loader.loader import Loader
 from batchwell.recipe import Recipe
 from batchwell.recipe.open_arguments import OpenArgument, OptionType, open_arguments
-from batchwell.tools.inspection import ALL, named_splits
+from batchwell.tools.splits import ALL, named_splits
 from batchwell.tools.timing import usual_batch_size
+from batchwell.transforms.pipeline import parse_stages
+from batchwell.transforms.tokenizing import Tokenize
 
 _DEFAULT_MEMORY = inspect.signature(Loader).parameters["memory"].default
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false"}
@@ -114,6 +116,23 @@ class CommandInput:
     def _settings(self, section: str) -> dict[str, Any]:
         sections = self.recipe.section_settings if self.recipe else {}
         return sections[section].arguments if section in sections else {}
+
+    def has_transforms(self, section: str) -> bool:
+        """Tell whether a recipe gives the section's loader any transforms."""
+        return bool(self._settings(section).get("transforms"))
+
+    def tokenizer(self, section: str) -> Tokenize | None:
+        """Return the first Tokenize with which a recipe maps or caches the section's rows, if there is one."""
+        if not self.recipe:
+            return None
+        settings = self.recipe.section_settings[section]
+        for part in [settings, *(settings.mix.all_data() if settings.mix else ())]:
+            for view in filter(None, part.views.values()):
+                for chain in parse_stages(view.arguments.get("transforms")):
+                    for step in chain.transforms:
+                        if isinstance(step, Tokenize):
+                            return step
+        return None
 
     def memory(self, name: str, override: str | None) -> int:
         """Return the memory limit of a split's loader, in bytes."""

@@ -98,6 +98,9 @@ def preview(
         "preview.png"
     ),
     count: Annotated[int, typer.Option(metavar="N", help="How many samples to draw.")] = 16,
+    tokenizer: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A tokenizer.json, to show token ids as text.")
+    ] = None,
 ) -> None:
     """Draw a few samples with their labels, after a recipe's augmentation."""
     if output.suffix.lower() not in _PICTURE_FORMATS:
@@ -106,7 +109,7 @@ def preview(
     name, dataset = given.dataset()
     refuse_own_source(output, [dataset], given.files())
     data = given.loader(name, dataset, to="numpy", device=None, pin_memory=False) if given.recipe else dataset
-    picture = previews.preview(data, count=count)
+    picture = previews.preview(data, count=count, tokenizer=tokenizer or given.tokenizer(name))
     with atomic_file(output) as file:
         picture.save(file, _PICTURE_FORMATS[output.suffix.lower()])
     say(f"Wrote {output}, with samples of {name}")

@@ -23,14 +23,17 @@ from rich.text import Text
 from batchwell.cli.arguments import CommandInput, first_choice
 from batchwell.cli.choices import arguments_of, command_for
 from batchwell.dataset.column import Storage
+from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import is_text
 from batchwell.errors import listing
 from batchwell.formats.layout.refusal import Refusal, as_plain_data, as_python
 from batchwell.io.fetching import Traffic, counting
 from batchwell.io.urls import without_secrets
+from batchwell.tools.advice import about_problems, about_speed
+from batchwell.tools.batching_advice import about_batching
 from batchwell.tools.checking import CheckReport
 from batchwell.tools.demo import Demo
-from batchwell.tools.inspection import FieldFacts, SourceFacts, advise, inspect, size_text
+from batchwell.tools.inspection import FieldFacts, SourceFacts, inspect, size_text
 from batchwell.tools.timing import Timing
 
 # A report is plain data, which --json prints and from which the text is made.
@@ -169,7 +172,7 @@ def show_check(found: CheckReport) -> None:
     _heading("NaN and infinity" if found.not_finite else "No NaN or infinity")
     for odd in found.not_finite:
         say(f"  {odd.split}, {odd.field!r}: {odd.nan:,} NaN and {odd.infinite:,} infinite values, in {_rows(odd.rows)}")
-    if len(found.rows) > 1:
+    if found.compared:
         _heading("Identical samples shared between splits" if found.shared else "No samples shared between splits")
     for shared in found.shared:
         first, second = shared.splits
@@ -225,14 +228,21 @@ def _field_report(facts: FieldFacts) -> _Report:
     }
 
 
-def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int], opening: Traffic) -> _Report:
-    advice = advise(facts)
+def _opened(
+    given: CommandInput, datasets: Mapping[str, Dataset], facts: SourceFacts, budgets: dict[str, int], opening: Traffic
+) -> _Report:
     usable = [name for name, split in facts.splits.items() if not split.problem]
     name = first_choice(usable or list(facts.splits))
     if given.recipe:
-        line = f"bw.Recipe.load({given.source!r}).loader({name!r})"
+        recipe = f"bw.Recipe.load({given.source!r})"
+        line, data = f"{recipe}.loader({name!r})", f"{recipe}.dataset({name!r})"
     else:
-        line = as_python(arguments_of(given, {"split": given.split or (name if len(facts.splits) > 1 else None)}))
+        split = given.split or (name if len(facts.splits) > 1 else None)
+        line = data = as_python(arguments_of(given, {"split": split}))
+    advice = about_problems(facts)
+    if usable and not given.has_transforms(name):
+        advice += about_batching(data, datasets[name], facts.row_kind, facts.splits[name].episodes)
+    advice += about_speed(facts)
     repack = any(one.repack for one in advice)
     return {
         "source": facts.source,
@@ -244,6 +254,7 @@ def _opened(given: CommandInput, facts: SourceFacts, budgets: dict[str, int], op
         "amplification": facts.amplification,
         "opening": vars(opening) if opening.requests else None,
         "advice": [one.text for one in advice],
+        "code": [one.code for one in advice],
         "pack": command_for("pack", given, {}, _packed_name(given)) if repack else None,
         "open": line,
     }
@@ -328,8 +339,10 @@ def _show_opened(report: _Report, facts: SourceFacts) -> None:
         _table([("", "Opening", opening), *costs])
         _paragraph("The figures for samples and epochs are estimates, for a shuffled first epoch on one rank.")
     _heading("Advice")
-    for text in report["advice"]:
+    for text, code in zip(report["advice"], report["code"], strict=True):
         _paragraph(text)
+        if code:
+            say(f"    {code}", "cyan")
     if report["pack"]:
         _paragraph("Rewritten with this command, any row can be read directly and alone:")
         say(f"    {report['pack']}", "cyan")
@@ -358,7 +371,7 @@ def show_info(given: CommandInput, memory: str | None, as_json: bool) -> None:
             datasets = given.datasets()
         budgets = {name: given.memory(name, memory) for name in datasets}
         facts = inspect(datasets, budgets)
-        report = _opened(given, facts, budgets, opening)
+        report = _opened(given, datasets, facts, budgets, opening)
     except Refusal as refusal:
         facts, report = None, _refused(given, refusal)
     if as_json:

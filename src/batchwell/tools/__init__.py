@@ -1,1 +1,4 @@
-"""Whole-dataset jobs: inspecting, checking, timing, previewing, measuring, caching and writing."""
+"""Jobs on a whole dataset: inspecting, checking, timing, previewing, measuring, mapping, caching and writing.
+
+These modules may import formats, the loader and everything below them, but not recipes or the command line.
+"""

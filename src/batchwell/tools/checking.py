@@ -21,10 +21,12 @@ from batchwell.dataset.blocks import bad_rows, scan
 from batchwell.dataset.column import Column
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import PICTURE_KINDS, Field, decoded, fixed_shape, is_text
+from batchwell.dataset.sequences import POSITION, SEGMENT
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.tools.inspection import checked_table, read_together, unwritten_rows
+from batchwell.tools.roles import holds_tokens, is_packed
+from batchwell.tools.splits import checked_table, read_together, unwritten_rows
 
 # If this many rows spread over one block all fail, the block is bad. Trying each row would decode it for each.
 _PROBED_ROWS = 8
@@ -87,6 +89,8 @@ class CheckReport:
     class_counts: dict[str, dict[str, dict[str, int]]] = dataclasses.field(default_factory=dict)
     shared: list[Shared] = dataclasses.field(default_factory=list)
     unwritten: list[Unwritten] = dataclasses.field(default_factory=list)
+    # The fields by which the samples of different splits were compared.
+    compared: list[str] = dataclasses.field(default_factory=list)
 
 
 def _not_finite_in(sample: Values) -> Array:
@@ -217,8 +221,9 @@ def _examine_column(
     found: list[_Tally | Unreadable] = []
 
     def tally(rows: Rows, values: Values) -> None:
-        counts = _count_not_finite(column.field, values), _count_classes(column.field, values)
-        found.append(_Tally(name, rows, *counts, _sample_hashes(name, values) if is_compared else None))
+        classes = None if holds_tokens(name, column.field) else _count_classes(column.field, values)
+        hashes = _sample_hashes(name, values) if is_compared else None
+        found.append(_Tally(name, rows, _count_not_finite(column.field, values), classes, hashes))
 
     def read(rows: Rows) -> None:
         values = column.read(rows, context if rows is run else ReadContext())
@@ -262,7 +267,8 @@ def _named_counts(counts: Counter[int], classes: tuple[str, ...]) -> dict[str, i
 def _check_split(split: str, table: Table, compared: Collection[str], report: CheckReport) -> tuple[Rows, Array]:
     """Add a split to `report`. Return the rows that could be compared, and their hashes."""
     not_finite = {name: NotFinite(split, name) for name in table.columns}
-    classes = {name: Counter[int]() for name in table.columns}
+    fields = {name: column.field for name, column in table.columns.items()}
+    classes = {name: Counter[int]() for name, field in fields.items() if not (field.shape and is_packed(fields))}
     hashes = np.zeros(len(table) if compared else 0, np.uint64)
     whole = np.ones(len(hashes), bool)
     for columns in read_together(table.columns):
@@ -317,7 +323,13 @@ def _compared_fields(tables: Collection[Table]) -> list[str]:
     if len(tables) < 2:
         return []
     first, *others = tables
-    shared = {name: one.field for name, one in first.columns.items() if all(name in other.columns for other in others)}
+    shared = {name: column.field for name, column in first.columns.items()}
+    shared = {name: field for name, field in shared.items() if all(name in other.columns for other in others)}
+    if is_packed(shared):
+        del shared[POSITION], shared[SEGMENT]
+    # A single number, such as a token, comes up in every split.
+    if len(shared) == 1 and all(field.dtype.kind in "biu" and not field.shape for field in shared.values()):
+        return []
 
     def larger_than(field: Field, size: int) -> bool:
         values = math.prod(size + 1 if side is None else side for side in field.shape)
@@ -350,7 +362,7 @@ def check(datasets: Mapping[str, Dataset]) -> CheckReport:
             report.rows[split] = len(dataset)
         except DataError as error:
             report.unreadable.append(Unreadable(split, None, [], str(error)))
-    compared = _compared_fields(tables.values())
+    compared = report.compared = _compared_fields(tables.values())
     hashes = {split: _check_split(split, table, compared, report) for split, table in tables.items()}
     for split, table in tables.items():
         _find_unwritten(split, table, report)

@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.dataset.field import PICTURE_KINDS, Field
+from batchwell.tools.roles import holds_edges
 
 _MOST_WRITTEN_VALUES = 8
 _MOST_LINES = 8
@@ -22,20 +23,21 @@ _SPECTRA, _SPECTRUM_SAMPLES = 256, 512
 
 
 class Style(enum.Enum):
-    """A style is a way to show a field, and fixes the shape of its samples."""
+    """A way to show a field, which fixes the shape of its samples."""
 
     CAPTION = enum.auto()
     IMAGE = enum.auto()  # samples are (height, width, 1 or 3)
     MASK = enum.auto()  # (height, width) of labels, or (height, width, 3) of colours
     HEAT_MAP = enum.auto()  # (height, width)
     PLOT = enum.auto()  # (lines, time)
+    GRAPH = enum.auto()  # (edges, 2)
     BOXES = enum.auto()  # (boxes, 4)
     KEYPOINTS = enum.auto()  # (points, 2), of those that are visible
 
 
 @dataclass(frozen=True)
 class Depiction:
-    """A depiction is one field's samples, arranged for the style in which they are shown."""
+    """One field's samples, arranged for the style in which they are shown."""
 
     name: str
     style: Style
@@ -67,11 +69,13 @@ def _implied_axes(field: Field, sample: Array) -> str | None:
     if field.axes and len(field.axes) == sample.ndim:
         return field.axes if {"h", "w"} <= set(field.axes) else None
     shape = sample.shape
-    # Where both ends could be the channels, the shorter is.
-    for axes, size in sorted([("hwc", shape[-1]), ("chw", shape[-3])] if len(shape) >= 3 else [], key=lambda e: e[1]):
-        sides = [side for letter, side in zip(axes, shape[-3:], strict=True) if letter != "c"]
-        if field.kind or (size in (1, 3, 4) and min(sides) > _MOST_LINES / 2) or min(sides) > size > 1:
-            return axes.rjust(len(shape), "x")
+    if len(shape) >= 3:
+        # Where both ends could be the channels, the shorter is.
+        for axes in ("hwc", "chw") if shape[-1] <= shape[-3] else ("chw", "hwc"):
+            sizes = dict(zip(axes, shape[-3:], strict=True))
+            channels, side = sizes["c"], min(sizes["h"], sizes["w"])
+            if field.kind or (channels in (1, 3, 4) and side > _MOST_LINES / 2) or side > channels > 1:
+                return axes.rjust(len(shape), "x")
     if len(shape) >= 2 and field.kind:
         return "hw"
     is_picture = len(shape) == 2 and sample.dtype.kind in "biu" and min(shape) * _SIGNAL_ASPECT > max(shape)
@@ -80,12 +84,14 @@ def _implied_axes(field: Field, sample: Array) -> str | None:
 
 def _as_hwc(sample: Array, axes: str, depth: int | None = None) -> Array:
     """Return the slice at `depth`, or else the middle slice or frame, with the axes height, width and channels."""
-    index = tuple(
-        slice(None) if letter in "hwc" else size // 2 if depth is None or letter != "d" else depth
-        for letter, size in zip(axes, sample.shape, strict=True)
-    )
-    kept = [letter for letter in axes if letter in "hwc"]
-    image = sample[index].transpose([kept.index(letter) for letter in "hwc" if letter in kept])
+    index: list[slice | int] = []
+    for letter, size in zip(axes, sample.shape, strict=True):
+        if letter in "hwc":
+            index.append(slice(None))
+        else:
+            index.append(depth if letter == "d" and depth is not None else size // 2)
+    remaining = [letter for letter in axes if letter in "hwc"]
+    image = sample[tuple(index)].transpose([remaining.index(letter) for letter in "hwc" if letter in remaining])
     return image if image.ndim == 3 else image[..., None]
 
 
@@ -144,13 +150,28 @@ def _spectrogram(sound: Array) -> Array:
 
 def _depict_signal(name: str, samples: list[Array]) -> Depiction:
     largest = np.max([sample.shape for sample in samples], axis=0)
-    kept = [axis for axis, size in enumerate(largest) if size > 1]
-    samples = [sample.reshape([sample.shape[axis] for axis in kept]) for sample in samples]
-    height, width = [1, *largest[kept]][-2:]
+    long_axes = [axis for axis, size in enumerate(largest) if size > 1]
+    samples = [sample.reshape([sample.shape[axis] for axis in long_axes]) for sample in samples]
+    height, width = [1, *largest[long_axes]][-2:]
     # Time runs along the longer axis.
     is_signal = max(height, width) >= _SIGNAL_ASPECT * min(height, width)
     matrices = [_as_matrix(sample, is_signal and height > width) for sample in samples]
     return Depiction(name, Style.PLOT if is_signal and min(height, width) <= _MOST_LINES else Style.HEAT_MAP, matrices)
+
+
+def _is_image_list(sample: object) -> bool:
+    return isinstance(sample, list) and all(
+        isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.ndim in (2, 3) and image.size
+        for image in sample
+    )
+
+
+def _depict_image_lists(name: str, samples: Sequence[list[Array]]) -> Depiction:
+    """Show the first images of each list side by side. An empty list is one white pixel."""
+    blank = np.full((1, 1), 255, np.uint8)
+    lists = [[np.atleast_3d(image) for image in images[:MOST_FRAMES] or [blank]] for images in samples]
+    strips = [_strip([image[..., [0, 1, 2] if image.shape[2] >= 3 else [0] * 3] for image in row]) for row in lists]
+    return Depiction(name, Style.IMAGE, strips, frames=max(map(len, lists)))
 
 
 def depict(
@@ -158,14 +179,19 @@ def depict(
 ) -> Depiction:
     """Decide how a field is shown, from its description and its samples. Volumes are sliced at their `places`."""
     caption = Depiction(name, Style.CAPTION, samples, field.classes)
+    if all(map(_is_image_list, samples)) and any(samples):
+        return _depict_image_lists(name, samples)
     numeric = all(isinstance(sample, np.ndarray) and sample.dtype.kind in "biufc" for sample in samples)
     if not numeric or len({sample.ndim for sample in samples}) > 1:
         return caption
     if field.kind == "boxes":
         return Depiction(name, Style.BOXES, samples)
+    if holds_edges(name, field) and all(sample.ndim == 2 and 2 in sample.shape for sample in samples):
+        are_rows = all(sample.shape[1] == 2 for sample in samples)
+        return Depiction(name, Style.GRAPH, [sample if are_rows else sample.T for sample in samples])
     if field.kind == "keypoints":
-        points = [sample.reshape(-1, sample.shape[-1]) for sample in samples]
-        return Depiction(name, Style.KEYPOINTS, [one[one[:, 2:].all(axis=1), :2] for one in points])
+        tables = [sample.reshape(-1, sample.shape[-1]) for sample in samples]
+        return Depiction(name, Style.KEYPOINTS, [points[points[:, 2:].all(axis=1), :2] for points in tables])
     if name.endswith("_valid") and samples[0].dtype == bool and samples[0].ndim:
         return Depiction(name, Style.CAPTION, [f"{sample.sum():,} of {sample.size:,}" for sample in samples])
     largest = max(samples, key=np.size)
@@ -175,7 +201,9 @@ def depict(
         return caption
     # An empty sample is drawn as one blank value.
     blank = np.zeros((1,) * largest.ndim, largest.dtype)
-    arrays = [blank if not one.size else np.abs(one) if one.dtype.kind == "c" else one for one in samples]
+    arrays = [sample if sample.size else blank for sample in samples]
+    if largest.dtype.kind == "c":
+        arrays = list(map(np.abs, arrays))
     if field.kind == "audio" and field.axes in ("t", "tc"):
         return Depiction(name, Style.HEAT_MAP, list(map(_spectrogram, arrays)))
     if field.axes in ("t", "tc", "ct") and len(field.axes) == largest.ndim:

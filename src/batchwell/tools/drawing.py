@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -13,6 +15,7 @@ from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
 from batchwell.tools.depiction import Depiction, Style, depict, is_tags
 from batchwell.tools.slices import slice_places, with_volume_axes
+from batchwell.tools.transcripts import chat_lines
 
 _MOST_ITEMS = 16
 _HEIGHT = 160
@@ -38,15 +41,20 @@ _MOST_PANELS = 4
 _MOST_CAPTIONS = 5
 _LINES_PER_CAPTION = 2
 _TEXT_ONLY_WIDTH = 320
+# A caption with more characters than this is prose, and gets more lines and a wider cell.
+_SHORT_CAPTION, _LINES_OF_PROSE, _PROSE_WIDTH = 100, 8, 560
+_MOST_EDGES = 2000
 _FONT_SIZE, _LINE_HEIGHT, _GAP = 12, 15, 8
-_LONGEST_CAPTION = 200
+_LONGEST_CAPTION = 1600
 _GRID_ASPECT = 1.6
 _SYSTEM_FONTS = ("Arial Unicode.ttf", "DejaVuSans.ttf", "arial.ttf")
 
 
 def _word(value: object, classes: Sequence[str] | None) -> str:
     if classes and isinstance(value, int | float) and float(value).is_integer():
-        return classes[int(value)] if 0 <= value < len(classes) else "(blank)" if value == -1 else str(value)
+        if 0 <= value < len(classes):
+            return classes[int(value)]
+        return "(blank)" if value == -1 else str(value)
     return f"{value:.4g}" if isinstance(value, float | complex) else str(value)
 
 
@@ -71,7 +79,8 @@ def _captions(shown: Depiction) -> list[str]:
 
 def _extent(samples: Sequence[Array], tail: float = 0.0) -> tuple[float, float]:
     """Return the range of the finite values, less `tail` percent at each end."""
-    thinned = [sample.flat[:: sample.size // _RANGE_VALUES | 1 if tail else 1] for sample in samples]
+    # Percentiles need only some of the values. An odd step does not keep hitting one column.
+    thinned = [sample.flat[:: sample.size // _RANGE_VALUES | 1] if tail else sample.ravel() for sample in samples]
     values = np.concatenate(thinned).astype(np.float64)
     values = values[np.isfinite(values)].clip(-1e300, 1e300)
     if not values.size:
@@ -149,11 +158,29 @@ def _plot(lines: Array, width: int) -> Image.Image:
     return picture
 
 
+def _graph(edges: Array) -> Image.Image:
+    """Draw the nodes that have an edge on a circle, in the order of their numbers, with the edges between them."""
+    picture = Image.new("RGB", (_HEIGHT * _OVERSAMPLING,) * 2, (247, 247, 247))
+    draw, centre = ImageDraw.Draw(picture), picture.width / 2
+    nodes, ends = np.unique(edges[:_MOST_EDGES], return_inverse=True)
+    angles = np.linspace(0, 2 * np.pi, len(nodes), endpoint=False)
+    points = centre * (0.9 + 0.8 * np.column_stack([np.sin(angles), -np.cos(angles)]))
+    for line in points[ends].reshape(-1, 4).tolist():
+        draw.line(line, _GREY, _OVERSAMPLING)
+    for point in points.tolist():
+        draw.circle(point, 3 * _OVERSAMPLING, tuple(_PALETTE[1].tolist()))
+    picture = picture.reduce(_OVERSAMPLING)
+    ImageDraw.Draw(picture).text((3, _HEIGHT - 14), f"{len(edges):,} edges", _GREY, ImageFont.load_default(10))
+    return picture
+
+
 def _draw_panels(shown: Depiction) -> list[Image.Image]:
     """Return a picture of each sample, at most `_HEIGHT` high."""
     samples = shown.samples
     if shown.style is Style.PLOT:
         return [_plot(lines, 3 * _HEIGHT // 2) for lines in samples]
+    if shown.style is Style.GRAPH:
+        return list(map(_graph, samples))
     aspect = float(np.median([sample.shape[1] / sample.shape[0] for sample in samples]))
     width = round(_HEIGHT * min(max(aspect, 1), max(1.5, 0.7 * shown.frames)))
     if shown.style is Style.HEAT_MAP:
@@ -170,9 +197,10 @@ _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 def _font(texts: Sequence[str]) -> _Font:
     """Choose a font for `texts`. Pillow's own looks the same everywhere, but has little more than ASCII."""
-    for name in () if all(map(str.isascii, texts)) else _SYSTEM_FONTS:
-        with contextlib.suppress(OSError, ImportError):
-            return ImageFont.truetype(name, _FONT_SIZE)
+    if not all(map(str.isascii, texts)):
+        for name in _SYSTEM_FONTS:
+            with contextlib.suppress(OSError, ImportError):
+                return ImageFont.truetype(name, _FONT_SIZE)
     return ImageFont.load_default(_FONT_SIZE)
 
 
@@ -182,12 +210,28 @@ def _wrapped(text: str, font: _Font, width: int, most: int) -> list[str]:
     lines: list[str] = []
     while rest and len(lines) < most:
         dots = "..." if len(lines) == most - 1 and font.getlength(rest) > width else ""
-        end = next((end for end in range(1, len(rest)) if font.getlength(rest[: end + 1] + dots) > width), len(rest))
+        end = bisect.bisect(range(len(rest)), float(width), 1, key=lambda last: font.getlength(rest[: last + 1] + dots))
         if end < len(rest) and not dots and " " in rest[end // 2 : end + 1]:
             end = rest.rindex(" ", 0, end + 1)
         lines.append(rest[:end] + dots)
         rest = rest[end:].lstrip()
     return lines
+
+
+def _caption_lines(caption: str, sample: object, font: _Font, width: int) -> list[str]:
+    """Wrap the caption of one sample. Each message of a chat starts a line."""
+    messages = chat_lines(sample)
+    if messages is None:
+        return _wrapped(caption, font, width, _LINES_OF_PROSE if _is_prose(caption, sample) else _LINES_PER_CAPTION)
+    most = max(_LINES_PER_CAPTION, _LINES_OF_PROSE // len(messages))
+    lines = [line for message in messages[:_LINES_OF_PROSE] for line in _wrapped(message, font, width, most)]
+    if len(lines) > _LINES_OF_PROSE or len(messages) > _LINES_OF_PROSE:
+        lines[_LINES_OF_PROSE:] = [f"... ({len(messages):,} messages)"]
+    return lines
+
+
+def _is_prose(caption: str, sample: object) -> bool:
+    return isinstance(sample, str | list | dict) and len(caption) > _SHORT_CAPTION
 
 
 def _draw_boxes(draw: ImageDraw.ImageDraw, boxes: Array, names: Sequence[str], colours: dict[str, int]) -> None:
@@ -203,15 +247,20 @@ def _draw_boxes(draw: ImageDraw.ImageDraw, boxes: Array, names: Sequence[str], c
 
 def _labels_of(boxes: Depiction, depictions: Sequence[Depiction]) -> Depiction | None:
     """Return the field that has a label for each box: one with classes, or else one that is named for labels."""
-    counts = list(map(len, boxes.samples))
-    fitting = [one for one in depictions if [np.shape(sample) for sample in one.samples] == [(n,) for n in counts]]
-    named = (one for one in fitting if "label" in one.name.lower())
-    return next((one for one in fitting if one.classes), next(named, None))
+    per_box = [shown for shown in depictions if all(map(_has_a_value_per_box, shown.samples, boxes.samples))]
+    named = (shown for shown in per_box if "label" in shown.name.lower())
+    return next((shown for shown in per_box if shown.classes), next(named, None))
+
+
+def _has_a_value_per_box(sample: object, boxes: Array) -> bool:
+    return isinstance(sample, list) and len(sample) == len(boxes) and all(map(np.isscalar, sample))
 
 
 def _draw_objects(pictures: Sequence[Image.Image], image: Depiction, depictions: Sequence[Depiction]) -> None:
     """Draw boxes with their labels, and keypoints, on the pictures of an image field."""
-    for shown in (one for one in depictions if one.style in (Style.BOXES, Style.KEYPOINTS)):
+    for shown in depictions:
+        if shown.style not in (Style.BOXES, Style.KEYPOINTS):
+            continue
         labels, colours = _labels_of(shown, depictions), dict[str, int]()
         for place, (picture, sample) in enumerate(zip(pictures, shown.samples, strict=True)):
             draw, scale = ImageDraw.Draw(picture), np.divide(picture.size, image.samples[place].shape[1::-1])
@@ -219,14 +268,15 @@ def _draw_objects(pictures: Sequence[Image.Image], image: Depiction, depictions:
             if shown.style is Style.KEYPOINTS:
                 for point in points.tolist():
                     draw.circle(point, 2, "yellow", "black")
-            else:
-                own = np.asarray(labels.samples[place]).tolist() if labels else [0] * len(sample)
-                names = [_word(one, labels.classes) if labels else "" for one in own]
-                _draw_boxes(draw, points.reshape(-1, 4), names, colours)
+                continue
+            names = [""] * len(sample)
+            if labels:
+                names = [_word(label, labels.classes) for label in np.asarray(labels.samples[place]).tolist()]
+            _draw_boxes(draw, points.reshape(-1, 4), names, colours)
 
 
 def _same_size(mask: Depiction, image: Depiction) -> bool:
-    return all(one.shape[:2] == other.shape[:2] for one, other in zip(mask.samples, image.samples, strict=True))
+    return [sample.shape[:2] for sample in mask.samples] == [sample.shape[:2] for sample in image.samples]
 
 
 def _panels(depictions: Sequence[Depiction]) -> dict[str, list[Image.Image]]:
@@ -250,7 +300,7 @@ def _panels(depictions: Sequence[Depiction]) -> dict[str, list[Image.Image]]:
         else:
             panels[f"{image.name} + {mask.name}"] = list(map(_with_mask, pictures_of(image), mask.samples))
             unmasked = [shown for shown in unmasked if shown is not image]
-    signals = [shown for shown in depictions if shown.style in (Style.PLOT, Style.HEAT_MAP)]
+    signals = [shown for shown in depictions if shown.style in (Style.GRAPH, Style.PLOT, Style.HEAT_MAP)]
     return panels | {
         shown.name: pictures_of(shown) for shown in [*unmasked, *signals][: max(0, _MOST_PANELS - len(panels))]
     }
@@ -262,29 +312,42 @@ def _columns(count: int, width: int, height: int) -> int:
     return min(range(1, count + 1), key=lambda columns: abs(math.log(columns / ideal)) + -count % columns / columns)
 
 
-def draw_grid(rows: Sequence[int], batch: Mapping[Hashable, Values], fields: Mapping[Hashable, Field]) -> Image.Image:
-    """Return one picture of the samples in `batch`, which are titled by their `rows`."""
-    counts = [[(len(boxes),) for boxes in batch[name]] for name in batch if fields[name].kind == "boxes"]
+def _depictions(batch: Mapping[Hashable, Values], fields: Mapping[Hashable, Field]) -> list[Depiction]:
+    box_counts = [[(len(boxes),) for boxes in batch[name]] for name in batch if fields[name].kind == "boxes"]
     fields = with_volume_axes(batch, fields)
     depictions, places = [], slice_places(batch, fields)
     for name, values in batch.items():
         # A value for each box is written out, and is neither a signal nor a row of tags.
-        is_by_box = [getattr(sample, "shape", None) for sample in values] in counts
-        samples = [sample.tolist() if is_by_box else sample for sample in values]
+        is_per_box = [getattr(sample, "shape", None) for sample in values] in box_counts
+        samples = [sample.tolist() if is_per_box else sample for sample in values]
         depictions.append(depict(str(name), fields[name], samples, places.get(name)))
+    return depictions
+
+
+def _captioned(depictions: Sequence[Depiction]) -> list[Depiction]:
+    """Return the fields that are written out. Labels come before paths and other text."""
+    styles = [Style.CAPTION]
+    if not any(shown.style is Style.IMAGE for shown in depictions):
+        styles += [Style.BOXES, Style.KEYPOINTS]
+    written = [shown for shown in depictions if shown.style in styles]
+    written.sort(key=lambda shown: (shown.classes is None, isinstance(shown.samples[0], str)))
+    return written[:_MOST_CAPTIONS]
+
+
+def draw_grid(rows: Sequence[int], batch: Mapping[Hashable, Values], fields: Mapping[Hashable, Field]) -> Image.Image:
+    """Return one picture of the samples in `batch`, which are titled by their `rows`."""
+    depictions = _depictions(batch, fields)
     panels = _panels(depictions)
+    # Each field's caption for each sample, with that sample.
+    captions = [list(zip(_captions(shown), shown.samples, strict=True)) for shown in _captioned(depictions)]
+    all_captions = list(itertools.chain(*captions))
     widths = [max(_HEIGHT, *(picture.width for picture in pictures)) for pictures in panels.values()]
     width = sum(widths) + _GAP // 2 * (len(widths) - 1) if panels else _TEXT_ONLY_WIDTH
-    # Labels come before paths and other text.
-    as_words = [Style.CAPTION]
-    if not any(shown.style is Style.IMAGE for shown in depictions):
-        as_words += [Style.BOXES, Style.KEYPOINTS]
-    written = [shown for shown in depictions if shown.style in as_words]
-    written.sort(key=lambda shown: (shown.classes is None, isinstance(shown.samples[0], str)))
-    texts = [_captions(shown) for shown in written[:_MOST_CAPTIONS]]
-    font = _font([*panels, *(caption for text in texts for caption in text)])
+    if any(itertools.starmap(_is_prose, all_captions)):
+        width = max(width, _TEXT_ONLY_WIDTH if panels else _PROSE_WIDTH)
+    font = _font([*panels, *(caption for caption, _ in all_captions)])
     lines = [
-        [line for text in texts for line in _wrapped(text[place], font, width, _LINES_PER_CAPTION)]
+        [line for of_field in captions for line in _caption_lines(*of_field[place], font, width)]
         for place in range(len(rows))
     ]
     tallest = max((picture.height for pictures in panels.values() for picture in pictures), default=0)

@@ -10,11 +10,10 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
+from batchwell.tools.roles import SHORTEST_VOLUME_SIDE, VOLUME_AXES
 
-# An array with no names for its three axes is a volume if none is shorter than this. A mask's may be shorter, since it
-# has few channels.
-_SHORTEST_SIDE, _SHORTEST_SIDE_OF_MASK = 16, 5
-_SPACE = "dhw"
+# A mask has few channels, so one with three unnamed axes is a volume if none is shorter than this.
+_SHORTEST_MASK_SIDE = 5
 
 
 def _shapes(values: Values) -> list[tuple[int, ...]]:
@@ -23,12 +22,13 @@ def _shapes(values: Values) -> list[tuple[int, ...]]:
 
 def with_volume_axes(batch: Mapping[Hashable, Values], fields: Mapping[Hashable, Field]) -> dict[Hashable, Field]:
     """Name the axes of the fields that look like volumes, or that have a channel axis more than one of those."""
-    named, shapes = dict(fields), {name: _shapes(values) for name, values in batch.items() if not fields[name].axes}
+    named = dict(fields)
+    shapes = {name: _shapes(values) for name, values in batch.items() if not fields[name].axes}
     grids = [
         sizes
         for name, sizes in shapes.items()
         if all(len(shape) == 3 for shape in sizes)
-        and min(map(min, sizes)) >= (_SHORTEST_SIDE_OF_MASK if fields[name].kind == "mask" else _SHORTEST_SIDE)
+        and min(map(min, sizes)) >= (_SHORTEST_MASK_SIDE if fields[name].kind == "mask" else SHORTEST_VOLUME_SIDE)
     ]
     for name, sizes in shapes.items():
         for axes, space in (("dhw", slice(None)), ("dhwc", slice(-1)), ("cdhw", slice(1, None))):
@@ -38,14 +38,16 @@ def with_volume_axes(batch: Mapping[Hashable, Values], fields: Mapping[Hashable,
 
 
 def _size(sample: Any, axes: str) -> tuple[int, ...] | None:
-    is_volume = isinstance(sample, np.ndarray) and sample.ndim == len(axes) and set(_SPACE) <= set(axes)
-    return tuple(sample.shape[axes.index(letter)] for letter in _SPACE) if is_volume else None
+    is_volume = isinstance(sample, np.ndarray) and sample.ndim == len(axes) and set(VOLUME_AXES) <= set(axes)
+    return tuple(sample.shape[axes.index(letter)] for letter in VOLUME_AXES) if is_volume else None
 
 
 def _labelled_place(mask: Array, axes: str) -> dict[str, int]:
     """Return a labelled voxel, in the slice that has most of them and its fullest line. An empty mask has none."""
-    labelled, place = np.moveaxis(mask > 0, [axes.index(letter) for letter in _SPACE], range(3)), {}
-    for letter in _SPACE if labelled.any() else ():
+    if not (mask > 0).any():
+        return {}
+    labelled, place = np.moveaxis(mask > 0, [axes.index(letter) for letter in VOLUME_AXES], range(3)), {}
+    for letter in VOLUME_AXES:
         counts = labelled.reshape(len(labelled), -1).sum(axis=1)
         fullest = np.flatnonzero(counts == counts.max())
         place[letter] = int(fullest[len(fullest) // 2])

@@ -32,7 +32,7 @@ from batchwell.formats.hdf5.packed_matrices import MatrixToPack
 from batchwell.formats.hdf5.packed_writer import packed_file
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import on_disk
-from batchwell.tools.inspection import checked_table, named_splits, read_together
+from batchwell.tools.splits import checked_table, named_splits, read_together
 
 _COMPRESSIONS = ("gzip", "lzf")
 

@@ -150,7 +150,7 @@ class Pipeline:
                 self.output_fields = None
         self._chains_by_inputs: dict[frozenset[str], list[Chain]] = {}
         self._chains_with_new_masks: dict[object, list[Chain]] = {}
-        every = list(with_parts(step for chain in self._chains for step in chain.transforms))
+        every = self.all_transforms()
         for step in every:
             step.seal_arguments()
         self.drops_boxes = any(step.drops_boxes for step in every)
@@ -226,6 +226,10 @@ class Pipeline:
             if fields.keys() >= set(chain.declared_key()) and not set(chain.declared_key()).isdisjoint(inputs)
             if all(is_built_in(part) and not part.runs_users_code for part in with_parts(chain.transforms))
         ]
+
+    def all_transforms(self) -> list[Transform]:
+        """Return every transform and its parts, in order."""
+        return list(with_parts(step for chain in self._chains for step in chain.transforms))
 
     def random_transforms(self) -> list[str]:
         """Return the names of the transforms that draw random numbers."""

@@ -16,8 +16,11 @@ from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
 from batchwell.transforms.transform import BatchContext
 
 
-def _own_backend(tokenizer: Any) -> Any:
-    """Return a `tokenizers.Tokenizer` that nothing else has, since each call of a wrapper changes its settings."""
+def copy_of_backend(tokenizer: Any) -> Any:
+    """Return a new `tokenizers.Tokenizer` like that of a file, of a fast tokenizer or of a `Tokenize`.
+
+    It must be a copy, since each call of transformers' wrapper changes its backend's settings.
+    """
     try:
         from tokenizers import Tokenizer
     except ImportError as error:
@@ -87,7 +90,7 @@ class Tokenize(FieldTransform):
         special: bool = True,
         end: int | None = None,
     ) -> None:
-        self._backend = backend = _own_backend(tokenizer)
+        self._backend = backend = copy_of_backend(tokenizer)
         self.special, self.end = bool(special), None if end is None else whole_number("end", end)
         if self.end is not None and self.end >= 2**31:
             raise ValueError(f"end must be an id that int32 holds, not {end}.")
@@ -101,6 +104,11 @@ class Tokenize(FieldTransform):
         self.random = bool(getattr(backend.model, "dropout", None))
         # Caches are keyed by this.
         self.tokenizer = digest(backend.to_str(), str(backend.encode_special_tokens))
+
+    @property
+    def backend_tokenizer(self) -> Any:
+        """The `tokenizers.Tokenizer` that it calls, under the name that transformers has for it."""
+        return self._backend
 
     def __getstate__(self) -> dict[str, Any]:
         # The library's own pickle leaves this setting out.
