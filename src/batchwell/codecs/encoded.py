@@ -21,12 +21,15 @@ class Decoder(Protocol):
 
     def for_any_size(self) -> Decoder:
         """Return the decoder without its samples' sizes. Parts of a field are decoded alike if these are equal."""
+        return self
 
     def must_fit(self, kind: str | None, other_kind: str | None) -> bool:
         """Tell whether a sample of `kind` may decode so that it no longer fits its row's sample of `other_kind`."""
+        return False
 
     def check_fit(self, sample: Any, read_other: Callable[[], Any], locate_other: Callable[[], str]) -> None:
         """Raise DataError unless the sample surely fits that other one, which is read only if there is doubt."""
+        return
 
 
 class Encoded(ABC):

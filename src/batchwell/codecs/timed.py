@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -57,12 +57,3 @@ class RecordingDecoder(Decoder):
 
     def is_exact(self) -> bool:
         return self.is_worth_keeping
-
-    def for_any_size(self) -> Decoder:
-        return self
-
-    def must_fit(self, kind: str | None, other_kind: str | None) -> bool:
-        return False
-
-    def check_fit(self, sample: Any, read_other: Callable[[], Any], locate_other: Callable[[], str]) -> None:
-        """Pass every sample, since no other field has to match a recording."""

@@ -6,15 +6,15 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, DType, Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.codecs.encoded import Encoded
+from batchwell.codecs.encoded import Decoder, Encoded
 from batchwell.dataset.column import Column, Read, Region, Storage
 from batchwell.dataset.csr import CsrMatrix, CsrReader, summing_type
 from batchwell.dataset.field import Field
@@ -31,7 +31,7 @@ _MEASURED_ROWS = 32
 
 
 @dataclass(frozen=True)
-class RowDecoder:
+class RowDecoder(Decoder):
     """Makes sparse rows dense."""
 
     dtype: DType
@@ -58,15 +58,6 @@ class RowDecoder:
     def is_exact(self) -> bool:
         # The cache of samples takes those that are, and would hold these rows dense.
         return False
-
-    def for_any_size(self) -> RowDecoder:
-        return self
-
-    def must_fit(self, kind: str | None, other_kind: str | None) -> bool:
-        return False
-
-    def check_fit(self, sample: Any, read_other: Callable[[], Any], locate_other: Callable[[], str]) -> None:
-        pass
 
 
 class SparseRow(Encoded):

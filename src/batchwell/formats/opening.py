@@ -44,7 +44,7 @@ from batchwell.io.urls import as_path, is_url
 
 _MOST_COUNTS = 5
 _ARCHIVES = (".zip", ".tar")
-_TABLE_FILE = re.compile(r".*\.(csv|tsv|jsonl?|ndjson)(\.gz|\.zstd?)?", re.IGNORECASE | re.DOTALL)
+_TABLE_FILE = re.compile(r".*\.(csv|tsv|jsonl?|ndjson)(\.gz|\.zstd?|\.bz2|\.xz)?", re.IGNORECASE | re.DOTALL)
 
 
 def _format_of(item: object, name: str | None, has_dtype: bool = False) -> tuple[str, Format]:

@@ -155,6 +155,7 @@ def find_format(location: Location, name: str | None, has_dtype: bool = False) -
         "ArrayRecord, MDS, token files, images, sounds and videos; folders, globs, zips and plain tars of any of "
         "these; tables, list files, COCO, YOLO, VOC, TFDS and LeRobot folders; and path patterns, such as "
         "{'image': '{label}/{id}.png'} with root=. "
+        "For a row from each line of plain text, pass format='text'. "
         "For a file with no header, give the type of its numbers, as in dtype='uint16'. "
         f"To force a format, pass format= with one of {listing(formats())}."
     )

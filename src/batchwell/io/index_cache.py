@@ -63,6 +63,13 @@ def save_bytes(name: object, state: object, content: bytes) -> None:
             entry.write(content)
 
 
+def load_or_build_bytes(name: object, state: object, build: Callable[[], bytes]) -> bytes:
+    """Return what is cached under `name` for this `state`, or else build it and cache it."""
+    if (content := load_bytes(name, state)) is None:
+        save_bytes(name, state, content := build())
+    return content
+
+
 def _name_and_state(file: File, topic: str) -> tuple[object, object]:
     # A server's version is as good as these, which would each take a request.
     spots = None if file.store.reads_by_request else file.fingerprint()

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -34,11 +35,13 @@ from batchwell.formats.layout.names import (
     media_kind,
     split_words,
 )
-from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import HUB_SPLITS
 from batchwell.io.context import ReadContext
 
 Options = LabelOptions
+
+_CORPUS_ENDING = re.compile(r"\.(txt|jsonl|ndjson)(\.gz|\.zstd?|\.bz2|\.xz)?$")
 
 
 def recognises(location: Location) -> bool:
@@ -146,10 +149,19 @@ def _no_images(root: str, others: Sequence[str]) -> DataError:
     cause = f"the folder holds no images ({types}), sounds or videos, and no data files that open together."
     if not others:
         return DataError(f"{root}: {cause} Check the path.")
+    endings = sorted({match[0] for path in others if (match := _CORPUS_ENDING.search(path))})
+    choices: list[Choice] = [
+        ({"source": os.path.join(root, "**", f"*{ending}")}, "these files as one table")
+        for ending in endings
+        if not ending.startswith(".txt")
+    ]
+    if len(choices) < len(endings):
+        choices.append(({"format": "text"}, "a row for each line of text"))
     return Refusal(
         root,
         f"{cause} Open tables or archives by a path or a glob, or a file for each sample with a pattern such as "
         "{'scan': '{id}.nii.gz'} and root=. Save other images as PNG or TIFF.",
+        choices,
     )
 
 
