@@ -1,5 +1,7 @@
 """LeRobot's folders, against the values that its own `LeRobotDataset` gave for folders that it wrote."""
 
+import ast
+import io
 import json
 import pickle
 import shutil
@@ -9,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
@@ -101,6 +104,56 @@ def test_splits_are_ranges_of_episodes(tmp_path, version):
     change_info(root := copied(tmp_path, version), splits={"train": "0:2", "test": "2:3"})
     np.testing.assert_array_equal(numbers_in(bw.open(root, split="test")[:][TOP]), NUMBERS[9:])
     assert len(bw.open(root, split="train")) == 9
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_no_split_parts_an_episode(tmp_path, is_packed):
+    path = DATA / "v3.0"
+    if is_packed:
+        bw.write(path := tmp_path / "packed.h5", {"train": bw.open(DATA / "v3.0")})
+    frames = bw.open(path, fields=["index"])
+    episodes = [list(range(5)), list(range(5, 9)), list(range(9, 16))]
+    assert sorted(val.column("index").tolist() for _, val in frames.kfold(3)) == episodes
+    for seed in range(3):
+        assert frames.holdout(0.3, seed=seed)[1].column("index").tolist() in episodes
+    assert [len(bw.open(path, split=split)) for split in ("train[:65%]", "train[65%:]")] == [9, 7]
+    with pytest.raises(ValueError, match="an episode"):
+        bw.open(path, split="train[80%:]")
+
+
+@pytest.mark.parametrize("name", ["observation.state", "action"])
+def test_statistics_are_those_that_lerobot_wrote(name):
+    frames, stats = bw.open(DATA / "v3.0"), json.loads((DATA / "v3.0/meta/stats.json").read_text())[name]
+    expected = [stats[figure] for figure in ("mean", "std", "min", "max")]
+    np.testing.assert_allclose([*frames.mean_std(name), *frames.min_max(name)], expected, atol=1e-5)
+
+
+def test_fields_have_their_shapes_whatever_the_parquet_files_declare(tmp_path):
+    path, images = copied(tmp_path, "v3.0") / "data/chunk-000/file-000.parquet", []
+    for number in NUMBERS:
+        Image.fromarray(picture(number)).save(file := io.BytesIO(), "png")
+        images.append({"bytes": file.getvalue(), "path": f"{number}.png"})
+    columns = pq.read_table(path).to_pydict()
+    pq.write_table(pa.table(columns | {TOP: images}), path)
+    features = json.loads((DATA / "v3.0/meta/info.json").read_text())["features"]
+    change_info(tmp_path / "v3.0", features=features | {TOP: {"dtype": "image", "shape": [3, 64, 96]}})
+    (batch,) = bw.Loader(bw.open(tmp_path / "v3.0"), 16)
+    assert (batch["action"].shape, batch[TOP].shape) == ((16, 3), (16, 64, 96, 3))
+    np.testing.assert_array_equal(batch["action"], columns["action"])
+    np.testing.assert_array_equal(numbers_in(batch[TOP]), NUMBERS)
+
+
+@pytest.mark.parametrize("folders", [(DATA, "v3.0"), (DATA / "v3.0", ".")])
+def test_a_zip_opens_as_its_folder_does(tmp_path, folders):
+    frames = bw.open(shutil.make_archive(tmp_path / "robot", "zip", *folders))
+    np.testing.assert_array_equal(numbers_in(frames[:][TOP]), NUMBERS)
+
+
+def test_a_folder_of_datasets_is_refused_with_a_list_that_opens():
+    with pytest.raises(bw.DataError, match="not one LeRobot dataset") as refusal:
+        bw.open(DATA)
+    both = bw.open(ast.literal_eval(str(refusal.value).rpartition("open")[2].rstrip(".")))
+    np.testing.assert_array_equal(numbers_in(both[:][TOP]), NUMBERS * 2)
 
 
 def test_an_absent_file_is_refused_unless_its_episode_is_to_be_dropped(tmp_path):

@@ -71,8 +71,8 @@ def _divisible_groups(table: Table, group: RowLabels | None) -> Rows | None:
     groups = _groups(table, group)
     if groups is not None and len(groups) > 1 and not groups.any() and sharing_groups(table) is not None:
         raise ValueError(
-            f"These {len(table):,} rows are all linked by {'' if group is None else 'their groups, or by '}the files "
-            "or steps that they share, so any division would put the same data on both sides. For windows of one "
+            f"These {len(table):,} rows are all linked by {'' if group is None else 'their groups, or by '}the files, "
+            "episodes or steps that they share, so any division would put the same data on both sides. To divide one "
             "episode, slice the rows before episodes() and windows(), as in data.subset(slice(0, n)) and "
             "data.subset(slice(n, None)). For sequences, divide the documents and then pack each side. If the sharing "
             "is meant, choose each side's rows with subset()."
@@ -88,7 +88,7 @@ def _without_leaks(table: Table, folds: list[Fold], group: RowLabels | None = No
     for number, (train, val) in enumerate(folds):
         if share_data(table.take(train), table.take(val), by_episode=group is None and bool(episodes.any())):
             raise ValueError(
-                f"Fold {number} puts the same data on both sides: its rows share a file, or are windows of one "
+                f"Fold {number} puts the same data on both sides: its rows share a file, or are parts of one "
                 "episode. Use kfold() or a splitter of groups, which keep such rows together; or "
                 "divide the episodes, and call windows() on each side."
             )

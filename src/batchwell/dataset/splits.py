@@ -86,9 +86,9 @@ def _slice_rows(text: str, table: Table) -> range:
     # Of two slices that would share data, it is enough to refuse the later.
     if start is None:
         raise ValueError(
-            f"[{text}] starts among rows that share a file or steps with the rows before it, so the same data would "
-            "lie on both sides. Use holdout(), which keeps such rows together, or slice a series before episodes() "
-            "and windows(). To take these very rows, use subset()."
+            f"[{text}] starts among rows that share a file, an episode or steps with the rows before it, so the same "
+            "data would lie on both sides. Use holdout(), which keeps such rows together, or slice a series before "
+            "episodes() and windows(). To take these very rows, use subset()."
         )
     rows = range(start, (_clean_cut(table, stop, reach) or stop) if reach else stop)
     if not rows:

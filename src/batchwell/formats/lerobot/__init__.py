@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,18 +15,25 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows
 from batchwell.codecs.decoding import MAX_PIXELS
 from batchwell.dataset.column import Column
+from batchwell.dataset.lineage import StoredRows
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.scanning import read_column
 from batchwell.dataset.table import Source, Table
-from batchwell.dataset.views import RowView
-from batchwell.errors import DataError, unknown
+from batchwell.dataset.views import RowView, with_field
+from batchwell.errors import DataError, listing, unknown
 from batchwell.formats.api import ImageOptions, LabelOptions, Location, Request, option
+from batchwell.formats.columns.images import with_size
+from batchwell.formats.layout.names import is_left_by_tools, lone_entry, natural_key
 from batchwell.formats.lerobot.metadata import INFO, Episode, Metadata, read_metadata
 from batchwell.io import paths
+from batchwell.io.context import ReadContext
+from batchwell.io.store import Unlisted
 from batchwell.io.urls import is_url
 
 _DROP = "or pass missing='drop' to leave such episodes out"
+# Datasets are looked for among this many entries of a folder.
+_MOST_ENTRIES = 1024
 
 
 @dataclass(frozen=True)
@@ -44,12 +53,38 @@ class _ParquetOptions(LabelOptions):
     multilabel: None = None
 
 
-def recognises(location: Location) -> bool:
-    """Tell whether this is a folder with LeRobot's `meta/info.json`."""
-    if location.path is None or not location.is_folder() or not paths.is_file(location.path / INFO):
+def _is_dataset(folder: str) -> bool:
+    if not paths.is_file(info := os.path.join(folder, INFO)):
         return False
-    with paths.open_binary(location.path / INFO) as file:
+    with paths.open_binary(info) as file:
         return b'"codebase_version"' in file.read(1 << 20)
+
+
+def _subfolders(folder: str) -> Iterator[str]:
+    entries = itertools.islice(paths.scan(folder), _MOST_ENTRIES)
+    return (os.path.join(folder, name) for name, is_folder in entries if is_folder and not is_left_by_tools(name))
+
+
+def recognises(location: Location) -> bool:
+    """Tell whether this is a folder with LeRobot's `meta/info.json`, or a folder or an archive of such folders."""
+    if location.path is None or not location.is_folder():
+        return False
+    # If the folder cannot be listed, another format says so.
+    with contextlib.suppress(PermissionError, Unlisted):
+        return _is_dataset(folder := str(location.path)) or _is_dataset(min(_subfolders(folder), default=folder))
+    return False
+
+
+def _root_of(folder: str) -> str:
+    """Return the dataset that this folder is, or that is all it holds."""
+    roots = [] if _is_dataset(folder) else sorted(filter(_is_dataset, _subfolders(folder)), key=natural_key)
+    if roots and not lone_entry(folder):
+        raise DataError(
+            f"{folder}: it is not one LeRobot dataset, but has some among its entries: "
+            f"{listing(map(os.path.basename, roots))}. Open one, or a list of those that have the same fields, as in "
+            f"open({roots[:2]})."
+        )
+    return roots[0] if roots else folder
 
 
 def _is_present(episode: Episode, cameras: Sequence[str], known: dict[str, bool], drops: bool) -> bool:
@@ -64,8 +99,27 @@ def _is_present(episode: Episode, cameras: Sequence[str], known: dict[str, bool]
     return True
 
 
-def _stored_table(root: str, episodes: Sequence[Episode], request: Request[Options]) -> Table:
-    """Return the rows of the episodes' Parquet files."""
+def _list_feature(shape: tuple[int, ...]) -> dict[str, object]:
+    """Declare nested lists of this shape, as `datasets` does."""
+    return {"_type": "List", "length": shape[0], "feature": _list_feature(shape[1:])} if shape else {}
+
+
+def _as_lerobot_gives(column: Column) -> Column:
+    """Give a vector the axis of channels, and a camera that is stored as images the size of its first."""
+    field = column.field
+    if field.kind is None and field.axes is None and len(field.shape) == 1 and None not in field.shape:
+        return with_field(column, dataclasses.replace(field, axes="c"))
+    if field.kind == "image" and column.encoded and len(column):
+        # Declared shapes are often in another order, or wrong. A bad first image is an error of its own row.
+        with contextlib.suppress(DataError):
+            return with_size(column, column.read_rows(np.zeros(1, np.int64), ReadContext())[0].size())
+    return column
+
+
+def _stored_table(
+    root: str, episodes: Sequence[Episode], shapes: Mapping[str, tuple[int, ...]], request: Request[Options]
+) -> Table:
+    """Return the rows of the episodes' Parquet files. Those may have lost the `shapes` of their lists."""
     from batchwell.formats.columnar.hub import Layout
     from batchwell.formats.columnar.parquet_file import ParquetShard
     from batchwell.formats.columnar.parquet_metadata import ChunkTables
@@ -75,11 +129,10 @@ def _stored_table(root: str, episodes: Sequence[Episode], request: Request[Optio
     options = {field.name: getattr(request.options, field.name) for field in dataclasses.fields(ImageOptions)}
     of_parquet = Request(_ParquetOptions(**options), None, request.axes, request.kinds, request.new_names)
     chunks = ChunkTables(files)
-    source = describe_files(
-        Layout(root, root, {"": files}), "lerobot", lambda file: ParquetShard(file, chunks), of_parquet
-    )
+    layout = Layout(root, root, {"": files}, {name: _list_feature(shape) for name, shape in shapes.items()})
+    table = describe_files(layout, "lerobot", lambda file: ParquetShard(file, chunks), of_parquet).tables()[0]
     chunks.save()
-    return source.tables()[0]
+    return table.with_columns({name: _as_lerobot_gives(column) for name, column in table.columns.items()})
 
 
 def _numbers(table: Table, name: str, root: str) -> Array:
@@ -151,6 +204,13 @@ def _cameras(
     }
 
 
+def _lineage(metadata: Metadata, episodes: list[Episode], root: str) -> Column:
+    """Trace each row to its episode, so that no split parts the rows of one."""
+    every_number, numbers = ([episode.number for episode in some] for some in (metadata.episodes, episodes))
+    places = np.searchsorted(every_number, numbers).repeat([episode.length for episode in episodes])
+    return RowView(StoredRows((root, "episodes"), len(every_number)), places, StoredRows.field)
+
+
 def _with_splits(table: Table, metadata: Metadata, episodes: list[Episode], root: str) -> Source:
     """Return the source in which each split has the rows of its episodes."""
     numbers, edges = [episode.number for episode in episodes], np.cumsum([0, *(episode.length for episode in episodes)])
@@ -165,7 +225,7 @@ def _with_splits(table: Table, metadata: Metadata, episodes: list[Episode], root
 
 def describe(location: Location, request: Request[Options]) -> Source:
     """Return the frames of a dataset. Of its videos, only the first of each camera is read."""
-    root, drops = os.fspath(location.path or ""), request.options.missing == "drop"
+    root, drops = _root_of(os.fspath(location.path or "")), request.options.missing == "drop"
     if request.options.fps is not None:
         raise TypeError("fps= has no meaning for LeRobot, whose rows are its frames. Space the offsets of windows().")
     metadata, known = read_metadata(root), dict[str, bool]()
@@ -173,7 +233,8 @@ def describe(location: Location, request: Request[Options]) -> Source:
     if is_url(root):
         paths.survey(list({episode.takes[name].path for episode in metadata.episodes for name in cameras}))
     if episodes := [episode for episode in metadata.episodes if _is_present(episode, cameras, known, drops)]:
-        table, episodes = _whole_episodes(_stored_table(root, episodes, request), episodes, root, drops)
+        table = _stored_table(root, episodes, metadata.array_shapes, request)
+        table, episodes = _whole_episodes(table, episodes, root, drops)
     if not episodes:
         raise DataError(f"{root}: none of its episodes is whole. Fetch its files.")
     columns = {**table.columns, **_cameras(table, cameras, episodes, metadata.fps, root, request.options)}
@@ -184,7 +245,8 @@ def describe(location: Location, request: Request[Options]) -> Source:
         choices = dict.fromkeys([*metadata.cameras, *columns, *metadata.texts])
         raise ValueError(f"{root}: {unknown('field', min(absent), choices)}")
     in_order = {name: columns[name] for name in [*metadata.features, *columns] if name in columns}
-    source = _with_splits(table.with_columns(in_order), metadata, episodes, root)
+    table = dataclasses.replace(table, columns=in_order, lineage=_lineage(metadata, episodes, root))
+    source = _with_splits(table, metadata, episodes, root)
     if count := len(metadata.episodes) - len(episodes):
         return dataclasses.replace(source, dropped=[f"{count:,} episodes lack files or rows, and are left out."])
     return source

@@ -37,6 +37,8 @@ class Episode(NamedTuple):
 class Metadata:
     fps: float
     features: list[str]
+    # The declared shapes of the features that are numbers.
+    array_shapes: dict[str, tuple[int, ...]]
     # The features that lie in video files.
     cameras: list[str]
     episodes: list[Episode]
@@ -144,4 +146,9 @@ def read_metadata(root: str) -> Metadata:
             for name in ("task", "subtask")
         }
         texts = {name: _texts(path, name) for name, path in files.items() if name == "task" or paths.is_file(path)}
-        return Metadata(fps, list(features), cameras, episodes, splits, texts)
+        shapes = {
+            name: tuple(map(int, feature.get("shape") or ()))
+            for name, feature in features.items()
+            if feature["dtype"].startswith(("float", "int", "uint", "bool"))
+        }
+        return Metadata(fps, list(features), shapes, cameras, episodes, splits, texts)
