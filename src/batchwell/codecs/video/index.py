@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import math
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ _ORIENTATIONS = {
 _SLICE, _IDR, _END_OF_SEQUENCE = 1, 5, 10
 _PARAMETER_SETS = {"h264": (7, 8), "hevc": (32, 33, 34)}
 _SEGMENT_ID, _TS_PACKET_SIZES = b"\x18\x53\x80\x67", (188, 192, 204)
+# An entry of FLV's metadata, up to its float64.
+_FLV_SIZE_KEY, _HEAD_BYTES = b"\0\x08filesize\0", 4096
 
 
 class Appearance(NamedTuple):
@@ -174,7 +177,8 @@ def check_frame(frame: Any, appearance: Appearance) -> None:
 
 def _check_complete(file: VideoFile, stream: Any) -> None:
     """Refuse a file that is shorter than its container says. FFmpeg would take it for a shorter video."""
-    head, container, stated = file.read(0, min(file.size, 256)), stream.container.format.name.partition(",")[0], 0
+    head, container = file.read(0, min(file.size, _HEAD_BYTES)), stream.container.format.name.partition(",")[0]
+    stated = 0
     if container == "mov" and len(entries := stream.index_entries):
         stated = entries[-1].pos + entries[-1].size
     elif container == "avi":
@@ -185,6 +189,8 @@ def _check_complete(file: VideoFile, stream: Any) -> None:
         unknown_size = (1 << 7 * width) - 1
         size = int.from_bytes(size_field[:width]) & unknown_size
         stated = 0 if size == unknown_size else len(head) - len(size_field) + width + size
+    elif container == "flv" and len(size_field := head.partition(_FLV_SIZE_KEY)[2]) >= 8:
+        stated = int(np.nan_to_num(struct.unpack_from(">d", size_field)[0], posinf=0, neginf=0))
     elif container == "mpegts" and all(file.size % size for size in _TS_PACKET_SIZES):
         stated = file.size + -file.size % _TS_PACKET_SIZES[0]
     if stated > file.size:
