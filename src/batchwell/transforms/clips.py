@@ -15,6 +15,7 @@ from batchwell.dataset.field import TIMED_KINDS, Field, decoded, fixed_shape, st
 from batchwell.dataset.windows import Fill
 from batchwell.errors import DataError, unknown
 from batchwell.transforms.arguments import parse_count
+from batchwell.transforms.step_marks import marks_name, step_marks, without_marks
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 
 _FILL_MODES = ("edge", "reflect", "wrap")
@@ -58,11 +59,13 @@ class ClipOp(Op):
 
     takes_encoded = leaves_input = True
 
-    def __init__(self, transform: Clipping, tracks: Mapping[Any, _Track], stream: str) -> None:
+    def __init__(self, transform: Clipping, tracks: Mapping[Any, _Track], marks: Fields, stream: str) -> None:
         self._transform, self._tracks, self._stream = transform, tracks, stream
         self._clips = {name: transform.clip_field(track) for name, track in tracks.items()}
-        masks = {f"{name}_valid": Field(np.dtype(bool), (track.length,), "t") for name, track in tracks.items()}
-        self.outputs = self._clips | (masks if transform.marks_padding else {})
+        self._marked = [name for name in tracks if transform.marks_padding or marks_name(name) in marks]
+        self.outputs = self._clips | {
+            marks_name(name): Field(np.dtype(bool), (tracks[name].length,), "t") for name in self._marked
+        }
 
     def _plan(self, batch: Batch, context: BatchContext) -> dict[Any, tuple[list[Steps], Rows]]:
         """Return, for each field, the steps that each sample is asked for, and the samples' lengths."""
@@ -111,6 +114,15 @@ class ClipOp(Op):
         padded[: len(real)] = real
         return padded
 
+    @staticmethod
+    def _marks(steps: list[Steps], lengths: Rows, earlier: Values | None, track: _Track) -> Array:
+        """Mark the steps of each clip that lie within their sample, and that no `earlier` marks call padding."""
+        is_real = np.zeros((len(steps), track.length), bool)
+        for place, (clip, size) in enumerate(zip(steps, lengths.tolist(), strict=True)):
+            within = _real_steps(clip, size, 0)
+            is_real[place, : len(within)] = True if earlier is None else earlier[place][as_index(within)]
+        return is_real
+
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         for name, track in self._tracks.items():
             if track.field.kind not in TIMED_KINDS:
@@ -124,17 +136,15 @@ class ClipOp(Op):
             ]
             is_array = fixed_shape(self._clips[name]) and not any(isinstance(clip, Recording) for clip in clips)
             results[name] = stack(clips, context) if is_array else clips
-            if self._transform.marks_padding:
-                results[f"{name}_valid"] = is_real = np.zeros((len(clips), track.length), bool)
-                for marks, clip, size in zip(is_real, steps, lengths.tolist(), strict=True):
-                    marks[: len(range(clip[0], size, track.stride))] = True
+            if name in self._marked:
+                results[marks_name(name)] = self._marks(steps, lengths, batch.get(marks_name(name)), track)
         return results
 
 
 class Clipping(Transform):
     """The base of the transforms that take steps. The first field of a key sets them for the others."""
 
-    works_by_sample = True
+    works_by_sample = takes_marks = True
     # Whether it adds `NAME_valid`.
     marks_padding = False
 
@@ -151,9 +161,11 @@ class Clipping(Transform):
         """Describe the result."""
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
-        return [*names, *(f"{name}_valid" for name in names if self.marks_padding)]
+        marks = [marks_name(name) for name in names if self.marks_padding and name not in map(marks_name, names)]
+        return list(dict.fromkeys([*names, *marks]))
 
     def bind(self, fields: Fields, stream: str) -> ClipOp:
+        marks, fields = step_marks(fields, fields), without_marks(fields)
         first, tracks = next(iter(fields.values())), {}
         for name, field in fields.items():
             if not field.shape or (field.axes or "t")[0] in "hwc" or field.dtype.kind in "UO":
@@ -165,7 +177,7 @@ class Clipping(Transform):
             ):
                 raise ValueError("the videos have no common frame rate to align the sound by. Open them with fps=.")
             tracks[name] = self.track(name, field, field.rate / first.rate if field.rate and first.rate else 1.0)
-        return ClipOp(self, tracks, stream)
+        return ClipOp(self, tracks, marks, stream)
 
 
 class _EvenClip(Clipping):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from batchwell._native.arrays import Values
 from batchwell.dataset.field import Field, summary
 from batchwell.transforms.arguments import parse_count, parse_probability
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform, require_numbers
+from batchwell.transforms.step_marks import TimedOp, TimedTransform
 from batchwell.transforms.transform import BatchContext
 
 
-class _MaskOp(FieldOp):
+class _MaskOp(TimedOp):
     """Sets a run along `axis` to 0. It is shorter than `longest`, and than a `share` below 1 of the sample's size."""
 
     def __init__(self, site: BindSite, axis: int, longest: int, share: float) -> None:
@@ -29,14 +32,20 @@ class _MaskOp(FieldOp):
             sample.swapaxes(0, self._axis)[max(start, 0) : start + int(width)] = 0
         return values
 
+    def with_marks(self, values: Values, marks: Values, context: BatchContext) -> tuple[Values, Values]:
+        spans = (slice(steps[0], steps[-1] + 1) if len(steps) else slice(0) for steps in map(np.flatnonzero, marks))
+        self([sample[span] for sample, span in zip(values, spans, strict=True)], context)
+        return values, marks
 
-class TimeMasking(FieldTransform):
+
+class TimeMasking(TimedTransform):
     """Set a random run of fewer than `time_mask_param` frames to 0, within each sample's own length.
 
-    The run is also shorter than the share `p` of the sample's frames. The draws follow torchaudio's.
+    The run is also shorter than the share `p` of the sample's frames. The draws follow torchaudio's. Frames that
+    `NAME_valid` marks as padding do not count.
     """
 
-    random = needs_real_length = True
+    random = True
 
     def __init__(self, time_mask_param: int, p: float = 1.0) -> None:
         self.time_mask_param, self.p = parse_count("time_mask_param", time_mask_param), parse_probability(p)
