@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from batchwell.dataset.column import Column
@@ -55,6 +55,38 @@ class Naming:
         axes, kinds = ({k: v for k, v in given.items() if k in kept} for given in (self._axes, self._kinds))
         return Naming(fields, axes, kinds)
 
+    def _given(self, by_name: Mapping[str, str], new: str, old: str) -> str | None:
+        """Return what `axes` or `kinds` says of a field."""
+        # The source's name stands in for the new one, unless it now names another field.
+        return by_name.get(new, None if self._names and old in self._names else by_name.get(old))
+
+    def _without(self, names: Collection[str]) -> Naming:
+        parts = self._names or {}, self._axes, self._kinds
+        return Naming(*({name: value for name, value in part.items() if name not in names} for part in parts))
+
+    def read(self, describe: Callable[[Naming], Source]) -> Source:
+        """Return what `describe` gives for this naming.
+
+        A format reads each of its fields as one kind. So one that is wanted as several, such as a video and its sound,
+        is described once for each.
+        """
+        names = self._names or {}
+        kinds = {new: self._given(self._kinds, new, old) for new, old in names.items()}
+        first_kinds = {old: kinds[new] for new, old in reversed(names.items())}
+        later = [new for new, old in names.items() if kinds[new] != first_kinds[old]]
+        if not later:
+            return describe(self)
+        earlier = [new for new, old in names.items() if new not in later and old in map(names.get, later)]
+        source, other = describe(self._without(later)), self._without(earlier).read(describe)
+
+        def joined(table: Table, other_table: Table) -> Table:
+            columns = {**other_table.columns, **table.columns}
+            return table.with_columns({name: columns[name] for name in names if name in columns})
+
+        whole = None if source.table is None or other.table is None else joined(source.table, other.table)
+        splits = {name: joined(table, other.splits[name]) for name, table in source.splits.items()}
+        return dataclasses.replace(source, table=whole, splits=splits)
+
     @property
     def takes_all(self) -> bool:
         """Whether the user left the choice of fields to `open`."""
@@ -69,11 +101,13 @@ class Naming:
         names = self._names or {}
         if in_source_names := getattr(options, "_in_source_names", None):
             options = in_source_names(names)
+        # What is said of a new name counts before what is said of the source's.
+        kinds = sorted(self._kinds.items(), key=lambda pair: pair[0] in names)
         return Request(
             options,
             tuple(dict.fromkeys(names.values())) or None,
             {names.get(name, name): letters for name, letters in self._axes.items()},
-            {names.get(name, name): kind for name, kind in self._kinds.items()},
+            {names.get(name, name): kind for name, kind in kinds},
             {old: new for new, old in names.items()},
         )
 
@@ -105,9 +139,7 @@ class Naming:
 
     def _described(self, where: str, new: str, old: str, column: Column) -> Column:
         field = column.field
-        # The source's name stands in for the new one, unless it now names another field.
-        old = new if self._names and old in self._names else old
-        letters = self._axes.get(new, self._axes.get(old))
+        letters = self._given(self._axes, new, old)
         if letters is not None:
             # An axis that offsets cut into rows stays in the samples, as their first.
             if "n" in letters and len(letters) == len(field.shape) and field.shape[0] is None:
@@ -118,7 +150,7 @@ class Naming:
                     "Give one letter for each axis."
                 )
             field = dataclasses.replace(field, axes=letters.replace("n", "") or None)
-        kind = self._kinds.get(new, self._kinds.get(old, field.kind))
+        kind = self._given(self._kinds, new, old) or field.kind
         column = as_named(new, with_field(column, dataclasses.replace(field, kind=kind)))
         if kind in POINT_KINDS:
             column = AsList(column) if field.shape and fixed_shape(field) else column
