@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from batchwell._native.arrays import Array, ceil_div
+from batchwell.codecs.lfs import LFS_FIX, LFS_POINTER, LFS_SIGNATURE
 from batchwell.codecs.sound import libraries, mp3
 from batchwell.codecs.sound.stored import BadSoundError, StoredSound, check_size, damaged_sound
 from batchwell.codecs.sound.wav import read_wav
@@ -36,6 +37,8 @@ def inspect_sound(file: BinaryIO) -> StoredSound:
         raise damaged_sound("the file is empty")
     file.seek(0)
     head = file.read(_HEAD_BYTES)
+    if head.startswith(LFS_SIGNATURE):
+        raise BadSoundError(f"this is {LFS_POINTER}. {LFS_FIX}.")
     if _WAV.match(head) and (wav := read_wav(file, size)):
         return wav
     if offset := mp3.tag_size(head):

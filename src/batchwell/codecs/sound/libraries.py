@@ -18,7 +18,9 @@ from batchwell.codecs.sound.ogg import check_pages
 from batchwell.codecs.sound.stored import BadSoundError, StoredSound, as_signed, check_size, damaged_sound
 
 # libsndfile shortens a sound to what its file holds, and only logs that.
-_CUT_SHORT = re.compile(r"(?im)^ *(?:SSND|data|Data size) *: *(\d+) \(should be (\d+)\)")
+_CUT_SHORT = re.compile(r"(?im)^ *(?:SSND|data|Data size|Riff size|(?-i:riff)) *: *(\d+) \(should be (\d+)\)")
+# In SPHERE it does not even log it.
+_SPHERE_LENGTH, _SPHERE_HEAD_BYTES = re.compile(rb"(?m)^sample_count +-i +(\d{1,18})"), 1024
 # FFmpeg reads a short Matroska file as far as it goes. A live recording has all ones for its size.
 _MATROSKA_SIZE, _MATROSKA_HEAD_BYTES = re.compile(rb"(?s)\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67\x01(\0.{6})"), 128
 _UNKNOWN_LENGTH = (1 << 63) - 1
@@ -109,7 +111,11 @@ def inspect_with_soundfile(file: BinaryIO, file_size: int) -> StoredSound:
         rate, channels, length = sound.samplerate, sound.channels, sound.frames
         container, subtype, log = sound.format, sound.subtype, sound.extra_info
     if (sizes := _CUT_SHORT.search(log)) and int(sizes[1]) > int(sizes[2]):
-        raise damaged_sound(f"its header counts {int(sizes[1]):,} bytes of samples, but {int(sizes[2]):,} follow")
+        raise damaged_sound(f"its header counts {int(sizes[1]):,} bytes, but it has {int(sizes[2]):,}")
+    if container == "NIST":
+        file.seek(0)
+        if (stated := _SPHERE_LENGTH.search(file.read(_SPHERE_HEAD_BYTES))) and int(stated[1]) > length:
+            raise damaged_sound(f"it ends after {length:,} of its {int(stated[1]):,} samples")
     if container == "OGG":
         check_pages(file)
         return _OggSound(rate, channels, length)
@@ -177,6 +183,13 @@ def _sound_track(file: BinaryIO) -> Iterator[Any]:
         track.codec_context.thread_count = 1
         track.codec_context.options = {"err_detect": "crccheck+explode"}
         yield track
+
+
+def has_only_sound(file: BinaryIO) -> bool:
+    """Tell whether PyAV finds a sound track in a file, and no picture but cover art."""
+    with contextlib.suppress(BadSoundError, ImportError), _pyav() as av, _sound_track(file) as track:
+        return all(video.disposition & av.stream.Disposition.attached_pic for video in track.container.streams.video)
+    return False
 
 
 def _packets(track: Any) -> Iterator[Any]:

@@ -158,10 +158,10 @@ def _walk(data: bytes, position: int) -> tuple[list[int], list[int], int]:
         position = following
 
 
-def read_mp3(file: BinaryIO, offset: int) -> Mp3Sound | None:
-    """Describe a file that has frames of Layer III from about `offset` on. Return None for any other."""
+def read_mp3(file: BinaryIO, offset: int, size: int = -1) -> Mp3Sound | None:
+    """Describe a file that has frames of Layer III in the `size` bytes from `offset` on. Return None for any other."""
     file.seek(offset)
-    data = file.read()
+    data = file.read(size)
     starts, stops, end = _walk(data, 0)
     if not starts:
         return None

@@ -10,11 +10,12 @@ from typing import BinaryIO, cast
 import numpy as np
 
 from batchwell._native.arrays import Array
+from batchwell.codecs.sound.mp3 import read_mp3
 from batchwell.codecs.sound.stored import StoredSound, as_signed, damaged_sound
 
 _CHUNK, _FORMAT = struct.Struct("<4sI"), struct.Struct("<HHIIHH")
 _FIRST_CHUNK, _MOST_CHUNKS = 12, 1024
-_PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
+_PCM, _FLOAT, _MP3, _EXTENSIBLE = 1, 3, 0x55, 0xFFFE
 # An extensible format ends with a GUID, which is the real tag followed by these bytes.
 _EXTENSIBLE_BYTES, _GUID_TAIL = 40, bytes.fromhex("000000001000800000aa00389b71")
 _TYPES = {(_PCM, 1): "u1", (_PCM, 2): "<i2", (_PCM, 3): "V3", (_PCM, 4): "<i4", (_FLOAT, 4): "<f4", (_FLOAT, 8): "<f8"}
@@ -69,8 +70,8 @@ def _is_last_chunk_empty(file: BinaryIO, offset: int, left: int) -> bool:
     return not left or file.read(4) in (b"LIST", b"id3 ", b"ID3 ")
 
 
-def read_wav(file: BinaryIO, file_size: int) -> WavSound | None:
-    """Describe a RIFF WAVE file. Return None if it is whole, but its samples need a decoder."""
+def read_wav(file: BinaryIO, file_size: int) -> StoredSound | None:
+    """Describe a RIFF WAVE file. Return None if it is whole, but its samples need soundfile."""
     description, offset, size = _find_chunks(file)
     left = file_size - offset
     if (size > left and size in _UNKNOWN_SIZES) or (size == 0 and not _is_last_chunk_empty(file, offset, left)):
@@ -80,6 +81,9 @@ def read_wav(file: BinaryIO, file_size: int) -> WavSound | None:
     tag, channels, rate, _, step_bytes, bits = _FORMAT.unpack_from(description)
     if tag == _EXTENSIBLE and description[26:] == _GUID_TAIL:
         tag = int.from_bytes(description[24:26], "little")
+    if tag == _MP3:
+        # libsndfile would guess its length from the bit rate.
+        return read_mp3(file, offset, size)
     width = (bits + 7) // 8
     if (tag, width) not in _TYPES:
         return None

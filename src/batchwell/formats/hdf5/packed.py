@@ -344,4 +344,8 @@ def packed_column(
         raise DataError(
             f"{file.name}: {text_of(array.name)!r} is not what {FIELDS_ATTRIBUTE} says that it is. {WRITE_AGAIN}"
         )
+    if written.field.kind == "audio" and (request.options.sample_rate or request.options.channels):
+        from batchwell.formats.columns.sound_arrays import with_sound_options
+
+        return with_sound_options(written, request.options)
     return written
