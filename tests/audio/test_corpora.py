@@ -10,7 +10,7 @@ import pytest
 import batchwell as bw
 from batchwell import transforms as T
 from tests.audio.support import as_16_bits, by_pyav, by_soundfile, crops, put, pyav_reads, voice, wav
-from tests.support import assert_same, refused
+from tests.support import assert_same
 
 SOUND = as_16_bits(voice(16_000))
 
@@ -40,9 +40,12 @@ def test_librispeech_has_texts_speakers_and_splits(librispeech):
 def test_librispeech_refuses_an_utterance_that_lacks_a_half(librispeech):
     chapter = librispeech / "dev-clean" / "84" / "12"
     (chapter / "84-12-0001.flac").rename(chapter / "84-12-0009.flac")
-    refused(librispeech, "1 utterances have no transcript.*84-12-0009")
-    (chapter / "84-12-0009.flac").unlink()
-    refused(librispeech, "1 utterances have no sound file.*84-12-0001")
+    with pytest.raises(bw.DataError, match=r"no transcript for 1 of.*84-12-0009.*no sound file for 1 of.*84-12-0001"):
+        bw.open(librispeech, split="dev-clean")
+    assert len(bw.open(librispeech, split="train-clean-100")) == 6
+    for source, split in ((librispeech, "dev-clean"), (librispeech / "dev-clean", None)):
+        with pytest.warns(bw.LayoutWarning, match="84-12-0001"):
+            assert bw.open(source, split=split, missing="drop")[:]["text"] == ["IT'S 0", "IT'S 2"]
     put(chapter / "84-12.trans.txt", "84-12-0000 A\nB C\n")
     with pytest.raises(bw.DataError, match=r"84-12\.trans\.txt, line 2"):
         bw.open(librispeech)

@@ -183,12 +183,12 @@ def test_patterns_start_at_the_working_folder_or_are_absolute(tmp_path, monkeypa
         ({"x": "**/a/**/b/**/*.png"}, ValueError, "more than 2 times"),
         ({"x": "{a}{b}{c}{d}{a}.png"}, ValueError, "repeats a name"),
         ({"x": "images/"}, ValueError, "must end in a file's name"),
-        ({"x": "{id}.txt"}, bw.DataError, r"notes\.txt.*not an image.*decode=False"),
+        ({"x": "{id}.doc"}, bw.DataError, r"notes\.doc.*not an image.*decode=False"),
         ({"x": np.zeros(3)}, TypeError, "from_arrays"),
     ],
 )
 def test_bad_patterns_say_what_is_wrong(tmp_path, patterns, error, words):
-    (pictures(tmp_path, ["images/a.png", "masks/a_mask.png"]) / "notes.txt").write_text("hello")
+    (pictures(tmp_path, ["images/a.png", "masks/a_mask.png"]) / "notes.doc").write_text("hello")
     with pytest.raises(error, match=words):
         bw.open(patterns, root=tmp_path)
 

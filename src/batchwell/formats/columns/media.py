@@ -5,14 +5,16 @@ The extensions of each kind are `MEDIA_EXTENSIONS`, and the kind is also the nam
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from batchwell._native.arrays import Bytes
+from batchwell._native.arrays import Bytes, Rows
 from batchwell.codecs.decoding import MAX_PIXELS, image_format
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import TIMED_KINDS
 from batchwell.dataset.memory import TextColumn
+from batchwell.errors import DataError
 from batchwell.formats.api import ImageOptions, Request
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.images import first_files, holds_bytes, image_column, images_if_signed
@@ -21,6 +23,7 @@ from batchwell.formats.columns.images import first_files, holds_bytes, image_col
 SIGNATURE_BYTES = 4096
 # Only parts of a recording are read, so its file may be as large as one of so many pixels.
 _ANY_PIXELS = 1 << 48
+_PROBED_VIDEOS = 5
 
 
 def _is_sound(data: Bytes) -> bool:
@@ -29,10 +32,10 @@ def _is_sound(data: Bytes) -> bool:
     return is_sound(data[:SIGNATURE_BYTES].tobytes())
 
 
-def _sounds(base: Column, request: Request[ImageOptions], name: str) -> Column:
+def _sounds(base: Column, request: Request[ImageOptions], name: str, training: range | Rows = range(0)) -> Column:
     from batchwell.formats.columns.sounds import sound_column
 
-    return sound_column(base, request.options)
+    return sound_column(base, request.options, training)
 
 
 def _is_video(data: Bytes) -> bool:
@@ -92,8 +95,34 @@ def media_if_encoded(column: Column, request: Request[ImageOptions], name: str) 
     return media_column(column, request, name, usual) if usual else column
 
 
-def media_files(root: str, names: TextColumn, request: Request[ImageOptions], name: str, kind: str) -> Column:
-    """Return a column of the files of `kind` at `names`, which are absolute or relative to the absolute path `root`."""
+def are_sounds(root: str, videos: Sequence[str]) -> bool:
+    """Tell by a few of them whether files that are named as videos hold only sound, as a browser's recordings do."""
+    from batchwell.codecs.sound.libraries import has_only_sound
+
+    files = FileBytes(root, TextColumn(videos[:: 1 + len(videos) // _PROBED_VIDEOS]), _ANY_PIXELS)
+
+    def is_sound(row: int) -> bool:
+        with contextlib.suppress(DataError), files.open(row) as file:
+            return has_only_sound(file)
+        return False
+
+    return all(map(is_sound, range(len(files))))
+
+
+def media_files(
+    root: str,
+    names: TextColumn,
+    request: Request[ImageOptions],
+    name: str,
+    kind: str,
+    training: range | Rows = range(0),
+) -> Column:
+    """Return a column of the files of `kind` at `names`, which are absolute or relative to the absolute path `root`.
+
+    If they are sounds of several splits, the `training` rows set their rate.
+    """
     is_recording = (given_kind(request, name) or kind) in TIMED_KINDS and request.options.decodes
     files = FileBytes(root, names, _ANY_PIXELS if is_recording else request.options.max_pixels or MAX_PIXELS)
+    if is_recording and (given_kind(request, name) or kind) == "audio":
+        return _sounds(files, request, name, training)
     return media_column(files, request, name, kind)

@@ -236,13 +236,13 @@ class SoundColumn(Wrapper):
         return digest(super().cache_key(), repr(self.decoding), *([] if self.seconds is None else [self.seconds]))
 
 
-def _examples(base: Column) -> list[StoredSound]:
-    """Inspect a few files spread over a column, or its first if each might cost a block. Raise if all are bad."""
-    if not len(base):
+def _examples(base: Column, among: range | Rows) -> list[StoredSound]:
+    """Inspect a few files spread over some rows, or the first if each might cost a block. Raise if all are bad."""
+    if not len(among):
         return []
     is_costly = base.blocks(np.zeros(1, np.int64)) is not None
-    span = min(len(base), _PROBED_ROWS) if is_costly else len(base)
-    rows = np.unique(np.linspace(0, span - 1, _PROBED_ROWS).round().astype(np.int64))
+    span = min(len(among), _PROBED_ROWS) if is_costly else len(among)
+    rows = np.unique([among[round(place)] for place in np.linspace(0, span - 1, _PROBED_ROWS)])
     files: dict[int, Bytes] = {}
     if is_costly:
         with contextlib.suppress(DataError):
@@ -262,9 +262,12 @@ def _examples(base: Column) -> list[StoredSound]:
     return sounds
 
 
-def sound_column(base: Column, options: ImageOptions) -> Column:
-    """Decode a column of bytes as sounds. What the options leave open is as in most of a few files."""
-    examples = _examples(base)
+def sound_column(base: Column, options: ImageOptions, training: range | Rows = range(0)) -> Column:
+    """Decode a column of bytes as sounds.
+
+    What the options leave open is as in most of a few files, which are of the `training` rows if there are any.
+    """
+    examples = _examples(base, training if len(training) else range(len(base)))
     rate = options.sample_rate or statistics.mode([sound.rate for sound in examples] or [1])
     channels = None if options.channels in (None, 1) else 2
     if options.channels == "unchanged":

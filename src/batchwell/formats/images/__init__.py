@@ -8,8 +8,8 @@ import functools
 import itertools
 import os
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.provenance import FilePaths
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
-from batchwell.formats.api import LabelOptions, Location, Request
+from batchwell.formats.api import LabelOptions, Location, Request, option
 from batchwell.formats.columns.labels import Classes, class_name, column_named, folder_labels, is_integer, parse_classes
-from batchwell.formats.columns.media import media_files
-from batchwell.formats.images import belonging, librispeech
+from batchwell.formats.columns.media import are_sounds, media_files
+from batchwell.formats.images import belonging, librispeech, split_lists
 from batchwell.formats.images.layout import ClassFolder, Folder, Layout, read_layout, scan, tree_of
 from batchwell.formats.layout.corpora import corpus_tables
 from batchwell.formats.layout.metadata_files import described_folder
@@ -33,15 +33,21 @@ from batchwell.formats.layout.names import (
     is_left_by_tools,
     is_media_name,
     media_kind,
-    split_words,
 )
 from batchwell.formats.layout.refusal import Choice, Refusal
-from batchwell.formats.layout.words import HUB_SPLITS
+from batchwell.formats.layout.words import is_training
 from batchwell.io.context import ReadContext
 
-Options = LabelOptions
-
 _CORPUS_ENDING = re.compile(r"\.(txt|jsonl|ndjson)(\.gz|\.zstd?|\.bz2|\.xz)?$")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(LabelOptions):
+    """The options of folders."""
+
+    missing: Literal["error", "drop"] | None = option(
+        "Folders: error, or drop what a list or a transcript names in vain, and sounds without a text.", metavar="WAY"
+    )
 
 
 def recognises(location: Location) -> bool:
@@ -63,10 +69,6 @@ def _given_classes(request: Request[LabelOptions], source: str) -> Classes:
 
 def _classes_of(layout: Layout, root: str) -> Classes | None:
     """Return the names of the class folders, the training split's first, or None if all are numbers."""
-
-    def is_training(split: str) -> bool:
-        return any(HUB_SPLITS.get(word) == "train" for word in split_words(split))
-
     names = {split: {class_name(group.name) for group in groups} - {""} for split, groups in layout.groups.items()}
     training = set().union(*(some for split, some in names.items() if is_training(split)))
     classes = tuple(sorted(set().union(*names.values()), key=lambda name: (name not in training, name)))
@@ -123,17 +125,19 @@ def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelO
     counts = {split: sum(len(group.files) for group in groups) for split, groups in layout.groups.items()}
     stems = _Stems(paths, [(layout.folders[split].prefix, count) for split, count in counts.items()])
     kind = layout.top.kind
-    columns = {} if request.only_schema else {kind: media_files(root, paths, request, kind, kind)}
+    stops = zip(counts.items(), itertools.accumulate(counts.values()), strict=True)
+    rows_of = {split: range(stop - count, stop) for (split, count), stop in stops}
+    training = next((rows for split, rows in rows_of.items() if is_training(split)), range(0))
+    columns = {} if request.only_schema else {kind: media_files(root, paths, request, kind, kind, training)}
     if any(group.name for groups in layout.groups.values() for group in groups):
         columns["label"] = _labels(layout, classes, root)
     files = FilePaths(root, paths)
     whole = Table({**columns, "path": paths}, stems=stems, files=files, lineage=ListedFiles(files))
     if not layout.has_splits:
         return {"": whole}
-    tables, start = {}, 0
+    tables = {}
     for split, some in layout.groups.items():
-        rows = range(start, start := start + counts[split])
-        table = whole.take(rows)
+        table = whole.take(rows_of[split])
         labelled = any(group.name for group in some)
         tables[split] = table.with_columns({k: v for k, v in table.columns.items() if labelled or k != "label"})
     return tables
@@ -142,6 +146,17 @@ def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelO
 def _source(root: str, tables: dict[str, Table], skipped: Sequence[str]) -> Source:
     splits = {name: table for name, table in tables.items() if name}
     return Source(root, "folder", tables.get(""), splits, skipped=skipped)
+
+
+def _with_absent(source: Source, absent: Mapping[str, str], request: Request[Options]) -> Source:
+    """Make the count of what each split lacks its problem or, with missing="drop", a warning."""
+    if request.options.missing == "drop":
+        return dataclasses.replace(source, dropped=list(absent.values()))
+    tables = {"": source.table} if source.table else dict(source.splits)
+    for split, count in absent.items():
+        problem = f"{count} Fetch the data again or, to leave those out, pass missing='drop'."
+        tables[split] = dataclasses.replace(tables.get(split) or Table({}), problem=problem)
+    return _source(source.name, tables, source.skipped)
 
 
 def _no_images(root: str, others: Sequence[str]) -> DataError:
@@ -165,22 +180,30 @@ def _no_images(root: str, others: Sequence[str]) -> DataError:
     )
 
 
-def _chosen_kind(counts: Counter[str], request: Request[LabelOptions]) -> str:
-    """Return the kind of the samples: the one that `fields` asks for, or else that of most files."""
-    return max([kind for kind in counts if request.wants(kind)] or counts, key=counts.__getitem__)
+def _chosen_kinds(root: str, paths: Sequence[str], request: Request[LabelOptions]) -> tuple[str, ...]:
+    """Return the kind of the samples, and then any other kind that some of them are named as.
+
+    It is the kind that `fields` asks for, or else that of most files.
+    """
+    counts = count_kinds(paths)
+    may_be_sounds = "video" in counts and "video" not in (*(request.fields or ()), *request.kinds)
+    if with_videos := may_be_sounds and are_sounds(root, [path for path in paths if media_kind(path) == "video"]):
+        counts["audio"] += counts.pop("video")
+    kind = max([kind for kind in counts if request.wants(kind)] or counts, key=counts.__getitem__)
+    return (kind, "video") if with_videos and kind == "audio" else (kind,)
 
 
 def _scanned(root: str, request: Request[LabelOptions]) -> tuple[Folder, list[str]]:
     """Return the tree of the files of one kind, and the paths of all other files."""
     others: list[str] = []
-    tree = scan(root, "image", others, glances=request.only_schema)
-    if count_kinds(others) and (kind := _chosen_kind(count_kinds([*tree.files(), *others]), request)) != "image":
+    tree = scan(root, ["image"], others, glances=request.only_schema)
+    if count_kinds(others) and "image" not in (kinds := _chosen_kinds(root, [*tree.files(), *others], request)):
         others.clear()
-        tree = scan(root, kind, others, glances=request.only_schema)
+        tree = scan(root, kinds, others, glances=request.only_schema)
     return tree, others
 
 
-def describe(location: Location, request: Request[LabelOptions]) -> Source:
+def describe(location: Location, request: Request[Options]) -> Source:
     """Return the images in a folder, with their paths and any labels and splits."""
     root = str(location.value)
     if not location.is_folder():
@@ -196,20 +219,25 @@ def describe(location: Location, request: Request[LabelOptions]) -> Source:
     is_checked = not (request.format_given or request.only_schema)
     transcripts = [path for path in others if path.endswith(librispeech.TRANSCRIPT_SUFFIX)]
     if is_checked and transcripts and tree.kind == "audio":
-        tables = librispeech.utterance_tables(root, list(tree.files()), transcripts, request)
-        return _source(root, tables, sorted(set(others) - set(transcripts)))
+        tables, absent = librispeech.utterance_tables(root, list(tree.files()), transcripts, request)
+        return _with_absent(_source(root, tables, sorted(set(others) - set(transcripts))), absent, request)
     if is_checked:
         belonging.refuse_pairs(tree, classes)
     layout = read_layout(tree, classes, with_labels)
     if is_checked and with_labels and not classes:
         belonging.refuse_nested(tree, layout)
-    problems = {}
+    problems, absent = {}, {}
     if is_checked and request.fields is None:
         belonging.refuse_left_out(tree, layout, others)
         problems = belonging.unread_labels(layout, others)
+    if is_checked and with_labels and not classes:
+        belonging.refuse_false_classes(tree, layout, others)
+    if is_checked and (lists := split_lists.find_lists(root, layout, others)):
+        layout, absent = split_lists.by_lists(root, layout, lists)
+        others = sorted(set(others) - {listed.path for listed in lists})
     tables = _tables(root, layout, classes, request)
     tables |= {split: dataclasses.replace(tables[split], problem=problem) for split, problem in problems.items()}
-    return _source(root, tables, others)
+    return _with_absent(_source(root, tables, others), absent, request)
 
 
 def _places(paths: list[str], listed: list[str]) -> Rows:
@@ -230,10 +258,10 @@ def describe_together(locations: Sequence[Location], request: Request[LabelOptio
 
 def describe_files(images: list[str], rest: list[str], request: Request[LabelOptions]) -> Source:
     """Do `describe_together`, given the absolute paths of the images and of the other files, with forward slashes."""
-    if len(counts := count_kinds(images)) > 1:
-        kind = _chosen_kind(counts, request)
-        rest = [*rest, *(path for path in images if media_kind(path) != kind)]
-        images = [path for path in images if media_kind(path) == kind]
+    kinds = _chosen_kinds(images[0].rpartition("/")[0] or "/", images, request)
+    if len(count_kinds(images)) > 1:
+        rest = [*rest, *(path for path in images if media_kind(path) not in kinds)]
+        images = [path for path in images if media_kind(path) in kinds]
     shared = os.path.commonprefix(images)  # noqa: RUF071 (it is cut back to a whole folder)
     shared = shared[: shared.rfind("/") + 1]
     root = shared.rstrip("/") or "/"
@@ -244,7 +272,7 @@ def describe_files(images: list[str], rest: list[str], request: Request[LabelOpt
     others = [
         path.removeprefix(shared) for path in rest if not (is_left_by_tools(os.path.basename(path)) or path in above)
     ]
-    classes, tree = _given_classes(request, root), tree_of(root, paths)
+    classes, tree = _given_classes(request, root), tree_of(root, paths, kinds[0])
     if not request.format_given:
         belonging.refuse_unread_samples(root, others, -1, len(paths), tree.kind)
         belonging.refuse_pairs(tree, classes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import itertools
 import re
 from collections import Counter
@@ -15,7 +16,7 @@ from batchwell.formats.columns.labels import Classes
 from batchwell.formats.columns.media import SIGNATURE_BYTES, kind_by_signature
 from batchwell.formats.images.layout import AS_IT_LIES, Folder, Layout, is_split, is_wrapper
 from batchwell.formats.layout import words
-from batchwell.formats.layout.names import PLURALS, split_affix, template_of, without_split_words
+from batchwell.formats.layout.names import PLURALS, is_media_name, split_affix, template_of, without_split_words
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.layout.words import has_word
 from batchwell.io.paths import open_binary
@@ -23,8 +24,10 @@ from batchwell.io.paths import open_binary
 # Pairs are looked for in this many folders at each depth, and among this many names in each.
 _PROBED_FOLDERS, _PROBED_NAMES = 4, 2048
 _STRAY_SHARE, _MOST_STRAY_FILES = 0.02, 64
+# A refusal offers at most so many patterns, and reads the start of so many tables.
+_MOST_PATTERNS, _PROBED_TABLES, _TABLE_HEAD_BYTES = 16, 8, 1 << 16
 _LAST_WORD = re.compile(r"[-_. ][0-9]*[A-Za-z]+$")
-_ONLY_IMAGES: Choice = AS_IT_LIES, "only the images, sounds or videos, as they lie"
+_ONLY_IMAGES: Choice = AS_IT_LIES, "leaves those files out"
 _EACH_IMAGE: Choice = AS_IT_LIES, "each file is a sample"
 
 
@@ -71,6 +74,10 @@ def _with_split_mark(name: str) -> str:
 
 def _numbers_in(path: str) -> list[str]:
     return re.findall("[0-9]+", _stem(path))
+
+
+def _without_counts(stem: str) -> str:
+    return re.sub(r"[0-9]+|\b[a-z]\b", "", stem)
 
 
 def _shared_part(stems: Sequence[str]) -> str:
@@ -165,8 +172,29 @@ def _partner_folders(folder: Folder, classes: Classes) -> tuple[str, str] | None
         return first, second
     stems = [list(map(_stem, some)) for some in files]
     # Names that only count files recur in classes by chance.
-    are_distinctive = stems[0] == stems[1] and len({re.sub(r"[0-9]+|\b[a-z]\b", "", stem) for stem in stems[0]}) > 2
+    are_distinctive = stems[0] == stems[1] and len(set(map(_without_counts, stems[0]))) > 2
     return (first, second) if are_distinctive else None
+
+
+def _refuse_grid(tree: Folder, folder: Folder, classes: Classes) -> None:
+    """Refuse folders that all hold files of the same few names, as each song has its vocals.wav and drums.wav."""
+    inner = [inner for name, inner in folder.folders.items() if name not in classes and not is_split(name)]
+    if len(inner) < 3 or any(other.images != inner[0].images for other in inner):
+        return
+    names, start = inner[0].images, _folder_pattern(tree, folder.prefix)
+    # Names that only count files recur in classes by chance, and so may a picture's front.jpg and back.jpg.
+    if len({_without_counts(_stem(name)) for name in names}) <= (2 if tree.kind == "image" else 1):
+        return
+    by_folder = {_stem(name): f"{start}{{id}}/{_braced(name)}" for name in names}
+    file_pattern = _file_pattern(names[0], _stem(names[0]))
+    by_name = {name: f"{start}{_braced(name)}/{file_pattern}" for name in folder.folders}
+    choices: list[Choice] = [
+        ({"source": patterns, "root": tree.path}, f"a row for each {what}")
+        for patterns, what in ((by_folder, "folder"), (by_name, "file's name"))
+        if len(patterns) <= _MOST_PATTERNS
+    ]
+    cause = f"{listing(folder.folders, 3)} each hold {listing(names, 3)}, so they seem to be no classes."
+    raise Refusal(folder.path, f"{cause} Path patterns join files in one row.", [*choices, _EACH_IMAGE])
 
 
 def refuse_pairs(tree: Folder, classes: Classes) -> None:
@@ -179,6 +207,7 @@ def refuse_pairs(tree: Folder, classes: Classes) -> None:
             second = next(folder.folders[name].files()).removeprefix(folder.prefix)
             cause = f"{name!r} seems to belong to the images beside it."
             raise _pairs_refusal(tree, folder, folder.images, second, cause)
+        _refuse_grid(tree, folder, classes)
         if names := _partner_folders(folder, classes):
             firsts, seconds = ((path[len(folder.prefix) :] for path in folder.folders[name].files()) for name in names)
             cause = f"{names[0]!r} and {names[1]!r} seem to hold the two halves of each sample, not two classes."
@@ -252,6 +281,60 @@ def unread_labels(layout: Layout, others: Sequence[str]) -> dict[str, str]:
     }
 
 
+def _with_texts(tree: Folder, images: Sequence[str], partners: Sequence[str]) -> list[Choice]:
+    """Return the choice to pair each sample with the text that lies beside it, if its partners are that."""
+    path_of = {path.rpartition(".")[0]: path for path in images}
+    text = next(filter(words.PROSE_FILE.fullmatch, partners), "")
+    if (sample := path_of.get(text.rpartition(".")[0])) is None:
+        return []
+    start = _folder_pattern(tree, text.removesuffix(_name(text)))
+    files = {tree.kind: sample, "text": text}
+    patterns = {field: start + _file_pattern(_name(path), _stem(path)) for field, path in files.items()}
+    return [({"source": patterns, "root": tree.path}, "a row for each pair")]
+
+
+def _table_choices(tree: Folder, layout: Layout, paths: Sequence[str]) -> list[Choice]:
+    root = next(iter(layout.folders.values())).path
+    return [
+        ({"source": f"{tree.path}/{path}", "root": root}, f"if it names the {PLURALS[tree.kind]}")
+        for path in [path for path in paths if words.TEXT_FILE.fullmatch(path)][:3]
+    ]
+
+
+def _mixes_labels(table: str, layout: Layout) -> bool:
+    """Tell whether the first rows of a CSV file give several labels to the files of one class folder."""
+    try:
+        with open_binary(table) as file:
+            lines = file.read(_TABLE_HEAD_BYTES).decode("utf-8-sig", "replace").split("\n")[:-1]
+        header, *rows = csv.reader(lines, delimiter="\t" if table.endswith(".tsv") else ",")
+    except (OSError, ValueError, csv.Error):
+        return False
+    places = [place for place, heading in enumerate(header) if words.LABEL.fullmatch(heading)]
+    named = {_name(cell): row for row in rows if len(row) == len(header) for cell in row if is_media_name(cell)}
+    if not (places and named):
+        return False
+    groups = itertools.chain.from_iterable(layout.groups.values())
+    files = [(group.name, name) for group in groups for name in map(_name, group.files) if name in named]
+    # A name that recurs does not say which file a row is about.
+    repeats = Counter(name for _, name in files)
+    rows_in = [(folder, named[name]) for folder, name in files if folder and repeats[name] == 1]
+    return all(len({(folder, row[place]) for folder, row in rows_in}) > len(dict(rows_in)) for place in places)
+
+
+def refuse_false_classes(tree: Folder, layout: Layout, others: Sequence[str]) -> None:
+    """Refuse to take folders for classes if they are numbered as folds are, or if a table gives other labels."""
+    names = sorted({group.name for groups in layout.groups.values() for group in groups} - {""})
+    tables = [path for path in others if path.endswith((".csv", ".tsv"))][:_PROBED_TABLES] if names else []
+    if names and all(map(words.PART_FOLDER.fullmatch, names)):
+        cause = f"{listing(names, 3)} seem to be parts of the data, and no classes."
+    elif tables := [path for path in tables if _mixes_labels(f"{tree.path}/{path}", layout)]:
+        cause = f"{tables[0]!r} gives several labels to the files of one folder, so the folders are no classes."
+    else:
+        return
+    choices = [*_table_choices(tree, layout, tables), tree.unlabelled(), (AS_IT_LIES, "the folders are the classes")]
+    raise Refusal(tree.path, cause, choices)
+
+
 def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None:
     """Refuse to leave out files that are of the samples' kind, are there for each, or may be their only labels."""
     top, what = layout.top, PLURALS[tree.kind]
@@ -263,16 +346,12 @@ def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None
     partners = [path for path in files if _stem(path) in stems and not words.UNREAD_PICTURE.fullmatch(path)]
     if 2 * len(partners) >= len(images) > 0:
         cause = f"are named as the {what} are, so they belong to them. Path patterns pair files of any kind."
-        raise _left_out(tree.path, partners, cause)
+        raise _left_out(tree.path, partners, cause, _with_texts(tree, images, partners))
     inside = [path for path in files if path.startswith(top.prefix) or words.UNREAD_PICTURE.fullmatch(path)]
     refuse_unread_samples(tree.path, inside, top.prefix.count("/") if top.folders else -1, len(images), tree.kind)
     has_labels = len({group.name for groups in layout.groups.values() for group in groups} - {""}) > 1
     files = [path for path in files if _stem(path) not in stems]
     labels = [path for path in files if words.TEXT_FILE.fullmatch(path) or words.ARRAY_FILE.fullmatch(path)]
     if labels and not has_labels:
-        tables = [path for path in labels if words.TEXT_FILE.fullmatch(path)][:3]
-        root = {"root": next(iter(layout.folders.values())).path}
-        choices: list[Choice] = [
-            ({"source": f"{tree.path}/{path}", **root}, f"if it names the {what}") for path in tables
-        ]
+        choices = _table_choices(tree, layout, labels)
         raise _left_out(tree.path, labels, f"may hold the labels of the {what}, which have no class folders.", choices)

@@ -10,7 +10,7 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +40,7 @@ class Folder:
 
     path: str
     prefix: str  # from the folder that was opened, with a slash at the end
+    kind: str  # "image", "audio" or "video", which is also the name of the files' field
     images: list[str] = field(default_factory=list)
     folders: dict[str, Folder] = field(default_factory=dict)
     empty_folders: list[str] = field(default_factory=list)
@@ -50,11 +51,6 @@ class Folder:
         inside = itertools.chain.from_iterable(map(Folder.files, self.folders.values()))
         return itertools.chain(map(self.prefix.__add__, self.images), inside)
 
-    @property
-    def kind(self) -> str:
-        """Whether its files are each an "image", "audio" or "video", which is also the name of their field."""
-        return media_kind(next(self.files(), "")) or "image"
-
     def unlabelled(self) -> Choice:
         """Return the choice to take its folders for no classes."""
         return {"fields": [self.kind, "path"], **AS_IT_LIES}, f"all the {PLURALS[self.kind]}, without labels"
@@ -62,7 +58,7 @@ class Folder:
 
 def scan(
     path: str,
-    kind: str,
+    kinds: Sequence[str],
     others: list[str],
     *,
     glances: bool,
@@ -71,7 +67,7 @@ def scan(
 ) -> Folder:
     """List a folder at every depth, or if it `glances` only up to each folder's first image.
 
-    The paths of the files that are not of this `kind` are added to `others`.
+    Files that are named as any of `kinds` are samples of the first. The paths of the rest are added to `others`.
     """
     real = os.path.realpath(path)
     if real in above or len(above) > _MOST_DEPTH:
@@ -79,17 +75,19 @@ def scan(
             f"{path}: the folders form a loop, or are over {_MOST_DEPTH} deep. Remove the link that does it."
         )
     # A split's own folder is listed whole, as an image may lie beside its class folders.
-    images, names, other_files = list_folder(path, kind, until_image=glances and bool(above))
-    others += [prefix + name for name in other_files]
+    images, names, other_files = list_folder(path, kinds[0], until_image=glances and bool(above))
+    images += [name for name in other_files if media_kind(name) in kinds]
+    others += [prefix + name for name in other_files if media_kind(name) not in kinds]
     inside = {
         name: scan(
-            os.path.join(path, name), kind, others, glances=glances, prefix=f"{prefix}{name}/", above=(*above, real)
+            os.path.join(path, name), kinds, others, glances=glances, prefix=f"{prefix}{name}/", above=(*above, real)
         )
         for name in in_natural_order(names)
     }
     return Folder(
         path,
         prefix,
+        kinds[0],
         in_natural_order(images),
         {name: folder for name, folder in inside.items() if folder.images or folder.folders},
         [name for name, folder in inside.items() if folder.is_empty],
@@ -97,17 +95,18 @@ def scan(
     )
 
 
-def tree_of(root: str, paths: Iterable[str]) -> Folder:
+def tree_of(root: str, paths: Iterable[str], kind: str) -> Folder:
     """Return the folders that hold `paths`, which start at `root`, without looking at the disk."""
     by_folder: dict[str, list[str]] = {}
     for path in paths:
         parent, _, name = path.rpartition("/")
         by_folder.setdefault(parent, []).append(name)
-    tree = Folder(root, "")
+    tree = Folder(root, "", kind)
     for parent, names in by_folder.items():
         folder = tree
         for part in filter(None, parent.split("/")):
-            folder = folder.folders.setdefault(part, Folder(os.path.join(folder.path, part), f"{folder.prefix}{part}/"))
+            inner = Folder(os.path.join(folder.path, part), f"{folder.prefix}{part}/", kind)
+            folder = folder.folders.setdefault(part, inner)
         folder.images.extend(names)
     return tree
 

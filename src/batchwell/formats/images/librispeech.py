@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from batchwell.errors import DataError
 from batchwell.formats.api import LabelOptions, Request
 from batchwell.formats.columns.media import media_files
 from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.layout.words import is_training
 from batchwell.io.fetching import concurrently
 from batchwell.io.paths import outer_store, read_small
 
@@ -47,25 +49,43 @@ def _entries(root: str, transcript: str) -> list[tuple[str, str]]:
     return list(entries.items())
 
 
-def _texts(root: str, stems: Sequence[str], transcripts: Sequence[str]) -> Iterator[str]:
-    """Return the text of each sound. Refuse a sound without one, and a text without its sound."""
-    chapters = concurrently(functools.partial(_entries, root), transcripts, outer_store(root).files_at_once)
-    texts = {stem: text for chapter in chapters for stem, text in chapter}
-    for lacking, what in ((set(stems) - texts.keys(), "transcript"), (texts.keys() - set(stems), "sound file")):
-        if lacking:
-            cause = f"{len(lacking):,} utterances have no {what} (first: {min(lacking)!r}). Fetch the data again."
-            raise Refusal(root, cause, [({"format": "folder", "fields": ["audio", "path"]}, "only the sounds")])
-    return map(texts.__getitem__, stems)
+def _split_of(path: str) -> str:
+    return "".join(path.split("/")[-4:-3])
+
+
+def _halves(sounds: Set[str], texts: Set[str]) -> dict[str, str]:
+    """Count, for each split, the sounds without a text and the texts without a sound. Both are given by their stems."""
+    counts: dict[str, str] = {}
+    for lacking, what in ((sounds - texts, "transcript"), (texts - sounds, "sound file")):
+        for split, group in itertools.groupby(sorted(lacking), _split_of):
+            stems = list(group)
+            count = f"there is no {what} for {len(stems):,} of the utterances (first: {stems[0]!r})."
+            counts[split] = f"{counts[split]} And {count}" if split in counts else count
+    return counts
 
 
 def utterance_tables(
     root: str, sounds: Sequence[str], transcripts: Sequence[str], request: Request[LabelOptions]
-) -> dict[str, Table]:
-    """Return the table of each split, or of the whole under "". The paths start at `root`."""
+) -> tuple[dict[str, Table], dict[str, str]]:
+    """Return the table of each split, or of the whole under "", and a count of what each lacks.
+
+    The paths start at `root`. The tables have only the utterances with both a sound and a text.
+    """
+    chapters = concurrently(functools.partial(_entries, root), transcripts, outer_store(root).files_at_once)
+    texts = {stem: text for chapter in chapters for stem, text in chapter}
+    absent = _halves({path.rpartition(".")[0] for path in sounds}, texts.keys())
+    sounds = [path for path in sounds if path.rpartition(".")[0] in texts]
+    if not sounds:
+        cause = f"{' '.join(absent.values())} Fetch the data again."
+        raise Refusal(root, cause, [({"format": "folder", "fields": ["audio", "path"]}, "only the sounds")])
+    rows_of: dict[str, list[int]] = {}
+    for row, path in enumerate(sounds):
+        rows_of.setdefault(_split_of(path), []).append(row)
+    training = np.array([row for split, rows in rows_of.items() if is_training(split) for row in rows], np.int64)
     paths, stems = TextColumn(sounds), [path.rpartition(".")[0] for path in sounds]
     columns: dict[str, Column] = {
-        "audio": media_files(root, paths, request, "audio", "audio"),
-        "text": TextColumn(_texts(root, stems, transcripts)),
+        "audio": media_files(root, paths, request, "audio", "audio", training),
+        "text": TextColumn(map(texts.__getitem__, stems)),
     }
     ids = [stem[stem.rfind("/") + 1 :] for stem in stems]
     for place, name in enumerate(("speaker", "chapter")):
@@ -75,7 +95,6 @@ def utterance_tables(
         columns["path"] = paths
     files = FilePaths(root, paths)
     whole = Table(columns, stems=TextColumn(ids), files=files, lineage=ListedFiles(files))
-    rows_of: dict[str, list[int]] = {}
-    for row, path in enumerate(sounds):
-        rows_of.setdefault("".join(path.split("/")[-4:-3]), []).append(row)
-    return {split: whole.take(np.array(rows)) for split, rows in rows_of.items()} if "" not in rows_of else {"": whole}
+    if "" in rows_of or "" in absent:
+        return {"": whole}, {"": " ".join(absent.values())} if absent else {}
+    return {split: whole.take(np.array(rows)) for split, rows in rows_of.items()}, absent

@@ -47,6 +47,8 @@ NAME_LIST = _any_of("(list_)?classes|(class|label|target|feature|column|channel)
 
 # A folder with one of these names holds the samples, and is no class.
 IMAGE_FOLDER = _any_of("images?|imgs?|jpegimages|audios?|sounds|wavs?|clips|videos?|unknown|unlabell?ed|unsorted")
+# Folders with such names divide the samples, and are no classes either.
+PART_FOLDER = _any_of("(fold|part|shard|chunk)[-_ ]?[0-9]+")
 # A folder or a file with one of these words holds the inputs of pairs, and with one of the next their annotations.
 INPUT = _any_of("(image|img|input|frame|photo)s?|jpegimages|rgb|leftimg8bit")
 ANNOTATION = _any_of(f"{MASK.pattern}|(label|ann|annotation|target)s?|gtfine|depth")
@@ -55,6 +57,9 @@ TARGET = _any_of("outputs?|h[rq]|clean|clear|sharp|after|(?-i:^B$)")
 NEGATION = _any_of("no|non|not|without")
 # Files of these types may hold labels, and files of the last hold only notes.
 TEXT_FILE = _any_of(r".*\.(txt|csv|tsv|jsonl?|geojson|xml|xlsx?|ods|lst|list|labels|pts)(\.gz)?")
+LIST_FILE = _any_of(r".*\.(txt|lst|list)")
+# Beside a sample of the same name, such a file is its transcript or its caption.
+PROSE_FILE = _any_of(r".*\.(txt|text|lab|caption)")
 ARRAY_FILE = _any_of(r".*\.(parquet|arrow|mat|np[yz]|h5|hdf5|pkl|tar)")
 NOTE_FILE = _any_of(
     r"(readme|licen[sc]e|copying|copyright|notice|notes|authors|citation|change(s|log)|version|requirements|makefile|"
@@ -95,6 +100,11 @@ def has_word(name: str, words: re.Pattern[str]) -> bool:
     """Tell whether one of the words of a name, or two neighbours as in "Ground Truth", is among `words`."""
     parts = _WORD.findall(name)
     return any(map(words.fullmatch, [name, *parts, *map(str.__add__, parts, parts[1:])]))
+
+
+def is_training(split: str) -> bool:
+    """Tell whether a split's name, such as "train-clean-100" or "TrainSet", marks it for training."""
+    return re.search("(?<![a-z])train(ing)?(set|data)?(?![a-z])", split.lower()) is not None
 
 
 def is_path_heading(cell: str) -> bool:

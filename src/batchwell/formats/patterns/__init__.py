@@ -27,10 +27,13 @@ from batchwell.formats.columns.array_files import array_files
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.images import is_mask
 from batchwell.formats.columns.labels import Classes, column_named, folder_labels, is_integer, parse_classes
-from batchwell.formats.columns.media import SIGNATURE_BYTES, given_kind, kind_by_signature, media_files
+from batchwell.formats.columns.media import SIGNATURE_BYTES, are_sounds, given_kind, kind_by_signature, media_files
 from batchwell.formats.layout.names import in_split_order, media_kind, wrapper_in_archive
 from batchwell.formats.layout.refusal import Choice, Refusal
+from batchwell.formats.layout.words import PROSE_FILE, is_training
 from batchwell.formats.patterns.matching import Matches, Pattern, find_files
+from batchwell.formats.patterns.text_files import TextFiles
+from batchwell.io.context import ReadContext
 from batchwell.io.paths import is_folder
 from batchwell.io.urls import absolute, divided, is_url
 
@@ -195,20 +198,24 @@ def _without_partner(alone: Sequence[_Alone], split: str | None, is_all: bool) -
     return None
 
 
-def _file_column(root: str, pattern: Pattern, paths: TextColumn, request: Request[Options]) -> Column:
-    """Return the value in each file, which its content shows to be an image, a sound, a video or an array."""
+def _file_column(root: str, pattern: Pattern, paths: TextColumn, request: Request[Options], training: Rows) -> Column:
+    """Return the value in each file: an image, a sound, a video or an array by its content, or text by its name."""
     files = FileBytes(root, paths, request.options.max_pixels or MAX_PIXELS)
     if arrays := array_files(files, "mask" if is_mask(pattern.field, request) else None):
         return arrays
     kind = given_kind(request, pattern.field) or media_kind(paths.at(0))
     with contextlib.suppress(DataError), files.open(0) as file:
         kind = kind or kind_by_signature(np.frombuffer(file.read(SIGNATURE_BYTES), np.uint8))
+    if kind == "video" and not given_kind(request, pattern.field):
+        kind = "audio" if are_sounds(root, paths.read_rows(np.arange(len(paths)), ReadContext())) else kind
     if kind is None and request.options.decodes:
+        if PROSE_FILE.fullmatch(paths.at(0)):
+            return TextFiles(files)
         raise DataError(
-            f"{files.locate(0)}: this file of {pattern.field!r} is not an image, a sound, a video, a .npy file or a "
-            "NIfTI file. Narrow the pattern, or pass decode=False for the files' bytes."
+            f"{files.locate(0)}: this file of {pattern.field!r} is not an image, a sound, a video, a .npy file, a "
+            "NIfTI file or a .txt file. Narrow the pattern, or pass decode=False for the files' bytes."
         )
-    return media_files(root, paths, request, pattern.field, kind) if kind else files
+    return media_files(root, paths, request, pattern.field, kind, training) if kind else files
 
 
 def _numbered(values: list[str]) -> tuple[list[str], Rows]:
@@ -275,8 +282,10 @@ def describe(location: Location, request: Request[Options]) -> Source:
     paths = list(map(TextColumn, files))
     # Only the fields asked for have their headers read, unless all are needed to suggest the nearest name.
     is_misspelt = not {*rows.values, *(pattern.field for pattern in patterns)}.issuperset(request.fields or ())
+    names, codes = _numbered(rows.values.get(_SPLIT, []))
+    training = np.flatnonzero(np.isin(codes, [code for code, split in enumerate(names) if is_training(split)]))
     columns = {
-        pattern.field: _file_column(root, pattern, own, request)
+        pattern.field: _file_column(root, pattern, own, request, training)
         for pattern, own in zip(patterns, paths, strict=True)
         if request.wants(pattern.field) or is_misspelt
     }
@@ -288,7 +297,6 @@ def describe(location: Location, request: Request[Options]) -> Source:
     if _SPLIT not in rows.values:
         whole = dataclasses.replace(whole, problem=_without_partner(alone, None, False))
         return Source(root, "patterns", whole, dropped=dropped)
-    names, codes = _numbered(rows.values[_SPLIT])
     splits = {}
     for split in in_split_order({*names, *(own for some in alone for own in some.splits if own)}):
         places = np.flatnonzero(codes == (names.index(split) if split in names else -1))
