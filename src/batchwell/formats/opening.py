@@ -303,8 +303,13 @@ def open(
     naming, reach = Naming(fields, axes, kinds), RemoteAccess(storage_options, cache_dir, cache_size)
     with listing_once(), reach.opening():
         options = {name: reach.admitted(value) if is_url(value) else value for name, value in options.items()}
-        opening, source = _Opening(format, naming, options, sort), reach.admitted(source)
-        described = opening.like_training_sibling(source, opening.describe(source))
+        source = reach.admitted(source)
+
+        def describe(naming: Naming) -> Source:
+            opening = _Opening(format, naming, options, sort)
+            return opening.like_training_sibling(source, opening.describe(source))
+
+        described = naming.read(describe)
     if options.get("sparse"):
         described = with_entries(described)
     if described.dropped:

@@ -12,6 +12,7 @@ import numpy as np
 from batchwell.dataset.collate import infer_field, is_nested
 from batchwell.dataset.field import POINT_KINDS, Field, decoded
 from batchwell.errors import UnknownField, listing, unknown
+from batchwell.transforms.step_marks import marks_name, step_marks
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 
 # Users' functions may give a new shape with every batch.
@@ -106,6 +107,9 @@ class Chain:
     def _bind(self, start: int, fields: Fields) -> _Bound:
         ops: list[tuple[Op, Fields]] = []
         for index in range(start, len(self.transforms)):
+            # Marks are among the fields only for the transform that takes them, so it is bound by itself.
+            if index > start and (self.transforms[index].takes_marks or self.transforms[start].takes_marks):
+                return _Bound(ops, index)
             taken = self._taken(index, fields)
             op = self._bind_one(index, taken)
             if ops and (fused := ops[-1][0].fuse(op)):
@@ -149,6 +153,8 @@ class Chain:
             given = {name: known[name] or ABSENT for name in [*key, *self.followers[index]] if name in known}
             given = dict(self._taken(index, given))
             ready = (any if transform.is_fieldwise else all)(field is not ABSENT for field in given.values())
+            if transform.takes_marks:
+                given |= step_marks(given, {name: field or ABSENT for name, field in known.items()})
             outputs = self._bind_one(index, given).outputs if ready else None
             names = transform.output_names(list(given)) if outputs is None else list(outputs)
             if names is None:
@@ -170,8 +176,9 @@ class Chain:
         for transform in reversed(self.transforms):
             is_apart = transform.is_fieldwise and not self._needs_whole_key
             for group in [[name] for name in names] if is_apart else [list(names)]:
-                if not needed.isdisjoint([*group, *(transform.output_names(group) or needed)]):
-                    needed.update(group)
+                marks = list(map(marks_name, group)) if transform.takes_marks else []
+                if not needed.isdisjoint([*group, *marks, *(transform.output_names(group) or needed)]):
+                    needed.update(group, marks)
 
     def _check_samples(self, key: Sequence[Any], batch: Batch, count: int) -> None:
         for name in filter(batch.__contains__, key):
@@ -203,7 +210,8 @@ class Chain:
         if not all(transform.takes_joined and transform.runs_users_code for transform in self.transforms):
             self._check_samples(key, batch, len(context.positions))
         while start < len(self.transforms) and (inputs := self._inputs(key, start, batch, fields)):
-            first, (ops, start) = start, self._bound_from(start, inputs)
+            marks = step_marks(inputs, fields) if self.transforms[start].takes_marks else {}
+            first, (ops, start) = start, self._bound_from(start, inputs | marks)
             given = {name: batch[name] for name in inputs if name in batch}
             if len(given) > 1:
                 self._check_aligned(first, given, inputs, context)

@@ -14,6 +14,7 @@ from batchwell.io.context import ReadContext
 from batchwell.transforms.base import EachField
 from batchwell.transforms.chain import Chain
 from batchwell.transforms.pipeline import Pipeline, is_built_in
+from batchwell.transforms.step_marks import marks_name
 from batchwell.transforms.transform import BatchContext, Transform, with_parts
 
 
@@ -81,7 +82,7 @@ def smallest_prefix(pipeline: Pipeline, inputs: Collection[str], name: str, exam
     """
     field = (pipeline.input_fields or {})[name]
     chain = pipeline.own_chain(inputs, name)
-    if chain is None:
+    if chain is None or marks_name(name) in inputs:
         return Prefix(name, field, field), example
     steps = list(zip(_outputs(chain.transforms, name, field), _outputs(chain.transforms, name, example), strict=False))
     least = max((count for count in range(1, len(steps)) if chain.transforms[count - 1].is_costly), default=0)

@@ -12,7 +12,8 @@ from batchwell.dataset.column import MOST_SAMPLE_BYTES
 from batchwell.dataset.field import Field, summary
 from batchwell.errors import DataError, unknown
 from batchwell.transforms.arguments import parse_count, parse_number
-from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
+from batchwell.transforms.base import BindSite, FieldOp
+from batchwell.transforms.step_marks import TimedOp, TimedTransform
 from batchwell.transforms.transform import BatchContext
 
 _FLOAT32 = np.dtype(np.float32)
@@ -84,7 +85,7 @@ def _rate_of(field: Field, given: int | None) -> float:
     return rate
 
 
-class _MelOp(FieldOp):
+class _MelOp(TimedOp):
     """Makes the spectrograms of one field."""
 
     leaves_input = True
@@ -146,6 +147,15 @@ class _MelOp(FieldOp):
             self._rescale(out)
         return spectrograms
 
+    def with_marks(self, values: Values, marks: Values, context: BatchContext) -> tuple[Values, Values]:
+        # A frame is real if the sample at its centre is.
+        spectrograms, first_centre = self(values, context), self._mel.n_fft // 2 - self._margin
+        frame_marks = [
+            self._prepare(is_real).take(first_centre + self._mel.hop_length * np.arange(len(frames)), mode="clip")
+            for is_real, frames in zip(marks, spectrograms, strict=True)
+        ]
+        return spectrograms, frame_marks if None in self.output.shape[:1] else np.stack(frame_marks)
+
 
 class _WhisperOp(_MelOp):
     """Makes Whisper's features of one field."""
@@ -171,7 +181,7 @@ def _choice(name: str, value: Any, choices: list[Any]) -> Any:
     return value
 
 
-class MelSpectrogram(FieldTransform):
+class MelSpectrogram(TimedTransform):
     """Turn each sound into float32 of `(frames, n_mels)`, or `(frames, n_mels, channels)`, under a Hann window.
 
     The arguments and values are those of torchaudio's `MelSpectrogram`, but time stays the first axis.
@@ -180,8 +190,6 @@ class MelSpectrogram(FieldTransform):
         log: If given, the result is `ln(max(x, log))`.
         sample_rate: Needed only if the field has no `rate`, as for arrays or after `PerSample`. It does not resample.
     """
-
-    needs_real_length = True
 
     def __init__(
         self,
@@ -223,7 +231,7 @@ class MelSpectrogram(FieldTransform):
         return _MelOp(self, site, _rate_of(site.field, self.sample_rate), site.field.shape[0])
 
 
-class WhisperLogMel(FieldTransform):
+class WhisperLogMel(TimedTransform):
     """Turn each sound of 16 kHz into Whisper's features: float32 of `(frames, n_mels)`, with 100 frames a second.
 
     The values are those of transformers' `WhisperFeatureExtractor`, but time stays the first axis.
@@ -233,8 +241,6 @@ class WhisperLogMel(FieldTransform):
         pad_to: Cuts the sound to this many samples, or pads it with silence. Whisper's encoder takes 480,000.
         sample_rate: Says that a field without a `rate`, as after `PerSample`, has 16,000. It does not resample.
     """
-
-    needs_real_length = True
 
     def __init__(self, n_mels: int = 80, pad_to: int | None = None, *, sample_rate: int | None = None) -> None:
         self.n_mels = parse_count("n_mels", n_mels, 1, _MOST_MELS)

@@ -171,6 +171,8 @@ class Transform(ABC):
     stacks_results = False
     # Whether it pads samples to the longest of their batch, and whether it would take such padding for their own end.
     pads_to_batch = needs_real_length = False
+    # Whether it is also given the `NAME_valid` of its fields, where there is one, and returns that updated.
+    takes_marks = False
     # The names of torchvision's steps that it always runs for each sample.
     unfused_names: Sequence[str] = ()
     # Ours are sealed from the start. A plug-in's constructor may assign twice, so it is sealed when it is first used.

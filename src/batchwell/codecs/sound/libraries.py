@@ -209,13 +209,36 @@ class _TrackSound(StoredSound):
 
     seeks = False
 
+    # How many samples after the file's video the track starts. Silence comes until then; what is earlier is left out.
+    delay: int = 0
+
     def read(self, file: BinaryIO, start: int, stop: int) -> Array:
         check_size(self.length, self.channels)
         with _sound_track(file) as track:
             samples = _joined(_frames(track), self.rate, self.channels)
+        samples = np.pad(samples, ((self.delay, 0), (0, 0))) if self.delay > 0 else samples[-self.delay :]
         if len(samples) < self.length:
             raise damaged_sound(f"it ends after {len(samples):,} of its {self.length:,} samples")
         return samples[start:stop]
+
+
+def _seconds_after_video(file: BinaryIO) -> float:
+    """Return how long after the first frame of a file's video its sound starts, or 0 if it has no video."""
+    with _pyav() as av, _sound_track(file) as track:
+        cover_art = av.stream.Disposition.attached_pic
+        video = next((stream for stream in track.container.streams.video if not stream.disposition & cover_art), None)
+        if video is None or video.start_time is None:
+            return 0
+        key_time = first_samples = None
+        for packet in track.container.demux(video, track):
+            if packet.stream is track:
+                first_samples = first_samples or packet.decode()
+            elif key_time is None and packet.is_keyframe:
+                key_time = video.start_time if packet.pts is None else packet.pts
+            if first_samples and key_time is not None and first_samples[0].time is not None:
+                # An edit list may hide the first key frame, and a broadcast may start before it.
+                return float(first_samples[0].time - max(key_time, video.start_time) * video.time_base)
+    return 0
 
 
 def inspect_with_pyav(file: BinaryIO, file_size: int) -> StoredSound:
@@ -233,7 +256,9 @@ def inspect_with_pyav(file: BinaryIO, file_size: int) -> StoredSound:
             length = max(round(seconds * rate), 0)
         else:
             declared, length = 0, sum(frame.samples for frame in _frames(track))
-    sound = _TrackSound(rate, channels, length)
+        has_video = bool(container.streams.video)
+    delay = round(_seconds_after_video(file) * rate) if has_video else 0
+    sound = _TrackSound(rate, channels, max(length + delay, 0), delay)
     if declared - length / rate > _MOST_PADDING_SECONDS:
         raise damaged_sound(f"it ends after {length / rate:.2f} of its {float(declared):.2f} seconds")
     return sound

@@ -47,6 +47,8 @@ def _is_video(data: Bytes) -> bool:
 def _videos(base: Column, request: Request[ImageOptions], name: str) -> Column:
     from batchwell.formats.columns.video import video_column
 
+    if request.options.mode == "L":
+        raise ValueError(f"mode='L' is for images, and {name!r} holds videos. Put Grayscale() among their transforms.")
     return video_column(base, fps=request.options.fps, max_pixels=request.options.max_pixels)
 
 
