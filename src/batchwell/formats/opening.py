@@ -20,6 +20,7 @@ from batchwell.errors import DataError, LayoutWarning
 from batchwell.formats import file_sets
 from batchwell.formats.api import FileSetKind, Format, Location, Request, declared_options, make_options
 from batchwell.formats.columns.alignment import with_masks_on_grid
+from batchwell.formats.columns.timed_options import refuse_unused
 from batchwell.formats.layout import shards
 from batchwell.formats.layout.column_choice import with_chosen_columns, with_entries
 from batchwell.formats.layout.names import is_media_name, lone_entry, natural_key, without_split_words
@@ -303,6 +304,7 @@ def open(
     naming, reach = Naming(fields, axes, kinds), RemoteAccess(storage_options, cache_dir, cache_size)
     with listing_once(), reach.opening():
         options = {name: reach.admitted(value) if is_url(value) else value for name, value in options.items()}
+<<<<<<< ours
         source = reach.admitted(source)
 
         def describe(naming: Naming) -> Source:
@@ -310,6 +312,12 @@ def open(
             return opening.like_training_sibling(source, opening.describe(source))
 
         described = naming.read(describe)
+=======
+        opening, source = _Opening(format, naming, options, sort), reach.admitted(source)
+        described = opening.like_training_sibling(source, opening.describe(source))
+    if naming.takes_all:
+        refuse_unused(described, options)
+>>>>>>> theirs
     if options.get("sparse"):
         described = with_entries(described)
     if described.dropped:

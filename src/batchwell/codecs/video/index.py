@@ -16,6 +16,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.codecs.decoding import TRANSPOSED
+from batchwell.codecs.lfs import LFS_FIX, LFS_POINTER, LFS_SIGNATURE
 from batchwell.codecs.video.container import BadVideoError, VideoFile, damaged_video, video_stream
 
 # In these, every packet holds one frame and carries its time.
@@ -333,6 +334,8 @@ def check_pixels(height: int, width: int, max_pixels: int) -> None:
 
 def build_index(file: VideoFile, max_pixels: int) -> VideoIndex:
     """Read all of a video's packets. Only the first frame is decoded, unless the frames must be counted."""
+    if file.size < 1024 and file.read(0, file.size).startswith(LFS_SIGNATURE):
+        raise BadVideoError(f"this is {LFS_POINTER}. {LFS_FIX}.")
     with video_stream(file, max_pixels) as stream:
         check_pixels(stream.codec_context.height, stream.codec_context.width, max_pixels)
         _check_complete(file, stream)

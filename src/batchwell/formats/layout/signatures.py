@@ -10,6 +10,7 @@ import shlex
 import struct
 from pathlib import Path
 
+from batchwell.codecs.lfs import LFS_FIX, LFS_POINTER, LFS_SIGNATURE
 from batchwell.errors import DataError
 from batchwell.io.paths import is_file, listed_once, open_binary
 
@@ -22,11 +23,7 @@ LLMC_TYPES = {struct.pack("<ii", 20240520, 1): "<u2", struct.pack("<ii", 2024080
 # Each entry has a pattern for the first bytes, what such a file is, and the way round. In that, {path} is the path
 # for Python and {word} for the shell. The first match counts.
 _SIGNATURES = (
-    (
-        rb"version https://git-lfs\.github\.com/spec/",
-        "a Git LFS pointer, which stands in for a file that was not fetched",
-        "Run `git lfs pull` in its repository",
-    ),
+    (re.escape(LFS_SIGNATURE), LFS_POINTER, LFS_FIX),
     (
         rb"CDF\x05",
         "a CDF-5 file, the one version of netCDF that is not read",
