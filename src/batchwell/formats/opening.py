@@ -304,7 +304,6 @@ def open(
     naming, reach = Naming(fields, axes, kinds), RemoteAccess(storage_options, cache_dir, cache_size)
     with listing_once(), reach.opening():
         options = {name: reach.admitted(value) if is_url(value) else value for name, value in options.items()}
-<<<<<<< ours
         source = reach.admitted(source)
 
         def describe(naming: Naming) -> Source:
@@ -312,12 +311,8 @@ def open(
             return opening.like_training_sibling(source, opening.describe(source))
 
         described = naming.read(describe)
-=======
-        opening, source = _Opening(format, naming, options, sort), reach.admitted(source)
-        described = opening.like_training_sibling(source, opening.describe(source))
     if naming.takes_all:
         refuse_unused(described, options)
->>>>>>> theirs
     if options.get("sparse"):
         described = with_entries(described)
     if described.dropped:
