@@ -135,6 +135,33 @@ def test_varying_names_the_features_that_may_be_missing_or_longer(tmp_path):
         bw.open(path, fields=["boxes"])
 
 
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_a_feature_that_the_first_records_lack_is_never_left_out_in_silence(tmp_path, container):
+    path = written(tmp_path / "late", [*[{"a": 1}] * 99, {"a": 2, "b": 3}], container)
+    with pytest.raises(bw.DataError, match=r"late, record 99: the record has the feature 'b'.*varying=.*fields="):
+        bw.open(path)[:]
+    assert bw.open(path, fields=["a"])[99] == {"a": 2}
+    for _ in range(2):
+        assert_same(bw.open(path, varying="b")[98:]["b"], [np.int64([]), np.int64([3])])
+
+
+def test_a_feature_that_only_one_split_has_late_is_an_error_there(tmp_path):
+    written(tmp_path / "train.tfrecord", [{"x": 1, "label": 1}])
+    written(tmp_path / "test.tfrecord", [*[{"x": 1}] * 99, {"x": 1, "label": 3}])
+    with pytest.raises(bw.DataError, match="record 99: the record has the feature 'label'"):
+        bw.open(tmp_path, split="test")[:]
+    assert bw.open(tmp_path, split="test", varying="label")[99]["label"].tolist() == [3]
+
+
+@pytest.mark.parametrize("row", [1, 70])
+def test_one_string_that_is_not_utf8_is_an_error_of_its_row(tmp_path, row):
+    path = written(tmp_path / "a", [{"text": b"caf\xe9" if number == row else b"tea"} for number in range(71)])
+    assert bw.open(path)[0] == {"text": "tea"}
+    with pytest.raises(bw.DataError, match=f"a, record {row}: the feature 'text' is not valid UTF-8.*binary="):
+        bw.open(path)[:]
+    assert bw.open(path, binary="text")[row]["text"].tobytes() == b"caf\xe9"
+
+
 def test_splits_share_shapes_and_one_may_lack_the_labels(tmp_path):
     written(tmp_path / "train.tfrecord", [{"x": [1], "label": 1}])
     written(tmp_path / "test.tfrecord", [{"x": [1, 2]}])

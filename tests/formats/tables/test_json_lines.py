@@ -1,8 +1,11 @@
 """JSON stays in its files, and each row means what it means to Python's parser, however the file is stored."""
 
+import bz2
 import gzip
 import json
+import lzma
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -73,6 +76,8 @@ FORMS = {
     "wide.jsonl": lambda rows: as_lines(rows, ensure_ascii=False).encode("utf-16"),
     "a.json.gz": lambda rows: gzip.compress(as_lines(rows[:9]).encode()) + gzip.compress(as_lines(rows[9:]).encode()),
     "a.jsonl.zst": lambda rows: zstd(as_lines(rows[:9]).encode()) + zstd(as_lines(rows[9:]).encode()),
+    "a.jsonl.bz2": lambda rows: bz2.compress(as_lines(rows[:9]).encode()) + bz2.compress(as_lines(rows[9:]).encode()),
+    "a.jsonl.xz": lambda rows: lzma.compress(as_lines(rows[:9]).encode()) + lzma.compress(as_lines(rows[9:]).encode()),
     "list.json": lambda rows: json.dumps(rows).encode(),
     "indented.json": lambda rows: json.dumps(rows, indent=2, ensure_ascii=False).encode("utf-8-sig"),
     "list.json.gz": lambda rows: gzip.compress(json.dumps(rows, indent=1).encode()),
@@ -133,7 +138,6 @@ def test_a_late_line_means_the_same_to_both_parsers(tmp_path, monkeypatch, chang
     [
         {"n": 2.5},
         {"n": None},
-        {"n": "NA"},
         {"none": "word"},
         {"new": [1]},
         {"box": {"h": 1}},
@@ -162,7 +166,8 @@ def test_a_row_gives_the_same_types_wherever_it_lies(tmp_path, row):
         (b'{"n": 1, "label": [5]}', "'label': the value .5. is not text"),
         (b'{"n": 1, "ids": [1, "a"]}', "'ids': the value .* is not a whole number"),
         (b'{"n": 1, "ids": [1, null]}', "'ids': a null lies among whole numbers"),
-        (b'{"n": 1, "day": "soon"}', "'day': the value 'soon' is not a date"),
+        (b'{"n": "NA"}', "'n': the value 'NA' is not a whole number"),
+        (b"// a note", "has a comment"),
     ],
 )
 def test_a_bad_line_is_an_error_of_its_row_alone(tmp_path, caplog, name, line, cause):
@@ -176,6 +181,21 @@ def test_a_bad_line_is_an_error_of_its_row_alone(tmp_path, caplog, name, line, c
     numbers = [batch["n"] for batch in bw.Loader(data, 300, shuffle=True, max_errors=1)]
     assert f"line {COUNT + 4}" in caplog.text
     assert set(np.concatenate(numbers)) == set(range(COUNT))
+    with pytest.raises(bw.DataError, match="missing='drop'"):
+        data.cache()
+    for _ in range(2):
+        with pytest.warns(bw.LayoutWarning, match=f"1 rows are left out.*line {COUNT + 4}"):
+            sound = bw.open(tmp_path / name, missing="drop")
+        assert sound.cache().column("n").tolist() == [*range(COUNT), 0]
+    assert len(sound.filter(lambda batch: batch["label"] == 0, "label")) == COUNT + 1
+
+
+def test_bad_lines_are_dropped_before_splits_and_images_are_read(tmp_path):
+    make_images(tmp_path, "a.png", "b.png")
+    rows = [{"image": name, "split": split} for name, split in (("a.png", "train"), ("b.png", "test"))]
+    (path := tmp_path / "a.jsonl").write_text("oops\n" + as_lines([*rows, {"image": "c.png", "split": "test"}]))
+    with pytest.warns(bw.LayoutWarning, match="1 rows are left out.*line 1.*1 rows.*images are missing"):
+        assert bw.open(path, split="test", missing="drop")[:]["path"] == ["b.png"]
 
 
 def test_text_reads_a_misfit(tmp_path):
@@ -183,15 +203,31 @@ def test_text_reads_a_misfit(tmp_path):
     assert bw.open(path, text=["n", "word"])[-2:] == {"n": ["1", "many"], "word": ["a", "[5]"]}
 
 
-def test_strings_stay_text_unless_they_are_labels_or_dates(tmp_path):
-    rows = [
-        {"completion": word, "count": "3", "input": "", "label": word, "day": f"{day}/2/2024"}
-        for word, day in (("Yes.", 1), ("No.", 13))
-    ]
-    expected = {"completion": ["Yes.", "No."], "count": ["3", "3"], "input": ["", ""], "label": np.array([1, 0])}
-    expected["day"] = np.array(["2024-02-01", "2024-02-13"], "M8[D]")
-    assert_same(bw.open(saved(tmp_path / "a.jsonl", rows))[:], expected)
-    assert len(refused(saved(tmp_path / "b.jsonl", rows[:1]), "line 1.*either way")) == 3
+@pytest.mark.parametrize("late", ["x", [{"s": "y"}], {"s": 5}, {"s": {"t": 1}}])
+def test_the_fix_for_a_late_nested_misfit_works(tmp_path, late):
+    path = saved(tmp_path / "a.jsonl", [*[{"meta": {"s": "x"}}] * COUNT, {"meta": late}])
+    with pytest.raises(bw.DataError, match=f"line {COUNT + 1}.*pass text='meta'"):
+        bw.open(path)[COUNT]
+    assert bw.open(path, text="meta")[-2:] == {"meta": ['{"s": "x"}', late if late == "x" else json.dumps(late)]}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "metadata.jsonl"])
+def test_strings_are_text_unless_they_are_labels(tmp_path, name):
+    columns = {
+        "completion": ["Yes.", "No."],
+        "count": ["3", "3"],
+        "input": ["", ""],
+        "iso": ["2020-01-02", "1999-12-31"],
+        "day": ["1/2/2020", "March 5, 2020"],
+        "target": ["Bonjour toi", "Comment allez-vous ?"],
+        "answer": [42, "None"],
+        "label": ["Yes.", "No."],
+        "file_name": ["a.png", "b.png"],
+    }
+    make_images(tmp_path, *columns["file_name"])
+    path = saved(tmp_path / name, [{key: cells[row] for key, cells in columns.items()} for row in range(2)])
+    batch = bw.open(tmp_path if name == "metadata.jsonl" else path, fields=list(columns))[:]
+    assert_same(batch, columns | {"answer": ["42", "None"], "label": np.array([1, 0])})
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
@@ -283,6 +319,41 @@ def test_a_list_names_images_and_keeps_its_conversations(tmp_path):
         bw.open(tmp_path / "llava.json")
 
 
+def test_chats_without_an_image_have_an_empty_list_of_them(tmp_path):
+    make_images(tmp_path, "a.png", "b.png")
+    turns = [{"from": "human", "value": "Hello"}]
+    images = [{}, {"image": "b.png"}, {"image": None}, {"image": "a.png"}, *[{}] * 4]
+    (path := tmp_path / "llava.json").write_text(json.dumps([{"conversations": turns} | image for image in images]))
+    data = bw.open(path, fields=["image", "conversations"])
+    expected = [[], [1], [], [0], [], [], [], []]
+    for batch in (data[:], pickle.loads(pickle.dumps(data))[:], next(iter(bw.Loader(data, 8)))):
+        assert [[image.flat[0] for image in row] for row in batch["image"]] == expected
+    assert data[0] == {"image": [], "conversations": turns}
+    assert list(map(len, data.holdout(0.5))) == [4, 4]
+    with pytest.warns(bw.LayoutWarning, match="6 rows"):
+        assert [image.flat[0] for image in bw.open(path, missing="drop")[:]["image"]] == [1, 0]
+    (tmp_path / "a.png").unlink()
+    with pytest.raises(bw.DataError, match=r"1 of 8 images are missing.*'a.png', item 4"):
+        bw.open(path)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_the_fix_for_rows_under_a_key_works(tmp_path, monkeypatch, indent):
+    monkeypatch.chdir(tmp_path)
+    wrapped = {"info": {"authors": [{"name": "x"}]}, "data": [{"n": 1}, {"n": 2}]}
+    Path("a.json").write_text(json.dumps(wrapped, indent=indent))
+    with pytest.raises(bw.DataError, match="under the key 'data'") as caught:
+        bw.open("a.json")
+    exec(str(caught.value).split("`")[1])
+    assert bw.open("rows.json")[:]["n"].tolist() == [1, 2]
+
+
+def test_a_folder_of_unlike_files_offers_their_glob(tmp_path):
+    saved(tmp_path / "arxiv.jsonl", [{"text": "a"}])
+    saved(tmp_path / "more/books.jsonl", [{"text": "b"}])
+    assert [data[:] for data in refused(tmp_path)] == [{"text": ["a", "b"]}]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -290,11 +361,17 @@ def test_a_list_names_images_and_keeps_its_conversations(tmp_path):
         ("a.json", b'[{"n": 1}]\n[{"n": 2}]', "more text follows"),
         ("a.jsonl", b'{\n"n": 1\n}\n', "line 1: this cannot be read as JSON"),
         ("a.jsonl", b"[]", "no rows"),
+        ("a.jsonl", b"[1, 2]\n[3]\n", "If each line is a list: Put each row in an object"),
+        ("a.json", b'["a", "b"]', "item 1: .* Put each row in an object"),
+        ("a.json", b'[\n// a note\n{"n": 1},\n{"n": 2}]', "item 1: .* Remove the comment"),
+        ("a.json", b'/* a note */\n[{"n": 1}]', "line 1: .* Remove the comment"),
+        ("a.jsonl.xz", lzma.compress(b'{"n": 1}\n' * 50_000)[:-20], "xz file is damaged or cut short"),
+        ("a.jsonl.bz2", bz2.compress(b'{"n": 1}\n' * 50_000)[:-20], "bz2 file is damaged or cut short"),
         ("a.jsonl", b"{}\n", "no rows"),
         ("a.jsonl.gz", gzip.compress(b'{"n": 1}\n' * 50_000)[:-20], "gzip file is damaged or cut short"),
         ("a.jsonl.zst", zstd(b'{"n": 1}\n' * 50_000)[:-5], "zstd file is damaged or cut short"),
     ],
-    ids=range(7),
+    ids=range(13),
 )
 def test_a_file_that_is_bad_as_a_whole_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

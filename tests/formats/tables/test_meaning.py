@@ -188,10 +188,23 @@ def test_one_table_gives_the_same_fields_in_every_format(folder, monkeypatch, fo
         "tags": np.float32([[1, 1], [0, 0], [1, 0]]),
         "split": ["train"] * 3,
     }
+    if form == "jsonl":  # which has no dates
+        expected["day"] = list(map(str, COLUMNS["day"][:3]))
     assert_same(batch, expected)
     chosen = bw.open(source, split="test", fields=["city", "label"], classes={"city": ["Lima", "Oslo"]}, text="label")
     assert_same(chosen[:], {"city": np.int64([1]), "label": ["ant"]})
     assert values(bw.open(source, split="test", fields=["image"]), "image") == [0]
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_a_target_of_sentences_is_text_and_one_of_names_is_classes(tmp_path, form):
+    def targets(name, cells):
+        frame = pa.table({"n": [1, 2], "target": cells}).to_pandas()
+        getattr(frame, f"to_{form}")(tmp_path / f"{name}.{form}", index=False)
+        return list(bw.open(tmp_path / f"{name}.{form}")[:]["target"])
+
+    assert targets("a", ["Voici la première phrase", "Merci bien."]) == ["Voici la première phrase", "Merci bien."]
+    assert targets("b", ["very good", "bad"]) == [1, 0]
 
 
 def test_parquet_reads_its_label_column_once_and_names_no_images_that_are_not_there(tmp_path, monkeypatch):

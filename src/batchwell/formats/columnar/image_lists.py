@@ -4,47 +4,41 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows, Values
+from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import Decoding
-from batchwell.codecs.encoded import Encoded
+from batchwell.codecs.encoded import Decoder, Encoded
 from batchwell.codecs.image import EncodedImage
+from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import DataError
 from batchwell.formats.columns.spans import BYTES
 from batchwell.io.context import ReadContext
+from batchwell.io.store import Range
 
 # The images of this many of the first rows settle how all are decoded.
 _PROBED_ROWS = 16
 
 
 @dataclass(frozen=True)
-class _ListDecoder:
+class _ListDecoder(Decoder):
     """Decodes lists of images. No transform takes one while it is encoded, so none has to fit another field."""
 
     def decode(self, samples: Sequence[_EncodedList], context: ReadContext) -> list[Any]:
         lists = [sample.images() for sample in samples]
         images = list(itertools.chain.from_iterable(lists))
         arrays = iter(images[0].decoder.decode(images, context) if images else ())
-        return [list(itertools.islice(arrays, len(some))) for some in lists]
+        return [list(itertools.islice(arrays, len(row_images))) for row_images in lists]
 
     def is_exact(self) -> bool:
         return True
-
-    def for_any_size(self) -> _ListDecoder:
-        return self
-
-    def must_fit(self, kind: str | None, other_kind: str | None) -> bool:
-        return False
-
-    def check_fit(self, sample: Any, read_other: Callable[[], Any], locate_other: Callable[[], str]) -> None:
-        pass
 
 
 class _EncodedList(Encoded):
@@ -85,8 +79,27 @@ class _ImageLists(Wrapper):
         return f"{super().cache_key()} {self._decoding!r}"
 
 
+class OptionalFiles(Wrapper):
+    """A list for each row of a column of files: of its file where `has_file` is set, and otherwise an empty one."""
+
+    def __init__(self, files: Column, has_file: Array) -> None:
+        super().__init__(files, OBJECTS)
+        self._has_file = has_file
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        has_file = self._has_file[rows]
+        files = iter(self.base.read_rows(rows[has_file], context) if has_file.any() else ())
+        return [[next(files)] if is_present else [] for is_present in has_file.tolist()]
+
+    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
+        return self.base.byte_ranges(rows[self._has_file[rows]])
+
+    def cache_key(self) -> str:
+        return digest(super().cache_key(), self._has_file)
+
+
 def image_lists(column: Column, decode: Callable[[Column], Column]) -> Column:
-    """Return lists of images, if `decode` makes images of the first files in a column of lists. Else return that."""
+    """Return a column of lists of files as lists of images, or as it is if `decode` makes no images of the first."""
     files: list[Array] = []
     with contextlib.suppress(DataError):
         for start in range(0, min(len(column), _PROBED_ROWS**2), _PROBED_ROWS):

@@ -158,7 +158,8 @@ def _check_is_table(name: str, head: list[NumberedRow], rows: HeaderFinder, sepa
     if not (has_numbers or has_heading or rows.image_columns):
         raise DataError(
             f"{name}: the content is not recognised. If it is a table, pass its separator=. If it names images, pass "
-            "their folder as root=. For a file of bare numbers, give their type, as in dtype='uint16'."
+            "their folder as root=. For a row from each line of plain text, pass format='text'. For a file of bare "
+            "numbers, give their type, as in dtype='uint16'."
         )
 
 

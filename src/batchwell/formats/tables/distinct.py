@@ -74,12 +74,12 @@ def read_distinct(column: Column, name: str, locate: Callable[[int], str]) -> Di
 
 def stored_names(column: Column, name: str) -> Distinct:
     """Return the names in a column of files, without codes. They are read once and then kept in the index cache."""
-    entry, state = ["names", name, column.paths()], column.cache_key()
-    content = index_cache.load_bytes(entry, state) if column.paths() else None
-    if content is None:
-        column = column.with_blanks_for_faults() if isinstance(column, JsonColumn) else column
-        names = {text for _, (texts, _) in _runs(column, name) for text in texts}
-        content = json.dumps(sorted(names)).encode()
-        if column.paths():
-            index_cache.save_bytes(entry, state, content)
+    if isinstance(column, JsonColumn):
+        column = column.with_blanks_for_faults()
+
+    def build() -> bytes:
+        return json.dumps(sorted({text for _, (texts, _) in _runs(column, name) for text in texts})).encode()
+
+    paths = column.paths()
+    content = index_cache.load_or_build_bytes(["names", name, paths], column.cache_key(), build) if paths else build()
     return Distinct(name, json.loads(content), np.zeros(0, np.int64), column.locate)

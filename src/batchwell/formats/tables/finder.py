@@ -154,15 +154,16 @@ class ImageFinder:
 
     def _without_foreign_prefix(self, names: Sequence[str], locate: Callable[[int], str]) -> Sequence[str]:
         """Return absolute names that are not on this machine without the start that keeps them from being found."""
-        if not names or not _ABSOLUTE.match(names[0]) or any(map(self._has_as_written, names)):
+        first = next((row for row, name in enumerate(names) if name), None)
+        if first is None or not _ABSOLUTE.match(names[first]) or any(map(self._has_as_written, names)):
             return names
         shared = os.path.commonprefix([name for name in names if name])  # noqa: RUF071 (it is cut at its slashes)
         counts = {cut: sum(self._has_as_written(name[cut:]) for name in names) for cut in _prefix_ends(shared)}
         cuts = [cut for cut, count in counts.items() if count == max(counts.values()) > 0]
         if len(cuts) > 1:
             raise DataError(
-                f"{locate(0)}: {names[0]!r} is not on this machine, and could stand for any of "
-                f"{listing(names[0][cut:] for cut in cuts)} under {self.root}. Pass a root= that holds only one."
+                f"{locate(first)}: {names[first]!r} is not on this machine, and could stand for any of "
+                f"{listing(names[first][cut:] for cut in cuts)} under {self.root}. Pass a root= that holds only one."
             )
         return [name[cuts[0] :] for name in names] if cuts else names
 

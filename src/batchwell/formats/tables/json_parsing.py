@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from batchwell._native.arrays import Bytes, Rows
+from batchwell.formats.tables.splitting import NOT_AN_OBJECT_FIX, NOT_UTF8
 
 # Text that was cut within an emoji has half of a surrogate pair, which is no character. Only that fills the group.
 _SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
@@ -30,20 +31,22 @@ def repaired(record: bytes) -> bytes:
 
 def parse_record(record: bytes) -> dict[str, Any]:
     """Return the object in a record, or raise ValueError with the cause and a fix."""
+    fix = "Write one whole object on each line, or one list of objects. If the file was cut short, fetch it again."
     try:
-        if isinstance(value := _DECODER.decode(str(record, "utf-8")), dict):
-            return value
-        cause = "it is not an object in braces"
+        value = _DECODER.decode(str(record, "utf-8"))
     except UnicodeDecodeError:
-        raise ValueError("the text is not valid UTF-8. Save it as that, or name its encoding with encoding=.") from None
+        raise ValueError(NOT_UTF8) from None
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        if error.doc.startswith(("//", "/*", "#"), error.pos):
+            cause, fix = "it has a comment, which JSON does not allow", "Remove the comment."
     except (ValueError, RecursionError) as error:
         cause = str(error)
-    raise ValueError(
-        f"this cannot be read as JSON: {cause}. Write one whole object on each line, or one list of objects. If the "
-        "file was cut short, fetch it again."
-    )
+    else:
+        if isinstance(value, dict):
+            return value
+        cause, fix = "it is not an object in braces", NOT_AN_OBJECT_FIX
+    raise ValueError(f"this cannot be read as JSON: {cause}. {fix}")
 
 
 def parse_sound_records(records: Sequence[bytes]) -> list[dict[str, Any]]:
@@ -93,8 +96,7 @@ def parse_as_arrow(records: Sequence[bytes], schema: pa.Schema, other_keys: str)
             pa.json.ParseOptions(schema, unexpected_field_behavior=other_keys),
         )
         columns = {name: cells.chunk(0) for name, cells in zip(table.column_names, table.columns, strict=True)}
-        if len(table) == len(records) == len(next(iter(columns.values()))) and all(
-            map(_has_exact_floats, columns.values())
-        ):
+        has_every_row = len(table) == len(records) == len(next(iter(columns.values())))
+        if has_every_row and all(map(_has_exact_floats, columns.values())):
             return columns
     return None

@@ -1,4 +1,4 @@
-"""Settles the keys and types of a JSON file in one pass over it.
+"""Settles the keys and types of a JSON file in one scan of it.
 
 The first rows decide whether a key holds numbers, text, lists or objects. A later row may add keys, and may widen a
 type with a null or a fraction. One that holds another sort of value changes nothing, and is an error when it is read.
@@ -17,21 +17,18 @@ import pyarrow as pa
 from batchwell._native.arrays import Rows
 from batchwell.errors import DataError
 from batchwell.formats.columnar.schema import ANY_VALUE, MOST_DEPTH, Step
-from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.tables.json_parsing import parse_as_arrow, parse_record, repaired
 from batchwell.formats.tables.records import place_of
 from batchwell.formats.tables.splitting import Chunk, Form
 
 DECIDING_ROWS, MOST_KEYS = 1000, 4096
 _SAMPLED_CELLS, _SAMPLED_CHARACTERS = 32, 512
-# A "mark" is text such as "NA", which is a blank among other values. A "huge" whole number takes over 64 bits.
-_BLANKS = frozenset({"null", "mark"})
 _KINDS = {type(None): "null", bool: "bool", int: "int", float: "float", str: "text", list: "list", dict: "object"}
 
 
 def _sorts(kinds: Iterable[str]) -> set[str]:
     """Return the sorts of value among some kinds. Those of one sort can share a column."""
-    return {"number" if kind in ("int", "float") else kind for kind in kinds if kind not in _BLANKS}
+    return {"number" if kind in ("int", "float") else kind for kind in kinds if kind != "null"}
 
 
 def _only(values: list[Any], kind: type, rows: Rows | None) -> tuple[list[Any], Rows | None]:
@@ -40,25 +37,23 @@ def _only(values: list[Any], kind: type, rows: Rows | None) -> tuple[list[Any], 
 
 
 def _kinds_of(values: list[Any]) -> set[str]:
+    """Return the kinds among some values. A whole number that takes over 64 bits is also "huge"."""
     types = set(map(type, values))
-    kinds = {_KINDS[kind] for kind in types - {str, int}}
-    if str in types:
-        texts = values if len(types) == 1 else _only(values, str, None)[0]
-        kinds |= {"mark"} if len(types) > 1 and any(map(is_missing, texts)) else set()
-        kinds.add("mark" if all(map(is_missing, texts)) else "text")
+    kinds = {_KINDS[kind] for kind in types}
     if int in types:
         numbers = values if len(types) == 1 else _only(values, int, None)[0]
-        kinds |= {"int"} if -(1 << 63) <= min(numbers) <= max(numbers) < 1 << 63 else {"int", "huge"}
+        if min(numbers) < -(1 << 63) or max(numbers) >= 1 << 63:
+            kinds.add("huge")
     return kinds
 
 
 @dataclass
-class Place:
-    """What has been seen at one place in the rows: under a key, or in the lists there."""
+class TypeNode:
+    """The kinds of value seen at one path in the rows, with a child for its lists' items and for each member."""
 
     kinds: set[str] = field(default_factory=set)
-    items: Place | None = None
-    members: dict[str, Place] = field(default_factory=dict)
+    items: TypeNode | None = None
+    members: dict[str, TypeNode] = field(default_factory=dict)
     # Of lists within lists: whether those of one row differ in length, and how long the first was.
     is_uneven: bool = False
     first_length: int = 0
@@ -78,34 +73,40 @@ class Place:
             self._add_lists(lists, is_decided, rows, depth)
         elif "object" in kinds and not self.is_too_large:
             objects, rows = _only(values, dict, rows)
-            keys = dict.fromkeys(itertools.chain(self.members, *objects))
-            if len(keys) > MOST_KEYS:
-                self.is_too_large, self.members = True, {}
-            for key in () if self.is_too_large else keys:
-                member = self.members.setdefault(key, Place({"null"} if had_objects else set()))
-                # A list of objects is read whole if its members differ, so they never have to be refused.
-                member.add(
-                    list(map(dict.get, objects, itertools.repeat(key))), is_decided and rows is None, rows, depth + 1
-                )
+            self._add_objects(objects, had_objects, is_decided, rows, depth)
+
+    def _add_objects(
+        self, objects: list[dict[str, Any]], had_objects: bool, is_decided: bool, rows: Rows | None, depth: int
+    ) -> None:
+        keys = dict.fromkeys(itertools.chain(self.members, *objects))
+        if len(keys) > MOST_KEYS:
+            self.is_too_large, self.members = True, {}
+            return
+        # A list of objects is read whole if its members differ, so they never have to be refused.
+        is_decided = is_decided and rows is None
+        for key in keys:
+            member = self.members.setdefault(key, TypeNode({"null"} if had_objects else set()))
+            member.add(list(map(dict.get, objects, itertools.repeat(key))), is_decided, rows, depth + 1)
 
     def _add_lists(self, lists: list[list[Any]], is_decided: bool, rows: Rows | None, depth: int) -> None:
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         if rows is not None:
             self.is_uneven |= bool(((np.diff(lengths) != 0) & (np.diff(rows) == 0)).any())
             self.first_length = self.first_length or int(lengths[0])
-        self.items = self.items or Place()
+        self.items = self.items or TypeNode()
         item_rows = (np.arange(len(lists)) if rows is None else rows).repeat(lengths)
         self.items.add(list(itertools.chain.from_iterable(lists)), is_decided, item_rows, depth + 1)
 
-    def merge(self, other: Place) -> None:
-        """Note all that was seen at the same place in another file."""
+    def merge(self, other: TypeNode) -> None:
+        """Add all that was seen at the same path in another file."""
         for key in {**self.members, **other.members}:
-            lacks_key = any("object" in place.kinds and key not in place.members for place in (self, other))
-            member = self.members.setdefault(key, Place())
-            member.merge(other.members.get(key, Place()))
-            member.kinds |= {"null"} if lacks_key else set()
+            lacks_key = any("object" in node.kinds and key not in node.members for node in (self, other))
+            member = self.members.setdefault(key, TypeNode())
+            member.merge(other.members.get(key, TypeNode()))
+            if lacks_key:
+                member.kinds.add("null")
         if other.items:
-            self.items = self.items or Place()
+            self.items = self.items or TypeNode()
             self.items.merge(other.items)
         self.kinds |= other.kinds
         self.is_uneven |= other.is_uneven
@@ -114,14 +115,13 @@ class Place:
 
     @property
     def has_blanks(self) -> bool:
-        """Whether some value is null or absent, or is a mark among other values."""
-        return "null" in self.kinds or ("mark" in self.kinds and self.type() != pa.string())
+        """Whether some value is null or absent."""
+        return "null" in self.kinds
 
     @property
     def is_mixed(self) -> bool:
         """Whether the values are read in another type than they are written in."""
-        sorts = _sorts(self.kinds)
-        return len(sorts) > 1 or self.is_too_large or ("mark" in self.kinds and not sorts <= {"text"})
+        return len(_sorts(self.kinds)) > 1 or self.is_too_large
 
     def type(self, is_in_list: bool = False) -> pa.DataType:
         """Return the type that holds all the values. Single values of several sorts are text."""
@@ -131,37 +131,38 @@ class Place:
         if sorts == {"object"}:
             return pa.struct({key: member.type(is_in_list) for key, member in self.members.items()})
         if self.items:
-            return kind if (kind := self.items.type(True)) == ANY_VALUE else pa.list_(kind)
+            item_type = self.items.type(is_in_list=True)
+            return ANY_VALUE if item_type == ANY_VALUE else pa.list_(item_type)
         if sorts == {"number"}:
             return pa.float64() if "float" in self.kinds else pa.int64()
-        return pa.bool_() if sorts == {"bool"} else pa.string() if self.kinds - {"null"} else pa.null()
+        if sorts == {"bool"}:
+            return pa.bool_()
+        return pa.string() if sorts else pa.null()
 
-    def along(self, steps: Sequence[Step]) -> list[Place]:
-        """Return the place at which each of some steps from here ends."""
-        places = [self]
+    def along(self, steps: Sequence[Step]) -> list[TypeNode]:
+        """Return the node at which each of some steps from here ends."""
+        nodes = [self]
         for step in steps:
-            places.append(places[-1].members[step] if isinstance(step, str) else places[-1].items or Place())
-        return places[1:]
+            nodes.append(nodes[-1].members[step] if isinstance(step, str) else nodes[-1].items or TypeNode())
+        return nodes[1:]
 
-    def below(self) -> Iterator[Place]:
-        """Yield this place and all those within it."""
+    def below(self) -> Iterator[TypeNode]:
+        """Yield this node and all its descendants."""
         yield self
-        for place in filter(None, [self.items, *self.members.values()]):
-            yield from place.below()
+        for child in filter(None, [self.items, *self.members.values()]):
+            yield from child.below()
 
     def covers(self, cells: pa.Array, may_be_null: bool = False, is_in_list: bool = False) -> bool:
-        """Tell whether values that have this place's type surely show nothing new."""
-        may_be_null = may_be_null or "null" in self.kinds
-        if (cells.null_count and not may_be_null) or self.kinds - {"null"} == {"mark"}:
+        """Tell whether values that have this node's type surely show nothing new."""
+        may_be_null = may_be_null or self.has_blanks
+        if cells.null_count and not may_be_null:
             return False
         if self.items:
-            if (
-                is_in_list
-                and not self.is_uneven
-                and cells.value_lengths().drop_null().unique().to_pylist() not in ([], [self.first_length])
-            ):
-                return False
-            return self.items.covers(cells.flatten(), False, True)
+            if is_in_list and not self.is_uneven:
+                lengths = cells.value_lengths().drop_null().unique().to_pylist()
+                if lengths not in ([], [self.first_length]):
+                    return False
+            return self.items.covers(cells.flatten(), is_in_list=True)
         return all(member.covers(cells.field(key), may_be_null, is_in_list) for key, member in self.members.items())
 
     def as_json(self) -> list[Any]:
@@ -171,17 +172,17 @@ class Place:
         return [sorted(self.kinds), items, members, self.is_uneven, self.first_length, self.is_too_large]
 
     @staticmethod
-    def from_json(stored: list[Any]) -> Place:
+    def from_json(stored: list[Any]) -> TypeNode:
         kinds, items, members, *facts = stored
-        members = {key: Place.from_json(member) for key, member in members.items()}
-        return Place(set(kinds), items and Place.from_json(items), members, *facts)
+        members = {key: TypeNode.from_json(member) for key, member in members.items()}
+        return TypeNode(set(kinds), items and TypeNode.from_json(items), members, *facts)
 
 
 @dataclass
 class Summary:
-    """What a pass over a file has shown."""
+    """What a scan of a file has shown."""
 
-    row: Place = field(default_factory=Place)
+    row: TypeNode = field(default_factory=TypeNode)
     # For each key: a few of its first cells, if they are text or whole numbers, and the usual size of a value as text.
     samples: dict[str, list[str]] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
@@ -214,7 +215,7 @@ class Summary:
 
     def _covers(self, records: list[bytes]) -> bool:
         """Tell by way of pyarrow, which is several times as fast, that some records show nothing new."""
-        if not self.row.members or any(place.is_mixed for place in self.row.below()):
+        if not self.row.members or any(node.is_mixed for node in self.row.below()):
             return False
         # pyarrow would let an object run over several lines.
         if not all(record[:1] == b"{" and record[-4:].rstrip()[-1:] == b"}" for record in records):
@@ -237,7 +238,7 @@ class Summary:
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> Summary:
-        return Summary(Place.from_json(stored["row"]), stored["samples"], stored["sizes"], stored["is_sound"])
+        return Summary(TypeNode.from_json(stored["row"]), stored["samples"], stored["sizes"], stored["is_sound"])
 
 
 def too_many_keys(where: str) -> DataError:

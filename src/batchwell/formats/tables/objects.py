@@ -63,9 +63,9 @@ def read_json(file: File, encoding: str | None) -> Part:
     values = {key: [row.get(key) for row in rows] for key in dict.fromkeys(itertools.chain.from_iterable(rows))}
     if not values:
         raise NoRows(file.path)
-    columns = {key: arrow_array(cells) for key, cells in values.items()}
+    columns = {key: arrow_array(cells, marks_are_blanks=False) for key, cells in values.items()}
     originals = {key: cells for key, cells in values.items() if pa.types.is_nested(columns[key].type)}
-    return Part(file.path, columns, lambda row: place_of(form, numbers[row]), "dates", originals=originals)
+    return Part(file.path, columns, lambda row: place_of(form, numbers[row]), "text", originals=originals)
 
 
 def _values_of(series: Series) -> list[Any]:

@@ -13,6 +13,7 @@ import numpy as np
 from batchwell.formats.api import FieldLabelOptions, option
 
 _ENCODING_HELP = "Tables, lists and text: the encoding, such as cp1251."
+_MISSING_HELP = "Tables, lists and text: error, or drop bad lines, rows that have no image and images that have no row."
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,7 @@ class TableOptions(FieldLabelOptions):
     multilabel: str | Sequence[str] | Mapping[str, str | Sequence[str]] | None = option(
         "Tables: columns of tags.", metavar="NAMES"
     )
-    missing: Literal["error", "drop"] | None = option(
-        "Tables and lists: error, or drop the rows that have no image and the images that have no row.", metavar="WAY"
-    )
+    missing: Literal["error", "drop"] | None = option(_MISSING_HELP, metavar="WAY")
 
 
 @dataclass(frozen=True)
@@ -46,10 +45,11 @@ def _check_encoding(encoding: str | None) -> None:
 
 
 @dataclass(frozen=True)
-class EncodingOptions:
+class PlainTextOptions:
     """The options of plain text."""
 
     encoding: str | None = option(_ENCODING_HELP, metavar="NAME")
+    missing: Literal["error", "drop"] | None = option(_MISSING_HELP, metavar="WAY")
 
     def __post_init__(self) -> None:
         _check_encoding(self.encoding)

@@ -10,13 +10,13 @@ from batchwell.dataset.table import Source
 from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
 from batchwell.formats.layout.shards import folder_files
-from batchwell.formats.layout.words import NOTE_FILE
-from batchwell.formats.tables.options import EncodingOptions
+from batchwell.formats.tables.options import PlainTextOptions
 from batchwell.formats.tables.placing import name_of
+from batchwell.formats.tables.text_file import COMPRESSED_SUFFIX
 
-Options = EncodingOptions
+Options = PlainTextOptions
 
-_TEXT_FILE = re.compile(r".*\.(txt|text|raw|tokens)(\.gz|\.zstd?)?", re.IGNORECASE)
+_TEXT_FILE = re.compile(rf".*\.(txt|text|raw|tokens){COMPRESSED_SUFFIX}?", re.IGNORECASE)
 
 
 def recognises(location: Location) -> bool:
@@ -29,7 +29,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
     if not location.is_folder() or location.path is None:
         return describe_together([location], request)
     others = folder_files(str(location.path), despite_images=True).others
-    names = [name for name in others if _TEXT_FILE.fullmatch(name) and not NOTE_FILE.fullmatch(name.rpartition("/")[2])]
+    names = list(filter(_TEXT_FILE.fullmatch, others))
     if not names:
         raise DataError(f"{location.path}: no file here ends in .txt. Pass a glob of the files.")
     source = describe_together([Location(location.path / name) for name in names], request)
@@ -42,4 +42,4 @@ def describe_together(locations: Sequence[Location], request: Request[Options]) 
 
     if locations[0].path is None:
         raise TypeError(f"This format takes a path, not a {type(locations[0].value).__name__}. Leave format= out.")
-    return describe_lines(name_of(locations), [str(location.path) for location in locations], request.options.encoding)
+    return describe_lines(name_of(locations), [str(location.path) for location in locations], request.options)

@@ -25,10 +25,11 @@ from batchwell.formats.layout.refusal import Refusal
 from batchwell.formats.tables import cell_types
 from batchwell.formats.tables.delimited import read_delimited
 from batchwell.formats.tables.finder import ImageFinder, root_of
-from batchwell.formats.tables.meaning import Meaning, Piece
+from batchwell.formats.tables.meaning import Meaning
 from batchwell.formats.tables.objects import read_frame, read_json
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import THREADED_ROWS, Part, any_values, leaf_names
+from batchwell.formats.tables.piece import Piece
 from batchwell.formats.tables.placing import by_split, name_of
 from batchwell.formats.tables.roles import Roles
 from batchwell.formats.tables.text_file import NoRows, TextFile, first_lines, is_frame, is_json, is_workbook
@@ -129,8 +130,6 @@ class _Columns:
             return cells
         if spelling != "list" and (dates := cell_types.as_dates(cells, self.sample(name), self._options.date_order)):
             return dates
-        if spelling == "dates":
-            return cells
         if (written := self._written(name)) is not cells:
             numbers = cell_types.as_typed(written, cell_types.sample_of(written), self._marks, is_list=False)
             if types.is_integer(numbers.type) or types.is_floating(numbers.type):
@@ -139,7 +138,7 @@ class _Columns:
 
     def typed(self, name: str) -> pa.Array:
         cells, roles = self.cells[name], self.roles
-        is_text = name in (roles.path, roles.split, *roles.text, *roles.tags, *roles.files)
+        is_text = name in roles.as_written
         if types.is_null(cells.type):
             return cells.cast(pa.string() if is_text else pa.float64())
         if types.is_string(cells.type) and not is_text:

@@ -7,16 +7,19 @@ import itertools
 import json
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell._native.threads import core_share
+from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import FileColumn, Layout, Storage
 from batchwell.dataset.field import Field, fixed_shape
+from batchwell.dataset.table import Table
 from batchwell.dataset.views import by_number, put_samples
+from batchwell.errors import DataError
 from batchwell.formats.columns.spans import FileGroup
 from batchwell.formats.tables.splitting import Chunk, Form, chunks_of, form_of
 from batchwell.io import index_cache
@@ -29,6 +32,7 @@ from batchwell.io.store import File, Range
 # A read of more text than the first size is parsed in parts of the second, so that a small field takes little memory.
 _MOST_BYTES_AT_ONCE, _PART_BYTES = 1 << 27, 1 << 23
 _MOST_CURSORS = 4
+DROP_FIX = "To leave such rows out, open the data with missing='drop'."
 
 
 def _spans(chunks: Sequence[tuple[Rows, Rows, Rows]]) -> dict[str, Array]:
@@ -51,10 +55,12 @@ class RecordFile:
     def __init__(
         self, file: File, encoding: str | None, summarise: Callable[[str, Form, Iterator[Chunk]], Any] | None
     ) -> None:
-        self.file, self._topic = file, f"{'JSON' if summarise else 'lines'} in {encoding}"
+        self.file = file
+        self._topic = f"{'JSON rows' if summarise else 'lines'} in {encoding}"
 
-        def scan() -> dict[str, Array]:
-            self.form, parts = form_of(file, encoding, summarise is not None), list[tuple[Rows, Rows, Rows]]()
+        def build() -> dict[str, Array]:
+            self.form = form_of(file, encoding, is_json=summarise is not None)
+            parts: list[tuple[Rows, Rows, Rows]] = []
             chunks = self._noting_spans(parts)
             summary = summarise(file.path, self.form, chunks) if summarise else sum(1 for _ in chunks)
             spans = _spans(parts)
@@ -63,7 +69,7 @@ class RecordFile:
             return {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
 
         # The spans are an entry of their own, so that opening takes no time or memory for each row.
-        facts = index_cache.load_or_build(file, self._topic, scan)["facts"]
+        facts = index_cache.load_or_build(file, self._topic, build)["facts"]
         form, self.length, self.text_bytes, self.summary = json.loads(facts.tobytes())
         self.form = Form(*form)
 
@@ -78,12 +84,12 @@ class RecordFile:
     def spans(self) -> dict[str, Array]:
         """Return the `offsets` and `sizes` of the records, and the `numbers` of the lines of the rows `jumps`."""
 
-        def scan() -> dict[str, Array]:
+        def build() -> dict[str, Array]:
             parts: list[tuple[Rows, Rows, Rows]] = []
             sum(1 for _ in self._noting_spans(parts))
             return self._needed(_spans(parts))
 
-        return index_cache.load_or_build(self.file, f"spans of {self._topic}", scan)
+        return index_cache.load_or_build(self.file, f"spans of {self._topic}", build)
 
 
 def place_of(form: Form, number: int) -> str:
@@ -193,9 +199,14 @@ class Records(FileGroup):
                 put_samples(records, places, self._read_indexed(rows[places], owners[places], context))
         return records
 
+    def in_parts(self, rows: Rows) -> list[Rows]:
+        """Cut some rows into parts whose records take little memory."""
+        return np.array_split(rows, min(len(rows), 1 + len(rows) * self.record_bytes // _PART_BYTES))
+
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         """Yield the stored bytes that reading some rows takes."""
-        is_streamed = self.is_streamed[owners := self.owners(rows)]
+        owners = self.owners(rows)
+        is_streamed = self.is_streamed[owners]
         for owner in np.unique(owners[is_streamed]).tolist():
             yield Range(self.files[owner], 0, self.files[owner].size)
         rows, owners = rows[~is_streamed], owners[~is_streamed]
@@ -211,11 +222,13 @@ class Records(FileGroup):
         return Storage("whole files", filters=filters, amplification=max(1.0, rows), neighbours="rows")
 
     def locate(self, row: int) -> str:
-        file = self._record_files[owner := int(self.owners(np.array([row]))[0])]
+        owner = int(self.owners(np.array([row]))[0])
+        file = self._record_files[owner]
         if owner not in self._line_numbers:
             spans = file.spans()
             self._line_numbers[owner] = spans["jumps"], spans["numbers"]
-        (jumps, numbers), row = self._line_numbers[owner], row - int(self.starts[owner])
+        jumps, numbers = self._line_numbers[owner]
+        row -= int(self.starts[owner])
         jump = np.searchsorted(jumps, row, side="right") - 1
         return f"{file.file.path}, {place_of(file.form, int(numbers[jump] + row - jumps[jump]))}"
 
@@ -224,24 +237,29 @@ class Records(FileGroup):
         super().close()
 
 
-class RecordColumn(FileColumn):
+class ParsedColumn(FileColumn):
     """A column whose samples are parsed from `records`, and each take about `row_bytes`. A streamed file is a block."""
 
     def __init__(self, records: Records, field: Field, name: str, row_bytes: int) -> None:
         super().__init__(records, field, sum(records.lengths), name)
-        self._records, self._row_bytes = records, row_bytes
+        self.name, self._records, self._row_bytes = name, records, row_bytes
 
     @abstractmethod
     def parse_rows(self, rows: Rows, context: ReadContext) -> Values:
         """Do `read_rows` for rows whose records fit in memory together."""
 
+    @abstractmethod
+    def bad_places(self, rows: Rows, context: ReadContext) -> Iterable[int]:
+        """Return the places among `rows` of those for which `parse_rows` would raise."""
+
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        if (size := len(rows) * self._records.record_bytes) <= _MOST_BYTES_AT_ONCE:
+        if len(rows) * self._records.record_bytes <= _MOST_BYTES_AT_ONCE:
             return self.parse_rows(rows, context)
         shape = fixed_shape(self.field)
         out: Values = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
-        for places in np.array_split(np.argsort(rows, kind="stable"), min(len(rows), math.ceil(size / _PART_BYTES))):
-            put_samples(out, places, self.parse_rows(rows[places], part_context := ReadContext()))
+        for places in self._records.in_parts(np.argsort(rows, kind="stable")):
+            part_context = ReadContext()
+            put_samples(out, places, self.parse_rows(rows[places], part_context))
             context.add_counts(part_context)
         return out
 
@@ -265,3 +283,41 @@ class RecordColumn(FileColumn):
 
     def locate(self, row: int) -> str:
         return self._records.locate(row)
+
+
+def _bad_rows(records: Records, columns: Sequence[ParsedColumn]) -> Rows:
+    """Return the rows that some column cannot parse. They are found by one scan, which is cached."""
+
+    def bad_in_run(run: Rows) -> set[int]:
+        bad_rows: set[int] = set()
+        for rows in records.in_parts(run):
+            context = ReadContext()
+            bad_rows.update(int(rows[place]) for column in columns for place in column.bad_places(rows, context))
+        return bad_rows
+
+    def build() -> bytes:
+        runs = scan(columns, bad_in_run, "Finding bad rows")
+        return np.array(sorted(row for _, bad_rows in runs for row in bad_rows), np.int64).tobytes()
+
+    name = ["bad rows", records.paths(), [column.name for column in columns]]
+    state = [column.cache_key() for column in columns]
+    return np.frombuffer(index_cache.load_or_build_bytes(name, state, build), np.int64)
+
+
+def without_bad_rows(
+    table: Table, records: Records, columns: Sequence[ParsedColumn]
+) -> tuple[Table, Callable[[int], str], list[str]]:
+    """Apply `missing="drop"` to a table that is made from `columns`.
+
+    Returns:
+        The table without the rows that cannot be parsed, what locates its rows, and a count of any that were left out.
+    """
+    bad_rows = _bad_rows(records, columns) if columns else np.zeros(0, np.int64)
+    if not len(bad_rows):
+        return table, records.locate, []
+    first = records.locate(int(bad_rows[0]))
+    rows = np.delete(np.arange(sum(records.lengths)), bad_rows)
+    if not len(rows):
+        raise DataError(f"{first}: neither this row nor any other can be read. Leave missing= out to see why.")
+    dropped = f"{len(bad_rows):,} rows are left out, as they cannot be read (first: {first})."
+    return table.take(rows), lambda row: records.locate(int(rows[row])), [dropped]

@@ -35,6 +35,13 @@ from batchwell.formats.tables.sound_corpora import NEMO_PATH, NEMO_TIMES
 _JUDGED_COLUMNS = 64
 _TRIED_CELLS = 10
 _OTHER_FILE = re.compile(r".*\.[a-zA-Z][a-zA-Z0-9]{0,4}")
+# The column of a conversation, whose row may have no image.
+_CHAT_HEADING = re.compile("conversations?|messages|dialog(ue)?s?|chats?|turns", re.IGNORECASE)
+
+
+def _is_sentence(cell: str) -> bool:
+    word_count = len(cell.split())
+    return word_count > 3 or (word_count > 1 and cell.endswith(tuple(".!?"))) or cell.endswith(tuple("。\uff01\uff1f"))
 
 
 def has_label_heading(name: str) -> bool:
@@ -108,6 +115,26 @@ class Roles:
         """Return the fields such as `image` that the arguments name, and that are no columns."""
         named = (*(self._request.fields or ()), *self._request.kinds)
         return [kind for kind in MEDIA_EXTENSIONS if kind in named and kind not in self.names | self.parents]
+
+    @property
+    def as_written(self) -> set[str]:
+        """The columns whose cells are read as text, whatever they spell."""
+        return {name for name in (self.path, self.split, *self.text, *self.tags, *self.files) if name is not None}
+
+    @property
+    def has_chats(self) -> bool:
+        """Whether a column is headed as conversations are."""
+        return any(map(_CHAT_HEADING.fullmatch, self.names | self.parents))
+
+    def is_label(self, name: str) -> bool:
+        """Tell whether a column of text holds the names of classes.
+
+        In pairs for translation or summaries, `target` is the text to be written.
+        """
+        if name not in self.labels or name in self.as_written:
+            return False
+        cells = self.sample(name) if name.lower() == "target" else []
+        return not cells or 2 * sum(map(_is_sentence, cells)) < len(cells)
 
     @property
     def asks_for_images(self) -> bool:

@@ -13,12 +13,21 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows
 from batchwell.errors import DataError
-from batchwell.formats.tables.text_file import HEAD_BYTES, compression_of, encoding_of, unpacked
+from batchwell.formats.tables.text_file import (
+    HEAD_BYTES,
+    SIGNATURE_BYTES,
+    compression_of,
+    encoding_of,
+    text_of_head,
+    unpacked,
+)
 from batchwell.io.store import File, FileObject
 
 Syntax: TypeAlias = Literal["lines", "json lines", "json list"]
 
 MOST_RECORD_BYTES = 1 << 30
+NOT_UTF8 = "the text is not valid UTF-8. Save it as that, or name its encoding with encoding=."
+NOT_AN_OBJECT_FIX = """Put each row in an object, as in {"value": ...}, or pass format='text' for lines of text."""
 _PIECE_BYTES, _REMOTE_BUFFER_BYTES = 1 << 20, 1 << 23
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")], _DEPTH_STEPS[list(b"]}")] = 1, -1
@@ -70,11 +79,18 @@ def _as_utf8(pieces: Iterable[bytes], encoding: str, where: str) -> Iterator[byt
 
 def form_of(file: File, given_encoding: str | None, is_json: bool) -> Form:
     """Tell from a file's first bytes how it is written."""
-    compression = compression_of(file.read(0, min(file.size, 4)))
+    compression = compression_of(file.read(0, min(file.size, SIGNATURE_BYTES)))
     head = next(_unpacked(file, compression, HEAD_BYTES), b"")
+    if not is_json and given_encoding is None and text_of_head(head) is None:
+        raise DataError(
+            f"{file.path}: this is not a text file, nor one compressed with gzip, Zstandard, bzip2 or xz. Unpack it, "
+            "or leave format= out to have the format found. If it is text, name its encoding with encoding=."
+        )
     encoding = codecs.lookup(given_encoding or encoding_of(head)).name.removesuffix("-sig")
+    if not is_json:
+        return Form(compression, encoding, "lines")
     is_list = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n").startswith("[")
-    return Form(compression, encoding, "lines" if not is_json else "json list" if is_list else "json lines")
+    return Form(compression, encoding, "json list" if is_list else "json lines")
 
 
 def _sizes(records: list[bytes]) -> Rows:
@@ -135,7 +151,7 @@ def _item_ends(data: bytes) -> tuple[Rows, bool]:
 def _items(pieces: Iterable[bytes], where: str) -> Iterator[Chunk]:
     pieces = iter(pieces)
     head = next(piece for piece in itertools.accumulate(pieces) if b"[" in piece)
-    offset, number, is_closed = head.index(b"[") + 1, 1, False
+    offset, number = head.index(b"[") + 1, 1
     data = head[offset:]
     while True:
         ends, is_closed = _item_ends(data)
@@ -160,7 +176,7 @@ def _items(pieces: Iterable[bytes], where: str) -> Iterator[Chunk]:
     if any(piece.strip() for piece in itertools.chain([data], pieces)):
         raise DataError(
             f"{where}, item {max(1, number - 1)}: the JSON list ends here, but more text follows. Write one list of "
-            "objects, or one object on each line."
+            f"objects, or one object on each line. If each line is a list: {NOT_AN_OBJECT_FIX}"
         )
 
 

@@ -23,9 +23,10 @@ from batchwell.formats.columnar.shards import FileShard
 from batchwell.formats.columns.class_names import label_texts
 from batchwell.formats.layout.words import GENERAL_HEADING, RECORDING_HEADING, is_path_heading
 from batchwell.formats.tables.finder import ImageFinder, root_of
-from batchwell.formats.tables.meaning import Meaning, Piece
+from batchwell.formats.tables.meaning import Meaning
 from batchwell.formats.tables.options import HubOptions
 from batchwell.formats.tables.part import is_string, leaf_names
+from batchwell.formats.tables.piece import Piece
 from batchwell.formats.tables.roles import Roles
 from batchwell.io.context import ReadContext
 from batchwell.io.paths import file_at

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 
 from batchwell.dataset.table import Source
+from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
 from batchwell.formats.layout.corpora import corpus_tables
 from batchwell.formats.layout.metadata_files import described_folder
@@ -29,7 +30,7 @@ def recognises(location: Location) -> bool:
         return described_folder(name) is not None or bool(corpus_tables(name))
     if (lines := first_lines(location)) is None:
         return False
-    if name.lower().endswith(DELIMITED_SUFFIXES) or is_json(name, lines):
+    if name.lower().endswith(DELIMITED_SUFFIXES) or is_json(name, lines) or text_file.key_of_rows(name, lines):
         return True
     if not lines or lines[0][0] in "{[<":  # JSON, XML and HTML have commas too
         return False
@@ -55,6 +56,16 @@ def _is_json(location: Location) -> bool:
     return location.is_file() and is_json(str(location.path), first_lines(location) or [])
 
 
+def _refuse_wrapped_rows(location: Location) -> None:
+    path = str(location.path)
+    if key := text_file.key_of_rows(path, first_lines(location) or []):
+        raise DataError(
+            f"{path}: the file is one JSON object, and its rows seem to lie under the key {key!r}. Save them as a list "
+            f"of their own, and open that: `Path('rows.json').write_text(json.dumps(json.loads(Path({path!r})"
+            f".read_bytes())[{key!r}]))`."
+        )
+
+
 def describe_together(locations: Sequence[Location], request: Request[TextOptions]) -> Source:
     """Return the rows of several tables, in the order given, with one type for each column."""
     # Shards are named alike, and to look into each might take a request.
@@ -65,4 +76,6 @@ def describe_together(locations: Sequence[Location], request: Request[TextOption
         return describe_json(locations, request)
     from batchwell.formats.tables.reading import describe_files
 
+    for location in examples.values():
+        _refuse_wrapped_rows(location)
     return describe_files(locations, request, "table")

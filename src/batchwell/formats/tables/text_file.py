@@ -33,12 +33,22 @@ MOST_CELL_CHARACTERS = 1 << 22
 MOST_UNPACKED_BYTES = 1 << 29
 EXCEL_HINT = re.compile(r'"?sep=([^"\w])"?\s*', re.IGNORECASE)
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+COMPRESSED_SUFFIX = r"(\.gz|\.zstd?|\.bz2|\.xz)"
+# This many bytes show a file's compression.
+SIGNATURE_BYTES = 10
 
-_JSON_NAME = re.compile(r".*\.((jsonl|ndjson)(\.gz|\.zstd?)?)", re.IGNORECASE | re.DOTALL)
-_PACKED_JSON_NAME = re.compile(r".*\.json\.(gz|zstd?)", re.IGNORECASE | re.DOTALL)
+_JSON_LINES_NAME = re.compile(rf".*\.(jsonl|ndjson){COMPRESSED_SUFFIX}?", re.IGNORECASE | re.DOTALL)
+_JSON_NAME = re.compile(rf".*\.json(?P<compression>{COMPRESSED_SUFFIX})?", re.IGNORECASE | re.DOTALL)
 _LIST_OF_OBJECTS = re.compile(r'\[\s*\{\s*"')
-# A Zstandard file may start with a frame that is to be skipped, as those of pzstd do.
-_COMPRESSIONS = {"gzip": re.compile(rb"\x1f\x8b"), "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")}
+_KEY_OF_OBJECTS = re.compile(rf'"([^"\\]*)"\s*:\s*(?={_LIST_OF_OBJECTS.pattern})')
+_MOST_KEYS_TRIED = 16
+_COMPRESSIONS = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    # A file may start with a frame that is to be skipped, as those of pzstd do.
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\0"),
+}
 _GAP = r"(?P<gap>)(?=[\s,;]|$) *+(?P<separator>[\t,;]?)"
 _AFTER_EXTENSION = re.compile(rf"\.(?i:{'|'.join(sorted(KIND_OF_EXTENSION))}){_GAP}")
 _WITHOUT_EXTENSION = re.compile(rf'(?:"[^"]*"|[^\t]+(?=\t)|[^\s,;]*){_GAP}')
@@ -64,19 +74,21 @@ class NoRows(DataError):
 
 
 def compression_of(start: bytes) -> str | None:
-    """Return pyarrow's name for the compression of a file with these first four bytes, if it has one."""
+    """Return the name of the compression of a file with these first bytes, if it has one."""
     return next((name for name, signature in _COMPRESSIONS.items() if signature.match(start)), None)
 
 
 def unpacked(file: BinaryIO, compression: str, where: str, piece_bytes: int) -> Iterator[bytes]:
     """Yield the content of a compressed file in pieces."""
+    import lzma
+
     import pyarrow as pa
 
     with as_data_error(
-        (OSError, pa.ArrowException),
+        (OSError, EOFError, lzma.LZMAError, pa.ArrowException),
         lambda error: f"{where}: the {compression} file is damaged or cut short ({error}). Fetch it again.",
     ):
-        stream = pa.CompressedInputStream(file, compression)
+        stream = lzma.LZMAFile(file) if compression == "xz" else pa.CompressedInputStream(file, compression)  # noqa: SIM115
         while piece := stream.read(piece_bytes):
             yield piece
 
@@ -84,7 +96,7 @@ def unpacked(file: BinaryIO, compression: str, where: str, piece_bytes: int) -> 
 def _read(path: Path, size: int | None = None) -> bytes:
     """Return the unpacked bytes of a file, or the first `size` of them."""
     with open_binary(path) as file:
-        compression = compression_of(file.read(4))
+        compression = compression_of(file.read(SIGNATURE_BYTES))
         file.seek(0)
         if compression is None:
             # With its size given, the file is read without a copy.
@@ -130,10 +142,15 @@ def first_lines(location: Location) -> list[str] | None:
     return listed_once((first_lines, path), lambda: _first_lines(path)) if path and location.is_file() else None
 
 
+def text_of_head(head: bytes) -> str | None:
+    """Return roughly what a file's first bytes say, or None if they have too many control characters for text."""
+    text = head.decode(_find_encoding(head) if _is_wide(head) else "utf-8", "replace").lstrip("\ufeff")
+    return None if len(_CONTROL.findall(text)) > 1 + len(text) // 100 else text
+
+
 def _first_lines(path: Path) -> list[str] | None:
     head = _read(path, HEAD_BYTES)
-    text = head.decode(_find_encoding(head) if _is_wide(head) else "utf-8", "replace").lstrip("\ufeff")
-    if len(_CONTROL.findall(text)) > 1 + len(text) // 100:
+    if (text := text_of_head(head)) is None:
         return None
     lines = [line[0].strip() for line in itertools.islice(re.finditer(r"\S[^\r\n]*", text), HEAD_ROWS + 1)]
     # The last may be cut short.
@@ -211,13 +228,28 @@ def is_workbook(location: Location) -> bool:
 
 def is_json(name: str, lines: list[str]) -> bool:
     """Tell whether a file is JSON Lines or a list of objects, by its name or its first `lines`."""
-    if _JSON_NAME.fullmatch(name) or _LIST_OF_OBJECTS.match("".join(line[:8] for line in lines[:3])):
+    if _JSON_LINES_NAME.fullmatch(name) or _LIST_OF_OBJECTS.match("".join(line[:8] for line in lines[:3])):
         return True
-    if len(lines) == 1 and lines[0][0] == "{" and _PACKED_JSON_NAME.fullmatch(name):
-        return True
+    if lines and (json_name := _JSON_NAME.fullmatch(name)):
+        is_one_long_row = len(lines) == 1 and lines[0][0] == "{" and json_name["compression"]
+        if is_one_long_row or lines[0].startswith(("[", "//", "/*")):
+            return True
     with contextlib.suppress(ValueError, RecursionError):
         return len(lines) > 1 and isinstance(json.loads(lines[0]), dict) and lines[1][0] == "{"
     return False
+
+
+def key_of_rows(name: str, lines: list[str]) -> str | None:
+    """Return the first key that holds a list of objects, if a file is one JSON object such as `{"data": [...]}`."""
+    head = "".join(lines)
+    if not _JSON_NAME.fullmatch(name) or is_json(name, lines):
+        return None
+    for match in itertools.islice(_KEY_OF_OBJECTS.finditer(head), _MOST_KEYS_TRIED):
+        # One brace closes all that is open only at the top level.
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(head[: match.end()] + "0}")
+            return match[1]
+    return None
 
 
 def split_line(line: str) -> tuple[str, str, str]:

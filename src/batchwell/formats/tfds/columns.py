@@ -204,6 +204,16 @@ def _is_text(data: Bytes) -> bool:
         return False
 
 
+def _are_mostly_text(strings: Iterable[Bytes]) -> bool:
+    votes = [_is_text(data) for data in strings if len(data)]
+    return not votes or 2 * sum(votes) > len(votes)
+
+
+def stored_column(records: SplitRecords, leaf: Leaf) -> Column:
+    """Return a leaf's column with its strings as bytes, whatever they hold."""
+    return _FeatureColumn(records, leaf)
+
+
 def feature_columns(
     leaf: Leaf, splits: Mapping[str, SplitRecords], request: Request[ImageOptions], probed_count: int = _PROBED_RECORDS
 ) -> dict[str, Column]:
@@ -217,7 +227,7 @@ def feature_columns(
         else:
             kind = request.kinds.get(leaf.name)
             kind = kind or media_if_encoded(_FeatureColumn(probed, leaf), request, leaf.name).field.kind
-        if not kind and all(map(_is_text, _first_strings(probed, leaf, probed_count))):
+        if not kind and _are_mostly_text(_first_strings(probed, leaf, probed_count)):
             leaf = dataclasses.replace(leaf, dtype=TEXT)
 
     def column_of(records: SplitRecords) -> Column:

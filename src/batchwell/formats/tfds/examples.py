@@ -40,13 +40,23 @@ def _stored_keys(leaf: Leaf) -> tuple[str, str | None, list[str]]:
 
 
 class FeatureKeys:
-    """These are the keys under which records store some leaves, in the form that a kernel searches.
+    """The keys under which records store some leaves, in the form that a kernel searches.
 
-    Every record must have the `required` ones, even if it has no values there. `advice` ends the error of a misfit.
+    Args:
+        leaves: The features that are read.
+        required: The keys that every record must have, even if it has no values there.
+        advice: What ends the error about a record that does not fit.
+        is_complete: Whether a record with any other feature is an error.
     """
 
-    def __init__(self, leaves: Iterable[Leaf], required: Collection[str] = (), advice: str = _AGAINST_METADATA) -> None:
-        self.required, self.advice = required, advice
+    def __init__(
+        self,
+        leaves: Iterable[Leaf],
+        required: Collection[str] = (),
+        advice: str = _AGAINST_METADATA,
+        is_complete: bool = False,
+    ) -> None:
+        self.required, self.advice, self.is_complete = required, advice, is_complete
         names = (name for items, shapes, levels in map(_stored_keys, leaves) for name in (items, shapes, *levels))
         self.numbers = {name: number for number, name in enumerate(dict.fromkeys(n for n in names if n is not None))}
         encoded = [name.encode("utf-8", "replace") for name in self.numbers]
@@ -77,18 +87,30 @@ class Examples:
 
         self._data = records.data
         self._keys = keys
-        self._locate = locate
-        self._spans = np.empty((len(keys.numbers), len(records.starts), 2), np.int64)
+        self.locate = locate
+        self._spans = np.empty((len(keys.numbers) + 1, len(records.starts), 2), np.int64)
         bad = find_features(*records, keys.text, keys.edges, self._spans)
         if bad >= 0:
             raise DataError(f"{locate(bad)}: the record is not a tf.train.Example. Prepare the dataset again.")
+        other_names = self._spans[-1]
+        if keys.is_complete and other_names.any():
+            place = int(other_names[:, 1].argmax())
+            name = str(self._data[slice(*other_names[place])].data, "utf-8", "replace")
+            raise DataError(
+                f"{locate(place)}: the record has the feature {name!r}, which the first records lack, so it is no "
+                f"field. Name it in varying= to read it, or choose the fields with fields=."
+            )
 
     def __len__(self) -> int:
         return self._spans.shape[1]
 
+    def have(self, key: str) -> Array:
+        """Tell for each record whether it has a feature."""
+        return np.asarray(self._spans[self._keys.numbers[key], :, 1] > 0)
+
     def error(self, place: int, key: str, problem: str) -> DataError:
         """Return the error for a feature of the record at `place`."""
-        return DataError(f"{self._locate(place)}: the feature {key!r} {problem}. {self._keys.advice}")
+        return DataError(f"{self.locate(place)}: the feature {key!r} {problem}. {self._keys.advice}")
 
     def numbers(self, key: str, dtype: DType, count: int | None, context: ReadContext) -> FlatLists:
         """Return the records' numbers in one flat array. `count` is how many each must have, if that is fixed."""
@@ -234,9 +256,21 @@ class FeatureReader:
             return self.nest(self._numbers())
         views, edges = self.strings()
         if self._leaf.dtype == TEXT:
-            return self.nest(FlatLists([str(view.data, "utf-8", "surrogateescape") for view in views], edges))
+            return self.nest(FlatLists(self._texts(views, edges), edges))
         # Copied through bytearray, because NumPy would give up the GIL for each one.
         return self.nest(FlatLists([np.frombuffer(bytearray(view.data), np.uint8) for view in views], edges))
+
+    def _texts(self, views: Values, edges: Rows) -> list[str]:
+        texts: list[str] = []
+        errors = "strict" if self._leaf.is_inferred else "surrogateescape"
+        try:
+            texts.extend(str(view.data, "utf-8", errors) for view in views)
+        except UnicodeDecodeError:
+            raise DataError(
+                f"{self._examples.locate(place_of(len(texts), edges))}: the feature {self._leaf.name!r} is not valid "
+                "UTF-8 here, but is text in the first records. Name it in binary= to read its bytes."
+            ) from None
+        return texts
 
     def _numbers(self) -> FlatLists:
         dtype = self._leaf.dtype

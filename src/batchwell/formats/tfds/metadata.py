@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -217,6 +217,8 @@ class Leaf:
     classes: tuple[str, ...] | None = None
     optional: bool = False  # whether a record may lack it
     unsupported: str | None = None  # what it is, if it cannot be read
+    # Whether only the first records say what it is. The `repr` of a leaf is part of its column's cache key.
+    is_inferred: bool = field(default=False, repr=False)
 
 
 class _UnsupportedError(Exception):

@@ -33,10 +33,19 @@ class RecordOptions(ImageOptions):
     varying: str | Sequence[str] | None = option(
         "TFRecord and ArrayRecord: features that may have any number of values, or be missing.", metavar="NAMES"
     )
+    binary: str | Sequence[str] | None = option(
+        "TFRecord and ArrayRecord: features whose strings are read as bytes.", metavar="NAMES"
+    )
     parse: bool | None = option("TFRecord and ArrayRecord: give the features of tf.Examples, or each record's bytes.")
 
 
+def _names(option: str | Sequence[str] | None) -> Sequence[str]:
+    return [option] if isinstance(option, str) else option or ()
+
+
 class _RecordFiles(ShardFormat):
+    """A format whose files hold records, and nothing that describes them."""
+
     Options = RecordOptions
 
     @abstractmethod
@@ -52,8 +61,9 @@ class _RecordFiles(ShardFormat):
                 shards[split] = self.open_shards(list(map(file_at, paths)))
             except DataError as error:
                 errors[split] = error
-        varying, parses = request.options.varying or (), request.options.parse is None or request.options.parse
-        tables = inferred_tables(shards, request, [varying] if isinstance(varying, str) else varying, parses)
+        options = request.options
+        parses = options.parse is None or options.parse
+        tables = inferred_tables(shards, request, _names(options.varying), _names(options.binary), parses)
 
         def table_of(split: str) -> Table:
             if split in errors:

@@ -113,6 +113,7 @@ def _which_key(data: Bytes, start: int, size: int, keys: Bytes, key_edges: Rows)
 def find_features(data: Bytes, starts: Rows, stops: Rows, keys: Bytes, key_edges: Rows, spans: Rows) -> int:
     """Put the start and stop of each key's feature in `spans[key, record]`, or zeros where a record lacks it.
 
+    The last row of `spans` is for no key: it gets the start and stop of the name of some feature that is none of them.
     The values are not read. Return -1, or the first record that is malformed.
     """
     for record in range(len(starts)):
@@ -134,6 +135,8 @@ def find_features(data: Bytes, starts: Rows, stops: Rows, keys: Bytes, key_edges
                         return record
                     if part == _FIRST_FIELD:
                         key = _which_key(data, start, at - start, keys, key_edges)
+                        if key < 0:
+                            spans[len(spans) - 1, record, 0], spans[len(spans) - 1, record, 1] = start, at
                     elif part == _SECOND_FIELD:
                         first, last = start, at
                 if key >= 0:
