@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.formats.tables import text_file
+from batchwell.formats.tables import text_bytes
 from tests.formats.images.samples import make_images, open_text, values
 from tests.formats.tables.test_forms import workbook
 from tests.support import refused, run_python
@@ -89,7 +89,7 @@ def test_gzip_that_is_a_list_damaged_or_too_large(folder, monkeypatch):
     assert values(open_text(folder, packed), "label") == [1, 0] * 50
     with pytest.raises(bw.DataError, match="gzip file is damaged"):
         open_text(folder, packed[:-9])
-    monkeypatch.setattr(text_file, "MOST_UNPACKED_BYTES", 799)
+    monkeypatch.setattr(text_bytes, "MOST_UNPACKED_BYTES", 799)
     with pytest.raises(bw.DataError, match="limit of 799 bytes"):
         open_text(folder, packed)
 

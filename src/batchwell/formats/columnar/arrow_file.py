@@ -78,12 +78,14 @@ class _Outliner:
     def outline(self, head: bytes, size: int) -> tuple[list[pa.Array], int, bool]:
         """Return a batch's columns, the address of the body that they point into, and whether it is compressed."""
         try:
-            return _parse(head, body := _blank(size)).columns, body.ctypes.data, False
+            body = _blank(size)
+            return _parse(head, body).columns, body.ctypes.data, False
         except OSError:
             # Zeros cannot be decompressed, but sizes of -1 have pyarrow leave each buffer where it lies.
             if len(self._minus_ones) < size:
                 self._minus_ones = np.full(size + size // 8, 0xFF, np.uint8)
-            return _parse(head, body := self._minus_ones[:size]).columns, body.ctypes.data, True
+            body = self._minus_ones[:size]
+            return _parse(head, body).columns, body.ctypes.data, True
 
 
 def _messages(file: File, start: int) -> Iterator[tuple[str, bytes, int, int]]:
@@ -92,10 +94,11 @@ def _messages(file: File, start: int) -> Iterator[tuple[str, bytes, int, int]]:
         if not prefix.startswith(_MARK):
             raise ValueError(f"there is no message at byte {start:,}")
         header = prefix + file.read(start + len(prefix), int.from_bytes(prefix[4:], "little"))
-        left = file.size - (body := start + len(header))
-        message = pa.ipc.read_message(_Spliced(header, lambda size: _blank(max(0, min(size, left)))))  # noqa: B023
-        start = body + (message.body.size if message.body else 0)
-        yield message.type, header, body, start
+        body_start = start + len(header)
+        most_bytes = max(0, file.size - body_start)
+        message = pa.ipc.read_message(_Spliced(header, lambda size: _blank(min(size, most_bytes))))  # noqa: B023
+        start = body_start + (message.body.size if message.body else 0)
+        yield message.type, header, body_start, start
 
 
 class _Node(NamedTuple):
@@ -161,10 +164,13 @@ class ArrowShard(FileShard):
         # A file holds a stream too, but some writers pad its start, and some leave the mark off its schema.
         head = schema = self.schema.serialize().to_pybytes()
         start = self.file.read(0, min(self.file.size, 2 * len(schema) + 1024)).find(_MARK)
-        outliner, headers, nulls, dictionaries = _Outliner(), bytearray(), [], []
+        messages = () if count == 0 else _messages(self.file, start)
+        outliner, headers = _Outliner(), bytearray()
+        nulls: list[list[bool]] = []
+        dictionaries: list[tuple[int, int]] = []
         batches: list[_Batch] = []
         buffers: list[tuple[int, int, int]] = []
-        for kind, header, body_start, stop in _messages(self.file, start) if count != 0 else ():
+        for kind, header, body_start, stop in messages:
             if kind == "record batch":
                 columns, address, is_compressed = outliner.outline(head + header, stop - body_start)
                 prefix = _SIZE_BYTES if is_compressed else 0
@@ -212,12 +218,14 @@ class ArrowShard(FileShard):
 
     def _buffers_of(self, group: int, band: range) -> Rows:
         """Return a row with the start of each buffer of some columns, and a row with their stops."""
-        first, last = self._buffers[0].searchsorted([group * len(self.schema) + at for at in (band.start, band.stop)])
+        first_cell = group * len(self.schema)
+        first, last = self._buffers[0].searchsorted([first_cell + band.start, first_cell + band.stop])
         return self._buffers[1:, first:last]
 
     def _decode(self, group: int, band: range) -> pa.RecordBatch:
         where = f"{self.name}, record batch {group}, {self.schema.field(band.start).name!r}"
-        batch, (starts, stops) = self._batches[group], self._buffers_of(group, band) - self._batches[group].body_start
+        batch = self._batches[group]
+        starts, stops = self._buffers_of(group, band) - batch.body_start
         body = _blank(batch.body_stop - batch.body_start)
         if len(starts):
             start, stop = int(starts.min()), int(stops.max())
@@ -232,11 +240,13 @@ class ArrowShard(FileShard):
 
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         band, column = self._band_of(leaf), self.schema.get_field_index(leaf.steps[0])
-        array = (self._decode_cached if self._band > 1 else self._decode)(group, band).column(column - band.start)
+        decode = self._decode_cached if self._band > 1 else self._decode
+        array = decode(group, band).column(column - band.start)
         array.validate(full=True)
         starts, stops = self._buffers_of(group, range(column, column + 1))
         context.bytes_read += int((stops - starts).sum())
-        context.bytes_decoded += array.nbytes if self._is_compressed else 0
+        if self._is_compressed:
+            context.bytes_decoded += array.nbytes
         yield array
 
     def has_nulls(self, leaf: Leaf) -> bool:
@@ -266,10 +276,13 @@ class ArrowShard(FileShard):
             if not (types.is_struct(kind) or types.is_fixed_size_list(kind) or _offset_bytes(kind)):
                 return False
             kind = storage_type(kind.field(step if isinstance(step, str) else 0).type)
+        if leaf.shape:
+            return bool(types.is_integer(kind) or types.is_floating(kind))
         # A single number is not worth a read of its own.
-        return bool(types.is_integer(kind) or types.is_floating(kind) if leaf.shape else _offset_bytes(kind))
+        return _offset_bytes(kind) is not None
 
     def _batch_spans(self, batch: _Batch, leaf: Leaf) -> Rows:
+        """Do `spans` for one batch, by following each row's edges down through the offsets of the leaf's lists."""
         check_unpacked_size(f"{self.name}, {leaf.name!r}", batch.length * 16)
         body = _blank(batch.body_stop - batch.body_start)
         node = _Node.of(_parse(self._head(batch), body, [self.schema.get_field_index(leaf.steps[0])]).column(0))
@@ -293,7 +306,8 @@ class ArrowShard(FileShard):
                 edges = offsets[edges].astype(np.int64)
             if depth < len(leaf.steps):
                 node = node.children[node.type.get_field_index(step) if isinstance(step, str) else 0]
-        (start, size), width = extent(node.buffers[-1]), leaf.dtype.itemsize if leaf.content == "numbers" else 1
+        start, size = extent(node.buffers[-1])
+        width = leaf.dtype.itemsize if leaf.content == "numbers" else 1
         if edges[-1] > size // width:
             raise ValueError("values reach past their buffer")
         return np.array([start + edges[:-1] * width, np.diff(edges) * width])

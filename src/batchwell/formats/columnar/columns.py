@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -16,22 +16,20 @@ import pyarrow as pa
 
 from batchwell._native.arrays import Rows, Values
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, Layout, Storage, Wrapper
+from batchwell.dataset.column import Column, Layout, Storage
 from batchwell.dataset.field import fixed_shape, size_of
 from batchwell.dataset.memory import SAMPLED_ROWS, TextColumn, content_digest
+from batchwell.dataset.views import put_samples
 from batchwell.errors import DataError
 from batchwell.formats.columnar.schema import Leaf
 from batchwell.formats.columnar.shards import FileShard, Shard, check_unpacked_size, reporting
 from batchwell.formats.columnar.values import BadValue, samples_of, take
-from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.spans import BYTES, FileGroup, SpanColumn
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
-from batchwell.io.paths import is_within, remote_store
 from batchwell.io.progress import progress
 from batchwell.io.store import Range
-from batchwell.io.urls import is_url
 
 # A sample that is an object of its own takes about this much beside its values.
 _OBJECT_BYTES = 128
@@ -48,6 +46,13 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _picked(piece: pa.Array, places: Rows, are_distinct: bool) -> pa.Array:
+    """Return the rows at rising `places`, without a copy if they are consecutive."""
+    if are_distinct and places[-1] - places[0] == len(places) - 1:
+        return piece.slice(places[0], len(places))
+    return take(piece, places)
 
 
 class GroupColumn(Column):
@@ -75,18 +80,14 @@ class GroupColumn(Column):
                     raise ValueError("a column has more rows than its group")
                 if stop > done:
                     if not is_whole_group:
-                        is_run = are_distinct and rows[stop - 1] - rows[done] == stop - 1 - done
-                        piece = (
-                            piece.slice(rows[done] - start, stop - done)
-                            if is_run
-                            else take(piece, rows[done:stop] - start)
-                        )
+                        piece = _picked(piece, rows[done:stop] - start, are_distinct)
                     try:
                         samples = samples_of(piece, leaf)
                     except BadValue as error:
                         raise DataError(f"{self.locate(int(rows[done + error.place]))}: {error}") from None
                     if isinstance(samples, list) and self._files:
-                        check_unpacked_size(f"{shard.name}, {leaf.name!r}", size := size + piece.nbytes)
+                        size += piece.nbytes
+                        check_unpacked_size(f"{shard.name}, {leaf.name!r}", size)
                     yield samples
                 start, done = end, stop
                 if done == len(rows):
@@ -95,7 +96,8 @@ class GroupColumn(Column):
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows, kind="stable")
-        ordered, shape = rows if order is None else rows[order], fixed_shape(self.field)
+        ordered = rows if order is None else rows[order]
+        shape = fixed_shape(self.field)
         out: Any = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
         are_distinct = order is None or bool((ordered[1:] > ordered[:-1]).all())
         edges = ordered.searchsorted(self._starts)
@@ -103,21 +105,25 @@ class GroupColumn(Column):
 
         def work(first: int, last: int) -> None:
             for group in groups[first:last]:
-                at = int(edges[group])
-                for samples in self._decode(group, ordered[at : edges[group + 1]], are_distinct, context):
-                    places = slice(at, at := at + len(samples))
-                    if order is None or shape is not None:
-                        out[places if order is None else order[places]] = samples
+                start = int(edges[group])
+                for samples in self._decode(group, ordered[start : edges[group + 1]], are_distinct, context):
+                    stop = start + len(samples)
+                    if order is None:
+                        out[start:stop] = samples
+                    elif shape is not None:
+                        out[order[start:stop]] = samples
                     else:
-                        for place, sample in zip(order[places].tolist(), samples, strict=True):
-                            out[place] = sample
+                        put_samples(out, order[start:stop], samples)
+                    start = stop
 
         with context.decoding():
             context.spread(work, len(groups), len(groups) * self._group_bytes if context.threads > 1 else 0)
         return cast(Values, out)
 
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
-        for group in np.unique(np.searchsorted(self._starts, rows, side="right") - 1).tolist() if self._files else ():
+        if self._files is None:
+            return
+        for group in np.unique(np.searchsorted(self._starts, rows, side="right") - 1).tolist():
             owner = bisect.bisect(self._first_groups, group) - 1
             shard = cast(FileShard, self._shards[owner])
             yield Range(shard.file, *shard.extent(group - self._first_groups[owner], self._leaves[owner]))
@@ -206,6 +212,7 @@ class WholeValues(SpanColumn):
     def __init__(self, shards: Sequence[FileShard], leaves: Sequence[Leaf], files: FileGroup) -> None:
         super().__init__(files, leaves[0].name, leaves[0].field if leaves[0].content == "numbers" else BYTES)
         self._shards, self._leaves = shards, leaves
+        # Each row's offset and size, which are filled in file by file.
         self._spans: Rows | None = None
         self._indexed = np.zeros(len(self._shards), bool)
 
@@ -254,77 +261,3 @@ class WholeValues(SpanColumn):
 
     def storage(self) -> Storage:
         return Storage("whole values")
-
-
-class ImageBytes(Wrapper):
-    """The `bytes` of a column of media or, where those are null, the file at its `path` under `root`."""
-
-    def __init__(
-        self, stored: Column, names: Column, has_nulls: Callable[[], bool], root: str | None, max_pixels: int
-    ) -> None:
-        super().__init__(stored, stored.field)
-        self._names, self._has_nulls, self._root, self._max_pixels = names, has_nulls, root, max_pixels
-        self._remote = remote_store() if is_url(root) else None
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_all_names"}
-
-    @functools.cached_property
-    def _all_names(self) -> TextColumn:
-        names = self._names.read_rows(np.arange(len(self)), ReadContext())
-        return TextColumn(itertools.chain.from_iterable(names) if self._names.field.shape else names)
-
-    def _leads_outside(self, name: str) -> bool:
-        return self._root is not None and ("://" in name or not is_within(self._root, os.path.join(self._root, name)))
-
-    def _files(self, names: Iterable[str]) -> FileBytes:
-        paths = TextColumn(map(os.path.normpath, names))
-        return FileBytes(self._root or os.getcwd(), paths, self._max_pixels, self._remote)
-
-    def _named_files(self) -> FileBytes:
-        """Return every file that a row might be read from."""
-        names = self._all_names.read_rows(np.arange(len(self._all_names)), ReadContext()) if self._has_nulls() else []
-        return self._files(name for name in names if name and not self._leads_outside(name))
-
-    def _from_files(self, rows: Rows, names: Sequence[str], context: ReadContext) -> Values:
-        for row, name in zip(rows.tolist(), names, strict=True):
-            if not name:
-                raise DataError(f"{self.locate(row)}: the file is null. Leave the row out, or pass max_errors.")
-            if self._leads_outside(name):
-                raise DataError(
-                    f"{self.locate(row)}: the file is only the path {name!r:.200}, which leads outside {self._root}. "
-                    "Store the files' bytes in the table, as `datasets` does when it saves or pushes one."
-                )
-        return self._files(names).read_rows(np.arange(len(rows)), context)
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        images = self.base.read_rows(rows, context)
-        if places := [place for place, data in enumerate(images) if not len(data)]:
-            files = self._from_files(rows[places], self._all_names.read_rows(rows[places], context), context)
-            for place, data in zip(places, files, strict=True):
-                images[place] = data
-        return images
-
-    def sizes_on_axis(self, axis: int) -> Rows | None:
-        return None
-
-    def cache_key(self) -> str:
-        files = self._named_files()
-        return digest(super().cache_key(), files.cache_key() if len(files) else "")
-
-    def files_read(self) -> Iterable[str]:
-        return [*super().files_read(), *self._named_files().files_read()]
-
-
-class ImageListBytes(ImageBytes):
-    """The same for a column that has a list of images in each row."""
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        lists = self.base.read_rows(rows, context)
-        blanks = [(place, at) for place, images in enumerate(lists) for at, data in enumerate(images) if not len(data)]
-        if blanks:
-            paths = self._names.read_rows(rows, context)
-            owners, names = rows[[place for place, _ in blanks]], [paths[place][at] for place, at in blanks]
-            for (place, at), data in zip(blanks, self._from_files(owners, names, context), strict=True):
-                lists[place][at] = data
-        return lists

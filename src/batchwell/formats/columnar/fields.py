@@ -18,8 +18,9 @@ from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.schema import refuse_other_spellings
 from batchwell.errors import DataError
 from batchwell.formats.api import Request
-from batchwell.formats.columnar.columns import ArrowText, GroupColumn, ImageBytes, ImageListBytes, WholeValues
+from batchwell.formats.columnar.columns import ArrowText, GroupColumn, WholeValues
 from batchwell.formats.columnar.image_lists import image_lists
+from batchwell.formats.columnar.media_bytes import ImageBytes, ImageListBytes
 from batchwell.formats.columnar.nesting import with_whole_values
 from batchwell.formats.columnar.schema import DECLARED_KINDS, Leaf, leaves_of, media_of
 from batchwell.formats.columnar.shards import FileShard, Shard
@@ -52,27 +53,33 @@ def _has_nulls(shards: Sequence[Shard], leaves: Sequence[Leaf]) -> bool:
     return any(shard.has_nulls(leaf) for shard, leaf in zip(shards, leaves, strict=True))
 
 
+def _column_in_hand(shards: Sequence[Shard], leaves: list[Leaf], is_as_stored: bool) -> Column:
+    """Return the quickest column of a table in memory."""
+    shard, leaf = shards[0], leaves[0]
+    if is_as_stored and leaf.field == ArrowText.field and not shard.is_mapped:
+        return ArrowText(shard.arrays(leaf))
+    if is_as_stored and leaf.field == Field(leaf.dtype, ()) and len(shard.lengths) == 1:
+        (array,) = shard.arrays(leaf)
+        if types.is_floating(array.type) or (types.is_integer(array.type) and not array.null_count):
+            return MemoryColumn(array.to_numpy(zero_copy_only=False).astype(leaf.dtype, copy=False), leaf.field)
+    column = GroupColumn(shards, leaves, None)
+    if len(column) and (sample_bytes(column.field) or np.inf) <= _JOINED_ROW_BYTES:
+        with contextlib.suppress(DataError):
+            return MemoryColumn(column.read_rows(np.arange(len(column)), ReadContext()), column.field)
+    return column
+
+
 def _stored_column(shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup | None) -> Column:
     """Return the quickest column that gives the leaves' field. `files` is None for a table in hand."""
     first = leaves[0]
     is_whole_number = first.dtype.kind in "iub" and first.content == "numbers" and not first.shape
     if is_whole_number and not (first.classes or first.as_text) and _has_nulls(shards, leaves):
         leaves = [replace(leaf, dtype=np.dtype(np.float64)) for leaf in leaves]
-    if (own_column := shards[0].own_column(leaves[0])) is not None:
-        return own_column
+    if (direct_column := shards[0].direct_column(leaves[0])) is not None:
+        return direct_column
     is_as_stored = not any(leaf.as_text or leaf.is_converted or leaf.content == "objects" for leaf in leaves)
     if files is None:
-        if is_as_stored and first.field == ArrowText.field and not shards[0].is_mapped:
-            return ArrowText(shards[0].arrays(first))
-        if is_as_stored and first.field == Field(first.dtype, ()) and len(shards[0].lengths) == 1:
-            (array,) = shards[0].arrays(first)
-            if types.is_floating(array.type) or (types.is_integer(array.type) and not array.null_count):
-                return MemoryColumn(array.to_numpy(zero_copy_only=False).astype(first.dtype, copy=False), first.field)
-        column = GroupColumn(shards, leaves, None)
-        if len(column) and (sample_bytes(column.field) or np.inf) <= _JOINED_ROW_BYTES:
-            with contextlib.suppress(DataError):
-                return MemoryColumn(column.read_rows(np.arange(len(column)), ReadContext()), column.field)
-        return column
+        return _column_in_hand(shards, leaves, is_as_stored)
     stored = cast("Sequence[FileShard]", shards)
     if not (is_as_stored and all(shard.stores_whole(leaf) for shard, leaf in zip(stored, leaves, strict=True))):
         return GroupColumn(shards, leaves, files)
@@ -190,6 +197,7 @@ class Fields:
         return {name: _media(encoded, leaves[0], request, name)}
 
     def _column(self, shards: Sequence[Shard], leaves: list[Leaf], files: FileGroup | None, as_text: bool) -> Column:
+        """Return one leaf's column, with its categories, its classes and its number of coordinates settled."""
         first, name = leaves[0], leaves[0].name
         if self._request.options.classes is None and any(leaf.stored_classes for leaf in leaves):
             parts = [dict(enumerate(leaf.stored_classes or leaf.classes or ())) for leaf in leaves]
@@ -233,10 +241,13 @@ class Fields:
 def _disagreement(name: str, shards: Sequence[Shard], leaves: Sequence[Leaf | None]) -> tuple[str, str]:
     """Return the first shard whose leaf does not go with those before it, and how it differs."""
     first = leaves[0]
-    clashes = (
-        at for at, leaf in enumerate(leaves) if (leaf or first) and not (leaf and first and unified([first, leaf]))
-    )
-    place = next(clashes, len(leaves) - 1)
+
+    def differs(leaf: Leaf | None) -> bool:
+        if leaf is None or first is None:
+            return leaf is not first
+        return unified([first, leaf]) is None
+
+    place = next((place for place, leaf in enumerate(leaves) if differs(leaf)), len(leaves) - 1)
     here, there = (leaf.describe() if leaf else "absent" for leaf in (leaves[place], first))
     return shards[place].name, (
         f"the shards' schemas differ: {name!r} is {here} here, but {there} in {shards[0].name}. Write the files with "

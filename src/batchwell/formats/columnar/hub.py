@@ -103,7 +103,8 @@ def _matches(pattern: str, name: str) -> bool:
         if part == "**":
             reached = list(range(reached[0], len(segments) + 1))
         else:
-            reached = [at + 1 for at in reached if at < len(segments) and fnmatch.fnmatchcase(segments[at], part)]
+            within = (depth for depth in reached if depth < len(segments))
+            reached = [depth + 1 for depth in within if fnmatch.fnmatchcase(segments[depth], part)]
         if not reached:
             return False
     return reached[-1] == len(segments)
@@ -138,8 +139,8 @@ def is_saved(location: Location) -> bool:
     if not location.is_folder():
         return False
     top = _top(location)
-    has = {name: is_file(os.path.join(top, name)) for name in (_SPLITS, _STATE, _INFO)}
-    return has[_SPLITS] or (has[_STATE] and has[_INFO])
+    has_splits, has_state, has_info = (is_file(os.path.join(top, name)) for name in (_SPLITS, _STATE, _INFO))
+    return has_splits or (has_state and has_info)
 
 
 def holds_tables(location: Location, suffixes: tuple[str, ...]) -> bool:
@@ -154,15 +155,15 @@ def holds_tables(location: Location, suffixes: tuple[str, ...]) -> bool:
             folders.update(posixpath.dirname(re.split(r"[*?\[]", pattern)[0]) for pattern in patterns)
     with contextlib.suppress(OSError):
         for folder in (os.path.join(top, name) for name in folders):
-            names = (
-                itertools.islice(scan(folder), _GLANCED_ENTRIES) if is_within(top, folder) and is_folder(folder) else ()
-            )
-            if any(name.endswith(suffixes) and NUMBERED_SHARD.fullmatch(name) for name, _ in names):
-                return True
+            if is_within(top, folder) and is_folder(folder):
+                entries = itertools.islice(scan(folder), _GLANCED_ENTRIES)
+                if any(name.endswith(suffixes) and NUMBERED_SHARD.fullmatch(name) for name, _ in entries):
+                    return True
     return bool(only_files(top, suffixes))
 
 
 def _saved_layout(name: str, top: str) -> Layout:
+    """Return the layout of a folder that `save_to_disk` wrote."""
     folders, features = {"train": top}, {}
     if is_file(path := os.path.join(top, _SPLITS)):
         with _parsing(path):
@@ -185,7 +186,10 @@ def _saved_layout(name: str, top: str) -> Layout:
 
 def _card_feature(kind: Any) -> dict[str, Any] | None:
     """Return an image or a label that a README declares, in the form that a schema has it."""
-    kind = kind if isinstance(kind, dict) else {"image": {}} if kind == "image" else {}
+    if kind == "image":
+        return {"_type": "Image"}
+    if not isinstance(kind, dict):
+        return None
     if "image" in kind:
         return {**(kind["image"] or {}), "_type": "Image"}
     if not (names := (kind.get("class_label") or {}).get("names")):
@@ -225,13 +229,15 @@ def _chosen_config(where: str, configs: dict[str, dict[str, Any]], asked: str | 
             raise DataError(f"{where}: {unknown('configuration', asked, configs)}")
         return asked
     defaults = [name for name, config in configs.items() if name == "default" or config.get("default")]
-    if len(candidates := defaults or list(configs)) > 1:
+    candidates = defaults or list(configs)
+    if len(candidates) > 1:
         cause = f"there are {len(configs):,} configurations, which are never joined: {listing(configs, 40)}."
         raise Refusal(where, cause, [({"config": name}, "only this one") for name in candidates])
     return candidates[0]
 
 
 def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | None) -> Layout:
+    """Return the layout of the configuration that is `asked` for, or else of the default one."""
     # `datasets` keeps the results of `map` beside the data.
     files = [file for file in data_files(top, despite_images=True) if file.lower().endswith(suffixes)]
     files = [file for file in files if not re.fullmatch(r"cache-\w+\.arrow", os.path.basename(file))]
@@ -241,7 +247,8 @@ def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | 
     with _parsing(os.path.join(top, _README)):
         configs = {str(config.get("config_name", "default")): config for config in _listed(card.get("configs"))}
         configs = configs or _configs_by_folder(files) or {"default": {}}
-        config = configs[chosen := _chosen_config(name, configs, asked)]
+        chosen = _chosen_config(name, configs, asked)
+        config = configs[chosen]
         features = _card_features(card, chosen, config)
         if patterns := _patterns(config):
             splits = _listed_splits(top, patterns, files)
@@ -256,9 +263,8 @@ def _folder_layout(name: str, top: str, suffixes: tuple[str, ...], asked: str | 
         raise Refusal(name, f"the configuration {chosen!r} has filters, which Batchwell does not apply.", choices)
     used = set(itertools.chain.from_iterable(splits.values()))
     skipped = [f"the configuration {other}" for other in configs if other != chosen]
-    return Layout(
-        name, top, splits, features, skipped + [file for file in files if os.path.join(top, file) not in used]
-    )
+    skipped += [file for file in files if os.path.join(top, file) not in used]
+    return Layout(name, top, splits, features, skipped)
 
 
 def read_layout(locations: Sequence[Location], suffixes: tuple[str, ...], config: str | None) -> Layout:

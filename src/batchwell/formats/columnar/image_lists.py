@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from batchwell._native.arrays import Array, Bytes, Rows, Values
-from batchwell._native.hashing import digest
 from batchwell.codecs.decoding import Decoding
 from batchwell.codecs.encoded import Decoder, Encoded
 from batchwell.codecs.image import EncodedImage
-from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.column import Column, Wrapper
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import DataError
 from batchwell.formats.columns.spans import BYTES
 from batchwell.io.context import ReadContext
-from batchwell.io.store import Range
 
 # The images of this many of the first rows settle how all are decoded.
 _PROBED_ROWS = 16
@@ -77,25 +74,6 @@ class _ImageLists(Wrapper):
 
     def cache_key(self) -> str:
         return f"{super().cache_key()} {self._decoding!r}"
-
-
-class OptionalFiles(Wrapper):
-    """A list for each row of a column of files: of its file where `has_file` is set, and otherwise an empty one."""
-
-    def __init__(self, files: Column, has_file: Array) -> None:
-        super().__init__(files, OBJECTS)
-        self._has_file = has_file
-
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        has_file = self._has_file[rows]
-        files = iter(self.base.read_rows(rows[has_file], context) if has_file.any() else ())
-        return [[next(files)] if is_present else [] for is_present in has_file.tolist()]
-
-    def byte_ranges(self, rows: Rows) -> Iterable[Range]:
-        return self.base.byte_ranges(rows[self._has_file[rows]])
-
-    def cache_key(self) -> str:
-        return digest(super().cache_key(), self._has_file)
 
 
 def image_lists(column: Column, decode: Callable[[Column], Column]) -> Column:

@@ -20,8 +20,10 @@ def _names_in(option: object) -> Iterator[str]:
     if isinstance(option, str):
         yield option.casefold()
     elif isinstance(option, Iterable):
-        for names in [*option, *option.values()] if isinstance(option, Mapping) else option:
+        for names in option:
             yield from _names_in(names)
+        if isinstance(option, Mapping):
+            yield from _names_in(option.values())
 
 
 def _is_uneven(name: str, leaves: Mapping[Shard, Mapping[str, Leaf]]) -> bool:
@@ -83,11 +85,12 @@ def with_whole_values(leaves: Mapping[Shard, dict[str, Leaf]], request: Request[
     def changed(schema: dict[str, Leaf]) -> dict[str, Leaf]:
         wholes, chosen = whole_values(schema), {}
         for name, leaf in schema.items():
-            is_kept = name not in replacements or (replacements[name] != name and name in (request.fields or ()))
-            if name in replacements:
-                whole = wholes.get(replacements[name], leaf)
-                chosen[whole.name] = whole
-            if is_kept:
+            if name not in replacements:
+                chosen[name] = leaf
+                continue
+            whole = wholes.get(replacements[name], leaf)
+            chosen[whole.name] = whole
+            if replacements[name] != name and name in (request.fields or ()):
                 chosen[name] = leaf
         asked = (name for name in request.fields or () if name in wholes and name not in offered and name not in images)
         return chosen | {name: wholes[name] for name in asked}

@@ -19,7 +19,7 @@ from batchwell.io.store import File, FileObject
 # A group is decoded in pieces of about the first size. A dictionary's repeats may make a piece up to the second.
 _PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 23, 1 << 30
 _BUFFER_BYTES, _PAGE_HEADER_BYTES = 1 << 20, 256
-# These are the encodings PLAIN, RLE and BIT_PACKED, and the two of dictionaries, with a bit for each.
+# The encodings PLAIN, RLE and BIT_PACKED, and the two of dictionaries, with a bit for each.
 _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _PLAIN_ENCODINGS = 1 << 0 | 1 << 3 | 1 << 4 | _DICTIONARY_ENCODINGS
 
@@ -75,7 +75,8 @@ class ParquetShard(FileShard):
             if leaf.content != "numbers" and encodings & _DICTIONARY_ENCODINGS:
                 count = min(count, _MOST_PIECE_BYTES // max(1, dictionary_size(self.file, start)))
         context.bytes_decoded += size
-        idle = self._idle_readers.setdefault(buffer_size := _BUFFER_BYTES if size > _PIECE_BYTES else 0, [])
+        buffer_size = _BUFFER_BYTES if size > _PIECE_BYTES else 0
+        idle = self._idle_readers.setdefault(buffer_size, [])
         try:
             reader = idle.pop()
         except IndexError:

@@ -24,7 +24,7 @@ CHUNK = np.dtype(
 )
 CODECS = ("uncompressed", "snappy", "gzip", "lzo", "brotli", "lz4", "zstd", "lz4")
 
-# These are the types of Thrift's compact protocol.
+# The types of Thrift's compact protocol.
 _TRUE, _FALSE, _BYTE, _INTEGERS, _DOUBLE, _BINARY, _LISTS, _STRUCT = 1, 2, 3, (4, 5, 6), 7, 8, (9, 10), 12
 _MOST_DEPTH = 16
 _HEADER_BYTES = (1 << 8, 1 << 14, 1 << 24)
@@ -32,49 +32,57 @@ _HEADER_BYTES = (1 << 8, 1 << 14, 1 << 24)
 _CACHED_FOOTER_BYTES = 1 << 14
 
 
-def varint(data: bytes, at: int) -> tuple[int, int]:
-    """Return the number at `at`, and where it ends."""
+def varint(data: bytes, cursor: int) -> tuple[int, int]:
+    """Return the number at `cursor`, and where it ends."""
     value = shift = 0
-    while (byte := data[at]) > 0x7F:
-        value, shift, at = value | (byte & 0x7F) << shift, shift + 7, at + 1
+    while (byte := data[cursor]) > 0x7F:
+        value |= (byte & 0x7F) << shift
+        shift += 7
+        cursor += 1
         if shift > 63:
             raise ValueError("a number is too long")
-    return value | byte << shift, at + 1
+    return value | byte << shift, cursor + 1
 
 
-def _value(data: bytes, at: int, kind: int, depth: int) -> tuple[Any, int]:
+def _value(data: bytes, cursor: int, kind: int, depth: int) -> tuple[Any, int]:
     if kind in _INTEGERS:
-        value, at = varint(data, at)
-        return value >> 1 ^ -(value & 1), at
+        value, cursor = varint(data, cursor)
+        return value >> 1 ^ -(value & 1), cursor
     if kind == _BINARY:
-        size, at = varint(data, at)
-        return None, at + size
+        size, cursor = varint(data, cursor)
+        return None, cursor + size
     if kind in (_TRUE, _FALSE, _BYTE, _DOUBLE):
-        return data[at], at + (8 if kind == _DOUBLE else 1)
+        return data[cursor], cursor + (8 if kind == _DOUBLE else 1)
     if kind == _STRUCT and depth < _MOST_DEPTH:
-        return _struct(data, at, depth + 1)
+        return _struct(data, cursor, depth + 1)
     if kind not in _LISTS or depth >= _MOST_DEPTH:
         raise ValueError("its metadata is malformed")
-    count, kind = divmod(data[at], 16)
-    count, at = varint(data, at + 1) if count == 15 else (count, at + 1)
+    count, kind = divmod(data[cursor], 16)
+    cursor += 1
+    if count == 15:  # A longer list has its length next.
+        count, cursor = varint(data, cursor)
     items = []
     for _ in range(count):
-        item, at = _value(data, at, kind, depth + 1)
+        item, cursor = _value(data, cursor, kind, depth + 1)
         items.append(item)
-    return items, at
+    return items, cursor
 
 
-def _struct(data: bytes, at: int, depth: int = 0) -> tuple[Struct, int]:
+def _struct(data: bytes, cursor: int, depth: int = 0) -> tuple[Struct, int]:
     fields: Struct = {}
     number = 0
-    while kind := (head := data[at]) & 15:
-        number, at = (number + (head >> 4), at + 1) if head >> 4 else _value(data, at + 1, _INTEGERS[0], depth)
+    while kind := (head := data[cursor]) & 15:
+        cursor += 1
+        if step := head >> 4:
+            number += step
+        else:
+            number, cursor = _value(data, cursor, _INTEGERS[0], depth)
         # Most fields are numbers of one byte, which are not worth a call.
-        if kind in _INTEGERS and (byte := data[at]) < 0x80:
-            fields[number], at = byte >> 1 ^ -(byte & 1), at + 1
+        if kind in _INTEGERS and (byte := data[cursor]) < 0x80:
+            fields[number], cursor = byte >> 1 ^ -(byte & 1), cursor + 1
         elif kind > _FALSE:  # A field's truth is in its type.
-            fields[number], at = _value(data, at, kind, depth)
-    return fields, at + 1
+            fields[number], cursor = _value(data, cursor, kind, depth)
+    return fields, cursor + 1
 
 
 def count_in(fields: Any, *path: int) -> int:
@@ -134,14 +142,15 @@ class ChunkTables:
 
     def of(self, file: File, footer_size: int, columns: int) -> Array:
         """Return a row for each of a file's row groups."""
-        if (chunks := self._cached.get(key := derive_key(file.cache_key()))) is None:
+        key = derive_key(file.cache_key())
+        if (chunks := self._cached.get(key)) is None:
             chunks = _read_chunks(file, footer_size, columns)
             self._parsed_bytes += footer_size
         self._in_use[key] = chunks
         return chunks.reshape(-1 if columns else 0, columns)
 
     def save(self) -> None:
-        """Keep the tables, if that will save time."""
+        """Cache the tables, if that will save time."""
         if self._parsed_bytes >= _CACHED_FOOTER_BYTES:
             tables, content = list(self._in_use.values()), io.BytesIO()
             ends = np.cumsum(list(map(len, tables)))

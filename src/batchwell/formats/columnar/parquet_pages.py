@@ -6,18 +6,17 @@ Only the pages' headers and the values' lengths are read, unless a page has a ch
 from __future__ import annotations
 
 import io
-import math
 import zlib
 from array import array
 from typing import BinaryIO
 
 import numpy as np
 
-from batchwell._native.arrays import Rows
+from batchwell._native.arrays import Rows, ceil_div
 from batchwell.formats.columnar.parquet_metadata import Struct, count_in, page_header, varint
 from batchwell.io.store import File, FileObject
 
-# These are the numbers of Parquet's Thrift definition: kinds of page, encodings, and the fields of a page's header.
+# The numbers of Parquet's Thrift definition: kinds of page, encodings, and the fields of a page's header.
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _PLAIN, _RLE, _DICTIONARY_ENCODINGS = 0, 3, (2, 8)
 _KIND, _UNPACKED_SIZE, _SIZE, _CHECKSUM, _DATA_HEADER, _DICTIONARY_HEADER, _V2_HEADER = 1, 2, 3, 4, 5, 7, 8
@@ -34,34 +33,36 @@ def _runs(data: bytes, width: int, count: int) -> Rows:
     """Decode `count` numbers of `width` bits, from runs that are each one number repeated or several packed."""
     if width > 32:
         raise ValueError("the numbers of a page are too wide")
-    out, done, at = np.zeros(count, np.int64), 0, 0
+    out, done, cursor = np.zeros(count, np.int64), 0, 0
     while done < count:
-        head, at = varint(data, at)
-        length = min((head >> 1) * (8 if head & 1 else 1), count - done)
-        run = np.frombuffer(data, np.uint8, math.ceil(width * (length if head & 1 else 1) / 8), at)
-        if head & 1:
+        head, cursor = varint(data, cursor)
+        length, is_packed = divmod(head, 2)
+        length = min(8 * length if is_packed else length, count - done)
+        run = np.frombuffer(data, np.uint8, ceil_div(width * length if is_packed else width, 8), cursor)
+        if is_packed:
             bits = np.unpackbits(run, count=length * width, bitorder="little")
             out[done : done + length] = bits.reshape(length, width) @ (1 << np.arange(width))
         else:
             if (value := int.from_bytes(run, "little")) >> width:
                 raise ValueError("a number of a page is too wide")
             out[done : done + length] = value
-        done, at = done + length, at + len(run)
+        done, cursor = done + length, cursor + len(run)
     return out
 
 
 def _plain_spans(stream: BinaryIO, count: int, end: int) -> Rows:
     """Step over `count` values that each follow their length, and that must fill their page up to `end`."""
-    spans, at = array("q"), stream.tell()
-    for _ in range(min(count, (end - at) // 4)):
-        stream.seek(at)
+    spans, cursor = array("q"), stream.tell()
+    for _ in range(min(count, (end - cursor) // 4)):
+        stream.seek(cursor)
         size = int.from_bytes(stream.read(4), "little")
-        spans.extend((at + 4, size))
-        if (at := at + 4 + size) > end:
+        spans.extend((cursor + 4, size))
+        cursor += 4 + size
+        if cursor > end:
             break
     # Some writers pad a page with a few zeros.
-    stream.seek(min(at, end))
-    if len(spans) != 2 * count or not 0 <= end - at <= 8 or any(stream.read(end - at)):
+    stream.seek(min(cursor, end))
+    if len(spans) != 2 * count or not 0 <= end - cursor <= 8 or any(stream.read(end - cursor)):
         raise ValueError("the values of a page do not fill it")
     return np.array(spans, np.int64).reshape(-1, 2).T
 
@@ -104,7 +105,8 @@ def value_spans(file: File, start: int, size: int, length: int, depth: int) -> R
     dictionary, done, end = spans[:, :0], 0, start
     while done < length:
         header, content = page_header(file, end)
-        kind, end = count_in(header, _KIND), stream.seek(content) + count_in(header, _SIZE)
+        kind, end = count_in(header, _KIND), content + count_in(header, _SIZE)
+        stream.seek(content)
         if end > min(start + size, file.size) or count_in(header, _SIZE) != count_in(header, _UNPACKED_SIZE):
             raise ValueError("a page reaches past its column")
         if _CHECKSUM in header:

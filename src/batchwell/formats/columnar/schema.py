@@ -147,8 +147,10 @@ def _item_feature(feature: Any) -> tuple[Any, int | None]:
     shape = feature.get("shape") if (_type_of(feature) or "").startswith("Array") else None
     if isinstance(shape, list | tuple) and shape:
         item, length = {**feature, "shape": shape[1:]}, shape[0]
+    elif isinstance(feature, dict):
+        item, length = feature.get("feature"), feature.get("length")
     else:
-        item, length = (feature.get("feature"), feature.get("length")) if isinstance(feature, dict) else (None, None)
+        return None, None
     return item, length if type(length) is int and 0 < length < 1 << 31 else None
 
 
@@ -190,7 +192,7 @@ def _leaves(
             declared=_type_of(parent),
             image_mode=mode if isinstance(mode, str) else None,
             sample_rate=rate if type(rate) is int else None,
-            width=int(content != "objects"),
+            width=0 if content == "objects" else 1,
         )
 
 

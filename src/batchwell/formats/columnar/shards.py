@@ -50,7 +50,7 @@ def check_unpacked_size(where: str, size: int) -> None:
 
 
 class Shard(ABC):
-    """A shard has rows in groups, each of which is decoded as a whole. It is picklable and thread-safe."""
+    """Rows in groups, each of which is decoded as a whole. A shard is picklable and thread-safe."""
 
     # What the format calls its groups.
     groups_are: ClassVar[str]
@@ -65,7 +65,7 @@ class Shard(ABC):
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         """Yield a group's rows of the leaf's column in order, in one piece or several. It may lack other leaves."""
 
-    def own_column(self, leaf: Leaf) -> Column | None:
+    def direct_column(self, leaf: Leaf) -> Column | None:
         """Return the leaf's column, if the shard has a truer or quicker way to it than `read`."""
         return None
 
@@ -90,7 +90,8 @@ class Shard(ABC):
         for lengths, array in self._scan(descend, leaf):
             if are_uneven(lengths):
                 return True
-            if (count := count + len(array)) > _PROBED_VALUES:
+            count += len(array)
+            if count > _PROBED_VALUES:
                 break
         return False
 
@@ -167,7 +168,7 @@ class MemoryShard(Shard):
         self.name, self.schema, self.is_mapped, self._batches = name, table.schema, is_mapped, table.to_batches()
         self.lengths = [batch.num_rows for batch in self._batches]
 
-    def own_column(self, leaf: Leaf) -> Column | None:
+    def direct_column(self, leaf: Leaf) -> Column | None:
         values = self._originals.get(str(leaf.steps[0]))
         return PythonValues(values, leaf) if values is not None and leaf.content == "objects" else None
 

@@ -61,18 +61,19 @@ def describe_files(
     results: dict[str, FileShard | DataError] = {}
     paths = list(dict.fromkeys(path for split_paths in layout.splits.values() for path in split_paths))
     with progress("Opening files", len(paths)) as advance:
-        for path, shard in zip(
-            paths, concurrently(shard_at, paths, outer_store(layout.root).files_at_once), strict=True
-        ):
+        shards_or_errors = concurrently(shard_at, paths, outer_store(layout.root).files_at_once)
+        for path, shard in zip(paths, shards_or_errors, strict=True):
             results[path] = shard
             advance(1)
     opened = {path: shard for path, shard in results.items() if not isinstance(shard, DataError)}
     fields = Fields(request, list(opened.values()), layout.features, layout.root)
-    partitions, place_of = _partitions(layout.root, paths), {path: place for place, path in enumerate(paths)}
+    partitions = _partitions(layout.root, paths)
+    place_of = {path: place for place, path in enumerate(paths)}
 
     def table_of(split_paths: list[str]) -> Table:
-        if isinstance(error := next((results[path] for path in split_paths if path not in opened), None), DataError):
-            raise error
+        for path in split_paths:
+            if isinstance(result := results[path], DataError):
+                raise result
         if not split_paths:
             raise DataError(f"none of its files is in {layout.root}. Fetch them.")
         shards = [opened[path] for path in split_paths]
@@ -104,7 +105,8 @@ def describe_in_hand(value: Any, request: Request[Any], originals: Mapping[str, 
 
     `originals` is as for `MemoryShard`.
     """
-    name, parts = f"<{type(value).__name__}>", dict(value) if isinstance(value, Mapping) else {"": value}
+    name = f"<{type(value).__name__}>"
+    parts = dict(value) if isinstance(value, Mapping) else {"": value}
     shards = {split: _shard_in(name, part, originals or {}) for split, part in parts.items()}
     # The paths of images in hand are the user's own, so they may lead anywhere.
     fields = Fields(request, list(shards.values()), {}, root=None)

@@ -45,9 +45,8 @@ def unified(leaves: Sequence[Leaf]) -> list[Leaf] | None:
     Classes are joined by name, in the order in which they first appear.
     """
     # Thousands of shards may share one leaf, which is slow to hash.
-    distinct = list(
-        {(leaf.content, leaf.field): leaf for leaf in {id(leaf): leaf for leaf in leaves}.values()}.values()
-    )
+    by_identity = {id(leaf): leaf for leaf in leaves}
+    distinct = list({(leaf.content, leaf.field): leaf for leaf in by_identity.values()}.values())
     if len(distinct) == 1:
         return list(leaves)
     if len(set(map(_form, distinct))) > 1:
@@ -64,7 +63,8 @@ def unified(leaves: Sequence[Leaf]) -> list[Leaf] | None:
     def converted(leaf: Leaf) -> Leaf:
         stored_classes = leaf.classes if leaf.classes != classes else None
         changed = replace(leaf, content=content, dtype=dtype, classes=classes, stored_classes=stored_classes)
-        changed = changed if shape == leaf.shape else changed.with_shape(shape)
+        if shape != leaf.shape:
+            changed = changed.with_shape(shape)
         return leaf if changed == leaf else replace(changed, is_converted=True)
 
     return list(map(converted, leaves))

@@ -141,6 +141,8 @@ def _places(names: Sequence[str], classes: Classes) -> Rows:
 
 
 def _numbers(array: pa.Array, leaf: Leaf, lengths: list[Rows]) -> Array:
+    """Return the values in the leaf's type, with nulls as NaN or -1. Raise BadValue for one that would change."""
+
     def check(is_bad: Array, cause: str) -> None:
         if is_bad.any():
             raise BadValue(_row_of(int(is_bad.argmax()), lengths), cause)
@@ -181,12 +183,13 @@ def _shaped(flat: Array, leaf: Leaf, lengths: list[Rows]) -> Values:
     count, declared = len(lengths[0]), leaf.list_lengths
     # A row that is null has no values.
     present = lengths[0] > 0
+    may_be_null = leaf.dtype.kind == "f" and None not in declared
     edges, sizes = np.arange(count + 1), []
     for depth, (level, size) in enumerate(zip(lengths, declared, strict=True)):
         counts = np.diff(edges)
-        first = np.append(level, 0)[edges[:-1]] * (counts > 0)
+        first = np.where(counts > 0, np.append(level, 0)[edges[:-1]], 0)
         sizes.append(first if size is None else np.full(count, size))
-        wanted = sizes[-1] * present if leaf.dtype.kind == "f" and None not in declared else sizes[-1]
+        wanted = np.where(present, sizes[-1], 0) if may_be_null else sizes[-1]
         if (differing := level != np.repeat(wanted, counts)).any():
             cause = f"the value is null, or its lists differ in length, so it has no shape {leaf.shape}. {_AS_TEXT}"
             raise BadValue(_row_of(int(differing.argmax()), lengths[:depth]), cause)

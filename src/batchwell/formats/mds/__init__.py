@@ -1,4 +1,8 @@
-"""Reads the MDS shards of Mosaic's streaming library, as their `index.json` lists them. Nothing is unpickled."""
+"""Reads the MDS shards of Mosaic's streaming library, as their `index.json` lists them. Nothing is unpickled.
+
+This module finds the shards, `index` reads their entries, `shards` fetches samples, and `encodings` makes fields of
+their columns. Of the formats, this package imports only `api`, `columns` and `layout`.
+"""
 
 from __future__ import annotations
 
@@ -44,12 +48,13 @@ def _unlisted(path: str) -> DataError:
 
 def _entry_of(path: str) -> ShardEntry:
     """Return what the nearest index says of a shard."""
-    shard, folder = _SHARD.fullmatch(path), path
-    while shard and folder != (folder := os.path.dirname(folder)):
+    shard, child, folder = _SHARD.fullmatch(path), path, os.path.dirname(path)
+    while shard and folder != child:
         if _is_index(index := os.path.join(folder, INDEX)):
             if entry := read_index(index).get(shard[1]):
                 return entry
             break
+        child, folder = folder, os.path.dirname(folder)
     raise _unlisted(path)
 
 
@@ -67,7 +72,8 @@ def _entries_in(folder: str) -> list[ShardEntry]:
         if not is_below_index(name):
             raise _unlisted(os.path.join(folder, name))
     highest = [name for name in names if os.path.basename(name) == INDEX and not is_below_index(os.path.dirname(name))]
-    paths, at_once = [os.path.join(folder, name) for name in highest], folder_in_store(folder)[0].files_at_once
+    paths = [os.path.join(folder, name) for name in highest]
+    at_once = folder_in_store(folder)[0].files_at_once
     return [entry for index in concurrently(read_index, paths, at_once) for entry in index.values()]
 
 
@@ -93,8 +99,8 @@ def describe_together(locations: Sequence[Location], request: Request[Options]) 
     from batchwell.formats.mds.encodings import sample_columns
     from batchwell.formats.mds.shards import MdsShards
 
-    given = paths_of(locations, "mds")
-    entries = {entry.plain.path: entry for some in map(_entries_at, locations, given) for entry in some}
+    paths = paths_of(locations, "mds")
+    entries = {entry.plain.path: entry for listed in map(_entries_at, locations, paths) for entry in listed}
 
     def open_splits(splits: Mapping[str, list[str]]) -> Callable[[str], Table]:
         def table_of(split: str) -> Table:
@@ -103,4 +109,4 @@ def describe_together(locations: Sequence[Location], request: Request[Options]) 
 
         return table_of
 
-    return source_of_shards(given, list(entries), "mds", open_splits)
+    return source_of_shards(paths, list(entries), "mds", open_splits)

@@ -61,12 +61,12 @@ class _Stored(RecordColumn):
         """With `lends`, the bytes are views of the batch's samples, for a wrapper that only reads them."""
         name, encoding, _ = shards.columns[place]
         super().__init__(shards, field, f"{name} {encoding}", shards.record_bytes)
-        self._samples, self._place, self._name = shards, place, name
+        self._mds, self._place, self._name = shards, place, name
         # A small value would keep all of its sample in memory.
         self._lends = lends and 4 * self.row_bytes() > self.record_bytes
 
     def read_part(self, rows: Rows, context: ReadContext) -> Values:
-        data, edges = self._samples.values(rows, context)
+        data, edges = self._mds.values(rows, context)
         starts, stops = edges[:, self._place], edges[:, self._place + 1]
         if size := self.fixed_bytes:
             # Every run of `size` bytes is a row of this view.
@@ -76,10 +76,10 @@ class _Stored(RecordColumn):
         return views if self._lends else [np.frombuffer(bytearray(view.data), np.uint8) for view in views]
 
     def row_bytes(self) -> int:
-        sizes = [column.size for column in self._samples.columns]
+        sizes = [column.size for column in self._mds.columns]
         rest = self.record_bytes - sum(filter(None, sizes))
         # Nothing tells how the columns that vary share a sample, and text is seldom the large one.
-        is_small = sizes.count(None) > 1 and self._samples.columns[self._place].encoding.startswith(("str", "json"))
+        is_small = sizes.count(None) > 1 and self._mds.columns[self._place].encoding.startswith(("str", "json"))
         return self.fixed_bytes or max(1, min(rest, _GUESSED_TEXT_BYTES) if is_small else rest)
 
     def locate(self, row: int) -> str:
@@ -91,7 +91,7 @@ class _Decoded(Parsed):
 
     def __init__(self, base: Column, field: Field, decode: Callable[[Bytes], object], settings: object = None) -> None:
         super().__init__(base, field)
-        self._decode, self._described = decode, repr(settings)
+        self._decode, self._settings = decode, repr(settings)
 
     def parse(self, sample: Any) -> object:
         try:
@@ -100,7 +100,7 @@ class _Decoded(Parsed):
             raise ValueError(f"the value is not as its encoding says ({error}). {RESTORE}") from None
 
     def cache_key(self) -> str:
-        return f"{super().cache_key()} {self._described}"
+        return f"{super().cache_key()} {self._settings}"
 
 
 def _spelt_integer(data: Bytes) -> np.int64:
@@ -117,8 +117,9 @@ def _json(data: Bytes) -> object:
 
 def _array(dtype: DType | None, field: Field | None, data: Bytes) -> Array:
     """Return an array that starts with its shape, and before that with its type unless `dtype` is declared."""
-    content, start = data.data, int(dtype is None)
-    dtype = np.dtype(_TYPE_CODES[content[0]]) if dtype is None else dtype
+    content, start = data.data, 0
+    if dtype is None:
+        dtype, start = np.dtype(_TYPE_CODES[content[0]]), 1
     rank, width = divmod(content[start], 4)
     shape = struct.unpack_from(f"<{rank}{'BHIQ'[width]}", content, start + 1)
     values = content[start + 1 + (rank << width) :]
@@ -132,7 +133,8 @@ def _array(dtype: DType | None, field: Field | None, data: Bytes) -> Array:
 def _pil_parts(data: Bytes) -> tuple[str, tuple[int, int], Bytes]:
     """Return the mode, the width and height, and the raw pixels of an image that is stored as Pillow holds it."""
     width, height, mode_size = _PIL_HEADER.unpack_from(data.data)
-    mode, pixels = data[_PIL_HEADER.size :][:mode_size].tobytes().decode("ascii"), data[_PIL_HEADER.size + mode_size :]
+    pixel_start = _PIL_HEADER.size + mode_size
+    mode, pixels = data[_PIL_HEADER.size : pixel_start].tobytes().decode("ascii"), data[pixel_start:]
     dtype, bands = ("u1", ()) if mode == "1" else _PIL_MODES[mode]
     row_bytes = (width + 7) // 8 if mode == "1" else width * math.prod(bands) * np.dtype(dtype).itemsize
     if len(pixels) != height * row_bytes:
@@ -169,13 +171,14 @@ def _pil_pixels(wanted: str | None, max_pixels: int, field: Field | None, data: 
 
 def _first(base: Column, decode: Callable[[Bytes], Any]) -> Any:
     """Return the first of a column's values that decodes, or raise the error of its first row."""
-    column = _Decoded(base, OBJECTS, decode)
-    batches = sound_first_rows(column.read, min(len(base), _PROBED_ROWS))
     if not len(base):
         raise DataError(
             f"{base.paths()[0]}: there is no sample to tell the type of a column. Leave it out with fields=."
         )
-    return (batches or [column.read(np.zeros(1, np.int64), ReadContext())])[0][0]
+    column = _Decoded(base, OBJECTS, decode)
+    if batches := sound_first_rows(column.read, min(len(base), _PROBED_ROWS)):
+        return batches[0][0]
+    return column.read(np.zeros(1, np.int64), ReadContext())[0]
 
 
 def _pil_column(base: Column, request: Request[ImageOptions], name: str) -> Column:
@@ -193,7 +196,7 @@ def _pil_column(base: Column, request: Request[ImageOptions], name: str) -> Colu
 def _image_list(encoding: str, options: ImageOptions, data: Bytes) -> list[Array]:
     """Return the images of a value that has their count, the size of each, and the images."""
     # A "list" starts with four spare bytes.
-    start = 4 * encoding.startswith("list")
+    start = 4 if encoding.startswith("list") else 0
     (count,) = struct.unpack_from("<I", data.data, start)
     edges = list(itertools.accumulate([start + 4 + 4 * count, *struct.unpack_from(f"<{count}I", data.data, start + 4)]))
     if edges[-1] != len(data):
@@ -223,13 +226,15 @@ def _fixed_field(encoding: str) -> Field | None:
     if encoding == "int" or encoding in _TYPE_CODES.values():
         return Field(np.dtype("int64" if encoding == "int" else encoding), ())
     array = _ARRAY.fullmatch(encoding)
-    return (
-        Field(np.dtype(array["type"]), tuple(map(int, array["shape"].split(",")))) if array and array["shape"] else None
-    )
+    if array and array["shape"]:
+        return Field(np.dtype(array["type"]), tuple(map(int, array["shape"].split(","))))
+    return None
 
 
 def _column(shards: MdsShards, place: int, request: Request[ImageOptions]) -> Column:
-    (name, encoding, size), lent = shards.columns[place], _Stored(shards, place, lends=True)
+    """Return the column at `place` among those of the shards, as its encoding says."""
+    name, encoding, size = shards.columns[place]
+    lent = _Stored(shards, place, lends=True)
     if field := _fixed_field(encoding):
         column = _Stored(shards, place, field)
         if not size or size != column.fixed_bytes:

@@ -87,15 +87,16 @@ def _read(path: str) -> dict[str, ShardEntry]:
     text = read_small(path, _LARGEST_INDEX)
     try:
         index = json.loads(text)
-        kinds = {(index["version"], shard["format"]) for shard in index["shards"]} - {(2, "mds")}
-        entries = [] if kinds else [_entry(os.path.dirname(path), shard) for shard in index["shards"]]
+        other_kinds = {(index["version"], shard["format"]) for shard in index["shards"]} - {(2, "mds")}
+        entries = [] if other_kinds else [_entry(os.path.dirname(path), shard) for shard in index["shards"]]
         by_path = {entry.plain.path: entry for entry in entries}
         if len(by_path) < len(entries):
             raise ValueError("it lists a shard twice")
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise DataError(f"{path}: cannot read the index: {cause}. Restore the file from its source.") from error
-    for version, kind in kinds:
+    if other_kinds:
+        version, kind = other_kinds.pop()
         raise DataError(
             f"{path}: it lists shards of the format {kind!r} in version {version!r}, and only version 2 of 'mds' is "
             "read. Write them again with MDSWriter."

@@ -85,6 +85,10 @@ def _decompressed(stored: Bytes, entry: ShardEntry) -> Bytes:
     return room[:size]
 
 
+def _described_columns(entry: ShardEntry) -> str:
+    return listing(f"{column.name}: {column.encoding}" for column in entry.columns)
+
+
 class MdsShards(Shards):
     """Shards that have the same `columns`. One that is compressed is a single piece."""
 
@@ -95,7 +99,7 @@ class MdsShards(Shards):
         self._entries, self.columns = entries, entries[0].columns
         for entry in entries:
             if entry.columns != self.columns:
-                ours, theirs = (listing(f"{c.name}: {c.encoding}" for c in one.columns) for one in (entry, entries[0]))
+                ours, theirs = _described_columns(entry), _described_columns(entries[0])
                 raise DataError(
                     f"{entry.plain.path}: the columns are {ours}, but {entries[0].plain.path} has {theirs}. Open each "
                     "folder by itself, and join them with batchwell.concat."
@@ -105,7 +109,10 @@ class MdsShards(Shards):
         )
         files, self._are_compressed = zip(*map(_stored_file, entries), strict=True)
         lengths = [entry.length for entry in entries]
-        groups = [max(1, length * is_one) for length, is_one in zip(lengths, self._are_compressed, strict=True)]
+        groups = [
+            max(1, length) if is_compressed else 1
+            for length, is_compressed in zip(lengths, self._are_compressed, strict=True)
+        ]
         super().__init__(files, lengths, groups)
         self.unpacked_bytes = sum(entry.plain.size for entry in entries)
         self._has_compressed = any(self._are_compressed)
@@ -113,7 +120,7 @@ class MdsShards(Shards):
     def _read_edges(self, shard: int) -> Rows:
         file, entry = self.files[shard], self._entries[shard]
         if self._are_compressed[shard]:
-            return np.array([0, file.size][: 1 + bool(entry.length)], np.int64)
+            return np.array([0, file.size] if entry.length else [0], np.int64)
         return _sample_edges(np.frombuffer(file.read(0, 4 * (entry.length + 2)), np.uint8), entry, file.path)
 
     def read(self, rows: Rows, context: ReadContext) -> RecordBytes:
@@ -124,7 +131,8 @@ class MdsShards(Shards):
             return RecordBytes(self._fetch(pieces, context), *spans)
         samples = bytearray()
         for piece, shard in enumerate(pieces.shards.tolist()):
-            content, wanted = self._fetch(pieces.part(piece, piece + 1), context), slice(*pieces.entries[piece:][:2])
+            content = self._fetch(pieces.part(piece, piece + 1), context)
+            wanted = slice(pieces.entries[piece], pieces.entries[piece + 1])
             edges = np.array([0, len(content)])
             if self._are_compressed[shard]:
                 with context.decoding():

@@ -14,7 +14,7 @@ from batchwell.formats.columns.labels import MISSING_MARKS, is_missing
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.tables.part import is_string, shown
 
-_SAMPLED_CELLS = 32
+SAMPLED_CELLS = 32
 _GROUPING = "\u00a0\u202f\u2009'\u2019"
 _OTHER_MARK = {".": ",", ",": "."}
 _NUMBER = {
@@ -53,13 +53,18 @@ class BadCell(Exception):
         return Refusal(where, f"{shown(cells[self.row].as_py())} in {name!r} {self.problem} {fix}", choices)
 
 
+def sampled_places(length: int) -> list[int]:
+    """Return a few places at even steps from the first to the last of `length` cells."""
+    count = min(length, SAMPLED_CELLS)
+    return [step * (length - 1) // max(1, count - 1) for step in range(count)]
+
+
 def sample_of(cells: pa.Array) -> list[str]:
     """Return a few cells from all over a column of text or whole numbers, without blanks. Any other gives none."""
     if not (is_string(cells.type) or pa.types.is_integer(cells.type)):
         return []
     filled = pc.indices_nonzero(cells.is_valid()).to_numpy() if cells.null_count else range(len(cells))
-    count = min(len(filled), _SAMPLED_CELLS)
-    rows = [filled[step * (len(filled) - 1) // max(1, count - 1)] for step in range(count)]
+    rows = [filled[place] for place in sampled_places(len(filled))]
     return [str(cell) for cell in cells.take(pa.array(rows, "int64")).to_pylist() if cell != ""]
 
 
@@ -68,7 +73,8 @@ def decimal_marks(samples: Iterable[list[str]], separator: str | None) -> dict[s
     evident: set[str] = set()
     for sample in samples:
         fitting = [mark for mark, is_number in _IS_NUMBER.items() if all(map(is_number, sample))]
-        evident.update(fitting if len(fitting) == 1 else ())
+        if len(fitting) == 1:
+            evident.update(fitting)
     if evident == {","}:
         # In a file of commas "1,2" may be tags, and a workbook spells the numbers that it stores with a point.
         return {",": ","} if separator in (",", None) else {",": ",", ".": ","}
@@ -109,6 +115,18 @@ def _check_is_text(cells: pa.Array, fits: pa.Array) -> None:
         raise BadCell(cells.is_valid(), "is a number with a unit.")
 
 
+def _mark_by_table(cells: pa.Array, marks: dict[str, str]) -> str:
+    """Return the decimal mark of a column that reads as numbers with either, from the table's `marks`."""
+    mark = "."
+    for written in ".,":
+        if (is_marked := pc.match_substring(cells, written)).true_count:
+            if written not in marks:
+                choices: list[Choice] = [({"decimal": mark}, f"{mark!r} starts the decimals") for mark in ",."]
+                raise BadCell(is_marked, "is ambiguous: its mark may start the decimals or group thousands.", choices)
+            mark = marks[written]
+    return mark
+
+
 def _numbers(cells: pa.Array, marks: dict[str, str], has_ids: bool) -> pa.Array | None:
     """Return numbers in any spelling, or None for a column of text."""
     if pc.string_is_ascii(cells).false_count:
@@ -121,13 +139,7 @@ def _numbers(cells: pa.Array, marks: dict[str, str], has_ids: bool) -> pa.Array 
     if not fitting:
         _check_is_text(cells, max(fits.values(), key=lambda fit: fit.true_count))
         return None
-    mark = fitting[0]
-    for written in ".," if len(fitting) > 1 else "":
-        if (is_marked := pc.match_substring(cells, written)).true_count:
-            if written not in marks:
-                choices: list[Choice] = [({"decimal": mark}, f"{mark!r} starts the decimals") for mark in ",."]
-                raise BadCell(is_marked, "is ambiguous: its mark may start the decimals or group thousands.", choices)
-            mark = marks[written]
+    mark = fitting[0] if len(fitting) == 1 else _mark_by_table(cells, marks)
     plain = pc.replace_substring_regex(cells, f"^[+]|[{_OTHER_MARK[mark]}']", "")
     plain = pc.replace_substring(plain, ",", ".")
     is_whole = pc.match_substring_regex(plain, r"^-?\d+$")
@@ -166,9 +178,8 @@ def as_dates(cells: pa.Array, sample: list[str], order: str | None) -> pa.Array 
     readings = []
     for day in _DAY_FORMATS:
         forms = [day + time for time in _TIME_FORMATS]
-        if forms := [
-            form for form in forms if pc.strptime(dated, form, "us", error_is_null=True).null_count < len(dated)
-        ]:
+        forms = [form for form in forms if pc.strptime(dated, form, "us", error_is_null=True).null_count < len(dated)]
+        if forms:
             times = pc.coalesce(*(pc.strptime(cells, form, "us", error_is_null=True) for form in forms))
             readings.append(times.cast(pa.date32()) if forms == [day] else times)
     if not readings:

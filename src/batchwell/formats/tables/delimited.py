@@ -55,7 +55,8 @@ def _pieces(data: bytes, start: int) -> list[memoryview]:
 
 def _parse(data: bytes, start: int, width: int, separator: str, has_quotes: bool, blanks: list[str]) -> list[pa.Array]:
     """Return the columns as tidy text, with a null for each of the `blanks` that is not in quotes."""
-    names, has_quotes = list(map(str, range(width))), has_quotes and data.find(b'"', start) >= 0
+    names = list(map(str, range(width)))
+    has_quotes = has_quotes and data.find(b'"', start) >= 0
     block_size = _BLOCK_BYTES if has_quotes else min(_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN * max(width, 64))
 
     def parse(piece: memoryview) -> pa.Table:
@@ -63,7 +64,9 @@ def _parse(data: bytes, start: int, width: int, separator: str, has_quotes: bool
         return pa.csv.read_csv(
             pa.BufferReader(piece),
             pa.csv.ReadOptions(use_threads=False, block_size=block_size, column_names=names),
-            pa.csv.ParseOptions(delimiter=separator, quote_char=has_quotes and '"', newlines_in_values=has_quotes),
+            pa.csv.ParseOptions(
+                delimiter=separator, quote_char='"' if has_quotes else False, newlines_in_values=has_quotes
+            ),
             pa.csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(names, pa.string()),
@@ -88,7 +91,8 @@ def _tidied(cells: pa.Array) -> pa.Array:
     # As signed bytes, control characters and all that are not ASCII come before the space.
     if np.frombuffer(cells.buffers()[2], np.int8).min(initial=127) <= ord(" "):
         cells = pc.utf8_trim_whitespace(cells)
-        cells = pc.replace_substring_regex(cells, "\r\n?", "\n") if _has_line_ends(cells) else cells
+        if _has_line_ends(cells):
+            cells = pc.replace_substring_regex(cells, "\r\n?", "\n")
     edges = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1)
     is_blank = edges[1:] == edges[:-1]
     return pc.if_else(is_blank, None, cells) if np.count_nonzero(is_blank) > cells.null_count else cells
@@ -143,19 +147,21 @@ def _read_columns(file: TextFile, header: Header, separator: str, has_quotes: bo
         arrays = _parse(_rewritten(rows, header, file.name), 0, width, ",", True, [""])
     elif b'"' in file.data and any(map(_has_line_ends, arrays)):
         # This raises if a stray quote made one cell of several lines.
-        sum(1 for _ in rows)
+        for _ in rows:
+            pass
     if width > 1 and all(cells.null_count for cells in arrays):
         is_filled = functools.reduce(pc.or_, map(pc.is_valid, arrays))
-        arrays = [cells.filter(is_filled) for cells in arrays] if is_filled.false_count else arrays
+        if is_filled.false_count:
+            arrays = [cells.filter(is_filled) for cells in arrays]
     return arrays
 
 
-def _check_is_table(name: str, head: list[NumberedRow], rows: HeaderFinder, separator: str) -> None:
+def _check_is_table(name: str, head: list[NumberedRow], header_finder: HeaderFinder, separator: str) -> None:
     """Raise DataError for text that shows no sign of being a table. Any lines of words would parse as one."""
     width = len(head[-1][1])
-    has_numbers = len(rows.number_columns) >= (min(width, 8) if separator == " " else 1)
+    has_numbers = len(header_finder.number_columns) >= (min(width, 8) if separator == " " else 1)
     has_heading = any(is_path_heading(cell) for _, cells in head for cell in cells[: 1 if separator == " " else None])
-    if not (has_numbers or has_heading or rows.image_columns):
+    if not (has_numbers or has_heading or header_finder.image_columns):
         raise DataError(
             f"{name}: the content is not recognised. If it is a table, pass its separator=. If it names images, pass "
             "their folder as root=. For a row from each line of plain text, pass format='text'. For a file of bare "
@@ -165,24 +171,26 @@ def _check_is_table(name: str, head: list[NumberedRow], rows: HeaderFinder, sepa
 
 def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is_list: bool) -> Part:
     """Return the table or list in a text file. With `is_list`, it has no header unless the options give one."""
-    given = options.header if options.header is not None or not is_list else False
-    start = given if isinstance(given, int) and given else 1
+    header_option = False if is_list and options.header is None else options.header
+    start = header_option if isinstance(header_option, int) and header_option else 1
     lines = file.first_lines()
-    lines = lines if lines and EXCEL_HINT.fullmatch(lines[0]) else file.first_lines(start)
+    if not (lines and EXCEL_HINT.fullmatch(lines[0])):
+        lines = file.first_lines(start)
     if not lines:
         raise NoRows(file.name)
-    may_be_list = not given and options.separator in (None, " ", "\t", ",", ";")
-    if may_be_list and lists.starts_with_paths(file, finder, options, need_extension=given is None):
+    may_be_list = not header_option and options.separator in (None, " ", "\t", ",", ";")
+    if may_be_list and lists.starts_with_paths(file, finder, options, need_extension=header_option is None):
         return lists.read_list(file, finder, options)
     is_named = file.name.lower().endswith(DELIMITED_SUFFIXES)
     separator = options.separator or text_file.find_separator(lines, finder.has if is_named else None) or " "
     has_quotes = _has_quotes(file, separator)
     head = list(itertools.islice(file.rows(separator, has_quotes, start), HEAD_ROWS))
-    head = list(_with_whole_paths(iter(head))) if separator == " " else head
-    rows = HeaderFinder(head, finder, file.name, "line")
-    if not (is_named or given is not None or options.separator or options.root or options.path_column):
-        _check_is_table(file.name, head, rows, separator)
-    header = rows.header(given)
+    if separator == " ":
+        head = list(_with_whole_paths(iter(head)))
+    header_finder = HeaderFinder(head, finder, file.name, "line")
+    if not (is_named or header_option is not None or options.separator or options.root or options.path_column):
+        _check_is_table(file.name, head, header_finder, separator)
+    header = header_finder.header(header_option)
     if may_be_list and not any(header.headings) and lists.starts_with_paths(file, finder, options):
         return lists.read_list(file, finder, options)
     body = [cells for line, cells in head if line >= header.first_line]
@@ -195,6 +203,6 @@ def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is
         numbered = itertools.islice(file.rows(separator, has_quotes, header.first_line), row, None)
         return f"line {next(numbered, (header.first_line + row,))[0]}"
 
-    if separator == " " and given is None and len(head[0][1]) == 1 and head[0][0] < header.first_line:
+    if separator == " " and header_option is None and len(head[0][1]) == 1 and head[0][0] < header.first_line:
         lists.check_count(head[0][1][0], len(arrays[0]), f"{file.name}, line {head[0][0]}")
     return headed_part(file.name, header, arrays, place, separator)

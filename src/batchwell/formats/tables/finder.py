@@ -102,7 +102,10 @@ class ImageFinder:
         wrapper = wrapper_in_archive(self.root)
         return ["", os.path.basename(wrapper) + "/"] if wrapper else [""]
 
-    def _list(self, prefix: str) -> _Folder:
+    def _folder(self, prefix: str) -> _Folder:
+        """Return the listing of the folder that names start with. Each is made once."""
+        if prefix in self._folders:
+            return self._folders[prefix]
         is_confined = self._is_confined or not os.path.isdir(self.root)
         # Lists are often written to be appended to a root, and so start with a slash.
         spellings = [""] if prefix == "/" else [*_spellings(prefix), prefix.lstrip("/")]
@@ -115,19 +118,20 @@ class ImageFinder:
     @functools.cached_property
     def _sound_folders(self) -> list[_Folder]:
         """The folders in which collections of sound keep the files that their tables name without a folder."""
-        top = self._folders.get("") or self._list("")
+        top = self._folder("")
         prefixes = [f"{name}/" for name in _SOUND_FOLDERS if name in top.folders]
         if os.path.basename(self.root) == "meta":
             prefixes.append("../audio/")
-        return [folder for folder in map(self._list, prefixes) if any(map(_is_recording, folder.files))]
+        return [folder for folder in map(self._folder, prefixes) if any(map(_is_recording, folder.files))]
 
     def matches(self, name: str) -> list[str]:
         """Return the paths from `root` of the files that `name` may stand for."""
         cut = name.rfind("/") + 1
-        folder, base = self._folders.get(name[:cut]) or self._list(name[:cut]), name[cut:]
+        folder, base = self._folder(name[:cut]), name[cut:]
         if base in folder.files:
             return [folder.prefix + base]
-        if (files := folder.matches(base)) or cut:
+        files = folder.matches(base)
+        if files or cut:
             return [folder.prefix + file for file in files]
         return [inner.prefix + file for inner in self._sound_folders for file in inner.matches(base)]
 
@@ -141,7 +145,7 @@ class ImageFinder:
     def has_images_at_top(self) -> bool:
         """Whether a name without a folder could be that of an image."""
         try:
-            return (self._folders.get("") or self._list("")).may_have_images or bool(self._sound_folders)
+            return self._folder("").may_have_images or bool(self._sound_folders)
         except (PermissionError, Denied):
             return False
 
@@ -209,8 +213,8 @@ def root_of(home: str | None, root: object) -> str:
         return home
     if not isinstance(root, str | os.PathLike):
         raise TypeError(f"root must be the path of the folder that holds the images, not {root!r}.")
-    given = os.path.expanduser(os.fspath(root))
+    path = os.path.expanduser(os.fspath(root))
     for start in (os.getcwd(), home):
-        if is_folder(folder := joined(start, given)):
+        if is_folder(folder := joined(start, path)):
             return normalised(folder) if is_url(folder) else str(Path(folder))
-    raise DataError(f"{absolute(given)}: no such folder. Pass the folder that holds the images as root=.")
+    raise DataError(f"{absolute(path)}: no such folder. Pass the folder that holds the images as root=.")

@@ -67,8 +67,10 @@ class HeaderFinder:
         self._width = Counter(map(len, reversed(self._body))).most_common(1)[0][0]
         columns = list(itertools.zip_longest(*self._body, fillvalue=""))
         self._filled_width = sum(map(any, columns))
+        # What tells whether a cell fits, for each column of numbers or images.
         self._tests: dict[int, Callable[[str], object]] = {}
-        self.number_columns, self.image_columns = list[int](), list[int]()
+        self.number_columns: list[int] = []
+        self.image_columns: list[int] = []
 
         def names_image(cell: str) -> bool:
             return is_media_name(cell) or finder.has(cell)
@@ -89,7 +91,9 @@ class HeaderFinder:
     def _fit(self, cells: list[str]) -> list[bool]:
         """Tell for each filled cell above numbers or images whether it is one of them."""
         tests = self._tests.items()
-        return [bool(test(cells[at])) for at, test in tests if at < len(cells) and not is_missing(cells[at])]
+        return [
+            bool(test(cells[place])) for place, test in tests if place < len(cells) and not is_missing(cells[place])
+        ]
 
     def _is_title(self, cells: list[str]) -> bool:
         if _is_comment(cells):
@@ -98,7 +102,8 @@ class HeaderFinder:
         filled = 1 + sum(map(bool, cells[1:]))
         if 2 * filled > self._filled_width or self._width == 1:
             return False
-        return not (len(cells) == self._width and any(fit := self._fit(cells)) and all(fit))
+        fit = self._fit(cells)
+        return not (len(cells) == self._width and fit and all(fit))
 
     def _is_data(self, cells: list[str]) -> bool:
         fit = self._fit(cells)
@@ -106,7 +111,8 @@ class HeaderFinder:
 
     def _refusal(self, line: int, cells: list[str]) -> Refusal:
         cause = f"{listing(cells, 4)} could be the header or a row."
-        cause += " If it is a row, its image is missing." if self.image_columns else ""
+        if self.image_columns:
+            cause += " If it is a row, its image is missing."
         choices: list[Choice] = [({"header": line}, "takes it for the header"), ({"header": False}, "for a row")]
         return Refusal(f"{self._where}, {self._unit} {line}", cause, choices)
 
@@ -132,18 +138,20 @@ class HeaderFinder:
 
     def _is_header_of_words(self, line: int, cells: list[str]) -> bool:
         """Tell whether a row that does not fit the data, or has nothing to fit, is its header."""
-        above_numbers = (cells[at] for at in self.number_columns if at < len(cells))
+        above_numbers = (cells[place] for place in self.number_columns if place < len(cells))
         if _usual_headings(cells) or any(not (is_missing(cell) or NUMERIC.fullmatch(cell)) for cell in above_numbers):
             return True
-        for at in (at for at in self.image_columns if at < len(cells)):
-            cell, names = cells[at], [row[at] for row in self._body if at < len(row)]
+        for place in (place for place in self.image_columns if place < len(cells)):
+            cell, names = cells[place], [row[place] for row in self._body if place < len(row)]
             # A row whose image is missing would have the extension or the digits that the other names have.
             marks = [mark for mark in ("[.]", "[0-9]") if all(re.search(mark, name) for name in names)]
             if cell in ("", "0") or not all(re.search(mark, cell) for mark in marks):
                 return True
             raise self._refusal(line, cells)
         below = [row for number, row in self._head if number > line and row != cells]
-        if not any(cells) or any(cell and row[at : at + 1] == [cell] for row in below for at, cell in enumerate(cells)):
+        if not any(cells) or any(
+            cell and row[place : place + 1] == [cell] for row in below for place, cell in enumerate(cells)
+        ):
             return False
         if below[:1] == [[""]] or (_is_prose(cells) and _is_prose([cell for row in below for cell in row])):
             raise self._refusal(line, cells)
@@ -154,7 +162,8 @@ class HeaderFinder:
         levels = [cells for _, cells in itertools.takewhile(lambda row: not row[1][0], self._head)]
         if not 2 <= len(levels) <= min(4, len(self._head) - 2) or not any(self._head[len(levels) + 1][1][1:]):
             return None
-        names = list(itertools.takewhile(bool, cells := self._head[len(levels)][1]))
+        cells = self._head[len(levels)][1]
+        names = list(itertools.takewhile(bool, cells))
         if any(cells[len(names) :]) or any(levels[0][: len(names)]) or self._is_data(levels[0]):
             return None
         words = [""] * len(levels)
@@ -176,34 +185,43 @@ class HeaderFinder:
         line, cells = max(above, key=lambda row: (sum(map(bool, row[1][1:])), _usual_headings(row[1])))
         return line if self._is_header_of_words(line, cells) else None
 
-    def header(self, given: int | Sequence[str] | None) -> Header:
+    def header(self, option: int | Sequence[str] | None) -> Header:
         """Return the header that the option `header` gives, or else the one that is found."""
-        if given is None and (header := self._pandas_header()):
+        if option is None and (header := self._pandas_header()):
             check_names(header.names, self._where)
             return header
-        line = self.find() if given is None else given
+        line = self.find() if option is None else option
         if isinstance(line, int) and line:
-            rows = [row for row in self._head if row[0] >= line]
-            if not rows or rows[0][0] != line:
-                cause = f"header={line} points at a blank {self._unit}. They count from 1, blank ones included."
-                raise Refusal(self._where, cause, [({"header": None}, "looks for the header")])
-            if len(rows) == 1:
-                raise NoRows(f"{self._where}, {self._unit} {line}", *rows[0][1])
-            header = Header([rows[0][1][0].removeprefix("# "), *rows[0][1][1:]], rows[1][0])
+            header = self._header_on(line)
         else:
-            # Without a header, nothing but comments and a lone title or count is left out.
-            rows = [row for row in self._head if not _is_comment(row[1])] or self._head
-            line, cells = rows[1] if len(rows) > 1 and len(rows[0][1]) == 1 < self._width else rows[0]
-            names = list(given) if isinstance(given, Sequence) else []
-            if names and not len(cells) >= len(names) > max((at for at, cell in enumerate(cells) if cell), default=0):
-                raise DataError(
-                    f"{self._where}: header= has {len(names)} names, but {self._unit} {line} has {len(cells)} cells. "
-                    "Give a name for each."
-                )
-            is_list = not names and len(cells) == 2 and self.image_columns[:1] == [0]
-            header = Header(names + [""] * (len(cells) - len(names)), line, is_list)
+            header = self._without_header(list(option) if isinstance(option, Sequence) else [])
+            line = header.first_line
         check_names(header.names, f"{self._where}, {self._unit} {line}")
         return header
+
+    def _header_on(self, line: int) -> Header:
+        rows = [row for row in self._head if row[0] >= line]
+        if not rows or rows[0][0] != line:
+            cause = f"header={line} points at a blank {self._unit}. They count from 1, blank ones included."
+            raise Refusal(self._where, cause, [({"header": None}, "looks for the header")])
+        headings = rows[0][1]
+        if len(rows) == 1:
+            raise NoRows(f"{self._where}, {self._unit} {line}", *headings)
+        return Header([headings[0].removeprefix("# "), *headings[1:]], rows[1][0])
+
+    def _without_header(self, names: list[str]) -> Header:
+        """Return a header of `names`, if any. Only comments and a lone title or count above the rows are left out."""
+        rows = [row for row in self._head if not _is_comment(row[1])] or self._head
+        has_title = len(rows) > 1 and len(rows[0][1]) == 1 < self._width
+        line, cells = rows[1] if has_title else rows[0]
+        last_filled = max((place for place, cell in enumerate(cells) if cell), default=0)
+        if names and not last_filled < len(names) <= len(cells):
+            raise DataError(
+                f"{self._where}: header= has {len(names)} names, but {self._unit} {line} has {len(cells)} cells. "
+                "Give a name for each."
+            )
+        is_list = not names and len(cells) == 2 and self.image_columns[:1] == [0]
+        return Header(names + [""] * (len(cells) - len(names)), line, is_list)
 
 
 def _usual_headings(cells: list[str]) -> bool:

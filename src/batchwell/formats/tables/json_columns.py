@@ -87,7 +87,7 @@ class JsonShard(Shard):
         self._row, self._sizes, self._is_sound = summary.row, summary.sizes, summary.is_sound
         self._leaves_in_use: list[Leaf] = []
 
-    def own_column(self, leaf: Leaf) -> JsonColumn:
+    def direct_column(self, leaf: Leaf) -> JsonColumn:
         self._leaves_in_use.append(leaf)
         return self._column(leaf)
 

@@ -13,6 +13,7 @@ from batchwell._native.arrays import ceil_div
 from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
 from batchwell.formats.columnar.fields import Fields
+from batchwell.formats.tables.cell_types import SAMPLED_CELLS
 from batchwell.formats.tables.finder import ImageFinder, root_of
 from batchwell.formats.tables.json_columns import JsonShard
 from batchwell.formats.tables.json_types import Summary, summarise, too_many_keys
@@ -24,8 +25,6 @@ from batchwell.formats.tables.placing import by_split, name_of
 from batchwell.formats.tables.records import RecordFile, Records, open_files, without_bad_rows
 from batchwell.formats.tables.roles import Roles
 from batchwell.formats.tables.text_file import NoRows
-
-_SAMPLED_CELLS = 32
 
 
 def _merged_summary(name: str, files: Mapping[str, RecordFile]) -> tuple[Summary, dict[str, set[str]]]:
@@ -62,7 +61,7 @@ def describe_json(locations: Sequence[Location], request: Request[TextOptions]) 
 
     def sample(key: str) -> list[str]:
         cells = summary.samples.get(key, []) if kinds.get(key) in (pa.string(), pa.int64()) else []
-        return cells[:: max(1, ceil_div(len(cells), _SAMPLED_CELLS))]
+        return cells[:: max(1, ceil_div(len(cells), SAMPLED_CELLS))]
 
     # A table's images are looked for from its own folder.
     finder_at = functools.cache(lambda folder: ImageFinder(root_of(folder, options.root)))

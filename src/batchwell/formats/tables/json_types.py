@@ -17,12 +17,13 @@ import pyarrow as pa
 from batchwell._native.arrays import Rows
 from batchwell.errors import DataError
 from batchwell.formats.columnar.schema import ANY_VALUE, MOST_DEPTH, Step
+from batchwell.formats.tables.cell_types import sampled_places
 from batchwell.formats.tables.json_parsing import parse_as_arrow, parse_record, repaired
 from batchwell.formats.tables.records import place_of
 from batchwell.formats.tables.splitting import Chunk, Form
 
 DECIDING_ROWS, MOST_KEYS = 1000, 4096
-_SAMPLED_CELLS, _SAMPLED_CHARACTERS = 32, 512
+_SAMPLED_CHARACTERS = 512
 _KINDS = {type(None): "null", bool: "bool", int: "int", float: "float", str: "text", list: "list", dict: "object"}
 
 
@@ -61,16 +62,17 @@ class TypeNode:
     is_too_large: bool = False
 
     def add(self, values: list[Any], is_decided: bool, rows: Rows | None = None, depth: int = 0) -> None:
-        """Note more values. Within a list, `rows` has the row of each."""
+        """Note more values, which lie after the deciding rows if `is_decided`. In a list, `rows` has each one's row."""
         kinds, sorts = _kinds_of(values), _sorts(self.kinds)
-        if is_decided and len(sorts) == 1:
+        if is_decided and len(sorts) == 1:  # Values of another sort are errors of their rows.
             kinds = {kind for kind in kinds if _sorts([kind]) <= sorts}
         had_objects = "object" in self.kinds
         self.kinds |= kinds
         self.is_too_large |= depth >= MOST_DEPTH and bool(kinds & {"list", "object"})
         if "list" in kinds and not self.is_too_large:
-            lists, rows = (values, rows) if kinds == {"list"} and not is_decided else _only(values, list, rows)
-            self._add_lists(lists, is_decided, rows, depth)
+            if kinds != {"list"} or is_decided:
+                values, rows = _only(values, list, rows)
+            self._add_lists(values, is_decided, rows, depth)
         elif "object" in kinds and not self.is_too_large:
             objects, rows = _only(values, dict, rows)
             self._add_objects(objects, had_objects, is_decided, rows, depth)
@@ -192,11 +194,10 @@ class Summary:
     def _add_samples(self, objects: list[dict[str, Any]]) -> None:
         for key in (key for key in self.row.members if not self.samples.get(key)):
             filled = [value for row in objects if (value := row.get(key)) not in (None, "")]
-            count = min(len(filled), _SAMPLED_CELLS)
-            cells = [filled[step * (len(filled) - 1) // max(1, count - 1)] for step in range(count)]
+            cells = [filled[place] for place in sampled_places(len(filled))]
             self.samples[key] = [str(cell)[:_SAMPLED_CHARACTERS] for cell in cells if type(cell) in (str, int)]
             if cells and key not in self.sizes:
-                self.sizes[key] = len(repr(cells)) * len(filled) // (count * len(objects))
+                self.sizes[key] = len(repr(cells)) * len(filled) // (len(cells) * len(objects))
 
     def add(self, records: list[bytes], is_decided: bool) -> dict[int, ValueError]:
         """Note more records. Return the fault of each that holds no object, by its place."""
@@ -249,7 +250,8 @@ def too_many_keys(where: str) -> DataError:
 
 def summarise(path: str, form: Form, chunks: Iterator[Chunk]) -> dict[str, Any]:
     """Return a file's Summary as JSON holds it. Refuse a file that does not start mostly with objects."""
-    summary, first_count, fault_count, first_fault = Summary(), 0, 0, ""
+    summary, first_fault = Summary(), ""
+    first_count = fault_count = 0
     for records, _, numbers in chunks:
         first = records[: DECIDING_ROWS - first_count]
         for place, fault in summary.add(first, is_decided=False).items():

@@ -8,15 +8,18 @@ from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
 from batchwell.formats.layout.names import is_media_name
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.text_file import first_lines, split_line
+from batchwell.formats.tables.recognition import first_lines
+from batchwell.formats.tables.text_file import split_line
 
 Options = TextOptions
 
 
 def recognises(location: Location) -> bool:
     """Tell whether `location` is text whose first line has an image's name."""
-    lines = first_lines(location) or []
-    return any(line[0] not in "#{[<" and is_media_name(split_line(line)[0]) for line in lines[:1])
+    lines = first_lines(location)
+    if not lines or lines[0][0] in "#{[<":
+        return False
+    return is_media_name(split_line(lines[0])[0])
 
 
 def describe(location: Location, request: Request[TextOptions]) -> Source:

@@ -7,9 +7,9 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.csv
 
 from batchwell.formats.layout.names import is_media_name, is_split_name
 from batchwell.formats.layout.refusal import Refusal
@@ -21,13 +21,22 @@ from batchwell.formats.tables.part import Part
 from batchwell.formats.tables.text_file import EXCEL_HINT, HEAD_ROWS, TextFile
 
 
-def _entries(file: TextFile, finder: ImageFinder) -> Iterator[tuple[int, str, str, str]]:
-    """Yield the number, path, separator and labels of each line that is neither blank nor a comment."""
+class _Entry(NamedTuple):
+    """One line of a list. Its `separator` is "" for spaces."""
+
+    line: int
+    path: str
+    separator: str
+    labels: str
+
+
+def _entries(file: TextFile, finder: ImageFinder) -> Iterator[_Entry]:
+    """Yield each line that is neither blank nor a comment."""
     for number, line in enumerate(file.lines(), 1):
         path, separator, labels = text_file.split_line(line.strip())
         is_comment = line[0] == "#" and (line[1] == " " or not (is_media_name(path) or finder.has(path)))
         if (path or labels.strip(",; ")) and not is_comment and not (number == 1 and EXCEL_HINT.fullmatch(line)):
-            yield number, path, separator, labels
+            yield _Entry(number, path, separator, labels)
 
 
 def _cells(labels: str, separator: str) -> list[str]:
@@ -38,32 +47,33 @@ def _cells(labels: str, separator: str) -> list[str]:
     return "\t".join(map(str.strip, cells)).rstrip().split("\t")
 
 
-def _has_count(head: list[tuple[int, str, str, str]], finder: ImageFinder) -> bool:
+def _has_count(head: list[_Entry], finder: ImageFinder) -> bool:
     """Tell whether the first line only counts the others."""
-    if len(head) < 2 or head[0][3] or not head[0][1].isdigit() or head[1][1].isdigit():
+    if len(head) < 2 or head[0].labels or not head[0].path.isdigit() or head[1].path.isdigit():
         return False
-    return not finder.has(head[0][1])
+    return not finder.has(head[0].path)
 
 
 def starts_with_paths(file: TextFile, finder: ImageFinder, options: TextOptions, need_extension: bool = False) -> bool:
     """Tell whether the lines read as a path and then one label, a vector or tags."""
     entries = itertools.islice(_entries(file, finder), HEAD_ROWS)
     head = list(itertools.islice(entries, 2))
-    head = head[1:] if _has_count(head, finder) else head
-    if not head or (need_extension and not is_media_name(head[0][1])):
+    if _has_count(head, finder):
+        del head[0]
+    if not head or (need_extension and not is_media_name(head[0].path)):
         return False
     head += entries
-    several = (cells for _, _, separator, labels in head if len(cells := _cells(labels, separator)) > 1)
+    several = (cells for entry in head if len(cells := _cells(entry.labels, entry.separator)) > 1)
     if not options.multilabel and any(cell and not NUMERIC.fullmatch(cell) for cell in next(several, ())):
         return False
-    present = [path for _, path, _, _ in head if finder.has(path)]
+    present = [entry.path for entry in head if finder.has(entry.path)]
     if present and not all(map(str.isdigit, present)):
         return True
     # What precedes an extension may be a cell of its own, or the start of a missing file's name.
-    first = head[0][1]
+    first = head[0].path
     if is_media_name(first):
         return not re.search(r"[\t,;|]|^[0-9]+ ", first) and not finder.has(first.partition(" ")[2])
-    return bool(present) and not any(is_media_name(word) for word in re.split(r"[\s,;|]", head[0][3]))
+    return bool(present) and not any(is_media_name(word) for word in re.split(r"[\s,;|]", head[0].labels))
 
 
 def check_count(count: str, rows: int, where: str) -> None:
@@ -89,10 +99,10 @@ def read_list(file: TextFile, finder: ImageFinder, options: TextOptions) -> Part
         paths.append(path)
         labels.append(tidy(written, separator))
     if count and options.header is None:
-        check_count(count[1], len(paths), f"{file.name}, line {count[0]}")
+        check_count(count.path, len(paths), f"{file.name}, line {count.line}")
     if not any(labels):
         labels = list(map(_parent_name, paths))
     columns = {"path": pa.array(paths, pa.string())}
     if any(labels):
         columns["label"] = pa.array([label or None for label in labels], pa.string())
-    return Part(file.name, columns, lambda row: f"line {lines[row]}", "list", head[0][2] or " ")
+    return Part(file.name, columns, lambda row: f"line {lines[row]}", "list", head[0].separator or " ")

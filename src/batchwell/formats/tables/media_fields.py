@@ -18,7 +18,8 @@ from batchwell.dataset.provenance import FilePaths
 from batchwell.errors import DataError
 from batchwell.formats.api import Request
 from batchwell.formats.columnar.columns import ArrowText
-from batchwell.formats.columnar.image_lists import OptionalFiles, image_lists
+from batchwell.formats.columnar.image_lists import image_lists
+from batchwell.formats.columnar.media_bytes import OptionalFiles
 from batchwell.formats.columns.images import image_column
 from batchwell.formats.columns.media import given_kind, media_files
 from batchwell.formats.layout.names import PLURALS, is_media_name

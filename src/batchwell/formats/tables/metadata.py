@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import posixpath
 from collections.abc import Iterator
@@ -40,8 +41,9 @@ _MOST_DEPTH = 64
 def _images(root: str, prefix: str, kind: str) -> Iterator[str]:
     contents = list_folder(os.path.join(root, prefix), kind)
     yield from (prefix + name for name in in_natural_order(contents.images))
-    for name in in_natural_order(contents.folders) if prefix.count("/") < _MOST_DEPTH else ():
-        yield from _images(root, f"{prefix}{name}/", kind)
+    if prefix.count("/") < _MOST_DEPTH:
+        for name in in_natural_order(contents.folders):
+            yield from _images(root, f"{prefix}{name}/", kind)
 
 
 def _read_table(root: str, prefix: str, options: TextOptions) -> Part | None:
@@ -107,7 +109,8 @@ def describe_folder(name: str, root: str, request: Request[TextOptions]) -> Sour
     parts = []
     for prefix, table in tables.items():
         if table is not None:
-            renamed = {main if column == _path_column(table) else column: c for column, c in table.columns.items()}
+            path_column = _path_column(table)
+            renamed = {main if column == path_column else column: cells for column, cells in table.columns.items()}
             parts.append(_from_top(dataclasses.replace(table, columns=renamed), prefix, main))
         elif images[prefix]:
             # A split without a table, as that of unlabelled test images, has just its images.
@@ -127,17 +130,17 @@ def describe_folder(name: str, root: str, request: Request[TextOptions]) -> Sour
 
     folders = [list(map(_class_folder, part.columns[main].to_pylist())) for part in parts]
     has_labels = any(has_label_heading(column) for part in parts for column in part.columns)
-    has_class_folders = not has_labels and len({folder for some in folders for folder in some} - {None}) > 1
+    has_class_folders = not has_labels and len(set(itertools.chain(*folders)) - {None}) > 1
     adds_path = "path" not in first.columns and main != kind
     placed = []
     for part, labels in zip(parts, folders, strict=True):
         added = {"label": pa.array(labels, pa.string())} if has_class_folders and any(labels) else {}
-        added |= {"path": part.columns[main]} if adds_path else {}
+        if adds_path:
+            added["path"] = part.columns[main]
         part = dataclasses.replace(part, columns=part.columns | added, incidental=part.incidental | set(added))
         placed += [(rows, split, finder) for split, rows in _by_split(part, main)]
     kinds = {column: _kind_in(parts[0], column) for column in files} | dict(request.kinds)
-    source = describe_parts(
-        name, placed, dataclasses.replace(request.with_options(path_column=main), kinds=kinds), "table"
-    )
+    request = dataclasses.replace(request.with_options(path_column=main), kinds=kinds)
+    source = describe_parts(name, placed, request, "table")
     has_dropped = unlisted and options.missing == "drop"
     return dataclasses.replace(source, dropped=[*source.dropped, left_out]) if has_dropped else source

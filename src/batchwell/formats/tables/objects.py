@@ -13,9 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from batchwell.errors import DataError
+from batchwell.formats.columnar.schema import MOST_DEPTH
 from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.tables.header import check_names
 from batchwell.formats.tables.json_parsing import parse_record, repaired
+from batchwell.formats.tables.json_types import MOST_KEYS
 from batchwell.formats.tables.part import Part, arrow_array
 from batchwell.formats.tables.records import place_of
 from batchwell.formats.tables.splitting import chunks_of, form_of
@@ -25,7 +27,6 @@ from batchwell.io.store import File
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
-_MOST_KEYS, _MOST_DEPTH = 4096, 32
 _MOST_CELLS, _MOST_CELLS_PER_BYTE = 1 << 22, 8
 
 
@@ -40,9 +41,10 @@ def _check_size(rows: list[Any], where: str, most_cells: float = math.inf) -> No
             continue
         alike = [first, *(value for value in filled if type(value) is type(first))]
         keys = set().union(*alike) if isinstance(first, dict) else set()
-        if len(keys) > _MOST_KEYS or depth > _MOST_DEPTH:
-            raise DataError(f"{where}: it has more keys than the limit of {_MOST_KEYS:,}, or {_MOST_DEPTH} levels.")
-        if (cells := cells + length * len(keys)) > most_cells:
+        if len(keys) > MOST_KEYS or depth > MOST_DEPTH:
+            raise DataError(f"{where}: it has more keys than the limit of {MOST_KEYS:,}, or {MOST_DEPTH} levels.")
+        cells += length * len(keys)
+        if cells > most_cells:
             raise DataError(f"{where}: rows times keys is over its limit of {most_cells:,}. Keep fewer keys.")
         pending += [(map(operator.methodcaller("get", key), alike), length, depth + 1) for key in keys]
         if not isinstance(first, dict):
@@ -51,7 +53,9 @@ def _check_size(rows: list[Any], where: str, most_cells: float = math.inf) -> No
 
 def read_json(file: File, encoding: str | None) -> Part:
     """Read all of a JSON file into memory, as the metadata of a folder and a file among other tables have to be."""
-    form, rows, numbers = form_of(file, encoding, is_json=True), list[dict[str, Any]](), list[int]()
+    form = form_of(file, encoding, is_json=True)
+    rows: list[dict[str, Any]] = []
+    numbers: list[int] = []
     for chunk in chunks_of(file, form):
         for record, number in zip(chunk.records, chunk.numbers.tolist(), strict=True):
             numbers.append(number)
@@ -95,9 +99,13 @@ def _array_of(series: Series, where: str) -> pa.Array:
 def read_frame(frame: DataFrame) -> Part:
     """Return a DataFrame's columns, and its index unless that only numbers the rows. Rows count by position."""
     index, named = frame.index, {*frame.columns, *frame.index.names}
-    unnumbered = [index.get_level_values(level).dtype.kind not in "iu" for level in range(index.nlevels)]
-    levels = [at for at, name in enumerate(index.names) if (unnumbered[at] if name is None else name not in frame)]
-    frame = frame.reset_index(level=levels) if levels else frame
+
+    def is_column(level: int) -> bool:
+        name = index.names[level]
+        return index.get_level_values(level).dtype.kind not in "iu" if name is None else name not in frame
+
+    if levels := list(filter(is_column, range(index.nlevels))):
+        frame = frame.reset_index(level=levels)
     if frame.empty:
         raise NoRows("DataFrame")
     check_names(list(map(str, frame.columns)), "DataFrame")

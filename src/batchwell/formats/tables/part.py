@@ -71,7 +71,8 @@ def headed_part(
         # Files that were joined end to end have a header at each start.
         repeats = pc.equal(headed[0][1], headed[0][0])
         for heading, cells in headed[1:]:
-            repeats = pc.and_(repeats, pc.equal(cells, heading)) if repeats.true_count else repeats
+            if repeats.true_count:
+                repeats = pc.and_(repeats, pc.equal(cells, heading))
         if repeats.true_count:
             part = part.take(np.flatnonzero(~repeats.fill_null(False).to_numpy(zero_copy_only=False)))
     return part.take(np.arange(len(part) - 1)) if _ends_with_totals(part) else part

@@ -12,7 +12,7 @@ from batchwell.formats.api import Location, Request
 from batchwell.formats.layout.shards import folder_files
 from batchwell.formats.tables.options import PlainTextOptions
 from batchwell.formats.tables.placing import name_of
-from batchwell.formats.tables.text_file import COMPRESSED_SUFFIX
+from batchwell.formats.tables.text_bytes import COMPRESSED_SUFFIX
 
 Options = PlainTextOptions
 

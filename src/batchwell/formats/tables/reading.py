@@ -16,7 +16,7 @@ from pyarrow import types
 
 from batchwell._native.threads import map_on_cores
 from batchwell.dataset.provenance import file_rows
-from batchwell.dataset.table import Source
+from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
 from batchwell.formats.api import Location, Request
 from batchwell.formats.columnar.schema import ANY_VALUE
@@ -31,8 +31,9 @@ from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import THREADED_ROWS, Part, any_values, leaf_names
 from batchwell.formats.tables.piece import Piece
 from batchwell.formats.tables.placing import by_split, name_of
+from batchwell.formats.tables.recognition import first_lines, is_frame, is_json, is_workbook
 from batchwell.formats.tables.roles import Roles
-from batchwell.formats.tables.text_file import NoRows, TextFile, first_lines, is_frame, is_json, is_workbook
+from batchwell.formats.tables.text_file import NoRows, TextFile
 from batchwell.formats.tables.workbook import read_workbook
 from batchwell.io.fetching import concurrently
 from batchwell.io.paths import outer_store
@@ -53,7 +54,7 @@ def read_part(location: Location, finder: ImageFinder, options: TextOptions, is_
     if is_workbook(location):
         options.refuse(("encoding", "separator"), "a workbook")
         return read_workbook(value, finder, options)
-    if not (location.is_file() if options.encoding else first_lines(location) is not None):
+    if not location.is_file() or (options.encoding is None and first_lines(location) is None):
         raise DataError(f"{value}: this is not a text file. Leave format= out to have the format found.")
     options.refuse(("sheet",), "a text file")
     if is_json(str(value), first_lines(location) or []):
@@ -73,7 +74,8 @@ def _joined(arrays: list[pa.Array]) -> pa.Array:
             return pa.concat_tables(tables, promote_options="permissive").column(0).combine_chunks()
     if any(types.is_nested(array.type) for array in arrays):
         return any_values(sum(map(len, arrays)))
-    return pa.array((None if value is None else str(value) for a in arrays for value in a.to_pylist()), pa.string())
+    values = (value for array in arrays for value in array.to_pylist())
+    return pa.array((None if value is None else str(value) for value in values), pa.string())
 
 
 def _counts_rows(cells: pa.Array, parts: Sequence[Part]) -> bool:
@@ -137,6 +139,7 @@ class _Columns:
         return cell_types.as_typed(cells, self.sample(name), self._marks, spelling == "list")
 
     def typed(self, name: str) -> pa.Array:
+        """Return a column in the type that its cells spell, unless its role keeps it as text."""
         cells, roles = self.cells[name], self.roles
         is_text = name in roles.as_written
         if types.is_null(cells.type):
@@ -151,6 +154,23 @@ class _Columns:
         return cells
 
 
+def _table_of(
+    part: Part, arrays: dict[str, pa.Array], text: Sequence[str], needed: Sequence[str] | None, request: Request[Any]
+) -> Table:
+    """Describe a part's typed `arrays` as an Arrow table is, with those of the fields `needed` that it has."""
+
+    def is_here(leaf: str) -> bool:
+        return leaf in arrays or leaf.partition("/")[0] in arrays
+
+    fields = None if needed is None else tuple(filter(is_here, needed))
+    request = dataclasses.replace(request.with_options(text=list(filter(is_here, text))), fields=fields)
+    untyped = (column for column, cells in arrays.items() if cells.type == ANY_VALUE and column not in part.originals)
+    originals = part.originals | {column: part.columns[column].to_pylist() for column in untyped}
+    table = describe_in_hand(pa.table(arrays), request, originals).tables()[0]
+    path, _, sheet = part.name.partition(", sheet ")
+    return dataclasses.replace(table, files=file_rows(path, table, sheet))
+
+
 def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[TextOptions], format_name: str) -> Source:
     """Return the source that some parts make together."""
     parts, _, finders = zip(*placed, strict=True)
@@ -159,7 +179,8 @@ def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[Tex
     roles.find_images(finders[0], columns.cells)
     roles.find_lone_label(incidental)
     needed = roles.needed()
-    needed = needed if set(needed or ()) <= {*roles.names, *roles.parents} else None
+    if not set(needed or ()) <= {*roles.names, *roles.parents}:
+        needed = None  # The unknown name is reported later, with all the choices.
     wanted = {part for leaf in needed or () for part in (leaf, leaf.partition("/")[0])}
     names = [column for column in columns.cells if needed is None or column in wanted]
     typed = dict(zip(names, map_on_cores(columns.typed, names, sum(map(len, parts)) >= THREADED_ROWS), strict=True))
@@ -173,16 +194,7 @@ def describe_parts(name: str, placed: Sequence[PlacedPart], request: Request[Tex
             column: cells.slice(starts[column], len(part)) for column, cells in typed.items() if column in part.columns
         }
         starts |= {column: starts[column] + len(part) for column in arrays}
-        text = [leaf for leaf in roles.text if leaf in arrays or leaf.partition("/")[0] in arrays]
-        fields = needed and tuple(leaf for leaf in needed if leaf in arrays or leaf.partition("/")[0] in arrays)
-        plain_request = dataclasses.replace(request.with_options(text=text), fields=fields)
-        untyped = (
-            column for column, cells in arrays.items() if cells.type == ANY_VALUE and column not in part.originals
-        )
-        originals = part.originals | {column: part.columns[column].to_pylist() for column in untyped}
-        table = describe_in_hand(pa.table(arrays), plain_request, originals).tables()[0]
-        path, _, sheet = part.name.partition(", sheet ")
-        table = dataclasses.replace(table, files=file_rows(path, table, sheet))
+        table = _table_of(part, arrays, roles.text, needed, request)
         pieces.append(Piece(part.name, split, table, finder, part.locate))
     return Meaning(pieces, roles, request).source(name, format_name)
 
@@ -210,9 +222,9 @@ def describe_files(locations: Sequence[Location], request: Request[TextOptions],
             raise error
     order = list(dict.fromkeys([*splits.values(), None]))
     placed.sort(key=lambda item: order.index(item[1]))
-    source = describe_parts(
-        name_of(locations), placed, request, "list" if placed[0][0].spelling == "list" else format_name
-    )
+    if placed[0][0].spelling == "list":
+        format_name = "list"
+    source = describe_parts(name_of(locations), placed, request, format_name)
     if sum(cells.nbytes for part, _, _ in placed for cells in part.columns.values()) > _MOST_RETAINED_BYTES:
         placed.clear()
         pa.default_memory_pool().release_unused()

@@ -44,7 +44,7 @@ def _spans(chunks: Sequence[tuple[Rows, Rows, Rows]]) -> dict[str, Array]:
 
 
 class RecordFile:
-    """A file of records. It is read through once, and what that shows is kept in the index cache.
+    """A file of records. It is read through once, and what that shows is cached.
 
     Args:
         file: The file.
@@ -119,7 +119,8 @@ class _Cursor:
 
     def __init__(self, owner: int, file: RecordFile) -> None:
         self.owner, self.start, self.stop = owner, 0, 0
-        self._chunks, self._records = chunks_of(file.file, file.form), list[bytes]()
+        self._chunks = chunks_of(file.file, file.form)
+        self._records: list[bytes] = []
 
     def read(self, rows: Rows, context: ReadContext) -> list[bytes]:
         """Return the records of rising rows, from `start` on."""
@@ -135,7 +136,11 @@ class _Cursor:
 
 
 class Records(FileGroup):
-    """The records of some files, end to end."""
+    """The records of some files, end to end.
+
+    A plain file's records are fetched by their offsets, which are loaded when the file is first read. A streamed file
+    is decoded from its start by a cursor. The last few cursors stay open, so that reading in order decodes it once.
+    """
 
     def __init__(self, files: Sequence[RecordFile]) -> None:
         super().__init__([file.file for file in files], [file.length for file in files])
@@ -143,9 +148,6 @@ class Records(FileGroup):
         self.is_streamed = np.array([file.form.is_streamed for file in files])
         self.has_blocks = bool(self.is_streamed.any())
         self.record_bytes = math.ceil(sum(file.text_bytes for file in files) / max(1, sum(self.lengths)))
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
         # Memory is taken only as each file's part is filled.
         length = 0 if self.is_streamed.all() else sum(self.lengths)
         self._offsets, self._sizes = np.empty(length, np.int64), np.empty(length, np.int32)
@@ -174,7 +176,8 @@ class Records(FileGroup):
         """Return the records of rising rows of one file, going on from an earlier read if one has not passed them."""
         usable = [cursor for cursor in self._idle_cursors[:] if cursor.owner == owner and cursor.start <= rows[0]]
         try:
-            self._idle_cursors.remove(cursor := max(usable, key=lambda cursor: cursor.start))
+            cursor = max(usable, key=lambda cursor: cursor.start)
+            self._idle_cursors.remove(cursor)
         except ValueError:  # There is none, or another thread has taken it.
             cursor = _Cursor(owner, self._record_files[owner])
         decoded, file = context.bytes_decoded, self._record_files[owner]

@@ -91,23 +91,27 @@ class Roles:
         self.text = columns_named(options.text, "text", self.names | self.parents, where)
         self.tags = [] if isinstance(multilabel, Mapping) else named(multilabel, "multilabel")
         flags = multilabel if isinstance(multilabel, Mapping) else {}
+        # The columns of 0 and 1 that make each new multi-hot field.
         self.flags = {name: named(columns, "multilabel") for name, columns in flags.items()}
         # Further columns of files, such as masks.
         media = [name for name, kind in request.kinds.items() if kind in PICTURE_KINDS + TIMED_KINDS]
         media = [name for name in media if name in self.names and name not in ("image", self.path)]
         self.files = [name for name in media if any(map(str.strip, sample(name)))]
         # What the files of the path column are, which is also the name of their field.
-        self.kind = next((kind for kind in self._kinds_asked_for()), "image")
+        self.kind = next(iter(self._kinds_asked_for()), "image")
         self.classes: dict[str, Classes] = {}
         if isinstance(options.classes, Mapping):
             for name, classes in options.classes.items():
                 self.classes[column_named(name, "classes", self.names, where)] = parse_classes(classes)
         self.labels = list(filter(has_label_heading, names))
+        self._check_multilabel()
+
+    def _check_multilabel(self) -> None:
         for name, columns in self.flags.items():
             if not isinstance(name, str) or not columns or len(set(columns)) < len(columns):
                 raise ValueError(f"multilabel must map a new name to different columns, not {name!r} to {columns!r}.")
             if name in self.names or name in MEDIA_EXTENSIONS:
-                raise ValueError(f"{where}: there is already a field {name!r}. Choose a new name in multilabel=.")
+                raise ValueError(f"{self.where}: there is already a field {name!r}. Choose a new name in multilabel=.")
         if both := [name for name in self.tags if name in self.text or name == self.path]:
             raise ValueError(f"The column {both[0]!r} cannot be both text and tags. Leave it out of one option.")
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows
 from batchwell.errors import DataError
-from batchwell.formats.tables.text_file import (
+from batchwell.formats.tables.text_bytes import (
     HEAD_BYTES,
     SIGNATURE_BYTES,
     compression_of,
@@ -116,18 +116,24 @@ def _whole_lines(pieces: Iterable[bytes], where: str) -> Iterator[list[bytes]]:
     yield b"".join(pending).splitlines(keepends=True)
 
 
+def _is_json_row(line: bytes) -> bool:
+    # Text that was copied from Markdown keeps its fence.
+    return bool(line.strip()) and not line.startswith(b"```")
+
+
 def _lines(pieces: Iterable[bytes], is_json: bool, where: str) -> Iterator[Chunk]:
     offset, number = 0, 1
     for lines in filter(None, _whole_lines(pieces, where)):
-        stops, numbers = offset + np.cumsum(sizes := _sizes(lines)), np.arange(number, number + len(lines))
+        sizes = _sizes(lines)
+        stops, numbers = offset + np.cumsum(sizes), np.arange(number, number + len(lines))
         offset, number = int(stops[-1]), number + len(lines)
         first_bytes = {line[0] for line in lines}
         if codecs.BOM_UTF8[0] in first_bytes:
             # Files that were joined end to end have a mark at each start.
-            sizes = _sizes(lines := [line.removeprefix(codecs.BOM_UTF8) for line in lines])
+            lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]
+            sizes = _sizes(lines)
         if (is_json and first_bytes != {ord("{")}) or not sizes.all():
-            # Text that was copied from Markdown keeps its fence.
-            is_row = np.array([bool(line.strip() and line[:3] != b"```" if is_json else line) for line in lines])
+            is_row = np.array(list(map(_is_json_row, lines))) if is_json else sizes > 0
             lines = list(itertools.compress(lines, is_row))
             stops, sizes, numbers = stops[is_row], sizes[is_row], numbers[is_row]
         yield Chunk(lines, stops - sizes, numbers)
@@ -138,7 +144,9 @@ def _item_ends(data: bytes) -> tuple[Rows, bool]:
 
     `data` starts with an item.
     """
-    letters = np.frombuffer(data := data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    # Without escapes, quotes open and close strings in turn.
+    data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    letters = np.frombuffer(data, np.uint8)
     places = np.flatnonzero(np.frombuffer(data.translate(_STRUCTURE), bool))
     is_quote: Array = letters[places] == ord('"')
     places = places[~is_quote & (np.cumsum(is_quote) % 2 == 0)]
@@ -158,7 +166,8 @@ def _items(pieces: Iterable[bytes], where: str) -> Iterator[Chunk]:
         starts = np.append(0, ends + 1)
         spans = [data[start:stop] for start, stop in zip(starts.tolist(), ends.tolist(), strict=False)]
         # An empty list has no item, and a comma after the last one adds none.
-        spans = spans[:-1] if is_closed and not spans[-1].strip() else spans
+        if is_closed and not spans[-1].strip():
+            spans.pop()
         items = list(map(bytes.lstrip, spans))
         offsets = offset + ends[: len(items)] - _sizes(items)
         yield Chunk(list(map(bytes.rstrip, items)), offsets, np.arange(number, number + len(items)))

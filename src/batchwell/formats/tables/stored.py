@@ -79,8 +79,8 @@ def _with_meaning(
         Piece(name, split, table, finder, next(iter(table.columns.values())).locate if table.columns else str)
         for split, table in tables.items()
     ]
-    meant = Meaning(pieces, roles, request).source(source.name, source.format)
-    return dataclasses.replace(source, table=meant.table, splits=meant.splits, dropped=meant.dropped)
+    result = Meaning(pieces, roles, request).source(source.name, source.format)
+    return dataclasses.replace(source, table=result.table, splits=result.splits, dropped=result.dropped)
 
 
 def describe_files(

@@ -13,9 +13,9 @@ from batchwell.formats.layout.corpora import corpus_tables
 from batchwell.formats.layout.metadata_files import described_folder
 from batchwell.formats.layout.names import is_media_name, wrapper_in_archive
 from batchwell.formats.layout.words import is_path_heading
-from batchwell.formats.tables import text_file
 from batchwell.formats.tables.options import TextOptions
-from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, first_lines, is_frame, is_json, is_workbook
+from batchwell.formats.tables.recognition import first_lines, is_frame, is_json, is_workbook, key_of_rows
+from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, find_separator
 from batchwell.io.urls import as_path
 
 Options = TextOptions
@@ -30,13 +30,13 @@ def recognises(location: Location) -> bool:
         return described_folder(name) is not None or bool(corpus_tables(name))
     if (lines := first_lines(location)) is None:
         return False
-    if name.lower().endswith(DELIMITED_SUFFIXES) or is_json(name, lines) or text_file.key_of_rows(name, lines):
+    if name.lower().endswith(DELIMITED_SUFFIXES) or is_json(name, lines) or key_of_rows(name, lines):
         return True
     if not lines or lines[0][0] in "{[<":  # JSON, XML and HTML have commas too
         return False
     if any(map(is_media_name, re.split(r"[^\w.]", lines[-1]))) or any(map(is_path_heading, lines[0].split(","))):
         return True
-    return len(lines) > 1 and text_file.find_separator(lines) is not None
+    return len(lines) > 1 and find_separator(lines) is not None
 
 
 def describe(location: Location, request: Request[TextOptions]) -> Source:
@@ -58,7 +58,7 @@ def _is_json(location: Location) -> bool:
 
 def _refuse_wrapped_rows(location: Location) -> None:
     path = str(location.path)
-    if key := text_file.key_of_rows(path, first_lines(location) or []):
+    if key := key_of_rows(path, first_lines(location) or []):
         raise DataError(
             f"{path}: the file is one JSON object, and its rows seem to lie under the key {key!r}. Save them as a list "
             f"of their own, and open that: `Path('rows.json').write_text(json.dumps(json.loads(Path({path!r})"

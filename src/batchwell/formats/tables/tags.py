@@ -24,7 +24,7 @@ _TRUTHS = {"false": 0, "true": 1}
 
 
 class _MultiHotColumn(Column):
-    """Float32 multi-hot vectors, of which only the ones are kept: a million rows of 20,000 classes would take 80 GB.
+    """Float32 multi-hot vectors, of which only the ones are stored: a million rows of 20,000 classes would take 80 GB.
 
     Row `i` has the set of labels `sets[i]`, and set `s` is sample `s` of `labels`.
     """
@@ -70,9 +70,8 @@ def split_tags(texts: Sequence[str], classes: Classes | None) -> dict[str, list[
         # pandas writes a lone 3 as 3.0 once the column has a blank.
         return re.sub(r"^([0-9]+)\.0$", r"\1", text).split(separator)
 
-    return {text: [text] for text in texts} | {
-        text: list(filter(None, map(str.strip, split(text)))) for text in divided
-    }
+    tags = {text: [text] for text in texts}
+    return tags | {text: list(filter(None, map(str.strip, split(text)))) for text in divided}
 
 
 def numbered_classes(tags: Sequence[str]) -> Classes | None:
@@ -92,7 +91,7 @@ def tag_column(cells: Distinct, tags_of: dict[str, list[str]], classes: Classes)
         return cells.error(text, f"has the tag {tag!r:.80}, which {problem}")
 
     places = dict(zip(tags, class_indices(tags, classes, error)[0], strict=True))
-    labels = [[places[tag] for tag in some if places[tag] != BLANK] for some in sets]
+    labels = [[places[tag] for tag in cell_tags if places[tag] != BLANK] for cell_tags in sets]
     flat = np.fromiter(itertools.chain(*labels), np.int64)
     return _MultiHotColumn(cells.codes, Ragged.of_lengths(flat, np.array(list(map(len, labels)), np.int64)), classes)
 

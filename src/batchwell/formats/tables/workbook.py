@@ -19,7 +19,8 @@ from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import HeaderFinder
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import Part, arrow_array, headed_part
-from batchwell.formats.tables.text_file import HEAD_ROWS, MOST_UNPACKED_BYTES
+from batchwell.formats.tables.text_bytes import MOST_UNPACKED_BYTES
+from batchwell.formats.tables.text_file import HEAD_ROWS
 from batchwell.io.paths import open_binary
 
 if TYPE_CHECKING:
@@ -61,7 +62,8 @@ def _cell_rows(sheet: ReadOnlyWorksheet, where: str) -> Iterator[tuple[int, tupl
     sheet.reset_dimensions()
     width, count = 0, 0
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        width, count = max(width, len(cells)), count + bool(cells)
+        if cells:
+            width, count = max(width, len(cells)), count + 1
         if width * count > _MOST_CELLS or number > _EXCEL_ROWS:
             raise DataError(f"{where}: the sheet is over the limit of {_MOST_CELLS:,} cells. Save it as CSV.")
         yield number, cells
@@ -102,7 +104,8 @@ def _read_rows(path: Path, book: Workbook, title: str, where: str) -> _Rows:
     # They are listed first, so that a sheet over the limit is refused before its cells are worked on.
     for number, cells in list(_cell_rows(book[title], where)):
         values = list(map(_value, cells))
-        valueless.update(c.coordinate for c in cells if c.value is None and c.data_type == "n" and hasattr(c, "row"))
+        stored = (cell for cell in cells if hasattr(cell, "row"))
+        valueless.update(cell.coordinate for cell in stored if cell.value is None and cell.data_type == "n")
         if any(value is not None for value in values):
             rows[number] = values
     if valueless:

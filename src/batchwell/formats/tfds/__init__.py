@@ -1,4 +1,9 @@
-"""Reads folders that TensorFlow Datasets prepared, in ArrayRecord or TFRecord form."""
+"""Reads folders that TensorFlow Datasets prepared, and TFRecord and ArrayRecord files without metadata.
+
+`metadata` and `features` read a folder's JSON, `shards` and `array_record` fetch records, and `examples` parses them.
+`columns` makes fields of the features, and `inference` finds them where nothing declares them. Of the formats, this
+package imports only `api`, `columns` and `layout`.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +15,12 @@ Options = ImageOptions
 
 
 def recognises(location: Location) -> bool:
+    """Tell whether a prepared dataset lies at or under `location`."""
     return location.path is not None and holds_dataset(location.path)
 
 
 def describe(location: Location, request: Request[Options]) -> Source:
+    """Return the splits and features of a prepared dataset."""
     from batchwell.formats.tfds.columns import describe_folder
 
     if location.path is None:

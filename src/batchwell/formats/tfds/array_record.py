@@ -35,7 +35,7 @@ _POSTSCRIPT_BYTES = 80
 
 # Chunks are read about this much at a time, since a batch may want one record from each of many large ones.
 _WAVE_BYTES = 32 << 20
-# This is where the first chunk of records has the letters of its type and of its codec.
+# Where the first chunk of records has the letters of its type and of its codec.
 _FIRST_TYPE, _FIRST_CODEC = 88, 104
 # With these the library leaves its threads unused. A forked child has none, and would crash waiting for them.
 _LIBRARY_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"
@@ -61,7 +61,7 @@ def _decompress(codec: str, stored: Bytes, start: int, stop: int, size: int) -> 
 
 
 class _Unpacker:
-    """An unpacker collects a batch of `count` records in `out`, or in a larger array if they do not fit."""
+    """Collects a batch of `count` records in `out`, or in a larger array if they do not fit."""
 
     def __init__(self, count: int, out: Bytes) -> None:
         from batchwell.formats.tfds.array_record_kernels import FACTS
@@ -94,7 +94,8 @@ class _Unpacker:
     def _unpack_with_imagecodecs(self, pieces: Pieces, piece: int, stored: Bytes) -> None:
         from batchwell.formats.tfds import array_record_kernels as kernels
 
-        facts, own = self._facts.tolist(), slice(pieces.entries[piece], pieces.entries[piece + 1])
+        facts = self._facts.tolist()
+        wanted = slice(pieces.entries[piece], pieces.entries[piece + 1])
         if facts[kernels.CODEC] not in _CODECS:
             raise _BadChunkError(piece, f"the codec {chr(facts[kernels.CODEC])!r} is unknown")
         sizes, values = (
@@ -103,7 +104,7 @@ class _Unpacker:
         )
         if sizes is None or values is None:
             raise _BadChunkError(piece, _MALFORMED)
-        slots, places = pieces.slots[own], pieces.places[own]
+        slots, places = pieces.slots[wanted], pieces.places[wanted]
         self._out, self._filled = kernels.pick_records(
             sizes, values, facts[kernels.COUNT], slots, places, self._spans, self._out, self._filled
         )
@@ -151,10 +152,12 @@ def _read_footer(file: File, length: int | None = None) -> _Footer:
     from batchwell.formats.tfds.array_record_kernels import read_numbers
 
     offset, chunks = _find_footer(file)
-    size, every, zero = file.size - _BLOCK - offset, np.arange(chunks + 1, dtype=np.int64), np.zeros(1, np.int64)
-    positions, entries = np.array([[0, size], [0, len(every)]], np.int64)
-    footer = Pieces(zero, zero + offset, zero + size, zero, positions, entries, every, every)
-    unpacker = _Unpacker(len(every), np.empty(16 * len(every), np.uint8))
+    size = file.size - _BLOCK - offset
+    # The footer is read as one piece, all of whose records are wanted.
+    places, zero = np.arange(chunks + 1, dtype=np.int64), np.zeros(1, np.int64)
+    positions, entries = np.array([[0, size], [0, len(places)]], np.int64)
+    footer = Pieces(zero, zero + offset, zero + size, zero, positions, entries, places, places)
+    unpacker = _Unpacker(len(places), np.empty(16 * len(places), np.uint8))
     try:
         unpacker.unpack(footer, np.frombuffer(file.read(offset, size), np.uint8).copy())
     except _BadChunkError as cause:
@@ -206,18 +209,18 @@ def _read_with_library(file: File, records: list[int]) -> list[bytes]:
         ) from error
     try:
         reader = ArrayRecordReader(file.path, _LIBRARY_OPTIONS)
-        found: list[bytes] = reader.read(records)
+        contents: list[bytes] = reader.read(records)
         reader.close()
     except (RuntimeError, IndexError, ValueError) as error:
         raise DataError(f"{file.path}: array-record cannot read the shard: {error}. {RESTORE}") from error
     finally:
         # This comes after the read, so that a change before or during it shows either way.
         _check_unchanged(file)
-    return found
+    return contents
 
 
 class ArrayRecordShards(Shards):
-    """Each of these shards ends with its index, the footer: a chunk with a record for every other chunk."""
+    """Shards that each end with their index, the footer: a chunk with a record for every other chunk."""
 
     layout, library = "ArrayRecord", "array-record"
 
@@ -229,7 +232,7 @@ class ArrayRecordShards(Shards):
 
         at_once = files[0].store.files_at_once if files else 1
         super().__init__(files, lengths, groups or list(concurrently(group_of, range(len(files)), at_once)))
-        # This is a guess at a decoded record's size, which each batch corrects. Only speed depends on it.
+        # A guess at a decoded record's size, which each batch corrects. Only speed depends on it.
         self._record_bytes = 0
 
     @classmethod
@@ -267,15 +270,15 @@ class ArrayRecordShards(Shards):
     def _add_transposed(self, pieces: Pieces, records: RecordBytes) -> RecordBytes:
         counts = np.diff(pieces.entries)
         shards, numbers = pieces.shards.repeat(counts), pieces.records.repeat(counts) + pieces.places
-        left = records.starts[pieces.slots] < 0
-        found = [
+        is_transposed = records.starts[pieces.slots] < 0
+        contents = [
             record
-            for shard in np.unique(shards[left])
-            for record in _read_with_library(self.files[shard], numbers[left & (shards == shard)].tolist())
+            for shard in np.unique(shards[is_transposed])
+            for record in _read_with_library(self.files[shard], numbers[is_transposed & (shards == shard)].tolist())
         ]
-        edges = np.cumsum([len(records.data), *map(len, found)])
-        records.starts[pieces.slots[left]], records.stops[pieces.slots[left]] = edges[:-1], edges[1:]
-        return records._replace(data=np.concatenate([records.data, np.frombuffer(b"".join(found), np.uint8)]))
+        edges = np.cumsum([len(records.data), *map(len, contents)])
+        records.starts[pieces.slots[is_transposed]], records.stops[pieces.slots[is_transposed]] = edges[:-1], edges[1:]
+        return records._replace(data=np.concatenate([records.data, np.frombuffer(b"".join(contents), np.uint8)]))
 
     def _first_letter(self, offset: int) -> int:
         return self.files[0].read(offset, 1)[0] if self.files else 0

@@ -29,7 +29,7 @@ _KEY = np.frombuffer(b"Riegeli/records\n" * 2, "<u8")
 _MUL0 = np.array([0xDBE6D5D5FE4CCE2F, 0xA4093822299F31D0, 0x13198A2E03707344, 0x243F6A8885A308D3], np.uint64)
 _MUL1 = np.array([0x3BD39E10CB0EF593, 0xC0ACF169B5F18A8C, 0xBE5466CF34E90C6C, 0x452821E638D01377], np.uint64)
 _START = np.concatenate([_MUL0 ^ _KEY, _MUL1 ^ (_KEY >> 32 | _KEY << 32), _MUL0, _MUL1]).view(np.uint32)
-# This says where each byte of a pair of lanes comes from when they are zipped together.
+# Where each byte of a pair of lanes comes from when they are zipped together.
 _ZIPPER = (3, 12, 2, 5, 14, 1, 15, 0, 11, 4, 10, 13, 9, 6, 8, 7)
 
 _create_decoder = external("ZSTD_createDCtx", "intp()", "imagecodecs._zstd")
@@ -40,9 +40,9 @@ CAN_DECOMPRESS: bool = _create_decoder.found and _free_decoder.found and _decomp
 _BLOCK, _BLOCK_HEADER, _HEADER = 1 << 16, 24, 40
 _SIMPLE, _TRANSPOSED, _UNCOMPRESSED, _ZSTD = ord("r"), ord("t"), 0, ord("z")
 
-# These say what became of a chunk.
-DONE, BAD_HASH, _MALFORMED, OVER_LIMIT, OTHER_CODEC, _LEFT = range(6)
-# These are places in `facts`. Each buffer has three: its start, its stop and its size when decompressed.
+# The statuses of unpacking a chunk.
+DONE, BAD_HASH, _MALFORMED, OVER_LIMIT, OTHER_CODEC, _IS_TRANSPOSED = range(6)
+# Indices into `facts`. Each buffer has three: its start, its stop and its size when decompressed.
 # The last two add up over chunks: the bytes decoded, and how many chunks were transposed.
 CODEC, COUNT, SIZES, VALUES, DECODED, TRANSPOSED, FACTS = 0, 1, 2, 5, 8, 9, 10
 
@@ -145,21 +145,21 @@ def _open_chunk(stored: Bytes, start: int, stop: int, state: Array, facts: Rows)
         return _MALFORMED
     if highway_hash(stored, start + 8, _HEADER - 8, state) != little_endian(stored, start, 8):
         return BAD_HASH
-    at, size = start + _HEADER, little_endian(stored, start + 8, 8)
-    if not 2 <= size <= stop - at:
+    cursor, size = start + _HEADER, little_endian(stored, start + 8, 8)
+    if not 2 <= size <= stop - cursor:
         return _MALFORMED
-    if highway_hash(stored, at, size, state) != little_endian(stored, start + 16, 8):
+    if highway_hash(stored, cursor, size, state) != little_endian(stored, start + 16, 8):
         return BAD_HASH
-    stop, total = at + size, little_endian(stored, start + 32, 8)
+    stop, total = cursor + size, little_endian(stored, start + 32, 8)
     if not 0 <= total <= LARGEST_RECORD:
         return OVER_LIMIT
     if stored[start + 24] != _SIMPLE:
-        return _LEFT if stored[start + 24] == _TRANSPOSED else _MALFORMED
-    facts[CODEC], facts[COUNT] = stored[at], little_endian(stored, start + 25, 7)
-    size, at = read_varint(stored, at + 1, stop)
-    if at < 0 or not 0 <= size <= stop - at:
+        return _IS_TRANSPOSED if stored[start + 24] == _TRANSPOSED else _MALFORMED
+    facts[CODEC], facts[COUNT] = stored[cursor], little_endian(stored, start + 25, 7)
+    size, cursor = read_varint(stored, cursor + 1, stop)
+    if cursor < 0 or not 0 <= size <= stop - cursor:
         return _MALFORMED
-    for buffer, first, last in ((SIZES, at, at + size), (VALUES, at + size, stop)):
+    for buffer, first, last in ((SIZES, cursor, cursor + size), (VALUES, cursor + size, stop)):
         decoded = last - first
         if facts[CODEC] != _UNCOMPRESSED:
             decoded, first = read_varint(stored, first, last)
@@ -169,12 +169,13 @@ def _open_chunk(stored: Bytes, start: int, stop: int, state: Array, facts: Rows)
             return OVER_LIMIT
         facts[buffer], facts[buffer + 1], facts[buffer + 2] = first, last, decoded
     # A record's size takes one to ten bytes.
-    sound = facts[VALUES + 2] == total and 0 < facts[COUNT] <= facts[SIZES + 2] <= 10 * facts[COUNT]
-    return DONE if sound else _MALFORMED
+    is_sound = facts[VALUES + 2] == total and 0 < facts[COUNT] <= facts[SIZES + 2] <= 10 * facts[COUNT]
+    return DONE if is_sound else _MALFORMED
 
 
 @inline
 def _decode(stored: Bytes, facts: Rows, buffer: int, decoder: int, target: int | np.int64) -> bool:
+    """Decompress or copy one of a chunk's two buffers to the address `target`, and tell whether it was sound."""
     source = np.int64(stored.ctypes.data) + facts[buffer]
     size, decoded = facts[buffer + 1] - facts[buffer], facts[buffer + 2]
     if facts[CODEC] == _ZSTD:
@@ -184,11 +185,12 @@ def _decode(stored: Bytes, facts: Rows, buffer: int, decoder: int, target: int |
 
 
 @inline
-def _with_room(data: Bytes, kept: int, more: int) -> Bytes:
-    if more <= len(data) - kept:
+def _with_room(data: Bytes, filled_bytes: int, more: int) -> Bytes:
+    """Return `data` if `more` bytes fit after those that are filled, and otherwise a larger copy."""
+    if more <= len(data) - filled_bytes:
         return data
-    larger: Bytes = empty(2 * kept + more, np.uint8)
-    copy_memory(np.int64(larger.ctypes.data), np.int64(data.ctypes.data), kept)
+    larger: Bytes = empty(2 * filled_bytes + more, np.uint8)
+    copy_memory(np.int64(larger.ctypes.data), np.int64(data.ctypes.data), filled_bytes)
     return larger
 
 
@@ -201,10 +203,10 @@ def _pick_records(
     Their starts and stops go to `spans[:, slots]`. Return the array and how much of it is filled, which is -1 if
     the chunk is malformed.
     """
-    at = start = entry = 0
+    cursor = start = entry = 0
     for place in range(count):
-        size, at = read_varint(sizes, at, len(sizes))
-        if at < 0 or not 0 <= size <= len(values) - start:
+        size, cursor = read_varint(sizes, cursor, len(sizes))
+        if cursor < 0 or not 0 <= size <= len(values) - start:
             return out, -1
         if entry < len(places) and places[entry] == place:
             out = _with_room(out, filled, size)
@@ -221,6 +223,7 @@ def _pick_records(
 def pick_records(
     sizes: Bytes, values: Bytes, count: int, slots: Rows, places: Rows, spans: Rows, out: Bytes, filled: int
 ) -> tuple[Bytes, int]:
+    """Do `_pick_records` for a chunk that Python has decompressed."""
     return _pick_records(sizes, values, count, slots, places, spans, out, filled)
 
 
@@ -252,7 +255,7 @@ def unpack_chunks(
         start, first, last = positions[done] - origin, entries[done], entries[done + 1]
         stop = _drop_block_headers(stored, start, positions[done + 1] - positions[done], offsets[done], scratch)
         status = _open_chunk(stored, start, stop, state, facts)
-        if status == _LEFT:
+        if status == _IS_TRANSPOSED:
             for entry in range(first, last):
                 spans[0, slots[entry]] = -1
             facts[TRANSPOSED] += 1
@@ -272,15 +275,15 @@ def unpack_chunks(
                 spans[0, slots[entry]], spans[1, slots[entry]] = filled, filled + total
             filled += total
         else:
-            both = total + facts[SIZES + 2]
-            scratch = _with_room(scratch, 0, both)
+            scratch_size = total + facts[SIZES + 2]
+            scratch = _with_room(scratch, 0, scratch_size)
             address = np.int64(scratch.ctypes.data)
             if not _decode(stored, facts, VALUES, decoder, address):
                 break
             if not _decode(stored, facts, SIZES, decoder, address + total):
                 break
-            sizes, values, own = scratch[total:both], scratch[:total], slice(first, last)
-            out, filled = _pick_records(sizes, values, facts[COUNT], slots[own], places[own], spans, out, filled)
+            sizes, values, wanted = scratch[total:scratch_size], scratch[:total], slice(first, last)
+            out, filled = _pick_records(sizes, values, facts[COUNT], slots[wanted], places[wanted], spans, out, filled)
             if filled < 0:
                 break
         facts[DECODED] += total
@@ -294,11 +297,11 @@ def unpack_chunks(
 def read_numbers(data: Bytes, starts: Rows, stops: Rows, numbers: Rows) -> bool:
     """Put the integer field `k + 1` of message `i` in `numbers[k, i]`. Return False if one is malformed."""
     for message in range(len(starts)):
-        at = starts[message]
-        while at < stops[message]:
-            tag, start, at = read_field(data, at, stops[message])
-            if at < 0:
+        cursor = starts[message]
+        while cursor < stops[message]:
+            tag, start, cursor = read_field(data, cursor, stops[message])
+            if cursor < 0:
                 return False
             if tag & 7 == VARINT and tag >> 3 <= len(numbers):
-                numbers[(tag >> 3) - 1, message] = read_varint(data, start, at)[0]
+                numbers[(tag >> 3) - 1, message] = read_varint(data, start, cursor)[0]
     return True

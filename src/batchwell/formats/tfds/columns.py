@@ -22,13 +22,11 @@ from batchwell.formats.columns.media import media_column, media_if_encoded
 from batchwell.formats.columns.records import RESTORE, RecordColumn, Shards, sound_first_rows
 from batchwell.formats.tfds.array_record import ArrayRecordShards
 from batchwell.formats.tfds.examples import Examples, FeatureKeys, FeatureReader, FlatLists, place_of
+from batchwell.formats.tfds.features import STRING, Leaf, read_features
 from batchwell.formats.tfds.metadata import (
     INFO,
-    STRING,
-    Leaf,
     SplitInfo,
     find_file_format,
-    read_features,
     read_json,
     read_splits,
     version_folder,
@@ -47,7 +45,7 @@ _UINT8 = np.dtype(np.uint8)
 
 @dataclasses.dataclass(frozen=True)
 class SplitRecords:
-    """These are the records of a split, which all its columns share. `record_bytes` is about how large one is."""
+    """The records of a split, which all its columns share. `record_bytes` is about how large one is."""
 
     shards: Shards
     keys: FeatureKeys
@@ -70,7 +68,7 @@ def _field(leaf: Leaf) -> Field:
 
 
 class _FeatureColumn(RecordColumn):
-    """This is a leaf as it is stored, so images are the bytes of their files."""
+    """A leaf as it is stored, so images are the bytes of their files."""
 
     def __init__(self, records: SplitRecords, leaf: Leaf) -> None:
         super().__init__(records.shards, _field(leaf), leaf.name, records.record_bytes)
@@ -102,14 +100,14 @@ class _FeatureColumn(RecordColumn):
 
 
 class _FileViews(_FeatureColumn):
-    """This has an image file in each row, as a view of the batch's records, since a decoder only reads it."""
+    """An image file in each row, as a view of the batch's records, since a decoder only reads it."""
 
     def read_part(self, rows: Rows, context: ReadContext) -> Values:
         return self._reader(rows, context).strings().values
 
 
 class _BatchFiles(MemoryColumn):
-    """This has the image files of one batch, a row for each."""
+    """The image files of one batch, a row for each."""
 
     def __init__(self, files: Values, locate: Callable[[int], str]) -> None:
         super().__init__(files, Field(_UINT8, (None,)))
@@ -123,18 +121,18 @@ class _BatchFiles(MemoryColumn):
 
 
 class _DecodedImages(_FeatureColumn):
-    """This has sequences of images, or float32 images, each of which is stored as the RGBA image of its bytes."""
+    """Sequences of images, or float32 images, each of which is stored as the RGBA image of its bytes."""
 
     def __init__(self, records: SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> None:
         super().__init__(records, leaf)
         self._stored = Field(leaf.dtype, leaf.shape)
         self._request = request
-        self._floats = leaf.dtype.kind == "f"
-        if self._floats:
+        self._has_floats = leaf.dtype.kind == "f"
+        if self._has_floats:
             self._stored = Field(_UINT8, (*leaf.shape[:2], 4))
             self._request = request.with_options(mode="unchanged", exif=False)
         image = self._decoder(_BatchFiles([], self.locate)).field
-        if self._floats:
+        if self._has_floats:
             image = Field(leaf.dtype, leaf.shape, "hwc"[: len(leaf.shape)], image.kind)
         axes = "t" * len(leaf.lengths) + (image.axes or "")
         self.field = Field(image.dtype, leaf.lengths + image.shape, axes, None if leaf.lengths else image.kind)
@@ -151,7 +149,7 @@ class _DecodedImages(_FeatureColumn):
         files, edges = reader.strings()
         decoder = self._decoder(_BatchFiles(files, lambda item: self.locate(rows[place_of(item, edges)])))
         images = read_decoded(decoder, np.arange(len(files), dtype=np.int64), context)
-        if self._floats:
+        if self._has_floats:
             images = self._as_floats(images) if isinstance(images, np.ndarray) else list(map(self._as_floats, images))
         return reader.nest(FlatLists(images, edges))
 
@@ -176,6 +174,7 @@ def _image_feature(records: SplitRecords, leaf: Leaf, request: Request[ImageOpti
 
 
 def _wanted(folder: Path, leaves: list[Leaf], request: Request[ImageOptions]) -> list[Leaf]:
+    """Return the leaves that the request asks for. Refuse any that is unknown or unsupported."""
     names = [leaf.name for leaf in leaves]
     for name in request.fields or ():
         if name not in names:
@@ -222,9 +221,7 @@ def feature_columns(
     if leaf.dtype == STRING:
         # The metadata does not say what a string tensor holds. One split's records decide for all.
         probed = max(splits.values(), key=lambda records: len(records.shards))
-        if leaf.lengths or leaf.shape:
-            kind = None
-        else:
+        if not (leaf.lengths or leaf.shape):
             kind = request.kinds.get(leaf.name)
             kind = kind or media_if_encoded(_FeatureColumn(probed, leaf), request, leaf.name).field.kind
         if not kind and _are_mostly_text(_first_strings(probed, leaf, probed_count)):

@@ -17,7 +17,7 @@ from batchwell._native.arrays import Array, Bytes, DType, Rows, Values, as_bytes
 from batchwell.dataset.field import TEXT
 from batchwell.errors import DataError
 from batchwell.formats.columns.records import LARGEST_RECORD, TOO_LARGE, RecordBytes
-from batchwell.formats.tfds.metadata import STRING, Leaf, Shape
+from batchwell.formats.tfds.features import STRING, Leaf, Shape
 from batchwell.io.context import ReadContext
 
 # Copying fewer values, or counting the integers in fewer bytes, takes less time than getting the GIL back would.
@@ -32,11 +32,11 @@ _AGAINST_METADATA = (
 
 def _stored_keys(leaf: Leaf) -> tuple[str, str | None, list[str]]:
     """Return the keys of a leaf's items, of each item's shape, and of the lengths of each inner level of sequences."""
-    shaped = leaf.encoding in ("bytes", "zlib") and leaf.shape.count(None) > 1
-    stem = f"{leaf.name}/value" if shaped else leaf.name
+    has_shapes = leaf.encoding in ("bytes", "zlib") and leaf.shape.count(None) > 1
+    stem = f"{leaf.name}/value" if has_shapes else leaf.name
     ending = "/ragged_flat_values" if len(leaf.lengths) > 1 else ""
     levels = [f"{stem}/ragged_row_lengths_{level}" for level in range(len(leaf.lengths) - 1)]
-    return stem + ending, f"{leaf.name}/shape{ending}" if shaped else None, levels
+    return stem + ending, f"{leaf.name}/shape{ending}" if has_shapes else None, levels
 
 
 class FeatureKeys:
@@ -58,14 +58,15 @@ class FeatureKeys:
     ) -> None:
         self.required, self.advice, self.is_complete = required, advice, is_complete
         names = (name for items, shapes, levels in map(_stored_keys, leaves) for name in (items, shapes, *levels))
-        self.numbers = {name: number for number, name in enumerate(dict.fromkeys(n for n in names if n is not None))}
+        distinct = dict.fromkeys(name for name in names if name is not None)
+        self.numbers = {name: number for number, name in enumerate(distinct)}
         encoded = [name.encode("utf-8", "replace") for name in self.numbers]
         self.text = np.frombuffer(b"".join(encoded), np.uint8).copy()
         self.edges = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
 
 
 class FlatLists(NamedTuple):
-    """This is a list for each record, of which record `i` has `values[edges[i]:edges[i + 1]]`."""
+    """A list for each record, of which record `i` has `values[edges[i]:edges[i + 1]]`."""
 
     values: Values
     edges: Rows
@@ -80,7 +81,7 @@ def _limits(dtype: DType) -> tuple[int, int]:
 
 
 class Examples:
-    """This is a batch of records, parsed on demand. `locate` says where the one at a place in the batch is stored."""
+    """A batch of records, parsed on demand. `locate` says where the one at a place in the batch is stored."""
 
     def __init__(self, records: RecordBytes, keys: FeatureKeys, locate: Callable[[int], str]) -> None:
         from batchwell.formats.tfds.record_kernels import find_features
@@ -127,6 +128,7 @@ class Examples:
         return FlatLists([data[start:stop] for start, stop in zip(ends, ends, strict=True)], edges)
 
     def _lists(self, key: str, what: str, count: int | None, dtype: DType, context: ReadContext) -> tuple[Array, Rows]:
+        """Return the values of a feature, end to end, and each record's edges. A string is its start and its stop."""
         from batchwell.formats.tfds import record_kernels as kernels
 
         kind = {"byte strings": kernels.STRINGS, "floats": kernels.FLOATS, "integers": kernels.INTEGERS}[what]
@@ -135,8 +137,9 @@ class Examples:
             raise self.error(int(spans[:, 1].argmin()), key, "is missing")
         arguments = self._data, spans, kind, -1 if count is None else count, dtype.itemsize, *_limits(dtype), edges
         # Counting first means that no memory is taken on the word of features.json.
-        counted = (len(self._data) if count is None else count * len(self)) if kind == kernels.INTEGERS else 0
-        read = kernels.read_lists if counted > _MOST_BRIEF_COUNTED else kernels.read_short_lists
+        most_values = len(self._data) if count is None else count * len(self)
+        is_long = kind == kernels.INTEGERS and most_values > _MOST_BRIEF_COUNTED
+        read = kernels.read_lists if is_long else kernels.read_short_lists
         status, place = read(*arguments, _NO_BYTES)
         values: Array = np.empty(0, dtype)
         if status == kernels.DONE and edges[-1]:
@@ -146,8 +149,8 @@ class Examples:
         if status == kernels.DONE:
             return values, edges
         if status == kernels.OTHER_COUNT:
-            found = edges[place + 1] - edges[place]
-            problem = f"has {found:,} values, not {count:,}" if spans[place, 1] else "is missing"
+            stored_count = edges[place + 1] - edges[place]
+            problem = f"has {stored_count:,} values, not {count:,}" if spans[place, 1] else "is missing"
         else:
             problem = {
                 kernels.MALFORMED: "is malformed",
@@ -224,18 +227,20 @@ def _filled(values: Values, axes: Shape) -> Values:
 
 def _blank(dtype: DType) -> object:
     """Return what TFDS gives for an optional number that is missing."""
-    return False if dtype.kind == "b" else (np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)).min
+    if dtype.kind == "b":
+        return False
+    return np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min
 
 
 class FeatureReader:
-    """This reads one feature from a batch of examples."""
+    """Reads one feature from a batch of examples."""
 
     def __init__(self, leaf: Leaf, examples: Examples, context: ReadContext) -> None:
         self._leaf = leaf
         self._examples = examples
         self._context = context
         self._key, self._shape_key, self._level_keys = _stored_keys(leaf)
-        # These are the axes that the items were flattened from. An encoded tensor or an image is one item.
+        # The axes that the items were flattened from. An encoded tensor or an image is one item.
         self._axes = leaf.lengths + (leaf.shape if leaf.encoding == "none" else ())
         self._count = None if None in self._axes else math.prod(size or 0 for size in self._axes)
 
@@ -279,13 +284,14 @@ class FeatureReader:
         values, edges = self._with_blanks(self._examples.numbers(self._key, dtype, None, self._context), _blank(dtype))
         return FlatLists(np.asarray(values, dtype), edges)
 
-    def _with_blanks(self, found: FlatLists, blank: object) -> FlatLists:
-        count, values = self._count or 0, list[object]()
-        for place, items in enumerate(_cut(found.values, found.edges.tolist())):
+    def _with_blanks(self, lists: FlatLists, blank: object) -> FlatLists:
+        count = self._count or 0
+        values: list[object] = []
+        for place, items in enumerate(_cut(lists.values, lists.edges.tolist())):
             if len(items) not in (0, count):
                 raise self._error(place, f"has {len(items):,} values, not {count:,}")
             values.extend(items if len(items) else [blank] * count)
-        return FlatLists(values, np.arange(len(found.edges)) * count)
+        return FlatLists(values, np.arange(len(lists.edges)) * count)
 
     def _tensors(self) -> FlatLists:
         leaf, (stored, edges) = self._leaf, self.strings()
@@ -305,9 +311,9 @@ class FeatureReader:
                 raise self._error(place_of(len(tensors), edges), f"cannot be decoded: {cause}") from None
         if None in leaf.shape:
             return FlatLists(
-                [np.ndarray(one.shape, one.dtype, bytearray(as_bytes(one).data)) for one in tensors], edges
+                [np.ndarray(tensor.shape, tensor.dtype, bytearray(as_bytes(tensor).data)) for tensor in tensors], edges
             )
-        joined = bytearray().join(as_bytes(one).data for one in tensors)
+        joined = bytearray().join(as_bytes(tensor).data for tensor in tensors)
         return FlatLists(np.ndarray([len(tensors), *(size or 0 for size in leaf.shape)], leaf.dtype, joined), edges)
 
     def nest(self, items: FlatLists) -> Values:
@@ -320,8 +326,8 @@ class FeatureReader:
         lengths = [_cut(np.asarray(values).tolist(), edges.tolist()) for values, edges in levels]
         batch: list[Values] = []
         try:
-            for values, *own in zip(_cut(items.values, items.edges.tolist()), *lengths, strict=True):
-                batch.append(self._ragged(values, own) if own else _filled(values, self._axes))
+            for values, *row_lengths in zip(_cut(items.values, items.edges.tolist()), *lengths, strict=True):
+                batch.append(self._ragged(values, row_lengths) if row_lengths else _filled(values, self._axes))
         except ValueError as problem:
             raise self._error(len(batch), str(problem)) from None
         return batch
@@ -331,7 +337,7 @@ class FeatureReader:
         declared = self._leaf.lengths
         values = _filled(values, (None, *self._axes[len(declared) :]))
         for size, lengths in zip(declared[:0:-1], levels[::-1], strict=True):
-            if sum(lengths) != len(values) or any(one < 0 or size not in (None, one) for one in lengths):
+            if sum(lengths) != len(values) or any(length < 0 or size not in (None, length) for length in lengths):
                 raise ValueError("has lengths that do not match its values")
             if size is None:
                 values = _cut(values, [0, *itertools.accumulate(lengths)])

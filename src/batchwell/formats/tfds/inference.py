@@ -20,7 +20,7 @@ from batchwell.formats.columns.spans import BYTES
 from batchwell.formats.layout.array_layout import UNNAMED
 from batchwell.formats.tfds.columns import SplitRecords, feature_columns, stored_column
 from batchwell.formats.tfds.examples import FeatureKeys
-from batchwell.formats.tfds.metadata import STRING, Leaf
+from batchwell.formats.tfds.features import STRING, Leaf
 from batchwell.formats.tfds.record_kernels import DELIMITED, FLOATS, INTEGERS, STRINGS, read_field
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
@@ -36,9 +36,9 @@ _ADVICE = (
 _Outline = dict[str, tuple[int, int]]
 
 
-def _parts(message: Bytes) -> Iterator[tuple[int, Bytes]]:
+def _fields(message: Bytes) -> Iterator[tuple[int, Bytes]]:
     """Yield the tag and the content of each field of a protocol buffer, or raise ValueError if it is none."""
-    stop, content = 0, message.data
+    content, stop = message.data, 0
     while stop < len(content):
         tag, start, stop = read_field(content, stop, len(content))  # type: ignore[arg-type]
         if stop < 0:
@@ -46,16 +46,16 @@ def _parts(message: Bytes) -> Iterator[tuple[int, Bytes]]:
         yield tag, message[start:stop]
 
 
-def _only(message: Bytes, numbers: Collection[int]) -> list[tuple[int, Bytes]]:
+def _fields_among(message: Bytes, numbers: Collection[int]) -> list[tuple[int, Bytes]]:
     """Return the numbers and contents of a message's fields, which must all be messages or strings among `numbers`."""
-    parts = list(_parts(message))
+    parts = list(_fields(message))
     if any(tag & 7 != DELIMITED or tag >> 3 not in numbers for tag, _ in parts):
         raise ValueError("a field is of another message")
     return [(tag >> 3, content) for tag, content in parts]
 
 
 def _value_count(kind: int, values: Bytes) -> int:
-    runs = [content for _, content in _parts(values)]
+    runs = [content for _, content in _fields(values)]
     if kind == INTEGERS:
         return sum(int(np.count_nonzero(run < 0x80)) for run in runs)
     return len(runs) if kind == STRINGS else sum(map(len, runs)) // 4
@@ -65,10 +65,10 @@ def _outline(record: Bytes) -> _Outline:
     """Describe a tf.train.Example. Any other record, such as a SequenceExample, has no features."""
     outline = {}
     try:
-        for _, features in _only(record, [1]):
-            for _, entry in _only(features, [1]):
-                pair = dict(_only(entry, [1, 2]))
-                lists = _only(pair.get(2, entry[:0]), _TYPES)
+        for _, features in _fields_among(record, [1]):
+            for _, entry in _fields_among(features, [1]):
+                pair = dict(_fields_among(entry, [1, 2]))
+                lists = _fields_among(pair.get(2, entry[:0]), _TYPES)
                 outline[str(pair[1].data, "utf-8")] = (
                     lists[-1][0] if lists else 0,
                     sum(_value_count(kind, values) for kind, values in lists),

@@ -14,35 +14,35 @@ from batchwell._native.memory_kernels import copy_memory, little_endian
 from batchwell.codecs.crc_kernels import crc32c
 
 _HEADER, _FRAMING = 12, 16
-# These are the low three bits of a field's tag.
+# Wire types: the low three bits of a field's tag.
 VARINT, _FIXED64, DELIMITED, _FIXED32 = 0, 1, 2, 5
 _FIRST_FIELD, _SECOND_FIELD = 1 << 3 | DELIMITED, 2 << 3 | DELIMITED
 
-# These are the field numbers of the three kinds of list.
+# The field numbers of the three kinds of list.
 STRINGS, FLOATS, INTEGERS = 1, 2, 3
-# These say what became of a record's list.
+# The statuses of reading a list.
 DONE, MALFORMED, OTHER_KIND, OTHER_COUNT, OUT_OF_RANGE = range(5)
 
 
 @inline
-def read_varint(data: Bytes, at: int, stop: int) -> tuple[int, int]:
+def read_varint(data: Bytes, cursor: int, stop: int) -> tuple[int, int]:
     """Return the value and where the next thing starts, which is -1 if the varint does not end before `stop`."""
     value = 0
     shift = 0
-    while at < stop and shift < 64:
-        byte = int(np.int64(data[np.uint64(at)]))
-        at += 1
+    while cursor < stop and shift < 64:
+        byte = int(np.int64(data[np.uint64(cursor)]))
+        cursor += 1
         value |= (byte & 0x7F) << shift
         if byte < 0x80:
-            return value, at
+            return value, cursor
         shift += 7
     return value, -1
 
 
 @inline
-def read_field(data: Bytes, at: int, stop: int) -> tuple[int, int, int]:
+def read_field(data: Bytes, cursor: int, stop: int) -> tuple[int, int, int]:
     """Return a field's tag, and the start and stop of its content. The stop is -1 if the field is malformed."""
-    tag, start = read_varint(data, at, stop)
+    tag, start = read_varint(data, cursor, stop)
     wire, size = tag & 7, -1
     if start < 0 or tag < 8:
         return tag, start, -1
@@ -68,11 +68,11 @@ def _checksum_matches(data: Bytes, start: int, stop: int, instruction: bool) -> 
 def check_records(stored: Bytes, positions: Rows, entries: Rows, slots: Rows, spans: Rows, instruction: bool) -> int:
     """Put each record's start and stop in `spans[:, slots]`. Return -1, or the first piece whose framing is wrong."""
     for piece in range(len(positions) - 1):
-        at, size = positions[piece], positions[piece + 1] - positions[piece] - _FRAMING
-        if size < 0 or little_endian(stored, at, 8) != size:
+        cursor, size = positions[piece], positions[piece + 1] - positions[piece] - _FRAMING
+        if size < 0 or little_endian(stored, cursor, 8) != size:
             return piece
-        start = at + _HEADER
-        for first, stop in ((at, at + 8), (start, start + size)):
+        start = cursor + _HEADER
+        for first, stop in ((cursor, cursor + 8), (start, start + size)):
             if not _checksum_matches(stored, first, stop, instruction):
                 return piece
         for entry in range(entries[piece], entries[piece + 1]):
@@ -86,13 +86,13 @@ def find_edges(window: Bytes, file_size: int, edges: Rows, record: int) -> int:
 
     Return the first record whose length is beyond the window, or does not fit the file.
     """
-    start = at = edges[record]
-    while record < len(edges) - 1 and at + 8 <= start + len(window):
-        size = little_endian(window, at - start, 8)
-        if not 0 <= size <= file_size - at - _FRAMING:
+    start = cursor = edges[record]
+    while record < len(edges) - 1 and cursor + 8 <= start + len(window):
+        size = little_endian(window, cursor - start, 8)
+        if not 0 <= size <= file_size - cursor - _FRAMING:
             break
-        record, at = record + 1, at + size + _FRAMING
-        edges[record] = at
+        record, cursor = record + 1, cursor + size + _FRAMING
+        edges[record] = cursor
     return record
 
 
@@ -125,20 +125,20 @@ def find_features(data: Bytes, starts: Rows, stops: Rows, keys: Bytes, key_edges
             if map_stop < 0:
                 return record
             while tag == _FIRST_FIELD and entry_stop < map_stop:
-                entry_tag, at, entry_stop = read_field(data, entry_stop, map_stop)
+                entry_tag, cursor, entry_stop = read_field(data, entry_stop, map_stop)
                 if entry_stop < 0:
                     return record
                 key, first, last = -1, 0, 0
-                while entry_tag == _FIRST_FIELD and at < entry_stop:
-                    part, start, at = read_field(data, at, entry_stop)
-                    if at < 0 or (part == _SECOND_FIELD and last):
+                while entry_tag == _FIRST_FIELD and cursor < entry_stop:
+                    part, start, cursor = read_field(data, cursor, entry_stop)
+                    if cursor < 0 or (part == _SECOND_FIELD and last):
                         return record
                     if part == _FIRST_FIELD:
-                        key = _which_key(data, start, at - start, keys, key_edges)
+                        key = _which_key(data, start, cursor - start, keys, key_edges)
                         if key < 0:
-                            spans[len(spans) - 1, record, 0], spans[len(spans) - 1, record, 1] = start, at
+                            spans[len(spans) - 1, record, 0], spans[len(spans) - 1, record, 1] = start, cursor
                     elif part == _SECOND_FIELD:
-                        first, last = start, at
+                        first, last = start, cursor
                 if key >= 0:
                     spans[key, record, 0], spans[key, record, 1] = first, last
     return -1
@@ -159,7 +159,9 @@ def _read_lists(
     Integers are stored in `width` bytes and must be from `low` to `high`. A string is stored as its start and stop.
     """
     fill, count = len(out) > 0, 0
-    single = 1 << 3 | (_FIXED32 if kind == FLOATS else VARINT if kind == INTEGERS else DELIMITED)
+    single = _FIRST_FIELD
+    if kind != STRINGS:
+        single = 1 << 3 | (_FIXED32 if kind == FLOATS else VARINT)
     edges[0] = 0
     for record in range(len(spans)):
         list_stop = spans[record, 0]
@@ -171,33 +173,35 @@ def _read_lists(
                 return OTHER_KIND, record
             while stop < list_stop:
                 # Numbers come packed in runs, or one to a field; the content reads the same either way.
-                tag, at, stop = read_field(data, stop, list_stop)
+                tag, cursor, stop = read_field(data, stop, list_stop)
                 if stop < 0 or (tag != _FIRST_FIELD and tag != single):
                     return MALFORMED, record
                 if kind == STRINGS:
                     if fill:
-                        _store(out, 2 * count, 8, at)
+                        _store(out, 2 * count, 8, cursor)
                         _store(out, 2 * count + 1, 8, stop)
                     count += 1
                 elif kind == FLOATS:
-                    if (stop - at) % 4:
+                    if (stop - cursor) % 4:
                         return MALFORMED, record
                     if fill:
-                        copy_memory(np.int64(out.ctypes.data) + 4 * count, np.int64(data.ctypes.data) + at, stop - at)
-                    count += (stop - at) // 4
+                        copy_memory(
+                            np.int64(out.ctypes.data) + 4 * count, np.int64(data.ctypes.data) + cursor, stop - cursor
+                        )
+                    count += (stop - cursor) // 4
                 elif fill:
-                    while at < stop:
-                        value, at = read_varint(data, at, stop)
-                        if at < 0:
+                    while cursor < stop:
+                        value, cursor = read_varint(data, cursor, stop)
+                        if cursor < 0:
                             return MALFORMED, record
                         if not low <= value <= high:
                             return OUT_OF_RANGE, record
                         _store(out, count, width, value)
                         count += 1
-                elif at < stop:
+                elif cursor < stop:
                     if data[stop - 1] >= 0x80:
                         return MALFORMED, record
-                    for byte in range(at, stop):
+                    for byte in range(cursor, stop):
                         count += data[np.uint64(byte)] < 0x80
         edges[record + 1] = count
         if expected >= 0 and count - edges[record] != expected:
@@ -209,6 +213,7 @@ def _read_lists(
 def read_lists(
     data: Bytes, spans: Rows, kind: int, expected: int, width: int, low: int, high: int, edges: Rows, out: Bytes
 ) -> tuple[int, int]:
+    """Do `_read_lists` without the GIL."""
     return _read_lists(data, spans, kind, expected, width, low, high, edges, out)
 
 
@@ -216,4 +221,5 @@ def read_lists(
 def read_short_lists(
     data: Bytes, spans: Rows, kind: int, expected: int, width: int, low: int, high: int, edges: Rows, out: Bytes
 ) -> tuple[int, int]:
+    """Do `_read_lists` with the GIL held, for work that is quicker than getting it back."""
     return _read_lists(data, spans, kind, expected, width, low, high, edges, out)

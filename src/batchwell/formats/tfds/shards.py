@@ -25,7 +25,7 @@ from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File
 
-# These bytes lie around each TFRecord: its length and two checksums.
+# The bytes around each TFRecord: its length and two checksums.
 FRAMING = 16
 _LENGTH_AND_CHECKSUM = struct.Struct("<8sI")
 # The index of a smaller shard is as quick to make as to load.
@@ -59,10 +59,10 @@ def is_compressed(head: bytes) -> bool:
     return False
 
 
-def wrong_length(file: File, found: str, expected: int) -> DataError:
+def wrong_length(file: File, contents: str, expected: int) -> DataError:
     """Return the error for a shard that does not have as many records as are listed."""
     return DataError(
-        f"{file.path}: the shard holds {found}, but dataset_info.json lists {expected:,}. "
+        f"{file.path}: the shard holds {contents}, but dataset_info.json lists {expected:,}. "
         f"It is truncated, or belongs to another version of the dataset. {RESTORE}"
     )
 
@@ -79,18 +79,22 @@ def _edges_in(window: Bytes, start: int, end: int) -> Rows:
 def scan_edges(file: File, expected_count: int = 0) -> Rows:
     """Return the edges of a TFRecord file's records, found by hopping from each one's length to the next."""
     factor = _REMOTE_FACTOR if file.store.reads_by_request else 1
-    parts, at, count = [np.zeros(1, np.int64)], 0, 0
-    while at < file.size:
-        mean_size = file.size / expected_count if expected_count else at / max(1, count)
+    parts = [np.zeros(1, np.int64)]
+    offset = count = 0
+    while offset < file.size:
+        mean_size = file.size / expected_count if expected_count else offset / max(1, count)
         size = _SCANNED_BYTES * factor if mean_size < _LONG_RECORD * factor else 8
-        parts.append(_edges_in(np.frombuffer(file.read(at, min(size, file.size - at)), np.uint8), at, file.size)[1:])
-        if not len(parts[-1]):
+        window = np.frombuffer(file.read(offset, min(size, file.size - offset)), np.uint8)
+        ends = _edges_in(window, offset, file.size)[1:]
+        if not len(ends):
             raise DataError(f"{file.path}, record {count}: {_CUT_SHORT}. {RESTORE}")
-        at, count = int(parts[-1][-1]), count + len(parts[-1])
+        parts.append(ends)
+        offset = int(ends[-1])
+        count += len(ends)
     return np.concatenate(parts)
 
 
-def _remembered(file: File, topic: str, scan: Callable[[File], Rows]) -> Rows:
+def _cached_scan(file: File, topic: str, scan: Callable[[File], Rows]) -> Rows:
     """Return what `scan` finds in a file, from the cache folder if that is quicker."""
     if file.size < _SMALLEST_CACHED and not file.store.reads_by_request:
         return scan(file)
@@ -108,7 +112,7 @@ def _checked(stored: Bytes, positions: Rows, entries: Rows, slots: Rows) -> tupl
 
 
 class TFRecordShards(Shards):
-    """These shards store no index, so one is made by a scan, and is cached if the shard is large."""
+    """Plain shards. They store no index, so one is made by a scan, and is cached if the shard is large."""
 
     layout = "TFRecord"
 
@@ -121,14 +125,14 @@ class TFRecordShards(Shards):
     @classmethod
     def counted(cls, files: Sequence[File]) -> Shards:
         """Return shards whose lengths nothing lists."""
-        indexes = list(index_each(files, lambda shard: _remembered(files[shard], "edges", scan_edges)))
+        indexes = list(index_each(files, lambda shard: _cached_scan(files[shard], "edges", scan_edges)))
         shards = cls(files, [len(edges) - 1 for edges in indexes])
         shards.keep_edges(range(len(files)), indexes)
         return shards
 
     def _read_edges(self, shard: int) -> Rows:
         file, length = self.files[shard], self.lengths[shard]
-        edges = _remembered(file, "edges", lambda file: scan_edges(file, length))
+        edges = _cached_scan(file, "edges", lambda file: scan_edges(file, length))
         if len(edges) - 1 != length:
             raise wrong_length(file, f"{len(edges) - 1:,} records", length)
         return edges
@@ -148,11 +152,14 @@ def _inflated(file: File, context: ReadContext) -> Iterator[bytes]:
     for offset in range(0, file.size, step):
         stored = file.read(offset, min(step, file.size - offset))
         context.bytes_read += len(stored)
-        if is_plain := is_plain or (not offset and starts_with_record(stored)):
+        if offset == 0:
+            is_plain = starts_with_record(stored)
+        if is_plain:
             yield stored
-        while stored and not is_plain:
-            # Files that were joined with `cat` have a stream each.
-            inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if inflater.eof else inflater
+            continue
+        while stored:
+            if inflater.eof:  # Files that were joined with `cat` have a stream each.
+                inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
             yield inflater.decompress(stored, _INFLATED_AT_ONCE)
             stored = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
     if file.size and not is_plain and not inflater.eof:
@@ -161,17 +168,22 @@ def _inflated(file: File, context: ReadContext) -> Iterator[bytes]:
 
 def _runs_of_records(file: File, context: ReadContext) -> Iterator[tuple[int, Bytes, Rows]]:
     """Yield the whole of a compressed file as runs: the first record's number, the bytes, and the records' edges."""
-    count, waiting, lacking = 0, list[bytes](), 0
+    count = 0
+    # The start of a record that is not yet whole, and how many bytes it lacks.
+    waiting: list[bytes] = []
+    lacking = 0
     try:
         for part in _inflated(file, context):
             waiting.append(part)
             context.bytes_decoded += len(part)
-            if (lacking := lacking - len(part)) > 0:
+            lacking -= len(part)
+            if lacking > 0:
                 continue
             window = np.frombuffer(b"".join(waiting), np.uint8)
             edges = _edges_in(window, 0, len(window))
             yield count, window, edges
-            count, waiting = count + len(edges) - 1, [window[edges[-1] :].tobytes()]
+            count += len(edges) - 1
+            waiting = [window[edges[-1] :].tobytes()]
             lacking = int.from_bytes(waiting[0][:8], "little") + FRAMING - len(waiting[0])
             if lacking > LARGEST_RECORD:
                 raise DataError(f"{file.path}, record {count}: its length is damaged, or {TOO_LARGE}. {RESTORE}")
@@ -190,14 +202,14 @@ def _count_and_size(file: File) -> Rows:
 
 
 class CompressedTFRecordShards(Shards):
-    """Each of these shards is one stream, and so one piece. It is inflated as far as the last record that is wanted."""
+    """Shards that are each one stream, and so one piece, which is inflated as far as the last record wanted."""
 
     layout = "TFRecord"
     # A shard is never in memory all at once.
     largest_piece = math.inf
 
     def __init__(self, files: Sequence[File]) -> None:
-        totals = np.array(list(index_each(files, lambda shard: _remembered(files[shard], "totals", _count_and_size))))
+        totals = np.array(list(index_each(files, lambda shard: _cached_scan(files[shard], "totals", _count_and_size))))
         lengths = totals[:, 0].tolist()
         super().__init__(files, lengths, [max(1, length) for length in lengths])
         self.unpacked_bytes = int(totals[:, 1].sum())
