@@ -7,27 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image, ImageDraw
+from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
 from tests.formats.records.test_tokens import write_llmc
-from tests.tools.samples import write_graphs
+from tests.tools.samples import drawn_text, write_graphs
 
 WORDS = ["<end>", "the", "cat", "sat", "dog"]
 
 
 @pytest.fixture
 def written(monkeypatch):
-    """The lines of text that are drawn."""
-    lines, draw_text = [], ImageDraw.ImageDraw.text
-
-    def record(self, place, text, *arguments):
-        lines.append(text)
-        draw_text(self, place, text, *arguments)
-
-    monkeypatch.setattr(ImageDraw.ImageDraw, "text", record)
-    return lines
+    return drawn_text(monkeypatch)
 
 
 @pytest.fixture

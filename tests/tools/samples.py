@@ -4,7 +4,7 @@ import io
 
 import h5py
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 import batchwell as bw
 from tests.support import DATA
@@ -102,3 +102,15 @@ def write_graphs(path):
         file["edge_index"], file["edge_ptr"] = [[0, 1, 0, 0, 1, 2], [1, 2, 1, 1, 2, 3]], [0, 2, 3, 6]
         file["edge_attr"], file["y"] = np.arange(6.0), [0, 1, 0]
     return [path, "--offsets", "x=ptr,edge_index=edge_ptr,edge_attr=edge_ptr", "--axes", "edge_index=cn"]
+
+
+def drawn_text(monkeypatch):
+    """Return a list that gains each line of text that Pillow draws."""
+    lines, draw_text = [], ImageDraw.ImageDraw.text
+
+    def record(self, place, text, *arguments):
+        lines.append(text)
+        draw_text(self, place, text, *arguments)
+
+    monkeypatch.setattr(ImageDraw.ImageDraw, "text", record)
+    return lines

@@ -5,8 +5,7 @@ from PIL import Image
 import batchwell as bw
 from batchwell import transforms as T
 from batchwell.tools.depiction import Style, depict
-from batchwell.tools.drawing import _captions
-from tests.tools.samples import FIXTURES, OPTIONS, fixture_id, noise, splits_of
+from tests.tools.samples import FIXTURES, OPTIONS, drawn_text, fixture_id, noise, splits_of
 
 COLOUR = (200, 120, 40)
 
@@ -95,12 +94,22 @@ def test_the_shape_decides_how_a_field_is_drawn(shape, dtype, style, shown):
     assert (found.style, found.samples[0].shape) == (style, shown)
 
 
-def test_captions_name_classes_and_tags():
-    classes = ("cat", "dog", "owl")
-    assert _captions(view(np.array([1, -1, 7]), classes=classes)) == ["x: dog", "x: (blank)", "x: 7"]
-    assert _captions(view(np.array([[1.0, 0, 1], [0, 0, 0]]), classes=classes)) == ["x: cat, owl", "x: (none)"]
-    assert _captions(view(np.eye(30)[[17]])) == ["x: 17"]
-    assert _captions(view(np.array([[0.5, 2.0]]))) == ["x: 0.5, 2"]
+@pytest.mark.parametrize(
+    ("labels", "classes", "captions"),
+    [
+        ([1, -1], ["cat", "dog", "owl"], ["x: dog", "x: (blank)"]),
+        ([1, 7], ["cat", "dog", "owl"], ["x: dog", "x: 7"]),
+        ([[1.0, 0, 1], [0, 0, 0]], ["cat", "dog", "owl"], ["x: cat, owl", "x: (none)"]),
+        (np.eye(30)[[17]], None, ["x: 17"]),
+        ([[0.5, 2.0]], None, ["x: 0.5, 2"]),
+    ],
+)
+def test_captions_name_classes_and_tags(monkeypatch, tmp_path, labels, classes, captions):
+    lines, labels = drawn_text(monkeypatch), np.array(labels)
+    (tmp_path / "a.csv").write_text("x,y\n" + "cat,1\n" * len(labels))
+    data = bw.open(tmp_path / "a.csv", classes=classes and {"x": classes}).select("x")
+    bw.preview(bw.Loader(data, 2, transforms={"x": T.PerBatch(lambda _: labels)}))
+    assert lines[1::2] == captions
 
 
 def test_labels_are_drawn():

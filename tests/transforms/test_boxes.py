@@ -150,7 +150,7 @@ def test_boxes_are_lists_in_every_batch_even_if_empty_or_alike():
 
 
 def test_labels_that_are_out_of_step_name_their_row():
-    with pytest.raises(bw.DataError, match="Row 0 has 4 boxes, but 3 of 'labels'"):
+    with pytest.raises(bw.DataError, match="Row 0: it has 4 boxes, but 3 of 'labels'"):
         moved([T.SanitizeBoundingBoxes()], labels=[np.arange(3)])
 
 

@@ -172,3 +172,11 @@ def test_lists_of_words_from_a_batch_function_stay_lists():
     split = T.PerBatch(lambda texts: [text.split() for text in texts])
     (batch,) = bw.Loader(bw.from_arrays({"x": ["a b", ""]}), 2, transforms={"x": [split]})
     assert batch["x"] == [["a", "b"], []]
+
+
+def test_a_bad_row_is_named_with_the_file_of_its_field(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros((2, 4)))
+    np.save(tmp_path / "y.npy", np.array([1, 3]))
+    data = bw.zip(*(bw.open(tmp_path / f"{name}.npy").rename({"data": name}) for name in "xy"))
+    with pytest.raises(bw.DataError, match=r"Row 1: .*label 3.* stored at .*y\.npy"):
+        list(bw.Loader(data, 2, transforms={"y": T.OneHot(3)}))

@@ -1,4 +1,7 @@
-"""Runs the `batchwell` command, and prints errors and warnings without a traceback. `batchwell.tools` does the work."""
+"""The `batchwell` command, which prints errors and warnings without a traceback.
+
+This package parses flags and prints reports, and `batchwell.tools` does the work. It may import any other but `compat`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import warnings
 from batchwell.cli.arguments import spelling
 from batchwell.cli.choices import in_brief
 from batchwell.cli.commands import app
-from batchwell.cli.reports import say
+from batchwell.cli.printing import say
 from batchwell.formats.layout.refusal import Refusal
 from batchwell.recipe.open_arguments import open_arguments
 

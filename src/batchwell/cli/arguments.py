@@ -31,7 +31,7 @@ from batchwell.transforms.tokenizing import Tokenize
 
 _DEFAULT_MEMORY = inspect.signature(Loader).parameters["memory"].default
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false"}
-# This keeps the parameters for `open`'s arguments apart from a command's own.
+# Keeps the parameters for `open`'s arguments apart from a command's own.
 _OPEN_PREFIX = "open_"
 _FIELD_PATTERN = re.compile(r"[\w-]+=.")
 
@@ -74,14 +74,13 @@ class CommandInput:
 
     def files(self) -> list[str]:
         """Return the files and folders that the command line names."""
-        paths = map(os.path.expanduser, self.sources)
-        plain = (
-            ([path] if is_url(path) or os.path.exists(path) else glob.glob(path, recursive=True)) for path in paths
-        )
-        return [file for files in plain for file in files]
+        files = []
+        for path in map(os.path.expanduser, self.sources):
+            files += [path] if is_url(path) or os.path.exists(path) else glob.glob(path, recursive=True)
+        return files
 
     @property
-    def reach(self) -> dict[str, Any]:
+    def remote_arguments(self) -> dict[str, Any]:
         """The arguments that say how URLs are reached, which hold whatever is opened."""
         return {
             name: self.arguments[name] for name in inspect.signature(RemoteAccess).parameters if name in self.arguments
@@ -136,9 +135,8 @@ class CommandInput:
 
     def memory(self, name: str, override: str | None) -> int:
         """Return the memory limit of a split's loader, in bytes."""
-        return parse_bytes(
-            "memory", self._settings(name).get("memory", _DEFAULT_MEMORY) if override is None else override
-        )
+        limit = self._settings(name).get("memory", _DEFAULT_MEMORY) if override is None else override
+        return parse_bytes("memory", limit)
 
     def loader(self, name: str, dataset: Dataset, **overrides: Any) -> Loader:
         """Return the recipe's loader, or else a shuffled one."""
@@ -172,9 +170,8 @@ def _scalar(kind: OptionType, word: str) -> object:
     # A wrong choice is left for `open`, whose message suggests the nearest.
     if str in kind.scalars or kind.choices:
         return word
-    raise ValueError(
-        f"{word!r} is not {' or '.join(_TYPE_NAMES[one] for one in _TYPE_NAMES if one in kind.scalars) or 'JSON'}"
-    )
+    expected = " or ".join(words for scalar, words in _TYPE_NAMES.items() if scalar in kind.scalars)
+    raise ValueError(f"{word!r} is not {expected or 'JSON'}")
 
 
 def _parse(kind: OptionType, words: Sequence[str]) -> object:
@@ -197,14 +194,14 @@ def _parse(kind: OptionType, words: Sequence[str]) -> object:
     raise ValueError("write it as FIELD=VALUE")
 
 
-def _parse_flag(name: str, kind: OptionType, given: object) -> object:
+def _parse_flag(name: str, kind: OptionType, value: object) -> object:
     """Return an argument of `open` from what Typer gives, which is the value itself for a switch or a number."""
-    if not isinstance(given, list):
-        return given
+    if not isinstance(value, list):
+        return value
     try:
-        return _parse(kind, given)
+        return _parse(kind, value)
     except ValueError as error:
-        shown = "that" if name == "storage_options" else shlex.join(given)
+        shown = "that" if name == "storage_options" else shlex.join(value)
         raise ValueError(f"{spelling(name)} cannot be {shown}: {error}.") from None
 
 
@@ -255,9 +252,9 @@ class SourceCommand:
     def __signature__(self) -> inspect.Signature:
         """Typer reads this when the program runs, so importing the commands loads no format."""
         parameters = [_parameter("source", _Sources, inspect.Parameter.empty), _parameter("split", _Split)]
-        own = list(inspect.signature(self._command).parameters.values())[1:]
-        parameters += [_parameter(one.name, one.annotation, one.default) for one in own]
-        taken = {"--help", "--json", *(spelling(one.name) for one in parameters)}
+        for parameter in list(inspect.signature(self._command).parameters.values())[1:]:
+            parameters.append(_parameter(parameter.name, parameter.annotation, parameter.default))
+        taken = {"--help", "--json", *(spelling(parameter.name) for parameter in parameters)}
         for name, argument in open_arguments().items():
             flags = [spelling(name), spelling(f"no_{name}")] if argument.is_switch else [spelling(name)]
             # A plug-in's option has no flag if that is taken, or if its values cannot be spelt.
@@ -266,9 +263,9 @@ class SourceCommand:
                 parameters.append(_parameter(_OPEN_PREFIX + name, _flag_annotation(flags, argument)))
         return inspect.Signature(parameters)
 
-    def __call__(self, source: list[str], split: str | None, **given: object) -> None:
+    def __call__(self, source: list[str], split: str | None, **flags: object) -> None:
         arguments = {}
         for name, argument in open_arguments().items():
-            if (value := given.pop(_OPEN_PREFIX + name, None)) not in (None, []):
+            if (value := flags.pop(_OPEN_PREFIX + name, None)) not in (None, []):
                 arguments[name] = _parse_flag(name, argument.type, value)
-        self._command(CommandInput(source, split, arguments), **given)
+        self._command(CommandInput(source, split, arguments), **flags)

@@ -18,7 +18,9 @@ def words_for(arguments: Mapping[str, object], *paths: str) -> str | None:
     if isinstance(source, dict):
         source = [f"{name}={pattern}" for name, pattern in source.items()]
     sources = source if isinstance(source, list) else [source]
-    if not all(isinstance(one, str) for one in sources) or not all(n in known and known[n].type for n in flags):
+    if not all(isinstance(path, str) for path in sources):
+        return None
+    if not all(name in known and known[name].type for name in flags):
         return None
     words = [shlex.quote(f"./{path}" if path.startswith("-") else path) for path in (*sources, *paths)]
     text = " ".join([*words, *([] if split is None else ["--split", shlex.quote(split)]), *as_flags(flags)])
@@ -33,18 +35,18 @@ def in_brief(choice: Mapping[str, object]) -> str:
     return as_python(choice) if words is None else " ".join(filter(None, [words, *dropped]))
 
 
-def arguments_of(given: CommandInput, choice: Mapping[str, object]) -> dict[str, object]:
+def arguments_of(inputs: CommandInput, choice: Mapping[str, object]) -> dict[str, object]:
     """Return all the arguments of `open` once `choice` is made. A recipe has its own, so then only the choice's."""
-    if given.recipe:
+    if inputs.recipe:
         return dict(choice)
-    arguments = {"source": given.source, "split": given.split, **given.arguments}
-    return dict(without_secrets(with_choice(arguments, choice) | given.reach))
+    arguments = {"source": inputs.source, "split": inputs.split, **inputs.arguments}
+    return dict(without_secrets(with_choice(arguments, choice) | inputs.remote_arguments))
 
 
-def command_for(name: str, given: CommandInput, choice: Mapping[str, object], *paths: str) -> str | None:
+def command_for(name: str, inputs: CommandInput, choice: Mapping[str, object], *paths: str) -> str | None:
     """Return the command `name` with `choice` made, or None if flags cannot spell it. A recipe takes no flags."""
-    if given.recipe and choice and "source" not in choice:
+    if inputs.recipe and choice and "source" not in choice:
         return None
-    arguments = arguments_of(given, choice) or {"source": given.source, "split": given.split}
+    arguments = arguments_of(inputs, choice) or {"source": inputs.source, "split": inputs.split}
     words = words_for(arguments, *paths)
     return words and f"batchwell {name} {words}"

@@ -14,7 +14,9 @@ from typer.core import TyperGroup
 
 from batchwell._version import __version__
 from batchwell.cli.arguments import CommandInput, SourceCommand
-from batchwell.cli.reports import say, say_json, show_check, show_demo, show_info, show_timing
+from batchwell.cli.info import show_info
+from batchwell.cli.printing import say, say_json
+from batchwell.cli.reports import show_check, show_demo, show_timing
 from batchwell.errors import listing
 from batchwell.io.atomic import atomic_file
 from batchwell.tools import checking
@@ -39,9 +41,9 @@ class _Commands(UserDict[str, Any]):
         self[function.__name__] = function
 
     def __getitem__(self, name: str) -> Any:
-        lone = typer.Typer(**_SETTINGS)
-        lone.command()(self.data[name])
-        return typer.main.get_command(lone)
+        single = typer.Typer(**_SETTINGS)
+        single.command()(self.data[name])
+        return typer.main.get_command(single)
 
 
 class _Group(TyperGroup):
@@ -85,15 +87,15 @@ def batchwell(
 
 @_commands.add
 @SourceCommand
-def info(given: CommandInput, memory: _Memory = None, as_json: _Json = False) -> None:
+def info(inputs: CommandInput, memory: _Memory = None, as_json: _Json = False) -> None:
     """Show what a sample is, what was skipped, the splits, fields and storage. Reads only metadata."""
-    show_info(given, memory, as_json)
+    show_info(inputs, memory, as_json)
 
 
 @_commands.add
 @SourceCommand
 def preview(
-    given: CommandInput,
+    inputs: CommandInput,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The picture to write.")] = Path(
         "preview.png"
     ),
@@ -106,10 +108,10 @@ def preview(
     if output.suffix.lower() not in _PICTURE_FORMATS:
         raise ValueError(f"{output}: the picture's name must end in one of {listing(_PICTURE_FORMATS)}.")
     check_destination(output)
-    name, dataset = given.dataset()
-    refuse_own_source(output, [dataset], given.files())
-    data = given.loader(name, dataset, to="numpy", device=None, pin_memory=False) if given.recipe else dataset
-    picture = previews.preview(data, count=count, tokenizer=tokenizer or given.tokenizer(name))
+    name, dataset = inputs.dataset()
+    refuse_own_source(output, [dataset], inputs.files())
+    data = inputs.loader(name, dataset, to="numpy", device=None, pin_memory=False) if inputs.recipe else dataset
+    picture = previews.preview(data, count=count, tokenizer=tokenizer or inputs.tokenizer(name))
     with atomic_file(output) as file:
         picture.save(file, _PICTURE_FORMATS[output.suffix.lower()])
     say(f"Wrote {output}, with samples of {name}")
@@ -118,7 +120,7 @@ def preview(
 @_commands.add
 @SourceCommand
 def bench(
-    given: CommandInput,
+    inputs: CommandInput,
     seconds: Annotated[float, typer.Option(metavar="N", help="How long to take batches for.")] = 3.0,
     batch_size: Annotated[
         int | None, typer.Option(metavar="N", help="Rows in a batch.", show_default="256; 32 for image files")
@@ -132,9 +134,9 @@ def bench(
     """Time a shuffled loader, or a recipe's, and name its bottleneck."""
     if not 0 < seconds < math.inf:
         raise ValueError(f"--seconds must be above 0, not {seconds}.")
-    name, dataset = given.dataset()
+    name, dataset = inputs.dataset()
     flags = {"batch_size": batch_size, "num_workers": num_workers, "memory": memory}
-    loader = given.loader(name, dataset, **{key: value for key, value in flags.items() if value is not None})
+    loader = inputs.loader(name, dataset, **{key: value for key, value in flags.items() if value is not None})
     timing = time_loader(loader, seconds)
     if as_json:
         say_json({"split": name, **dataclasses.asdict(timing)})
@@ -144,12 +146,12 @@ def bench(
 
 @_commands.add
 @SourceCommand
-def check(given: CommandInput, as_json: _Json = False) -> None:
+def check(inputs: CommandInput, as_json: _Json = False) -> None:
     """Read every sample: report unreadable and unwritten ones, NaNs, class counts, and samples shared between splits.
 
     The exit status is 1 if any data is unreadable.
     """
-    datasets = given.datasets()
+    datasets = inputs.datasets()
     report = checking.check(datasets)
     if as_json:
         say_json({"ok": not report.unreadable, **dataclasses.asdict(report)})
@@ -162,15 +164,15 @@ def check(given: CommandInput, as_json: _Json = False) -> None:
 @_commands.add
 @SourceCommand
 def pack(
-    given: CommandInput,
+    inputs: CommandInput,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The HDF5 file to write.")],
     compression: Annotated[_Compression | None, typer.Option(help="Compress each row by itself.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
     as_json: _Json = False,
 ) -> None:
     """Rewrite the data as one HDF5 file, laid out for fast shuffled reads. Images stay encoded."""
-    datasets, out = given.datasets(), out.expanduser()
-    refuse_own_source(out, [], given.files())
+    datasets, out = inputs.datasets(), out.expanduser()
+    refuse_own_source(out, [], inputs.files())
     write(out, datasets, compression=compression.value if compression else None, overwrite=overwrite)
     rows, size = {name: len(dataset) for name, dataset in datasets.items()}, os.path.getsize(out)
     if as_json:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes, made_native
+from batchwell._native.arrays import Array, Bytes, DType, Rows, as_bytes, ceil_div, made_native
 from batchwell.codecs import chunk_tables as t
 from batchwell.codecs.filters import Codec, DamagedChunk, room_for
 from batchwell.errors import DataError
@@ -29,6 +29,7 @@ _FEW_PIECES, _LARGE_PIECE_BYTES = 8, 2048
 
 
 def check_chunk_size(where: str, size: int) -> None:
+    """Raise DataError if a chunk decodes to more bytes than are ever held at once."""
     if size > MAX_CHUNK_BYTES:
         raise DataError(
             f"{where}: a chunk decodes to {size:,} bytes, over the limit of {MAX_CHUNK_BYTES:,}. "
@@ -38,7 +39,7 @@ def check_chunk_size(where: str, size: int) -> None:
 
 def grid_of(shape: Sequence[int], chunks: Sequence[int]) -> list[int]:
     """Return how many chunks lie along each axis."""
-    return [-(-size // step) for size, step in zip(shape, chunks, strict=True)]
+    return [ceil_div(size, step) for size, step in zip(shape, chunks, strict=True)]
 
 
 def key_order(rank: int, row_axis: int) -> list[int]:
@@ -84,7 +85,8 @@ class ChunkReader:
         itemsize: int,
         owners: Rows | None = None,
     ) -> None:
-        self.files, self.table, self.owners = files, table, np.empty(0, np.int64) if owners is None else owners
+        self.files, self.table = files, table
+        self.owners = np.empty(0, np.int64) if owners is None else owners
         self.layouts, self.codecs, self.row_axis, self.itemsize = layouts, codecs, row_axis, itemsize
         self._largest = int(layouts[:, t.CHUNK_BYTES].max(initial=0))
         self._numbers = frozenset(codecs[:, [0, 3]].ravel().tolist())
@@ -99,7 +101,9 @@ class ChunkReader:
         """Return one of the whole arrays, whose chunks all exist, by its first axis or else as a single row."""
         table, row = self.table[first_key : first_key + count].copy(), self.layouts[layout].tolist()
         table[:, t.KEY] -= first_key
-        shape, chunks = ((1,) * as_one_row + tuple(half) for half in np.reshape(row[t.SHAPE :], (2, -1)).tolist())
+        shape, chunks = map(tuple, np.reshape(row[t.SHAPE :], (2, -1)).tolist())
+        if as_one_row:
+            shape, chunks = (1, *shape), (1, *chunks)
         codecs = [Codec(*codec) for codec in self.codecs[row[t.FIRST_CODEC] : row[t.STOP_CODEC]].tolist()]
         return ChunkGrid("", self.files, table, shape, chunks, dtype, codecs)
 
@@ -154,7 +158,7 @@ class ChunkReader:
             raise damaged(misfit, f"its recorded size of {size:,} bytes does not fit the array or the file")
         count, filtered = jobs.shape[1], bool(len(self.codecs))
         threads = context.threads_for(count, count * self._largest if filtered else out.nbytes)
-        most_jobs = count if threads == 1 else -(-count // (threads * _ROUNDS_PER_THREAD))
+        most_jobs = count if threads == 1 else ceil_div(count, threads * _ROUNDS_PER_THREAD)
         rounds = iter(chunk_kernels.cut_rounds(jobs[t.JOB_SIZE], most_jobs, _ROUND_BYTES // threads**2).tolist())
         room = room_for(self._largest) if filtered else 0
 
@@ -214,7 +218,7 @@ class ChunkGrid:
             check_chunk_size(where, self._stride if len(table) else 0)
             self._span, self.amplification = max(self._stride, _SPAN_BYTES), 1.0
             scattered = self._tiles > _FEW_PIECES
-            self.block_rows = min(chunks[row_axis], -(-_LARGE_PIECE_BYTES // self._stride)) if scattered else 1
+            self.block_rows = min(chunks[row_axis], ceil_div(_LARGE_PIECE_BYTES, self._stride)) if scattered else 1
         self.reader = ChunkReader(
             files,
             table,
@@ -299,13 +303,14 @@ class ChunkGrid:
         out, cells = context.empty((len(rows), *box, *self._dtype.shape), self.dtype), sorted(wanted)
         layout = layout_of(range(len(self._codecs)), self.chunks, self.chunks, self._dtype.itemsize)
         reader, size = self.reader.with_layout(layout), layout[t.CHUNK_BYTES]
-        for first in range(0, len(cells), at_once := max(1, _ROUND_BYTES // size)):
-            some = cells[first : first + at_once]
-            keys = np.ravel_multi_index(tuple(np.transpose(some)), grid.tolist())
-            decoded = self._blank((len(some), *self.chunks), context)
+        at_once = max(1, _ROUND_BYTES // size)
+        for first in range(0, len(cells), at_once):
+            group = cells[first : first + at_once]
+            keys = np.ravel_multi_index(tuple(np.transpose(group)), grid.tolist())
+            decoded = self._blank((len(group), *self.chunks), context)
             runs, picks = plan_wholes(keys, np.ones_like(keys), np.zeros_like(keys), np.arange(len(keys)) * size)
-            reader.fill(decoded, runs, picks, context, lambda byte: locate(wanted[some[byte // size]][0]))  # noqa: B023
-            for cell, chunk in zip(some, np.moveaxis(decoded, self.row_axis + 1, 1), strict=True):
+            reader.fill(decoded, runs, picks, context, lambda byte: locate(wanted[group[byte // size]][0]))  # noqa: B023
+            for cell, chunk in zip(group, np.moveaxis(decoded, self.row_axis + 1, 1), strict=True):
                 for place in wanted[cell]:
                     shift = starts[place] - steps * cell
                     low, high = np.maximum(shift, 0), np.minimum(shift + box, steps)
@@ -323,7 +328,7 @@ class ChunkGrid:
         first: ChunkGrid = grids[0]
         readers = [grid.reader for grid in grids]
         axis, step = first.row_axis, first.chunks[first.row_axis]
-        starts = np.cumsum([0, *(-(-grid.shape[axis] // step) for grid in grids)])
+        starts = np.cumsum([0, *(ceil_div(grid.shape[axis], step) for grid in grids)])
         table = np.concatenate([reader.table for reader in readers])
         counts = [len(reader.table) for reader in readers]
         table[:, t.KEY] += np.repeat(starts[:-1] * first._tiles, counts)

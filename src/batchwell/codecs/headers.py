@@ -15,7 +15,7 @@ from batchwell.codecs.decoding import ORIENTATION_TAG, PNG_CHANNELS, Contents, D
 HEAD_BYTES = 1 << 16
 
 _JPEG_SEGMENT, _JPEG_FRAME = struct.Struct(">HH"), struct.Struct(">BHHB")
-# These mark baseline, extended and progressive frames.
+# The markers of baseline, extended and progressive frames.
 _USUAL_FRAMES = (0xFFC0, 0xFFC1, 0xFFC2)
 _METADATA, _SCAN = 0xFFE1, 0xFFDA
 _PASSED_OVER = frozenset((0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0))) - {_METADATA}
@@ -55,34 +55,34 @@ def _orientation(exif: memoryview | None, xmp: memoryview | None) -> int:
     return tag if tag and tag <= 8 else 1
 
 
-def _jpeg_header(view: memoryview, turns: bool) -> Header | None:
+def _jpeg_header(view: memoryview, reads_orientation: bool) -> Header | None:
     """Return the header of an 8-bit grey or colour JPEG, or None for anything else."""
-    at, bits, height, width, channels = 2, 0, 0, 0, 0
+    offset, bits, height, width, channels = 2, 0, 0, 0, 0
     exif = xmp = None
     try:
         for _ in range(_MOST_SEGMENTS):
-            marker, length = _JPEG_SEGMENT.unpack_from(view, at)
+            marker, length = _JPEG_SEGMENT.unpack_from(view, offset)
             if marker in _PASSED_OVER:
                 pass
             elif marker in _USUAL_FRAMES and not bits:
-                bits, height, width, channels = _JPEG_FRAME.unpack_from(view, at + 4)
+                bits, height, width, channels = _JPEG_FRAME.unpack_from(view, offset + 4)
             elif marker == _METADATA:
-                body = view[at + 4 : at + 2 + length]
+                body = view[offset + 4 : offset + 2 + length]
                 if body[: len(_EXIF_START)] == _EXIF_START:
                     exif = exif or body
                 elif body[: len(_XMP_START)] == _XMP_START:
                     xmp = body
             else:
                 break
-            at += 2 + length
+            offset += 2 + length
     except struct.error:
         return None
     if marker != _SCAN or bits != 8 or channels not in (1, 3) or not height * width:
         return None
-    return Header(height, width, _orientation(exif, xmp) if turns and (exif or xmp) else 1, channels)
+    return Header(height, width, _orientation(exif, xmp) if reads_orientation and (exif or xmp) else 1, channels)
 
 
-def _png_header(view: memoryview, turns: bool) -> Header | None:
+def _png_header(view: memoryview, reads_orientation: bool) -> Header | None:
     """Return the header of a PNG, or None for anything else. Its orientation is unknown if only Pillow can read it."""
     if len(view) < _PNG_HEADER.size:
         return None
@@ -91,21 +91,22 @@ def _png_header(view: memoryview, turns: bool) -> Header | None:
         return None
     channels = PNG_CHANNELS[colour]
     contents = Contents("uint16", channels) if depth == 16 else None
-    at, last, name, has_exif_as_text = _SECOND_CHUNK, len(view) - _PNG_CHUNK.size, b"", False
+    offset, last = _SECOND_CHUNK, len(view) - _PNG_CHUNK.size
+    name, has_exif_as_text = b"", False
     exif = xmp = None
-    while at <= last and name != b"IEND":
-        length, name = _PNG_CHUNK.unpack_from(view, at)
-        if name in _PNG_METADATA and turns:
-            body = view[at + 8 : at + 8 + length]
+    while offset <= last and name != b"IEND":
+        length, name = _PNG_CHUNK.unpack_from(view, offset)
+        if name in _PNG_METADATA and reads_orientation:
+            body = view[offset + 8 : offset + 8 + length]
             if name == b"eXIf":
                 exif = body
             elif body[: len(_PNG_XMP)] == _PNG_XMP:
                 xmp = body
             elif _PNG_EXIF_AS_TEXT.match(body):
                 has_exif_as_text = True
-        elif name == b"acTL" and int.from_bytes(view[at + 8 : at + 12]) > 1:
+        elif name == b"acTL" and int.from_bytes(view[offset + 8 : offset + 12]) > 1:
             contents = Contents.of_animation()
-        at += length + 12
+        offset += length + 12
     orientation = _UNKNOWN if has_exif_as_text and not exif else _orientation(exif, xmp)
     return Header(height, width, orientation, 0, channels if depth == 8 and not interlaced else 0, contents)
 
@@ -120,12 +121,12 @@ def _may_end_with_orientation(file: BinaryIO) -> bool:
 
 def read_header(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> Header:
     """Read the header, and check the size against the limit. With `file`, `data` is only its start."""
-    view, turns = data.data, decoding.exif
+    view, reads_orientation = data.data, decoding.exif
     is_jpeg = view[:2].tobytes() == b"\xff\xd8"
-    header = _jpeg_header(view, turns) if is_jpeg else _png_header(view, turns)
+    header = _jpeg_header(view, reads_orientation) if is_jpeg else _png_header(view, reads_orientation)
     if header is not None:
         decoding.check_pixels(header.height, header.width)
-        is_cut = turns and not is_jpeg and len(view) >= HEAD_BYTES
+        is_cut = reads_orientation and not is_jpeg and len(view) >= HEAD_BYTES
         if header.orientation != _UNKNOWN and not (file and is_cut and _may_end_with_orientation(file)):
             return header
     from batchwell.codecs import pillow

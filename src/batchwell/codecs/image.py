@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Protocol, TypeVar
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes
+from batchwell._native.arrays import Array, Bytes, ceil_div
 from batchwell.codecs import masks
 from batchwell.codecs.decoding import (
     ANY_PAGES,
@@ -68,7 +68,7 @@ def _checked_header(data: Bytes, decoding: Decoding, file: BinaryIO | None = Non
 
 def _jpeg_pixels(data: Bytes, header: Header, channels: int, factor: int) -> Array | None:
     """Decode a plain JPEG to 1 or 3 channels, `factor` times smaller. Return None to leave it to Pillow."""
-    size = -(-header.height // factor), -(-header.width // factor)
+    size = ceil_div(header.height, factor), ceil_div(header.width, factor)
     # Given a buffer, the decoder cannot allocate more than the header that was checked asks for.
     buffer = np.empty(size[0] * size[1] * channels, np.uint8)
     pixels = decode_jpeg(data, "RGB" if channels == 3 else "GRAY", size if factor > 1 else (0, 0), buffer)
@@ -144,7 +144,7 @@ class EncodedImage(Encoded):
         decoding = self.decoding
         # Only a TIFF has pages, and it is upright already.
         leading = int(pages > 1)
-        if pixels.shape[leading : leading + 2] != (-(-header.height // factor), -(-header.width // factor)):
+        if pixels.shape[leading : leading + 2] != (ceil_div(header.height, factor), ceil_div(header.width, factor)):
             raise BadImageError(_NOT_AS_HEADER)
         if header.orientation != 1:
             pixels = upright(pixels, header.orientation)
@@ -168,7 +168,9 @@ class EncodedImage(Encoded):
     def _factor(self, header: Header, most: float) -> int:
         """Return by how much the decoder is to shrink the image, which is at most `most`."""
         if self.decoding.fast_jpeg and header.jpeg_channels and max(header[:2]) >= _SMALLEST_SHRUNK_SIDE:
-            return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+            for factor in (8, 4, 2):
+                if most >= factor:
+                    return factor
         return 1
 
     def jpeg_figures(self, most: float) -> tuple[int, ...] | None:
@@ -293,7 +295,9 @@ class UnreadImage(EncodedImage):
     __slots__ = ("_files",)
 
     def __init__(self, files: ImageFiles, decoding: Decoding, row: int) -> None:
-        self._files, self.decoding, self._locate, self.row, self._header = files, decoding, files.locate, row, None
+        self._files, self._locate = files, files.locate
+        self.decoding, self.row = decoding, row
+        self._header = None
 
     @property
     def data(self) -> Bytes:  # type: ignore[override]
@@ -356,7 +360,7 @@ def _fill_from_pngs(images: Sequence[EncodedImage], batch: Array | list[Array], 
         tried, outs, leaves_tagged = list(places), batch[places.start : places.stop], decoding.exif
     files = [images[place].data for place in tried]
     left = png_kernels.decode_into(files, outs, decoding.takes_any_palette, leaves_tagged) if files else []
-    return sorted(set(places).difference(tried).union(tried[at] for at in left))
+    return sorted(set(places).difference(tried).union(tried[index] for index in left))
 
 
 def _fill_from_jpegs(

@@ -64,13 +64,11 @@ _WEBP_METADATA, _WEBP_ANIMATION = 0b1100, 0b10
 # The configuration of an AVIF's codec lies among its first boxes, and has a flag for more than 8 bits.
 _AVIF_BOXES = 4096
 _DEEP_AVIF = re.compile(rb"\0\0\0.av1C\x81.[\x40-\x7f\xc0-\xff]", re.DOTALL)
-# These are places in a PNG file.
+# Offsets in a PNG file.
 _PNG_DEPTH, _PNG_COLOUR = 24, 25
 # A codestream starts with its far corner, its near corner, the number of bands and the first one's type.
-_CODESTREAM_START, _CODESTREAM_HEADER = (
-    re.compile(rb"(?:\A|jp2c(?:.{8})??)(?=\xff\x4f\xff\x51)", re.DOTALL),
-    ">8x4I16xHB",
-)
+_CODESTREAM_START = re.compile(rb"(?:\A|jp2c(?:.{8})??)(?=\xff\x4f\xff\x51)", re.DOTALL)
+_CODESTREAM_HEADER = ">8x4I16xHB"
 _UNSIGNED_8_BITS, _SIGNED = 7, 0x80
 # Only these boxes say that a second or fourth band is alpha, or the black of CMYK.
 _BANDS_DEFINED = re.compile(rb"cdef|colr\x01..\0\0\0\x0c", re.DOTALL)
@@ -108,21 +106,22 @@ def _codestream(data: Bytes, decoding: Decoding, is_whole: bool = True) -> Heade
     if is_colour and type_code <= _UNSIGNED_8_BITS and (decoding.convert or type_code == _UNSIGNED_8_BITS):
         return Header(bottom - top, right - left)
     bits = (type_code & ~_SIGNED) + 1
-    dtype = f"{'int' if type_code & _SIGNED else 'uint'}{8 if bits <= 8 else 16 if bits <= 16 else 32}"
+    width = next((width for width in (8, 16) if bits <= width), 32)
+    dtype = f"{'int' if type_code & _SIGNED else 'uint'}{width}"
     return Header(bottom - top, right - left, contents=Contents(dtype, bands))
 
 
 def _check_png_chunks(data: memoryview) -> None:
     """Check every chunk's CRC. Pillow skips those of the pixel data, so it can return wrong pixels."""
-    at, name = 8, b""
+    offset, name = 8, b""
     while name != b"IEND":
-        length, name = struct.unpack_from(">I4s", data, at) if at + 8 <= len(data) else (0, b"")
-        end = at + 8 + length
+        length, name = struct.unpack_from(">I4s", data, offset) if offset + 8 <= len(data) else (0, b"")
+        end = offset + 8 + length
         if end + 4 > len(data):
             raise damaged_image("PNG", "it ends before its last chunk")
-        if zlib.crc32(data[at + 4 : end]) != int.from_bytes(data[end : end + 4]):
-            raise damaged_image("PNG", f"the chunk at byte {at:,} fails its CRC")
-        at = end + 4
+        if zlib.crc32(data[offset + 4 : end]) != int.from_bytes(data[end : end + 4]):
+            raise damaged_image("PNG", f"the chunk at byte {offset:,} fails its CRC")
+        offset = end + 4
 
 
 def _refuse_short_reads(image: ImageFile.ImageFile, stream: BinaryIO) -> None:
@@ -151,8 +150,8 @@ def _opened(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> It
     """Give the image with only its header read. Whatever fails within the block becomes a BadImageError."""
     kind = image_format(data)
     if kind is None:
-        found = f"it starts with {data[:16].tobytes()!r}" if len(data) else "it is empty"
-        raise BadImageError(f"not an image ({', '.join(IMAGE_FORMATS)}): {found}. Replace it or leave it out.")
+        cause = f"it starts with {data[:16].tobytes()!r}" if len(data) else "it is empty"
+        raise BadImageError(f"not an image ({', '.join(IMAGE_FORMATS)}): {cause}. Replace it or leave it out.")
     try:
         if kind == "WebP":
             # Its reader allocates the canvas on opening.
@@ -177,11 +176,11 @@ def _opened(data: Bytes, decoding: Decoding, file: BinaryIO | None = None) -> It
             from batchwell.codecs import tiff
 
             # This raises if the file really is damaged.
-            sound = tiff.decode(data, decoding, leave_to_pillow=False)
-            assert sound is not None
+            picture = tiff.decode(data, decoding, leave_to_pillow=False)
+            assert picture is not None
             raise needs_unchanged(
-                f"the TIFF has {sound.channels:,} band(s) of {sound.pixels.dtype.name}, in a form that Pillow does not "
-                "convert to colour or grey"
+                f"the TIFF has {picture.channels:,} band(s) of {picture.pixels.dtype.name}, in a form that Pillow "
+                "does not convert to colour or grey"
             ) from error
         # Pillow's parsers raise most built-in exceptions, SyntaxError included.
         raise damaged_image(kind, str(error) or type(error).__name__) from error

@@ -8,7 +8,7 @@ import re
 import numpy as np
 from PIL import Image
 
-from batchwell._native.arrays import Array, Bytes
+from batchwell._native.arrays import Array, Bytes, ceil_div
 from batchwell.codecs.decoding import PNM_GAP, Contents
 
 # The groups are the kind, the width, the height and, unless it is a bitmap, the largest value.
@@ -36,7 +36,7 @@ def read_samples(data: Bytes) -> tuple[Array, int, bytes]:
     if header is None or not 0 < (largest := int(header[5] or 1)) < 1 << 16:
         raise ValueError("its header is not valid")
     kind, width, height, body = int(header[1]), int(header[3]), int(header[4]), data[header.end() :]
-    shape = (height, width, 3) if kind in (3, 6) else (height, -(-width // 8) if kind == 4 else width)
+    shape = (height, width, 3) if kind in (3, 6) else (height, ceil_div(width, 8) if kind == 4 else width)
     count, dtype = math.prod(shape), np.dtype(">u2" if largest > 255 else "u1")
     if kind >= 4:
         samples, rest = np.frombuffer(body.data, dtype, count), body[count * dtype.itemsize :].tobytes()

@@ -77,16 +77,17 @@ def _is_smaller_copy(page: TiffPage, first: TiffPage) -> bool:
 
 def _pages(file: TiffFile) -> list[TiffPage]:
     """Return the pages, without thumbnails, the levels of a pyramid and masks of transparency."""
-    found: dict[int, TiffPage] = {}
+    by_offset: dict[int, TiffPage] = {}
     for page in file.pages:
-        if page.offset in found:
+        if page.offset in by_offset:
             raise ValueError("its list of pages runs in a circle")
-        found[page.offset] = page.aspage()
+        by_offset[page.offset] = page.aspage()
     # Where the list breaks off, tifffile only logs it.
     file.filehandle.seek(file.pages.next_page_offset or 0)
     if any(file.filehandle.read(file.tiff.offsetsize)):
-        raise ValueError(f"its list of pages breaks off after {len(found):,}")
-    first, *others = [page for page in found.values() if not (page.is_reduced or page.is_mask)] or [file.pages.first]
+        raise ValueError(f"its list of pages breaks off after {len(by_offset):,}")
+    pictures = [page for page in by_offset.values() if not (page.is_reduced or page.is_mask)]
+    first, *others = pictures or [file.pages.first]
     return [first, *(page for page in others if not _is_smaller_copy(page, first))]
 
 

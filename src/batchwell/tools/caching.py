@@ -1,4 +1,4 @@
-"""The work of `Dataset.cache`, in memory or in a packed file."""
+"""Implements `Dataset.cache`, which holds transformed rows in memory or in a packed file."""
 
 from __future__ import annotations
 
@@ -77,8 +77,8 @@ class Results:
         """Return a digest of a few evenly spaced results, which shows a change in a file that a transform reads."""
         return self._digest(np.linspace(0, self.length - 1, min(self.length, _PROBED_ROWS), dtype=np.int64))
 
-    def refuse_random(self, what: str) -> None:
-        """Raise ValueError, which says that `what` would freeze them, if the transforms draw random numbers."""
+    def refuse_random(self, caller: str) -> None:
+        """Raise ValueError, which says that `caller` would freeze them, if the transforms draw random numbers."""
         random = self._pipeline.random_transforms()
         if not random and self._pipeline.runs_users_code and self.length:
             # A function shows that it draws from a global generator only by its results.
@@ -87,24 +87,23 @@ class Results:
                 random = self._pipeline.unfused or ["PerSample or PerBatch"]
         if random:
             raise ValueError(
-                f"{what} would freeze the draws of the random transforms {listing(random)}. Give those to the Loader."
+                f"{caller} would freeze the draws of the random transforms {listing(random)}. Give those to the Loader."
             )
 
     def __iter__(self) -> Generator[tuple[Rows, dict[str, Values]]]:
         for rows, (batch, fields) in scan(self._columns.values(), self._make, "Caching"):
-            if (self.fields and fields.keys() != self.fields.keys()) or any(
-                len(v) != len(rows) for v in batch.values()
-            ):
+            has_other_fields = self.fields and fields.keys() != self.fields.keys()
+            if has_other_fields or any(len(values) != len(rows) for values in batch.values()):
                 raise DataError("A cache needs the same fields for every row, but a transform changed their number.")
             self.fields = {name: _widened(name, self.fields.get(name, field), field) for name, field in fields.items()}
             yield rows, batch
 
 
 def _in_memory(results: Results) -> dict[str, Column]:
-    held: dict[str, Values] = {}
+    stores: dict[str, Values] = {}
     for rows, batch in results:
         for name, values in batch.items():
-            field, store = results.fields[name], held.get(name)
+            field, store = results.fields[name], stores.get(name)
             if isinstance(values, np.ndarray) and None not in field.shape and not isinstance(store, list):
                 store = np.empty((results.length, *values.shape[1:]), field.dtype) if store is None else store
                 store[rows] = values
@@ -113,9 +112,9 @@ def _in_memory(results: Results) -> dict[str, Column]:
                     store = [None] * results.length if store is None else list(store)
                 for row, sample in zip(rows.tolist(), values, strict=True):
                     store[row] = owned(sample)
-            held[name] = store
+            stores[name] = store
     return {
-        name: MemoryColumn(held[name] if fixed_shape(field) is None else np.asarray(held[name]), field)
+        name: MemoryColumn(stores[name] if fixed_shape(field) is None else np.asarray(stores[name]), field)
         for name, field in results.fields.items()
     }
 

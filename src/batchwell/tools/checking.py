@@ -25,7 +25,7 @@ from batchwell.dataset.sequences import POSITION, SEGMENT
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
-from batchwell.tools.roles import holds_tokens, is_packed
+from batchwell.tools.roles import class_name, holds_tokens, is_packed
 from batchwell.tools.splits import checked_table, read_together, unwritten_rows
 
 # If this many rows spread over one block all fail, the block is bad. Trying each row would decode it for each.
@@ -40,7 +40,7 @@ _MOST_UNNAMED_CLASSES = 1000
 
 @dataclass(frozen=True)
 class Unreadable:
-    """These are the rows that one error spoils. A split that cannot be opened has no field and no rows."""
+    """The rows that one error spoils. A split that cannot be opened has no field and no rows."""
 
     split: str
     field: str | None
@@ -50,7 +50,7 @@ class Unreadable:
 
 @dataclass(frozen=True)
 class Unwritten:
-    """These rows of one field in one split were never written, so they read as the fill value."""
+    """The rows of one field in one split that were never written, and so read as the fill value."""
 
     split: str
     field: str
@@ -59,7 +59,7 @@ class Unwritten:
 
 @dataclass
 class NotFinite:
-    """This counts the NaNs and infinities of one field in one split, and lists the rows that have them."""
+    """The numbers of NaNs and infinities in one field of one split, and the rows that have them."""
 
     split: str
     field: str
@@ -67,10 +67,16 @@ class NotFinite:
     infinite: int = 0
     rows: list[int] = dataclasses.field(default_factory=list)
 
+    def add(self, rows: Rows, places: Rows, counts: Array) -> None:
+        """Count the NaNs and infinities of the samples at `places` among `rows`."""
+        self.nan += int(counts[:, 0].sum())
+        self.infinite += int(counts[:, 1].sum())
+        self.rows += rows[places].tolist()
+
 
 @dataclass(frozen=True)
 class Shared:
-    """`count` rows of the second split are also in the first. Each example is a row of the first and of the second."""
+    """The `count` rows of the second split that are also in the first. Each example is a row of either."""
 
     splits: tuple[str, str]
     fields: list[str]
@@ -80,12 +86,12 @@ class Shared:
 
 @dataclass
 class CheckReport:
-    """This is all that a check found."""
+    """The findings of a check."""
 
     rows: dict[str, int] = dataclasses.field(default_factory=dict)
     unreadable: list[Unreadable] = dataclasses.field(default_factory=list)
     not_finite: list[NotFinite] = dataclasses.field(default_factory=list)
-    # These are keyed by field, split and class.
+    # Keyed by field, split and class.
     class_counts: dict[str, dict[str, dict[str, int]]] = dataclasses.field(default_factory=dict)
     shared: list[Shared] = dataclasses.field(default_factory=list)
     unwritten: list[Unwritten] = dataclasses.field(default_factory=list)
@@ -105,16 +111,19 @@ def _not_finite_in(sample: Values) -> Array:
 
 def _count_not_finite(field: Field, values: Values) -> tuple[Rows, Array]:
     """Return the places of the samples that have NaNs or infinities, and a row for each with how many of either."""
-    suspects = np.arange(len(values) if field.dtype.kind in "fc" or field.dtype.names else 0)
-    if len(suspects) and isinstance(values, np.ndarray) and not field.dtype.names:
+    nothing = np.empty(0, np.int64), np.empty((0, 2), np.int64)
+    if not len(values) or not (field.dtype.kind in "fc" or field.dtype.names):
+        return nothing
+    if isinstance(values, np.ndarray) and not field.dtype.names:
         is_finite = np.isfinite(values)
-        suspects = (
-            suspects[:0] if is_finite.all() else np.flatnonzero(~is_finite.all(axis=tuple(range(1, values.ndim))))
-        )
-        rows = values[suspects].reshape(len(suspects), values[0].size)
-        return suspects, np.column_stack([np.isnan(rows).sum(axis=1), np.isinf(rows).sum(axis=1)])
-    counts = np.array([_not_finite_in(values[place]) for place in suspects], np.int64).reshape(-1, 2)
-    return suspects[counts.any(axis=1)], counts[counts.any(axis=1)]
+        if is_finite.all():
+            return nothing
+        places = np.flatnonzero(~is_finite.all(axis=tuple(range(1, values.ndim))))
+        rows = values[places].reshape(len(places), values[0].size)
+        return places, np.column_stack([np.isnan(rows).sum(axis=1), np.isinf(rows).sum(axis=1)])
+    counts = np.array(list(map(_not_finite_in, values)))
+    places = np.flatnonzero(counts.any(axis=1))
+    return places, counts[places]
 
 
 def _numbers(values: Values) -> Array:
@@ -137,7 +146,7 @@ def _count_classes(field: Field, values: Values) -> Counter[int] | None:
         return None
     if numbers.dtype.kind == "f":
         # The first few mostly settle it.
-        if any((np.floor(some) < some).any() for some in (numbers[:_PROBED_ROWS], numbers)):
+        if any((np.floor(part) < part).any() for part in (numbers[:_PROBED_ROWS], numbers)):
             return None
         numbers = numbers[np.isfinite(numbers)]
     labels, counts = np.unique(numbers, return_counts=True)
@@ -163,13 +172,13 @@ def _feed(state: hashlib._Hash, sample: object) -> None:
 
 def _sample_hashes(name: str, values: Values) -> Array:
     """Return a uint64 for each sample. Those of a row's fields can be added in any order."""
-    start, found = hashlib.sha256(), []
+    start, hashes = hashlib.sha256(), []
     _feed(start, name)
     for sample in values:
         state = start.copy()
         _feed(state, sample)
-        found.append(state.digest()[:8])
-    return np.frombuffer(b"".join(found), np.uint64)
+        hashes.append(state.digest()[:8])
+    return np.frombuffer(b"".join(hashes), np.uint64)
 
 
 def _halves(column: Column, rows: Rows) -> list[Rows]:
@@ -181,14 +190,14 @@ def _halves(column: Column, rows: Rows) -> list[Rows]:
         return [rows[blocks < numbers[len(numbers) // 2]], rows[blocks >= numbers[len(numbers) // 2]]]
     if blocks is not None and len(rows) > _PROBED_ROWS:
         probes = np.linspace(0, len(rows) - 1, _PROBED_ROWS, dtype=np.int64)
-        if all(any(bad_rows(rows[at : at + 1], lambda row: column.read(row, ReadContext()))) for at in probes):
+        if all(any(bad_rows(probe, lambda row: column.read(row, ReadContext()))) for probe in rows[probes, None]):
             return []
     return np.array_split(rows, 2)
 
 
 @dataclass(frozen=True)
 class _Tally:
-    """A tally is what was counted in some rows of one field."""
+    """What was counted in some rows of one field."""
 
     name: str
     rows: Rows
@@ -218,12 +227,12 @@ def _examine_column(
     split: str, name: str, column: Column, is_compared: bool, run: Rows, context: ReadContext
 ) -> list[_Tally | Unreadable]:
     """Return the tallies of the rows that can be read, and the errors of the others."""
-    found: list[_Tally | Unreadable] = []
+    results: list[_Tally | Unreadable] = []
 
     def tally(rows: Rows, values: Values) -> None:
         classes = None if holds_tokens(name, column.field) else _count_classes(column.field, values)
         hashes = _sample_hashes(name, values) if is_compared else None
-        found.append(_Tally(name, rows, _count_not_finite(column.field, values), classes, hashes))
+        results.append(_Tally(name, rows, _count_not_finite(column.field, values), classes, hashes))
 
     def read(rows: Rows) -> None:
         values = column.read(rows, context if rows is run else ReadContext())
@@ -238,11 +247,11 @@ def _examine_column(
         count = _decoded_at_once(values, column.field)
         for start in range(0, len(rows), count):
             for places, error in bad_rows(np.arange(start, min(start + count, len(rows))), decode):
-                found.append(Unreadable(split, name, rows[places].tolist(), str(error)))
+                results.append(Unreadable(split, name, rows[places].tolist(), str(error)))
 
     for rows, error in bad_rows(run, read, functools.partial(_halves, column)):
-        found.append(Unreadable(split, name, rows.tolist(), str(error)))
-    return found
+        results.append(Unreadable(split, name, rows.tolist(), str(error)))
+    return results
 
 
 def _examine(
@@ -259,7 +268,7 @@ def _examine(
 def _named_counts(counts: Counter[int], classes: tuple[str, ...]) -> dict[str, int]:
     named: dict[str, int] = {}
     for label in sorted({*range(len(classes)), *counts}):
-        name = classes[label] if 0 <= label < len(classes) else "(blank)" if classes and label == -1 else str(label)
+        name = class_name(label, classes)
         named[f"{name} ({label})" if name in named else name] = counts[label]
     return named
 
@@ -270,7 +279,7 @@ def _check_split(split: str, table: Table, compared: Collection[str], report: Ch
     fields = {name: column.field for name, column in table.columns.items()}
     classes = {name: Counter[int]() for name, field in fields.items() if not (field.shape and is_packed(fields))}
     hashes = np.zeros(len(table) if compared else 0, np.uint64)
-    whole = np.ones(len(hashes), bool)
+    is_readable = np.ones(len(hashes), bool)
     for columns in read_together(table.columns):
         work = functools.partial(_examine, split, columns, compared)
         for _, results in scan(columns.values(), work, f"Checking {split}"):
@@ -278,13 +287,10 @@ def _check_split(split: str, table: Table, compared: Collection[str], report: Ch
                 if isinstance(result, Unreadable):
                     report.unreadable.append(result)
                     if result.field in compared:
-                        whole[result.rows] = False
+                        is_readable[result.rows] = False
                     continue
-                name, odd = result.name, not_finite[result.name]
-                places, amounts = result.not_finite
-                odd.nan += int(amounts[:, 0].sum())
-                odd.infinite += int(amounts[:, 1].sum())
-                odd.rows += result.rows[places].tolist()
+                name = result.name
+                not_finite[name].add(result.rows, *result.not_finite)
                 if name in classes:
                     classes[name].update(result.classes)
                     too_many = len(classes[name]) > len(columns[name].field.classes or ()) + _MOST_UNNAMED_CLASSES
@@ -292,18 +298,20 @@ def _check_split(split: str, table: Table, compared: Collection[str], report: Ch
                         del classes[name]
                 if result.hashes is not None:
                     hashes[result.rows] += result.hashes
-    report.not_finite += [dataclasses.replace(odd, rows=sorted(odd.rows)) for odd in not_finite.values() if odd.rows]
+    for finding in not_finite.values():
+        if finding.rows:
+            report.not_finite.append(dataclasses.replace(finding, rows=sorted(finding.rows)))
     for name, counts in classes.items():
         if counts:
             named = _named_counts(counts, table.columns[name].field.classes or ())
             report.class_counts.setdefault(name, {})[split] = named
-    return np.flatnonzero(whole), hashes[whole]
+    return np.flatnonzero(is_readable), hashes[is_readable]
 
 
 def _find_unwritten(split: str, table: Table, report: CheckReport) -> None:
     for name, column in table.columns.items():
         try:
-            if rows := [row for some in unwritten_rows(column) for row in some.tolist()]:
+            if rows := [row for run in unwritten_rows(column) for row in run.tolist()]:
                 report.unwritten.append(Unwritten(split, name, rows))
         except DataError as error:
             report.unreadable.append(Unreadable(split, name, [], str(error)))
@@ -311,11 +319,11 @@ def _find_unwritten(split: str, table: Table, report: CheckReport) -> None:
 
 def _holds_labels(name: str, counts: Mapping[str, Mapping[str, int]], tables: Mapping[str, Table]) -> bool:
     """Tell whether a field has classes, or looks like labels in every split. Identifiers never repeat."""
-    having = {split: table.columns[name] for split, table in tables.items() if name in table.columns and len(table)}
-    if any(column.field.classes for column in having.values()):
+    columns = {split: table.columns[name] for split, table in tables.items() if name in table.columns and len(table)}
+    if any(column.field.classes for column in columns.values()):
         return True
-    each = [count for by_class in counts.values() for count in by_class.values()]
-    return len(counts) == len(having) and (max(each) > 1 or len(each) < _LEAST_IDENTIFIERS)
+    frequencies = [count for by_class in counts.values() for count in by_class.values()]
+    return len(counts) == len(columns) and (max(frequencies) > 1 or len(frequencies) < _LEAST_IDENTIFIERS)
 
 
 def _compared_fields(tables: Collection[Table]) -> list[str]:
@@ -346,9 +354,11 @@ def _compared_fields(tables: Collection[Table]) -> list[str]:
 def _shared(
     splits: tuple[str, str], fields: list[str], first: tuple[Rows, Array], second: tuple[Rows, Array]
 ) -> Shared:
-    places = np.flatnonzero(np.isin(second[1], first[1]))
+    (first_rows, first_hashes), (second_rows, second_hashes) = first, second
+    places = np.flatnonzero(np.isin(second_hashes, first_hashes))
     examples = [
-        (int(first[0][np.argmax(first[1] == second[1][at])]), int(second[0][at])) for at in places[:_MOST_EXAMPLES]
+        (int(first_rows[np.argmax(first_hashes == second_hashes[place])]), int(second_rows[place]))
+        for place in places[:_MOST_EXAMPLES]
     ]
     return Shared(splits, fields, len(places), examples)
 
@@ -362,7 +372,7 @@ def check(datasets: Mapping[str, Dataset]) -> CheckReport:
             report.rows[split] = len(dataset)
         except DataError as error:
             report.unreadable.append(Unreadable(split, None, [], str(error)))
-    compared = report.compared = _compared_fields(tables.values())
+    report.compared = compared = _compared_fields(tables.values())
     hashes = {split: _check_split(split, table, compared, report) for split, table in tables.items()}
     for split, table in tables.items():
         _find_unwritten(split, table, report)

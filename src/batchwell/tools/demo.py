@@ -1,4 +1,4 @@
-"""Runs the whole job in small: real digits in an HDF5 file, shuffled and shifted batches, and a classifier."""
+"""Runs `batchwell demo`, which trains a classifier on shuffled and shifted digits from an HDF5 file."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _TIMED_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Demo:
-    """These are the figures of one run of the demo."""
+    """The figures of one run of the demo."""
 
     train_rows: int
     test_rows: int
@@ -88,8 +88,8 @@ def _accuracy_after_training(loader: Loader, test: Dataset) -> float:
             for images, labels in loader:
                 model.partial_fit(images.reshape(len(images), -1), labels, classes=np.arange(10))
             advance(1)
-    held = test[:]
-    return float(model.score(held["image"].reshape(len(test), -1) / _DARKEST, held["label"]))
+    batch = test[:]
+    return float(model.score(batch["image"].reshape(len(test), -1) / _DARKEST, batch["label"]))
 
 
 def run_demo() -> Demo:

@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from batchwell._native.arrays import Array, Values
 from batchwell.dataset.field import Field
 from batchwell.tools.depiction import Depiction, Style, depict, is_tags
+from batchwell.tools.roles import class_name
 from batchwell.tools.slices import slice_places, with_volume_axes
 from batchwell.tools.transcripts import chat_lines
 
@@ -52,9 +53,7 @@ _SYSTEM_FONTS = ("Arial Unicode.ttf", "DejaVuSans.ttf", "arial.ttf")
 
 def _word(value: object, classes: Sequence[str] | None) -> str:
     if classes and isinstance(value, int | float) and float(value).is_integer():
-        if 0 <= value < len(classes):
-            return classes[int(value)]
-        return "(blank)" if value == -1 else str(value)
+        return class_name(int(value), classes)
     return f"{value:.4g}" if isinstance(value, float | complex) else str(value)
 
 

@@ -1,4 +1,4 @@
-"""The work of `Dataset.map`: columns whose transforms run as their rows are read."""
+"""Implements `Dataset.map`, with columns whose transforms run as their rows are read."""
 
 from __future__ import annotations
 
@@ -56,8 +56,9 @@ class _Mapping:
     def run(self, rows: Rows, context: ReadContext) -> tuple[dict[str, Values], dict[str, Field]]:
         """Return the transformed fields of some rows, and their descriptions."""
         stored = {name: column.read(rows, context) for name, column in self.columns.items()}
-        batch, fields = self.pipeline.run(stored, own_context := _MapContext(0, rows, rows, context.pool))
-        context.add_counts(own_context)
+        map_context = _MapContext(0, rows, rows, context.pool)
+        batch, fields = self.pipeline.run(stored, map_context)
+        context.add_counts(map_context)
         for name, values in batch.items():
             if not (isinstance(values, list) or np.ndim(values)) or len(values) != len(rows):
                 raise ValueError(f"map needs a sample of {name!r} for each row. Give this transform to the Loader.")
@@ -97,16 +98,15 @@ class _MappedColumn(Wrapper):
             return list(values)
         # Kernels trust the field, and only a few rows told what users' code gives.
         for place, sample in enumerate(values[:1] if isinstance(values, np.ndarray) else values):
-            if not (isinstance(sample, np.ndarray | np.generic) and sample.dtype == field.dtype):
-                raise self._unlike(int(rows[place]), sample)
-            if not fits(sample.shape, field):
+            is_array = isinstance(sample, np.ndarray | np.generic)
+            if not (is_array and sample.dtype == field.dtype and fits(sample.shape, field)):
                 raise self._unlike(int(rows[place]), sample)
         return list(values) if fixed_shape(field) is None else np.ascontiguousarray(values)
 
     def _unlike(self, row: int, sample: object) -> DataError:
-        given = f"{sample.dtype} {sample.shape}" if isinstance(sample, np.ndarray | np.generic) else f"{sample!r:.60}"
+        actual = f"{sample.dtype} {sample.shape}" if isinstance(sample, np.ndarray | np.generic) else f"{sample!r:.60}"
         return DataError(
-            f"{self.locate(row)}: map gives {given} for {self._name!r}, but gave {summary(self.field)} for the rows "
+            f"{self.locate(row)}: map gives {actual} for {self._name!r}, but gave {summary(self.field)} for the rows "
             "that it tried. Return one type, or use cache(transforms=...), which looks at every row's shape."
         )
 
@@ -143,11 +143,13 @@ class _MappedColumn(Wrapper):
             column.close()
 
 
-def _tried(mapping: _Mapping) -> dict[str, tuple[Field, int]]:
+def _trial_fields(mapping: _Mapping) -> dict[str, tuple[Field, int]]:
     """Return each field as a few rows show it, and the size of one of its rows. Bad rows are left for their batch."""
-    length, fields, sizes = len(mapping.costliest), dict[str, Field](), dict[str, list[int]]()
+    length, errors = len(mapping.costliest), []
+    fields: dict[str, Field] = {}
+    sizes: dict[str, list[int]] = {}
     firsts = sorted({length * place // _TRIED_PLACES for place in range(_TRIED_PLACES)})
-    runs, errors = [np.arange(first, min(first + _TRIED_ROWS, length)) for first in firsts], []
+    runs = [np.arange(first, min(first + _TRIED_ROWS, length)) for first in firsts]
     with contextlib.suppress(DataError):
         runs.append(trial_rows(mapping.columns, even_if_alike=False))
     for rows in filter(len, runs):
@@ -197,10 +199,12 @@ def mapped(columns: Mapping[str, Column], transforms: Stages) -> dict[str, Colum
     mapping = _Mapping({name: columns[name] for name in inputs}, pipeline)
     Results(mapping.columns, pipeline).refuse_random("map")
     pipeline.run_trial(mapping.columns)
-    tried = _tried(mapping)
-    return {
-        name: columns[name]
-        if name in untouched
-        else _MappedColumn(mapping, name, _settled(declared.get(name), tried[name][0], declared), tried[name][1])
-        for name in declared or tried
-    }
+    tried = _trial_fields(mapping)
+    results = {}
+    for name in declared or tried:
+        if name in untouched:
+            results[name] = columns[name]
+        else:
+            field, row_bytes = tried[name]
+            results[name] = _MappedColumn(mapping, name, _settled(declared.get(name), field, declared), row_bytes)
+    return results

@@ -1,4 +1,4 @@
-"""Recognises tokens, the edges of graphs and volumes, for the tools that describe or draw data.
+"""Recognises labels, tokens, the edges of graphs and volumes, for the tools that describe or draw data.
 
 These are guesses from names and shapes. They change what is shown, and never what is read.
 """
@@ -6,7 +6,7 @@ These are guesses from names and shapes. They change what is shown, and never wh
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from batchwell.dataset.field import Field
@@ -17,6 +17,13 @@ _EDGES_NAME = re.compile(r"(.*[_/])?(edges|edge_index|edge_indices|bonds)")
 VOLUME_AXES = "dhw"
 # An array with three unnamed axes is taken for a volume if none is shorter than this.
 SHORTEST_VOLUME_SIDE = 16
+
+
+def class_name(label: int, classes: Sequence[str]) -> str:
+    """Return the name of a label, or its number if it has none."""
+    if 0 <= label < len(classes):
+        return classes[label]
+    return "(blank)" if classes and label == -1 else str(label)
 
 
 def holds_tokens(name: object, field: Field) -> bool:

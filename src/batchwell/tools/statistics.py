@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, ceil_div
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.field import Field, channel_axis, summary
@@ -26,7 +26,7 @@ _SLAB_BYTES = 8 << 20
 
 
 class _Figures(NamedTuple):
-    """These are the figures of each channel. One that has no values yet has a count and a mean of 0."""
+    """The running statistics of each channel. One that has no values yet has a count and a mean of 0."""
 
     counts: Array
     mean: Array
@@ -39,11 +39,11 @@ class _Figures(NamedTuple):
         if other is None:
             return self
         counts, gap = other.counts + self.counts, self.mean - other.mean
-        some = np.maximum(counts, 1)
+        divisors = np.maximum(counts, 1)
         return _Figures(
             counts,
-            other.mean + gap * (self.counts / some),
-            other.squares + self.squares + gap**2 * (other.counts * self.counts / some),
+            other.mean + gap * (self.counts / divisors),
+            other.squares + self.squares + gap**2 * (other.counts * self.counts / divisors),
             np.fmin(self.least, other.least),
             np.fmax(self.most, other.most),
         )
@@ -53,22 +53,26 @@ def _figures(batch: Array, channel: int | None, skip_nan: bool) -> _Figures:
     planes = batch[None] if channel is None else np.moveaxis(batch, channel + 1, 0)
     values = np.array(planes, np.float64, order="C").reshape(len(planes), -1)
     least, most = np.fmin.reduce(values, axis=1), np.fmax.reduce(values, axis=1)
-    missing = np.isnan(values) if skip_nan else np.zeros((len(values), 0), bool)
-    counts = values.shape[1] - missing.sum(axis=1, dtype=np.float64)
+    counts = np.full(len(values), float(values.shape[1]))
+    is_skipped: Array | bool = False
+    if skip_nan:
+        is_skipped = np.isnan(values)
+        counts -= np.sum(is_skipped, axis=1)
     with np.errstate(invalid="ignore"):
-        np.copyto(values, 0, where=missing if skip_nan else False)
+        np.copyto(values, 0, where=is_skipped)
         mean = values.sum(axis=1) / np.maximum(counts, 1)
         values -= mean[:, None]
-        np.copyto(values, 0, where=missing if skip_nan else False)
+        np.copyto(values, 0, where=is_skipped)
     return _Figures(counts, mean, np.einsum("ij,ij->i", values, values), least, most)
 
 
 class _Slabs(Wrapper):
-    """This has the rows of `base` in slabs along their first axis, for rows too large to read whole."""
+    """The rows of `base` in slabs along their first axis, for rows too large to read whole."""
 
     def __init__(self, base: Column, lengths: Rows, steps: int) -> None:
         super().__init__(base, dataclasses.replace(base.field, shape=(None, *base.field.shape[1:])))
-        self._lengths, self._steps, self._starts = lengths, steps, np.append(0, np.cumsum(-(-lengths // steps)))
+        self._lengths, self._steps = lengths, steps
+        self._starts = np.append(0, np.cumsum(ceil_div(lengths, steps)))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -99,18 +103,19 @@ class _Slabs(Wrapper):
 
 def _in_slabs(column: Column) -> Column:
     """Return the column, in slabs if its rows are long sequences or volumes."""
-    field, grain, size = column.field, column.stored_layout().tile, column.row_bytes()
+    field, tile, size = column.field, column.stored_layout().tile, column.row_bytes()
     # A video is far larger than its file.
-    if (size <= 4 * _SLAB_BYTES and field.kind != "video") or grain is None:
+    if (size <= 4 * _SLAB_BYTES and field.kind != "video") or tile is None:
         return column
     if (lengths := column.sizes_on_axis(0)) is None or not len(lengths):
         return column
     if field.kind == "video":
         size = int(math.prod(sizes_of(column, axis).mean() for axis in range(len(field.shape))))
     # The first axis of a picture may be its channels, or be resized.
-    if (field.axes[0] in "chw") if field.axes else len(field.shape) == 3 and not {1, 3, 4}.isdisjoint(field.shape):
+    looks_like_picture = len(field.shape) == 3 and not {1, 3, 4}.isdisjoint(field.shape)
+    if field.axes[0] in "chw" if field.axes else looks_like_picture:
         return column
-    chunk = (*grain, 1)[0]
+    chunk = (*tile, 1)[0]
     return _Slabs(column, lengths, max(1, int(_SLAB_BYTES * lengths.mean() / size) // chunk) * chunk)
 
 
@@ -166,16 +171,18 @@ def _measure(name: str, column: Column, transforms: Stages, skip_nan: bool) -> _
     for _, figures in scan([pieces], measure, f"Measuring {name}"):
         total = figures.merged(total) if figures else total
     if total is None or not total.counts.all():
-        what = "no values" if total is None else f"only NaN in channel {int(total.counts.argmin())}"
-        raise ValueError(f"The field {name!r} has {what}, so it cannot be measured.")
+        content = "no values" if total is None else f"only NaN in channel {int(total.counts.argmin())}"
+        raise ValueError(f"The field {name!r} has {content}, so it cannot be measured.")
     return total
 
 
 def mean_std(name: str, column: Column, transforms: Stages, skip_nan: bool) -> tuple[Array, Array]:
+    """Return each channel's mean and standard deviation."""
     figures = _measure(name, column, transforms, skip_nan)
     return figures.mean, np.sqrt(figures.squares / figures.counts)
 
 
 def min_max(name: str, column: Column, transforms: Stages, skip_nan: bool) -> tuple[Array, Array]:
+    """Return each channel's least and greatest value."""
     figures = _measure(name, column, transforms, skip_nan)
     return figures.least, figures.most

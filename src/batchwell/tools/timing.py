@@ -21,7 +21,7 @@ _BUSY_SHARE = 0.4
 
 @dataclass(frozen=True)
 class Timing:
-    """A timing covers the batches after the first, except for the first batch's time and the peak memory."""
+    """A loader's speed over the batches after the first, with the first batch's time and the peak memory."""
 
     samples_per_second: float
     first_batch_seconds: float
@@ -31,11 +31,11 @@ class Timing:
     batch_size: int
     num_workers: int
     shuffle: str
-    # These are summed over the workers.
+    # Summed over the workers.
     stage_seconds: dict[str, float]
     bottleneck: str
     advice: list[str]
-    # This is of all the batches, and is None for local data. Bytes that were fetched ahead count too.
+    # Of all the batches, or None for local data. Bytes that were fetched ahead count too.
     traffic: TrafficFigures | None
 
 
@@ -60,38 +60,42 @@ def _peak_memory() -> int | None:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _advice(bottleneck: str, loader: Loader) -> list[str]:
-    columns, stats = engine_of(loader).config.builder.reader.columns.values(), loader.stats()
+def _remedies(bottleneck: str, loader: Loader) -> list[str]:
+    config = engine_of(loader).config
+    columns = config.builder.reader.columns.values()
     storages = [column.storage() for column in columns]
-    found = []
+    is_decoding = bottleneck == "decode"
     if bottleneck == "overhead":
-        found.append("Batches are made faster than they can be handed over. Larger batches would raise the rate.")
-    elif bottleneck == "transform":
-        found.append("Crop or resize first, and run the transforms that are not random once, with dataset.cache().")
-    elif bottleneck == "read" and any(column.is_remote() for column in columns):
-        found.append("The rows come from URLs. With cache_dir=, later epochs read them from a local disk.")
-    elif any(storage.fallback for storage in storages):
-        found.append("Some fields are read by one thread at a time. `batchwell pack` makes them direct.")
-    elif bottleneck == "decode" and any("video" in (storage.layout, *storage.filters) for storage in storages):
-        found.append("Decode fewer frames: put the clip first, take several from a video with Views, or raise memory=.")
-    elif bottleneck == "decode" and any(column.field.kind == "audio" for column in columns):
-        found.append("Decode and resample the sounds once, with dataset.cache(directory).")
-    elif stats["shuffle"] == "blocks" or (
-        any(budget.streamed for budget in engine_of(loader).config.budgets) and bottleneck == "decode"
-    ):
-        found.append("Chunks of many rows are decoded again in each epoch. Raise memory=, or run `batchwell pack`.")
-    elif bottleneck == "decode" and any(column.encoded for column in columns):
-        found.append("Decode and shrink the images once, with dataset.cache(directory, transforms=...).")
-        found.append("If they are JPEGs that are then resized, jpeg='fast' decodes less of each.")
-    elif bottleneck == "decode":
-        found.append("Decompress once, with dataset.cache(), or with `batchwell pack` and no compression.")
-    elif any(storage.layout == "image files" for storage in storages):
-        found.append("Each image is a file to open. `batchwell pack` puts them in one, still encoded.")
-    else:
-        found.append("Rows are read directly. Only fewer fields (output=) or a faster disk would make that quicker.")
-    if bottleneck != "overhead" and stats["workers"] < core_share():
-        found.append(f"There are {core_share()} cores to use: raise num_workers from {stats['workers']}.")
-    return found
+        return ["Batches are made faster than they can be handed over. Larger batches would raise the rate."]
+    if bottleneck == "transform":
+        return ["Crop or resize first, and run the transforms that are not random once, with dataset.cache()."]
+    if bottleneck == "read" and any(column.is_remote() for column in columns):
+        return ["The rows come from URLs. With cache_dir=, later epochs read them from a local disk."]
+    if any(storage.fallback for storage in storages):
+        return ["Some fields are read by one thread at a time. `batchwell pack` makes them direct."]
+    if is_decoding and any("video" in (storage.layout, *storage.filters) for storage in storages):
+        return ["Decode fewer frames: put the clip first, take several from a video with Views, or raise memory=."]
+    if is_decoding and any(column.field.kind == "audio" for column in columns):
+        return ["Decode and resample the sounds once, with dataset.cache(directory)."]
+    if loader.stats()["shuffle"] == "blocks" or (is_decoding and any(budget.streamed for budget in config.budgets)):
+        return ["Chunks of many rows are decoded again in each epoch. Raise memory=, or run `batchwell pack`."]
+    if is_decoding and any(column.encoded for column in columns):
+        return [
+            "Decode and shrink the images once, with dataset.cache(directory, transforms=...).",
+            "If they are JPEGs that are then resized, jpeg='fast' decodes less of each.",
+        ]
+    if is_decoding:
+        return ["Decompress once, with dataset.cache(), or with `batchwell pack` and no compression."]
+    if any(storage.layout == "image files" for storage in storages):
+        return ["Each image is a file to open. `batchwell pack` puts them in one, still encoded."]
+    return ["Rows are read directly. Only fewer fields (output=) or a faster disk would make that quicker."]
+
+
+def _advice(bottleneck: str, loader: Loader) -> list[str]:
+    advice, workers = _remedies(bottleneck, loader), loader.stats()["workers"]
+    if bottleneck != "overhead" and workers < core_share():
+        advice.append(f"There are {core_share()} cores to use: raise num_workers from {workers}.")
+    return advice
 
 
 def _endless(loader: Loader) -> Iterator[object]:
@@ -106,7 +110,8 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
     with loader, progress("Timing", 100) as advance:
         batches, started = _endless(loader), time.perf_counter()
         next(batches)
-        first, before, started = time.perf_counter() - started, loader.stats(), time.perf_counter()
+        first_batch_seconds = time.perf_counter() - started
+        before, started = loader.stats(), time.perf_counter()
         elapsed, shown = 0.0, 0
         while elapsed < seconds:
             next(batches)
@@ -119,11 +124,13 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
         busy = sum(stages.values()) >= _BUSY_SHARE * elapsed
         bottleneck = max(stages, key=stages.__getitem__) if busy else "overhead"
         samples = after["samples"] - before["samples"]
-        fetched = after["requests"], after["bytes_fetched"]
-        is_remote = any(column.is_remote() for column in engine_of(loader).config.builder.reader.columns.values())
+        engine, traffic = engine_of(loader), None
+        if any(column.is_remote() for column in engine.config.builder.reader.columns.values()):
+            fetched = after["requests"], after["bytes_fetched"]
+            traffic = TrafficFigures.of(*fetched, after["samples"], engine.ordering.length)
         return Timing(
             samples_per_second=samples / elapsed,
-            first_batch_seconds=first,
+            first_batch_seconds=first_batch_seconds,
             peak_memory_bytes=_peak_memory(),
             samples=samples,
             seconds=elapsed,
@@ -133,7 +140,5 @@ def time_loader(loader: Loader, seconds: float) -> Timing:
             stage_seconds=stages,
             bottleneck=bottleneck,
             advice=_advice(bottleneck, loader),
-            traffic=TrafficFigures.of(*fetched, after["samples"], engine_of(loader).ordering.length)
-            if is_remote
-            else None,
+            traffic=traffic,
         )

@@ -57,7 +57,8 @@ def estimated_traffic(columns: Mapping[str, Column], budget: Budget) -> TrafficF
             if (blocks := blocks_of[names[0]]) is None:
                 parts = [np.array([row]) for row in _spread(length, _SAMPLED_ROWS)]
             else:
-                parts = [blocks.rows_in(*blocks.edges[at : at + 2]) for at in _spread(len(blocks), _SAMPLED_BLOCKS)]
+                numbers = _spread(len(blocks), _SAMPLED_BLOCKS)
+                parts = [blocks.rows_in(*blocks.edges[number : number + 2]) for number in numbers]
             costs = [estimate(ranges_of(map(remote.__getitem__, names), rows)) for rows in parts]
             requests, size = np.sum(costs, axis=0)
             totals += requests * len(blocks or range(length)) / len(parts), size * length / sum(map(len, parts))

@@ -69,7 +69,7 @@ def check_destination(path: Path) -> None:
         raise FileNotFoundError(f"{path}: the folder {path.parent} does not exist. Make it first.")
 
 
-def _held(column: Column, rows: Rows) -> Values | None:
+def _rows_in_memory(column: Column, rows: Rows) -> Values | None:
     """Return consecutive rows that lie in memory without a copy, or else None."""
     base, selection = unwrap(column)
     if type(base) is not MemoryColumn or base.field.dtype != getattr(base.values, "dtype", base.field.dtype):
@@ -87,8 +87,8 @@ def _read(columns: Mapping[str, Column], rows: Rows) -> dict[str, Values]:
             batch[name] = [video.data for video in column.read(rows, context)]
             continue
         if (decoding := image_decoding(column.decoder)) is None:
-            held = _held(column, rows)
-            batch[name] = read_decoded(column, rows, context) if held is None else held
+            values = _rows_in_memory(column, rows)
+            batch[name] = read_decoded(column, rows, context) if values is None else values
             continue
         images = column.read(rows, context)
         if not decoding.convert:
@@ -100,7 +100,7 @@ def _read(columns: Mapping[str, Column], rows: Rows) -> dict[str, Values]:
 
 
 class _AsJson(Parsed):
-    """This spells each of a column's objects as JSON, since a packed file holds only numbers and text."""
+    """Spells each of a column's objects as JSON, since a packed file holds only numbers and text."""
 
     def __init__(self, base: Column) -> None:
         super().__init__(base, Field(TEXT, ()))
@@ -115,7 +115,7 @@ def _as_plain_value(value: object) -> object:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
-def _table(split: str, dataset: Dataset) -> Table:
+def _table_to_pack(split: str, dataset: Dataset) -> Table:
     table = table_of(dataset)
     objects = {name: _AsJson(column) for name, column in table.columns.items() if column.field == OBJECTS}
     matrices = {name: MatrixToPack(column) for name, column in table.columns.items() if is_sparse(column)}
@@ -201,7 +201,7 @@ def write(
     if "://" in os.fspath(path):
         raise ValueError(f"{path}: paths with :// are not supported. Write a local file, and copy it.")
     path, datasets = Path(path).expanduser(), _checked_splits(splits)
-    tables = {split: _table(split, dataset) for split, dataset in datasets.items()}
+    tables = {split: _table_to_pack(split, dataset) for split, dataset in datasets.items()}
     check_destination(path)
     refuse_own_source(path, datasets.values())
     if os.path.lexists(path) and not overwrite:

@@ -1,4 +1,8 @@
-"""Offers transforms of whole batches. They follow torchvision v2, but draw for each sample."""
+"""Transforms of whole batches. They follow torchvision v2, but draw for each sample.
+
+A `Transform` binds to the fields under its key and gives an operation. A `Chain` fuses the operations of one key, and a
+`Pipeline` runs the chains. This package may import `dataset`, `codecs` and what lies below them, but not the loader.
+"""
 
 from batchwell.transforms.augment import RandAugment, RandomErasing, TrivialAugmentWide
 from batchwell.transforms.boxes import SanitizeBoundingBoxes

@@ -21,8 +21,8 @@ ParsedFill: TypeAlias = tuple[float, ...] | dict[str, tuple[float, ...]]
 # The default fill names no field, so images get 0 and masks are refused.
 NO_FILL: Mapping[str, float] = {}
 
-# Kernels have no bounds checks, so every argument that reaches one has a limit. This is that of a number, and of the
-# pixels in an image.
+# Kernels have no bounds checks, so every argument that reaches one has a limit. This one is for any number, and for
+# the pixels in an image.
 LARGEST = 1 << 30
 LARGEST_SQUARE_SIDE = math.isqrt(LARGEST)
 _WIDEST_PADDING = 1 << 14
@@ -66,7 +66,16 @@ def parse_values(name: str, value: object) -> tuple[float, ...]:
     return parse_numbers(name, value, sys.float_info.max)
 
 
+def parse_positive(name: str, value: object) -> float:
+    """Return an argument that is one finite number above 0."""
+    numbers = parse_values(name, value)
+    if len(numbers) > 1 or numbers[0] <= 0:
+        raise ValueError(f"{name} must be one number above 0, not {value!r}.")
+    return numbers[0]
+
+
 def parse_number(name: str, value: object) -> float:
+    """Return an argument that is one number."""
     numbers = parse_numbers(name, value)
     if len(numbers) != 1:
         raise ValueError(f"{name} must be one number, not {value!r}.")
@@ -102,6 +111,7 @@ def parse_padding(padding: object) -> tuple[int, int, int, int]:
 
 
 def parse_probability(p: object) -> float:
+    """Return an argument that is one number from 0 to 1."""
     numbers = parse_numbers("p", p)
     if len(numbers) != 1 or not 0 <= numbers[0] <= 1:
         raise ValueError(f"p must be a number from 0 to 1, not {p!r}.")
@@ -115,6 +125,13 @@ def parse_fill(fill: object) -> ParsedFill:
     if not all(isinstance(key, str | int) for key in fill):
         raise TypeError(f"fill must map fields or kinds to values, as in {{'image': 0, 'mask': 255}}, not {fill!r}.")
     return {key: parse_values("fill", 0 if value is None else value) for key, value in fill.items()}
+
+
+def parse_axes(axes: object, example: str) -> str:
+    """Return an argument that is the letters of different axes."""
+    if not (isinstance(axes, str) and axes.isalpha() and len(set(axes)) == len(axes)):
+        raise ValueError(f"axes must be the letters of different axes, such as {example!r}, not {axes!r}.")
+    return axes
 
 
 def parse_interpolation(interpolation: Interpolation, allowed: Collection[str] = _INTERPOLATIONS) -> str:

@@ -32,13 +32,13 @@ _MOST_BINS, MOST_OPERATIONS = 1 << 16, 1 << 10
 
 @dataclass(frozen=True)
 class _FullStrength:
-    """These are a policy's operations at their strongest."""
+    """The amounts of a policy's operations at their strongest."""
 
     shear: float
     shift: float
     shifts_by_size: bool  # Otherwise `shift` is in pixels.
     degrees: float
-    factor: float  # This is the distance from 1.
+    factor: float  # The distance from 1.
     bits_dropped: int
 
 
@@ -100,7 +100,7 @@ def policy_op(
 
 
 class _Policy(ImageTransform):
-    """A policy chooses among fourteen operations for each sample."""
+    """The base of the policies, which choose among fourteen operations for each sample."""
 
     random = True
 

@@ -14,7 +14,7 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.collate import OBJECTS
 from batchwell.dataset.field import PICTURE_KINDS, POINT_KINDS, Field, decoded, fits, is_text, owned, summary
-from batchwell.errors import DataError
+from batchwell.errors import DataError, RowError
 from batchwell.transforms.arguments import ParsedFill
 from batchwell.transforms.axes import sample_sizes
 from batchwell.transforms.points import PointMap, check_boxes
@@ -26,7 +26,7 @@ _UNLIKE = " Its samples are not arrays, or differ in type or number of axes, as 
 
 @dataclass(frozen=True)
 class BindSite:
-    """A site is one field at one place in a pipeline."""
+    """One field at one place in a pipeline."""
 
     name: str
     field: Field
@@ -37,7 +37,7 @@ class BindSite:
     # Whether it stands in for a step of torchvision's, which pads masks with 0 and clips floats of any range.
     is_pasted: bool = False
 
-    def own_fill(self, fill: ParsedFill | None, argument: str = "fill") -> tuple[float, ...]:
+    def field_fill(self, fill: ParsedFill | None, argument: str = "fill") -> tuple[float, ...]:
         """Return the values of a fill that are for this field. Only a mask has no default, as 0 may be a class."""
         if isinstance(fill, tuple) and not self.follows_image:
             return fill
@@ -53,7 +53,7 @@ class BindSite:
 
 
 class FieldOp(ABC):
-    """A field's operation is a transform that is bound to it. It has no changing state, as threads share it."""
+    """A transform that is bound to one field. It has no changing state, as threads share it."""
 
     # The output field, or None if it is known only after a batch has run.
     output: Field | None
@@ -104,7 +104,7 @@ class ArrayOp(FieldOp):
             try:
                 samples.append(np.ascontiguousarray(self._function(np.asarray(values[index])[None]))[0, ...])
             except DataError as error:
-                raise DataError(f"Row {row}: {error}") from None
+                raise RowError(row, str(error)) from None
         return samples if None in self.output.shape else np.stack(samples)
 
 
@@ -118,8 +118,10 @@ def _as_declared(name: str, values: Values, field: Field, rows: Rows) -> Values:
                 return array
             if array.dtype.newbyteorder("=") == field.dtype:
                 return owned(array)
-        given = f"{array.dtype} {array.shape[leading:]}" if is_array else f"a {type(array).__name__}"
-        raise ValueError(f"Row {rows[index]} of {name!r} is {given}, but its field is {summary(field)}. {_MISDECLARED}")
+        actual = f"{array.dtype} {array.shape[leading:]}" if is_array else f"a {type(array).__name__}"
+        raise ValueError(
+            f"Row {rows[index]} of {name!r} is {actual}, but its field is {summary(field)}. {_MISDECLARED}"
+        )
 
     if len(values) != len(rows):
         raise ValueError(f"A batch of {len(rows)} rows has {len(values)} samples of {name!r}. {_MISDECLARED}")
@@ -172,8 +174,9 @@ class EachField(Op):
         for name in self.ops:
             if self.inputs[name].kind == "boxes":
                 check_boxes(name, batch[name], context.rows)
-        kinds = enumerate((name, self.inputs[name].kind) for name in self.ops)
-        pictures = [name for place, (name, kind) in kinds if kind in PICTURE_KINDS or not (kind or place)]
+        kinds = {name: self.inputs[name].kind for name in self.ops}
+        lead = next(iter(kinds), None)
+        pictures = [name for name, kind in kinds.items() if kind in PICTURE_KINDS or (kind is None and name == lead)]
         candidates = (sample_sizes(batch[name], self.inputs[name]) for name in pictures)
         sizes = next((sizes for sizes in candidates if sizes is not None), None)
         for step in self.steps:
@@ -194,7 +197,11 @@ class EachField(Op):
                 if op is ops[0] and op.output and not is_text(field):
                     values = _as_declared(name, values, field, context.rows)
                 added |= op.added(values)
-                values, field = op(values, context), op.output or field
+                try:
+                    values, field = op(values, context), op.output or field
+                except RowError as error:
+                    # An operation need not know its field's name, by which the loader finds the file.
+                    raise RowError(error.row, error.args[1], error.field or name) from None
             batch[name] = values
         return batch | added
 
@@ -207,8 +214,10 @@ class EachField(Op):
         ops = {name: list(self.ops.get(name, ())) for name in [*self.ops, *following.ops]}
         for name, field_ops in ops.items():
             for op in following.ops.get(name, ()):
-                fused = (field_ops[-1].fuse(op) or op.fuse_after(field_ops[-1])) if field_ops else None
-                field_ops[len(field_ops) - bool(fused) :] = [fused or op]
+                if field_ops and (fused := field_ops[-1].fuse(op) or op.fuse_after(field_ops[-1])):
+                    field_ops[-1] = fused
+                else:
+                    field_ops.append(op)
         inputs, outputs = {**following.inputs, **self.inputs}, {**self.outputs, **following.outputs}
         return EachField(inputs, ops, outputs, [*self.steps, *following.steps])
 
@@ -244,7 +253,8 @@ class FieldTransform(Transform):
                 cause = _UNLIKE if field == OBJECTS else ""
                 raise ValueError(f"{type(self).__name__} on the field {name!r}: {error}{cause}") from None
             if op is not None:
-                ops[name], outputs = [op], {**outputs, name: op.output, **op.adds}
+                ops[name] = [op]
+                outputs |= {name: op.output, **op.adds}
         known = {name: field for name, field in outputs.items() if field}
         return EachField(fields, ops, known if len(known) == len(outputs) else None)
 

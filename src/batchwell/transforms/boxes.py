@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.dataset.field import Field, check_points
-from batchwell.errors import DataError
+from batchwell.errors import RowError
 from batchwell.transforms.arguments import parse_number
 from batchwell.transforms.axes import with_usual_axes
 from batchwell.transforms.base import EachField, FieldOp, ObjectStep
@@ -21,8 +22,8 @@ from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, 
 _USUAL_NAMES = ("labels", "iscrowd", "area")
 
 
-class _OfBoxes(Transform):
-    """This transform changes the one field of boxes under its key, and leaves the images as they are."""
+class _BoxTransform(Transform):
+    """A transform that changes the one field of boxes under its key, and leaves the images as they are."""
 
     is_fieldwise = works_by_sample = True
 
@@ -70,7 +71,7 @@ def _ragged(field: Field) -> Field:
     return dataclasses.replace(field, shape=(None, *field.shape[1:]))
 
 
-class SanitizeBoundingBoxes(_OfBoxes):
+class SanitizeBoundingBoxes(_BoxTransform):
     """Drop the boxes that are narrower or lower than `min_size`, smaller than `min_area`, or not within their image.
 
     Their rows of every field that has one for each box, such as labels and keypoints, go with them.
@@ -111,11 +112,11 @@ class SanitizeBoundingBoxes(_OfBoxes):
         counts = list(map(len, batch[boxes]))
         flat = np.concatenate(batch[boxes])
         widths, heights = flat[:, 2] - flat[:, 0], flat[:, 3] - flat[:, 1]
-        kept = (np.minimum(widths, heights) >= self.min_size) & (widths * heights.astype(float) >= self.min_area)
-        kept &= (flat >= 0).all(axis=1)
+        is_valid = (np.minimum(widths, heights) >= self.min_size) & (widths * heights.astype(float) >= self.min_area)
+        is_valid &= (flat >= 0).all(axis=1)
         if sizes is not None:
-            kept &= (flat[:, 2:] <= sizes[:, ::-1].repeat(counts, axis=0)).all(axis=1)
-        choices = np.split(kept, np.cumsum(counts[:-1], dtype=np.int64))
+            is_valid &= (flat[:, 2:] <= sizes[:, ::-1].repeat(counts, axis=0)).all(axis=1)
+        choices = np.split(is_valid, np.cumsum(counts[:-1], dtype=np.int64))
         for name, field in candidates.items():
             if context.is_trial and not self.is_pasted and not _belongs_to_boxes(name, field):
                 # One batch cannot tell, since an image may have as many captions as boxes by chance.
@@ -129,24 +130,26 @@ class SanitizeBoundingBoxes(_OfBoxes):
             samples = batch[name] = list(batch[name])
             for index, (sample, chosen) in enumerate(zip(samples, choices, strict=True)):
                 if len(sample) != len(chosen):
-                    raise DataError(
-                        f"Row {context.rows[index]} has {len(chosen)} boxes, but {len(sample)} of {name!r}, so they "
-                        "cannot be dropped in step. Correct the row, or leave that field out of fields=."
+                    raise RowError(
+                        context.rows[index],
+                        f"it has {len(chosen)} boxes, but {len(sample)} of {name!r}, so they cannot be dropped in "
+                        "step. Correct the row, or leave that field out of fields=.",
+                        name,
                     )
                 is_text = isinstance(sample, list)
-                samples[index] = [sample[at] for at in np.flatnonzero(chosen)] if is_text else sample[chosen]
+                samples[index] = list(itertools.compress(sample, chosen)) if is_text else sample[chosen]
         return sizes
 
 
-class ClampBoundingBoxes(_OfBoxes):
+class ClampBoundingBoxes(_BoxTransform):
     """Cut boxes at the edges of their image. It stands in for torchvision's transform of this name."""
 
     def _step(self, boxes: str, fields: Fields, stream: str) -> tuple[Fields, ObjectStep]:
         def clamp(batch: Batch, sizes: Rows | None, context: BatchContext) -> Rows | None:
             if sizes is None:
                 raise ValueError(f"To clamp {boxes!r}, put their image under the same key, as in ('image', {boxes!r}).")
-            limits = sizes[:, [1, 0, 1, 0]]
-            batch[boxes] = [one.clip(0, own).astype(one.dtype) for one, own in zip(batch[boxes], limits, strict=True)]
+            samples = zip(batch[boxes], sizes[:, [1, 0, 1, 0]], strict=True)
+            batch[boxes] = [sample.clip(0, limits).astype(sample.dtype) for sample, limits in samples]
             return sizes
 
         return {}, clamp

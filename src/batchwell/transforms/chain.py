@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +19,8 @@ from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, 
 _MOST_BINDINGS = 64
 
 
-def _refuse_overwriting(name: object, existing: Collection[object]) -> None:
-    if name in existing:
-        raise ValueError(f"A transform adds the field {name!r}, but there already is one. Rename it with fields=.")
+def _overwriting_error(name: object) -> ValueError:
+    return ValueError(f"A transform adds the field {name!r}, but there already is one. Rename it with fields=.")
 
 
 class _Bound(NamedTuple):
@@ -33,7 +32,7 @@ class _Bound(NamedTuple):
 
 
 class Chain:
-    """A chain is the list of transforms under one key.
+    """The list of transforms under one key.
 
     Its `names` are None if it takes the whole batch, and empty if its transforms choose their fields.
     `followers` has, for each transform, the fields outside the key that it takes too.
@@ -46,7 +45,7 @@ class Chain:
         self.random_transforms = [transform.step_name() for transform in transforms if transform.random]
         self.decodes = any(transform.decodes for transform in transforms)
         self._bound: dict[object, _Bound] = {}
-        # `check` finds these.
+        # Set by `check`.
         self._checked_key: tuple[Any, ...] = ()
         self._needs_whole_key = False
         self._moved_alone: set[Any] = set()
@@ -85,14 +84,14 @@ class Chain:
         """Return its operations on such fields, as far as those are known without data, each with what it takes."""
         return self._bound_from(0, fields).ops
 
-    def _outsiders(self) -> dict[Any, None]:
+    def _all_followers(self) -> dict[Any, None]:
         return dict.fromkeys(itertools.chain(*self.followers))
 
     def _taken(self, index: int, fields: Fields) -> Fields:
         """Return those of the chain's fields that the transform at `index` takes."""
         if self.names and self.transforms[index].takes_one_field:
             return {name: field for name, field in fields.items() if name == self.names[0]}
-        idle = self._outsiders().keys() - self.followers[index]
+        idle = self._all_followers().keys() - self.followers[index]
         return {name: field for name, field in fields.items() if name not in idle}
 
     def _bind_one(self, index: int, fields: Fields) -> Op:
@@ -148,21 +147,22 @@ class Chain:
         # Boxes move by the size of their image, even if that is not asked for.
         self._needs_whole_key = any((field := known[name]) is None or field.kind in POINT_KINDS for name in key)
         if all(transform.is_fieldwise for transform in self.transforms):
-            self._moved_alone = {name for name in self._outsiders() if (known.get(name) or ABSENT).kind == "mask"}
+            self._moved_alone = {name for name in self._all_followers() if (known.get(name) or ABSENT).kind == "mask"}
         for index, transform in enumerate(self.transforms):
-            given = {name: known[name] or ABSENT for name in [*key, *self.followers[index]] if name in known}
-            given = dict(self._taken(index, given))
-            ready = (any if transform.is_fieldwise else all)(field is not ABSENT for field in given.values())
+            inputs = {name: known[name] or ABSENT for name in [*key, *self.followers[index]] if name in known}
+            inputs = dict(self._taken(index, inputs))
+            ready = (any if transform.is_fieldwise else all)(field is not ABSENT for field in inputs.values())
             if transform.takes_marks:
-                given |= step_marks(given, {name: field or ABSENT for name, field in known.items()})
-            outputs = self._bind_one(index, given).outputs if ready else None
-            names = transform.output_names(list(given)) if outputs is None else list(outputs)
+                inputs |= step_marks(inputs, {name: field or ABSENT for name, field in known.items()})
+            outputs = self._bind_one(index, inputs).outputs if ready else None
+            names = transform.output_names(list(inputs)) if outputs is None else list(outputs)
             if names is None:
                 return False
-            for name in given.keys() - names:
+            for name in inputs.keys() - names:
                 del known[name]
             for name in names:
-                _refuse_overwriting(name, () if name in given else known)
+                if name in known and name not in inputs:
+                    raise _overwriting_error(name)
                 field = (outputs or {}).get(name)
                 known[name] = None if field is ABSENT else field
         return True
@@ -170,12 +170,13 @@ class Chain:
     def add_inputs(self, needed: set[str]) -> None:
         """Add to `needed` the fields from which the chain makes those in it."""
         names = self.declared_key()
-        for name in needed.intersection(self._outsiders()):
+        for name in needed.intersection(self._all_followers()):
             if self._needs_whole_key or name not in self._moved_alone:
                 needed.update(names)
         for transform in reversed(self.transforms):
             is_apart = transform.is_fieldwise and not self._needs_whole_key
-            for group in [[name] for name in names] if is_apart else [list(names)]:
+            groups = [[name] for name in names] if is_apart else [list(names)]
+            for group in groups:
                 marks = list(map(marks_name, group)) if transform.takes_marks else []
                 if not needed.isdisjoint([*group, *marks, *(transform.output_names(group) or needed)]):
                     needed.update(group, marks)
@@ -194,29 +195,30 @@ class Chain:
         """Return the fields to bind the transform at `start` to, or none if those that it needs were not read."""
         if self.names is None:
             return dict(fields)
-        given = {name: fields[name] for name in key if name in batch}
-        for name, field in given.items():
+        inputs = {name: fields[name] for name in key if name in batch}
+        for name, field in inputs.items():
             if isinstance(batch[name], np.ndarray) and None in field.shape:
-                given[name] = dataclasses.replace(field, shape=batch[name].shape[1:])
-        if len(given) == len(key) or not given:
-            return given
+                inputs[name] = dataclasses.replace(field, shape=batch[name].shape[1:])
+        if len(inputs) == len(key) or not inputs:
+            return inputs
         if all(transform.is_fieldwise for transform in self.transforms[start:]):
-            return {name: given.get(name, ABSENT) for name in key}
-        return given if start else {}
+            return {name: inputs.get(name, ABSENT) for name in key}
+        return inputs if start else {}
 
     def run(self, batch: Batch, fields: dict[Any, Field], context: BatchContext, start: int = 0) -> None:
         """Transform `batch` in place, from the transform at `start` on, and keep `fields` up to date."""
-        key = [*self.key(fields), *filter(batch.__contains__, self._outsiders())]
+        key = [*self.key(fields), *filter(batch.__contains__, self._all_followers())]
         if not all(transform.takes_joined and transform.runs_users_code for transform in self.transforms):
             self._check_samples(key, batch, len(context.positions))
         while start < len(self.transforms) and (inputs := self._inputs(key, start, batch, fields)):
             marks = step_marks(inputs, fields) if self.transforms[start].takes_marks else {}
-            first, (ops, start) = start, self._bound_from(start, inputs | marks)
-            given = {name: batch[name] for name in inputs if name in batch}
-            if len(given) > 1:
-                self._check_aligned(first, given, inputs, context)
+            ops, stop = self._bound_from(start, inputs | marks)
+            values = {name: batch[name] for name in inputs if name in batch}
+            if len(values) > 1:
+                self._check_aligned(start, values, inputs, context)
             for op, taken in ops:
                 self._run_op(op, taken, batch, fields, context)
+            start = stop
 
     def _check_aligned(self, start: int, batch: Batch, fields: Fields, context: BatchContext) -> None:
         """Let the first transform that moves pixels compare the sizes, before any padding can hide a difference."""
@@ -227,16 +229,17 @@ class Chain:
                 return
 
     def _run_op(self, op: Op, taken: Fields, batch: Batch, fields: dict[Any, Field], context: BatchContext) -> None:
-        given = {name: batch[name] for name in taken if name in batch}
-        names = list(given)
+        inputs = {name: batch[name] for name in taken if name in batch}
+        names = list(inputs)
         if not op.takes_encoded:
-            given = {name: decoded(values, taken[name], context) for name, values in given.items()}
-        results, outputs = op(given, context), op.outputs or {}
+            inputs = {name: decoded(values, taken[name], context) for name, values in inputs.items()}
+        results, outputs = op(inputs, context), op.outputs or {}
         for name in names:
             if self.names is None or name not in results:
                 del batch[name], fields[name]
         for name, values in results.items():
-            _refuse_overwriting(name, () if name in taken else batch)
+            if name in batch and name not in taken:
+                raise _overwriting_error(name)
             before = taken.get(name)
             field = context.described.pop(name, None) or outputs.get(name) or infer_field(values, before)
             # Users' code does not describe its results, but the same number of keypoints are taken for the same ones.

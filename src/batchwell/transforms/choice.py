@@ -25,7 +25,9 @@ from batchwell.transforms.trial import as_in_trial
 
 def _named(field: Field) -> Field:
     """Return an image field with its axes named, as a transform that changes it leaves it."""
-    return (None if field.axes or len(field.shape) < 3 else with_usual_axes(field)) or field
+    if field.axes or len(field.shape) < 3:
+        return field
+    return with_usual_axes(field) or field
 
 
 def _either(name: object, fields: Sequence[Field]) -> Field:
@@ -65,18 +67,18 @@ class _ChoiceOp(Op):
         if all(field for result in results for field in result.values()):
             self.outputs = {name: _either(name, [result[name] for result in results]) for name in fields}
 
-    def _joined(self, name: str, given: Values, parts: Sequence[tuple[Rows, Any]], context: BatchContext) -> Values:
-        """Return a field's samples in their order. Those that are in none of the `parts` are as `given`."""
+    def _joined(self, name: str, before: Values, parts: Sequence[tuple[Rows, Any]], context: BatchContext) -> Values:
+        """Return a field's samples in their order. Those that are in none of the `parts` are as in `before`."""
         field = self.outputs[name] if self.outputs else None
         shape = None if field is None else fixed_shape(field)
         if field is not None and shape is not None:
-            is_reused = isinstance(given, np.ndarray) and (given.dtype, given.shape[1:]) == (field.dtype, shape)
-            if is_reused or sum(len(places) for places, _ in parts) == len(given):
-                out = np.require(given, None, "W") if is_reused else context.empty((len(given), *shape), field.dtype)
+            is_reused = isinstance(before, np.ndarray) and (before.dtype, before.shape[1:]) == (field.dtype, shape)
+            if is_reused or sum(len(places) for places, _ in parts) == len(before):
+                out = np.require(before, None, "W") if is_reused else context.empty((len(before), *shape), field.dtype)
                 for places, values in parts:
                     scatter(out, places, np.asarray(values))
                 return out
-        samples = list(given)
+        samples = list(before)
         for places, values in parts:
             put_samples(samples, places, values)
         samples = list(decoded(samples, field or dataclasses.replace(self._fields[name], shape=(None,)), context))
@@ -98,10 +100,8 @@ class _ChoiceOp(Op):
         for number, chain in enumerate(self._chains):
             places = np.flatnonzero(chosen == number)
             if len(places) and chain.transforms:
-                part, fields = (
-                    {name: _part(values, places, context) for name, values in batch.items()},
-                    dict(self._fields),
-                )
+                part = {name: _part(values, places, context) for name, values in batch.items()}
+                fields = dict(self._fields)
                 with context.with_samples(context.positions[places], context.rows[places]):
                     chain.run(part, fields, context)
                 for name, values in part.items():
@@ -124,9 +124,8 @@ class _Choosing(Transform):
     def bind(self, fields: Fields, stream: str) -> Op:
         choices, weights = self._choices()
         # Labels must be shares of the classes in a batch that is not mixed too.
-        encodings = [part.label_encoding() for part in with_parts(self.inner_transforms()) if isinstance(part, Mixing)][
-            :1
-        ]
+        mixings = [part for part in with_parts(self.inner_transforms()) if isinstance(part, Mixing)]
+        encodings = [mixings[0].label_encoding()] if mixings else []
         chains = [
             Chain.within(tuple(fields), [*choice, *encodings], f"{stream}/{number}")
             for number, choice in enumerate(choices)

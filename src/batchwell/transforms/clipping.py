@@ -90,11 +90,11 @@ class Clip(FieldTransform):
         to: Sequence[float] | None = None,
         nan: float | None = None,
     ) -> None:
-        given = {"low": low, "high": high, "to": to, "nan": nan}
+        arguments = {"low": low, "high": high, "to": to, "nan": nan}
         self.low, self.high, self.to, nans = (
-            None if value is None else parse_values(name, value) for name, value in given.items()
+            None if value is None else parse_values(name, value) for name, value in arguments.items()
         )
-        self.nan = nans and nans[0]
+        self.nan = nans[0] if nans else None
         if nans and len(nans) > 1:
             raise ValueError(f"nan must be one number, not {nan!r}.")
         if self.to and (len(set(self.to)) != 2 or len(self.to) != 2 or not (self.low and self.high)):

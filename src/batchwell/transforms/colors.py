@@ -87,7 +87,7 @@ class ColorJitter(ImageTransform):
 
 
 class _OneEdit(ImageTransform):
-    """This transform makes one change of colour with probability `p`."""
+    """A transform that makes one change of colour with probability `p`."""
 
     random = changes_values = True
     p: float
@@ -142,7 +142,7 @@ class RandomSolarize(_OneEdit):
 
 
 class _BlurOp(FieldOp):
-    """This operation blurs each image in place, by a sigma of its own."""
+    """Blurs each image in place, by a sigma of its own."""
 
     def __init__(self, site: BindSite, kernel_size: tuple[int, int], sigma: tuple[float, float]) -> None:
         self.output: Field = site.field

@@ -78,9 +78,11 @@ class _ConcatenateOp(Op):
             batch[name] = [sample.T for sample in samples]
         joined = {name: _joined(name, values, context) for name, values in batch.items()}
         first_name, *others = self._names
-        lengths = (first := joined[first_name]).lengths
+        first = joined[first_name]
+        lengths = first.lengths
         for name in others:
-            for place in np.flatnonzero(joined[name].lengths != lengths).tolist():
+            if (differs := joined[name].lengths != lengths).any():
+                place = differs.argmax()
                 raise RowError(
                     context.rows[place],
                     f"{name!r} has the length {joined[name].lengths[place]:,}, but "

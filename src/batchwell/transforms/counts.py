@@ -8,7 +8,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array
 from batchwell.errors import DataError
-from batchwell.transforms.arguments import parse_values
+from batchwell.transforms.arguments import parse_positive
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 
 
@@ -22,10 +22,7 @@ class Log1p(FieldTransform):
     changes_values = True
 
     def __init__(self, total: float | None = None) -> None:
-        numbers = () if total is None else parse_values("total", total)
-        self.total = numbers[0] if numbers else None
-        if len(numbers) > 1 or (self.total is not None and self.total <= 0):
-            raise ValueError(f"total must be one number above 0, not {total!r}.")
+        self.total = None if total is None else parse_positive("total", total)
 
     def bind_field(self, site: BindSite) -> FieldOp:
         require_numbers(site.field)

@@ -70,10 +70,12 @@ class _Custom(FieldTransform):
         return result
 
     @abstractmethod
-    def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values: ...
+    def on_field(self, values: Values, site: BindSite, context: BatchContext) -> Values:
+        """Call the function on the values of one field."""
 
     @abstractmethod
-    def on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch: ...
+    def on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
+        """Call the function as a stage, on all the fields."""
 
 
 class _CustomOp(FieldOp):
@@ -176,13 +178,18 @@ class PerSample(_Custom):
             return None
         from batchwell.transforms.pasted.calling import Caller
 
-        name, converts = next(iter(fields)), not set(TO_TENSOR).isdisjoint(map(own_name, steps))
+        name = next(iter(fields))
+        converts = not set(TO_TENSOR).isdisjoint(map(own_name, steps))
         if not is_stage and fields[name].kind == "mask" and (converts or not all(map(is_v2, steps))):
             # Such steps were written for a mask that is a plain image.
             fields = {name: dataclasses.replace(fields[name], kind="image")}
-        form: Form | None = first_form(steps) if self.input == "numpy" else "pil" if self.input == "pil" else "tensor"
-        if self.input == "numpy" and own_name(steps[0]) in ("ToTensor", "ToImage", "ToPILImage"):
+        form: Form | None
+        if self.input != "numpy":
+            form = "pil" if self.input == "pil" else "tensor"
+        elif own_name(steps[0]) in ("ToTensor", "ToImage", "ToPILImage"):
             form = "array"
+        else:
+            form = first_form(steps)
 
         def call(sample: dict[Any, Any]) -> Mapping[Any, Any]:
             return self._as_dict(self.fn(sample)) if is_stage else {name: self.fn(sample[name])}
@@ -283,11 +290,11 @@ class PerBatch(_Custom):
     takes_joined = True
 
     @staticmethod
-    def _owned_result(result: object, given: object, context: BatchContext) -> Any:
+    def _owned_result(result: object, argument: object, context: BatchContext) -> Any:
         """Return a result that the caller owns, since the function may hold on to what it returns."""
         if result is None:
             raise TypeError("The function of PerBatch returned None. It must return the changed batch.")
-        if result is given and isinstance(result, np.ndarray):
+        if result is argument and isinstance(result, np.ndarray):
             return result
         # A tokenizer gives its ids so.
         if isinstance(result, list) and (rows := _rows_of_numbers(result)):
@@ -306,10 +313,10 @@ class PerBatch(_Custom):
         return result
 
     def on_dict(self, batch: Batch, fields: Fields, context: BatchContext, stream: str) -> Batch:
-        given = {name: decoded(values, fields[name], context) for name, values in batch.items()}
+        inputs = {name: decoded(values, fields[name], context) for name, values in batch.items()}
 
         def convert() -> Batch:
-            result = self._as_dict(self._call(dict(given), context, stream, 0))
-            return {name: self._owned_result(values, given.get(name), context) for name, values in result.items()}
+            result = self._as_dict(self._call(dict(inputs), context, stream, 0))
+            return {name: self._owned_result(values, inputs.get(name), context) for name, values in result.items()}
 
         return context.call_users_code(stream, convert, self.thread_safe)

@@ -58,7 +58,7 @@ class _DecodeOp(Op):
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         rows = context.rows.tolist()
-        return batch | {name: _encoded(name, batch[name], how, rows) for name, how in self._decodings.items()}
+        return batch | {name: _encoded(name, batch[name], self._decodings[name], rows) for name in self._decodings}
 
 
 class Decode(Transform):
@@ -107,8 +107,8 @@ class Decode(Transform):
                 f"Decode on the field {name!r}: it needs the bytes of image files, but the field is {summary(field)}. "
                 "If those are images already, leave Decode out."
             )
-        images = {
-            name: Field(UINT8, how.shape, "hwc"[: len(how.shape)], "image" if how.mask is None else "mask")
-            for name, how in decodings.items()
-        }
+        images = {}
+        for name, decoding in decodings.items():
+            kind = "image" if decoding.mask is None else "mask"
+            images[name] = Field(UINT8, decoding.shape, "hwc"[: len(decoding.shape)], kind)
         return _DecodeOp(decodings, {**fields, **images})

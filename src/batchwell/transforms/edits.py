@@ -64,7 +64,7 @@ def check_warped_sizes(name: str, sizes: Rows, context: BatchContext) -> None:
 
 
 class EditOp(FieldOp):
-    """This operation runs the edits that `plan(table, context)` gives, as an array of (samples, edits, EDIT_SIZE).
+    """Runs the edits that `plan(table, context)` gives, as an array of (samples, edits, EDIT_SIZE).
 
     It runs warps only if `warps`, and colour changes only if `recolors`; what does not run is not compiled. A `fill` of
     None is 0, with edges that do not fade into it. With `as_pillow`, the warps are Pillow's and not torchvision's.
@@ -88,12 +88,12 @@ class EditOp(FieldOp):
             raise ValueError(f"Pillow's warps need uint8, not {field.dtype}.")
         self.output: Field = field
         self._name, self._plan = site.name, plan
-        self._fill = fill_values("fill", site.own_fill(fill), field) if warps else None
+        self._fill = fill_values("fill", site.field_fill(fill), field) if warps else None
         self._checks_range = recolors and field.dtype.kind == "f" and not site.is_pasted
         self._fades, self._as_pillow = fill is not None, as_pillow
         self._beyond_jitter = None if jitter_only else True
-        self._one = real_one(field.dtype)
-        self._white = self._one * (255 if field.dtype == np.uint8 else 1) if recolors else None
+        self._unit = real_one(field.dtype)
+        self._white = self._unit * (255 if field.dtype == np.uint8 else 1) if recolors else None
 
     def point_maps(self, sizes: Rows, context: BatchContext) -> list[PointMap]:
         maps = []
@@ -115,5 +115,5 @@ class EditOp(FieldOp):
         edits = self._plan(table.rows, context)
         fill, pillow_fill = (None, self._fill) if self._as_pillow else (self._fill, None)
         settings = fill, self._fades, pillow_fill, self._white, self._beyond_jitter
-        run_edits(table.rows, table.like, table.channels_last, edits, self._one, *settings)
+        run_edits(table.rows, table.like, table.channels_last, edits, self._unit, *settings)
         return table.values()

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwell._native.arrays import Array, Rows, Values, as_bytes
 from batchwell.dataset.field import Field, summary
-from batchwell.transforms.arguments import parse_probability
+from batchwell.transforms.arguments import parse_axes, parse_probability
 from batchwell.transforms.axes import image_axes
 from batchwell.transforms.base import BindSite, EachField, FieldOp, require_numbers
 from batchwell.transforms.image import ImageTransform
@@ -22,7 +22,8 @@ def _flipped(batch: Array, flips: Array) -> Array:
     """Mirror each sample on the leading axes that its row of `flips` marks. The batch's memory is reused."""
     from batchwell.transforms.kernels.volume_kernels import flip
 
-    batch, shape = np.require(batch, None, ["C", "W"]), batch.shape[1 : 1 + flips.shape[1]]
+    batch = np.require(batch, None, ["C", "W"])
+    shape = batch.shape[1 : 1 + flips.shape[1]]
     # Only the size of what lies at one place matters, so any type can be moved.
     size = math.prod(batch.shape[1 + len(shape) :]) * batch.itemsize
     word = np.dtype(f"u{math.gcd(size, 8)}")
@@ -67,9 +68,7 @@ class RandomFlip(ImageTransform):
     random = True
 
     def __init__(self, axes: str, p: float = 0.5) -> None:
-        if not (isinstance(axes, str) and axes.isalpha() and len(set(axes)) == len(axes)):
-            raise ValueError(f"axes must be the letters of different axes, such as 'dhw', not {axes!r}.")
-        self.axes, self.p = axes, parse_probability(p)
+        self.axes, self.p = parse_axes(axes, "dhw"), parse_probability(p)
 
     def _axes_of(self, field: Field) -> str | None:
         return field.axes or ("dhw" if "d" in self.axes and len(field.shape) == 3 else None)

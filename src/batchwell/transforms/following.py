@@ -205,7 +205,9 @@ def with_followers(chains: Sequence[Chain], fields_before: Sequence[Fields], unr
     }
     moved = {name for chain, key in keys.items() if _geometry(chain) for name in key}
     for chain, fields in copies.items():
-        for name in _partners(chain, fields) if images[chain] else ():
+        if not images[chain]:
+            continue
+        for name in _partners(chain, fields):
             # A volume that has geometry under a key of its own is left to that.
             if name not in moved and name not in unread:
                 _join_partner(name, images[chain][0], chain)
@@ -220,7 +222,8 @@ def with_followers(chains: Sequence[Chain], fields_before: Sequence[Fields], unr
         for place, transform in enumerate(chain.transforms):
             chain.followers[place] += [name for part in with_parts([transform]) for name in part.rows_to_drop(outside)]
     known: dict[str, Field | None] = dict(fields_before[0]) if chains else {}
-    for chain in copies if known else ():
-        if not chain.check(known):
-            break
+    if known:
+        for chain in copies:
+            if not chain.check(known):
+                break
     return list(copies)

@@ -33,7 +33,9 @@ def _members_of(values: list[object], names: list[str], seen: set[int]) -> list[
     """Return what `names` may stand for in the user's modules among `values`, as in `config.SCALE`."""
     modules = [value for value in values if _is_users(value) and id(value) not in seen]
     members = [vars(module)[name] for module in modules for name in names if name in vars(module)]
-    return members and members + _members_of(members, names, seen | set(map(id, modules)))
+    if not members:
+        return []
+    return members + _members_of(members, names, seen | set(map(id, modules)))
 
 
 class _ByContent(pickle.Pickler):

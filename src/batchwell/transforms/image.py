@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import itertools
@@ -17,7 +16,7 @@ from batchwell._native.arrays import Array, DType, Rows, Values
 from batchwell.codecs.encoded import Encoded
 from batchwell.codecs.video.frames import Clip
 from batchwell.dataset.field import POINT_KINDS, Field, check_points, decoded, summary
-from batchwell.errors import DataError, listing
+from batchwell.errors import DataError, RowError, listing
 from batchwell.transforms.axes import (
     USUAL_AXES,
     channel_count,
@@ -51,15 +50,17 @@ def fill_values(name: str, values: tuple[float, ...], field: Field) -> Array:
             f"{name} has {len(values)} values, but the field is {summary(field)}. Give one, or one a channel."
         )
     dtype = field.dtype
-    limits = None if dtype.kind == "b" else np.finfo(dtype) if dtype.kind in "fc" else np.iinfo(dtype)
-    least, most = (0, 1) if limits is None else (int(limits.min), int(limits.max))
+    least, most = 0, 1
+    if dtype.kind != "b":
+        limits = np.finfo(dtype) if dtype.kind in "fc" else np.iinfo(dtype)
+        least, most = int(limits.min), int(limits.max)
     if not all(least <= value <= most for value in values):
         raise ValueError(f"{name}={values} is outside the range of {dtype}.")
     return np.array(values).astype(stored_type(dtype))
 
 
 class _Rearranged(FieldOp):
-    """This operation runs another on unusual axes, such as "whc" or "cthw", by presenting each sample as planes."""
+    """Runs another operation on unusual axes, such as "whc" or "cthw", by presenting each sample as planes."""
 
     def __init__(self, transform: ImageTransform, site: BindSite, axes: str) -> None:
         field = site.field
@@ -95,7 +96,7 @@ class _Rearranged(FieldOp):
 
 
 class EachFrame(FieldOp):
-    """This operation runs `inner` on every frame of `field`. The frames of a sample draw alike, so they move alike."""
+    """Runs `inner` on every frame of `field`. The frames of a sample draw alike, so they move alike."""
 
     def __init__(self, field: Field, inner: FieldOp) -> None:
         assert field.axes is not None
@@ -140,7 +141,7 @@ class EachFrame(FieldOp):
 
 
 class ImageTransform(FieldTransform):
-    """An image transform works on axes in any order, and keeps that order."""
+    """A transform of images, which works on axes in any order and keeps that order."""
 
     # Whether it treats all channels alike, so that any further axis, such as time, can count as channels.
     per_plane: ClassVar[bool] = False
@@ -191,23 +192,24 @@ class ImageTransform(FieldTransform):
 
         return follow
 
-    def require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
+    def require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], row: int | None = None) -> None:
         """Refuse fields of different sizes, in which shared draws would pick different pixels."""
         if len(set(sizes.values())) > 1:
-            found = " and ".join(f"{name!r} has the size {size}" for name, size in sizes.items())
-            raise DataError(
-                f"{where}{found}, so {type(self).__name__} cannot keep them aligned. "
+            clauses = " and ".join(f"{name!r} has the size {size}" for name, size in sizes.items())
+            cause = (
+                f"{clauses}, so {type(self).__name__} cannot keep them aligned. "
                 "Resize both to one (height, width), or leave one out of output=."
             )
+            raise DataError(cause) if row is None else RowError(row, cause, next(iter(sizes)))
 
     def check_aligned(self, batch: Batch, fields: Fields, rows: Rows) -> bool:
         if self.changes_values:
             return False
-        pictures = {name: sample_sizes(batch[name], one) for name, one in changed_fields(fields).items()}
-        sizes = {name: own for name, own in pictures.items() if own is not None}
-        if len(sizes) > 1 and (differs := np.ptp(list(sizes.values()), axis=0).any(axis=1)).any():
-            at = differs.argmax()
-            self.require_aligned({name: tuple(own[at].tolist()) for name, own in sizes.items()}, f"Row {rows[at]}: ")
+        all_sizes = {name: sample_sizes(batch[name], field) for name, field in changed_fields(fields).items()}
+        pictures = {name: sizes for name, sizes in all_sizes.items() if sizes is not None}
+        if len(pictures) > 1 and (differs := np.ptp(list(pictures.values()), axis=0).any(axis=1)).any():
+            place = differs.argmax()
+            self.require_aligned({name: tuple(sizes[place].tolist()) for name, sizes in pictures.items()}, rows[place])
         return True
 
     def bind_field(self, site: BindSite) -> FieldOp:
@@ -218,8 +220,11 @@ class ImageTransform(FieldTransform):
             return self.bind_image(site)
         # Noise must differ from frame to frame, and an argument may have a value for each plane.
         if (frame := frame_of(site.field)) and not (self.per_plane and self.changes_values):
-            with contextlib.suppress(*[ValueError] * self.per_plane):
+            try:
                 return EachFrame(site.field, self.bind_image(dataclasses.replace(site, field=frame)))
+            except ValueError:
+                if not self.per_plane:
+                    raise
         return _Rearranged(self, site, axes)
 
     @abstractmethod
@@ -236,12 +241,12 @@ def stored_type(dtype: DType) -> DType:
 
 def real_one(dtype: DType) -> Real:
     """Return 1 in the narrowest float type that holds every value of `dtype`. It tells kernels what to compute in."""
-    one: Real = np.promote_types(stored_type(dtype), np.float32).type(1)
-    return one
+    unit: Real = np.promote_types(stored_type(dtype), np.float32).type(1)
+    return unit
 
 
 class ImageTable:
-    """This table presents an array or a list of images to kernels that change them in place, in one call for either.
+    """Presents an array or a list of images to kernels that change them in place, in one call for either.
 
     Each of its `rows` has an image's address, channels, height and width. An array needs only its first image's.
     """
@@ -254,7 +259,8 @@ class ImageTable:
         self._arrays = [
             np.require(array, stored, ["C", "A", "W"]) for array in ([values] if self._is_array else values)
         ]
-        places = [field.axes.find(letter) + self._is_array if letter in field.axes else None for letter in "chw"]
+        first_axis = 1 if self._is_array else 0
+        places = [first_axis + field.axes.index(letter) if letter in field.axes else None for letter in "chw"]
         self.rows = np.array(
             [
                 (array.ctypes.data, *(1 if place is None else array.shape[place] for place in places))
@@ -262,7 +268,7 @@ class ImageTable:
             ],
             np.int64,
         )
-        # This tells kernels the type of the values.
+        # Tells kernels the type of the values.
         self.like = np.empty(0, stored)
         self.channels_last = field.axes == "hwc"
 

@@ -20,7 +20,7 @@ from batchwell.transforms.image import stored_type
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform
 from batchwell.transforms.values import OneHot
 
-# This mixes a batch of images, whose axes it is told, and returns it with the share that each kept of itself.
+# Mixes a batch of images, whose axes it is told, and returns it with the share that each kept of itself.
 _Mix: TypeAlias = Callable[[Array, str, np.random.Generator], tuple[Array, float]]
 
 
@@ -44,21 +44,23 @@ def _encoder(name: str, field: Field, num_classes: int | None) -> list[FieldOp]:
 
 
 class _Encoding(Transform):
-    """This transform turns the labels under its key into shares of the classes, unless they are that already."""
+    """Turns the labels under its key into shares of the classes, unless they are that already."""
 
     def __init__(self, num_classes: int | None) -> None:
         self.num_classes = num_classes
 
     def bind(self, fields: Fields, stream: str) -> EachField:
-        ops = {
-            name: _encoder(name, one, self.num_classes) if _may_be_label(one) else [] for name, one in fields.items()
-        }
-        outputs = {name: (own[-1].output if own else None) or fields[name] for name, own in ops.items()}
+        ops: dict[str, list[FieldOp]] = {}
+        outputs = dict(fields)
+        for name, field in fields.items():
+            ops[name] = _encoder(name, field, self.num_classes) if _may_be_label(field) else []
+            if ops[name]:
+                outputs[name] = ops[name][-1].output or field
         return EachField(fields, ops, outputs)
 
 
 class _MixOp(Op):
-    """This operation mixes the images and the labels under a key, all by the same draws."""
+    """Mixes the images and the labels under a key, all by the same draws."""
 
     def __init__(self, mix: _Mix, axes: dict[str, str], encoding: EachField, stream: str) -> None:
         self._mix, self._axes, self._encoding, self._stream = mix, axes, encoding, stream
@@ -75,7 +77,7 @@ class _MixOp(Op):
 
 
 class Mixing(Transform):
-    """This is the base of MixUp and CutMix."""
+    """The base of MixUp and CutMix."""
 
     random = moves_pixels = True
 
@@ -123,7 +125,8 @@ class Mixing(Transform):
         """Return the axes that `_mix` is told. Raise ValueError if it cannot mix such images."""
 
     @abstractmethod
-    def _mix(self, images: Array, axes: str, generator: np.random.Generator) -> tuple[Array, float]: ...
+    def _mix(self, images: Array, axes: str, generator: np.random.Generator) -> tuple[Array, float]:
+        """Return the mixed images, and the share that each has kept of itself."""
 
 
 class MixUp(Mixing):

@@ -160,7 +160,7 @@ class NextToken(Transform):
                 f"{self.field!r} varies in length. Pack it with sequences(), pad it with "
                 "PadToLongest(mask='attention_mask'), or pass flat=True."
             )
-        shape = (None if self.flat or length is None else length - self.shift,)
+        shape = (None if self.flat or length is None else length - int(self.shift),)
         outputs = {name: Field(np.dtype(np.int64), shape) for name in _ROW_FIELDS}
         if _ATTENTION_MASK in fields and not self.flat:
             outputs[_ATTENTION_MASK] = Field(fields[_ATTENTION_MASK].dtype, shape)

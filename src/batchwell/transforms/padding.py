@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -55,9 +55,9 @@ class _PadOp(FieldOp):
         padded = shapes.max(axis=0).tolist()
         for axis in self._axes:
             padded[axis] = self._size_for(max(padded[axis], least))
-        kept = np.minimum(shapes, padded)
-        starts = padded - kept if self._transform.side == "left" else np.zeros_like(kept)
-        return padded, starts, starts + kept
+        sizes = np.minimum(shapes, padded)
+        starts = padded - sizes if self._transform.side == "left" else np.zeros_like(sizes)
+        return padded, starts, starts + sizes
 
     def added(self, values: Values, least: int = 0) -> dict[str, Values]:
         """Return the field that tells samples from padding. `least` is the length of others that are padded alike."""
@@ -98,7 +98,8 @@ class _PadTogether(Op):
         self.outputs |= {name: field for op in ops.values() for name, field in op.adds.items()}
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        longest, results = max(max(map(len, batch[name])) for name in self._ops), dict[str, Any]()
+        longest = max(max(map(len, batch[name])) for name in self._ops)
+        results: Batch = {}
         for name, op in self._ops.items():
             results |= {name: op(batch[name], context, longest), **op.added(batch[name], longest)}
         return results
@@ -151,7 +152,7 @@ class PadToLongest(FieldTransform):
         return self.length is None
 
     def fill_keys(self) -> Iterable[str]:
-        return [key for given in (self.value, self.mask) if isinstance(given, dict) for key in given]
+        return [key for argument in (self.value, self.mask) if isinstance(argument, dict) for key in argument]
 
     def _added_name(self, name: str, names: Sequence[str]) -> str | None:
         """Return the field that says which items of `name` are real, given all the `names` under the key."""
@@ -190,7 +191,7 @@ class PadToLongest(FieldTransform):
             {key: (value,) for key, value in self.value.items()} if isinstance(self.value, dict) else (self.value,)
         )
         pads = None in site.field.shape or self.length or self.multiple > 1
-        value = site.own_fill(fill, "value")[0] if pads else 0
+        value = site.field_fill(fill, "value")[0] if pads else 0
         with np.errstate(invalid="ignore"):
             if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
                 raise ValueError(f"{dtype} cannot hold value={value}. Put Cast('int64') before it.")

@@ -34,22 +34,22 @@ def is_built_in(transform: Transform) -> bool:
     return type(transform).__module__.startswith("batchwell.")
 
 
-def _refusal(given: object) -> TypeError:
-    if isinstance(given, type) and issubclass(given, Transform):
-        return TypeError(f"{given.__name__} is a class. Make a transform of it: {given.__name__}(...).")
-    if callable(given):
+def _refusal(step: object) -> TypeError:
+    if isinstance(step, type) and issubclass(step, Transform):
+        return TypeError(f"{step.__name__} is a class. Make a transform of it: {step.__name__}(...).")
+    if callable(step):
         return TypeError(
-            f"{given!r:.80} is not a transform of Batchwell or of torchvision. Wrap it: PerSample(fn) calls it on "
+            f"{step!r:.80} is not a transform of Batchwell or of torchvision. Wrap it: PerSample(fn) calls it on "
             "each sample, and PerBatch(fn) on each batch."
         )
-    return TypeError(f"Expected a transform from batchwell.transforms, not {given!r:.80}.")
+    return TypeError(f"Expected a transform from batchwell.transforms, not {step!r:.80}.")
 
 
-def as_transforms(given: object, keeps_layout: bool = False) -> list[Transform]:
+def as_transforms(steps: object, keeps_layout: bool = False) -> list[Transform]:
     """Return the transforms for one or a list of them, ours or torchvision's. Those give tensors' order of axes."""
     transforms: list[Transform] = []
-    steps: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
-    for is_pasted, run in itertools.groupby(steps, recognition.is_transform):
+    listed: Sequence[Any] = steps if isinstance(steps, list | tuple) else [steps]
+    for is_pasted, run in itertools.groupby(listed, recognition.is_transform):
         if is_pasted:
             from batchwell.transforms.pasted.steps import adapt
 
@@ -64,11 +64,11 @@ def as_transforms(given: object, keeps_layout: bool = False) -> list[Transform]:
 
 def _chains(stage: Mapping[Any, object], number: int) -> list[Chain]:
     chains: list[Chain] = []
-    for position, (key, given) in enumerate(stage.items()):
+    for position, (key, steps) in enumerate(stage.items()):
         names = key if isinstance(key, tuple) else (key,)
         if not names or len(set(names)) < len(names):
             raise ValueError(f"The key {key!r} must name one or more different fields.")
-        transforms = as_transforms(given)
+        transforms = as_transforms(steps)
         for transform in with_parts(transforms):
             if transform.takes_one_field and len(names) > 1:
                 raise ValueError(
@@ -126,7 +126,7 @@ def _check_order(chains: Iterable[Chain]) -> None:
 
 
 class Pipeline:
-    """A pipeline runs stages of transforms. Making one raises every error that can be known without data.
+    """Runs stages of transforms. Making a pipeline raises every error that can be known without data.
 
     `fields` is None for data that is known only by its values.
     """
@@ -150,15 +150,15 @@ class Pipeline:
                 self.output_fields = None
         self._chains_by_inputs: dict[frozenset[str], list[Chain]] = {}
         self._chains_with_new_masks: dict[object, list[Chain]] = {}
-        every = self.all_transforms()
-        for step in every:
+        steps = self.all_transforms()
+        for step in steps:
             step.seal_arguments()
-        self.drops_boxes = any(step.drops_boxes for step in every)
-        self.runs_users_code = any(step.runs_users_code for step in every)
-        self.is_thread_safe = all(step.thread_safe for step in every if step.runs_users_code)
+        self.drops_boxes = any(step.drops_boxes for step in steps)
+        self.runs_users_code = any(step.runs_users_code for step in steps)
+        self.is_thread_safe = all(step.thread_safe for step in steps if step.runs_users_code)
         self._reading = threading.RLock()
-        self.works_by_sample = all(step.works_by_sample for step in every)
-        self.unfused = [name for step in every for name in step.unfused_names]
+        self.works_by_sample = all(step.works_by_sample for step in steps)
+        self.unfused = [name for step in steps for name in step.unfused_names]
         # What the trial found, or None before it.
         self._varying: dict[tuple[str, Any], tuple[int | None, ...]] | None = None
 
@@ -184,11 +184,14 @@ class Pipeline:
         # An error is left for the batch that meets it.
         with contextlib.suppress(Exception):
             rows = trial_rows(columns, even_if_alike=bool(self.unfused) or self.drops_boxes)
+            if not len(rows):
+                self._varying = varying
+                return
             context = BatchContext(0, rows, rows)
             context.varying_shapes, context.is_trial = varying, True
-            batch = {name: column.read(rows, context) for name, column in columns.items() if len(rows)}
+            batch = {name: column.read(rows, context) for name, column in columns.items()}
             fields = {name: column.field for name, column in columns.items()}
-            for chain in chains if batch else ():
+            for chain in chains:
                 chain.run(batch, fields, context)
         self._varying = varying
 
@@ -204,7 +207,7 @@ class Pipeline:
                 return chain, taken
         return None, set()
 
-    def own_chain(self, inputs: Collection[str], name: str) -> Chain | None:
+    def exclusive_chain(self, inputs: Collection[str], name: str) -> Chain | None:
         """Return the first chain that takes a field, if it takes no other."""
         chain, taken = self._first_chain(inputs, name)
         return chain if taken == {name} else None
@@ -265,9 +268,10 @@ class Pipeline:
     ) -> tuple[Batch, dict[Any, Field]]:
         """Decode and transform a batch, which may lack fields that are not in use. Also describe the result.
 
-        `done` has, for some fields, how many transforms of their `own_chain` they have been through, and their field.
+        `done` has, for some fields, how many transforms of their `exclusive_chain` they have had, and their field.
         """
-        declared, batch, context.varying_shapes = self.input_fields, dict(batch), self._varying or {}
+        declared, batch = self.input_fields, dict(batch)
+        context.varying_shapes = self._varying or {}
         fields = {name: declared[name] if declared else infer_field(values, None) for name, values in batch.items()}
         starts = {}
         for name, (count, field) in (done or {}).items():

@@ -40,14 +40,14 @@ _MOST_STAGED_BYTES = 1 << 18
 
 @dataclass(frozen=True)
 class Padding:
-    """Padding shows the `fill` beyond an image's edges, or the image's own pixels in the other modes."""
+    """What lies beyond an image's edges: the `fill` in the mode "constant", and its own pixels in the others."""
 
     mode: str
     fill: Array
 
 
 class Move(ABC):
-    """A move is a crop or a flip. It changes which pixels the output shows, and touches none of them."""
+    """A crop, a padding or a flip. It changes which pixels the output shows, and touches none of them."""
 
     padding: Padding | None = None
     # Whether it changes the image's edges.
@@ -62,7 +62,7 @@ class Move(ABC):
 
 @dataclass(frozen=True)
 class Scaling:
-    """A scaling computes `(value * scale - mean) / std`, with one mean and std or one for each channel."""
+    """The figures of `(value * scale - mean) / std`, with one mean and std or one for each channel."""
 
     scale: float = 1.0
     mean: tuple[float, ...] = (0.0,)
@@ -75,7 +75,7 @@ def kernels_take(dtype: DType) -> bool:
 
 
 class PixelOp(FieldOp):
-    """This operation applies moves, then a scaling, then the channel order of `output`, in one pass.
+    """Applies moves, then a scaling, then the channel order of `output`, in one pass.
 
     The axes of `field` are "hw", "hwc" or "chw".
     """
@@ -189,7 +189,7 @@ class PixelOp(FieldOp):
             out = out.view(dtype)
         scratch = np.empty(height * width * channels, dtype)
         streams = k.STAGING_PAYS and out.nbytes >= STREAMED_BYTES and len(scratch) * out.itemsize <= _MOST_STAGED_BYTES
-        staging = np.empty(len(scratch) * streams, out.dtype)
+        staging = np.empty(len(scratch) if streams else 0, out.dtype)
         k.place_and_convert(*placing, out.reshape(-1), scratch, staging, self.output.axes != "hwc", *self._coefficients)
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
@@ -254,13 +254,13 @@ class _Crop(Move):
         left, top, right, bottom = self.margins
         key = -1 if self.stream is None else context.stream_key(self.stream)
         heights = down[k.SIZE].copy()
-        at = k.crop(key, context.positions, 0, self.size[0], top, bottom, self.pad_if_needed, down)
-        if at < 0:
-            at = k.crop(key, context.positions, 1, self.size[1], left, right, self.pad_if_needed, across)
-        if at >= 0:
-            raise DataError(
-                f"Field {self.name!r}, row {context.rows[at]}: {self.misfit(heights[at], across[k.SIZE, at])}"
-            )
+        # The place of the first image that is too small, or -1.
+        place = k.crop(key, context.positions, 0, self.size[0], top, bottom, self.pad_if_needed, down)
+        if place < 0:
+            place = k.crop(key, context.positions, 1, self.size[1], left, right, self.pad_if_needed, across)
+        if place >= 0:
+            cause = self.misfit(heights[place], across[k.SIZE, place])
+            raise DataError(f"Field {self.name!r}, row {context.rows[place]}: {cause}")
 
 
 @dataclass(frozen=True)
@@ -304,14 +304,14 @@ def _parse_mode(padding_mode: str) -> str:
 
 
 class Padded(ImageTransform):
-    """This is the base of the transforms that pad."""
+    """The base of the transforms that pad."""
 
     per_plane = takes_complex = True
     fill: ParsedFill
     padding_mode: str
 
     def _padding(self, site: BindSite) -> Padding:
-        fill = site.own_fill(self.fill) if self.padding_mode == "constant" else (0.0,)
+        fill = site.field_fill(self.fill) if self.padding_mode == "constant" else (0.0,)
         return Padding(self.padding_mode, fill_values("fill", fill, site.field))
 
 

@@ -14,11 +14,11 @@ from batchwell.errors import DataError
 
 
 class PointMap(NamedTuple):
-    """A map says where one step of geometry takes the points of each sample."""
+    """Where one step of geometry takes the points of each sample."""
 
-    # These are (samples, 2, 3), and take (x, y, 1) to (x, y). Both are measured from the image's top left corner.
+    # Of shape (samples, 2, 3). They take (x, y, 1) to (x, y). Both are measured from the top left corner.
     matrices: Array
-    # These are the height and width of each image after the step.
+    # The height and width of each image after the step.
     sizes: Rows
     # Whether boxes are cut at the image's edges, as torchvision does after a crop, padding or a warp.
     clamps: bool

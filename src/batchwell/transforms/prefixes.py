@@ -49,9 +49,9 @@ class Prefix:
         """Transform the samples of some rows."""
         if not self.transforms:
             return values
-        batch, own_context = {self.name: values}, BatchContext(0, rows, rows, context.pool, context.threads)
-        self._chain.run(batch, {self.name: self.field}, own_context)
-        context.add_counts(own_context)
+        batch, batch_context = {self.name: values}, BatchContext(0, rows, rows, context.pool, context.threads)
+        self._chain.run(batch, {self.name: self.field}, batch_context)
+        context.add_counts(batch_context)
         return batch[self.name]
 
 
@@ -81,7 +81,7 @@ def smallest_prefix(pipeline: Pipeline, inputs: Collection[str], name: str, exam
     It has every costly transform that it can. A field that others follow has none, since they need its original size.
     """
     field = (pipeline.input_fields or {})[name]
-    chain = pipeline.own_chain(inputs, name)
+    chain = pipeline.exclusive_chain(inputs, name)
     if chain is None or marks_name(name) in inputs:
         return Prefix(name, field, field), example
     steps = list(zip(_outputs(chain.transforms, name, field), _outputs(chain.transforms, name, example), strict=False))

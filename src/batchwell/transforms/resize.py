@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, ceil_div
 from batchwell.codecs.encoded import Encoded
 from batchwell.codecs.image import EncodedImage, spread_images
 from batchwell.codecs.video.frames import Frame
@@ -37,7 +37,7 @@ from batchwell.transforms.transform import BatchContext
 
 # Each nearest-neighbour mode looks this far into its pixel.
 _CENTRES = {"nearest": 0.0, "nearest-exact": 0.5, "nearest-pillow": 0.5}
-# These are the factor, top and left by which the decoder has scaled an image down.
+# The factor, top and left by which the decoder has scaled an image down.
 _Shrunk: TypeAlias = tuple[int, int, int]
 _FULL_SIZE: _Shrunk = (1, 0, 0)
 _SINGLE_ZERO = np.float32(0)
@@ -46,15 +46,16 @@ _DECODED_MARGIN = 2
 
 
 class _Resampler:
-    """A resampler carries out jobs on arrays of (samples, planes, height, width * interleaved channels)."""
+    """Resizes arrays of (samples, planes, height, width * interleaved channels), as jobs say."""
 
     def __init__(self, interpolation: str, antialias: bool, clips_between: bool) -> None:
         # An import within the code that runs for each image would take a measurable time.
         from batchwell.transforms.kernels.resize_kernels import pick, resample
 
-        self.interpolation, self.antialias, is_cubic = interpolation, antialias, interpolation == "bicubic"
-        # These are the kernels' `cubic`, `antialias` and `clips_between`.
-        self.filtering = is_cubic, antialias, (is_cubic and clips_between) or None
+        self.interpolation, self.antialias = interpolation, antialias
+        is_cubic = interpolation == "bicubic"
+        # The kernels' `cubic`, `antialias` and `clips_between`. With None for the last, that code is not compiled.
+        self.filtering = is_cubic, antialias, True if is_cubic and clips_between else None
         self._pick_kernel, self._resample_kernel = pick, resample
 
     def __call__(self, source: Array, channels: int, shrunk: _Shrunk, jobs: Rows, out: Array) -> None:
@@ -77,7 +78,7 @@ class _Resampler:
 
 @dataclass(frozen=True)
 class _ResizeOp(FieldOp):
-    """This operation resizes a window of each image, and applies the crops and flips that follow in the same pass.
+    """Resizes a window of each image, and applies the crops and flips that follow in the same pass.
 
     `plan(jobs, context)` gets jobs that cover each whole image, and sets their windows and resized sizes.
     """
@@ -113,7 +114,8 @@ class _ResizeOp(FieldOp):
     def _jobs(self, values: Values, context: BatchContext) -> Rows:
         if isinstance(values, np.ndarray):
             return self._planned([self._size(values.shape[1:])], context)
-        return self._planned([s.size() if isinstance(s, Encoded) else self._size(s.shape) for s in values], context)
+        sizes = [sample.size() if isinstance(sample, Encoded) else self._size(sample.shape) for sample in values]
+        return self._planned(sizes, context)
 
     def _planned(self, sizes: Rows | Sequence[tuple[int, ...]], context: BatchContext) -> Rows:
         jobs = np.zeros((len(context.rows), 2, JOB_SIZE), np.int64)
@@ -176,7 +178,10 @@ class _ResizeOp(FieldOp):
         channels = (self.field.shape[2] or 0) if self.field.axes == "hwc" else 1
         if not jpeg_kernels.CAN_DECODE or any(samples[place].decoding.channels != channels for place in files):
             return set(), 0
-        sizes = [-(-height // by) * -(-width // by) * channels for _, height, width, by, _ in files.values()]
+        sizes = [
+            ceil_div(height, factor) * ceil_div(width, factor) * channels
+            for _, height, width, factor, _ in files.values()
+        ]
         done = np.empty(len(files), np.bool_)
         resample_jpegs(
             jpeg_kernels.INTERFACE,
@@ -194,10 +199,11 @@ class _ResizeOp(FieldOp):
         """Return memory for images of these sizes: one array if they all have `shape`, and else a list."""
         if shape is not None:
             return context.empty((len(samples), *shape), self.output.dtype)
-        shapes = (s.decoding.shape if isinstance(s, EncodedImage) else s.shape for s in samples)
-        return [
-            np.empty(self._shape(s, *size), self.output.dtype) for s, size in zip(shapes, sizes.tolist(), strict=True)
-        ]
+        outs = []
+        for sample, size in zip(samples, sizes.tolist(), strict=True):
+            source_shape = sample.decoding.shape if isinstance(sample, EncodedImage) else sample.shape
+            outs.append(np.empty(self._shape(source_shape, *size), self.output.dtype))
+        return outs
 
     def _each(self, samples: list[Any], jobs: Rows, context: BatchContext) -> Values:
         """Resize the samples of a list one at a time, and pad those whose output reaches past their edges."""
@@ -210,10 +216,8 @@ class _ResizeOp(FieldOp):
         # Output places `firsts` to `stops` show the image. Only those are worked out.
         firsts = np.where(steps > 0, -origins, origins - lengths + 1).clip(0, whole)
         stops = np.where(steps > 0, lengths - origins, origins + 1).clip(firsts, whole)
-        jobs[..., SIZE], jobs[..., ORIGIN] = (
-            np.maximum(stops - firsts, 1),
-            (origins + steps * firsts).clip(0, lengths - 1),
-        )
+        jobs[..., SIZE] = np.maximum(stops - firsts, 1)
+        jobs[..., ORIGIN] = (origins + steps * firsts).clip(0, lengths - 1)
         padded = np.flatnonzero((stops - firsts < whole).any(axis=1)).tolist()
         parts = list(outs)
         inner = self._outputs([samples[place] for place in padded], jobs[padded][..., SIZE], None, context)
@@ -221,9 +225,13 @@ class _ResizeOp(FieldOp):
             parts[place] = part
         self._resize_each(samples, jobs, parts, context)
         fill = padding.fill.astype(self.output.dtype)
-        fill = fill[0] if len(set(fill.tolist())) == 1 else fill[:, None, None] if self.field.axes == "chw" else fill
+        channels = (slice(None),) if self.field.axes == "chw" else ()
+        if len(set(fill.tolist())) == 1:
+            fill = fill[0]
+        elif channels:
+            fill = fill[:, None, None]
         for place in padded:
-            box = (slice(None),) * (self.field.axes == "chw") + tuple(map(slice, firsts[place], stops[place]))
+            box = (*channels, *map(slice, firsts[place], stops[place]))
             outs[place][...] = fill
             outs[place][box] = parts[place]
         return outs
@@ -233,7 +241,7 @@ class _ResizeOp(FieldOp):
         # Without a filter, a smaller source would change which pixels show.
         smooth = self.resampler.antialias and self.resampler.interpolation not in _CENTRES
         down, across = (jobs[:, axis, LENGTH] / jobs[:, axis, RESIZED] for axis in (0, 1))
-        shrink = (np.minimum(down, across) * (smooth / _DECODED_MARGIN)).tolist()
+        shrink = (np.minimum(down, across) / _DECODED_MARGIN).tolist() if smooth else [0.0] * len(samples)
 
         def work(start: int, stop: int) -> int:
             done, size = self._from_jpegs(samples, shrink, jobs, outs, range(start, stop))
@@ -272,7 +280,7 @@ class _ResizeOp(FieldOp):
 
 
 class _Resizing(ImageTransform):
-    """This is the base of the transforms that resize. It sees to it that a mask's values are never blended."""
+    """The base of the transforms that resize, which never blend a mask's values."""
 
     per_plane = True
     _crops = False
@@ -310,21 +318,18 @@ class Resize(_Resizing):
     ) -> None:
         self.size = None if size is None else parse_size(size)[: np.size(size)]
         self.interpolation = parse_interpolation(interpolation)
-        self.max_size = (
-            None
-            if max_size is None
-            else parse_count("max_size", max_size, 1, LARGEST if self.size else LARGEST_SQUARE_SIDE)
-        )
+        longest = LARGEST if self.size else LARGEST_SQUARE_SIDE
+        self.max_size = None if max_size is None else parse_count("max_size", max_size, 1, longest)
         self.antialias = bool(antialias)
         if self.size is None and self.max_size is None:
             raise ValueError("With size=None, give max_size, the length of the longer side.")
         if self.size and self.max_size and (len(self.size) == 2 or self.max_size <= self.size[0]):
             raise ValueError(f"max_size={max_size} needs size to be None or one number below it, not {size!r}.")
 
-    def require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], where: str = "") -> None:
+    def require_aligned(self, sizes: Mapping[str, tuple[int | None, ...]], row: int | None = None) -> None:
         # A height and a width make any sizes equal.
         if len(self.size or ()) < 2:
-            super().require_aligned(sizes, where)
+            super().require_aligned(sizes, row)
 
     def _new_size(self, height: int, width: int) -> tuple[int, ...]:
         if self.size and len(self.size) == 2:
@@ -383,7 +388,7 @@ class RandomResizedCrop(_Resizing):
 
 
 class _RandomlySized(_Resizing):
-    """This is the base of the transforms that draw a new size for each image, and keep its proportions."""
+    """The base of the transforms that draw a new size for each image, and keep its proportions."""
 
     random = True
 
@@ -438,7 +443,7 @@ class ScaleJitter(_RandomlySized):
     def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
         least, most = self.scale_range
         factors = (self.target_size[::-1] / sizes).min(axis=1, keepdims=True) * (least + draws * (most - least))
-        # This is float32, as in torchvision, where a side that comes out whole must not lose a pixel.
+        # In float32, as in torchvision, where a side that comes out whole must not lose a pixel.
         new: Array = sizes.astype(np.float32) * factors.astype(np.float32)
         return new
 
@@ -454,8 +459,7 @@ class RandomShortestSize(_RandomlySized):
         self.interpolation, self.antialias = parse_interpolation(interpolation), bool(antialias)
 
     def _new_sizes(self, sizes: Rows, draws: Array) -> Array:
-        factors = np.take(self.min_size, (draws * len(self.min_size)).astype(np.int64)) / sizes.min(
-            axis=1, keepdims=True
-        )
+        shorter = np.take(self.min_size, (draws * len(self.min_size)).astype(np.int64))
+        factors = shorter / sizes.min(axis=1, keepdims=True)
         new: Array = sizes * np.minimum(factors, (self.max_size or np.inf) / sizes.max(axis=1, keepdims=True))
         return new

@@ -13,6 +13,7 @@ from batchwell._native.arrays import Array
 from batchwell._native.buffers import copy_columns
 from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
 from batchwell.errors import DataError, RowError, whole_number
+from batchwell.transforms.arguments import parse_axes
 from batchwell.transforms.axes import frame_of, with_usual_axes
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.image import EachFrame
@@ -36,7 +37,7 @@ class Reshape(FieldTransform):
     def _settled(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
         """Return what a sample of `shape` becomes, with the -1 worked out, or None if it cannot."""
         size, known = math.prod(shape), abs(math.prod(self.shape))
-        settled = tuple(size // known if one == -1 else one for one in self.shape)
+        settled = tuple(size // known if side == -1 else side for side in self.shape)
         return settled if math.prod(settled) == size else None
 
     def bind_field(self, site: BindSite) -> FieldOp:
@@ -100,9 +101,7 @@ class Transpose(FieldTransform):
     """Put a field's named axes in the order of `axes`, such as "tchw". A mask under a tuple key may lack the c."""
 
     def __init__(self, axes: str) -> None:
-        if not (isinstance(axes, str) and axes.isalpha() and len(set(axes)) == len(axes)):
-            raise ValueError(f"axes must be the letters of different axes, such as 'tchw', not {axes!r}.")
-        self.axes = axes
+        self.axes = parse_axes(axes, "tchw")
 
     def bind_field(self, site: BindSite) -> FieldOp:
         require_numbers(site.field, "biufc")
@@ -125,7 +124,7 @@ class Transpose(FieldTransform):
 
 
 class _StackOp(Op):
-    """This operation copies each field to its `places` on the last axis of the field `into`."""
+    """Copies each field to its `places` on the last axis of the field `into`."""
 
     def __init__(self, places: Mapping[str, int | slice], into: str, output: Field) -> None:
         self._places, self._into, self._output, self.outputs = places, into, output, {into: output}
@@ -148,12 +147,13 @@ class _StackOp(Op):
         parts, depth = [batch[name] for name in self._places], len(self._output.shape)
         if all(isinstance(part, np.ndarray) for part in parts):
             return {self._into: self._stacked(parts, depth, context.rows[0], context)}
-        samples = [self._stacked(own, depth - 1, row, context) for row, *own in zip(context.rows, *parts, strict=True)]
+        rows = zip(context.rows, *parts, strict=True)
+        samples = [self._stacked(arrays, depth - 1, row, context) for row, *arrays in rows]
         return {self._into: samples if None in self._output.shape else np.stack(samples)}
 
 
 class Stack(Transform):
-    """Replace the fields `names` with the field `into`, which has them along a new last axis. This is a stage.
+    """Replace the fields `names` with the field `into`, which has them along a new last axis. It is a stage.
 
     The result has a type that holds them all. A field with one axis more than the others, such as a velocity beside
     a pressure, gives a channel for each place on its last axis.
@@ -185,8 +185,14 @@ class Stack(Transform):
                 raise ValueError(
                     f"it needs numbers of the shape {first.shape}, but {name!r} is {summary(fields[name])}."
                 )
-            width = (shape[depth] or 0) if len(shape) > depth else 1
-            places[name], count = slice(count, count + width) if len(shape) > depth else count, count + width
-        axes = "c" if not depth else first.axes + "c" if first.axes and "c" not in first.axes else None
+            if len(shape) > depth:
+                width = shape[depth] or 0
+                places[name] = slice(count, count + width)
+            else:
+                width, places[name] = 1, count
+            count += width
+        axes = None
+        if not depth or (first.axes and "c" not in first.axes):
+            axes = (first.axes or "") + "c"
         dtype = np.result_type(*(field.dtype for field in fields.values()))
         return _StackOp(places, self.into, Field(dtype, (*first.shape, count), axes, first.kind))

@@ -156,11 +156,11 @@ class RandomIoUCrop(ImageTransform):
         boxes, edges = np.concatenate(batch[name], dtype=np.float64), np.cumsum([0, *map(len, batch[name])])
         windows, is_kept = np.hstack([np.zeros_like(sizes), sizes]), np.empty(len(boxes), np.bool_)
         rules = self.scale, self.ratio, np.array(self.options), _MOST_ROUNDS, self.trials
-        at = draw_iou_windows(context.stream_key(stream), context.positions, boxes, edges, *rules, windows, is_kept)
-        if at >= 0:
+        failed = draw_iou_windows(context.stream_key(stream), context.positions, boxes, edges, *rules, windows, is_kept)
+        if failed >= 0:
             raise DataError(
-                f"Field {name!r}, row {context.rows[at]}: RandomIoUCrop finds no crop that overlaps its boxes enough. "
-                "Add 1.0 to its sampler_options, which leaves an image whole."
+                f"Field {name!r}, row {context.rows[failed]}: RandomIoUCrop finds no crop that overlaps its boxes "
+                "enough. Add 1.0 to its sampler_options, which leaves an image whole."
             )
         context.windows[stream] = windows
         choices = np.split(is_kept[:, None], edges[1:-1])

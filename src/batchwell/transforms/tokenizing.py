@@ -97,7 +97,7 @@ class Tokenize(FieldTransform):
         backend.no_padding()
         backend.no_truncation()
         # The library cuts nothing if its special tokens alone fill the length.
-        least = backend.num_special_tokens_to_add(False) * self.special + 1
+        least = backend.num_special_tokens_to_add(False) + 1 if self.special else 1
         self.max_length = None if max_length is None else whole_number("max_length", max_length, least)
         if self.max_length:
             backend.enable_truncation(self.max_length, direction=getattr(tokenizer, "truncation_side", "right"))

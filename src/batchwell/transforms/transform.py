@@ -111,7 +111,7 @@ class BatchContext(ReadContext):
 
 
 class Op(ABC):
-    """An operation is a transform that is bound to its fields. It has no changing state, as threads share it."""
+    """An operation: a transform that is bound to its fields. It has no changing state, as threads share it."""
 
     # The fields that it returns, or None if they are known only after a batch has run.
     outputs: Fields | None = None
@@ -133,7 +133,7 @@ class Op(ABC):
 
 
 class Transform(ABC):
-    """A transform is an immutable description of a change to one field, or to several together.
+    """An immutable description of a change to one field, or to several together.
 
     Its public attributes hold all its arguments as plain numbers, text and tuples, since disk caches are keyed by them.
     """

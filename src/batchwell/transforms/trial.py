@@ -1,4 +1,4 @@
-"""Keeps the results of users' code lists in every batch if they vary in shape, which a trial on a few rows tells."""
+"""Tries users' code on a few rows, so that results which vary in shape are lists in every batch."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def trial_rows(columns: Mapping[str, Column], even_if_alike: bool) -> Rows:
     varying = [
         column for column in columns.values() if None in column.field.shape and column.field.dtype.kind in "biufc"
     ]
-    first = range(len(next(iter(columns.values()))))[: _TRIED_ROWS * even_if_alike]
+    first = range(len(next(iter(columns.values()))))[:_TRIED_ROWS] if even_if_alike else ()
     return np.array(sorted({*first, *(row for column in varying for row in _unlike_rows(column))}), np.int64)
 
 

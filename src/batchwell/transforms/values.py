@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from batchwell._native.arrays import Array, DType, Values
 from batchwell.dataset.field import Field, channel_axis, summary
 from batchwell.errors import DataError
-from batchwell.transforms.arguments import parse_count, parse_values
+from batchwell.transforms.arguments import parse_count, parse_positive, parse_values
 from batchwell.transforms.axes import frame_of, require_grey_or_rgb, with_usual_axes
 from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
 from batchwell.transforms.image import EachFrame, ImageTable, ImageTransform, real_one, stored_type
@@ -101,10 +101,7 @@ class ToFloat(FieldTransform):
     changes_values = True
 
     def __init__(self, max: float | None = None) -> None:
-        numbers = () if max is None else parse_values("max", max)
-        self.max = numbers[0] if numbers else None
-        if len(numbers) > 1 or (self.max is not None and self.max <= 0):
-            raise ValueError(f"max must be one number above 0, not {max!r}.")
+        self.max = None if max is None else parse_positive("max", max)
 
     def bind_field(self, site: BindSite) -> FieldOp:
         dtype = site.field.dtype
@@ -189,7 +186,7 @@ class OneHot(FieldTransform):
             raise ValueError("the field has no class list. Give the number, as in OneHot(10).")
 
         def encode(batch: Array) -> Array:
-            for label in (int(batch.min()), int(batch.max())) if batch.size else ():
+            for label in (int(batch.min(initial=0)), int(batch.max(initial=0))):
                 if not -1 <= label < count:
                     raise DataError(
                         f"Field {site.name!r}: the label {label} is not among the {count} classes of OneHot."
@@ -203,7 +200,7 @@ class OneHot(FieldTransform):
 
 
 class _GreyOp(FieldOp):
-    """This operation writes the grey of each image to all of its output's `channels`."""
+    """Writes the grey of each image to all of its output's `channels`."""
 
     def __init__(self, field: Field, channels: int) -> None:
         assert field.axes is not None

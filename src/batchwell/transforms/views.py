@@ -12,7 +12,7 @@ import numpy as np
 from batchwell._native.arrays import Rows, Values
 from batchwell.codecs.timed import Recording, Steps
 from batchwell.dataset.field import TIMED_KINDS, Field, decoded, pick
-from batchwell.errors import DataError, unknown
+from batchwell.errors import RowError, unknown
 from batchwell.transforms.arguments import parse_count
 from batchwell.transforms.chain import Chain
 from batchwell.transforms.clips import ClipOp
@@ -54,9 +54,8 @@ class _ViewsOp(Op):
         """Let the block draw for each repeat of a view. Yield the place in the batch of each repeat's sample."""
         count = self._repeat.get(name, 1)
         places = np.arange(len(context.rows)).repeat(count)
-        with context.with_samples(
-            (context.positions[:, None] * count + np.arange(count)).ravel(), context.rows[places]
-        ):
+        positions = (context.positions[:, None] * count + np.arange(count)).ravel()
+        with context.with_samples(positions, context.rows[places]):
             yield places
 
     def _decoded_once(self, values: Values, context: BatchContext) -> Values:
@@ -84,7 +83,9 @@ class _ViewsOp(Op):
         samples = [values[first : first + count] for first in range(0, len(values), count)]
         for row, views in zip(context.rows, samples, strict=True):
             if len({np.shape(view) for view in views}) > 1:
-                raise DataError(f"Row {row}: the repeats of the view {name!r} differ in size. End it with a crop.")
+                raise RowError(
+                    row, f"the repeats of the view {name!r} differ in size. End it with a crop.", self._source
+                )
         return list(map(np.stack, samples))
 
     def _view(self, name: str, values: Values, context: BatchContext) -> dict[str, tuple[Values, Field]]:
@@ -95,7 +96,8 @@ class _ViewsOp(Op):
                 values = pick(values, places, context)
             elif len(places) > len(values):
                 values = [values[place] for place in places.tolist()]
-            chain.run(batch := {self._source: values}, fields, context)
+            batch = {self._source: values}
+            chain.run(batch, fields, context)
         results = {}
         for result_name, values in batch.items():
             new_name, values = self._renamed(result_name, name), decoded(values, fields[result_name], context)
@@ -104,7 +106,8 @@ class _ViewsOp(Op):
         return results
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        values, results = self._decoded_once(batch[self._source], context), dict[str, tuple[Values, Field]]()
+        values = self._decoded_once(batch[self._source], context)
+        results: dict[str, tuple[Values, Field]] = {}
         for name in self._chains:
             results |= self._view(name, values, context)
         context.described |= {name: field for name, (_, field) in results.items()}
@@ -112,7 +115,7 @@ class _ViewsOp(Op):
 
 
 class Views(Transform):
-    """Replace the field `field` with a field for each of `views`, which maps a name to its transforms. This is a stage.
+    """Replace the field `field` with a field for each of `views`, which maps a name to its transforms. It is a stage.
 
     Each image is decoded once, and each view has its own draws. `repeat` maps a view to how many of it a sample gets,
     on a new axis after the batch's. If every view starts with a clip, a video decodes just the frames of them all, and
@@ -136,7 +139,7 @@ class Views(Transform):
         self.random = any(part.random for part in self.inner_transforms())
 
     def inner_transforms(self) -> Iterable[Transform]:
-        return [transform for given in self.views.values() for transform in as_transforms(given)]
+        return [transform for steps in self.views.values() for transform in as_transforms(steps)]
 
     def transforms_making(self, name: Any) -> Iterable[Transform]:
         return [
@@ -150,7 +153,7 @@ class Views(Transform):
         return names
 
     def output_names(self, names: Sequence[str]) -> Sequence[str]:
-        clips = [name for name, given in self.views.items() if any(map(self._marks_steps, as_transforms(given)))]
+        clips = [name for name, steps in self.views.items() if any(map(self._marks_steps, as_transforms(steps)))]
         return [*self.views, *(f"{name}_valid" for name in clips)]
 
     def _marks_steps(self, transform: Transform) -> bool:
@@ -160,14 +163,14 @@ class Views(Transform):
         if list(fields) != [self.field]:
             raise ValueError("it is a stage of its own, as in transforms=[Views(field, views), {view: [...]}].")
         chains = {
-            name: Chain.within((self.field,), as_transforms(given), f"{stream}/{name}")
-            for name, given in self.views.items()
+            name: Chain.within((self.field,), as_transforms(steps), f"{stream}/{name}")
+            for name, steps in self.views.items()
         }
         return _ViewsOp(self.field, fields[self.field], chains, self.repeat)
 
     def describe_for_cache(self, has_key: bool) -> str:
         views = {
-            name: [one.describe_for_cache(has_key) for one in as_transforms(given)]
-            for name, given in self.views.items()
+            name: [step.describe_for_cache(has_key) for step in as_transforms(steps)]
+            for name, steps in self.views.items()
         }
         return f"Views {self.field!r} {views} {self.repeat}"

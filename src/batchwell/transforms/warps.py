@@ -103,7 +103,7 @@ class RandomAffine(ImageTransform):
 
 
 class _TurnOp(FieldOp):
-    """This operation turns each image anticlockwise about its middle, into an image that holds all of it.
+    """Turns each image anticlockwise about its middle, into an image that holds all of it.
 
     `turns(context)` gives the cosine and the sine of each sample's angle.
     """
@@ -123,16 +123,16 @@ class _TurnOp(FieldOp):
         self.output: Field = site.field if by_quarters and height == width else resized(site.field, None, None)
         self._name, self._field, self._turns, self._by_quarters = site.name, site.field, turns, by_quarters
         self._code, self._fades = code, fill is not None
-        self._fill = fill_values("fill", (0.0,) if by_quarters else site.own_fill(fill), site.field)
+        self._fill = fill_values("fill", (0.0,) if by_quarters else site.field_fill(fill), site.field)
 
     def _plan(self, sizes: Rows, context: BatchContext) -> tuple[Array, Array, Rows]:
         """Return the matrices of the turns, and as (x, y) the turned images' extents and their new sizes."""
         cosines, sines = self._turns(context)
         matrices = np.stack([cosines, sines, -sines, cosines], axis=1).reshape(-1, 2, 2)
-        own = sizes[:, ::-1]
-        extents = (np.abs(matrices) @ own[..., None])[..., 0]
+        old = sizes[:, ::-1]
+        extents = (np.abs(matrices) @ old[..., None])[..., 0]
         # As in torchvision, the new image has every pixel of the old one's grid that the turned image reaches.
-        low, high = (np.trunc((own + side * extents) / 2 / _ROUNDING) * _ROUNDING for side in (-1, 1))
+        low, high = (np.trunc((old + side * extents) / 2 / _ROUNDING) * _ROUNDING for side in (-1, 1))
         is_upright = np.abs(cosines * sines)[:, None] < _ROUNDING**3
         return matrices, extents, np.where(is_upright, extents.round(), np.ceil(high) - np.floor(low)).astype(np.int64)
 
@@ -157,12 +157,10 @@ class _TurnOp(FieldOp):
             outs = context.empty((len(values), *shape), table.like.dtype)
         else:
             fields = (dataclasses.replace(self._field, shape=sample.shape) for sample in values)
-            shapes = (
-                resized(one, height, width).shape for one, (width, height) in zip(fields, new.tolist(), strict=True)
-            )
+            shapes = (resized(field, *size).shape for field, size in zip(fields, new[:, ::-1].tolist(), strict=True))
             outs = [np.empty(cast("tuple[int, ...]", shape), table.like.dtype) for shape in shapes]
-        out, one = ImageTable(outs, self.output), real_one(self._field.dtype)
-        warp_into(table.rows, out.rows, table.like, table.channels_last, edits, one, self._fill, self._fades)
+        out, unit = ImageTable(outs, self.output), real_one(self._field.dtype)
+        warp_into(table.rows, out.rows, table.like, table.channels_last, edits, unit, self._fill, self._fades)
         return out.values()
 
 
