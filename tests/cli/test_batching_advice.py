@@ -98,6 +98,12 @@ def test_the_labels_of_tokens_are_padded_with_the_ignored_value(batchwell, tmp_p
     assert batch["labels"].tolist() == [[1, 2], [3, -100]]
 
 
+def test_lists_of_unlike_arrays_are_not_padded(batchwell):
+    report = batchwell("info", DATA / "tfds/tfrecord/hard", "--json").json
+    assert any("'ragged'" in text and "PerSample" in text for text in report["advice"])
+    assert not any("'ragged'" in code for code in filter(None, report["code"]))
+
+
 def test_a_recipe_is_advised_until_it_has_transforms(batchwell, tmp_path):
     image_folder(tmp_path / "pets", ("train",))
     (tmp_path / "r.yaml").write_text("data: pets\ntrain: {split: train, batch_size: 2}")

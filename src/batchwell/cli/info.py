@@ -173,6 +173,8 @@ def _show_opened(report: Report, facts: SourceFacts) -> None:
         costs = [(name, *line) for name, split in splits.items() for line in traffic_lines(split["traffic"])]
         say_table([("", "Opening", opening), *costs])
         say_paragraph("The figures for samples and epochs are estimates, for a shuffled first epoch on one rank.")
+    say_heading("In Python")
+    say(f"  {report['open']}", "cyan")
     say_heading("Advice")
     for text, code in zip(report["advice"], report["code"], strict=True):
         say_paragraph(text)
@@ -181,8 +183,6 @@ def _show_opened(report: Report, facts: SourceFacts) -> None:
     if report["pack"]:
         say_paragraph("Rewritten with this command, any row can be read directly and alone:")
         say(f"    {report['pack']}", "cyan")
-    say_heading("In Python")
-    say(f"  {report['open']}", "cyan")
 
 
 def _show_refused(report: Report) -> None:

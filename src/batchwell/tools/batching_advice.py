@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from batchwell.dataset.dataset import Dataset
 from batchwell.dataset.field import PICTURE_KINDS, Field, channel_axis, is_text
-from batchwell.errors import listing
+from batchwell.errors import DataError, listing
 from batchwell.tools.advice import Advice
 from batchwell.tools.inspection import EpisodeFacts, RowKind, has_steps
 from batchwell.tools.roles import SHORTEST_VOLUME_SIDE, VOLUME_AXES, holds_edges, holds_tokens, is_volume
@@ -104,6 +104,18 @@ def _transform_each(data: str, varying: _Fields, fields: _Fields) -> Advice:
     return Advice(" ".join(sentences), code=_loader(data, _mapping(transforms)))
 
 
+def _is_nested(dataset: Dataset, name: str) -> bool:
+    """Tell whether a field's samples are lists of arrays, which no transform takes. Only reading one shows that."""
+    field = dataset.fields[name]
+    is_one_array = field.kind == "video" or is_volume(field) or (field.kind in PICTURE_KINDS and len(field.shape) <= 3)
+    if is_one_array or None not in field.shape[1:] or not len(dataset):
+        return False
+    try:
+        return isinstance(dataset.select(name)[0][name], list)
+    except DataError:  # `check` reports that.
+        return False
+
+
 def _name_axes(name: str, field: Field) -> Advice | None:
     """Suggest names for three axes, if the shape does not show which holds the channels."""
     if len(field.shape) != 3 or is_text(field):
@@ -139,8 +151,13 @@ def about_batching(
     if episodes and with_steps and row_kind is not RowKind.WINDOW:
         return [_cut_windows(data, with_steps, episodes)]
     advice = []
+    nested = {name: field for name, field in varying.items() if _is_nested(dataset, name)}
+    arrays = {name: field for name, field in varying.items() if name not in nested}
     if volumes:
         advice.append(_cut_patches(data, volumes))
-    elif varying:
-        advice.append(_transform_each(data, varying, fields))
+    elif arrays:
+        advice.append(_transform_each(data, arrays, fields))
+    if nested:
+        text = f"A sample of {listing(nested, _MOST_NAMES)} is a list of arrays. To batch it, join them in a PerSample."
+        advice.append(Advice(text))
     return advice + list(filter(None, map(_name_axes, fields, fields.values())))[:_MOST_NAMES]
