@@ -210,6 +210,24 @@ def test_a_truncated_file_is_an_error(tmp_path, name):
         whole(path)
 
 
+def test_an_flv_that_is_cut_between_packets_is_an_error(tmp_path):
+    path = write_video(tmp_path / "whole.flv", 20)
+    np.testing.assert_array_equal(numbers_in(whole(path)), range(20))
+    with av.open(str(path)) as file:
+        starts = [packet.pos for packet in file.demux(video=0) if packet.size]
+    (tmp_path / "cut.flv").write_bytes(path.read_bytes()[: starts[14]])
+    with pytest.raises(bw.DataError, match=r"cut\.flv.*truncated"):
+        whole(tmp_path / "cut.flv")
+
+
+def test_grey_is_refused_as_a_mode_and_given_by_a_transform(tmp_path):
+    path = write_video(tmp_path / "v.mp4", 3)
+    with pytest.raises(ValueError, match="Grayscale"):
+        bw.open(path, mode="L")
+    (batch,) = bw.Loader(bw.open(path), 1, transforms={"video": bw.transforms.Grayscale()})
+    assert batch["video"][0].shape == (3, 64, 96, 1)
+
+
 def test_limits_are_checked_before_decoding(tmp_path):
     path = write_video(tmp_path / "v.mp4", 30)
     with pytest.raises(bw.DataError, match=r"v\.mp4.*max_pixels=6144"):
