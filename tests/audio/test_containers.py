@@ -5,7 +5,7 @@ import pytest
 
 import batchwell as bw
 from tests.audio.support import as_16_bits, by_pyav, by_soundfile, crops, put, pyav_reads, sound_at, voice, wav
-from tests.support import assert_same
+from tests.support import assert_same, refused
 
 SOUND = as_16_bits(voice(9000, channels=2))
 
@@ -23,11 +23,17 @@ def test_mp3_in_wav_is_as_long_as_its_frames(tmp_path):
     np.testing.assert_allclose(sound_at(path), pyav_reads(path)[:, 0], atol=1e-5)
 
 
-def test_a_git_lfs_pointer_among_sounds_is_named(tmp_path):
-    put(tmp_path / "a.wav", wav(SOUND))
-    put(tmp_path / "b.wav", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 123\n")
-    with pytest.raises(bw.DataError, match=r"b\.wav, row 1: this is a Git LFS pointer.*git lfs pull"):
+@pytest.mark.parametrize(("extension", "codec"), [("wav", "pcm_s16le"), ("mp4", "aac")])
+def test_a_git_lfs_pointer_among_recordings_is_named(tmp_path, extension, codec):
+    by_pyav(tmp_path / f"a.{extension}", SOUND, 16_000, codec, with_picture=extension == "mp4")
+    put(tmp_path / f"b.{extension}", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 123\n")
+    with pytest.raises(bw.DataError, match=rf"b\.{extension}, row 1: this is a Git LFS pointer.*git lfs pull"):
         bw.open(tmp_path)[1]
+
+
+def test_an_option_that_no_field_takes_is_refused(tmp_path):
+    path = put(tmp_path / "a.wav", wav(SOUND))
+    assert len(refused(path, "fps= applies to videos", fps=3)[0][0]["audio"]) == len(SOUND)
 
 
 @pytest.mark.parametrize("options", [{"sample_rate": 16_000}, {"channels": 1}, {"sample_rate": 48_000, "channels": 1}])

@@ -1,4 +1,4 @@
-"""Tests that LibriSpeech, Common Voice, ESC-50 and NeMo's manifests open as they lie."""
+"""Tests that LibriSpeech, Common Voice, ESC-50, UrbanSound8K, LJSpeech and NeMo's manifests open as they lie."""
 
 import csv
 import json
@@ -10,7 +10,7 @@ import pytest
 import batchwell as bw
 from batchwell import transforms as T
 from tests.audio.support import as_16_bits, by_pyav, by_soundfile, crops, put, pyav_reads, voice, wav
-from tests.support import assert_same
+from tests.support import assert_same, refused
 
 SOUND = as_16_bits(voice(16_000))
 
@@ -66,6 +66,7 @@ def test_common_voice_has_its_splits_and_keeps_its_quotes(tmp_path, sentences):
         assert data[:]["sentence"] == sentences
         np.testing.assert_allclose(data[3]["audio"], pyav_reads(first)[:, 0], atol=1e-6)
     assert len(bw.open(tmp_path / "en", split="test")) == 2
+    assert bw.open(tmp_path / "en", split="dev")[:]["sentence"] == sentences[:2]
     with open(tmp_path / "en" / "resaved.tsv", "w", newline="") as file:
         csv.writer(file, "excel-tab").writerows(line.split("\t")[:3] for line in ["client_id\tpath\tsentence", *rows])
     assert bw.open(file.name)[:]["sentence"] == sentences
@@ -84,6 +85,56 @@ def test_esc_50_opens_by_its_folder_its_table_or_its_zip(tmp_path, source):
     assert_same(data[1], {"audio": SOUND[:2, 0], "fold": 2, "target": 2, "category": 1})
 
 
+@pytest.mark.parametrize("source", ["us", "us/metadata/UrbanSound8K.csv", "us.zip"])
+def test_urban_sound_has_the_labels_of_its_table(tmp_path, source):
+    rows = [(1, 2, "siren"), (2, 1, "siren"), (3, 1, "drilling")]
+    lines = "".join(f"{length}-0.wav,{fold},{name}\n" for length, fold, name in rows)
+    put(tmp_path / "us/metadata/UrbanSound8K.csv", f"slice_file_name,fold,class\n{lines}")
+    for length, fold, _ in rows:
+        put(tmp_path / f"us/audio/fold{fold}/{length}-0.wav", wav(SOUND[:length]))
+    shutil.make_archive(tmp_path / "us", "zip", tmp_path, "us")
+    data = bw.open(tmp_path / source)
+    assert data.fields["class"].classes == ("drilling", "siren")
+    assert_same(data[1], {"audio": SOUND[:2, 0], "slice_file_name": "2-0.wav", "fold": 1, "class": 1})
+
+
+def test_a_table_finds_its_sounds_in_the_folders_of_speakers(tmp_path):
+    for length, name in enumerate(["ann/a", "ann/b", "bob/c"], 1):
+        put(tmp_path / f"{name}.wav", wav(SOUND[:length]))
+    put(tmp_path / "labels.csv", "file,label\nc.wav,sad\nb.wav,glad\na.wav,sad\n")
+    assert_same(refused(tmp_path, "several labels")[0][0], {"audio": SOUND[:3, 0], "file": "c.wav", "label": 1})
+
+
+@pytest.mark.parametrize("texts", [['"Printing, in 1', 'the end," he said', '"Yes."'], ["A, b", "C, d", "E, f"]])
+@pytest.mark.parametrize("source", [".", "metadata.csv"])
+def test_lj_speech_keeps_its_commas_and_quotes(tmp_path, texts, source):
+    for row in range(3):
+        put(tmp_path / f"wavs/LJ001-000{row}.wav", wav(SOUND[: row + 1]))
+    put(tmp_path / "metadata.csv", "".join(f"LJ001-000{row}|{text}|{text}!\n" for row, text in enumerate(texts)))
+    data = bw.open(tmp_path / source)
+    assert data[:]["text"] == texts
+    assert_same(
+        data[1], {"audio": SOUND[:2, 0], "id": "LJ001-0001", "text": texts[1], "normalized_text": f"{texts[1]}!"}
+    )
+    put(tmp_path / "metadata.csv", "".join(f"LJ001-000{row}|{text}\n" for row, text in enumerate(texts)))
+    assert bw.open(tmp_path / source)[:]["text"] == texts
+
+
+def test_lists_with_and_without_numbers_give_a_class_one_label(tmp_path):
+    for name in ("Throw/a", "Throw/b", "Bowl/c"):
+        put(tmp_path / f"clips/{name}.wav", wav(SOUND))
+    train = put(tmp_path / "lists/trainlist01.txt", "Throw/a.wav 1\r\nBowl/c.wav 2\r\n")
+    test = put(tmp_path / "lists/testlist01.txt", "Throw/b.wav\r\n")
+
+    def labels():
+        return [bw.open(path, root=tmp_path / "clips")[:]["label"].tolist() for path in (train, test)]
+
+    assert labels() == [[1, 2], [1]]
+    put(tmp_path / "lists/classInd.txt", "1 Throw\r\n2 Bowl\r\n")
+    assert labels() == [[0, 1], [0]]
+    assert bw.open(test, root=tmp_path / "clips").fields["label"].classes == ("Throw", "Bowl")
+
+
 def manifest(tmp_path, *rows):
     path = put(tmp_path / "sounds" / "long.wav", wav(SOUND))
     return put(tmp_path / "a.json", "".join(json.dumps({"audio_filepath": str(path), **row}) + "\n" for row in rows))
@@ -98,6 +149,7 @@ def test_a_manifest_cuts_each_row_out_of_its_file(tmp_path):
     assert_same([crop for _, crop in crops(bw.open(path), 4000, 9000)], [sound[:4000] for sound in expected])
     whole = bw.open(tmp_path / "sounds", sample_rate=8000)[0]["audio"]
     assert_same(bw.open(path, sample_rate=8000)[0]["audio"], whole[2320:6320])
+    assert_same(bw.open(manifest(tmp_path, rows[0]))[:]["audio"], expected[:1])
 
 
 @pytest.mark.parametrize("times", [{"offset": 0.5, "duration": 0.7}, {"offset": -1, "duration": 0.1}, {"offset": 1}])

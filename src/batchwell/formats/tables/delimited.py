@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import dataclasses
 import functools
 import io
 import itertools
@@ -24,7 +25,7 @@ from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import Header, HeaderFinder
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import THREADED_ROWS, Part, headed_part
-from batchwell.formats.tables.sound_corpora import COMMON_VOICE_HEADER
+from batchwell.formats.tables.sound_corpora import COMMON_VOICE_HEADER, transcript_headings
 from batchwell.formats.tables.text_file import DELIMITED_SUFFIXES, EXCEL_HINT, HEAD_ROWS, NoRows, NumberedRow, TextFile
 
 # A row must fit in one block. Small blocks stay in the processor's cache, but each costs time for each column.
@@ -34,11 +35,15 @@ _CELL_WITH_DOUBLED_QUOTES = re.compile(rb'\t"[^"\t\r\n]*+(?:""[^"\t\r\n]*+)++"(?
 _STRAY_QUOTE = re.compile(rb'"(?<![^\t\r\n]")(?!(?:[^"\t\r\n]|"")*+" *+[\t\r\n])')
 
 
+def _was_saved_again(tabbed: bytes) -> bool:
+    """Tell whether pandas or a spreadsheet has saved a table whose quotes were plain text, and so doubled them all."""
+    return b'"' not in _CELL_WITH_DOUBLED_QUOTES.sub(b"", tabbed)
+
+
 def _has_quotes(file: TextFile, separator: str) -> bool:
     """Tell whether quotes enclose cells. Most programs that write tabs leave quotes in the text as they are."""
     if separator == "\t" and COMMON_VOICE_HEADER in file.data[:_HEADER_BYTES]:
-        # Its quotes are plain text, unless pandas or a spreadsheet has saved it again and so doubled them all.
-        return b'"' not in _CELL_WITH_DOUBLED_QUOTES.sub(b"", file.data)
+        return _was_saved_again(file.data)
     if separator != "\t" or not _STRAY_QUOTE.search(file.data):
         return True
     return len({line.count(b"\t") for line in file.data.splitlines() if b"\t" in line}) > 1
@@ -178,12 +183,16 @@ def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is
         lines = file.first_lines(start)
     if not lines:
         raise NoRows(file.name)
+    headings = transcript_headings(lines, finder) if options.separator in (None, "|") else None
+    if headings is not None:
+        options = dataclasses.replace(options, separator="|")
+        header_option = options.header or headings or False
     may_be_list = not header_option and options.separator in (None, " ", "\t", ",", ";")
     if may_be_list and lists.starts_with_paths(file, finder, options, need_extension=header_option is None):
         return lists.read_list(file, finder, options)
     is_named = file.name.lower().endswith(DELIMITED_SUFFIXES)
     separator = options.separator or text_file.find_separator(lines, finder.has if is_named else None) or " "
-    has_quotes = _has_quotes(file, separator)
+    has_quotes = _has_quotes(file, separator) if headings is None else _was_saved_again(file.data.replace(b"|", b"\t"))
     head = list(itertools.islice(file.rows(separator, has_quotes, start), HEAD_ROWS))
     if separator == " ":
         head = list(_with_whole_paths(iter(head)))

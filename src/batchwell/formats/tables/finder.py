@@ -17,6 +17,7 @@ from batchwell.formats.layout.names import (
     KIND_OF_EXTENSION,
     is_left_by_tools,
     is_media_name,
+    is_split_name,
     media_kind,
     wrapper_in_archive,
 )
@@ -116,13 +117,29 @@ class ImageFinder:
         return folder
 
     @functools.cached_property
-    def _sound_folders(self) -> list[_Folder]:
+    def _usual_folders(self) -> list[_Folder]:
         """The folders in which collections of sound keep the files that their tables name without a folder."""
         top = self._folder("")
         prefixes = [f"{name}/" for name in _SOUND_FOLDERS if name in top.folders]
-        if os.path.basename(self.root) == "meta":
+        if os.path.basename(self.root) in ("meta", "metadata"):
             prefixes.append("../audio/")
-        return [folder for folder in map(self._folder, prefixes) if any(map(_is_recording, folder.files))]
+        return list(map(self._folder, prefixes))
+
+    @functools.cached_property
+    def _sound_folders(self) -> list[_Folder]:
+        return [folder for folder in self._usual_folders if any(map(_is_recording, folder.files))]
+
+    @functools.cached_property
+    def _dealt_out(self) -> dict[str, list[str]]:
+        """The path of each file by its name, if the files are dealt out among folders, as to folds or speakers."""
+        for parent in (self._folder(""), *self._usual_folders):
+            names = [name for name in parent.folders if not is_left_by_tools(name)]
+            folders = (self._folder(f"{parent.prefix}{name}/") for name in names if not is_split_name(name))
+            filled = list(itertools.takewhile(lambda folder: folder.may_have_images, folders))
+            files = [(name, [inner.prefix + name]) for inner in filled for name in filter(is_media_name, inner.files)]
+            if len(filled) == len(names) > 1 and len(dict(files)) == len(files):
+                return dict(files)
+        return {}
 
     def matches(self, name: str) -> list[str]:
         """Return the paths from `root` of the files that `name` may stand for."""
@@ -133,7 +150,9 @@ class ImageFinder:
         files = folder.matches(base)
         if files or cut:
             return [folder.prefix + file for file in files]
-        return [inner.prefix + file for inner in self._sound_folders for file in inner.matches(base)]
+        files = [inner.prefix + file for inner in self._sound_folders for file in inner.matches(base)]
+        is_elsewhere = not (files or folder.may_have_images) and is_media_name(base)
+        return self._dealt_out.get(base, []) if is_elsewhere else files
 
     def _has_as_written(self, name: str) -> bool:
         try:
@@ -152,7 +171,7 @@ class ImageFinder:
     def has(self, cell: str) -> bool:
         """Tell whether any cell at all names an image, if need be without the prefix of another machine."""
         name = cell.replace("\\", "/")
-        if "/" not in name and not self.has_images_at_top:
+        if "/" not in name and not (self.has_images_at_top or is_media_name(name)):
             return False
         return "://" not in name[1:] and any(self._has_as_written(name[cut:]) for cut in [0, *_prefix_ends(name)])
 

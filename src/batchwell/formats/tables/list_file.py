@@ -29,6 +29,9 @@ def describe(location: Location, request: Request[TextOptions]) -> Source:
 
 def describe_together(locations: Sequence[Location], request: Request[TextOptions]) -> Source:
     """Return the rows of several lists, in the order given."""
+    from batchwell.formats.tables.lists import class_index
     from batchwell.formats.tables.reading import describe_files
 
+    if request.options.classes is None and (names := class_index(str(locations[0].path))):
+        request = request.with_options(classes=tuple(names.values()))
     return describe_files(locations, request, "list")

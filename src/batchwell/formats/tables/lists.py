@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import functools
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from batchwell.errors import DataError
 from batchwell.formats.layout.names import is_media_name, is_split_name
 from batchwell.formats.layout.refusal import Refusal
+from batchwell.formats.layout.siblings import training_siblings
 from batchwell.formats.tables import text_file
 from batchwell.formats.tables.finder import ImageFinder
 from batchwell.formats.tables.header import NUMERIC
 from batchwell.formats.tables.options import TextOptions
 from batchwell.formats.tables.part import Part
 from batchwell.formats.tables.text_file import EXCEL_HINT, HEAD_ROWS, TextFile
+from batchwell.io.paths import is_file
+from batchwell.io.urls import as_path
 
 
 class _Entry(NamedTuple):
@@ -87,6 +93,25 @@ def _parent_name(path: str) -> str:
     return "" if name in (".", "..") or is_split_name(name) else name
 
 
+def class_index(list_path: str) -> dict[str, str]:
+    """Return the name of each label's number, if a `classInd.txt` lies beside a list, as in UCF-101."""
+    path = os.path.join(os.path.dirname(list_path), "classInd.txt")
+    lines = TextFile(as_path(path), None).lines() if is_file(path) else ()
+    return {match[1]: match[2] for line in lines if (match := re.fullmatch(r"([0-9]+)\s+(.+)", line.strip()))}
+
+
+def _numbered_as_training(folders: list[str], file: TextFile, finder: ImageFinder) -> list[str]:
+    """Return the numbers that the training list beside `file` gives to some class folders, or else their names."""
+    siblings = (str(sibling) for sibling, _, _ in training_siblings(file.name, None))
+    with contextlib.suppress(DataError, OSError):
+        for path in filter(is_file, siblings) if all(folders) else ():
+            entries = _entries(TextFile(as_path(path), None), finder)
+            numbers = dict(pairs := {(_parent_name(entry.path), entry.labels) for entry in entries})
+            if len(numbers) == len(pairs) and all(numbers.get(folder, "").isdigit() for folder in folders):
+                return [numbers[folder] for folder in folders]
+    return folders
+
+
 def read_list(file: TextFile, finder: ImageFinder, options: TextOptions) -> Part:
     """Return the paths, and the labels with a tab between cells. Without labels, the paths' folders stand for them."""
     entries = _entries(file, finder)
@@ -102,6 +127,9 @@ def read_list(file: TextFile, finder: ImageFinder, options: TextOptions) -> Part
         check_count(count.path, len(paths), f"{file.name}, line {count.line}")
     if not any(labels):
         labels = list(map(_parent_name, paths))
+        labels = _numbered_as_training(labels, file, finder) if options.classes is None else labels
+    elif options.classes and options.classes == tuple((names := class_index(file.name)).values()):
+        labels = [names.get(label, label) for label in labels]
     columns = {"path": pa.array(paths, pa.string())}
     if any(labels):
         columns["label"] = pa.array([label or None for label in labels], pa.string())

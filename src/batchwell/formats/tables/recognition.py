@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 from batchwell.formats.api import Location
+from batchwell.formats.layout.names import is_media_name
 from batchwell.formats.tables.text_bytes import COMPRESSED_SUFFIX, HEAD_BYTES, read_unpacked, text_of_head
 from batchwell.formats.tables.text_file import HEAD_ROWS
 from batchwell.io.paths import listed_once, open_binary
@@ -62,7 +63,9 @@ def is_json(name: str, lines: list[str]) -> bool:
         if is_one_long_row or lines[0].startswith(("[", "//", "/*")):
             return True
     with contextlib.suppress(ValueError, RecursionError):
-        return len(lines) > 1 and isinstance(json.loads(lines[0]), dict) and lines[1][0] == "{"
+        if lines and isinstance(row := json.loads(lines[0]), dict):
+            # A lone object is a row only if it names a file, as a manifest of one line does.
+            return lines[1][0] == "{" if lines[1:] else any(map(is_media_name, map(str, row.values())))
     return False
 
 

@@ -48,7 +48,9 @@ def describe(location: Location, request: Request[TextOptions]) -> Source:
     if location.is_folder() and (tables := corpus_tables(str(location.path))):
         root = request.options.root or wrapper_in_archive(str(location.path)) or location.path
         source = describe_together([Location(as_path(table)) for table in tables], request.with_options(root=root))
-        return dataclasses.replace(source, name=str(location.path))
+        # Common Voice's users know its split as "dev".
+        splits = {"dev" if split == "validation" else split: table for split, table in source.splits.items()}
+        return dataclasses.replace(source, name=str(location.path), splits=splits)
     return describe_together([location], request)
 
 
