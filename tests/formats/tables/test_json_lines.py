@@ -138,6 +138,7 @@ def test_a_late_line_means_the_same_to_both_parsers(tmp_path, monkeypatch, chang
     [
         {"n": 2.5},
         {"n": None},
+        {"n": "NA"},
         {"none": "word"},
         {"new": [1]},
         {"box": {"h": 1}},
@@ -166,7 +167,7 @@ def test_a_row_gives_the_same_types_wherever_it_lies(tmp_path, row):
         (b'{"n": 1, "label": [5]}', "'label': the value .5. is not text"),
         (b'{"n": 1, "ids": [1, "a"]}', "'ids': the value .* is not a whole number"),
         (b'{"n": 1, "ids": [1, null]}', "'ids': a null lies among whole numbers"),
-        (b'{"n": "NA"}', "'n': the value 'NA' is not a whole number"),
+        (b'{"n": 1, "day": "soon"}', "'day': the value 'soon' is not a date"),
         (b"// a note", "has a comment"),
     ],
 )
@@ -212,13 +213,13 @@ def test_the_fix_for_a_late_nested_misfit_works(tmp_path, late):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "metadata.jsonl"])
-def test_strings_are_text_unless_they_are_labels(tmp_path, name):
+def test_strings_are_text_unless_they_are_labels_or_dates(tmp_path, name):
     columns = {
         "completion": ["Yes.", "No."],
         "count": ["3", "3"],
         "input": ["", ""],
         "iso": ["2020-01-02", "1999-12-31"],
-        "day": ["1/2/2020", "March 5, 2020"],
+        "day": ["1/2/2024", "13/2/2024"],
         "target": ["Bonjour toi", "Comment allez-vous ?"],
         "answer": [42, "None"],
         "label": ["Yes.", "No."],
@@ -227,7 +228,14 @@ def test_strings_are_text_unless_they_are_labels(tmp_path, name):
     make_images(tmp_path, *columns["file_name"])
     path = saved(tmp_path / name, [{key: cells[row] for key, cells in columns.items()} for row in range(2)])
     batch = bw.open(tmp_path if name == "metadata.jsonl" else path, fields=list(columns))[:]
-    assert_same(batch, columns | {"answer": ["42", "None"], "label": np.array([1, 0])})
+    dates = {"iso": np.array(columns["iso"], "M8[D]"), "day": np.array(["2024-02-01", "2024-02-13"], "M8[D]")}
+    assert_same(batch, columns | dates | {"answer": np.array([42, np.nan]), "label": np.array([1, 0])})
+    as_text = bw.open(path if name == "a.jsonl" else tmp_path, fields=["iso", "answer"], text=["iso", "answer"])
+    assert as_text[:] == {"iso": columns["iso"], "answer": ["42", "None"]}
+
+
+def test_a_date_that_reads_either_way_is_refused(tmp_path):
+    assert len(refused(saved(tmp_path / "a.jsonl", [{"day": "1/2/2024"}]), "line 1.*either way")) == 3
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])

@@ -188,8 +188,6 @@ def test_one_table_gives_the_same_fields_in_every_format(folder, monkeypatch, fo
         "tags": np.float32([[1, 1], [0, 0], [1, 0]]),
         "split": ["train"] * 3,
     }
-    if form == "jsonl":  # which has no dates
-        expected["day"] = list(map(str, COLUMNS["day"][:3]))
     assert_same(batch, expected)
     chosen = bw.open(source, split="test", fields=["city", "label"], classes={"city": ["Lima", "Oslo"]}, text="label")
     assert_same(chosen[:], {"city": np.int64([1]), "label": ["ant"]})

@@ -154,7 +154,7 @@ def _numbers(cells: pa.Array, marks: dict[str, str], has_ids: bool) -> pa.Array 
     return numbers
 
 
-def _without_missing(cells: pa.Array) -> pa.Array:
+def without_missing(cells: pa.Array) -> pa.Array:
     """Return text with a null for each mark of a blank, such as "NA"."""
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(sorted(MISSING_MARKS))), None, cells)
 
@@ -165,12 +165,26 @@ def _is_regular(times: pa.Array) -> bool:
     return len(steps) >= 5 and bool(steps.max() / steps.min() < 1.2)
 
 
+def seem_dates(sample: list[str]) -> bool:
+    """Tell whether most of a few cells have the form of a date."""
+    return 2 * sum(bool(_DATE.fullmatch(cell)) for cell in sample) > sum(not is_missing(cell) for cell in sample)
+
+
+def iso_type(sample: list[str]) -> pa.DataType | None:
+    """Return the type of a few cells, if they are dates or times as ISO 8601 spells them."""
+    if seem_dates(sample):
+        for kind in _ISO_TYPES:
+            with contextlib.suppress(pa.ArrowInvalid):
+                return pa.array(filter(_DATE.fullmatch, sample), pa.string()).cast(kind).type
+    return None
+
+
 def as_dates(cells: pa.Array, sample: list[str], order: str | None) -> pa.Array | None:
     """Return dates or times, or None unless most of `sample` has the form of one."""
-    if 2 * sum(bool(_DATE.fullmatch(cell)) for cell in sample) <= sum(not is_missing(cell) for cell in sample):
+    if not seem_dates(sample):
         return None
     dated = pa.array(filter(_DATE.fullmatch, sample), pa.string())
-    cells = _without_missing(cells)
+    cells = without_missing(cells)
     for kind in _ISO_TYPES:
         with contextlib.suppress(pa.ArrowInvalid):
             dated.cast(kind)  # A cast that fails is slow, so a few cells go first.
@@ -208,7 +222,7 @@ def as_typed(cells: pa.Array, sample: list[str], marks: dict[str, str], is_list:
     filled = [cell for cell in sample if not is_missing(cell)]
     if 4 * sum(bool(_TYPED.match(cell)) for cell in filled) < len(filled):
         return cells
-    values = _without_missing(cells)
+    values = without_missing(cells)
     if values.null_count == len(values):
         return pa.nulls(len(values), pa.float64())
     if marks.get(".") == "." and (numbers := _plain_numbers(values, filled)) is not None:

@@ -17,6 +17,8 @@ from batchwell.errors import DataError
 from batchwell.formats.columnar.schema import ANY_VALUE, Leaf
 from batchwell.formats.columnar.shards import Shard
 from batchwell.formats.columnar.values import BadValue, as_text, descend, members, nested, samples_below, whole_samples
+from batchwell.formats.columns.labels import is_missing
+from batchwell.formats.tables.cell_types import without_missing
 from batchwell.formats.tables.json_parsing import (
     parse_as_arrow,
     parse_integer_lists,
@@ -48,8 +50,13 @@ class _Misfit(Exception):
 
 
 def _checked(values: list[Any], *kinds: type) -> list[Any]:
-    """Return values that are all None or of these kinds, or raise _Misfit."""
-    if not set(map(type, values)) <= {*kinds, type(None)}:
+    """Return values that are all None or of these kinds, or raise _Misfit. Unless it is text, "NA" is None."""
+    allowed = {*kinds, type(None)}
+    if set(map(type, values)) <= allowed:
+        return values
+    if str not in kinds:
+        values = [None if type(value) is str and is_missing(value) else value for value in values]
+    if not set(map(type, values)) <= allowed:
         raise _Misfit(f"is not {_SORTS[kinds[0]]} like that of the first rows")
     return values
 
@@ -187,6 +194,15 @@ class JsonColumn(ParsedColumn):
         """Return the column with a blank for each bad row, so that its labels can be listed despite one."""
         return JsonColumn(self._shard, self._leaf, self._takes_any, self._row_bytes, is_lenient=True)
 
+    def _samples_in_arrow(self, lengths: list[Rows], array: pa.Array) -> Values:
+        """Return the samples in the leaf's values, of which dates are still text."""
+        if types.is_temporal(self._leaf.type):
+            try:
+                array = without_missing(array).cast(self._leaf.type)
+            except pa.ArrowInvalid:
+                raise _Misfit("is not a date like that of the first rows") from None
+        return samples_below(lengths, array, self._leaf)
+
     def _samples_of(self, cells: list[Any]) -> Values:
         """Return the samples in Python's values of the leaf's key, or raise _Misfit or BadValue."""
         leaf = self._leaf
@@ -197,6 +213,8 @@ class JsonColumn(ParsedColumn):
             if set(map(type, values)) != {str}:
                 values = [as_text(value) or "" for value in (values if self._takes_any else _checked(values, str))]
             return nested(values, lengths)
+        if types.is_temporal(leaf.type):
+            return self._samples_in_arrow(lengths, pa.array(_checked(values, str), pa.string()))
         values = _checked(values, *_PYTHON_TYPES.get(leaf.type, (float, int)))
         try:
             array = pa.array(values, pa.float64() if types.is_null(leaf.type) else leaf.type)
@@ -222,7 +240,7 @@ class JsonColumn(ParsedColumn):
             return list(parsed[key]), {}
         cells: Any = parsed[key] if is_by_key else list(map(dict.get, parsed, itertools.repeat(key)))
         try:
-            return samples_below(*descend(cells, self._leaf), self._leaf) if is_by_key else self._samples_of(cells), {}
+            return self._samples_in_arrow(*descend(cells, self._leaf)) if is_by_key else self._samples_of(cells), {}
         except (_Misfit, BadValue):
             cells = cells.to_pylist() if is_by_key else cells
         misfits = dict(self._misfits(cells))

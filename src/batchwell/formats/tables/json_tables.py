@@ -7,13 +7,16 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from batchwell._native.arrays import ceil_div
+from batchwell.dataset.field import Field
+from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source
 from batchwell.formats.api import Location, Request
 from batchwell.formats.columnar.fields import Fields
-from batchwell.formats.tables.cell_types import SAMPLED_CELLS
+from batchwell.formats.tables.cell_types import SAMPLED_CELLS, BadCell, as_dates, iso_type, seem_dates
 from batchwell.formats.tables.finder import ImageFinder, root_of
 from batchwell.formats.tables.json_columns import JsonShard
 from batchwell.formats.tables.json_types import Summary, summarise, too_many_keys
@@ -25,6 +28,7 @@ from batchwell.formats.tables.placing import by_split, name_of
 from batchwell.formats.tables.records import RecordFile, Records, open_files, without_bad_rows
 from batchwell.formats.tables.roles import Roles
 from batchwell.formats.tables.text_file import NoRows
+from batchwell.io.context import ReadContext
 
 
 def _merged_summary(name: str, files: Mapping[str, RecordFile]) -> tuple[Summary, dict[str, set[str]]]:
@@ -49,10 +53,24 @@ def _splits(keys: Mapping[str, set[str]]) -> dict[str | None, list[str]]:
     return splits
 
 
+def _read_dates(name: str, pieces: Sequence[Piece], sample: list[str], roles: Roles, order: str | None) -> None:
+    """Read a column of dates such as 1/2/2024 whole, since only all of them may tell the day from the month."""
+    texts = [piece.columns[name].read(np.arange(len(piece.table)), ReadContext()) for piece in pieces]
+    cells, starts = pa.array(itertools.chain(*texts), pa.string()), np.cumsum([0, *map(len, texts)])
+    try:
+        dates = as_dates(cells, sample, order)
+    except BadCell as error:
+        place = int(np.searchsorted(starts, error.row, side="right")) - 1
+        raise error.refusal(pieces[place].locate(error.row - starts[place]), name, cells, roles.text) from None
+    if dates is not None:
+        for piece, values in zip(pieces, np.split(dates.to_numpy(zero_copy_only=False), starts[1:-1]), strict=True):
+            piece.columns[name] = MemoryColumn(values, Field(values.dtype, ()))
+
+
 def describe_json(locations: Sequence[Location], request: Request[TextOptions]) -> Source:
     """Return the source that some JSON files make together. All of them have one type for each key."""
     options, name = request.options, name_of(locations)
-    options.refuse(("separator", "header", "sheet", "date_order"), "JSON")
+    options.refuse(("separator", "header", "sheet"), "JSON")
     paths = [str(location.path) for location in locations]
     files = dict(zip(paths, open_files(paths, options.encoding, summarise), strict=True))
     summary, keys = _merged_summary(name, files)
@@ -69,6 +87,8 @@ def describe_json(locations: Sequence[Location], request: Request[TextOptions]) 
     roles = Roles(name, [leaf for key, kind in kinds.items() for leaf in leaf_names(key, kind)], sample, request)
     roles.find_images(finders[next(iter(splits.values()))[0]], kinds)
     roles.find_lone_label()
+    untyped = [key for key in kinds if kinds[key] == pa.string() and key not in {*roles.as_written, *roles.classes}]
+    kinds |= {key: kind for key in untyped if (kind := iso_type(sample(key)))}
     kinds |= {key: pa.string() for key in roles.as_written if kinds.get(key) == pa.null()}
 
     # Neighbouring files of a split are one shard, unless they name images from different folders.
@@ -90,5 +110,9 @@ def describe_json(locations: Sequence[Location], request: Request[TextOptions]) 
             table, locate, counts = without_bad_rows(table, shard.records, shard.columns_in_use())
             dropped += counts
         pieces.append(Piece(shard.name, split, table, finders[shard.name], locate))
+    for key in untyped:
+        having = [piece for piece in pieces if key in piece.columns]
+        if having and kinds[key] == pa.string() and seem_dates(sample(key)):
+            _read_dates(key, having, sample(key), roles, options.date_order)
     source = Meaning(pieces, roles, request).source(name, "table")
     return dataclasses.replace(source, dropped=[*dropped, *source.dropped])

@@ -17,6 +17,7 @@ import pyarrow as pa
 from batchwell._native.arrays import Rows
 from batchwell.errors import DataError
 from batchwell.formats.columnar.schema import ANY_VALUE, MOST_DEPTH, Step
+from batchwell.formats.columns.labels import is_missing
 from batchwell.formats.tables.cell_types import sampled_places
 from batchwell.formats.tables.json_parsing import parse_as_arrow, parse_record, repaired
 from batchwell.formats.tables.records import place_of
@@ -24,12 +25,14 @@ from batchwell.formats.tables.splitting import Chunk, Form
 
 DECIDING_ROWS, MOST_KEYS = 1000, 4096
 _SAMPLED_CHARACTERS = 512
+# A "mark" is text such as "NA", which is a blank among values of another type.
+_BLANKS = frozenset({"null", "mark"})
 _KINDS = {type(None): "null", bool: "bool", int: "int", float: "float", str: "text", list: "list", dict: "object"}
 
 
 def _sorts(kinds: Iterable[str]) -> set[str]:
     """Return the sorts of value among some kinds. Those of one sort can share a column."""
-    return {"number" if kind in ("int", "float") else kind for kind in kinds if kind != "null"}
+    return {"number" if kind in ("int", "float") else kind for kind in kinds if kind not in _BLANKS}
 
 
 def _only(values: list[Any], kind: type, rows: Rows | None) -> tuple[list[Any], Rows | None]:
@@ -40,7 +43,12 @@ def _only(values: list[Any], kind: type, rows: Rows | None) -> tuple[list[Any], 
 def _kinds_of(values: list[Any]) -> set[str]:
     """Return the kinds among some values. A whole number that takes over 64 bits is also "huge"."""
     types = set(map(type, values))
-    kinds = {_KINDS[kind] for kind in types}
+    kinds = {_KINDS[kind] for kind in types - {str}}
+    if str in types:
+        texts = values if len(types) == 1 else _only(values, str, None)[0]
+        kinds.add("mark" if all(map(is_missing, texts)) else "text")
+        if len(types) > 1 and any(map(is_missing, texts)):
+            kinds.add("mark")
     if int in types:
         numbers = values if len(types) == 1 else _only(values, int, None)[0]
         if min(numbers) < -(1 << 63) or max(numbers) >= 1 << 63:
@@ -117,13 +125,14 @@ class TypeNode:
 
     @property
     def has_blanks(self) -> bool:
-        """Whether some value is null or absent."""
-        return "null" in self.kinds
+        """Whether some value is null or absent, or is a mark among other values."""
+        return "null" in self.kinds or ("mark" in self.kinds and self.type() != pa.string())
 
     @property
     def is_mixed(self) -> bool:
         """Whether the values are read in another type than they are written in."""
-        return len(_sorts(self.kinds)) > 1 or self.is_too_large
+        sorts = _sorts(self.kinds)
+        return len(sorts) > 1 or self.is_too_large or ("mark" in self.kinds and not sorts <= {"text"})
 
     def type(self, is_in_list: bool = False) -> pa.DataType:
         """Return the type that holds all the values. Single values of several sorts are text."""
@@ -139,7 +148,7 @@ class TypeNode:
             return pa.float64() if "float" in self.kinds else pa.int64()
         if sorts == {"bool"}:
             return pa.bool_()
-        return pa.string() if sorts else pa.null()
+        return pa.string() if self.kinds - {"null"} else pa.null()
 
     def along(self, steps: Sequence[Step]) -> list[TypeNode]:
         """Return the node at which each of some steps from here ends."""
@@ -156,8 +165,8 @@ class TypeNode:
 
     def covers(self, cells: pa.Array, may_be_null: bool = False, is_in_list: bool = False) -> bool:
         """Tell whether values that have this node's type surely show nothing new."""
-        may_be_null = may_be_null or self.has_blanks
-        if cells.null_count and not may_be_null:
+        may_be_null = may_be_null or "null" in self.kinds
+        if (cells.null_count and not may_be_null) or self.kinds - {"null"} == {"mark"}:
             return False
         if self.items:
             if is_in_list and not self.is_uneven:

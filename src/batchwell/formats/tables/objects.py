@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,7 +51,7 @@ def _check_size(rows: list[Any], where: str, most_cells: float = math.inf) -> No
             pending.append((itertools.chain.from_iterable(alike), sum(map(len, alike)), depth + 1))
 
 
-def read_json(file: File, encoding: str | None) -> Part:
+def read_json(file: File, encoding: str | None, text: str | Sequence[str] | None) -> Part:
     """Read all of a JSON file into memory, as the metadata of a folder and a file among other tables have to be."""
     form = form_of(file, encoding, is_json=True)
     rows: list[dict[str, Any]] = []
@@ -67,9 +67,10 @@ def read_json(file: File, encoding: str | None) -> Part:
     values = {key: [row.get(key) for row in rows] for key in dict.fromkeys(itertools.chain.from_iterable(rows))}
     if not values:
         raise NoRows(file.path)
-    columns = {key: arrow_array(cells, marks_are_blanks=False) for key, cells in values.items()}
+    as_written = {name.casefold() for name in ([text] if isinstance(text, str) else text or ())}
+    columns = {key: arrow_array(cells, keeps_text=key.casefold() in as_written) for key, cells in values.items()}
     originals = {key: cells for key, cells in values.items() if pa.types.is_nested(columns[key].type)}
-    return Part(file.path, columns, lambda row: place_of(form, numbers[row]), "text", originals=originals)
+    return Part(file.path, columns, lambda row: place_of(form, numbers[row]), "dates", originals=originals)
 
 
 def _values_of(series: Series) -> list[Any]:

@@ -32,8 +32,8 @@ class Part:
     columns: dict[str, pa.Array]
     # Says where a row came from, as in "line 7".
     place: Callable[[int], str]
-    # What text may stand for: "cells" for any type, "list" for numbers and vectors, or only "text".
-    spelling: Literal["cells", "list", "text"]
+    # What text may stand for: "cells" for any type, "list" for numbers and vectors, "dates", or only "text".
+    spelling: Literal["cells", "list", "dates", "text"]
     separator: str | None = None
     # The columns that are no candidates for being the label beside the images' names, such as an index.
     incidental: frozenset[str] = frozenset()
@@ -124,14 +124,14 @@ def any_values(length: int) -> pa.Array:
     return pa.array([{}] * length, ANY_VALUE)
 
 
-def arrow_array(values: Sequence[Any], *, marks_are_blanks: bool = True) -> pa.Array:
+def arrow_array(values: Sequence[Any], *, keeps_text: bool = False) -> pa.Array:
     """Return Python's values, in which None is a blank, in the type that they share.
 
     Single values that share none become text. Nested ones get ANY_VALUE, and so have to be read from `originals`.
-    With `marks_are_blanks`, text such as "NA" is a blank among values of another type.
+    Unless it `keeps_text`, text such as "NA" is a blank among values of another type.
     """
     families = set(map(_family, set(map(type, values)) - {type(None)}))
-    if marks_are_blanks and len(families) > 1 and all(is_missing(value) for value in values if isinstance(value, str)):
+    if not keeps_text and len(families) > 1 and all(is_missing(value) for value in values if isinstance(value, str)):
         values = [None if isinstance(value, str) else value for value in values]
         families.discard(str)
     if len(families) == 1:

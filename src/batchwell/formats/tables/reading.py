@@ -60,7 +60,7 @@ def read_part(location: Location, finder: ImageFinder, options: TextOptions, is_
     if is_json(str(value), first_lines(location) or []):
         options.refuse(("separator", "header"), "JSON")
         with contextlib.closing(location.file()) as file:
-            return read_json(file, options.encoding)
+            return read_json(file, options.encoding, options.text)
     return read_delimited(TextFile(value, options.encoding), finder, options, is_list)
 
 
@@ -132,6 +132,8 @@ class _Columns:
             return cells
         if spelling != "list" and (dates := cell_types.as_dates(cells, self.sample(name), self._options.date_order)):
             return dates
+        if spelling == "dates":
+            return cells
         if (written := self._written(name)) is not cells:
             numbers = cell_types.as_typed(written, cell_types.sample_of(written), self._marks, is_list=False)
             if types.is_integer(numbers.type) or types.is_floating(numbers.type):
