@@ -17,7 +17,7 @@ from tests.support import DATA, assert_same
 SAMPLE = DATA / "recipes" / "imagenet64.yaml"
 ROWS = 20
 ARRAY_OPTIONS = ["unpack", "along", "dtype", "shape", "offset", "columns", "sparse", "offsets"]
-RECORD_OPTIONS = ["config", "varying", "parse"]
+RECORD_OPTIONS = ["config", "varying", "binary", "parse"]
 MEDIA_OPTIONS = ["sample_rate", "channels", "fps"]
 FORMAT_OPTIONS = [
     *["root", "path_column", "split_column", "text", "multilabel", "classes", "decimal", "date_order", "sheet"],
@@ -104,11 +104,7 @@ def test_every_argument_of_open_and_loader_has_a_key():
     ]
     named = set(inspect.signature(bw.open).parameters) - {"options"}
     keys = {*named, *FORMAT_OPTIONS, *ARRAY_OPTIONS, *RECORD_OPTIONS, *MEDIA_OPTIONS}
-    # An error cuts so long a list short, so each key is tried as well.
-    offered = set(keys_offered({"data": {"?": 1}}))
-    assert offered <= keys
-    with pytest.raises(bw.DataError, match=f" and {len(keys - offered)} more"):
-        Recipe.load({"data": {"?": 1}})
+    assert set(keys_offered({"data": {"?": 1}})) == keys
     Recipe.load({"data": dict.fromkeys(keys) | {"source": "a.h5"}, "train": {}})
 
 

@@ -227,7 +227,9 @@ def test_secrets_are_in_no_message_log_state_repr_or_cache_file(root, server, tm
         shown += [repr(data), repr(dict(data.fields)), repr(loader), repr(loader.state_dict()), repr(loader.stats())]
     for name in ("absent.h5", "odd.dat", "*.npy"):
         fails(lambda: opened(name))  # noqa: B023
-    data = opened("a.h5")
+    # A request that the loader above left in flight may still add to the disk cache, so this takes another file.
+    write_rows(root / "b.h5", 3000)
+    data = opened("b.h5")
     for fault in (_echo(400), _echo(403), _echo(503), lambda request: "drop"):
         server.fault = fault
         fails(lambda: data[2000])

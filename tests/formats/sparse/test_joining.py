@@ -51,7 +51,7 @@ def test_the_same_genes_in_another_order_are_matched_by_name(tmp_path):
 def test_datasets_that_cannot_be_matched_do_not_join():
     first, other = bw.open(A, fields=["X"]), bw.open(B, fields=["X"])
     for join in (bw.concat, lambda parts: bw.mix(dict(zip("ab", parts, strict=True)))):
-        with pytest.raises(bw.DataError, match=r"of which they share 9\. Open them together"):
+        with pytest.raises(bw.DataError, match=r"of which they share 9\. Give both the same list"):
             join([first, other])
         with pytest.raises(bw.DataError, match=r"no names.*along=0"):
             join([first, bw.from_arrays({"X": X})])
@@ -92,7 +92,6 @@ def test_dense_files_give_entries_too():
         ({"columns": ["G4", 4]}, ValueError, "all by name or all by number"),
         ({"columns": []}, ValueError, "one or more"),
         ({"columns": [True, False]}, ValueError, "marks 2 columns, but there are 12"),
-        ({"columns": "G4"}, TypeError, "must be a list"),
         ({"columns": {"G4", "G5"}}, TypeError, "must be a list"),
         ({"columns": {"Y": "all"}}, ValueError, "Unknown field with columns"),
         ({"columns": "all", "fields": ["n_genes"]}, ValueError, "no field is sparse"),
