@@ -116,9 +116,8 @@ def marked_rows(name: str, column: Column, marker: int) -> Rows:
         rows = _search(column, marker)
     else:
         entry = ["marked rows", marker, column.paths(), column.fingerprint()], column.cache_key()
-        if (kept := index_cache.load_bytes(*entry)) is None:
-            index_cache.save_bytes(*entry, kept := _search(column, marker).tobytes())
-        rows = np.frombuffer(kept, np.int64)
+        content = index_cache.load_or_build_bytes(*entry, lambda: _search(column, marker).tobytes())
+        rows = np.frombuffer(content, np.int64)
     if not len(rows):
         raise DataError(
             f"{', '.join([*column.paths()[:1], repr(name)])}: no row holds {marker}. Pass the id that the tokenizer "

@@ -17,9 +17,7 @@ def lengths_of(column: Column) -> Rows:
     if column.storage().in_memory:
         return measured_sizes(column, 0)
     name, state = _entry_name(column), column.cache_key()
-    if (content := index_cache.load_bytes(name, state)) is None:
-        content = measured_sizes(column, 0).tobytes()
-        index_cache.save_bytes(name, state, content)
+    content = index_cache.load_or_build_bytes(name, state, lambda: measured_sizes(column, 0).tobytes())
     return np.frombuffer(content, np.int64)
 
 

@@ -168,7 +168,7 @@ def make_options(format_name: str, options: type[OptionsT], given: Mapping[str, 
 
 @dataclass(frozen=True)
 class ImageOptions:
-    """These are the options of every format that can hold images, sounds or videos."""
+    """The options of every format that can hold images, sounds or videos."""
 
     mode: Literal["RGB", "L", "unchanged"] | None = option("Images: RGB, L or unchanged.", metavar="MODE")
     exif: bool | None = option("Images: apply the EXIF orientation.")

@@ -41,8 +41,7 @@ def index_of(file: VideoFile, max_pixels: int) -> VideoIndex:
     state = file.cache_key()
     if (index := _recent.get(state)) is None:
         name = ["video frames", state if isinstance(file, MemoryFile) else file.store.canonical(file.path)]
-        if (content := index_cache.load_bytes(name, state)) is None:
-            index_cache.save_bytes(name, state, content := build_index(file, max_pixels).to_bytes())
+        content = index_cache.load_or_build_bytes(name, state, lambda: build_index(file, max_pixels).to_bytes())
         _recent.put(state, index := VideoIndex.from_bytes(content))
     check_pixels(index.appearance.height, index.appearance.width, max_pixels)
     return index

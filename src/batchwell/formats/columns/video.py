@@ -28,10 +28,6 @@ from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Range
 
-VIDEO_SUFFIXES = (
-    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi"),
-    *(".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".flv", ".wmv", ".ogv"),
-)
 _SIGNATURES = re.compile(
     # Pictures and sounds have this container too, under brands of their own.
     rb"\0\0..(?:ftyp(?!avi[fs]|m[is]f1|he[iv]|M4[ABP] |crx )|moov)|....(?:mdat|wide)\0\0"
