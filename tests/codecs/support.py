@@ -17,7 +17,7 @@ import batchwell as bw
 from batchwell.dataset.column import read_decoded
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import image_column
 from batchwell.io.context import ReadContext
 
@@ -63,7 +63,7 @@ def bytes_column(files):
 
 
 def column_of(files, kind=None, field=None, **options):
-    request = Request(ImageOptions(**options), kinds={"x": kind} if kind else {})
+    request = Request(MediaOptions(**options), kinds={"x": kind} if kind else {})
     return image_column(bytes_column(files), request, "x", field=field)
 
 

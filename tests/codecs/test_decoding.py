@@ -12,7 +12,7 @@ from PIL import Image, ImageFile, ImageOps
 import batchwell as bw
 from batchwell import DataError, Field
 from batchwell.codecs import jpeg_kernels, png_kernels
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import image_column
 from batchwell.io.context import ReadContext
 from tests.codecs.support import (
@@ -318,7 +318,7 @@ def test_options_are_part_of_the_cache_key_and_decode_false_gives_the_bytes():
     ]
     assert len({column_of([FILES["png"]], **some).cache_key() for some in options}) == len(options)
     base = bytes_column([FILES["png"]])
-    assert image_column(base, Request(ImageOptions(decode=False)), "x") is base
+    assert image_column(base, Request(MediaOptions(decode=False)), "x") is base
 
 
 def test_a_sample_pickles_without_its_column():

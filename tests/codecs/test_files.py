@@ -13,7 +13,7 @@ from batchwell import DataError
 from batchwell import transforms as T
 from batchwell.dataset.column import read_decoded
 from batchwell.dataset.memory import TextColumn
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import image_files
 from batchwell.io import local_kernels
 from batchwell.io.context import ReadContext
@@ -24,7 +24,7 @@ NAMES = ["0.jpg", "b é.png", "2"]
 
 
 def files_column(root, names=NAMES, **options):
-    return image_files(str(root), TextColumn(map(str, names)), Request(ImageOptions(**options)), "image")
+    return image_files(str(root), TextColumn(map(str, names)), Request(MediaOptions(**options)), "image")
 
 
 def listed(root):

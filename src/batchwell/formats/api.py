@@ -167,7 +167,7 @@ def make_options(format_name: str, options: type[OptionsT], given: Mapping[str, 
 
 
 @dataclass(frozen=True)
-class ImageOptions:
+class MediaOptions:
     """The options of every format that can hold images, sounds or videos."""
 
     mode: Literal["RGB", "L", "unchanged"] | None = option("Images: RGB, L or unchanged.", metavar="MODE")
@@ -201,7 +201,7 @@ class ImageOptions:
 
 
 @dataclass(frozen=True)
-class LabelOptions(ImageOptions):
+class LabelOptions(MediaOptions):
     """These are the options of every format that gives labels for image files."""
 
     classes: int | Sequence[str] | Mapping[str, int | Sequence[str]] | None = option(
@@ -238,7 +238,7 @@ class MatrixOptions:
 
 
 @dataclass(frozen=True)
-class VariableOptions(ImageOptions):
+class VariableOptions(MediaOptions):
     """These are the options of every format whose arrays may be the variables of netCDF or xarray."""
 
     unpack: bool | None = option("netCDF and Zarr: mask, scale and give times as xarray does, or read as stored.")

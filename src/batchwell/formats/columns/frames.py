@@ -13,7 +13,7 @@ from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.episodes import EpisodeColumn
 from batchwell.dataset.field import Field
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import images_if_encoded, with_size
 from batchwell.io.context import ReadContext
 from batchwell.io.store import Range
@@ -88,7 +88,7 @@ def _shared_size(images: Column, firsts: Rows) -> tuple[int, ...] | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def frames_if_encoded(stored: Column, request: Request[ImageOptions], name: str) -> Column | None:
+def frames_if_encoded(stored: Column, request: Request[MediaOptions], name: str) -> Column | None:
     """Return the frames in a column of bytes with two axes, or None if its steps are not image files."""
     lengths = stored.sizes_on_axis(0)
     if lengths is None or not lengths.any():

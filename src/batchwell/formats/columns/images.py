@@ -32,7 +32,7 @@ from batchwell.dataset.field import Field, decoded, summary
 from batchwell.dataset.memory import TextColumn
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.layout.words import MASK, has_word
 from batchwell.io.context import ReadContext
@@ -57,7 +57,7 @@ def is_mask(name: str, request: Request[Any]) -> bool:
     return has_word(name, MASK) or has_word(request.new_names.get(name, name), MASK)
 
 
-def _decoding(options: ImageOptions) -> Decoding:
+def _decoding(options: MediaOptions) -> Decoding:
     """Return the decoding that the options ask for."""
     return Decoding(
         shape=(None, None, 3) if options.mode in (None, "RGB") else (None, None),
@@ -215,7 +215,7 @@ def _settled(base: Column, decoding: Decoding, probed: Sequence[Bytes]) -> Decod
     return dataclasses.replace(decoding, shape=shape, dtype=dtype, convert=False, pages=pages)
 
 
-def _as_declared(field: Field, decoding: Decoding, options: ImageOptions, name: str) -> Decoding:
+def _as_declared(field: Field, decoding: Decoding, options: MediaOptions, name: str) -> Decoding:
     """Take the type and the shape from the source's declaration, unless the options override it."""
     mode_given = options.mode is not None
     # A declaration describes images as they are stored, which is how TFDS gives them.
@@ -235,7 +235,7 @@ def _as_declared(field: Field, decoding: Decoding, options: ImageOptions, name: 
 
 
 def _images(
-    base: Column, request: Request[ImageOptions], name: str, field: Field | None, probed: Sequence[Bytes] = ()
+    base: Column, request: Request[MediaOptions], name: str, field: Field | None, probed: Sequence[Bytes] = ()
 ) -> Column:
     """Do the work of `image_column`. `probed` has the first rows, if they have been read already."""
     decoding, mode = _decoding(request.options), request.options.mode
@@ -253,7 +253,7 @@ def _images(
     return _ImageColumn(base, _as_first_images(base, decoding, mode) if is_as_stored else decoding, kind)
 
 
-def image_column(base: Column, request: Request[ImageOptions], name: str, *, field: Field | None = None) -> Column:
+def image_column(base: Column, request: Request[MediaOptions], name: str, *, field: Field | None = None) -> Column:
     """Decode a column of bytes as the request's options say. `field` is the type and shape that the source declares."""
     return _images(base, request, name, field) if request.options.decodes else base
 
@@ -273,14 +273,14 @@ def holds_bytes(column: Column) -> bool:
     return dtype.kind in "iu" and dtype.itemsize == 1 and len(shape) == 1 and (shape[0] or 0) <= _LONGEST_PADDED_ROW
 
 
-def images_if_encoded(column: Column, request: Request[ImageOptions], name: str) -> Column:
+def images_if_encoded(column: Column, request: Request[MediaOptions], name: str) -> Column:
     """Return the images in `column` if its rows are image files, and otherwise `column` itself."""
     if not (request.options.decodes and len(column) and holds_bytes(column)):
         return column
     return images_if_signed(column, request, name, first_files(column))
 
 
-def images_if_signed(column: Column, request: Request[ImageOptions], name: str, files: Sequence[Bytes]) -> Column:
+def images_if_signed(column: Column, request: Request[MediaOptions], name: str, files: Sequence[Bytes]) -> Column:
     """Do `images_if_encoded` for a column of bytes, given its first rows."""
     signed = [data for data in files if image_format(data)]
     if not signed:
@@ -290,6 +290,6 @@ def images_if_signed(column: Column, request: Request[ImageOptions], name: str, 
     return _images(column, request, name, None, files) if any(map(pillow.is_image, signed)) else column
 
 
-def image_files(root: str, names: TextColumn, request: Request[ImageOptions], name: str) -> Column:
+def image_files(root: str, names: TextColumn, request: Request[MediaOptions], name: str) -> Column:
     """Return a column of the images at `names`, which are absolute or relative to the absolute path `root`."""
     return image_column(FileBytes(root, names, _decoding(request.options).max_pixels), request, name)

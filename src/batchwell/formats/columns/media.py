@@ -15,7 +15,7 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.field import TIMED_KINDS
 from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.images import first_files, holds_bytes, image_column, images_if_signed
 
@@ -32,7 +32,7 @@ def _is_sound(data: Bytes) -> bool:
     return is_sound(data[:SIGNATURE_BYTES].tobytes())
 
 
-def _sounds(base: Column, request: Request[ImageOptions], name: str, training: range | Rows = range(0)) -> Column:
+def _sounds(base: Column, request: Request[MediaOptions], name: str, training: range | Rows = range(0)) -> Column:
     from batchwell.formats.columns.sounds import sound_column
 
     return sound_column(base, request.options, training)
@@ -44,7 +44,7 @@ def _is_video(data: Bytes) -> bool:
     return is_video(data[:SIGNATURE_BYTES].tobytes())
 
 
-def _videos(base: Column, request: Request[ImageOptions], name: str) -> Column:
+def _videos(base: Column, request: Request[MediaOptions], name: str) -> Column:
     from batchwell.formats.columns.video import video_column
 
     if request.options.mode == "L":
@@ -54,7 +54,7 @@ def _videos(base: Column, request: Request[ImageOptions], name: str) -> Column:
 
 class _Kind(NamedTuple):
     has_signature: Callable[[Bytes], object]
-    make_column: Callable[[Column, Request[ImageOptions], str], Column]
+    make_column: Callable[[Column, Request[MediaOptions], str], Column]
 
 
 _KINDS = {
@@ -74,14 +74,14 @@ def given_kind(request: Request[Any], name: str) -> str | None:
     return kind if (kind := request.kinds.get(name)) in TIMED_KINDS else None
 
 
-def media_column(base: Column, request: Request[ImageOptions], name: str, kind: str) -> Column:
+def media_column(base: Column, request: Request[MediaOptions], name: str, kind: str) -> Column:
     """Decode a column of bytes that holds files of `kind`, as the request says."""
     return (
         _KINDS[given_kind(request, name) or kind].make_column(base, request, name) if request.options.decodes else base
     )
 
 
-def media_if_encoded(column: Column, request: Request[ImageOptions], name: str) -> Column:
+def media_if_encoded(column: Column, request: Request[MediaOptions], name: str) -> Column:
     """Return the images, sounds or videos in `column` if its rows are such files, and otherwise `column` itself."""
     if not (request.options.decodes and len(column) and holds_bytes(column)):
         return column
@@ -114,7 +114,7 @@ def are_sounds(root: str, videos: Sequence[str]) -> bool:
 def media_files(
     root: str,
     names: TextColumn,
-    request: Request[ImageOptions],
+    request: Request[MediaOptions],
     name: str,
     kind: str,
     training: range | Rows = range(0),

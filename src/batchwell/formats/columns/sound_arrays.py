@@ -12,7 +12,7 @@ from batchwell.codecs.sound.stored import BadSoundError, StoredSound
 from batchwell.dataset.column import Column, joined_if_alike
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions
+from batchwell.formats.api import MediaOptions
 from batchwell.io.context import ReadContext
 
 
@@ -55,7 +55,7 @@ class _ConvertedSounds(Conversion):
         return self.base.row_bytes() * ceil_div(self._decoding.rate * (self._decoding.channels or 1), self._stored_rate)
 
 
-def with_sound_options(column: Column, options: ImageOptions) -> Column:
+def with_sound_options(column: Column, options: MediaOptions) -> Column:
     """Apply `sample_rate` and `channels` to a column of decoded sounds. Return any other column as it is."""
     field = column.field
     stored_channels = field.shape[1] if field.axes == "tc" else None

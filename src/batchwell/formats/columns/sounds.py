@@ -26,7 +26,7 @@ from batchwell.dataset.column import Column, Layout, Region, Storage, Wrapper
 from batchwell.dataset.field import Field
 from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions
+from batchwell.formats.api import MediaOptions
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.spans import SpanColumn
 from batchwell.io import index_cache
@@ -262,7 +262,7 @@ def _examples(base: Column, among: range | Rows) -> list[StoredSound]:
     return sounds
 
 
-def sound_column(base: Column, options: ImageOptions, training: range | Rows = range(0)) -> Column:
+def sound_column(base: Column, options: MediaOptions, training: range | Rows = range(0)) -> Column:
     """Decode a column of bytes as sounds.
 
     What the options leave open is as in most of a few files, which are of the `training` rows if there are any.

@@ -13,7 +13,7 @@ from batchwell.dataset.column import Column, Region
 from batchwell.dataset.field import TEXT, Field, is_text
 from batchwell.dataset.views import Conversion
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.cf_decoding import CfEncoding, netcdf_fill
 from batchwell.formats.hdf5.element_columns import raw_bytes_column
 from batchwell.formats.hdf5.files import LIBRARY_ERRORS, attribute, holds_values, innermost_type, text_of
@@ -196,7 +196,7 @@ def _could_hold_files(column: Column) -> bool:
     return is_bytes and (shape[0] is None or shape[0] >= _SMALLEST_IMAGE_BYTES)
 
 
-def with_images(column: Column, request: Request[ImageOptions], name: str, otherwise: Column | None = None) -> Column:
+def with_images(column: Column, request: Request[MediaOptions], name: str, otherwise: Column | None = None) -> Column:
     """Return the images in `column`, or with `decode=False` their bytes. Failing that, return `otherwise` or itself.
 
     The image modules load only if the column could hold image files.
@@ -218,7 +218,7 @@ def with_images(column: Column, request: Request[ImageOptions], name: str, other
     return otherwise
 
 
-def with_frames(column: Column, request: Request[ImageOptions], name: str) -> Column:
+def with_frames(column: Column, request: Request[MediaOptions], name: str) -> Column:
     """Return the frames in `column` if each record holds a sequence of image files, and otherwise `column` itself."""
     stored = raw_bytes_column(column) if is_text(column.field) else column
     if stored is None or stored.encoded or stored.field.dtype != np.uint8 or len(stored.field.shape) != 2:

@@ -19,7 +19,7 @@ from batchwell.dataset.rows import Selection, as_array
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import RowView, unwrap, with_field
 from batchwell.errors import DataError, unknown
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.hdf5.categories import with_categories
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import dimension_labels, row_scale, with_images
@@ -171,7 +171,7 @@ def _field_names(packed: Mapping[str, PackedField], lines: Sequence[SplitLine]) 
 
 
 def _source_column(
-    file: Hdf5File, array: h5py.Dataset, name: str, packed: PackedField | None, request: Request[ImageOptions]
+    file: Hdf5File, array: h5py.Dataset, name: str, packed: PackedField | None, request: Request[MediaOptions]
 ) -> Column:
     """Return every row of one source, as the field `name`."""
     if request.axes.get(name, "").find("n") > 0:
@@ -229,7 +229,7 @@ def beside_sources(root: h5py.File) -> list[str]:
     return [f"/{name}" for name, array in arrays.items() if tree.holds_values(array) and array.id not in lists]
 
 
-def fuel_tables(file: Hdf5File, root: h5py.File, request: Request[ImageOptions]) -> Tables:
+def fuel_tables(file: Hdf5File, root: h5py.File, request: Request[MediaOptions]) -> Tables:
     """Return a table for each split in the split table."""
     lines = read_lines(root)
     packed = read_descriptions(file.name, root)

@@ -22,7 +22,7 @@ from batchwell.dataset.rows import rows_of_runs
 from batchwell.dataset.table import Table
 from batchwell.dataset.views import ConcatColumn, Conversion, RowView, with_field, with_meaning
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.media import media_column
 from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import row_scale, with_images
@@ -232,7 +232,7 @@ class _Varying(Wrapper):
         return digest(super().cache_key(), self._nesting.cache_key() if self._nesting else "")
 
 
-def _images(files: Column, described: PackedField, stored: PackedImages, request: Request[ImageOptions]) -> Column:
+def _images(files: Column, described: PackedField, stored: PackedImages, request: Request[MediaOptions]) -> Column:
     """Decode `files` with the options that they were written with, unless `request` gives others."""
     from batchwell.codecs.decoding import MAX_PIXELS
     from batchwell.formats.columns.images import image_column
@@ -291,7 +291,7 @@ def _varying(
 
 
 def _as_written(
-    file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[ImageOptions]
+    file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[MediaOptions]
 ) -> Column | None:
     """Return the field that `described` tells of, or None if the stored `column` does not fit that."""
     stored, shape = column.field, described.shape
@@ -336,7 +336,7 @@ def _as_written(
 
 
 def packed_column(
-    file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[ImageOptions]
+    file: Hdf5File, array: h5py.Dataset, column: Column, described: PackedField, request: Request[MediaOptions]
 ) -> Column:
     """Return the field that was written, from `column`, which is the source as Fuel's layout gives it."""
     written = _as_written(file, array, column, described, request)

@@ -22,7 +22,7 @@ from batchwell.dataset.scanning import read_column
 from batchwell.dataset.table import Source, Table
 from batchwell.dataset.views import RowView, with_field
 from batchwell.errors import DataError, listing, unknown
-from batchwell.formats.api import ImageOptions, LabelOptions, Location, Request, option
+from batchwell.formats.api import LabelOptions, Location, MediaOptions, Request, option
 from batchwell.formats.columns.images import with_size
 from batchwell.formats.layout.names import is_left_by_tools, lone_entry, natural_key
 from batchwell.formats.lerobot.metadata import INFO, Episode, Metadata, read_metadata
@@ -37,7 +37,7 @@ _MOST_ENTRIES = 1024
 
 
 @dataclass(frozen=True)
-class Options(ImageOptions):
+class Options(MediaOptions):
     """The options of LeRobot. Those of images apply to the cameras that are stored as images."""
 
     missing: Literal["error", "drop"] | None = option(
@@ -126,7 +126,7 @@ def _stored_table(
     from batchwell.formats.columnar.source import describe_files
 
     files = list(dict.fromkeys(episode.data_path for episode in episodes))
-    options = {field.name: getattr(request.options, field.name) for field in dataclasses.fields(ImageOptions)}
+    options = {field.name: getattr(request.options, field.name) for field in dataclasses.fields(MediaOptions)}
     of_parquet = Request(_ParquetOptions(**options), None, request.axes, request.kinds, request.new_names)
     chunks = ChunkTables(files)
     layout = Layout(root, root, {"": files}, {name: _list_feature(shape) for name, shape in shapes.items()})

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions, Location, Request
+from batchwell.formats.api import Location, MediaOptions, Request
 from batchwell.formats.layout.shard_formats import holds_files, paths_of, source_of_shards, unclaimed_files
 from batchwell.formats.layout.shards import folder_files
 from batchwell.formats.layout.signatures import head_of
@@ -20,7 +20,7 @@ from batchwell.formats.mds.index import INDEX, ShardEntry, read_index
 from batchwell.io.fetching import concurrently
 from batchwell.io.paths import folder_in_store, is_file
 
-Options = ImageOptions
+Options = MediaOptions
 
 # The name of a compressed shard goes on after that of the plain one.
 _SHARD = re.compile(r"(.*\.mds)(\.\w+)?")

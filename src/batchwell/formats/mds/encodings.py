@@ -21,7 +21,7 @@ from batchwell.dataset.column import OPAQUE, Column, read_decoded
 from batchwell.dataset.field import Field, fits, summary
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import image_column, is_mask
 from batchwell.formats.columns.media import media_if_encoded
 from batchwell.formats.columns.records import RESTORE, RecordBytes, RecordColumn, sound_first_rows
@@ -181,7 +181,7 @@ def _first(base: Column, decode: Callable[[Bytes], Any]) -> Any:
     return column.read(np.zeros(1, np.int64), ReadContext())[0]
 
 
-def _pil_column(base: Column, request: Request[ImageOptions], name: str) -> Column:
+def _pil_column(base: Column, request: Request[MediaOptions], name: str) -> Column:
     """Return ordinary pictures as RGB, and masks and deeper images as the first is stored, unless a mode is given."""
     mode, max_pixels = request.options.mode, request.options.max_pixels or MAX_PIXELS
     kind = "mask" if is_mask(name, request) else "image"
@@ -193,7 +193,7 @@ def _pil_column(base: Column, request: Request[ImageOptions], name: str) -> Colu
     return _Decoded(base, field, functools.partial(_pil_pixels, wanted, max_pixels, field), wanted)
 
 
-def _image_list(encoding: str, options: ImageOptions, data: Bytes) -> list[Array]:
+def _image_list(encoding: str, options: MediaOptions, data: Bytes) -> list[Array]:
     """Return the images of a value that has their count, the size of each, and the images."""
     # A "list" starts with four spare bytes.
     start = 4 if encoding.startswith("list") else 0
@@ -207,7 +207,7 @@ def _image_list(encoding: str, options: ImageOptions, data: Bytes) -> list[Array
     return list(read_decoded(image_column(files, Request(options), "image"), np.arange(count), ReadContext()))
 
 
-def _image_lists(base: Column, encoding: str, request: Request[ImageOptions], name: str) -> Column:
+def _image_lists(base: Column, encoding: str, request: Request[MediaOptions], name: str) -> Column:
     if request.options.mode == "unchanged" or is_mask(name, request):
         raise DataError(
             f"{base.paths()[0]}: the column {name!r} has a list of images in each row, which can only be read as RGB "
@@ -231,7 +231,7 @@ def _fixed_field(encoding: str) -> Field | None:
     return None
 
 
-def _column(shards: MdsShards, place: int, request: Request[ImageOptions]) -> Column:
+def _column(shards: MdsShards, place: int, request: Request[MediaOptions]) -> Column:
     """Return the column at `place` among those of the shards, as its encoding says."""
     name, encoding, size = shards.columns[place]
     lent = _Stored(shards, place, lends=True)
@@ -270,7 +270,7 @@ def _column(shards: MdsShards, place: int, request: Request[ImageOptions]) -> Co
     return stored
 
 
-def sample_columns(shards: MdsShards, request: Request[ImageOptions]) -> dict[str, Column]:
+def sample_columns(shards: MdsShards, request: Request[MediaOptions]) -> dict[str, Column]:
     """Return the columns by name. Those that are not asked for are left as bytes, which takes no read."""
     return {
         column.name: _column(shards, place, request) if request.wants(column.name) else _Stored(shards, place)

@@ -8,10 +8,10 @@ package imports only `api`, `columns` and `layout`.
 from __future__ import annotations
 
 from batchwell.dataset.table import Source
-from batchwell.formats.api import ImageOptions, Location, Request
+from batchwell.formats.api import Location, MediaOptions, Request
 from batchwell.formats.tfds.metadata import holds_dataset
 
-Options = ImageOptions
+Options = MediaOptions
 
 
 def recognises(location: Location) -> bool:

@@ -16,7 +16,7 @@ from batchwell.dataset.field import TEXT, TIMED_KINDS, Field, sample_bytes
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.dataset.table import Source, Table
 from batchwell.errors import DataError, unknown
-from batchwell.formats.api import ImageOptions, Request
+from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import image_column
 from batchwell.formats.columns.media import media_column, media_if_encoded
 from batchwell.formats.columns.records import RESTORE, RecordColumn, Shards, sound_first_rows
@@ -123,7 +123,7 @@ class _BatchFiles(MemoryColumn):
 class _DecodedImages(_FeatureColumn):
     """Sequences of images, or float32 images, each of which is stored as the RGBA image of its bytes."""
 
-    def __init__(self, records: SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> None:
+    def __init__(self, records: SplitRecords, leaf: Leaf, request: Request[MediaOptions]) -> None:
         super().__init__(records, leaf)
         self._stored = Field(leaf.dtype, leaf.shape)
         self._request = request
@@ -161,7 +161,7 @@ class _DecodedImages(_FeatureColumn):
         return f"{super().cache_key()} {self._request.options} {self._request.kinds.get(self._leaf.name)}"
 
 
-def _image_feature(records: SplitRecords, leaf: Leaf, request: Request[ImageOptions]) -> Column:
+def _image_feature(records: SplitRecords, leaf: Leaf, request: Request[MediaOptions]) -> Column:
     if not request.options.decodes:
         return image_column(_FeatureColumn(records, leaf), request, leaf.name)
     if leaf.kind == "mask":
@@ -173,7 +173,7 @@ def _image_feature(records: SplitRecords, leaf: Leaf, request: Request[ImageOpti
     return image_column(_FileViews(records, leaf), request, leaf.name, field=Field(leaf.dtype, leaf.shape))
 
 
-def _wanted(folder: Path, leaves: list[Leaf], request: Request[ImageOptions]) -> list[Leaf]:
+def _wanted(folder: Path, leaves: list[Leaf], request: Request[MediaOptions]) -> list[Leaf]:
     """Return the leaves that the request asks for. Refuse any that is unknown or unsupported."""
     names = [leaf.name for leaf in leaves]
     for name in request.fields or ():
@@ -214,7 +214,7 @@ def stored_column(records: SplitRecords, leaf: Leaf) -> Column:
 
 
 def feature_columns(
-    leaf: Leaf, splits: Mapping[str, SplitRecords], request: Request[ImageOptions], probed_count: int = _PROBED_RECORDS
+    leaf: Leaf, splits: Mapping[str, SplitRecords], request: Request[MediaOptions], probed_count: int = _PROBED_RECORDS
 ) -> dict[str, Column]:
     """Return the leaf's column in each split."""
     kind = "image" if leaf.encoding == "image" else None
@@ -257,7 +257,7 @@ def _open_shards(folder: Path, split: SplitInfo, file_format: str) -> Shards:
     return shards
 
 
-def describe_folder(path: Path, request: Request[ImageOptions]) -> Source:
+def describe_folder(path: Path, request: Request[MediaOptions]) -> Source:
     """Return the dataset at or under `path`. A split whose shards are faulty raises only when it is chosen."""
     folder = version_folder(path)
     info = read_json(folder / INFO)

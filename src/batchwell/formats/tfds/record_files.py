@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from batchwell.dataset.table import Table
 from batchwell.errors import DataError
-from batchwell.formats.api import ImageOptions, Request, option
+from batchwell.formats.api import MediaOptions, Request, option
 from batchwell.formats.columns.records import RESTORE, Shards
 from batchwell.formats.layout.shard_formats import ShardFormat
 from batchwell.formats.layout.signatures import head_of
@@ -27,7 +27,7 @@ _GZIP_SIGNATURE = b"\x1f\x8b"
 
 
 @dataclass(frozen=True)
-class RecordOptions(ImageOptions):
+class RecordOptions(MediaOptions):
     """The options of TFRecord and ArrayRecord files."""
 
     varying: str | Sequence[str] | None = option(
