@@ -22,7 +22,7 @@ from batchwell.transforms import recognition
 from batchwell.transforms.base import BindSite, FieldOp, FieldTransform
 from batchwell.transforms.function_keys import function_key
 from batchwell.transforms.pasted import outline
-from batchwell.transforms.pasted.outline import TO_TENSOR, Form, first_form, flattened, is_v2, own_name
+from batchwell.transforms.pasted.outline import TO_TENSOR, Form, first_form, flattened, is_v2, torchvision_name
 from batchwell.transforms.samples import as_sample, each_sample, in_order, pillow_axes, to_pillow
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
 from batchwell.transforms.trial import as_in_trial
@@ -174,19 +174,19 @@ class PerSample(_Custom):
     ) -> Callable[[Batch, BatchContext], Batch] | None:
         """Return what calls the function with the inputs that it expects, if it is torchvision's."""
         steps = list(flattened([self.fn])) if self._is_torchvisions else []
-        if not steps or (own_name(steps[0]) in (None, "Lambda") and not outline.is_timms(steps[0])):
+        if not steps or (torchvision_name(steps[0]) in (None, "Lambda") and not outline.is_timms(steps[0])):
             return None
         from batchwell.transforms.pasted.calling import Caller
 
         name = next(iter(fields))
-        converts = not set(TO_TENSOR).isdisjoint(map(own_name, steps))
+        converts = not set(TO_TENSOR).isdisjoint(map(torchvision_name, steps))
         if not is_stage and fields[name].kind == "mask" and (converts or not all(map(is_v2, steps))):
             # Such steps were written for a mask that is a plain image.
             fields = {name: dataclasses.replace(fields[name], kind="image")}
         form: Form | None
         if self.input != "numpy":
             form = "pil" if self.input == "pil" else "tensor"
-        elif own_name(steps[0]) in ("ToTensor", "ToImage", "ToPILImage"):
+        elif torchvision_name(steps[0]) in ("ToTensor", "ToImage", "ToPILImage"):
             form = "array"
         else:
             form = first_form(steps)
@@ -194,9 +194,8 @@ class PerSample(_Custom):
         def call(sample: dict[Any, Any]) -> Mapping[Any, Any]:
             return self._as_dict(self.fn(sample)) if is_stage else {name: self.fn(sample[name])}
 
-        return Caller(
-            call, "PerSample", fields, stream, form, keeps_layout=not converts or own_name(steps[-1]) == "ToPILImage"
-        )
+        keeps_layout = not converts or torchvision_name(steps[-1]) == "ToPILImage"
+        return Caller(call, "PerSample", fields, stream, form, keeps_layout=keeps_layout)
 
     def _each_sample(
         self, convert: Callable[[Any], Any], stream: str, context: BatchContext, samples: Values | None = None

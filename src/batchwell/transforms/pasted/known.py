@@ -20,7 +20,7 @@ from batchwell.transforms.arguments import parse_interpolation
 from batchwell.transforms.axes import image_axes, with_usual_axes
 from batchwell.transforms.base import BindSite, EachField, FieldOp, FieldTransform
 from batchwell.transforms.pasted import policies, timm_steps
-from batchwell.transforms.pasted.outline import Form, is_timms, is_v2, own_name
+from batchwell.transforms.pasted.outline import Form, is_timms, is_v2, torchvision_name
 from batchwell.transforms.shapes import ChannelsFirst, Transpose
 from batchwell.transforms.transform import Fields, Transform
 
@@ -189,7 +189,7 @@ def _conversion(step: Any, name: str | None, image_class: type, keeps_layout: bo
 
 def equivalent(step: Any, form: Form, keeps_layout: bool, is_video: bool = False) -> Transform | None:
     """Return our transform for a step, or None if there is none for its class or for its arguments."""
-    name = own_name(step)
+    name = torchvision_name(step)
     image_class = tv_tensors.Video if is_video and form == "tensor" else _CLASSES[form]
     try:
         if name in _ALIKE and is_timms(step):

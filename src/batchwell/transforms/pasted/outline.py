@@ -30,7 +30,7 @@ def is_timms(step: object) -> bool:
     return type(step).__module__.startswith("timm.data.")
 
 
-def own_name(step: object) -> str | None:
+def torchvision_name(step: object) -> str | None:
     """Return the name of a step's class if torchvision defines it, or that of its like there if it is one of timm's.
 
     A subclass may do anything, so it has none.
@@ -65,9 +65,9 @@ def _of_weights(preset: Any) -> list[object]:
 def flattened(steps: Iterable[Any]) -> Iterator[Any]:
     """Yield the steps, with those of each Compose in its place."""
     for step in steps:
-        if own_name(step) == "Compose" or is_sequential(step):
+        if torchvision_name(step) == "Compose" or is_sequential(step):
             yield from flattened(getattr(step, "transforms", step))
-        elif own_name(step) == "ImageClassification":
+        elif torchvision_name(step) == "ImageClassification":
             yield from _of_weights(step)
         else:
             yield step
@@ -76,23 +76,23 @@ def flattened(steps: Iterable[Any]) -> Iterator[Any]:
 def nested_names(steps: Iterable[Any]) -> Iterator[str]:
     """Yield the names of torchvision's own steps among these, and within its containers."""
     for step in flattened(steps):
-        if name := own_name(step):
+        if name := torchvision_name(step):
             yield name
             yield from nested_names(getattr(step, "transforms", ()))
 
 
 def is_opaque(step: Any) -> bool:
     """Tell whether only calling a step shows in which form it returns an image."""
-    if own_name(step) in (None, "Lambda"):
+    if torchvision_name(step) in (None, "Lambda"):
         return callable(step)
     inner = flattened(getattr(step, "transforms", ()))
-    return any(is_opaque(part) or own_name(part) in (*TO_TENSOR, "ToPILImage") for part in inner)
+    return any(is_opaque(part) or torchvision_name(part) in (*TO_TENSOR, "ToPILImage") for part in inner)
 
 
 def _through_marker(steps: Sequence[object]) -> Sequence[object]:
     """Return the steps up to the first that shows its form, or that is one of ours."""
     for count, step in enumerate(steps, 1):
-        if own_name(step) in FORM_MARKERS or not callable(step):
+        if torchvision_name(step) in FORM_MARKERS or not callable(step):
             return steps[:count]
     return steps
 
@@ -105,7 +105,7 @@ def tried_steps(steps: Sequence[object]) -> Sequence[object]:
 
 def first_form(steps: Sequence[object]) -> Form | None:
     """Return the form for which flat steps were written, or None if only a trial tells."""
-    marker = next((name for name in map(own_name, steps) if name in FORM_MARKERS), None)
+    marker = next((name for name in map(torchvision_name, steps) if name in FORM_MARKERS), None)
     if marker in TO_TENSOR or (marker is None and not any(map(is_v2, steps))):
         return "pil"
     return None if tried_steps(steps) else keyed_form(steps)
@@ -129,7 +129,7 @@ def form_of(kind: type) -> Form | None:
 
 def form_after(step: object, form: Form) -> Form:
     """Return the form in which a step that is not opaque returns an image."""
-    name = own_name(step)
+    name = torchvision_name(step)
     if name == "ToPILImage":
         return "pil"
     if name == "ToImage":

@@ -26,7 +26,15 @@ from batchwell.transforms.mixing import Mixing
 from batchwell.transforms.pasted import outline
 from batchwell.transforms.pasted.calling import Caller
 from batchwell.transforms.pasted.known import TensorLayout, equivalent, named_labels
-from batchwell.transforms.pasted.outline import FORM_MARKERS, Form, flattened, is_opaque, is_v2, own_name, shown_name
+from batchwell.transforms.pasted.outline import (
+    FORM_MARKERS,
+    Form,
+    flattened,
+    is_opaque,
+    is_v2,
+    shown_name,
+    torchvision_name,
+)
 from batchwell.transforms.transform import ABSENT, Batch, BatchContext, Fields, Op, Transform, with_parts
 
 # What these give has no form as a field, so torchvision runs the steps after them too.
@@ -52,9 +60,9 @@ def _chosen_fields(fields: Fields) -> tuple[Any, ...]:
 
 def _applied(step: Any, sample: dict[Any, Any], subjects: Sequence[Any]) -> dict[Any, Any]:
     """Call a step in the way that its kind is called. `subjects` names the fields that geometry would move."""
-    if len(subjects) == 1 and (len(sample) == 1 or not is_v2(step) or own_name(step) == "Lambda"):
+    if len(subjects) == 1 and (len(sample) == 1 or not is_v2(step) or torchvision_name(step) == "Lambda"):
         return {**sample, subjects[0]: step(sample[subjects[0]])}
-    if own_name(step) == "SanitizeBoundingBoxes":
+    if torchvision_name(step) == "SanitizeBoundingBoxes":
         # The key has the fields that go with the boxes, and they are dropped as its kernel drops them.
         others = [value for value in list(sample.values())[1:] if type(value).__name__ in ("Tensor", "KeyPoints")]
         step = type(step)(step.min_size, step.min_area, lambda _: [value for value in others if value.ndim])
@@ -68,7 +76,7 @@ def _applied(step: Any, sample: dict[Any, Any], subjects: Sequence[Any]) -> dict
 
 def _refuse_single_image_steps(steps: Sequence[Any], subjects: Sequence[Any]) -> None:
     for step in steps:
-        if own_name(step) and not is_v2(step):
+        if torchvision_name(step) and not is_v2(step):
             library = "timm" if outline.is_timms(step) else "torchvision's first version"
             raise ValueError(
                 f"{shown_name(step)} of {library} takes one image, and cannot keep the fields "
@@ -92,7 +100,7 @@ class _CallOp(Op):
         if len(self._subjects) > 1:
             _refuse_single_image_steps(steps, self._subjects)
         if form == "pil" and lead.dtype.kind == "f":
-            form = "array" if own_name(steps[0]) in FORM_MARKERS else "tensor"
+            form = "array" if torchvision_name(steps[0]) in FORM_MARKERS else "tensor"
         if form == "plain" and sum(field.kind == "image" for field in fields.values()) > 1:
             # Torchvision would take only the first plain tensor for an image, and leave the others behind.
             form = "tensor"
@@ -274,7 +282,9 @@ class _Known(_Pasted):
 
     def bind(self, fields: Fields, stream: str) -> Op:
         changed = changed_fields(fields)
-        is_of_images = getattr(self._ours, "changes_values", False) and own_name(self._steps[0]) not in _FROM_PIL
+        is_of_images = (
+            getattr(self._ours, "changes_values", False) and torchvision_name(self._steps[0]) not in _FROM_PIL
+        )
         if is_of_images and is_v2(self._steps[0]) and all(field.kind == "mask" for field in changed.values()):
             return _Blank().bind(fields, stream)
         ours = self._ours
@@ -296,10 +306,10 @@ class _Known(_Pasted):
 def _choice(step: Any, form: Form) -> Transform | None:
     """Return our transform for RandomApply or RandomChoice, unless the form of the images may change within it."""
     choices = [list(flattened([choice])) for choice in step.transforms]
-    markers = set(map(own_name, itertools.chain(*choices))).intersection(FORM_MARKERS)
+    markers = set(map(torchvision_name, itertools.chain(*choices))).intersection(FORM_MARKERS)
     if "ToPILImage" in markers or (markers and form in ("pil", "array")):
         return None
-    if own_name(step) == "RandomApply":
+    if torchvision_name(step) == "RandomApply":
         return RandomApply(_adapted(list(itertools.chain(*choices)), form, True), step.p)
     if all(any(map(is_opaque, choice)) for choice in choices):
         return None
@@ -310,21 +320,21 @@ def _fused(step: Any, form: Form, keeps_layout: bool) -> Transform | None:
     """Return the transform that runs a step as a kernel, if there is one."""
     if isinstance(step, Transform):
         return step
-    is_choice = own_name(step) in ("RandomApply", "RandomChoice")
+    is_choice = torchvision_name(step) in ("RandomApply", "RandomChoice")
     ours = _choice(step, form) if is_choice else equivalent(step, form, keeps_layout)
     return None if ours is None else _Known(step, form, keeps_layout, ours)
 
 
 def _adapted(steps: Sequence[Any], form: Form, keeps_layout: bool) -> list[Transform]:
     """Return our transforms for flat steps, the first of which gets `form`."""
-    markers = [name for name in map(own_name, steps) if name in FORM_MARKERS]
+    markers = [name for name in map(torchvision_name, steps) if name in FORM_MARKERS]
     ends_in_stored_layout = keeps_layout or markers[-1:] == ["ToPILImage"]
     transforms: list[Transform] = []
     # The steps since the last known one, and the form in which the first of them gets its images.
     unknown_steps: list[Any] = []
     unknown_form = form
     for place, step in enumerate(steps):
-        may_fuse = isinstance(step, Transform) or set(map(own_name, unknown_steps)).isdisjoint(_LAST_FUSED)
+        may_fuse = isinstance(step, Transform) or set(map(torchvision_name, unknown_steps)).isdisjoint(_LAST_FUSED)
         ours = _fused(step, form, keeps_layout) if may_fuse else None
         if ours is None:
             if not unknown_steps:
