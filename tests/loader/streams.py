@@ -24,3 +24,11 @@ def augmented(data, batch_size, order, **options):
 def joined(batches):
     batches = list(batches)
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def lists(loader):
+    return [batch.tolist() for batch in loader]
+
+
+def numbers(count):
+    return bw.from_arrays({"x": np.broadcast_to(np.int8(0), count)}).with_index()

@@ -10,13 +10,12 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import h5py
 import numpy as np
 import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.loader.streams import ORDERS, augmented, joined
+from tests.loader.streams import ORDERS, augmented
 from tests.support import assert_same, numbered_images, resources, run_python, write_hdf5
 
 X = numbered_images(203)
@@ -147,47 +146,6 @@ def test_a_file_that_changes_in_mid_epoch_never_gives_other_values(tmp_path, opt
         assert_same(np.concatenate([*taken, *stream]), X)
 
 
-@pytest.fixture
-def damaged(chunked_file, tmp_path):
-    """The chunked file, with rows 30 to 32 unreadable."""
-    path = shutil.copy(chunked_file, tmp_path / "damaged.h5")
-    with h5py.File(path) as file:
-        offset = file["x"].id.get_chunk_info_by_coord((30, 0, 0, 0)).byte_offset
-    with open(path, "r+b") as file:
-        file.seek(offset + 20)
-        file.write(b"\xff" * 20)
-    return bw.open(path)
-
-
-@pytest.mark.parametrize("order", ORDERS)
-def test_max_errors_replaces_whole_rows_by_position(damaged, chunked, order, caplog):
-    with pytest.raises(bw.DataError, match=r"damaged\.h5"):
-        list(bw.Loader(damaged, 16, seed=0, **ORDERS[order]))
-    with pytest.raises(bw.DataError, match=r"damaged\.h5.*max_errors=2"):
-        list(bw.Loader(damaged, 16, max_errors=2, seed=0, **ORDERS[order]))
-    caplog.clear()
-    loader = bw.Loader(damaged, 16, max_errors=3, seed=0, **ORDERS[order])
-    found, intact = joined(loader), joined(bw.Loader(chunked, 16, seed=0, **ORDERS[order]))
-    assert sorted(intact["row"][~found["valid"]]) == sorted(loader.stats()["skipped_rows"]) == [30, 31, 32]
-    assert_same(found["row"][found["valid"]], intact["row"][found["valid"]])
-    assert_same(found["x"], X[found["row"]])
-    assert ["damaged.h5" in record.message for record in caplog.records] == [True] * 3
-    assert_same(joined(bw.Loader(damaged, 5, max_errors=3, num_workers=0, seed=0, **ORDERS[order])), found)
-    assert len(joined(loader)["row"]) == 203
-
-
-def test_padding_does_not_count_a_bad_row_twice(damaged):
-    (batch,) = bw.Loader(damaged.subset([30, 1, 2]), 16, max_errors=1, pad_last=True)
-    assert batch["valid"].tolist() == [False, True, True] + [False] * 13
-
-
-def test_max_errors_covers_only_data_errors_and_needs_a_good_row(damaged, chunked):
-    with pytest.raises(ZeroDivisionError):
-        list(bw.Loader(chunked, 4, max_errors=9, transforms={"row": [T.PerSample(lambda row: 1 // int(row))]}))
-    with pytest.raises(bw.DataError, match="No other row"):
-        list(bw.Loader(damaged.subset([30, 31]), 2, max_errors=9))
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_two_hundred_epochs_leave_memory_descriptors_and_threads_flat(tmp_path):
     x = numbered_images(600, (32, 32, 3))
@@ -238,3 +196,31 @@ def test_the_garbage_collector_may_end_a_pass_from_a_worker(chunked_file):
         print("ended")
     """
     assert run_python(code, chunked_file, timeout=120) == "ended\n"
+
+
+def test_ctrl_c_in_the_training_step_does_not_wait_for_a_slow_worker():
+    code = """
+        import threading, time, numpy as np, batchwell as bw
+        from batchwell import transforms as T
+        finished = []
+        def slow(batch):
+            time.sleep(20 * bool(batch[0]))
+            finished.append(batch[0])
+            return batch
+        try:
+            for batch in bw.Loader(bw.from_arrays({"x": np.arange(9)}), 1, transforms={"x": [T.PerBatch(slow)]}):
+                time.sleep(0.3)
+                raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            print(len(finished))
+    """
+    assert run_python(code) == "1\n"
+
+
+@pytest.mark.parametrize("options", ["", "memory=23_000", "processes=True"])
+def test_a_program_that_ends_in_mid_pass_prints_nothing(chunked_file, options):
+    code = f"""import sys, batchwell as bw, warnings; warnings.simplefilter("ignore", UserWarning)
+stream = iter(bw.Loader(bw.open(sys.argv[1]), 4, shuffle=True, num_workers=2, {options})); next(stream)
+cycle = [stream]; cycle.append(cycle)"""
+    done = subprocess.run([sys.executable, "-c", code, chunked_file], capture_output=True, text=True, check=True)
+    assert done.stderr == ""

@@ -175,3 +175,24 @@ def test_bad_arguments(sources, change, cause):
 def test_a_mix_takes_no_sampler(sources):
     with pytest.raises(ValueError, match="gives the order itself"):
         bw.Loader(bw.mix(sources), 4, sampler=[0, 1])
+
+
+def test_a_recipe_may_mix_mixes(tmp_path):
+    for mark in range(3):
+        np.save(tmp_path / f"{mark}.npy", np.full(100, mark))
+    web, books, code = ({"source": str(tmp_path / f"{mark}.npy")} for mark in range(3))
+    text = {"mix": {"sources": {"web": web, "books": books}, "weights": [3, 1]}}
+    train = {"batch_size": 300, "mix": {"sources": {"text": text, "code": code}}}
+    (batch,) = bw.Recipe.load({"train": train}).loader("train")
+    assert np.bincount(batch["data"]).tolist() == [150, 50, 100]
+
+
+def test_the_sources_of_an_inner_mix_divide_its_share():
+    web, books, code = (bw.from_arrays({"x": np.full(100, mark)}) for mark in range(3))
+    text = bw.mix({"web": web, "books": books}, [3, 1])
+    mixed = bw.mix({"text": text, "code": code}, [4, 1], length=1000)
+    assert mixed.fields["source"].classes == ("text/web", "text/books", "code")
+    (batch,) = bw.Loader(mixed, 1000)
+    assert np.bincount(batch["x"]).tolist() == np.bincount(batch["source"]).tolist() == [600, 200, 200]
+    with pytest.raises(ValueError, match="called 'text/web'"):
+        bw.mix({"text": text, "text/web": code})

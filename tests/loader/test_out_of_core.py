@@ -1,3 +1,5 @@
+"""Files that are larger than `memory` are shuffled well, and each chunk is decoded about once."""
+
 import sys
 
 import h5py

@@ -1,3 +1,5 @@
+"""Worker processes give the batches that threads do, and end with their loader."""
+
 import os
 import signal
 import subprocess

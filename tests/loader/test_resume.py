@@ -1,3 +1,5 @@
+"""A saved state continues the same stream, or is refused."""
+
 import hashlib
 import itertools
 import json
@@ -217,3 +219,15 @@ def test_a_table_of_absolute_paths_resumes_on_a_copy_in_another_folder(tmp_path)
     assert [int(batch[0]) for batch in moved] == whole[1:]
     with pytest.raises(ValueError, match="other data"):
         loader("job3", [0, 1, 3, 2]).load_state_dict(first.state_dict())
+
+
+def test_a_block_shuffle_resumes_with_its_saved_buffer_whatever_is_estimated_now(tmp_path, monkeypatch):
+    data = bw.open(write_hdf5(tmp_path / "a.h5", {"x": numbered_images(900)}, chunks=(2, 8, 8, 3), compression="gzip"))
+    first = bw.Loader(data, 10, shuffle=True, memory=60_000)
+    stream = iter(first)
+    next(stream)
+    monkeypatch.setattr("batchwell.loader.budget._SCRATCH_CHUNKS", 20)
+    second = bw.Loader(data, 10, shuffle=True, memory=60_000)
+    assert second.state_dict()["fingerprint"]["order"] != first.state_dict()["fingerprint"]["order"]
+    second.load_state_dict(first.state_dict())
+    assert_same(list(second), list(stream))

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.support import ROOT, assert_same, write_hdf5
+from tests.support import ROOT, assert_same, numbered_images, write_hdf5
 
 COUNT = 48
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="caches are shared only on Linux")
@@ -177,3 +178,24 @@ def test_ranks_never_find_the_rows_of_other_data_or_of_an_earlier_loader(tmp_pat
 
     alive = [rank_of(1, 0), rank_of(1, 1), rank_of(2, 0), rank_of(2, 1)]
     assert [loader.stats()["bytes_decoded"] > 0 for loader in alive] == [True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("storage", "options", "kept"),
+    [
+        ({}, {}, True),
+        ({}, {"memory": 300 * 192}, False),
+        ({}, {"memory": 300 * 400, "shard": (0, 4)}, True),
+        ({"chunks": (1, 8, 8, 3), "compression": "gzip"}, {}, True),
+    ],
+)
+def test_small_rows_are_read_once_if_they_fit(tmp_path, storage, options, kept):
+    data = bw.open(write_hdf5(tmp_path / "d.h5", {"x": numbered_images(300)}, **storage)).with_index()
+    loader, read = bw.Loader(data, 25, **options), []
+    for _ in range(2):
+        for batch in loader:
+            assert_same(batch["x"], numbered_images(300)[batch["index"]])
+            batch["x"][:] = 0
+        read.append(loader.stats()["bytes_read"])
+    assert read[1] == read[0] * (1 if kept else 2) > 0
+    assert threading.active_count() < 10

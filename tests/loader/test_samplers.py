@@ -1,7 +1,10 @@
+"""`sampler=` takes `Balanced`, `Weighted`, a function or one of torch's samplers."""
+
 import numpy as np
 import pytest
 
 import batchwell as bw
+from batchwell import transforms as T
 from batchwell.samplers import Balanced, Weighted
 
 
@@ -113,3 +116,44 @@ def test_an_iterator_cannot_silently_give_an_empty_second_epoch():
     assert next(iter(loader)).tolist() == [1, 0]
     with pytest.raises(ValueError, match="used it up"):
         list(loader)
+
+
+ROWS = bw.from_arrays({"row": np.arange(20)})
+
+
+def test_a_sampler_that_gives_no_rows_is_said():
+    with pytest.warns(UserWarning, match="gives no rows"):
+        assert list(bw.Loader(ROWS, 32, sampler=[])) == []
+
+
+def test_an_epoch_that_is_set_on_the_sampler_holds():
+    data = pytest.importorskip("torch.utils.data")
+
+    def orders(make, epochs):
+        sampler = data.DistributedSampler(range(20), num_replicas=1, rank=0)
+        sampler.set_epoch(epochs[0])
+        loader, found = make(list(range(20)), 20, sampler=sampler), []
+        for epoch in epochs:
+            sampler.set_epoch(epoch)
+            found += [batch.tolist() for batch in loader]
+        return found
+
+    assert orders(bw.Loader, [7, 8, 0, 3]) == orders(data.DataLoader, [7, 8, 0, 3])
+    # A sampler that the user leaves alone moves on with the loader, and starts again with a new one.
+    sampler = data.DistributedSampler(range(20), num_replicas=1, rank=0)
+    first, second = (bw.Loader(list(range(20)), 20, sampler=sampler) for _ in range(2))
+    assert [batch.tolist() for batch in [*first, *first, *second]] == orders(data.DataLoader, [0, 1, 0])
+
+
+def test_ranks_with_samplers_of_their_own_draw_differently(monkeypatch):
+    def draws(rank, **options):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", "3")
+        noise = {"row": [T.PerSample(lambda row, rng: rng.random())]}
+        return {
+            float(x) for batch in bw.Loader(ROWS, 20, transforms=noise, output="row", seed=0, **options) for x in batch
+        }
+
+    own = [draws(rank, sampler=range(20), shard=False) for rank in range(3)]
+    assert len(set.union(*own)) == 60
+    assert own[0] == draws(1, sampler=range(20), shard=(0, 1)) == draws(2, shard=False)

@@ -1,3 +1,5 @@
+"""Ranks divide each epoch among them, in equal steps."""
+
 import itertools
 import json
 import subprocess

@@ -226,3 +226,18 @@ def test_only_its_owner_can_read_a_cache_or_an_index(tmp_path, monkeypatch):
     bw.open(path).cache(tmp_path / "cache")
     modes = {file.suffix: file.stat().st_mode & 0o777 for file in (tmp_path / "cache").rglob("*.*")}
     assert modes == {".batchwell-cache": 0o600, ".index": 0o600}
+
+
+def test_a_disk_cache_follows_the_settings_in_the_users_other_modules(tmp_path):
+    code = """
+        import numpy as np, batchwell as bw, config
+        from config import Settings, scaled
+        for fn in (lambda x: x * config.SCALE, lambda x: x * Settings.scale, lambda x: scaled(x)):
+            stage = {"x": [bw.transforms.PerBatch(fn)]}
+            print(bw.from_arrays({"x": np.ones(2, int)}).cache("cache", transforms=stage)[0]["x"], end=" ")
+    """
+    for scale in (2, 100, 2):
+        text = f"SCALE = {scale}\nclass Settings:\n    scale = {scale}\ndef scaled(x):\n    return x * {scale}\n"
+        (tmp_path / "config.py").write_text(text)
+        assert run_python(code, cwd=tmp_path, env={"PYTHONDONTWRITEBYTECODE": "1"}) == f"{scale} " * 3
+    assert len(list((tmp_path / "cache").iterdir())) == 6
