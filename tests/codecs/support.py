@@ -14,12 +14,14 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
+from batchwell import transforms as T
 from batchwell.dataset.column import read_decoded
 from batchwell.dataset.field import Field
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.images import image_column
 from batchwell.io.context import ReadContext
+from tests.support import assert_same
 
 with_fast_paths = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64") or bool(os.environ.get("BATCHWELL_NO_NATIVE")),
@@ -92,3 +94,17 @@ def random_png(height, width, channels, seed=0, filters=range(5), **options):
     rows = noise(height, width * channels + 1, seed=seed)
     rows[:, 0] = np.random.default_rng(seed).choice(filters, height)
     return png_of(rows, height, width, channels, **options)
+
+
+PHOTO = picture(37, 53)
+
+
+def resized(data, *steps):
+    return next(iter(bw.Loader(data, len(data), seed=1, transforms={"image": list(steps)})))["image"]
+
+
+def assert_gives(data, expected):
+    assert_same(data[:]["image"], expected)
+    height = data.fields["image"].axes.index("h")
+    for row, pixels in enumerate(expected):
+        assert_same(resized(data.subset([row]), T.Resize(pixels.shape[height : height + 2]))[0], pixels)

@@ -1,114 +1,15 @@
 """Without options, images come upright and whole from every container, by indexing and through a fused resize."""
 
-import io
-import tarfile
-
-import h5py
 import imagecodecs
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from PIL import Image, ImageOps, PngImagePlugin
+from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.codecs.support import chunk, column_of, decode, encode, noise, picture, pillow, read_all
+from tests.codecs.support import PHOTO, assert_gives, decode, encode, noise, pillow, resized
 from tests.codecs.test_pages_and_bands import PAGES, tiff
 from tests.support import assert_same
-
-PHOTO = picture(37, 53)
-
-
-@pytest.fixture(params=["folder", "tar", "parquet", "hdf5"])
-def stored(request, tmp_path):
-    """Open image files from one kind of container, as the field `name`."""
-
-    def make(files, name="image", **options):
-        path, source_name = tmp_path / f"set{len(list(tmp_path.iterdir()))}.{request.param}", "image"
-        if request.param == "folder":
-            path.mkdir()
-            for row, data in enumerate(files):
-                (path / f"{row:02}.png").write_bytes(data)
-        elif request.param == "tar":
-            source_name = "png"
-            with tarfile.open(path, "w") as archive:
-                for row, data in enumerate(files):
-                    for extension, content in (("png", data), ("cls", b"0")):
-                        member = tarfile.TarInfo(f"{row:02}.{extension}")
-                        member.size = len(content)
-                        archive.addfile(member, io.BytesIO(content))
-            options["format"] = "tar"
-        elif request.param == "parquet":
-            pq.write_table(pa.table({"image": files}), path, row_group_size=3)
-        else:
-            with h5py.File(path, "w") as file:
-                array = file.create_dataset("image", len(files), h5py.vlen_dtype(np.uint8))
-                for row, data in enumerate(files):
-                    array[row] = np.frombuffer(data, np.uint8)
-        return bw.open(path, fields={name: source_name}, **options)
-
-    return make
-
-
-def resized(data, *steps):
-    return next(iter(bw.Loader(data, len(data), seed=1, transforms={"image": list(steps)})))["image"]
-
-
-def assert_gives(data, expected):
-    assert_same(data[:]["image"], expected)
-    height = data.fields["image"].axes.index("h")
-    for row, pixels in enumerate(expected):
-        assert_same(resized(data.subset([row]), T.Resize(pixels.shape[height : height + 2]))[0], pixels)
-
-
-def tags(orientation, endian="<"):
-    exif = Image.Exif()
-    exif[271], exif[274], exif.endian = "maker", orientation, endian
-    return exif
-
-
-def upright(data):
-    return np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB"))
-
-
-def test_photographs_come_upright(stored):
-    files = [encode(PHOTO, kind, exif=tags(turn, "<>"[turn % 2])) for turn in range(1, 9) for kind in ("JPEG", "PNG")]
-    assert_gives(stored(files), list(map(upright, files)))
-    assert_same(stored(files, exif=False)[:]["image"], list(map(pillow, files)))
-
-
-@pytest.mark.parametrize("jpeg", ["exact", "fast"])
-@pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_the_kernel_turns_a_crop_as_the_other_decoder_does(jpeg, mode, tmp_path, monkeypatch):
-    for turn in range(1, 9):
-        picture(203, 301, turn).convert(mode).save(tmp_path / f"{turn}.jpg", exif=tags(turn))
-    data, crop = bw.open(tmp_path, mode=mode, jpeg=jpeg), T.RandomResizedCrop((12, 9))
-    fused = resized(data, crop)
-    monkeypatch.setattr("batchwell.codecs.jpeg_kernels.CAN_DECODE", False)
-    assert_same(fused, resized(data, crop))
-
-
-def test_an_orientation_is_found_wherever_pillow_finds_it():
-    block, xmp = tags(6).tobytes(), '<x tiff:Orientation="8"/>'
-    as_text, as_xmp = PngImagePlugin.PngInfo(), PngImagePlugin.PngInfo()
-    as_text.add_text("Raw profile type exif", f"\nexif\n{len(block)}\n{block.hex()}", zip=True)
-    as_xmp.add_itxt("XML:com.adobe.xmp", xmp)
-    plain = encode(PHOTO, "PNG")
-    files = [encode(PHOTO, "PNG", pnginfo=info) for info in (as_text, as_xmp)]
-    files += [plain[:-12] + chunk(b"eXIf", block[6:]) + plain[-12:], encode(PHOTO, "JPEG", xmp=xmp.encode())]
-    files += [encode(PHOTO, "JPEG", exif=block, xmp=xmp.encode()), encode(PHOTO.convert("CMYK"), "JPEG", exif=block)]
-    files += [encode(PHOTO, "MPO", exif=block, save_all=True, append_images=[picture(9, 9)])]
-    assert_same(read_all(column_of(files)), list(map(upright, files)))
-    assert {upright(data).shape for data in files} == {(53, 37, 3)}
-    for length in range(len(block)):
-        assert decode(encode(PHOTO, "JPEG", exif=block[:length])).shape in ((37, 53, 3), (53, 37, 3))
-
-
-def test_a_batch_of_a_fixed_shape_is_turned_too():
-    files = [encode(noise(8, 8, 3), "PNG", exif=exif) for exif in (b"", tags(3), tags(6))]
-    column = column_of(files, field=bw.Field(np.dtype(np.uint8), (8, 8, 3)), exif=True)
-    assert_same(read_all(column), np.stack(list(map(upright, files))))
 
 
 @pytest.mark.parametrize(

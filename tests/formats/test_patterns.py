@@ -1,13 +1,11 @@
 """Path patterns: which files become rows, how they pair, and what their names and contents give."""
 
-import gzip
 import pickle
 import random
 import re
 import shlex
 import time
 
-import nibabel
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -237,39 +235,6 @@ def test_arrays_that_cannot_share_a_field_are_both_named(tmp_path, other):
         bw.open({"x": "{id}.npy"}, root=tmp_path)
 
 
-@pytest.mark.parametrize("kind", [nibabel.Nifti1Image, nibabel.Nifti2Image])
-@pytest.mark.parametrize("suffix", ["nii", "nii.gz"])
-def test_nifti_gives_what_nibabel_gives(tmp_path, kind, suffix):
-    rng = np.random.default_rng(0)
-    for number in range(3):
-        scan = kind(rng.normal(0, 300, (4, 5, 3 + number)), np.eye(4), kind.header_class(endianness="<>"[number % 2]))
-        scan.set_data_dtype("i2")  # so that it is stored scaled
-        scan.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"scan"))
-        scan.to_filename(tmp_path / f"ct_{number}.{suffix}")
-        kind(rng.integers(0, 4, (4, 5, 3 + number), "u1"), np.eye(4)).to_filename(tmp_path / f"pet_{number}.{suffix}")
-    found = bw.open({name: f"{name}_{{id}}.{suffix}" for name in ("ct", "pet")}, root=tmp_path)[:]
-    for name in ("ct", "pet"):
-        assert_same(found[name], [nibabel.load(tmp_path / f"{name}_{n}.{suffix}").dataobj[...] for n in range(3)])
-
-
-@pytest.mark.parametrize(("name", "kinds"), [("seg", None), ("label", None), ("lesion", {"lesion": "mask"})])
-def test_a_nifti_mask_comes_in_the_orientation_of_its_image(tmp_path, name, kinds):
-    values = np.arange(60, dtype="i2").reshape(3, 4, 5)
-    affine = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.1, 0.2) * (0.7, 0.7, 3), (-90, 12, 40))
-    scan = nibabel.Nifti1Image(values, affine)
-    turns = [[[0, 1], [1, 1], [2, 1]], [[0, -1], [1, -1], [2, 1]], [[2, 1], [0, -1], [1, 1]]]
-    masks = [scan.as_reoriented(turn) for turn in turns]
-    masks += [nibabel.Nifti1Image(values, None), nibabel.Nifti1Image(values, affine + np.eye(4, k=3)), scan.slicer[1:]]
-    for number, mask in enumerate(masks):
-        scan.to_filename(tmp_path / f"ct{number}.nii.gz")
-        mask.to_filename(tmp_path / f"m{number}.nii.gz")
-    data = bw.open({name: "m{id}.nii.gz", "ct": "ct{id}.nii.gz"}, root=tmp_path, kinds=kinds)
-    assert_same(pickle.loads(pickle.dumps(data))[:4][name], np.stack([values] * 4))
-    for row in (4, 5):
-        with pytest.raises(bw.DataError, match=rf"m{row}\.nii\.gz.*grid of its image.*ct{row}\.nii"):
-            data[row]
-
-
 @pytest.mark.parametrize(
     ("size", "orientation", "drawn_on", "is_clear"),
     [
@@ -301,14 +266,6 @@ def test_a_turned_photograph_never_silently_misses_its_mask(tmp_path, size, orie
         options = {"exif": drawn_on == "upright"}
     row = opened(**options)[0]
     assert_same(row["photo"][..., 0], row["mask"])
-
-
-def test_a_damaged_nifti_file_is_never_wrong_data(tmp_path):
-    content = bytearray(gzip.compress(nibabel.Nifti1Image(np.ones((4, 4, 4), "u1"), np.eye(4)).to_bytes(), 0))
-    content[-20] ^= 1
-    (tmp_path / "a.nii.gz").write_bytes(content)
-    with pytest.raises(bw.DataError, match=r"a\.nii\.gz.*CRC"):
-        bw.open({"x": "{id}.nii.gz"}, root=tmp_path)[0]
 
 
 def test_patterns_in_a_recipe_and_on_the_command_line(tmp_path, cityscapes):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -127,3 +128,17 @@ def test_a_subclass_keeps_its_own_attributes():
             self.data, self.seed = data, 2
 
     assert next(iter(Own(bw.from_arrays({"x": np.ones((2, 1), "u1")}), {"x": [T.ToFloat()]})))["x"].dtype == "f4"
+
+
+def test_a_batch_of_chosen_rows_is_made_here_and_moves_nothing(chunked):
+    torch, threads = pytest.importorskip("torch"), set()
+    steps = {"x": [T.PerBatch(lambda images: threads.add(threading.current_thread()) or images), T.RandomCrop(4)]}
+    loader = bw.Loader(chunked, 32, True, transforms=steps, output=("x", "row"), to="torch", seed=0)
+    before = loader.state_dict()
+    images, rows = loader.batch([5, -1])
+    assert (images.shape, rows.tolist()) == ((2, 4, 4, 3), [5, 202])
+    assert torch.equal(images, loader.batch([5, -1])[0])
+    assert (threads, loader.state_dict(), loader.stats()["batches"]) == ({threading.current_thread()}, before, 0)
+    assert bw.Loader([{"x": 1}, {"x": 2}], 1).batch(slice(None))["x"].tolist() == [1, 2]
+    with pytest.raises(IndexError, match="203 rows"):
+        loader.batch([203])

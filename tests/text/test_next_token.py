@@ -9,6 +9,7 @@ from tests.support import assert_same
 from tests.text.documents import documents, in_memory
 
 DOCUMENTS = bw.from_arrays({"tokens": [np.array([1, 2, 3], np.uint16), np.array([4, 5], np.uint16)]})
+TOKENS = {"tokens": [np.arange(1, 4), np.arange(1, 6), np.arange(1, 3)]}
 
 
 def batch_of(data, *stages, **options):
@@ -106,3 +107,33 @@ def test_labels_of_another_length_name_their_row():
     data = bw.zip(DOCUMENTS, bw.from_arrays({"y": [np.arange(3), np.arange(1)]}))
     with pytest.raises(bw.DataError, match="Row 1: 'y' has the length 1"):
         batch_of(data, T.NextToken(labels="y", flat=True))
+
+
+def test_padding_under_another_name_is_refused():
+    with pytest.raises(ValueError, match="mask='attention_mask'"):
+        bw.Loader(bw.from_arrays(TOKENS), 2, transforms=[{"tokens": T.PadToLongest(length=6, mask="m")}, T.NextToken()])
+
+
+def test_rows_that_were_padded_before_packing_keep_their_mask():
+    data = bw.from_arrays({"tokens": [np.array([5, 6, 0, 0])], "attention_mask": [np.array([1, 1, 0, 0])]})
+    (batch,) = bw.Loader(data.sequences(["tokens", "attention_mask"], 4), 1, transforms=T.NextToken())
+    assert batch["labels"].tolist() == [[-100, 6, -100, -100]]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_rows_that_fill_a_last_batch_have_no_labels(is_packed):
+    data = bw.from_arrays(TOKENS)
+    rows = data.sequences("tokens", 5, whole=True) if is_packed else data
+    (batch,) = bw.Loader(rows, 4, pad_last=True, transforms=T.NextToken(flat=True))
+    assert np.count_nonzero(batch["labels"] != -100) == 2 + 4 + 1
+
+
+def test_labels_are_neither_overwritten_nor_padded_with_a_token():
+    data = bw.from_arrays(TOKENS | {"labels": TOKENS["tokens"]})
+    with pytest.raises(ValueError, match="labels='labels'"):
+        bw.Loader(data.sequences(["tokens", "labels"], 4), 1, transforms=T.NextToken())
+    with pytest.raises(ValueError, match="-100"):
+        bw.Loader(data, 3, transforms={("tokens", "labels"): T.PadToLongest(mask="attention_mask")})
+    padding = T.PadToLongest({"labels": -100}, mask="attention_mask")
+    (batch,) = bw.Loader(data, 3, transforms={("tokens", "labels"): padding})
+    assert (batch["tokens"][2].tolist(), batch["labels"][2].tolist()) == ([1, 2, 0, 0, 0], [1, 2, -100, -100, -100])

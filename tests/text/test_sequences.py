@@ -170,3 +170,19 @@ def test_bad_arguments(arguments, cause):
     data = bw.from_arrays({"tokens": rows, "text": ["a", "b"], "score": [1, 2], "position": rows})
     with pytest.raises(ValueError, match=cause):
         data.sequences(**{"fields": "tokens", "length": 2, **arguments})
+
+
+def test_lengths_are_measured_again_once_they_prove_stale(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(100))
+    np.save(tmp_path / "lengths.npy", lengths := np.tile([3, 5], 50))
+    repeat = T.PerSample(lambda row: np.full(np.load(tmp_path / "lengths.npy")[row], row))
+
+    def tokens():
+        return bw.open(tmp_path / "a.npy").map({"data": repeat}).sequences("data", 1, seed=None).column("data").size
+
+    assert tokens() == 400
+    lengths[45] = 6
+    np.save(tmp_path / "lengths.npy", lengths)
+    with pytest.raises(bw.DataError, match="run the program again"):
+        tokens()
+    assert tokens() == 401

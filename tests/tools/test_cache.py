@@ -241,3 +241,10 @@ def test_a_disk_cache_follows_the_settings_in_the_users_other_modules(tmp_path):
         (tmp_path / "config.py").write_text(text)
         assert run_python(code, cwd=tmp_path, env={"PYTHONDONTWRITEBYTECODE": "1"}) == f"{scale} " * 3
     assert len(list((tmp_path / "cache").iterdir())) == 6
+
+
+def test_an_empty_result_does_not_make_floats_of_ids():
+    data = bw.from_arrays({"text": ["a b", "", "c"]})
+    assert (
+        data.cache(transforms={"text": T.PerSample(lambda text: list(text.encode()))}).fields["text"].dtype == "int64"
+    )

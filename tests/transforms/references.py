@@ -128,3 +128,7 @@ def one_batch(arrays, transforms, kinds=None, **options):
     data = bw.from_arrays(arrays, kinds=kinds)
     (batch,) = bw.Loader(data, len(data), transforms=transforms, num_workers=0, **{"seed": 0, **options})
     return batch
+
+
+def batch_of(data, transforms, **options):
+    return next(iter(bw.Loader(data, len(data), transforms=transforms, seed=0, num_workers=0, **options)))

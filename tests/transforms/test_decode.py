@@ -144,3 +144,10 @@ def test_refusals(folder):
         T.Decode("RGBA")
     with pytest.raises(bw.DataError, match=r"row 0: .*over the limit of 100"):
         batch_of(Store(files()), {"image": T.Decode(max_pixels=100)})
+
+
+def test_decode_takes_a_list_of_bytes():
+    pixels, file = np.arange(12, dtype="u1").reshape(2, 2, 3), io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    (batch,) = bw.Loader(bw.from_arrays({"image": [file.getvalue()]}), 1, transforms={"image": T.Decode()})
+    assert_same(batch["image"][0], pixels)

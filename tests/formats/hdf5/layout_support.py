@@ -13,3 +13,14 @@ def write(path, arrays):
 
 def ramp(*shape, start=0, dtype="int32"):
     return (start + np.arange(np.prod(shape, dtype=int))).astype(dtype).reshape(shape)
+
+
+def groups(names, start=0):
+    arrays = {}
+    for row, name in enumerate(names, start):
+        arrays |= {f"{name}/data": ramp(2, 3, start=row), f"{name}/target": row}
+    return arrays
+
+
+def targets(data):
+    return data[:]["target"].tolist()

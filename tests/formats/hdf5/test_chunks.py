@@ -25,6 +25,7 @@ from tests.formats.hdf5.column_support import (
     read,
     write,
 )
+from tests.support import run_python
 
 VALUES = (np.arange(40 * 30, dtype="<i4") // 7).reshape(40, 30)
 
@@ -198,3 +199,28 @@ def test_a_failed_checksum_is_an_error(tmp_path, mode, message):
         assert_reads(column, VALUES, [0, 39])
         with pytest.raises(DataError, match=message):
             read(column, [25])
+
+
+def test_a_missing_codec_function_leaves_the_work_to_its_library(tmp_path):
+    code = """
+        import sys, batchwell as bw
+        from batchwell.codecs import filter_kernels
+        print(filter_kernels.HAS_C_FUNCTIONS, bw.open(sys.argv[1])[:]["x"].tolist())
+    """
+    path = write(tmp_path / "a.h5", VALUES, compression="gzip")
+    printed = run_python(code, path, env={"BATCHWELL_NO_NATIVE": "libdeflate_zlib_decompress"})
+    assert printed.strip() == f"False {VALUES.tolist()}"
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_what_a_library_call_raises_is_not_taken_for_damage(tmp_path, monkeypatch, error):
+    def interrupt(*arguments):
+        raise error
+
+    column = column_of(write(tmp_path / "a.h5", VALUES, compression="gzip"))
+    monkeypatch.setattr("batchwell.codecs.filter_kernels.HAS_C_FUNCTIONS", False)
+    with monkeypatch.context() as patch:
+        patch.setattr("batchwell.codecs.filter_kernels.call_library", interrupt)
+        with pytest.raises(error):
+            read(column, [0])
+    assert_reads(column, VALUES)

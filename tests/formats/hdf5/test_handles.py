@@ -201,31 +201,6 @@ def test_a_pickled_column_works_in_another_folder(tmp_path, monkeypatch):
     assert run_python(code, tmp_path / "pickled", cwd="/", env={"BATCHWELL_NO_NATIVE": "1"}).strip() == str(expected)
 
 
-def test_a_missing_codec_function_leaves_the_work_to_its_library(tmp_path):
-    code = """
-        import sys, batchwell as bw
-        from batchwell.codecs import filter_kernels
-        print(filter_kernels.HAS_C_FUNCTIONS, bw.open(sys.argv[1])[:]["x"].tolist())
-    """
-    path = write(tmp_path / "a.h5", VALUES, compression="gzip")
-    printed = run_python(code, path, env={"BATCHWELL_NO_NATIVE": "libdeflate_zlib_decompress"})
-    assert printed.strip() == f"False {VALUES.tolist()}"
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-def test_what_a_library_call_raises_is_not_taken_for_damage(tmp_path, monkeypatch, error):
-    def interrupt(*arguments):
-        raise error
-
-    column = column_of(write(tmp_path / "a.h5", VALUES, compression="gzip"))
-    monkeypatch.setattr("batchwell.codecs.filter_kernels.HAS_C_FUNCTIONS", False)
-    with monkeypatch.context() as patch:
-        patch.setattr("batchwell.codecs.filter_kernels.call_library", interrupt)
-        with pytest.raises(error):
-            read(column, [0])
-    assert_reads(column, VALUES)
-
-
 def read_often(column, expected):
     for _ in range(20):
         assert_reads(column, expected)

@@ -11,6 +11,7 @@ import pytest
 import batchwell as bw
 from batchwell.formats import tokens
 from tests.formats.records.samples import DOCUMENTS, FOLDER
+from tests.support import DATA
 
 MEGATRON = FOLDER / "megatron"
 WHOLE = [[token for sentence in document for token in sentence] for document in DOCUMENTS]
@@ -149,3 +150,11 @@ def test_documents_pack_into_sequences_across_pairs(pair, tmp_path):
     packed = bw.open(tmp_path).sequences("tokens", 8, seed=None)[:]
     assert packed["tokens"].ravel().tolist() == 2 * TOKENS
     assert packed["position"][0].tolist() == [0, 1, 2, 0, 0, 1, 2, 3]
+
+
+def test_a_bin_without_its_index_is_not_left_out_of_a_folder(tmp_path):
+    for suffix in (".bin", ".idx"):
+        shutil.copy(DATA / f"writers/megatron/web_text_document{suffix}", tmp_path / f"a{suffix}")
+    shutil.copy(tmp_path / "a.bin", tmp_path / "b.bin")
+    with pytest.raises(bw.DataError, match=r"b\.idx: the file is missing"):
+        bw.open(tmp_path)

@@ -1,4 +1,4 @@
-"""RandomFlip and Clip, against their twins in NumPy."""
+"""`RandomFlip` along any named axes, against its twin in NumPy."""
 
 import numpy as np
 import pytest
@@ -7,13 +7,7 @@ import batchwell as bw
 from batchwell import transforms as T
 from batchwell.ext import Field
 from tests.support import assert_same
-from tests.transforms.references import GivenDraws, run_fused
-
-RNG = np.random.default_rng(0)
-
-
-def batch_of(data, transforms, **options):
-    return next(iter(bw.Loader(data, len(data), transforms=transforms, seed=0, num_workers=0, **options)))
+from tests.transforms.references import GivenDraws, batch_of
 
 
 @pytest.mark.parametrize("dtype", ["u1", "bool", "f2", "f4", "c16"])
@@ -21,10 +15,11 @@ def batch_of(data, transforms, **options):
     ("axes", "letters"), [("dhw", "dhw"), ("dhwc", "wd"), ("cdhw", "h"), ("tc", "t"), ("thwc", "ctw")]
 )
 def test_flips_equal_numpy(dtype, axes, letters):
-    draws = RNG.random((16, len(letters)))
+    rng = np.random.default_rng(0)
+    draws = rng.random((16, len(letters)))
     for is_list in (False, True):
-        shapes = np.broadcast_to(RNG.integers(1, 7, (16 if is_list else 1, len(axes))), (16, len(axes)))
-        samples = [RNG.integers(0, 2 if dtype == "bool" else 99, shape).astype(dtype) for shape in shapes]
+        shapes = np.broadcast_to(rng.integers(1, 7, (16 if is_list else 1, len(axes))), (16, len(axes)))
+        samples = [rng.integers(0, 2 if dtype == "bool" else 99, shape).astype(dtype) for shape in shapes]
         flipped = [
             [axes.index(letter) for letter, draw in zip(letters, row, strict=True) if draw < 0.4] for row in draws
         ]
@@ -37,7 +32,8 @@ def test_flips_equal_numpy(dtype, axes, letters):
 
 @pytest.mark.parametrize("key", ["ct", ("ct", "seg"), ("ct", "pet", "seg")])
 def test_masks_other_volumes_and_the_real_steps_follow(key):
-    volumes = RNG.integers(1, 99, (40, 3, 4, 5)).astype("f4")
+    rng = np.random.default_rng(0)
+    volumes = rng.integers(1, 99, (40, 3, 4, 5)).astype("f4")
     data = bw.from_arrays({"ct": volumes, "pet": volumes + 1, "seg": volumes.astype("u1")}, kinds={"seg": "mask"})
     patches = data.windows(dict.fromkeys(data.fields, (range(4), range(4), range(5))), pad="fit", fill=0)
     batch = batch_of(patches, [{key: T.RandomFlip("dhw")}, {"ct": T.Clip(None, 50)}])
@@ -50,7 +46,8 @@ def test_masks_other_volumes_and_the_real_steps_follow(key):
 
 
 def test_another_volume_takes_no_step_that_is_meant_for_the_first():
-    volumes = RNG.random((9, 5, 6, 7))
+    rng = np.random.default_rng(0)
+    volumes = rng.random((9, 5, 6, 7))
     data = bw.from_arrays({"ct": volumes, "pet": volumes, "small": volumes[:, 1:]})
     batch = batch_of(data, {"ct": [T.RandomFlip("dhw"), T.Clip(0, 0.5)]})
     assert_same(batch["pet"].clip(0, 0.5), batch["ct"])
@@ -69,8 +66,9 @@ def test_a_reversed_window_keeps_its_real_steps():
 
 @pytest.mark.parametrize(("letter", "twin"), [("w", T.RandomHorizontalFlip(1)), ("h", T.RandomVerticalFlip(1))])
 def test_boxes_and_keypoints_follow(letter, twin):
+    rng = np.random.default_rng(0)
     arrays = {
-        "image": RNG.random((2, 9, 8, 3)),
+        "image": rng.random((2, 9, 8, 3)),
         "boxes": [np.array([[1.0, 2, 4, 7]])] * 2,
         "points": np.ones((2, 1, 2)),
     }
@@ -87,57 +85,3 @@ def test_axes_that_a_field_lacks_are_refused():
             batch_of(data, {"x": T.RandomFlip(letters)})
     with pytest.raises(ValueError, match="letters of different axes"):
         T.RandomFlip((0, 1))
-
-
-def clipped(values, low, high, to=None, nan=np.nan):
-    values = np.clip(values, low, high)
-    values = (values - low) / np.subtract(high, low) * (to[1] - to[0]) + to[0] if to else values
-    return np.where(np.isnan(values), nan, values)
-
-
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
-@pytest.mark.parametrize(
-    ("axes", "shape"), [("dhwc", (7, 9, 11, 3)), ("cdhw", (3, 4, 5, 6)), ("chw", (3, 2, 5)), ("c", (3,))]
-)
-@pytest.mark.parametrize("options", [{}, {"to": (1, -1), "nan": 0}])
-@pytest.mark.parametrize(("low", "high"), [(-1, 0.5), ([-1, 0, 0.25], 2)])
-def test_clip_equals_numpy_and_fuses_with_normalize(dtype, axes, shape, options, low, high):
-    values = RNG.normal(size=(3, *shape)).astype(dtype)
-    values.flat[:3] = np.nan, np.inf, -np.inf
-    field, clip, mean, std = Field(values.dtype, shape, axes), T.Clip(low, high, **options), [1, 2, 3], [2, -4, 1]
-    expected, channel = clipped(np.moveaxis(values, 1 + axes.index("c"), -1), low, high, **options), 1 + axes.index("c")
-    for steps, twin in [([clip], expected), ([clip, T.Normalize(mean, std)], (expected - mean) / std)]:
-        result, passes = run_fused(steps, values.copy(), field)
-        assert (result.dtype, passes) == (dtype, 1)
-        np.testing.assert_allclose(np.moveaxis(result, channel, -1), twin, atol=4 * np.finfo(dtype).eps)
-
-
-def test_clip_takes_in_the_conversion_before_it():
-    values = RNG.integers(-1000, 1000, (2, 4, 5, 6), "i2")
-    steps = [T.ToFloat(max=2), T.Clip(-57, 164, to=(0, 1))]
-    result, passes = run_fused(steps, values, Field(values.dtype, (4, 5, 6), "dhw"))
-    assert (passes, result.min(), result.max()) == (1, 0, 1)
-    np.testing.assert_allclose(result, clipped(values / 2, -57, 164, (0, 1)), atol=1e-6)
-
-
-def test_clip_skips_masks_and_takes_lists():
-    samples = [RNG.normal(0, 9, (size, 4)) for size in (0, 2, 3)]
-    data = bw.from_arrays({"x": samples, "mask": samples}, kinds={"mask": "mask"})
-    batch = batch_of(data, {("x", "mask"): T.Clip(0, None)})
-    assert_same(batch, {"x": [sample.clip(0) for sample in samples], "mask": samples})
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        ((1, 1), "below high"),
-        ((0, None, (0, 1)), "both bounds"),
-        ((0, 1, (1, 1)), "two different"),
-        (([0, 0], [1, 1, 1]), "low has 2"),
-        (([0, 0], 1), "has 3 channels"),
-        ((0, 1, None, (0, 1)), "nan must be one"),
-    ],
-)
-def test_bad_bounds_are_refused(arguments, cause):
-    with pytest.raises(ValueError, match=cause):
-        T.Clip(*arguments).bind({"x": Field(np.dtype("f4"), (3,))}, "stream")
