@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -50,3 +51,7 @@ class Encoded(ABC):
     @abstractmethod
     def size(self) -> tuple[int, ...]:
         """Return the sizes of the leading axes, as far as the header tells them: an image's height and width."""
+
+    def detached(self) -> Encoded:
+        """Return an equal sample that keeps nothing of its batch alive."""
+        return copy.deepcopy(self)

@@ -97,7 +97,14 @@ class EncodedImage(Encoded):
         self._header: Header | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return EncodedImage, (self.data, self.decoding, {self.row: self._locate(self.row)}.get, self.row)
+        return EncodedImage, (self.data, self.decoding, self._lone_locate(), self.row)
+
+    def _lone_locate(self) -> Callable[[int], str]:
+        """Return a `locate` that knows this row alone, and so refers to no column or batch."""
+        return {self.row: self._locate(self.row)}.__getitem__
+
+    def detached(self) -> EncodedImage:
+        return EncodedImage(self.data.copy(), self.decoding, self._lone_locate(), self.row)
 
     @property
     def decoder(self) -> ImageDecoder:

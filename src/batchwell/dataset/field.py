@@ -178,9 +178,13 @@ def decoded(values: Values, field: Field, context: ReadContext) -> Values:
 
 
 def sizes_of(samples: Collection[Any]) -> Iterator[int]:
-    """Return `size_of` each sample, with no Python for each where all are text or all are arrays."""
+    """Return `size_of` each sample, with no Python for each where all are text, arrays or encoded."""
     kinds = set(map(type, samples))
-    return map(len if kinds == {str} else attrgetter("nbytes") if kinds == {np.ndarray} else size_of, samples)
+    if kinds == {str}:
+        return map(len, samples)
+    if kinds == {np.ndarray}:
+        return map(attrgetter("nbytes"), samples)
+    return map(attrgetter("data.nbytes") if all(issubclass(kind, Encoded) for kind in kinds) else size_of, samples)
 
 
 def size_of(values: object) -> int:

@@ -68,7 +68,7 @@ class SparseRow(Encoded):
     def __init__(self, data: Bytes, decoder: RowDecoder) -> None:
         self.data, self._decoder = data, decoder
 
-    def __deepcopy__(self, memo: object) -> SparseRow:
+    def detached(self) -> SparseRow:
         return SparseRow(self.data.copy(), self._decoder)
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import os
 import threading
@@ -16,7 +15,7 @@ from batchwell._native.buffers import BufferPool, gather, scatter
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import Blocks, merge_pieces
 from batchwell.dataset.column import PLANNING_BYTES, Column, ranges_of
-from batchwell.dataset.field import all_owned, fixed_shape, size_of
+from batchwell.dataset.field import all_owned, fixed_shape, owned, size_of
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import FetchAhead
@@ -33,8 +32,8 @@ _MOST_SLACK = 1.1
 def _detached(samples: Values, stay_together: bool) -> Values:
     """Copy samples, since a view keeps the whole of its batch alive. That is no waste if they fill it and stay."""
     kinds = set(map(type, samples))
-    if any(issubclass(kind, Encoded) for kind in kinds):
-        return list(map(copy.deepcopy, samples))
+    if encoded := {kind for kind in kinds if issubclass(kind, Encoded)}:
+        return [sample.detached() if type(sample) in encoded else owned(sample) for sample in samples]
     if stay_together and kinds == {np.ndarray}:
         bases = {id(base): base for base in map(attrgetter("base"), samples)}.values()
         own_memory = all(type(base) is np.ndarray and base.flags.owndata for base in bases)
