@@ -60,9 +60,9 @@ nav:
       - formats/images.md
       - formats/decoding.md
       - formats/patterns.md
+      - formats/detection.md
       - formats/tables.md
       - formats/json.md
-      - formats/detection.md
       - formats/parquet.md
       - formats/archives.md
       - formats/tfds.md

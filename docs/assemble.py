@@ -16,8 +16,16 @@ CONTAINERS = {"Sequence": "a list", "Iterable": "a list", "Mapping": "a mapping"
 
 def _describe_type(kind):
     if typing.get_origin(kind) is typing.Literal:
-        return ", ".join(f"`{choice}`" for choice in typing.get_args(kind))
+        return ", ".join(f"`{choice!r}`" for choice in typing.get_args(kind))
     return WORDS.get(kind) or CONTAINERS.get(kind.__name__, f"`{kind.__name__}`")
+
+
+def _describe_formats(names):
+    """List the formats, or those that are left out if they are fewer."""
+    others = [name for name in formats() if name not in names]
+    if len(others) < len(names):
+        return f"all but {_describe_formats(others)}" if others else "all"
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _options_table():
@@ -25,11 +33,11 @@ def _options_table():
     takers = {}
     for format_name, entry in formats().items():
         for name, declared in declared_options(load(entry).Options).items():
-            takers.setdefault((name, declared), []).append(f"`{format_name}`")
-    lines = ["| option | formats | value | meaning |", "|---|---|---|---|"]
+            takers.setdefault((name, declared), []).append(format_name)
+    lines = ["| option | value | meaning | formats |", "|---|---|---|---|"]
     for (name, declared), format_names in sorted(takers.items(), key=lambda item: item[0][0]):
         values = "; ".join(dict.fromkeys(map(_describe_type, declared.kinds)))
-        lines.append(f"| `{name}` | {', '.join(format_names)} | {values} | {declared.help} |")
+        lines.append(f"| `{name}` | {values} | {declared.help} | {_describe_formats(format_names)} |")
     return "\n".join(lines)
 
 
