@@ -16,6 +16,17 @@ def opened(folder, text, /, **options):
     return values(data, "image"), values(data, "label"), data.fields["label"].classes
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_commented_header_keeps_its_names(folder, separator):
+    data = open_text(folder, "# file,age\ncat/a.png,7\ndog/b.jpg,3\n".replace(",", separator), "list.txt")
+    assert (list(data.fields), values(data, "age")) == (["image", "file", "age"], [7, 3])
+
+
+@pytest.mark.parametrize("comment", ["# image list", "# file, then its label", "# made today, by a script"])
+def test_a_comment_above_a_list_is_no_header(folder, comment):
+    assert opened(folder, f"{comment}\ncat/a.png 7\ndog/b.jpg 3\n") == ([0, 1], [7, 3], None)
+
+
 def test_the_recorded_list_gives_the_recorded_values_in_rgb():
     data = bw.open(DATA / "csv/cifar/split/train3", root=DATA / "csv/cifar/image")
     assert list(data.fields) == ["image", "path", "label"]

@@ -23,7 +23,8 @@ _NUMBER = {
     for mark, other in _OTHER_MARK.items()
 }
 _IS_NUMBER = {mark: re.compile(pattern, re.ASCII).match for mark, pattern in _NUMBER.items()}
-_WITH_UNIT = r"^(?P<before>[$€£¥]?) ?-?\d[\d.,]* ?(?P<after>[%°$€£¥]?[a-zA-Zµ]{0,4})$"
+# The number ends in a digit, so that a file's name such as 1.jpg has no unit.
+_WITH_UNIT = r"^(?P<before>[$€£¥]?) ?-?\d(?:[\d.,]*\d)? ?(?P<after>[%°$€£¥]?[a-zA-Zµ]{0,4})$"
 # The cells that make a column worth a closer look.
 _TYPED = re.compile(r"[-+\u2212($€£¥]{0,2} ?[.,]?\d|true$|false$|-?inf", re.IGNORECASE)
 

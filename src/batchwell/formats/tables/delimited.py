@@ -174,6 +174,12 @@ def _check_is_table(name: str, head: list[NumberedRow], header_finder: HeaderFin
         )
 
 
+def _is_commented_header(line: str) -> bool:
+    """Tell whether a line is a header as NumPy writes it, such as `# file,age`, and no comment above a list."""
+    first, separator, _ = text_file.split_line(line.removeprefix("# "))
+    return line.startswith("# ") and bool(separator) and is_path_heading(first)
+
+
 def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is_list: bool) -> Part:
     """Return the table or list in a text file. With `is_list`, it has no header unless the options give one."""
     header_option = False if is_list and options.header is None else options.header
@@ -188,6 +194,7 @@ def read_delimited(file: TextFile, finder: ImageFinder, options: TextOptions, is
         options = dataclasses.replace(options, separator="|")
         header_option = options.header or headings or False
     may_be_list = not header_option and options.separator in (None, " ", "\t", ",", ";")
+    may_be_list &= not (header_option is None and _is_commented_header(lines[0]))
     if may_be_list and lists.starts_with_paths(file, finder, options, need_extension=header_option is None):
         return lists.read_list(file, finder, options)
     is_named = file.name.lower().endswith(DELIMITED_SUFFIXES)
