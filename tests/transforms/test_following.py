@@ -106,7 +106,7 @@ def test_among_several_images_a_key_says_whose_the_mask_is():
 
 
 def test_a_mask_is_refused_beside_mixed_images():
-    with pytest.raises(ValueError, match="cannot mix mask"):
+    with pytest.raises(ValueError, match="cannot mix 'parts', whose kind is 'mask'"):
         one_batch({**PAIR, "label": np.arange(16)}, {("photo", "label"): [T.CutMix(num_classes=16)]}, KINDS)
 
 

@@ -259,7 +259,12 @@ class FieldTransform(Transform):
         return EachField(fields, ops, known if len(known) == len(outputs) else None)
 
 
+def advice_for_text(field: Field) -> str:
+    """Return the sentence that ends an error about a field that holds no numbers, if it holds text."""
+    return " For class numbers, open the data with classes={name: [...]}." if is_text(field) else ""
+
+
 def require_numbers(field: Field, kinds: str = "biuf") -> None:
     """Refuse a field whose type is not of one of NumPy's `kinds`."""
     if field.dtype.kind not in kinds:
-        raise ValueError(f"it cannot apply to {summary(field)}.")
+        raise ValueError(f"it cannot apply to {summary(field)}.{advice_for_text(field)}")

@@ -106,7 +106,8 @@ class Mixing(Transform):
     def _check_images(self, name: str, field: Field) -> None:
         if field.kind not in (None, "image"):
             raise ValueError(
-                f"it cannot mix {field.kind}, which {name!r} is. Leave that out of the key and of output=."
+                f"it cannot mix {name!r}, whose kind is {field.kind!r}. Keep it out of the key, and pass an output= "
+                "without it, such as output=('image', 'label')."
             )
         if None in field.shape:
             raise ValueError(f"the images of {name!r} vary in size. Resize or crop them before it.")

@@ -15,7 +15,7 @@ from batchwell.dataset.field import Field, channel_axis, fixed_shape, summary
 from batchwell.errors import DataError, RowError, whole_number
 from batchwell.transforms.arguments import parse_axes
 from batchwell.transforms.axes import frame_of, with_usual_axes
-from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, require_numbers
+from batchwell.transforms.base import ArrayOp, BindSite, FieldOp, FieldTransform, advice_for_text, require_numbers
 from batchwell.transforms.image import EachFrame
 from batchwell.transforms.pixels import PixelOp
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
@@ -184,6 +184,7 @@ class Stack(Transform):
             if fields[name].dtype.kind not in "biufc" or not agree or len(shape) > depth + 1 or None in shape[depth:]:
                 raise ValueError(
                     f"it needs numbers of the shape {first.shape}, but {name!r} is {summary(fields[name])}."
+                    + advice_for_text(fields[name])
                 )
             if len(shape) > depth:
                 width = shape[depth] or 0

@@ -177,6 +177,7 @@ class OneHot(FieldTransform):
 
     def bind_field(self, site: BindSite) -> FieldOp:
         field = site.field
+        require_numbers(field)
         if field.dtype.kind not in "biu":
             raise ValueError(
                 f"it needs integer labels, but the field is {summary(field)}. Put Cast('int64') before it."

@@ -274,6 +274,24 @@ def test_metadata_gives_what_datasets_gives(tmp_path, name, places, zipped):
     gc.collect()
 
 
+def test_numbered_file_names_are_no_numbers_with_a_unit(tmp_path):
+    images(tmp_path, "1.png", "2.png")
+    saved(tmp_path / "metadata.csv", "file_name,label,notes\n1.png,dog,1.txt\n2.png,cat,2.txt\n")
+    batch = bw.open(tmp_path)[:]
+    assert (batch["path"], batch["notes"]) == (["1.png", "2.png"], ["1.txt", "2.txt"])
+
+
+@pytest.mark.parametrize(
+    "stage", [{"species": [T.OneHot(2)]}, {"species": [T.Cast("int64")]}, T.Stack(["length", "species"], "x")]
+)
+def test_a_transform_of_text_says_how_to_get_class_numbers(tmp_path, stage):
+    saved(tmp_path / "iris.csv", "length,species\n5.1,setosa\n7.0,versicolor\n")
+    with pytest.raises(ValueError, match="open the data with classes="):
+        bw.Loader(bw.open(tmp_path / "iris.csv"), 2, transforms=stage)
+    numbered = bw.open(tmp_path / "iris.csv", classes={"species": ["setosa", "versicolor"]})
+    assert len(list(bw.Loader(numbered, 2, transforms=stage))) == 1
+
+
 def test_splits_share_their_classes_and_one_may_lack_metadata(tmp_path):
     images(tmp_path, "train/a.png", "train/b.png", "val/a.png", "test/a.png")
     saved(tmp_path / "train/metadata.csv", "file_name,label\na.png,dog\nb.png,cat\n")
