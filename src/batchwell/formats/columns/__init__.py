@@ -1,1 +1,4 @@
-"""Columns that several formats store alike: arrays, spans of bytes, image files and labels."""
+"""Columns that several formats store alike: arrays, spans of bytes, media files and labels.
+
+It imports `layout` and `api`, and no format.
+"""

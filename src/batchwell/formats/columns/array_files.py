@@ -10,7 +10,7 @@ import io
 import math
 import zlib
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from batchwell.dataset.field import Field, fits, fixed_shape, shared_shape, summ
 from batchwell.errors import DataError
 from batchwell.formats.columns import nifti
 from batchwell.formats.columns.file_bytes import FileBytes
+from batchwell.formats.columns.images import bytes_at
 from batchwell.formats.columns.npy_header import NPY_MAGIC, read_npy_header
 from batchwell.io.context import ReadContext
 from batchwell.io.progress import progress
@@ -31,12 +32,12 @@ _NPY_START_BYTES, _STARTS_AT_ONCE = 128, 1024
 _FORMAT_ERRORS = (ValueError, TypeError, OverflowError, EOFError, OSError, zlib.error)
 
 
-class _Stored(NamedTuple):
+class _Header(NamedTuple):
     """What a file's header says of its array."""
 
     shape: tuple[int, ...]
     dtype: DType
-    order: str
+    order: Literal["C", "F"]
     offset: int
     # NIfTI may store a slope and an intercept, by which the stored numbers become the values.
     scale: tuple[float, float] | None = None
@@ -46,25 +47,34 @@ class _Stored(NamedTuple):
     def result_type(self) -> DType:
         return np.result_type(self.dtype, np.float64) if self.scale else self.dtype.newbyteorder("=")
 
+    @property
+    def data_size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
-def _npy_header(stream: IO[bytes]) -> _Stored:
+
+_HeaderReader: TypeAlias = Callable[[IO[bytes]], _Header]
+# The first row with each shape and type.
+_Forms: TypeAlias = dict[tuple[tuple[int, ...], DType], int]
+
+
+def _npy_header(stream: IO[bytes]) -> _Header:
     header = read_npy_header(stream.read)
-    return _Stored(header.shape, header.dtype, "F" if header.fortran_order else "C", header.size)
+    return _Header(header.shape, header.dtype, "F" if header.fortran_order else "C", header.size)
 
 
-def _nifti_header(stream: IO[bytes]) -> _Stored:
+def _nifti_header(stream: IO[bytes]) -> _Header:
     header = nifti.read_header(stream)
     slope, intercept = header.get_slope_inter()
     scale = None if slope is None or (slope, intercept) == (1, 0) else (slope, intercept)
     offset = max(header.get_data_offset(), header.single_vox_offset)
-    return _Stored(header.get_data_shape(), header.get_data_dtype(), "F", offset, scale, header)
+    return _Header(header.get_data_shape(), header.get_data_dtype(), "F", offset, scale, header)
 
 
 def _unpacked(file: IO[bytes]) -> IO[bytes]:
     """Return a file's content, decompressed if need be."""
-    is_packed = file.read(2) == _GZIP_MAGIC
+    is_gzipped = file.read(2) == _GZIP_MAGIC
     file.seek(0)
-    return cast("IO[bytes]", gzip.GzipFile(fileobj=file)) if is_packed else file
+    return cast("IO[bytes]", gzip.GzipFile(fileobj=file)) if is_gzipped else file
 
 
 def _unreadable(where: str, error: Exception) -> DataError:
@@ -73,17 +83,17 @@ def _unreadable(where: str, error: Exception) -> DataError:
     return DataError(f"{where}: cannot read the array: {error!s:.200}. Replace the file, or move it away.")
 
 
-def _checked(stored: _Stored) -> _Stored:
+def _checked(stored: _Header) -> _Header:
     if stored.dtype.kind not in "biufc":
         raise ValueError(f"it holds {stored.dtype}, and only numbers can be read")
-    if min(stored.shape, default=0) < 0 or math.prod(stored.shape) * stored.dtype.itemsize > MOST_SAMPLE_BYTES:
+    if min(stored.shape, default=0) < 0 or stored.data_size > MOST_SAMPLE_BYTES:
         raise ValueError(f"its shape is {stored.shape}, and the limit is {MOST_SAMPLE_BYTES:,} bytes")
     return stored
 
 
 @functools.lru_cache(maxsize=1024)
-def _plain_npy_header(start: bytes) -> _Stored | None:
-    """Return the header at the start of an uncompressed .npy file, or None unless it is whole and sound."""
+def _plain_npy_header(start: bytes) -> _Header | None:
+    """Return the header at the start of an uncompressed .npy file, or None unless it is whole and valid."""
     with contextlib.suppress(*_FORMAT_ERRORS):
         return _checked(_npy_header(io.BytesIO(start)))
     return None
@@ -92,9 +102,7 @@ def _plain_npy_header(start: bytes) -> _Stored | None:
 class ArrayFiles(Wrapper):
     """The array in each row's file."""
 
-    def __init__(
-        self, base: Column, field: Field, read_header: Callable[[IO[bytes]], _Stored], shapes: Rows | None
-    ) -> None:
+    def __init__(self, base: Column, field: Field, read_header: _HeaderReader, shapes: Rows | None) -> None:
         """Read the files of `base`. `shapes` has each one's, if they vary and every header could be read."""
         super().__init__(base, field)
         self._read_header, self.shapes = read_header, shapes
@@ -114,31 +122,29 @@ class ArrayFiles(Wrapper):
     def sizes_on_axis(self, axis: int) -> Rows | None:
         return Column.sizes_on_axis(self, axis) if self.shapes is None else self.shapes[:, axis]
 
-    def _oriented(self, values: Array, stored: _Stored, row: int) -> Array:
+    def _oriented(self, values: Array, stored: _Header, row: int) -> Array:
         return values
 
-    def _header_and_content(self, data: Array) -> tuple[_Stored, Array | bytes]:
+    def _header_and_content(self, data: Array) -> tuple[_Header, Array | bytes]:
         if not self.is_nifti and (stored := _plain_npy_header(data[:_NPY_START_BYTES].tobytes())):
             return stored, data[stored.offset :]
         stream = _unpacked(io.BytesIO(data.data))
         stored = _checked(self._read_header(stream))
         stream.seek(stored.offset)
         # Asking for a byte more reaches the checksum of a compressed file.
-        return stored, stream.read(math.prod(stored.shape) * stored.dtype.itemsize + 1)
+        return stored, stream.read(stored.data_size + 1)
 
     def _decode(self, data: Array, row: int) -> Array:
         try:
             stored, content = self._header_and_content(data)
-            size = math.prod(stored.shape) * stored.dtype.itemsize
-            if len(content) < size:
-                raise ValueError(f"it is truncated, with {len(content):,} of {size:,} bytes of values")
-            values = np.ndarray(stored.shape, stored.dtype, content, order="F" if stored.order == "F" else "C")
+            if len(content) < stored.data_size:
+                raise ValueError(f"it is truncated, with {len(content):,} of {stored.data_size:,} bytes of values")
+            values = np.ndarray(stored.shape, stored.dtype, content, order=stored.order)
             values = self._oriented(values, stored, row)
         except _FORMAT_ERRORS as error:
             raise _unreadable(self.locate(row), error) from None
-        has_type = (stored.dtype == self.field.dtype and not stored.scale) or np.can_cast(
-            stored.result_type, self.field.dtype
-        )
+        is_exact = stored.dtype == self.field.dtype and not stored.scale
+        has_type = is_exact or np.can_cast(stored.result_type, self.field.dtype)
         if not (has_type and fits(values.shape, self.field)):
             raise DataError(
                 f"{self.locate(row)}: the array is {stored.dtype} {stored.shape}, unlike the {summary(self.field)} "
@@ -177,7 +183,7 @@ class _OnGrid(ArrayFiles):
     def sizes_on_axis(self, axis: int) -> Rows | None:
         return self._images.sizes_on_axis(axis) if axis < self._spatial_rank else super().sizes_on_axis(axis)
 
-    def _oriented(self, values: Array, stored: _Stored, row: int) -> Array:
+    def _oriented(self, values: Array, stored: _Header, row: int) -> Array:
         image = _header_at(self._images.base, _nifti_header, row)
         turned = nifti.reoriented(values, stored.nifti_header, image.nifti_header)
         if turned is None:
@@ -193,20 +199,15 @@ class _OnGrid(ArrayFiles):
         return f"{super().cache_key()} on {self._images.cache_key()}"
 
 
-def _header_at(files: Column, read_header: Callable[[IO[bytes]], _Stored], row: int) -> _Stored:
-    opened: contextlib.AbstractContextManager[IO[bytes]]
-    if isinstance(files, FileBytes):
-        opened = files.open(row)
-    else:
-        opened = io.BytesIO(files.read(np.array([row]), ReadContext())[0].data)
-    with opened as file:
+def _header_at(files: Column, read_header: _HeaderReader, row: int) -> _Header:
+    with files.open(row) if isinstance(files, FileBytes) else io.BytesIO(bytes_at(files, row).data) as file:
         try:
             return _checked(read_header(_unpacked(file)))
         except _FORMAT_ERRORS as error:
             raise _unreadable(files.locate(row), error) from None
 
 
-def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:
+def _header_reader(files: FileBytes) -> _HeaderReader | None:
     for row in range(min(len(files), _PROBED_ROWS)):
         with contextlib.suppress(*_FORMAT_ERRORS), files.open(row) as file:
             start = _unpacked(file).read(len(NPY_MAGIC))
@@ -215,37 +216,36 @@ def _header_reader(files: FileBytes) -> Callable[[IO[bytes]], _Stored] | None:
     return None
 
 
-def _shared_field(files: Column, kinds: dict[tuple[tuple[int, ...], DType], int]) -> Field:
-    """Return the field that covers all the shapes and types, each of which is given with a row that has it."""
-    (first_shape, first_type), first_row = next(iter(kinds.items()))
-    dtype = np.result_type(*(dtype for _, dtype in kinds))
-    for (shape, own), row in kinds.items():
+def _shared_field(files: Column, forms: _Forms) -> Field:
+    """Return the field that covers all the shapes and types."""
+    first_shape, first_type = first = next(iter(forms))
+    common_type = np.result_type(*(dtype for _, dtype in forms))
+    for (shape, dtype), row in forms.items():
         # No float holds every integer of 64 bits.
-        if len(shape) != len(first_shape) or (own.kind in "iu" and own.itemsize == 8 and dtype.kind in "fc"):
-            other = (first_row, first_type, first_shape)
-            if row == first_row:
-                other = next((at, one, sizes) for (sizes, one), at in kinds.items() if one != own)
+        is_rounded = dtype.kind in "iu" and dtype.itemsize == 8 and common_type.kind in "fc"
+        if is_rounded or len(shape) != len(first_shape):
+            other = next(form for form in forms if form[1] != first_type) if row == forms[first] else first
             raise DataError(
-                f"{files.locate(row)}: the array is {own} {shape}, but that of {files.locate(other[0])} is {other[1]} "
-                f"{other[2]}, so they cannot share a field. Save them alike, or narrow the pattern."
+                f"{files.locate(row)}: the array is {dtype} {shape}, but that of {files.locate(forms[other])} is "
+                f"{other[1]} {other[0]}, so they cannot share a field. Save them alike, or narrow the pattern."
             )
-    return Field(dtype, shared_shape(shape for shape, _ in kinds))
+    return Field(common_type, shared_shape(shape for shape, _ in forms))
 
 
 def array_members(files: Column, sizes: Rows, is_npy: bool) -> Column:
     """Return the arrays in a column of bytes. A few headers give the type; the shape is fixed if all `sizes` agree."""
     read_header = _npy_header if is_npy else _nifti_header
-    kinds: dict[tuple[tuple[int, ...], DType], int] = {}
+    forms: _Forms = {}
     errors = []
     for row in range(0, len(files), len(files) // _PROBED_MEMBERS + 1):
         try:
             stored = _header_at(files, read_header, row)
-            kinds.setdefault((stored.shape, stored.result_type), row)
+            forms.setdefault((stored.shape, stored.result_type), row)
         except DataError as error:
             errors.append(error)
-    if not kinds:
+    if not forms:
         raise errors[0]
-    field = _shared_field(files, kinds)
+    field = _shared_field(files, forms)
     shape = field.shape if (sizes == sizes[0]).all() else (None,) * len(field.shape)
     return ArrayFiles(files, Field(field.dtype, shape), read_header, None)
 
@@ -255,7 +255,7 @@ def array_files(files: FileBytes, kind: str | None = None) -> Column | None:
     read_header = _header_reader(files)
     if read_header is None:
         return None
-    kinds: dict[tuple[tuple[int, ...], DType], int] = {}
+    forms: _Forms = {}
     first_error, first_rows = None, np.zeros(len(files), np.int64)
     with progress("Reading headers", len(files)) as advance:
         for first in range(0, len(files), _STARTS_AT_ONCE):
@@ -265,15 +265,14 @@ def array_files(files: FileBytes, kind: str | None = None) -> Column | None:
                 # A bad file does not stop the data from opening. Reading its row raises again.
                 try:
                     stored = _plain_npy_header(start) or _header_at(files, read_header, row)
-                    first_rows[row] = kinds.setdefault((stored.shape, stored.result_type), row)
+                    first_rows[row] = forms.setdefault((stored.shape, stored.result_type), row)
                 except DataError as error:
                     first_error = first_error or error
                 advance(1)
-    if first_error and not kinds:
+    if first_error and not forms:
         raise first_error
-    field, shapes = _shared_field(files, kinds), None
+    field, shapes = _shared_field(files, forms), None
     if None in field.shape and not first_error:
-        shapes = np.array([shape for shape, _ in kinds], np.int64)[np.searchsorted(list(kinds.values()), first_rows)]
-    return ArrayFiles(
-        files, dataclasses.replace(field, kind=kind if len(field.shape) > 1 else None), read_header, shapes
-    )
+        shapes = np.array([shape for shape, _ in forms], np.int64)[np.searchsorted(list(forms.values()), first_rows)]
+    field = dataclasses.replace(field, kind=kind if len(field.shape) > 1 else None)
+    return ArrayFiles(files, field, read_header, shapes)

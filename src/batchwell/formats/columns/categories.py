@@ -13,33 +13,33 @@ from batchwell.formats.columns.class_names import with_classes
 from batchwell.formats.columns.labels import class_indices, parse_classes
 
 
-def with_categories_in_order(source: Source, given: object) -> Source:
-    """Return the source with its categories numbered as `given`, the value of `classes=`, lists them."""
-    if given is None:
+def with_categories_in_order(source: Source, option: object) -> Source:
+    """Return the source with its categories numbered as `option`, the value of `classes=`, lists them."""
+    if option is None:
         return source
     columns = [item for table in source.tables() for item in table.columns.items()]
-    named = list(dict.fromkeys(name for name, column in columns if code_names(column) or column.field.classes == ()))
+    coded = list(dict.fromkeys(name for name, column in columns if code_names(column) or column.field.classes == ()))
     # AnnData stores a column as text in one file and as a categorical in another, by how often its values repeat.
     texts = list(dict.fromkeys(name for name, column in columns if is_text(column.field) and not column.field.shape))
     # So it does with whole numbers, which become labels only when they are named.
     numbers = [name for name, column in columns if column.field.dtype.kind in "iu" and not column.field.shape]
-    if not named and not texts and not (numbers and isinstance(given, Mapping)):
+    if not coded and not texts and not (numbers and isinstance(option, Mapping)):
         raise ValueError(f"{source.name}: no field has named categories for classes= to number. Leave it out.")
-    if not isinstance(given, Mapping):
-        if len(named or texts) > 1:
-            raise ValueError(
-                f"{source.name}: {listing(named or texts)} have classes, so map each field to its own in classes=."
-            )
-        given = {(named or texts)[0]: given}
-    for name in given.keys() - {*named, *texts, *numbers}:
-        raise ValueError(f"{source.name}: {unknown('field with categories in classes=:', name, [*named, *texts])}")
-    wanted = {name: parse_classes(classes) for name, classes in given.items()}
+    if not isinstance(option, Mapping):
+        if len(candidates := coded or texts) > 1:
+            cause = f"{listing(candidates)} have classes, so map each field to its own in classes=."
+            raise ValueError(f"{source.name}: {cause}")
+        option = {candidates[0]: option}
+    if strays := option.keys() - {*coded, *texts, *numbers}:
+        cause = unknown("field with categories in classes=:", strays.pop(), [*coded, *texts])
+        raise ValueError(f"{source.name}: {cause}")
+    wanted = {name: parse_classes(classes) for name, classes in option.items()}
 
     def renumbered(name: str, column: Column) -> Column:
         def error(text: str, rest: str) -> DataError:
             return DataError(f"{source.name}: the class {text!r} of the field {name!r} {rest}")
 
-        if name not in named:
+        if name not in coded:
             return with_classes(column, wanted[name])
         names = code_names(column)
         labels, _ = class_indices(list(names.values()), wanted[name], error)

@@ -51,8 +51,10 @@ def netcdf_fill(dtype: DType) -> Any:
 
 
 def _text(attribute: Any) -> str:
-    first = attribute.item() if isinstance(attribute, np.ndarray) and attribute.size == 1 else attribute
-    return first.decode(errors="replace") if isinstance(first, bytes) else first if isinstance(first, str) else ""
+    value = attribute.item() if isinstance(attribute, np.ndarray) and attribute.size == 1 else attribute
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, str) else ""
 
 
 def _numbers(attribute: Any) -> Array:
@@ -67,7 +69,9 @@ def _factor(attribute: Any) -> Any:
     if attribute is None:
         return None
     numbers = _numbers(attribute)
-    return np.nan if len(numbers) != 1 else numbers[0] if numbers.dtype.kind == "f" else np.float64(numbers[0])
+    if len(numbers) != 1:
+        return np.nan
+    return numbers[0] if numbers.dtype.kind == "f" else np.float64(numbers[0])
 
 
 @functools.lru_cache(1024, typed=True)
@@ -120,7 +124,7 @@ class _Clock:
 class CfEncoding:
     """How an array's attributes say that its values are stored, by the CF conventions.
 
-    To make one imports nothing. Its first use may import xarray, and raises ValueError if the attributes are unsound.
+    Its first use may import xarray, and raises ValueError if the attributes are invalid.
     """
 
     stored: DType  # as signed or unsigned as it is meant
@@ -162,8 +166,8 @@ class CfEncoding:
     @functools.cached_property
     def _number_type(self) -> DType:
         """The type of the values once they are masked and scaled."""
-        given = {"scale_factor": self.scale, "add_offset": self.offset}
-        factors = {name: factor for name, factor in given.items() if factor is not None}
+        attributes = {"scale_factor": self.scale, "add_offset": self.offset}
+        factors = {name: factor for name, factor in attributes.items() if factor is not None}
         for name, factor in factors.items():
             if np.isnan(factor):
                 raise ValueError(f"its {name} is not one number")
@@ -241,12 +245,8 @@ class _CfDecoded(Conversion):
 
 def cf_decoded(column: Column, where: str, path: str, encoding: CfEncoding, unpack: bool | None) -> Column:
     """Return `column`, which is the array at `path`, with its values decoded unless `unpack` is False."""
-    if (
-        not (unpack is None or unpack)
-        or encoding == CfEncoding(column.field.dtype)
-        or code_names(column)
-        or column.encoded
-    ):
+    wants_stored = unpack is not None and not unpack
+    if wants_stored or encoding == CfEncoding(column.field.dtype) or code_names(column) or column.encoded:
         return column
     try:
         return _CfDecoded(column, encoding)

@@ -15,7 +15,7 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.field import Field, is_text
 from batchwell.dataset.views import Conversion, with_field
 from batchwell.errors import DataError, listing
-from batchwell.formats.columns.labels import BLANK, Classes, class_indices, column_named, is_integer, parse_classes
+from batchwell.formats.columns.labels import BLANK, Classes, class_indices, classes_by_column, is_integer, parse_classes
 from batchwell.formats.layout.words import LABEL
 from batchwell.io.context import ReadContext
 
@@ -70,20 +70,21 @@ def with_classes(column: Column, classes: Classes) -> Column:
     return with_field(column, dataclasses.replace(column.field, classes=classes))
 
 
-def with_given_classes(columns: dict[str, Column], given: object, where: str) -> dict[str, Column]:
+def with_given_classes(columns: dict[str, Column], option: object, where: str) -> dict[str, Column]:
     """Apply the option `classes`. A plain list is for the one column that is, or is named like, a label."""
-    if given is None:
+    if option is None:
         return columns
     fields = {name: column.field for name, column in columns.items() if not column.encoded}
-    labels = [name for name, one in fields.items() if one.dtype.kind in "iu" or (is_text(one) and not one.shape)]
-    if not isinstance(given, Mapping):
-        single = [name for name in labels if not fields[name].shape]
-        usual = [name for name in single if LABEL.fullmatch(name.rpartition("/")[2])]
-        if len(usual or single) > 1:
+    texts = [name for name, field in fields.items() if is_text(field) and not field.shape]
+    labels = [name for name, field in fields.items() if field.dtype.kind in "iu" or name in texts]
+    if not isinstance(option, Mapping):
+        scalars = [name for name in labels if not fields[name].shape]
+        candidates = [name for name in scalars if LABEL.fullmatch(name.rpartition("/")[2])] or scalars
+        if len(candidates) > 1:
             raise ValueError(
-                f"{where}: classes= could be meant for any of {listing(usual or single)}. Say which, as in "
-                f"classes={{{(usual or single)[0]!r}: [...]}}."
+                f"{where}: classes= could be meant for any of {listing(candidates)}. Say which, as in "
+                f"classes={{{candidates[0]!r}: [...]}}."
             )
-        given = dict.fromkeys(usual or single, given)
-    chosen = {column_named(name, "classes", labels, where): parse_classes(one) for name, one in given.items()}
+        option = dict.fromkeys(candidates, option)
+    chosen = classes_by_column(option, labels, where)
     return {name: with_classes(column, chosen[name]) if name in chosen else column for name, column in columns.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
@@ -43,7 +44,7 @@ def _without_waiting(path: str, flags: int) -> int:
 
 
 class FileBytes(Column):
-    """This column's row `i` is the bytes of the file `names.at(i)` under `root`. Only an archive is kept open."""
+    """The bytes of the file `names.at(row)` under `root`, for each row. Only an archive is kept open."""
 
     field = BYTES
 
@@ -54,9 +55,8 @@ class FileBytes(Column):
         self._remote = remote or (paths.remote_store() if is_url(root) else None)
         self._store = self._located(self._path_of(0) if len(names) else root)[0]
         self.files_at_once = self._store.files_at_once
-        # Names may lead through several archives, each of which would otherwise be listed for every row.
+        # Keeps alive the other archives that names lead through, which would otherwise be listed again for every row.
         self._other_stores: set[object] = set()
-        self._mean_and_largest: tuple[int, int] | None = None
 
     def __len__(self) -> int:
         return len(self._names)
@@ -146,11 +146,13 @@ class FileBytes(Column):
             file.seek(0)
             return data[: cast(io.BufferedIOBase, file).readinto(data.data)]
 
+    @functools.cached_property
+    def _mean_and_largest(self) -> tuple[int, int]:
+        sizes = self._sampled_sizes()
+        return sum(sizes) // len(sizes), max(sizes)
+
     def _buffer_bytes(self, count: int) -> int:
         """Return the size of the buffer for `count` files, of which only what they fill is touched."""
-        if self._mean_and_largest is None:
-            sizes = self._some_sizes()
-            self._mean_and_largest = sum(sizes) // len(sizes), max(sizes)
         mean, largest = self._mean_and_largest
         wanted = max(2 * count * mean + largest, min(count * _SPARE_ROW_BYTES, _SPARE_BATCH_BYTES))
         # A file over the limit must not fit, so that `read_one` refuses it.
@@ -174,9 +176,12 @@ class FileBytes(Column):
     def read_rows(self, rows: Rows, context: ReadContext) -> list[Bytes]:
         files = []
         for row, data in zip(rows.tolist(), self.read_some(rows, context), strict=True):
-            # It is copied, because the caller may keep one file and would hold the whole buffer.
-            files.append(self.read_one(row) if data is None else np.frombuffer(bytearray(data.data), np.uint8))
-            context.bytes_read += len(files[-1]) if data is None else 0
+            if data is None:
+                files.append(self.read_one(row))
+                context.bytes_read += len(files[-1])
+            else:
+                # It is copied, because the caller may keep one file and would hold the whole buffer.
+                files.append(np.frombuffer(bytearray(data.data), np.uint8))
         return files
 
     def _status(self, row: int) -> tuple[int, *tuple[int | str, ...]]:
@@ -193,7 +198,7 @@ class FileBytes(Column):
             return (0,)
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def _some_sizes(self) -> list[int]:
+    def _sampled_sizes(self) -> list[int]:
         return [status[0] for status in self._statuses(range(0, len(self), len(self) // _SAMPLED_SIZES + 1))]
 
     def _statuses(self, rows: range) -> Iterator[tuple[int, *tuple[int | str, ...]]]:
@@ -202,7 +207,7 @@ class FileBytes(Column):
         return map(self._status, rows)
 
     def row_bytes(self) -> int:
-        sizes = self._some_sizes()
+        sizes = self._sampled_sizes()
         return max(1, sum(sizes) // max(1, len(sizes)))
 
     def storage(self) -> Storage:
@@ -216,7 +221,7 @@ class FileBytes(Column):
 
     def fingerprint(self) -> str:
         # Numbered files have the same names in many datasets.
-        return f"{self._names.fingerprint()} {self._some_sizes()}"
+        return f"{self._names.fingerprint()} {self._sampled_sizes()}"
 
     def cache_key(self) -> str:
         digest = hashlib.sha256()

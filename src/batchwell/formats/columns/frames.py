@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Rows, Values
+from batchwell._native.arrays import Array, Rows, Values, ceil_div
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.column import Column, Region, Wrapper
 from batchwell.dataset.episodes import EpisodeColumn
@@ -23,7 +23,7 @@ _PROBED_EPISODES = 1024
 
 
 class _FrameBytes(Wrapper):
-    """This has a row for each file of each sequence in `base`. Those of sequence `i` start at row `edges[i]`."""
+    """A row for each file of each sequence in `base`. Those of sequence `i` start at row `edges[i]`."""
 
     def __init__(self, base: Column, edges: Rows) -> None:
         super().__init__(base, Field(base.field.dtype, (None,)))
@@ -61,7 +61,7 @@ class _FrameBytes(Wrapper):
 
 
 class _Frames(EpisodeColumn):
-    """This has the decoded frames of each row of `stored`, and is known and located as that is."""
+    """The decoded frames of each row of `stored`, with that column's fingerprint and locations."""
 
     def __init__(self, images: Column, edges: Rows, stored: Column) -> None:
         super().__init__(images, edges)
@@ -80,7 +80,7 @@ class _Frames(EpisodeColumn):
 def _shared_size(images: Column, firsts: Rows) -> tuple[int, ...] | None:
     """Return the height and width that the images at `firsts` share, if they do."""
     sizes = set()
-    for row in firsts[:: -(-len(firsts) // _PROBED_EPISODES)]:
+    for row in firsts[:: ceil_div(len(firsts), _PROBED_EPISODES)]:
         # A bad frame raises when it is read.
         with contextlib.suppress(DataError):
             image = images.read(np.array([row]), ReadContext())[0]

@@ -77,7 +77,8 @@ def _files_of(values: Values) -> list[Bytes]:
     return [sample if sample.dtype is UINT8 and sample.ndim == 1 else as_bytes(sample) for sample in values]
 
 
-def _file_at(base: Column, row: int) -> Bytes:
+def bytes_at(base: Column, row: int) -> Bytes:
+    """Read one row of a column of bytes."""
     return _files_of(base.read(np.array([row], np.int64), ReadContext()))[0]
 
 
@@ -94,10 +95,11 @@ def _shape_of(channels: int) -> tuple[int | None, ...]:
 
 
 class _ImageColumn(Conversion):
-    """The rows of a column of bytes as encoded images, or as arrays if they are more than images."""
+    """The rows of a column of bytes as encoded images. Stacks of pages and complex values are decoded at once."""
 
     def __init__(self, base: Column, decoding: Decoding, kind: str) -> None:
-        pages = (None if decoding.pages == ANY_PAGES else decoding.pages,) if decoding.has_page_axis else ()
+        page_count = None if decoding.pages == ANY_PAGES else decoding.pages
+        pages = (page_count,) if decoding.has_page_axis else ()
         axes = "t" * len(pages) + "hwc"[: len(decoding.shape)]
         super().__init__(base, Field(decoding.dtype, pages + decoding.shape, axes, kind), decoding)
         # Whatever takes an encoded image counts on one page of real numbers.
@@ -132,7 +134,7 @@ def _first_pictures(base: Column, decoding: Decoding) -> Iterator[Picture]:
     known_forms = set()
     for row in range(count):
         try:
-            data = _file_at(base, row)
+            data = bytes_at(base, row)
             form = data[_PNG_FORM].tobytes() if image_format(data) == "PNG" else row
             if form in known_forms:
                 continue
@@ -157,18 +159,16 @@ def _as_first_images(base: Column, decoding: Decoding, mode: str | None) -> Deco
     pictures = list(itertools.islice(_first_pictures(base, decoding), count))
     if not pictures:
         return dataclasses.replace(decoding, shape=(None, None))
-    first = pictures[0]
+    first, dtype = pictures[0], np.dtype(pictures[0].pixels.dtype.name)
     channels, traits = (first.channels, None) if decoding.mask is None else masks.shared_form(pictures, mode == "L")
-    return dataclasses.replace(
-        decoding, shape=_shape_of(channels), dtype=np.dtype(first.pixels.dtype.name), mask=traits
-    )
+    return dataclasses.replace(decoding, shape=_shape_of(channels), dtype=dtype, mask=traits)
 
 
 def _header_at(base: Column, decoding: Decoding, probed: Sequence[Bytes], row: int) -> Header | None:
     """Return a row's header, or None for a bad file, which raises when it is read."""
     with contextlib.suppress(DataError, BadImageError):
         if not isinstance(base, FileBytes):
-            return read_header(probed[row] if row < len(probed) else _file_at(base, row), decoding)
+            return read_header(probed[row] if row < len(probed) else bytes_at(base, row), decoding)
         if base.ends_with(row, _ORDINARY_ENDINGS):
             return Header(height=0, width=0)
         with base.open(row) as file:
@@ -192,8 +192,8 @@ def _sampled_contents(base: Column, decoding: Decoding, probed: Sequence[Bytes])
     rows = np.linspace(0, span - 1, _SAMPLED_ROWS).round().astype(int).tolist() if span else []
     read = functools.partial(_header_at, base, dataclasses.replace(decoding, exif=False), probed)
     sampled: list[Contents | None] = []
-    for some in (set(rows[::3]), set(rows) - set(rows[::3])):
-        headers = concurrently(read, sorted(some), base.files_at_once if isinstance(base, FileBytes) else 1)
+    for batch in (set(rows[::3]), set(rows) - set(rows[::3])):
+        headers = concurrently(read, sorted(batch), base.files_at_once if isinstance(base, FileBytes) else 1)
         sampled += [header.contents for header in headers if header]
         if sampled and not any(sampled):
             break
@@ -204,13 +204,14 @@ def _settled(base: Column, decoding: Decoding, probed: Sequence[Bytes]) -> Decod
     """Return a decoding that keeps the depth, bands and pages of most of the sampled files."""
     sampled = _sampled_contents(base, decoding, probed)
     # An animation is an error of its row in any field. Stacks of any length count as one form.
-    stills = [held for held in sampled if not (held and held.is_animated)]
-    forms = collections.Counter(held and held._replace(pages=min(held.pages, 2)) for held in stills)
+    stills = [contents for contents in sampled if not (contents and contents.is_animated)]
+    forms = collections.Counter(contents and contents._replace(pages=min(contents.pages, 2)) for contents in stills)
     usual = max(forms, key=forms.__getitem__, default=None)
     if usual is None:
         return decoding
-    lengths = {held.pages if held else 1 for held in stills}
-    pages = 1 if usual.pages == 1 else lengths.pop() if len(lengths) == 1 else ANY_PAGES
+    lengths = {contents.pages if contents else 1 for contents in stills}
+    stack_pages = lengths.pop() if len(lengths) == 1 else ANY_PAGES
+    pages = 1 if usual.pages == 1 else stack_pages
     shape, dtype = _shape_of(usual.channels), np.dtype(usual.dtype)
     return dataclasses.replace(decoding, shape=shape, dtype=dtype, convert=False, pages=pages)
 
@@ -265,8 +266,10 @@ def with_size(images: Column, size: tuple[int, ...]) -> Column:
     return _ImageColumn(images.base, decoding, images.field.kind or "image")
 
 
-def holds_bytes(column: Column) -> bool:
-    """Tell whether each row of a column could be a file."""
+def may_be_decoded(column: Column, request: Request[MediaOptions]) -> bool:
+    """Tell whether each row of a column could be a file, and the request wants files decoded."""
+    if not (request.options.decodes and len(column)):
+        return False
     dtype, shape = column.field.dtype, column.field.shape
     if dtype.kind == "V":
         return dtype.names is None and len(shape) <= 1 and column.row_bytes() <= _LONGEST_PADDED_ROW
@@ -275,9 +278,7 @@ def holds_bytes(column: Column) -> bool:
 
 def images_if_encoded(column: Column, request: Request[MediaOptions], name: str) -> Column:
     """Return the images in `column` if its rows are image files, and otherwise `column` itself."""
-    if not (request.options.decodes and len(column) and holds_bytes(column)):
-        return column
-    return images_if_signed(column, request, name, first_files(column))
+    return images_if_signed(column, request, name, first_files(column)) if may_be_decoded(column, request) else column
 
 
 def images_if_signed(column: Column, request: Request[MediaOptions], name: str, files: Sequence[Bytes]) -> Column:

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -24,7 +24,7 @@ BLANK = -1
 MISSING_MARKS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "<na>", "null", "none"})
 
 Classes: TypeAlias = tuple[str, ...]
-# This makes the error about a label, from its text and the rest of a sentence of which it is the subject.
+# Makes the error about a label, from its text and the rest of a sentence of which it is the subject.
 LabelError: TypeAlias = Callable[[str, str], Exception]
 
 
@@ -38,15 +38,15 @@ def spelling_key(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold().removesuffix(".") or name
 
 
-def parse_classes(given: object) -> Classes:
+def parse_classes(option: object) -> Classes:
     """Check a list of names, or a count, which stands for the names "0", "1" and so on."""
-    if isinstance(given, int | np.integer) and not isinstance(given, bool):
-        if not 0 < given <= MOST_CLASSES:
-            raise ValueError(f"The number of classes must be from 1 to {MOST_CLASSES:,}, not {given}.")
-        return tuple(map(str, range(operator.index(given))))
-    if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
-        raise TypeError(f"classes must be a list of names, a count, or a mapping of column to either, not {given!r}.")
-    classes = tuple(map(str, given))
+    if isinstance(option, int | np.integer) and not isinstance(option, bool):
+        if not 0 < option <= MOST_CLASSES:
+            raise ValueError(f"The number of classes must be from 1 to {MOST_CLASSES:,}, not {option}.")
+        return tuple(map(str, range(operator.index(option))))
+    if isinstance(option, str | bytes | Mapping | Set) or not isinstance(option, Iterable):
+        raise TypeError(f"classes must be a list of names, a count, or a mapping of column to either, not {option!r}.")
+    classes = tuple(map(str, option))
     repeated = [name for name, count in Counter(map(class_name, classes)).items() if count > 1 or not name]
     if repeated or not classes:
         raise ValueError(f"classes must hold one or more names, none blank or repeated (here: {listing(repeated)}).")
@@ -100,7 +100,7 @@ def is_integer(text: str) -> bool:
     return text.isascii() and text.removeprefix("-").isdigit()
 
 
-def whole_labels(texts: list[str], error: LabelError) -> list[int] | None:
+def _whole_labels(texts: list[str], error: LabelError) -> list[int] | None:
     """Return the values of folder names or tags if all are whole numbers, and otherwise None."""
     seen: dict[int, str] = {}
     if not any(texts) or not all(map(is_integer, filter(None, texts))):
@@ -118,11 +118,11 @@ def whole_labels(texts: list[str], error: LabelError) -> list[int] | None:
 
 def folder_labels(names: list[str], codes: Rows, classes: Classes | None, error: LabelError) -> Column:
     """Return a column of labels whose row `i` lies in the folder called `names[codes[i]]`."""
-    labels = whole_labels(names, error) if classes is None else None
+    labels = _whole_labels(names, error) if classes is None else None
     if labels is None:
         labels, classes = class_indices(names, classes, error)
-    kind = LabelsWithBlanks if "" in names else MemoryColumn
-    return kind(np.array(labels, np.int64)[codes], Field(np.dtype(np.int64), (), classes=classes))
+    column_type = LabelsWithBlanks if "" in names else MemoryColumn
+    return column_type(np.array(labels, np.int64)[codes], Field(np.dtype(np.int64), (), classes=classes))
 
 
 def column_named(name: object, option: str, choices: Collection[str], source: str) -> str:
@@ -145,10 +145,15 @@ def columns_named(names: object, option: str, choices: Collection[str], source: 
     return [column_named(name, option, choices, source) for name in listed]
 
 
+def classes_by_column(option: Mapping[Any, object], choices: Collection[str], source: str) -> dict[str, Classes]:
+    """Check a value of `classes=` that maps some of `choices` to their classes."""
+    return {column_named(name, "classes", choices, source): parse_classes(value) for name, value in option.items()}
+
+
 def parse_integer(text: str) -> int | None:
     """Return the value of "7", "007" or "7.0". Return None for other text, or if it does not fit in 64 bits."""
-    found = re.fullmatch(r"([-+]?)0*([0-9]{1,18})(?:\.0*)?", text) if len(text) < 64 else None
-    return int(found[1] + found[2]) if found else None
+    match = re.fullmatch(r"([-+]?)0*([0-9]{1,18})(?:\.0*)?", text) if len(text) < 64 else None
+    return int(match[1] + match[2]) if match else None
 
 
 def is_missing(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""Makes columns of images, sounds and videos. Every format finds them through this one table of kinds.
+"""Makes columns of images, sounds and videos for every format. The code for the last two is imported on first use.
 
 The extensions of each kind are `MEDIA_EXTENSIONS`, and the kind is also the name that its field has by default.
 """
@@ -6,8 +6,8 @@ The extensions of each kind are `MEDIA_EXTENSIONS`, and the kind is also the nam
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from batchwell._native.arrays import Bytes, Rows
 from batchwell.codecs.decoding import MAX_PIXELS, image_format
@@ -17,7 +17,7 @@ from batchwell.dataset.memory import TextColumn
 from batchwell.errors import DataError
 from batchwell.formats.api import MediaOptions, Request
 from batchwell.formats.columns.file_bytes import FileBytes
-from batchwell.formats.columns.images import first_files, holds_bytes, image_column, images_if_signed
+from batchwell.formats.columns.images import first_files, image_column, images_if_signed, may_be_decoded
 
 # This much of a file shows its kind.
 SIGNATURE_BYTES = 4096
@@ -26,47 +26,18 @@ _ANY_PIXELS = 1 << 48
 _PROBED_VIDEOS = 5
 
 
-def _is_sound(data: Bytes) -> bool:
-    from batchwell.codecs.sound.decoding import is_sound
-
-    return is_sound(data[:SIGNATURE_BYTES].tobytes())
-
-
-def _sounds(base: Column, request: Request[MediaOptions], name: str, training: range | Rows = range(0)) -> Column:
-    from batchwell.formats.columns.sounds import sound_column
-
-    return sound_column(base, request.options, training)
-
-
-def _is_video(data: Bytes) -> bool:
-    from batchwell.formats.columns.video import is_video
-
-    return is_video(data[:SIGNATURE_BYTES].tobytes())
-
-
-def _videos(base: Column, request: Request[MediaOptions], name: str) -> Column:
-    from batchwell.formats.columns.video import video_column
-
-    if request.options.mode == "L":
-        raise ValueError(f"mode='L' is for images, and {name!r} holds videos. Put Grayscale() among their transforms.")
-    return video_column(base, fps=request.options.fps, max_pixels=request.options.max_pixels)
-
-
-class _Kind(NamedTuple):
-    has_signature: Callable[[Bytes], object]
-    make_column: Callable[[Column, Request[MediaOptions], str], Column]
-
-
-_KINDS = {
-    "image": _Kind(image_format, image_column),
-    "audio": _Kind(_is_sound, _sounds),
-    "video": _Kind(_is_video, _videos),
-}
-
-
 def kind_by_signature(head: Bytes) -> str | None:
     """Return the kind of a file that starts with these bytes, if they show one."""
-    return next((kind for kind, traits in _KINDS.items() if traits.has_signature(head)), None)
+    if image_format(head):
+        return "image"
+    from batchwell.codecs.sound.decoding import is_sound
+
+    start = head[:SIGNATURE_BYTES].tobytes()
+    if is_sound(start):
+        return "audio"
+    from batchwell.formats.columns.video import is_video
+
+    return "video" if is_video(start) else None
 
 
 def given_kind(request: Request[Any], name: str) -> str | None:
@@ -74,16 +45,29 @@ def given_kind(request: Request[Any], name: str) -> str | None:
     return kind if (kind := request.kinds.get(name)) in TIMED_KINDS else None
 
 
-def media_column(base: Column, request: Request[MediaOptions], name: str, kind: str) -> Column:
-    """Decode a column of bytes that holds files of `kind`, as the request says."""
-    return (
-        _KINDS[given_kind(request, name) or kind].make_column(base, request, name) if request.options.decodes else base
-    )
+def media_column(
+    base: Column, request: Request[MediaOptions], name: str, kind: str, training: range | Rows = range(0)
+) -> Column:
+    """Decode a column of bytes that holds files of `kind`. Among sounds, the `training` rows set the rate."""
+    options, kind = request.options, given_kind(request, name) or kind
+    if not options.decodes:
+        return base
+    if kind == "image":
+        return image_column(base, request, name)
+    if kind == "audio":
+        from batchwell.formats.columns.sounds import sound_column
+
+        return sound_column(base, options, training)
+    from batchwell.formats.columns.video import video_column
+
+    if options.mode == "L":
+        raise ValueError(f"mode='L' is for images, and {name!r} holds videos. Put Grayscale() among their transforms.")
+    return video_column(base, fps=options.fps, max_pixels=options.max_pixels)
 
 
 def media_if_encoded(column: Column, request: Request[MediaOptions], name: str) -> Column:
     """Return the images, sounds or videos in `column` if its rows are such files, and otherwise `column` itself."""
-    if not (request.options.decodes and len(column) and holds_bytes(column)):
+    if not may_be_decoded(column, request):
         return column
     if kind := given_kind(request, name):
         return media_column(column, request, name, kind)
@@ -119,12 +103,7 @@ def media_files(
     kind: str,
     training: range | Rows = range(0),
 ) -> Column:
-    """Return a column of the files of `kind` at `names`, which are absolute or relative to the absolute path `root`.
-
-    If they are sounds of several splits, the `training` rows set their rate.
-    """
+    """Do `media_column` for the files at `names`, which are absolute or relative to the absolute path `root`."""
     is_recording = (given_kind(request, name) or kind) in TIMED_KINDS and request.options.decodes
     files = FileBytes(root, names, _ANY_PIXELS if is_recording else request.options.max_pixels or MAX_PIXELS)
-    if is_recording and (given_kind(request, name) or kind) == "audio":
-        return _sounds(files, request, name, training)
-    return media_column(files, request, name, kind)
+    return media_column(files, request, name, kind, training)

@@ -15,7 +15,7 @@ _TOLERANCE = 0.001
 
 
 def read_header(stream: IO[bytes]) -> Any:
-    """Return nibabel's header of a file. Raise ValueError if it is not sound."""
+    """Return nibabel's header of a file. Raise ValueError if it is invalid."""
     try:
         import nibabel
         from nibabel.spatialimages import HeaderDataError
@@ -25,14 +25,14 @@ def read_header(stream: IO[bytes]) -> Any:
     start = stream.read(4)
     if start not in VERSIONS:
         raise ValueError("it is not a NIfTI file, as the others of its field are")
-    kind = nibabel.Nifti1Header if VERSIONS[start] == 1 else nibabel.Nifti2Header
+    header_type = nibabel.Nifti1Header if VERSIONS[start] == 1 else nibabel.Nifti2Header
     try:
-        header = kind(start + stream.read(kind.sizeof_hdr - 4), check=False)
+        header = header_type(start + stream.read(header_type.sizeof_hdr - 4), check=False)
         # Each of these raises for a damaged header.
         header.get_slope_inter(), header.get_data_shape(), header.get_data_dtype(), header.get_data_offset()
     except (HeaderDataError, WrapStructError, KeyError) as error:
         raise ValueError(f"its header is damaged ({error})") from error
-    if header["magic"] != kind.single_magic:
+    if header["magic"] != header_type.single_magic:
         raise ValueError("it is only a header, whose values lie in another file")
     return header
 
@@ -52,9 +52,9 @@ def reoriented(values: Array, header: Any, reference: Any) -> Array | None:
     rank, wanted = values.ndim, (*reference.get_data_shape(), 1, 1)[:3]
     values = values.reshape(values.shape + (1,) * (3 - rank))
     are_placed = all(stored["sform_code"] or stored["qform_code"] for stored in (header, reference))
-    if are_placed and not np.array_equal(given := affine(header), needed := affine(reference)):
-        turn = io_orientation(np.linalg.solve(needed, given))
-        if np.isnan(turn).any() or not np.allclose(given @ inv_ornt_aff(turn, values.shape), needed, 0, _TOLERANCE):
+    if are_placed and not np.array_equal(current := affine(header), needed := affine(reference)):
+        turn = io_orientation(np.linalg.solve(needed, current))
+        if np.isnan(turn).any() or not np.allclose(current @ inv_ornt_aff(turn, values.shape), needed, 0, _TOLERANCE):
             return None
         values = apply_orientation(values, turn)
     return values.reshape(values.shape[:rank]) if values.shape[:3] == wanted else None

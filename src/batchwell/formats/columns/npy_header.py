@@ -40,8 +40,7 @@ def _parsed(text: bytes, version: int, size: int) -> NpyHeader:
         text = text.decode().encode("latin-1", "backslashreplace")
     stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the headers that Python 2 wrote
+        with warnings.catch_warnings(action="ignore"):  # about the headers that Python 2 wrote
             shape, fortran_order, dtype = np.lib.format.read_array_header_2_0(stream, max_header_size=len(text))
     except (TypeError, IndexError, SyntaxError, RecursionError, OverflowError, tokenize.TokenError) as error:
         raise ValueError(str(error)) from error
@@ -53,7 +52,7 @@ def _parsed(text: bytes, version: int, size: int) -> NpyHeader:
 
 
 def read_npy_header(read: Callable[[int], bytes]) -> NpyHeader:
-    """Return the header of the file whose next bytes `read(size)` gives. Raise ValueError if it is not sound."""
+    """Return the header of the file whose next bytes `read(size)` gives. Raise ValueError if it is invalid."""
     start = read(8)
     if len(start) < 8 or not start.startswith(NPY_MAGIC) or start[6] not in (1, 2, 3):
         raise ValueError("it does not start as a .npy file of version 1 to 3 does")

@@ -44,7 +44,7 @@ class VerifiedColumn(Wrapper):
         super().__init__(base, base.field)
         self._name, self._member, self._crc, self._header_crc = name, member, crc, header_crc
         self._rows_read = 0
-        self._is_sound: bool | None = None
+        self._is_intact: bool | None = None
 
     def _crc_of_member(self) -> int:
         crc, (file, start, stop) = 0, self._member
@@ -54,17 +54,17 @@ class VerifiedColumn(Wrapper):
 
     def verify(self, values: Array) -> None:
         """Take the checksum from all the values in order, where that spares reading them again."""
-        if self._is_sound is None and self._header_crc is not None:
-            self._is_sound = _crc32(as_bytes(values), self._header_crc) == self._crc
+        if self._is_intact is None and self._header_crc is not None:
+            self._is_intact = _crc32(as_bytes(values), self._header_crc) == self._crc
 
     def count_read(self, rows: int) -> None:
         """Count rows as read, and verify the checksum once they add up to the whole array."""
         self._rows_read += rows
-        if self._is_sound is None and self._rows_read >= len(self):
+        if self._is_intact is None and self._rows_read >= len(self):
             file, start, stop = self._member
             if stop - start <= _MOST_REREAD_BYTES and not file.store.reads_by_request:
-                self._is_sound = self._crc_of_member() == self._crc
-        if self._is_sound is False:
+                self._is_intact = self._crc_of_member() == self._crc
+        if self._is_intact is False:
             raise DataError(
                 f"{self._member.file.path}: the array {self._name!r} fails its checksum. Restore it from its source."
             )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import BinaryIO, NamedTuple, cast
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
@@ -30,6 +30,8 @@ BYTES = Field(UINT8, (None,))
 class FileGroup:
     """The files of one split, whose rows lie end to end. It is the origin of their columns."""
 
+    row_noun = "row"
+
     def __init__(self, files: Sequence[File], lengths: Sequence[int]) -> None:
         self.files, self.lengths = FileSet(files), tuple(lengths)
         self.starts = np.cumsum([0, *lengths], dtype=np.int64)
@@ -42,7 +44,7 @@ class FileGroup:
 
     def locate(self, row: int) -> str:
         owner = int(self.owners(np.array([row]))[0])
-        return f"{self.files[owner].path}, row {row - self.starts[owner]}"
+        return f"{self.files[owner].path}, {self.row_noun} {row - self.starts[owner]}"
 
     def fetch(self, owners: Rows, offsets: Rows, sizes: Rows, context: ReadContext) -> Bytes:
         """Return ranges of the files, end to end."""
@@ -143,10 +145,14 @@ class SpanColumn(Column):
 
 
 class Parsed(Conversion):
-    """A column whose samples `parse` makes from those of another. It raises ValueError for a bad one."""
+    """A column that is parsed from another, sample by sample. A subclass either passes its `field` or declares it."""
+
+    def __init__(self, base: Column, field: Field | None = None, settings: Hashable = None) -> None:
+        super().__init__(base, field or self.field, settings)
 
     @abstractmethod
-    def parse(self, sample: object) -> object: ...
+    def parse(self, sample: Any) -> object:
+        """Return a sample's value, or raise ValueError."""
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
         samples = []
@@ -155,11 +161,8 @@ class Parsed(Conversion):
                 samples.append(self.parse(sample))
             except (ValueError, RecursionError) as error:
                 raise DataError(f"{self.locate(row)}: {error}") from None
-        return (
-            samples
-            if self.field.dtype.kind in "UO" or None in self.field.shape
-            else np.array(samples, self.field.dtype)
-        )
+        is_list = self.field.dtype.kind in "UO" or None in self.field.shape
+        return samples if is_list else np.array(samples, self.field.dtype)
 
     def row_bytes(self) -> int:
         return self.base.row_bytes() if self.field.dtype.kind in "UO" or self.field.shape else Column.row_bytes(self)
@@ -171,12 +174,11 @@ class Parsed(Conversion):
 class Utf8(Parsed):
     """A column of bytes, read as text."""
 
-    def __init__(self, base: Column) -> None:
-        super().__init__(base, Field(TEXT, ()))
+    field = Field(TEXT, ())
 
-    def parse(self, sample: object) -> str:
+    def parse(self, sample: Any) -> str:
         try:
-            return str(sample, "utf-8")  # type: ignore[call-overload, no-any-return]
+            return str(sample, "utf-8")
         except UnicodeDecodeError as error:
             raise ValueError(
                 f"the text is not UTF-8 ({error.reason} at byte {error.start}). Save it as that."

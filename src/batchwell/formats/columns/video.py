@@ -118,10 +118,11 @@ class VideoColumn(Wrapper):
     def _describe(self, rows: Rows) -> list[tuple[float, ...]]:
         """Return the figures of `Survey` for each row."""
         # A missing file is a bad row, but the rows of a block are read together.
-        figures, videos = [], iter(() if isinstance(self.base, FileBytes) else self.read_rows(rows, ReadContext()))
-        for row in rows.tolist():
+        videos = None if isinstance(self.base, FileBytes) else self.read_rows(rows, ReadContext())
+        figures = []
+        for place, row in enumerate(rows.tolist()):
             try:
-                video = self._video_at(row) if isinstance(self.base, FileBytes) else next(videos)
+                video = videos[place] if videos else self._video_at(row)
                 figures.append((*video.size(), video.index.rate or 0, video.index.key_distance))
             except DataError:
                 figures.append((0,) * len(Survey._fields))
@@ -131,15 +132,15 @@ class VideoColumn(Wrapper):
     def survey(self) -> Survey:
         """The figures of all the videos. They take one pass over the packets, and are then kept on disk."""
         entry = ["videos", self.paths(), self.fingerprint(), self.settings.fps], self.cache_key()
-        if (kept := index_cache.load_bytes(*entry)) is None:
+        if (content := index_cache.load_bytes(*entry)) is None:
             table = np.zeros((len(self), len(Survey._fields)))
             for rows, figures in scan([self.base], self._describe, "Indexing videos") if len(self) else ():
                 table[rows] = figures
-            kept = table.tobytes()
-            # A fault may pass, as that of a network does. Each sound video's index is kept by itself too.
+            content = table.tobytes()
+            # A fault may pass, as that of a network does. Each readable video's index is cached by itself too.
             if table[:, 0].all():
-                index_cache.save_bytes(*entry, kept)
-        return Survey(*np.frombuffer(kept).reshape(-1, len(Survey._fields)).T)
+                index_cache.save_bytes(*entry, content)
+        return Survey(*np.frombuffer(content).reshape(-1, len(Survey._fields)).T)
 
     def sizes_on_axis(self, axis: int) -> Rows | None:
         if self.field.shape[axis] is not None:
@@ -191,10 +192,9 @@ def video_column(base: Column, *, fps: float | None = None, max_pixels: int | No
     if len(base) > _MOST_SURVEYED_ROWS or len(base) * base.row_bytes() > most_bytes:
         return column
     survey = column.survey
-    is_sound = survey.steps > 0
-    size = tuple(int(_shared(sides[is_sound]) or 0) or None for sides in (survey.heights, survey.widths))
-    settled = VideoColumn(
-        base, dataclasses.replace(settings, size=size), fps or _shared(survey.rates[is_sound]), tile_steps
-    )
-    vars(settled)["survey"] = survey
+    is_readable = survey.steps > 0
+    size = tuple(int(_shared(sides[is_readable]) or 0) or None for sides in (survey.heights, survey.widths))
+    rate = fps or _shared(survey.rates[is_readable])
+    settled = VideoColumn(base, dataclasses.replace(settings, size=size), rate, tile_steps)
+    settled.survey = survey
     return settled

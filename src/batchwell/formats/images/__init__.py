@@ -1,4 +1,7 @@
-"""Reads folders of images, sounds or videos, flat or by class and split, and globs or lists of such files."""
+"""Reads folders of images, sounds or videos, flat or by class and split, and globs or lists of such files.
+
+The word "images" stands for all three in this package. It imports `columns` and `layout`, and no other format.
+"""
 
 from __future__ import annotations
 
@@ -61,17 +64,19 @@ def recognises(location: Location) -> bool:
 
 def _given_classes(request: Request[LabelOptions], source: str) -> Classes:
     """Return the classes that the user gave, which are none by default."""
-    given = request.options.classes
-    if isinstance(given, Mapping):
-        given = {column_named(name, "classes", ["label"], source): one for name, one in given.items()}.get("label")
-    return () if given is None else parse_classes(given)
+    option = request.options.classes
+    if isinstance(option, Mapping):
+        by_column = {column_named(name, "classes", ["label"], source): value for name, value in option.items()}
+        option = by_column.get("label")
+    return () if option is None else parse_classes(option)
 
 
 def _classes_of(layout: Layout, root: str) -> Classes | None:
     """Return the names of the class folders, the training split's first, or None if all are numbers."""
-    names = {split: {class_name(group.name) for group in groups} - {""} for split, groups in layout.groups.items()}
-    training = set().union(*(some for split, some in names.items() if is_training(split)))
-    classes = tuple(sorted(set().union(*names.values()), key=lambda name: (name not in training, name)))
+    names = {class_name(group.name) for group in layout.every_group()} - {""}
+    training_groups = (group for split, groups in layout.groups.items() if is_training(split) for group in groups)
+    training = {class_name(group.name) for group in training_groups}
+    classes = tuple(sorted(names, key=lambda name: (name not in training, name)))
     spellings: dict[str, str] = {}
     for name in classes:
         if (first := spellings.setdefault(name.casefold(), name)) != name:
@@ -84,21 +89,22 @@ def _classes_of(layout: Layout, root: str) -> Classes | None:
     return None if all(map(is_integer, classes)) else classes
 
 
-def _labels(layout: Layout, given: Classes, root: str) -> Column:
-    groups = list(itertools.chain.from_iterable(layout.groups.values()))
+def _labels(layout: Layout, classes: Classes, root: str) -> Column:
+    groups = layout.every_group()
 
     def error(name: str, problem: str) -> DataError:
         prefix = next(group.prefix for group in groups if group.name == name)
         return DataError(f"{root}, folder {prefix}: {name!r} in 'label' {problem}")
 
     codes = np.repeat(np.arange(len(groups)), [len(group.files) for group in groups])
-    return folder_labels([group.name for group in groups], codes, given or _classes_of(layout, root), error)
+    return folder_labels([group.name for group in groups], codes, classes or _classes_of(layout, root), error)
 
 
 class _Stems(Wrapper):
-    """Bare stems, so that class folders pair with a flat folder. If any repeat in a split, it keeps their folders.
+    """Each file's stem, by which `zip` pairs rows. They are worked out on first use.
 
-    Only `zip` reads them, so they are worked out then. `splits` has each split's folder and its number of rows.
+    A stem has no folder, so that class folders pair with a flat folder, unless stems would then repeat in its split.
+    `splits` has each split's folder and its number of rows.
     """
 
     def __init__(self, paths: TextColumn, splits: Sequence[tuple[str, int]]) -> None:
@@ -129,34 +135,27 @@ def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelO
     rows_of = {split: range(stop - count, stop) for (split, count), stop in stops}
     training = next((rows for split, rows in rows_of.items() if is_training(split)), range(0))
     columns = {} if request.only_schema else {kind: media_files(root, paths, request, kind, kind, training)}
-    if any(group.name for groups in layout.groups.values() for group in groups):
+    if layout.class_names():
         columns["label"] = _labels(layout, classes, root)
     files = FilePaths(root, paths)
     whole = Table({**columns, "path": paths}, stems=stems, files=files, lineage=ListedFiles(files))
     if not layout.has_splits:
         return {"": whole}
-    tables = {}
-    for split, some in layout.groups.items():
-        table = whole.take(rows_of[split])
-        labelled = any(group.name for group in some)
-        tables[split] = table.with_columns({k: v for k, v in table.columns.items() if labelled or k != "label"})
-    return tables
+    unlabelled = whole.with_columns({name: column for name, column in whole.columns.items() if name != "label"})
+    return {split: (whole if layout.is_labelled(split) else unlabelled).take(rows) for split, rows in rows_of.items()}
 
 
-def _source(root: str, tables: dict[str, Table], skipped: Sequence[str]) -> Source:
+def _source(
+    root: str, tables: dict[str, Table], skipped: Sequence[str], absent: Mapping[str, str], drops: bool
+) -> Source:
+    """Return the source. What a split lacks, by `absent`, is an error once it is chosen, or a warning if `drops`."""
+    if not drops:
+        for split, sentence in absent.items():
+            problem = f"{sentence} Fetch the data again or, to leave those out, pass missing='drop'."
+            tables[split] = dataclasses.replace(tables.get(split) or Table({}), problem=problem)
     splits = {name: table for name, table in tables.items() if name}
-    return Source(root, "folder", tables.get(""), splits, skipped=skipped)
-
-
-def _with_absent(source: Source, absent: Mapping[str, str], request: Request[Options]) -> Source:
-    """Make the count of what each split lacks its problem or, with missing="drop", a warning."""
-    if request.options.missing == "drop":
-        return dataclasses.replace(source, dropped=list(absent.values()))
-    tables = {"": source.table} if source.table else dict(source.splits)
-    for split, count in absent.items():
-        problem = f"{count} Fetch the data again or, to leave those out, pass missing='drop'."
-        tables[split] = dataclasses.replace(tables.get(split) or Table({}), problem=problem)
-    return _source(source.name, tables, source.skipped)
+    dropped = list(absent.values()) if drops else []
+    return Source(root, "folder", tables.get(""), splits, skipped=skipped, dropped=dropped)
 
 
 def _no_images(root: str, others: Sequence[str]) -> DataError:
@@ -181,25 +180,23 @@ def _no_images(root: str, others: Sequence[str]) -> DataError:
 
 
 def _chosen_kinds(root: str, paths: Sequence[str], request: Request[LabelOptions]) -> tuple[str, ...]:
-    """Return the kind of the samples, and then any other kind that some of them are named as.
-
-    It is the kind that `fields` asks for, or else that of most files.
-    """
+    """Return the kind that `fields` asks for, or else that of most files. "video" follows if such files are sounds."""
     counts = count_kinds(paths)
     may_be_sounds = "video" in counts and "video" not in (*(request.fields or ()), *request.kinds)
-    if with_videos := may_be_sounds and are_sounds(root, [path for path in paths if media_kind(path) == "video"]):
+    videos_are_sounds = may_be_sounds and are_sounds(root, [path for path in paths if media_kind(path) == "video"])
+    if videos_are_sounds:
         counts["audio"] += counts.pop("video")
     kind = max([kind for kind in counts if request.wants(kind)] or counts, key=counts.__getitem__)
-    return (kind, "video") if with_videos and kind == "audio" else (kind,)
+    return (kind, "video") if videos_are_sounds and kind == "audio" else (kind,)
 
 
 def _scanned(root: str, request: Request[LabelOptions]) -> tuple[Folder, list[str]]:
     """Return the tree of the files of one kind, and the paths of all other files."""
     others: list[str] = []
-    tree = scan(root, ["image"], others, glances=request.only_schema)
+    tree = scan(root, ["image"], others, first_only=request.only_schema)
     if count_kinds(others) and "image" not in (kinds := _chosen_kinds(root, [*tree.files(), *others], request)):
         others.clear()
-        tree = scan(root, kinds, others, glances=request.only_schema)
+        tree = scan(root, kinds, others, first_only=request.only_schema)
     return tree, others
 
 
@@ -207,8 +204,6 @@ def describe(location: Location, request: Request[Options]) -> Source:
     """Return the images in a folder, with their paths and any labels and splits."""
     root = str(location.value)
     if not location.is_folder():
-        if not recognises(location):
-            raise DataError(f"{root}: this is no folder or media file. Leave format= out to have the format found.")
         return describe_together([location], request)
     classes, with_labels = _given_classes(request, root), request.wants("label")
     tree, others = _scanned(root, request)
@@ -216,11 +211,11 @@ def describe(location: Location, request: Request[Options]) -> Source:
         if request.only_schema:
             return Source(root, "folder", Table({}))
         raise _no_images(root, others)
-    is_checked = not (request.format_given or request.only_schema)
+    is_checked, drops = not (request.format_given or request.only_schema), request.options.missing == "drop"
     transcripts = [path for path in others if path.endswith(librispeech.TRANSCRIPT_SUFFIX)]
     if is_checked and transcripts and tree.kind == "audio":
         tables, absent = librispeech.utterance_tables(root, list(tree.files()), transcripts, request)
-        return _with_absent(_source(root, tables, sorted(set(others) - set(transcripts))), absent, request)
+        return _source(root, tables, sorted(set(others) - set(transcripts)), absent, drops)
     if is_checked:
         belonging.refuse_pairs(tree, classes)
     layout = read_layout(tree, classes, with_labels)
@@ -237,7 +232,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
         others = sorted(set(others) - {listed.path for listed in lists})
     tables = _tables(root, layout, classes, request)
     tables |= {split: dataclasses.replace(tables[split], problem=problem) for split, problem in problems.items()}
-    return _with_absent(_source(root, tables, others), absent, request)
+    return _source(root, tables, others, absent, drops)
 
 
 def _places(paths: list[str], listed: list[str]) -> Rows:
@@ -248,12 +243,13 @@ def _places(paths: list[str], listed: list[str]) -> Rows:
 
 def describe_together(locations: Sequence[Location], request: Request[LabelOptions]) -> Source:
     """Return some image files in the order given, with the labels and splits that their folders plainly give."""
-    given = [str(location.value).replace(os.sep, "/") for location in locations]
-    is_image = [is_media_name(path[path.rfind("/") + 1 :]) for path in given]
-    if not any(is_image):
-        raise DataError(f"{given[0]}: this is no folder or media file. Leave format= out to have the format found.")
-    rest = [path for path, wanted in zip(given, is_image, strict=True) if not wanted]
-    return describe_files(list(itertools.compress(given, is_image)), rest, request)
+    images, rest = list[str](), list[str]()
+    for location in locations:
+        path = str(location.value).replace(os.sep, "/")
+        (images if is_media_name(path.rpartition("/")[2]) else rest).append(path)
+    if not images:
+        raise DataError(f"{rest[0]}: this is no folder or media file. Leave format= out to have the format found.")
+    return describe_files(images, rest, request)
 
 
 def describe_files(images: list[str], rest: list[str], request: Request[LabelOptions]) -> Source:
@@ -278,15 +274,15 @@ def describe_files(images: list[str], rest: list[str], request: Request[LabelOpt
         belonging.refuse_pairs(tree, classes)
     layout = Layout(tree, {"": tree}, {"": [ClassFolder("", "", paths)]})
     with contextlib.suppress(Refusal):
-        plain = read_layout(tree, classes, request.wants("label"))
-        is_nested = not (classes or request.format_given) and belonging.nested_class(plain)
-        if not is_nested and not (plain.has_splits and plain.top.images):
-            layout = plain
+        by_folders = read_layout(tree, classes, request.wants("label"))
+        is_nested = not (classes or request.format_given) and belonging.nested_class(by_folders)
+        if not is_nested and not (by_folders.has_splits and by_folders.top.images):
+            layout = by_folders
     tables = _tables(root, layout, classes, request)
-    for name, some in layout.groups.items():
+    for name, groups in layout.groups.items():
         # A list may name a file twice, so its rows are traced by their paths.
         tables[name] = dataclasses.replace(tables[name], lineage=None)
-        listed = [path for group in some for path in group.files]
+        listed = [path for group in groups for path in group.files]
         if listed != paths:
             tables[name] = dataclasses.replace(tables[name].take(_places(paths, listed)), origin=None)
-    return _source(root, tables, others)
+    return _source(root, tables, others, absent={}, drops=False)

@@ -1,4 +1,4 @@
-"""Refuses to read images as they lie if that would leave out, or mistake for samples, what belongs to the samples."""
+"""Refuses a folder in which files that belong to the samples would be left out, or be mistaken for samples."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 from batchwell.errors import listing
 from batchwell.formats.columns.labels import Classes
 from batchwell.formats.columns.media import SIGNATURE_BYTES, kind_by_signature
-from batchwell.formats.images.layout import AS_IT_LIES, Folder, Layout, is_split, is_wrapper
+from batchwell.formats.images.layout import UNCHECKED, Folder, Layout, is_split, is_wrapper
 from batchwell.formats.layout import words
 from batchwell.formats.layout.names import PLURALS, is_media_name, split_affix, template_of, without_split_words
 from batchwell.formats.layout.refusal import Choice, Refusal
@@ -27,8 +27,8 @@ _STRAY_SHARE, _MOST_STRAY_FILES = 0.02, 64
 # A refusal offers at most so many patterns, and reads the start of so many tables.
 _MOST_PATTERNS, _PROBED_TABLES, _TABLE_HEAD_BYTES = 16, 8, 1 << 16
 _LAST_WORD = re.compile(r"[-_. ][0-9]*[A-Za-z]+$")
-_ONLY_IMAGES: Choice = AS_IT_LIES, "leaves those files out"
-_EACH_IMAGE: Choice = AS_IT_LIES, "each file is a sample"
+_ONLY_IMAGES: Choice = UNCHECKED, "leaves those files out"
+_EACH_IMAGE: Choice = UNCHECKED, "each file is a sample"
 
 
 def _name(path: str) -> str:
@@ -39,7 +39,7 @@ def _stem(path: str) -> str:
     return path.rpartition("/")[2].rpartition(".")[0]
 
 
-def _braced(text: str) -> str:
+def _escaped(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -47,13 +47,10 @@ def _folder_pattern(tree: Folder, prefix: str) -> str:
     """Return a pattern for the folder at `prefix` and those like it. The last level that varies is the label."""
     parts, folder = [], tree
     for name in prefix.split("/")[:-1]:
-        parts.append(
-            "{split}"
-            if is_split(name) and "{split}" not in parts
-            else "*"
-            if len(folder.folders) > 1
-            else _braced(name)
-        )
+        if is_split(name) and "{split}" not in parts:
+            parts.append("{split}")
+        else:
+            parts.append("*" if len(folder.folders) > 1 else _escaped(name))
         folder = folder.folders[name]
     before, star, after = "".join(f"{part}/" for part in parts).rpartition("*")
     return before + "{label}" + after if star else after
@@ -61,7 +58,7 @@ def _folder_pattern(tree: Folder, prefix: str) -> str:
 
 def _file_pattern(name: str, shared: str) -> str:
     start, _, end = _stem(name).rpartition(shared)
-    return f"{_braced(start)}{{id}}{_braced(end + name[name.rfind('.') :])}"
+    return f"{_escaped(start)}{{id}}{_escaped(end + name[name.rfind('.') :])}"
 
 
 def _with_split_mark(name: str) -> str:
@@ -69,7 +66,11 @@ def _with_split_mark(name: str) -> str:
     if is_split(name):
         return "{split}"
     affix = split_affix(name)
-    return _braced(name).replace(affix[1], "{split}", 1) if affix else _braced(name)
+    return _escaped(name).replace(affix[1], "{split}", 1) if affix else _escaped(name)
+
+
+def _by_patterns(tree: Folder, patterns: dict[str, str], outcome: str) -> Choice:
+    return {"source": patterns, "root": tree.path}, outcome
 
 
 def _numbers_in(path: str) -> list[str]:
@@ -80,7 +81,7 @@ def _without_counts(stem: str) -> str:
     return re.sub(r"[0-9]+|\b[a-z]\b", "", stem)
 
 
-def _shared_part(stems: Sequence[str]) -> str:
+def _shared_part(*stems: str) -> str:
     """Return what stands for the id in the stems of partners: one of them whole, or else their last number."""
     shorter, longer = sorted(stems, key=len)
     return shorter if shorter in longer else "".join(re.findall("[0-9]+", shorter)[-1:])
@@ -90,23 +91,20 @@ def _pairs_refusal(tree: Folder, folder: Folder, firsts: Iterable[str], second: 
     """Refuse files that pair, and offer the patterns of one pair. Its paths start at `folder`."""
     firsts = list(itertools.islice(firsts, _PROBED_NAMES))
     first = next((path for path in firsts if _numbers_in(path)[:1] == _numbers_in(second)[:1]), firsts[0])
-    start, shared = _folder_pattern(tree, folder.prefix), _shared_part([_stem(first), _stem(second)])
+    start, shared = _folder_pattern(tree, folder.prefix), _shared_part(_stem(first), _stem(second))
     in_both = [name for name in first.split("/")[1:-1] if name in second.split("/") and not is_split(name)]
     marks = {name: f"{{folder{depth}}}" for depth, name in enumerate(in_both, 1)}
 
     def pattern(path: str) -> str:
         *folders, name = path.split("/")
         if not shared or shared not in name:  # each pair has a folder of its own
-            return start.replace("{label}", "{id}") + _braced(path)
-        return (
-            start
-            + "".join(f"{marks.get(part) or _with_split_mark(part)}/" for part in folders)
-            + _file_pattern(name, shared)
-        )
+            return start.replace("{label}", "{id}") + _escaped(path)
+        parents = "".join(f"{marks.get(part) or _with_split_mark(part)}/" for part in folders)
+        return start + parents + _file_pattern(name, shared)
 
     is_mask = tree.kind == "image" and has_word(second, words.ANNOTATION) and "target" not in second.lower()
     patterns = {tree.kind: pattern(first), "mask" if is_mask else "target": pattern(second)}
-    pairs: Choice = {"source": patterns, "root": tree.path}, "a row for each pair"
+    pairs = _by_patterns(tree, patterns, "a row for each pair")
     # Images that lie beside a folder have no class.
     each = tree.unlabelled() if folder.images and folder.folders else _EACH_IMAGE
     choices = [pairs, each] if all("{id}" in text for text in patterns.values()) else [each]
@@ -114,12 +112,11 @@ def _pairs_refusal(tree: Folder, folder: Folder, firsts: Iterable[str], second: 
 
 
 def _probed(tree: Folder) -> Iterator[Folder]:
+    """Yield the first few folders at each depth."""
     level = [tree]
     while level:
         yield from level
-        level = list(
-            itertools.islice((inner for folder in level for inner in folder.folders.values()), _PROBED_FOLDERS)
-        )
+        level = [inner for folder in level for inner in folder.folders.values()][:_PROBED_FOLDERS]
 
 
 def _partner_files(names: Sequence[str]) -> tuple[str, str] | None:
@@ -170,7 +167,7 @@ def _partner_folders(folder: Folder, classes: Classes) -> tuple[str, str] | None
     are_numbered_alike = (_numbers_in(a)[:1] == _numbers_in(b)[:1] for a, b in zip(*files, strict=True))
     if len(names) <= 3 and (annotations or has_word(second, words.TARGET)) and all(are_numbered_alike):
         return first, second
-    stems = [list(map(_stem, some)) for some in files]
+    stems = [list(map(_stem, paths)) for paths in files]
     # Names that only count files recur in classes by chance.
     are_distinctive = stems[0] == stems[1] and len(set(map(_without_counts, stems[0]))) > 2
     return (first, second) if are_distinctive else None
@@ -185,11 +182,11 @@ def _refuse_grid(tree: Folder, folder: Folder, classes: Classes) -> None:
     # Names that only count files recur in classes by chance, and so may a picture's front.jpg and back.jpg.
     if len({_without_counts(_stem(name)) for name in names}) <= (2 if tree.kind == "image" else 1):
         return
-    by_folder = {_stem(name): f"{start}{{id}}/{_braced(name)}" for name in names}
+    by_folder = {_stem(name): f"{start}{{id}}/{_escaped(name)}" for name in names}
     file_pattern = _file_pattern(names[0], _stem(names[0]))
-    by_name = {name: f"{start}{_braced(name)}/{file_pattern}" for name in folder.folders}
-    choices: list[Choice] = [
-        ({"source": patterns, "root": tree.path}, f"a row for each {what}")
+    by_name = {name: f"{start}{_escaped(name)}/{file_pattern}" for name in folder.folders}
+    choices = [
+        _by_patterns(tree, patterns, f"a row for each {what}")
         for patterns, what in ((by_folder, "folder"), (by_name, "file's name"))
         if len(patterns) <= _MOST_PATTERNS
     ]
@@ -203,9 +200,9 @@ def refuse_pairs(tree: Folder, classes: Classes) -> None:
         if files := _partner_files(folder.images):
             cause = f"{files[1]!r} seems to belong to {files[0]!r}, and so do other files to their neighbours."
             raise _pairs_refusal(tree, folder, files[:1], files[1], cause)
-        if folder.images and (name := next((n for n in folder.folders if has_word(n, words.ANNOTATION)), None)):
-            second = next(folder.folders[name].files()).removeprefix(folder.prefix)
-            cause = f"{name!r} seems to belong to the images beside it."
+        if folder.images and (annotations := [name for name in folder.folders if has_word(name, words.ANNOTATION)]):
+            second = next(folder.folders[annotations[0]].files()).removeprefix(folder.prefix)
+            cause = f"{annotations[0]!r} seems to belong to the images beside it."
             raise _pairs_refusal(tree, folder, folder.images, second, cause)
         _refuse_grid(tree, folder, classes)
         if names := _partner_folders(folder, classes):
@@ -228,17 +225,9 @@ def refuse_nested(tree: Folder, layout: Layout) -> None:
     if inner := nested_class(layout):
         folders, _, name = next(inner.files()).rpartition("/")
         pattern = _folder_pattern(tree, f"{folders}/") + _file_pattern(name, _stem(name))
-        raise Refusal(
-            tree.path,
-            f"the files lie in folders within folders, such as {inner.prefix!r}, and either could be the classes.",
-            [
-                (
-                    {"source": {tree.kind: pattern}, "root": tree.path},
-                    "the inner folders are the classes or the splits",
-                ),
-                (AS_IT_LIES, "the outer folders are the classes"),
-            ],
-        )
+        by_inner = _by_patterns(tree, {tree.kind: pattern}, "the inner folders are the classes or the splits")
+        cause = f"the files lie in folders within folders, such as {inner.prefix!r}, and either could be the classes."
+        raise Refusal(tree.path, cause, [by_inner, (UNCHECKED, "the outer folders are the classes")])
 
 
 def _left_out(where: str, paths: Sequence[str], cause: str, choices: Sequence[Choice] = ()) -> Refusal:
@@ -255,8 +244,8 @@ def _is_of_kind(path: str, kind: str) -> bool:
 def refuse_unread_samples(where: str, others: Sequence[str], top_depth: int, image_count: int, kind: str) -> None:
     """Refuse files that lie among the images and may be samples, but are of a type that is not read.
 
-    Down to `top_depth` lie lists, weights and archives beside the class folders, so only a file of `kind` counts
-    there. So it does among a few stray files.
+    Lists, weights and archives often lie beside the class folders, so down to `top_depth` only files named as pictures
+    count. If the deeper files are few, only those with a signature of `kind` do.
     """
     files = [path for path in others if not words.NOTE_FILE.fullmatch(_name(path))]
     unknown = [path for path in files if path.count("/") > top_depth and not words.TEXT_FILE.fullmatch(path)]
@@ -275,8 +264,8 @@ def unread_labels(layout: Layout, others: Sequence[str]) -> dict[str, str]:
     return {
         split: f"{listing(inside, 3)} may hold the labels of its {what}. Open that file, with root= for their folder, "
         f"or pass format='folder' for only the {what}."
-        for split, groups in layout.groups.items()
-        if not any(group.name for group in groups)
+        for split in layout.groups
+        if not layout.is_labelled(split)
         and (inside := [path for path in files if path.startswith(f"{layout.top.prefix}{split}/")])
     }
 
@@ -290,7 +279,7 @@ def _with_texts(tree: Folder, images: Sequence[str], partners: Sequence[str]) ->
     start = _folder_pattern(tree, text.removesuffix(_name(text)))
     files = {tree.kind: sample, "text": text}
     patterns = {field: start + _file_pattern(_name(path), _stem(path)) for field, path in files.items()}
-    return [({"source": patterns, "root": tree.path}, "a row for each pair")]
+    return [_by_patterns(tree, patterns, "a row for each pair")]
 
 
 def _table_choices(tree: Folder, layout: Layout, paths: Sequence[str]) -> list[Choice]:
@@ -313,8 +302,7 @@ def _mixes_labels(table: str, layout: Layout) -> bool:
     named = {_name(cell): row for row in rows if len(row) == len(header) for cell in row if is_media_name(cell)}
     if not (places and named):
         return False
-    groups = itertools.chain.from_iterable(layout.groups.values())
-    files = [(group.name, name) for group in groups for name in map(_name, group.files) if name in named]
+    files = [(group.name, name) for group in layout.every_group() for name in map(_name, group.files) if name in named]
     # A name that recurs does not say which file a row is about.
     repeats = Counter(name for _, name in files)
     rows_in = [(folder, named[name]) for folder, name in files if folder and repeats[name] == 1]
@@ -323,7 +311,7 @@ def _mixes_labels(table: str, layout: Layout) -> bool:
 
 def refuse_false_classes(tree: Folder, layout: Layout, others: Sequence[str]) -> None:
     """Refuse to take folders for classes if they are numbered as folds are, or if a table gives other labels."""
-    names = sorted({group.name for groups in layout.groups.values() for group in groups} - {""})
+    names = sorted(layout.class_names())
     tables = [path for path in others if path.endswith((".csv", ".tsv"))][:_PROBED_TABLES] if names else []
     if names and all(map(words.PART_FOLDER.fullmatch, names)):
         cause = f"{listing(names, 3)} seem to be parts of the data, and no classes."
@@ -331,7 +319,7 @@ def refuse_false_classes(tree: Folder, layout: Layout, others: Sequence[str]) ->
         cause = f"{tables[0]!r} gives several labels to the files of one folder, so the folders are no classes."
     else:
         return
-    choices = [*_table_choices(tree, layout, tables), tree.unlabelled(), (AS_IT_LIES, "the folders are the classes")]
+    choices = [*_table_choices(tree, layout, tables), tree.unlabelled(), (UNCHECKED, "the folders are the classes")]
     raise Refusal(tree.path, cause, choices)
 
 
@@ -349,9 +337,8 @@ def refuse_left_out(tree: Folder, layout: Layout, others: Sequence[str]) -> None
         raise _left_out(tree.path, partners, cause, _with_texts(tree, images, partners))
     inside = [path for path in files if path.startswith(top.prefix) or words.UNREAD_PICTURE.fullmatch(path)]
     refuse_unread_samples(tree.path, inside, top.prefix.count("/") if top.folders else -1, len(images), tree.kind)
-    has_labels = len({group.name for groups in layout.groups.values() for group in groups} - {""}) > 1
     files = [path for path in files if _stem(path) not in stems]
     labels = [path for path in files if words.TEXT_FILE.fullmatch(path) or words.ARRAY_FILE.fullmatch(path)]
-    if labels and not has_labels:
+    if labels and len(layout.class_names()) < 2:
         choices = _table_choices(tree, layout, labels)
         raise _left_out(tree.path, labels, f"may hold the labels of the {what}, which have no class folders.", choices)

@@ -1,7 +1,4 @@
-"""Lists a folder of images as a tree, and tells which of its folders are splits and which are classes.
-
-Sounds and videos lie in folders just as images do, so the word "images" stands for them too in this package.
-"""
+"""Lists a folder of images as a tree, and tells which of its folders are splits and which are classes."""
 
 from __future__ import annotations
 
@@ -30,8 +27,8 @@ from batchwell.formats.layout.words import IMAGE_FOLDER
 _MOST_DEPTH = 64
 _LONG_WORD = re.compile("[a-z]{2,}")
 _SPLIT_PART = re.compile(r"[-_ ]*[0-9]+$|(?<=[a-z])[-_ ]?[AB]$")
-# To name the format says that the folder is to be read as it lies.
-AS_IT_LIES: dict[str, object] = {"format": "folder"}
+# Naming the format turns off the checks of `belonging`.
+UNCHECKED: dict[str, object] = {"format": "folder"}
 
 
 @dataclass(frozen=True)
@@ -52,20 +49,14 @@ class Folder:
         return itertools.chain(map(self.prefix.__add__, self.images), inside)
 
     def unlabelled(self) -> Choice:
-        """Return the choice to take its folders for no classes."""
-        return {"fields": [self.kind, "path"], **AS_IT_LIES}, f"all the {PLURALS[self.kind]}, without labels"
+        """Return the choice to read its images without labels."""
+        return {"fields": [self.kind, "path"], **UNCHECKED}, f"all the {PLURALS[self.kind]}, without labels"
 
 
 def scan(
-    path: str,
-    kinds: Sequence[str],
-    others: list[str],
-    *,
-    glances: bool,
-    prefix: str = "",
-    above: tuple[str, ...] = (),
+    path: str, kinds: Sequence[str], others: list[str], first_only: bool, prefix: str = "", above: tuple[str, ...] = ()
 ) -> Folder:
-    """List a folder at every depth, or if it `glances` only up to each folder's first image.
+    """List a folder at every depth. With `first_only`, stop at the first image of each folder within it.
 
     Files that are named as any of `kinds` are samples of the first. The paths of the rest are added to `others`.
     """
@@ -75,23 +66,21 @@ def scan(
             f"{path}: the folders form a loop, or are over {_MOST_DEPTH} deep. Remove the link that does it."
         )
     # A split's own folder is listed whole, as an image may lie beside its class folders.
-    images, names, other_files = list_folder(path, kinds[0], until_image=glances and bool(above))
+    images, names, other_files = list_folder(path, kinds[0], until_image=first_only and bool(above))
     images += [name for name in other_files if media_kind(name) in kinds]
     others += [prefix + name for name in other_files if media_kind(name) not in kinds]
     inside = {
-        name: scan(
-            os.path.join(path, name), kinds, others, glances=glances, prefix=f"{prefix}{name}/", above=(*above, real)
-        )
+        name: scan(os.path.join(path, name), kinds, others, first_only, f"{prefix}{name}/", (*above, real))
         for name in in_natural_order(names)
     }
     return Folder(
         path,
         prefix,
         kinds[0],
-        in_natural_order(images),
-        {name: folder for name, folder in inside.items() if folder.images or folder.folders},
-        [name for name, folder in inside.items() if folder.is_empty],
-        not (images or names or other_files),
+        images=in_natural_order(images),
+        folders={name: folder for name, folder in inside.items() if folder.images or folder.folders},
+        empty_folders=[name for name, folder in inside.items() if folder.is_empty],
+        is_empty=not (images or names or other_files),
     )
 
 
@@ -213,13 +202,23 @@ class Layout(NamedTuple):
     def has_splits(self) -> bool:
         return "" not in self.folders
 
+    def every_group(self) -> list[ClassFolder]:
+        """Return the class folders of all the splits, in the order of the rows."""
+        return [group for groups in self.groups.values() for group in groups]
+
+    def class_names(self) -> set[str]:
+        return {group.name for group in self.every_group()} - {""}
+
+    def is_labelled(self, split: str) -> bool:
+        return any(group.name for group in self.groups[split])
+
     def files(self) -> list[str]:
         """Return the path of each image, in the order of the rows."""
-        return list(itertools.chain.from_iterable(group.files for groups in self.groups.values() for group in groups))
+        return list(itertools.chain.from_iterable(group.files for group in self.every_group()))
 
 
 def read_layout(tree: Folder, classes: Classes, with_labels: bool) -> Layout:
-    """Return the splits and classes in a tree. Refuse it if no reading is the plain one."""
+    """Return the splits and classes in a tree. Refuse it if they are ambiguous."""
     top = _top_folder(tree, classes)
     has_splits = _holds_splits(top, classes)
     folders = {name: _unwrapped(inner, classes) for name, inner in top.folders.items()} if has_splits else {"": top}

@@ -53,27 +53,27 @@ def _split_of(path: str) -> str:
     return "".join(path.split("/")[-4:-3])
 
 
-def _halves(sounds: Set[str], texts: Set[str]) -> dict[str, str]:
-    """Count, for each split, the sounds without a text and the texts without a sound. Both are given by their stems."""
-    counts: dict[str, str] = {}
+def _unpaired(sounds: Set[str], texts: Set[str]) -> dict[str, str]:
+    """Describe each split's sounds without a text and texts without a sound, given the stems of both."""
+    sentences: dict[str, str] = {}
     for lacking, what in ((sounds - texts, "transcript"), (texts - sounds, "sound file")):
         for split, group in itertools.groupby(sorted(lacking), _split_of):
             stems = list(group)
-            count = f"there is no {what} for {len(stems):,} of the utterances (first: {stems[0]!r})."
-            counts[split] = f"{counts[split]} And {count}" if split in counts else count
-    return counts
+            sentence = f"there is no {what} for {len(stems):,} of the utterances (first: {stems[0]!r})."
+            sentences[split] = f"{sentences[split]} And {sentence}" if split in sentences else sentence
+    return sentences
 
 
 def utterance_tables(
     root: str, sounds: Sequence[str], transcripts: Sequence[str], request: Request[LabelOptions]
 ) -> tuple[dict[str, Table], dict[str, str]]:
-    """Return the table of each split, or of the whole under "", and a count of what each lacks.
+    """Return the table of each split, or of the whole under "", and a sentence on what each lacks.
 
     The paths start at `root`. The tables have only the utterances with both a sound and a text.
     """
     chapters = concurrently(functools.partial(_entries, root), transcripts, outer_store(root).files_at_once)
     texts = {stem: text for chapter in chapters for stem, text in chapter}
-    absent = _halves({path.rpartition(".")[0] for path in sounds}, texts.keys())
+    absent = _unpaired({path.rpartition(".")[0] for path in sounds}, texts.keys())
     sounds = [path for path in sounds if path.rpartition(".")[0] in texts]
     if not sounds:
         cause = f"{' '.join(absent.values())} Fetch the data again."

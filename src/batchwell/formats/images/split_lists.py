@@ -7,14 +7,14 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from batchwell.formats.images.layout import AS_IT_LIES, ClassFolder, Layout
+from batchwell.formats.images.layout import UNCHECKED, ClassFolder, Layout
 from batchwell.formats.layout import words
 from batchwell.formats.layout.names import PLURALS, in_natural_order, in_split_order, is_media_name, split_words
 from batchwell.formats.layout.refusal import MOST_CHOICES, Choice, Refusal
 from batchwell.io.paths import open_binary, read_small
 
 _HEAD_BYTES, _LARGEST_LIST = 1 << 14, 1 << 30
-# Beyond so many, text files are there for each sample, and are no lists.
+# More text files than this are taken for annotations of the samples, not for lists.
 _MOST_LISTS = 256
 _PATH_AND_LABEL = re.compile(r"(.+?\.\w{2,4}|\S+)[\s,;]+(\S*)")
 
@@ -72,14 +72,14 @@ def find_lists(root: str, layout: Layout, others: Sequence[str]) -> list[SplitLi
 
 
 def _refuse_unclear(root: str, layout: Layout, lists: Sequence[SplitList]) -> None:
-    """Refuse lists that are no one division of the files, or whose labels are not those of the folders."""
+    """Refuse lists that contradict each other, or whose labels are not those of the folders."""
 
     def refusal(cause: str) -> Refusal:
         order = in_split_order({listed.split for listed in lists})
         choices: list[Choice] = []
         for listed in sorted(lists, key=lambda listed: order.index(listed.split))[: MOST_CHOICES - 1]:
             choices.append(({"source": f"{root}/{listed.path}", "root": listed.root}, "the rows of this list"))
-        return Refusal(root, cause, [*choices, (AS_IT_LIES, "all the files, with no splits")])
+        return Refusal(root, cause, [*choices, (UNCHECKED, "all the files, with no splits")])
 
     for place, listed in enumerate(lists):
         for earlier in lists[:place]:
@@ -91,7 +91,7 @@ def _refuse_unclear(root: str, layout: Layout, lists: Sequence[SplitList]) -> No
 
 
 def by_lists(root: str, layout: Layout, lists: Sequence[SplitList]) -> tuple[Layout, dict[str, str]]:
-    """Return the layout with the splits of `lists`, and a count of the files that each split names in vain.
+    """Return the layout with the splits of `lists`, and a sentence on the absent files of each split that has any.
 
     Files that no list names are the training split or, if that has a list, the split "unlisted". A folder such as
     `_background_noise_`, which is set apart by its name and by every list, is a split without labels.

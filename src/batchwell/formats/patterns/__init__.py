@@ -1,4 +1,7 @@
-"""Reads a mapping of field to path pattern: files pair by the names in their paths, and each name is a field too."""
+"""Reads a mapping of field to path pattern: files pair by the names in their paths, and each name is a field too.
+
+It imports `columns` and `layout`, and no other format.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ from batchwell.formats.api import LabelOptions, Location, Request, option
 from batchwell.formats.columns.array_files import array_files
 from batchwell.formats.columns.file_bytes import FileBytes
 from batchwell.formats.columns.images import is_mask
-from batchwell.formats.columns.labels import Classes, column_named, folder_labels, is_integer, parse_classes
+from batchwell.formats.columns.labels import Classes, classes_by_column, columns_named, folder_labels, is_integer
 from batchwell.formats.columns.media import SIGNATURE_BYTES, are_sounds, given_kind, kind_by_signature, media_files
 from batchwell.formats.layout.names import in_split_order, media_kind, wrapper_in_archive
 from batchwell.formats.layout.refusal import Choice, Refusal
@@ -38,6 +41,7 @@ from batchwell.io.paths import is_folder
 from batchwell.io.urls import absolute, divided, is_url
 
 _SPLIT, _ID = "split", "id"
+_MARKS = "shortest", "longest"
 _DECIMAL = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]{1,15})?")
 
 
@@ -58,16 +62,16 @@ def recognises(location: Location) -> bool:
 
 
 def _patterns(source: object) -> list[Pattern]:
-    given = dict(source) if isinstance(source, Mapping) else {}
-    if not given or not all(isinstance(k, str) and isinstance(v, str | os.PathLike) for k, v in given.items()):
+    texts = dict(source) if isinstance(source, Mapping) else {}
+    if not texts or not all(isinstance(k, str) and isinstance(v, str | os.PathLike) for k, v in texts.items()):
         raise TypeError(
             "A mapping gives a path pattern for each field, as in {'image': '{label}/{id}.jpg'}. For arrays in memory, "
             "use batchwell.from_arrays."
         )
-    patterns = [Pattern(field, os.fspath(text)) for field, text in given.items()]
+    patterns = [Pattern(field, os.fspath(text)) for field, text in texts.items()]
     known: set[str] = set()
     for pattern in patterns:
-        if clashes := [name for name in pattern.names if name in given]:
+        if clashes := [name for name in pattern.names if name in texts]:
             raise ValueError(f"{clashes[0]!r} is both a field and a name in {pattern.text!r}. Rename one of them.")
         if pattern is not patterns[0] and known.isdisjoint(pattern.names):
             raise ValueError(
@@ -78,16 +82,17 @@ def _patterns(source: object) -> list[Pattern]:
     return patterns
 
 
-def _root(given: object) -> str:
-    if not isinstance(given, str | os.PathLike | None):
-        raise TypeError(f"root must be the path of the folder at which the patterns start, not {given!r}.")
-    root = absolute(os.path.expanduser(given or "."))
+def _root(folder: object) -> str:
+    if not isinstance(folder, str | os.PathLike | None):
+        raise TypeError(f"root must be the path of the folder at which the patterns start, not {folder!r}.")
+    root = absolute(os.path.expanduser(folder or "."))
     if not is_folder(root):
         raise DataError(f"{root}: no such folder. Pass the folder at which the patterns start as root=.")
     return root
 
 
 def _numbered_names(matches: Matches) -> int:
+    """Count the names that stand for a whole number in every file."""
     return sum(all(map(is_integer, values)) for values in matches.values.values())
 
 
@@ -105,14 +110,12 @@ def _differences(first: Matches, second: Matches) -> dict[str, str]:
 
 def _with_marks(patterns: list[Pattern], names: Collection[str], request: Request[Options]) -> list[Choice]:
     """Return the call that was made, with each of the two marks on the names that are unclear."""
-    given = {name: value for name, value in vars(request.options).items() if value is not None}
-    given |= {name: dict(value) for name, value in (("axes", request.axes), ("kinds", request.kinds)) if value}
+    arguments = {name: value for name, value in vars(request.options).items() if value is not None}
+    arguments |= {name: dict(value) for name, value in (("axes", request.axes), ("kinds", request.kinds)) if value}
     if request.fields is not None:
-        given["fields"] = {request.new_names.get(name, name): name for name in request.fields}
-    return [
-        ({"source": {pattern.field: pattern.marked(names, mark) for pattern in patterns}, **given}, f"the {mark} value")
-        for mark in ("shortest", "longest")
-    ]
+        arguments["fields"] = {request.new_names.get(name, name): name for name in request.fields}
+    sources = {mark: {pattern.field: pattern.marked(names, mark) for pattern in patterns} for mark in _MARKS}
+    return [({"source": source, **arguments}, f"the {mark} value") for mark, source in sources.items()]
 
 
 def _match(root: str, patterns: list[Pattern], request: Request[Options]) -> list[Matches]:
@@ -130,8 +133,8 @@ def _match(root: str, patterns: list[Pattern], request: Request[Options]) -> lis
     return matches
 
 
-class _Alone(NamedTuple):
-    """The files of one pattern that have no partner in another."""
+class _Unpaired(NamedTuple):
+    """The files of one pattern that have no partner in `wanted`, and the split of each, or ""."""
 
     paths: list[str]
     splits: list[str]
@@ -142,14 +145,14 @@ def _keys(values: Mapping[str, list[str]], names: Sequence[str]) -> list[str]:
     return values[names[0]] if len(names) == 1 else list(map("/".join, zip(*map(values.get, names), strict=True)))
 
 
-def _partners(root: str, rows: Matches, pattern: Pattern, found: Matches) -> Rows:
-    """Return which of the files `found` is each row's partner, or -1."""
+def _partners(root: str, rows: Matches, pattern: Pattern, candidates: Matches) -> Rows:
+    """Return which of `candidates` is each row's partner, or -1."""
     shared = [name for name in pattern.names if name in rows.values]
-    keys = _keys(found.values, shared)
+    keys = _keys(candidates.values, shared)
     place_of = dict(zip(keys, range(len(keys)), strict=True))
     if len(place_of) < len(keys):
         repeated = min(key for place, key in enumerate(keys) if place_of[key] != place)
-        files = sorted(path for path, key in zip(found.paths, keys, strict=True) if key == repeated)
+        files = sorted(path for path, key in zip(candidates.paths, keys, strict=True) if key == repeated)
         raise DataError(
             f"{root}: {listing(files, 3)} all match {pattern.text!r} with the same {listing(shared)}, so it is unclear "
             f"which is a row's {pattern.field!r}. Narrow that pattern or, for a row with each, put it first."
@@ -157,30 +160,34 @@ def _partners(root: str, rows: Matches, pattern: Pattern, found: Matches) -> Row
     return np.fromiter(map(place_of.get, _keys(rows.values, shared), itertools.repeat(-1)), np.int64, len(rows.paths))
 
 
-def _at(values: list[str], places: Rows) -> list[str]:
+def _take(values: list[str], places: Rows) -> list[str]:
     return list(map(values.__getitem__, places.tolist()))
 
 
-def _pair(root: str, patterns: list[Pattern], found: list[Matches]) -> tuple[list[list[str]], Matches, list[_Alone]]:
+def _pair(
+    root: str, patterns: list[Pattern], matches: list[Matches]
+) -> tuple[list[list[str]], Matches, list[_Unpaired]]:
     """Return each pattern's file in each whole row, what the names stand for in those rows, and the other files."""
-    rows, files, alone = found[0], [found[0].paths], []
+    rows, files, unpaired = matches[0], [matches[0].paths], []
 
-    def leave(matches: Matches, places: Rows, wanted: Pattern) -> None:
-        splits = _at(matches.values[_SPLIT], places) if _SPLIT in matches.values else [""] * len(places)
-        alone.append(_Alone(_at(matches.paths, places), splits, wanted))
+    def leave_out(side: Matches, places: Rows, wanted: Pattern) -> None:
+        if len(places):
+            splits = _take(side.values[_SPLIT], places) if _SPLIT in side.values else [""] * len(places)
+            unpaired.append(_Unpaired(_take(side.paths, places), splits, wanted))
 
-    for pattern, later in zip(patterns[1:], found[1:], strict=True):
+    for pattern, later in zip(patterns[1:], matches[1:], strict=True):
         partners = _partners(root, rows, pattern, later)
-        leave(rows, np.flatnonzero(partners < 0), pattern)
-        leave(later, np.flatnonzero(np.bincount(partners + 1, minlength=len(later.paths) + 1)[1:] == 0), patterns[0])
+        uses = np.bincount(partners + 1, minlength=len(later.paths) + 1)[1:]
+        leave_out(rows, np.flatnonzero(partners < 0), pattern)
+        leave_out(later, np.flatnonzero(uses == 0), patterns[0])
         values = dict(rows.values)
-        if len(kept := np.flatnonzero(partners >= 0)) < len(partners):
-            files, partners = [_at(paths, kept) for paths in files], partners[kept]
-            values = {name: _at(own, kept) for name, own in values.items()}
-        files.append(_at(later.paths, partners))
-        values |= {name: _at(own, partners) for name, own in later.values.items() if name not in values}
-        rows = Matches(files[0], values, False)
-    return files, rows, alone
+        if len(paired := np.flatnonzero(partners >= 0)) < len(partners):
+            files, partners = [_take(paths, paired) for paths in files], partners[paired]
+            values = {name: _take(texts, paired) for name, texts in values.items()}
+        files.append(_take(later.paths, partners))
+        values |= {name: _take(texts, partners) for name, texts in later.values.items() if name not in values}
+        rows = Matches(files[0], values, has_second_reading=False)
+    return files, rows, unpaired
 
 
 def _describe(paths: list[str], wanted: Pattern) -> str:
@@ -188,13 +195,13 @@ def _describe(paths: list[str], wanted: Pattern) -> str:
     return f"{len(paths):,} of the files have no partner that matches {wanted.text!r} (first: {first})"
 
 
-def _without_partner(alone: Sequence[_Alone], split: str | None, is_all: bool) -> str | None:
+def _without_partner(unpaired: Sequence[_Unpaired], split: str | None, has_no_rows: bool) -> str | None:
     """Name the first files of a split, or of the whole, that have no partner."""
-    for some in alone:
-        paths = [path for path, own in zip(some.paths, some.splits, strict=True) if split is None or own in (split, "")]
-        if paths:
-            fix = "Mend the patterns, or add the partners" if is_all else "Add them, or pass missing='drop'"
-            return f"{_describe(paths, some.wanted)}. {fix}."
+    for files in unpaired:
+        pairs = zip(files.paths, files.splits, strict=True)
+        if paths := [path for path, file_split in pairs if split is None or file_split in (split, "")]:
+            fix = "Mend the patterns, or add the partners" if has_no_rows else "Add them, or pass missing='drop'"
+            return f"{_describe(paths, files.wanted)}. {fix}."
     return None
 
 
@@ -206,8 +213,9 @@ def _file_column(root: str, pattern: Pattern, paths: TextColumn, request: Reques
     kind = given_kind(request, pattern.field) or media_kind(paths.at(0))
     with contextlib.suppress(DataError), files.open(0) as file:
         kind = kind or kind_by_signature(np.frombuffer(file.read(SIGNATURE_BYTES), np.uint8))
-    if kind == "video" and not given_kind(request, pattern.field):
-        kind = "audio" if are_sounds(root, paths.read_rows(np.arange(len(paths)), ReadContext())) else kind
+    may_be_sounds = kind == "video" and not given_kind(request, pattern.field)
+    if may_be_sounds and are_sounds(root, paths.read_rows(np.arange(len(paths)), ReadContext())):
+        kind = "audio"
     if kind is None and request.options.decodes:
         if PROSE_FILE.fullmatch(paths.at(0)):
             return TextFiles(files)
@@ -238,14 +246,14 @@ def _label_column(root: str, name: str, rows: Matches, classes: Classes | None) 
 
 def _name_columns(root: str, rows: Matches, request: Request[Options]) -> dict[str, Column]:
     """Return a column for each name, by the label rules. `id` is text unless it is given classes."""
-    names, given, text = [name for name in rows.values if name != _SPLIT], request.options.classes, request.options.text
-    texts = {column_named(one, "text", names, root) for one in ([text] if isinstance(text, str) else text or ())}
-    if not isinstance(given, Mapping | None):
+    names, option = [name for name in rows.values if name != _SPLIT], request.options.classes
+    texts = columns_named(request.options.text, "text", names, root)
+    if not isinstance(option, Mapping | None):
         labels = ["label"] if "label" in names else [name for name in names if name not in {*texts, _ID}]
         if len(labels) != 1:
             raise ValueError(f"{root}: say which of {listing(names)} has the classes, as in classes={{name: [...]}}.")
-        given = {labels[0]: given}
-    classes = {column_named(name, "classes", names, root): parse_classes(one) for name, one in (given or {}).items()}
+        option = {labels[0]: option}
+    classes = classes_by_column(option or {}, names, root)
     return {
         name: TextColumn(rows.values[name])
         if name in texts or (name == _ID and name not in classes)
@@ -269,24 +277,22 @@ def describe(location: Location, request: Request[Options]) -> Source:
         if isinstance(error, Refusal) or (inner := wrapper_in_archive(root)) is None:
             raise
         root, matches = inner, _match(inner, patterns, request)
-    files, rows, alone = _pair(root, patterns, matches)
+    files, rows, unpaired = _pair(root, patterns, matches)
     del matches
     if not rows.paths:
-        raise DataError(f"{root}: {_without_partner(alone, None, True)}")
+        raise DataError(f"{root}: {_without_partner(unpaired, None, True)}")
     dropped = []
     if request.options.missing == "drop":
-        dropped, alone = (
-            [f"{_describe(some.paths, some.wanted)}, and are left out." for some in alone if some.paths],
-            [],
-        )
+        dropped = [f"{_describe(left.paths, left.wanted)}, and are left out." for left in unpaired]
+        unpaired = []
     paths = list(map(TextColumn, files))
     # Only the fields asked for have their headers read, unless all are needed to suggest the nearest name.
     is_misspelt = not {*rows.values, *(pattern.field for pattern in patterns)}.issuperset(request.fields or ())
     names, codes = _numbered(rows.values.get(_SPLIT, []))
     training = np.flatnonzero(np.isin(codes, [code for code, split in enumerate(names) if is_training(split)]))
     columns = {
-        pattern.field: _file_column(root, pattern, own, request, training)
-        for pattern, own in zip(patterns, paths, strict=True)
+        pattern.field: _file_column(root, pattern, field_paths, request, training)
+        for pattern, field_paths in zip(patterns, paths, strict=True)
         if request.wants(pattern.field) or is_misspelt
     }
     columns |= _name_columns(root, rows, request)
@@ -295,10 +301,11 @@ def describe(location: Location, request: Request[Options]) -> Source:
     every_file = [FilePaths(root, field_paths) for field_paths in paths]
     whole = Table(columns, stems=stems, files=every_file[0], lineage=Beside(every_file))
     if _SPLIT not in rows.values:
-        whole = dataclasses.replace(whole, problem=_without_partner(alone, None, False))
+        whole = dataclasses.replace(whole, problem=_without_partner(unpaired, None, False))
         return Source(root, "patterns", whole, dropped=dropped)
     splits = {}
-    for split in in_split_order({*names, *(own for some in alone for own in some.splits if own)}):
+    for split in in_split_order({*names, *(split for left in unpaired for split in left.splits if split)}):
         places = np.flatnonzero(codes == (names.index(split) if split in names else -1))
-        splits[split] = dataclasses.replace(whole.take(places), problem=_without_partner(alone, split, not len(places)))
+        problem = _without_partner(unpaired, split, not len(places))
+        splits[split] = dataclasses.replace(whole.take(places), problem=problem)
     return Source(root, "patterns", splits=splits, dropped=dropped)

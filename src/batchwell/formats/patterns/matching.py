@@ -27,7 +27,7 @@ class _Part(NamedTuple):
     """What lies between two slashes of a pattern."""
 
     names: tuple[str, ...]
-    # The earlier wildcards take the most in the first of these, and the least in the second. They may be the same.
+    # The greedy expression and the lazy one. They may be the same.
     readings: tuple[re.Pattern[str], re.Pattern[str]]
     # The one name that it matches, if it has no wildcard.
     literal: str | None
@@ -35,6 +35,10 @@ class _Part(NamedTuple):
 
 def _wildcards(part: str) -> list[str]:
     return [token for token in _TOKEN.findall(part) if token not in ("{{", "}}")]
+
+
+def _unescaped(text: str) -> str:
+    return text.replace("{{", "{").replace("}}", "}")
 
 
 def _name_in(token: str) -> str:
@@ -65,17 +69,18 @@ def _expression(part: str, known: Mapping[str, str], greedy: bool) -> re.Pattern
     wildcards: list[str] = []
     seen: set[str] = set()
     texts, has_repeats = [""], False
-    for place, token in enumerate(_TOKEN.split(part)):
+    for token in _TOKEN.split(part):
         name = _name_in(token)
-        if place % 2 == 0 or token in ("{{", "}}"):
-            texts[-1] += re.escape(token[: 1 if place % 2 else None])
+        if not _wildcards(token):
+            texts[-1] += re.escape(_unescaped(token))
         elif name in known:
             texts[-1] += re.escape(known[name])
         elif name and name in seen:
             texts[-1] += f"(?P={name})"
             has_repeats = True
         else:
-            laziness = "" if (marks[name] == "longest" if name in marks else others_greedy) else "?"
+            is_greedy = marks[name] == "longest" if name in marks else others_greedy
+            laziness = "" if is_greedy else "?"
             wildcards.append(f"(?P<{name}>.+{laziness})" if name else f".*{laziness}")
             texts.append("")
             seen.add(name)
@@ -89,8 +94,7 @@ def _part(text: str, known: Mapping[str, str]) -> _Part:
     count = len(_wildcards(text))
     first = _expression(text, known, True)
     second = _expression(text, known, False) if count > 1 else first
-    literal = None if count else text.replace("{{", "{").replace("}}", "}")
-    return _Part(tuple(first.groupindex), (first, second), literal)
+    return _Part(tuple(first.groupindex), (first, second), None if count else _unescaped(text))
 
 
 class Pattern:
@@ -144,6 +148,10 @@ class _Folder:
     files: list[str]
 
 
+def _is_file_or_broken_link(path: str) -> bool:
+    return is_file(path) or (os.path.lexists(path) and not os.path.isdir(path))
+
+
 class _Search:
     """Walks the folders of one pattern, and remembers how near it came to a match."""
 
@@ -194,15 +202,12 @@ class _Search:
             names = list(filter(part.readings[0].fullmatch, names))
         else:
             path = os.path.join(self._root, prefix, part.literal)
-            is_there = (
-                is_file(path) or (os.path.lexists(path) and not os.path.isdir(path)) if is_last else is_folder(path)
-            )
-            names = [part.literal] if is_there else []
+            names = [part.literal] if (_is_file_or_broken_link(path) if is_last else is_folder(path)) else []
         if is_last:
             yield _Folder(prefix, known, part, names)
             return
         for name in in_natural_order(names):
-            readings = [found.groupdict() for reading in part.readings if (found := reading.fullmatch(name))]
+            readings = [match.groupdict() for reading in part.readings if (match := reading.fullmatch(name))]
             self.has_second_reading |= readings[0] != readings[1]
             yield from self.walk(depth + 1, f"{prefix}{name}/", known | readings[self._reading])
 
@@ -241,7 +246,7 @@ def _gathered(
         paths += [folder.prefix + name for name in files]
         for name, value in folder.known.items():
             values[name] += [value] * len(files)
-        reading, other = folder.part.readings[:: 1 if greedy else -1]
+        reading, other = folder.part.readings if greedy else reversed(folder.part.readings)
         if folder.part.names:
             groups = [match.groups() for match in map(reading.fullmatch, files) if match]
             for place, name in enumerate(folder.part.names):
@@ -257,7 +262,7 @@ def find_files(root: str, patterns: Sequence[Pattern], greedy: bool) -> list[Mat
     A file that several patterns match belongs to the last of them. `greedy` says whether the earlier wildcards of a
     part take the most or the least.
     """
-    found: list[Matches] = []
+    matches: list[Matches] = []
     taken: dict[str, list[str]] = {}
     for pattern in reversed(patterns):
         search = _Search(root, pattern, greedy)
@@ -265,14 +270,14 @@ def find_files(root: str, patterns: Sequence[Pattern], greedy: bool) -> list[Mat
         if not folders:
             raise search.failure()
         for folder in folders:
-            later = taken.setdefault(os.path.normpath(os.path.join(root, folder.prefix)), [])
-            if later:
-                folder.files = list(set(folder.files).difference(later))
-            later += folder.files
-        found.append(_gathered(pattern, folders, greedy, pattern is patterns[0], search.has_second_reading))
-        if not found[-1].paths:
+            later_files = taken.setdefault(os.path.normpath(os.path.join(root, folder.prefix)), [])
+            if later_files:
+                folder.files = list(set(folder.files).difference(later_files))
+            later_files += folder.files
+        matches.append(_gathered(pattern, folders, greedy, pattern is patterns[0], search.has_second_reading))
+        if not matches[-1].paths:
             raise DataError(
                 f"{root}: every file that matches {pattern.text!r}, the pattern of {pattern.field!r}, also matches a "
                 "later pattern, and so belongs to that. Put the pattern that matches more files first."
             )
-    return found[::-1]
+    return matches[::-1]

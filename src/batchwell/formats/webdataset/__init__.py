@@ -1,4 +1,7 @@
-"""Reads WebDataset tars, in which the neighbouring members that share a key form a sample."""
+"""Reads WebDataset tars, in which the neighbouring members that share a key form a sample.
+
+It imports `columns` and `layout`, and no other format.
+"""
 
 from __future__ import annotations
 
@@ -31,29 +34,30 @@ def recognises(location: Location) -> bool:
     return bool(names) and is_shard(os.path.join(path, names[0]))
 
 
+def _check_is_tar(path: str) -> None:
+    if not is_tar(file_at(path)):
+        cause = foreign(as_path(path)) or "this is not a tar, or is cut short. Fetch it again."
+        raise DataError(f"{path}: {cause}")
+
+
 def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]) -> Source:
-    every = [path for paths in splits.values() for path in paths]
-    for path, is_plain in zip(
-        every, concurrently(lambda path: is_tar(file_at(path)), every, outer_store(name).files_at_once), strict=True
-    ):
-        if not is_plain:
-            cause = foreign(as_path(path)) or "this is not a tar, or is cut short. Fetch it again."
-            raise DataError(f"{path}: {cause}")
+    every_path = [path for paths in splits.values() for path in paths]
+    list(concurrently(_check_is_tar, every_path, outer_store(name).files_at_once))
 
     @functools.cache
     def samples_in(*paths: str) -> Samples:
         return Samples(list(map(file_at, paths)))
 
     # Fields are named from all the splits. One that is at fault raises again when its table is made.
-    sound_splits, dropped = [], []
+    readable, dropped = [], []
     for paths in splits.values():
         with contextlib.suppress(DataError):
-            sound_splits.append(samples_in(*paths))
-    images = media_alternatives(sound_splits)
+            readable.append(samples_in(*paths))
+    aliases = media_alternatives(readable)
 
     def table_in(paths: list[str]) -> Table:
         samples = samples_in(*paths)
-        table = table_of(samples, images, request)
+        table = table_of(samples, aliases, request)
         if len(table) < len(samples):
             where = os.path.basename(paths[0]) + (f" and {len(paths) - 1:,} more" if len(paths) > 1 else "")
             dropped.append(
@@ -62,7 +66,7 @@ def _describe(name: str, splits: dict[str, list[str]], request: Request[Options]
         return table
 
     source = source_of_splits(name, "tar", splits, table_in)
-    return replace(source, skipped=[member for samples in sound_splits for member in samples.skipped], dropped=dropped)
+    return replace(source, skipped=[member for samples in readable for member in samples.skipped], dropped=dropped)
 
 
 def describe(location: Location, request: Request[Options]) -> Source:
@@ -70,8 +74,7 @@ def describe(location: Location, request: Request[Options]) -> Source:
     if location.path is None:
         raise TypeError(f"format='tar' takes a path, not a {type(location.value).__name__}.")
     path = str(location.path)
-    names = only_files(path, (".tar",)) if location.is_folder() else []
-    if names:
+    if location.is_folder() and (names := only_files(path, (".tar",))):
         return _describe(path, splits_in_folder(path, names), request)
     if not location.is_file():
         raise DataError(f"{path}: the folder holds no tars, or holds images or arrays too. Pass a glob of the tars.")

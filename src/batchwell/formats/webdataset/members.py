@@ -82,11 +82,9 @@ class _Members(SpanColumn):
 
 
 class _Gunzipped(Parsed):
-    def __init__(self, base: Column) -> None:
-        super().__init__(base, BYTES)
+    field = BYTES
 
-    def parse(self, sample: object) -> Bytes:
-        assert isinstance(sample, np.ndarray)
+    def parse(self, sample: Bytes) -> Bytes:
         content = bytearray()
         try:
             with gzip.GzipFile(fileobj=io.BytesIO(sample.data)) as stream:
@@ -100,22 +98,18 @@ class _Gunzipped(Parsed):
 
 
 class _Integers(Parsed):
-    def __init__(self, base: Column) -> None:
-        super().__init__(base, Field(np.dtype(np.int64), ()))
+    field = Field(np.dtype(np.int64), ())
 
-    def parse(self, sample: object) -> int:
-        assert isinstance(sample, np.ndarray)
+    def parse(self, sample: Bytes) -> int:
         if not _INTEGER.fullmatch(text := sample.tobytes()):
             raise ValueError(f"{text[:40]!r} is not a whole number. Correct it, or name this field in text=.")
         return int(text)
 
 
 class _Json(Parsed):
-    def __init__(self, base: Column) -> None:
-        super().__init__(base, OBJECTS)
+    field = OBJECTS
 
-    def parse(self, sample: object) -> object:
-        assert isinstance(sample, np.ndarray)
+    def parse(self, sample: Bytes) -> object:
         try:
             return json.loads(sample.tobytes())
         except ValueError as error:
@@ -141,10 +135,12 @@ class _JsonValue(Parsed):
                 raise ValueError(unknown("key of the JSON:", key, sample if isinstance(sample, dict) else ()))
             sample = sample[key]
         kind = self.field.dtype.kind
-        if kind == "O" or (sample is None and kind in "Uf"):
-            return {"O": sample, "U": "", "f": np.nan}[kind]
-        fits = {"U": (str,), "b": (bool,), "i": (int,), "f": (float, int, bool)}[kind]
-        if type(sample) not in fits or (isinstance(sample, int) and abs(sample) >> (63 if kind == "i" else 53)):
+        if kind == "O":
+            return sample
+        if sample is None and kind in "Uf":
+            return "" if kind == "U" else np.nan
+        types = {"U": (str,), "b": (bool,), "i": (int,), "f": (float, int, bool)}[kind]
+        if type(sample) not in types or (isinstance(sample, int) and abs(sample) >> (63 if kind == "i" else 53)):
             raise ValueError(
                 f"{'/'.join(self._keys)!r} is {sample!r:.40}, unlike in the first samples, which have "
                 f"{'text' if is_text(self.field) else self.field.dtype}. Read the whole member, and use PerSample."
@@ -172,13 +168,13 @@ def _column(
         raise DataError(
             f"{members.paths()[0]}: the members {name!r} are not of one kind. Give each a field of its own."
         )
-    content, is_packed = "text" if as_text else _content_of(fields[0]), fields[0].endswith(".gz")
-    json_keys = tuple(name.split("/")[1:])
+    content = "text" if as_text else _content_of(fields[0])
+    is_gzipped, json_keys = fields[0].endswith(".gz"), tuple(name.split("/")[1:])
     if content in ("npy", "nii") and request.options.decodes:
         return array_members(members, members.sizes, is_npy=content == "npy")
-    if is_packed and not (request.options.decodes or as_text or json_keys):
+    if is_gzipped and not (request.options.decodes or as_text or json_keys):
         return members
-    unpacked = _Gunzipped(members) if is_packed else members
+    unpacked = _Gunzipped(members) if is_gzipped else members
     if content in MEDIA_EXTENSIONS or given_kind(request, name):
         return media_column(unpacked, request, name, content)
     match content:
@@ -191,23 +187,23 @@ def _column(
     return unpacked
 
 
-def _members_of(name: str, samples: Samples, images: Mapping[str, str]) -> list[str]:
+def _members_of(name: str, samples: Samples, aliases: Mapping[str, str]) -> list[str]:
     """Return the fields of the tars from which a name such as "cls", "jpg;png" or "json/label" is read."""
-    alternatives, is_json_value, _ = images.get(name, name).partition("/")
+    alternatives, is_json_value, _ = aliases.get(name, name).partition("/")
     fields = [field for field in alternatives.split(";") if field in samples.fields]
     return [field for field in fields if _content_of(field) == "json"] if is_json_value else fields
 
 
-def table_of(samples: Samples, images: Mapping[str, str], request: Request[Options]) -> Table:
-    """Return some samples with the fields that are asked for. `images` has the names that stand for alternatives."""
+def table_of(samples: Samples, aliases: Mapping[str, str], request: Request[Options]) -> Table:
+    """Return some samples with the fields that are asked for. `aliases` is from `media_alternatives`."""
     where, options = samples.files[0].path, request.options
-    merged = {field: name for name, fields in images.items() if ";" in fields for field in fields.split(";")}
+    merged = {field: name for name, fields in aliases.items() if ";" in fields for field in fields.split(";")}
     offered = list(dict.fromkeys(merged.get(field, field) for field in samples.fields))
-    members = {name: _members_of(name, samples, images) for name in request.fields or offered if name != KEY}
+    members = {name: _members_of(name, samples, aliases) for name in request.fields or offered if name != KEY}
     if not all(members.values()):
         # `open` then reports the unknown name, with these to choose from.
         known = [*samples.complete(samples.fields), *filter(members.get, members)]
-        members = {name: _members_of(name, samples, images) for name in known}
+        members = {name: _members_of(name, samples, aliases) for name in known}
     wanted = list(dict.fromkeys(map(";".join, members.values())))
     lengths, keys, spans = samples.select(wanted, options.missing == "drop")
     group, text = FileGroup(samples.files, lengths), columns_named(options.text, "text", samples.fields, where)

@@ -24,9 +24,9 @@ def _usual_fields(members: set[tuple[str, str]], key_count: int) -> list[str]:
     # The images cat.1.jpg and cat.2.jpg are of one kind.
     counts = Counter(field for _, field in {(key, field.lstrip("0123456789.")) for key, field in members})
     usual = [field for field, count in counts.items() if 2 * count > key_count]
-    if not any(map(kind_of_field, usual)):
-        images = sum(count for field, count in counts.items() if kind_of_field(field))
-        return [*usual, "media"] if 2 * images > key_count else usual
+    media_count = sum(count for field, count in counts.items() if kind_of_field(field))
+    if 2 * media_count > key_count and not any(map(kind_of_field, usual)):
+        usual.append("media")
     return usual
 
 

@@ -56,8 +56,12 @@ class _Shard(NamedTuple):
                 spans = np.where(spans == _ABSENT, self.spans[field], spans)
         return spans
 
-    def having(self, alternatives: str) -> Array:
-        return np.asarray(self.spans_of(alternatives)[1] != _ABSENT)
+    def having(self, *fields: str) -> Array:
+        """Mark the samples that have all of `fields`."""
+        has_all = np.ones(len(self.keys), bool)
+        for field in fields:
+            has_all &= self.spans_of(field)[1] != _ABSENT
+        return has_all
 
 
 def _without_notes(file: File, keys: list[str], spans: dict[str, Rows], rows_with: dict[str, list[int]]) -> _Shard:
@@ -71,9 +75,9 @@ def _without_notes(file: File, keys: list[str], spans: dict[str, Rows], rows_wit
         is_sample[rows_with[field]] = True
     notes = {field: row for field, row in lone_rows.items() if not is_sample[row] and keys.count(keys[row]) == 1}
     rows = list(notes.values())
-    kept_keys = (key for row, key in enumerate(keys) if row not in rows) if rows else keys
-    kept_spans = {field: np.delete(spans[field], rows, axis=1) for field in spans if field not in notes}
-    return _Shard(file, TextColumn(kept_keys), kept_spans, [f"{keys[row]}.{field}" for field, row in notes.items()])
+    sample_keys = (key for row, key in enumerate(keys) if row not in rows) if rows else keys
+    sample_spans = {field: np.delete(spans[field], rows, axis=1) for field in spans if field not in notes}
+    return _Shard(file, TextColumn(sample_keys), sample_spans, [f"{keys[row]}.{field}" for field, row in notes.items()])
 
 
 def _grouped(file: File, members: TarMembers) -> _Shard:
@@ -105,14 +109,14 @@ def _grouped(file: File, members: TarMembers) -> _Shard:
     return _without_notes(file, keys, spans, {field: rows for field, (rows, _) in by_field.items()})
 
 
-def _refuse_if_apart(shard: _Shard, wanted: Collection[str], whole: Array, drops: bool) -> None:
+def _refuse_if_apart(shard: _Shard, wanted: Collection[str], is_complete: Array, drops: bool) -> None:
     """Raise DataError if a sample lacks only what lies elsewhere in its tar."""
     having = np.column_stack([shard.having(field) for field in wanted])
     rows_of: dict[str, list[int]] = {}
     for row in range(len(shard.keys)):
         rows_of.setdefault(shard.keys.at(row), []).append(row)
     for key, rows in rows_of.items():
-        if len(rows) > 1 and not whole[rows].any() and (not drops or having[rows].any(axis=0).all()):
+        if len(rows) > 1 and not is_complete[rows].any() and (not drops or having[rows].any(axis=0).all()):
             path = shlex.quote(shard.file.path)
             raise DataError(
                 f"{shard.file.path}: the members of the sample {key!r} lie apart, and only neighbours form a sample. "
@@ -144,12 +148,12 @@ class Samples:
         """Tell whether no sample has two of `fields`."""
         return all((np.sum([shard.having(field) for field in fields], axis=0) <= 1).all() for shard in self._shards)
 
-    def _lack(self, shard: _Shard, whole: Array, wanted: Collection[str], kept: int) -> Refusal:
-        row = int(np.argmin(whole))
+    def _incomplete(self, shard: _Shard, is_complete: Array, wanted: Collection[str], complete_count: int) -> Refusal:
+        row = int(np.argmin(is_complete))
         lacking = [field for field in wanted if not shard.having(field)[row]]
         choices: list[Choice] = []
-        if kept:
-            choices.append(({"missing": "drop"}, f"the {kept:,} samples that have every member"))
+        if complete_count:
+            choices.append(({"missing": "drop"}, f"the {complete_count:,} samples that have every member"))
         if shared := self.complete(wanted):
             choices.append(({"fields": [*shared, KEY]}, "every sample, with what they all have"))
         for kind in MEDIA_EXTENSIONS:
@@ -159,8 +163,9 @@ class Samples:
                 choices.append(({"fields": fields}, f"every sample, with the first of these {kind} files that it has"))
         return Refusal(
             shard.file.path,
-            f"the sample {shard.keys.at(row)!r} has no member for {listing(lacking)}; {len(self) - kept:,} of "
-            f"{len(self):,} samples lack one. A key ends at the first dot of a name, and a symbolic link is no member.",
+            f"the sample {shard.keys.at(row)!r} has no member for {listing(lacking)}; "
+            f"{len(self) - complete_count:,} of {len(self):,} samples lack one. "
+            "A key ends at the first dot of a name, and a symbolic link is no member.",
             choices,
         )
 
@@ -169,21 +174,16 @@ class Samples:
 
         A sample that lacks one of those is an error, or is left out if `drops`.
         """
-        masks = [np.ones(len(shard.keys), bool) for shard in self._shards]
-        for shard, mask in zip(self._shards, masks, strict=True):
-            for field in wanted:
-                mask &= shard.having(field)
-        lacking = [(shard, mask) for shard, mask in zip(self._shards, masks, strict=True) if not mask.all()]
+        masks = [(shard, shard.having(*wanted)) for shard in self._shards]
+        counts = [int(mask.sum()) for _, mask in masks]
+        lacking = [(shard, mask) for shard, mask in masks if not mask.all()]
         for shard, mask in lacking:
             _refuse_if_apart(shard, wanted, mask, drops)
-        if lacking and not (drops and any(mask.any() for mask in masks)):
-            raise self._lack(*lacking[0], wanted, sum(int(mask.sum()) for mask in masks))
-        kept = [(shard, np.flatnonzero(mask)) for shard, mask in zip(self._shards, masks, strict=True)]
-        keys = TextColumn(shard.keys.at(row) for shard, rows in kept for row in rows.tolist())
-        spans = {
-            field: np.concatenate([shard.spans_of(field)[:, rows] for shard, rows in kept], axis=1) for field in wanted
-        }
-        return [len(rows) for _, rows in kept], keys, spans
+        if lacking and not (drops and any(counts)):
+            raise self._incomplete(*lacking[0], wanted, sum(counts))
+        keys = TextColumn(shard.keys.at(row) for shard, mask in masks for row in np.flatnonzero(mask).tolist())
+        spans = {field: np.hstack([shard.spans_of(field)[:, mask] for shard, mask in masks]) for field in wanted}
+        return counts, keys, spans
 
 
 def media_alternatives(splits: Collection[Samples]) -> dict[str, str]:
