@@ -16,8 +16,9 @@ import yaml
 from numpy.typing import NDArray
 
 import batchwell as bw
+from batchwell import DataError
 from batchwell.dataset.fold_files import read_folds
-from batchwell.errors import DataError, whole_number
+from batchwell.errors import whole_number
 from batchwell.loader.loader import engine_of
 
 __all__ = ["Dataset", "Generator"]

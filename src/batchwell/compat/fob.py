@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 import batchwell as bw
 from batchwell import transforms as T
 from batchwell._native.threads import core_share
-from batchwell.errors import DataError, unknown
-from batchwell.ext import Transform
+from batchwell.errors import unknown
+from batchwell.ext import DataError, Transform
 from batchwell.formats.tfds.metadata import holds_dataset
 from batchwell.lightning import BaseDataModule
 

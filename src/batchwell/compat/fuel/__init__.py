@@ -1,6 +1,7 @@
 """Fuel's HDF5 datasets, data stream and iteration schemes.
 
 They read through the HDF5 format's columns, and not through `open`, since they give Fuel's own types and errors.
+Nor do they import `batchwell.ext`, which loads every transform and so would delay the first batch.
 Pickles name these classes' modules and attributes, so none of those may be renamed.
 """
 

@@ -11,13 +11,14 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell import DataError
 from batchwell._native.arrays import Array, Rows
 from batchwell.compat.fuel.sources import FuelSource, object_array
 from batchwell.compat.fuel.streams import FuelDataset, parse_names
 from batchwell.compat.fuel.subsets import FuelRequest, Subset, is_single, positions_of, sorted_union, subset_positions
 from batchwell.dataset.field import owned
 from batchwell.dataset.rows import Selection, as_array, compose, look_up
-from batchwell.errors import DataError, listing, unknown
+from batchwell.errors import listing, unknown
 from batchwell.formats.hdf5.conventions import row_scale
 from batchwell.formats.hdf5.files import Hdf5File
 from batchwell.formats.hdf5.fuel import SplitLine, axis_labels, is_fuel, read_lines, rows_of, source_array, split_array

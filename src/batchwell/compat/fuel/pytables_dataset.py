@@ -10,12 +10,13 @@ from typing import Any
 import h5py
 import numpy as np
 
+from batchwell import DataError
 from batchwell._native.arrays import Rows
 from batchwell.compat.fuel.sources import FuelSource
 from batchwell.compat.fuel.streams import FuelDataset, parse_names
 from batchwell.compat.fuel.subsets import FuelRequest, is_single, positions_of
 from batchwell.dataset.rows import as_array, parse_rows
-from batchwell.errors import DataError, unknown, whole_number
+from batchwell.errors import unknown, whole_number
 from batchwell.formats.hdf5.files import Hdf5File, attribute, child_names, find, open_for_reading, text_of
 from batchwell.formats.layout.names import absolute, parts_of
 from batchwell.io.context import ReadContext

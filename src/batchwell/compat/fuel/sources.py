@@ -15,7 +15,6 @@ from batchwell.formats.hdf5.columns import array_column
 from batchwell.formats.hdf5.conventions import is_boolean, with_booleans
 from batchwell.formats.hdf5.files import Hdf5File, bytes_of
 from batchwell.formats.hdf5.fuel import with_shapes
-from batchwell.formats.layout.names import NodePath
 from batchwell.io.context import ReadContext
 
 # Labels and the like are cached: reading a few bytes costs a system call, as does reading an image.
@@ -32,7 +31,7 @@ def _encoded(text: Values | str) -> object:
     return bytes_of(text) if isinstance(text, str) else [_encoded(item) for item in text]
 
 
-def _with_boolean_members(dtype: DType, array: h5py.Dataset, member: NodePath = ()) -> DType:
+def _with_boolean_members(dtype: DType, array: h5py.Dataset, member: tuple[str, ...] = ()) -> DType:
     """Return a compound type in which the members that the file marks as boolean are so."""
     base: DType
     if dtype.base.names:
