@@ -119,6 +119,12 @@ class _Actor:
             return pickled_apart((portable(error), None, (0, 0)))
 
 
+def _cancel(replies: Sequence[Any]) -> None:
+    """Give up some calls. Ray would otherwise run them, or report that it retries them once their actors are killed."""
+    for reply in replies if ray.is_initialized() else ():
+        ray.cancel(reply)
+
+
 class _Receiver:
     """A `Maker` that keeps `ahead` calls under way, and copies their batches out of Ray's read-only memory."""
 
@@ -150,6 +156,7 @@ class _Receiver:
                 _log.warning("Still waiting for a Ray actor. `ray status` shows if the cluster has room for them all.")
                 warn_at = math.inf
         if self.inbox.is_closed:
+            _cancel([reply])
             raise Stopped
         return ray.get(reply)
 
@@ -170,6 +177,7 @@ class _Receiver:
 
     def stop(self, prefetcher: Prefetcher[Result], deadline: float) -> None:
         prefetcher.stop(deadline)
+        _cancel(list(self._replies.values()))
 
 
 def _pickled(value: object, runs_users_code: bool = False) -> bytes:
