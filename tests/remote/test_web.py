@@ -41,6 +41,28 @@ def test_headers_logins_and_queries_stay_with_their_host(root, server, source):
     assert not any("authorization" in request.headers for request in elsewhere)
 
 
+def test_a_server_that_forbids_its_folders_gets_the_advice_to_name_the_files(root, server):
+    (root / "d").mkdir()
+    write_rows(root / "d/a.h5", 10)
+    server.fault = lambda request: refusal(403) if request.is_listing else None
+    with pytest.raises(bw.DataError, match=r"no index page.*name the files"):
+        bw.open(f"{server.address}/b/d/*.h5")
+    assert len(bw.open([f"{server.address}/b/d/a.h5"])) == 10
+
+
+@pytest.mark.parametrize("is_bucket", [True, False])
+def test_a_timeout_may_be_a_number_of_seconds(root, server, is_bucket):
+    write_rows(root / "a.h5", 10)
+    url = "s3://b/a.h5" if is_bucket else f"{server.address}/b/a.h5"
+    assert len(bw.open(url, storage_options={"client_options": {"read_timeout": 60, "connect_timeout": 2.5}})) == 10
+
+
+def test_a_cache_dir_that_is_a_file_is_refused(root, server):
+    write_rows(root / "a.h5", 10)
+    with pytest.raises(ValueError, match=r"cache_dir must be a folder, but .*a\.h5 is a file"):
+        bw.open(f"{server.address}/b/a.h5", cache_dir=root / "a.h5")
+
+
 def test_redirects_that_do_not_end_are_an_error(server):
     server.fault = lambda request: (302, {"Location": request.path}, b"")
     with pytest.raises(bw.DataError, match=r"b/a\.h5: the server's redirects do not end"):

@@ -37,7 +37,7 @@ def _seconds(duration: str | timedelta) -> float:
     if isinstance(duration, timedelta):
         return duration.total_seconds()
     if not (parts := re.findall(r"([0-9.]+) *(ms|[smhd])", str(duration))):
-        raise DataError("a timeout in client_options must be a timedelta, or text such as '60s'")
+        raise DataError("a timeout in client_options must be seconds, a timedelta, or text such as '60s'")
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 

@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -49,12 +50,22 @@ def _nearest(known: Mapping[str, str], url: str) -> str:
     return url
 
 
+def _with_durations(client_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options with each timeout that is a number of seconds as a timedelta, which obstore asks for."""
+    return {
+        name: timedelta(seconds=value) if name.endswith("timeout") and isinstance(value, int | float) else value
+        for name, value in client_options.items()
+    }
+
+
 class Service:
     """Makes the requests of one call of `open`, and alone holds its secrets. It runs on the pool's threads."""
 
     def __init__(self, storage_options: Mapping[str, Any]) -> None:
         self._options = dict(storage_options)
         self._retries = RetryConfig.of(self._options.pop("retry_config", None) or {})
+        if isinstance(client_options := self._options.get("client_options"), Mapping):
+            self._options["client_options"] = _with_durations(client_options)
         self._logins: dict[str, str] = {}
         self._queries: dict[str, str] = {}
         # URLs and folders as the user escaped them, since `%2F` is no slash and a signature covers the text.

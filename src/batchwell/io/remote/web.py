@@ -93,11 +93,12 @@ class WebClient(Client):
             if response.status == 416:
                 # The file is empty, or else shorter than its stamp says.
                 return _stamp(response, 0), NO_BYTES
+            # A server that shows no index pages forbids its folders.
+            if response.status in (200, 206, 403) and _path(response.url) == _path(url).rstrip("/") + "/":
+                raise FileNotFoundError("it is a folder")
             if response.status not in (200, 206):
                 error = status_error(response.status, response.read(4096).decode(errors="replace"))
                 raise Denied(f"{error}. {_LOG_IN}") if isinstance(error, Denied) else error
-            if _path(response.url) == _path(url).rstrip("/") + "/":
-                raise FileNotFoundError("it is a folder")
             if _is_page(response) and not path.lower().endswith((".html", ".htm")):
                 raise Denied(f"the server sent a web page in place of the file. {_LOG_IN}")
             return _range_in(response, start, stop)
