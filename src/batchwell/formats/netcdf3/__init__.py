@@ -18,9 +18,7 @@ class Options(MatrixOptions, FieldLabelOptions, VariableOptions):
     """The options of netCDF-3 files. They are those of netCDF-4, since one glob may match both."""
 
     records: str | None = option("netCDF-3: '/' if each file is one record.", metavar="PATTERN")
-    missing: Literal["error", "fill", "drop"] | None = option(
-        "HDF5 and Zarr: error, fill or drop, for rows that have no stored chunk.", metavar="WHAT"
-    )
+    missing: Literal["error", "fill", "drop"] | None = option("error, fill or drop, as for netCDF-4.", metavar="WHAT")
 
 
 def recognises(location: Location) -> bool:
