@@ -180,8 +180,9 @@ def test_folders_with_the_same_unusual_names_pair_unless_they_are_named_as_class
 
 
 @pytest.mark.parametrize("splits", [[""], ["train/", "val/"]])
-def test_nested_class_folders_are_refused(root, splits):
-    make_images(root, *(f"{split}{name}/1.jpg" for split in splits for name in ("a/abbey", "a/alley", "b/bar")))
+@pytest.mark.parametrize("alley", ["a/alley", "b/alley"])
+def test_nested_class_folders_are_refused(root, splits, alley):
+    make_images(root, *(f"{split}{name}/1.jpg" for split in splits for name in ("a/abbey", alley, "b/bar")))
     inner, outer = refused(root, "either could be the classes")
     assert (inner.fields["label"].classes, outer.fields["label"].classes) == (("abbey", "alley", "bar"), ("a", "b"))
 

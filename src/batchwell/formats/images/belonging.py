@@ -45,13 +45,13 @@ def _escaped(text: str) -> str:
 
 def _folder_pattern(tree: Folder, prefix: str) -> str:
     """Return a pattern for the folder at `prefix` and those like it. The last level that varies is the label."""
-    parts, folder = [], tree
+    parts, level = [], [tree]
     for name in prefix.split("/")[:-1]:
         if is_split(name) and "{split}" not in parts:
             parts.append("{split}")
         else:
-            parts.append("*" if len(folder.folders) > 1 else _escaped(name))
-        folder = folder.folders[name]
+            parts.append("*" if any(folder.folders.keys() - {name} for folder in level) else _escaped(name))
+        level = [inner for folder in level for inner in folder.folders.values()]
     before, star, after = "".join(f"{part}/" for part in parts).rpartition("*")
     return before + "{label}" + after if star else after
 
