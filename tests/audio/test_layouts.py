@@ -88,6 +88,16 @@ def test_the_training_split_sets_the_rate(tmp_path, as_pattern):
         bw.open(source, split="test", **options)[0]
 
 
+@pytest.mark.parametrize("names", [("a/1.wav", "b/2.wav"), ("1.wav", "2.wav")])
+def test_a_split_that_is_opened_by_its_own_path_has_the_rate_of_training(tmp_path, names):
+    put_sounds(tmp_path / "train", *names)
+    put_sounds(tmp_path / "test", *names, rate=8000)
+    with pytest.raises(bw.DataError, match=r"test: 'audio' has 8,000 .* 16,000 in .*train\. .*sample_rate=16000"):
+        bw.open(tmp_path / "test")
+    assert lengths(bw.open(tmp_path / "test", sample_rate=16_000)) == [2, 4]
+    assert lengths(bw.open(tmp_path / "test", sample_rate=8000)) == [1, 2]
+
+
 def test_containers_of_video_that_hold_only_sound_are_sounds(tmp_path):
     put_sounds(tmp_path, "a/x.wav", "b/y.wav", rate=48_000)
     webm = by_pyav(tmp_path / "a/rec.webm", SOUND, 48_000, "libopus")

@@ -81,3 +81,9 @@ def test_packed_sounds_keep_their_samples_and_their_rate(batchwell, tmp_path):
     for same in (bw.open("sounds.h5"), sounds.cache(), sounds.cache(tmp_path / "cache")):
         assert same.fields["audio"] == sounds.fields["audio"]
         np.testing.assert_array_equal(same[1]["audio"], sounds[1]["audio"])
+
+
+def test_info_shows_the_rates_of_the_files_where_they_differ(batchwell, tmp_path):
+    write_tones(tmp_path / "sounds/a")
+    soundfile.write(tmp_path / "sounds/a/other.flac", np.zeros(800), 16_000)
+    assert "8,000 to 16,000" in batchwell("info", "sounds").out

@@ -248,6 +248,17 @@ def _require_same_pixels(name: str, columns: Sequence[Column], places: Sequence[
             raise DataError(f"{where}: {name!r} is {summary(field)}, but {summary(first)} in {places[0]}. {fix}.")
 
 
+def _require_same_sample_rate(name: str, columns: Sequence[Column], places: Sequence[str]) -> None:
+    first = columns[0].field
+    for column, where in zip(columns, places, strict=True):
+        field = column.field
+        if field.kind == first.kind == "audio" and field.rate and first.rate and field.rate != first.rate:
+            raise DataError(
+                f"{where}: {name!r} has {field.rate:,g} samples a second, but {first.rate:,g} in {places[0]}. To give "
+                f"them one rate, open both with sample_rate={first.rate:g}."
+            )
+
+
 def _widened(column: Column, dtype: DType) -> Column:
     if not is_sparse(column):
         return _Widened(column, dtype)
@@ -269,11 +280,12 @@ def settled(name: str, columns: Sequence[Column], places: Sequence[str]) -> list
     `places` says where each part comes from. Types that cannot be united stay as they are.
 
     Raises:
-        DataError: The parts differ in their units, coordinates or column names, or in the spelling of a class.
+        DataError: The parts differ in their units, coordinates, column names, sample rates or spelling of a class.
     """
     columns = with_same_columns(name, _with_shared_classes(name, columns, places), places)
     _require_same_meaning(name, columns, places)
     _require_same_pixels(name, columns, places)
+    _require_same_sample_rate(name, columns, places)
     if len({column.field.dtype for column in columns}) == 1 or not all(map(_can_widen, columns)):
         return columns
     dtype = _common_type([column.field for column in columns])

@@ -222,7 +222,11 @@ class _Opening:
 
     def _training_table(self, source: object, table: Table, names: list[str]) -> tuple[Table, str] | None:
         """Return some fields of the training data beside a source that is named for another split, and its name."""
+        has_classes = any(table.columns[name].field.classes for name in names)
         for sibling, root, is_sure in training_siblings(source, self.options.get("root")):
+            # Only a class that they share shows that a less similar name is of the same data.
+            if not (is_sure or has_classes):
+                break
             options = {**self.options, "root": root} if root else self.options
             try:
                 file_sets.expand(sibling)
@@ -245,7 +249,7 @@ class _Opening:
         if len(described.tables()) > 1:
             return described
         table, has_classes = described.tables()[0], self.options.get("classes") is not None
-        names = [name for name, column in table.columns.items() if needs_training_schema(name, column, has_classes)]
+        names = [name for name, column in table.columns.items() if needs_training_schema(name, column, self.options)]
         try:
             training = self._training_table(source, table, names) if names and not table.problem else None
         except DataError as error:
@@ -286,7 +290,7 @@ def open(
         fields: The names to keep, or a mapping of new name to name or path in the source. Sets the fields' order.
         format: Overrides the format found from the content.
         axes: Letters for the axes of a field's samples, such as {"x": "hwc"}. An "n" marks the stored axis of rows.
-        kinds: What a field is: "image", "mask", "boxes" or "keypoints". A mask's values are never blended or converted.
+        kinds: What a field is: "image", "mask", "boxes", "keypoints", "audio" or "video". A mask is never blended.
         sort: True joins files in the natural order of their names. By default a list keeps its own order.
         storage_options: Settings for URLs, such as `endpoint` or `profile`. They go to obstore or fsspec.
         cache_dir: A local folder in which the bytes that are fetched from URLs are kept.

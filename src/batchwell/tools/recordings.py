@@ -14,6 +14,7 @@ from batchwell.dataset.column import Column
 from batchwell.dataset.field import TIMED_KINDS
 from batchwell.dataset.matrices import leaves
 from batchwell.errors import DataError
+from batchwell.formats.columns.sounds import EncodedSound
 from batchwell.formats.lerobot.camera import Camera
 from batchwell.io.context import ReadContext
 
@@ -24,7 +25,7 @@ _MEASURED_ROWS, _MEASURED_REMOTE_ROWS = 256, 8
 class RecordingFacts:
     """The rates and lengths of the `measured` recordings of a field. Each list has the least, the median and the most.
 
-    `rates` leaves out those that vary. `key_distances` is in frames, and is empty for sound.
+    `rates` are the files' own, and leave out those that vary. `key_distances` is in frames, and is empty for sound.
     """
 
     measured: int
@@ -66,6 +67,6 @@ def recording_facts(column: Column) -> RecordingFacts | None:
                 rates += filter(None, [sample.index.rate])
                 key_distances.append(sample.index.key_distance)
             elif rate:
+                rates.append(sample.stored_rate() if isinstance(sample, EncodedSound) else rate)
                 seconds.append((sample.size() if isinstance(sample, Recording) else np.shape(sample))[0] / rate)
-                rates.append(rate)
     return RecordingFacts(len(seconds), *map(_spread, (rates, seconds, key_distances))) if seconds else None

@@ -80,6 +80,11 @@ class EncodedSound(Recording):
         assert self._column.decoder is not None
         return self._column.decoder
 
+    def stored_rate(self) -> int:
+        """Return the file's own sample rate, whether or not that fits the field."""
+        with _opened(self._column.base, self._row, self._held) as file:
+            return inspect_sound(file).rate
+
     def size(self) -> tuple[int, ...]:
         with _opened(self._column.base, self._row, self._held) as file:
             return (len(self._column.inspect(self._row, file)[1]),)

@@ -134,7 +134,9 @@ def _tables(root: str, layout: Layout, classes: Classes, request: Request[LabelO
     stops = zip(counts.items(), itertools.accumulate(counts.values()), strict=True)
     rows_of = {split: range(stop - count, stop) for (split, count), stop in stops}
     training = next((rows for split, rows in rows_of.items() if is_training(split)), range(0))
-    columns = {} if request.only_schema else {kind: media_files(root, paths, request, kind, kind, training)}
+    # Of the files' contents, only the rate of sounds must agree between splits.
+    has_samples = kind == "audio" or not request.only_schema
+    columns = {kind: media_files(root, paths, request, kind, kind, training)} if has_samples else {}
     if layout.class_names():
         columns["label"] = _labels(layout, classes, root)
     files = FilePaths(root, paths)

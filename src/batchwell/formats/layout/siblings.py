@@ -51,12 +51,14 @@ def with_shared_schema(source: Source) -> Source:
     return dataclasses.replace(source, splits=splits)
 
 
-def needs_training_schema(name: str, column: Column, has_given_classes: bool) -> bool:
+def needs_training_schema(name: str, column: Column, options: Mapping[str, object]) -> bool:
     """Tell whether a field could mean something else than it does in the training data."""
     if column.meaning or column.field.columns is not None:
         return True
+    if column.field.kind == "audio":
+        return options.get("sample_rate") is None
     is_label = bool(LABEL.fullmatch(name)) and column.field.dtype.kind == "i" and column.storage().in_memory
-    return not has_given_classes and (column.field.classes is not None or is_label)
+    return options.get("classes") is None and (column.field.classes is not None or is_label)
 
 
 def _for_training(text: str, word: str, depth: int) -> str:
