@@ -225,17 +225,17 @@ def decode_jobs(
     state, axes = new_state(native), np.empty((layouts.shape[1], 5), np.int64)
     stored, decoded, job, size, number = 2 * room, 0, start, 0, 0
     while job < stop:
-        run, entry, at = jobs[t.JOB_RUN, job], jobs[t.JOB_ENTRY, job], stored
+        run, entry, offset = jobs[t.JOB_RUN, job], jobs[t.JOB_ENTRY, job], stored
         layout = layouts[runs[run, t.LAYOUT]]
         if not runs[run, t.SPAN]:
             applied, skipped = codecs[layout[t.FIRST_CODEC] : layout[t.STOP_CODEC]], table[entry, t.SKIPPED]
-            at, size, number = decode_chunk(memory, stored, jobs[t.JOB_SIZE, job], room, applied, skipped, state)
+            offset, size, number = decode_chunk(memory, stored, jobs[t.JOB_SIZE, job], room, applied, skipped, state)
             if size != layout[t.CHUNK_BYTES]:
                 break
             decoded += size if len(applied) else 0
         run_picks = picks[runs[run, t.FIRST_PICK] : runs[run + 1, t.FIRST_PICK]]
         tile = table[entry, t.KEY] - runs[run, t.FIRST_KEY]
-        _scatter(int(np.int64(memory.ctypes.data)) + at, tile, layout, row_axis, itemsize, run_picks, out, axes)
+        _scatter(int(np.int64(memory.ctypes.data)) + offset, tile, layout, row_axis, itemsize, run_picks, out, axes)
         stored += jobs[t.JOB_SIZE, job]
         job += 1
     free_state(state)

@@ -57,23 +57,23 @@ def crc32c(data: Bytes, start: int, stop: int, instruction: bool) -> int:
     crc = 0xFFFFFFFF
     tail = stop - (stop - start) % 8
     if instruction:
-        for at in range(start, tail, 8):
-            crc = _crc_word(crc, np.int64(data.ctypes.data) + at)
+        for offset in range(start, tail, 8):
+            crc = _crc_word(crc, np.int64(data.ctypes.data) + offset)
     else:
-        for at in range(start, tail, 8):
-            word, crc = little_endian(data, at, 8) ^ crc, 0
+        for offset in range(start, tail, 8):
+            word, crc = little_endian(data, offset, 8) ^ crc, 0
             for byte in range(8):
                 crc ^= _TABLES[7 - byte, word >> (8 * byte) & 255]
-    for at in range(tail, stop):
-        crc = crc >> 8 ^ _TABLES[0, (crc ^ data[at]) & 255]
+    for offset in range(tail, stop):
+        crc = crc >> 8 ^ _TABLES[0, (crc ^ data[offset]) & 255]
     return crc ^ 0xFFFFFFFF
 
 
 @inline
-def verify_crc(memory: Bytes, at: int, size: int) -> int:
+def verify_crc(memory: Bytes, start: int, size: int) -> int:
     """Return the size without the last four bytes if they are the checksum of the others, and otherwise -1."""
-    end = at + size - 4
-    return size - 4 if size >= 4 and crc32c(memory, at, end, False) == little_endian(memory, end, 4) else -1
+    end = start + size - 4
+    return size - 4 if size >= 4 and crc32c(memory, start, end, False) == little_endian(memory, end, 4) else -1
 
 
 @kernel

@@ -63,8 +63,9 @@ _thread = threading.local()
 @ctypes.CFUNCTYPE(None, *[ctypes.c_ssize_t] * 7)  # type: ignore[untyped-decorator]
 def _callback(number: int, source: int, size: int, target: int, room: int, width: int, result: int) -> None:
     try:
-        arrays = [np.asarray((ctypes.c_uint8 * n).from_address(at)) for at, n in ((source, size), (target, room))]
-        ctypes.c_int64.from_address(result).value = call_library(number, arrays[0], arrays[1], width)
+        data = np.asarray((ctypes.c_uint8 * size).from_address(source))
+        out = np.asarray((ctypes.c_uint8 * room).from_address(target))
+        ctypes.c_int64.from_address(result).value = call_library(number, data, out, width)
     except BaseException as error:
         _thread.error = error
 
@@ -95,22 +96,22 @@ def free_state(state: Rows) -> None:
 
 
 @inline
-def _big_endian(memory: Bytes, at: int) -> Any:
+def _big_endian(memory: Bytes, offset: int) -> Any:
     value = np.int64(0)
-    for index in range(at, at + 4):
+    for index in range(offset, offset + 4):
         value = value << 8 | memory[index]
     return value
 
 
 @inline
-def _decompress(inner: Any, state: Rows, memory: Bytes, at: int, size: int, target: Any, room: int) -> Any:
-    source, result = np.int64(memory.ctypes.data) + at, np.int64(state.ctypes.data) + 8 * _RESULT
+def _decompress(inner: Any, state: Rows, memory: Bytes, offset: int, size: int, target: Any, room: int) -> Any:
+    source, result = np.int64(memory.ctypes.data) + offset, np.int64(state.ctypes.data) + 8 * _RESULT
     if size <= (15 if inner == BLOSC else 0):
         return -1
     if inner == BLOSC:
         # Blosc trusts its header to say how much input there is.
-        stated = little_endian(memory, at + 12, 4)
-        if not 16 <= stated <= size or little_endian(memory, at + 4, 4) > room:
+        stated = little_endian(memory, offset + 12, 4)
+        if not 16 <= stated <= size or little_endian(memory, offset + 4, 4) > room:
             return -1
         size = stated
     if not state[_NATIVE]:
@@ -143,10 +144,10 @@ def _interleave(planes: Bytes, out: Bytes, count: Any, width: Any) -> None:
 
 
 @inline
-def _unshuffle(memory: Bytes, at: int, size: int, to: int, width: int) -> int:
+def _unshuffle(memory: Bytes, offset: int, size: int, to: int, width: int) -> int:
     if width == 0:
         return -1
-    planes, out, count = memory[at : at + size], memory[to : to + size], np.uint64(size // width)
+    planes, out, count = memory[offset : offset + size], memory[to : to + size], np.uint64(size // width)
     # With a constant width, LLVM turns the loop into vector shuffles.
     if width == 2:
         _interleave(planes, out, count, np.uint64(2))
@@ -162,15 +163,15 @@ def _unshuffle(memory: Bytes, at: int, size: int, to: int, width: int) -> int:
 
 
 @inline
-def _verify(memory: Bytes, at: int, size: int, state: Rows) -> int:
+def _verify_fletcher32(memory: Bytes, offset: int, size: int, state: Rows) -> int:
     if size <= 4:
         return -1
-    source = np.int64(memory.ctypes.data) + at
+    source = np.int64(memory.ctypes.data) + offset
     if state[_NATIVE]:
         checksum = np.int64(_fletcher32(source, size - 4))
     else:
         checksum = _by_library(FLETCHER32, state, source, size - 4, source, 0, 0)
-    stored = _big_endian(memory, at + size - 4)
+    stored = _big_endian(memory, offset + size - 4)
     # Read as big-endian, the sum of HDF5 before 1.6.3 has its halves swapped, and a later one their bytes too.
     old = (stored & 0xFFFF) << 16 | stored >> 16
     new = (old & 0x00FF00FF) << 8 | (old >> 8 & 0x00FF00FF)
@@ -178,33 +179,33 @@ def _verify(memory: Bytes, at: int, size: int, state: Rows) -> int:
 
 
 @inline
-def _unblock(memory: Bytes, at: int, size: int, to: int, room: int, codec: Rows, state: Rows) -> tuple[int, int]:
+def _unblock(memory: Bytes, offset: int, size: int, to: int, room: int, codec: Rows, state: Rows) -> tuple[int, int]:
     """Undo the framing that lz4 and bitshuffle share. Also returns the bytes in a block."""
-    if size < 12 or _big_endian(memory, at):
+    if size < 12 or _big_endian(memory, offset):
         return -1, 0
-    total, block = _big_endian(memory, at + 4), _big_endian(memory, at + 8)
+    total, block = _big_endian(memory, offset + 4), _big_endian(memory, offset + 8)
     inner, whole = np.int64(LZ4), total
     if codec[0] == BITSHUFFLE:
         inner, block, whole = codec[3], _block_bytes(block // codec[1], codec[1]), total - total % (8 * codec[1])
     if total > room or block == 0:
         return -1, 0
-    address, end = np.int64(memory.ctypes.data), at + size
-    at += 12
+    address, end = np.int64(memory.ctypes.data), offset + size
+    offset += 12
     for start in range(0, whole, block):
-        if end - at < 4:
+        if end - offset < 4:
             return -1, 0
-        wanted, stored = min(block, whole - start), _big_endian(memory, at)
-        at += 4
-        if stored > end - at:
+        wanted, stored = min(block, whole - start), _big_endian(memory, offset)
+        offset += 4
+        if stored > end - offset:
             return -1, 0
         if codec[0] == LZ4 and stored == wanted:
-            copy_memory(address + to + start, address + at, stored)
-        elif _decompress(inner, state, memory, at, stored, address + to + start, wanted) != wanted:
+            copy_memory(address + to + start, address + offset, stored)
+        elif _decompress(inner, state, memory, offset, stored, address + to + start, wanted) != wanted:
             return -1, 0
-        at += stored
-    if total - whole > end - at:
+        offset += stored
+    if total - whole > end - offset:
         return -1, 0
-    copy_memory(address + to + whole, address + at, total - whole)
+    copy_memory(address + to + whole, address + offset, total - whole)
     return total, block
 
 
@@ -231,8 +232,8 @@ def _unbitshuffle(source: Any, size: int, target: Any, width: int, block: int, s
 
 
 @inline
-def decode_chunk(memory: Bytes, at: int, size: int, room: int, codecs: Rows, skipped: int, state: Rows) -> Any:
-    """Undo `codecs` on the `size` bytes at `at`, but for those with a bit in `skipped`.
+def decode_chunk(memory: Bytes, offset: int, size: int, room: int, codecs: Rows, skipped: int, state: Rows) -> Any:
+    """Undo `codecs` on the `size` bytes at `offset`, but for those with a bit in `skipped`.
 
     Each codec writes to one of the two stretches of `room` bytes that `memory` starts with.
 
@@ -243,34 +244,34 @@ def decode_chunk(memory: Bytes, at: int, size: int, room: int, codecs: Rows, ski
     for index in range(len(codecs) - 1, -1, -1):
         if skipped >> index & 1:
             continue
-        codec, to = codecs[index], room if at == 0 else 0
+        codec, to = codecs[index], room if offset == 0 else 0
         number = codec[0]
         if number == FLETCHER32:
-            size, to = _verify(memory, at, size, state), at
+            size, to = _verify_fletcher32(memory, offset, size, state), offset
         elif number == CRC32C:
-            size, to = verify_crc(memory, at, size), at
+            size, to = verify_crc(memory, offset, size), offset
         elif number == LZ4_BLOCK:
-            size = _decompress(np.int64(LZ4), state, memory, at + 4, size - 4, address + to, room)
-            size = size if size >= 0 and size == little_endian(memory, at, 4) else -1
+            size = _decompress(np.int64(LZ4), state, memory, offset + 4, size - 4, address + to, room)
+            size = size if size >= 0 and size == little_endian(memory, offset, 4) else -1
         elif number == SHUFFLE:
-            size = _unshuffle(memory, at, size, to, codec[1]) if size <= room else -1
+            size = _unshuffle(memory, offset, size, to, codec[1]) if size <= room else -1
         elif number != LZ4 and number != BITSHUFFLE:
-            size = _decompress(number, state, memory, at, size, address + to, room)
+            size = _decompress(number, state, memory, offset, size, address + to, room)
         else:
             block = 0
             if number == LZ4 or codec[3]:
-                size, block = _unblock(memory, at, size, to, room, codec, state)
-                at = to
+                size, block = _unblock(memory, offset, size, to, room, codec, state)
+                offset = to
             else:
                 block = _block_bytes(codec[2], codec[1])
             if number == BITSHUFFLE:
-                to = room if at == 0 else 0
+                to = room if offset == 0 else 0
                 fits = 0 <= size <= room
-                size = _unbitshuffle(address + at, size, address + to, codec[1], block, state) if fits else -1
+                size = _unbitshuffle(address + offset, size, address + to, codec[1], block, state) if fits else -1
         if size < 0:
             break
-        at = to
-    return at, _RAISED if state[_RESULT] == _RAISED else size, number
+        offset = to
+    return offset, _RAISED if state[_RESULT] == _RAISED else size, number
 
 
 def failure(number: int, status: int) -> BaseException:
@@ -297,7 +298,7 @@ def undo(data: bytes, codecs: Sequence[Codec], room: int) -> bytes:
         return data
     memory = np.empty(2 * room + len(data), np.uint8)
     memory[2 * room :] = np.frombuffer(data, np.uint8)
-    at, size, number = _decode_alone(memory, room, np.array(codecs, np.int64), HAS_C_FUNCTIONS)
+    offset, size, number = _decode_alone(memory, room, np.array(codecs, np.int64), HAS_C_FUNCTIONS)
     if size < 0:
         raise failure(number, size)
-    return memory[at : at + size].tobytes()
+    return memory[offset : offset + size].tobytes()

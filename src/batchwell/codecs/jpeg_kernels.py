@@ -41,7 +41,7 @@ _setjmp = external("_setjmp", "int32(intp)")
 _longjmp = external("_longjmp", "void(intp, int32)")
 _FUNCTIONS = (_standard_errors, _create, _set_source, _read_header, _has_several_scans, _start, _crop, _skip, _read)
 
-# This is the interface's version and the size of its `jpeg_decompress_struct`. The library refuses any but its own.
+# The interface's version and the size of its `jpeg_decompress_struct`. The library refuses any but its own.
 INTERFACE = {"6.2": (62, 632), "8.0": (80, 656)}.get(features.version_codec("jpg") or "", (0, 0))
 CAN_DECODE: bool = (
     INTERFACE[0] > 0
@@ -51,13 +51,13 @@ CAN_DECODE: bool = (
     and all(function.found for function in (*_FUNCTIONS, _finish, _destroy, _setjmp, _longjmp))
 )
 
-# These are the figures of one file. ADDRESS is that of its bytes, the size is as stored, and FACTOR shrinks it.
+# The columns of a table of files. ADDRESS is that of its bytes, the size is as stored, and FACTOR shrinks it.
 ADDRESS, BYTES, HEIGHT, WIDTH, FACTOR, ORIENTATION = range(6)
 
 # The state is one block of 64-bit words: the decompressor, its error manager, a `jmp_buf`, a crop and row addresses.
 _ERRORS, _JUMP, _CROP, _ROWS, _MOST_ROWS = 128, 192, 320, 321, 16
 STATE_WORDS = _ROWS + _MOST_ROWS
-# These are members of the decompressor, in 32-bit words. Both versions agree on them.
+# Members of the decompressor, in 32-bit words. Both versions agree on them.
 _IMAGE_WIDTH, _IMAGE_HEIGHT, _OUT_COLOUR_SPACE, _SCALE_NUMERATOR, _SCALE_DENOMINATOR = 12, 13, 16, 17, 18
 _OUT_WIDTH, _OUT_HEIGHT, _OUT_CHANNELS = 34, 35, 37
 _GREY, _RGB = 1, 2
@@ -67,9 +67,9 @@ _CROP_MARGIN = 8
 _TILE = 32
 
 
-def table_of(files: Sequence[Bytes], figures: Sequence[tuple[int, ...]]) -> Rows:
-    """Return a row of figures for each file, given all but its address."""
-    table = np.array([(0, *rest) for rest in figures], np.int64)
+def table_of(files: Sequence[Bytes], details: Sequence[tuple[int, ...]]) -> Rows:
+    """Return the table of some files. `details` has each one's columns after ADDRESS."""
+    table = np.array([(0, *rest) for rest in details], np.int64)
     table[:, ADDRESS] = addresses_of(files)
     return table
 
@@ -82,8 +82,8 @@ def _declare_handler(_: object, of_messages: types.Type) -> object:
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: list[ir.Value]) -> ir.Value:
         word, level = cgutils.intp_t, cgutils.int32_t
         jump_type = ir.FunctionType(ir.VoidType(), [word, level])
-        own_type = jump_type if of_messages.literal_value else ir.FunctionType(ir.VoidType(), [word])
-        handler = ir.Function(builder.module, own_type, builder.module.get_unique_name("jpeg_handler"))
+        handler_type = jump_type if of_messages.literal_value else ir.FunctionType(ir.VoidType(), [word])
+        handler = ir.Function(builder.module, handler_type, builder.module.get_unique_name("jpeg_handler"))
         handler.linkage = "internal"
         body = ir.IRBuilder(handler.append_basic_block())
         failed = body.icmp_signed("<", handler.args[1], level(0)) if of_messages.literal_value else cgutils.true_bit
@@ -112,15 +112,15 @@ _handler, _mark = intrinsic(prefer_literal=True)(_declare_handler), intrinsic(_d
 
 
 @inline
-def _read_rows(state: int, to: int, stride: int, count: int) -> bool:
+def _read_rows(state: int, target: int, stride: int, count: int) -> bool:
     words = carray(pointer(state, np.int64), STATE_WORDS)
     while count > 0:
         for row in range(_MOST_ROWS):
-            words[_ROWS + row] = to + row * stride
-        found = _read(state, state + 8 * _ROWS, min(count, _MOST_ROWS))
-        if found == 0:
+            words[_ROWS + row] = target + row * stride
+        rows_read = _read(state, state + 8 * _ROWS, min(count, _MOST_ROWS))
+        if rows_read == 0:
             return False
-        to, count = to + found * stride, count - found
+        target, count = target + rows_read * stride, count - rows_read
     return True
 
 
@@ -175,8 +175,8 @@ def _decode_stored(
         state[word] = 0
     state[0] = _standard_errors(address + 8 * _ERRORS)
     state[_ERRORS], state[_ERRORS + 1] = _handler(False), _handler(True)
-    figures = file[ADDRESS], file[BYTES], file[HEIGHT], file[WIDTH], file[FACTOR]
-    decoded = _decode_or_jump(address, interface, figures, window, channels, out)
+    details = file[ADDRESS], file[BYTES], file[HEIGHT], file[WIDTH], file[FACTOR]
+    decoded = _decode_or_jump(address, interface, details, window, channels, out)
     _destroy(address)
     return decoded
 
@@ -197,11 +197,11 @@ def _copy_turned(
         for tile_left in range(left, right, _TILE):
             for y in range(tile_top, min(tile_top + _TILE, bottom)):
                 for x in range(tile_left, min(tile_left + _TILE, right)):
-                    at, to = np.uint64(steps[0] + y * steps[1] + x * steps[2]), np.uint64(x * channels)
-                    out[y, to] = source[at]
+                    start, column = np.uint64(steps[0] + y * steps[1] + x * steps[2]), np.uint64(x * channels)
+                    out[y, column] = source[start]
                     if channels == 3:
-                        out[y, to + np.uint64(1)] = source[at + np.uint64(1)]
-                        out[y, to + np.uint64(2)] = source[at + np.uint64(2)]
+                        out[y, column + np.uint64(1)] = source[start + np.uint64(1)]
+                        out[y, column + np.uint64(2)] = source[start + np.uint64(2)]
 
 
 @inline

@@ -29,8 +29,8 @@ _crc32 = external("libdeflate_crc32", "uint32(uint32, intp, intp)", _LIBRARY)
 
 CAN_DECODE: bool = all(function.found for function in (_new_inflater, _free_inflater, _inflate, _crc32))
 
-# These are the rows of `jobs`, which has a column for each image. _FILE and _OUT are addresses.
-_FILE, _FILE_SIZE, _OUT, _HEIGHT, _WIDTH, _CHANNELS, _FIGURES = range(7)
+# The rows of `jobs`, which has a column for each image. _FILE and _OUT are addresses.
+_FILE, _FILE_SIZE, _OUT, _HEIGHT, _WIDTH, _CHANNELS, _JOB_SIZE = range(7)
 # The filters of a band of rows are undone together, in a vector that has a pixel of four lanes from each row.
 _BAND, _PIXEL = 8, 4
 _LANES = _BAND * _PIXEL
@@ -45,7 +45,7 @@ _SIGNATURE = 0x89504E47, 0x0D0A1A0A
 _ANCILLARY = 0x20000000
 _FIRST_CHUNK, _HEADER_END = 8, 33
 _RGB, _PALETTE = 2, 3
-# These are by the number of channels.
+# PNG's colour type for each number of channels.
 _COLOUR_TYPES = (-1, 0, 4, 2, 6)
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 _WORDS, _BYTES = ir.VectorType(cgutils.int32_t, _BAND), ir.VectorType(cgutils.int8_t, _LANES)
@@ -130,14 +130,15 @@ _load_pixels, _store_pixels = intrinsic(_pixels_at), intrinsic(_pixels_to)
 
 
 @inline
-def _word(data: Bytes, at: int) -> int:
-    return int(np.int64(data[at]) << 24 | np.int64(data[at + 1]) << 16 | np.int64(data[at + 2]) << 8 | data[at + 3])
+def _word(data: Bytes, i: int) -> int:
+    """Return the big-endian number in the four bytes from `data[i]`."""
+    return int(np.int64(data[i]) << 24 | np.int64(data[i + 1]) << 16 | np.int64(data[i + 2]) << 8 | data[i + 3])
 
 
 @inline
 def _copy(source: Bytes, target: Bytes) -> None:
-    for at in range(len(source)):
-        target[at] = source[at]
+    for place in range(len(source)):
+        target[place] = source[place]
 
 
 @inline
@@ -159,25 +160,25 @@ def _has_header(data: Bytes, height: int, width: int, channels: int, indices: bo
 
 @inline
 def _gather_stream(data: Bytes, stream: Bytes, leaves_tagged: bool) -> int:
-    """Join the IDAT chunks in `stream` and return their size, or 0 unless every chunk is sound and understood."""
-    at, filled, previous = _FIRST_CHUNK, 0, 0
-    while at + 12 <= len(data):
-        size, name = _word(data, at), _word(data, at + 4)
-        end = at + 8 + size
-        if end + 4 > len(data) or _crc32(0, np.int64(data.ctypes.data) + at + 4, size + 4) != _word(data, end):
+    """Join the IDAT chunks in `stream` and return their size, or 0 unless every chunk is intact and understood."""
+    offset, filled, previous = _FIRST_CHUNK, 0, 0
+    while offset + 12 <= len(data):
+        size, name = _word(data, offset), _word(data, offset + 4)
+        end = offset + 8 + size
+        if end + 4 > len(data) or _crc32(0, np.int64(data.ctypes.data) + offset + 4, size + 4) != _word(data, end):
             return 0
         if name == _IEND:
             return filled
         if name == _IDAT and (filled == 0 or previous == _IDAT):
-            _copy(data[at + 8 : end], stream[filled:])
+            _copy(data[offset + 8 : end], stream[filled:])
             filled += size
         else:
-            is_understood = name & _ANCILLARY != 0 or name == _PLTE or at == _FIRST_CHUNK
+            is_understood = name & _ANCILLARY != 0 or name == _PLTE or offset == _FIRST_CHUNK
             changes_pixels = name == _ACTL or (name == _TRNS and data[25] == _RGB)
-            is_tag = name == _EXIF or _word(data, at + 8) in _TAG_KEYWORDS
+            is_tag = name == _EXIF or _word(data, offset + 8) in _TAG_KEYWORDS
             if not is_understood or changes_pixels or (is_tag and leaves_tagged):
                 return 0
-        at, previous = end + 4, name
+        offset, previous = end + 4, name
     return 0
 
 
@@ -209,19 +210,18 @@ def _unfilter(rows: Bytes, height: int, length: int, channels: int, band: Bytes,
         band[x] = 0
     row = 0
     while row < height:
-        at, count = row * (length + 1) + 1, 1
-        if rows[at - 1] == _NONE:
-            _copy(rows[at : at + length], band)
-        elif rows[at - 1] == _UP:
+        offset, count = row * (length + 1) + 1, 1
+        if rows[offset - 1] == _NONE:
+            _copy(rows[offset : offset + length], band)
+        elif rows[offset - 1] == _UP:
             for x in range(0, length, _LANES):
-                store(band, x, _add(load(rows, at + x, wide), load(band, x, wide), wide))
+                store(band, x, _add(load(rows, offset + x, wide), load(band, x, wide), wide))
         else:
             count = min(_BAND, height - row)
             for lane in range(_LANES):
-                filters[lane] = rows[at - 1 + lane // _PIXEL * (length + 1)]
-            _unfilter_band(
-                np.int64(rows.ctypes.data) + at, load(filters, 0, lanes(np.int16(0), _LANES)), length, channels, band
-            )
+                filters[lane] = rows[offset - 1 + lane // _PIXEL * (length + 1)]
+            band_filters = load(filters, 0, lanes(np.int16(0), _LANES))
+            _unfilter_band(np.int64(rows.ctypes.data) + offset, band_filters, length, channels, band)
             for place in range(1, count):
                 _copy(band[place * pitch : place * pitch + length], out[(row + place - 1) * length :])
             _copy(band[count * pitch : count * pitch + length], band)
@@ -262,12 +262,12 @@ def decode_into(
 ) -> list[int]:
     """Fill each of `outs`, C-contiguous uint8, from its file, and return the places left for Pillow to judge.
 
-    Those are the files that are not sound, plain PNGs of their output's shape. With `indices`, a palette image counts
+    Those are the files that are not intact, plain PNGs of their output's shape. With `indices`, a palette image counts
     as one of a single channel. With `leaves_tagged`, a file that may have an orientation is left too.
     """
     if not CAN_DECODE:
         return list(range(len(files)))
-    jobs = np.empty((_FIGURES, len(files)), np.int64)
+    jobs = np.empty((_JOB_SIZE, len(files)), np.int64)
     jobs[_FILE] = addresses_of(files)
     jobs[_FILE_SIZE] = sizes = list(map(len, files))
     if isinstance(outs, np.ndarray):

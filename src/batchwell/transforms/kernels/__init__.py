@@ -1,11 +1,11 @@
 """Holds the compiled loops of the transforms, in modules that import Numba and so are loaded on first use.
 
-This module imports nothing. It names the numbers that the kernels share with transforms that have not yet run.
+This module names the numbers that the kernels share with the transforms, and imports nothing from the package.
 """
 
 from typing import TypeAlias
 
-# This is a float32 or a float64 scalar. A kernel computes in the type of the one that it gets.
+# A float32 or a float64 scalar. A kernel computes in the type that it gets: an argument `unit` is a 1 of that type.
 Real: TypeAlias = float
 
 # A random window or rectangle is drawn at most this many times, as in torchvision.

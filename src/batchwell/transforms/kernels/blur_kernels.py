@@ -31,56 +31,49 @@ def _weigh(sigma: float, least: float, weights: Array) -> int:
 
 @inline
 def _start(out: Array, source: Array, weight: Real, count: int) -> None:
-    for at in range(np.uint64(count)):
-        out[at] = type(weight)(source[at]) * weight
+    for place in range(np.uint64(count)):
+        out[place] = type(weight)(source[place]) * weight
 
 
 @inline
 def _add_pair(out: Array, first: Array, second: Array, weight: Real, count: int) -> None:
     real = type(weight)
-    for at in range(np.uint64(count)):
-        out[at] += (real(first[at]) + real(second[at])) * weight
+    for place in range(np.uint64(count)):
+        out[place] += (real(first[place]) + real(second[place])) * weight
 
 
 @kernel
 def blur(
-    table: Array, like: Array, channels_last: bool, sigmas: Array, reaches: tuple[int, int], least: float, one: Real
+    table: Array, like: Array, channels_last: bool, sigmas: Array, reaches: tuple[int, int], least: float, unit: Real
 ) -> None:
     """Blur each image by its sigma, over `reaches` pixels across and down to either side, with the edges reflected.
 
     Weights below `least` are left out.
     """
-    across, down = empty(reaches[0] + 1, type(one)), empty(reaches[1] + 1, type(one))
+    across, down = empty(reaches[0] + 1, type(unit)), empty(reaches[1] + 1, type(unit))
     for index in range(len(sigmas)):
         image, height, width = image_at(table, like, index)
         step = len(image) if channels_last else 1
-        length, sideways, upright = (
-            width * step,
-            _weigh(sigmas[index], least, across),
-            _weigh(sigmas[index], least, down),
-        )
-        margin = sideways * step
-        before, line, total = (
-            empty(height * length, like.dtype),
-            empty(length + 2 * margin, type(one)),
-            empty(length, type(one)),
-        )
+        reach_across, reach_down = _weigh(sigmas[index], least, across), _weigh(sigmas[index], least, down)
+        length, margin = width * step, reach_across * step
+        original = empty(height * length, like.dtype)
+        line, total = empty(length + 2 * margin, type(unit)), empty(length, type(unit))
         for plane in range(len(image) // step if image.size else 0):
             pixels, middle = flat_view(image)[plane * height * length :], line[margin:]
-            copy_memory(address_of(before), address_of(pixels), height * length * like.itemsize)
+            copy_memory(address_of(original), address_of(pixels), height * length * like.itemsize)
             for row in range(height):
-                _start(middle, before[row * length :], down[0], length)
-                for tap in range(1, upright + 1):
+                _start(middle, original[row * length :], down[0], length)
+                for tap in range(1, reach_down + 1):
                     above, below = fold(row - tap, height, REFLECT), fold(row + tap, height, REFLECT)
-                    _add_pair(middle, before[above * length :], before[below * length :], down[tap], length)
-                for tap in range(1, sideways + 1):
+                    _add_pair(middle, original[above * length :], original[below * length :], down[tap], length)
+                for tap in range(1, reach_across + 1):
                     left, right = fold(-tap, width, REFLECT), fold(width - 1 + tap, width, REFLECT)
                     for channel in range(step):
                         line[margin - tap * step + channel] = middle[left * step + channel]
                         middle[(width - 1 + tap) * step + channel] = middle[right * step + channel]
                 _start(total, middle, across[0], length)
-                for tap in range(1, sideways + 1):
+                for tap in range(1, reach_across + 1):
                     _add_pair(total, line[margin - tap * step :], line[margin + tap * step :], across[tap], length)
                 out = pixels[row * length :]
-                for at in range(np.uint64(length)):
-                    out[at] = np.rint(total[at]) if holds_integers(out) else total[at]
+                for place in range(np.uint64(length)):
+                    out[place] = np.rint(total[place]) if holds_integers(out) else total[place]

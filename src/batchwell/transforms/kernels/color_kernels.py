@@ -31,8 +31,8 @@ def _clamp(value: Real, top: Real) -> Real:
 
 
 @inline
-def _grey(planes: Array, pixel: int, one: Real) -> Real:
-    real = type(one)
+def _grey(planes: Array, pixel: int, unit: Real) -> Real:
+    real = type(unit)
     grey = real(planes[0, pixel]) * real(0.2989) + real(planes[1, pixel]) * real(0.587)
     grey += real(planes[2, pixel]) * real(0.114)
     return np.trunc(grey) if holds_integers(planes) else grey
@@ -40,6 +40,7 @@ def _grey(planes: Array, pixel: int, one: Real) -> Real:
 
 @subroutine
 def mean_grey(planes: Array, white: Real) -> Real:
+    """Return the mean of the image in grey."""
     pixels = planes.shape[1]
     total, whole_total = 0.0, np.int64(0)
     for pixel in range(pixels):
@@ -53,11 +54,12 @@ def mean_grey(planes: Array, white: Real) -> Real:
 
 @subroutine
 def blend_with_grey(planes: Array, factor: Real, grey: Real, white: Real) -> None:
+    """Scale each value's distance from `grey`: from black for brightness, and from the mean for contrast."""
     real = type(white)
     rest = grey * (real(1) - factor)
     flat = flat_view(planes)
-    for at in range(len(flat)):
-        flat[at] = _clamp(real(flat[at]) * factor + rest, white)
+    for place in range(len(flat)):
+        flat[place] = _clamp(real(flat[place]) * factor + rest, white)
 
 
 @subroutine
@@ -72,10 +74,10 @@ def saturate(planes: Array, factor: Real, white: Real) -> None:
 
 
 @inline
-def _dip(hue: Real, own_hue: Real) -> Real:
+def _dip(hue: Real, channel_hue: Real) -> Real:
     """Return how far a channel lies from the largest towards the smallest. Hues are in sixths of a turn."""
     real = type(hue)
-    apart = hue - real(own_hue)
+    apart = hue - real(channel_hue)
     apart = abs(apart - real(6) * np.rint(apart * real(1 / 6)))
     return _clamp(apart - real(1), real(1))
 
@@ -106,20 +108,20 @@ def sharpen(planes: Array, height: int, width: int, factor: Real, white: Real) -
     real = type(white)
     # One long loop over all inner rows vectorises better than one for each. The edge columns are put back after.
     count = (height - 2) * width
-    columns, before = empty(count, real), empty(count, planes.dtype)
+    columns, original = empty(count, real), empty(count, planes.dtype)
     for channel in range(len(planes)):
         above, middle, below = planes[channel], planes[channel, width:], planes[channel, 2 * width :]
-        for at in range(count):
-            before[at] = middle[at]
-            columns[at] = real(above[at]) + real(middle[at]) + real(below[at])
-        for at in range(count - 2):
-            here, beyond = np.uint64(at + 1), np.uint64(at + 2)
+        for pixel in range(count):
+            original[pixel] = middle[pixel]
+            columns[pixel] = real(above[pixel]) + real(middle[pixel]) + real(below[pixel])
+        for pixel in range(count - 2):
+            here, beyond = np.uint64(pixel + 1), np.uint64(pixel + 2)
             value = real(middle[here])
-            blurred = (columns[at] + columns[here] + columns[beyond] + real(4) * value) * real(1 / 13)
+            blurred = (columns[pixel] + columns[here] + columns[beyond] + real(4) * value) * real(1 / 13)
             blurred = np.rint(blurred) if holds_integers(planes) else blurred
             middle[here] = _clamp(value + (blurred - value) * (real(1) - factor), white)
-        for at in range(0, count, width):
-            middle[at], middle[at + width - 1] = before[at], before[at + width - 1]
+        for pixel in range(0, count, width):
+            middle[pixel], middle[pixel + width - 1] = original[pixel], original[pixel + width - 1]
 
 
 @subroutine
@@ -129,8 +131,8 @@ def posterize(planes: Array, bits: Real, white: Real) -> None:
     density = levels / real(256) if holds_integers(planes) else levels
     gap = real(1) / density
     flat = flat_view(planes)
-    for at in range(len(flat)):
-        flat[at] = _clamp(np.floor(real(flat[at]) * density), levels - real(1)) * gap
+    for place in range(len(flat)):
+        flat[place] = _clamp(np.floor(real(flat[place]) * density), levels - real(1)) * gap
 
 
 @subroutine
@@ -138,9 +140,9 @@ def solarize(planes: Array, share: Real, white: Real) -> None:
     """Invert the values from `share` of white upwards."""
     threshold = share * white
     flat = flat_view(planes)
-    for at in range(len(flat)):
-        value = type(white)(flat[at])
-        flat[at] = white - value if value >= threshold else value
+    for place in range(len(flat)):
+        value = type(white)(flat[place])
+        flat[place] = white - value if value >= threshold else value
 
 
 @subroutine
@@ -149,9 +151,9 @@ def brighten_shadows(planes: Array, levels: Real, white: Real) -> None:
     real = type(white)
     gain, middle = levels * white / real(255), white / real(2)
     flat = flat_view(planes)
-    for at in range(len(flat)):
-        value = real(flat[at])
-        flat[at] = _clamp(value + gain, white) if value < middle else value
+    for place in range(len(flat)):
+        value = real(flat[place])
+        flat[place] = _clamp(value + gain, white) if value < middle else value
 
 
 @subroutine
@@ -159,50 +161,51 @@ def permute_channels(planes: Array, order: np.int64) -> None:
     """Put three planes in one of their six orders, by Fisher and Yates's two swaps."""
     for last in range(1, len(planes)):
         first, second = planes[last], planes[order % (last + 1)]
-        for at in range(len(first)):
-            first[at], second[at] = second[at], first[at]
+        for pixel in range(len(first)):
+            first[pixel], second[pixel] = second[pixel], first[pixel]
 
 
 @subroutine
 def stretch_contrast(planes: Array, white: Real) -> None:
+    """Map each plane's range onto 0..white, as `autocontrast` does."""
     real = type(white)
     for channel in range(len(planes)):
         plane = planes[channel]
         least = most = plane[0]
-        for at in range(len(plane)):
-            least = plane[at] if plane[at] < least else least
-            most = plane[at] if plane[at] > most else most
+        for pixel in range(len(plane)):
+            least = plane[pixel] if plane[pixel] < least else least
+            most = plane[pixel] if plane[pixel] > most else most
         share = (real(most) - real(least)) * (real(1) / white)
-        for at in range(len(plane) if most > least else 0):
-            plane[at] = _clamp((real(plane[at]) - real(least)) / share, white)
+        for pixel in range(len(plane) if most > least else 0):
+            plane[pixel] = _clamp((real(plane[pixel]) - real(least)) / share, white)
 
 
 @inline
-def _level(planes: Array, channel: int, at: int, white: Real) -> np.uint8:
-    """Return one of 256 levels, whatever the value is."""
+def _level(planes: Array, channel: int, pixel: int, white: Real) -> np.uint8:
+    """Return a value's level from 0 to 255, even if it is NaN or out of range."""
     if holds_integers(planes):
-        return np.uint8(planes[channel, at])
-    level = type(white)(planes[channel, at]) * type(white)(_LEVELS)
+        return np.uint8(planes[channel, pixel])
+    level = type(white)(planes[channel, pixel]) * type(white)(_LEVELS)
     return np.uint8(min(level, 255) if level > 0 else 0)
 
 
 @unrolled
 def _count_levels(planes: Array, channel: int, white: Real, counts: Array) -> None:
-    for at in range(planes.shape[1]):
-        counts[_level(planes, channel, at, white)] += 1
+    for pixel in range(planes.shape[1]):
+        counts[_level(planes, channel, pixel, white)] += 1
 
 
 @unrolled
 def _replace_levels(planes: Array, channel: int, white: Real, results: Array) -> None:
-    for at in range(planes.shape[1]):
-        planes[channel, at] = results[_level(planes, channel, at, white)]
+    for pixel in range(planes.shape[1]):
+        planes[channel, pixel] = results[_level(planes, channel, pixel, white)]
 
 
 @subroutine
 def equalize(planes: Array, white: Real) -> None:
     pixels = planes.shape[1]
     counts, results = empty(256, np.int64), empty(256, planes.dtype)
-    unit = type(white)(1 if holds_integers(planes) else 1 / 255)
+    level_size = type(white)(1 if holds_integers(planes) else 1 / 255)
     for channel in range(len(planes)):
         for level in range(256):
             counts[level] = 0
@@ -213,13 +216,13 @@ def equalize(planes: Array, white: Real) -> None:
         per_level = (pixels - counts[brightest]) // 255
         darker = per_level // 2
         for level in range(256):
-            results[level] = type(white)(min(darker // per_level, 255) if per_level else level) * unit
+            results[level] = type(white)(min(darker // per_level, 255) if per_level else level) * level_size
             darker += counts[level]
         _replace_levels(planes, channel, white, results)
 
 
 @kernel
-def to_grey(table: Array, out_table: Array, like: Array, channels_last: bool, count: int, one: Real) -> None:
+def to_grey(table: Array, out_table: Array, like: Array, channels_last: bool, count: int, unit: Real) -> None:
     """Write each image's grey to every channel of its output, which may be the image itself."""
     for index in range(count):
         image, out = image_at(table, like, index)[0], image_at(out_table, like, index)[0]
@@ -227,7 +230,7 @@ def to_grey(table: Array, out_table: Array, like: Array, channels_last: bool, co
         interleaved = channels_last and len(out) > 1
         greys = empty(out.shape, out.dtype) if interleaved else out
         for pixel in range(planes.shape[1]):
-            greys[0, pixel] = _grey(planes, pixel, one) if len(planes) == 3 else planes[0, pixel]
+            greys[0, pixel] = _grey(planes, pixel, unit) if len(planes) == 3 else planes[0, pixel]
         for channel in range(1, len(out)):
             for pixel in range(planes.shape[1]):
                 greys[channel, pixel] = greys[0, pixel]

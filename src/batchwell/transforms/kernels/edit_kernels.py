@@ -60,8 +60,8 @@ def plan_affine(table: Array, draws: Array, ranges: Array, center: Array, code: 
     for index in range(len(edits)):
         height, width = size_at(table, index)
         drawn = draws[index]
-        for which in range(len(ranges)):
-            drawn[which] = ranges[which, 0] + drawn[which] * (ranges[which, 1] - ranges[which, 0])
+        for parameter in range(len(ranges)):
+            drawn[parameter] = ranges[parameter, 0] + drawn[parameter] * (ranges[parameter, 1] - ranges[parameter, 0])
         _set_warp(
             edits[index, 0],
             code,
@@ -80,13 +80,13 @@ def plan_jitter(draws: Array, changes: Array, edits: Array) -> None:
     A change is a code and the bounds of its amount. It takes two draws, for its place and for its amount.
     """
     for index in range(len(edits)):
-        for which in range(len(changes)):
+        for change in range(len(changes)):
             # Fisher and Yates's shuffle, inside out.
-            place = np.int64(draws[index, 2 * which] * (which + 1))
-            edits[index, which, 0], edits[index, which, 1] = edits[index, place, 0], edits[index, place, 1]
-            low, high = changes[which, 1], changes[which, 2]
-            edits[index, place, 0] = changes[which, 0]
-            edits[index, place, 1] = low + draws[index, 2 * which + 1] * (high - low)
+            place = np.int64(draws[index, 2 * change] * (change + 1))
+            edits[index, change, 0], edits[index, change, 1] = edits[index, place, 0], edits[index, place, 1]
+            low, high = changes[change, 1], changes[change, 2]
+            edits[index, place, 0] = changes[change, 0]
+            edits[index, place, 1] = low + draws[index, 2 * change + 1] * (high - low)
 
 
 @brief_kernel
@@ -95,8 +95,8 @@ def pick_edits(draws: Array, operations: Array, amounts: Array, warp_code: int, 
     for index in range(len(edits)):
         for number in range(edits.shape[1]):
             drawn, edit = draws[index, 3 * number :], edits[index, number]
-            which, strength = int(drawn[0] * len(operations)), int(drawn[1] * amounts.shape[1])
-            edit[0], edit[1], edit[2] = operations[which], amounts[which, strength, int(drawn[2] * 2)], warp_code
+            choice, strength = int(drawn[0] * len(operations)), int(drawn[1] * amounts.shape[1])
+            edit[0], edit[1], edit[2] = operations[choice], amounts[choice, strength, int(drawn[2] * 2)], warp_code
 
 
 @brief_kernel
@@ -126,11 +126,11 @@ def plan_warps(table: Array, edits: Array) -> None:
 @inline
 def _changes(edits: Array, warps: bool, recolors: bool) -> bool:
     """Tell whether any of a sample's edits would run."""
-    found = False
+    any_runs = False
     for index in range(len(edits)):
         code = edits[index, 0]
-        found |= recolors if code >= codes.BRIGHTNESS else warps and code != codes.IDENTITY
-    return found
+        any_runs |= recolors if code >= codes.BRIGHTNESS else warps and code != codes.IDENTITY
+    return any_runs
 
 
 @kernel
@@ -139,7 +139,7 @@ def run_edits(
     like: Array,
     channels_last: bool,
     edits: Array,
-    one: Real,
+    unit: Real,
     fill: Array | None,
     fades: bool,
     pillow_fill: Array | None,
@@ -164,13 +164,13 @@ def run_edits(
             if fill is not None and code == codes.SHIFT:
                 shift(planes, height, width, np.int64(edit[1]), np.int64(edit[2]), fill)
             if fill is not None and (code == codes.NEAREST or code == codes.BILINEAR):
-                warp((planes, height, width), (planes, height, width), edit, fill, fades, one)
+                warp((planes, height, width), (planes, height, width), edit, fill, fades, unit)
             if pillow_fill is not None and (code == codes.PILLOW_BILINEAR or code == codes.PILLOW_BICUBIC):
                 warp_as_pillow(planes, height, width, edit, pillow_fill)
             if white is not None:
-                amount = type(one)(edit[1])
+                amount = type(unit)(edit[1])
                 if code == codes.BRIGHTNESS:
-                    color.blend_with_grey(planes, amount, one - one, white)
+                    color.blend_with_grey(planes, amount, unit - unit, white)
                 elif code == codes.CONTRAST:
                     color.blend_with_grey(planes, amount, color.mean_grey(planes, white), white)
                 elif code == codes.SATURATION:
@@ -199,16 +199,14 @@ def run_edits(
 
 @kernel
 def warp_into(
-    table: Array, out_table: Array, like: Array, channels_last: bool, edits: Array, one: Real, fill: Array, fades: bool
+    table: Array, out_table: Array, like: Array, channels_last: bool, edits: Array, unit: Real, fill: Array, fades: bool
 ) -> None:
     """Take image `i` through the warp `edits[i]`, into an image of another size."""
     for index in range(len(edits)):
-        (image, height, width), (out, out_height, out_width) = (
-            image_at(table, like, index),
-            image_at(out_table, like, index),
-        )
+        image, height, width = image_at(table, like, index)
+        out, out_height, out_width = image_at(out_table, like, index)
         interleaved = channels_last and len(image) > 1
         planes, result = (split_planes(image), empty(out.shape, out.dtype)) if interleaved else (image, out)
-        warp((planes, height, width), (result, out_height, out_width), edits[index], fill, fades, one)
+        warp((planes, height, width), (result, out_height, out_width), edits[index], fill, fades, unit)
         if interleaved:
             merge_planes(result, out)

@@ -1,4 +1,4 @@
-"""Reaches the images of an `ImageTable`, turns channels last into planes and back, erases rectangles, and mixes."""
+"""Views the images of an `ImageTable`, turns channels last into planes and back, erases rectangles, and mixes."""
 
 from __future__ import annotations
 
@@ -67,10 +67,10 @@ def split_planes(image: Array) -> Array:
     flat = flat_view(image)
     if channels == 3:  # A constant stride vectorises.
         for pixel in range(pixels):
-            at = np.uint64(3 * pixel)
-            planes[0, pixel] = flat[at]
-            planes[1, pixel] = flat[at + np.uint64(1)]
-            planes[2, pixel] = flat[at + np.uint64(2)]
+            start = np.uint64(3 * pixel)
+            planes[0, pixel] = flat[start]
+            planes[1, pixel] = flat[start + np.uint64(1)]
+            planes[2, pixel] = flat[start + np.uint64(2)]
     else:
         for channel in range(channels):
             for pixel in range(pixels):
@@ -85,10 +85,10 @@ def merge_planes(planes: Array, image: Array) -> None:
     flat = flat_view(image)
     if channels == 3:
         for pixel in range(pixels):
-            at = np.uint64(3 * pixel)
-            flat[at] = planes[0, pixel]
-            flat[at + np.uint64(1)] = planes[1, pixel]
-            flat[at + np.uint64(2)] = planes[2, pixel]
+            start = np.uint64(3 * pixel)
+            flat[start] = planes[0, pixel]
+            flat[start + np.uint64(1)] = planes[1, pixel]
+            flat[start + np.uint64(2)] = planes[2, pixel]
     else:
         for channel in range(channels):
             for pixel in range(pixels):
@@ -96,18 +96,18 @@ def merge_planes(planes: Array, image: Array) -> None:
 
 
 @kernel
-def blend_with_previous(samples: Array, own: Real, other: Real) -> None:
-    """Set each row to `own` times itself plus `other` times the row before it, the first taking the last."""
-    before = empty(_BLENDED_AT_ONCE, samples.dtype)
+def blend_with_previous(samples: Array, weight: Real, previous_weight: Real) -> None:
+    """Set each row to the weighted sum of itself and the row before it. The last row comes before the first."""
+    previous = empty(_BLENDED_AT_ONCE, samples.dtype)
     # A strip of all the rows at a time reads and writes each value once.
     for start in range(0, samples.shape[1], _BLENDED_AT_ONCE):
         count, last = np.uint64(min(_BLENDED_AT_ONCE, samples.shape[1] - start)), samples[len(samples) - 1, start:]
-        for at in range(count):
-            before[at] = last[at]
+        for place in range(count):
+            previous[place] = last[place]
         for index in range(len(samples)):
             row = samples[index, start:]
-            for at in range(count):
-                row[at], before[at] = row[at] * own + before[at] * other, row[at]
+            for place in range(count):
+                row[place], previous[place] = row[place] * weight + previous[place] * previous_weight, row[place]
 
 
 @inline

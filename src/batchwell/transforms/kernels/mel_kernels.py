@@ -61,50 +61,50 @@ def _add_turned(total: Complex, roots: Array, power: int, value: Complex) -> Com
 
 
 @inline
-def _butterfly_4(points: Array, at: int, gap: int, roots: Array, turn: int) -> None:
+def _butterfly_4(points: Array, first: int, gap: int, roots: Array, turn: int) -> None:
     x_0, x_1, x_2, x_3 = (
-        _get(points, at),
-        _get(points, at + gap),
-        _get(points, at + 2 * gap),
-        _get(points, at + 3 * gap),
+        _get(points, first),
+        _get(points, first + gap),
+        _get(points, first + 2 * gap),
+        _get(points, first + 3 * gap),
     )
     sum_02, difference_02 = _add(x_0, _ONE, x_2), _add(x_0, -_ONE, x_2)
     sum_13, difference_13 = _add(x_1, _ONE, x_3), _add(x_1, -_ONE, x_3)
-    _put(points, at, _add(sum_02, _ONE, sum_13))
-    _put(points, at + gap, _add_turned(_zero(), roots, turn, _add_i(difference_02, -_ONE, difference_13)))
-    _put(points, at + 2 * gap, _add_turned(_zero(), roots, 2 * turn, _add(sum_02, -_ONE, sum_13)))
-    _put(points, at + 3 * gap, _add_turned(_zero(), roots, 3 * turn, _add_i(difference_02, _ONE, difference_13)))
+    _put(points, first, _add(sum_02, _ONE, sum_13))
+    _put(points, first + gap, _add_turned(_zero(), roots, turn, _add_i(difference_02, -_ONE, difference_13)))
+    _put(points, first + 2 * gap, _add_turned(_zero(), roots, 2 * turn, _add(sum_02, -_ONE, sum_13)))
+    _put(points, first + 3 * gap, _add_turned(_zero(), roots, 3 * turn, _add_i(difference_02, _ONE, difference_13)))
 
 
 @inline
-def _butterfly_5(points: Array, at: int, gap: int, roots: Array, turn: int) -> None:
-    x_0, x_1, x_2 = _get(points, at), _get(points, at + gap), _get(points, at + 2 * gap)
-    x_3, x_4 = _get(points, at + 3 * gap), _get(points, at + 4 * gap)
+def _butterfly_5(points: Array, first: int, gap: int, roots: Array, turn: int) -> None:
+    x_0, x_1, x_2 = _get(points, first), _get(points, first + gap), _get(points, first + 2 * gap)
+    x_3, x_4 = _get(points, first + 3 * gap), _get(points, first + 4 * gap)
     sum_14, difference_14 = _add(x_1, _ONE, x_4), _add(x_1, -_ONE, x_4)
     sum_23, difference_23 = _add(x_2, _ONE, x_3), _add(x_2, -_ONE, x_3)
-    _put(points, at, _add(_add(x_0, _ONE, sum_14), _ONE, sum_23))
+    _put(points, first, _add(_add(x_0, _ONE, sum_14), _ONE, sum_23))
     even = _add(_add(x_0, _COS_1, sum_14), _COS_2, sum_23)
     odd = _add(_add(_zero(), _SIN_1, difference_14), _SIN_2, difference_23)
-    _put(points, at + gap, _add_turned(_zero(), roots, turn, _add_i(even, -_ONE, odd)))
-    _put(points, at + 4 * gap, _add_turned(_zero(), roots, 4 * turn, _add_i(even, _ONE, odd)))
+    _put(points, first + gap, _add_turned(_zero(), roots, turn, _add_i(even, -_ONE, odd)))
+    _put(points, first + 4 * gap, _add_turned(_zero(), roots, 4 * turn, _add_i(even, _ONE, odd)))
     even = _add(_add(x_0, _COS_2, sum_14), _COS_1, sum_23)
     odd = _add(_add(_zero(), _SIN_2, difference_14), -_SIN_1, difference_23)
-    _put(points, at + 2 * gap, _add_turned(_zero(), roots, 2 * turn, _add_i(even, -_ONE, odd)))
-    _put(points, at + 3 * gap, _add_turned(_zero(), roots, 3 * turn, _add_i(even, _ONE, odd)))
+    _put(points, first + 2 * gap, _add_turned(_zero(), roots, 2 * turn, _add_i(even, -_ONE, odd)))
+    _put(points, first + 3 * gap, _add_turned(_zero(), roots, 3 * turn, _add_i(even, _ONE, odd)))
 
 
 @inline
-def _butterfly(points: Array, at: int, gap: int, roots: Array, turn: int, radix: int, scratch: Array) -> None:
-    """Do the same for any radix, as a plain DFT."""
+def _butterfly(points: Array, first: int, gap: int, roots: Array, turn: int, radix: int, scratch: Array) -> None:
+    """Do a butterfly of any radix as a plain DFT, on the points that lie `gap` apart from `first`."""
     size = len(roots)
     for place in range(radix):
-        _put(scratch, place, _get(points, at + place * gap))
+        _put(scratch, place, _get(points, first + place * gap))
     for frequency in range(radix):
         total, power, step = _zero(), frequency * turn, frequency * (size // radix)
         for place in range(radix):
             total = _add_turned(total, roots, power, _get(scratch, place))
             power += step - size if power + step >= size else step
-        _put(points, at + frequency * gap, total)
+        _put(points, first + frequency * gap, total)
 
 
 @subroutine
@@ -125,7 +125,7 @@ def _fft(points: Array, radices: Rows, roots: Array, scratch: Array) -> None:
 
 @subroutine
 def _magnitudes(points: Array, places: Rows, exponent: float, scratch: Array, spectra: Array) -> None:
-    """Part the two real frames of each FFT, and set `spectra` to their magnitudes to the power `exponent`."""
+    """Separate the two real frames of each FFT, and set `spectra` to their magnitudes to the power `exponent`."""
     size, half, count = len(places), np.float32(0.5), len(spectra)
     imaginary_parts = scratch[:count]
     for frequency in range(count // FRAMES):
@@ -134,14 +134,14 @@ def _magnitudes(points: Array, places: Rows, exponent: float, scratch: Array, sp
         _put(spectra, frequency, _add(ahead, half, behind))
         real, imaginary = _add(ahead, -half, behind)
         _put(imaginary_parts, frequency, (imaginary, real))
-    for at in range(count):
-        spectra[at] = spectra[at] * spectra[at] + imaginary_parts[at] * imaginary_parts[at]
+    for index in range(count):
+        spectra[index] = spectra[index] * spectra[index] + imaginary_parts[index] * imaginary_parts[index]
     if exponent == 1:
-        for at in range(count):
-            spectra[at] = np.sqrt(spectra[at])
+        for index in range(count):
+            spectra[index] = np.sqrt(spectra[index])
     elif exponent != 2:
-        for at in range(count):
-            spectra[at] **= np.float32(exponent / 2)
+        for index in range(count):
+            spectra[index] **= np.float32(exponent / 2)
 
 
 @kernel
@@ -193,8 +193,8 @@ def scaled_log(values: Array, floor: float, scale: float, offset: float) -> None
     logarithm of that is four terms of the series of artanh.
     """
     least, gain, shift = np.float32(floor), np.float32(scale), np.float32(offset)
-    for at in range(len(values)):
-        value = least if values[at] < least else values[at]
+    for index in range(len(values)):
+        value = least if values[index] < least else values[index]
         bits = np.float32(value).view(np.int32)
         exponent = np.int32(bits - _BITS_OF_ROOT_HALF) >> 23
         factor = np.int32(bits - (exponent << 23)).view(np.float32)
@@ -204,4 +204,4 @@ def scaled_log(values: Array, floor: float, scale: float, offset: float) -> None
             np.float32(2 / 3) + square * (np.float32(2 / 5) + square * np.float32(2 / 7))
         )
         logarithm = ratio * series + np.float32(np.int32(exponent)) * _LN_2
-        values[at] = gain * logarithm + shift if value < np.float32(np.inf) else value
+        values[index] = gain * logarithm + shift if value < np.float32(np.inf) else value

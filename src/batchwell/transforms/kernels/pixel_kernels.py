@@ -20,11 +20,11 @@ from batchwell._native.random_kernels import bits_at, uniform_at
 from batchwell._native.vector_kernels import Arguments, Declared
 from batchwell.transforms.kernels import Real
 
-# These are the rows of `jobs`, which has a column for each sample. Output row y shows input row TOP + y * DOWN.
+# The rows of `jobs`, which has a column for each sample. Output row y shows input row TOP + y * DOWN.
 SOURCE, HEIGHT, WIDTH, OUT_HEIGHT, TOP, DOWN, OUT_WIDTH, LEFT, ACROSS, JOB_SIZE = range(10)
 # A span is the three rows of one axis, along which output place `i` of SIZE shows input place `ORIGIN + i * STEP`.
 SIZE, ORIGIN, STEP = range(3)
-# These are the modes of padding.
+# The modes of padding.
 _CONSTANT, _EDGE, REFLECT, _SYMMETRIC = range(4)
 # Streaming each converted sample past the cache gains on AMD's processors, and costs a fifth of the rate on a Xeon.
 STAGING_PAYS = binding.get_host_cpu_name().startswith("znver")
@@ -88,16 +88,16 @@ def fold(index: int, size: int, mode: int) -> int:
 def _copy_pixels(out: int, line: int, columns: Rows, first: int | np.int64, stop: int, pixel: int) -> None:
     x = first
     while x < stop:
-        to, at = out + x * pixel, line + columns[np.uint64(x)]
+        target, source = out + x * pixel, line + columns[np.uint64(x)]
         # With a constant size, a copy compiles to a move instead of a call.
         if pixel == 3:
-            copy_memory(to, at, 3)
+            copy_memory(target, source, 3)
         elif pixel == 1:
-            copy_memory(to, at, 1)
+            copy_memory(target, source, 1)
         elif pixel == 4:
-            copy_memory(to, at, 4)
+            copy_memory(target, source, 4)
         else:
-            copy_memory(to, at, pixel)
+            copy_memory(target, source, pixel)
         x += 1
 
 
@@ -124,15 +124,15 @@ def _place(
                 continue
             line = source + (plane * height + row) * width * pixel
             out = target + (plane * out_height + y) * out_width * pixel
-            to, at = out + first * pixel, line + (left + across * first) * pixel
+            run_target, run_source = out + first * pixel, line + (left + across * first) * pixel
             if across > 0:
-                copy_memory(to, at, count * pixel)
+                copy_memory(run_target, run_source, count * pixel)
             elif pixel == 1 and count >= 8:
                 x = 0
                 while x < count - 8:
-                    _reverse_eight_bytes(to + x, at - x - 7)
+                    _reverse_eight_bytes(run_target + x, run_source - x - 7)
                     x += 8
-                _reverse_eight_bytes(to + count - 8, at - count + 1)
+                _reverse_eight_bytes(run_target + count - 8, run_source - count + 1)
             else:
                 _copy_pixels(out, line, columns, first, stop, pixel)
             if mode != _CONSTANT:
@@ -185,7 +185,7 @@ def place_and_convert(
 ) -> None:
     """Do as `place` does, order the channels, and compute `(value * scale - mean) * inverse` unless `scale` is None.
 
-    `means` and `inverses` repeat the channels' figures any whole number of times. `scratch` holds one output sample.
+    `means` and `inverses` repeat the channels' values any whole number of times. `scratch` holds one output sample.
     So does `staging`, from which each is streamed to `out`, unless it is empty.
     """
     channels = planes * pixel // scratch.itemsize
@@ -196,8 +196,8 @@ def place_and_convert(
         if planes == 1 and channels > 1 and not out_planar:
             for offset in range(0, area * channels, len(means)):
                 source, target = scratch[offset:], converted[start + offset :]
-                for at in range(np.uint64(min(len(means), area * channels - offset))):
-                    target[at] = _value(source[at], scale, means[at], inverses[at])
+                for item in range(np.uint64(min(len(means), area * channels - offset))):
+                    target[item] = _value(source[item], scale, means[item], inverses[item])
         else:
             stride = channels // planes
             out_stride = 1 if out_planar else channels

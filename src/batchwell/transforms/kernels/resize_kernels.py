@@ -141,36 +141,36 @@ def _weigh(
 
 
 @inline
-def _blend(source: Array, at: int, stride: int, count: int, weights: Array, place: int, zeros: Vector) -> Vector:
+def _blend(source: Array, start: int, stride: int, count: int, weights: Array, place: int, zeros: Vector) -> Vector:
     """Return the weighted sum of `count` vectors that lie `stride` apart. `zeros` gives their type."""
     # The loop is written so that LLVM cannot count the passes, as unrolling so few costs more than it saves.
-    total, stop, tap = zeros, at + count * stride, np.uint64(0)
+    total, stop, tap = zeros, start + count * stride, np.uint64(0)
     while True:
-        total = multiply_add(load(source, at, zeros), weights[np.uint64(place), tap], total)
-        at, tap = at + stride, tap + np.uint64(1)
-        if at == stop:
+        total = multiply_add(load(source, start, zeros), weights[np.uint64(place), tap], total)
+        start, tap = start + stride, tap + np.uint64(1)
+        if start == stop:
             return total  # type: ignore[no-any-return]
 
 
 @inline
-def _blend_colours(scratch: Array, at: int, to: int, count: int, weights: Array, place: int, zeros: Vector) -> None:
+def _blend_colours(scratch: Array, start: int, to: int, count: int, weights: Array, place: int, zeros: Vector) -> None:
     """Do as `_blend` does for three channels at once, which share their weights."""
     red = green = blue = zeros
-    stop, tap = at + count * 3 * _GROUP, np.uint64(0)
-    while at != stop:
+    stop, tap = start + count * 3 * _GROUP, np.uint64(0)
+    while start != stop:
         weight = weights[np.uint64(place), tap]
-        red = multiply_add(load(scratch, at, zeros), weight, red)
-        green = multiply_add(load(scratch, at + _GROUP, zeros), weight, green)
-        blue = multiply_add(load(scratch, at + 2 * _GROUP, zeros), weight, blue)
-        at, tap = at + 3 * _GROUP, tap + np.uint64(1)
+        red = multiply_add(load(scratch, start, zeros), weight, red)
+        green = multiply_add(load(scratch, start + _GROUP, zeros), weight, green)
+        blue = multiply_add(load(scratch, start + 2 * _GROUP, zeros), weight, blue)
+        start, tap = start + 3 * _GROUP, tap + np.uint64(1)
     store(scratch, to, red)
     store(scratch, to + _GROUP, green)
     store(scratch, to + 2 * _GROUP, blue)
 
 
 @inline
-def _room(jobs: Rows, axis: int, factor: int) -> int:
-    """Return more than the number of taps of any place."""
+def _max_taps(jobs: Rows, axis: int, factor: int) -> int:
+    """Return a bound on the number of taps of any output place."""
     most = 0
     for index in range(len(jobs)):
         most = max(most, 4 * jobs[index, axis, LENGTH] // (jobs[index, axis, RESIZED] * factor))
@@ -192,17 +192,17 @@ def _resample_both_axes(
     planes, height, length = out.shape[1], out.shape[2], out.shape[3]
     stride = source.shape[3]
     down, across = empty((height, 2), np.int64), empty((length // channels, 2), np.int64)
-    down_weights = empty((height, _room(jobs, 0, factor)), type(zero))
-    across_weights = empty((len(across), _room(jobs, 1, factor)), type(zero))
+    down_weights = empty((height, _max_taps(jobs, 0, factor)), type(zero))
+    across_weights = empty((len(across), _max_taps(jobs, 1, factor)), type(zero))
     # The pitch is an odd multiple of the group, so that the rows do not compete for the same cache lines.
     pitch = (max(stride, length) + _GROUP) // _GROUP * _GROUP | _GROUP
     scratch = empty(3 * (_GROUP * pitch + _GROUP), type(zero))
-    for at in range(len(scratch)):
-        scratch[at] = zero
-    # It has three parts, each on a vector's boundary.
+    for item in range(len(scratch)):
+        scratch[item] = zero
+    # `scratch` has three parts, each on a vector's boundary.
     rows = -np.int64(scratch.ctypes.data) // scratch.itemsize % _GROUP
     columns, blended = rows + _GROUP * pitch, rows + 2 * _GROUP * pitch
-    one, narrow, wide = lanes(zero, 1), lanes(zero, _GROUP), lanes(zero, _WIDE)
+    single, narrow, wide = lanes(zero, 1), lanes(zero, _GROUP), lanes(zero, _WIDE)
 
     for index in range(len(out)):
         _weigh(jobs[index, 0], factor, top, cubic, antialias, down, down_weights)
@@ -213,48 +213,48 @@ def _resample_both_axes(
                 count = min(_GROUP, height - group)
                 for row in range(count):
                     place, to = group + row, rows + row * pitch
-                    at, taps = (plane * source.shape[2] + down[place, 0]) * stride + lowest * channels, down[place, 1]
+                    start = (plane * source.shape[2] + down[place, 0]) * stride + lowest * channels
+                    taps = down[place, 1]
                     if used < _WIDE:
                         for x in range(used):
-                            store(scratch, to + x, _blend(source, at + x, stride, taps, down_weights, place, one))
+                            store(scratch, to + x, _blend(source, start + x, stride, taps, down_weights, place, single))
                     else:
                         for x in range(0, used, _WIDE):
                             # The last vector overlaps the one before.
                             x = min(x, used - _WIDE)
-                            store(scratch, to + x, _blend(source, at + x, stride, taps, down_weights, place, wide))
+                            store(scratch, to + x, _blend(source, start + x, stride, taps, down_weights, place, wide))
                 if blends_columns:
                     for x in range(0, used, _GROUP):
                         transpose(scratch, rows + x, pitch, scratch, columns + x * _GROUP, _GROUP)
                     gap = channels * _GROUP
                     for place in range(len(across)):
-                        at, taps = columns + (across[place, 0] - lowest) * gap, across[place, 1]
+                        start, taps = columns + (across[place, 0] - lowest) * gap, across[place, 1]
                         to = blended + place * gap
                         if channels == 3:
-                            _blend_colours(scratch, at, to, taps, across_weights, place, narrow)
+                            _blend_colours(scratch, start, to, taps, across_weights, place, narrow)
                         else:
                             for x in range(0, gap, _GROUP):
-                                store(
-                                    scratch, to + x, _blend(scratch, at + x, gap, taps, across_weights, place, narrow)
-                                )
+                                total = _blend(scratch, start + x, gap, taps, across_weights, place, narrow)
+                                store(scratch, to + x, total)
                     for x in range(0, length, _GROUP):
                         transpose(scratch, blended + x * _GROUP, _GROUP, scratch, rows + x, pitch)
                 for row in range(count):
-                    at, to = rows + row * pitch, (plane * height + group + row) * length
+                    start, to = rows + row * pitch, (plane * height + group + row) * length
                     if length < _WIDE:
                         for x in range(length):
-                            store(out, to + x, load(scratch, at + x, one))
+                            store(out, to + x, load(scratch, start + x, single))
                     else:
                         for x in range(0, length, _WIDE):
                             x = min(x, length - _WIDE)
-                            store(out, to + x, load(scratch, at + x, wide))
+                            store(out, to + x, load(scratch, start + x, wide))
 
 
 @inline
 def _one_axis(job: Rows, axis: int, start: int, size: int, factor: int) -> Rows:
     """Return the jobs of one image that do as `job` does along `axis`, and copy `size` pixels along the other."""
     jobs: Rows = empty((1, 2, JOB_SIZE), np.int64)
-    for figure in range(JOB_SIZE):
-        jobs[0, axis, figure] = job[axis, figure]
+    for entry in range(JOB_SIZE):
+        jobs[0, axis, entry] = job[axis, entry]
     other = jobs[0, 1 - axis]
     other[START], other[LENGTH], other[RESIZED], other[ORIGIN], other[STEP] = start * factor, size * factor, size, 0, 1
     return jobs

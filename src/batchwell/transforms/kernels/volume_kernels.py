@@ -9,7 +9,7 @@ from batchwell._native.jit import inline, kernel
 from batchwell._native.memory_kernels import copy_memory
 from batchwell.transforms.kernels import Real
 
-# These are the rows of `figures`. A value becomes `(value - SHIFT) * GAIN + OFFSET`, held between LEAST and MOST.
+# The rows of `parameters`. A value becomes `(value - SHIFT) * GAIN + OFFSET`, held between LEAST and MOST.
 SHIFT, GAIN, OFFSET, LEAST, MOST, NAN = range(6)
 
 
@@ -62,21 +62,21 @@ def _clipped(value: Real, shift: Real, gain: Real, offset: Real, least: Real, mo
 
 
 @kernel
-def clip(source: Array, scale: Real, figures: Array, run: int, out: Array) -> None:
-    """Multiply flat values by `scale`, and clip them into `out`. Each `run` has the next column of `figures`."""
-    real, columns = out.dtype.type, figures.shape[1]
-    shifts, gains, offsets = figures[SHIFT], figures[GAIN], figures[OFFSET]
-    leasts, mosts, nans = figures[LEAST], figures[MOST], figures[NAN]
+def clip(source: Array, scale: Real, parameters: Array, run: int, out: Array) -> None:
+    """Multiply flat values by `scale`, and clip them into `out`. Each `run` has the next column of `parameters`."""
+    real, columns = out.dtype.type, parameters.shape[1]
+    shifts, gains, offsets = parameters[SHIFT], parameters[GAIN], parameters[OFFSET]
+    leasts, mosts, nans = parameters[LEAST], parameters[MOST], parameters[NAN]
     for start in range(0, len(source), run * columns):
         if run == 1:
             values, target = source[start:], out[start:]
-            for at in range(np.uint64(min(columns, len(values)))):
-                value = real(values[at] * scale)
-                target[at] = _clipped(value, shifts[at], gains[at], offsets[at], leasts[at], mosts[at], nans[at])
+            for i in range(np.uint64(min(columns, len(values)))):
+                value = real(values[i] * scale)
+                target[i] = _clipped(value, shifts[i], gains[i], offsets[i], leasts[i], mosts[i], nans[i])
             continue
         for column in range(columns):
             values, target = source[start + column * run :], out[start + column * run :]
             shift, gain, offset = shifts[column], gains[column], offsets[column]
             least, most, nan = leasts[column], mosts[column], nans[column]
-            for at in range(np.uint64(min(run, len(values)))):
-                target[at] = _clipped(real(values[at] * scale), shift, gain, offset, least, most, nan)
+            for i in range(np.uint64(min(run, len(values)))):
+                target[i] = _clipped(real(values[i] * scale), shift, gain, offset, least, most, nan)

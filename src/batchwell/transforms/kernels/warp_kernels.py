@@ -40,7 +40,7 @@ _WORD = 4
 _ROUND_DOWN = np.float32(-0.499)
 # A line says where an output row comes from: x at its start and the slope of x, then the same for y.
 _Line: TypeAlias = tuple[float, float, float, float]
-# This is an image as a flat row for each channel, with its height and width.
+# An image as a flat row for each channel, with its height and width.
 Planes: TypeAlias = tuple[Array, int, int]
 
 
@@ -82,14 +82,14 @@ def _bordered_words(planes: Array, height: int, width: int, first: int, stop: in
         for row in range(height):
             start = (row + _BORDER) * (width + 2 * _BORDER) + _BORDER
             for column in range(width):
-                at, value = np.uint64(start + column), planes[first + lane, np.uint64(row * width + column)]
-                out[at] = _to_word(value, lane, out[at] if lane else type(border)(0))
+                place, value = np.uint64(start + column), planes[first + lane, np.uint64(row * width + column)]
+                out[place] = _to_word(value, lane, out[place] if lane else type(border)(0))
 
 
 @inline
-def _position(start: float, slope: float, column: int, size: int, one: Real) -> Real:
+def _position(start: float, slope: float, column: int, size: int, unit: Real) -> Real:
     """Return where a pixel comes from along one axis. NaN, from a degenerate matrix, lands on the border too."""
-    real = type(one)
+    real = type(unit)
     position = real(start) + real(slope) * real(np.int32(column))
     position = position if position > real(-_BORDER) else real(-_BORDER)
     return position if position < real(size) else real(size)
@@ -113,9 +113,9 @@ def _share_inside(position: Real, size: int) -> Real:
 @inline
 def _nearest_row(source: Array, height: int, width: int, line: _Line, offsets: Array, words: Array) -> None:
     # Positions are float32 for every type of value, so that a mask takes the same pixels as its image.
-    one: Any = np.float32(1)
+    unit: Any = np.float32(1)
     for column in range(len(offsets)):
-        x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
+        x, y = _position(line[0], line[1], column, width, unit), _position(line[2], line[3], column, height, unit)
         offsets[column] = _offset(np.rint(x), np.rint(y), width)
     _fetch_nearest(source, offsets, words)
 
@@ -131,12 +131,12 @@ def _neighbour_rows(
     source: Array, height: int, width: int, line: _Line, fades: bool, offsets: Array, weights: Array, words: Array
 ) -> None:
     """Give `words` each pixel's two upper neighbours and then each one's two lower, and `weights` their mix."""
-    one = type(weights[0, 0])(1)
+    unit = type(weights[0, 0])(1)
     for column in range(len(offsets)):
-        x, y = _position(line[0], line[1], column, width, one), _position(line[2], line[3], column, height, one)
+        x, y = _position(line[0], line[1], column, width, unit), _position(line[2], line[3], column, height, unit)
         offsets[column] = _offset(np.floor(x), np.floor(y), width)
         weights[0, column], weights[1, column] = x - np.floor(x), y - np.floor(y)
-        weights[2, column] = _share_inside(x, width) * _share_inside(y, height) if fades else one
+        weights[2, column] = _share_inside(x, width) * _share_inside(y, height) if fades else unit
     _fetch_neighbours(source, width, offsets, words)
 
 
@@ -154,17 +154,17 @@ def _blend_row(words: Array, lane: int, weights: Array, outside: Real, out: Arra
     real, width = type(outside), weights.shape[1]
     for column in range(width):
         across, down, inside = weights[0, column], weights[1, column], weights[2, column]
-        at, below, beside = np.uint64(2 * column), np.uint64(2 * width), np.uint64(1)
-        upper = real(_from_word(words[at], lane, out))
-        upper += (real(_from_word(words[at + beside], lane, out)) - upper) * across
-        lower = real(_from_word(words[at + below], lane, out))
-        lower += (real(_from_word(words[at + below + beside], lane, out)) - lower) * across
+        corner, below, beside = np.uint64(2 * column), np.uint64(2 * width), np.uint64(1)
+        upper = real(_from_word(words[corner], lane, out))
+        upper += (real(_from_word(words[corner + beside], lane, out)) - upper) * across
+        lower = real(_from_word(words[corner + below], lane, out))
+        lower += (real(_from_word(words[corner + below + beside], lane, out)) - lower) * across
         value = (upper + (lower - upper) * down) * inside + outside * (real(1) - inside)
         out[column] = np.rint(value) if holds_integers(out) else value
 
 
 @subroutine
-def warp(image: Planes, result: Planes, edit: Array, fill: Array, fades: bool, one: Real) -> None:
+def warp(image: Planes, result: Planes, edit: Array, fill: Array, fades: bool, unit: Real) -> None:
     """Resample an image by the matrix of `edit` into `result`, which may be the image itself.
 
     `fill` has one value, or one for each plane. Bilinear samples count the outside as 0. With `fades` they are then
@@ -172,7 +172,7 @@ def warp(image: Planes, result: Planes, edit: Array, fill: Array, fades: bool, o
     """
     (planes, height, width), (outs, out_height, out_width) = image, result
     bilinear = edit[0] == BILINEAR
-    real, word = type(one), type(_to_word(fill[0], 0, 0))
+    real, word = type(unit), type(_to_word(fill[0], 0, 0))
     source, words = empty((height + 2 * _BORDER) * (width + 2 * _BORDER), word), empty(4 * out_width, word)
     offsets, weights = empty(out_width, np.uint32), empty((3, out_width), real)
     per_word = source.itemsize // planes.itemsize
@@ -203,26 +203,26 @@ def _weigh_four(start: float, slope: float, size: int, cubic: bool, firsts: Arra
 
     The first is -1 if the pixel comes from outside the image.
     """
-    one = np.float32(1)
+    unit = np.float32(1)
     for column in range(len(firsts)):
         position = start + slope * np.float64(np.int32(column))
         whole = np.floor(position)
         firsts[column] = whole + (_BORDER - 1) if (position >= -0.5) & (position < size - 0.5) else -1.0
         after = np.float32(position - whole)
-        before = one - after
+        before = unit - after
         # Pillow's cubic is the line between the two nearest pixels, bent by the differences to their neighbours.
-        bend = before * after if cubic else one - one
+        bend = before * after if cubic else unit - unit
         weights[0, column], weights[1, column] = -bend * before, before + bend * before
         weights[2, column], weights[3, column] = after + bend * after, -bend * after
 
 
 @inline
-def _blend_four(source: Array, at: int, stride: int, weights: Array, column: int, total: Vector) -> Vector:
+def _blend_four(source: Array, offset: int, stride: int, weights: Array, column: int, total: Vector) -> Vector:
     """Add four vectors that lie `stride` apart to `total`, by a column of `weights`."""
-    total = multiply_add(load(source, at, total), weights[0, column], total)
-    total = multiply_add(load(source, at + stride, total), weights[1, column], total)
-    total = multiply_add(load(source, at + 2 * stride, total), weights[2, column], total)
-    return multiply_add(load(source, at + 3 * stride, total), weights[3, column], total)  # type: ignore[no-any-return]
+    total = multiply_add(load(source, offset, total), weights[0, column], total)
+    total = multiply_add(load(source, offset + stride, total), weights[1, column], total)
+    total = multiply_add(load(source, offset + 2 * stride, total), weights[2, column], total)
+    return multiply_add(load(source, offset + 3 * stride, total), weights[3, column], total)  # type: ignore[no-any-return]
 
 
 @subroutine
@@ -267,14 +267,15 @@ def warp_as_pillow(planes: Array, height: int, width: int, edit: Array, fill: Ar
 @subroutine
 def shift(planes: Array, height: int, width: int, right: np.int64, down: np.int64, fill: Array) -> None:
     """Shift the planes by whole pixels, as `warp` would, but several times faster."""
-    before, size = empty(height * width, planes.dtype), planes.itemsize
+    original, size = empty(height * width, planes.dtype), planes.itemsize
     rows, columns = height - abs(down), width - abs(right)
     landing = (down if down > 0 else 0) * width + (right if right > 0 else 0)
     for channel in range(len(planes)):
         plane, value = address_of(planes) + channel * height * width * size, fill[channel % len(fill)]
-        copy_memory(address_of(before), plane, height * width * size)
+        copy_memory(address_of(original), plane, height * width * size)
         for pixel in range(height * width):
             planes[channel, pixel] = value
         for row in range(rows if columns > 0 else 0):
-            at = landing + row * width
-            copy_memory(plane + at * size, address_of(before) + (at - down * width - right) * size, columns * size)
+            target = landing + row * width
+            source = target - down * width - right
+            copy_memory(plane + target * size, address_of(original) + source * size, columns * size)
