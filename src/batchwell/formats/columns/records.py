@@ -14,17 +14,16 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from batchwell._native.arrays import Array, Bytes, Rows, Values, ceil_div
+from batchwell._native.arrays import Bytes, Rows, Values, ceil_div
 from batchwell._native.hashing import digest
-from batchwell.dataset.column import Column, FileColumn, Storage
+from batchwell.dataset.column import FileColumn, Storage
 from batchwell.dataset.field import Field, fixed_shape
-from batchwell.dataset.table import Table
 from batchwell.errors import DataError
 from batchwell.formats.columns.spans import FileGroup
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
 from batchwell.io.progress import progress
-from batchwell.io.store import File, FileSet, Range
+from batchwell.io.store import File, Range
 
 T = TypeVar("T")
 
@@ -81,18 +80,17 @@ class RecordBytes(NamedTuple):
 def index_each(files: Sequence[File], index: Callable[[int], T]) -> Iterator[T]:
     """Yield `index` of each file's number, under a progress bar, and leave none of them open."""
     with progress(f"Indexing {os.path.basename(files[0].path)}", len(files)) as advance:
-        for file, result in zip(
-            files, concurrently(index, range(len(files)), files[0].store.files_at_once), strict=True
-        ):
+        results = concurrently(index, range(len(files)), files[0].store.files_at_once)
+        for file, result in zip(files, results, strict=True):
             file.close()
             advance(1)
             yield result
 
 
 def sound_first_rows(read: Callable[[Rows, ReadContext], T], count: int) -> list[T]:
-    """Return `read` of the first `count` rows together or, if that fails, of each one that is sound.
+    """Return `read` of the first `count` rows together or, if that fails, of each one that is undamaged.
 
-    Opening does not depend on the records being sound. Reading them raises again.
+    A damaged record thus does not stop the data from opening. Reading it raises again.
     """
     rows, results = np.arange(count, dtype=np.int64), []
     with contextlib.suppress(DataError):
@@ -103,26 +101,25 @@ def sound_first_rows(read: Callable[[Rows, ReadContext], T], count: int) -> list
     return results
 
 
-class Shards(ABC):
+class Shards(FileGroup, ABC):
     """Files of `lengths` records each, stored `groups` to a piece, from which a split's columns read.
 
     A shard's index, the edges of its pieces, is loaded when it is first needed, and is not pickled.
     """
 
+    row_noun = "record"
     layout: str
     # What reads the records when `fallback` gives a reason.
     library: str | None = None
     largest_piece: float = LARGEST_RECORD
 
     def __init__(self, files: Sequence[File], lengths: Sequence[int], groups: Sequence[int]) -> None:
-        self.files = FileSet(files)
-        self.lengths = tuple(lengths)
+        super().__init__(files, lengths)
         self.largest_group = max(groups, default=1)
         self.stored_bytes = sum(file.size for file in files)
         # The size of all the records, where that is known to be more.
         self.unpacked_bytes = self.stored_bytes
         self._groups = np.array(groups, np.int64)
-        self._first_rows = np.cumsum([0, *lengths], dtype=np.int64)
         counts = (ceil_div(length, group) + 1 for length, group in zip(lengths, groups, strict=True))
         self._edge_starts = np.cumsum([0, *counts], dtype=np.int64)
         self._cache_key: str | None = None
@@ -141,7 +138,7 @@ class Shards(ABC):
         self._start_index()
 
     def __len__(self) -> int:
-        return int(self._first_rows[-1])
+        return int(self.starts[-1])
 
     @property
     def record_bytes(self) -> int:
@@ -161,7 +158,7 @@ class Shards(ABC):
                 self.keep_edges(missing, index_each(files, lambda place: self._read_edges(missing[place])))
 
     def keep_edges(self, shards: Iterable[int], edges_of_each: Iterable[Rows]) -> None:
-        """Take these for the indexes of some shards."""
+        """Store the index of each of `shards`."""
         for shard, edges in zip(shards, edges_of_each, strict=True):
             start, stop = self._edge_starts[shard : shard + 2]
             self._edges[start:stop] = edges
@@ -179,12 +176,12 @@ class Shards(ABC):
     def _pieces(self, rows: Rows) -> Pieces:
         from batchwell.formats.columns.piece_kernels import plan_pieces
 
-        arguments = rows, self._first_rows, self._groups, self._first_edges, self._edges
+        arguments = rows, self.starts, self._groups, self._first_edges, self._edges
         arrays, largest = plan_pieces(*arguments)
         if largest < 0:
             if rows.min() < 0 or rows.max() >= len(self):
                 raise IndexError(f"A row is outside the {len(self):,} records.")
-            self.index(np.unique(self._shard_of(rows)).tolist())
+            self.index(np.unique(self.owners(rows)).tolist())
             arrays, largest = plan_pieces(*arguments)
         pieces = Pieces(*arrays)
         if largest > self.largest_piece:
@@ -203,15 +200,12 @@ class Shards(ABC):
         which = f"record {record}" if last == record else f"records {record} to {last}"
         return DataError(f"{self.files[shard].path}, {which}: {cause}. {RESTORE}")
 
-    def _shard_of(self, rows: Rows | int) -> Array:
-        return np.asarray(np.searchsorted(self._first_rows, rows, "right") - 1)
-
     def blocks(self, rows: Rows) -> Rows | None:
         """Return the first row of each row's piece, or None if each row has its own."""
         if self.largest_group == 1:
             return None
-        shards = self._shard_of(rows)
-        return np.asarray(rows - (rows - self._first_rows[shards]) % self._groups[shards])
+        shards = self.owners(rows)
+        return np.asarray(rows - (rows - self.starts[shards]) % self._groups[shards])
 
     def filters(self) -> tuple[str, ...]:
         """Return the name of the codec that the records are compressed with, if any."""
@@ -220,15 +214,6 @@ class Shards(ABC):
     def fallback(self) -> str | None:
         """Say why a general library reads the records, if one does."""
         return None
-
-    def locate(self, row: int) -> str:
-        """Say which shard and record a row is."""
-        shard = int(self._shard_of(row))
-        return f"{self.files[shard].path}, record {row - self._first_rows[shard]}"
-
-    def table(self, columns: dict[str, Column]) -> Table:
-        """Return the table of some columns over these shards."""
-        return FileGroup(self.files, self.lengths).table(columns)
 
     def fingerprint(self) -> str:
         # Only the first and the last shard are read, as there may be thousands.
@@ -239,13 +224,6 @@ class Shards(ABC):
         if self._cache_key is None:
             self._cache_key = digest(repr(self.lengths), *(file.cache_key() for file in self.files))
         return self._cache_key
-
-    def paths(self) -> list[str]:
-        return [file.path for file in self.files]
-
-    def close(self) -> None:
-        for file in self.files:
-            file.close()
 
 
 class RecordColumn(FileColumn):

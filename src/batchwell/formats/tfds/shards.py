@@ -231,8 +231,8 @@ class CompressedTFRecordShards(Shards):
         distinct, entries = np.unique(rows[slots], return_index=True)
         framed: list[bytes] = []
         with context.decoding():
-            for shard, places in by_number(self._shard_of(distinct)):
-                framed += self._framed(shard, distinct[places] - self._first_rows[shard], context)
+            for shard, places in by_number(self.owners(distinct)):
+                framed += self._framed(shard, distinct[places] - self.starts[shard], context)
         positions = np.cumsum([0, *map(len, framed)], dtype=np.int64)
         stored = np.frombuffer(bytearray().join(framed), np.uint8)
         records, bad = _checked(stored, positions, np.append(entries, len(rows)), slots)
