@@ -16,6 +16,8 @@ BATCH, WORKERS = 256, 2
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 # More than any contender makes ahead, so that a full queue is not counted as speed.
 _DISCARDED_BATCHES = 6
+# The suffixes of the peers' own copies of the data, which must be as warm as the files that Batchwell reads.
+_CONVERTED_FOLDERS = (".annbatch", ".datasets", ".litdata")
 
 
 @dataclass
@@ -107,7 +109,8 @@ def busy(epoch):
 
 def warm(root):
     """Idle pages can leave the page cache within a minute, so the files are read just before each trial."""
-    paths = [*root.rglob("*"), root.with_suffix(".beton")]
+    folders = [root, *map(root.with_suffix, _CONVERTED_FOLDERS)]
+    paths = [root.with_suffix(".beton"), *(path for folder in folders for path in folder.rglob("*"))]
     for path in {path.stat().st_ino: path for path in paths if path.is_file()}.values():
         with path.open("rb", buffering=0) as file:
             while file.read(1 << 20):

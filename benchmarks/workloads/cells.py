@@ -9,10 +9,11 @@ from scipy import sparse
 import batchwell as bw
 from benchmarks import peers
 from benchmarks.ours import CACHE, FILES, Task, batchwell, from_cache
-from benchmarks.rows import Data, Row, Target
+from benchmarks.rows import Contender, Data, Row, Target
+from benchmarks.timing import whole_epochs
 
 FILE_COUNT, CELLS, GENES, DONORS, BATCH = 4, 3000, 20_000, 8, 128
-# The peers shuffle this many cells at a time, whose entries take about as much memory.
+# scDataset shuffles this many cells at a time, whose entries take about as much memory.
 FETCHED, MEMORY = 2048, "32MiB"
 
 
@@ -95,17 +96,26 @@ def scdataset(root):
 
 
 def annbatch(root):
-    """In runs of 32 cells, from its own shuffled copy. The conversion is not timed."""
+    """With the settings of its README, on its own shuffled copy. The conversion is not timed. It needs Python 3.12.
+
+    It reads runs of 32 cells, and shuffles 8,192 cells at a time. That is most of an epoch, so a trial is whole epochs.
+    """
+    import anndata
     import zarr
     from annbatch import DatasetCollection, Loader
 
+    def convert(out, rng):
+        DatasetCollection(out / "cells.zarr").add_adatas(sorted(root.glob("*.h5ad")), rng=rng)
+
+    def load_donors_only(group):
+        return anndata.AnnData(anndata.io.sparse_dataset(group["X"]), anndata.io.read_elem(group["obs"])[["donor"]])
+
     zarr.config.set({"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"})
-    store, rng = peers.converted_copy(root, "annbatch.zarr"), np.random.default_rng(0)
-    if not store.exists():
-        DatasetCollection(store).add_adatas(sorted(root.glob("*.h5ad")), rng=rng)
-    loader = Loader(batch_size=BATCH, chunk_size=32, preload_nchunks=FETCHED // 32, shuffle=True, rng=rng)
-    loader.use_collection(DatasetCollection(store, mode="r"))
-    return lambda: (len(batch["X"].toarray()) for batch in loader)
+    anndata.settings.remove_unused_categories = False
+    store, rng = Data(f"{root.name}.annbatch", convert).build(root.parent) / "cells.zarr", np.random.default_rng(0)
+    loader = Loader(batch_size=BATCH, chunk_size=32, preload_nchunks=256, shuffle=True, rng=rng)
+    loader.use_collection(DatasetCollection(store, mode="r"), load_adata=load_donors_only)
+    return whole_epochs(lambda: (len(batch["X"].toarray()) for batch in loader))
 
 
 def row(name, compression, ratio):
@@ -114,9 +124,9 @@ def row(name, compression, ratio):
         CACHE: from_cache(task),
         "scDataset": peers.peer(scdataset, "scdataset"),
         "anndata": peers.peer(backed, "anndata"),
-        "annbatch": peers.peer(annbatch, "annbatch"),
+        "annbatch, converted": Contender(annbatch, "annbatch", is_peer=True),
     }
-    targets = Target(FILES, ratio, "scDataset"), Target(FILES, None, "annbatch")
+    targets = Target(FILES, ratio, "scDataset"), Target(FILES, None, "annbatch, converted")
     return Row(Data(name, partial(write, compression=compression)), contenders, targets, by_cpu_time=True)
 
 
