@@ -4,15 +4,13 @@ import argparse
 import contextlib
 import importlib.util
 import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from benchmarks.catalog import ROWS
 from benchmarks.ours import CACHE, FILES
+from benchmarks.process import ContenderError, started
 from benchmarks.workloads import fuel
 
 HERE = Path(__file__).parent
@@ -22,7 +20,7 @@ _LEGEND = """\
 Batchwell "from files" reads and decodes in every epoch. "From the cache" has default settings, and is timed from its
 second epoch on. "First epoch" is a new default loader for each epoch. Names that mention no cache are from files.
 FFCV reads its own converted copy (not timed), with a crop and a resize that are not quite torchvision's.
-DALI runs on the CPU. Peak memory is that of the main process alone."""
+LitData and annbatch also read converted copies. DALI runs on the CPU. Peak memory is that of the main process alone."""
 
 
 def installed(module):
@@ -31,56 +29,45 @@ def installed(module):
     return False
 
 
-@contextlib.contextmanager
-def started(data, row, name, source=None):
-    """Yield a function that runs one of the contender's trials."""
-    command = [sys.executable, "-m", "benchmarks.contender", str(data), row, name]
-    env = {**os.environ, "OMP_NUM_THREADS": "1"}
-    if source:
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source.absolute()), env.get("PYTHONPATH")]))
-    options = {"cwd": HERE.parent, "env": env, "text": True, "bufsize": 1}
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, **options) as process,
-    ):
-
-        def answer():
-            line = process.stdout.readline()
-            if not line:
-                log.seek(0)
-                sys.exit(f"{row}: {name} failed:\n{log.read()[-3000:]}")
-            return line
-
-        def trial():
-            print(file=process.stdin)
-            return json.loads(answer())
-
-        answer()
-        yield trial
+def medians(runs):
+    """Return a contender's figures from the measurements of its trials."""
+    return {
+        "rate": statistics.median(run["samples"] / run["seconds"] for run in runs),
+        "cpu": statistics.median(run["cpu_seconds"] / run["samples"] for run in runs),
+        **{key: statistics.median(run[key] / run["samples"] for run in runs) for key in _TRAFFIC},
+        "peak_memory": runs[-1]["peak_memory"],
+    }
 
 
 def measure(data, row, rounds, only, baseline):
-    """Each contender's medians over the rounds."""
+    """Return each contender's figures, and the names of those that failed. A failure is printed, and the rest go on."""
     contenders = ROWS[row].contenders
     wanted = {*only, FILES, CACHE} if only and "batchwell" in only else only or contenders
     names = [name for name, contender in contenders.items() if name in wanted and installed(contender.needs)]
     for name in names:
         ROWS[row].data_of(name).build(data)
+    entrants = {name: (name, None) for name in names}
+    if baseline and ROWS[row].has_baseline:
+        entrants |= {BASELINE + name: (name, baseline) for name in names if contenders[name].is_ours}
+    trials, runs = {}, {label: [] for label in entrants}
+
+    @contextlib.contextmanager
+    def dropped_on_failure(label):
+        try:
+            yield
+        except ContenderError as error:
+            print(f"\n{row}: {label} FAILED: {error}", flush=True)
+            del runs[label]
+
     with contextlib.ExitStack() as stack:
-        trials = {name: stack.enter_context(started(data, row, name)) for name in names}
-        for name in names if baseline and ROWS[row].has_baseline else ():
-            if contenders[name].is_ours:
-                trials[BASELINE + name] = stack.enter_context(started(data, row, name, baseline))
-        runs = [{name: trial() for name, trial in trials.items()} for _ in range(rounds)]
-    return {
-        name: {
-            "rate": statistics.median(run[name]["samples"] / run[name]["seconds"] for run in runs),
-            "cpu": statistics.median(run[name]["cpu_seconds"] / run[name]["samples"] for run in runs),
-            **{key: statistics.median(run[name][key] / run[name]["samples"] for run in runs) for key in _TRAFFIC},
-            "peak_memory": runs[-1][name]["peak_memory"],
-        }
-        for name in trials
-    }
+        for label, (name, source) in entrants.items():
+            with dropped_on_failure(label):
+                trials[label] = stack.enter_context(started(data, row, name, source))
+        for _ in range(rounds):
+            for label in list(runs):
+                with dropped_on_failure(label):
+                    runs[label].append(trials[label]())
+    return {label: medians(runs[label]) for label in runs}, [label for label in entrants if label not in runs]
 
 
 def verdict(met):
@@ -101,12 +88,12 @@ def describe(row, name, figures, rates):
     )
 
 
-def report(title, results):
+def report(title, results, failed):
     print(f"\n{title}")
     row, rates = ROWS[title], {name: figures["rate"] for name, figures in results.items()}
     for name in row.contenders:
-        figures = results.get(name)
-        print(f"  {name:26} {describe(row, name, figures, rates) if figures else 'not run'}")
+        figures, absence = results.get(name), "FAILED" if name in failed else "not run"
+        print(f"  {name:26} {describe(row, name, figures, rates) if figures else absence}")
         if figures and figures["requests"]:
             print(f"  {'':26} {figures['requests']:10.4g} requests and {figures['bytes'] / 1000:,.1f} kB for each")
     speeds = {name: 1 / figures["cpu"] for name, figures in results.items()} if row.by_cpu_time else rates
@@ -133,18 +120,24 @@ def main():
     parser.add_argument("--only", action="append", metavar="CONTENDER", help="run only this one; may be repeated")
     parser.add_argument("--baseline", type=Path, metavar="SRC", help="also run the Batchwell in this src folder")
     parser.add_argument("--chart", type=Path, help="also draw the rates to this image file")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the figures as JSON, after each row")
     arguments = parser.parse_args()
     for row in set(arguments.rows) - set(ROWS):
         parser.error(f"unknown row {row!r}")
     print(_LEGEND)
-    results = {}
+    data, results, failures = arguments.data.absolute(), {}, []
     for row in arguments.rows or ROWS:
-        results[row] = measure(arguments.data.absolute(), row, arguments.rounds, arguments.only, arguments.baseline)
-        report(row, results[row])
+        results[row], failed = measure(data, row, arguments.rounds, arguments.only, arguments.baseline)
+        failures += [f"{row}: {name}" for name in failed]
+        report(row, results[row], failed)
+        if arguments.save:
+            arguments.save.write_text(json.dumps(results, indent=1))
     if arguments.chart:
         from benchmarks.chart import draw
 
         draw(results, arguments.chart)
+    if failures:
+        sys.exit("\n  ".join(["\nThese failed, and no ratio counts them:", *failures]))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """One contender's process: prepares once, then runs a trial for each line that it reads."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 
 import psutil
@@ -33,11 +35,18 @@ def main(data, row, name):
         measured = dataclasses.asdict(trial())
         settle()
         print(json.dumps({**measured, "peak_memory": peak_memory()}), file=answers)
-    # Some peers' threads never end.
-    for child in psutil.Process().children(recursive=True):
-        child.kill()
-    os._exit(0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    status = 1
+    try:
+        main(*sys.argv[1:])
+        status = 0
+    except Exception:
+        traceback.print_exc()
+    finally:
+        # Some peers' threads never end.
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        os._exit(status)
