@@ -56,7 +56,7 @@ def _mix(samples: Array, out: Array) -> None:
     if out.ndim > 1:
         with np.errstate(invalid="ignore"):
             np.multiply(samples, scale, out=out, dtype=np.float32)
-    elif samples.strides[0] < samples.strides[1]:  # FFmpeg's decoders give one channel after another.
+    elif not samples.flags.c_contiguous:  # FFmpeg's decoders give one channel after another.
         samples.sum(axis=1, dtype=np.float32, out=out)
         out *= scale / samples.shape[1]
     else:

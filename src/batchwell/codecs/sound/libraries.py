@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from batchwell._native.arrays import Array
+from batchwell.codecs.ffmpeg import HEAD_BYTES, container_options, matroska_size
 from batchwell.codecs.sound.ogg import check_pages
 from batchwell.codecs.sound.stored import BadSoundError, StoredSound, as_signed, check_size, damaged_sound
 
@@ -21,15 +22,11 @@ from batchwell.codecs.sound.stored import BadSoundError, StoredSound, as_signed,
 _CUT_SHORT = re.compile(r"(?im)^ *(?:SSND|data|Data size|Riff size|(?-i:riff)) *: *(\d+) \(should be (\d+)\)")
 # In SPHERE it does not even log it.
 _SPHERE_LENGTH, _SPHERE_HEAD_BYTES = re.compile(rb"(?m)^sample_count +-i +(\d{1,18})"), 1024
-# FFmpeg reads a short Matroska file as far as it goes. A live recording has all ones for its size.
-_MATROSKA_SIZE, _MATROSKA_HEAD_BYTES = re.compile(rb"(?s)\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67\x01(\0.{6})"), 128
 _UNKNOWN_LENGTH = (1 << 63) - 1
 # A container's duration may count an encoder's priming and padding, but no more seconds than this.
 _MOST_PADDING_SECONDS = 0.25
-# Other demuxers, such as those of playlists, would follow references to further files and hosts.
-_DEMUXERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,aac,flac,mp3,wav,amr,wv,ac3,eac3"
-_CONTAINER_OPTIONS = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
-_SAMPLE_TYPES = {"u8": np.uint8, "s16": np.int16, "s32": np.int32, "flt": np.float32, "dbl": np.float32}
+_SOUND_DEMUXERS = ("aac", "flac", "mp3", "wav", "amr", "wv", "ac3", "eac3")
+_SAMPLE_TYPES = {"u8": np.uint8, "s16": np.int16, "s32": np.int32, "flt": np.float32, "dbl": np.float64}
 _CHANGES_MIDWAY = "the sound changes its rate or its channels midway. Save it again with one of each."
 
 
@@ -160,8 +157,12 @@ def _joined(frames: Iterable[Any], rate: int, channels: int) -> Array:
         raise BadSoundError(_CHANGES_MIDWAY)
     if (dtype := _SAMPLE_TYPES.get(whole.format.packed.name)) is None:
         raise BadSoundError(f"its samples are of the type {whole.format.name}, which is not read. Save it as FLAC.")
-    samples: Array = whole.to_ndarray().T if whole.format.is_planar else whole.to_ndarray().reshape(-1, channels)
-    return as_signed(samples) if dtype is np.uint8 else samples.astype(dtype, copy=False)
+    # `to_ndarray` would copy even a single plane.
+    planes = [np.frombuffer(plane, dtype, whole.samples * channels // len(whole.planes)) for plane in whole.planes]
+    samples = np.stack(planes).T if len(planes) > 1 else planes[0].reshape(-1, channels)
+    if dtype is np.uint8:
+        return as_signed(samples)
+    return samples.astype(np.float32) if dtype is np.float64 else samples
 
 
 def decode_mp3_frames(data: bytes, rate: int, channels: int) -> Array:
@@ -174,7 +175,7 @@ def decode_mp3_frames(data: bytes, rate: int, channels: int) -> Array:
 @contextlib.contextmanager
 def _sound_track(file: BinaryIO) -> Iterator[Any]:
     file.seek(0)
-    with _pyav() as av, av.open(file, "r", container_options=_CONTAINER_OPTIONS) as container:
+    with _pyav() as av, av.open(file, "r", container_options=container_options(*_SOUND_DEMUXERS)) as container:
         if not container.streams.audio:
             raise BadSoundError("the file has no sound track. Leave it out, or pass max_errors.")
         track = container.streams.best("audio") or container.streams.audio[0]
@@ -244,11 +245,11 @@ def _seconds_after_video(file: BinaryIO) -> float:
 def inspect_with_pyav(file: BinaryIO, file_size: int) -> StoredSound:
     """Describe the sound track of a file that PyAV reads. Only in MP4 do the packets tell its length."""
     file.seek(0)
-    segment = _MATROSKA_SIZE.match(file.read(_MATROSKA_HEAD_BYTES))
-    if segment and (size := segment.end() + int.from_bytes(segment[1])) > file_size:
-        raise damaged_sound(f"its header counts {size:,} bytes, but it has {file_size:,}")
+    head = file.read(HEAD_BYTES)
     with _sound_track(file) as track:
         rate, channels, container = track.codec_context.sample_rate, track.codec_context.channels, track.container
+        if "matroska" in container.format.name and (size := matroska_size(head)) > file_size:
+            raise damaged_sound(f"its header counts {size:,} bytes, but it has {file_size:,}")
         if "mp4" in container.format.name and track.duration:
             ends = (packet.pts + (packet.duration or 0) for packet in _packets(track) if packet.pts is not None)
             declared = track.duration * track.time_base

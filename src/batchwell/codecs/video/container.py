@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from batchwell._native.arrays import Bytes
+from batchwell.codecs.ffmpeg import container_options
 from batchwell.io.store import File, FileObject
 
-# Other demuxers, such as those of playlists, would follow references to further files and hosts.
-_CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg", "protocol_whitelist": "none"}
 _BUFFER_BYTES, _REQUEST_BYTES = 1 << 16, 1 << 22
 
 
@@ -73,7 +72,7 @@ def reporting_damage() -> Iterator[None]:
 def video_stream(file: VideoFile, max_pixels: int) -> Iterator[Any]:
     """Yield a file's main video stream, whose decoder has one thread."""
     av, source = import_av(), io.BytesIO(file.data.data) if isinstance(file, MemoryFile) else FileObject(file)
-    settings = {"options": decoder_options(None, max_pixels), "container_options": _CONTAINER_OPTIONS}
+    settings = {"options": decoder_options(None, max_pixels), "container_options": container_options()}
     buffer_size = _REQUEST_BYTES if isinstance(file, File) and file.store.reads_by_request else _BUFFER_BYTES
     with reporting_damage(), av.open(source, "r", buffer_size=buffer_size, **settings) as container:
         cover_art = av.stream.Disposition.attached_pic

@@ -16,6 +16,7 @@ import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.codecs.decoding import TRANSPOSED
+from batchwell.codecs.ffmpeg import HEAD_BYTES, matroska_size
 from batchwell.codecs.lfs import LFS_FIX, LFS_POINTER, LFS_SIGNATURE
 from batchwell.codecs.video.container import BadVideoError, VideoFile, damaged_video, video_stream
 
@@ -39,9 +40,9 @@ _ORIENTATIONS = {
 # Types of NAL units: some of H.264's, and each codec's parameter sets.
 _SLICE, _IDR, _END_OF_SEQUENCE = 1, 5, 10
 _PARAMETER_SETS = {"h264": (7, 8), "hevc": (32, 33, 34)}
-_SEGMENT_ID, _TS_PACKET_SIZES = b"\x18\x53\x80\x67", (188, 192, 204)
+_TS_PACKET_SIZES = (188, 192, 204)
 # An entry of FLV's metadata, up to its float64.
-_FLV_SIZE_KEY, _HEAD_BYTES = b"\0\x08filesize\0", 4096
+_FLV_SIZE_KEY = b"\0\x08filesize\0"
 
 
 class Appearance(NamedTuple):
@@ -178,18 +179,15 @@ def check_frame(frame: Any, appearance: Appearance) -> None:
 
 def _check_complete(file: VideoFile, stream: Any) -> None:
     """Refuse a file that is shorter than its container says. FFmpeg would take it for a shorter video."""
-    head, container = file.read(0, min(file.size, _HEAD_BYTES)), stream.container.format.name.partition(",")[0]
+    head, container = file.read(0, min(file.size, HEAD_BYTES)), stream.container.format.name.partition(",")[0]
     stated = 0
     if container == "mov" and len(entries := stream.index_entries):
         stated = entries[-1].pos + entries[-1].size
     elif container == "avi":
         # A file that was written to a pipe has all ones here.
         stated = (8 + int.from_bytes(head[4:8], "little")) % ((1 << 32) + 7)
-    elif container == "matroska" and (size_field := head.partition(_SEGMENT_ID)[2]):
-        width = 9 - size_field[0].bit_length()
-        unknown_size = (1 << 7 * width) - 1
-        size = int.from_bytes(size_field[:width]) & unknown_size
-        stated = 0 if size == unknown_size else len(head) - len(size_field) + width + size
+    elif container == "matroska":
+        stated = matroska_size(head)
     elif container == "flv" and len(size_field := head.partition(_FLV_SIZE_KEY)[2]) >= 8:
         stated = int(np.nan_to_num(struct.unpack_from(">d", size_field)[0], posinf=0, neginf=0))
     elif container == "mpegts" and all(file.size % size for size in _TS_PACKET_SIZES):
