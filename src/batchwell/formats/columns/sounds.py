@@ -19,7 +19,9 @@ from batchwell._native.arrays import Array, Bytes, Rows, Values, as_bytes
 from batchwell._native.hashing import digest
 from batchwell.codecs.encoded import Decoder
 from batchwell.codecs.sound.decoding import SoundDecoding, inspect_sound
+from batchwell.codecs.sound.mp3 import Mp3Sound
 from batchwell.codecs.sound.stored import BadSoundError, StoredSound
+from batchwell.codecs.sound.wav import WavSound
 from batchwell.codecs.timed import Recording, RecordingDecoder
 from batchwell.dataset.blocks import scan
 from batchwell.dataset.column import Column, Layout, Region, Storage, Wrapper
@@ -39,6 +41,8 @@ _FLOAT32 = np.dtype(np.float32)
 _PROBED_ROWS, _REMEMBERED_ROWS = 7, 256
 # Smaller rows are read whole with their batch, unless each is a local file. Of larger ones only spans are read.
 _LONG_ROW_BYTES = 1 << 22
+# To open a local file from Python, for its length and again for a span, costs as much as to read this many bytes.
+_SHORT_FILE_BYTES = 1 << 18
 _TILE_SAMPLES = 1 << 17
 # To decode longer sounds whole, for the sake of later epochs, would hold up a loader that only takes clips.
 _LONGEST_KEPT_SECONDS = 40
@@ -110,6 +114,8 @@ class SoundColumn(Wrapper):
         super().__init__(base, Field(_FLOAT32, shape, "tc"[: len(shape)], "audio", rate=decoding.rate))
         self.decoding, self.encoded = decoding, True
         self._seeks = isinstance(base, FileBytes | SpanColumn) and all(sound.seeks for sound in examples)
+        # soundfile would call back into Python to read from memory, so it is left to read the others by their paths.
+        self._is_wav_or_mp3 = all(isinstance(sound, WavSound | Mp3Sound) for sound in examples)
         self.expect(statistics.fmean([sound.length / sound.rate for sound in examples] or [1]))
         # To inspect an MP3 file takes a pass over it. The key has the file's size, in case that is replaced.
         self._remembered: dict[tuple[object, int], StoredSound] = {}
@@ -158,10 +164,16 @@ class SoundColumn(Wrapper):
             return True
         return self._seeks and self.base.row_bytes() > _LONG_ROW_BYTES
 
+    @functools.cached_property
+    def _has_short_files(self) -> bool:
+        return self._is_wav_or_mp3 and self.base.row_bytes() <= _SHORT_FILE_BYTES
+
     def read_rows(self, rows: Rows, context: ReadContext) -> list[EncodedSound]:
         files: Iterable[Bytes | None] = itertools.repeat(None)
         if not self._reads_spans:
             files = map(as_bytes, self.base.read(rows, context))
+        elif isinstance(self.base, FileBytes) and self._has_short_files:
+            files = self.base.read_some(rows, context)
         return [EncodedSound(self, row, data) for row, data in zip(rows.tolist(), files, strict=False)]
 
     def read_region(self, rows: Rows, context: ReadContext, region: Region) -> Values:
