@@ -45,6 +45,18 @@ def test_the_fields_of_a_key_share_their_steps():
         batch_of({"x": steps, "y": steps[:, :30]}, {("x", "y"): T.RandomClip(5)})
 
 
+@pytest.mark.parametrize(
+    "transforms",
+    [{"y": T.RandomClip(2)}, {("x", "y"): T.RandomClip(2, fill=0)}, {"y": T.MelSpectrogram(16, 4, 4, sample_rate=100)}],
+)
+def test_a_bad_row_is_named_with_the_file_of_its_field(tmp_path, transforms):
+    for name, lengths in {"x": (40, 30), "y": (40, 0)}.items():
+        bw.write(tmp_path / f"{name}.h5", bw.from_arrays({name: [np.ones(length, "f4") for length in lengths]}))
+    data = bw.zip(*(bw.open(tmp_path / f"{name}.h5") for name in "xy"))
+    with pytest.raises(bw.DataError, match=r"Row 1: .*stored at .*y\.h5"):
+        next(iter(bw.Loader(data, 2, transforms=transforms)))
+
+
 def test_what_cannot_be_clipped_is_refused():
     with pytest.raises(ValueError, match="first axis is time"):
         batch_of({"x": np.arange(4)}, {"x": T.RandomClip(2)})

@@ -13,7 +13,7 @@ from batchwell._native.arrays import Array, Rows, Values
 from batchwell.codecs.timed import Recording, Steps, as_index
 from batchwell.dataset.field import TIMED_KINDS, Field, decoded, fixed_shape, stack, summary
 from batchwell.dataset.windows import Fill
-from batchwell.errors import DataError, unknown
+from batchwell.errors import RowError, unknown
 from batchwell.transforms.arguments import parse_count
 from batchwell.transforms.step_marks import marks_name, step_marks, without_marks
 from batchwell.transforms.transform import Batch, BatchContext, Fields, Op, Transform
@@ -75,13 +75,15 @@ class ClipOp(Op):
         plan = {}
         for name, track in self._tracks.items():
             if track.fill in _FILL_MODES and not lengths[name].all():
-                raise DataError(f"Row {context.rows[lengths[name].argmin()]}: {name!r} has no steps to take a clip of.")
+                raise RowError(context.rows[lengths[name].argmin()], f"{name!r} has no steps to take a clip of.", name)
             has_no_clock = track.field.rate is None or self._tracks[first_name].field.rate is None
             if has_no_clock and (differs := lengths[name] != lengths[first_name]).any():
                 place = differs.argmax()
-                raise DataError(
-                    f"Row {context.rows[place]}: {first_name!r} has {lengths[first_name][place]:,} steps and {name!r} "
-                    f"has {lengths[name][place]:,}, with no rate to align them by. Give each a key of its own."
+                raise RowError(
+                    context.rows[place],
+                    f"{first_name!r} has {lengths[first_name][place]:,} steps and {name!r} has "
+                    f"{lengths[name][place]:,}, with no rate to align them by. Give each a key of its own.",
+                    name,
                 )
             steps = first_steps
             if track.ratio != 1:

@@ -10,7 +10,7 @@ import numpy as np
 from batchwell._native.arrays import Array, Rows, Values
 from batchwell.dataset.column import MOST_SAMPLE_BYTES
 from batchwell.dataset.field import Field, summary
-from batchwell.errors import DataError, unknown
+from batchwell.errors import RowError, unknown
 from batchwell.transforms.arguments import parse_count, parse_number
 from batchwell.transforms.base import BindSite, FieldOp
 from batchwell.transforms.step_marks import TimedOp, TimedTransform
@@ -123,10 +123,8 @@ class _MelOp(TimedOp):
     def _shape_for(self, sound: Array, row: int) -> tuple[int, ...]:
         shape = (max(self._frame_count(len(sound)), 0), self._mel.n_mels, *sound.shape[1:])
         if not (len(sound) and 0 < math.prod(shape) * _FLOAT32.itemsize <= MOST_SAMPLE_BYTES):
-            raise DataError(
-                f"Row {row}: {self._site.name!r} has {len(sound):,} samples, which is too "
-                f"{'many' if len(sound) and shape[0] else 'few'} for a spectrogram. Put RandomClip before it."
-            )
+            fault = f"{len(sound):,} samples, which is too {'many' if len(sound) and shape[0] else 'few'}"
+            raise RowError(row, f"{self._site.name!r} has {fault} for a spectrogram. Put RandomClip before it.")
         return shape
 
     def __call__(self, values: Values, context: BatchContext) -> Values:
