@@ -121,8 +121,10 @@ class _TextWriter(_ArrayWriter):
 
     def _stored(self, item: object) -> bytes:
         if isinstance(item, str) and "\0" not in item and not item.startswith(packed_format.ESCAPE):
-            with contextlib.suppress(UnicodeEncodeError):
+            try:
                 return item.encode()
+            except UnicodeEncodeError:
+                pass
         self.escaped = True
         return (packed_format.ESCAPE + json.dumps(item, default=np.ndarray.tolist)).encode()
 
@@ -199,7 +201,10 @@ class _VaryingWriter(_FlatWriter):
         samples = list(values)
         are_plain = list not in set(map(type, samples)) and max(map(_NBYTES, samples)) <= MAX_ITEM_BYTES
         nestings = {} if are_plain else self._make_plain(rows, samples)
-        super().put(rows, [sample.view(self._dtype) for sample in samples] if self._dtype.kind in "Mm" else samples)
+        # Unlike `ravel`, this makes no new object for a sample that is flat already.
+        flat: list[Any] = list(map(np.ascontiguousarray if self._rank == 1 else np.ndarray.ravel, samples))
+        stored = [sample.view(self._dtype) for sample in flat] if self._dtype.kind in "Mm" else flat
+        _put(self._array, rows, _objects(stored, self._array.dtype))
         sizes = np.fromiter(itertools.chain.from_iterable(map(_SHAPE, samples)), np.int64)
         _put(self._shapes, rows, sizes.reshape(len(rows), self._rank))
         if nestings:
