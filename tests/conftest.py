@@ -1,7 +1,11 @@
+import json
 import os
 import re
+import runpy
 import signal
 import socket
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -54,3 +58,57 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=pytest.fail)
+
+
+@pytest.fixture
+def batchwell(tmp_path, monkeypatch, capsys):
+    """Run `python -m batchwell` in this process, with `tmp_path` as the working folder."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("BATCHWELL_TRACEBACK", "FORCE_COLOR", "TTY_COMPATIBLE"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["batchwell", *map(str, arguments)])
+        monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_module("batchwell", run_name="__main__")
+        outcome = Outcome(stopped.value.code or 0, *capsys.readouterr())
+        assert status in (None, outcome.status), outcome
+        return outcome
+
+    return run
+
+
+@pytest.fixture
+def store_reads(monkeypatch):
+    """The bytes that each call of `Store.read_many` has fetched from local files."""
+    from batchwell import ext
+
+    store_class, sizes = type(ext.Location(Path(__file__)).file().store), []
+    read_many = store_class.read_many
+
+    def counted(store, keys, owners, offsets, range_sizes, out):
+        sizes.append(len(out))
+        read_many(store, keys, owners, offsets, range_sizes, out)
+
+    monkeypatch.setattr(store_class, "read_many", counted)
+    return sizes
+
+
+@pytest.fixture
+def saved_indexes(tmp_path_factory, monkeypatch):
+    """Start with an empty index cache, and list it. An index that is built again replaces its file, and so differs."""
+    folder = tmp_path_factory.mktemp("indexes")
+    monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(folder))
+    return lambda: {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.rglob("*.index")}

@@ -13,9 +13,12 @@ import numpy as np
 import pytest
 
 import batchwell as bw
+from batchwell.dataset.dataset import table_of
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+# For `run_python`: the same as `python -m batchwell`.
+COMMAND = "import runpy; runpy.run_module('batchwell', run_name='__main__')"
 
 
 def corpus_files(folder):
@@ -37,6 +40,23 @@ def run_python(code, *arguments, env=None, cwd=None, timeout=240):
     )
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done.stdout
+
+
+def column_behind(dataset, name):
+    """The `ext.Column` of a field, for tests of that class's contract. No public name leads to it from a dataset."""
+    return table_of(dataset).columns[name]
+
+
+def calls_of(monkeypatch, owner, name):
+    """Return a list that gets the arguments of each call of another library's function."""
+    calls, function = [], getattr(owner, name)
+
+    def counted(*arguments, **options):
+        calls.append(arguments)
+        return function(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
 
 
 def assert_same(found, expected):

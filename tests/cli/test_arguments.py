@@ -8,7 +8,7 @@ import pytest
 
 import batchwell as bw
 from batchwell.cli.arguments import as_flags
-from tests.support import run_python
+from tests.support import COMMAND, run_python
 
 
 @pytest.fixture
@@ -120,7 +120,6 @@ ToFloat = odd:Note
 NotOne = odd:Options
 image = missing:Broken
 """
-COMMAND = "from batchwell.cli import main; main()"
 VALUES = {"rate": 0.5, "shift": -2, "level": 1, "sizes": [3], "limits": {"a": 1.5}, "header": False, "mode": 4}
 
 

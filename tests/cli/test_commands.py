@@ -51,15 +51,6 @@ def test_every_command_takes_a_recipe(batchwell, recipe):
     assert_holds("out.h5", {name: recipe.dataset(name) for name in ("train", "val")})
 
 
-def test_bench_reports_its_figures(batchwell):
-    source = DATA / "fuel/slices.hdf5"
-    text = batchwell("bench", source, "--seconds", 0.05).out
-    assert all(words in text for words in ("samples/s", "First batch", "Peak memory", "decode", "Bottleneck"))
-    report = batchwell("bench", source, "--seconds", 0.05, "--batch-size", 2, "--num-workers", 0, "--json").json
-    assert (report["batch_size"], report["num_workers"], report["shuffle"]) == (2, 0, "full")
-    assert min(report["samples_per_second"], report["first_batch_seconds"], len(report["advice"])) > 0
-
-
 def test_check_fails_only_on_unreadable_data(batchwell, tmp_path):
     hdf5_file(tmp_path / "a.h5", {"train/x": np.full((2, 3), np.nan), "test/x": np.full((1, 3), np.nan)})
     text = batchwell("check", "a.h5").out

@@ -10,13 +10,12 @@ from tests.support import run_python
 
 def test_the_demo_learns_without_extras_and_leaves_nothing(tmp_path):
     code = """
-        import sys
-        from batchwell.cli import main
+        import runpy, sys
         from batchwell.tools import demo
 
         demo._EPOCHS, demo._TIMED_SECONDS = 20, 0.01
         try:
-            main()
+            runpy.run_module("batchwell", run_name="__main__")
         finally:
             assert not {"torch", "jax", "tensorflow", "hdf5plugin"} & set(sys.modules)
     """

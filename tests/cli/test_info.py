@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.formats.columns.arrays import ChunkedColumn
-from tests.support import DATA, corpus_files, run_python
+from tests.support import COMMAND, DATA, corpus_files, run_python
 from tests.tools.samples import hdf5_file, image_folder, noise
 
 
@@ -55,13 +54,13 @@ def test_it_describes_splits_fields_and_storage(batchwell, tmp_path):
     assert pasted(report["open"])[0]["image"].shape == (10, 12)
 
 
-def test_a_bad_chunk_shape_is_named_and_the_suggested_pack_cures_it(batchwell, tmp_path, monkeypatch):
+def test_a_bad_chunk_shape_is_named_and_the_suggested_pack_cures_it(batchwell, tmp_path, store_reads):
     x = np.random.default_rng(0).random((800, 8, 300), np.float32)
     hdf5_file(tmp_path / "my data.h5", {"x": x, "y": np.arange(800)}, chunks=(200, 1, 19), compression=1)
-    with monkeypatch.context() as patch:
-        patch.setattr(ChunkedColumn, "read_region", lambda *_: pytest.fail("info read rows"))
-        assert "chunk shape (200, 1, 19) of 'x' is the problem" in batchwell("info", "my data.h5").out
-        report = batchwell("info", "my data.h5", "--memory", "2MiB", "--json").json
+    assert "chunk shape (200, 1, 19) of 'x' is the problem" in batchwell("info", "my data.h5").out
+    report = batchwell("info", "my data.h5", "--memory", "2MiB", "--json").json
+    # A single row would take a quarter of the file.
+    assert sum(store_reads) < x.nbytes / 50
     assert report["splits"]["all"]["shuffle"] == "blocks"
     assert report["fields"]["x"]["storage"]["amplification"] == pytest.approx(200 * 304 / 300)
     _, *command = shlex.split(report["pack"])
@@ -139,7 +138,6 @@ def test_fast_paths_that_are_off_are_named(tmp_path, setting):
         pytest.skip("the fast paths are known only for Linux on x86-64")
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=np.zeros((8, 4)), chunks=(1, 4), compression="gzip")
-    code = "from batchwell.cli import main; main()"
-    printed = run_python(code, "info", tmp_path / "a.h5", "--json", env={"BATCHWELL_NO_NATIVE": setting})
+    printed = run_python(COMMAND, "info", tmp_path / "a.h5", "--json", env={"BATCHWELL_NO_NATIVE": setting})
     expected = "The fast path is off for reading local files, decompressing chunks, because BATCHWELL_NO_NATIVE is set."
     assert (expected in printed) if setting else ("fast path" not in printed)

@@ -127,11 +127,3 @@ def test_preview_shows_a_patch_by_its_three_middle_slices():
     patches = bw.from_arrays({"x": volume}).windows({"x": (range(16),) * 3})
     greys = [(grey,) * 3 for grey in (70, 140, 210, 100)]
     assert colours_across(bw.preview(patches), greys) == greys[:3]
-
-
-def test_preview_plots_a_window_of_vectors_over_its_steps():
-    from batchwell.tools.depiction import Style, depict
-
-    windows = bw.from_arrays({"x": np.random.default_rng(0).normal(size=(9, 7))}).episodes().windows({"x": range(4)})
-    shown = depict("x", windows.fields["x"], list(windows[:]["x"]))
-    assert (shown.style, shown.samples[0].shape) == (Style.PLOT, (7, 4))

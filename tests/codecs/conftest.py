@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchwell as bw
+from tests.codecs.support import dataset_of
 
 
 @pytest.fixture(params=["folder", "tar", "parquet", "hdf5"])
@@ -39,3 +40,13 @@ def stored(request, tmp_path):
         return bw.open(path, fields={name: source_name}, **options)
 
     return make
+
+
+@pytest.fixture
+def opened(tmp_path):
+    return lambda files, **options: dataset_of(tmp_path, files, **options)
+
+
+@pytest.fixture
+def decode(opened):
+    return lambda data, **options: opened([data], **options)[0]["image"]

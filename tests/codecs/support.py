@@ -1,4 +1,4 @@
-"""Makes image files, and datasets and columns of them."""
+"""Makes image files, and datasets of them."""
 
 import io
 import os
@@ -15,12 +15,7 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from batchwell.dataset.column import read_decoded
-from batchwell.dataset.field import Field
-from batchwell.dataset.memory import MemoryColumn
-from batchwell.formats.api import MediaOptions, Request
-from batchwell.formats.columns.images import image_column
-from batchwell.io.context import ReadContext
+from tests.formats.tfds import writers
 from tests.support import assert_same
 
 with_fast_paths = pytest.mark.skipif(
@@ -60,21 +55,10 @@ def dataset_of(parent, files, **options):
     return bw.open(folder, fields=["image"], **options)
 
 
-def bytes_column(files):
-    return MemoryColumn([np.frombuffer(data, np.uint8) for data in files], Field(np.dtype(np.uint8), (None,)))
-
-
-def column_of(files, kind=None, field=None, **options):
-    request = Request(MediaOptions(**options), kinds={"x": kind} if kind else {})
-    return image_column(bytes_column(files), request, "x", field=field)
-
-
-def read_all(column, context=None):
-    return read_decoded(column, np.arange(len(column)), context or ReadContext())
-
-
-def decode(data, **arguments):
-    return read_all(column_of([data], **arguments))[0]
+def declared(parent, files, shape, dtype="uint8", **options):
+    """Open a new TFDS folder under `parent`, whose metadata declares the shape and type of the images in `files`."""
+    features, records = {"image": writers.image(shape, dtype)}, [{"image": data} for data in files]
+    return bw.open(writers.write(Path(tempfile.mkdtemp(dir=parent)), "tfrecord", features, records), **options)
 
 
 def chunk(name, body=b""):

@@ -11,27 +11,25 @@ from PIL import Image, ImageFile, ImageOps
 
 import batchwell as bw
 from batchwell import DataError, Field
+from batchwell import transforms as T
 from batchwell.codecs import jpeg_kernels, png_kernels
-from batchwell.formats.api import MediaOptions, Request
-from batchwell.formats.columns.images import image_column
-from batchwell.io.context import ReadContext
+from batchwell.ext import ReadContext
 from tests.codecs.support import (
-    bytes_column,
-    column_of,
-    dataset_of,
+    PHOTO,
+    assert_gives,
+    declared,
     encode,
     noise,
     picture,
     pillow,
     png_of,
     random_png,
-    read_all,
+    resized,
     with_fast_paths,
 )
-from tests.support import assert_same, corpus_files, run_python
+from tests.support import assert_same, column_behind, corpus_files, run_python
 
-UINT8, UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
-PHOTO = picture(37, 53)
+UINT8 = np.dtype(np.uint8)
 FILES = {
     "jpeg": encode(PHOTO, "JPEG"),
     "jpeg 4:4:4": encode(PHOTO, "JPEG", subsampling=0),
@@ -61,16 +59,6 @@ FILES = {
 STILLS = sorted(set(FILES) - {"png animated"})
 
 
-@pytest.fixture
-def opened(tmp_path):
-    return lambda files, **options: dataset_of(tmp_path, files, **options)
-
-
-@pytest.fixture
-def decode(opened):
-    return lambda data, **options: opened([data], **options)[0]["image"]
-
-
 @with_fast_paths
 def test_plain_pngs_and_jpegs_take_the_fast_paths(opened, monkeypatch):
     assert png_kernels.CAN_DECODE
@@ -84,14 +72,14 @@ def test_plain_pngs_and_jpegs_take_the_fast_paths(opened, monkeypatch):
 
 @pytest.mark.parametrize("native", [True, False])
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_a_batch_of_every_format_matches_pillow(mode, native, monkeypatch):
+def test_a_batch_of_every_format_matches_pillow(mode, native, monkeypatch, opened):
     for kernels in (jpeg_kernels, png_kernels):
         monkeypatch.setattr(kernels, "CAN_DECODE", native and kernels.CAN_DECODE)
-    context = ReadContext()
-    images = read_all(column_of(FILES.values(), mode=mode), context)
+    loader = bw.Loader(opened(FILES.values(), mode=mode), len(FILES), output="image", memory=1)
+    (images,) = loader
     assert_same(images, [pillow(data, mode) for data in FILES.values()])
     assert all(image.flags.carray for image in images)
-    assert context.bytes_decoded == sum(image.nbytes for image in images)
+    assert loader.stats()["bytes_decoded"] == sum(image.nbytes for image in images)
 
 
 @pytest.mark.parametrize("name", STILLS)
@@ -140,14 +128,15 @@ def test_big_endian_and_float_tiffs(decode):
 
 @pytest.mark.parametrize("orientation", range(10))
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-def test_exif_decides_pixels_and_size_alike(kind, orientation):
+def test_exif_decides_pixels_and_size_alike(kind, orientation, opened):
     tags = Image.Exif()
     tags[274] = orientation
     data = encode(PHOTO, kind, exif=tags)
     for exif, expected in ((False, pillow(data)), (None, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))):
-        column = column_of([data], exif=exif)
-        assert_same(read_all(column), [np.asarray(expected)])
-        assert column.read(np.arange(1), ReadContext())[0].size() == np.shape(expected)[:2]
+        photos = opened([data], exif=exif)
+        assert_gives(photos, [np.asarray(expected)])
+        # This takes its size from the header, and leaves the shorter side as it is.
+        assert_same(resized(photos, T.Resize(37))[0], np.asarray(expected))
 
 
 @pytest.mark.parametrize("lenient", [False, True])
@@ -234,26 +223,26 @@ def test_unchanged_images_must_be_alike(opened):
 
 @pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (3, "RGB"), (4, "RGBA")])
 @pytest.mark.parametrize("size", [(37, 53), (None, 53), (None, None)])
-def test_a_declared_field_gets_its_shape(size, channels, mode):
+def test_a_declared_field_gets_its_shape(tmp_path, size, channels, mode):
     files = [FILES[name] for name in ("png", "png grey", "jpeg", "jpeg grey", "webp")]
-    column = column_of(files, field=Field(UINT8, (*size, channels)))
-    images = read_all(column)
-    assert column.field == Field(UINT8, (*size, channels), "hwc", "image")
+    data = declared(tmp_path, files, (*size, channels))
+    images = data[:]["image"]
+    assert data.fields["image"] == Field(UINT8, (*size, channels), "hwc", "image")
     assert isinstance(images, list if None in size else np.ndarray)
-    assert_same(list(images), [pillow(data, mode).reshape(37, 53, channels) for data in files])
+    assert_same(list(images), [pillow(file, mode).reshape(37, 53, channels) for file in files])
 
 
-def test_what_does_not_fit_a_declaration_is_an_error():
+def test_what_does_not_fit_a_declaration_is_an_error(tmp_path):
     deep = noise(4, 5, 1, dtype=np.uint16)
-    assert_same(read_all(column_of([encode(deep[..., 0], "PNG")], field=Field(UINT16, (4, 5, 1)))), deep[None])
-    with pytest.raises(DataError, match=r"row 1: .*37 high and 53 wide.*\(4, 5, 3\)"):
-        read_all(column_of([random_png(4, 5, 3), FILES["png"]], field=Field(UINT8, (4, 5, 3))))
+    assert_same(declared(tmp_path, [encode(deep[..., 0], "PNG")], (4, 5, 1), "uint16")[:]["image"], deep[None])
+    with pytest.raises(DataError, match=r"record 1, .*37 high and 53 wide.*\(4, 5, 3\)"):
+        declared(tmp_path, [random_png(4, 5, 3), FILES["png"]], (4, 5, 3))[:]
     with pytest.raises(DataError, match="uint8, but the field has 3 of uint16"):
-        read_all(column_of([FILES["png"]], field=Field(UINT16, (None, None, 3))))
+        declared(tmp_path, [FILES["png"]], (None, None, 3), "uint16")[:]
 
 
-def test_a_mode_overrides_the_declared_channels():
-    images = read_all(column_of([FILES["png grey"]], field=Field(UINT8, (37, 53, 1)), mode="RGB"))
+def test_a_mode_overrides_the_declared_channels(tmp_path):
+    images = declared(tmp_path, [FILES["png grey"]], (37, 53, 1), mode="RGB")[:]["image"]
     assert_same(images, pillow(FILES["png grey"], "RGB")[None])
 
 
@@ -306,7 +295,7 @@ def test_bad_options_are_named(options, error, opened):
         opened([FILES["png"]], **options)
 
 
-def test_options_are_part_of_the_cache_key_and_decode_false_gives_the_bytes():
+def test_options_are_part_of_the_cache_key_and_decode_false_gives_the_bytes(tmp_path):
     options = [
         {},
         {"mode": "L"},
@@ -316,13 +305,15 @@ def test_options_are_part_of_the_cache_key_and_decode_false_gives_the_bytes():
         {"mode": "unchanged"},
         {"decode": False},
     ]
-    assert len({column_of([FILES["png"]], **some).cache_key() for some in options}) == len(options)
-    base = bytes_column([FILES["png"]])
-    assert image_column(base, Request(MediaOptions(decode=False)), "x") is base
+    (tmp_path / "a.png").write_bytes(FILES["png"])
+    for arguments in options:
+        bw.open(tmp_path / "*.png", **arguments).cache(tmp_path / "cache")
+    assert len(list((tmp_path / "cache").iterdir())) == len(options)
+    assert bw.open(tmp_path / "*.png", decode=False)[0]["image"].tobytes() == FILES["png"]
 
 
-def test_a_sample_pickles_without_its_column():
-    column = column_of([FILES["bmp"]] * 50 + [FILES["png"], b"junk"])
+def test_a_sample_pickles_without_its_column(opened):
+    column = column_behind(opened([FILES["bmp"]] * 50 + [FILES["png"], b"junk"]), "image")
     good, bad = map(pickle.dumps, column.read(np.array([50, 51]), ReadContext()))
     assert len(good) < len(FILES["png"]) + 1000
     assert_same(pickle.loads(good).decode(), np.asarray(PHOTO))
@@ -331,7 +322,9 @@ def test_a_sample_pickles_without_its_column():
 
 
 @pytest.mark.parametrize("size", [(128, 128), (None, None)])
-def test_threads_give_the_same_batch(size):
+def test_threads_give_the_same_batch(tmp_path, size):
     files = [encode(noise(128, 128, 3, seed=seed), ("PNG", "BMP")[seed % 2]) for seed in range(12)]
-    images = read_all(column_of(files, field=Field(UINT8, (*size, 3))), ReadContext(threads=3))
-    assert_same(list(images), [pillow(data) for data in files])
+    data = declared(tmp_path, files, (*size, 3))
+    # With one batch at a time, all the workers share in it.
+    (images,) = bw.Loader(data, 12, output="image", num_workers=3, prefetch=1, memory=1)
+    assert_same(list(images), list(map(pillow, files)))

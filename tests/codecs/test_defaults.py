@@ -7,7 +7,7 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.codecs.support import PHOTO, assert_gives, decode, encode, noise, pillow, resized
+from tests.codecs.support import PHOTO, assert_gives, encode, noise, pillow, resized
 from tests.codecs.test_pages_and_bands import PAGES, tiff
 from tests.support import assert_same
 
@@ -56,7 +56,7 @@ def test_a_drawing_shows_on_its_background(inks, ground, stored):
     assert_same(stored(files, mode="RGB")[0]["image"], drawing[..., :3])
 
 
-def test_partial_transparency_blends_and_an_unused_alpha_band_is_ignored():
+def test_partial_transparency_blends_and_an_unused_alpha_band_is_ignored(decode):
     pixels = noise(9, 7, 4) // (2, 2, 2, 1)
     image = Image.fromarray(pixels.astype(np.uint8))
     expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)

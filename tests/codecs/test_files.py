@@ -1,9 +1,12 @@
+"""Images that lie in a file each are read once, in the order asked, and a bad one is named."""
+
 import os
 import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import simplejpeg
 from PIL import Image
@@ -11,25 +14,17 @@ from PIL import Image
 import batchwell as bw
 from batchwell import DataError
 from batchwell import transforms as T
-from batchwell.dataset.column import read_decoded
-from batchwell.dataset.memory import TextColumn
-from batchwell.formats.api import MediaOptions, Request
-from batchwell.formats.columns.images import image_files
+from batchwell.ext import ReadContext
 from batchwell.io import local_kernels
-from batchwell.io.context import ReadContext
-from tests.codecs.support import dataset_of, encode, noise, read_all, with_fast_paths
-from tests.support import assert_same, run_python
+from tests.codecs.support import dataset_of, encode, noise, with_fast_paths
+from tests.support import assert_same, column_behind, run_python
 
 NAMES = ["0.jpg", "b é.png", "2"]
 
 
-def files_column(root, names=NAMES, **options):
-    return image_files(str(root), TextColumn(map(str, names)), Request(MediaOptions(**options)), "image")
-
-
-def listed(root):
-    (root.parent / "list").write_text("\n".join(NAMES), "utf-8")
-    return bw.open(root.parent / "list", root=root, fields=["image"])
+def listed(root, names=NAMES, **options):
+    (root.parent / "list").write_text("\n".join(map(str, names)), "utf-8")
+    return bw.open(root.parent / "list", root=root, fields=["image"], **options)
 
 
 @pytest.fixture
@@ -49,12 +44,12 @@ def small_buffer(monkeypatch):
 def test_rows_come_in_the_order_asked(root, native, monkeypatch):
     monkeypatch.setattr(local_kernels, "CAN_READ", native and local_kernels.CAN_READ)
     names, rows = [*NAMES[:2], root / NAMES[2]], np.array([2, 0, 2, 1])
-    column = pickle.loads(pickle.dumps(files_column(root, names)))
-    assert_same(read_decoded(column, rows, ReadContext()), [noise(4, 5, 3, seed=row) for row in rows])
-    context = ReadContext()
-    stored = files_column(root, names, decode=False).read(rows, context)
-    assert [data.tobytes() for data in stored] == [(root / NAMES[row]).read_bytes() for row in rows]
-    assert context.bytes_read == sum(map(len, stored))
+    data = pickle.loads(pickle.dumps(listed(root, names)))
+    assert_same(data[rows]["image"], [noise(4, 5, 3, seed=row) for row in rows])
+    loader = bw.Loader(listed(root, names, decode=False), 4, sampler=rows, output="image", memory=1)
+    (stored,) = loader
+    assert [file.tobytes() for file in stored] == [(root / NAMES[row]).read_bytes() for row in rows]
+    assert loader.stats()["bytes_read"] == sum(map(len, stored))
 
 
 def test_files_are_read_and_decoded_without_any_c_function(root):
@@ -70,7 +65,7 @@ def test_files_beyond_the_buffer_wait_until_they_are_decoded(root, small_buffer)
     large = noise(700, 700, 3)
     (root / NAMES[1]).write_bytes(encode(large, "BMP"))
     context = ReadContext()
-    images = files_column(root).read(np.array([1, 0]), context)
+    images = column_behind(listed(root), "image").read(np.array([1, 0]), context)
     assert context.bytes_read < 1000
     assert_same(pickle.loads(pickle.dumps(images[0])).decode(), large)
     assert_same(images[0].decoder.decode(images, context), [large, noise(4, 5, 3)])
@@ -141,7 +136,7 @@ def test_a_file_beyond_the_buffer_is_not_read_whole_for_its_size(tmp_path, reque
 
 def test_a_file_that_is_replaced_after_its_size_was_read_is_refused(root, small_buffer):
     (root / NAMES[0]).write_bytes(encode(noise(70, 70, 3), "BMP"))
-    (image,) = files_column(root).read(np.arange(1), ReadContext())
+    (image,) = column_behind(listed(root), "image").read(np.arange(1), ReadContext())
     assert image.size() == (70, 70)
     (root / NAMES[0]).write_bytes(encode(noise(7, 7, 3), "BMP"))
     with pytest.raises(DataError, match=r"row 0: .*size that its header gives"):
@@ -185,25 +180,37 @@ def test_a_bad_file_is_named_with_its_row(root, make, words):
 
 def test_a_zero_in_a_name_does_not_read_another_file(root):
     with pytest.raises(DataError, match="row 0"):
-        read_all(files_column(root, [NAMES[0] + "\0.png"]))
+        bw.open(pa.table({"image": [NAMES[0] + "\0.png"]}), root=root, path_column="image")[:]
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
 def test_no_descriptor_stays_open(root):
+    shutil.copy(root / NAMES[0], root / "folder")
+    data = listed(root, [*NAMES, "folder"] * 50)
+    (root / "folder").unlink()
     (root / "folder").mkdir()
-    column = files_column(root, [*NAMES, "folder"] * 50)
-    column.read(np.arange(1), ReadContext())
+    data[0]
     before = len(os.listdir("/proc/self/fd"))
-    column.read(np.arange(200), ReadContext())
+    with pytest.raises(DataError, match="row 3"):
+        data[:]
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-def test_a_copy_has_the_same_fingerprint_and_a_change_gives_another_cache_key(root):
-    column = files_column(root)
-    assert files_column(shutil.copytree(root, root.with_name("copy"))).fingerprint() == column.fingerprint()
-    assert files_column(root, NAMES[::-1]).fingerprint() != column.fingerprint()
-    key, status = column.cache_key(), (root / NAMES[2]).stat()
-    assert files_column(root).cache_key() == key
-    os.utime(shutil.copy(root / NAMES[0], root / "new"), ns=(status.st_atime_ns, status.st_mtime_ns))
+def test_a_state_resumes_on_a_copy_but_not_on_other_names(root):
+    state = bw.Loader(listed(root), 1).state_dict()
+    bw.Loader(listed(shutil.copytree(root, root.with_name("copy"))), 1).load_state_dict(state)
+    with pytest.raises(ValueError, match="other data"):
+        bw.Loader(listed(root, NAMES[::-1]), 1).load_state_dict(state)
+
+
+def test_a_file_that_is_replaced_with_the_same_size_and_time_rebuilds_a_cache(root, tmp_path):
+    def cache_files():
+        bw.open(tmp_path / "list", root=root, fields=["image"]).cache(tmp_path / "cache")
+        return len(list((tmp_path / "cache").iterdir()))
+
+    listed(root)
+    assert (cache_files(), cache_files()) == (1, 1)
+    status = (root / NAMES[2]).stat()
+    os.utime(shutil.copy(root / NAMES[2], root / "new"), ns=(status.st_atime_ns, status.st_mtime_ns))
     os.replace(root / "new", root / NAMES[2])
-    assert column.cache_key() != key
+    assert cache_files() == 2

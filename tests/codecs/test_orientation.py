@@ -12,13 +12,11 @@ from tests.codecs.support import (
     PHOTO,
     assert_gives,
     chunk,
-    column_of,
-    decode,
+    declared,
     encode,
     noise,
     picture,
     pillow,
-    read_all,
     resized,
 )
 from tests.support import assert_same
@@ -51,7 +49,7 @@ def test_the_kernel_turns_a_crop_as_the_other_decoder_does(jpeg, mode, tmp_path,
     assert_same(fused, resized(data, crop))
 
 
-def test_an_orientation_is_found_wherever_pillow_finds_it():
+def test_an_orientation_is_found_wherever_pillow_finds_it(opened, decode):
     block, xmp = tags(6).tobytes(), '<x tiff:Orientation="8"/>'
     as_text, as_xmp = PngImagePlugin.PngInfo(), PngImagePlugin.PngInfo()
     as_text.add_text("Raw profile type exif", f"\nexif\n{len(block)}\n{block.hex()}", zip=True)
@@ -61,13 +59,12 @@ def test_an_orientation_is_found_wherever_pillow_finds_it():
     files += [plain[:-12] + chunk(b"eXIf", block[6:]) + plain[-12:], encode(PHOTO, "JPEG", xmp=xmp.encode())]
     files += [encode(PHOTO, "JPEG", exif=block, xmp=xmp.encode()), encode(PHOTO.convert("CMYK"), "JPEG", exif=block)]
     files += [encode(PHOTO, "MPO", exif=block, save_all=True, append_images=[picture(9, 9)])]
-    assert_same(read_all(column_of(files)), list(map(upright, files)))
+    assert_same(opened(files)[:]["image"], list(map(upright, files)))
     assert {upright(data).shape for data in files} == {(53, 37, 3)}
     for length in range(len(block)):
         assert decode(encode(PHOTO, "JPEG", exif=block[:length])).shape in ((37, 53, 3), (53, 37, 3))
 
 
-def test_a_batch_of_a_fixed_shape_is_turned_too():
+def test_a_batch_of_a_fixed_shape_is_turned_too(tmp_path):
     files = [encode(noise(8, 8, 3), "PNG", exif=exif) for exif in (b"", tags(3), tags(6))]
-    column = column_of(files, field=bw.Field(np.dtype(np.uint8), (8, 8, 3)), exif=True)
-    assert_same(read_all(column), np.stack(list(map(upright, files))))
+    assert_same(declared(tmp_path, files, (8, 8, 3), exif=True)[:]["image"], np.stack(list(map(upright, files))))

@@ -8,8 +8,7 @@ import pytest
 
 import batchwell as bw
 from batchwell import ext
-from batchwell.dataset.dataset import table_of
-from tests.support import assert_same, write_hdf5
+from tests.support import assert_same, column_behind, write_hdf5
 
 VALUES = np.random.default_rng(0).integers(0, 1000, (120, 9, 10, 3)).astype(">i2")
 NATIVE = VALUES.astype("=i2")
@@ -23,16 +22,6 @@ STORAGES = {
 EDGES = [5, 8, 30, 37, 64, 100]
 
 
-@pytest.fixture
-def calls(monkeypatch, tmp_path):
-    """The number of ranges in each call of the local store."""
-    (tmp_path / "probe").touch()
-    kind, made = type(ext.Location(tmp_path / "probe").file().store), []
-    read_many = kind.read_many
-    monkeypatch.setattr(kind, "read_many", lambda *given: made.append(len(given[2])) or read_many(*given))
-    return made
-
-
 def in_files(folder, storage):
     for number, part in enumerate(np.split(VALUES, EDGES)):
         if storage == "npy":
@@ -44,44 +33,44 @@ def in_files(folder, storage):
 
 @pytest.mark.parametrize("storage", ["npy", *STORAGES])
 @pytest.mark.parametrize("options", [{}, {"axes": {"data": "hwc"}}], ids=["plain", "described"])
-def test_a_batch_over_many_files_is_one_read(tmp_path, calls, storage, options):
+def test_a_batch_over_many_files_is_one_read(tmp_path, store_reads, storage, options):
     data, rows = bw.open(in_files(tmp_path, storage), **options), np.random.default_rng(1).integers(120, size=200)
-    calls.clear()
+    store_reads.clear()
     assert_same(data[rows]["data"], NATIVE[rows])
-    assert len(calls) == 1
+    assert len(store_reads) == 1
     assert_same(pickle.loads(pickle.dumps(data))[rows]["data"], NATIVE[rows])
 
 
 @pytest.mark.parametrize("rows", [slice(1, 3), slice(None, None, -2), [2, 0, 2]])
-def test_subsets_of_many_files_are_one_read(tmp_path, calls, rows):
+def test_subsets_of_many_files_are_one_read(tmp_path, store_reads, rows):
     in_files(tmp_path, "tiles")
     data = bw.concat(bw.open(tmp_path / f"part{number}.h5").subset(rows) for number in range(len(EDGES) + 1))
-    calls.clear()
+    store_reads.clear()
     assert_same(data[:]["data"], np.concatenate([part[rows] for part in np.split(NATIVE, EDGES)]))
-    assert len(calls) == 1
+    assert len(store_reads) == 1
 
 
-def test_the_members_of_records_in_many_files_share_one_read(tmp_path, calls):
+def test_the_members_of_records_in_many_files_share_one_read(tmp_path, store_reads):
     records = np.array([(row, row / 2, f"n{row}") for row in range(120)], "i4, f4, S5")
     for number, part in enumerate(np.split(records, EDGES)):
         write_hdf5(tmp_path / f"{number}.h5", {"table": part})
     data = bw.open(str(tmp_path / "*.h5"), along=0)
-    calls.clear()
+    store_reads.clear()
     batch = data[::-1]
     assert_same([batch["f0"], batch["f1"]], [records["f0"][::-1], records["f1"][::-1]])
     assert batch["f2"] == [f"n{row}" for row in range(119, -1, -1)]
-    assert len(calls) == 1
+    assert len(store_reads) == 1
 
 
-def test_files_that_are_stored_differently_take_one_read_for_each_kind(tmp_path, calls):
+def test_files_that_are_stored_differently_take_one_read_for_each_kind(tmp_path, store_reads):
     for number, part in enumerate(np.split(VALUES, EDGES)):
         write_hdf5(tmp_path / f"{number}.h5", {"data": part}, **STORAGES["tiles" if number % 2 else "contiguous"])
     data = bw.concat([bw.open(str(tmp_path / "*.h5"), along=0), bw.from_arrays({"data": VALUES})])
     rows = np.random.default_rng(1).permutation(120)
     assert_same(data[np.append(rows, rows + 120)]["data"], NATIVE[np.tile(rows, 2)])
-    calls.clear()
+    store_reads.clear()
     data[rows]
-    assert len(calls) == 2
+    assert len(store_reads) == 2
 
 
 def test_a_damaged_chunk_among_many_files_is_named_by_its_own_file_and_row(tmp_path):
@@ -93,7 +82,7 @@ def test_a_damaged_chunk_among_many_files_is_named_by_its_own_file_and_row(tmp_p
 
 
 def column_of(dataset):
-    return table_of(dataset).columns["data"]
+    return column_behind(dataset, "data")
 
 
 def sources(folder, storage):

@@ -18,7 +18,7 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell.io import archives
-from tests.support import DATA, assert_same, resources, run_python
+from tests.support import DATA, assert_same, calls_of, resources, run_python
 
 KINDS = ["stored.zip", "deflated.zip", "plain.tar"]
 
@@ -85,7 +85,7 @@ def test_every_layout_gives_what_its_folder_gives(folder, tmp_path, kind, source
     assert dict(data.fields) == dict(expected.fields)
     assert_same(pickle.loads(pickle.dumps(data))[:], expected[:])
     # A state that was saved on the folder resumes on its archive.
-    ours, theirs = (bw.Loader(one, 1, shuffle=True) for one in (data, expected))
+    ours, theirs = (bw.Loader(one, 1, shuffle=True, seed=0) for one in (data, expected))
     next(batches := iter(theirs))
     ours.load_state_dict(theirs.state_dict())
     assert_same(list(ours), list(batches))
@@ -283,15 +283,19 @@ def test_an_archive_that_is_cut_short_or_changes(folder, tmp_path, kind):
 
 
 def test_an_archive_is_listed_once_is_let_go_and_is_never_written_over(folder, tmp_path, monkeypatch):
-    path, listed, members = packed(folder, tmp_path / "deflated.zip"), [], archives.zip_members
-    monkeypatch.setattr(archives, "zip_members", lambda file: listed.append(file.path) or members(file))
+    path, listings = packed(folder, tmp_path / "deflated.zip"), calls_of(monkeypatch, zipfile.ZipFile, "infolist")
+    # pyarrow keeps a pipe from the first CSV that it reads.
+    bw.open(folder / "train.csv", root=folder / "images").close()
     gc.collect()
     before = resources()
     with bw.open(path / "train.csv", root="images") as data:
         assert len(data[:]["image"]) == 2
         with pytest.raises(ValueError, match="its own source"):
             bw.write(path, data, overwrite=True)
-    assert (listed, resources()) == ([str(path)], before)
+    assert len(listings) == 1
+    # The list holds the archive too.
+    listings.clear()
+    assert resources() == before
 
 
 def test_large_members_that_are_inflated_again_and_again_are_said(tmp_path, monkeypatch):

@@ -13,9 +13,8 @@ import pytest
 import xarray as xr
 
 import batchwell as bw
-from batchwell.dataset.dataset import table_of
 from tests.formats.zarr.support import FIXTURES, ramp, read_boxes, write
-from tests.support import assert_same, refused
+from tests.support import assert_same, calls_of, column_behind, refused
 
 
 @pytest.fixture(params=["netcdf", "zarr2", "zarr3"])
@@ -176,8 +175,9 @@ def test_many_decoded_files_are_remembered(tmp_path, monkeypatch):
     for day in range(64):
         one_array(tmp_path / f"part{day}.nc", np.int16([day, -1]), units="days since 1970-01-01", _FillValue=-1)
     expected = bw.open(tmp_path / "*.nc")[:]
-    monkeypatch.setattr("batchwell.formats.hdf5.describe", None)
+    opened = calls_of(monkeypatch, h5py.h5f, "open")
     assert_same(bw.open(tmp_path / "*.nc")[:], expected)
+    assert not opened
 
 
 def test_each_record_of_a_file_has_its_own_packing(tmp_path):
@@ -194,8 +194,8 @@ def test_unpacking_keeps_blocks_storage_and_regions(tmp_path):
     with h5py.File(tmp_path / "a.nc", "w") as file:
         file.create_dataset("x", data=ramp(4, 800), chunks=(2, 100), compression=1).attrs["scale_factor"] = 2.0
     stored, unpacked = (bw.open(tmp_path / "a.nc", unpack=unpack) for unpack in (False, True))
-    assert table_of(unpacked).columns["x"].storage() == table_of(stored).columns["x"].storage()
-    assert table_of(unpacked).columns["x"].blocks(np.arange(4)).tolist() == [0, 0, 1, 1]
+    assert column_behind(unpacked, "x").storage() == column_behind(stored, "x").storage()
+    assert column_behind(unpacked, "x").blocks(np.arange(4)).tolist() == [0, 0, 1, 1]
     assert read_boxes(unpacked, "x", [3], [[5]], (9,))[1] < 400
     assert stored.cache(tmp_path / "cache")[0]["x"][0] * 2 == unpacked.cache(tmp_path / "cache")[0]["x"][0]
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.io.store import FileSet
 from tests.support import refused
 
 
@@ -68,16 +67,15 @@ def test_each_archive_is_a_row(tmp_path, save, order):
     assert len(next(iter(bw.Loader(data, 3, shuffle=True, to="numpy")))["x"]) == 3
 
 
-def test_files_of_one_shape_take_one_read_a_batch(tmp_path, monkeypatch):
+def test_files_of_one_shape_take_one_read_a_batch(tmp_path, store_reads):
     for number in range(20):
         np.save(tmp_path / f"case{number}.npy", image(number))
     sources = [(str(tmp_path / "*.npy"), "data"), (write_scans(tmp_path, 20), "kspace")]
     opened = [bw.open(files, records="/", fields={"x": name}) for files, name in sources]
-    calls, read = [], FileSet.read_ranges
-    monkeypatch.setattr(FileSet, "read_ranges", lambda *given: calls.append(read(*given)))
+    store_reads.clear()
     for data in opened:
         np.testing.assert_array_equal(data[[19, 3, 11]]["x"], [image(19), image(3), image(11)])
-    assert len(calls) == 2
+    assert len(store_reads) == 2
 
 
 def test_files_zip_by_name(tmp_path):

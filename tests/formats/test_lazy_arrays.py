@@ -31,7 +31,7 @@ def test_a_lazy_array_is_not_loaded_and_gives_the_stream_of_a_loaded_one(path, l
         tracemalloc.stop()
         assert peak < VALUES.nbytes / 10
         assert_same(data[[599, 3, 0, 3, 9]], {"x": VALUES[[599, 3, 0, 3, 9]]})
-        loaded, loader = (bw.Loader(one, 200, shuffle=True) for one in (bw.from_arrays({"x": VALUES}), data))
+        loaded, loader = (bw.Loader(one, 200, shuffle=True, seed=0) for one in (bw.from_arrays({"x": VALUES}), data))
         batches = iter(loaded)
         next(batches)
         loader.load_state_dict(loaded.state_dict())

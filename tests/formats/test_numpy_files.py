@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.dataset.dataset import table_of
 from batchwell.formats.columns import npy_arrays
 from tests.formats.hdf5.layout_support import ramp
-from tests.support import assert_same, refused, run_python
+from tests.support import assert_same, column_behind, refused, run_python
 
 X = ramp(7, 2, 3)
 ROWS = [5, 0, 5, 6, 2]
@@ -102,7 +101,7 @@ def test_a_compressed_array_is_one_block_read_in_little_memory(tmp_path):
     array = np.zeros((64, 1 << 19), "u1")
     array[:, 0] = range(64)
     data = bw.open(save(tmp_path, "savez_compressed", array))
-    assert set(table_of(data).columns["data"].blocks(np.arange(64))) == {0}
+    assert set(column_behind(data, "data").blocks(np.arange(64))) == {0}
     tracemalloc.start()
     try:
         assert data[[63, 1]]["data"][:, 0].tolist() == [63, 1]

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 import batchwell as bw
 from batchwell import transforms as T
 from batchwell.formats.patterns.matching import _expression
-from tests.support import assert_same, refused, run_python
+from tests.support import COMMAND, assert_same, refused, run_python
 
 MASK = {"mask": "mask"}
 
@@ -273,6 +273,6 @@ def test_patterns_in_a_recipe_and_on_the_command_line(tmp_path, cityscapes):
     (tmp_path / "r.yaml").write_text(f"data:\n  source:{lines}\n  kinds: {{mask: mask}}\nval: {{split: val}}\n")
     assert corners(bw.Recipe.load(tmp_path / "r.yaml").dataset("val"), "mask") == [112]
     words = [f"{name}={pattern}" for name, pattern in cityscapes.items()]
-    said = run_python("from batchwell.cli import main; main()", "info", *words, *shlex.split(f"--root {tmp_path}"))
+    said = run_python(COMMAND, "info", *words, *shlex.split(f"--root {tmp_path}"))
     data = eval(next(line for line in said.splitlines() if "bw.open(" in line))
     assert corners(data, "image") == [11, 9, 10]

@@ -15,7 +15,6 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell.formats.webdataset import members as tar_members
-from batchwell.io import tar_index
 from tests.support import DATA, assert_same, refused
 
 SHARDS = DATA / "shards"
@@ -67,15 +66,17 @@ def test_odd_members_are_grouped_as_webdataset_groups_them():
 
 
 @pytest.mark.parametrize("processes", [False, True])
-def test_shards_get_a_true_shuffle_through_an_index_that_is_built_once(tmp_path, monkeypatch, processes):
+def test_shards_get_a_true_shuffle_through_an_index_that_is_built_once(tmp_path, saved_indexes, processes):
     for split, numbers in (("train-000", range(60)), ("train-001", range(60, 90)), ("val-000", range(3))):
         with open(tmp_path / f"{split}.tar", "wb") as file, webdataset.TarWriter(file) as writer:
             for n in numbers:
                 writer.write({"__key__": str(n % 50), "png": png(n), "cls": n, "npy": np.arange(n % 4)})
     assert bw.open(tmp_path).splits == ("train", "validation")
-    monkeypatch.delattr(tar_index, "_build")
-    with bw.Loader(bw.open(tmp_path, split="train"), 30, shuffle=True, memory=1000, processes=processes) as loader:
+    saved = saved_indexes()
+    train = bw.open(tmp_path, split="train")
+    with bw.Loader(train, 30, shuffle=True, seed=0, memory=1000, processes=processes) as loader:
         batches = list(loader)
+    assert (len(saved), saved_indexes()) == (3, saved)
     assert (len(loader), loader.stats()["shuffle"]) == (3, "full")
     assert sorted(np.concatenate([batch["cls"] for batch in batches])) == list(range(90))
     assert np.ptp(batches[0]["cls"]) > 60

@@ -20,7 +20,9 @@ def test_jax_trains(digits):
         return weights - jax.grad(loss)(weights)
 
     weights = jax.numpy.zeros((64, 10))
-    loader = bw.Loader(digits, 64, shuffle=True, pad_last=True, output=("x", "y", "valid"), to="jax", device="cpu")
+    loader = bw.Loader(
+        digits, 64, shuffle=True, pad_last=True, output=("x", "y", "valid"), to="jax", device="cpu", seed=0
+    )
     for batch in [*loader, *loader]:
         assert all(isinstance(array, jax.Array) for array in batch)
         weights = step(weights, *batch)

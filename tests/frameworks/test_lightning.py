@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.recipe import Recipe
+from batchwell import Recipe
 from tests.support import run_python
 
 pl = pytest.importorskip("lightning.pytorch")

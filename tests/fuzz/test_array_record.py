@@ -3,8 +3,8 @@ import contextlib
 import pytest
 
 import batchwell as bw
+from batchwell.ext import Location
 from batchwell.formats.tfds.array_record import ArrayRecordShards
-from batchwell.io.local import local_file
 from tests.formats.tfds import writers
 from tests.formats.tfds.mutation import generator, mutated, rounds
 from tests.formats.tfds.writers import BLOCK
@@ -17,7 +17,7 @@ def readable(path, content):
     path.write_bytes(content)
     found = {}
     with contextlib.suppress(bw.DataError):
-        shards = ArrayRecordShards([local_file(path)], [len(RECORDS)])
+        shards = ArrayRecordShards([Location(path).file()], [len(RECORDS)])
         for row in range(len(RECORDS)):
             with contextlib.suppress(bw.DataError):
                 found[row] = writers.records_of(shards, [row, row])[0]

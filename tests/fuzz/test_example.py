@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.dataset.dataset import table_of
 from tests.formats.tfds import writers
 from tests.formats.tfds.mutation import generator, mutated, rounds
-from tests.support import DATA
+from tests.support import DATA, column_behind
 
 FOLDERS = [DATA / "tfds/tfrecord/kinds/1.2.3", DATA / "tfds/tfrecord/hard/1.0.0"]
 each_dataset = pytest.mark.parametrize("folder", FOLDERS, ids=["kinds", "hard"])
@@ -39,7 +38,7 @@ def count_sound_fields(data, row):
 @each_dataset
 def test_a_mutated_example_fits_its_fields_or_raises(tmp_path, folder):
     rng = generator()
-    records = writers.records_of(table_of(bw.open(folder, split="train")).columns["id"].shards, range(4))
+    records = writers.records_of(column_behind(bw.open(folder, split="train"), "id").shards, range(4))
     features = json.loads((folder / "features.json").read_text())["featuresDict"]["features"]
     changed = [mutated(records[number % 4], rng, resize=rng.random() < 0.2) for number in rounds(100)]
     data = bw.open(writers.write(tmp_path, "tfrecord", features, changed))

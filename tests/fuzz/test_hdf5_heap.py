@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from batchwell import DataError
+from batchwell.ext import Location
 from batchwell.formats.hdf5.heap import DamagedHeap, Heap
-from batchwell.io.local import local_file
 from tests.formats.hdf5.column_support import column_of, mutated, no_kernels, overwrite, read, write
 from tests.support import assert_same
 
@@ -27,7 +27,7 @@ def outcome(column, rows):
 
 def walked_plainly(path, offset, rows, dtype):
     """Return what the walker without kernels finds for the references at `offset`, or None if it finds damage."""
-    heap, samples = Heap(local_file(path), 512, 8), []
+    heap, samples = Heap(Location(path).file(), 512, 8), []
     for row in rows:
         length, collection, index = struct.unpack("<IqI", heap.file.read(offset + 16 * row, 16))
         try:

@@ -12,7 +12,12 @@ import pytest
 import batchwell as bw
 from batchwell import DataError, Field
 from batchwell import transforms as T
-from tests.codecs.support import chunk, dataset_of, decode, encode, picture, pillow, random_png
+from batchwell.dataset.column import read_decoded
+from batchwell.dataset.memory import MemoryColumn
+from batchwell.ext import ReadContext, Request
+from batchwell.formats.api import MediaOptions
+from batchwell.formats.columns.images import image_column
+from tests.codecs.support import chunk, dataset_of, encode, picture, pillow, random_png
 from tests.support import assert_same
 
 ROUNDS = int(os.environ.get("BATCHWELL_FUZZ_ROUNDS", 1500))
@@ -57,6 +62,13 @@ def resealed(rng, data):
             rows = zlib.decompress(b"".join(body for name, body in chunks if name == b"IDAT"))
             chunks = [chunks[0], [b"IDAT", zlib.compress(mutated(rng, rows))], chunks[-1]]
     return data[:8] + b"".join(chunk(name, body) for name, body in chunks)
+
+
+def decode(data, field=None, **options):
+    """Decode from memory, since a file for each round would take most of the time."""
+    files = MemoryColumn([np.frombuffer(data, np.uint8)], Field(np.dtype(np.uint8), (None,)))
+    column = image_column(files, Request(MediaOptions(**options)), "x", field=field)
+    return read_decoded(column, np.arange(1), ReadContext())[0]
 
 
 def outcome(data, **arguments):

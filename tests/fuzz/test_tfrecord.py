@@ -1,8 +1,8 @@
 import contextlib
 
 import batchwell as bw
+from batchwell.ext import Location
 from batchwell.formats.tfds.shards import TFRecordShards
-from batchwell.io.local import local_file
 from tests.formats.tfds import writers
 from tests.formats.tfds.mutation import generator, mutated, rounds
 
@@ -15,6 +15,6 @@ def test_a_mutated_file_gives_the_right_records_or_an_error(tmp_path):
         path.write_bytes(mutated(content, rng))
         for row, expected in enumerate(records):
             with contextlib.suppress(bw.DataError):
-                assert writers.records_of(TFRecordShards([local_file(path)], [len(records)]), [row]) == [expected]
+                assert writers.records_of(TFRecordShards([Location(path).file()], [len(records)]), [row]) == [expected]
                 sound += 1
     assert sound

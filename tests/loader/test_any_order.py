@@ -49,11 +49,13 @@ def test_an_order_gives_the_same_batches_in_little_memory_across_ranks_and_a_res
     data = [data, data.subset(rng.permutation(ROWS)[:2500]), bw.concat([data, data.subset(slice(500))])][order % 3]
     options = _orders(rng, len(data))[order] | {"num_workers": 2 * (order % 2)}
     for before, after in ((1, 1), (2, 3)):
-        first = bw.Loader(data, memory=MEMORY, shard=(0, before), **options)
+        first = bw.Loader(data, memory=MEMORY, shard=(0, before), seed=0, **options)
         for batch in itertools.islice(first, 7):
             assert_same(batch["x"], X[batch["x"][:, 0]])
         for rank in range(after):
-            small, large = (bw.Loader(data, memory=size, shard=(rank, after), **options) for size in (MEMORY, "1GiB"))
+            small, large = (
+                bw.Loader(data, memory=size, shard=(rank, after), seed=0, **options) for size in (MEMORY, "1GiB")
+            )
             small.load_state_dict(first.state_dict()), large.load_state_dict(first.state_dict())
             assert_same(list(small), list(large))
 
@@ -130,7 +132,8 @@ def test_a_sampler_in_stored_order_decodes_each_row_about_once(data):
 
 
 def test_a_costly_order_runs_and_says_once_what_it_costs(data):
-    loader, once = bw.Loader(data, 8, shuffle="full", memory=MEMORY), _decodes(bw.Loader(data, 8, memory="1GiB"))
+    loader = bw.Loader(data, 8, shuffle="full", memory=MEMORY, seed=0)
+    once = _decodes(bw.Loader(data, 8, memory="1GiB"))
     with pytest.warns(UserWarning, match=r"rows\..*decodes \d+ rows for each.*Raise memory=") as caught:
         measured = _decodes(loader) / once
     told = int(str(caught[0].message).split("decodes ")[1].split()[0])

@@ -9,7 +9,6 @@ import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
-from batchwell.dataset.dataset import source_of
 from batchwell.samplers import Buckets
 from tests.loader.streams import lists
 from tests.support import assert_same
@@ -18,10 +17,15 @@ LENGTHS = np.clip(np.random.default_rng(0).lognormal(4, 1, 6000), 0, 900).astype
 
 
 @pytest.fixture(scope="module")
-def texts(tmp_path_factory):
+def path(tmp_path_factory):
     path = tmp_path_factory.mktemp("texts") / "a.parquet"
     tokens = pa.array([np.full(length, row) for row, length in enumerate(LENGTHS)], pa.list_(pa.int32()))
     pq.write_table(pa.table({"tokens": tokens, "n": range(6000), "text": ["é" * n for n in LENGTHS]}), path, 20)
+    return path
+
+
+@pytest.fixture(scope="module")
+def texts(path):
     return bw.open(path)
 
 
@@ -88,8 +92,8 @@ def test_buckets_over_a_mix_keep_its_shares(texts):
     assert small.stats()["bytes_decoded"] <= 1.5 * loader.stats()["bytes_decoded"]
 
 
-def test_a_recipe_names_buckets(texts):
+def test_a_recipe_names_buckets(path, texts):
     section = {"batch_sampler": {"Buckets": {"field": "tokens", "max_items": 2048}}, "output": "n"}
-    loader = bw.Recipe.load({"data": source_of(texts).name, "train": section}).loader("train", seed=0)
+    loader = bw.Recipe.load({"data": path, "train": section}).loader("train", seed=0)
     assert lists(loader) == [rows.tolist() for _, rows in bucketed(texts)]
     assert bw.preview(loader, count=3).width

@@ -80,11 +80,11 @@ def test_one_rank_of_many_takes_no_memory_for_the_rows_of_the_others(tmp_path):
 
 def test_a_weighted_epoch_is_never_listed():
     sampler = bw.samplers.Weighted([1, 0, 3], num_samples=10**12)
-    loader = bw.Loader(numbers(3), 4000, sampler=sampler, shard=(3, 512), output="index")
+    loader = bw.Loader(numbers(3), 4000, sampler=sampler, shard=(3, 512), output="index", seed=0)
     counts = np.bincount(next(iter(loader)))
     assert counts[1] == 0
     assert 2.6 < counts[2] / counts[0] < 3.4
     state, other = loader.state_dict(), bw.samplers.Weighted([1, 1, 3], num_samples=10**12)
     loader.load_state_dict(state)
     with pytest.raises(ValueError, match="another order"):
-        bw.Loader(numbers(3), 4000, sampler=other).load_state_dict(state)
+        bw.Loader(numbers(3), 4000, sampler=other, seed=0).load_state_dict(state)

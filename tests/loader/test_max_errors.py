@@ -74,7 +74,9 @@ def test_a_substitute_is_a_row_that_the_order_gives(order, processes):
         "mix": (bw.mix({"a": data.subset(slice(100)), "b": data.subset(slice(100, None))}, [1, 0]), {"batch_size": 10}),
     }[order]
     stage = T.PerSample(_fails_every_tenth)
-    batches = list(bw.Loader(data, transforms=stage, max_errors=99, num_workers=1, processes=processes, **options))
+    batches = list(
+        bw.Loader(data, transforms=stage, max_errors=99, num_workers=1, processes=processes, seed=0, **options)
+    )
     substitutes = np.concatenate([batch["index"][~batch["valid"]] for batch in batches])
     assert len(set(substitutes.tolist())) > 5
     assert substitutes.max() < 100
@@ -91,7 +93,7 @@ def test_substitutes_keep_the_bound_of_buckets():
     lengths = np.where(np.arange(600) % 10 == 3, 8, np.where(np.arange(600) % 2, 4, 200))
     data = bw.from_arrays({"tokens": [np.ones(length) for length in lengths]}).with_index()
     stages = [T.PerSample(_fails_every_tenth), {"tokens": [T.PadToLongest()]}]
-    loader = bw.Loader(data, batch_sampler=bw.samplers.Buckets("tokens", 200), transforms=stages, max_errors=60)
+    loader = bw.Loader(data, batch_sampler=bw.samplers.Buckets("tokens", 200), transforms=stages, max_errors=60, seed=0)
     assert max(batch["tokens"].size for batch in loader) <= 200
     assert len(loader.stats()["skipped_rows"]) == 60
 

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import batchwell as bw
-from batchwell.dataset.dataset import source_of
 from tests.support import assert_same, write_hdf5
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mixes only")
@@ -57,7 +56,7 @@ def test_any_stretch_holds_each_share(seed):
         rng.random(count := rng.integers(1, 9)) ** 3 if seed % 2 else rng.integers(1, 5, count := rng.integers(1, 9))
     )
     mixed = bw.mix({str(n): bw.from_arrays({"x": np.arange(9)}) for n in range(count)}, weights, 997)
-    loader = bw.Loader(mixed, 50, shuffle=True, output="source")
+    loader = bw.Loader(mixed, 50, shuffle=True, output="source", seed=seed)
     stream = np.concatenate([batch for _ in range(3) for batch in loader])
     for source, weight in enumerate(weights / weights.sum()):
         assert np.ptp(np.cumsum(stream == source) - weight * np.arange(1, len(stream) + 1)) < 3
@@ -67,7 +66,7 @@ def test_any_stretch_holds_each_share(seed):
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_no_row_repeats_before_its_source_ends(sources, memory, shuffle, ranks):
     mixed = bw.mix(sources, [3, 2, 1], length=1000)
-    loaders = [bw.Loader(mixed, 32, shuffle=True, memory=memory, shard=(rank, ranks)) for rank in range(ranks)]
+    loaders = [bw.Loader(mixed, 32, shuffle=True, memory=memory, shard=(rank, ranks), seed=0) for rank in range(ranks)]
     epochs = []
     for _ in range(6):
         own = list(map(list, loaders))
@@ -84,7 +83,7 @@ def test_no_row_repeats_before_its_source_ends(sources, memory, shuffle, ranks):
 
 
 def test_out_of_core_each_block_is_decoded_about_once(sources):
-    loader = bw.Loader(bw.mix(sources, length=4000), 32, shuffle=True, memory="200KB")
+    loader = bw.Loader(bw.mix(sources, length=4000), 32, shuffle=True, memory="200KB", seed=0)
     stream = values(list(loader))
     assert 0.9 < loader.stats()["bytes_decoded"] / (4000 * 512) < 1.2
     assert abs(np.corrcoef(web := stream[stream < 10_000][:1201], np.arange(len(web)))[0, 1]) < 0.25
@@ -118,16 +117,19 @@ def test_by_default_an_epoch_has_every_row_once(sources):
     mixed = bw.mix(sources)
     assert (len(mixed), mixed.fields["source"].classes) == (2011, tuple(SIZES))
     assert_same(
-        np.sort(values(list(bw.Loader(mixed, 100, shuffle=True)))), np.concatenate([wide(name)[:, 0] for name in SIZES])
+        np.sort(values(list(bw.Loader(mixed, 100, shuffle=True, seed=0)))),
+        np.concatenate([wide(name)[:, 0] for name in SIZES]),
     )
-    assert set(np.concatenate(list(bw.Loader(bw.mix(sources, [1, 0, 1]), 100, output="source")))) == {0, 2}
+    assert set(np.concatenate(list(bw.Loader(bw.mix(sources, [1, 0, 1]), 100, output="source", seed=0)))) == {0, 2}
 
 
 def test_a_source_of_a_billion_rows_takes_no_array(tmp_path):
     with open(tmp_path / "a.bin", "wb") as file:
         file.truncate(10**9)
     huge = bw.open(tmp_path / "a.bin", dtype="uint8")
-    loader = bw.Loader(bw.mix({"a": huge, "b": huge.subset(slice(5))}, [0.9, 0.1]), 100, memory="1MB", shard=(7, 512))
+    loader = bw.Loader(
+        bw.mix({"a": huge, "b": huge.subset(slice(5))}, [0.9, 0.1]), 100, memory="1MB", shard=(7, 512), seed=0
+    )
     loader.set_epoch(10**6)
     assert next(iter(loader))["source"].sum() == 10
 
@@ -142,7 +144,7 @@ def test_windows_that_do_not_fit_are_mixed_too(sources):
 
 
 def test_a_recipe_mixes(sources, tmp_path):
-    web, books = (source_of(sources[name]).name for name in ("web", "books"))
+    web, books = (sources[name].with_source().fields["file"].classes[0] for name in ("web", "books"))
     (tmp_path / "r.yaml").write_text(
         f"train:\n  batch_size: 8\n  mix:\n    weights: [3, 1]\n    length: 40\n    sources:\n"
         f"      web: {{source: {web}, split: 'train[:10]'}}\n      books: {{source: {books}}}\n"
@@ -192,7 +194,7 @@ def test_the_sources_of_an_inner_mix_divide_its_share():
     text = bw.mix({"web": web, "books": books}, [3, 1])
     mixed = bw.mix({"text": text, "code": code}, [4, 1], length=1000)
     assert mixed.fields["source"].classes == ("text/web", "text/books", "code")
-    (batch,) = bw.Loader(mixed, 1000)
+    (batch,) = bw.Loader(mixed, 1000, seed=0)
     assert np.bincount(batch["x"]).tolist() == np.bincount(batch["source"]).tolist() == [600, 200, 200]
     with pytest.raises(ValueError, match="called 'text/web'"):
         bw.mix({"text": text, "text/web": code})

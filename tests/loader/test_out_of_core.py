@@ -23,7 +23,7 @@ def test_each_chunk_is_decoded_once_a_pass_or_once_for_all(chunked, order):
 
 def test_automatic_chunks_count_as_one_block_for_each_range_of_rows(tmp_path):
     x = numbered_images(3000, (32, 32, 3)) // 64
-    loader = bw.Loader(bw.open(write_hdf5(tmp_path / "d.h5", {"x": x}, compression="gzip")), 64, shuffle=True)
+    loader = bw.Loader(bw.open(write_hdf5(tmp_path / "d.h5", {"x": x}, compression="gzip")), 64, shuffle=True, seed=0)
     list(loader), list(loader)
     assert x.nbytes <= loader.stats()["bytes_decoded"] < 1.2 * x.nbytes
 
@@ -69,7 +69,7 @@ def test_a_sorted_file_mixes_well_with_room_for_a_hundred_blocks(tmp_path):
     data = bw.open(write_hdf5(tmp_path / "d.h5", arrays, chunks=(64, 256), compression="lzf"))
 
     def classes(**options):
-        return np.mean([len(set(batch["y"])) for batch in bw.Loader(data, 256, shuffle=True, **options)])
+        return np.mean([len(set(batch["y"])) for batch in bw.Loader(data, 256, shuffle=True, seed=0, **options)])
 
     assert classes(memory=100 * 64 * 256) >= 0.8 * classes()
 

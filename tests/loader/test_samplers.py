@@ -10,7 +10,7 @@ from batchwell.samplers import Balanced, Weighted
 
 def drawn(data, sampler, **options):
     data = data if isinstance(data, bw.Dataset) else bw.from_arrays({"label": data})
-    loader = bw.Loader(data.with_index(), 4096, sampler=sampler, output="index", **options)
+    loader = bw.Loader(data.with_index(), 4096, sampler=sampler, output="index", seed=0, **options)
     batches = list(loader)
     assert len(batches) == len(loader)
     return np.concatenate(batches)
@@ -44,9 +44,8 @@ def test_weighted_follows_the_weights():
 
 
 def test_weighted_without_replacement_draws_heavy_rows_first():
-    loader = bw.Loader(
-        bw.from_arrays({"n": [0, 1, 2]}), 3, sampler=Weighted([1, 0, 3], replacement=False), output="n", num_workers=0
-    )
+    sampler = Weighted([1, 0, 3], replacement=False)
+    loader = bw.Loader(bw.from_arrays({"n": [0, 1, 2]}), 3, sampler=sampler, output="n", num_workers=0, seed=0)
     epochs = [next(iter(loader)).tolist() for _ in range(1000)]
     assert epochs.count([2, 0]) + epochs.count([0, 2]) == 1000
     assert abs(epochs.count([2, 0]) - 750) < 50

@@ -45,7 +45,7 @@ def test_ranks_deliver_each_row_once_in_equal_steps(chunked, seed):
     ]
     tail = [{}, {"drop_last": True}, {"pad_last": True}][seed % 3]
     memory = "1MiB" if "sampler" in order else int(rng.choice([1000, 5000, SMALL, 10**6]))
-    options = {"memory": memory, "num_workers": seed % 7 // 3, **order, **tail}
+    options = {"seed": seed, "memory": memory, "num_workers": seed % 7 // 3, **order, **tail}
     loaders = [bw.Loader(chunked.subset(rows), size, shard=(rank, ranks), **options) for rank in range(ranks)]
     expected = len(rows) // (size * ranks) * size * ranks if "drop_last" in tail else len(rows)
     if not expected:

@@ -30,7 +30,7 @@ def test_every_row_comes_once_with_its_own_values(chunked, order):
 
 
 def test_each_pass_is_the_next_epoch_unless_told_otherwise(chunked):
-    loader = bw.Loader(chunked, 50, shuffle=True, output="row")
+    loader = bw.Loader(chunked, 50, shuffle=True, output="row", seed=0)
     first, second, third = (np.concatenate(list(loader)).tolist() for _ in range(3))
     assert first != second != third
     loader.set_epoch(0)
@@ -41,7 +41,7 @@ def test_each_pass_is_the_next_epoch_unless_told_otherwise(chunked):
 
 
 def test_every_permutation_is_as_likely():
-    loader = bw.Loader(bw.from_arrays({"n": np.arange(4)}), 4, shuffle=True, output="n", num_workers=0)
+    loader = bw.Loader(bw.from_arrays({"n": np.arange(4)}), 4, shuffle=True, output="n", num_workers=0, seed=0)
     counts = np.unique([next(iter(loader)) for _ in range(2400)], axis=0, return_counts=True)[1]
     assert len(counts) == 24
     assert ((counts - 100) ** 2 / 100).sum() < 50
@@ -51,7 +51,9 @@ def test_draws_differ_by_epoch_rank_and_position():
     same = bw.from_arrays({"x": numbered_images(1, (40, 40, 3))})
     crops = set()
     for rank in range(2):
-        loader = bw.Loader(same, 4, sampler=[0] * 8, shard=(rank, 2), transforms={"x": [T.RandomCrop(4)]}, output="x")
+        loader = bw.Loader(
+            same, 4, sampler=[0] * 8, shard=(rank, 2), transforms={"x": [T.RandomCrop(4)]}, output="x", seed=0
+        )
         crops |= {crop.tobytes() for _ in range(2) for batch in loader for crop in batch}
     assert len(crops) == 16
 

@@ -2,6 +2,7 @@
 
 import collections
 import logging
+import multiprocessing
 import os
 import random
 import threading
@@ -12,7 +13,6 @@ import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
-from batchwell.loader import placement
 from tests.support import assert_same, run_python
 
 ROWS = bw.from_arrays({"n": np.arange(48)})
@@ -140,8 +140,15 @@ class Locked:
         return self.code(row)
 
 
-def test_a_dataset_that_cannot_be_sent_runs_one_call_at_a_time(monkeypatch, caplog):
-    monkeypatch.setattr(placement, "can_fork", lambda: False)
+@pytest.fixture
+def spawning():
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("spawn", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+def test_a_dataset_that_cannot_be_sent_runs_one_call_at_a_time(spawning, caplog):
     data = Locked()
     with caplog.at_level(logging.WARNING, "batchwell"):
         loader = bw.Loader(data, 4, num_workers=3)
@@ -160,8 +167,7 @@ class Scaled:
         return row * self.scale, os.getpid()
 
 
-def test_spawned_workers_see_a_dataset_change_between_epochs(monkeypatch):
-    monkeypatch.setattr(placement, "can_fork", lambda: False)
+def test_spawned_workers_see_a_dataset_change_between_epochs(spawning):
     data = Scaled()
     with bw.Loader(data, 4, num_workers=1) as loader:
         ((first, worker),) = loader

@@ -12,7 +12,7 @@ import batchwell as bw
 from batchwell import ext
 from batchwell import transforms as T
 from tests.plugin.tiny_plugin import RandomSwap
-from tests.support import ROOT, assert_same, run_python
+from tests.support import COMMAND, ROOT, assert_same, run_python
 
 RECIPE = """
 data: {source: pairs.rows, row_width: 4}
@@ -22,7 +22,6 @@ train:
   transforms:
     left, right: [{RandomSwap: {p: 1}}]
 """
-COMMAND = "from batchwell.cli import main; main()"
 
 
 @pytest.fixture(scope="module")

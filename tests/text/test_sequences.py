@@ -67,7 +67,7 @@ def test_blocks_that_do_not_fit_are_decoded_about_once(whole, tmp_path, monkeypa
     once = bw.Loader(data, 64, num_workers=0)
     list(once)
     sequences = data.sequences("tokens", 128, whole=whole)
-    loader = bw.Loader(sequences, 16, shuffle=True, memory="300KB", output="tokens")
+    loader = bw.Loader(sequences, 16, shuffle=True, memory="300KB", output="tokens", seed=0)
     tokens = np.concatenate(list(loader))
     assert_same(np.sort(tokens, None), np.sort(sequences.column("tokens"), None))
     assert loader.stats()["shuffle"] == "blocks"

@@ -7,8 +7,7 @@ import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
-from batchwell.transforms import tokenizing
-from tests.support import assert_same
+from tests.support import assert_same, calls_of
 
 tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
 
@@ -96,13 +95,11 @@ def test_a_cache_is_keyed_by_the_tokenizers_content(tmp_path):
 
 
 def test_a_loader_tokenises_each_row_once(monkeypatch):
-    operation = tokenizing._TokenizeOp  # noqa: SLF001
-    counts, encode = [], operation.__call__
-    monkeypatch.setattr(operation, "__call__", lambda *given: counts.append(len(given[1])) or encode(*given))
+    calls = calls_of(monkeypatch, tokenizers.Tokenizer, "encode_batch_fast")
     data = bw.from_arrays({"text": TEXTS * 40})
     loader = bw.Loader(data, 8, transforms={"text": [T.Tokenize(trained()), T.PadToLongest()]}, num_workers=0)
     assert_same(list(loader), list(loader))
-    assert sum(counts) == 200
+    assert sum(len(texts) for _, texts in calls) == 200
 
 
 def test_half_an_emoji_is_a_bad_row():

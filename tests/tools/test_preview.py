@@ -44,7 +44,9 @@ def test_normalisation_is_undone(layout):
 @pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": [5, 5, 1, 0]}])
 def test_a_loader_shows_its_next_batch_and_keeps_its_place(order):
     data = bw.from_arrays({"x": noise(20, 10, 12, 3)})
-    loader = bw.Loader(data, 4, transforms={"x": [T.RandomCrop(8), T.RandomHorizontalFlip()]}, output="x", **order)
+    loader = bw.Loader(
+        data, 4, transforms={"x": [T.RandomCrop(8), T.RandomHorizontalFlip()]}, output="x", seed=0, **order
+    )
     loader.set_epoch(3)
     state = loader.state_dict()
     shown = pixels(loader, count=4)
@@ -171,3 +173,9 @@ def test_boxes_are_drawn_where_their_objects_are_with_their_labels():
     inside, outline = (np.argwhere((bare == colour).all(axis=2)) for colour in (COLOUR, (230, 25, 75)))
     np.testing.assert_allclose([inside.min(0), inside.max(0)], [outline.min(0), outline.max(0)], atol=3)
     assert area(named, (230, 25, 75)) > area(bare, (230, 25, 75))
+
+
+def test_preview_plots_a_window_of_vectors_over_its_steps():
+    windows = bw.from_arrays({"x": np.random.default_rng(0).normal(size=(9, 7))}).episodes().windows({"x": range(4)})
+    shown = depict("x", windows.fields["x"], list(windows[:]["x"]))
+    assert (shown.style, shown.samples[0].shape) == (Style.PLOT, (7, 4))

@@ -1,6 +1,7 @@
 """Masks, boxes, keypoints and the rows of objects stay with their image, or the loader says why they cannot."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ from PIL import Image
 
 import batchwell as bw
 from batchwell import transforms as T
-from batchwell.transforms.pipeline import Pipeline
 from tests.support import assert_same
 from tests.transforms.references import noise, one_batch
 
@@ -63,18 +63,37 @@ def test_a_mask_may_keep_a_size_of_its_own():
 
 
 def test_followers_do_not_break_fusion():
-    fields = with_boxes().fields
-    steps = [T.RandomCrop(8, 2, fill={"mask": 255}), FLIP, T.ToFloat(), T.Normalize(0.5, 2), T.ChannelsFirst()]
-    (chain,) = Pipeline({"photo": steps}, fields)._chains_for(fields)  # noqa: SLF001
-    ((op, _),) = chain._bound_from(0, fields).ops  # noqa: SLF001
-    assert {name: len(ops) for name, ops in op.ops.items()} == {"photo": 1, "parts": 1, "boxes": 0}
+    photos = noise((16, 200, 200, 3))
+    arrays = {"photo": photos, "parts": photos[..., 0].astype(np.int32), "boxes": [BOXES] * 16}
+    data = bw.from_arrays(arrays, kinds={**KINDS, "boxes": "boxes"})
+    steps = [T.RandomCrop(200, 2, fill={"mask": 255}), FLIP, T.ToFloat(), T.Normalize(0.5, 2), T.ChannelsFirst()]
+    # The first batch loads the kernels.
+    list(bw.Loader(data, 16, transforms={"photo": steps}, num_workers=0))
+    tracemalloc.start()
+    try:
+        (batch,) = bw.Loader(data, 16, transforms={"photo": steps}, num_workers=0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    read, delivered = (values["photo"].nbytes + values["parts"].nbytes for values in (arrays, batch))
+    # A second pass over the photos or the masks would need another array, at least as large as the photos.
+    assert peak < read + delivered + 0.75 * photos.nbytes
 
 
 @pytest.mark.parametrize(
-    ("output", "read"), [("photo", ["photo"]), ("parts", ["parts"]), ("boxes", ["photo", "boxes"])]
+    ("output", "expected"), [("photo", {"photo"}), ("parts", {"parts"}), ("boxes", {"photo", "boxes"})]
 )
-def test_only_what_the_output_needs_is_read(output, read):
-    assert Pipeline({"photo": [CROP, T.ToFloat()]}, with_boxes().fields).inputs_for([output]) == read
+def test_only_what_the_output_needs_is_read(output, expected):
+    data, read = with_boxes(), set()
+
+    def watch(name):
+        return data.select(name).map({name: T.PerBatch(lambda values: read.add(name) or values)})
+
+    watched = bw.zip(*map(watch, data.fields))
+    assert watched.fields == data.fields
+    read.clear()
+    list(bw.Loader(watched, 16, transforms={"photo": [CROP, T.ToFloat()]}, output=output, seed=0))
+    assert read == expected
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_a_token_starts_or_ends_each_document(tokens, marker, expected):
     assert lists(bw.concat([flat, other]).episodes(**marker), "tokens") == expected * 2
 
 
-def test_files_are_searched_once_and_a_document_runs_on_through_shards(tmp_path, monkeypatch):
+def test_files_are_searched_once_and_a_document_runs_on_through_shards(tmp_path, monkeypatch, saved_indexes):
     monkeypatch.setattr(episode_edges, "_SEARCHED_AT_ONCE", 3)
     for number, tokens in enumerate([[1, 0, 2, 3], [4, 0, 5, 0]]):
         np.array(tokens, np.uint16).tofile(tmp_path / f"shard_{number}.bin")
@@ -42,9 +42,8 @@ def test_files_are_searched_once_and_a_document_runs_on_through_shards(tmp_path,
         return lists(bw.open(tmp_path / "*.bin", dtype="uint16").episodes(end=0), "data")
 
     assert documents() == [[1, 0], [2, 3, 4, 0], [5, 0]]
-    with monkeypatch.context() as patch:
-        patch.delattr(episode_edges, "_search")
-        assert len(documents()) == 3
+    saved = saved_indexes()
+    assert (len(saved), len(documents()), saved_indexes()) == (1, 3, saved)
     np.array([4, 4, 5, 0], np.uint16).tofile(tmp_path / "shard_1.bin")
     assert documents() == [[1, 0], [2, 3, 4, 4, 5, 0]]
 

@@ -12,7 +12,7 @@ import batchwell as bw
 from batchwell import transforms as T
 from batchwell.order import foreground
 from batchwell.samplers import Foreground
-from tests.support import assert_same, run_python
+from tests.support import assert_same
 
 BOX = (range(4),) * 3
 
@@ -124,13 +124,11 @@ def test_draws_resume_and_divide_among_ranks(scans, tmp_path):
     assert sorted(map(bytes, np.concatenate(ranks))) == sorted(bytes(mask) for _, label in whole for mask in label)
 
 
-def test_the_scan_is_kept_privately_until_a_mask_changes(scans, tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCHWELL_CACHE_DIR", str(tmp_path / "cache"))
-    scanned, scan = [], foreground.scan
-    monkeypatch.setattr(foreground, "scan", lambda *arguments: scanned.append(1) or scan(*arguments))
-    assert_same(list(loader_of(scans, tmp_path)), list(loader_of(scans, tmp_path)))
-    assert len(scanned) == 1
-    assert [entry.stat().st_mode & 0o77 for entry in (tmp_path / "cache").rglob("*.index")] == [0]
+def test_the_scan_is_kept_privately_until_a_mask_changes(scans, tmp_path, saved_indexes):
+    first, saved = list(loader_of(scans, tmp_path)), saved_indexes()
+    assert_same(list(loader_of(scans, tmp_path)), first)
+    assert saved_indexes() == saved
+    assert [entry.stat().st_mode & 0o77 for entry in saved] == [0]
     nibabel.Nifti1Image(np.ones((20, 18, 16), "u1"), np.eye(4)).to_filename(tmp_path / "label0.nii.gz")
     with pytest.raises(bw.DataError, match=r"label0\.nii\.gz.*row 0.*grid of its image"):
         loader_of(scans, tmp_path)
@@ -147,7 +145,7 @@ def test_a_large_mask_is_scanned_in_slabs_with_the_same_result(tmp_path, monkeyp
     assert results[0] == results[1]
 
 
-def test_a_recipe_and_the_commands(scans, tmp_path):
+def test_a_recipe_and_the_commands(scans, tmp_path, batchwell):
     (recipe := tmp_path / "r.yaml").write_text(f"""
 data: {{source: {scans}}}
 train:
@@ -160,9 +158,9 @@ train:
     image, label: [{{RandomFlip: dhw}}, {{ToFloat: 1}}, {{Clip: {{low: 0, high: 100, to: [0, 1]}}}}, ChannelsFirst]
 """)
     assert_same(list(bw.Recipe.load(recipe).loader("train")), list(loader_of(scans, tmp_path)))
-    commands = [["info", "r.yaml"], ["check", "r.yaml"], ["preview", "r.yaml", "-o", "p.png"]]
-    script = f"from batchwell.cli.commands import app\nfor words in {commands}: app(words, standalone_mode=False)"
-    assert "dhw mask" in run_python(script, cwd=tmp_path)
+    assert "dhw mask" in batchwell("info", "r.yaml").out
+    batchwell("check", "r.yaml")
+    batchwell("preview", "r.yaml", "-o", "p.png")
     assert (tmp_path / "p.png").exists()
 
 

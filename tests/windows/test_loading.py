@@ -119,12 +119,14 @@ def test_patches_of_a_volume_that_is_far_larger_than_memory(store, tmp_path):
     patches = data.windows({"data": (range(16),) * 3})
     assert len(patches) == 2033**3
     marked = np.ravel_multi_index((1040, 75, 2032), (2033,) * 3)
-    loader = bw.Loader(patches, 4, memory="8MiB", sampler=lambda rng, _: [marked, *rng.integers(len(patches), size=40)])
+    loader = bw.Loader(
+        patches, 4, memory="8MiB", sampler=lambda rng, _: [marked, *rng.integers(len(patches), size=40)], seed=0
+    )
     batches = list(loader)
     assert_same(batches[0]["data"][0], mark[40:56, 5:21, 48:])
     # The lines of a plain array are read with the gaps between them.
     assert loader.stats()["bytes_read"] + loader.stats()["bytes_decoded"] < (24 if store == "npy" else 8) << 20
-    (drawn,) = bw.Loader(patches, 8, memory="8MiB", sampler=bw.samplers.Balanced("episode", 8))
+    (drawn,) = bw.Loader(patches, 8, memory="8MiB", sampler=bw.samplers.Balanced("episode", 8), seed=0)
     assert len(np.unique(drawn["step"], axis=0)) == 8
 
 
@@ -132,7 +134,7 @@ def test_a_grid_of_patches_out_of_core(tmp_path):
     volume = np.random.default_rng(0).integers(9, size=(128,) * 3, dtype="i4")
     path = write_hdf5(tmp_path / "v.h5", {"raw": volume}, chunks=(8,) * 3, compression="gzip")
     patches = bw.open(path, records="/").windows({"raw": (range(8),) * 3}, stride=5, cover=True)
-    loader, seen = bw.Loader(patches, 64, shuffle=True, memory="4MiB"), set()
+    loader, seen = bw.Loader(patches, 64, shuffle=True, memory="4MiB", seed=0), set()
     for batch in loader:
         seen |= set(map(tuple, batch["step"].tolist()))
         assert_same(batch["raw"][0], volume[tuple(map(slice, batch["step"][0], batch["step"][0] + 8))])

@@ -5,9 +5,7 @@ import pytest
 
 import batchwell as bw
 from batchwell.dataset import box_reads
-from batchwell.io.context import ReadContext
-from batchwell.io.local import local_file
-from batchwell.io.store import FileSet
+from batchwell.ext import FileSet, Location, ReadContext
 from tests.support import assert_same
 from tests.windows.twin import stored
 
@@ -54,7 +52,7 @@ def test_boxes_of_plain_files_equal_slices(tmp_path, monkeypatch, gap, scratch):
         corners = rng.integers(shapes[:, : len(box)] - box + 1, size=(5, len(box)))
         (path := tmp_path / str(case)).write_bytes(b"".join(sample.tobytes() for sample in samples))
         starts = np.cumsum([0, *(sample.nbytes for sample in samples[:-1])])
-        files = FileSet([local_file(path)])
+        files = FileSet([Location(path).file()])
         boxes = box_reads.read_boxes_of_samples(
             files, None, starts, shapes, corners, tuple(box.tolist()), dtype, ReadContext()
         )

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.formats.api import Location, Request
+from batchwell.ext import Location
 from batchwell.formats.detection import coco, folders, voc, yolo
 from tests.formats.detection.test_voc import annotation, element
 from tests.support import refused
@@ -207,7 +207,9 @@ def test_notes_beside_images_are_not_detection_data(tmp_path, folder, suffix, no
     if "{}" in folder:
         write(tmp_path / "pets/data.yaml", "train: train\nnames: [cat, dog]\n")
     write(tmp_path / "pets/labels.csv", "file,label\n")
-    assert not any(module.recognises(Location(tmp_path / "pets")) for module in (coco, yolo, voc))
+    # This is how a plain folder of images refuses the files beside them.
+    with pytest.raises(bw.DataError, match="named as the images are"):
+        bw.open(tmp_path / "pets")
 
 
 def test_a_folder_of_label_files_that_are_all_empty_is_detection_data(tmp_path):
@@ -266,14 +268,15 @@ def test_a_list_never_takes_an_image_of_the_same_name_from_another_split(tmp_pat
         bw.open(tmp_path, split="test")
 
 
-def test_voc_that_was_converted_for_darknet_keeps_its_splits_and_names(tmp_path):
+def test_voc_that_was_converted_for_darknet_keeps_its_splits_and_names(tmp_path, batchwell):
     for split in SPLITS:
         cvat_voc(tmp_path, split)
         yolo_files(tmp_path / "labels", split)
     assert_split(bw.open(tmp_path, split="valid"), "valid")
     write(tmp_path / "classes.txt", "\n".join(CLASSES))
-    assert yolo.recognises(Location(tmp_path))
     assert_split(bw.open(tmp_path, split="valid"), "valid")
+    shutil.rmtree(tmp_path / "Annotations")
+    assert batchwell("info", tmp_path, "--json").json["format"] == "yolo"
 
 
 def labelled_folder(folder, classes, labels="."):
@@ -320,7 +323,7 @@ def test_a_folder_of_images_opens_with_the_labels_beside_it(tmp_path, export, fo
     )
 
 
-def test_a_folder_that_the_yaml_does_not_name_is_a_split_or_is_listed_as_skipped(tmp_path):
+def test_a_folder_that_the_yaml_does_not_name_is_a_split_or_is_listed_as_skipped(tmp_path, batchwell):
     for name in ("test", "val"):
         images(tmp_path / name / "images", "valid")
         yolo_files(tmp_path / name / "labels", "valid")
@@ -328,6 +331,6 @@ def test_a_folder_that_the_yaml_does_not_name_is_a_split_or_is_listed_as_skipped
         roboflow_yolo(tmp_path, split)
     for source in (tmp_path, tmp_path / "data.yaml"):
         assert_split(bw.open(source, split="test"), "valid")
-    assert yolo.describe(Location(tmp_path), Request(yolo.Options())).skipped == ["val/images"]
+    assert batchwell("info", tmp_path, "--json").json["skipped"] == ["val/images"]
     write(tmp_path / "data.yaml", f"train: train/images\nval: test/images\nnames: {list(CLASSES)}\n")
     assert list(bw.open(tmp_path).splits) == ["train", "val"]

@@ -6,7 +6,6 @@ import h5py
 import numpy as np
 import pytest
 
-from batchwell.dataset.field import fixed_shape
 from batchwell.ext import Location, ReadContext, Request
 from batchwell.formats import hdf5
 from batchwell.formats.hdf5.columns import member_columns
@@ -78,7 +77,7 @@ def assert_reads(column, expected, rows=None, context=None):
     if len(rows):
         actual = read(column, rows, context)
         assert_equal(actual, expected[rows] if isinstance(expected, np.ndarray) else [expected[row] for row in rows])
-        if fixed_shape(column.field) is not None:
+        if None not in column.field.shape and column.field.dtype.kind not in "UO":
             assert (actual.dtype, actual.shape[1:]) == (column.field.dtype, column.field.shape)
 
 

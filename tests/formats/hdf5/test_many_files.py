@@ -7,23 +7,9 @@ import pytest
 import batchwell as bw
 from batchwell.ext import File, ReadContext, Stamp, Store
 from batchwell.formats.hdf5.heap import Heap, HeapReader
-from batchwell.io.local import LocalStore
 from tests.formats.hdf5.column_support import assert_equal, overwrite, write
 
 FILES, ROWS = 24, 5
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Collect the number of bytes that each call of `read_many` fetches."""
-    sizes, read_many = [], LocalStore.read_many
-
-    def counted(store, *arguments):
-        sizes.append(len(arguments[-1]))
-        read_many(store, *arguments)
-
-    monkeypatch.setattr(LocalStore, "read_many", counted)
-    return sizes
 
 
 def ragged(sizes, dtype="i4"):
@@ -54,7 +40,7 @@ ARRAYS = {
 
 @pytest.mark.parametrize("options", [{}, {"compression": "gzip"}])
 @pytest.mark.parametrize("kind", ARRAYS)
-def test_arrays_in_many_files(tmp_path, calls, kind, options):
+def test_arrays_in_many_files(tmp_path, store_reads, kind, options):
     make, attributes, most = ARRAYS[kind]
     pieces = []
     for number in range(FILES):
@@ -66,9 +52,9 @@ def test_arrays_in_many_files(tmp_path, calls, kind, options):
     if attributes:
         expected = expected != 0 if kind == "booleans" else [codes.tobytes() for codes in expected]
     data = bw.open(str(tmp_path / "*.h5"), fields={"x": "/x"}, axes={"x": "n"} if kind == "booleans" else None)
-    calls.clear()
+    store_reads.clear()
     assert_equal(data[rows]["x"], expected)
-    assert 0 < len(calls) <= most
+    assert 0 < len(store_reads) <= most
 
 
 @pytest.mark.parametrize(
@@ -81,7 +67,7 @@ def test_arrays_in_many_files(tmp_path, calls, kind, options):
     ],
     ids=["fixed", "ragged", "tiny", "text"],
 )
-def test_record_groups_in_many_files(tmp_path, calls, monkeypatch, make, most):
+def test_record_groups_in_many_files(tmp_path, store_reads, monkeypatch, make, most):
     for number in range(FILES):
         with h5py.File(tmp_path / f"{number}.h5", "w", userblock_size=512 * (number % 2)) as file:
             for row in range(ROWS):
@@ -89,10 +75,10 @@ def test_record_groups_in_many_files(tmp_path, calls, monkeypatch, make, most):
     data, rows, reads = bw.open(str(tmp_path / "*.h5"), records="*"), shuffled(FILES * ROWS), []
     expected, empty = [make(row) for row in rows], ReadContext.empty
     monkeypatch.setattr(ReadContext, "empty", lambda *arguments: reads.append(1) or empty(*arguments))
-    calls.clear()
+    store_reads.clear()
     actual = data[rows]["x"]
     assert_equal(actual, expected if isinstance(actual, list) else np.array(expected))
-    assert len(calls) <= most
+    assert len(store_reads) <= most
     assert len(reads) <= 2
 
 
@@ -111,22 +97,22 @@ def test_damage_names_its_own_file_and_row(tmp_path):
     ("sizes", "most_bytes_each"),
     [((0, 40), 1 << 16), ((1000, 3000), 1 << 16), ((9000, 12_000), 20_000), ((70_000, 80_000), 81_000)],
 )
-def test_a_batch_of_variable_length_items_takes_few_calls_and_bytes(tmp_path, calls, sizes, most_bytes_each):
+def test_a_batch_of_variable_length_items_takes_few_calls_and_bytes(tmp_path, store_reads, sizes, most_bytes_each):
     rng = np.random.default_rng(0)
     values = ragged(rng.integers(*sizes, min(20_000, 8_000_000 // sizes[1])), "u1")
     data, rows = bw.open(write(tmp_path / "a.h5", values)), rng.integers(len(values), size=32)
-    calls.clear()
+    store_reads.clear()
     assert_equal(data[rows]["x"], values[rows])
-    assert len(calls) <= 7
-    assert sum(calls) <= len(rows) * most_bytes_each
+    assert len(store_reads) <= 7
+    assert sum(store_reads) <= len(rows) * most_bytes_each
 
 
-def test_large_items_behind_many_small_ones(tmp_path, calls):
+def test_large_items_behind_many_small_ones(tmp_path, store_reads):
     values = ragged([20_000 if row % 500 == 499 else row % 9 for row in range(5000)], "u1")
     data, rows = bw.open(write(tmp_path / "a.h5", values)), np.arange(499, 5000, 500)
-    calls.clear()
+    store_reads.clear()
     assert_equal(data[rows]["x"], values[rows])
-    assert len(calls) <= 7
+    assert len(store_reads) <= 7
     assert_equal(data[:]["x"], values)
 
 

@@ -7,41 +7,28 @@ import h5py
 import numpy as np
 import pytest
 
+import batchwell as bw
 from batchwell import DataError
-from batchwell.dataset.field import TEXT
-from batchwell.dataset.memory import TextColumn
-from batchwell.formats.hdf5.element_columns import raw_bytes_column
-from batchwell.formats.hdf5.elements import UnsupportedArray
-from batchwell.formats.hdf5.files import Hdf5File
-from batchwell.formats.hdf5.record_columns import record_column
-from batchwell.formats.hdf5.record_index import RecordIndexer
+from tests.codecs.support import encode, noise
 from tests.formats.hdf5.column_support import assert_reads, compact, overwrite, read
+from tests.support import calls_of, column_behind
 
-RNG = np.random.default_rng(0)
 
-
-def records_of(source, count):
-    file, indexer = Hdf5File(source), RecordIndexer()
-    paths = [f"/{row}/x" for row in range(count)]
-    with file.opened() as root:
-        for path in paths:
-            indexer.add(root[path].id)
-        saved = io.BytesIO()
-        np.savez(saved, allow_pickle=False, **indexer.finish())
-    saved.seek(0)
-    return record_column(file, dict(np.load(saved)), TextColumn(paths))
+def records_of(source, **options):
+    return column_behind(bw.open(source, records="*", fields=["x"], missing="fill", **options), "x")
 
 
 def written(path, values, options=lambda row: {}, **file_options):
     with h5py.File(path, "w", **file_options) as file:
         for row, value in enumerate(values):
             file.create_dataset(f"{row}/x", data=value, **options(row))
-    return records_of(path, len(values))
+    return records_of(path)
 
 
 def pictures(count, ragged, dtype="u1"):
     shapes = [(5 + row % 4 * ragged, 7 + row % 3 * ragged, 3) for row in range(count)]
-    return [RNG.integers(0, 9, shape).astype(dtype) for shape in shapes]
+    rng = np.random.default_rng(0)
+    return [rng.integers(0, 9, shape).astype(dtype) for shape in shapes]
 
 
 STORAGES = {
@@ -58,11 +45,12 @@ STORAGES = {
 def test_records_are_read_without_h5py(tmp_path, monkeypatch, storage, ragged, dtype, user_block):
     values = pictures(13, ragged, dtype)
     column = written(tmp_path / "a.h5", values, STORAGES[storage], userblock_size=user_block)
-    monkeypatch.delattr(Hdf5File, "array")
+    opened = [calls_of(monkeypatch, module, "open") for module in (h5py.h5o, h5py.h5d)]
     assert column.field.shape == ((None, None, 3) if ragged else (5, 7, 3))
     assert column.storage().fallback is None
     assert column.blocks(np.arange(13)) is None
     assert_reads(pickle.loads(pickle.dumps(column)), values if ragged else np.array(values))
+    assert not any(opened)
 
 
 @pytest.mark.parametrize("dtype", ["i8", ">i2", "?", "f2", "c16"])
@@ -82,7 +70,7 @@ def test_empty_records(tmp_path):
 def test_text(tmp_path, convert):
     texts = ["cat", "", "großer Hund", "x" * 5000]
     column = written(tmp_path / "a.h5", [convert(text) for text in texts])
-    assert (column.field.dtype, column.field.shape, column.storage().fallback) == (TEXT, (), None)
+    assert (column.field.dtype, column.field.shape, column.storage().fallback) == (np.dtype(str), (), None)
     assert_reads(column, texts)
 
 
@@ -95,9 +83,9 @@ def test_lists_of_text_of_any_length(tmp_path):
 
 @pytest.mark.parametrize("convert", [np.void, lambda data: np.array(data, f"S{len(data)}")], ids=["opaque", "string"])
 def test_files_stored_as_one_element(tmp_path, convert):
-    files = [b"\xff\xd8\0\1" * (row + 9) + b"\0\0" for row in range(5)]
-    column = written(tmp_path / "a.h5", [convert(data) for data in files])
-    assert_reads(raw_bytes_column(column) or column, [np.frombuffer(data, np.uint8) for data in files])
+    files = [encode(noise(3 + row, 4, 3), "JPEG") + b"\0\0" for row in range(5)]
+    written(tmp_path / "a.h5", [convert(data) for data in files])
+    assert_reads(records_of(tmp_path / "a.h5", decode=False), [np.frombuffer(data, np.uint8) for data in files])
 
 
 @pytest.mark.parametrize("user_block", [None, 512])
@@ -115,7 +103,7 @@ def test_odd_records_go_through_h5py(tmp_path, user_block):
         file.create_dataset("6/x", (26,), "<i4", chunks=(13,))[:13] = 1
         file.create_dataset("7/x", data=values[7], external=[(tmp_path / "raw", 0, 1000)])
     values[4][:], values[6][:13], values[6][13:] = 7, 1, 0
-    column = records_of(tmp_path / "a.h5", 8)
+    column = records_of(tmp_path / "a.h5")
     assert "'/1/x'" in column.storage().fallback
     assert_reads(column, values)
 
@@ -131,7 +119,7 @@ def test_first_record_in_another_file(tmp_path):
     written(tmp_path / "other.h5", values)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["0"], file["1/x"] = h5py.ExternalLink("other.h5", "0"), values[1]
-    assert_reads(records_of(tmp_path / "a.h5", 2), np.array(values))
+    assert_reads(records_of(tmp_path / "a.h5"), np.array(values))
 
 
 def test_records_in_memory():
@@ -139,7 +127,7 @@ def test_records_in_memory():
     with h5py.File(io.BytesIO(), "w") as file:
         for row, value in enumerate(values):
             file[f"{row}/x"] = value
-        assert_reads(records_of(file, 4), values)
+        assert_reads(records_of(file), values)
 
 
 def test_compound_records(tmp_path):
@@ -154,8 +142,10 @@ def test_records_that_disagree_are_named(tmp_path, other):
 
 
 def test_references_are_refused(tmp_path):
-    with pytest.raises(UnsupportedArray, match="references"):
-        written(tmp_path / "a.h5", [np.array([h5py.Reference()], h5py.ref_dtype)])
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["0/x"] = np.array([h5py.Reference()], h5py.ref_dtype)
+    with pytest.raises(DataError, match="references"):
+        bw.open(tmp_path / "a.h5", records="*")
 
 
 def test_a_damaged_record_is_named_and_spares_the_others(tmp_path):
@@ -164,7 +154,7 @@ def test_a_damaged_record_is_named_and_spares_the_others(tmp_path):
     with h5py.File(path) as file:
         offset = file["4/x"].id.get_chunk_info(0).byte_offset
     overwrite(path, offset + 9, b"\xff\xff\xff")
-    column = records_of(path, 6)
+    column = records_of(path)
     assert_reads(column, values, [5, 0, 3])
     with pytest.raises(DataError, match=r"a\.h5, /4/x \(row 4\).*damaged"):
         read(column)

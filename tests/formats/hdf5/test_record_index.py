@@ -8,12 +8,11 @@ import h5py
 import pytest
 
 import batchwell as bw
-from batchwell.formats.hdf5 import record_tables
-from batchwell.formats.layout import tree_layout
 from tests.formats.hdf5.layout_support import groups, targets, write
-from tests.support import assert_same, run_python
+from tests.support import assert_same, calls_of, run_python
 
-COUNT = record_tables.FEWEST_CACHED_RECORDS
+# The fewest records whose index is cached.
+COUNT = 256
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +31,16 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def test_the_index_is_built_once(large, cache, monkeypatch):
-    first = bw.open(large)[:]
-    monkeypatch.delattr(record_tables, "_Indexing")
-    monkeypatch.delattr(tree_layout, "Survey")
+def test_the_index_is_built_once(large, saved_indexes, monkeypatch):
+    opened_objects = calls_of(monkeypatch, h5py.h5o, "open")
+    first, saved = bw.open(large)[:], saved_indexes()
+    in_first_survey = len(opened_objects)
+    opened_objects.clear()
     assert_same(bw.open(large)[:], first)
     assert targets(bw.open(large, fields=["target"])) == list(range(COUNT))
+    # Looking through the groups again would open as many as the first time.
+    assert len(opened_objects) < in_first_survey
+    assert saved_indexes() == saved
 
 
 def test_a_changed_file_replaces_its_index(large, cache):

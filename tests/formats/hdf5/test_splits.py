@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.dataset.dataset import table_of
-from batchwell.formats.layout.names import is_split_name, split_affix
 from tests.formats.hdf5.layout_support import ramp, write
 from tests.support import DATA, assert_same, refused
 
@@ -134,7 +132,7 @@ def test_row_lists_keep_their_order_and_the_rows_numbers():
     for split in ("train", "test"):
         data = bw.open(path, split=split)
         assert_same(data[:], {"x": expected["x"][expected[split]], "y": expected["y"][expected[split]]})
-        assert list(table_of(data).origin) == expected[split].tolist()
+        assert data.with_source().column("file_row").tolist() == expected[split].tolist()
     assert_same(bw.open(path, fields={"x": "/data/x"})[:], {"x": expected["x"]})
     mixed = bw.open(path, split="test", fields={"x": "x", "y": "/data/y"})
     assert_same(mixed[:]["y"], expected["y"][expected["test"]])
@@ -165,15 +163,22 @@ def test_a_split_may_be_a_link_to_another_or_to_another_file(path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"),
+    ("names", "field", "splits"),
     [
-        ("X_train", ("X", "train")),
-        ("valid_set_y", ("y", "valid")),
-        ("trainImages", ("Images", "train")),
-        ("ytest", ("y", "test")),
-        *((name, None) for name in ("interval", "values", "device", "contest", "train")),
+        (("X_train", "X_test"), "X", ("train", "test")),
+        (("train_set_y", "valid_set_y"), "y", ("train", "valid")),
+        (("trainImages", "testImages"), "Images", ("train", "test")),
+        (("ytrain", "ytest"), "y", ("train", "test")),
+        (("TRAIN", "TEST"), "data", ("TRAIN", "TEST")),
     ],
 )
-def test_affixes_end_at_a_word(name, expected):
-    assert split_affix(name) == expected
-    assert is_split_name(name.upper()) == (name == "train")
+def test_a_split_may_be_spelt_at_either_end_of_a_name(path, names, field, splits):
+    data = bw.open(write(path, dict.fromkeys(names, X)))
+    assert (list(data.fields), data.splits) == ([field], splits)
+
+
+@pytest.mark.parametrize("name", ["interval", "values", "device", "contest"])
+def test_affixes_end_at_a_word(path, name):
+    for spelling in (name, name.upper()):
+        data = bw.open(write(path, {spelling: X}))
+        assert (list(data.fields), data.splits) == ([spelling], ())

@@ -8,7 +8,6 @@ import pytest
 from h5py import h5t
 
 import batchwell as bw
-from batchwell.dataset.field import TEXT
 from batchwell.ext import ReadContext
 from batchwell.formats.hdf5.element_columns import raw_bytes_column
 from tests.formats.hdf5.column_support import (
@@ -108,7 +107,7 @@ def test_opaque_elements_are_bytes(way):
 def test_text(way, dtype, shape):
     values = np.array(TEXTS * 2, dtype).reshape(shape)
     column = way.column_of(values)
-    assert (column.field.dtype, column.field.shape) == (TEXT, shape[1:])
+    assert (column.field.dtype, column.field.shape) == (np.dtype(str), shape[1:])
     assert_reads(column, values)
 
 

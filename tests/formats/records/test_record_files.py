@@ -203,7 +203,7 @@ def test_a_compressed_file_is_inflated_once_an_epoch_when_memory_is_short(tmp_pa
     for shard in range(8):
         rows = [{"id": 50 * shard + row, "x": np.full(250, 0.5)} for row in range(50)]
         written(tmp_path / f"part-{shard}.gz", rows, "gzip")
-    loader = bw.Loader(bw.open(tmp_path), 20, shuffle="blocks", memory=300_000, num_workers=0)
+    loader = bw.Loader(bw.open(tmp_path), 20, shuffle="blocks", memory=300_000, num_workers=0, seed=0)
     assert sorted(np.concatenate([batch["id"] for batch in loader])) == list(range(400))
     assert loader.stats()["bytes_decoded"] < 3 * 400 * 1050
 

@@ -133,12 +133,11 @@ def test_sequences_after_the_last_end_are_one_more_document(pair):
     assert documents(bw.open(pair[1])) == WHOLE
 
 
-def test_a_mapped_index_is_checked_once_and_never_read_after_a_change(pair, monkeypatch):
+def test_a_mapped_index_is_checked_once_and_never_read_after_a_change(pair, monkeypatch, saved_indexes):
     monkeypatch.setattr(tokens, "_SMALLEST_MAPPED", 0)
     bw.open(pair[0])
-    monkeypatch.setattr("batchwell.formats.tokens._MegatronIndex._checked", None)
-    data = bw.open(pair[0])
-    assert documents(data) == WHOLE
+    saved, data = saved_indexes(), bw.open(pair[0])
+    assert (documents(data), len(saved), saved_indexes()) == (WHOLE, 1, saved)
     os.truncate(pair[1], 0)
     with pytest.raises(bw.DataError, match=r"web\.idx: the file was changed"):
         documents(data)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import batchwell as bw
-from batchwell.dataset.dataset import source_of
 from tests.formats.hdf5.layout_support import ramp, write
 from tests.formats.images.samples import make_images, values
 from tests.support import DATA, assert_same, refused
@@ -24,10 +23,10 @@ def whole(data):
 
 
 @pytest.mark.parametrize("rows", [SPLITS, {"x": ramp(9, 4), "y": ramp(9)}, records(12)])
-def test_what_describes_the_samples_is_skipped(saved, rows):
-    data = bw.open(saved(rows | {"stats/mean": ramp(4), "class_names": ramp(3), "version": 2}))
-    assert_same(whole(data)[:], whole(bw.open(saved(rows, "clean")))[:])
-    assert {"/stats/mean", "/class_names"} <= set(source_of(data).skipped)
+def test_what_describes_the_samples_is_skipped(saved, rows, batchwell):
+    path = saved(rows | {"stats/mean": ramp(4), "class_names": ramp(3), "version": 2})
+    assert_same(whole(bw.open(path))[:], whole(bw.open(saved(rows, "clean")))[:])
+    assert {"/stats/mean", "/class_names"} <= set(batchwell("info", path, "--json").json["skipped"])
 
 
 def test_a_row_for_each_sample_beside_the_splits_is_refused(saved):
@@ -68,11 +67,11 @@ def test_members_and_cell_arrays_of_references_are_refused(tmp_path):
     assert_same(data[:], {"n": ramp(3)})
 
 
-def test_fuels_table_says_which_arrays_are_fields(tmp_path):
+def test_fuels_table_says_which_arrays_are_fields(tmp_path, batchwell):
     path = shutil.copy(DATA / "fuel" / "refs.hdf5", tmp_path)
     with h5py.File(path, "a") as file:
         file["weights"] = ramp(6)
-    assert source_of(bw.open(path)).skipped == ["/weights"]
+    assert batchwell("info", path, "--json").json["skipped"] == ["/weights"]
 
 
 @pytest.mark.parametrize("name", ["cat/2.heic", "cat/2.CR2", "cat/IM0002", "cat/2.mp4", "2.dng", "emu/1.dcm"])

@@ -8,7 +8,6 @@ import pytest
 
 import batchwell as bw
 from batchwell import transforms as T
-from tests.cli.conftest import batchwell  # noqa: F401
 from tests.formats.sparse.support import CELLS, EXPECTED, delivered, random_matrix, write_anndata
 from tests.remote.conftest import root, server  # noqa: F401
 from tests.support import assert_same
@@ -48,7 +47,7 @@ def test_a_recipe_names_the_columns(tmp_path, columns):
     np.testing.assert_allclose(batch["x"] if isinstance(batch, dict) else batch, expected, rtol=1e-6)
 
 
-def test_info_check_and_preview(batchwell, tmp_path):  # noqa: F811
+def test_info_check_and_preview(batchwell, tmp_path):
     matrix = random_matrix(np.random.default_rng(0), 60, 40)
     path = write_anndata(tmp_path / "a", matrix, "gzip", chunk=64)
     report = json.loads(batchwell("info", path, "--columns", "G3,G1", "--json").out)
@@ -68,7 +67,7 @@ def test_info_check_and_preview(batchwell, tmp_path):  # noqa: F811
 def test_rows_at_a_url_are_fetched_about_once(root, server, container):  # noqa: F811
     matrix = random_matrix(np.random.default_rng(0), 300, 500, mean=100)
     path = write_anndata(root / "a", matrix, container, chunk=4000)
-    loader = bw.Loader(bw.open(f"s3://b/{path.name}", fields=["X"]).with_index(), 16, shuffle=True)
+    loader = bw.Loader(bw.open(f"s3://b/{path.name}", fields=["X"]).with_index(), 16, shuffle=True, seed=0)
     for _ in range(2):
         assert_same(delivered(loader), matrix.toarray())
     assert loader.stats()["bytes_read"] < 1.5 * 8 * matrix.nnz

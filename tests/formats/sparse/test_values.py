@@ -81,13 +81,13 @@ def test_compressed_rows_are_cached_sparse_and_after_the_choice_of_columns(tmp_p
     path = write_anndata(tmp_path / "a", matrix, "gzip", chunk=2000)
     # Dense rows would take 40 MB, and 4 MB. All the entries take 2.4 MB.
     for columns, memory in ((None, "4MiB"), (range(500), "1MiB")):
-        loader = bw.Loader(bw.open(path, columns=columns).with_index(), 50, shuffle=True, memory=memory)
+        loader = bw.Loader(bw.open(path, columns=columns).with_index(), 50, shuffle=True, memory=memory, seed=0)
         assert_same(delivered(loader), matrix.toarray()[:, : len(columns or range(5000))])
         decoded = loader.stats()["bytes_decoded"]
         list(loader)
         assert (loader.stats()["shuffle"], loader.stats()["bytes_decoded"]) == ("full", decoded)
     with pytest.warns(UserWarning, match=r"its 2\.7 MiB do not fit"):
-        loader = bw.Loader(bw.open(path).with_index(), 50, shuffle=True, memory="1MiB", num_workers=0)
+        loader = bw.Loader(bw.open(path).with_index(), 50, shuffle=True, memory="1MiB", num_workers=0, seed=0)
     assert_same(delivered(loader), matrix.toarray())
     assert loader.stats()["shuffle"] == "blocks"
     assert loader.stats()["bytes_decoded"] < 1.3 * 8 * matrix.nnz

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 import sys
 
 import numpy as np
@@ -11,15 +12,12 @@ import batchwell as bw
 from batchwell import ext
 from batchwell._native.jit import kernel
 from batchwell.codecs import crc_kernels
-from batchwell.dataset.dataset import table_of
 from batchwell.formats.tfds import array_record, array_record_kernels
 from batchwell.formats.tfds import shards as tfrecord
-from batchwell.formats.tfds.array_record import ArrayRecordShards
 from batchwell.formats.tfds.shards import TFRecordShards
-from batchwell.io.local import local_file
 from tests.formats.tfds import writers
 from tests.formats.tfds.writers import BLOCK, FORMS, records_of, tensor
-from tests.support import assert_same, run_python
+from tests.support import assert_same, column_behind, run_python
 
 ID = {"id": tensor("int64")}
 
@@ -27,6 +25,10 @@ ID = {"id": tensor("int64")}
 def noise(sizes):
     rng = np.random.default_rng(0)
     return [rng.bytes(size) for size in sizes]
+
+
+def stored_records(batch):
+    return [record.tobytes() for record in batch["data"]]
 
 
 def test_the_hash_of_every_length_of_tail():
@@ -42,31 +44,32 @@ def test_tfrecords_of_every_length(tmp_path, monkeypatch, instruction):
     monkeypatch.setattr(crc_kernels, "USE_INSTRUCTION", instruction)
     records = noise([*range(40), 5000, 70_000, *[700] * 100, 0])
     (tmp_path / "file").write_bytes(writers.tfrecord(records))
-    shards = TFRecordShards([local_file(tmp_path / "file")], [len(records)])
-    assert records_of(shards, range(len(records))[::-1]) == records[::-1]
+    data = bw.open(tmp_path / "file", format="tfrecord", parse=False)
+    assert stored_records(data[::-1]) == records[::-1]
     with pytest.raises(IndexError):
-        records_of(shards, [len(records)])
+        data[[len(records)]]
 
 
 @pytest.mark.parametrize("group", [1, 7, 1000])
 @pytest.mark.parametrize(
     "options", ["zstd:3", "uncompressed", "brotli:1", "snappy", "transpose", "pad_to_block_boundary"]
 )
-def test_every_option_of_the_library(tmp_path, monkeypatch, group, options):
+def test_every_option_of_the_library(tmp_path, monkeypatch, batchwell, group, options):
     monkeypatch.setattr(array_record, "_WAVE_BYTES", 100_000)
     records = [*noise([0, 1, 200_000, *range(0, 9000, 300)]), bytes(300_000), b""]
     writers.write_with_library(tmp_path / "file", records, f"group_size:{group},{options}")
-    shards = ArrayRecordShards([local_file(tmp_path / "file")] * 2, [len(records)] * 2)
+    data = bw.open([tmp_path / "file", shutil.copy(tmp_path / "file", tmp_path / "copy")], parse=False)
     for rows in (np.random.default_rng(0).integers(2 * len(records), size=150), [0], range(len(records))):
-        assert records_of(shards, rows) == [records[row % len(records)] for row in rows]
-    assert (shards.fallback() is not None) == (options == "transpose")
+        assert stored_records(data[rows]) == [records[row % len(records)] for row in rows]
+    storage = batchwell("info", "file", "--no-parse", "--json").json["fields"]["data"]["storage"]
+    assert storage["direct"] == (options != "transpose")
 
 
 def test_chunks_and_footers_that_meet_a_block_header_anywhere(tmp_path):
     for size in range(BLOCK - 220, BLOCK - 100):
         records = noise([size, 30])
         writers.write_with_library(tmp_path / "file", records, "group_size:1,uncompressed")
-        assert records_of(ArrayRecordShards([local_file(tmp_path / "file")], [2]), [1, 0]) == records[::-1]
+        assert stored_records(bw.open(tmp_path / "file", parse=False)[[1, 0]]) == records[::-1]
 
 
 @pytest.mark.parametrize("group", [1, 4096])
@@ -76,11 +79,11 @@ def test_sixty_thousand_tiny_records(tmp_path, group):
     writers.write_with_library(path, records, f"group_size:{group}")
     data, rows = bw.open(tmp_path), np.random.default_rng(0).permutation(60_000)
     assert_same(data[rows]["id"], rows)
-    column = table_of(data).columns["id"]
+    column = column_behind(data, "id")
     blocks = column.blocks(rows)
     assert blocks is None if group == 1 else (blocks // group == rows // group).all()
     assert (column.storage().amplification, column.storage().filters) == (group, ("zstd",))
-    with bw.Loader(data, 512, shuffle=True, output="id") as loader:
+    with bw.Loader(data, 512, shuffle=True, seed=0, output="id") as loader:
         assert_same(np.sort(np.concatenate(list(loader))), np.arange(60_000))
 
 
@@ -187,15 +190,15 @@ def test_more_shards_than_descriptors(tmp_path, env):
     assert run_python(code, *(tmp_path / form for form in FORMS), env=env).split() == ["6600", "6600"]
 
 
-def test_a_tfrecord_index_is_cached_until_the_shard_changes(tmp_path, monkeypatch):
+def test_a_tfrecord_index_is_cached_until_the_shard_changes(tmp_path, monkeypatch, saved_indexes):
     monkeypatch.setattr(tfrecord, "_SMALLEST_CACHED", 0)
-    scans, scan = [], tfrecord.scan_edges
-    monkeypatch.setattr(tfrecord, "scan_edges", lambda *arguments: scans.append(1) or scan(*arguments))
-    for records, total in (([b"a", b"bcd"], 1), ([b"abcd", b"e"], 2)):
+    listings = []
+    for records in ([b"a", b"bcd"], [b"abcd", b"e"]):
         (tmp_path / "file").write_bytes(writers.tfrecord(records))
         for _ in range(2):
-            assert records_of(TFRecordShards([local_file(tmp_path / "file")], [2]), [0, 1]) == records
-        assert len(scans) == total
+            assert stored_records(bw.open(tmp_path / "file", format="tfrecord")[:]) == records
+            listings.append(saved_indexes())
+    assert {} != listings[0] == listings[1] != listings[2] == listings[3]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="empties the page cache and counts descriptors")

@@ -11,8 +11,6 @@ import pytest
 from PIL import Image
 
 import batchwell as bw
-from batchwell.dataset.dataset import table_of
-from batchwell.ext import ReadContext
 from tests.formats.tfds.writers import FORMS
 from tests.support import DATA, assert_same, run_python
 
@@ -106,13 +104,15 @@ def test_image_options_apply():
 
 
 @both_forms
-def test_one_read_serves_every_field(form):
-    columns = table_of(bw.open(TFDS / form / "kinds", split="train[1:]")).columns
-    rows, one, every = np.array([4, 0]), ReadContext(), ReadContext()
-    columns["id"].read(rows, one)
-    for column in columns.values():
-        column.read(rows, every)
-    assert every.bytes_read == one.bytes_read > 0
+def test_one_read_serves_every_field(form, store_reads):
+    data = bw.open(TFDS / form / "kinds", split="train[1:]")
+    data[:]
+    store_reads.clear()
+    data.select("id")[[4, 0]]
+    for_one_field = sum(store_reads)
+    store_reads.clear()
+    data[[4, 0]]
+    assert sum(store_reads) == for_one_field > 0
 
 
 @both_forms

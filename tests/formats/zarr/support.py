@@ -6,9 +6,8 @@ import zipfile
 import numpy as np
 import zarr
 
-from batchwell.dataset.dataset import table_of
 from batchwell.ext import ReadContext, Region
-from tests.support import DATA
+from tests.support import DATA, column_behind
 
 FIXTURES = DATA / "zarr"
 
@@ -42,4 +41,4 @@ def read_boxes(data, name, rows, corners, shape):
     """Return a region of each row, and the bytes that were read for them."""
     context = ReadContext()
     region = Region(np.array(corners, np.int64), shape)
-    return table_of(data).columns[name].read(np.array(rows, np.int64), context, region), context.bytes_read
+    return column_behind(data, name).read(np.array(rows, np.int64), context, region), context.bytes_read

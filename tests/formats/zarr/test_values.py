@@ -14,10 +14,9 @@ from PIL import Image
 from zarr import codecs
 
 import batchwell as bw
-from batchwell.dataset.dataset import table_of
 from tests.formats.hdf5.column_support import either_path
 from tests.formats.zarr.support import FIXTURES, ramp, read_boxes, write, zipped
-from tests.support import assert_same, resources
+from tests.support import assert_same, column_behind, resources
 
 pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning", "ignore::zarr.errors.ZarrFutureWarning")
 
@@ -211,7 +210,7 @@ def test_a_region_reads_only_its_chunks(tmp_path, storage):
 def test_blocks_are_chunks_or_deflated_shards(tmp_path):
     path = write(tmp_path / "a.zarr", {"x": ramp(8, 3)}, chunks=(2, 3), shards=(4, 3))
     for source, step in [(path, 2), (zipped(path, zipfile.ZIP_DEFLATED), 4)]:
-        assert_same(table_of(bw.open(source)).columns["x"].blocks(np.arange(8)), np.arange(8) // step)
+        assert_same(column_behind(bw.open(source), "x").blocks(np.arange(8)), np.arange(8) // step)
 
 
 def test_a_billion_chunks_are_never_listed_and_hold_no_descriptors(tmp_path):
