@@ -92,3 +92,32 @@ def assert_gives(data, expected):
     height = data.fields["image"].axes.index("h")
     for row, pixels in enumerate(expected):
         assert_same(resized(data.subset([row]), T.Resize(pixels.shape[height : height + 2]))[0], pixels)
+
+
+FILES = {
+    "jpeg": encode(PHOTO, "JPEG"),
+    "jpeg 4:4:4": encode(PHOTO, "JPEG", subsampling=0),
+    "jpeg 4:2:2": encode(PHOTO, "JPEG", subsampling=1),
+    "jpeg of rgb": encode(PHOTO, "JPEG", keep_rgb=True),
+    "jpeg grey": encode(PHOTO.convert("L"), "JPEG"),
+    "jpeg cmyk": encode(PHOTO.convert("CMYK"), "JPEG"),
+    "jpeg progressive": encode(PHOTO, "JPEG", progressive=True),
+    "jpeg of one pixel": encode(PHOTO.resize((1, 1)), "JPEG"),
+    "jpeg with stray bytes": encode(PHOTO, "JPEG").replace(b"\xff\xda", b"\0\0\xff\xda"),
+    "jpeg with two frames": encode(PHOTO, "MPO", save_all=True, append_images=[picture(37, 53, 1)]),
+    "png": encode(PHOTO, "PNG"),
+    "png grey": encode(PHOTO.convert("L"), "PNG"),
+    "png alpha": encode(noise(9, 7, 4), "PNG"),
+    "png grey alpha": encode(noise(9, 7, 2), "PNG"),
+    "png palette": encode(PHOTO.quantize(200), "PNG", transparency=bytes(range(200))),
+    "png small palette": encode(PHOTO.quantize(4), "PNG"),
+    "png one bit": encode(PHOTO.convert("1"), "PNG"),
+    "png animated": encode(PHOTO, "PNG", save_all=True, append_images=[picture(37, 53, 1)]),
+    "webp": encode(PHOTO, "WEBP"),
+    "webp lossless": encode(noise(9, 7, 4), "WEBP", lossless=True),
+    "bmp": encode(PHOTO, "BMP"),
+    "tiff": encode(PHOTO, "TIFF"),
+    "tiff lzw": encode(PHOTO, "TIFF", compression="tiff_lzw"),
+    "gif": encode(PHOTO, "GIF"),
+}
+STILLS = sorted(set(FILES) - {"png animated"})

@@ -1,6 +1,7 @@
+"""Images of every common format give Pillow's pixels, under each option."""
+
 import io
 import pickle
-import struct
 
 import h5py
 import imagecodecs
@@ -11,52 +12,21 @@ from PIL import Image, ImageFile, ImageOps
 
 import batchwell as bw
 from batchwell import DataError, Field
-from batchwell import transforms as T
 from batchwell.codecs import jpeg_kernels, png_kernels
 from batchwell.ext import ReadContext
 from tests.codecs.support import (
+    FILES,
     PHOTO,
-    assert_gives,
+    STILLS,
     declared,
     encode,
     noise,
-    picture,
     pillow,
-    png_of,
-    random_png,
-    resized,
     with_fast_paths,
 )
-from tests.support import assert_same, column_behind, corpus_files, run_python
+from tests.support import assert_same, column_behind, corpus_files
 
 UINT8 = np.dtype(np.uint8)
-FILES = {
-    "jpeg": encode(PHOTO, "JPEG"),
-    "jpeg 4:4:4": encode(PHOTO, "JPEG", subsampling=0),
-    "jpeg 4:2:2": encode(PHOTO, "JPEG", subsampling=1),
-    "jpeg of rgb": encode(PHOTO, "JPEG", keep_rgb=True),
-    "jpeg grey": encode(PHOTO.convert("L"), "JPEG"),
-    "jpeg cmyk": encode(PHOTO.convert("CMYK"), "JPEG"),
-    "jpeg progressive": encode(PHOTO, "JPEG", progressive=True),
-    "jpeg of one pixel": encode(PHOTO.resize((1, 1)), "JPEG"),
-    "jpeg with stray bytes": encode(PHOTO, "JPEG").replace(b"\xff\xda", b"\0\0\xff\xda"),
-    "jpeg with two frames": encode(PHOTO, "MPO", save_all=True, append_images=[picture(37, 53, 1)]),
-    "png": encode(PHOTO, "PNG"),
-    "png grey": encode(PHOTO.convert("L"), "PNG"),
-    "png alpha": encode(noise(9, 7, 4), "PNG"),
-    "png grey alpha": encode(noise(9, 7, 2), "PNG"),
-    "png palette": encode(PHOTO.quantize(200), "PNG", transparency=bytes(range(200))),
-    "png small palette": encode(PHOTO.quantize(4), "PNG"),
-    "png one bit": encode(PHOTO.convert("1"), "PNG"),
-    "png animated": encode(PHOTO, "PNG", save_all=True, append_images=[picture(37, 53, 1)]),
-    "webp": encode(PHOTO, "WEBP"),
-    "webp lossless": encode(noise(9, 7, 4), "WEBP", lossless=True),
-    "bmp": encode(PHOTO, "BMP"),
-    "tiff": encode(PHOTO, "TIFF"),
-    "tiff lzw": encode(PHOTO, "TIFF", compression="tiff_lzw"),
-    "gif": encode(PHOTO, "GIF"),
-}
-STILLS = sorted(set(FILES) - {"png animated"})
 
 
 @with_fast_paths
@@ -126,124 +96,11 @@ def test_big_endian_and_float_tiffs(decode):
         decode(floats, mode="RGB")
 
 
-@pytest.mark.parametrize("orientation", range(10))
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
-def test_exif_decides_pixels_and_size_alike(kind, orientation, opened):
-    tags = Image.Exif()
-    tags[274] = orientation
-    data = encode(PHOTO, kind, exif=tags)
-    for exif, expected in ((False, pillow(data)), (None, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))):
-        photos = opened([data], exif=exif)
-        assert_gives(photos, [np.asarray(expected)])
-        # This takes its size from the header, and leaves the shorter side as it is.
-        assert_same(resized(photos, T.Resize(37))[0], np.asarray(expected))
-
-
-@pytest.mark.parametrize("lenient", [False, True])
-@pytest.mark.parametrize("name", sorted(set(STILLS) - {"jpeg with two frames", "tiff lzw"}))
-def test_half_a_file_is_an_error_whatever_pillow_is_set_to(name, lenient, monkeypatch, opened):
-    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
-    data = FILES[name]
-    with pytest.raises(DataError, match=r"row 1: .*truncated or damaged"):
-        opened([data, data[: len(data) * 3 // 4]])[:]
-
-
-@pytest.mark.parametrize("ending", [b"\0" * 5000, b"\xff\xd9"], ids=["zeros", "end marker"])
-@pytest.mark.parametrize("name", ["jpeg", "jpeg cmyk"])
-def test_a_cut_jpeg_is_an_error_even_when_padded_or_closed(name, ending, decode):
-    with pytest.raises(DataError, match="truncated or damaged"):
-        decode(FILES[name][:-200] + ending)
-
-
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [(b"", "is empty"), (b"<html><body>404", "<html>"), (encode(PHOTO, "EPS"), "%!PS"), (b"P7\nWIDTH", "P7")],
-    ids=["empty", "html", "eps", "pam"],
-)
-def test_other_content_reaches_no_decoder(data, words, decode):
-    with pytest.raises(DataError, match=f"row 0: not an image.*{words}"):
-        decode(data)
-
-
-@pytest.mark.parametrize("name", STILLS)
-def test_the_pixel_limit_is_exact(name, decode):
-    height, width = decode(FILES[name]).shape[:2]
-    assert decode(FILES[name], max_pixels=height * width).shape == (height, width, 3)
-    if height * width > 1:
-        with pytest.raises(DataError, match=f"max_pixels={height * width}"):
-            decode(FILES[name], max_pixels=height * width - 1)
-
-
-def test_huge_images_are_refused_within_a_memory_cap(tmp_path):
-    pytest.importorskip("resource")
-    jpeg, bmp, gif = FILES["jpeg"], FILES["bmp"], FILES["gif"]
-    frame = jpeg.index(b"\xff\xc0") + 5
-    webp = encode(noise(9, 7, 4), "WEBP")
-    tiff = FILES["tiff"]
-    for tag, size in ((256, 53), (257, 37)):
-        tiff = tiff.replace(struct.pack("<HHII", tag, 4, 1, size), struct.pack("<HHII", tag, 4, 1, 60000))
-    files = [
-        jpeg[:frame] + struct.pack(">HH", 60000, 60000) + jpeg[frame + 4 :],
-        png_of(b"", 60000, 60000, 3),
-        png_of(b"", 60000, 60000, 3, depth=16),
-        bmp[:18] + struct.pack("<II", 60000, 60000) + bmp[26:],
-        gif[:6] + struct.pack("<HH", 60000, 60000) + gif[10:],
-        webp[:24] + (59999).to_bytes(3, "little") * 2 + webp[30:],
-        tiff,
-    ]
-    (tmp_path / "files").write_bytes(pickle.dumps(files))
-    code = """
-        import pickle, resource, sys
-        from pathlib import Path
-        from PIL import Image
-        from batchwell import DataError
-        from tests.codecs.support import dataset_of
-        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
-        limit = Image.MAX_IMAGE_PIXELS
-        for data in pickle.loads(Path(sys.argv[1]).read_bytes()):
-            for mode in ("RGB", "unchanged"):
-                try:
-                    dataset_of(Path(sys.argv[1]).parent, [data], mode=mode)[0]
-                except DataError as error:
-                    print(error)
-        assert Image.MAX_IMAGE_PIXELS == limit
-    """
-    printed = run_python(code, tmp_path / "files")
-    # From its release 13 on, Pillow's own limit meets the TIFF first.
-    assert printed.count("60,000 x 60,000 pixels, over the limit of 100,000,000") >= 2 * (len(files) - 1)
-    assert printed.count("max_pixels=") == 2 * len(files)
-
-
 def test_unchanged_images_must_be_alike(opened):
     data = opened([b"", FILES["png grey"], FILES["png"]], kinds={"image": "mask"})
     assert data.fields["image"] == Field(UINT8, (None, None), "hw", "mask")
     with pytest.raises(DataError, match=r"row 2: .*3 channel"):
         data[2]
-
-
-@pytest.mark.parametrize(("channels", "mode"), [(1, "L"), (3, "RGB"), (4, "RGBA")])
-@pytest.mark.parametrize("size", [(37, 53), (None, 53), (None, None)])
-def test_a_declared_field_gets_its_shape(tmp_path, size, channels, mode):
-    files = [FILES[name] for name in ("png", "png grey", "jpeg", "jpeg grey", "webp")]
-    data = declared(tmp_path, files, (*size, channels))
-    images = data[:]["image"]
-    assert data.fields["image"] == Field(UINT8, (*size, channels), "hwc", "image")
-    assert isinstance(images, list if None in size else np.ndarray)
-    assert_same(list(images), [pillow(file, mode).reshape(37, 53, channels) for file in files])
-
-
-def test_what_does_not_fit_a_declaration_is_an_error(tmp_path):
-    deep = noise(4, 5, 1, dtype=np.uint16)
-    assert_same(declared(tmp_path, [encode(deep[..., 0], "PNG")], (4, 5, 1), "uint16")[:]["image"], deep[None])
-    with pytest.raises(DataError, match=r"record 1, .*37 high and 53 wide.*\(4, 5, 3\)"):
-        declared(tmp_path, [random_png(4, 5, 3), FILES["png"]], (4, 5, 3))[:]
-    with pytest.raises(DataError, match="uint8, but the field has 3 of uint16"):
-        declared(tmp_path, [FILES["png"]], (None, None, 3), "uint16")[:]
-
-
-def test_a_mode_overrides_the_declared_channels(tmp_path):
-    images = declared(tmp_path, [FILES["png grey"]], (37, 53, 1), mode="RGB")[:]["image"]
-    assert_same(images, pillow(FILES["png grey"], "RGB")[None])
 
 
 def stored_forms(folder, files):

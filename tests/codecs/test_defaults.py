@@ -1,4 +1,4 @@
-"""Without options, images come upright and whole from every container, by indexing and through a fused resize."""
+"""Without options, images keep their depth, show their transparent drawings and are masks if so named."""
 
 import imagecodecs
 import numpy as np

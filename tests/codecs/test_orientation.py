@@ -68,3 +68,16 @@ def test_an_orientation_is_found_wherever_pillow_finds_it(opened, decode):
 def test_a_batch_of_a_fixed_shape_is_turned_too(tmp_path):
     files = [encode(noise(8, 8, 3), "PNG", exif=exif) for exif in (b"", tags(3), tags(6))]
     assert_same(declared(tmp_path, files, (8, 8, 3), exif=True)[:]["image"], np.stack(list(map(upright, files))))
+
+
+@pytest.mark.parametrize("orientation", range(10))
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_exif_decides_pixels_and_size_alike(kind, orientation, opened):
+    tags = Image.Exif()
+    tags[274] = orientation
+    data = encode(PHOTO, kind, exif=tags)
+    for exif, expected in ((False, pillow(data)), (None, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))):
+        photos = opened([data], exif=exif)
+        assert_gives(photos, [np.asarray(expected)])
+        # This takes its size from the header, and leaves the shorter side as it is.
+        assert_same(resized(photos, T.Resize(37))[0], np.asarray(expected))
