@@ -196,6 +196,23 @@ def test_states_saved_by_earlier_releases_resume_the_same_stream(path):
     assert hashlib.sha256(rest[kept["field"]]).hexdigest() == kept["sha256"]
 
 
+@pytest.mark.parametrize("taken", [1, 3])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_a_look_at_one_batch_does_not_use_up_a_loaded_state(taken, sets_epoch):
+    def make():
+        return bw.Loader(bw.from_arrays({"row": np.arange(12)}), 4, shuffle=True, seed=0, output="row")
+
+    saving = make()
+    list(itertools.islice(saving, taken))
+    looked, plain = (resumed(make, saving.state_dict()) for _ in range(2))
+    next(iter(looked))
+    for epoch in range(2):
+        if sets_epoch:
+            looked.set_epoch(epoch)
+            plain.set_epoch(epoch)
+        assert_same(list(looked), list(plain))
+
+
 def test_a_look_at_another_pass_does_not_move_the_state(chunked):
     loader = bw.Loader(chunked, 2)
     for step, _ in enumerate(itertools.islice(loader, 3)):

@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -76,6 +76,17 @@ class Cluster(Protocol):
         """Give up the machines, until the next iteration."""
 
 
+class _Start(NamedTuple):
+    """Where a loader stood when it was made, or when its state was loaded."""
+
+    cursor: Cursor
+    is_loaded: bool = False
+    # How many batches the loader had given by then.
+    batches: int = 0
+    # The epoch that was set for the first iteration since.
+    asked: int | None = None
+
+
 class Engine:
     """The inside of a Loader, for the adapters and tools of this package. `engine_of(loader)` gives it."""
 
@@ -91,7 +102,7 @@ class Engine:
     ) -> None:
         self.ordering, self.order, self.seeds, self.config = ordering, order, seeds, config
         self.batch_size, self.tail, self.shard = batch_size, tail, shard
-        self.cursor, self._first_cursor = Cursor(), Cursor()
+        self.cursor, self._start = Cursor(), _Start(Cursor())
         self.asked_epoch: int | None = None
         self._costs, self._traffic, self._epoch_traffic = Costs(), Traffic(), Traffic()
         self._unfused: dict[str, None] = {}
@@ -173,11 +184,11 @@ class Engine:
 
     def next_cursor(self) -> Cursor:
         """Return where the next iteration starts."""
-        asked = self._asked()
-        # Often one rank alone looks at a first batch, and would be an epoch ahead of the others from then on.
-        was_a_look = self._costs.batches == 1 and self.shard and launched_rank()[1] > 1
-        if was_a_look and asked is None and not (self.cursor.resumes or self.cursor.finished):
-            return dataclasses.replace(self._first_cursor)
+        asked, start = self._asked(), self._start
+        # A look at the first batch must not lose a loaded position, nor put one rank an epoch ahead of the others.
+        was_a_look = self._costs.batches == start.batches + 1 and not (self.cursor.resumes or self.cursor.finished)
+        if was_a_look and (start.is_loaded or (self.shard and launched_rank()[1] > 1)):
+            return dataclasses.replace(start.cursor.following(start.asked if asked is None else asked))
         return self.cursor.following(asked)
 
     def rank_slice(self) -> RankSlice:
@@ -222,8 +233,8 @@ class Engine:
         """Settle the next iteration. It has no plan if a state was loaded at the end of the epoch that is asked for."""
         self._follow_length()
         part, cursor = self.rank_slice(), self.next_cursor()
-        if not self._costs.batches:
-            self._first_cursor = cursor
+        if self._costs.batches == self._start.batches:
+            self._start = self._start._replace(cursor=self.cursor, asked=self._asked())
         cursor, plan = dataclasses.replace(cursor, resumes=False, rows=None), None
         if not (cursor.finished and cursor.length):
             place = cursor.epoch, part, cursor.position, cursor.deals if cursor.under_way else ()
@@ -363,6 +374,7 @@ class Engine:
             self.configure(budgets=self.ordering.budgets_for(order))
             self.ordering.warn(order, self.config.budgets, may_refuse=False)
         self.cursor, self.order, self.seeds.is_open = cursor, order, False
+        self._start = _Start(cursor, True, self._costs.batches)
         self._forget_asked()
 
     def stats(self) -> dict[str, Any]:
