@@ -110,3 +110,24 @@ def test_only_time_may_have_a_step_more():
     ]:
         with pytest.raises(bw.DataError, match="out of step"):
             data.windows({"a": offsets, "b": offsets})
+
+
+def test_rows_that_are_times_are_not_cut_along_their_latitudes(tmp_path):
+    xarray = pytest.importorskip("xarray")
+    maps = {"air": (("time", "lat", "lon"), np.arange(120.0).reshape(6, 4, 5))}
+    xarray.Dataset(maps, {"time": xarray.date_range("2020", periods=6)}).to_netcdf(tmp_path / "a.nc", engine="scipy")
+    days = bw.open(tmp_path / "a.nc")
+    with pytest.raises(ValueError, match=r"'air' .* first axis is not time.*episodes\(\)"):
+        days.windows({"air": [-1, 0]})
+    assert days.episodes().windows({"air": [-1, 0]})[0]["air"].shape == (2, 4, 5)
+    assert days.windows({"air": (range(2), range(2))})[0]["air"].shape == (2, 2)
+    lines = bw.open(tmp_path / "a.nc", axes={"air": "hw"}).windows({"air": [-1, 0]}, along="h")
+    assert lines[0]["air"].shape == (2, 5)
+
+
+@pytest.mark.parametrize(("shape", "axes"), [((6, 7), "c"), ((6, 8, 8, 3), "hwc")])
+def test_channels_and_the_lines_of_a_picture_are_not_taken_for_steps(shape, axes):
+    steps = bw.from_arrays({"x": np.zeros(shape)}, axes={"x": axes})
+    with pytest.raises(ValueError, match=f"first axis is not time.*along='{axes[0]}'"):
+        steps.windows({"x": range(4)})
+    assert steps.windows({"x": range(4)}, along=axes[0])[0]["x"].shape == (4, *shape[2:])

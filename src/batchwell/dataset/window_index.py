@@ -13,7 +13,8 @@ import numpy as np
 from batchwell._native.arrays import Rows
 from batchwell._native.hashing import digest
 from batchwell.dataset.column import Column
-from batchwell.dataset.field import summary
+from batchwell.dataset.field import Field, summary
+from batchwell.dataset.table import Table
 from batchwell.dataset.tiles import sizes_of
 from batchwell.errors import DataError, unknown, whole_number
 from batchwell.io.context import ReadContext
@@ -95,8 +96,20 @@ def _axes(name: str, column: Column, count: int, along: str | None) -> list[int]
     return [(field.axes or "").index(letter) for letter in along[:count]]
 
 
-def parse_fields(fields: object, columns: Mapping[str, Column], along: str | None) -> dict[str, Wanted]:
+def _require_steps(name: str, field: Field, rows_are_times: bool) -> None:
+    """Refuse to take the first axis of a field for its steps, if it is known to be something else."""
+    letter = (field.axes or "?")[0]
+    if letter in "hc" or (rows_are_times and letter != "t"):
+        explicit = f"pass along={letter!r}" if field.axes else "give it a letter with axes=, and pass that as along="
+        raise ValueError(
+            f"{name!r} is {summary(field)}, whose first axis is not time. If each row is one step, join the rows with "
+            f"episodes() first. To cut that axis all the same, {explicit}."
+        )
+
+
+def parse_fields(fields: object, table: Table, along: str | None) -> dict[str, Wanted]:
     """Return how each field of the windows is cut."""
+    columns = table.columns
     if not isinstance(fields, Mapping) or not fields or not all(isinstance(name, str) for name in fields):
         raise TypeError(f"windows takes a mapping of field to offsets, as in {{'x': range(4)}}, not {fields!r:.60}.")
     if along is not None and not (isinstance(along, str) and len(set(along)) == len(along) > 0):
@@ -117,6 +130,8 @@ def parse_fields(fields: object, columns: Mapping[str, Column], along: str | Non
         is_place = isinstance(offsets, tuple) and len(offsets) == rank > 1
         by_axis = offsets if isinstance(offsets, list | tuple) and (is_place or not _is_listed(offsets)) else [offsets]
         axes = [] if offsets is None else _axes(source, columns[source], len(by_axis), along)
+        if axes and not rank:
+            _require_steps(source, columns[source].field, table.times is not None)
         cuts = (_cut(name, axis, at, by_axis[at]) for at, axis in enumerate(axes) if by_axis[at] is not None)
         wanted[name] = Wanted(source, columns[source], tuple(sorted(cuts, key=lambda cut: cut.axis)))
     return wanted

@@ -400,7 +400,7 @@ def windows(
     along: str | None,
 ) -> Table:
     """Return a table with a row for each window."""
-    wanted, sides = parse_fields(fields, table.columns, along), parse_pad(pad)
+    wanted, sides = parse_fields(fields, table, along), parse_pad(pad)
     for name in fill if isinstance(fill, Mapping) else ():
         if name not in {*wanted, *(field.source for field in wanted.values())}:
             raise ValueError(unknown("field in fill:", name, wanted))
