@@ -35,3 +35,11 @@ def test_what_has_no_mean_is_refused():
             data.mean_std(name)
     with pytest.raises(ValueError, match="no values"):
         data.subset([]).mean_std("x")
+
+
+def test_a_field_that_the_transforms_make_is_measured():
+    data, stack = bw.from_arrays({"a": np.arange(5.0), "b": np.arange(5.0) * 2}), [T.Stack(["a", "b"], "x")]
+    np.testing.assert_allclose(data.mean_std("x", transforms=stack), [[2, 4], [2**0.5, 8**0.5]])
+    np.testing.assert_allclose(data.min_max("x", transforms=stack), [[0, 0], [4, 8]])
+    with pytest.raises(TypeError, match="the name of one field"):
+        data.mean_std(["a", "b"])

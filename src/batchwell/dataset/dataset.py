@@ -68,6 +68,8 @@ class Dataset:
         return Dataset(Source(self._source.name, self._source.format, table))
 
     def _column(self, name: str) -> Column:
+        if not isinstance(name, str):
+            raise TypeError(f"Expected the name of one field, not {name!r:.60}.")
         if name not in self._table.columns:
             raise ValueError(f"{self._source.name}: {unknown('field', name, self._table.columns)}")
         return self._table.columns[name]
@@ -328,17 +330,24 @@ class Dataset:
     def mean_std(self, field: str, *, transforms: Stages = None, skip_nan: bool = False) -> tuple[Array, Array]:
         """Measure each channel's mean and standard deviation after a list of `transforms`, streamed, in float64.
 
-        NaN raises DataError, unless `skip_nan` leaves such values out.
+        The field may be one that the transforms make, as `Stack` does. NaN raises DataError, unless `skip_nan` leaves
+        such values out.
         """
         from batchwell.tools import statistics
 
-        return statistics.mean_std(field, self._column(field), transforms, skip_nan)
+        return statistics.mean_std(field, *self._to_measure(field, transforms), skip_nan)
 
     def min_max(self, field: str, *, transforms: Stages = None, skip_nan: bool = False) -> tuple[Array, Array]:
         """Find each channel's least and greatest value, in float64. The options are those of `mean_std`."""
         from batchwell.tools import statistics
 
-        return statistics.min_max(field, self._column(field), transforms, skip_nan)
+        return statistics.min_max(field, *self._to_measure(field, transforms), skip_nan)
+
+    def _to_measure(self, field: str, transforms: Stages) -> tuple[Column, Stages]:
+        """Return a field's column, and the transforms that it has yet to go through."""
+        if transforms is not None and field not in list(self._table.columns):
+            return Dataset._column(self.map(transforms), field), None
+        return self._column(field), transforms
 
     def cache(
         self, directory: str | os.PathLike[str] | None = None, *, transforms: Stages = None, key: str | None = None
