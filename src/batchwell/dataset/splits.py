@@ -127,9 +127,11 @@ def _term(source: Source, text: str) -> list[tuple[str, Table]]:
         raise ValueError(f"{text!r} is not a split. {_FORMS}")
     name = term["name"].strip()
     if name == "all" and source.table is None and name not in source.splits:
-        if term["slice"] is not None:
+        if term["slice"] is None:
+            return _every_row_once(source)
+        if len(source.splits) > 1:
             raise ValueError("all cannot be sliced. Slice each split, as in train[:10%]+test[:10%].")
-        return _every_row_once(source)
+        name = next(iter(source.splits), name)
     table = _named(source, name)
     return [(name, table if term["slice"] is None else table.take(_slice_rows(term["slice"], table)))]
 

@@ -261,7 +261,8 @@ class FieldTransform(Transform):
 
 def advice_for_text(field: Field) -> str:
     """Return the sentence that ends an error about a field that holds no numbers, if it holds text."""
-    return " For class numbers, open the data with classes={name: [...]}." if is_text(field) else ""
+    advice = " For class numbers, open the data with classes={name: [...]}; in a table, None stands for all that occur."
+    return advice if is_text(field) else ""
 
 
 def require_numbers(field: Field, kinds: str = "biuf") -> None:

@@ -292,6 +292,26 @@ def test_a_transform_of_text_says_how_to_get_class_numbers(tmp_path, stage):
     assert len(list(bw.Loader(numbered, 2, transforms=stage))) == 1
 
 
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_none_in_classes_takes_those_of_the_column_with_trainings_first(tmp_path, suffix):
+    for split, species in (("train", ["setosa", "virginica"]), ("test", ["virginica", "alba"])):
+        frame, path = pd.DataFrame({"length": [5.1, 7.0], "species": species}), tmp_path / f"{split}.{suffix}"
+        if suffix == "jsonl":
+            frame.to_json(path, orient="records", lines=True)
+        else:
+            getattr(frame, f"to_{suffix}")(path, index=False)
+    data = bw.open(path, classes={"species": None})
+    assert data.fields["species"].classes == ("setosa", "virginica", "alba")
+    assert data.column("species").tolist() == [1, 2]
+    assert len(bw.open(path, split="all[:50%]")) == 1
+
+
+def test_classes_for_one_column_leave_another_to_follow_the_training_file(tmp_path):
+    saved(tmp_path / "train.csv", "size,label\nbig,cat\nsmall,dog\n")
+    test = bw.open(saved(tmp_path / "test.csv", "size,label\nbig,dog\nbig,dog\n"), classes={"size": ["small", "big"]})
+    assert (test.column("size").tolist(), test.column("label").tolist()) == ([1, 1], [1, 1])
+
+
 def test_splits_share_their_classes_and_one_may_lack_metadata(tmp_path):
     images(tmp_path, "train/a.png", "train/b.png", "val/a.png", "test/a.png")
     saved(tmp_path / "train/metadata.csv", "file_name,label\na.png,dog\nb.png,cat\n")

@@ -58,7 +58,9 @@ def needs_training_schema(name: str, column: Column, options: Mapping[str, objec
     if column.field.kind == "audio":
         return options.get("sample_rate") is None
     is_label = bool(LABEL.fullmatch(name)) and column.field.dtype.kind == "i" and column.storage().in_memory
-    return options.get("classes") is None and (column.field.classes is not None or is_label)
+    given = options.get("classes")
+    has_given_classes = (given.get(name) if isinstance(given, Mapping) else given) is not None
+    return not has_given_classes and (column.field.classes is not None or is_label)
 
 
 def _for_training(text: str, word: str, depth: int) -> str:

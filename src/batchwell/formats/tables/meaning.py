@@ -54,7 +54,7 @@ class Meaning:
         elif cells.texts and len({other.split for other in self._pieces}) == 1:
             piece.rows = {cells.texts[0]: None}
 
-    def _given_classes(self) -> dict[str, Classes]:
+    def _given_classes(self) -> Mapping[str, Classes | None]:
         """Return the option `classes` by column. A plain list is for the one column that it can be meant for."""
         roles, fields, option = self._roles, self._fields, self._request.options.classes
         if option is None or isinstance(option, Mapping):

@@ -99,10 +99,12 @@ class Roles:
         self.files = [name for name in media if any(map(str.strip, sample(name)))]
         # What the files of the path column are, which is also the name of their field.
         self.kind = next(iter(self._kinds_asked_for()), "image")
-        self.classes: dict[str, Classes] = {}
+        # None asks for the classes that the column holds.
+        self.classes: dict[str, Classes | None] = {}
         if isinstance(options.classes, Mapping):
             for name, classes in options.classes.items():
-                self.classes[column_named(name, "classes", self.names, where)] = parse_classes(classes)
+                column = column_named(name, "classes", self.names, where)
+                self.classes[column] = None if classes is None else parse_classes(classes)
         self.labels = list(filter(has_label_heading, names))
         self._check_multilabel()
 
