@@ -56,6 +56,15 @@ def test_ranges_of_several_files_are_read_end_to_end(files, cold, seed):
     assert_same(read(pickle.loads(pickle.dumps(files)), *ranges), sliced(*ranges))
 
 
+@pytest.mark.parametrize("largest", [3, 300, 3000])
+def test_ranges_with_small_gaps_leave_out_what_lies_between(files, largest):
+    edges = np.cumsum(np.random.default_rng(0).integers(largest, size=100_000))
+    edges = edges[edges <= 100_000]
+    chosen = np.flatnonzero(np.random.default_rng(1).random(len(edges) - 1) < 0.5)
+    ranges = chosen * 2 // len(edges), edges[chosen], np.diff(edges)[chosen]
+    assert_same(read(files, *ranges), sliced(*ranges))
+
+
 @pytest.mark.parametrize(("offset", "size"), [(99_995, 10), (-1, 4), (2**62, 4), (10, -4)])
 def test_a_range_outside_its_file_is_an_error_that_names_it(files, offset, size):
     with pytest.raises(bw.DataError, match=r"/3: .*bytes.*truncated or damaged"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes, Rows
 from batchwell._native.jit import inline, kernel
-from batchwell._native.memory_kernels import last_not_above, sorted_order
+from batchwell._native.memory_kernels import copy_memory, last_not_above, sorted_order
 from batchwell._native.symbols import external
 
 _open = external("open", "int32(intp, int32)")
@@ -33,6 +33,8 @@ _IDENTITY, _PATH, _SIZE, _INODE, _MODIFIED, _CHANGED = range(6)
 # A read from the page cache takes this long at worst, and a nanosecond more for each byte.
 _WARM_NANOSECONDS = 30_000
 _LARGEST_READ = 1 << 30
+# A call costs about as much as to copy _NEAR_BYTES, so ranges that lie closer are read together, through a window.
+_NEAR_BYTES, _WINDOW_BYTES = 1 << 11, 1 << 16
 
 
 @inline
@@ -116,7 +118,7 @@ def read_ranges(
     advise: bool,
     check: bool,
 ) -> tuple[bool, bool, bool]:
-    """Read the ranges end to end into `out`, file by file, merging neighbours.
+    """Read the ranges end to end into `out`, file by file, merging those that lie close together.
 
     `numbers` has the open descriptors of the files with these `identities`; any other file is opened and closed. With
     `advise`, the first slow read has the system fetch all the remaining ranges at once. The result says whether all
@@ -129,7 +131,7 @@ def read_ranges(
         starts[index] = filled
         filled += sizes[index]
     order, scratch = sorted_order(owners), np.empty(_STATX_WORDS + 1, np.int64)
-    at, done, any_opened = 0, True, False
+    at, done, any_opened, window = 0, True, False, np.empty(_WINDOW_BYTES, np.uint8)
     while done and at < len(order):
         owner = owners[order[at]]
         descriptor, opened = _descriptor(identities, numbers, files[owner], paths)
@@ -137,12 +139,21 @@ def read_ranges(
         before = _nanoseconds(scratch) if advise else 0
         while done and at < len(order) and owners[order[at]] == owner:
             first = last = order[at]
-            size = sizes[first]
-            while last + 1 < len(order) and owners[last + 1] == owner and offsets[last + 1] == offsets[first] + size:
+            size, has_gaps = sizes[first], False
+            while last + 1 < len(order) and owners[last + 1] == owner:
+                gap = offsets[last + 1] - offsets[first] - size
+                if has_gaps or gap:
+                    most = min(_NEAR_BYTES * (last + 2 - first), _WINDOW_BYTES)
+                    if not 0 <= gap <= most - size - sizes[last + 1]:
+                        break
+                    has_gaps = True
                 last += 1
-                size += sizes[last]
+                size += gap + sizes[last]
             at += last - first + 1
-            done = _read_exactly(descriptor, _address(out) + starts[first], size, offsets[first])
+            target = _address(window) if has_gaps else _address(out) + starts[first]
+            done = _read_exactly(descriptor, target, size, offsets[first])
+            for index in range(first, last + 1 if has_gaps else first):
+                copy_memory(_address(out) + starts[index], target + offsets[index] - offsets[first], sizes[index])
             if advise:
                 after = _nanoseconds(scratch)
                 if after - before > _WARM_NANOSECONDS + size:

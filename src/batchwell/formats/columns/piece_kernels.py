@@ -10,14 +10,16 @@ from batchwell._native.memory_kernels import last_not_above, sorted_order
 
 # These are the arrays of a `Pieces`, as the rows of one table.
 _SHARDS, _OFFSETS, _SIZES, _RECORDS, _POSITIONS, _ENTRIES, _SLOTS, _PLACES = range(8)
+# From this many rows on, NumPy's sort saves more than it costs to give up the GIL.
+_MANY_ROWS = 1 << 11
 
 
 @brief_kernel
 def _plan_pieces(
     rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, edges: Rows, table: Rows
 ) -> tuple[int, int]:
-    """Fill `table`. Return the number of pieces and the size of the largest."""
-    slots = sorted_order(rows)
+    """Fill `table`, which has the slots of many rows already. Return the count of pieces and the largest size."""
+    slots = sorted_order(rows) if len(rows) < _MANY_ROWS else table[_SLOTS]
     shard = count = largest = table[_POSITIONS, 0] = table[_ENTRIES, 0] = 0
     current = -1
     for entry in range(len(rows)):
@@ -49,5 +51,7 @@ def plan_pieces(rows: Rows, first_rows: Rows, groups: Rows, first_edges: Rows, e
     The size is -1 if a row is out of range, or in a shard that has no edges yet (its `first_edges` is -1).
     """
     table = np.empty((_PLACES + 1, len(rows) + 1), np.int64)
+    if len(rows) >= _MANY_ROWS:
+        table[_SLOTS, :-1] = np.argsort(rows)
     count, largest = _plan_pieces(rows, first_rows, groups, first_edges, edges, table)
     return [*table[:_POSITIONS, :count], *table[_POSITIONS:_SLOTS, : count + 1], *table[_SLOTS:, :-1]], largest
