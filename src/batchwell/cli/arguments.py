@@ -31,6 +31,7 @@ from batchwell.transforms.tokenizing import Tokenize
 
 _DEFAULT_MEMORY = inspect.signature(Loader).parameters["memory"].default
 _TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false"}
+_NUMBER_TYPES = {number: OptionType.of([number]) for number in (int, float)}
 # Keeps the parameters for `open`'s arguments apart from a command's own.
 _OPEN_PREFIX = "open_"
 _FIELD_PATTERN = re.compile(r"[\w-]+=.")
@@ -230,7 +231,7 @@ def _parameter(name: str, annotation: object, default: object = None) -> inspect
 
 def _flag_annotation(flags: Sequence[str], argument: OpenArgument) -> object:
     """Return what declares a flag to Typer, which itself reads switches and plain numbers."""
-    plain = next((number for number in (int, float) if argument.type == OptionType.of([number])), list[str])
+    plain = next((number for number, option_type in _NUMBER_TYPES.items() if argument.type == option_type), list[str])
     option = typer.Option(
         "/".join(flags),
         metavar=argument.metavar,
@@ -246,6 +247,8 @@ class SourceCommand:
 
     def __init__(self, command: Callable[..., None]) -> None:
         self._command = command
+        # The arguments of `open` from which the flags were made.
+        self._arguments: dict[str, OpenArgument] = {}
         self.__name__, self.__doc__, self.__annotations__ = command.__name__, command.__doc__, {}
 
     @property
@@ -255,7 +258,8 @@ class SourceCommand:
         for parameter in list(inspect.signature(self._command).parameters.values())[1:]:
             parameters.append(_parameter(parameter.name, parameter.annotation, parameter.default))
         taken = {"--help", "--json", *(spelling(parameter.name) for parameter in parameters)}
-        for name, argument in open_arguments().items():
+        self._arguments = open_arguments()
+        for name, argument in self._arguments.items():
             flags = [spelling(name), spelling(f"no_{name}")] if argument.is_switch else [spelling(name)]
             # A plug-in's option has no flag if that is taken, or if its values cannot be spelt.
             if argument.type and taken.isdisjoint(flags):
@@ -265,7 +269,7 @@ class SourceCommand:
 
     def __call__(self, source: list[str], split: str | None, **flags: object) -> None:
         arguments = {}
-        for name, argument in open_arguments().items():
+        for name, argument in self._arguments.items():
             if (value := flags.pop(_OPEN_PREFIX + name, None)) not in (None, []):
                 arguments[name] = _parse_flag(name, argument.type, value)
         self._command(CommandInput(source, split, arguments), **flags)

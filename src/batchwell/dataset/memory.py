@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +21,7 @@ from batchwell.io.urls import is_url
 SAMPLED_ROWS = 64
 # From this many rows on, a run costs less as a slice than row by row.
 _LONG_RUN = 64
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
 def content_digest(values: Values | str) -> str:
@@ -147,21 +149,25 @@ def _of_samples(name: str, samples: list[Any]) -> MemoryColumn:
     """Make a column from samples one by one, whose shapes may vary."""
     if samples and all(isinstance(sample, str | bytes) for sample in samples):
         return MemoryColumn(_text(samples), Field(TEXT, ()))
-    arrays = [np.asarray(sample) for sample in samples]
-    for row, array in enumerate(arrays):
-        texts = {array.dtype.kind in "US", arrays[0].dtype.kind in "US"}
-        if array.dtype.hasobject or array.ndim != arrays[0].ndim or len(texts) > 1:
+    arrays = list(map(np.asarray, samples))
+    # Each distinct type and shape is checked once, in the order of its first row.
+    forms = dict.fromkeys(map(_DTYPE_AND_SHAPE, arrays))
+    for dtype, sizes in forms:
+        if dtype.hasobject or len(sizes) != arrays[0].ndim or (dtype.kind in "US") != (arrays[0].dtype.kind in "US"):
+            row = operator.indexOf(map(_DTYPE_AND_SHAPE, arrays), (dtype, sizes))
             raise DataError(
                 f"The field {name!r}, row {row}: samples must all be text, or all numbers with the same number of "
                 f"axes, but this one is {samples[row]!r:.60}."
             )
-    shape = shared_shape(array.shape for array in arrays)
+    shape = shared_shape(sizes for _, sizes in forms)
     if None not in shape:
         return _of_array(np.array(arrays))
     if arrays[0].dtype.kind in "US":
         return MemoryColumn([_text(array.tolist()) for array in arrays], Field(TEXT, shape))
-    dtype = np.result_type(*{array.dtype for array in arrays if array.size})
-    return MemoryColumn([array.astype(dtype, copy=False) for array in arrays], Field(dtype, shape))
+    dtype = np.result_type(*{dtype for dtype, sizes in forms if 0 not in sizes})
+    if any(other != dtype for other, _ in forms):
+        arrays = [array.astype(dtype, copy=False) for array in arrays]
+    return MemoryColumn(arrays, Field(dtype, shape))
 
 
 def _of_array(array: Array) -> MemoryColumn:
