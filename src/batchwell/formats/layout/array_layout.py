@@ -337,8 +337,11 @@ class ArrayLayout:
         if len(fields) > 2 and (are_alike or 2 * len(evidence.in_series(fields.values())) > len(fields)):
             choices.insert(0, _records_choice(fields.values()))
         cause = f"the arrays differ in length, so it is unclear which are the fields: {', '.join(shown)}."
-        if any(array.offsets or evidence.is_named_as_offsets(array.path) for array in fields.values()):
-            cause += " Name each array that holds samples end to end in offsets={array: its offsets, counted from 0}."
+        offsets = [name for name, array in fields.items() if evidence.is_named_as_offsets(array.path)]
+        if offsets or any(array.offsets for array in fields.values()):
+            longest = max(fields, key=lambda name: (name not in offsets, fields[name].length))
+            example = f", as in offsets={{{longest!r}: {offsets[0]!r}}}" if len(offsets) == 1 else " in offsets="
+            cause += f" If an array holds samples end to end, pair it with its offsets, counted from 0{example}."
         return Refusal(self._where, cause, [*choices, EACH_FILE])
 
     def _are_rows_stated(self, arrays: Collection[ArrayInfo]) -> bool:
