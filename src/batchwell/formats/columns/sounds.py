@@ -30,6 +30,7 @@ from batchwell.dataset.views import by_number
 from batchwell.errors import DataError
 from batchwell.formats.api import MediaOptions
 from batchwell.formats.columns.file_bytes import FileBytes
+from batchwell.formats.columns.images import bytes_at
 from batchwell.formats.columns.spans import SpanColumn
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
@@ -58,13 +59,9 @@ def _opened(base: Column, row: int, data: Bytes | None) -> Iterator[BinaryIO]:
             with base.open(row) as file:
                 yield file
         else:
-            yield io.BytesIO(_bytes_at(base, row).data if data is None else data.data)
+            yield io.BytesIO(bytes_at(base, row).data if data is None else data.data)
     except BadSoundError as cause:
         raise DataError(f"{base.locate(row)}: {cause}") from None
-
-
-def _bytes_at(base: Column, row: int) -> Bytes:
-    return as_bytes(base.read(np.array([row]), ReadContext())[0])
 
 
 class EncodedSound(Recording):
@@ -77,7 +74,7 @@ class EncodedSound(Recording):
 
     @property
     def data(self) -> Bytes:  # type: ignore[override]
-        return _bytes_at(self._column.base, self._row) if self._held is None else self._held
+        return bytes_at(self._column.base, self._row) if self._held is None else self._held
 
     @property
     def decoder(self) -> Decoder:
