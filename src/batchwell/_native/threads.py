@@ -111,13 +111,18 @@ def map_on_cores(work: Callable[[T], R], items: Sequence[T], is_worth_threads: b
         return list(pool.map(work, items))
 
 
-def memory_share() -> float:
-    """Return this process's part of the machine's memory, or of its container's."""
+@functools.cache
+def _machine_memory() -> float:
     group_limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     limits: list[float] = [limit for (limit,) in group_limits]
     with contextlib.suppress(AttributeError, OSError, ValueError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    share = min(limits, default=math.inf) / local_ranks()
+    return min(limits, default=math.inf)
+
+
+def memory_share() -> float:
+    """Return this process's part of the machine's memory, or of its container's."""
+    share = _machine_memory() / local_ranks()
     with contextlib.suppress(ImportError):
         import resource
 

@@ -108,6 +108,8 @@ def in_runs(column: Column, name: str, stored: Blocks | None, run_rows: int) -> 
 
 def blocks_of(column: Column) -> Blocks | None:
     """Return the column's blocks, or None if every row can be read alone."""
+    if (edges := column.block_edges()) is not None:
+        return Blocks(range(len(column)), edges, edges, np.arange(len(edges) - 1))
     return numbered_blocks(len(column), column.blocks) if column.stored_layout().has_blocks else None
 
 

@@ -178,6 +178,10 @@ class Column(ABC):
         values = self.read(rows_of_runs(starts, counts), context, region and region.repeated(counts))
         return Ragged.of_lengths(np.asarray(decoded(values, self.field, context) if self.encoded else values), counts)
 
+    def read_coded(self, rows: Rows, context: ReadContext) -> tuple[list[str], Rows] | None:
+        """Read text as some strings and each row's place among them, or return None if that saves nothing."""
+        return None
+
     def sizes_on_axis(self, axis: int) -> Rows | None:
         """Return each sample's size on an axis, or None if only reading the samples tells."""
         size = self.field.shape[axis]
@@ -199,6 +203,10 @@ class Column(ABC):
 
     def blocks(self, rows: Rows) -> Rows | None:
         """Number the rows, alike where they can only be decoded together. Return None if each can be read alone."""
+        return None
+
+    def block_edges(self) -> Rows | None:
+        """Return the rising edges of the blocks, if each is one run of rows and that is known without `blocks`."""
         return None
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:

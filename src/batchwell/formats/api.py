@@ -44,11 +44,13 @@ class Location:
 
     def is_file(self) -> bool:
         """Tell whether this is an ordinary file."""
-        return self.path is not None and paths.is_file(self.path)
+        path = self.path
+        return path is not None and paths.listed_once(("is file", path), lambda: paths.is_file(path))
 
     def is_folder(self) -> bool:
         """Tell whether this is a folder, or an archive that opens as one."""
-        return self.path is not None and paths.is_folder(self.path)
+        path = self.path
+        return path is not None and paths.listed_once(("is folder", path), lambda: paths.is_folder(path))
 
     def starts_with(self, signature: bytes) -> bool:
         """Tell whether this is a file that begins with `signature`."""

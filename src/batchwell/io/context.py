@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, cast
 
@@ -39,6 +39,8 @@ class ReadContext:
     def __init__(self, pool: BufferPool | None = None, threads: int = 1) -> None:
         self.pool = pool
         self.threads = threads
+        # Columns that are about to be read for the same rows, which may be cheaper together.
+        self.companions: Collection[object] = ()
         self.bytes_read = 0
         self.bytes_decoded = 0
         self.decode_seconds = 0.0

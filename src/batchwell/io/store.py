@@ -133,6 +133,7 @@ class File:
             raise DataError(f"{path}: cannot open the file: {error.strerror or error}. Check the path.") from error
         self.size = self.stamp.size
         self._digest: str | None = None
+        self._cache_key: str | None = None
 
     def read(self, offset: int, size: int) -> bytes:
         """Return exactly `size` bytes at `offset`."""
@@ -169,7 +170,8 @@ class File:
 
     def cache_key(self) -> str:
         """Return text that differs after any write to the file, even one that restores its modification time."""
-        return repr((self.store.canonical(self.path), self.stamp))
+        self._cache_key = self._cache_key or repr((self.store.canonical(self.path), self.stamp))
+        return self._cache_key
 
     def paths(self) -> list[str]:
         """Return the file's own path."""

@@ -79,6 +79,7 @@ class Interleaved(Column):
 
         def read(start: int, stop: int) -> tuple[list[Array], ReadContext]:
             counts, part = ReadContext(context.pool), columns[start:stop]
+            counts.companions = part
             return [np.ascontiguousarray(column.read(rows, counts), column.field.dtype) for column in part], counts
 
         out = context.empty((len(rows), sum(self._widths)), np.uint8)

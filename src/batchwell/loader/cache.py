@@ -15,7 +15,7 @@ from batchwell._native.buffers import BufferPool, gather, scatter
 from batchwell.codecs.encoded import Encoded
 from batchwell.dataset.blocks import Blocks, merge_pieces
 from batchwell.dataset.column import PLANNING_BYTES, Column, ranges_of
-from batchwell.dataset.field import all_owned, fixed_shape, owned, size_of
+from batchwell.dataset.field import all_owned, fixed_shape, is_text, owned, size_of
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import FetchAhead
@@ -62,6 +62,8 @@ class Cache:
             np.empty(slots, object) if shape is None else ReadContext(pool).empty((slots, *shape), column.field.dtype)
             for column, shape in zip(columns, map(array_shape, columns), strict=True)
         ]
+        # A string cannot be changed, so it is never copied.
+        self._are_strings = [is_text(column.field) and not column.field.shape for column in columns]
         self.varies = any(values.dtype == object for values in self.slots)
         self.sizes = np.zeros(slots * self.varies, np.int64)
 
@@ -85,11 +87,12 @@ class Cache:
         if self._lends:
             self._free_count -= len(cells)
             slots = self._free[self._free_count : self._free_count + len(cells)].astype(np.int64)
-        for values, batch in zip(self.slots, batches, strict=True):
+        for values, batch, are_strings in zip(self.slots, batches, self._are_strings, strict=True):
             if values.dtype != object:
                 scatter(values, slots, np.asarray(batch))
                 continue
-            samples = np.fromiter(batch if is_own else _detached(batch, not self._lends), object, len(slots))
+            detached = batch if is_own or are_strings else _detached(batch, not self._lends)
+            samples = np.fromiter(detached, object, len(slots))
             values[slots], sizes = samples, held_bytes(samples)
             self.sizes[slots] += sizes
             self.bytes += int(sizes.sum())
@@ -118,7 +121,9 @@ class Cache:
         """Put a column's cells, which must be held, into a batch from its place `start` on."""
         values, slots = self.slots[column], self._slots_of(cells)
         if isinstance(out, list):
-            out[start : start + len(slots)] = values[slots] if is_last_use else all_owned(values[slots].tolist())
+            samples = values[slots].tolist()
+            needs_copy = not (is_last_use or self._are_strings[column])
+            out[start : start + len(slots)] = all_owned(samples) if needs_copy else samples
         else:
             gather(values, slots, out[start : start + len(slots)])
         return out

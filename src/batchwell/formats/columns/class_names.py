@@ -42,16 +42,20 @@ class ClassIndices(Conversion):
         self._places = {name: place for place, name in enumerate(classes)} | {"": BLANK}
 
     def read_rows(self, rows: Rows, context: ReadContext) -> Values:
-        values = self.base.read_rows(rows, context)
-        texts = values if isinstance(values, list) else label_texts(values.tolist(), self.base.field)
+        texts, codes = self.base.read_coded(rows, context) or self._read_texts(rows, context)
 
         def error(text: str, problem: str) -> DataError:
-            return DataError(f"{self.locate(int(rows[texts.index(text)]))}: {text[:200]!r} {problem}")
+            row = rows[np.argmax(np.array([other == text for other in texts])[codes])]
+            return DataError(f"{self.locate(int(row))}: {text[:200]!r} {problem}")
 
         places = self._places
         if others := [text for text in dict.fromkeys(texts) if text not in places]:
             places = places | dict(zip(others, class_indices(others, self.field.classes, error)[0], strict=True))
-        return np.fromiter(map(places.__getitem__, texts), np.int64, len(texts))
+        return np.fromiter(map(places.__getitem__, texts), np.int64, len(texts))[codes]
+
+    def _read_texts(self, rows: Rows, context: ReadContext) -> tuple[list[str], slice]:
+        values = self.base.read_rows(rows, context)
+        return values if isinstance(values, list) else label_texts(values.tolist(), self.base.field), slice(None)
 
     def row_bytes(self) -> int:
         return Column.row_bytes(self)
