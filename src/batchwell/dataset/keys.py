@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from batchwell._native.arrays import Rows
 from batchwell.dataset.field import is_text, summary
 from batchwell.dataset.labels import read_labels
+from batchwell.dataset.memory import TextColumn
+from batchwell.dataset.rows import as_array
 from batchwell.dataset.table import Table
+from batchwell.dataset.views import unwrap
 from batchwell.errors import DataError, LayoutWarning, listing, unknown
 from batchwell.io.context import ReadContext
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _KEY_NAME = re.compile(r"id|path|(file|image|img)[-_ ]?(name|id|path)", re.IGNORECASE)
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z0-9]{1,3}(\.gz)?$")
@@ -35,6 +42,46 @@ def _values(table: Table, name: str) -> list[Any]:
     if field.classes:
         return [field.classes[label] if label >= 0 else None for label in values]
     return [None if value == "" or value != value else value for value in values]
+
+
+def _arrow_keys(table: Table, name: str) -> pa.Array | None:
+    """Return a field's keys as bytes or wide numbers, with a null for a blank. Return None if Arrow cannot."""
+    import pyarrow as pa
+
+    column = table.columns[name]
+    field, (texts, rows) = column.field, unwrap(column)
+    if field.shape or field.dtype.kind in "OVSc":
+        return None
+    if not (isinstance(texts, TextColumn) and is_text(field)):
+        values = read_labels(table, name, "a key")
+        if field.classes:
+            texts, rows = TextColumn(["", *field.classes]), np.maximum(values.astype(np.int64) + 1, 0)
+        elif is_text(field):
+            texts, rows = TextColumn(values), range(len(values))
+        else:
+            with contextlib.suppress(pa.ArrowNotImplementedError):
+                # The sum also turns -0.0 into 0.0, which Arrow would tell apart.
+                zero = {"i": np.int64(0), "u": np.uint64(0), "f": np.float64(0)}.get(field.dtype.kind)
+                return pa.array(values if zero is None else values + zero, from_pandas=True)
+            return None
+    is_filled = np.packbits(np.diff(texts.edges) > 0, bitorder="little")
+    buffers = list(map(pa.py_buffer, (is_filled, texts.edges, texts.data)))
+    return pa.Array.from_buffers(pa.large_binary(), len(texts), buffers).take(as_array(rows))
+
+
+def _rows_of_equal_keys(ours: pa.Array | None, theirs: pa.Array | None) -> Rows | None:
+    """Do `_partner_rows` with no Python for each row. Return None if keys repeat, or types or spellings may differ."""
+    import pyarrow.compute as pc
+
+    if ours is None or theirs is None or ours.type != theirs.type:
+        return None
+    if len(theirs.unique().drop_null()) < len(theirs) - theirs.null_count:
+        return None
+    rows = pc.index_in(ours, theirs, skip_nulls=True)
+    first_keys = (key for keys in (ours, theirs) for key in keys.drop_null()[:1].to_pylist() if isinstance(key, bytes))
+    if rows.null_count and any(_EXTENSION.search(key.decode("latin-1")) for key in first_keys):
+        return None
+    return np.array(rows.fill_null(-1), np.int64)
 
 
 def _are_text(keys: Sequence[Any]) -> bool:
@@ -159,16 +206,19 @@ def joined(first: Table, second: Table, on: object, drops: bool, places: tuple[s
             f"{places[numbers]}: {names[numbers]!r} holds numbers, but {names[1 - numbers]!r} of {places[1 - numbers]} "
             f"holds text. Open the table with text={names[numbers]!r}."
         )
-    ours, theirs = _values(first, names[0]), _values(second, names[1])
-    their_rows = _rows_by_key(theirs)
-    if len(their_rows) < len(theirs) and (repeated := _repeated(theirs)):
-        raise DataError(f"{places[1]}: several rows share the keys {listing(repeated, 3)}. Keep one row for each.")
-    rows = _partner_rows(ours, theirs, their_rows)
+    rows = _rows_of_equal_keys(_arrow_keys(first, names[0]), _arrow_keys(second, names[1]))
+    if rows is None:
+        ours, theirs = _values(first, names[0]), _values(second, names[1])
+        their_rows = _rows_by_key(theirs)
+        if len(their_rows) < len(theirs) and (repeated := _repeated(theirs)):
+            raise DataError(f"{places[1]}: several rows share the keys {listing(repeated, 3)}. Keep one row for each.")
+        rows = _partner_rows(ours, theirs, their_rows)
     alone = np.flatnonzero(rows < 0)
     if len(alone):
-        count = f"{places[0]}: {len(alone):,} of {len(ours):,} rows have no partner in {places[1]}"
-        if not drops or len(alone) == len(ours):
-            fix = "Check on=" if len(alone) == len(ours) else "Add them, or leave them out with missing='drop'"
+        count = f"{places[0]}: {len(alone):,} of {len(first):,} rows have no partner in {places[1]}"
+        if not drops or len(alone) == len(first):
+            ours, theirs = _values(first, names[0]), _values(second, names[1])
+            fix = "Check on=" if len(alone) == len(first) else "Add them, or leave them out with missing='drop'"
             raise DataError(
                 f"{count}, such as row {alone[0]} with {ours[alone[0]]!r}. The keys there are like "
                 f"{listing(theirs[:3])}. {fix}."

@@ -90,3 +90,29 @@ def test_a_recipe_joins_a_table(images, tmp_path):
 @pytest.mark.parametrize(("key", "keys"), [("Id", ["c", "a", "b"]), ("filename", ["c.png", "a.png", "b.png"])])
 def test_zip_knows_a_key_under_its_usual_names(images, key, keys):
     assert values(bw.zip(images, bw.from_arrays({key: keys, "n": [2, 0, 1]})), "n") == [0, 1, 2]
+
+
+KEYS = {
+    "integers": (np.array([3, 1, 9, 3], "i4"), np.array([1, 2, 3], "i8")),
+    "unsigned": (np.array([3, 1, 9, 3], "u1"), np.array([1, 2, 3], "i2")),
+    "floats": (np.array([-0.0, 1.5, np.nan, 0.0], "f4"), np.array([1.5, np.nan, 0.0])),
+    "integers and floats": (np.array([3, 1, 2**53 + 1, 3]), np.array([1.0, 2.0**53, 3.0])),
+    "days": (np.array([3, 1, "NaT", 3], "M8[D]"), np.array([1, "NaT", 3], "M8[D]")),
+    "months": (np.array([3, 1, 9, 3], "M8[M]"), np.array([1, 2, 3], "M8[M]")),
+    "text": (["é", "a\udcff", "", "é"], ["a\udcff", "", "é"]),
+}
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_join_pairs_equal_keys_of_any_type_and_never_blanks(kind):
+    ours = bw.from_arrays({"k": KEYS[kind][0], "a": np.arange(4)})
+    theirs = bw.from_arrays({"k": KEYS[kind][1], "b": np.arange(3)})
+    with pytest.warns(bw.LayoutWarning, match="1 of 4 rows"):
+        joined = ours.join(theirs, on="k", missing="drop")
+    assert (values(joined, "a"), values(joined, "b")) == ([0, 1, 3], [2, 0, 2])
+
+
+def test_join_pairs_classes_by_name_in_a_subset(table):
+    samples = table(label=["dog", None, "cat", "dog", "emu"], row=range(5)).subset([3, 2, 0])
+    weights = bw.from_arrays({"animal": ["emu", "cat", "ant", "dog"], "weight": [3.5, 1.5, 0.5, 2.5]}).subset([3, 1])
+    assert values(samples.join(weights, on=("label", "animal")), "weight") == [2.5, 1.5, 2.5]
