@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchwell._native.arrays import Rows
 from batchwell.formats.columns.labels import MISSING_MARKS, is_missing
 from batchwell.formats.layout.refusal import Choice, Refusal
 from batchwell.formats.tables.part import is_string, shown
@@ -54,19 +55,20 @@ class BadCell(Exception):
         return Refusal(where, f"{shown(cells[self.row].as_py())} in {name!r} {self.problem} {fix}", choices)
 
 
-def sampled_places(length: int) -> list[int]:
+def sampled_places(length: int) -> Rows:
     """Return a few places at even steps from the first to the last of `length` cells."""
     count = min(length, SAMPLED_CELLS)
-    return [step * (length - 1) // max(1, count - 1) for step in range(count)]
+    return np.arange(count) * (length - 1) // max(1, count - 1)
 
 
 def sample_of(cells: pa.Array) -> list[str]:
     """Return a few cells from all over a column of text or whole numbers, without blanks. Any other gives none."""
     if not (is_string(cells.type) or pa.types.is_integer(cells.type)):
         return []
-    filled = pc.indices_nonzero(cells.is_valid()).to_numpy() if cells.null_count else range(len(cells))
-    rows = [filled[place] for place in sampled_places(len(filled))]
-    return [str(cell) for cell in cells.take(pa.array(rows, "int64")).to_pylist() if cell != ""]
+    rows = sampled_places(len(cells) - cells.null_count)
+    if cells.null_count:
+        rows = pc.indices_nonzero(cells.is_valid()).to_numpy()[rows]
+    return [str(cell) for cell in cells.take(rows).to_pylist() if cell != ""]
 
 
 def decimal_marks(samples: Iterable[list[str]], separator: str | None) -> dict[str, str]:
@@ -87,8 +89,9 @@ def decimal_marks(samples: Iterable[list[str]], separator: str | None) -> dict[s
 
 def _plain_numbers(cells: pa.Array, sample: list[str]) -> pa.Array | None:
     """Return numbers as programs write them, by one cast. Return None if they need a closer look."""
-    is_whole = "".join(sample).replace("-", "").isdigit()
-    if not is_whole and not any("." in cell for cell in sample):
+    characters = "".join(sample)
+    is_whole = characters.replace("-", "").isdigit()
+    if not is_whole and "." not in characters:
         return None
     try:
         numbers = cells.cast(pa.int64() if is_whole else pa.float64())
@@ -168,7 +171,8 @@ def _is_regular(times: pa.Array) -> bool:
 
 def seem_dates(sample: list[str]) -> bool:
     """Tell whether most of a few cells have the form of a date."""
-    return 2 * sum(bool(_DATE.fullmatch(cell)) for cell in sample) > sum(not is_missing(cell) for cell in sample)
+    dates = list(filter(_DATE.fullmatch, sample))
+    return bool(dates) and 2 * len(dates) > sum(not is_missing(cell) for cell in sample)
 
 
 def iso_type(sample: list[str]) -> pa.DataType | None:

@@ -203,7 +203,7 @@ class Summary:
     def _add_samples(self, objects: list[dict[str, Any]]) -> None:
         for key in (key for key in self.row.members if not self.samples.get(key)):
             filled = [value for row in objects if (value := row.get(key)) not in (None, "")]
-            cells = [filled[place] for place in sampled_places(len(filled))]
+            cells = [filled[place] for place in sampled_places(len(filled)).tolist()]
             self.samples[key] = [str(cell)[:_SAMPLED_CHARACTERS] for cell in cells if type(cell) in (str, int)]
             if cells and key not in self.sizes:
                 self.sizes[key] = len(repr(cells)) * len(filled) // (len(cells) * len(objects))

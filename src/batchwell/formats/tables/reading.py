@@ -108,13 +108,16 @@ class _Columns:
             return cells
         return pc.if_else(pc.is_in(cells, pa.array(map(str, itertools.chain(*stored)))), None, cells)
 
+    def _written_sample(self, name: str) -> list[str]:
+        written = self._written(name)
+        return self.sample(name) if written is self.cells[name] else cell_types.sample_of(written)
+
     @functools.cached_property
     def _marks(self) -> dict[str, str]:
         if decimal := self._options.decimal:
             return dict.fromkeys(".,", decimal)
         names = [name for name in self.cells if name not in (*self.roles.text, *self.roles.tags, self.roles.path)]
-        samples = (cell_types.sample_of(self._written(name)) for name in names[:_JUDGED_COLUMNS])
-        return cell_types.decimal_marks(samples, self._parts[0].separator)
+        return cell_types.decimal_marks(map(self._written_sample, names[:_JUDGED_COLUMNS]), self._parts[0].separator)
 
     def _refusal(self, name: str, error: cell_types.BadCell) -> Refusal:
         row = error.row
@@ -227,7 +230,8 @@ def describe_files(locations: Sequence[Location], request: Request[TextOptions],
     if placed[0][0].spelling == "list":
         format_name = "list"
     source = describe_parts(name_of(locations), placed, request, format_name)
-    if sum(cells.nbytes for part, _, _ in placed for cells in part.columns.values()) > _MOST_RETAINED_BYTES:
+    text_bytes = sum(cells.get_total_buffer_size() for part, _, _ in placed for cells in part.columns.values())
+    if text_bytes > _MOST_RETAINED_BYTES:
         placed.clear()
         pa.default_memory_pool().release_unused()
     return source
