@@ -258,6 +258,7 @@ def _examine(
     split: str, columns: Mapping[str, Column], compared: Collection[str], run: Rows
 ) -> list[_Tally | Unreadable]:
     context = ReadContext()
+    context.companions = columns.values()
     return [
         result
         for name, column in columns.items()
@@ -290,7 +291,8 @@ def _check_split(split: str, table: Table, compared: Collection[str], report: Ch
                         is_readable[result.rows] = False
                     continue
                 name = result.name
-                not_finite[name].add(result.rows, *result.not_finite)
+                if len(result.not_finite[0]):
+                    not_finite[name].add(result.rows, *result.not_finite)
                 if name in classes:
                     classes[name].update(result.classes)
                     too_many = len(classes[name]) > len(columns[name].field.classes or ()) + _MOST_UNNAMED_CLASSES

@@ -8,8 +8,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -23,13 +23,15 @@ from batchwell.dataset.views import put_samples
 from batchwell.errors import DataError
 from batchwell.formats.columnar.schema import Leaf
 from batchwell.formats.columnar.shards import FileShard, Shard, check_unpacked_size, reporting
-from batchwell.formats.columnar.values import BadValue, samples_of, take
+from batchwell.formats.columnar.values import BadValue, descend, samples_of, take
 from batchwell.formats.columns.spans import BYTES, FileGroup, SpanColumn
 from batchwell.io import index_cache
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
 from batchwell.io.progress import progress
 from batchwell.io.store import Range
+
+_Convert: TypeAlias = Callable[[pa.Array, Leaf], Values]
 
 # A sample that is an object of its own takes about this much beside its values.
 _OBJECT_BYTES = 128
@@ -55,82 +57,133 @@ def _picked(piece: pa.Array, places: Rows, are_distinct: bool) -> pa.Array:
     return take(piece, places)
 
 
+class _GroupRows(NamedTuple):
+    """The rising `rows` that a read wants of one shard's group. They start at `place` among all that it wants."""
+
+    shard: int
+    group: int
+    first_row: int
+    place: int
+    rows: Rows
+    are_distinct: bool
+    # The whole group of the leaves that were read with an earlier column, by their numbers.
+    waiting: dict[int, pa.Array]
+
+
 class GroupColumn(Column):
     """A column that decodes the groups that hold the rows asked for. `leaves` has its leaf in each shard."""
 
     def __init__(self, shards: Sequence[Shard], leaves: Sequence[Leaf], files: FileGroup | None) -> None:
-        self.field, self._shards, self._leaves, self._files = leaves[0].field, shards, leaves, files
+        self.field, self.shards, self.leaves, self._files = leaves[0].field, shards, leaves, files
         self._starts = np.cumsum([0, *(length for shard in shards for length in shard.lengths)], dtype=np.int64)
         self._first_groups = [0, *itertools.accumulate(len(shard.lengths) for shard in shards)]
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def _decode(self, group: int, rows: Rows, are_distinct: bool, context: ReadContext) -> Iterator[Values]:
-        """Yield the samples of some of a group's rows, which are in rising order, piece by piece."""
-        owner = bisect.bisect(self._first_groups, group) - 1
-        shard, leaf, local_group = self._shards[owner], self._leaves[owner], group - self._first_groups[owner]
-        start, done, size = int(self._starts[group]), 0, 0
-        is_whole_group = are_distinct and len(rows) == shard.lengths[local_group]
-        with reporting(lambda: f"{self.locate(int(rows[0]))}, or near it"):
-            for piece in shard.read(local_group, leaf, context):
-                end = start + len(piece)
-                stop = done + len(piece) if is_whole_group else int(rows.searchsorted(end))
-                if stop > len(rows):
-                    raise ValueError("a column has more rows than its group")
-                if stop > done:
-                    if not is_whole_group:
-                        piece = _picked(piece, rows[done:stop] - start, are_distinct)
-                    try:
-                        samples = samples_of(piece, leaf)
-                    except BadValue as error:
-                        raise DataError(f"{self.locate(int(rows[done + error.place]))}: {error}") from None
-                    if isinstance(samples, list) and self._files:
-                        size += piece.nbytes
-                        check_unpacked_size(f"{shard.name}, {leaf.name!r}", size)
-                    yield samples
-                start, done = end, stop
-                if done == len(rows):
-                    return
-            raise ValueError("a column has fewer rows than its group")
+    def _plan(self, rows: Rows, context: ReadContext) -> tuple[Rows | None, list[_GroupRows]]:
+        """Return the order that sorts the rows, unless they rise already, and the sorted rows of each group.
 
-    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        A call of pyarrow costs more than decoding a small column, so those of the context's companions are read here.
+        """
         order = None if (rows[1:] > rows[:-1]).all() else np.argsort(rows, kind="stable")
         ordered = rows if order is None else rows[order]
-        shape = fixed_shape(self.field)
-        out: Any = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
         are_distinct = order is None or bool((ordered[1:] > ordered[:-1]).all())
-        edges = ordered.searchsorted(self._starts)
-        groups = np.flatnonzero(edges[1:] != edges[:-1]).tolist()
+        edges, parts = ordered.searchsorted(self._starts), []
+        siblings = [
+            other for other in context.companions if isinstance(other, GroupColumn) and other.shards is self.shards
+        ]
+        for group in np.flatnonzero(edges[1:] != edges[:-1]).tolist():
+            owner, (start, stop) = bisect.bisect(self._first_groups, group) - 1, edges[group : group + 2].tolist()
+            local_group, first_row = group - self._first_groups[owner], int(self._starts[group])
+            shard, waiting = self.shards[owner], {}
+            if len(siblings) > 1 and stop - start == shard.lengths[local_group]:
+                # Damage is reported when its column is read alone.
+                with contextlib.suppress(DataError), reporting(shard.name):
+                    waiting = shard.read_together(local_group, [other.leaves[owner] for other in siblings], context)
+            parts.append(_GroupRows(owner, local_group, first_row, start, ordered[start:stop], are_distinct, waiting))
+        return order, parts
 
+    def _decode(self, part: _GroupRows, convert: _Convert, context: ReadContext) -> Iterator[Values]:
+        """Yield the samples of some of a group's rows, piece by piece."""
+        shard, leaf, rows = self.shards[part.shard], self.leaves[part.shard], part.rows
+        start, done, size = part.first_row, 0, 0
+        is_whole_group = part.are_distinct and len(rows) == shard.lengths[part.group]
+        waiting = part.waiting.pop(leaf.number, None)
+        for piece in shard.read(part.group, leaf, context) if waiting is None else [waiting]:
+            end = start + len(piece)
+            stop = done + len(piece) if is_whole_group else int(rows.searchsorted(end))
+            if stop > len(rows):
+                raise ValueError("a column has more rows than its group")
+            if stop > done:
+                if not is_whole_group:
+                    piece = _picked(piece, rows[done:stop] - start, part.are_distinct)
+                try:
+                    samples = convert(piece, leaf)
+                except BadValue as error:
+                    raise DataError(f"{self.locate(int(rows[done + error.place]))}: {error}") from None
+                if isinstance(samples, list) and self._files:
+                    size += piece.nbytes
+                    check_unpacked_size(f"{shard.name}, {leaf.name!r}", size)
+                yield samples
+            start, done = end, stop
+            if done == len(rows):
+                return
+        raise ValueError("a column has fewer rows than its group")
+
+    def _read_into(self, out: Any, rows: Rows, convert: _Convert, context: ReadContext) -> None:
         def work(first: int, last: int) -> None:
-            for group in groups[first:last]:
-                start = int(edges[group])
-                for samples in self._decode(group, ordered[start : edges[group + 1]], are_distinct, context):
-                    stop = start + len(samples)
-                    if order is None:
-                        out[start:stop] = samples
-                    elif shape is not None:
-                        out[order[start:stop]] = samples
-                    else:
-                        put_samples(out, order[start:stop], samples)
-                    start = stop
+            with reporting(lambda: f"{self.locate(int(part.rows[0]))}, or near it"):
+                for part in parts[first:last]:
+                    start = part.place
+                    for samples in self._decode(part, convert, context):
+                        stop = start + len(samples)
+                        if order is None:
+                            out[start:stop] = samples
+                        elif isinstance(out, np.ndarray):
+                            out[order[start:stop]] = samples
+                        else:
+                            put_samples(out, order[start:stop], samples)
+                        start = stop
 
         with context.decoding():
-            context.spread(work, len(groups), len(groups) * self._group_bytes if context.threads > 1 else 0)
-        return cast(Values, out)
+            # The columns of the same shards have the same groups, and so share a plan.
+            order, parts = context.once(self.shards, rows, lambda: self._plan(rows, context))
+            context.spread(work, len(parts), len(parts) * self._group_bytes if context.threads > 1 else 0)
+
+    def read_rows(self, rows: Rows, context: ReadContext) -> Values:
+        shape = fixed_shape(self.field)
+        out: Values = [None] * len(rows) if shape is None else context.empty((len(rows), *shape), self.field.dtype)
+        self._read_into(out, rows, samples_of, context)
+        return out
+
+    def read_coded(self, rows: Rows, context: ReadContext) -> tuple[list[str], Rows] | None:
+        if self.field != TextColumn.field or self.leaves[0].as_text:
+            return None
+        texts: list[str] = []
+        codes, appending = context.empty((len(rows),), np.int64), threading.Lock()
+
+        def codes_of(piece: pa.Array, leaf: Leaf) -> Rows:
+            encoded = descend(piece, leaf)[1].cast(pa.large_string()).dictionary_encode("encode")
+            with appending:
+                piece_codes: Rows = encoded.indices.to_numpy() + np.int64(len(texts))
+                texts.extend(text or "" for text in encoded.dictionary.to_pylist())
+            return piece_codes
+
+        self._read_into(codes, rows, codes_of, context)
+        return texts, codes
 
     def byte_ranges(self, rows: Rows) -> Iterator[Range]:
         if self._files is None:
             return
         for group in np.unique(np.searchsorted(self._starts, rows, side="right") - 1).tolist():
             owner = bisect.bisect(self._first_groups, group) - 1
-            shard = cast(FileShard, self._shards[owner])
-            yield Range(shard.file, *shard.extent(group - self._first_groups[owner], self._leaves[owner]))
+            shard = cast(FileShard, self.shards[owner])
+            yield Range(shard.file, *shard.extent(group - self._first_groups[owner], self.leaves[owner]))
 
     @functools.cached_property
     def _stored_bytes(self) -> int:
-        return sum(shard.stored_bytes(leaf) for shard, leaf in zip(self._shards, self._leaves, strict=True))
+        return sum(shard.stored_bytes(leaf) for shard, leaf in zip(self.shards, self.leaves, strict=True))
 
     @property
     def _group_bytes(self) -> int:
@@ -156,6 +209,10 @@ class GroupColumn(Column):
             return np.arange(len(self._starts) - 1).repeat(np.diff(rows.searchsorted(self._starts)))
         return np.searchsorted(self._starts, rows, side="right") - 1
 
+    def block_edges(self) -> Rows | None:
+        # An empty group is no block.
+        return np.array(list(dict.fromkeys(self._starts.tolist()))) if self._files and len(self) else None
+
     def stored_layout(self) -> Layout:
         return Layout(None, self._files is not None)
 
@@ -163,25 +220,25 @@ class GroupColumn(Column):
     def _storage(self) -> Storage:
         if self._files is None:
             return Storage("memory", in_memory=True)
-        pairs = zip(cast("Sequence[FileShard]", self._shards), self._leaves, strict=True)
+        pairs = zip(cast("Sequence[FileShard]", self.shards), self.leaves, strict=True)
         codecs = sorted({codec for shard, leaf in pairs for codec in shard.codecs(leaf)})
         rows = max(1.0, len(self) / max(1, len(self._starts) - 1))
-        return Storage(self._shards[0].groups_are, filters=tuple(codecs), amplification=rows, neighbours="rows")
+        return Storage(self.shards[0].groups_are, filters=tuple(codecs), amplification=rows, neighbours="rows")
 
     def storage(self) -> Storage:
         return self._storage
 
     def fingerprint(self) -> str:
         if self._files:
-            return digest(self._files.fingerprint(), self._leaves[0].name)
+            return digest(self._files.fingerprint(), self.leaves[0].name)
         rows = np.arange(0, len(self), max(1, len(self) // SAMPLED_ROWS))
         with contextlib.suppress(DataError):
             return digest(len(self), content_digest(self.read_rows(rows, ReadContext()) if len(rows) else []))
-        return digest(len(self), self._leaves[0].name)
+        return digest(len(self), self.leaves[0].name)
 
     def cache_key(self) -> str:
         if self._files:
-            return digest(self._files.cache_key(), *map(repr, dict.fromkeys(self._leaves)))
+            return digest(self._files.cache_key(), *map(repr, dict.fromkeys(self.leaves)))
         groups = (np.arange(start, stop) for start, stop in itertools.pairwise(self._starts) if start < stop)
         return digest(repr(self.field), *(content_digest(self.read_rows(rows, ReadContext())) for rows in groups))
 
@@ -189,8 +246,8 @@ class GroupColumn(Column):
         return self._files.paths() if self._files else []
 
     def locate(self, row: int) -> str:
-        where = self._files.locate(row) if self._files else f"{self._shards[0].name}, row {row}"
-        return f"{where}, {self._leaves[0].name!r}"
+        where = self._files.locate(row) if self._files else f"{self.shards[0].name}, row {row}"
+        return f"{where}, {self.leaves[0].name!r}"
 
     def close(self) -> None:
         if self._files:
@@ -201,7 +258,8 @@ class ArrowText(TextColumn):
     """Text in memory, copied from Arrow's buffers in one piece. A null is empty."""
 
     def __init__(self, arrays: Iterable[pa.Array]) -> None:
-        pieces = [array.cast(pa.large_string()).fill_null("") for array in arrays]
+        texts = (array.cast(pa.large_string()) for array in arrays)
+        pieces = [text.fill_null("") if text.null_count else text for text in texts]
         _, offsets, data = (joined := pa.concat_arrays([pa.array([], pa.large_string()), *pieces])).buffers()
         self.data, self.edges = data.to_pybytes(), np.frombuffer(offsets, np.int64, len(joined) + 1)
 

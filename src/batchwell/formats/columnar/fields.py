@@ -102,10 +102,14 @@ def _media(column: Column, leaf: Leaf, request: Request[Any], name: str) -> Colu
 def _range_index(shards: Sequence[Shard]) -> dict[str, Column]:
     """Return a named index such as 1, 2, 3, of which pandas stores only the bounds. Stale ones do not fit the rows."""
     with contextlib.suppress(ValueError, TypeError, LookupError, ArithmeticError, RecursionError):
-        indexes = [shard.schema.pandas_metadata["index_columns"][0] for shard in shards]
+        indexes = []
+        for shard in shards:
+            indexes.append(shard.schema.pandas_metadata["index_columns"][0])
+            if indexes[-1]["name"] is None:
+                return {}
         ranges = [range(index["start"], index["stop"], index["step"]) for index in indexes]
         (name,) = {index["name"] for index in indexes}
-        if name is not None and list(map(len, ranges)) == [sum(shard.lengths) for shard in shards]:
+        if list(map(len, ranges)) == [sum(shard.lengths) for shard in shards]:
             values = np.concatenate([run.start + run.step * np.arange(len(run), dtype=np.int64) for run in ranges])
             return {str(name): MemoryColumn(values, Field(values.dtype, ()))}
     return {}

@@ -16,9 +16,12 @@ from batchwell.formats.columnar.shards import FileShard, check_unpacked_size, re
 from batchwell.io.context import ReadContext
 from batchwell.io.store import File, FileObject
 
-# A group is decoded in pieces of about the first size. A dictionary's repeats may make a piece up to the second.
-_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 23, 1 << 30
-_BUFFER_BYTES, _PAGE_HEADER_BYTES = 1 << 20, 256
+# A group is decoded in pieces of about the first size, which stay in the processor's cache and let a read of early rows
+# stop early. A dictionary's repeats may make a piece up to the second.
+_PIECE_BYTES, _MOST_PIECE_BYTES = 1 << 20, 1 << 30
+# A column of a group is read whole up to the first size, and beyond that through a buffer of the second.
+_MOST_UNBUFFERED_BYTES, _BUFFER_BYTES = 1 << 23, 1 << 20
+_PAGE_HEADER_BYTES = 256
 # The encodings PLAIN, RLE and BIT_PACKED, and the two of dictionaries, with a bit for each.
 _DICTIONARY_ENCODINGS = 1 << 2 | 1 << 8
 _PLAIN_ENCODINGS = 1 << 0 | 1 << 3 | 1 << 4 | _DICTIONARY_ENCODINGS
@@ -75,16 +78,29 @@ class ParquetShard(FileShard):
             if leaf.content != "numbers" and encodings & _DICTIONARY_ENCODINGS:
                 count = min(count, _MOST_PIECE_BYTES // max(1, dictionary_size(self.file, start)))
         context.bytes_decoded += size
-        buffer_size = _BUFFER_BYTES if size > _PIECE_BYTES else 0
+        buffer_size = _BUFFER_BYTES if size > _MOST_UNBUFFERED_BYTES else 0
+        for batch in self._batches(group, range(leaf.number, leaf.number + leaf.width), max(1, count), buffer_size):
+            yield batch.column(0)
+
+    def read_together(self, group: int, leaves: Iterable[Leaf], context: ReadContext) -> dict[int, pa.Array]:
+        flat = {leaf.number: leaf for leaf in leaves if leaf.content == "numbers" and len(leaf.steps) == 1}
+        chunks = self._all_chunks[group].tolist()
+        sizes = {number: _unpacked_size([chunks[number]], flat[number]) for number in sorted(flat)}
+        if not (numbers := [number for number, size in sizes.items() if size <= _PIECE_BYTES]):
+            return {}
+        (batch,) = self._batches(group, numbers, self.lengths[group], 0)
+        context.bytes_read += int(self._all_chunks["size"][group, numbers].sum())
+        context.bytes_decoded += sum(map(sizes.__getitem__, numbers))
+        return dict(zip(numbers, batch.columns, strict=True))
+
+    def _batches(self, group: int, numbers: Iterable[int], rows: int, buffer_size: int) -> Iterator[pa.RecordBatch]:
         idle = self._idle_readers.setdefault(buffer_size, [])
         try:
             reader = idle.pop()
         except IndexError:
             reader = self._new_reader(buffer_size, self._metadata)
         try:
-            numbers = range(leaf.number, leaf.number + leaf.width)
-            for batch in reader.iter_batches(max(1, count), [group], numbers, use_threads=False):
-                yield batch.column(0)
+            yield from reader.iter_batches(rows, [group], numbers, use_threads=False)
         finally:
             idle.append(reader)
 

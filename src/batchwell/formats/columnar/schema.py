@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -23,6 +23,7 @@ from batchwell.formats.columns.spans import BYTES
 
 # A step leads into a member of a struct, by its name, or into a list, by its length if that is fixed.
 Step: TypeAlias = str | int | None
+Shape: TypeAlias = tuple[int | None, ...]
 Content: TypeAlias = Literal["numbers", "text", "bytes", "objects", "unreadable"]
 
 MOST_DEPTH = 32
@@ -43,7 +44,7 @@ class Leaf:
     type: pa.DataType
     content: Content
     dtype: DType
-    shape: tuple[int | None, ...]
+    shape: Shape
     classes: tuple[str, ...] | None = None
     # Whether its text is kept in a dictionary, as that of a Categorical is.
     is_categorical: bool = False
@@ -79,7 +80,7 @@ class Leaf:
         """The name of the outermost list that it lies in, or else its own."""
         return "/".join(map(str, itertools.takewhile(lambda step: isinstance(step, str), self.steps)))
 
-    @property
+    @functools.cached_property
     def field(self) -> Field:
         if self.as_text:
             return Field(TEXT, ())
@@ -87,7 +88,7 @@ class Leaf:
             return OBJECTS
         return BYTES if self.content == "bytes" else Field(self.dtype, self.shape, classes=self.classes)
 
-    def with_shape(self, shape: tuple[int | None, ...]) -> Leaf:
+    def with_shape(self, shape: Shape) -> Leaf:
         """Return the leaf with another length for each level of lists."""
         lengths = iter(shape)
         steps = tuple(step if isinstance(step, str) else next(lengths) for step in self.steps)
@@ -154,10 +155,10 @@ def _item_feature(feature: Any) -> tuple[Any, int | None]:
     return item, length if type(length) is int and 0 < length < 1 << 31 else None
 
 
-def _leaves(
-    kind: pa.DataType, feature: Any, steps: tuple[Step, ...], shape: tuple[int | None, ...], parent: Any = None
-) -> Iterator[Leaf]:
-    """Yield the leaves of a type. `parent` is the feature of the struct that it is a member of."""
+def _add_leaves(
+    leaves: list[Leaf], kind: pa.DataType, feature: Any, steps: tuple[Step, ...], shape: Shape, parent: Any = None
+) -> None:
+    """Append the leaves of a type. `parent` is the feature of the struct that it is a member of."""
     if len(steps) > MOST_DEPTH:
         raise ValueError(f"the column {steps[0]!r} is nested over {MOST_DEPTH} deep")
     tensor = tuple(kind.shape) if isinstance(kind, pa.FixedShapeTensorType) else None
@@ -165,14 +166,13 @@ def _leaves(
     kind = storage_type(kind)
     if types.is_struct(kind) and kind.num_fields:
         for member in kind:
-            yield from _leaves(
-                member.type, _member_feature(feature, member.name), (*steps, member.name), shape, feature
-            )
+            member_feature = _member_feature(feature, member.name)
+            _add_leaves(leaves, member.type, member_feature, (*steps, member.name), shape, feature)
     elif is_list(kind):
         item, length = _item_feature(feature)
         length = kind.list_size if types.is_fixed_size_list(kind) else length
         sizes = tensor if tensor and is_in_order else (length,)
-        yield from _leaves(kind.field(0).type, item, (*steps, length), (*shape, *sizes))
+        _add_leaves(leaves, kind.field(0).type, item, (*steps, length), (*shape, *sizes))
     else:
         value_type = kind.value_type if types.is_dictionary(kind) else kind
         content, dtype = content_of(value_type)
@@ -180,9 +180,9 @@ def _leaves(
         is_label = isinstance(names, list) and names and (dtype.kind in "iu" or (content == "text" and not shape))
         mode = parent.get("mode") if _type_of(parent) == "Image" else None
         rate = parent.get("sampling_rate") if _type_of(parent) == "Audio" else None
-        yield Leaf(
+        leaf = Leaf(
             steps,
-            0,
+            leaves[-1].number + leaves[-1].width if leaves else 0,
             value_type,
             content,
             dtype,
@@ -194,6 +194,7 @@ def _leaves(
             sample_rate=rate if type(rate) is int else None,
             width=0 if content == "objects" else 1,
         )
+        leaves.append(leaf)
 
 
 def _stored_features(schema: pa.Schema) -> dict[str, Any]:
@@ -209,14 +210,13 @@ def leaves_of(schema: pa.Schema, given_features: Mapping[str, Any], where: str) 
     leaves: list[Leaf] = []
     try:
         for column in schema:
-            leaves += _leaves(column.type, features.get(column.name), (column.name,), ())
+            _add_leaves(leaves, column.type, features.get(column.name), (column.name,), ())
     except ValueError as error:
         raise DataError(f"{where}: the schema cannot be read: {error}. Write the table again.") from error
     for names in (schema.names, [leaf.name for leaf in leaves]):
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise DataError(f"{where}: several columns are named {repeated[0]!r}. Write the table with distinct names.")
-    numbers = itertools.accumulate((leaf.width for leaf in leaves), initial=0)
-    return {leaf.name: replace(leaf, number=number) for number, leaf in zip(numbers, leaves, strict=False)}
+    return {leaf.name: leaf for leaf in leaves}
 
 
 def whole_values(leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:

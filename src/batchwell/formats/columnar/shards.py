@@ -65,6 +65,10 @@ class Shard(ABC):
     def read(self, group: int, leaf: Leaf, context: ReadContext) -> Iterator[pa.Array]:
         """Yield a group's rows of the leaf's column in order, in one piece or several. It may lack other leaves."""
 
+    def read_together(self, group: int, leaves: Iterable[Leaf], context: ReadContext) -> dict[int, pa.Array]:
+        """Return a whole group of those leaves that are cheaper to read together, by the leaves' numbers."""
+        return {}
+
     def direct_column(self, leaf: Leaf) -> Column | None:
         """Return the leaf's column, if the shard has a truer or quicker way to it than `read`."""
         return None

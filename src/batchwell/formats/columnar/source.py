@@ -34,7 +34,8 @@ _PARTITION = re.compile(r"([^/=]+)=([^/]*)/")
 
 def _partitions(root: str, paths: list[str]) -> dict[str, Column]:
     """Return a column with a row for each file, for each key of folders such as `year=2020/`."""
-    pairs = [dict(_PARTITION.findall(os.path.relpath(path, root).replace(os.sep, "/"))) for path in paths]
+    names = (os.path.relpath(path, root).replace(os.sep, "/") if "=" in path else "" for path in paths)
+    pairs = [dict(_PARTITION.findall(name)) for name in names]
 
     def labels(key: str) -> Column:
         def error(text: str, problem: str) -> DataError:

@@ -45,7 +45,8 @@ def descend(column: pa.Array, leaf: Leaf) -> tuple[list[Rows], pa.Array]:
         elif isinstance(step, str):
             array = pc.struct_field(array, [array.type.get_field_index(step)])
         else:
-            lengths.append(array.value_lengths().fill_null(0).to_numpy().astype(np.int64))
+            sizes = array.value_lengths()
+            lengths.append((sizes.fill_null(0) if sizes.null_count else sizes).to_numpy().astype(np.int64))
             array = array.flatten()
         array = _plain(array)
     if types.is_null(array.type):

@@ -57,10 +57,14 @@ def _encode(values: Any, column: Column) -> tuple[list[str], Rows]:
 
 
 def _runs(column: Column, name: str) -> Iterable[tuple[Rows | slice, tuple[list[str], Rows]]]:
-    """Return runs of rows, each with its own distinct values and codes."""
+    """Return runs of rows, each with its own values and the place of each row among them."""
     if isinstance(column, TextColumn):
         return [(slice(None), _encode(_arrow_text(column), column))]
-    return scan([column], lambda rows: _encode(read_decoded(column, rows, ReadContext()), column), f"Reading {name}")
+
+    def read(rows: Rows) -> tuple[list[str], Rows]:
+        return column.read_coded(rows, ReadContext()) or _encode(read_decoded(column, rows, ReadContext()), column)
+
+    return scan([column], read, f"Reading {name}")
 
 
 def read_distinct(column: Column, name: str, locate: Callable[[int], str]) -> Distinct:
