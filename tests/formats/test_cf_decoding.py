@@ -28,7 +28,9 @@ def save(request, tmp_path):
                 dataset.to_netcdf(path)
             else:
                 dataset.to_zarr(path, zarr_format=int(request.param[-1]), write_empty_chunks=True)
-            return path, xr.load_dataset(path, **options)
+            # Earlier releases of xarray take any count of days for a duration, which they call deprecated.
+            durations = xr.coders.CFTimedeltaCoder(decode_via_units=False)
+            return path, xr.load_dataset(path, decode_timedelta=durations, **options)
 
     return save
 

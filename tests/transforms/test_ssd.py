@@ -38,7 +38,10 @@ def their_sample(image=GRID):
 
 def their_samples(steps, count, image=GRID):
     torch.manual_seed(0)
-    results = (v2.Compose(steps)({**their_sample(image), "labels": torch.arange(3)}) for _ in range(count))
+    sample = {**their_sample(image), "labels": torch.arange(3)}
+    # Earlier releases of SanitizeBoundingBoxes take every mask to have a row for each box.
+    del sample["mask"]
+    results = (v2.Compose(steps)(sample) for _ in range(count))
     return [{name: value.numpy() for name, value in result.items()} for result in results]
 
 
