@@ -105,7 +105,7 @@ def test_a_killed_script_without_a_main_guard_leaves_nothing_behind(tmp_path):
     with subprocess.Popen([sys.executable, "train.py"], cwd=tmp_path, stdout=subprocess.PIPE) as script:
         try:
             worker = int(script.stdout.readline())
-            for pid in (script.pid, worker) if hasattr(os, "memfd_create") else ():
+            for pid in (script.pid, worker) if sys.platform == "linux" else ():
                 with open(f"/proc/{pid}/maps") as maps:
                     mapped = maps.read()
                 assert "memfd:batchwell" in mapped

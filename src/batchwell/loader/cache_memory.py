@@ -12,7 +12,6 @@ import mmap
 import os
 import socket
 import struct
-import sys
 import threading
 import time
 import weakref
@@ -25,7 +24,7 @@ from numpy.typing import DTypeLike
 
 from batchwell._native.arrays import Array, ceil_div
 from batchwell._native.hashing import derive_key, digest
-from batchwell._native.symbols import disabled
+from batchwell._native.memory_files import has_memory_files, new_memory_file
 
 # Only the pages that are used take memory.
 _FILE_BYTES = 1 << 46
@@ -40,13 +39,8 @@ _JOB_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID",
 _made = Counter[tuple[str, int]]()
 
 
-def can_share() -> bool:
-    """Tell whether processes can share caches on this platform."""
-    return sys.platform == "linux" and hasattr(os, "memfd_create") and not disabled("memfd_create")
-
-
 def _new_file(name: str) -> int:
-    descriptor = os.memfd_create(name)
+    descriptor = new_memory_file(name)
     os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, _FILE_BYTES)
     return descriptor
@@ -164,12 +158,12 @@ def _of_process(process: int, name: str) -> CacheMemory:
 def memory_for_workers() -> CacheMemory:
     """Return memory that this process's workers can share."""
     name = f"batchwell-cache-{os.urandom(16).hex()}"
-    return SharedMemory(name, _new_file(name)) if can_share() else CacheMemory()
+    return SharedMemory(name, _new_file(name)) if has_memory_files() else CacheMemory()
 
 
 def memory_of_ranks(content: str, rank: int) -> CacheMemory:
     """Return the memory in which this job's ranks on this machine cache some `content`. The first to ask makes it."""
-    if not can_share():
+    if not has_memory_files():
         return CacheMemory()
     _made[content, rank] += 1
     job = [os.environ.get(variable, "") for variable in _JOB_VARIABLES]

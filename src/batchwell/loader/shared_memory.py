@@ -18,7 +18,7 @@ import numpy as np
 
 from batchwell._native.arrays import Bytes
 from batchwell._native.buffers import BufferPool
-from batchwell._native.symbols import disabled
+from batchwell._native.memory_files import has_memory_files, new_memory_file
 
 MOST_DESCRIPTORS = 32
 _LENGTH = struct.Struct("<q")
@@ -78,8 +78,8 @@ def map_memory(
 
 
 def _anonymous_file() -> int:
-    if hasattr(os, "memfd_create") and not disabled("memfd_create"):
-        return os.memfd_create("batchwell")
+    if has_memory_files():
+        return new_memory_file("batchwell")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

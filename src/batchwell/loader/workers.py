@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 
 from batchwell._native.buffers import BufferPool
 from batchwell._native.hashing import digest
+from batchwell._native.memory_files import has_memory_files
 from batchwell.dataset.column import Column
 from batchwell.dataset.field import fixed_shape, no_values
 from batchwell.dataset.memory import MemoryColumn
 from batchwell.loader.batches import BatchBuilder
 from batchwell.loader.budget import Budget, cache_limit
-from batchwell.loader.cache_memory import CacheMemory, can_share, memory_for_workers, memory_of_ranks
+from batchwell.loader.cache_memory import CacheMemory, memory_for_workers, memory_of_ranks
 from batchwell.loader.placement import Placement, WorkerOptions
 from batchwell.loader.prefetch import Pace
 from batchwell.loader.ranks import launched_rank
@@ -62,7 +63,9 @@ class Workers:
         self.routes = Routes(columns, config.budgets, options.count, part.world_size, config.keeps_rows)
         # Ranks that shard by a sampler of their own share a machine too.
         rank, count = max(launched_rank(), (part.rank, part.world_size), key=lambda place: place[1])
-        self._memory_of_ranks = functools.partial(memory_of_ranks, rank=rank) if count > 1 and can_share() else None
+        self._memory_of_ranks = (
+            functools.partial(memory_of_ranks, rank=rank) if count > 1 and has_memory_files() else None
+        )
         if self._memory_of_ranks:
             self.routes.share(self._memory_of_ranks)
         self._samples: dict[str, CachedSamples] = {}
