@@ -29,6 +29,12 @@ def scene(rng, width, height, count):
         yield (np.asarray(frame) + noise[rng.integers(height) :][:height]).clip(0, 255).astype(np.uint8)
 
 
+def leave_real_time():
+    """Undo the real-time priority that SVT-AV1 gives its caller under root, which would starve all other processes."""
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_FIFO:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def encoded(frames, codec, options):
     """Return the bytes of an MP4 file."""
     import av
@@ -41,6 +47,7 @@ def encoded(frames, codec, options):
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         file.mux(stream.encode())
+    leave_real_time()
     return buffer.getvalue()
 
 

@@ -6,6 +6,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from benchmarks.films import leave_real_time
+
 os.environ.setdefault("SVT_LOG", "1")
 HEIGHT, WIDTH, BITS = 64, 96, 12
 H264 = "libx264", {"x264-params": "keyint=12:min-keyint=12:scenecut=0:bframes=3:b-adapt=0"}
@@ -51,6 +53,7 @@ def write_video(path, frames=60, codec=H264, *, fps=30, times=None, pix_fmt="yuv
             frame.pts = number if times is None else times[number]
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
+    leave_real_time()
     return path
 
 
