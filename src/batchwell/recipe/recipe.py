@@ -170,9 +170,8 @@ class Recipe:
         # The splits of one source have one schema already.
         if any(part.data is section.data and part.join is section.join for part in parts):
             return dataset
-        has_classes = "classes" in section.data.arguments
         columns = table_of(dataset).columns
-        if not any(needs_training_schema(name, column, has_classes) for name, column in columns.items()):
+        if not any(needs_training_schema(name, column, section.data.arguments) for name, column in columns.items()):
             return dataset
         places = [part.place for part in parts]
         training = with_one_schema([table_of(self._joined(part)) for part in parts], places)[0]
