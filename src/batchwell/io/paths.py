@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias, TypeVar, cast
 from batchwell.errors import DataError
 from batchwell.io.archives import ArchiveStore, open_archive
 from batchwell.io.local import LOCAL
-from batchwell.io.store import File, FileObject, Stamp, Store
+from batchwell.io.store import HEADER_BUFFER_BYTES, File, FileObject, Stamp, Store
 from batchwell.io.urls import absolute, divided, is_url, normalised
 
 if TYPE_CHECKING:
@@ -222,7 +222,7 @@ def open_member(store: Store, key: str) -> BinaryIO:
     file = File(store, key)
     # A reader of the first bytes would otherwise leave the whole member among those that the store keeps.
     is_whole = isinstance(store, ArchiveStore) and store.is_compressed(key)
-    return io.BytesIO(file.read(0, file.size)) if is_whole else io.BufferedReader(FileObject(file))
+    return io.BytesIO(file.read(0, file.size)) if is_whole else io.BufferedReader(FileObject(file), HEADER_BUFFER_BYTES)
 
 
 def is_within(folder: str, path: str) -> bool:

@@ -17,6 +17,8 @@ from batchwell._native.arrays import Bytes, Rows
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 
+# The buffer of a stream that may be read only for a header. Python 3.14's default would fetch 128 KiB at each place.
+HEADER_BUFFER_BYTES = 8192
 _DIGEST_SPOTS, _DIGEST_SPOT_BYTES = 16, 4096
 
 

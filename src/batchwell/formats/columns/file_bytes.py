@@ -23,7 +23,7 @@ from batchwell.io import paths
 from batchwell.io.archives import ArchiveStore
 from batchwell.io.context import ReadContext
 from batchwell.io.local import LOCAL
-from batchwell.io.store import File, Range, Store
+from batchwell.io.store import HEADER_BUFFER_BYTES, File, Range, Store
 from batchwell.io.urls import is_url, normalised
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ class FileBytes(Column):
             ) from error
 
     def _open_on_disk(self, row: int) -> BinaryIO:
-        file = open(self._path_of(row), "rb", opener=_without_waiting)  # noqa: SIM115 (it is returned)
+        file = open(self._path_of(row), "rb", HEADER_BUFFER_BYTES, opener=_without_waiting)  # noqa: SIM115
         status = os.fstat(file.fileno())
         if stat.S_ISREG(status.st_mode) and status.st_size <= self._largest:
             return file

@@ -22,7 +22,7 @@ from batchwell.dataset.views import Conversion, by_number, concatenate
 from batchwell.errors import DataError
 from batchwell.io.context import ReadContext
 from batchwell.io.fetching import concurrently
-from batchwell.io.store import File, FileObject, FileSet, Range
+from batchwell.io.store import HEADER_BUFFER_BYTES, File, FileObject, FileSet, Range
 
 BYTES = Field(UINT8, (None,))
 
@@ -123,7 +123,7 @@ class SpanColumn(Column):
         rows = np.array([row])
         (offset,), (size,) = self.spans(rows)
         span = _Span(self._group.files[self._group.owners(rows)[0]], int(offset), int(size))
-        return io.BufferedReader(FileObject(cast(File, span)))
+        return io.BufferedReader(FileObject(cast(File, span)), HEADER_BUFFER_BYTES)
 
     def byte_ranges(self, rows: Rows) -> Iterable[Range]:
         return self._group.files.byte_ranges(*self.spans(rows), self._group.owners(rows))
