@@ -325,6 +325,8 @@ def test_a_damaged_disk_cache_never_gives_wrong_data(root, server, tmp_path, dam
         batches, requests, _ = _cost(server, lambda: stream(data))
         assert_same(batches, stream(bw.open(root / "a.h5")))
     assert requests == 0
+    # Otherwise that connection would warn during a later test.
+    gc.collect()
 
 
 def test_nothing_in_the_disk_cache_is_unpickled(root, server, tmp_path):
