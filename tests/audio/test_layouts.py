@@ -98,6 +98,12 @@ def test_a_split_that_is_opened_by_its_own_path_has_the_rate_of_training(tmp_pat
     assert lengths(bw.open(tmp_path / "test", sample_rate=8000)) == [1, 2]
 
 
+def test_sounds_are_not_held_to_the_rate_of_a_folder_whose_name_is_only_similar(tmp_path):
+    put_sounds(tmp_path / "train_birds", "a/1.wav", "b/2.wav")
+    put_sounds(tmp_path / "test_frogs", "a/1.wav", "b/2.wav", rate=8000)
+    assert bw.open(tmp_path / "test_frogs").fields["audio"].rate == 8000
+
+
 def test_containers_of_video_that_hold_only_sound_are_sounds(tmp_path):
     put_sounds(tmp_path, "a/x.wav", "b/y.wav", rate=48_000)
     webm = by_pyav(tmp_path / "a/rec.webm", SOUND, 48_000, "libopus")

@@ -222,10 +222,9 @@ class _Opening:
 
     def _training_table(self, source: object, table: Table, names: list[str]) -> tuple[Table, str] | None:
         """Return some fields of the training data beside a source that is named for another split, and its name."""
-        has_classes = any(table.columns[name].field.classes for name in names)
         for sibling, root, is_sure in training_siblings(source, self.options.get("root")):
-            # Only a class that they share shows that a less similar name is of the same data.
-            if not (is_sure or has_classes):
+            # A name that is only similar is too little evidence for refusing sounds of another rate.
+            if not (wanted := [name for name in names if is_sure or table.columns[name].field.kind != "audio"]):
                 break
             options = {**self.options, "root": root} if root else self.options
             try:
@@ -233,7 +232,7 @@ class _Opening:
             except DataError:
                 continue
             try:
-                training = _Opening(self.format, self.naming.narrowed(names), options, None, True).describe(sibling)
+                training = _Opening(self.format, self.naming.narrowed(wanted), options, None, True).describe(sibling)
             except DataError:
                 if is_sure and type(sibling) is not dict:
                     raise
